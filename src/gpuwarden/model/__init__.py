@@ -1,0 +1,1 @@
+"""Frozen values and the field catalogue. No I/O."""

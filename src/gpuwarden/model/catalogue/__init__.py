@@ -1,0 +1,102 @@
+"""Every field that can be served. The numbers in a row's source are those of `nvml.h`."""
+
+from msgspec.structs import replace
+
+from gpuwarden.model import units
+from gpuwarden.model.catalogue import identity, links, memory, operation, profiling
+from gpuwarden.model.field import Field
+
+_CLASSIC = {
+    field.name: field
+    for group in (identity, operation, memory, links, profiling)
+    for field in group.FIELDS
+}
+
+# dcgm-exporter 4.9.0 serves these under a new name and in a new unit.
+_RESCALED = {
+    f"DCGM_FI_DEV_{classic}": (f"DCGM_FI_DEV_{current}", unit)
+    for classic, current, unit in (
+        ("SM_CLOCK", "SM_CLOCK_HERTZ", units.HERTZ),
+        ("MEM_CLOCK", "MEMORY_CLOCK_HERTZ", units.HERTZ),
+        ("TOTAL_ENERGY_CONSUMPTION", "GPU_ENERGY_JOULES_TOTAL", units.JOULES),
+        ("GPU_UTIL", "GPU_UTIL_RATIO", units.RATIO_OF_PERCENT),
+        ("MEM_COPY_UTIL", "MEMORY_UTIL_RATIO", units.RATIO_OF_PERCENT),
+        ("ENC_UTIL", "ENC_UTIL_RATIO", units.RATIO_OF_PERCENT),
+        ("DEC_UTIL", "DEC_UTIL_RATIO", units.RATIO_OF_PERCENT),
+        ("FB_TOTAL", "FB_CAPACITY_BYTES", units.BYTES),
+        ("FB_FREE", "FB_FREE_BYTES", units.BYTES),
+        ("FB_USED", "FB_USED_BYTES", units.BYTES),
+        ("FB_RESERVED", "FB_RESERVED_BYTES", units.BYTES),
+        (
+            "NVLINK_BANDWIDTH_TOTAL",
+            "NVLINK_THROUGHPUT_BYTES_PER_SECOND",
+            units.BYTES_PER_SECOND_OF_KIB,
+        ),
+    )
+}
+_PREDECESSOR = {current: classic for classic, (current, _) in _RESCALED.items()}
+
+FIELDS: dict[str, Field] = _CLASSIC | {
+    current: replace(
+        _CLASSIC[classic], id=None, name=current, unit=unit, renamed=None, older_names=()
+    )
+    for classic, (current, unit) in _RESCALED.items()
+}
+BY_SPELLING: dict[str, Field] = {
+    spelling: field for field in FIELDS.values() for spelling in field.spellings
+}
+
+DEFAULT_NAMES = tuple(
+    f"DCGM_FI_{name}"
+    for name in (
+        "DRIVER_VERSION",
+        "DEV_SM_CLOCK",
+        "DEV_MEM_CLOCK",
+        "DEV_MEMORY_TEMP",
+        "DEV_GPU_TEMP",
+        "DEV_POWER_USAGE",
+        "DEV_TOTAL_ENERGY_CONSUMPTION",
+        "DEV_PCIE_REPLAY_COUNTER",
+        "DEV_GPU_UTIL",
+        "DEV_MEM_COPY_UTIL",
+        "DEV_ENC_UTIL",
+        "DEV_DEC_UTIL",
+        "DEV_XID_ERRORS",
+        "DEV_FB_TOTAL",
+        "DEV_FB_FREE",
+        "DEV_FB_USED",
+        "DEV_FB_RESERVED",
+        "DEV_UNCORRECTABLE_REMAPPED_ROWS",
+        "DEV_CORRECTABLE_REMAPPED_ROWS",
+        "DEV_ROW_REMAP_FAILURE",
+        "DEV_NVLINK_BANDWIDTH_TOTAL",
+        "DEV_VGPU_LICENSE_STATUS",
+        "PROF_GR_ENGINE_ACTIVE",
+        "PROF_PIPE_TENSOR_ACTIVE",
+        "PROF_DRAM_ACTIVE",
+        "PROF_PCIE_TX_BYTES",
+        "PROF_PCIE_RX_BYTES",
+    )
+)
+
+# The gpuwarden_* families are made of these, so they are read whatever is configured.
+MEMORY_USED = "DCGM_FI_DEV_FB_USED_BYTES"
+MEMORY_TOTAL = "DCGM_FI_DEV_FB_CAPACITY_BYTES"
+ENERGY = "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION"
+UTILISATION = "DCGM_FI_DEV_GPU_UTIL"
+ENGINE_ACTIVITY = "DCGM_FI_PROF_GR_ENGINE_ACTIVE"
+ACCOUNTING = (MEMORY_USED, MEMORY_TOTAL, ENERGY, UTILISATION, ENGINE_ACTIVITY)
+
+LAST_XID = "DCGM_FI_DEV_XID_ERRORS"
+NAME = "DCGM_FI_DEV_NAME"
+
+
+def classic_name(field: Field) -> str:
+    return _PREDECESSOR.get(field.name, field.name)
+
+
+def current_name(field: Field) -> str:
+    """The name in dcgm-exporter 4.9.0. It belongs to another field where the unit changed."""
+    if field.name in _RESCALED:
+        return _RESCALED[field.name][0]
+    return field.renamed or field.name

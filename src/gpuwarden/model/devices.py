@@ -1,0 +1,46 @@
+"""Who a GPU or a slice is."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+
+class Gpu(Struct, frozen=True):
+    """A physical GPU. One that has never answered may have nothing but its index."""
+
+    index: int
+    uuid: str = ""
+    pci_bus_id: str = ""
+    model: str = ""
+    minor: int | None = None
+
+
+class Placement(Struct, frozen=True):
+    """Where a GPU instance lies, in memory slices. Reading it takes privilege."""
+
+    profile_id: int
+    start: int
+    size: int
+
+
+class Slice(Struct, frozen=True):
+    """A MIG GPU instance, with the UUID of each compute instance in it."""
+
+    instance_id: int
+    uuids: tuple[str, ...]
+    profile: str
+    share: float | None = None
+    placement: Placement | None = None
+
+
+class Status(StrEnum):
+    UP = "up"
+    LOST = "lost"
+    HUNG = "hung"
+
+
+class ProfilingState(StrEnum):
+    ACTIVE = "active"
+    WARMING = "warming"
+    UNSUPPORTED = "unsupported"
+    FAILING = "failing"

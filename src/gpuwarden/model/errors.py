@@ -1,0 +1,14 @@
+"""The error that is the user's to fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(Exception):
+    """An option or file is unusable. The message is one line with the cause and the remedy."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """Return " (did you mean X?)" for the nearest known word, or nothing when none is near."""
+    nearest = difflib.get_close_matches(word[:100], list(known), n=1)
+    return f" (did you mean {nearest[0]}?)" if nearest else ""

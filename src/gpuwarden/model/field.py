@@ -1,0 +1,104 @@
+"""What a catalogue row says: a field's names, where it belongs and where NVML keeps it."""
+
+import math
+from enum import Enum, StrEnum, auto
+
+from msgspec import Struct
+
+from gpuwarden.model.units import Unit
+
+# A dict holds one value per NVLink.
+Value = int | float | str | dict[int, int | float]
+
+CONSTANT = math.inf
+ALL_LINKS = 0xFFFFFFFF
+
+
+class Kind(StrEnum):
+    GAUGE = "gauge"
+    COUNTER = "counter"
+    LABEL = "label"
+
+
+class Role(Enum):
+    """What a device is."""
+
+    WHOLE_GPU = auto()
+    MIG_PARENT = auto()
+    SLICE = auto()
+
+
+class Scope(Enum):
+    """The devices that have a value of their own, chosen so that sums are right."""
+
+    BOARD = (Role.WHOLE_GPU, Role.MIG_PARENT)
+    UNPARTITIONED = (Role.WHOLE_GPU,)
+    ALLOCATABLE = (Role.WHOLE_GPU, Role.SLICE)
+    EVERY_DEVICE = (Role.WHOLE_GPU, Role.MIG_PARENT, Role.SLICE)
+
+    def covers(self, role: Role) -> bool:
+        return role in self.value
+
+
+class Getter(Struct, frozen=True):
+    """One NVML function. `part` picks from its result, which is kept for `hold` seconds."""
+
+    function: str
+    args: tuple[int, ...] = ()
+    part: str | int | None = None
+    hold: float = 0
+
+
+class Batched(Struct, frozen=True):
+    """The sum of some `nvmlDeviceGetFieldValues` ids over some links, or that sum's rate."""
+
+    ids: tuple[int, ...]
+    links: tuple[int, ...] = (0,)
+    rate: bool = False
+
+
+class Gpm(Struct, frozen=True):
+    """One GPM metric."""
+
+    metric: int
+
+
+class GpmPerLink(Struct, frozen=True):
+    """One GPM metric for each NVLink, in link order."""
+
+    metrics: tuple[int, ...]
+
+
+class XidEvents(Struct, frozen=True):
+    """NVML's XID events."""
+
+
+class Retired(Struct, frozen=True):
+    """A name that DCGM accepts and never fills."""
+
+    use_instead: str
+
+
+Source = Getter | Batched | Gpm | GpmPerLink | XidEvents | Retired
+
+
+class Field(Struct, frozen=True):
+    """`name` is the classic name; `renamed` is DCGM 4.6's, where that differs."""
+
+    id: int | None
+    name: str
+    unit: Unit
+    source: Source
+    help: str
+    kind: Kind = Kind.GAUGE
+    scope: Scope = Scope.BOARD
+    renamed: str | None = None
+    older_names: tuple[str, ...] = ()
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        return (self.name, *([self.renamed] if self.renamed else []), *self.older_names)
+
+    @property
+    def fits_in_a_label(self) -> bool:
+        return not isinstance(self.source, GpmPerLink)

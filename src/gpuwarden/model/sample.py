@@ -1,0 +1,64 @@
+"""What the worker tells the agent."""
+
+from msgspec import Struct
+
+from gpuwarden.model.devices import Gpu, ProfilingState, Slice, Status
+from gpuwarden.model.field import Value
+from gpuwarden.model.units import Drop
+
+NOT_SUPPORTED = "not supported by this GPU or driver"
+NO_PERMISSION = "not permitted to this user"
+
+
+class Readings(Struct, frozen=True, omit_defaults=True):
+    """One device in one cycle. `values` and `absent` (the reasons) are keyed by field name."""
+
+    values: dict[str, Value] = {}
+    absent: dict[str, str] = {}
+    profiling: ProfilingState | None = None
+    profiling_problem: str = ""
+    # Since the previous reading. None is unmeasured, which is not idle.
+    busy_seconds: float | None = None
+
+
+class SliceReport(Struct, frozen=True):
+    slice: Slice
+    readings: Readings
+
+
+class Xid(Struct, frozen=True):
+    """An XID event. Without an instance id it concerns the whole GPU."""
+
+    gpu_uuid: str
+    instance_id: int | None
+    code: int
+
+
+class GpuReport(Struct, frozen=True, omit_defaults=True):
+    """One GPU in one cycle, with its watched slices. Only a GPU that is up has readings."""
+
+    gpu: Gpu
+    status: Status
+    problem: str = ""
+    partitioned: bool | None = None
+    board: Readings = Readings()
+    slices: tuple[SliceReport, ...] = ()
+    layout_problem: str = ""
+    watching_xids: bool = False
+    xids: tuple[Xid, ...] = ()
+    dropped: dict[Drop, int] = {}
+
+
+class Sample(Struct, frozen=True, tag=True):
+    """The reports that are new since the last sample. Without any, it is a sign of life."""
+
+    # On the monotonic clock, which the processes of one node share.
+    taken: float
+    gpu_count: int
+    reports: tuple[GpuReport, ...]
+
+
+class Outage(Struct, frozen=True, tag=True):
+    """NVML as a whole is out of reach. `reason` names the cause and the remedy."""
+
+    reason: str
