@@ -1,0 +1,278 @@
+"""What can be done to the simulated machine. Every method raises SimError when it refuses."""
+
+import contextlib
+import fcntl
+import itertools
+import re
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from gpuwarden.sim import SimError
+from gpuwarden.sim.models import MODELS, MigProfile
+from gpuwarden.sim.state import OPEN_LOCK, Engine, Event, Gpu, Instance, Load, State, Store
+
+MOST_GPUS = 128
+_EVENTS_KEPT = 10_000
+# The driver hands out the lowest free id of a range that depends on the instance's size.
+_FIRST_INSTANCE_ID = {8: 0, 4: 1, 2: 3, 1: 7}
+
+
+class Machine:
+    """A GPU is named by index, UUID or PCI bus id; a device by `GPU` or `GPU:START`."""
+
+    def __init__(self, folder: Path, clock: Callable[[], float] = time.time) -> None:
+        self.folder = folder
+        self._store = Store(folder)
+        self._clock = clock
+
+    def exists(self) -> bool:
+        return self._store.current() is not None
+
+    def create(self, spec: str, *, privileged: bool = True, unstable_minors: bool = False) -> None:
+        kinds = _parse_spec(spec)
+        now = self._clock()
+        gpus = [
+            Gpu(index=index, kind=kind, minor=(index + 1) % len(kinds), settled=now)
+            for index, kind in enumerate(kinds)
+        ]
+        with contextlib.suppress(OSError):  # the lock explains it
+            self.folder.mkdir(parents=True, exist_ok=True)
+        with self._store.locked():
+            self._store.save(
+                State(
+                    gpus=gpus,
+                    driver_epoch=uuid.uuid4().hex,
+                    privileged=privileged,
+                    unstable_minors=unstable_minors,
+                )
+            )
+
+    def set_mig(self, name: str, on: bool) -> None:
+        with self._change() as state:
+            _set_mig(state, _find_gpu(state, name), on)
+
+    def add_slice(self, name: str, profile: str, start: int, compute_instances: int = 1) -> None:
+        with self._change() as state:
+            gpu = _find_gpu(state, name)
+            _set_mig(state, gpu, True)
+            chosen = _fitting_profile(gpu, profile, start)
+            if not 0 <= compute_instances <= chosen.compute_slices:
+                raise SimError(f"{profile} holds 0 to {chosen.compute_slices} compute instances")
+            used_ids = {each.gi for each in gpu.instances}
+            used_slots = {slot for each in gpu.instances for slot in each.slots}
+            ids = itertools.count(_FIRST_INSTANCE_ID[chosen.size])
+            slots = (slot for slot in itertools.count() if slot not in used_slots)
+            gpu.instances.append(
+                Instance(
+                    gi=next(gi for gi in ids if gi not in used_ids),
+                    profile=profile,
+                    start=start,
+                    slots=list(itertools.islice(slots, compute_instances)),
+                    serial=state.next_serial(),
+                )
+            )
+
+    def remove_slice(self, name: str, start: int) -> None:
+        with self._change() as state:
+            gpu = _find_gpu(state, name)
+            gpu.instances.remove(_find_instance(gpu, start))
+
+    def load(self, device: str, ratio: float, pid: int | None = None, memory: int = 0) -> None:
+        """Without a pid the load replaces all others; with one it adds to those of other pids."""
+        if not 0 <= ratio <= 1:
+            raise SimError(f"a load of {ratio} is impossible; give a ratio from 0 to 1")
+        with self._change() as state:
+            gpu, instance = _find_device(state, device)
+            if gpu.mig and not instance:
+                raise SimError(f"GPU {gpu.index} has MIG on; load a slice, as {gpu.index}:START")
+            engine: Engine = instance or gpu
+            engine.loads = [each for each in engine.loads if pid and each.pid not in (pid, None)]
+            if ratio:
+                engine.loads.append(Load(ratio, memory, pid))
+            mib = gpu.profile_of(instance).memory_mib if instance else gpu.model.memory_mib
+            if mib and engine.memory > mib * 2**20:
+                raise SimError(f"{device} has {mib} MiB in all; ask for less memory")
+
+    def fault(self, device: str, fault: str) -> None:
+        with self._change() as state:
+            gpu, instance = _find_device(state, device)
+            if xid := re.fullmatch(r"xid=([0-9]{1,4})", fault):
+                event = Event(state.next_serial(), int(xid[1]), instance.gi if instance else None)
+                gpu.events = [*gpu.events, event][-_EVENTS_KEPT:]
+            elif fault == "gpm":
+                (instance or gpu).gpm_fault = True
+            elif fault == "none" and instance:
+                instance.gpm_fault = False
+            elif fault == "none":
+                _clear_faults(gpu)
+            elif fault not in ("hang", "lost"):
+                raise SimError(f"{fault!r} is no fault; use xid=N, hang, lost, gpm or none")
+            elif instance:
+                raise SimError(f"'{fault}' hits a whole GPU; name it without ':START'")
+            else:
+                gpu.hanging |= fault == "hang"
+                gpu.lost |= fault == "lost"
+
+    def reset(self, name: str) -> None:
+        with self._change() as state, (self.folder / OPEN_LOCK).open("a") as lock:
+            gpu = _find_gpu(state, name)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise SimError(
+                    f"GPU {gpu.index} is in use by another client; end every process that has "
+                    "the library open"
+                ) from None
+            _wipe(gpu)
+            gpu.resets += 1
+
+    def unload_driver(self) -> None:
+        with self._change() as state:
+            state.driver_epoch = None
+
+    def load_driver(self, version: str | None = None) -> None:
+        """Load the driver anew, which wipes the layouts and deals out other minors."""
+        with self._change() as state:
+            state.driver_epoch = uuid.uuid4().hex
+            state.driver_version = version or state.driver_version
+            for gpu in state.gpus:
+                _wipe(gpu)
+                gpu.joules = 0.0
+                gpu.mig &= gpu.model.capability < (9, 0)  # only Ampere stores the mode
+            _deal_minors(state)
+
+    def describe(self) -> dict[str, Any]:
+        return {"gpus": [_describe(gpu) for gpu in self._store.load().gpus]}
+
+    @contextlib.contextmanager
+    def _change(self) -> Iterator[State]:
+        self._store.load()  # so that a missing machine is not reported as an unwritable folder
+        with self._store.locked():
+            state = self._store.load()
+            for gpu in state.gpus:
+                gpu.settle(self._clock())
+            yield state
+            self._store.save(state)
+
+
+def _parse_spec(spec: str) -> list[str]:
+    kinds: list[str] = []
+    for term in spec.lower().replace(" ", "").split(","):
+        found = re.fullmatch(r"([a-z0-9-]+)(?:\*([1-9][0-9]{0,3}))?", term)
+        if not found or found[1] not in MODELS:
+            raise SimError(f"{term!r} is not MODEL or MODEL*N; the models: {', '.join(MODELS)}")
+        kinds += [found[1]] * int(found[2] or 1)
+    if len(kinds) > MOST_GPUS:
+        raise SimError(f"{len(kinds)} GPUs are too many; the limit is {MOST_GPUS}")
+    return kinds
+
+
+def _find_gpu(state: State, name: str) -> Gpu:
+    for gpu in state.gpus:
+        names = (str(gpu.index), gpu.uuid, gpu.bus_id, gpu.bus_id[4:])
+        if name.lower() in (each.lower() for each in names):
+            return gpu
+    raise SimError(
+        f"there is no GPU {name!r}; give an index from 0 to {len(state.gpus) - 1}, "
+        "a UUID or a PCI bus id"
+    )
+
+
+def _find_instance(gpu: Gpu, start: int) -> Instance:
+    for instance in gpu.instances:
+        if instance.start == start:
+            return instance
+    raise SimError(f"no slice of GPU {gpu.index} starts at {start}; see 'gpuwarden sim show'")
+
+
+def _find_device(state: State, device: str) -> tuple[Gpu, Instance | None]:
+    if sliced := re.fullmatch(r"(.+):([0-9]{1,3})", device):
+        gpu = _find_gpu(state, sliced[1])
+        return gpu, _find_instance(gpu, int(sliced[2]))
+    return _find_gpu(state, device), None
+
+
+def _fitting_profile(gpu: Gpu, name: str, start: int) -> MigProfile:
+    profiles = {profile.name: profile for profile in gpu.model.profiles}
+    if name not in profiles:
+        raise SimError(f"{gpu.model.name} has no profile {name!r}; it has {', '.join(profiles)}")
+    profile = profiles[name]
+    if start not in profile.starts:
+        starts = ", ".join(map(str, profile.starts))
+        raise SimError(f"{name} cannot start at {start}; it can at {starts}")
+    for other in gpu.instances:
+        if start < other.start + gpu.profile_of(other).size and other.start < start + profile.size:
+            raise SimError(f"{other.profile} at {other.start} is in the way; remove it first")
+    if sum(other.profile == name for other in gpu.instances) >= profile.most:
+        raise SimError(f"a GPU holds {profile.most} of {name} at most; choose another profile")
+    return profile
+
+
+def _set_mig(state: State, gpu: Gpu, on: bool) -> None:
+    if not gpu.model.profiles:
+        with_mig = ", ".join(kind for kind, model in MODELS.items() if model.profiles)
+        raise SimError(f"{gpu.model.name} has no MIG; these have: {with_mig}")
+    if gpu.mig == on:
+        return
+    if gpu.instances:
+        raise SimError(f"GPU {gpu.index} still has slices; remove them first")
+    gpu.mig, gpu.loads = on, []
+    if state.unstable_minors:
+        _move_minor(state, gpu)
+        gpu.attachment += 1
+
+
+def _deal_minors(state: State) -> None:
+    """The next rotation of the indexes that is not the identity."""
+    count = len(state.gpus)
+    shift = state.gpus[0].minor % max(count - 1, 1) + 1
+    for gpu in state.gpus:
+        gpu.minor = (gpu.index + shift) % count
+
+
+def _move_minor(state: State, gpu: Gpu) -> None:
+    taken = {gpu.index, *(each.minor for each in state.gpus)}
+    gpu.minor = next(minor for minor in itertools.count() if minor not in taken)
+
+
+def _clear_faults(gpu: Gpu) -> None:
+    gpu.attachment += gpu.lost
+    gpu.lost = gpu.hanging = False
+    for engine in (gpu, *gpu.instances):
+        engine.gpm_fault = False
+
+
+def _wipe(gpu: Gpu) -> None:
+    _clear_faults(gpu)
+    gpu.attachment += 1
+    gpu.instances, gpu.loads, gpu.busy = [], [], 0.0
+
+
+def _describe(gpu: Gpu) -> dict[str, Any]:
+    faults = {"lost": gpu.lost, "hang": gpu.hanging, "gpm": gpu.gpm_fault}
+    return {
+        "index": gpu.index,
+        "minor": gpu.minor,
+        "uuid": gpu.uuid,
+        "resets": gpu.resets,
+        "model": gpu.kind,
+        "pci_bus_id": gpu.bus_id,
+        "mig": gpu.mig,
+        "load": gpu.ratio,
+        "faults": [name for name, present in faults.items() if present],
+        "slices": [
+            {
+                "profile": instance.profile,
+                "profile_id": gpu.profile_of(instance).id,
+                "start": instance.start,
+                "size": gpu.profile_of(instance).size,
+                "gi": instance.gi,
+                "uuid": gpu.mig_uuid(instance) if instance.slots else None,
+                "load": instance.ratio,
+            }
+            for instance in sorted(gpu.instances, key=lambda each: each.start)
+        ],
+    }

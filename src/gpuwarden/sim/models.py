@@ -1,0 +1,79 @@
+"""The kinds of GPU that can be simulated."""
+
+from typing import NamedTuple
+
+
+class MigProfile(NamedTuple):
+    name: str
+    id: int
+    enum: int
+    compute_slices: int
+    size: int
+    starts: tuple[int, ...]
+    most: int
+    memory_mib: int
+
+
+class Model(NamedTuple):
+    name: str
+    pci_device: int
+    capability: tuple[int, int]
+    # 0 for unified memory.
+    memory_mib: int
+    idle_watts: int
+    most_watts: int
+    profiles: tuple[MigProfile, ...] = ()
+    nvlinks: int = 0
+    gpm: bool = False
+    hbm: bool = False
+    ecc: bool = True
+    fan: bool = False
+    guest: bool = False
+
+    @property
+    def compute_slices(self) -> int:
+        return max((profile.compute_slices for profile in self.profiles), default=0)
+
+
+def _seven_slices(gb: tuple[int, int, int, int], mib: tuple[int, ...]) -> tuple[MigProfile, ...]:
+    """The profiles of a seven-slice GPU, from the memory of one, two, four and eight eighths."""
+    anywhere = tuple(range(7))
+    return (
+        MigProfile(f"1g.{gb[0]}gb", 19, 0, 1, 1, anywhere, 7, mib[0]),
+        MigProfile(f"1g.{gb[0]}gb+me", 20, 7, 1, 1, anywhere, 1, mib[0]),
+        MigProfile(f"1g.{gb[1]}gb", 15, 9, 1, 2, (0, 2, 4, 6), 4, mib[1]),
+        MigProfile(f"2g.{gb[1]}gb", 14, 1, 2, 2, (0, 2, 4), 3, mib[1]),
+        MigProfile(f"3g.{gb[2]}gb", 9, 2, 3, 4, (0, 4), 2, mib[2]),
+        MigProfile(f"4g.{gb[2]}gb", 5, 3, 4, 4, (0,), 1, mib[2]),
+        MigProfile(f"7g.{gb[3]}gb", 0, 4, 7, 8, (0,), 1, mib[3]),
+    )
+
+
+_A30 = (
+    MigProfile("1g.6gb", 14, 0, 1, 1, (0, 1, 2, 3), 4, 5952),
+    MigProfile("1g.6gb+me", 21, 7, 1, 1, (0, 1, 2, 3), 1, 5952),
+    MigProfile("2g.12gb", 5, 1, 2, 2, (0, 2), 2, 11968),
+    MigProfile("2g.12gb+me", 6, 8, 2, 2, (0, 2), 1, 11968),
+    MigProfile("4g.24gb", 0, 3, 4, 4, (0,), 1, 24000),
+)
+_A100 = _seven_slices((5, 10, 20, 40), (4864, 9856, 19968, 40192))
+_H100 = _seven_slices((10, 20, 40, 80), (9984, 20096, 40448, 80896))
+_B200 = _seven_slices((23, 45, 90, 180), (20992, 45312, 91136, 182272))
+
+# fmt: off
+MODELS = {
+    "a30": Model("NVIDIA A30", 0x20B7, (8, 0), 24576, 30, 165, _A30, hbm=True),
+    "a100": Model("NVIDIA A100-SXM4-40GB", 0x20B0, (8, 0), 40960, 55, 400, _A100, 12, hbm=True),
+    "h100": Model("NVIDIA H100 80GB HBM3", 0x2330, (9, 0), 81559, 70, 700, _H100, 18,
+                  gpm=True, hbm=True),
+    "b200": Model("NVIDIA B200", 0x2901, (10, 0), 183359, 140, 1000, _B200, 18,
+                  gpm=True, hbm=True),
+    "t4": Model("Tesla T4", 0x1EB8, (7, 5), 15360, 10, 70),
+    "rtx4090": Model("NVIDIA GeForce RTX 4090", 0x2684, (8, 9), 24564, 20, 450,
+                     ecc=False, fan=True),
+    "gb10": Model("NVIDIA GB10", 0x2E12, (12, 1), 0, 5, 140, ecc=False),
+    # Claims GPM and fails every sample.
+    "vgpu-fraction": Model("NVIDIA H100-20C", 0x2331, (9, 0), 20480, 0, 0,
+                           gpm=True, ecc=False, guest=True),
+}
+# fmt: on

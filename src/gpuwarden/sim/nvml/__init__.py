@@ -1,0 +1,37 @@
+"""Stands in for libnvidia-ml.so.1, underneath pynvml: set `pynvml.nvmlLib` to a Library."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from gpuwarden.sim.nvml import board, events, field_values, gpm, identity, memory, mig
+from gpuwarden.sim.nvml.abi import Code, NvmlError
+from gpuwarden.sim.nvml.session import Session
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    name: function
+    for module in (board, events, field_values, gpm, identity, memory, mig)
+    for name, function in vars(module).items()
+    if name.startswith("nvml")
+}
+
+
+class Library:
+    """Its attributes are C functions: they take ctypes arguments and return a return code."""
+
+    def __init__(self, folder: Path, clock: Callable[[], float] = time.time) -> None:
+        self.session = Session(folder, clock)
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name not in _FUNCTIONS:
+            raise AttributeError(name)
+        function = _FUNCTIONS[name]
+
+        def call(*args: Any) -> Any:
+            try:
+                return function(self.session, *args) or Code.SUCCESS.value
+            except NvmlError as error:
+                return error.code.value
+
+        return call

@@ -1,0 +1,62 @@
+"""Event sets. Nothing from before a registration is replayed."""
+
+import time
+from typing import Any
+
+from gpuwarden.sim.nvml.abi import NO_INSTANCE, Code, fill, number, point, put, require, target
+from gpuwarden.sim.nvml.session import Session
+
+_XID = 0x8
+
+
+class EventSet:
+    def __init__(self) -> None:
+        # For each registered GPU, the serial of the last event that is not due any more.
+        self.positions: dict[int, int] = {}
+
+
+def nvmlEventSetCreate(session: Session, out: Any) -> None:
+    require(session.state)
+    point(target(out), session.allocate(EventSet()))
+
+
+def nvmlEventSetFree(session: Session, events: Any) -> None:
+    session.free(events, EventSet)
+
+
+def nvmlDeviceGetSupportedEventTypes(session: Session, handle: Any, out: Any) -> None:
+    put(out, 0 if session.gpu(handle).model.guest else _XID)
+
+
+def nvmlDeviceRegisterEvents(session: Session, handle: Any, types: Any, events: Any) -> None:
+    gpu = session.hardware(handle)
+    require(number(types) == _XID)
+    session.lookup(events, EventSet).positions.setdefault(gpu.index, session.state.last_serial)
+
+
+def nvmlEventSetWait_v2(session: Session, events: Any, out: Any, milliseconds: Any) -> None:
+    positions = session.lookup(events, EventSet).positions
+    deadline = time.monotonic() + number(milliseconds) / 1000
+    while not _deliver(session, positions, out):
+        require(not any(session.state.gpus[index].lost for index in positions), Code.GPU_IS_LOST)
+        require(time.monotonic() < deadline, Code.TIMEOUT)
+        time.sleep(0.02)
+
+
+def _deliver(session: Session, positions: dict[int, int], out: Any) -> bool:
+    state = session.state
+    for index, position in positions.items():
+        gpu = state.gpus[index]
+        for event in gpu.events:
+            if event.serial > position and (event.gi is None or state.privileged):
+                positions[index] = event.serial
+                fill(
+                    out,
+                    eventType=_XID,
+                    eventData=event.xid,
+                    gpuInstanceId=NO_INSTANCE if event.gi is None else event.gi,
+                    computeInstanceId=NO_INSTANCE if event.gi is None else 0,
+                )
+                point(target(out).device, session.gpu_address(gpu))
+                return True
+    return False

@@ -1,0 +1,78 @@
+"""The batch call, whose errors hide inside a success."""
+
+from typing import Any
+
+from gpuwarden.sim.nvml.abi import Code, NvmlError, number, require, target
+from gpuwarden.sim.nvml.board import celsius
+from gpuwarden.sim.nvml.memory import remaps_rows, retires_pages
+from gpuwarden.sim.nvml.session import Session
+from gpuwarden.sim.state import Gpu
+
+_UNSIGNED_INT, _UNSIGNED_LONG_LONG = 1, 3
+_WIDE = {3, 4, 5, 6, 83, *range(74, 82), 138, 139, *range(161, 164), *range(201, 272)}
+_ALL_LINKS = 0xFFFFFFFF
+_HIGHEST_ID = 288
+# KiB that one link sends and receives in a second of full load.
+_LINK_RATES = {138: 1_000_000, 139: 500_000}
+
+
+def nvmlDeviceGetFieldValues(session: Session, handle: Any, count: Any, values: Any) -> None:
+    gpu = session.gpu(handle)
+    now = session.clock()
+    for item in target(values)[: number(count)]:
+        # What a failed item holds is undefined, and so are the spare bytes of a narrow one.
+        item.value.ullVal = 0x5A5A5A5A_00000007
+        item.timestamp = int(now * 1e6)
+        item.valueType = _UNSIGNED_LONG_LONG if item.fieldId in _WIDE else _UNSIGNED_INT
+        try:
+            value = _value(gpu, item.fieldId, item.scopeId, now)
+        except NvmlError as error:
+            item.nvmlReturn = error.code
+        else:
+            item.nvmlReturn = Code.SUCCESS
+            setattr(item.value, "ullVal" if item.fieldId in _WIDE else "uiVal", round(value))
+
+
+def _value(gpu: Gpu, field: int, scope: int, now: float) -> float:
+    model = gpu.model
+    require(0 < field <= _HIGHEST_ID, Code.INVALID_ARGUMENT)
+    require(not model.guest)
+    fifth_generation = model.capability >= (10, 0)
+    match field:
+        case 1 | 2:  # ECC mode
+            require(model.ecc)
+            return 1
+        case 3 | 4 | 5 | 6:  # ECC errors
+            require(model.ecc)
+        case 30 | 31:
+            require(retires_pages(gpu))
+        case 142 | 143 | 144 | 145:
+            require(remaps_rows(gpu) and not gpu.instances)
+        case 82:
+            require(model.hbm)
+            return celsius(gpu) + 6
+        case 83:
+            return gpu.joules_at(now) * 1000
+        case 186:
+            return gpu.watts * 1000
+        case 138 | 139:
+            return _links(gpu, scope) * _LINK_RATES[field] * gpu.busy_at(gpu, now)
+        case 38 | 45 | 52 | 59:  # NVLink errors, in all
+            require(model.nvlinks and not fifth_generation)
+        case 161 | 162 | 163:  # NVLink errors, by link: the last one has had a few
+            require(_links(gpu, scope) == 1 and not fifth_generation)
+            return 3 if scope == model.nvlinks - 1 else 0
+        case 202 | 204 | 208 | 211 | 215 | 219 | 221:
+            require(_links(gpu, scope) and fifth_generation)
+        case 220:  # a bit error ratio of 15e-255
+            require(_links(gpu, scope) and fifth_generation)
+            return 0xFFF
+        case _:  # slowdown times, PCIe errors and the recovery action
+            require(field in (*range(74, 82), 94, 173, 230, 269, 270, 271))
+    return 0
+
+
+def _links(gpu: Gpu, scope: int) -> int:
+    require(gpu.model.nvlinks)
+    require(scope == _ALL_LINKS or scope < gpu.model.nvlinks, Code.INVALID_ARGUMENT)
+    return gpu.model.nvlinks if scope == _ALL_LINKS else 1

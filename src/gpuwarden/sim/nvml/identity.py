@@ -1,0 +1,138 @@
+"""Starting and stopping, and what a GPU is."""
+
+from typing import Any
+
+from gpuwarden.sim.nvml.abi import Code, fill, number, point, put, put_text, require, target
+from gpuwarden.sim.nvml.session import Session
+
+
+def nvmlInitWithFlags(session: Session, _flags: Any) -> None:
+    session.open()
+
+
+def nvmlShutdown(session: Session) -> None:
+    session.close()
+
+
+def nvmlErrorString(_session: Session, code: int) -> bytes:
+    return f"error {code}".encode()
+
+
+def nvmlSystemGetDriverVersion(session: Session, buffer: Any, length: Any) -> None:
+    put_text(buffer, length, session.state.driver_version)
+
+
+def nvmlSystemGetNVMLVersion(session: Session, buffer: Any, length: Any) -> None:
+    put_text(buffer, length, f"13.{session.state.driver_version}")
+
+
+def nvmlSystemGetCudaDriverVersion_v2(session: Session, out: Any) -> None:
+    require(session.state)
+    put(out, 13010)
+
+
+def nvmlDeviceGetCount_v2(session: Session, out: Any) -> None:
+    put(out, len(session.state.gpus))
+
+
+def nvmlDeviceGetHandleByIndex_v2(session: Session, index: Any, out: Any) -> None:
+    require(number(index) < len(session.state.gpus), Code.INVALID_ARGUMENT)
+    point(target(out), session.gpu_address(session.reach(number(index))))
+
+
+def nvmlDeviceGetIndex(session: Session, handle: Any, out: Any) -> None:
+    put(out, session.gpu(handle).index)
+
+
+def nvmlDeviceGetMinorNumber(session: Session, handle: Any, out: Any) -> None:
+    put(out, session.gpu(handle).minor)
+
+
+def nvmlDeviceGetUUID(session: Session, handle: Any, buffer: Any, length: Any) -> None:
+    gpu, instance, member = session.device(handle)
+    put_text(buffer, length, gpu.mig_uuid(instance, member) if instance else gpu.uuid)
+
+
+def nvmlDeviceGetName(session: Session, handle: Any, buffer: Any, length: Any) -> None:
+    gpu, instance, _ = session.device(handle)
+    name = gpu.model.name
+    if instance:
+        name += f" MIG {'1c.' if len(instance.slots) > 1 else ''}{instance.profile}"
+    put_text(buffer, length, name)
+
+
+def nvmlDeviceGetPciInfo_v3(session: Session, handle: Any, out: Any) -> None:
+    gpu = session.gpu(handle)
+    fill(
+        out,
+        busId=gpu.bus_id.encode(),
+        busIdLegacy=gpu.bus_id[4:].encode(),
+        domain=int(gpu.bus_id[:8], 16),
+        bus=int(gpu.bus_id[9:11], 16),
+        pciDeviceId=gpu.model.pci_device << 16 | 0x10DE,
+    )
+
+
+def nvmlDeviceGetBrand(session: Session, handle: Any, out: Any) -> None:
+    model = session.gpu(handle).model
+    geforce, virtual_compute_server, nvidia = 5, 9, 14
+    put(out, geforce if model.fan else virtual_compute_server if model.guest else nvidia)
+
+
+def nvmlDeviceGetSerial(session: Session, handle: Any, buffer: Any, length: Any) -> None:
+    gpu = session.hardware(handle)
+    require(gpu.model.ecc)
+    put_text(buffer, length, str(1650000000000 + gpu.index))
+
+
+def nvmlDeviceGetVbiosVersion(session: Session, handle: Any, buffer: Any, length: Any) -> None:
+    session.gpu(handle)
+    put_text(buffer, length, "96.00.99.00.01")
+
+
+def nvmlDeviceGetInforomVersion(
+    session: Session, handle: Any, which: Any, buffer: Any, length: Any
+) -> None:
+    session.hardware(handle)
+    oem_and_ecc = {0: "2.1", 1: "7.16"}
+    require(number(which) in oem_and_ecc)
+    put_text(buffer, length, oem_and_ecc[number(which)])
+
+
+def nvmlDeviceGetInforomImageVersion(
+    session: Session, handle: Any, buffer: Any, length: Any
+) -> None:
+    session.hardware(handle)
+    put_text(buffer, length, "G520.0200.00.05")
+
+
+def nvmlDeviceValidateInforom(session: Session, handle: Any) -> None:
+    session.hardware(handle)
+
+
+def nvmlDeviceGetCudaComputeCapability(
+    session: Session, handle: Any, major: Any, minor: Any
+) -> None:
+    for out, value in zip((major, minor), session.gpu(handle).model.capability, strict=True):
+        put(out, value)
+
+
+def nvmlDeviceGetComputeMode(session: Session, handle: Any, out: Any) -> None:
+    session.gpu(handle)
+    put(out, 0)
+
+
+def nvmlDeviceGetPersistenceMode(session: Session, handle: Any, out: Any) -> None:
+    session.gpu(handle)
+    put(out, 1)
+
+
+def nvmlDeviceGetVirtualizationMode(session: Session, handle: Any, out: Any) -> None:
+    put(out, 2 if session.gpu(handle).model.guest else 0)
+
+
+def nvmlDeviceGetGridLicensableFeatures_v4(session: Session, handle: Any, out: Any) -> None:
+    if session.gpu(handle).model.guest:
+        fill(out, isGridLicenseSupported=1, licensableFeaturesCount=1)
+        feature = target(out).gridLicensableFeatures[0]
+        feature.featureCode = feature.featureState = 1

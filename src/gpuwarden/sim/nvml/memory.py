@@ -1,0 +1,100 @@
+"""Memory, its errors, and the processes that use it."""
+
+from typing import Any
+
+from gpuwarden.sim.nvml.abi import NO_INSTANCE, Code, fill, number, put, require, target
+from gpuwarden.sim.nvml.session import Device, Session
+from gpuwarden.sim.state import Gpu
+
+_MIB = 2**20
+_RESERVED = 479 * _MIB
+_MEMORY_V2 = 0x02000028
+
+
+def remaps_rows(gpu: Gpu) -> bool:
+    return gpu.model.ecc and gpu.model.capability >= (8, 0)
+
+
+def retires_pages(gpu: Gpu) -> bool:
+    return gpu.model.ecc and gpu.model.capability < (8, 0)
+
+
+def _permitted(session: Session, handle: Any) -> Device:
+    """The sum over a partitioned GPU is privileged."""
+    device = session.device(handle)
+    require(device.instance or not device.gpu.mig or session.state.privileged, Code.NO_PERMISSION)
+    return device
+
+
+def _total_reserved_used(session: Session, handle: Any) -> tuple[int, int, int]:
+    gpu, instance, _ = _permitted(session, handle)
+    require(gpu.model.memory_mib)
+    if instance:
+        return gpu.profile_of(instance).memory_mib * _MIB, 0, instance.memory
+    total = gpu.model.memory_mib * _MIB
+    used = sum(engine.memory for engine in (gpu, *gpu.instances))
+    return total, _RESERVED, min(used, total - _RESERVED)
+
+
+def nvmlDeviceGetMemoryInfo_v2(session: Session, handle: Any, out: Any) -> None:
+    total, reserved, used = _total_reserved_used(session, handle)
+    require(target(out).version == _MEMORY_V2, Code.ARGUMENT_VERSION_MISMATCH)
+    fill(out, total=total, reserved=reserved, used=used, free=total - reserved - used)
+
+
+def nvmlDeviceGetMemoryInfo(session: Session, handle: Any, out: Any) -> None:
+    total, reserved, used = _total_reserved_used(session, handle)
+    fill(out, total=total, used=reserved + used, free=total - reserved - used)
+
+
+def nvmlDeviceGetBAR1MemoryInfo(session: Session, handle: Any, out: Any) -> None:
+    total, _, _ = _total_reserved_used(session, handle)
+    fill(out, bar1Total=total, bar1Used=_MIB, bar1Free=total - _MIB)
+
+
+def nvmlDeviceGetMemoryErrorCounter(
+    session: Session, handle: Any, _kind: Any, _period: Any, _location: Any, out: Any
+) -> None:
+    require(session.gpu(handle).model.ecc)
+    put(out, 0)
+
+
+def nvmlDeviceGetSramEccErrorStatus(session: Session, handle: Any, out: Any) -> None:
+    require(remaps_rows(session.gpu(handle)))
+    fill(out, bThresholdExceeded=0)
+
+
+def nvmlDeviceGetUnrepairableMemoryFlag_v1(session: Session, handle: Any, out: Any) -> None:
+    require(remaps_rows(session.gpu(handle)))
+    fill(out, unrepairableMemory=0)
+
+
+def nvmlDeviceGetRowRemapperHistogram(session: Session, handle: Any, out: Any) -> None:
+    require(remaps_rows(session.gpu(handle)))
+    fill(out, max=2556, high=4, partial=0, low=0, none=0)
+
+
+def nvmlDeviceGetRetiredPages(
+    session: Session, handle: Any, _cause: Any, count: Any, _pages: Any
+) -> None:
+    require(retires_pages(session.gpu(handle)))
+    put(count, 0)
+
+
+def nvmlDeviceGetComputeRunningProcesses_v3(
+    session: Session, handle: Any, count: Any, out: Any
+) -> None:
+    gpu, instance, _ = _permitted(session, handle)
+    found = [] if instance else [(load, NO_INSTANCE) for load in gpu.loads]
+    for each in [instance] if instance else gpu.instances:
+        found += [(load, each.gi) for load in each.loads]
+    found = [(load, gi) for load, gi in found if load.pid]
+    room = number(target(count))
+    put(count, len(found))
+    require(len(found) <= room, Code.INSUFFICIENT_SIZE)
+    for position, (load, gi) in enumerate(found):
+        process = out[position]
+        process.pid = load.pid
+        process.usedGpuMemory = load.memory
+        process.gpuInstanceId = gi
+        process.computeInstanceId = NO_INSTANCE if gi == NO_INSTANCE else 0

@@ -1,0 +1,128 @@
+"""MIG devices, GPU instances and their profiles."""
+
+from typing import Any, NamedTuple
+
+from gpuwarden.sim.nvml.abi import Code, NvmlError, fill, number, point, put, require, target
+from gpuwarden.sim.nvml.session import DeviceRef, Session
+from gpuwarden.sim.state import Gpu, Instance
+
+_PROFILE_ENUMS = 18
+
+
+class _InstanceRef(NamedTuple):
+    device: DeviceRef
+
+
+def _partitioned(session: Session, handle: Any, *, privileged: bool = False) -> Gpu:
+    gpu = session.gpu(handle)
+    require(gpu.mig)
+    require(session.state.privileged or not privileged, Code.NO_PERMISSION)
+    return gpu
+
+
+def _mig_device(session: Session, handle: Any) -> tuple[Gpu, Instance, int]:
+    gpu, instance, member = session.device(handle)
+    if instance is None:
+        raise NvmlError(Code.NOT_SUPPORTED)
+    return gpu, instance, member
+
+
+def _instance_address(session: Session, gpu: Gpu, instance: Instance) -> int:
+    reference = _InstanceRef(DeviceRef(gpu.index, gpu.attachment, instance.serial))
+    return session.allocate(reference, reusing=("instance", gpu.index, instance.gi))
+
+
+def nvmlDeviceGetMigMode(session: Session, handle: Any, current: Any, pending: Any) -> None:
+    gpu = session.gpu(handle)
+    require(gpu.model.profiles)
+    put(current, gpu.mig)
+    put(pending, gpu.mig)
+
+
+def nvmlDeviceGetMaxMigDeviceCount(session: Session, handle: Any, out: Any) -> None:
+    gpu = session.gpu(handle)
+    put(out, gpu.model.compute_slices if gpu.mig else 0)
+
+
+def nvmlDeviceGetMigDeviceHandleByIndex(
+    session: Session, handle: Any, index: Any, out: Any
+) -> None:
+    gpu, slot = _partitioned(session, handle), number(index)
+    require(slot < gpu.model.compute_slices, Code.INVALID_ARGUMENT)
+    for instance in gpu.instances:
+        if slot in instance.slots:
+            member = instance.slots.index(slot)
+            reference = DeviceRef(gpu.index, gpu.attachment, instance.serial, member)
+            # The next device in this slot gets the same handle.
+            point(target(out), session.allocate(reference, reusing=("mig", gpu.index, slot)))
+            return
+    raise NvmlError(Code.NOT_FOUND)
+
+
+def nvmlDeviceGetGpuInstanceId(session: Session, handle: Any, out: Any) -> None:
+    put(out, _mig_device(session, handle)[1].gi)
+
+
+def nvmlDeviceGetComputeInstanceId(session: Session, handle: Any, out: Any) -> None:
+    put(out, _mig_device(session, handle)[2])
+
+
+def nvmlDeviceGetAttributes_v2(session: Session, handle: Any, out: Any) -> None:
+    gpu, instance, _ = _mig_device(session, handle)
+    profile = gpu.profile_of(instance)
+    fill(
+        out,
+        gpuInstanceSliceCount=profile.compute_slices,
+        computeInstanceSliceCount=1 if len(instance.slots) > 1 else profile.compute_slices,
+        memorySizeMB=profile.memory_mib,
+    )
+
+
+def nvmlDeviceGetGpuInstanceProfileInfoV(
+    session: Session, handle: Any, enum: Any, out: Any
+) -> None:
+    gpu = _partitioned(session, handle)
+    require(number(enum) < _PROFILE_ENUMS, Code.INVALID_ARGUMENT)
+    for profile in gpu.model.profiles:
+        if profile.enum == number(enum):
+            fill(
+                out,
+                id=profile.id,
+                name=f"MIG {profile.name}".encode(),
+                sliceCount=profile.compute_slices,
+                instanceCount=profile.most,
+                memorySizeMB=profile.memory_mib,
+            )
+            return
+    raise NvmlError(Code.NOT_SUPPORTED)
+
+
+def nvmlDeviceGetGpuInstanceById(session: Session, handle: Any, gi: Any, out: Any) -> None:
+    gpu = _partitioned(session, handle, privileged=True)
+    for instance in gpu.instances:
+        if instance.gi == number(gi):
+            point(target(out), _instance_address(session, gpu, instance))
+            return
+    raise NvmlError(Code.NOT_FOUND)
+
+
+def nvmlDeviceGetGpuInstances(
+    session: Session, handle: Any, profile_id: Any, out: Any, count: Any
+) -> None:
+    gpu = _partitioned(session, handle, privileged=True)
+    wanted = number(profile_id)
+    require(any(each.id == wanted for each in gpu.model.profiles), Code.INVALID_ARGUMENT)
+    found = [each for each in gpu.instances if gpu.profile_of(each).id == wanted]
+    for position, instance in enumerate(found):
+        point(out[position], _instance_address(session, gpu, instance))
+    put(count, len(found))
+
+
+def nvmlGpuInstanceGetInfo(session: Session, handle: Any, out: Any) -> None:
+    gpu, instance, _ = session.resolve(session.lookup(handle, _InstanceRef).device)
+    assert instance is not None
+    profile = gpu.profile_of(instance)
+    fill(out, id=instance.gi, profileId=profile.id)
+    point(target(out).device, session.gpu_address(gpu))
+    target(out).placement.start = instance.start
+    target(out).placement.size = profile.size

@@ -1,0 +1,125 @@
+"""What the library holds for one process: whether it is open, and what its handles mean."""
+
+import fcntl
+import itertools
+import time
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import IO, Any, NamedTuple, TypeVar
+
+from gpuwarden.sim.nvml.abi import Code, NvmlError, address_in, require
+from gpuwarden.sim.state import OPEN_LOCK, Gpu, Instance, State, Store
+
+_T = TypeVar("_T")
+
+
+class DeviceRef(NamedTuple):
+    gpu_index: int
+    attachment: int
+    instance_serial: int | None = None
+    member: int = 0
+
+
+class Device(NamedTuple):
+    """A GPU, or one compute instance (`member`) of one of its GPU instances."""
+
+    gpu: Gpu
+    instance: Instance | None
+    member: int
+
+
+class Session:
+    def __init__(self, folder: Path, clock: Callable[[], float]) -> None:
+        self.clock = clock
+        # Handles, sample buffers and event sets, by the address that the caller was given.
+        self.objects: dict[int, object] = {}
+        self._store = Store(folder)
+        self._addresses: dict[Hashable, int] = {}
+        self._free_addresses = itertools.count(0x1000, 0x10)
+        self._opened = 0
+        self._open_lock: IO[str] | None = None
+        self._epoch: str | None = None
+        self._unattached: set[int] = set()
+
+    def open(self) -> None:
+        state = self._store.current()
+        if state is None or state.driver_epoch is None:
+            raise NvmlError(Code.DRIVER_NOT_LOADED)
+        if not self._opened:
+            self._open_lock = (self._store.folder / OPEN_LOCK).open("a")
+            fcntl.flock(self._open_lock, fcntl.LOCK_SH)
+            self._epoch = state.driver_epoch
+            # A GPU that cannot be attached now stays out of this process's reach.
+            self._unattached = {gpu.index for gpu in state.gpus if gpu.lost}
+        self._opened += 1
+
+    def close(self) -> None:
+        require(self._opened, Code.UNINITIALIZED)
+        self._opened -= 1
+        if not self._opened and self._open_lock:
+            self._open_lock.close()
+            self.objects.clear()
+
+    @property
+    def state(self) -> State:
+        require(self._opened, Code.UNINITIALIZED)
+        state = self._store.current()
+        if state is None or state.driver_epoch is None:
+            raise NvmlError(Code.DRIVER_NOT_LOADED)
+        require(state.driver_epoch == self._epoch, Code.UNINITIALIZED)
+        return state
+
+    def reach(self, index: int) -> Gpu:
+        """Talk to a GPU. This blocks for as long as it hangs."""
+        while (gpu := self.state.gpus[index]).hanging:
+            time.sleep(0.05)
+        require(not gpu.lost and index not in self._unattached, Code.GPU_IS_LOST)
+        return gpu
+
+    def allocate(self, thing: object, reusing: Hashable | None = None) -> int:
+        """Give `thing` an address; the same `reusing` key gets the same address again."""
+        address = next(self._free_addresses)
+        if reusing is not None:
+            address = self._addresses.setdefault(reusing, address)
+        self.objects[address] = thing
+        return address
+
+    def lookup(self, pointer: Any, kind: type[_T]) -> _T:
+        require(self._opened, Code.UNINITIALIZED)
+        thing = self.objects.get(address_in(pointer))
+        if not isinstance(thing, kind):
+            raise NvmlError(Code.INVALID_ARGUMENT)
+        return thing
+
+    def free(self, pointer: Any, kind: type) -> None:
+        self.lookup(pointer, kind)
+        del self.objects[address_in(pointer)]
+
+    def gpu_address(self, gpu: Gpu) -> int:
+        reference = DeviceRef(gpu.index, gpu.attachment)
+        return self.allocate(reference, reusing=reference)
+
+    def resolve(self, reference: DeviceRef) -> Device:
+        gpu = self.reach(reference.gpu_index)
+        require(gpu.attachment == reference.attachment, Code.INVALID_ARGUMENT)
+        if reference.instance_serial is None:
+            return Device(gpu, None, 0)
+        for instance in gpu.instances:
+            if instance.serial == reference.instance_serial:
+                return Device(gpu, instance, reference.member)
+        raise NvmlError(Code.INVALID_ARGUMENT)
+
+    def device(self, handle: Any) -> Device:
+        return self.resolve(self.lookup(handle, DeviceRef))
+
+    def gpu(self, handle: Any) -> Gpu:
+        """For the calls that a MIG handle cannot make."""
+        gpu, instance, _ = self.device(handle)
+        require(instance is None, Code.INVALID_ARGUMENT)
+        return gpu
+
+    def hardware(self, handle: Any) -> Gpu:
+        """For the calls that a vGPU guest cannot make either."""
+        gpu = self.gpu(handle)
+        require(not gpu.model.guest)
+        return gpu

@@ -1,0 +1,181 @@
+"""The machine's state: one JSON file in a folder that several processes share."""
+
+import contextlib
+import fcntl
+import os
+import threading
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+from msgspec import Struct, field
+
+from gpuwarden.sim import SimError
+from gpuwarden.sim.models import MODELS, MigProfile, Model
+
+_STATE = "machine.json"
+_WRITE_LOCK = "write.lock"
+# Every process that has the library open holds a shared lock on this.
+OPEN_LOCK = "open.lock"
+
+
+class Load(Struct):
+    ratio: float
+    memory: int
+    pid: int | None
+
+
+class Engine(Struct, kw_only=True):
+    """Something that runs work. `busy` counts its seconds of work up to the GPU's `settled`."""
+
+    loads: list[Load] = field(default_factory=list)
+    busy: float = 0.0
+    gpm_fault: bool = False
+
+    @property
+    def ratio(self) -> float:
+        return min(1.0, sum(load.ratio for load in self.loads))
+
+    @property
+    def memory(self) -> int:
+        return sum(load.memory for load in self.loads)
+
+
+class Instance(Engine, kw_only=True):
+    """A GPU instance, with a MIG device index for each of its compute instances."""
+
+    gi: int
+    profile: str
+    start: int
+    slots: list[int]
+    # Tells this instance from an identical earlier one, which NVML never does.
+    serial: int
+
+
+class Event(Struct):
+    serial: int
+    xid: int
+    gi: int | None
+
+
+class Gpu(Engine, kw_only=True):
+    index: int
+    kind: str
+    minor: int
+    settled: float
+    joules: float = 0.0
+    mig: bool = False
+    instances: list[Instance] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    lost: bool = False
+    hanging: bool = False
+    resets: int = 0
+    # Handles from an earlier attachment are stale.
+    attachment: int = 0
+
+    @property
+    def model(self) -> Model:
+        return MODELS[self.kind]
+
+    @property
+    def uuid(self) -> str:
+        return f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'{self.kind} {self.index}')}"
+
+    @property
+    def bus_id(self) -> str:
+        domain, position = divmod(self.index, 12)
+        return f"{domain:08X}:{0x1A + 0x11 * position:02X}:00.0"
+
+    @property
+    def ratio(self) -> float:
+        if not self.mig:
+            return super().ratio
+        work = sum(each.ratio * self.profile_of(each).compute_slices for each in self.instances)
+        return work / self.model.compute_slices
+
+    @property
+    def watts(self) -> float:
+        return self.model.idle_watts + self.ratio * (self.model.most_watts - self.model.idle_watts)
+
+    def profile_of(self, instance: Instance) -> MigProfile:
+        return next(each for each in self.model.profiles if each.name == instance.profile)
+
+    def mig_uuid(self, instance: Instance, member: int = 0) -> str:
+        """As in the driver, the same place gives the same UUID, whatever the profile."""
+        place = f"{self.uuid} {instance.start} {self.profile_of(instance).size} {member}"
+        return f"MIG-{uuid.uuid5(uuid.NAMESPACE_OID, place)}"
+
+    def busy_at(self, engine: Engine, now: float) -> float:
+        return engine.busy + engine.ratio * max(0.0, now - self.settled)
+
+    def joules_at(self, now: float) -> float:
+        return self.joules + self.watts * max(0.0, now - self.settled)
+
+    def settle(self, now: float) -> None:
+        """Book the work done so far, before a load changes."""
+        self.joules = self.joules_at(now)
+        for engine in (self, *self.instances):
+            engine.busy = self.busy_at(engine, now)
+        self.settled = now
+
+
+class State(Struct, kw_only=True):
+    gpus: list[Gpu]
+    # New each time that the driver is loaded; None while it is not.
+    driver_epoch: str | None
+    driver_version: str = "590.48.01"
+    privileged: bool = True
+    unstable_minors: bool = False
+    last_serial: int = 0
+
+    def next_serial(self) -> int:
+        self.last_serial += 1
+        return self.last_serial
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._file: BinaryIO | None = None
+        self._state: State | None = None
+        self._lock = threading.Lock()
+
+    def current(self) -> State | None:
+        """The latest state, for reading only. None when there is no machine."""
+        with self._lock:
+            # Writers replace the file, which unlinks the one that we hold open.
+            if self._file is None or os.fstat(self._file.fileno()).st_nlink == 0:
+                if self._file:
+                    self._file.close()
+                self._file = self._state = None
+                with contextlib.suppress(OSError, msgspec.DecodeError):
+                    self._file = (self.folder / _STATE).open("rb")
+                    self._state = msgspec.json.decode(self._file.read(), type=State)
+            return self._state
+
+    def load(self) -> State:
+        try:
+            return msgspec.json.decode((self.folder / _STATE).read_bytes(), type=State)
+        except (OSError, msgspec.DecodeError) as error:
+            raise SimError(
+                f"{self.folder} holds no usable machine ({error}); "
+                "make one with 'gpuwarden sim new h100'"
+            ) from error
+
+    def save(self, state: State) -> None:
+        draft = self.folder / f"{_STATE}.new"
+        draft.write_bytes(msgspec.json.encode(state))
+        draft.replace(self.folder / _STATE)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            with (self.folder / _WRITE_LOCK).open("a") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                yield
+        except OSError as error:
+            raise SimError(
+                f"cannot write in {self.folder}: {error.strerror}; choose another folder"
+            ) from error
