@@ -1,0 +1,114 @@
+"""One worker process, seen from the agent."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+import subprocess
+import sys
+from typing import Self
+
+import msgspec
+
+from gpuwarden.driver.protocol import LENGTH, Command, Plan, frame
+from gpuwarden.model.sample import Outage, Sample
+
+log = logging.getLogger(__name__)
+
+_decode = msgspec.msgpack.Decoder(Sample | Outage).decode
+
+
+class WorkerGoneError(Exception):
+    """The worker's end of the channel closed."""
+
+
+class WorkerProcess:
+    """Starts at once; leaving its `with` block kills it. It dies with the thread that made it."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._socket, theirs = socket.socketpair()
+        # -P keeps the working directory off the import path.
+        command = [sys.executable, "-P", "-m", "gpuwarden.driver.worker"]
+        with theirs:
+            self._process = subprocess.Popen(
+                [*command, str(theirs.fileno()), str(os.getpid())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+            self._socket.sendall(frame(plan))
+        assert self._process.stdout is not None
+        self._output = self._process.stdout
+        self._received = bytearray()
+        self._socket.setblocking(False)
+        os.set_blocking(self._output.fileno(), False)
+
+    def __enter__(self) -> Self:
+        asyncio.get_running_loop().add_reader(self._output, self._relay_output)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._relay_output()
+        asyncio.get_running_loop().remove_reader(self._output)
+        self._process.kill()
+        self._socket.close()
+        self._output.close()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def is_gone(self) -> bool:
+        return self._process.poll() is not None
+
+    async def wait_until_gone(self, patience: float) -> bool:
+        """A process inside a wedged driver ignores SIGKILL, so this can be False."""
+        deadline = asyncio.get_running_loop().time() + patience
+        while not self.is_gone():
+            if asyncio.get_running_loop().time() > deadline:
+                return False
+            await asyncio.sleep(0.01)
+        return True
+
+    def send(self, command: Command) -> None:
+        """A worker that does not read its commands is about to be replaced, and needs none."""
+        with contextlib.suppress(OSError):
+            self._socket.send(frame(command))
+
+    async def receive(self, patience: float) -> Sample | Outage:
+        """Raises TimeoutError, after which it may be called again, or WorkerGoneError."""
+        loop = asyncio.get_running_loop()
+        async with asyncio.timeout(patience):
+            while (message := self._next_message()) is None:
+                try:
+                    chunk = await loop.sock_recv(self._socket, 1 << 16)
+                except ConnectionError:
+                    chunk = b""
+                if not chunk:
+                    raise WorkerGoneError
+                self._received += chunk
+        return message
+
+    def _next_message(self) -> Sample | Outage | None:
+        if len(self._received) < LENGTH.size:
+            return None
+        end = LENGTH.size + LENGTH.unpack_from(self._received)[0]
+        if len(self._received) < end:
+            return None
+        message: Sample | Outage = _decode(self._received[LENGTH.size : end])
+        del self._received[:end]
+        return message
+
+    def _relay_output(self) -> None:
+        """Whatever the library or a crash prints goes through our log, to keep its format."""
+        try:
+            text = os.read(self._output.fileno(), 1 << 16)
+        except BlockingIOError:
+            return
+        if text:
+            log.warning("worker %d printed: %s", self.pid, text.decode(errors="replace").strip())
+        else:
+            asyncio.get_running_loop().remove_reader(self._output)

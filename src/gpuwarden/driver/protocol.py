@@ -1,0 +1,44 @@
+"""What the agent tells the worker, and how messages travel: a length, then MessagePack."""
+
+import struct
+
+import msgspec
+from msgspec import Struct
+
+from gpuwarden.model.selector import Selector
+
+LENGTH = struct.Struct("!I")
+
+
+class Plan(Struct, frozen=True, tag=True):
+    """The first message: what to read, and how often. Fields go by their catalogue names."""
+
+    interval: float
+    selector: Selector
+    fields: tuple[str, ...] = ()
+    # The fields among them that slices need from their GPU even when that is not watched.
+    label_fields: tuple[str, ...] = ()
+    # The folder of a simulated machine to read instead of the driver.
+    simulation: str | None = None
+    # With the deadline this stays under 10 s, the most that a dead GPU's values may stand.
+    check_period: float = 5.0
+    read_deadline: float = 4.0
+
+
+class DropBaseline(Struct, frozen=True, tag=True):
+    """Begin a device's profiling afresh, so that no window spans this moment."""
+
+    gpu_uuid: str
+    instance_id: int | None = None
+
+
+class Recheck(Struct, frozen=True, tag=True):
+    """See now whether each GPU answers."""
+
+
+Command = DropBaseline | Recheck
+
+
+def frame(message: Struct) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return LENGTH.pack(len(body)) + body

@@ -1,0 +1,56 @@
+"""Finds a GPU that has come back but that the running worker cannot see.
+
+NVML attaches GPUs when it starts, so such a GPU may need a new worker. Replacing the worker on
+the off chance would cost the healthy GPUs a profiling window each time. A short-lived second
+worker that reads nothing but identities tells whether it is worth it.
+"""
+
+from gpuwarden.driver.process import WorkerGoneError, WorkerProcess
+from gpuwarden.driver.protocol import Plan
+from gpuwarden.model.devices import Status
+from gpuwarden.model.sample import GpuReport, Sample
+from gpuwarden.model.selector import NOTHING
+
+
+class Attendance:
+    """Which GPUs answer one worker."""
+
+    def __init__(self) -> None:
+        self._latest: dict[int, GpuReport] = {}
+        self.complete = False
+
+    def note(self, sample: Sample) -> None:
+        self._latest.update((report.gpu.index, report) for report in sample.reports)
+        self.complete = len(self._latest) == sample.gpu_count
+
+    @property
+    def answering(self) -> set[str]:
+        return {each.gpu.uuid for each in self._latest.values() if each.status is Status.UP}
+
+    def any_is(self, status: Status) -> bool:
+        return any(report.status is status for report in self._latest.values())
+
+
+class Scout:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = Plan(plan.interval, NOTHING, simulation=plan.simulation)
+        self._last: WorkerProcess | None = None
+
+    async def survey(self, patience: float) -> set[str]:
+        """The UUIDs that answer a new NVML session; none while the last scout is still stuck."""
+        if self._last and not self._last.is_gone():
+            return set()
+        attendance = Attendance()
+        try:
+            with WorkerProcess(self._plan) as self._last:
+                while not attendance.complete:
+                    message = await self._last.receive(patience)
+                    if not isinstance(message, Sample):
+                        break
+                    attendance.note(message)
+        except (OSError, WorkerGoneError):  # OSError includes TimeoutError
+            return set()
+        finally:
+            if self._last:
+                await self._last.wait_until_gone(1)
+        return attendance.answering

@@ -1,0 +1,148 @@
+"""Keeps one worker running, and passes on what it says."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import NoReturn
+
+from gpuwarden.driver.process import WorkerGoneError, WorkerProcess
+from gpuwarden.driver.protocol import DropBaseline, Plan, Recheck
+from gpuwarden.driver.scout import Attendance, Scout
+from gpuwarden.model.devices import Status
+from gpuwarden.model.sample import Outage, Sample
+
+log = logging.getLogger(__name__)
+
+MAX_ABANDONED = 3
+# Without persistence mode, NVML takes seconds per GPU to start.
+START_LIMIT = 60.0
+# How long a replacement may take before its predecessor's values are withdrawn.
+HANDOVER = 2.0
+EXTRA_SILENCE = 3.5
+KILL_PATIENCE = 1.0
+LONGEST_RETRY = 4.0
+SCOUT_PERIOD = 4.0
+RECHECK_PATIENCE = 1.0
+# A worker that lasted this long did not die of a fault that its replacement will meet at once.
+SETTLED = 10.0
+
+
+class _End(Enum):
+    FAILED = auto()
+    NO_DRIVER = auto()
+    OUTDATED = auto()
+
+
+class Supervisor:
+    """Calls `deliver` at least every 10 s, with a sample or with the reason for having none."""
+
+    def __init__(self, plan: Plan, deliver: Callable[[Sample | Outage], None]) -> None:
+        self._plan = plan
+        self._deliver = deliver
+        self._scout = Scout(plan)
+        self._worker: WorkerProcess | None = None
+        self._abandoned: list[WorkerProcess] = []
+        self._ever_answered: set[str] = set()
+        self.restarts = 0
+
+    @property
+    def abandoned(self) -> int:
+        self._abandoned = [worker for worker in self._abandoned if not worker.is_gone()]
+        return len(self._abandoned)
+
+    def drop_baseline(self, gpu_uuid: str, instance_id: int | None = None) -> None:
+        """Make a device's next profiling window begin after now."""
+        if self._worker:
+            self._worker.send(DropBaseline(gpu_uuid, instance_id))
+
+    async def run(self) -> NoReturn:
+        """The first worker is started before this first yields to the event loop."""
+        delay = 0.0
+        while True:
+            began = time.monotonic()
+            end = await self._run_worker()
+            if end is _End.OUTDATED or time.monotonic() - began > SETTLED:
+                delay = 0.0
+            if end is _End.FAILED and delay:
+                self._deliver(Outage("the worker keeps failing; see the log lines before this"))
+            await asyncio.sleep(delay)
+            delay = min(max(2 * delay, 0.25), LONGEST_RETRY)
+
+    async def _run_worker(self) -> _End:
+        if self.abandoned >= MAX_ABANDONED:
+            self._deliver(
+                Outage(f"{MAX_ABANDONED} workers are stuck in the driver; reboot the node")
+            )
+            return _End.NO_DRIVER
+        try:
+            worker = WorkerProcess(self._plan)
+        except OSError as error:
+            log.warning("cannot start a worker: %s", error)
+            return _End.FAILED
+        try:
+            with worker as self._worker:
+                end = await self._attend(worker)
+        finally:
+            self._worker = None
+            if not await worker.wait_until_gone(KILL_PATIENCE):
+                log.warning("worker %d cannot be killed and is abandoned", worker.pid)
+                self._abandoned.append(worker)
+        self.restarts += end is not _End.NO_DRIVER
+        return end
+
+    async def _attend(self, worker: WorkerProcess) -> _End:
+        attendance = Attendance()
+        async with asyncio.TaskGroup() as tasks:
+            rivals = (
+                tasks.create_task(self._listen(worker, attendance)),
+                tasks.create_task(self._await_return_of_a_gpu(worker, attendance)),
+            )
+            done, pending = await asyncio.wait(rivals, return_when=asyncio.FIRST_COMPLETED)
+            for task in pending:
+                task.cancel()
+        return done.pop().result()
+
+    async def _listen(self, worker: WorkerProcess, attendance: Attendance) -> _End:
+        silence = min(self._plan.interval, self._plan.check_period) + EXTRA_SILENCE
+        try:
+            message = await self._first_message(worker)
+            while isinstance(message, Sample):
+                attendance.note(message)
+                self._ever_answered |= attendance.answering
+                self._deliver(message)
+                message = await worker.receive(silence)
+        except WorkerGoneError:
+            log.warning("worker %d died and is replaced", worker.pid)
+            return _End.FAILED
+        except TimeoutError:
+            self._deliver(Outage("the worker stopped answering and is replaced"))
+            return _End.FAILED
+        self._deliver(message)
+        return _End.NO_DRIVER
+
+    async def _first_message(self, worker: WorkerProcess) -> Sample | Outage:
+        deadline = time.monotonic() + START_LIMIT
+        while True:
+            try:
+                return await worker.receive(HANDOVER)
+            except TimeoutError:
+                if time.monotonic() > deadline:
+                    raise
+                self._deliver(Outage("NVML is slow to start; persistence mode speeds it up"))
+
+    async def _await_return_of_a_gpu(self, worker: WorkerProcess, attendance: Attendance) -> _End:
+        while True:
+            await asyncio.sleep(SCOUT_PERIOD)
+            missing = attendance.any_is(Status.LOST) or self._ever_answered - attendance.answering
+            # A scout would only get stuck on a hanging GPU too.
+            if not missing or not attendance.complete or attendance.any_is(Status.HUNG):
+                continue
+            found = await self._scout.survey(START_LIMIT)
+            if found - attendance.answering:
+                worker.send(Recheck())
+                await asyncio.sleep(RECHECK_PATIENCE)
+            if found - attendance.answering:
+                log.info("a GPU has come back; starting a new worker, which can see it")
+                return _End.OUTDATED

@@ -1,0 +1,85 @@
+"""The worker's entry point. Its arguments are the channel's descriptor and the agent's pid."""
+
+import ctypes
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from pathlib import Path
+from typing import Any, BinaryIO, NoReturn
+
+import msgspec
+import pynvml
+
+from gpuwarden.driver.protocol import LENGTH, Command, Plan, frame
+from gpuwarden.driver.worker.collector import Collector
+from gpuwarden.driver.worker.errors import DriverGoneError, explain_outage
+from gpuwarden.driver.worker.gpu import GpuReader
+from gpuwarden.model.sample import Outage
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main(descriptor: int, agent_pid: int) -> None:
+    # The kernel's kill reaches us even when every thread is stuck or stopped.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != agent_pid:
+        return
+    channel = socket.socket(fileno=descriptor)
+    inbound = channel.makefile("rb")
+    plan: Plan = _receive(inbound, Plan)
+    try:
+        readers = [GpuReader(index, plan) for index in range(_start_nvml(plan))]
+        collector = Collector(readers, plan, lambda sample: channel.sendall(frame(sample)))
+        threading.Thread(target=_obey, args=(inbound, collector), daemon=True).start()
+        collector.run()
+    except DriverGoneError as error:
+        channel.sendall(frame(Outage(str(error))))
+
+
+def _start_nvml(plan: Plan) -> int:
+    if plan.simulation:
+        from gpuwarden.sim.nvml import Library
+
+        pynvml.nvmlLib = Library(Path(plan.simulation))
+    try:
+        pynvml.nvmlInit()
+        count: int = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError as error:
+        if plan.simulation:
+            raise DriverGoneError(
+                f"no simulated driver is loaded in {plan.simulation}; "
+                "run 'gpuwarden sim new' or 'gpuwarden sim driver load'"
+            ) from error
+        raise DriverGoneError(explain_outage(error)) from error
+    if count == 0:
+        raise DriverGoneError("NVML sees no GPU; in a container, set NVIDIA_VISIBLE_DEVICES=all")
+    return count
+
+
+def _receive(inbound: BinaryIO, expected: Any) -> Any:
+    header = inbound.read(LENGTH.size)
+    if len(header) < LENGTH.size:
+        _exit(0)
+    return msgspec.msgpack.decode(inbound.read(LENGTH.unpack(header)[0]), type=expected)
+
+
+def _obey(inbound: BinaryIO, collector: Collector) -> None:
+    while True:
+        collector.submit(_receive(inbound, Command))
+
+
+def _exit(status: int) -> NoReturn:
+    # Neither nvmlShutdown nor exit handlers: a stuck thread could block both.
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    try:
+        main(int(sys.argv[1]), int(sys.argv[2]))
+    except Exception:
+        traceback.print_exc()
+        _exit(1)
+    _exit(0)

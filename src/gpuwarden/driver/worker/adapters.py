@@ -1,0 +1,187 @@
+"""Stand-ins for the pynvml functions whose results are not yet what a field means."""
+
+import ctypes
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import pynvml
+from pynvml import NVMLError
+
+from gpuwarden.driver.worker.errors import UNSUPPORTED
+from gpuwarden.driver.worker.layout import Handle, compute_slice_count, profile_table
+
+_BRANDS = {
+    pynvml.NVML_BRAND_QUADRO: "Quadro",
+    pynvml.NVML_BRAND_TESLA: "Tesla",
+    pynvml.NVML_BRAND_NVS: "NVS",
+    pynvml.NVML_BRAND_GRID: "Grid",
+    pynvml.NVML_BRAND_GEFORCE: "GeForce",
+    pynvml.NVML_BRAND_TITAN: "Titan",
+    pynvml.NVML_BRAND_NVIDIA: "NVIDIA",
+    pynvml.NVML_BRAND_QUADRO_RTX: "Quadro RTX",
+    pynvml.NVML_BRAND_NVIDIA_RTX: "NVIDIA RTX",
+    pynvml.NVML_BRAND_GEFORCE_RTX: "GeForce RTX",
+    pynvml.NVML_BRAND_TITAN_RTX: "Titan RTX",
+    pynvml.NVML_BRAND_NVIDIA_VAPPS: "NVIDIA Virtual Applications",
+    pynvml.NVML_BRAND_NVIDIA_VPC: "NVIDIA Virtual PC",
+    pynvml.NVML_BRAND_NVIDIA_VCS: "NVIDIA Virtual Compute Server",
+    pynvml.NVML_BRAND_NVIDIA_VWS: "NVIDIA RTX Virtual Workstation",
+    pynvml.NVML_BRAND_NVIDIA_VGAMING: "NVIDIA vGaming",
+}
+_DCGM_COMPUTE_MODES = {
+    pynvml.NVML_COMPUTEMODE_DEFAULT: 0,
+    pynvml.NVML_COMPUTEMODE_PROHIBITED: 1,
+    pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS: 2,
+}
+_DCGM_STATUS = {
+    pynvml.NVML_SUCCESS: 0,
+    pynvml.NVML_ERROR_INVALID_ARGUMENT: -1,
+    pynvml.NVML_ERROR_NOT_SUPPORTED: -6,
+    pynvml.NVML_ERROR_TIMEOUT: -11,
+    pynvml.NVML_ERROR_NOT_FOUND: -14,
+    pynvml.NVML_ERROR_NO_PERMISSION: -17,
+    pynvml.NVML_ERROR_GPU_IS_LOST: -18,
+    pynvml.NVML_ERROR_RESET_REQUIRED: -19,
+    pynvml.NVML_ERROR_INSUFFICIENT_RESOURCES: -49,
+    pynvml.NVML_ERROR_UNINITIALIZED: -56,
+}
+_DCGM_OTHER_NVML_ERROR = -8
+_DCGM_FABRIC_FAILED = 4
+_NOT_AVAILABLE = 2**64 - 1
+
+
+def adapter_for(function: str) -> Callable[..., Any]:
+    """A callable that takes a handle and the getter's arguments. None means no value now."""
+    if function in _ADAPTERS:
+        return _ADAPTERS[function]
+    direct: Callable[..., Any] = getattr(pynvml, function)
+    return (lambda _: direct()) if function.startswith("nvmlSystem") else direct
+
+
+def _either(new: Callable[..., Any], old: Callable[..., Any]) -> Callable[..., Any]:
+    """Old drivers lack the new function, and new ones may refuse the old."""
+
+    def call(*args: Any) -> Any:
+        try:
+            return new(*args)
+        except NVMLError as error:
+            if error.value not in UNSUPPORTED:
+                raise
+        return old(*args)
+
+    return call
+
+
+def _memory(handle: Handle) -> SimpleNamespace:
+    try:
+        info = pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2)
+        reserved = info.reserved
+    except NVMLError as error:
+        if error.value != pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
+            raise
+        # Before driver 510, reserved memory counts as used.
+        info, reserved = pynvml.nvmlDeviceGetMemoryInfo(handle), None
+    total, used = info.total, info.used
+    if total == 0:  # unified memory: the GPU has none of its own
+        raise NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+    usable = total - (reserved or 0)
+    ratio = used / usable if usable > 0 and _NOT_AVAILABLE not in (total, used) else None
+    return SimpleNamespace(
+        total=total, used=used, free=info.free, reserved=reserved, used_ratio=ratio
+    )
+
+
+def _compute_capability(handle: Handle) -> int:
+    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+    return int(major << 16 | minor)
+
+
+def _mig_mode(handle: Handle) -> int:
+    try:
+        return int(pynvml.nvmlDeviceGetMigMode(handle)[0])
+    except NVMLError as error:
+        if error.value not in UNSUPPORTED:
+            raise
+        return 0
+
+
+def _mig_max_slices(handle: Handle) -> int:
+    return compute_slice_count(handle, profile_table(handle)) if _mig_mode(handle) else 0
+
+
+def _inforom_valid(handle: Handle) -> int:
+    try:
+        pynvml.nvmlDeviceValidateInforom(handle)
+    except NVMLError as error:
+        if error.value != pynvml.NVML_ERROR_CORRUPTED_INFOROM:
+            raise
+        return 0
+    return 1
+
+
+def _vgpu_licensed(handle: Handle) -> int | None:
+    licences = pynvml.nvmlDeviceGetGridLicensableFeatures(handle)
+    if not licences.isGridLicenseSupported:
+        return 0
+    for feature in licences.gridLicensableFeatures[: licences.licensableFeaturesCount]:
+        if feature.featureCode == pynvml.NVML_GRID_LICENSE_FEATURE_CODE_VGPU:
+            return int(feature.featureState > 0)
+    # A guest under another kind of licence is not unlicensed.
+    return None
+
+
+def _sram_threshold_exceeded(handle: Handle) -> int:
+    status = pynvml.c_nvmlEccSramErrorStatus_v1_t()
+    pynvml.nvmlDeviceGetSramEccErrorStatus(handle, ctypes.byref(status))
+    return int(status.bThresholdExceeded)
+
+
+def _fabric_as(struct: Callable[[], Any]) -> Callable[[Handle], SimpleNamespace]:
+    def read(handle: Handle) -> SimpleNamespace:
+        info = struct()
+        pynvml.nvmlDeviceGetGpuFabricInfoV(handle, ctypes.byref(info))
+        # Until the state is "completed" the rest of the struct holds nothing.
+        completed = info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED
+        joined = completed and info.status == pynvml.NVML_SUCCESS
+        digits = bytes(info.clusterUuid).hex()
+        cluster = "-".join((digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]))
+        return SimpleNamespace(
+            status=_DCGM_FABRIC_FAILED if completed and not joined else info.state,
+            error=_DCGM_STATUS.get(info.status, _DCGM_OTHER_NVML_ERROR) if completed else None,
+            cluster=cluster if joined else None,
+            clique=info.cliqueId if joined else None,
+            health_mask=info.healthMask,
+            health_summary=getattr(info, "healthSummary", None),
+        )
+
+    return read
+
+
+_ADAPTERS: dict[str, Callable[..., Any]] = {
+    "nvmlDeviceGetBrand": lambda gpu: _BRANDS.get(pynvml.nvmlDeviceGetBrand(gpu), "Unknown"),
+    "nvmlDeviceGetComputeMode": lambda gpu: _DCGM_COMPUTE_MODES.get(
+        pynvml.nvmlDeviceGetComputeMode(gpu)
+    ),
+    "nvmlDeviceGetCount": lambda _: pynvml.nvmlDeviceGetCount(),
+    "nvmlDeviceGetCudaComputeCapability": _compute_capability,
+    "nvmlDeviceGetCurrentClocksEventReasons": _either(
+        pynvml.nvmlDeviceGetCurrentClocksEventReasons,
+        pynvml.nvmlDeviceGetCurrentClocksThrottleReasons,
+    ),
+    "nvmlDeviceGetGpuFabricInfoV": _either(
+        _fabric_as(pynvml.c_nvmlGpuFabricInfo_v3_t), _fabric_as(pynvml.c_nvmlGpuFabricInfo_v2_t)
+    ),
+    "nvmlDeviceGetGridLicensableFeatures": _vgpu_licensed,
+    "nvmlDeviceGetMaxMigDeviceCount": _mig_max_slices,
+    "nvmlDeviceGetMemoryInfo": _memory,
+    "nvmlDeviceGetMigMode": _mig_mode,
+    "nvmlDeviceGetRetiredPages": lambda gpu, cause: len(
+        pynvml.nvmlDeviceGetRetiredPages(gpu, cause)
+    ),
+    "nvmlDeviceGetSramEccErrorStatus": _sram_threshold_exceeded,
+    "nvmlDeviceGetTemperature": _either(
+        pynvml.nvmlDeviceGetTemperatureV, pynvml.nvmlDeviceGetTemperature
+    ),
+    "nvmlDeviceValidateInforom": _inforom_valid,
+}

@@ -1,0 +1,163 @@
+"""All that we hold and remember of one GPU, from finding it until it is lost or reset."""
+
+from collections import Counter
+from collections.abc import Callable
+
+import pynvml
+from pynvml import NVMLError
+
+from gpuwarden.driver.protocol import Plan
+from gpuwarden.driver.worker.device import DeviceReader
+from gpuwarden.driver.worker.errors import (
+    GPU_GONE,
+    UNSUPPORTED,
+    describe,
+    lasting_reason,
+    optional,
+)
+from gpuwarden.driver.worker.findings import Findings
+from gpuwarden.driver.worker.gpm import Target
+from gpuwarden.driver.worker.layout import Handle
+from gpuwarden.driver.worker.profiler import profiled
+from gpuwarden.driver.worker.slices import SliceSet
+from gpuwarden.driver.worker.windows import Windows
+from gpuwarden.driver.worker.xids import XidWatch
+from gpuwarden.model import catalogue
+from gpuwarden.model.devices import Gpu, Status
+from gpuwarden.model.field import Field, Role
+from gpuwarden.model.sample import GpuReport
+
+
+class Attachment:
+    """Creating and reading it raise NVMLError when the GPU as a whole does not answer."""
+
+    def __init__(self, index: int, plan: Plan, clock: Callable[[], float]) -> None:
+        self.handle: Handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        self.gpu = _identify(index, self.handle)
+        self.xids = XidWatch(self.handle, self.gpu.uuid)
+        self._plan = plan
+        self._clock = clock
+        self._fields = [catalogue.FIELDS[name] for name in plan.fields]
+        self._has_mig = True
+        self._partitioned: bool | None = None
+        self._board: DeviceReader | None = None
+        self._slices: SliceSet | None = None
+
+    @property
+    def watched(self) -> bool:
+        selector = self._plan.selector
+        return selector.watches_board(self.gpu) or selector.may_watch_slices_of(self.gpu)
+
+    def read(self) -> GpuReport:
+        if not self.watched:
+            return GpuReport(self.gpu, Status.UP)
+        own = Findings()
+        layout_error = self._follow_layout()
+        if layout_error and not lasting_reason(layout_error):
+            own.error_codes.append(layout_error)
+        assert self._board is not None
+        board = self._board.read(Target(self.handle), own)
+        slices = self._slices.read(self.gpu) if self._slices else []
+        everything = [own, *(findings for _, findings in slices)]
+        _raise_if_dead(everything)
+        return GpuReport(
+            self.gpu,
+            Status.UP,
+            partitioned=self._partitioned,
+            board=board,
+            slices=tuple(report for report, _ in slices),
+            layout_problem=describe(layout_error) if layout_error else "",
+            watching_xids=self.xids.watching,
+            dropped=dict(Counter(why for findings in everything for why in findings.dropped)),
+        )
+
+    def drop_baseline(self, instance_id: int | None) -> None:
+        if instance_id is None and self._board:
+            self._board.drop_baseline()
+        elif instance_id is not None and self._slices:
+            self._slices.drop_baseline(instance_id)
+
+    def close(self) -> None:
+        self.xids.close()
+        self._close_slices()
+        if self._board:
+            self._board.close()
+
+    def _follow_layout(self) -> int | None:
+        """Returns an error code when the mode or some of the slices could not be told."""
+        error_code = None
+        try:
+            partitioned: bool | None = self._read_mig_mode()
+        except NVMLError as error:
+            partitioned, error_code = None, error.value
+        changed = self._board is not None and partitioned != self._partitioned
+        self._partitioned = partitioned
+        if changed or self._board is None:
+            self._close_slices()
+            self._replace_board_reader()
+        if partitioned and self._plan.selector.may_watch_slices_of(self.gpu):
+            try:
+                first_look = self._slices is None
+                self._slices = self._slices or SliceSet(
+                    self.handle,
+                    self._plan.selector,
+                    lambda: self._new_reader(self._fields, Role.SLICE),
+                )
+                changed |= self._slices.scan(self.gpu) and not first_look
+                error_code = self._slices.error_code
+            except NVMLError as error:
+                self._close_slices()
+                error_code = error.value
+        if changed and self._board:
+            self.gpu = _identify(self.gpu.index, self.handle)
+            self._board.forget()
+        return error_code
+
+    def _read_mig_mode(self) -> bool:
+        try:
+            return self._has_mig and bool(pynvml.nvmlDeviceGetMigMode(self.handle)[0])
+        except NVMLError as error:
+            if error.value not in UNSUPPORTED:
+                raise
+            self._has_mig = False
+            return False
+
+    def _replace_board_reader(self) -> None:
+        if self._board:
+            self._board.close()
+        fields = self._fields
+        if not self._plan.selector.watches_board(self.gpu):
+            labels = [catalogue.FIELDS[name] for name in self._plan.label_fields]
+            fields = [field for field in labels if field not in profiled(labels)]
+        # While the mode is unknown, only board values are sure to be the GPU's own.
+        role = Role.WHOLE_GPU if self._partitioned is False else Role.MIG_PARENT
+        self._board = self._new_reader(fields, role)
+
+    def _new_reader(self, fields: list[Field], role: Role) -> DeviceReader:
+        return DeviceReader(fields, role, Windows(self._plan.interval), self._clock)
+
+    def _close_slices(self) -> None:
+        if self._slices:
+            self._slices.close()
+            self._slices = None
+
+
+def _identify(index: int, handle: Handle) -> Gpu:
+    uuid = pynvml.nvmlDeviceGetUUID(handle)
+    pci = optional(pynvml.nvmlDeviceGetPciInfo, handle)
+    return Gpu(
+        index=index,
+        uuid=uuid,
+        pci_bus_id=pci.busId if pci else "",
+        model=optional(pynvml.nvmlDeviceGetName, handle) or "",
+        minor=optional(pynvml.nvmlDeviceGetMinorNumber, handle),
+    )
+
+
+def _raise_if_dead(everything: list[Findings]) -> None:
+    """A GPU is dead when NVML says so, or when every question to it failed."""
+    codes = [code for findings in everything for code in findings.error_codes]
+    if gone := GPU_GONE.intersection(codes):
+        raise NVMLError(min(gone))
+    if codes and not any(findings.answered for findings in everything):
+        raise NVMLError(codes[0])

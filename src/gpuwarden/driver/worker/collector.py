@@ -1,0 +1,136 @@
+"""The worker's clock: reads every GPU on a thread of its own, each against its own deadline."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from typing import NamedTuple, NoReturn
+
+from msgspec.structs import replace
+
+from gpuwarden.driver.protocol import Command, DropBaseline, Plan, Recheck
+from gpuwarden.driver.worker.errors import DriverGoneError
+from gpuwarden.driver.worker.gpu import GpuReader
+from gpuwarden.model.devices import Status
+from gpuwarden.model.sample import GpuReport, Sample
+
+# How long finished GPUs wait for a slow one, so that a cycle is normally a single sample.
+_PATIENCE = 0.5
+
+_Task = Callable[[], GpuReport | None]
+
+
+class _Done(NamedTuple):
+    lane: "_Lane"
+    outcome: GpuReport | Exception | None
+
+
+class _Lane:
+    def __init__(self, reader: GpuReader, inbox: SimpleQueue[_Done | Command]) -> None:
+        self.reader = reader
+        self.busy = False
+        # Infinite while idle, and once it has passed.
+        self.deadline = math.inf
+        self.hung = False
+        self._tasks: SimpleQueue[_Task] = SimpleQueue()
+        self._inbox = inbox
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def begin(self, full: bool, deadline: float) -> None:
+        self.busy, self.deadline = True, deadline
+        self._tasks.put(self.reader.read if full or self.hung else self.reader.check)
+
+    def _work(self) -> None:
+        while True:
+            task = self._tasks.get()
+            try:
+                self._inbox.put(_Done(self, task()))
+            except Exception as error:
+                self._inbox.put(_Done(self, error))
+
+
+class Collector:
+    """Makes no NVML call itself, so that nothing in the driver can stop it."""
+
+    def __init__(self, readers: list[GpuReader], plan: Plan, send: Callable[[Sample], None]):
+        self._plan = plan
+        self._send = send
+        self._inbox: SimpleQueue[_Done | Command] = SimpleQueue()
+        self._lanes = [_Lane(reader, self._inbox) for reader in readers]
+        self._unsent: list[GpuReport] = []
+        self._send_by = math.inf
+
+    def submit(self, command: Command) -> None:
+        self._inbox.put(command)
+
+    def run(self) -> NoReturn:
+        """Raises DriverGoneError."""
+        # A long interval is cut into ticks, on which the GPUs are only checked for life.
+        ticks_per_cycle = math.ceil(self._plan.interval / self._plan.check_period)
+        tick = self._plan.interval / ticks_per_cycle
+        ticks, next_tick = 0, time.monotonic()
+        while True:
+            now = time.monotonic()
+            if now >= next_tick:
+                self._begin(now, full=ticks % ticks_per_cycle == 0)
+                ticks += 1
+                # After a stall, go on from now instead of catching up in a burst.
+                next_tick = next_tick + tick if now - next_tick < tick / 4 else now + tick
+            self._declare_hangs(now)
+            self._send_if_due(now)
+            wake = min(next_tick, self._send_by, *(lane.deadline for lane in self._lanes))
+            try:
+                self._take(self._inbox.get(timeout=max(0.0, wake - time.monotonic())))
+            except Empty:
+                continue
+
+    def _begin(self, now: float, full: bool) -> None:
+        for lane in self._lanes:
+            if not lane.busy:
+                lane.begin(full, now + self._plan.read_deadline)
+        self._send_by = min(self._send_by, now + min(_PATIENCE, self._plan.interval / 2))
+
+    def _take(self, event: _Done | Command) -> None:
+        if isinstance(event, Recheck):
+            self._begin(time.monotonic(), full=False)
+        elif isinstance(event, DropBaseline):
+            for lane in self._lanes:
+                lane.reader.drop_baseline(event)
+        else:
+            self._finish(*event)
+
+    def _finish(self, lane: _Lane, outcome: GpuReport | Exception | None) -> None:
+        if isinstance(outcome, DriverGoneError):
+            raise outcome
+        overdue = lane.deadline == math.inf
+        lane.busy, lane.hung, lane.deadline = False, overdue, math.inf
+        if isinstance(outcome, Exception):
+            problem = f"a bug in gpuwarden, please report it: {outcome!r}"
+            self._report(GpuReport(lane.reader.gpu, Status.LOST, problem))
+        elif outcome and overdue:
+            # Some of its values are as old as the hang; the events still happened.
+            self._report(replace(self._hang_report(lane), xids=outcome.xids))
+        elif outcome:
+            self._report(outcome)
+
+    def _declare_hangs(self, now: float) -> None:
+        for lane in self._lanes:
+            if now >= lane.deadline:
+                lane.hung, lane.deadline = True, math.inf
+                self._report(self._hang_report(lane))
+
+    def _hang_report(self, lane: _Lane) -> GpuReport:
+        problem = f"no answer within {self._plan.read_deadline:g} s"
+        return GpuReport(lane.reader.gpu, Status.HUNG, problem)
+
+    def _report(self, report: GpuReport) -> None:
+        self._unsent.append(report)
+        if self._send_by == math.inf:  # a straggler, whose cycle has already gone out
+            self._send_by = time.monotonic()
+
+    def _send_if_due(self, now: float) -> None:
+        waiting = any(lane.deadline < math.inf for lane in self._lanes)
+        if self._send_by < math.inf and (now >= self._send_by or not waiting):
+            self._send(Sample(now, len(self._lanes), tuple(self._unsent)))
+            self._unsent, self._send_by = [], math.inf

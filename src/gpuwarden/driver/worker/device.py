@@ -1,0 +1,68 @@
+"""Reads one GPU or slice."""
+
+from collections.abc import Callable, Iterable
+
+from gpuwarden.driver.worker.batch import BatchReader
+from gpuwarden.driver.worker.findings import Findings
+from gpuwarden.driver.worker.getters import GetterReader
+from gpuwarden.driver.worker.gpm import Target
+from gpuwarden.driver.worker.profiler import Profiler, profiled
+from gpuwarden.driver.worker.windows import Windows
+from gpuwarden.model import catalogue
+from gpuwarden.model.field import Field, Role
+from gpuwarden.model.sample import Readings
+
+
+class DeviceReader:
+    def __init__(
+        self, fields: Iterable[Field], role: Role, windows: Windows, clock: Callable[[], float]
+    ) -> None:
+        own = [field for field in fields if field.scope.covers(role)]
+        self._windows = windows
+        self._clock = clock
+        self._getters = GetterReader(own)
+        self._batch = BatchReader(own, windows, clock)
+        self._profiler = Profiler(profiled(own), role, windows, clock) if profiled(own) else None
+        self._previous_time: float | None = None
+
+    def read(self, target: Target, findings: Findings) -> Readings:
+        self._getters.read(target.handle, self._clock(), findings)
+        self._batch.read(target.handle, findings)
+        profiler = self._profiler
+        window = profiler.read(target, findings) if profiler else None
+        return Readings(
+            values=findings.values,
+            absent=findings.absent,
+            profiling=profiler.state if profiler else None,
+            profiling_problem=profiler.problem if profiler else "",
+            busy_seconds=self._busy_seconds(findings, window),
+        )
+
+    def drop_baseline(self) -> None:
+        if self._profiler:
+            self._profiler.drop_baseline()
+
+    def forget(self) -> None:
+        """Ask again for constants, and for whatever was refused."""
+        self._getters.forget()
+        self._batch.forget()
+        if self._profiler:
+            self._profiler.forget()
+
+    def close(self) -> None:
+        if self._profiler:
+            self._profiler.close()
+
+    def _busy_seconds(self, findings: Findings, window: float | None) -> float | None:
+        now, before = self._clock(), self._previous_time
+        self._previous_time = now
+        activity = findings.values.get(catalogue.ENGINE_ACTIVITY)
+        if window and isinstance(activity, int | float):
+            return activity * window
+        percent = findings.values.get(catalogue.UTILISATION)
+        if not isinstance(percent, int):
+            return None
+        # One instant says nothing about a gap before it.
+        if before is None or now - before > self._windows.longest:
+            return 0.0
+        return percent / 100 * (now - before)

@@ -1,0 +1,76 @@
+"""What NVML's return codes mean to us."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+from pynvml import NVMLError
+
+from gpuwarden.model.sample import NO_PERMISSION, NOT_SUPPORTED
+
+UNSUPPORTED = frozenset(
+    {
+        pynvml.NVML_ERROR_NOT_SUPPORTED,
+        pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+        pynvml.NVML_ERROR_VGPU_ECC_NOT_SUPPORTED,
+        pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
+        pynvml.NVML_ERROR_DEPRECATED,
+    }
+)
+GPU_GONE = frozenset({pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_GPU_NOT_FOUND})
+DRIVER_GONE = frozenset(
+    {
+        pynvml.NVML_ERROR_UNINITIALIZED,
+        pynvml.NVML_ERROR_DRIVER_NOT_LOADED,
+        pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH,
+    }
+)
+
+_OUTAGES = {
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: (
+        "libnvidia-ml.so.1 was not found; install the NVIDIA driver, or add its folder to "
+        "LD_LIBRARY_PATH"
+    ),
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "the NVIDIA kernel driver is not loaded; load it",
+    pynvml.NVML_ERROR_UNINITIALIZED: "the NVIDIA driver was reloaded; NVML is started again",
+    pynvml.NVML_ERROR_NO_PERMISSION: "this user may not open /dev/nvidia*; grant that access",
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: (
+        "the NVML library and the kernel driver differ in version; reload the driver or reboot"
+    ),
+}
+
+
+class DriverGoneError(Exception):
+    """This process can get nothing more from NVML. A new one may."""
+
+
+def lasting_reason(code: int) -> str | None:
+    """Why asking again is pointless, or None when the error may pass."""
+    if code in UNSUPPORTED:
+        return NOT_SUPPORTED
+    return NO_PERMISSION if code == pynvml.NVML_ERROR_NO_PERMISSION else None
+
+
+def lasting_item_reason(code: int) -> str | None:
+    """The same for one item of a batch, where an id that is too new is an invalid argument."""
+    return NOT_SUPPORTED if code == pynvml.NVML_ERROR_INVALID_ARGUMENT else lasting_reason(code)
+
+
+def describe(code: int) -> str:
+    return f"NVML error {code}, {NVMLError(code)}"
+
+
+def explain_outage(error: NVMLError) -> str:
+    return _OUTAGES.get(error.value, f"{describe(error.value)}; see whether nvidia-smi works")
+
+
+def optional(function: Callable[..., Any], *args: Any) -> Any:
+    """Call an NVML function; None when this device, driver or user can never have the answer."""
+    try:
+        return function(*args)
+    except UnicodeDecodeError:
+        return None
+    except NVMLError as error:
+        if lasting_reason(error.value):
+            return None
+        raise

@@ -1,0 +1,88 @@
+"""Reads the fields that have an NVML function of their own."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import pynvml
+from pynvml import NVMLError
+
+from gpuwarden.driver.worker.adapters import adapter_for
+from gpuwarden.driver.worker.errors import lasting_reason
+from gpuwarden.driver.worker.findings import Findings
+from gpuwarden.driver.worker.layout import Handle
+from gpuwarden.model.field import Field, Getter
+
+
+class _Call:
+    """One function with its arguments, called once for all the fields that it feeds."""
+
+    def __init__(self, getter: Getter) -> None:
+        self._function = adapter_for(getter.function)
+        self._getter = getter
+        self.parts: list[tuple[Field, str | int | None]] = []
+        self.forget()
+
+    def forget(self) -> None:
+        self._result: Any = None
+        self._held_until = -math.inf
+        self._refusal: str | None = None
+
+    def read(self, handle: Handle, now: float, findings: Findings) -> None:
+        fields = (field for field, _ in self.parts)
+        if not self._refusal and now >= self._held_until:
+            try:
+                self._result = self._function(handle, *self._getter.args)
+            except UnicodeDecodeError:
+                self._refusal = "the driver's text is not UTF-8"
+            except NVMLError as error:
+                self._refusal = lasting_reason(error.value)
+                if not self._refusal:
+                    findings.fail(fields, error.value)
+                    return
+            else:
+                self._held_until = now + self._getter.hold
+                # The library can answer for a constant without reaching the GPU.
+                findings.answered |= not self._getter.hold
+        if self._refusal:
+            findings.omit(fields, self._refusal)
+            return
+        for field, part in self.parts:
+            raw = _pick(self._result, part)
+            if raw is None:
+                findings.omit([field], "it does not apply to this GPU now")
+            else:
+                findings.record(field, raw)
+
+
+def _pick(result: Any, part: str | int | None) -> Any:
+    if part is None:
+        return result
+    return result[part] if isinstance(part, int) else getattr(result, part)
+
+
+class GetterReader:
+    def __init__(self, fields: Iterable[Field]) -> None:
+        self._calls: dict[tuple[str, tuple[int, ...]], _Call] = {}
+        for field in fields:
+            if isinstance(getter := field.source, Getter):
+                call = self._calls.setdefault((getter.function, getter.args), _Call(getter))
+                call.parts.append((field, getter.part))
+
+    def read(self, handle: Handle, now: float, findings: Findings) -> None:
+        for call in self._calls.values():
+            call.read(handle, now, findings)
+
+    def forget(self) -> None:
+        """Ask again for constants, and for what was refused."""
+        for call in self._calls.values():
+            call.forget()
+
+
+def answers(handle: Handle) -> bool:
+    """The cheapest question that reaches the GPU itself."""
+    try:
+        adapter_for("nvmlDeviceGetTemperature")(handle, pynvml.NVML_TEMPERATURE_GPU)
+    except NVMLError as error:
+        return lasting_reason(error.value) is not None
+    return True

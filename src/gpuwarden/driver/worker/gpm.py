@@ -1,0 +1,79 @@
+"""GPM's sample buffers, and the metrics that two of them give."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import pynvml
+from pynvml import NVMLError
+
+from gpuwarden.driver.worker.layout import Handle
+
+# The first drivers with GPM take 98 metrics in a call.
+_MOST_PER_CALL = 96
+
+
+class Target(NamedTuple):
+    """A GPU, or with an instance id and its MIG handle one of that GPU's slices."""
+
+    gpu: Handle
+    instance_id: int | None = None
+    mig_handle: Handle | None = None
+
+    @property
+    def handle(self) -> Handle:
+        return self.gpu if self.mig_handle is None else self.mig_handle
+
+
+class SamplePair:
+    """The two latest samples of one device. Methods raise NVMLError."""
+
+    def __init__(self) -> None:
+        self._buffers: list[Any] = []
+
+    def take(self, target: Target) -> None:
+        """Overwrite the older sample."""
+        while len(self._buffers) < 2:
+            self._buffers.append(pynvml.nvmlGpmSampleAlloc())
+        self._buffers.reverse()
+        if target.instance_id is None:
+            pynvml.nvmlGpmSampleGet(target.gpu, self._buffers[1])
+        else:
+            pynvml.nvmlGpmMigSampleGet(target.gpu, target.instance_id, self._buffers[1])
+
+    def compare(self, metrics: list[int]) -> dict[int, tuple[int, float]]:
+        """Each metric's return code and value."""
+        try:
+            results = {}
+            for first in range(0, len(metrics), _MOST_PER_CALL):
+                results.update(self._ask(metrics[first : first + _MOST_PER_CALL]))
+            return results
+        except NVMLError as error:
+            if error.value != pynvml.NVML_ERROR_INVALID_ARGUMENT:
+                raise
+            # One id that the driver does not know may have spoiled the call for all.
+            results = {}
+            for metric in metrics:
+                with contextlib.suppress(pynvml.NVMLError_InvalidArgument):
+                    results.update(self._ask([metric]))
+            if not results:
+                raise
+            return {metric: results.get(metric, (error.value, 0.0)) for metric in metrics}
+
+    def free(self) -> None:
+        while self._buffers:
+            with contextlib.suppress(NVMLError):
+                pynvml.nvmlGpmSampleFree(self._buffers.pop())
+
+    def _ask(self, metrics: list[int]) -> dict[int, tuple[int, float]]:
+        request = pynvml.c_nvmlGpmMetricsGet_t()
+        request.version = pynvml.NVML_GPM_METRICS_GET_VERSION
+        request.numMetrics = len(metrics)
+        request.sample1, request.sample2 = self._buffers
+        slots = request.metrics[: len(metrics)]
+        for slot, metric in zip(slots, metrics, strict=True):
+            slot.metricId = metric
+        pynvml.nvmlGpmMetricsGet(request)
+        return {
+            metric: (slot.nvmlReturn, slot.value)
+            for metric, slot in zip(metrics, slots, strict=True)
+        }

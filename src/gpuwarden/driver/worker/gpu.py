@@ -1,0 +1,80 @@
+"""Reads the GPU at one index, through its losses, returns and resets."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+
+from msgspec.structs import replace
+from pynvml import NVMLError
+
+from gpuwarden.driver.protocol import DropBaseline, Plan
+from gpuwarden.driver.worker.attachment import Attachment
+from gpuwarden.driver.worker.errors import DRIVER_GONE, DriverGoneError, describe, explain_outage
+from gpuwarden.driver.worker.getters import answers
+from gpuwarden.model import catalogue
+from gpuwarden.model.devices import Gpu, Status
+from gpuwarden.model.sample import GpuReport, Xid
+
+
+class GpuReader:
+    """One thread reads; any thread may look at `gpu` and call `drop_baseline`."""
+
+    def __init__(self, index: int, plan: Plan, clock: Callable[[], float] = time.monotonic) -> None:
+        self.gpu = Gpu(index)
+        self._plan = plan
+        self._clock = clock
+        self._attachment: Attachment | None = None
+        self._energy = 0
+        self._baselines_to_drop: deque[int | None] = deque(maxlen=1000)
+
+    def read(self) -> GpuReport:
+        """Raises DriverGoneError."""
+        xids: list[Xid] = []
+        had_handle = self._attachment is not None
+        report = self._attempt(xids)
+        # The handle may be all that died, as after a change of the MIG mode.
+        if had_handle and (report.status is Status.LOST or self._was_reset(report)):
+            self.close()
+            report = self._attempt(xids)
+        energy = report.board.values.get(catalogue.ENERGY)
+        if isinstance(energy, int):
+            self._energy = energy
+        return replace(report, xids=tuple(xids))
+
+    def check(self) -> GpuReport | None:
+        """Between cycles: nothing while the GPU goes on answering, else a full report."""
+        attachment = self._attachment
+        if attachment and (not attachment.watched or answers(attachment.handle)):
+            return None
+        return self.read()
+
+    def drop_baseline(self, request: DropBaseline) -> None:
+        if request.gpu_uuid == self.gpu.uuid:
+            self._baselines_to_drop.append(request.instance_id)
+
+    def close(self) -> None:
+        if self._attachment:
+            self._attachment.close()
+            self._attachment = None
+
+    def _attempt(self, xids: list[Xid]) -> GpuReport:
+        try:
+            attachment = self._attachment or Attachment(self.gpu.index, self._plan, self._clock)
+            self._attachment, self.gpu = attachment, attachment.gpu
+            while self._baselines_to_drop:
+                attachment.drop_baseline(self._baselines_to_drop.popleft())
+            if attachment.watched and catalogue.LAST_XID in self._plan.fields:
+                xids += attachment.xids.drain()
+            report = attachment.read()
+        except NVMLError as error:
+            self.close()
+            if error.value in DRIVER_GONE:
+                raise DriverGoneError(explain_outage(error)) from error
+            return GpuReport(self.gpu, Status.LOST, describe(error.value))
+        self.gpu = report.gpu
+        return report
+
+    def _was_reset(self, report: GpuReport) -> bool:
+        """The energy counter begins again when the driver sets a GPU up anew."""
+        energy = report.board.values.get(catalogue.ENERGY)
+        return isinstance(energy, int) and energy < self._energy

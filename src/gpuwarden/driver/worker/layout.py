@@ -1,0 +1,151 @@
+"""A GPU's MIG layout, looked at anew each cycle."""
+
+import ctypes
+import re
+from typing import Any, NamedTuple, NewType
+
+import pynvml
+from pynvml import NVMLError
+
+from gpuwarden.driver.worker.errors import lasting_reason, optional
+from gpuwarden.model.devices import Placement, Slice
+
+Handle = NewType("Handle", object)
+
+_MORE_THAN_ANY_PROFILE_ENUM = 64
+# "NVIDIA H200 MIG 1c.3g.71gb" is a small compute instance in a 3g.71gb.
+_PROFILE_IN_NAME = re.compile(r"MIG (?:\d+c\.)?(\S+)$")
+
+
+class Profile(NamedTuple):
+    id: int
+    name: str
+    compute_slices: int
+    most_instances: int
+
+
+class Signature(NamedTuple):
+    """All that NVML offers to tell two slices apart. Ids, UUIDs and handles are each reused."""
+
+    instance_id: int
+    uuids: tuple[str, ...]
+    names: tuple[str, ...]
+
+
+class LiveSlice(NamedTuple):
+    signature: Signature
+    slice: Slice
+    # That of the first compute instance; all of them share the GPU instance's memory.
+    handle: Handle
+
+    def still_exists(self) -> bool:
+        try:
+            return bool(pynvml.nvmlDeviceGetUUID(self.handle) == self.signature.uuids[0])
+        except NVMLError:
+            return False
+
+
+def profile_table(gpu: Handle) -> list[Profile]:
+    """The GPU's profiles in the order of their enums, which are not their ids."""
+    profiles = []
+    for enum in range(_MORE_THAN_ANY_PROFILE_ENUM):
+        try:
+            info = optional(pynvml.nvmlDeviceGetGpuInstanceProfileInfo, gpu, enum)
+        except NVMLError as error:
+            if error.value == pynvml.NVML_ERROR_INVALID_ARGUMENT:
+                break
+            raise
+        if info is not None:
+            name = info.name.removeprefix("MIG ")
+            profiles.append(Profile(info.id, name, info.sliceCount, info.instanceCount))
+    return profiles
+
+
+def compute_slice_count(gpu: Handle, profiles: list[Profile]) -> int:
+    most_devices: int = pynvml.nvmlDeviceGetMaxMigDeviceCount(gpu)
+    return max([most_devices, *(profile.compute_slices for profile in profiles)])
+
+
+class Layout:
+    """For one GPU, as long as MIG stays on. Raises NVMLError when the GPU does not answer."""
+
+    def __init__(self, gpu: Handle) -> None:
+        self._gpu = gpu
+        self._slots: int = pynvml.nvmlDeviceGetMaxMigDeviceCount(gpu)
+        self._profiles = profile_table(gpu)
+        self._compute_slices = compute_slice_count(gpu, self._profiles)
+        self._known: dict[Signature, Slice] = {}
+
+    def scan(self) -> tuple[list[LiveSlice], int | None]:
+        """The slices that exist now, and an error code if that list may be incomplete."""
+        members: dict[int, list[tuple[str, str, Handle]]] = {}
+        problem = None
+        for slot in range(self._slots):
+            try:
+                handle = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(self._gpu, slot)
+                instance_id = pynvml.nvmlDeviceGetGpuInstanceId(handle)
+                uuid = pynvml.nvmlDeviceGetUUID(handle)
+                name = optional(pynvml.nvmlDeviceGetName, handle) or ""
+                members.setdefault(instance_id, []).append((uuid, name, handle))
+            except NVMLError as error:
+                problem = _unless_gone(error) or problem
+        found = []
+        for instance_id, group in sorted(members.items()):
+            uuids, names, handles = zip(*group, strict=True)
+            signature = Signature(instance_id, uuids, names)
+            try:
+                part = self._known.get(signature) or self._describe(signature, handles[0])
+                found.append(LiveSlice(signature, part, handles[0]))
+            except NVMLError as error:
+                problem = _unless_gone(error) or problem
+        self._known = {live.signature: live.slice for live in found}
+        return found, problem
+
+    def forget(self, signature: Signature) -> None:
+        self._known.pop(signature, None)
+
+    def dcgm_numbers(self, gpu_index: int) -> dict[int, int]:
+        """DCGM's entity number for each instance id: by profile, then in NVML's order."""
+        try:
+            order = [number for profile in self._profiles for number in self._instances(profile)]
+        except NVMLError as error:
+            if not lasting_reason(error.value):
+                raise
+            order = []
+        if not order:  # NVML's order is privileged; instance ids are the nearest thing
+            rank = {profile.name: position for position, profile in enumerate(self._profiles)}
+            parts = sorted(self._known.values(), key=lambda part: rank.get(part.profile, 0))
+            order = [part.instance_id for part in parts]
+        return {number: gpu_index * self._slots + place for place, number in enumerate(order)}
+
+    def _instances(self, profile: Profile) -> list[int]:
+        instances = (pynvml.c_nvmlGpuInstance_t * profile.most_instances)()
+        count = ctypes.c_uint()
+        pynvml.nvmlDeviceGetGpuInstances(self._gpu, profile.id, instances, ctypes.byref(count))
+        return [pynvml.nvmlGpuInstanceGetInfo(each).id for each in instances[: count.value]]
+
+    def _describe(self, signature: Signature, handle: Handle) -> Slice:
+        placement = optional(self._placement, signature.instance_id)
+        profile = next(
+            (each for each in self._profiles if placement and each.id == placement.profile_id), None
+        )
+        if profile:
+            name, size = profile.name, profile.compute_slices
+        else:
+            named = _PROFILE_IN_NAME.search(signature.names[0])
+            attributes: Any = optional(pynvml.nvmlDeviceGetAttributes, handle)
+            name = named[1] if named else ""
+            size = attributes.gpuInstanceSliceCount if attributes else 0
+        share = size / self._compute_slices if size else None
+        return Slice(signature.instance_id, signature.uuids, name, share, placement)
+
+    def _placement(self, instance_id: int) -> Placement:
+        instance = pynvml.nvmlDeviceGetGpuInstanceById(self._gpu, instance_id)
+        info = pynvml.nvmlGpuInstanceGetInfo(instance)
+        return Placement(info.profileId, info.placement.start, info.placement.size)
+
+
+def _unless_gone(error: NVMLError) -> int | None:
+    """An empty slot is no problem, nor is a slice that was destroyed while we looked at it."""
+    gone = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT)
+    return None if error.value in gone else error.value

@@ -1,0 +1,183 @@
+"""Profiling of one GPU or slice, decided by trying."""
+
+import math
+from collections.abc import Callable, Iterable
+
+import pynvml
+from pynvml import NVMLError
+
+from gpuwarden.driver.worker.errors import (
+    UNSUPPORTED,
+    describe,
+    lasting_item_reason,
+    lasting_reason,
+)
+from gpuwarden.driver.worker.findings import Findings
+from gpuwarden.driver.worker.gpm import SamplePair, Target
+from gpuwarden.driver.worker.windows import Windows
+from gpuwarden.model.devices import ProfilingState
+from gpuwarden.model.field import Field, Gpm, GpmPerLink, Role
+from gpuwarden.model.sample import NO_PERMISSION
+from gpuwarden.model.units import Drop, UnbelievableError
+
+LONGEST_BACK_OFF = 30.0
+
+
+def profiled(fields: Iterable[Field]) -> list[Field]:
+    return [field for field in fields if isinstance(field.source, Gpm | GpmPerLink)]
+
+
+def _metrics_of(field: Field) -> tuple[int, ...]:
+    assert isinstance(field.source, Gpm | GpmPerLink)
+    return (field.source.metric,) if isinstance(field.source, Gpm) else field.source.metrics
+
+
+class Profiler:
+    """Takes one sample a cycle and never waits: the probe is simply the first two cycles."""
+
+    def __init__(
+        self, fields: list[Field], role: Role, windows: Windows, clock: Callable[[], float]
+    ) -> None:
+        self.state = ProfilingState.WARMING
+        self.problem = ""
+        self._fields = fields
+        self._metrics = list(dict.fromkeys(m for field in fields for m in _metrics_of(field)))
+        self._role = role
+        self._windows = windows
+        self._clock = clock
+        self._pair = SamplePair()
+        self._baseline_time: float | None = None
+        self._claims_support = False
+        self._refused: dict[int, str] = {}
+        self._failures = 0
+        self._retry_at = -math.inf
+        self._last_window_was_empty = False
+
+    def drop_baseline(self) -> None:
+        self._baseline_time = None
+
+    def forget(self) -> None:
+        """Try again what was refused. A baseline stays good."""
+        self._refused.clear()
+        self._retry_at = -math.inf
+        if self.state is ProfilingState.UNSUPPORTED:
+            self.state = ProfilingState.WARMING
+
+    def close(self) -> None:
+        self._pair.free()
+        self.drop_baseline()
+
+    def read(self, target: Target, findings: Findings) -> float | None:
+        """Add the last window's values to `findings`, and return its length in seconds."""
+        window = None
+        if self.state is not ProfilingState.UNSUPPORTED and self._clock() >= self._retry_at:
+            try:
+                window = self._advance(target, findings)
+            except NVMLError as error:
+                self._handle(error.value, findings)
+        if self.state in (ProfilingState.UNSUPPORTED, ProfilingState.FAILING):
+            findings.omit(self._fields, f"profiling is {self.state}")
+        return window
+
+    def _advance(self, target: Target, findings: Findings) -> float | None:
+        if not self._claims_support:
+            claim = _claim_of_support(target)
+            if claim is False:
+                self._give_up("the GPU has no GPM, which came with Hopper")
+                return None
+            self._claims_support = bool(claim)
+        began, earlier = self._clock(), self._baseline_time
+        self._pair.take(target)
+        self._baseline_time = self._clock()
+        # The driver read its counters somewhere between the two clock readings.
+        if earlier is None or not all(
+            self._windows.accepts(moment - earlier) for moment in (began, self._baseline_time)
+        ):
+            findings.drop(self._fields, Drop.NO_BASELINE)
+            if self.state is ProfilingState.ACTIVE:
+                self.state = ProfilingState.WARMING
+            return None
+        window = self._baseline_time - earlier
+        return window if self._evaluate(findings) else None
+
+    def _evaluate(self, findings: Findings) -> bool:
+        results = self._pair.compare([m for m in self._metrics if m not in self._refused])
+        for field in self._fields:
+            self._record(field, results, findings)
+        for metric, (code, _) in results.items():
+            if reason := lasting_item_reason(code):
+                self._refused[metric] = reason
+        if any(field.name in findings.values for field in self._fields):
+            self.state, self.problem = ProfilingState.ACTIVE, ""
+            self._failures, self._last_window_was_empty = 0, False
+            return True
+        if len(self._refused) == len(self._metrics):
+            self._give_up("the driver offers none of the metrics asked for")
+        elif self._last_window_was_empty:
+            self._back_off("its samples give no believable value")
+        else:
+            # Once is normal: the counters of a slice re-created in place begin again.
+            self._last_window_was_empty = True
+            if self.state is ProfilingState.ACTIVE:
+                self.state = ProfilingState.WARMING
+        return False
+
+    def _record(
+        self, field: Field, results: dict[int, tuple[int, float]], findings: Findings
+    ) -> None:
+        values: dict[int, int | float] = {}
+        for link, metric in enumerate(_metrics_of(field)):
+            if metric not in results:
+                findings.omit([field], self._refused[metric])
+                continue
+            code, raw = results[metric]
+            if code != pynvml.NVML_SUCCESS:
+                findings.drop(
+                    [field], Drop.METRIC_ERROR, lasting_item_reason(code) or describe(code)
+                )
+                continue
+            try:
+                values[link] = field.unit.value_of(raw)
+            except UnbelievableError as error:
+                findings.drop([field], error.reason)
+        if values:
+            findings.absent.pop(field.name, None)
+            findings.values[field.name] = values[0] if isinstance(field.source, Gpm) else values
+
+    def _handle(self, code: int, findings: Findings) -> None:
+        # The claim of a MIG parent is about its slices; NVML need not sample the parent itself.
+        if self._role is Role.MIG_PARENT and lasting_item_reason(code):
+            self._give_up(f"a partitioned GPU cannot be sampled as a whole ({describe(code)})")
+        elif code in UNSUPPORTED and not self._claims_support:
+            self._give_up(describe(code))
+        else:
+            findings.drop(self._fields, Drop.SAMPLE_FAILED)
+            denied = lasting_reason(code) == NO_PERMISSION
+            self._back_off(describe(code) + ("; root may profile it" if denied else ""))
+
+    def _give_up(self, problem: str) -> None:
+        self.state, self.problem = ProfilingState.UNSUPPORTED, problem
+        self.close()
+
+    def _back_off(self, problem: str) -> None:
+        self.state, self.problem = ProfilingState.FAILING, problem
+        self.close()
+        # 1, 2, 4 ... cycles; half a cycle less, so that jitter does not add one.
+        cycles = 2 ** min(self._failures, 16) - 0.5
+        self._retry_at = self._clock() + min(cycles * self._windows.interval, LONGEST_BACK_OFF)
+        self._failures += 1
+
+
+def _claim_of_support(target: Target) -> bool | None:
+    """None when NVML does not say, which leaves it to the first sample."""
+    claims: list[bool | None] = []
+    for handle in (target.mig_handle, target.gpu):
+        if handle is None:
+            continue
+        try:
+            if pynvml.nvmlGpmQueryDeviceSupport(handle).isSupportedDevice:
+                return True
+            claims.append(False)
+        except NVMLError as error:
+            claims.append(False if error.value in UNSUPPORTED else None)
+    return claims[-1]

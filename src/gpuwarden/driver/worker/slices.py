@@ -1,0 +1,72 @@
+"""Reads the watched slices of one partitioned GPU, following them as they come and go."""
+
+from collections.abc import Callable
+
+from gpuwarden.driver.worker.device import DeviceReader
+from gpuwarden.driver.worker.findings import Findings
+from gpuwarden.driver.worker.gpm import Target
+from gpuwarden.driver.worker.layout import Handle, Layout, LiveSlice, Signature
+from gpuwarden.model import catalogue
+from gpuwarden.model.devices import Gpu
+from gpuwarden.model.sample import SliceReport
+from gpuwarden.model.selector import Selector
+
+
+class SliceSet:
+    def __init__(
+        self, handle: Handle, selector: Selector, new_reader: Callable[[], DeviceReader]
+    ) -> None:
+        self._handle = handle
+        self._selector = selector
+        self._new_reader = new_reader
+        self._layout = Layout(handle)
+        self._live: list[LiveSlice] = []
+        self._numbers: dict[int, int] = {}
+        self._readers: dict[Signature, DeviceReader] = {}
+        # Why the last scan may have missed a slice.
+        self.error_code: int | None = None
+
+    def scan(self, gpu: Gpu) -> bool:
+        """Look at the layout, and say whether it changed. Raises NVMLError."""
+        live, self.error_code = self._layout.scan()
+        signatures = {each.signature for each in live}
+        changed = signatures != {each.signature for each in self._live}
+        if changed:
+            if self._selector.slice_numbers:
+                self._numbers = self._layout.dcgm_numbers(gpu.index)
+            for reader in self._readers.values():
+                reader.forget()
+        self._live = live
+        return changed
+
+    def read(self, gpu: Gpu) -> list[tuple[SliceReport, Findings]]:
+        results = []
+        stale, self._readers = self._readers, {}
+        for live in self._live:
+            instance_id = live.slice.instance_id
+            if not self._selector.watches_slice(gpu, live.slice, self._numbers.get(instance_id)):
+                continue
+            reader = stale.pop(live.signature, None) or self._new_reader()
+            findings = Findings()
+            readings = reader.read(Target(self._handle, instance_id, live.handle), findings)
+            # A slice swapped while we read it would lend its values to its predecessor.
+            if not live.still_exists():
+                self._layout.forget(live.signature)
+                reader.close()
+                continue
+            if catalogue.NAME in readings.values:
+                readings.values[catalogue.NAME] = live.slice.profile
+            self._readers[live.signature] = reader
+            results.append((SliceReport(live.slice, readings), findings))
+        for reader in stale.values():
+            reader.close()
+        return results
+
+    def drop_baseline(self, instance_id: int) -> None:
+        for signature, reader in self._readers.items():
+            if signature.instance_id == instance_id:
+                reader.drop_baseline()
+
+    def close(self) -> None:
+        while self._readers:
+            self._readers.popitem()[1].close()
