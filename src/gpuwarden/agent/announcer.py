@@ -1,0 +1,28 @@
+"""Logs each condition once, however long it lasts and however often it flaps."""
+
+import logging
+from collections.abc import Iterable
+
+from gpuwarden.agent.notices import Notice
+
+log = logging.getLogger(__name__)
+
+
+class Announcer:
+    def __init__(self) -> None:
+        self._standing: dict[tuple[object, ...], Notice] = {}
+        self._quiet_until: dict[tuple[object, ...], float] = {}
+
+    def announce(self, notices: Iterable[Notice], now: float, *, partial: bool = False) -> None:
+        """With `partial`, a condition that is not mentioned is unknown instead of over."""
+        current = {notice.key: notice for notice in notices}
+        self._quiet_until = {key: end for key, end in self._quiet_until.items() if end > now}
+        over = [] if partial else [key for key in self._standing if key not in current]
+        for relief in dict.fromkeys(self._standing.pop(key).relief for key in over):
+            if relief:
+                log.info(relief)
+        for key, notice in current.items():
+            if key not in self._standing and key not in self._quiet_until:
+                log.log(notice.level, notice.text)
+                self._standing[key] = notice
+                self._quiet_until[key] = now + notice.quiet_seconds

@@ -1,0 +1,83 @@
+"""Folds the worker's samples into the present state of the node."""
+
+from collections import Counter
+
+from gpuwarden.agent.recall import Recall
+from gpuwarden.agent.record import GpuRecord
+from gpuwarden.model.devices import Gpu
+from gpuwarden.model.sample import GpuReport, Sample
+from gpuwarden.model.selector import Selector
+from gpuwarden.model.snapshot import Device
+from gpuwarden.model.units import Drop
+
+_UNLISTED = "NVML no longer lists it"
+
+
+class Ledger:
+    """GPUs are kept by UUID, since an index can pass to another GPU."""
+
+    def __init__(self, selector: Selector, recall: Recall) -> None:
+        self._selector = selector
+        self._recall = recall
+        self._named: dict[str, GpuRecord] = {}
+        self._nameless: dict[int, GpuRecord] = {}
+        self.dropped = Counter[Drop]()
+        # Whether every GPU that NVML lists has been heard of.
+        self.complete = False
+
+    def take(self, sample: Sample) -> None:
+        for report in sample.reports:
+            self._record_for(report).take(report)
+            self.dropped.update(report.dropped)
+        for xid in (xid for report in sample.reports for xid in report.xids):
+            if record := self._named.get(xid.gpu_uuid):
+                record.note(xid)
+        for record in self.records():
+            if record.gpu.index >= sample.gpu_count:
+                record.problem = _UNLISTED
+                self._nameless.pop(record.gpu.index, None)
+        listed = [record for record in self.records() if record.problem != _UNLISTED]
+        self.complete = [record.gpu.index for record in listed] == list(range(sample.gpu_count))
+        if self.complete:
+            self._recall_names(listed)
+
+    def withdraw(self, problem: str) -> None:
+        """Every GPU keeps its identity and loses its values."""
+        for record in self.records():
+            if record.problem != _UNLISTED:
+                record.problem = problem
+
+    def records(self) -> list[GpuRecord]:
+        records = [*self._named.values(), *self._nameless.values()]
+        return sorted(records, key=lambda record: record.gpu.index)
+
+    def devices(self) -> tuple[Device, ...]:
+        return tuple(each for record in self.records() for each in record.devices(self._selector))
+
+    def _record_for(self, report: GpuReport) -> GpuRecord:
+        index, uuid = report.gpu.index, report.gpu.uuid
+        here = [record for record in self._named.values() if record.gpu.index == index]
+        if not uuid:
+            # A new worker cannot name a GPU that is down, but we knew it from the last one.
+            last = next((each for each in here if each.problem != _UNLISTED), None)
+            return last or self._nameless.setdefault(index, GpuRecord(Gpu(index)))
+        self._nameless.pop(index, None)
+        for record in here:
+            if record.gpu.uuid != uuid:
+                record.problem = _UNLISTED
+        if uuid not in self._named:
+            self._named[uuid] = GpuRecord(report.gpu)
+        self._named[uuid].gpu = report.gpu
+        return self._named[uuid]
+
+    def _recall_names(self, listed: list[GpuRecord]) -> None:
+        named = [record.gpu for record in listed if record.gpu.uuid]
+        for index, record in list(self._nameless.items()):
+            gpu = self._recall.name(index, len(listed), named)
+            if gpu is None or gpu.uuid in self._named:
+                continue
+            record.gpu = gpu
+            if gpu.uuid:
+                self._named[gpu.uuid] = self._nameless.pop(index)
+        if not self._nameless:
+            self._recall.remember([record.gpu for record in listed])

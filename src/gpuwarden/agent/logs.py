@@ -1,0 +1,36 @@
+"""The log, as text or JSON: one line for each record."""
+
+import logging
+import sys
+import time
+
+import msgspec
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        moment = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created))
+        moment += f".{int(record.msecs):03d}Z"
+        level = record.levelname.lower()
+        message = super().format(record).encode(errors="replace").decode()
+        if self._as_json:
+            return msgspec.json.encode(
+                {"time": moment, "level": level, "message": message}
+            ).decode()
+        return f"{moment} {level} {one_line(message)}"
+
+
+def one_line(text: str) -> str:
+    """Spell out line ends and other control characters, so that text stays text."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def start_logging(log_format: str, level: str) -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Formatter(as_json=log_format == "json"))
+    logging.basicConfig(level=level.upper(), handlers=[handler], force=True)
+    logging.captureWarnings(True)

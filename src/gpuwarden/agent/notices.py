@@ -1,0 +1,110 @@
+"""What an operator should know about the node, as a function of its present state."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from gpuwarden.agent.record import GpuRecord
+from gpuwarden.model import catalogue
+from gpuwarden.model.devices import ProfilingState
+from gpuwarden.model.sample import NO_PERMISSION
+from gpuwarden.model.selector import Selector
+from gpuwarden.model.snapshot import Device, SourceStatus
+from gpuwarden.model.units import Drop
+
+_MORE_RIGHTS = (
+    "as root, or with the mig/monitor capability (NVIDIA_MIG_MONITOR_DEVICES=all in a container)"
+)
+_OUTAGE_QUIET = 30.0
+
+
+class Notice(NamedTuple):
+    """`key` stays the same while the condition lasts. `relief` is logged when it ends."""
+
+    key: tuple[object, ...]
+    level: int
+    text: str
+    relief: str = ""
+    # How soon a condition that comes and goes is logged again.
+    quiet_seconds: float = 600.0
+
+
+def about_source(source: SourceStatus) -> Iterator[Notice]:
+    if not source.up:
+        text = f"no GPU metrics: {source.problem}"
+        yield Notice(
+            ("source", source.problem), logging.WARNING, text, "NVML answers", _OUTAGE_QUIET
+        )
+
+
+def about_gpus(records: Sequence[GpuRecord], selector: Selector) -> Iterator[Notice]:
+    for record in records:
+        gpu = record.gpu
+        if not (selector.watches_board(gpu) or selector.may_watch_slices_of(gpu)):
+            continue
+        title = f"GPU {gpu.index} ({gpu.uuid or 'UUID unknown'})"
+        if record.problem:
+            text = f"{title} is down: {record.problem}; look for an XID in the kernel log"
+            relief = f"GPU {gpu.index} is back"
+            yield Notice(("down", gpu.index), logging.WARNING, text, relief, _OUTAGE_QUIET)
+        elif problem := record.report.layout_problem:
+            text = f"{title} may have slices that are not shown ({problem}); try {_MORE_RIGHTS}"
+            yield Notice(("layout", gpu.index), logging.WARNING, text)
+
+
+def about_selection(devices: Sequence[Device], selector: Selector) -> Iterator[Notice]:
+    seen: set[int | str] = set()
+    for device in devices:
+        seen.update(
+            (device.gpu.index, device.gpu.uuid, *(device.slice.uuids if device.slice else ()))
+        )
+    unmatched = (selector.boards | selector.whole_gpus | selector.slice_uuids) - seen
+    if unmatched or not devices:
+        which = ", ".join(sorted(map(str, unmatched))[:10]) or "anything"
+        text = f"--devices does not match {which} now; compare it with 'nvidia-smi -L'"
+        yield Notice(("selection", which), logging.WARNING, text)
+
+
+def about_devices(devices: Sequence[Device], served: Mapping[str, str]) -> Iterator[Notice]:
+    """`served` maps each configured field to the name that it is served under."""
+    if any(device.up and device.slice and not device.slice.placement for device in devices):
+        text = f"slices lack their placements and their own XIDs; those come {_MORE_RIGHTS}"
+        yield Notice(("rights",), logging.INFO, text)
+    for device in devices:
+        if device.up:
+            yield from _about_profiling(device)
+            yield from _about_absences(device, served)
+
+
+def _about_profiling(device: Device) -> Iterator[Notice]:
+    readings, title = device.readings, device.title
+    if readings.profiling is ProfilingState.FAILING:
+        yield Notice(
+            ("profiling", title),
+            logging.WARNING,
+            f"profiling of {title} is failing: {readings.profiling_problem}; its other metrics "
+            "go on, and it is tried again at intervals",
+            f"profiling of {title} has stopped failing",
+        )
+    elif readings.profiling is ProfilingState.UNSUPPORTED:
+        text = f"GPU {device.gpu.index} has no profiling: {readings.profiling_problem}"
+        yield Notice((text,), logging.INFO, text)
+
+
+def _about_absences(device: Device, served: Mapping[str, str]) -> Iterator[Notice]:
+    by_reason = defaultdict(list)
+    for field, reason in device.readings.absent.items():
+        # A missing baseline is routine, and profiling has a notice of its own.
+        if field in served and reason != Drop.NO_BASELINE and not reason.startswith("profiling"):
+            by_reason[reason].append(served[field])
+    if (
+        catalogue.LAST_XID in served
+        and not device.slice
+        and catalogue.LAST_XID not in device.readings.values
+    ):
+        by_reason["NVML gives no events for it"].append(served[catalogue.LAST_XID])
+    for reason, names in by_reason.items():
+        remedy = f"; those come {_MORE_RIGHTS}" if reason == NO_PERMISSION else ""
+        text = f"{device.title} lacks {', '.join(names)}: {reason}{remedy}"
+        yield Notice((text,), logging.INFO, text)

@@ -1,0 +1,136 @@
+"""The options of `serve`. Each is a flag, a variable and a key of the YAML file."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gpuwarden.model.counters import Naming
+from gpuwarden.model.errors import InputError
+from gpuwarden.model.selector import parse_selector
+
+SHORTEST_INTERVAL = 0.2
+LONGEST_INTERVAL = 3600.0
+
+_SECONDS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
+_DURATION_PART = re.compile(r"([0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+)(ms|s|m|h)")
+_TAKEN_LABELS = {
+    *("gpu", "UUID", "pci_bus_id", "device", "modelName", "GPU_I_PROFILE", "GPU_I_ID"),
+    *("err_code", "err_msg", "nvlink", "gpu_uuid", "model_name"),
+}
+
+
+class Option(NamedTuple):
+    """`parse` raises InputError. An option without a `placeholder` is a switch."""
+
+    name: str
+    placeholder: str | None
+    default: str | None
+    parse: Callable[[str], Any]
+    help: str
+
+    @property
+    def key(self) -> str:
+        return self.name.replace("-", "_")
+
+    @property
+    def variable(self) -> str:
+        return f"GPUWARDEN_{self.key.upper()}"
+
+
+def _address(text: str) -> tuple[str, int]:
+    found = re.fullmatch(r"(?:(?:\[([^\[\]]+)\]|([^:\[\]/\s]*)):)?([0-9]{1,5})", text)
+    if not found or int(found[3]) > 65535:
+        raise InputError(f"{text!r} is no address; write :9400, 127.0.0.1:9400 or [::1]:9400")
+    return found[1] or found[2] or "", int(found[3])
+
+
+def _interval(text: str) -> float:
+    spelled = text.lower().replace(" ", "")
+    if spelled[-1:].isdigit() and not re.search(r"[a-z]", spelled):
+        spelled += "s"
+    if not spelled or len(spelled) > 50 or _DURATION_PART.sub("", spelled):
+        raise InputError(f"{text!r} is no duration; write 5s, 500ms or 1m")
+    parts = _DURATION_PART.findall(spelled)
+    seconds = round(sum(float(number) * _SECONDS[unit] for number, unit in parts), 6)
+    if seconds < SHORTEST_INTERVAL:
+        raise InputError(f"{text} is too short for NVML's profiling counters; use 200ms or more")
+    if seconds > LONGEST_INTERVAL:
+        raise InputError(f"{text} is more than an hour; use less, with a unit such as ms or s")
+    return seconds
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise InputError(f"{text!r} is not a choice; use one of {', '.join(choices)}")
+        return text.lower()
+
+    return parse
+
+
+def _naming(text: str) -> Naming:
+    return Naming(_one_of(*Naming)(text))
+
+
+def _switch(text: str) -> bool:
+    yes = ("true", "yes", "on", "1")
+    return _one_of(*yes, "false", "no", "off", "0")(text) in yes
+
+
+def _label_names(text: str) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(name.strip() for name in text.split(",") if name.strip()))
+    for name in names:
+        if not re.fullmatch(r"(?!__)[A-Za-z_][A-Za-z0-9_]*", name):
+            raise InputError(f"{name!r} is no label name; use letters, digits and underscores")
+        if name in _TAKEN_LABELS or name.lower().startswith("dcgm_"):
+            raise InputError(f"the label {name} has another meaning here; choose another name")
+    return names
+
+
+def _filled(text: str) -> str:
+    if not text or "\0" in text:
+        raise InputError(f"{text!r} is no value; give one, or leave the option out")
+    return text
+
+
+def _path(text: str) -> Path:
+    return Path(_filled(text))
+
+
+def _folder(text: str) -> Path:
+    if not os.path.isdir(_filled(text)):  # noqa: PTH112 (Path.is_dir raises on some errors)
+        raise InputError(f"{text} is not a folder; give one that exists")
+    return Path(text)
+
+
+# fmt: off
+OPTIONS = (
+    Option("listen", "[HOST]:PORT", ":9400", _address,
+           "Where to serve. No host means every address, or loopback under --demo."),
+    Option("interval", "DURATION", "5s", _interval,
+           "How often the GPUs are read, from 200ms to 1h."),
+    Option("counters", "FILE", None, _path,
+           "The fields to serve instead of the default set, in dcgm-exporter's CSV format."),
+    Option("devices", "SELECTOR", "f", parse_selector,
+           "What to watch: f (everything), g[:LIST] (GPUs), i[:LIST] (slices), or UUIDs."),
+    Option("names", "classic|current|both", "classic", _naming,
+           "The classic DCGM names, those of dcgm-exporter 4.9.0, or both."),
+    Option("node-name", "NAME", None, _filled,
+           "This node's name. Without it: NODE_NAME, else the host name."),
+    Option("host-labels", "LABEL,...", "node_name,Hostname", _label_names,
+           "The labels that carry the node's name on DCGM_FI_* series."),
+    Option("host-root", "DIR", "/", _folder,
+           "Where the node's proc, sys and dev folders are."),
+    Option("state-dir", "DIR", None, _path,
+           "Where state is kept: /var/lib/gpuwarden for root, else ~/.local/state/gpuwarden."),
+    Option("log-format", "text|json", "text", _one_of("text", "json"),
+           "The form of the log, which goes to standard error."),
+    Option("log-level", "LEVEL", "info", _one_of("debug", "info", "warning", "error"),
+           "The least that is logged: debug, info, warning or error."),
+    Option("demo", None, "false", _switch,
+           "Serve a simulated node with moving loads."),
+)
+CONFIG = Option("config", "FILE", None, _path, "A YAML file with any of these options.")
+# fmt: on

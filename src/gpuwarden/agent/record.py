@@ -1,0 +1,94 @@
+"""What the agent keeps of one GPU from cycle to cycle, and from worker to worker."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from gpuwarden.model import catalogue
+from gpuwarden.model.devices import Gpu, ProfilingState, Slice, Status
+from gpuwarden.model.sample import GpuReport, Readings, Xid
+from gpuwarden.model.selector import Selector
+from gpuwarden.model.snapshot import Device
+
+_NO_READINGS = Readings()
+
+
+class _Totals:
+    def __init__(self, part: Slice | None) -> None:
+        self.slice = part
+        self.busy_seconds: float | None = None
+        self.last_xid: int | None = None
+
+
+class GpuRecord:
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        # Why it is down; empty while it is up.
+        self.problem = "it has not answered yet"
+        # The last report with readings. While the GPU is down, only its layout is used.
+        self.report = GpuReport(gpu, Status.LOST)
+        self._totals: dict[int | None, _Totals] = {None: _Totals(None)}
+
+    def take(self, report: GpuReport) -> None:
+        if report.status is not Status.UP:
+            self.problem = f"it is {report.status} ({report.problem})"
+            return
+        self.gpu, self.report, self.problem = report.gpu, report, ""
+        # A slice that is gone takes its totals along, unless we merely failed to see it.
+        before = self._totals
+        self._totals = dict(before) if report.layout_problem else {}
+        for part, readings in self._parts():
+            key = part.instance_id if part else None
+            totals = before.get(key)
+            if totals is None or totals.slice != part:
+                totals = _Totals(part)
+            if readings.busy_seconds is not None:
+                totals.busy_seconds = (totals.busy_seconds or 0.0) + readings.busy_seconds
+            self._totals[key] = totals
+
+    def note(self, xid: Xid) -> None:
+        """An event of a slice that is gone or not watched has nowhere to show."""
+        if totals := self._totals.get(xid.instance_id):
+            totals.last_xid = xid.code
+
+    def devices(self, selector: Selector) -> Iterator[Device]:
+        up = not self.problem
+        board = self.report.board if up else _NO_READINGS
+        whole = 1.0 if self.report.partitioned is False else None
+        for part, readings in self._parts():
+            if part is None and not selector.watches_board(self.gpu):
+                continue
+            totals = self._totals[part.instance_id if part else None]
+            readings = self._with_xid(readings, totals) if up else _NO_READINGS
+            yield Device(
+                gpu=self.gpu,
+                slice=part,
+                up=up,
+                share=part.share if part else whole,
+                readings=readings,
+                board=board,
+                busy_seconds=_busy_seconds(readings, totals, allocatable=bool(part or whole)),
+            )
+
+    def _parts(self) -> Iterator[tuple[Slice | None, Readings]]:
+        yield None, self.report.board
+        for each in self.report.slices:
+            yield each.slice, each.readings
+
+    def _with_xid(self, readings: Readings, totals: _Totals) -> Readings:
+        code = totals.last_xid
+        # Without the privilege that placements need, NVML silently withholds a slice's events.
+        audible = totals.slice is None or totals.slice.placement is not None
+        if code is None and self.report.watching_xids and audible:
+            code = 0
+        if code is None:
+            return readings
+        return replace(readings, values=readings.values | {catalogue.LAST_XID: code})
+
+
+def _busy_seconds(readings: Readings, totals: _Totals, *, allocatable: bool) -> float | None:
+    """A counter that stood still while nothing was measured would read as idleness."""
+    measuring = readings.busy_seconds is not None or readings.profiling is ProfilingState.WARMING
+    if not allocatable or not measuring or totals.busy_seconds is None:
+        return None
+    return round(totals.busy_seconds, 6)

@@ -1,0 +1,87 @@
+"""The agent's settings: a flag beats a variable, which beats the file."""
+
+import os
+import socket
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from gpuwarden.agent.options import CONFIG, OPTIONS, Option
+from gpuwarden.host.text_files import read_text
+from gpuwarden.model.counters import Counter, apply_naming, default_counters
+from gpuwarden.model.counters_csv import parse_counters
+from gpuwarden.model.errors import InputError
+from gpuwarden.model.selector import Selector
+
+SIM_VARIABLE = "GPUWARDEN_SIM"
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    listen: tuple[str, int]
+    interval: float
+    counters: tuple[Counter, ...]
+    devices: Selector
+    node_name: str
+    host_labels: tuple[str, ...]
+    host_root: Path
+    state_dir: Path
+    log_format: str
+    log_level: str
+    demo: bool
+    simulation: Path | None
+    # For the log, which does not exist yet while the settings are read.
+    warnings: tuple[str, ...]
+
+
+def load_settings(flags: Mapping[str, str], environ: Mapping[str, str]) -> Settings:
+    """`flags` maps option names to their text. Raises InputError."""
+    in_file: dict[str, tuple[str, str]] = {}
+    if config := _choose(CONFIG, flags, environ, in_file):
+        # PyYAML is loaded only for those who use it.
+        from gpuwarden.agent.config_file import read_config
+
+        in_file = read_config(config)
+    chosen = {option.key: _choose(option, flags, environ, in_file) for option in OPTIONS}
+
+    counters, warnings = default_counters(), list[str]()
+    if path := chosen["counters"]:
+        counters, warnings = parse_counters(read_text(path), str(path))
+    chosen["counters"] = tuple(apply_naming(counters, chosen.pop("names")))
+
+    host, port = chosen["listen"]
+    if chosen["demo"] and not host:
+        chosen["listen"] = ("127.0.0.1", port)
+    chosen["node_name"] = chosen["node_name"] or environ.get("NODE_NAME") or socket.gethostname()
+    chosen["state_dir"] = chosen["state_dir"] or _default_state_dir(environ)
+    simulation = Path(environ[SIM_VARIABLE]).absolute() if environ.get(SIM_VARIABLE) else None
+    return Settings(**chosen, simulation=simulation, warnings=tuple(warnings))
+
+
+def _choose(
+    option: Option,
+    flags: Mapping[str, str],
+    environ: Mapping[str, str],
+    in_file: Mapping[str, tuple[str, str]],
+) -> Any:
+    if option.name in flags:
+        text, origin = flags[option.name], f"--{option.name}"
+    elif environ.get(option.variable):
+        text, origin = environ[option.variable], option.variable
+    elif option.name in in_file:
+        text, origin = in_file[option.name]
+    elif option.default is not None:
+        text, origin = option.default, option.name
+    else:
+        return None
+    try:
+        return option.parse(text.strip())
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from error
+
+
+def _default_state_dir(environ: Mapping[str, str]) -> Path:
+    if os.geteuid() == 0 or not (environ.get("XDG_STATE_HOME") or environ.get("HOME")):
+        return Path("/var/lib/gpuwarden")
+    return Path(environ.get("XDG_STATE_HOME") or f"{environ['HOME']}/.local/state", "gpuwarden")

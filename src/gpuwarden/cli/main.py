@@ -1,0 +1,40 @@
+"""The `gpuwarden` command."""
+
+import sys
+
+import click
+
+from gpuwarden import __version__
+from gpuwarden.agent.logs import one_line
+from gpuwarden.cli.serve import serve
+from gpuwarden.cli.sim import sim
+from gpuwarden.model.errors import InputError
+from gpuwarden.sim import SimError
+
+_BAD_INPUT = 2
+_INTERRUPTED = 130
+
+
+@click.group(commands=[serve, sim], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, message="gpuwarden %(version)s")
+def gpuwarden() -> None:
+    """Tell Prometheus what every NVIDIA GPU and MIG slice is doing."""
+
+
+def main() -> None:
+    try:
+        sys.exit(gpuwarden.main(prog_name="gpuwarden", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "gpuwarden"
+        _complain(f"{' '.join(error.format_message().split())} See '{command} --help'.")
+    except (InputError, SimError) as error:
+        _complain(str(error))
+    except click.Abort:
+        sys.exit(_INTERRUPTED)
+    sys.exit(_BAD_INPUT)
+
+
+def _complain(message: str) -> None:
+    click.echo(f"gpuwarden: {one_line(message)}", err=True)

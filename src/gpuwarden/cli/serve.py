@@ -1,0 +1,64 @@
+"""`gpuwarden serve`."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+from msgspec.structs import replace
+
+from gpuwarden.agent.logs import start_logging
+from gpuwarden.agent.options import CONFIG, OPTIONS, Option
+from gpuwarden.agent.settings import Settings, load_settings
+
+_EPILOG = """Every option is also a variable (GPUWARDEN_STATE_DIR) and a key of the YAML file
+(state-dir). A flag beats a variable, which beats the file.
+
+\b
+Examples:
+  gpuwarden serve --demo
+  gpuwarden serve --interval 1s --devices g:0-3 --names both
+"""
+
+
+def _as_flag(option: Option) -> click.Option:
+    if option.placeholder is None:
+        switch = f"--{option.name}/--no-{option.name}"
+        return click.Option([switch], default=None, help=option.help)
+    default = f"  [default: {option.default}]" if option.default else ""
+    return click.Option(
+        [f"--{option.name}"], metavar=option.placeholder, help=option.help + default
+    )
+
+
+@click.command(params=[_as_flag(option) for option in (*OPTIONS, CONFIG)], epilog=_EPILOG)
+def serve(**given: str | bool | None) -> None:
+    """Read the GPUs and serve /metrics, /health and /ready."""
+    flags = {key.replace("_", "-"): str(text) for key, text in given.items() if text is not None}
+    settings = load_settings(flags, os.environ)
+    start_logging(settings.log_format, settings.log_level)
+    # Imported late, so that --help and the other commands do without asyncio.
+    from gpuwarden.agent.serve import serve as run_agent
+
+    with _demo(settings) if settings.demo else contextlib.nullcontext(settings) as settings:
+        run_agent(settings)
+
+
+@contextlib.contextmanager
+def _demo(settings: Settings) -> Iterator[Settings]:
+    """Move the loads of the machine in GPUWARDEN_SIM, or else of a temporary one."""
+    import tempfile
+
+    from gpuwarden.sim import demo
+    from gpuwarden.sim.machine import Machine
+
+    with contextlib.ExitStack() as stack:
+        folder = settings.simulation or Path(
+            stack.enter_context(tempfile.TemporaryDirectory(prefix="gpuwarden-demo-"))
+        )
+        machine = Machine(folder)
+        if not machine.exists():
+            demo.build(machine)
+        stack.enter_context(demo.moving_loads(machine))
+        yield replace(settings, simulation=folder)

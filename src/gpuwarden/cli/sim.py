@@ -1,0 +1,141 @@
+"""`gpuwarden sim`."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from gpuwarden.agent.settings import SIM_VARIABLE
+from gpuwarden.model.errors import InputError
+from gpuwarden.sim.models import MODELS
+
+if TYPE_CHECKING:
+    from gpuwarden.sim.machine import Machine
+
+_SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([kmgt])(i)?)?b?", re.IGNORECASE)
+
+
+def _machine() -> "Machine":
+    # Imported late: the real agent's process should not carry the simulator.
+    from gpuwarden.sim.machine import Machine
+
+    if not os.environ.get(SIM_VARIABLE):
+        raise InputError(f"{SIM_VARIABLE} is not set; set it to the simulated machine's folder")
+    return Machine(Path(os.environ[SIM_VARIABLE]))
+
+
+def _bytes(text: str) -> int:
+    found = _SIZE.fullmatch(text)
+    if not found:
+        raise InputError(f"--memory: {text!r} is no size; write 2GiB or 512MiB")
+    power = "kmgt".index(found[2].lower()) + 1 if found[2] else 0
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** power)
+
+
+@click.group()
+def sim() -> None:
+    """Drive the simulated machine in the folder GPUWARDEN_SIM.
+
+    A GPU is named by index, UUID or PCI bus id, and a slice as GPU:START.
+    """
+
+
+@sim.command(epilog=f"Models: {', '.join(MODELS)}.")
+@click.argument("models")
+@click.option("--unprivileged", is_flag=True, help="Refuse the calls that need root.")
+@click.option("--unstable-minors", is_flag=True, help="Change a minor with the GPU's MIG mode.")
+def new(models: str, unprivileged: bool, unstable_minors: bool) -> None:
+    """Make a machine such as 'h100*8' or 'a100*2,t4', in place of any other."""
+    _machine().create(models, privileged=not unprivileged, unstable_minors=unstable_minors)
+
+
+@sim.group("slice")
+def slices() -> None:
+    """Add and remove MIG slices."""
+
+
+@slices.command()
+@click.argument("gpu")
+@click.argument("profile")
+@click.argument("start", type=int)
+@click.option("--compute-instances", default=1, show_default=True, help="How many it holds.")
+def add(gpu: str, profile: str, start: int, compute_instances: int) -> None:
+    """Create a GPU instance at a placement, and turn MIG on."""
+    _machine().add_slice(gpu, profile, start, compute_instances)
+
+
+@slices.command()
+@click.argument("gpu")
+@click.argument("start", type=int)
+def rm(gpu: str, start: int) -> None:
+    """Destroy the GPU instance that begins at START. MIG stays on."""
+    _machine().remove_slice(gpu, start)
+
+
+@sim.command()
+@click.argument("gpu")
+@click.argument("mode", type=click.Choice(["on", "off"]))
+def mig(gpu: str, mode: str) -> None:
+    """Turn a GPU's MIG mode on or off."""
+    _machine().set_mig(gpu, mode == "on")
+
+
+@sim.command()
+@click.argument("device", metavar="GPU[:START]")
+@click.argument("ratio", type=float)
+@click.option("--pid", type=click.IntRange(1, 2**31), help="The process that causes the load.")
+@click.option("--memory", default="0", metavar="SIZE", help="What it allocates, such as 2GiB.")
+def load(device: str, ratio: float, pid: int | None, memory: str) -> None:
+    """Put a steady load from 0 to 1 on a device. 0 ends the load and its processes."""
+    _machine().load(device, ratio, pid, _bytes(memory))
+
+
+@sim.command()
+@click.argument("device", metavar="GPU[:START]")
+@click.argument("kind", metavar="xid=N|hang|lost|gpm|none")
+def fault(device: str, kind: str) -> None:
+    """Raise an XID, start a lasting fault, or end all faults."""
+    _machine().fault(device, kind)
+
+
+@sim.command()
+@click.argument("gpu")
+def reset(gpu: str) -> None:
+    """Reset a GPU, which wipes its slices. Refused while a process has the library open."""
+    _machine().reset(gpu)
+
+
+@sim.command()
+@click.argument("action", type=click.Choice(["load", "unload"]))
+@click.option("--version", help="The version of the driver that is loaded.")
+def driver(action: str, version: str | None) -> None:
+    """Unload the driver, or load it anew."""
+    if action == "load":
+        _machine().load_driver(version)
+    else:
+        _machine().unload_driver()
+
+
+@sim.command()
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def show(as_json: bool) -> None:
+    """Print the machine's GPUs and slices."""
+    machine = _machine().describe()
+    if as_json:
+        click.echo(json.dumps(machine, indent=2))
+        return
+    for gpu in machine["gpus"]:
+        notes = "".join(f"  {note}" for note in ["MIG"] * gpu["mig"] + gpu["faults"])
+        click.echo(
+            f"{gpu['index']:<5} {gpu['model']:<13} load {gpu['load']:.2f}  {gpu['uuid']}"
+            f"  minor {gpu['minor']}{notes}"
+        )
+        for part in gpu["slices"]:
+            name = f"{gpu['index']}:{part['start']}"
+            click.echo(
+                f"{name:<5} {part['profile']:<13} load {part['load']:.2f}"
+                f"  {part['uuid'] or 'no compute instance'}  instance {part['gi']}"
+            )

@@ -1,0 +1,1 @@
+"""The node itself: its files, and ours."""

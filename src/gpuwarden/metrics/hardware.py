@@ -1,0 +1,64 @@
+"""The DCGM_FI_* families."""
+
+from collections.abc import Iterator, Sequence
+
+from gpuwarden.metrics.exposition import Labels, family, header, label_text
+from gpuwarden.model import catalogue
+from gpuwarden.model.counters import Counter
+from gpuwarden.model.field import Kind, Role
+from gpuwarden.model.snapshot import Device
+from gpuwarden.model.xids import describe_xid
+
+
+class HardwareFamilies:
+    def __init__(self, counters: Sequence[Counter], host: Labels) -> None:
+        self._host = host
+        self._families = [
+            (counter.name, counter.field.name, header(counter.name, counter.kind, counter.help))
+            for counter in counters
+            if counter.kind is not Kind.LABEL
+        ]
+        self._label_fields = sorted(
+            (counter.name, counter.field.name, counter.field.scope.covers(Role.SLICE))
+            for counter in counters
+            if counter.kind is Kind.LABEL
+        )
+
+    def render(self, devices: Sequence[Device]) -> str:
+        labelled = [(device, label_text(self._labels(device))) for device in devices]
+        return "".join(
+            family(head, name, _series(field, labelled)) for name, field, head in self._families
+        )
+
+    def _labels(self, device: Device) -> Labels:
+        gpu, part = device.gpu, device.slice
+        labels = [
+            ("gpu", str(gpu.index)),
+            ("UUID", gpu.uuid),
+            ("pci_bus_id", gpu.pci_bus_id),
+            # As in dcgm-exporter this is the index, though it looks like the device file.
+            ("device", f"nvidia{gpu.index}"),
+            ("modelName", gpu.model),
+        ]
+        if part:
+            labels += [("GPU_I_PROFILE", part.profile), ("GPU_I_ID", str(part.instance_id))]
+        labels += self._host
+        for name, field, slices_have_their_own in self._label_fields:
+            readings = device.readings if slices_have_their_own else device.board
+            labels.append((name, str(readings.values.get(field, ""))))
+        return tuple(labels)
+
+
+def _series(field: str, labelled: list[tuple[Device, str]]) -> Iterator[tuple[str, int | float]]:
+    for device, labels in labelled:
+        value = device.readings.values.get(field)
+        if isinstance(value, dict):
+            # dcgm-exporter names the GPU of a link with these two labels.
+            owner = (("gpu_uuid", device.gpu.uuid), ("model_name", device.gpu.model))
+            for link, number in value.items():
+                yield f"{labels},{label_text((('nvlink', str(link)), *owner))}", number
+        elif field == catalogue.LAST_XID and isinstance(value, int):
+            error = (("err_code", str(value)), ("err_msg", describe_xid(value)))
+            yield f"{labels},{label_text(error)}", value
+        elif isinstance(value, int | float):
+            yield labels, value

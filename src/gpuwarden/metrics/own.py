@@ -1,0 +1,194 @@
+"""The gpuwarden_* families."""
+
+from collections.abc import Callable, Iterable
+from typing import Generic, NamedTuple, TypeVar
+
+from gpuwarden.metrics.exposition import Labels, family, header, label_text
+from gpuwarden.model import catalogue
+from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus
+from gpuwarden.model.units import Drop
+
+_Subject = TypeVar("_Subject")
+_Series = Iterable[tuple[Labels, float]]
+
+
+class Build(NamedTuple):
+    version: str
+    simulated: bool
+
+
+class Family(NamedTuple, Generic[_Subject]):
+    name: str
+    labels: tuple[str, ...]
+    help: str
+    series: Callable[[_Subject], _Series]
+
+    @property
+    def kind(self) -> str:
+        return "counter" if self.name.endswith("_total") else "gauge"
+
+
+def _plain(value: object) -> _Series:
+    return [((), value)] if isinstance(value, int | float) else []
+
+
+def _info(device: Device) -> _Series:
+    gpu, part = device.gpu, device.slice
+    facts: dict[str, object] = {
+        "pci_bus_id": gpu.pci_bus_id,
+        "model": gpu.model,
+        "minor": gpu.minor,
+    }
+    if part:
+        facts |= {"mig_uuid": part.uuids[0], "profile": part.profile}
+    if part and (placement := part.placement):
+        facts |= {
+            "profile_id": placement.profile_id,
+            "placement_start": placement.start,
+            "placement_size": placement.size,
+        }
+    return [(tuple((name, str(fact)) for name, fact in facts.items() if fact is not None), 1)]
+
+
+def _joules(device: Device) -> _Series:
+    millijoules = device.readings.values.get(catalogue.ENERGY)
+    return _plain(millijoules / 1000 if isinstance(millijoules, int) else None)
+
+
+def _profiling_state(device: Device) -> _Series:
+    state = device.readings.profiling
+    return [((("state", state.value),), 1)] if state else []
+
+
+def _build_info(build: Build) -> _Series:
+    return [((("version", build.version), ("simulated", str(build.simulated).lower())), 1)]
+
+
+DEVICE_FAMILIES: tuple[Family[Device], ...] = (
+    Family(
+        "gpuwarden_device_info",
+        (
+            *("pci_bus_id", "model", "minor", "mig_uuid", "profile"),
+            *("profile_id", "placement_start", "placement_size"),
+        ),
+        "1 for each known GPU and slice. The labels say what it is.",
+        _info,
+    ),
+    Family(
+        "gpuwarden_device_up",
+        (),
+        "1 while the device answers; 0 while its GPU is lost or hangs, or NVML is out of reach.",
+        lambda device: _plain(int(device.up)),
+    ),
+    Family(
+        "gpuwarden_device_share_ratio",
+        (),
+        "The device's part of its board, by compute slices. An unpartitioned GPU has 1.",
+        lambda device: _plain(device.share),
+    ),
+    Family(
+        "gpuwarden_device_memory_used_bytes",
+        (),
+        "Allocated memory of a slice or an unpartitioned GPU.",
+        lambda device: _plain(device.readings.values.get(catalogue.MEMORY_USED)),
+    ),
+    Family(
+        "gpuwarden_device_memory_total_bytes",
+        (),
+        "All memory of a slice or an unpartitioned GPU.",
+        lambda device: _plain(device.readings.values.get(catalogue.MEMORY_TOTAL)),
+    ),
+    Family(
+        "gpuwarden_device_busy_seconds_total",
+        (),
+        "Time that a slice or an unpartitioned GPU has worked. Absent while it is not measured.",
+        lambda device: _plain(device.busy_seconds),
+    ),
+    Family(
+        "gpuwarden_board_energy_joules_total",
+        (),
+        "Energy that the board has used since the driver was loaded.",
+        _joules,
+    ),
+    Family(
+        "gpuwarden_profiling_state",
+        ("state",),
+        "1, with the device's present state: active, warming, unsupported or failing.",
+        _profiling_state,
+    ),
+)
+
+SOURCE_FAMILIES: tuple[Family[SourceStatus], ...] = (
+    Family(
+        "gpuwarden_source_up",
+        (),
+        "1 while the source answers.",
+        lambda source: _plain(int(source.up)),
+    ),
+    Family(
+        "gpuwarden_source_last_success_timestamp_seconds",
+        (),
+        "When the source last answered. Absent until it has.",
+        lambda source: _plain(source.last_success),
+    ),
+    Family(
+        "gpuwarden_source_dropped_values_total",
+        ("reason",),
+        "Values that were not served because they could not be had or could not be true.",
+        lambda source: [((("reason", why.value),), source.dropped.get(why, 0)) for why in Drop],
+    ),
+    Family(
+        "gpuwarden_source_restarts_total",
+        (),
+        "Workers that were replaced because they died, froze or could not see a returned GPU.",
+        lambda source: _plain(source.restarts),
+    ),
+    Family(
+        "gpuwarden_source_abandoned_workers",
+        (),
+        "Workers that were killed and still exist, stuck in the driver.",
+        lambda source: _plain(source.abandoned_workers),
+    ),
+)
+
+BUILD_FAMILIES: tuple[Family[Build], ...] = (
+    Family(
+        "gpuwarden_build_info",
+        ("version", "simulated"),
+        "1. The labels give the agent's version, and whether its GPUs are simulated.",
+        _build_info,
+    ),
+)
+
+
+def render_own(snapshot: Snapshot, build: Build, node_name: str) -> str:
+    node = (("node_name", node_name),)
+    devices = [(device, _device_labels(device) + node) for device in snapshot.devices]
+    sources = [(source, (("source", source.name), *node)) for source in snapshot.sources]
+    return (
+        _render(DEVICE_FAMILIES, devices)
+        + _render(SOURCE_FAMILIES, sources)
+        + _render(BUILD_FAMILIES, [(build, node)])
+    )
+
+
+def _device_labels(device: Device) -> Labels:
+    instance = str(device.slice.instance_id) if device.slice else ""
+    return (("gpu", str(device.gpu.index)), ("UUID", device.gpu.uuid), ("GPU_I_ID", instance))
+
+
+def _render(
+    families: Iterable[Family[_Subject]], subjects: Iterable[tuple[_Subject, Labels]]
+) -> str:
+    return "".join(
+        family(
+            header(each.name, each.kind, each.help),
+            each.name,
+            (
+                (label_text(labels + extra), value)
+                for subject, labels in subjects
+                for extra, value in each.series(subject)
+            ),
+        )
+        for each in families
+    )
