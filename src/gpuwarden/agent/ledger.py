@@ -5,7 +5,7 @@ from collections import Counter
 from gpuwarden.agent.recall import Recall
 from gpuwarden.agent.record import GpuRecord
 from gpuwarden.model.devices import Gpu
-from gpuwarden.model.sample import GpuReport, Sample
+from gpuwarden.model.sample import GpuReport, Sample, Xid
 from gpuwarden.model.selector import Selector
 from gpuwarden.model.snapshot import Device
 from gpuwarden.model.units import Drop
@@ -26,12 +26,13 @@ class Ledger:
         self.complete = False
 
     def take(self, sample: Sample) -> None:
+        # Events go to the slices known so far first, so that a successor inherits none.
+        unplaced = [xid for report in sample.reports for xid in report.xids if not self._note(xid)]
         for report in sample.reports:
             self._record_for(report).take(report)
             self.dropped.update(report.dropped)
-        for xid in (xid for report in sample.reports for xid in report.xids):
-            if record := self._named.get(xid.gpu_uuid):
-                record.note(xid)
+        for xid in unplaced:
+            self._note(xid)
         for record in self.records():
             if record.gpu.index >= sample.gpu_count:
                 record.problem = _UNLISTED
@@ -53,6 +54,9 @@ class Ledger:
 
     def devices(self) -> tuple[Device, ...]:
         return tuple(each for record in self.records() for each in record.devices(self._selector))
+
+    def _note(self, xid: Xid) -> bool:
+        return xid.gpu_uuid in self._named and self._named[xid.gpu_uuid].note(xid)
 
     def _record_for(self, report: GpuReport) -> GpuRecord:
         index, uuid = report.gpu.index, report.gpu.uuid

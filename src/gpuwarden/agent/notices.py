@@ -41,7 +41,7 @@ def about_source(source: SourceStatus) -> Iterator[Notice]:
 def about_gpus(records: Sequence[GpuRecord], selector: Selector) -> Iterator[Notice]:
     for record in records:
         gpu = record.gpu
-        if not (selector.watches_board(gpu) or selector.may_watch_slices_of(gpu)):
+        if not selector.concerns(gpu):
             continue
         title = f"GPU {gpu.index} ({gpu.uuid or 'UUID unknown'})"
         if record.problem:
@@ -93,18 +93,19 @@ def _about_profiling(device: Device) -> Iterator[Notice]:
 
 
 def _about_absences(device: Device, served: Mapping[str, str]) -> Iterator[Notice]:
+    # Profiled fields are judged a cycle later, and should not make the others repeat.
     by_reason = defaultdict(list)
     for field, reason in device.readings.absent.items():
         # A missing baseline is routine, and profiling has a notice of its own.
         if field in served and reason != Drop.NO_BASELINE and not reason.startswith("profiling"):
-            by_reason[reason].append(served[field])
+            by_reason[reason, catalogue.FIELDS[field].is_profiled].append(served[field])
     if (
         catalogue.LAST_XID in served
         and not device.slice
         and catalogue.LAST_XID not in device.readings.values
     ):
-        by_reason["NVML gives no events for it"].append(served[catalogue.LAST_XID])
-    for reason, names in by_reason.items():
+        by_reason["NVML gives no events for it", False].append(served[catalogue.LAST_XID])
+    for (reason, _), names in by_reason.items():
         remedy = f"; those come {_MORE_RIGHTS}" if reason == NO_PERMISSION else ""
         text = f"{device.title} lacks {', '.join(names)}: {reason}{remedy}"
         yield Notice((text,), logging.INFO, text)

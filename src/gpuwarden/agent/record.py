@@ -46,10 +46,13 @@ class GpuRecord:
                 totals.busy_seconds = (totals.busy_seconds or 0.0) + readings.busy_seconds
             self._totals[key] = totals
 
-    def note(self, xid: Xid) -> None:
-        """An event of a slice that is gone or not watched has nowhere to show."""
-        if totals := self._totals.get(xid.instance_id):
+    def note(self, xid: Xid) -> bool:
+        """False when the event names a slice that is not known."""
+        # Without MIG the event's instance id means nothing, and need not be blank.
+        totals = self._totals.get(None if self.report.partitioned is False else xid.instance_id)
+        if totals:
             totals.last_xid = xid.code
+        return totals is not None
 
     def devices(self, selector: Selector) -> Iterator[Device]:
         up = not self.problem

@@ -2,20 +2,24 @@
 
 NVML attaches GPUs when it starts, so such a GPU may need a new worker. Replacing the worker on
 the off chance would cost the healthy GPUs a profiling window each time. A short-lived second
-worker that reads nothing but identities tells whether it is worth it.
+worker that reads once, and profiles nothing, tells whether it is worth it.
 """
+
+from msgspec.structs import replace
 
 from gpuwarden.driver.process import WorkerGoneError, WorkerProcess
 from gpuwarden.driver.protocol import Plan
+from gpuwarden.model import catalogue
 from gpuwarden.model.devices import Status
 from gpuwarden.model.sample import GpuReport, Sample
-from gpuwarden.model.selector import NOTHING
+from gpuwarden.model.selector import Selector
 
 
 class Attendance:
-    """Which GPUs answer one worker."""
+    """Which of the watched GPUs answer one worker."""
 
-    def __init__(self) -> None:
+    def __init__(self, selector: Selector) -> None:
+        self._selector = selector
         self._latest: dict[int, GpuReport] = {}
         self.complete = False
 
@@ -25,22 +29,27 @@ class Attendance:
 
     @property
     def answering(self) -> set[str]:
-        return {each.gpu.uuid for each in self._latest.values() if each.status is Status.UP}
+        return {each.gpu.uuid for each in self._watched() if each.status is Status.UP}
 
     def any_is(self, status: Status) -> bool:
-        return any(report.status is status for report in self._latest.values())
+        return any(report.status is status for report in self._watched())
+
+    def _watched(self) -> list[GpuReport]:
+        return [each for each in self._latest.values() if self._selector.concerns(each.gpu)]
 
 
 class Scout:
     def __init__(self, plan: Plan) -> None:
-        self._plan = Plan(plan.interval, NOTHING, simulation=plan.simulation)
+        # It needs real readings: a lost GPU may still give its identity, from the driver's memory.
+        fields = tuple(name for name in plan.fields if not catalogue.FIELDS[name].is_profiled)
+        self._plan = replace(plan, fields=fields)
         self._last: WorkerProcess | None = None
 
     async def survey(self, patience: float) -> set[str]:
         """The UUIDs that answer a new NVML session; none while the last scout is still stuck."""
         if self._last and not self._last.is_gone():
             return set()
-        attendance = Attendance()
+        attendance = Attendance(self._plan.selector)
         try:
             with WorkerProcess(self._plan) as self._last:
                 while not attendance.complete:

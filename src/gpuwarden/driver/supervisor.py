@@ -25,6 +25,8 @@ KILL_PATIENCE = 1.0
 LONGEST_RETRY = 4.0
 SCOUT_PERIOD = 4.0
 RECHECK_PATIENCE = 1.0
+# How long a GPU that a new worker could not see either is left alone.
+FUTILE_PAUSE = 300.0
 # A worker that lasted this long did not die of a fault that its replacement will meet at once.
 SETTLED = 10.0
 
@@ -45,6 +47,7 @@ class Supervisor:
         self._worker: WorkerProcess | None = None
         self._abandoned: list[WorkerProcess] = []
         self._ever_answered: set[str] = set()
+        self._replaced_for: dict[str, float] = {}
         self.restarts = 0
 
     @property
@@ -93,7 +96,7 @@ class Supervisor:
         return end
 
     async def _attend(self, worker: WorkerProcess) -> _End:
-        attendance = Attendance()
+        attendance = Attendance(self._plan.selector)
         async with asyncio.TaskGroup() as tasks:
             rivals = (
                 tasks.create_task(self._listen(worker, attendance)),
@@ -110,7 +113,9 @@ class Supervisor:
             message = await self._first_message(worker)
             while isinstance(message, Sample):
                 attendance.note(message)
-                self._ever_answered |= attendance.answering
+                for uuid in attendance.answering:
+                    self._ever_answered.add(uuid)
+                    self._replaced_for.pop(uuid, None)
                 self._deliver(message)
                 message = await worker.receive(silence)
         except WorkerGoneError:
@@ -140,9 +145,12 @@ class Supervisor:
             if not missing or not attendance.complete or attendance.any_is(Status.HUNG):
                 continue
             found = await self._scout.survey(START_LIMIT)
+            now = time.monotonic()
+            found -= {uuid for uuid, at in self._replaced_for.items() if now - at < FUTILE_PAUSE}
             if found - attendance.answering:
                 worker.send(Recheck())
                 await asyncio.sleep(RECHECK_PATIENCE)
-            if found - attendance.answering:
+            if returned := found - attendance.answering:
+                self._replaced_for.update(dict.fromkeys(returned, now))
                 log.info("a GPU has come back; starting a new worker, which can see it")
                 return _End.OUTDATED

@@ -48,11 +48,13 @@ def _cells(line: str) -> tuple[str, str, str]:
     rest = rest.strip().rstrip(separator + " ")
     if len(rest) > 1 and rest[0] == rest[-1] == '"' and len(rest) < csv.field_size_limit():
         rest = separator.join(next(csv.reader([rest], delimiter=separator)))
-    return name.strip(_PADDING), kind.strip(_PADDING).lower(), rest
+    return name.strip(_PADDING), kind.strip(_PADDING).lower(), rest.strip()
 
 
 def _counter(name: str, kind: str, help_text: str) -> Counter:
     field = catalogue.BY_SPELLING.get(name)
+    if name.startswith("DCGM_EXP_"):
+        raise InputError(f"{name[:100]!r} is dcgm-exporter's own and is not served here")
     if field is None:
         hint = did_you_mean(name.upper(), catalogue.BY_SPELLING)
         raise InputError(f"{name[:100]!r} is not a field that gpuwarden collects{hint}")

@@ -100,5 +100,9 @@ class Field(Struct, frozen=True):
         return (self.name, *([self.renamed] if self.renamed else []), *self.older_names)
 
     @property
+    def is_profiled(self) -> bool:
+        return isinstance(self.source, Gpm | GpmPerLink)
+
+    @property
     def fits_in_a_label(self) -> bool:
         return not isinstance(self.source, GpmPerLink)

@@ -39,6 +39,13 @@ class Selector(Struct, frozen=True):
             or bool(self.slice_uuids or self.slice_numbers)
         )
 
+    def concerns(self, gpu: Gpu) -> bool:
+        """Whether the GPU has to be read at all. One without a UUID may be any that is named."""
+        named = self.whole_gpus or any(isinstance(each, str) for each in self.boards)
+        return (
+            self.watches_board(gpu) or self.may_watch_slices_of(gpu) or bool(named and not gpu.uuid)
+        )
+
     def watches_slice(self, gpu: Gpu, part: Slice, number: int | None) -> bool:
         return (
             self.all_slices
@@ -49,7 +56,6 @@ class Selector(Struct, frozen=True):
 
 
 EVERYTHING = Selector(all_boards=True, all_slices=True)
-NOTHING = Selector()
 
 
 def parse_selector(text: str) -> Selector:

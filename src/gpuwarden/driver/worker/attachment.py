@@ -18,7 +18,6 @@ from gpuwarden.driver.worker.errors import (
 from gpuwarden.driver.worker.findings import Findings
 from gpuwarden.driver.worker.gpm import Target
 from gpuwarden.driver.worker.layout import Handle
-from gpuwarden.driver.worker.profiler import profiled
 from gpuwarden.driver.worker.slices import SliceSet
 from gpuwarden.driver.worker.windows import Windows
 from gpuwarden.driver.worker.xids import XidWatch
@@ -45,8 +44,7 @@ class Attachment:
 
     @property
     def watched(self) -> bool:
-        selector = self._plan.selector
-        return selector.watches_board(self.gpu) or selector.may_watch_slices_of(self.gpu)
+        return self._plan.selector.concerns(self.gpu)
 
     def read(self) -> GpuReport:
         if not self.watched:
@@ -128,7 +126,7 @@ class Attachment:
         fields = self._fields
         if not self._plan.selector.watches_board(self.gpu):
             labels = [catalogue.FIELDS[name] for name in self._plan.label_fields]
-            fields = [field for field in labels if field not in profiled(labels)]
+            fields = [field for field in labels if not field.is_profiled]
         # While the mode is unknown, only board values are sure to be the GPU's own.
         role = Role.WHOLE_GPU if self._partitioned is False else Role.MIG_PARENT
         self._board = self._new_reader(fields, role)

@@ -6,7 +6,7 @@ from gpuwarden.driver.worker.batch import BatchReader
 from gpuwarden.driver.worker.findings import Findings
 from gpuwarden.driver.worker.getters import GetterReader
 from gpuwarden.driver.worker.gpm import Target
-from gpuwarden.driver.worker.profiler import Profiler, profiled
+from gpuwarden.driver.worker.profiler import Profiler
 from gpuwarden.driver.worker.windows import Windows
 from gpuwarden.model import catalogue
 from gpuwarden.model.field import Field, Role
@@ -22,7 +22,8 @@ class DeviceReader:
         self._clock = clock
         self._getters = GetterReader(own)
         self._batch = BatchReader(own, windows, clock)
-        self._profiler = Profiler(profiled(own), role, windows, clock) if profiled(own) else None
+        profiled = [field for field in own if field.is_profiled]
+        self._profiler = Profiler(profiled, role, windows, clock) if profiled else None
         self._previous_time: float | None = None
 
     def read(self, target: Target, findings: Findings) -> Readings:

@@ -1,7 +1,7 @@
 """Profiling of one GPU or slice, decided by trying."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import pynvml
 from pynvml import NVMLError
@@ -21,10 +21,6 @@ from gpuwarden.model.sample import NO_PERMISSION
 from gpuwarden.model.units import Drop, UnbelievableError
 
 LONGEST_BACK_OFF = 30.0
-
-
-def profiled(fields: Iterable[Field]) -> list[Field]:
-    return [field for field in fields if isinstance(field.source, Gpm | GpmPerLink)]
 
 
 def _metrics_of(field: Field) -> tuple[int, ...]:
