@@ -15,7 +15,7 @@ demo: setup
 	$(BIN)/gpuwarden serve --demo
 
 test: setup
-	$(BIN)/pytest --numprocesses 3
+	$(BIN)/pytest --numprocesses 4 -m "not gpu"
 
 lint: setup
 	$(BIN)/ruff check .

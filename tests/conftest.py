@@ -1,0 +1,58 @@
+import os
+import shutil
+import subprocess
+
+import pytest
+from hypothesis import settings
+
+from gpuwarden.sim.machine import Machine
+from rigs.agent import Agent
+from rigs.node import Node
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def node(tmp_path, caplog):
+    caplog.set_level("INFO")
+    node = Node(tmp_path)
+    yield node
+    node.stop()
+
+
+@pytest.fixture
+def machine(tmp_path):
+    return Machine(tmp_path / "machine")
+
+
+@pytest.fixture
+def serve(tmp_path, machine):
+    """Starts agents, by default on `machine`, and stops them after the test."""
+    agents = []
+
+    def start(*args, **variables):
+        agents.append(Agent(tmp_path, *args, **{"GPUWARDEN_SIM": machine.folder} | variables))
+        return agents[-1]
+
+    yield start
+    for agent in agents:
+        agent.stop()
+
+
+@pytest.fixture
+def promtool():
+    """Returns promtool's complaints about a scrape, which must at least parse."""
+    if not shutil.which("promtool"):
+        reason = "promtool is missing; it is in Debian's package prometheus"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+    def check(text):
+        done = subprocess.run(
+            ["promtool", "check", "metrics"], input=text, capture_output=True, text=True
+        )
+        only_lint = 3
+        assert done.returncode in (0, only_lint), done.stderr
+        return (done.stdout + done.stderr).splitlines()
+
+    return check

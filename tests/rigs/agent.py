@@ -1,0 +1,108 @@
+"""The installed command, as a user runs it."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+from rigs.scrape import Scrape
+
+COMMAND = str(Path(sys.executable).with_name("gpuwarden"))
+# Only there to end a broken test. Speed is the benchmark's business.
+PATIENCE = 40
+
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def environment(**more):
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("GPUWARDEN_") and name != "NODE_NAME"
+    }
+    return inherited | {name: str(value) for name, value in more.items()}
+
+
+def run(*args, **variables):
+    return subprocess.run(
+        [COMMAND, *map(str, args)],
+        env=environment(**variables),
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+
+
+def wait_for(condition, explain=lambda: ""):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"waited in vain\n{explain()}"
+        time.sleep(0.05)
+    return result
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+class Agent:
+    def __init__(self, folder, *args, **variables):
+        self._log = folder / "agent.log"
+        defaults = {
+            "GPUWARDEN_LISTEN": "127.0.0.1:0",
+            "GPUWARDEN_INTERVAL": "300ms",
+            "GPUWARDEN_STATE_DIR": folder / "state",
+        }
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [COMMAND, "serve", *map(str, args)],
+                env=environment(**defaults | variables),
+                stderr=log,
+            )
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    @property
+    def url(self):
+        return wait_for(lambda: re.search(r"(http://\S+)/metrics", self.log), lambda: self.log)[1]
+
+    def get(self, path, method="GET", **headers):
+        request = urllib.request.Request(self.url + path, headers=headers, method=method)
+        try:
+            response = _direct.open(request, timeout=PATIENCE)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            return response.status, response.headers, response.read()
+
+    def status(self, path):
+        return self.get(path)[0]
+
+    def scrape(self):
+        status, _, body = self.get("/metrics")
+        assert status == 200
+        return Scrape(body.decode())
+
+    def until(self, condition):
+        """The first scrape that meets the condition."""
+        return wait_for(lambda: condition(found := self.scrape()) and found, lambda: self.log)
+
+    def children(self):
+        pid = self.process.pid
+        return [int(each) for each in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            return self.process.wait(PATIENCE)
+        finally:
+            self.process.kill()

@@ -1,0 +1,129 @@
+"""The whole way of the data in one process, on a clock that only the test moves."""
+
+import time
+
+import pynvml
+
+from gpuwarden.agent.cycle import Cycle
+from gpuwarden.agent.serve import plan_for
+from gpuwarden.agent.settings import load_settings
+from gpuwarden.driver.worker.gpu import GpuReader
+from gpuwarden.model.sample import Sample
+from gpuwarden.sim.machine import Machine
+from gpuwarden.sim.nvml import Library
+from gpuwarden.sim.nvml.gpm import SampleBuffer
+from rigs.scrape import Scrape
+
+
+class Tap:
+    """Lies between pynvml and the simulated library, to count calls and to bend answers."""
+
+    def __init__(self, library):
+        self.library = library
+        self.calls = []
+        self.hooks = {}
+
+    def __getattr__(self, name):
+        real = getattr(self.library, name)
+
+        def call(*args):
+            self.calls.append(name)
+            hook = self.hooks.get(name)
+            return hook(real, *args) if hook else real(*args)
+
+        return call
+
+    def fail(self, name, code):
+        self.hooks[name] = lambda *_: code
+
+    def fail_once(self, name, code, *, after=0):
+        codes = iter([None] * after + [code])
+        self.hooks[name] = lambda real, *args: next(codes, None) or real(*args)
+
+    def bend(self, name, change):
+        """Let `change` see the arguments after the real call has filled them in."""
+
+        def hook(real, *args):
+            code = real(*args)
+            change(*args)
+            return code
+
+        self.hooks[name] = hook
+
+    def bend_metric(self, metric_id, **members):
+        def change(request):
+            for metric in request._obj.metrics[: request._obj.numMetrics]:
+                if metric_id in (None, metric.metricId):
+                    for member, value in members.items():
+                        setattr(metric, member, value)
+
+        self.bend("nvmlGpmMetricsGet", change)
+
+    @property
+    def live_buffers(self):
+        objects = self.library.session.objects.values()
+        return sum(isinstance(each, SampleBuffer) for each in objects)
+
+
+class Node:
+    def __init__(self, folder):
+        self.folder = folder
+        self.now = 1000.0
+        self.machine = Machine(folder / "machine", self.clock)
+        self.host_root = folder / "host"
+        self.boot("first")
+        self.tap = None
+
+    def clock(self):
+        return self.now
+
+    def boot(self, boot_id):
+        path = self.host_root / "proc/sys/kernel/random/boot_id"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(boot_id + "\n")
+
+    def counters(self, *rows):
+        path = self.folder / "counters.csv"
+        path.write_text("".join(f"{row if ',' in row else row + ', gauge'}\n" for row in rows))
+        return path
+
+    def start(self, **options):
+        flags = {"node-name": "node", "state-dir": self.folder, "host-root": self.host_root}
+        flags |= {name.replace("_", "-"): value for name, value in options.items()}
+        self.settings = load_settings(
+            {name: str(value) for name, value in flags.items()},
+            {"GPUWARDEN_SIM": str(self.machine.folder)},
+        )
+        self.agent = Cycle(self.settings)
+        self.replace_worker()
+
+    def replace_worker(self):
+        self.stop()
+        pynvml.nvmlLib = self.tap = Tap(Library(self.machine.folder, self.clock))
+        pynvml.nvmlInit()
+        plan = plan_for(self.settings)
+        self.readers = [GpuReader(i, plan, self.clock) for i in range(pynvml.nvmlDeviceGetCount())]
+
+    def stop(self):
+        if self.tap:
+            self.tap.library.nvmlShutdown()
+        pynvml.nvmlLib = self.tap = None
+        pynvml._nvmlGetFunctionPointer_cache.clear()
+
+    def cycle(self, count=1, seconds=None):
+        for _ in range(count):
+            self.now += self.settings.interval if seconds is None else seconds
+            self.tap.calls.clear()
+            reports = tuple(reader.read() for reader in self.readers)
+            self.agent.take(Sample(time.monotonic(), len(reports), reports))
+        return self.scrape()
+
+    def scrape(self):
+        return Scrape(self.agent.page.body.plain.decode())
+
+    def add_slice(self, gpu, profile, start, load=0, **more):
+        """Returns the instance id."""
+        self.machine.add_slice(str(gpu), profile, start, **more)
+        self.machine.load(f"{gpu}:{start}", load)
+        slices = self.machine.describe()["gpus"][gpu]["slices"]
+        return next(each["gi"] for each in slices if each["start"] == start)

@@ -1,0 +1,34 @@
+import pytest
+
+from gpuwarden.model.page import Body, Page
+from gpuwarden.web.routes import Routes
+
+PAGE = Page(Body(b"values", b"gzipped"), Body(b"bare", b"bare gzipped"), expires=100, not_ready="")
+
+
+def answer(path, now=0, encoding=""):
+    return Routes(lambda: PAGE, lambda: now).answer("GET", path, encoding)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "gzipped"),
+    [
+        *((each, True) for each in ("gzip", "deflate, GZIP;q=0.5", "*")),
+        *((each, False) for each in ("", "identity", "br", "gzip;q=0", "gzip; q=0.0, *")),
+    ],
+)
+def test_a_scrape_sends_the_very_buffer(encoding, gzipped):
+    _, headers, body = answer("/metrics", encoding=encoding)
+    assert body is (PAGE.body.gzipped if gzipped else PAGE.body.plain)
+    assert ("Content-Encoding" in headers) == gzipped
+
+
+@pytest.mark.parametrize(
+    ("now", "body", "ready", "health"),
+    [(99, b"values", 200, 200), (101, b"bare", 503, 200), (121, b"bare", 503, 503)],
+)
+def test_a_stalled_cycle_first_loses_its_values_and_then_asks_for_a_restart(
+    now, body, ready, health
+):
+    assert answer("/metrics", now)[::2] == (200, body)
+    assert (answer("/ready", now)[0], answer("/health", now)[0]) == (ready, health)

@@ -1,0 +1,138 @@
+import socket
+
+import pytest
+
+from gpuwarden.agent.options import OPTIONS
+from gpuwarden.agent.settings import load_settings
+from gpuwarden.model.errors import InputError
+
+
+@pytest.fixture
+def config(tmp_path):
+    def write(text):
+        (tmp_path / "x.yaml").write_text(text)
+        return str(tmp_path / "x.yaml")
+
+    return write
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(config):
+    environ = {"GPUWARDEN_CONFIG": config("interval: 3s")}
+    assert load_settings({}, {}).interval == 5
+    assert load_settings({}, environ).interval == 3
+    assert load_settings({}, environ | {"GPUWARDEN_INTERVAL": ""}).interval == 3
+    environ["GPUWARDEN_INTERVAL"] = "2s"
+    assert load_settings({}, environ).interval == 2
+    assert load_settings({"interval": "1s"}, environ).interval == 1
+
+
+def test_every_option_works_all_three_ways(config, tmp_path):
+    (tmp_path / "c.csv").write_text("DCGM_FI_DEV_GPU_TEMP, gauge, x")
+    texts = {
+        "listen": ":1",
+        "interval": "1s",
+        "counters": tmp_path / "c.csv",
+        "devices": "g:1",
+        "names": "both",
+        "node-name": "010",
+        "host-labels": "a,b",
+        "host-root": tmp_path,
+        "state-dir": tmp_path,
+        "log-format": "json",
+        "log-level": "debug",
+        "demo": "yes",
+    }
+    for option in OPTIONS:
+        text = str(texts[option.name])
+        by_flag = load_settings({option.name: text}, {})
+        assert by_flag != load_settings({}, {})
+        assert by_flag == load_settings({}, {option.variable: text})
+        for key in (option.name, option.key):
+            assert by_flag == load_settings({"config": config(f"{key}: {text}")}, {})
+
+
+def test_the_file_may_have_lists_blanks_and_document_marks(config):
+    path = config("---\n# note\nhost-labels: [a, b]\ncounters:\n...\n---\n")
+    assert load_settings({"config": path}, {}) == load_settings({"host-labels": "a,b"}, {})
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("200ms", 0.2), ("0.2", 0.2), ("30", 30), ("1m30s", 90), (".5 S", 0.5)]
+)
+def test_durations(text, seconds):
+    assert load_settings({"interval": text}, {}).interval == seconds
+
+
+@pytest.mark.parametrize(
+    ("flags", "address"),
+    [
+        ({}, ("", 9400)),
+        ({"listen": "9500"}, ("", 9500)),
+        ({"listen": "[::1]:80"}, ("::1", 80)),
+        ({"demo": "true"}, ("127.0.0.1", 9400)),
+        ({"demo": "true", "listen": ":9500"}, ("127.0.0.1", 9500)),
+    ],
+)
+def test_addresses(flags, address):
+    assert load_settings(flags, {}).listen == address
+
+
+def test_the_nodes_name():
+    assert load_settings({}, {}).node_name == socket.gethostname()
+    assert load_settings({}, {"NODE_NAME": "a"}).node_name == "a"
+    assert load_settings({"node-name": "b"}, {"NODE_NAME": "a"}).node_name == "b"
+
+
+def test_host_labels_never_rename_our_own_families(node):
+    node.machine.create("t4")
+    node.start(host_labels="hostname")
+    scrape = node.cycle()
+    assert scrape.names(hostname="node") == {n for n in scrape.names() if n.startswith("DCGM")}
+    assert scrape.names(node_name="node") == {n for n in scrape.names() if n.startswith("gpu")}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "hint"),
+    [
+        ("interval", "199ms", "200ms or more"),
+        ("interval", "30000", "unit"),
+        ("interval", "nan", "write 5s"),
+        ("interval", "-1s", "write 5s"),
+        ("interval", "1,5s", "write 5s"),
+        ("interval", "1.5.2s", "write 5s"),
+        ("listen", ":99999", "write :9400"),
+        ("listen", "::1:9400", r"\[::1\]"),
+        ("names", "new", "classic, current, both"),
+        ("host-labels", "a-b", "no label name"),
+        ("host-labels", "gpu", "another meaning"),
+        ("host-root", "/dev/null", "not a folder"),
+        ("node-name", " ", "no value"),
+    ],
+)
+def test_a_bad_value_names_where_it_came_from_and_the_remedy(config, name, text, hint):
+    variable = "GPUWARDEN_" + name.upper().replace("-", "_")
+    with pytest.raises(InputError, match=f"^--{name}: .*{hint}"):
+        load_settings({name: text}, {})
+    with pytest.raises(InputError, match=f"^{variable}: .*{hint}"):
+        load_settings({}, {variable: text})
+    with pytest.raises(InputError, match=f"x.yaml, line 2: {name}: .*{hint}"):
+        load_settings({"config": config(f"\n{name}: '{text}'")}, {})
+
+
+@pytest.mark.parametrize(
+    ("text", "hint"),
+    [
+        ("intervall: 1s", "line 1: 'intervall' is no option .did you mean interval"),
+        ("interval: 1s\ninterval: 2s", "line 2: interval is set twice"),
+        ("interval: [1s", "line 1"),
+        ("- interval", "write lines such as"),
+        ("listen: {port: 1}", "nested"),
+        ("host-labels: &a [*a]", "nested"),
+        ("[a]: 1", "no option"),
+        ("a: \x01", "not usable YAML"),
+        pytest.param("[" * 5000, "not usable YAML", id="deep"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_cause(config, text, hint):
+    with pytest.raises(InputError, match=hint):
+        load_settings({"config": config(text)}, {})

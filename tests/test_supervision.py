@@ -1,0 +1,159 @@
+"""Faults of GPUs, the driver and the worker, with real processes."""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import signal
+
+import pytest
+
+from gpuwarden.driver import supervisor
+from gpuwarden.driver.protocol import Plan
+from gpuwarden.model import catalogue
+from gpuwarden.model.selector import EVERYTHING
+from rigs.agent import PATIENCE, wait_for
+
+SOURCE_UP = "gpuwarden_source_up"
+RESTARTS = "gpuwarden_source_restarts_total"
+ABANDONED = "gpuwarden_source_abandoned_workers"
+TEMPERATURE = "DCGM_FI_DEV_GPU_TEMP"
+PTRACE_SEIZE = 0x4206
+
+
+def test_without_a_library_it_stays_up_and_says_why_once(serve, tmp_path):
+    (tmp_path / "libnvidia-ml.so.1").write_text("hides a real library, if there is one")
+    agent = serve(GPUWARDEN_SIM="", LD_LIBRARY_PATH=tmp_path)
+    scrape = agent.until(lambda scrape: scrape.value(SOURCE_UP, source="nvml") == 0)
+    assert scrape.value("gpuwarden_build_info", simulated="false") == 1
+    assert scrape.devices() == set()
+    assert (agent.status("/health"), agent.status("/ready")) == (200, 503)
+    assert b"install the NVIDIA driver" in agent.get("/ready")[2]
+    workers = set()
+    wait_for(lambda: workers.update(agent.children()) or len(workers) > 2)
+    assert agent.log.count("libnvidia-ml.so.1") == 1
+
+
+def test_a_driver_may_arrive_late_leave_and_return(serve, machine):
+    agent = serve()
+    agent.until(lambda scrape: scrape.value(SOURCE_UP) == 0)
+    machine.create("t4")
+    assert agent.until(lambda scrape: scrape.up(0)).value(SOURCE_UP) == 1
+    machine.unload_driver()
+    scrape = agent.until(lambda scrape: scrape.value(SOURCE_UP) == 0)
+    assert (scrape.up(0), scrape.value(TEMPERATURE), agent.status("/health")) == (0, None, 200)
+    machine.load_driver("595.80")
+    agent.until(lambda scrape: scrape.value(TEMPERATURE, DCGM_FI_DRIVER_VERSION="595.80"))
+    assert agent.status("/ready") == 200
+
+
+@pytest.mark.parametrize("interval", ["300ms", "1h"])
+@pytest.mark.parametrize("fault", ["lost", "hang"])
+def test_one_gpu_fails_and_returns_under_the_same_worker(serve, machine, fault, interval):
+    machine.create("h100*2")
+    agent = serve("--interval", interval)
+    before = agent.until(lambda scrape: scrape.up(0) and scrape.up(1))
+    machine.fault("1", fault)
+    scrape = agent.until(lambda scrape: scrape.up(1) == 0)
+    assert not [name for name in scrape.names(gpu=1) if name.startswith("DCGM")]
+    assert scrape.find("gpuwarden_device_info") == before.find("gpuwarden_device_info")
+    assert (scrape.value(TEMPERATURE, gpu=0), agent.status("/health")) == (32, 200)
+    if interval == "300ms":
+        machine.load("0", 1)
+        assert agent.until(lambda scrape: scrape.activity(gpu=0) == 1).up(1) == 0
+    machine.load("1", 1)
+    machine.fault("1", "none")
+    scrape = agent.until(lambda scrape: scrape.up(1))
+    assert (scrape.value(TEMPERATURE, gpu=1), scrape.value(RESTARTS)) == (72, 0)
+
+
+@pytest.mark.parametrize(("fault", "restarts"), [("lost", 1), ("hang", 0)])
+def test_a_gpu_that_is_down_from_the_start_returns(serve, machine, fault, restarts):
+    machine.create("h100*2")
+    machine.fault("0", fault)
+    agent = serve()
+    agent.until(lambda scrape: scrape.up(0) == 0 and scrape.activity(gpu=1) == 0)
+    machine.fault("0", "none")
+    scrape = agent.until(lambda scrape: scrape.up(0) == 1)
+    assert scrape.value(RESTARTS) == restarts
+    assert len(scrape.find("gpuwarden_device_up")) == 2
+
+
+def test_a_gpu_that_stays_lost_never_costs_the_others_their_worker(serve, machine):
+    machine.create("h100*2")
+    machine.fault("0", "lost")
+    agent = serve()
+    agent.until(lambda scrape: scrape.up(0) == 0)
+    seen = set()
+    wait_for(lambda: seen.update(agent.children()) or len(seen) > 2)  # the worker and two scouts
+    assert agent.scrape().value(RESTARTS) == 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_dead_or_frozen_worker_is_replaced_and_counters_go_on(serve, machine, number):
+    busy = "gpuwarden_device_busy_seconds_total"
+    machine.create("h100")
+    machine.load("0", 1)
+    agent = serve()
+    before = agent.until(lambda scrape: (scrape.value(busy) or 0) > 1).value(busy)
+    (worker,) = agent.children()
+    os.kill(worker, number)
+    scrape = agent.until(lambda scrape: scrape.value(RESTARTS) == 1 and scrape.up(0))
+    assert scrape.value(busy) >= before
+    assert worker not in agent.children()
+    assert ("stopped answering" in agent.log) == (number == signal.SIGSTOP)
+
+
+def test_workers_that_cannot_be_killed_are_abandoned_up_to_a_cap(serve, machine):
+    """A traced process cannot be reaped until its tracer lets go, like one stuck in the driver."""
+    machine.create("t4")
+    agent = serve()
+    libc, held = ctypes.CDLL(None, use_errno=True), []
+    try:
+        for count in range(supervisor.MAX_ABANDONED):
+            agent.until(lambda s, count=count: s.up(0) and s.value(ABANDONED) == count)
+            (worker,) = set(agent.children()) - set(held)
+            assert libc.ptrace(PTRACE_SEIZE, worker, None, None) == 0, ctypes.get_errno()
+            held.append(worker)
+            os.kill(worker, signal.SIGKILL)
+        scrape = agent.until(lambda scrape: scrape.value(ABANDONED) == supervisor.MAX_ABANDONED)
+        wait_for(lambda: b"reboot the node" in agent.get("/ready")[2])
+        assert (scrape.value(SOURCE_UP), scrape.up(0), agent.status("/health")) == (0, 0, 200)
+        assert sorted(agent.children()) == sorted(held)
+    finally:
+        for worker in held:
+            os.waitpid(worker, 0)
+    assert agent.until(lambda scrape: scrape.up(0)).value(ABANDONED) == 0
+
+
+def test_a_request_to_drop_a_baseline_reaches_the_worker(machine):
+    machine.create("h100")
+    plan = Plan(0.3, EVERYTHING, catalogue.ACCOUNTING, simulation=str(machine.folder))
+
+    async def states():
+        messages = asyncio.Queue()
+        boss = supervisor.Supervisor(plan, messages.put_nowait)
+        running = asyncio.create_task(boss.run())
+        seen = []
+        async with asyncio.timeout(PATIENCE):
+            while len(seen) < 4:
+                for report in getattr(await messages.get(), "reports", ()):
+                    if seen[-1:] != [report.board.profiling]:
+                        seen.append(report.board.profiling)
+                        if len(seen) == 2:
+                            boss.drop_baseline(report.gpu.uuid)
+        running.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await running
+        return seen
+
+    assert asyncio.run(states()) == ["warming", "active", "warming", "active"]
+
+
+@pytest.mark.parametrize("interval", [0.2, 5, 30, 3600])
+def test_the_limits_add_up_to_less_than_ten_seconds(interval):
+    plan = Plan(interval, EVERYTHING)
+    tick = min(interval, plan.check_period)
+    assert tick + plan.read_deadline < 10
+    assert tick + supervisor.EXTRA_SILENCE < 10
+    assert supervisor.SCOUT_PERIOD + supervisor.RECHECK_PATIENCE + 2 * supervisor.HANDOVER < 10

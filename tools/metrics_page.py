@@ -1,0 +1,73 @@
+"""Writes the tables of the metrics page from the catalogue: `make docs`."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from gpuwarden.metrics.own import BUILD_FAMILIES, DEVICE_FAMILIES, SOURCE_FAMILIES
+from gpuwarden.model import catalogue
+from gpuwarden.model.catalogue import identity, links, memory, operation, profiling
+from gpuwarden.model.field import Field, Scope
+
+MARK = "<!-- The rest is written by `make docs`. -->\n"
+
+_ON = {
+    Scope.BOARD: "GPU",
+    Scope.UNPARTITIONED: "GPU without MIG",
+    Scope.ALLOCATABLE: "slice, or GPU without MIG",
+    Scope.EVERY_DEVICE: "GPU and slice",
+}
+
+
+def _code(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _table(title: str, heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [heads, ["---"] * len(heads), *rows]
+    return f"\n{title}\n\n" + "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
+def _field_row(field: Field) -> list[str]:
+    name, current = _code([field.name]), catalogue.current_name(field)
+    return [
+        f"**{name}**" if field.name in catalogue.DEFAULT_NAMES else name,
+        *(str(field.id), field.kind, field.unit.label, _ON[field.scope], field.help),
+        _code([current] if current != field.name else []),
+        _code(each for each in field.spellings[1:] if each != current),
+    ]
+
+
+def tables() -> str:
+    own = [
+        [_code([family.name]), family.kind, _code((*labels, *family.labels)), family.help]
+        for families, labels in (
+            (DEVICE_FAMILIES, ()),
+            (SOURCE_FAMILIES, ("source",)),
+            (BUILD_FAMILIES, ()),
+        )
+        for family in families
+    ]
+    text = _table("## gpuwarden's own families", ("Name", "Type", "More labels", "Meaning"), own)
+    text += "\n## DCGM fields\n\nThe default set is in bold.\n"
+    heads = ("Name", "Id", "Type", "Unit", "On", "Meaning", "Current name", "Also")
+    for group in (identity, operation, memory, links, profiling):
+        title = f"### {(group.__doc__ or '').rstrip('.')}"
+        text += _table(title, heads, map(_field_row, group.FIELDS))
+    rescaled = [
+        [_code([catalogue.classic_name(field)]), _code([field.name]), field.unit.label]
+        for field in catalogue.FIELDS.values()
+        if field.id is None
+    ]
+    return text + _table(
+        "### Current names in another unit", ("Classic", "Current", "Unit"), rescaled
+    )
+
+
+def updated(page: str) -> str:
+    return page[: page.index(MARK)] + MARK + tables()
+
+
+if __name__ == "__main__":
+    path = Path(sys.argv[1])
+    path.write_text(updated(path.read_text(encoding="utf-8")), encoding="utf-8")
