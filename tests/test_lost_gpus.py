@@ -160,7 +160,7 @@ def test_a_reloaded_driver_needs_a_new_worker_and_has_new_constants(three):
     three.machine.load_driver("595.80")
     with pytest.raises(DriverGoneError, match="reloaded"):
         three.cycle()
-    three.agent.take(Outage("reloaded"))
+    three.agent.publish(three.agent.take(Outage("reloaded")))
     scrape = three.scrape()
     assert (scrape.value("gpuwarden_source_up"), scrape.names(gpu=0)) == (0, IDENTITY)
     three.replace_worker()

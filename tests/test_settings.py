@@ -42,13 +42,16 @@ def test_every_option_works_all_three_ways(config, tmp_path):
         "log-level": "debug",
         "demo": "yes",
     }
+    texts |= {"kubelet-socket": "off", "kubeconfig": tmp_path / "c.csv", "pod-labels": "a,b/*"}
+    texts |= {"pod-metadata": "true", "owner-labels": "true"}
+    api = {"KUBECONFIG": "elsewhere"}
     for option in OPTIONS:
         text = str(texts[option.name])
-        by_flag = load_settings({option.name: text}, {})
-        assert by_flag != load_settings({}, {})
-        assert by_flag == load_settings({}, {option.variable: text})
+        by_flag = load_settings({option.name: text}, api)
+        assert by_flag != load_settings({}, api)
+        assert by_flag == load_settings({}, api | {option.variable: text})
         for key in (option.name, option.key):
-            assert by_flag == load_settings({"config": config(f"{key}: {text}")}, {})
+            assert by_flag == load_settings({"config": config(f"{key}: {text}")}, api)
 
 
 def test_the_file_may_have_lists_blanks_and_document_marks(config):

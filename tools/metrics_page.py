@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from gpuwarden.metrics.own import BUILD_FAMILIES, DEVICE_FAMILIES, SOURCE_FAMILIES
+from gpuwarden.metrics import own
 from gpuwarden.model import catalogue
 from gpuwarden.model.catalogue import identity, links, memory, operation, profiling
 from gpuwarden.model.field import Field, Scope
@@ -39,16 +39,17 @@ def _field_row(field: Field) -> list[str]:
 
 
 def tables() -> str:
-    own = [
+    rows = [
         [_code([family.name]), family.kind, _code((*labels, *family.labels)), family.help]
         for families, labels in (
-            (DEVICE_FAMILIES, ()),
-            (SOURCE_FAMILIES, ("source",)),
-            (BUILD_FAMILIES, ()),
+            (own.DEVICE_FAMILIES, ()),
+            (own.OWNER_FAMILIES, ("source", "…")),
+            (own.CLAIM_FAMILIES + own.SOURCE_FAMILIES + own.WORKER_FAMILIES, ("source",)),
+            (own.BUILD_FAMILIES, ()),
         )
         for family in families
     ]
-    text = _table("## gpuwarden's own families", ("Name", "Type", "More labels", "Meaning"), own)
+    text = _table("## gpuwarden's own families", ("Name", "Type", "More labels", "Meaning"), rows)
     text += "\n## DCGM fields\n\nThe default set is in bold.\n"
     heads = ("Name", "Id", "Type", "Unit", "On", "Meaning", "Current name", "Also")
     for group in (identity, operation, memory, links, profiling):

@@ -22,8 +22,11 @@ def environment(**more):
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith("GPUWARDEN_") and name != "NODE_NAME"
+        if not name.startswith(("GPUWARDEN_", "KUBERNETES_"))
+        and name not in ("NODE_NAME", "KUBECONFIG")
     }
+    # Neither a kubelet nor a cluster that happens to be here may be reached.
+    inherited["GPUWARDEN_KUBELET_SOCKET"] = "off"
     return inherited | {name: str(value) for name, value in more.items()}
 
 

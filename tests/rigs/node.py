@@ -1,12 +1,11 @@
 """The whole way of the data in one process, on a clock that only the test moves."""
 
-import time
-
 import pynvml
 
 from gpuwarden.agent.cycle import Cycle
 from gpuwarden.agent.serve import plan_for
 from gpuwarden.agent.settings import load_settings
+from gpuwarden.driver.protocol import DropBaseline
 from gpuwarden.driver.worker.gpu import GpuReader
 from gpuwarden.model.sample import Sample
 from gpuwarden.sim.machine import Machine
@@ -94,7 +93,7 @@ class Node:
             {name: str(value) for name, value in flags.items()},
             {"GPUWARDEN_SIM": str(self.machine.folder)},
         )
-        self.agent = Cycle(self.settings)
+        self.agent = Cycle(self.settings, self.drop_baseline, self.clock)
         self.replace_worker()
 
     def replace_worker(self):
@@ -103,6 +102,10 @@ class Node:
         pynvml.nvmlInit()
         plan = plan_for(self.settings)
         self.readers = [GpuReader(i, plan, self.clock) for i in range(pynvml.nvmlDeviceGetCount())]
+
+    def drop_baseline(self, *device):
+        for reader in self.readers:
+            reader.drop_baseline(DropBaseline(*device))
 
     def stop(self):
         if self.tap:
@@ -113,10 +116,13 @@ class Node:
     def cycle(self, count=1, seconds=None):
         for _ in range(count):
             self.now += self.settings.interval if seconds is None else seconds
-            self.tap.calls.clear()
-            reports = tuple(reader.read() for reader in self.readers)
-            self.agent.take(Sample(time.monotonic(), len(reports), reports))
+            self.agent.publish(self.sample())
         return self.scrape()
+
+    def sample(self):
+        self.tap.calls.clear()
+        reports = tuple(reader.read() for reader in self.readers)
+        return self.agent.take(Sample(self.now, len(reports), reports))
 
     def scrape(self):
         return Scrape(self.agent.page.body.plain.decode())

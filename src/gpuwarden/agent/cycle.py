@@ -1,73 +1,123 @@
-"""One cycle: from what the worker said to the page that is served."""
+"""One cycle: from what the worker and the scheduler said to the page that is served."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from gpuwarden import __version__
 from gpuwarden.agent import notices
+from gpuwarden.agent.allocations import Allocations
 from gpuwarden.agent.announcer import Announcer
 from gpuwarden.agent.ledger import Ledger
 from gpuwarden.agent.recall import Recall
 from gpuwarden.agent.settings import Settings
+from gpuwarden.host.processes import HostProcesses
 from gpuwarden.metrics.own import Build
 from gpuwarden.metrics.renderer import Renderer
+from gpuwarden.model.claims import Evidence, Origin
 from gpuwarden.model.page import Page
 from gpuwarden.model.sample import Outage, Sample
-from gpuwarden.model.snapshot import Snapshot, SourceStatus
+from gpuwarden.model.snapshot import Snapshot, SourceStatus, WorkerCounts
+from gpuwarden.ownership.attribute import attribute
+from gpuwarden.ownership.inventory import Inventory
+from gpuwarden.ownership.use import Sight
 
 # The supervisor speaks more often than this. Should it not, values must go all the same.
 PAGE_LIFETIME = 10.0
 
 
+class Observation(NamedTuple):
+    """The hardware at one moment. Later samples do not change it."""
+
+    inventory: Inventory
+    sight: Sight
+    nvml: SourceStatus
+    expires: float
+
+    @property
+    def read_until(self) -> float:
+        return max((device.read_until for device in self.inventory.devices), default=0.0)
+
+
 class Cycle:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        drop_baseline: Callable[[str, int | None], None],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         simulated = settings.simulation is not None
+        self.processes = HostProcesses(settings.host_root, simulated=simulated)
+        self._clock = clock
         self._selector = settings.devices
         self._served = {counter.field.name: counter.name for counter in settings.counters}
         self._ledger = Ledger(
             settings.devices, Recall(settings.state_dir, settings.host_root, simulated=simulated)
         )
+        self._allocations = Allocations(drop_baseline)
         self._renderer = Renderer(
             settings.counters,
             settings.node_name,
             settings.host_labels,
             Build(__version__, simulated),
+            owner_labels=settings.owner_labels,
         )
         self._announcer = Announcer()
         self._last_success: float | None = None
+        self._origins: dict[int, dict[int, Origin]] = {}
         # Neither up nor down: a source that is merely starting should page nobody.
         self._bare = self._renderer.render(Snapshot())
-        self.page = Page(self._bare, self._bare, time.monotonic() + PAGE_LIFETIME, "starting")
+        self.page = Page(self._bare, self._bare, clock() + PAGE_LIFETIME, "starting")
 
-    def take(self, message: Sample | Outage, restarts: int = 0, abandoned: int = 0) -> None:
-        now = taken = time.monotonic()
+    def take(self, message: Sample | Outage, restarts: int = 0, abandoned: int = 0) -> Observation:
+        now = taken = self._clock()
         problem = ""
         if isinstance(message, Sample):
             taken = message.taken
             self._ledger.take(message)
             self._last_success = round(time.time() - (now - taken), 3)
+            # At once, while the PIDs still mean the same processes.
+            for report in message.reports:
+                self._origins[report.gpu.index] = self.processes.origins(report.pids)
         else:
             problem = message.reason
             self._ledger.withdraw("NVML is out of reach")
-        nvml = SourceStatus(
-            name="nvml",
-            up=not problem,
-            problem=problem,
-            last_success=self._last_success,
-            dropped=dict(self._ledger.dropped),
-            restarts=restarts,
-            abandoned_workers=abandoned,
+        counts = WorkerCounts(dict(self._ledger.dropped), restarts, abandoned)
+        gpus = [record.gpu for record in self._ledger.records()]
+        origins = {pid: each for on_gpu in self._origins.values() for pid, each in on_gpu.items()}
+        # A process of a pod shows that NVML's lists reach beyond our own container.
+        whole = self.processes.sees_all or any(each.pod_uid for each in origins.values())
+        return Observation(
+            Inventory(self._ledger.devices(), gpus, self._selector),
+            Sight(origins, whole),
+            SourceStatus("nvml", not problem, problem, self._last_success, counts),
+            taken + PAGE_LIFETIME,
         )
-        snapshot = Snapshot(self._ledger.devices(), (nvml,))
-        self.page = Page(
-            self._renderer.render(snapshot), self._bare, taken + PAGE_LIFETIME, problem
-        )
-        self._announcer.announce(self._notices(snapshot, nvml), now, partial=not nvml.up)
 
-    def _notices(self, snapshot: Snapshot, nvml: SourceStatus) -> Iterator[notices.Notice]:
-        yield from notices.about_source(nvml)
-        if nvml.up:
+    def publish(
+        self,
+        seen: Observation,
+        evidence: Evidence | None = None,
+        sources: Sequence[SourceStatus] = (),
+    ) -> None:
+        """Without `evidence` there is no scheduler."""
+        now = self._clock()
+        devices, unresolved = tuple(seen.inventory.devices), None
+        if evidence:
+            attribution = attribute(seen.inventory, evidence, seen.sight, now)
+            devices = self._allocations.advance(attribution, now)
+            unresolved = attribution.unresolved
+        snapshot = Snapshot(devices, (seen.nvml, *sources), unresolved)
+        body = self._renderer.render(snapshot)
+        self.page = Page(body, self._bare, seen.expires, seen.nvml.problem)
+        self._announcer.announce(self._notices(snapshot, seen), now, partial=not seen.nvml.up)
+
+    def _notices(self, snapshot: Snapshot, seen: Observation) -> Iterator[notices.Notice]:
+        for source in snapshot.sources:
+            yield from notices.about_source(source)
+        if seen.nvml.up:
             yield from notices.about_gpus(self._ledger.records(), self._selector)
             yield from notices.about_devices(snapshot.devices, self._served)
-        if nvml.up and self._ledger.complete:
+        if seen.nvml.up and self._ledger.complete:
             yield from notices.about_selection(snapshot.devices, self._selector)
+            yield from notices.about_claims(snapshot, can_look_up=self.processes.can_look_up)

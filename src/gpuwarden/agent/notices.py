@@ -8,15 +8,22 @@ from typing import NamedTuple
 from gpuwarden.agent.record import GpuRecord
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import ProfilingState
+from gpuwarden.model.owners import Unresolved
 from gpuwarden.model.sample import NO_PERMISSION
 from gpuwarden.model.selector import Selector
-from gpuwarden.model.snapshot import Device, SourceStatus
+from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus
 from gpuwarden.model.units import Drop
 
 _MORE_RIGHTS = (
     "as root, or with the mig/monitor capability (NVIDIA_MIG_MONITOR_DEVICES=all in a container)"
 )
 _OUTAGE_QUIET = 30.0
+_CLAIM_REMEDIES = {
+    Unresolved.NOT_FOUND: "no such device exists now; compare with 'nvidia-smi -L'",
+    Unresolved.NO_PLACEMENT: f"its name gives a placement, and those come {_MORE_RIGHTS}",
+    Unresolved.CONFLICT: "its name and its UUID mean different devices; restart the DRA driver",
+    Unresolved.UNKNOWN_NAME: "its name says nothing; give the agent access to ResourceSlices",
+}
 
 
 class Notice(NamedTuple):
@@ -32,10 +39,24 @@ class Notice(NamedTuple):
 
 def about_source(source: SourceStatus) -> Iterator[Notice]:
     if not source.up:
-        text = f"no GPU metrics: {source.problem}"
         yield Notice(
-            ("source", source.problem), logging.WARNING, text, "NVML answers", _OUTAGE_QUIET
+            ("source", source.name, source.problem),
+            logging.INFO if source.declined else logging.WARNING,
+            f"no data from {source.name}: {source.problem}",
+            f"there is data from {source.name} again",
+            _OUTAGE_QUIET,
         )
+
+
+def about_claims(snapshot: Snapshot, *, can_look_up: bool) -> Iterator[Notice]:
+    for named, reason in (snapshot.unresolved or {}).items():
+        if reason in _CLAIM_REMEDIES:
+            name = named if isinstance(named, str) else named.name
+            text = f"the owner of {name} is not shown: {_CLAIM_REMEDIES[reason]}"
+            yield Notice((text,), logging.WARNING, text)
+    if snapshot.unresolved is not None and not can_look_up:
+        text = "sharers' own use and use without an allocation are not shown; those need hostPID"
+        yield Notice((text,), logging.INFO, text)
 
 
 def about_gpus(records: Sequence[GpuRecord], selector: Selector) -> Iterator[Notice]:

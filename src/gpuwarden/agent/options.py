@@ -18,6 +18,7 @@ _DURATION_PART = re.compile(r"([0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+)(ms|s|m|h)")
 _TAKEN_LABELS = {
     *("gpu", "UUID", "pci_bus_id", "device", "modelName", "GPU_I_PROFILE", "GPU_I_ID"),
     *("err_code", "err_msg", "nvlink", "gpu_uuid", "model_name"),
+    *("namespace", "pod", "container", "pod_uid"),
 }
 
 
@@ -79,12 +80,23 @@ def _switch(text: str) -> bool:
     return _one_of(*yes, "false", "no", "off", "0")(text) in yes
 
 
+def _items(text: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(item.strip() for item in text.split(",") if item.strip()))
+
+
+def _label_patterns(text: str) -> tuple[str, ...]:
+    for pattern in _items(text):
+        if not re.fullmatch(r"[A-Za-z0-9_./*?-]+", pattern):
+            raise InputError(f"{pattern!r} is no label key; write team or app.kubernetes.io/*")
+    return _items(text)
+
+
 def _label_names(text: str) -> tuple[str, ...]:
-    names = tuple(dict.fromkeys(name.strip() for name in text.split(",") if name.strip()))
+    names = _items(text)
     for name in names:
         if not re.fullmatch(r"(?!__)[A-Za-z_][A-Za-z0-9_]*", name):
             raise InputError(f"{name!r} is no label name; use letters, digits and underscores")
-        if name in _TAKEN_LABELS or name.lower().startswith("dcgm_"):
+        if name in _TAKEN_LABELS or name.lower().startswith(("dcgm_", "dra_", "label_")):
             raise InputError(f"the label {name} has another meaning here; choose another name")
     return names
 
@@ -97,6 +109,12 @@ def _filled(text: str) -> str:
 
 def _path(text: str) -> Path:
     return Path(_filled(text))
+
+
+def _file(text: str) -> Path:
+    if not os.path.isfile(_filled(text)):  # noqa: PTH113 (Path.is_file raises on some errors)
+        raise InputError(f"{text} is not a file; give one that exists")
+    return Path(text)
 
 
 def _folder(text: str) -> Path:
@@ -121,6 +139,16 @@ OPTIONS = (
            "This node's name. Without it: NODE_NAME, else the host name."),
     Option("host-labels", "LABEL,...", "node_name,Hostname", _label_names,
            "The labels that carry the node's name on DCGM_FI_* series."),
+    Option("kubelet-socket", "PATH", None, _filled,
+           "The kubelet's PodResources socket, or 'off'. Without it, the usual one if it exists."),
+    Option("kubeconfig", "FILE", None, _file,
+           "Access to the API server. Without it: the pod's service account, else KUBECONFIG."),
+    Option("pod-metadata", None, "false", _switch,
+           "Watch this node's pods, for their UIDs and for each sharer's own use."),
+    Option("pod-labels", "KEY,...", "", _label_patterns,
+           "The pod labels to put on owners; * is a wildcard. Implies --pod-metadata."),
+    Option("owner-labels", None, "false", _switch,
+           "Put the owner's labels on DCGM_FI_* series too, as dcgm-exporter does."),
     Option("host-root", "DIR", "/", _folder,
            "Where the node's proc, sys and dev folders are."),
     Option("state-dir", "DIR", None, _path,

@@ -70,7 +70,10 @@ class GpuRecord:
                 share=part.share if part else whole,
                 readings=readings,
                 board=board,
-                busy_seconds=_busy_seconds(readings, totals, allocatable=bool(part or whole)),
+                busy_seconds=_busy_seconds(readings, totals) if part or whole else None,
+                allocatable=bool(part or whole),
+                read_from=self.report.began,
+                read_until=self.report.ended,
             )
 
     def _parts(self) -> Iterator[tuple[Slice | None, Readings]]:
@@ -89,9 +92,9 @@ class GpuRecord:
         return replace(readings, values=readings.values | {catalogue.LAST_XID: code})
 
 
-def _busy_seconds(readings: Readings, totals: _Totals, *, allocatable: bool) -> float | None:
+def _busy_seconds(readings: Readings, totals: _Totals) -> float | None:
     """A counter that stood still while nothing was measured would read as idleness."""
     measuring = readings.busy_seconds is not None or readings.profiling is ProfilingState.WARMING
-    if not allocatable or not measuring or totals.busy_seconds is None:
+    if not measuring or totals.busy_seconds is None:
         return None
     return round(totals.busy_seconds, 6)

@@ -5,12 +5,15 @@ import contextlib
 import logging
 import signal
 import socket
+import time
+from typing import NoReturn
 
 from gpuwarden import __version__
-from gpuwarden.agent.cycle import Cycle
+from gpuwarden.agent.cycle import Cycle, Observation
 from gpuwarden.agent.settings import Settings
 from gpuwarden.driver.protocol import Plan
 from gpuwarden.driver.supervisor import Supervisor
+from gpuwarden.kubernetes.source import KubernetesSource
 from gpuwarden.model import catalogue
 from gpuwarden.model.field import Kind
 from gpuwarden.model.sample import Outage, Sample
@@ -20,7 +23,14 @@ from gpuwarden.web.routes import Routes
 log = logging.getLogger(__name__)
 
 # Early scrapes wait this long in the socket's queue, so that the first page has values.
-_FIRST_SAMPLE_PATIENCE = 1.0
+_FIRST_PAGE_PATIENCE = 1.0
+_FIRST_LISTING_PATIENCE = 0.25
+# The most that a slow kubelet may hold back a page.
+CONFIRM_PATIENCE = 0.75
+
+
+class _StoppedError(Exception):
+    """Ends every task of the group."""
 
 
 def serve(settings: Settings) -> None:
@@ -46,27 +56,59 @@ def plan_for(settings: Settings) -> Plan:
     )
 
 
+class _Agent:
+    def __init__(self, settings: Settings, tasks: asyncio.TaskGroup) -> None:
+        self.published = asyncio.Event()
+        self._news = asyncio.Event()
+        self._seen: Observation | None = None
+        self._tasks = tasks
+        self._supervisor = Supervisor(plan_for(settings), self._take)
+        self.cycle = Cycle(settings, self._supervisor.drop_baseline)
+        self._kubernetes = KubernetesSource(settings.kubernetes, tasks, self._scheduler_spoke)
+
+    async def start(self) -> None:
+        # A claim counts for a reading only if it was listed before it.
+        self._kubernetes.start()
+        await self._kubernetes.confirm(time.monotonic(), _FIRST_LISTING_PATIENCE)
+        self._tasks.create_task(self._supervisor.run())
+        self._tasks.create_task(self._publish())
+        await asyncio.sleep(0)  # lets the supervisor start its worker
+
+    def _take(self, message: Sample | Outage) -> None:
+        self._seen = self.cycle.take(message, self._supervisor.restarts, self._supervisor.abandoned)
+        self._news.set()
+
+    def _scheduler_spoke(self) -> None:
+        if self.cycle.processes.can_look_up:
+            self._supervisor.list_processes()
+        self._news.set()
+
+    async def _publish(self) -> NoReturn:
+        kubernetes = self._kubernetes
+        while True:
+            await self._news.wait()
+            self._news.clear()
+            if seen := self._seen:
+                await kubernetes.confirm(seen.read_until, CONFIRM_PATIENCE)
+                self.cycle.publish(seen, kubernetes.evidence(), kubernetes.statuses())
+                self.published.set()
+
+
 async def _run(settings: Settings, listener: socket.socket) -> None:
-    stop, heard = asyncio.Event(), asyncio.Event()
-    loop = asyncio.get_running_loop()
+    stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT):
-        loop.add_signal_handler(number, stop.set)
-    cycle = Cycle(settings)
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            agent = _Agent(settings, tasks)
+            await agent.start()
+            # Loading aiohttp is the longest step of the start, so the worker starts meanwhile.
+            from gpuwarden.web.server import serving
 
-    def deliver(message: Sample | Outage) -> None:
-        cycle.take(message, supervisor.restarts, supervisor.abandoned)
-        heard.set()
-
-    supervisor = Supervisor(plan_for(settings), deliver)
-    async with asyncio.TaskGroup() as tasks:
-        supervising = tasks.create_task(supervisor.run())
-        await asyncio.sleep(0)
-        # Loading aiohttp is the longest step of the start, so the worker starts meanwhile.
-        from gpuwarden.web.server import serving
-
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(heard.wait(), _FIRST_SAMPLE_PATIENCE)
-        async with serving(listener, Routes(lambda: cycle.page)):
-            await stop.wait()
-            log.info("stopping")
-        supervising.cancel()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(agent.published.wait(), _FIRST_PAGE_PATIENCE)
+            async with serving(listener, Routes(lambda: agent.cycle.page)):
+                await stop.wait()
+            raise _StoppedError
+    except* _StoppedError:
+        log.info("stopped")

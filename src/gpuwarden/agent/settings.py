@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from gpuwarden.agent.options import CONFIG, OPTIONS, Option
 from gpuwarden.host.text_files import read_text
+from gpuwarden.kubernetes.settings import DEFAULT_SOCKET, SERVICE_ACCOUNT_TOKEN, KubernetesSettings
 from gpuwarden.model.counters import Counter, apply_naming, default_counters
 from gpuwarden.model.counters_csv import parse_counters
 from gpuwarden.model.errors import InputError
@@ -25,6 +26,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     devices: Selector
     node_name: str
     host_labels: tuple[str, ...]
+    owner_labels: bool
+    kubernetes: KubernetesSettings
     host_root: Path
     state_dir: Path
     log_format: str
@@ -55,6 +58,7 @@ def load_settings(flags: Mapping[str, str], environ: Mapping[str, str]) -> Setti
         chosen["listen"] = ("127.0.0.1", port)
     chosen["node_name"] = chosen["node_name"] or environ.get("NODE_NAME") or socket.gethostname()
     chosen["state_dir"] = chosen["state_dir"] or _default_state_dir(environ)
+    chosen["kubernetes"] = _take_kubernetes(chosen, environ)
     simulation = Path(environ[SIM_VARIABLE]).absolute() if environ.get(SIM_VARIABLE) else None
     return Settings(**chosen, simulation=simulation, warnings=tuple(warnings))
 
@@ -79,6 +83,30 @@ def _choose(
         return option.parse(text.strip())
     except InputError as error:
         raise InputError(f"{origin}: {error}") from error
+
+
+def _take_kubernetes(chosen: dict[str, Any], environ: Mapping[str, str]) -> KubernetesSettings:
+    path, kubeconfig = chosen.pop("kubelet_socket"), chosen.pop("kubeconfig")
+    pod_labels = chosen.pop("pod_labels")
+    watch_pods = chosen.pop("pod_metadata") or bool(pod_labels)
+    in_pod = "KUBERNETES_SERVICE_HOST" in environ and os.access(SERVICE_ACCOUNT_TOKEN, os.R_OK)
+    if not kubeconfig and not in_pod and environ.get("KUBECONFIG"):
+        kubeconfig = Path(environ["KUBECONFIG"].partition(os.pathsep)[0])
+    if watch_pods and not (kubeconfig or in_pod):
+        raise InputError(
+            "pod metadata needs the API server; give --kubeconfig, or run in a pod that has a "
+            "service account token"
+        )
+    return KubernetesSettings(
+        socket=None if path == "off" else Path(path or DEFAULT_SOCKET),
+        socket_is_configured=path is not None,
+        # --node-name only labels the series; Kubernetes may know the node by another name.
+        node=environ.get("NODE_NAME") or chosen["node_name"],
+        kubeconfig=kubeconfig,
+        has_api=bool(kubeconfig or in_pod),
+        watch_pods=watch_pods,
+        pod_labels=pod_labels,
+    )
 
 
 def _default_state_dir(environ: Mapping[str, str]) -> Path:

@@ -47,18 +47,26 @@ def serve(**given: str | bool | None) -> None:
 
 @contextlib.contextmanager
 def _demo(settings: Settings) -> Iterator[Settings]:
-    """Move the loads of the machine in GPUWARDEN_SIM, or else of a temporary one."""
+    """Move the loads of the machine in GPUWARDEN_SIM, or else of a temporary one, and add pods."""
     import tempfile
 
-    from gpuwarden.sim import demo
+    from gpuwarden.sim import demo, demo_pods
+    from gpuwarden.sim.kubelet import running_kubelet
     from gpuwarden.sim.machine import Machine
 
+    async def list_pods() -> bytes:
+        return demo_pods.pod_list(machine)
+
     with contextlib.ExitStack() as stack:
-        folder = settings.simulation or Path(
-            stack.enter_context(tempfile.TemporaryDirectory(prefix="gpuwarden-demo-"))
-        )
-        machine = Machine(folder)
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gpuwarden-demo-")))
+        machine = Machine(settings.simulation or scratch)
         if not machine.exists():
             demo.build(machine)
         stack.enter_context(demo.moving_loads(machine))
-        yield replace(settings, simulation=folder)
+        kubernetes = settings.kubernetes
+        if not kubernetes.socket_is_configured:
+            # Invented pods must not be looked up in a real cluster.
+            socket = scratch / "kubelet.sock"
+            kubernetes = replace(kubernetes, socket=socket, has_api=False, watch_pods=False)
+            stack.enter_context(running_kubelet(socket, list_pods))
+        yield replace(settings, simulation=machine.folder, kubernetes=kubernetes)

@@ -88,9 +88,10 @@ def mig(gpu: str, mode: str) -> None:
 @click.argument("ratio", type=float)
 @click.option("--pid", type=click.IntRange(1, 2**31), help="The process that causes the load.")
 @click.option("--memory", default="0", metavar="SIZE", help="What it allocates, such as 2GiB.")
-def load(device: str, ratio: float, pid: int | None, memory: str) -> None:
+@click.option("--mps", is_flag=True, help="The process is a client of MPS.")
+def load(device: str, ratio: float, pid: int | None, memory: str, mps: bool) -> None:
     """Put a steady load from 0 to 1 on a device. 0 ends the load and its processes."""
-    _machine().load(device, ratio, pid, _bytes(memory))
+    _machine().load(device, ratio, pid, _bytes(memory), mps)
 
 
 @sim.command()

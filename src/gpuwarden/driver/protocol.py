@@ -18,6 +18,7 @@ class Plan(Struct, frozen=True, tag=True):
     fields: tuple[str, ...] = ()
     # The fields among them that slices need from their GPU even when that is not watched.
     label_fields: tuple[str, ...] = ()
+    with_processes: bool = False
     # The folder of a simulated machine to read instead of the driver.
     simulation: str | None = None
     # With the deadline this stays under 10 s, the most that a dead GPU's values may stand.
@@ -36,7 +37,11 @@ class Recheck(Struct, frozen=True, tag=True):
     """See now whether each GPU answers."""
 
 
-Command = DropBaseline | Recheck
+class ListProcesses(Struct, frozen=True, tag=True):
+    """From now on, list each device's processes too."""
+
+
+Command = DropBaseline | Recheck | ListProcesses
 
 
 def frame(message: Struct) -> bytes:

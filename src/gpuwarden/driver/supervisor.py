@@ -7,8 +7,10 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import NoReturn
 
+from msgspec.structs import replace
+
 from gpuwarden.driver.process import WorkerGoneError, WorkerProcess
-from gpuwarden.driver.protocol import DropBaseline, Plan, Recheck
+from gpuwarden.driver.protocol import DropBaseline, ListProcesses, Plan, Recheck
 from gpuwarden.driver.scout import Attendance, Scout
 from gpuwarden.model.devices import Status
 from gpuwarden.model.sample import Outage, Sample
@@ -59,6 +61,13 @@ class Supervisor:
         """Make a device's next profiling window begin after now."""
         if self._worker:
             self._worker.send(DropBaseline(gpu_uuid, instance_id))
+
+    def list_processes(self) -> None:
+        """Add each device's processes to the samples, of this worker and all later ones."""
+        if not self._plan.with_processes:
+            self._plan = replace(self._plan, with_processes=True)
+            if self._worker:
+                self._worker.send(ListProcesses())
 
     async def run(self) -> NoReturn:
         """The first worker is started before this first yields to the event loop."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from functools import lru_cache
 
-Labels = tuple[tuple[str, str], ...]
+from gpuwarden.model.owners import Labels
 
 
 def header(name: str, kind: str, help_text: str) -> str:

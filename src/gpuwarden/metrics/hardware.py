@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 
-from gpuwarden.metrics.exposition import Labels, family, header, label_text
+from gpuwarden.metrics.exposition import family, header, label_text
 from gpuwarden.model import catalogue
 from gpuwarden.model.counters import Counter
 from gpuwarden.model.field import Kind, Role
+from gpuwarden.model.owners import PROCESS, Labels
 from gpuwarden.model.snapshot import Device
 from gpuwarden.model.xids import describe_xid
 
 
 class HardwareFamilies:
-    def __init__(self, counters: Sequence[Counter], host: Labels) -> None:
+    def __init__(self, counters: Sequence[Counter], host: Labels, owner_labels: bool) -> None:
+        self._owner_labels = owner_labels
         self._host = host
         self._families = [
             (counter.name, counter.field.name, header(counter.name, counter.kind, counter.help))
@@ -25,10 +27,19 @@ class HardwareFamilies:
         )
 
     def render(self, devices: Sequence[Device]) -> str:
-        labelled = [(device, label_text(self._labels(device))) for device in devices]
+        labelled = [
+            (device, label_text(self._labels(device) + owner))
+            for device in devices
+            for owner in self._owners(device)
+        ]
         return "".join(
             family(head, name, _series(field, labelled)) for name, field, head in self._families
         )
+
+    def _owners(self, device: Device) -> list[Labels]:
+        """With owner labels, a shared device's series are repeated for each holder."""
+        owners = device.owners if self._owner_labels else ()
+        return [owner.labels for owner in owners if owner.source != PROCESS] or [()]
 
     def _labels(self, device: Device) -> Labels:
         gpu, part = device.gpu, device.slice

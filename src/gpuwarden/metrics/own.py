@@ -1,11 +1,13 @@
 """The gpuwarden_* families."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Generic, NamedTuple, TypeVar
 
-from gpuwarden.metrics.exposition import Labels, family, header, label_text
+from gpuwarden.metrics.exposition import family, header, label_text
 from gpuwarden.model import catalogue
-from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus
+from gpuwarden.model.owners import KUBELET, Labels, Owner, Unresolved
+from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus, WorkerCounts
 from gpuwarden.model.units import Drop
 
 _Subject = TypeVar("_Subject")
@@ -105,6 +107,18 @@ DEVICE_FAMILIES: tuple[Family[Device], ...] = (
         lambda device: _plain(device.busy_seconds),
     ),
     Family(
+        "gpuwarden_device_allocated",
+        (),
+        "1 if the device is handed out, 0 if it is free. Absent while that is unknown.",
+        lambda device: _plain(None if device.allocated is None else int(device.allocated)),
+    ),
+    Family(
+        "gpuwarden_device_allocated_seconds_total",
+        (),
+        "Time for which the device is known to have been handed out.",
+        lambda device: _plain(device.allocated_seconds),
+    ),
+    Family(
         "gpuwarden_board_energy_joules_total",
         (),
         "Energy that the board has used since the driver was loaded.",
@@ -115,6 +129,42 @@ DEVICE_FAMILIES: tuple[Family[Device], ...] = (
         ("state",),
         "1, with the device's present state: active, warming, unsupported or failing.",
         _profiling_state,
+    ),
+)
+
+OWNER_FAMILIES: tuple[Family[Owner], ...] = (
+    Family(
+        "gpuwarden_owner_info",
+        (),
+        "1 for each device and owner, while it is held.",
+        lambda _: _plain(1),
+    ),
+    Family(
+        "gpuwarden_owner_share_ratio",
+        (),
+        "The owner's part of what is handed out of a shared device.",
+        lambda owner: _plain(owner.share),
+    ),
+    Family(
+        "gpuwarden_owner_memory_bytes",
+        (),
+        "Memory that the owner's own processes have on a shared device.",
+        lambda owner: _plain(owner.memory),
+    ),
+    Family(
+        "gpuwarden_owner_utilization_ratio",
+        (),
+        "How busy the owner's own processes keep a shared GPU.",
+        lambda owner: _plain(owner.utilisation),
+    ),
+)
+
+CLAIM_FAMILIES: tuple[Family[Counter[Unresolved]], ...] = (
+    Family(
+        "gpuwarden_unresolved_claims",
+        ("reason",),
+        "Claimed devices that have no owner series now.",
+        lambda counts: [((("reason", why.value),), counts[why]) for why in Unresolved],
     ),
 )
 
@@ -131,23 +181,26 @@ SOURCE_FAMILIES: tuple[Family[SourceStatus], ...] = (
         "When the source last answered. Absent until it has.",
         lambda source: _plain(source.last_success),
     ),
+)
+
+WORKER_FAMILIES: tuple[Family[WorkerCounts], ...] = (
     Family(
         "gpuwarden_source_dropped_values_total",
         ("reason",),
         "Values that were not served because they could not be had or could not be true.",
-        lambda source: [((("reason", why.value),), source.dropped.get(why, 0)) for why in Drop],
+        lambda worker: [((("reason", why.value),), worker.dropped.get(why, 0)) for why in Drop],
     ),
     Family(
         "gpuwarden_source_restarts_total",
         (),
         "Workers that were replaced because they died, froze or could not see a returned GPU.",
-        lambda source: _plain(source.restarts),
+        lambda worker: _plain(worker.restarts),
     ),
     Family(
         "gpuwarden_source_abandoned_workers",
         (),
         "Workers that were killed and still exist, stuck in the driver.",
-        lambda source: _plain(source.abandoned_workers),
+        lambda worker: _plain(worker.abandoned),
     ),
 )
 
@@ -164,10 +217,24 @@ BUILD_FAMILIES: tuple[Family[Build], ...] = (
 def render_own(snapshot: Snapshot, build: Build, node_name: str) -> str:
     node = (("node_name", node_name),)
     devices = [(device, _device_labels(device) + node) for device in snapshot.devices]
-    sources = [(source, (("source", source.name), *node)) for source in snapshot.sources]
+    owners = [
+        (owner, (*labels, ("source", owner.source), *owner.labels))
+        for device, labels in devices
+        for owner in device.owners
+    ]
+    claims = []
+    if snapshot.unresolved is not None:
+        claims = [(Counter(snapshot.unresolved.values()), (("source", KUBELET), *node))]
+    sources = [
+        (each, (("source", each.name), *node)) for each in snapshot.sources if not each.declined
+    ]
+    workers = [(source.worker, labels) for source, labels in sources if source.worker]
     return (
         _render(DEVICE_FAMILIES, devices)
+        + _render(OWNER_FAMILIES, owners)
+        + _render(CLAIM_FAMILIES, claims)
         + _render(SOURCE_FAMILIES, sources)
+        + _render(WORKER_FAMILIES, workers)
         + _render(BUILD_FAMILIES, [(build, node)])
     )
 

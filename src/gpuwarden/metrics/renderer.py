@@ -14,10 +14,16 @@ _GZIP_CONTAINER = 16 + zlib.MAX_WBITS
 
 class Renderer:
     def __init__(
-        self, counters: Sequence[Counter], node_name: str, host_labels: Sequence[str], build: Build
+        self,
+        counters: Sequence[Counter],
+        node_name: str,
+        host_labels: Sequence[str],
+        build: Build,
+        *,
+        owner_labels: bool,
     ) -> None:
         host = tuple((label, node_name) for label in host_labels)
-        self._hardware = HardwareFamilies(counters, host)
+        self._hardware = HardwareFamilies(counters, host, owner_labels)
         self._node_name = node_name
         self._build = build
 

@@ -1,4 +1,6 @@
-"""What the worker tells the agent."""
+"""What the worker tells the agent. Times are on the monotonic clock, which the two share."""
+
+import math
 
 from msgspec import Struct
 
@@ -10,6 +12,14 @@ NOT_SUPPORTED = "not supported by this GPU or driver"
 NO_PERMISSION = "not permitted to this user"
 
 
+class Process(Struct, frozen=True):
+    """None is a figure that NVML does not have."""
+
+    pid: int
+    memory: int | None
+    utilisation: float | None
+
+
 class Readings(Struct, frozen=True, omit_defaults=True):
     """One device in one cycle. `values` and `absent` (the reasons) are keyed by field name."""
 
@@ -19,6 +29,11 @@ class Readings(Struct, frozen=True, omit_defaults=True):
     profiling_problem: str = ""
     # Since the previous reading. None is unmeasured, which is not idle.
     busy_seconds: float | None = None
+    # When the window of the profiled values began.
+    window_start: float = math.inf
+    # None when they were not asked for, or not all could be listed.
+    processes: tuple[Process, ...] | None = None
+    has_process_utilisation: bool = False
 
 
 class SliceReport(Struct, frozen=True):
@@ -47,12 +62,19 @@ class GpuReport(Struct, frozen=True, omit_defaults=True):
     watching_xids: bool = False
     xids: tuple[Xid, ...] = ()
     dropped: dict[Drop, int] = {}
+    # The readings were made between these two moments.
+    began: float = -math.inf
+    ended: float = -math.inf
+
+    @property
+    def pids(self) -> list[int]:
+        readings = (self.board, *(each.readings for each in self.slices))
+        return [process.pid for each in readings for process in each.processes or ()]
 
 
 class Sample(Struct, frozen=True, tag=True):
     """The reports that are new since the last sample. Without any, it is a sign of life."""
 
-    # On the monotonic clock, which the processes of one node share.
     taken: float
     gpu_count: int
     reports: tuple[GpuReport, ...]

@@ -2,9 +2,14 @@
 
 from msgspec import Struct
 
+from gpuwarden.model.claims import DraDevice
 from gpuwarden.model.devices import Gpu, Slice
+from gpuwarden.model.owners import Owner, Unresolved
 from gpuwarden.model.sample import Readings
 from gpuwarden.model.units import Drop
+
+# A GPU's UUID, and a slice's instance id.
+DeviceKey = tuple[str, int | None]
 
 
 class Device(Struct, frozen=True):
@@ -17,6 +22,18 @@ class Device(Struct, frozen=True):
     readings: Readings
     board: Readings
     busy_seconds: float | None
+    # A slice, or a GPU that is known to be unpartitioned.
+    allocatable: bool
+    read_from: float
+    read_until: float
+    owners: tuple[Owner, ...] = ()
+    # None is unknown, which is not free.
+    allocated: bool | None = None
+    allocated_seconds: float | None = None
+
+    @property
+    def key(self) -> DeviceKey:
+        return self.gpu.uuid or str(self.gpu.index), self.slice.instance_id if self.slice else None
 
     @property
     def title(self) -> str:
@@ -24,16 +41,24 @@ class Device(Struct, frozen=True):
         return f"GPU {self.gpu.index}{part}"
 
 
+class WorkerCounts(Struct, frozen=True):
+    dropped: dict[Drop, int]
+    restarts: int
+    abandoned: int
+
+
 class SourceStatus(Struct, frozen=True):
     name: str
     up: bool
     problem: str
     last_success: float | None
-    dropped: dict[Drop, int]
-    restarts: int
-    abandoned_workers: int
+    worker: WorkerCounts | None = None
+    # An optional source that we were not given the right to. It has no series.
+    declined: bool = False
 
 
 class Snapshot(Struct, frozen=True):
     devices: tuple[Device, ...] = ()
     sources: tuple[SourceStatus, ...] = ()
+    # By what the claim calls its device. None while no scheduler's claims are known.
+    unresolved: dict[str | DraDevice, Unresolved] | None = None

@@ -80,7 +80,9 @@ class Machine:
             gpu = _find_gpu(state, name)
             gpu.instances.remove(_find_instance(gpu, start))
 
-    def load(self, device: str, ratio: float, pid: int | None = None, memory: int = 0) -> None:
+    def load(
+        self, device: str, ratio: float, pid: int | None = None, memory: int = 0, mps: bool = False
+    ) -> None:
         """Without a pid the load replaces all others; with one it adds to those of other pids."""
         if not 0 <= ratio <= 1:
             raise SimError(f"a load of {ratio} is impossible; give a ratio from 0 to 1")
@@ -91,7 +93,7 @@ class Machine:
             engine: Engine = instance or gpu
             engine.loads = [each for each in engine.loads if pid and each.pid not in (pid, None)]
             if ratio:
-                engine.loads.append(Load(ratio, memory, pid))
+                engine.loads.append(Load(ratio, memory, pid, mps))
             mib = gpu.profile_of(instance).memory_mib if instance else gpu.model.memory_mib
             if mib and engine.memory > mib * 2**20:
                 raise SimError(f"{device} has {mib} MiB in all; ask for less memory")

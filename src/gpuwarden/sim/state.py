@@ -25,6 +25,7 @@ class Load(Struct):
     ratio: float
     memory: int
     pid: int | None
+    mps: bool = False
 
 
 class Engine(Struct, kw_only=True):

@@ -46,16 +46,17 @@ class Attachment:
     def watched(self) -> bool:
         return self._plan.selector.concerns(self.gpu)
 
-    def read(self) -> GpuReport:
+    def read(self, with_processes: bool) -> GpuReport:
         if not self.watched:
             return GpuReport(self.gpu, Status.UP)
-        own = Findings()
+        began, own = self._clock(), Findings()
         layout_error = self._follow_layout()
         if layout_error and not lasting_reason(layout_error):
             own.error_codes.append(layout_error)
         assert self._board is not None
-        board = self._board.read(Target(self.handle), own)
-        slices = self._slices.read(self.gpu) if self._slices else []
+        is_allocatable = self._partitioned is False and self._plan.selector.watches_board(self.gpu)
+        board = self._board.read(Target(self.handle), own, with_processes and is_allocatable)
+        slices = self._slices.read(self.gpu, with_processes) if self._slices else []
         everything = [own, *(findings for _, findings in slices)]
         _raise_if_dead(everything)
         return GpuReport(
@@ -67,6 +68,8 @@ class Attachment:
             layout_problem=describe(layout_error) if layout_error else "",
             watching_xids=self.xids.watching,
             dropped=dict(Counter(why for findings in everything for why in findings.dropped)),
+            began=began,
+            ended=self._clock(),
         )
 
     def drop_baseline(self, instance_id: int | None) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple, NoReturn
 
 from msgspec.structs import replace
 
-from gpuwarden.driver.protocol import Command, DropBaseline, Plan, Recheck
+from gpuwarden.driver.protocol import Command, DropBaseline, ListProcesses, Plan, Recheck
 from gpuwarden.driver.worker.errors import DriverGoneError
 from gpuwarden.driver.worker.gpu import GpuReader
 from gpuwarden.model.devices import Status
@@ -97,6 +97,9 @@ class Collector:
         elif isinstance(event, DropBaseline):
             for lane in self._lanes:
                 lane.reader.drop_baseline(event)
+        elif isinstance(event, ListProcesses):
+            for lane in self._lanes:
+                lane.reader.with_processes = True
         else:
             self._finish(*event)
 

@@ -1,13 +1,15 @@
 """Reads one GPU or slice."""
 
+import math
 from collections.abc import Callable, Iterable
 
 from gpuwarden.driver.worker.batch import BatchReader
 from gpuwarden.driver.worker.findings import Findings
 from gpuwarden.driver.worker.getters import GetterReader
 from gpuwarden.driver.worker.gpm import Target
+from gpuwarden.driver.worker.processes import ProcessReader
 from gpuwarden.driver.worker.profiler import Profiler
-from gpuwarden.driver.worker.windows import Windows
+from gpuwarden.driver.worker.windows import Window, Windows
 from gpuwarden.model import catalogue
 from gpuwarden.model.field import Field, Role
 from gpuwarden.model.sample import Readings
@@ -24,19 +26,26 @@ class DeviceReader:
         self._batch = BatchReader(own, windows, clock)
         profiled = [field for field in own if field.is_profiled]
         self._profiler = Profiler(profiled, role, windows, clock) if profiled else None
+        self._processes = ProcessReader(windows.interval, is_slice=role is Role.SLICE)
         self._previous_time: float | None = None
 
-    def read(self, target: Target, findings: Findings) -> Readings:
+    def read(self, target: Target, findings: Findings, with_processes: bool) -> Readings:
         self._getters.read(target.handle, self._clock(), findings)
         self._batch.read(target.handle, findings)
         profiler = self._profiler
         window = profiler.read(target, findings) if profiler else None
+        processes, has_utilisation = None, False
+        if with_processes:
+            processes, has_utilisation = self._processes.read(target.mig_handles or [target.gpu])
         return Readings(
             values=findings.values,
             absent=findings.absent,
             profiling=profiler.state if profiler else None,
             profiling_problem=profiler.problem if profiler else "",
             busy_seconds=self._busy_seconds(findings, window),
+            window_start=window.start if window else math.inf,
+            processes=processes,
+            has_process_utilisation=has_utilisation,
         )
 
     def drop_baseline(self) -> None:
@@ -47,6 +56,7 @@ class DeviceReader:
         """Ask again for constants, and for whatever was refused."""
         self._getters.forget()
         self._batch.forget()
+        self._processes.forget()
         if self._profiler:
             self._profiler.forget()
 
@@ -54,12 +64,12 @@ class DeviceReader:
         if self._profiler:
             self._profiler.close()
 
-    def _busy_seconds(self, findings: Findings, window: float | None) -> float | None:
+    def _busy_seconds(self, findings: Findings, window: Window | None) -> float | None:
         now, before = self._clock(), self._previous_time
         self._previous_time = now
         activity = findings.values.get(catalogue.ENGINE_ACTIVITY)
         if window and isinstance(activity, int | float):
-            return activity * window
+            return activity * (window.end - window.start)
         percent = findings.values.get(catalogue.UTILISATION)
         if not isinstance(percent, int):
             return None

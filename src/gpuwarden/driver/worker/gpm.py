@@ -13,15 +13,16 @@ _MOST_PER_CALL = 96
 
 
 class Target(NamedTuple):
-    """A GPU, or with an instance id and its MIG handle one of that GPU's slices."""
+    """A GPU, or with an instance id and its MIG handles one of that GPU's slices."""
 
     gpu: Handle
     instance_id: int | None = None
-    mig_handle: Handle | None = None
+    mig_handles: tuple[Handle, ...] = ()
 
     @property
     def handle(self) -> Handle:
-        return self.gpu if self.mig_handle is None else self.mig_handle
+        """The compute instances of a slice share its memory, so the first speaks for all."""
+        return self.mig_handles[0] if self.mig_handles else self.gpu
 
 
 class SamplePair:

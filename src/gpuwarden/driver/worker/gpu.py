@@ -17,10 +17,11 @@ from gpuwarden.model.sample import GpuReport, Xid
 
 
 class GpuReader:
-    """One thread reads; any thread may look at `gpu` and call `drop_baseline`."""
+    """One thread reads; any thread may use `gpu`, `with_processes` and `drop_baseline`."""
 
     def __init__(self, index: int, plan: Plan, clock: Callable[[], float] = time.monotonic) -> None:
         self.gpu = Gpu(index)
+        self.with_processes = plan.with_processes
         self._plan = plan
         self._clock = clock
         self._attachment: Attachment | None = None
@@ -65,7 +66,7 @@ class GpuReader:
                 attachment.drop_baseline(self._baselines_to_drop.popleft())
             if attachment.watched and catalogue.LAST_XID in self._plan.fields:
                 xids += attachment.xids.drain()
-            report = attachment.read()
+            report = attachment.read(self.with_processes)
         except NVMLError as error:
             self.close()
             if error.value in DRIVER_GONE:

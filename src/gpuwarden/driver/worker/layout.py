@@ -35,12 +35,12 @@ class Signature(NamedTuple):
 class LiveSlice(NamedTuple):
     signature: Signature
     slice: Slice
-    # That of the first compute instance; all of them share the GPU instance's memory.
-    handle: Handle
+    # One for each compute instance.
+    handles: tuple[Handle, ...]
 
     def still_exists(self) -> bool:
         try:
-            return bool(pynvml.nvmlDeviceGetUUID(self.handle) == self.signature.uuids[0])
+            return bool(pynvml.nvmlDeviceGetUUID(self.handles[0]) == self.signature.uuids[0])
         except NVMLError:
             return False
 
@@ -95,7 +95,7 @@ class Layout:
             signature = Signature(instance_id, uuids, names)
             try:
                 part = self._known.get(signature) or self._describe(signature, handles[0])
-                found.append(LiveSlice(signature, part, handles[0]))
+                found.append(LiveSlice(signature, part, handles))
             except NVMLError as error:
                 problem = _unless_gone(error) or problem
         self._known = {live.signature: live.slice for live in found}

@@ -14,7 +14,7 @@ from gpuwarden.driver.worker.errors import (
 )
 from gpuwarden.driver.worker.findings import Findings
 from gpuwarden.driver.worker.gpm import SamplePair, Target
-from gpuwarden.driver.worker.windows import Windows
+from gpuwarden.driver.worker.windows import Window, Windows
 from gpuwarden.model.devices import ProfilingState
 from gpuwarden.model.field import Field, Gpm, GpmPerLink, Role
 from gpuwarden.model.sample import NO_PERMISSION
@@ -63,8 +63,8 @@ class Profiler:
         self._pair.free()
         self.drop_baseline()
 
-    def read(self, target: Target, findings: Findings) -> float | None:
-        """Add the last window's values to `findings`, and return its length in seconds."""
+    def read(self, target: Target, findings: Findings) -> Window | None:
+        """Add the last window's values to `findings`, and return that window."""
         window = None
         if self.state is not ProfilingState.UNSUPPORTED and self._clock() >= self._retry_at:
             try:
@@ -75,7 +75,7 @@ class Profiler:
             findings.omit(self._fields, f"profiling is {self.state}")
         return window
 
-    def _advance(self, target: Target, findings: Findings) -> float | None:
+    def _advance(self, target: Target, findings: Findings) -> Window | None:
         if not self._claims_support:
             claim = _claim_of_support(target)
             if claim is False:
@@ -93,7 +93,7 @@ class Profiler:
             if self.state is ProfilingState.ACTIVE:
                 self.state = ProfilingState.WARMING
             return None
-        window = self._baseline_time - earlier
+        window = Window(earlier, self._baseline_time)
         return window if self._evaluate(findings) else None
 
     def _evaluate(self, findings: Findings) -> bool:
@@ -167,9 +167,7 @@ class Profiler:
 def _claim_of_support(target: Target) -> bool | None:
     """None when NVML does not say, which leaves it to the first sample."""
     claims: list[bool | None] = []
-    for handle in (target.mig_handle, target.gpu):
-        if handle is None:
-            continue
+    for handle in (*target.mig_handles[:1], target.gpu):
         try:
             if pynvml.nvmlGpmQueryDeviceSupport(handle).isSupportedDevice:
                 return True

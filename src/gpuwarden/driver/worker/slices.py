@@ -39,7 +39,7 @@ class SliceSet:
         self._live = live
         return changed
 
-    def read(self, gpu: Gpu) -> list[tuple[SliceReport, Findings]]:
+    def read(self, gpu: Gpu, with_processes: bool) -> list[tuple[SliceReport, Findings]]:
         results = []
         stale, self._readers = self._readers, {}
         for live in self._live:
@@ -48,7 +48,8 @@ class SliceSet:
                 continue
             reader = stale.pop(live.signature, None) or self._new_reader()
             findings = Findings()
-            readings = reader.read(Target(self._handle, instance_id, live.handle), findings)
+            target = Target(self._handle, instance_id, live.handles)
+            readings = reader.read(target, findings, with_processes)
             # A slice swapped while we read it would lend its values to its predecessor.
             if not live.still_exists():
                 self._layout.forget(live.signature)

@@ -1,9 +1,16 @@
 """When two readings may be compared."""
 
+from typing import NamedTuple
+
 from msgspec import Struct
 
 # NVML refreshes its profiling counters this often.
 _SHORTEST = 0.1
+
+
+class Window(NamedTuple):
+    start: float
+    end: float
 
 
 class Windows(Struct, frozen=True):

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from gpuwarden.sim.nvml import board, events, field_values, gpm, identity, memory, mig
+from gpuwarden.sim.nvml import board, events, field_values, gpm, identity, memory, mig, processes
 from gpuwarden.sim.nvml.abi import Code, NvmlError
 from gpuwarden.sim.nvml.session import Session
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     name: function
-    for module in (board, events, field_values, gpm, identity, memory, mig)
+    for module in (board, events, field_values, gpm, identity, memory, mig, processes)
     for name, function in vars(module).items()
     if name.startswith("nvml")
 }

@@ -1,8 +1,8 @@
-"""Memory, its errors, and the processes that use it."""
+"""Memory and its errors."""
 
 from typing import Any
 
-from gpuwarden.sim.nvml.abi import NO_INSTANCE, Code, fill, number, put, require, target
+from gpuwarden.sim.nvml.abi import Code, fill, put, require, target
 from gpuwarden.sim.nvml.session import Device, Session
 from gpuwarden.sim.state import Gpu
 
@@ -19,7 +19,7 @@ def retires_pages(gpu: Gpu) -> bool:
     return gpu.model.ecc and gpu.model.capability < (8, 0)
 
 
-def _permitted(session: Session, handle: Any) -> Device:
+def permitted(session: Session, handle: Any) -> Device:
     """The sum over a partitioned GPU is privileged."""
     device = session.device(handle)
     require(device.instance or not device.gpu.mig or session.state.privileged, Code.NO_PERMISSION)
@@ -27,7 +27,7 @@ def _permitted(session: Session, handle: Any) -> Device:
 
 
 def _total_reserved_used(session: Session, handle: Any) -> tuple[int, int, int]:
-    gpu, instance, _ = _permitted(session, handle)
+    gpu, instance, _ = permitted(session, handle)
     require(gpu.model.memory_mib)
     if instance:
         return gpu.profile_of(instance).memory_mib * _MIB, 0, instance.memory
@@ -79,22 +79,3 @@ def nvmlDeviceGetRetiredPages(
 ) -> None:
     require(retires_pages(session.gpu(handle)))
     put(count, 0)
-
-
-def nvmlDeviceGetComputeRunningProcesses_v3(
-    session: Session, handle: Any, count: Any, out: Any
-) -> None:
-    gpu, instance, _ = _permitted(session, handle)
-    found = [] if instance else [(load, NO_INSTANCE) for load in gpu.loads]
-    for each in [instance] if instance else gpu.instances:
-        found += [(load, each.gi) for load in each.loads]
-    found = [(load, gi) for load, gi in found if load.pid]
-    room = number(target(count))
-    put(count, len(found))
-    require(len(found) <= room, Code.INSUFFICIENT_SIZE)
-    for position, (load, gi) in enumerate(found):
-        process = out[position]
-        process.pid = load.pid
-        process.usedGpuMemory = load.memory
-        process.gpuInstanceId = gi
-        process.computeInstanceId = NO_INSTANCE if gi == NO_INSTANCE else 0

@@ -1,0 +1,140 @@
+"""The API server: credentials, errors, and a watch that keeps itself alive."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Generic, NoReturn, TypeVar
+
+from lightkube import ApiError, AsyncClient, KubeConfig
+
+from gpuwarden.model.snapshot import SourceStatus
+
+DRA_GROUP = "resource.k8s.io"
+DRA_VERSIONS = ("v1", "v1beta2", "v1beta1")
+FORBIDDEN, NOT_FOUND, GONE = 403, 404, 410
+
+# A connection can die without a word, so every watch is begun anew from a list this often.
+_WATCH_LIFETIME = 300
+_LONGEST_RETRY = 30.0
+
+_Item = TypeVar("_Item")
+
+for _name in ("httpx", "httpx2", "httpcore", "httpcore2"):  # they log every request
+    logging.getLogger(_name).setLevel(logging.WARNING)
+
+
+@contextlib.asynccontextmanager
+async def connect(kubeconfig: Path | None) -> AsyncIterator[Any]:
+    """Reads the credentials anew, which picks up rotated ones. None is the service account."""
+    config = KubeConfig.from_file(kubeconfig) if kubeconfig else KubeConfig.from_service_account()
+    client = AsyncClient(config)
+    try:
+        yield client
+    finally:
+        await client.close()
+
+
+def status_code(error: Exception) -> int | None:
+    response = getattr(error, "response", None)
+    return (
+        error.status.code if isinstance(error, ApiError) else getattr(response, "status_code", None)
+    )
+
+
+def explain(error: Exception, rights: str) -> str:
+    if status_code(error) == FORBIDDEN:
+        return f"access is forbidden; grant {rights}"
+    if status_code(error) == NOT_FOUND:
+        return "the API server does not have this resource"
+    cause = str(error).partition("\n")[0][:200] or type(error).__name__
+    return f"{cause}; check the API server and the credentials"
+
+
+class Watch(Generic[_Item]):
+    """The objects of one kind that match `fields`, each boiled down by `reduce`.
+
+    `versions` holds the kind in each API version, best first.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        versions: Sequence[Any],
+        selection: Mapping[str, Any],
+        reduce: Callable[[Mapping[str, Any]], _Item],
+        changed: Callable[[], None],
+    ) -> None:
+        self.items: dict[str, _Item] = {}
+        # On the monotonic clock; infinite while the watch is live.
+        self.true_until = -math.inf
+        self.refused = False
+        self._name = name
+        self._versions = versions
+        self._selection = selection
+        self._reduce = reduce
+        self._changed = changed
+        self._problem: str | None = None
+        self._last_success: float | None = None
+
+    def status(self) -> SourceStatus | None:
+        if self._problem is None:
+            return None
+        if not self._problem:
+            self._last_success = round(time.time(), 3)
+        return SourceStatus(self._name, not self._problem, self._problem, self._last_success)
+
+    async def run(self, kubeconfig: Path | None) -> NoReturn:
+        delay = 0.5
+        while True:
+            began = time.monotonic()
+            try:
+                async with connect(kubeconfig) as client:
+                    await self._follow(client)
+            # Whatever the client, the credentials or an odd object raise must stay in here.
+            except Exception as error:
+                if status_code(error) != GONE:
+                    self._fail(error)
+            delay = 0.5 if time.monotonic() - began > _LONGEST_RETRY else delay
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, _LONGEST_RETRY)
+
+    async def _follow(self, client: Any) -> None:
+        kind, version = await self._list(client)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_WATCH_LIFETIME):
+                events = client.watch(kind, resource_version=version, **self._selection)
+                async with contextlib.aclosing(events):
+                    async for event, body in events:
+                        self._apply(event, body)
+
+    async def _list(self, client: Any) -> tuple[Any, str]:
+        for kind in self._versions:
+            listed = client.list(kind, **self._selection)
+            try:
+                self.items = {each["metadata"]["uid"]: self._reduce(each) async for each in listed}
+            except ApiError as error:
+                if status_code(error) == NOT_FOUND and kind is not self._versions[-1]:
+                    continue
+                raise
+            break
+        self.true_until, self._problem, self.refused = math.inf, "", False
+        self._changed()
+        return kind, listed.resourceVersion
+
+    def _apply(self, event: str, body: Mapping[str, Any]) -> None:
+        uid = body["metadata"]["uid"]
+        before = self.items.pop(uid, None)
+        if event != "DELETED":
+            self.items[uid] = self._reduce(body)
+        if self.items.get(uid) != before:
+            self._changed()
+
+    def _fail(self, error: Exception) -> None:
+        self.true_until = min(self.true_until, time.monotonic())
+        self._problem = explain(error, f"list and watch on {self._name}")
+        self.refused = status_code(error) in (FORBIDDEN, NOT_FOUND)
+        self._changed()

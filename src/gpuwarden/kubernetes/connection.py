@@ -1,0 +1,90 @@
+"""The gRPC connection to the kubelet's PodResources socket."""
+
+import asyncio
+import logging
+import random
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from grpclib.client import Channel, UnaryUnaryMethod
+from grpclib.const import Status
+from grpclib.encoding.base import CodecBase
+from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
+from h2.exceptions import H2Error
+
+from gpuwarden.kubernetes.pod_resources import LIST, parse_reply
+from gpuwarden.model.claims import Claim, PodName
+
+TIMEOUT = 5.0
+# All of the node's clients share 100 calls a second, so a refusal is soon over.
+_RATE_LIMIT_PAUSES = (0.02, 0.05, 0.1, 0.2)
+_FAULTS = (OSError, GRPCError, ProtocolError, StreamTerminatedError, H2Error, DecodeError)
+
+logging.getLogger("hpack").setLevel(logging.INFO)  # it logs every header at debug level
+
+
+class KubeletError(Exception):
+    """The message names the cause and the remedy."""
+
+
+class _Bytes(CodecBase):
+    __content_subtype__ = "proto"
+
+    def encode(self, message: bytes, message_type: Any) -> bytes:
+        return message
+
+    def decode(self, data: bytes, message_type: Any) -> bytes:
+        return data
+
+
+class Connection:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._channel: Channel | None = None
+        # A restarted kubelet makes a new socket file. None until one was seen.
+        self.socket_identity: tuple[int, int] | None = None
+
+    async def list(self) -> tuple[list[PodName], list[Claim]]:
+        """Raises KubeletError."""
+        try:
+            status = self._path.stat()
+            if (identity := (status.st_ino, status.st_ctime_ns)) != self.socket_identity:
+                self.close()
+                self.socket_identity = identity
+            async with asyncio.timeout(TIMEOUT):
+                return parse_reply(await self._call())
+        except _FAULTS as error:
+            self.close()
+            raise KubeletError(self._explain(error)) from error
+
+    def close(self) -> None:
+        if self._channel:
+            self._channel.close()
+            self._channel = None
+
+    async def _call(self) -> bytes:
+        self._channel = self._channel or Channel(path=str(self._path), codec=_Bytes())
+        method = UnaryUnaryMethod(self._channel, LIST, bytes, bytes)
+        for pause in _RATE_LIMIT_PAUSES:
+            try:
+                return await method(b"")
+            except GRPCError as error:
+                if error.status is not Status.RESOURCE_EXHAUSTED:
+                    raise
+            await asyncio.sleep(pause * random.uniform(0.5, 1.5))
+        return await method(b"")
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, TimeoutError):
+            return f"no answer within {TIMEOUT:g} s; see the kubelet's log"
+        if isinstance(error, PermissionError):
+            return f"this user may not open {self._path}; run as root"
+        if isinstance(error, OSError):
+            return (
+                f"cannot connect to {self._path} ({error.strerror or error}); check that the "
+                "kubelet runs, and that the socket's folder is mounted instead of the socket"
+            )
+        if isinstance(error, GRPCError) and error.status is Status.RESOURCE_EXHAUSTED:
+            return "other clients use up its rate limit; find the one that polls it so fast"
+        return f"its answer was broken ({error!r}); see the kubelet's log"

@@ -1,0 +1,102 @@
+"""Polls the kubelet, and decides which of its answers to believe."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from gpuwarden.kubernetes.connection import Connection, KubeletError
+from gpuwarden.model.claims import Listing, next_listing
+from gpuwarden.model.owners import KUBELET
+from gpuwarden.model.snapshot import SourceStatus
+
+PERIOD = 1.0
+# A restarted kubelet lists no pod at first, and then learns of them one by one.
+EMPTY_GRACE = 15.0
+PARTIAL_GRACE = 5.0
+
+
+class Kubelet:
+    """Calls `changed` when the claims or its own state differ from before."""
+
+    def __init__(
+        self, path: Path, changed: Callable[[], None], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.listing: Listing | None = None
+        # None until the first call has ended; empty while it answers.
+        self.problem: str | None = None
+        self._connection = Connection(path)
+        self._changed = changed
+        self._clock = clock
+        self._last_success: float | None = None
+        self._trusted_socket: tuple[int, int] | None = None
+        self._restart: tuple[object, float] = (None, -math.inf)
+        self._calling_since = math.inf
+        self._wanted = asyncio.Event()
+        self._refreshed = asyncio.Event()
+
+    @property
+    def up(self) -> bool:
+        return self.problem == ""
+
+    def status(self) -> SourceStatus | None:
+        if self.problem is None:
+            return None
+        return SourceStatus(KUBELET, self.up, self.problem, self._last_success)
+
+    async def run(self) -> NoReturn:
+        with contextlib.closing(self._connection):
+            while True:
+                self._wanted.clear()
+                await self.refresh()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(PERIOD):
+                        await self._wanted.wait()
+
+    async def confirm(self, moment: float, patience: float) -> None:
+        """Wait for a listing that was asked for after `moment`, unless none can be expected."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                while (
+                    not self.problem
+                    and (self.listing is None or self.listing.asked < moment)
+                    and self._clock() - self._calling_since < patience
+                ):
+                    if self._calling_since < moment or self._calling_since == math.inf:
+                        self._wanted.set()
+                    self._refreshed.clear()
+                    await self._refreshed.wait()
+
+    async def refresh(self) -> None:
+        before = (self.problem, self.listing and self.listing.since)
+        asked = self._calling_since = self._clock()
+        try:
+            pods, claims = await self._connection.list()
+            listing = next_listing(self.listing, pods, claims, asked, self._clock())
+            if self._is_still_starting(listing):
+                raise KubeletError("it has restarted, and does not list all its pods yet")
+        except KubeletError as error:
+            self.problem = str(error)
+        else:
+            self.listing, self.problem, self._last_success = listing, "", round(time.time(), 3)
+        self._calling_since = math.inf
+        self._refreshed.set()
+        if before != (self.problem, self.listing and self.listing.since):
+            self._changed()
+
+    def _is_still_starting(self, new: Listing) -> bool:
+        socket, old = self._connection.socket_identity, self.listing
+        if old and socket != self._trusted_socket:
+            if socket != self._restart[0]:
+                self._restart = (socket, new.asked)
+            age = new.asked - self._restart[1]
+            if old.pods and not new.pods and age < EMPTY_GRACE:
+                return True
+            # A new claim shows that it is admitting pods again.
+            if new.since.keys() < old.since.keys() and age < PARTIAL_GRACE:
+                return True
+        self._trusted_socket = socket
+        return False

@@ -1,0 +1,45 @@
+"""This node's pods, from the API server."""
+
+from collections.abc import Callable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from lightkube.generic_resource import create_namespaced_resource
+
+from gpuwarden.kubernetes.api import Watch
+from gpuwarden.model.claims import Pod, PodName
+
+# As plain dictionaries, which spares the memory of the typed models.
+_POD = create_namespaced_resource("", "v1", "Pod", "pods")
+_STATUS_LISTS = ("containerStatuses", "initContainerStatuses", "ephemeralContainerStatuses")
+
+
+def watch_pods(node: str, allowed: Sequence[str], changed: Callable[[], None]) -> Watch[Pod]:
+    selection = {"namespace": "*", "fields": {"spec.nodeName": node}}
+    return Watch("pods", [_POD], selection, lambda body: reduce_pod(body, allowed), changed)
+
+
+def reduce_pod(body: Mapping[str, Any], allowed: Sequence[str]) -> Pod:
+    metadata, status = body["metadata"], body.get("status") or {}
+    containers = [each for key in _STATUS_LISTS for each in status.get(key) or ()]
+    # Anyone can write this annotation, but only a mirror pod is owned by its node.
+    mirrored = any(each.get("kind") == "Node" for each in metadata.get("ownerReferences") or ())
+    config_hash = (metadata.get("annotations") or {}).get("kubernetes.io/config.mirror")
+    return Pod(
+        name=PodName(metadata["namespace"], metadata["name"]),
+        uid=metadata["uid"],
+        cgroup_uid=config_hash if mirrored and config_hash else metadata["uid"],
+        phase=status.get("phase", "Pending"),
+        terminating=bool(metadata.get("deletionTimestamp")),
+        uses_dra=bool((body.get("spec") or {}).get("resourceClaims")),
+        labels=tuple(
+            (key, value)
+            for key, value in sorted((metadata.get("labels") or {}).items())
+            if any(fnmatchcase(key, pattern) for pattern in allowed)
+        ),
+        containers={
+            each["containerID"].rpartition("/")[2]: each["name"]
+            for each in containers
+            if each.get("containerID")
+        },
+    )

@@ -1,0 +1,127 @@
+"""Kubernetes as one source. Each part, and its libraries, is loaded only once it is needed."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from gpuwarden.kubernetes.settings import KubernetesSettings
+from gpuwarden.model.claims import DraDevice, Evidence, Pod
+from gpuwarden.model.snapshot import SourceStatus
+
+if TYPE_CHECKING:
+    from gpuwarden.kubernetes.api import Watch
+    from gpuwarden.kubernetes.claim_status import ClaimStatuses
+    from gpuwarden.kubernetes.kubelet import Kubelet
+    from gpuwarden.kubernetes.resource_slices import ResourceSlice
+
+log = logging.getLogger(__name__)
+
+_LOOK_PERIOD = 1.0
+_SLICE_MEMORY = 60.0
+
+
+class KubernetesSource:
+    """Its tasks belong to `tasks`. It calls `changed` whenever the evidence has."""
+
+    def __init__(
+        self, settings: KubernetesSettings, tasks: asyncio.TaskGroup, changed: Callable[[], None]
+    ) -> None:
+        self._settings = settings
+        self._tasks = tasks
+        self._changed = changed
+        self._kubelet: Kubelet | None = None
+        self._pods: Watch[Pod] | None = None
+        self._slices: Watch[ResourceSlice] | None = None
+        self._statuses: ClaimStatuses | None = None
+
+    def start(self) -> None:
+        if self._settings.socket and not self._start_if_present(self._settings.socket):
+            self._tasks.create_task(self._look_for(self._settings.socket))
+
+    async def confirm(self, moment: float, patience: float) -> None:
+        if self._kubelet:
+            await self._kubelet.confirm(moment, patience)
+
+    def evidence(self) -> Evidence | None:
+        if self._kubelet is None:
+            return None
+        return Evidence(
+            listing=self._kubelet.listing,
+            kubelet_up=self._kubelet.up,
+            slice_uuids=self._slice_uuids(),
+            status_uuids=self._statuses.uuids if self._statuses else {},
+            pods=tuple(self._pods.items.values()) if self._pods else (),
+            pods_true_until=self._pods.true_until if self._pods else -math.inf,
+        )
+
+    def statuses(self) -> tuple[SourceStatus, ...]:
+        found = [part.status() for part in (self._kubelet, self._pods) if part]
+        if self._slices and (status := self._slices.status()):
+            # Names alone resolve most claims, so doing without this right is no outage.
+            found.append(replace(status, declined=self._slices.refused))
+        return tuple(status for status in found if status)
+
+    async def _look_for(self, socket: Path) -> None:
+        while True:
+            await asyncio.sleep(_LOOK_PERIOD)
+            if self._start_if_present(socket):
+                return
+
+    def _start_if_present(self, socket: Path) -> bool:
+        settings = self._settings
+        if not settings.socket_is_configured and not _may_exist(socket):
+            return False
+        from gpuwarden.kubernetes.kubelet import Kubelet
+
+        log.info("owners come from the kubelet at %s", socket)
+        self._kubelet = Kubelet(socket, self._kubelet_changed)
+        self._tasks.create_task(self._kubelet.run())
+        if settings.watch_pods:
+            from gpuwarden.kubernetes.pods import watch_pods
+
+            self._pods = watch_pods(settings.node, settings.pod_labels, self._changed)
+            self._tasks.create_task(self._pods.run(settings.kubeconfig))
+        return True
+
+    def _kubelet_changed(self) -> None:
+        listing = self._kubelet.listing if self._kubelet else None
+        claimed = (claim.device for claim in (listing.since if listing else ()))
+        dra = {device for device in claimed if isinstance(device, DraDevice)}
+        if dra and self._settings.has_api and self._statuses is None:
+            self._start_dra()
+        if self._statuses:
+            self._statuses.want(dra)
+        self._changed()
+
+    def _start_dra(self) -> None:
+        from gpuwarden.kubernetes.claim_status import ClaimStatuses
+        from gpuwarden.kubernetes.resource_slices import watch_slices
+
+        self._slices = watch_slices(self._settings.node, self._changed)
+        self._statuses = ClaimStatuses(self._changed)
+        for part in (self._slices, self._statuses):
+            self._tasks.create_task(part.run(self._settings.kubeconfig))
+
+    def _slice_uuids(self) -> dict[tuple[str, str], str]:
+        if not self._slices or time.monotonic() - self._slices.true_until > _SLICE_MEMORY:
+            return {}
+        from gpuwarden.kubernetes.resource_slices import published_uuids
+
+        return published_uuids(self._slices.items.values())
+
+
+def _may_exist(socket: Path) -> bool:
+    """Only root may look into the kubelet's folder, and others should be told so."""
+    try:
+        socket.stat()
+    except PermissionError:
+        return True
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Who holds each device, decided by pure functions from one cycle's evidence."""

@@ -1,0 +1,82 @@
+"""Finds devices in one cycle's inventory. Nothing is kept, since ids and UUIDs are reused."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpuwarden.model.devices import Gpu
+from gpuwarden.model.owners import Unresolved
+from gpuwarden.model.selector import Selector
+from gpuwarden.model.snapshot import Device
+from gpuwarden.ownership.names import Address
+
+
+class Miss(NamedTuple):
+    """No `reason` means that the claim is none of our business. It may be on any suspect."""
+
+    reason: Unresolved | None
+    suspects: Sequence[Device] = ()
+
+
+IGNORED = Miss(None)
+
+
+class Inventory:
+    def __init__(self, devices: Sequence[Device], gpus: Sequence[Gpu], selector: Selector) -> None:
+        """`gpus` includes those that are not watched."""
+        self.devices = devices
+        self._gpus = gpus
+        self._selector = selector
+        self._by_uuid: dict[str, Device] = {}
+        self._slices: dict[str, list[Device]] = defaultdict(list)
+        for device in devices:
+            uuids = device.slice.uuids if device.slice else (device.gpu.uuid,)
+            self._by_uuid.update(dict.fromkeys(uuids, device))
+            if device.slice:
+                self._slices[device.gpu.uuid].append(device)
+
+    def live(self, uuid: str | None) -> Device | None:
+        return self._by_uuid.get(uuid) if uuid else None
+
+    def find(self, address: Address) -> Device | Miss:
+        if address.uuid and address.uuid.startswith("MIG-"):
+            return self.live(address.uuid) or self.not_found()
+        gpus = self._gpus_at(address)
+        if len(gpus) > 1:
+            return Miss(Unresolved.CONFLICT, [each for each in self.devices if each.gpu in gpus])
+        if not gpus:
+            return Miss(Unresolved.NOT_FOUND)
+        if address.instance_id is None and address.profile_id is None:
+            return self.live(gpus[0].uuid) or IGNORED
+        return self._slice_at(gpus[0], address)
+
+    def not_found(self, parent: Gpu | None = None) -> Miss:
+        """A slice that is not in the inventory may just be one that is not watched."""
+        selector = self._selector
+        all_seen = selector.all_slices or (parent and parent.uuid in selector.whole_gpus)
+        return Miss(Unresolved.NOT_FOUND) if all_seen else IGNORED
+
+    def _gpus_at(self, address: Address) -> list[Gpu]:
+        if address.uuid:
+            return [gpu for gpu in self._gpus if gpu.uuid == address.uuid]
+        gpus = [gpu for gpu in self._gpus if gpu.uuid and gpu.minor == address.minor]
+        if len(gpus) > 1:  # the minor of a GPU that is not being read may have passed to another
+            answering = {each.gpu for each in self.devices if each.up}
+            return [gpu for gpu in gpus if gpu in answering] or gpus
+        return gpus
+
+    def _slice_at(self, gpu: Gpu, address: Address) -> Device | Miss:
+        unplaced = []
+        for device in self._slices[gpu.uuid]:
+            assert device.slice is not None
+            place = device.slice.placement
+            if address.instance_id is not None:
+                if device.slice.instance_id == address.instance_id:
+                    return device
+            elif place is None:
+                unplaced.append(device)
+            elif (place.profile_id, place.start) == (address.profile_id, address.start) and (
+                address.size in (None, place.size)
+            ):
+                return device
+        return Miss(Unresolved.NO_PLACEMENT, unplaced) if unplaced else self.not_found(gpu)

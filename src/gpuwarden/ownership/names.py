@@ -1,0 +1,58 @@
+"""What device plugins and NVIDIA's DRA driver call a GPU or a slice."""
+
+import re
+from functools import lru_cache
+
+from msgspec import Struct
+
+_UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+_N = r"([0-9]{1,6})"
+_REPLICA = r"(?:::[0-9]+)?"
+_BY_UUID = re.compile(rf"((?:GPU|MIG)-{_UUID}){_REPLICA}")
+_BEFORE_R470 = re.compile(rf"MIG-(GPU-{_UUID})/{_N}/[0-9]+{_REPLICA}")
+_GKE = re.compile(rf"nvidia{_N}(?:/gi{_N})?(?:/vgpu[0-9]+)?")
+
+_DRA_GPU = re.compile(rf"gpu-{_N}")
+# The old form has three bare numbers. The new one starts with a profile, which only its id names.
+_DRA_OLD_MIG = re.compile(rf"gpu-{_N}-mig-{_N}-{_N}-{_N}")
+_DRA_MIG = re.compile(rf"gpu-{_N}-mig-(?:[0-9]+c)?[0-9]+g[0-9]+gb(?:-[a-z][a-z0-9]*)*-{_N}-{_N}")
+_DRA_VFIO = re.compile(r"gpu-vfio-[0-9]+")
+
+
+class Address(Struct, frozen=True):
+    """A GPU by `uuid` or `minor`, and maybe one of its slices. A MIG UUID stands alone."""
+
+    uuid: str | None = None
+    minor: int | None = None
+    instance_id: int | None = None
+    profile_id: int | None = None
+    start: int | None = None
+    size: int | None = None
+
+
+@lru_cache(maxsize=4096)
+def parse_plugin_id(text: str) -> Address | None:
+    """None for another vendor's device."""
+    if found := _BY_UUID.fullmatch(text):
+        return Address(uuid=found[1])
+    if found := _BEFORE_R470.fullmatch(text):
+        return Address(uuid=found[1], instance_id=int(found[2]))
+    if found := _GKE.fullmatch(text):
+        return Address(minor=int(found[1]), instance_id=int(found[2]) if found[2] else None)
+    return None
+
+
+@lru_cache(maxsize=4096)
+def parse_dra_name(text: str) -> Address | None:
+    """None for a name that says nothing about where the device is."""
+    if found := _DRA_GPU.fullmatch(text):
+        return Address(minor=int(found[1]))
+    if found := _DRA_OLD_MIG.fullmatch(text) or _DRA_MIG.fullmatch(text):
+        minor, profile_id, start, *size = map(int, found.groups())
+        return Address(minor=minor, profile_id=profile_id, start=start, size=next(iter(size), None))
+    return None
+
+
+def is_passed_through(dra_name: str) -> bool:
+    """Such a GPU belongs to a virtual machine, and NVML does not see it."""
+    return _DRA_VFIO.fullmatch(dra_name) is not None

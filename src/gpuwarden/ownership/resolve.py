@@ -1,0 +1,49 @@
+"""From what a claim calls its device to the device."""
+
+from gpuwarden.model.claims import DraDevice, Evidence
+from gpuwarden.model.owners import Unresolved
+from gpuwarden.model.snapshot import Device
+from gpuwarden.ownership.inventory import IGNORED, Inventory, Miss
+from gpuwarden.ownership.names import is_passed_through, parse_dra_name, parse_plugin_id
+
+
+def resolve(named: str | DraDevice, inventory: Inventory, evidence: Evidence) -> Device | Miss:
+    if isinstance(named, DraDevice):
+        return _resolve_dra(named, inventory, evidence)
+    address = parse_plugin_id(named)
+    return inventory.find(address) if address else IGNORED
+
+
+def _resolve_dra(named: DraDevice, inventory: Inventory, evidence: Evidence) -> Device | Miss:
+    if is_passed_through(named.name):
+        return IGNORED
+    published = evidence.slice_uuids.get((named.pool, named.name))
+    reported = evidence.status_uuids.get(named)
+    by_slice, by_status = inventory.live(published), inventory.live(reported)
+    # A claim's status has no schema: a partitioned GPU's UUID in it only names the parent.
+    if by_status and not by_status.allocatable:
+        by_status = None
+    by_uuid = [device for device in (by_slice, by_status) if device]
+
+    address = parse_dra_name(named.name)
+    if address is None:
+        if by_uuid:
+            return _if_unanimous(by_uuid)
+        if published or reported:
+            return inventory.not_found()
+        return Miss(Unresolved.UNKNOWN_NAME, inventory.devices)
+
+    by_name = inventory.find(address)
+    if isinstance(by_name, Device):
+        return _if_unanimous([by_name, *by_uuid])
+    if not by_uuid:
+        return by_name
+    # The name could not be followed to its end, and the UUID is one of the devices it may mean.
+    if any(by_uuid[0] is suspect for suspect in by_name.suspects):
+        return _if_unanimous(by_uuid)
+    return Miss(Unresolved.CONFLICT, [*by_uuid, *by_name.suspects])
+
+
+def _if_unanimous(devices: list[Device]) -> Device | Miss:
+    agreed = all(device is devices[0] for device in devices)
+    return devices[0] if agreed else Miss(Unresolved.CONFLICT, devices)

@@ -1,0 +1,61 @@
+"""Just enough of protobuf and gRPC to play a kubelet, without the product's schema."""
+
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from grpclib.const import Cardinality, Handler
+from grpclib.encoding.base import CodecBase
+from grpclib.server import Server
+
+_LENGTH_DELIMITED = 2
+
+Method = Callable[[Any], Awaitable[None]]
+
+
+def _varint(number: int) -> bytes:
+    return (
+        bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
+    )
+
+
+def field(number: int, *values: str | bytes) -> bytes:
+    """A string or message field, once for each value. A message is its fields, joined."""
+    encoded = (value.encode() if isinstance(value, str) else value for value in values)
+    tag = _varint(number << 3 | _LENGTH_DELIMITED)
+    return b"".join(tag + _varint(len(value)) + value for value in encoded)
+
+
+class RawCodec(CodecBase):
+    __content_subtype__ = "proto"
+
+    def encode(self, message: bytes, message_type: Any) -> bytes:
+        return message
+
+    def decode(self, data: bytes, message_type: Any) -> bytes:
+        return data
+
+
+class _Service:
+    def __init__(self, methods: Mapping[str, Method]) -> None:
+        self._methods = methods
+
+    def __mapping__(self) -> dict[str, Handler]:
+        # On the wire, a single reply is a stream of one.
+        return {
+            path: Handler(method, Cardinality.UNARY_STREAM, bytes, bytes)
+            for path, method in self._methods.items()
+        }
+
+
+@contextlib.asynccontextmanager
+async def serving(socket: Path, methods: Mapping[str, Method]) -> AsyncIterator[None]:
+    """Each method gets its grpclib stream, which carries bytes."""
+    server = Server([_Service(methods)], codec=RawCodec())
+    await server.start(path=str(socket))
+    try:
+        yield
+    finally:
+        server.close()
+        await server.wait_closed()
