@@ -61,7 +61,7 @@ def test_help_text(cell, help_text):
     [
         ("DCGM_FI_DEV_GPU_TMP, gauge, x", "did you mean DCGM_FI_DEV_GPU_TEMP?"),
         ("dcgm_fi_dev_gpu_temp, gauge, x", "did you mean DCGM_FI_DEV_GPU_TEMP?"),
-        ("DCGM_FI_DEV_GPU_TEMP, histogram, x", "use gauge, counter or label"),
+        ("DCGM_FI_DEV_GPU_TEMP, guage, x", "use gauge, counter or label"),
         ("DCGM_FI_DEV_GPU_TEMP", "use gauge, counter or label"),
         ("DCGM_FI_DEV_SERIAL, gauge, x", "must be label"),
         ("DCGM_FI_PROF_NVLINK_TX_BYTES_PER_LINK, label, x", "must be gauge"),
@@ -99,6 +99,13 @@ def test_a_renamed_row_keeps_its_words_only_while_it_keeps_its_unit():
     assert heat == ("DCGM_FI_DEV_GPU_TEMP_CELSIUS", "counter", "Heat")
     assert traffic[:2] == ("DCGM_FI_DEV_NVLINK_THROUGHPUT_BYTES_PER_SECOND", "gauge")
     assert "bytes/s" in traffic[2]
+
+
+def test_a_single_value_typed_as_a_histogram_gets_its_own_type():
+    assert rows("DCGM_FI_DEV_GPU_TEMP, histogram, x") == (
+        [("DCGM_FI_DEV_GPU_TEMP", "gauge", "x")],
+        [],
+    )
 
 
 def test_both_names_never_repeat_a_family():

@@ -300,3 +300,20 @@ def test_without_events_there_is_no_xid_of_zero(h100, caplog):
     assert h100.cycle().value(DEV + "XID_ERRORS") is None
     assert h100.tap.calls.count("nvmlEventSetFree") == 1
     assert "lacks DCGM_FI_DEV_XID_ERRORS" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [("nvmlDeviceGetPowerUsage", "POWER_USAGE"), ("nvmlDeviceGetFieldValues", "MEMORY_TEMP")],
+)
+def test_a_field_that_has_worked_is_never_written_off(h100, function, name):
+    before = h100.cycle().value(DEV + name)
+    h100.tap.fail_once(function, pynvml.NVML_ERROR_NOT_SUPPORTED)
+    assert h100.cycle().value(DEV + name) is None
+    assert h100.cycle().value(DEV + name) == before
+
+
+def test_a_missing_sensor_is_absent_and_no_fault(h100):
+    h100.tap.bend("nvmlDeviceGetTemperatureV", lambda _, out: setattr(out._obj, "temperature", 0))
+    scrape = h100.cycle()
+    assert (scrape.value(DEV + "GPU_TEMP"), scrape.dropped("out_of_range")) == (None, 0)

@@ -6,7 +6,7 @@ import pynvml
 import pytest
 
 from gpuwarden.driver.worker.errors import DriverGoneError
-from gpuwarden.model.sample import Outage
+from gpuwarden.model.sample import Outage, Sample
 
 IDENTITY = {"gpuwarden_device_info", "gpuwarden_device_up", "gpuwarden_device_share_ratio"}
 BUSY = "gpuwarden_device_busy_seconds_total"
@@ -143,9 +143,8 @@ def test_lost_from_the_start_it_is_named_by_the_kernel_if_the_lists_agree(three,
 def test_a_gpu_that_leaves_the_list_stays_down_while_another_takes_its_index(three):
     three.start()
     three.cycle(2)
+    three.machine.fault("0", "unlisted")
     three.replace_worker()
-    three.tap.hooks["nvmlDeviceGetHandleByIndex_v2"] = lambda real, i, out: real(i.value + 1, out)
-    three.readers.pop()
     scrape = three.cycle(2)
     assert {
         (each.labels["gpu"], each.labels["UUID"], each.value)
@@ -160,7 +159,8 @@ def test_a_reloaded_driver_needs_a_new_worker_and_has_new_constants(three):
     three.machine.load_driver("595.80")
     with pytest.raises(DriverGoneError, match="reloaded"):
         three.cycle()
-    three.agent.publish(three.agent.take(Outage("reloaded")))
+    three.agent.take(Outage("reloaded"))
+    three.agent.publish(three.agent.observe())
     scrape = three.scrape()
     assert (scrape.value("gpuwarden_source_up"), scrape.names(gpu=0)) == (0, IDENTITY)
     three.replace_worker()
@@ -169,11 +169,53 @@ def test_a_reloaded_driver_needs_a_new_worker_and_has_new_constants(three):
     assert scrape.value("DCGM_FI_DEV_GPU_TEMP", gpu=0, DCGM_FI_DRIVER_VERSION="595.80") == 32
 
 
-def test_a_check_between_cycles_is_one_call_until_the_gpu_is_lost(three):
+def test_a_check_between_cycles_reports_nothing_until_an_xid_or_a_loss(three):
     three.start()
     three.cycle()
-    three.tap.calls.clear()
     assert three.readers[0].check() is None
-    assert len(three.tap.calls) == 1
+    three.machine.fault("0", "xid=31")
+    assert [xid.code for xid in three.readers[0].check().xids] == [31]
     three.machine.fault("0", "lost")
     assert three.readers[0].check().status == "lost"
+
+
+def test_values_go_within_ten_seconds_whatever_becomes_of_the_workers(three):
+    three.start(interval="1h")
+    three.cycle()
+    for seconds, expected in ((5, [1, 1, 1]), (4.9, [1, 0, 1])):
+        three.now += seconds
+        three.agent.take(Sample(three.now, 3, (), alive=(0, 2)))
+        three.agent.publish(three.agent.observe())
+        assert [three.scrape().up(gpu) for gpu in range(3)] == expected
+    assert three.scrape().names(gpu=1) == IDENTITY
+
+
+def test_the_xid_that_comes_with_a_loss_is_kept_and_logged(three, caplog):
+    def fall_off_the_bus(real, *args):
+        three.tap.hooks.clear()
+        three.machine.fault("0", "xid=79")
+        three.machine.fault("0", "lost")
+        return real(*args)
+
+    three.machine.fault("0", "gpm")
+    three.start()
+    three.cycle()
+    three.tap.hooks["nvmlDeviceGetPowerUsage"] = fall_off_the_bus
+    assert three.cycle().up(0) == 0
+    assert "its last XID was 79" in caplog.text
+    assert "stopped failing" not in caplog.text
+    three.machine.fault("0", "none")
+    assert three.cycle().value("DCGM_FI_DEV_XID_ERRORS", gpu=0) == 79
+
+
+@pytest.mark.parametrize(
+    ("function", "label"), [("nvmlDeviceGetName", "model"), ("nvmlDeviceGetMinorNumber", "minor")]
+)
+def test_a_failing_detail_of_the_identity_costs_only_its_label(three, function, label):
+    three.start(devices="g:0")
+    three.tap.fail(function, pynvml.NVML_ERROR_UNKNOWN)
+    scrape = three.cycle()
+    assert scrape.up(0) == 1
+    assert label not in scrape.one("gpuwarden_device_info").labels
+    three.tap.hooks.clear()
+    assert label in three.cycle().one("gpuwarden_device_info").labels

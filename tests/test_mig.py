@@ -117,7 +117,8 @@ def test_while_the_mode_is_unknown_only_board_values_are_served(node, caplog):
     scrape = node.cycle()
     assert scrape.value("DCGM_FI_DEV_POWER_USAGE") == 70
     assert scrape.find("DCGM_FI_DEV_FB_TOTAL") == []
-    assert "may have slices that are not shown" in caplog.text
+    assert "its MIG mode is unknown" in caplog.text
+    assert "root" not in caplog.text
     assert node.cycle().value("DCGM_FI_DEV_FB_TOTAL") == 40448
 
 
@@ -144,6 +145,32 @@ def test_an_xid_shows_on_the_slice_that_it_names_and_not_on_a_successor(node):
     node.machine.remove_slice("0", 0)
     assert node.add_slice(0, "4g.40gb", 0) == first
     assert node.cycle().value(XID, gi=first) == 0
+
+
+@pytest.mark.parametrize("code", [pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_UNKNOWN])
+@pytest.mark.parametrize(
+    "function", ["nvmlDeviceGetGpuInstanceById", "nvmlDeviceGetGpuInstanceProfileInfoV"]
+)
+def test_a_failing_privileged_call_costs_a_slice_its_placement_at_most(node, function, code):
+    node.machine.create("h100")
+    gi = node.add_slice(0, "3g.40gb", 4, load=1)
+    node.start()
+    node.tap.fail(function, code)
+    scrape = node.cycle(2)
+    assert (scrape.activity(gi=gi), scrape.value(SHARE)) == (1, 3 / 7)
+    node.tap.hooks.clear()
+    scrape = node.cycle()
+    assert scrape.value(INFO, profile="3g.40gb", placement_start=4) == 1
+    assert scrape.value("gpuwarden_device_busy_seconds_total") == 10
+
+
+def test_a_gpu_wide_xid_shows_on_slices_whose_gpu_is_not_watched(node):
+    node.machine.create("h100")
+    node.add_slice(0, "3g.40gb", 4)
+    node.start(devices="i")
+    node.cycle()
+    node.machine.fault("0", "xid=48")
+    assert node.cycle().value(XID) == 48
 
 
 PLACES = [(profile.name, start) for profile in MODELS["h100"].profiles for start in profile.starts]

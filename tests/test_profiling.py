@@ -318,3 +318,27 @@ def test_busy_time_is_neither_lost_nor_doubled_when_profiling_fails(h100):
     h100.cycle(3)
     h100.tap.fail_once("nvmlGpmSampleGet", pynvml.NVML_ERROR_UNKNOWN)
     assert h100.cycle(4).value(BUSY) == 6 * 5 * 0.5
+
+
+def test_at_a_long_interval_one_instant_does_not_stand_for_all_of_it(node):
+    node.machine.create("t4")
+    node.start(interval="1m")
+    node.cycle()
+    for tick in range(1, 12):
+        node.now += 5
+        node.machine.load("0", 0.5 if tick == 3 else 0)
+        assert node.readers[0].check() is None
+    node.machine.load("0", 1)
+    assert node.cycle(seconds=5).value(BUSY) == 2.5 + 5
+
+
+@pytest.mark.parametrize("metric", [GRAPHICS_METRIC, None])
+@pytest.mark.parametrize(
+    "code", [pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_INVALID_ARGUMENT]
+)
+def test_a_metric_that_has_worked_is_never_written_off(h100, metric, code):
+    h100.cycle(2)
+    h100.tap.bend_metric(metric, nvmlReturn=code)
+    assert h100.cycle(3).activity() is None
+    h100.tap.hooks.clear()
+    assert h100.cycle(3).activity() == 0.5

@@ -150,10 +150,24 @@ def test_a_request_to_drop_a_baseline_reaches_the_worker(machine):
     assert asyncio.run(states()) == ["warming", "active", "warming", "active"]
 
 
-@pytest.mark.parametrize("interval", [0.2, 5, 30, 3600])
-def test_the_limits_add_up_to_less_than_ten_seconds(interval):
-    plan = Plan(interval, EVERYTHING)
-    tick = min(interval, plan.check_period)
-    assert tick + plan.read_deadline < 10
-    assert tick + supervisor.EXTRA_SILENCE < 10
-    assert supervisor.SCOUT_PERIOD + supervisor.RECHECK_PATIENCE + 2 * supervisor.HANDOVER < 10
+def test_a_hanging_gpu_does_not_keep_another_from_returning(serve, machine):
+    machine.create("h100*3")
+    machine.fault("0", "lost")
+    machine.fault("1", "hang")
+    agent = serve()
+    agent.until(lambda scrape: [scrape.up(gpu) for gpu in range(3)] == [0, 0, 1])
+    machine.fault("0", "none")
+    assert agent.until(lambda scrape: scrape.up(0)).up(1) == 0
+
+
+def test_a_gpu_that_nvml_stopped_listing_before_the_start_is_down_and_returns(serve, machine):
+    machine.create("h100*3")
+    earlier = serve()
+    earlier.until(lambda scrape: all(scrape.up(gpu) for gpu in range(3)))
+    earlier.stop()
+    machine.fault("2", "unlisted")
+    agent = serve()
+    uuid = machine.describe()["gpus"][2]["uuid"]
+    agent.until(lambda scrape: scrape.value("gpuwarden_device_up", UUID=uuid) == 0)
+    machine.fault("2", "none")
+    assert len(agent.until(lambda scrape: scrape.up(2)).find("gpuwarden_device_up")) == 3

@@ -122,7 +122,8 @@ class Node:
     def sample(self):
         self.tap.calls.clear()
         reports = tuple(reader.read() for reader in self.readers)
-        return self.agent.take(Sample(self.now, len(reports), reports))
+        self.agent.take(Sample(self.now, len(reports), reports))
+        return self.agent.observe()
 
     def scrape(self):
         return Scrape(self.agent.page.body.plain.decode())

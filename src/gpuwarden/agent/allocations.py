@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from gpuwarden.model.devices import Slice
 from gpuwarden.model.snapshot import Device, DeviceKey
 from gpuwarden.ownership.attribute import Attribution
 
@@ -16,8 +15,8 @@ class Allocations:
     def __init__(self, drop_baseline: Callable[[str, int | None], None]) -> None:
         self._drop_baseline = drop_baseline
         self._dropped_for: dict[DeviceKey, float] = {}
-        self._seconds: dict[tuple[DeviceKey, Slice | None], float] = {}
-        self._allocated: set[tuple[DeviceKey, Slice | None]] = set()
+        self._seconds: dict[tuple[DeviceKey, object], float] = {}
+        self._allocated: set[tuple[DeviceKey, object]] = set()
         self._counted_until = 0.0
 
     def advance(self, attribution: Attribution, now: float) -> tuple[Device, ...]:
@@ -28,7 +27,9 @@ class Allocations:
         self._dropped_for = attribution.newly_claimed
 
         step, self._counted_until = now - self._counted_until, now
-        present = {(device.key, device.slice): device for device in attribution.devices}
+        present: dict[tuple[DeviceKey, object], Device] = {
+            (each.key, each.slice and each.slice.identity): each for each in attribution.devices
+        }
         counted = self._allocated if step <= _LONGEST_STEP else set()
         self._seconds = {
             identity: self._seconds.get(identity, 0.0) + (step if identity in counted else 0.0)

@@ -22,7 +22,7 @@ class Announcer:
             if relief:
                 log.info(relief)
         for key, notice in current.items():
-            if key not in self._standing and key not in self._quiet_until:
+            if notice.text and key not in self._standing and key not in self._quiet_until:
                 log.log(notice.level, notice.text)
                 self._standing[key] = notice
                 self._quiet_until[key] = now + notice.quiet_seconds

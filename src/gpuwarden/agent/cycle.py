@@ -33,6 +33,8 @@ class Observation(NamedTuple):
     sight: Sight
     nvml: SourceStatus
     expires: float
+    # When to look again, should no sample come first.
+    review_at: float
 
     @property
     def read_until(self) -> float:
@@ -63,19 +65,20 @@ class Cycle:
             owner_labels=settings.owner_labels,
         )
         self._announcer = Announcer()
-        self._last_success: float | None = None
+        self._nvml = SourceStatus("nvml", False, "starting", None)
+        self._expires = clock() + PAGE_LIFETIME
         self._origins: dict[int, dict[int, Origin]] = {}
         # Neither up nor down: a source that is merely starting should page nobody.
         self._bare = self._renderer.render(Snapshot())
-        self.page = Page(self._bare, self._bare, clock() + PAGE_LIFETIME, "starting")
+        self.page = Page(self._bare, self._bare, self._expires, "starting")
 
-    def take(self, message: Sample | Outage, restarts: int = 0, abandoned: int = 0) -> Observation:
+    def take(self, message: Sample | Outage, restarts: int = 0, abandoned: int = 0) -> None:
         now = taken = self._clock()
-        problem = ""
+        problem, last_success = "", self._nvml.last_success
         if isinstance(message, Sample):
             taken = message.taken
             self._ledger.take(message)
-            self._last_success = round(time.time() - (now - taken), 3)
+            last_success = round(time.time() - (now - taken), 3)
             # At once, while the PIDs still mean the same processes.
             for report in message.reports:
                 self._origins[report.gpu.index] = self.processes.origins(report.pids)
@@ -83,6 +86,11 @@ class Cycle:
             problem = message.reason
             self._ledger.withdraw("NVML is out of reach")
         counts = WorkerCounts(dict(self._ledger.dropped), restarts, abandoned)
+        self._nvml = SourceStatus("nvml", not problem, problem, last_success, counts)
+        self._expires = taken + PAGE_LIFETIME
+
+    def observe(self) -> Observation:
+        review_at = self._ledger.expire(self._clock())
         gpus = [record.gpu for record in self._ledger.records()]
         origins = {pid: each for on_gpu in self._origins.values() for pid, each in on_gpu.items()}
         # A process of a pod shows that NVML's lists reach beyond our own container.
@@ -90,9 +98,15 @@ class Cycle:
         return Observation(
             Inventory(self._ledger.devices(), gpus, self._selector),
             Sight(origins, whole),
-            SourceStatus("nvml", not problem, problem, self._last_success, counts),
-            taken + PAGE_LIFETIME,
+            self._nvml,
+            self._expires,
+            review_at,
         )
+
+    def known_uuids(self) -> set[str]:
+        """Of the watched GPUs, whether they answer or not."""
+        gpus = (record.gpu for record in self._ledger.records())
+        return {gpu.uuid for gpu in gpus if gpu.uuid and self._selector.concerns(gpu)}
 
     def publish(
         self,

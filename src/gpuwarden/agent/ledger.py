@@ -1,5 +1,6 @@
 """Folds the worker's samples into the present state of the node."""
 
+import math
 from collections import Counter
 
 from gpuwarden.agent.recall import Recall
@@ -10,6 +11,8 @@ from gpuwarden.model.selector import Selector
 from gpuwarden.model.snapshot import Device
 from gpuwarden.model.units import Drop
 
+# A worker reports a hang sooner. This holds even if workers die or change meanwhile.
+LONGEST_SILENCE = 9.5
 _UNLISTED = "NVML no longer lists it"
 
 
@@ -29,11 +32,13 @@ class Ledger:
         # Events go to the slices known so far first, so that a successor inherits none.
         unplaced = [xid for report in sample.reports for xid in report.xids if not self._note(xid)]
         for report in sample.reports:
-            self._record_for(report).take(report)
+            self._record_for(report).take(report, sample.taken)
             self.dropped.update(report.dropped)
         for xid in unplaced:
             self._note(xid)
         for record in self.records():
+            if record.gpu.index in sample.alive:
+                record.answered = sample.taken
             if record.gpu.index >= sample.gpu_count:
                 record.problem = _UNLISTED
                 self._nameless.pop(record.gpu.index, None)
@@ -47,6 +52,14 @@ class Ledger:
         for record in self.records():
             if record.problem != _UNLISTED:
                 record.problem = problem
+
+    def expire(self, now: float) -> float:
+        """Withdraw the values of GPUs that are silent. Returns when the next one may be."""
+        for record in self.records():
+            if not record.problem and now >= record.answered + LONGEST_SILENCE:
+                record.problem = "it has stopped answering"
+        answered = [record.answered for record in self.records() if not record.problem]
+        return min(answered, default=math.inf) + LONGEST_SILENCE
 
     def records(self) -> list[GpuRecord]:
         records = [*self._named.values(), *self._nameless.values()]
@@ -83,5 +96,11 @@ class Ledger:
             record.gpu = gpu
             if gpu.uuid:
                 self._named[gpu.uuid] = self._nameless.pop(index)
-        if not self._nameless:
-            self._recall.remember([record.gpu for record in listed])
+        if self._nameless:
+            return
+        gpus = [record.gpu for record in listed]
+        absentees = self._recall.absentees(gpus)
+        for gpu in absentees:
+            self._named.setdefault(gpu.uuid, GpuRecord(gpu)).problem = _UNLISTED
+        if not absentees:
+            self._recall.remember(gpus)

@@ -13,6 +13,7 @@ from gpuwarden.model.sample import NO_PERMISSION
 from gpuwarden.model.selector import Selector
 from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus
 from gpuwarden.model.units import Drop
+from gpuwarden.model.xids import describe_xid
 
 _MORE_RIGHTS = (
     "as root, or with the mig/monitor capability (NVIDIA_MIG_MONITOR_DEVICES=all in a container)"
@@ -27,11 +28,14 @@ _CLAIM_REMEDIES = {
 
 
 class Notice(NamedTuple):
-    """`key` stays the same while the condition lasts. `relief` is logged when it ends."""
+    """`key` stays the same while the condition lasts. `relief` is logged when it ends.
+
+    Without a text it only says that nobody can tell now whether the condition has ended.
+    """
 
     key: tuple[object, ...]
-    level: int
-    text: str
+    level: int = logging.INFO
+    text: str = ""
     relief: str = ""
     # How soon a condition that comes and goes is logged again.
     quiet_seconds: float = 600.0
@@ -66,11 +70,16 @@ def about_gpus(records: Sequence[GpuRecord], selector: Selector) -> Iterator[Not
             continue
         title = f"GPU {gpu.index} ({gpu.uuid or 'UUID unknown'})"
         if record.problem:
-            text = f"{title} is down: {record.problem}; look for an XID in the kernel log"
+            xid = record.last_xid
+            clue = f"its last XID was {xid} ({describe_xid(xid)})" if xid else "see the kernel log"
+            text = f"{title} is down: {record.problem}; {clue}"
             relief = f"GPU {gpu.index} is back"
             yield Notice(("down", gpu.index), logging.WARNING, text, relief, _OUTAGE_QUIET)
         elif problem := record.report.layout_problem:
-            text = f"{title} may have slices that are not shown ({problem}); try {_MORE_RIGHTS}"
+            lack = "some slices"
+            if record.report.partitioned is None:
+                lack = "memory, activity and slices, since its MIG mode is unknown"
+            text = f"{title} may lack {lack}: {problem}{_remedy_for(problem)}"
             yield Notice(("layout", gpu.index), logging.WARNING, text)
 
 
@@ -96,6 +105,12 @@ def about_devices(devices: Sequence[Device], served: Mapping[str, str]) -> Itera
         if device.up:
             yield from _about_profiling(device)
             yield from _about_absences(device, served)
+        else:
+            yield Notice(("profiling", device.title))
+
+
+def _remedy_for(reason: str) -> str:
+    return f"; those come {_MORE_RIGHTS}" if reason == NO_PERMISSION else ""
 
 
 def _about_profiling(device: Device) -> Iterator[Notice]:
@@ -127,6 +142,5 @@ def _about_absences(device: Device, served: Mapping[str, str]) -> Iterator[Notic
     ):
         by_reason["NVML gives no events for it", False].append(served[catalogue.LAST_XID])
     for (reason, _), names in by_reason.items():
-        remedy = f"; those come {_MORE_RIGHTS}" if reason == NO_PERMISSION else ""
-        text = f"{device.title} lacks {', '.join(names)}: {reason}{remedy}"
+        text = f"{device.title} lacks {', '.join(names)}: {reason}{_remedy_for(reason)}"
         yield Notice((text,), logging.INFO, text)

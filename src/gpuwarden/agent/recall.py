@@ -36,6 +36,13 @@ class Recall:
         listed = self._saved if fits(self._saved) else self._kernel_list()
         return listed[index] if fits(listed) else None
 
+    def absentees(self, listed: Sequence[Gpu]) -> list[Gpu]:
+        """The GPUs seen earlier in this boot that NVML has stopped listing."""
+        saved, uuids = {gpu.uuid: gpu for gpu in self._saved}, {gpu.uuid for gpu in listed}
+        if not uuids < saved.keys():  # also when this is another set of GPUs altogether
+            return []
+        return [gpu for uuid, gpu in saved.items() if uuid not in uuids]
+
     def remember(self, gpus: list[Gpu]) -> None:
         """Save a complete list, in the order of the indexes."""
         if gpus == self._saved:

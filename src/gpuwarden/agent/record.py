@@ -1,5 +1,6 @@
 """What the agent keeps of one GPU from cycle to cycle, and from worker to worker."""
 
+import math
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -15,7 +16,7 @@ _NO_READINGS = Readings()
 
 class _Totals:
     def __init__(self, part: Slice | None) -> None:
-        self.slice = part
+        self.identity = part and part.identity
         self.busy_seconds: float | None = None
         self.last_xid: int | None = None
 
@@ -25,22 +26,24 @@ class GpuRecord:
         self.gpu = gpu
         # Why it is down; empty while it is up.
         self.problem = "it has not answered yet"
+        self.answered = -math.inf
         # The last report with readings. While the GPU is down, only its layout is used.
         self.report = GpuReport(gpu, Status.LOST)
         self._totals: dict[int | None, _Totals] = {None: _Totals(None)}
 
-    def take(self, report: GpuReport) -> None:
+    def take(self, report: GpuReport, now: float) -> None:
         if report.status is not Status.UP:
             self.problem = f"it is {report.status} ({report.problem})"
             return
         self.gpu, self.report, self.problem = report.gpu, report, ""
+        self.answered = now
         # A slice that is gone takes its totals along, unless we merely failed to see it.
         before = self._totals
         self._totals = dict(before) if report.layout_problem else {}
         for part, readings in self._parts():
             key = part.instance_id if part else None
             totals = before.get(key)
-            if totals is None or totals.slice != part:
+            if totals is None or totals.identity != (part and part.identity):
                 totals = _Totals(part)
             if readings.busy_seconds is not None:
                 totals.busy_seconds = (totals.busy_seconds or 0.0) + readings.busy_seconds
@@ -54,6 +57,11 @@ class GpuRecord:
             totals.last_xid = xid.code
         return totals is not None
 
+    @property
+    def last_xid(self) -> int | None:
+        """That of the GPU as a whole."""
+        return self._totals[None].last_xid
+
     def devices(self, selector: Selector) -> Iterator[Device]:
         up = not self.problem
         board = self.report.board if up else _NO_READINGS
@@ -62,7 +70,7 @@ class GpuRecord:
             if part is None and not selector.watches_board(self.gpu):
                 continue
             totals = self._totals[part.instance_id if part else None]
-            readings = self._with_xid(readings, totals) if up else _NO_READINGS
+            readings = self._with_xid(readings, part, selector) if up else _NO_READINGS
             yield Device(
                 gpu=self.gpu,
                 slice=part,
@@ -81,10 +89,12 @@ class GpuRecord:
         for each in self.report.slices:
             yield each.slice, each.readings
 
-    def _with_xid(self, readings: Readings, totals: _Totals) -> Readings:
-        code = totals.last_xid
+    def _with_xid(self, readings: Readings, part: Slice | None, selector: Selector) -> Readings:
+        code = self._totals[part.instance_id if part else None].last_xid
+        if code is None and not selector.watches_board(self.gpu):
+            code = self.last_xid  # which would otherwise show nowhere
         # Without the privilege that placements need, NVML silently withholds a slice's events.
-        audible = totals.slice is None or totals.slice.placement is not None
+        audible = part is None or part.placement is not None
         if code is None and self.report.watching_xids and audible:
             code = 0
         if code is None:

@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import logging
+import math
 import signal
 import socket
 import time
 from typing import NoReturn
 
 from gpuwarden import __version__
-from gpuwarden.agent.cycle import Cycle, Observation
+from gpuwarden.agent.cycle import Cycle
 from gpuwarden.agent.settings import Settings
 from gpuwarden.driver.protocol import Plan
 from gpuwarden.driver.supervisor import Supervisor
@@ -60,7 +61,7 @@ class _Agent:
     def __init__(self, settings: Settings, tasks: asyncio.TaskGroup) -> None:
         self.published = asyncio.Event()
         self._news = asyncio.Event()
-        self._seen: Observation | None = None
+        self._heard = False
         self._tasks = tasks
         self._supervisor = Supervisor(plan_for(settings), self._take)
         self.cycle = Cycle(settings, self._supervisor.drop_baseline)
@@ -75,7 +76,9 @@ class _Agent:
         await asyncio.sleep(0)  # lets the supervisor start its worker
 
     def _take(self, message: Sample | Outage) -> None:
-        self._seen = self.cycle.take(message, self._supervisor.restarts, self._supervisor.abandoned)
+        self.cycle.take(message, self._supervisor.restarts, self._supervisor.abandoned)
+        self._supervisor.expected = self.cycle.known_uuids()
+        self._heard = True
         self._news.set()
 
     def _scheduler_spoke(self) -> None:
@@ -84,14 +87,20 @@ class _Agent:
         self._news.set()
 
     async def _publish(self) -> NoReturn:
-        kubernetes = self._kubernetes
+        kubernetes, review_at = self._kubernetes, math.inf
         while True:
-            await self._news.wait()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout_at(review_at if review_at < math.inf else None):
+                    await self._news.wait()
             self._news.clear()
-            if seen := self._seen:
-                await kubernetes.confirm(seen.read_until, CONFIRM_PATIENCE)
+            if self._heard:
+                seen = self.cycle.observe()
+                # A withdrawal that is nearly due cannot wait for the kubelet as well.
+                patience = min(CONFIRM_PATIENCE, seen.review_at - time.monotonic())
+                await kubernetes.confirm(seen.read_until, patience)
                 self.cycle.publish(seen, kubernetes.evidence(), kubernetes.statuses())
                 self.published.set()
+                review_at = seen.review_at
 
 
 async def _run(settings: Settings, listener: socket.socket) -> None:

@@ -96,7 +96,7 @@ def load(device: str, ratio: float, pid: int | None, memory: str, mps: bool) -> 
 
 @sim.command()
 @click.argument("device", metavar="GPU[:START]")
-@click.argument("kind", metavar="xid=N|hang|lost|gpm|none")
+@click.argument("kind", metavar="xid=N|hang|lost|unlisted|gpm|none")
 def fault(device: str, kind: str) -> None:
     """Raise an XID, start a lasting fault, or end all faults."""
     _machine().fault(device, kind)

@@ -9,6 +9,10 @@ from gpuwarden.model.selector import Selector
 
 LENGTH = struct.Struct("!I")
 
+# Together these stay under 10 s, the most that a dead GPU's values may stand.
+CHECK_PERIOD = 5.0
+READ_DEADLINE = 4.0
+
 
 class Plan(Struct, frozen=True, tag=True):
     """The first message: what to read, and how often. Fields go by their catalogue names."""
@@ -19,11 +23,9 @@ class Plan(Struct, frozen=True, tag=True):
     # The fields among them that slices need from their GPU even when that is not watched.
     label_fields: tuple[str, ...] = ()
     with_processes: bool = False
+    skipped_indexes: frozenset[int] = frozenset()
     # The folder of a simulated machine to read instead of the driver.
     simulation: str | None = None
-    # With the deadline this stays under 10 s, the most that a dead GPU's values may stand.
-    check_period: float = 5.0
-    read_deadline: float = 4.0
 
 
 class DropBaseline(Struct, frozen=True, tag=True):

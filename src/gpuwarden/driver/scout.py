@@ -31,8 +31,12 @@ class Attendance:
     def answering(self) -> set[str]:
         return {each.gpu.uuid for each in self._watched() if each.status is Status.UP}
 
-    def any_is(self, status: Status) -> bool:
-        return any(report.status is status for report in self._watched())
+    @property
+    def heard_of(self) -> set[str]:
+        return {each.gpu.uuid for each in self._latest.values()}
+
+    def indexes(self, status: Status) -> frozenset[int]:
+        return frozenset(each.gpu.index for each in self._watched() if each.status is status)
 
     def _watched(self) -> list[GpuReport]:
         return [each for each in self._latest.values() if self._selector.concerns(each.gpu)]
@@ -45,13 +49,13 @@ class Scout:
         self._plan = replace(plan, fields=fields)
         self._last: WorkerProcess | None = None
 
-    async def survey(self, patience: float) -> set[str]:
+    async def survey(self, hanging: frozenset[int], patience: float) -> set[str]:
         """The UUIDs that answer a new NVML session; none while the last scout is still stuck."""
         if self._last and not self._last.is_gone():
             return set()
         attendance = Attendance(self._plan.selector)
         try:
-            with WorkerProcess(self._plan) as self._last:
+            with WorkerProcess(replace(self._plan, skipped_indexes=hanging)) as self._last:
                 while not attendance.complete:
                     message = await self._last.receive(patience)
                     if not isinstance(message, Sample):

@@ -10,7 +10,7 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from gpuwarden.driver.process import WorkerGoneError, WorkerProcess
-from gpuwarden.driver.protocol import DropBaseline, ListProcesses, Plan, Recheck
+from gpuwarden.driver.protocol import CHECK_PERIOD, DropBaseline, ListProcesses, Plan, Recheck
 from gpuwarden.driver.scout import Attendance, Scout
 from gpuwarden.model.devices import Status
 from gpuwarden.model.sample import Outage, Sample
@@ -48,7 +48,8 @@ class Supervisor:
         self._scout = Scout(plan)
         self._worker: WorkerProcess | None = None
         self._abandoned: list[WorkerProcess] = []
-        self._ever_answered: set[str] = set()
+        # The UUIDs to look for while they do not answer.
+        self.expected: set[str] = set()
         self._replaced_for: dict[str, float] = {}
         self.restarts = 0
 
@@ -117,13 +118,12 @@ class Supervisor:
         return done.pop().result()
 
     async def _listen(self, worker: WorkerProcess, attendance: Attendance) -> _End:
-        silence = min(self._plan.interval, self._plan.check_period) + EXTRA_SILENCE
+        silence = min(self._plan.interval, CHECK_PERIOD) + EXTRA_SILENCE
         try:
             message = await self._first_message(worker)
             while isinstance(message, Sample):
                 attendance.note(message)
                 for uuid in attendance.answering:
-                    self._ever_answered.add(uuid)
                     self._replaced_for.pop(uuid, None)
                 self._deliver(message)
                 message = await worker.receive(silence)
@@ -149,11 +149,10 @@ class Supervisor:
     async def _await_return_of_a_gpu(self, worker: WorkerProcess, attendance: Attendance) -> _End:
         while True:
             await asyncio.sleep(SCOUT_PERIOD)
-            missing = attendance.any_is(Status.LOST) or self._ever_answered - attendance.answering
-            # A scout would only get stuck on a hanging GPU too.
-            if not missing or not attendance.complete or attendance.any_is(Status.HUNG):
+            missing = attendance.indexes(Status.LOST) or self.expected - attendance.heard_of
+            if not missing or not attendance.complete:
                 continue
-            found = await self._scout.survey(START_LIMIT)
+            found = await self._scout.survey(attendance.indexes(Status.HUNG), START_LIMIT)
             now = time.monotonic()
             found -= {uuid for uuid, at in self._replaced_for.items() if now - at < FUTILE_PAUSE}
             if found - attendance.answering:

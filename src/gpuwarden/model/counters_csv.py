@@ -14,7 +14,7 @@ _PADDING = " \t\u00a0\u200b\ufeff\"'"
 
 
 def parse_counters(text: str, origin: str) -> tuple[list[Counter], list[str]]:
-    """Return the usable rows, and a warning for each row that was skipped or changed.
+    """Return the usable rows, and a warning for each row that was skipped.
 
     Raises InputError when no row is usable.
     """
@@ -60,6 +60,8 @@ def _counter(name: str, kind: str, help_text: str) -> Counter:
         raise InputError(f"{name[:100]!r} is not a field that gpuwarden collects{hint}")
     if isinstance(field.source, Retired):
         raise InputError(f"{name} never has a value, use {field.source.use_instead}")
+    if kind in ("histogram", "summary"):  # dcgm-exporter takes these, but one value is neither
+        kind = field.kind
     if kind not in tuple(Kind):
         raise InputError(f"{name} has the type {kind[:100]!r}, use gauge, counter or label")
     if field.unit is units.TEXT and kind != Kind.LABEL:

@@ -32,6 +32,11 @@ class Slice(Struct, frozen=True):
     share: float | None = None
     placement: Placement | None = None
 
+    @property
+    def identity(self) -> tuple[int, tuple[str, ...], str]:
+        """Leaves out what may be unreadable for a while."""
+        return self.instance_id, self.uuids, self.profile
+
 
 class Status(StrEnum):
     UP = "up"

@@ -78,6 +78,8 @@ class Sample(Struct, frozen=True, tag=True):
     taken: float
     gpu_count: int
     reports: tuple[GpuReport, ...]
+    # The indexes of GPUs that were only checked between cycles, and answered.
+    alive: tuple[int, ...] = ()
 
 
 class Outage(Struct, frozen=True, tag=True):

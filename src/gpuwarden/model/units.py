@@ -39,6 +39,8 @@ class Unit(Struct, frozen=True):
     low: float = 0
     high: float = 2**63 - 2**10
     overshoot: float = 0
+    # What a GPU without this sensor reads.
+    blank: int | None = None
 
     def value_of(self, raw: int | float) -> int | float:
         """Check and convert a reading. Raises UnbelievableError."""
@@ -63,8 +65,7 @@ NANOSECONDS = Unit("ns")
 MEGAHERTZ = Unit("MHz", high=100_000)
 HERTZ = Unit("Hz", lambda megahertz: megahertz * 1_000_000, high=100_000)
 
-# A missing sensor reads 0.
-CELSIUS = Unit("°C", low=1, high=200)
+CELSIUS = Unit("°C", high=200, blank=0)
 CELSIUS_MARGIN = Unit("°C", low=-200, high=200)
 
 WATTS = Unit("W", lambda milliwatts: milliwatts / 1000, high=100_000_000)

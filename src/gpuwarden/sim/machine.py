@@ -110,13 +110,16 @@ class Machine:
                 instance.gpm_fault = False
             elif fault == "none":
                 _clear_faults(gpu)
-            elif fault not in ("hang", "lost"):
-                raise SimError(f"{fault!r} is no fault; use xid=N, hang, lost, gpm or none")
+            elif fault not in ("hang", "lost", "unlisted"):
+                raise SimError(
+                    f"{fault!r} is no fault; use xid=N, hang, lost, unlisted, gpm or none"
+                )
             elif instance:
                 raise SimError(f"'{fault}' hits a whole GPU; name it without ':START'")
             else:
                 gpu.hanging |= fault == "hang"
-                gpu.lost |= fault == "lost"
+                gpu.lost |= fault != "hang"
+                gpu.unlisted |= fault == "unlisted"
 
     def reset(self, name: str) -> None:
         with self._change() as state, (self.folder / OPEN_LOCK).open("a") as lock:
@@ -242,7 +245,7 @@ def _move_minor(state: State, gpu: Gpu) -> None:
 
 def _clear_faults(gpu: Gpu) -> None:
     gpu.attachment += gpu.lost
-    gpu.lost = gpu.hanging = False
+    gpu.lost = gpu.unlisted = gpu.hanging = False
     for engine in (gpu, *gpu.instances):
         engine.gpm_fault = False
 
@@ -254,7 +257,7 @@ def _wipe(gpu: Gpu) -> None:
 
 
 def _describe(gpu: Gpu) -> dict[str, Any]:
-    faults = {"lost": gpu.lost, "hang": gpu.hanging, "gpm": gpu.gpm_fault}
+    faults = {"lost": gpu.lost, "unlisted": gpu.unlisted, "hang": gpu.hanging, "gpm": gpu.gpm_fault}
     return {
         "index": gpu.index,
         "minor": gpu.minor,

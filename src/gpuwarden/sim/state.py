@@ -71,6 +71,7 @@ class Gpu(Engine, kw_only=True):
     instances: list[Instance] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     lost: bool = False
+    unlisted: bool = False
     hanging: bool = False
     resets: int = 0
     # Handles from an earlier attachment are stale.

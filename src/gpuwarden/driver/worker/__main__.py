@@ -31,7 +31,8 @@ def main(descriptor: int, agent_pid: int) -> None:
     inbound = channel.makefile("rb")
     plan: Plan = _receive(inbound, Plan)
     try:
-        readers = [GpuReader(index, plan) for index in range(_start_nvml(plan))]
+        indexes = [each for each in range(_start_nvml(plan)) if each not in plan.skipped_indexes]
+        readers = [GpuReader(index, plan) for index in indexes]
         collector = Collector(readers, plan, lambda sample: channel.sendall(frame(sample)))
         threading.Thread(target=_obey, args=(inbound, collector), daemon=True).start()
         collector.run()

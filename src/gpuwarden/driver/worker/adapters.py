@@ -107,7 +107,9 @@ def _mig_mode(handle: Handle) -> int:
 
 
 def _mig_max_slices(handle: Handle) -> int:
-    return compute_slice_count(handle, profile_table(handle)) if _mig_mode(handle) else 0
+    if not _mig_mode(handle):
+        return 0
+    return compute_slice_count(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle), profile_table(handle))
 
 
 def _inforom_valid(handle: Handle) -> int:

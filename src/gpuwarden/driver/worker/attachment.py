@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 import pynvml
 from pynvml import NVMLError
@@ -32,7 +33,7 @@ class Attachment:
 
     def __init__(self, index: int, plan: Plan, clock: Callable[[], float]) -> None:
         self.handle: Handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        self.gpu = _identify(index, self.handle)
+        self._identify(index)
         self.xids = XidWatch(self.handle, self.gpu.uuid)
         self._plan = plan
         self._clock = clock
@@ -65,12 +66,18 @@ class Attachment:
             partitioned=self._partitioned,
             board=board,
             slices=tuple(report for report, _ in slices),
-            layout_problem=describe(layout_error) if layout_error else "",
+            layout_problem=(lasting_reason(layout_error) or describe(layout_error))
+            if layout_error
+            else "",
             watching_xids=self.xids.watching,
             dropped=dict(Counter(why for findings in everything for why in findings.dropped)),
             began=began,
             ended=self._clock(),
         )
+
+    def note_utilisation(self) -> None:
+        if self._board:
+            self._board.note_utilisation(Target(self.handle))
 
     def drop_baseline(self, instance_id: int | None) -> None:
         if instance_id is None and self._board:
@@ -83,6 +90,29 @@ class Attachment:
         self._close_slices()
         if self._board:
             self._board.close()
+
+    def _identify(self, index: int) -> None:
+        """Only the UUID is a must. What else fails is left blank, and asked for again."""
+        self._is_identified = True
+
+        def ask(function: Callable[[Handle], Any]) -> Any:
+            try:
+                return optional(function, self.handle)
+            except NVMLError as error:
+                if error.value in GPU_GONE:
+                    raise
+                self._is_identified = False
+                return None
+
+        uuid = pynvml.nvmlDeviceGetUUID(self.handle)
+        pci = ask(pynvml.nvmlDeviceGetPciInfo)
+        self.gpu = Gpu(
+            index=index,
+            uuid=uuid,
+            pci_bus_id=pci.busId if pci else "",
+            model=ask(pynvml.nvmlDeviceGetName) or "",
+            minor=ask(pynvml.nvmlDeviceGetMinorNumber),
+        )
 
     def _follow_layout(self) -> int | None:
         """Returns an error code when the mode or some of the slices could not be told."""
@@ -109,8 +139,9 @@ class Attachment:
             except NVMLError as error:
                 self._close_slices()
                 error_code = error.value
+        if changed or not self._is_identified:
+            self._identify(self.gpu.index)
         if changed and self._board:
-            self.gpu = _identify(self.gpu.index, self.handle)
             self._board.forget()
         return error_code
 
@@ -141,18 +172,6 @@ class Attachment:
         if self._slices:
             self._slices.close()
             self._slices = None
-
-
-def _identify(index: int, handle: Handle) -> Gpu:
-    uuid = pynvml.nvmlDeviceGetUUID(handle)
-    pci = optional(pynvml.nvmlDeviceGetPciInfo, handle)
-    return Gpu(
-        index=index,
-        uuid=uuid,
-        pci_bus_id=pci.busId if pci else "",
-        model=optional(pynvml.nvmlDeviceGetName, handle) or "",
-        minor=optional(pynvml.nvmlDeviceGetMinorNumber, handle),
-    )
 
 
 def _raise_if_dead(everything: list[Findings]) -> None:

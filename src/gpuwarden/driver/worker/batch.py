@@ -43,12 +43,14 @@ class BatchReader:
         self._windows = windows
         self._clock = clock
         self._refused: dict[Item, str] = {}
+        self._has_worked: set[Item] = set()
         self._ids: dict[int, int] | None = None
         self._totals: dict[str, tuple[float, int | float]] = {}
 
     def forget(self) -> None:
         """Ask again for what was refused."""
         self._refused.clear()
+        self._has_worked.clear()
 
     def read(self, handle: Handle, findings: Findings) -> None:
         numbers, errors = self._fetch(handle)
@@ -76,6 +78,8 @@ class BatchReader:
     def _fetch(self, handle: Handle) -> tuple[dict[Item, int | float], dict[Item, int]]:
         numbers: dict[Item, int | float] = {}
         errors: dict[Item, int] = {}
+        for item in self._has_worked.intersection(self._refused):  # it may work again
+            del self._refused[item]
         wanted = [item for item in self._items if item not in self._refused]
         if not wanted:
             return numbers, errors
@@ -92,6 +96,7 @@ class BatchReader:
             code = answer.nvmlReturn
             if code == pynvml.NVML_SUCCESS and (number := _number(answer)) is not None:
                 numbers[item] = number
+                self._has_worked.add(item)
             elif reason := lasting_item_reason(code):
                 self._refused[item] = reason
             else:

@@ -9,7 +9,15 @@ from typing import NamedTuple, NoReturn
 
 from msgspec.structs import replace
 
-from gpuwarden.driver.protocol import Command, DropBaseline, ListProcesses, Plan, Recheck
+from gpuwarden.driver.protocol import (
+    CHECK_PERIOD,
+    READ_DEADLINE,
+    Command,
+    DropBaseline,
+    ListProcesses,
+    Plan,
+    Recheck,
+)
 from gpuwarden.driver.worker.errors import DriverGoneError
 from gpuwarden.driver.worker.gpu import GpuReader
 from gpuwarden.model.devices import Status
@@ -59,6 +67,7 @@ class Collector:
         self._inbox: SimpleQueue[_Done | Command] = SimpleQueue()
         self._lanes = [_Lane(reader, self._inbox) for reader in readers]
         self._unsent: list[GpuReport] = []
+        self._alive: list[int] = []
         self._send_by = math.inf
 
     def submit(self, command: Command) -> None:
@@ -67,7 +76,7 @@ class Collector:
     def run(self) -> NoReturn:
         """Raises DriverGoneError."""
         # A long interval is cut into ticks, on which the GPUs are only checked for life.
-        ticks_per_cycle = math.ceil(self._plan.interval / self._plan.check_period)
+        ticks_per_cycle = math.ceil(self._plan.interval / CHECK_PERIOD)
         tick = self._plan.interval / ticks_per_cycle
         ticks, next_tick = 0, time.monotonic()
         while True:
@@ -88,7 +97,7 @@ class Collector:
     def _begin(self, now: float, full: bool) -> None:
         for lane in self._lanes:
             if not lane.busy:
-                lane.begin(full, now + self._plan.read_deadline)
+                lane.begin(full, now + READ_DEADLINE)
         self._send_by = min(self._send_by, now + min(_PATIENCE, self._plan.interval / 2))
 
     def _take(self, event: _Done | Command) -> None:
@@ -116,6 +125,9 @@ class Collector:
             self._report(replace(self._hang_report(lane), xids=outcome.xids))
         elif outcome:
             self._report(outcome)
+        elif not overdue:
+            self._alive.append(lane.reader.gpu.index)
+            self._send_soon()
 
     def _declare_hangs(self, now: float) -> None:
         for lane in self._lanes:
@@ -124,16 +136,19 @@ class Collector:
                 self._report(self._hang_report(lane))
 
     def _hang_report(self, lane: _Lane) -> GpuReport:
-        problem = f"no answer within {self._plan.read_deadline:g} s"
+        problem = f"no answer within {READ_DEADLINE:g} s"
         return GpuReport(lane.reader.gpu, Status.HUNG, problem)
 
     def _report(self, report: GpuReport) -> None:
         self._unsent.append(report)
+        self._send_soon()
+
+    def _send_soon(self) -> None:
         if self._send_by == math.inf:  # a straggler, whose cycle has already gone out
             self._send_by = time.monotonic()
 
     def _send_if_due(self, now: float) -> None:
         waiting = any(lane.deadline < math.inf for lane in self._lanes)
         if self._send_by < math.inf and (now >= self._send_by or not waiting):
-            self._send(Sample(now, len(self._lanes), tuple(self._unsent)))
-            self._unsent, self._send_by = [], math.inf
+            self._send(Sample(now, len(self._lanes), tuple(self._unsent), tuple(self._alive)))
+            self._unsent, self._alive, self._send_by = [], [], math.inf

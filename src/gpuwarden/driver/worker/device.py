@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable, Iterable
 
+from gpuwarden.driver.protocol import CHECK_PERIOD
 from gpuwarden.driver.worker.batch import BatchReader
+from gpuwarden.driver.worker.busy import BusyTime
 from gpuwarden.driver.worker.findings import Findings
 from gpuwarden.driver.worker.getters import GetterReader
 from gpuwarden.driver.worker.gpm import Target
 from gpuwarden.driver.worker.processes import ProcessReader
 from gpuwarden.driver.worker.profiler import Profiler
-from gpuwarden.driver.worker.windows import Window, Windows
+from gpuwarden.driver.worker.windows import Windows
 from gpuwarden.model import catalogue
 from gpuwarden.model.field import Field, Role
 from gpuwarden.model.sample import Readings
@@ -20,14 +22,14 @@ class DeviceReader:
         self, fields: Iterable[Field], role: Role, windows: Windows, clock: Callable[[], float]
     ) -> None:
         own = [field for field in fields if field.scope.covers(role)]
-        self._windows = windows
         self._clock = clock
         self._getters = GetterReader(own)
         self._batch = BatchReader(own, windows, clock)
         profiled = [field for field in own if field.is_profiled]
         self._profiler = Profiler(profiled, role, windows, clock) if profiled else None
         self._processes = ProcessReader(windows.interval, is_slice=role is Role.SLICE)
-        self._previous_time: float | None = None
+        self._busy = BusyTime(Windows(min(windows.interval, CHECK_PERIOD)))
+        self._utilisation = GetterReader(each for each in own if each.name == catalogue.UTILISATION)
 
     def read(self, target: Target, findings: Findings, with_processes: bool) -> Readings:
         self._getters.read(target.handle, self._clock(), findings)
@@ -42,11 +44,22 @@ class DeviceReader:
             absent=findings.absent,
             profiling=profiler.state if profiler else None,
             profiling_problem=profiler.problem if profiler else "",
-            busy_seconds=self._busy_seconds(findings, window),
+            busy_seconds=self._busy.settle(
+                findings.values.get(catalogue.ENGINE_ACTIVITY),
+                window,
+                findings.values.get(catalogue.UTILISATION),
+                self._clock(),
+            ),
             window_start=window.start if window else math.inf,
             processes=processes,
             has_process_utilisation=has_utilisation,
         )
+
+    def note_utilisation(self, target: Target) -> None:
+        """Between readings, so that one instant never stands for a long interval."""
+        findings = Findings()
+        self._utilisation.read(target.handle, self._clock(), findings)
+        self._busy.note_utilisation(findings.values.get(catalogue.UTILISATION), self._clock())
 
     def drop_baseline(self) -> None:
         if self._profiler:
@@ -55,6 +68,7 @@ class DeviceReader:
     def forget(self) -> None:
         """Ask again for constants, and for whatever was refused."""
         self._getters.forget()
+        self._utilisation.forget()
         self._batch.forget()
         self._processes.forget()
         if self._profiler:
@@ -63,17 +77,3 @@ class DeviceReader:
     def close(self) -> None:
         if self._profiler:
             self._profiler.close()
-
-    def _busy_seconds(self, findings: Findings, window: Window | None) -> float | None:
-        now, before = self._clock(), self._previous_time
-        self._previous_time = now
-        activity = findings.values.get(catalogue.ENGINE_ACTIVITY)
-        if window and isinstance(activity, int | float):
-            return activity * (window.end - window.start)
-        percent = findings.values.get(catalogue.UTILISATION)
-        if not isinstance(percent, int):
-            return None
-        # One instant says nothing about a gap before it.
-        if before is None or now - before > self._windows.longest:
-            return 0.0
-        return percent / 100 * (now - before)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from gpuwarden.driver.worker.errors import describe
 from gpuwarden.model import units
 from gpuwarden.model.field import Field, Value
+from gpuwarden.model.sample import NOT_SUPPORTED
 from gpuwarden.model.units import Drop, UnbelievableError
 
 
@@ -24,6 +25,9 @@ class Findings:
                 self.absent[field.name] = "the driver gives an empty text"
             else:
                 self.values[field.name] = str(raw)
+            return
+        if raw == field.unit.blank:
+            self.omit([field], NOT_SUPPORTED)
             return
         try:
             self.values[field.name] = field.unit.value_of(raw)

@@ -36,10 +36,14 @@ class _Call:
             except UnicodeDecodeError:
                 self._refusal = "the driver's text is not UTF-8"
             except NVMLError as error:
-                self._refusal = lasting_reason(error.value)
-                if not self._refusal:
+                reason = lasting_reason(error.value)
+                if reason is None:
                     findings.fail(fields, error.value)
                     return
+                if self._result is not None:  # it has worked, so it may again
+                    findings.omit(fields, reason)
+                    return
+                self._refusal = reason
             else:
                 self._held_until = now + self._getter.hold
                 # The library can answer for a constant without reaching the GPU.

@@ -26,27 +26,33 @@ class GpuReader:
         self._clock = clock
         self._attachment: Attachment | None = None
         self._energy = 0
+        self._xids: list[Xid] = []
         self._baselines_to_drop: deque[int | None] = deque(maxlen=1000)
 
     def read(self) -> GpuReport:
         """Raises DriverGoneError."""
-        xids: list[Xid] = []
         had_handle = self._attachment is not None
-        report = self._attempt(xids)
+        report = self._attempt()
         # The handle may be all that died, as after a change of the MIG mode.
         if had_handle and (report.status is Status.LOST or self._was_reset(report)):
             self.close()
-            report = self._attempt(xids)
+            report = self._attempt()
         energy = report.board.values.get(catalogue.ENERGY)
         if isinstance(energy, int):
             self._energy = energy
-        return replace(report, xids=tuple(xids))
+        xids, self._xids = tuple(self._xids), []
+        return replace(report, xids=xids)
 
     def check(self) -> GpuReport | None:
-        """Between cycles: nothing while the GPU goes on answering, else a full report."""
+        """Between cycles: nothing while the GPU answers and has no XID, else a full report."""
         attachment = self._attachment
-        if attachment and (not attachment.watched or answers(attachment.handle)):
+        if attachment and not attachment.watched:
             return None
+        if attachment and answers(attachment.handle):
+            self._collect_xids(attachment)
+            if not self._xids:
+                attachment.note_utilisation()
+                return None
         return self.read()
 
     def drop_baseline(self, request: DropBaseline) -> None:
@@ -55,17 +61,19 @@ class GpuReader:
 
     def close(self) -> None:
         if self._attachment:
+            # The XID that explains a loss may have come during the reading.
+            if self._attachment.xids.watching:
+                self._collect_xids(self._attachment)
             self._attachment.close()
             self._attachment = None
 
-    def _attempt(self, xids: list[Xid]) -> GpuReport:
+    def _attempt(self) -> GpuReport:
         try:
             attachment = self._attachment or Attachment(self.gpu.index, self._plan, self._clock)
             self._attachment, self.gpu = attachment, attachment.gpu
             while self._baselines_to_drop:
                 attachment.drop_baseline(self._baselines_to_drop.popleft())
-            if attachment.watched and catalogue.LAST_XID in self._plan.fields:
-                xids += attachment.xids.drain()
+            self._collect_xids(attachment)
             report = attachment.read(self.with_processes)
         except NVMLError as error:
             self.close()
@@ -74,6 +82,10 @@ class GpuReader:
             return GpuReport(self.gpu, Status.LOST, describe(error.value))
         self.gpu = report.gpu
         return report
+
+    def _collect_xids(self, attachment: Attachment) -> None:
+        if attachment.watched and catalogue.LAST_XID in self._plan.fields:
+            self._xids += attachment.xids.drain()
 
     def _was_reset(self, report: GpuReport) -> bool:
         """The energy counter begins again when the driver sets a GPU up anew."""

@@ -2,12 +2,13 @@
 
 import ctypes
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple, NewType
 
 import pynvml
 from pynvml import NVMLError
 
-from gpuwarden.driver.worker.errors import lasting_reason, optional
+from gpuwarden.driver.worker.errors import optional
 from gpuwarden.model.devices import Placement, Slice
 
 Handle = NewType("Handle", object)
@@ -61,8 +62,7 @@ def profile_table(gpu: Handle) -> list[Profile]:
     return profiles
 
 
-def compute_slice_count(gpu: Handle, profiles: list[Profile]) -> int:
-    most_devices: int = pynvml.nvmlDeviceGetMaxMigDeviceCount(gpu)
+def compute_slice_count(most_devices: int, profiles: list[Profile]) -> int:
     return max([most_devices, *(profile.compute_slices for profile in profiles)])
 
 
@@ -72,9 +72,10 @@ class Layout:
     def __init__(self, gpu: Handle) -> None:
         self._gpu = gpu
         self._slots: int = pynvml.nvmlDeviceGetMaxMigDeviceCount(gpu)
-        self._profiles = profile_table(gpu)
-        self._compute_slices = compute_slice_count(gpu, self._profiles)
+        self._profiles: list[Profile] = []
         self._known: dict[Signature, Slice] = {}
+        # Those whose description lacks something that may come with another try.
+        self._sketched: set[Signature] = set()
 
     def scan(self) -> tuple[list[LiveSlice], int | None]:
         """The slices that exist now, and an error code if that list may be incomplete."""
@@ -93,12 +94,12 @@ class Layout:
         for instance_id, group in sorted(members.items()):
             uuids, names, handles = zip(*group, strict=True)
             signature = Signature(instance_id, uuids, names)
-            try:
-                part = self._known.get(signature) or self._describe(signature, handles[0])
-                found.append(LiveSlice(signature, part, handles))
-            except NVMLError as error:
-                problem = _unless_gone(error) or problem
+            part = self._known.get(signature)
+            if part is None or signature in self._sketched:
+                part = self._describe(signature, handles[0])
+            found.append(LiveSlice(signature, part, handles))
         self._known = {live.signature: live.slice for live in found}
+        self._sketched &= self._known.keys()
         return found, problem
 
     def forget(self, signature: Signature) -> None:
@@ -108,9 +109,7 @@ class Layout:
         """DCGM's entity number for each instance id: by profile, then in NVML's order."""
         try:
             order = [number for profile in self._profiles for number in self._instances(profile)]
-        except NVMLError as error:
-            if not lasting_reason(error.value):
-                raise
+        except NVMLError:
             order = []
         if not order:  # NVML's order is privileged; instance ids are the nearest thing
             rank = {profile.name: position for position, profile in enumerate(self._profiles)}
@@ -125,7 +124,18 @@ class Layout:
         return [pynvml.nvmlGpuInstanceGetInfo(each).id for each in instances[: count.value]]
 
     def _describe(self, signature: Signature, handle: Handle) -> Slice:
-        placement = optional(self._placement, signature.instance_id)
+        """The MIG handle has answered, so the slice exists whatever else fails."""
+        self._sketched.discard(signature)
+
+        def ask(function: Callable[..., Any], *args: Any) -> Any:
+            try:
+                return optional(function, *args)
+            except NVMLError:
+                self._sketched.add(signature)
+                return None
+
+        self._profiles = self._profiles or ask(profile_table, self._gpu) or []
+        placement = ask(self._placement, signature.instance_id)
         profile = next(
             (each for each in self._profiles if placement and each.id == placement.profile_id), None
         )
@@ -133,10 +143,10 @@ class Layout:
             name, size = profile.name, profile.compute_slices
         else:
             named = _PROFILE_IN_NAME.search(signature.names[0])
-            attributes: Any = optional(pynvml.nvmlDeviceGetAttributes, handle)
+            attributes = ask(pynvml.nvmlDeviceGetAttributes, handle)
             name = named[1] if named else ""
             size = attributes.gpuInstanceSliceCount if attributes else 0
-        share = size / self._compute_slices if size else None
+        share = size / compute_slice_count(self._slots, self._profiles) if size else None
         return Slice(signature.instance_id, signature.uuids, name, share, placement)
 
     def _placement(self, instance_id: int) -> Placement:

@@ -45,6 +45,8 @@ class Profiler:
         self._baseline_time: float | None = None
         self._claims_support = False
         self._refused: dict[int, str] = {}
+        # What has worked is not unsupported, whatever code it fails with later.
+        self._has_worked: set[int] = set()
         self._failures = 0
         self._retry_at = -math.inf
         self._last_window_was_empty = False
@@ -101,7 +103,9 @@ class Profiler:
         for field in self._fields:
             self._record(field, results, findings)
         for metric, (code, _) in results.items():
-            if reason := lasting_item_reason(code):
+            if code == pynvml.NVML_SUCCESS:
+                self._has_worked.add(metric)
+            elif metric not in self._has_worked and (reason := lasting_item_reason(code)):
                 self._refused[metric] = reason
         if any(field.name in findings.values for field in self._fields):
             self.state, self.problem = ProfilingState.ACTIVE, ""
@@ -142,9 +146,9 @@ class Profiler:
 
     def _handle(self, code: int, findings: Findings) -> None:
         # The claim of a MIG parent is about its slices; NVML need not sample the parent itself.
-        if self._role is Role.MIG_PARENT and lasting_item_reason(code):
+        if self._role is Role.MIG_PARENT and lasting_item_reason(code) and not self._has_worked:
             self._give_up(f"a partitioned GPU cannot be sampled as a whole ({describe(code)})")
-        elif code in UNSUPPORTED and not self._claims_support:
+        elif code in UNSUPPORTED and not (self._claims_support or self._has_worked):
             self._give_up(describe(code))
         else:
             findings.drop(self._fields, Drop.SAMPLE_FAILED)

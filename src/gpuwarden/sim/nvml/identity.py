@@ -32,16 +32,18 @@ def nvmlSystemGetCudaDriverVersion_v2(session: Session, out: Any) -> None:
 
 
 def nvmlDeviceGetCount_v2(session: Session, out: Any) -> None:
-    put(out, len(session.state.gpus))
+    require(session.state)
+    put(out, len(session.listed))
 
 
 def nvmlDeviceGetHandleByIndex_v2(session: Session, index: Any, out: Any) -> None:
-    require(number(index) < len(session.state.gpus), Code.INVALID_ARGUMENT)
-    point(target(out), session.gpu_address(session.reach(number(index))))
+    require(session.state)
+    require(number(index) < len(session.listed), Code.INVALID_ARGUMENT)
+    point(target(out), session.gpu_address(session.reach(session.listed[number(index)])))
 
 
 def nvmlDeviceGetIndex(session: Session, handle: Any, out: Any) -> None:
-    put(out, session.gpu(handle).index)
+    put(out, session.listed.index(session.gpu(handle).index))
 
 
 def nvmlDeviceGetMinorNumber(session: Session, handle: Any, out: Any) -> None:

@@ -40,6 +40,8 @@ class Session:
         self._open_lock: IO[str] | None = None
         self._epoch: str | None = None
         self._unattached: set[int] = set()
+        # The machine's index of each GPU in this process's list.
+        self.listed: list[int] = []
 
     def open(self) -> None:
         state = self._store.current()
@@ -51,6 +53,7 @@ class Session:
             self._epoch = state.driver_epoch
             # A GPU that cannot be attached now stays out of this process's reach.
             self._unattached = {gpu.index for gpu in state.gpus if gpu.lost}
+            self.listed = [gpu.index for gpu in state.gpus if not gpu.unlisted]
         self._opened += 1
 
     def close(self) -> None:
