@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint docs bench
+.PHONY: setup demo test e2e lint docs bench
 
 setup: .venv/.installed
 
@@ -17,6 +17,9 @@ demo: setup
 test: setup
 	$(BIN)/pytest --numprocesses 4 -m "not gpu"
 
+e2e: setup
+	e2e/run
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -28,3 +31,4 @@ docs: setup
 
 bench: setup
 	$(BIN)/python benchmarks/serve.py
+	$(BIN)/python benchmarks/pod_list.py

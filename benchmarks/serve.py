@@ -3,7 +3,6 @@
 import http.client
 import os
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -11,6 +10,7 @@ import time
 from pathlib import Path
 
 from gpuwarden.sim.machine import Machine
+from timings import report
 
 STARTS = 10
 SCRAPES = 200
@@ -55,11 +55,6 @@ def one_run(folder: Path) -> tuple[float, list[float]]:
             connection.close()
             agent.terminate()
     return start, scrapes
-
-
-def report(title: str, seconds: list[float]) -> None:
-    median, worst = 1000 * statistics.median(seconds), 1000 * max(seconds)
-    print(f"{title}: median {median:.2f} ms, worst {worst:.2f} ms, of {len(seconds)}")
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ from hypothesis import settings
 from gpuwarden.sim.machine import Machine
 from rigs.agent import Agent
 from rigs.node import Node
+from rigs.scheduled import ScheduledNode
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -56,3 +57,11 @@ def promtool():
         return (done.stdout + done.stderr).splitlines()
 
     return check
+
+
+@pytest.fixture
+def scheduled(tmp_path, caplog):
+    caplog.set_level("INFO")
+    node = ScheduledNode(tmp_path)
+    yield node
+    node.stop()

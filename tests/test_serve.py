@@ -15,10 +15,15 @@ from rigs.scrape import Scrape
 
 
 def test_the_demo_moves_and_promtool_has_no_lint_on_our_families(serve, promtool):
-    agent = serve("--demo", "--listen", ":0", GPUWARDEN_SIM="")
+    agent = serve("--demo", "--listen", ":0", GPUWARDEN_SIM="", GPUWARDEN_KUBELET_SOCKET="")
     assert agent.url.startswith("http://127.0.0.1:")
-    first = agent.until(lambda scrape: scrape.activity(gpu=1, gi=1) is not None)
+    first = agent.until(
+        lambda scrape: (
+            scrape.activity(gpu=1, gi=1) is not None and scrape.find("gpuwarden_owner_info", gpu=1)
+        )
+    )
     assert first.value("gpuwarden_build_info", simulated="true") == 1
+    assert first.value("gpuwarden_owner_info", pod="inference-1-4", gpu=1, gi=1) == 1
     complaints = promtool(first.text)
     assert complaints, "DCGM's names break Prometheus's rules, so the linter has not run"
     assert [line for line in complaints if not line.startswith("DCGM_FI_")] == []

@@ -1,0 +1,98 @@
+import os
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from cluster import HOME, NODE, Cluster
+from gpuwarden.sim.machine import Machine
+from plugins import DevicePlugin, DraDriver, running
+from pods import Pods, make_claim_templates
+from rigs.agent import Agent
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    assert os.environ.get("E2E_ISOLATED") == "yes", "run these tests with 'make e2e'"
+    cluster = Cluster()
+    try:
+        cluster.start()
+        grant_the_documented_rights(cluster)
+        make_claim_templates(cluster)
+        yield cluster
+    finally:
+        cluster.stop()
+
+
+def grant_the_documented_rights(cluster):
+    page = (Path(__file__).parent.parent / "docs/kubernetes.md").read_text()
+    role = yaml.safe_load(re.search(r"```yaml\n(apiVersion: rbac.*?)```", page, re.DOTALL)[1])
+    rbac = "/apis/rbac.authorization.k8s.io/v1"
+    cluster.call("POST", f"{rbac}/clusterroles", role)
+    binding = {
+        "metadata": {"name": "agent"},
+        "roleRef": {"kind": "ClusterRole", "name": role["metadata"]["name"]},
+        "subjects": [{"kind": "User", "name": "agent"}],
+    }
+    cluster.call("POST", f"{rbac}/clusterrolebindings", binding)
+
+
+@pytest.fixture(scope="session")
+def machine(cluster):
+    """GPUs 0 and 1 are the DRA driver's. The device plugins hand out 2 whole, and 3 in replicas."""
+    machine = Machine(HOME / "machine")
+    machine.create("h100*4")
+    return machine
+
+
+@pytest.fixture(scope="session")
+def dra_driver(cluster, machine):
+    with running(DraDriver(cluster, machine)) as driver:
+        yield driver
+
+
+@pytest.fixture
+def dra(dra_driver):
+    dra_driver.publish()
+    return dra_driver
+
+
+@pytest.fixture(scope="session")
+def device_plugins(cluster, machine):
+    """They do not register again, so a test that restarts the kubelet comes last."""
+    whole, shared = (gpu["uuid"] for gpu in machine.describe()["gpus"][2:])
+    with (
+        running(DevicePlugin("nvidia.com/gpu", [whole])),
+        running(DevicePlugin("example.com/share", [f"{shared}::0", f"{shared}::1"])),
+    ):
+        cluster.wait_for_node(
+            lambda status: (
+                status["allocatable"]["nvidia.com/gpu"] == "1"
+                and status["allocatable"]["example.com/share"] == "2"
+            )
+        )
+        yield
+
+
+@pytest.fixture
+def pods(cluster):
+    pods = Pods(cluster)
+    yield pods
+    pods.delete_all()
+
+
+@pytest.fixture
+def serve(tmp_path, machine):
+    """The agent finds the kubelet by itself, at its usual path in our own /var/lib."""
+    agents = []
+
+    def start(*args):
+        variables = {"GPUWARDEN_KUBELET_SOCKET": "", "NODE_NAME": NODE}
+        agents.append(Agent(tmp_path, *args, GPUWARDEN_SIM=machine.folder, **variables))
+        return agents[-1]
+
+    yield start
+    for agent in agents:
+        agent.stop()
+        assert "Traceback" not in agent.log

@@ -1,0 +1,169 @@
+"""A DRA driver and a device plugin for the simulated machine, which the real kubelet calls."""
+
+import asyncio
+import contextlib
+import threading
+from collections import defaultdict
+from pathlib import Path
+
+from grpclib.client import Channel, UnaryUnaryMethod
+
+from cluster import NODE
+from gpuwarden.sim.wire import RawCodec, field, serving
+
+DRIVER = "gpu.nvidia.com"
+DRA_API = "/apis/resource.k8s.io/v1"
+_KUBELET = Path("/var/lib/kubelet")
+
+
+def fields_of(message):
+    """By number. The requests that we read have only strings and messages."""
+    found, data = defaultdict(list), iter(message)
+    for tag in data:
+        assert tag & 7 == 2
+        length = shift = 0
+        while (byte := next(data)) & 0x80:
+            length, shift = length | (byte & 0x7F) << shift, shift + 7
+        found[tag >> 3].append(bytes(next(data) for _ in range(length | byte << shift)))
+    return found
+
+
+def unary(answer):
+    async def method(stream):
+        await stream.send_message(answer(await stream.recv_message()))
+
+    return method
+
+
+@contextlib.contextmanager
+def running(plugin):
+    loop, stack = asyncio.new_event_loop(), contextlib.AsyncExitStack()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    asyncio.run_coroutine_threadsafe(plugin.start(stack), loop).result(30)
+    try:
+        yield plugin
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+
+
+class DraDriver:
+    """Like NVIDIA's with dynamic MIG, it makes a slice at prepare and publishes no UUID for it.
+
+    GPU 0 has room for two slices under NVIDIA's names. GPU 1 has two devices whose names say
+    nothing: one with a UUID in the ResourceSlice, and one whose UUID goes in the claim's status.
+    """
+
+    def __init__(self, cluster, machine):
+        self._cluster, self._machine = cluster, machine
+        self._prepared = {}
+        minor = self._gpu(0)["minor"]
+        self._dynamic = {f"gpu-{minor}-mig-1g10gb-19-{start}": (0, start) for start in (2, 5)}
+        self._dynamic["reported"] = (1, 1)
+        machine.add_slice("1", "1g.10gb", 0)
+
+    async def start(self, stack):
+        socket = _KUBELET / "plugins" / DRIVER / "dra.sock"
+        socket.parent.mkdir(parents=True, exist_ok=True)
+        service = "/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin/"
+        work = {
+            service + "NodePrepareResources": unary(self._for_each_claim(self._prepare)),
+            service + "NodeUnprepareResources": unary(self._for_each_claim(self._unprepare)),
+        }
+        info = field(1, "DRAPlugin") + field(2, DRIVER) + field(3, str(socket))
+        info += field(4, "v1.DRAPlugin")
+        registration = {
+            "/pluginregistration.Registration/GetInfo": unary(lambda _: info),
+            "/pluginregistration.Registration/NotifyRegistrationStatus": unary(lambda _: b""),
+        }
+        await stack.enter_async_context(serving(socket, work))
+        registry = _KUBELET / "plugins_registry" / f"{DRIVER}-reg.sock"
+        await stack.enter_async_context(serving(registry, registration))
+
+    def publish(self):
+        """Again after each start of the kubelet, which deletes the node's ResourceSlices."""
+        for each in self._cluster.call("GET", f"{DRA_API}/resourceslices")["items"]:
+            self._cluster.call("DELETE", f"{DRA_API}/resourceslices/{each['metadata']['name']}")
+        devices = {
+            name: {"kind": "named" if gpu == 0 else name, "parentUUID": self._gpu(gpu)["uuid"]}
+            for name, (gpu, _) in self._dynamic.items()
+        }
+        devices["published"] = {"kind": "published", "uuid": self.slice_at(1, 0)["uuid"]}
+        spec = {
+            "driver": DRIVER,
+            "nodeName": NODE,
+            "pool": {"name": NODE, "generation": 1, "resourceSliceCount": 1},
+            "devices": [
+                {"name": name, "attributes": {key: {"string": text} for key, text in facts.items()}}
+                for name, facts in devices.items()
+            ],
+        }
+        body = {"metadata": {"generateName": "gpus-"}, "spec": spec}
+        self._cluster.call("POST", f"{DRA_API}/resourceslices", body)
+
+    def slice_at(self, gpu, start):
+        return next((each for each in self._gpu(gpu)["slices"] if each["start"] == start), None)
+
+    def slice_for(self, pod):
+        """The simulated slice that the driver made for a pod's claim."""
+        claim = pod["status"]["resourceClaimStatuses"][0]["resourceClaimName"]
+        return self.slice_at(*self._dynamic[self._prepared[claim]])
+
+    def _gpu(self, index):
+        return self._machine.describe()["gpus"][index]
+
+    def _for_each_claim(self, act):
+        def answer(request):
+            entries = []
+            for claim in map(fields_of, fields_of(request)[1]):
+                namespace, uid, name = (claim[number][0].decode() for number in (1, 2, 3))
+                entries.append(field(1, uid) + field(2, act(namespace, name)))
+            return field(1, *entries)
+
+        return answer
+
+    def _prepare(self, namespace, name):
+        path = f"{DRA_API}/namespaces/{namespace}/resourceclaims/{name}"
+        (result,) = self._cluster.call("GET", path)["status"]["allocation"]["devices"]["results"]
+        device = result["device"]
+        if device in self._dynamic and name not in self._prepared:
+            gpu, start = self._dynamic[device]
+            self._machine.add_slice(str(gpu), "1g.10gb", start)
+            self._prepared[name] = device
+        if device == "reported":
+            data = {"migUUID": self.slice_at(1, 1)["uuid"], "parentUUID": self._gpu(1)["uuid"]}
+            entry = {"driver": DRIVER, "pool": NODE, "device": device, "data": data}
+            self._cluster.call("PATCH", f"{path}/status", {"status": {"devices": [entry]}})
+        return field(1, field(2, NODE) + field(3, device))
+
+    def _unprepare(self, _namespace, name):
+        if name in self._prepared:
+            gpu, start = self._dynamic[self._prepared.pop(name)]
+            self._machine.remove_slice(str(gpu), start)
+        return b""
+
+
+class DevicePlugin:
+    def __init__(self, resource, ids):
+        self._resource, self._ids = resource, ids
+
+    async def start(self, stack):
+        async def list_and_watch(stream):
+            devices = (field(1, each) + field(2, "Healthy") for each in self._ids)
+            await stream.send_message(field(1, *devices))
+            await asyncio.Event().wait()
+
+        def allocate(request):
+            return field(1, *(b"" for _ in fields_of(request)[1]))
+
+        folder, endpoint = _KUBELET / "device-plugins", self._resource.replace("/", "-") + ".sock"
+        methods = {
+            "/v1beta1.DevicePlugin/GetDevicePluginOptions": unary(lambda _: b""),
+            "/v1beta1.DevicePlugin/ListAndWatch": list_and_watch,
+            "/v1beta1.DevicePlugin/Allocate": unary(allocate),
+        }
+        await stack.enter_async_context(serving(folder / endpoint, methods))
+        async with Channel(path=str(folder / "kubelet.sock"), codec=RawCodec()) as channel:
+            register = UnaryUnaryMethod(channel, "/v1beta1.Registration/Register", bytes, bytes)
+            await register(field(1, "v1beta1") + field(2, endpoint) + field(3, self._resource))

@@ -1,0 +1,51 @@
+"""Pods that ask for GPUs."""
+
+from cluster import IMAGE
+from plugins import DRA_API, DRIVER
+from rigs.agent import wait_for
+
+_PODS = "/api/v1/namespaces/default/pods"
+
+
+def make_claim_templates(cluster):
+    """One for each kind of device that the test driver has."""
+    cluster.call("POST", f"{DRA_API}/deviceclasses", {"metadata": {"name": "gpu"}, "spec": {}})
+    for kind in ("named", "published", "reported"):
+        selector = {"cel": {"expression": f'device.attributes["{DRIVER}"].kind == "{kind}"'}}
+        request = {"name": "gpu", "exactly": {"deviceClassName": "gpu", "selectors": [selector]}}
+        body = {"metadata": {"name": kind}, "spec": {"spec": {"devices": {"requests": [request]}}}}
+        cluster.call("POST", f"{DRA_API}/namespaces/default/resourceclaimtemplates", body)
+
+
+class Pods:
+    def __init__(self, cluster):
+        self._cluster = cluster
+
+    def create(self, name, *, claim=None, resource=None, labels=None):
+        container = {"name": "main", "image": IMAGE, "imagePullPolicy": "Never"}
+        spec = {"hostNetwork": True, "terminationGracePeriodSeconds": 1, "containers": [container]}
+        if claim:
+            spec["resourceClaims"] = [{"name": "gpu", "resourceClaimTemplateName": claim}]
+            container["resources"] = {"claims": [{"name": "gpu"}]}
+        elif resource:
+            container["resources"] = {"limits": {resource: 1}}
+        self._cluster.call(
+            "POST", _PODS, {"metadata": {"name": name, "labels": labels}, "spec": spec}
+        )
+
+    def running(self, name):
+        def look():
+            return self._cluster.call("GET", f"{_PODS}/{name}")
+
+        wait_for(lambda: look()["status"]["phase"] == "Running", lambda: look()["status"])
+        return look()
+
+    def delete(self, name):
+        self._cluster.call("DELETE", f"{_PODS}/{name}")
+
+    def delete_all(self):
+        self._cluster.call("DELETE", _PODS)
+        claims = f"{DRA_API}/resourceclaims"
+        wait_for(
+            lambda: not any(self._cluster.call("GET", path)["items"] for path in (_PODS, claims))
+        )

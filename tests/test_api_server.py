@@ -1,0 +1,228 @@
+"""The API server's faults and versions, at its socket."""
+
+import asyncio
+import contextlib
+import json
+import math
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
+
+from gpuwarden.agent.settings import load_settings
+from gpuwarden.kubernetes.claim_status import ClaimStatuses, reported_uuid
+from gpuwarden.kubernetes.pods import reduce_pod, watch_pods
+from gpuwarden.kubernetes.resource_slices import published_uuids, reduce_slice, watch_slices
+from gpuwarden.model.claims import DraDevice
+from gpuwarden.model.errors import InputError
+from rigs.agent import PATIENCE
+
+GPU, MIG, OTHER = (
+    f"{kind}0000000-0000-0000-0000-000000000000" for kind in ("GPU-1", "MIG-2", "MIG-3")
+)
+DEVICE = DraDevice("ns", "claim", "pool", "dev")
+
+
+def pod(name, **metadata):
+    return {
+        "metadata": {"name": name, "namespace": "ns", "uid": name, "resourceVersion": "2"}
+        | metadata
+    }
+
+
+def resource_slice(generation, count, version="v1", **uuids):
+    def device(name, uuid):
+        facts = {"attributes": {"uuid": {"string": uuid}} if uuid else {}}
+        return {"name": name} | ({"basic": facts} if version == "v1beta1" else facts)
+
+    pool = {"name": "pool", "generation": generation, "resourceSliceCount": count}
+    devices = [device(*each) for each in uuids.items()] or None
+    return {"metadata": {"uid": "s"}, "spec": {"pool": pool, "devices": devices}}
+
+
+def claim(data, device="dev"):
+    entry = {"driver": "gpu.nvidia.com", "pool": "pool", "device": device, "data": data}
+    return {"status": {"devices": [entry]}}
+
+
+class FakeApi:
+    def __init__(self, folder):
+        self.kubeconfig = folder / "kubeconfig"
+        self.bodies, self.queries, self.forbidden = {}, [], False
+        self.events = asyncio.Queue()
+
+    def issue_token(self, token):
+        self.token = token
+        config = {
+            "current-context": "c",
+            "clusters": [{"name": "c", "cluster": {"server": self.url}}],
+            "users": [{"name": "c", "user": {"token": token}}],
+            "contexts": [{"name": "c", "context": {"cluster": "c", "user": "c"}}],
+        }
+        self.kubeconfig.write_text(json.dumps(config))
+
+    def list(self, path, *items):
+        self.bodies[path] = {"metadata": {"resourceVersion": "1"}, "items": items}
+
+    async def handle(self, request):
+        self.queries.append(dict(request.query))
+        code = 401 if request.headers["Authorization"] != f"Bearer {self.token}" else None
+        code = code or (403 if self.forbidden else None if request.path in self.bodies else 404)
+        if code:
+            return web.json_response({"kind": "Status", "code": code, "message": "no"}, status=code)
+        if "watch" not in request.query:
+            return web.json_response(self.bodies[request.path])
+        response = web.StreamResponse()
+        await response.prepare(request)
+        while event := await self.events.get():
+            await response.write(
+                json.dumps({"type": event[0], "object": event[1]}).encode() + b"\n"
+            )
+            if event[0] == "ERROR":
+                break
+        return response
+
+    @contextlib.asynccontextmanager
+    async def running(self, part):
+        async with RawTestServer(self.handle, host="127.0.0.1") as server:
+            self.url = f"http://127.0.0.1:{server.port}"
+            self.issue_token("first")
+            task = asyncio.create_task(part.run(self.kubeconfig))
+            try:
+                yield
+            finally:
+                task.cancel()
+                await asyncio.wait([task])
+
+
+async def until(condition):
+    for _ in range(PATIENCE * 50):
+        if condition():
+            return
+        await asyncio.sleep(0.02)
+    raise AssertionError("waited in vain")
+
+
+@pytest.fixture
+def api(tmp_path, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.setenv(name, "127.0.0.1")
+    return FakeApi(tmp_path)
+
+
+def test_the_pod_watch_survives_expiry_rotation_and_missing_rights(api):
+    watch = watch_pods("node1", [], lambda: None)
+
+    async def story():
+        api.list("/api/v1/pods", pod("a"))
+        async with api.running(watch):
+            api.events.put_nowait(("ADDED", pod("b")))
+            api.events.put_nowait(("DELETED", pod("a")))
+            await until(lambda: watch.items.keys() == {"b"})
+            assert api.queries[1] == {
+                "fieldSelector": "spec.nodeName=node1",
+                "resourceVersion": "1",
+                "watch": "true",
+            }
+
+            api.list("/api/v1/pods", pod("after-expiry"))
+            api.events.put_nowait(("ERROR", {"kind": "Status", "code": 410, "message": "too old"}))
+            await until(lambda: watch.items.keys() == {"after-expiry"})
+
+            api.list("/api/v1/pods", pod("after-rotation"))
+            api.issue_token("second")
+            api.events.put_nowait(None)
+            await until(lambda: watch.items.keys() == {"after-rotation"})
+
+            api.forbidden = True
+            api.events.put_nowait(None)
+            await until(lambda: not watch.status().up)
+            assert "grant list and watch on pods" in watch.status().problem
+            assert watch.true_until < math.inf
+            api.forbidden = False
+            await until(lambda: watch.status().up)
+
+    asyncio.run(story())
+
+
+@pytest.mark.parametrize("version", ["v1", "v1beta2", "v1beta1"])
+def test_slices_and_claims_come_in_the_version_that_the_server_has(api, version):
+    base = f"/apis/resource.k8s.io/{version}"
+    watch, statuses = watch_slices("node1", lambda: None), ClaimStatuses(lambda: None)
+
+    async def story():
+        api.list(f"{base}/resourceslices", resource_slice(1, 1, version, dev=MIG, dynamic=None))
+        async with api.running(watch):
+            await until(lambda: watch.items)
+        assert published_uuids(watch.items.values()) == {("pool", "dev"): MIG}
+        assert api.queries[0]["fieldSelector"] == "spec.nodeName=node1,spec.driver=gpu.nvidia.com"
+
+        api.queries.clear()
+        async with api.running(statuses):
+            statuses.want({DEVICE})
+            await until(lambda: api.queries)
+            api.bodies[f"{base}/namespaces/ns/resourceclaims/claim"] = claim({"uuid": MIG})
+            await until(lambda: statuses.uuids == {DEVICE: MIG})
+            statuses.want(set())
+            assert statuses.uuids == {}
+
+    asyncio.run(story())
+
+
+def test_an_unusable_kubeconfig_is_an_outage_of_the_watch_alone(tmp_path):
+    (tmp_path / "kubeconfig").write_text("just: words")
+    watch = watch_pods("node1", [], lambda: None)
+
+    async def story():
+        task = asyncio.create_task(watch.run(tmp_path / "kubeconfig"))
+        await until(watch.status)
+        assert not task.done()
+
+    asyncio.run(story())
+    assert "credentials" in watch.status().problem
+
+
+@pytest.mark.parametrize(
+    ("slices", "expected"),
+    [
+        ([resource_slice(2, 1, dev=OTHER), resource_slice(1, 1, dev=MIG)], OTHER),
+        ([resource_slice(2, 2, dev=OTHER), resource_slice(1, 1, dev=MIG)], MIG),
+        ([resource_slice(2, 2, dev=OTHER), resource_slice(2, 2)], OTHER),
+        ([resource_slice(2, 2, dev=OTHER)], None),
+    ],
+)
+def test_the_newest_complete_generation_counts(slices, expected):
+    assert published_uuids(map(reduce_slice, slices)).get(("pool", "dev")) == expected
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (claim({"uuid": GPU}), GPU),
+        (claim({"gpu": GPU, "mig": {"ids": [MIG]}}), MIG),
+        (claim({"parentUUID": GPU}), None),
+        (claim([MIG, OTHER]), None),
+        (claim({"uuid": MIG}, device="another"), None),
+        ({"status": None}, None),
+    ],
+)
+def test_a_claims_status_counts_only_where_it_is_plain(body, expected):
+    assert reported_uuid(body, DEVICE) == expected
+
+
+def test_only_allowed_labels_are_kept():
+    labels = {"team": "a", "teams": "b", "app.kubernetes.io/name": "c"}
+    kept = reduce_pod(pod("a", labels=labels), ["team", "app.kubernetes.io/*"]).labels
+    assert dict(kept) == {"team": "a", "app.kubernetes.io/name": "c"}
+
+
+@pytest.mark.parametrize(("owner", "cgroup_uid"), [("Node", "hash"), ("Job", "a")])
+def test_only_a_static_pod_goes_by_its_hash(owner, cgroup_uid):
+    annotations = {"kubernetes.io/config.mirror": "hash"}
+    body = pod("a", annotations=annotations, ownerReferences=[{"kind": owner}])
+    assert reduce_pod(body, []).cgroup_uid == cgroup_uid
+
+
+def test_pod_metadata_without_credentials_is_refused_with_the_remedy():
+    with pytest.raises(InputError, match="give --kubeconfig"):
+        load_settings({"pod-labels": "team"}, {})
