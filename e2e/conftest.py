@@ -9,7 +9,7 @@ from cluster import HOME, NODE, Cluster
 from gpuwarden.sim.machine import Machine
 from plugins import DevicePlugin, DraDriver, running
 from pods import Pods, make_claim_templates
-from rigs.agent import Agent
+from rigs.agent import Agent, wait_for
 
 
 @pytest.fixture(scope="session")
@@ -49,6 +49,7 @@ def machine(cluster):
 @pytest.fixture(scope="session")
 def dra_driver(cluster, machine):
     with running(DraDriver(cluster, machine)) as driver:
+        wait_for(driver.registered.is_set)
         yield driver
 
 

@@ -58,6 +58,7 @@ class DraDriver:
     def __init__(self, cluster, machine):
         self._cluster, self._machine = cluster, machine
         self._prepared = {}
+        self.registered = threading.Event()
         minor = self._gpu(0)["minor"]
         self._dynamic = {f"gpu-{minor}-mig-1g10gb-19-{start}": (0, start) for start in (2, 5)}
         self._dynamic["reported"] = (1, 1)
@@ -75,7 +76,7 @@ class DraDriver:
         info += field(4, "v1.DRAPlugin")
         registration = {
             "/pluginregistration.Registration/GetInfo": unary(lambda _: info),
-            "/pluginregistration.Registration/NotifyRegistrationStatus": unary(lambda _: b""),
+            "/pluginregistration.Registration/NotifyRegistrationStatus": unary(self._registered),
         }
         await stack.enter_async_context(serving(socket, work))
         registry = _KUBELET / "plugins_registry" / f"{DRIVER}-reg.sock"
@@ -109,6 +110,10 @@ class DraDriver:
         """The simulated slice that the driver made for a pod's claim."""
         claim = pod["status"]["resourceClaimStatuses"][0]["resourceClaimName"]
         return self.slice_at(*self._dynamic[self._prepared[claim]])
+
+    def _registered(self, _status):
+        self.registered.set()
+        return b""
 
     def _gpu(self, index):
         return self._machine.describe()["gpus"][index]

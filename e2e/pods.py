@@ -40,8 +40,8 @@ class Pods:
         wait_for(lambda: look()["status"]["phase"] == "Running", lambda: look()["status"])
         return look()
 
-    def delete(self, name):
-        self._cluster.call("DELETE", f"{_PODS}/{name}")
+    def delete(self, name, *, force=False):
+        self._cluster.call("DELETE", f"{_PODS}/{name}" + "?gracePeriodSeconds=0" * force)
 
     def delete_all(self):
         self._cluster.call("DELETE", _PODS)

@@ -41,6 +41,8 @@ def recording(agent):
     finally:
         stop.set()
         thread.join()
+    # The page that ended the wait may be newer than any that the thread saw.
+    scrapes.append(agent.scrape())
 
 
 def test_dynamic_slices_have_the_right_pods_through_a_recreation(serve, machine, dra, pods):
@@ -130,6 +132,24 @@ def test_sharers_have_their_own_use_and_a_gate_crasher_is_named(
     uid = pods.running("heavy")["metadata"]["uid"]
     assert scrape.value(OWNER, pod_uid=uid, label_team="a", label_secret=None) == 1
     machine.load("3", 0)
+
+
+@pytest.mark.usefixtures("device_plugins")
+def test_a_pod_replaced_under_its_name_inherits_nothing(serve, cluster, machine, pods):
+    agent = serve("--kubeconfig", cluster.kubeconfig("agent"), "--pod-metadata", "--interval", "2s")
+    pods.create("web", resource="nvidia.com/gpu")
+    pods.running("web")
+    machine.load("2", 0.9)
+    agent.until(reads(web=0.9))
+    with recording(agent) as scrapes:
+        machine.load("2", 0)
+        pods.delete("web", force=True)
+        pods.create("web", resource="nvidia.com/gpu")
+        uid = pods.running("web")["metadata"]["uid"]
+        agent.until(
+            lambda _: any(each.find(OWNER, pod_uid=uid) and reads(web=0)(each) for each in scrapes)
+        )
+    assert {each.activity(gpu=2) for each in scrapes if each.find(OWNER, pod_uid=uid)} <= {None, 0}
 
 
 @pytest.mark.usefixtures("device_plugins")

@@ -11,7 +11,7 @@ from aiohttp.test_utils import RawTestServer
 
 from gpuwarden.agent.settings import load_settings
 from gpuwarden.kubernetes.claim_status import ClaimStatuses, reported_uuid
-from gpuwarden.kubernetes.pods import reduce_pod, watch_pods
+from gpuwarden.kubernetes.pods import Successions, reduce_pod, watch_pods
 from gpuwarden.kubernetes.resource_slices import published_uuids, reduce_slice, watch_slices
 from gpuwarden.model.claims import DraDevice
 from gpuwarden.model.errors import InputError
@@ -226,3 +226,26 @@ def test_only_a_static_pod_goes_by_its_hash(owner, cgroup_uid):
 def test_pod_metadata_without_credentials_is_refused_with_the_remedy():
     with pytest.raises(InputError, match="give --kubeconfig"):
         load_settings({"pod-labels": "team"}, {})
+
+
+def test_a_server_that_ends_each_watch_at_once_is_not_hammered(api):
+    async def story():
+        api.list("/api/v1/pods")
+        for _ in range(1000):
+            api.events.put_nowait(None)
+        async with api.running(watch_pods("node1", [], lambda: None)):
+            await until(lambda: len(api.queries) > 2)
+            await asyncio.sleep(0.2)
+
+    asyncio.run(story())
+    assert len(api.queries) < 10
+
+
+def test_a_name_that_passes_to_another_pod_is_noticed():
+    old, new = (reduce_pod(pod("web", uid=uid), []) for uid in "12")
+    successions = Successions()
+    assert successions.mark([old], [old.name])[0].replaced_at == -math.inf
+    successions.mark([], [old.name])
+    marked = successions.mark([new], [old.name])
+    assert marked[0].replaced_at > -math.inf
+    assert successions.mark([new], [old.name]) == marked

@@ -1,5 +1,6 @@
 """From a claim's id or name to its device."""
 
+import pynvml
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -225,3 +226,22 @@ def test_pod_labels_are_sanitised_and_clash_with_nothing(three):
     assert three.cycle().value(
         OWNER, gpu=2, label_gpu="x", label_a_b_c=2, label_a_b_c_conflict1=1, label_9='q"'
     )
+
+
+def test_the_slices_of_a_gpu_that_was_handed_out_whole_are_not_called_free(three):
+    three.give("a", plugin(three.gpu(1)["uuid"]))
+    scrape = three.cycle()
+    assert (owners(scrape), scrape.find(ALLOCATED, gpu=1)) == ([("a", "1", "")], [])
+
+
+def test_an_unknown_form_of_id_around_our_uuid_is_neither_an_owner_nor_free(three):
+    three.give("a", plugin(three.gpu(0)["uuid"] + "-3"))
+    scrape = three.cycle()
+    assert (unresolved(scrape), scrape.find(ALLOCATED, gpu=0)) == ({"unknown_name": 1}, [])
+
+
+def test_a_gpu_whose_minor_is_unreadable_is_not_called_free(three):
+    three.tap.fail("nvmlDeviceGetMinorNumber", pynvml.NVML_ERROR_UNKNOWN)
+    three.give("a", plugin("nvidia0"))
+    scrape = three.cycle()
+    assert (owners(scrape), scrape.find(ALLOCATED)) == ([], [])

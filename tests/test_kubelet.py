@@ -93,12 +93,33 @@ def test_a_restart_is_an_outage_until_the_pods_are_back_and_breaks_no_tenure(fak
     assert poll.client.listing.since == before
 
 
-@pytest.mark.parametrize(("pods", "seconds", "expected"), [((), 15, set()), ((A,), 5, {"a"})])
+@pytest.mark.parametrize(
+    ("pods", "seconds", "expected"), [((), 15, set()), ((STATIC,), 15, set()), ((A,), 5, {"a"})]
+)
 def test_pods_that_ended_during_a_restart_are_given_up(fake, poll, pods, seconds, expected):
     fake.restart(A, B)
     poll()
     fake.restart(*pods)
     assert (poll(), poll(seconds - 1), poll()) == (None, None, expected)
+
+
+def test_a_slow_start_does_not_use_up_the_grace_of_a_partial_list(fake, poll):
+    fake.restart(A, B)
+    poll()
+    fake.restart()
+    assert (poll(), poll(10)) == (None, None)
+    fake.pods.append(A)
+    assert poll() is None
+
+
+def test_an_agent_that_starts_during_a_restart_does_not_believe_the_empty_list(
+    fake, poll, monkeypatch
+):
+    fake.restart()
+    monkeypatch.setattr("gpuwarden.kubernetes.kubelet.FIRST_GRACE", 1000)
+    assert poll() is None
+    monkeypatch.setattr("gpuwarden.kubernetes.kubelet.FIRST_GRACE", 0)
+    assert poll() == set()
 
 
 def test_the_rate_limit_is_retried_a_few_times(fake, poll):
@@ -126,8 +147,14 @@ def test_a_reply_of_16_mib(fake, poll):
     assert poll() == {"a"}
 
 
-def test_a_broken_reply_is_an_outage(fake, poll):
+def test_a_broken_reply_is_an_outage(fake, poll, monkeypatch):
+    async def end_without_a_message(stream, _message):
+        await stream.send_initial_metadata()
+
     fake.restart(b"\x1a\x7f")
+    assert poll() is None
+    fake.restart(A)
+    monkeypatch.setattr("grpclib.server.Stream.send_message", end_without_a_message)
     assert poll() is None
 
 
@@ -189,3 +216,24 @@ def test_a_kubelet_slower_than_the_interval_still_confirms(agent_on_fake, fake):
     calls = fake.calls
     wait_for(lambda: fake.calls > calls + 3)
     agent.until(lambda scrape: len(owners(scrape)) == 2)
+
+
+def test_a_confirmation_that_misses_the_page_still_counts(agent_on_fake, fake):
+    fake.delay = 0.9
+    agent = agent_on_fake("--interval", "3s")
+    agent.until(lambda scrape: scrape.value("gpuwarden_unresolved_claims", reason="slow_kubelet"))
+    agent.until(lambda scrape: len(owners(scrape)) == 2)
+    assert "confirms it too late" in agent.log
+
+
+def test_a_kubelet_that_dies_during_a_call_is_survived(agent_on_fake, fake):
+    agent = agent_on_fake()
+    agent.until(lambda scrape: len(owners(scrape)) == 2)
+    fake.delay, calls = 100, fake.calls
+    wait_for(lambda: fake.calls > calls)
+    fake.close()
+    wait_for(lambda: "cannot connect" in agent.log)
+    assert "kubelet again" not in agent.log
+    fake.delay = 0
+    fake.restart(B)
+    agent.until(lambda scrape: owners(scrape) == [("b", "0", "")])

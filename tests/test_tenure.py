@@ -4,13 +4,14 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from rigs.scheduled import ScheduledNode, dra, owners, plugin, unresolved
 
 ALLOCATED = "gpuwarden_device_allocated"
 SECONDS = "gpuwarden_device_allocated_seconds_total"
+WHOLE = 2
 SLICE = "gpu-1-mig-1g10gb-19-0"
 
 
@@ -83,7 +84,9 @@ def test_an_outage_keeps_plugin_owners_for_a_minute_and_spares_the_hardware(two)
     assert owners(two.publish()) == [("whole", "1", "")]
     scrape = two.cycle(11)
     assert (owners(scrape), scrape.devices(ALLOCATED)) == ([("whole", "1", "")], {("1", None)})
-    scrape = two.cycle(2)
+    assert two.due == two.listing.asked + 60
+    two.now = two.due
+    scrape = two.publish()
     assert (owners(scrape), scrape.find(ALLOCATED), scrape.find(SECONDS)) == ([], [], [])
     assert {name for name in scrape.names() if name.startswith("DCGM")} == before
     two.kubelet_up = True
@@ -122,53 +125,71 @@ def test_a_broken_watch_says_nothing_about_a_newer_pod_of_the_same_name(two):
     assert "pod_uid" not in scrape.one("gpuwarden_owner_info", pod="again").labels
 
 
-class Story:
-    """Slices are made, handed out, given back and destroyed, in the order of a DRA driver.
+def test_a_pod_replaced_under_its_name_counts_as_a_new_owner(two):
+    two.watch("whole", uid="new", replaced_at=two.now)
+    assert owners(two.publish(), gpu=1) == []
+    scrape = two.cycle()
+    assert (scrape.find("gpuwarden_owner_info", pod_uid="new") != [], scrape.activity(gpu=1)) == (
+        True,
+        None,
+    )
 
+
+class Story:
+    """Devices are made, handed out, given back and destroyed.
+
+    Places 0 and 1 are DRA slices of GPU 0, whose minor is 1. WHOLE is GPU 1, through a plugin.
     Each pod has a load and an amount of memory that no other has, and so is known by its values.
     """
 
     def __init__(self, node):
         self.node = node
-        self.stage = dict.fromkeys(range(2), 0)
+        self.stage = dict.fromkeys(range(WHOLE + 1), 0)
+        self.profile = {}
         self.holder = {}
-        self.history = []
+        self.places = []
 
-    def advance(self, start):
-        node, stage = self.node, self.stage[start]
-        if stage == 0:
-            node.add_slice(0, "1g.10gb", start)
+    def advance(self, place):
+        node, stage = self.node, self.stage[place]
+        if stage == 0 and place != WHOLE:
+            special = place == 0 and len(self.places) % 3 == 0
+            self.profile[place] = "1g10gb-me-20" if special else "1g10gb-19"
+            node.add_slice(0, "1g.10gb+me" if special else "1g.10gb", place)
         elif stage == 1:
-            number = self.holder[start] = len(self.history) + 1
-            self.history.append(start)
-            node.give(f"{number}", dra(f"claim-{number}", f"gpu-0-mig-1g10gb-19-{start}"))
-            node.machine.load(f"0:{start}", number / 100, memory=number)
+            self.places.append(place)
+            number = self.holder[place] = len(self.places)
+            name = f"gpu-1-mig-{self.profile.get(place)}-{place}"
+            node.give(f"{number}", plugin("nvidia0") if place == WHOLE else dra(f"c{number}", name))
+            node.machine.load("1" if place == WHOLE else f"0:{place}", number / 100, memory=number)
         elif stage == 2:
-            del node.pods[f"{self.holder.pop(start)}"]
-        else:
-            node.machine.remove_slice("0", start)
-        self.stage[start] = (stage + 1) % 4
+            del node.pods[f"{self.holder.pop(place)}"]
+        elif stage == 3 and place != WHOLE:
+            node.machine.remove_slice("0", place)
+        self.stage[place] = (stage + 1) % 4
 
     def judge(self, scrape):
-        for pod, _, gi in owners(scrape):
-            start = self.history[int(pod) - 1]
-            assert scrape.value("gpuwarden_device_info", gi=gi, placement_start=start) == 1
-            assert scrape.value("gpuwarden_device_memory_used_bytes", gi=gi) == int(pod)
-            assert scrape.activity(gi=gi) in (None, pytest.approx(int(pod) / 100))
+        for pod, gpu, gi in owners(scrape):
+            place, device = self.places[int(pod) - 1], {"gpu": gpu, "gi": gi or None}
+            where = scrape.one("gpuwarden_device_info", **device).labels.get("placement_start")
+            assert (gpu, where) == (("1", None) if place == WHOLE else ("0", str(place)))
+            # A plugin's owner is kept while the kubelet is silent, right or not.
+            if place != WHOLE or self.node.listing.asked >= self.node.seen.read_until:
+                assert scrape.value("gpuwarden_device_memory_used_bytes", **device) == int(pod)
+                assert scrape.activity(**device) in (None, pytest.approx(int(pod) / 100))
 
 
 STEPS = st.one_of(
     st.sampled_from(["sample", "poll", "poll", "publish", "cycle", "outage"]),
-    st.tuples(st.integers(0, 1), st.integers(1, 4)),
+    st.tuples(st.integers(0, WHOLE), st.integers(1, 4)),
 )
 
 
-@settings(max_examples=80)
+@settings(max_examples=80, phases=[Phase.generate])
 @given(st.lists(STEPS, min_size=15, max_size=40))
 def test_no_order_of_events_gives_a_wrong_owner(steps):
     with tempfile.TemporaryDirectory() as folder:
         node = ScheduledNode(Path(folder))
-        node.machine.create("h100")
+        node.machine.create("h100*2")
         node.start(counters=node.counters("DCGM_FI_PROF_GR_ENGINE_ACTIVE"))
         story = Story(node)
         try:
@@ -185,11 +206,13 @@ def test_no_order_of_events_gives_a_wrong_owner(steps):
                 else:
                     for _ in range(step[1]):
                         story.advance(step[0])
-                story.judge(node.scrape() if step == "poll" else node.publish())
+                story.judge(node.publish())
             node.kubelet_up = True
             scrape = node.cycle(2)
             story.judge(scrape)
             assert {int(pod) for pod, _, _ in owners(scrape)} == set(story.holder.values())
-            assert None not in [scrape.activity(gi=gi) for _, _, gi in owners(scrape)]
+            assert None not in [
+                scrape.activity(gpu=gpu, gi=gi or None) for _, gpu, gi in owners(scrape)
+            ]
         finally:
             node.stop()

@@ -201,3 +201,10 @@ def test_owners_without_an_allocation_are_bounded(watched):
     scrape = watched.cycle()
     assert len(strangers(scrape)) == 9
     assert use(scrape, overflow="true")[1] == 22
+
+
+def test_a_sidecars_use_is_not_booked_on_the_container_that_holds_the_device(watched):
+    watched.watch("idle", containers={ID: "sidecar"})
+    watched.process(12, "idle", ID)
+    watched.machine.load("0", 0.1, pid=12, memory=5)
+    assert use(watched.cycle(), pod="idle") == [1 / 3, 0, 0]

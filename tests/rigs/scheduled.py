@@ -79,7 +79,7 @@ class ScheduledNode(Node):
 
     def publish(self):
         evidence = Evidence(listing=self.listing, kubelet_up=self.kubelet_up, **self.api)
-        self.agent.publish(self.seen, evidence)
+        self.due = self.agent.publish(self.seen, evidence)
         return self.scrape()
 
     def cycle(self, count=1):

@@ -19,7 +19,8 @@ class Announcer:
         self._quiet_until = {key: end for key, end in self._quiet_until.items() if end > now}
         over = [] if partial else [key for key in self._standing if key not in current]
         for relief in dict.fromkeys(self._standing.pop(key).relief for key in over):
-            if relief:
+            # An outage that only changed its cause is not over.
+            if relief and all(notice.relief != relief for notice in current.values()):
                 log.info(relief)
         for key, notice in current.items():
             if notice.text and key not in self._standing and key not in self._quiet_until:

@@ -1,5 +1,6 @@
 """One cycle: from what the worker and the scheduler said to the page that is served."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from gpuwarden.model.claims import Evidence, Origin
 from gpuwarden.model.page import Page
 from gpuwarden.model.sample import Outage, Sample
 from gpuwarden.model.snapshot import Snapshot, SourceStatus, WorkerCounts
-from gpuwarden.ownership.attribute import attribute
+from gpuwarden.ownership.attribute import attribute, listing_expires
 from gpuwarden.ownership.inventory import Inventory
 from gpuwarden.ownership.use import Sight
 
@@ -113,8 +114,8 @@ class Cycle:
         seen: Observation,
         evidence: Evidence | None = None,
         sources: Sequence[SourceStatus] = (),
-    ) -> None:
-        """Without `evidence` there is no scheduler."""
+    ) -> float:
+        """Without `evidence` there is no scheduler. Returns when to publish again at the latest."""
         now = self._clock()
         devices, unresolved = tuple(seen.inventory.devices), None
         if evidence:
@@ -125,6 +126,8 @@ class Cycle:
         body = self._renderer.render(snapshot)
         self.page = Page(body, self._bare, seen.expires, seen.nvml.problem)
         self._announcer.announce(self._notices(snapshot, seen), now, partial=not seen.nvml.up)
+        owners_expire = listing_expires(evidence) if evidence else math.inf
+        return min(seen.review_at, owners_expire if owners_expire > now else math.inf)
 
     def _notices(self, snapshot: Snapshot, seen: Observation) -> Iterator[notices.Notice]:
         for source in snapshot.sources:

@@ -23,7 +23,8 @@ _CLAIM_REMEDIES = {
     Unresolved.NOT_FOUND: "no such device exists now; compare with 'nvidia-smi -L'",
     Unresolved.NO_PLACEMENT: f"its name gives a placement, and those come {_MORE_RIGHTS}",
     Unresolved.CONFLICT: "its name and its UUID mean different devices; restart the DRA driver",
-    Unresolved.UNKNOWN_NAME: "its name says nothing; give the agent access to ResourceSlices",
+    Unresolved.UNKNOWN_NAME: "its name is of no known form; under DRA, grant ResourceSlices",
+    Unresolved.SLOW_KUBELET: "the kubelet confirms it too late; see why that is so busy",
 }
 
 

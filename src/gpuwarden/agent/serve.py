@@ -98,9 +98,8 @@ class _Agent:
                 # A withdrawal that is nearly due cannot wait for the kubelet as well.
                 patience = min(CONFIRM_PATIENCE, seen.review_at - time.monotonic())
                 await kubernetes.confirm(seen.read_until, patience)
-                self.cycle.publish(seen, kubernetes.evidence(), kubernetes.statuses())
+                review_at = self.cycle.publish(seen, kubernetes.evidence(), kubernetes.statuses())
                 self.published.set()
-                review_at = seen.review_at
 
 
 async def _run(settings: Settings, listener: socket.socket) -> None:

@@ -19,6 +19,7 @@ FORBIDDEN, NOT_FOUND, GONE = 403, 404, 410
 
 # A connection can die without a word, so every watch is begun anew from a list this often.
 _WATCH_LIFETIME = 300
+_WATCH_PACE = 1.0
 _LONGEST_RETRY = 30.0
 
 _Item = TypeVar("_Item")
@@ -32,6 +33,16 @@ async def connect(kubeconfig: Path | None) -> AsyncIterator[Any]:
     """Reads the credentials anew, which picks up rotated ones. None is the service account."""
     config = KubeConfig.from_file(kubeconfig) if kubeconfig else KubeConfig.from_service_account()
     client = AsyncClient(config)
+    last_watch = -math.inf
+
+    async def pace(request: Any) -> None:
+        nonlocal last_watch
+        if "watch" in request.url.params:
+            await asyncio.sleep(last_watch + _WATCH_PACE - time.monotonic())
+            last_watch = time.monotonic()
+
+    # lightkube reopens an ended watch without a pause, and has no public way to add one.
+    client._client._client.event_hooks["request"].append(pace)
     try:
         yield client
     finally:

@@ -2,16 +2,16 @@
 
 import asyncio
 import logging
+import math
 import random
+import time
 from pathlib import Path
 from typing import Any
 
-from google.protobuf.message import DecodeError
 from grpclib.client import Channel, UnaryUnaryMethod
 from grpclib.const import Status
 from grpclib.encoding.base import CodecBase
-from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
-from h2.exceptions import H2Error
+from grpclib.exceptions import GRPCError
 
 from gpuwarden.kubernetes.pod_resources import LIST, parse_reply
 from gpuwarden.model.claims import Claim, PodName
@@ -19,7 +19,6 @@ from gpuwarden.model.claims import Claim, PodName
 TIMEOUT = 5.0
 # All of the node's clients share 100 calls a second, so a refusal is soon over.
 _RATE_LIMIT_PAUSES = (0.02, 0.05, 0.1, 0.2)
-_FAULTS = (OSError, GRPCError, ProtocolError, StreamTerminatedError, H2Error, DecodeError)
 
 logging.getLogger("hpack").setLevel(logging.INFO)  # it logs every header at debug level
 
@@ -53,10 +52,16 @@ class Connection:
                 self.close()
                 self.socket_identity = identity
             async with asyncio.timeout(TIMEOUT):
-                return parse_reply(await self._call())
-        except _FAULTS as error:
+                # grpclib cancels the calling task when the connection breaks. Early releases of
+                # Python 3.11 would take that for the end of our own task.
+                return parse_reply(await asyncio.create_task(self._call()))
+        except Exception as error:  # grpclib meets a malformed reply with assertions, too
             self.close()
             raise KubeletError(self._explain(error)) from error
+
+    @property
+    def socket_age(self) -> float:
+        return time.time() - self.socket_identity[1] / 1e9 if self.socket_identity else math.inf
 
     def close(self) -> None:
         if self._channel:

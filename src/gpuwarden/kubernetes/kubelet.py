@@ -17,6 +17,8 @@ PERIOD = 1.0
 # A restarted kubelet lists no pod at first, and then learns of them one by one.
 EMPTY_GRACE = 15.0
 PARTIAL_GRACE = 5.0
+# With no earlier list to go by, only a brand-new socket makes an empty one suspect.
+FIRST_GRACE = 3.0
 
 
 class Kubelet:
@@ -33,7 +35,9 @@ class Kubelet:
         self._clock = clock
         self._last_success: float | None = None
         self._trusted_socket: tuple[int, int] | None = None
+        # The stage of a restart that the answers are in, and since when.
         self._restart: tuple[object, float] = (None, -math.inf)
+        self._overdue = math.inf
         self._calling_since = math.inf
         self._wanted = asyncio.Event()
         self._refreshed = asyncio.Event()
@@ -57,7 +61,10 @@ class Kubelet:
                         await self._wanted.wait()
 
     async def confirm(self, moment: float, patience: float) -> None:
-        """Wait for a listing that was asked for after `moment`, unless none can be expected."""
+        """Wait for a listing that was asked for after `moment`, unless none can be expected.
+
+        If it comes too late, it counts as a change when it does.
+        """
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(patience):
                 while (
@@ -69,6 +76,8 @@ class Kubelet:
                         self._wanted.set()
                     self._refreshed.clear()
                     await self._refreshed.wait()
+        if self.listing and self.listing.asked < moment:
+            self._overdue = moment
 
     async def refresh(self) -> None:
         before = (self.problem, self.listing and self.listing.since)
@@ -84,19 +93,24 @@ class Kubelet:
             self.listing, self.problem, self._last_success = listing, "", round(time.time(), 3)
         self._calling_since = math.inf
         self._refreshed.set()
-        if before != (self.problem, self.listing and self.listing.since):
+        awaited = self.listing is not None and self.listing.asked >= self._overdue
+        if awaited:
+            self._overdue = math.inf
+        if awaited or before != (self.problem, self.listing and self.listing.since):
             self._changed()
 
     def _is_still_starting(self, new: Listing) -> bool:
         socket, old = self._connection.socket_identity, self.listing
-        if old and socket != self._trusted_socket:
-            if socket != self._restart[0]:
-                self._restart = (socket, new.asked)
-            age = new.asked - self._restart[1]
-            if old.pods and not new.pods and age < EMPTY_GRACE:
-                return True
-            # A new claim shows that it is admitting pods again.
-            if new.since.keys() < old.since.keys() and age < PARTIAL_GRACE:
+        if old is None and not new.pods and 0 <= self._connection.socket_age < FIRST_GRACE:
+            return True
+        # A new claim would show that it is admitting pods again.
+        if old and socket != self._trusted_socket and new.since.keys() <= old.since.keys():
+            stage = (socket, bool(new.since))
+            if stage != self._restart[0]:
+                self._restart = (stage, new.asked)
+            lacking = len(new.since) < len(old.since) or (old.pods and not new.pods)
+            grace = PARTIAL_GRACE if new.since else EMPTY_GRACE
+            if lacking and new.asked - self._restart[1] < grace:
                 return True
         self._trusted_socket = socket
         return False

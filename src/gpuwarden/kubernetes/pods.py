@@ -1,10 +1,13 @@
 """This node's pods, from the API server."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 from lightkube.generic_resource import create_namespaced_resource
+from msgspec.structs import replace
 
 from gpuwarden.kubernetes.api import Watch
 from gpuwarden.model.claims import Pod, PodName
@@ -17,6 +20,27 @@ _STATUS_LISTS = ("containerStatuses", "initContainerStatuses", "ephemeralContain
 def watch_pods(node: str, allowed: Sequence[str], changed: Callable[[], None]) -> Watch[Pod]:
     selection = {"namespace": "*", "fields": {"spec.nodeName": node}}
     return Watch("pods", [_POD], selection, lambda body: reduce_pod(body, allowed), changed)
+
+
+class Successions:
+    """Notices a name passing from one pod to the next, as in a StatefulSet."""
+
+    def __init__(self) -> None:
+        self._last: dict[PodName, Pod] = {}
+
+    def mark(self, pods: Iterable[Pod], still_listed: Collection[PodName]) -> tuple[Pod, ...]:
+        """A deleted pod is remembered for as long as the kubelet lists its name."""
+        marked = {}
+        for pod in pods:
+            last = self._last.get(pod.name)
+            replaced_at = last.replaced_at if last else -math.inf
+            if last and last.uid != pod.uid:
+                replaced_at = time.monotonic()
+            marked[pod.name] = replace(pod, replaced_at=replaced_at)
+        self._last = {
+            name: pod for name, pod in self._last.items() if name in still_listed
+        } | marked
+        return tuple(marked.values())
 
 
 def reduce_pod(body: Mapping[str, Any], allowed: Sequence[str]) -> Pod:

@@ -37,6 +37,7 @@ class KubernetesSource:
         self._changed = changed
         self._kubelet: Kubelet | None = None
         self._pods: Watch[Pod] | None = None
+        self._known_pods: tuple[Pod, ...] = ()
         self._slices: Watch[ResourceSlice] | None = None
         self._statuses: ClaimStatuses | None = None
 
@@ -56,7 +57,7 @@ class KubernetesSource:
             kubelet_up=self._kubelet.up,
             slice_uuids=self._slice_uuids(),
             status_uuids=self._statuses.uuids if self._statuses else {},
-            pods=tuple(self._pods.items.values()) if self._pods else (),
+            pods=self._known_pods,
             pods_true_until=self._pods.true_until if self._pods else -math.inf,
         )
 
@@ -83,11 +84,21 @@ class KubernetesSource:
         self._kubelet = Kubelet(socket, self._kubelet_changed)
         self._tasks.create_task(self._kubelet.run())
         if settings.watch_pods:
-            from gpuwarden.kubernetes.pods import watch_pods
-
-            self._pods = watch_pods(settings.node, settings.pod_labels, self._changed)
-            self._tasks.create_task(self._pods.run(settings.kubeconfig))
+            self._start_pod_watch(self._kubelet)
         return True
+
+    def _start_pod_watch(self, kubelet: "Kubelet") -> None:
+        from gpuwarden.kubernetes.pods import Successions, watch_pods
+
+        successions = Successions()
+
+        def changed() -> None:
+            listed = kubelet.listing.pods if kubelet.listing else ()
+            self._known_pods = successions.mark(watch.items.values(), listed)
+            self._changed()
+
+        self._pods = watch = watch_pods(self._settings.node, self._settings.pod_labels, changed)
+        self._tasks.create_task(watch.run(self._settings.kubeconfig))
 
     def _kubelet_changed(self) -> None:
         listing = self._kubelet.listing if self._kubelet else None

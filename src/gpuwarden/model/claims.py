@@ -65,6 +65,8 @@ class Pod(Struct, frozen=True):
     labels: tuple[tuple[str, str], ...] = ()
     # Container names by the runtime's id.
     containers: dict[str, str] = {}
+    # When it was seen to take the name over from another pod, which the kubelet does not tell.
+    replaced_at: float = -math.inf
 
 
 class Origin(Struct, frozen=True):

@@ -28,3 +28,4 @@ class Unresolved(StrEnum):
     CONFLICT = "conflict"
     UNKNOWN_NAME = "unknown_name"
     UNCONFIRMED = "unconfirmed"
+    SLOW_KUBELET = "slow_kubelet"

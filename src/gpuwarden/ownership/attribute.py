@@ -37,10 +37,14 @@ class Attribution(NamedTuple):
     newly_claimed: dict[DeviceKey, float]
 
 
+def listing_expires(evidence: Evidence) -> float:
+    if evidence.listing and not evidence.kubelet_up:
+        return evidence.listing.asked + OUTAGE_MEMORY
+    return math.inf
+
+
 def attribute(inventory: Inventory, evidence: Evidence, sight: Sight, now: float) -> Attribution:
-    listing = evidence.listing
-    if listing and not evidence.kubelet_up and now - listing.asked > OUTAGE_MEMORY:
-        listing = None
+    listing = evidence.listing if now < listing_expires(evidence) else None
     book = _Book(inventory, evidence, listing or Listing(-math.inf, frozenset(), {}))
     devices = tuple(book.attributed(device, sight) for device in inventory.devices)
     return Attribution(devices, book.unresolved if listing else None, book.newly_claimed)
@@ -66,7 +70,8 @@ class _Book:
         )
         for claim, container in proven_containers(listing.since).items():
             since = listing.since[claim]
-            held = Held(claim, container, since, self._pods.named(claim.pod, since))
+            pod = self._pods.named(claim.pod, since)
+            held = Held(claim, container, max(since, pod.replaced_at) if pod else since, pod)
             if isinstance(claim.device, DraDevice):
                 self._pods_with_dra.add(claim.pod)
             if held.pod and held.pod.phase in _FINISHED:
@@ -112,7 +117,10 @@ class _Book:
         if proven:
             self._proven[key].append(held)
         else:
-            self.unresolved[held.claim.device] = Unresolved.UNCONFIRMED
+            slow = self._up and not is_new
+            self.unresolved[held.claim.device] = (
+                Unresolved.SLOW_KUBELET if slow else Unresolved.UNCONFIRMED
+            )
         if proven or self._up:
             self._claimants[key].add(held.claim.pod)
 
@@ -121,7 +129,9 @@ class _Book:
             return None
         if self._claimants[device.key]:
             return True
-        return False if self._up and device.key not in self._in_doubt else None
+        # Whether a pod that was given a partitioned GPU whole uses its slices, nobody can tell.
+        in_doubt = device.key in self._in_doubt or self._claimants[device.gpu.uuid, None]
+        return False if self._up and not in_doubt else None
 
     def _has_no_allocation(self, pod: Pod, device: Device) -> bool:
         """The kubelet omits init containers, force-deleted pods and, before 1.34, DRA."""

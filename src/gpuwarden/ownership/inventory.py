@@ -45,7 +45,8 @@ class Inventory:
         if len(gpus) > 1:
             return Miss(Unresolved.CONFLICT, [each for each in self.devices if each.gpu in gpus])
         if not gpus:
-            return Miss(Unresolved.NOT_FOUND)
+            unknown = [each for each in self.devices if each.gpu.minor is None]
+            return Miss(Unresolved.NOT_FOUND, () if address.uuid else unknown)
         if address.instance_id is None and address.profile_id is None:
             return self.live(gpus[0].uuid) or IGNORED
         return self._slice_at(gpus[0], address)

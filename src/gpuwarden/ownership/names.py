@@ -9,6 +9,7 @@ _UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 _N = r"([0-9]{1,6})"
 _REPLICA = r"(?:::[0-9]+)?"
 _BY_UUID = re.compile(rf"((?:GPU|MIG)-{_UUID}){_REPLICA}")
+_ANY_UUID = re.compile(rf"(?:GPU|MIG)-{_UUID}")
 _BEFORE_R470 = re.compile(rf"MIG-(GPU-{_UUID})/{_N}/[0-9]+{_REPLICA}")
 _GKE = re.compile(rf"nvidia{_N}(?:/gi{_N})?(?:/vgpu[0-9]+)?")
 
@@ -51,6 +52,12 @@ def parse_dra_name(text: str) -> Address | None:
         minor, profile_id, start, *size = map(int, found.groups())
         return Address(minor=minor, profile_id=profile_id, start=start, size=next(iter(size), None))
     return None
+
+
+def uuid_within(text: str) -> str | None:
+    """For an id of a form that we do not know."""
+    found = _ANY_UUID.search(text)
+    return found[0] if found else None
 
 
 def is_passed_through(dra_name: str) -> bool:

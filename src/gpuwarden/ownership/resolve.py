@@ -4,14 +4,21 @@ from gpuwarden.model.claims import DraDevice, Evidence
 from gpuwarden.model.owners import Unresolved
 from gpuwarden.model.snapshot import Device
 from gpuwarden.ownership.inventory import IGNORED, Inventory, Miss
-from gpuwarden.ownership.names import is_passed_through, parse_dra_name, parse_plugin_id
+from gpuwarden.ownership.names import (
+    is_passed_through,
+    parse_dra_name,
+    parse_plugin_id,
+    uuid_within,
+)
 
 
 def resolve(named: str | DraDevice, inventory: Inventory, evidence: Evidence) -> Device | Miss:
     if isinstance(named, DraDevice):
         return _resolve_dra(named, inventory, evidence)
-    address = parse_plugin_id(named)
-    return inventory.find(address) if address else IGNORED
+    if address := parse_plugin_id(named):
+        return inventory.find(address)
+    mentioned = inventory.live(uuid_within(named))
+    return Miss(Unresolved.UNKNOWN_NAME, [mentioned]) if mentioned else IGNORED
 
 
 def _resolve_dra(named: DraDevice, inventory: Inventory, evidence: Evidence) -> Device | Miss:

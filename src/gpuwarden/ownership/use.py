@@ -76,7 +76,7 @@ def owners_of(
 
 def _candidates(holders: Sequence[Holder], pod: Pod, container: str) -> list[Holder]:
     of_pod = [each for each in holders if each.pod and each.pod.uid == pod.uid]
-    return [each for each in of_pod if container and each.container == container] or of_pod
+    return [each for each in of_pod if not container or each.container in (container, "")]
 
 
 def _bounded(strangers: dict[Labels, list[Process]]) -> dict[Labels, list[Process]]:
