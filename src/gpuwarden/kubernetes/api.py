@@ -66,7 +66,7 @@ def explain(error: Exception, rights: str) -> str:
 
 
 class Watch(Generic[_Item]):
-    """The objects of one kind that match `fields`, each boiled down by `reduce`.
+    """The objects of one kind that match `selection`, each boiled down by `reduce`.
 
     `versions` holds the kind in each API version, best first.
     """

@@ -14,6 +14,7 @@ from lightkube.generic_resource import create_namespaced_resource
 
 from gpuwarden.kubernetes import api
 from gpuwarden.model.claims import NVIDIA_DRA_DRIVER, DraDevice
+from gpuwarden.model.devices import DEVICE_UUID
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ _VERSIONS = [
     create_namespaced_resource(api.DRA_GROUP, version, "ResourceClaim", "resourceclaims")
     for version in api.DRA_VERSIONS
 ]
-_UUID = re.compile(r"(?:GPU|MIG)-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_UUID = re.compile(DEVICE_UUID)
 _SOONEST, _LATEST = 0.5, 60.0
 
 

@@ -4,6 +4,10 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+# What follows "GPU-" or "MIG-" in a device's UUID, as a regular expression.
+UUID_DIGITS = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+DEVICE_UUID = rf"(?:GPU|MIG)-{UUID_DIGITS}"
+
 
 class Gpu(Struct, frozen=True):
     """A physical GPU. One that has never answered may have nothing but its index."""

@@ -4,11 +4,11 @@ import re
 
 from msgspec import Struct
 
-from gpuwarden.model.devices import Gpu, Slice
+from gpuwarden.model.devices import UUID_DIGITS, Gpu, Slice
 from gpuwarden.model.errors import InputError
 
 _RANGE = re.compile(r"([0-9]{1,6})(?:-([0-9]{1,6}))?")
-_UUID = re.compile(r"(GPU|MIG)-([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})", re.IGNORECASE)
+_UUID = re.compile(rf"(GPU|MIG)-({UUID_DIGITS})", re.IGNORECASE)
 _HIGHEST_NUMBER = 9999
 _FORMS = "use f, g, i, g:0,2-3, i:0-6, g+i, or whole GPU-... and MIG-... UUIDs"
 

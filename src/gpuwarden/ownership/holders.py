@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gpuwarden.model.claims import NVIDIA_DRA_DRIVER, Claim, DraDevice, Pod, PodName
+from gpuwarden.model.claims import NVIDIA_DRA_DRIVER, Claim, DraDevice, Pod
 from gpuwarden.model.owners import Labels
 from gpuwarden.model.snapshot import Device
 from gpuwarden.ownership.pods import pod_labels
@@ -21,7 +21,6 @@ class Held(NamedTuple):
 
 class Holder(NamedTuple):
     labels: Labels
-    pod_name: PodName
     container: str
     pod: Pod | None
     share: float
@@ -56,7 +55,7 @@ def holders_of(device: Device, held: Iterable[Held]) -> list[Holder]:
         first.setdefault(labels, each)
     counts = Counter(labels for labels, _ in units)
     return [
-        Holder(labels, each.claim.pod, each.container, each.pod, counts[labels] / len(units))
+        Holder(labels, each.container, each.pod, counts[labels] / len(units))
         for labels, each in sorted(first.items(), key=lambda item: item[0])
     ]
 

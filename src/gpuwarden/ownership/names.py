@@ -5,12 +5,13 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-_UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+from gpuwarden.model.devices import DEVICE_UUID, UUID_DIGITS
+
 _N = r"([0-9]{1,6})"
 _REPLICA = r"(?:::[0-9]+)?"
-_BY_UUID = re.compile(rf"((?:GPU|MIG)-{_UUID}){_REPLICA}")
-_ANY_UUID = re.compile(rf"(?:GPU|MIG)-{_UUID}")
-_BEFORE_R470 = re.compile(rf"MIG-(GPU-{_UUID})/{_N}/[0-9]+{_REPLICA}")
+_BY_UUID = re.compile(rf"({DEVICE_UUID}){_REPLICA}")
+_ANY_UUID = re.compile(DEVICE_UUID)
+_BEFORE_R470 = re.compile(rf"MIG-(GPU-{UUID_DIGITS})/{_N}/[0-9]+{_REPLICA}")
 _GKE = re.compile(rf"nvidia{_N}(?:/gi{_N})?(?:/vgpu[0-9]+)?")
 
 _DRA_GPU = re.compile(rf"gpu-{_N}")

@@ -50,28 +50,26 @@ def owners_of(
         elif not pods.is_live:  # it may be a new pod under a holder's name
             measurable.clear()
 
-    def owner(
-        source: str, labels: Labels, share: float | None, used: list[Process] | None
-    ) -> Owner:
-        return Owner(source, labels, share, *_totals(used, readings.has_process_utilisation))
-
-    shared = len(holders) > 1
     allocated = [
-        owner(
-            KUBELET,
-            each.labels,
-            each.share,
-            own[each.labels] if each.labels in measurable else None,
-        )
-        if shared
-        else Owner(KUBELET, each.labels)
+        (each.labels, each.share, own[each.labels] if each.labels in measurable else None)
         for each in holders
     ]
-    unallocated = [
-        owner(PROCESS, labels, None, used if len(strangers) > 1 else None)
-        for labels, used in _bounded(strangers).items()
+    unallocated = [(labels, None, used) for labels, used in _bounded(strangers).items()]
+    return (*_owners(KUBELET, allocated, readings), *_owners(PROCESS, unallocated, readings))
+
+
+def _owners(
+    source: str,
+    members: Sequence[tuple[Labels, float | None, list[Process] | None]],
+    readings: Readings,
+) -> list[Owner]:
+    """From each one's labels, share and processes. One that is alone has no figures."""
+    if len(members) == 1:
+        return [Owner(source, members[0][0])]
+    return [
+        Owner(source, labels, share, *_totals(used, readings.has_process_utilisation))
+        for labels, share, used in members
     ]
-    return (*allocated, *unallocated)
 
 
 def _candidates(holders: Sequence[Holder], pod: Pod, container: str) -> list[Holder]:
