@@ -1,0 +1,1 @@
+"""The history of the fleet, from any server that speaks PromQL."""

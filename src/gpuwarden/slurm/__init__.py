@@ -1,0 +1,1 @@
+"""Speaks to Slurm: its cgroups, its files and its controller."""
