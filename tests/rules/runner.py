@@ -1,0 +1,33 @@
+"""Runs promtool's test files, and other queries on the series of one of them."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import yaml
+
+CASES = Path(__file__).parent
+RULES = CASES.parents[1] / "src/gpuwarden/assets/rules/recording.yaml"
+
+
+def failures(path):
+    done = subprocess.run(["promtool", "test", "rules", path], capture_output=True, text=True)
+    return done.stdout + done.stderr if done.returncode else ""
+
+
+def failures_on_the_fleet(folder, expected, more_series=()):
+    """`expected` has the one number that each query gives on the series of fleet.yaml."""
+    case = yaml.safe_load((CASES / "fleet.yaml").read_text(encoding="utf-8"))
+    case["rule_files"] = [str(RULES)]
+    (test,) = case["tests"]
+    test["input_series"] += more_series
+    test["promql_expr_test"] = [
+        {"expr": expr, "eval_time": "3m", "exp_samples": [{"labels": "{}", "value": value}]}
+        for expr, value in expected.items()
+    ]
+    (folder / "case.yaml").write_text(json.dumps(case), encoding="utf-8")
+    return failures(folder / "case.yaml")
+
+
+def has_data(expressions):
+    return {f"group({expr}\n)": 1 for expr in expressions}
