@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test e2e lint docs bench
+.PHONY: setup demo test e2e lint docs dashboards bench
 
 setup: .venv/.installed
 
@@ -28,6 +28,9 @@ lint: setup
 
 docs: setup
 	$(BIN)/python tools/metrics_page.py docs/metrics.md
+
+dashboards: setup
+	PYTHONPATH=tools $(BIN)/python -m dashboards src/gpuwarden/assets/dashboards
 
 bench: setup
 	$(BIN)/python benchmarks/serve.py

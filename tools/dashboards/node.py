@@ -1,0 +1,93 @@
+"""One node: its GPUs and slices."""
+
+from grafana_foundation_sdk.builders.dashboard import Dashboard, Row
+
+from dashboards.frame import choice, chosen, frame, link
+from dashboards.health import with_health
+from dashboards.panels import BYTES, COUNT, DEVICE, RATIO, WATTS, graph, listing, with_slice
+
+_NODE = chosen("node_name")
+
+
+def _here(name: str) -> str:
+    return f"{name}{{{_NODE}}}"
+
+
+def node() -> Dashboard:
+    board = frame("node", "Node", "The GPUs and slices of one node, and who holds them.")
+    board.with_variable(choice("node_name", "Node", "gpuwarden_device_up"))
+    return with_health(_with_boards(_with_devices(_with_inventory(board))), _NODE)
+
+
+def _with_inventory(board: Dashboard) -> Dashboard:
+    return (
+        board.with_row(Row("Now"))
+        .with_panel(
+            listing(
+                "GPUs and slices",
+                "Up is 0 for a device that does not answer.",
+                "max by (cluster, gpu, GPU_I_ID, model, profile, UUID) "
+                f"({_here('gpuwarden_device_info')}) * on (cluster, gpu, UUID, GPU_I_ID) "
+                "group_left () max by (cluster, gpu, UUID, GPU_I_ID) "
+                f"({_here('gpuwarden_device_up')})",
+                value="Up",
+            )
+        )
+        .with_panel(
+            listing(
+                "Owners",
+                "A Slurm job inside a pod has a row beside the pod's.",
+                "group by (cluster, gpu, GPU_I_ID, source, owner, user, account) "
+                f"({_here('gpuwarden:holding:info')})",
+                link=link("owner", "source", "owner"),
+            )
+        )
+    )
+
+
+def _with_devices(board: Dashboard) -> Dashboard:
+    def lines(figure: str) -> dict[str, str]:
+        return {DEVICE: with_slice(_here(f"gpuwarden:device:{figure}"))}
+
+    counts = {
+        state: _here(f"gpuwarden:node:{state}_gpus")
+        for state in ("allocated", "idle", "unmeasured", "free", "unknown")
+    }
+    return (
+        board.with_row(Row("Slices and unpartitioned GPUs"))
+        .with_panel(
+            graph("Activity", "A gap is unmeasured, not idle.", RATIO, lines("activity_ratio"))
+        )
+        .with_panel(graph("Memory", "Allocated memory.", BYTES, lines("memory_used_bytes")))
+        .with_panel(
+            graph(
+                "Power (estimate)",
+                "A slice is given its board's power by size, whatever it does.",
+                WATTS,
+                lines("estimated_power_watts"),
+            )
+        )
+        .with_panel(graph("GPUs", "Idle and unmeasured are parts of allocated.", COUNT, counts))
+    )
+
+
+def _with_boards(board: Dashboard) -> Dashboard:
+    return (
+        board.with_row(Row("Whole boards"))
+        .with_panel(
+            graph(
+                "Board activity",
+                "Slices are weighted by size. Absent if one of them is not measured.",
+                RATIO,
+                {"GPU {{gpu}}": _here("gpuwarden:board:activity_ratio")},
+            )
+        )
+        .with_panel(
+            graph(
+                "Board power",
+                "From the board's energy counter.",
+                WATTS,
+                {"GPU {{gpu}}": _here("gpuwarden:board:power_watts")},
+            )
+        )
+    )

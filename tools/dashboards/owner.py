@@ -1,0 +1,100 @@
+"""One job or pod. Every query reads series that exist only while it holds the device."""
+
+from grafana_foundation_sdk.builders.dashboard import Dashboard, Row
+
+from dashboards.frame import choice, chosen, frame, link
+from dashboards.panels import (
+    BYTES,
+    COUNT,
+    DEVICE,
+    KWH,
+    RATIO,
+    WATTS,
+    WHOLE_RANGE,
+    graph,
+    hours,
+    listing,
+    number,
+    with_slice,
+)
+
+
+def _own(name: str) -> str:
+    return f"gpuwarden:{name}{{{chosen('source')}, {chosen('owner')}}}"
+
+
+def owner() -> Dashboard:
+    holdings = "gpuwarden:holding:info"
+    board = (
+        frame("owner", "Job or pod", "The devices of one job or pod, while it held them.")
+        .with_variable(choice("source", "Source", holdings))
+        .with_variable(choice("owner", "Job or pod", f"{holdings}{{{chosen('source')}}}"))
+    )
+    return _with_devices(_with_totals(board))
+
+
+def _with_totals(board: Dashboard) -> Dashboard:
+    def total(figure: str) -> str:
+        """Two clusters may each have a job with this id."""
+        return f"max by (cluster, owner) ({_own(f'owner:{figure}')})"
+
+    def over_range(function: str, figure: str) -> str:
+        return f"{function}_over_time(({total(figure)}){WHOLE_RANGE})"
+
+    held = hours(f"group by (cluster, owner) ({_own('holding:info')})")
+    numbers = (
+        ("GPU-hours", "Slices and shares count as parts of a GPU.", COUNT, hours(total("gpus"))),
+        (
+            "Mean activity",
+            "Over the time in which all its devices were measured.",
+            RATIO,
+            over_range("avg", "activity_ratio"),
+        ),
+        (
+            "Peak memory",
+            "On all its devices together.",
+            BYTES,
+            f"max by (cluster, owner) (max_over_time({_own('owner:memory_used_bytes')}[$__range]))",
+        ),
+        (
+            "Energy (estimate)",
+            "Its mean power, for as long as it held a device.",
+            KWH,
+            f"{over_range('avg', 'estimated_power_watts')} * {held} / 1000",
+        ),
+    )
+    board.with_row(Row("In the time range"))
+    for title, description, unit, expr in numbers:
+        board.with_panel(
+            number(title, description, unit, expr, width=6, legend="{{cluster}} {{owner}}")
+        )
+    return board.with_panel(
+        listing(
+            "Devices",
+            "All that it held in the time range.",
+            "group by (cluster, node_name, gpu, GPU_I_ID, UUID, user, account, partition) "
+            f"(last_over_time({_own('holding:info')}[$__range]))",
+            link=link("node", "node_name"),
+            width=24,
+        )
+    )
+
+
+def _with_devices(board: Dashboard) -> Dashboard:
+    own_use = "On a shared device this is its own use, and absent unless that can be proven."
+    graphs = (
+        ("Activity", own_use, RATIO, "activity_ratio"),
+        ("Memory", own_use, BYTES, "memory_used_bytes"),
+        (
+            "Power (estimate)",
+            "The board's power, by the size of its slice and its share.",
+            WATTS,
+            "estimated_power_watts",
+        ),
+        ("GPUs", "Its part of each board.", COUNT, "gpus"),
+    )
+    board.with_row(Row("By device"))
+    for title, description, unit, figure in graphs:
+        lines = {"{{node_name}} " + DEVICE: with_slice(_own(f"holding:{figure}"))}
+        board.with_panel(graph(title, description, unit, lines))
+    return board
