@@ -9,9 +9,9 @@ from gpuwarden.model.devices import Gpu, Placement, Slice
 from gpuwarden.model.sample import Readings
 from gpuwarden.model.selector import EVERYTHING
 from gpuwarden.model.snapshot import Device
-from gpuwarden.ownership.attribute import attribute
+from gpuwarden.ownership.attribute import Schedulers, attribute
+from gpuwarden.ownership.book import Sight
 from gpuwarden.ownership.inventory import Inventory
-from gpuwarden.ownership.use import Sight
 from gpuwarden.sim import kubelet
 from timings import report
 
@@ -59,8 +59,8 @@ def main() -> None:
     for _ in range(RUNS):
         began = time.perf_counter()
         listing = next_listing(listing, *parse_reply(reply), SAMPLED, SAMPLED)
-        evidence = Evidence(listing=listing, kubelet_up=True)
-        result = attribute(Inventory(devices, gpus, EVERYTHING), evidence, Sight({}, True), SAMPLED)
+        said = Schedulers(Evidence(listing=listing, kubelet_up=True))
+        result = attribute(Inventory(devices, gpus, EVERYTHING), said, Sight({}, True), SAMPLED)
         seconds.append(time.perf_counter() - began)
         assert sum(len(device.owners) for device in result.devices) == PODS
     report(f"a list of {PODS} pods", seconds)

@@ -40,7 +40,7 @@ def one_run(folder: Path) -> tuple[float, list[float]]:
         port = probe.getsockname()[1]
     command = [str(Path(sys.executable).with_name("gpuwarden")), "serve", "--log-level", "error"]
     command += ["--listen", f"127.0.0.1:{port}", "--state-dir", str(folder)]
-    command += ["--kubelet-socket", "off"]
+    command += ["--kubelet-socket", "off", "--slurm", "off"]
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=GIVE_UP)
     began = time.perf_counter()
     with subprocess.Popen(command, env=os.environ | {"GPUWARDEN_SIM": str(folder)}) as agent:

@@ -9,6 +9,7 @@ from gpuwarden.sim.machine import Machine
 from rigs.agent import Agent
 from rigs.node import Node
 from rigs.scheduled import ScheduledNode
+from rigs.slurm import SlurmNode
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -63,5 +64,13 @@ def promtool():
 def scheduled(tmp_path, caplog):
     caplog.set_level("INFO")
     node = ScheduledNode(tmp_path)
+    yield node
+    node.stop()
+
+
+@pytest.fixture
+def hpc(tmp_path, caplog):
+    caplog.set_level("INFO")
+    node = SlurmNode(tmp_path)
     yield node
     node.stop()

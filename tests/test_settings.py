@@ -44,6 +44,8 @@ def test_every_option_works_all_three_ways(config, tmp_path):
     }
     texts |= {"kubelet-socket": "off", "kubeconfig": tmp_path / "c.csv", "pod-labels": "a,b/*"}
     texts |= {"pod-metadata": "true", "owner-labels": "true"}
+    texts |= {"slurm": "on", "slurm-conf": "x", "slurm-bin": tmp_path, "gres-conf": "x"}
+    texts |= {"gres-map": "1,0", "hpc-job-mapping-dir": "x", "node-name-from-pod": "on"}
     api = {"KUBECONFIG": "elsewhere"}
     for option in OPTIONS:
         text = str(texts[option.name])

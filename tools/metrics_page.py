@@ -45,7 +45,7 @@ def tables() -> str:
             (own.DEVICE_FAMILIES, ()),
             (own.OWNER_FAMILIES, ("source", "…")),
             (own.CLAIM_FAMILIES + own.SOURCE_FAMILIES + own.WORKER_FAMILIES, ("source",)),
-            (own.BUILD_FAMILIES, ()),
+            (own.SLURM_FAMILIES + own.BUILD_FAMILIES, ()),
         )
         for family in families
     ]

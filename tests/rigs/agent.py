@@ -25,8 +25,9 @@ def environment(**more):
         if not name.startswith(("GPUWARDEN_", "KUBERNETES_"))
         and name not in ("NODE_NAME", "KUBECONFIG")
     }
-    # Neither a kubelet nor a cluster that happens to be here may be reached.
+    # No scheduler that happens to be here may be reached.
     inherited["GPUWARDEN_KUBELET_SOCKET"] = "off"
+    inherited["GPUWARDEN_SLURM"] = "off"
     return inherited | {name: str(value) for name, value in more.items()}
 
 

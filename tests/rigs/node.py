@@ -1,5 +1,7 @@
 """The whole way of the data in one process, on a clock that only the test moves."""
 
+import os
+
 import pynvml
 
 from gpuwarden.agent.cycle import Cycle
@@ -72,6 +74,7 @@ class Node:
         self.host_root = folder / "host"
         self.boot("first")
         self.tap = None
+        self.environ = {}
 
     def clock(self):
         return self.now
@@ -90,8 +93,8 @@ class Node:
         flags = {"node-name": "node", "state-dir": self.folder, "host-root": self.host_root}
         flags |= {name.replace("_", "-"): value for name, value in options.items()}
         self.settings = load_settings(
-            {name: str(value) for name, value in flags.items()},
-            {"GPUWARDEN_SIM": str(self.machine.folder)},
+            {name: str(value) for name, value in flags.items() if value is not None},
+            {"GPUWARDEN_SIM": str(self.machine.folder), "PATH": os.defpath} | self.environ,
         )
         self.agent = Cycle(self.settings, self.drop_baseline, self.clock)
         self.replace_worker()

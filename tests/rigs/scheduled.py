@@ -4,6 +4,7 @@ import math
 
 from gpuwarden.kubernetes.pod_resources import parse_reply
 from gpuwarden.model.claims import Evidence, Pod, PodName, next_listing
+from gpuwarden.ownership.attribute import Schedulers
 from gpuwarden.sim import kubelet
 from rigs.node import Node
 
@@ -79,7 +80,7 @@ class ScheduledNode(Node):
 
     def publish(self):
         evidence = Evidence(listing=self.listing, kubelet_up=self.kubelet_up, **self.api)
-        self.due = self.agent.publish(self.seen, evidence)
+        self.due = self.agent.publish(self.seen, Schedulers(evidence))
         return self.scrape()
 
     def cycle(self, count=1):

@@ -15,16 +15,20 @@ from gpuwarden.agent.settings import Settings
 from gpuwarden.host.processes import HostProcesses
 from gpuwarden.metrics.own import Build
 from gpuwarden.metrics.renderer import Renderer
-from gpuwarden.model.claims import Evidence, Origin
+from gpuwarden.model.claims import Origin
 from gpuwarden.model.page import Page
 from gpuwarden.model.sample import Outage, Sample
 from gpuwarden.model.snapshot import Snapshot, SourceStatus, WorkerCounts
-from gpuwarden.ownership.attribute import attribute, listing_expires
+from gpuwarden.ownership.attribute import Schedulers, attribute
+from gpuwarden.ownership.book import Sight
 from gpuwarden.ownership.inventory import Inventory
-from gpuwarden.ownership.use import Sight
+from gpuwarden.ownership.kubelet import listing_expires
+from gpuwarden.ownership.node_names import named_after_pods
+from gpuwarden.ownership.slurm import Contradictions
 
 # The supervisor speaks more often than this. Should it not, values must go all the same.
 PAGE_LIFETIME = 10.0
+_NO_SCHEDULER = Schedulers()
 
 
 class Observation(NamedTuple):
@@ -52,6 +56,7 @@ class Cycle:
         simulated = settings.simulation is not None
         self.processes = HostProcesses(settings.host_root, simulated=simulated)
         self._clock = clock
+        self._settings = settings
         self._selector = settings.devices
         self._served = {counter.field.name: counter.name for counter in settings.counters}
         self._ledger = Ledger(
@@ -60,7 +65,6 @@ class Cycle:
         self._allocations = Allocations(drop_baseline)
         self._renderer = Renderer(
             settings.counters,
-            settings.node_name,
             settings.host_labels,
             Build(__version__, simulated),
             owner_labels=settings.owner_labels,
@@ -69,9 +73,10 @@ class Cycle:
         self._nvml = SourceStatus("nvml", False, "starting", None)
         self._expires = clock() + PAGE_LIFETIME
         self._origins: dict[int, dict[int, Origin]] = {}
+        self._contradictions: Contradictions = {}
         # Neither up nor down: a source that is merely starting should page nobody.
-        self._bare = self._renderer.render(Snapshot())
-        self.page = Page(self._bare, self._bare, self._expires, "starting")
+        bare = self._renderer.render(Snapshot(settings.node_name))
+        self.page = Page(bare, bare, self._expires, "starting")
 
     def take(self, message: Sample | Outage, restarts: int = 0, abandoned: int = 0) -> None:
         now = taken = self._clock()
@@ -112,22 +117,32 @@ class Cycle:
     def publish(
         self,
         seen: Observation,
-        evidence: Evidence | None = None,
+        said: Schedulers = _NO_SCHEDULER,
         sources: Sequence[SourceStatus] = (),
     ) -> float:
-        """Without `evidence` there is no scheduler. Returns when to publish again at the latest."""
+        """Returns when to publish again at the latest."""
         now = self._clock()
-        devices, unresolved = tuple(seen.inventory.devices), None
-        if evidence:
-            attribution = attribute(seen.inventory, evidence, seen.sight, now)
-            devices = self._allocations.advance(attribution, now)
-            unresolved = attribution.unresolved
-        snapshot = Snapshot(devices, (seen.nvml, *sources), unresolved)
-        body = self._renderer.render(snapshot)
-        self.page = Page(body, self._bare, seen.expires, seen.nvml.problem)
+        snapshot = self._snapshot(seen, said, (seen.nvml, *sources), now)
+        bare = self._renderer.render(Snapshot(snapshot.node_name))
+        self.page = Page(self._renderer.render(snapshot), bare, seen.expires, seen.nvml.problem)
         self._announcer.announce(self._notices(snapshot, seen), now, partial=not seen.nvml.up)
-        owners_expire = listing_expires(evidence) if evidence else math.inf
+        owners_expire = listing_expires(said.kubernetes) if said.kubernetes else math.inf
         return min(seen.review_at, owners_expire if owners_expire > now else math.inf)
+
+    def _snapshot(
+        self, seen: Observation, said: Schedulers, sources: tuple[SourceStatus, ...], now: float
+    ) -> Snapshot:
+        settings = self._settings
+        name = said.slurm.node if said.slurm and not settings.node_name_is_given else None
+        if said == _NO_SCHEDULER:
+            return Snapshot(settings.node_name, tuple(seen.inventory.devices), sources)
+        owned = attribute(seen.inventory, said, seen.sight, now, self._contradictions)
+        self._contradictions = owned.contradictions
+        devices = self._allocations.advance(owned, now)
+        if settings.node_name_from_pod:
+            devices, pod = named_after_pods(devices, owned.pod_names)
+            name = pod or name
+        return Snapshot(name or settings.node_name, devices, sources, owned.unresolved, owned.slurm)
 
     def _notices(self, snapshot: Snapshot, seen: Observation) -> Iterator[notices.Notice]:
         for source in snapshot.sources:
@@ -138,3 +153,4 @@ class Cycle:
         if seen.nvml.up and self._ledger.complete:
             yield from notices.about_selection(snapshot.devices, self._selector)
             yield from notices.about_claims(snapshot, can_look_up=self.processes.can_look_up)
+            yield from notices.about_slurm(snapshot.slurm)

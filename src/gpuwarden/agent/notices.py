@@ -8,10 +8,10 @@ from typing import NamedTuple
 from gpuwarden.agent.record import GpuRecord
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import ProfilingState
-from gpuwarden.model.owners import Unresolved
+from gpuwarden.model.owners import JOB_FILES, KUBELET, SLURM, Unresolved
 from gpuwarden.model.sample import NO_PERMISSION
 from gpuwarden.model.selector import Selector
-from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus
+from gpuwarden.model.snapshot import Device, SlurmFindings, Snapshot, SourceStatus
 from gpuwarden.model.units import Drop
 from gpuwarden.model.xids import describe_xid
 
@@ -19,13 +19,19 @@ _MORE_RIGHTS = (
     "as root, or with the mig/monitor capability (NVIDIA_MIG_MONITOR_DEVICES=all in a container)"
 )
 _OUTAGE_QUIET = 30.0
-_CLAIM_REMEDIES = {
-    Unresolved.NOT_FOUND: "no such device exists now; compare with 'nvidia-smi -L'",
+_NOT_FOUND = {Unresolved.NOT_FOUND: "no such device exists now; compare with 'nvidia-smi -L'"}
+_KUBELET_REMEDIES = _NOT_FOUND | {
     Unresolved.NO_PLACEMENT: f"its name gives a placement, and those come {_MORE_RIGHTS}",
     Unresolved.CONFLICT: "its name and its UUID mean different devices; restart the DRA driver",
     Unresolved.UNKNOWN_NAME: "its name is of no known form; under DRA, grant ResourceSlices",
     Unresolved.SLOW_KUBELET: "the kubelet confirms it too late; see why that is so busy",
 }
+_SLURM_REMEDIES = _NOT_FOUND | {
+    Unresolved.CONFLICT: "the order of Slurm's devices is not what it seems; give --gres-map",
+    Unresolved.UNKNOWN_NAME: "none of the job's nodes has this one's name; give --node-name",
+    Unresolved.UNKNOWN_JOB: "the controller does not tell about it; with PrivateData, run as root",
+}
+_CLAIM_REMEDIES = {KUBELET: _KUBELET_REMEDIES, SLURM: _SLURM_REMEDIES, JOB_FILES: _NOT_FOUND}
 
 
 class Notice(NamedTuple):
@@ -54,13 +60,38 @@ def about_source(source: SourceStatus) -> Iterator[Notice]:
 
 
 def about_claims(snapshot: Snapshot, *, can_look_up: bool) -> Iterator[Notice]:
-    for named, reason in (snapshot.unresolved or {}).items():
-        if reason in _CLAIM_REMEDIES:
-            name = named if isinstance(named, str) else named.name
-            text = f"the owner of {name} is not shown: {_CLAIM_REMEDIES[reason]}"
-            yield Notice((text,), logging.WARNING, text)
-    if snapshot.unresolved is not None and not can_look_up:
+    down = {source.name for source in snapshot.sources if not source.up}
+    for source, claims in snapshot.unresolved.items():
+        for named, reason in claims.items():
+            # An outage has its own notice.
+            if reason is Unresolved.UNKNOWN_JOB and source in down:
+                continue
+            if remedy := _CLAIM_REMEDIES[source].get(reason):
+                name = named if isinstance(named, str) else named.name
+                text = f"the owner of {name} is not shown: {remedy}"
+                yield Notice((text,), logging.WARNING, text)
+    if snapshot.unresolved and not can_look_up:
         text = "sharers' own use and use without an allocation are not shown; those need hostPID"
+        yield Notice((text,), logging.INFO, text)
+
+
+def about_slurm(findings: SlurmFindings | None) -> Iterator[Notice]:
+    if findings is None:
+        return
+    for problem in findings.map_problems:
+        text = f"Slurm's jobs cannot be put on their devices: {problem}"
+        yield Notice((text,), logging.WARNING, text)
+    for job_id, device in findings.contradicted.items():
+        text = (
+            f"job {job_id} uses {device}, which the map of GRES indexes does not give it; check "
+            "gres.conf or give --gres-map, and set ConstrainDevices=yes so that jobs cannot stray"
+        )
+        yield Notice(("contradiction", device), logging.WARNING, text)
+    if findings.may_miss_jobs:
+        text = (
+            "no device is called free, since a Slurm job that runs no step would not show here; "
+            "that needs PrologFlags=Contain in a slurm.conf that the agent can read"
+        )
         yield Notice((text,), logging.INFO, text)
 
 

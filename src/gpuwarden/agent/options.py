@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gpuwarden.model.addresses import Address, parse_device_file, parse_device_name
 from gpuwarden.model.counters import Naming
 from gpuwarden.model.errors import InputError
 from gpuwarden.model.selector import parse_selector
@@ -18,7 +19,7 @@ _DURATION_PART = re.compile(r"([0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+)(ms|s|m|h)")
 _TAKEN_LABELS = {
     *("gpu", "UUID", "pci_bus_id", "device", "modelName", "GPU_I_PROFILE", "GPU_I_ID"),
     *("err_code", "err_msg", "nvlink", "gpu_uuid", "model_name"),
-    *("namespace", "pod", "container", "pod_uid"),
+    *("namespace", "pod", "container", "pod_uid", "hpc_job"),
 }
 
 
@@ -101,6 +102,22 @@ def _label_names(text: str) -> tuple[str, ...]:
     return names
 
 
+def _gres_map(text: str) -> tuple[Address, ...]:
+    addresses: list[Address] = []
+    for name in (each.strip() for each in text.split(",")):
+        address = parse_device_name(name) or parse_device_file(name)
+        if address is None:
+            raise InputError(
+                f"{name!r} is no device; list them in Slurm's order, each as an index, "
+                "index.instance, a UUID or /dev/nvidiaN"
+            )
+        # A slice comes once for each of its compute instances.
+        if address in addresses and address.instance_id is None:
+            raise InputError(f"{name} is listed twice; give each device once")
+        addresses.append(address)
+    return tuple(addresses)
+
+
 def _filled(text: str) -> str:
     if not text or "\0" in text:
         raise InputError(f"{text!r} is no value; give one, or leave the option out")
@@ -136,7 +153,9 @@ OPTIONS = (
     Option("names", "classic|current|both", "classic", _naming,
            "The classic DCGM names, those of dcgm-exporter 4.9.0, or both."),
     Option("node-name", "NAME", None, _filled,
-           "This node's name. Without it: NODE_NAME, else the host name."),
+           "This node's name. Without it: Slurm's, else NODE_NAME, else the host name."),
+    Option("node-name-from-pod", None, "false", _switch,
+           "Name each device's node after the pod that holds it, as Slurm in Kubernetes does."),
     Option("host-labels", "LABEL,...", "node_name,Hostname", _label_names,
            "The labels that carry the node's name on DCGM_FI_* series."),
     Option("kubelet-socket", "PATH", None, _filled,
@@ -147,6 +166,18 @@ OPTIONS = (
            "Watch this node's pods, for their UIDs and for each sharer's own use."),
     Option("pod-labels", "KEY,...", "", _label_patterns,
            "The pod labels to put on owners; * is a wildcard. Implies --pod-metadata."),
+    Option("slurm", "auto|on|off", "auto", _one_of("auto", "on", "off"),
+           "Whether to name Slurm's jobs. auto: once slurmd or a job's cgroup is found."),
+    Option("slurm-conf", "FILE", None, _path,
+           "slurm.conf. Without it: slurmd's, else SLURM_CONF, else the usual places."),
+    Option("slurm-bin", "DIR", None, _folder,
+           "The folder of scontrol and squeue, if they are not on the PATH."),
+    Option("gres-conf", "FILE", None, _path,
+           "gres.conf, if it is not beside slurm.conf."),
+    Option("gres-map", "DEVICE,...", None, _gres_map,
+           "The devices in the order of their GRES indexes, instead of what gres.conf implies."),
+    Option("hpc-job-mapping-dir", "DIR", None, _path,
+           "A folder with a file of job ids for each device, as dcgm-exporter reads it."),
     Option("owner-labels", None, "false", _switch,
            "Put the owner's labels on DCGM_FI_* series too, as dcgm-exporter does."),
     Option("host-root", "DIR", "/", _folder,

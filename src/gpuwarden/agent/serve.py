@@ -12,9 +12,9 @@ from typing import NoReturn
 from gpuwarden import __version__
 from gpuwarden.agent.cycle import Cycle
 from gpuwarden.agent.settings import Settings
+from gpuwarden.agent.sources import Sources
 from gpuwarden.driver.protocol import Plan
 from gpuwarden.driver.supervisor import Supervisor
-from gpuwarden.kubernetes.source import KubernetesSource
 from gpuwarden.model import catalogue
 from gpuwarden.model.field import Kind
 from gpuwarden.model.sample import Outage, Sample
@@ -25,7 +25,6 @@ log = logging.getLogger(__name__)
 
 # Early scrapes wait this long in the socket's queue, so that the first page has values.
 _FIRST_PAGE_PATIENCE = 1.0
-_FIRST_LISTING_PATIENCE = 0.25
 # The most that a slow kubelet may hold back a page.
 CONFIRM_PATIENCE = 0.75
 
@@ -65,12 +64,12 @@ class _Agent:
         self._tasks = tasks
         self._supervisor = Supervisor(plan_for(settings), self._take)
         self.cycle = Cycle(settings, self._supervisor.drop_baseline)
-        self._kubernetes = KubernetesSource(settings.kubernetes, tasks, self._scheduler_spoke)
+        self._sources = Sources(
+            settings, tasks, self._scheduler_spoke, in_host_pids=self.cycle.processes.sees_all
+        )
 
     async def start(self) -> None:
-        # A claim counts for a reading only if it was listed before it.
-        self._kubernetes.start()
-        await self._kubernetes.confirm(time.monotonic(), _FIRST_LISTING_PATIENCE)
+        await self._sources.start()
         self._tasks.create_task(self._supervisor.run())
         self._tasks.create_task(self._publish())
         await asyncio.sleep(0)  # lets the supervisor start its worker
@@ -87,7 +86,7 @@ class _Agent:
         self._news.set()
 
     async def _publish(self) -> NoReturn:
-        kubernetes, review_at = self._kubernetes, math.inf
+        sources, review_at = self._sources, math.inf
         while True:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout_at(review_at if review_at < math.inf else None):
@@ -97,8 +96,8 @@ class _Agent:
                 seen = self.cycle.observe()
                 # A withdrawal that is nearly due cannot wait for the kubelet as well.
                 patience = min(CONFIRM_PATIENCE, seen.review_at - time.monotonic())
-                await kubernetes.confirm(seen.read_until, patience)
-                review_at = self.cycle.publish(seen, kubernetes.evidence(), kubernetes.statuses())
+                await sources.confirm(seen.read_until, patience)
+                review_at = self.cycle.publish(seen, sources.said(), sources.statuses())
                 self.published.set()
 
 

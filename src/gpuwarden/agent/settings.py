@@ -15,6 +15,7 @@ from gpuwarden.model.counters import Counter, apply_naming, default_counters
 from gpuwarden.model.counters_csv import parse_counters
 from gpuwarden.model.errors import InputError
 from gpuwarden.model.selector import Selector
+from gpuwarden.slurm.settings import SlurmSettings
 
 SIM_VARIABLE = "GPUWARDEN_SIM"
 
@@ -25,9 +26,14 @@ class Settings(Struct, frozen=True, kw_only=True):
     counters: tuple[Counter, ...]
     devices: Selector
     node_name: str
+    # Otherwise Slurm's name for the node replaces it.
+    node_name_is_given: bool
+    node_name_from_pod: bool
     host_labels: tuple[str, ...]
     owner_labels: bool
     kubernetes: KubernetesSettings
+    slurm: SlurmSettings | None
+    job_folder: Path | None
     host_root: Path
     state_dir: Path
     log_format: str
@@ -56,7 +62,11 @@ def load_settings(flags: Mapping[str, str], environ: Mapping[str, str]) -> Setti
     host, port = chosen["listen"]
     if chosen["demo"] and not host:
         chosen["listen"] = ("127.0.0.1", port)
-    chosen["node_name"] = chosen["node_name"] or environ.get("NODE_NAME") or socket.gethostname()
+    host_names = tuple(filter(None, (environ.get("NODE_NAME"), socket.gethostname())))
+    chosen["slurm"] = _take_slurm(chosen, environ, host_names)
+    chosen["job_folder"] = chosen.pop("hpc_job_mapping_dir")
+    chosen["node_name_is_given"] = chosen["node_name"] is not None
+    chosen["node_name"] = chosen["node_name"] or next(iter(host_names), "")
     chosen["state_dir"] = chosen["state_dir"] or _default_state_dir(environ)
     chosen["kubernetes"] = _take_kubernetes(chosen, environ)
     simulation = Path(environ[SIM_VARIABLE]).absolute() if environ.get(SIM_VARIABLE) else None
@@ -106,6 +116,27 @@ def _take_kubernetes(chosen: dict[str, Any], environ: Mapping[str, str]) -> Kube
         has_api=bool(kubeconfig or in_pod),
         watch_pods=watch_pods,
         pod_labels=pod_labels,
+    )
+
+
+def _take_slurm(
+    chosen: dict[str, Any], environ: Mapping[str, str], host_names: tuple[str, ...]
+) -> SlurmSettings | None:
+    given = {key: chosen.pop(key) for key in ("slurm_conf", "slurm_bin", "gres_conf", "gres_map")}
+    is_configured = chosen["slurm"] == "on" or any(given.values())
+    # A real node's jobs have nothing to do with the demo's GPUs.
+    if chosen["slurm"] == "off" or (chosen["demo"] and not is_configured):
+        return None
+    return SlurmSettings(
+        is_configured=is_configured,
+        host_root=chosen["host_root"],
+        slurm_conf=given["slurm_conf"],
+        gres_conf=given["gres_conf"],
+        programs=given["slurm_bin"],
+        gres_map=given["gres_map"] or (),
+        given_name=chosen["node_name"],
+        host_names=host_names,
+        environ={name: text for name, text in environ.items() if not name.startswith("GPUWARDEN_")},
     )
 
 

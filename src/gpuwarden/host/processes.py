@@ -1,4 +1,4 @@
-"""Where a process runs, from its cgroup."""
+"""The node's processes, and where each runs according to its cgroup."""
 
 import re
 from collections.abc import Iterable
@@ -13,17 +13,61 @@ _POD = re.compile(
     r"|[0-9a-f]{32})(?:\.slice)?(?:[/:][^/\n]*?([0-9a-f]{64})|(?=[/:])|$)",
     re.MULTILINE,
 )
+# Version 1 has users' folders between these two. From 26.05, version 2 names jobs by SLUID.
+SLURM_FOLDER = r"(?:slurm(?:_[^/\n]+)?|(?:[^/\n]+_)?slurmstepd\.scope)"
+JOB_FOLDER = r"(?:job_([0-9]{1,10})|(s[0-9A-HJKMNP-TV-Z]{13}))"
+_JOB = re.compile(rf"/{SLURM_FOLDER}/(?:uid_[0-9]+/)?{JOB_FOLDER}(?=/|$)", re.MULTILINE)
+# Below this, users name cgroups as they like.
+_DELEGATED = re.compile(r"/user@[0-9]+\.service/.*")
+_LONGEST_FILE = 2**18
 # The kernel gives its first PID namespace this fixed inode.
 _HOST_PID_NAMESPACE = 0xEFFFFFFC
 
 
 def parse_cgroup(text: str) -> Origin:
     """The text of /proc/PID/cgroup, in version 1 or 2."""
+    in_job = _JOB.search(_DELEGATED.sub("", text))
+    job = in_job[1] or in_job[2] if in_job else ""
     found = list(_POD.finditer(text))
     if not found:
-        return Origin()
+        return Origin(job=job)
     container = next((each[2] for each in found if each[1] == found[0][1] and each[2]), "")
-    return Origin(found[0][1].replace("_", "-"), container)
+    return Origin(found[0][1].replace("_", "-"), container, job)
+
+
+class Process:
+    """One folder of /proc. What cannot be read is empty."""
+
+    def __init__(self, proc: Path, pid: int | str) -> None:
+        self._folder = proc / str(pid)
+
+    @property
+    def name(self) -> str:
+        return self._read("comm").strip()
+
+    @property
+    def is_roots(self) -> bool:
+        return re.search(r"^Uid:\s+0\s", self._read("status"), re.MULTILINE) is not None
+
+    @property
+    def arguments(self) -> list[str]:
+        return self._read("cmdline").rstrip("\0").split("\0")
+
+    @property
+    def environ(self) -> dict[str, str]:
+        return dict(each.partition("=")[::2] for each in self._read("environ").split("\0"))
+
+    @property
+    def origin(self) -> Origin | None:
+        text = self._read("cgroup")
+        return parse_cgroup(text) if text.strip() else None
+
+    def _read(self, name: str) -> str:
+        try:
+            with (self._folder / name).open("rb") as file:
+                return file.read(_LONGEST_FILE).decode(errors="replace")
+        except OSError:
+            return ""
 
 
 class HostProcesses:
@@ -41,11 +85,7 @@ class HostProcesses:
         return {pid: origin for pid in set(pids) if (origin := self._origin(pid)) is not None}
 
     def _origin(self, pid: int) -> Origin | None:
-        try:
-            text = (self._proc / str(pid) / "cgroup").read_text(errors="replace")
-        except OSError:
-            return None
-        return parse_cgroup(text) if text.strip() else None
+        return Process(self._proc, pid).origin
 
 
 def _in_host_pid_namespace() -> bool:

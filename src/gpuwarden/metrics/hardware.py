@@ -6,15 +6,17 @@ from gpuwarden.metrics.exposition import family, header, label_text
 from gpuwarden.model import catalogue
 from gpuwarden.model.counters import Counter
 from gpuwarden.model.field import Kind, Role
-from gpuwarden.model.owners import PROCESS, Labels
-from gpuwarden.model.snapshot import Device
+from gpuwarden.model.owners import JOB_FILES, KUBELET, SLURM, Labels
+from gpuwarden.model.snapshot import Device, Snapshot
 from gpuwarden.model.xids import describe_xid
 
 
 class HardwareFamilies:
-    def __init__(self, counters: Sequence[Counter], host: Labels, owner_labels: bool) -> None:
+    def __init__(
+        self, counters: Sequence[Counter], host_labels: Sequence[str], owner_labels: bool
+    ) -> None:
         self._owner_labels = owner_labels
-        self._host = host
+        self._host_labels = host_labels
         self._families = [
             (counter.name, counter.field.name, header(counter.name, counter.kind, counter.help))
             for counter in counters
@@ -26,10 +28,10 @@ class HardwareFamilies:
             if counter.kind is Kind.LABEL
         )
 
-    def render(self, devices: Sequence[Device]) -> str:
+    def render(self, snapshot: Snapshot) -> str:
         labelled = [
-            (device, label_text(self._labels(device) + owner))
-            for device in devices
+            (device, label_text(self._labels(device, snapshot.node_name) + owner))
+            for device in snapshot.devices
             for owner in self._owners(device)
         ]
         return "".join(
@@ -39,9 +41,15 @@ class HardwareFamilies:
     def _owners(self, device: Device) -> list[Labels]:
         """With owner labels, a shared device's series are repeated for each holder."""
         owners = device.owners if self._owner_labels else ()
-        return [owner.labels for owner in owners if owner.source != PROCESS] or [()]
+        pods = [owner.labels for owner in owners if owner.source == KUBELET]
+        jobs: list[Labels] = [
+            (("hpc_job", dict(owner.labels)["job_id"]),)
+            for owner in owners
+            if owner.source in (SLURM, JOB_FILES)
+        ]
+        return [pod + job for pod in pods or [()] for job in jobs or [()]]
 
-    def _labels(self, device: Device) -> Labels:
+    def _labels(self, device: Device, node_name: str) -> Labels:
         gpu, part = device.gpu, device.slice
         labels = [
             ("gpu", str(gpu.index)),
@@ -53,7 +61,7 @@ class HardwareFamilies:
         ]
         if part:
             labels += [("GPU_I_PROFILE", part.profile), ("GPU_I_ID", str(part.instance_id))]
-        labels += self._host
+        labels += [(label, device.node_name or node_name) for label in self._host_labels]
         for name, field, slices_have_their_own in self._label_fields:
             readings = device.readings if slices_have_their_own else device.board
             labels.append((name, str(readings.values.get(field, ""))))

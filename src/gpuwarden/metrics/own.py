@@ -1,13 +1,12 @@
 """The gpuwarden_* families."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Generic, NamedTuple, TypeVar
 
 from gpuwarden.metrics.exposition import family, header, label_text
 from gpuwarden.model import catalogue
-from gpuwarden.model.owners import KUBELET, Labels, Owner, Unresolved
-from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus, WorkerCounts
+from gpuwarden.model.owners import REASONS, Labels, Owner, Unresolved
+from gpuwarden.model.snapshot import Device, SlurmFindings, Snapshot, SourceStatus, WorkerCounts
 from gpuwarden.model.units import Drop
 
 _Subject = TypeVar("_Subject")
@@ -159,12 +158,21 @@ OWNER_FAMILIES: tuple[Family[Owner], ...] = (
     ),
 )
 
-CLAIM_FAMILIES: tuple[Family[Counter[Unresolved]], ...] = (
+CLAIM_FAMILIES: tuple[Family[dict[Unresolved, int]], ...] = (
     Family(
         "gpuwarden_unresolved_claims",
         ("reason",),
         "Claimed devices that have no owner series now.",
-        lambda counts: [((("reason", why.value),), counts[why]) for why in Unresolved],
+        lambda counts: [((("reason", why.value),), count) for why, count in counts.items()],
+    ),
+)
+
+SLURM_FAMILIES: tuple[Family[SlurmFindings], ...] = (
+    Family(
+        "gpuwarden_slurm_contradicted_jobs",
+        (),
+        "Running jobs that were seen on a device which the map of GRES indexes does not give them.",
+        lambda findings: _plain(len(findings.contradicted)),
     ),
 )
 
@@ -214,17 +222,21 @@ BUILD_FAMILIES: tuple[Family[Build], ...] = (
 )
 
 
-def render_own(snapshot: Snapshot, build: Build, node_name: str) -> str:
-    node = (("node_name", node_name),)
-    devices = [(device, _device_labels(device) + node) for device in snapshot.devices]
+def render_own(snapshot: Snapshot, build: Build) -> str:
+    node = (("node_name", snapshot.node_name),)
+    devices = [(each, _device_labels(each, snapshot.node_name)) for each in snapshot.devices]
     owners = [
         (owner, (*labels, ("source", owner.source), *owner.labels))
         for device, labels in devices
         for owner in device.owners
     ]
-    claims = []
-    if snapshot.unresolved is not None:
-        claims = [(Counter(snapshot.unresolved.values()), (("source", KUBELET), *node))]
+    claims = [
+        (
+            {why: [*of_source.values()].count(why) for why in REASONS[source]},
+            (("source", source), *node),
+        )
+        for source, of_source in snapshot.unresolved.items()
+    ]
     sources = [
         (each, (("source", each.name), *node)) for each in snapshot.sources if not each.declined
     ]
@@ -233,15 +245,21 @@ def render_own(snapshot: Snapshot, build: Build, node_name: str) -> str:
         _render(DEVICE_FAMILIES, devices)
         + _render(OWNER_FAMILIES, owners)
         + _render(CLAIM_FAMILIES, claims)
+        + _render(SLURM_FAMILIES, [(snapshot.slurm, node)] if snapshot.slurm else [])
         + _render(SOURCE_FAMILIES, sources)
         + _render(WORKER_FAMILIES, workers)
         + _render(BUILD_FAMILIES, [(build, node)])
     )
 
 
-def _device_labels(device: Device) -> Labels:
+def _device_labels(device: Device, node_name: str) -> Labels:
     instance = str(device.slice.instance_id) if device.slice else ""
-    return (("gpu", str(device.gpu.index)), ("UUID", device.gpu.uuid), ("GPU_I_ID", instance))
+    return (
+        ("gpu", str(device.gpu.index)),
+        ("UUID", device.gpu.uuid),
+        ("GPU_I_ID", instance),
+        ("node_name", device.node_name or node_name),
+    )
 
 
 def _render(

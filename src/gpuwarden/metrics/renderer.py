@@ -16,20 +16,17 @@ class Renderer:
     def __init__(
         self,
         counters: Sequence[Counter],
-        node_name: str,
         host_labels: Sequence[str],
         build: Build,
         *,
         owner_labels: bool,
     ) -> None:
-        host = tuple((label, node_name) for label in host_labels)
-        self._hardware = HardwareFamilies(counters, host, owner_labels)
-        self._node_name = node_name
+        self._hardware = HardwareFamilies(counters, host_labels, owner_labels)
         self._build = build
 
     def render(self, snapshot: Snapshot) -> Body:
-        text = self._hardware.render(snapshot.devices)
-        text += render_own(snapshot, self._build, self._node_name)
+        text = self._hardware.render(snapshot)
+        text += render_own(snapshot, self._build)
         # A name from the command line can hold bytes that are not UTF-8.
         plain = text.encode(errors="replace")
         return Body(plain, zlib.compress(plain, level=1, wbits=_GZIP_CONTAINER))

@@ -1,4 +1,4 @@
-"""What the scheduler and the node say about who was given, or uses, which device."""
+"""What Kubernetes and the node say about who was given, or uses, which device."""
 
 import math
 from collections.abc import Iterable
@@ -70,10 +70,11 @@ class Pod(Struct, frozen=True):
 
 
 class Origin(Struct, frozen=True):
-    """Where a process runs. Without a pod's UID, that is the host."""
+    """Where a process runs. Without a pod's UID or a Slurm job's name, that is the host."""
 
     pod_uid: str = ""
     container_id: str = ""
+    job: str = ""
 
 
 class Evidence(Struct, frozen=True, kw_only=True):

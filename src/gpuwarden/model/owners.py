@@ -5,6 +5,10 @@ from enum import StrEnum
 from msgspec import Struct
 
 KUBELET = "kubelet"
+SLURM = "slurm"
+JOB_FILES = "job_files"
+# These two are no allocations: what a job says of itself, and what is seen in use.
+SLURM_ENVIRON = "slurm_environ"
 PROCESS = "process"
 
 Labels = tuple[tuple[str, str], ...]
@@ -29,3 +33,21 @@ class Unresolved(StrEnum):
     UNKNOWN_NAME = "unknown_name"
     UNCONFIRMED = "unconfirmed"
     SLOW_KUBELET = "slow_kubelet"
+    NO_MAP = "no_map"
+    UNKNOWN_JOB = "unknown_job"
+
+
+_OF_ANY_SOURCE = (Unresolved.NOT_FOUND, Unresolved.UNCONFIRMED)
+REASONS = {
+    KUBELET: (
+        *_OF_ANY_SOURCE,
+        *(Unresolved.NO_PLACEMENT, Unresolved.CONFLICT),
+        *(Unresolved.UNKNOWN_NAME, Unresolved.SLOW_KUBELET),
+    ),
+    SLURM: (
+        *_OF_ANY_SOURCE,
+        *(Unresolved.CONFLICT, Unresolved.UNKNOWN_NAME),
+        *(Unresolved.NO_MAP, Unresolved.UNKNOWN_JOB),
+    ),
+    JOB_FILES: _OF_ANY_SOURCE,
+}

@@ -30,6 +30,8 @@ class Device(Struct, frozen=True):
     # None is unknown, which is not free.
     allocated: bool | None = None
     allocated_seconds: float | None = None
+    # Where it differs from the snapshot's.
+    node_name: str = ""
 
     @property
     def key(self) -> DeviceKey:
@@ -57,8 +59,22 @@ class SourceStatus(Struct, frozen=True):
     declined: bool = False
 
 
+class SlurmFindings(Struct, frozen=True):
+    # For each job that was seen on a device which the map does not give it, that device's title.
+    contradicted: dict[str, str]
+    map_problems: tuple[str, ...]
+    # Whether a device may be held by a job that does not show on this node.
+    may_miss_jobs: bool
+
+
+# By what the claim calls its device.
+Claims = dict[str | DraDevice, Unresolved]
+
+
 class Snapshot(Struct, frozen=True):
+    node_name: str
     devices: tuple[Device, ...] = ()
     sources: tuple[SourceStatus, ...] = ()
-    # By what the claim calls its device. None while no scheduler's claims are known.
-    unresolved: dict[str | DraDevice, Unresolved] | None = None
+    # For each source whose claims are known.
+    unresolved: dict[str, Claims] = {}
+    slurm: SlurmFindings | None = None

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gpuwarden.model.addresses import Address
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.owners import Unresolved
 from gpuwarden.model.selector import Selector
 from gpuwarden.model.snapshot import Device
-from gpuwarden.ownership.names import Address
 
 
 class Miss(NamedTuple):
@@ -25,7 +25,7 @@ class Inventory:
     def __init__(self, devices: Sequence[Device], gpus: Sequence[Gpu], selector: Selector) -> None:
         """`gpus` includes those that are not watched."""
         self.devices = devices
-        self._gpus = gpus
+        self.gpus = gpus
         self._selector = selector
         self._by_uuid: dict[str, Device] = {}
         self._slices: dict[str, list[Device]] = defaultdict(list)
@@ -37,6 +37,12 @@ class Inventory:
 
     def live(self, uuid: str | None) -> Device | None:
         return self._by_uuid.get(uuid) if uuid else None
+
+    def slices_of(self, gpu: Gpu) -> Sequence[Device] | None:
+        """None unless all of them are watched."""
+        selector = self._selector
+        all_seen = selector.all_slices or gpu.uuid in selector.whole_gpus
+        return self._slices[gpu.uuid] if all_seen else None
 
     def find(self, address: Address) -> Device | Miss:
         if address.uuid and address.uuid.startswith("MIG-"):
@@ -53,15 +59,17 @@ class Inventory:
 
     def not_found(self, parent: Gpu | None = None) -> Miss:
         """A slice that is not in the inventory may just be one that is not watched."""
-        selector = self._selector
-        all_seen = selector.all_slices or (parent and parent.uuid in selector.whole_gpus)
+        all_seen = self._selector.all_slices or (parent and self.slices_of(parent) is not None)
         return Miss(Unresolved.NOT_FOUND) if all_seen else IGNORED
 
     def _gpus_at(self, address: Address) -> list[Gpu]:
         if address.uuid:
-            return [gpu for gpu in self._gpus if gpu.uuid == address.uuid]
-        gpus = [gpu for gpu in self._gpus if gpu.uuid and gpu.minor == address.minor]
-        if len(gpus) > 1:  # the minor of a GPU that is not being read may have passed to another
+            return [gpu for gpu in self.gpus if gpu.uuid == address.uuid]
+        if address.index is None:
+            gpus = [gpu for gpu in self.gpus if gpu.uuid and gpu.minor == address.minor]
+        else:
+            gpus = [gpu for gpu in self.gpus if gpu.uuid and gpu.index == address.index]
+        if len(gpus) > 1:  # the number of a GPU that is not being read may have passed to another
             answering = {each.gpu for each in self.devices if each.up}
             return [gpu for gpu in gpus if gpu in answering] or gpus
         return gpus

@@ -3,8 +3,7 @@
 import re
 from functools import lru_cache
 
-from msgspec import Struct
-
+from gpuwarden.model.addresses import Address
 from gpuwarden.model.devices import DEVICE_UUID, UUID_DIGITS
 
 _N = r"([0-9]{1,6})"
@@ -19,17 +18,6 @@ _DRA_GPU = re.compile(rf"gpu-{_N}")
 _DRA_OLD_MIG = re.compile(rf"gpu-{_N}-mig-{_N}-{_N}-{_N}")
 _DRA_MIG = re.compile(rf"gpu-{_N}-mig-(?:[0-9]+c)?[0-9]+g[0-9]+gb(?:-[a-z][a-z0-9]*)*-{_N}-{_N}")
 _DRA_VFIO = re.compile(r"gpu-vfio-[0-9]+")
-
-
-class Address(Struct, frozen=True):
-    """A GPU by `uuid` or `minor`, and maybe one of its slices. A MIG UUID stands alone."""
-
-    uuid: str | None = None
-    minor: int | None = None
-    instance_id: int | None = None
-    profile_id: int | None = None
-    start: int | None = None
-    size: int | None = None
 
 
 @lru_cache(maxsize=4096)

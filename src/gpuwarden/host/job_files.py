@@ -1,0 +1,100 @@
+"""dcgm-exporter's job-mapping folder: a file for each device, with a job on each line."""
+
+import asyncio
+import errno
+import os
+import stat
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from gpuwarden.host.threads import in_thread
+from gpuwarden.model.addresses import parse_device_name
+from gpuwarden.model.jobs import FiledJob, JobFiles
+from gpuwarden.model.owners import JOB_FILES
+from gpuwarden.model.snapshot import SourceStatus
+
+PERIOD = 1.0
+MOST_BYTES = 65_536
+MOST_JOBS = 64
+LONGEST_ID = 256
+_PATIENCE = 5.0
+
+
+class JobFolder:
+    """Calls `changed` when the jobs or its own state differ from before."""
+
+    def __init__(
+        self, path: Path, changed: Callable[[], None], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.files = JobFiles()
+        # Set once the first look is over.
+        self.ready = asyncio.Event()
+        self._status: SourceStatus | None = None
+        self._path = path
+        self._changed = changed
+        self._clock = clock
+
+    def status(self) -> SourceStatus | None:
+        return self._status
+
+    async def run(self) -> NoReturn:
+        while True:
+            await self.refresh()
+            await asyncio.sleep(PERIOD)
+
+    async def refresh(self) -> None:
+        stuck = f"reading {self._path} hangs; keep it on a local disk"
+        alarm = asyncio.get_running_loop().call_later(_PATIENCE, self._take, [], stuck)
+        try:
+            self._take(*await in_thread(self._read))
+        finally:
+            alarm.cancel()
+
+    def _take(self, jobs: list[FiledJob], problem: str) -> None:
+        before = (self.files, self._status and self._status.problem)
+        known, now = self.files.since, self._clock()
+        self.files = JobFiles({job: known.get(job, now) for job in jobs}, whole=not problem)
+        last_success = self._status.last_success if self._status else None
+        self._status = SourceStatus(
+            JOB_FILES, not problem, problem, last_success if problem else round(time.time(), 3)
+        )
+        self.ready.set()
+        if before != (self.files, problem):
+            self._changed()
+
+    def _read(self) -> tuple[list[FiledJob], str]:
+        try:
+            paths = sorted(self._path.iterdir())
+        except OSError as error:
+            return [], f"cannot list {self._path}: {error.strerror}; create it, or check its rights"
+        jobs, problem = [], ""
+        for path in paths:
+            if address := parse_device_name(path.name):
+                try:
+                    jobs += [FiledJob(path.name, address, each) for each in _job_ids(path)]
+                except FileNotFoundError:
+                    continue  # an epilog has just removed it
+                except OSError as error:
+                    # Following a link would let whoever writes the folder publish any file.
+                    is_link = error.errno == errno.ELOOP
+                    cause = "it is a link" if is_link else error.strerror
+                    problem = f"cannot read {path}: {cause}; make it a plain, readable file"
+        return jobs, problem
+
+
+def _job_ids(path: Path) -> list[str]:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+    try:
+        is_plain = stat.S_ISREG(os.fstat(descriptor).st_mode)
+        data = os.read(descriptor, MOST_BYTES + 1) if is_plain else b""
+    finally:
+        os.close(descriptor)
+    lines = data.splitlines()[: -1 if len(data) > MOST_BYTES else None]
+    texts = (
+        line.decode("utf-8-sig", errors="surrogateescape").strip()
+        for line in lines
+        if len(line) <= LONGEST_ID
+    )
+    return list(dict.fromkeys(text for text in texts if text and text.isprintable()))[:MOST_JOBS]

@@ -1,0 +1,35 @@
+"""Ways to point at a GPU or a slice."""
+
+import re
+
+from msgspec import Struct
+
+from gpuwarden.model.devices import DEVICE_UUID
+
+_BY_INDEX = re.compile(r"([0-9]{1,6})(?:\.([0-9]{1,6}))?")
+_BY_FILE = re.compile(r"(?:.*/)?nvidia([0-9]{1,6})")
+
+
+class Address(Struct, frozen=True):
+    """A GPU by `uuid`, `minor` or `index`, and maybe one of its slices. A MIG UUID stands alone."""
+
+    uuid: str | None = None
+    minor: int | None = None
+    index: int | None = None
+    instance_id: int | None = None
+    profile_id: int | None = None
+    start: int | None = None
+    size: int | None = None
+
+
+def parse_device_name(text: str) -> Address | None:
+    """An index, index.instance, or a UUID."""
+    if found := _BY_INDEX.fullmatch(text):
+        return Address(index=int(found[1]), instance_id=int(found[2]) if found[2] else None)
+    uuid = text[:4].upper() + text[4:].lower()
+    return Address(uuid=uuid) if re.fullmatch(DEVICE_UUID, uuid) else None
+
+
+def parse_device_file(path: str) -> Address | None:
+    found = _BY_FILE.fullmatch(path)
+    return Address(minor=int(found[1])) if found else None

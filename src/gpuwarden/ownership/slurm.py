@@ -1,0 +1,235 @@
+"""Slurm's jobs: what the controller gave them, checked against what they use."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from gpuwarden.model.jobs import Allocation, Grant, Job, SlurmEvidence
+from gpuwarden.model.owners import SLURM, SLURM_ENVIRON, Labels, Owner, Unresolved
+from gpuwarden.model.sample import Process
+from gpuwarden.model.snapshot import Device, DeviceKey, SlurmFindings
+from gpuwarden.ownership.book import Book, Sight, Tenancy, Vote
+from gpuwarden.ownership.gres_map import GresMap
+from gpuwarden.ownership.inventory import Inventory, Miss
+from gpuwarden.ownership.use import Member, sharers
+
+# For each run of a job, the devices that it was seen on although the map does not give it them.
+Contradictions = dict[tuple[str, float], dict[DeviceKey, str]]
+
+
+class _Claim(NamedTuple):
+    job: Job
+    named: str
+    device: Device
+    node: str
+    grant: Grant
+
+
+class SlurmBook(Book):
+    source = SLURM
+
+    def __init__(
+        self,
+        inventory: Inventory,
+        evidence: SlurmEvidence,
+        sight: Sight,
+        pod_names: Mapping[DeviceKey, set[str]],
+        earlier: Contradictions,
+    ) -> None:
+        super().__init__(inventory, is_known=evidence.listed)
+        self.contradictions: Contradictions = {}
+        self._inventory = inventory
+        self._evidence = evidence
+        self._sight = sight
+        self._jobs = {job.name: job for job in evidence.jobs}
+        self._pods: dict[str, set[DeviceKey]] = defaultdict(set)
+        for key, names in pod_names.items() if evidence.in_pod else ():
+            for name in names:
+                self._pods[name].add(key)
+        self._maps: dict[str, GresMap] = {}
+        self._claimed: set[DeviceKey] = set()
+        self._proven: dict[DeviceKey, list[_Claim]] = defaultdict(list)
+        self._all_known = evidence.listed and all(job.allocation for job in evidence.jobs)
+        if not evidence.in_pod:
+            self._map_of(evidence.node)
+
+        self._used: dict[str, dict[DeviceKey, Device]] = defaultdict(dict)
+        for device in inventory.devices:
+            for process in device.readings.processes or ():
+                job = self._jobs.get(self._job_name(process))
+                if job and job.since <= device.read_from:
+                    self._used[job.name][device.key] = device
+        claims = [claim for job in evidence.jobs for claim in self._claims_of(job, earlier)]
+        for claim in self._unrefuted(_not_superseded(claims)):
+            self._claimed.add(claim.device.key)
+            if self._note_claim(claim.named, claim.device, claim.job.since):
+                self._proven[claim.device.key].append(claim)
+        self._self_declared = self._from_environ()
+
+    def findings(self) -> SlurmFindings:
+        evidence = self._evidence
+        return SlurmFindings(
+            contradicted={
+                self._jobs[name].job_id: next(iter(devices.values()))
+                for (name, _), devices in self.contradictions.items()
+            },
+            map_problems=tuple({each.problem for each in self._maps.values() if each.problem}),
+            may_miss_jobs=not (evidence.shows_stepless_jobs or evidence.in_pod),
+        )
+
+    def tenancy(self, device: Device) -> Tenancy:
+        claims = self._proven[device.key]
+        # Jobs that hold compute instances of one slice have equal parts of it.
+        units: dict[str, float] = defaultdict(float)
+        for claim in claims:
+            units[claim.job.name] += claim.grant.shards or 1
+        own, known = self._sort_processes(device, units)
+        members = [
+            Member(_labels(self._jobs[name]), part / sum(units.values()), own.get(name))
+            for name, part in sorted(units.items())
+        ]
+        owners = sharers(SLURM, members, device.readings)
+        if device.key not in self._claimed and len(self._self_declared[device.key]) == 1:
+            owners.append(Owner(SLURM_ENVIRON, _labels(self._self_declared[device.key][0])))
+        since = max((claim.job.since for claim in claims), default=-math.inf)
+        return Tenancy(owners, self._vote(device), since, known)
+
+    def _vote(self, device: Device) -> Vote:
+        if device.key in self._claimed:
+            return Vote.HELD
+        if self._evidence.in_pod and self._pods:
+            return Vote.NOT_OURS
+        maps = self._maps.values()
+        if not maps or any(each.problem for each in maps) or self._is_in_doubt(device):
+            return Vote.NOT_OURS if self._evidence.in_pod else Vote.UNKNOWN
+        if not any(each.has(device) for each in maps):
+            return Vote.NOT_OURS
+        sees_all = self._all_known and self._evidence.shows_stepless_jobs
+        return Vote.FREE if sees_all else Vote.UNKNOWN
+
+    def _map_of(self, node: str) -> GresMap:
+        if node not in self._maps:
+            order = self._evidence.order_of(node)
+            self._maps[node] = GresMap(order, self._inventory, self._pods.get(node))
+        return self._maps[node]
+
+    def _local_grants(self, allocation: Allocation) -> dict[str, tuple[Grant, ...]] | None:
+        """By Slurm node. None when none of the job's nodes is known to be this one."""
+        here = self._pods.keys() or {self._evidence.node}
+        local = {node: grants for nodes, grants in allocation.grants for node in nodes & here}
+        if local or not any(grants for _, grants in allocation.grants):
+            return local
+        (nodes, grants), *others = allocation.grants
+        # A job that is here and has one node names this one.
+        return None if others or len(nodes) > 1 else {min(nodes): grants}
+
+    def _claims_of(self, job: Job, earlier: Contradictions) -> list[_Claim]:
+        title = f"job {job.job_id or job.name}'s devices"
+        local = self._local_grants(job.allocation) if job.allocation else None
+        if local is None:
+            known_elsewhere = job.allocation is not None
+            reason = Unresolved.UNKNOWN_JOB if job.unanswered else Unresolved.UNCONFIRMED
+            self.unresolved[title] = Unresolved.UNKNOWN_NAME if known_elsewhere else reason
+            self._all_known = False
+            return []
+        claims, is_whole = [], True
+        for node, grant in ((node, each) for node, grants in local.items() for each in grants):
+            named = f"GRES {grant.index} of {node} (job {job.job_id})"
+            found = self._map_of(node).find(grant)
+            if isinstance(found, Miss):
+                self._note_miss(named, found, job.since)
+                is_whole = is_whole and not found.suspects
+            else:
+                claims.append(_Claim(job, named, found, node, grant))
+        given = {claim.device.key for claim in claims}
+        seen_on = {
+            key: each.title for key, each in self._used[job.name].items() if self._is_mapped(each)
+        }
+        # Remembered, or the wrong owner would return whenever the job's processes pause.
+        seen_on |= earlier.get((job.name, job.since), {})
+        strayed = {key: title for key, title in seen_on.items() if key not in given}
+        if strayed and claims and is_whole:
+            self.contradictions[job.name, job.since] = strayed
+        return claims
+
+    def _is_mapped(self, device: Device) -> bool:
+        """Every job may open a GPU that gres.conf leaves out."""
+        return any(each.has(device) for each in self._maps.values())
+
+    def _unrefuted(self, claims: list[_Claim]) -> Iterator[_Claim]:
+        # Where jobs can open any GPU, one that strays says nothing about the map.
+        refuted = self.contradictions if self._evidence.confines_devices else {}
+        disputed = {key for devices in refuted.values() for key in devices}
+        for claim in claims:
+            if (claim.job.name, claim.job.since) in refuted or claim.device.key in disputed:
+                self.unresolved[claim.named] = Unresolved.CONFLICT
+                self._all_known = False
+            else:
+                yield claim
+
+    def _from_environ(self) -> dict[DeviceKey, list[Job]]:
+        declared: dict[DeviceKey, list[Job]] = defaultdict(list)
+        nodes = list(self._pods) or [self._evidence.node]
+        for job in self._evidence.jobs:
+            if not (job.environ_indexes and job.job_id and len(nodes) == 1):
+                continue
+            found = [self._map_of(nodes[0]).find(Grant(index)) for index in job.environ_indexes]
+            devices = {each.key: each for each in found if isinstance(each, Device)}
+            if self._used[job.name].keys() <= devices.keys():
+                for key, device in devices.items():
+                    declared[key] += [job] if job.since <= device.read_from else []
+        return declared
+
+    def _job_name(self, process: Process) -> str:
+        origin = self._sight.origins.get(process.pid)
+        return (origin and origin.job) or self._evidence.by_pid.get(process.pid, "")
+
+    def _sort_processes(
+        self, device: Device, holders: Mapping[str, float]
+    ) -> tuple[dict[str, list[Process]], dict[int, Labels | None]]:
+        """The processes of each holder, if all are known, and the jobs' PIDs."""
+        processes = device.readings.processes
+        measured = self._sight.lists_are_whole and processes is not None
+        own: dict[str, list[Process]] = {name: [] for name in holders if measured}
+        known: dict[int, Labels | None] = {}
+        for process in processes or ():
+            name = self._job_name(process)
+            if name in holders:
+                own.get(name, []).append(process)
+                known[process.pid] = None
+            elif name:
+                known[process.pid] = self._user_labels(name, device)
+            else:  # it may be a job's that we cannot see, or an MPS server that works for them
+                own.clear()
+        return own, known
+
+    def _user_labels(self, name: str, device: Device) -> Labels | None:
+        """None for a job that is just coming or going, so that it costs no second series."""
+        job = self._jobs.get(name)
+        if job is None:
+            return None if self._evidence.listed or not name.isdecimal() else (("job_id", name),)
+        settled = (job.allocation and job.allocation.grants) or job.unanswered
+        return _labels(job) if settled and job.job_id and job.since <= device.read_from else None
+
+
+def _not_superseded(claims: list[_Claim]) -> list[_Claim]:
+    """A device that has been given anew was given up, even if the old job's cgroup lingers."""
+    rivals = defaultdict(list)
+    for claim in claims:
+        rivals[claim.node, claim.grant.index].append(claim)
+    return [
+        claim
+        for claim in claims
+        if not any(
+            rival.job.since > claim.job.since and not (rival.grant.shards and claim.grant.shards)
+            for rival in rivals[claim.node, claim.grant.index]
+        )
+    ]
+
+
+def _labels(job: Job) -> Labels:
+    labels: Labels = (("job_id", job.job_id),)
+    if given := job.allocation:
+        labels += (("user", given.user), ("account", given.account), ("partition", given.partition))
+    return labels

@@ -1,0 +1,137 @@
+"""This node's jobs, from the cgroups that slurmd makes for them."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuwarden.host.processes import JOB_FOLDER, SLURM_FOLDER, parse_cgroup
+
+# Deep enough for a slurmd on the host, and for one in a pod.
+SHALLOW, DEEP = 3, 8
+
+_ROOT = re.compile(SLURM_FOLDER)
+_JOB = re.compile(JOB_FOLDER)
+# Users make cgroups of their own under user.slice. Slurm makes none under these controllers.
+_SKIPPED = re.compile(
+    r"user\.slice|user@[0-9]+\.service|systemd|blkio|pids|cpu|cpuacct|cpu,cpuacct|net_.*"
+    r"|perf_event|hugetlb|rdma|misc"
+)
+
+
+class JobCgroup(NamedTuple):
+    """Version 1 has a folder for each controller. A requeued job's have other inodes."""
+
+    folders: tuple[Path, ...]
+    inodes: frozenset[tuple[Path, int]]
+
+
+class Cgroups:
+    def __init__(self, host_root: Path) -> None:
+        self._top = host_root / "sys/fs/cgroup"
+        self._last_occupied: dict[str, Path] = {}
+        self.roots: list[Path] = []
+        self.sees_pods = False
+
+    @property
+    def in_pod(self) -> bool:
+        paths = (f"/{root.relative_to(self._top)}" for root in self.roots)
+        return bool(self.roots) and all(parse_cgroup(path).pod_uid for path in paths)
+
+    def forget_removed(self) -> None:
+        self.roots = [root for root in self.roots if os.access(root, os.F_OK)]
+
+    def search(self, depth: int) -> None:
+        self.roots = sorted({*self.roots, *self._roots_under(self._top, depth)})
+
+    def _roots_under(self, folder: Path, depth: int) -> Iterator[Path]:
+        for entry in _folders(folder):
+            self.sees_pods |= "kubepods" in entry.name
+            if _ROOT.fullmatch(entry.name) and _is_slurms(entry):
+                yield Path(entry.path)
+            elif depth > 1 and not _SKIPPED.fullmatch(entry.name) and not _is_leaf(entry):
+                yield from self._roots_under(Path(entry.path), depth - 1)
+
+    def jobs(self, *, sees_pids: bool) -> dict[str, JobCgroup]:
+        """By id or SLUID. Without `sees_pids`, every cgroup of version 1 would look empty."""
+        folders: dict[str, list[os.DirEntry[str]]] = defaultdict(list)
+        for root in self.roots:
+            entries = _folders(root)
+            users = [each for each in entries if each.name.startswith("uid_")]
+            for entry in entries + [each for user in users for each in _folders(user.path)]:
+                if found := _JOB.fullmatch(entry.name):
+                    folders[found[1] or found[2]].append(entry)
+        jobs = {
+            name: JobCgroup(
+                tuple(Path(each.path) for each in entries),
+                frozenset((Path(each.path), each.inode()) for each in entries),
+            )
+            for name, entries in folders.items()
+        }
+        self._last_occupied = {k: v for k, v in self._last_occupied.items() if k in jobs}
+        return {
+            name: job for name, job in jobs.items() if not (sees_pids and self._is_empty(name, job))
+        }
+
+    def _is_empty(self, name: str, job: JobCgroup) -> bool:
+        """Slurm sometimes fails to remove the cgroup of a job that has ended."""
+        if name in self._last_occupied and _pids(self._last_occupied[name]):
+            return False
+        has_lists = False
+        for path in _process_lists(job.folders):
+            has_lists = True
+            if _pids(path) != []:
+                self._last_occupied[name] = path
+                return False
+        return has_lists
+
+
+def step_pids(job: JobCgroup) -> dict[str, list[int]]:
+    """By the step's number, or batch, extern or interactive."""
+    steps: dict[str, set[int]] = defaultdict(set)
+    for step in (each for folder in job.folders for each in _folders(folder)):
+        if step.name.startswith("step_"):
+            for path in _process_lists((Path(step.path),)):
+                steps[step.name.removeprefix("step_")].update(_pids(path) or ())
+    return {step: sorted(pids) for step, pids in steps.items()}
+
+
+def _is_slurms(entry: os.DirEntry[str]) -> bool:
+    """Anything may be called slurm_something."""
+    return entry.name.endswith(".scope") or any(
+        each.name.startswith("uid_") for each in _folders(entry.path)
+    )
+
+
+def _is_leaf(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.stat().st_nlink == 2
+    except OSError:
+        return True
+
+
+def _folders(folder: Path | str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return [each for each in entries if each.is_dir(follow_symlinks=False)]
+    except OSError:
+        return []
+
+
+def _process_lists(folders: tuple[Path, ...]) -> Iterator[Path]:
+    for folder in folders:
+        for parent, _, files in os.walk(folder):
+            if "cgroup.procs" in files:
+                yield Path(parent, "cgroup.procs")
+
+
+def _pids(path: Path) -> list[int] | None:
+    """None when it may not be read."""
+    try:
+        return [int(word) for word in path.read_bytes().split() if word.isdigit()]
+    except PermissionError:
+        return None
+    except OSError:
+        return []

@@ -1,0 +1,91 @@
+"""From Slurm's files to the order in which slurmd numbers one node's GPUs."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from gpuwarden.model.addresses import Address, parse_device_file
+from gpuwarden.model.hostlist import expand
+from gpuwarden.model.jobs import Detection, GresEntry, GresOrder
+from gpuwarden.slurm.conf_syntax import Line
+
+_CAPABILITY = re.compile(r"nvidia-cap([0-9]{1,6})\Z")
+_MIG_MINOR = re.compile(
+    r"^gpu([0-9]{1,6})/gi([0-9]{1,6})/(?:ci[0-9]+/)?access\s+([0-9]{1,6})\s*$", re.MULTILINE
+)
+
+
+def parse_mig_minors(text: str) -> dict[int, Address]:
+    """The driver's table of which capability file opens which slice."""
+    return {
+        int(capability): Address(minor=int(gpu), instance_id=int(instance))
+        for gpu, instance, capability in _MIG_MINOR.findall(text)
+    }
+
+
+def gres_order(
+    node: str, gres_conf: Sequence[Line], node_gres: str | None, slices: Mapping[int, Address]
+) -> GresOrder:
+    """`node_gres` is the node's Gres= in slurm.conf, if that is known. Raises ValueError."""
+    ours = [line for line in gres_conf if node in expand(line.get("nodename", node))]
+    entries = [entry for line in ours for entry in _entries(line, slices)]
+    counts = None if node_gres is None else _counts_by_type(node_gres)
+    total = None if counts is None else sum(counts.values())
+
+    if detection := _detection(ours):
+        return GresOrder(tuple(entries), detection, total)
+    if not entries and total != 0:
+        raise ValueError(f"it has neither AutoDetect nor a File for the GPUs of {node}")
+    if counts is None:
+        if len({entry.type for entry in entries}) > 1:
+            raise ValueError(f"slurm.conf orders its types, and has no Gres= for {node}")
+        return GresOrder(tuple(entries))
+
+    # slurmd goes through slurm.conf's types, and takes gres.conf's devices of each in turn.
+    ordered: list[GresEntry] = []
+    for kind, count in counts.items():
+        of_kind = [entry for entry in entries if kind in ("", entry.type)]
+        if len(of_kind) < count:
+            raise ValueError(f"it lists fewer GPUs for {node} than slurm.conf does")
+        ordered += of_kind[:count]
+    return GresOrder(tuple(ordered), count=total)
+
+
+def _detection(lines: Sequence[Line]) -> Detection | None:
+    """A node's own AutoDetect beats the global one."""
+    setting = [line for line in lines if "autodetect" in line]
+    setting.sort(key=lambda line: "nodename" in line or "name" in line)
+    word = setting[-1]["autodetect"].lower() if setting else ""
+    return next((each for each in Detection if each in word), None)
+
+
+def _entries(line: Line, slices: Mapping[int, Address]) -> Iterator[GresEntry]:
+    if line.get("name", "").lower() != "gpu":
+        return
+    kind = line.get("type", "").lower()
+    if "multiplefiles" in line:
+        yield GresEntry(_address(expand(line["multiplefiles"]), slices), kind)
+    else:
+        for path in expand(line.get("file", "")):
+            yield GresEntry(_address([path], slices), kind)
+
+
+def _address(paths: Sequence[str], slices: Mapping[int, Address]) -> Address | None:
+    """The one device that all of these files belong to."""
+    gpus = {address for path in paths if (address := parse_device_file(path))}
+    parts = {slices.get(int(found[1])) for path in paths if (found := _CAPABILITY.search(path))}
+    named = parts or gpus
+    if len(named) != 1 or (address := next(iter(named))) is None:
+        return None
+    return address if all(gpu.minor == address.minor for gpu in gpus) else None
+
+
+def _counts_by_type(gres: str) -> dict[str, int]:
+    """From gpu:a100:2,gpu:h100:no_consume:1,shard:8."""
+    counts: dict[str, int] = {}
+    for item in re.sub(r"\([^()]*\)", "", gres.lower()).split(","):
+        name, *parts = (part for part in item.split(":") if part != "no_consume")
+        if name == "gpu":
+            count = int(parts.pop()) if parts and parts[-1].isdecimal() else 1
+            kind = parts[0] if parts else ""
+            counts[kind] = counts.get(kind, 0) + count
+    return counts
