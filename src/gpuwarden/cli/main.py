@@ -6,6 +6,7 @@ import click
 
 from gpuwarden import __version__
 from gpuwarden.agent.logs import one_line
+from gpuwarden.cli.report import report
 from gpuwarden.cli.serve import serve
 from gpuwarden.cli.sim import sim
 from gpuwarden.model.errors import InputError
@@ -15,7 +16,9 @@ _BAD_INPUT = 2
 _INTERRUPTED = 130
 
 
-@click.group(commands=[serve, sim], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[serve, report, sim], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(__version__, message="gpuwarden %(version)s")
 def gpuwarden() -> None:
     """Tell Prometheus what every NVIDIA GPU and MIG slice is doing."""

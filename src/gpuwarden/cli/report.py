@@ -1,0 +1,152 @@
+"""`gpuwarden report`. The work is imported late: the agent's process should not carry it."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import click
+
+from gpuwarden.agent.logs import one_line
+from gpuwarden.model.errors import InputError
+
+if TYPE_CHECKING:
+    from gpuwarden.reports.holding import HoldingReport
+    from gpuwarden.reports.idle import IdleReport
+    from gpuwarden.reports.period import Period
+    from gpuwarden.reports.server import Server
+
+_TABLE_ROWS = 20
+_FILE = click.Path(path_type=Path)
+_EPILOG = """Instead of a file, GPUWARDEN_PROMETHEUS_TOKEN or GPUWARDEN_PROMETHEUS_PASSWORD may hold
+the secret. A TIME is a duration such as 90m or 7d, or a date such as 2026-03-01 or
+2026-03-01T14:00, in UTC unless it has an offset."""
+
+
+class _Request(NamedTuple):
+    server: "Server"
+    period: "Period"
+    filters: tuple[str, ...]
+
+
+def _connection(name: str, metavar: str, text: str, **more: Any) -> click.Option:
+    variable = f"GPUWARDEN_PROMETHEUS_{name.upper().replace('-', '_')}"
+    return click.Option([f"--{name}"], metavar=metavar, envvar=variable, help=text, **more)
+
+
+def _command(since: str) -> Callable[[Callable[..., None]], click.Command]:
+    # fmt: off
+    options: list[click.Parameter] = [
+        click.Option(["--prometheus"], metavar="URL", envvar="GPUWARDEN_PROMETHEUS",
+                     show_envvar=True, required=True, help="The server, with any path prefix."),
+        click.Option(["--since"], metavar="TIME", default=since, show_default=True,
+                     help="Where the period begins. A duration counts back from its end."),
+        click.Option(["--until"], metavar="TIME", help="Where the period ends.  [default: now]"),
+        click.Option(["--label"], metavar="NAME=VALUE", multiple=True,
+                     help="Only owners with this label, such as cluster=east. May be repeated."),
+        click.Option(["--json", "as_json"], is_flag=True, help="Print JSON."),
+        click.Option(["--csv", "as_csv"], is_flag=True, help="Print CSV."),
+        _connection("token-file", "FILE", "A file with a bearer token.", type=_FILE),
+        _connection("username", "NAME", "The user for basic authentication."),
+        _connection("password-file", "FILE", "A file with that user's password.", type=_FILE),
+        _connection("ca-file", "FILE", "The certificates to trust, as PEM.", type=_FILE),
+        _connection("tenant", "ID", "The tenant of Mimir or Cortex."),
+        _connection("timeout", "SECONDS", "How long to wait for each answer.",
+                    type=click.IntRange(1, 86_400), default=150, show_default=True),
+    ]
+    # fmt: on
+    return report.command(params=options, epilog=_EPILOG)
+
+
+@click.group()
+def report() -> None:
+    """Look at the fleet's history, on any Prometheus-compatible server."""
+
+
+@_command(since="60d")
+@click.argument("job_id", metavar="ID")
+def job(job_id: str, **given: Any) -> None:
+    """GPU-hours, activity, peak memory and energy of one job, per device."""
+    from gpuwarden.reports import holding, subject
+
+    with _request(given) as (server, period, filters):
+        _show(holding.holding_report(server, subject.job(job_id, filters), period), given)
+
+
+@_command(since="60d")
+@click.argument("name", metavar="NAMESPACE/NAME")
+def pod(name: str, **given: Any) -> None:
+    """GPU-hours, activity, peak memory and energy of one pod, per device."""
+    from gpuwarden.reports import holding, subject
+
+    with _request(given) as (server, period, filters):
+        _show(holding.holding_report(server, subject.pod(name, filters), period), given)
+
+
+@_command(since="24h")
+@click.option(
+    "--by",
+    type=click.Choice(["job", "user", "account", "namespace", "pod"]),
+    default="job",
+    show_default=True,
+    help="What to rank.",
+)
+@click.option(
+    "--top",
+    type=click.IntRange(1),
+    metavar="N",
+    help=f"How many to list.  [default: {_TABLE_ROWS} in a table, else all]",
+)
+@click.option(
+    "--step", metavar="DURATION", help="The resolution.  [default: by the period, 5m at most]"
+)
+def idle(by: str, top: int | None, step: str | None, **given: Any) -> None:
+    """Who holds the most GPU-hours without using them."""
+    from gpuwarden.reports.idle import idle_report
+    from gpuwarden.reports.period import parse_duration
+
+    seconds = None if step is None else parse_duration(step)
+    if step is not None and not seconds:
+        raise InputError(f"--step: {step!r} is no duration; write 30s, 5m or 1h")
+    if top is None and not given["as_json"] and not given["as_csv"]:
+        top = _TABLE_ROWS
+    with _request(given) as (server, period, filters):
+        _show(idle_report(server, by, period, filters, seconds, top), given)
+
+
+@contextlib.contextmanager
+def _request(given: dict[str, Any]) -> Iterator[_Request]:
+    from gpuwarden.reports.access import load_access
+    from gpuwarden.reports.period import parse_period
+    from gpuwarden.reports.promql import label_matchers
+    from gpuwarden.reports.server import Server
+
+    if given["as_json"] and given["as_csv"]:
+        raise InputError("--json and --csv exclude each other; give one of them")
+    names = ("token_file", "username", "password_file", "ca_file", "tenant")
+    access = load_access(given["prometheus"], os.environ, **{name: given[name] for name in names})
+    server = Server(access, given["timeout"])
+    period = parse_period(given["since"], given["until"], time.time())
+    try:
+        yield _Request(server, period, label_matchers(given["label"]))
+    finally:
+        # Also on failure: a partial answer may be why a job is unknown.
+        for warning in server.warnings:
+            click.echo(f"gpuwarden: the server warns: {one_line(warning)}", err=True)
+
+
+def _show(result: "HoldingReport | IdleReport", given: dict[str, Any]) -> None:
+    from gpuwarden.cli import report_export
+
+    if given["as_json"]:
+        click.echo(report_export.as_json(result))
+    elif given["as_csv"]:
+        click.echo(report_export.as_csv(result), nl=False)
+        for note in getattr(result, "notes", ()):
+            click.echo(f"gpuwarden: {note}", err=True)
+    else:
+        from gpuwarden.cli.report_tables import print_report
+
+        print_report(result)

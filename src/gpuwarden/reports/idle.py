@@ -1,0 +1,139 @@
+"""The report on who leaves the most GPU-hours idle. The server does the sums."""
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from gpuwarden.model.errors import InputError
+from gpuwarden.reports import promql
+from gpuwarden.reports.idle_queries import queries
+from gpuwarden.reports.period import Period, spell, stamp
+from gpuwarden.reports.server import Series, Server, in_parts
+
+# Multiples of the agent's usual interval, so that every step has equally many readings.
+_STEPS = (5, 10, 15, 30, 60, 120, 300)
+_ENOUGH_STEPS = 200
+_STEPS_AT_ONCE = 144
+
+_Sums = dict[tuple[str, ...], float]
+
+
+class _Grouping(NamedTuple):
+    labels: tuple[str, ...]
+    sources: tuple[str, ...]
+
+
+# One scheduler each, so that a Slurm job inside a pod counts once.
+GROUPINGS = {
+    "job": _Grouping(("job_id", "user"), (promql.SLURM, promql.JOB_FILES)),
+    "user": _Grouping(("user",), (promql.SLURM,)),
+    "account": _Grouping(("account",), (promql.SLURM,)),
+    "namespace": _Grouping(("namespace",), (promql.KUBELET,)),
+    "pod": _Grouping(("namespace", "pod"), (promql.KUBELET,)),
+}
+
+
+class Waste(Struct):
+    """None is unknown."""
+
+    owner: dict[str, str | None]
+    gpu_hours: float
+    idle_gpu_hours: float | None
+    unmeasured_gpu_hours: float
+    idle_ratio: float | None
+
+
+class IdleReport(Struct):
+    report: str
+    by: str
+    start: str
+    end: str
+    step_seconds: int
+    ranking: list[Waste]
+    unmeasured: list[Waste]
+    omitted: int
+    warnings: list[str]
+
+
+def idle_report(
+    server: Server,
+    by: str,
+    period: Period,
+    filters: tuple[str, ...],
+    step: int | None,
+    top: int | None,
+) -> IdleReport:
+    if step is None:
+        step = max((x for x in _STEPS if x * _ENOUGH_STEPS <= period.seconds), default=_STEPS[0])
+    # Subqueries are evaluated at the multiples of their step.
+    steps = range(math.ceil(period.start / step) + 1, math.floor(period.end / step) + 1)
+    if not steps:
+        raise InputError(f"no whole step of {spell(step)} fits the period; use a shorter --step")
+    covered = Period((steps[0] - 1) * step, steps[-1] * step)
+    labels, sources = GROUPINGS[by]
+    held, measured, idle = (defaultdict[tuple[str, ...], float](float) for _ in range(3))
+    for source in sources:
+        asked = queries(source, filters, step)
+        if _add_up(server, asked.held, labels, step, steps, held):
+            _add_up(server, asked.measured, labels, step, steps, measured)
+            _add_up(server, asked.idle, labels, step, steps, idle)
+    if not held:
+        other = "job" if promql.KUBELET in sources else "namespace"
+        raise InputError(
+            f"{server.url} knows no {by} that held a GPU from {covered}; "
+            f"check --since, or try --by {other}"
+        )
+    rows = [
+        _waste(dict(zip(labels, key, strict=True)), held[key], measured[key], idle.get(key))
+        for key in sorted(held, key=lambda key: (-held[key], key))
+    ]
+    ranking = [each for each in rows if each.idle_gpu_hours is not None]
+    ranking.sort(key=lambda each: -(each.idle_gpu_hours or 0))
+    unmeasured = [each for each in rows if each.idle_gpu_hours is None]
+    return IdleReport(
+        report="idle",
+        by=by,
+        start=stamp(covered.start),
+        end=stamp(covered.end),
+        step_seconds=step,
+        ranking=ranking[:top],
+        unmeasured=unmeasured[:top],
+        omitted=len(rows) - len(ranking[:top]) - len(unmeasured[:top]),
+        warnings=server.warnings,
+    )
+
+
+def _add_up(
+    server: Server, query: str, labels: tuple[str, ...], step: int, steps: range, sums: _Sums
+) -> bool:
+    """False when the query has no result at any step."""
+
+    def ask(first: int, last: int) -> list[Series]:
+        subquery = f"[{(last - first + 1) * step}s:{step}s]"
+        total = f"sum_over_time(sum by ({', '.join(labels)}) ({query}){subquery})"
+        # Between two steps, where Prometheus 2 and 3 agree on which ones a range includes.
+        return server.at(total, last * step + 0.5)
+
+    found = False
+    for each in in_parts(ask, steps[0], steps[-1], _STEPS_AT_ONCE):
+        for _, seconds in each.points:
+            sums[tuple(each.labels.get(name, "") for name in labels)] += seconds
+            found = True
+    return found
+
+
+def _waste(labels: dict[str, str], held: float, measured: float, idle: float | None) -> Waste:
+    idle = min(measured, max(0.0, idle)) if measured and idle is not None else None
+    return Waste(
+        owner={name: text or None for name, text in labels.items()},
+        gpu_hours=_hours(held),
+        idle_gpu_hours=None if idle is None else _hours(idle),
+        unmeasured_gpu_hours=_hours(held if idle is None else max(0.0, held - measured)),
+        idle_ratio=None if idle is None else round(idle / measured, 4),
+    )
+
+
+def _hours(seconds: float) -> float:
+    return round(seconds / 3600, 6)

@@ -1,0 +1,177 @@
+"""A real Prometheus on loopback, and made-up history to fill it with."""
+
+import json
+import math
+import os
+import re
+import shutil
+import subprocess
+import urllib.parse
+import urllib.request
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import pytest
+
+from rigs.agent import PATIENCE, wait_for
+
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def require_prometheus():
+    for program in ("prometheus", "promtool"):
+        if not shutil.which(program):
+            reason = f"{program} is missing; it is in Debian's package prometheus"
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+class Prometheus:
+    def __init__(self, folder, *flags, history=None, config=None, prefix=""):
+        require_prometheus()
+        folder.mkdir(exist_ok=True)
+        if history:
+            (folder / "history").write_text(history.text())
+            backfill = ["promtool", "tsdb", "create-blocks-from", "--max-block-duration=2000h"]
+            backfill += ["openmetrics", folder / "history", folder / "data"]
+            done = subprocess.run(backfill, capture_output=True, text=True, timeout=PATIENCE)
+            assert done.returncode == 0, done.stderr
+        (folder / "config.yml").write_text(json.dumps(config or {}))
+        self._log = folder / "log"
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [
+                    "prometheus",
+                    f"--config.file={folder / 'config.yml'}",
+                    f"--storage.tsdb.path={folder / 'data'}",
+                    "--storage.tsdb.retention.time=1y",
+                    "--web.listen-address=127.0.0.1:0",
+                    f"--web.route-prefix={prefix or '/'}",
+                    *flags,
+                ],
+                stderr=log,
+            )
+        try:
+            self._logged("Server is ready")
+            self.address = self._logged(r'"Listening on".* address=(\S+)')[1]
+        except BaseException:
+            self.stop()
+            raise
+        self.url = f"http://{self.address}{prefix}"
+
+    def _logged(self, pattern):
+        return wait_for(lambda: re.search(pattern, self._log.read_text()), self._log.read_text)
+
+    def query(self, expression):
+        form = urllib.parse.urlencode({"query": expression}).encode()
+        with _direct.open(f"{self.url}/api/v1/query", form, PATIENCE) as response:
+            return json.load(response)["data"]["result"]
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+@dataclass
+class Hold:
+    """An owner from `start` up to `end`. With a `share`, the load is its own part."""
+
+    start: int
+    end: int
+    labels: dict
+    load: float = 0
+    memory: int = 0
+    share: float | None = None
+    proven: bool = False
+
+
+@dataclass
+class Device:
+    holds: list[Hold]
+    instance_id: str = ""
+    size: float = 1
+    # Pairs of times. While it warms up the counter is served; while unmeasured it is not.
+    unmeasured: list = field(default_factory=list)
+    warming: list = field(default_factory=list)
+
+
+def _overlap(start, end, other_start, other_end):
+    return max(0, min(end, other_end) - max(start, other_start))
+
+
+def _in(time, stretches):
+    return any(start <= time < end for start, end in stretches)
+
+
+class History:
+    """What agents would have served. It has no staleness markers, as after an outage."""
+
+    def __init__(self, origin):
+        self.origin = origin
+        self._samples = defaultdict(list)
+
+    def board(self, name, devices, times, *, interval=5, restart=math.inf, metered=True, **target):
+        """Scraped at `times`. It draws 100 W, and 300 W more under full load."""
+        target = {"job": "gpuwarden", "instance": f"{name}:9400", "node_name": name} | target
+        board = target | {"gpu": "0", "UUID": f"GPU-{name}"}
+        for time in times:
+            read = int(time // interval * interval)
+            clock = target | {"source": "nvml"}
+            self._add("source_last_success_timestamp_seconds", clock, time, self.origin + read)
+            work = sum(
+                device.size * hold.load * _overlap(hold.start, hold.end, -math.inf, read)
+                for device in devices
+                for hold in device.holds
+            )
+            if metered:
+                self._add("board_energy_joules_total", board, time, 1e6 + 100 * read + 300 * work)
+            if devices[0].instance_id:
+                self._add("device_info", board | {"model": "H100"}, time, 1)
+            for device in devices:
+                self._device(device, board, time, read, restart if read >= restart else -math.inf)
+
+    def _device(self, device, board, time, read, counting_since):
+        labels, info = board, {"model": "H100"}
+        if device.instance_id:
+            labels = board | {"GPU_I_ID": device.instance_id}
+            info["profile"] = f"{round(device.size * 7)}g"
+        holds = [hold for hold in device.holds if hold.start <= read < hold.end]
+        self._add("device_info", labels | info, time, 1)
+        self._add("device_share_ratio", labels, time, device.size)
+        self._add("device_memory_used_bytes", labels, time, sum(hold.memory for hold in holds))
+        if _in(read, [(start + 1, end + 1) for start, end in device.warming]):
+            self._add("profiling_state", labels | {"state": "warming"}, time, 1)
+        if not _in(read, device.unmeasured):
+            busy = 0
+            for hold in device.holds:
+                start, end = max(hold.start, counting_since), min(hold.end, read)
+                blind = sum(_overlap(start, end, *x) for x in device.unmeasured + device.warming)
+                busy += hold.load * (max(0, end - start) - blind)
+            self._add("device_busy_seconds_total", labels, time, round(busy, 6))
+        for hold in holds:
+            owner = labels | hold.labels
+            self._add("owner_info", owner, time, 1)
+            if hold.share:
+                self._add("owner_share_ratio", owner, time, hold.share)
+            if hold.proven:
+                self._add("owner_memory_bytes", owner, time, hold.memory)
+                self._add("owner_utilization_ratio", owner, time, hold.load)
+
+    def _add(self, name, labels, time, value):
+        self._samples[name, tuple(labels.items())].append(f" {value} {self.origin + time}\n")
+
+    def text(self):
+        lines = []
+        for (name, labels), samples in sorted(self._samples.items()):
+            pairs = ",".join(f'{label}="{_escaped(text)}"' for label, text in labels)
+            lines += [f"gpuwarden_{name}{{{pairs}}}{sample}" for sample in samples]
+        return "".join(lines) + "# EOF\n"
+
+
+def _escaped(text):
+    return text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
