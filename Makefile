@@ -18,7 +18,8 @@ test: setup
 	$(BIN)/pytest --numprocesses 4 -m "not gpu"
 
 e2e: setup
-	e2e/run
+	e2e/run slurm
+	e2e/run kubernetes
 
 lint: setup
 	$(BIN)/ruff check .
@@ -35,3 +36,4 @@ dashboards: setup
 bench: setup
 	$(BIN)/python benchmarks/serve.py
 	$(BIN)/python benchmarks/pod_list.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/job_series.py

@@ -1,7 +1,6 @@
 """Every source of owners, behind one face."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable
 
@@ -13,6 +12,8 @@ from gpuwarden.ownership.attribute import Schedulers
 from gpuwarden.slurm.source import SlurmSource
 
 _FIRST_LISTING_PATIENCE = 0.25
+# Local files answer at once, or not for long.
+_FILE_PATIENCE = 0.25
 
 
 class Sources:
@@ -32,22 +33,21 @@ class Sources:
             settings.slurm, changed, in_host_pids=in_host_pids
         )
         self._folder = settings.job_folder and JobFolder(settings.job_folder, changed)
+        self._local = [each for each in (self._slurm, self._folder) if each]
 
     async def start(self) -> None:
         """Waits briefly, since a claim counts for a reading only if it was there before it."""
-        began = time.monotonic()
-        pollers = [each for each in (self._slurm, self._folder) if each]
-        for poller in pollers:
-            self._tasks.create_task(poller.run())
+        for source in self._local:
+            self._tasks.create_task(source.run())
         self._kubernetes.start()
-        await self._kubernetes.confirm(began, _FIRST_LISTING_PATIENCE)
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout_at(began + _FIRST_LISTING_PATIENCE):
-                for poller in pollers:
-                    await poller.ready.wait()
+        await self.confirm(time.monotonic(), _FIRST_LISTING_PATIENCE)
 
     async def confirm(self, moment: float, patience: float) -> None:
-        await self._kubernetes.confirm(moment, patience)
+        """Wait for claims that are newer than `moment`."""
+        await asyncio.gather(
+            self._kubernetes.confirm(moment, patience),
+            *(each.confirm(moment, min(patience, _FILE_PATIENCE)) for each in self._local),
+        )
 
     def said(self) -> Schedulers:
         return Schedulers(
@@ -57,5 +57,5 @@ class Sources:
         )
 
     def statuses(self) -> tuple[SourceStatus, ...]:
-        others = (each.status() for each in (self._slurm, self._folder) if each)
+        others = (each.status() for each in self._local)
         return (*self._kubernetes.statuses(), *filter(None, others))

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
+from gpuwarden.host.polling import Poller
 from gpuwarden.host.threads import in_thread
 from gpuwarden.model.addresses import parse_device_name
 from gpuwarden.model.jobs import FiledJob, JobFiles
@@ -29,8 +30,7 @@ class JobFolder:
         self, path: Path, changed: Callable[[], None], clock: Callable[[], float] = time.monotonic
     ) -> None:
         self.files = JobFiles()
-        # Set once the first look is over.
-        self.ready = asyncio.Event()
+        self._poller = Poller()
         self._status: SourceStatus | None = None
         self._path = path
         self._changed = changed
@@ -40,17 +40,19 @@ class JobFolder:
         return self._status
 
     async def run(self) -> NoReturn:
-        while True:
-            await self.refresh()
-            await asyncio.sleep(PERIOD)
+        await self._poller.run(self.refresh)
 
-    async def refresh(self) -> None:
+    async def confirm(self, moment: float, patience: float) -> None:
+        await self._poller.confirm(moment, patience)
+
+    async def refresh(self) -> float:
         stuck = f"reading {self._path} hangs; keep it on a local disk"
         alarm = asyncio.get_running_loop().call_later(_PATIENCE, self._take, [], stuck)
         try:
             self._take(*await in_thread(self._read))
         finally:
             alarm.cancel()
+        return PERIOD
 
     def _take(self, jobs: list[FiledJob], problem: str) -> None:
         before = (self.files, self._status and self._status.problem)
@@ -60,7 +62,6 @@ class JobFolder:
         self._status = SourceStatus(
             JOB_FILES, not problem, problem, last_success if problem else round(time.time(), 3)
         )
-        self.ready.set()
         if before != (self.files, problem):
             self._changed()
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NoReturn
 
+from gpuwarden.host.polling import Poller
 from gpuwarden.host.threads import in_thread
 from gpuwarden.model.jobs import GresOrder, Job, SlurmEvidence
 from gpuwarden.model.owners import SLURM
@@ -51,8 +52,8 @@ class SlurmSource:
         *,
         in_host_pids: bool,
     ) -> None:
-        # Set once the first look is over, whatever it found.
-        self.ready = asyncio.Event()
+        self._poller = Poller()
+        self._has_looked = self._is_running = False
         self._settings = settings
         self._changed = changed
         self._clock = clock
@@ -104,21 +105,13 @@ class SlurmSource:
         return SourceStatus(SLURM, not problem, problem, self._last_success)
 
     async def run(self) -> NoReturn:
-        while not await self.is_present():
-            self.ready.set()
-            await asyncio.sleep(SLOW_PERIOD)
-        log.info("owners come from Slurm")
         async with asyncio.TaskGroup() as tasks:
-            configured = asyncio.Event()
-            tasks.create_task(_repeat(self.read_files, configured))
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(configured.wait(), PERIOD)
-            tasks.create_task(self._keep_asking())
-            tasks.create_task(_repeat(self.read_hints))
-            while True:
-                await self.list_jobs()
-                self.ready.set()
-                await asyncio.sleep(PERIOD if self._local.has_cgroups else SLOW_PERIOD)
+            await self._poller.run(partial(self._look, tasks))
+
+    async def confirm(self, moment: float, patience: float) -> None:
+        """Only cgroups are cheap enough to be listed after every sample."""
+        if self._local.has_cgroups or not self._has_looked:
+            await self._poller.confirm(moment, patience)
 
     async def is_present(self) -> bool:
         in_cgroups = await self._local.look()
@@ -160,6 +153,21 @@ class SlurmSource:
             if self._is_unanswered(run):
                 run.hints = await in_thread(partial(read_hints, proc, name, run.local))
         self._tell()
+
+    async def _look(self, tasks: asyncio.TaskGroup) -> float:
+        if not self._is_running and await self.is_present():
+            self._is_running = True
+            log.info("owners come from Slurm")
+            configured = asyncio.Event()
+            tasks.create_task(_repeat(self.read_files, configured))
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(configured.wait(), PERIOD)
+            tasks.create_task(self._keep_asking())
+            tasks.create_task(_repeat(self.read_hints))
+        if self._is_running:
+            await self.list_jobs()
+        self._has_looked = True
+        return PERIOD if self._local.has_cgroups else SLOW_PERIOD
 
     async def _keep_asking(self) -> NoReturn:
         while True:

@@ -15,9 +15,10 @@ from rigs.agent import wait_for
 
 NODE = "node1"
 IMAGE = "localhost/busybox:e2e"
-TOOLS = Path(__file__).parent.parent / ".e2e"
+TOOLS = Path(__file__).parents[2] / ".e2e"
 HOME = Path("/run/e2e")
 
+_LOGS = TOOLS / "logs/kubernetes"
 _ADDRESS = "192.0.2.1"
 _SERVER = "https://127.0.0.1:6443"
 _RUNTIME = Path("/run/containerd/containerd.sock")
@@ -138,15 +139,15 @@ class Cluster:
     def _wait_until(self, condition):
         def holds():
             ended = [name for name, each in self._processes.items() if each.poll() is not None]
-            assert not ended, f"{ended} ended; see {TOOLS / 'logs'}"
+            assert not ended, f"{ended} ended; see {_LOGS}"
             with suppress(OSError, KeyError):
                 return condition()
 
-        wait_for(holds, lambda: f"see {TOOLS / 'logs'}")
+        wait_for(holds, lambda: f"see {_LOGS}")
 
     def _spawn(self, program, **flags):
         arguments = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
-        with (TOOLS / "logs" / f"{program}.log").open("a") as log:
+        with (_LOGS / f"{program}.log").open("a") as log:
             self._processes[program] = subprocess.Popen(
                 [program, *arguments], stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )

@@ -26,7 +26,7 @@ def cluster():
 
 
 def grant_the_documented_rights(cluster):
-    page = (Path(__file__).parent.parent / "docs/kubernetes.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/kubernetes.md").read_text()
     role = yaml.safe_load(re.search(r"```yaml\n(apiVersion: rbac.*?)```", page, re.DOTALL)[1])
     rbac = "/apis/rbac.authorization.k8s.io/v1"
     cluster.call("POST", f"{rbac}/clusterroles", role)

@@ -1,0 +1,46 @@
+import os
+
+import pytest
+
+from gpuwarden.sim.machine import Machine
+from rigs.agent import Agent
+from slurm import Slurm
+
+
+@pytest.fixture(scope="session")
+def daemons():
+    assert os.environ.get("E2E_ISOLATED") == "yes", "run these tests with 'make e2e'"
+    slurm = Slurm()
+    try:
+        slurm.start()
+        yield slurm
+    finally:
+        slurm.stop()
+
+
+@pytest.fixture
+def slurm(daemons):
+    yield daemons
+    daemons.cancel_all()
+
+
+@pytest.fixture
+def machine(tmp_path):
+    machine = Machine(tmp_path / "machine")
+    machine.create("h100*4")
+    return machine
+
+
+@pytest.fixture
+def serve(tmp_path, machine, slurm):
+    """The agent finds slurmd, its files and its name by itself."""
+    agents = []
+
+    def start(*args):
+        agents.append(Agent(tmp_path, *args, GPUWARDEN_SIM=machine.folder, GPUWARDEN_SLURM=""))
+        return agents[-1]
+
+    yield start
+    for agent in agents:
+        agent.stop()
+        assert "Traceback" not in agent.log

@@ -1,0 +1,129 @@
+"""A real munged, slurmctld and two slurmd. The agent's node is gpu1; gpu2 only joins its jobs."""
+
+import os
+import subprocess
+from pathlib import Path
+
+from rigs.agent import PATIENCE, wait_for
+
+HOME = Path("/run/e2e")
+NODE = "gpu1"
+_LOGS = Path(__file__).parents[2] / ".e2e/logs/slurm"
+_CONF, _WORK = HOME / "slurm.conf", HOME / "work"
+
+# Neither the minors' order, nor that of gres.conf's own lines.
+_GRES_CONF = """\
+Name=gpu Type=b File=/dev/nvidia0
+Name=gpu Type=a File=/dev/nvidia2
+Name=gpu Type=a File=/dev/nvidia3
+Name=gpu Type=b File=/dev/nvidia1
+Name=shard Count=16
+"""
+_NODES = "CPUs=16 RealMemory=1000 NodeAddr=127.0.0.1 Gres=gpu:a:2,gpu:b:2,shard:16"
+_SLURM_CONF = f"""\
+ClusterName=e2e
+SlurmctldHost=host1(127.0.0.1)
+SlurmUser=root
+StateSaveLocation={HOME}/state
+SlurmdSpoolDir={HOME}/spool-%n
+SlurmdPidFile={HOME}/slurmd-%n.pid
+ProctrackType=proctrack/cgroup
+TaskPlugin=task/cgroup
+PrologFlags=Contain
+SelectType=select/cons_tres
+SelectTypeParameters=CR_Core
+SlurmdParameters=config_overrides
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+MessageTimeout=2
+MpiDefault=none
+MailProg=/bin/true
+GresTypes=gpu,shard
+NodeName=gpu1 NodeHostname=host1 Port=7001 {_NODES}
+NodeName=gpu2 NodeHostname=host2 Port=7002 {_NODES}
+PartitionName=gpu Nodes=gpu[1-2] Default=YES State=UP
+"""
+# The kernel says which GPUs a job has: opening any other is not permitted.
+_REPORT = """\
+for minor in 0 1 2 3; do
+  cat /dev/nvidia$minor 2>&1 | grep -q 'not permitted' || minors="$minors $minor"
+done
+echo $$ $minors > new-$SLURM_JOB_ID && mv new-$SLURM_JOB_ID report-$SLURM_JOB_ID
+exec env SLURM_JOB_ID=1 SLURM_JOB_GPUS=3 sleep 500
+"""
+
+
+class Slurm:
+    def __init__(self):
+        self._processes = {}
+
+    def start(self):
+        _CONF.write_text(_SLURM_CONF)
+        (HOME / "gres.conf").write_text(_GRES_CONF)
+        (HOME / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\nConstrainDevices=yes\n")
+        _WORK.mkdir()
+        _WORK.chmod(0o777)
+        key = HOME / "munge.key"
+        self.run("mungekey", "--create", "--keyfile", key)
+        self._spawn("munged", "munged", "-F", "-f", f"--key-file={key}", f"--seed-file={HOME}/seed")
+        wait_for(Path("/run/munge/munge.socket.2").exists)
+        self.start_controller()
+        self._spawn("gpu1", "slurmd", "-D")
+        self._spawn("gpu2", "slurmd", "-D", "-N", "gpu2")
+        self._wait_until_idle()
+
+    def start_controller(self):
+        self._spawn("slurmctld", "slurmctld", "-D")
+
+    def stop_controller(self):
+        self._processes["slurmctld"].terminate()
+        self._processes.pop("slurmctld").wait()
+
+    def stop(self):
+        for process in self._processes.values():
+            process.kill()
+            process.wait()
+
+    def run(self, *command, user="root", check=True):
+        done = subprocess.run(
+            command,
+            env=self._environ(),
+            cwd=_WORK,
+            user=user,
+            timeout=PATIENCE,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0 or not check, done.stderr
+        return done.stdout + done.stderr
+
+    def submit(self, *options, user="alice", nodes=NODE):
+        command = ("sbatch", "--parsable", "--nodelist", nodes, *options, "--wrap", _REPORT)
+        return self.run(*command, user=user).strip()
+
+    def started(self, job_id):
+        """Its PID, and the minors that it may open."""
+        report = _WORK / f"report-{job_id}"
+        wait_for(report.exists, lambda: self.run("squeue"))
+        pid, *minors = map(int, report.read_text().split())
+        report.unlink()
+        return pid, minors
+
+    def cancel_all(self):
+        wait_for(lambda: "UP" in self.run("scontrol", "ping", check=False))
+        self.run("scancel", "--partition", "gpu")
+        self._wait_until_idle()
+
+    def _wait_until_idle(self):
+        def states():
+            return self.run("sinfo", "--noheader", "--format", "%t", check=False)
+
+        wait_for(lambda: states().split() == ["idle"], states)
+
+    def _environ(self):
+        return os.environ | {"SLURM_CONF": str(_CONF)}
+
+    def _spawn(self, name, *command):
+        with (_LOGS / f"{name}.log").open("a") as log:
+            self._processes[name] = subprocess.Popen(
+                command, env=self._environ(), stdout=log, stderr=log
+            )
