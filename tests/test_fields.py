@@ -39,6 +39,7 @@ def test_golden_scrape(node, model):
         node.machine.load("0", 0.5, memory=2**30)
     node.start()
     changing = ("# HELP", "gpuwarden_source_last_success", "gpuwarden_build_info")
+    changing += ("gpuwarden_device_read_timestamp",)
     lines = [line for line in node.cycle(2).text.splitlines() if not line.startswith(changing)]
     path = GOLDEN / f"{model}.prom"
     if os.environ.get("UPDATE_GOLDEN"):
@@ -252,7 +253,8 @@ def test_slowdown_counters_are_asked_for_by_the_drivers_own_ids(h100, version, a
     ids = set()
     h100.tap.bend("nvmlDeviceGetFieldValues", lambda *a: ids.update(v.fieldId for v in a[2]._obj))
     h100.cycle()
-    assert ids == {asked, pynvml.NVML_FI_DEV_TOTAL_ENERGY_CONSUMPTION}
+    energy_and_health = {83, 4, 31, 144, 145, 230}
+    assert ids == {asked, *energy_and_health}
 
 
 def test_unified_memory_is_absent_instead_of_zero(node):

@@ -9,6 +9,7 @@ from gpuwarden.driver.worker.errors import DriverGoneError
 from gpuwarden.model.sample import Outage, Sample
 
 IDENTITY = {"gpuwarden_device_info", "gpuwarden_device_up", "gpuwarden_device_share_ratio"}
+IDENTITY |= {"gpuwarden_device_healthy", "gpuwarden_health_issue"}
 BUSY = "gpuwarden_device_busy_seconds_total"
 
 
@@ -174,7 +175,9 @@ def test_a_check_between_cycles_reports_nothing_until_an_xid_or_a_loss(three):
     three.cycle()
     assert three.readers[0].check() is None
     three.machine.fault("0", "xid=31")
-    assert [xid.code for xid in three.readers[0].check().xids] == [31]
+    three.pass_on_events()
+    assert three.readers[0].check().status == "up"
+    assert three.readers[0].check() is None
     three.machine.fault("0", "lost")
     assert three.readers[0].check().status == "lost"
 

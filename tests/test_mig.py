@@ -25,7 +25,14 @@ def test_board_values_are_on_the_gpu_and_memory_and_activity_on_its_slices(node)
     node.start()
     scrape = node.cycle(2)
     on_gpu, on_slice = scrape.names(gpu=0, gi=None), scrape.names(gi=1)
-    assert on_gpu & on_slice == {INFO, "gpuwarden_device_up", "gpuwarden_profiling_state", XID}
+    assert on_gpu & on_slice == {
+        INFO,
+        "gpuwarden_device_up",
+        "gpuwarden_profiling_state",
+        XID,
+        "gpuwarden_device_healthy",
+        "gpuwarden_device_read_timestamp_seconds",
+    }
     assert {"DCGM_FI_DEV_POWER_USAGE", "gpuwarden_board_energy_joules_total"} <= on_gpu
     assert {"DCGM_FI_DEV_FB_USED", "DCGM_FI_PROF_DRAM_ACTIVE", SHARE} <= on_slice
     assert scrape.find("DCGM_FI_DEV_GPU_UTIL") == []
@@ -142,6 +149,7 @@ def test_an_xid_shows_on_the_slice_that_it_names_and_not_on_a_successor(node):
     scrape = node.cycle()
     assert [scrape.value(XID, gi=gi) for gi in (None, first, second)] == [0, 31, 0]
     node.machine.fault("0:0", "xid=13")
+    node.pass_on_events()
     node.machine.remove_slice("0", 0)
     assert node.add_slice(0, "4g.40gb", 0) == first
     assert node.cycle().value(XID, gi=first) == 0

@@ -46,9 +46,22 @@ def test_every_option_works_all_three_ways(config, tmp_path):
     texts |= {"pod-metadata": "true", "owner-labels": "true"}
     texts |= {"slurm": "on", "slurm-conf": "x", "slurm-bin": tmp_path, "gres-conf": "x"}
     texts |= {"gres-map": "1,0", "hpc-job-mapping-dir": "x", "node-name-from-pod": "on"}
-    api = {"KUBECONFIG": "elsewhere"}
+    texts |= {"xid-actions": "31=reset", "kernel-log": "no", "node-events": "1"}
+    texts |= {"node-condition": "1", "device-plugin": "1"}
+    of_plugin = {
+        "device-plugin-dir": "x",
+        "mig-strategy": "single",
+        "replicas": 2,
+        "sharing": "mps",
+    }
+    of_plugin |= {"rename-shared": "1", "allocate-by": "cdi", "cdi-kind": "a.b/c"}
+    of_plugin |= {"driver-dir": "/x", "mps-pipe-dir": "/x", "mps-control": "x"}
     for option in OPTIONS:
-        text = str(texts[option.name])
+        text = str((texts | of_plugin)[option.name])
+        api = {
+            "KUBECONFIG": "elsewhere",
+            "GPUWARDEN_DEVICE_PLUGIN": "1" * (option.name in of_plugin),
+        }
         by_flag = load_settings({option.name: text}, api)
         assert by_flag != load_settings({}, api)
         assert by_flag == load_settings({}, api | {option.variable: text})

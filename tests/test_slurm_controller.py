@@ -161,7 +161,7 @@ def test_a_program_that_misbehaves_is_an_outage(hpc, monkeypatch, caplog, fault)
         monkeypatch.setattr(programs, "PATIENCE", 0.2)
         hpc.slurm.controller("hang")
     elif fault == "flood":
-        monkeypatch.setattr(programs, "OUTPUT_LIMIT", 1000)
+        monkeypatch.setattr("gpuwarden.host.programs.OUTPUT_LIMIT", 1000)
         write(hpc.slurm.programs / "scontrol", "#!/bin/sh\nyes")
     else:
         (hpc.slurm.programs / "scontrol").unlink()

@@ -9,6 +9,7 @@ from gpuwarden.agent.serve import plan_for
 from gpuwarden.agent.settings import load_settings
 from gpuwarden.driver.protocol import DropBaseline
 from gpuwarden.driver.worker.gpu import GpuReader
+from gpuwarden.driver.worker.xids import XidBuffer
 from gpuwarden.model.sample import Sample
 from gpuwarden.sim.machine import Machine
 from gpuwarden.sim.nvml import Library
@@ -73,7 +74,10 @@ class Node:
         self.machine = Machine(folder / "machine", self.clock)
         self.host_root = folder / "host"
         self.boot("first")
-        self.tap = None
+        self.kernel_log = self.host_root / "dev/kmsg"
+        self.kernel_log.parent.mkdir()
+        self.kernel_log.touch()
+        self.tap = self.agent = None
         self.environ = {}
 
     def clock(self):
@@ -96,6 +100,8 @@ class Node:
             {name: str(value) for name, value in flags.items() if value is not None},
             {"GPUWARDEN_SIM": str(self.machine.folder), "PATH": os.defpath} | self.environ,
         )
+        if self.agent:
+            self.agent.health.close()
         self.agent = Cycle(self.settings, self.drop_baseline, self.clock)
         self.replace_worker()
 
@@ -104,7 +110,9 @@ class Node:
         pynvml.nvmlLib = self.tap = Tap(Library(self.machine.folder, self.clock))
         pynvml.nvmlInit()
         plan = plan_for(self.settings)
-        self.readers = [GpuReader(i, plan, self.clock) for i in range(pynvml.nvmlDeviceGetCount())]
+        self.events = XidBuffer()
+        indexes = range(pynvml.nvmlDeviceGetCount())
+        self.readers = [GpuReader(index, plan, self.events, self.clock) for index in indexes]
 
     def drop_baseline(self, *device):
         for reader in self.readers:
@@ -125,8 +133,15 @@ class Node:
     def sample(self):
         self.tap.calls.clear()
         reports = tuple(reader.read() for reader in self.readers)
+        self.pass_on_events()
         self.agent.take(Sample(self.now, len(reports), reports))
         return self.agent.observe()
+
+    def pass_on_events(self):
+        """In the worker, each GPU has a thread for this."""
+        for reader in self.readers:
+            reader.xids.pump(0)
+        self.agent.take(self.events.take())
 
     def scrape(self):
         return Scrape(self.agent.page.body.plain.decode())

@@ -9,6 +9,7 @@ from gpuwarden import __version__
 from gpuwarden.agent import notices
 from gpuwarden.agent.allocations import Allocations
 from gpuwarden.agent.announcer import Announcer
+from gpuwarden.agent.health import Health
 from gpuwarden.agent.ledger import Ledger
 from gpuwarden.agent.recall import Recall
 from gpuwarden.agent.settings import Settings
@@ -17,7 +18,7 @@ from gpuwarden.metrics.own import Build
 from gpuwarden.metrics.renderer import Renderer
 from gpuwarden.model.claims import Origin
 from gpuwarden.model.page import Page
-from gpuwarden.model.sample import Outage, Sample
+from gpuwarden.model.sample import Events, Message, Sample
 from gpuwarden.model.snapshot import Snapshot, SourceStatus, WorkerCounts
 from gpuwarden.ownership.attribute import Schedulers, attribute
 from gpuwarden.ownership.book import Sight
@@ -55,6 +56,7 @@ class Cycle:
     ) -> None:
         simulated = settings.simulation is not None
         self.processes = HostProcesses(settings.host_root, simulated=simulated)
+        self.health = Health(settings, clock)
         self._clock = clock
         self._settings = settings
         self._selector = settings.devices
@@ -68,6 +70,7 @@ class Cycle:
             settings.host_labels,
             Build(__version__, simulated),
             owner_labels=settings.owner_labels,
+            xid_rules=settings.xid_rules,
         )
         self._announcer = Announcer()
         self._nvml = SourceStatus("nvml", False, "starting", None)
@@ -78,13 +81,16 @@ class Cycle:
         bare = self._renderer.render(Snapshot(settings.node_name))
         self.page = Page(bare, bare, self._expires, "starting")
 
-    def take(self, message: Sample | Outage, restarts: int = 0, abandoned: int = 0) -> None:
+    def take(self, message: Message, restarts: int = 0, abandoned: int = 0) -> None:
+        if isinstance(message, Events):
+            self.health.take_events(message)
+            return
         now = taken = self._clock()
         problem, last_success = "", self._nvml.last_success
         if isinstance(message, Sample):
-            taken = message.taken
-            self._ledger.take(message)
-            last_success = round(time.time() - (now - taken), 3)
+            taken, wall_offset = message.taken, time.time() - now
+            self._ledger.take(message, wall_offset)
+            last_success = round(taken + wall_offset, 3)
             # At once, while the PIDs still mean the same processes.
             for report in message.reports:
                 self._origins[report.gpu.index] = self.processes.origins(report.pids)
@@ -97,12 +103,14 @@ class Cycle:
 
     def observe(self) -> Observation:
         review_at = self._ledger.expire(self._clock())
+        self.health.take_boards(self._ledger.boards(), complete=self._ledger.complete)
+        devices = tuple(map(self.health.judge.judged, self._ledger.devices()))
         gpus = [record.gpu for record in self._ledger.records()]
         origins = {pid: each for on_gpu in self._origins.values() for pid, each in on_gpu.items()}
         # A process of a pod shows that NVML's lists reach beyond our own container.
         whole = self.processes.sees_all or any(each.pod_uid for each in origins.values())
         return Observation(
-            Inventory(self._ledger.devices(), gpus, self._selector),
+            Inventory(devices, gpus, self._selector),
             Sight(origins, whole),
             self._nvml,
             self._expires,
@@ -122,7 +130,7 @@ class Cycle:
     ) -> float:
         """Returns when to publish again at the latest."""
         now = self._clock()
-        snapshot = self._snapshot(seen, said, (seen.nvml, *sources), now)
+        snapshot = self._snapshot(seen, said, (seen.nvml, *sources, *self.health.statuses()), now)
         bare = self._renderer.render(Snapshot(snapshot.node_name))
         self.page = Page(self._renderer.render(snapshot), bare, seen.expires, seen.nvml.problem)
         self._announcer.announce(self._notices(snapshot, seen), now, partial=not seen.nvml.up)
@@ -147,8 +155,11 @@ class Cycle:
     def _notices(self, snapshot: Snapshot, seen: Observation) -> Iterator[notices.Notice]:
         for source in snapshot.sources:
             yield from notices.about_source(source)
+        yield from notices.about_health(snapshot.devices)
         if seen.nvml.up:
-            yield from notices.about_gpus(self._ledger.records(), self._selector)
+            yield from notices.about_gpus(
+                self._ledger.records(), self._selector, self.health.judge.last_xid
+            )
             yield from notices.about_devices(snapshot.devices, self._served)
         if seen.nvml.up and self._ledger.complete:
             yield from notices.about_selection(snapshot.devices, self._selector)

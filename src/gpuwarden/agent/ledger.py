@@ -5,8 +5,9 @@ from collections import Counter
 
 from gpuwarden.agent.recall import Recall
 from gpuwarden.agent.record import GpuRecord
-from gpuwarden.model.devices import Gpu
-from gpuwarden.model.sample import GpuReport, Sample, Xid
+from gpuwarden.model.devices import Gpu, Status
+from gpuwarden.model.health import Board
+from gpuwarden.model.sample import GpuReport, Sample
 from gpuwarden.model.selector import Selector
 from gpuwarden.model.snapshot import Device
 from gpuwarden.model.units import Drop
@@ -28,19 +29,16 @@ class Ledger:
         # Whether every GPU that NVML lists has been heard of.
         self.complete = False
 
-    def take(self, sample: Sample) -> None:
-        # Events go to the slices known so far first, so that a successor inherits none.
-        unplaced = [xid for report in sample.reports for xid in report.xids if not self._note(xid)]
+    def take(self, sample: Sample, wall_offset: float) -> None:
+        """`wall_offset` is how far the wall clock is ahead of the sample's."""
         for report in sample.reports:
-            self._record_for(report).take(report, sample.taken)
+            self._record_for(report).take(report, sample.taken, wall_offset)
             self.dropped.update(report.dropped)
-        for xid in unplaced:
-            self._note(xid)
         for record in self.records():
             if record.gpu.index in sample.alive:
                 record.answered = sample.taken
             if record.gpu.index >= sample.gpu_count:
-                record.problem = _UNLISTED
+                record.go_down(Status.LOST, _UNLISTED)
                 self._nameless.pop(record.gpu.index, None)
         listed = [record for record in self.records() if record.problem != _UNLISTED]
         self.complete = [record.gpu.index for record in listed] == list(range(sample.gpu_count))
@@ -51,13 +49,13 @@ class Ledger:
         """Every GPU keeps its identity and loses its values."""
         for record in self.records():
             if record.problem != _UNLISTED:
-                record.problem = problem
+                record.go_down(None, problem)
 
     def expire(self, now: float) -> float:
         """Withdraw the values of GPUs that are silent. Returns when the next one may be."""
         for record in self.records():
             if not record.problem and now >= record.answered + LONGEST_SILENCE:
-                record.problem = "it has stopped answering"
+                record.go_down(Status.HUNG, "it has stopped answering")
         answered = [record.answered for record in self.records() if not record.problem]
         return min(answered, default=math.inf) + LONGEST_SILENCE
 
@@ -68,8 +66,8 @@ class Ledger:
     def devices(self) -> tuple[Device, ...]:
         return tuple(each for record in self.records() for each in record.devices(self._selector))
 
-    def _note(self, xid: Xid) -> bool:
-        return xid.gpu_uuid in self._named and self._named[xid.gpu_uuid].note(xid)
+    def boards(self) -> list[Board]:
+        return [each.board() for each in self.records() if self._selector.concerns(each.gpu)]
 
     def _record_for(self, report: GpuReport) -> GpuRecord:
         index, uuid = report.gpu.index, report.gpu.uuid
@@ -81,7 +79,7 @@ class Ledger:
         self._nameless.pop(index, None)
         for record in here:
             if record.gpu.uuid != uuid:
-                record.problem = _UNLISTED
+                record.go_down(Status.LOST, _UNLISTED)
         if uuid not in self._named:
             self._named[uuid] = GpuRecord(report.gpu)
         self._named[uuid].gpu = report.gpu
@@ -101,6 +99,6 @@ class Ledger:
         gpus = [record.gpu for record in listed]
         absentees = self._recall.absentees(gpus)
         for gpu in absentees:
-            self._named.setdefault(gpu.uuid, GpuRecord(gpu)).problem = _UNLISTED
+            self._named.setdefault(gpu.uuid, GpuRecord(gpu)).go_down(Status.LOST, _UNLISTED)
         if not absentees:
             self._recall.remember(gpus)

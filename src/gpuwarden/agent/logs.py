@@ -34,3 +34,6 @@ def start_logging(log_format: str, level: str) -> None:
     handler.setFormatter(_Formatter(as_json=log_format == "json"))
     logging.basicConfig(level=level.upper(), handlers=[handler], force=True)
     logging.captureWarnings(True)
+    # They log the end of every stream, and every header.
+    for library in ("grpclib", "hpack"):
+        logging.getLogger(library).setLevel(logging.WARNING)

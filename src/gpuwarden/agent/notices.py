@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuwarden.agent.record import GpuRecord
@@ -11,14 +11,14 @@ from gpuwarden.model.devices import ProfilingState
 from gpuwarden.model.owners import JOB_FILES, KUBELET, SLURM, Unresolved
 from gpuwarden.model.sample import NO_PERMISSION
 from gpuwarden.model.selector import Selector
-from gpuwarden.model.snapshot import Device, SlurmFindings, Snapshot, SourceStatus
+from gpuwarden.model.snapshot import Device, SlurmFindings, Snapshot, SourceStatus, distinct_issues
 from gpuwarden.model.units import Drop
-from gpuwarden.model.xids import describe_xid
 
 _MORE_RIGHTS = (
     "as root, or with the mig/monitor capability (NVIDIA_MIG_MONITOR_DEVICES=all in a container)"
 )
 _OUTAGE_QUIET = 30.0
+_OUTLETS = ("health_file", "device_plugin", "mps", "node_events", "node_condition")
 _NOT_FOUND = {Unresolved.NOT_FOUND: "no such device exists now; compare with 'nvidia-smi -L'"}
 _KUBELET_REMEDIES = _NOT_FOUND | {
     Unresolved.NO_PLACEMENT: f"its name gives a placement, and those come {_MORE_RIGHTS}",
@@ -49,12 +49,17 @@ class Notice(NamedTuple):
 
 
 def about_source(source: SourceStatus) -> Iterator[Notice]:
+    is_outlet = source.name in _OUTLETS
     if not source.up:
         yield Notice(
             ("source", source.name, source.problem),
             logging.INFO if source.declined else logging.WARNING,
-            f"no data from {source.name}: {source.problem}",
-            f"there is data from {source.name} again",
+            f"{source.name} fails: {source.problem}"
+            if is_outlet
+            else f"no data from {source.name}: {source.problem}",
+            f"{source.name} works again"
+            if is_outlet
+            else f"there is data from {source.name} again",
             _OUTAGE_QUIET,
         )
 
@@ -95,15 +100,32 @@ def about_slurm(findings: SlurmFindings | None) -> Iterator[Notice]:
         yield Notice((text,), logging.INFO, text)
 
 
-def about_gpus(records: Sequence[GpuRecord], selector: Selector) -> Iterator[Notice]:
+def about_health(devices: Sequence[Device]) -> Iterator[Notice]:
+    for device, issue in distinct_issues(devices):
+        if not device.up and not issue.reason.startswith("xid_"):
+            yield Notice(("health", device.title, issue.reason))  # being down has its own notice
+            continue
+        verdict = "is unhealthy" if issue.action.condemns else "has an issue"
+        yield Notice(
+            ("health", device.title, issue.reason),
+            logging.WARNING,
+            f"{device.title} {verdict}: {issue.reason} ({issue.meaning}); action: {issue.action}",
+            f"{device.title} no longer has {issue.reason}",
+            _OUTAGE_QUIET,
+        )
+
+
+def about_gpus(
+    records: Sequence[GpuRecord], selector: Selector, last_xid: Callable[[str], int | None]
+) -> Iterator[Notice]:
     for record in records:
         gpu = record.gpu
         if not selector.concerns(gpu):
             continue
-        title = f"GPU {gpu.index} ({gpu.uuid or 'UUID unknown'})"
+        title = gpu.title
         if record.problem:
-            xid = record.last_xid
-            clue = f"its last XID was {xid} ({describe_xid(xid)})" if xid else "see the kernel log"
+            xid = last_xid(gpu.uuid)
+            clue = f"its last XID was {xid}" if xid else "see the kernel log"
             text = f"{title} is down: {record.problem}; {clue}"
             relief = f"GPU {gpu.index} is back"
             yield Notice(("down", gpu.index), logging.WARNING, text, relief, _OUTAGE_QUIET)

@@ -3,16 +3,20 @@
 import os
 import re
 from collections.abc import Callable
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gpuwarden.kubernetes.plugin.settings import Handover, MigStrategy, Sharing
 from gpuwarden.model.addresses import Address, parse_device_file, parse_device_name
 from gpuwarden.model.counters import Naming
 from gpuwarden.model.errors import InputError
 from gpuwarden.model.selector import parse_selector
+from gpuwarden.model.xids import parse_overrides
 
 SHORTEST_INTERVAL = 0.2
 LONGEST_INTERVAL = 3600.0
+MOST_REPLICAS = 256
 
 _SECONDS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
 _DURATION_PART = re.compile(r"([0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+)(ms|s|m|h)")
@@ -72,8 +76,20 @@ def _one_of(*choices: str) -> Callable[[str], str]:
     return parse
 
 
-def _naming(text: str) -> Naming:
-    return Naming(_one_of(*Naming)(text))
+def _member_of(choices: type[StrEnum]) -> Callable[[str], StrEnum]:
+    return lambda text: choices(_one_of(*choices)(text))
+
+
+def _replicas(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,4}", text) or not 1 <= int(text) <= MOST_REPLICAS:
+        raise InputError(f"{text!r} is no count of replicas; give 1 to {MOST_REPLICAS}")
+    return int(text)
+
+
+def _cdi_kind(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_.-]*/[A-Za-z][A-Za-z0-9_.-]*", text):
+        raise InputError(f"{text!r} is no CDI kind; write VENDOR/CLASS, as in nvidia.com/gpu")
+    return text
 
 
 def _switch(text: str) -> bool:
@@ -128,6 +144,12 @@ def _path(text: str) -> Path:
     return Path(_filled(text))
 
 
+def _host_path(text: str) -> Path:
+    if not _filled(text).startswith("/") or not text.isprintable():
+        raise InputError(f"{text!r} is no absolute path; give it as the host has it")
+    return Path(text)
+
+
 def _file(text: str) -> Path:
     if not os.path.isfile(_filled(text)):  # noqa: PTH113 (Path.is_file raises on some errors)
         raise InputError(f"{text} is not a file; give one that exists")
@@ -150,7 +172,7 @@ OPTIONS = (
            "The fields to serve instead of the default set, in dcgm-exporter's CSV format."),
     Option("devices", "SELECTOR", "f", parse_selector,
            "What to watch: f (everything), g[:LIST] (GPUs), i[:LIST] (slices), or UUIDs."),
-    Option("names", "classic|current|both", "classic", _naming,
+    Option("names", "classic|current|both", "classic", _member_of(Naming),
            "The classic DCGM names, those of dcgm-exporter 4.9.0, or both."),
     Option("node-name", "NAME", None, _filled,
            "This node's name. Without it: Slurm's, else NODE_NAME, else the host name."),
@@ -180,6 +202,36 @@ OPTIONS = (
            "A folder with a file of job ids for each device, as dcgm-exporter reads it."),
     Option("owner-labels", None, "false", _switch,
            "Put the owner's labels on DCGM_FI_* series too, as dcgm-exporter does."),
+    Option("xid-actions", "CODE=ACTION,...", "", parse_overrides,
+           "Changes to the table of XIDs: none, restart_app, reset, reboot or replace."),
+    Option("kernel-log", None, "true", _switch,
+           "Read XIDs from the kernel log too, where that is allowed. On by default."),
+    Option("node-events", None, "false", _switch,
+           "Write a Kubernetes event on this node for each XID."),
+    Option("node-condition", None, "false", _switch,
+           "Keep this Kubernetes node's condition GPUUnhealthy up to date."),
+    Option("device-plugin", None, "false", _switch,
+           "Offer the healthy devices to the kubelet, in place of NVIDIA's plugin."),
+    Option("device-plugin-dir", "DIR", "/var/lib/kubelet/device-plugins", _path,
+           "The kubelet's folder for device plugins."),
+    Option("mig-strategy", "mixed|single", "mixed", _member_of(MigStrategy),
+           "Offer slices as nvidia.com/mig-PROFILE, or as nvidia.com/gpu."),
+    Option("replicas", "N", "1", _replicas,
+           "How many containers may share each device."),
+    Option("sharing", "time-slicing|mps", "time-slicing", _member_of(Sharing),
+           "How they share it."),
+    Option("rename-shared", None, "false", _switch,
+           "With replicas, end the resource names in .shared."),
+    Option("allocate-by", "envvar|cdi|nodes", "envvar", _member_of(Handover),
+           "How a container gets its devices: NVIDIA_VISIBLE_DEVICES, CDI names or device files."),
+    Option("cdi-kind", "VENDOR/CLASS", "nvidia.com/gpu", _cdi_kind,
+           "The kind of the node's CDI specification, which must name devices by UUID."),
+    Option("driver-dir", "DIR", None, _host_path,
+           "A folder with the driver's libraries, to mount at /usr/local/nvidia in containers."),
+    Option("mps-pipe-dir", "DIR", "/tmp/nvidia-mps", _host_path,
+           "Where the MPS control daemon listens."),
+    Option("mps-control", "FILE", "nvidia-cuda-mps-control", _filled,
+           "The program that asks it."),
     Option("host-root", "DIR", "/", _folder,
            "Where the node's proc, sys and dev folders are."),
     Option("state-dir", "DIR", None, _path,

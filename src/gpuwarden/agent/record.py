@@ -3,11 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from msgspec.structs import replace
-
-from gpuwarden.model import catalogue
 from gpuwarden.model.devices import Gpu, ProfilingState, Slice, Status
-from gpuwarden.model.sample import GpuReport, Readings, Xid
+from gpuwarden.model.health import Board
+from gpuwarden.model.sample import GpuReport, Readings
 from gpuwarden.model.selector import Selector
 from gpuwarden.model.snapshot import Device
 
@@ -18,7 +16,6 @@ class _Totals:
     def __init__(self, part: Slice | None) -> None:
         self.identity = part and part.identity
         self.busy_seconds: float | None = None
-        self.last_xid: int | None = None
 
 
 class GpuRecord:
@@ -26,17 +23,20 @@ class GpuRecord:
         self.gpu = gpu
         # Why it is down; empty while it is up.
         self.problem = "it has not answered yet"
-        self.answered = -math.inf
+        # None while nobody can tell.
+        self.status: Status | None = None
+        self.answered = self._read_at = -math.inf
         # The last report with readings. While the GPU is down, only its layout is used.
         self.report = GpuReport(gpu, Status.LOST)
         self._totals: dict[int | None, _Totals] = {None: _Totals(None)}
 
-    def take(self, report: GpuReport, now: float) -> None:
+    def take(self, report: GpuReport, now: float, wall_offset: float) -> None:
         if report.status is not Status.UP:
-            self.problem = f"it is {report.status} ({report.problem})"
+            self.go_down(report.status, f"it is {report.status} ({report.problem})")
             return
         self.gpu, self.report, self.problem = report.gpu, report, ""
-        self.answered = now
+        self.status, self.answered = Status.UP, now
+        self._read_at = round(report.ended + wall_offset, 3)
         # A slice that is gone takes its totals along, unless we merely failed to see it.
         before = self._totals
         self._totals = dict(before) if report.layout_problem else {}
@@ -49,18 +49,19 @@ class GpuRecord:
                 totals.busy_seconds = (totals.busy_seconds or 0.0) + readings.busy_seconds
             self._totals[key] = totals
 
-    def note(self, xid: Xid) -> bool:
-        """False when the event names a slice that is not known."""
-        # Without MIG the event's instance id means nothing, and need not be blank.
-        totals = self._totals.get(None if self.report.partitioned is False else xid.instance_id)
-        if totals:
-            totals.last_xid = xid.code
-        return totals is not None
+    def go_down(self, status: Status | None, problem: str) -> None:
+        self.status, self.problem = status, problem
 
-    @property
-    def last_xid(self) -> int | None:
-        """That of the GPU as a whole."""
-        return self._totals[None].last_xid
+    def board(self) -> Board:
+        report, up = self.report, not self.problem
+        return Board(
+            self.gpu,
+            self.status,
+            report.partitioned,
+            tuple(each.slice for each in report.slices),
+            report.board.values if up else {},
+            report.began if up and not report.layout_problem else -math.inf,
+        )
 
     def devices(self, selector: Selector) -> Iterator[Device]:
         up = not self.problem
@@ -70,7 +71,7 @@ class GpuRecord:
             if part is None and not selector.watches_board(self.gpu):
                 continue
             totals = self._totals[part.instance_id if part else None]
-            readings = self._with_xid(readings, part, selector) if up else _NO_READINGS
+            readings = readings if up else _NO_READINGS
             yield Device(
                 gpu=self.gpu,
                 slice=part,
@@ -82,24 +83,13 @@ class GpuRecord:
                 allocatable=bool(part or whole),
                 read_from=self.report.began,
                 read_until=self.report.ended,
+                read_at=self._read_at if up else None,
             )
 
     def _parts(self) -> Iterator[tuple[Slice | None, Readings]]:
         yield None, self.report.board
         for each in self.report.slices:
             yield each.slice, each.readings
-
-    def _with_xid(self, readings: Readings, part: Slice | None, selector: Selector) -> Readings:
-        code = self._totals[part.instance_id if part else None].last_xid
-        if code is None and not selector.watches_board(self.gpu):
-            code = self.last_xid  # which would otherwise show nowhere
-        # Without the privilege that placements need, NVML silently withholds a slice's events.
-        audible = part is None or part.placement is not None
-        if code is None and self.report.watching_xids and audible:
-            code = 0
-        if code is None:
-            return readings
-        return replace(readings, values=readings.values | {catalogue.LAST_XID: code})
 
 
 def _busy_seconds(readings: Readings, totals: _Totals) -> float | None:

@@ -7,17 +7,21 @@ import math
 import signal
 import socket
 import time
+from functools import partial
 from typing import NoReturn
 
 from gpuwarden import __version__
+from gpuwarden.agent.commands import clear_health
+from gpuwarden.agent.control import ControlSocket
 from gpuwarden.agent.cycle import Cycle
+from gpuwarden.agent.outlets import Outlets
 from gpuwarden.agent.settings import Settings
 from gpuwarden.agent.sources import Sources
 from gpuwarden.driver.protocol import Plan
 from gpuwarden.driver.supervisor import Supervisor
 from gpuwarden.model import catalogue
 from gpuwarden.model.field import Kind
-from gpuwarden.model.sample import Outage, Sample
+from gpuwarden.model.sample import Events, Message
 from gpuwarden.web.listener import listen, url_of
 from gpuwarden.web.routes import Routes
 
@@ -25,6 +29,7 @@ log = logging.getLogger(__name__)
 
 # Early scrapes wait this long in the socket's queue, so that the first page has values.
 _FIRST_PAGE_PATIENCE = 1.0
+_LAST_SAVE_PATIENCE = 2.0
 # The most that a slow kubelet may hold back a page.
 CONFIRM_PATIENCE = 0.75
 
@@ -47,11 +52,12 @@ def serve(settings: Settings) -> None:
 def plan_for(settings: Settings) -> Plan:
     counters = settings.counters
     fields = [*(counter.field.name for counter in counters), *catalogue.ACCOUNTING]
+    labels = [counter.field.name for counter in counters if counter.kind is Kind.LABEL]
     return Plan(
         interval=settings.interval,
         selector=settings.devices,
-        fields=tuple(dict.fromkeys(fields)),
-        label_fields=tuple({each.field.name for each in counters if each.kind is Kind.LABEL}),
+        fields=tuple(dict.fromkeys((*fields, *catalogue.HEALTH))),
+        inherited_fields=tuple({*labels, *catalogue.HEALTH}),
         simulation=str(settings.simulation) if settings.simulation else None,
     )
 
@@ -67,17 +73,24 @@ class _Agent:
         self._sources = Sources(
             settings, tasks, self._scheduler_spoke, in_host_pids=self.cycle.processes.sees_all
         )
+        health = self.cycle.health
+        health.changed = self._news.set
+        self._outlets = Outlets(settings, health, tasks, self._news.set)
+        self._control = ControlSocket(settings.state_dir, partial(clear_health, health))
 
     async def start(self) -> None:
         await self._sources.start()
         self._tasks.create_task(self._supervisor.run())
         self._tasks.create_task(self._publish())
+        self._tasks.create_task(self._control.run())
+        self._tasks.create_task(self.cycle.health.keep_reading())
+        self._tasks.create_task(self.cycle.health.keep_saving())
         await asyncio.sleep(0)  # lets the supervisor start its worker
 
-    def _take(self, message: Sample | Outage) -> None:
+    def _take(self, message: Message) -> None:
         self.cycle.take(message, self._supervisor.restarts, self._supervisor.abandoned)
         self._supervisor.expected = self.cycle.known_uuids()
-        self._heard = True
+        self._heard |= not isinstance(message, Events)
         self._news.set()
 
     def _scheduler_spoke(self) -> None:
@@ -94,10 +107,15 @@ class _Agent:
             self._news.clear()
             if self._heard:
                 seen = self.cycle.observe()
+                # Until then, a GPU that failed while no agent ran would look healthy.
+                if self.cycle.health.is_informed or not seen.nvml.up:
+                    self._outlets.follow(seen.inventory.devices)
                 # A withdrawal that is nearly due cannot wait for the kubelet as well.
                 patience = min(CONFIRM_PATIENCE, seen.review_at - time.monotonic())
                 await sources.confirm(seen.read_until, patience)
-                review_at = self.cycle.publish(seen, sources.said(), sources.statuses())
+                review_at = self.cycle.publish(
+                    seen, sources.said(), (*sources.statuses(), *self._outlets.statuses())
+                )
                 self.published.set()
 
 
@@ -116,6 +134,8 @@ async def _run(settings: Settings, listener: socket.socket) -> None:
                 await asyncio.wait_for(agent.published.wait(), _FIRST_PAGE_PATIENCE)
             async with serving(listener, Routes(lambda: agent.cycle.page)):
                 await stop.wait()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(agent.cycle.health.save(), _LAST_SAVE_PATIENCE)
             raise _StoppedError
     except* _StoppedError:
         log.info("stopped")

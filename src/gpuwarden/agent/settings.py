@@ -10,11 +10,13 @@ from msgspec import Struct
 
 from gpuwarden.agent.options import CONFIG, OPTIONS, Option
 from gpuwarden.host.text_files import read_text
+from gpuwarden.kubernetes.plugin.settings import MOST_MPS_CLIENTS, PluginSettings, Sharing
 from gpuwarden.kubernetes.settings import DEFAULT_SOCKET, SERVICE_ACCOUNT_TOKEN, KubernetesSettings
 from gpuwarden.model.counters import Counter, apply_naming, default_counters
 from gpuwarden.model.counters_csv import parse_counters
 from gpuwarden.model.errors import InputError
 from gpuwarden.model.selector import Selector
+from gpuwarden.model.xids import XidRule
 from gpuwarden.slurm.settings import SlurmSettings
 
 SIM_VARIABLE = "GPUWARDEN_SIM"
@@ -34,6 +36,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     kubernetes: KubernetesSettings
     slurm: SlurmSettings | None
     job_folder: Path | None
+    xid_rules: dict[int, XidRule]
+    kernel_log: bool
+    node_events: bool
+    node_condition: bool
+    device_plugin: PluginSettings | None
     host_root: Path
     state_dir: Path
     log_format: str
@@ -46,12 +53,7 @@ class Settings(Struct, frozen=True, kw_only=True):
 
 def load_settings(flags: Mapping[str, str], environ: Mapping[str, str]) -> Settings:
     """`flags` maps option names to their text. Raises InputError."""
-    in_file: dict[str, tuple[str, str]] = {}
-    if config := _choose(CONFIG, flags, environ, in_file):
-        # PyYAML is loaded only for those who use it.
-        from gpuwarden.agent.config_file import read_config
-
-        in_file = read_config(config)
+    in_file = _options_in_file(flags, environ)
     chosen = {option.key: _choose(option, flags, environ, in_file) for option in OPTIONS}
 
     counters, warnings = default_counters(), list[str]()
@@ -68,9 +70,29 @@ def load_settings(flags: Mapping[str, str], environ: Mapping[str, str]) -> Setti
     chosen["node_name_is_given"] = chosen["node_name"] is not None
     chosen["node_name"] = chosen["node_name"] or next(iter(host_names), "")
     chosen["state_dir"] = chosen["state_dir"] or _default_state_dir(environ)
+    chosen["xid_rules"] = chosen.pop("xid_actions")
+    chosen["device_plugin"] = _take_plugin(chosen)
     chosen["kubernetes"] = _take_kubernetes(chosen, environ)
     simulation = Path(environ[SIM_VARIABLE]).absolute() if environ.get(SIM_VARIABLE) else None
     return Settings(**chosen, simulation=simulation, warnings=tuple(warnings))
+
+
+def find_state_dir(flags: Mapping[str, str], environ: Mapping[str, str]) -> Path:
+    """As the agent would, with these flags. Raises InputError."""
+    option = next(each for each in OPTIONS if each.name == "state-dir")
+    chosen = _choose(option, flags, environ, _options_in_file(flags, environ))
+    return chosen or _default_state_dir(environ)
+
+
+def _options_in_file(
+    flags: Mapping[str, str], environ: Mapping[str, str]
+) -> dict[str, tuple[str, str]]:
+    if config := _choose(CONFIG, flags, environ, {}):
+        # PyYAML is loaded only for those who use it.
+        from gpuwarden.agent.config_file import read_config
+
+        return read_config(config)
+    return {}
 
 
 def _choose(
@@ -102,10 +124,15 @@ def _take_kubernetes(chosen: dict[str, Any], environ: Mapping[str, str]) -> Kube
     in_pod = "KUBERNETES_SERVICE_HOST" in environ and os.access(SERVICE_ACCOUNT_TOKEN, os.R_OK)
     if not kubeconfig and not in_pod and environ.get("KUBECONFIG"):
         kubeconfig = Path(environ["KUBECONFIG"].partition(os.pathsep)[0])
-    if watch_pods and not (kubeconfig or in_pod):
+    needs = {
+        "pod metadata": watch_pods,
+        "--node-events": chosen["node_events"],
+        "--node-condition": chosen["node_condition"],
+    }
+    if any(needs.values()) and not (kubeconfig or in_pod):
         raise InputError(
-            "pod metadata needs the API server; give --kubeconfig, or run in a pod that has a "
-            "service account token"
+            f"{max(needs, key=needs.__getitem__)} needs the API server; give --kubeconfig, or run "
+            "in a pod that has a service account token"
         )
     return KubernetesSettings(
         socket=None if path == "off" else Path(path or DEFAULT_SOCKET),
@@ -117,6 +144,21 @@ def _take_kubernetes(chosen: dict[str, Any], environ: Mapping[str, str]) -> Kube
         watch_pods=watch_pods,
         pod_labels=pod_labels,
     )
+
+
+def _take_plugin(chosen: dict[str, Any]) -> PluginSettings | None:
+    keys = ("mig_strategy", "replicas", "sharing", "rename_shared", "cdi_kind", "driver_dir")
+    plugin = PluginSettings(
+        folder=chosen.pop("device_plugin_dir"),
+        host_root=chosen["host_root"],
+        handover=chosen.pop("allocate_by"),
+        **{key: chosen.pop(key) for key in (*keys, "mps_pipe_dir", "mps_control")},
+    )
+    if not chosen["device_plugin"]:
+        return None
+    if plugin.sharing is Sharing.MPS and plugin.replicas > MOST_MPS_CLIENTS:
+        raise InputError(f"MPS serves {MOST_MPS_CLIENTS} clients at most; give fewer --replicas")
+    return plugin
 
 
 def _take_slurm(

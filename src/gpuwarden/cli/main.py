@@ -6,6 +6,7 @@ import click
 
 from gpuwarden import __version__
 from gpuwarden.agent.logs import one_line
+from gpuwarden.cli.health import health
 from gpuwarden.cli.report import report
 from gpuwarden.cli.serve import serve
 from gpuwarden.cli.sim import sim
@@ -17,7 +18,7 @@ _INTERRUPTED = 130
 
 
 @click.group(
-    commands=[serve, report, sim], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[serve, health, report, sim], context_settings={"help_option_names": ["-h", "--help"]}
 )
 @click.version_option(__version__, message="gpuwarden %(version)s")
 def gpuwarden() -> None:

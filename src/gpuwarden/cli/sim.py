@@ -96,9 +96,13 @@ def load(device: str, ratio: float, pid: int | None, memory: str, mps: bool) -> 
 
 @sim.command()
 @click.argument("device", metavar="GPU[:START]")
-@click.argument("kind", metavar="xid=N|hang|lost|unlisted|gpm|none")
+@click.argument("kind", metavar="FAULT")
 def fault(device: str, kind: str) -> None:
-    """Raise an XID, start a lasting fault, or end all faults."""
+    """Raise an XID, start a lasting fault, or end all faults.
+
+    FAULT is xid=N, xid=N*TIMES, hang, lost, unlisted, gpm, ecc, remap-pending, remap-failed,
+    recovery=N or none.
+    """
     _machine().fault(device, kind)
 
 

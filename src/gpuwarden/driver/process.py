@@ -12,11 +12,11 @@ from typing import Self
 import msgspec
 
 from gpuwarden.driver.protocol import LENGTH, Command, Plan, frame
-from gpuwarden.model.sample import Outage, Sample
+from gpuwarden.model.sample import Message
 
 log = logging.getLogger(__name__)
 
-_decode = msgspec.msgpack.Decoder(Sample | Outage).decode
+_decode = msgspec.msgpack.Decoder(Message).decode
 
 
 class WorkerGoneError(Exception):
@@ -78,7 +78,7 @@ class WorkerProcess:
         with contextlib.suppress(OSError):
             self._socket.send(frame(command))
 
-    async def receive(self, patience: float) -> Sample | Outage:
+    async def receive(self, patience: float) -> Message:
         """Raises TimeoutError, after which it may be called again, or WorkerGoneError."""
         loop = asyncio.get_running_loop()
         async with asyncio.timeout(patience):
@@ -92,13 +92,13 @@ class WorkerProcess:
                 self._received += chunk
         return message
 
-    def _next_message(self) -> Sample | Outage | None:
+    def _next_message(self) -> Message | None:
         if len(self._received) < LENGTH.size:
             return None
         end = LENGTH.size + LENGTH.unpack_from(self._received)[0]
         if len(self._received) < end:
             return None
-        message: Sample | Outage = _decode(self._received[LENGTH.size : end])
+        message: Message = _decode(self._received[LENGTH.size : end])
         del self._received[:end]
         return message
 

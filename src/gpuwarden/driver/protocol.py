@@ -21,7 +21,8 @@ class Plan(Struct, frozen=True, tag=True):
     selector: Selector
     fields: tuple[str, ...] = ()
     # The fields among them that slices need from their GPU even when that is not watched.
-    label_fields: tuple[str, ...] = ()
+    inherited_fields: tuple[str, ...] = ()
+    with_events: bool = True
     with_processes: bool = False
     skipped_indexes: frozenset[int] = frozenset()
     # The folder of a simulated machine to read instead of the driver.

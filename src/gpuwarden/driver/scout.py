@@ -35,8 +35,8 @@ class Attendance:
     def heard_of(self) -> set[str]:
         return {each.gpu.uuid for each in self._latest.values()}
 
-    def indexes(self, status: Status) -> frozenset[int]:
-        return frozenset(each.gpu.index for each in self._watched() if each.status is status)
+    def indexes(self, *statuses: Status) -> frozenset[int]:
+        return frozenset(each.gpu.index for each in self._watched() if each.status in statuses)
 
     def _watched(self) -> list[GpuReport]:
         return [each for each in self._latest.values() if self._selector.concerns(each.gpu)]
@@ -46,7 +46,7 @@ class Scout:
     def __init__(self, plan: Plan) -> None:
         # It needs real readings: a lost GPU may still give its identity, from the driver's memory.
         fields = tuple(name for name in plan.fields if not catalogue.FIELDS[name].is_profiled)
-        self._plan = replace(plan, fields=fields)
+        self._plan = replace(plan, fields=fields, with_events=False)
         self._last: WorkerProcess | None = None
 
     async def survey(self, hanging: frozenset[int], patience: float) -> set[str]:

@@ -13,7 +13,7 @@ from gpuwarden.driver.process import WorkerGoneError, WorkerProcess
 from gpuwarden.driver.protocol import CHECK_PERIOD, DropBaseline, ListProcesses, Plan, Recheck
 from gpuwarden.driver.scout import Attendance, Scout
 from gpuwarden.model.devices import Status
-from gpuwarden.model.sample import Outage, Sample
+from gpuwarden.model.sample import Message, Outage, Sample
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class _End(Enum):
 class Supervisor:
     """Calls `deliver` at least every 10 s, with a sample or with the reason for having none."""
 
-    def __init__(self, plan: Plan, deliver: Callable[[Sample | Outage], None]) -> None:
+    def __init__(self, plan: Plan, deliver: Callable[[Message], None]) -> None:
         self._plan = plan
         self._deliver = deliver
         self._scout = Scout(plan)
@@ -121,8 +121,9 @@ class Supervisor:
         silence = min(self._plan.interval, CHECK_PERIOD) + EXTRA_SILENCE
         try:
             message = await self._first_message(worker)
-            while isinstance(message, Sample):
-                attendance.note(message)
+            while not isinstance(message, Outage):
+                if isinstance(message, Sample):
+                    attendance.note(message)
                 for uuid in attendance.answering:
                     self._replaced_for.pop(uuid, None)
                 self._deliver(message)
@@ -136,7 +137,7 @@ class Supervisor:
         self._deliver(message)
         return _End.NO_DRIVER
 
-    async def _first_message(self, worker: WorkerProcess) -> Sample | Outage:
+    async def _first_message(self, worker: WorkerProcess) -> Message:
         deadline = time.monotonic() + START_LIMIT
         while True:
             try:
@@ -149,7 +150,8 @@ class Supervisor:
     async def _await_return_of_a_gpu(self, worker: WorkerProcess, attendance: Attendance) -> _End:
         while True:
             await asyncio.sleep(SCOUT_PERIOD)
-            missing = attendance.indexes(Status.LOST) or self.expected - attendance.heard_of
+            down = attendance.indexes(Status.LOST, Status.AWAITING_RESET, Status.UNREADABLE)
+            missing = down or self.expected - attendance.heard_of
             if not missing or not attendance.complete:
                 continue
             found = await self._scout.survey(attendance.indexes(Status.HUNG), START_LIMIT)

@@ -40,3 +40,36 @@ def _parse_information(index: int, bus_id: str, text: str) -> Gpu:
         model=facts.get("Model", ""),
         minor=int(minor) if re.fullmatch(r"[0-9]{1,6}", minor) else None,
     )
+
+
+def numa_node(host_root: Path, bus_id: str) -> int | None:
+    """`bus_id` is NVML's. None on a machine without NUMA."""
+    domain, _, rest = bus_id.lower().partition(":")
+    path = host_root / f"sys/bus/pci/devices/{domain.lstrip('0'):0>4}:{rest}/numa_node"
+    try:
+        node = int(path.read_text())
+    except (OSError, ValueError):
+        return None
+    return node if node >= 0 else None
+
+
+def mig_minors(host_root: Path) -> dict[str, int]:
+    """The minor of each capability's device file, by a name such as gpu0/gi1/ci0/access."""
+    text = _text(host_root / "proc/driver/nvidia-caps/mig-minors")
+    return {
+        name: int(minor) for name, minor in re.findall(r"^(\S+)\s+([0-9]{1,6})\s*$", text, re.M)
+    }
+
+
+def capability_minor(host_root: Path, gpu: str, part: str) -> int | None:
+    """For `gpu0` and `gi1` or `gi1/ci0`. A container may have only one of the two sources."""
+    text = _text(host_root / f"proc/driver/nvidia/capabilities/{gpu}/mig/{part}/access")
+    found = re.search(r"^DeviceFileMinor:\s*([0-9]{1,6})\s*$", text, re.M)
+    return int(found[1]) if found else mig_minors(host_root).get(f"{gpu}/{part}/access")
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""

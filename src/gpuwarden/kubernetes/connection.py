@@ -1,7 +1,6 @@
 """The gRPC connection to the kubelet's PodResources socket."""
 
 import asyncio
-import logging
 import math
 import random
 import time
@@ -19,8 +18,6 @@ from gpuwarden.model.claims import Claim, PodName
 TIMEOUT = 5.0
 # All of the node's clients share 100 calls a second, so a refusal is soon over.
 _RATE_LIMIT_PAUSES = (0.02, 0.05, 0.1, 0.2)
-
-logging.getLogger("hpack").setLevel(logging.INFO)  # it logs every header at debug level
 
 
 class KubeletError(Exception):

@@ -1,6 +1,6 @@
 """The DCGM_FI_* families."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from gpuwarden.metrics.exposition import family, header, label_text
 from gpuwarden.model import catalogue
@@ -8,14 +8,19 @@ from gpuwarden.model.counters import Counter
 from gpuwarden.model.field import Kind, Role
 from gpuwarden.model.owners import JOB_FILES, KUBELET, SLURM, Labels
 from gpuwarden.model.snapshot import Device, Snapshot
-from gpuwarden.model.xids import describe_xid
+from gpuwarden.model.xids import XidRule, rule_for
 
 
 class HardwareFamilies:
     def __init__(
-        self, counters: Sequence[Counter], host_labels: Sequence[str], owner_labels: bool
+        self,
+        counters: Sequence[Counter],
+        host_labels: Sequence[str],
+        owner_labels: bool,
+        xid_rules: Mapping[int, XidRule],
     ) -> None:
         self._owner_labels = owner_labels
+        self._xid_rules = xid_rules
         self._host_labels = host_labels
         self._families = [
             (counter.name, counter.field.name, header(counter.name, counter.kind, counter.help))
@@ -35,7 +40,8 @@ class HardwareFamilies:
             for owner in self._owners(device)
         ]
         return "".join(
-            family(head, name, _series(field, labelled)) for name, field, head in self._families
+            family(head, name, _series(field, labelled, self._xid_rules))
+            for name, field, head in self._families
         )
 
     def _owners(self, device: Device) -> list[Labels]:
@@ -68,7 +74,9 @@ class HardwareFamilies:
         return tuple(labels)
 
 
-def _series(field: str, labelled: list[tuple[Device, str]]) -> Iterator[tuple[str, int | float]]:
+def _series(
+    field: str, labelled: list[tuple[Device, str]], xid_rules: Mapping[int, XidRule]
+) -> Iterator[tuple[str, int | float]]:
     for device, labels in labelled:
         value = device.readings.values.get(field)
         if isinstance(value, dict):
@@ -77,7 +85,7 @@ def _series(field: str, labelled: list[tuple[Device, str]]) -> Iterator[tuple[st
             for link, number in value.items():
                 yield f"{labels},{label_text((('nvlink', str(link)), *owner))}", number
         elif field == catalogue.LAST_XID and isinstance(value, int):
-            error = (("err_code", str(value)), ("err_msg", describe_xid(value)))
+            error = (("err_code", str(value)), ("err_msg", rule_for(value, xid_rules).meaning))
             yield f"{labels},{label_text(error)}", value
         elif isinstance(value, int | float):
             yield labels, value

@@ -82,6 +82,12 @@ DEVICE_FAMILIES: tuple[Family[Device], ...] = (
         lambda device: _plain(int(device.up)),
     ),
     Family(
+        "gpuwarden_device_read_timestamp_seconds",
+        (),
+        "When the device's present values were read. It moves only when its counters do.",
+        lambda device: _plain(device.read_at),
+    ),
+    Family(
         "gpuwarden_device_share_ratio",
         (),
         "The device's part of its board, by compute slices. An unpartitioned GPU has 1.",
@@ -128,6 +134,32 @@ DEVICE_FAMILIES: tuple[Family[Device], ...] = (
         ("state",),
         "1, with the device's present state: active, warming, unsupported or failing.",
         _profiling_state,
+    ),
+    Family(
+        "gpuwarden_device_healthy",
+        (),
+        "0 if the device needs a reset, a reboot or replacing, else 1. Absent while unknown.",
+        lambda device: _plain(None if device.healthy is None else int(device.healthy)),
+    ),
+    Family(
+        "gpuwarden_health_issue",
+        ("reason", "action"),
+        "1 for each cause of the verdict, with its remedy. Slices repeat those of their GPU.",
+        lambda device: [
+            ((("reason", each.reason), ("action", each.action.value)), 1) for each in device.issues
+        ],
+    ),
+    Family(
+        "gpuwarden_xid_errors_total",
+        ("xid",),
+        "XIDs in this boot, on the slice that they name or else on the GPU.",
+        lambda device: [((("xid", str(each.code)),), each.count) for each in device.xids],
+    ),
+    Family(
+        "gpuwarden_xid_last_timestamp_seconds",
+        ("xid",),
+        "When the last of them came.",
+        lambda device: [((("xid", str(each.code)),), each.last) for each in device.xids],
     ),
 )
 

@@ -1,10 +1,12 @@
 """Ways to point at a GPU or a slice."""
 
 import re
+from collections.abc import Sequence
 
 from msgspec import Struct
 
-from gpuwarden.model.devices import DEVICE_UUID
+from gpuwarden.model.devices import DEVICE_UUID, Gpu
+from gpuwarden.model.errors import InputError
 
 _BY_INDEX = re.compile(r"([0-9]{1,6})(?:\.([0-9]{1,6}))?")
 _BY_FILE = re.compile(r"(?:.*/)?nvidia([0-9]{1,6})")
@@ -33,3 +35,23 @@ def parse_device_name(text: str) -> Address | None:
 def parse_device_file(path: str) -> Address | None:
     found = _BY_FILE.fullmatch(path)
     return Address(minor=int(found[1])) if found else None
+
+
+def find_gpu(name: str, gpus: Sequence[Gpu]) -> Gpu:
+    """By index, UUID or PCI bus id. Raises InputError."""
+    wanted = name.strip().upper()
+    found = [gpu for gpu in gpus if wanted in _spellings(gpu)]
+    if len(found) > 1:
+        raise InputError(f"several GPUs have been known as {name!r}; give the UUID")
+    if not found:
+        indexes = ", ".join(str(gpu.index) for gpu in gpus) or "none so far"
+        raise InputError(
+            f"there is no GPU {name[:80]!r}; give its index (known: {indexes}), UUID or PCI bus id"
+        )
+    return found[0]
+
+
+def _spellings(gpu: Gpu) -> set[str]:
+    bus = gpu.pci_bus_id.upper()
+    shorter = (bus.removeprefix(zeros) for zeros in ("0000", "00000000:"))
+    return {str(gpu.index), gpu.uuid.upper(), bus, *shorter} - {""}

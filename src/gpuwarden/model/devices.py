@@ -18,6 +18,10 @@ class Gpu(Struct, frozen=True):
     model: str = ""
     minor: int | None = None
 
+    @property
+    def title(self) -> str:
+        return f"GPU {self.index} ({self.uuid or 'UUID unknown'})"
+
 
 class Placement(Struct, frozen=True):
     """Where a GPU instance lies, in memory slices. Reading it takes privilege."""
@@ -25,6 +29,12 @@ class Placement(Struct, frozen=True):
     profile_id: int
     start: int
     size: int
+
+
+class ComputeInstance(Struct, frozen=True):
+    id: int | None
+    # Such as 1c.3g.40gb, or just its slice's if it fills that.
+    profile: str
 
 
 class Slice(Struct, frozen=True):
@@ -35,6 +45,8 @@ class Slice(Struct, frozen=True):
     profile: str
     share: float | None = None
     placement: Placement | None = None
+    # One for each UUID.
+    members: tuple[ComputeInstance, ...] = ()
 
     @property
     def identity(self) -> tuple[int, tuple[str, ...], str]:
@@ -46,6 +58,9 @@ class Status(StrEnum):
     UP = "up"
     LOST = "lost"
     HUNG = "hung"
+    AWAITING_RESET = "awaiting a reset"
+    # Through no fault of its own.
+    UNREADABLE = "unreadable"
 
 
 class ProfilingState(StrEnum):

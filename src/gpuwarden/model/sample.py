@@ -42,11 +42,23 @@ class SliceReport(Struct, frozen=True):
 
 
 class Xid(Struct, frozen=True):
-    """An XID event. Without an instance id it concerns the whole GPU."""
+    """`count` events alike, the last at `at`. Without an instance id they concern the whole GPU."""
 
     gpu_uuid: str
     instance_id: int | None
     code: int
+    at: float
+    count: int = 1
+    # The slice that had that id then, if it could be looked up.
+    slice: Slice | None = None
+
+
+class Events(Struct, frozen=True, tag=True):
+    """Sent as they come. XIDs are in the order of their first occurrence."""
+
+    xids: tuple[Xid, ...]
+    # By UUID, the GPUs whose events NVML has begun or ceased to pass on.
+    watching: dict[str, bool]
 
 
 class GpuReport(Struct, frozen=True, omit_defaults=True):
@@ -59,8 +71,6 @@ class GpuReport(Struct, frozen=True, omit_defaults=True):
     board: Readings = Readings()
     slices: tuple[SliceReport, ...] = ()
     layout_problem: str = ""
-    watching_xids: bool = False
-    xids: tuple[Xid, ...] = ()
     dropped: dict[Drop, int] = {}
     # The readings were made between these two moments.
     began: float = -math.inf
@@ -86,3 +96,6 @@ class Outage(Struct, frozen=True, tag=True):
     """NVML as a whole is out of reach. `reason` names the cause and the remedy."""
 
     reason: str
+
+
+Message = Sample | Events | Outage

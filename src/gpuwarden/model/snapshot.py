@@ -1,9 +1,12 @@
 """The node at one moment: everything that a page is rendered from."""
 
+from collections.abc import Iterator, Sequence
+
 from msgspec import Struct
 
 from gpuwarden.model.claims import DraDevice
 from gpuwarden.model.devices import Gpu, Slice
+from gpuwarden.model.health import Issue, XidCount
 from gpuwarden.model.owners import Owner, Unresolved
 from gpuwarden.model.sample import Readings
 from gpuwarden.model.units import Drop
@@ -26,12 +29,19 @@ class Device(Struct, frozen=True):
     allocatable: bool
     read_from: float
     read_until: float
+    # The same on the wall clock. None without values.
+    read_at: float | None = None
     owners: tuple[Owner, ...] = ()
     # None is unknown, which is not free.
     allocated: bool | None = None
     allocated_seconds: float | None = None
     # Where it differs from the snapshot's.
     node_name: str = ""
+    # None is unknown.
+    healthy: bool | None = None
+    issues: tuple[Issue, ...] = ()
+    xids: tuple[XidCount, ...] = ()
+    fenced: bool = False
 
     @property
     def key(self) -> DeviceKey:
@@ -41,6 +51,17 @@ class Device(Struct, frozen=True):
     def title(self) -> str:
         part = f" slice {self.slice.instance_id} ({self.slice.profile})" if self.slice else ""
         return f"GPU {self.gpu.index}{part}"
+
+
+def distinct_issues(devices: Sequence[Device]) -> Iterator[tuple[Device, Issue]]:
+    """A GPU's issue comes once, instead of again with each slice."""
+    told: set[tuple[object, str]] = set()
+    for device in devices:
+        for issue in device.issues:
+            bearer = device.key[0] if issue.inherited or not device.slice else device.key
+            if (bearer, issue.reason) not in told:
+                told.add((bearer, issue.reason))
+                yield device, issue
 
 
 class WorkerCounts(Struct, frozen=True):

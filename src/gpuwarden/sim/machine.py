@@ -15,7 +15,8 @@ from gpuwarden.sim.models import MODELS, MigProfile
 from gpuwarden.sim.state import OPEN_LOCK, Engine, Event, Gpu, Instance, Load, State, Store
 
 MOST_GPUS = 128
-_EVENTS_KEPT = 10_000
+_EVENTS_KEPT = 20_000
+_GPU_FAULTS = ("hang", "lost", "unlisted", "ecc", "remap-pending", "remap-failed")
 # The driver hands out the lowest free id of a range that depends on the instance's size.
 _FIRST_INSTANCE_ID = {8: 0, 4: 1, 2: 3, 1: 7}
 
@@ -101,24 +102,32 @@ class Machine:
     def fault(self, device: str, fault: str) -> None:
         with self._change() as state:
             gpu, instance = _find_device(state, device)
-            if xid := re.fullmatch(r"xid=([0-9]{1,4})", fault):
-                event = Event(state.next_serial(), int(xid[1]), instance.gi if instance else None)
-                gpu.events = [*gpu.events, event][-_EVENTS_KEPT:]
+            if xid := re.fullmatch(r"xid=([0-9]{1,4})(?:\*([0-9]{1,5}))?", fault):
+                gi, times = instance.gi if instance else None, range(int(xid[2] or 1))
+                gpu.events += [Event(state.next_serial(), int(xid[1]), gi) for _ in times]
+                del gpu.events[:-_EVENTS_KEPT]
             elif fault == "gpm":
                 (instance or gpu).gpm_fault = True
             elif fault == "none" and instance:
                 instance.gpm_fault = False
             elif fault == "none":
                 _clear_faults(gpu)
-            elif fault not in ("hang", "lost", "unlisted"):
+                gpu.remap_failed = False  # which no reset mends
+            elif fault not in _GPU_FAULTS and not re.fullmatch(r"recovery=[0-9]{1,2}", fault):
                 raise SimError(
-                    f"{fault!r} is no fault; use xid=N, hang, lost, unlisted, gpm or none"
+                    f"{fault!r} is no fault; use xid=N, recovery=N, {', '.join(_GPU_FAULTS)}, gpm "
+                    "or none"
                 )
             elif instance:
                 raise SimError(f"'{fault}' hits a whole GPU; name it without ':START'")
+            elif fault.startswith("recovery="):
+                gpu.recovery_action = int(fault.partition("=")[2])
             else:
+                gpu.uncorrectable_errors += fault == "ecc"
+                gpu.remap_pending |= fault == "remap-pending"
+                gpu.remap_failed |= fault == "remap-failed"
                 gpu.hanging |= fault == "hang"
-                gpu.lost |= fault != "hang"
+                gpu.lost |= fault in ("lost", "unlisted")
                 gpu.unlisted |= fault == "unlisted"
 
     def reset(self, name: str) -> None:
@@ -245,7 +254,8 @@ def _move_minor(state: State, gpu: Gpu) -> None:
 
 def _clear_faults(gpu: Gpu) -> None:
     gpu.attachment += gpu.lost
-    gpu.lost = gpu.unlisted = gpu.hanging = False
+    gpu.lost = gpu.unlisted = gpu.hanging = gpu.remap_pending = False
+    gpu.uncorrectable_errors = gpu.recovery_action = 0
     for engine in (gpu, *gpu.instances):
         engine.gpm_fault = False
 
@@ -258,6 +268,8 @@ def _wipe(gpu: Gpu) -> None:
 
 def _describe(gpu: Gpu) -> dict[str, Any]:
     faults = {"lost": gpu.lost, "unlisted": gpu.unlisted, "hang": gpu.hanging, "gpm": gpu.gpm_fault}
+    faults |= {"remap-pending": gpu.remap_pending, "remap-failed": gpu.remap_failed}
+    faults |= {"ecc": gpu.uncorrectable_errors > 0, "recovery": gpu.recovery_action > 0}
     return {
         "index": gpu.index,
         "minor": gpu.minor,

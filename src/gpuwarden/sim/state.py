@@ -73,6 +73,10 @@ class Gpu(Engine, kw_only=True):
     lost: bool = False
     unlisted: bool = False
     hanging: bool = False
+    uncorrectable_errors: int = 0
+    remap_pending: bool = False
+    remap_failed: bool = False
+    recovery_action: int = 0
     resets: int = 0
     # Handles from an earlier attachment are stale.
     attachment: int = 0

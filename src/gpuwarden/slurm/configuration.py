@@ -4,16 +4,17 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from gpuwarden.host import procfs
+from gpuwarden.model.addresses import Address
 from gpuwarden.model.hostlist import expand
 from gpuwarden.model.jobs import GresEntry, GresOrder
 from gpuwarden.slurm.conf_syntax import ConfError, ConfReader, Line
 from gpuwarden.slurm.daemon import Daemon
-from gpuwarden.slurm.gres_order import gres_order, parse_mig_minors
+from gpuwarden.slurm.gres_order import gres_order, slices_by_capability
 from gpuwarden.slurm.settings import SlurmSettings
 
 _CONFIGLESS = "run/slurm/conf"
 _USUAL_FOLDERS = ("etc/slurm", "etc/slurm-llnl", "usr/local/etc", _CONFIGLESS)
-_MIG_MINORS = "proc/driver/nvidia-caps/mig-minors"
 _REMEDY = "give --slurm-conf, --gres-conf or --gres-map"
 
 
@@ -30,7 +31,7 @@ class Configuration:
         gres_path = settings.gres_conf or self._beside("gres.conf")
         self._gres, self._gres_problem = self._read(gres_path)
         self._gres_path = gres_path
-        self._slices = parse_mig_minors(self._mig_minors())
+        self._slices = self._read_slices()
 
         cgroup_conf, _ = self._read(self._beside("cgroup.conf"))
         self.confines_devices = "cgroup" in _setting(self._slurm, "taskplugin") and _setting(
@@ -46,7 +47,7 @@ class Configuration:
             daemon != self._daemon
             or self._reader.is_outdated
             or self._locate() != self.path
-            or bool(not self._slices and parse_mig_minors(self._mig_minors()))
+            or bool(not self._slices and self._read_slices())
         )
 
     def order_of(self, node: str) -> GresOrder:
@@ -123,13 +124,10 @@ class Configuration:
         except ConfError as error:
             return [], str(error)
 
-    def _mig_minors(self) -> str:
+    def _read_slices(self) -> dict[int, Address]:
         if not any("multiplefiles" in line for line in self._gres):
-            return ""
-        try:
-            return (self._settings.host_root / _MIG_MINORS).read_text(errors="replace")
-        except OSError:
-            return ""
+            return {}
+        return slices_by_capability(procfs.mig_minors(self._settings.host_root))
 
 
 def _setting(lines: Sequence[Line], key: str) -> str:

@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from gpuwarden.host.programs import TooMuchOutputError
 from gpuwarden.model.jobs import Allocation
 from gpuwarden.slurm.job_records import Record, narrower_name, parse_json, parse_text
-from gpuwarden.slurm.programs import ProgramError, Programs, TooMuchOutputError
+from gpuwarden.slurm.programs import ProgramError, Programs
 
 FIRST_PAUSE = 5.0
 # For a controller that fails, and for a job that it cannot tell about.
@@ -105,7 +106,7 @@ class Controller:
         try:
             output = await self._programs.run("squeue", "--json", "--all", "--jobs", ids)
             records = parse_json(output.text, (each.name for each in doubtful))
-        except (ValueError, ProgramError):
+        except (ValueError, ProgramError, TooMuchOutputError):
             records = []
         self._queue_rests_until = self._clock() + QUEUE_PAUSE
         by_name = {name: record for record in records for name in (record.job_id, record.sluid)}

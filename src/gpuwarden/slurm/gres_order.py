@@ -9,16 +9,14 @@ from gpuwarden.model.jobs import Detection, GresEntry, GresOrder
 from gpuwarden.slurm.conf_syntax import Line
 
 _CAPABILITY = re.compile(r"nvidia-cap([0-9]{1,6})\Z")
-_MIG_MINOR = re.compile(
-    r"^gpu([0-9]{1,6})/gi([0-9]{1,6})/(?:ci[0-9]+/)?access\s+([0-9]{1,6})\s*$", re.MULTILINE
-)
+_SLICE = re.compile(r"gpu([0-9]{1,6})/gi([0-9]{1,6})/")
 
 
-def parse_mig_minors(text: str) -> dict[int, Address]:
-    """The driver's table of which capability file opens which slice."""
+def slices_by_capability(mig_minors: Mapping[str, int]) -> dict[int, Address]:
     return {
-        int(capability): Address(minor=int(gpu), instance_id=int(instance))
-        for gpu, instance, capability in _MIG_MINOR.findall(text)
+        capability: Address(minor=int(found[1]), instance_id=int(found[2]))
+        for name, capability in mig_minors.items()
+        if (found := _SLICE.match(name))
     }
 
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
+from gpuwarden.host.programs import TooMuchOutputError
 from gpuwarden.host.threads import in_thread
 from gpuwarden.slurm.cgroups import DEEP, SHALLOW, Cgroups, JobCgroup
 from gpuwarden.slurm.daemon import Daemon, DaemonFinder
@@ -86,7 +87,10 @@ class LocalJobs:
         return self._cgroups.jobs(sees_pids=sees_pids)
 
     async def _ask_step_daemons(self) -> dict[str, LocalJob]:
-        output = await self._programs.run("scontrol", "listpids")
+        try:
+            output = await self._programs.run("scontrol", "listpids")
+        except TooMuchOutputError as error:
+            raise ProgramError("'scontrol listpids' does not stop printing; check it") from error
         steps: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
         for pid, job_id, step in _PID_ROW.findall(output.text):
             steps[job_id][step] += [int(pid)] if int(pid) > 0 else []

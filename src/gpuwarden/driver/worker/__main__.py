@@ -16,7 +16,6 @@ import pynvml
 from gpuwarden.driver.protocol import LENGTH, Command, Plan, frame
 from gpuwarden.driver.worker.collector import Collector
 from gpuwarden.driver.worker.errors import DriverGoneError, explain_outage
-from gpuwarden.driver.worker.gpu import GpuReader
 from gpuwarden.model.sample import Outage
 
 _PR_SET_PDEATHSIG = 1
@@ -32,8 +31,7 @@ def main(descriptor: int, agent_pid: int) -> None:
     plan: Plan = _receive(inbound, Plan)
     try:
         indexes = [each for each in range(_start_nvml(plan)) if each not in plan.skipped_indexes]
-        readers = [GpuReader(index, plan) for index in indexes]
-        collector = Collector(readers, plan, lambda sample: channel.sendall(frame(sample)))
+        collector = Collector(indexes, plan, lambda message: channel.sendall(frame(message)))
         threading.Thread(target=_obey, args=(inbound, collector), daemon=True).start()
         collector.run()
     except DriverGoneError as error:

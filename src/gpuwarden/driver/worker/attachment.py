@@ -21,7 +21,6 @@ from gpuwarden.driver.worker.gpm import Target
 from gpuwarden.driver.worker.layout import Handle
 from gpuwarden.driver.worker.slices import SliceSet
 from gpuwarden.driver.worker.windows import Windows
-from gpuwarden.driver.worker.xids import XidWatch
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import Gpu, Status
 from gpuwarden.model.field import Field, Role
@@ -34,7 +33,6 @@ class Attachment:
     def __init__(self, index: int, plan: Plan, clock: Callable[[], float]) -> None:
         self.handle: Handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         self._identify(index)
-        self.xids = XidWatch(self.handle, self.gpu.uuid)
         self._plan = plan
         self._clock = clock
         self._fields = [catalogue.FIELDS[name] for name in plan.fields]
@@ -69,7 +67,6 @@ class Attachment:
             layout_problem=(lasting_reason(layout_error) or describe(layout_error))
             if layout_error
             else "",
-            watching_xids=self.xids.watching,
             dropped=dict(Counter(why for findings in everything for why in findings.dropped)),
             began=began,
             ended=self._clock(),
@@ -86,7 +83,6 @@ class Attachment:
             self._slices.drop_baseline(instance_id)
 
     def close(self) -> None:
-        self.xids.close()
         self._close_slices()
         if self._board:
             self._board.close()
@@ -159,8 +155,8 @@ class Attachment:
             self._board.close()
         fields = self._fields
         if not self._plan.selector.watches_board(self.gpu):
-            labels = [catalogue.FIELDS[name] for name in self._plan.label_fields]
-            fields = [field for field in labels if not field.is_profiled]
+            inherited = [catalogue.FIELDS[name] for name in self._plan.inherited_fields]
+            fields = [field for field in inherited if not field.is_profiled]
         # While the mode is unknown, only board values are sure to be the GPU's own.
         role = Role.WHOLE_GPU if self._partitioned is False else Role.MIG_PARENT
         self._board = self._new_reader(fields, role)

@@ -7,8 +7,6 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import NamedTuple, NoReturn
 
-from msgspec.structs import replace
-
 from gpuwarden.driver.protocol import (
     CHECK_PERIOD,
     READ_DEADLINE,
@@ -20,11 +18,14 @@ from gpuwarden.driver.protocol import (
 )
 from gpuwarden.driver.worker.errors import DriverGoneError
 from gpuwarden.driver.worker.gpu import GpuReader
+from gpuwarden.driver.worker.xids import XidBuffer
 from gpuwarden.model.devices import Status
-from gpuwarden.model.sample import GpuReport, Sample
+from gpuwarden.model.sample import Events, GpuReport, Sample
 
 # How long finished GPUs wait for a slow one, so that a cycle is normally a single sample.
 _PATIENCE = 0.5
+# A storm of XIDs is passed on in batches.
+_EVENT_PACE = 0.2
 
 _Task = Callable[[], GpuReport | None]
 
@@ -34,8 +35,15 @@ class _Done(NamedTuple):
     outcome: GpuReport | Exception | None
 
 
+class _EventsWaiting:
+    pass
+
+
+_Mail = _Done | _EventsWaiting | Command
+
+
 class _Lane:
-    def __init__(self, reader: GpuReader, inbox: SimpleQueue[_Done | Command]) -> None:
+    def __init__(self, reader: GpuReader, inbox: SimpleQueue[_Mail]) -> None:
         self.reader = reader
         self.busy = False
         # Infinite while idle, and once it has passed.
@@ -61,11 +69,13 @@ class _Lane:
 class Collector:
     """Makes no NVML call itself, so that nothing in the driver can stop it."""
 
-    def __init__(self, readers: list[GpuReader], plan: Plan, send: Callable[[Sample], None]):
+    def __init__(self, indexes: list[int], plan: Plan, send: Callable[[Sample | Events], None]):
         self._plan = plan
         self._send = send
-        self._inbox: SimpleQueue[_Done | Command] = SimpleQueue()
-        self._lanes = [_Lane(reader, self._inbox) for reader in readers]
+        self._inbox: SimpleQueue[_Mail] = SimpleQueue()
+        self._events = XidBuffer(lambda: self._inbox.put(_EventsWaiting()))
+        self._events_due, self._events_sent = math.inf, -math.inf
+        self._lanes = [_Lane(GpuReader(each, plan, self._events), self._inbox) for each in indexes]
         self._unsent: list[GpuReport] = []
         self._alive: list[int] = []
         self._send_by = math.inf
@@ -75,6 +85,17 @@ class Collector:
 
     def run(self) -> NoReturn:
         """Raises DriverGoneError."""
+        watchers = [lane.reader.xids for lane in self._lanes if self._plan.with_events]
+        try:
+            for watcher in watchers:
+                watcher.start()
+            self._keep_time()
+        finally:
+            for watcher in watchers:
+                watcher.stop(patience=0)
+            self._send_events()
+
+    def _keep_time(self) -> NoReturn:
         # A long interval is cut into ticks, on which the GPUs are only checked for life.
         ticks_per_cycle = math.ceil(self._plan.interval / CHECK_PERIOD)
         tick = self._plan.interval / ticks_per_cycle
@@ -87,8 +108,12 @@ class Collector:
                 # After a stall, go on from now instead of catching up in a burst.
                 next_tick = next_tick + tick if now - next_tick < tick / 4 else now + tick
             self._declare_hangs(now)
+            if now >= self._events_due:
+                self._send_events()
             self._send_if_due(now)
-            wake = min(next_tick, self._send_by, *(lane.deadline for lane in self._lanes))
+            wake = min(
+                next_tick, self._send_by, self._events_due, *(lane.deadline for lane in self._lanes)
+            )
             try:
                 self._take(self._inbox.get(timeout=max(0.0, wake - time.monotonic())))
             except Empty:
@@ -100,8 +125,10 @@ class Collector:
                 lane.begin(full, now + READ_DEADLINE)
         self._send_by = min(self._send_by, now + min(_PATIENCE, self._plan.interval / 2))
 
-    def _take(self, event: _Done | Command) -> None:
-        if isinstance(event, Recheck):
+    def _take(self, event: _Mail) -> None:
+        if isinstance(event, _EventsWaiting):
+            self._events_due = self._events_sent + _EVENT_PACE
+        elif isinstance(event, Recheck):
             self._begin(time.monotonic(), full=False)
         elif isinstance(event, DropBaseline):
             for lane in self._lanes:
@@ -119,10 +146,9 @@ class Collector:
         lane.busy, lane.hung, lane.deadline = False, overdue, math.inf
         if isinstance(outcome, Exception):
             problem = f"a bug in gpuwarden, please report it: {outcome!r}"
-            self._report(GpuReport(lane.reader.gpu, Status.LOST, problem))
+            self._report(GpuReport(lane.reader.gpu, Status.UNREADABLE, problem))
         elif outcome and overdue:
-            # Some of its values are as old as the hang; the events still happened.
-            self._report(replace(self._hang_report(lane), xids=outcome.xids))
+            self._report(self._hang_report(lane))  # some of its values are as old as the hang
         elif outcome:
             self._report(outcome)
         elif not overdue:
@@ -147,8 +173,15 @@ class Collector:
         if self._send_by == math.inf:  # a straggler, whose cycle has already gone out
             self._send_by = time.monotonic()
 
+    def _send_events(self) -> None:
+        events, self._events_due = self._events.take(), math.inf
+        if events.xids or events.watching:
+            self._events_sent = time.monotonic()
+            self._send(events)
+
     def _send_if_due(self, now: float) -> None:
         waiting = any(lane.deadline < math.inf for lane in self._lanes)
         if self._send_by < math.inf and (now >= self._send_by or not waiting):
+            self._send_events()  # so that a cause is known no later than what it led to
             self._send(Sample(now, len(self._lanes), tuple(self._unsent), tuple(self._alive)))
             self._unsent, self._alive, self._send_by = [], [], math.inf

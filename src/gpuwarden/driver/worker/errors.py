@@ -6,6 +6,7 @@ from typing import Any
 import pynvml
 from pynvml import NVMLError
 
+from gpuwarden.model.devices import Status
 from gpuwarden.model.sample import NO_PERMISSION, NOT_SUPPORTED
 
 UNSUPPORTED = frozenset(
@@ -25,6 +26,12 @@ DRIVER_GONE = frozenset(
         pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH,
     }
 )
+
+# Any other error that fails a whole GPU means that it is lost.
+STATUS_OF = {
+    pynvml.NVML_ERROR_RESET_REQUIRED: Status.AWAITING_RESET,
+    pynvml.NVML_ERROR_NO_PERMISSION: Status.UNREADABLE,
+}
 
 _OUTAGES = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: (

@@ -4,55 +4,62 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from msgspec.structs import replace
 from pynvml import NVMLError
 
 from gpuwarden.driver.protocol import DropBaseline, Plan
 from gpuwarden.driver.worker.attachment import Attachment
-from gpuwarden.driver.worker.errors import DRIVER_GONE, DriverGoneError, describe, explain_outage
+from gpuwarden.driver.worker.errors import (
+    DRIVER_GONE,
+    STATUS_OF,
+    DriverGoneError,
+    describe,
+    explain_outage,
+)
 from gpuwarden.driver.worker.getters import answers
+from gpuwarden.driver.worker.xids import XidBuffer, XidWatcher
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import Gpu, Status
-from gpuwarden.model.sample import GpuReport, Xid
+from gpuwarden.model.sample import GpuReport
 
 
 class GpuReader:
-    """One thread reads; any thread may use `gpu`, `with_processes` and `drop_baseline`."""
+    """One thread reads; any thread may use `gpu`, `xids`, `with_processes` and `drop_baseline`."""
 
-    def __init__(self, index: int, plan: Plan, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, index: int, plan: Plan, events: XidBuffer, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self.gpu = Gpu(index)
+        self.xids = XidWatcher(events, clock)
         self.with_processes = plan.with_processes
         self._plan = plan
         self._clock = clock
         self._attachment: Attachment | None = None
         self._energy = 0
-        self._xids: list[Xid] = []
         self._baselines_to_drop: deque[int | None] = deque(maxlen=1000)
 
     def read(self) -> GpuReport:
         """Raises DriverGoneError."""
+        self.xids.had_xid = False
         had_handle = self._attachment is not None
         report = self._attempt()
         # The handle may be all that died, as after a change of the MIG mode.
-        if had_handle and (report.status is Status.LOST or self._was_reset(report)):
+        if had_handle and (report.status is not Status.UP or self._was_reset(report)):
             self.close()
             report = self._attempt()
         energy = report.board.values.get(catalogue.ENERGY)
         if isinstance(energy, int):
             self._energy = energy
-        xids, self._xids = tuple(self._xids), []
-        return replace(report, xids=xids)
+        return report
 
     def check(self) -> GpuReport | None:
         """Between cycles: nothing while the GPU answers and has no XID, else a full report."""
         attachment = self._attachment
         if attachment and not attachment.watched:
             return None
-        if attachment and answers(attachment.handle):
-            self._collect_xids(attachment)
-            if not self._xids:
-                attachment.note_utilisation()
-                return None
+        # An XID is the sign that the driver's recovery action may have changed.
+        if attachment and not self.xids.had_xid and answers(attachment.handle):
+            attachment.note_utilisation()
+            return None
         return self.read()
 
     def drop_baseline(self, request: DropBaseline) -> None:
@@ -61,31 +68,31 @@ class GpuReader:
 
     def close(self) -> None:
         if self._attachment:
-            # The XID that explains a loss may have come during the reading.
-            if self._attachment.xids.watching:
-                self._collect_xids(self._attachment)
             self._attachment.close()
             self._attachment = None
 
     def _attempt(self) -> GpuReport:
         try:
-            attachment = self._attachment or Attachment(self.gpu.index, self._plan, self._clock)
+            attachment = self._attachment or self._attach()
             self._attachment, self.gpu = attachment, attachment.gpu
             while self._baselines_to_drop:
                 attachment.drop_baseline(self._baselines_to_drop.popleft())
-            self._collect_xids(attachment)
             report = attachment.read(self.with_processes)
         except NVMLError as error:
             self.close()
             if error.value in DRIVER_GONE:
                 raise DriverGoneError(explain_outage(error)) from error
-            return GpuReport(self.gpu, Status.LOST, describe(error.value))
+            return GpuReport(
+                self.gpu, STATUS_OF.get(error.value, Status.LOST), describe(error.value)
+            )
         self.gpu = report.gpu
         return report
 
-    def _collect_xids(self, attachment: Attachment) -> None:
-        if attachment.watched and catalogue.LAST_XID in self._plan.fields:
-            self._xids += attachment.xids.drain()
+    def _attach(self) -> Attachment:
+        attachment = Attachment(self.gpu.index, self._plan, self._clock)
+        if attachment.watched:
+            self.xids.follow(attachment.handle, attachment.gpu.uuid)
+        return attachment
 
     def _was_reset(self, report: GpuReport) -> bool:
         """The energy counter begins again when the driver sets a GPU up anew."""

@@ -2,20 +2,20 @@
 
 import ctypes
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NewType
 
 import pynvml
 from pynvml import NVMLError
 
 from gpuwarden.driver.worker.errors import optional
-from gpuwarden.model.devices import Placement, Slice
+from gpuwarden.model.devices import ComputeInstance, Placement, Slice
 
 Handle = NewType("Handle", object)
 
 _MORE_THAN_ANY_PROFILE_ENUM = 64
 # "NVIDIA H200 MIG 1c.3g.71gb" is a small compute instance in a 3g.71gb.
-_PROFILE_IN_NAME = re.compile(r"MIG (?:\d+c\.)?(\S+)$")
+_PROFILE_IN_NAME = re.compile(r"MIG (\d+c\.)?(\S+)$")
 
 
 class Profile(NamedTuple):
@@ -96,7 +96,7 @@ class Layout:
             signature = Signature(instance_id, uuids, names)
             part = self._known.get(signature)
             if part is None or signature in self._sketched:
-                part = self._describe(signature, handles[0])
+                part = self._describe(signature, handles)
             found.append(LiveSlice(signature, part, handles))
         self._known = {live.signature: live.slice for live in found}
         self._sketched &= self._known.keys()
@@ -123,7 +123,7 @@ class Layout:
         pynvml.nvmlDeviceGetGpuInstances(self._gpu, profile.id, instances, ctypes.byref(count))
         return [pynvml.nvmlGpuInstanceGetInfo(each).id for each in instances[: count.value]]
 
-    def _describe(self, signature: Signature, handle: Handle) -> Slice:
+    def _describe(self, signature: Signature, handles: Sequence[Handle]) -> Slice:
         """The MIG handle has answered, so the slice exists whatever else fails."""
         self._sketched.discard(signature)
 
@@ -143,16 +143,25 @@ class Layout:
             name, size = profile.name, profile.compute_slices
         else:
             named = _PROFILE_IN_NAME.search(signature.names[0])
-            attributes = ask(pynvml.nvmlDeviceGetAttributes, handle)
-            name = named[1] if named else ""
+            attributes = ask(pynvml.nvmlDeviceGetAttributes, handles[0])
+            name = named[2] if named else ""
             size = attributes.gpuInstanceSliceCount if attributes else 0
         share = size / compute_slice_count(self._slots, self._profiles) if size else None
-        return Slice(signature.instance_id, signature.uuids, name, share, placement)
+        members = tuple(
+            ComputeInstance(ask(pynvml.nvmlDeviceGetComputeInstanceId, handle), _prefix(own) + name)
+            for handle, own in zip(handles, signature.names, strict=True)
+        )
+        return Slice(signature.instance_id, signature.uuids, name, share, placement, members)
 
     def _placement(self, instance_id: int) -> Placement:
         instance = pynvml.nvmlDeviceGetGpuInstanceById(self._gpu, instance_id)
         info = pynvml.nvmlGpuInstanceGetInfo(instance)
         return Placement(info.profileId, info.placement.start, info.placement.size)
+
+
+def _prefix(name: str) -> str:
+    named = _PROFILE_IN_NAME.search(name)
+    return (named and named[1]) or ""
 
 
 def _unless_gone(error: NVMLError) -> int | None:

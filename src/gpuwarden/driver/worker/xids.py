@@ -1,69 +1,188 @@
-"""One GPU's XID events."""
+"""One GPU's XID events, awaited on a thread of their own so that a hanging GPU still tells why."""
 
 import contextlib
 import ctypes
-from typing import Any
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import pynvml
+from msgspec.structs import replace
 from pynvml import NVMLError
 
-from gpuwarden.driver.worker.errors import lasting_reason
-from gpuwarden.driver.worker.layout import Handle
-from gpuwarden.model.sample import Xid
+from gpuwarden.driver.worker.errors import lasting_reason, optional
+from gpuwarden.driver.worker.layout import Handle, Layout
+from gpuwarden.model.devices import Slice
+from gpuwarden.model.sample import Events, Xid
+from gpuwarden.model.xids import HIGHEST_XID
 
 _NO_INSTANCE = 0xFFFFFFFF
-# A storm must not keep the reader from its other work; the rest stays queued.
-_MOST_PER_CYCLE = 1000
+# It bounds how soon the watcher notices a new handle, or that it is to stop.
+WAIT = 0.5
+_RETRY = 1.0
+# So that a storm leaves the interpreter to the other threads in between.
+_MOST_AT_ONCE = 500
+_MOST_KINDS = 4096
+_LAYOUT_LIFETIME = 0.05
 
 
-class XidWatch:
-    """Emptied once a cycle without waiting, on the GPU's own thread."""
+class XidBuffer:
+    """Never makes a writer wait for the reader: repeats only raise a count."""
 
-    def __init__(self, handle: Handle, uuid: str) -> None:
-        self._handle = handle
-        self._uuid = uuid
+    def __init__(self, filled: Callable[[], None] = lambda: None) -> None:
+        """`filled` is called when there is something to take after there was nothing."""
+        self._filled = filled
+        self._lock = threading.Lock()
+        self._xids: dict[object, Xid] = {}
+        self._watching: dict[str, bool] = {}
+
+    def add(self, xid: Xid) -> None:
+        key = (xid.gpu_uuid, xid.instance_id, xid.slice, xid.code)
+        with self._lock:
+            self._announce()
+            if known := self._xids.get(key):
+                self._xids[key] = replace(xid, count=known.count + xid.count)
+            elif len(self._xids) < _MOST_KINDS:
+                self._xids[key] = xid
+
+    def note_watching(self, gpu_uuid: str, watching: bool) -> None:
+        with self._lock:
+            self._announce()
+            self._watching[gpu_uuid] = watching
+
+    def take(self) -> Events:
+        with self._lock:
+            events = Events(tuple(self._xids.values()), self._watching)
+            self._xids, self._watching = {}, {}
+        return events
+
+    def _announce(self) -> None:
+        if not self._xids and not self._watching:
+            self._filled()
+
+
+class _Target(NamedTuple):
+    handle: Handle
+    uuid: str
+
+
+class XidWatcher:
+    """Any thread may call `follow`, `start` and `stop`. None of them calls NVML."""
+
+    def __init__(self, buffer: XidBuffer, clock: Callable[[], float] = time.monotonic) -> None:
+        # Raised with each XID, for the GPU's reader to lower.
+        self.had_xid = False
+        self._buffer = buffer
+        self._clock = clock
+        self._wanted: _Target | None = None
+        self._registered: _Target | None = None
+        self._refused: _Target | None = None
         self._events: Any = None
-        self._refused = False
+        self._layout: tuple[float, dict[int, Slice] | None] = (-math.inf, None)
+        self._lock = threading.Lock()
+        self._news = threading.Event()
+        self._is_wanted_running = False
+        self._thread: threading.Thread | None = None
 
-    @property
-    def watching(self) -> bool:
-        return self._events is not None
+    def follow(self, handle: Handle, uuid: str) -> None:
+        """The last registration stays until this one replaces it."""
+        self._wanted = _Target(handle, uuid)
+        self._news.set()
 
-    def drain(self) -> list[Xid]:
-        found: list[Xid] = []
+    def start(self, wait: float = WAIT) -> None:
+        with self._lock:
+            self._is_wanted_running = True
+            if self._thread is None:  # else one that is yet to stop goes on
+                thread = threading.Thread(target=self._run, args=(wait,), daemon=True)
+                thread.start()
+                self._thread = thread
+
+    def stop(self, patience: float) -> None:
+        """A thread that is stuck in the driver cleans up when it returns."""
+        with self._lock:
+            self._is_wanted_running, thread = False, self._thread
+        self._news.set()
+        if thread:
+            thread.join(patience)
+
+    def pump(self, wait: float) -> bool:
+        """Pass on what comes within `wait`. False when there is nothing to wait on."""
         try:
-            if not self.watching and not self._refused:
-                self._register()
-            for _ in range(_MOST_PER_CYCLE if self.watching else 0):
-                event = pynvml.nvmlEventSetWait_v2(self._events, 0)
-                if event.eventType == pynvml.nvmlEventTypeXidCriticalError:
-                    found.append(self._as_xid(event))
+            if self._registered and self._registered is not self._wanted:
+                with contextlib.suppress(NVMLError):
+                    self._receive(self._registered, 0)
+                self._unregister()
+            if not self._registered and self._wanted and self._wanted is not self._refused:
+                self._register(self._wanted)
+            if self._registered:
+                self._receive(self._registered, wait)
         except NVMLError as error:
-            if error.value != pynvml.NVML_ERROR_TIMEOUT:
-                self._refused = lasting_reason(error.value) is not None
-                self.close()
-        return found
+            self._refused = self._wanted if lasting_reason(error.value) else None
+            self._unregister()
+        return self._registered is not None
 
-    def close(self) -> None:
-        if self.watching:
+    def _run(self, wait: float) -> None:
+        while True:
+            while self._is_wanted_running:
+                self._news.clear()
+                if not self.pump(wait) and self._is_wanted_running:
+                    self._news.wait(_RETRY)
+            self._unregister()
+            with self._lock:
+                if not self._is_wanted_running:
+                    self._thread = None
+                    return
+
+    def _register(self, target: _Target) -> None:
+        self._events = pynvml.nvmlEventSetCreate()
+        wanted = pynvml.nvmlEventTypeXidCriticalError
+        pynvml.nvmlDeviceRegisterEvents(target.handle, wanted, self._events)
+        self._registered = target
+        self._buffer.note_watching(target.uuid, True)
+
+    def _unregister(self) -> None:
+        if self._events is not None:
             with contextlib.suppress(NVMLError):
                 pynvml.nvmlEventSetFree(self._events)
-            self._events = None
+        if self._registered:
+            self._buffer.note_watching(self._registered.uuid, False)
+        self._events = self._registered = None
 
-    def _register(self) -> None:
-        self._events = pynvml.nvmlEventSetCreate()
-        try:
-            wanted = pynvml.nvmlEventTypeXidCriticalError
-            pynvml.nvmlDeviceRegisterEvents(self._handle, wanted, self._events)
-        except NVMLError:
-            self.close()
-            raise
+    def _receive(self, target: _Target, wait: float) -> None:
+        for position in range(_MOST_AT_ONCE):
+            try:
+                event = pynvml.nvmlEventSetWait_v2(
+                    self._events, 0 if position else int(wait * 1000)
+                )
+            except NVMLError as error:
+                if error.value == pynvml.NVML_ERROR_TIMEOUT:
+                    return
+                raise
+            if event.eventType == pynvml.nvmlEventTypeXidCriticalError:
+                self._buffer.add(self._as_xid(event, target))
+                self.had_xid = True
 
-    def _as_xid(self, event: Any) -> Xid:
-        ours = _address(event.device) == _address(self._handle)
-        uuid = self._uuid if ours else pynvml.nvmlDeviceGetUUID(event.device)
-        instance_id = event.gpuInstanceId
-        return Xid(uuid, None if instance_id == _NO_INSTANCE else instance_id, event.eventData)
+    def _as_xid(self, event: Any, target: _Target) -> Xid:
+        ours = _address(event.device) == _address(target.handle)
+        uuid = target.uuid if ours else pynvml.nvmlDeviceGetUUID(event.device)
+        xid = Xid(uuid, None, min(event.eventData, HIGHEST_XID), self._clock())
+        # Without MIG the instance id means nothing, and need not be blank.
+        if event.gpuInstanceId == _NO_INSTANCE or (slices := self._slices(event.device)) is None:
+            return xid
+        return replace(xid, instance_id=event.gpuInstanceId, slice=slices.get(event.gpuInstanceId))
+
+    def _slices(self, gpu: Handle) -> dict[int, Slice] | None:
+        """Looked up now, since the id may belong to another slice by the next reading."""
+        if self._clock() - self._layout[0] > _LAYOUT_LIFETIME:
+            slices: dict[int, Slice] | None = {}
+            with contextlib.suppress(NVMLError):
+                mode = optional(pynvml.nvmlDeviceGetMigMode, gpu)
+                found = Layout(gpu).scan()[0] if mode and mode[0] else None
+                slices = None if found is None else {e.slice.instance_id: e.slice for e in found}
+            self._layout = (self._clock(), slices)
+        return self._layout[1]
 
 
 def _address(handle: Any) -> int | None:

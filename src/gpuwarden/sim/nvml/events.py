@@ -1,6 +1,7 @@
 """Event sets. Nothing from before a registration is replayed."""
 
 import time
+from bisect import bisect_right
 from typing import Any
 
 from gpuwarden.sim.nvml.abi import NO_INSTANCE, Code, fill, number, point, put, require, target
@@ -39,16 +40,18 @@ def nvmlEventSetWait_v2(session: Session, events: Any, out: Any, milliseconds: A
     deadline = time.monotonic() + number(milliseconds) / 1000
     while not _deliver(session, positions, out):
         require(not any(session.state.gpus[index].lost for index in positions), Code.GPU_IS_LOST)
-        require(time.monotonic() < deadline, Code.TIMEOUT)
-        time.sleep(0.02)
+        rest = deadline - time.monotonic()
+        require(rest > 0, Code.TIMEOUT)
+        time.sleep(min(rest, 0.05))
 
 
 def _deliver(session: Session, positions: dict[int, int], out: Any) -> bool:
     state = session.state
     for index, position in positions.items():
         gpu = state.gpus[index]
-        for event in gpu.events:
-            if event.serial > position and (event.gi is None or state.privileged):
+        first = bisect_right(gpu.events, position, key=lambda event: event.serial)
+        for event in map(gpu.events.__getitem__, range(first, len(gpu.events))):
+            if event.gi is None or state.privileged:
                 positions[index] = event.serial
                 fill(
                     out,

@@ -44,10 +44,15 @@ def _value(gpu: Gpu, field: int, scope: int, now: float) -> float:
             return 1
         case 3 | 4 | 5 | 6:  # ECC errors
             require(model.ecc)
+            return gpu.uncorrectable_errors if field in (4, 6) else 0
         case 30 | 31:
             require(retires_pages(gpu))
+            return field == 31 and gpu.remap_pending
         case 142 | 143 | 144 | 145:
             require(remaps_rows(gpu) and not gpu.instances)
+            return {144: gpu.remap_pending, 145: gpu.remap_failed}.get(field, 0)
+        case 230:
+            return gpu.recovery_action
         case 82:
             require(model.hbm)
             return celsius(gpu) + 6
@@ -67,8 +72,8 @@ def _value(gpu: Gpu, field: int, scope: int, now: float) -> float:
         case 220:  # a bit error ratio of 15e-255
             require(_links(gpu, scope) and fifth_generation)
             return 0xFFF
-        case _:  # slowdown times, PCIe errors and the recovery action
-            require(field in (*range(74, 82), 94, 173, 230, 269, 270, 271))
+        case _:  # slowdown times and PCIe errors
+            require(field in (*range(74, 82), 94, 173, 269, 270, 271))
     return 0
 
 

@@ -1,0 +1,71 @@
+"""The control socket, through which commands change what the running agent does."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+
+from gpuwarden.host import sockets, state_files
+from gpuwarden.model.control import SOCKET_NAME, Refusal, Reply, Request
+from gpuwarden.model.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_LOOK_PERIOD = 2.0
+_REQUEST_PATIENCE = 5.0
+
+
+class ControlSocket:
+    """`answer` may raise InputError."""
+
+    def __init__(self, state_dir: Path, answer: Callable[[Request], Awaitable[Reply]]) -> None:
+        self._path = state_dir / SOCKET_NAME
+        self._answer = answer
+
+    async def run(self) -> NoReturn:
+        lock, last_problem = state_files.Lock(self._path), ""
+        while True:
+            try:
+                lock.acquire()
+                await self._serve()
+            except OSError as error:
+                problem = state_files.explain(error)
+                if problem != last_problem:
+                    log.warning("commands cannot reach this agent at %s: %s", self._path, problem)
+                last_problem = problem
+            finally:
+                lock.release()
+            await asyncio.sleep(_LOOK_PERIOD)
+
+    async def _serve(self) -> None:
+        """Until someone removes the socket."""
+        listener = sockets.listen_privately(self._path)
+        ours = sockets.identity(self._path)
+        server = await asyncio.start_unix_server(self._converse, sock=listener)
+        try:
+            while sockets.identity(self._path) == ours:  # noqa: ASYNC110 (files have no events)
+                await asyncio.sleep(_LOOK_PERIOD)
+        finally:
+            server.close()
+            if sockets.identity(self._path) == ours:
+                self._path.unlink()
+
+    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer), contextlib.suppress(OSError):
+            reply: Reply
+            try:
+                line = await asyncio.wait_for(reader.readline(), _REQUEST_PATIENCE)
+                request = msgspec.json.decode(line, type=Request)
+            except (ValueError, RecursionError):
+                reply = Refusal("the agent does not know this request; use its own release")
+            else:
+                try:
+                    reply = await self._answer(request)
+                except InputError as error:
+                    reply = Refusal(str(error))
+            writer.write(msgspec.json.encode(reply) + b"\n")
+            await writer.drain()

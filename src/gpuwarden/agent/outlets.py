@@ -1,0 +1,52 @@
+"""Whoever acts on the verdicts, besides Prometheus. Each is loaded only if it is turned on."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from gpuwarden.agent.health import Health
+from gpuwarden.agent.settings import Settings
+from gpuwarden.model.snapshot import Device, SourceStatus
+
+if TYPE_CHECKING:
+    from gpuwarden.kubernetes.node_reports import NodeCondition, NodeEvents
+    from gpuwarden.kubernetes.plugin.plugin import DevicePlugin
+
+
+class Outlets:
+    """Its tasks belong to `tasks`. It calls `changed` whenever its statuses have."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        health: Health,
+        tasks: asyncio.TaskGroup,
+        changed: Callable[[], None],
+    ) -> None:
+        self._plugin: DevicePlugin | None = None
+        self._events: NodeEvents | None = None
+        self._condition: NodeCondition | None = None
+        if settings.device_plugin:
+            from gpuwarden.kubernetes.plugin import plugin
+
+            self._plugin = plugin.DevicePlugin(settings.device_plugin, tasks, changed)
+        if settings.node_events or settings.node_condition:
+            from gpuwarden.kubernetes import node_reports
+
+            if settings.node_events:
+                self._events = node_reports.NodeEvents(settings.kubernetes, changed)
+                health.listeners.append(self._events.put)
+                tasks.create_task(self._events.run())
+            if settings.node_condition:
+                self._condition = node_reports.NodeCondition(settings.kubernetes, changed)
+                tasks.create_task(self._condition.run())
+
+    def follow(self, devices: Sequence[Device]) -> None:
+        if self._plugin:
+            self._plugin.offer(devices)
+        if self._condition:
+            self._condition.follow(devices)
+
+    def statuses(self) -> list[SourceStatus]:
+        writers = [each.status for each in (self._events, self._condition) if each and each.status]
+        return writers + (self._plugin.statuses() if self._plugin else [])

@@ -1,0 +1,1 @@
+"""Whether each device is healthy, decided without any I/O."""

@@ -1,0 +1,30 @@
+"""NVML and the kernel log both tell of most XIDs."""
+
+from gpuwarden.model.sample import Xid
+
+# NVML can be this late about a GPU that hangs.
+_LONGEST_LAG = 120.0
+
+
+class Repeats:
+    def __init__(self) -> None:
+        # For each kind of XID: which source is ahead, by how many, and since when.
+        self._leads: dict[tuple[str, int | None, int], tuple[str, int, float]] = {}
+
+    def forget(self, gpu_uuid: str) -> None:
+        self._leads = {key: lead for key, lead in self._leads.items() if key[0] != gpu_uuid}
+
+    def new_among(self, xid: Xid, source: str, now: float) -> int:
+        """How many of these the other source has not told of already."""
+        key = (xid.gpu_uuid, xid.instance_id, xid.code)
+        ahead, lead, since = self._leads.pop(key, (source, 0, now))
+        if now - since > _LONGEST_LAG:
+            lead = 0
+        if ahead == source:
+            self._leads[key] = (source, lead + xid.count, now)
+            return xid.count
+        if lead >= xid.count:
+            self._leads[key] = (ahead, lead - xid.count, since)
+            return 0
+        self._leads[key] = (source, xid.count - lead, now)
+        return xid.count - lead

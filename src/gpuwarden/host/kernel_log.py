@@ -1,0 +1,83 @@
+"""XIDs in the kernel's log, which has those too that came while nobody was listening."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+_RECORD = re.compile(rb"([0-9]{1,4}),([0-9]{1,19}),([0-9]{1,19}),[^;]*;(.*)")
+# At the very start, since a process's name further on can be made to look like this.
+_XID = re.compile(
+    rb"NVRM: Xid \((?:PCI:)?([0-9a-fA-F]{4,8}):([0-9a-fA-F]{2}):([0-9a-fA-F]{2})(?:\.[0-7])?"
+    rb"(?: GPU-I:([0-9]{1,3}))?(?: GPU-CI:[0-9]+)?\): ([0-9]{1,3})\b"
+)
+# Higher priorities belong to other facilities, which processes can write.
+_HIGHEST_KERNEL_PRIORITY = 7
+_LONGEST_RECORD = 8192
+_MOST_READS = 2000
+
+
+class LoggedXid(NamedTuple):
+    position: int
+    # Seconds since the boot.
+    at: float
+    # As NVML spells it, without the function.
+    bus: str
+    instance_id: int | None
+    code: int
+
+
+def parse_record(line: bytes) -> LoggedXid | None:
+    """One line of /dev/kmsg."""
+    record = _RECORD.fullmatch(line)
+    if not record or int(record[1]) > _HIGHEST_KERNEL_PRIORITY:
+        return None
+    found = _XID.match(record[4])
+    if not found:
+        return None
+    bus = f"{int(found[1], 16):08X}:{found[2].decode()}:{found[3].decode()}".upper()
+    instance_id = int(found[4]) if found[4] else None
+    return LoggedXid(int(record[2]), int(record[3]) / 1e6, bus, instance_id, int(found[5]))
+
+
+class KernelLog:
+    """Reads from the oldest record that the kernel still has, and never blocks."""
+
+    def __init__(self, host_root: Path) -> None:
+        self.path = host_root / "dev/kmsg"
+        # Whether the last reading stopped short of the end.
+        self.has_more = False
+        self._uptime = host_root / "proc/uptime"
+        self._descriptor: int | None = None
+        self._rest = b""
+
+    def uptime(self) -> float | None:
+        try:
+            return float(self._uptime.read_bytes().split()[0])
+        except (OSError, ValueError, IndexError):
+            return None
+
+    def read(self) -> list[LoggedXid]:
+        """Raises OSError."""
+        if self._descriptor is None:
+            self._descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
+        found: list[LoggedXid] = []
+        for _ in range(_MOST_READS):
+            try:
+                data = os.read(self._descriptor, _LONGEST_RECORD)
+            except BrokenPipeError:  # the kernel has overwritten what we had not read yet
+                continue
+            except BlockingIOError:
+                data = b""
+            self.has_more = bool(data)
+            *lines, rest = (self._rest + data).split(b"\n")
+            self._rest = rest[:_LONGEST_RECORD]
+            found += filter(None, map(parse_record, lines))
+            if not data or len(found) >= _MOST_READS:
+                break
+        return found
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+        self._descriptor, self._rest, self.has_more = None, b"", False

@@ -1,0 +1,41 @@
+"""Unix sockets in folders whose path may be too long for a socket's address."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def short_address(path: Path) -> Iterator[str]:
+    """Raises OSError."""
+    folder = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{folder}/{path.name}"
+    finally:
+        os.close(folder)
+
+
+def listen_privately(path: Path) -> socket.socket:
+    """In place of any other socket there, and for this user alone. Raises OSError."""
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        path.unlink(missing_ok=True)
+        with short_address(path) as address:
+            listener.bind(address)
+        path.chmod(0o600)  # nobody can connect before the next line
+        listener.listen()
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
+def identity(path: Path) -> tuple[int, int] | None:
+    """Tells a socket from one that has taken its place. None when there is none."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_ctime_ns

@@ -1,0 +1,173 @@
+"""Tells the API server about this node's health: an event for each XID, and a condition."""
+
+import asyncio
+import contextlib
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+from typing import Any, NamedTuple, NoReturn
+
+from lightkube.generic_resource import create_global_resource, create_namespaced_resource
+from lightkube.types import PatchType
+
+from gpuwarden.kubernetes import api
+from gpuwarden.kubernetes.settings import KubernetesSettings
+from gpuwarden.model.health import XidNews
+from gpuwarden.model.rationing import Ration
+from gpuwarden.model.snapshot import Device, SourceStatus, distinct_issues
+
+CONDITION = "GPUUnhealthy"
+HEARTBEAT = 60.0
+# Between two patches, however much a GPU flaps.
+PACE = 1.0
+EVENT_BURST, EVENT_PERIOD = 10, 30.0
+_LONGEST_RETRY = 30.0
+_CALL_PATIENCE = 10.0
+_LONGEST_MESSAGE = 1000
+
+_NODE = create_global_resource("", "v1", "Node", "nodes")
+_EVENT: Any = create_namespaced_resource("", "v1", "Event", "events")
+
+
+class _Writer(ABC):
+    """Calls `changed` when its status has."""
+
+    _name: str
+    _rights: str
+
+    def __init__(self, settings: KubernetesSettings, changed: Callable[[], None]) -> None:
+        self.status: SourceStatus | None = None
+        self._node = settings.node
+        self._kubeconfig = settings.kubeconfig
+        self._changed = changed
+        self._news = asyncio.Event()
+
+    async def run(self) -> NoReturn:
+        delay = PACE
+        while True:
+            await self._until_due()
+            last, problem = self.status, ""
+            try:
+                async with asyncio.timeout(_CALL_PATIENCE), api.connect(self._kubeconfig) as client:
+                    await self._write(client)
+            # Whatever the client, the credentials or an odd object raise must stay in here.
+            except Exception as error:
+                problem = api.explain(error, self._rights)
+                if api.status_code(error) == api.NOT_FOUND:
+                    problem = f"there is no node {self._node!r}; set NODE_NAME to its name"
+            succeeded = (
+                round(time.time(), 3) if not problem else last.last_success if last else None
+            )
+            self.status = SourceStatus(self._name, not problem, problem, succeeded)
+            if last is None or last.problem != problem:
+                self._changed()
+            delay = min(2 * delay, _LONGEST_RETRY) if problem else PACE
+            await asyncio.sleep(delay)
+
+    async def _await_news(self, patience: float) -> None:
+        self._news.clear()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                await self._news.wait()
+
+    @abstractmethod
+    async def _until_due(self) -> None: ...
+
+    @abstractmethod
+    async def _write(self, client: Any) -> None: ...
+
+
+class NodeEvents(_Writer):
+    _name, _rights = "node_events", "create on events"
+
+    def __init__(self, settings: KubernetesSettings, changed: Callable[[], None]) -> None:
+        super().__init__(settings, changed)
+        self._ration = Ration(EVENT_BURST, EVENT_PERIOD)
+        self._unsent: XidNews | None = None
+
+    def put(self, news: XidNews) -> None:
+        self._ration.put(news)
+        self._news.set()
+
+    async def _until_due(self) -> None:
+        while (unsent := self._unsent or self._ration.take(time.monotonic())) is None:
+            await self._await_news(EVENT_PERIOD)
+        self._unsent = unsent
+
+    async def _write(self, client: Any) -> None:
+        assert self._unsent
+        now = _timestamp()
+        event = _EVENT(
+            metadata={"generateName": f"{self._node}.", "namespace": "default"},
+            # The kubelet gives the name as the UID too, and kubectl describe looks for that.
+            involvedObject={"kind": "Node", "name": self._node, "uid": self._node},
+            type="Warning",
+            reason="XIDError",
+            message=str(self._unsent)[:_LONGEST_MESSAGE],
+            count=min(self._unsent.count, 2**31 - 1),
+            source={"component": "gpuwarden", "host": self._node},
+            firstTimestamp=now,
+            lastTimestamp=now,
+        )
+        await client.create(event)
+        self._unsent = None
+
+
+class _Verdict(NamedTuple):
+    status: str
+    reason: str
+    message: str
+
+
+class NodeCondition(_Writer):
+    _name, _rights = "node_condition", "get and patch on nodes/status"
+
+    def __init__(self, settings: KubernetesSettings, changed: Callable[[], None]) -> None:
+        super().__init__(settings, changed)
+        self._wanted: _Verdict | None = None
+        self._written: _Verdict | None = None
+        self._next_beat = 0.0
+
+    def follow(self, devices: Sequence[Device]) -> None:
+        if (verdict := _verdict(devices)) != self._wanted:
+            self._wanted = verdict
+            self._news.set()
+
+    async def _until_due(self) -> None:
+        while self._wanted is None:
+            await self._await_news(HEARTBEAT)
+        while self._wanted == self._written and (rest := self._next_beat - time.monotonic()) > 0:
+            await self._await_news(rest)
+
+    async def _write(self, client: Any) -> None:
+        verdict, now = self._wanted, _timestamp()
+        assert verdict
+        condition = {"type": CONDITION, **verdict._asdict(), "lastHeartbeatTime": now}
+        # Asked each time: an earlier agent may have set it, or the node was made anew.
+        node = await client.get(_NODE.Status, self._node)
+        present = (node.get("status") or {}).get("conditions") or ()
+        if (CONDITION, verdict.status) not in [(each["type"], each["status"]) for each in present]:
+            condition["lastTransitionTime"] = now
+        # This merges by type, and so leaves the kubelet's conditions alone.
+        patch = {"status": {"conditions": [condition]}}
+        await client.patch(_NODE.Status, self._node, patch, patch_type=PatchType.STRATEGIC)
+        self._written, self._next_beat = verdict, time.monotonic() + HEARTBEAT
+
+
+def _verdict(devices: Sequence[Device]) -> _Verdict:
+    faults = [
+        (device, issue) for device, issue in distinct_issues(devices) if issue.action.condemns
+    ]
+    if faults:
+        faults.sort(key=lambda fault: fault[1].since)
+        message = "; ".join(f"{d.title}: {i.reason} (action: {i.action})" for d, i in faults)
+        reason = faults[0][1].reason.title().replace("_", "")
+        return _Verdict("True", reason, message[:_LONGEST_MESSAGE])
+    if devices and all(device.healthy for device in devices):
+        return _Verdict("False", "Healthy", "No GPU has a known fault.")
+    return _Verdict("Unknown", "NotRead", "The GPUs cannot be read now; see the agent's log.")
+
+
+def _timestamp() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

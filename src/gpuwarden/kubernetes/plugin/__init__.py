@@ -1,0 +1,1 @@
+"""The device plugin, which hands this node's healthy GPUs to the kubelet."""

@@ -1,0 +1,71 @@
+"""Follows the node's devices with one endpoint for each resource."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from gpuwarden.host import procfs
+from gpuwarden.kubernetes.plugin import mps
+from gpuwarden.kubernetes.plugin.endpoint import Endpoint
+from gpuwarden.kubernetes.plugin.offers import offers_for
+from gpuwarden.kubernetes.plugin.settings import PluginSettings, Sharing
+from gpuwarden.model.snapshot import Device, SourceStatus
+
+log = logging.getLogger(__name__)
+
+
+class DevicePlugin:
+    """Its tasks belong to `tasks`. It calls `changed` whenever its statuses have."""
+
+    def __init__(
+        self, settings: PluginSettings, tasks: asyncio.TaskGroup, changed: Callable[[], None]
+    ) -> None:
+        self._settings = settings
+        self._tasks = tasks
+        self._changed = changed
+        self._endpoints: dict[str, Endpoint] = {}
+        self._numa_nodes: dict[str, int | None] = {}
+        self._layout_problem = ""
+        self._last_success: float | None = None
+        self._mps: SourceStatus | None = None
+        if settings.sharing is Sharing.MPS:
+            tasks.create_task(self._watch_mps())
+
+    def statuses(self) -> list[SourceStatus]:
+        found = [self._mps] if self._mps else []
+        problems = [each.problem for each in self._endpoints.values() if each.problem is not None]
+        if problems:
+            problem = max(problems)
+            self._last_success = self._last_success if problem else round(time.time(), 3)
+            found.append(SourceStatus("device_plugin", not problem, problem, self._last_success))
+        return found
+
+    def offer(self, devices: Sequence[Device]) -> None:
+        settings = self._settings
+        if settings.sharing is Sharing.MPS and self._mps is None:
+            return
+        for bus_id in {device.gpu.pci_bus_id for device in devices} - self._numa_nodes.keys():
+            self._numa_nodes[bus_id] = procfs.numa_node(settings.host_root, bus_id)
+        offers, problem = offers_for(devices, settings, self._mps.problem if self._mps else "")
+        if problem and problem != self._layout_problem:
+            log.warning("%s", problem)
+        self._layout_problem = problem
+        for resource in offers.keys() - self._endpoints.keys():
+            self._endpoints[resource] = Endpoint(resource, settings, self._changed)
+            self._tasks.create_task(self._endpoints[resource].run())
+        # A resource that is gone stays, empty: the kubelet would keep a closed one for minutes.
+        for resource, endpoint in self._endpoints.items():
+            endpoint.offer(offers.get(resource, {}), self._numa_nodes)
+
+    async def _watch_mps(self) -> NoReturn:
+        while True:
+            problem, last = await mps.mps_problem(self._settings), self._mps
+            earlier = last.last_success if last else None
+            self._mps = SourceStatus(
+                "mps", not problem, problem, earlier if problem else round(time.time(), 3)
+            )
+            if last is None or last.problem != problem:
+                self._changed()
+            await asyncio.sleep(mps.PERIOD)

@@ -1,0 +1,111 @@
+"""Verdicts, and the form in which they are stored."""
+
+from enum import StrEnum
+
+from msgspec import Struct, field
+
+from gpuwarden.model.devices import Gpu, Slice, Status
+from gpuwarden.model.field import Value
+
+
+class Action(StrEnum):
+    NONE = "none"
+    RESTART_APP = "restart_app"
+    RESET = "reset"
+    REBOOT = "reboot"
+    REPLACE = "replace"
+
+    @property
+    def condemns(self) -> bool:
+        return self not in (Action.NONE, Action.RESTART_APP)
+
+
+class Issue(Struct, frozen=True):
+    reason: str
+    action: Action
+    meaning: str
+    # On the wall clock.
+    since: float
+    # True on a slice that has it from its GPU.
+    inherited: bool = False
+
+
+class XidCount(Struct, frozen=True):
+    code: int
+    count: int
+    # On the wall clock.
+    last: float
+
+
+class XidNews(Struct, frozen=True):
+    """XIDs that have just been counted, in words."""
+
+    device: str
+    code: int
+    count: int
+    meaning: str
+    action: Action
+
+    def __str__(self) -> str:
+        times = f" {self.count} times" if self.count > 1 else ""
+        return f"{self.device} had XID {self.code}{times}: {self.meaning} (action: {self.action})"
+
+
+class Board(Struct, frozen=True):
+    """What is known of one physical GPU, whichever parts of it are watched."""
+
+    gpu: Gpu
+    # None while nobody can tell, as without a driver.
+    status: Status | None
+    partitioned: bool | None
+    slices: tuple[Slice, ...]
+    values: dict[str, Value]
+    # When a reading began that listed all the watched slices; else minus infinity.
+    layout_read_from: float
+
+
+# The rest is the format of health.json.
+
+
+class SliceMark(Struct, frozen=True, omit_defaults=True):
+    """A slice that an XID named. If it was never seen, only its id is known."""
+
+    instance_id: int
+    uuids: tuple[str, ...] = ()
+    profile: str = ""
+    start: int | None = None
+    size: int = 0
+
+
+class StoredIssue(Struct, frozen=True, omit_defaults=True):
+    """An XID is judged anew from its code, so that the operator's table always holds."""
+
+    reason: str
+    action: Action
+    since: float
+    xid: int | None = None
+    slice: SliceMark | None = None
+
+
+class StoredCount(Struct, omit_defaults=True):
+    xid: int
+    count: int
+    last: float
+    slice: SliceMark | None = None
+    # Whether that slice has had a series.
+    shown: bool = False
+
+
+class GpuHealth(Struct, omit_defaults=True):
+    # Oldest first, so that a cause comes before what followed.
+    issues: list[StoredIssue] = field(default_factory=list)
+    # The latest last.
+    counts: list[StoredCount] = field(default_factory=list)
+    # Uncorrectable errors that the operator has cleared.
+    accepted_ecc_errors: int = 0
+
+
+class HealthState(Struct):
+    # The last record of the kernel log that was dealt with. None before its first reading.
+    kernel_log_position: int | None = None
+    gpus: dict[str, GpuHealth] = field(default_factory=dict)
