@@ -50,6 +50,13 @@ def test_odd_lines_do_no_harm(hpc, folder, promtool):
     assert len(scrape.find("gpuwarden_owner_info", gpu=1)) == 64
 
 
+def test_a_file_without_a_usable_line_is_not_free(hpc, folder):
+    (folder / "0").write_text("123\tname\n")
+    (folder / "1").write_text(" \n\n")
+    scrape = scrape_with(hpc, folder)
+    assert (allocated(scrape), unresolved(scrape)) == ([None, 0, 0, 0], {"unknown_name": 1})
+
+
 def test_a_link_is_not_followed(hpc, folder, caplog):
     (hpc.folder / "secret").write_text("password\n")
     (folder / "0").symlink_to(hpc.folder / "secret")

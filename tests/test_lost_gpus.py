@@ -9,7 +9,7 @@ from gpuwarden.driver.worker.errors import DriverGoneError
 from gpuwarden.model.sample import Outage, Sample
 
 IDENTITY = {"gpuwarden_device_info", "gpuwarden_device_up", "gpuwarden_device_share_ratio"}
-IDENTITY |= {"gpuwarden_device_healthy", "gpuwarden_health_issue"}
+CONDEMNED = IDENTITY | {"gpuwarden_device_healthy", "gpuwarden_health_issue"}
 BUSY = "gpuwarden_device_busy_seconds_total"
 
 
@@ -42,7 +42,7 @@ def test_a_lost_gpu_and_its_slices_go_down_alone_and_come_back(three, caplog):
     three.cycle(3)
     three.machine.fault("1", "lost")
     scrape = three.cycle(3)
-    assert scrape.names(gpu=1) == IDENTITY
+    assert scrape.names(gpu=1) == CONDEMNED
     assert [each.value for each in scrape.find("gpuwarden_device_up", gpu=1)] == [0, 0]
     assert (uuid_of(scrape, 1), scrape.activity(gpu=0)) == (three.uuids[1], 0.5)
     assert three.tap.live_buffers == 4
@@ -60,7 +60,7 @@ def test_a_gpu_that_fails_every_reading_is_down(node):
     for function in set(node.tap.calls):
         node.tap.fail(function, pynvml.NVML_ERROR_UNKNOWN)
     scrape = node.cycle()
-    assert (scrape.up(0), scrape.names(gpu=0)) == (0, IDENTITY)
+    assert (scrape.up(0), scrape.names(gpu=0)) == (0, CONDEMNED)
 
 
 def test_a_loss_hidden_in_one_answer_withdraws_all_values(three):
@@ -163,7 +163,10 @@ def test_a_reloaded_driver_needs_a_new_worker_and_has_new_constants(three):
     three.agent.take(Outage("reloaded"))
     three.agent.publish(three.agent.observe())
     scrape = three.scrape()
-    assert (scrape.value("gpuwarden_source_up"), scrape.names(gpu=0)) == (0, IDENTITY)
+    assert (scrape.value("gpuwarden_source_up", source="nvml"), scrape.names(gpu=0)) == (
+        0,
+        IDENTITY,
+    )
     three.replace_worker()
     scrape = three.cycle()
     assert scrape.one("gpuwarden_device_info", gpu=0).labels["minor"] == "2"
@@ -190,7 +193,7 @@ def test_values_go_within_ten_seconds_whatever_becomes_of_the_workers(three):
         three.agent.take(Sample(three.now, 3, (), alive=(0, 2)))
         three.agent.publish(three.agent.observe())
         assert [three.scrape().up(gpu) for gpu in range(3)] == expected
-    assert three.scrape().names(gpu=1) == IDENTITY
+    assert three.scrape().names(gpu=1) == CONDEMNED
 
 
 def test_the_xid_that_comes_with_a_loss_is_kept_and_logged(three, caplog):

@@ -88,6 +88,15 @@ def test_a_name_that_is_a_whole_record_neither_forges_nor_hides(hpc, version):
     assert [call.split()[0] for call in hpc.slurm.calls] == ["scontrol", "squeue"]
 
 
+def test_a_name_that_points_to_an_array_task_does_not_hide_its_job(hpc):
+    name = "x\nJobId=11 ArrayJobId=11 ArrayTaskId=3 y"
+    hpc.slurm.start(11, record(11, "gpu:1(IDX:0)", name))
+    write(hpc.slurm.programs / "queue", (CAPTURES / "22.05/queue.json").read_text())
+    hpc.start()
+    scrape = hpc.cycle()
+    assert (jobs(scrape), source_up(scrape)) == ([("11", "2")], 1)
+
+
 def test_such_a_job_costs_no_other_where_there_is_no_json(hpc):
     hpc.slurm.start(11, record(11, "gpu:1(IDX:0)", "x\nJobId=12 JobName=y"))
     hpc.start()

@@ -183,7 +183,8 @@ def strayed(hpc):
     return hpc
 
 
-def test_use_that_refutes_the_map_withdraws_those_owners(strayed, caplog):
+def test_a_refuted_map_counts_only_where_use_confirms_it(strayed, caplog):
+    strayed.use(3, 3, 0.5, pid=300)
     strayed.start()
     scrape = strayed.cycle()
     assert (jobs(scrape), jobs(scrape, "process")) == ([("3", "3")], [("1", "0")])
@@ -191,10 +192,16 @@ def test_use_that_refutes_the_map_withdraws_those_owners(strayed, caplog):
     assert scrape.value("gpuwarden_slurm_contradicted_jobs") == 1
     assert "job 1 uses GPU 0" in caplog.text
 
-    strayed.machine.load("0", 0)
-    assert jobs(strayed.cycle()) == [("3", "3")]
+    for gpu in "03":
+        strayed.machine.load(gpu, 0)
     strayed.slurm.end(1)
-    assert strayed.cycle().value("gpuwarden_slurm_contradicted_jobs") == 0
+    scrape = strayed.cycle()
+    assert (jobs(scrape), allocated(scrape)) == ([("3", "3")], [None, None, None, 1])
+    assert scrape.value("gpuwarden_slurm_contradicted_jobs") == 0
+
+    strayed.slurm.start(4, record(4, "gpu:1(IDX:0)"))
+    strayed.use(4, 2, 0.5, pid=400)
+    assert allocated(strayed.cycle()) == [1, 0, 1, 1]
 
 
 def test_where_jobs_can_stray_that_is_reported_and_takes_no_owner_away(strayed):

@@ -3,7 +3,7 @@
 import pytest
 
 from gpuwarden.host.processes import parse_cgroup
-from rigs.scheduled import owners, plugin, uid_of
+from rigs.scheduled import owners, plugin, uid_of, unresolved
 from rigs.slurm import V2, allocated, jobs, record
 
 CONTAINER = "c" * 64
@@ -44,7 +44,7 @@ def test_slurm_is_found_later_and_its_files_and_programs_mean_nothing(hpc, sign)
     assert (scrape.find(source="slurm"), allocated(scrape)) == ([], [None] * 4)
     assert not (hpc.slurm.programs / "calls").exists()
     if sign == "daemon":
-        hpc.slurm.process(51, "0::/", "slurmd", uid=0)
+        hpc.slurm.slurmd(pid=51)
     else:
         hpc.slurm.start(1, record(1, ""))
     scrape = hpc.cycle()
@@ -84,7 +84,7 @@ def soperator(hpc):
     """The pod worker-0 holds GPUs 1 and 3, and runs slurmd."""
     hpc.has_kubelet = True
     hpc.give("worker-0", plugin(hpc.gpu(1)["uuid"], hpc.gpu(3)["uuid"]))
-    hpc.slurm.slurmd("-N", "forged", cgroup=f"0::/{POD}")
+    hpc.slurm.slurmd("-N", "forged", cgroup=POD)
     hpc.slurm.conf("slurm.conf", "NodeName=worker-[0-9] Gres=gpu:2")
     hpc.slurm.conf("gres.conf", "AutoDetect=nvidia")
     hpc.environ = {"NODE_NAME": "k8s-node"}
@@ -114,6 +114,29 @@ def test_the_node_is_named_after_the_holding_pod(soperator):
     scrape = soperator.cycle()
     by_gpu = [{each.labels["node_name"] for each in scrape.find(gpu=gpu)} for gpu in range(4)]
     assert by_gpu == [{"worker-1"}, {"worker-0"}, {"k8s-node"}, {"worker-0"}]
+
+
+@pytest.mark.parametrize("doubt", ["outage", "other name", "namesake"])
+def test_autodetect_in_an_unknown_pod_does_not_number_the_hosts_gpus(soperator, doubt):
+    soperator.slurm.conf("slurm.conf", "")  # a dynamic node, whose GPUs it does not count
+    node = "renamed" if doubt == "other name" else "worker-0"
+    soperator.slurm.start(5, record(5, {node: "gpu:1(IDX:1)"}), NESTED[0])
+    soperator.kubelet_up = doubt != "outage"
+    if doubt == "namesake":
+        soperator.give("other/worker-0", plugin(soperator.gpu(0)["uuid"]))
+    soperator.start()
+    scrape = soperator.cycle()
+    assert (jobs(scrape), unresolved(scrape)) == ([], {"no_map": 1})
+
+
+def test_an_agent_that_cannot_see_the_jobs_calls_nothing_free(hpc):
+    hpc.slurm.slurmd()
+    hpc.slurm.start(5)
+    hpc.use(5, 3, 0.9, pid=500)
+    (hpc.host_root / "sys").rename(hpc.host_root / "hidden")
+    hpc.start()
+    scrape = hpc.cycle()
+    assert (allocated(scrape), jobs(scrape, "process")) == ([None] * 4, [("5", "3")])
 
 
 def test_two_slurm_nodes_on_one_host(soperator):

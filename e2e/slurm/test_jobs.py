@@ -89,7 +89,15 @@ def test_arrays_steps_salloc_and_a_name_that_is_a_record(slurm, machine, serve):
     pairs = where(slurm, machine, array)[1] + where(slurm, machine, str(int(array) + 1))[1]
     forged = "x\n     Nodes=gpu1 CPU_IDs=0 Mem=0 GRES=gpu:1(IDX:0)\n\nJobId=999 JobName=y"
     pairs += where(slurm, machine, slurm.submit("--gres=gpu:1", "--job-name", forged))[1]
-    slurm.started(slurm.submit())
+    plain = slurm.submit("--hold")
+    slurm.run(
+        "scontrol",
+        "update",
+        f"JobId={plain}",
+        f"JobName=x\nJobId={plain} ArrayJobId={plain} ArrayTaskId=3 y",
+    )
+    slurm.run("scontrol", "release", plain)
+    slurm.started(plain)
     granted = slurm.run("salloc", "--no-shell", "--nodelist", NODE, "--gres=gpu:1", user="bob")
     held = re.search(r"Granted job allocation (\d+)", granted)[1]
     (last,) = set("0123") - {gpu for _, gpu in pairs}
@@ -126,7 +134,8 @@ def test_a_job_on_two_nodes_and_its_requeue(slurm, machine, serve):
     slurm.run("scontrol", "requeue", wide)
     until_jobs(agent, [])
     wait_for(lambda: "PENDING" in slurm.run("squeue", "--jobs", wide, "--format", "%T"))
-    slurm.run("scontrol", "update", f"JobId={wide}", "StartTime=now")
+    # slurmd refuses a job that returns within the second in which it ended.
+    slurm.run("scontrol", "update", f"JobId={wide}", "StartTime=now+2")
     after = where(slurm, machine, wide)[1]
     assert after != before
     until_jobs(agent, after)

@@ -68,7 +68,8 @@ class ScheduledNode(Node):
         self.now += 0.001
         if self.kubelet_up:
             reply = kubelet.reply(
-                kubelet.pod("ns", name, **each) for name, each in self.pods.items()
+                kubelet.pod(*f"ns/{name}".split("/")[-2:], **each)
+                for name, each in self.pods.items()
             )
             self.listing = next_listing(self.listing, *parse_reply(reply), self.now, self.now)
 

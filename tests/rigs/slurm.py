@@ -30,6 +30,7 @@ fail() { echo "$1" >&2; exit 1; }
 [ -e hang ] && sleep 600
 [ -e down ] && fail "slurm_load_jobs error: Unable to contact slurm controller"
 [ "$1" = --json ] && exec cat queue
+case $4 in *_*) [ -e "records/$4" ] || { echo "Job $4 not found"; exit 1; };; esac
 cat "records/$4" 2>/dev/null || fail "slurm_load_jobs error: Invalid job id specified"
 """
 
@@ -96,8 +97,9 @@ class Traces:
         for file, text in files.items():
             write(self.root / f"proc/{pid}/{file}", text)
 
-    def slurmd(self, *arguments, cgroup="0::/system.slice/slurmd.service", uid=0):
-        self.process(50, cgroup, "slurmd", ("slurmd", *arguments), uid)
+    def slurmd(self, *arguments, cgroup="system.slice/slurmd.service", uid=0, pid=50):
+        self.process(pid, f"0::/{cgroup}", "slurmd", ("slurmd", *arguments), uid)
+        write(self.root / "sys/fs/cgroup" / cgroup / "cgroup.procs", f"{pid}\n")
 
     def start(self, name, text=None, layout=V2):
         self._cgroups[str(name)] = layout.format(name)

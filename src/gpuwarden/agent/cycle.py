@@ -25,7 +25,7 @@ from gpuwarden.ownership.book import Sight
 from gpuwarden.ownership.inventory import Inventory
 from gpuwarden.ownership.kubelet import listing_expires
 from gpuwarden.ownership.node_names import named_after_pods
-from gpuwarden.ownership.slurm import Contradictions
+from gpuwarden.ownership.sightings import Sightings
 
 # The supervisor speaks more often than this. Should it not, values must go all the same.
 PAGE_LIFETIME = 10.0
@@ -76,7 +76,7 @@ class Cycle:
         self._nvml = SourceStatus("nvml", False, "starting", None)
         self._expires = clock() + PAGE_LIFETIME
         self._origins: dict[int, dict[int, Origin]] = {}
-        self._contradictions: Contradictions = {}
+        self._sightings = Sightings()
         # Neither up nor down: a source that is merely starting should page nobody.
         bare = self._renderer.render(Snapshot(settings.node_name))
         self.page = Page(bare, bare, self._expires, "starting")
@@ -144,11 +144,11 @@ class Cycle:
         name = said.slurm.node if said.slurm and not settings.node_name_is_given else None
         if said == _NO_SCHEDULER:
             return Snapshot(settings.node_name, tuple(seen.inventory.devices), sources)
-        owned = attribute(seen.inventory, said, seen.sight, now, self._contradictions)
-        self._contradictions = owned.contradictions
+        owned = attribute(seen.inventory, said, seen.sight, now, self._sightings)
+        self._sightings = owned.sightings
         devices = self._allocations.advance(owned, now)
         if settings.node_name_from_pod:
-            devices, pod = named_after_pods(devices, owned.pod_names)
+            devices, pod = named_after_pods(devices, owned.pods)
             name = pod or name
         return Snapshot(name or settings.node_name, devices, sources, owned.unresolved, owned.slurm)
 

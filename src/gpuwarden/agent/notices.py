@@ -31,7 +31,10 @@ _SLURM_REMEDIES = _NOT_FOUND | {
     Unresolved.UNKNOWN_NAME: "none of the job's nodes has this one's name; give --node-name",
     Unresolved.UNKNOWN_JOB: "the controller does not tell about it; with PrivateData, run as root",
 }
-_CLAIM_REMEDIES = {KUBELET: _KUBELET_REMEDIES, SLURM: _SLURM_REMEDIES, JOB_FILES: _NOT_FOUND}
+_FILE_REMEDIES = _NOT_FOUND | {
+    Unresolved.UNKNOWN_NAME: "no line of it is usable; write up to 256 printable bytes on each",
+}
+_CLAIM_REMEDIES = {KUBELET: _KUBELET_REMEDIES, SLURM: _SLURM_REMEDIES, JOB_FILES: _FILE_REMEDIES}
 
 
 class Notice(NamedTuple):
@@ -95,7 +98,8 @@ def about_slurm(findings: SlurmFindings | None) -> Iterator[Notice]:
     if findings.may_miss_jobs:
         text = (
             "no device is called free, since a Slurm job that runs no step would not show here; "
-            "that needs PrologFlags=Contain in a slurm.conf that the agent can read"
+            "that needs PrologFlags=Contain in a slurm.conf that the agent can read, and the "
+            "host's /sys/fs/cgroup"
         )
         yield Notice((text,), logging.INFO, text)
 

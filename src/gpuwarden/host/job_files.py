@@ -1,6 +1,7 @@
 """dcgm-exporter's job-mapping folder: a file for each device, with a job on each line."""
 
 import asyncio
+import codecs
 import errno
 import os
 import stat
@@ -98,4 +99,5 @@ def _job_ids(path: Path) -> list[str]:
         for line in lines
         if len(line) <= LONGEST_ID
     )
-    return list(dict.fromkeys(text for text in texts if text and text.isprintable()))[:MOST_JOBS]
+    usable = list(dict.fromkeys(text for text in texts if text and text.isprintable()))
+    return usable[:MOST_JOBS] or ([""] if data.removeprefix(codecs.BOM_UTF8).strip() else [])

@@ -39,6 +39,7 @@ class Process:
     """One folder of /proc. What cannot be read is empty."""
 
     def __init__(self, proc: Path, pid: int | str) -> None:
+        self.pid = int(pid)
         self._folder = proc / str(pid)
 
     @property
@@ -58,8 +59,12 @@ class Process:
         return dict(each.partition("=")[::2] for each in self._read("environ").split("\0"))
 
     @property
+    def cgroups(self) -> str:
+        return self._read("cgroup")
+
+    @property
     def origin(self) -> Origin | None:
-        text = self._read("cgroup")
+        text = self.cgroups
         return parse_cgroup(text) if text.strip() else None
 
     def _read(self, name: str) -> str:

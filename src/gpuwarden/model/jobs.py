@@ -75,13 +75,15 @@ class SlurmEvidence(Struct, frozen=True, kw_only=True):
     jobs: tuple[Job, ...]
     # False when this node's jobs cannot be listed.
     listed: bool
+    # A container that sees neither cgroups nor spool folder gets an empty list too.
+    list_is_proven: bool
     # Job names, where there are no cgroups to tell.
     by_pid: Mapping[int, str] = {}
     node: str
     in_pod: bool = False
     order_of: Callable[[str], GresOrder]
-    # Whether a job shows here even while it runs no step.
-    shows_stepless_jobs: bool
+    # Even one that runs no step.
+    shows_every_job: bool
     # Whether a job can open its own GPUs alone.
     confines_devices: bool
 
@@ -89,6 +91,7 @@ class SlurmEvidence(Struct, frozen=True, kw_only=True):
 class FiledJob(Struct, frozen=True):
     file: str
     address: Address
+    # Empty for a file that has lines, but no usable one.
     job_id: str
 
 

@@ -49,5 +49,5 @@ REASONS = {
         *(Unresolved.CONFLICT, Unresolved.UNKNOWN_NAME),
         *(Unresolved.NO_MAP, Unresolved.UNKNOWN_JOB),
     ),
-    JOB_FILES: _OF_ANY_SOURCE,
+    JOB_FILES: (*_OF_ANY_SOURCE, Unresolved.UNKNOWN_NAME),
 }

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpuwarden.model import catalogue
-from gpuwarden.model.claims import Evidence
+from gpuwarden.model.claims import Evidence, PodName
 from gpuwarden.model.devices import ProfilingState
 from gpuwarden.model.jobs import JobFiles, SlurmEvidence
 from gpuwarden.model.owners import JOB_FILES, SLURM, Owner
@@ -17,10 +17,12 @@ from gpuwarden.ownership.book import Book, Sight, Vote
 from gpuwarden.ownership.inventory import Inventory
 from gpuwarden.ownership.job_files import FileBook
 from gpuwarden.ownership.kubelet import KubeletBook
-from gpuwarden.ownership.slurm import Contradictions, SlurmBook
+from gpuwarden.ownership.sightings import Sightings
+from gpuwarden.ownership.slurm import SlurmBook
 from gpuwarden.ownership.use import unallocated_use
 
 _ALLOCATED = {Vote.FREE: False, Vote.HELD: True}
+_NO_SIGHTINGS = Sightings()
 
 
 class Schedulers(NamedTuple):
@@ -36,10 +38,10 @@ class Attribution(NamedTuple):
     unresolved: dict[str, Claims]
     newly_claimed: dict[DeviceKey, float]
     # The pods that were given each device.
-    pod_names: dict[DeviceKey, set[str]]
+    pods: dict[DeviceKey, set[PodName]]
     slurm: SlurmFindings | None
     # To be handed back in the next cycle.
-    contradictions: Contradictions
+    sightings: Sightings
 
 
 def attribute(
@@ -47,11 +49,11 @@ def attribute(
     said: Schedulers,
     sight: Sight,
     now: float,
-    contradictions: Contradictions | None = None,
+    sightings: Sightings = _NO_SIGHTINGS,
 ) -> Attribution:
     kubelet = said.kubernetes and KubeletBook(inventory, said.kubernetes, sight, now)
-    pod_names = kubelet.pod_names() if kubelet else {}
-    slurm = said.slurm and SlurmBook(inventory, said.slurm, sight, pod_names, contradictions or {})
+    pods = kubelet.holding_pods() if kubelet else {}
+    slurm = said.slurm and SlurmBook(inventory, said.slurm, sight, pods, sightings)
     files = said.job_files and FileBook(inventory, said.job_files)
     books: list[Book] = [book for book in (kubelet, slurm, files) if book]
 
@@ -62,9 +64,9 @@ def attribute(
         tuple(_attributed(device, books, sight) for device in inventory.devices),
         {book.source: book.unresolved for book in books if book.is_known},
         newly_claimed,
-        pod_names,
+        pods,
         slurm.findings() if slurm else None,
-        slurm.contradictions if slurm else {},
+        slurm.sightings if slurm else _NO_SIGHTINGS,
     )
 
 

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 
 from gpuwarden.model.jobs import JobFiles
-from gpuwarden.model.owners import JOB_FILES
+from gpuwarden.model.owners import JOB_FILES, Unresolved
 from gpuwarden.model.snapshot import Device, DeviceKey
 from gpuwarden.ownership.book import Book, Tenancy, Vote
 from gpuwarden.ownership.inventory import Inventory, Miss
@@ -22,6 +22,8 @@ class FileBook(Book):
         for job, since in files.since.items():
             named = f"the job file {job.file}"
             found = inventory.find(job.address)
+            if isinstance(found, Device) and not job.job_id:
+                found = Miss(Unresolved.UNKNOWN_NAME, [found])
             if isinstance(found, Miss):
                 self._note_miss(named, found, since)
                 continue

@@ -59,8 +59,8 @@ class KubeletBook(Book):
                 self._note_miss(claim.device, found, held.since)
                 self._pods_in_doubt.add(claim.pod)
 
-    def pod_names(self) -> dict[DeviceKey, set[str]]:
-        return {key: {pod.name for pod in pods} for key, pods in self._claimants.items() if pods}
+    def holding_pods(self) -> dict[DeviceKey, set[PodName]]:
+        return {key: pods for key, pods in self._claimants.items() if pods}
 
     def tenancy(self, device: Device) -> Tenancy:
         held = self._proven[device.key]

@@ -5,13 +5,15 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
+from gpuwarden.model.claims import PodName
 from gpuwarden.model.snapshot import Device, DeviceKey
 
 
 def named_after_pods(
-    devices: Sequence[Device], pod_names: Mapping[DeviceKey, set[str]]
+    devices: Sequence[Device], pods: Mapping[DeviceKey, set[PodName]]
 ) -> tuple[tuple[Device, ...], str | None]:
     """Names each device that one pod holds. The node has a name too if one pod holds them all."""
+    pod_names = {key: {pod.name for pod in holders} for key, holders in pods.items()}
     on_board: dict[str, set[str]] = defaultdict(set)
     for (uuid, _), names in pod_names.items():
         on_board[uuid] |= names

@@ -1,29 +1,28 @@
 """Slurm's jobs: what the controller gave them, checked against what they use."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 
-from gpuwarden.model.jobs import Allocation, Grant, Job, SlurmEvidence
+from gpuwarden.model.claims import PodName
+from gpuwarden.model.jobs import Allocation, Grant, GresOrder, Job, SlurmEvidence
 from gpuwarden.model.owners import SLURM, SLURM_ENVIRON, Labels, Owner, Unresolved
 from gpuwarden.model.sample import Process
 from gpuwarden.model.snapshot import Device, DeviceKey, SlurmFindings
 from gpuwarden.ownership.book import Book, Sight, Tenancy, Vote
 from gpuwarden.ownership.gres_map import GresMap
 from gpuwarden.ownership.inventory import Inventory, Miss
+from gpuwarden.ownership.sightings import Check, JobClaim, Sightings
 from gpuwarden.ownership.use import Member, sharers
 
-# For each run of a job, the devices that it was seen on although the map does not give it them.
-Contradictions = dict[tuple[str, float], dict[DeviceKey, str]]
-
-
-class _Claim(NamedTuple):
-    job: Job
-    named: str
-    device: Device
-    node: str
-    grant: Grant
+_POD_UNKNOWN = (
+    "AutoDetect numbers the GPUs of slurmd's pod, and no one pod of the node's name is known to "
+    "hold any; check the kubelet's socket, or give --gres-map"
+)
+_REFUTED = (
+    "a job was confined to another device than its index leads to, so only those that are seen "
+    "at work are shown; check gres.conf and restart slurmd, or give --gres-map"
+)
 
 
 class SlurmBook(Book):
@@ -34,22 +33,18 @@ class SlurmBook(Book):
         inventory: Inventory,
         evidence: SlurmEvidence,
         sight: Sight,
-        pod_names: Mapping[DeviceKey, set[str]],
-        earlier: Contradictions,
+        pods: Mapping[DeviceKey, set[PodName]],
+        earlier: Sightings,
     ) -> None:
         super().__init__(inventory, is_known=evidence.listed)
-        self.contradictions: Contradictions = {}
         self._inventory = inventory
         self._evidence = evidence
         self._sight = sight
         self._jobs = {job.name: job for job in evidence.jobs}
-        self._pods: dict[str, set[DeviceKey]] = defaultdict(set)
-        for key, names in pod_names.items() if evidence.in_pod else ():
-            for name in names:
-                self._pods[name].add(key)
+        self._pods = _devices_by_name(pods) if evidence.in_pod else {}
         self._maps: dict[str, GresMap] = {}
         self._claimed: set[DeviceKey] = set()
-        self._proven: dict[DeviceKey, list[_Claim]] = defaultdict(list)
+        self._proven: dict[DeviceKey, list[JobClaim]] = defaultdict(list)
         self._all_known = evidence.listed and all(job.allocation for job in evidence.jobs)
         if not evidence.in_pod:
             self._map_of(evidence.node)
@@ -60,22 +55,27 @@ class SlurmBook(Book):
                 job = self._jobs.get(self._job_name(process))
                 if job and job.since <= device.read_from:
                     self._used[job.name][device.key] = device
-        claims = [claim for job in evidence.jobs for claim in self._claims_of(job, earlier)]
-        for claim in self._unrefuted(_not_superseded(claims)):
-            self._claimed.add(claim.device.key)
-            if self._note_claim(claim.named, claim.device, claim.job.since):
-                self._proven[claim.device.key].append(claim)
+        by_job = [self._claims_of(job) for job in evidence.jobs]
+        orders = {node: evidence.order_of(node) for node in (*self._maps, *earlier.refuted)}
+        self._check = Check(earlier, orders)
+        for claims in (claims for claims, is_whole in by_job if claims and is_whole):
+            used = list(filter(self._is_mapped, self._used[claims[0].job.name].values()))
+            self._check.compare(claims, used, is_confined=evidence.confines_devices)
+        for claim in _not_superseded([claim for claims, _ in by_job for claim in claims]):
+            self._enter(claim)
         self._self_declared = self._from_environ()
+
+    @property
+    def sightings(self) -> Sightings:
+        return self._check.sightings
 
     def findings(self) -> SlurmFindings:
         evidence = self._evidence
+        problems = {each.problem for each in self._maps.values() if each.problem}
         return SlurmFindings(
-            contradicted={
-                self._jobs[name].job_id: next(iter(devices.values()))
-                for (name, _), devices in self.contradictions.items()
-            },
-            map_problems=tuple({each.problem for each in self._maps.values() if each.problem}),
-            may_miss_jobs=not (evidence.shows_stepless_jobs or evidence.in_pod),
+            contradicted=self._check.contradicted,
+            map_problems=(*problems, *([_REFUTED] if self._check.refuted else ())),
+            may_miss_jobs=not (evidence.shows_every_job or evidence.in_pod),
         )
 
     def tenancy(self, device: Device) -> Tenancy:
@@ -95,6 +95,14 @@ class SlurmBook(Book):
         since = max((claim.job.since for claim in claims), default=-math.inf)
         return Tenancy(owners, self._vote(device), since, known)
 
+    def _enter(self, claim: JobClaim) -> None:
+        if not self._check.is_credible(claim):
+            self.unresolved[claim.named] = Unresolved.CONFLICT
+            return
+        self._claimed.add(claim.device.key)
+        if self._note_claim(claim.named, claim.device, claim.job.since):
+            self._proven[claim.device.key].append(claim)
+
     def _vote(self, device: Device) -> Vote:
         if device.key in self._claimed:
             return Vote.HELD
@@ -105,13 +113,16 @@ class SlurmBook(Book):
             return Vote.NOT_OURS if self._evidence.in_pod else Vote.UNKNOWN
         if not any(each.has(device) for each in maps):
             return Vote.NOT_OURS
-        sees_all = self._all_known and self._evidence.shows_stepless_jobs
+        sees_all = self._all_known and self._evidence.shows_every_job and not self._check.refuted
         return Vote.FREE if sees_all else Vote.UNKNOWN
 
     def _map_of(self, node: str) -> GresMap:
         if node not in self._maps:
-            order = self._evidence.order_of(node)
-            self._maps[node] = GresMap(order, self._inventory, self._pods.get(node))
+            order, visible = self._evidence.order_of(node), self._pods.get(node)
+            # With a count, the map at least notices that the pod has not all of the GPUs.
+            if self._evidence.in_pod and not visible and order.detection and order.count is None:
+                order = GresOrder(problem=_POD_UNKNOWN)
+            self._maps[node] = GresMap(order, self._inventory, visible)
         return self._maps[node]
 
     def _local_grants(self, allocation: Allocation) -> dict[str, tuple[Grant, ...]] | None:
@@ -124,15 +135,15 @@ class SlurmBook(Book):
         # A job that is here and has one node names this one.
         return None if others or len(nodes) > 1 else {min(nodes): grants}
 
-    def _claims_of(self, job: Job, earlier: Contradictions) -> list[_Claim]:
+    def _claims_of(self, job: Job) -> tuple[list[JobClaim], bool]:
+        """Also whether it can hold nothing else."""
         title = f"job {job.job_id or job.name}'s devices"
         local = self._local_grants(job.allocation) if job.allocation else None
         if local is None:
-            known_elsewhere = job.allocation is not None
             reason = Unresolved.UNKNOWN_JOB if job.unanswered else Unresolved.UNCONFIRMED
-            self.unresolved[title] = Unresolved.UNKNOWN_NAME if known_elsewhere else reason
+            self.unresolved[title] = Unresolved.UNKNOWN_NAME if job.allocation else reason
             self._all_known = False
-            return []
+            return [], False
         claims, is_whole = [], True
         for node, grant in ((node, each) for node, grants in local.items() for each in grants):
             named = f"GRES {grant.index} of {node} (job {job.job_id})"
@@ -141,32 +152,12 @@ class SlurmBook(Book):
                 self._note_miss(named, found, job.since)
                 is_whole = is_whole and not found.suspects
             else:
-                claims.append(_Claim(job, named, found, node, grant))
-        given = {claim.device.key for claim in claims}
-        seen_on = {
-            key: each.title for key, each in self._used[job.name].items() if self._is_mapped(each)
-        }
-        # Remembered, or the wrong owner would return whenever the job's processes pause.
-        seen_on |= earlier.get((job.name, job.since), {})
-        strayed = {key: title for key, title in seen_on.items() if key not in given}
-        if strayed and claims and is_whole:
-            self.contradictions[job.name, job.since] = strayed
-        return claims
+                claims.append(JobClaim(job, named, found, node, grant))
+        return claims, is_whole
 
     def _is_mapped(self, device: Device) -> bool:
         """Every job may open a GPU that gres.conf leaves out."""
         return any(each.has(device) for each in self._maps.values())
-
-    def _unrefuted(self, claims: list[_Claim]) -> Iterator[_Claim]:
-        # Where jobs can open any GPU, one that strays says nothing about the map.
-        refuted = self.contradictions if self._evidence.confines_devices else {}
-        disputed = {key for devices in refuted.values() for key in devices}
-        for claim in claims:
-            if (claim.job.name, claim.job.since) in refuted or claim.device.key in disputed:
-                self.unresolved[claim.named] = Unresolved.CONFLICT
-                self._all_known = False
-            else:
-                yield claim
 
     def _from_environ(self) -> dict[DeviceKey, list[Job]]:
         declared: dict[DeviceKey, list[Job]] = defaultdict(list)
@@ -208,12 +199,26 @@ class SlurmBook(Book):
         """None for a job that is just coming or going, so that it costs no second series."""
         job = self._jobs.get(name)
         if job is None:
-            return None if self._evidence.listed or not name.isdecimal() else (("job_id", name),)
+            return (
+                None
+                if self._evidence.list_is_proven or not name.isdecimal()
+                else (("job_id", name),)
+            )
         settled = (job.allocation and job.allocation.grants) or job.unanswered
         return _labels(job) if settled and job.job_id and job.since <= device.read_from else None
 
 
-def _not_superseded(claims: list[_Claim]) -> list[_Claim]:
+def _devices_by_name(pods: Mapping[DeviceKey, set[PodName]]) -> dict[str, set[DeviceKey] | None]:
+    """None for a name that several namespaces have."""
+    held: dict[PodName, set[DeviceKey]] = defaultdict(set)
+    for key, holders in pods.items():
+        for pod in holders:
+            held[pod].add(key)
+    uses = Counter(pod.name for pod in held)
+    return {pod.name: keys if uses[pod.name] == 1 else None for pod, keys in held.items()}
+
+
+def _not_superseded(claims: list[JobClaim]) -> list[JobClaim]:
     """A device that has been given anew was given up, even if the old job's cgroup lingers."""
     rivals = defaultdict(list)
     for claim in claims:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuwarden.host.processes import JOB_FOLDER, SLURM_FOLDER, parse_cgroup
+from gpuwarden.host.processes import JOB_FOLDER, SLURM_FOLDER, Process, parse_cgroup
 
 # Deep enough for a slurmd on the host, and for one in a pod.
 SHALLOW, DEEP = 3, 8
@@ -39,6 +39,12 @@ class Cgroups:
     def in_pod(self) -> bool:
         paths = (f"/{root.relative_to(self._top)}" for root in self.roots)
         return bool(self.roots) and all(parse_cgroup(path).pod_uid for path in paths)
+
+    def contain(self, process: Process) -> bool:
+        """If they show slurmd, they would show its jobs."""
+        places = re.findall(r"^[0-9]+:(freezer|):/(.*)$", process.cgroups, re.MULTILINE)
+        lists = (self._top / controller / path / "cgroup.procs" for controller, path in places)
+        return any(process.pid in (_pids(each) or ()) for each in lists)
 
     def forget_removed(self) -> None:
         self.roots = [root for root in self.roots if os.access(root, os.F_OK)]
@@ -100,8 +106,10 @@ def step_pids(job: JobCgroup) -> dict[str, list[int]]:
 
 def _is_slurms(entry: os.DirEntry[str]) -> bool:
     """Anything may be called slurm_something."""
-    return entry.name.endswith(".scope") or any(
-        each.name.startswith("uid_") for each in _folders(entry.path)
+    return (
+        entry.name == "slurm"
+        or entry.name.endswith(".scope")
+        or any(each.name.startswith("uid_") for each in _folders(entry.path))
     )
 
 

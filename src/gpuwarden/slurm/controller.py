@@ -1,7 +1,9 @@
 """Asks the controller about each job once, one call at a time, and spares one that fails."""
 
+import contextlib
 import math
 import random
+import re
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -81,7 +83,8 @@ class Controller:
         try:
             text = await self._show(inquiry.name)
             if text.count("\nJobId=") and (narrower := narrower_name(text, inquiry.name)):
-                text = await self._show(narrower)
+                with contextlib.suppress(ProgramError, _UnknownJobError):  # it may be forged
+                    text = await self._show(narrower)
             record = parse_text(text)
         except (ValueError, TooMuchOutputError):
             record = None
@@ -94,7 +97,7 @@ class Controller:
         output = await self._programs.run("scontrol", "show", "job", "-d", name)
         if output.status == 0:
             return output.text
-        if "Invalid job id" in output.complaint + output.text:
+        if re.search(r"Invalid job id|^Job \S+ not found", output.complaint + output.text, re.M):
             raise _UnknownJobError
         cause = output.complaint.rpartition("\n")[2][:200] or f"status {output.status}"
         raise ProgramError(f"scontrol failed ({cause}); check the controller with 'scontrol ping'")

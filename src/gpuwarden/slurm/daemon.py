@@ -33,6 +33,10 @@ class DaemonFinder:
         self._seen: set[str] = set()
         self._pid: str | None = None
 
+    @property
+    def process(self) -> Process | None:
+        return Process(self._proc, self._pid) if self._pid else None
+
     def find(self, *, thorough: bool) -> Daemon | None:
         """Unless `thorough`, it looks only at the last slurmd and at processes that are new."""
         if self._pid and (daemon := self._inspect(self._pid)) and not (thorough and daemon.in_pod):

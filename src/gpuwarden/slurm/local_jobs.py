@@ -49,10 +49,16 @@ class LocalJobs:
         self._in_host_pids = in_host_pids
         self._own_proc = str(settings.host_root) == "/"
         self._searched: float | None = None
+        self._has_sight = False
 
     @property
     def has_cgroups(self) -> bool:
         return bool(self._cgroups.roots)
+
+    @property
+    def sees_jobs(self) -> bool:
+        """Whether an empty list can be believed."""
+        return self.has_cgroups or self._has_sight
 
     @property
     def in_pod(self) -> bool:
@@ -83,6 +89,8 @@ class LocalJobs:
         self._cgroups.forget_removed()
         if thorough or not self.has_cgroups:
             self._cgroups.search(DEEP if thorough else SHALLOW)
+        if not self.sees_jobs and (slurmd := self._finder.process):
+            self._has_sight = self._cgroups.contain(slurmd)
         sees_pids = self._in_host_pids or (self._own_proc and self.daemon is not None)
         return self._cgroups.jobs(sees_pids=sees_pids)
 
@@ -102,4 +110,5 @@ class LocalJobs:
                 f"there are no job cgroups, and 'scontrol listpids' failed ({cause}); "
                 "in a container, mount the host's /sys/fs/cgroup"
             )
+        self._has_sight |= bool(steps)
         return {job_id: LocalJob(None, dict(pids)) for job_id, pids in steps.items()}

@@ -81,10 +81,12 @@ class SlurmSource:
             return None
         conf, settings = self._configuration, self._settings
         runs = self._runs if self._is_listed else {}
+        is_proven = self._is_listed and self._local.sees_jobs
         names = (self.node_name, settings.given_name, *settings.host_names)
         return SlurmEvidence(
             jobs=tuple(self._job(name, run) for name, run in runs.items()),
             listed=self._is_listed,
+            list_is_proven=is_proven,
             by_pid={
                 pid: name
                 for name, run in runs.items()
@@ -94,7 +96,7 @@ class SlurmSource:
             node=next((name for name in names if name), ""),
             in_pod=self._local.in_pod,
             order_of=conf.order_of if conf else _unread_order,
-            shows_stepless_jobs=bool(conf and conf.shows_stepless_jobs),
+            shows_every_job=bool(is_proven and conf and conf.shows_stepless_jobs),
             confines_devices=bool(conf and conf.confines_devices),
         )
 
