@@ -1,13 +1,10 @@
 """The API server's faults and versions, at its socket."""
 
 import asyncio
-import contextlib
-import json
 import math
+from functools import partial
 
 import pytest
-from aiohttp import web
-from aiohttp.test_utils import RawTestServer
 
 from gpuwarden.agent.settings import load_settings
 from gpuwarden.kubernetes.claim_status import ClaimStatuses, reported_uuid
@@ -15,7 +12,8 @@ from gpuwarden.kubernetes.pods import Successions, reduce_pod, watch_pods
 from gpuwarden.kubernetes.resource_slices import published_uuids, reduce_slice, watch_slices
 from gpuwarden.model.claims import DraDevice
 from gpuwarden.model.errors import InputError
-from rigs.agent import PATIENCE
+from rigs.agent import until
+from rigs.api import FakeApi
 
 GPU, MIG, OTHER = (
     f"{kind}0000000-0000-0000-0000-000000000000" for kind in ("GPU-1", "MIG-2", "MIG-3")
@@ -45,69 +43,9 @@ def claim(data, device="dev"):
     return {"status": {"devices": [entry]}}
 
 
-class FakeApi:
-    def __init__(self, folder):
-        self.kubeconfig = folder / "kubeconfig"
-        self.bodies, self.queries, self.forbidden = {}, [], False
-        self.events = asyncio.Queue()
-
-    def issue_token(self, token):
-        self.token = token
-        config = {
-            "current-context": "c",
-            "clusters": [{"name": "c", "cluster": {"server": self.url}}],
-            "users": [{"name": "c", "user": {"token": token}}],
-            "contexts": [{"name": "c", "context": {"cluster": "c", "user": "c"}}],
-        }
-        self.kubeconfig.write_text(json.dumps(config))
-
-    def list(self, path, *items):
-        self.bodies[path] = {"metadata": {"resourceVersion": "1"}, "items": items}
-
-    async def handle(self, request):
-        self.queries.append(dict(request.query))
-        code = 401 if request.headers["Authorization"] != f"Bearer {self.token}" else None
-        code = code or (403 if self.forbidden else None if request.path in self.bodies else 404)
-        if code:
-            return web.json_response({"kind": "Status", "code": code, "message": "no"}, status=code)
-        if "watch" not in request.query:
-            return web.json_response(self.bodies[request.path])
-        response = web.StreamResponse()
-        await response.prepare(request)
-        while event := await self.events.get():
-            await response.write(
-                json.dumps({"type": event[0], "object": event[1]}).encode() + b"\n"
-            )
-            if event[0] == "ERROR":
-                break
-        return response
-
-    @contextlib.asynccontextmanager
-    async def running(self, part):
-        async with RawTestServer(self.handle, host="127.0.0.1") as server:
-            self.url = f"http://127.0.0.1:{server.port}"
-            self.issue_token("first")
-            task = asyncio.create_task(part.run(self.kubeconfig))
-            try:
-                yield
-            finally:
-                task.cancel()
-                await asyncio.wait([task])
-
-
-async def until(condition):
-    for _ in range(PATIENCE * 50):
-        if condition():
-            return
-        await asyncio.sleep(0.02)
-    raise AssertionError("waited in vain")
-
-
 @pytest.fixture
 def api(tmp_path, monkeypatch):
-    for name in ("no_proxy", "NO_PROXY"):
-        monkeypatch.setenv(name, "127.0.0.1")
-    return FakeApi(tmp_path)
+    return FakeApi(tmp_path, monkeypatch)
 
 
 def test_the_pod_watch_survives_expiry_rotation_and_missing_rights(api):
@@ -115,7 +53,7 @@ def test_the_pod_watch_survives_expiry_rotation_and_missing_rights(api):
 
     async def story():
         api.list("/api/v1/pods", pod("a"))
-        async with api.running(watch):
+        async with api.running(partial(watch.run, api.kubeconfig)):
             api.events.put_nowait(("ADDED", pod("b")))
             api.events.put_nowait(("DELETED", pod("a")))
             await until(lambda: watch.items.keys() == {"b"})
@@ -152,13 +90,13 @@ def test_slices_and_claims_come_in_the_version_that_the_server_has(api, version)
 
     async def story():
         api.list(f"{base}/resourceslices", resource_slice(1, 1, version, dev=MIG, dynamic=None))
-        async with api.running(watch):
+        async with api.running(partial(watch.run, api.kubeconfig)):
             await until(lambda: watch.items)
         assert published_uuids(watch.items.values()) == {("pool", "dev"): MIG}
         assert api.queries[0]["fieldSelector"] == "spec.nodeName=node1,spec.driver=gpu.nvidia.com"
 
         api.queries.clear()
-        async with api.running(statuses):
+        async with api.running(partial(statuses.run, api.kubeconfig)):
             statuses.want({DEVICE})
             await until(lambda: api.queries)
             api.bodies[f"{base}/namespaces/ns/resourceclaims/claim"] = claim({"uuid": MIG})
@@ -233,7 +171,7 @@ def test_a_server_that_ends_each_watch_at_once_is_not_hammered(api):
         api.list("/api/v1/pods")
         for _ in range(1000):
             api.events.put_nowait(None)
-        async with api.running(watch_pods("node1", [], lambda: None)):
+        async with api.running(partial(watch_pods("node1", [], lambda: None).run, api.kubeconfig)):
             await until(lambda: len(api.queries) > 2)
             await asyncio.sleep(0.2)
 

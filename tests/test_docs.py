@@ -1,7 +1,10 @@
+import re
 from pathlib import Path
 
 from gpuwarden.agent.options import CONFIG, OPTIONS
+from gpuwarden.health.conditions import MEANINGS
 from gpuwarden.model.units import Drop
+from gpuwarden.model.xids import RULES
 from metrics_page import updated
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -16,3 +19,13 @@ def test_the_metrics_page_matches_the_catalogue():
 def test_every_option_is_documented():
     page = (DOCS / "configuration.md").read_text(encoding="utf-8")
     assert [each.name for each in (*OPTIONS, CONFIG) if f"| `--{each.name}` |" not in page] == []
+
+
+def test_the_health_page_has_every_xid_reason_and_alert():
+    page = (DOCS / "health.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| `(\w+)` \| (?:Yes|No) \| ([\d, ]+) \|$", page, re.MULTILINE)
+    documented = {int(code): action for action, codes in rows for code in codes.split(",")}
+    assert documented == {code: rule.action for code, rule in RULES.items()}
+    alerts = (DOCS.parent / "src/gpuwarden/assets/rules/alerts.yaml").read_text(encoding="utf-8")
+    names = [*MEANINGS, *re.findall(r"alert: (\w+)", alerts)]
+    assert [name for name in names if f"`{name}`" not in page] == []

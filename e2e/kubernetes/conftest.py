@@ -18,20 +18,21 @@ def cluster():
     cluster = Cluster()
     try:
         cluster.start()
-        grant_the_documented_rights(cluster)
+        for page in ("kubernetes.md", "health.md"):
+            grant_the_documented_rights(cluster, page)
         make_claim_templates(cluster)
         yield cluster
     finally:
         cluster.stop()
 
 
-def grant_the_documented_rights(cluster):
-    page = (Path(__file__).parents[2] / "docs/kubernetes.md").read_text()
+def grant_the_documented_rights(cluster, name):
+    page = (Path(__file__).parents[2] / "docs" / name).read_text()
     role = yaml.safe_load(re.search(r"```yaml\n(apiVersion: rbac.*?)```", page, re.DOTALL)[1])
     rbac = "/apis/rbac.authorization.k8s.io/v1"
     cluster.call("POST", f"{rbac}/clusterroles", role)
     binding = {
-        "metadata": {"name": "agent"},
+        "metadata": role["metadata"],
         "roleRef": {"kind": "ClusterRole", "name": role["metadata"]["name"]},
         "subjects": [{"kind": "User", "name": "agent"}],
     }

@@ -3,29 +3,17 @@
 import asyncio
 import contextlib
 import threading
-from collections import defaultdict
 from pathlib import Path
 
 from grpclib.client import Channel, UnaryUnaryMethod
 
 from cluster import NODE
 from gpuwarden.sim.wire import RawCodec, field, serving
+from rigs.plugin_host import fields_of
 
 DRIVER = "gpu.nvidia.com"
 DRA_API = "/apis/resource.k8s.io/v1"
 _KUBELET = Path("/var/lib/kubelet")
-
-
-def fields_of(message):
-    """By number. The requests that we read have only strings and messages."""
-    found, data = defaultdict(list), iter(message)
-    for tag in data:
-        assert tag & 7 == 2
-        length = shift = 0
-        while (byte := next(data)) & 0x80:
-            length, shift = length | (byte & 0x7F) << shift, shift + 7
-        found[tag >> 3].append(bytes(next(data) for _ in range(length | byte << shift)))
-    return found
 
 
 def unary(answer):

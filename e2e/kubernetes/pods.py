@@ -1,5 +1,9 @@
 """Pods that ask for GPUs."""
 
+import re
+import subprocess
+from pathlib import Path
+
 from cluster import IMAGE
 from plugins import DRA_API, DRIVER
 from rigs.agent import wait_for
@@ -39,6 +43,14 @@ class Pods:
 
         wait_for(lambda: look()["status"]["phase"] == "Running", lambda: look()["status"])
         return look()
+
+    def environment(self, name):
+        """As the container's process has it."""
+        container = self.running(name)["status"]["containerStatuses"][0]["containerID"]
+        tasks = subprocess.check_output(["ctr", "--namespace=k8s.io", "tasks", "list"], text=True)
+        pid = re.search(rf"{container.rpartition('/')[2]}\s+(\d+)", tasks)[1]
+        entries = Path(f"/proc/{pid}/environ").read_text().split("\0")
+        return dict(entry.partition("=")[::2] for entry in entries)
 
     def delete(self, name, *, force=False):
         self._cluster.call("DELETE", f"{_PODS}/{name}" + "?gracePeriodSeconds=0" * force)

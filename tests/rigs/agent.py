@@ -1,5 +1,6 @@
 """The installed command, as a user runs it."""
 
+import asyncio
 import os
 import re
 import subprocess
@@ -47,6 +48,14 @@ def wait_for(condition, explain=lambda: ""):
         assert time.monotonic() < deadline, f"waited in vain\n{explain()}"
         time.sleep(0.05)
     return result
+
+
+async def until(condition):
+    for _ in range(PATIENCE * 50):
+        if result := condition():
+            return result
+        await asyncio.sleep(0.02)
+    raise AssertionError("waited in vain")
 
 
 def is_running(pid):

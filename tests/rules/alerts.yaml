@@ -1,0 +1,85 @@
+rule_files: [../../src/gpuwarden/assets/rules/alerts.yaml]
+evaluation_interval: 30s
+tests:
+  - name: a first XID fires, though its series is born with it, and a later one fires again
+    interval: 30s
+    input_series:
+      - series: gpuwarden_xid_last_timestamp_seconds{node_name="n", gpu="0", UUID="a", xid="31"}
+        values: _x4 110x36 1200x4
+    alert_rule_test:
+      - {eval_time: 90s, alertname: GpuXid}
+      - eval_time: 2m
+        alertname: GpuXid
+        exp_alerts: &xid
+          - exp_labels: {severity: info, node_name: "n", gpu: "0", UUID: a, xid: "31"}
+            exp_annotations:
+              summary: GPU 0 of n had XID 31
+              description: If the GPU is at fault, GpuUnhealthy fires too. Otherwise look at the application.
+      - {eval_time: 13m, alertname: GpuXid}
+      - {eval_time: 21m, alertname: GpuXid, exp_alerts: *xid}
+
+  - name: a GPU's fault pages once, a slice's own too, and a passing one not at all
+    interval: 30s
+    input_series:
+      - series: gpuwarden_health_issue{node_name="n", gpu="0", UUID="a", reason="xid_48", action="reset"}
+        values: 1x6 stale
+      - series: gpuwarden_health_issue{node_name="n", gpu="0", UUID="a", GPU_I_ID="1", reason="xid_48", action="reset"}
+        values: 1x6 stale
+      - series: gpuwarden_health_issue{node_name="n", gpu="1", UUID="b", GPU_I_ID="2", reason="xid_95", action="reset"}
+        values: 1x6 stale
+      - series: gpuwarden_health_issue{node_name="n", gpu="2", UUID="c", reason="recovery_action", action="none"}
+        values: 1x6
+      - series: gpuwarden_health_issue{node_name="n", gpu="3", UUID="d", reason="hung", action="reset"}
+        values: _x4 1 stale
+    alert_rule_test:
+      - eval_time: 2m
+        alertname: GpuUnhealthy
+        exp_alerts:
+          - exp_labels: {severity: critical, node_name: "n", gpu: "0", UUID: a, reason: xid_48, action: reset}
+            exp_annotations:
+              summary: "GPU 0 of n is unhealthy: xid_48"
+              description: The remedy is reset. Then run 'gpuwarden health clear 0' on the node, unless it was rebooted.
+          - exp_labels: {severity: critical, node_name: "n", gpu: "1", UUID: b, GPU_I_ID: "2", reason: xid_95, action: reset}
+            exp_annotations:
+              summary: "GPU 1 of n is unhealthy: xid_95"
+              description: The remedy is reset. Then run 'gpuwarden health clear 1' on the node, unless it was rebooted.
+      - {eval_time: 4m, alertname: GpuUnhealthy}
+
+  - name: the agent's own troubles
+    interval: 1m
+    input_series:
+      - series: gpuwarden_source_up{node_name="n", source="nvml"}
+        values: 0x20
+      - series: gpuwarden_source_up{node_name="n", source="kubelet"}
+        values: 1x20
+      - series: gpuwarden_source_up{node_name="n", source="slurm"}
+        values: 0x20
+      - series: gpuwarden_unresolved_claims{node_name="n", source="slurm", reason="no_map"}
+        values: 2x20
+      - series: gpuwarden_unresolved_claims{node_name="n", source="slurm", reason="unconfirmed"}
+        values: 1x20
+      - series: gpuwarden_unresolved_claims{node_name="n", source="slurm", reason="conflict"}
+        values: 0x20
+    alert_rule_test:
+      - {eval_time: 4m, alertname: GpuwardenCannotReadGpus}
+      - eval_time: 5m
+        alertname: GpuwardenCannotReadGpus
+        exp_alerts:
+          - exp_labels: {severity: critical, node_name: "n"}
+            exp_annotations:
+              summary: The GPUs of n cannot be read
+              description: Their health is unknown. The agent's log has the cause and the remedy.
+      - eval_time: 10m
+        alertname: GpuwardenSourceDown
+        exp_alerts:
+          - exp_labels: {severity: warning, node_name: "n", source: slurm}
+            exp_annotations:
+              summary: slurm is failing for gpuwarden on n
+              description: The agent's log has the cause and the remedy.
+      - eval_time: 15m
+        alertname: GpuwardenOwnersUnknown
+        exp_alerts:
+          - exp_labels: {severity: warning, node_name: "n", source: slurm, reason: no_map}
+            exp_annotations:
+              summary: "Some GPUs of n have no known owner: no_map"
+              description: Their use is not accounted. The agent's log has the cause and the remedy.

@@ -1,0 +1,93 @@
+"""Node events and the node condition, at the API server's socket."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+from gpuwarden.kubernetes import node_reports
+from gpuwarden.model.health import Action, XidNews
+from gpuwarden.model.rationing import Ration
+from gpuwarden.model.sample import Outage
+from rigs.api import FakeApi
+from rigs.agent import until
+
+STATUS, EVENTS = "/api/v1/nodes/node/status", "/api/v1/namespaces/default/events"
+
+
+@pytest.fixture
+def api(tmp_path, monkeypatch):
+    monkeypatch.setattr(node_reports, "PACE", 0.01)
+    api = FakeApi(tmp_path, monkeypatch)
+    api.bodies = {STATUS: {"status": {}}, EVENTS: {}}
+    return api
+
+
+@contextlib.asynccontextmanager
+async def writing(kind, node, api):
+    api.kubeconfig.touch()
+    node.machine.create("h100*2")
+    node.start(kubeconfig=api.kubeconfig)
+    writer = kind(node.settings.kubernetes, lambda: None)
+    async with api.running(writer.run):
+        yield writer
+
+
+def test_a_storm_is_rationed_and_what_condemns_goes_first():
+    ration = Ration(burst=2, period=30)
+    for code in [*range(200, 900), 200, 200]:
+        ration.put(XidNews("GPU 0", code, 1, "", Action.NONE))
+    ration.put(XidNews("GPU 0", 48, 1, "", Action.RESET))
+    taken = [ration.take(now) for now in (0, 0, 0, 29, 30, 30)]
+    assert [each and (each.code, each.count) for each in taken] == [
+        *((48, 1), (200, 3), None, None, (201, 1), None)
+    ]
+
+
+def test_an_event_waits_for_the_right_to_write_it(node, api):
+    async def story():
+        async with writing(node_reports.NodeEvents, node, api) as events:
+            node.agent.health.listeners.append(events.put)
+            node.cycle()
+            api.forbidden = True
+            node.machine.fault("1", "xid=31*3")
+            node.cycle()
+            await until(lambda: events.status and "grant create on events" in events.status.problem)
+            api.forbidden = False
+            await until(lambda: events.status.up)
+
+    asyncio.run(story())
+    ((_, _, event),) = api.writes
+    assert event["involvedObject"] == {"kind": "Node", "name": "node", "uid": "node"}
+    assert (event["type"], event["reason"], event["count"]) == ("Warning", "XIDError", 3)
+    assert event["message"].startswith("GPU 1 (GPU-")
+
+
+def test_the_condition_follows_the_verdict_and_has_a_heartbeat(node, api, monkeypatch):
+    def written():
+        return [body["status"]["conditions"][0] for _, _, body in api.writes]
+
+    async def story():
+        async with writing(node_reports.NodeCondition, node, api) as condition:
+
+            async def told(status):
+                condition.follow(node.agent.observe().inventory.devices)
+                await until(lambda: written() and written()[-1]["status"] == status)
+
+            node.cycle()
+            await told("False")
+            node.agent.take(Outage("gone"))
+            await told("Unknown")
+            monkeypatch.setattr(node_reports, "HEARTBEAT", 0.05)
+            for code in (62, 48):
+                node.machine.fault("1", f"xid={code}")
+            node.cycle()
+            await told("True")
+            api.bodies[STATUS] = {"status": {"conditions": written()[-1:]}}
+            await until(lambda: "lastTransitionTime" not in written()[-1])
+
+    asyncio.run(story())
+    assert {kind for _, kind, _ in api.writes} == {"application/strategic-merge-patch+json"}
+    assert [each["reason"] for each in written()[:3]] == ["Healthy", "NotRead", "Xid62"]
+    assert all("lastTransitionTime" in each for each in written()[:3])
+    assert written()[-1]["message"] == "GPU 1: xid_62 (action: reset); GPU 1: xid_48 (action: reset)"

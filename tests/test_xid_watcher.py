@@ -1,0 +1,101 @@
+"""The thread that awaits one GPU's events."""
+
+import threading
+
+import pynvml
+import pytest
+
+from gpuwarden.driver.worker.xids import XidBuffer, XidWatcher
+from rigs.agent import PATIENCE, wait_for
+from rigs.health import healthy, issues, xids
+
+
+@pytest.fixture
+def rig(node):
+    node.machine.create("h100")
+    node.start()
+    node.wakings = []
+    node.buffer = XidBuffer(lambda: node.wakings.append(1))
+    node.watcher = XidWatcher(node.buffer)
+    node.watcher.follow(pynvml.nvmlDeviceGetHandleByIndex(0), "GPU-x")
+    node.before = (threading.active_count(), len(node.tap.library.session.objects))
+    yield node
+    node.watcher.stop(PATIENCE)
+    assert (threading.active_count(), len(node.tap.library.session.objects)) == node.before
+
+
+def started(rig):
+    registered = threading.Event()
+    rig.tap.bend("nvmlDeviceRegisterEvents", lambda *_: registered.set())
+    rig.watcher.start(wait=0.001)
+    assert registered.wait(PATIENCE)
+
+
+def test_a_thousand_rounds_leak_nothing_and_each_call_may_be_repeated(rig):
+    for _ in range(1000):
+        started(rig)
+        rig.watcher.start()
+        rig.watcher.stop(PATIENCE)
+        rig.watcher.stop(PATIENCE)
+    calls = rig.tap.calls
+    assert calls.count("nvmlDeviceRegisterEvents") == calls.count("nvmlEventSetFree") == 1000
+
+
+@pytest.mark.parametrize("function", ["nvmlEventSetCreate", "nvmlDeviceRegisterEvents"])
+def test_a_failed_start_is_cleaned_up_and_tried_again(rig, function):
+    rig.tap.fail_once(function, pynvml.NVML_ERROR_UNKNOWN)
+    assert not rig.watcher.pump(0)
+    assert len(rig.tap.library.session.objects) == rig.before[1]
+    rig.watcher.start(wait=0.001)
+    wait_for(lambda: rig.buffer.take().watching == {"GPU-x": True})
+
+
+def test_a_storm_that_nobody_reads_is_one_entry_and_blocks_nothing(rig):
+    started(rig)
+    rig.machine.fault("0", "xid=62")
+    rig.machine.fault("0", "xid=45*10000")
+    rig.machine.fault("0", "xid=1234")
+    # Once a wait has found nothing, all that came before is through.
+    calls = len(rig.tap.calls)
+    wait_for(lambda: len(rig.tap.calls) > calls + 10_050)
+    rig.watcher.stop(PATIENCE)
+    found = [(each.code, each.count) for each in rig.buffer.take().xids]
+    assert (found, len(rig.wakings)) == ([(62, 1), (45, 10_000), (999, 1)], 1)
+
+
+def test_a_watcher_that_is_stuck_in_the_driver_is_not_doubled(rig):
+    inside, release = threading.Event(), threading.Event()
+    rig.tap.bend("nvmlEventSetWait_v2", lambda *_: (inside.set(), release.wait(PATIENCE)))
+    rig.watcher.start(wait=0.001)
+    assert inside.wait(PATIENCE)
+    rig.watcher.stop(0)
+    rig.watcher.start()
+    assert threading.active_count() == rig.before[0] + 1
+    assert "nvmlEventSetFree" not in rig.tap.calls
+    release.set()
+    rig.machine.fault("0", "xid=31")
+    wait_for(lambda: rig.buffer.take().xids)
+
+
+def test_a_partitioned_gpu_registers_once_however_its_slices_change(node):
+    node.machine.create("h100")
+    node.add_slice(0, "3g.40gb", 0)
+    node.start()
+    node.cycle()
+    assert node.tap.calls.count("nvmlDeviceRegisterEvents") == 1
+    instance = node.add_slice(0, "3g.40gb", 4)
+    node.machine.fault("0:4", "xid=31")
+    assert xids(node.cycle(), gi=instance) == {31: 1}
+    assert "nvmlDeviceRegisterEvents" not in node.tap.calls
+
+
+def test_the_running_agent_hears_a_storm_from_a_gpu_that_hangs(machine, serve):
+    machine.create("h100*2")
+    agent = serve("--interval", "1h")
+    agent.until(lambda scrape: scrape.value("DCGM_FI_DEV_XID_ERRORS", gpu=0) == 0)
+    for fault in ("hang", "xid=119", *(f"xid={code}*100" for code in range(200, 300))):
+        machine.fault("0", fault)
+    scrape = agent.until(lambda scrape: sum(xids(scrape).values()) == 10_001)
+    assert (healthy(scrape), issues(scrape)[0]) == ([0, 1], ("xid_119", "reset"))
+    assert "XID 119" in agent.log
+    assert len(agent.log.splitlines()) < 50
