@@ -32,6 +32,13 @@ def test_the_rules_read_only_series_that_the_agent_serves_and_no_option_renames(
     assert read <= {family.name for family in families}
 
 
+def test_no_rule_reads_a_recorded_series_that_may_be_left_from_before_a_restart():
+    bounded = r"(?:\{[^}]*\})?(?:\[1ms\]| offset )"
+    for name, expr in rules().items():
+        plain = re.findall(rf"gpuwarden:\w+:\w+\b(?!{bounded})", expr)
+        assert set(plain) <= {"gpuwarden:internal:previous_evaluation"}, name
+
+
 def test_the_manual_names_every_public_rule_and_no_other():
     public = {name for name in rules() if ":internal:" not in name}
     assert set(re.findall(r"gpuwarden:\w+:\w+", PAGE)) == public

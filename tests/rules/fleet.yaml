@@ -5,12 +5,12 @@ tests:
   - name: jobs and a pod on whole GPUs and slices
     interval: 15s
     input_series:
-      - series: gpuwarden_source_last_success_timestamp_seconds{node_name="n1",instance="i1",source="nvml"}
-        values: 1000+15x12
-      - series: gpuwarden_source_last_success_timestamp_seconds{node_name="n2",instance="i2",source="nvml"}
-        values: 1000+15x12
       # Job 1 idles beside job 2, which spans two nodes.
       - series: gpuwarden_device_up{node_name="n1",gpu="0",UUID="A",instance="i1"}
+        values: 1x12
+      - series: gpuwarden_device_read_timestamp_seconds{node_name="n1",gpu="0",UUID="A",instance="i1"}
+        values: 0+15x12
+      - series: gpuwarden_device_healthy{node_name="n1",gpu="0",UUID="A",instance="i1"}
         values: 1x12
       - series: gpuwarden_device_share_ratio{node_name="n1",gpu="0",UUID="A",instance="i1"}
         values: 1x12
@@ -26,6 +26,10 @@ tests:
         values: 1x12
       - series: gpuwarden_device_up{node_name="n1",gpu="1",UUID="B",instance="i1"}
         values: 1x12
+      - series: gpuwarden_device_read_timestamp_seconds{node_name="n1",gpu="1",UUID="B",instance="i1"}
+        values: 0+15x12
+      - series: gpuwarden_device_healthy{node_name="n1",gpu="1",UUID="B",instance="i1"}
+        values: 1x12
       - series: gpuwarden_device_share_ratio{node_name="n1",gpu="1",UUID="B",instance="i1"}
         values: 1x12
       - series: gpuwarden_device_allocated{node_name="n1",gpu="1",UUID="B",instance="i1"}
@@ -39,6 +43,10 @@ tests:
       - series: gpuwarden_owner_info{node_name="n1",gpu="1",UUID="B",instance="i1",source="slurm",job_id="2",user="ann",account="lab",partition="gpu"}
         values: 1x12
       - series: gpuwarden_device_up{node_name="n2",gpu="0",UUID="E",instance="i2"}
+        values: 1x12
+      - series: gpuwarden_device_read_timestamp_seconds{node_name="n2",gpu="0",UUID="E",instance="i2"}
+        values: 0+15x12
+      - series: gpuwarden_device_healthy{node_name="n2",gpu="0",UUID="E",instance="i2"}
         values: 1x12
       - series: gpuwarden_device_share_ratio{node_name="n2",gpu="0",UUID="E",instance="i2"}
         values: 1x12
@@ -55,9 +63,17 @@ tests:
       # A partitioned board: a pod has two slices, and the third is free.
       - series: gpuwarden_device_up{node_name="n1",gpu="2",UUID="C",instance="i1"}
         values: 1x12
+      - series: gpuwarden_device_read_timestamp_seconds{node_name="n1",gpu="2",UUID="C",instance="i1"}
+        values: 0+15x12
+      - series: gpuwarden_device_healthy{node_name="n1",gpu="2",UUID="C",instance="i1"}
+        values: 1x12
       - series: gpuwarden_board_energy_joules_total{node_name="n1",gpu="2",UUID="C",instance="i1"}
         values: 0+6000x12
       - series: gpuwarden_device_up{node_name="n1",gpu="2",UUID="C",GPU_I_ID="1",instance="i1"}
+        values: 1x12
+      - series: gpuwarden_device_read_timestamp_seconds{node_name="n1",gpu="2",UUID="C",GPU_I_ID="1",instance="i1"}
+        values: 0+15x12
+      - series: gpuwarden_device_healthy{node_name="n1",gpu="2",UUID="C",GPU_I_ID="1",instance="i1"}
         values: 1x12
       - series: gpuwarden_device_share_ratio{node_name="n1",gpu="2",UUID="C",GPU_I_ID="1",instance="i1"}
         values: 0.5x12
@@ -69,6 +85,10 @@ tests:
         values: 0+15x12
       - series: gpuwarden_device_up{node_name="n1",gpu="2",UUID="C",GPU_I_ID="2",instance="i1"}
         values: 1x12
+      - series: gpuwarden_device_read_timestamp_seconds{node_name="n1",gpu="2",UUID="C",GPU_I_ID="2",instance="i1"}
+        values: 0+15x12
+      - series: gpuwarden_device_healthy{node_name="n1",gpu="2",UUID="C",GPU_I_ID="2",instance="i1"}
+        values: 1x12
       - series: gpuwarden_device_share_ratio{node_name="n1",gpu="2",UUID="C",GPU_I_ID="2",instance="i1"}
         values: 0.25x12
       - series: gpuwarden_device_allocated{node_name="n1",gpu="2",UUID="C",GPU_I_ID="2",instance="i1"}
@@ -78,6 +98,10 @@ tests:
       - series: gpuwarden_device_busy_seconds_total{node_name="n1",gpu="2",UUID="C",GPU_I_ID="2",instance="i1"}
         values: 0+6x12
       - series: gpuwarden_device_up{node_name="n1",gpu="2",UUID="C",GPU_I_ID="3",instance="i1"}
+        values: 1x12
+      - series: gpuwarden_device_read_timestamp_seconds{node_name="n1",gpu="2",UUID="C",GPU_I_ID="3",instance="i1"}
+        values: 0+15x12
+      - series: gpuwarden_device_healthy{node_name="n1",gpu="2",UUID="C",GPU_I_ID="3",instance="i1"}
         values: 1x12
       - series: gpuwarden_device_share_ratio{node_name="n1",gpu="2",UUID="C",GPU_I_ID="3",instance="i1"}
         values: 0.25x12
@@ -93,6 +117,10 @@ tests:
         values: 1x12
       # Use without an allocation.
       - series: gpuwarden_device_up{node_name="n1",gpu="3",UUID="D",instance="i1"}
+        values: 1x12
+      - series: gpuwarden_device_read_timestamp_seconds{node_name="n1",gpu="3",UUID="D",instance="i1"}
+        values: 0+15x12
+      - series: gpuwarden_device_healthy{node_name="n1",gpu="3",UUID="D",instance="i1"}
         values: 1x12
       - series: gpuwarden_device_share_ratio{node_name="n1",gpu="3",UUID="D",instance="i1"}
         values: 1x12

@@ -5,10 +5,10 @@ tests:
   - name: sharers have their own figures or none
     interval: 1m
     input_series:
-      - series: gpuwarden_source_last_success_timestamp_seconds{source="nvml"}
-        values: 0+60x2
       - series: gpuwarden_device_up{UUID="A"}
         values: 1x2
+      - series: gpuwarden_device_read_timestamp_seconds{UUID="A"}
+        values: 0+60x2
       - series: gpuwarden_device_share_ratio{UUID="A"}
         values: 1x2
       - series: gpuwarden_device_allocated{UUID="A"}
@@ -56,6 +56,8 @@ tests:
       # Its other device does not make up for what is unknown of the first.
       - series: gpuwarden_device_up{UUID="B"}
         values: 1x2
+      - series: gpuwarden_device_read_timestamp_seconds{UUID="B"}
+        values: 0+60x2
       - series: gpuwarden_device_share_ratio{UUID="B"}
         values: 1x2
       - series: gpuwarden_device_allocated{UUID="B"}
@@ -98,10 +100,10 @@ tests:
   - name: one pod's containers are one owner
     interval: 1m
     input_series:
-      - series: gpuwarden_source_last_success_timestamp_seconds{source="nvml"}
-        values: 0+60x2
       - series: gpuwarden_device_up{UUID="A"}
         values: 1x2
+      - series: gpuwarden_device_read_timestamp_seconds{UUID="A"}
+        values: 0+60x2
       - series: gpuwarden_device_share_ratio{UUID="A"}
         values: 1x2
       - series: gpuwarden_device_allocated{UUID="A"}
@@ -137,10 +139,10 @@ tests:
   - name: the sharer that stays does not get the work of the one that left
     interval: 1m
     input_series:
-      - series: gpuwarden_source_last_success_timestamp_seconds{source="nvml"}
-        values: 0+60x3
       - series: gpuwarden_device_up{UUID="A"}
         values: 1x3
+      - series: gpuwarden_device_read_timestamp_seconds{UUID="A"}
+        values: 0+60x3
       - series: gpuwarden_device_share_ratio{UUID="A"}
         values: 1x3
       - series: gpuwarden_device_busy_seconds_total{UUID="A"}
@@ -161,10 +163,10 @@ tests:
   - name: jobs inside a pod, with the agent's own pod as a target label
     interval: 1m
     input_series:
-      - series: gpuwarden_source_last_success_timestamp_seconds{pod="agent",source="nvml"}
-        values: 0+60x2
       - series: gpuwarden_device_up{UUID="A",pod="agent"}
         values: 1x2
+      - series: gpuwarden_device_read_timestamp_seconds{UUID="A",pod="agent"}
+        values: 0+60x2
       - series: gpuwarden_device_share_ratio{UUID="A",pod="agent"}
         values: 1x2
       - series: gpuwarden_device_allocated{UUID="A",pod="agent"}
@@ -228,3 +230,33 @@ tests:
         exp_samples:
           - {labels: '{cluster="x",job_id="1"}', value: 1}
           - {labels: '{cluster="y",job_id="1"}', value: 1}
+
+  - name: a sharer keeps its power estimate when another comes
+    interval: 1m
+    input_series:
+      - series: gpuwarden_device_up{UUID="A"}
+        values: 1x3
+      - series: gpuwarden_device_read_timestamp_seconds{UUID="A"}
+        values: 0+60x3
+      - series: gpuwarden_device_share_ratio{UUID="A"}
+        values: 1x3
+      - series: gpuwarden_board_energy_joules_total{UUID="A"}
+        values: 0+24000x3
+      - series: gpuwarden_owner_info{UUID="A",source="slurm",job_id="1"}
+        values: 1x3
+      - series: gpuwarden_owner_share_ratio{UUID="A",source="slurm",job_id="1"}
+        values: _ _ 0.5 0.5
+      - series: gpuwarden_owner_info{UUID="A",source="slurm",job_id="2"}
+        values: _ _ 1 1
+      - series: gpuwarden_owner_share_ratio{UUID="A",source="slurm",job_id="2"}
+        values: _ _ 0.5 0.5
+    promql_expr_test:
+      - expr: round(sum by (owner) (gpuwarden:owner:estimated_power_watts), 0.001)
+        eval_time: 2m
+        exp_samples:
+          - {labels: '{owner="1"}', value: 200}
+      - expr: round(sum by (owner) (gpuwarden:owner:estimated_power_watts), 0.001)
+        eval_time: 3m
+        exp_samples:
+          - {labels: '{owner="1"}', value: 200}
+          - {labels: '{owner="2"}', value: 200}

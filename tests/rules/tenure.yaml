@@ -5,10 +5,10 @@ tests:
   - name: a new owner inherits nothing, and the old one's series end
     interval: 1m
     input_series:
-      - series: gpuwarden_source_last_success_timestamp_seconds{source="nvml"}
-        values: 0+60x6
       - series: gpuwarden_device_up{UUID="A"}
         values: 1x6
+      - series: gpuwarden_device_read_timestamp_seconds{UUID="A"}
+        values: 0+60x6
       - series: gpuwarden_device_share_ratio{UUID="A"}
         values: 1x6
       - series: gpuwarden_device_allocated{UUID="A"}
@@ -71,10 +71,10 @@ tests:
   - name: a device that was free until now is not called idle
     interval: 1m
     input_series:
-      - series: gpuwarden_source_last_success_timestamp_seconds{source="nvml"}
-        values: 0+60x3
       - series: gpuwarden_device_up{UUID="A"}
         values: 1x3
+      - series: gpuwarden_device_read_timestamp_seconds{UUID="A"}
+        values: 0+60x3
       - series: gpuwarden_device_share_ratio{UUID="A"}
         values: 1x3
       - series: gpuwarden_device_allocated{UUID="A"}
@@ -99,10 +99,10 @@ tests:
   - name: the figure follows the last two minutes, and stops at 1
     interval: 1m
     input_series:
-      - series: gpuwarden_source_last_success_timestamp_seconds{source="nvml"}
-        values: 0+60x6
       - series: gpuwarden_device_up{UUID="A"}
         values: 1x6
+      - series: gpuwarden_device_read_timestamp_seconds{UUID="A"}
+        values: 0+60x6
       - series: gpuwarden_device_share_ratio{UUID="A"}
         values: 1x6
       - series: gpuwarden_device_busy_seconds_total{UUID="A"}
@@ -122,10 +122,10 @@ tests:
   - name: unmeasured time and a restart of the agent are not idle time
     interval: 1m
     input_series:
-      - series: gpuwarden_source_last_success_timestamp_seconds{source="nvml"}
-        values: 0+60x8
       - series: gpuwarden_device_up{UUID="A"}
         values: 1x8
+      - series: gpuwarden_device_read_timestamp_seconds{UUID="A"}
+        values: 0+60x8
       - series: gpuwarden_device_share_ratio{UUID="A"}
         values: 1x8
       - series: gpuwarden_device_busy_seconds_total{UUID="A"}
@@ -158,10 +158,10 @@ tests:
   - name: a replaced agent's series linger, with an owner that has left
     interval: 1m
     input_series:
-      - series: gpuwarden_source_last_success_timestamp_seconds{instance="old",source="nvml"}
-        values: 0 60
       - series: gpuwarden_device_up{UUID="A",instance="old"}
         values: 1x1
+      - series: gpuwarden_device_read_timestamp_seconds{UUID="A",instance="old"}
+        values: 0 60
       - series: gpuwarden_device_share_ratio{UUID="A",instance="old"}
         values: 1x1
       - series: gpuwarden_device_allocated{UUID="A",instance="old"}
@@ -174,10 +174,10 @@ tests:
         values: 0 6000
       - series: gpuwarden_owner_info{UUID="A",instance="old",source="slurm",job_id="1"}
         values: 1x1
-      - series: gpuwarden_source_last_success_timestamp_seconds{instance="new",source="nvml"}
-        values: _ _ 120 180
       - series: gpuwarden_device_up{UUID="A",instance="new"}
         values: _ _ 1 1
+      - series: gpuwarden_device_read_timestamp_seconds{UUID="A",instance="new"}
+        values: _ _ 120 180
       - series: gpuwarden_device_share_ratio{UUID="A",instance="new"}
         values: _ _ 1 1
       - series: gpuwarden_device_allocated{UUID="A",instance="new"}
@@ -215,10 +215,10 @@ tests:
   - name: two agents report one board
     interval: 1m
     input_series:
-      - series: gpuwarden_source_last_success_timestamp_seconds{instance="one",source="nvml"}
-        values: 0+60x3
       - series: gpuwarden_device_up{UUID="A",instance="one"}
         values: 1x3
+      - series: gpuwarden_device_read_timestamp_seconds{UUID="A",instance="one"}
+        values: 0+60x3
       - series: gpuwarden_device_share_ratio{UUID="A",instance="one"}
         values: 1x3
       - series: gpuwarden_device_allocated{UUID="A",instance="one"}
@@ -227,10 +227,10 @@ tests:
         values: 0+54x3
       - series: gpuwarden_owner_info{UUID="A",instance="one",source="slurm",job_id="1"}
         values: 1x3
-      - series: gpuwarden_source_last_success_timestamp_seconds{instance="two",source="nvml"}
-        values: 0+60x3
       - series: gpuwarden_device_up{UUID="A",instance="two"}
         values: 1x3
+      - series: gpuwarden_device_read_timestamp_seconds{UUID="A",instance="two"}
+        values: 0+60x3
       - series: gpuwarden_device_share_ratio{UUID="A",instance="two"}
         values: 1x3
       - series: gpuwarden_device_allocated{UUID="A",instance="two"}

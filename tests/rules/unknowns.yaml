@@ -5,14 +5,16 @@ tests:
   - name: a slice that cannot be measured
     interval: 1m
     input_series:
-      - series: gpuwarden_source_last_success_timestamp_seconds{source="nvml"}
-        values: 0+60x2
       - series: gpuwarden_device_up{UUID="A"}
         values: 1x2
+      - series: gpuwarden_device_read_timestamp_seconds{UUID="A"}
+        values: 0+60x2
       - series: gpuwarden_board_energy_joules_total{UUID="A"}
         values: 0+6000x2
       - series: gpuwarden_device_up{UUID="A",GPU_I_ID="1"}
         values: 1x2
+      - series: gpuwarden_device_read_timestamp_seconds{UUID="A",GPU_I_ID="1"}
+        values: 0+60x2
       - series: gpuwarden_device_share_ratio{UUID="A",GPU_I_ID="1"}
         values: 0.5x2
       - series: gpuwarden_device_allocated{UUID="A",GPU_I_ID="1"}
@@ -23,6 +25,8 @@ tests:
         values: "0x2"
       - series: gpuwarden_device_up{UUID="A",GPU_I_ID="2"}
         values: 1x2
+      - series: gpuwarden_device_read_timestamp_seconds{UUID="A",GPU_I_ID="2"}
+        values: 0+60x2
       - series: gpuwarden_device_share_ratio{UUID="A",GPU_I_ID="2"}
         values: 0.25x2
       - series: gpuwarden_device_allocated{UUID="A",GPU_I_ID="2"}
@@ -56,10 +60,10 @@ tests:
   - name: GPUs that are down, and one whose allocation is unknown
     interval: 1m
     input_series:
-      - series: gpuwarden_source_last_success_timestamp_seconds{source="nvml"}
-        values: 0+60x2
       - series: gpuwarden_device_up{UUID="A"}
         values: 1x2
+      - series: gpuwarden_device_read_timestamp_seconds{UUID="A"}
+        values: 0+60x2
       - series: gpuwarden_device_share_ratio{UUID="A"}
         values: 1x2
       - series: gpuwarden_device_allocated{UUID="A"}
@@ -88,6 +92,8 @@ tests:
         values: "0x2"
       - series: gpuwarden_device_up{UUID="D"}
         values: 1x2
+      - series: gpuwarden_device_read_timestamp_seconds{UUID="D"}
+        values: 0+60x2
       - series: gpuwarden_device_share_ratio{UUID="D"}
         values: 1x2
       - series: gpuwarden_device_busy_seconds_total{UUID="D"}
@@ -118,10 +124,10 @@ tests:
   - name: a node without a scheduler
     interval: 1m
     input_series:
-      - series: gpuwarden_source_last_success_timestamp_seconds{source="nvml"}
-        values: 0+60x2
       - series: gpuwarden_device_up{UUID="A"}
         values: 1x2
+      - series: gpuwarden_device_read_timestamp_seconds{UUID="A"}
+        values: 0+60x2
       - series: gpuwarden_device_share_ratio{UUID="A"}
         values: 1x2
       - series: gpuwarden_device_busy_seconds_total{UUID="A"}
@@ -150,3 +156,42 @@ tests:
       - expr: gpuwarden:owner:gpus
         eval_time: 2m
         exp_samples: []
+
+  - name: an unhealthy GPU or slice is not free, and one without a verdict is
+    interval: 1m
+    input_series:
+      - series: gpuwarden_device_up{UUID="B"}
+        values: "1"
+      - series: gpuwarden_device_share_ratio{UUID="B"}
+        values: "1"
+      - series: gpuwarden_device_allocated{UUID="B"}
+        values: "0"
+      - series: gpuwarden_device_healthy{UUID="B"}
+        values: "0"
+      - series: gpuwarden_device_up{UUID="C"}
+        values: "1"
+      - series: gpuwarden_device_share_ratio{UUID="C"}
+        values: "1"
+      - series: gpuwarden_device_allocated{UUID="C"}
+        values: "0"
+      - series: gpuwarden_device_up{UUID="A",GPU_I_ID="1"}
+        values: "1"
+      - series: gpuwarden_device_share_ratio{UUID="A",GPU_I_ID="1"}
+        values: "0.5"
+      - series: gpuwarden_device_allocated{UUID="A",GPU_I_ID="1"}
+        values: "0"
+      - series: gpuwarden_device_healthy{UUID="A",GPU_I_ID="1"}
+        values: "0"
+      - series: gpuwarden_device_up{UUID="A",GPU_I_ID="2"}
+        values: "1"
+      - series: gpuwarden_device_share_ratio{UUID="A",GPU_I_ID="2"}
+        values: "0.25"
+      - series: gpuwarden_device_allocated{UUID="A",GPU_I_ID="2"}
+        values: "0"
+      - series: gpuwarden_device_healthy{UUID="A",GPU_I_ID="2"}
+        values: "1"
+    promql_expr_test:
+      - expr: round(sum(gpuwarden:node:free_gpus), 0.001)
+        eval_time: 0m
+        exp_samples:
+          - {labels: '{}', value: 1.25}
