@@ -70,6 +70,28 @@ def test_a_job_with_an_odd_name_shows_its_own_device_and_time_after_it_has_ended
 
 
 @pytest.mark.usefixtures("promtool")
+def test_the_health_panels_show_issues_and_make_up_no_zeros(tmp_path):
+    labels = 'node_name="n3",gpu="0",UUID="F",instance="i3"'
+    series = [
+        {"series": f"gpuwarden_{name}{{{labels}{more}}}", "values": f"{value}x12"}
+        for name, more, value in (
+            ("device_up", "", 1),
+            ("device_healthy", "", 0),
+            ("health_issue", ',reason="xid_79",action="reboot"', 1),
+            ("xid_errors_total", ',xid="79"', 2),
+        )
+    ]
+    shown = panels("fleet", JOB)
+    expected = {
+        f"count(({shown['Verdicts']}) == 0)": 1,
+        f"sum(({shown['Verdicts']}) and on (action) gpuwarden_health_issue)": 0,
+        f"count(({shown['XIDs']}) >= 0)": 1,
+        f"sum(({shown['XIDs']}) >= 0)": 2,
+    }
+    assert failures_on_the_fleet(tmp_path, expected, series) == ""
+
+
+@pytest.mark.usefixtures("promtool")
 def test_the_fleets_totals_count_each_board_once(tmp_path):
     shown = panels("fleet", JOB)
     expected = {

@@ -10,7 +10,7 @@ _STATES = {
     "allocated": "Handed out to a job or a pod. A slice counts as its part of a GPU.",
     "idle": "Allocated, and less than 1 % active.",
     "unmeasured": "Allocated, with no activity figure. These may be idle or not.",
-    "free": "Known not to be handed out, and answering.",
+    "free": "Known not to be handed out, answering, and not unhealthy.",
     "unknown": "No scheduler says whether these are handed out.",
 }
 
