@@ -20,6 +20,7 @@ from rigs.prometheus import Device, History, Hold, Prometheus, require_prometheu
 HOUR, DAY, GIB = 3600, 86_400, 2**30
 # Three weeks back, on the hour.
 ORIGIN = int(time.time()) // HOUR * HOUR - 21 * DAY
+CLOCK = "device_read_timestamp_seconds"
 LONG_AGO = -35 * DAY
 ODD = '=x"} or up{a="\\\n\x1b[31m[red].*é🙂'
 
@@ -359,6 +360,75 @@ def test_a_shared_device_is_not_idle_between_two_readings(tmp_path):
         one = json.loads(invoke(server.url, "pod", "lab/a", "--json"))
     assert (idle["ranking"], len(idle["unmeasured"])) == ([], 2)
     assert one["total"]["mean_activity"] is None
+
+
+@pytest.fixture(scope="module")
+def slow_agents(tmp_path_factory):
+    """Readings every 30 s. A job comes 10 s after one, and its predecessor was fully busy."""
+    history = History(ORIGIN)
+    for name, dropped, first in (("clocked", (), 0), ("bare", [CLOCK], 10)):
+        history.dropped = dropped
+        holds = [
+            Hold(-300, 10, job(first + 1, name), 1, 70 * GIB),
+            Hold(10, 610, job(first + 2, name), 0.9, GIB),
+            Hold(610, 655, job(first + 3, name), 0.9, GIB),
+        ]
+        history.board(name, [Device(holds)], every(5, -300, 900), interval=30)
+    with Prometheus(tmp_path_factory.mktemp("slow"), history=history) as server:
+        yield lambda *args: json.loads(invoke(server.url, *args, "--json"))
+
+
+@pytest.mark.parametrize("number", ["2", "12"], ids=["with the clock", "without it"])
+def test_a_long_interval_changes_no_rate(slow_agents, number):
+    [device] = slow_agents("job", number)["devices"]
+    assert (device["mean_activity"], device["activity_measured_seconds"]) == (0.9, 570)
+    assert device["energy_joules"] == approx(370 * 570)
+    assert set(device["timeline"]) == {0.9}
+
+
+@pytest.mark.parametrize("number", ["3", "13"], ids=["with the clock", "without it"])
+def test_a_job_with_one_reading_of_its_own_has_no_rates(slow_agents, number):
+    total = slow_agents("job", number)["total"]
+    assert (total["mean_activity"], total["energy_joules"]) == (None, None)
+
+
+def test_a_job_does_not_get_the_memory_of_the_reading_before_it(slow_agents):
+    assert slow_agents("job", "2")["total"]["peak_memory_bytes"] == GIB
+
+
+@pytest.mark.parametrize("step", ["5s", "45s"])
+def test_idle_with_a_long_interval(slow_agents, step):
+    rows = by_owner(slow_agents("idle", *between(-60, 720), "--step", step))
+    assert rows["2"]["idle_ratio"] == 0.1
+    assert rows["2"]["unmeasured_gpu_hours"] * HOUR <= 150
+    assert "3" not in rows
+
+
+def test_idle_without_the_clock_goes_by_scrapes(slow_agents):
+    rows = by_owner(slow_agents("idle", *between(-60, 720), "--step", "1m"))
+    assert rows["12"]["idle_ratio"] == approx(0.1, abs=0.01)
+
+
+def test_jobs_shorter_than_a_step_are_idle_where_the_counter_stood_still(tmp_path):
+    history = History(ORIGIN)
+    for user, load, more in (
+        ("waster", 0, {}),
+        ("worker", 0.5, {}),
+        ("cold", 1, {"warming": [(-DAY, DAY)]}),
+        ("blind", 1, {"unmeasured": [(100, DAY)]}),
+    ):
+        holds = [Hold(each, each + 240, job(each, user), load) for each in range(5, HOUR, 240)]
+        history.board(user, [Device(holds, **more)], every(15, end=HOUR + 600))
+    # Its work comes after the last reading of a step in which the counter stood still.
+    history.board("late", [Device([Hold(285, 330, job(1, "late"), 1)])], every(15, end=900))
+    with Prometheus(tmp_path, history=history) as server:
+        args = ("idle", *between(0, HOUR), "--by", "user", "--step", "5m")
+        found, table = json.loads(invoke(server.url, *args, "--json")), invoke(server.url, *args)
+    [waster] = found["ranking"]
+    assert (waster["owner"], waster["unmeasured_gpu_hours"]) == ({"user": "waster"}, 0)
+    assert waster["idle_gpu_hours"] == approx(1, abs=0.01)
+    assert len(found["unmeasured"]) == 4
+    assert "shorter --step" in table
 
 
 def test_idle_over_a_month(report):

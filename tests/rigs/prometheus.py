@@ -113,6 +113,8 @@ class History:
 
     def __init__(self, origin):
         self.origin = origin
+        # Families that relabelling drops from now on.
+        self.dropped = ()
         self._samples = defaultdict(list)
 
     def board(self, name, devices, times, *, interval=5, restart=math.inf, metered=True, **target):
@@ -121,8 +123,6 @@ class History:
         board = target | {"gpu": "0", "UUID": f"GPU-{name}"}
         for time in times:
             read = int(time // interval * interval)
-            clock = target | {"source": "nvml"}
-            self._add("source_last_success_timestamp_seconds", clock, time, self.origin + read)
             work = sum(
                 device.size * hold.load * _overlap(hold.start, hold.end, -math.inf, read)
                 for device in devices
@@ -132,6 +132,7 @@ class History:
                 self._add("board_energy_joules_total", board, time, 1e6 + 100 * read + 300 * work)
             if devices[0].instance_id:
                 self._add("device_info", board | {"model": "H100"}, time, 1)
+                self._add("device_read_timestamp_seconds", board, time, self.origin + read)
             for device in devices:
                 self._device(device, board, time, read, restart if read >= restart else -math.inf)
 
@@ -141,6 +142,7 @@ class History:
             labels = board | {"GPU_I_ID": device.instance_id}
             info["profile"] = f"{round(device.size * 7)}g"
         holds = [hold for hold in device.holds if hold.start <= read < hold.end]
+        self._add("device_read_timestamp_seconds", labels, time, self.origin + read)
         self._add("device_info", labels | info, time, 1)
         self._add("device_share_ratio", labels, time, device.size)
         self._add("device_memory_used_bytes", labels, time, sum(hold.memory for hold in holds))
@@ -153,7 +155,8 @@ class History:
                 blind = sum(_overlap(start, end, *x) for x in device.unmeasured + device.warming)
                 busy += hold.load * (max(0, end - start) - blind)
             self._add("device_busy_seconds_total", labels, time, round(busy, 6))
-        for hold in holds:
+        # Owners do not wait for the next reading.
+        for hold in (hold for hold in device.holds if hold.start <= time < hold.end):
             owner = labels | hold.labels
             self._add("owner_info", owner, time, 1)
             if hold.share:
@@ -163,7 +166,8 @@ class History:
                 self._add("owner_utilization_ratio", owner, time, hold.load)
 
     def _add(self, name, labels, time, value):
-        self._samples[name, tuple(labels.items())].append(f" {value} {self.origin + time}\n")
+        if name not in self.dropped:
+            self._samples[name, tuple(labels.items())].append(f" {value} {self.origin + time}\n")
 
     def text(self):
         lines = []

@@ -16,6 +16,8 @@ _BARS = "▁▂▃▄▅▆▇█"
 _ASCII_BARS = "_.:-=+*#"
 # So that no figure is ever cut short. A narrow terminal wraps the line instead.
 _WIDTH = 10_000
+# Of an owner's hours. Nearly every tenure loses a little at its ends.
+_MUCH_UNMEASURED = 0.1
 
 
 def print_report(report: HoldingReport | IdleReport) -> None:
@@ -60,6 +62,13 @@ def _print_idle(console: Console, report: IdleReport) -> None:
     _print_table(console, ("#", *names, *figures), ("#", *figures), rows)
     if report.unmeasured:
         _say(console, "Those without a rank have no measured activity, and may be busy or idle.")
+    shown = (*report.ranking, *report.unmeasured)
+    if any(each.unmeasured_gpu_hours > _MUCH_UNMEASURED * each.gpu_hours for each in shown):
+        _say(
+            console,
+            "A step that an owner held only in part is unmeasured, unless the device was idle "
+            "all through it. For short jobs, try a shorter --step.",
+        )
     if report.omitted:
         _say(console, f"{report.omitted} more are not shown; raise --top.")
 

@@ -125,13 +125,15 @@ def _add_up(
 
 
 def _waste(labels: dict[str, str], held: float, measured: float, idle: float | None) -> Waste:
-    idle = min(measured, max(0.0, idle)) if measured and idle is not None else None
+    ratio = min(1.0, max(0.0, idle / measured)) if measured and idle is not None else None
+    # Readings and scrapes are out of step, so a little more may be measured than was held.
+    measured = 0.0 if ratio is None else min(measured, held)
     return Waste(
         owner={name: text or None for name, text in labels.items()},
         gpu_hours=_hours(held),
-        idle_gpu_hours=None if idle is None else _hours(idle),
-        unmeasured_gpu_hours=_hours(held if idle is None else max(0.0, held - measured)),
-        idle_ratio=None if idle is None else round(idle / measured, 4),
+        idle_gpu_hours=None if ratio is None else _hours(ratio * measured),
+        unmeasured_gpu_hours=_hours(held - measured),
+        idle_ratio=None if ratio is None else round(ratio, 4),
     )
 
 

@@ -2,13 +2,22 @@
 
 A step runs from the last scrape before it to the last scrape in it, so that steps add up without
 gap or overlap. Only scrapes in the step that list the owner count for it. Scrapers are merged by
-`max` or `avg`, and never added.
+`max` or `avg`, and never added. Activity goes by the time between the readings that those two
+scrapes show.
 """
 
 from typing import NamedTuple
 
 from gpuwarden.reports import promql
-from gpuwarden.reports.promql import DEVICE, LONGEST_GAP, equal, select
+from gpuwarden.reports.promql import (
+    BUSY,
+    DEVICE,
+    LONGEST_GAP,
+    READ_AT,
+    YOUNG_READING,
+    equal,
+    select,
+)
 
 _OWNER_LABELS = {
     promql.SLURM: "job_id, user, account",
@@ -17,6 +26,8 @@ _OWNER_LABELS = {
 }
 _BY_DEVICE = f"on ({DEVICE}) group_left ()"
 _BY_BOARD = "on (UUID) group_left ()"
+# How far beyond a step to look for the reading before it, or the one after it.
+_REACH = 60
 
 
 class Queries(NamedTuple):
@@ -64,34 +75,83 @@ def queries(source: str, filters: tuple[str, ...], step: int) -> Queries:
     )
 
     # The counter's step must begin no sooner than the owner was listed, and end with it listed.
+    # An old reading is the owner's own if the owner was listed with the one before it.
+    earlier = f"offset {step + max(step, _REACH)}s"
+    old = f"abs(timestamp({READ_AT} {before}) - {READ_AT} {before}) > {YOUNG_READING}"
+    outlasted = (
+        f"{own(promql.OWNER)} {earlier} and on ({DEVICE}) {READ_AT} {earlier} < {READ_AT} {before}"
+    )
+    listed_before = (
+        f"min by ({owner}) (timestamp({own(promql.OWNER)} {before}))"
+        f" <= {_BY_DEVICE} min by ({DEVICE}) (timestamp({BUSY} {before}))"
+    )
     throughout = (
-        f"(({listed} / {_BY_BOARD} {scrapes} == 1)"
-        f" and (min by ({owner}) (timestamp({own(promql.OWNER)} {before}))"
-        f" <= {_BY_DEVICE} min by ({DEVICE}) (timestamp({promql.BUSY} {before}))))"
+        f"(({listed} / {_BY_BOARD} {scrapes} == 1) and ({listed_before})"
+        f" unless (max by ({owner}) ({own(promql.OWNER)} {before} and on ({DEVICE}) {old})"
+        f" unless on ({owner}) ({outlasted})))"
     )
     # Longer than a short step, in which even a busy counter may stand still.
-    works = f"(changes({promql.BUSY}[{step + LONGEST_GAP}s]) > 0)"
-    of_device = (
-        f"(({throughout} unless ({given_away} and on ({DEVICE}) {works}))"
-        f" * {_BY_DEVICE} {_device_activity(window, before)})"
-    )
+    works = f"(changes({BUSY}[{step + LONGEST_GAP}s]) > 0)"
+    alone = f"({throughout} unless ({given_away} and on ({DEVICE}) {works}))"
     of_sharer = (
         f"clamp_max({added(promql.OWNER_UTILISATION)} / ({added(promql.OWNER_SHARE)} > 0)"
         f" and {given_away} unless on ({owner}) ({count(own(promql.OWNER))}"
         f" unless {count(own(promql.OWNER))} == {count(own(promql.OWNER_UTILISATION))}), 1)"
     )
-    used = f"({of_sharer} or {of_device})"
-    return Queries(held, f"{held} and {used}", f"{held} * (1 - {used})")
+    still = f"({listed} ^ 0 and on ({DEVICE}) {_stood_still(step)})"
+
+    def part(for_sharer: str, seconds: str) -> str:
+        of_device = f"{alone} * {_BY_DEVICE} {_part_of_step(seconds, window, before)}"
+        return f"{held} * ({for_sharer} or {of_device} or {still})"
+
+    read = _seconds_read(step, before)
+    return Queries(
+        held,
+        measured=part(f"{of_sharer} ^ 0", read),
+        idle=part(f"1 - {of_sharer}", f"({read} - ({BUSY} - {BUSY} {before}))"),
+    )
 
 
-def _device_activity(window: str, before: str) -> str:
-    """Not `rate`, which extrapolates. Not capped at 1 either: the counter moves in jumps."""
-    busy, warming = promql.BUSY, select(promql.PROFILING, 'state="warming"')
+def _seconds_scraped(before: str) -> str:
+    return f"(timestamp({BUSY}) - timestamp({BUSY} {before}) > 0)"
+
+
+def _seconds_read(step: int, before: str) -> str:
+    """0 without a new reading, absent if the clock was set, and by scrapes if it is not kept."""
+    read, scraped = f"({READ_AT} - {READ_AT} {before} >= 0)", _seconds_scraped(before)
     return (
-        f"avg by ({DEVICE}) ("
-        f"({busy} - {busy} {before}) / (timestamp({busy}) - timestamp({busy} {before}) > 0)"
-        f" and count_over_time({busy}{window}) == count_over_time({promql.SIZE}{window})"
-        f" and min_over_time({busy}{window}) >= {busy} {before}"
-        f" and resets({busy}{window}) == 0"
+        f"({read} and abs({read} - {scraped}) <= {max(step, _REACH) + YOUNG_READING}"
+        f" or {scraped} unless {READ_AT})"
+    )
+
+
+def _part_of_step(seconds: str, window: str, before: str) -> str:
+    """Not `rate`, which extrapolates. Not capped at 1 either: the counter moves in jumps."""
+    return (
+        f"avg by ({DEVICE}) ({seconds} / {_seconds_scraped(before)}"
+        f" and min_over_time({BUSY}{window}) >= {BUSY} {before}"
+        f" and resets({BUSY}{window}) == 0 and {_measured(window)})"
+    )
+
+
+def _stood_still(step: int) -> str:
+    """Then all who held the device were idle, however briefly they held it.
+
+    Up to a later reading, since the step's last scrape does not show the work done just before it.
+    """
+    before, after = f"offset {step}s", f"offset -{_REACH}s"
+    window = f"[{step + _REACH}s] {after}"
+    return (
+        f"(changes({BUSY}{window}) == 0 and {BUSY} == {BUSY} {before}"
+        f" and timestamp({BUSY} {before}) >= timestamp({promql.SIZE} {before})"
+        f" and timestamp({BUSY} {after}) > timestamp({BUSY})"
+        f" and {_measured(window)} unless {READ_AT} {after} == {READ_AT})"
+    )
+
+
+def _measured(window: str) -> str:
+    warming = select(promql.PROFILING, 'state="warming"')
+    return (
+        f"(count_over_time({BUSY}{window}) == count_over_time({promql.SIZE}{window})"
         f" unless on ({DEVICE}) count_over_time({warming}{window}))"
     )

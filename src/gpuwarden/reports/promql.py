@@ -17,7 +17,7 @@ MEMORY = "gpuwarden_device_memory_used_bytes"
 CAPACITY = "gpuwarden_device_memory_total_bytes"
 ENERGY = "gpuwarden_board_energy_joules_total"
 PROFILING = "gpuwarden_profiling_state"
-READ_AT = "gpuwarden_source_last_success_timestamp_seconds"
+READ_AT = "gpuwarden_device_read_timestamp_seconds"
 
 KUBELET = "kubelet"
 SLURM = "slurm"
@@ -29,6 +29,9 @@ HOLDER_LABELS = ("container", "dra_claim_name", "dra_device_name")
 
 # Scrapes further apart than this prove nothing about the time between them.
 LONGEST_GAP = 150
+# Owners also change between readings, so the reading that one first appears with is its own only
+# if it is about as young as the default interval makes it.
+YOUNG_READING = 6
 
 
 def equal(label: str, text: str) -> str:

@@ -6,7 +6,7 @@ is what keeps a neighbour in time out of a report.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from gpuwarden.reports import promql
@@ -19,7 +19,6 @@ from gpuwarden.reports.subject import Subject
 _LONGEST_PIECE = 3600
 # Shares are rounded, so that three thirds need not make 1.
 _ALL_OF_IT = 0.999
-_AGENT_LABELS = {"__name__", "gpu", "UUID", "GPU_I_ID", "node_name", "source"}
 _OWNER_FAMILIES = (promql.OWNER, promql.OWNER_SHARE, promql.OWNER_MEMORY, promql.OWNER_UTILISATION)
 _DEVICE_FAMILIES = (
     *(promql.INFO, promql.SIZE, promql.BUSY, promql.MEMORY),
@@ -41,6 +40,8 @@ class Scrape(NamedTuple):
     info: Mapping[str, str]
     # When the agent took the reading, which may be scraped many times.
     read_at: float | None
+    # Whether an earlier scrape had the same reading.
+    repeated: bool
     size: float | None
     # The subject's part of the device: 1 unless it shares it.
     part: float
@@ -97,10 +98,11 @@ class Download:
             return self._server.samples(select("", one_of("__name__", names), *matchers), *piece)
 
         owners = samples(_OWNER_FAMILIES, self._batch.matcher, *self._subject.matchers)
-        devices = _Devices(
-            samples(_DEVICE_FAMILIES, self._batch.matcher),
-            samples([promql.READ_AT], 'source="nvml"', one_of("instance", self._batch.instances)),
+        # From earlier on, to tell whether the piece's first reading is new.
+        clocks = self._server.samples(
+            select(promql.READ_AT, self._batch.matcher), piece.start - promql.LONGEST_GAP, piece.end
         )
+        devices = _Devices(samples(_DEVICE_FAMILIES, self._batch.matcher) + clocks)
         for labels, _ in owners:
             owner = {name: labels[name] for name in self._subject.identity if name in labels}
             if owner not in self.owners:
@@ -117,6 +119,7 @@ class Download:
         def value(name: str) -> float | None:
             return devices.values[name, device].get(time)
 
+        read_at = value(promql.READ_AT)
         part, memory, utilisation = _own(holders)
         if part == 1:
             memory = value(promql.MEMORY)
@@ -129,7 +132,8 @@ class Download:
                 time=time,
                 continues=continues,
                 info=devices.info[device].get(time, {}),
-                read_at=value(promql.READ_AT),
+                read_at=read_at,
+                repeated=read_at is not None and devices.first_seen[device, read_at] < time,
                 size=value(promql.SIZE),
                 part=part,
                 busy=value(promql.BUSY),
@@ -145,11 +149,12 @@ class Download:
 class _Devices:
     """Device samples by time, with all scrapers merged."""
 
-    def __init__(self, found: list[Series], clocks: list[Series]) -> None:
+    def __init__(self, found: list[Series]) -> None:
         self.values: dict[tuple[str, _Device], _Points] = defaultdict(dict)
         self.info: dict[_Device, dict[float, Mapping[str, str]]] = defaultdict(dict)
         # By board, since a slice that is destroyed has no sample to say so.
         self.times: dict[str, set[float]] = defaultdict(set)
+        self.first_seen: dict[tuple[_Device, float], float] = defaultdict(lambda: math.inf)
         for labels, points in found:
             name, device = labels.get("__name__", ""), device_of(labels)
             if name == promql.INFO:
@@ -157,24 +162,14 @@ class _Devices:
                 self.times[device[0]].update(time for time, _ in points)
             elif name != promql.PROFILING or labels.get("state") == "warming":
                 self._merge(name, device, points)
-            if name == promql.SIZE:
-                for clock in _clocks_of(labels, clocks):
-                    self._merge(promql.READ_AT, device, clock.points)
+            if name == promql.READ_AT:
+                for time, read_at in points:
+                    self.first_seen[device, read_at] = min(time, self.first_seen[device, read_at])
 
     def _merge(self, name: str, device: _Device, points: list[tuple[float, float]]) -> None:
         known = self.values[name, device]
         # Two scrapes of one instant: the larger counters are all from the later reading.
         known.update([(time, max(value, known.get(time, value))) for time, value in points])
-
-
-def _clocks_of(labels: Mapping[str, str], clocks: list[Series]) -> Iterator[Series]:
-    """By target, since a device's `node_name` can be its holder's and not its agent's."""
-    target = {name: text for name, text in labels.items() if name not in _AGENT_LABELS}
-    near = [each for each in clocks if target.items() <= each.labels.items()]
-    nodes = {each.labels.get("node_name") for each in near}
-    for each in near:
-        if len(nodes) == 1 or each.labels.get("node_name") == labels.get("node_name"):
-            yield each
 
 
 def _holders(owners: list[Series]) -> dict[_Device, dict[float, _Holders]]:

@@ -19,6 +19,8 @@ _CELL_WITH_OVERLAP = 780
 # A quiet cell has a scrape in every minute, so this much beside a skip holds one.
 _MARGIN = 60
 _SHORTEST_SKIP = 300
+# With fewer readings in a cell, a skip could begin before the subject's first.
+_FEWEST_READINGS = 5
 _BOARDS_AT_ONCE = 32
 
 
@@ -26,7 +28,6 @@ class Batch(NamedTuple):
     """Boards that are fetched together, and the stretches in which any of them was held."""
 
     uuids: list[str]
-    instances: set[str]
     stretches: list[Period]
 
     @property
@@ -60,13 +61,7 @@ def find(server: Server, subject: Subject, period: Period) -> Whereabouts | None
         uuids = boards[offset : offset + _BOARDS_AT_ONCE]
         ends = (end for uuid in uuids for end in hours[uuid])
         stretches = [_within(each, lifetime) for each in _joined(ends, _HOUR)]
-        batches.append(
-            Batch(
-                uuids,
-                {each for uuid in uuids for each in instances[uuid]},
-                [each for each in stretches if each.seconds >= 0],
-            )
-        )
+        batches.append(Batch(uuids, [each for each in stretches if each.seconds >= 0]))
     return Whereabouts(lifetime, batches)
 
 
@@ -120,6 +115,7 @@ def _quiet(subject: Subject, batch: Batch) -> str:
         f"{over('count_over_time', promql.BUSY)} != {sizes}",
         f"{over('resets', promql.BUSY)} > 0",
         f"{over('changes', promql.SIZE)} > 0",
+        f"{over('changes', promql.READ_AT)} < {_FEWEST_READINGS}",
     )
     any_change = " or ".join(f"({each})" for each in changes)
     return (
