@@ -50,6 +50,15 @@ def test_a_failed_start_is_cleaned_up_and_tried_again(rig, function):
     wait_for(lambda: rig.buffer.take().watching == {"GPU-x": True})
 
 
+def test_another_gpus_loss_costs_no_event(rig):
+    rig.watcher.pump(0)
+    rig.tap.fail_once("nvmlEventSetWait_v2", pynvml.NVML_ERROR_GPU_IS_LOST)
+    rig.machine.fault("0", "xid=48")
+    assert [rig.watcher.pump(0), rig.watcher.pump(0)] == [False, True]
+    assert [each.code for each in rig.buffer.take().xids] == [48]
+    rig.watcher.start()  # whose end frees the set
+
+
 def test_a_storm_that_nobody_reads_is_one_entry_and_blocks_nothing(rig):
     started(rig)
     rig.machine.fault("0", "xid=62")

@@ -21,7 +21,8 @@ from gpuwarden.model.xids import HIGHEST_XID
 _NO_INSTANCE = 0xFFFFFFFF
 # It bounds how soon the watcher notices a new handle, or that it is to stop.
 WAIT = 0.5
-_RETRY = 1.0
+_RETRY = 0.5
+_REGISTRATION_PATIENCE = 0.1
 # So that a storm leaves the interpreter to the other threads in between.
 _MOST_AT_ONCE = 500
 _MOST_KINDS = 4096
@@ -83,13 +84,17 @@ class XidWatcher:
         self._layout: tuple[float, dict[int, Slice] | None] = (-math.inf, None)
         self._lock = threading.Lock()
         self._news = threading.Event()
+        self._tried = threading.Event()
         self._is_wanted_running = False
         self._thread: threading.Thread | None = None
 
     def follow(self, handle: Handle, uuid: str) -> None:
         """The last registration stays until this one replaces it."""
+        self._tried.clear()
         self._wanted = _Target(handle, uuid)
         self._news.set()
+        if self._thread:  # so that the first reading already knows whether events come
+            self._tried.wait(_REGISTRATION_PATIENCE)
 
     def start(self, wait: float = WAIT) -> None:
         with self._lock:
@@ -108,7 +113,7 @@ class XidWatcher:
             thread.join(patience)
 
     def pump(self, wait: float) -> bool:
-        """Pass on what comes within `wait`. False when there is nothing to wait on."""
+        """Pass on what comes within `wait`. False when the caller has to pause instead."""
         try:
             if self._registered and self._registered is not self._wanted:
                 with contextlib.suppress(NVMLError):
@@ -119,6 +124,9 @@ class XidWatcher:
             if self._registered:
                 self._receive(self._registered, wait)
         except NVMLError as error:
+            # It may be another GPU that is lost, and this one's events would go with the set.
+            if self._registered and error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
+                return False
             self._refused = self._wanted if lasting_reason(error.value) else None
             self._unregister()
         return self._registered is not None
@@ -136,11 +144,14 @@ class XidWatcher:
                     return
 
     def _register(self, target: _Target) -> None:
-        self._events = pynvml.nvmlEventSetCreate()
-        wanted = pynvml.nvmlEventTypeXidCriticalError
-        pynvml.nvmlDeviceRegisterEvents(target.handle, wanted, self._events)
-        self._registered = target
-        self._buffer.note_watching(target.uuid, True)
+        try:
+            self._events = pynvml.nvmlEventSetCreate()
+            wanted = pynvml.nvmlEventTypeXidCriticalError
+            pynvml.nvmlDeviceRegisterEvents(target.handle, wanted, self._events)
+            self._registered = target
+            self._buffer.note_watching(target.uuid, True)
+        finally:
+            self._tried.set()
 
     def _unregister(self) -> None:
         if self._events is not None:
