@@ -36,4 +36,5 @@ dashboards: setup
 bench: setup
 	$(BIN)/python benchmarks/serve.py
 	$(BIN)/python benchmarks/pod_list.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/reset.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/job_series.py

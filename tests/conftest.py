@@ -10,6 +10,7 @@ from rigs.agent import Agent
 from rigs.node import Node
 from rigs.scheduled import ScheduledNode
 from rigs.slurm import SlurmNode
+from rigs.workshop import Workshop
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -74,3 +75,10 @@ def hpc(tmp_path, caplog):
     node = SlurmNode(tmp_path)
     yield node
     node.stop()
+
+
+@pytest.fixture
+def shop(tmp_path, machine):
+    shop = Workshop(tmp_path, machine)
+    yield shop
+    shop.stop()

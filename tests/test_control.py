@@ -77,7 +77,11 @@ def test_a_second_agent_leaves_the_firsts_socket_and_file_alone(machine, agent, 
         second.until(lambda scrape: scrape.find("gpuwarden_source_up", source="health_file"))
         assert "another agent is using it" in second.log
         assert (state / "control.sock").stat().st_ino == before
+        machine.fault("0", "xid=48")
+        second.until(issues)
+        assert clear(state, "0").returncode == 0
         agent.stop()
+        second.until(lambda scrape: healthy(scrape) == [1, 1])
         wait_for(lambda: clear(state, "0").returncode == 0)
     finally:
         second.stop()

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+import time
 from pathlib import Path
 
 import pynvml
@@ -43,7 +44,8 @@ def after(node, *faults, device="0"):
 
 
 def look(node):
-    node.agent.health.read_kernel_log()
+    for _ in range(2):  # a slice's line waits for the second
+        node.agent.health.read_kernel_log()
     return node.cycle()
 
 
@@ -198,6 +200,31 @@ def test_an_xid_is_not_put_on_the_predecessor_of_a_slice_that_was_not_read_yet(s
     assert (healthy(scrape, gpu=0), xids(scrape, gi=sliced.first)) == ([1, 0], {95: 1})
 
 
+def test_nor_is_it_when_the_kernel_log_tells_first(sliced):
+    for start in (0, 4):
+        sliced.machine.remove_slice("0", start)
+    sliced.add_slice(0, "3g.40gb", 4)
+    log_xid(sliced, 0, 95, instance=sliced.first)
+    sliced.agent.health.read_kernel_log()
+    sliced.machine.fault("0:4", "xid=95")
+    sliced.pass_on_events()
+    other = sliced.add_slice(0, "3g.40gb", 0)
+    scrape = look(sliced)
+    assert (healthy(scrape, gi=sliced.first), healthy(scrape, gi=other)) == ([0], [1])
+    assert xids(scrape) == {95: 1}
+
+
+def test_with_slices_alone_watched_each_xid_is_counted_once(sliced):
+    restarted(sliced, devices="i")
+    scrape = after(sliced, "xid=48")
+    assert [each.labels.get("GPU_I_ID") for each in scrape.find("gpuwarden_xid_errors_total")] == [
+        None
+    ]
+    restarted(sliced, devices="i:0")
+    after(sliced, "xid=31", device="0:4")
+    assert [each.value for each in look(sliced).find(LAST_XID)] == [48]
+
+
 def test_the_xid_of_a_slice_that_is_gone_is_counted_for_the_gpu(sliced):
     sliced.machine.fault("0:0", "xid=31")
     sliced.machine.remove_slice("0", 0)
@@ -232,10 +259,14 @@ def test_the_first_version_of_the_file_opens_whole(sliced):
     sliced.machine.fault("1", "ecc")
     log_xid(sliced, 1, 79)
     sliced.start()
-    scrape = look(sliced)
+    assert (
+        sliced.agent.health.judge.saved_setup(next(iter(saved["health"]["gpus"]))).power_limit
+        == 500_000
+    )
+    scrape = sliced.cycle()
     assert healthy(scrape) == [1, 0, 1, 0]
     assert issues(scrape) == [("xid_95", "reset"), ("xid_62", "reset")]
-    assert (xids(scrape, gi=sliced.first), xids(scrape, gpu=1)) == ({95: 1}, {62: 1, 45: 3})
+    assert (xids(scrape, gi=sliced.first), xids(scrape, gpu=1)) == ({95: 1}, {62: 1, 45: 3, 13: 1})
 
 
 @pytest.mark.parametrize(
@@ -300,6 +331,50 @@ def test_the_first_agent_counts_old_xids_and_condemns_for_recent_ones(node):
     assert (healthy(scrape), xids(scrape)) == ([1, 0], {48: 1, 62: 1})
     times = [each.value for each in scrape.find("gpuwarden_xid_last_timestamp_seconds")]
     assert times[1] - times[0] == pytest.approx(88_995, abs=60)
+
+
+def test_the_line_of_a_gpu_that_has_no_name_yet_waits_for_it(node):
+    node.machine.create("h100*2")
+    log_xid(node, 0, 119)
+    node.machine.fault("0", "lost")
+    node.start()
+    node.cycle()
+    node.machine.fault("0", "none")
+    assert issues(restarted(node)) == [("xid_119", "reset")]
+
+
+def test_a_line_that_the_last_agent_did_not_get_to_is_no_second_xid(two):
+    after(two, "xid=48")
+    cleared(two)
+    (two.host_root / "proc/uptime").write_text("6 0")
+    log_xid(two, 0, 48, seconds=5)
+    scrape = restarted(two)
+    assert (healthy(scrape), xids(scrape)) == ([1, 1], {48: 1})
+
+
+def test_a_copy_that_comes_just_after_clearing_changes_nothing(two):
+    log_xid(two, 0, 48)
+    asyncio.run(two.agent.health.clear(two.machine.describe()["gpus"][0]["uuid"]))
+    two.machine.fault("0", "xid=48")
+    two.pass_on_events()
+    assert (healthy(look(two)), xids(two.scrape())) == ([1, 1], {48: 1})
+
+
+def test_a_live_line_is_not_dated_by_the_logs_clock(two):
+    (two.host_root / "proc/uptime").write_text("905 0")
+    log_xid(two, 0, 48, seconds=5)
+    stamp = look(two).value("gpuwarden_xid_last_timestamp_seconds")
+    assert stamp == pytest.approx(time.time(), abs=300)
+
+
+def test_a_stored_verdict_shows_although_the_driver_is_gone(two):
+    after(two, "xid=79", "lost")
+    assert two.scrape().value(LAST_XID, gpu=0) == 79
+    asyncio.run(two.agent.health.save())
+    two.start()
+    two.agent.take(Outage("gone"))
+    two.agent.publish(two.agent.observe())
+    assert (healthy(two.scrape()), issues(two.scrape())[0]) == ([0], ("xid_79", "reboot"))
 
 
 def test_only_the_drivers_own_lines_count(two):

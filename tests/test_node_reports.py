@@ -9,8 +9,8 @@ from gpuwarden.kubernetes import node_reports
 from gpuwarden.model.health import Action, XidNews
 from gpuwarden.model.rationing import Ration
 from gpuwarden.model.sample import Outage
-from rigs.api import FakeApi
 from rigs.agent import until
+from rigs.api import FakeApi
 
 STATUS, EVENTS = "/api/v1/nodes/node/status", "/api/v1/namespaces/default/events"
 
@@ -79,7 +79,7 @@ def test_the_condition_follows_the_verdict_and_has_a_heartbeat(node, api, monkey
             node.agent.take(Outage("gone"))
             await told("Unknown")
             monkeypatch.setattr(node_reports, "HEARTBEAT", 0.05)
-            for code in (62, 48):
+            for code in (62, 48, 62):
                 node.machine.fault("1", f"xid={code}")
             node.cycle()
             await told("True")
@@ -90,4 +90,6 @@ def test_the_condition_follows_the_verdict_and_has_a_heartbeat(node, api, monkey
     assert {kind for _, kind, _ in api.writes} == {"application/strategic-merge-patch+json"}
     assert [each["reason"] for each in written()[:3]] == ["Healthy", "NotRead", "Xid62"]
     assert all("lastTransitionTime" in each for each in written()[:3])
-    assert written()[-1]["message"] == "GPU 1: xid_62 (action: reset); GPU 1: xid_48 (action: reset)"
+    assert (
+        written()[-1]["message"] == "GPU 1: xid_62 (action: reset); GPU 1: xid_48 (action: reset)"
+    )

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ctypes
 import os
 import signal
 
@@ -12,13 +11,12 @@ from gpuwarden.driver import supervisor
 from gpuwarden.driver.protocol import Plan
 from gpuwarden.model import catalogue
 from gpuwarden.model.selector import EVERYTHING
-from rigs.agent import PATIENCE, wait_for
+from rigs.agent import PATIENCE, make_unkillable, wait_for
 
 SOURCE_UP = "gpuwarden_source_up"
 RESTARTS = "gpuwarden_source_restarts_total"
 ABANDONED = "gpuwarden_source_abandoned_workers"
 TEMPERATURE = "DCGM_FI_DEV_GPU_TEMP"
-PTRACE_SEIZE = 0x4206
 
 
 def test_without_a_library_it_stays_up_and_says_why_once(serve, tmp_path):
@@ -105,15 +103,14 @@ def test_a_dead_or_frozen_worker_is_replaced_and_counters_go_on(serve, machine, 
 
 
 def test_workers_that_cannot_be_killed_are_abandoned_up_to_a_cap(serve, machine):
-    """A traced process cannot be reaped until its tracer lets go, like one stuck in the driver."""
     machine.create("t4")
     agent = serve()
-    libc, held = ctypes.CDLL(None, use_errno=True), []
+    held = []
     try:
         for count in range(supervisor.MAX_ABANDONED):
             agent.until(lambda s, count=count: s.up(0) and s.value(ABANDONED) == count)
             (worker,) = set(agent.children()) - set(held)
-            assert libc.ptrace(PTRACE_SEIZE, worker, None, None) == 0, ctypes.get_errno()
+            make_unkillable(worker)
             held.append(worker)
             os.kill(worker, signal.SIGKILL)
         scrape = agent.until(lambda scrape: scrape.value(ABANDONED) == supervisor.MAX_ABANDONED)

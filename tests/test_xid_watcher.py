@@ -100,11 +100,14 @@ def test_a_partitioned_gpu_registers_once_however_its_slices_change(node):
 
 def test_the_running_agent_hears_a_storm_from_a_gpu_that_hangs(machine, serve):
     machine.create("h100*2")
+    machine.add_slice("0", "7g.80gb", 0)
     agent = serve("--interval", "1h")
-    agent.until(lambda scrape: scrape.value("DCGM_FI_DEV_XID_ERRORS", gpu=0) == 0)
-    for fault in ("hang", "xid=119", *(f"xid={code}*100" for code in range(200, 300))):
+    agent.until(lambda scrape: scrape.value("DCGM_FI_DEV_XID_ERRORS", gpu=0, gi=None) == 0)
+    machine.fault("0", "hang")
+    machine.fault("0:0", "xid=31")
+    for fault in ("xid=119", *(f"xid={code}*100" for code in range(200, 300))):
         machine.fault("0", fault)
-    scrape = agent.until(lambda scrape: sum(xids(scrape).values()) == 10_001)
-    assert (healthy(scrape), issues(scrape)[0]) == ([0, 1], ("xid_119", "reset"))
+    scrape = agent.until(lambda scrape: sum(xids(scrape).values()) == 10_002)
+    assert (healthy(scrape), issues(scrape)[0]) == ([0, 0, 1], ("xid_119", "reset"))
     assert "XID 119" in agent.log
     assert len(agent.log.splitlines()) < 50

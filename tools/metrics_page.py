@@ -42,10 +42,10 @@ def tables() -> str:
     rows = [
         [_code([family.name]), family.kind, _code((*labels, *family.labels)), family.help]
         for families, labels in (
-            (own.DEVICE_FAMILIES, ()),
+            (own.DEVICE_FAMILIES + own.XID_FAMILIES + own.UNDER_REPAIR_FAMILIES, ()),
             (own.OWNER_FAMILIES, ("source", "…")),
             (own.CLAIM_FAMILIES + own.SOURCE_FAMILIES + own.WORKER_FAMILIES, ("source",)),
-            (own.SLURM_FAMILIES + own.BUILD_FAMILIES, ()),
+            (own.SLURM_FAMILIES + own.REPAIR_FAMILIES + own.BUILD_FAMILIES, ()),
         )
         for family in families
     ]

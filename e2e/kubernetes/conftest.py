@@ -18,7 +18,7 @@ def cluster():
     cluster = Cluster()
     try:
         cluster.start()
-        for page in ("kubernetes.md", "health.md"):
+        for page in ("kubernetes.md", "health.md", "repair.md"):
             grant_the_documented_rights(cluster, page)
         make_claim_templates(cluster)
         yield cluster

@@ -1,6 +1,7 @@
 """The installed command, as a user runs it."""
 
 import asyncio
+import ctypes
 import os
 import re
 import subprocess
@@ -56,6 +57,12 @@ async def until(condition):
             return result
         await asyncio.sleep(0.02)
     raise AssertionError("waited in vain")
+
+
+def make_unkillable(pid):
+    """A traced process cannot be reaped until its tracer lets go, like one stuck in the driver."""
+    seize = 0x4206
+    assert ctypes.CDLL(None, use_errno=True).ptrace(seize, pid, None, None) == 0, ctypes.get_errno()
 
 
 def is_running(pid):

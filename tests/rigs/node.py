@@ -4,8 +4,8 @@ import os
 
 import pynvml
 
+from gpuwarden.agent.core import plan_for
 from gpuwarden.agent.cycle import Cycle
-from gpuwarden.agent.serve import plan_for
 from gpuwarden.agent.settings import load_settings
 from gpuwarden.driver.protocol import DropBaseline
 from gpuwarden.driver.worker.gpu import GpuReader

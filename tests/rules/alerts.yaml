@@ -38,11 +38,11 @@ tests:
           - exp_labels: {severity: critical, node_name: "n", gpu: "0", UUID: a, reason: xid_48, action: reset}
             exp_annotations:
               summary: "GPU 0 of n is unhealthy: xid_48"
-              description: The remedy is reset. Then run 'gpuwarden health clear 0' on the node, unless it was rebooted.
+              description: The remedy is reset. 'gpuwarden reset 0' does a reset; after any other but a reboot, run 'gpuwarden health clear 0'.
           - exp_labels: {severity: critical, node_name: "n", gpu: "1", UUID: b, GPU_I_ID: "2", reason: xid_95, action: reset}
             exp_annotations:
               summary: "GPU 1 of n is unhealthy: xid_95"
-              description: The remedy is reset. Then run 'gpuwarden health clear 1' on the node, unless it was rebooted.
+              description: The remedy is reset. 'gpuwarden reset 1' does a reset; after any other but a reboot, run 'gpuwarden health clear 1'.
       - {eval_time: 4m, alertname: GpuUnhealthy}
 
   - name: the agent's own troubles
@@ -83,3 +83,27 @@ tests:
             exp_annotations:
               summary: "Some GPUs of n have no known owner: no_map"
               description: Their use is not accounted. The agent's log has the cause and the remedy.
+
+  - name: a GPU that stays fenced pages, and one that is being repaired does not
+    interval: 1m
+    input_series:
+      - series: gpuwarden_device_fenced{node_name="n", gpu="0", UUID="a"}
+        values: 1x5
+      - series: gpuwarden_device_fenced{node_name="n", gpu="0", UUID="a", GPU_I_ID="1"}
+        values: 1x5
+      - series: gpuwarden_device_fenced{node_name="n", gpu="1", UUID="b"}
+        values: 1x5
+      - series: gpuwarden_repair_step{node_name="n", gpu="1", UUID="b", step="wait"}
+        values: 1x5
+      - series: gpuwarden_auto_reset_given_up{node_name="n", gpu="2", UUID="c"}
+        values: 1x5
+    alert_rule_test:
+      - eval_time: 2m
+        alertname: GpuRepairNeedsHelp
+        exp_alerts:
+          - exp_labels: {severity: critical, node_name: "n", gpu: "0", UUID: a}
+            exp_annotations:
+              summary: GPU 0 of n could not be repaired
+              description: &help A reset failed, or it has had too many. The agent's log says what to do next.
+          - exp_labels: {severity: critical, node_name: "n", gpu: "2", UUID: c}
+            exp_annotations: {summary: GPU 2 of n could not be repaired, description: *help}

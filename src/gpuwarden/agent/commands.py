@@ -1,19 +1,29 @@
-"""What the agent does for the commands that come through the control socket."""
+"""The commands of the control socket that run no repair."""
 
 import logging
+from collections.abc import Sequence
 
 from gpuwarden.agent.health import Health
+from gpuwarden.model import control
 from gpuwarden.model.addresses import find_gpu
-from gpuwarden.model.control import Cleared, ClearedGpu, ClearHealth
+from gpuwarden.model.devices import Gpu
+from gpuwarden.model.setups import Setup
+from gpuwarden.model.snapshot import Device
+from gpuwarden.repair.known_profiles import known_profiles
+from gpuwarden.repair.ports import World
+from gpuwarden.repair.repairer import Repairer
 
 log = logging.getLogger(__name__)
 
 
-async def clear_health(health: Health, request: ClearHealth) -> Cleared:
-    """Raises InputError, before anything is cleared."""
+async def clear_health(
+    health: Health, repairer: Repairer, request: control.ClearHealth
+) -> control.Cleared:
+    """Raises InputError before anything is cleared, or ActionError."""
     known = [board.gpu for board in health.judge.boards]
     results, unsaved = [], ""
     for gpu in dict.fromkeys([find_gpu(name, known) for name in request.gpus]):
+        was_fenced = await repairer.give_up_on(gpu)
         before = health.judge.issues_of_gpu(gpu.uuid)
         unsaved = await health.clear(gpu.uuid)
         remaining = health.judge.issues_of_gpu(gpu.uuid)
@@ -21,5 +31,51 @@ async def clear_health(health: Health, request: ClearHealth) -> Cleared:
         if cleared:
             reasons = ", ".join(each.reason for each in cleared)
             log.info("the operator has cleared %s on %s", reasons, gpu.title)
-        results.append(ClearedGpu(gpu.title, cleared, tuple(remaining)))
-    return Cleared(tuple(results), unsaved)
+        results.append(control.ClearedGpu(gpu.title, cleared, tuple(remaining), was_fenced))
+    return control.Cleared(tuple(results), unsaved)
+
+
+async def show_layouts(world: World, request: control.ShowLayouts) -> control.Layouts:
+    """From the monitor alone, so that it works during a repair. Raises InputError."""
+    monitor = world.monitor
+    gpus = [find_gpu(name, monitor.gpus()) for name in request.gpus] or monitor.gpus()
+    await monitor.read_now([gpu for gpu in gpus if all(each.up for each in monitor.devices(gpu))])
+    await world.schedulers.refresh()
+    return control.Layouts(
+        tuple(_shown(gpu, monitor.saved_setup(gpu), monitor.devices(gpu)) for gpu in gpus)
+    )
+
+
+def _shown(gpu: Gpu, setup: Setup | None, devices: Sequence[Device]) -> control.ShownGpu:
+    state = "its layout cannot be read, which takes root"
+    if setup:
+        state = "no MIG" if setup.mig is None else f"MIG {'on' if setup.mig else 'off'}"
+        if setup.mig != setup.mig_pending:
+            state += f", {'on' if setup.mig_pending else 'off'} after a reset"
+    if not all(each.up for each in devices):
+        state = f"down; last known: {state}" if setup else "down"
+    state += ", fenced" * any(each.fenced for each in devices)
+    by_start = {
+        each.slice.placement.start: each for each in devices if each.slice and each.slice.placement
+    }
+    slices = tuple(
+        control.ShownSlice(each, _owners(by_start.get(each.start)))
+        for each in (setup.instances if setup else ())
+    )
+    slots = 0
+    if setup and setup.mig:
+        sizes = [each.size for each in known_profiles(setup.traits.pci_device_id)]
+        slots = max([*sizes, *(each.start + each.size for each in setup.instances)], default=0)
+    board = next((each for each in devices if each.slice is None), None)
+    return control.ShownGpu(f"GPU {gpu.index}  {gpu.model}", state, slots, slices, _owners(board))
+
+
+def _owners(device: Device | None) -> tuple[str, ...]:
+    if device is None:
+        return ()
+    states = {
+        True: ("handed out",),
+        False: ("free",),
+        None: ("owner unknown",) * bool(device.doubted_by),
+    }
+    return tuple(dict.fromkeys(owner.title for owner in device.owners)) or states[device.allocated]

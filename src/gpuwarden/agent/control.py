@@ -10,19 +10,52 @@ from typing import NoReturn
 import msgspec
 
 from gpuwarden.host import sockets, state_files
-from gpuwarden.model.control import SOCKET_NAME, Refusal, Reply, Request
-from gpuwarden.model.errors import InputError
+from gpuwarden.model.control import SOCKET_NAME, Progress, Refusal, Reply, Request
+from gpuwarden.model.errors import ActionError, InputError
 
 log = logging.getLogger(__name__)
 
 _LOOK_PERIOD = 2.0
 _REQUEST_PATIENCE = 5.0
+_HEARTBEAT = 5.0
+
+
+class Conversation:
+    """Nothing here waits for the client, so a repair goes on without it."""
+
+    def __init__(self, writer: asyncio.StreamWriter) -> None:
+        self.has_left = asyncio.Event()
+        self._writer = writer
+
+    def say(self, text: str) -> None:
+        self.send(Progress(text))
+
+    def send(self, message: Progress | Reply) -> None:
+        self._write(msgspec.json.encode(message))
+
+    async def listen(self, reader: asyncio.StreamReader) -> NoReturn:
+        """Also shows the client that we are still at work."""
+        while True:
+            try:
+                async with asyncio.timeout(_HEARTBEAT):
+                    with contextlib.suppress(ConnectionError):
+                        await reader.read(1)
+                    self.has_left.set()
+                    await asyncio.Event().wait()
+            except TimeoutError:
+                self._write(b"")
+
+    def _write(self, line: bytes) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(line + b"\n")
 
 
 class ControlSocket:
-    """`answer` may raise InputError."""
+    """`answer` may raise InputError or ActionError."""
 
-    def __init__(self, state_dir: Path, answer: Callable[[Request], Awaitable[Reply]]) -> None:
+    def __init__(
+        self, state_dir: Path, answer: Callable[[Request, Conversation], Awaitable[Reply]]
+    ) -> None:
         self._path = state_dir / SOCKET_NAME
         self._answer = answer
 
@@ -56,6 +89,7 @@ class ControlSocket:
 
     async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError):
+            conversation = Conversation(writer)
             reply: Reply
             try:
                 line = await asyncio.wait_for(reader.readline(), _REQUEST_PATIENCE)
@@ -63,9 +97,12 @@ class ControlSocket:
             except (ValueError, RecursionError):
                 reply = Refusal("the agent does not know this request; use its own release")
             else:
+                listening = asyncio.create_task(conversation.listen(reader))
                 try:
-                    reply = await self._answer(request)
-                except InputError as error:
+                    reply = await self._answer(request, conversation)
+                except (InputError, ActionError) as error:
                     reply = Refusal(str(error))
-            writer.write(msgspec.json.encode(reply) + b"\n")
-            await writer.drain()
+                finally:
+                    listening.cancel()
+            conversation.send(reply)
+            await asyncio.wait_for(writer.drain(), _REQUEST_PATIENCE)

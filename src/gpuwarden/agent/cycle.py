@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from gpuwarden import __version__
 from gpuwarden.agent import notices
 from gpuwarden.agent.allocations import Allocations
@@ -18,6 +20,7 @@ from gpuwarden.metrics.own import Build
 from gpuwarden.metrics.renderer import Renderer
 from gpuwarden.model.claims import Origin
 from gpuwarden.model.page import Page
+from gpuwarden.model.repairs import RepairProgress
 from gpuwarden.model.sample import Events, Message, Sample
 from gpuwarden.model.snapshot import Snapshot, SourceStatus, WorkerCounts
 from gpuwarden.ownership.attribute import Schedulers, attribute
@@ -77,8 +80,11 @@ class Cycle:
         self._expires = clock() + PAGE_LIFETIME
         self._origins: dict[int, dict[int, Origin]] = {}
         self._sightings = Sightings()
+        self._is_released = False
+        self.repairs = RepairProgress()
         # Neither up nor down: a source that is merely starting should page nobody.
-        bare = self._renderer.render(Snapshot(settings.node_name))
+        self.snapshot = Snapshot(settings.node_name)
+        bare = self._renderer.render(self.snapshot)
         self.page = Page(bare, bare, self._expires, "starting")
 
     def take(self, message: Message, restarts: int = 0, abandoned: int = 0) -> None:
@@ -94,9 +100,12 @@ class Cycle:
             # At once, while the PIDs still mean the same processes.
             for report in message.reports:
                 self._origins[report.gpu.index] = self.processes.origins(report.pids)
+                if report.setup:
+                    self.health.judge.note_setup(report.gpu.uuid, report.setup)
         else:
             problem = message.reason
-            self._ledger.withdraw("NVML is out of reach")
+            self._ledger.withdraw("NVML is out of reach", is_release=message.is_release)
+        self._is_released = not isinstance(message, Sample) and message.is_release
         counts = WorkerCounts(dict(self._ledger.dropped), restarts, abandoned)
         self._nvml = SourceStatus("nvml", not problem, problem, last_success, counts)
         self._expires = taken + PAGE_LIFETIME
@@ -131,8 +140,11 @@ class Cycle:
         """Returns when to publish again at the latest."""
         now = self._clock()
         snapshot = self._snapshot(seen, said, (seen.nvml, *sources, *self.health.statuses()), now)
+        self.snapshot = snapshot = replace(snapshot, repairs=self.repairs)
         bare = self._renderer.render(Snapshot(snapshot.node_name))
-        self.page = Page(self._renderer.render(snapshot), bare, seen.expires, seen.nvml.problem)
+        # A reset must not make Kubernetes take the agent's pod for broken.
+        not_ready = "" if self._is_released else seen.nvml.problem
+        self.page = Page(self._renderer.render(snapshot), bare, seen.expires, not_ready)
         self._announcer.announce(self._notices(snapshot, seen), now, partial=not seen.nvml.up)
         owners_expire = listing_expires(said.kubernetes) if said.kubernetes else math.inf
         return min(seen.review_at, owners_expire if owners_expire > now else math.inf)

@@ -3,19 +3,19 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 from msgspec.structs import replace
 
+from gpuwarden.agent import kernel_xids
 from gpuwarden.agent.settings import Settings
 from gpuwarden.health.judge import Judge
 from gpuwarden.health.repeats import Repeats
 from gpuwarden.host import procfs, state_files
 from gpuwarden.host.health_file import HealthFile
-from gpuwarden.host.kernel_log import KernelLog, LoggedXid
 from gpuwarden.host.threads import in_thread
 from gpuwarden.model.health import Board, XidNews
 from gpuwarden.model.rationing import Ration
@@ -24,13 +24,8 @@ from gpuwarden.model.snapshot import SourceStatus
 
 log = logging.getLogger(__name__)
 
-KERNEL_LOG_PERIOD = 0.5
-# With no saved position, nobody knows whether the GPU was repaired after an older XID.
-OLDEST_TO_CONDEMN = 3600.0
-_KERNEL_LOG_RETRY = 30.0
 _SAVE_PAUSE = 0.2
 _SAVE_RETRY = 5.0
-_NVML, _KERNEL_LOG = "nvml", "kernel_log"
 
 
 class Health:
@@ -38,51 +33,54 @@ class Health:
         # Called when a verdict or a count may have changed, and with each piece of news.
         self.changed: Callable[[], None] = lambda: None
         self.listeners: list[Callable[[XidNews], None]] = []
+        # Whether every GPU that NVML lists has been heard of, once.
+        self.knows_all_gpus = False
+        self.boot_id = _boot_id(settings)
         self._clock = clock
-        self._file = _health_file(settings)
+        self._file = HealthFile(settings.state_file("health"), self.boot_id)
         self.judge = Judge(self._file.load(), settings.xid_rules, settings.devices)
         self._repeats = Repeats()
         self._for_the_log = Ration(burst=20, period=10)
+        self._kernel: kernel_xids.KernelXids | None = None
         # A real kernel's XIDs are not a simulated GPU's.
-        is_foreign = settings.simulation and settings.host_root == Path("/")
-        self._kernel = (
-            KernelLog(settings.host_root) if settings.kernel_log and not is_foreign else None
-        )
-        self._kernel_due = 0.0
-        self._kernel_has_no_past = self.judge.state.kernel_log_position is None
-        self._knows_all_gpus = False
-        self._kernel_status: SourceStatus | None = None
+        if settings.kernel_log and not (settings.simulation and settings.host_root == Path("/")):
+            self._kernel = kernel_xids.KernelXids(settings.host_root, self.judge, clock)
+        self._knows_all_buses = False
         self._saved = b""
         self._saved_at: float | None = None
         self._save_problem = ""
+        self._is_second = False
         self._unsaved = asyncio.Event()
         self._saving = asyncio.Lock()
-
-    @property
-    def is_informed(self) -> bool:
-        """Whether the XIDs from before the start are in the verdicts."""
-        return self._knows_all_gpus and (not self._kernel or bool(self._kernel_status))
 
     def statuses(self) -> tuple[SourceStatus, ...]:
         """The file has one only while it cannot be written."""
         file = SourceStatus("health_file", False, self._save_problem, self._saved_at)
-        found = (self._kernel_status, file if self._save_problem else None)
+        found = (
+            self._kernel.status if self._kernel else None,
+            file if self._save_problem else None,
+        )
         return tuple(filter(None, found))
 
     def take_events(self, events: Events) -> None:
         self.judge.watching.update(events.watching)
         for xid in events.xids:
-            self._take_xid(xid, _NVML)
+            self._take_xid(xid, "nvml")
         self._log_news()
 
-    def take_boards(self, boards: Iterable[Board], *, complete: bool) -> None:
+    def take_boards(self, boards: Sequence[Board], *, complete: bool) -> None:
         self.judge.take_boards(boards, time.time())
-        # The kernel log names GPUs by their bus, so it has to wait until they are known.
-        if complete and not self._knows_all_gpus:
-            self._knows_all_gpus = True
+        self.knows_all_gpus |= complete
+        self._knows_all_buses = complete and all(each.gpu.pci_bus_id for each in boards)
+        # Before any verdict is shown, or a GPU that failed while no agent ran would look healthy.
+        if self._kernel and (self._kernel.status is None or self.judge.state.unplaced):
             self.read_kernel_log()
         self._log_news()
         self._unsaved.set()
+
+    def reload(self) -> None:
+        """Take over what another process has stored meanwhile."""
+        self.judge.merge(self._file.load(), self._file.written_at())
 
     def fence(self, gpu_uuid: str, holder: str) -> None:
         self.judge.fence(gpu_uuid, holder)
@@ -92,45 +90,33 @@ class Health:
         self.judge.lift_fence(gpu_uuid, holder)
         self.changed()
 
-    async def clear(self, gpu_uuid: str) -> str:
+    async def clear(self, gpu_uuid: str, *, was_reset: bool = False) -> str:
         """Returns why that could not be saved, if so."""
-        self.read_kernel_log()  # or a line that is still unread would undo this
-        self._repeats.forget(gpu_uuid)
-        self.judge.clear(gpu_uuid)
+        self.read_kernel_log(at_once=True)  # or a line that is still unread would undo this
+        self._repeats.hurry(gpu_uuid, self._clock())
+        self.judge.clear(gpu_uuid, time.time(), was_reset=was_reset)
         self.changed()
         await self.save()
         return self._save_problem
 
-    def read_kernel_log(self) -> None:
-        kernel, state = self._kernel, self.judge.state
-        if not (kernel and self._knows_all_gpus and self._clock() >= self._kernel_due):
+    def read_kernel_log(self, *, at_once: bool = False) -> None:
+        if self._kernel is None:
             return
-        try:
-            records = kernel.read()
-        except OSError as error:
-            kernel.close()
-            self._kernel_due = self._clock() + _KERNEL_LOG_RETRY
-            problem = (
-                f"cannot read {kernel.path} ({error.strerror}), so XIDs are missed while the agent "
-                "is not running; that takes the host's file, and CAP_SYSLOG"
-            )
-            self._note(SourceStatus(_KERNEL_LOG, False, problem, None, declined=True))
-            return
-        position = -1 if state.kernel_log_position is None else state.kernel_log_position
-        unread = [record for record in records if record.position > position]
-        uptime = kernel.uptime() if unread else None
-        for record in unread:
-            self._take_record(record, max(0.0, uptime - record.at) if uptime else 0.0)
-        state.kernel_log_position = unread[-1].position if unread else position
-        if not kernel.has_more:
-            self._kernel_has_no_past = False
-            self._note(SourceStatus(_KERNEL_LOG, True, "", round(time.time(), 3)))
-        if unread:
-            self._log_news()
+        before = self._kernel.status
+        found = self._kernel.read(all_are_known=self._knows_all_buses, at_once=at_once)
+        for uuid, logged in found:
+            at = self._clock() - (time.time() - logged.at)
+            xid = Xid(uuid, logged.instance_id, logged.code, first=at, at=at)
+            self._take_xid(xid, kernel_xids.SOURCE, may_condemn=logged.may_condemn)
+        self._log_news()
+        if found or (before and self._kernel.status and before.up != self._kernel.status.up):
             self.changed()
 
     async def save(self) -> None:
         async with self._saving:
+            if self._is_second and not self._file.has_another_writer:
+                self._is_second = False
+                self.reload()
             encoded, problem = self._file.encode(self.judge.state), ""
             if encoded == self._saved and not self._save_problem:
                 return
@@ -138,6 +124,7 @@ class Health:
                 await in_thread(partial(self._file.save, encoded))
                 self._saved, self._saved_at = encoded, round(time.time(), 3)
             except OSError as error:
+                self._is_second = isinstance(error, BlockingIOError)
                 problem = (
                     f"verdicts will not outlast a restart, since {self._file.path} cannot be "
                     f"written: {state_files.explain(error)}"
@@ -155,54 +142,38 @@ class Health:
 
     async def keep_reading(self) -> None:
         while self._kernel:
+            await asyncio.sleep(kernel_xids.PERIOD)
             self.read_kernel_log()
-            await asyncio.sleep(0.01 if self._kernel.has_more else KERNEL_LOG_PERIOD)
 
     def close(self) -> None:
         self._file.close()
         if self._kernel:
             self._kernel.close()
 
-    def _take_record(self, record: LoggedXid, age: float) -> None:
-        for board in self.judge.boards:
-            if board.gpu.pci_bus_id.upper().rpartition(".")[0] == record.bus:
-                instance_id = None if board.partitioned is False else record.instance_id
-                xid = Xid(board.gpu.uuid, instance_id, record.code, self._clock() - age)
-                is_stale = self._kernel_has_no_past and age > OLDEST_TO_CONDEMN
-                self._take_xid(xid, _KERNEL_LOG, may_condemn=not is_stale)
-
     def _take_xid(self, xid: Xid, source: str, *, may_condemn: bool = True) -> None:
-        now = self._clock()
+        now, board = self._clock(), self.judge.board(xid.gpu_uuid)
+        if board and board.partitioned is False and xid.slice is None:  # then the id means nothing
+            xid = replace(xid, instance_id=None)
         count = self._repeats.new_among(xid, source, now)
         if not count:
             return
-        wall = time.time() - (now - xid.at)
-        rule = self.judge.take_xid(replace(xid, count=count), wall, may_condemn=may_condemn)
+        rule = self.judge.take_xid(
+            replace(xid, count=count), time.time() - now, may_condemn=may_condemn
+        )
         self._unsaved.set()
         if may_condemn:
-            news = XidNews(self._title(xid), xid.code, count, rule.meaning, rule.action)
+            title = board.gpu.title if board else xid.gpu_uuid
+            title += "" if xid.instance_id is None else f" slice {xid.instance_id}"
+            news = XidNews(title, xid.code, count, rule.meaning, rule.action)
             for listener in (self._for_the_log.put, *self.listeners):
                 listener(news)
-
-    def _title(self, xid: Xid) -> str:
-        known = (each.gpu.title for each in self.judge.boards if each.gpu.uuid == xid.gpu_uuid)
-        part = "" if xid.instance_id is None else f" slice {xid.instance_id}"
-        return next(known, xid.gpu_uuid) + part
 
     def _log_news(self) -> None:
         while news := self._for_the_log.take(self._clock()):
             log.log(logging.WARNING if news.action.condemns else logging.INFO, "%s", news)
 
-    def _note(self, status: SourceStatus) -> None:
-        last, self._kernel_status = self._kernel_status, status
-        if last is None or last.problem != status.problem:
-            self.changed()
 
-
-def _health_file(settings: Settings) -> HealthFile:
-    # The boot's id is the same in every container.
+def _boot_id(settings: Settings) -> str:
+    # It is the same in every container.
     boot_id = procfs.boot_id(settings.host_root) or procfs.boot_id(Path("/")) or ""
-    if settings.simulation:  # which must not touch a real agent's verdicts
-        path = settings.state_dir / "health.simulated.json"
-        return HealthFile(path, f"{boot_id} {settings.simulation}")
-    return HealthFile(settings.state_dir / "health.json", boot_id)
+    return f"{boot_id} {settings.simulation}" if settings.simulation else boot_id

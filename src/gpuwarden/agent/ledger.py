@@ -28,9 +28,12 @@ class Ledger:
         self.dropped = Counter[Drop]()
         # Whether every GPU that NVML lists has been heard of.
         self.complete = False
+        self._is_from_memory = False
 
     def take(self, sample: Sample, wall_offset: float) -> None:
         """`wall_offset` is how far the wall clock is ahead of the sample's."""
+        if self._is_from_memory:
+            self._named, self._is_from_memory = {}, False
         for report in sample.reports:
             self._record_for(report).take(report, sample.taken, wall_offset)
             self.dropped.update(report.dropped)
@@ -45,11 +48,15 @@ class Ledger:
         if self.complete:
             self._recall_names(listed)
 
-    def withdraw(self, problem: str) -> None:
+    def withdraw(self, problem: str, *, is_release: bool = False) -> None:
         """Every GPU keeps its identity and loses its values."""
+        if not self.records():  # so that their stored verdicts show, even without a driver
+            self._named = {gpu.uuid: GpuRecord(gpu) for gpu in self._recall.saved}
+            self._is_from_memory = True
         for record in self.records():
             if record.problem != _UNLISTED:
-                record.go_down(None, problem)
+                was_well = record.status in (Status.UP, Status.RELEASED)
+                record.go_down(Status.RELEASED if is_release and was_well else None, problem)
 
     def expire(self, now: float) -> float:
         """Withdraw the values of GPUs that are silent. Returns when the next one may be."""

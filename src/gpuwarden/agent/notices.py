@@ -193,12 +193,6 @@ def _about_absences(device: Device, served: Mapping[str, str]) -> Iterator[Notic
         # A missing baseline is routine, and profiling has a notice of its own.
         if field in served and reason != Drop.NO_BASELINE and not reason.startswith("profiling"):
             by_reason[reason, catalogue.FIELDS[field].is_profiled].append(served[field])
-    if (
-        catalogue.LAST_XID in served
-        and not device.slice
-        and catalogue.LAST_XID not in device.readings.values
-    ):
-        by_reason["NVML gives no events for it", False].append(served[catalogue.LAST_XID])
     for (reason, _), names in by_reason.items():
         text = f"{device.title} lacks {', '.join(names)}: {reason}{_remedy_for(reason)}"
         yield Notice((text,), logging.INFO, text)

@@ -16,7 +16,7 @@ from gpuwarden.model.xids import parse_overrides
 
 SHORTEST_INTERVAL = 0.2
 LONGEST_INTERVAL = 3600.0
-MOST_REPLICAS = 256
+_HIGHEST_COUNT = 256
 
 _SECONDS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
 _DURATION_PART = re.compile(r"([0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+)(ms|s|m|h)")
@@ -52,14 +52,24 @@ def _address(text: str) -> tuple[str, int]:
     return found[1] or found[2] or "", int(found[3])
 
 
-def _interval(text: str) -> float:
+def parse_duration(text: str) -> float:
     spelled = text.lower().replace(" ", "")
     if spelled[-1:].isdigit() and not re.search(r"[a-z]", spelled):
         spelled += "s"
     if not spelled or len(spelled) > 50 or _DURATION_PART.sub("", spelled):
         raise InputError(f"{text!r} is no duration; write 5s, 500ms or 1m")
     parts = _DURATION_PART.findall(spelled)
-    seconds = round(sum(float(number) * _SECONDS[unit] for number, unit in parts), 6)
+    return round(sum(float(number) * _SECONDS[unit] for number, unit in parts), 6)
+
+
+def _patience(text: str) -> float:
+    if (seconds := parse_duration(text)) < 1:
+        raise InputError(f"{text} is too short; use 1s or more")
+    return seconds
+
+
+def _interval(text: str) -> float:
+    seconds = parse_duration(text)
     if seconds < SHORTEST_INTERVAL:
         raise InputError(f"{text} is too short for NVML's profiling counters; use 200ms or more")
     if seconds > LONGEST_INTERVAL:
@@ -80,9 +90,9 @@ def _member_of(choices: type[StrEnum]) -> Callable[[str], StrEnum]:
     return lambda text: choices(_one_of(*choices)(text))
 
 
-def _replicas(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,4}", text) or not 1 <= int(text) <= MOST_REPLICAS:
-        raise InputError(f"{text!r} is no count of replicas; give 1 to {MOST_REPLICAS}")
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,4}", text) or not 1 <= int(text) <= _HIGHEST_COUNT:
+        raise InputError(f"{text!r} is no count that fits; give 1 to {_HIGHEST_COUNT}")
     return int(text)
 
 
@@ -216,7 +226,7 @@ OPTIONS = (
            "The kubelet's folder for device plugins."),
     Option("mig-strategy", "mixed|single", "mixed", _member_of(MigStrategy),
            "Offer slices as nvidia.com/mig-PROFILE, or as nvidia.com/gpu."),
-    Option("replicas", "N", "1", _replicas,
+    Option("replicas", "N", "1", _count,
            "How many containers may share each device."),
     Option("sharing", "time-slicing|mps", "time-slicing", _member_of(Sharing),
            "How they share it."),
@@ -232,6 +242,20 @@ OPTIONS = (
            "Where the MPS control daemon listens."),
     Option("mps-control", "FILE", "nvidia-cuda-mps-control", _filled,
            "The program that asks it."),
+    Option("auto-reset", None, "false", _switch,
+           "Reset a GPU whose verdict calls for it."),
+    Option("auto-reset-limit", "N", "3", _count,
+           "How often in a day, for each GPU."),
+    Option("auto-reset-evict", None, "false", _switch,
+           "Evict that GPU's pods for it, instead of waiting until they end."),
+    Option("reset-wait", "DURATION", "10m", parse_duration,
+           "How long a reset waits until its GPUs are free."),
+    Option("reset-timeout", "DURATION", "2m", _patience,
+           "How long nvidia-smi may take."),
+    Option("nvidia-smi", "FILE", None, _filled,
+           "The program that resets, if it is not on the PATH."),
+    Option("hooks-dir", "DIR", None, _folder,
+           "Programs that stop and start the driver's other clients, each named as its client."),
     Option("host-root", "DIR", "/", _folder,
            "Where the node's proc, sys and dev folders are."),
     Option("state-dir", "DIR", None, _path,

@@ -22,11 +22,13 @@ class Outlets:
         health: Health,
         tasks: asyncio.TaskGroup,
         changed: Callable[[], None],
+        *,
+        visiting: bool = False,
     ) -> None:
         self._plugin: DevicePlugin | None = None
         self._events: NodeEvents | None = None
         self._condition: NodeCondition | None = None
-        if settings.device_plugin:
+        if settings.device_plugin and not visiting:
             from gpuwarden.kubernetes.plugin import plugin
 
             self._plugin = plugin.DevicePlugin(settings.device_plugin, tasks, changed)
@@ -37,7 +39,7 @@ class Outlets:
                 self._events = node_reports.NodeEvents(settings.kubernetes, changed)
                 health.listeners.append(self._events.put)
                 tasks.create_task(self._events.run())
-            if settings.node_condition:
+            if settings.node_condition and not visiting:
                 self._condition = node_reports.NodeCondition(settings.kubernetes, changed)
                 tasks.create_task(self._condition.run())
 
@@ -46,6 +48,14 @@ class Outlets:
             self._plugin.offer(devices)
         if self._condition:
             self._condition.follow(devices)
+
+    def announce(self, reason: str, message: str, *, is_warning: bool) -> None:
+        if self._events:
+            self._events.announce(reason, message, is_warning=is_warning)
+
+    async def flush(self) -> None:
+        while self._events and self._events.has_unsent:  # noqa: ASYNC110 (only while stopping)
+            await asyncio.sleep(0.05)
 
     def statuses(self) -> list[SourceStatus]:
         writers = [each.status for each in (self._events, self._condition) if each and each.status]

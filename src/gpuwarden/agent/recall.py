@@ -24,6 +24,10 @@ class Recall:
         self._from_kernel: list[Gpu] | None = None
         self._complained = False
 
+    @property
+    def saved(self) -> Sequence[Gpu]:
+        return self._saved
+
     def name(self, index: int, count: int, answering: Sequence[Gpu]) -> Gpu | None:
         """From the first list that has the right length and agrees with every GPU that answers."""
 

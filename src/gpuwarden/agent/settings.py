@@ -17,6 +17,7 @@ from gpuwarden.model.counters_csv import parse_counters
 from gpuwarden.model.errors import InputError
 from gpuwarden.model.selector import Selector
 from gpuwarden.model.xids import XidRule
+from gpuwarden.repair.settings import RepairSettings
 from gpuwarden.slurm.settings import SlurmSettings
 
 SIM_VARIABLE = "GPUWARDEN_SIM"
@@ -41,6 +42,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     node_events: bool
     node_condition: bool
     device_plugin: PluginSettings | None
+    repair: RepairSettings
     host_root: Path
     state_dir: Path
     log_format: str
@@ -49,6 +51,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     simulation: Path | None
     # For the log, which does not exist yet while the settings are read.
     warnings: tuple[str, ...]
+
+    def state_file(self, name: str) -> Path:
+        """A simulated node must not touch what a real agent has stored."""
+        return self.state_dir / f"{name}{'.simulated' if self.simulation else ''}.json"
 
 
 def load_settings(flags: Mapping[str, str], environ: Mapping[str, str]) -> Settings:
@@ -74,7 +80,8 @@ def load_settings(flags: Mapping[str, str], environ: Mapping[str, str]) -> Setti
     chosen["device_plugin"] = _take_plugin(chosen)
     chosen["kubernetes"] = _take_kubernetes(chosen, environ)
     simulation = Path(environ[SIM_VARIABLE]).absolute() if environ.get(SIM_VARIABLE) else None
-    return Settings(**chosen, simulation=simulation, warnings=tuple(warnings))
+    repair = _take_repair(chosen, environ)
+    return Settings(**chosen, repair=repair, simulation=simulation, warnings=tuple(warnings))
 
 
 def find_state_dir(flags: Mapping[str, str], environ: Mapping[str, str]) -> Path:
@@ -159,6 +166,17 @@ def _take_plugin(chosen: dict[str, Any]) -> PluginSettings | None:
     if plugin.sharing is Sharing.MPS and plugin.replicas > MOST_MPS_CLIENTS:
         raise InputError(f"MPS serves {MOST_MPS_CLIENTS} clients at most; give fewer --replicas")
     return plugin
+
+
+def _take_repair(chosen: dict[str, Any], environ: Mapping[str, str]) -> RepairSettings:
+    keys = ("hooks_dir", "auto_reset", "auto_reset_limit", "auto_reset_evict")
+    return RepairSettings(
+        nvidia_smi=chosen.pop("nvidia_smi"),
+        wait=chosen.pop("reset_wait"),
+        smi_patience=chosen.pop("reset_timeout"),
+        environ={name: text for name, text in environ.items() if not name.startswith("GPUWARDEN_")},
+        **{key: chosen.pop(key) for key in keys},
+    )
 
 
 def _take_slurm(

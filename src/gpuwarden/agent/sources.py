@@ -29,11 +29,11 @@ class Sources:
     ) -> None:
         self._tasks = tasks
         self._kubernetes = KubernetesSource(settings.kubernetes, tasks, changed)
-        self._slurm = settings.slurm and SlurmSource(
-            settings.slurm, changed, in_host_pids=in_host_pids
-        )
+        self.slurm: SlurmSource | None = None
+        if settings.slurm:
+            self.slurm = SlurmSource(settings.slurm, changed, in_host_pids=in_host_pids)
         self._folder = settings.job_folder and JobFolder(settings.job_folder, changed)
-        self._local = [each for each in (self._slurm, self._folder) if each]
+        self._local = [each for each in (self.slurm, self._folder) if each]
 
     async def start(self) -> None:
         """Waits briefly, since a claim counts for a reading only if it was there before it."""
@@ -42,17 +42,19 @@ class Sources:
         self._kubernetes.start()
         await self.confirm(time.monotonic(), _FIRST_LISTING_PATIENCE)
 
-    async def confirm(self, moment: float, patience: float) -> None:
+    async def confirm(
+        self, moment: float, patience: float, file_patience: float = _FILE_PATIENCE
+    ) -> None:
         """Wait for claims that are newer than `moment`."""
         await asyncio.gather(
             self._kubernetes.confirm(moment, patience),
-            *(each.confirm(moment, min(patience, _FILE_PATIENCE)) for each in self._local),
+            *(each.confirm(moment, min(patience, file_patience)) for each in self._local),
         )
 
     def said(self) -> Schedulers:
         return Schedulers(
             self._kubernetes.evidence(),
-            self._slurm.evidence() if self._slurm else None,
+            self.slurm.evidence() if self.slurm else None,
             self._folder.files if self._folder else None,
         )
 

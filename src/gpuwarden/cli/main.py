@@ -7,7 +7,9 @@ import click
 from gpuwarden import __version__
 from gpuwarden.agent.logs import one_line
 from gpuwarden.cli.health import health
+from gpuwarden.cli.mig import mig
 from gpuwarden.cli.report import report
+from gpuwarden.cli.reset import reset
 from gpuwarden.cli.serve import serve
 from gpuwarden.cli.sim import sim
 from gpuwarden.model.errors import InputError
@@ -18,7 +20,8 @@ _INTERRUPTED = 130
 
 
 @click.group(
-    commands=[serve, health, report, sim], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[serve, health, mig, reset, report, sim],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, message="gpuwarden %(version)s")
 def gpuwarden() -> None:

@@ -47,9 +47,12 @@ def sim() -> None:
 @click.argument("models")
 @click.option("--unprivileged", is_flag=True, help="Refuse the calls that need root.")
 @click.option("--unstable-minors", is_flag=True, help="Change a minor with the GPU's MIG mode.")
-def new(models: str, unprivileged: bool, unstable_minors: bool) -> None:
+@click.option("--nvswitch", is_flag=True, help="Link the GPUs through a switch.")
+def new(models: str, unprivileged: bool, unstable_minors: bool, nvswitch: bool) -> None:
     """Make a machine such as 'h100*8' or 'a100*2,t4', in place of any other."""
-    _machine().create(models, privileged=not unprivileged, unstable_minors=unstable_minors)
+    _machine().create(
+        models, privileged=not unprivileged, unstable_minors=unstable_minors, nvswitch=nvswitch
+    )
 
 
 @sim.group("slice")
@@ -101,9 +104,21 @@ def fault(device: str, kind: str) -> None:
     """Raise an XID, start a lasting fault, or end all faults.
 
     FAULT is xid=N, xid=N*TIMES, hang, lost, unlisted, gpm, ecc, remap-pending, remap-failed,
-    recovery=N or none.
+    recovery=N, fail=CALL, fail=CALL*TIMES, stall=CALL or none.
     """
     _machine().fault(device, kind)
+
+
+@sim.command("set")
+@click.argument("gpu")
+@click.option("--persistence/--no-persistence", default=None, help="Persistence mode.")
+@click.option("--compute-mode", type=click.IntRange(0, 3), help="3 is one process at a time.")
+@click.option("--power-limit", type=click.IntRange(1, 10_000), metavar="WATTS", help="Its cap.")
+def configure(
+    gpu: str, persistence: bool | None, compute_mode: int | None, power_limit: int | None
+) -> None:
+    """Change the settings that a reset wipes."""
+    _machine().configure(gpu, persistence=persistence, compute_mode=compute_mode, watts=power_limit)
 
 
 @sim.command()

@@ -12,11 +12,12 @@ from typing import Self
 import msgspec
 
 from gpuwarden.driver.protocol import LENGTH, Command, Plan, frame
+from gpuwarden.model.operations import Answer, Operation
 from gpuwarden.model.sample import Message
 
 log = logging.getLogger(__name__)
 
-_decode = msgspec.msgpack.Decoder(Message).decode
+_decode = msgspec.msgpack.Decoder(Message | Answer).decode
 
 
 class WorkerGoneError(Exception):
@@ -73,12 +74,12 @@ class WorkerProcess:
             await asyncio.sleep(0.01)
         return True
 
-    def send(self, command: Command) -> None:
+    def send(self, command: Command | Operation) -> None:
         """A worker that does not read its commands is about to be replaced, and needs none."""
         with contextlib.suppress(OSError):
             self._socket.send(frame(command))
 
-    async def receive(self, patience: float) -> Message:
+    async def receive(self, patience: float) -> Message | Answer:
         """Raises TimeoutError, after which it may be called again, or WorkerGoneError."""
         loop = asyncio.get_running_loop()
         async with asyncio.timeout(patience):
@@ -92,13 +93,13 @@ class WorkerProcess:
                 self._received += chunk
         return message
 
-    def _next_message(self) -> Message | None:
+    def _next_message(self) -> Message | Answer | None:
         if len(self._received) < LENGTH.size:
             return None
         end = LENGTH.size + LENGTH.unpack_from(self._received)[0]
         if len(self._received) < end:
             return None
-        message: Message = _decode(self._received[LENGTH.size : end])
+        message: Message | Answer = _decode(self._received[LENGTH.size : end])
         del self._received[:end]
         return message
 

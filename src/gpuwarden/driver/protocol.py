@@ -23,6 +23,8 @@ class Plan(Struct, frozen=True, tag=True):
     # The fields among them that slices need from their GPU even when that is not watched.
     inherited_fields: tuple[str, ...] = ()
     with_events: bool = True
+    # It reads nothing by itself, and takes operations instead of commands.
+    for_surgery: bool = False
     with_processes: bool = False
     skipped_indexes: frozenset[int] = frozenset()
     # The folder of a simulated machine to read instead of the driver.
@@ -44,7 +46,13 @@ class ListProcesses(Struct, frozen=True, tag=True):
     """From now on, list each device's processes too."""
 
 
-Command = DropBaseline | Recheck | ListProcesses
+class ReadNow(Struct, frozen=True, tag=True):
+    """Read these GPUs without waiting for the next cycle."""
+
+    gpu_uuids: tuple[str, ...]
+
+
+Command = DropBaseline | Recheck | ReadNow | ListProcesses
 
 
 def frame(message: Struct) -> bytes:

@@ -49,9 +49,13 @@ class Scout:
         self._plan = replace(plan, fields=fields, with_events=False)
         self._last: WorkerProcess | None = None
 
+    @property
+    def is_out(self) -> bool:
+        return self._last is not None and not self._last.is_gone()
+
     async def survey(self, hanging: frozenset[int], patience: float) -> set[str]:
         """The UUIDs that answer a new NVML session; none while the last scout is still stuck."""
-        if self._last and not self._last.is_gone():
+        if self.is_out:
             return set()
         attendance = Attendance(self._plan.selector)
         try:

@@ -1,18 +1,27 @@
 """Keeps one worker running, and passes on what it says."""
 
 import asyncio
+import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from typing import NoReturn
 
 from msgspec.structs import replace
 
 from gpuwarden.driver.process import WorkerGoneError, WorkerProcess
-from gpuwarden.driver.protocol import CHECK_PERIOD, DropBaseline, ListProcesses, Plan, Recheck
+from gpuwarden.driver.protocol import (
+    CHECK_PERIOD,
+    DropBaseline,
+    ListProcesses,
+    Plan,
+    ReadNow,
+    Recheck,
+)
 from gpuwarden.driver.scout import Attendance, Scout
 from gpuwarden.model.devices import Status
+from gpuwarden.model.operations import Answer
 from gpuwarden.model.sample import Message, Outage, Sample
 
 log = logging.getLogger(__name__)
@@ -37,6 +46,10 @@ class _End(Enum):
     FAILED = auto()
     NO_DRIVER = auto()
     OUTDATED = auto()
+    RELEASED = auto()
+
+
+_RELEASED = Outage("the driver is released for a reset", is_release=True)
 
 
 class Supervisor:
@@ -52,11 +65,41 @@ class Supervisor:
         self.expected: set[str] = set()
         self._replaced_for: dict[str, float] = {}
         self.restarts = 0
+        # From a release until the next worker has spoken.
+        self.is_resuming = False
+        # Whether NVML was out of reach at the last try.
+        self.has_given_up = False
+        self._release_wanted = asyncio.Event()
+        self._resume_wanted = asyncio.Event()
+        self._idle = asyncio.Event()
 
     @property
     def abandoned(self) -> int:
         self._abandoned = [worker for worker in self._abandoned if not worker.is_gone()]
         return len(self._abandoned)
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether a worker that was killed still has the driver open."""
+        return self.abandoned > 0 or (self._idle.is_set() and self._scout.is_out)
+
+    def hold(self) -> None:
+        """Do without the driver until `resume`."""
+        self._resume_wanted.clear()
+        self._release_wanted.set()
+
+    async def release(self) -> None:
+        """Also waits until the worker is killed."""
+        self.hold()
+        await self._idle.wait()
+
+    def resume(self) -> None:
+        self._release_wanted.clear()
+        self._resume_wanted.set()
+
+    def read_now(self, gpu_uuids: Iterable[str]) -> None:
+        if self._worker:
+            self._worker.send(ReadNow(tuple(gpu_uuids)))
 
     def drop_baseline(self, gpu_uuid: str, instance_id: int | None = None) -> None:
         """Make a device's next profiling window begin after now."""
@@ -74,14 +117,31 @@ class Supervisor:
         """The first worker is started before this first yields to the event loop."""
         delay = 0.0
         while True:
+            await self._while_released()
             began = time.monotonic()
             end = await self._run_worker()
-            if end is _End.OUTDATED or time.monotonic() - began > SETTLED:
+            self.has_given_up = end is _End.NO_DRIVER
+            if end in (_End.OUTDATED, _End.RELEASED) or time.monotonic() - began > SETTLED:
                 delay = 0.0
             if end is _End.FAILED and delay:
                 self._deliver(Outage("the worker keeps failing; see the log lines before this"))
-            await asyncio.sleep(delay)
-            delay = min(max(2 * delay, 0.25), LONGEST_RETRY)
+            if end is not _End.RELEASED:
+                self.is_resuming = False
+                await _at_most(delay, self._release_wanted)
+                delay = min(max(2 * delay, 0.25), LONGEST_RETRY)
+
+    async def _while_released(self) -> None:
+        while self._release_wanted.is_set():
+            self.is_resuming = True
+            self._deliver(_RELEASED)
+            self._idle.set()
+            await _at_most(LONGEST_RETRY, self._resume_wanted)
+        self._idle.clear()
+
+    async def _await_release(self) -> _End:
+        await self._release_wanted.wait()
+        self._deliver(_RELEASED)
+        return _End.RELEASED
 
     async def _run_worker(self) -> _End:
         if self.abandoned >= MAX_ABANDONED:
@@ -102,7 +162,7 @@ class Supervisor:
             if not await worker.wait_until_gone(KILL_PATIENCE):
                 log.warning("worker %d cannot be killed and is abandoned", worker.pid)
                 self._abandoned.append(worker)
-        self.restarts += end is not _End.NO_DRIVER
+        self.restarts += end in (_End.FAILED, _End.OUTDATED)
         return end
 
     async def _attend(self, worker: WorkerProcess) -> _End:
@@ -111,6 +171,7 @@ class Supervisor:
             rivals = (
                 tasks.create_task(self._listen(worker, attendance)),
                 tasks.create_task(self._await_return_of_a_gpu(worker, attendance)),
+                tasks.create_task(self._await_release()),
             )
             done, pending = await asyncio.wait(rivals, return_when=asyncio.FIRST_COMPLETED)
             for task in pending:
@@ -122,8 +183,10 @@ class Supervisor:
         try:
             message = await self._first_message(worker)
             while not isinstance(message, Outage):
+                assert not isinstance(message, Answer)
                 if isinstance(message, Sample):
                     attendance.note(message)
+                    self.is_resuming = self.has_given_up = False
                 for uuid in attendance.answering:
                     self._replaced_for.pop(uuid, None)
                 self._deliver(message)
@@ -137,7 +200,7 @@ class Supervisor:
         self._deliver(message)
         return _End.NO_DRIVER
 
-    async def _first_message(self, worker: WorkerProcess) -> Message:
+    async def _first_message(self, worker: WorkerProcess) -> Message | Answer:
         deadline = time.monotonic() + START_LIMIT
         while True:
             try:
@@ -145,7 +208,9 @@ class Supervisor:
             except TimeoutError:
                 if time.monotonic() > deadline:
                     raise
-                self._deliver(Outage("NVML is slow to start; persistence mode speeds it up"))
+                self._deliver(
+                    Outage("NVML is slow to start; persistence mode speeds it up", self.is_resuming)
+                )
 
     async def _await_return_of_a_gpu(self, worker: WorkerProcess, attendance: Attendance) -> _End:
         while True:
@@ -164,3 +229,9 @@ class Supervisor:
                 self._replaced_for.update(dict.fromkeys(returned, now))
                 log.info("a GPU has come back; starting a new worker, which can see it")
                 return _End.OUTDATED
+
+
+async def _at_most(seconds: float, event: asyncio.Event) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()

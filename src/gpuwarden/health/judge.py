@@ -10,10 +10,11 @@ from gpuwarden.health import tally
 from gpuwarden.health.conditions import MEANINGS, conditions
 from gpuwarden.health.marks import afflicts, mark_of
 from gpuwarden.model import catalogue
-from gpuwarden.model.devices import Slice
+from gpuwarden.model.devices import Slice, Status
 from gpuwarden.model.health import Board, GpuHealth, HealthState, Issue, StoredIssue
-from gpuwarden.model.sample import Xid
+from gpuwarden.model.sample import Readings, Xid
 from gpuwarden.model.selector import Selector
+from gpuwarden.model.setups import Setup
 from gpuwarden.model.snapshot import Device
 from gpuwarden.model.xids import XidRule, rule_for
 
@@ -32,6 +33,12 @@ class Judge:
         self._boards: dict[str, Board] = {}
         # By index, the GPUs that have never given their UUID. Nothing of theirs is stored.
         self._nameless: dict[int, GpuHealth] = defaultdict(GpuHealth)
+        self._heard_before = {
+            (uuid, each.xid): each.last
+            for uuid, health in state.gpus.items()
+            for each in health.counts
+        }
+        self._last_wall = math.inf
         self._last_slice_xid: dict[str, float] = {}
         self._fences: dict[str, set[str]] = defaultdict(set)
 
@@ -39,20 +46,41 @@ class Judge:
     def boards(self) -> Iterable[Board]:
         return self._boards.values()
 
-    def take_xid(self, xid: Xid, wall: float, *, may_condemn: bool = True) -> XidRule:
+    def board(self, gpu_uuid: str) -> Board | None:
+        return self._boards.get(gpu_uuid)
+
+    def take_xid(self, xid: Xid, wall_offset: float, *, may_condemn: bool = True) -> XidRule:
+        """`wall_offset` is how far the wall clock is ahead of the XID's."""
         health = self._health_of(xid.gpu_uuid)
         mark = mark_of(xid, self._boards.get(xid.gpu_uuid))
         if mark:
             self._last_slice_xid[xid.gpu_uuid] = xid.at
-        tally.count(health, mark, xid.code, xid.count, wall)
+        tally.count(health, mark, xid.code, xid.count, xid.at + wall_offset)
         rule = rule_for(xid.code, self._overrides)
         is_known = any((each.xid, each.slice) == (xid.code, mark) for each in health.issues)
-        if may_condemn and rule.action.condemns and not is_known:
-            health.issues.append(StoredIssue(f"xid_{xid.code}", rule.action, wall, xid.code, mark))
+        # A wall clock that was set back must not excuse an XID of this moment.
+        is_cleared = xid.at + wall_offset < health.cleared_at <= self._last_wall
+        if may_condemn and rule.action.condemns and not (is_known or is_cleared):
+            since = xid.first + wall_offset
+            health.issues.append(StoredIssue(f"xid_{xid.code}", rule.action, since, xid.code, mark))
         return rule
 
+    def had_heard(self, gpu_uuid: str, code: int, since: float) -> bool:
+        """Whether an earlier agent counted that XID at that time or later."""
+        return self._heard_before.get((gpu_uuid, code), -math.inf) >= since
+
+    def merge(self, theirs: HealthState, written_at: float) -> None:
+        """Another process's word stands, apart from what has happened since it wrote."""
+        for uuid, health in theirs.gpus.items():
+            ours = self._health_of(uuid)
+            known = {(each.reason, each.slice) for each in health.issues}
+            later = (each for each in ours.issues if each.since > written_at)
+            ours.issues = health.issues + [e for e in later if (e.reason, e.slice) not in known]
+            ours.cleared_at = max(ours.cleared_at, health.cleared_at)
+            ours.accepted_ecc_errors = health.accepted_ecc_errors
+
     def take_boards(self, boards: Iterable[Board], wall: float) -> None:
-        self._boards = {}
+        self._boards, self._last_wall = {}, wall
         for board in boards:
             if not (uuid := board.gpu.uuid):
                 _poll(self._nameless[board.gpu.index], board, wall)
@@ -60,14 +88,32 @@ class Judge:
             self._boards[uuid] = board
             health = self._health_of(uuid)
             is_current = board.layout_read_from > self._last_slice_xid.get(uuid, -math.inf)
-            tally.follow_layout(health, board.slices, is_current=is_current)
+            tally.follow_layout(
+                health,
+                board.slices,
+                is_current=is_current,
+                gpu_has_series=self._selector.watches_board(board.gpu),
+            )
             _poll(health, board, wall)
 
-    def clear(self, gpu_uuid: str) -> None:
+    def note_setup(self, gpu_uuid: str, setup: Setup) -> None:
+        self._health_of(gpu_uuid).setup = setup
+
+    def saved_setup(self, gpu_uuid: str) -> Setup | None:
+        return self._health_of(gpu_uuid).setup
+
+    def condemning_xids(self, gpu_uuid: str, since: float) -> list[int]:
+        codes = {each.xid for each in self._health_of(gpu_uuid).counts if each.last > since}
+        return sorted(code for code in codes if rule_for(code, self._overrides).action.condemns)
+
+    def clear(self, gpu_uuid: str, wall: float, *, was_reset: bool = False) -> None:
         """Whatever the driver still reports comes back, apart from the errors counted so far."""
         health, board = self._health_of(gpu_uuid), self._boards.get(gpu_uuid)
         errors = board and board.values.get(catalogue.UNCORRECTABLE_ECC)
-        if isinstance(errors, int):
+        health.cleared_at = wall
+        if was_reset:  # which has set the count to 0, so any error is new
+            health.accepted_ecc_errors = 0
+        elif isinstance(errors, int):
             health.accepted_ecc_errors = errors
         lasting = conditions(board, health.accepted_ecc_errors) if board else {}
         health.issues = [each for each in health.issues if lasting.get(each.reason)]
@@ -88,27 +134,35 @@ class Judge:
         return counts[-1].xid if counts else None
 
     def judged(self, device: Device) -> Device:
-        uuid, part = device.gpu.uuid, device.slice
+        uuid, part, board = device.gpu.uuid, device.slice, self._boards.get(device.gpu.uuid)
         health = self._health_of(uuid) if uuid else self._nameless[device.gpu.index]
-        stands_for_gpu = part is None or not self._selector.watches_board(device.gpu)
-        issues = self._issues_of(health, part, self._boards.get(uuid))
-        counts = tally.counts_of(health, part, with_gpus=stands_for_gpu)
-
-        readings = device.readings
-        # Without the privilege that placements need, NVML silently withholds a slice's events.
-        audible = self.watching.get(uuid) and (part is None or part.placement is not None)
-        if device.up and (counts or audible):
-            last = {catalogue.LAST_XID: counts[-1].code if counts else 0}
-            readings = replace(readings, values=readings.values | last)
+        stands_for_gpu = part is not None and not self._selector.watches_board(device.gpu)
+        issues = self._issues_of(health, part, board)
+        is_vouched_for = device.up or (board and board.status is Status.RELEASED)
         condemned = any(issue.action.condemns for issue in issues)
+        seen = tally.counts_of(health, part, with_gpus=part is None or stands_for_gpu)
         return replace(
             device,
-            readings=readings,
-            healthy=False if condemned else device.up or None,
+            readings=self._with_last_xid(device, seen[-1].code if seen else None),
+            healthy=False if condemned else True if is_vouched_for else None,
             issues=issues,
-            xids=counts,
+            xids=tally.counts_of(health, part, with_gpus=False) if stands_for_gpu else seen,
+            xids_of_gpu=tally.counts_of(health, None, with_gpus=True) if stands_for_gpu else (),
             fenced=bool(self._fences.get(uuid)),
         )
+
+    def _with_last_xid(self, device: Device, code: int | None) -> Readings:
+        """A GPU that is down keeps it, since that is often why."""
+        readings, part, watching = device.readings, device.slice, self.watching.get(device.gpu.uuid)
+        # Without the privilege that placements need, NVML silently withholds a slice's events.
+        if code is None and device.up and watching and (part is None or part.placement):
+            code = 0
+        if code is not None:
+            return replace(readings, values=readings.values | {catalogue.LAST_XID: code})
+        if device.up and watching is None and part is None:
+            why = {catalogue.LAST_XID: "NVML gives no events for it"}
+            return replace(readings, absent=readings.absent | why)
+        return readings
 
     def _issues_of(
         self, health: GpuHealth, part: Slice | None, board: Board | None

@@ -4,6 +4,7 @@ from gpuwarden.model.sample import Xid
 
 # NVML can be this late about a GPU that hangs.
 _LONGEST_LAG = 120.0
+_USUAL_LAG = 2.0
 
 
 class Repeats:
@@ -11,8 +12,12 @@ class Repeats:
         # For each kind of XID: which source is ahead, by how many, and since when.
         self._leads: dict[tuple[str, int | None, int], tuple[str, int, float]] = {}
 
-    def forget(self, gpu_uuid: str) -> None:
-        self._leads = {key: lead for key, lead in self._leads.items() if key[0] != gpu_uuid}
+    def hurry(self, gpu_uuid: str, now: float) -> None:
+        """After a repair, only a copy that is already on its way may pass for a repeat."""
+        latest = now - _LONGEST_LAG + _USUAL_LAG
+        for key, (ahead, lead, since) in self._leads.items():
+            if key[0] == gpu_uuid:
+                self._leads[key] = (ahead, lead, min(since, latest))
 
     def new_among(self, xid: Xid, source: str, now: float) -> int:
         """How many of these the other source has not told of already."""

@@ -18,7 +18,9 @@ def count(health: GpuHealth, mark: SliceMark | None, code: int, times: int, last
     health.counts.sort(key=lambda each: (each.last, each is entry))
 
 
-def follow_layout(health: GpuHealth, slices: Iterable[Slice], *, is_current: bool) -> None:
+def follow_layout(
+    health: GpuHealth, slices: Iterable[Slice], *, is_current: bool, gpu_has_series: bool
+) -> None:
     """A slice's counts go with it. If it never had a series, they pass to the GPU."""
     slices = list(slices)
     for entry in list(health.counts):
@@ -28,7 +30,7 @@ def follow_layout(health: GpuHealth, slices: Iterable[Slice], *, is_current: boo
             entry.shown = True
         elif is_current:
             health.counts.remove(entry)
-            if not entry.shown:
+            if gpu_has_series and not entry.shown:
                 count(health, None, entry.xid, entry.count, entry.last)
 
 

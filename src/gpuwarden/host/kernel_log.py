@@ -17,7 +17,7 @@ _LONGEST_RECORD = 8192
 _MOST_READS = 2000
 
 
-class LoggedXid(NamedTuple):
+class Record(NamedTuple):
     position: int
     # Seconds since the boot.
     at: float
@@ -27,7 +27,7 @@ class LoggedXid(NamedTuple):
     code: int
 
 
-def parse_record(line: bytes) -> LoggedXid | None:
+def parse_record(line: bytes) -> Record | None:
     """One line of /dev/kmsg."""
     record = _RECORD.fullmatch(line)
     if not record or int(record[1]) > _HIGHEST_KERNEL_PRIORITY:
@@ -37,7 +37,7 @@ def parse_record(line: bytes) -> LoggedXid | None:
         return None
     bus = f"{int(found[1], 16):08X}:{found[2].decode()}:{found[3].decode()}".upper()
     instance_id = int(found[4]) if found[4] else None
-    return LoggedXid(int(record[2]), int(record[3]) / 1e6, bus, instance_id, int(found[5]))
+    return Record(int(record[2]), int(record[3]) / 1e6, bus, instance_id, int(found[5]))
 
 
 class KernelLog:
@@ -57,11 +57,11 @@ class KernelLog:
         except (OSError, ValueError, IndexError):
             return None
 
-    def read(self) -> list[LoggedXid]:
+    def read(self) -> list[Record]:
         """Raises OSError."""
         if self._descriptor is None:
             self._descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
-        found: list[LoggedXid] = []
+        found: list[Record] = []
         for _ in range(_MOST_READS):
             try:
                 data = os.read(self._descriptor, _LONGEST_RECORD)

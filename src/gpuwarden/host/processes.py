@@ -51,6 +51,11 @@ class Process:
         return re.search(r"^Uid:\s+0\s", self._read("status"), re.MULTILINE) is not None
 
     @property
+    def parent(self) -> int | None:
+        found = re.search(r"^PPid:\s+([0-9]+)", self._read("status"), re.MULTILINE)
+        return int(found[1]) if found else None
+
+    @property
     def arguments(self) -> list[str]:
         return self._read("cmdline").rstrip("\0").split("\0")
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
+import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -51,6 +52,39 @@ async def run_program(
             with contextlib.suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
             await _reap(process, complaint)
+
+
+async def run_to_the_end(
+    command: Sequence[str | Path],
+    environ: Mapping[str, str],
+    patience: float,
+    inherited: Sequence[int] = (),
+) -> tuple[int, str]:
+    """For a program that changes something. Returns its status, and the end of its output.
+
+    It outlives us rather than stop half-way, and whatever it starts is left running.
+    Raises TimeoutError, or another OSError if it cannot start.
+    """
+    with open(os.memfd_create("output"), "w+b") as output:  # noqa: ASYNC230, PTH123 (in memory)
+        process = subprocess.Popen(  # noqa: ASYNC220 (asyncio's would be killed with the loop)
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env=environ,
+            pass_fds=inherited,
+            start_new_session=True,
+        )
+        deadline = asyncio.get_running_loop().time() + patience
+        while process.poll() is None:
+            if asyncio.get_running_loop().time() > deadline:
+                process.kill()
+                await asyncio.sleep(0.1)
+                process.poll()
+                raise TimeoutError
+            await asyncio.sleep(0.01)
+        output.seek(max(0, output.seek(0, os.SEEK_END) - 400))
+        return process.returncode, " ".join(output.read(400).decode(errors="replace").split())
 
 
 async def _read(stream: asyncio.StreamReader) -> str | None:

@@ -1,9 +1,43 @@
 """Files in the state folder that must be whole after a crash, and have one writer."""
 
 import fcntl
+import logging
 import os
+import time
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
+
+import msgspec
+
+log = logging.getLogger(__name__)
+
+_SIZE_LIMIT = 16 * 2**20
+_Content = TypeVar("_Content")
+
+
+class _Header(msgspec.Struct):
+    version: int
+
+
+def load(path: Path, kind: type[_Content], version: int, loss: str) -> _Content | None:
+    """None when there is no such file. A damaged one is set aside, and `loss` is logged."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_SIZE_LIMIT)
+        found = msgspec.json.decode(data, type=_Header).version
+        if found != version:
+            raise ValueError(f"it has version {found}, which this release does not know")
+        return msgspec.json.decode(data, type=kind)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError, RecursionError) as error:
+        aside = path.with_name(f"{path.name}.damaged-{time.time_ns()}")
+        try:
+            path.rename(aside)
+        except OSError:
+            aside = path
+        log.error("%s is damaged (%s) and is kept as %s; %s", path, error, aside.name, loss)
+        return None
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -27,6 +61,24 @@ class Lock:
     def __init__(self, path: Path) -> None:
         self._path = path.with_name(path.name + ".lock")
         self._file: BinaryIO | None = None
+
+    @property
+    def is_held(self) -> bool:
+        return self._file is not None
+
+    @property
+    def descriptor(self) -> int:
+        """A child that inherits it holds the lock until that ends."""
+        assert self._file
+        return self._file.fileno()
+
+    def is_held_elsewhere(self) -> bool:
+        try:
+            with self._path.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError) and not self.is_held
+        return False
 
     def acquire(self) -> None:
         """Makes the folder too. Raises OSError, and BlockingIOError while another has it."""

@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any, Generic, NoReturn, TypeVar
 
 from lightkube import ApiError, AsyncClient, KubeConfig
+from lightkube.generic_resource import create_global_resource
 
 from gpuwarden.model.snapshot import SourceStatus
 
 DRA_GROUP = "resource.k8s.io"
 DRA_VERSIONS = ("v1", "v1beta2", "v1beta1")
 FORBIDDEN, NOT_FOUND, GONE = 403, 404, 410
+NODE = create_global_resource("", "v1", "Node", "nodes")
 
 # A connection can die without a word, so every watch is begun anew from a list this often.
 _WATCH_LIFETIME = 300
@@ -63,6 +65,10 @@ def explain(error: Exception, rights: str) -> str:
         return "the API server does not have this resource"
     cause = str(error).partition("\n")[0][:200] or type(error).__name__
     return f"{cause}; check the API server and the credentials"
+
+
+def no_such_node(name: str) -> str:
+    return f"there is no node {name!r}; set NODE_NAME to its name in Kubernetes"
 
 
 class Watch(Generic[_Item]):

@@ -1,14 +1,15 @@
-"""Tells the API server about this node's health: an event for each XID, and a condition."""
+"""Tells the API server about this node's health: events about XIDs and repairs, and a condition."""
 
 import asyncio
 import contextlib
 import time
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple, NoReturn
 
-from lightkube.generic_resource import create_global_resource, create_namespaced_resource
+from lightkube.generic_resource import create_namespaced_resource
 from lightkube.types import PatchType
 
 from gpuwarden.kubernetes import api
@@ -26,7 +27,6 @@ _LONGEST_RETRY = 30.0
 _CALL_PATIENCE = 10.0
 _LONGEST_MESSAGE = 1000
 
-_NODE = create_global_resource("", "v1", "Node", "nodes")
 _EVENT: Any = create_namespaced_resource("", "v1", "Event", "events")
 
 
@@ -55,7 +55,7 @@ class _Writer(ABC):
             except Exception as error:
                 problem = api.explain(error, self._rights)
                 if api.status_code(error) == api.NOT_FOUND:
-                    problem = f"there is no node {self._node!r}; set NODE_NAME to its name"
+                    problem = api.no_such_node(self._node)
             succeeded = (
                 round(time.time(), 3) if not problem else last.last_success if last else None
             )
@@ -78,40 +78,56 @@ class _Writer(ABC):
     async def _write(self, client: Any) -> None: ...
 
 
+class _Event(NamedTuple):
+    kind: str
+    reason: str
+    message: str
+    times: int = 1
+
+
 class NodeEvents(_Writer):
     _name, _rights = "node_events", "create on events"
 
     def __init__(self, settings: KubernetesSettings, changed: Callable[[], None]) -> None:
         super().__init__(settings, changed)
         self._ration = Ration(EVENT_BURST, EVENT_PERIOD)
-        self._unsent: XidNews | None = None
+        self._unsent: deque[_Event] = deque(maxlen=100)
 
     def put(self, news: XidNews) -> None:
         self._ration.put(news)
         self._news.set()
 
+    def announce(self, reason: str, message: str, *, is_warning: bool) -> None:
+        self._unsent.append(_Event("Warning" if is_warning else "Normal", reason, message))
+        self._news.set()
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._unsent)
+
     async def _until_due(self) -> None:
-        while (unsent := self._unsent or self._ration.take(time.monotonic())) is None:
-            await self._await_news(EVENT_PERIOD)
-        self._unsent = unsent
+        while not self._unsent:
+            if news := self._ration.take(time.monotonic()):
+                self._unsent.append(_Event("Warning", "XIDError", str(news), news.count))
+            else:
+                await self._await_news(EVENT_PERIOD)
 
     async def _write(self, client: Any) -> None:
-        assert self._unsent
-        now = _timestamp()
+        unsent, now = self._unsent[0], _timestamp()
         event = _EVENT(
             metadata={"generateName": f"{self._node}.", "namespace": "default"},
             # The kubelet gives the name as the UID too, and kubectl describe looks for that.
             involvedObject={"kind": "Node", "name": self._node, "uid": self._node},
-            type="Warning",
-            reason="XIDError",
-            message=str(self._unsent)[:_LONGEST_MESSAGE],
-            count=min(self._unsent.count, 2**31 - 1),
+            type=unsent.kind,
+            reason=unsent.reason,
+            message=unsent.message[:_LONGEST_MESSAGE],
+            count=min(unsent.times, 2**31 - 1),
             source={"component": "gpuwarden", "host": self._node},
             firstTimestamp=now,
             lastTimestamp=now,
         )
         await client.create(event)
-        self._unsent = None
+        self._unsent.popleft()
 
 
 class _Verdict(NamedTuple):
@@ -145,13 +161,13 @@ class NodeCondition(_Writer):
         assert verdict
         condition = {"type": CONDITION, **verdict._asdict(), "lastHeartbeatTime": now}
         # Asked each time: an earlier agent may have set it, or the node was made anew.
-        node = await client.get(_NODE.Status, self._node)
+        node = await client.get(api.NODE.Status, self._node)
         present = (node.get("status") or {}).get("conditions") or ()
         if (CONDITION, verdict.status) not in [(each["type"], each["status"]) for each in present]:
             condition["lastTransitionTime"] = now
         # This merges by type, and so leaves the kubelet's conditions alone.
         patch = {"status": {"conditions": [condition]}}
-        await client.patch(_NODE.Status, self._node, patch, patch_type=PatchType.STRATEGIC)
+        await client.patch(api.NODE.Status, self._node, patch, patch_type=PatchType.STRATEGIC)
         self._written, self._next_beat = verdict, time.monotonic() + HEARTBEAT
 
 

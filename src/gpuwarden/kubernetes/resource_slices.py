@@ -9,7 +9,7 @@ from lightkube.generic_resource import create_global_resource
 from gpuwarden.kubernetes.api import DRA_GROUP, DRA_VERSIONS, Watch
 from gpuwarden.model.claims import NVIDIA_DRA_DRIVER
 
-_VERSIONS = [
+VERSIONS = [
     create_global_resource(DRA_GROUP, version, "ResourceSlice", "resourceslices")
     for version in DRA_VERSIONS
 ]
@@ -20,23 +20,32 @@ class ResourceSlice(NamedTuple):
     generation: int
     slices_in_pool: int
     uuids: dict[str, str]
+    # It offers slices that do not exist yet.
+    makes_slices: bool
+
+
+def selection(node: str) -> dict[str, Any]:
+    return {"fields": {"spec.nodeName": node, "spec.driver": NVIDIA_DRA_DRIVER}}
 
 
 def watch_slices(node: str, changed: Callable[[], None]) -> Watch[ResourceSlice]:
-    selection = {"fields": {"spec.nodeName": node, "spec.driver": NVIDIA_DRA_DRIVER}}
-    return Watch("resourceslices", _VERSIONS, selection, reduce_slice, changed)
+    return Watch("resourceslices", VERSIONS, selection(node), reduce_slice, changed)
 
 
 def reduce_slice(body: Mapping[str, Any]) -> ResourceSlice:
     spec = body["spec"]
-    uuids = {}
+    uuids, makes_slices = {}, bool(spec.get("sharedCounters"))
     for device in spec.get("devices") or ():
         attributes = (device.get("basic") or device).get("attributes") or {}  # "basic": v1beta1
         uuid = attributes.get("uuid") or attributes.get(f"{NVIDIA_DRA_DRIVER}/uuid") or {}
         if uuid.get("string"):
             uuids[device["name"]] = uuid["string"]
+        elif not attributes.keys().isdisjoint(("parentUUID", f"{NVIDIA_DRA_DRIVER}/parentUUID")):
+            makes_slices = True
     pool = spec["pool"]
-    return ResourceSlice(pool["name"], pool.get("generation", 0), pool["resourceSliceCount"], uuids)
+    return ResourceSlice(
+        pool["name"], pool.get("generation", 0), pool["resourceSliceCount"], uuids, makes_slices
+    )
 
 
 def published_uuids(slices: Iterable[ResourceSlice]) -> dict[tuple[str, str], str]:

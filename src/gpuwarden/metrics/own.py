@@ -3,9 +3,13 @@
 from collections.abc import Callable, Iterable
 from typing import Generic, NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from gpuwarden.metrics.exposition import family, header, label_text
 from gpuwarden.model import catalogue
+from gpuwarden.model.health import XidCount
 from gpuwarden.model.owners import REASONS, Labels, Owner, Unresolved
+from gpuwarden.model.repairs import RepairProgress, Result
 from gpuwarden.model.snapshot import Device, SlurmFindings, Snapshot, SourceStatus, WorkerCounts
 from gpuwarden.model.units import Drop
 
@@ -61,6 +65,11 @@ def _profiling_state(device: Device) -> _Series:
     return [((("state", state.value),), 1)] if state else []
 
 
+def _repair_step(gpu: tuple[str, RepairProgress]) -> _Series:
+    uuid, repairs = gpu
+    return [((("step", repairs.steps[uuid].value),), 1)] if uuid in repairs.steps else []
+
+
 def _build_info(build: Build) -> _Series:
     return [((("version", build.version), ("simulated", str(build.simulated).lower())), 1)]
 
@@ -78,7 +87,7 @@ DEVICE_FAMILIES: tuple[Family[Device], ...] = (
     Family(
         "gpuwarden_device_up",
         (),
-        "1 while the device answers; 0 while its GPU is lost or hangs, or NVML is out of reach.",
+        "1 while the device answers; 0 while it is lost or hangs, or NVML is released or absent.",
         lambda device: _plain(int(device.up)),
     ),
     Family(
@@ -150,16 +159,25 @@ DEVICE_FAMILIES: tuple[Family[Device], ...] = (
         ],
     ),
     Family(
+        "gpuwarden_device_fenced",
+        (),
+        "1 while a repair, or one that failed, keeps new work off the device.",
+        lambda device: _plain(1 if device.fenced else None),
+    ),
+)
+
+XID_FAMILIES: tuple[Family[tuple[XidCount, ...]], ...] = (
+    Family(
         "gpuwarden_xid_errors_total",
         ("xid",),
         "XIDs in this boot, on the slice that they name or else on the GPU.",
-        lambda device: [((("xid", str(each.code)),), each.count) for each in device.xids],
+        lambda counts: [((("xid", str(each.code)),), each.count) for each in counts],
     ),
     Family(
         "gpuwarden_xid_last_timestamp_seconds",
         ("xid",),
         "When the last of them came.",
-        lambda device: [((("xid", str(each.code)),), each.last) for each in device.xids],
+        lambda counts: [((("xid", str(each.code)),), each.last) for each in counts],
     ),
 )
 
@@ -205,6 +223,30 @@ SLURM_FAMILIES: tuple[Family[SlurmFindings], ...] = (
         (),
         "Running jobs that were seen on a device which the map of GRES indexes does not give them.",
         lambda findings: _plain(len(findings.contradicted)),
+    ),
+)
+
+REPAIR_FAMILIES: tuple[Family[RepairProgress], ...] = (
+    Family(
+        "gpuwarden_resets_total",
+        ("result",),
+        "Resets since the agent started, by how they ended.",
+        lambda repairs: [((("result", each.value),), repairs.results[each]) for each in Result],
+    ),
+)
+
+UNDER_REPAIR_FAMILIES: tuple[Family[tuple[str, RepairProgress]], ...] = (
+    Family(
+        "gpuwarden_repair_step",
+        ("step",),
+        "1 while the GPU is being reset or partitioned, with the step that this is at.",
+        _repair_step,
+    ),
+    Family(
+        "gpuwarden_auto_reset_given_up",
+        (),
+        "1 while the GPU needs a reset and has had its automatic ones for the day.",
+        lambda gpu: _plain(1 if gpu[0] in gpu[1].given_up else None),
     ),
 )
 
@@ -257,6 +299,11 @@ BUILD_FAMILIES: tuple[Family[Build], ...] = (
 def render_own(snapshot: Snapshot, build: Build) -> str:
     node = (("node_name", snapshot.node_name),)
     devices = [(each, _device_labels(each, snapshot.node_name)) for each in snapshot.devices]
+    xids = {labels: device.xids for device, labels in devices}
+    for device in (each for each in snapshot.devices if each.xids_of_gpu):
+        xids[_device_labels(replace(device, slice=None, node_name=""), snapshot.node_name)] = (
+            device.xids_of_gpu
+        )
     owners = [
         (owner, (*labels, ("source", owner.source), *owner.labels))
         for device, labels in devices
@@ -272,12 +319,17 @@ def render_own(snapshot: Snapshot, build: Build) -> str:
     sources = [
         (each, (("source", each.name), *node)) for each in snapshot.sources if not each.declined
     ]
+    repairs = snapshot.repairs
+    boards = [((e.gpu.uuid, repairs), labels) for e, labels in devices if repairs and not e.slice]
     workers = [(source.worker, labels) for source, labels in sources if source.worker]
     return (
         _render(DEVICE_FAMILIES, devices)
+        + _render(XID_FAMILIES, [(counts, labels) for labels, counts in xids.items()])
         + _render(OWNER_FAMILIES, owners)
         + _render(CLAIM_FAMILIES, claims)
         + _render(SLURM_FAMILIES, [(snapshot.slurm, node)] if snapshot.slurm else [])
+        + _render(REPAIR_FAMILIES, [(repairs, node)] if repairs else [])
+        + _render(UNDER_REPAIR_FAMILIES, boards)
         + _render(SOURCE_FAMILIES, sources)
         + _render(WORKER_FAMILIES, workers)
         + _render(BUILD_FAMILIES, [(build, node)])

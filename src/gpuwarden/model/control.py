@@ -1,8 +1,12 @@
-"""What commands ask of the running agent, and its answers. Each travels as one line of JSON."""
+"""What commands ask of the agent, and its answers. Each travels as one line of JSON.
+
+Any number of `Progress` lines come before the reply. A client that stops writing cancels.
+"""
 
 from msgspec import Struct
 
 from gpuwarden.model.health import Issue
+from gpuwarden.model.setups import Instance
 
 SOCKET_NAME = "control.sock"
 
@@ -11,10 +15,52 @@ class ClearHealth(Struct, frozen=True, tag="clear_health"):
     gpus: tuple[str, ...]
 
 
+class Reset(Struct, frozen=True, tag="reset"):
+    gpus: tuple[str, ...]
+    dry_run: bool = False
+    evict: bool = False
+    # In seconds. None is the agent's own limit.
+    wait: float | None = None
+
+
+class Term(Struct, frozen=True):
+    """A `count` of None means as many as fit."""
+
+    profile: str
+    count: int | None = 1
+    start: int | None = None
+
+
+class LayoutWish(Struct, frozen=True):
+    """None is every GPU, or the MIG mode as it is. A later wish beats an earlier one."""
+
+    gpus: tuple[str, ...] | None
+    mig: bool | None
+    terms: tuple[Term, ...] = ()
+    # PCI device ids, each with a subsystem id or 0.
+    models: tuple[tuple[int, int], ...] = ()
+
+
+class ApplyLayouts(Struct, frozen=True, tag="apply_layouts"):
+    wishes: tuple[LayoutWish, ...]
+    # Where any are named, only these are touched.
+    only: tuple[str, ...] = ()
+    dry_run: bool = False
+
+
+class ShowLayouts(Struct, frozen=True, tag="show_layouts"):
+    gpus: tuple[str, ...]
+
+
+class Progress(Struct, frozen=True, tag="progress"):
+    text: str
+
+
 class ClearedGpu(Struct, frozen=True):
     title: str
     cleared: tuple[Issue, ...]
     remaining: tuple[Issue, ...]
+    was_fenced: bool = False
 
 
 class Cleared(Struct, frozen=True, tag="cleared"):
@@ -23,9 +69,31 @@ class Cleared(Struct, frozen=True, tag="cleared"):
     unsaved: str
 
 
+class Finished(Struct, frozen=True, tag="finished"):
+    succeeded: bool
+    message: str
+
+
+class ShownSlice(Struct, frozen=True):
+    instance: Instance
+    owners: tuple[str, ...]
+
+
+class ShownGpu(Struct, frozen=True):
+    title: str
+    state: str
+    slots: int
+    slices: tuple[ShownSlice, ...]
+    owners: tuple[str, ...]
+
+
+class Layouts(Struct, frozen=True, tag="layouts"):
+    gpus: tuple[ShownGpu, ...]
+
+
 class Refusal(Struct, frozen=True, tag="refusal"):
     message: str
 
 
-Request = ClearHealth
-Reply = Cleared | Refusal
+Request = ClearHealth | Reset | ApplyLayouts | ShowLayouts
+Reply = Cleared | Finished | Layouts | Refusal

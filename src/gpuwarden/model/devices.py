@@ -61,6 +61,7 @@ class Status(StrEnum):
     AWAITING_RESET = "awaiting a reset"
     # Through no fault of its own.
     UNREADABLE = "unreadable"
+    RELEASED = "released"
 
 
 class ProfilingState(StrEnum):

@@ -12,3 +12,11 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     """Return " (did you mean X?)" for the nearest known word, or nothing when none is near."""
     nearest = difflib.get_close_matches(word[:100], list(known), n=1)
     return f" (did you mean {nearest[0]}?)" if nearest else ""
+
+
+class ActionError(Exception):
+    """The driver, a scheduler or a program did not do as asked. The message says what to do."""
+
+
+class NoAnswerError(ActionError):
+    """It may or may not have happened."""

@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 from gpuwarden.model.devices import Gpu, Slice, Status
 from gpuwarden.model.field import Value
+from gpuwarden.model.setups import Setup
 
 
 class Action(StrEnum):
@@ -103,9 +104,27 @@ class GpuHealth(Struct, omit_defaults=True):
     counts: list[StoredCount] = field(default_factory=list)
     # Uncorrectable errors that the operator has cleared.
     accepted_ecc_errors: int = 0
+    # On the wall clock. No XID from before then condemns it.
+    cleared_at: float = 0.0
+    # As it was last read, for a reset of a GPU that no longer answers.
+    setup: Setup | None = None
+
+
+class LoggedXid(Struct, frozen=True):
+    """A line of the kernel log. `bus` is a bus id without the function, and `at` wall time."""
+
+    bus: str
+    instance_id: int | None
+    code: int
+    at: float
+    may_condemn: bool
+    # It was written before this agent began to read.
+    is_from_the_past: bool = False
 
 
 class HealthState(Struct):
     # The last record of the kernel log that was dealt with. None before its first reading.
     kernel_log_position: int | None = None
     gpus: dict[str, GpuHealth] = field(default_factory=dict)
+    # Those whose GPU has not given its bus id yet.
+    unplaced: list[LoggedXid] = field(default_factory=list)

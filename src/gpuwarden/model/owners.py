@@ -23,6 +23,20 @@ class Owner(Struct, frozen=True):
     memory: int | None = None
     utilisation: float | None = None
 
+    @property
+    def title(self) -> str:
+        labels = dict(self.labels)
+        name = "other processes" if labels else "processes of the host"
+        if "job_id" in labels:
+            name = f"job {labels['job_id']}" + (f" of {labels['user']}" if "user" in labels else "")
+        elif "pod" in labels:
+            name = f"pod {labels['namespace']}/{labels['pod']}"
+        return name if is_allocation(self) else f"{name} (not allocated)"
+
+
+def is_allocation(owner: Owner) -> bool:
+    return owner.source in (KUBELET, SLURM, JOB_FILES)
+
 
 class Unresolved(StrEnum):
     """Why a claim has no device."""

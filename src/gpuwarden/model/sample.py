@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from gpuwarden.model.devices import Gpu, ProfilingState, Slice, Status
 from gpuwarden.model.field import Value
+from gpuwarden.model.setups import Setup
 from gpuwarden.model.units import Drop
 
 NOT_SUPPORTED = "not supported by this GPU or driver"
@@ -42,11 +43,12 @@ class SliceReport(Struct, frozen=True):
 
 
 class Xid(Struct, frozen=True):
-    """`count` events alike, the last at `at`. Without an instance id they concern the whole GPU."""
+    """`count` events alike, from `first` to `at`. Without an instance id they are the GPU's."""
 
     gpu_uuid: str
     instance_id: int | None
     code: int
+    first: float
     at: float
     count: int = 1
     # The slice that had that id then, if it could be looked up.
@@ -75,6 +77,8 @@ class GpuReport(Struct, frozen=True, omit_defaults=True):
     # The readings were made between these two moments.
     began: float = -math.inf
     ended: float = -math.inf
+    # Only when it differs from the last.
+    setup: Setup | None = None
 
     @property
     def pids(self) -> list[int]:
@@ -96,6 +100,8 @@ class Outage(Struct, frozen=True, tag=True):
     """NVML as a whole is out of reach. `reason` names the cause and the remedy."""
 
     reason: str
+    # By our own choice, for a reset.
+    is_release: bool = False
 
 
 Message = Sample | Events | Outage

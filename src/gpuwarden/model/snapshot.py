@@ -8,6 +8,7 @@ from gpuwarden.model.claims import DraDevice
 from gpuwarden.model.devices import Gpu, Slice
 from gpuwarden.model.health import Issue, XidCount
 from gpuwarden.model.owners import Owner, Unresolved
+from gpuwarden.model.repairs import RepairProgress
 from gpuwarden.model.sample import Readings
 from gpuwarden.model.units import Drop
 
@@ -41,7 +42,11 @@ class Device(Struct, frozen=True):
     healthy: bool | None = None
     issues: tuple[Issue, ...] = ()
     xids: tuple[XidCount, ...] = ()
+    # On the slices of a GPU that is not watched itself.
+    xids_of_gpu: tuple[XidCount, ...] = ()
     fenced: bool = False
+    # The sources that cannot tell whether it is handed out.
+    doubted_by: tuple[str, ...] = ()
 
     @property
     def key(self) -> DeviceKey:
@@ -99,3 +104,4 @@ class Snapshot(Struct, frozen=True):
     # For each source whose claims are known.
     unresolved: dict[str, Claims] = {}
     slurm: SlurmFindings | None = None
+    repairs: RepairProgress | None = None

@@ -82,6 +82,11 @@ def _attributed(device: Device, books: Sequence[Book], sight: Sight) -> Device:
         readings=readings,
         owners=(*owners, *unallocated_use(readings, tenancies, sight)),
         allocated=_ALLOCATED.get(vote) if device.allocatable else None,
+        doubted_by=tuple(
+            book.source
+            for book, each in zip(books, tenancies, strict=True)
+            if each.vote is Vote.UNKNOWN
+        ),
     )
 
 

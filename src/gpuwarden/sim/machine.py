@@ -2,23 +2,20 @@
 
 import contextlib
 import fcntl
-import itertools
 import re
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from gpuwarden.sim import SimError
-from gpuwarden.sim.models import MODELS, MigProfile
+from gpuwarden.sim import SimError, partitions
+from gpuwarden.sim.models import MODELS
 from gpuwarden.sim.state import OPEN_LOCK, Engine, Event, Gpu, Instance, Load, State, Store
 
 MOST_GPUS = 128
 _EVENTS_KEPT = 20_000
 _GPU_FAULTS = ("hang", "lost", "unlisted", "ecc", "remap-pending", "remap-failed")
-# The driver hands out the lowest free id of a range that depends on the instance's size.
-_FIRST_INSTANCE_ID = {8: 0, 4: 1, 2: 3, 1: 7}
 
 
 class Machine:
@@ -32,7 +29,14 @@ class Machine:
     def exists(self) -> bool:
         return self._store.current() is not None
 
-    def create(self, spec: str, *, privileged: bool = True, unstable_minors: bool = False) -> None:
+    def create(
+        self,
+        spec: str,
+        *,
+        privileged: bool = True,
+        unstable_minors: bool = False,
+        nvswitch: bool = False,
+    ) -> None:
         kinds = _parse_spec(spec)
         now = self._clock()
         gpus = [
@@ -48,33 +52,24 @@ class Machine:
                     driver_epoch=uuid.uuid4().hex,
                     privileged=privileged,
                     unstable_minors=unstable_minors,
+                    nvswitch=nvswitch,
                 )
             )
 
     def set_mig(self, name: str, on: bool) -> None:
         with self._change() as state:
-            _set_mig(state, _find_gpu(state, name), on)
+            partitions.set_mig(state, _find_gpu(state, name), on)
 
     def add_slice(self, name: str, profile: str, start: int, compute_instances: int = 1) -> None:
         with self._change() as state:
             gpu = _find_gpu(state, name)
-            _set_mig(state, gpu, True)
-            chosen = _fitting_profile(gpu, profile, start)
-            if not 0 <= compute_instances <= chosen.compute_slices:
-                raise SimError(f"{profile} holds 0 to {chosen.compute_slices} compute instances")
-            used_ids = {each.gi for each in gpu.instances}
-            used_slots = {slot for each in gpu.instances for slot in each.slots}
-            ids = itertools.count(_FIRST_INSTANCE_ID[chosen.size])
-            slots = (slot for slot in itertools.count() if slot not in used_slots)
-            gpu.instances.append(
-                Instance(
-                    gi=next(gi for gi in ids if gi not in used_ids),
-                    profile=profile,
-                    start=start,
-                    slots=list(itertools.islice(slots, compute_instances)),
-                    serial=state.next_serial(),
-                )
-            )
+            partitions.set_mig(state, gpu, True)
+            instance = partitions.add_instance(state, gpu, profile, start)
+            room = gpu.profile_of(instance).compute_slices
+            if compute_instances < 0:
+                raise SimError(f"{profile} holds 0 to {room} compute instances")
+            for _ in range(compute_instances):
+                partitions.add_part(gpu, instance, room if compute_instances == 1 else 1)
 
     def remove_slice(self, name: str, start: int) -> None:
         with self._change() as state:
@@ -106,17 +101,23 @@ class Machine:
                 gi, times = instance.gi if instance else None, range(int(xid[2] or 1))
                 gpu.events += [Event(state.next_serial(), int(xid[1]), gi) for _ in times]
                 del gpu.events[:-_EVENTS_KEPT]
+            elif call := re.fullmatch(r"(fail|stall)=(nvml\w+)(?:\*([0-9]{1,4}))?", fault):
+                if call[1] == "stall":
+                    gpu.stalling.append(call[2])
+                else:
+                    gpu.failing[call[2]] = int(call[3] or 10**9)
             elif fault == "gpm":
                 (instance or gpu).gpm_fault = True
             elif fault == "none" and instance:
                 instance.gpm_fault = False
             elif fault == "none":
                 _clear_faults(gpu)
-                gpu.remap_failed = False  # which no reset mends
+                # No reset mends these.
+                gpu.remap_failed, gpu.failing, gpu.stalling = False, {}, []
             elif fault not in _GPU_FAULTS and not re.fullmatch(r"recovery=[0-9]{1,2}", fault):
                 raise SimError(
-                    f"{fault!r} is no fault; use xid=N, recovery=N, {', '.join(_GPU_FAULTS)}, gpm "
-                    "or none"
+                    f"{fault!r} is no fault; use xid=N, recovery=N, fail=CALL, stall=CALL, "
+                    f"{', '.join(_GPU_FAULTS)}, gpm or none"
                 )
             elif instance:
                 raise SimError(f"'{fault}' hits a whole GPU; name it without ':START'")
@@ -130,18 +131,41 @@ class Machine:
                 gpu.lost |= fault in ("lost", "unlisted")
                 gpu.unlisted |= fault == "unlisted"
 
-    def reset(self, name: str) -> None:
-        with self._change() as state, (self.folder / OPEN_LOCK).open("a") as lock:
+    def configure(
+        self,
+        name: str,
+        *,
+        persistence: bool | None = None,
+        compute_mode: int | None = None,
+        watts: int | None = None,
+    ) -> None:
+        with self._change() as state:
             gpu = _find_gpu(state, name)
+            gpu.persistence = gpu.persistence if persistence is None else persistence
+            gpu.compute_mode = gpu.compute_mode if compute_mode is None else compute_mode
+            gpu.power_limit = gpu.power_limit if watts is None else watts * 1000
+
+    def reset(self, *names: str, like_smi: bool = False) -> list[str]:
+        """Returns their bus ids. `like_smi` adds the refusals that only nvidia-smi would meet."""
+        with self._change() as state, (self.folder / OPEN_LOCK).open("a") as lock:
+            gpus = [_find_gpu(state, name) for name in names]
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise SimError(
-                    f"GPU {gpu.index} is in use by another client; end every process that has "
-                    "the library open"
+                    f"In use by another client: GPU {gpus[0].index} is in use; end every process "
+                    "that has the library open"
                 ) from None
-            _wipe(gpu)
-            gpu.resets += 1
+            for gpu in gpus if like_smi else ():
+                if gpu.lost or gpu.model.guest or not state.privileged:
+                    raise SimError(f"GPU {gpu.index} cannot be reset from here; reboot")
+                if (gpu.persistence and not gpu.hanging) or any(e.pid for e in gpu.all_loads):
+                    raise SimError(f"In use by another client: GPU {gpu.index} is not idle")
+            for gpu in gpus:
+                _wipe(gpu)
+                gpu.mig, gpu.mig_pending = gpu.pending_mode, None
+                gpu.resets += 1
+        return [gpu.bus_id for gpu in gpus]
 
     def unload_driver(self) -> None:
         with self._change() as state:
@@ -161,15 +185,8 @@ class Machine:
     def describe(self) -> dict[str, Any]:
         return {"gpus": [_describe(gpu) for gpu in self._store.load().gpus]}
 
-    @contextlib.contextmanager
-    def _change(self) -> Iterator[State]:
-        self._store.load()  # so that a missing machine is not reported as an unwritable folder
-        with self._store.locked():
-            state = self._store.load()
-            for gpu in state.gpus:
-                gpu.settle(self._clock())
-            yield state
-            self._store.save(state)
+    def _change(self) -> contextlib.AbstractContextManager[State]:
+        return self._store.changing(self._clock())
 
 
 def _parse_spec(spec: str) -> list[str]:
@@ -209,47 +226,12 @@ def _find_device(state: State, device: str) -> tuple[Gpu, Instance | None]:
     return _find_gpu(state, device), None
 
 
-def _fitting_profile(gpu: Gpu, name: str, start: int) -> MigProfile:
-    profiles = {profile.name: profile for profile in gpu.model.profiles}
-    if name not in profiles:
-        raise SimError(f"{gpu.model.name} has no profile {name!r}; it has {', '.join(profiles)}")
-    profile = profiles[name]
-    if start not in profile.starts:
-        starts = ", ".join(map(str, profile.starts))
-        raise SimError(f"{name} cannot start at {start}; it can at {starts}")
-    for other in gpu.instances:
-        if start < other.start + gpu.profile_of(other).size and other.start < start + profile.size:
-            raise SimError(f"{other.profile} at {other.start} is in the way; remove it first")
-    if sum(other.profile == name for other in gpu.instances) >= profile.most:
-        raise SimError(f"a GPU holds {profile.most} of {name} at most; choose another profile")
-    return profile
-
-
-def _set_mig(state: State, gpu: Gpu, on: bool) -> None:
-    if not gpu.model.profiles:
-        with_mig = ", ".join(kind for kind, model in MODELS.items() if model.profiles)
-        raise SimError(f"{gpu.model.name} has no MIG; these have: {with_mig}")
-    if gpu.mig == on:
-        return
-    if gpu.instances:
-        raise SimError(f"GPU {gpu.index} still has slices; remove them first")
-    gpu.mig, gpu.loads = on, []
-    if state.unstable_minors:
-        _move_minor(state, gpu)
-        gpu.attachment += 1
-
-
 def _deal_minors(state: State) -> None:
     """The next rotation of the indexes that is not the identity."""
     count = len(state.gpus)
     shift = state.gpus[0].minor % max(count - 1, 1) + 1
     for gpu in state.gpus:
         gpu.minor = (gpu.index + shift) % count
-
-
-def _move_minor(state: State, gpu: Gpu) -> None:
-    taken = {gpu.index, *(each.minor for each in state.gpus)}
-    gpu.minor = next(minor for minor in itertools.count() if minor not in taken)
 
 
 def _clear_faults(gpu: Gpu) -> None:
@@ -264,6 +246,7 @@ def _wipe(gpu: Gpu) -> None:
     _clear_faults(gpu)
     gpu.attachment += 1
     gpu.instances, gpu.loads, gpu.busy = [], [], 0.0
+    gpu.compute_mode, gpu.power_limit = 0, None
 
 
 def _describe(gpu: Gpu) -> dict[str, Any]:
@@ -278,6 +261,11 @@ def _describe(gpu: Gpu) -> dict[str, Any]:
         "model": gpu.kind,
         "pci_bus_id": gpu.bus_id,
         "mig": gpu.mig,
+        "mig_pending": gpu.pending_mode,
+        "persistence": gpu.persistence,
+        "compute_mode": gpu.compute_mode,
+        "power_limit": gpu.power_limit,
+        "changes": gpu.changes,
         "load": gpu.ratio,
         "faults": [name for name, present in faults.items() if present],
         "slices": [
@@ -288,6 +276,7 @@ def _describe(gpu: Gpu) -> dict[str, Any]:
                 "size": gpu.profile_of(instance).size,
                 "gi": instance.gi,
                 "uuid": gpu.mig_uuid(instance) if instance.slots else None,
+                "compute_instances": sorted(instance.parts),
                 "load": instance.ratio,
             }
             for instance in sorted(gpu.instances, key=lambda each: each.start)

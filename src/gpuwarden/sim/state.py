@@ -50,7 +50,9 @@ class Instance(Engine, kw_only=True):
     gi: int
     profile: str
     start: int
-    slots: list[int]
+    slots: list[int] = field(default_factory=list)
+    # The start and size of each, in compute slices.
+    parts: list[tuple[int, int]] = field(default_factory=list)
     # Tells this instance from an identical earlier one, which NVML never does.
     serial: int
 
@@ -78,6 +80,15 @@ class Gpu(Engine, kw_only=True):
     remap_failed: bool = False
     recovery_action: int = 0
     resets: int = 0
+    # Calls of the library that changed it.
+    changes: int = 0
+    mig_pending: bool | None = None
+    persistence: bool = True
+    compute_mode: int = 0
+    power_limit: int | None = None
+    # Functions of the library that fail so many times more, and those that block.
+    failing: dict[str, int] = field(default_factory=dict)
+    stalling: list[str] = field(default_factory=list)
     # Handles from an earlier attachment are stale.
     attachment: int = 0
 
@@ -100,6 +111,14 @@ class Gpu(Engine, kw_only=True):
             return super().ratio
         work = sum(each.ratio * self.profile_of(each).compute_slices for each in self.instances)
         return work / self.model.compute_slices
+
+    @property
+    def pending_mode(self) -> bool:
+        return self.mig if self.mig_pending is None else self.mig_pending
+
+    @property
+    def all_loads(self) -> list[Load]:
+        return [load for engine in (self, *self.instances) for load in engine.loads]
 
     @property
     def watts(self) -> float:
@@ -134,6 +153,7 @@ class State(Struct, kw_only=True):
     driver_version: str = "590.48.01"
     privileged: bool = True
     unstable_minors: bool = False
+    nvswitch: bool = False
     last_serial: int = 0
 
     def next_serial(self) -> int:
@@ -174,6 +194,16 @@ class Store:
         draft = self.folder / f"{_STATE}.new"
         draft.write_bytes(msgspec.json.encode(state))
         draft.replace(self.folder / _STATE)
+
+    @contextlib.contextmanager
+    def changing(self, now: float) -> Iterator[State]:
+        self.load()  # so that a missing machine is not reported as an unwritable folder
+        with self.locked():
+            state = self.load()
+            for gpu in state.gpus:
+                gpu.settle(now)
+            yield state
+            self.save(state)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

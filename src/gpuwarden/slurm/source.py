@@ -57,9 +57,9 @@ class SlurmSource:
         self._settings = settings
         self._changed = changed
         self._clock = clock
-        self._programs = Programs(settings)
-        self._local = LocalJobs(settings, self._programs, clock, in_host_pids=in_host_pids)
-        self._controller = Controller(self._programs, clock)
+        self.programs = Programs(settings)
+        self._local = LocalJobs(settings, self.programs, clock, in_host_pids=in_host_pids)
+        self._controller = Controller(self.programs, clock)
         self._configuration: Configuration | None = None
         self._runs: dict[str, _Run] = {}
         self._listed_at: float | None = None
@@ -128,7 +128,7 @@ class SlurmSource:
             # slurmd goes on with what it read last, too.
             if last is None or last.problem or not fresh.problem:
                 self._configuration = fresh
-                self._programs.slurm_conf = fresh.path
+                self.programs.slurm_conf = fresh.path
                 self._tell()
 
     async def list_jobs(self) -> None:

@@ -15,7 +15,7 @@ groups:
           severity: critical
         annotations:
           summary: "GPU {{ $labels.gpu }} of {{ $labels.node_name }} is unhealthy: {{ $labels.reason }}"
-          description: "The remedy is {{ $labels.action }}. Then run 'gpuwarden health clear {{ $labels.gpu }}' on the node, unless it was rebooted."
+          description: "The remedy is {{ $labels.action }}. 'gpuwarden reset {{ $labels.gpu }}' does a reset; after any other but a reboot, run 'gpuwarden health clear {{ $labels.gpu }}'."
 
       # By the timestamp, since increase() misses the first XID: its counter is born at 1.
       - alert: GpuXid
@@ -56,3 +56,16 @@ groups:
         annotations:
           summary: "Some GPUs of {{ $labels.node_name }} have no known owner: {{ $labels.reason }}"
           description: "Their use is not accounted. The agent's log has the cause and the remedy."
+
+      - alert: GpuRepairNeedsHelp
+        expr: |
+          group by (cluster, node_name, gpu, UUID) (
+            gpuwarden_auto_reset_given_up
+            or (gpuwarden_device_fenced unless on (UUID) gpuwarden_repair_step)
+          )
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "GPU {{ $labels.gpu }} of {{ $labels.node_name }} could not be repaired"
+          description: "A reset failed, or it has had too many. The agent's log says what to do next."

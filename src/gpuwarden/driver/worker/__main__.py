@@ -16,6 +16,7 @@ import pynvml
 from gpuwarden.driver.protocol import LENGTH, Command, Plan, frame
 from gpuwarden.driver.worker.collector import Collector
 from gpuwarden.driver.worker.errors import DriverGoneError, explain_outage
+from gpuwarden.model.operations import Answer, Operation
 from gpuwarden.model.sample import Outage
 
 _PR_SET_PDEATHSIG = 1
@@ -30,7 +31,10 @@ def main(descriptor: int, agent_pid: int) -> None:
     inbound = channel.makefile("rb")
     plan: Plan = _receive(inbound, Plan)
     try:
-        indexes = [each for each in range(_start_nvml(plan)) if each not in plan.skipped_indexes]
+        count = _start_nvml(plan)
+        if plan.for_surgery:
+            _operate(inbound, channel)
+        indexes = [each for each in range(count) if each not in plan.skipped_indexes]
         collector = Collector(indexes, plan, lambda message: channel.sendall(frame(message)))
         threading.Thread(target=_obey, args=(inbound, collector), daemon=True).start()
         collector.run()
@@ -63,6 +67,14 @@ def _receive(inbound: BinaryIO, expected: Any) -> Any:
     if len(header) < LENGTH.size:
         _exit(0)
     return msgspec.msgpack.decode(inbound.read(LENGTH.unpack(header)[0]), type=expected)
+
+
+def _operate(inbound: BinaryIO, channel: socket.socket) -> NoReturn:
+    from gpuwarden.driver.worker.surgery import perform
+
+    channel.sendall(frame(Answer()))
+    while True:
+        channel.sendall(frame(perform(_receive(inbound, Operation))))
 
 
 def _obey(inbound: BinaryIO, collector: Collector) -> None:

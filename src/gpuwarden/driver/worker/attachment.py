@@ -19,6 +19,7 @@ from gpuwarden.driver.worker.errors import (
 from gpuwarden.driver.worker.findings import Findings
 from gpuwarden.driver.worker.gpm import Target
 from gpuwarden.driver.worker.layout import Handle
+from gpuwarden.driver.worker.setup_reader import SetupWatch
 from gpuwarden.driver.worker.slices import SliceSet
 from gpuwarden.driver.worker.windows import Windows
 from gpuwarden.model import catalogue
@@ -40,12 +41,14 @@ class Attachment:
         self._partitioned: bool | None = None
         self._board: DeviceReader | None = None
         self._slices: SliceSet | None = None
+        self._setup = SetupWatch(self.handle, clock)
+        self._layout_changed = False
 
     @property
     def watched(self) -> bool:
         return self._plan.selector.concerns(self.gpu)
 
-    def read(self, with_processes: bool) -> GpuReport:
+    def read(self, with_processes: bool, *, in_full: bool = False) -> GpuReport:
         if not self.watched:
             return GpuReport(self.gpu, Status.UP)
         began, own = self._clock(), Findings()
@@ -70,6 +73,7 @@ class Attachment:
             dropped=dict(Counter(why for findings in everything for why in findings.dropped)),
             began=began,
             ended=self._clock(),
+            setup=self._setup.read(layout_changed=self._layout_changed or in_full),
         )
 
     def note_utilisation(self) -> None:
@@ -135,6 +139,7 @@ class Attachment:
             except NVMLError as error:
                 self._close_slices()
                 error_code = error.value
+        self._layout_changed = changed
         if changed or not self._is_identified:
             self._identify(self.gpu.index)
         if changed and self._board:

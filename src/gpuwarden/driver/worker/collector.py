@@ -14,6 +14,7 @@ from gpuwarden.driver.protocol import (
     DropBaseline,
     ListProcesses,
     Plan,
+    ReadNow,
     Recheck,
 )
 from gpuwarden.driver.worker.errors import DriverGoneError
@@ -130,6 +131,11 @@ class Collector:
             self._events_due = self._events_sent + _EVENT_PACE
         elif isinstance(event, Recheck):
             self._begin(time.monotonic(), full=False)
+        elif isinstance(event, ReadNow):
+            for lane in self._lanes:
+                if lane.reader.gpu.uuid in event.gpu_uuids and not lane.busy:
+                    lane.reader.wants_all = True
+                    lane.begin(True, time.monotonic() + READ_DEADLINE)
         elif isinstance(event, DropBaseline):
             for lane in self._lanes:
                 lane.reader.drop_baseline(event)

@@ -23,7 +23,7 @@ from gpuwarden.model.sample import GpuReport
 
 
 class GpuReader:
-    """One thread reads; any thread may use `gpu`, `xids`, `with_processes` and `drop_baseline`."""
+    """One thread reads; any thread may use the public attributes and `drop_baseline`."""
 
     def __init__(
         self, index: int, plan: Plan, events: XidBuffer, clock: Callable[[], float] = time.monotonic
@@ -31,6 +31,8 @@ class GpuReader:
         self.gpu = Gpu(index)
         self.xids = XidWatcher(events, clock)
         self.with_processes = plan.with_processes
+        # Has the next reading look at what is otherwise looked at rarely.
+        self.wants_all = False
         self._plan = plan
         self._clock = clock
         self._attachment: Attachment | None = None
@@ -72,12 +74,13 @@ class GpuReader:
             self._attachment = None
 
     def _attempt(self) -> GpuReport:
+        in_full, self.wants_all = self.wants_all, False
         try:
             attachment = self._attachment or self._attach()
             self._attachment, self.gpu = attachment, attachment.gpu
             while self._baselines_to_drop:
                 attachment.drop_baseline(self._baselines_to_drop.popleft())
-            report = attachment.read(self.with_processes)
+            report = attachment.read(self.with_processes, in_full=in_full)
         except NVMLError as error:
             self.close()
             if error.value in DRIVER_GONE:

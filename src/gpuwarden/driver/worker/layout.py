@@ -46,20 +46,32 @@ class LiveSlice(NamedTuple):
             return False
 
 
-def profile_table(gpu: Handle) -> list[Profile]:
-    """The GPU's profiles in the order of their enums, which are not their ids."""
-    profiles = []
+def walk_enums(describe: Callable[[int], Any]) -> list[Any]:
+    """What NVML says about each profile enum that applies."""
+    found = []
     for enum in range(_MORE_THAN_ANY_PROFILE_ENUM):
         try:
-            info = optional(pynvml.nvmlDeviceGetGpuInstanceProfileInfo, gpu, enum)
+            found.append(optional(describe, enum))
         except NVMLError as error:
             if error.value == pynvml.NVML_ERROR_INVALID_ARGUMENT:
                 break
             raise
-        if info is not None:
-            name = info.name.removeprefix("MIG ")
-            profiles.append(Profile(info.id, name, info.sliceCount, info.instanceCount))
-    return profiles
+    return [each for each in found if each is not None]
+
+
+def profile_table(gpu: Handle) -> list[Profile]:
+    """The GPU's profiles in the order of their enums, which are not their ids."""
+    return [
+        Profile(info.id, info.name.removeprefix("MIG "), info.sliceCount, info.instanceCount)
+        for info in walk_enums(lambda enum: pynvml.nvmlDeviceGetGpuInstanceProfileInfo(gpu, enum))
+    ]
+
+
+def instances_of(gpu: Handle, profile: Profile) -> list[Handle]:
+    instances = (pynvml.c_nvmlGpuInstance_t * profile.most_instances)()
+    count = ctypes.c_uint()
+    pynvml.nvmlDeviceGetGpuInstances(gpu, profile.id, instances, ctypes.byref(count))
+    return list(instances[: count.value])
 
 
 def compute_slice_count(most_devices: int, profiles: list[Profile]) -> int:
@@ -118,10 +130,7 @@ class Layout:
         return {number: gpu_index * self._slots + place for place, number in enumerate(order)}
 
     def _instances(self, profile: Profile) -> list[int]:
-        instances = (pynvml.c_nvmlGpuInstance_t * profile.most_instances)()
-        count = ctypes.c_uint()
-        pynvml.nvmlDeviceGetGpuInstances(self._gpu, profile.id, instances, ctypes.byref(count))
-        return [pynvml.nvmlGpuInstanceGetInfo(each).id for each in instances[: count.value]]
+        return [pynvml.nvmlGpuInstanceGetInfo(each).id for each in instances_of(self._gpu, profile)]
 
     def _describe(self, signature: Signature, handles: Sequence[Handle]) -> Slice:
         """The MIG handle has answered, so the slice exists whatever else fails."""

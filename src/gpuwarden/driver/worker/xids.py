@@ -27,6 +27,7 @@ _REGISTRATION_PATIENCE = 0.1
 _MOST_AT_ONCE = 500
 _MOST_KINDS = 4096
 _LAYOUT_LIFETIME = 0.05
+_LAYOUT_PATIENCE = 0.25
 
 
 class XidBuffer:
@@ -44,7 +45,7 @@ class XidBuffer:
         with self._lock:
             self._announce()
             if known := self._xids.get(key):
-                self._xids[key] = replace(xid, count=known.count + xid.count)
+                self._xids[key] = replace(xid, first=known.first, count=known.count + xid.count)
             elif len(self._xids) < _MOST_KINDS:
                 self._xids[key] = xid
 
@@ -82,6 +83,7 @@ class XidWatcher:
         self._refused: _Target | None = None
         self._events: Any = None
         self._layout: tuple[float, dict[int, Slice] | None] = (-math.inf, None)
+        self._looker: threading.Thread | None = None
         self._lock = threading.Lock()
         self._news = threading.Event()
         self._tried = threading.Event()
@@ -178,7 +180,8 @@ class XidWatcher:
     def _as_xid(self, event: Any, target: _Target) -> Xid:
         ours = _address(event.device) == _address(target.handle)
         uuid = target.uuid if ours else pynvml.nvmlDeviceGetUUID(event.device)
-        xid = Xid(uuid, None, min(event.eventData, HIGHEST_XID), self._clock())
+        now = self._clock()
+        xid = Xid(uuid, None, min(event.eventData, HIGHEST_XID), first=now, at=now)
         # Without MIG the instance id means nothing, and need not be blank.
         if event.gpuInstanceId == _NO_INSTANCE or (slices := self._slices(event.device)) is None:
             return xid
@@ -186,14 +189,21 @@ class XidWatcher:
 
     def _slices(self, gpu: Handle) -> dict[int, Slice] | None:
         """Looked up now, since the id may belong to another slice by the next reading."""
+        if self._looker and self._looker.is_alive():  # the GPU hangs
+            return {}
         if self._clock() - self._layout[0] > _LAYOUT_LIFETIME:
-            slices: dict[int, Slice] | None = {}
-            with contextlib.suppress(NVMLError):
-                mode = optional(pynvml.nvmlDeviceGetMigMode, gpu)
-                found = Layout(gpu).scan()[0] if mode and mode[0] else None
-                slices = None if found is None else {e.slice.instance_id: e.slice for e in found}
-            self._layout = (self._clock(), slices)
+            self._layout = (-math.inf, {})
+            self._looker = threading.Thread(target=self._look, args=(gpu,), daemon=True)
+            self._looker.start()
+            self._looker.join(_LAYOUT_PATIENCE)
         return self._layout[1]
+
+    def _look(self, gpu: Handle) -> None:
+        with contextlib.suppress(NVMLError):
+            mode = optional(pynvml.nvmlDeviceGetMigMode, gpu)
+            found = Layout(gpu).scan()[0] if mode and mode[0] else None
+            slices = None if found is None else {e.slice.instance_id: e.slice for e in found}
+            self._layout = (self._clock(), slices)
 
 
 def _address(handle: Any) -> int | None:

@@ -5,13 +5,23 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from gpuwarden.sim.nvml import board, events, field_values, gpm, identity, memory, mig, processes
+from gpuwarden.sim.nvml import (
+    board,
+    changes,
+    events,
+    field_values,
+    gpm,
+    identity,
+    memory,
+    mig,
+    processes,
+)
 from gpuwarden.sim.nvml.abi import Code, NvmlError
 from gpuwarden.sim.nvml.session import Session
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     name: function
-    for module in (board, events, field_values, gpm, identity, memory, mig, processes)
+    for module in (board, changes, events, field_values, gpm, identity, memory, mig, processes)
     for name, function in vars(module).items()
     if name.startswith("nvml")
 }
@@ -29,6 +39,7 @@ class Library:
         function = _FUNCTIONS[name]
 
         def call(*args: Any) -> Any:
+            self.session.calling.name = name
             try:
                 return function(self.session, *args) or Code.SUCCESS.value
             except NvmlError as error:

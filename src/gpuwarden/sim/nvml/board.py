@@ -86,10 +86,14 @@ def nvmlDeviceGetPowerUsage(session: Session, handle: Any, out: Any) -> None:
 
 
 def nvmlDeviceGetPowerManagementLimit(session: Session, handle: Any, out: Any) -> None:
+    default = _power_limit(session, handle)
+    put(out, session.gpu(handle).power_limit or default)
+
+
+def nvmlDeviceGetPowerManagementDefaultLimit(session: Session, handle: Any, out: Any) -> None:
     put(out, _power_limit(session, handle))
 
 
-nvmlDeviceGetPowerManagementDefaultLimit = nvmlDeviceGetPowerManagementLimit
 nvmlDeviceGetEnforcedPowerLimit = nvmlDeviceGetPowerManagementLimit
 
 
@@ -135,3 +139,18 @@ def nvmlDeviceGetGpuFabricInfoV(session: Session, handle: Any, out: Any) -> None
         target(out).clusterUuid[:] = list(range(16))
         if target(out).version >> 24 >= 3:
             fill(out, healthSummary=1)
+
+
+def nvmlDeviceGetNvLinkState(session: Session, handle: Any, link: Any, out: Any) -> None:
+    links = session.gpu(handle).model.nvlinks
+    require(links)
+    require(number(link) < links, Code.INVALID_ARGUMENT)
+    put(out, session.state.nvswitch)
+
+
+def nvmlDeviceGetNvLinkRemoteDeviceType(
+    session: Session, handle: Any, _link: Any, out: Any
+) -> None:
+    require(session.gpu(handle).model.nvlinks and session.state.nvswitch)
+    switch = 2
+    put(out, switch)

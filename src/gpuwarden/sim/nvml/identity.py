@@ -56,10 +56,12 @@ def nvmlDeviceGetUUID(session: Session, handle: Any, buffer: Any, length: Any) -
 
 
 def nvmlDeviceGetName(session: Session, handle: Any, buffer: Any, length: Any) -> None:
-    gpu, instance, _ = session.device(handle)
+    gpu, instance, member = session.device(handle)
     name = gpu.model.name
     if instance:
-        name += f" MIG {'1c.' if len(instance.slots) > 1 else ''}{instance.profile}"
+        size = instance.parts[member][1]
+        prefix = f"{size}c." if size < gpu.profile_of(instance).compute_slices else ""
+        name += f" MIG {prefix}{instance.profile}"
     put_text(buffer, length, name)
 
 
@@ -120,13 +122,11 @@ def nvmlDeviceGetCudaComputeCapability(
 
 
 def nvmlDeviceGetComputeMode(session: Session, handle: Any, out: Any) -> None:
-    session.gpu(handle)
-    put(out, 0)
+    put(out, session.gpu(handle).compute_mode)
 
 
 def nvmlDeviceGetPersistenceMode(session: Session, handle: Any, out: Any) -> None:
-    session.gpu(handle)
-    put(out, 1)
+    put(out, session.gpu(handle).persistence)
 
 
 def nvmlDeviceGetVirtualizationMode(session: Session, handle: Any, out: Any) -> None:

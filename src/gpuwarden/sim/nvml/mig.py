@@ -7,10 +7,36 @@ from gpuwarden.sim.nvml.session import DeviceRef, Session
 from gpuwarden.sim.state import Gpu, Instance
 
 _PROFILE_ENUMS = 18
+# By enum. The ids run the other way here, so that taking one for the other fails.
+_PART_SIZES = (1, 2, 3, 4, 7, 8, 6)
+_PART_IDS = dict(zip(_PART_SIZES, range(16, 9, -1), strict=True))
 
 
 class _InstanceRef(NamedTuple):
     device: DeviceRef
+
+
+class PartRef(NamedTuple):
+    device: DeviceRef
+    start: int
+
+
+def instance_of(session: Session, handle: Any) -> tuple[Gpu, Instance]:
+    gpu, instance, _ = session.resolve(session.lookup(handle, _InstanceRef).device)
+    assert instance is not None
+    return gpu, instance
+
+
+def part_address(session: Session, gpu: Gpu, instance: Instance, start: int) -> int:
+    reference = PartRef(DeviceRef(gpu.index, gpu.attachment, instance.serial), start)
+    return session.allocate(reference, reusing=("part", gpu.index, instance.gi, start))
+
+
+def part_size(gpu: Gpu, instance: Instance, profile_id: int) -> int:
+    size = next((size for size, number in _PART_IDS.items() if number == profile_id), 0)
+    require(size, Code.INVALID_ARGUMENT)
+    require(size != 6 and size <= gpu.profile_of(instance).compute_slices)
+    return size
 
 
 def _partitioned(session: Session, handle: Any, *, privileged: bool = False) -> Gpu:
@@ -27,7 +53,7 @@ def _mig_device(session: Session, handle: Any) -> tuple[Gpu, Instance, int]:
     return gpu, instance, member
 
 
-def _instance_address(session: Session, gpu: Gpu, instance: Instance) -> int:
+def instance_address(session: Session, gpu: Gpu, instance: Instance) -> int:
     reference = _InstanceRef(DeviceRef(gpu.index, gpu.attachment, instance.serial))
     return session.allocate(reference, reusing=("instance", gpu.index, instance.gi))
 
@@ -36,7 +62,7 @@ def nvmlDeviceGetMigMode(session: Session, handle: Any, current: Any, pending: A
     gpu = session.gpu(handle)
     require(gpu.model.profiles)
     put(current, gpu.mig)
-    put(pending, gpu.mig)
+    put(pending, gpu.pending_mode)
 
 
 def nvmlDeviceGetMaxMigDeviceCount(session: Session, handle: Any, out: Any) -> None:
@@ -68,12 +94,12 @@ def nvmlDeviceGetComputeInstanceId(session: Session, handle: Any, out: Any) -> N
 
 
 def nvmlDeviceGetAttributes_v2(session: Session, handle: Any, out: Any) -> None:
-    gpu, instance, _ = _mig_device(session, handle)
+    gpu, instance, member = _mig_device(session, handle)
     profile = gpu.profile_of(instance)
     fill(
         out,
         gpuInstanceSliceCount=profile.compute_slices,
-        computeInstanceSliceCount=1 if len(instance.slots) > 1 else profile.compute_slices,
+        computeInstanceSliceCount=instance.parts[member][1],
         memorySizeMB=profile.memory_mib,
     )
 
@@ -101,7 +127,7 @@ def nvmlDeviceGetGpuInstanceById(session: Session, handle: Any, gi: Any, out: An
     gpu = _partitioned(session, handle, privileged=True)
     for instance in gpu.instances:
         if instance.gi == number(gi):
-            point(target(out), _instance_address(session, gpu, instance))
+            point(target(out), instance_address(session, gpu, instance))
             return
     raise NvmlError(Code.NOT_FOUND)
 
@@ -114,15 +140,58 @@ def nvmlDeviceGetGpuInstances(
     require(any(each.id == wanted for each in gpu.model.profiles), Code.INVALID_ARGUMENT)
     found = [each for each in gpu.instances if gpu.profile_of(each).id == wanted]
     for position, instance in enumerate(found):
-        point(out[position], _instance_address(session, gpu, instance))
+        point(out[position], instance_address(session, gpu, instance))
     put(count, len(found))
 
 
 def nvmlGpuInstanceGetInfo(session: Session, handle: Any, out: Any) -> None:
-    gpu, instance, _ = session.resolve(session.lookup(handle, _InstanceRef).device)
-    assert instance is not None
+    gpu, instance = instance_of(session, handle)
     profile = gpu.profile_of(instance)
     fill(out, id=instance.gi, profileId=profile.id)
     point(target(out).device, session.gpu_address(gpu))
     target(out).placement.start = instance.start
     target(out).placement.size = profile.size
+
+
+def nvmlDeviceGetGpuInstancePossiblePlacements_v2(
+    session: Session, handle: Any, profile_id: Any, out: Any, count: Any
+) -> None:
+    gpu = _partitioned(session, handle, privileged=True)
+    profile = next((each for each in gpu.model.profiles if each.id == number(profile_id)), None)
+    if profile is None:
+        raise NvmlError(Code.INVALID_ARGUMENT)
+    for position, start in enumerate(profile.starts):
+        out[position].start, out[position].size = start, profile.size
+    put(count, len(profile.starts))
+
+
+def nvmlGpuInstanceGetComputeInstanceProfileInfoV(
+    session: Session, handle: Any, enum: Any, _engines: Any, out: Any
+) -> None:
+    gpu, instance = instance_of(session, handle)
+    require(number(enum) < len(_PART_SIZES), Code.INVALID_ARGUMENT)
+    profile_id = _PART_IDS[_PART_SIZES[number(enum)]]
+    size = part_size(gpu, instance, profile_id)
+    most = gpu.profile_of(instance).compute_slices // size
+    fill(out, id=profile_id, sliceCount=size, instanceCount=most, multiprocessorCount=16 * size)
+
+
+def nvmlGpuInstanceGetComputeInstances(
+    session: Session, handle: Any, profile_id: Any, out: Any, count: Any
+) -> None:
+    gpu, instance = instance_of(session, handle)
+    wanted = part_size(gpu, instance, number(profile_id))
+    starts = [start for start, size in instance.parts if size == wanted]
+    for position, start in enumerate(starts):
+        point(out[position], part_address(session, gpu, instance, start))
+    put(count, len(starts))
+
+
+def nvmlComputeInstanceGetInfo_v2(session: Session, handle: Any, out: Any) -> None:
+    reference = session.lookup(handle, PartRef)
+    _, instance, _ = session.resolve(reference.device)
+    sizes = dict(instance.parts if instance else ())
+    require(reference.start in sizes, Code.INVALID_ARGUMENT)
+    size = sizes[reference.start]
+    fill(out, id=list(sizes).index(reference.start), profileId=_PART_IDS[size])
+    target(out).placement.start, target(out).placement.size = reference.start, size

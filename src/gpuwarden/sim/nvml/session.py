@@ -2,6 +2,7 @@
 
 import fcntl
 import itertools
+import threading
 import time
 from collections.abc import Callable, Hashable
 from pathlib import Path
@@ -33,23 +34,30 @@ class Session:
         self.clock = clock
         # Handles, sample buffers and event sets, by the address that the caller was given.
         self.objects: dict[int, object] = {}
-        self._store = Store(folder)
+        self.store = Store(folder)
         self._addresses: dict[Hashable, int] = {}
         self._free_addresses = itertools.count(0x1000, 0x10)
         self._opened = 0
         self._open_lock: IO[str] | None = None
+        # As the real library, it has each GPU's device file open.
+        self._files: list[IO[str]] = []
+        self.calling = threading.local()
         self._epoch: str | None = None
         self._unattached: set[int] = set()
         # The machine's index of each GPU in this process's list.
         self.listed: list[int] = []
 
     def open(self) -> None:
-        state = self._store.current()
+        state = self.store.current()
         if state is None or state.driver_epoch is None:
             raise NvmlError(Code.DRIVER_NOT_LOADED)
         if not self._opened:
-            self._open_lock = (self._store.folder / OPEN_LOCK).open("a")
+            self._open_lock = (self.store.folder / OPEN_LOCK).open("a")
             fcntl.flock(self._open_lock, fcntl.LOCK_SH)
+            (self.store.folder / "dev").mkdir(exist_ok=True)
+            self._files = [
+                (self.store.folder / f"dev/nvidia{e.minor}").open("a") for e in state.gpus
+            ]
             self._epoch = state.driver_epoch
             # A GPU that cannot be attached now stays out of this process's reach.
             self._unattached = {gpu.index for gpu in state.gpus if gpu.lost}
@@ -60,13 +68,25 @@ class Session:
         require(self._opened, Code.UNINITIALIZED)
         self._opened -= 1
         if not self._opened and self._open_lock:
-            self._open_lock.close()
+            for file in (self._open_lock, *self._files):
+                file.close()
             self.objects.clear()
+
+    def has_company(self) -> bool:
+        """Whether another process has the library open."""
+        assert self._open_lock
+        try:
+            fcntl.flock(self._open_lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        finally:
+            fcntl.flock(self._open_lock, fcntl.LOCK_SH)
+        return False
 
     @property
     def state(self) -> State:
         require(self._opened, Code.UNINITIALIZED)
-        state = self._store.current()
+        state = self.store.current()
         if state is None or state.driver_epoch is None:
             raise NvmlError(Code.DRIVER_NOT_LOADED)
         require(state.driver_epoch == self._epoch, Code.UNINITIALIZED)
@@ -74,8 +94,13 @@ class Session:
 
     def reach(self, index: int) -> Gpu:
         """Talk to a GPU. This blocks for as long as it hangs."""
-        while (gpu := self.state.gpus[index]).hanging:
+        call = getattr(self.calling, "name", "")
+        while (gpu := self.state.gpus[index]).hanging or call in gpu.stalling:
             time.sleep(0.05)
+        if gpu.failing.get(call):
+            with self.store.changing(self.clock()) as state:
+                state.gpus[index].failing[call] -= 1
+            raise NvmlError(Code.UNKNOWN)
         require(not gpu.lost and index not in self._unattached, Code.GPU_IS_LOST)
         return gpu
 
@@ -108,7 +133,9 @@ class Session:
         if reference.instance_serial is None:
             return Device(gpu, None, 0)
         for instance in gpu.instances:
-            if instance.serial == reference.instance_serial:
+            if instance.serial == reference.instance_serial and reference.member <= max(
+                len(instance.slots) - 1, 0
+            ):
                 return Device(gpu, instance, reference.member)
         raise NvmlError(Code.INVALID_ARGUMENT)
 

@@ -1,0 +1,39 @@
+"""Times the reset of a free GPU with seven slices, through the agent of an 8-GPU node."""
+
+import tempfile
+import time
+from pathlib import Path
+
+from gpuwarden.sim.machine import Machine
+from rigs.workshop import Workshop
+from timings import report
+
+RUNS = 10
+MOST_SECONDS = 3.0
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        shop = Workshop(Path(folder), Machine(Path(folder, "machine")))
+        shop.machine.create("h100*8")
+        for start in range(7):
+            shop.machine.add_slice("0", "1g.10gb", start)
+        seconds = []
+        try:
+            shop.serve("--interval", "5s")
+            for _ in range(RUNS):
+                began = time.perf_counter()
+                command = shop.begin("reset", 0, "--yes")
+                steps = {line[:3]: time.perf_counter() for line in command.stdout}
+                assert command.wait() == 0
+                in_smi = steps["6/7"] - steps["5/7"]
+                seconds.append(time.perf_counter() - began - in_smi)
+        finally:
+            shop.stop()
+    report("a reset, without nvidia-smi", seconds)
+    if max(seconds) > MOST_SECONDS:
+        raise SystemExit(f"that is more than {MOST_SECONDS:g} s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,112 @@
+"""Resets under a real kubelet, API server and scheduler."""
+
+import threading
+import urllib.error
+
+import pytest
+
+from cluster import NODE
+from gpuwarden.sim.machine import Machine
+from rigs.agent import PATIENCE, wait_for
+from rigs.health import healthy, issues
+from rigs.workshop import Workshop
+
+GPU, SLICE = "nvidia.com/gpu", "nvidia.com/mig-3g.40gb"
+BUDGETS = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
+
+
+@pytest.fixture
+def shop(tmp_path, cluster):
+    shop = Workshop(tmp_path, Machine(tmp_path / "machine"))
+    shop.machine.create("h100*2")
+    for profile, start in (("1g.10gb", 1), ("3g.40gb", 4)):
+        shop.machine.add_slice("0", profile, start)
+    shop.variables |= {"GPUWARDEN_KUBELET_SOCKET": "", "NODE_NAME": NODE}
+    shop.variables |= {"GPUWARDEN_KUBECONFIG": cluster.kubeconfig("agent")}
+    yield shop
+    shop.stop()
+
+
+def node(cluster):
+    return cluster.call("GET", f"/api/v1/nodes/{NODE}")
+
+
+def owners(scrape):
+    found = scrape.find("gpuwarden_owner_info")
+    return {each.labels["pod"]: each.labels["gpu"] for each in found}
+
+
+def test_a_partitioned_gpu_is_emptied_reset_and_used_again(cluster, shop, pods):
+    agent = shop.serve("--device-plugin", "--node-events", "--interval", "5s")
+    cluster.wait_for_node(
+        lambda status: status["allocatable"][SLICE] == status["allocatable"][GPU] == "1"
+    )
+    pods.create("victim", resource=SLICE, labels={"app": "victim"})
+    pods.create("bystander", resource=GPU)
+    bystander, _ = pods.running("bystander"), pods.running("victim")
+    agent.until(lambda scrape: owners(scrape) == {"victim": "0", "bystander": "1"})
+    before, other = shop.setup(), shop.gpu(1)
+    budget = {"selector": {"matchLabels": {"app": "victim"}}, "minAvailable": 1}
+    cluster.call("POST", BUDGETS, {"metadata": {"name": "victim"}, "spec": budget})
+
+    scrapes, done = [], threading.Event()
+
+    def keep_scraping():
+        while not done.wait(0.05):
+            try:
+                scrapes.append(healthy(agent.scrape(), gpu=1))
+            except Exception as error:
+                scrapes.append(error)
+
+    scraper = threading.Thread(target=keep_scraping, daemon=True)
+    scraper.start()
+    shop.machine.fault("0", "xid=119")
+    agent.until(issues)
+    command = shop.begin("reset", 0, "--yes", "--evict")
+    assert any("disruption budget" in line for line in command.stdout)
+    assert "deletionTimestamp" not in pods.running("victim")["metadata"]
+    assert not node(cluster)["spec"].get("unschedulable")
+    cluster.call("DELETE", f"{BUDGETS}/victim")
+    assert command.wait(PATIENCE) == 0, command.stdout.read()
+
+    with pytest.raises(urllib.error.HTTPError, match="404"):
+        cluster.call("GET", "/api/v1/namespaces/default/pods/victim")
+    assert (shop.setup(), shop.gpu()["resets"], shop.gpu(1)) == (before, 1, other)
+    cluster.wait_for_node(lambda status: status["allocatable"][SLICE] == "1")
+    pods.create("successor", resource=SLICE)
+    pods.running("successor")
+    scrape = agent.until(lambda found: owners(found) == {"successor": "0", "bystander": "1"})
+    done.set()
+    scraper.join()
+    assert healthy(scrape) == [1] * 4
+    assert len(scrapes) > 20
+    assert [each for each in scrapes if each != [1]] == []
+    assert pods.running("bystander")["status"] == bystander["status"]
+    wait_for(lambda: cluster.call("GET", "/api/v1/events?fieldSelector=reason=GPUReset")["items"])
+
+
+def test_where_another_plugin_allocates_the_node_is_cordoned_and_only_our_cordon_is_lifted(
+    cluster, shop
+):
+    def cordon(value):
+        cluster.call("PATCH", f"/api/v1/nodes/{NODE}", {"spec": {"unschedulable": value}})
+
+    shop.machine.load("0:4", 0.5, pid=4_000_002)
+    command = shop.begin("reset", 0, "--yes")
+    assert any("is at work" in line for line in command.stdout)
+    assert node(cluster)["spec"]["unschedulable"]
+    command.kill()
+    agent = shop.serve()
+    wait_for(lambda: not node(cluster)["spec"].get("unschedulable"), lambda: agent.log)
+    assert "gpuwarden/cordoned-for" not in node(cluster)["metadata"]["annotations"]
+
+    shop.machine.load("0:4", 0)
+    cordon(True)
+    try:
+        assert shop.run("reset", 0, "--yes").returncode == 0
+        assert node(cluster)["spec"]["unschedulable"]
+    finally:
+        cordon(None)
+    agent.stop()
+    done = shop.run("reset", 0, "--yes", GPUWARDEN_KUBECONFIG=cluster.kubeconfig("nobody"))
+    assert (done.returncode, "grant get and patch on nodes" in done.stderr) == (1, True)

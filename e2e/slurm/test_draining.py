@@ -1,0 +1,50 @@
+"""A reset under a real Slurm."""
+
+import pytest
+
+from gpuwarden.sim.machine import Machine
+from rigs.agent import PATIENCE
+from rigs.workshop import Workshop
+from slurm import NODE
+
+
+@pytest.fixture
+def shop(tmp_path):
+    shop = Workshop(tmp_path, Machine(tmp_path / "machine"))
+    shop.machine.create("h100*4")
+    shop.variables["GPUWARDEN_SLURM"] = ""
+    yield shop
+    shop.stop()
+
+
+def state(slurm):
+    return slurm.run("sinfo", "--noheader", "--nodes", NODE, "--format", "%T %E").strip()
+
+
+def test_the_node_is_drained_and_resumed_while_another_job_runs_on(slurm, shop):
+    holder, bystander = (slurm.submit("--gres=gpu:1") for _ in range(2))
+    (_, [minor]), _ = slurm.started(holder), slurm.started(bystander)
+    (index,) = [each["index"] for each in shop.machine.describe()["gpus"] if each["minor"] == minor]
+    shop.serve()
+    command = shop.begin("reset", index, "--yes")
+    assert any(f"held by job {holder} of alice" in line for line in command.stdout)
+    assert state(slurm) == f"draining gpuwarden: reset of GPU {index}"
+    waiting = slurm.submit("--gres=gpu:1")
+    assert shop.gpu(index)["resets"] == 0
+
+    slurm.run("scancel", holder)
+    assert command.wait(PATIENCE) == 0, command.stdout.read()
+    assert [each["resets"] for each in shop.machine.describe()["gpus"]] == [
+        i == index for i in range(4)
+    ]
+    assert slurm.started(waiting)[1] == [minor]
+    assert slurm.run("squeue", "--noheader", "--jobs", bystander, "--format", "%T") == "RUNNING\n"
+
+
+def test_alone_it_leaves_the_operators_drain(slurm, shop):
+    slurm.run("scontrol", "update", f"NodeName={NODE}", "State=DRAIN", "Reason=fans")
+    try:
+        done = shop.run("reset", 0, "--yes")
+        assert (done.returncode, state(slurm)) == (0, "drained fans"), done.stderr
+    finally:
+        slurm.run("scontrol", "update", f"NodeName={NODE}", "State=RESUME")

@@ -1,0 +1,173 @@
+"""Wires the agent's parts together: all but the HTTP server."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from gpuwarden.agent.control import ControlSocket, Conversation
+from gpuwarden.agent.cycle import Cycle
+from gpuwarden.agent.outlets import Outlets
+from gpuwarden.agent.settings import Settings
+from gpuwarden.agent.sources import Sources
+from gpuwarden.driver.protocol import Plan
+from gpuwarden.driver.supervisor import Supervisor
+from gpuwarden.model import catalogue
+from gpuwarden.model.control import Reply, Request
+from gpuwarden.model.field import Kind
+from gpuwarden.model.sample import Events, Message
+
+if TYPE_CHECKING:
+    from gpuwarden.agent.workshop import Workshop
+
+log = logging.getLogger(__name__)
+
+# The most that a slow kubelet may hold back a page.
+CONFIRM_PATIENCE = 0.75
+_REFRESH_PATIENCE = 5.0
+_LAST_SAVE_PATIENCE = 2.0
+
+
+def plan_for(settings: Settings) -> Plan:
+    counters = settings.counters
+    fields = [*(counter.field.name for counter in counters), *catalogue.ACCOUNTING]
+    labels = [counter.field.name for counter in counters if counter.kind is Kind.LABEL]
+    return Plan(
+        interval=settings.interval,
+        selector=settings.devices,
+        fields=tuple(dict.fromkeys((*fields, *catalogue.HEALTH))),
+        inherited_fields=tuple({*labels, *catalogue.HEALTH}),
+        simulation=str(settings.simulation) if settings.simulation else None,
+    )
+
+
+class Agent:
+    """With `visiting`, it is there for one command, and does nothing of its own accord."""
+
+    def __init__(self, settings: Settings, tasks: asyncio.TaskGroup, *, visiting: bool) -> None:
+        self.settings = settings
+        self.tasks = tasks
+        self.visiting = visiting
+        self.supervisor = Supervisor(plan_for(settings), self._take)
+        self.cycle = Cycle(settings, self.supervisor.drop_baseline)
+        self.sources = Sources(
+            settings, tasks, self._scheduler_spoke, in_host_pids=self.cycle.processes.sees_all
+        )
+        self.has_heard = False
+        self._news = asyncio.Event()
+        self._published = asyncio.Event()
+        self._workshop: Workshop | None = None
+        self.cycle.health.changed = self._news.set
+        self.outlets = Outlets(
+            settings, self.cycle.health, tasks, self._news.set, visiting=visiting
+        )
+
+    @property
+    def workshop(self) -> "Workshop":
+        """Most agents never repair anything, and do without that code."""
+        if self._workshop is None:
+            from gpuwarden.agent.workshop import Workshop
+
+            self._workshop = Workshop(self)
+        return self._workshop
+
+    async def start(self, socket_folder: Path) -> None:
+        has_repaired = any(
+            self.settings.state_dir.glob(self.settings.state_file("repair").name + "*")
+        )
+        if not self.visiting and (has_repaired or self.settings.repair.auto_reset):
+            self.workshop.open()
+        await self.sources.start()
+        for work in (
+            self.supervisor.run(),
+            self._publish(),
+            ControlSocket(socket_folder, self._answer).run(),
+            self.cycle.health.keep_reading(),
+            self.cycle.health.keep_saving(),
+        ):
+            self.tasks.create_task(work)
+        await asyncio.sleep(0)  # lets the supervisor start its worker
+
+    async def finish(self) -> None:
+        """Bring a repair to a safe end, and save. It may be called again."""
+        if self._workshop:
+            await self._workshop.close()
+        self.cycle.health.read_kernel_log(at_once=True)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_SAVE_PATIENCE):
+                await self.cycle.health.save()
+                await self.outlets.flush()
+
+    async def next_page(self) -> None:
+        await self._published.wait()
+
+    async def refresh(self) -> None:
+        """Returns once the snapshot has the claims of this moment, or knows that it cannot."""
+        # First a page, so that a fence is in force before the claims are asked for.
+        await self._fresh_page()
+        await self.sources.confirm(
+            time.monotonic(), _REFRESH_PATIENCE, file_patience=_REFRESH_PATIENCE
+        )
+        await self._fresh_page()
+
+    async def _fresh_page(self) -> None:
+        for _ in range(2):  # the first may have been under way
+            self._news.set()
+            await self.next_page()
+
+    async def _answer(self, request: Request, conversation: Conversation) -> Reply:
+        return await self.workshop.answer(request, conversation)
+
+    def _take(self, message: Message) -> None:
+        self.cycle.take(message, self.supervisor.restarts, self.supervisor.abandoned)
+        self.supervisor.expected = self.cycle.known_uuids()
+        self.has_heard |= not isinstance(message, Events)
+        self._news.set()
+
+    def _scheduler_spoke(self) -> None:
+        if self.cycle.processes.can_look_up:
+            self.supervisor.list_processes()
+        self._news.set()
+
+    async def _publish(self) -> NoReturn:
+        sources, review_at = self.sources, math.inf
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout_at(review_at if review_at < math.inf else None):
+                    await self._news.wait()
+            self._news.clear()
+            if self.has_heard:
+                seen = self.cycle.observe()
+                # A part of the GPUs would make the kubelet turn away the pods of the others.
+                if self.cycle.health.knows_all_gpus or not seen.nvml.up:
+                    self.outlets.follow(seen.inventory.devices)
+                # A withdrawal that is nearly due cannot wait for the kubelet as well.
+                patience = min(CONFIRM_PATIENCE, seen.review_at - time.monotonic())
+                await sources.confirm(seen.read_until, patience)
+                statuses = (*sources.statuses(), *self.outlets.statuses())
+                review_at = self.cycle.publish(seen, sources.said(), statuses)
+                self._published.set()
+                self._published.clear()
+
+
+class _StoppedError(Exception):
+    """Ends every task of the group."""
+
+
+@contextlib.asynccontextmanager
+async def running(
+    settings: Settings, socket_folder: Path, *, visiting: bool = False
+) -> AsyncIterator[Agent]:
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            agent = Agent(settings, tasks, visiting=visiting)
+            await agent.start(socket_folder)
+            yield agent
+            await agent.finish()
+            raise _StoppedError
+    except* _StoppedError:
+        log.info("stopped")

@@ -1,0 +1,46 @@
+"""An agent for the length of one command, on a node where none runs."""
+
+import asyncio
+import contextlib
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from pathlib import Path
+
+from gpuwarden.agent.core import running
+from gpuwarden.agent.settings import Settings
+from gpuwarden.host.state_files import Lock
+from gpuwarden.model.control import SOCKET_NAME
+from gpuwarden.model.errors import InputError
+
+
+@contextlib.contextmanager
+def visiting_agent(settings: Settings) -> Iterator[Path]:
+    """Yields its control socket, which nobody else finds. Raises InputError."""
+    # Merely opening the driver would spoil that repair.
+    if Lock(settings.state_file("repair")).is_held_elsewhere():
+        raise InputError("another repair is running; wait until it ends")
+    started: Future[Callable[[], object]] = Future()
+
+    async def run(folder: Path) -> None:
+        stop, loop = asyncio.Event(), asyncio.get_running_loop()
+        try:
+            async with running(settings, folder, visiting=True):
+                started.set_result(lambda: loop.call_soon_threadsafe(stop.set))
+                await stop.wait()
+        except BaseException as error:
+            if not started.done():
+                started.set_exception(error)
+            raise
+
+    with tempfile.TemporaryDirectory(prefix="gpuwarden-") as folder:
+        thread = threading.Thread(target=asyncio.run, args=(run(Path(folder)),), daemon=True)
+        thread.start()
+        end = started.result()
+        try:
+            yield Path(folder, SOCKET_NAME)
+        finally:
+            with contextlib.suppress(RuntimeError):  # it has ended by itself
+                end()
+            thread.join()

@@ -1,0 +1,107 @@
+"""`gpuwarden mig`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from gpuwarden.agent.logs import one_line
+from gpuwarden.cli.client import Client, agent_options, as_text
+from gpuwarden.model.control import ApplyLayouts, Layouts, LayoutWish, ShowLayouts, ShownGpu
+from gpuwarden.model.errors import InputError
+from gpuwarden.repair.wishes import parse_layout
+
+_SLOT_WIDTH = 9
+_EPILOG = """\b
+Examples:
+  gpuwarden mig apply 0 1 '3g.40gb@4,1g.10gb*4'
+  gpuwarden mig apply --file mig-parted.yaml --select all-balanced --dry-run
+  gpuwarden mig apply 2 --file /etc/nvidia/gpu_config.json
+"""
+_dry_run = click.option("--dry-run", is_flag=True, help="Print the plan, and change nothing.")
+
+
+@click.group()
+def mig() -> None:
+    """Look at and change MIG layouts, one GPU at a time.
+
+    A GPU is named by index, UUID or PCI bus id. This goes through the running agent, or works alone
+    where there is none.
+    """
+
+
+@mig.command()
+@click.argument("gpus", metavar="[GPU...]", nargs=-1)
+@agent_options
+def show(gpus: tuple[str, ...], state_dir: str | None, config: str | None) -> None:
+    """Draw each GPU's slots, with their owners."""
+    with Client(state_dir, config).with_or_without_agent() as client:
+        layouts = client.ask(ShowLayouts(as_text(gpus)), Layouts)
+    click.echo("\n\n".join("\n".join(map(one_line, _drawing(gpu))) for gpu in layouts.gpus))
+
+
+@mig.command(epilog=_EPILOG)
+@click.argument("words", metavar="GPU... PROFILE[*N][@START],...", nargs=-1)
+@click.option(
+    "--file", "-f", metavar="FILE", help="A mig-parted YAML file, or GKE's gpu_config.json."
+)
+@click.option("--select", metavar="NAME", help="Which of a mig-parted file's configurations.")
+@_dry_run
+@agent_options
+def apply(
+    words: tuple[str, ...],
+    file: str | None,
+    select: str | None,
+    dry_run: bool,
+    state_dir: str | None,
+    config: str | None,
+) -> None:
+    """Give GPUs a layout. Slices that fit it are left alone, and none in use is destroyed.
+
+    With --file, any GPUs that are named limit it to those.
+    """
+    gpus = as_text(words)
+    if file is not None:
+        from gpuwarden.cli.mig_files import read_wishes
+
+        wishes = read_wishes(Path(file), select)
+    elif len(gpus) < 2 or select:
+        raise InputError("give GPUs and a layout, as in 0 1 '1g.10gb*7', or else --file")
+    else:
+        gpus, wishes = gpus[:-1], (LayoutWish(None, True, parse_layout(gpus[-1])),)
+    with Client(state_dir, config).with_or_without_agent() as client:
+        client.finish(ApplyLayouts(wishes, gpus, dry_run))
+
+
+@mig.command()
+@click.argument("gpus", metavar="GPU...", nargs=-1, required=True)
+@click.option("--mode", type=click.Choice(["on", "off"]), help="Also turn MIG on or off.")
+@_dry_run
+@agent_options
+def clear(
+    gpus: tuple[str, ...],
+    mode: str | None,
+    dry_run: bool,
+    state_dir: str | None,
+    config: str | None,
+) -> None:
+    """Remove all slices of GPUs, unless one is in use."""
+    wish = LayoutWish(None, None if mode is None else mode == "on")
+    with Client(state_dir, config).with_or_without_agent() as client:
+        client.finish(ApplyLayouts((wish,), as_text(gpus), dry_run))
+
+
+def _drawing(gpu: ShownGpu) -> Iterator[str]:
+    yield "  ".join([gpu.title, gpu.state, ", ".join(gpu.owners)]).rstrip()
+    if not gpu.slots:
+        return
+    cells = {slot: " ·".ljust(_SLOT_WIDTH) for slot in range(gpu.slots)}
+    for instance in (each.instance for each in gpu.slices):
+        room = instance.size * _SLOT_WIDTH - 2
+        cells |= dict.fromkeys(range(instance.start, instance.start + instance.size), "")
+        cells[instance.start] = f"[{instance.profile[:room]:^{room}}]"
+    yield "  " + "".join(f" {slot}".ljust(_SLOT_WIDTH) for slot in range(gpu.slots)).rstrip()
+    yield "  " + "".join(cells.values()).rstrip()
+    for each in gpu.slices:
+        owners = ", ".join(each.owners) if each.instance.parts else "no compute instance"
+        yield f"  {each.instance!s:<16} {owners}".rstrip()

@@ -1,0 +1,133 @@
+"""Layouts in the files of other tools: mig-parted's YAML, and GKE's gpu_config.json."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+import yaml
+from msgspec import Meta, Struct
+
+from gpuwarden.host.text_files import read_text
+from gpuwarden.model.control import LayoutWish, Term
+from gpuwarden.model.errors import InputError, did_you_mean
+from gpuwarden.repair.wishes import MOST_SLICES, PROFILE
+
+_Short = Meta(max_length=256)
+_FILTER = re.compile(r"(?:0x)?([0-9a-f]{8})(?::(?:0x)?([0-9a-f]{1,8}))?", re.IGNORECASE)
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        """Keys stay as they are written: a configuration may be called off, or 1."""
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and not key.tag.endswith(":merge"):
+                key.tag = "tag:yaml.org,2002:str"
+        return super().construct_mapping(node, deep)
+
+
+class _Entry(Struct, rename="kebab", forbid_unknown_fields=True):
+    devices: Literal["all"] | Annotated[list[Annotated[int, Meta(ge=0)]], _Short]
+    mig_enabled: bool
+    # YAML reads an id without quotes as a number.
+    device_filter: str | int | Annotated[list[str | int], _Short] | None = None
+    mig_devices: Annotated[dict[str, Annotated[int, Meta(ge=0, le=MOST_SLICES)]], _Short] | None = (
+        None
+    )
+
+
+def read_wishes(path: Path, select: str | None) -> tuple[LayoutWish, ...]:
+    """Raises InputError."""
+    text = read_text(path)
+    try:
+        # YAML forbids the tabs that JSON allows.
+        content = _parse(text) if not text.lstrip().startswith("{") else _parse(text.expandtabs())
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"{path} is neither YAML nor JSON ({cause}); correct it") from error
+    keys = (
+        {str(key).lower(): value for key, value in content.items()}
+        if isinstance(content, dict)
+        else {}
+    )
+    try:
+        if "mig-configs" in keys:
+            return _from_mig_parted(keys, select)
+        if "gpupartitionsize" in keys:
+            return (_from_gke(keys["gpupartitionsize"]),)
+    except (InputError, msgspec.ValidationError) as error:
+        remedy = "" if isinstance(error, InputError) else "; correct that entry"
+        raise InputError(f"{path}: {error}{remedy}") from error
+    raise InputError(
+        f"{path} has neither mig-configs nor GPUPartitionSize; check that it is the right file"
+    )
+
+
+def _parse(text: str) -> Any:
+    node = yaml.compose(text, yaml.SafeLoader)
+    # Merging expands aliases, of which a few lines can make billions.
+    if node and _weight(node, {}) > 100_000:
+        raise ValueError("its aliases make it too large")
+    return yaml.load(text, _Loader)
+
+
+def _weight(node: yaml.Node, known: dict[int, int]) -> int:
+    if id(node) not in known:
+        known[id(node)] = 10**9  # should it contain itself
+        children = [] if isinstance(node, yaml.ScalarNode) else node.value
+        if isinstance(node, yaml.MappingNode):
+            children = [value for _, value in children]
+        known[id(node)] = 1 + sum(_weight(child, known) for child in children)
+    return known[id(node)]
+
+
+def _from_gke(size: object) -> LayoutWish:
+    if not size:
+        return LayoutWish(None, False)
+    return LayoutWish(None, True, (Term(_profile(size), count=None),))
+
+
+def _from_mig_parted(content: dict[str, Any], select: str | None) -> tuple[LayoutWish, ...]:
+    if content.get("version") != "v1":
+        raise InputError("it lacks 'version: v1'; add that line")
+    if unknown := content.keys() - {"version", "mig-configs"}:
+        raise InputError(f"{min(unknown)[:80]!r} is no key of mig-parted's; remove it")
+    configs = {
+        str(k): v for k, v in msgspec.convert(content["mig-configs"], dict[Any, Any]).items()
+    }
+    if select is None and len(configs) == 1:
+        (select,) = configs
+    if select not in configs:
+        problem = f"it has no {select!r}{did_you_mean(select, configs)}" if select else "choose one"
+        raise InputError(f"{problem}; give --select one of {', '.join(configs)[:500]}")
+    return tuple(map(_from_entry, msgspec.convert(configs[select], list[_Entry])))
+
+
+def _from_entry(entry: _Entry) -> LayoutWish:
+    counts = entry.mig_devices
+    if entry.mig_enabled and counts is None:
+        raise InputError("an entry has mig-enabled but no mig-devices; add them, or {} for none")
+    if counts and not entry.mig_enabled:
+        raise InputError("an entry has mig-devices although mig-enabled is false; change either")
+    filters = (
+        entry.device_filter if isinstance(entry.device_filter, list) else [entry.device_filter]
+    )
+    return LayoutWish(
+        None if entry.devices == "all" else tuple(map(str, entry.devices)),
+        entry.mig_enabled,
+        tuple(Term(_profile(name), count) for name, count in (counts or {}).items() if count),
+        tuple(_model(each) for each in filters if each),
+    )
+
+
+def _profile(name: object) -> str:
+    if not isinstance(name, str) or not re.fullmatch(PROFILE, name.strip().lower()):
+        raise InputError(f"{str(name)[:80]!r} is no profile; write one such as 1g.10gb")
+    return name.strip().lower()
+
+
+def _model(text: str | int) -> tuple[int, int]:
+    found = _FILTER.fullmatch(f"{text:08x}" if isinstance(text, int) else text.strip())
+    if not found:
+        raise InputError(f"{str(text)[:80]!r} is no device-filter; write one such as 0x233010DE")
+    return int(found[1], 16), int(found[2] or "0", 16)

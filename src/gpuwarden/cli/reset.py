@@ -1,0 +1,66 @@
+"""`gpuwarden reset`."""
+
+import sys
+
+import click
+from msgspec.structs import replace
+
+from gpuwarden.agent.options import parse_duration
+from gpuwarden.cli.client import FAILED, Client, agent_options, as_text
+from gpuwarden.model.control import Reset
+from gpuwarden.model.errors import InputError
+
+_EPILOG = """\b
+Examples:
+  gpuwarden reset 3 --dry-run
+  gpuwarden reset 3 --evict --wait 30m --yes
+"""
+
+
+@click.command(epilog=_EPILOG)
+@click.argument("gpus", metavar="GPU...", nargs=-1, required=True)
+@click.option(
+    "--dry-run", is_flag=True, help="Print the plan and the blockers, and change nothing."
+)
+@click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+@click.option("--evict", is_flag=True, help="Evict the pods that hold these GPUs.")
+@click.option(
+    "--wait", metavar="DURATION", help="How long to wait until they are free.  [default: 10m]"
+)
+@agent_options
+def reset(
+    gpus: tuple[str, ...],
+    dry_run: bool,
+    yes: bool,
+    evict: bool,
+    wait: str | None,
+    state_dir: str | None,
+    config: str | None,
+) -> None:
+    """Reset GPUs and put them back as they were, while the others keep working.
+
+    A GPU is named by index, UUID or PCI bus id. This goes through the running agent, or works alone
+    where there is none.
+    """
+    try:
+        seconds = None if wait is None else parse_duration(wait)
+    except InputError as error:
+        raise InputError(f"--wait: {error}") from error
+    request = Reset(as_text(gpus), evict=evict, wait=seconds)
+    with Client(state_dir, config).with_or_without_agent() as client:
+        if dry_run or not yes:
+            client.finish(replace(request, dry_run=True))
+        if dry_run:
+            return
+        if not (yes or _is_confirmed()):
+            click.echo("gpuwarden: nothing was changed; answer y, or give --yes", err=True)
+            raise SystemExit(FAILED)
+        client.finish(request)
+
+
+def _is_confirmed() -> bool:
+    click.echo("Go on? [y/N] ", nl=False)
+    answer = sys.stdin.buffer.readline() if sys.stdin else b""
+    if not answer.endswith(b"\n") or not sys.stdin.isatty():
+        click.echo()
+    return answer.strip().lower() in (b"y", b"yes")

@@ -1,0 +1,157 @@
+"""Reads how a GPU is set up. All of it raises NVMLError, the layout also for lack of privilege."""
+
+import ctypes
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import pynvml
+from msgspec.structs import replace
+from pynvml import NVMLError
+
+from gpuwarden.driver.worker.errors import optional
+from gpuwarden.driver.worker.layout import Handle, instances_of, profile_table, walk_enums
+from gpuwarden.model.setups import Instance, MigProfile, Part, Setup, Traits
+
+# A GPU instance without a compute instance can come and go unseen in between.
+_LAYOUT_PERIOD = 30.0
+_MOST_PLACEMENTS = 64
+
+
+class LiveInstance(NamedTuple):
+    instance: Instance
+    id: int
+    handle: Handle
+    part_handles: list[Handle]
+
+
+class SetupWatch:
+    """Follows one GPU's setup for when it can no longer be asked. Nothing here raises."""
+
+    def __init__(self, handle: Handle, clock: Callable[[], float]) -> None:
+        self._handle = handle
+        self._clock = clock
+        self._last: Setup | None = None
+        self._due = -math.inf
+
+    def read(self, *, layout_changed: bool) -> Setup | None:
+        """None unless it is news."""
+        last, is_due = self._last, layout_changed or self._clock() >= self._due
+        try:
+            if is_due:
+                self._due = self._clock() + _LAYOUT_PERIOD
+                self._last = read_setup(self._handle, last.traits if last else None)
+            elif last:
+                self._last = _with_settings(last, self._handle, ask_all=False)
+        except NVMLError as error:
+            if is_due and error.value != pynvml.NVML_ERROR_NO_PERMISSION:
+                self._due = -math.inf
+        return self._last if self._last != last else None
+
+
+def read_setup(gpu: Handle, traits: Traits | None = None) -> Setup:
+    current, pending = optional(pynvml.nvmlDeviceGetMigMode, gpu) or (None, None)
+    setup = Setup(
+        mig=None if current is None else bool(current),
+        mig_pending=None if pending is None else bool(pending),
+        instances=tuple(each.instance for each in live_instances(gpu)) if current else (),
+        traits=traits or _read_traits(gpu),
+    )
+    return _with_settings(setup, gpu, ask_all=True)
+
+
+def live_instances(gpu: Handle) -> list[LiveInstance]:
+    found, profiles = [], profile_table(gpu)
+    if not profiles:  # or a GPU with slices would seem to have none
+        raise NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+    for profile in profiles:
+        for handle in instances_of(gpu, profile):
+            info = pynvml.nvmlGpuInstanceGetInfo(handle)
+            parts = sorted(_parts(handle), key=lambda each: each[0].start or 0)
+            instance = Instance(
+                *(profile.name, profile.id, profile.compute_slices),
+                *(info.placement.start, info.placement.size),
+                parts=tuple(part for part, _ in parts),
+            )
+            found.append(LiveInstance(instance, info.id, handle, [each for _, each in parts]))
+    return sorted(found, key=lambda each: each.instance.start)
+
+
+def part_profiles(instance: Handle) -> list[Any]:
+    shared_engines = pynvml.NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED
+    return walk_enums(
+        lambda enum: pynvml.nvmlGpuInstanceGetComputeInstanceProfileInfo(
+            instance, enum, shared_engines
+        )
+    )
+
+
+def read_profiles(gpu: Handle) -> Iterator[MigProfile]:
+    for each in profile_table(gpu):
+        places = (pynvml.c_nvmlGpuInstancePlacement_t * _MOST_PLACEMENTS)()
+        count = ctypes.c_uint(_MOST_PLACEMENTS)
+        pynvml.nvmlDeviceGetGpuInstancePossiblePlacements(gpu, each.id, places, ctypes.byref(count))
+        starts = tuple(sorted(place.start for place in places[: count.value]))
+        yield MigProfile(
+            each.name, each.id, each.compute_slices, each.most_instances, places[0].size, starts
+        )
+
+
+def _parts(instance: Handle) -> Iterator[tuple[Part, Handle]]:
+    for profile in part_profiles(instance):
+        handles = (pynvml.c_nvmlComputeInstance_t * profile.instanceCount)()
+        count = ctypes.c_uint()
+        pynvml.nvmlGpuInstanceGetComputeInstances(
+            instance, profile.id, handles, ctypes.byref(count)
+        )
+        for handle in handles[: count.value]:
+            start = pynvml.nvmlComputeInstanceGetInfo(handle).placement.start
+            yield Part(profile.sliceCount, profile.id, start), handle
+
+
+def _with_settings(setup: Setup, gpu: Handle, *, ask_all: bool) -> Setup:
+    def ask(function: Callable[[Handle], int], known: object) -> int | None:
+        answer: int | None = optional(function, gpu) if ask_all or known is not None else None
+        return answer
+
+    persistence = ask(pynvml.nvmlDeviceGetPersistenceMode, setup.persistence)
+    return replace(
+        setup,
+        persistence=None if persistence is None else bool(persistence),
+        # With MIG on, the mode belongs to the slices and cannot be set on the GPU.
+        compute_mode=None
+        if setup.mig
+        else ask(pynvml.nvmlDeviceGetComputeMode, setup.compute_mode),
+        power_limit=ask(pynvml.nvmlDeviceGetPowerManagementLimit, setup.power_limit),
+    )
+
+
+def _read_traits(gpu: Handle) -> Traits:
+    pci = optional(pynvml.nvmlDeviceGetPciInfo, gpu)
+    major, _ = optional(pynvml.nvmlDeviceGetCudaComputeCapability, gpu) or (0, 0)
+    virtualisation = optional(pynvml.nvmlDeviceGetVirtualizationMode, gpu)
+    # From Hopper on, links do not bear on a reset.
+    ends = list(_link_ends(gpu)) if major < 9 else []
+    return Traits(
+        pci_device_id=pci.pciDeviceId if pci else 0,
+        pci_subsystem_id=pci.pciSubSystemId if pci else 0,
+        generation=major,
+        is_guest=virtualisation == pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU,
+        peers=tuple(sorted({bus_id for bus_id in ends if bus_id})),
+        has_switch=None in ends,
+    )
+
+
+def _link_ends(gpu: Handle) -> Iterator[str | None]:
+    """A bus id, or None for a switch."""
+    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+        try:
+            if not pynvml.nvmlDeviceGetNvLinkState(gpu, link):
+                continue
+            kind = optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, gpu, link)
+            if kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
+                yield None
+            else:
+                yield pynvml.nvmlDeviceGetNvLinkRemotePciInfo(gpu, link).busId
+        except NVMLError:  # past its last link
+            return

@@ -1,0 +1,70 @@
+"""The processes that have a GPU's device file open, which is what blocks a reset."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuwarden.host.processes import Process
+from gpuwarden.model.claims import Origin
+
+
+class NamedProcess(NamedTuple):
+    pid: int
+    name: str
+    minors: frozenset[int]
+    origin: Origin
+    # Its arguments and environment, for those that are asked about.
+    settings: str = ""
+
+
+def list_processes(host_root: Path, simulation: Path | None) -> list[NamedProcess]:
+    """All but this process and its children. This can block."""
+    proc = host_root / "proc"
+    folders = "|".join(re.escape(str(each)) for each in ("", simulation) if each is not None)
+    device_file = re.compile(rf"(?:{folders})/dev/nvidia([0-9]{{1,6}})")
+    try:
+        pids = [name for name in os.listdir(proc) if name.isdecimal()]  # noqa: PTH208
+        ours = int((proc / "self").readlink().name) if (proc / "self").is_symlink() else None
+    except (OSError, ValueError):
+        return []
+    found = []
+    for process in (Process(proc, pid) for pid in pids):
+        opened = (device_file.fullmatch(target) for target in _open_files(proc, process.pid))
+        minors = frozenset(int(each[1]) for each in opened if each)
+        if not (minors and (process.pid == ours or _is_our_worker(process, ours))):
+            found.append(_named(process, minors))
+    return found
+
+
+def _is_our_worker(process: Process, ours: int | None) -> bool:
+    return (
+        ours is not None
+        and process.parent == ours
+        and "gpuwarden.driver.worker" in process.arguments
+    )
+
+
+def _named(process: Process, minors: frozenset[int]) -> NamedProcess:
+    # The kernel cuts a name at 15 bytes.
+    name = process.name
+    if len(name) == 15:
+        name = next(
+            (full for word in process.arguments[:2] if (full := Path(word).name).startswith(name)),
+            name,
+        )
+    settings = ""
+    if name == "gpu-kubelet-plugin":
+        settings = " ".join([*process.arguments, process.environ.get("FEATURE_GATES", "")])
+    return NamedProcess(
+        process.pid, name, minors, (minors and process.origin) or Origin(), settings
+    )
+
+
+def _open_files(proc: Path, pid: int) -> Iterator[str]:
+    with contextlib.suppress(OSError), os.scandir(proc / str(pid) / "fd") as entries:
+        for entry in entries:
+            with contextlib.suppress(OSError):
+                yield os.readlink(entry.path)  # noqa: PTH115 (many thousands of times)

@@ -1,0 +1,81 @@
+"""What a repair asks of the driver, one step at a time."""
+
+from msgspec import Struct
+
+from gpuwarden.model.devices import Gpu
+from gpuwarden.model.setups import MigProfile, Part, Setup
+
+
+class _Operation(Struct, frozen=True, tag=True):
+    gpu: Gpu
+
+
+class ReadSetup(_Operation, frozen=True):
+    """With the recovery action."""
+
+
+class ReadProfiles(_Operation, frozen=True):
+    """There may be none while MIG is off."""
+
+
+class ReadProcesses(_Operation, frozen=True):
+    pass
+
+
+class SetMigMode(_Operation, frozen=True):
+    on: bool
+
+
+class SetPersistence(_Operation, frozen=True):
+    on: bool
+
+
+class SetComputeMode(_Operation, frozen=True):
+    mode: int
+
+
+class SetPowerLimit(_Operation, frozen=True):
+    milliwatts: int
+
+
+class CreateInstance(_Operation, frozen=True):
+    profile_id: int
+    start: int
+    size: int
+
+
+class CreatePart(_Operation, frozen=True):
+    """In the GPU instance that begins at `start`."""
+
+    start: int
+    part: Part
+
+
+class DestroyInstance(_Operation, frozen=True):
+    """With its compute instances."""
+
+    start: int
+
+
+Read = ReadSetup | ReadProfiles | ReadProcesses
+Setting = SetMigMode | SetPersistence | SetComputeMode | SetPowerLimit
+Operation = Read | Setting | CreateInstance | CreatePart | DestroyInstance
+
+
+class GpuProcess(Struct, frozen=True):
+    pid: int
+    # Where its slice begins.
+    start: int | None
+    is_mps_client: bool
+
+
+class Answer(Struct, frozen=True, tag=True):
+    """Only what was asked for is filled in."""
+
+    error: str = ""
+    setup: Setup = Setup()
+    recovery_action: int | None = None
+    profiles: tuple[MigProfile, ...] = ()
+    processes: tuple[GpuProcess, ...] = ()
+    # Whether a new MIG mode is in force, instead of pending.
+    is_active: bool = True

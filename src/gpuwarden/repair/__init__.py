@@ -1,0 +1,1 @@
+"""Resets and MIG layouts. It reaches the driver and the schedulers through `ports`."""

@@ -1,0 +1,83 @@
+"""The two kinds of program that a reset runs: nvidia-smi, and the operator's hooks."""
+
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+
+from gpuwarden.host.programs import run_to_the_end
+from gpuwarden.model.devices import Gpu
+from gpuwarden.model.errors import ActionError, NoAnswerError
+from gpuwarden.repair.ports import World
+from gpuwarden.repair.settings import RepairSettings
+
+HOOK_PATIENCE = 120.0
+
+
+def hook_names(settings: RepairSettings) -> list[str]:
+    """Raises ActionError."""
+    if settings.hooks_dir is None:
+        return []
+    try:
+        paths = sorted(settings.hooks_dir.iterdir())
+    except OSError as error:
+        raise ActionError(
+            f"cannot list {settings.hooks_dir}: {error.strerror}; correct --hooks-dir"
+        ) from error
+    return [path.name for path in paths if path.is_file() and os.access(path, os.X_OK)]
+
+
+async def run_hook(settings: RepairSettings, name: str, verb: str, gpus: Sequence[Gpu]) -> None:
+    """Raises ActionError."""
+    if settings.hooks_dir is None:
+        raise ActionError(f"--hooks-dir is no longer set; {verb} {name} yourself")
+    path = settings.hooks_dir.absolute() / name
+    environ = settings.environ | {"GPUWARDEN_GPUS": ",".join(gpu.uuid for gpu in gpus)}
+    try:
+        status, said = await run_to_the_end([path, verb], environ, HOOK_PATIENCE)
+    except TimeoutError as error:
+        raise ActionError(f"'{path} {verb}' took over {HOOK_PATIENCE:g} s; check it") from error
+    except OSError as error:
+        raise ActionError(f"cannot run {path}: {error.strerror}; check that hook") from error
+    if status:
+        raise ActionError(f"'{path} {verb}' failed with status {status} ({said}); check that hook")
+
+
+def _smi(world: World) -> list[str]:
+    """A simulated machine never gets the real one unasked."""
+    if world.simulation and not world.settings.nvidia_smi:
+        return [sys.executable, "-P", "-m", "gpuwarden.sim.smi"]
+    return [world.settings.nvidia_smi or "nvidia-smi"]
+
+
+def check_smi(world: World) -> None:
+    """Raises ActionError."""
+    if not shutil.which(program := _smi(world)[0], path=world.settings.environ.get("PATH")):
+        raise ActionError(f"{program} is not here; give --nvidia-smi its path")
+    if os.geteuid() != 0 and not world.simulation:
+        raise ActionError("a reset takes root; run the agent, or this command, as root")
+
+
+async def run_smi(world: World, gpus: Sequence[Gpu], lock: int) -> None:
+    """Raises ActionError when it is refused, and NoAnswerError when nobody can tell.
+
+    It inherits the descriptor `lock`, so that no successor of ours sets to work while it runs.
+    """
+    # Without -i, or with nothing after it, every GPU would be reset.
+    if not gpus or not all(gpu.uuid.startswith("GPU-") for gpu in gpus):
+        raise ActionError("a GPU that has never given its UUID cannot be reset; reboot the node")
+    settings = world.settings
+    environ = settings.environ | (
+        {"GPUWARDEN_SIM": str(world.simulation)} if world.simulation else {}
+    )
+    command = [*_smi(world), "--gpu-reset", "-i", ",".join(gpu.uuid for gpu in gpus)]
+    try:
+        status, said = await run_to_the_end(command, environ, settings.smi_patience, [lock])
+    except TimeoutError as error:
+        raise NoAnswerError(f"nvidia-smi took over {settings.smi_patience:g} s") from error
+    except OSError as error:
+        raise ActionError(f"cannot run {command[0]}: {error.strerror}") from error
+    if status < 0:
+        raise NoAnswerError(f"nvidia-smi was ended by signal {-status}")
+    if status:
+        raise ActionError(f"nvidia-smi refused with status {status}: {said}")

@@ -1,0 +1,179 @@
+"""The way out of any repair, from the journal alone. So it also serves after a crash."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from msgspec.structs import replace
+
+from gpuwarden.model import operations as op
+from gpuwarden.model.devices import Gpu
+from gpuwarden.model.errors import ActionError, NoAnswerError
+from gpuwarden.model.repairs import Repair, Step, Stranded
+from gpuwarden.model.setups import Setup
+from gpuwarden.repair import commands, converging
+from gpuwarden.repair.journal import Journal
+from gpuwarden.repair.ports import World
+
+log = logging.getLogger(__name__)
+
+# A GPU may need a moment after its reset.
+RETRY_PAUSES = (0.5, 2.0)
+
+_Work = Callable[[Gpu, Setup | None], Awaitable[None]]
+
+
+def show(world: World, journal: Journal) -> None:
+    repair, stranded = journal.state.repair, journal.state.stranded
+    steps = {gpu.uuid: repair.step for gpu in repair.gpus} if repair else {}
+    world.monitor.show(steps, {*steps, *stranded})
+
+
+class Ending:
+    """It raises nothing: what it cannot do is in `troubles`."""
+
+    def __init__(self, world: World, journal: Journal, say: Callable[[str], None]) -> None:
+        self.troubles: list[str] = []
+        self._world = world
+        self._journal = journal
+        self._say = say
+
+    async def run(self) -> None:
+        state = self._journal.state
+        if repair := state.repair:
+            if state.boot_id == self._journal.boot_id:
+                await self._restore(repair)
+            else:
+                self._tell_what_the_reboot_wiped(repair.gpus, repair.setups)
+            self._world.monitor.resume()
+            await self._world.driver.close()
+            await self._start_hooks(repair)
+        if state.boot_id != self._journal.boot_id:
+            owed = {uuid: each.setup for uuid, each in state.stranded.items() if each.setup}
+            self._tell_what_the_reboot_wiped(tuple(e.gpu for e in state.stranded.values()), owed)
+            state.stranded, state.boot_id = {}, self._journal.boot_id
+        state.repair = None
+        await self._journal.save_if_possible()
+        show(self._world, self._journal)
+        await self._lift_fences()
+
+    async def _restore(self, repair: Repair) -> None:
+        was_reset, stranded = repair.reset_at is not None, self._journal.state.stranded
+        if not (was_reset or repair.setups):
+            return
+        # Once nvidia-smi has run, a pending mode may be in force.
+        may_be_reset = repair.step in (Step.RESET, Step.RESTORE)
+        repair.step = Step.RESTORE if may_be_reset else repair.step
+        await self._journal.save_if_possible()
+        show(self._world, self._journal)
+        self._say("6/7 Restore and verify" if was_reset else "Put the layout back")
+        gpus = [gpu for gpu in repair.gpus if was_reset or gpu.uuid in repair.setups]
+        setups = {
+            uuid: _after_reset(each) if was_reset else each for uuid, each in repair.setups.items()
+        }
+        # Before monitoring resumes, since our own hold on the driver could block a change of mode.
+        problems = {
+            gpu: await self._persist(self._set_mode, gpu, setups.get(gpu.uuid)) for gpu in gpus
+        }
+        self._world.monitor.resume()
+        for gpu in gpus:
+            problems[gpu] = problems[gpu] or await self._persist(
+                self._rebuild, gpu, setups.get(gpu.uuid)
+            )
+        await self._world.monitor.read_now(gpus)
+        for gpu in gpus:
+            problem = problems[gpu] or (await self._lasting_fault(gpu, repair.reset_at))
+            if problem:
+                owed = stranded.get(gpu.uuid, Stranded(gpu, repair.setups.get(gpu.uuid)))
+                stranded[gpu.uuid] = owed
+                self.troubles.append(_stranded_text(gpu, problem, owed.setup))
+            elif was_reset:
+                self._say(f"7/7 Clear the verdict of GPU {gpu.index} and lift the fence")
+                await self._world.monitor.absolve(gpu)
+                stranded.pop(gpu.uuid, None)
+
+    async def _persist(self, work: _Work, gpu: Gpu, setup: Setup | None) -> str:
+        """Returns the last try's problem."""
+        problem = ""
+        for pause in (0.0, *RETRY_PAUSES):
+            await asyncio.sleep(pause)
+            try:
+                await work(gpu, setup)
+            except ActionError as error:
+                problem = str(error)
+                await self._world.driver.close()  # NVML finds GPUs only when it starts
+                if isinstance(error, NoAnswerError):
+                    break
+            else:
+                return ""
+        return problem
+
+    async def _set_mode(self, gpu: Gpu, setup: Setup | None) -> None:
+        await converging.set_mode(self._world, gpu, setup.mig if setup else None)
+
+    async def _rebuild(self, gpu: Gpu, setup: Setup | None) -> None:
+        if setup is None:
+            return
+        driver = self._world.driver
+        try:
+            await converging.set_settings(driver, gpu, setup)
+        finally:
+            await converging.set_layout(driver, gpu, setup.instances)
+        present = await converging.read_setup(driver, gpu)
+        if not converging.has_layout(present, setup.mig, setup.instances):
+            raise ActionError(f"it has {present.layout} instead")
+
+    async def _lasting_fault(self, gpu: Gpu, reset_at: float | None) -> str:
+        if reset_at is None:
+            return ""
+        try:
+            asked_for = (await self._world.driver.do(op.ReadSetup(gpu))).recovery_action
+        except ActionError as error:
+            return str(error)
+        if asked_for:
+            return f"the driver still asks for recovery action {asked_for}"
+        faults = self._world.monitor.faults_since(gpu, reset_at)
+        return f"it has had {', '.join(faults)} since the reset" if faults else ""
+
+    async def _start_hooks(self, repair: Repair) -> None:
+        for name in reversed(repair.stopped_hooks):
+            self._say(f"    start {name}")
+            try:
+                await commands.run_hook(self._world.settings, name, "start", repair.gpus)
+            except ActionError as error:
+                self.troubles.append(str(error))
+
+    async def _lift_fences(self) -> None:
+        state = self._journal.state
+        for name in [] if state.stranded else list(state.fences):
+            try:
+                await self._world.schedulers.fence(name).lift()
+            except ActionError as error:
+                self.troubles.append(f"the node's fence is still up, and is tried again: {error}")
+            else:
+                state.fences.remove(name)
+                await self._journal.save_if_possible()
+
+    def _tell_what_the_reboot_wiped(self, gpus: tuple[Gpu, ...], setups: dict[str, Setup]) -> None:
+        for gpu in gpus:
+            if (setup := setups.get(gpu.uuid)) and setup.instances:
+                log.warning(
+                    "the node was rebooted during a repair of %s, which is left as it is; its "
+                    "slices come back with: gpuwarden mig apply %s %s",
+                    *(gpu.title, gpu.uuid, setup.layout),
+                )
+
+
+def _after_reset(setup: Setup) -> Setup:
+    """A change of mode that waited for a reset takes effect."""
+    if setup.mig_pending in (None, setup.mig):
+        return setup
+    return replace(setup, mig=setup.mig_pending, instances=(), compute_mode=None)
+
+
+def _stranded_text(gpu: Gpu, problem: str, owed: Setup | None) -> str:
+    layout = f" It had {owed.layout}, which the next reset puts back." if owed else ""
+    return (
+        f"GPU {gpu.index} is not back as it was ({problem}) and stays fenced.{layout} Reset it "
+        f"again or power-cycle the node; 'gpuwarden health clear {gpu.index}' lifts the fence"
+    )

@@ -1,0 +1,217 @@
+"""Changes MIG layouts, one GPU after the other."""
+
+import asyncio
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from gpuwarden.model import operations as op
+from gpuwarden.model.addresses import find_gpu
+from gpuwarden.model.control import ApplyLayouts, LayoutWish
+from gpuwarden.model.devices import Gpu
+from gpuwarden.model.errors import ActionError, InputError
+from gpuwarden.model.repairs import Repair, Step
+from gpuwarden.model.setups import Instance, Setup
+from gpuwarden.model.snapshot import Device
+from gpuwarden.repair import converging
+from gpuwarden.repair.ending import show
+from gpuwarden.repair.journal import Journal
+from gpuwarden.repair.known_profiles import known_profiles
+from gpuwarden.repair.placing import place
+from gpuwarden.repair.ports import Audience, World
+from gpuwarden.repair.survey import Survey, holders
+from gpuwarden.repair.waiting import stop_if_given_up
+
+# A scheduler's first answers may still be on their way.
+DOUBT_PATIENCE = 2.0
+
+
+class Change(NamedTuple):
+    gpu: Gpu
+    wish: LayoutWish
+    present: Setup
+    mig: bool
+    # None while the profiles cannot be known.
+    instances: tuple[Instance, ...] | None
+
+    @property
+    def is_needed(self) -> bool:
+        present = self.present
+        is_settled = bool(present.mig_pending) == self.mig
+        return self.instances is None or not (
+            is_settled and converging.has_layout(present, self.mig, self.instances)
+        )
+
+    @property
+    def doomed(self) -> list[Instance]:
+        wanted = self.instances or ()
+        return [old for old in self.present.instances if not any(map(old.satisfies, wanted))]
+
+    def lines(self) -> Iterator[str]:
+        if not self.is_needed:
+            yield f"GPU {self.gpu.index}: already {self.present.layout}"
+            return
+        yield f"GPU {self.gpu.index}:"
+        for old in self.present.instances:
+            yield f"  {'destroy' if old in self.doomed else 'keep'} {old}"
+        if (self.present.mig, self.present.mig_pending) != (self.mig, self.mig):
+            may_wait = self.present.traits.generation < 9 and self.present.mig != self.mig
+            yield (
+                f"  turn MIG {'on' if self.mig else 'off'}" + ", which may need a reset" * may_wait
+            )
+        if self.instances is None:
+            yield "  place the slices then, since only then NVML tells this GPU's profiles"
+        for new in self.instances or ():
+            if not any(old.satisfies(new) for old in self.present.instances):
+                yield f"  create {new}"
+
+
+class Partitioner:
+    """Everything here raises InputError or ActionError."""
+
+    def __init__(self, world: World, journal: Journal, audience: Audience) -> None:
+        self._world = world
+        self._journal = journal
+        self._audience = audience
+        self._survey = Survey(world, ())
+
+    async def plan(self, request: ApplyLayouts) -> list[Change]:
+        gpus = self._world.monitor.gpus()
+        only = {find_gpu(name, gpus) for name in request.only}
+        candidates: dict[Gpu, list[LayoutWish]] = {}
+        for wish in request.wishes:
+            # A file that serves many nodes may name GPUs that this one lacks.
+            named = gpus if wish.gpus is None else [g for g in gpus if str(g.index) in wish.gpus]
+            for gpu in (each for each in named if each in only or not only):
+                candidates.setdefault(gpu, []).append(wish)
+        await self._world.schedulers.refresh()
+        changes = []
+        for gpu, wishes in sorted(candidates.items(), key=lambda item: item[0].index):
+            present = await self._present(gpu)
+            if fitting := [wish for wish in wishes if _fits_model(wish, present)]:
+                changes.append(await self._change(gpu, fitting[-1], present))
+        if not changes:
+            raise InputError(
+                "no entry of that configuration is about these GPUs; check its devices"
+            )
+        return changes
+
+    async def blockers(self, changes: Sequence[Change]) -> list[str]:
+        needed = [change for change in changes if change.is_needed]
+        if not needed:
+            return []
+        dra = await self._survey.dra(await self._survey.processes())
+        found = [dra.objection] if dra.objection else []
+        for change in needed:
+            found += await self._in_the_way(change)
+        return found
+
+    async def apply(self, change: Change) -> None:
+        """It leaves the journal for `Ending`, which undoes it unless this returns."""
+        driver, gpu = self._world.driver, change.gpu
+        stop_if_given_up(self._audience)
+        repair = self._journal.state.repair = Repair((gpu,), Step.PARTITION)
+        show(self._world, self._journal)
+        # Again, now that our device plugin hands nothing of it out.
+        await self._world.schedulers.refresh()
+        change = await self._change(gpu, change.wish, await self._present(gpu))
+        if obstacles := await self._in_the_way(change):
+            raise ActionError(obstacles[0])
+        repair.setups[gpu.uuid] = change.present
+        await self._journal.save()
+
+        if change.present.mig == change.mig != change.present.mig_pending:
+            await driver.do(op.SetMigMode(gpu, change.mig))
+        elif change.present.mig != change.mig:
+            try:
+                await converging.set_mode(self._world, gpu, change.mig)
+            except converging.ModePendingError as error:
+                if not change.present.instances:  # so there is nothing to put back
+                    repair.setups.clear()
+                raise ActionError(
+                    f"{error}; run 'gpuwarden reset {gpu.index}', and then this command again"
+                ) from error
+            self._world.monitor.resume()
+            await self._world.monitor.read_now([gpu])
+            change = await self._change(gpu, change.wish, await converging.read_setup(driver, gpu))
+        if change.instances is None:
+            raise ActionError("NVML tells no profile, even with MIG on; see nvidia-smi mig -lgip")
+        await converging.set_layout(driver, gpu, change.instances)
+        stop_if_given_up(self._audience)
+        result = await converging.read_setup(driver, gpu)
+        if not converging.has_layout(result, change.mig, change.instances):
+            raise ActionError(f"it has {result.layout} instead; another program is changing it")
+        repair.setups.clear()
+        await self._journal.save_if_possible()
+        await self._world.monitor.read_now([gpu])
+        self._audience.say(f"GPU {gpu.index}: now {result.layout}")
+
+    async def _present(self, gpu: Gpu) -> Setup:
+        if not self._world.monitor.devices(gpu):
+            raise ActionError(f"--devices leaves out GPU {gpu.index} or its slices; watch them all")
+        answer = await self._survey.ask(op.ReadSetup(gpu))
+        if answer is None:
+            raise ActionError(f"GPU {gpu.index} does not answer; try 'gpuwarden reset {gpu.index}'")
+        # Owners are known only for the slices that the agent has seen.
+        if answer.setup != self._world.monitor.saved_setup(gpu):
+            await self._world.monitor.read_now([gpu])
+            await self._world.schedulers.refresh()
+        return answer.setup
+
+    async def _change(self, gpu: Gpu, wish: LayoutWish, present: Setup) -> Change:
+        mig = bool(present.mig) if wish.mig is None else wish.mig
+        if mig and present.mig is None:
+            raise InputError(f"GPU {gpu.index} ({gpu.model}) has no MIG; name only those that do")
+        if not wish.terms:
+            return Change(gpu, wish, present, mig, ())
+        told = (await self._world.driver.do(op.ReadProfiles(gpu))).profiles
+        profiles = told or (() if present.mig else known_profiles(present.traits.pci_device_id))
+        if not profiles:
+            return Change(gpu, wish, present, mig, None)
+        in_use = {each.start for each in await self._survey.computing([gpu])}
+        in_use |= {_start(each) for each in self._world.monitor.devices(gpu) if holders([each])}
+        try:
+            instances = place(
+                wish.terms, profiles, present.instances, {e for e in in_use if e is not None}
+            )
+        except InputError as error:
+            raise InputError(f"GPU {gpu.index}: {error}") from error
+        return Change(gpu, wish, present, mig, instances)
+
+    async def _in_the_way(self, change: Change) -> list[str]:
+        gpu, starts = change.gpu, {each.start for each in change.doomed}
+        changes_mode = bool(change.present.mig) != change.mig
+        if not (starts or changes_mode):
+            return []
+        deadline = time.monotonic() + DOUBT_PATIENCE
+        while True:
+            devices = [
+                each
+                for each in self._world.monitor.devices(gpu)
+                if changes_mode or _start(each) in (*starts, None)
+            ]
+            found = holders(devices)
+            found += [
+                f"PID {each.pid} is at work on GPU {gpu.index}"
+                for each in await self._survey.computing([gpu])
+                if changes_mode or each.start in (*starts, None)
+            ]
+            if found:
+                return [f"{each}; end that first" for each in found]
+            doubts = await self._world.schedulers.doubts(devices)
+            if not doubts or time.monotonic() > deadline:
+                return list(doubts)
+            await asyncio.sleep(0.5)
+            await self._world.schedulers.refresh()
+
+
+def _start(device: Device) -> int | None:
+    return device.slice.placement.start if device.slice and device.slice.placement else None
+
+
+def _fits_model(wish: LayoutWish, present: Setup) -> bool:
+    traits = present.traits
+    return not wish.models or any(
+        device == traits.pci_device_id and subsystem in (0, traits.pci_subsystem_id)
+        for device, subsystem in wish.models
+    )

@@ -1,0 +1,139 @@
+"""Finds what would keep a reset from succeeding, before anything is changed."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+
+from gpuwarden.host.driver_users import NamedProcess
+from gpuwarden.model.devices import Gpu
+from gpuwarden.model.errors import ActionError
+from gpuwarden.model.health import Action
+from gpuwarden.model.repairs import Stranded
+from gpuwarden.model.setups import Setup, Traits
+from gpuwarden.repair import commands
+from gpuwarden.repair.clients import FABRIC_MANAGER, Users, is_named, sort_users
+from gpuwarden.repair.groups import reset_group
+from gpuwarden.repair.ports import World
+from gpuwarden.repair.survey import Survey, holders, holding_pods
+
+REBOOT_NEEDED = "a worker is stuck in the driver and cannot be killed: reboot needed"
+
+
+class Preflight:
+    def __init__(self, world: World, survey: Survey, stranded: Mapping[str, Stranded]) -> None:
+        self.blockers: list[str] = []
+        self.fences: Sequence[str] = ()
+        self._world = world
+        self._survey = survey
+        self._stranded = stranded
+        self._setups: dict[Gpu, Setup | None] = {}
+        self._hooked: list[str] = []
+
+    async def run(self, *, evict: bool) -> None:
+        world, survey = self._world, self._survey
+        await world.schedulers.refresh()
+        if world.monitor.is_stuck:
+            self.blockers.append(REBOOT_NEEDED)
+        with self._noting():
+            commands.check_smi(world)
+        for gpu in survey.gpus:
+            with self._noting():
+                await self._check_gpu(gpu)
+        with self._noting():
+            processes = await survey.processes()
+            self._check_groups(processes)
+            dra = await survey.dra(processes)
+            self.blockers += filter(None, [dra.objection])
+            self.fences = world.schedulers.needed_fences(with_dra=dra.is_here)
+            users = await find_users(world, survey, processes)
+            self.blockers += unhooked(world, users)
+            self._hooked = [
+                name for name in users.clients if name in commands.hook_names(world.settings)
+            ]
+        for name in self.fences:
+            with self._noting():
+                await world.schedulers.fence(name).check()
+        if evict and holding_pods(survey.devices()):
+            with self._noting():
+                world.schedulers.check_eviction()
+
+    def plan(self, *, evict: bool, wait: float) -> Iterator[str]:
+        world, devices = self._world, self._survey.devices()
+        for gpu, setup in self._setups.items():
+            causes = (
+                ", ".join(issue.reason for issue in world.monitor.issues(gpu)) or "no known fault"
+            )
+            yield f"Reset {gpu.title}, which has {causes}."
+            if setup is None:
+                yield "  Its setup was never read, and cannot be put back."
+            else:
+                pending = "; MIG mode changes, as is pending" * (setup.mig != setup.mig_pending)
+                yield f"  Put back: {setup.layout}{pending}."
+        for name in self.fences:
+            with contextlib.suppress(ActionError):
+                yield f"Meanwhile, {world.schedulers.fence(name).deed}."
+        yield from world.schedulers.caveats()
+        for holder in holders(devices):
+            yield f"Wait up to {wait:g} s: {holder}."
+        for pod in holding_pods(devices) if evict else ():
+            yield f"Evict pod {pod.namespace}/{pod.name}."
+        for name in self._hooked:
+            yield f"Stop {name} by its hook, and start it again."
+        yield "No GPU has metrics during the reset itself. The others keep working."
+
+    @contextlib.contextmanager
+    def _noting(self) -> Iterator[None]:
+        try:
+            yield
+        except ActionError as error:
+            self.blockers.append(str(error))
+
+    async def _check_gpu(self, gpu: Gpu) -> None:
+        if not self._world.monitor.devices(gpu):
+            raise ActionError(f"--devices leaves out GPU {gpu.index} or its slices; watch them all")
+        for issue in self._world.monitor.issues(gpu):
+            if issue.action is Action.REBOOT:
+                self.blockers.append(
+                    f"GPU {gpu.index} has {issue.reason}, which no reset mends: reboot needed"
+                )
+        setup = self._setups[gpu] = await setup_to_restore(self._survey, gpu, self._stranded)
+        if setup and setup.traits.is_guest:
+            raise ActionError(f"GPU {gpu.index} is a vGPU, which its guest cannot reset; reboot it")
+
+    def _check_groups(self, processes: Sequence[NamedProcess]) -> None:
+        monitor = self._world.monitor
+        setups = {gpu: monitor.saved_setup(gpu) for gpu in monitor.gpus()} | self._setups
+        traits = {gpu: setup.traits if setup else Traits() for gpu, setup in setups.items()}
+        # Where the host's processes are out of sight, nvidia-smi has to tell.
+        sees_host = any(each.name == "kthreadd" for each in processes) or self._world.simulation
+        lacks = bool(sees_host) and not any(is_named(each, FABRIC_MANAGER) for each in processes)
+        group = {
+            each
+            for gpu in self._survey.gpus
+            for each in reset_group(gpu, traits, lacks_fabric_manager=lacks)
+        }
+        if not group <= set(self._survey.gpus):
+            indexes = " ".join(str(index) for index in sorted(gpu.index for gpu in group))
+            self.blockers.append(f"NVLink makes the GPUs {indexes} reset together; name them all")
+
+
+async def setup_to_restore(
+    survey: Survey, gpu: Gpu, stranded: Mapping[str, Stranded]
+) -> Setup | None:
+    """What an earlier repair could not put back is still owed."""
+    owed = stranded[gpu.uuid].setup if gpu.uuid in stranded else None
+    return owed or await survey.setup(gpu)
+
+
+async def find_users(world: World, survey: Survey, processes: Sequence[NamedProcess]) -> Users:
+    computing = {each.pid for each in await survey.computing(survey.gpus)}
+    return sort_users(processes, survey.devices(), computing, commands.hook_names(world.settings))
+
+
+def unhooked(world: World, users: Users) -> list[str]:
+    hooks = commands.hook_names(world.settings)
+    return [
+        f"{name} (PID {', '.join(map(str, pids))}) has the driver open; stop it, or put a hook "
+        f"named {name} in --hooks-dir"
+        for name, pids in users.clients.items()
+        if name not in hooks
+    ]

@@ -1,0 +1,181 @@
+"""Runs one repair at a time, and sees each to an end."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from gpuwarden.model import control
+from gpuwarden.model.addresses import find_gpu
+from gpuwarden.model.control import Finished
+from gpuwarden.model.devices import Gpu
+from gpuwarden.model.errors import ActionError, InputError
+from gpuwarden.model.repairs import Result, Step
+from gpuwarden.repair.ending import Ending, show
+from gpuwarden.repair.journal import Journal
+from gpuwarden.repair.partitioning import Partitioner
+from gpuwarden.repair.ports import Audience, World
+from gpuwarden.repair.preflight import Preflight
+from gpuwarden.repair.reset import Reset
+from gpuwarden.repair.survey import Survey
+from gpuwarden.repair.waiting import StopError
+
+log = logging.getLogger(__name__)
+
+
+class Repairer:
+    """`ended` hears of each reset's result, with a sentence about it."""
+
+    def __init__(
+        self, world: World, journal: Journal, ended: Callable[[Result, str], None]
+    ) -> None:
+        self.journal = journal
+        self._world = world
+        self._ended = ended
+        # The driver's worker takes one operation at a time, also from those who only look.
+        self._turn = asyncio.Lock()
+        show(world, journal)
+
+    @property
+    def has_loose_ends(self) -> bool:
+        state = self.journal.state
+        is_outdated = state.stranded and state.boot_id != self.journal.boot_id
+        return bool(state.repair or is_outdated or (state.fences and not state.stranded))
+
+    async def reset(
+        self,
+        request: control.Reset,
+        audience: Audience,
+        begins: Callable[[], None] = lambda: None,
+    ) -> Finished:
+        """Raises InputError, or ActionError if it cannot even begin."""
+        world, journal = self._world, self.journal
+        gpus = list(dict.fromkeys(find_gpu(name, world.monitor.gpus()) for name in request.gpus))
+        if not gpus:
+            raise InputError("no GPU is named; give its index, UUID or PCI bus id")
+        wait = world.settings.wait if request.wait is None else request.wait
+        title = f"the reset of GPU {' '.join(str(gpu.index) for gpu in gpus)}"
+        async with self._exclusively(audience, only_looking=request.dry_run):
+            survey = Survey(world, gpus)
+            preflight = Preflight(world, survey, journal.state.stranded)
+            await preflight.run(evict=request.evict)
+            if request.dry_run:
+                for line in preflight.plan(evict=request.evict, wait=wait):
+                    audience.say(line)
+                return (
+                    _blocked(preflight.blockers, audience)
+                    if preflight.blockers
+                    else Finished(True, "")
+                )
+            if preflight.blockers:
+                self._ended(Result.BLOCKED, f"{title} is blocked: {preflight.blockers[0]}")
+                return _blocked(preflight.blockers, audience)
+            begins()
+            work = Reset(world, journal, survey, audience).run(
+                preflight.fences, wait, evict=request.evict
+            )
+            result, problems = await self._to_the_end(work, audience)
+        message = (
+            f"{title} did not succeed: {'. '.join(problems)}" if problems else f"{title} succeeded"
+        )
+        if result is Result.SUCCESS and problems:
+            message = f"{title} succeeded, but {'. '.join(problems)}"
+        self._ended(result, message)
+        return Finished(not problems, message)
+
+    async def apply_layouts(self, request: control.ApplyLayouts, audience: Audience) -> Finished:
+        """Raises InputError or ActionError, before anything is changed."""
+        async with self._exclusively(audience, only_looking=request.dry_run):
+            partitioner = Partitioner(self._world, self.journal, audience)
+            changes = await partitioner.plan(request)
+            for line in (line for change in changes for line in change.lines()):
+                audience.say(line)
+            if blockers := await partitioner.blockers(changes):
+                return _blocked(blockers, audience)
+            for change in () if request.dry_run else (each for each in changes if each.is_needed):
+                _, problems = await self._to_the_end(partitioner.apply(change), audience)
+                if problems:
+                    return Finished(
+                        False, f"GPU {change.gpu.index} is not changed: {'. '.join(problems)}"
+                    )
+        return Finished(True, "")
+
+    async def recover(self) -> None:
+        """Finish or undo what an earlier agent left. Raises ActionError."""
+        async with self._exclusively(
+            Audience(lambda text: log.info("%s", text.strip()), asyncio.Event())
+        ):
+            pass
+
+    async def give_up_on(self, gpu: Gpu) -> bool:
+        """Lift the fence of a stranded GPU. False if it had none. Raises ActionError."""
+        if gpu.uuid not in self.journal.state.stranded:
+            return False
+        async with self._exclusively(Audience(lambda _: None, asyncio.Event())):
+            self.journal.state.stranded.pop(gpu.uuid, None)
+            await self.journal.save()
+            await Ending(self._world, self.journal, lambda _: None).run()
+        return True
+
+    async def until_idle(self) -> None:
+        async with self._turn:
+            pass
+
+    @contextlib.asynccontextmanager
+    async def _exclusively(
+        self, audience: Audience, *, only_looking: bool = False
+    ) -> AsyncIterator[None]:
+        with self.journal.held():
+            async with self._turn:
+                try:
+                    show(self._world, self.journal)
+                    if self.has_loose_ends and not only_looking:
+                        await self._tie_up(audience)
+                    yield
+                finally:
+                    await self._world.driver.close()
+
+    async def _tie_up(self, audience: Audience) -> None:
+        state = self.journal.state
+        repair, is_same_boot = state.repair, state.boot_id == self.journal.boot_id
+        if repair:
+            audience.say(f"An earlier repair was interrupted at the step '{repair.step}'.")
+        ending = Ending(self._world, self.journal, audience.say)
+        await ending.run()
+        for trouble in ending.troubles:
+            audience.say(trouble)
+        if repair and repair.step is not Step.PARTITION:
+            result = Result.SUCCESS if repair.reset_at and is_same_boot else Result.INTERRUPTED
+            if any(gpu.uuid in state.stranded for gpu in repair.gpus):
+                result = Result.FAILED
+            indexes = " ".join(str(gpu.index) for gpu in repair.gpus)
+            fate = ". ".join(ending.troubles) or (
+                "finished" if result is Result.SUCCESS else "undone"
+            )
+            self._ended(result, f"the interrupted reset of GPU {indexes}: {fate}")
+
+    async def _to_the_end(
+        self, work: Awaitable[None], audience: Audience
+    ) -> tuple[Result, list[str]]:
+        result, problems = Result.SUCCESS, []
+        try:
+            await work
+        except (ActionError, InputError) as error:
+            result = error.result if isinstance(error, StopError) else Result.FAILED
+            problems.append(str(error))
+        except Exception as error:  # a bug must not leave a GPU dismantled either
+            log.exception("a repair failed")
+            result, problems = Result.FAILED, [f"a bug in gpuwarden, please report it: {error!r}"]
+        state = self.journal.state
+        gpus, was_reset = (state.repair.gpus, state.repair.reset_at) if state.repair else ((), None)
+        ending = Ending(self._world, self.journal, audience.say)
+        await ending.run()
+        if was_reset and any(gpu.uuid in state.stranded for gpu in gpus):
+            result = Result.FAILED
+        return result, problems + ending.troubles
+
+
+def _blocked(blockers: list[str], audience: Audience) -> Finished:
+    for blocker in dict.fromkeys(blockers):
+        audience.say(f"Blocked: {blocker}")
+    return Finished(False, f"nothing was changed: {blockers[0]}")

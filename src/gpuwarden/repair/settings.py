@@ -1,0 +1,16 @@
+"""How repairs are done."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+
+class RepairSettings(Struct, frozen=True, kw_only=True):
+    nvidia_smi: str | None
+    hooks_dir: Path | None
+    wait: float
+    smi_patience: float
+    auto_reset: bool
+    auto_reset_limit: int
+    auto_reset_evict: bool
+    environ: dict[str, str]
