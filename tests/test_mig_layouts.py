@@ -98,9 +98,15 @@ def test_other_tools_files(tmp_path):
         (PARTED.replace("v1", "v2"), "off", "version: v1"),
         (PARTED.replace("mig-devices", "mig-device"), "mixed", "unknown field `mig-device`"),
         (PARTED.replace('": 2', '": -2'), "mixed", ">= 0"),
+        (PARTED.replace('": 2', '": 0').replace('": 1', '": 0'), "mixed", "every count"),
+        (PARTED.replace("0x290110DE", "0"), "mixed", "no device-filter"),
+        ('{"GPUPartitionSize": []}', None, "no profile"),
+        ("version: v1\nmig-configs: {}", None, "empty"),
+        ("a: 1\na: 2", None, "line 2: 'a' is set twice"),
+        *((f"a: !!{tag}", None, "YAML") for tag in ("bool x", "int ''", "timestamp x", "set [a]")),
         (PARTED.replace("0x290110DE", "B200"), "mixed", "no device-filter"),
         ('{"GPUPartitionSize": 7}', None, "no profile"),
-        ("a: [", None, "neither YAML nor JSON"),
+        ("a: [", None, "line 1: .*correct the YAML"),
         (bomb, None, "aliases"),
         ("", None, "right file"),
     ):
@@ -191,3 +197,19 @@ def test_files_modes_and_changing_minors(shop):
     assert [(gpu["mig"], gpu["slices"]) for gpu in shop.machine.describe()["gpus"]] == [
         *((True, []), (False, []), (False, []), (False, []))
     ]
+
+
+def test_a_mode_that_would_cost_the_slices_is_not_left_pending(shop):
+    shop.machine.create("a100")
+    shop.machine.add_slice("0", "3g.20gb", 4)
+    shop.client("nvtop")
+    assert "mig clear 0' first" in shop.run("mig", "clear", 0, "--mode", "off").stderr
+    assert shop.layout() == "3g.20gb@4"
+    assert "after a reset" not in shop.run("mig", "show").stdout
+
+
+def test_compute_instances_match_however_they_are_shared_out(shop):
+    shop.machine.create("h100")
+    for start in (0, 4):
+        shop.machine.add_slice("0", "3g.40gb", start, compute_instances=2)
+    assert "already" in shop.run("mig", "apply", 0, "1c.3g.40gb*4").stdout

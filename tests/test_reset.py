@@ -256,3 +256,11 @@ def test_automatic_resets_end_at_a_limit_that_outlives_the_agent(shop):
     assert [shop.gpu(index)["resets"] for index in (0, 1)] == [2, 0]
     assert shop.run("reset", 0, "--yes").returncode == 0
     agent.until(lambda scrape: not scrape.find("gpuwarden_auto_reset_given_up"))
+
+
+def test_the_plan_waits_for_a_computing_process_even_if_a_hook_has_its_name(shop):
+    shop.machine.load("0:2", 0.5, pid=(pid := shop.client("train").pid))
+    shop.script(shop.hooks / "train", "true")
+    plan = shop.run("reset", 0, "--dry-run").stdout
+    assert f"PID {pid} (train) is at work" in plan
+    assert "by its hook" not in plan

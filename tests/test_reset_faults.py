@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rigs.agent import COMMAND, PATIENCE, make_unkillable, wait_for
+from rigs.agent import COMMAND, PATIENCE, is_running, make_unkillable, wait_for
 from rigs.health import healthy, issues
 from rigs.slurm import write
 
@@ -179,7 +179,7 @@ def test_a_start_hook_that_fails_is_reported_and_costs_the_gpu_nothing(sick):
         ("stall=nvmlDeviceSetPersistenceMode", "XID 48 since the reset"),
     ],
 )
-def test_a_gpu_that_fails_verification_stays_fenced_and_is_owed_its_layout(sick, fault, words):
+def test_a_gpu_that_fails_verification_stays_fenced_until_it_is_whole(sick, fault, words):
     command = sick.begin("reset", 0, "--yes", **sick.smi(after=f"{COMMAND} sim fault 0 {fault}"))
     assert any("6/7" in line for line in command.stdout)
     if fault.startswith("stall"):
@@ -218,3 +218,90 @@ def test_a_worker_that_cannot_be_killed_means_a_reboot(sick):
         0,
         ["stop", "start"],
     )
+
+
+def test_a_repair_is_whole_although_the_journal_is_of_an_earlier_boot(sick):
+    assert sick.run("reset", 0, "--yes").returncode == 0
+    write(sick.root / "proc/sys/kernel/random/boot_id", "second\n")
+    done = sick.run("reset", 0, "--yes")
+    assert (done.returncode, sick.setup(), sick.gpu()["resets"]) == (0, sick.before, 2)
+    assert "7/7" in done.stdout
+
+
+@pytest.mark.parametrize("resets_first", [True, False])
+def test_a_hung_gpu_keeps_its_layout_when_nvidia_smi_fails(shop, resets_first):
+    before = shop.setup()
+    agent = shop.serve(**shop.smi(**{"after" if resets_first else "before": "exit 255"}))
+    wait_for(lambda: "3g.40gb" in shop.run("mig", "show", 0).stdout)
+    shop.machine.fault("0", "hang")
+    agent.until(lambda scrape: not scrape.up(0))
+    done = shop.run("reset", 0, "--yes")
+    assert (done.returncode, shop.setup(), shop.journal()["stranded"]) == (1, before, {})
+    assert shop.gpu()["resets"] == resets_first
+
+
+def test_a_wrapper_that_times_out_takes_its_children_along(shop):
+    smi = shop.smi(f"sleep 100 & echo $! > {shop.folder}/child; wait")
+    assert shop.run("reset", 0, "--yes", GPUWARDEN_RESET_TIMEOUT="1s", **smi).returncode == 1
+    wait_for(lambda: not is_running(int((shop.folder / "child").read_text())))
+
+
+def test_undoing_a_layout_spares_a_slice_that_was_handed_out_since(shop):
+    shop.variables["GPUWARDEN_HPC_JOB_MAPPING_DIR"] = jobs = shop.folder / "jobs"
+    jobs.mkdir()
+    shop.die_after(5, "mig", "apply", 0, "4g.40gb")
+    write(jobs / f"0.{shop.gpu()['slices'][0]['gi']}", "17.pbs\n")
+    done = shop.run("mig", "apply", 1, "7g.80gb")
+    assert (shop.layout(), shop.journal()["repair"]) == ("4g.40gb@0", None)
+    assert "GPU 0 keeps 4g.40gb@0, since" in done.stdout
+
+
+def test_after_a_kill_the_start_hook_waits_for_the_stop_hook(sick):
+    gate = sick.folder / "go"
+    wait = f'[ "$1" = start ] || until [ -e {gate} ]; do touch {gate}.not; sleep 0.1; done'
+    sick.script(sick.hooks / "nvtop", f"{wait}\n{sick.hook_body}")
+    command = sick.begin("reset", 0, "--yes")
+    try:
+        wait_for(gate.with_suffix(".not").exists)
+        command.kill()
+        command.wait()
+        done = sick.run("reset", 0, "--yes")
+        assert (done.returncode, sick.hook_calls) == (1, [])
+    finally:
+        gate.touch()
+    settled(sick)
+    assert sick.hook_calls == ["stop", "start"]
+
+
+def test_a_new_layout_replaces_the_one_that_is_owed(shop):
+    fails = shop.smi(after=f"{COMMAND} sim fault 0 fail=nvmlDeviceCreateGpuInstanceWithPlacement")
+    assert "stays fenced" in shop.run("reset", 0, "--yes", **fails).stderr
+    shop.machine.fault("0", "none")
+    assert shop.run("mig", "apply", 0, "7g.80gb").returncode == 0
+    assert shop.run("reset", 0, "--yes").returncode == 0
+    assert shop.layout() == "7g.80gb@0"
+
+
+def test_a_fence_is_lifted_without_an_agent(shop):
+    shop.run("reset", 0, "--yes", **shop.smi(after=f"{COMMAND} sim fault 0 recovery=1"))
+    assert shop.journal()["stranded"]
+    assert "its fence" in shop.run("health", "clear", 0).stdout
+    assert not shop.journal()["stranded"]
+
+
+def test_persistence_is_turned_off_although_another_call_stalls(shop):
+    before = shop.setup()
+    shop.serve()
+    wait_for(lambda: "3g.40gb" in shop.run("mig", "show", 0).stdout)
+    shop.machine.fault("0", "stall=nvmlDeviceGetComputeRunningProcesses_v3")
+    assert (shop.run("reset", 0, "--yes").returncode, shop.setup()) == (0, before)
+
+
+def test_a_pending_mode_outlives_an_nvidia_smi_that_is_killed_after_its_work(shop):
+    shop.machine.create("a100")
+    client = shop.client("nvtop")
+    assert "is now pending" in shop.run("mig", "apply", 0, "3g.20gb").stderr
+    client.kill()
+    client.wait()
+    assert shop.run("reset", 0, "--yes", **shop.smi(after="kill -9 $$")).returncode == 1
+    assert shop.gpu()["mig"]

@@ -48,3 +48,18 @@ def test_alone_it_leaves_the_operators_drain(slurm, shop):
         assert (done.returncode, state(slurm)) == (0, "drained fans"), done.stderr
     finally:
         slurm.run("scontrol", "update", f"NodeName={NODE}", "State=RESUME")
+
+
+def test_it_drains_again_when_the_operator_resumes_meanwhile(slurm, shop):
+    shop.machine.load("0", 0.5, pid=4_000_002)
+    slurm.run("scontrol", "update", f"NodeName={NODE}", "State=DRAIN", "Reason=fans")
+    try:
+        command = shop.begin("reset", 0, "--yes")
+        assert any("is at work" in line for line in command.stdout)
+    finally:
+        slurm.run("scontrol", "update", f"NodeName={NODE}", "State=RESUME")
+    shop.machine.load("0", 0)
+    said = command.stdout.read()
+    assert command.wait(PATIENCE) == 0, said
+    assert said.index(f"drain the Slurm node {NODE}") < said.index("3/7")
+    assert "drain" not in state(slurm)

@@ -39,7 +39,8 @@ async def show_layouts(world: World, request: control.ShowLayouts) -> control.La
     """From the monitor alone, so that it works during a repair. Raises InputError."""
     monitor = world.monitor
     gpus = [find_gpu(name, monitor.gpus()) for name in request.gpus] or monitor.gpus()
-    await monitor.read_now([gpu for gpu in gpus if all(each.up for each in monitor.devices(gpu))])
+    if up := [gpu for gpu in gpus if all(each.up for each in monitor.devices(gpu))]:
+        await monitor.read_now(up)
     await world.schedulers.refresh()
     return control.Layouts(
         tuple(_shown(gpu, monitor.saved_setup(gpu), monitor.devices(gpu)) for gpu in gpus)

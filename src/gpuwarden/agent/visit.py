@@ -12,15 +12,15 @@ from gpuwarden.agent.core import running
 from gpuwarden.agent.settings import Settings
 from gpuwarden.host.state_files import Lock
 from gpuwarden.model.control import SOCKET_NAME
-from gpuwarden.model.errors import InputError
+from gpuwarden.model.errors import ActionError
 
 
 @contextlib.contextmanager
 def visiting_agent(settings: Settings) -> Iterator[Path]:
-    """Yields its control socket, which nobody else finds. Raises InputError."""
+    """Yields its control socket, which nobody else finds. Raises ActionError."""
     # Merely opening the driver would spoil that repair.
     if Lock(settings.state_file("repair")).is_held_elsewhere():
-        raise InputError("another repair is running; wait until it ends")
+        raise ActionError("another repair is running; wait until it ends")
     started: Future[Callable[[], object]] = Future()
 
     async def run(folder: Path) -> None:

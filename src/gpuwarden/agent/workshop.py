@@ -91,6 +91,8 @@ class Workshop:
             if isinstance(request, control.Reset):
                 return await self._repairer.reset(request, audience)
             return await self._repairer.apply_layouts(request, audience)
+        except BusyError as error:
+            return control.Finished(False, str(error))
         finally:
             self._audiences.remove(audience)
 

@@ -47,6 +47,10 @@ class Client:
         self._flags = {name: text for name, text in given.items() if text is not None}
         self._path = find_state_dir(self._flags, os.environ) / SOCKET_NAME
 
+    @property
+    def has_journal(self) -> bool:
+        return any(self._path.parent.glob("repair*.json"))
+
     @contextlib.contextmanager
     def with_or_without_agent(self) -> Iterator["Client"]:
         try:

@@ -1,5 +1,7 @@
 """`gpuwarden health`."""
 
+import contextlib
+
 import click
 
 from gpuwarden.cli.client import FAILED, Client, agent_options, as_text
@@ -20,7 +22,10 @@ def clear(gpus: tuple[str, ...], state_dir: str | None, config: str | None) -> N
     A GPU is named by index, UUID or PCI bus id. A fault that the driver still reports stays, and
     makes the exit status 1.
     """
-    reply = Client(state_dir, config).ask(ClearHealth(as_text(gpus)), Cleared)
+    client = Client(state_dir, config)
+    # A reset that ran alone may have left a fence. Else a missing agent means a wrong folder.
+    with client.with_or_without_agent() if client.has_journal else contextlib.nullcontext():
+        reply = client.ask(ClearHealth(as_text(gpus)), Cleared)
     for gpu in reply.gpus:
         reasons = ", ".join(
             [issue.reason for issue in gpu.cleared] + ["its fence"] * gpu.was_fenced

@@ -6,13 +6,14 @@ import click
 
 from gpuwarden import __version__
 from gpuwarden.agent.logs import one_line
+from gpuwarden.cli.client import FAILED
 from gpuwarden.cli.health import health
 from gpuwarden.cli.mig import mig
 from gpuwarden.cli.report import report
 from gpuwarden.cli.reset import reset
 from gpuwarden.cli.serve import serve
 from gpuwarden.cli.sim import sim
-from gpuwarden.model.errors import InputError
+from gpuwarden.model.errors import ActionError, InputError
 from gpuwarden.sim import SimError
 
 _BAD_INPUT = 2
@@ -38,6 +39,9 @@ def main() -> None:
         _complain(f"{' '.join(error.format_message().split())} See '{command} --help'.")
     except (InputError, SimError) as error:
         _complain(str(error))
+    except ActionError as error:
+        _complain(str(error))
+        sys.exit(FAILED)
     except click.Abort:
         sys.exit(_INTERRUPTED)
     sys.exit(_BAD_INPUT)

@@ -5,25 +5,15 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
-import yaml
 from msgspec import Meta, Struct
 
-from gpuwarden.host.text_files import read_text
+from gpuwarden.host.yaml_files import read_yaml
 from gpuwarden.model.control import LayoutWish, Term
 from gpuwarden.model.errors import InputError, did_you_mean
 from gpuwarden.repair.wishes import MOST_SLICES, PROFILE
 
 _Short = Meta(max_length=256)
 _FILTER = re.compile(r"(?:0x)?([0-9a-f]{8})(?::(?:0x)?([0-9a-f]{1,8}))?", re.IGNORECASE)
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        """Keys stay as they are written: a configuration may be called off, or 1."""
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and not key.tag.endswith(":merge"):
-                key.tag = "tag:yaml.org,2002:str"
-        return super().construct_mapping(node, deep)
 
 
 class _Entry(Struct, rename="kebab", forbid_unknown_fields=True):
@@ -38,13 +28,7 @@ class _Entry(Struct, rename="kebab", forbid_unknown_fields=True):
 
 def read_wishes(path: Path, select: str | None) -> tuple[LayoutWish, ...]:
     """Raises InputError."""
-    text = read_text(path)
-    try:
-        # YAML forbids the tabs that JSON allows.
-        content = _parse(text) if not text.lstrip().startswith("{") else _parse(text.expandtabs())
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        cause = " ".join(str(error).split())[:200]
-        raise InputError(f"{path} is neither YAML nor JSON ({cause}); correct it") from error
+    content = read_yaml(path)
     keys = (
         {str(key).lower(): value for key, value in content.items()}
         if isinstance(content, dict)
@@ -63,26 +47,8 @@ def read_wishes(path: Path, select: str | None) -> tuple[LayoutWish, ...]:
     )
 
 
-def _parse(text: str) -> Any:
-    node = yaml.compose(text, yaml.SafeLoader)
-    # Merging expands aliases, of which a few lines can make billions.
-    if node and _weight(node, {}) > 100_000:
-        raise ValueError("its aliases make it too large")
-    return yaml.load(text, _Loader)
-
-
-def _weight(node: yaml.Node, known: dict[int, int]) -> int:
-    if id(node) not in known:
-        known[id(node)] = 10**9  # should it contain itself
-        children = [] if isinstance(node, yaml.ScalarNode) else node.value
-        if isinstance(node, yaml.MappingNode):
-            children = [value for _, value in children]
-        known[id(node)] = 1 + sum(_weight(child, known) for child in children)
-    return known[id(node)]
-
-
 def _from_gke(size: object) -> LayoutWish:
-    if not size:
+    if size is None or size == "":
         return LayoutWish(None, False)
     return LayoutWish(None, True, (Term(_profile(size), count=None),))
 
@@ -95,6 +61,8 @@ def _from_mig_parted(content: dict[str, Any], select: str | None) -> tuple[Layou
     configs = {
         str(k): v for k, v in msgspec.convert(content["mig-configs"], dict[Any, Any]).items()
     }
+    if not configs:
+        raise InputError("mig-configs is empty; add a configuration")
     if select is None and len(configs) == 1:
         (select,) = configs
     if select not in configs:
@@ -107,6 +75,8 @@ def _from_entry(entry: _Entry) -> LayoutWish:
     counts = entry.mig_devices
     if entry.mig_enabled and counts is None:
         raise InputError("an entry has mig-enabled but no mig-devices; add them, or {} for none")
+    if counts and not any(counts.values()):
+        raise InputError("every count of an entry is 0; write mig-devices: {} for no slices")
     if counts and not entry.mig_enabled:
         raise InputError("an entry has mig-devices although mig-enabled is false; change either")
     filters = (
@@ -116,7 +86,7 @@ def _from_entry(entry: _Entry) -> LayoutWish:
         None if entry.devices == "all" else tuple(map(str, entry.devices)),
         entry.mig_enabled,
         tuple(Term(_profile(name), count) for name, count in (counts or {}).items() if count),
-        tuple(_model(each) for each in filters if each),
+        tuple(_model(each) for each in filters if each not in (None, "")),
     )
 
 
@@ -127,7 +97,7 @@ def _profile(name: object) -> str:
 
 
 def _model(text: str | int) -> tuple[int, int]:
-    found = _FILTER.fullmatch(f"{text:08x}" if isinstance(text, int) else text.strip())
+    found = _FILTER.fullmatch(f"{text:x}" if isinstance(text, int) else text.strip())
     if not found:
         raise InputError(f"{str(text)[:80]!r} is no device-filter; write one such as 0x233010DE")
     return int(found[1], 16), int(found[2] or "0", 16)

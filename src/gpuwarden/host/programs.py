@@ -62,7 +62,8 @@ async def run_to_the_end(
 ) -> tuple[int, str]:
     """For a program that changes something. Returns its status, and the end of its output.
 
-    It outlives us rather than stop half-way, and whatever it starts is left running.
+    It outlives us rather than stop half-way, and what it starts is left running unless it
+    times out.
     Raises TimeoutError, or another OSError if it cannot start.
     """
     with open(os.memfd_create("output"), "w+b") as output:  # noqa: ASYNC230, PTH123 (in memory)
@@ -78,7 +79,8 @@ async def run_to_the_end(
         deadline = asyncio.get_running_loop().time() + patience
         while process.poll() is None:
             if asyncio.get_running_loop().time() > deadline:
-                process.kill()
+                with contextlib.suppress(OSError):  # a wrapper's child must not act later
+                    os.killpg(process.pid, signal.SIGKILL)
                 await asyncio.sleep(0.1)
                 process.poll()
                 raise TimeoutError

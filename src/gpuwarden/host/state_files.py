@@ -68,7 +68,7 @@ class Lock:
 
     @property
     def descriptor(self) -> int:
-        """A child that inherits it holds the lock until that ends."""
+        """A child that inherits it keeps the lock if we die, until that ends."""
         assert self._file
         return self._file.fileno()
 
@@ -96,6 +96,7 @@ class Lock:
 
     def release(self) -> None:
         if self._file:
+            fcntl.flock(self._file, fcntl.LOCK_UN)  # a hook may have left a process behind
             self._file.close()
         self._file = None
 

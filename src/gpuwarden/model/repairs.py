@@ -51,6 +51,8 @@ class Repair(Struct):
     stopped_hooks: list[str] = field(default_factory=list)
     # On the wall clock, when nvidia-smi reported success.
     reset_at: float | None = None
+    # The UUIDs that did not answer, as long as nothing is known to have changed them.
+    untouched: list[str] = field(default_factory=list)
 
 
 class Stranded(Struct, frozen=True):

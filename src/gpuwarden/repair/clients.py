@@ -27,10 +27,12 @@ class Users(NamedTuple):
 
 
 def is_named(process: NamedProcess, name: str) -> bool:
+    return process.name.startswith(name) or _is_exactly(process, name)
+
+
+def _is_exactly(process: NamedProcess, name: str) -> bool:
     """Its own name may have been cut."""
-    return process.name.startswith(name) or (
-        len(process.name) == 15 and name.startswith(process.name)
-    )
+    return process.name == name or (len(process.name) == 15 and name.startswith(process.name))
 
 
 def sort_users(
@@ -50,7 +52,7 @@ def sort_users(
         is_relevant = each.minors & minors or each.pid in computing
         if not is_relevant or any(is_named(each, name) for name in _PART_OF_THE_DRIVER):
             continue
-        known = next((name for name in (*_NEVER_WORK, *hooks) if is_named(each, name)), None)
+        known = next((name for name in _NEVER_WORK if is_named(each, name)), None)
         origin = each.origin
         # A pod that has the targets alone goes with them. A monitor has every GPU open.
         goes_with_its_owner = (
@@ -61,5 +63,6 @@ def sort_users(
         if not known and (each.pid in computing or goes_with_its_owner):
             users.work.append(each)
         else:
-            users.clients.setdefault(known or each.name, []).append(each.pid)
+            hook = next((name for name in hooks if _is_exactly(each, name)), each.name)
+            users.clients.setdefault(known or hook, []).append(each.pid)
     return users

@@ -27,14 +27,20 @@ def hook_names(settings: RepairSettings) -> list[str]:
     return [path.name for path in paths if path.is_file() and os.access(path, os.X_OK)]
 
 
-async def run_hook(settings: RepairSettings, name: str, verb: str, gpus: Sequence[Gpu]) -> None:
+async def run_hook(
+    settings: RepairSettings,
+    name: str,
+    verb: str,
+    gpus: Sequence[Gpu],
+    inherited: Sequence[int] = (),
+) -> None:
     """Raises ActionError."""
     if settings.hooks_dir is None:
         raise ActionError(f"--hooks-dir is no longer set; {verb} {name} yourself")
     path = settings.hooks_dir.absolute() / name
     environ = settings.environ | {"GPUWARDEN_GPUS": ",".join(gpu.uuid for gpu in gpus)}
     try:
-        status, said = await run_to_the_end([path, verb], environ, HOOK_PATIENCE)
+        status, said = await run_to_the_end([path, verb], environ, HOOK_PATIENCE, inherited)
     except TimeoutError as error:
         raise ActionError(f"'{path} {verb}' took over {HOOK_PATIENCE:g} s; check it") from error
     except OSError as error:

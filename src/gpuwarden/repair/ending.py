@@ -67,10 +67,11 @@ class Ending:
         await self._journal.save_if_possible()
         show(self._world, self._journal)
         self._say("6/7 Restore and verify" if was_reset else "Put the layout back")
-        gpus = [gpu for gpu in repair.gpus if was_reset or gpu.uuid in repair.setups]
-        setups = {
-            uuid: _after_reset(each) if was_reset else each for uuid, each in repair.setups.items()
-        }
+        if was_reset:
+            setups = {uuid: _after_reset(each) for uuid, each in repair.setups.items()}
+        else:
+            setups = await self._owed_without_a_reset(repair, may_be_reset=may_be_reset)
+        gpus = [gpu for gpu in repair.gpus if was_reset or gpu.uuid in setups]
         # Before monitoring resumes, since our own hold on the driver could block a change of mode.
         problems = {
             gpu: await self._persist(self._set_mode, gpu, setups.get(gpu.uuid)) for gpu in gpus
@@ -84,13 +85,35 @@ class Ending:
         for gpu in gpus:
             problem = problems[gpu] or (await self._lasting_fault(gpu, repair.reset_at))
             if problem:
-                owed = stranded.get(gpu.uuid, Stranded(gpu, repair.setups.get(gpu.uuid)))
-                stranded[gpu.uuid] = owed
-                self.troubles.append(_stranded_text(gpu, problem, owed.setup))
+                earlier = stranded[gpu.uuid].setup if gpu.uuid in stranded else None
+                owed = (earlier or repair.setups.get(gpu.uuid)) if problems[gpu] else None
+                stranded[gpu.uuid] = Stranded(gpu, owed)
+                self.troubles.append(_stranded_text(gpu, problem, owed))
             elif was_reset:
                 self._say(f"7/7 Clear the verdict of GPU {gpu.index} and lift the fence")
                 await self._world.monitor.absolve(gpu)
                 stranded.pop(gpu.uuid, None)
+
+    async def _owed_without_a_reset(
+        self, repair: Repair, *, may_be_reset: bool
+    ) -> dict[str, Setup]:
+        """An nvidia-smi that failed may have reset a GPU all the same, so the GPU is asked."""
+        setups = dict(repair.setups)
+        for gpu in (each for each in repair.gpus if each.uuid in repair.setups):
+            setup, is_untouched = setups[gpu.uuid], gpu.uuid in repair.untouched
+            may_have_switched = may_be_reset and setup.mig_pending != setup.mig
+            if not (is_untouched or may_have_switched):
+                continue
+            try:
+                present = await converging.read_setup(self._world.driver, gpu)
+            except ActionError:
+                if is_untouched:
+                    del setups[gpu.uuid]
+                    self._say(f"    GPU {gpu.index} still does not answer; it had {setup.layout}")
+            else:
+                if may_have_switched and present.mig == setup.mig_pending:
+                    setups[gpu.uuid] = _after_reset(setup)
+        return setups
 
     async def _persist(self, work: _Work, gpu: Gpu, setup: Setup | None) -> str:
         """Returns the last try's problem."""
@@ -110,6 +133,10 @@ class Ending:
 
     async def _set_mode(self, gpu: Gpu, setup: Setup | None) -> None:
         await converging.set_mode(self._world, gpu, setup.mig if setup else None)
+        if setup and setup.mig is not None and setup.mig_pending == setup.mig:
+            driver = self._world.driver
+            if (await converging.read_setup(driver, gpu)).mig_pending != setup.mig:
+                await driver.do(op.SetMigMode(gpu, setup.mig))
 
     async def _rebuild(self, gpu: Gpu, setup: Setup | None) -> None:
         if setup is None:

@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from gpuwarden.model import operations as op
 from gpuwarden.model.addresses import find_gpu
 from gpuwarden.model.control import ApplyLayouts, LayoutWish
@@ -126,10 +128,15 @@ class Partitioner:
             try:
                 await converging.set_mode(self._world, gpu, change.mig)
             except converging.ModePendingError as error:
-                if not change.present.instances:  # so there is nothing to put back
-                    repair.setups.clear()
+                if change.present.instances:  # a pending mode would cost them at the next reset
+                    raise ActionError(
+                        f"{error}; run 'gpuwarden mig clear {gpu.index}' first, then this "
+                        f"command, then 'gpuwarden reset {gpu.index}'"
+                    ) from error
+                repair.setups.clear()
                 raise ActionError(
-                    f"{error}; run 'gpuwarden reset {gpu.index}', and then this command again"
+                    f"{error}, and is now pending; run 'gpuwarden reset {gpu.index}', and then "
+                    "this command again"
                 ) from error
             self._world.monitor.resume()
             await self._world.monitor.read_now([gpu])
@@ -142,9 +149,43 @@ class Partitioner:
         if not converging.has_layout(result, change.mig, change.instances):
             raise ActionError(f"it has {result.layout} instead; another program is changing it")
         repair.setups.clear()
+        self._supersede_what_is_owed(gpu, result)
         await self._journal.save_if_possible()
         await self._world.monitor.read_now([gpu])
         self._audience.say(f"GPU {gpu.index}: now {result.layout}")
+
+    async def spare_what_is_in_use(self, repair: Repair) -> None:
+        """Since the crash, a scheduler may have handed out a slice that undoing would destroy."""
+        await self._world.schedulers.refresh()
+        for gpu in (each for each in repair.gpus if each.uuid in repair.setups):
+            earlier = repair.setups[gpu.uuid]
+            try:
+                present = await self._present(gpu)
+            except ActionError:  # the undoing meets this too, and says so
+                continue
+            wish = LayoutWish(None, earlier.mig)
+            users, doubts = await self._users_and_doubts(
+                Change(gpu, wish, present, bool(earlier.mig), earlier.instances)
+            )
+            if doubts:
+                raise ActionError(f"a change of GPU {gpu.index} is not undone yet: {doubts[0]}")
+            if users:
+                del repair.setups[gpu.uuid]
+                self._audience.say(
+                    f"GPU {gpu.index} keeps {present.layout}, since {users[0]}. "
+                    f"Before, it had {earlier.layout}."
+                )
+
+    def _supersede_what_is_owed(self, gpu: Gpu, result: Setup) -> None:
+        stranded = self._journal.state.stranded
+        if (entry := stranded.get(gpu.uuid)) and entry.setup:
+            owed = replace(
+                entry.setup,
+                mig=result.mig,
+                mig_pending=result.mig_pending,
+                instances=result.instances,
+            )
+            stranded[gpu.uuid] = replace(entry, setup=owed)
 
     async def _present(self, gpu: Gpu) -> Setup:
         if not self._world.monitor.devices(gpu):
@@ -179,10 +220,14 @@ class Partitioner:
         return Change(gpu, wish, present, mig, instances)
 
     async def _in_the_way(self, change: Change) -> list[str]:
+        users, doubts = await self._users_and_doubts(change)
+        return [f"{each}; end that first" for each in users] + doubts
+
+    async def _users_and_doubts(self, change: Change) -> tuple[list[str], list[str]]:
         gpu, starts = change.gpu, {each.start for each in change.doomed}
         changes_mode = bool(change.present.mig) != change.mig
         if not (starts or changes_mode):
-            return []
+            return [], []
         deadline = time.monotonic() + DOUBT_PATIENCE
         while True:
             devices = [
@@ -197,10 +242,10 @@ class Partitioner:
                 if changes_mode or each.start in (*starts, None)
             ]
             if found:
-                return [f"{each}; end that first" for each in found]
+                return found, []
             doubts = await self._world.schedulers.doubts(devices)
             if not doubts or time.monotonic() > deadline:
-                return list(doubts)
+                return [], list(doubts)
             await asyncio.sleep(0.5)
             await self._world.schedulers.refresh()
 

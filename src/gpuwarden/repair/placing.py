@@ -30,6 +30,8 @@ def place(
     Raises InputError when there is none.
     """
     wanted = _instances_for(terms, profiles)
+    if _is_spread_over(wanted, present):
+        return tuple(present)
     wanted.sort(
         key=lambda each: (each.start is None, -each.profile.size, each.profile.id, each.part_sizes)
     )
@@ -43,6 +45,14 @@ def place(
     if best is None:
         raise InputError(f"these slices do not fit together; {_describe(profiles)}")
     return tuple(sorted(best, key=lambda each: each.start))
+
+
+def _is_spread_over(wanted: Sequence[_Wanted], present: Sequence[Instance]) -> bool:
+    """Whether the same compute instances exist, however they are shared out."""
+    asked = Counter((each.profile.id, size) for each in wanted for size in each.part_sizes)
+    found = Counter((each.profile_id, part.size) for each in present for part in each.parts)
+    is_free = all(each.start is None for each in wanted)
+    return is_free and asked == found and all(each.parts for each in present)
 
 
 def _instances_for(terms: Sequence[Term], profiles: Sequence[MigProfile]) -> list[_Wanted]:

@@ -27,6 +27,7 @@ class Preflight:
         self._stranded = stranded
         self._setups: dict[Gpu, Setup | None] = {}
         self._hooked: list[str] = []
+        self._awaited: list[str] = []
 
     async def run(self, *, evict: bool) -> None:
         world, survey = self._world, self._survey
@@ -46,6 +47,9 @@ class Preflight:
             self.fences = world.schedulers.needed_fences(with_dra=dra.is_here)
             users = await find_users(world, survey, processes)
             self.blockers += unhooked(world, users)
+            self._awaited = await at_work(survey, users, processes)
+            if not holders(survey.devices()):
+                self._awaited += await world.schedulers.doubts(survey.devices())
             self._hooked = [
                 name for name in users.clients if name in commands.hook_names(world.settings)
             ]
@@ -72,7 +76,7 @@ class Preflight:
             with contextlib.suppress(ActionError):
                 yield f"Meanwhile, {world.schedulers.fence(name).deed}."
         yield from world.schedulers.caveats()
-        for holder in holders(devices):
+        for holder in holders(devices) + self._awaited:
             yield f"Wait up to {wait:g} s: {holder}."
         for pod in holding_pods(devices) if evict else ():
             yield f"Evict pod {pod.namespace}/{pod.name}."
@@ -127,6 +131,14 @@ async def setup_to_restore(
 async def find_users(world: World, survey: Survey, processes: Sequence[NamedProcess]) -> Users:
     computing = {each.pid for each in await survey.computing(survey.gpus)}
     return sort_users(processes, survey.devices(), computing, commands.hook_names(world.settings))
+
+
+async def at_work(survey: Survey, users: Users, processes: Sequence[NamedProcess]) -> list[str]:
+    names = {each.pid: each.name for each in processes}
+    daemons = {pid for pids in users.clients.values() for pid in pids}
+    busy = {each.pid for each in await survey.computing(survey.gpus)} - daemons
+    busy |= {each.pid for each in users.work}
+    return [f"PID {pid} ({names.get(pid, 'unknown')}) is at work" for pid in sorted(busy)]
 
 
 def unhooked(world: World, users: Users) -> list[str]:

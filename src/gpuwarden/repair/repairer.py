@@ -129,8 +129,11 @@ class Repairer:
             async with self._turn:
                 try:
                     show(self._world, self.journal)
-                    if self.has_loose_ends and not only_looking:
-                        await self._tie_up(audience)
+                    if not only_looking:
+                        if self.has_loose_ends:
+                            await self._tie_up(audience)
+                        # A journal at rest may be of an earlier boot.
+                        self.journal.state.boot_id = self.journal.boot_id
                     yield
                 finally:
                     await self._world.driver.close()
@@ -140,6 +143,8 @@ class Repairer:
         repair, is_same_boot = state.repair, state.boot_id == self.journal.boot_id
         if repair:
             audience.say(f"An earlier repair was interrupted at the step '{repair.step}'.")
+        if repair and repair.step is Step.PARTITION and is_same_boot:
+            await Partitioner(self._world, self.journal, audience).spare_what_is_in_use(repair)
         ending = Ending(self._world, self.journal, audience.say)
         await ending.run()
         for trouble in ending.troubles:

@@ -35,11 +35,13 @@ class Reset:
         """Raises ActionError."""
         self._journal.state.repair = self._repair
         await self._begin(Step.FENCE, "1/7 Fence")
-        await self._fence(fences)
+        borrowed = await self._fence(fences)
         await self._begin(Step.WAIT, "2/7 Wait for owners and processes")
-        users = await Waiter(self._world, self._survey, self._audience, evict=evict).until_free(
-            wait
-        )
+        waiter = Waiter(self._world, self._survey, self._audience, evict=evict)
+        users = await waiter.until_free(wait)
+        # Someone else's fence may have been lifted meanwhile.
+        while borrowed and borrowed != (still := await self._fence(borrowed, again=True)):
+            borrowed, users = still, await waiter.until_free(wait)
         if latecomers := unhooked(self._world, users):
             raise StopError(Result.BLOCKED, latecomers[0])
         if MPS in users.clients:
@@ -50,9 +52,9 @@ class Reset:
         known = {
             gpu: await setup_to_restore(self._survey, gpu, stranded) for gpu in self._survey.gpus
         }
-        setups = {gpu.uuid: setup for gpu, setup in known.items() if setup}
-        answering = {gpu.uuid for gpu in known if self._survey.answers(gpu)}
-        self._repair.setups = {uuid: setups[uuid] for uuid in setups.keys() & answering}
+        stop_if_given_up(self._audience)
+        self._repair.setups = {gpu.uuid: setup for gpu, setup in known.items() if setup}
+        self._repair.untouched = [gpu.uuid for gpu in known if not self._survey.answers(gpu)]
         await self._begin(Step.RELEASE, "4/7 Destroy the slices and let go of the driver")
         await self._dismantle()
         for name in sorted(users.clients.keys() - {MPS}):
@@ -60,7 +62,8 @@ class Reset:
         await self._await_the_stopped()
         await self._let_go()
 
-        dismantled, self._repair.setups = self._repair.setups, setups
+        stop_if_given_up(self._audience)
+        untouched, self._repair.untouched = self._repair.untouched, []
         await self._begin(Step.RESET, "5/7 Reset")
         try:
             await commands.run_smi(self._world, self._survey.gpus, self._journal.lock.descriptor)
@@ -69,8 +72,7 @@ class Reset:
                 Result.FAILED, f"{error}; if the GPU stays down, reboot the node"
             ) from error
         except ActionError as error:
-            if len(self._survey.gpus) == 1:  # of several, some may have been reset
-                self._repair.setups = dismantled
+            self._repair.untouched = untouched
             raise StopError(Result.REFUSED, f"{error}{await self._culprits()}") from error
         self._repair.reset_at = self._world.monitor.draw_a_line()
 
@@ -81,7 +83,9 @@ class Reset:
         show(self._world, self._journal)
         self._audience.say(title)
 
-    async def _fence(self, names: Sequence[str]) -> None:
+    async def _fence(self, names: Sequence[str], *, again: bool = False) -> list[str]:
+        """Returns those that someone else has set."""
+        borrowed = []
         reason = f"reset of GPU {' '.join(str(gpu.index) for gpu in self._survey.gpus)}"
         for name in names:
             if name not in self._journal.state.fences:
@@ -89,23 +93,34 @@ class Reset:
                 await self._journal.save()
             fence = self._world.schedulers.fence(name)
             is_ours = await fence.put_up(reason)
-            self._audience.say(
-                f"    {fence.deed}" + ("" if is_ours else ": someone else has, so it stays")
-            )
-        if names:
+            if is_ours:
+                self._audience.say(f"    {fence.deed}")
+            else:
+                borrowed.append(name)
+                if not again:
+                    self._audience.say(f"    {fence.deed}: someone else has, so it stays")
+        if names and not (again and borrowed == names):
             await asyncio.sleep(FENCE_SETTLING)
+        return borrowed
 
     async def _stop(self, name: str) -> None:
         self._repair.stopped_hooks.append(name)
         await self._journal.save()
         self._audience.say(f"    stop {name}")
-        await commands.run_hook(self._world.settings, name, "stop", self._survey.gpus)
+        lock = [self._journal.lock.descriptor]  # so that after a crash no start overtakes it
+        await commands.run_hook(self._world.settings, name, "stop", self._survey.gpus, lock)
 
     async def _dismantle(self) -> None:
         """As far as it goes: nvidia-smi decides whether that is enough."""
         driver = self._world.driver
         for gpu in (each for each in self._survey.gpus if each.uuid in self._repair.setups):
             try:
+                if gpu.uuid in self._repair.untouched:
+                    # Persistence alone would block the reset, so it is worth one deadline.
+                    if self._repair.setups[gpu.uuid].persistence:
+                        await driver.do(op.SetPersistence(gpu, False))
+                        self._repair.untouched.remove(gpu.uuid)
+                    continue
                 try:
                     await converging.set_layout(driver, gpu, ())
                 except NoAnswerError:
@@ -140,4 +155,6 @@ class Reset:
         minors = {gpu.minor for gpu in self._survey.gpus}
         found = [each for each in await self._survey.processes() if each.minors & minors]
         named = ", ".join(f"{each.name} (PID {each.pid})" for each in found[:10])
-        return f"; it is open in {named}" if named else "; look for a display server or nvidia_drm"
+        if named:
+            return f"; it is open in {named}"
+        return "; look for persistence mode, a display server or nvidia_drm"

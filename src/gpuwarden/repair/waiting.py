@@ -10,7 +10,7 @@ from gpuwarden.model.errors import ActionError
 from gpuwarden.model.repairs import Result
 from gpuwarden.repair.clients import MPS, Users
 from gpuwarden.repair.ports import Audience, World
-from gpuwarden.repair.preflight import find_users
+from gpuwarden.repair.preflight import at_work, find_users
 from gpuwarden.repair.survey import Survey, holders, holding_pods
 
 PERIOD = 0.5
@@ -63,11 +63,7 @@ class Waiter:
             return list(doubts), Users({}, [])
         processes = await survey.processes()
         users = await find_users(world, survey, processes)
-        names = {each.pid: each.name for each in processes}
-        daemons = {pid for pids in users.clients.values() for pid in pids}
-        busy = {each.pid for each in await survey.computing(survey.gpus)} - daemons
-        busy |= {each.pid for each in users.work}
-        obstacles = [f"PID {pid} ({names.get(pid, 'unknown')}) is at work" for pid in sorted(busy)]
+        obstacles = await at_work(survey, users, processes)
         # Stopping the server would end its clients on the other GPUs too.
         if MPS in users.clients and not obstacles:
             anywhere = await survey.computing(world.monitor.gpus())

@@ -26,27 +26,31 @@ class Drain:
         await self._state()
 
     async def put_up(self, reason: str) -> bool:
-        is_drained, is_ours = await self._state()
+        state, is_ours = await self._state()
+        is_drained = re.search(r"DRAIN|DOWN|FAIL", state) is not None
         if is_ours or not is_drained:
             await self._update("State=DRAIN", f"Reason={_MARK} {reason}")
         return is_ours or not is_drained
 
     async def lift(self) -> None:
-        if all(await self._state()):
-            await self._update("State=RESUME")
+        state, is_ours = await self._state()
+        if is_ours and "DRAIN" in state:
+            # RESUME would also bring back a node that has gone down since.
+            is_down = re.search(r"DOWN|FAIL", state)
+            await self._update("State=UNDRAIN" if is_down else "State=RESUME")
 
     async def jobs(self) -> set[str]:
         """Those too that do not show on the node yet."""
         options = ("--noheader", "--all", f"--states={_PRESENT}", "--format=%A")
         return set((await self._run("squeue", *options, f"--nodelist={self._node}")).split())
 
-    async def _state(self) -> tuple[bool, bool]:
+    async def _state(self) -> tuple[str, bool]:
         text = await self._run("scontrol", "show", "node", self._node)
         state = re.search(r"^\s+State=(\S+)", text, re.MULTILINE)
         if not state:
             raise ActionError(f"Slurm tells no state of the node {self._node}; give --node-name")
         is_ours = re.search(rf"^\s+Reason={_MARK}", text, re.MULTILINE) is not None
-        return re.search(r"DRAIN|DOWN|FAIL", state[1]) is not None, is_ours
+        return state[1], is_ours
 
     async def _update(self, *settings: str) -> None:
         await self._run("scontrol", "update", f"NodeName={self._node}", *settings)
