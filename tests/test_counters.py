@@ -66,6 +66,9 @@ def test_help_text(cell, help_text):
         ("DCGM_FI_DEV_SERIAL, gauge, x", "must be label"),
         ("DCGM_FI_PROF_NVLINK_TX_BYTES_PER_LINK, label, x", "must be gauge"),
         ("DCGM_FI_DEV_PCIE_TX_THROUGHPUT, gauge, x", "use DCGM_FI_PROF_PCIE_TX_BYTES"),
+        ("DCGM_FI_DEV_ECC_DBE_VOL_L2, counter, x", "DCGM's fields that gpuwarden does not"),
+        ("DCGM_FI_DEV_NVSWITCH_LINK_STATUS, gauge, x", "DCGM's fields that gpuwarden does not"),
+        ("DCGM_FI_DEV_ECC_DBE_VOL_TOTL, counter, x", "did you mean DCGM_FI_DEV_ECC_DBE_VOL_TOTAL"),
         ("DCGM_EXP_XID_ERRORS_COUNT, gauge, x", "dcgm-exporter's own"),
         ("DCGM_FI_DEV_SM_CLOCK, counter, x", "listed twice"),
     ],
@@ -75,6 +78,8 @@ def test_an_unusable_row_is_skipped_with_its_line_and_cause(row, hint):
     assert found == ROWS
     assert warning.startswith("x.csv, line 6: ")
     assert hint in warning
+    with pytest.raises(InputError, match=r"x.csv, line 6: .*--strict"):
+        parse_counters(PLAIN + row, "x.csv", strict=True)
 
 
 @pytest.mark.parametrize(
@@ -83,9 +88,10 @@ def test_an_unusable_row_is_skipped_with_its_line_and_cause(row, hint):
         (b"# nothing\n", "no usable row"),
         (b"GPU_TEMP, gauge, x\n", "line 1"),
         (b"#" * (2**20 + 1), "larger than 1 MiB"),
+        (b"DCGM_FI_DEV_GPU_TEMP,gauge\n" * 1002, "over 1000 unusable rows"),
         (b"PK\x03\x04\x14\x00\x00", "not a text file"),
     ],
-    ids=["empty", "typo", "huge", "binary"],
+    ids=["empty", "typo", "huge", "mostly bad", "binary"],
 )
 def test_an_unusable_file_is_refused(tmp_path, data, hint):
     (tmp_path / "x.csv").write_bytes(data)

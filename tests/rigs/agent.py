@@ -93,7 +93,7 @@ class Agent:
 
     @property
     def url(self):
-        return wait_for(lambda: re.search(r"(http://\S+)/metrics", self.log), lambda: self.log)[1]
+        return wait_for(lambda: re.search(r"(https?://\S+)/metrics", self.log), lambda: self.log)[1]
 
     def get(self, path, method="GET", **headers):
         request = urllib.request.Request(self.url + path, headers=headers, method=method)

@@ -6,10 +6,8 @@ from pathlib import Path
 import yaml
 
 from gpuwarden.agent.options import OPTIONS
-from gpuwarden.host.text_files import read_text
+from gpuwarden.host.yaml_files import NULL, read_nodes
 from gpuwarden.model.errors import InputError, did_you_mean
-
-_NULL = "tag:yaml.org,2002:null"
 
 
 def read_config(path: Path) -> dict[str, tuple[str, str]]:
@@ -25,25 +23,17 @@ def read_config(path: Path) -> dict[str, tuple[str, str]]:
             raise InputError(f"{place}: {spelled!r} is no option{hint}; see 'serve --help'")
         if name in found:
             raise InputError(f"{place}: {spelled} is set twice; remove one")
-        if value.tag != _NULL:
+        if value.tag != NULL:
             found[name] = (_text(value, f"{place}: {spelled}"), f"{place}: {spelled}")
     return found
 
 
 def _entries(path: Path) -> Iterator[tuple[yaml.Node, yaml.Node]]:
     # Nodes, not values: "010" and "no" stay as typed, and aliases are never expanded.
-    try:
-        documents = list(yaml.compose_all(read_text(path), yaml.SafeLoader))
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: {error.problem}; correct the YAML") from error
-    except (yaml.YAMLError, RecursionError) as error:
-        cause = str(error).partition("\n")[0]
-        raise InputError(f"{path} is not usable YAML ({cause}); correct it") from error
-    for document in documents:
+    for document in read_nodes(path):
         if isinstance(document, yaml.MappingNode):
             yield from document.value
-        elif document.tag != _NULL:
+        else:
             raise InputError(f"{path} is not a list of options; write lines such as 'interval: 5s'")
 
 

@@ -5,9 +5,11 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
+
+from msgspec.structs import replace
 
 from gpuwarden.agent.control import ControlSocket, Conversation
 from gpuwarden.agent.cycle import Cycle
@@ -18,6 +20,7 @@ from gpuwarden.driver.protocol import Plan
 from gpuwarden.driver.supervisor import Supervisor
 from gpuwarden.model import catalogue
 from gpuwarden.model.control import Reply, Request
+from gpuwarden.model.counters import Counter
 from gpuwarden.model.field import Kind
 from gpuwarden.model.sample import Events, Message
 
@@ -101,6 +104,10 @@ class Agent:
             async with asyncio.timeout(_LAST_SAVE_PATIENCE):
                 await self.cycle.health.save()
                 await self.outlets.flush()
+
+    def serve_counters(self, counters: Sequence[Counter]) -> None:
+        self.supervisor.change_fields(plan_for(replace(self.settings, counters=tuple(counters))))
+        self.cycle.serve_once_read(counters)
 
     async def next_page(self) -> None:
         await self._published.wait()

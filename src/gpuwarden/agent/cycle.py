@@ -19,6 +19,7 @@ from gpuwarden.host.processes import HostProcesses
 from gpuwarden.metrics.own import Build
 from gpuwarden.metrics.renderer import Renderer
 from gpuwarden.model.claims import Origin
+from gpuwarden.model.counters import Counter
 from gpuwarden.model.page import Page
 from gpuwarden.model.repairs import RepairProgress
 from gpuwarden.model.sample import Events, Message, Sample
@@ -63,18 +64,13 @@ class Cycle:
         self._clock = clock
         self._settings = settings
         self._selector = settings.devices
-        self._served = {counter.field.name: counter.name for counter in settings.counters}
         self._ledger = Ledger(
             settings.devices, Recall(settings.state_dir, settings.host_root, simulated=simulated)
         )
         self._allocations = Allocations(drop_baseline)
-        self._renderer = Renderer(
-            settings.counters,
-            settings.host_labels,
-            Build(__version__, simulated),
-            owner_labels=settings.owner_labels,
-            xid_rules=settings.xid_rules,
-        )
+        self._serve(settings.counters)
+        # Other counters, and when the worker was told of them.
+        self._awaited: tuple[Sequence[Counter], float] | None = None
         self._announcer = Announcer()
         self._nvml = SourceStatus("nvml", False, "starting", None)
         self._expires = clock() + PAGE_LIFETIME
@@ -86,6 +82,10 @@ class Cycle:
         self.snapshot = Snapshot(settings.node_name)
         bare = self._renderer.render(self.snapshot)
         self.page = Page(bare, bare, self._expires, "starting")
+
+    def serve_once_read(self, counters: Sequence[Counter]) -> None:
+        """Any sooner, series would lack a new label for a cycle and so change twice."""
+        self._awaited = (counters, self._clock())
 
     def take(self, message: Message, restarts: int = 0, abandoned: int = 0) -> None:
         if isinstance(message, Events):
@@ -99,6 +99,9 @@ class Cycle:
             last_success = round(taken + wall_offset, 3)
             # At once, while the PIDs still mean the same processes.
             for report in message.reports:
+                if self._awaited and report.began > self._awaited[1]:
+                    self._serve(self._awaited[0])
+                    self._awaited = None
                 self._origins[report.gpu.index] = self.processes.origins(report.pids)
                 if report.setup:
                     self.health.judge.note_setup(report.gpu.uuid, report.setup)
@@ -148,6 +151,17 @@ class Cycle:
         self._announcer.announce(self._notices(snapshot, seen), now, partial=not seen.nvml.up)
         owners_expire = listing_expires(said.kubernetes) if said.kubernetes else math.inf
         return min(seen.review_at, owners_expire if owners_expire > now else math.inf)
+
+    def _serve(self, counters: Sequence[Counter]) -> None:
+        settings = self._settings
+        self._served = {counter.field.name: counter.name for counter in counters}
+        self._renderer = Renderer(
+            counters,
+            settings.host_labels,
+            Build(__version__, settings.simulation is not None),
+            owner_labels=settings.owner_labels,
+            xid_rules=settings.xid_rules,
+        )
 
     def _snapshot(
         self, seen: Observation, said: Schedulers, sources: tuple[SourceStatus, ...], now: float

@@ -3,13 +3,16 @@
 import asyncio
 import contextlib
 import logging
+import os
 import signal
 import socket
+from collections.abc import Sequence
 
 from gpuwarden import __version__
 from gpuwarden.agent.core import running
-from gpuwarden.agent.settings import Settings
-from gpuwarden.web.listener import listen, url_of
+from gpuwarden.agent.reloads import CountersReload, WebReload
+from gpuwarden.agent.settings import Settings, SettingsSource
+from gpuwarden.web.listener import inherited_listeners, listen, url_of
 from gpuwarden.web.routes import Routes
 
 log = logging.getLogger(__name__)
@@ -18,27 +21,45 @@ log = logging.getLogger(__name__)
 _FIRST_PAGE_PATIENCE = 1.0
 
 
-def serve(settings: Settings) -> None:
+def serve(settings: Settings, source: SettingsSource) -> None:
     """Raises InputError."""
-    with listen(*settings.listen) as listener:
-        log.info("gpuwarden %s serves %s/metrics", __version__, url_of(listener))
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
+    web = WebReload(settings.web_config_file)
+    listeners = (
+        inherited_listeners(os.environ)
+        if settings.web_systemd_socket
+        else [listen(*settings.listen)]
+    )
+    with contextlib.ExitStack() as stack:
+        for listener in map(stack.enter_context, listeners):
+            url = url_of(listener, has_tls=web.gate.context is not None)
+            log.info("gpuwarden %s serves %s/metrics", __version__, url)
         if settings.simulation:
             log.info("the GPUs are simulated, in GPUWARDEN_SIM=%s", settings.simulation)
         for warning in settings.warnings:
             log.warning("%s", warning)
-        asyncio.run(_run(settings, listener))
+        asyncio.run(_run(settings, listeners, web, CountersReload(source)))
 
 
-async def _run(settings: Settings, listener: socket.socket) -> None:
-    stop = asyncio.Event()
+async def _run(
+    settings: Settings, listeners: Sequence[socket.socket], web: WebReload, counters: CountersReload
+) -> None:
+    def reload() -> None:
+        web.watch.ask()
+        counters.watch.ask()
+
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        loop.add_signal_handler(number, stop.set)
+    loop.add_signal_handler(signal.SIGHUP, reload)
     async with running(settings, settings.state_dir) as agent:
         # Loading aiohttp is the longest step of the start, so the worker starts meanwhile.
         from gpuwarden.web.server import serving
 
+        agent.tasks.create_task(web.run())
+        agent.tasks.create_task(counters.run(agent.serve_counters))
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(agent.next_page(), _FIRST_PAGE_PATIENCE)
-        async with serving(listener, Routes(lambda: agent.cycle.page)):
+        async with serving(listeners, Routes(lambda: agent.cycle.page), web.gate):
             await stop.wait()
             await agent.finish()

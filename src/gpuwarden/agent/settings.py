@@ -25,8 +25,11 @@ SIM_VARIABLE = "GPUWARDEN_SIM"
 
 class Settings(Struct, frozen=True, kw_only=True):
     listen: tuple[str, int]
+    web_config_file: Path | None
+    web_systemd_socket: bool
     interval: float
     counters: tuple[Counter, ...]
+    strict: bool
     devices: Selector
     node_name: str
     # Otherwise Slurm's name for the node replaces it.
@@ -57,14 +60,37 @@ class Settings(Struct, frozen=True, kw_only=True):
         return self.state_dir / f"{name}{'.simulated' if self.simulation else ''}.json"
 
 
+class SettingsSource:
+    """Where the settings come from, so that they can be read again. Raises InputError."""
+
+    def __init__(self, flags: Mapping[str, str], environ: Mapping[str, str]) -> None:
+        self._flags, self._environ = dict(flags), dict(environ)
+        self.paths: list[Path] = []
+        self.first = self.read()
+
+    def read(self) -> Settings:
+        flags, environ = self._flags, self._environ
+        chosen = _choose_all(flags, environ)
+        # Before the counters are read, so that a bad file is watched until it is good.
+        named = (_choose(CONFIG, flags, environ, {}), chosen["counters"])
+        self.paths = [path for path in named if path]
+        return _settings_of(chosen, environ)
+
+
 def load_settings(flags: Mapping[str, str], environ: Mapping[str, str]) -> Settings:
     """`flags` maps option names to their text. Raises InputError."""
-    in_file = _options_in_file(flags, environ)
-    chosen = {option.key: _choose(option, flags, environ, in_file) for option in OPTIONS}
+    return SettingsSource(flags, environ).first
 
+
+def _choose_all(flags: Mapping[str, str], environ: Mapping[str, str]) -> dict[str, Any]:
+    in_file = _options_in_file(flags, environ)
+    return {option.key: _choose(option, flags, environ, in_file) for option in OPTIONS}
+
+
+def _settings_of(chosen: dict[str, Any], environ: Mapping[str, str]) -> Settings:
     counters, warnings = default_counters(), list[str]()
     if path := chosen["counters"]:
-        counters, warnings = parse_counters(read_text(path), str(path))
+        counters, warnings = parse_counters(read_text(path), str(path), strict=chosen["strict"])
     chosen["counters"] = tuple(apply_naming(counters, chosen.pop("names")))
 
     host, port = chosen["listen"]

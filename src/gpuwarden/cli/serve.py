@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from gpuwarden.agent.logs import start_logging
 from gpuwarden.agent.options import CONFIG, OPTIONS, Option
-from gpuwarden.agent.settings import Settings, load_settings
+from gpuwarden.agent.settings import Settings, SettingsSource
 
 _EPILOG = """Every option is also a variable (GPUWARDEN_STATE_DIR) and a key of the YAML file
 (state-dir). A flag beats a variable, which beats the file.
@@ -36,13 +36,14 @@ def _as_flag(option: Option) -> click.Option:
 def serve(**given: str | bool | None) -> None:
     """Read the GPUs and serve /metrics, /health and /ready."""
     flags = {key.replace("_", "-"): str(text) for key, text in given.items() if text is not None}
-    settings = load_settings(flags, os.environ)
+    source = SettingsSource(flags, os.environ)
+    settings = source.first
     start_logging(settings.log_format, settings.log_level)
     # Imported late, so that --help and the other commands do without asyncio.
     from gpuwarden.agent.serve import serve as run_agent
 
     with _demo(settings) if settings.demo else contextlib.nullcontext(settings) as settings:
-        run_agent(settings)
+        run_agent(settings, source)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,10 @@ READ_DEADLINE = 4.0
 
 
 class Plan(Struct, frozen=True, tag=True):
-    """The first message: what to read, and how often. Fields go by their catalogue names."""
+    """What to read, and how often. Fields go by their catalogue names.
+
+    It is the first message. A later one changes the fields and nothing else.
+    """
 
     interval: float
     selector: Selector
@@ -52,7 +55,7 @@ class ReadNow(Struct, frozen=True, tag=True):
     gpu_uuids: tuple[str, ...]
 
 
-Command = DropBaseline | Recheck | ReadNow | ListProcesses
+Command = DropBaseline | Recheck | ReadNow | ListProcesses | Plan
 
 
 def frame(message: Struct) -> bytes:

@@ -113,6 +113,12 @@ class Supervisor:
             if self._worker:
                 self._worker.send(ListProcesses())
 
+    def change_fields(self, plan: Plan) -> None:
+        """Read its fields from the next cycle on."""
+        self._plan = replace(self._plan, fields=plan.fields, inherited_fields=plan.inherited_fields)
+        if self._worker:
+            self._worker.send(self._plan)
+
     async def run(self) -> NoReturn:
         """The first worker is started before this first yields to the event loop."""
         delay = 0.0

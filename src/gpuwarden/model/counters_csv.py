@@ -4,19 +4,24 @@ import csv
 import re
 
 from gpuwarden.model import catalogue, units
+from gpuwarden.model.catalogue.uncollected import is_uncollected
 from gpuwarden.model.counters import Counter, stock_counter
 from gpuwarden.model.errors import InputError, did_you_mean
 from gpuwarden.model.field import Kind, Retired
 
 # Spreadsheets choose their own separator; the first one on the line is the row's.
 _SEPARATOR = re.compile(r"[,;\t|]")
+# More than DCGM has fields. Finding each one's nearest name takes time.
+_MOST_BAD_ROWS = 1000
 _PADDING = " \t\u00a0\u200b\ufeff\"'"
 
 
-def parse_counters(text: str, origin: str) -> tuple[list[Counter], list[str]]:
+def parse_counters(
+    text: str, origin: str, *, strict: bool = False
+) -> tuple[list[Counter], list[str]]:
     """Return the usable rows, and a warning for each row that was skipped.
 
-    Raises InputError when no row is usable.
+    Raises InputError when no row is usable, or with `strict` when one is not.
     """
     counters: dict[str, Counter] = {}
     warnings: list[str] = []
@@ -30,7 +35,15 @@ def parse_counters(text: str, origin: str) -> tuple[list[Counter], list[str]]:
                 raise InputError(f"{name} is listed twice")
             counters[name] = _counter(name, kind, help_text)
         except InputError as error:
-            warnings.append(f"{origin}, line {number}: {error}; the row is skipped")
+            problem = f"{origin}, line {number}: {error}"
+            if strict:
+                raise InputError(f"{problem}; correct the row, or leave out --strict") from error
+            warnings.append(f"{problem}; the row is skipped")
+            if len(warnings) > _MOST_BAD_ROWS:
+                raise InputError(
+                    f"{origin} has over {_MOST_BAD_ROWS} unusable rows ({warnings[0]}); "
+                    "check that it is the right file"
+                ) from error
     if not counters:
         cause = f" ({warnings[0]})" if warnings else ""
         raise InputError(
@@ -55,9 +68,11 @@ def _counter(name: str, kind: str, help_text: str) -> Counter:
     field = catalogue.BY_SPELLING.get(name)
     if name.startswith("DCGM_EXP_"):
         raise InputError(f"{name[:100]!r} is dcgm-exporter's own and is not served here")
+    if field is None and is_uncollected(name):
+        raise InputError(f"{name[:100]!r} is one of DCGM's fields that gpuwarden does not collect")
     if field is None:
         hint = did_you_mean(name.upper(), catalogue.BY_SPELLING)
-        raise InputError(f"{name[:100]!r} is not a field that gpuwarden collects{hint}")
+        raise InputError(f"{name[:100]!r} is no known field{hint}")
     if isinstance(field.source, Retired):
         raise InputError(f"{name} never has a value, use {field.source.use_instead}")
     if kind in ("histogram", "summary"):  # dcgm-exporter takes these, but one value is neither

@@ -1,10 +1,13 @@
-"""The listening socket."""
+"""The listening sockets."""
 
 import errno
+import os
 import socket
+from collections.abc import Mapping
 
 from gpuwarden.model.errors import InputError
 
+_FIRST_INHERITED = 3
 _REMEDIES = {
     errno.EADDRINUSE: "stop the program that has the port, or choose another with --listen",
     errno.EACCES: "choose a port above 1023 with --listen",
@@ -25,8 +28,35 @@ def listen(host: str, port: int) -> socket.socket:
         raise InputError(f"cannot listen on {_joined(host, port)}: {cause}; {remedy}") from error
 
 
-def url_of(listener: socket.socket) -> str:
-    return f"http://{_joined(*listener.getsockname()[:2])}"
+def inherited_listeners(environ: Mapping[str, str]) -> list[socket.socket]:
+    """Those of systemd's socket activation. Raises InputError."""
+    count = environ.get("LISTEN_FDS", "")
+    remedy = "start it from a .socket unit with ListenStream= and Accept=no"
+    if (
+        environ.get("LISTEN_PID") != str(os.getpid())
+        or not count.isdecimal()
+        or not count.strip("0")
+    ):
+        raise InputError(f"--web-systemd-socket: no socket was passed to the agent; {remedy}")
+    listeners = []
+    for descriptor in range(_FIRST_INHERITED, _FIRST_INHERITED + int(count[:9])):
+        try:
+            listener = socket.socket(fileno=descriptor)
+            listens = listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+        except OSError:
+            listens = False
+        if not listens:
+            raise InputError(f"--web-systemd-socket: file {descriptor} does not listen; {remedy}")
+        listener.set_inheritable(False)
+        listeners.append(listener)
+    return listeners
+
+
+def url_of(listener: socket.socket, *, has_tls: bool) -> str:
+    scheme, address = "https" if has_tls else "http", listener.getsockname()
+    if isinstance(address, tuple):
+        return f"{scheme}://{_joined(str(address[0]), address[1])}"
+    return f"{scheme}+unix://{os.fsdecode(address).replace(chr(0), '@')}:"
 
 
 def _joined(host: str, port: int) -> str:

@@ -29,7 +29,7 @@ class Routes:
 
     def answer(self, method: str, path: str, accept_encoding: str) -> Reply:
         if method not in ("GET", "HEAD"):
-            return 405, _NOTE | {"Allow": "GET, HEAD"}, b"only GET and HEAD are allowed\n"
+            return note(405, "only GET and HEAD are allowed", {"Allow": "GET, HEAD"})
         page = self._page()
         overdue = self._clock() - page.expires
         match path:
@@ -43,11 +43,15 @@ class Routes:
                 return _verdict("the cycle has stopped; restart the agent" if stalled else "")
             case "/ready":
                 return _verdict("the last cycle is too old" if overdue > 0 else page.not_ready)
-        return 404, _NOTE, b"not found; try /metrics, /health or /ready\n"
+        return note(404, "not found; try /metrics, /health or /ready")
+
+
+def note(status: int, text: str, headers: dict[str, str] | None = None) -> Reply:
+    return status, _NOTE | (headers or {}), f"{text}\n".encode(errors="replace")
 
 
 def _verdict(problem: str) -> Reply:
-    return 503 if problem else 200, _NOTE, f"{problem or 'OK'}\n".encode(errors="replace")
+    return note(503 if problem else 200, problem or "OK")
 
 
 @lru_cache(maxsize=16)

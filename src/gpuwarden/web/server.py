@@ -1,33 +1,48 @@
 """Serves the routes with aiohttp."""
 
+import asyncio
 import contextlib
 import logging
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 from aiohttp import web
 
+from gpuwarden.web.clients import Clients, Limits
+from gpuwarden.web.gate import Gate
 from gpuwarden.web.routes import Routes
 
 _SHUTDOWN_PATIENCE = 1.0
+_LIMITS = Limits()
 
 
 @contextlib.asynccontextmanager
-async def serving(listener: socket.socket, routes: Routes) -> AsyncIterator[None]:
+async def serving(
+    listeners: Sequence[socket.socket], routes: Routes, gate: Gate, limits: Limits = _LIMITS
+) -> AsyncIterator[None]:
     async def handle(request: web.BaseRequest) -> web.Response:
-        status, headers, body = routes.answer(
-            request.method, request.path, request.headers.get("Accept-Encoding", "")
-        )
-        return web.Response(status=status, headers=headers, body=body)
+        given = request.headers
+        reply = await gate.refusal(given.get("Authorization", ""), request.get_extra_info)
+        if not reply:
+            clients.note_request(request.protocol)
+            reply = routes.answer(request.method, request.path, given.get("Accept-Encoding", ""))
+        status, headers, body = reply
+        return web.Response(status=status, headers=headers | gate.config.headers, body=body)
 
     # aiohttp logs a traceback for each malformed request, which any port scan can send.
     quiet = logging.getLogger(__name__)
     quiet.addFilter(lambda _: quiet.isEnabledFor(logging.DEBUG))
-    server = web.Server(handle, access_log=None, logger=quiet)
+    server = web.Server(handle, access_log=None, logger=quiet, keepalive_timeout=limits.idle)
     runner = web.ServerRunner(server, shutdown_timeout=_SHUTDOWN_PATIENCE)
     await runner.setup()
-    try:
-        await web.SockSite(runner, listener, backlog=512).start()
-        yield
-    finally:
-        await runner.cleanup()
+    async with asyncio.TaskGroup() as tasks:
+        clients = Clients(server, gate, tasks, limits)
+        loops = [tasks.create_task(clients.accept(each)) for each in listeners]
+        loops.append(tasks.create_task(clients.end_the_overdue()))
+        try:
+            yield
+        finally:
+            for task in loops:
+                task.cancel()
+            await runner.cleanup()
+            clients.end_all()

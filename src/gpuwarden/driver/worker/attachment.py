@@ -48,6 +48,17 @@ class Attachment:
     def watched(self) -> bool:
         return self._plan.selector.concerns(self.gpu)
 
+    def follow(self, plan: Plan) -> None:
+        """Read other fields. Baselines are kept, so that no rate misses a cycle."""
+        if plan is self._plan:
+            return
+        self._plan = plan
+        self._fields = [catalogue.FIELDS[name] for name in plan.fields]
+        if self._board:
+            self._board.choose(self._board_fields())
+        if self._slices:
+            self._slices.choose(self._fields)
+
     def read(self, with_processes: bool, *, in_full: bool = False) -> GpuReport:
         if not self.watched:
             return GpuReport(self.gpu, Status.UP)
@@ -158,13 +169,15 @@ class Attachment:
     def _replace_board_reader(self) -> None:
         if self._board:
             self._board.close()
-        fields = self._fields
-        if not self._plan.selector.watches_board(self.gpu):
-            inherited = [catalogue.FIELDS[name] for name in self._plan.inherited_fields]
-            fields = [field for field in inherited if not field.is_profiled]
         # While the mode is unknown, only board values are sure to be the GPU's own.
         role = Role.WHOLE_GPU if self._partitioned is False else Role.MIG_PARENT
-        self._board = self._new_reader(fields, role)
+        self._board = self._new_reader(self._board_fields(), role)
+
+    def _board_fields(self) -> list[Field]:
+        if self._plan.selector.watches_board(self.gpu):
+            return self._fields
+        inherited = [catalogue.FIELDS[name] for name in self._plan.inherited_fields]
+        return [field for field in inherited if not field.is_profiled]
 
     def _new_reader(self, fields: list[Field], role: Role) -> DeviceReader:
         return DeviceReader(fields, role, Windows(self._plan.interval), self._clock)

@@ -34,18 +34,21 @@ _RENUMBERED = {269: 251, 270: 252, 271: 253}
 
 class BatchReader:
     def __init__(self, fields: Iterable[Field], windows: Windows, clock: Callable[[], float]):
+        self._windows = windows
+        self._clock = clock
+        self._refused: dict[Item, str] = {}
+        self._has_worked: set[Item] = set()
+        self._totals: dict[str, tuple[float, int | float]] = {}
+        self.choose(fields)
+
+    def choose(self, fields: Iterable[Field]) -> None:
         self._fields = [
             (field, source, [(number, link) for number in source.ids for link in source.links])
             for field in fields
             if isinstance(source := field.source, Batched)
         ]
         self._items = list(dict.fromkeys(item for _, _, items in self._fields for item in items))
-        self._windows = windows
-        self._clock = clock
-        self._refused: dict[Item, str] = {}
-        self._has_worked: set[Item] = set()
         self._ids: dict[int, int] | None = None
-        self._totals: dict[str, tuple[float, int | float]] = {}
 
     def forget(self) -> None:
         """Ask again for what was refused."""

@@ -139,6 +139,9 @@ class Collector:
         elif isinstance(event, DropBaseline):
             for lane in self._lanes:
                 lane.reader.drop_baseline(event)
+        elif isinstance(event, Plan):
+            for lane in self._lanes:
+                lane.reader.plan = event
         elif isinstance(event, ListProcesses):
             for lane in self._lanes:
                 lane.reader.with_processes = True

@@ -22,6 +22,7 @@ class DeviceReader:
         self, fields: Iterable[Field], role: Role, windows: Windows, clock: Callable[[], float]
     ) -> None:
         own = [field for field in fields if field.scope.covers(role)]
+        self._role = role
         self._clock = clock
         self._getters = GetterReader(own)
         self._batch = BatchReader(own, windows, clock)
@@ -30,6 +31,14 @@ class DeviceReader:
         self._processes = ProcessReader(windows.interval, is_slice=role is Role.SLICE)
         self._busy = BusyTime(Windows(min(windows.interval, CHECK_PERIOD)))
         self._utilisation = GetterReader(each for each in own if each.name == catalogue.UTILISATION)
+
+    def choose(self, fields: Iterable[Field]) -> None:
+        # Accounting needs a profiled field always, so a profiler neither comes nor goes.
+        own = [field for field in fields if field.scope.covers(self._role)]
+        self._getters = GetterReader(own)
+        self._batch.choose(own)
+        if self._profiler:
+            self._profiler.choose([field for field in own if field.is_profiled])
 
     def read(self, target: Target, findings: Findings, with_processes: bool) -> Readings:
         self._getters.read(target.handle, self._clock(), findings)

@@ -33,7 +33,7 @@ class GpuReader:
         self.with_processes = plan.with_processes
         # Has the next reading look at what is otherwise looked at rarely.
         self.wants_all = False
-        self._plan = plan
+        self.plan = plan
         self._clock = clock
         self._attachment: Attachment | None = None
         self._energy = 0
@@ -78,6 +78,7 @@ class GpuReader:
         try:
             attachment = self._attachment or self._attach()
             self._attachment, self.gpu = attachment, attachment.gpu
+            attachment.follow(self.plan)
             while self._baselines_to_drop:
                 attachment.drop_baseline(self._baselines_to_drop.popleft())
             report = attachment.read(self.with_processes, in_full=in_full)
@@ -92,7 +93,7 @@ class GpuReader:
         return report
 
     def _attach(self) -> Attachment:
-        attachment = Attachment(self.gpu.index, self._plan, self._clock)
+        attachment = Attachment(self.gpu.index, self.plan, self._clock)
         if attachment.watched:
             self.xids.follow(attachment.handle, attachment.gpu.uuid)
         return attachment

@@ -36,8 +36,6 @@ class Profiler:
     ) -> None:
         self.state = ProfilingState.WARMING
         self.problem = ""
-        self._fields = fields
-        self._metrics = list(dict.fromkeys(m for field in fields for m in _metrics_of(field)))
         self._role = role
         self._windows = windows
         self._clock = clock
@@ -50,6 +48,13 @@ class Profiler:
         self._failures = 0
         self._retry_at = -math.inf
         self._last_window_was_empty = False
+        self.choose(fields)
+
+    def choose(self, fields: list[Field]) -> None:
+        """A sample has every counter, so the baseline serves new fields too."""
+        self._fields = fields
+        self._metrics = list(dict.fromkeys(m for field in fields for m in _metrics_of(field)))
+        self.forget()
 
     def drop_baseline(self) -> None:
         self._baseline_time = None

@@ -8,6 +8,7 @@ from gpuwarden.driver.worker.gpm import Target
 from gpuwarden.driver.worker.layout import Handle, Layout, LiveSlice, Signature
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import Gpu
+from gpuwarden.model.field import Field
 from gpuwarden.model.sample import SliceReport
 from gpuwarden.model.selector import Selector
 
@@ -62,6 +63,10 @@ class SliceSet:
         for reader in stale.values():
             reader.close()
         return results
+
+    def choose(self, fields: list[Field]) -> None:
+        for reader in self._readers.values():
+            reader.choose(fields)
 
     def drop_baseline(self, instance_id: int) -> None:
         for signature, reader in self._readers.items():

@@ -1,0 +1,82 @@
+"""Takes up changed files while the agent runs. A bad file changes nothing."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from gpuwarden.agent.settings import Settings, SettingsSource
+from gpuwarden.host.file_watch import FileWatch
+from gpuwarden.host.threads import in_thread
+from gpuwarden.model.counters import Counter
+from gpuwarden.model.errors import InputError
+from gpuwarden.model.web_config import WebConfig
+from gpuwarden.web.gate import Gate
+
+log = logging.getLogger(__name__)
+
+
+class CountersReload:
+    def __init__(self, source: SettingsSource) -> None:
+        self._source = source
+        self.watch = FileWatch(lambda: source.paths)
+
+    async def run(self, serve: Callable[[Sequence[Counter]], None]) -> NoReturn:
+        started = last = self._source.first
+        while True:
+            was_asked = await self.watch.changed()
+            try:
+                new = await in_thread(self._source.read)
+            except InputError as error:
+                log.error("the counters stay as they were: %s", error)
+                continue
+            if new.warnings != last.warnings:
+                for warning in new.warnings:
+                    log.warning("%s", warning)
+            if _fixed_part(new) not in (_fixed_part(started), _fixed_part(last)):
+                log.warning("options other than the counters have changed; restart to use them")
+            if new.counters != last.counters:
+                serve(new.counters)
+                log.info("reloaded: %d counters from the next cycle on", len(new.counters))
+            elif was_asked:
+                log.info("reloaded: the counters are the same")
+            last = new
+
+
+def _fixed_part(settings: Settings) -> Settings:
+    return replace(settings, counters=(), strict=False, warnings=())
+
+
+class WebReload:
+    """Creating it raises InputError."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._read: Callable[[], WebConfig] = WebConfig
+        self.watch = FileWatch(tuple)
+        if path:
+            # PyYAML is loaded only for those who use it.
+            from gpuwarden.agent.web_file import WebFile
+
+            file = WebFile(path)
+            self._read, self.watch = file.read, FileWatch(lambda: file.paths)
+        self.gate = Gate()
+        self._apply(self._read(), self.gate.begin)
+
+    async def run(self) -> NoReturn:
+        while True:
+            await self.watch.changed()
+            try:
+                if (config := await in_thread(self._read)) != self.gate.config:
+                    self._apply(config, self.gate.change)
+                    log.info("reloaded %s and its certificates", self._path)
+            except InputError as error:
+                log.error("the web configuration stays as it was: %s", error)
+
+    def _apply(self, config: WebConfig, take: Callable[[WebConfig], None]) -> None:
+        try:
+            take(config)
+        except InputError as error:
+            raise InputError(f"{self._path}: {error}") from error

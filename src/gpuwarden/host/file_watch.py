@@ -1,0 +1,56 @@
+"""Notices that files have changed, through symbolic links too."""
+
+import asyncio
+import contextlib
+import stat
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from gpuwarden.host.threads import in_thread
+
+# Polling also sees a swapped link, a bind mount and a network folder, which inotify may not.
+_PERIOD = 2.0
+_SETTLE = 0.25
+
+_Stamps = dict[Path, tuple[int, ...] | None]
+
+
+class FileWatch:
+    def __init__(self, paths: Callable[[], Sequence[Path]]) -> None:
+        self._paths = paths
+        # So that a change between the first reading and the first look is not missed.
+        self._seen: _Stamps = {}
+        self._asked = asyncio.Event()
+
+    def ask(self) -> None:
+        self._asked.set()
+
+    async def changed(self) -> bool:
+        """Returns once a change has settled, or, with True, once someone has asked."""
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_PERIOD if self._paths() else None):
+                    await self._asked.wait()
+            was_asked = self._asked.is_set()
+            self._asked.clear()
+            stamps = await in_thread(self._look)
+            if stamps is not None and (was_asked or stamps != self._seen):
+                await asyncio.sleep(_SETTLE)
+                if await in_thread(self._look) == stamps:
+                    self._seen = stamps
+                    return was_asked
+                if was_asked:
+                    self.ask()
+
+    def _look(self) -> _Stamps | None:
+        stamps: _Stamps = {}
+        for path in self._paths():
+            try:
+                found = path.stat()
+            except (OSError, ValueError):
+                stamps[path] = None
+                continue
+            if not stat.S_ISREG(found.st_mode):  # a pipe can be read only once
+                return None
+            stamps[path] = (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+        return stamps

@@ -1,0 +1,60 @@
+"""Who may ask: the web configuration in force."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from gpuwarden.model.errors import InputError
+from gpuwarden.model.web_config import WebConfig
+from gpuwarden.web.routes import Reply, note
+
+if TYPE_CHECKING:
+    import ssl
+
+    from gpuwarden.web.passwords import Passwords
+
+
+class Gate:
+    def __init__(self) -> None:
+        self.config = WebConfig()
+        self.context: ssl.SSLContext | None = None
+        self._passwords: Passwords | None = None
+
+    def change(self, config: WebConfig) -> None:
+        """Raises InputError, and then changes nothing."""
+        old = self.config
+        # A file that is empty for a moment must not open the door.
+        if bool(config.tls) != bool(old.tls):
+            raise InputError(f"TLS is turned {'on' if config.tls else 'off'} only by a restart")
+        if old.users and not config.users:
+            raise InputError("basic authentication is turned off only by a restart")
+        self.begin(config)
+
+    async def refusal(self, authorization: str, about_peer: Callable[[str], Any]) -> Reply | None:
+        tls = self.config.tls
+        if tls and tls.client_allowed_sans is not None:
+            from gpuwarden.web.tls import names_in
+
+            if set(names_in(about_peer("peercert"))).isdisjoint(tls.client_allowed_sans):
+                return note(403, "this certificate has no name that is allowed here")
+        if passwords := self._passwords:
+            from gpuwarden.web.passwords import TooBusyError
+
+            try:
+                if not await passwords.admit(authorization):
+                    challenge = {"WWW-Authenticate": 'Basic realm="gpuwarden", charset="UTF-8"'}
+                    return note(401, "a valid name and password are needed", challenge)
+            except TooBusyError:
+                return note(503, "too many passwords are being checked", {"Retry-After": "1"})
+        return None
+
+    def begin(self, config: WebConfig) -> None:
+        """Raises InputError."""
+        if config.tls and config.tls != self.config.tls:
+            from gpuwarden.web.tls import make_context
+
+            self.context = make_context(config.tls)
+        if config.users != self.config.users:
+            from gpuwarden.web.passwords import Passwords
+
+            self._passwords = Passwords(config.users)
+        self.config = config
