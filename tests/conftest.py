@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from gpuwarden.sim.machine import Machine
-from rigs.agent import Agent
+from rigs.agent import COMMAND, Agent
 from rigs.node import Node
 from rigs.scheduled import ScheduledNode
 from rigs.slurm import SlurmNode
@@ -82,3 +82,8 @@ def shop(tmp_path, machine):
     shop = Workshop(tmp_path, machine)
     yield shop
     shop.stop()
+
+
+@pytest.fixture
+def exporter(serve):
+    return lambda *args, **variables: serve(*args, command=(COMMAND, "dcgm-exporter"), **variables)

@@ -12,10 +12,11 @@ from gpuwarden.sim.models import MODELS
 
 DEV = "DCGM_FI_DEV_"
 GOLDEN = Path(__file__).with_name("golden")
+FIELDS = [field for field in catalogue.FIELDS.values() if field.name != catalogue.PEERS]
 
 
 def every_field(node):
-    fields = catalogue.FIELDS.values()
+    fields = FIELDS
     rows = [f"{each.name},{each.kind}" for each in fields if not isinstance(each.source, Retired)]
     return node.counters(*rows)
 
@@ -48,7 +49,7 @@ def test_golden_scrape(node, model):
 
 
 def test_the_catalogue_has_no_clashes_and_names_real_functions():
-    fields = list(catalogue.FIELDS.values())
+    fields = FIELDS
     ids = [field.id for field in fields if field.id is not None]
     assert len(ids) == len(set(ids)) == 232
     assert len(catalogue.BY_SPELLING) == sum(len(field.spellings) for field in fields)
@@ -70,7 +71,7 @@ def test_every_field_reads_on_every_model_without_an_error(node, promtool):
     seen = scrape.names() | {label for sample in scrape.samples for label in sample.labels}
     never_simulated = ("PCIE_TX_THR", "PCIE_RX_THR", "APP_", "POWER_INFOROM", "C2C", "CACHE")
     never_simulated += ("NVDEC7", "NVJPG7", "NVOFA1", "CYCLES_ELAPSED")
-    unseen = set(catalogue.FIELDS) - seen
+    unseen = {field.name for field in FIELDS} - seen
     assert {name for name in unseen if not any(part in name for part in never_simulated)} == set()
 
 

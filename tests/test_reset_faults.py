@@ -236,8 +236,10 @@ def test_a_hung_gpu_keeps_its_layout_when_nvidia_smi_fails(shop, resets_first):
     shop.machine.fault("0", "hang")
     agent.until(lambda scrape: not scrape.up(0))
     done = shop.run("reset", 0, "--yes")
-    assert (done.returncode, shop.setup(), shop.journal()["stranded"]) == (1, before, {})
-    assert shop.gpu()["resets"] == resets_first
+    assert (done.returncode, shop.setup(), shop.gpu()["resets"]) == (1, before, resets_first)
+    # While it is silent, nobody can tell whether it was reset.
+    owed = [len(each["setup"]["instances"]) for each in shop.journal()["stranded"].values()]
+    assert owed == ([] if resets_first else [2])
 
 
 def test_a_wrapper_that_times_out_takes_its_children_along(shop):
@@ -254,6 +256,24 @@ def test_undoing_a_layout_spares_a_slice_that_was_handed_out_since(shop):
     done = shop.run("mig", "apply", 1, "7g.80gb")
     assert (shop.layout(), shop.journal()["repair"]) == ("4g.40gb@0", None)
     assert "GPU 0 keeps 4g.40gb@0, since" in done.stdout
+
+
+def test_a_layout_whose_owners_are_unknown_is_owed_and_holds_up_no_other_gpu(shop):
+    shop.die_after(5, "mig", "apply", 0, "4g.40gb")
+    done = shop.run("mig", "apply", 1, "7g.80gb", GPUWARDEN_DEVICES=shop.gpu(1)["uuid"])
+    assert (done.returncode, shop.layout()) == (0, "4g.40gb@0")
+    assert "which the next reset puts back" in done.stdout
+
+
+def test_what_a_stop_hook_leaves_running_holds_up_no_recovery(sick):
+    linger = f'[ "$1" = start ] || {{ sleep 100 & echo $! > {sick.folder}/child; }}'
+    sick.script(sick.hooks / "nvtop", f"{sick.hook_body}\n{linger}")
+    try:
+        sick.begin("reset", 0, "--yes", **sick.smi("kill -9 $PPID; exit 1")).wait(PATIENCE)
+        settled(sick)
+        assert sick.setup() == sick.before
+    finally:
+        os.kill(int((sick.folder / "child").read_text()), signal.SIGKILL)
 
 
 def test_after_a_kill_the_start_hook_waits_for_the_stop_hook(sick):

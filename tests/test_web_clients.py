@@ -76,7 +76,7 @@ def test_a_client_that_does_not_read_is_ended():
 
 def test_surplus_connections_displace_those_that_never_asked():
     async def scenario():
-        async with server(connections=3) as connect:
+        async with server(connections=3, grace=0) as connect:
             scraper, writer = await connect(get("/health"))
             await scraper.readuntil(b"\r\n\r\nOK\n")
             idlers = [(await connect())[0] for _ in range(5)]

@@ -100,6 +100,22 @@ def test_only_clients_of_the_authority_with_an_allowed_name_get_in(secured, web,
     assert (agent.stop(), "Traceback" in agent.log) == (0, False)
 
 
+def test_a_reload_lowers_no_demand_and_a_new_authority_ends_old_connections(
+    secured, web, ca, tmp_path
+):
+    agent, trusted = secured(web(MUTUAL)), ca.client(ca.issue("client"))
+    assert status(agent, trusted) == 200
+    web(TLS)
+    wait_for(lambda: "lowered only by a restart" in agent.log)
+    assert status(agent, ca.client()) is None
+    (connection := connect(agent, trusted)).request("GET", "/health")
+    assert connection.getresponse().read() == b"OK\n"
+    Authority(tmp_path, "other")
+    web(MUTUAL | {"client_ca_file": "other.crt"})
+    assert connection.sock.recv(1) == b""
+    connection.close()
+
+
 def test_certificates_are_rotated_and_a_broken_pair_changes_nothing(secured, web, ca, tmp_path):
     agent = secured(web(TLS))
     assert status(agent, ca.client()) == 200
@@ -149,7 +165,10 @@ def test_certificates_may_be_inline(web, ca, tmp_path):
     [
         (None, {"basic_auth_user": {}}, "did you mean basic_auth_users"),
         (None, {"basic_auth_users": {"ada": "hunter2"}}, "no bcrypt hash"),
-        (None, {"basic_auth_users": {"ada": None}}, "wrong form"),
+        (None, {"basic_auth_users": {"ada": None}}, "'ada' is no bcrypt hash"),
+        (None, {"basic_auth_users": None}, "is empty"),
+        ({"cert_file": None, "key_file": None}, {}, "lacks cert_file"),
+        (MUTUAL | {"client_allowed_sans": None}, {}, "is empty"),
         (None, {"basic_auth_users": ["ada"]}, "wrong form"),
         (None, {"rate_limit": {"interval": "1s"}}, "rate_limit is not supported"),
         (None, {"http_server_config": {"headers": {"Server": "x"}}}, "cannot be set"),
@@ -208,5 +227,5 @@ def test_whatever_asks_for_protection_gets_it_or_is_refused(content):
     except InputError:
         return
     tls = content.get("tls_server_config") or {}
-    assert bool(config.tls) == any(value is not None for value in tls.values())
+    assert bool(config.tls) == bool(tls)
     assert not content.get("basic_auth_users"), "none of these values is a hash"

@@ -58,6 +58,7 @@ def tables() -> str:
     rescaled = [
         [_code([catalogue.classic_name(field)]), _code([field.name]), field.unit.label]
         for field in catalogue.FIELDS.values()
+        if field.name != catalogue.PEERS
         if field.id is None
     ]
     return text + _table(

@@ -73,7 +73,7 @@ def is_running(pid):
 
 
 class Agent:
-    def __init__(self, folder, *args, **variables):
+    def __init__(self, folder, *args, command=(COMMAND, "serve"), **variables):
         self._log = folder / "agent.log"
         defaults = {
             "GPUWARDEN_LISTEN": "127.0.0.1:0",
@@ -82,7 +82,7 @@ class Agent:
         }
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [COMMAND, "serve", *map(str, args)],
+                [*command, *map(str, args)],
                 env=environment(**defaults | variables),
                 stderr=log,
             )

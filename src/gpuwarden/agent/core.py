@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -13,14 +13,15 @@ from msgspec.structs import replace
 
 from gpuwarden.agent.control import ControlSocket, Conversation
 from gpuwarden.agent.cycle import Cycle
+from gpuwarden.agent.dcgm_source import DcgmSource, wants_dcgm
 from gpuwarden.agent.outlets import Outlets
 from gpuwarden.agent.settings import Settings
 from gpuwarden.agent.sources import Sources
-from gpuwarden.driver.protocol import Plan
+from gpuwarden.driver.protocol import DcgmPlan, Plan
 from gpuwarden.driver.supervisor import Supervisor
 from gpuwarden.model import catalogue
 from gpuwarden.model.control import Reply, Request
-from gpuwarden.model.counters import Counter
+from gpuwarden.model.exporter import DERIVED
 from gpuwarden.model.field import Kind
 from gpuwarden.model.sample import Events, Message
 
@@ -38,13 +39,17 @@ _LAST_SAVE_PATIENCE = 2.0
 def plan_for(settings: Settings) -> Plan:
     counters = settings.counters
     fields = [*(counter.field.name for counter in counters), *catalogue.ACCOUNTING]
+    fields += [name for counter in settings.derived for name in DERIVED[counter.name].needs]
     labels = [counter.field.name for counter in counters if counter.kind is Kind.LABEL]
+    # dcgm-exporter repeats a board's values on its slices.
+    inherited = fields if settings.dialect else labels
     return Plan(
         interval=settings.interval,
         selector=settings.devices,
         fields=tuple(dict.fromkeys((*fields, *catalogue.HEALTH))),
-        inherited_fields=tuple({*labels, *catalogue.HEALTH}),
+        inherited_fields=tuple({*inherited, *catalogue.HEALTH}),
         simulation=str(settings.simulation) if settings.simulation else None,
+        dcgm=DcgmPlan(settings.dcgm_engine, is_only_source=True) if settings.dcgm_only else None,
     )
 
 
@@ -65,6 +70,11 @@ class Agent:
         self._published = asyncio.Event()
         self._workshop: Workshop | None = None
         self.cycle.health.changed = self._news.set
+        self.dcgm: DcgmSource | None = None
+        if wants_dcgm(settings) and not visiting:
+            self.dcgm = DcgmSource(plan_for(settings), settings.dcgm_engine, tasks, self._news.set)
+            self.cycle.profile = self.dcgm.profile
+            self.supervisor.list_processes()  # they tell ghosts from work
         self.outlets = Outlets(
             settings, self.cycle.health, tasks, self._news.set, visiting=visiting
         )
@@ -105,9 +115,12 @@ class Agent:
                 await self.cycle.health.save()
                 await self.outlets.flush()
 
-    def serve_counters(self, counters: Sequence[Counter]) -> None:
-        self.supervisor.change_fields(plan_for(replace(self.settings, counters=tuple(counters))))
-        self.cycle.serve_once_read(counters)
+    def serve_counters(self, reloaded: Settings) -> None:
+        settings = replace(self.settings, counters=reloaded.counters, derived=reloaded.derived)
+        self.supervisor.change_fields(plan_for(settings))
+        if self.dcgm:
+            self.dcgm.change_fields(plan_for(settings))
+        self.cycle.serve_once_read(settings)
 
     async def next_page(self) -> None:
         await self._published.wait()
@@ -156,6 +169,7 @@ class Agent:
                 patience = min(CONFIRM_PATIENCE, seen.review_at - time.monotonic())
                 await sources.confirm(seen.read_until, patience)
                 statuses = (*sources.statuses(), *self.outlets.statuses())
+                statuses += self.dcgm.statuses() if self.dcgm else ()
                 review_at = self.cycle.publish(seen, sources.said(), statuses)
                 self._published.set()
                 self._published.clear()

@@ -16,14 +16,16 @@ from gpuwarden.agent.ledger import Ledger
 from gpuwarden.agent.recall import Recall
 from gpuwarden.agent.settings import Settings
 from gpuwarden.host.processes import HostProcesses
+from gpuwarden.metrics.exporter.history import History
+from gpuwarden.metrics.hardware import HardwareFamilies
 from gpuwarden.metrics.own import Build
 from gpuwarden.metrics.renderer import Renderer
 from gpuwarden.model.claims import Origin
-from gpuwarden.model.counters import Counter
 from gpuwarden.model.page import Page
 from gpuwarden.model.repairs import RepairProgress
 from gpuwarden.model.sample import Events, Message, Sample
-from gpuwarden.model.snapshot import Snapshot, SourceStatus, WorkerCounts
+from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus, WorkerCounts
+from gpuwarden.model.units import Drop
 from gpuwarden.ownership.attribute import Schedulers, attribute
 from gpuwarden.ownership.book import Sight
 from gpuwarden.ownership.inventory import Inventory
@@ -68,11 +70,14 @@ class Cycle:
             settings.devices, Recall(settings.state_dir, settings.host_root, simulated=simulated)
         )
         self._allocations = Allocations(drop_baseline)
-        self._serve(settings.counters)
+        self._history = History(time.time())
+        self._serve(settings)
         # Other counters, and when the worker was told of them.
-        self._awaited: tuple[Sequence[Counter], float] | None = None
+        self._awaited: tuple[Settings, float] | None = None
         self._announcer = Announcer()
-        self._nvml = SourceStatus("nvml", False, "starting", None)
+        # Adds DCGM's values to the devices, given whether NVML's lists of processes are whole.
+        self.profile: Callable[[Sequence[Device], bool], tuple[Device, ...]] | None = None
+        self._nvml = SourceStatus("dcgm" if settings.dcgm_only else "nvml", False, "starting", None)
         self._expires = clock() + PAGE_LIFETIME
         self._origins: dict[int, dict[int, Origin]] = {}
         self._sightings = Sightings()
@@ -83,16 +88,16 @@ class Cycle:
         bare = self._renderer.render(self.snapshot)
         self.page = Page(bare, bare, self._expires, "starting")
 
-    def serve_once_read(self, counters: Sequence[Counter]) -> None:
+    def serve_once_read(self, settings: Settings) -> None:
         """Any sooner, series would lack a new label for a cycle and so change twice."""
-        self._awaited = (counters, self._clock())
+        self._awaited = (settings, self._clock())
 
     def take(self, message: Message, restarts: int = 0, abandoned: int = 0) -> None:
         if isinstance(message, Events):
             self.health.take_events(message)
             return
         now = taken = self._clock()
-        problem, last_success = "", self._nvml.last_success
+        name, problem, last_success = self._nvml.name, "", self._nvml.last_success
         if isinstance(message, Sample):
             taken, wall_offset = message.taken, time.time() - now
             self._ledger.take(message, wall_offset)
@@ -107,10 +112,13 @@ class Cycle:
                     self.health.judge.note_setup(report.gpu.uuid, report.setup)
         else:
             problem = message.reason
-            self._ledger.withdraw("NVML is out of reach", is_release=message.is_release)
+            self._ledger.withdraw(f"{name.upper()} is out of reach", is_release=message.is_release)
         self._is_released = not isinstance(message, Sample) and message.is_release
         counts = WorkerCounts(dict(self._ledger.dropped), restarts, abandoned)
-        self._nvml = SourceStatus("nvml", not problem, problem, last_success, counts)
+        if self._settings.dcgm_only:
+            counts = replace(counts, reasons=tuple(Drop))
+        version = message.version if isinstance(message, Sample) else ""
+        self._nvml = SourceStatus(name, not problem, problem, last_success, counts, version=version)
         self._expires = taken + PAGE_LIFETIME
 
     def observe(self) -> Observation:
@@ -121,6 +129,8 @@ class Cycle:
         origins = {pid: each for on_gpu in self._origins.values() for pid, each in on_gpu.items()}
         # A process of a pod shows that NVML's lists reach beyond our own container.
         whole = self.processes.sees_all or any(each.pod_uid for each in origins.values())
+        if self.profile:
+            devices = self.profile(devices, whole)
         return Observation(
             Inventory(devices, gpus, self._selector),
             Sight(origins, whole),
@@ -144,6 +154,8 @@ class Cycle:
         now = self._clock()
         snapshot = self._snapshot(seen, said, (seen.nvml, *sources, *self.health.statuses()), now)
         self.snapshot = snapshot = replace(snapshot, repairs=self.repairs)
+        if self._settings.dialect:
+            self._history.take(snapshot.devices, time.time())
         bare = self._renderer.render(Snapshot(snapshot.node_name))
         # A reset must not make Kubernetes take the agent's pod for broken.
         not_ready = "" if self._is_released else seen.nvml.problem
@@ -152,16 +164,17 @@ class Cycle:
         owners_expire = listing_expires(said.kubernetes) if said.kubernetes else math.inf
         return min(seen.review_at, owners_expire if owners_expire > now else math.inf)
 
-    def _serve(self, counters: Sequence[Counter]) -> None:
-        settings = self._settings
+    def _serve(self, settings: Settings) -> None:
+        counters, labels, rules = settings.counters, settings.host_labels, settings.xid_rules
         self._served = {counter.field.name: counter.name for counter in counters}
-        self._renderer = Renderer(
-            counters,
-            settings.host_labels,
-            Build(__version__, settings.simulation is not None),
-            owner_labels=settings.owner_labels,
-            xid_rules=settings.xid_rules,
-        )
+        hardware = HardwareFamilies(counters, labels, settings.owner_labels, rules)
+        if settings.dialect:
+            from gpuwarden.metrics.exporter.families import ExporterFamilies
+
+            hardware = ExporterFamilies(
+                counters, settings.derived, labels, rules, settings.dialect, self._history
+            )
+        self._renderer = Renderer(hardware, Build(__version__, settings.simulation is not None))
 
     def _snapshot(
         self, seen: Observation, said: Schedulers, sources: tuple[SourceStatus, ...], now: float

@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 
 from gpuwarden.agent.cycle import Cycle
+from gpuwarden.agent.dcgm_source import DcgmSource
 from gpuwarden.driver.supervisor import START_LIMIT, Supervisor
 from gpuwarden.driver.surgeon import Surgeon
 from gpuwarden.model.devices import Gpu
@@ -26,6 +27,7 @@ class RepairMonitor:
         selector: Selector,
         supervisor: Supervisor,
         surgeon: Surgeon,
+        dcgm: DcgmSource | None,
         next_page: Callable[[], Awaitable[None]],
     ) -> None:
         self._cycle = cycle
@@ -33,12 +35,14 @@ class RepairMonitor:
         self._selector = selector
         self._supervisor = supervisor
         self._surgeon = surgeon
+        self._dcgm = dcgm
         self._next_page = next_page
         self._fenced: set[str] = set()
 
     @property
     def is_stuck(self) -> bool:
-        return self._supervisor.is_stuck or self._surgeon.is_stuck
+        is_dcgm_stuck = self._dcgm is not None and self._dcgm.supervisor.is_stuck
+        return self._supervisor.is_stuck or self._surgeon.is_stuck or is_dcgm_stuck
 
     def gpus(self) -> Sequence[Gpu]:
         return [board.gpu for board in self._health.judge.boards]
@@ -59,10 +63,16 @@ class RepairMonitor:
         return self._health.judge.saved_setup(gpu.uuid)
 
     async def release(self) -> None:
+        if self._dcgm:
+            self._dcgm.supervisor.hold()
         await self._supervisor.release()
+        if self._dcgm and self._dcgm.has_started:
+            await self._dcgm.supervisor.release()
 
     def resume(self) -> None:
         self._supervisor.resume()
+        if self._dcgm:
+            self._dcgm.supervisor.resume()
 
     async def read_now(self, gpus: Collection[Gpu]) -> None:
         asked = time.monotonic()

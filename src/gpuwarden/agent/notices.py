@@ -1,6 +1,7 @@
 """What an operator should know about the node, as a function of its present state."""
 
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -18,6 +19,7 @@ _MORE_RIGHTS = (
     "as root, or with the mig/monitor capability (NVIDIA_MIG_MONITOR_DEVICES=all in a container)"
 )
 _OUTAGE_QUIET = 30.0
+_SOUND_DCGM = (2, 4, 5)
 _OUTLETS = ("health_file", "device_plugin", "mps", "node_events", "node_condition")
 _NOT_FOUND = {Unresolved.NOT_FOUND: "no such device exists now; compare with 'nvidia-smi -L'"}
 _KUBELET_REMEDIES = _NOT_FOUND | {
@@ -53,6 +55,10 @@ class Notice(NamedTuple):
 
 def about_source(source: SourceStatus) -> Iterator[Notice]:
     is_outlet = source.name in _OUTLETS
+    release = tuple(int(digits) for digits in re.findall(r"[0-9]+", source.version))
+    if release and release < _SOUND_DCGM:
+        text = f"DCGM {source.version} under-reads busy A100 slices; upgrade it to 2.4.5 or later"
+        yield Notice((text,), logging.WARNING, text)
     if not source.up:
         yield Notice(
             ("source", source.name, source.problem),

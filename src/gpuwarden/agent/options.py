@@ -52,6 +52,14 @@ def _address(text: str) -> tuple[str, int]:
     return found[1] or found[2] or "", int(found[3])
 
 
+def _engine(text: str) -> str:
+    address = text.removeprefix("tcp://").removeprefix("unix://")
+    is_host = re.fullmatch(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_.-]+)(:[0-9]{1,5})?", address)
+    if not (is_host or (address.startswith("/") and address.isprintable())):
+        raise InputError(f"{text!r} is no engine's address; write HOST:5555, or a socket's path")
+    return address
+
+
 def parse_duration(text: str) -> float:
     spelled = text.lower().replace(" ", "")
     if spelled[-1:].isdigit() and not re.search(r"[a-z]", spelled):
@@ -190,6 +198,12 @@ OPTIONS = (
            "What to watch: f (everything), g[:LIST] (GPUs), i[:LIST] (slices), or UUIDs."),
     Option("names", "classic|current|both", "classic", _member_of(Naming),
            "The classic DCGM names, those of dcgm-exporter 4.9.0, or both."),
+    Option("dcgm", "auto|on|off", "auto", _one_of("auto", "on", "off"),
+           "Whether DCGM profiles the GPUs before Hopper. auto does where libdcgm is installed."),
+    Option("dcgm-engine", "ADDRESS", None, _engine,
+           "A DCGM host engine to use instead of an embedded one: HOST[:PORT] or a socket."),
+    Option("dcgm-only", None, "false", _switch,
+           "Take everything from DCGM, and leave this node's NVML alone."),
     Option("node-name", "NAME", None, _filled,
            "This node's name. Without it: Slurm's, else NODE_NAME, else the host name."),
     Option("node-name-from-pod", None, "false", _switch,

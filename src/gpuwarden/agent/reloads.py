@@ -1,7 +1,7 @@
 """Takes up changed files while the agent runs. A bad file changes nothing."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from gpuwarden.agent.settings import Settings, SettingsSource
 from gpuwarden.host.file_watch import FileWatch
 from gpuwarden.host.threads import in_thread
-from gpuwarden.model.counters import Counter
 from gpuwarden.model.errors import InputError
 from gpuwarden.model.web_config import WebConfig
 from gpuwarden.web.gate import Gate
@@ -23,7 +22,7 @@ class CountersReload:
         self._source = source
         self.watch = FileWatch(lambda: source.paths)
 
-    async def run(self, serve: Callable[[Sequence[Counter]], None]) -> NoReturn:
+    async def run(self, serve: Callable[[Settings], None]) -> NoReturn:
         started = last = self._source.first
         while True:
             was_asked = await self.watch.changed()
@@ -37,16 +36,16 @@ class CountersReload:
                     log.warning("%s", warning)
             if _fixed_part(new) not in (_fixed_part(started), _fixed_part(last)):
                 log.warning("options other than the counters have changed; restart to use them")
-            if new.counters != last.counters:
-                serve(new.counters)
-                log.info("reloaded: %d counters from the next cycle on", len(new.counters))
+            if (new.counters, new.derived) != (last.counters, last.derived):
+                serve(new)
+                log.info("reloaded: the new counters are served from the next cycle on")
             elif was_asked:
                 log.info("reloaded: the counters are the same")
             last = new
 
 
 def _fixed_part(settings: Settings) -> Settings:
-    return replace(settings, counters=(), strict=False, warnings=())
+    return replace(settings, counters=(), derived=(), strict=False, warnings=())
 
 
 class WebReload:
@@ -64,6 +63,8 @@ class WebReload:
             self._read, self.watch = file.read, FileWatch(lambda: file.paths)
         self.gate = Gate()
         self._apply(self._read(), self.gate.begin)
+        if path and not (self.gate.config.tls or self.gate.config.users):
+            log.warning("%s asks for neither TLS nor passwords, so anyone may scrape", path)
 
     async def run(self) -> NoReturn:
         while True:

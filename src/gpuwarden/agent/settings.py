@@ -15,6 +15,7 @@ from gpuwarden.kubernetes.settings import DEFAULT_SOCKET, SERVICE_ACCOUNT_TOKEN,
 from gpuwarden.model.counters import Counter, apply_naming, default_counters
 from gpuwarden.model.counters_csv import parse_counters
 from gpuwarden.model.errors import InputError
+from gpuwarden.model.exporter import Dialect
 from gpuwarden.model.selector import Selector
 from gpuwarden.model.xids import XidRule
 from gpuwarden.repair.settings import RepairSettings
@@ -31,6 +32,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     counters: tuple[Counter, ...]
     strict: bool
     devices: Selector
+    dcgm: str
+    dcgm_engine: str | None
+    dcgm_only: bool
     node_name: str
     # Otherwise Slurm's name for the node replaces it.
     node_name_is_given: bool
@@ -54,6 +58,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     simulation: Path | None
     # For the log, which does not exist yet while the settings are read.
     warnings: tuple[str, ...]
+    # Under `gpuwarden dcgm-exporter`, with its DCGM_EXP_* rows.
+    dialect: Dialect | None = None
+    derived: tuple[Counter, ...] = ()
 
     def state_file(self, name: str) -> Path:
         """A simulated node must not touch what a real agent has stored."""
@@ -92,6 +99,13 @@ def _settings_of(chosen: dict[str, Any], environ: Mapping[str, str]) -> Settings
     if path := chosen["counters"]:
         counters, warnings = parse_counters(read_text(path), str(path), strict=chosen["strict"])
     chosen["counters"] = tuple(apply_naming(counters, chosen.pop("names")))
+
+    if chosen["dcgm_only"]:
+        if chosen["dcgm"] == "off" or chosen["device_plugin"] or chosen["auto_reset"]:
+            raise InputError(
+                "--dcgm-only excludes --dcgm off, --device-plugin and --auto-reset; choose one"
+            )
+        chosen["kernel_log"] = False  # the engine's GPUs may be another node's
 
     host, port = chosen["listen"]
     if chosen["demo"] and not host:

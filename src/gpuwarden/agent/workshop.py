@@ -41,7 +41,9 @@ class Workshop:
             settings.host_root,
             settings.simulation,
             surgeon,
-            RepairMonitor(cycle, settings.devices, agent.supervisor, surgeon, agent.next_page),
+            RepairMonitor(
+                cycle, settings.devices, agent.supervisor, surgeon, agent.dcgm, agent.next_page
+            ),
             RepairSchedulers(settings, agent.sources, lambda: cycle.snapshot, agent.refresh),
         )
         self._journal = Journal(settings.state_file("repair"), cycle.health.boot_id)
@@ -77,6 +79,8 @@ class Workshop:
             raise ActionError("the agent is stopping; try again")
         if isinstance(request, control.ClearHealth):
             return await commands.clear_health(self._agent.cycle.health, self._repairer, request)
+        if self._agent.settings.dcgm_only:
+            raise ActionError("this agent reads only DCGM, and that takes NVML; run it without")
         if isinstance(request, control.ShowLayouts):
             return await commands.show_layouts(self._world, request)
 

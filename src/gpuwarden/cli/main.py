@@ -1,12 +1,14 @@
 """The `gpuwarden` command."""
 
 import sys
+from pathlib import Path
 
 import click
 
 from gpuwarden import __version__
 from gpuwarden.agent.logs import one_line
 from gpuwarden.cli.client import FAILED
+from gpuwarden.cli.exporter import dcgm_exporter
 from gpuwarden.cli.health import health
 from gpuwarden.cli.mig import mig
 from gpuwarden.cli.report import report
@@ -21,7 +23,7 @@ _INTERRUPTED = 130
 
 
 @click.group(
-    commands=[serve, health, mig, reset, report, sim],
+    commands=[serve, dcgm_exporter, health, mig, reset, report, sim],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, message="gpuwarden %(version)s")
@@ -30,8 +32,12 @@ def gpuwarden() -> None:
 
 
 def main() -> None:
+    # Under a link of that name, units and images that start dcgm-exporter need no change.
+    prefix = ["dcgm-exporter"] if Path(sys.argv[0]).name == "dcgm-exporter" else []
     try:
-        sys.exit(gpuwarden.main(prog_name="gpuwarden", standalone_mode=False))
+        sys.exit(
+            gpuwarden.main(prefix + sys.argv[1:], prog_name="gpuwarden", standalone_mode=False)
+        )
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
     except click.UsageError as error:

@@ -48,11 +48,23 @@ def sim() -> None:
 @click.option("--unprivileged", is_flag=True, help="Refuse the calls that need root.")
 @click.option("--unstable-minors", is_flag=True, help="Change a minor with the GPU's MIG mode.")
 @click.option("--nvswitch", is_flag=True, help="Link the GPUs through a switch.")
-def new(models: str, unprivileged: bool, unstable_minors: bool, nvswitch: bool) -> None:
+@click.option("--dcgm", is_flag=True, help="Install a stand-in for libdcgm.")
+def new(models: str, unprivileged: bool, unstable_minors: bool, nvswitch: bool, dcgm: bool) -> None:
     """Make a machine such as 'h100*8' or 'a100*2,t4', in place of any other."""
     _machine().create(
-        models, privileged=not unprivileged, unstable_minors=unstable_minors, nvswitch=nvswitch
+        models,
+        privileged=not unprivileged,
+        unstable_minors=unstable_minors,
+        nvswitch=nvswitch,
+        dcgm=dcgm,
     )
+
+
+@sim.command("dcgm")
+@click.argument("mode", type=click.Choice(["run", "stop", "restart", "freeze", "stall"]))
+def dcgm_engine(mode: str) -> None:
+    """Control the DCGM engine. Frozen it answers nothing, and stalled it samples nothing."""
+    _machine().set_dcgm(mode)
 
 
 @sim.group("slice")

@@ -8,16 +8,25 @@ from msgspec import Struct
 from gpuwarden.model.selector import Selector
 
 LENGTH = struct.Struct("!I")
+DCGM_LIBRARIES = ("libdcgm.so.4", "libdcgm.so.3")
 
 # Together these stay under 10 s, the most that a dead GPU's values may stand.
 CHECK_PERIOD = 5.0
 READ_DEADLINE = 4.0
 
 
+class DcgmPlan(Struct, frozen=True):
+    # None embeds one in the worker.
+    engine: str | None
+    is_only_source: bool = False
+    # Otherwise, the UUIDs of the GPUs to profile.
+    gpus: frozenset[str] = frozenset()
+
+
 class Plan(Struct, frozen=True, tag=True):
     """What to read, and how often. Fields go by their catalogue names.
 
-    It is the first message. A later one changes the fields and nothing else.
+    It is the first message. A later one changes the fields and DCGM's GPUs.
     """
 
     interval: float
@@ -32,6 +41,8 @@ class Plan(Struct, frozen=True, tag=True):
     skipped_indexes: frozenset[int] = frozenset()
     # The folder of a simulated machine to read instead of the driver.
     simulation: str | None = None
+    # It reads DCGM, and never loads NVML itself.
+    dcgm: DcgmPlan | None = None
 
 
 class DropBaseline(Struct, frozen=True, tag=True):

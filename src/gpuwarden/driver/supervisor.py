@@ -49,6 +49,8 @@ class _End(Enum):
     RELEASED = auto()
 
 
+_SLOW_NVML = "NVML is slow to start; persistence mode speeds it up"
+_SLOW_DCGM = "DCGM does not answer yet; if that lasts, restart its engine"
 _RELEASED = Outage("the driver is released for a reset", is_release=True)
 
 
@@ -115,7 +117,9 @@ class Supervisor:
 
     def change_fields(self, plan: Plan) -> None:
         """Read its fields from the next cycle on."""
-        self._plan = replace(self._plan, fields=plan.fields, inherited_fields=plan.inherited_fields)
+        self._plan = replace(
+            self._plan, fields=plan.fields, inherited_fields=plan.inherited_fields, dcgm=plan.dcgm
+        )
         if self._worker:
             self._worker.send(self._plan)
 
@@ -214,16 +218,15 @@ class Supervisor:
             except TimeoutError:
                 if time.monotonic() > deadline:
                     raise
-                self._deliver(
-                    Outage("NVML is slow to start; persistence mode speeds it up", self.is_resuming)
-                )
+                reason = _SLOW_DCGM if self._plan.dcgm else _SLOW_NVML
+                self._deliver(Outage(reason, self.is_resuming))
 
     async def _await_return_of_a_gpu(self, worker: WorkerProcess, attendance: Attendance) -> _End:
         while True:
             await asyncio.sleep(SCOUT_PERIOD)
             down = attendance.indexes(Status.LOST, Status.AWAITING_RESET, Status.UNREADABLE)
             missing = down or self.expected - attendance.heard_of
-            if not missing or not attendance.complete:
+            if self._plan.dcgm or not missing or not attendance.complete:
                 continue
             found = await self._scout.survey(attendance.indexes(Status.HUNG), START_LIMIT)
             now = time.monotonic()

@@ -50,7 +50,7 @@ class FileWatch:
             except (OSError, ValueError):
                 stamps[path] = None
                 continue
-            if not stat.S_ISREG(found.st_mode):  # a pipe can be read only once
+            if stat.S_ISFIFO(found.st_mode):  # it can be read only once
                 return None
             stamps[path] = (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
         return stamps

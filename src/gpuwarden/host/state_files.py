@@ -1,5 +1,6 @@
 """Files in the state folder that must be whole after a crash, and have one writer."""
 
+import contextlib
 import fcntl
 import logging
 import os
@@ -94,9 +95,18 @@ class Lock:
             raise
         self._file = file
 
+    def take_from_children(self) -> None:
+        """So that a process which a child has left behind cannot keep it."""
+        assert self._file
+        with contextlib.suppress(OSError):
+            fresh = self._path.open("ab")
+            self.release()
+            fcntl.flock(fresh, fcntl.LOCK_EX)
+            self._file = fresh
+
     def release(self) -> None:
         if self._file:
-            fcntl.flock(self._file, fcntl.LOCK_UN)  # a hook may have left a process behind
+            fcntl.flock(self._file, fcntl.LOCK_UN)  # a child may still have it
             self._file.close()
         self._file = None
 

@@ -10,6 +10,7 @@ from lightkube.generic_resource import create_namespaced_resource
 from msgspec.structs import replace
 
 from gpuwarden.kubernetes.api import Watch
+from gpuwarden.kubernetes.settings import KeyPattern
 from gpuwarden.model.claims import Pod, PodName
 
 # As plain dictionaries, which spares the memory of the typed models.
@@ -17,7 +18,7 @@ _POD = create_namespaced_resource("", "v1", "Pod", "pods")
 _STATUS_LISTS = ("containerStatuses", "initContainerStatuses", "ephemeralContainerStatuses")
 
 
-def watch_pods(node: str, allowed: Sequence[str], changed: Callable[[], None]) -> Watch[Pod]:
+def watch_pods(node: str, allowed: Sequence[KeyPattern], changed: Callable[[], None]) -> Watch[Pod]:
     selection = {"namespace": "*", "fields": {"spec.nodeName": node}}
     return Watch("pods", [_POD], selection, lambda body: reduce_pod(body, allowed), changed)
 
@@ -43,7 +44,7 @@ class Successions:
         return tuple(marked.values())
 
 
-def reduce_pod(body: Mapping[str, Any], allowed: Sequence[str]) -> Pod:
+def reduce_pod(body: Mapping[str, Any], allowed: Sequence[KeyPattern]) -> Pod:
     metadata, status = body["metadata"], body.get("status") or {}
     containers = [each for key in _STATUS_LISTS for each in status.get(key) or ()]
     # Anyone can write this annotation, but only a mirror pod is owned by its node.
@@ -59,7 +60,10 @@ def reduce_pod(body: Mapping[str, Any], allowed: Sequence[str]) -> Pod:
         labels=tuple(
             (key, value)
             for key, value in sorted((metadata.get("labels") or {}).items())
-            if any(fnmatchcase(key, pattern) for pattern in allowed)
+            if any(
+                fnmatchcase(key, each) if isinstance(each, str) else each.search(key)
+                for each in allowed
+            )
         ),
         containers={
             each["containerID"].rpartition("/")[2]: each["name"]

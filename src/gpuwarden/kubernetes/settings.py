@@ -1,11 +1,15 @@
 """How Kubernetes is reached."""
 
+import re
 from pathlib import Path
 
 from msgspec import Struct
 
 DEFAULT_SOCKET = Path("/var/lib/kubelet/pod-resources/kubelet.sock")
 SERVICE_ACCOUNT_TOKEN = Path("/var/run/secrets/kubernetes.io/serviceaccount/token")
+
+# A shell pattern for the whole key, or a regular expression for any part of it.
+KeyPattern = str | re.Pattern[str]
 
 
 class KubernetesSettings(Struct, frozen=True, kw_only=True):
@@ -18,4 +22,4 @@ class KubernetesSettings(Struct, frozen=True, kw_only=True):
     kubeconfig: Path | None
     has_api: bool
     watch_pods: bool
-    pod_labels: tuple[str, ...]
+    pod_labels: tuple[KeyPattern, ...]

@@ -40,20 +40,16 @@ class HardwareFamilies:
             for owner in self._owners(device)
         ]
         return "".join(
-            family(head, name, _series(field, labelled, self._xid_rules))
+            family(head, name, series_of(field, labelled, self._xid_rules))
             for name, field, head in self._families
         )
 
     def _owners(self, device: Device) -> list[Labels]:
         """With owner labels, a shared device's series are repeated for each holder."""
-        owners = device.owners if self._owner_labels else ()
-        pods = [owner.labels for owner in owners if owner.source == KUBELET]
-        jobs: list[Labels] = [
-            (("hpc_job", dict(owner.labels)["job_id"]),)
-            for owner in owners
-            if owner.source in (SLURM, JOB_FILES)
-        ]
-        return [pod + job for pod in pods or [()] for job in jobs or [()]]
+        if not self._owner_labels:
+            return [()]
+        pods = [owner.labels for owner in device.owners if owner.source == KUBELET]
+        return [pod + job for pod in pods or [()] for job in job_labels(device) or [()]]
 
     def _labels(self, device: Device, node_name: str) -> Labels:
         gpu, part = device.gpu, device.slice
@@ -74,7 +70,12 @@ class HardwareFamilies:
         return tuple(labels)
 
 
-def _series(
+def job_labels(device: Device) -> list[Labels]:
+    jobs = (owner for owner in device.owners if owner.source in (SLURM, JOB_FILES))
+    return [(("hpc_job", dict(owner.labels)["job_id"]),) for owner in jobs]
+
+
+def series_of(
     field: str, labelled: list[tuple[Device, str]], xid_rules: Mapping[int, XidRule]
 ) -> Iterator[tuple[str, int | float]]:
     for device, labels in labelled:

@@ -11,7 +11,6 @@ from gpuwarden.model.health import XidCount
 from gpuwarden.model.owners import REASONS, Labels, Owner, Unresolved
 from gpuwarden.model.repairs import RepairProgress, Result
 from gpuwarden.model.snapshot import Device, SlurmFindings, Snapshot, SourceStatus, WorkerCounts
-from gpuwarden.model.units import Drop
 
 _Subject = TypeVar("_Subject")
 _Series = Iterable[tuple[Labels, float]]
@@ -263,6 +262,12 @@ SOURCE_FAMILIES: tuple[Family[SourceStatus], ...] = (
         "When the source last answered. Absent until it has.",
         lambda source: _plain(source.last_success),
     ),
+    Family(
+        "gpuwarden_source_info",
+        ("version",),
+        "1 for DCGM while it answers, with the version of its engine.",
+        lambda source: [((("version", source.version),), 1)] if source.version else [],
+    ),
 )
 
 WORKER_FAMILIES: tuple[Family[WorkerCounts], ...] = (
@@ -270,7 +275,9 @@ WORKER_FAMILIES: tuple[Family[WorkerCounts], ...] = (
         "gpuwarden_source_dropped_values_total",
         ("reason",),
         "Values that were not served because they could not be had or could not be true.",
-        lambda worker: [((("reason", why.value),), worker.dropped.get(why, 0)) for why in Drop],
+        lambda worker: [
+            ((("reason", why.value),), worker.dropped.get(why, 0)) for why in worker.reasons
+        ],
     ),
     Family(
         "gpuwarden_source_restarts_total",

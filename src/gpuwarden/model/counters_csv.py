@@ -2,22 +2,56 @@
 
 import csv
 import re
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from gpuwarden.model import catalogue, units
 from gpuwarden.model.catalogue.uncollected import is_uncollected
 from gpuwarden.model.counters import Counter, stock_counter
 from gpuwarden.model.errors import InputError, did_you_mean
+from gpuwarden.model.exporter import DERIVED
 from gpuwarden.model.field import Kind, Retired
 
 # Spreadsheets choose their own separator; the first one on the line is the row's.
 _SEPARATOR = re.compile(r"[,;\t|]")
+_FIELD_LIKE = re.compile(r"dcgm_\w+|[a-z]+_(fi|exp)_\w+", re.IGNORECASE)
+_BROKEN_HELP = re.compile(
+    r'^"?dcgm_\w+"?(?:[,;\t] *"?\w*"?)[,;\t] *"[^"\n]*(?:\n(?!dcgm_)[^"\n]*){1,5}"$',
+    re.IGNORECASE | re.MULTILINE,
+)
 # More than DCGM has fields. Finding each one's nearest name takes time.
 _MOST_BAD_ROWS = 1000
 _PADDING = " \t\u00a0\u200b\ufeff\"'"
 
 
+class Row(NamedTuple):
+    place: str
+    name: str
+    kind: str
+    help: str
+
+
 def parse_counters(
     text: str, origin: str, *, strict: bool = False
+) -> tuple[list[Counter], list[str]]:
+    return counters_of(rows_in(text, origin), origin, strict=strict)
+
+
+def rows_in(text: str, origin: str) -> list[Row]:
+    rows: list[Row] = []
+    text = re.sub(r"\r\n?", "\n", text)
+    # The lines that a quoted help text ran over stay, empty, so that the numbers are right.
+    text = _BROKEN_HELP.sub(lambda m: m[0].replace("\n", " ") + "\n" * m[0].count("\n"), text)
+    for number, line in enumerate(text.split("\n"), start=1):
+        name, kind, help_text = _cells(line)
+        is_heading = not rows and not _FIELD_LIKE.fullmatch(name) and kind not in tuple(Kind)
+        if name and not name.startswith("#") and not is_heading:
+            rows.append(Row(f"{origin}, line {number}", name, kind, help_text))
+    return rows
+
+
+def counters_of(
+    rows: Iterable[Row], origin: str, *, strict: bool = False, with_derived: bool = False
 ) -> tuple[list[Counter], list[str]]:
     """Return the usable rows, and a warning for each row that was skipped.
 
@@ -25,17 +59,19 @@ def parse_counters(
     """
     counters: dict[str, Counter] = {}
     warnings: list[str] = []
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), start=1):
-        name, kind, help_text = _cells(line)
-        is_heading = not counters and not name.lower().startswith("dcgm_")
-        if not name or name.startswith("#") or (is_heading and kind not in tuple(Kind)):
-            continue
+    for place, name, kind, help_text in rows:
         try:
+            if name in counters and counters[name].kind == kind:
+                continue
             if name in counters:
-                raise InputError(f"{name} is listed twice")
-            counters[name] = _counter(name, kind, help_text)
+                raise InputError(f"{name} is listed twice, with different types")
+            if with_derived and name in DERIVED:
+                # Its stock rows call a count within a window a counter, which misleads rate().
+                counters[name] = Counter(name, DERIVED[name].kind, help_text or DERIVED[name].help)
+            else:
+                counters[name] = _counter(name, kind, help_text)
         except InputError as error:
-            problem = f"{origin}, line {number}: {error}"
+            problem = f"{place}: {error}"
             if strict:
                 raise InputError(f"{problem}; correct the row, or leave out --strict") from error
             warnings.append(f"{problem}; the row is skipped")
@@ -61,17 +97,17 @@ def _cells(line: str) -> tuple[str, str, str]:
     rest = rest.strip().rstrip(separator + " ")
     if len(rest) > 1 and rest[0] == rest[-1] == '"' and len(rest) < csv.field_size_limit():
         rest = separator.join(next(csv.reader([rest], delimiter=separator)))
-    return name.strip(_PADDING), kind.strip(_PADDING).lower(), rest.strip()
+    return name.strip(_PADDING), kind.partition("#")[0].strip(_PADDING).lower(), rest.strip()
 
 
 def _counter(name: str, kind: str, help_text: str) -> Counter:
     field = catalogue.BY_SPELLING.get(name)
-    if name.startswith("DCGM_EXP_"):
-        raise InputError(f"{name[:100]!r} is dcgm-exporter's own and is not served here")
+    if name in DERIVED:
+        raise InputError(f"{name} is dcgm-exporter's own, served by 'gpuwarden dcgm-exporter'")
     if field is None and is_uncollected(name):
         raise InputError(f"{name[:100]!r} is one of DCGM's fields that gpuwarden does not collect")
     if field is None:
-        hint = did_you_mean(name.upper(), catalogue.BY_SPELLING)
+        hint = did_you_mean(name.upper(), [*catalogue.BY_SPELLING, *DERIVED])
         raise InputError(f"{name[:100]!r} is no known field{hint}")
     if isinstance(field.source, Retired):
         raise InputError(f"{name} never has a value, use {field.source.use_instead}")

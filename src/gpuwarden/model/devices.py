@@ -47,6 +47,8 @@ class Slice(Struct, frozen=True):
     placement: Placement | None = None
     # One for each UUID.
     members: tuple[ComputeInstance, ...] = ()
+    # DCGM makes a name of its own from the sizes, such as 7g.79gb for a 7g.80gb.
+    dcgm_profile: str = ""
 
     @property
     def identity(self) -> tuple[int, tuple[str, ...], str]:

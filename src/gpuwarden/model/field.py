@@ -104,5 +104,10 @@ class Field(Struct, frozen=True):
         return isinstance(self.source, Gpm | GpmPerLink)
 
     @property
+    def is_activity(self) -> bool:
+        """A ratio that each slice has of its own."""
+        return self.is_profiled and self.scope is Scope.ALLOCATABLE
+
+    @property
     def fits_in_a_label(self) -> bool:
         return not isinstance(self.source, GpmPerLink)

@@ -22,6 +22,9 @@ class Owner(Struct, frozen=True):
     share: float | None = None
     memory: int | None = None
     utilisation: float | None = None
+    # Of a container: the numbers of its replicas, and its pod's labels under their own keys.
+    replicas: tuple[str, ...] = ()
+    pod_labels: Labels = ()
 
     @property
     def title(self) -> str:

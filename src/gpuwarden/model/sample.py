@@ -10,6 +10,7 @@ from gpuwarden.model.setups import Setup
 from gpuwarden.model.units import Drop
 
 NOT_SUPPORTED = "not supported by this GPU or driver"
+NO_GPM = "the GPU has no GPM, which came with Hopper"
 NO_PERMISSION = "not permitted to this user"
 
 
@@ -94,6 +95,8 @@ class Sample(Struct, frozen=True, tag=True):
     reports: tuple[GpuReport, ...]
     # The indexes of GPUs that were only checked between cycles, and answered.
     alive: tuple[int, ...] = ()
+    # Of the DCGM engine.
+    version: str = ""
 
 
 class Outage(Struct, frozen=True, tag=True):

@@ -10,7 +10,7 @@ from gpuwarden.model.health import Issue, XidCount
 from gpuwarden.model.owners import Owner, Unresolved
 from gpuwarden.model.repairs import RepairProgress
 from gpuwarden.model.sample import Readings
-from gpuwarden.model.units import Drop
+from gpuwarden.model.units import NVML_DROPS, Drop
 
 # A GPU's UUID, and a slice's instance id.
 DeviceKey = tuple[str, int | None]
@@ -73,6 +73,8 @@ class WorkerCounts(Struct, frozen=True):
     dropped: dict[Drop, int]
     restarts: int
     abandoned: int
+    # Those that its source can have.
+    reasons: tuple[Drop, ...] = NVML_DROPS
 
 
 class SourceStatus(Struct, frozen=True):
@@ -83,6 +85,7 @@ class SourceStatus(Struct, frozen=True):
     worker: WorkerCounts | None = None
     # An optional source that we were not given the right to. It has no series.
     declined: bool = False
+    version: str = ""
 
 
 class SlurmFindings(Struct, frozen=True):

@@ -18,6 +18,12 @@ class Drop(StrEnum):
     NOT_FINITE = "not_finite"
     SENTINEL = "sentinel"
     OUT_OF_RANGE = "out_of_range"
+    STALE = "stale"
+    STUCK = "stuck"
+    GHOST = "ghost"
+
+
+NVML_DROPS = tuple(why for why in Drop if why not in (Drop.STALE, Drop.STUCK, Drop.GHOST))
 
 
 class UnbelievableError(Exception):

@@ -12,6 +12,7 @@ _BCRYPT = re.compile(r"\$2[aby]\$(\d\d)\$[./A-Za-z0-9]{21}[.Oeu][./A-Za-z0-9]{31
 # Each step doubles the time of a check. At 16 it is seconds.
 _COSTS = range(4, 17)
 _UNSUPPORTED = ("rate_limit", "curve_preferences")
+_NEVER_BLANK = ("basic_auth_users", "client_allowed_sans")
 _VERSIONS = ("TLS12", "TLS13")
 _HEADERS: dict[str, tuple[str, ...]] = {
     "Content-Security-Policy": (),
@@ -62,11 +63,11 @@ def parse_web_config(content: object) -> WebConfig:
     tls = _section(sections.get(known[0]), known[0], Tls.__struct_fields__)
     http = _section(sections.get(known[1]), known[1], _Http.__struct_fields__)
     headers = _converted(http, _Http, known[1]).headers
-    users = _converted(sections.get(known[2], {}), dict[str, str], known[2])
+    users = _converted(sections.get(known[2], {}), dict[str, Any], known[2])
     for name, hashed in users.items():
-        _check_user(name, hashed)
+        _check_user(name, str(hashed))
     return WebConfig(
-        _checked(_converted(tls, Tls, known[0])) if tls else None,
+        _checked(_converted(tls, Tls, known[0])) if sections.get(known[0]) else None,
         dict(_header(name, str(value)) for name, value in headers.items()),
         users,
     )
@@ -77,6 +78,8 @@ def _section(content: object, title: str, known: tuple[str, ...]) -> dict[str, A
     for key, value in given.items():
         if key in _UNSUPPORTED and value:
             raise InputError(f"{key} is not supported; remove it, or leave it to a proxy")
+        if key in _NEVER_BLANK and value is None:
+            raise InputError(f"{key} is empty; fill it in, or remove it")
         if key not in (*known, *_UNSUPPORTED):
             hint = did_you_mean(key.lower(), known)
             raise InputError(f"{key[:100]!r} is no key of {title}{hint}; correct or remove it")

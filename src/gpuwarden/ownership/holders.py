@@ -1,5 +1,6 @@
 """From the claims on one device to its holders."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -8,6 +9,8 @@ from gpuwarden.model.claims import NVIDIA_DRA_DRIVER, Claim, DraDevice, Pod
 from gpuwarden.model.owners import Labels
 from gpuwarden.model.snapshot import Device
 from gpuwarden.ownership.pods import pod_labels
+
+_REPLICA = re.compile(r"(?:::|/vgpu)([0-9]+)$")
 
 
 class Held(NamedTuple):
@@ -24,6 +27,7 @@ class Holder(NamedTuple):
     container: str
     pod: Pod | None
     share: float
+    replicas: tuple[str, ...]
 
 
 def proven_containers(claims: Iterable[Claim]) -> dict[Claim, str]:
@@ -54,8 +58,18 @@ def holders_of(device: Device, held: Iterable[Held]) -> list[Holder]:
         units.add((labels, each.claim.device))
         first.setdefault(labels, each)
     counts = Counter(labels for labels, _ in units)
+    replicas = defaultdict(list)
+    for labels, named in units:
+        if isinstance(named, str) and (found := _REPLICA.search(named)):
+            replicas[labels].append(found[1])
     return [
-        Holder(labels, each.container, each.pod, counts[labels] / len(units))
+        Holder(
+            labels,
+            each.container,
+            each.pod,
+            counts[labels] / len(units),
+            tuple(sorted(replicas[labels])),
+        )
         for labels, each in sorted(first.items(), key=lambda item: item[0])
     ]
 

@@ -8,6 +8,8 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from gpuwarden.model.claims import Claim, DraDevice, Evidence, Listing, Pod, PodName
 from gpuwarden.model.owners import KUBELET, Labels, Unresolved
 from gpuwarden.model.sample import Process
@@ -68,7 +70,11 @@ class KubeletBook(Book):
         own, known = self._sort_processes(device, holders)
         members = [Member(each.labels, each.share, own.get(each.labels)) for each in holders]
         since = max((each.since for each in held), default=-math.inf)
-        return Tenancy(sharers(KUBELET, members, device.readings), self._vote(device), since, known)
+        owners = [
+            replace(owner, replicas=each.replicas, pod_labels=each.pod.labels if each.pod else ())
+            for owner, each in zip(sharers(KUBELET, members, device.readings), holders, strict=True)
+        ]
+        return Tenancy(owners, self._vote(device), since, known)
 
     def _enter(self, held: Held, device: Device) -> None:
         named = held.claim.device

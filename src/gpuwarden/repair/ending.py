@@ -88,7 +88,7 @@ class Ending:
                 earlier = stranded[gpu.uuid].setup if gpu.uuid in stranded else None
                 owed = (earlier or repair.setups.get(gpu.uuid)) if problems[gpu] else None
                 stranded[gpu.uuid] = Stranded(gpu, owed)
-                self.troubles.append(_stranded_text(gpu, problem, owed))
+                self.troubles.append(stranded_text(gpu, problem, owed))
             elif was_reset:
                 self._say(f"7/7 Clear the verdict of GPU {gpu.index} and lift the fence")
                 await self._world.monitor.absolve(gpu)
@@ -198,7 +198,7 @@ def _after_reset(setup: Setup) -> Setup:
     return replace(setup, mig=setup.mig_pending, instances=(), compute_mode=None)
 
 
-def _stranded_text(gpu: Gpu, problem: str, owed: Setup | None) -> str:
+def stranded_text(gpu: Gpu, problem: str, owed: Setup | None) -> str:
     layout = f" It had {owed.layout}, which the next reset puts back." if owed else ""
     return (
         f"GPU {gpu.index} is not back as it was ({problem}) and stays fenced.{layout} Reset it "

@@ -12,11 +12,11 @@ from gpuwarden.model.addresses import find_gpu
 from gpuwarden.model.control import ApplyLayouts, LayoutWish
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.errors import ActionError, InputError
-from gpuwarden.model.repairs import Repair, Step
+from gpuwarden.model.repairs import Repair, Step, Stranded
 from gpuwarden.model.setups import Instance, Setup
 from gpuwarden.model.snapshot import Device
 from gpuwarden.repair import converging
-from gpuwarden.repair.ending import show
+from gpuwarden.repair.ending import show, stranded_text
 from gpuwarden.repair.journal import Journal
 from gpuwarden.repair.known_profiles import known_profiles
 from gpuwarden.repair.placing import place
@@ -160,16 +160,16 @@ class Partitioner:
         for gpu in (each for each in repair.gpus if each.uuid in repair.setups):
             earlier = repair.setups[gpu.uuid]
             try:
-                present = await self._present(gpu)
-            except ActionError:  # the undoing meets this too, and says so
-                continue
-            wish = LayoutWish(None, earlier.mig)
-            users, doubts = await self._users_and_doubts(
-                Change(gpu, wish, present, bool(earlier.mig), earlier.instances)
-            )
+                present, wish = await self._present(gpu), LayoutWish(None, earlier.mig)
+                users, doubts = await self._users_and_doubts(
+                    Change(gpu, wish, present, bool(earlier.mig), earlier.instances)
+                )
+            except ActionError as error:
+                users, doubts = [], [str(error)]
             if doubts:
-                raise ActionError(f"a change of GPU {gpu.index} is not undone yet: {doubts[0]}")
-            if users:
+                self._journal.state.stranded[gpu.uuid] = Stranded(gpu, repair.setups.pop(gpu.uuid))
+                self._audience.say(stranded_text(gpu, doubts[0], earlier))
+            elif users:
                 del repair.setups[gpu.uuid]
                 self._audience.say(
                     f"GPU {gpu.index} keeps {present.layout}, since {users[0]}. "

@@ -63,7 +63,7 @@ class Reset:
         await self._let_go()
 
         stop_if_given_up(self._audience)
-        untouched, self._repair.untouched = self._repair.untouched, []
+        self._repair.untouched = []  # even an nvidia-smi that fails may have reset it
         await self._begin(Step.RESET, "5/7 Reset")
         try:
             await commands.run_smi(self._world, self._survey.gpus, self._journal.lock.descriptor)
@@ -72,7 +72,6 @@ class Reset:
                 Result.FAILED, f"{error}; if the GPU stays down, reboot the node"
             ) from error
         except ActionError as error:
-            self._repair.untouched = untouched
             raise StopError(Result.REFUSED, f"{error}{await self._culprits()}") from error
         self._repair.reset_at = self._world.monitor.draw_a_line()
 
@@ -108,7 +107,10 @@ class Reset:
         await self._journal.save()
         self._audience.say(f"    stop {name}")
         lock = [self._journal.lock.descriptor]  # so that after a crash no start overtakes it
-        await commands.run_hook(self._world.settings, name, "stop", self._survey.gpus, lock)
+        try:
+            await commands.run_hook(self._world.settings, name, "stop", self._survey.gpus, lock)
+        finally:
+            self._journal.lock.take_from_children()
 
     async def _dismantle(self) -> None:
         """As far as it goes: nvidia-smi decides whether that is enough."""

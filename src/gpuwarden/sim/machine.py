@@ -11,7 +11,7 @@ from typing import Any
 
 from gpuwarden.sim import SimError, partitions
 from gpuwarden.sim.models import MODELS
-from gpuwarden.sim.state import OPEN_LOCK, Engine, Event, Gpu, Instance, Load, State, Store
+from gpuwarden.sim.state import OPEN_LOCK, Dcgm, Engine, Event, Gpu, Instance, Load, State, Store
 
 MOST_GPUS = 128
 _EVENTS_KEPT = 20_000
@@ -36,6 +36,7 @@ class Machine:
         privileged: bool = True,
         unstable_minors: bool = False,
         nvswitch: bool = False,
+        dcgm: bool = False,
     ) -> None:
         kinds = _parse_spec(spec)
         now = self._clock()
@@ -53,8 +54,18 @@ class Machine:
                     privileged=privileged,
                     unstable_minors=unstable_minors,
                     nvswitch=nvswitch,
+                    dcgm=Dcgm() if dcgm else None,
                 )
             )
+            library = self.folder / "libdcgm.so.4"  # the sign that DCGM is installed
+            library.touch() if dcgm else library.unlink(missing_ok=True)
+
+    def set_dcgm(self, mode: str, version: str | None = None) -> None:
+        with self._change() as state:
+            if not state.dcgm:
+                raise SimError("this machine has no DCGM; make one with 'gpuwarden sim new --dcgm'")
+            state.dcgm.starts += mode == "restart"
+            state.dcgm.mode, state.dcgm.version = mode, version or state.dcgm.version
 
     def set_mig(self, name: str, on: bool) -> None:
         with self._change() as state:
@@ -108,8 +119,10 @@ class Machine:
                     gpu.failing[call[2]] = int(call[3] or 10**9)
             elif fault == "gpm":
                 (instance or gpu).gpm_fault = True
+            elif fault in ("ghost", "stuck"):
+                (instance or gpu).dcgm_fault = fault
             elif fault == "none" and instance:
-                instance.gpm_fault = False
+                instance.gpm_fault, instance.dcgm_fault = False, ""
             elif fault == "none":
                 _clear_faults(gpu)
                 # No reset mends these.
@@ -117,7 +130,7 @@ class Machine:
             elif fault not in _GPU_FAULTS and not re.fullmatch(r"recovery=[0-9]{1,2}", fault):
                 raise SimError(
                     f"{fault!r} is no fault; use xid=N, recovery=N, fail=CALL, stall=CALL, "
-                    f"{', '.join(_GPU_FAULTS)}, gpm or none"
+                    f"{', '.join(_GPU_FAULTS)}, gpm, ghost, stuck or none"
                 )
             elif instance:
                 raise SimError(f"'{fault}' hits a whole GPU; name it without ':START'")
@@ -239,7 +252,7 @@ def _clear_faults(gpu: Gpu) -> None:
     gpu.lost = gpu.unlisted = gpu.hanging = gpu.remap_pending = False
     gpu.uncorrectable_errors = gpu.recovery_action = 0
     for engine in (gpu, *gpu.instances):
-        engine.gpm_fault = False
+        engine.gpm_fault, engine.dcgm_fault = False, ""
 
 
 def _wipe(gpu: Gpu) -> None:

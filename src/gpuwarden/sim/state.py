@@ -34,6 +34,8 @@ class Engine(Struct, kw_only=True):
     loads: list[Load] = field(default_factory=list)
     busy: float = 0.0
     gpm_fault: bool = False
+    # "ghost" or "stuck".
+    dcgm_fault: str = ""
 
     @property
     def ratio(self) -> float:
@@ -146,6 +148,12 @@ class Gpu(Engine, kw_only=True):
         self.settled = now
 
 
+class Dcgm(Struct):
+    version: str = "4.5.3"
+    mode: str = "run"
+    starts: int = 0
+
+
 class State(Struct, kw_only=True):
     gpus: list[Gpu]
     # New each time that the driver is loaded; None while it is not.
@@ -154,6 +162,7 @@ class State(Struct, kw_only=True):
     privileged: bool = True
     unstable_minors: bool = False
     nvswitch: bool = False
+    dcgm: Dcgm | None = None
     last_serial: int = 0
 
     def next_serial(self) -> int:

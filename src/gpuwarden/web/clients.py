@@ -17,6 +17,8 @@ class Limits(NamedTuple):
     connections: int = 512
     # From connecting until the first request is whole, the handshake included.
     first_request: float = 10.0
+    # So long, a newcomer is displaced last.
+    grace: float = 2.0
     reply: float = 30.0
     # Longer than the five minutes for which Prometheus keeps an idle connection.
     idle: float = 330.0
@@ -101,7 +103,11 @@ class Clients:
         if len(self._clients) >= self._most:
             self._forget_the_closed()
         if len(self._clients) >= self._most:
-            ranks = {key: (each.was_admitted, each.since) for key, each in self._clients.items()}
+            new = time.monotonic() - self._limits.grace
+            ranks = {
+                key: (each.since > new, each.was_admitted, each.since)
+                for key, each in self._clients.items()
+            }
             self._end(min(ranks, key=ranks.__getitem__))
 
     def _forget_the_closed(self) -> None:

@@ -1,10 +1,11 @@
 """Who may ask: the web configuration in force."""
 
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from gpuwarden.model.errors import InputError
-from gpuwarden.model.web_config import WebConfig
+from gpuwarden.model.web_config import IF_GIVEN, REQUIRED, Tls, WebConfig
 from gpuwarden.web.routes import Reply, note
 
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ class Gate:
         self.config = WebConfig()
         self.context: ssl.SSLContext | None = None
         self._passwords: Passwords | None = None
+        # An open connection would keep what its handshake was granted.
+        self.trust_changed: Callable[[], None] = lambda: None
 
     def change(self, config: WebConfig) -> None:
         """Raises InputError, and then changes nothing."""
@@ -27,7 +30,15 @@ class Gate:
             raise InputError(f"TLS is turned {'on' if config.tls else 'off'} only by a restart")
         if old.users and not config.users:
             raise InputError("basic authentication is turned off only by a restart")
+        if (
+            old.tls
+            and config.tls
+            and any(map(operator.lt, _demands(config.tls), _demands(old.tls)))
+        ):
+            raise InputError("the demands on client certificates are lowered only by a restart")
         self.begin(config)
+        if old.tls and config.tls and _trust(old.tls) != _trust(config.tls):
+            self.trust_changed()
 
     async def refusal(self, authorization: str, about_peer: Callable[[str], Any]) -> Reply | None:
         tls = self.config.tls
@@ -58,3 +69,12 @@ class Gate:
 
             self._passwords = Passwords(config.users)
         self.config = config
+
+
+def _demands(tls: Tls) -> tuple[bool, ...]:
+    policy = tls.client_auth_type
+    return policy == REQUIRED, policy in (REQUIRED, IF_GIVEN), tls.client_allowed_sans is not None
+
+
+def _trust(tls: Tls) -> tuple[str, str]:
+    return tls.client_auth_type, tls.client_ca

@@ -37,6 +37,7 @@ async def serving(
     await runner.setup()
     async with asyncio.TaskGroup() as tasks:
         clients = Clients(server, gate, tasks, limits)
+        gate.trust_changed = clients.end_all
         loops = [tasks.create_task(clients.accept(each)) for each in listeners]
         loops.append(tasks.create_task(clients.end_the_overdue()))
         try:

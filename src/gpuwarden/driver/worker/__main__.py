@@ -7,6 +7,7 @@ import socket
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
@@ -31,15 +32,32 @@ def main(descriptor: int, agent_pid: int) -> None:
     inbound = channel.makefile("rb")
     plan: Plan = _receive(inbound, Plan)
     try:
+        if plan.dcgm:
+            _read_dcgm(plan, inbound, channel)
         count = _start_nvml(plan)
         if plan.for_surgery:
             _operate(inbound, channel)
         indexes = [each for each in range(count) if each not in plan.skipped_indexes]
         collector = Collector(indexes, plan, lambda message: channel.sendall(frame(message)))
-        threading.Thread(target=_obey, args=(inbound, collector), daemon=True).start()
+        threading.Thread(target=_obey, args=(inbound, collector.submit), daemon=True).start()
         collector.run()
     except DriverGoneError as error:
         channel.sendall(frame(Outage(str(error))))
+
+
+def _read_dcgm(plan: Plan, inbound: BinaryIO, channel: socket.socket) -> NoReturn:
+    from gpuwarden.driver.worker.dcgm.collector import DcgmCollector
+    from gpuwarden.driver.worker.dcgm.engine import Engine, load_library
+
+    assert plan.dcgm
+    if plan.simulation:
+        from gpuwarden.sim.dcgm import Library
+
+    library = Library(Path(plan.simulation)) if plan.simulation else load_library()
+    engine = Engine(library, plan.dcgm.engine)
+    collector = DcgmCollector(engine, plan, lambda message: channel.sendall(frame(message)))
+    threading.Thread(target=_obey, args=(inbound, collector.submit), daemon=True).start()
+    collector.run()
 
 
 def _start_nvml(plan: Plan) -> int:
@@ -77,9 +95,9 @@ def _operate(inbound: BinaryIO, channel: socket.socket) -> NoReturn:
         channel.sendall(frame(perform(_receive(inbound, Operation))))
 
 
-def _obey(inbound: BinaryIO, collector: Collector) -> None:
+def _obey(inbound: BinaryIO, submit: Callable[[Command], None]) -> None:
     while True:
-        collector.submit(_receive(inbound, Command))
+        submit(_receive(inbound, Command))
 
 
 def _exit(status: int) -> NoReturn:

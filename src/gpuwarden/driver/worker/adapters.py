@@ -1,6 +1,9 @@
 """Stand-ins for the pynvml functions whose results are not yet what a field means."""
 
+import contextlib
 import ctypes
+import threading
+import time
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -48,6 +51,8 @@ _DCGM_STATUS = {
 }
 _DCGM_OTHER_NVML_ERROR = -8
 _DCGM_FABRIC_FAILED = 4
+_P2P_OVER_NVLINK = 2
+_PEER_PATIENCE = 1.0
 _NOT_AVAILABLE = 2**64 - 1
 
 
@@ -160,6 +165,25 @@ def _fabric_as(struct: Callable[[], Any]) -> Callable[[Handle], SimpleNamespace]
     return read
 
 
+def _peer_states(gpu: Handle) -> dict[int, int] | None:
+    """Each on a thread of its own, so that a peer which hangs does not take this GPU along."""
+    states: dict[int, int] = {}
+
+    def ask(index: int) -> None:
+        with contextlib.suppress(NVMLError):
+            peer = pynvml.nvmlDeviceGetHandleByIndex(index)
+            states[index] = pynvml.nvmlDeviceGetP2PStatus(gpu, peer, _P2P_OVER_NVLINK)
+
+    peers = set(range(pynvml.nvmlDeviceGetCount())) - {pynvml.nvmlDeviceGetIndex(gpu)}
+    threads = [threading.Thread(target=ask, args=(each,), daemon=True) for each in peers]
+    for thread in threads:
+        thread.start()
+    deadline = time.monotonic() + _PEER_PATIENCE
+    for thread in threads:
+        thread.join(max(0.0, deadline - time.monotonic()))
+    return dict(sorted(states.copy().items())) or None
+
+
 _ADAPTERS: dict[str, Callable[..., Any]] = {
     "nvmlDeviceGetBrand": lambda gpu: _BRANDS.get(pynvml.nvmlDeviceGetBrand(gpu), "Unknown"),
     "nvmlDeviceGetComputeMode": lambda gpu: _DCGM_COMPUTE_MODES.get(
@@ -178,6 +202,7 @@ _ADAPTERS: dict[str, Callable[..., Any]] = {
     "nvmlDeviceGetMaxMigDeviceCount": _mig_max_slices,
     "nvmlDeviceGetMemoryInfo": _memory,
     "nvmlDeviceGetMigMode": _mig_mode,
+    "nvmlDeviceGetP2PStatus": _peer_states,
     "nvmlDeviceGetRetiredPages": lambda gpu, cause: len(
         pynvml.nvmlDeviceGetRetiredPages(gpu, cause)
     ),

@@ -18,8 +18,11 @@ class Findings:
         self.answered = False
         self.error_codes: list[int] = []
 
-    def record(self, field: Field, raw: int | float | str) -> None:
+    def record(self, field: Field, raw: Value) -> None:
         """Take a raw reading if it can be true."""
+        if isinstance(raw, dict):
+            self.values[field.name] = raw
+            return
         if isinstance(raw, str) or field.unit is units.TEXT:
             if raw == "":
                 self.absent[field.name] = "the driver gives an empty text"

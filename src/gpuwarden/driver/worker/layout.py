@@ -1,6 +1,7 @@
 """A GPU's MIG layout, looked at anew each cycle."""
 
 import ctypes
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NewType
@@ -23,6 +24,7 @@ class Profile(NamedTuple):
     name: str
     compute_slices: int
     most_instances: int
+    mebibytes: int
 
 
 class Signature(NamedTuple):
@@ -62,7 +64,13 @@ def walk_enums(describe: Callable[[int], Any]) -> list[Any]:
 def profile_table(gpu: Handle) -> list[Profile]:
     """The GPU's profiles in the order of their enums, which are not their ids."""
     return [
-        Profile(info.id, info.name.removeprefix("MIG "), info.sliceCount, info.instanceCount)
+        Profile(
+            info.id,
+            info.name.removeprefix("MIG "),
+            info.sliceCount,
+            info.instanceCount,
+            info.memorySizeMB,
+        )
         for info in walk_enums(lambda enum: pynvml.nvmlDeviceGetGpuInstanceProfileInfo(gpu, enum))
     ]
 
@@ -149,18 +157,22 @@ class Layout:
             (each for each in self._profiles if placement and each.id == placement.profile_id), None
         )
         if profile:
-            name, size = profile.name, profile.compute_slices
+            name, size, memory = profile.name, profile.compute_slices, profile.mebibytes
         else:
             named = _PROFILE_IN_NAME.search(signature.names[0])
             attributes = ask(pynvml.nvmlDeviceGetAttributes, handles[0])
             name = named[2] if named else ""
             size = attributes.gpuInstanceSliceCount if attributes else 0
+            memory = attributes.memorySizeMB if attributes else 0
         share = size / compute_slice_count(self._slots, self._profiles) if size else None
         members = tuple(
             ComputeInstance(ask(pynvml.nvmlDeviceGetComputeInstanceId, handle), _prefix(own) + name)
             for handle, own in zip(handles, signature.names, strict=True)
         )
-        return Slice(signature.instance_id, signature.uuids, name, share, placement, members)
+        for_dcgm = f"{size}g.{math.ceil(memory / 1024)}gb" if size and memory else ""
+        return Slice(
+            signature.instance_id, signature.uuids, name, share, placement, members, for_dcgm
+        )
 
     def _placement(self, instance_id: int) -> Placement:
         instance = pynvml.nvmlDeviceGetGpuInstanceById(self._gpu, instance_id)

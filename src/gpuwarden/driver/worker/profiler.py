@@ -17,7 +17,7 @@ from gpuwarden.driver.worker.gpm import SamplePair, Target
 from gpuwarden.driver.worker.windows import Window, Windows
 from gpuwarden.model.devices import ProfilingState
 from gpuwarden.model.field import Field, Gpm, GpmPerLink, Role
-from gpuwarden.model.sample import NO_PERMISSION
+from gpuwarden.model.sample import NO_GPM, NO_PERMISSION
 from gpuwarden.model.units import Drop, UnbelievableError
 
 LONGEST_BACK_OFF = 30.0
@@ -86,7 +86,7 @@ class Profiler:
         if not self._claims_support:
             claim = _claim_of_support(target)
             if claim is False:
-                self._give_up("the GPU has no GPM, which came with Hopper")
+                self._give_up(NO_GPM)
                 return None
             self._claims_support = bool(claim)
         began, earlier = self._clock(), self._baseline_time

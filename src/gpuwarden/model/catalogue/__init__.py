@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from gpuwarden.model import units
 from gpuwarden.model.catalogue import identity, links, memory, operation, profiling
-from gpuwarden.model.field import Field
+from gpuwarden.model.field import Field, Getter
 
 _CLASSIC = {
     field.name: field
@@ -45,6 +45,10 @@ FIELDS: dict[str, Field] = _CLASSIC | {
 BY_SPELLING: dict[str, Field] = {
     spelling: field for field in FIELDS.values() for spelling in field.spellings
 }
+
+# No row of a counters file names it as a field. Its value is by the peer's index.
+PEERS = "DCGM_EXP_P2P_STATUS"
+FIELDS[PEERS] = Field(None, PEERS, units.NUMBER, Getter("nvmlDeviceGetP2PStatus", hold=300), "")
 
 DEFAULT_NAMES = tuple(
     f"DCGM_FI_{name}"

@@ -154,3 +154,9 @@ def nvmlDeviceGetNvLinkRemoteDeviceType(
     require(session.gpu(handle).model.nvlinks and session.state.nvswitch)
     switch = 2
     put(out, switch)
+
+
+def nvmlDeviceGetP2PStatus(session: Session, one: Any, other: Any, what: Any, out: Any) -> None:
+    pair, over_nvlink, not_supported = (session.hardware(one), session.hardware(other)), 2, 5
+    is_linked = all(gpu.model.nvlinks and not gpu.mig for gpu in pair)
+    put(out, 0 if is_linked and number(what) == over_nvlink else not_supported)

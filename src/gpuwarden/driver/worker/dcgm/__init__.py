@@ -1,0 +1,1 @@
+"""The worker that reads DCGM instead of NVML."""

@@ -1,0 +1,119 @@
+"""From DCGM's answers to values that can be true."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gpuwarden.driver.worker.dcgm import abi
+from gpuwarden.driver.worker.dcgm.engine import Answer
+from gpuwarden.driver.worker.findings import Findings
+from gpuwarden.model import catalogue, units
+from gpuwarden.model.field import Field
+from gpuwarden.model.sample import NO_PERMISSION, NOT_SUPPORTED
+from gpuwarden.model.units import Drop
+
+_BLANK_INT64, _BLANK_INT32, _BLANK_DOUBLE = 0x7FFFFFFFFFFFFFF0, 0x7FFFFFF0, 2**47
+_TEXT_BLANKS = ("<<<NULL>>>", "<<<NOT_FOUND>>>", "<<<NOT_SUPPORTED>>>", "<<<NOT_PERM>>>")
+_BLANK_REASONS = {2: NOT_SUPPORTED, 3: NO_PERMISSION}
+# From the unit of the classic field, which is DCGM's.
+_RESCALE: dict[units.Unit, Callable[[int | float], int | float]] = {
+    units.HERTZ: lambda megahertz: megahertz * 10**6,
+    units.JOULES: lambda millijoules: millijoules // 1000,
+    units.RATIO_OF_PERCENT: lambda percent: percent / 100,
+    units.BYTES: lambda mebibytes: mebibytes * 2**20,
+    units.BYTES_PER_SECOND_OF_KIB: lambda rate: rate * 1000 * 2**10,
+}
+
+
+def dcgm_id(field: Field) -> int | None:
+    return catalogue.FIELDS[catalogue.classic_name(field)].id if field.fits_in_a_label else None
+
+
+def blank_of(answer: Answer) -> int | None:
+    """Which kind of blank it is, or None for a reading."""
+    content = answer.content
+    if isinstance(content, str):
+        return _TEXT_BLANKS.index(content) if content in _TEXT_BLANKS else None if content else 0
+    if isinstance(content, float):
+        return int(min(content - _BLANK_DOUBLE, 4)) if content >= _BLANK_DOUBLE else None
+    if content is None or content >= _BLANK_INT64:
+        return (content or _BLANK_INT64) - _BLANK_INT64
+    return content - _BLANK_INT32 if 0 <= content - _BLANK_INT32 < len(_TEXT_BLANKS) else None
+
+
+def reading_of(answer: Answer | None) -> int | float | str | None:
+    return answer.content if answer and not answer.status and blank_of(answer) is None else None
+
+
+def explain_absence(field: Field, answer: Answer | None, findings: Findings) -> None:
+    if answer is None:
+        findings.omit([field], "this DCGM does not have it")
+    elif answer.status == abi.NOT_SUPPORTED:
+        findings.omit([field], NOT_SUPPORTED)
+    elif answer.status not in (0, abi.NO_DATA):
+        findings.drop([field], Drop.READ_FAILED, f"DCGM gives status {answer.status}")
+    else:
+        fallback = Drop.NO_BASELINE.value if field.is_profiled else "DCGM has no value"
+        findings.omit([field], _BLANK_REASONS.get(blank_of(answer) or 0, fallback))
+
+
+def record(field: Field, content: int | float | str, findings: Findings) -> None:
+    if isinstance(content, str) or field.unit is units.TEXT:
+        findings.record(field, str(content))
+        return
+    unit = catalogue.FIELDS[catalogue.classic_name(field)].unit
+    low, high = unit.low, unit.high
+    if unit.convert and unit is not units.BIT_ERROR_RATIO:
+        low, high = unit.convert(low), unit.convert(high)
+    if content == unit.blank:
+        findings.omit([field], NOT_SUPPORTED)
+    elif not math.isfinite(content):
+        findings.drop([field], Drop.NOT_FINITE)
+    elif not low <= content <= high * (1 + unit.overshoot / unit.high):
+        findings.drop([field], Drop.OUT_OF_RANGE)
+    else:
+        value = min(content, high)
+        value = value if field.id else _RESCALE[field.unit](value)
+        findings.values[field.name] = value if unit is units.BIT_ERROR_RATIO else round(value, 6)
+
+
+class _Stamp(NamedTuple):
+    microseconds: int
+    at: float
+
+
+class Ages:
+    """When one entity's samples were taken, on our clock. A remote engine's may be off."""
+
+    def __init__(self, tick: float) -> None:
+        self._tick = tick
+        self._stamps: dict[int, _Stamp] = {}
+
+    def taken_at(self, field: int, microseconds: int, now: float, wall: float) -> float:
+        last = self._stamps.get(field)
+        if last is None or last.microseconds != microseconds:
+            age = max(0.0, wall - microseconds / 1e6)
+            # One that has changed since the last look is no older than that look.
+            self._stamps[field] = _Stamp(
+                microseconds, now - (min(age, self._tick) if last else age)
+            )
+        return self._stamps[field].at
+
+
+class StuckGuard:
+    """Finds activity that repeats to the last bit while all its peers move or are 0."""
+
+    def __init__(self) -> None:
+        self.stuck: dict[str, float] = {}
+        self._last: dict[str, float] = {}
+
+    def take(self, ratios: dict[str, float]) -> bool:
+        """Of one new sample. True if it has found another."""
+        self.stuck = {n: value for n, value in self.stuck.items() if ratios.get(n, value) == value}
+        still = [n for n, value in ratios.items() if value and value == self._last.get(n)]
+        suspects = [name for name in still if name not in self.stuck]
+        self._last = ratios
+        is_found = len(suspects) == 1 and len(ratios) > len(still) and ratios[suspects[0]] < 1
+        if is_found:
+            self.stuck[suspects[0]] = ratios[suspects[0]]
+        return is_found

@@ -1,0 +1,150 @@
+"""Stands in for libdcgm.so.4. It knows the structs by their offsets alone."""
+
+import struct
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from gpuwarden.sim.dcgm import fields
+from gpuwarden.sim.dcgm.engine import Engine, Status, StatusError, insist
+
+_VALUE_SIZE, _NODE_SIZE, _METRIC_GROUP_SIZE = 4128, 164, 136
+_NONE = 0xFFFFFFFF
+
+
+def _bytes(argument: Any) -> memoryview:
+    return memoryview(getattr(argument, "_obj", argument)).cast("B")
+
+
+def _number(argument: Any) -> Any:
+    return getattr(argument, "value", argument)
+
+
+def _versioned(argument: Any, size: int, word: int) -> memoryview:
+    view = _bytes(argument)
+    insist(len(view) == size and struct.unpack_from("I", view)[0] == word, Status.WRONG_VERSION)
+    return view
+
+
+def _put_handle(argument: Any, handle: int) -> None:
+    insist(len(_bytes(argument)) == 8, Status.BAD_ARGUMENT)
+    struct.pack_into("Q", _bytes(argument), 0, handle)
+
+
+class Library:
+    """Its attributes are C functions: they take ctypes arguments and return a status."""
+
+    def __init__(self, folder: Path, clock: Callable[[], float] = time.time) -> None:
+        self._folder, self._clock = folder, clock
+        self._is_initialised = False
+        self._engines: dict[int, Engine] = {}
+
+    def __getattr__(self, name: str) -> Callable[..., int]:
+        function = object.__getattribute__(self, f"_{name}")
+
+        def call(*args: Any) -> int:
+            try:
+                insist(self._is_initialised or name == "dcgmInit", Status.UNINITIALISED)
+                function(*args)
+            except StatusError as error:
+                return error.status.value
+            return 0
+
+        return call
+
+    def _engine(self, handle: Any) -> Engine:
+        insist(_number(handle) in self._engines, Status.NO_CONNECTION)
+        return self._engines[_number(handle)].reached()
+
+    def _dcgmInit(self) -> None:
+        self._is_initialised = True
+
+    def _dcgmStartEmbedded(self, mode: Any, out: Any) -> None:
+        insist(_number(mode) == 1, Status.BAD_ARGUMENT)
+        self._open(out, is_embedded=True)
+
+    def _dcgmConnect_v2(self, address: bytes, params: Any, out: Any) -> None:
+        (is_socket,) = struct.unpack_from("I", _versioned(params, 16, 0x02000010), 12)
+        insist(bool(is_socket) == address.startswith(b"/"), Status.NO_CONNECTION)
+        self._open(out, is_embedded=False)
+
+    def _open(self, out: Any, *, is_embedded: bool) -> None:
+        handle = 2**40 + len(self._engines)  # wider than an int, as a pointer is
+        self._engines[handle] = Engine(self._folder, self._clock, is_embedded=is_embedded)
+        _put_handle(out, handle)
+
+    def _dcgmHostengineVersionInfo(self, handle: Any, out: Any) -> None:
+        text = f"arch:x86_64;version:{self._engine(handle).dcgm.version};buildtype:Release"
+        struct.pack_into("512s", _versioned(out, 516, 0x02000204), 4, text.encode())
+
+    def _dcgmGetAllDevices(self, handle: Any, ids: Any, count: Any) -> None:
+        indexes = [gpu.index for gpu in self._engine(handle).state.gpus[:32]]
+        struct.pack_into(f"{len(indexes)}I", _bytes(ids), 0, *indexes)
+        struct.pack_into("i", _bytes(count), 0, len(indexes))
+
+    def _dcgmGetGpuInstanceHierarchy(self, handle: Any, out: Any) -> None:
+        view, nodes = _versioned(out, 73480, 0x02011F08), []
+        for number, (gpu, instance) in self._engine(handle).instances().items():
+            profile = gpu.profile_of(instance)
+            about = gpu.uuid.encode(), gpu.index, instance.gi
+            nodes.append(
+                (4, number, 1, gpu.index, *about, _NONE, profile.id, profile.compute_slices)
+            )
+            for member, (_, size) in enumerate(instance.parts):
+                nodes.append((5, number * 8 + member, 4, number, *about, member, 0, size))
+        struct.pack_into("I", view, 4, len(nodes))
+        for position, node in enumerate(nodes):
+            struct.pack_into("4I128s5I", view, 8 + position * _NODE_SIZE, *node)
+
+    def _dcgmProfGetSupportedMetricGroups(self, handle: Any, out: Any) -> None:
+        view = _versioned(out, 1376, 0x03000560)
+        gpu, _ = self._engine(handle).find((1, struct.unpack_from("I", view, 8)[0]))
+        insist(fields.can_profile(gpu), Status.NO_PROFILING)
+        struct.pack_into("I", view, 12, len(fields.METRIC_GROUPS))
+        for major, ids in enumerate(fields.METRIC_GROUPS):
+            offset = 16 + major * _METRIC_GROUP_SIZE
+            struct.pack_into(f"HHI{len(ids)}H", view, offset, major, 0, len(ids), *ids)
+
+    def _dcgmGroupCreate(self, handle: Any, kind: Any, name: bytes, out: Any) -> None:
+        insist(_number(kind) == 1, Status.BAD_ARGUMENT)
+        _put_handle(out, self._engine(handle).new_group())
+
+    def _dcgmGroupAddEntity(self, handle: Any, group: Any, kind: Any, number: Any) -> None:
+        self._engine(handle).add(_number(group), (_number(kind), _number(number)))
+
+    def _dcgmFieldGroupCreate(
+        self, handle: Any, count: Any, ids: Any, name: bytes, out: Any
+    ) -> None:
+        numbers = struct.unpack_from(f"{_number(count)}H", _bytes(ids))
+        _put_handle(out, self._engine(handle).new_field_group(numbers, name))
+
+    def _dcgmWatchFields(self, handle: Any, group: Any, ids: Any, period: Any, *keep: Any) -> None:
+        insist(len(_bytes(period)) == 8 and isinstance(keep[0].value, float), Status.BAD_ARGUMENT)
+        self._engine(handle).watch(_number(group), _number(ids), _number(period) / 1e6)
+
+    def _dcgmUnwatchFields(self, handle: Any, group: Any, ids: Any) -> None:
+        self._engine(handle).unwatch(_number(group), _number(ids))
+
+    def _dcgmGroupDestroy(self, handle: Any, group: Any) -> None:
+        insist(
+            self._engine(handle).groups.pop(_number(group), None) is not None, Status.BAD_ARGUMENT
+        )
+
+    def _dcgmFieldGroupDestroy(self, handle: Any, ids: Any) -> None:
+        insist(self._engine(handle).field_groups.pop(_number(ids), None), Status.BAD_ARGUMENT)
+
+    def _dcgmEntitiesGetLatestValues(
+        self, handle: Any, pairs: Any, n: Any, ids: Any, m: Any, flags: Any, out: Any
+    ) -> None:
+        engine, view = self._engine(handle), _bytes(out)
+        entities = list(struct.iter_unpack("2I", _bytes(pairs)))[: _number(n)]
+        numbers = struct.unpack_from(f"{_number(m)}H", _bytes(ids))
+        insist(len(view) >= len(entities) * len(numbers) * _VALUE_SIZE, Status.BAD_ARGUMENT)
+        engine.check_fields(numbers)
+        for position, (entity, field) in enumerate((e, f) for e in entities for f in numbers):
+            status, at, value = engine.latest(entity, field, is_live=bool(_number(flags)))
+            kind, form = {int: ("i", "q"), float: ("d", "d"), str: ("s", "256s")}[type(value)]
+            head = 0x02001020, *entity, field, ord(kind), status, round(at * 1e6)
+            content = value.encode() if isinstance(value, str) else value
+            struct.pack_into(f"3I2Hi4xq{form}", view, position * _VALUE_SIZE, *head, content)

@@ -1,0 +1,231 @@
+"""DCGM as a source, down to the C interface of its stand-in."""
+
+import ctypes
+import math
+from pathlib import Path
+
+import pytest
+
+from gpuwarden.driver.worker.dcgm import abi, values
+from gpuwarden.driver.worker.dcgm.engine import Answer
+from gpuwarden.driver.worker.findings import Findings
+from gpuwarden.model import catalogue
+from rigs.agent import run, wait_for
+from rigs.health import issues
+
+DRAM, BUSY = "DCGM_FI_PROF_DRAM_ACTIVE", "gpuwarden_device_busy_seconds_total"
+ENGINE = ("--dcgm-engine", "/simulated.sock")
+
+
+@pytest.fixture
+def a100(machine):
+    """GPU 0 is whole, and GPU 1 has a busy and an idle slice."""
+    machine.create("a100*2,h100", dcgm=True)
+    machine.load("0", 0.5, pid=4_000_001)
+    machine.add_slice("1", "3g.20gb", 0)
+    machine.add_slice("1", "1g.5gb", 6)
+    machine.load("1:0", 0.9, pid=4_000_002, memory=2**30)
+    machine.busy, machine.idle = (e["gi"] for e in machine.describe()["gpus"][1]["slices"])
+    return machine
+
+
+def profiled(agent, machine):
+    def is_whole(scrape):
+        found = (
+            scrape.activity(gpu=0),
+            *(scrape.activity(gi=e) for e in (machine.busy, machine.idle)),
+        )
+        return found == (0.5, 0.9, 0)
+
+    return agent.until(is_whole)
+
+
+def dropped(scrape, reason):
+    return scrape.value("gpuwarden_source_dropped_values_total", source="dcgm", reason=reason)
+
+
+def is_up(scrape):
+    return scrape.value("gpuwarden_source_up", source="dcgm")
+
+
+def test_the_structs_have_the_documented_sizes_and_version_words():
+    sizes = [ctypes.sizeof(each) for each in (abi.Pair, abi.Value, abi.Node, abi.MetricGroup)]
+    assert sizes == [8, 4128, 164, 136]
+    kinds = (abi.ConnectParams, abi.Hierarchy, abi.MetricGroups, abi.VersionInfo)
+    assert [ctypes.sizeof(each) for each in kinds] == [16, 73480, 1376, 516]
+    words = [abi.versioned(each).version for each in kinds]
+    assert words == [0x02000010, 0x02011F08, 0x03000560, 0x02000204]
+    assert (abi.Value.microseconds.offset, abi.Value.content.offset) == (24, 32)
+    assert (abi.Node.instance_id.offset, abi.Node.slices.offset) == (148, 160)
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "content", "value"),
+    [
+        ("DEV_GPU_TEMP", 0, 0x7FFFFFFFFFFFFFF2, None),
+        ("DEV_PCIE_REPLAY_COUNTER", 0, 0x7FFFFFF0, None),
+        ("DEV_GPU_TEMP", -16, 40, None),
+        ("DEV_MEMORY_TEMP", 0, 0, None),
+        ("DEV_SERIAL", 0, "<<<NOT_PERM>>>", None),
+        ("PROF_SM_ACTIVE", 0, 2.0**47, None),
+        ("PROF_SM_ACTIVE", 0, math.nan, None),
+        ("PROF_SM_ACTIVE", 0, 1.5, None),
+        ("PROF_SM_ACTIVE", 0, 1.01, 1),
+        ("DEV_POWER_USAGE", 0, 300.5, 300.5),
+        ("DEV_FB_USED_BYTES", 0, 3, 3 * 2**20),
+        ("DEV_GPU_UTIL_RATIO", 0, 37, 0.37),
+        ("DEV_GPU_ENERGY_JOULES_TOTAL", 0, 2**40, 2**40 // 1000),
+    ],
+)
+def test_only_readings_become_values(name, status, content, value):
+    field, findings = catalogue.FIELDS[f"DCGM_FI_{name}"], Findings()
+    if (reading := values.reading_of(Answer(status, 0, content))) is not None:
+        values.record(field, reading, findings)
+    assert findings.values.get(field.name) == value
+
+
+@pytest.mark.parametrize(
+    ("second", "stuck"),
+    [
+        ({"dram": 0.5, "sm": 0}, {"dram"}),
+        ({"dram": 0.5, "sm": 0.3}, {"dram"}),
+        ({"dram": 0.5, "sm": 0.2}, set()),
+        ({"dram": 0.5}, set()),
+    ],
+)
+def test_a_value_is_stuck_only_beside_peers_that_are_not(second, stuck):
+    guard = values.StuckGuard()
+    guard.take({"dram": 0.5, "sm": 0.2, "full": 1})
+    guard.take(second)
+    assert guard.stuck.keys() == stuck
+    guard.take({"dram": 0.6, "sm": 0})
+    assert not guard.stuck
+
+
+def test_it_profiles_the_gpus_without_gpm_and_follows_the_layout(serve, a100, promtool):
+    agent = serve()
+    scrape = profiled(agent, a100)
+    assert scrape.value("gpuwarden_source_info", source="dcgm", version="4.5.3") == 1
+    assert (scrape.profiling(gpu=1, gi=a100.busy), scrape.activity(gpu=1, gi=None)) == (
+        "active",
+        None,
+    )
+    assert not [line for line in promtool(scrape.text) if line.startswith("gpuwarden_")]
+    agent.until(lambda found: (found.value(BUSY, gi=a100.busy) or 0) > 0.5)
+
+    # The newcomer takes the busy slice's entity id.
+    a100.add_slice("1", "1g.5gb", 5)
+    a100.load("1:5", 0.2, pid=4_000_003)
+    seen = set()
+
+    def has_all(scrape):
+        seen.add(scrape.activity(gi=a100.busy))
+        return sorted(e.value for e in scrape.find("DCGM_FI_PROF_GR_ENGINE_ACTIVE", gpu=1)) == [
+            0,
+            0.2,
+            0.9,
+        ]
+
+    agent.until(has_all)
+    assert seen <= {0.9, None}
+
+
+def test_it_is_not_started_where_it_is_off_or_not_needed(serve, a100):
+    for options in (("--dcgm", "off"), ("--devices", "g:2")):
+        agent = serve(*options)
+        scrape = agent.until(lambda found: found.activity(gpu=2) == 0)
+        assert (is_up(scrape), len(agent.children())) == (None, 1)
+        agent.stop()
+
+
+def test_one_failing_watch_spoils_no_other(serve, a100):
+    a100.fault("1:6", "gpm")
+    scrape = serve().until(lambda found: found.activity(gi=a100.busy) and found.activity(gpu=0))
+    assert (scrape.profiling(gi=a100.idle), scrape.activity(gi=a100.idle)) == ("failing", None)
+
+
+@pytest.mark.parametrize("mode", ["stop", "freeze", "stall"])
+def test_an_engine_in_trouble_costs_only_its_own_values(serve, a100, mode):
+    agent = serve(*ENGINE)
+    profiled(agent, a100)
+    a100.set_dcgm(mode)
+    scrape = agent.until(
+        lambda found: found.activity(gi=a100.busy) is found.activity(gpu=0) is None
+    )
+    assert (is_up(scrape), scrape.activity(gpu=2), scrape.up(1)) == (mode == "stall", 0, 1)
+    assert (scrape.value(BUSY, gi=a100.busy), dropped(scrape, "stale") > 0) == (
+        None,
+        mode == "stall",
+    )
+    a100.set_dcgm("restart")
+    profiled(agent, a100)
+
+
+def test_a_ghost_is_dropped_counted_and_driven_out_by_a_new_watch(serve, a100):
+    agent = serve()
+    profiled(agent, a100)
+    a100.fault("1:6", "ghost")
+    seen = []
+    last = agent.until(
+        lambda s: seen.append(s) or (dropped(s, "ghost") and s.activity(gi=a100.idle) == 0)
+    )
+    assert {each.activity(gi=a100.idle) for each in seen} <= {0, None}
+    assert (last.value(BUSY, gi=a100.idle), last.activity(gi=a100.busy)) == (0, 0.9)
+
+
+@pytest.mark.parametrize("options", [(), ("--dcgm-only", *ENGINE)])
+def test_a_stuck_value_is_dropped_until_it_changes(serve, a100, options):
+    a100.fault("1:0", "stuck")
+    agent = serve(*options)
+    agent.until(lambda found: (dropped(found, "stuck") or 0) > 2)
+    assert profiled(agent, a100).value(DRAM, gi=a100.busy) is None
+    a100.fault("1:0", "none")
+    agent.until(lambda found: found.value(DRAM, gi=a100.busy) == 0.54)
+
+
+def test_the_embedded_engine_is_released_for_a_reset(shop):
+    shop.machine.create("a100", dcgm=True)
+    shop.machine.add_slice("0", "3g.20gb", 4)
+    agent = shop.serve()
+    agent.until(lambda found: found.activity(gpu=0) == 0)
+    done = shop.run("reset", 0, "--yes")
+    assert (done.returncode, shop.gpu()["resets"]) == (0, 1), done.stderr
+    agent.until(lambda found: found.activity(gpu=0) == 0)
+
+
+def test_with_a_remote_engine_everything_comes_from_it(exporter, a100, tmp_path):
+    a100.set_dcgm("run", version="2.4.1")  # it refuses the newer fields too
+    a100.fault("2", "lost")
+    agent = exporter("-r", "engine.example:5555")
+    scrape = profiled(agent, a100)
+    power = scrape.one("DCGM_FI_DEV_POWER_USAGE", gi=a100.busy).labels
+    assert (power["Hostname"], power["GPU_I_PROFILE"]) == ("engine.example", "3g.20gb")
+    assert scrape.value("gpuwarden_device_memory_used_bytes", gi=a100.busy) == 2**30
+    assert (scrape.value("DCGM_FI_DEV_XID_ERRORS", gpu=0), scrape.up(2)) == (0, 0)
+    assert {e.labels["source"] for e in scrape.find("gpuwarden_source_up")} == {"dcgm"}
+    files = [each.readlink() for each in Path(f"/proc/{agent.children()[0]}/fd").iterdir()]
+    assert not [each for each in files if each.name.startswith("nvidia")]
+    wait_for(lambda: "2.4.5 or later" in agent.log)
+
+    a100.fault("0", "xid=48")
+    scrape = agent.until(lambda found: issues(found, gpu=0))
+    assert (issues(scrape, gpu=0), scrape.value("DCGM_FI_DEV_XID_ERRORS", gpu=0)) == (
+        [("xid_48", "reset")],
+        48,
+    )
+    refusal = run("reset", 0, "--yes", "--state-dir", tmp_path / "state")
+    assert "reads only DCGM" in refusal.stderr
+    a100.fault("1", "lost")
+    assert agent.until(lambda found: found.up(1) == 0).up(0) == 1
+    a100.set_dcgm("stop")
+    agent.until(lambda found: not found.find("DCGM_FI_DEV_POWER_USAGE") and is_up(found) == 0)
+
+
+def test_a_node_full_of_slices_fits_into_dcgms_groups(serve, machine):
+    machine.create("a100*8", dcgm=True)
+    for gpu in range(8):
+        for start in range(7):
+            machine.add_slice(str(gpu), "1g.5gb", start)
+    agent = serve("--dcgm-only", *ENGINE, "--interval", "1s")
+    scrape = agent.until(lambda found: len(found.find("DCGM_FI_PROF_GR_ENGINE_ACTIVE")) == 56)
+    assert len(scrape.find("DCGM_FI_DEV_POWER_USAGE")) == 8

@@ -1,0 +1,191 @@
+"""dcgm-exporter's series."""
+
+import pytest
+from msgspec.structs import replace
+
+from gpuwarden.agent.exporter.flags import parse_flags
+from gpuwarden.agent.exporter.source import ExporterSource
+from gpuwarden.metrics.exporter import watches
+from gpuwarden.metrics.exporter.history import History
+from gpuwarden.model import exporter as names
+from gpuwarden.model.devices import Gpu
+from gpuwarden.model.health import XidCount
+from gpuwarden.model.sample import Readings
+from gpuwarden.model.snapshot import Device
+from rigs import node as node_rig
+from rigs.agent import COMMAND
+from rigs.scheduled import dra, plugin, uid_of
+
+POWER, USED = "DCGM_FI_DEV_POWER_USAGE", "DCGM_FI_DEV_FB_USED"
+XIDS, HEALTH = "DCGM_EXP_XID_ERRORS_COUNT", "DCGM_EXP_GPU_HEALTH_STATUS"
+
+
+@pytest.fixture
+def start(scheduled, monkeypatch):
+    """The in-process node, with dcgm-exporter's words on top of its own settings."""
+
+    def begin(*words):
+        def load(*args):
+            theirs = ExporterSource(parse_flags(words, {}), {"NODE_NAME": "n1"}).first
+            keys = ("counters", "derived", "dialect", "host_labels", "devices")
+            return replace(real(*args), **{key: getattr(theirs, key) for key in keys})
+
+        monkeypatch.setattr(node_rig, "load_settings", load)
+        scheduled.start()
+
+    real = node_rig.load_settings
+    scheduled.machine.create("h100*2")
+    scheduled.machine.add_slice("1", "1g.10gb", 0)
+    scheduled.machine.add_slice("1", "3g.40gb", 4)
+    return begin
+
+
+@pytest.mark.parametrize(
+    ("selector", "devices"),
+    [
+        ("f", {("0", None), ("1", "1"), ("1", "7")}),
+        ("g", {("0", None), ("1", None)}),
+        ("i", {("1", "1"), ("1", "7")}),
+        ("g:1+i", {("1", None), ("1", "1"), ("1", "7")}),
+    ],
+)
+def test_slices_repeat_their_boards_values(scheduled, start, selector, devices, promtool):
+    start("-d", selector)
+    scrape = scheduled.cycle(2)
+    ids = {each["profile"]: str(each["gi"]) for each in scheduled.gpu(1)["slices"]}
+    spelled = {"1": ids["3g.40gb"], "7": ids["1g.10gb"], None: None}
+    assert scrape.devices(POWER) == {(gpu, spelled[gi]) for gpu, gi in devices}
+    assert len({each.value for each in scrape.find(POWER, gpu=1)}) == 1
+    assert not scrape.find("DCGM_FI_DEV_GPU_UTIL", gpu=1)
+    assert all(e.labels["Hostname"] == e.labels["hostname"] == "n1" for e in scrape.find(POWER))
+    assert not [line for line in promtool(scrape.text) if line.startswith("gpuwarden_")]
+
+
+def test_a_profile_is_spelled_from_its_sizes(scheduled, start):
+    scheduled.machine.add_slice("0", "7g.80gb", 0)
+    start()
+    scrape = scheduled.cycle()
+    size = -(-scrape.value("gpuwarden_device_memory_total_bytes", gpu=0) // 2**30)
+    assert scrape.one(POWER, gpu=0).labels["GPU_I_PROFILE"] == f"7g.{size:.0f}gb" != "7g.80gb"
+
+
+def test_the_old_namespace_and_the_pods_own_labels(scheduled, start):
+    start("-k", "-o", "-rbmn", "-f", "/etc/dcgm-exporter/1.x-compatibility-metrics.csv")
+    scheduled.give("a", plugin(scheduled.gpu(0)["uuid"]))
+    own = {"app.io/x": "1", "app_io/x": "2", "gpu": "3", "9": '"4"'}
+    scheduled.watch("a", labels=tuple(sorted(own.items())))
+    labels = scheduled.cycle(2).one("dcgm_power_usage", gpu=0).labels
+    assert labels.keys().isdisjoint({"UUID", "pod", "pod_uid", "node_name"})
+    assert (
+        labels.items()
+        >= {
+            "uuid": scheduled.gpu(0)["uuid"],
+            "modelName": "NVIDIA-H100-80GB-HBM3",
+            "pod_name": "a",
+            "pod_namespace": "ns",
+            "container_name": "main",
+            "app_io_x": "1",
+            "pod_label_app_io_x": "2",
+            "pod_label_gpu": "3",
+            "pod_label_9": '"4"',
+        }.items()
+    )
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_sharers_get_series_only_with_virtual_gpus(scheduled, start, is_on):
+    start("-k", f"--kubernetes-virtual-gpus={is_on}")
+    uuid = scheduled.gpu(0)["uuid"]
+    for pid, (pod, replicas) in enumerate({"a": (0, 1), "b": (2,)}.items(), start=1):
+        scheduled.give(pod, plugin(*(f"{uuid}::{each}" for each in replicas)))
+        scheduled.watch(pod)
+        scheduled.process(pid, pod)
+        scheduled.machine.load("0", 0.2, pid=pid, memory=pid * 2**30)
+    scrape = scheduled.cycle(2)
+    power = [(e.labels.get("pod"), e.labels.get("vgpu")) for e in scrape.find(POWER, gpu=0)]
+    assert power == ([("a", "0"), ("a", "1"), ("b", "2")] if is_on else [(None, None)])
+    used = {each.labels.get("pod_uid"): each.value for each in scrape.find(USED, gpu=0)}
+    assert used == {None: 3072} | ({uid_of("a"): 1024, uid_of("b"): 2048} if is_on else {})
+    assert len(scrape.find(USED, gpu=0)) == len(used)
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_dra_is_named_on_request(scheduled, start, is_on):
+    start("-k", f"--kubernetes-enable-dra={is_on}")
+    scheduled.give("a", dra("claim", f"gpu-{scheduled.gpu(0)['minor']}"))
+    labels = scheduled.cycle(2).one(POWER, gpu=0).labels
+    assert (labels.get("pod"), labels.get("dra_claim_name")) == (
+        ("a", "claim") if is_on else (None, None)
+    )
+
+
+def test_the_six_derived_families_and_jobs_under_a_link_of_the_old_name(
+    serve, machine, tmp_path, promtool
+):
+    machine.create("h100*3")
+    machine.add_slice("2", "3g.40gb", 4)
+    (tmp_path / "c.csv").write_text("".join(f"{name}, counter\n" for name in names.DERIVED))
+    (tmp_path / "jobs").mkdir()
+    (tmp_path / "jobs/0").write_text('17"\n\n17"\n')
+    (link := tmp_path / "dcgm-exporter").symlink_to(COMMAND)
+    agent = serve(
+        "-f", tmp_path / "c.csv", "-hpc-job-mapping-dir", tmp_path / "jobs", command=[link]
+    )
+    scrape = agent.until(
+        lambda found: len(found.find(XIDS)) == 3 and found.find(XIDS, hpc_job='17"')
+    )
+    assert {(e.labels["window_size_in_ms"], e.value) for e in scrape.find(XIDS)} == {("300000", 0)}
+    assert [each.value for each in scrape.find(HEALTH, gi=None)] == [0] * 33
+    peers = scrape.find("DCGM_EXP_P2P_STATUS", gpu=0)
+    assert [(e.labels["link_status"], e.value) for e in peers] == [("OK", 0), ("NotSupported", 5)]
+    assert scrape.value("DCGM_EXP_CLOCK_EVENTS_COUNT", gpu=0, clock_event="gpu_idle") >= 1
+
+    machine.load("0", 0.5)
+    machine.fault("1", "xid=31*2")
+    machine.fault("2", "xid=48")
+    agent.until(lambda found: found.value("gpuwarden_device_busy_seconds_total", gpu=0))
+    machine.load("0", 0)
+    scrape = agent.until(
+        lambda found: found.find("DCGM_EXP_CLOCK_EVENTS_TOTAL", gpu=0, clock_event="gpu_idle")
+    )
+    for family in (XIDS, "DCGM_EXP_XID_ERRORS_TOTAL"):
+        assert (scrape.value(family, gpu=1, xid=31), scrape.value(family, gpu=2, xid=48)) == (2, 1)
+    bad = {
+        (e.labels["gpu"], e.labels["health_watch"], e.value) for e in scrape.find(HEALTH) if e.value
+    }
+    assert bad == {("1", "MEM", 10), ("2", "ALL", 20)}
+    assert not [line for line in promtool(scrape.text) if line.startswith("gpuwarden_")]
+
+
+def device(at, xids=(), **values):
+    board = Readings({getattr(names, key): value for key, value in values.items()})
+    return Device(Gpu(0, "GPU-0"), None, True, 1, board, board, None, True, 0, 0, at, xids=xids)
+
+
+def test_xids_leave_the_window_and_old_ones_are_no_news():
+    history = History(began=1000)
+    history.take([device(1000, (XidCount(31, 50, 990),))], 1000)
+    history.take([gpu := device(1100, (XidCount(31, 53, 1100),))], 1100)
+    assert (history.xids(gpu, 300), history.xids(gpu, 60)) == ({31: 4}, {31: 3})
+    history.take([gpu], 1401)
+    assert not history.xids(gpu, 300)
+
+
+def test_a_clock_event_counts_for_each_reading_and_totals_each_beginning():
+    history = History(began=0)
+    for at, bits in enumerate([4, 4, 0, 4, 5]):
+        for _ in range(2):  # a page without a new reading
+            history.take([device(at * 30, CLOCK_REASONS=bits)], at * 30)
+    assert history.clock_events("GPU-0", 100) == {"power_cap": 3, "gpu_idle": 1}
+    assert history.clock_totals["GPU-0"] == {"power_cap": 1, "gpu_idle": 1}
+
+
+@pytest.mark.parametrize(("replays", "warned"), [(31, {"THERMAL"}), (32, {"THERMAL", "PCIE"})])
+def test_growing_counters_warn(replays, warned):
+    history, link = History(began=0), {"PCIE_GENERATION": 5, "PCIE_LANES": 16}
+    history.take([device(0, PCIE_REPLAYS=0, THERMAL_TIME=5, POWER_TIME=5, **link)], 0)
+    history.take(
+        [gpu := device(60, PCIE_REPLAYS=replays, THERMAL_TIME=6, POWER_TIME=5, **link)], 60
+    )
+    assert {each.watch for each in watches.judge([gpu], history, 300) if each.status} == warned
+    assert watches.judge([replace(gpu, up=False)], history, 300) == []

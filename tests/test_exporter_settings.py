@@ -1,0 +1,238 @@
+"""dcgm-exporter's flags, variables and files."""
+
+import asyncio
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpuwarden.agent.exporter.flags import FLAGS, SWITCH, parse_flags
+from gpuwarden.agent.exporter.source import ExporterSource
+from gpuwarden.model.errors import InputError
+from rigs.agent import run
+from rigs.api import FakeApi
+
+ONE = """version: 1
+metrics:
+  fields:
+    - name: DCGM_FI_DEV_GPU_TEMP
+      prometheusType: Gauge
+      help: Heat é
+    - {name: DCGM_EXP_XID_ERRORS_COUNT, prometheusType: counter}
+collection:
+  interval: 1m30s
+  watchGroups: [{name: slow, interval: 5m, fields: ["DCGM_FI_DEV_ECC_*"]}]
+"""
+TWO = """version: 2
+metrics:
+  - every: 2s
+    enrichment: {kubernetes: true, dra: true, hpc_jobs: false}
+outputs: {prometheus: {listen: "127.0.0.1:9"}}
+sources:
+  dcgm: {hostengine: "tcp://engine.example:5555"}
+  kubernetes:
+    pod_resources_socket: /x.sock
+    pod_labels: {enabled: true, allow: ["^a{1,2}$", "(", "[[:alpha:]]"]}
+  hpc_jobs: {mapping_dir: /jobs}
+server: {max_concurrent_scrapes: 4}
+"""
+
+
+def settings(*words, **environ):
+    return ExporterSource(parse_flags([*map(str, words)], environ), environ).first
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(text, encoding="utf-8"):
+        (tmp_path / "x").write_bytes(text.encode(encoding))
+        return tmp_path / "x"
+
+    return write
+
+
+def test_the_defaults_are_dcgm_exporters():
+    found = settings(NODE_NAME="n1")
+    assert (found.listen, found.interval, len(found.counters)) == (("", 9400), 30, 26)
+    assert (found.kubernetes.socket, found.slurm, found.dcgm_only) == (None, None, False)
+    assert (found.host_labels, found.dialect.host_name) == (("Hostname", "hostname"), "n1")
+    assert "NVSwitch" in found.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["-c 500", "--c=500", "-collect-interval 500", "--collect-interval=500", "-c 9 -c=500 --"],
+)
+def test_a_flag_in_any_spelling_beats_its_variable_which_beats_ours(words):
+    environ = {"DCGM_EXPORTER_INTERVAL": "700", "GPUWARDEN_INTERVAL": "9s"}
+    assert settings(*words.split(), **environ).interval == 0.5
+    assert (settings(**environ).interval, settings(GPUWARDEN_INTERVAL="9s").interval) == (0.7, 9)
+
+
+def test_switches():
+    assert (
+        settings("-k").kubernetes.socket == settings(DCGM_EXPORTER_KUBERNETES="T").kubernetes.socket
+    )
+    assert settings("-k").kubernetes.socket.name == "kubelet.sock"
+    assert settings("--kubernetes=false", DCGM_EXPORTER_KUBERNETES="1").kubernetes.socket is None
+    assert (settings("-n").host_labels, settings("-rbmn").dialect.dashes_in_model) == ((), True)
+
+
+def test_flags_without_effect_get_one_notice():
+    idle = [flag for flag in FLAGS.values() if not flag.effect]
+    words = [f"--{flag.name}" + "=x" * (flag.form != SWITCH) for flag in idle]
+    (notice,) = settings(*words).warnings[1:]
+    assert all(f"--{flag.name}" in notice for flag in idle)
+
+
+@pytest.mark.parametrize(
+    ("name", "first"),
+    [
+        ("dcp-metrics-included", "DCGM_FI_DRIVER_VERSION"),
+        ("1.x-compatibility-metrics", "dcgm_sm_clock"),
+    ],
+)
+def test_the_stock_paths_need_no_file(name, first):
+    assert settings("-f", f"/etc/dcgm-exporter/{name}.csv").counters[0].name == first
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("--colectors x", "did you mean collectors"),
+        ("-k false", "after '='"),
+        ("-f", "lacks its value"),
+        ("-k=maybe", "-k: 'maybe' is no switch"),
+        ("-c 30s", "-c: .*give milliseconds"),
+        ("-a nowhere", "-a: .*no address"),
+        ("-d x", "-d: .*selector"),
+        ("-r vsock://1:2", "-r: .*no engine's address"),
+        ("-f /etc/dcgm-exporter/other.csv", "cannot read"),
+        ("-m name", "not NAMESPACE:NAME"),
+        ("-m a:b", "needs the API server"),
+    ],
+)
+def test_bad_flags(words, cause):
+    with pytest.raises(InputError, match=cause):
+        settings(*words.split())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    "text", [ONE, "---\n" + ONE.replace("\n", "\r\n")], ids=["plain", "windows"]
+)
+def test_version_1_as_people_save_it(file, text, encoding):
+    found = settings("--config-file", file(text, encoding))
+    assert [(e.name, e.kind, e.help) for e in found.counters] == [
+        ("DCGM_FI_DEV_GPU_TEMP", "gauge", "Heat é")
+    ]
+    assert ([each.kind for each in found.derived], found.interval) == (["gauge"], 90)
+    assert "collection.watchGroups" in found.warnings[1]
+    assert settings("--config-file", file(text), "-c", 1000).interval == 1
+
+
+def test_version_2(file):
+    found = settings("--config-file", file(TWO), KUBECONFIG="unused")
+    assert (found.interval, found.listen, found.job_folder) == (2, ("127.0.0.1", 9), None)
+    assert (found.dcgm_engine, found.dcgm_only) == ("engine.example:5555", True)
+    assert (str(found.kubernetes.socket), found.dialect.with_dra) == ("/x.sock", True)
+    assert [each.pattern for each in found.kubernetes.pod_labels] == ["^a{1,2}$"]
+    assert sum("admits no label" in each for each in found.warnings) == 2
+    assert {"DCGM_FI_DEV_SM_CLOCK", "DCGM_FI_DEV_SM_CLOCK_HERTZ"} <= {
+        e.name for e in found.counters
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (ONE.replace("version: 1", ""), "begin it with 'version: 1'"),
+        (
+            ONE.replace("interval: 1m", "intervall: 1m"),
+            "collection.intervall.*did you mean interval",
+        ),
+        (ONE.replace("1m30s", "30000"), "has no unit"),
+        (ONE.replace("help", "halp"), "entry 1: 'halp'"),
+        (ONE.replace("metrics:", "metrics:\n  file: x"), "both a file and fields"),
+        ("version: 2\nmetrics: [{every: 1s}, {every: 2s}]", "merge them"),
+        (
+            "version: 1\na0: &a0 [x]\n"
+            + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(30)),
+            "aliases",
+        ),
+    ],
+    ids=range(7),
+)
+def test_bad_yaml(file, text, cause):
+    with pytest.raises(InputError, match=cause):
+        settings("--config-file", file(text))
+
+
+def test_the_counters_come_from_a_config_map(tmp_path, monkeypatch):
+    async def scenario():
+        api = FakeApi(tmp_path, monkeypatch)
+        data = {"data": {"metrics": "DCGM_FI_DEV_GPU_TEMP, gauge, x"}}
+        api.bodies["/api/v1/namespaces/ns/configmaps/good"] = data
+        api.bodies["/api/v1/namespaces/ns/configmaps/bare"] = {}
+
+        def read(name):
+            return asyncio.to_thread(settings, "-m", f"ns:{name}", KUBECONFIG=str(api.kubeconfig))
+
+        async with api.running(asyncio.Event().wait):
+            assert [e.name for e in (await read("good")).counters] == ["DCGM_FI_DEV_GPU_TEMP"]
+            for name, cause in (("bare", "no key 'metrics'"), ("gone", "does not exist")):
+                with pytest.raises(InputError, match=cause):
+                    await read(name)
+
+    asyncio.run(scenario())
+
+
+def test_help_and_version():
+    assert "DCGM_EXPORTER_COLLECTORS" in run("dcgm-exporter", "-h").stdout
+    assert run("dcgm-exporter", "-v").stdout == run("--version").stdout
+
+
+@given(
+    st.lists(
+        st.sampled_from([*"-=c k1", "--", "-c", "-k", "-x", "-d", "-a", "=0", "g", "-o=f"]),
+        max_size=5,
+    )
+)
+def test_any_words_give_settings_or_a_refusal(words):
+    try:
+        found = settings(*words)
+    except InputError:
+        return
+    assert found.interval == 30 or "-c" in words
+
+
+KEYS = st.sampled_from(
+    [
+        "metrics",
+        "fields",
+        "name",
+        "every",
+        "collection",
+        "interval",
+        "enrichment",
+        "dra",
+        "hpc_jobs",
+    ]
+)
+TREES = st.recursive(
+    st.sampled_from([None, True, 3, "", "2s", "DCGM_FI_DEV_GPU_TEMP"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=2),
+)
+
+
+@given(st.sampled_from([1, 2]), st.dictionaries(KEYS, TREES, max_size=2))
+def test_any_tree_gives_settings_or_a_refusal(tmp_path_factory, version, tree):
+    (path := tmp_path_factory.getbasetemp() / "tree.json").write_text(
+        json.dumps({"version": version} | tree)
+    )
+    try:
+        found = settings("--config-file", path)
+    except InputError:
+        return
+    assert found.counters
