@@ -213,12 +213,36 @@ def test_with_a_remote_engine_everything_comes_from_it(exporter, a100, tmp_path)
         [("xid_48", "reset")],
         48,
     )
+    a100.fault("1:0", "xid=31")
+    scrape = agent.until(lambda found: found.value("DCGM_FI_DEV_XID_ERRORS", gi=a100.busy) == 31)
+    assert scrape.value("gpuwarden_xid_errors_total", gi=a100.busy, xid=31) == 1
+    assert scrape.value("DCGM_FI_DEV_XID_ERRORS", gi=a100.idle) == 0
     refusal = run("reset", 0, "--yes", "--state-dir", tmp_path / "state")
     assert "reads only DCGM" in refusal.stderr
     a100.fault("1", "lost")
     assert agent.until(lambda found: found.up(1) == 0).up(0) == 1
     a100.set_dcgm("stop")
     agent.until(lambda found: not found.find("DCGM_FI_DEV_POWER_USAGE") and is_up(found) == 0)
+
+
+def test_alone_a_new_slice_inherits_nothing_from_the_cache(serve, a100):
+    agent = serve("--dcgm-only", *ENGINE)
+    profiled(agent, a100)
+    a100.set_dcgm("stall")
+    a100.remove_slice("1", 0)
+    a100.add_slice("1", "2g.10gb", 0)
+    a100.add_slice("2", "3g.40gb", 0)
+    scrape = agent.until(lambda found: found.find("gpuwarden_device_info", profile="2g.10gb"))
+    gi = scrape.one("gpuwarden_device_info", profile="2g.10gb").labels["GPU_I_ID"]
+    assert not [name for name in scrape.names(gpu=1, gi=gi) if "PROF" in name or "FB_" in name]
+    a100.set_dcgm("run")
+    scrape = agent.until(
+        lambda s: (
+            s.activity(gpu=1, gi=gi) == 0 and s.find("gpuwarden_device_info", profile="3g.40gb")
+        )
+    )
+    assert scrape.value(BUSY, gpu=1, gi=gi) == 0
+    assert scrape.value("gpuwarden_device_share_ratio", gpu=2) == pytest.approx(3 / 7, abs=1e-5)
 
 
 def test_a_node_full_of_slices_fits_into_dcgms_groups(serve, machine):

@@ -26,16 +26,23 @@ collection:
 """
 TWO = """version: 2
 metrics:
-  - every: 2s
-    enrichment: {kubernetes: true, dra: true, hpc_jobs: false}
-outputs: {prometheus: {listen: "127.0.0.1:9"}}
+  - name: main
+    every: 2s
+    enrichment: {kubernetes: auto, container: false, hpc_jobs: false}
+    entities: {gpu: {policy: explicit, gpus: [0, 2], instances: none}, cpu: {indices: all}}
+    overrides:
+      - {match: ["DCGM_EXP_XID_*"], window: 2m}
+      - {match: [/CLOCK_EV/], window: 1s}
+      - {match: [DCGM_FI_DEV_GPU_TEMP], every: 1s}
+outputs: {prometheus: {type: prometheus, schema: dcgm/v1, listen: "127.0.0.1:9"}}
+observability: {metrics: {enabled: false}, logs: {format: json, level: debug}}
 sources:
   dcgm: {hostengine: "tcp://engine.example:5555"}
   kubernetes:
     pod_resources_socket: /x.sock
     pod_labels: {enabled: true, allow: ["^a{1,2}$", "(", "[[:alpha:]]"]}
   hpc_jobs: {mapping_dir: /jobs}
-server: {max_concurrent_scrapes: 4}
+server: {max_concurrent_scrapes: 4, web_config_file: web.yml}
 """
 
 
@@ -68,6 +75,12 @@ def test_a_flag_in_any_spelling_beats_its_variable_which_beats_ours(words):
     environ = {"DCGM_EXPORTER_INTERVAL": "700", "GPUWARDEN_INTERVAL": "9s"}
     assert settings(*words.split(), **environ).interval == 0.5
     assert (settings(**environ).interval, settings(GPUWARDEN_INTERVAL="9s").interval) == (0.7, 9)
+
+
+def test_an_interval_out_of_range_is_brought_into_it():
+    found = [settings("-c", each) for each in (50, 7_200_000)]
+    assert [each.interval for each in found] == [0.2, 3600]
+    assert all("out of range" in each.warnings[1] for each in found)
 
 
 def test_switches():
@@ -135,6 +148,11 @@ def test_version_1_as_people_save_it(file, text, encoding):
 def test_version_2(file):
     found = settings("--config-file", file(TWO), KUBECONFIG="unused")
     assert (found.interval, found.listen, found.job_folder) == (2, ("127.0.0.1", 9), None)
+    assert (found.devices.boards, found.devices.all_slices) == ({0, 2}, False)
+    assert (found.dialect.xid_window_ms, found.dialect.clock_window_ms) == (120_000, 1000)
+    assert (found.web_config_file, found.log_level) == (file(TWO).with_name("web.yml"), "debug")
+    idle = "metrics.entities.cpu, metrics.overrides.every, server.max_concurrent_scrapes"
+    assert f"without effect here: {idle}" in found.warnings
     assert (found.dcgm_engine, found.dcgm_only) == ("engine.example:5555", True)
     assert (str(found.kubernetes.socket), found.dialect.with_dra) == ("/x.sock", True)
     assert [each.pattern for each in found.kubernetes.pod_labels] == ["^a{1,2}$"]
@@ -217,7 +235,7 @@ KEYS = st.sampled_from(
         "interval",
         "enrichment",
         "dra",
-        "hpc_jobs",
+        *("hpc_jobs", "entities", "gpu", "gpus", "overrides", "match", "window"),
     ]
 )
 TREES = st.recursive(

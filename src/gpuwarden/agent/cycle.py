@@ -200,6 +200,8 @@ class Cycle:
                 self._ledger.records(), self._selector, self.health.judge.last_xid
             )
             yield from notices.about_devices(snapshot.devices, self._served)
+            if not self._settings.dcgm_only:
+                yield from notices.about_rights(snapshot.devices)
         if seen.nvml.up and self._ledger.complete:
             yield from notices.about_selection(snapshot.devices, self._selector)
             yield from notices.about_claims(snapshot, can_look_up=self.processes.can_look_up)

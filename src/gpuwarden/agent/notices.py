@@ -160,11 +160,14 @@ def about_selection(devices: Sequence[Device], selector: Selector) -> Iterator[N
         yield Notice(("selection", which), logging.WARNING, text)
 
 
-def about_devices(devices: Sequence[Device], served: Mapping[str, str]) -> Iterator[Notice]:
-    """`served` maps each configured field to the name that it is served under."""
+def about_rights(devices: Sequence[Device]) -> Iterator[Notice]:
     if any(device.up and device.slice and not device.slice.placement for device in devices):
         text = f"slices lack their placements and their own XIDs; those come {_MORE_RIGHTS}"
         yield Notice(("rights",), logging.INFO, text)
+
+
+def about_devices(devices: Sequence[Device], served: Mapping[str, str]) -> Iterator[Notice]:
+    """`served` maps each configured field to the name that it is served under."""
     for device in devices:
         if device.up:
             yield from _about_profiling(device)

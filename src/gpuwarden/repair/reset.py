@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 
 from gpuwarden.model import operations as op
+from gpuwarden.model.devices import Gpu
 from gpuwarden.model.errors import ActionError, NoAnswerError
 from gpuwarden.model.repairs import Repair, Result, Step
 from gpuwarden.repair import commands, converging
@@ -19,6 +20,7 @@ from gpuwarden.repair.waiting import StopError, Waiter, stop_if_given_up
 # For work that the scheduler had just placed when the fence went up.
 FENCE_SETTLING = 1.0
 CLIENT_PATIENCE = 15.0
+SILENT_GPU_PATIENCE = 5.0
 # After XID 119 a call to the driver takes 45 s, and a process cannot die before it returns.
 RELEASE_PATIENCE = 50.0
 
@@ -118,10 +120,8 @@ class Reset:
         for gpu in (each for each in self._survey.gpus if each.uuid in self._repair.setups):
             try:
                 if gpu.uuid in self._repair.untouched:
-                    # Persistence alone would block the reset, so it is worth one deadline.
                     if self._repair.setups[gpu.uuid].persistence:
-                        await driver.do(op.SetPersistence(gpu, False))
-                        self._repair.untouched.remove(gpu.uuid)
+                        await self._try_persistence_off(gpu)
                     continue
                 try:
                     await converging.set_layout(driver, gpu, ())
@@ -133,6 +133,16 @@ class Reset:
                     await driver.do(op.SetPersistence(gpu, False))
             except ActionError as error:
                 self._audience.say(f"    GPU {gpu.index} is left as it is: {error}")
+
+    async def _try_persistence_off(self, gpu: Gpu) -> None:
+        """On a silent GPU. That alone would block the reset, so it is worth a short wait."""
+        try:
+            async with asyncio.timeout(SILENT_GPU_PATIENCE):
+                await self._world.driver.do(op.SetPersistence(gpu, False))
+        except TimeoutError as error:
+            await self._world.driver.close()
+            raise NoAnswerError("no answer in time") from error
+        self._repair.untouched.remove(gpu.uuid)
 
     async def _await_the_stopped(self) -> None:
         """A hook may return before its program has ended."""

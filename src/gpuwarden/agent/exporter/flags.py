@@ -75,6 +75,7 @@ FLAGS = {flag.name: flag for flag in (
     Flag("nvidia-resource-names", "", "NVIDIA_RESOURCE_NAMES", LIST),
     Flag("enable-dcgm-log", "", "~ENABLE_DCGM_LOG", SWITCH),
     Flag("dcgm-log-level", "", "~DCGM_LOG_LEVEL", "LEVEL"),
+    Flag("dcgm-cleanup-timeout", "", "", "DURATION"),
     Flag("fake-gpus", "", "~USE_FAKE_GPUS", SWITCH),
     Flag("dump-enabled", "", "~DUMP_ENABLED", SWITCH),
     Flag("dump-directory", "", "~DUMP_DIRECTORY", "DIR"),

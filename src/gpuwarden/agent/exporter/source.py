@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from gpuwarden.agent.exporter.flags import FLAGS, SWITCH, Given
 from gpuwarden.agent.exporter.stock import DEFAULT_FILE, stock_counters
 from gpuwarden.agent.exporter.yaml_config import ITEM_SEPARATOR, YamlConfig, read_yaml_config
-from gpuwarden.agent.options import OPTIONS, SHORTEST_INTERVAL
+from gpuwarden.agent.options import LONGEST_INTERVAL, OPTIONS, SHORTEST_INTERVAL
 from gpuwarden.agent.settings import Settings, SettingsSource
 from gpuwarden.host.text_files import read_text
 from gpuwarden.kubernetes.settings import KubernetesSettings
@@ -44,7 +44,7 @@ class ExporterSource(SettingsSource):
         self._given = given
         defaults = {_OPTIONS[name].variable: text for name, text in _DEFAULTS.items()}
         # The counters are chosen here, and the other commands' file is not ours.
-        theirs = ("GPUWARDEN_COUNTERS", "GPUWARDEN_CONFIG")
+        theirs = [f"GPUWARDEN_{each}" for each in ("COUNTERS", "NAMES", "OWNER_LABELS", "CONFIG")]
         super().__init__({}, defaults | {k: v for k, v in environ.items() if v and k not in theirs})
 
     def read(self) -> Settings:
@@ -59,6 +59,9 @@ class ExporterSource(SettingsSource):
         settings = SettingsSource(dict(_options(given, on)), self._environ).first
         kubernetes, warnings = _kubernetes(settings.kubernetes, given, on)
         counters, skipped = self._counters(given, config, settings, paths)
+        asked = given.get("collect-interval")
+        if asked and _milliseconds(asked) != round(settings.interval * 1000):
+            warnings.append(f"{asked.origin} is out of range, so it is {settings.interval:g} s")
         idle = [each.origin for name, each in given.items() if not FLAGS[name].effect]
         if idle or config.ignored:
             warnings.append(f"without effect here: {', '.join(idle + config.ignored)}")
@@ -95,7 +98,7 @@ class ExporterSource(SettingsSource):
 def _options(given: Mapping[str, Given], on: set[str]) -> Iterator[tuple[str, str]]:
     texts = {option: given[flag] for flag, option in _ALIKE.items() if flag in given}
     if interval := given.get("collect-interval"):
-        seconds = max(_milliseconds(interval) / 1000, SHORTEST_INTERVAL)
+        seconds = min(max(_milliseconds(interval) / 1000, SHORTEST_INTERVAL), LONGEST_INTERVAL)
         texts["interval"] = Given(f"{seconds:.3f}s", interval.origin)
     for name, (text, origin) in texts.items():
         try:

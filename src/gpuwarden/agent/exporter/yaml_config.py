@@ -1,48 +1,23 @@
 """dcgm-exporter's YAML file, in versions 1 and 2, as the flags that it stands for."""
 
+import os
+import re
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gpuwarden.agent.exporter import yaml_keys as keys
 from gpuwarden.agent.exporter.flags import Given
 from gpuwarden.agent.options import parse_duration
 from gpuwarden.host.yaml_files import read_yaml
 from gpuwarden.model.counters_csv import Row
 from gpuwarden.model.errors import InputError, did_you_mean
+from gpuwarden.model.exporter import CLOCK_COUNT, XID_COUNT
 
-_FIELDS, _INTERVAL, _IGNORED = "fields", "collect-interval", ""
-_KEYS = {
-    "1": {
-        "metrics.file": "collectors",
-        "metrics.fields": _FIELDS,
-        "collection.interval": _INTERVAL,
-        "collection.watchGroups": _IGNORED,
-    },
-    "2": {
-        "metrics.file": "collectors",
-        "metrics.fields": _FIELDS,
-        "metrics.every": _INTERVAL,
-        "metrics.overrides": _IGNORED,
-        "metrics.entities": _IGNORED,
-        "metrics.enrichment.kubernetes": "kubernetes",
-        "metrics.enrichment.container": "container-labels",
-        "metrics.enrichment.dra": "kubernetes-enable-dra",
-        "metrics.enrichment.hpc_jobs": "hpc-jobs",
-        "outputs.prometheus.listen": "address",
-        "sources.dcgm.hostengine": "remote-hostengine-info",
-        "sources.kubernetes.pod_resources_socket": "pod-resources-kubelet-socket",
-        "sources.kubernetes.gpu_id_type": "kubernetes-gpu-id-type",
-        "sources.kubernetes.additional_resource_names": "nvidia-resource-names",
-        "sources.kubernetes.virtual_gpus": "kubernetes-virtual-gpus",
-        "sources.kubernetes.pod_uid": "kubernetes-enable-pod-uid",
-        "sources.kubernetes.pod_labels.enabled": "kubernetes-enable-pod-labels",
-        "sources.kubernetes.pod_labels.allow": "kubernetes-pod-label-allowlist-regex",
-        "sources.hpc_jobs.mapping_dir": "hpc-job-mapping-dir",
-        "server.web_config_file": "web-config-file",
-        "server.systemd_socket": "web-systemd-socket",
-        "server.max_concurrent_scrapes": "max-concurrent-scrapes",
-    },
-}
+_WINDOWS = {XID_COUNT: "xid-count-window-size", CLOCK_COUNT: "clock-events-count-window-size"}
+_JOB_FOLDER = "/var/lib/dcgm-exporter/job-mapping"
+_EMPTY: tuple[object, ...] = (None, "", [])
 _ROW_KEYS = ("name", "prometheusType", "prometheus_type", "help")
 # The items of a list may hold commas.
 ITEM_SEPARATOR = "\n"
@@ -59,42 +34,107 @@ def read_yaml_config(path: Path) -> YamlConfig:
     """Raises InputError."""
     content = read_yaml(path)
     version = str(content.pop("version", "")) if isinstance(content, dict) else ""
-    if version not in _KEYS:
+    if version not in keys.KEYS:
         raise InputError(f"{path} has no version that is known; begin it with 'version: 1', or 2")
     if isinstance(sets := content.get("metrics"), list):
         if len(sets) > 1:
             raise InputError(f"{path}: metrics has {len(sets)} entries; merge them into one")
         content["metrics"] = next(iter(sets), None)
-    given, rows, ignored = {}, None, []
-    for key, value in _leaves(content, "", _KEYS[version], path):
-        flag, origin = _KEYS[version][key], f"{path}: {key}"
-        if flag == _FIELDS:
+    given: dict[str, Given] = {}
+    rows, ignored = None, []
+    for key, value in _leaves(content, "", keys.KEYS[version], path):
+        flag, origin = keys.KEYS[version][key], f"{path}: {key}"
+        if flag == keys.FIELDS:
             rows = list(_rows(value, origin))
-        elif flag == _IGNORED:
+        elif flag == keys.OVERRIDES:
+            given |= _windows(value, origin)
+            ignored += [f"{key}.every"] * any("every" in each for each in value)
+        elif flag == keys.IDLE and value is not False:
             ignored.append(key)
-        elif flag == _INTERVAL:
-            given[flag] = Given(_milliseconds(_text(value, origin), origin), origin)
-        else:
-            given[flag] = Given(_text(value, origin), origin)
+        elif flag not in (keys.IDLE, keys.PLAIN):
+            given[flag] = Given(_as_flag(flag, value, origin, path.parent), origin)
     if rows is not None and "collectors" in given:
         raise InputError(f"{path}: metrics has both a file and fields; keep one")
-    if "hpc-jobs" in given and not given.pop("hpc-jobs").is_on:
-        given.pop("hpc-job-mapping-dir", None)
+    if selector := given.pop(keys.GPUS, None):
+        given["devices"] = selector
+    if level := given.pop(keys.LOG_LEVEL, None):
+        given["debug"] = Given(str(level.text == "debug"), level.origin)
+    if version == "2" and content.get("metrics") is not None:
+        _settle_enrichment(given, str(path))
     return YamlConfig(version, given, rows, ignored)
 
 
-def _leaves(node: Any, prefix: str, keys: dict[str, str], path: Path) -> Iterator[tuple[str, Any]]:
-    known = {key.removeprefix(prefix).partition(".")[0] for key in keys if key.startswith(prefix)}
+def _as_flag(flag: str, value: Any, origin: str, folder: Path) -> str:
+    if flag == keys.GPUS:
+        return _selector(value, origin)
+    text = _text(value, origin)
+    if flag == "collect-interval":
+        return _milliseconds(text, origin)
+    return str(folder / text) if flag in ("collectors", "web-config-file") else text
+
+
+def _settle_enrichment(given: dict[str, Given], origin: str) -> None:
+    """A switch is auto unless it is set. The agent does without a kubelet that is not there."""
+    for flag in ("kubernetes", "kubernetes-enable-dra"):
+        if flag not in given or given[flag].text == "auto":
+            given[flag] = Given("true", origin)
+    jobs = given.pop(keys.HPC_JOBS, Given("auto", origin))
+    folder = given.pop("hpc-job-mapping-dir", Given(_JOB_FOLDER, origin))
+    if os.access(folder.text.replace("\0", ""), os.F_OK) if jobs.text == "auto" else jobs.is_on:
+        given["hpc-job-mapping-dir"] = folder
+
+
+def _selector(value: Any, origin: str) -> str:
+    if not isinstance(value, dict) or value.keys() - {"policy", "gpus", "instances"}:
+        raise InputError(f"{origin}: this takes policy, gpus and instances; correct it")
+    if value.get("policy", "flex") == "flex" and not value.keys() - {"policy"}:
+        return "f"
+    terms = []
+    for letter, key in (("g", "gpus"), ("i", "instances")):
+        chosen = ",".join(_text(value.get(key, "none"), origin).split())
+        if chosen not in ("none", ""):
+            terms.append(letter if chosen == "all" else f"{letter}:{chosen}")
+    if not terms:
+        raise InputError(f"{origin}: this chooses nothing; give gpus or instances")
+    return "+".join(terms)
+
+
+def _windows(overrides: Any, origin: str) -> dict[str, Given]:
+    if not isinstance(overrides, list) or not all(isinstance(each, dict) for each in overrides):
+        raise InputError(f"{origin}: this is no list of overrides; begin each with '- match:'")
+    return {
+        flag: Given(_milliseconds(_text(each["window"], origin), origin), origin)
+        for each in overrides
+        if "window" in each
+        for pattern in _text(each.get("match"), origin).split()
+        for name, flag in _WINDOWS.items()
+        if _matches(name, pattern, origin)
+    }
+
+
+def _matches(name: str, pattern: str, origin: str) -> bool:
+    if not (pattern.startswith("/") and pattern.endswith("/")):
+        return fnmatchcase(name, pattern)
+    try:
+        return re.search(pattern[1:-1], name) is not None
+    except (re.error, OverflowError, RecursionError) as error:
+        raise InputError(
+            f"{origin}: {pattern[:100]!r} is no pattern ({error}); correct it"
+        ) from error
+
+
+def _leaves(node: Any, prefix: str, table: dict[str, str], path: Path) -> Iterator[tuple[str, Any]]:
+    known = {key.removeprefix(prefix).partition(".")[0] for key in table if key.startswith(prefix)}
     if not isinstance(node, dict):
         raise InputError(f"{path}: {prefix[:-1]} takes keys; use {', '.join(sorted(known))}")
     for name, value in node.items():
         if name not in known:
             key, hint = f"{prefix}{name}"[:100], did_you_mean(str(name), known)
             raise InputError(f"{path}: {key!r} is no key of this version{hint}; correct it")
-        if value is not None and prefix + name in keys:
+        if value not in _EMPTY and prefix + name in table:
             yield prefix + name, value
-        elif value is not None:
-            yield from _leaves(value, f"{prefix}{name}.", keys, path)
+        elif value not in _EMPTY:
+            yield from _leaves(value, f"{prefix}{name}.", table, path)
 
 
 def _text(value: Any, origin: str) -> str:

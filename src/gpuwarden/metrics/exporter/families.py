@@ -10,12 +10,12 @@ from gpuwarden.metrics.exporter import watches
 from gpuwarden.metrics.exporter.history import History
 from gpuwarden.metrics.exporter.owners import OwnerLabels
 from gpuwarden.metrics.exposition import family, header, label_text
-from gpuwarden.metrics.hardware import HardwareFamilies, series_of
+from gpuwarden.metrics.hardware import HardwareFamilies, job_labels, series_of
 from gpuwarden.model import catalogue, exporter
 from gpuwarden.model.counters import Counter
 from gpuwarden.model.exporter import Dialect
 from gpuwarden.model.field import Kind, Scope
-from gpuwarden.model.owners import Labels
+from gpuwarden.model.owners import KUBELET, PROCESS, Labels
 from gpuwarden.model.snapshot import Device, Snapshot
 from gpuwarden.model.xids import XidRule
 
@@ -89,14 +89,21 @@ class ExporterFamilies(HardwareFamilies):
             if not isinstance(whole, int | float):
                 continue
             labels = self._labels(device, self._dialect.host_name)
-            yield label_text(labels), whole
-            for owner, more in self._owner.of_sharers(device):
-                if len(device.owners) == 1:
-                    yield label_text(labels + more), whole
-                elif name == _MEMORY_USED and owner.memory is not None:
-                    yield label_text(labels + more), owner.memory // 2**20
-                elif name != _MEMORY_USED and owner.utilisation is not None:
-                    yield label_text(labels + more), round(owner.utilisation * 100)
+            for pod, value in (((), whole), *self._own_parts(name, device, whole)):
+                for job in job_labels(device) or [()]:
+                    yield label_text(labels + pod + job), value
+
+    def _own_parts(
+        self, name: str, device: Device, whole: float
+    ) -> Iterator[tuple[Labels, int | float]]:
+        users = [each for each in device.owners if each.source in (KUBELET, PROCESS)]
+        for owner, labels in self._owner.of_sharers(device):
+            if len(users) == 1:
+                yield labels, whole
+            elif name == _MEMORY_USED and owner.memory is not None:
+                yield labels, owner.memory // 2**20
+            elif name != _MEMORY_USED and owner.utilisation is not None:
+                yield labels, round(owner.utilisation * 100)
 
     def _of_derived(self, name: str, gpus: list[list[Device]], rows: _Rows) -> _Series:
         if name in (exporter.HEALTH_STATUS, catalogue.PEERS):

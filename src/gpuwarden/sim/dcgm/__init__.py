@@ -141,7 +141,7 @@ class Library:
         entities = list(struct.iter_unpack("2I", _bytes(pairs)))[: _number(n)]
         numbers = struct.unpack_from(f"{_number(m)}H", _bytes(ids))
         insist(len(view) >= len(entities) * len(numbers) * _VALUE_SIZE, Status.BAD_ARGUMENT)
-        engine.check_fields(numbers)
+        engine.check_fields(numbers, Status.GENERIC_ERROR)
         for position, (entity, field) in enumerate((e, f) for e in entities for f in numbers):
             status, at, value = engine.latest(entity, field, is_live=bool(_number(flags)))
             kind, form = {int: ("i", "q"), float: ("d", "d"), str: ("s", "256s")}[type(value)]

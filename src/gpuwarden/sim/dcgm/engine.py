@@ -20,9 +20,9 @@ _MOST_GROUPS = 62
 
 class Status(IntEnum):
     BAD_ARGUMENT = -1
+    GENERIC_ERROR = -3
     UNINITIALISED = -10
     WRONG_VERSION = -12
-    UNKNOWN_FIELD = -13
     NO_DATA = -14
     NOT_WATCHED = -16
     GPU_LOST = -18
@@ -94,12 +94,13 @@ class Engine:
         kind, number = entity
         if kind == 1 and number < len(self.state.gpus):
             return self.state.gpus[number], None
+        kind, number = (4, number // 8) if kind == 5 else entity
         insist(kind == 4 and number in self.instances(), Status.BAD_ARGUMENT)
         return self.instances()[number]
 
-    def check_fields(self, ids: Sequence[int]) -> None:
+    def check_fields(self, ids: Sequence[int], otherwise: Status) -> None:
         newest = 1600 if self.dcgm.version.startswith("4") else 1100
-        insist(all(0 < each < newest for each in ids), Status.UNKNOWN_FIELD)
+        insist(all(0 < each < newest for each in ids), otherwise)
 
     def new_group(self) -> int:
         insist(len(self.groups) < _MOST_GROUPS, Status.LIMIT_REACHED)
@@ -114,7 +115,7 @@ class Engine:
     def new_field_group(self, ids: Sequence[int], name: bytes) -> int:
         insist(0 < len(ids) < 128, Status.BAD_ARGUMENT)
         insist(all(name != taken for taken, _ in self.field_groups.values()), Status.NAME_TAKEN)
-        self.check_fields(ids)
+        self.check_fields(ids, Status.BAD_ARGUMENT)
         self.field_groups[handle := next(self._handles)] = (name, ids)
         return handle
 
@@ -157,7 +158,7 @@ class Engine:
             return 0, now, fields.plain(self.state, gpu, instance, field, now)
         if key in self._watches and field == fields.XID:
             own = [each for each in gpu.events if each.gi == (instance and instance.gi)]
-            if not own:
+            if not own or entity[0] == 4:  # a slice's are on its compute instances
                 return Status.NO_DATA, 0, fields.blank(field)
             return 0, self._xids.setdefault(own[-1].serial, now), own[-1].xid
         if key in self._watches and self.dcgm.mode != "stall":

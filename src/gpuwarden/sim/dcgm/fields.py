@@ -61,7 +61,7 @@ def plain(state: State, gpu: Gpu, instance: Instance | None, field: int, at: flo
         55: gpu.minor,
         57: gpu.bus_id,
         67: int(gpu.mig),
-        69: model.compute_slices,
+        69: model.compute_slices if gpu.mig else 0,
         100: 1410,
         140: 0,
         150: 30 + round(40 * gpu.ratio),

@@ -25,6 +25,7 @@ from gpuwarden.model.sample import Events, GpuReport, Readings, Sample, SliceRep
 
 _MIG_MODE = "DCGM_FI_DEV_MIG_MODE"
 _CANNOT_PROFILE = (abi.NOT_SUPPORTED, abi.NO_MODULE, abi.NO_PROFILING)
+_XID = 230
 _ASK_AGAIN = 30.0
 
 
@@ -35,6 +36,8 @@ class _Target(NamedTuple):
     reader: EntityReader
     plain: list[Field]
     profiled: list[Field]
+    # DCGM files a slice's XIDs under its compute instances.
+    xid_bearers: tuple[Entity, ...] = ()
 
     @property
     def profiling(self) -> Wish:
@@ -124,7 +127,9 @@ class DcgmCollector:
         return [
             self._target((abi.GPU, gpu.index), gpu, None, role, (*names, _MIG_MODE)),
             *(
-                self._target((abi.GPU_INSTANCE, number), gpu, part, Role.SLICE, plan.fields)
+                self._target(
+                    (abi.GPU_INSTANCE, number), gpu, part, Role.SLICE, plan.fields
+                )._replace(xid_bearers=board.members[number] * self._is_only_source)
                 for number, part in board.slices.items()
                 if not self._is_only_source or plan.selector.watches_slice(gpu, part, number)
             ),
@@ -143,12 +148,8 @@ class DcgmCollector:
             entity,
             gpu,
             part,
-            reader or EntityReader(self._plan.interval, self._tick),
-            [
-                e
-                for e in own
-                if self._is_only_source and not e.is_profiled and self._knows(e, entity)
-            ],
+            reader or EntityReader(self._plan.interval, self._tick, is_slice=part is not None),
+            [e for e in own if self._is_only_source and not e.is_profiled and self._knows(e)],
             [each for each in own if each.is_profiled and dcgm_id(each) in offered],
         )
 
@@ -162,15 +163,17 @@ class DcgmCollector:
             self._offers[gpu_id] = offer, until
         return offer
 
-    def _knows(self, field: Field, entity: Entity) -> bool:
-        """One id that is too new for the engine would fail every read."""
+    def _knows(self, field: Field) -> bool:
+        """One id that is too new for the engine would fail a whole field group."""
         number = dcgm_id(field)
         if number and number not in self._is_known:
-            self._is_known[number] = True
             try:
-                self._engine.read(entity, [number])
+                self._engine.destroy_field_group(self._engine.new_field_group([number]))
+                self._is_known[number] = True
             except DcgmError as error:
-                self._is_known[number] = error.status != abi.UNKNOWN_FIELD
+                if error.status not in (abi.BAD_ARGUMENT, abi.UNKNOWN_FIELD):
+                    raise
+                self._is_known[number] = False
         return bool(number and self._is_known[number])
 
     def _wishes(self, targets: list[_Target]) -> list[Wish]:
@@ -183,6 +186,9 @@ class DcgmCollector:
             for ids in chunks(fields, abi.MOST_FIELDS)
             for some in chunks(those, abi.MOST_ENTITIES)
         ]
+        bearers = [entity for each in targets for entity in each.xid_bearers]
+        layout = tuple(each.part for each in targets)
+        wishes += [Wish(some, (_XID,), layout) for some in chunks(bearers, abi.MOST_ENTITIES)]
         # Should groups run out, slices matter more than the traffic of their GPUs.
         by_need = sorted(targets, key=lambda each: not any(f.is_activity for f in each.profiled))
         return wishes + [each.profiling for each in by_need if each.profiled]
@@ -197,7 +203,9 @@ class DcgmCollector:
         if self._is_only_source and not targets[0].reader.sampled:
             is_lost = abi.GPU_LOST in findings[0].error_codes
             status = Status.LOST if is_lost else Status.UNREADABLE
-            return GpuReport(board.gpu, status, "DCGM has no fresh value of it")
+            problems = self._watches.problems.items()
+            causes = (str(why) for wish, why in problems if targets[0].entity in wish.entities)
+            return GpuReport(board.gpu, status, next(causes, "DCGM has no fresh value of it"))
         was_parent = bool(board.slices) or self._partitioned.get(board.gpu.index, False)
         self._partitioned[board.gpu.index] = has_mig = own.values.get(_MIG_MODE) == 1
         if has_mig and not was_parent:  # it was read as a whole GPU
@@ -225,6 +233,9 @@ class DcgmCollector:
         fields = target.plain + ([] if error else target.profiled)
         try:
             answers = self._engine.read(target.entity, _ids(fields))
+            for bearer in target.xid_bearers if _XID in answers else ():
+                rivals = answers[_XID], self._engine.read(bearer, [_XID])[_XID]
+                answers[_XID] = max(rivals, key=lambda each: (not each.status, each.microseconds))
         except DcgmError as failure:
             answers = dict.fromkeys(_ids(fields), Answer(failure.status, 0, None))
         findings.error_codes += [each.status for each in answers.values() if each.status]

@@ -1,6 +1,7 @@
 """Who the engine's entities are. Its ids for slices change with the layout."""
 
 import contextlib
+from collections import defaultdict
 from typing import NamedTuple
 
 from gpuwarden.driver.worker.dcgm import abi
@@ -15,6 +16,7 @@ class Board(NamedTuple):
     gpu: Gpu
     # By entity id.
     slices: dict[int, Slice]
+    members: dict[int, tuple[Entity, ...]]
 
 
 class Directory:
@@ -29,13 +31,21 @@ class Directory:
             nodes, self.layout_problem = self._engine.hierarchy(), ""
         except DcgmError as error:
             nodes, self.layout_problem = [], str(error)
-        filled = {node.parent.id for node in nodes if node.entity.group == abi.COMPUTE_INSTANCE}
+        filled: dict[int, tuple[Entity, ...]] = defaultdict(tuple)
+        for node in nodes:
+            if node.entity.group == abi.COMPUTE_INSTANCE:
+                filled[node.parent.id] += ((abi.COMPUTE_INSTANCE, node.entity.id),)
         nodes = [e for e in nodes if e.entity.group == abi.GPU_INSTANCE and e.entity.id in filled]
         found = []
         for number in self._engine.gpu_ids():
             gpu, most = self._gpu(number)
-            own = (node for node in nodes if node.gpu_uuid.decode(errors="replace") == gpu.uuid)
-            found.append(Board(gpu, {node.entity.id: self._slice(node, most) for node in own}))
+            own = [node for node in nodes if node.gpu_uuid.decode(errors="replace") == gpu.uuid]
+            if own and not most:  # it is 0 while MIG is off
+                most = int(self._ask((abi.GPU, number), _MOST_SLICES).get(_MOST_SLICES, 0))
+                self._gpus[number] = gpu, most
+            found.append(
+                Board(gpu, {node.entity.id: self._slice(node, most) for node in own}, filled)
+            )
         return found
 
     def _gpu(self, number: int) -> tuple[Gpu, int]:

@@ -19,7 +19,9 @@ _WARM_UP = 4
 
 
 class EntityReader:
-    def __init__(self, period: float, tick: float) -> None:
+    def __init__(self, period: float, tick: float, *, is_slice: bool) -> None:
+        # A slice's entity id is reused, and the cache still has its predecessor's samples.
+        self._since = time.monotonic() if is_slice else -math.inf
         # Raised to have its profiling watched anew.
         self.generation = 0
         # Of the fresh values that are not profiled.
@@ -47,6 +49,8 @@ class EntityReader:
                 self._take_xid(answer, findings)
             elif content is None or at is None:
                 values.explain_absence(field, answer, findings)
+            elif at - self._period * field.is_profiled < self._since:
+                findings.omit([field], Drop.NO_BASELINE.value)
             elif now - at > 1.5 * self._period + _LATENESS:
                 findings.drop([field], Drop.STALE)
             else:
@@ -56,7 +60,8 @@ class EntityReader:
                     ratios[field.name] = float(content)
         if profiled_at:
             self._worked_at = now
-            self._guard_against_stuck(max(profiled_at), ratios, findings)
+            # By the oldest, since a field that was not sampled again has not repeated itself.
+            self._guard_against_stuck(min(profiled_at), ratios, findings)
         is_overdue = now - self._worked_at > _WARM_UP * self._period + _LATENESS
         waiting = ProfilingState.FAILING if is_overdue else ProfilingState.WARMING
         return Readings(
