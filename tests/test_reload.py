@@ -9,6 +9,7 @@ from rigs.agent import run, wait_for
 RATES = "DCGM_FI_PROF_GR_ENGINE_ACTIVE, gauge\nDCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL, gauge\n"
 BEFORE = RATES + "DCGM_FI_DEV_GPU_TEMP, gauge\n"
 AFTER = RATES + "DCGM_FI_PROF_SM_ACTIVE, gauge\nDCGM_FI_DEV_SERIAL, label\n"
+AFTER += "DCGM_FI_PROF_PCIE_TX_BYTES, gauge\n"
 
 
 @pytest.fixture
@@ -40,13 +41,14 @@ def test_a_swapped_link_changes_the_counters_without_a_gap(serve, counters, tmp_
     assert last.devices("DCGM_FI_PROF_SM_ACTIVE") >= {("0", None), ("1", "1")}
     assert all("DCGM_FI_DEV_SERIAL" in e.labels for e in last.find("DCGM_FI_PROF_SM_ACTIVE"))
     assert (last.find("DCGM_FI_DEV_GPU_TEMP"), agent.children()) == ([], workers)
+    agent.until(lambda scrape: scrape.find("DCGM_FI_PROF_PCIE_TX_BYTES", gpu=1, gi=None))
 
 
 def test_a_bad_file_keeps_the_old_counters_until_it_is_good(serve, counters):
     agent = serve("--counters", counters, "--strict")
     agent.until(has_rates)
     counters.write_text(AFTER + "DCGM_FI_DEV_GPU_TMP, gauge\n")
-    wait_for(lambda: "stay as they were" in agent.log and "line 5" in agent.log)
+    wait_for(lambda: "stay as they were" in agent.log and "line 6" in agent.log)
     counters.unlink()
     wait_for(lambda: "cannot read" in agent.log)
     assert agent.scrape().find("DCGM_FI_DEV_GPU_TEMP")

@@ -21,24 +21,28 @@ class DeviceReader:
     def __init__(
         self, fields: Iterable[Field], role: Role, windows: Windows, clock: Callable[[], float]
     ) -> None:
-        own = [field for field in fields if field.scope.covers(role)]
         self._role = role
+        self._windows = windows
         self._clock = clock
-        self._getters = GetterReader(own)
-        self._batch = BatchReader(own, windows, clock)
-        profiled = [field for field in own if field.is_profiled]
-        self._profiler = Profiler(profiled, role, windows, clock) if profiled else None
+        self._batch = BatchReader((), windows, clock)
+        self._profiler: Profiler | None = None
         self._processes = ProcessReader(windows.interval, is_slice=role is Role.SLICE)
         self._busy = BusyTime(Windows(min(windows.interval, CHECK_PERIOD)))
-        self._utilisation = GetterReader(each for each in own if each.name == catalogue.UTILISATION)
+        self.choose(fields)
 
     def choose(self, fields: Iterable[Field]) -> None:
-        # Accounting needs a profiled field always, so a profiler neither comes nor goes.
         own = [field for field in fields if field.scope.covers(self._role)]
         self._getters = GetterReader(own)
+        self._utilisation = GetterReader(each for each in own if each.name == catalogue.UTILISATION)
         self._batch.choose(own)
-        if self._profiler:
-            self._profiler.choose([field for field in own if field.is_profiled])
+        profiled = [field for field in own if field.is_profiled]
+        if self._profiler and profiled:
+            self._profiler.choose(profiled)
+            return
+        self.close()
+        self._profiler = (
+            Profiler(profiled, self._role, self._windows, self._clock) if profiled else None
+        )
 
     def read(self, target: Target, findings: Findings, with_processes: bool) -> Readings:
         self._getters.read(target.handle, self._clock(), findings)
