@@ -2,12 +2,14 @@
 
 import ctypes
 import math
+import time
 from pathlib import Path
 
 import pytest
 
 from gpuwarden.driver.worker.dcgm import abi, values
 from gpuwarden.driver.worker.dcgm.engine import Answer
+from gpuwarden.driver.worker.dcgm.reader import EntityReader
 from gpuwarden.driver.worker.findings import Findings
 from gpuwarden.model import catalogue
 from rigs.agent import run, wait_for
@@ -100,6 +102,13 @@ def test_a_value_is_stuck_only_beside_peers_that_are_not(second, stuck):
     assert guard.stuck.keys() == stuck
     guard.take({"dram": 0.6, "sm": 0})
     assert not guard.stuck
+
+
+def test_profiling_that_is_asked_for_late_warms_up(monkeypatch):
+    reader, later = EntityReader(1, 0.5, is_slice=False), time.monotonic() + 1000
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    reader.read([], {}, Findings())
+    assert reader.read([catalogue.FIELDS[DRAM]], {}, Findings()).profiling == "warming"
 
 
 def test_it_profiles_the_gpus_without_gpm_and_follows_the_layout(serve, a100, promtool):

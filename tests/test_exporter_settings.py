@@ -174,13 +174,17 @@ def test_version_2(file):
         (ONE.replace("help", "halp"), "entry 1: 'halp'"),
         (ONE.replace("metrics:", "metrics:\n  file: x"), "both a file and fields"),
         ("version: 2\nmetrics: [{every: 1s}, {every: 2s}]", "merge them"),
+        ("version: 2\nmetrics: [{fields: []}]", "fields is empty"),
+        (TWO.replace("explicit", "flex"), "flex alone"),
+        (TWO.replace("type: prometheus", "type: otlp"), "only prometheus"),
+        (TWO.replace("match: [/CLOCK_EV/], ", ""), "lacks match"),
         (
             "version: 1\na0: &a0 [x]\n"
             + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(30)),
             "aliases",
         ),
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_bad_yaml(file, text, cause):
     with pytest.raises(InputError, match=cause):

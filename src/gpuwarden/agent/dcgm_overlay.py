@@ -39,7 +39,9 @@ class DcgmOverlay:
         self._memories: dict[DeviceKey, _Memory] = {}
 
     def take(self, message: Sample | Outage) -> None:
-        self._latest, self._problem = {}, message.reason if isinstance(message, Outage) else ""
+        self._latest, self._problem = {}, ""
+        if isinstance(message, Outage) and not message.is_release:
+            self._problem = message.reason
         for report in message.reports if isinstance(message, Sample) else ():
             self.dropped.update(report.dropped)
             self._latest[report.gpu.uuid, None] = (None, report.board)

@@ -49,16 +49,22 @@ def read_yaml_config(path: Path) -> YamlConfig:
         elif flag == keys.OVERRIDES:
             given |= _windows(value, origin)
             ignored += [f"{key}.every"] * any("every" in each for each in value)
+        elif key in keys.ONLY_VALUES and value != keys.ONLY_VALUES[key]:
+            raise InputError(f"{origin}: only {keys.ONLY_VALUES[key]} is supported; use that")
         elif flag == keys.IDLE and value is not False:
             ignored.append(key)
         elif flag not in (keys.IDLE, keys.PLAIN):
             given[flag] = Given(_as_flag(flag, value, origin, path.parent), origin)
     if rows is not None and "collectors" in given:
         raise InputError(f"{path}: metrics has both a file and fields; keep one")
+    metrics = content.get("metrics")
+    if isinstance(metrics, dict) and metrics.get("fields") == [] and "collectors" not in given:
+        raise InputError(f"{path}: metrics.fields is empty; list some, or remove it")
     if selector := given.pop(keys.GPUS, None):
         given["devices"] = selector
     if level := given.pop(keys.LOG_LEVEL, None):
         given["debug"] = Given(str(level.text == "debug"), level.origin)
+        ignored += ["observability.logs.level"] * (level.text not in ("debug", "info"))
     if version == "2" and content.get("metrics") is not None:
         _settle_enrichment(given, str(path))
     return YamlConfig(version, given, rows, ignored)
@@ -87,11 +93,14 @@ def _settle_enrichment(given: dict[str, Given], origin: str) -> None:
 def _selector(value: Any, origin: str) -> str:
     if not isinstance(value, dict) or value.keys() - {"policy", "gpus", "instances"}:
         raise InputError(f"{origin}: this takes policy, gpus and instances; correct it")
-    if value.get("policy", "flex") == "flex" and not value.keys() - {"policy"}:
+    is_listed = bool(value.keys() - {"policy"})
+    if value.get("policy") not in (None, "explicit" if is_listed else "flex"):
+        raise InputError(f"{origin}: use the policy flex alone, or explicit with gpus or instances")
+    if not is_listed:
         return "f"
     terms = []
     for letter, key in (("g", "gpus"), ("i", "instances")):
-        chosen = ",".join(_text(value.get(key, "none"), origin).split())
+        chosen = ",".join(_text(value.get(key, "none"), origin).replace(",", " ").split())
         if chosen not in ("none", ""):
             terms.append(letter if chosen == "all" else f"{letter}:{chosen}")
     if not terms:
@@ -102,6 +111,8 @@ def _selector(value: Any, origin: str) -> str:
 def _windows(overrides: Any, origin: str) -> dict[str, Given]:
     if not isinstance(overrides, list) or not all(isinstance(each, dict) for each in overrides):
         raise InputError(f"{origin}: this is no list of overrides; begin each with '- match:'")
+    if not all(each.get("match") for each in overrides):
+        raise InputError(f"{origin}: an override lacks match; name its fields")
     return {
         flag: Given(_milliseconds(_text(each["window"], origin), origin), origin)
         for each in overrides

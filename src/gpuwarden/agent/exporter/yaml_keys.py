@@ -48,4 +48,9 @@ _OF_VERSION_2 = {
     ),
     IDLE,
 )
+ONLY_VALUES = {
+    "outputs.prometheus.type": "prometheus",
+    "outputs.prometheus.schema": "dcgm/v1",
+    "sources.dra.mode": "kubernetes",
+}
 KEYS = {"1": _OF_VERSION_1, "2": _OF_VERSION_2}

@@ -58,8 +58,9 @@ class EntityReader:
                 (profiled_at if field.is_profiled else self.sampled).append(at)
                 if field.is_activity and field.name in findings.values:
                     ratios[field.name] = float(content)
-        if profiled_at:
+        if profiled_at or not any(field.is_profiled for field in fields):
             self._worked_at = now
+        if profiled_at:
             # By the oldest, since a field that was not sampled again has not repeated itself.
             self._guard_against_stuck(min(profiled_at), ratios, findings)
         is_overdue = now - self._worked_at > _WARM_UP * self._period + _LATENESS
