@@ -33,7 +33,7 @@ def test_a_verdict_outlives_a_kill_and_so_does_clearing_it(machine, serve, agent
         machine.fault(gpu, "xid=48")
     machine.fault("1", "remap-failed")
     saved = state / "health.simulated.json"
-    wait_for(lambda: saved.read_text().count('"reason"') == 3)
+    wait_for(lambda: saved.exists() and saved.read_text().count('"reason"') == 3)
     agent.process.kill()
     agent = serve("--state-dir", state)
     assert healthy(agent.until(healthy)) == [0, 0]
