@@ -1,7 +1,6 @@
 """Resets under a real kubelet, API server and scheduler."""
 
 import threading
-import urllib.error
 
 import pytest
 
@@ -69,8 +68,12 @@ def test_a_partitioned_gpu_is_emptied_reset_and_used_again(cluster, shop, pods):
     cluster.call("DELETE", f"{BUDGETS}/victim")
     assert command.wait(PATIENCE) == 0, command.stdout.read()
 
-    with pytest.raises(urllib.error.HTTPError, match="404"):
-        cluster.call("GET", "/api/v1/namespaces/default/pods/victim")
+    def victims():
+        return cluster.call("GET", "/api/v1/pods?labelSelector=app%3Dvictim")["items"]
+
+    # The kubelet frees a pod's devices a moment before it deletes the pod's object.
+    assert all("deletionTimestamp" in each["metadata"] for each in victims())
+    wait_for(lambda: not victims())
     assert (shop.setup(), shop.gpu()["resets"], shop.gpu(1)) == (before, 1, other)
     cluster.wait_for_node(lambda status: status["allocatable"][SLICE] == "1")
     pods.create("successor", resource=SLICE)
