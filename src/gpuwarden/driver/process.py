@@ -7,6 +7,8 @@ import os
 import socket
 import subprocess
 import sys
+import time
+from collections.abc import Iterator
 from typing import Self
 
 import msgspec
@@ -14,11 +16,14 @@ import msgspec
 from gpuwarden.driver.protocol import LENGTH, Command, Plan, frame
 from gpuwarden.model.operations import Answer, Operation
 from gpuwarden.model.sample import Message, Transcript
+from gpuwarden.model.waiting import at_most
 
 log = logging.getLogger(__name__)
 
 Said = Message | Answer | Transcript
 _decode = msgspec.msgpack.Decoder(Said).decode
+# A timeout that fires this late shows that the agent itself was stopped.
+_STOPPED_AFTER = 0.5
 
 
 class WorkerGoneError(Exception):
@@ -43,10 +48,9 @@ class WorkerProcess:
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
-            self._socket.sendall(frame(plan))
         assert self._process.stdout is not None
         self._output = self._process.stdout
-        self._received = bytearray()
+        self._received, self._unsent = bytearray(), bytearray(frame(plan))
         self._has_more, self._has_ended = asyncio.Event(), False
         self._socket.setblocking(False)
         os.set_blocking(self._output.fileno(), False)
@@ -54,12 +58,14 @@ class WorkerProcess:
     def __enter__(self) -> Self:
         asyncio.get_running_loop().add_reader(self._output, self._relay_output)
         asyncio.get_running_loop().add_reader(self._socket, self._read_channel)
+        self._write_channel()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._relay_output()
         asyncio.get_running_loop().remove_reader(self._output)
         asyncio.get_running_loop().remove_reader(self._socket)
+        asyncio.get_running_loop().remove_writer(self._socket)
         self._process.kill()
         self._socket.close()
         self._output.close()
@@ -81,32 +87,70 @@ class WorkerProcess:
         return True
 
     def send(self, command: Command | Operation) -> None:
-        """A worker that does not read its commands is about to be replaced, and needs none."""
-        with contextlib.suppress(OSError):
-            self._socket.send(frame(command))
+        """Queue a command. If it cannot be delivered, `receive` raises WorkerGoneError."""
+        self._unsent += frame(command)
+        self._write_channel()
 
     async def receive(self, patience: float) -> Said:
-        """Raises TimeoutError, after which it may be called again, or WorkerGoneError."""
-        async with asyncio.timeout(patience):
-            while (message := self._next_message()) is None:
-                if self._has_ended:
-                    raise WorkerGoneError
-                self._has_more.clear()
-                await self._has_more.wait()
+        """The next message, unless the worker is silent for `patience` seconds.
+
+        Raises TimeoutError, after which it may be called again, or WorkerGoneError.
+        """
+        while (message := self._next_message()) is None:
+            if self._has_ended:
+                raise WorkerGoneError
+            self._has_more.clear()
+            deadline = time.monotonic() + patience
+            await at_most(patience, self._has_more)
+            if time.monotonic() > deadline + _STOPPED_AFTER:
+                # We were not running, and a frozen cgroup or a paused VM stops the worker too.
+                await at_most(patience, self._has_more)
+            self._read_channel()
+            if not self._has_more.is_set():
+                raise TimeoutError
         return message
 
-    def _read_channel(self) -> None:
+    def unread(self) -> Iterator[Said]:
+        """The messages that have arrived and were not received."""
+        while self._read_channel():
+            pass
+        with contextlib.suppress(WorkerGoneError):
+            yield from iter(self._next_message, None)
+
+    def _write_channel(self) -> None:
+        if self._has_ended or self._socket.fileno() < 0:
+            return
+        loop = asyncio.get_running_loop()
+        try:
+            del self._unsent[: self._socket.send(self._unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            # Reading finds the end after the worker's last words.
+            self._unsent.clear()
+            self._socket.shutdown(socket.SHUT_RDWR)
+        if self._unsent:
+            loop.add_writer(self._socket, self._write_channel)
+        else:
+            loop.remove_writer(self._socket)
+
+    def _read_channel(self) -> bool:
+        """Returns whether there was anything."""
+        if self._has_ended:
+            return False
         try:
             chunk = self._socket.recv(1 << 16)
         except BlockingIOError:
-            return
-        except ConnectionError:
+            return False
+        except OSError:
             chunk = b""
         self._received += chunk
         self._has_more.set()
         if not chunk:
             self._has_ended = True
             asyncio.get_running_loop().remove_reader(self._socket)
+            asyncio.get_running_loop().remove_writer(self._socket)
+        return bool(chunk)
 
     def _next_message(self) -> Said | None:
         if len(self._received) < LENGTH.size:
@@ -114,8 +158,13 @@ class WorkerProcess:
         end = LENGTH.size + LENGTH.unpack_from(self._received)[0]
         if len(self._received) < end:
             return None
-        message: Said = _decode(self._received[LENGTH.size : end])
+        body = self._received[LENGTH.size : end]
         del self._received[:end]
+        try:
+            message: Said = _decode(body)
+        except msgspec.DecodeError as error:
+            log.warning("worker %d is not understood (%s); restart the agent", self.pid, error)
+            raise WorkerGoneError from error
         return message
 
     def _relay_output(self) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from enum import Enum, auto
 from typing import NoReturn, TypeVar
 
@@ -20,6 +20,7 @@ from gpuwarden.driver.protocol import (
 )
 from gpuwarden.driver.scout import Attendance, Scout
 from gpuwarden.model import catalogue
+from gpuwarden.model.errors import ActionError
 from gpuwarden.model.sample import Events, Message, Outage, Sample, Transcript
 from gpuwarden.model.waiting import at_most
 
@@ -33,6 +34,7 @@ HANDOVER = 2.0
 EXTRA_SILENCE = 3.5
 KILL_PATIENCE = 1.0
 LONGEST_RETRY = 4.0
+RELEASE_LIMIT = 30.0
 SCOUT_PERIOD = 4.0
 RECHECK_PATIENCE = 1.0
 # The longest that a GPU which new workers could not see either is left alone.
@@ -57,9 +59,18 @@ _RELEASED = Outage("the driver is released for a reset", is_release=True)
 
 
 class Supervisor:
-    """Calls `deliver` at least every 10 s, with a sample or with the reason for having none."""
+    """Calls `deliver` at least every 10 s, with a sample or with the reason for having none.
 
-    def __init__(self, plan: Plan, deliver: Callable[[Message], None]) -> None:
+    `prepare` is awaited with each sample just before that.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        deliver: Callable[[Message], None],
+        prepare: Callable[[Sample], Awaitable[None]] | None = None,
+    ) -> None:
+        self._prepare = prepare
         self._plan = plan
         self._deliver = deliver
         self._scout = Scout(plan)
@@ -99,13 +110,20 @@ class Supervisor:
         self._release_wanted.set()
 
     async def release(self) -> None:
-        """Also waits until the worker is killed."""
+        """Also waits until the worker is killed. Raises ActionError."""
         self.hold()
-        await self._idle.wait()
+        await at_most(RELEASE_LIMIT, self._idle)
+        if not self._idle.is_set():
+            raise ActionError("the agent could not let go of the driver; see its log")
 
     def resume(self) -> None:
         self._release_wanted.clear()
         self._resume_wanted.set()
+
+    def report_failure(self, problem: str) -> None:
+        """Withdraw all values, since `run` has raised."""
+        self.is_resuming, self.has_given_up = False, True
+        self._deliver(Outage(problem))
 
     def read_now(self, gpu_uuids: Iterable[str]) -> None:
         if self._worker:
@@ -158,7 +176,6 @@ class Supervisor:
         return Transcript(problem=_RELEASED.reason)
 
     async def run(self) -> NoReturn:
-        """The first worker is started before this first yields to the event loop."""
         delay = 0.0
         while True:
             await self._while_released()
@@ -203,7 +220,12 @@ class Supervisor:
         try:
             self._last_failure = ""
             with worker as self._worker:
-                end = await self._attend(worker)
+                try:
+                    end = await self._attend(worker)
+                finally:
+                    for said in worker.unread():
+                        if isinstance(said, Events):  # NVML tells of an XID only once
+                            self._deliver(said)
         finally:
             self._worker = None
             await self._see_off(worker)
@@ -230,6 +252,8 @@ class Supervisor:
             while not isinstance(message, Outage):
                 assert isinstance(message, Sample | Events)
                 if isinstance(message, Sample):
+                    if self._prepare:
+                        await self._prepare(message)
                     attendance.note(message)
                     self.is_resuming = self.has_given_up = False
                 for uuid in attendance.answering:
