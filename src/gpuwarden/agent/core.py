@@ -20,6 +20,7 @@ from gpuwarden.agent.sources import Sources
 from gpuwarden.driver.protocol import DcgmPlan, Plan
 from gpuwarden.driver.supervisor import START_LIMIT, Supervisor
 from gpuwarden.host.state_files import Lock
+from gpuwarden.host.tasks import Tasks
 from gpuwarden.model import catalogue
 from gpuwarden.model.control import Inquiry, Reply, Request
 from gpuwarden.model.exporter import DERIVED
@@ -64,7 +65,7 @@ def plan_for(settings: Settings) -> Plan:
 class Agent:
     """With `visiting`, it is there for one command, and does nothing of its own accord."""
 
-    def __init__(self, settings: Settings, tasks: asyncio.TaskGroup, *, visiting: bool) -> None:
+    def __init__(self, settings: Settings, tasks: Tasks, *, visiting: bool) -> None:
         self.settings = settings
         self.tasks = tasks
         self.visiting = visiting
@@ -80,7 +81,8 @@ class Agent:
         self._news = asyncio.Event()
         self._published = asyncio.Event()
         self._workshop: Workshop | None = None
-        self.cycle.health.changed = self._news.set
+        self.cycle.health.changed = tasks.changed = self._news.set
+        self.cycle.with_failures = tasks.with_failures
         self.dcgm: DcgmSource | None = None
         if wants_dcgm(settings) and not visiting:
             self.dcgm = DcgmSource(self.plan, settings.dcgm_engine, tasks, self._news.set)
@@ -107,15 +109,13 @@ class Agent:
         is_guarded = self.settings.web_config_file or self.settings.web_systemd_socket
         is_public = not self.visiting and not is_guarded
         await self.sources.start()
-        for work in (
-            self.supervisor.run(),
-            self._publish(),
-            ControlSocket(socket_folder, self._answer, is_status_public=is_public).run(),
-            self.cycle.health.keep_reading(),
-            self.cycle.health.keep_saving(),
-        ):
-            self.tasks.create_task(work)
-        await asyncio.sleep(0)  # lets the supervisor start its worker
+        tasks, cycle = self.tasks, self.cycle
+        control = ControlSocket(socket_folder, self._answer, is_status_public=is_public)
+        tasks.supervise(cycle.driver_name, self.supervisor.run, self.supervisor.report_failure)
+        tasks.supervise("cycle", self._publish, self._cycle_failed)
+        tasks.supervise("control_socket", control.run)
+        tasks.supervise("kernel_log", cycle.health.keep_reading)
+        tasks.supervise("health_file", cycle.health.keep_saving)
 
     async def finish(self) -> None:
         """Bring a repair to a safe end, and save. It may be called again."""
@@ -193,6 +193,9 @@ class Agent:
             self.supervisor.list_processes()
         self._news.set()
 
+    def _cycle_failed(self, _: str) -> None:
+        self.cycle.show_failures()
+
     async def _publish(self) -> NoReturn:
         sources, review_at, sweeper = self.sources, math.inf, Sweeper(time.monotonic())
         while True:
@@ -223,7 +226,7 @@ async def running(
     settings: Settings, socket_folder: Path, *, visiting: bool = False
 ) -> AsyncIterator[Agent]:
     try:
-        async with asyncio.TaskGroup() as tasks:
+        async with Tasks() as tasks:
             agent = Agent(settings, tasks, visiting=visiting)
             await agent.start(socket_folder)
             yield agent

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
@@ -79,9 +79,10 @@ class Cycle:
         self._announcer = Announcer()
         # Adds DCGM's values to the devices, given whether NVML's lists of processes are whole.
         self.profile: Callable[[Sequence[Device], bool], tuple[Device, ...]] | None = None
-        self._driver = SourceStatus(
-            "dcgm" if settings.dcgm_only else "nvml", False, "starting", None
-        )
+        # Marks the sources whose tasks have failed as down.
+        self.with_failures: Callable[[Iterable[SourceStatus]], tuple[SourceStatus, ...]] = tuple
+        self.driver_name = "dcgm" if settings.dcgm_only else "nvml"
+        self._driver = SourceStatus(self.driver_name, False, "starting", None)
         self._expires = clock() + PAGE_LIFETIME
         self._origins: dict[int, dict[int, Origin]] = {}
         self._sightings = Sightings()
@@ -157,7 +158,9 @@ class Cycle:
     ) -> float:
         """Returns when to publish again at the latest."""
         now = self._clock()
-        snapshot = self._snapshot(seen, said, (seen.driver, *sources, *self.health.statuses()), now)
+        # The driver tells of its own failures, and is up again with its next values.
+        _, *others = self.with_failures((seen.driver, *sources, *self.health.statuses()))
+        snapshot = self._snapshot(seen, said, (seen.driver, *others), now)
         self.snapshot = snapshot = replace(snapshot, repairs=self.repairs)
         if self._history:
             self._history.take(snapshot.devices, time.time())
@@ -168,6 +171,11 @@ class Cycle:
         self._announcer.announce(self._notices(snapshot, seen), now, partial=not seen.driver.up)
         owners_expire = listing_expires(said.kubernetes) if said.kubernetes else math.inf
         return min(seen.review_at, owners_expire if owners_expire > now else math.inf)
+
+    def show_failures(self) -> None:
+        """Name the failed tasks on the page that is served once the last one has expired."""
+        failed = Snapshot(self.snapshot.node_name, sources=self.with_failures(()))
+        self.page = replace(self.page, fallback=self._renderer.render(failed))
 
     def stall(self) -> str:
         """Why the last page no longer holds, if so."""

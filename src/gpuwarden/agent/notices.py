@@ -21,7 +21,10 @@ MORE_RIGHTS = (
 )
 _OUTAGE_QUIET = 30.0
 _SOUND_DCGM = (2, 4, 5)
-_OUTLETS = ("health_file", "device_plugin", "mps", "node_events", "node_condition")
+_OUTLETS = (
+    *("health_file", "device_plugin", "mps", "node_events", "node_condition"),
+    *("cycle", "control_socket", "repair", "reload"),
+)
 _NOT_FOUND = {Unresolved.NOT_FOUND: "no such device exists now; compare with 'nvidia-smi -L'"}
 _KUBELET_REMEDIES = _NOT_FOUND | {
     Unresolved.NO_PLACEMENT: f"its name gives a placement, and those come {MORE_RIGHTS}",

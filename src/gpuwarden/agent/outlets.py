@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from gpuwarden.agent.health import Health
 from gpuwarden.agent.settings import Settings
+from gpuwarden.host.tasks import Tasks
 from gpuwarden.model.snapshot import Device, SourceStatus
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ class Outlets:
         self,
         settings: Settings,
         health: Health,
-        tasks: asyncio.TaskGroup,
+        tasks: Tasks,
         changed: Callable[[], None],
         *,
         visiting: bool = False,
@@ -38,10 +39,10 @@ class Outlets:
             if settings.node_events and not settings.read_only:
                 self._events = node_reports.NodeEvents(settings.kubernetes, changed)
                 health.listeners.append(self._events.put)
-                tasks.create_task(self._events.run())
+                tasks.supervise("node_events", self._events.run)
             if settings.node_condition and not visiting:
                 self._condition = node_reports.NodeCondition(settings.kubernetes, changed)
-                tasks.create_task(self._condition.run())
+                tasks.supervise("node_condition", self._condition.run)
 
     def follow(self, devices: Sequence[Device]) -> None:
         if self._plugin:

@@ -20,11 +20,12 @@ log = logging.getLogger(__name__)
 class CountersReload:
     def __init__(self, source: SettingsSource) -> None:
         self._source = source
+        self._last = source.first
         self.watch = FileWatch(lambda: source.paths)
 
     async def run(self, serve: Callable[[Settings], None]) -> NoReturn:
-        started = last = self._source.first
         while True:
+            started, last = self._source.first, self._last
             was_asked = await self.watch.changed()
             try:
                 new = await in_thread(self._source.read)
@@ -41,7 +42,7 @@ class CountersReload:
                 log.info("reloaded: the new counters are served from the next cycle on")
             elif was_asked:
                 log.info("reloaded: the counters are the same")
-            last = new
+            self._last = new
 
 
 def _fixed_part(settings: Settings) -> Settings:

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 from collections.abc import Sequence
+from functools import partial
 
 from gpuwarden import __version__
 from gpuwarden.agent.core import running
@@ -55,8 +56,8 @@ async def _run(
         loop.add_signal_handler(number, stop.set)
     loop.add_signal_handler(signal.SIGHUP, reload)
     async with running(settings, settings.state_dir) as agent:
-        agent.tasks.create_task(web.run())
-        agent.tasks.create_task(counters.run(agent.serve_counters))
+        agent.tasks.supervise("reload", web.run)
+        agent.tasks.supervise("reload", partial(counters.run, agent.serve_counters))
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(agent.next_page(), _FIRST_PAGE_PATIENCE)
         async with serving(listeners, Routes(lambda: agent.cycle.page, agent.status), web.gate):

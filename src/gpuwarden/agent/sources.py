@@ -6,7 +6,9 @@ from collections.abc import Callable
 
 from gpuwarden.agent.settings import Settings
 from gpuwarden.host.job_files import JobFolder
+from gpuwarden.host.tasks import Tasks
 from gpuwarden.kubernetes.source import KubernetesSource
+from gpuwarden.model.owners import JOB_FILES, SLURM
 from gpuwarden.model.snapshot import SourceStatus
 from gpuwarden.ownership.attribute import Schedulers
 from gpuwarden.slurm.source import SlurmSource
@@ -22,7 +24,7 @@ class Sources:
     def __init__(
         self,
         settings: Settings,
-        tasks: asyncio.TaskGroup,
+        tasks: Tasks,
         changed: Callable[[], None],
         *,
         in_host_pids: bool,
@@ -37,8 +39,10 @@ class Sources:
 
     async def start(self) -> None:
         """Waits briefly, since a claim counts for a reading only if it was there before it."""
-        for source in self._local:
-            self._tasks.create_task(source.run())
+        if self.slurm:
+            self._tasks.supervise(SLURM, self.slurm.run)
+        if self._folder:
+            self._tasks.supervise(JOB_FILES, self._folder.run, self._folder.withdraw)
         await self.confirm(time.monotonic(), _FIRST_LISTING_PATIENCE)
 
     async def confirm(

@@ -52,9 +52,13 @@ class JobFolder:
     async def confirm(self, moment: float, patience: float) -> None:
         await self._poller.confirm(moment, patience)
 
+    def withdraw(self, problem: str) -> None:
+        """Make every device's allocation unknown."""
+        self._take([], problem)
+
     async def refresh(self) -> float:
         stuck = f"reading {self._path} hangs; keep it on a local disk"
-        alarm = asyncio.get_running_loop().call_later(_PATIENCE, self._take, [], stuck)
+        alarm = asyncio.get_running_loop().call_later(_PATIENCE, self.withdraw, stuck)
         try:
             self._take(*await in_thread(self._read))
         finally:

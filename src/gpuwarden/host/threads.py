@@ -1,17 +1,30 @@
-"""File reads that may block for good, as on a dead network mount."""
+"""Runs file I/O off the event loop, since it can block for good on a sick disk or mount."""
 
 import asyncio
+import contextlib
+import errno
+import math
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import TypeVar
+from concurrent import futures
+from typing import Any, TypeVar
+
+from gpuwarden.model.waiting import at_most
 
 _Result = TypeVar("_Result")
 
 
-async def in_thread(work: Callable[[], _Result]) -> _Result:
-    """Unlike asyncio.to_thread, a stuck call does not keep the agent from ending."""
-    outcome: Future[_Result] = Future()
+async def in_thread(work: Callable[[], _Result], seconds: float = math.inf) -> _Result:
+    """Run `work` in a thread of its own. A stuck one does not keep the agent from ending.
+
+    Raises what `work` raises, TimeoutError after `seconds`, or OSError if no thread can start.
+    """
+    return await result_of(start_thread(work), seconds)
+
+
+def start_thread(work: Callable[[], _Result]) -> futures.Future[_Result]:
+    """Start `work` in a thread. If none can start, the future holds an OSError."""
+    outcome: futures.Future[_Result] = futures.Future()
     outcome.set_running_or_notify_cancel()
 
     def run() -> None:
@@ -20,5 +33,68 @@ async def in_thread(work: Callable[[], _Result]) -> _Result:
         except Exception as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(outcome)
+    try:
+        threading.Thread(target=run, daemon=True).start()
+    except RuntimeError:
+        outcome.set_exception(OSError(errno.EAGAIN, "no thread can be started"))
+    return outcome
+
+
+async def result_of(outcome: futures.Future[_Result], seconds: float) -> _Result:
+    """Wait for a thread's result. One that is there wins over the timeout."""
+    loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake(_: object) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(done.set)
+
+    outcome.add_done_callback(wake)
+    await at_most(seconds, done)
+    if not outcome.done():
+        raise TimeoutError(errno.ETIMEDOUT, f"no answer within {seconds:g} s")
+    return outcome.result()
+
+
+class SerialIO:
+    """Runs the calls on one file in order, so that a late write never overtakes a newer one.
+
+    While a call is overdue the others fail at once, so a stall costs one wait and one thread.
+    """
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._last: futures.Future[Any] = futures.Future()
+        self._last.set_result(None)
+        self._overdue: TimeoutError | None = None
+
+    @property
+    def is_stalled(self) -> bool:
+        return self._overdue is not None and not self._last.done()
+
+    async def run(self, work: Callable[[], _Result]) -> _Result:
+        """Raises as `in_thread` does. After a timeout, `work` may still take effect."""
+        if self._overdue and self.is_stalled:
+            raise TimeoutError(*self._overdue.args)
+        self._overdue = None
+        try:
+            return await result_of(self.submit(work), self._timeout)
+        except TimeoutError as error:
+            self._overdue = error
+            raise
+
+    def submit(self, work: Callable[[], _Result]) -> futures.Future[_Result]:
+        """Queue `work` without waiting for it, even behind a stalled call."""
+        earlier = self._last
+
+        def in_turn() -> _Result:
+            futures.wait([earlier])
+            return work()
+
+        outcome = start_thread(in_turn)
+        if earlier.done() or not outcome.done():  # else its thread did not start
+            self._last = outcome
+        return outcome
+
+    def when_idle(self, callback: Callable[[], None]) -> None:
+        """Call back once all that is queued has ended: at once, or in the last call's thread."""
+        self._last.add_done_callback(lambda _: callback())

@@ -26,3 +26,5 @@ class Page(Struct, frozen=True):
     expires: float
     # Why there are no GPU metrics; empty when there are.
     not_ready: str
+    # Why /health fails, so that the agent is restarted; empty while it need not be.
+    not_live: str = ""
