@@ -18,6 +18,8 @@ class Dialect(Struct, frozen=True, kw_only=True):
     with_pod_uid: bool
     xid_window_ms: int
     clock_window_ms: int
+    # Whether /health fails while there is no GPU to serve.
+    requires_gpus: bool = False
 
 
 class Derived(NamedTuple):
