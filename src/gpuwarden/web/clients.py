@@ -6,19 +6,32 @@ import math
 import resource
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
+from gpuwarden.web.buffers import ServerTls
+from gpuwarden.web.error_log import ErrorLog
 from gpuwarden.web.gate import Gate
+
+# Accepted in one turn of the event loop. With fewer, busy clients would keep newcomers queueing.
+# With more, their handshakes would starve the cycle.
+_BATCH = 32
+_ROOM_POLL = 0.01
+_ERROR_PAUSE = 0.1
+_TCP_OPTIONS = {
+    socket.TCP_NODELAY: 1,
+    # The kernel would hold megabytes for a client that does not read, at our cgroup's expense.
+    socket.TCP_NOTSENT_LOWAT: 2**16,
+}
 
 
 class Limits(NamedTuple):
     connections: int = 512
     # From connecting until the first request is whole, the handshake included.
     first_request: float = 10.0
-    # So long, a newcomer is displaced last.
-    grace: float = 2.0
+    # For so long after it connected or asked, a client is not displaced.
+    grace: float = 1.0
     reply: float = 30.0
     # Longer than the five minutes for which Prometheus keeps an idle connection.
     idle: float = 330.0
@@ -28,6 +41,7 @@ class Limits(NamedTuple):
 class _Client:
     connection: socket.socket
     since: float
+    # The socket's own, beneath any TLS.
     transport: asyncio.WriteTransport | None = None
     was_admitted: bool = False
 
@@ -39,91 +53,129 @@ class Clients:
         gate: Gate,
         tasks: asyncio.TaskGroup,
         limits: Limits,
+        errors: ErrorLog,
     ) -> None:
         self._new_protocol = new_protocol
         self._gate = gate
         self._tasks = tasks
         self._limits = limits
+        self._errors = errors
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         # The other half is for the worker, the state files and the schedulers.
         self._most = min(limits.connections, files // 2 if files > 0 else math.inf)
         self._clients: dict[asyncio.BaseProtocol, _Client] = {}
+        self._queueing: set[socket.socket] = set()
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether newcomers wait for room. Each reply should then end its connection."""
+        return bool(self._queueing)
 
     def note_request(self, protocol: asyncio.BaseProtocol) -> None:
-        """Of one that passed the gate."""
+        """Notes a request that passed the gate."""
         if client := self._clients.get(protocol):
             client.since, client.was_admitted = time.monotonic(), True
 
     async def accept(self, listener: socket.socket) -> NoReturn:
-        loop = asyncio.get_running_loop()
         listener.setblocking(False)
-        while True:
-            try:
-                connection, _ = await loop.sock_accept(listener)
-            except OSError:  # out of descriptors, or the client has given up
-                await asyncio.sleep(0.1)
-                continue
-            # asyncio does this only for some sockets. A Unix socket needs none.
-            with contextlib.suppress(OSError):
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            self._make_room()
-            protocol = self._new_protocol()
-            self._clients[protocol] = client = _Client(connection, time.monotonic())
-            self._tasks.create_task(self._connect(protocol, client))
-            await asyncio.sleep(0)  # a flood of clients must not starve the cycle
+        await self._repeat("accepting a connection", lambda: self._accept_batch(listener))
 
     async def end_the_overdue(self) -> NoReturn:
-        # Whatever begins during a pause this long is not overdue before its end.
-        longest = min(self._limits.first_request, self._limits.reply, self._limits.idle)
-        while True:
-            self._forget_the_closed()
-            now, pause = time.monotonic(), longest
-            for protocol, client in list(self._clients.items()):
-                if (left := client.since + self._patience_with(client) - now) > 0:
-                    pause = min(pause, left)
-                else:
-                    self._end(protocol)
-            await asyncio.sleep(max(pause, longest / 10))
+        await self._repeat("ending slow connections", self._end_the_overdue_once)
 
     def end_all(self) -> None:
         for protocol in list(self._clients):
             self._end(protocol)
 
+    async def _repeat(self, activity: str, step: Callable[[], Awaitable[float]]) -> NoReturn:
+        """Runs `step` for ever, with the pause that it returns."""
+        while True:
+            try:
+                pause = await step()
+            except Exception as error:
+                self._errors.report(activity, error)
+                pause = _ERROR_PAUSE
+            await asyncio.sleep(pause)
+
+    async def _accept_batch(self, listener: socket.socket) -> float:
+        for _ in range(_BATCH):
+            try:
+                connection = await self._next_connection(listener)
+            except OSError:  # out of descriptors, or the client has given up
+                return _ERROR_PAUSE
+            try:
+                while not self._make_room():
+                    self._queueing.add(listener)
+                    await asyncio.sleep(_ROOM_POLL)
+                protocol = self._new_protocol()
+            except BaseException:
+                connection.close()
+                raise
+            self._clients[protocol] = client = _Client(connection, time.monotonic())
+            self._tasks.create_task(self._connect(protocol, client))
+        return 0
+
+    async def _next_connection(self, listener: socket.socket) -> socket.socket:
+        with contextlib.suppress(BlockingIOError):
+            return listener.accept()[0]
+        self._queueing.discard(listener)
+        return (await asyncio.get_running_loop().sock_accept(listener))[0]
+
     async def _connect(self, protocol: asyncio.BaseProtocol, client: _Client) -> None:
         try:
+            with contextlib.suppress(OSError):  # a Unix socket has none of these
+                for option, value in _TCP_OPTIONS.items():
+                    client.connection.setsockopt(socket.IPPROTO_TCP, option, value)
+            context = self._gate.context
             client.transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
-                lambda: protocol, client.connection, ssl=self._gate.context
+                lambda: ServerTls(protocol, context) if context else protocol, client.connection
             )
-        except OSError:  # a failed handshake is the client's business
-            self._clients.pop(protocol, None)
+        except Exception as error:
+            client.connection.close()
+            if not isinstance(error, OSError):  # else the client has left
+                self._errors.report("setting up a connection", error)
 
-    def _patience_with(self, client: _Client) -> float:
+    async def _end_the_overdue_once(self) -> float:
+        # Whatever begins during a pause this long is not overdue before its end.
+        longest = min(self._limits.first_request, self._limits.reply, self._limits.idle)
+        self._forget_the_closed()
+        now, pause = time.monotonic(), longest
+        for protocol, client in list(self._clients.items()):
+            if (left := client.since + self._timeout_of(client) - now) > 0:
+                pause = min(pause, left)
+            else:
+                self._end(protocol)
+        return max(pause, longest / 10)
+
+    def _timeout_of(self, client: _Client) -> float:
         if not client.was_admitted:
             return self._limits.first_request
         transport = client.transport
         is_sending = transport and (transport.is_closing() or transport.get_write_buffer_size())
         return self._limits.reply if is_sending else self._limits.idle
 
-    def _make_room(self) -> None:
-        """Turning the newcomer away would let idle connections lock Prometheus out."""
-        if len(self._clients) >= self._most:
-            self._forget_the_closed()
-        if len(self._clients) >= self._most:
-            new = time.monotonic() - self._limits.grace
-            ranks = {
-                key: (each.since > new, each.was_admitted, each.since)
-                for key, each in self._clients.items()
-            }
+    def _make_room(self) -> bool:
+        """Displaces a quiet client if there is no room. Returns whether there is room then."""
+        self._forget_the_closed()
+        if len(self._clients) < self._most:
+            return True
+        quiet_since = time.monotonic() - self._limits.grace
+        ranks = {
+            key: (each.was_admitted, each.since)
+            for key, each in self._clients.items()
+            if each.since <= quiet_since
+        }
+        if ranks:
             self._end(min(ranks, key=ranks.__getitem__))
+        return bool(ranks)
 
     def _forget_the_closed(self) -> None:
-        self._clients = {
-            key: each for key, each in self._clients.items() if each.connection.fileno() >= 0
-        }
+        for key in [key for key, each in self._clients.items() if each.connection.fileno() < 0]:
+            del self._clients[key]
 
     def _end(self, protocol: asyncio.BaseProtocol) -> None:
         client = self._clients.pop(protocol)
         with contextlib.suppress(OSError):
-            client.connection.shutdown(socket.SHUT_RDWR)  # ends a handshake too
+            client.connection.shutdown(socket.SHUT_RDWR)  # it may have no transport yet
         if client.transport and client.connection.fileno() >= 0:
             client.transport.abort()

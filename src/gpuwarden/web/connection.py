@@ -14,11 +14,14 @@ from urllib.parse import unquote
 
 import httptools
 
-from gpuwarden.web.routes import Reply, note
+from gpuwarden.web.buffers import PacedWriter
+from gpuwarden.web.routes import CLOSE, Reply, note
 
 LONGEST_REQUEST = 2**15
 _TOO_LONG = note(431, f"a request may have {LONGEST_REQUEST // 1024} KiB")
 _MALFORMED = note(400, "this is not HTTP/1.1")
+# Thousands of others would fit into one request, and take ten times its size.
+_KEPT_HEADERS = (b"authorization", b"accept-encoding")
 # Small, since it bounds the requests that wait. One serves all: it is emptied as soon as filled.
 _buffer = memoryview(bytearray(2048))
 
@@ -31,7 +34,7 @@ class Request(NamedTuple):
     keep_alive: bool
 
 
-# A coroutine is a reply that takes a while.
+# A coroutine is a reply that takes a while. A reply with "Connection: close" is the last.
 Answer = Callable[["Connection", Request], Reply | Coroutine[None, None, Reply]]
 
 
@@ -44,7 +47,7 @@ class Connection(asyncio.BufferedProtocol):
         # A reply stands for a request that could not be read.
         self._waiting: deque[Request | Reply] = deque()
         self._pending: asyncio.Task[Reply] | None = None
-        self._is_congested = False
+        self._is_lost = False
         self._url, self._size = b"", 0
         self._headers: dict[bytes, bytes] = {}
 
@@ -53,9 +56,12 @@ class Connection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._writer = PacedWriter(self._transport)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._parser = None  # it refers to us
+        # These refer to us, and would keep their buffers until the garbage collector's next sweep.
+        del self._transport, self._writer
+        self._parser, self._is_lost = None, True
         self._waiting.clear()
         if self._pending:
             self._pending.cancel()
@@ -69,17 +75,18 @@ class Connection(asyncio.BufferedProtocol):
         self._go_on()
 
     def pause_writing(self) -> None:
-        self._is_congested = True
+        self._writer.is_paused = True
 
     def resume_writing(self) -> None:
-        self._is_congested = False
+        self._writer.is_paused = False
         asyncio.get_running_loop().call_soon(self._go_on)
 
     def on_url(self, part: bytes) -> None:
         self._url += part
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._headers.setdefault(name.lower(), value)
+        if (name := name.lower()) in _KEPT_HEADERS:
+            self._headers.setdefault(name, value)
 
     def on_message_complete(self) -> None:
         parser, headers = self._parser, self._headers
@@ -110,12 +117,17 @@ class Connection(asyncio.BufferedProtocol):
         self._parser = None
         self._waiting.append(reply)
 
+    @property
+    def _is_closing(self) -> bool:
+        return self._is_lost or self._transport.is_closing()
+
     def _go_on(self) -> None:
-        if self._transport.is_closing():
+        if self._is_closing:
             return
-        if self._waiting and not (self._pending or self._is_congested):
+        self._writer.proceed()
+        if self._waiting and not (self._pending or self._writer.is_busy or self._is_closing):
             self._answer_next()
-        if self._waiting or self._pending:
+        if self._waiting or self._pending or self._writer.is_busy:
             self._transport.pause_reading()
         else:
             self._transport.resume_reading()
@@ -127,7 +139,6 @@ class Connection(asyncio.BufferedProtocol):
         elif isinstance(reply := self._answer(self, request), tuple):
             self._send(reply, request)
         else:
-            # Not in a task group: a bug here must cost one request, and not the agent.
             self._pending = asyncio.create_task(reply)
             self._pending.add_done_callback(lambda task: self._send_late(task, request))
 
@@ -138,20 +149,20 @@ class Connection(asyncio.BufferedProtocol):
             self._go_on()
 
     def _send(self, reply: Reply, request: Request | None) -> None:
-        if self._transport.is_closing():
+        if self._is_closing:
             return
         status, headers, body = reply
-        stays_open = request is not None and request.keep_alive
-        head = _head(status, tuple(headers.items()), stays_open)
+        if request is None or not request.keep_alive:
+            headers = headers | CLOSE
+        is_last = CLOSE.items() <= headers.items()
+        head = _head(status, tuple(headers.items()))
         # Python leaves the locale of times at C, so the names are English.
         date = time.strftime("%a, %d %b %Y %H:%M:%S GMT", time.gmtime())
         head += f"Date: {date}\r\nContent-Length: {len(body)}\r\n\r\n"
-        self._transport.write(
-            head.encode() + (b"" if request and request.method == "HEAD" else body)
-        )
-        if not stays_open:
-            self._transport.close()
-        elif self._waiting:  # one at a time, so that a flood cannot starve the cycle
+        if request and request.method == "HEAD":
+            body = b""
+        self._writer.start(head.encode(), body, then_close=is_last)
+        if self._waiting:  # one at a time, so that a flood cannot starve the cycle
             asyncio.get_running_loop().call_soon(self._go_on)
 
 
@@ -161,6 +172,6 @@ def _path_of(url: bytes) -> str:
 
 
 @lru_cache(maxsize=16)
-def _head(status: int, headers: tuple[tuple[str, str], ...], stays_open: bool) -> str:
+def _head(status: int, headers: tuple[tuple[str, str], ...]) -> str:
     lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}", *map(": ".join, headers)]
-    return "\r\n".join([*lines, *["Connection: close"] * (not stays_open), ""])
+    return "\r\n".join([*lines, ""])

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpuwarden.model.errors import InputError
 from gpuwarden.model.web_config import IF_GIVEN, REQUIRED, Tls, WebConfig
@@ -14,6 +14,14 @@ if TYPE_CHECKING:
     from gpuwarden.web.passwords import Passwords
 
 
+class Prepared(NamedTuple):
+    """A configuration, with its certificates and passwords ready for use."""
+
+    config: WebConfig
+    context: "ssl.SSLContext | None"
+    passwords: "Passwords | None"
+
+
 class Gate:
     def __init__(self) -> None:
         self.config = WebConfig()
@@ -22,8 +30,15 @@ class Gate:
         # An open connection would keep what its handshake was granted.
         self.trust_changed: Callable[[], None] = lambda: None
 
+    def begin(self, config: WebConfig) -> None:
+        """Takes the first configuration, before the event loop runs. Raises InputError."""
+        self.apply(self._load(config))
+
     def change(self, config: WebConfig) -> None:
-        """Raises InputError, and then changes nothing."""
+        self.apply(self.prepare(config))
+
+    def prepare(self, config: WebConfig) -> Prepared:
+        """Checks and loads a change. It reads files, so call it on a thread. Raises InputError."""
         old = self.config
         # A file that is empty for a moment must not open the door.
         if bool(config.tls) != bool(old.tls):
@@ -36,8 +51,13 @@ class Gate:
             and any(map(operator.lt, _demands(config.tls), _demands(old.tls)))
         ):
             raise InputError("the demands on client certificates are lowered only by a restart")
-        self.begin(config)
-        if old.tls and config.tls and _trust(old.tls) != _trust(config.tls):
+        return self._load(config)
+
+    def apply(self, prepared: Prepared) -> None:
+        """Puts a configuration in force."""
+        old, new = self.config.tls, prepared.config.tls
+        self.config, self.context, self._passwords = prepared
+        if old and new and _trust(old) != _trust(new):
             self.trust_changed()
 
     @property
@@ -64,17 +84,17 @@ class Gate:
                 return note(503, "too many passwords are being checked", {"Retry-After": "1"})
         return None
 
-    def begin(self, config: WebConfig) -> None:
-        """Raises InputError."""
+    def _load(self, config: WebConfig) -> Prepared:
+        context, passwords = self.context, self._passwords
         if config.tls and config.tls != self.config.tls:
             from gpuwarden.web.tls import make_context
 
-            self.context = make_context(config.tls)
+            context = make_context(config.tls)
         if config.users != self.config.users:
             from gpuwarden.web.passwords import Passwords
 
-            self._passwords = Passwords(config.users)
-        self.config = config
+            passwords = Passwords(config.users)
+        return Prepared(config, context, passwords)
 
 
 def _demands(tls: Tls) -> tuple[bool, ...]:

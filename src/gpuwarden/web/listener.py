@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from gpuwarden.model.errors import InputError
 
 _FIRST_INHERITED = 3
+# Clients wait here for their turn. One that does not fit tries again only after seconds.
+_BACKLOG = 4096
 _REMEDIES = {
     errno.EADDRINUSE: "stop the program that has the port, or choose another with --listen",
     errno.EACCES: "choose a port above 1023 with --listen",
@@ -20,7 +22,7 @@ def listen(host: str, port: int) -> socket.socket:
         both = not host and socket.has_dualstack_ipv6()
         family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
         return socket.create_server(
-            (host, port), family=family, dualstack_ipv6=both or host == "::", backlog=512
+            (host, port), family=family, dualstack_ipv6=both or host == "::", backlog=_BACKLOG
         )
     except (OSError, ValueError, TypeError) as error:
         cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
 
 from gpuwarden.model import status_words as words
@@ -10,6 +9,8 @@ from gpuwarden.model.status import DeviceStatus, GpuStatus, NodeStatus, SliceSta
 from gpuwarden.web.markup import Content, Html, tag
 
 REFRESH_SECONDS = 5
+# Read at the start, since a request must not wait for a disk.
+_STYLE = Html(Path(__file__).with_name("node_page.css").read_text(encoding="utf-8"))
 
 
 def render(status: NodeStatus) -> bytes:
@@ -20,7 +21,7 @@ def render(status: NodeStatus) -> bytes:
         tag("meta", http_equiv="refresh", content=REFRESH_SECONDS),
         tag("title", f"{status.node_name} · gpuwarden"),
         tag("link", rel="icon", href="data:,"),  # or browsers ask for one each time
-        tag("style", _style()),
+        tag("style", _STYLE),
     )
     body = tag(
         "body",
@@ -30,11 +31,6 @@ def render(status: NodeStatus) -> bytes:
         _sources(status),
     )
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n".encode()
-
-
-@cache
-def _style() -> Html:
-    return Html(Path(__file__).with_name("node_page.css").read_text(encoding="utf-8"))
 
 
 def _header(status: NodeStatus) -> Html:

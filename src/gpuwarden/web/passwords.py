@@ -5,6 +5,7 @@ import base64
 import hmac
 import secrets
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 import bcrypt
 
@@ -12,6 +13,8 @@ _REMEMBERED = 256
 _MOST_WAITING = 16
 # All that bcrypt ever reads of a password.
 _LONGEST_PASSWORD = 72
+# One core at most is taken from the node's work.
+_checker = ThreadPoolExecutor(max_workers=1)
 
 
 class TooBusyError(Exception):
@@ -28,7 +31,6 @@ class Passwords:
         # Apart, so that a flood of wrong passwords pushes out no right one.
         self._known: dict[bool, dict[bytes, None]] = {True: {}, False: {}}
         self._checks: dict[bytes, asyncio.Task[bool]] = {}
-        self._turn = asyncio.Lock()
 
     async def admit(self, authorization: str) -> bool:
         """Raises TooBusyError."""
@@ -53,8 +55,9 @@ class Passwords:
         name, _, password = credentials.partition(b":")
         hashed = self._hashes.get(name, self._decoy)
         try:
-            async with self._turn:  # one core at most is taken from the node's work
-                fits = await asyncio.to_thread(bcrypt.checkpw, password[:_LONGEST_PASSWORD], hashed)
+            fits = await asyncio.get_running_loop().run_in_executor(
+                _checker, bcrypt.checkpw, password[:_LONGEST_PASSWORD], hashed
+            )
         finally:
             del self._checks[digest]
         verdict = fits and name in self._hashes

@@ -4,16 +4,16 @@ import re
 import time
 from collections.abc import Callable
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 from gpuwarden.model.page import Page
-
-if TYPE_CHECKING:
-    from gpuwarden.model.status import NodeStatus
+from gpuwarden.model.status import NodeStatus
+from gpuwarden.web.node_page import render
 
 # A page this far past its expiry means that the cycle itself has stopped.
 STALLED_AFTER = 20.0
+_STALLED = "the cycle has stopped; restart the agent"
 
+CLOSE = {"Connection": "close"}
 _PLAIN = {
     "Content-Type": "text/plain; version=0.0.4; charset=utf-8",
     "Vary": "Accept-Encoding",
@@ -38,7 +38,7 @@ class Routes:
     def __init__(
         self,
         page: Callable[[], Page],
-        status: Callable[[], "NodeStatus"],
+        status: Callable[[], NodeStatus],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._page = page
@@ -61,8 +61,7 @@ class Routes:
             case "/":
                 return 200, _HTML, self._node_page((page, overdue > 0))
             case "/health":
-                stalled = overdue > STALLED_AFTER
-                return _verdict("the cycle has stopped; restart the agent" if stalled else "")
+                return _verdict(_STALLED if overdue > STALLED_AFTER else page.not_live)
             case "/ready":
                 return _verdict("the last cycle is too old" if overdue > 0 else page.not_ready)
         return note(404, "not found; try /, /metrics, /health or /ready")
@@ -70,8 +69,6 @@ class Routes:
     def _node_page(self, state: object) -> bytes:
         """Rendered only when it is asked for, and once a cycle however often that is."""
         if state != self._shown[0]:
-            from gpuwarden.web.node_page import render
-
             self._shown = (state, render(self._status()))
         return self._shown[1]
 

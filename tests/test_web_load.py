@@ -1,0 +1,322 @@
+"""What many clients cost the HTTP server, who is dropped, and what a fault of its own does."""
+
+import asyncio
+import contextlib
+import gc
+import math
+import re
+import socket
+import ssl
+import sys
+import tracemalloc
+
+import pytest
+
+from gpuwarden.model.page import Body, Page
+from gpuwarden.model.web_config import Tls, WebConfig
+from gpuwarden.web import server as server_module
+from gpuwarden.web.clients import Limits
+from gpuwarden.web.gate import Gate
+from gpuwarden.web.listener import listen
+from gpuwarden.web.routes import Routes
+from rigs.agent import PATIENCE, until
+from rigs.certificates import Authority, hashed
+
+PAGE = Body(bytes(range(251)) * 8000)
+NEVER = Limits(first_request=1e6, grace=1e6, reply=1e6, idle=1e6)
+OK = b"HTTP/1.1 200 OK\r\n"
+
+
+def get(path, *headers):
+    return "\r\n".join([f"GET {path} HTTP/1.1", *headers, "", ""]).encode()
+
+
+class Site:
+    """A server in this process. Its clients are plain sockets, which take no memory of asyncio."""
+
+    def __init__(self, config, client_tls=None):
+        self.gate, self.client_tls = Gate(), client_tls
+        self.gate.begin(config)
+        self.page = lambda: Page(PAGE, PAGE, math.inf, "")
+
+    def run(self, scenario, **limits):
+        async def serve():
+            routes, changed = Routes(lambda: self.page(), None), NEVER._replace(**limits)
+            async with (
+                asyncio.timeout(PATIENCE),
+                server_module.serving([listener], routes, self.gate, changed),
+            ):
+                return await scenario()
+
+        with listen("127.0.0.1", 0) as listener, contextlib.ExitStack() as self._clients:
+            self._address = listener.getsockname()
+            return asyncio.run(serve())
+
+    def knock(self):
+        """Connects without a handshake, and without giving the server a turn."""
+        return self._clients.enter_context(socket.create_connection(self._address, PATIENCE))
+
+    async def connect(self, request=b""):
+        client = self.knock()
+        if self.client_tls:
+            wrap = self.client_tls.wrap_socket
+            client = await asyncio.to_thread(wrap, client, server_hostname="127.0.0.1")
+            self._clients.enter_context(client)
+        client.sendall(request)
+        return client
+
+    async def ask(self, path="/health", *headers):
+        with await self.connect(get(path, "Connection: close", *headers)) as client:
+            return await read_all(client)
+
+
+async def read(client, size=4096):
+    return await asyncio.to_thread(client.recv, size)
+
+
+async def read_all(client):
+    return await asyncio.to_thread(lambda: b"".join(iter(lambda: client.recv(2**16), b"")))
+
+
+@pytest.fixture
+def plain():
+    return Site(WebConfig())
+
+
+@pytest.fixture
+def secure(tmp_path):
+    authority = Authority(tmp_path)
+    certificate, key = (each.read_text() for each in authority.issue("server"))
+    return Site(WebConfig(Tls(certificate, key)), authority.client())
+
+
+@pytest.fixture(params=["plain", "secure"])
+def site(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def allocated():
+    """Returns the bytes that Python has allocated since the last call, and still holds."""
+
+    def since_last_call():
+        size = tracemalloc.get_traced_memory()[0]
+        tracemalloc.clear_traces()
+        return size
+
+    tracemalloc.start()
+    yield since_last_call
+    tracemalloc.stop()
+
+
+@pytest.fixture
+def tls_sessions():
+    """Counts the server's TLS sessions in memory, while the garbage collector is off."""
+    gc.collect()
+    gc.disable()
+    before = sum(type(each) is ssl.SSLObject for each in gc.get_objects())
+    yield lambda: sum(type(each) is ssl.SSLObject for each in gc.get_objects()) - before
+    gc.enable()
+
+
+@pytest.mark.parametrize("ending", ["last request", "hang-up", "no handshake", "failed handshake"])
+def test_a_closed_tls_connection_is_freed_without_the_garbage_collector(
+    secure, tls_sessions, ending
+):
+    async def scenario():
+        for _ in range(20):
+            if ending == "last request":
+                assert (await secure.ask()).startswith(OK)
+            elif ending == "hang-up":
+                with await secure.connect(get("/metrics")) as client:
+                    await read(client)
+            else:
+                with secure.knock() as client:
+                    client.sendall(get("/") if ending == "failed handshake" else b"")
+                    client.shutdown(socket.SHUT_WR)
+                    await read_all(client)
+        await secure.ask()
+        return tls_sessions()
+
+    assert secure.run(scenario) <= 3
+
+
+def test_a_connection_before_its_handshake_has_small_buffers(secure, allocated):
+    async def scenario():
+        await secure.ask()
+        allocated()
+        for _ in range(50):
+            secure.knock()
+        await secure.ask()
+        return allocated() / 50
+
+    assert secure.run(scenario) < 2**15
+
+
+def test_clients_that_do_not_read_share_one_page_and_get_it_whole(site, allocated):
+    async def scenario():
+        await site.ask()
+        allocated()
+        clients = [await site.connect(get("/metrics") * 2 + b"\0") for _ in range(10)]
+        await site.ask()
+        layers = [
+            each for each in gc.get_objects() if isinstance(each, asyncio.sslproto.SSLProtocol)
+        ]
+        in_openssl = sum(each._outgoing.pending for each in layers)
+        return (allocated() + in_openssl) / 10, await read_all(clients[0])
+
+    each, replies = site.run(scenario)
+    assert each < 100_000
+    assert replies.count(b"\r\n\r\n" + PAGE.plain + b"HTTP/1.1 ") == 2
+
+
+def test_a_client_that_half_closes_gets_the_whole_page(plain):
+    async def scenario():
+        client = await plain.connect(get("/metrics"))
+        client.shutdown(socket.SHUT_WR)
+        await plain.ask()
+        return await read_all(client)
+
+    assert plain.run(scenario).endswith(b"\r\n\r\n" + PAGE.plain)
+
+
+def test_clients_that_leave_during_a_reply_are_not_logged(site, caplog):
+    async def scenario():
+        for _ in range(5):
+            (await site.connect(get("/metrics"))).close()
+        return await site.ask()
+
+    assert site.run(scenario).startswith(OK)
+    assert caplog.text == ""
+
+
+def test_unknown_headers_are_not_kept(plain, allocated):
+    unfinished = get("/", *(f"{number:x}:" for number in range(4000)))[:-2]
+
+    async def scenario():
+        await plain.ask()
+        allocated()
+        for _ in range(10):
+            await plain.connect(unfinished)
+        for _ in range(10):  # the server reads a little in each turn
+            await plain.ask()
+        return allocated() / 10
+
+    assert plain.run(scenario) < len(unfinished)
+
+
+def test_busy_clients_take_turns_and_nobody_is_cut_off(plain):
+    async def scenario():
+        busy = [await plain.connect(get("/health")) for _ in range(3)]
+        before = [await read(each) for each in busy]
+        waiting = [await plain.connect(get("/health", "Connection: close")) for _ in range(5)]
+        last = b""
+        while b"Connection: close" not in last:
+            busy[0].sendall(get("/health"))
+            last = await read(busy[0])
+            assert last.startswith(OK)
+        assert await read(busy[0]) == b""
+        served = [await read_all(each) for each in waiting]
+        busy[1].sendall(get("/health"))
+        return [*before, await read(busy[1])], served
+
+    uncrowded, served = plain.run(scenario, connections=3)
+    assert [each.startswith(OK) for each in uncrowded + served] == [True] * 9
+    assert not any(b"Connection: close" in each for each in uncrowded)
+
+
+def test_a_newcomer_is_not_displaced_before_it_could_ask(plain):
+    async def scenario():
+        scraper = await plain.connect()
+        others = [await plain.connect(get("/health")) for _ in range(6)]
+        await read(others[0])
+        scraper.sendall(get("/health"))
+        return await read(scraper)
+
+    assert plain.run(scenario, connections=3).startswith(OK)
+
+
+def test_hundreds_of_clients_can_queue_and_many_are_accepted_in_one_turn(plain):
+    async def scenario():
+        for _ in range(800):  # a full queue would make this time out
+            plain.knock()
+        last, turns = await plain.connect(get("/health")), 0
+        last.setblocking(False)
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                return last.recv(4096), turns
+            await asyncio.sleep(0)
+            turns += 1
+
+    reply, turns = plain.run(scenario, connections=64, grace=0)
+    assert (reply.startswith(OK), turns < 100) == (True, True)
+
+
+def fail(*_, **__):
+    raise RuntimeError("made up")
+
+
+@pytest.mark.parametrize("users", [{}, {"a": hashed("b")}], ids=["open", "guarded"])
+def test_a_fault_in_a_route_costs_one_request_and_is_logged_once(users, caplog):
+    site, login = Site(WebConfig(users=users)), "Authorization: Basic YTpi"
+
+    async def scenario():
+        working, site.page = site.page, fail
+        replies = [await site.ask("/metrics", login) for _ in range(3)]
+        site.page = working
+        return [*replies, await site.ask("/health", login)]
+
+    assert [each[9:12] for each in site.run(scenario)] == [b"500"] * 3 + [b"200"]
+    assert [each.exc_info[1].args for each in caplog.records] == [("made up",)]
+
+
+def test_a_fault_in_the_check_of_a_password_admits_nobody(monkeypatch):
+    site, login = Site(WebConfig(users={"a": hashed("b")})), "Authorization: Basic YTpi"
+
+    async def scenario():
+        with monkeypatch.context() as patch:
+            patch.setattr("bcrypt.checkpw", fail)
+            refused = await site.ask("/health", login)
+        return refused[9:12], (await site.ask("/health", login))[9:12]
+
+    assert site.run(scenario) == (b"500", b"200")
+
+
+@pytest.mark.parametrize(
+    "broken", ["gpuwarden.web.server.Connection", "ssl.SSLContext.wrap_bio", "socket.socket.accept"]
+)
+def test_a_fault_in_accepting_leaves_the_port_open(secure, monkeypatch, caplog, broken):
+    async def scenario():
+        with monkeypatch.context() as patch:
+            patch.setattr(broken, fail)
+            secure.knock()
+            await until(lambda: "made up" in caplog.text)
+        return await secure.ask()
+
+    assert secure.run(scenario).startswith(OK)
+
+
+_WATCHED = """
+import asyncio, sys
+from gpuwarden.cli.main import main
+
+def note(event, arguments):
+    if event == "open" and asyncio._get_running_loop():
+        print("opened on the event loop:", arguments[0], file=sys.stderr, flush=True)
+
+sys.addaudithook(note)
+main()
+"""
+
+
+def test_requests_open_no_file_on_the_event_loop(serve, machine, tmp_path):
+    machine.create("t4")
+    config = tmp_path / "web.yaml"
+    config.write_text(f"basic_auth_users: {{a: {hashed('b')}}}")
+    agent = serve("--web-config-file", config, command=(sys.executable, "-c", _WATCHED, "serve"))
+    assert agent.status("/health") == 401
+    before = len(agent.log)
+    for path in ("/", "/metrics", "/health"):
+        assert agent.get(path, Authorization="Basic YTpi")[0] == 200
+    opened = re.findall("opened on the event loop: (.*)", agent.log[before:])
+    assert [path for path in opened if "/gpuwarden/agent/" not in path] == []
