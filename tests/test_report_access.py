@@ -1,17 +1,26 @@
 """Reaching the server, and what is said when that fails."""
 
 import base64
+import contextlib
+import gzip
+import itertools
 import json
 import socket
 import subprocess
 import sys
 import threading
+import time
+import tracemalloc
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest.mock import Mock
 
 import pytest
 
+from gpuwarden.cli.report import report
 from gpuwarden.model.errors import InputError
+from gpuwarden.reports.access import Access
 from gpuwarden.reports.period import parse_period, spell
+from gpuwarden.reports.server import Server
 from rigs.agent import environment, run
 from rigs.prometheus import Prometheus
 
@@ -19,11 +28,19 @@ SECRET = "hunter2-s3cret"
 # bcrypt of SECRET, at the lowest cost.
 HASH = "$2b$04$eTzIOfYQfpaKWOa5nMeMBebVeG9ixyfauCNoYRNf6ZYJGg55VSYMa"
 NOTHING = {"status": "success", "data": {"resultType": "vector", "result": []}}
+MIB = 2**20
+
+
+def encoded(answer):
+    return json.dumps(answer).encode()
 
 
 @pytest.fixture
 def stand_in():
-    """Starts servers that give one answer to everything, and keep the requests' headers."""
+    """Starts servers that give one answer to everything, and keep the requests' headers.
+
+    A body may be a function, which yields its pieces for each request.
+    """
     servers = []
 
     def start(status=200, body=NOTHING, **headers):
@@ -35,7 +52,9 @@ def stand_in():
                 for name, text in headers.items():
                     self.send_header(name.replace("_", "-"), text)
                 self.end_headers()
-                self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
+                with contextlib.suppress(ConnectionError):
+                    for piece in body() if callable(body) else [body]:
+                        self.wfile.write(piece if isinstance(piece, bytes) else encoded(piece))
 
             def do_GET(self):
                 self.do_POST()
@@ -99,8 +118,8 @@ def test_a_redirect_is_not_followed(stand_in, status):
 
 
 def test_a_server_that_repeats_a_secret_is_not_quoted(stand_in):
-    encoded = base64.b64encode(f"ada:{SECRET}".encode()).decode()
-    server = stand_in(400, {"status": "error", "error": f"bad {encoded}\n\x1b[2J{SECRET}"})
+    login = base64.b64encode(f"ada:{SECRET}".encode()).decode()
+    server = stand_in(400, {"status": "error", "error": f"bad {login}\n\x1b[2J{SECRET}"})
     line = complaint(server.url, "--username", "ada", GPUWARDEN_PROMETHEUS_PASSWORD=SECRET)
     assert "bad (secret)" in line
 
@@ -115,12 +134,88 @@ def test_a_server_that_repeats_a_secret_is_not_quoted(stand_in):
             "does not answer like Prometheus",
         ),
         ({"body": b"no gzip", "Content_Encoding": "gzip"}, "cannot query"),
+        ({"body": gzip.compress(b"{}")[:-4], "Content_Encoding": "gzip"}, "cannot query"),
+        ({"Content_Length": "999"}, "cannot query"),
+        ({"body": b'{"x":' + b"[" * 100_000}, "does not answer like Prometheus"),
+        ({"Content_Length": "147000000"}, "over 32 MiB; narrow the report with --label"),
         ({"status": 502, "body": b""}, "try again later"),
         ({"status": 422, "body": {"status": "error", "error": "too many samples"}}, "too large"),
     ],
 )
 def test_unusable_answers(stand_in, answer, expected):
     assert expected in complaint(stand_in(**answer).url)
+
+
+def ask(server, timeout=60):
+    return Server(Access(server.url, None, {}, ()), timeout).at("up", 0)
+
+
+@pytest.mark.parametrize("encoding", ["identity", "gzip"])
+@pytest.mark.parametrize(
+    ("status", "expected"),
+    [(200, "over 32 MiB; narrow"), (401, "refuses access"), (500, "cannot answer now")],
+)
+def test_a_huge_answer_is_not_read_to_its_end(stand_in, encoding, status, expected):
+    piece = gzip.compress(b" " * MIB) if encoding == "gzip" else b" " * MIB
+    server = stand_in(status, lambda: itertools.repeat(piece, 147), Content_Encoding=encoding)
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match=expected):
+            ask(server)
+        assert tracemalloc.get_traced_memory()[1] < 48 * MIB
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("encoding", ["identity", "gzip"])
+def test_an_answer_at_the_limit_is_taken(stand_in, encoding):
+    def server(size):
+        body = encoded(NOTHING).ljust(size)
+        body = gzip.compress(body, 1) if encoding == "gzip" else body
+        return stand_in(body=body, Content_Encoding=encoding, Content_Length=len(body))
+
+    assert ask(server(32 * MIB)) == []
+    with pytest.raises(InputError, match="over 32 MiB"):
+        ask(server(32 * MIB + 1))
+
+
+def test_a_query_with_too_large_an_answer_is_asked_in_halves(stand_in):
+    def part(time):
+        return [NOTHING | {"data": {"result": [{"metric": {}, "values": [[time, "1"]]}]}}]
+
+    answers = iter([itertools.repeat(b" " * MIB, 33), part(60), part(120)])
+    server = Server(Access(stand_in(body=lambda: next(answers)).url, None, {}, ()), 60)
+    assert [each.points for each in server.every(60, "up", 60, 120)] == [[(60, 1)], [(120, 1)]]
+
+
+def test_the_timeout_is_for_the_whole_answer(stand_in):
+    def trickle():
+        for _ in range(500):
+            time.sleep(0.01)
+            yield b" "
+
+    with pytest.raises(InputError, match="raise --timeout"):
+        ask(stand_in(body=trickle), timeout=0.3)
+
+
+def test_a_report_that_exhausts_the_memory_says_so(stand_in, monkeypatch):
+    monkeypatch.setattr("msgspec.json.decode", Mock(side_effect=MemoryError))
+    with pytest.raises(InputError, match="does not fit into memory; narrow it"):
+        report(["job", "1", "--prometheus", stand_in().url], standalone_mode=False)
+
+
+def test_a_huge_file_of_authorities_is_refused(stand_in, tmp_path):
+    with (tmp_path / "ca").open("w") as file:
+        file.truncate(16 * MIB + 1)
+    url = stand_in().url.replace("http", "https")
+    assert "over 16 MiB; give a PEM file" in complaint(url, "--ca-file", tmp_path / "ca")
+
+
+def test_only_the_first_warnings_are_kept(stand_in):
+    answer = NOTHING | {"warnings": list(map(str, range(1000))), "isPartial": True}
+    server = Server(Access(stand_in(body=answer).url, None, {}, ()), 60)
+    server.at("up", 0)
+    assert server.warnings == ["the answer is partial", *map(str, range(19))]
 
 
 def test_warnings_are_shown_once(stand_in):

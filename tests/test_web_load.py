@@ -22,7 +22,8 @@ from gpuwarden.web.routes import Routes
 from rigs.agent import PATIENCE, until
 from rigs.certificates import Authority, hashed
 
-PAGE = Body(bytes(range(251)) * 8000)
+# More than the kernel takes for a client.
+PAGE = Body(bytes(range(251)) * 24_000)
 NEVER = Limits(first_request=1e6, grace=1e6, reply=1e6, idle=1e6)
 OK = b"HTTP/1.1 200 OK\r\n"
 

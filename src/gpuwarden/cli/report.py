@@ -138,6 +138,10 @@ def _request(given: dict[str, Any]) -> Iterator[_Request]:
     period = parse_period(given["since"], given["until"], time.time())
     try:
         yield _Request(server, period, label_matchers(given["label"]))
+    except MemoryError:
+        raise InputError(
+            "the report does not fit into memory; narrow it with --label, --since or --until"
+        ) from None
     finally:
         # Also on failure: a partial answer may be why a job is unknown.
         for warning in server.warnings:

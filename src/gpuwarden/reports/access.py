@@ -14,6 +14,7 @@ TOKEN_VARIABLE = "GPUWARDEN_PROMETHEUS_TOKEN"
 PASSWORD_VARIABLE = "GPUWARDEN_PROMETHEUS_PASSWORD"
 
 _LONGEST_SECRET = 2**16
+_MAX_CA_BYTES = 16 * 2**20
 _VISIBLE_ASCII = re.compile(r"[!-~]+")
 
 
@@ -99,6 +100,8 @@ def _tls(url: str, ca_file: Path | None) -> ssl.SSLContext | None:
             raise InputError("--ca-file has no effect on http://; use https://, or leave it out")
         return None
     try:
+        if ca_file and (ca_file.is_char_device() or ca_file.stat().st_size > _MAX_CA_BYTES):
+            raise InputError(f"--ca-file: {ca_file} is a device or over 16 MiB; give a PEM file")
         return ssl.create_default_context(cafile=ca_file)
     except OSError as error:
         raise InputError(f"--ca-file: {ca_file} is unusable ({error}); give a PEM file") from error

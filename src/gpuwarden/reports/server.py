@@ -1,10 +1,10 @@
 """Prometheus's HTTP API."""
 
-import gzip
 import http.client
 import math
 import re
 import ssl
+import time
 import urllib.parse
 import urllib.request
 import zlib
@@ -17,10 +17,12 @@ import msgspec
 from gpuwarden import __version__
 from gpuwarden.model.errors import InputError
 from gpuwarden.reports.access import Access
+from gpuwarden.reports.bodies import MAX_BYTES, TooLargeError, read_body
 
 # Far below Prometheus's 11,000, so that an answer for many series stays small too.
 _MOST_POINTS = 1000
 _LONGEST_QUOTE = 300
+_MAX_WARNINGS = 20
 _TOO_MUCH = re.compile(
     r"too many|exceed|timed out|timeout|limit|cannot select more|not enough memory", re.IGNORECASE
 )
@@ -120,13 +122,13 @@ class Server:
         try:
             answer = msgspec.json.decode(body, type=_Answer)
             found = [_series(each) for each in (answer.data and answer.data.result) or ()]
-        except ValueError:
+        except (ValueError, RecursionError):
             answer, found = _Answer(""), []
         if answer.status != "success" or answer.data is None or status != 200:
             raise self._refusal(status, answer.error)
         partial = ["the answer is partial"] if answer.partial else []
-        for warning in map(self._quote, (answer.warnings or []) + partial):
-            if warning not in self.warnings:
+        for warning in map(self._quote, partial + (answer.warnings or [])[:_MAX_WARNINGS]):
+            if len(self.warnings) < _MAX_WARNINGS and warning not in self.warnings:
                 self.warnings.append(warning)
         return found
 
@@ -137,11 +139,17 @@ class Server:
         request = urllib.request.Request(
             f"{self.url}/api/v1/{endpoint}", data, headers | self._access.headers
         )
+        deadline = time.monotonic() + self._timeout
         try:
             with self._opener.open(request, timeout=self._timeout) as response:
-                body = response.read()
-            if response.headers.get("Content-Encoding") == "gzip":
-                body = gzip.decompress(body)
+                body = read_body(response, deadline)
+        except TooLargeError:
+            if response.status == 200:
+                raise TooMuchError(
+                    f"{self.url} answers a query with over {MAX_BYTES // 2**20} MiB; "
+                    "narrow the report with --label, or check that --prometheus names the server"
+                ) from None
+            body = b""  # the status alone must tell what went wrong
         except (OSError, EOFError, ValueError, http.client.HTTPException, zlib.error) as error:
             raise self._unreachable(getattr(error, "reason", error)) from error
         return response.status, response.headers, body
