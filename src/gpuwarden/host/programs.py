@@ -2,14 +2,21 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import signal
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
+
+from gpuwarden.host.threads import result_of, start_thread
 
 OUTPUT_LIMIT = 32 * 2**20
+_POLL_PERIOD = 0.01
+_KILL_TIMEOUT = 1.0
 
 
 class TooMuchOutputError(Exception):
@@ -26,32 +33,26 @@ async def run_program(
     command: Sequence[str | Path], environ: Mapping[str, str], patience: float, feed: bytes = b""
 ) -> Output:
     """Raises TimeoutError, another OSError if it cannot start, or TooMuchOutputError."""
-    process = await asyncio.create_subprocess_exec(
-        *command,
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.PIPE,
-        env={**environ, "LC_ALL": "C"},
-        # It may be a wrapper, whose children must end with it.
-        start_new_session=True,
-    )
-    assert process.stdin
-    assert process.stdout
-    assert process.stderr
-    complaint = asyncio.create_task(_read(process.stderr))
-    try:
-        process.stdin.write(feed)
-        process.stdin.close()
-        async with asyncio.timeout(patience):
-            text = await _read(process.stdout)
-            if text is None:
+    loop = asyncio.get_running_loop()
+    async with asyncio.timeout(patience), contextlib.AsyncExitStack() as stack:
+        given = stack.enter_context(_memory_file())
+        given.write(feed)
+        given.seek(0)
+        pipe = subprocess.PIPE
+        process = await _start(command, {**environ, "LC_ALL": "C"}, given, pipe, pipe)
+        streams = asyncio.StreamReader(), asyncio.StreamReader()
+        try:
+            for stream, source in zip(streams, (process.stdout, process.stderr), strict=True):
+                protocol = partial(asyncio.StreamReaderProtocol, stream)
+                stack.callback((await loop.connect_read_pipe(protocol, source))[0].close)
+            complaint = asyncio.create_task(_read(streams[1]))
+            stack.callback(complaint.cancel)
+            if (text := await _read(streams[0])) is None:
                 raise TooMuchOutputError
-            return Output(await process.wait(), text, (await complaint or "").strip())
-    finally:
-        if process.returncode is None or not complaint.done():
-            with contextlib.suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL)
-            await _reap(process, complaint)
+            return Output(await _wait(process), text, (await complaint or "").strip())
+        except BaseException:
+            await _kill(process)
+            raise
 
 
 async def run_to_the_end(
@@ -66,25 +67,15 @@ async def run_to_the_end(
     times out.
     Raises TimeoutError, or another OSError if it cannot start.
     """
-    with open(os.memfd_create("output"), "w+b") as output:  # noqa: ASYNC230, PTH123 (in memory)
-        process = subprocess.Popen(  # noqa: ASYNC220 (asyncio's would be killed with the loop)
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            env=environ,
-            pass_fds=inherited,
-            start_new_session=True,
-        )
-        deadline = asyncio.get_running_loop().time() + patience
+    with _memory_file() as output:
+        deadline = time.monotonic() + patience
+        async with asyncio.timeout(patience):
+            process = await _start(command, environ, subprocess.DEVNULL, output, output, inherited)
         while process.poll() is None:
-            if asyncio.get_running_loop().time() > deadline:
-                with contextlib.suppress(OSError):  # a wrapper's child must not act later
-                    os.killpg(process.pid, signal.SIGKILL)
-                await asyncio.sleep(0.1)
-                process.poll()
+            if time.monotonic() > deadline:
+                await _kill(process)
                 raise TimeoutError
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(_POLL_PERIOD)
         output.seek(max(0, output.seek(0, os.SEEK_END) - 400))
         return process.returncode, " ".join(output.read(400).decode(errors="replace").split())
 
@@ -98,9 +89,52 @@ async def _read(stream: asyncio.StreamReader) -> str | None:
     return data.decode(errors="replace")
 
 
-async def _reap(process: asyncio.subprocess.Process, reader: asyncio.Task[str | None]) -> None:
-    """Its pipes are closed only once they have been read to the end."""
-    reader.cancel()
-    await asyncio.wait([reader])
+async def _start(
+    command: Sequence[str | Path],
+    environ: Mapping[str, str],
+    stdin: IO[bytes] | int,
+    stdout: IO[bytes] | int,
+    stderr: IO[bytes] | int,
+    inherited: Sequence[int] = (),
+) -> subprocess.Popen[bytes]:
+    """Start a program from a thread, since it may lie on a dead mount. A late one is killed."""
+    starting = start_thread(
+        lambda: subprocess.Popen(
+            command,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            env=environ,
+            pass_fds=inherited,
+            # It may be a wrapper, whose children must end with it.
+            start_new_session=True,
+        )
+    )
+    try:
+        return await result_of(starting, math.inf)
+    except asyncio.CancelledError:
+        starting.add_done_callback(
+            lambda late: None if late.exception() else _signal(late.result())
+        )
+        raise
+
+
+async def _wait(process: subprocess.Popen[bytes]) -> int:
+    while (status := process.poll()) is None:  # noqa: ASYNC110 (it has closed its output)
+        await asyncio.sleep(_POLL_PERIOD)
+    return status
+
+
+async def _kill(process: subprocess.Popen[bytes]) -> None:
+    _signal(process)
     with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(process.communicate(), 1)
+        await asyncio.wait_for(_wait(process), _KILL_TIMEOUT)
+
+
+def _signal(process: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(OSError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def _memory_file() -> IO[bytes]:
+    return os.fdopen(os.memfd_create("program"), "w+b")
