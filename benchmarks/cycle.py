@@ -115,7 +115,8 @@ def measure(node: ScheduledNode, gpus: int, slices: int, pods: int) -> tuple[flo
         sample = Sample(node.now, gpus, tuple(reader.read() for reader in node.readers))
         for reader in node.readers * round(node.settings.interval / EVENT_PERIOD):
             reader.xids.pump()
-        node.agent.take(_decode(frame(sample)[LENGTH.size :]))
+        origins = node.agent.processes.origins(pid for e in sample.reports for pid in e.pids)
+        node.agent.take(_decode(frame(sample)[LENGTH.size :]), origins)
         seen = node.agent.observe()
         listing = next_listing(listing, *parse_reply(reply, known), node.now, node.now)
         evidence = Evidence(listing=listing, kubelet_up=True) if pods else None

@@ -27,18 +27,22 @@ def test_the_agent_remembers_what_it_could_not_write_at_all(tmp_path, monkeypatc
     def refuse(*_):
         raise OSError("read-only")
 
-    ours, theirs = (Journal(tmp_path / "repair.json", "boot") for _ in range(2))
-    with ours.held(), monkeypatch.context() as broken:
-        ours.state.repair = Repair((), Step.RESTORE)
-        asyncio.run(ours.save())
-        broken.setattr("gpuwarden.host.state_files.write_atomically", refuse)
-        broken.setattr(Journal, "_overwrite", refuse, raising=False)
-        ours.state.repair = None
-        asyncio.run(ours.save_if_possible())
-    with ours.held():
-        assert ours.state.repair is None
-    with theirs.held():
-        theirs.state.fences = ["cordon"]
-        asyncio.run(theirs.save())
-    with ours.held():
-        assert ours.state.fences == ["cordon"]
+    async def scenario():
+        ours, theirs = (Journal(tmp_path / "repair.json", "boot") for _ in range(2))
+        async with ours.held():
+            ours.state.repair = Repair((), Step.RESTORE)
+            await ours.save()
+            with monkeypatch.context() as broken:
+                broken.setattr("gpuwarden.host.state_files.write_atomically", refuse)
+                broken.setattr(Journal, "_overwrite", refuse)
+                ours.state.repair = None
+                await ours.save_if_possible()
+        async with ours.held():
+            assert ours.state.repair is None
+        async with theirs.held():
+            theirs.state.fences = ["cordon"]
+            await theirs.save()
+        async with ours.held():
+            assert ours.state.fences == ["cordon"]
+
+    asyncio.run(scenario())

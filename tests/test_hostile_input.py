@@ -1,5 +1,6 @@
 """Inputs that once crashed a parser, were misread, or got a message that was of no use."""
 
+import asyncio
 import json
 import os
 from pathlib import Path
@@ -250,7 +251,9 @@ def test_verdicts_that_no_agent_wrote_are_set_aside(file, caplog, old, new, caus
     ],
 )
 def test_a_journal_that_no_agent_wrote_is_not_acted_on(file, caplog, old, new, cause):
-    assert Journal(file(damaged("repair-1.json", old, new)), "first").state.repair is None
+    journal = Journal(file(damaged("repair-1.json", old, new)), "first")
+    asyncio.run(journal.load())
+    assert journal.state.repair is None
     assert cause in caplog.text
 
 

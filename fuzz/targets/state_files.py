@@ -59,6 +59,7 @@ def _was_set_aside(path: Path) -> bool:
 def _serve() -> Cycle:
     """First without a driver, when all that is shown comes from the files."""
     cycle = Cycle(_NODE.settings, lambda *_: None, _NODE.clock)
+    _LOOP.run_until_complete(cycle.load())
     for message in (Outage("no driver"), _SAMPLE):
         cycle.take(message)
         cycle.publish(cycle.observe())
@@ -138,9 +139,15 @@ _WORLD = World(
 )
 
 
+def _loaded(path: Path) -> Journal:
+    found = Journal(path, "first")
+    _LOOP.run_until_complete(found.load())
+    return found
+
+
 def journal(data: bytes) -> bool:
     path = saved("journal/repair.json", data)
-    found = Journal(path, "first")
+    found = _loaded(path)
     if _was_set_aside(path):
         return False
     _LOOP.run_until_complete(ending.Ending(_WORLD, found, str.encode).run())
@@ -149,7 +156,7 @@ def journal(data: bytes) -> bool:
     assert all(uuid == each.gpu.uuid for uuid, each in found.state.stranded.items())
     assert all(abs(time.time() - at) < 1e13 for ats in found.state.attempts.values() for at in ats)
     saved("journal/repair.json", msgspec.json.encode(found.state))
-    assert Journal(path, "first").state == found.state, "what the agent saves does not load"
+    assert _loaded(path).state == found.state, "what the agent saves does not load"
     return True
 
 

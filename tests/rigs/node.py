@@ -1,6 +1,8 @@
 """The whole way of the data in one process, on a clock that only the test moves."""
 
+import asyncio
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pynvml
 
@@ -15,6 +17,12 @@ from gpuwarden.sim.machine import Machine
 from gpuwarden.sim.nvml import Library
 from gpuwarden.sim.nvml.gpm import SampleBuffer
 from rigs.scrape import Scrape
+
+
+def finish(coroutine):
+    """Runs it to its end, also from inside another event loop."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, coroutine).result()
 
 
 class Tap:
@@ -103,6 +111,7 @@ class Node:
         if self.agent:
             self.agent.health.close()
         self.agent = Cycle(self.settings, self.drop_baseline, self.clock)
+        finish(self.agent.load())
         self.replace_worker()
 
     def replace_worker(self):
@@ -134,7 +143,9 @@ class Node:
         self.tap.calls.clear()
         reports = tuple(reader.read() for reader in self.readers)
         self.pass_on_events()
-        self.agent.take(Sample(self.now, len(reports), reports))
+        origins = self.agent.processes.origins(pid for each in reports for pid in each.pids)
+        self.agent.take(Sample(self.now, len(reports), reports), origins)
+        finish(self.agent.recall.save())
         return self.agent.observe()
 
     def pass_on_events(self):

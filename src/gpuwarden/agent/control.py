@@ -5,12 +5,14 @@ import contextlib
 import json
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 import msgspec
 
 from gpuwarden.host import sockets, state_files
+from gpuwarden.host.threads import SerialIO
 from gpuwarden.model.control import (
     PUBLIC_SOCKET_NAME,
     SOCKET_NAME,
@@ -21,6 +23,7 @@ from gpuwarden.model.control import (
     ShowStatus,
 )
 from gpuwarden.model.errors import ActionError, InputError
+from gpuwarden.model.text import brief
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +32,9 @@ _REMOVAL_PERIOD = 10.0
 _REQUEST_PATIENCE = 5.0
 _HEARTBEAT = 5.0
 _MOST_STRANGERS = 32
+_IO_TIMEOUT = 5.0
+
+_Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 
 
 class Conversation:
@@ -79,34 +85,66 @@ class ControlSocket:
         self._path = state_dir / SOCKET_NAME
         self._answer = answer
         self._is_status_public = is_status_public
+        # Set once it listens, or has failed to.
+        self.has_tried = asyncio.Event()
+        self._io = SerialIO(_IO_TIMEOUT)
         self._strangers = asyncio.Semaphore(_MOST_STRANGERS)
 
     async def run(self) -> NoReturn:
         lock, last_problem = state_files.Lock(self._path), ""
         while True:
             try:
-                lock.acquire()
+                await self._io.run(lock.acquire)
                 await self._serve()
             except OSError as error:
                 problem = state_files.explain(error)
                 if problem != last_problem:
                     log.warning("commands cannot reach this agent at %s: %s", self._path, problem)
                 last_problem = problem
+                self.has_tried.set()
             finally:
-                lock.release()
+                if self._io.is_idle:
+                    lock.release()
             await asyncio.sleep(_LOOK_PERIOD)
 
     async def _serve(self) -> None:
-        """Until someone removes the socket."""
+        """Listen until someone removes the socket."""
         async with contextlib.AsyncExitStack() as stack:
-            ours = await stack.enter_async_context(_listening(self._path, 0o600, self._converse))
+            ours = await stack.enter_async_context(
+                self._listening(self._path, 0o600, self._converse)
+            )
             public = self._path.with_name(PUBLIC_SOCKET_NAME)
             if self._is_status_public:
-                await stack.enter_async_context(_listening(public, 0o666, self._converse_publicly))
+                await stack.enter_async_context(
+                    self._listening(public, 0o666, self._converse_publicly)
+                )
             else:
-                public.unlink(missing_ok=True)
-            while sockets.identity(self._path) == ours:  # noqa: ASYNC110 (files have no events)
+                await self._io.run(partial(public.unlink, missing_ok=True))
+            self.has_tried.set()
+            while True:
                 await asyncio.sleep(_REMOVAL_PERIOD)
+                with contextlib.suppress(OSError):  # the socket works without its disk
+                    if await self._io.run(partial(sockets.identity, self._path)) != ours:
+                        return
+
+    @contextlib.asynccontextmanager
+    async def _listening(self, path: Path, mode: int, converse: _Handler) -> AsyncIterator[object]:
+        """Yields the socket's identity. Raises OSError."""
+        listener, ours = await self._io.run(
+            lambda: (sockets.listen(path, mode), sockets.identity(path))
+        )
+
+        def remove() -> None:
+            if sockets.identity(path) == ours:
+                path.unlink()
+
+        server = await asyncio.start_unix_server(converse, sock=listener)
+        try:
+            yield ours
+        finally:
+            server.close()
+            with contextlib.suppress(OSError):
+                await self._io.run(remove)
 
     async def _converse_publicly(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -120,41 +158,34 @@ class ControlSocket:
     async def _converse(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, allowed: object = Request
     ) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError):
-            conversation = Conversation(writer)
-            reply: Reply
-            try:
-                line = await asyncio.wait_for(reader.readuntil(), _REQUEST_PATIENCE)
-                request: Request = msgspec.json.decode(line, type=allowed)
-            except asyncio.LimitOverrunError:
-                reply = Refusal("the request is larger than 64 KiB; give fewer GPUs or entries")
-            except (ValueError, RecursionError, EOFError):
-                reply = Refusal("the agent does not know this request; use its own release")
-            else:
-                listening = asyncio.create_task(conversation.listen(reader))
-                try:
-                    reply = await self._answer(request, conversation)
-                except (InputError, ActionError) as error:
-                    reply = Refusal(str(error))
-                finally:
-                    listening.cancel()
-            conversation.send(reply)
-            await asyncio.wait_for(writer.drain(), _REQUEST_PATIENCE)
+        conversation = Conversation(writer)
+        try:
+            with contextlib.suppress(OSError):  # the client has left, or is too slow
+                conversation.send(await self._reply(reader, conversation, allowed))
+                writer.transport.set_write_buffer_limits(0)
+                await asyncio.wait_for(writer.drain(), _REQUEST_PATIENCE)
+        finally:
+            writer.transport.abort()  # close() would wait for a client that never reads
 
-
-@contextlib.asynccontextmanager
-async def _listening(
-    path: Path,
-    mode: int,
-    converse: Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]],
-) -> AsyncIterator[object]:
-    """Yields the socket's identity. Raises OSError."""
-    listener = sockets.listen(path, mode)
-    ours = sockets.identity(path)
-    server = await asyncio.start_unix_server(converse, sock=listener)
-    try:
-        yield ours
-    finally:
-        server.close()
-        if sockets.identity(path) == ours:
-            path.unlink()  # noqa: ASYNC240 (the state folder is local)
+    async def _reply(
+        self, reader: asyncio.StreamReader, conversation: Conversation, allowed: object
+    ) -> Reply:
+        """Raises OSError if no request arrives."""
+        try:
+            line = await asyncio.wait_for(reader.readuntil(), _REQUEST_PATIENCE)
+            request: Request = msgspec.json.decode(line, type=allowed)
+        except asyncio.LimitOverrunError:
+            return Refusal("the request is larger than 64 KiB; give fewer GPUs or entries")
+        except (ValueError, RecursionError, EOFError):
+            return Refusal("the agent does not know this request; use its own release")
+        listening = asyncio.create_task(conversation.listen(reader))
+        try:
+            return await self._answer(request, conversation)
+        except (InputError, ActionError) as error:
+            return Refusal(str(error))
+        except Exception as error:
+            log.exception("a command has failed")
+            cause = brief(error if isinstance(error, OSError) else repr(error), 300)
+            return Refusal(f"the command has failed in the agent ({cause}); see its log")
+        finally:
+            listening.cancel()

@@ -7,31 +7,33 @@ import math
 import time
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from msgspec.structs import replace
 
 from gpuwarden.agent.control import ControlSocket, Conversation
-from gpuwarden.agent.cycle import Cycle
+from gpuwarden.agent.cycle import Cycle, Origins
 from gpuwarden.agent.dcgm_source import DcgmSource, wants_dcgm
 from gpuwarden.agent.outlets import Outlets
 from gpuwarden.agent.settings import Settings
 from gpuwarden.agent.sources import Sources
+from gpuwarden.agent.status import status_of
+from gpuwarden.agent.workshop import Workshop
 from gpuwarden.driver.protocol import DcgmPlan, Plan
 from gpuwarden.driver.supervisor import START_LIMIT, Supervisor
+from gpuwarden.host.installation import code_digest
 from gpuwarden.host.state_files import Lock
 from gpuwarden.host.tasks import Tasks
+from gpuwarden.host.threads import in_thread
 from gpuwarden.model import catalogue
 from gpuwarden.model.control import Inquiry, Reply, Request
+from gpuwarden.model.errors import ActionError
 from gpuwarden.model.exporter import DERIVED
 from gpuwarden.model.field import Kind
 from gpuwarden.model.garbage import Sweeper
-from gpuwarden.model.sample import Events, Message
+from gpuwarden.model.sample import Events, Message, Sample
+from gpuwarden.model.status import NodeStatus
 from gpuwarden.model.waiting import at_most
-
-if TYPE_CHECKING:
-    from gpuwarden.agent.workshop import Workshop
-    from gpuwarden.model.status import NodeStatus
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,9 @@ log = logging.getLogger(__name__)
 CONFIRM_PATIENCE = 0.75
 _REFRESH_PATIENCE = 5.0
 _LAST_SAVE_PATIENCE = 2.0
+_START_IO_TIMEOUT = 2.0
+_SOCKET_TIMEOUT = 10.0
+_PAGE_TIMEOUT = 30.0
 
 
 def plan_for(settings: Settings) -> Plan:
@@ -70,17 +75,19 @@ class Agent:
         self.tasks = tasks
         self.visiting = visiting
         self.plan = plan_for(settings)
-        self.supervisor = Supervisor(self.plan, self._take)
+        self.supervisor = Supervisor(self.plan, self._take, self._look_up_processes)
         self.cycle = Cycle(settings, self.supervisor.drop_baseline)
         self.sources = Sources(
             settings, tasks, self._scheduler_spoke, in_host_pids=self.cycle.processes.sees_all
         )
+        self._origins: Origins = None
         self.has_heard = False
         # Of a visiting one: whether a command has waited for its first values.
         self.has_settled = False
         self._news = asyncio.Event()
         self._published = asyncio.Event()
-        self._workshop: Workshop | None = None
+        # Of the files that this process was started from; None while that is unknown.
+        self.code_digest: bytes | None = None
         self.cycle.health.changed = tasks.changed = self._news.set
         self.cycle.with_failures = tasks.with_failures
         self.dcgm: DcgmSource | None = None
@@ -91,20 +98,10 @@ class Agent:
         self.outlets = Outlets(
             settings, self.cycle.health, tasks, self._news.set, visiting=visiting
         )
-
-    @property
-    def workshop(self) -> "Workshop":
-        """Most agents never repair anything, and do without that code."""
-        if self._workshop is None:
-            from gpuwarden.agent.workshop import Workshop
-
-            self._workshop = Workshop(self)
-        return self._workshop
+        self.workshop = Workshop(self)
 
     async def start(self, socket_folder: Path) -> None:
-        has_repaired = Lock(self.settings.state_file("repair")).was_ever_used
-        if not self.visiting and (has_repaired or self.settings.repair.auto_reset):
-            self.workshop.open()
+        await asyncio.gather(self.cycle.load(), self._prepare_repairs())
         # Unless something may guard the node page, any user of the node can read the same there.
         is_guarded = self.settings.web_config_file or self.settings.web_systemd_socket
         is_public = not self.visiting and not is_guarded
@@ -116,16 +113,18 @@ class Agent:
         tasks.supervise("control_socket", control.run)
         tasks.supervise("kernel_log", cycle.health.keep_reading)
         tasks.supervise("health_file", cycle.health.keep_saving)
+        tasks.supervise("gpu_list", cycle.recall.keep_saving)
+        await at_most(_SOCKET_TIMEOUT, control.has_tried)
 
     async def finish(self) -> None:
         """Bring a repair to a safe end, and save. It may be called again."""
-        if self._workshop:
-            await self._workshop.close()
+        await self.workshop.close()
         self.cycle.health.read_kernel_log(at_once=True)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LAST_SAVE_PATIENCE):
-                await self.cycle.health.save()
-                await self.outlets.flush()
+                await asyncio.gather(
+                    self.cycle.health.save(), self.cycle.recall.save(), self.outlets.flush()
+                )
 
     def serve_counters(self, reloaded: Settings) -> None:
         settings = replace(
@@ -154,13 +153,14 @@ class Agent:
         health, supervisor = self.cycle.health, self.supervisor
         await self.until(lambda: health.knows_all_gpus or supervisor.has_given_up, START_LIMIT)
 
-    def status(self) -> "NodeStatus":
-        from gpuwarden.agent.status import status_of
-
+    def status(self) -> NodeStatus:
         return status_of(self.cycle, from_agent=not self.visiting)
 
     async def refresh(self) -> None:
-        """Returns once the snapshot has the claims of this moment, or knows that it cannot."""
+        """Returns once the snapshot has the claims of this moment, or knows that it cannot.
+
+        Raises ActionError if the cycle has stopped.
+        """
         # First a page, so that a fence is in force before the claims are asked for.
         await self._fresh_page()
         if self.sources.slurm:
@@ -170,10 +170,25 @@ class Agent:
         )
         await self._fresh_page()
 
+    async def _prepare_repairs(self) -> None:
+        if self.visiting:
+            return
+        journal, has_repaired = Lock(self.settings.state_file("repair")), True
+        with contextlib.suppress(OSError):
+            has_repaired = await in_thread(lambda: journal.was_ever_used, _START_IO_TIMEOUT)
+        if has_repaired or self.settings.repair.auto_reset:
+            await self.workshop.open()
+        with contextlib.suppress(OSError):
+            self.code_digest = await in_thread(code_digest, _START_IO_TIMEOUT)
+
     async def _fresh_page(self) -> None:
-        for _ in range(2):  # the first may have been under way
-            self._news.set()
-            await self.next_page()
+        try:
+            async with asyncio.timeout(_PAGE_TIMEOUT):
+                for _ in range(2):  # the first may have been under way
+                    self._news.set()
+                    await self.next_page()
+        except TimeoutError as error:
+            raise ActionError("the agent cannot tell who holds the GPUs; see its log") from error
 
     async def _answer(self, request: Request, conversation: Conversation) -> Reply:
         if isinstance(request, Inquiry):
@@ -182,8 +197,11 @@ class Agent:
             return await inquiries.answer(self, request)
         return await self.workshop.answer(request, conversation)
 
+    async def _look_up_processes(self, sample: Sample) -> None:
+        self._origins = await self.cycle.origins_of(sample)
+
     def _take(self, message: Message) -> None:
-        self.cycle.take(message, self.supervisor.restarts, self.supervisor.abandoned)
+        self.cycle.take(message, self._origins, self.supervisor.restarts, self.supervisor.abandoned)
         self.supervisor.expected = self.cycle.known_uuids()
         self.has_heard |= not isinstance(message, Events)
         self._news.set()
@@ -209,7 +227,11 @@ class Agent:
                 # A withdrawal that is nearly due cannot wait for the kubelet as well.
                 patience = min(CONFIRM_PATIENCE, seen.review_at - time.monotonic())
                 await sources.confirm(seen.read_until, patience)
-                statuses = (*sources.statuses(), *self.outlets.statuses())
+                statuses = (
+                    *sources.statuses(),
+                    *self.outlets.statuses(),
+                    *self.workshop.statuses(),
+                )
                 statuses += self.dcgm.statuses() if self.dcgm else ()
                 review_at = self.cycle.publish(seen, sources.said(), statuses)
                 self._published.set()

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,8 @@ from gpuwarden.health.judge import Judge
 from gpuwarden.health.repeats import Repeats
 from gpuwarden.host import procfs, state_files
 from gpuwarden.host.health_file import HealthFile
-from gpuwarden.host.threads import in_thread
+from gpuwarden.host.threads import SerialIO
+from gpuwarden.model.errors import ActionError
 from gpuwarden.model.health import Board, XidNews
 from gpuwarden.model.rationing import Ration
 from gpuwarden.model.sample import Events, Xid
@@ -24,6 +26,8 @@ from gpuwarden.model.snapshot import SourceStatus
 
 log = logging.getLogger(__name__)
 
+_IO_TIMEOUT = 5.0
+_MOST_EARLY_XIDS = 10_000
 _SAVE_PAUSE = 0.2
 _SAVE_RETRY = 5.0
 _SMALLEST_STEP = 0.1
@@ -40,8 +44,10 @@ class Health:
         self._clock = clock
         self._is_read_only = settings.read_only
         self._file = HealthFile(settings.state_file("health"), self.boot_id)
-        self.judge = Judge(self._file.load(), settings.xid_rules, settings.devices)
-        self.judge.leave_the_future(time.time())
+        self._io = SerialIO(_IO_TIMEOUT)
+        self.judge = Judge(settings.xid_rules, settings.devices)
+        # Until the stored verdicts are read: the XIDs to judge again on top of them.
+        self._early_xids: deque[tuple[Xid, float]] = deque(maxlen=_MOST_EARLY_XIDS)
         # By how much the wall clock has been set since the start.
         self.clock_steps = 0.0
         self._booted = _boot_time()
@@ -49,18 +55,44 @@ class Health:
         self._for_the_log = Ration(burst=20, period=10)
         self._kernel: kernel_xids.KernelXids | None = None
         # A real kernel's XIDs are not a simulated GPU's.
-        if settings.kernel_log and not (settings.simulation and settings.host_root == Path("/")):
-            self._kernel = kernel_xids.KernelXids(settings.host_root, self.judge, clock)
+        reads_log = settings.kernel_log and settings.driver_root == settings.host_root
+        self._kernel_root = settings.host_root if reads_log else None
         self._knows_all_buses = False
         self._saved = b""
         self._saved_at: float | None = None
         self._save_problem = ""
         self._is_second = False
         self._unsaved = asyncio.Event()
+        self._has_loaded = asyncio.Event()
         self._saving = asyncio.Lock()
 
+    async def load(self) -> None:
+        """Read the stored verdicts. Until that has worked, no device is called healthy."""
+        try:
+            stored = await self._io.run(self._file.load)
+        except OSError as error:
+            self._report(
+                f"earlier verdicts are unknown, since {self._file.path} cannot be read: "
+                f"{state_files.explain(error)}"
+            )
+            return
+        self.judge.restore(stored, self.wall())
+        while self._early_xids:
+            self.judge.take_xid(*self._early_xids.popleft())
+        if self._kernel_root:
+            self._kernel = kernel_xids.KernelXids(self._kernel_root, self.judge, self._clock)
+        self._has_loaded.set()
+        self._report("")
+
+    async def need_stored_verdicts(self) -> None:
+        """Raise ActionError unless the stored verdicts have been read, or can be now."""
+        if not self.judge.is_restored:
+            await self.save()
+        if not self.judge.is_restored:
+            raise ActionError(self._save_problem)
+
     def statuses(self) -> tuple[SourceStatus, ...]:
-        """The file has one only while it cannot be written."""
+        """The file has one only while it cannot be read or written."""
         file = SourceStatus("health_file", False, self._save_problem, self._saved_at)
         found = (
             self._kernel.present_status() if self._kernel else None,
@@ -93,9 +125,10 @@ class Health:
         if self._save_problem or self._file.encode(self.judge.state) != self._saved:
             self._unsaved.set()
 
-    def reload(self) -> None:
-        """Take over what another process has stored meanwhile."""
-        self.judge.merge(self._file.load(), self._file.written_at())
+    async def reload(self) -> None:
+        """Take over what another process has stored meanwhile. Raises OSError."""
+        self.judge.merge(*await self._io.run(self._file.load_with_time))
+        self.changed()
 
     def fence(self, gpu_uuid: str, holder: str) -> None:
         self.judge.fence(gpu_uuid, holder)
@@ -132,36 +165,32 @@ class Health:
             self.changed()
 
     async def save(self) -> None:
-        if self._is_read_only:
-            return
         async with self._saving:
-            if self._is_second and not self._file.has_another_writer:
-                self._is_second = False
-                self.reload()
-            encoded, problem = self._file.encode(self.judge.state), ""
-            if encoded == self._saved and not self._save_problem:
+            if not self.judge.is_restored:  # writing would replace what we could not read
+                await self.load()
+            if self._is_read_only or not self.judge.is_restored:
                 return
             try:
-                await in_thread(partial(self._file.save, encoded))
-                self._saved, self._saved_at = encoded, round(time.time(), 3)
+                await self._write()
             except OSError as error:
-                self._is_second = isinstance(error, BlockingIOError)
-                problem = (
+                self._is_second |= isinstance(error, BlockingIOError)
+                self._report(
                     f"verdicts will not outlast a restart, since {self._file.path} cannot be "
                     f"written: {state_files.explain(error)}"
                 )
-            if problem != self._save_problem:
-                self._save_problem = problem
-                self.changed()
+            else:
+                self._report("")
 
     async def keep_saving(self) -> NoReturn:
         while True:
-            await self._unsaved.wait()
+            if not self._save_problem:
+                await self._unsaved.wait()
             self._unsaved.clear()
             await self.save()
             await asyncio.sleep(_SAVE_RETRY if self._save_problem else _SAVE_PAUSE)
 
     async def keep_reading(self) -> None:
+        await self._has_loaded.wait()
         while self._kernel:
             await self._kernel.until_there_is_more()
             self.read_kernel_log()
@@ -170,6 +199,21 @@ class Health:
         self._file.close()
         if self._kernel:
             self._kernel.close()
+
+    async def _write(self) -> None:
+        if self._is_second:
+            await self._io.run(self._file.lock)
+            await self.reload()
+            self._is_second = False
+        encoded = self._file.encode(self.judge.state)
+        if encoded != self._saved or self._save_problem:
+            await self._io.run(partial(self._file.save, encoded))
+            self._saved, self._saved_at = encoded, round(time.time(), 3)
+
+    def _report(self, problem: str) -> None:
+        if problem != self._save_problem:
+            self._save_problem = problem
+            self.changed()
 
     def _placed(self, xid: Xid) -> Xid:
         board = self.judge.board(xid.gpu_uuid)
@@ -182,9 +226,10 @@ class Health:
         count = self._repeats.new_among(xid, source, now)
         if not count:
             return
-        rule = self.judge.take_xid(
-            replace(xid, count=count), self.wall() - now, may_condemn=may_condemn
-        )
+        xid, wall_offset = replace(xid, count=count), self.wall() - now
+        rule = self.judge.take_xid(xid, wall_offset, may_condemn=may_condemn)
+        if not self.judge.is_restored:
+            self._early_xids.append((xid, wall_offset))
         self._unsaved.set()
         if may_condemn:
             title = board.gpu.title if board else xid.gpu_uuid

@@ -5,6 +5,7 @@ from collections import Counter
 
 from gpuwarden.agent.recall import Recall
 from gpuwarden.agent.record import GpuRecord
+from gpuwarden.host.device_files import DeviceFiles
 from gpuwarden.model.devices import Gpu, Status
 from gpuwarden.model.health import Board
 from gpuwarden.model.sample import GpuReport, Sample
@@ -20,7 +21,8 @@ _UNLISTED = "NVML no longer lists it"
 class Ledger:
     """GPUs are kept by UUID, since an index can pass to another GPU."""
 
-    def __init__(self, selector: Selector, recall: Recall) -> None:
+    def __init__(self, selector: Selector, recall: Recall, device_files: DeviceFiles) -> None:
+        self._device_files = device_files
         self._selector = selector
         self._recall = recall
         self._named: dict[str, GpuRecord] = {}
@@ -29,21 +31,26 @@ class Ledger:
         # Whether every GPU that NVML lists has been heard of.
         self.complete = False
         self._is_from_memory = False
+        self._last_sample = -math.inf
 
     def take(self, sample: Sample, wall_offset: float) -> None:
         """`wall_offset` is how far the wall clock is ahead of the sample's."""
         if self._is_from_memory:
             self._named, self._is_from_memory = {}, False
+        self._last_sample = sample.taken
         for report in sample.reports:
-            self._record_for(report).take(report, sample.taken, wall_offset)
+            record = self._record_for(report)
+            record.take(report, sample.taken, wall_offset)
+            if report.status is Status.LOST and (withheld := self._why_withheld(record.gpu)):
+                record.go_down(None, withheld)
             self.dropped.update(report.dropped)
         for record in self.records():
             if record.gpu.index in sample.alive:
                 record.answered = sample.taken
             if record.gpu.index >= sample.gpu_count:
-                record.go_down(Status.LOST, _UNLISTED)
+                self._unlist(record)
                 self._nameless.pop(record.gpu.index, None)
-        listed = [record for record in self.records() if record.problem != _UNLISTED]
+        listed = [record for record in self.records() if record.is_listed]
         self.complete = [record.gpu.index for record in listed] == list(range(sample.gpu_count))
         if self.complete:
             self._recall_names(listed)
@@ -54,7 +61,7 @@ class Ledger:
             self._named = {gpu.uuid: GpuRecord(gpu) for gpu in self._recall.saved}
             self._is_from_memory = True
         for record in self.records():
-            if record.problem != _UNLISTED:
+            if record.is_listed:
                 was_well = record.status in (Status.UP, Status.RELEASED)
                 record.go_down(Status.RELEASED if is_release and was_well else None, problem)
 
@@ -62,7 +69,10 @@ class Ledger:
         """Withdraw the values of GPUs that are silent. Returns when the next one may be."""
         for record in self.records():
             if not record.problem and now >= record.answered + LONGEST_SILENCE:
-                record.go_down(Status.HUNG, "it has stopped answering")
+                if self._last_sample >= record.answered + LONGEST_SILENCE:
+                    record.go_down(Status.HUNG, "it has stopped answering")
+                else:  # the silence may be our own, which is no evidence against the GPU
+                    record.go_down(None, "its last reading is too old")
         answered = [record.answered for record in self.records() if not record.problem]
         return min(answered, default=math.inf) + LONGEST_SILENCE
 
@@ -81,16 +91,33 @@ class Ledger:
         here = [record for record in self._named.values() if record.gpu.index == index]
         if not uuid:
             # A new worker cannot name a GPU that is down, but we knew it from the last one.
-            last = next((each for each in here if each.problem != _UNLISTED), None)
+            last = next((each for each in here if each.is_listed), None)
             return last or self._nameless.setdefault(index, GpuRecord(Gpu(index)))
         self._nameless.pop(index, None)
         for record in here:
             if record.gpu.uuid != uuid:
-                record.go_down(Status.LOST, _UNLISTED)
+                self._unlist(record)
         if uuid not in self._named:
             self._named[uuid] = GpuRecord(report.gpu)
-        self._named[uuid].gpu = report.gpu
+        self._named[uuid].gpu, self._named[uuid].is_listed = report.gpu, True
         return self._named[uuid]
+
+    def _unlist(self, record: GpuRecord) -> None:
+        """Take it for lost, unless it is or was merely hidden from our container."""
+        if withheld := self._why_withheld(record.gpu):
+            record.go_down(None, withheld)
+        elif record.is_listed:
+            record.go_down(Status.LOST, _UNLISTED)
+        record.is_listed = False
+
+    def _why_withheld(self, gpu: Gpu) -> str:
+        if gpu.minor is None or not self._device_files.is_withheld(gpu.minor):
+            return ""
+        path = self._device_files.path_of(gpu.minor)
+        return (
+            f"it is hidden from the agent, which cannot open {path}; give the agent's container "
+            "every GPU, and restart it"
+        )
 
     def _recall_names(self, listed: list[GpuRecord]) -> None:
         named = [record.gpu for record in listed if record.gpu.uuid]
@@ -106,6 +133,6 @@ class Ledger:
         gpus = [record.gpu for record in listed]
         absentees = self._recall.absentees(gpus)
         for gpu in absentees:
-            self._named.setdefault(gpu.uuid, GpuRecord(gpu)).go_down(Status.LOST, _UNLISTED)
+            self._unlist(self._named.setdefault(gpu.uuid, GpuRecord(gpu)))
         if not absentees:
             self._recall.remember(gpus)

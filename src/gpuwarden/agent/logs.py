@@ -1,9 +1,14 @@
 """The log, as text or JSON: one line for each record."""
 
+import contextlib
 import logging
+import os
+import queue
 import sys
+import threading
 import time
 from collections import deque
+from collections.abc import Iterator
 
 import msgspec
 
@@ -11,6 +16,9 @@ from gpuwarden.model.text import one_line
 
 # For bug reports.
 RECENT: deque[str] = deque(maxlen=200)
+_MOST_WAITING = 1000
+_WRITE_TIMEOUT = 0.1
+_EXIT_TIMEOUT = 1.0
 
 
 class _Formatter(logging.Formatter):
@@ -30,6 +38,58 @@ class _Formatter(logging.Formatter):
                 {"time": moment, "level": level, "message": message}
             ).decode()
         return line
+
+
+class _ThreadedStream:
+    """Writes to standard error in a thread, so that a reader who stops reading stops nothing else.
+
+    A line is waited for briefly, so that it normally is in the log before its consequences show.
+    """
+
+    def __init__(self) -> None:
+        self._lines: queue.Queue[tuple[str, threading.Event]] = queue.Queue(_MOST_WAITING)
+        self._last_written = threading.Event()
+        self._last_written.set()
+        threading.Thread(target=self._keep_writing, daemon=True).start()
+
+    def write(self, text: str) -> None:
+        is_stalled, written = not self._last_written.is_set(), threading.Event()
+        with contextlib.suppress(queue.Full):
+            self._lines.put_nowait((text, written))
+            self._last_written = written
+            if not is_stalled:
+                written.wait(_WRITE_TIMEOUT)
+
+    def drain(self) -> None:
+        self._last_written.wait(_EXIT_TIMEOUT)
+
+    def _keep_writing(self) -> None:
+        # Not sys.stderr, whose lock a stuck write would hold while Python ends.
+        descriptor = sys.stderr.fileno()
+        while True:
+            text, written = self._lines.get()
+            rest = text.encode(errors="replace")
+            with contextlib.suppress(OSError):
+                while rest:
+                    rest = rest[os.write(descriptor, rest) :]
+            written.set()
+
+
+@contextlib.contextmanager
+def written_in_a_thread() -> Iterator[None]:
+    """Keep the log's writes off the calling threads, once `start_logging` has set it up."""
+    (handler,) = logging.getLogger().handlers
+    assert isinstance(handler, logging.StreamHandler)
+    try:
+        stream = _ThreadedStream()
+    except RuntimeError:  # no thread can start
+        yield
+        return
+    handler.setStream(stream)
+    try:
+        yield
+    finally:
+        stream.drain()
 
 
 def start_logging(log_format: str, level: str) -> None:

@@ -23,7 +23,7 @@ _OUTAGE_QUIET = 30.0
 _SOUND_DCGM = (2, 4, 5)
 _OUTLETS = (
     *("health_file", "device_plugin", "mps", "node_events", "node_condition"),
-    *("cycle", "control_socket", "repair", "reload"),
+    *("cycle", "control_socket", "repair", "reload", "gpu_list"),
 )
 _NOT_FOUND = {Unresolved.NOT_FOUND: "no such device exists now; compare with 'nvidia-smi -L'"}
 _KUBELET_REMEDIES = _NOT_FOUND | {
@@ -140,7 +140,9 @@ def about_gpus(
         if record.problem:
             xid = last_xid(gpu.uuid)
             clue = f"its last XID was {xid}" if xid else "see the kernel log"
-            text = f"{title} is down: {record.problem}; {clue}"
+            text = f"{title} is down: {record.problem}"
+            if record.status is not None:  # else the cause is not the GPU's
+                text += f"; {clue}"
             relief = f"GPU {gpu.index} is back"
             yield Notice(("down", gpu.index), logging.WARNING, text, relief, _OUTAGE_QUIET)
         elif problem := record.report.layout_problem:

@@ -62,6 +62,8 @@ def _address(text: str) -> tuple[str, int]:
 
 
 def _engine(text: str) -> str:
+    if re.fullmatch(r"vsock://[0-9]{1,10}(?::[0-9]{1,10})?", text):
+        return text
     address = text.removeprefix("tcp://").removeprefix("unix://")
     host = re.fullmatch(r"(?:\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_.-]+)(?::([0-9]{1,5}))?", address)
     is_host = host and int(host[1] or 0) <= _HIGHEST_PORT

@@ -25,6 +25,8 @@ class GpuRecord:
         self.problem = "it has not answered yet"
         # None while nobody can tell.
         self.status: Status | None = None
+        # False once NVML has stopped listing it.
+        self.is_listed = True
         self.answered = self._read_at = -math.inf
         # The last report with readings. While the GPU is down, only its layout is used.
         self.report = GpuReport(gpu, Status.LOST)

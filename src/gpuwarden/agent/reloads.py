@@ -2,25 +2,30 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from msgspec.structs import replace
 
 from gpuwarden.agent.settings import Settings, SettingsSource
 from gpuwarden.host.file_watch import FileWatch
-from gpuwarden.host.threads import in_thread
+from gpuwarden.host.threads import SerialIO
 from gpuwarden.model.errors import InputError
 from gpuwarden.model.web_config import WebConfig
 from gpuwarden.web.gate import Gate
 
 log = logging.getLogger(__name__)
 
+_IO_TIMEOUT = 30.0
+_Loaded = TypeVar("_Loaded")
+
 
 class CountersReload:
     def __init__(self, source: SettingsSource) -> None:
         self._source = source
         self._last = source.first
+        self._io = SerialIO(_IO_TIMEOUT)
         self.watch = FileWatch(lambda: source.paths)
 
     async def run(self, serve: Callable[[Settings], None]) -> NoReturn:
@@ -28,8 +33,8 @@ class CountersReload:
             started, last = self._source.first, self._last
             was_asked = await self.watch.changed()
             try:
-                new = await in_thread(self._source.read)
-            except InputError as error:
+                new = await self._io.run(self._source.read)
+            except (InputError, OSError) as error:
                 log.error("the counters stay as they were: %s", error)
                 continue
             if new.warnings != last.warnings:
@@ -54,6 +59,7 @@ class WebReload:
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
+        self._io = SerialIO(_IO_TIMEOUT)
         self._read: Callable[[], WebConfig] = WebConfig
         self.watch = FileWatch(tuple)
         if path:
@@ -63,7 +69,7 @@ class WebReload:
             file = WebFile(path)
             self._read, self.watch = file.read, FileWatch(lambda: file.paths)
         self.gate = Gate()
-        self._apply(self._read(), self.gate.begin)
+        self._load(self._read(), self.gate.begin)
         if path and not (self.gate.config.tls or self.gate.config.users):
             log.warning("%s asks for neither TLS nor passwords, so anyone may scrape", path)
 
@@ -71,14 +77,15 @@ class WebReload:
         while True:
             await self.watch.changed()
             try:
-                if (config := await in_thread(self._read)) != self.gate.config:
-                    self._apply(config, self.gate.change)
+                if (config := await self._io.run(self._read)) != self.gate.config:
+                    prepare = partial(self._load, config, self.gate.prepare)
+                    self.gate.apply(await self._io.run(prepare))
                     log.info("reloaded %s and its certificates", self._path)
-            except InputError as error:
+            except (InputError, OSError) as error:
                 log.error("the web configuration stays as it was: %s", error)
 
-    def _apply(self, config: WebConfig, take: Callable[[WebConfig], None]) -> None:
+    def _load(self, config: WebConfig, load: Callable[[WebConfig], _Loaded]) -> _Loaded:
         try:
-            take(config)
+            return load(config)
         except InputError as error:
             raise InputError(f"{self._path}: {error}") from error

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib
 import logging
 import os
 import signal
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from gpuwarden import __version__
+from gpuwarden.agent import logs
 from gpuwarden.agent.core import running
 from gpuwarden.agent.reloads import CountersReload, WebReload
 from gpuwarden.agent.settings import Settings, SettingsSource
@@ -22,6 +24,8 @@ log = logging.getLogger(__name__)
 
 # Early scrapes wait this long in the socket's queue, so that the first page has values.
 _FIRST_PAGE_PATIENCE = 1.0
+# Loaded at the start, or after an upgrade in place they would be another release's.
+_USED_LATER = ("agent.inquiries", "agent.doctor", "agent.doctor.bundle", "web.node_page")
 
 
 def serve(settings: Settings, source: SettingsSource) -> None:
@@ -33,7 +37,10 @@ def serve(settings: Settings, source: SettingsSource) -> None:
         if settings.web_systemd_socket
         else [listen(*settings.listen)]
     )
+    for name in _USED_LATER:
+        importlib.import_module(f"gpuwarden.{name}")
     with contextlib.ExitStack() as stack:
+        stack.enter_context(logs.written_in_a_thread())
         for listener in map(stack.enter_context, listeners):
             url = url_of(listener, has_tls=web.gate.context is not None)
             log.info("gpuwarden %s serves %s/metrics", __version__, url)

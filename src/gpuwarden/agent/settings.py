@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,9 @@ from gpuwarden.slurm.settings import SlurmSettings
 
 SIM_VARIABLE = "GPUWARDEN_SIM"
 SYSTEM_STATE_DIR = Path("/var/lib/gpuwarden")
+_SLURM_KEYS = ("slurm_conf", "slurm_bin", "gres_conf", "gres_map")
+_API_KEYS = ("pod_metadata", "pod_labels", "node_events", "node_condition")
+_KUBERNETES_KEYS = ("kubelet_socket", "kubeconfig", "device_plugin", *_API_KEYS)
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -65,9 +68,19 @@ class Settings(Struct, frozen=True, kw_only=True):
     # For a command that only looks: nothing is written to the state folder or the cluster.
     read_only: bool = False
 
+    @property
+    def driver_root(self) -> Path:
+        """Where the driver's files and the kernel log are."""
+        return _driver_root(self.host_root, is_simulated=self.simulation is not None)
+
     def state_file(self, name: str) -> Path:
         """A simulated node must not touch what a real agent has stored."""
         return self.state_dir / f"{name}{'.simulated' if self.simulation else ''}.json"
+
+
+def _driver_root(host_root: Path, *, is_simulated: bool) -> Path:
+    """This host's driver is not a simulated machine's, so that gets a root with nothing in it."""
+    return Path(os.devnull) if is_simulated and host_root == Path("/") else host_root
 
 
 class SettingsSource:
@@ -94,7 +107,25 @@ def load_settings(flags: Mapping[str, str], environ: Mapping[str, str]) -> Setti
 
 def _choose_all(flags: Mapping[str, str], environ: Mapping[str, str]) -> dict[str, Any]:
     in_file = _options_in_file(flags, environ)
-    return {option.key: _choose(option, flags, environ, in_file) for option in OPTIONS}
+    chosen = {option.key: _choose(option, flags, environ, in_file) for option in OPTIONS}
+    if environ.get(SIM_VARIABLE) and not chosen["demo"]:
+        named = {each.key for each in OPTIONS if _is_named(each, flags, environ, in_file)}
+        _ignore_the_hosts_schedulers(chosen, named)
+    return chosen
+
+
+def _is_named(
+    option: Option, flags: Mapping[str, str], environ: Mapping[str, str], in_file: Container[str]
+) -> bool:
+    return option.name in flags or option.name in in_file or bool(environ.get(option.variable))
+
+
+def _ignore_the_hosts_schedulers(chosen: dict[str, Any], named: Container[str]) -> None:
+    """Turn off each one that no option asks for, or a simulated reset would fence a real node."""
+    if not any(chosen[key] for key in _KUBERNETES_KEYS):
+        chosen["kubelet_socket"] = "off"
+    if not any(key in named for key in ("slurm", "host_root", *_SLURM_KEYS)):
+        chosen["slurm"] = "off"
 
 
 def _settings_of(chosen: dict[str, Any], environ: Mapping[str, str]) -> Settings:
@@ -120,9 +151,10 @@ def _settings_of(chosen: dict[str, Any], environ: Mapping[str, str]) -> Settings
     chosen["node_name"] = chosen["node_name"] or next(iter(host_names), "")
     chosen["state_dir"] = chosen["state_dir"] or default_state_dir(environ)
     chosen["xid_rules"] = chosen.pop("xid_actions")
-    chosen["device_plugin"] = _take_plugin(chosen)
-    chosen["kubernetes"] = _take_kubernetes(chosen, environ)
     simulation = Path(environ[SIM_VARIABLE]).absolute() if environ.get(SIM_VARIABLE) else None
+    is_simulated = bool(simulation or chosen["demo"])
+    chosen["device_plugin"] = _take_plugin(chosen, is_simulated=is_simulated)
+    chosen["kubernetes"] = _take_kubernetes(chosen, environ, is_simulated=is_simulated)
     repair = _take_repair(chosen, environ)
     return Settings(**chosen, repair=repair, simulation=simulation, warnings=tuple(warnings))
 
@@ -167,12 +199,16 @@ def _choose(
         raise InputError(f"{origin}: {error}") from error
 
 
-def _take_kubernetes(chosen: dict[str, Any], environ: Mapping[str, str]) -> KubernetesSettings:
+def _take_kubernetes(
+    chosen: dict[str, Any], environ: Mapping[str, str], *, is_simulated: bool
+) -> KubernetesSettings:
+    # A developer's $KUBECONFIG is no wish to have a real node cordoned for a simulated GPU.
+    may_inherit = not is_simulated or any(chosen[key] for key in _API_KEYS)
     path, kubeconfig = chosen.pop("kubelet_socket"), chosen.pop("kubeconfig")
     pod_labels = chosen.pop("pod_labels")
     watch_pods = chosen.pop("pod_metadata") or bool(pod_labels)
     in_pod = "KUBERNETES_SERVICE_HOST" in environ and os.access(SERVICE_ACCOUNT_TOKEN, os.R_OK)
-    if not kubeconfig and not in_pod and environ.get("KUBECONFIG"):
+    if may_inherit and not kubeconfig and not in_pod and environ.get("KUBECONFIG"):
         kubeconfig = Path(environ["KUBECONFIG"].partition(os.pathsep)[0])
     needs = {
         "pod metadata": watch_pods,
@@ -196,11 +232,11 @@ def _take_kubernetes(chosen: dict[str, Any], environ: Mapping[str, str]) -> Kube
     )
 
 
-def _take_plugin(chosen: dict[str, Any]) -> PluginSettings | None:
+def _take_plugin(chosen: dict[str, Any], *, is_simulated: bool) -> PluginSettings | None:
     keys = ("mig_strategy", "replicas", "sharing", "rename_shared", "cdi_kind", "driver_dir")
     plugin = PluginSettings(
         folder=chosen.pop("device_plugin_dir"),
-        host_root=chosen["host_root"],
+        host_root=_driver_root(chosen["host_root"], is_simulated=is_simulated),
         handover=chosen.pop("allocate_by"),
         **{key: chosen.pop(key) for key in (*keys, "mps_pipe_dir", "mps_control")},
     )
@@ -225,7 +261,7 @@ def _take_repair(chosen: dict[str, Any], environ: Mapping[str, str]) -> RepairSe
 def _take_slurm(
     chosen: dict[str, Any], environ: Mapping[str, str], host_names: tuple[str, ...]
 ) -> SlurmSettings | None:
-    given = {key: chosen.pop(key) for key in ("slurm_conf", "slurm_bin", "gres_conf", "gres_map")}
+    given = {key: chosen.pop(key) for key in _SLURM_KEYS}
     is_configured = chosen["slurm"] == "on" or any(given.values())
     # A real node's jobs have nothing to do with the demo's GPUs.
     if chosen["slurm"] == "off" or (chosen["demo"] and not is_configured):

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from gpuwarden.agent.core import running
 from gpuwarden.agent.settings import Settings
 from gpuwarden.host.health_file import HealthFile
-from gpuwarden.host.state_files import Lock
+from gpuwarden.host.state_files import RepairLock
 from gpuwarden.model.control import SOCKET_NAME
 from gpuwarden.model.errors import ActionError, InputError
 
@@ -39,7 +39,7 @@ def only_looking(settings: Settings, state_dir: Path) -> Settings:
 def visiting_agent(settings: Settings) -> Iterator[Path]:
     """Yields its control socket, which nobody else finds. Raises ActionError or InputError."""
     # Merely opening the driver would spoil that repair.
-    if Lock(settings.state_file("repair")).is_held_elsewhere():
+    if RepairLock(settings.state_file("repair")).is_held_elsewhere():
         if settings.read_only:
             raise InputError("a repair is running without an agent; look again when it has ended")
         raise ActionError("another repair is running; wait until it ends")

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import logging
+from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING, NoReturn
 
 from gpuwarden.agent import commands
@@ -10,11 +12,15 @@ from gpuwarden.agent.control import Conversation
 from gpuwarden.agent.monitor import RepairMonitor
 from gpuwarden.agent.schedulers import RepairSchedulers
 from gpuwarden.driver.surgeon import Surgeon
+from gpuwarden.host.installation import code_digest
+from gpuwarden.host.threads import in_thread
 from gpuwarden.model import control
 from gpuwarden.model.errors import ActionError
 from gpuwarden.model.repairs import Result
+from gpuwarden.model.snapshot import SourceStatus
 from gpuwarden.repair.automatic import AutoReset
-from gpuwarden.repair.journal import BusyError, Journal
+from gpuwarden.repair.ending import show
+from gpuwarden.repair.journal import IO_TIMEOUT, BusyError, Journal
 from gpuwarden.repair.ports import Audience, World
 from gpuwarden.repair.repairer import Repairer
 
@@ -23,10 +29,13 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+SOURCE = "repair"
 LOOK_PERIOD = 0.5
 RECOVERY_RETRY = 10.0
 # Within Kubernetes's usual grace period. What is left then, the next start finishes.
 CLOSING_PATIENCE = 25.0
+_NODE_ACTIONS = "gpuwarden.kubernetes.node_actions"
+_IMPORT_TIMEOUT = 60.0
 
 
 class Workshop:
@@ -45,21 +54,35 @@ class Workshop:
             RepairSchedulers(settings, agent.sources, lambda: cycle.snapshot, agent.refresh),
         )
         self._journal = Journal(settings.state_file("repair"), cycle.health.boot_id)
-        self._repairer = Repairer(self._world, self._journal, self._ended)
+        self._repairer = Repairer(self._world, self._journal, self._ended, self._check_code)
+        self._automatic = AutoReset(self._world, self._repairer, self._gave_up)
+        cycle.repairs.given_up = self._automatic.given_up
         self._closing = asyncio.Event()
         self._audiences: list[Audience] = []
         self._is_open = False
+        # Whether a command, or the nvidia-smi of an agent that died, was at work at our start.
+        self._is_occupied = False
+        self._load_problem = ""
 
-    def open(self) -> None:
-        """Begin to tie up loose ends, and to reset automatically if that is on."""
-        if self._is_open or self._agent.visiting:
+    def statuses(self) -> list[SourceStatus]:
+        """There is one only while the journal cannot be read."""
+        is_down = self._load_problem and not self._journal.is_loaded
+        return [SourceStatus(SOURCE, False, self._load_problem, None)] if is_down else []
+
+    async def open(self) -> None:
+        """Read the journal, then begin to finish what it has, and to reset automatically."""
+        agent = self._agent
+        if self._is_open:
             return
         self._is_open = True
-        # A command, or the nvidia-smi of an agent that died, is at work.
-        is_occupied = self._journal.is_locked_elsewhere and not self._agent.has_heard
-        if is_occupied:
-            self._agent.supervisor.hold()
-        self._agent.tasks.create_task(self._keep_order(is_occupied=is_occupied))
+        await self._load_journal()
+        if agent.visiting:
+            return
+        with contextlib.suppress(ActionError):
+            self._is_occupied = not agent.has_heard and await self._journal.is_locked_elsewhere()
+        if self._is_occupied:
+            agent.supervisor.hold()
+        agent.tasks.supervise(SOURCE, self._keep_order)
 
     async def close(self) -> None:
         if not self._closing.is_set():
@@ -71,10 +94,12 @@ class Workshop:
 
     async def answer(self, request: control.Order, conversation: Conversation) -> control.Reply:
         """Raises InputError or ActionError."""
-        self.open()
+        await self.open()
         await self._until_gpus_are_known()
         if self._closing.is_set():
             raise ActionError("the agent is stopping; try again")
+        if not isinstance(request, control.ShowLayouts):
+            await self._agent.cycle.health.need_stored_verdicts()
         if isinstance(request, control.ClearHealth):
             return await commands.clear_health(self._agent.cycle.health, self._repairer, request)
         if self._agent.settings.dcgm_only:
@@ -104,24 +129,59 @@ class Workshop:
         if not self._world.monitor.gpus():
             raise ActionError(f"no GPU is known: {agent.cycle.page.not_ready or 'check --devices'}")
 
-    async def _keep_order(self, *, is_occupied: bool) -> NoReturn:
+    @property
+    def _may_reset_automatically(self) -> bool:
+        knows_verdicts = self._agent.cycle.health.judge.is_restored
+        return (
+            self._agent.settings.repair.auto_reset and knows_verdicts and not self._closing.is_set()
+        )
+
+    async def _load_journal(self) -> None:
+        try:
+            await self._journal.load()
+        except ActionError as error:
+            self._load_problem = f"earlier repairs and their fences are unknown: {error}"
+        else:
+            show(self._world, self._journal)
+
+    async def _check_code(self) -> None:
+        """Refuse a repair after an upgrade in place, since its workers would be the new release."""
         agent = self._agent
-        while is_occupied and self._journal.is_locked_elsewhere:  # noqa: ASYNC110 (another process)
-            await asyncio.sleep(LOOK_PERIOD)
-        if is_occupied:
-            agent.cycle.health.reload()
-            agent.supervisor.resume()
+        try:
+            if agent.code_digest and agent.code_digest != await in_thread(code_digest, IO_TIMEOUT):
+                raise ActionError("gpuwarden was upgraded while this agent ran; restart the agent")
+            if agent.settings.kubernetes.has_api:  # too large to load for those who never repair
+                await in_thread(partial(import_module, _NODE_ACTIONS), _IMPORT_TIMEOUT)
+        except OSError as error:
+            raise ActionError(
+                f"cannot read gpuwarden's own files: {error.strerror}; check their disk"
+            ) from error
+
+    async def _keep_order(self) -> NoReturn:
+        must_recover = self._is_occupied
+        if self._is_occupied:
+            await self._await_the_other_process()
         with contextlib.suppress(ActionError):
             await self._until_gpus_are_known()
-        automatic = AutoReset(self._world, self._repairer, self._gave_up)
-        agent.cycle.repairs.given_up = automatic.given_up
         while True:
             pause = LOOK_PERIOD
-            if (is_occupied or self._repairer.has_loose_ends) and not self._journal.lock.is_held:
-                is_occupied, pause = False, await self._recover()
-            elif agent.settings.repair.auto_reset and not self._closing.is_set():
-                await automatic.look(self._closing)
+            if not self._journal.is_loaded:
+                await self._load_journal()
+            elif (must_recover or self._repairer.has_loose_ends) and not self._journal.is_in_use:
+                must_recover, pause = False, await self._recover()
+            elif self._may_reset_automatically:
+                await self._automatic.look(self._closing)
             await asyncio.sleep(pause)
+
+    async def _await_the_other_process(self) -> None:
+        while True:
+            with contextlib.suppress(ActionError, OSError):
+                if not await self._journal.is_locked_elsewhere():
+                    self._agent.supervisor.resume()
+                    await self._agent.cycle.health.reload()
+                    break
+            await asyncio.sleep(LOOK_PERIOD)
+        self._is_occupied = False
 
     async def _recover(self) -> float:
         try:

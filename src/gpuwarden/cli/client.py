@@ -21,7 +21,7 @@ from gpuwarden.agent.settings import (
 )
 from gpuwarden.cli.arguments import FAILED
 from gpuwarden.host.sockets import short_address
-from gpuwarden.host.state_files import Lock
+from gpuwarden.host.state_files import RepairLock
 from gpuwarden.model.control import (
     PUBLIC_SOCKET_NAME,
     SOCKET_NAME,
@@ -65,7 +65,7 @@ class Client:
                 folder = SYSTEM_STATE_DIR
         self._folder = folder
         # While it does without an agent: the socket of its own one, and the lock on repairs.
-        self._visit: tuple[Path, Lock] | None = None
+        self._visit: tuple[Path, RepairLock] | None = None
 
     @property
     def has_journal(self) -> bool:
@@ -96,7 +96,7 @@ class Client:
             settings = only_looking(settings, self._folder)
         start_logging(settings.log_format, "error")
         with visiting_agent(settings) as path:
-            self._visit = (path, Lock(settings.state_file("repair")))
+            self._visit = (path, RepairLock(settings.state_file("repair")))
             try:
                 yield self
             finally:

@@ -22,10 +22,10 @@ from gpuwarden.model.xids import XidRule, rule_for
 class Judge:
     """`wall` arguments are times on the wall clock."""
 
-    def __init__(
-        self, state: HealthState, overrides: Mapping[int, XidRule], selector: Selector
-    ) -> None:
-        self.state = state
+    def __init__(self, overrides: Mapping[int, XidRule], selector: Selector) -> None:
+        self.state = HealthState()
+        # Before `restore` it can condemn a device, but knows no counts and calls none healthy.
+        self.is_restored = False
         # By UUID, whether NVML passes on the GPU's events.
         self.watching: dict[str, bool] = {}
         self._overrides = overrides
@@ -33,11 +33,7 @@ class Judge:
         self._boards: dict[str, Board] = {}
         # By index, the GPUs that have never given their UUID. Nothing of theirs is stored.
         self._nameless: dict[int, GpuHealth] = defaultdict(GpuHealth)
-        self._heard_before = {
-            (uuid, each.xid): each.last
-            for uuid, health in state.gpus.items()
-            for each in health.counts
-        }
+        self._heard_before: dict[tuple[str, int], float] = {}
         self._last_wall = math.inf
         self._last_slice_xid: dict[str, float] = {}
         self._fences: dict[str, set[str]] = defaultdict(set)
@@ -81,8 +77,18 @@ class Judge:
         self._heard_before = {key: at + seconds for key, at in self._heard_before.items()}
         self._last_wall += seconds
 
-    def leave_the_future(self, wall: float) -> None:
-        """The clock may have been set back while no agent ran, by this much at least."""
+    def restore(self, stored: HealthState, wall: float) -> None:
+        """Replace the state with an earlier agent's, shifted so that none of it lies ahead."""
+        for uuid, health in self.state.gpus.items():
+            kept = stored.gpus.setdefault(uuid, GpuHealth())
+            kept.setup = health.setup or kept.setup
+        self.state, self.is_restored = stored, True
+        self._heard_before = {
+            (uuid, each.xid): each.last
+            for uuid, health in stored.gpus.items()
+            for each in health.counts
+        }
+        # The clock may have been set back while no agent ran, by this much at least.
         self.move_times(min(0.0, wall - max(self._heard_before.values(), default=wall)))
 
     def had_heard(self, gpu_uuid: str, code: int, since: float) -> bool:
@@ -114,6 +120,9 @@ class Judge:
                 is_current=is_current,
                 gpu_has_series=self._selector.watches_board(board.gpu),
             )
+            if not self.is_restored:  # an operator may have accepted the errors so far
+                values = {k: v for k, v in board.values.items() if k != catalogue.UNCORRECTABLE_ECC}
+                board = replace(board, values=values)
             _poll(health, board, wall)
 
     def note_setup(self, gpu_uuid: str, setup: Setup) -> None:
@@ -160,6 +169,10 @@ class Judge:
         issues = self._issues_of(health, part, board)
         is_vouched_for = device.up or (board and board.status is Status.RELEASED)
         condemned = any(issue.action.condemns for issue in issues)
+        fenced = bool(self._fences.get(uuid))
+        if not self.is_restored:
+            healthy = False if condemned else None
+            return replace(device, healthy=healthy, issues=issues, fenced=fenced)
         seen = tally.counts_of(health, part, with_gpus=part is None or stands_for_gpu)
         return replace(
             device,
@@ -168,7 +181,7 @@ class Judge:
             issues=issues,
             xids=tally.counts_of(health, part, with_gpus=False) if stands_for_gpu else seen,
             xids_of_gpu=tally.counts_of(health, None, with_gpus=True) if stands_for_gpu else (),
-            fenced=bool(self._fences.get(uuid)),
+            fenced=fenced,
         )
 
     def _with_last_xid(self, device: Device, code: int | None) -> Readings:

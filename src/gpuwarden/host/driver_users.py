@@ -21,9 +21,15 @@ class NamedProcess(NamedTuple):
 
 
 def list_processes(host_root: Path, simulation: Path | None) -> list[NamedProcess]:
-    """All but this process and its children. This can block."""
+    """All but this process and its workers. This can block.
+
+    Of this host's processes, a simulated machine has only those that have its own files open.
+    """
     proc = host_root / "proc"
-    folders = "|".join(re.escape(str(each)) for each in ("", simulation) if each is not None)
+    only_users = simulation is not None and host_root == Path("/")
+    roots = [] if only_users else [""]
+    roots += [str(simulation.resolve())] if simulation else []
+    folders = "|".join(map(re.escape, roots))
     device_file = re.compile(rf"(?:{folders})/dev/nvidia([0-9]{{1,6}})")
     try:
         pids = [name for name in os.listdir(proc) if name.isdecimal()]  # noqa: PTH208
@@ -34,6 +40,8 @@ def list_processes(host_root: Path, simulation: Path | None) -> list[NamedProces
     for process in (Process(proc, pid) for pid in pids):
         opened = (device_file.fullmatch(target) for target in _open_files(proc, process.pid))
         minors = frozenset(int(each[1]) for each in opened if each)
+        if only_users and not minors:
+            continue
         if not (minors and (process.pid == ours or _is_our_worker(process, ours))):
             found.append(_named(process, minors))
     return found

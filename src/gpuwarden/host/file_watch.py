@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gpuwarden.host.text_files import Stamp, stamp_of
-from gpuwarden.host.threads import in_thread
+from gpuwarden.host.threads import SerialIO
 from gpuwarden.model.waiting import at_most
 
 # Polling also sees a swapped link, a bind mount and a network folder, which inotify may not.
 _PERIOD = 2.0
 _SETTLE = 0.25
+_IO_TIMEOUT = 30.0
 
 _Stamps = dict[Path, Stamp | None]
 
@@ -22,21 +23,25 @@ class FileWatch:
         self._paths = paths
         # So that a change between the first reading and the first look is not missed.
         self._seen: _Stamps = {}
+        self._io = SerialIO(_IO_TIMEOUT)
         self._asked = asyncio.Event()
 
     def ask(self) -> None:
         self._asked.set()
 
     async def changed(self) -> bool:
-        """Returns once a change has settled, or, with True, once someone has asked."""
+        """Returns once a change has settled, or, with True, once someone has asked.
+
+        Raises OSError while the files cannot be looked at.
+        """
         while True:
             await at_most(_PERIOD if self._paths() else math.inf, self._asked)
             was_asked = self._asked.is_set()
             self._asked.clear()
-            stamps = await in_thread(self._look)
+            stamps = await self._io.run(self._look)
             if stamps is not None and (was_asked or stamps != self._seen):
                 await asyncio.sleep(_SETTLE)
-                if await in_thread(self._look) == stamps:
+                if await self._io.run(self._look) == stamps:
                     self._seen = stamps
                     return was_asked
                 if was_asked:

@@ -25,9 +25,10 @@ class GpuList:
         self._boot_id = boot_id
 
     def load(self) -> list[Gpu]:
+        """Raises OSError."""
         try:
             saved = state_files.read(self.path, _Saved, _VERSION)
-        except (OSError, ValueError):
+        except (FileNotFoundError, NotADirectoryError, ValueError):
             return []
         # Boards may have been swapped between boots.
         return saved.gpus if saved.boot_id == self._boot_id else []
@@ -36,7 +37,6 @@ class GpuList:
         """Raises OSError."""
         if self._boot_id is None:
             return
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        draft = self.path.with_suffix(".new")
-        draft.write_bytes(msgspec.json.encode(_Saved(_VERSION, self._boot_id, gpus)))
-        draft.replace(self.path)
+        state_files.make_folder(self.path.parent)
+        encoded = msgspec.json.encode(_Saved(_VERSION, self._boot_id, gpus))
+        state_files.write_atomically(self.path, encoded)

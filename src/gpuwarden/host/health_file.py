@@ -26,6 +26,7 @@ class HealthFile:
         self._lock = Lock(path)
 
     def load(self) -> HealthState:
+        """Raises OSError."""
         saved = load(self.path, _Saved, _VERSION, _LOSS)
         if saved is None:
             return HealthState()
@@ -37,22 +38,24 @@ class HealthFile:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             read(self.path, _Saved, _VERSION)
 
-    @property
-    def has_another_writer(self) -> bool:
-        return self._lock.is_held_elsewhere()
-
-    def written_at(self) -> float:
+    def load_with_time(self) -> tuple[HealthState, float]:
+        """What is stored, and when it was written. Raises OSError."""
+        stored = self.load()
         try:
-            return self.path.stat().st_mtime
-        except OSError:
-            return 0.0
+            return stored, self.path.stat().st_mtime
+        except FileNotFoundError:
+            return stored, 0.0
+
+    def lock(self) -> None:
+        """Become the file's one writer. Raises OSError."""
+        self._lock.acquire()
 
     def encode(self, state: HealthState) -> bytes:
         return msgspec.json.encode(_Saved(_VERSION, self._boot_id, state))
 
     def save(self, encoded: bytes) -> None:
         """Raises OSError."""
-        self._lock.acquire()
+        self.lock()
         write_atomically(self.path, encoded)
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """Files in the state folder that must be whole after a crash, and have one writer."""
 
 import contextlib
+import errno
 import fcntl
 import logging
 import os
@@ -17,6 +18,10 @@ from gpuwarden.model.text import brief
 log = logging.getLogger(__name__)
 
 _SIZE_LIMIT = 16 * 2**20
+# Other users may read, for 'gpuwarden status'. Whoever could write might start a reset.
+_FILE_MODE, _FOLDER_MODE = 0o644, 0o755
+# What opening a folder, a socket or a loop of links gives.
+_NO_PLAIN_FILE = (errno.EISDIR, errno.ENXIO, errno.ELOOP)
 _Content = TypeVar("_Content")
 
 
@@ -24,15 +29,27 @@ class _Header(msgspec.Struct):
     version: int
 
 
-def read(path: Path, kind: type[_Content], version: int) -> _Content:
-    """Raises OSError, or ValueError for a damaged file."""
-    # Opening a pipe would otherwise wait for a writer.
-    with open(path, "rb", opener=lambda name, how: os.open(name, how | os.O_NONBLOCK)) as file:
-        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-            raise ValueError("it is no plain file")
-        data = file.read(_SIZE_LIMIT + 1)
+def read_bytes(path: Path) -> bytes:
+    """Raises OSError, or ValueError for something that cannot be a state file."""
+    try:
+        # Opening a pipe would otherwise wait for a writer.
+        with open(path, "rb", opener=lambda name, how: os.open(name, how | os.O_NONBLOCK)) as file:
+            is_plain = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+            data = file.read(_SIZE_LIMIT + 1) if is_plain else None
+    except OSError as error:
+        if error.errno not in _NO_PLAIN_FILE:
+            raise
+        data = None
+    if data is None:
+        raise ValueError("it is no plain file")
     if len(data) > _SIZE_LIMIT:
         raise ValueError("it is larger than 16 MiB")
+    return data
+
+
+def read(path: Path, kind: type[_Content], version: int) -> _Content:
+    """Raises OSError, or ValueError for a damaged file."""
+    data = read_bytes(path)
     try:
         found = msgspec.json.decode(data, type=_Header).version
         if found != version:
@@ -45,12 +62,15 @@ def read(path: Path, kind: type[_Content], version: int) -> _Content:
 
 
 def load(path: Path, kind: type[_Content], version: int, loss: str) -> _Content | None:
-    """None when there is no such file. A damaged one is set aside, and `loss` is logged."""
+    """None when there is no such file. A damaged one is set aside, and `loss` is logged.
+
+    Raises OSError for a file that cannot be read now, which says nothing about its content.
+    """
     try:
         return read(path, kind, version)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (OSError, ValueError) as error:
+    except ValueError as error:
         aside = path.with_name(f"{path.name}.damaged-{time.time_ns()}")
         try:
             path.rename(aside)
@@ -64,7 +84,8 @@ def load(path: Path, kind: type[_Content], version: int, loss: str) -> _Content 
 def write_atomically(path: Path, data: bytes) -> None:
     """Raises OSError."""
     draft = path.with_name(path.name + ".new")
-    with draft.open("wb") as file:
+    draft.unlink(missing_ok=True)  # a leftover would keep its mode, or might be a link
+    with open(draft, "xb", opener=lambda name, how: os.open(name, how, _FILE_MODE)) as file:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
@@ -76,8 +97,15 @@ def write_atomically(path: Path, data: bytes) -> None:
         os.close(folder)
 
 
+def make_folder(path: Path) -> None:
+    """Create a folder and its parents, writable for this user alone. Raises OSError."""
+    for folder in (*reversed(path.parents), path):
+        if not folder.is_dir():
+            folder.mkdir(_FOLDER_MODE, exist_ok=True)
+
+
 class Lock:
-    """The right to `path`. It ends with the process, however that ends."""
+    """The right to `path`. It ends with the process, however that ends. Its calls can block."""
 
     def __init__(self, path: Path) -> None:
         self._guarded = path
@@ -119,7 +147,7 @@ class Lock:
         """Makes the folder too. Raises OSError, and BlockingIOError while another has it."""
         if self._file:
             return
-        self._path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(self._path.parent)
         # Whoever can open the file can hold the lock.
         file = os.fdopen(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600), "wb")
         try:
@@ -134,18 +162,43 @@ class Lock:
         assert self._file
         with contextlib.suppress(OSError):
             fresh = self._path.open("ab")
-            self.release()
+            Lock.release(self)
             fcntl.flock(fresh, fcntl.LOCK_EX)
             self._file = fresh
 
     def release(self) -> None:
-        if self._file:
-            fcntl.flock(self._file, fcntl.LOCK_UN)  # a child may still have it
-            self._file.close()
-        self._file = None
+        file, self._file = self._file, None
+        if file:
+            fcntl.flock(file, fcntl.LOCK_UN)  # a child may still have it
+            file.close()
+
+
+class RepairLock(Lock):
+    """Allows one repair at a time. It also counts as held while a dead agent's hook still runs.
+
+    Hooks inherit `for_hooks` instead of the lock itself, which could not be taken back from what
+    a hook leaves running without being let go for a moment.
+    """
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.for_hooks = Lock(path.with_name(path.name + ".hook"))
+
+    def is_held_elsewhere(self) -> bool:
+        return super().is_held_elsewhere() or self.for_hooks.is_held_elsewhere()
+
+    def release(self) -> None:
+        self.for_hooks.release()
+        super().release()
 
 
 def explain(error: OSError) -> str:
     if isinstance(error, BlockingIOError):
         return "another agent is using it; give each agent its own --state-dir"
+    if isinstance(error, TimeoutError):
+        return f"{error.strerror}; check its disk, and keep --state-dir on a local one"
+    if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+        return f"{error.strerror}; raise the agent's limits on open files, threads and memory"
+    if isinstance(error, PermissionError):
+        return f"{error.strerror}; give --state-dir a writable folder whose files are this user's"
     return f"{error.strerror or error}; give --state-dir a writable folder with free space"

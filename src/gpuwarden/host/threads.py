@@ -36,7 +36,7 @@ def start_thread(work: Callable[[], _Result]) -> futures.Future[_Result]:
     try:
         threading.Thread(target=run, daemon=True).start()
     except RuntimeError:
-        outcome.set_exception(OSError(errno.EAGAIN, "no thread can be started"))
+        outcome.set_exception(OSError(errno.ENOMEM, "no thread can be started"))
     return outcome
 
 
@@ -68,8 +68,12 @@ class SerialIO:
         self._overdue: TimeoutError | None = None
 
     @property
+    def is_idle(self) -> bool:
+        return self._last.done()
+
+    @property
     def is_stalled(self) -> bool:
-        return self._overdue is not None and not self._last.done()
+        return self._overdue is not None and not self.is_idle
 
     async def run(self, work: Callable[[], _Result]) -> _Result:
         """Raises as `in_thread` does. After a timeout, `work` may still take effect."""
@@ -94,7 +98,3 @@ class SerialIO:
         if earlier.done() or not outcome.done():  # else its thread did not start
             self._last = outcome
         return outcome
-
-    def when_idle(self, callback: Callable[[], None]) -> None:
-        """Call back once all that is queued has ended: at once, or in the last call's thread."""
-        self._last.add_done_callback(lambda _: callback())

@@ -86,14 +86,14 @@ class AutoReset:
             log.info("automatic reset of GPU %d: %s", gpu.index, text.strip())
 
         request = Reset((gpu.uuid,), evict=self._world.settings.auto_reset_evict)
+        # Paused beforehand, so that a bug is not run into again at once either.
+        self._paused_until[gpu.uuid] = time.monotonic() + FAILURE_PAUSE
         try:
-            succeeded = (
-                await self._repairer.reset(request, Audience(say, stopping), count)
-            ).succeeded
+            finished = await self._repairer.reset(request, Audience(say, stopping), count)
         except BusyError:
-            return
+            del self._paused_until[gpu.uuid]
         except (ActionError, InputError) as error:
             log.warning("%s is not reset automatically: %s", gpu.title, error)
-            succeeded = False
-        if not succeeded:
-            self._paused_until[gpu.uuid] = time.monotonic() + FAILURE_PAUSE
+        else:
+            pause = 0.0 if finished.succeeded else FAILURE_PAUSE
+            self._paused_until[gpu.uuid] = time.monotonic() + pause

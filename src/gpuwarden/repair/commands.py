@@ -3,20 +3,25 @@
 import os
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
 
 from gpuwarden.host.programs import run_to_the_end
 from gpuwarden.host.rights import may_administer
+from gpuwarden.host.threads import in_thread
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.errors import ActionError, NoAnswerError
 from gpuwarden.repair.ports import World
 from gpuwarden.repair.settings import RepairSettings
 
 HOOK_PATIENCE = 120.0
+_IO_TIMEOUT = 10.0
+_Result = TypeVar("_Result")
 
 
 def hook_names(settings: RepairSettings) -> list[str]:
-    """Raises ActionError."""
+    """The executable files in the hooks' folder. It blocks, and raises ActionError."""
     if settings.hooks_dir is None:
         return []
     try:
@@ -25,7 +30,20 @@ def hook_names(settings: RepairSettings) -> list[str]:
         raise ActionError(
             f"cannot list {settings.hooks_dir}: {error.strerror}; correct --hooks-dir"
         ) from error
-    return [path.name for path in paths if path.is_file() and os.access(path, os.X_OK)]
+    # Unlike Path.is_file, these two raise nothing for a link that cannot be followed.
+    return [e.name for e in paths if os.access(e, os.X_OK) and os.path.isfile(e)]  # noqa: PTH113
+
+
+async def list_hooks(settings: RepairSettings) -> list[str]:
+    """The names of the hooks. Raises ActionError."""
+    return await _in_time(partial(hook_names, settings), f"list {settings.hooks_dir}")
+
+
+async def _in_time(work: Callable[[], _Result], what: str) -> _Result:
+    try:
+        return await in_thread(work, _IO_TIMEOUT)
+    except OSError as error:
+        raise ActionError(f"cannot {what}: {error.strerror}; check its disk") from error
 
 
 async def run_hook(
@@ -48,6 +66,11 @@ async def run_hook(
         raise ActionError(f"cannot run {path}: {error.strerror}; check that hook") from error
     if status:
         raise ActionError(f"'{path} {verb}' failed with status {status} ({said}); check that hook")
+
+
+async def find_smi(world: World) -> None:
+    """Check that nvidia-smi is there and may reset. Raises ActionError."""
+    await _in_time(partial(check_smi, world), "look for nvidia-smi")
 
 
 def _smi(world: World) -> list[str]:

@@ -3,20 +3,25 @@
 import contextlib
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
 from gpuwarden.host import state_files
-from gpuwarden.host.threads import in_thread
+from gpuwarden.host.threads import SerialIO
 from gpuwarden.model.errors import ActionError
 from gpuwarden.model.repairs import JournalState
 
 log = logging.getLogger(__name__)
 
 _VERSION = 1
+# No GPU is read while a reset waits for the disk.
+IO_TIMEOUT = 10.0
+_Result = TypeVar("_Result")
+_BUSY = "another repair is running; wait until it ends"
 _LOSS = "a repair that was under way is forgotten, so check each GPU's layout, and the node's fence"
 
 
@@ -25,45 +30,66 @@ class BusyError(ActionError):
 
 
 class Journal:
+    """Its coroutines raise ActionError, unless they say otherwise."""
+
     def __init__(self, path: Path, boot_id: str) -> None:
         self.boot_id = boot_id
-        self.lock = state_files.Lock(path)
+        self.lock = state_files.RepairLock(path)
+        self.state = JournalState(_VERSION, boot_id)
+        self.is_loaded = False
+        self.is_in_use = False
         self._path = path
-        # What the file held when it could not be brought up to date.
-        self._outdated: bytes | None = None
-        self.state = self._load()
+        self._io = SerialIO(IO_TIMEOUT)
+        # Whether `state` is ahead of the file, and what we last knew the file to hold.
+        self._is_unsaved = False
+        self._last_content: bytes | None = None
 
-    @property
-    def is_locked_elsewhere(self) -> bool:
-        return self.lock.is_held_elsewhere()
+    async def load(self) -> None:
+        """Read the file. If that fails, `state` stays as it is."""
+        state = await self._run(self._read, "read")
+        if not (self.is_loaded or self.is_in_use):
+            self.state, self.is_loaded = state, True
 
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        """Reads it anew, since another process may have had it. Raises ActionError."""
-        if self.lock.is_held or self.is_locked_elsewhere:
-            raise BusyError("another repair is running; wait until it ends")
+    async def is_locked_elsewhere(self) -> bool:
+        return await self._run(self.lock.is_held_elsewhere, "read")
+
+    @contextlib.asynccontextmanager
+    async def held(self) -> AsyncIterator[None]:
+        """Take the lock and read the file anew, since another process may have had it."""
+        if self.is_in_use:
+            raise BusyError(_BUSY)
+        self.is_in_use, was_stalled = True, self._io.is_stalled
         try:
-            self.lock.acquire()
-        except OSError as error:
-            raise self._unwritable(error) from error
-        try:
-            if self._outdated is None or self._outdated != self._on_disk():
-                self.state, self._outdated = self._load(), None
+            if await self.is_locked_elsewhere():
+                raise BusyError(_BUSY)
+            await self._run(self.lock.acquire, "write")
+            self.state, self.is_loaded = await self._run(self._read, "read"), True
             yield
         finally:
-            self.lock.release()
+            self.is_in_use = False
+            if self._io.is_idle:
+                self.lock.release()
+            elif not was_stalled:  # a write that is still under way must keep the lock
+                self._io.submit(self.lock.release)
+
+    @contextlib.asynccontextmanager
+    async def lock_for_hook(self) -> AsyncIterator[int]:
+        """Yield a descriptor for a hook to inherit. If we die, no repair starts until it ends."""
+        lock = self.lock.for_hooks
+        await self._run(lock.acquire, "write")
+        try:
+            yield lock.descriptor
+        finally:
+            lock.release()
 
     async def save(self) -> None:
-        """Raises ActionError."""
-        encoded = msgspec.json.encode(self.state)
-        try:
-            await in_thread(partial(state_files.write_atomically, self._path, encoded))
-        except OSError as error:
-            raise self._unwritable(error) from error
-        self._outdated = None
+        await self._run(partial(self._write, msgspec.json.encode(self.state)), "write")
 
     async def save_if_possible(self) -> None:
-        """While putting things back, which must go on whatever the disk says."""
+        """Save, and only log a failure, since putting things back must go on."""
+        encoded, self._is_unsaved = msgspec.json.encode(self.state), True
+        if self._io.is_stalled:  # or the stalled, older write would have the last word
+            self._io.submit(partial(self._write, encoded))
         try:
             await self.save()
         except ActionError as error:
@@ -71,8 +97,22 @@ class Journal:
             # Or the next one to read it would put a layout back that may have changed by then.
             if self.state.repair is None:
                 with contextlib.suppress(OSError):
-                    await in_thread(partial(self._overwrite, msgspec.json.encode(self.state)))
-            self._outdated = self._on_disk()
+                    await self._io.run(partial(self._overwrite, encoded))
+        else:
+            self._is_unsaved = False
+
+    async def _run(self, work: Callable[[], _Result], verb: str) -> _Result:
+        try:
+            return await self._io.run(work)
+        except OSError as error:
+            cause = state_files.explain(error)
+            raise ActionError(f"cannot {verb} the journal {self._path}: {cause}") from error
+
+    def _write(self, encoded: bytes) -> None:
+        try:
+            state_files.write_atomically(self._path, encoded)
+        finally:
+            self._note_content()
 
     def _overwrite(self, encoded: bytes) -> None:
         """It needs no free space on most file systems. JSON may end in blanks."""
@@ -80,16 +120,17 @@ class Journal:
             if len(encoded) <= (size := os.fstat(file.fileno()).st_size):
                 file.write(encoded.ljust(size))
                 os.fsync(file.fileno())
+        self._note_content()
 
-    def _on_disk(self) -> bytes | None:
-        try:
-            return self._path.read_bytes()
-        except OSError:
-            return None
-
-    def _load(self) -> JournalState:
+    def _read(self) -> JournalState:
+        known = self._last_content
+        self._note_content()
+        if self._is_unsaved and self._last_content == known:
+            return self.state
         saved = state_files.load(self._path, JournalState, _VERSION, _LOSS)
+        self._is_unsaved = False
         return saved or JournalState(_VERSION, self.boot_id)
 
-    def _unwritable(self, error: OSError) -> ActionError:
-        return ActionError(f"cannot write the journal {self._path}: {state_files.explain(error)}")
+    def _note_content(self) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            self._last_content = state_files.read_bytes(self._path)

@@ -24,17 +24,24 @@ log = logging.getLogger(__name__)
 
 
 class Repairer:
-    """`ended` hears of each reset's result, with a sentence about it."""
+    """`ended` hears of each reset's result, with a sentence about it.
+
+    `check_code` raises ActionError if no new repair may begin with the installed code.
+    """
 
     def __init__(
-        self, world: World, journal: Journal, ended: Callable[[Result, str], None]
+        self,
+        world: World,
+        journal: Journal,
+        ended: Callable[[Result, str], None],
+        check_code: Callable[[], Awaitable[None]],
     ) -> None:
+        self._check_code = check_code
         self.journal = journal
         self._world = world
         self._ended = ended
         # The driver's worker takes one operation at a time, also from those who only look.
         self._turn = asyncio.Lock()
-        show(world, journal)
 
     @property
     def has_loose_ends(self) -> bool:
@@ -55,6 +62,7 @@ class Repairer:
             raise InputError("no GPU is named; give its index, UUID or PCI bus id")
         wait = world.settings.wait if request.wait is None else request.wait
         title = f"the reset of GPU {' '.join(str(gpu.index) for gpu in gpus)}"
+        await self._check_code()
         async with self._exclusively(audience, only_looking=request.dry_run):
             survey = Survey(world, gpus)
             preflight = Preflight(world, survey, journal.state.stranded)
@@ -85,6 +93,7 @@ class Repairer:
 
     async def apply_layouts(self, request: control.ApplyLayouts, audience: Audience) -> Finished:
         """Raises InputError or ActionError, before anything is changed."""
+        await self._check_code()
         async with self._exclusively(audience, only_looking=request.dry_run):
             partitioner = Partitioner(self._world, self.journal, audience)
             changes = await partitioner.plan(request)
@@ -125,18 +134,19 @@ class Repairer:
     async def _exclusively(
         self, audience: Audience, *, only_looking: bool = False
     ) -> AsyncIterator[None]:
-        with self.journal.held():
-            async with self._turn:
-                try:
-                    show(self._world, self.journal)
-                    if not only_looking:
-                        if self.has_loose_ends:
-                            await self._tie_up(audience)
-                        # A journal at rest may be of an earlier boot.
-                        self.journal.state.boot_id = self.journal.boot_id
-                    yield
-                finally:
-                    await self._world.driver.close()
+        async with self.journal.held(), self._turn:
+            try:
+                show(self._world, self.journal)
+                if not only_looking:
+                    if self.has_loose_ends:
+                        await self._tie_up(audience)
+                    # A journal at rest may be of an earlier boot.
+                    self.journal.state.boot_id = self.journal.boot_id
+                yield
+            finally:
+                # Even after a bug in the way out, the GPUs must be read again.
+                self._world.monitor.resume()
+                await self._world.driver.close()
 
     async def _tie_up(self, audience: Audience) -> None:
         state = self.journal.state

@@ -1,6 +1,5 @@
 """Who has the driver open."""
 
-import asyncio
 from collections import defaultdict
 from functools import partial
 
@@ -11,7 +10,7 @@ from gpuwarden.host.threads import in_thread
 from gpuwarden.model.diagnosis import Area, Finding, Level
 from gpuwarden.model.errors import ActionError
 from gpuwarden.repair.clients import sort_users
-from gpuwarden.repair.commands import hook_names
+from gpuwarden.repair.commands import list_hooks
 
 _PATIENCE = 10.0
 _MOST_PIDS = 10
@@ -21,8 +20,8 @@ async def about_users(agent: Agent) -> list[Finding]:
     settings = agent.settings
     work = partial(list_processes, settings.host_root, settings.simulation)
     try:
-        processes = await asyncio.wait_for(in_thread(work), _PATIENCE)
-        hooks = hook_names(settings.repair)
+        processes = await in_thread(work, _PATIENCE)
+        hooks = await list_hooks(settings.repair)
     except TimeoutError:
         text = "listing the node's processes hangs"
         return [Finding(Level.PROBLEM, Area.USERS, text, "see the kernel log; reboot the node")]
