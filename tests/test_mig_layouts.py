@@ -30,7 +30,7 @@ mig-configs:
 
 
 def placed(text, present=(), in_use=()):
-    return ",".join(map(str, place(parse_layout(text), H100, present, in_use)))
+    return ",".join(map(str, place(parse_layout(text), H100, present, in_use, 9)))
 
 
 @pytest.mark.parametrize("model", ["a30", "a100", "h100", "b200"])
@@ -55,7 +55,7 @@ def test_a_layout_is_found_whenever_one_exists(model):
         for wanted in itertools.combinations_with_replacement(names, count):
             try:
                 found = tuple(
-                    sorted(e.profile for e in place([*map(Term, wanted)], profiles, (), ()))
+                    sorted(e.profile for e in place([*map(Term, wanted)], profiles, (), (), 9))
                 )
             except InputError:
                 found = None
@@ -77,7 +77,7 @@ def test_the_notation():
 
 
 def test_slices_in_use_are_the_first_to_be_kept():
-    present = place(parse_layout("1g.10gb@0,1g.10gb@1,1g.10gb@5"), H100, (), ())
+    present = place(parse_layout("1g.10gb@0,1g.10gb@1,1g.10gb@5"), H100, (), (), 9)
     assert placed("3g.40gb,1g.10gb*2", present) == "1g.10gb@0,1g.10gb@1,3g.40gb@4"
     assert placed("3g.40gb,1g.10gb*2", present, {5}) == "3g.40gb@0,1g.10gb@4,1g.10gb@5"
 

@@ -124,7 +124,8 @@ def test_a_failing_list_gives_nothing_for_that_cycle(watched, function, expected
 
 
 def test_a_driver_too_old_for_the_lists_keeps_its_other_values(watched, monkeypatch):
-    monkeypatch.delitem(FUNCTIONS, "nvmlDeviceGetComputeRunningProcesses_v3")
+    for version in (2, 3):
+        monkeypatch.delitem(FUNCTIONS, f"nvmlDeviceGetComputeRunningProcesses_v{version}")
     scrape = watched.cycle()
     assert (scrape.up(0), use(scrape, pod="busy")) == (1, [2 / 3, None, None])
 

@@ -15,7 +15,7 @@ from test_mig_layouts import H100, PARTED
 
 
 def _place(terms: Sequence[Term]) -> None:
-    placed = place(terms, H100, (), ())
+    placed = place(terms, H100, (), (), 9)
     slots = [slot for each in placed for slot in range(each.start, each.start + each.size)]
     assert len(set(slots)) == len(slots)
     assert set(slots) <= set(range(8))

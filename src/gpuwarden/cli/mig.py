@@ -14,6 +14,7 @@ from gpuwarden.model.text import one_line
 from gpuwarden.repair.wishes import parse_layout
 
 _SLOT_WIDTH = 9
+_DRAWING_WIDTH = 72
 _EPILOG = """\b
 Examples:
   gpuwarden mig apply 0 1 '3g.40gb@4,1g.10gb*4'
@@ -108,12 +109,13 @@ def _drawing(gpu: ShownGpu) -> Iterator[str]:
     yield "  ".join([gpu.title, gpu.state, ", ".join(gpu.owners)]).rstrip()
     if not gpu.slots:
         return
-    cells = {slot: " ·".ljust(_SLOT_WIDTH) for slot in range(gpu.slots)}
+    width = max(3, min(_SLOT_WIDTH, _DRAWING_WIDTH // gpu.slots))
+    cells = {slot: " ·".ljust(width) for slot in range(gpu.slots)}
     for instance in (each.instance for each in gpu.slices):
-        room = instance.size * _SLOT_WIDTH - 2
+        room = instance.size * width - 2
         cells |= dict.fromkeys(range(instance.start, instance.start + instance.size), "")
         cells[instance.start] = f"[{instance.profile[:room]:^{room}}]"
-    yield "  " + "".join(f" {slot}".ljust(_SLOT_WIDTH) for slot in range(gpu.slots)).rstrip()
+    yield "  " + "".join(f" {slot}".ljust(width) for slot in range(gpu.slots)).rstrip()
     yield "  " + "".join(cells.values()).rstrip()
     for each in gpu.slices:
         owners = ", ".join(each.owners) if each.instance.parts else "no compute instance"

@@ -8,6 +8,9 @@ from msgspec import Struct
 UUID_DIGITS = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 DEVICE_UUID = rf"(?:GPU|MIG)-{UUID_DIGITS}"
 
+# The oldest branch of the driver that is supported.
+MINIMUM_DRIVER = 470
+
 
 class Gpu(Struct, frozen=True):
     """A physical GPU. One that has never answered may have nothing but its index."""
@@ -51,11 +54,25 @@ class Slice(Struct, frozen=True):
     dcgm_profile: str = ""
     # The memory slices of its GPU. Known with the placement.
     slots: int | None = None
+    # Its SMs, and how many of them its compute instances have.
+    multiprocessors: int | None = None
+    usable_multiprocessors: int | None = None
+
+    @property
+    def shortfall(self) -> str:
+        return describe_shortfall(self.usable_multiprocessors, self.multiprocessors)
 
     @property
     def identity(self) -> tuple[int, tuple[str, ...], str]:
         """Leaves out what may be unreadable for a while."""
         return self.instance_id, self.uuids, self.profile
+
+
+def describe_shortfall(usable: int | None, total: int | None) -> str:
+    """What an undersized slice can use. Empty for any other."""
+    return (
+        f"can use only {usable} of its {total} SMs" if usable and total and usable < total else ""
+    )
 
 
 class Status(StrEnum):

@@ -51,6 +51,14 @@ class CreatePart(_Operation, frozen=True):
     part: Part
 
 
+class SetPartComputeMode(_Operation, frozen=True):
+    """For the compute instance at `position` among the parts of the GPU instance at `start`."""
+
+    start: int
+    position: int
+    mode: int
+
+
 class DestroyInstance(_Operation, frozen=True):
     """With its compute instances."""
 
@@ -58,7 +66,7 @@ class DestroyInstance(_Operation, frozen=True):
 
 
 Read = ReadSetup | ReadProfiles | ReadProcesses
-Setting = SetMigMode | SetPersistence | SetComputeMode | SetPowerLimit
+Setting = SetMigMode | SetPersistence | SetComputeMode | SetPartComputeMode | SetPowerLimit
 Operation = Read | Setting | CreateInstance | CreatePart | DestroyInstance
 
 
@@ -79,3 +87,5 @@ class Answer(Struct, frozen=True, tag=True):
     processes: tuple[GpuProcess, ...] = ()
     # Whether a new MIG mode is in force, instead of pending.
     is_active: bool = True
+    # Whether a pending one waits for a reboot, since the GPU cannot be reset from here.
+    needs_reboot: bool = False

@@ -8,10 +8,14 @@ class Part(Struct, frozen=True, omit_defaults=True):
 
     size: int
     profile_id: int | None = None
+    # Also None where the driver cannot place compute instances.
     start: int | None = None
+    compute_mode: int | None = None
 
     def satisfies(self, wish: "Part") -> bool:
-        return wish == self or wish == Part(self.size)
+        """The compute mode is left out, since it can be changed in place."""
+        is_placed = None in (self.start, wish.start) or self.start == wish.start
+        return is_placed and self.size == wish.size and wish.profile_id in (None, self.profile_id)
 
 
 class Instance(Struct, frozen=True):
@@ -31,8 +35,11 @@ class Instance(Struct, frozen=True):
     def satisfies(self, wish: "Instance") -> bool:
         if (self.place, len(self.parts)) != (wish.place, len(wish.parts)):
             return False
-        pairs = zip(_by_size(self.parts), _by_size(wish.parts), strict=True)
-        return all(part.satisfies(wanted) for part, wanted in pairs)
+        return all(part.satisfies(wanted) for part, wanted in self.paired_parts(wish))
+
+    def paired_parts(self, wish: "Instance") -> list[tuple[Part, Part]]:
+        """Each compute instance with its counterpart in `wish`, which must have as many."""
+        return list(zip(_by_size(self.parts), _by_size(wish.parts), strict=True))
 
     def __str__(self) -> str:
         """As `mig apply` takes it."""
@@ -42,7 +49,7 @@ class Instance(Struct, frozen=True):
 
 
 def _by_size(parts: tuple[Part, ...]) -> list[Part]:
-    return sorted(parts, key=lambda part: (part.size, part.start or 0))
+    return sorted(parts, key=lambda part: (part.size, part.profile_id or 0, part.start or 0))
 
 
 class Traits(Struct, frozen=True, omit_defaults=True):
@@ -53,6 +60,7 @@ class Traits(Struct, frozen=True, omit_defaults=True):
     # The major number of its compute capability: 8 is Ampere.
     generation: int = 0
     is_guest: bool = False
+    is_passthrough: bool = False
     # The bus ids at the other ends of its NVLinks.
     peers: tuple[str, ...] = ()
     has_switch: bool = False

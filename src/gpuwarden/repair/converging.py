@@ -10,7 +10,10 @@ from gpuwarden.repair.ports import Driver, World
 
 
 class ModePendingError(ActionError):
-    pass
+    def __init__(self, on: bool, *, needs_reboot: bool) -> None:
+        means = "a reboot, since this machine cannot reset the GPU" if needs_reboot else "a reset"
+        super().__init__(f"MIG goes {'on' if on else 'off'} only with {means}")
+        self.needs_reboot = needs_reboot
 
 
 async def read_setup(driver: Driver, gpu: Gpu) -> Setup:
@@ -23,12 +26,13 @@ async def set_mode(world: World, gpu: Gpu, on: bool | None) -> None:
     if on is None or (await read_setup(driver, gpu)).mig == on:
         return
     await set_layout(driver, gpu, ())
-    if (await driver.do(op.SetMigMode(gpu, on))).is_active:
-        return
-    # The driver resets the GPU for this, which our own hold on it is enough to prevent.
-    await world.monitor.release()
-    if not (await driver.do(op.SetMigMode(gpu, on))).is_active:
-        raise ModePendingError(f"MIG goes {'on' if on else 'off'} only with a reset")
+    answer = await driver.do(op.SetMigMode(gpu, on))
+    if not (answer.is_active or answer.needs_reboot):
+        # The driver resets the GPU for this, which our own hold on it is enough to prevent.
+        await world.monitor.release()
+        answer = await driver.do(op.SetMigMode(gpu, on))
+    if not answer.is_active:
+        raise ModePendingError(on, needs_reboot=answer.needs_reboot)
 
 
 async def set_layout(driver: Driver, gpu: Gpu, wanted: Sequence[Instance]) -> None:
@@ -41,8 +45,23 @@ async def set_layout(driver: Driver, gpu: Gpu, wanted: Sequence[Instance]) -> No
         if not any(old.satisfies(new) for old in present):
             creation = op.CreateInstance(gpu, new.profile_id, new.start, new.size)
             await _step(driver, creation, f"create {new}")
-            for part in new.parts:
+            # Where the driver chooses the places, a small one could be in a large one's way.
+            for part in sorted(new.parts, key=lambda each: -each.size):
                 await _step(driver, op.CreatePart(gpu, new.start, part), f"fill {new}")
+
+
+async def set_part_modes(driver: Driver, gpu: Gpu, wanted: Sequence[Instance]) -> None:
+    """Give each compute instance of the wanted slices its compute mode, where that is known."""
+    if all(part.compute_mode is None for each in wanted for part in each.parts):
+        return
+    for old in (await read_setup(driver, gpu)).instances:
+        for part, wish in (
+            p for new in wanted if old.satisfies(new) for p in old.paired_parts(new)
+        ):
+            if wish.compute_mode is not None and part.compute_mode not in (None, wish.compute_mode):
+                position = old.parts.index(part)
+                change = op.SetPartComputeMode(gpu, old.start, position, wish.compute_mode)
+                await _step(driver, change, f"set the compute mode of {old}")
 
 
 async def set_settings(driver: Driver, gpu: Gpu, wanted: Setup) -> None:

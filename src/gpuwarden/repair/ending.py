@@ -146,6 +146,7 @@ class Ending:
             await converging.set_settings(driver, gpu, setup)
         finally:
             await converging.set_layout(driver, gpu, setup.instances)
+        await converging.set_part_modes(driver, gpu, setup.instances)
         present = await converging.read_setup(driver, gpu)
         if not converging.has_layout(present, setup.mig, setup.instances):
             raise ActionError(f"it has {present.layout} instead")

@@ -29,6 +29,19 @@ _BY_DEVICE_ID = {
         MigProfile("2g.12gb+me", 6, 2, most=1, size=2, starts=(0, 2)),
         MigProfile("4g.24gb", 0, 4, most=1, size=4, starts=(0,)),
     ),
+    0x2BB5: (  # RTX PRO 6000 Blackwell Server Edition
+        MigProfile("1g.24gb", 14, 1, most=4, size=3, starts=(0, 3, 6, 9)),
+        MigProfile("1g.24gb+me", 21, 1, most=1, size=3, starts=(0, 3, 6, 9)),
+        MigProfile("1g.24gb+gfx", 47, 1, most=4, size=3, starts=(0, 3, 6, 9)),
+        MigProfile("1g.24gb+me.all", 65, 1, most=1, size=3, starts=(0, 3, 6, 9)),
+        MigProfile("1g.24gb-me", 67, 1, most=4, size=3, starts=(0, 3, 6, 9)),
+        MigProfile("2g.48gb", 5, 2, most=2, size=6, starts=(0, 6)),
+        MigProfile("2g.48gb+gfx", 35, 2, most=2, size=6, starts=(0, 6)),
+        MigProfile("2g.48gb+me.all", 64, 2, most=1, size=6, starts=(0, 6)),
+        MigProfile("2g.48gb-me", 66, 2, most=2, size=6, starts=(0, 6)),
+        MigProfile("4g.96gb", 0, 4, most=1, size=12, starts=(0,)),
+        MigProfile("4g.96gb+gfx", 32, 4, most=1, size=12, starts=(0,)),
+    ),
     **dict.fromkeys((0x20B0, 0x20B1, 0x20F1), _seven_slices(5, 10, 20, 40)),  # A100 40 GB
     **dict.fromkeys((0x20B2, 0x20B5, 0x2330, 0x2331), _seven_slices(10, 20, 40, 80)),  # A100, H100
     0x2335: _seven_slices(18, 35, 71, 141),  # H200

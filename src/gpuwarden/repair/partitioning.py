@@ -35,6 +35,8 @@ class Change(NamedTuple):
     mig: bool
     # None while the profiles cannot be known.
     instances: tuple[Instance, ...] | None
+    # What the present slices that are undersized can use, by their start.
+    shortfalls: tuple[tuple[int, str], ...] = ()
 
     @property
     def is_needed(self) -> bool:
@@ -50,6 +52,17 @@ class Change(NamedTuple):
         return [old for old in self.present.instances if not any(map(old.satisfies, wanted))]
 
     def lines(self) -> Iterator[str]:
+        yield from self._steps()
+        shortfalls = dict(self.shortfalls)
+        for old in self.present.instances:
+            is_whole = [part.size for part in old.parts] == [old.compute_slices]
+            if is_whole and old.start in shortfalls and old not in self.doomed:
+                yield (
+                    f"  {old} {shortfalls[old.start]}; to enlarge it, apply a layout without it, "
+                    "and then this one"
+                )
+
+    def _steps(self) -> Iterator[str]:
         if not self.is_needed:
             yield f"GPU {self.gpu.index}: already {self.present.layout}"
             return
@@ -58,8 +71,9 @@ class Change(NamedTuple):
             yield f"  {'destroy' if old in self.doomed else 'keep'} {old}"
         if (self.present.mig, self.present.mig_pending) != (self.mig, self.mig):
             may_wait = self.present.traits.generation < 9 and self.present.mig != self.mig
+            means = "a reboot" if self.present.traits.is_passthrough else "a reset"
             yield (
-                f"  turn MIG {'on' if self.mig else 'off'}" + ", which may need a reset" * may_wait
+                f"  turn MIG {'on' if self.mig else 'off'}" + f", which may need {means}" * may_wait
             )
         if self.instances is None:
             yield "  place the slices then, since only then NVML tells this GPU's profiles"
@@ -76,6 +90,8 @@ class Partitioner:
         self._journal = journal
         self._audience = audience
         self._survey = Survey(world, ())
+        # The GPUs whose new mode `apply` has left pending.
+        self.left_pending: list[Gpu] = []
 
     async def plan(self, request: ApplyLayouts) -> list[Change]:
         gpus = self._world.monitor.gpus()
@@ -87,12 +103,20 @@ class Partitioner:
             for gpu in (each for each in named if each in only or not only):
                 candidates.setdefault(gpu, []).append(wish)
         await self._world.schedulers.refresh()
-        changes = []
+        changes, has_skipped = [], False
         for gpu, wishes in sorted(candidates.items(), key=lambda item: item[0].index):
             present = await self._present(gpu)
-            if fitting := [wish for wish in wishes if _fits_model(wish, present)]:
-                changes.append(await self._change(gpu, fitting[-1], present))
-        if not changes:
+            fitting = [wish for wish in wishes if _fits_model(wish, present)]
+            if not fitting:
+                continue
+            wish = fitting[-1]
+            # As in mig-parted, "all" means those that have MIG, unless this GPU was named.
+            if wish.mig and present.mig is None and wish.gpus is None and not only:
+                self._audience.say(f"GPU {gpu.index}: skipped, since {gpu.model} has no MIG")
+                has_skipped = True
+            else:
+                changes.append(await self._change(gpu, wish, present))
+        if not (changes or has_skipped):
             raise InputError(
                 "no entry of that configuration is about these GPUs; check its devices"
             )
@@ -128,15 +152,20 @@ class Partitioner:
             try:
                 await converging.set_mode(self._world, gpu, change.mig)
             except converging.ModePendingError as error:
+                remedy = (
+                    "reboot the node"
+                    if error.needs_reboot
+                    else f"run 'gpuwarden reset {gpu.index}'"
+                )
                 if change.present.instances:  # a pending mode would cost them at the next reset
                     raise ActionError(
                         f"{error}; run 'gpuwarden mig clear {gpu.index}' first, then this "
-                        f"command, then 'gpuwarden reset {gpu.index}'"
+                        f"command, then {remedy}"
                     ) from error
                 repair.setups.clear()
+                self.left_pending.append(gpu)
                 raise ActionError(
-                    f"{error}, and is now pending; run 'gpuwarden reset {gpu.index}', and then "
-                    "this command again"
+                    f"{error}, and is now pending; {remedy}, and then run this command again"
                 ) from error
             self._world.monitor.resume()
             await self._world.monitor.read_now([gpu])
@@ -210,13 +239,19 @@ class Partitioner:
             return Change(gpu, wish, present, mig, None)
         in_use = {each.start for each in await self._survey.computing([gpu])}
         in_use |= {_start(each) for each in self._world.monitor.devices(gpu) if holders([each])}
+        starts = {each for each in in_use if each is not None}
         try:
             instances = place(
-                wish.terms, profiles, present.instances, {e for e in in_use if e is not None}
+                wish.terms, profiles, present.instances, starts, present.traits.generation
             )
         except InputError as error:
             raise InputError(f"GPU {gpu.index}: {error}") from error
-        return Change(gpu, wish, present, mig, instances)
+        shortfalls = tuple(
+            (part.placement.start, part.shortfall)
+            for each in self._world.monitor.devices(gpu)
+            if (part := each.slice) and part.placement and part.shortfall
+        )
+        return Change(gpu, wish, present, mig, instances, shortfalls)
 
     async def _in_the_way(self, change: Change) -> list[str]:
         users, doubts = await self._users_and_doubts(change)

@@ -11,6 +11,7 @@ from gpuwarden.model.setups import Instance, MigProfile, Part
 
 _SPLIT = re.compile(r"([1-9])c\.(.+)")
 _PART_SIZES = (1, 2, 3, 4, 7)
+_HOPPER = 9
 
 
 class _Wanted(NamedTuple):
@@ -24,12 +25,13 @@ def place(
     profiles: Sequence[MigProfile],
     present: Sequence[Instance],
     in_use: Collection[int],
+    generation: int,
 ) -> tuple[Instance, ...]:
     """Of all layouts, one that keeps the most slices, first those whose starts are `in_use`.
 
-    Raises InputError when there is none.
+    `generation` is the GPU's, as in `Traits`. Raises InputError when there is no layout.
     """
-    wanted = _instances_for(terms, profiles)
+    wanted = _instances_for(terms, profiles, generation)
     if _is_spread_over(wanted, present):
         return tuple(present)
     wanted.sort(
@@ -43,7 +45,8 @@ def place(
     layouts = _layouts(wanted, ()) if _may_fit(wanted, profiles) else ()
     best = max(layouts, key=kept, default=None)
     if best is None:
-        raise InputError(f"these slices do not fit together; {_describe(profiles)}")
+        advice = _broken_rule(wanted, generation) or _describe(profiles)
+        raise InputError(f"these slices do not fit together; {advice}")
     return tuple(sorted(best, key=lambda each: each.start))
 
 
@@ -55,7 +58,9 @@ def _is_spread_over(wanted: Sequence[_Wanted], present: Sequence[Instance]) -> b
     return is_free and asked == found and all(each.parts for each in present)
 
 
-def _instances_for(terms: Sequence[Term], profiles: Sequence[MigProfile]) -> list[_Wanted]:
+def _instances_for(
+    terms: Sequence[Term], profiles: Sequence[MigProfile], generation: int
+) -> list[_Wanted]:
     by_name = {profile.name.lower(): profile for profile in profiles}
     wanted: list[_Wanted] = []
     parts: list[_Wanted] = []
@@ -66,8 +71,9 @@ def _instances_for(terms: Sequence[Term], profiles: Sequence[MigProfile]) -> lis
             hint = did_you_mean(name, by_name)
             raise InputError(f"there is no profile {name}{hint}; {_describe(profiles)}")
         size = int(split[1]) if split else profile.compute_slices
-        if split and (size > profile.compute_slices or size not in _PART_SIZES):
-            raise InputError(f"{name} has no compute instance of {size} slices; ask for another")
+        if size not in (sizes := _part_sizes(profile)):
+            listed = ", ".join(f"{each}c" for each in sizes)
+            raise InputError(f"{name} has no compute instance of {size} slices; it has {listed}")
         count = (
             profile.most * (profile.compute_slices // size) if term.count is None else term.count
         )
@@ -77,17 +83,33 @@ def _instances_for(terms: Sequence[Term], profiles: Sequence[MigProfile]) -> lis
         for position in range(count):  # several follow each other from their start
             start = None if term.start is None else term.start + position * profile.size
             wanted.append(_Wanted(profile, start, (size,)))
-    return wanted + _packed(parts)
+    return wanted + _packed(parts, generation)
 
 
-def _packed(parts: list[_Wanted]) -> list[_Wanted]:
+def _part_sizes(profile: MigProfile) -> list[int]:
+    """NVML tells them only for a slice that exists. None lies between a half and the whole."""
+    whole = profile.compute_slices
+    return [*(size for size in _PART_SIZES if size < whole and 2 * size <= whole + 1), whole]
+
+
+def _holds(profile: MigProfile, sizes: Sequence[int], generation: int) -> bool:
+    """From Hopper on, the room of each is rounded up to a power of two."""
+
+    def room(size: int) -> int:
+        return 1 << (size - 1).bit_length() if generation >= _HOPPER else size
+
+    whole = profile.compute_slices
+    return sum(sizes) <= whole and sum(map(room, sizes)) <= room(whole)
+
+
+def _packed(parts: list[_Wanted], generation: int) -> list[_Wanted]:
     """Compute instances go into as few GPU instances as will hold them, the large ones first."""
     hosts: list[_Wanted] = []
     for part in sorted(parts, key=lambda each: (each.start is None, -each.part_sizes[0])):
         for position, host in enumerate(hosts):
             sizes = host.part_sizes + part.part_sizes
             is_alike = host.profile == part.profile and part.start in (None, host.start)
-            if is_alike and sum(sizes) <= host.profile.compute_slices:
+            if is_alike and _holds(host.profile, sizes, generation):
                 hosts[position] = host._replace(part_sizes=sizes)
                 break
         else:
@@ -104,7 +126,25 @@ def _may_fit(wanted: Sequence[_Wanted], profiles: Sequence[MigProfile]) -> bool:
         and sum(each.profile.compute_slices for each in wanted) <= compute_slices
         # There is one set of media engines.
         and sum("+me" in each.profile.name for each in wanted) <= 1
+        and not _media_hog(wanted)
     )
+
+
+def _media_hog(wanted: Sequence[_Wanted]) -> str | None:
+    """A profile that takes all media engines, although another slice needs some."""
+    needy = [each.profile.name for each in wanted if "-me" not in each.profile.name]
+    return next((name for name in needy if "+me.all" in name and len(needy) > 1), None)
+
+
+def _broken_rule(wanted: Sequence[_Wanted], generation: int) -> str | None:
+    """Advice for the limits that a list of the profiles would not explain."""
+    if hog := _media_hog(wanted):
+        return f"only -me profiles fit beside {hog}, which takes all media engines"
+    for profile in dict.fromkeys(each.profile for each in wanted):
+        sizes = [size for each in wanted if each.profile == profile for size in each.part_sizes]
+        if _holds(profile, sizes, _HOPPER - 1) and not _holds(profile, sizes, generation):
+            return f"on this GPU a 3c takes the room of a 4c, and {profile.name} has room for 8"
+    return None
 
 
 def _layouts(

@@ -14,6 +14,7 @@ from gpuwarden.model.devices import Gpu
 from gpuwarden.model.errors import ActionError, NoAnswerError
 from gpuwarden.model.operations import GpuProcess
 from gpuwarden.model.owners import KUBELET, is_allocation
+from gpuwarden.model.sample import BLOCKED
 from gpuwarden.model.setups import Setup
 from gpuwarden.model.snapshot import Device
 from gpuwarden.repair.clients import DRA_DRIVER, is_named
@@ -39,9 +40,14 @@ class Survey:
         return [each for gpu in self.gpus for each in self._world.monitor.devices(gpu)]
 
     def check_watched(self, gpu: Gpu) -> None:
-        """Raises ActionError."""
-        if not self._world.monitor.devices(gpu):
+        """Raises ActionError for a GPU that the agent does not or may not look at."""
+        if not (devices := self._world.monitor.devices(gpu)):
             raise ActionError(f"--devices leaves out GPU {gpu.index} or its slices; watch them all")
+        if BLOCKED in devices[0].problem:
+            raise ActionError(
+                f"GPU {gpu.index} is out of reach, which no repair mends: {BLOCKED}; "
+                "allow those devices, or restart the agent's container"
+            )
 
     def answers(self, gpu: Gpu) -> bool:
         is_up = all(each.up for each in self._world.monitor.devices(gpu))

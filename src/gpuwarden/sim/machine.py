@@ -16,7 +16,7 @@ from gpuwarden.sim.state import OPEN_LOCK, Dcgm, Engine, Event, Gpu, Instance, L
 
 MOST_GPUS = 128
 _LARGEST_STORM = 20_000
-_GPU_FAULTS = ("hang", "lost", "unlisted", "ecc", "remap-pending", "remap-failed")
+_GPU_FAULTS = ("hang", "lost", "unlisted", "blocked", "ecc", "remap-pending", "remap-failed")
 
 
 class Machine:
@@ -75,7 +75,16 @@ class Machine:
         with self._change() as state:
             partitions.set_mig(state, _find_gpu(state, name), on)
 
-    def add_slice(self, name: str, profile: str, start: int, compute_instances: int = 1) -> None:
+    def add_slice(
+        self,
+        name: str,
+        profile: str,
+        start: int,
+        compute_instances: int = 1,
+        *,
+        like_mig_parted: bool = False,
+    ) -> None:
+        """One compute instance fills it. mig-parted never takes the large one-slice profile."""
         with self._change() as state:
             gpu = _find_gpu(state, name)
             partitions.set_mig(state, gpu, True)
@@ -83,8 +92,11 @@ class Machine:
             room = gpu.profile_of(instance).compute_slices
             if compute_instances < 0:
                 raise SimError(f"{profile} holds 0 to {room} compute instances")
+            slices = room if compute_instances == 1 else 1
+            fitting = [each for each in gpu.compute_profiles(instance) if each.slices == slices]
+            part = fitting[-1 if compute_instances == 1 and not like_mig_parted else 0]
             for _ in range(compute_instances):
-                partitions.add_part(gpu, instance, room if compute_instances == 1 else 1)
+                partitions.add_part(gpu, instance, part)
 
     def remove_slice(self, name: str, start: int) -> None:
         with self._change() as state:
@@ -136,7 +148,7 @@ class Machine:
             elif fault == "none":
                 _clear_faults(gpu)
                 # No reset mends these.
-                gpu.remap_failed, gpu.failing, gpu.stalling = False, {}, []
+                gpu.remap_failed, gpu.blocked, gpu.failing, gpu.stalling = False, False, {}, []
             elif fault not in _GPU_FAULTS and not re.fullmatch(r"recovery=[0-9]{1,2}", fault):
                 raise SimError(
                     f"{fault[:100]!r} is no fault; use xid=N, recovery=N, fail=CALL, stall=CALL, "
@@ -151,6 +163,7 @@ class Machine:
                 gpu.remap_pending |= fault == "remap-pending"
                 gpu.remap_failed |= fault == "remap-failed"
                 gpu.hanging |= fault == "hang"
+                gpu.blocked |= fault == "blocked"
                 gpu.lost |= fault in ("lost", "unlisted")
                 gpu.unlisted |= fault == "unlisted"
 
@@ -162,8 +175,14 @@ class Machine:
         compute_mode: int | None = None,
         watts: int | None = None,
     ) -> None:
+        """A slice has a compute mode alone, which goes to each of its compute instances."""
         with self._change() as state:
-            gpu = _find_gpu(state, name)
+            gpu, instance = _find_device(state, name)
+            if instance:
+                if compute_mode is None or (persistence, watts) != (None, None):
+                    raise SimError("a slice has only a compute mode; set the rest on its GPU")
+                instance.compute_modes = {start: compute_mode for start, _ in instance.parts}
+                return
             gpu.persistence = gpu.persistence if persistence is None else persistence
             gpu.compute_mode = gpu.compute_mode if compute_mode is None else compute_mode
             gpu.power_limit = gpu.power_limit if watts is None else watts * 1000
@@ -180,7 +199,9 @@ class Machine:
                     "that has the library open"
                 ) from None
             for gpu in gpus if like_smi else ():
-                if gpu.lost or gpu.model.guest or not state.privileged:
+                if gpu.model.passthrough:
+                    raise SimError(f"Resetting GPU {gpu.bus_id} is not supported.")
+                if gpu.lost or gpu.blocked or gpu.model.guest or not state.privileged:
                     raise SimError(f"GPU {gpu.index} cannot be reset from here; reboot")
                 if (gpu.persistence and not gpu.hanging) or any(e.pid for e in gpu.all_loads):
                     raise SimError(f"In use by another client: GPU {gpu.index} is not idle")
@@ -202,7 +223,8 @@ class Machine:
             for gpu in state.gpus:
                 _wipe(gpu)
                 gpu.joules = 0.0
-                gpu.mig &= gpu.model.capability < (9, 0)  # only Ampere stores the mode
+                # Only Ampere stores the mode.
+                gpu.mig, gpu.mig_pending = gpu.pending_mode and gpu.model.capability < (9, 0), None
             _deal_minors(state)
 
     def describe(self) -> dict[str, Any]:
@@ -277,6 +299,7 @@ def _wipe(gpu: Gpu) -> None:
 def _describe(gpu: Gpu) -> dict[str, Any]:
     faults = {"lost": gpu.lost, "unlisted": gpu.unlisted, "hang": gpu.hanging, "gpm": gpu.gpm_fault}
     faults |= {"remap-pending": gpu.remap_pending, "remap-failed": gpu.remap_failed}
+    faults |= {"blocked": gpu.blocked}
     faults |= {"ecc": gpu.uncorrectable_errors > 0, "recovery": gpu.recovery_action > 0}
     faults |= {f"fail={call}": left > 0 for call, left in gpu.failing.items()}
     faults |= {f"stall={call}": True for call in gpu.stalling}
@@ -304,6 +327,13 @@ def _describe(gpu: Gpu) -> dict[str, Any]:
                 "gi": instance.gi,
                 "uuid": gpu.mig_uuid(instance) if instance.slots else None,
                 "compute_instances": sorted(instance.parts),
+                "multiprocessors": [
+                    gpu.profile_of_part(instance, start).multiprocessors
+                    for start, _ in sorted(instance.parts)
+                ],
+                "compute_modes": [
+                    instance.compute_modes.get(start, 0) for start, _ in sorted(instance.parts)
+                ],
                 "load": instance.ratio,
             }
             for instance in sorted(gpu.instances, key=lambda each: each.start)

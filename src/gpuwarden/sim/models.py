@@ -12,6 +12,7 @@ class MigProfile(NamedTuple):
     starts: tuple[int, ...]
     most: int
     memory_mib: int
+    multiprocessors: int
 
 
 class Model(NamedTuple):
@@ -29,45 +30,69 @@ class Model(NamedTuple):
     ecc: bool = True
     fan: bool = False
     guest: bool = False
+    # Passed through by a hypervisor that allows no reset.
+    passthrough: bool = False
 
     @property
     def compute_slices(self) -> int:
         return max((profile.compute_slices for profile in self.profiles), default=0)
 
 
-def _seven_slices(gb: tuple[int, int, int, int], mib: tuple[int, ...]) -> tuple[MigProfile, ...]:
-    """The profiles of a seven-slice GPU, from the memory of one, two, four and eight eighths."""
+def _seven_slices(
+    gb: tuple[int, int, int, int], mib: tuple[int, ...], sms: tuple[int, ...]
+) -> tuple[MigProfile, ...]:
+    """The profiles of a seven-slice GPU, from the memory of one, two, four and eight eighths.
+
+    `sms` has the multiprocessors of a 1g, a 1g with twice the memory, a 2g, a 3g, a 4g and a 7g.
+    """
     anywhere = tuple(range(7))
     return (
-        MigProfile(f"1g.{gb[0]}gb", 19, 0, 1, 1, anywhere, 7, mib[0]),
-        MigProfile(f"1g.{gb[0]}gb+me", 20, 7, 1, 1, anywhere, 1, mib[0]),
-        MigProfile(f"1g.{gb[1]}gb", 15, 9, 1, 2, (0, 2, 4, 6), 4, mib[1]),
-        MigProfile(f"2g.{gb[1]}gb", 14, 1, 2, 2, (0, 2, 4), 3, mib[1]),
-        MigProfile(f"3g.{gb[2]}gb", 9, 2, 3, 4, (0, 4), 2, mib[2]),
-        MigProfile(f"4g.{gb[2]}gb", 5, 3, 4, 4, (0,), 1, mib[2]),
-        MigProfile(f"7g.{gb[3]}gb", 0, 4, 7, 8, (0,), 1, mib[3]),
+        MigProfile(f"1g.{gb[0]}gb", 19, 0, 1, 1, anywhere, 7, mib[0], sms[0]),
+        MigProfile(f"1g.{gb[0]}gb+me", 20, 7, 1, 1, anywhere, 1, mib[0], sms[0]),
+        MigProfile(f"1g.{gb[1]}gb", 15, 9, 1, 2, (0, 2, 4, 6), 4, mib[1], sms[1]),
+        MigProfile(f"2g.{gb[1]}gb", 14, 1, 2, 2, (0, 2, 4), 3, mib[1], sms[2]),
+        MigProfile(f"3g.{gb[2]}gb", 9, 2, 3, 4, (0, 4), 2, mib[2], sms[3]),
+        MigProfile(f"4g.{gb[2]}gb", 5, 3, 4, 4, (0,), 1, mib[2], sms[4]),
+        MigProfile(f"7g.{gb[3]}gb", 0, 4, 7, 8, (0,), 1, mib[3], sms[5]),
     )
 
 
 _A30 = (
-    MigProfile("1g.6gb", 14, 0, 1, 1, (0, 1, 2, 3), 4, 5952),
-    MigProfile("1g.6gb+me", 21, 7, 1, 1, (0, 1, 2, 3), 1, 5952),
-    MigProfile("2g.12gb", 5, 1, 2, 2, (0, 2), 2, 11968),
-    MigProfile("2g.12gb+me", 6, 8, 2, 2, (0, 2), 1, 11968),
-    MigProfile("4g.24gb", 0, 3, 4, 4, (0,), 1, 24000),
+    MigProfile("1g.6gb", 14, 0, 1, 1, (0, 1, 2, 3), 4, 5952, 14),
+    MigProfile("1g.6gb+me", 21, 7, 1, 1, (0, 1, 2, 3), 1, 5952, 14),
+    MigProfile("2g.12gb", 5, 1, 2, 2, (0, 2), 2, 11968, 28),
+    MigProfile("2g.12gb+me", 6, 8, 2, 2, (0, 2), 1, 11968, 28),
+    MigProfile("4g.24gb", 0, 3, 4, 4, (0,), 1, 24000, 56),
 )
-_A100 = _seven_slices((5, 10, 20, 40), (4864, 9856, 19968, 40192))
-_H100 = _seven_slices((10, 20, 40, 80), (9984, 20096, 40448, 80896))
-_B200 = _seven_slices((23, 45, 90, 180), (20992, 45312, 91136, 182272))
+_RTX_PRO_6000 = (
+    MigProfile("1g.24gb", 14, 0, 1, 3, (0, 3, 6, 9), 4, 24192, 46),
+    MigProfile("1g.24gb+me", 21, 7, 1, 3, (0, 3, 6, 9), 1, 24192, 46),
+    MigProfile("1g.24gb+gfx", 47, 10, 1, 3, (0, 3, 6, 9), 4, 24192, 46),
+    MigProfile("1g.24gb+me.all", 65, 15, 1, 3, (0, 3, 6, 9), 1, 24192, 46),
+    MigProfile("1g.24gb-me", 67, 13, 1, 3, (0, 3, 6, 9), 4, 24192, 46),
+    MigProfile("2g.48gb", 5, 1, 2, 6, (0, 6), 2, 48512, 94),
+    MigProfile("2g.48gb+gfx", 35, 11, 2, 6, (0, 6), 2, 48512, 94),
+    MigProfile("2g.48gb+me.all", 64, 16, 2, 6, (0, 6), 1, 48512, 94),
+    MigProfile("2g.48gb-me", 66, 14, 2, 6, (0, 6), 2, 48512, 94),
+    MigProfile("4g.96gb", 0, 3, 4, 12, (0,), 1, 97280, 188),
+    MigProfile("4g.96gb+gfx", 32, 12, 4, 12, (0,), 1, 97280, 188),
+)
+_A100 = _seven_slices((5, 10, 20, 40), (4864, 9856, 19968, 40192), (14, 14, 28, 42, 56, 98))
+_H100 = _seven_slices((10, 20, 40, 80), (9984, 20096, 40448, 80896), (16, 26, 32, 60, 64, 132))
+_B200 = _seven_slices((23, 45, 90, 180), (20992, 45312, 91136, 182272), (18, 30, 36, 70, 72, 148))
 
 # fmt: off
 MODELS = {
     "a30": Model("NVIDIA A30", 0x20B7, (8, 0), 24576, 30, 165, _A30, hbm=True),
     "a100": Model("NVIDIA A100-SXM4-40GB", 0x20B0, (8, 0), 40960, 55, 400, _A100, 12, hbm=True),
+    "a100-vm": Model("NVIDIA A100-SXM4-40GB", 0x20B0, (8, 0), 40960, 55, 400, _A100,
+                     hbm=True, passthrough=True),
     "h100": Model("NVIDIA H100 80GB HBM3", 0x2330, (9, 0), 81559, 70, 700, _H100, 18,
                   gpm=True, hbm=True),
     "b200": Model("NVIDIA B200", 0x2901, (10, 0), 183359, 140, 1000, _B200, 18,
                   gpm=True, hbm=True),
+    "rtxpro6000": Model("NVIDIA RTX PRO 6000 Blackwell Server Edition", 0x2BB5, (12, 0), 97887,
+                        35, 600, _RTX_PRO_6000, gpm=True),
     "t4": Model("Tesla T4", 0x1EB8, (7, 5), 15360, 10, 70),
     "rtx4090": Model("NVIDIA GeForce RTX 4090", 0x2684, (8, 9), 24564, 20, 450,
                      ecc=False, fan=True),

@@ -3,11 +3,12 @@
 import itertools
 
 from gpuwarden.sim import SimError
+from gpuwarden.sim.compute_profiles import ComputeProfile
 from gpuwarden.sim.models import MODELS, MigProfile
 from gpuwarden.sim.state import Gpu, Instance, State
 
 # The driver hands out the lowest free id of a range that depends on the instance's size.
-_FIRST_INSTANCE_ID = {8: 0, 4: 1, 2: 3, 1: 7}
+_FIRST_INSTANCE_ID = {12: 0, 8: 0, 6: 1, 4: 1, 3: 3, 2: 3, 1: 7}
 
 
 def add_instance(state: State, gpu: Gpu, profile: str, start: int) -> Instance:
@@ -17,23 +18,38 @@ def add_instance(state: State, gpu: Gpu, profile: str, start: int) -> Instance:
     return gpu.instances[-1]
 
 
-def add_part(gpu: Gpu, instance: Instance, size: int, start: int | None = None) -> int:
+def add_part(
+    gpu: Gpu, instance: Instance, profile: ComputeProfile, start: int | None = None
+) -> int:
     """A compute instance. Returns where it begins."""
     room = gpu.profile_of(instance).compute_slices
-    taken = {first + step for first, length in instance.parts for step in range(length)}
-    free = (e for e in range(room - size + 1) if taken.isdisjoint(range(e, e + size)))
-    placed = next((each for each in free if start in (None, each)), None)
-    if placed is None:
+    taken = {
+        first + step
+        for first, _ in instance.parts
+        for step in range(gpu.profile_of_part(instance, first).span)
+    }
+    free = [
+        each
+        for each in profile.starts
+        if start in (None, each) and taken.isdisjoint(range(each, each + profile.span))
+    ]
+    if not free:
         raise SimError(f"{instance.profile} holds 0 to {room} compute instances")
+    # The driver takes the place that leaves the most slices to others.
+    placed = min(free, key=lambda each: min(profile.span, room - each))
     used_slots = {slot for each in gpu.instances for slot in each.slots}
     instance.slots.append(next(slot for slot in itertools.count() if slot not in used_slots))
-    instance.parts.append((placed, size))
+    instance.parts.append((placed, profile.slices))
+    if profile.is_large:
+        instance.large_parts.append(placed)
     return placed
 
 
 def remove_part(instance: Instance, start: int) -> None:
     position = [first for first, _ in instance.parts].index(start)
     del instance.slots[position], instance.parts[position]
+    instance.large_parts = [each for each in instance.large_parts if each != start]
+    instance.compute_modes.pop(start, None)
     instance.loads = []
 
 
@@ -52,6 +68,9 @@ def _fitting_profile(gpu: Gpu, name: str, start: int) -> MigProfile:
             raise SimError(f"{other.profile} at {other.start} is in the way; remove it first")
     if "+me" in name and any("+me" in other.profile for other in gpu.instances):
         raise SimError("a GPU holds 1 slice with the media engines at most; choose another profile")
+    with_engines = [e for e in (name, *(e.profile for e in gpu.instances)) if not e.endswith("-me")]
+    if len(with_engines) > 1 and any(each.endswith("+me.all") for each in with_engines):
+        raise SimError("+me.all takes every media engine; choose -me profiles beside it")
     if sum(other.profile == name for other in gpu.instances) >= profile.most:
         raise SimError(f"a GPU holds {profile.most} of {name} at most; choose another profile")
     return profile

@@ -8,7 +8,7 @@ from pathlib import Path
 from gpuwarden.sim import SimError
 from gpuwarden.sim.machine import Machine
 
-_NOT_FOUND, _OTHER = 6, 255
+_NOT_AVAILABLE, _NOT_FOUND, _OTHER = 3, 6, 255
 
 
 def main() -> int:
@@ -24,6 +24,8 @@ def main() -> int:
             print(f"GPU {bus_id} was successfully reset.")
     except SimError as error:
         print(error)
+        if "is not supported" in str(error):
+            return _NOT_AVAILABLE
         return _NOT_FOUND if "there is no GPU" in str(error) else _OTHER
     return 0
 

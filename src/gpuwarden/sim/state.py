@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Struct, field
 
 from gpuwarden.sim import SimError
+from gpuwarden.sim.compute_profiles import ComputeProfile, compute_profiles
 from gpuwarden.sim.models import MODELS, MigProfile, Model
 
 _STATE = "machine.json"
@@ -55,6 +56,10 @@ class Instance(Engine, kw_only=True):
     slots: list[int] = field(default_factory=list)
     # The start and size of each, in compute slices.
     parts: list[tuple[int, int]] = field(default_factory=list)
+    # The starts of those with the large one-slice profile.
+    large_parts: list[int] = field(default_factory=list)
+    # By start.
+    compute_modes: dict[int, int] = field(default_factory=dict)
     # Tells this instance from an identical earlier one, which NVML never does.
     serial: int
 
@@ -77,6 +82,8 @@ class Gpu(Engine, kw_only=True):
     lost: bool = False
     unlisted: bool = False
     hanging: bool = False
+    # By cgroups.
+    blocked: bool = False
     uncorrectable_errors: int = 0
     remap_pending: bool = False
     remap_failed: bool = False
@@ -128,6 +135,13 @@ class Gpu(Engine, kw_only=True):
 
     def profile_of(self, instance: Instance) -> MigProfile:
         return next(each for each in self.model.profiles if each.name == instance.profile)
+
+    def compute_profiles(self, instance: Instance) -> list[ComputeProfile]:
+        return compute_profiles(self.model, self.profile_of(instance))
+
+    def profile_of_part(self, instance: Instance, start: int) -> ComputeProfile:
+        kind = dict(instance.parts)[start], start in instance.large_parts
+        return next(e for e in self.compute_profiles(instance) if (e.slices, e.is_large) == kind)
 
     def mig_uuid(self, instance: Instance, member: int = 0) -> str:
         """As in the driver, the same place gives the same UUID, whatever the profile."""

@@ -2,13 +2,13 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from gpuwarden.agent import notices
 from gpuwarden.agent.core import Agent
 from gpuwarden.agent.doctor.wording import SEE_LOG, from_notices, titles
 from gpuwarden.host.rights import may_administer
-from gpuwarden.model.devices import Gpu
+from gpuwarden.model.devices import MINIMUM_DRIVER, Gpu
 from gpuwarden.model.diagnosis import Area, Finding, Level, finding_of
 from gpuwarden.model.health import Action
 from gpuwarden.model.snapshot import Device, distinct_issues
@@ -41,6 +41,11 @@ def about_driver(agent: Agent) -> Iterator[Finding]:
         version = status.driver_version or "of unknown version"
         text = f"{library} answers, with driver {version}; GPUs watched: {len(status.gpus)}"
         yield Finding(Level.OK, Area.DRIVER, text)
+        branch = version.partition(".")[0]
+        if branch.isdecimal() and int(branch) < MINIMUM_DRIVER:
+            text = f"driver {version} is too old: values may be missing, and repairs refused"
+            remedy = f"install R{MINIMUM_DRIVER} or later"
+            yield Finding(Level.PROBLEM, Area.DRIVER, text, remedy)
     if stuck := agent.supervisor.abandoned:
         text = f"killed workers that are stuck in the driver: {stuck}"
         yield Finding(Level.PROBLEM, Area.DRIVER, text, "reboot the node")
@@ -75,6 +80,7 @@ def about_gpus(agent: Agent) -> Iterator[Finding]:
     if _driver_answers(agent):
         others = (each for each in cycle.notices_about_gpus() if each.key[0] != "down")
         yield from from_notices(Area.GPUS, others)
+    yield from _about_undersized_slices(devices)
     by_gpu: dict[Gpu, list[Device]] = defaultdict(list)
     for device in devices:
         by_gpu[device.gpu].append(device)
@@ -86,6 +92,15 @@ def about_gpus(agent: Agent) -> Iterator[Finding]:
 
 def _driver_answers(agent: Agent) -> bool:
     return any(source.up for source in agent.cycle.snapshot.sources[:1])
+
+
+def _about_undersized_slices(devices: Sequence[Device]) -> Iterator[Finding]:
+    for device in devices:
+        # One that is split among several compute instances is so on purpose.
+        if (part := device.slice) and part.shortfall and len(part.uuids) == 1:
+            text = f"{device.title} {part.shortfall}, since its compute instance is undersized"
+            remedy = "unless that is intended, create the slice anew with 'gpuwarden mig apply'"
+            yield Finding(Level.NOTE, Area.GPUS, text, remedy)
 
 
 def _about_faults(agent: Agent, parts: list[Device]) -> Iterator[Finding]:

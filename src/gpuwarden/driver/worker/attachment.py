@@ -11,6 +11,7 @@ from gpuwarden.driver.protocol import Plan
 from gpuwarden.driver.worker.device import DeviceReader
 from gpuwarden.driver.worker.errors import (
     GPU_GONE,
+    STATUS_OF,
     UNSUPPORTED,
     describe,
     lasting_reason,
@@ -198,4 +199,5 @@ def _raise_if_dead(everything: list[Findings]) -> None:
     if gone := GPU_GONE.intersection(codes):
         raise NVMLError(min(gone))
     if codes and not any(findings.answered for findings in everything):
-        raise NVMLError(codes[0])
+        # A code that names a cause beats one that would only leave the GPU to count as lost.
+        raise NVMLError(next((code for code in codes if code in STATUS_OF), codes[0]))

@@ -1,6 +1,5 @@
 """Reads all the fields that `nvmlDeviceGetFieldValues` has, in one call."""
 
-import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,6 +9,7 @@ from pynvml import NVMLError
 from gpuwarden.driver.worker.errors import lasting_item_reason, lasting_reason
 from gpuwarden.driver.worker.findings import Findings
 from gpuwarden.driver.worker.layout import Handle
+from gpuwarden.driver.worker.versions import driver_version
 from gpuwarden.driver.worker.windows import Windows
 from gpuwarden.model import units
 from gpuwarden.model.field import Batched, Field
@@ -126,8 +126,7 @@ class BatchReader:
     def _driver_ids(self) -> dict[int, int]:
         if self._ids is None:
             affected = any(number in _RENUMBERED for number, _ in self._items)
-            text = pynvml.nvmlSystemGetDriverVersion() if affected else ""
-            version = tuple(int(digits) for digits in re.findall(r"\d+", text))
+            version = driver_version() if affected else ()
             self._ids = _RENUMBERED if (575,) <= version < (580, 82) else {}
         return self._ids
 

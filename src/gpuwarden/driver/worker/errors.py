@@ -7,7 +7,7 @@ import pynvml
 from pynvml import NVMLError
 
 from gpuwarden.model.devices import Status
-from gpuwarden.model.sample import NO_PERMISSION, NOT_SUPPORTED
+from gpuwarden.model.sample import BLOCKED, NO_PERMISSION, NOT_SUPPORTED
 
 UNSUPPORTED = frozenset(
     {
@@ -31,7 +31,13 @@ DRIVER_GONE = frozenset(
 STATUS_OF = {
     pynvml.NVML_ERROR_RESET_REQUIRED: Status.AWAITING_RESET,
     pynvml.NVML_ERROR_NO_PERMISSION: Status.UNREADABLE,
+    pynvml.NVML_ERROR_OPERATING_SYSTEM: Status.UNREADABLE,
+    # The host's memory, not the GPU's.
+    pynvml.NVML_ERROR_MEMORY: Status.UNREADABLE,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND: Status.UNREADABLE,
 }
+
+_UNBLOCK = f"{BLOCKED}; allow those devices, or restart the container if it has had them before"
 
 _OUTAGES = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: (
@@ -41,6 +47,7 @@ _OUTAGES = {
     pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "the NVIDIA kernel driver is not loaded; load it",
     pynvml.NVML_ERROR_UNINITIALIZED: "the NVIDIA driver was reloaded; NVML is started again",
     pynvml.NVML_ERROR_NO_PERMISSION: "this user may not open /dev/nvidia*; grant that access",
+    pynvml.NVML_ERROR_OPERATING_SYSTEM: _UNBLOCK,
     pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: (
         "the NVML library and the kernel driver differ in version; reload the driver or reboot"
     ),
@@ -64,6 +71,8 @@ def lasting_item_reason(code: int) -> str | None:
 
 
 def describe(code: int) -> str:
+    if code == pynvml.NVML_ERROR_OPERATING_SYSTEM:
+        return f"NVML error {code}: {_UNBLOCK}"
     return f"NVML error {code}, {NVMLError(code)}"
 
 

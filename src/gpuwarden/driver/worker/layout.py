@@ -7,15 +7,21 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NewType
 
 import pynvml
+from msgspec.structs import replace
 from pynvml import NVMLError
 
 from gpuwarden.driver.worker.errors import optional
+from gpuwarden.driver.worker.versions import profile_info
 from gpuwarden.model.devices import ComputeInstance, Placement, Slice
 
 Handle = NewType("Handle", object)
 
 _MORE_THAN_ANY_PROFILE_ENUM = 64
-_MOST_PLACEMENTS = 64
+MOST_PLACEMENTS = 64
+_WITH_MEDIA_ENGINES = (
+    pynvml.NVML_GPU_INSTANCE_PROFILE_1_SLICE_REV1,
+    pynvml.NVML_GPU_INSTANCE_PROFILE_2_SLICE_REV1,
+)
 # "NVIDIA H200 MIG 1c.3g.71gb" is a small compute instance in a 3g.71gb.
 _PROFILE_IN_NAME = re.compile(r"MIG (\d+c\.)?(\S+)$")
 
@@ -26,6 +32,7 @@ class Profile(NamedTuple):
     compute_slices: int
     most_instances: int
     mebibytes: int
+    multiprocessors: int
 
 
 class Signature(NamedTuple):
@@ -52,31 +59,40 @@ class LiveSlice(NamedTuple):
             return False
 
 
-def walk_enums(describe: Callable[[int], Any]) -> list[Any]:
-    """What NVML says about each profile enum that applies."""
+def walk_enums(describe: Callable[[int], Any], known: int) -> list[Any]:
+    """What NVML says about each profile enum that applies. A driver may have more than `known`."""
     found = []
     for enum in range(_MORE_THAN_ANY_PROFILE_ENUM):
         try:
             found.append(optional(describe, enum))
         except NVMLError as error:
-            if error.value == pynvml.NVML_ERROR_INVALID_ARGUMENT:
+            if error.value != pynvml.NVML_ERROR_INVALID_ARGUMENT:
+                raise
+            if enum >= known:  # below that, it may only be a gap
                 break
-            raise
     return [each for each in found if each is not None]
 
 
 def profile_table(gpu: Handle) -> list[Profile]:
     """The GPU's profiles in the order of their enums, which are not their ids."""
-    return [
-        Profile(
-            info.id,
-            info.name.removeprefix("MIG "),
-            info.sliceCount,
-            info.instanceCount,
-            info.memorySizeMB,
+
+    def describe(enum: int) -> Profile:
+        info = profile_info(pynvml.nvmlDeviceGetGpuInstanceProfileInfo, gpu, enum)
+        # R470 tells no name.
+        name = getattr(info, "name", "").removeprefix("MIG ") or (
+            _name_from_sizes(info.sliceCount, info.memorySizeMB)
+            + "+me" * (enum in _WITH_MEDIA_ENGINES)
         )
-        for info in walk_enums(lambda enum: pynvml.nvmlDeviceGetGpuInstanceProfileInfo(gpu, enum))
-    ]
+        return Profile(
+            *(info.id, name, info.sliceCount, info.instanceCount),
+            *(info.memorySizeMB, info.multiprocessorCount),
+        )
+
+    return walk_enums(describe, pynvml.NVML_GPU_INSTANCE_PROFILE_COUNT)
+
+
+def _name_from_sizes(compute_slices: int, mebibytes: int) -> str:
+    return f"{compute_slices}g.{math.ceil(mebibytes / 1024)}gb"
 
 
 def instances_of(gpu: Handle, profile: Profile) -> list[Handle]:
@@ -87,8 +103,8 @@ def instances_of(gpu: Handle, profile: Profile) -> list[Handle]:
 
 
 def placements_of(gpu: Handle, profile: Profile) -> list[Any]:
-    places = (pynvml.c_nvmlGpuInstancePlacement_t * _MOST_PLACEMENTS)()
-    count = ctypes.c_uint(_MOST_PLACEMENTS)
+    places = (pynvml.c_nvmlGpuInstancePlacement_t * MOST_PLACEMENTS)()
+    count = ctypes.c_uint(MOST_PLACEMENTS)
     pynvml.nvmlDeviceGetGpuInstancePossiblePlacements(gpu, profile.id, places, ctypes.byref(count))
     return list(places[: count.value])
 
@@ -108,6 +124,8 @@ class Layout:
         self._known: dict[Signature, Slice] = {}
         # Those whose description lacks something that may come with another try.
         self._sketched: set[Signature] = set()
+        # The names of profiles whose compute instance comes in two sizes under one name.
+        self._of_two_sizes: set[str] = set()
 
     def scan(self) -> tuple[list[LiveSlice], int | None]:
         """The slices that exist now, and an error code if that list may be incomplete."""
@@ -129,6 +147,8 @@ class Layout:
             part = self._known.get(signature)
             if part is None or signature in self._sketched:
                 part = self._describe(signature, handles)
+            elif part.profile in self._of_two_sizes:
+                part = _measured_anew(part, handles[0])
             found.append(LiveSlice(signature, part, handles))
         self._known = {live.signature: live.slice for live in found}
         self._sketched &= self._known.keys()
@@ -168,25 +188,29 @@ class Layout:
         profile = next(
             (each for each in self._profiles if placement and each.id == placement.profile_id), None
         )
+        attributes = [ask(pynvml.nvmlDeviceGetAttributes, handle) for handle in handles]
         if profile:
             name, size, memory = profile.name, profile.compute_slices, profile.mebibytes
         else:
             named = _PROFILE_IN_NAME.search(signature.names[0])
-            attributes = ask(pynvml.nvmlDeviceGetAttributes, handles[0])
             name = named[2] if named else ""
-            size = attributes.gpuInstanceSliceCount if attributes else 0
-            memory = attributes.memorySizeMB if attributes else 0
+            size = attributes[0].gpuInstanceSliceCount if attributes[0] else 0
+            memory = attributes[0].memorySizeMB if attributes[0] else 0
+        total = next((each.multiprocessors for each in self._profiles if each.name == name), None)
+        usable = sum(each.multiprocessorCount for each in attributes) if all(attributes) else None
+        if size == 1 and total and total > min(each.multiprocessors for each in self._profiles):
+            self._of_two_sizes.add(name)
         share = size / compute_slice_count(self._slots, self._profiles) if size else None
         members = tuple(
             ComputeInstance(ask(pynvml.nvmlDeviceGetComputeInstanceId, handle), _prefix(own) + name)
             for handle, own in zip(handles, signature.names, strict=True)
         )
-        for_dcgm = f"{size}g.{math.ceil(memory / 1024)}gb" if size and memory else ""
+        for_dcgm = _name_from_sizes(size, memory) if size and memory else ""
         if placement and self._profiles and not self._memory_slots:
             self._memory_slots = ask(self._count_memory_slots)
         return Slice(
             *(signature.instance_id, signature.uuids, name, share, placement),
-            *(members, for_dcgm, self._memory_slots),
+            *(members, for_dcgm, self._memory_slots, total or None, usable or None),
         )
 
     def _count_memory_slots(self) -> int | None:
@@ -198,6 +222,16 @@ class Layout:
         instance = pynvml.nvmlDeviceGetGpuInstanceById(self._gpu, instance_id)
         info = pynvml.nvmlGpuInstanceGetInfo(instance)
         return Placement(info.profileId, info.placement.start, info.placement.size)
+
+
+def _measured_anew(part: Slice, handle: Handle) -> Slice:
+    """Nothing in a signature changes when the compute instance is replaced by the other size."""
+    try:
+        usable = pynvml.nvmlDeviceGetAttributes(handle).multiprocessorCount or None
+    except NVMLError:
+        usable = None
+    is_same = usable == part.usable_multiprocessors
+    return part if is_same else replace(part, usable_multiprocessors=usable)
 
 
 def _prefix(name: str) -> str:

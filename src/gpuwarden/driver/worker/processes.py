@@ -9,7 +9,7 @@ from pynvml import NVMLError
 
 from gpuwarden.driver.worker.errors import UNSUPPORTED, lasting_reason
 from gpuwarden.driver.worker.layout import Handle
-from gpuwarden.driver.worker.process_lists import COMPUTE, GRAPHICS, MPS_CLIENTS, list_processes
+from gpuwarden.driver.worker.process_lists import COMPUTE, GRAPHICS, MPS_CLIENTS, ProcessLists
 from gpuwarden.model.sample import Process
 
 
@@ -17,6 +17,7 @@ class ProcessReader:
     def __init__(self, interval: float, *, is_slice: bool) -> None:
         self._interval = interval
         self._is_slice = is_slice
+        self._list = ProcessLists().read
         self.forget()
 
     def forget(self) -> None:
@@ -30,7 +31,7 @@ class ProcessReader:
         mps_clients: set[int] = set()
         for function in list(self._lists):
             try:
-                listed = [each for handle in handles for each in list_processes(function, handle)]
+                listed = [each for handle in handles for each in self._list(function, handle)]
             except NVMLError as error:
                 if error.value in UNSUPPORTED and function != COMPUTE:
                     self._lists.remove(function)

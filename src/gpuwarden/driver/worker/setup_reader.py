@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import pynvml
+from msgspec.structs import replace
 from pynvml import NVMLError
 
 from gpuwarden.driver.worker.errors import optional
@@ -16,19 +17,30 @@ from gpuwarden.driver.worker.layout import (
     profile_table,
     walk_enums,
 )
+from gpuwarden.driver.worker.versions import has_function, profile_info
 from gpuwarden.model.setups import Instance, MigProfile, Part, Setup, Traits
 
 # The modes, and a GPU instance without a compute instance, can change unseen in between.
 _PERIOD = 30.0
 # By the id of a slice's profile, which decides them.
 _PartProfiles = dict[int, list[Any]]
+_GONE = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT)
 
 
 class LiveInstance(NamedTuple):
     instance: Instance
     id: int
     handle: Handle
+    # Both in the order of the instance's parts.
     part_handles: list[Handle]
+    part_ids: list[int]
+
+
+class _LivePart(NamedTuple):
+    start: int
+    id: int
+    part: Part
+    handle: Handle
 
 
 class SetupWatch:
@@ -68,7 +80,7 @@ def read_setup(
     return Setup(
         mig=None if current is None else bool(current),
         mig_pending=None if pending is None else bool(pending),
-        instances=tuple(each.instance for each in live_instances(gpu, known)) if current else (),
+        instances=tuple(_with_compute_modes(gpu, live_instances(gpu, known))) if current else (),
         persistence=None if persistence is None else bool(persistence),
         # With MIG on, the mode belongs to the slices and cannot be set on the GPU.
         compute_mode=None if current else optional(pynvml.nvmlDeviceGetComputeMode, gpu),
@@ -86,23 +98,43 @@ def live_instances(gpu: Handle, known: _PartProfiles | None = None) -> list[Live
         for handle in instances_of(gpu, profile):
             info = pynvml.nvmlGpuInstanceGetInfo(handle)
             known[profile.id] = known.get(profile.id) or part_profiles(handle)
-            parts = sorted(_parts(handle, known[profile.id]), key=lambda each: each[0].start or 0)
+            parts = sorted(_parts(handle, known[profile.id]), key=lambda each: each[:2])
             instance = Instance(
                 *(profile.name, profile.id, profile.compute_slices),
                 *(info.placement.start, info.placement.size),
-                parts=tuple(part for part, _ in parts),
+                parts=tuple(each.part for each in parts),
             )
-            found.append(LiveInstance(instance, info.id, handle, [each for _, each in parts]))
+            handles, ids = [each.handle for each in parts], [each.id for each in parts]
+            found.append(LiveInstance(instance, info.id, handle, handles, ids))
     return sorted(found, key=lambda each: each.instance.start)
 
 
 def part_profiles(instance: Handle) -> list[Any]:
     shared_engines = pynvml.NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED
+    function = pynvml.nvmlGpuInstanceGetComputeInstanceProfileInfo
     return walk_enums(
-        lambda enum: pynvml.nvmlGpuInstanceGetComputeInstanceProfileInfo(
-            instance, enum, shared_engines
-        )
+        lambda enum: profile_info(function, instance, enum, shared_engines),
+        pynvml.NVML_COMPUTE_INSTANCE_PROFILE_COUNT,
     )
+
+
+def can_place_parts() -> bool:
+    """Whether a compute instance can be created at a given place, which came with R525."""
+    return has_function("nvmlGpuInstanceCreateComputeInstanceWithPlacement")
+
+
+def mig_devices(gpu: Handle) -> dict[tuple[int, int], Handle]:
+    """The handle of each MIG device, by the ids of its GPU instance and compute instance."""
+    found = {}
+    for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(gpu)):
+        try:
+            device = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu, slot)
+            instance_id = pynvml.nvmlDeviceGetGpuInstanceId(device)
+            found[instance_id, pynvml.nvmlDeviceGetComputeInstanceId(device)] = device
+        except NVMLError as error:
+            if error.value not in _GONE:
+                raise
+    return found
 
 
 def read_profiles(gpu: Handle) -> Iterator[MigProfile]:
@@ -113,7 +145,28 @@ def read_profiles(gpu: Handle) -> Iterator[MigProfile]:
         yield MigProfile(each.name, each.id, each.compute_slices, each.most_instances, size, starts)
 
 
-def _parts(instance: Handle, profiles: list[Any]) -> Iterator[tuple[Part, Handle]]:
+def _with_compute_modes(gpu: Handle, instances: list[LiveInstance]) -> Iterator[Instance]:
+    devices = optional(mig_devices, gpu) or {}
+    for live in instances:
+        parts = (
+            replace(part, compute_mode=_compute_mode(devices.get((live.id, part_id))))
+            for part, part_id in zip(live.instance.parts, live.part_ids, strict=True)
+        )
+        yield replace(live.instance, parts=tuple(parts))
+
+
+def _compute_mode(device: Handle | None) -> int | None:
+    try:
+        return None if device is None else optional(pynvml.nvmlDeviceGetComputeMode, device)
+    except NVMLError as error:
+        # Older drivers take no MIG device here, and call it invalid.
+        if error.value not in _GONE:
+            raise
+        return None
+
+
+def _parts(instance: Handle, profiles: list[Any]) -> Iterator[_LivePart]:
+    is_placed = can_place_parts()
     for profile in profiles:
         handles = (pynvml.c_nvmlComputeInstance_t * profile.instanceCount)()
         count = ctypes.c_uint()
@@ -121,8 +174,9 @@ def _parts(instance: Handle, profiles: list[Any]) -> Iterator[tuple[Part, Handle
             instance, profile.id, handles, ctypes.byref(count)
         )
         for handle in handles[: count.value]:
-            start = pynvml.nvmlComputeInstanceGetInfo(handle).placement.start
-            yield Part(profile.sliceCount, profile.id, start), handle
+            info = pynvml.nvmlComputeInstanceGetInfo(handle)
+            part = Part(profile.sliceCount, profile.id, info.placement.start if is_placed else None)
+            yield _LivePart(info.placement.start, info.id, part, handle)
 
 
 def _read_traits(gpu: Handle) -> Traits:
@@ -136,6 +190,7 @@ def _read_traits(gpu: Handle) -> Traits:
         pci_subsystem_id=pci.pciSubSystemId if pci else 0,
         generation=major,
         is_guest=virtualisation == pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU,
+        is_passthrough=virtualisation == pynvml.NVML_GPU_VIRTUALIZATION_MODE_PASSTHROUGH,
         peers=tuple(sorted({bus_id for bus_id in ends if bus_id})),
         has_switch=None in ends,
     )

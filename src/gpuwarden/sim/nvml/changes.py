@@ -6,7 +6,13 @@ from typing import Any
 
 from gpuwarden.sim import SimError, partitions
 from gpuwarden.sim.nvml.abi import Code, NvmlError, number, point, put, require, target
-from gpuwarden.sim.nvml.mig import PartRef, instance_address, instance_of, part_address, part_size
+from gpuwarden.sim.nvml.mig import (
+    PartRef,
+    instance_address,
+    instance_of,
+    part_address,
+    part_profile,
+)
 from gpuwarden.sim.nvml.session import Session
 from gpuwarden.sim.state import Gpu, Instance, State
 
@@ -35,7 +41,10 @@ def nvmlDeviceSetMigMode(session: Session, handle: Any, mode: Any, activation: A
         require(on == gpu.mig or not gpu.instances, Code.IN_USE)
         # Ampere's driver has to reset the GPU for it.
         must_wait = gpu.loads or (gpu.model.capability < (9, 0) and session.has_company())
-        if on != gpu.mig and must_wait:
+        if on != gpu.mig and gpu.model.passthrough:
+            gpu.mig_pending = on
+            put(activation, Code.NOT_SUPPORTED)
+        elif on != gpu.mig and must_wait:
             gpu.mig_pending = on
             put(activation, Code.IN_USE)
         else:
@@ -63,12 +72,15 @@ def nvmlGpuInstanceDestroy(session: Session, handle: Any) -> None:
 
 
 def _create_part(
-    session: Session, handle: Any, profile_id: Any, start: int | None, out: Any
+    session: Session, handle: Any, profile_id: Any, place: Any | None, out: Any
 ) -> None:
     seen, instance = instance_of(session, handle)
-    size = part_size(seen, instance, number(profile_id))
+    profile = part_profile(seen, instance, number(profile_id))
+    start = None if place is None else place.start
+    if place is not None:
+        require(start in profile.starts and place.size == profile.span, Code.INVALID_ARGUMENT)
     with _changing(session, seen) as (_, gpu):
-        placed = partitions.add_part(gpu, _same(gpu, instance), size, start)
+        placed = partitions.add_part(gpu, _same(gpu, instance), profile, start)
     point(target(out), part_address(session, gpu, instance, placed))
 
 
@@ -81,7 +93,7 @@ def nvmlGpuInstanceCreateComputeInstance(
 def nvmlGpuInstanceCreateComputeInstanceWithPlacement(
     session: Session, handle: Any, profile_id: Any, placement: Any, out: Any
 ) -> None:
-    _create_part(session, handle, profile_id, target(placement).start, out)
+    _create_part(session, handle, profile_id, target(placement), out)
 
 
 def nvmlComputeInstanceDestroy(session: Session, handle: Any) -> None:
@@ -99,9 +111,13 @@ def nvmlDeviceSetPersistenceMode(session: Session, handle: Any, mode: Any) -> No
 
 
 def nvmlDeviceSetComputeMode(session: Session, handle: Any, mode: Any) -> None:
-    require(not session.gpu(handle).mig)
-    with _changing(session, session.gpu(handle)) as (_, gpu):
-        gpu.compute_mode = number(mode)
+    seen, instance, member = session.compute_mode_holder(handle)
+    require(instance or not seen.mig)
+    with _changing(session, seen) as (_, gpu):
+        if instance:
+            _same(gpu, instance).compute_modes[instance.parts[member][0]] = number(mode)
+        else:
+            gpu.compute_mode = number(mode)
 
 
 def nvmlDeviceSetPowerManagementLimit(session: Session, handle: Any, milliwatts: Any) -> None:

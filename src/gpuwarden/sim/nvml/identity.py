@@ -122,7 +122,9 @@ def nvmlDeviceGetCudaComputeCapability(
 
 
 def nvmlDeviceGetComputeMode(session: Session, handle: Any, out: Any) -> None:
-    put(out, session.gpu(handle).compute_mode)
+    gpu, instance, member = session.compute_mode_holder(handle)
+    mode = instance.compute_modes.get(instance.parts[member][0], 0) if instance else None
+    put(out, gpu.compute_mode if mode is None else mode)
 
 
 def nvmlDeviceGetPersistenceMode(session: Session, handle: Any, out: Any) -> None:
@@ -130,7 +132,8 @@ def nvmlDeviceGetPersistenceMode(session: Session, handle: Any, out: Any) -> Non
 
 
 def nvmlDeviceGetVirtualizationMode(session: Session, handle: Any, out: Any) -> None:
-    put(out, 2 if session.gpu(handle).model.guest else 0)
+    model = session.gpu(handle).model
+    put(out, 2 if model.guest else 1 if model.passthrough else 0)
 
 
 def nvmlDeviceGetGridLicensableFeatures_v4(session: Session, handle: Any, out: Any) -> None:

@@ -2,14 +2,15 @@
 
 from typing import Any, NamedTuple
 
+from gpuwarden.sim.compute_profiles import SLICES_BY_ENUM, ComputeProfile, id_of
+from gpuwarden.sim.models import MigProfile
 from gpuwarden.sim.nvml.abi import Code, NvmlError, fill, number, point, put, require, target
 from gpuwarden.sim.nvml.session import DeviceRef, Session
 from gpuwarden.sim.state import Gpu, Instance
 
 _PROFILE_ENUMS = 18
-# By enum. The ids run the other way here, so that taking one for the other fails.
-_PART_SIZES = (1, 2, 3, 4, 7, 8, 6)
-_PART_IDS = dict(zip(_PART_SIZES, range(16, 9, -1), strict=True))
+# A library may call an enum invalid, and still know later ones. These are for 8 and 6 slices.
+_INVALID_ENUMS = (5, 6)
 
 
 class _InstanceRef(NamedTuple):
@@ -32,11 +33,12 @@ def part_address(session: Session, gpu: Gpu, instance: Instance, start: int) -> 
     return session.allocate(reference, reusing=("part", gpu.index, instance.gi, start))
 
 
-def part_size(gpu: Gpu, instance: Instance, profile_id: int) -> int:
-    size = next((size for size, number in _PART_IDS.items() if number == profile_id), 0)
-    require(size, Code.INVALID_ARGUMENT)
-    require(size != 6 and size <= gpu.profile_of(instance).compute_slices)
-    return size
+def part_profile(gpu: Gpu, instance: Instance, profile_id: int) -> ComputeProfile:
+    require(profile_id in map(id_of, range(len(SLICES_BY_ENUM))), Code.INVALID_ARGUMENT)
+    for profile in gpu.compute_profiles(instance):
+        if profile.id == profile_id:
+            return profile
+    raise NvmlError(Code.NOT_SUPPORTED)
 
 
 def _partitioned(session: Session, handle: Any, *, privileged: bool = False) -> Gpu:
@@ -98,29 +100,40 @@ def nvmlDeviceGetAttributes_v2(session: Session, handle: Any, out: Any) -> None:
     profile = gpu.profile_of(instance)
     fill(
         out,
+        multiprocessorCount=gpu.profile_of_part(
+            instance, instance.parts[member][0]
+        ).multiprocessors,
         gpuInstanceSliceCount=profile.compute_slices,
         computeInstanceSliceCount=instance.parts[member][1],
         memorySizeMB=profile.memory_mib,
     )
 
 
-def nvmlDeviceGetGpuInstanceProfileInfoV(
-    session: Session, handle: Any, enum: Any, out: Any
-) -> None:
+def _describe_profile(session: Session, handle: Any, enum: int, out: Any) -> MigProfile:
     gpu = _partitioned(session, handle)
-    require(number(enum) < _PROFILE_ENUMS, Code.INVALID_ARGUMENT)
+    require(enum < _PROFILE_ENUMS and enum not in _INVALID_ENUMS, Code.INVALID_ARGUMENT)
     for profile in gpu.model.profiles:
-        if profile.enum == number(enum):
+        if profile.enum == enum:
             fill(
                 out,
                 id=profile.id,
-                name=f"MIG {profile.name}".encode(),
                 sliceCount=profile.compute_slices,
                 instanceCount=profile.most,
+                multiprocessorCount=profile.multiprocessors,
                 memorySizeMB=profile.memory_mib,
             )
-            return
+            return profile
     raise NvmlError(Code.NOT_SUPPORTED)
+
+
+def nvmlDeviceGetGpuInstanceProfileInfo(session: Session, handle: Any, enum: Any, out: Any) -> None:
+    _describe_profile(session, handle, number(enum), out)
+
+
+def nvmlDeviceGetGpuInstanceProfileInfoV(
+    session: Session, handle: Any, enum: Any, out: Any
+) -> None:
+    fill(out, name=f"MIG {_describe_profile(session, handle, number(enum), out).name}".encode())
 
 
 def nvmlDeviceGetGpuInstanceById(session: Session, handle: Any, gi: Any, out: Any) -> None:
@@ -165,23 +178,40 @@ def nvmlDeviceGetGpuInstancePossiblePlacements_v2(
     put(count, len(profile.starts))
 
 
-def nvmlGpuInstanceGetComputeInstanceProfileInfoV(
+def nvmlGpuInstanceGetComputeInstanceProfileInfo(
     session: Session, handle: Any, enum: Any, _engines: Any, out: Any
 ) -> None:
     gpu, instance = instance_of(session, handle)
-    require(number(enum) < len(_PART_SIZES), Code.INVALID_ARGUMENT)
-    profile_id = _PART_IDS[_PART_SIZES[number(enum)]]
-    size = part_size(gpu, instance, profile_id)
-    most = gpu.profile_of(instance).compute_slices // size
-    fill(out, id=profile_id, sliceCount=size, instanceCount=most, multiprocessorCount=16 * size)
+    require(number(enum) not in _INVALID_ENUMS, Code.INVALID_ARGUMENT)
+    profile = part_profile(gpu, instance, id_of(number(enum)))
+    fill(
+        out,
+        id=profile.id,
+        sliceCount=profile.slices,
+        instanceCount=profile.most,
+        multiprocessorCount=profile.multiprocessors,
+    )
+
+
+nvmlGpuInstanceGetComputeInstanceProfileInfoV = nvmlGpuInstanceGetComputeInstanceProfileInfo
+
+
+def nvmlGpuInstanceGetComputeInstancePossiblePlacements(
+    session: Session, handle: Any, profile_id: Any, out: Any, count: Any
+) -> None:
+    require(session.state.privileged, Code.NO_PERMISSION)
+    profile = part_profile(*instance_of(session, handle), number(profile_id))
+    for position, start in enumerate(profile.starts):
+        out[position].start, out[position].size = start, profile.span
+    put(count, len(profile.starts))
 
 
 def nvmlGpuInstanceGetComputeInstances(
     session: Session, handle: Any, profile_id: Any, out: Any, count: Any
 ) -> None:
     gpu, instance = instance_of(session, handle)
-    wanted = part_size(gpu, instance, number(profile_id))
-    starts = [start for start, size in instance.parts if size == wanted]
+    wanted = part_profile(gpu, instance, number(profile_id))
+    starts = [e for e, _ in instance.parts if gpu.profile_of_part(instance, e) == wanted]
     for position, start in enumerate(starts):
         point(out[position], part_address(session, gpu, instance, start))
     put(count, len(starts))
@@ -189,9 +219,10 @@ def nvmlGpuInstanceGetComputeInstances(
 
 def nvmlComputeInstanceGetInfo_v2(session: Session, handle: Any, out: Any) -> None:
     reference = session.lookup(handle, PartRef)
-    _, instance, _ = session.resolve(reference.device)
-    sizes = dict(instance.parts if instance else ())
-    require(reference.start in sizes, Code.INVALID_ARGUMENT)
-    size = sizes[reference.start]
-    fill(out, id=list(sizes).index(reference.start), profileId=_PART_IDS[size])
-    target(out).placement.start, target(out).placement.size = reference.start, size
+    gpu, instance, _ = session.resolve(reference.device)
+    assert instance is not None
+    starts = [start for start, _ in instance.parts]
+    require(reference.start in starts, Code.INVALID_ARGUMENT)
+    profile = gpu.profile_of_part(instance, reference.start)
+    fill(out, id=starts.index(reference.start), profileId=profile.id)
+    target(out).placement.start, target(out).placement.size = reference.start, profile.span

@@ -1,14 +1,26 @@
 """The processes on a device."""
 
+import struct
 import time
 from typing import Any
 
+from gpuwarden.sim import drivers
 from gpuwarden.sim.nvml.abi import NO_INSTANCE, Code, number, put, require, target
 from gpuwarden.sim.nvml.memory import permitted
 from gpuwarden.sim.nvml.session import Session
 
+# The pid, the memory and both instance ids. Early R535 adds the protected memory.
+_ENTRY, _WIDE_ENTRY = struct.Struct("IQII"), struct.Struct("IQII8x")
 
-def _list(session: Session, handle: Any, count: Any, out: Any, *, mps: bool) -> None:
+
+def _entry_of_v3(session: Session) -> struct.Struct:
+    return _WIDE_ENTRY if drivers.has_wide_process_entries(session.state.driver_version) else _ENTRY
+
+
+def _list(
+    session: Session, handle: Any, count: Any, out: Any, *, mps: bool, entry: struct.Struct = _ENTRY
+) -> None:
+    """Where the real library would write past the caller's buffer, this raises struct.error."""
     gpu, instance, member = permitted(session, handle)
     found = [] if instance else [(load, NO_INSTANCE) for load in gpu.loads]
     for each in [instance] if instance else gpu.instances:
@@ -18,11 +30,9 @@ def _list(session: Session, handle: Any, count: Any, out: Any, *, mps: bool) -> 
     found = [(load, gi) for load, gi in found if load.pid and load.mps == mps]
     _reserve(count, len(found))
     for position, (load, gi) in enumerate(found):
-        process = out[position]
-        process.pid = load.pid
-        process.usedGpuMemory = load.memory if gpu.model.memory_mib else 2**64 - 1
-        process.gpuInstanceId = gi
-        process.computeInstanceId = NO_INSTANCE if gi == NO_INSTANCE else member
+        memory = load.memory if gpu.model.memory_mib else 2**64 - 1
+        compute_instance = NO_INSTANCE if gi == NO_INSTANCE else member
+        entry.pack_into(out, position * entry.size, load.pid, memory, gi, compute_instance)
 
 
 def _reserve(count: Any, needed: int) -> None:
@@ -31,19 +41,30 @@ def _reserve(count: Any, needed: int) -> None:
     require(needed <= room, Code.INSUFFICIENT_SIZE)
 
 
-def nvmlDeviceGetComputeRunningProcesses_v3(session: Session, *args: Any) -> None:
+def nvmlDeviceGetComputeRunningProcesses_v2(session: Session, *args: Any) -> None:
     _list(session, *args, mps=False)
 
 
-def nvmlDeviceGetMPSComputeRunningProcesses_v3(session: Session, *args: Any) -> None:
+def nvmlDeviceGetComputeRunningProcesses_v3(session: Session, *args: Any) -> None:
+    _list(session, *args, mps=False, entry=_entry_of_v3(session))
+
+
+def nvmlDeviceGetMPSComputeRunningProcesses_v2(session: Session, *args: Any) -> None:
     _list(session, *args, mps=True)
 
 
-def nvmlDeviceGetGraphicsRunningProcesses_v3(
+def nvmlDeviceGetMPSComputeRunningProcesses_v3(session: Session, *args: Any) -> None:
+    _list(session, *args, mps=True, entry=_entry_of_v3(session))
+
+
+def nvmlDeviceGetGraphicsRunningProcesses_v2(
     session: Session, handle: Any, count: Any, _out: Any
 ) -> None:
     permitted(session, handle)
     put(count, 0)
+
+
+nvmlDeviceGetGraphicsRunningProcesses_v3 = nvmlDeviceGetGraphicsRunningProcesses_v2
 
 
 def nvmlDeviceGetProcessUtilization(

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
+from gpuwarden.sim import drivers
 from gpuwarden.sim.nvml.abi import Code, NvmlError, address_in, require
 from gpuwarden.sim.state import OPEN_LOCK, Gpu, Instance, State, Store
 
@@ -72,6 +73,11 @@ class Session:
                 file.close()
             self.objects.clear()
 
+    def exports(self, function: str) -> bool:
+        """Whether the library of the machine's driver version has that function."""
+        state = self.store.current()
+        return state is None or drivers.exports(state.driver_version, function)
+
     def has_company(self) -> bool:
         """Whether another process has the library open."""
         assert self._open_lock
@@ -103,6 +109,7 @@ class Session:
                 if left := state.gpus[index].failing.get(call):
                     state.gpus[index].failing[call] = left - 1
             require(not left, Code.UNKNOWN)
+        require(not gpu.blocked, Code.OPERATING_SYSTEM)
         require(not gpu.lost and index not in self._unattached, Code.GPU_IS_LOST)
         return gpu
 
@@ -150,6 +157,13 @@ class Session:
 
     def device(self, handle: Any) -> Device:
         return self.resolve(self.lookup(handle, DeviceRef))
+
+    def compute_mode_holder(self, handle: Any) -> Device:
+        """With MIG on, the compute mode belongs to each MIG device."""
+        device = self.device(handle)
+        is_known = drivers.has_compute_modes_for_slices(self.state.driver_version)
+        require(device.instance is None or is_known, Code.INVALID_ARGUMENT)
+        return device
 
     def gpu(self, handle: Any) -> Gpu:
         """For the calls that a MIG handle cannot make."""
