@@ -58,6 +58,13 @@ class _Composer(yaml.SafeLoader):
             raise _fault(f"a number is over {_LONGEST_NUMBER} characters long", node.start_mark)
         return node
 
+    def scan_to_next_token(self) -> None:
+        """YAML allows a tab wherever it does not indent. PyYAML allows none."""
+        super().scan_to_next_token()
+        while self.peek() == "\t" and (self.flow_level or not self.allow_simple_key):
+            self.forward()
+            super().scan_to_next_token()
+
     def scan_plain(self) -> yaml.ScalarToken:
         token: yaml.ScalarToken = super().scan_plain()
         if odd := re.search(_ODD, token.value):
@@ -83,6 +90,13 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+class _TextLoader(_Loader):
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if isinstance(node, yaml.ScalarNode) and node.tag != NULL:
+            return node.value
+        return super().construct_object(node, deep)
+
+
 def read_nodes(path: Path) -> list[yaml.Node]:
     """Each document that is not empty, with its aliases unexpanded. Raises InputError."""
     text = read_text(path)
@@ -92,8 +106,11 @@ def read_nodes(path: Path) -> list[yaml.Node]:
         return [node for node in yaml.compose_all(text, _Composer) if node.tag != NULL]
 
 
-def read_yaml(path: Path) -> Any:
-    """The file's one document, or None. Raises InputError."""
+def read_yaml(path: Path, *, as_text: bool = False) -> Any:
+    """The file's one document, or None. Raises InputError.
+
+    With `as_text`, values such as no, 010 and 12:30 stay as they are written.
+    """
     documents = read_nodes(path)
     if len(documents) > 1:
         line = documents[1].start_mark.line + 1
@@ -102,7 +119,7 @@ def read_yaml(path: Path) -> Any:
         for document in documents:
             # Merging expands aliases, of which a few lines can make billions.
             _weigh(document, {})
-            return _Loader("").construct_document(document)
+            return (_TextLoader if as_text else _Loader)("").construct_document(document)
     return None
 
 
