@@ -182,8 +182,11 @@ def _peer_states(gpu: Handle) -> dict[int, int] | None:
 
     peers = set(range(pynvml.nvmlDeviceGetCount())) - {pynvml.nvmlDeviceGetIndex(gpu)}
     threads = [threading.Thread(target=ask, args=(each,), daemon=True) for each in peers]
-    for thread in threads:
-        thread.start()
+    try:
+        for thread in threads:
+            thread.start()
+    except RuntimeError as error:  # a part of the states would be held for minutes
+        raise NVMLError(pynvml.NVML_ERROR_MEMORY) from error
     deadline = time.monotonic() + _PEER_PATIENCE
     for thread in threads:
         thread.join(max(0.0, deadline - time.monotonic()))

@@ -30,6 +30,10 @@ from gpuwarden.model.sample import Events, GpuReport, Sample
 _PATIENCE = 0.5
 # A storm of XIDs is passed on in batches.
 _EVENT_PACE = 0.2
+_NO_THREAD = (
+    "no thread could be started to read it; raise the limit on the agent's tasks, which is "
+    "TasksMax or the pod's limit on PIDs"
+)
 
 
 class _EventsWaiting:
@@ -160,8 +164,14 @@ class Collector:
             self._send_soon()
 
     def _declare_hangs(self, now: float) -> None:
-        for lane in self._lanes:
-            if now >= lane.deadline:
+        for lane in (each for each in self._lanes if now >= each.deadline):
+            # Time spent waiting for a thread says nothing against the GPU.
+            if (began_at := lane.began_at) is None:
+                lane.postpone(now + READ_DEADLINE)
+                self._report(GpuReport(lane.reader.gpu, Status.UNREADABLE, _NO_THREAD))
+            elif now < began_at + READ_DEADLINE - _PATIENCE:
+                lane.postpone(began_at + READ_DEADLINE)
+            else:
                 lane.hung, lane.deadline = True, math.inf
                 self._report(self._hang_report(lane))
 

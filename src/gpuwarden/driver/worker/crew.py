@@ -3,6 +3,7 @@
 One thread for each GPU would cost three times the CPU, since each call passes the interpreter on.
 """
 
+import contextlib
 import threading
 import time
 from collections import deque
@@ -47,7 +48,9 @@ class Crew:
         if had_standby:
             self._summons.put(None)
         else:
-            threading.Thread(target=self._work, daemon=True).start()
+            # Without a new thread the tasks stay queued, for a busy one or for the next try.
+            with contextlib.suppress(RuntimeError):
+                threading.Thread(target=self._work, daemon=True).start()
 
     def _work(self) -> None:
         while True:

@@ -29,6 +29,8 @@ class Lane:
         # Infinite while idle, and once it has passed.
         self.deadline = math.inf
         self.hung = False
+        # When a thread took up the present reading. None while it waits for one.
+        self.began_at: float | None = None
         self._is_full = True
         self._done = done
         # Held from when a fetch of events is asked for until it has ended.
@@ -37,7 +39,12 @@ class Lane:
 
     def begin(self, full: bool, deadline: float) -> Callable[[], None]:
         self.busy, self.deadline, self._is_full = True, deadline, full or self.hung
+        self.began_at = None
         return self._read
+
+    def postpone(self, deadline: float) -> None:
+        """For a reading that had to wait for a thread. A mere check would leave the GPU down."""
+        self.deadline, self._is_full = deadline, True
 
     def begin_listening(self) -> Callable[[], None] | None:
         """None while that is under way."""
@@ -46,12 +53,14 @@ class Lane:
         return self._listen
 
     def _read(self) -> None:
+        self.began_at = time.monotonic()
         try:
             outcome = self.reader.read() if self._is_full else self.reader.check()
             if self.reader.plan.with_events and self.reader.xids.has_new_handle:
                 # So that the first reading knows whether events come, and cannot hang on that.
-                (registrar := threading.Thread(target=self._fetch, daemon=True)).start()
-                registrar.join(_REGISTRATION_PATIENCE)
+                with contextlib.suppress(RuntimeError):  # no thread: the next fetch registers
+                    (registrar := threading.Thread(target=self._fetch, daemon=True)).start()
+                    registrar.join(_REGISTRATION_PATIENCE)
             self._done.append(Done(self, outcome))
         except Exception as error:
             self._done.append(Done(self, error))

@@ -1,0 +1,101 @@
+"""A worker that cannot start a thread, as under a low limit on tasks."""
+
+import threading
+from collections import deque
+from queue import SimpleQueue
+
+import pytest
+from msgspec.structs import replace
+
+from gpuwarden.agent.core import plan_for
+from gpuwarden.driver.worker import collector
+from gpuwarden.driver.worker.crew import Crew
+from gpuwarden.driver.worker.gpu import GpuReader
+from gpuwarden.driver.worker.lane import Lane
+from gpuwarden.model import catalogue
+from gpuwarden.model.devices import Status
+from gpuwarden.model.sample import Sample
+from rigs.agent import PATIENCE
+
+
+@pytest.fixture
+def no_threads(monkeypatch):
+    """An event. While it is set, no thread starts."""
+    start, refusing = threading.Thread.start, threading.Event()
+
+    def start_or_refuse(thread):
+        if refusing.is_set():
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_or_refuse)
+    return refusing
+
+
+def test_tasks_wait_for_the_next_thread_that_starts(no_threads):
+    crew, done = Crew(lambda: None, patience=0), threading.Event()
+    no_threads.set()
+    crew.put([done.set])
+    crew.reinforce_if_stuck()
+    assert crew.has_waiting
+    no_threads.clear()
+    crew.reinforce_if_stuck()
+    assert done.wait(PATIENCE)
+
+
+def test_a_reading_counts_and_events_come_without_a_thread_to_register_them(node, no_threads):
+    node.machine.create("h100")
+    node.start()
+    lane = Lane(node.readers[0], done := deque())
+    no_threads.set()
+    lane.begin(full=True, deadline=1)()
+    assert done.pop().outcome.status is Status.UP
+    lane.begin_listening()()
+    node.machine.fault("0", "xid=62")
+    lane.begin_listening()()
+    assert [each.code for each in node.events.take().xids] == [62]
+
+
+def test_the_states_of_peers_are_missing_for_that_cycle_alone(node, no_threads):
+    node.machine.create("h100*2")
+    node.start()
+    plan = replace(plan_for(node.settings), fields=(catalogue.PEERS, catalogue.POWER))
+    reader = GpuReader(0, plan, node.events, node.clock)
+    no_threads.set()
+    assert reader.read().board.values.keys() == {catalogue.POWER}
+    no_threads.clear()
+    assert reader.read().board.values.keys() == {catalogue.POWER, catalogue.PEERS}
+
+
+class EndOfTestError(Exception):
+    pass
+
+
+def test_a_gpu_that_no_thread_could_ask_does_not_count_as_hanging(node, no_threads, monkeypatch):
+    monkeypatch.setattr(collector, "READ_DEADLINE", 1.0)
+    node.machine.create("h100*2")
+    node.start(interval="1s")
+    plan = replace(plan_for(node.settings), with_events=False)
+    reports = {0: [], 1: []}
+
+    def send(message):
+        for report in message.reports if isinstance(message, Sample) else ():
+            reports[report.gpu.index].append(report)
+        if all(reports.values()):
+            no_threads.clear()
+        if all(each and each[-1].status is Status.UP for each in reports.values()):
+            raise EndOfTestError
+
+    def run():
+        no_threads.set()
+        try:
+            collector.Collector([0, 1], plan, send).run()
+        except Exception as error:
+            endings.put(error)
+
+    endings = SimpleQueue()
+    threading.Thread(target=run, daemon=True).start()
+    assert isinstance(endings.get(timeout=PATIENCE), EndOfTestError)
+    for each in reports.values():
+        assert {report.status for report in each} == {Status.UNREADABLE, Status.UP}
+        assert "no thread could be started" in each[0].problem
