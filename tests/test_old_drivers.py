@@ -1,6 +1,5 @@
 """Drivers whose library differs from today's, and errors that are not the GPU's fault."""
 
-
 import pynvml
 import pytest
 

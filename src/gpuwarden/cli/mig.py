@@ -19,6 +19,7 @@ _EPILOG = """\b
 Examples:
   gpuwarden mig apply 0 1 '3g.40gb@4,1g.10gb*4'
   gpuwarden mig apply --file mig-parted.yaml --select all-balanced --dry-run
+  kubectl get configmap layouts -o yaml | gpuwarden mig apply -f - -c halves
   gpuwarden mig apply 2 --file /etc/nvidia/gpu_config.json
 """
 _dry_run = click.option("--dry-run", is_flag=True, help="Print the plan, and change nothing.")
@@ -54,12 +55,21 @@ def show(gpus: tuple[str, ...], state_dir: str | None, config: str | None) -> No
 @click.argument("words", metavar="GPU... PROFILE[*N][@START],...", nargs=-1)
 @click.option(
     "--file",
+    "--config-file",
     "-f",
+    "file",
     metavar="FILE",
     cls=Completed,
-    help="A mig-parted YAML file, or GKE's gpu_config.json.",
+    help="A mig-parted YAML file or GKE's gpu_config.json, also in a ConfigMap. Give - for stdin.",
 )
-@click.option("--select", metavar="NAME", help="Which of a mig-parted file's configurations.")
+@click.option(
+    "--select",
+    "--selected-config",
+    "-c",
+    "select",
+    metavar="NAME",
+    help="Which of a mig-parted file's configurations.",
+)
 @_dry_run
 @agent_options
 def apply(
@@ -78,7 +88,7 @@ def apply(
     if file is not None:
         from gpuwarden.cli.mig_files import read_wishes
 
-        wishes = read_wishes(Path(file), select)
+        wishes = read_wishes(None if file == "-" else Path(file), select)
     elif len(gpus) < 2 or select:
         raise InputError("give GPUs and a layout, as in 0 1 '1g.10gb*7', or else --file")
     else:
@@ -119,4 +129,5 @@ def _drawing(gpu: ShownGpu) -> Iterator[str]:
     yield "  " + "".join(cells.values()).rstrip()
     for each in gpu.slices:
         owners = ", ".join(each.owners) if each.instance.parts else "no compute instance"
-        yield f"  {each.instance!s:<16} {owners}".rstrip()
+        note = f" ({each.shortfall})" if each.shortfall and len(each.instance.parts) == 1 else ""
+        yield f"  {each.instance!s:<16} {owners}{note}".rstrip()

@@ -1,18 +1,30 @@
-"""Layouts in the files of other tools: mig-parted's YAML, and GKE's gpu_config.json."""
+"""Layouts in the files of other tools: mig-parted's YAML, and GKE's gpu_config.json.
 
+Either may lie in a ConfigMap, or among other documents.
+"""
+
+import contextlib
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
 
-from gpuwarden.host.yaml_files import read_yaml
+from gpuwarden.host.text_files import STANDARD_INPUT, read_standard_input, read_text
+from gpuwarden.host.yaml_files import parse_documents
 from gpuwarden.model.control import LayoutWish, Term
 from gpuwarden.model.errors import InputError, did_you_mean
 from gpuwarden.model.text import brief, quoted
 from gpuwarden.repair.wishes import MOST_SLICES, PROFILE
 
+_PARTED, _GKE = "mig-configs", "gpupartitionsize"
+# One of those as a key. A ConfigMap's other files need not be YAML at all.
+_LAYOUT_KEY = re.compile(
+    rf"""(?:^|[{{,])[^\S\n]*+["']?(?:{_PARTED}|{_GKE})["']?[^\S\n]*+:""", re.I | re.M
+)
+_MOST_LAYOUTS = 8
 _Short = Meta(max_length=256)
 _FILTER = re.compile(r"(?:0x)?([0-9a-f]{8})(?::(?:0x)?([0-9a-f]{1,8}))?", re.IGNORECASE)
 
@@ -25,26 +37,72 @@ class _Entry(Struct, rename="kebab", forbid_unknown_fields=True):
     mig_devices: Annotated[dict[str, Any], _Short] | None = None
 
 
-def read_wishes(path: Path, select: str | None) -> tuple[LayoutWish, ...]:
-    """Raises InputError."""
-    content = read_yaml(path)
-    keys = (
-        {str(key).lower(): value for key, value in content.items()}
-        if isinstance(content, dict)
-        else {}
-    )
+class _Layout(NamedTuple):
+    # Where it was found, for messages.
+    origin: str
+    # In lower case.
+    keys: dict[str, Any]
+
+
+def read_wishes(path: Path | None, select: str | None) -> tuple[LayoutWish, ...]:
+    """A `path` of None is the standard input. Raises InputError."""
+    origin = str(path or STANDARD_INPUT)
+    layouts = _find_layouts(read_text(path) if path else read_standard_input(), origin)
+    if not layouts:
+        raise InputError(
+            f"{origin} has neither mig-configs nor GPUPartitionSize; "
+            "check that it is the right file"
+        )
+    if all(_PARTED in each.keys for each in layouts):
+        return _from_mig_parted(layouts, select, origin)
+    if len(layouts) > 1:
+        raise InputError(f"{origin} holds GKE's layout beside another; keep one")
+    with _located(layouts[0].origin):
+        return (_from_gke(layouts[0].keys[_GKE]),)
+
+
+def _find_layouts(text: str, origin: str) -> list[_Layout]:
+    documents = parse_documents(text, origin)
+    layouts = list(_layouts_among(documents, origin))
+    embedded = dict(_embedded_files(documents))
+    if len(layouts) + len(embedded) > _MOST_LAYOUTS:
+        raise InputError(f"{origin} holds over {_MOST_LAYOUTS} layouts; keep the one to apply")
+    for content, key in embedded.items():
+        where = f"{origin}, {quoted(key)} in data"
+        layouts += _layouts_among(parse_documents(content, where), where)
+    return layouts
+
+
+def _layouts_among(documents: list[Any], origin: str) -> Iterator[_Layout]:
+    for document in (each for each in documents if isinstance(each, dict)):
+        keys = {str(key).lower(): value for key, value in document.items()}
+        if _PARTED in keys or _GKE in keys:
+            yield _Layout(origin, keys)
+
+
+def _embedded_files(node: object) -> Iterator[tuple[str, str]]:
+    """The text and key of each layout under a `data`, as in ConfigMaps, Lists and Helm values."""
+    pending = [node]
+    while pending:  # aliases can nest deeper than a recursion may go
+        node = pending.pop()
+        if isinstance(node, list):
+            pending += reversed(node)
+        elif isinstance(node, dict):
+            pending += reversed(node.values())
+            data = node.get("data")
+            for key, text in data.items() if isinstance(data, dict) else ():
+                if isinstance(text, str) and _LAYOUT_KEY.search(text):
+                    yield text, key
+
+
+@contextlib.contextmanager
+def _located(origin: str) -> Iterator[None]:
     try:
-        if "mig-configs" in keys:
-            return _from_mig_parted(keys, select)
-        if "gpupartitionsize" in keys:
-            return (_from_gke(keys["gpupartitionsize"]),)
+        yield
     except InputError as error:
-        raise InputError(f"{path}: {error}") from error
+        raise InputError(f"{origin}: {error}") from error
     except msgspec.ValidationError as error:
-        raise InputError(f"{path}: {brief(error, 300)}; correct that entry") from error
-    raise InputError(
-        f"{path} has neither mig-configs nor GPUPartitionSize; check that it is the right file"
-    )
+        raise InputError(f"{origin}: {brief(error, 300)}; correct that entry") from error
 
 
 def _from_gke(size: object) -> LayoutWish:
@@ -53,7 +111,26 @@ def _from_gke(size: object) -> LayoutWish:
     return LayoutWish(None, True, (Term(_profile(size), count=None),))
 
 
-def _from_mig_parted(content: dict[str, Any], select: str | None) -> tuple[LayoutWish, ...]:
+def _from_mig_parted(
+    layouts: list[_Layout], select: str | None, origin: str
+) -> tuple[LayoutWish, ...]:
+    definitions: dict[str, list[tuple[str, Any]]] = {}
+    for layout in layouts:
+        with _located(layout.origin):
+            for name, entries in _configurations(layout.keys).items():
+                definitions.setdefault(name, []).append((layout.origin, entries))
+    with _located(origin):
+        name = _choose(list(definitions), select)
+    readings = set()
+    for where, entries in definitions[name]:
+        with _located(where):
+            readings.add(tuple(map(_from_entry, msgspec.convert(entries, list[_Entry]))))
+    if len(readings) > 1:
+        raise InputError(f"{origin} defines {quoted(name)} twice, in different ways; keep one")
+    return readings.pop()
+
+
+def _configurations(content: dict[str, Any]) -> dict[str, Any]:
     if content.get("version") != "v1":
         raise InputError("it lacks 'version: v1'; add that line")
     if unknown := content.keys() - {"version", "mig-configs"}:
@@ -63,13 +140,17 @@ def _from_mig_parted(content: dict[str, Any], select: str | None) -> tuple[Layou
     }
     if not configs:
         raise InputError("mig-configs is empty; add a configuration")
-    if select is None and len(configs) == 1:
-        (select,) = configs
-    if select not in configs:
-        hint = brief(did_you_mean(select or "", configs), 200)
+    return configs
+
+
+def _choose(names: list[str], select: str | None) -> str:
+    if select is None and len(names) == 1:
+        return names[0]
+    if select is None or select not in names:
+        hint = brief(did_you_mean(select or "", names), 200)
         problem = f"it has no {quoted(select)}{hint}" if select else "choose one"
-        raise InputError(f"{problem}; give --select one of {brief(', '.join(configs), 500)}")
-    return tuple(map(_from_entry, msgspec.convert(configs[select], list[_Entry])))
+        raise InputError(f"{problem}; give --select one of {brief(', '.join(names), 500)}")
+    return select
 
 
 def _from_entry(entry: _Entry) -> LayoutWish:

@@ -1,6 +1,7 @@
 """Reading the files that people write."""
 
 import codecs
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from gpuwarden.model.errors import InputError
 from gpuwarden.model.text import brief
 
 SIZE_LIMIT = 2**20
+STANDARD_INPUT = "standard input"
 
 # UTF-32's little-endian mark begins with UTF-16's, so it goes first.
 _MARKS = (
@@ -35,14 +37,28 @@ def read_text(path: Path) -> str:
             data = file.read(SIZE_LIMIT + 1)
     except (OSError, ValueError) as error:
         raise InputError(f"{why_unreadable(path, error)}; check the path and its rights") from error
+    return _as_text(data, path)
+
+
+def read_standard_input() -> str:
+    """Like `read_text`. Raises InputError."""
+    try:
+        with os.fdopen(0, "rb", closefd=False) as file:
+            data = file.read(SIZE_LIMIT + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {STANDARD_INPUT}: {error.strerror}; name a file") from error
+    return _as_text(data, STANDARD_INPUT)
+
+
+def _as_text(data: bytes, origin: Path | str) -> str:
     if len(data) > SIZE_LIMIT:
-        raise InputError(f"{path} is larger than 1 MiB; check that it is the right file")
+        raise InputError(f"{origin} is larger than 1 MiB; check that it is the right file")
     try:
         text = _decode(data)
     except UnicodeDecodeError:
         text = None
     if text is None or "\0" in text:
-        raise InputError(f"{path} is not a text file; save it as plain UTF-8 text")
+        raise InputError(f"{origin} is not a text file; save it as plain UTF-8 text")
     return text
 
 

@@ -99,10 +99,22 @@ class _TextLoader(_Loader):
 
 def read_nodes(path: Path) -> list[yaml.Node]:
     """Each document that is not empty, with its aliases unexpanded. Raises InputError."""
-    text = read_text(path)
+    return _compose(read_text(path), path)
+
+
+def parse_documents(text: str, origin: str) -> list[Any]:
+    """Each document that is not empty. `origin` names the text in errors. Raises InputError."""
+    # As one list, so that the limits hold for all of them together.
+    documents = yaml.SequenceNode("tag:yaml.org,2002:seq", _compose(text, origin))
+    with _explained(origin):
+        _weigh(documents, {})
+        return list(_Loader("").construct_document(documents))
+
+
+def _compose(text: str, origin: Path | str) -> list[yaml.Node]:
     if text.lstrip().startswith("{"):  # YAML forbids the tabs that JSON allows
         text = text.expandtabs()
-    with _explained(path):
+    with _explained(origin):
         return [node for node in yaml.compose_all(text, _Composer) if node.tag != NULL]
 
 
@@ -124,16 +136,18 @@ def read_yaml(path: Path, *, as_text: bool = False) -> Any:
 
 
 @contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _explained(origin: Path | str) -> Iterator[None]:
     # PyYAML's own message quotes the line, which may hold a secret.
     try:
         yield
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: {brief(error.problem, 200)}; correct the YAML") from error
+        raise InputError(
+            f"{origin}{line}: {brief(error.problem, 200)}; correct the YAML"
+        ) from error
     except Exception as error:  # a wrong tag, as in '!!int x', raises anything
         cause = brief(str(error).partition("\n")[0], 200)
-        raise InputError(f"{path} is not usable YAML ({cause}); correct it") from error
+        raise InputError(f"{origin} is not usable YAML ({cause}); correct it") from error
 
 
 def _weigh(node: yaml.Node, known: dict[int, tuple[int, int]]) -> tuple[int, int]:

@@ -91,6 +91,8 @@ class Finished(Struct, frozen=True, tag="finished"):
 class ShownSlice(Struct, frozen=True):
     instance: Instance
     owners: tuple[str, ...]
+    # What it can use, if that is not all of its SMs.
+    shortfall: str = ""
 
 
 class ShownGpu(Struct, frozen=True):

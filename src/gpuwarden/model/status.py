@@ -46,6 +46,9 @@ class SliceStatus(DeviceStatus, frozen=True):
     share_ratio: float | None
     start: int | None
     size: int | None
+    # Its SMs, and how many of them its compute instances have.
+    multiprocessors: int | None = None
+    usable_multiprocessors: int | None = None
 
 
 class GpuStatus(DeviceStatus, frozen=True):

@@ -3,7 +3,15 @@
 from enum import StrEnum
 from typing import NamedTuple
 
-from gpuwarden.model.status import DeviceStatus, GpuStatus, NodeStatus, OwnerStatus, SourceState
+from gpuwarden.model.devices import describe_shortfall
+from gpuwarden.model.status import (
+    DeviceStatus,
+    GpuStatus,
+    NodeStatus,
+    OwnerStatus,
+    SliceStatus,
+    SourceState,
+)
 
 UNKNOWN = "n/a"
 _YOUNG = 10
@@ -36,13 +44,19 @@ def verdict(gpu: GpuStatus) -> Verdict:
 
 
 def issues(device: DeviceStatus) -> list[Verdict]:
-    return [
+    """Its faults, and for a slice whether its compute instance is undersized."""
+    found = [
         Verdict(
             f"{each.reason}: {each.meaning} (action: {each.action})",
             Mood.BAD if each.action.condemns else Mood.WARY,
         )
         for each in device.issues
     ]
+    # One that is split among several compute instances is so on purpose.
+    if isinstance(device, SliceStatus) and len(device.uuids) == 1:
+        shortfall = describe_shortfall(device.usable_multiprocessors, device.multiprocessors)
+        found += [Verdict(f"undersized: it {shortfall}", Mood.WARY)] if shortfall else []
+    return found
 
 
 def source_verdict(source: SourceState) -> Verdict:
