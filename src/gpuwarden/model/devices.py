@@ -57,6 +57,8 @@ class Slice(Struct, frozen=True):
     # Its SMs, and how many of them its compute instances have.
     multiprocessors: int | None = None
     usable_multiprocessors: int | None = None
+    # NVML's MIG device index for each UUID. It can change while the slice lasts.
+    device_indexes: tuple[int, ...] = ()
 
     @property
     def shortfall(self) -> str:

@@ -129,7 +129,7 @@ class Layout:
 
     def scan(self) -> tuple[list[LiveSlice], int | None]:
         """The slices that exist now, and an error code if that list may be incomplete."""
-        members: dict[int, list[tuple[str, str, Handle]]] = {}
+        members: dict[int, list[tuple[str, str, Handle, int]]] = {}
         problem = None
         for slot in range(self._slots):
             try:
@@ -137,18 +137,20 @@ class Layout:
                 instance_id = pynvml.nvmlDeviceGetGpuInstanceId(handle)
                 uuid = pynvml.nvmlDeviceGetUUID(handle)
                 name = optional(pynvml.nvmlDeviceGetName, handle) or ""
-                members.setdefault(instance_id, []).append((uuid, name, handle))
+                members.setdefault(instance_id, []).append((uuid, name, handle, slot))
             except NVMLError as error:
                 problem = _unless_gone(error) or problem
         found = []
         for instance_id, group in sorted(members.items()):
-            uuids, names, handles = zip(*group, strict=True)
+            uuids, names, handles, indexes = zip(*group, strict=True)
             signature = Signature(instance_id, uuids, names)
             part = self._known.get(signature)
             if part is None or signature in self._sketched:
                 part = self._describe(signature, handles)
             elif part.profile in self._of_two_sizes:
                 part = _measured_anew(part, handles[0])
+            if part.device_indexes != indexes:
+                part = replace(part, device_indexes=indexes)
             found.append(LiveSlice(signature, part, handles))
         self._known = {live.signature: live.slice for live in found}
         self._sketched &= self._known.keys()
