@@ -89,3 +89,16 @@ def test_a_gpu_that_cgroups_block_is_not_repaired(shop):
         done = shop.run(*command)
         assert done.returncode != 0
         assert ("which no repair mends" in done.stderr, shop.gpu()["changes"]) == (True, 0)
+
+
+def test_a_hidden_gpu_has_no_device_file_and_no_place_in_the_list(node):
+    def seen():
+        node.start()
+        return len(node.readers), len(list((node.machine.folder / "dev").iterdir()))
+
+    node.machine.create("h100*2")
+    assert seen() == (2, 2)
+    node.machine.fault("1", "hidden")
+    assert seen() == (1, 1)
+    node.machine.fault("1", "none")
+    assert seen() == (2, 2)

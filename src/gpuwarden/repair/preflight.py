@@ -35,7 +35,7 @@ class Preflight:
         if world.monitor.is_stuck:
             self.blockers.append(REBOOT_NEEDED)
         with self._noting():
-            commands.check_smi(world)
+            await commands.find_smi(world)
         for gpu in survey.gpus:
             with self._noting():
                 await self._check_gpu(gpu)
@@ -46,13 +46,12 @@ class Preflight:
             self.blockers += filter(None, [dra.objection])
             self.fences = world.schedulers.needed_fences(with_dra=dra.is_here)
             users = await find_users(world, survey, processes)
-            self.blockers += unhooked(world, users)
+            self.blockers += await unhooked(world, users)
             self._awaited = await at_work(survey, users, processes)
             if not holders(survey.devices()):
                 self._awaited += await world.schedulers.doubts(survey.devices())
-            self._hooked = [
-                name for name in users.clients if name in commands.hook_names(world.settings)
-            ]
+            hooks = await commands.list_hooks(world.settings)
+            self._hooked = [name for name in users.clients if name in hooks]
         for name in self.fences:
             with self._noting():
                 await world.schedulers.fence(name).check()
@@ -129,7 +128,8 @@ async def setup_to_restore(
 
 async def find_users(world: World, survey: Survey, processes: Sequence[NamedProcess]) -> Users:
     computing = {each.pid for each in await survey.computing(survey.gpus)}
-    return sort_users(processes, survey.devices(), computing, commands.hook_names(world.settings))
+    hooks = await commands.list_hooks(world.settings)
+    return sort_users(processes, survey.devices(), computing, hooks)
 
 
 async def at_work(survey: Survey, users: Users, processes: Sequence[NamedProcess]) -> list[str]:
@@ -140,8 +140,8 @@ async def at_work(survey: Survey, users: Users, processes: Sequence[NamedProcess
     return [f"PID {pid} ({names.get(pid, 'unknown')}) is at work" for pid in sorted(busy)]
 
 
-def unhooked(world: World, users: Users) -> list[str]:
-    hooks = commands.hook_names(world.settings)
+async def unhooked(world: World, users: Users) -> list[str]:
+    hooks = await commands.list_hooks(world.settings)
     return [
         f"{name} (PID {', '.join(map(str, pids))}) has the driver open; stop it, or put a hook "
         f"named {name} in --hooks-dir"

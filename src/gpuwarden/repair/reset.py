@@ -44,7 +44,7 @@ class Reset:
         # Someone else's fence may have been lifted meanwhile.
         while borrowed and borrowed != (still := await self._fence(borrowed, again=True)):
             borrowed, users = still, await waiter.until_free(wait)
-        if latecomers := unhooked(self._world, users):
+        if latecomers := await unhooked(self._world, users):
             raise StopError(Result.BLOCKED, latecomers[0])
         if MPS in users.clients:
             await self._stop(MPS)
@@ -108,11 +108,9 @@ class Reset:
         self._repair.stopped_hooks.append(name)
         await self._journal.save()
         self._audience.say(f"    stop {name}")
-        lock = [self._journal.lock.descriptor]  # so that after a crash no start overtakes it
-        try:
-            await commands.run_hook(self._world.settings, name, "stop", self._survey.gpus, lock)
-        finally:
-            self._journal.lock.take_from_children()
+        # It holds the lock, so that after a crash no start overtakes it.
+        async with self._journal.lock_for_hook() as lock:
+            await commands.run_hook(self._world.settings, name, "stop", self._survey.gpus, [lock])
 
     async def _dismantle(self) -> None:
         """As far as it goes: nvidia-smi decides whether that is enough."""

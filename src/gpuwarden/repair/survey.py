@@ -1,6 +1,5 @@
 """Looks at the targets of a repair: how they are set up, and who is on them."""
 
-import asyncio
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -85,9 +84,11 @@ class Survey:
         """Raises ActionError."""
         work = partial(list_processes, self._world.host_root, self._world.simulation)
         try:
-            return await asyncio.wait_for(in_thread(work), _PROC_PATIENCE)
+            return await in_thread(work, _PROC_PATIENCE)
         except TimeoutError as error:
             raise ActionError("listing the node's processes hangs; reboot the node") from error
+        except OSError as error:
+            raise ActionError(f"cannot list the node's processes: {error.strerror}") from error
 
     async def dra(self, processes: Sequence[NamedProcess]) -> Dra:
         drivers = [each for each in processes if is_named(each, DRA_DRIVER)]

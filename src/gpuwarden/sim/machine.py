@@ -16,7 +16,16 @@ from gpuwarden.sim.state import OPEN_LOCK, Dcgm, Engine, Event, Gpu, Instance, L
 
 MOST_GPUS = 128
 _LARGEST_STORM = 20_000
-_GPU_FAULTS = ("hang", "lost", "unlisted", "blocked", "ecc", "remap-pending", "remap-failed")
+_GPU_FAULTS = (
+    "hang",
+    "lost",
+    "unlisted",
+    "hidden",
+    "blocked",
+    "ecc",
+    "remap-pending",
+    "remap-failed",
+)
 
 
 class Machine:
@@ -146,6 +155,9 @@ class Machine:
             elif fault == "none" and instance:
                 instance.gpm_fault, instance.dcgm_fault = False, ""
             elif fault == "none":
+                if gpu.hidden and self._device_file(gpu).parent.is_dir():
+                    self._device_file(gpu).touch()
+                gpu.hidden = False
                 _clear_faults(gpu)
                 # No reset mends these.
                 gpu.remap_failed, gpu.blocked, gpu.failing, gpu.stalling = False, False, {}, []
@@ -164,8 +176,11 @@ class Machine:
                 gpu.remap_failed |= fault == "remap-failed"
                 gpu.hanging |= fault == "hang"
                 gpu.blocked |= fault == "blocked"
-                gpu.lost |= fault in ("lost", "unlisted")
-                gpu.unlisted |= fault == "unlisted"
+                gpu.lost |= fault in ("lost", "unlisted", "hidden")
+                gpu.unlisted |= fault in ("unlisted", "hidden")
+                if fault == "hidden":
+                    gpu.hidden = True
+                    self._device_file(gpu).unlink(missing_ok=True)
 
     def configure(
         self,
@@ -230,6 +245,9 @@ class Machine:
     def describe(self) -> dict[str, Any]:
         return {"gpus": [_describe(gpu) for gpu in self._store.load().gpus]}
 
+    def _device_file(self, gpu: Gpu) -> Path:
+        return self.folder / f"dev/nvidia{gpu.minor}"
+
     def _change(self) -> contextlib.AbstractContextManager[State]:
         return self._store.changing(self._clock)
 
@@ -283,7 +301,8 @@ def _deal_minors(state: State) -> None:
 
 def _clear_faults(gpu: Gpu) -> None:
     gpu.attachment += gpu.lost
-    gpu.lost = gpu.unlisted = gpu.hanging = gpu.remap_pending = False
+    gpu.lost = gpu.unlisted = gpu.hidden
+    gpu.hanging = gpu.remap_pending = False
     gpu.uncorrectable_errors = gpu.recovery_action = 0
     for engine in (gpu, *gpu.instances):
         engine.gpm_fault, engine.dcgm_fault = False, ""
@@ -299,7 +318,7 @@ def _wipe(gpu: Gpu) -> None:
 def _describe(gpu: Gpu) -> dict[str, Any]:
     faults = {"lost": gpu.lost, "unlisted": gpu.unlisted, "hang": gpu.hanging, "gpm": gpu.gpm_fault}
     faults |= {"remap-pending": gpu.remap_pending, "remap-failed": gpu.remap_failed}
-    faults |= {"blocked": gpu.blocked}
+    faults |= {"hidden": gpu.hidden, "blocked": gpu.blocked}
     faults |= {"ecc": gpu.uncorrectable_errors > 0, "recovery": gpu.recovery_action > 0}
     faults |= {f"fail={call}": left > 0 for call, left in gpu.failing.items()}
     faults |= {f"stall={call}": True for call in gpu.stalling}

@@ -81,6 +81,8 @@ class Gpu(Engine, kw_only=True):
     events: list[Event] = field(default_factory=list)
     lost: bool = False
     unlisted: bool = False
+    # A container was not given it, so it has no device file either.
+    hidden: bool = False
     hanging: bool = False
     # By cgroups.
     blocked: bool = False

@@ -57,7 +57,9 @@ class Session:
             fcntl.flock(self._open_lock, fcntl.LOCK_SH)
             (self.store.folder / "dev").mkdir(exist_ok=True)
             self._files = [
-                (self.store.folder / f"dev/nvidia{e.minor}").open("a") for e in state.gpus
+                (self.store.folder / f"dev/nvidia{each.minor}").open("a")
+                for each in state.gpus
+                if not each.hidden
             ]
             self._epoch = state.driver_epoch
             # A GPU that cannot be attached now stays out of this process's reach.
