@@ -11,6 +11,7 @@ from gpuwarden.agent.settings import SIM_VARIABLE
 from gpuwarden.cli.json_output import to_json
 from gpuwarden.model.errors import InputError
 from gpuwarden.model.text import quoted
+from gpuwarden.sim import holds_replay
 from gpuwarden.sim.models import MODELS
 
 if TYPE_CHECKING:
@@ -19,13 +20,22 @@ if TYPE_CHECKING:
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([kmgt])(i)?)?b?", re.IGNORECASE)
 
 
-def _machine() -> "Machine":
+def _folder() -> Path:
+    if not os.environ.get(SIM_VARIABLE):
+        raise InputError(f"{SIM_VARIABLE} is not set; set it to the simulated machine's folder")
+    return Path(os.environ[SIM_VARIABLE])
+
+
+def _machine(*, replacing: bool = False) -> "Machine":
     # Imported late: the real agent's process should not carry the simulator.
     from gpuwarden.sim.machine import Machine
 
-    if not os.environ.get(SIM_VARIABLE):
-        raise InputError(f"{SIM_VARIABLE} is not set; set it to the simulated machine's folder")
-    return Machine(Path(os.environ[SIM_VARIABLE]))
+    if holds_replay(_folder()) and not replacing:
+        raise InputError(
+            f"{_folder()} replays a recording, which cannot be shown or changed; "
+            "use 'gpuwarden status', or make a machine with 'gpuwarden sim new h100'"
+        )
+    return Machine(_folder())
 
 
 def _bytes(text: str) -> int:
@@ -60,13 +70,23 @@ def sim() -> None:
 @click.option("--dcgm", is_flag=True, help="Install a stand-in for libdcgm.")
 def new(models: str, unprivileged: bool, unstable_minors: bool, nvswitch: bool, dcgm: bool) -> None:
     """Make a machine such as 'h100*8' or 'a100*2,t4', in place of any other."""
-    _machine().create(
+    _machine(replacing=True).create(
         models,
         privileged=not unprivileged,
         unstable_minors=unstable_minors,
         nvswitch=nvswitch,
         dcgm=dcgm,
     )
+
+
+@sim.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option("--phase", metavar="NAME", help="idle or load. Without it, the recording's last.")
+def replay(file: Path, phase: str | None) -> None:
+    """Answer as in a recording or a doctor's bundle, in place of any machine."""
+    from gpuwarden.sim.replay.recording import install
+
+    install(file, phase, _folder())
 
 
 @sim.command("dcgm")
@@ -124,21 +144,21 @@ def load(device: str, ratio: float, pid: int | None, memory: str, mps: bool) -> 
 def fault(device: str, kind: str) -> None:
     """Raise an XID, start a lasting fault, or end all faults.
 
-    FAULT is xid=N, xid=N*TIMES, hang, lost, unlisted, gpm, ecc, remap-pending, remap-failed,
-    recovery=N, fail=CALL, fail=CALL*TIMES, stall=CALL, ghost, stuck or none.
+    FAULT is xid=N, xid=N*TIMES, hang, lost, unlisted, blocked, hidden, gpm, ecc, remap-pending,
+    remap-failed, recovery=N, fail=CALL, fail=CALL*TIMES, stall=CALL, ghost, stuck or none.
     """
     _machine().fault(device, kind)
 
 
 @sim.command("set")
-@click.argument("gpu")
+@click.argument("gpu", metavar="GPU[:START]")
 @click.option("--persistence/--no-persistence", default=None, help="Persistence mode.")
 @click.option("--compute-mode", type=click.IntRange(0, 3), help="3 is one process at a time.")
 @click.option("--power-limit", type=click.IntRange(1, 10_000), metavar="WATTS", help="Its cap.")
 def configure(
     gpu: str, persistence: bool | None, compute_mode: int | None, power_limit: int | None
 ) -> None:
-    """Change the settings that a reset wipes."""
+    """Change the settings that a reset wipes. A slice has only a compute mode."""
     _machine().configure(gpu, persistence=persistence, compute_mode=compute_mode, watts=power_limit)
 
 

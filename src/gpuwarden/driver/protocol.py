@@ -9,6 +9,8 @@ from gpuwarden.model.selector import Selector
 
 LENGTH = struct.Struct("!I")
 DCGM_LIBRARIES = ("libdcgm.so.4", "libdcgm.so.3")
+# A folder in which each worker logs its NVML calls. Such a worker cannot change a GPU.
+RECORD_VARIABLE = "GPUWARDEN_RECORD_DIR"
 
 # Together these stay under 10 s, the most that a dead GPU's values may stand.
 CHECK_PERIOD = 5.0

@@ -9,17 +9,21 @@ import threading
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO, NoReturn
+from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
 
 import msgspec
 import pynvml
+from msgspec.structs import replace
 
-from gpuwarden.driver.protocol import LENGTH, Command, Plan, frame
+from gpuwarden.driver.protocol import LENGTH, RECORD_VARIABLE, Command, Plan, frame
 from gpuwarden.driver.worker.collector import Collector
 from gpuwarden.driver.worker.errors import DriverGoneError, explain_outage
 from gpuwarden.model import garbage
 from gpuwarden.model.operations import Answer, Operation
 from gpuwarden.model.sample import Outage
+
+if TYPE_CHECKING:
+    from gpuwarden.driver.worker.recorder import CallSink
 
 _PR_SET_PDEATHSIG = 1
 
@@ -35,18 +39,23 @@ def main(descriptor: int, agent_pid: int) -> None:
     try:
         if plan.dcgm:
             _read_dcgm(plan, inbound, channel)
-        count = _start_nvml(plan)
+        if plan.for_transcript:
+            from gpuwarden.driver.worker.transcript import CallsByThread, transcribe
+
+            calls = CallsByThread()
+            channel.sendall(frame(transcribe(_start_nvml(plan, calls), plan, calls)))
+            return
+        log = None
+        if folder := os.environ.get(RECORD_VARIABLE):
+            from gpuwarden.driver.worker.recorder import CallLog
+
+            log, plan = CallLog(Path(folder)), replace(plan, with_processes=True)
+        indexes = _start_nvml(plan, log)
         if plan.for_surgery:
             _operate(inbound, channel)
-        indexes = [each for each in range(count) if each not in plan.skipped_indexes]
-        if plan.for_transcript:
-            from gpuwarden.driver.worker.transcript import transcribe
-
-            channel.sendall(frame(transcribe(indexes, plan)))
-            return
         garbage.settle()
         collector = Collector(indexes, plan, lambda message: channel.sendall(frame(message)))
-        threading.Thread(target=_obey, args=(inbound, collector.submit), daemon=True).start()
+        _start_obeying(inbound, collector.submit)
         collector.run()
     except DriverGoneError as error:
         channel.sendall(frame(Outage(str(error))))
@@ -63,16 +72,19 @@ def _read_dcgm(plan: Plan, inbound: BinaryIO, channel: socket.socket) -> NoRetur
     library = Library(Path(plan.simulation)) if plan.simulation else load_library()
     engine = Engine(library, plan.dcgm.engine)
     collector = DcgmCollector(engine, plan, lambda message: channel.sendall(frame(message)))
-    threading.Thread(target=_obey, args=(inbound, collector.submit), daemon=True).start()
+    _start_obeying(inbound, collector.submit)
     collector.run()
 
 
-def _start_nvml(plan: Plan) -> int:
+def _start_nvml(plan: Plan, sink: "CallSink | None") -> list[int]:
+    """Returns the indexes to read. With a sink, calls are recorded and none can change a GPU."""
     if plan.simulation:
-        from gpuwarden.sim.nvml import Library
-
-        pynvml.nvmlLib = Library(Path(plan.simulation))
+        pynvml.nvmlLib = _simulated_library(Path(plan.simulation))
     try:
+        if sink:
+            from gpuwarden.driver.worker.recorder import record_calls
+
+            record_calls(sink)
         pynvml.nvmlInit()
         count: int = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
@@ -84,7 +96,22 @@ def _start_nvml(plan: Plan) -> int:
         raise DriverGoneError(explain_outage(error)) from error
     if count == 0:
         raise DriverGoneError("NVML sees no GPU; in a container, set NVIDIA_VISIBLE_DEVICES=all")
-    return count
+    return [each for each in range(count) if each not in plan.skipped_indexes]
+
+
+def _simulated_library(folder: Path) -> object:
+    from gpuwarden.sim import SimError, holds_replay
+
+    if not holds_replay(folder):
+        from gpuwarden.sim.nvml import Library
+
+        return Library(folder)
+    from gpuwarden.sim.replay.library import ReplayLibrary
+
+    try:
+        return ReplayLibrary(folder)
+    except SimError as error:
+        raise DriverGoneError(str(error)) from error
 
 
 def _receive(inbound: BinaryIO, expected: Any) -> Any:
@@ -100,6 +127,15 @@ def _operate(inbound: BinaryIO, channel: socket.socket) -> NoReturn:
     channel.sendall(frame(Answer()))
     while True:
         channel.sendall(frame(perform(_receive(inbound, Operation))))
+
+
+def _start_obeying(inbound: BinaryIO, submit: Callable[[Command], None]) -> None:
+    try:
+        threading.Thread(target=_obey, args=(inbound, submit), daemon=True).start()
+    except RuntimeError as error:
+        raise DriverGoneError(
+            "no thread could be started; raise the limit on the agent's tasks"
+        ) from error
 
 
 def _obey(inbound: BinaryIO, submit: Callable[[Command], None]) -> None:

@@ -34,7 +34,7 @@ class Library:
         self.session = Session(folder, clock)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name not in FUNCTIONS:
+        if name not in FUNCTIONS or not self.session.exports(name):
             raise AttributeError(name)
         function = FUNCTIONS[name]
 

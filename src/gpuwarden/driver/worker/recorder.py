@@ -1,0 +1,137 @@
+"""Records each call to the NVML library, and lets only calls through that change nothing."""
+
+import ctypes
+import os
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+import msgspec
+import pynvml
+
+from gpuwarden.driver.protocol import RECORD_VARIABLE
+from gpuwarden.driver.worker.errors import DriverGoneError
+from gpuwarden.model.sample import NvmlCall
+
+_REFERENCE = type(ctypes.byref(ctypes.c_int()))
+# A list of what is allowed, so that a function which NVML gains later is refused.
+_READ_ONLY = re.compile(
+    r"nvml(Device|System|GpuInstance|ComputeInstance)Get[A-Z]\w*"
+    r"|nvml(Init|InitWithFlags|Shutdown|DeviceValidateInforom|DeviceIsMigDeviceHandle"
+    r"|DeviceRegisterEvents|EventSet(Create|Wait|Free)"
+    r"|Gpm(QueryDeviceSupport|Sample(Alloc|Get|Free)|MigSampleGet|MetricsGet))(_v\d+)?"
+)
+
+
+class CallSink(Protocol):
+    def started(self, function: str) -> None: ...
+
+    def finished(self, call: NvmlCall, timing: "CallTiming") -> None: ...
+
+
+class CallTiming(msgspec.Struct, frozen=True):
+    # Unix time of the call's start.
+    at: float
+    seconds: float
+    # Equal for the calls of one process that had the same arguments on entry.
+    request: int
+    refused: bool
+
+
+class Recorder:
+    """Takes the library's place beneath pynvml. It must be there before NVML's first call."""
+
+    def __init__(self, library: Any, sink: CallSink) -> None:
+        self._library = library
+        self._sink = sink
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        try:
+            function = getattr(self._library, name)
+        except AttributeError:
+            self._sink.started(name)
+            missing = NvmlCall(name, (), pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+            self._sink.finished(missing, CallTiming(time.time(), 0, hash(name), refused=False))
+            raise
+        if name == "nvmlErrorString":  # pynvml sets this one's result type
+            return function  # type: ignore[no-any-return]
+        refused = not _READ_ONLY.fullmatch(name)
+
+        def call(*args: Any) -> Any:
+            request = hash((name, *map(_contents, args)))
+            self._sink.started(name)
+            at, began = time.time(), time.perf_counter()
+            code = pynvml.NVML_ERROR_NO_PERMISSION if refused else function(*args)
+            timing = CallTiming(at, time.perf_counter() - began, request, refused)
+            self._sink.finished(NvmlCall(name, tuple(map(_argument, args)), code), timing)
+            return code
+
+        return call
+
+
+def record_calls(sink: CallSink) -> None:
+    """Put a Recorder beneath pynvml. Raises NVMLError when there is no library."""
+    try:
+        library = pynvml.nvmlLib or ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError as error:
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND) from error
+    pynvml.nvmlLib = Recorder(library, sink)
+
+
+class CallLog:
+    """Appends each finished call to `PID.jsonl` in a folder, as JSON. Raises DriverGoneError."""
+
+    def __init__(self, folder: Path) -> None:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+        try:
+            self._descriptor = os.open(folder / f"{os.getpid()}.jsonl", flags, 0o600)
+        except OSError as error:
+            raise DriverGoneError(
+                f"cannot record in {folder}: {error.strerror}; "
+                f"set {RECORD_VARIABLE} to a writable folder, or unset it"
+            ) from error
+
+    def started(self, function: str) -> None:
+        """A line is written only when the call returns."""
+
+    def finished(self, call: NvmlCall, timing: CallTiming) -> None:
+        line = msgspec.structs.asdict(call) | msgspec.structs.asdict(timing)
+        os.write(self._descriptor, msgspec.json.encode(line) + b"\n")
+
+
+def _followed(value: Any) -> Any:
+    """Only here is a pointer followed, since only an argument is sure to be a valid one."""
+    if isinstance(value, _REFERENCE):
+        return value._obj  # type: ignore[attr-defined]
+    if isinstance(value, ctypes._Pointer) and value and ctypes.sizeof(value._type_):
+        return value.contents
+    return value
+
+
+def _contents(value: Any) -> object:
+    return value if isinstance(value, int | None) else bytes(_followed(value))
+
+
+def _argument(value: Any) -> object:
+    return _plain(_followed(value))
+
+
+def _plain(value: Any) -> object:
+    if isinstance(value, ctypes.Structure | ctypes.Union):
+        # Not getattr, with which pynvml would raise on text that is not UTF-8.
+        members = (name for name, *_ in getattr(value, "_fields_", ()))
+        return {name: _plain(getattr(type(value), name).__get__(value)) for name in members}
+    if isinstance(value, ctypes._Pointer):
+        return hex(ctypes.cast(value, ctypes.c_void_p).value or 0)
+    if isinstance(value, ctypes.Array) and value._type_ is not ctypes.c_char:
+        # Most are buffers with room to spare.
+        used = -(-len(bytes(value).rstrip(b"\0")) // ctypes.sizeof(value._type_))
+        return [_plain(each) for each in value[:used]]
+    value = getattr(value, "value", value)
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    # JSON has no NaN.
+    is_plain = isinstance(value, int | str | None) or (isinstance(value, float) and value * 0 == 0)
+    return value if is_plain else str(value)

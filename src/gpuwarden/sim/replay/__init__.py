@@ -1,0 +1,1 @@
+"""Replays recorded NVML calls beneath pynvml, in place of a simulated machine."""

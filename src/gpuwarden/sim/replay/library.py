@@ -1,0 +1,230 @@
+"""Stands in for libnvidia-ml.so.1 with recorded answers: set `pynvml.nvmlLib` to it."""
+
+import ctypes
+import functools
+import itertools
+import re
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from gpuwarden.sim import REPLAY_FILE, SimError, holds_replay
+from gpuwarden.sim.nvml.abi import Code, NvmlError, require
+from gpuwarden.sim.replay.answers import FIELD_VALUES, METRICS, SAMPLERS, Answers, Device
+from gpuwarden.sim.replay.arguments import (
+    input_of,
+    is_text,
+    members_of,
+    output_of,
+    selects_the_same,
+    write,
+)
+from gpuwarden.sim.replay.recording import HANDLE_BY_INDEX, Call, read_recording
+
+_FUNCTION_NOT_FOUND = 13
+_VERSION_SUFFIX = re.compile(r"(_v\d+|V)$")
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+_WAIT = "nvmlEventSetWait_v2"
+_POLL = 0.05
+
+
+class ReplayLibrary:
+    """Its attributes are C functions. Creating it raises SimError."""
+
+    def __init__(self, folder: Path, clock: Callable[[], float] = time.monotonic) -> None:
+        self._folder = folder
+        self._stamp = self._file_stamp()
+        calls = read_recording(folder / REPLAY_FILE).phases[0].calls
+        try:
+            self._answers = Answers(calls)
+        except _MALFORMED as error:
+            raise SimError(
+                f"the recording in {folder} has a malformed call ({error!r}); replay another"
+            ) from error
+        self._clock, self._began = clock, clock()
+        self._addresses = itertools.count(0x10, 0x10)
+        self._item_bytes: dict[int, bytes] = {}
+        self._samples: dict[object, Device] = {}
+        self._events: dict[object, deque[Any]] = {}
+        # These depend on this process's own buffers, or take any mix of items.
+        self._special: dict[str, Callable[..., int | None]] = {
+            **dict.fromkeys(("nvmlInitWithFlags", "nvmlInit_v2", "nvmlShutdown"), lambda *_: None),
+            **dict.fromkeys(("nvmlGpmSampleAlloc", "nvmlEventSetCreate"), self._allocate),
+            **dict.fromkeys(("nvmlGpmSampleFree", "nvmlEventSetFree"), self._free),
+            **{name: functools.partial(self._take_sample, name) for name in SAMPLERS},
+            METRICS: self._get_metrics,
+            FIELD_VALUES: self._get_field_values,
+            "nvmlDeviceRegisterEvents": self._register_events,
+            _WAIT: self._wait_for_event,
+        }
+
+    def __getattr__(self, name: str) -> Callable[..., int]:
+        if not name.startswith("nvml") or self._is_missing(name):
+            raise AttributeError(name)
+        function = self._special.get(name) or functools.partial(self._answer, name)
+
+        def call(*args: Any) -> int:
+            try:
+                self._require_current()
+                return int(function(*args) or Code.SUCCESS)
+            except NvmlError as error:
+                return error.code.value
+            except _MALFORMED:
+                return Code.UNKNOWN.value
+
+        return call
+
+    def _is_missing(self, name: str) -> bool:
+        recorded = self._answers.by_function
+        if name in recorded:
+            return recorded[name][-1].code == _FUNCTION_NOT_FOUND
+        if name in self._special:
+            return False
+        # As from an old driver, this sends the caller to the version that was recorded.
+        base = _VERSION_SUFFIX.sub("", name)
+        return name == "nvmlErrorString" or base in (_VERSION_SUFFIX.sub("", e) for e in recorded)
+
+    def _file_stamp(self) -> object:
+        try:
+            status = (self._folder / REPLAY_FILE).stat()
+        except OSError:
+            return None
+        return (status.st_ino, status.st_mtime_ns, holds_replay(self._folder))
+
+    def _require_current(self) -> None:
+        """Another recording or machine in the folder looks like a reload of the driver."""
+        require(self._file_stamp() == self._stamp, Code.UNINITIALIZED)
+
+    def _code_of(self, call: Call) -> int:
+        while call.code is None:
+            self._hang()
+        return call.code
+
+    def _hang(self) -> None:
+        while True:
+            self._require_current()
+            time.sleep(_POLL)
+
+    def _answer(self, name: str, *args: Any) -> int:
+        """Any getter: by-value arguments pick the recorded call, which fills in the others."""
+        outputs = {i: out for i, each in enumerate(args) if (out := output_of(each)) is not None}
+        inputs = {
+            position: input_of(each)
+            for position, each in enumerate(args)
+            if position not in outputs and each is not None
+            if not is_text(outputs.get(position - 1))  # a buffer's length
+        }
+        if name == "nvmlDeviceGetProcessUtilization":
+            del inputs[3]  # a time of day
+        call = self._choose(name, inputs, outputs)
+        if code := self._code_of(call):
+            return code
+        for position, output in outputs.items():
+            if is_text(output):
+                fits = len(call.arguments[position].encode()) < len(output)
+                require(fits, Code.INSUFFICIENT_SIZE)
+            write(output, call.arguments[position])
+        return _check_room(name, args, outputs)
+
+    def _choose(self, name: str, inputs: dict[int, object], outputs: dict[int, Any]) -> Call:
+        calls = self._answers.matching(name, inputs)
+        if not calls and name == HANDLE_BY_INDEX:
+            count = self._answers.by_function["nvmlDeviceGetCount_v2"][-1].arguments[0]
+            require(inputs[0] in range(count), Code.INVALID_ARGUMENT)
+            self._hang()  # a bundle leaves out the GPUs that hang
+        is_slot = name == "nvmlDeviceGetMigDeviceHandleByIndex"
+        require(calls, Code.NOT_FOUND if is_slot else Code.NOT_SUPPORTED)
+        otherwise = Code.NOT_SUPPORTED
+        structs = {position: each for position, each in outputs.items() if members_of(each)}
+        # The call that only asked for a list's length is followed by the one that got the list.
+        for call in sorted(calls, key=lambda each: each.code == Code.INSUFFICIENT_SIZE):
+            if call.code is None:
+                return call
+            pairs = [(each, call.arguments[position]) for position, each in structs.items()]
+            if all(selects_the_same(*pair) for pair in pairs):
+                # A member that was not recorded would read as a made-up zero.
+                if all(members_of(struct) <= recorded.keys() for struct, recorded in pairs):
+                    return call
+                otherwise = Code.ARGUMENT_VERSION_MISMATCH
+        raise NvmlError(otherwise)
+
+    def _get_field_values(self, handle: Any, count: Any, values: Any) -> int:
+        device = str(input_of(handle))
+        calls = self._answers.matching(FIELD_VALUES, {0: device})
+        require(calls)
+        if code := self._code_of(calls[0]):
+            return code
+        for item in output_of(values)[: input_of(count)]:
+            key = (device, item.fieldId, item.scopeId)
+            self._write_item(item, self._answers.field_values.get(key))
+            if rate := self._answers.rates.get(key):
+                item.value.ullVal += round(rate * (self._clock() - self._began))
+        return Code.SUCCESS
+
+    def _write_item(self, item: Any, recorded: dict[str, Any] | None) -> None:
+        """One item of a batch. Its bytes are kept, since a cycle asks for thousands."""
+        if recorded is None:
+            item.nvmlReturn = Code.NOT_SUPPORTED
+        elif known := self._item_bytes.get(id(recorded)):
+            ctypes.memmove(ctypes.addressof(item), known, min(len(known), ctypes.sizeof(item)))
+        else:
+            write(item, recorded)
+            self._item_bytes[id(recorded)] = bytes(item)
+
+    def _allocate(self, out: Any) -> None:
+        write(output_of(out), hex(next(self._addresses)))
+
+    def _free(self, pointer: Any) -> None:
+        self._samples.pop(input_of(pointer), None)
+        self._events.pop(input_of(pointer), None)
+
+    def _take_sample(self, name: str, *args: Any) -> int:
+        *device, sample = map(input_of, args)
+        calls = self._answers.matching(name, dict(enumerate(device)))
+        require(calls)
+        self._samples[sample] = tuple(device)
+        return self._code_of(calls[0])
+
+    def _get_metrics(self, reference: Any) -> int:
+        request = output_of(reference)
+        older, newer = (self._samples.get(input_of(e)) for e in (request.sample1, request.sample2))
+        if newer is None or older != newer:
+            return Code.INVALID_ARGUMENT
+        code = self._answers.metrics_codes.get(newer, Code.NOT_SUPPORTED)
+        has_values = any(device == newer for device, _ in self._answers.metrics)
+        # An invalid argument among successes was about one unknown metric.
+        if code and not (code == Code.INVALID_ARGUMENT and has_values):
+            return code
+        for item in request.metrics[: request.numMetrics]:
+            self._write_item(item, self._answers.metrics.get((newer, item.metricId)))
+        return Code.SUCCESS
+
+    def _register_events(self, handle: Any, _types: Any, events: Any) -> int:
+        device = input_of(handle)
+        calls = self._answers.matching("nvmlDeviceRegisterEvents", {0: device})
+        if code := self._code_of(calls[0]) if calls else 0:
+            return code
+        waits = self._answers.by_function.get(_WAIT, ())
+        recorded = (each.arguments[1] for each in waits if each.code == 0)
+        queue = self._events.setdefault(input_of(events), deque())
+        queue.extend(each for each in recorded if each["device"] == device)
+        return Code.SUCCESS
+
+    def _wait_for_event(self, events: Any, out: Any, milliseconds: Any) -> int:
+        if queue := self._events.get(input_of(events)):
+            write(output_of(out), queue.popleft())
+            return Code.SUCCESS
+        time.sleep(milliseconds.value / 1000)
+        return Code.TIMEOUT
+
+
+def _check_room(name: str, args: tuple[Any, ...], outputs: dict[int, Any]) -> int:
+    """A list comes as an array, or a null pointer, beside a count that has just been written."""
+    counts = [each.value for each in outputs.values() if isinstance(each, ctypes.c_uint)]
+    rooms = [len(e) for e in outputs.values() if isinstance(e, ctypes.Array) and not is_text(e)]
+    # For placements, a null pointer is the way to ask for the count.
+    if any(each is None for each in args) and "Placements" not in name:
+        rooms.append(0)
+    return Code.INSUFFICIENT_SIZE if counts and rooms and counts[0] > min(rooms) else Code.SUCCESS
