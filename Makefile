@@ -3,8 +3,11 @@ BIN := .venv/bin
 SEED ?= 1
 EVENTS ?= 10000
 FUZZ_SECONDS ?= 180
+OUT ?= build/hardware
+WHEEL_PYTHONS ?= 3.11 3.12 3.13 3.14
+WHEEL_MACHINE ?= x86_64
 
-.PHONY: setup demo test e2e soak fuzz lint docs dashboards bench
+.PHONY: setup demo test e2e soak fuzz lint docs dashboards bench hardware wheels
 
 # Compiled as an installation would be: the tests start hundreds of processes.
 setup: .venv/.installed
@@ -34,6 +37,22 @@ fuzz: setup
 	$(BIN)/pip install --quiet --disable-pip-version-check --requirement fuzz/requirements.txt
 	PYTHONPATH=tests $(BIN)/python -m fuzz --seconds $(FUZZ_SECONDS)
 
+# No setup, since the machine may have no network. LOAD reaches the shell as it was typed.
+unexport LOAD
+hardware: export HARDWARE_LOAD := $(value LOAD)
+hardware:
+	PYTHON='$(PYTHON)' tools/hardware/run check --out '$(OUT)' --load "$$HARDWARE_LOAD" \
+	  $(if $(filter-out 0,$(ANONYMIZE)),--anonymize) $(OPTIONS)
+
+wheels: setup
+	rm -rf .wheels
+	for version in $(WHEEL_PYTHONS); do \
+	  $(BIN)/pip download --quiet --disable-pip-version-check --no-deps --only-binary :all: \
+	    --python-version $$version --dest .wheels/$$version \
+	    --platform manylinux2014_$(WHEEL_MACHINE) --platform manylinux_2_28_$(WHEEL_MACHINE) \
+	    --constraint requirements-dev.txt --requirement tools/hardware/requirements.txt || exit; \
+	done
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -49,7 +68,7 @@ dashboards: setup
 bench: export PYTHONPATH := tests
 bench: setup .bench/.installed
 	status=0; \
-	for each in cycle reset job_series; do $(BIN)/python benchmarks/$$each.py || status=1; done; \
+	for each in cycle reset job_series web_load; do $(BIN)/python benchmarks/$$each.py || status=1; done; \
 	unshare --net --map-root-user sh -c 'ip link set lo up && \
 	  $(BIN)/python benchmarks/peers.py .bench/bin/nvitop-exporter' && exit $$status
 

@@ -1,0 +1,53 @@
+"""Stands in for `nvidia-smi -L` and `--query-gpu`, from the simulated machine's own state.
+
+It logs its arguments in that machine's folder. SMI_SAYS=COLUMN=TEXT makes it say something else.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+from gpuwarden.sim.state import Store
+
+
+def columns_of(state, gpu):
+    absent = "[N/A]"
+    return {
+        "uuid": gpu.uuid,
+        "index": gpu.index,
+        "name": gpu.model.name,
+        "pci.bus_id": gpu.bus_id,
+        "driver_version": state.driver_version,
+        "mig.mode.current": "Enabled" if gpu.mig else "Disabled",
+        "memory.total": gpu.model.memory_mib,
+        "memory.used": sum(each.memory for each in gpu.all_loads) >> 20,
+        "power.draw": f"{gpu.watts:.2f}",
+        "utilization.gpu": absent if gpu.mig else round(100 * gpu.ratio),
+        "fan.speed": absent,
+    }
+
+
+def main(args):
+    folder = Path(os.environ["GPUWARDEN_SIM"])
+    with (folder / "smi.log").open("a") as log:
+        print(*args, file=log)
+    state = Store(folder).load()
+    for gpu in state.gpus:
+        if args == ["-L"]:
+            print(f"GPU {gpu.index}: {gpu.model.name} (UUID: {gpu.uuid})")
+            for number, each in enumerate(gpu.instances):
+                print(f"  MIG {each.profile}     Device  {number}: (UUID: {gpu.mig_uuid(each)})")
+            continue
+        known = columns_of(state, gpu)
+        if said := os.environ.get("SMI_SAYS"):
+            known.update([said.split("=")])
+        asked = args[0].removeprefix("--query-gpu=").split(",")
+        if unknown := [each for each in asked if each not in known]:
+            print(f'Field "{unknown[0]}" is not a valid field to query.')
+            return 2
+        print(", ".join(str(known[each]) for each in asked))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

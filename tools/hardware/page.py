@@ -1,0 +1,108 @@
+"""A metrics page as series, and how a replay's page differs from the recorded one."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from prometheus_client.parser import text_string_to_metric_families
+
+READ_TIME = "gpuwarden_device_read_timestamp_seconds"
+# What NVML's answers alone decide, besides DCGM_FI_*. The rest depends on time or on schedulers.
+_STEADY = (
+    "gpuwarden_device_info",
+    "gpuwarden_device_up",
+    "gpuwarden_device_share_ratio",
+    "gpuwarden_device_memory_total_bytes",
+)
+_FROM_NVML = (
+    *_STEADY,
+    "gpuwarden_device_memory_used_bytes",
+    "gpuwarden_board_energy_joules_total",
+    "gpuwarden_profiling_state",
+)
+_KEY_LABELS = ("gpu", "UUID", "GPU_I_ID", "nvlink", "state")
+# With DCGM_FI_*, these describe a device. All other labels name the node or an owner.
+_DESCRIPTIVE_LABELS = {
+    *("pci_bus_id", "device", "modelName", "model", "minor", "GPU_I_PROFILE", "mig_uuid"),
+    *("profile", "profile_id", "placement_start", "placement_size"),
+}
+# Stands for the descriptive labels, which a device's DCGM_FI_* series all repeat.
+_LABELS = "DCGM_FI_labels"
+# The agent divides a counter's growth by its own clock's, and a busy machine delays that.
+_RATE_MARKS = ("_BANDWIDTH_", "_THROUGHPUT_")
+_RATE_TOLERANCE = 0.5
+
+
+class Series(NamedTuple):
+    name: str
+    labels: dict[str, str]
+    value: float
+
+    @property
+    def identity(self) -> tuple[str, frozenset[tuple[str, str]]]:
+        return self.name, frozenset(self.labels.items())
+
+    def __str__(self) -> str:
+        escapes = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+        labels = ",".join(f'{k}="{text.translate(escapes)}"' for k, text in self.labels.items())
+        return f"{self.name}{{{labels}}} {self.value!r}"
+
+
+class Page:
+    def __init__(self, lines: Iterable[str]) -> None:
+        # Without the TYPE lines, the parser leaves the names of counters alone.
+        text = "\n".join(line for line in lines if not line.startswith("#"))
+        self.series = [
+            Series(sample.name, sample.labels, sample.value)
+            for family in text_string_to_metric_families(text)
+            for sample in family.samples
+        ]
+
+    def find(self, name: str, **labels: str | None) -> list[Series]:
+        """None stands for a label that the series lacks."""
+        return [
+            each
+            for each in self.series
+            if each.name == name and all(each.labels.get(k) == text for k, text in labels.items())
+        ]
+
+    def value(self, name: str, **labels: str | None) -> float | None:
+        return next((each.value for each in self.find(name, **labels)), None)
+
+    @property
+    def read_times(self) -> list[float]:
+        return [each.value for each in self.find(READ_TIME)]
+
+    def device_series(self) -> list[Series]:
+        """The series that a replay must give again, without the node's and owners' labels."""
+        found = []
+        for each in self.series:
+            key = {name: text for name, text in each.labels.items() if name in _KEY_LABELS}
+            more = {
+                name: text
+                for name, text in each.labels.items()
+                if name in _DESCRIPTIVE_LABELS or name.startswith("DCGM_FI_")
+            }
+            if each.name in (*_FROM_NVML, _LABELS):
+                found.append(each._replace(labels=key | more))
+            elif each.name.startswith("DCGM_FI_"):
+                device = {name: text for name, text in key.items() if name != "nvlink"}
+                found += [Series(_LABELS, device | more, 1)] if more else []
+                found.append(each._replace(labels=key))
+        return list({each.identity: each for each in found}.values())
+
+
+def differences(recorded: Page, replayed: Page, *, exact: bool) -> Iterator[str]:
+    """Unless `exact`, only the values that never move are compared."""
+    theirs = {each.identity: each for each in replayed.device_series()}
+    for ours in recorded.device_series():
+        again = theirs.pop(ours.identity, None)
+        tolerance = _RATE_TOLERANCE if any(mark in ours.name for mark in _RATE_MARKS) else 0
+        if again is None:
+            yield f"missing: {ours}"
+        elif (exact or ours.name in _STEADY) and not math.isclose(
+            ours.value, again.value, rel_tol=tolerance
+        ):
+            yield f"{ours} became {again.value!r}"
+    if exact:
+        yield from (f"new: {each}" for each in theirs.values())

@@ -1,0 +1,83 @@
+"""Puts a measurement into words, and says what in it is a problem."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from hardware.calls import LoggedCall, timing_table
+from hardware.measure import ACTIVITY, UTILISATION, Measurement
+from hardware.page import Series
+from hardware.smi import Comparison
+
+# The other reasons for dropping a value, such as a first window, are normal.
+_BAD_DROPS = ("read_failed", "sample_failed", "sentinel", "out_of_range", "not_finite")
+
+
+def describe(measurement: Measurement, calls: Sequence[LoggedCall]) -> Iterator[str]:
+    page = measurement.best.page
+    yield f"== {measurement.name}: {len(measurement.rounds)} rounds"
+    yield ""
+    tallies = _tallies(measurement)
+    if tallies:
+        yield f"{'':<8}{'':<39}{'gpuwarden':<26}{'nvidia-smi':<26}rounds that agree"
+    for each in measurement.best.comparisons:
+        tally = tallies[each.device, each.subject]
+        agreeing = f"{sum(e.agrees for e in tally)} of {len(tally)}"
+        yield f"{each.device:<8}{each.subject:<39}{each.ours:<25} {each.theirs:<25} {agreeing}"
+    yield ""
+    for state in page.find("gpuwarden_profiling_state"):
+        device = {name: state.labels.get(name) for name in ("UUID", "GPU_I_ID")}
+        activity = page.value(ACTIVITY, **device)
+        figure = "" if activity is None else f", graphics engine {activity:.3f}"
+        yield f"{_name(state)}: profiling is {state.labels['state']}{figure}"
+    for holder, names in measurement.device_files.items():
+        yield f"Device files of the {holder}: {' '.join(names) or 'none'}"
+    yield ""
+    yield from timing_table(calls)
+    yield ""
+
+
+def problems_of(measurement: Measurement) -> Iterator[str]:
+    yield from measurement.problems
+    for (device, subject), tally in _tallies(measurement).items():
+        # A value that moves can leave nvidia-smi's range between its two readings.
+        wrong = [each for each in tally if not each.agrees]
+        if 2 * len(wrong) > len(tally):
+            yield f"{device}, {subject}: we say {wrong[-1].ours}, nvidia-smi {wrong[-1].theirs}"
+    page = measurement.rounds[-1].page
+    yield from (f"{_name(e)} is down" for e in page.find("gpuwarden_device_up") if not e.value)
+    for each in page.find("gpuwarden_profiling_state"):
+        if each.labels["state"] not in ("active", "unsupported"):
+            yield f"{_name(each)}: profiling is {each.labels['state']}"
+    for each in page.find("gpuwarden_source_dropped_values_total"):
+        if each.value and each.labels["reason"] in _BAD_DROPS:
+            yield f"{each.value:g} values were dropped so far as {each.labels['reason']}"
+    if page.value("gpuwarden_source_restarts_total", source="nvml"):
+        yield "the worker was restarted"
+    if measurement.device_files["agent"]:
+        yield "the agent's own process holds a device file, which blocks a reset"
+    yield from _idle_profiles_of_busy_gpus(measurement)
+
+
+def _idle_profiles_of_busy_gpus(measurement: Measurement) -> Iterator[str]:
+    """Utilisation is the only second opinion on profiling."""
+    for gpu in measurement.best.page.find(UTILISATION):
+        device = {"UUID": gpu.labels["UUID"], "GPU_I_ID": None}
+        pairs = [
+            (each.page.value(UTILISATION, **device) or 0, each.page.value(ACTIVITY, **device))
+            for each in measurement.rounds
+        ]
+        if all(used > 50 and active is not None and active < 0.05 for used, active in pairs):
+            yield f"{_name(gpu)} is busy, but its graphics engine reads idle"
+
+
+def _tallies(measurement: Measurement) -> dict[tuple[str, str], list[Comparison]]:
+    tallies = defaultdict(list)
+    for taken in measurement.rounds:
+        for each in taken.comparisons:
+            tallies[each.device, each.subject].append(each)
+    return tallies
+
+
+def _name(series: Series) -> str:
+    part = series.labels.get("GPU_I_ID")
+    return f"GPU {series.labels['gpu']}" + (f" slice {part}" if part else "")
