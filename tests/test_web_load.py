@@ -3,12 +3,16 @@
 import asyncio
 import contextlib
 import gc
+import json
 import math
 import re
+import signal
 import socket
 import ssl
 import sys
 import tracemalloc
+from http.client import HTTPSConnection
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -19,7 +23,7 @@ from gpuwarden.web.clients import Limits
 from gpuwarden.web.gate import Gate
 from gpuwarden.web.listener import listen
 from gpuwarden.web.routes import Routes
-from rigs.agent import PATIENCE, until
+from rigs.agent import PATIENCE, until, wait_for
 from rigs.certificates import Authority, hashed
 
 # More than the kernel takes for a client.
@@ -253,6 +257,12 @@ def test_hundreds_of_clients_can_queue_and_many_are_accepted_in_one_turn(plain):
     assert (reply.startswith(OK), turns < 100) == (True, True)
 
 
+def test_tls_needs_no_memfd(monkeypatch, request):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    site = request.getfixturevalue("secure")
+    assert site.run(site.ask).startswith(OK)
+
+
 def fail(*_, **__):
     raise RuntimeError("made up")
 
@@ -310,14 +320,29 @@ main()
 """
 
 
-def test_requests_open_no_file_on_the_event_loop(serve, machine, tmp_path):
+def test_requests_and_a_reload_open_no_file_on_the_event_loop(serve, machine, tmp_path):
     machine.create("t4")
     config = tmp_path / "web.yaml"
-    config.write_text(f"basic_auth_users: {{a: {hashed('b')}}}")
+    (authority := Authority(tmp_path)).issue("server")
+    tls = {"cert_file": "server.crt", "key_file": "server.key"}
+    config.write_text(
+        json.dumps({"tls_server_config": tls, "basic_auth_users": {"a": hashed("b")}})
+    )
     agent = serve("--web-config-file", config, command=(sys.executable, "-c", _WATCHED, "serve"))
-    assert agent.status("/health") == 401
+    client = HTTPSConnection(
+        urlsplit(agent.url).netloc, timeout=PATIENCE, context=authority.client()
+    )
+
+    def status(path, **headers):
+        with contextlib.closing(client):
+            client.request("GET", path, headers=headers)
+            return client.getresponse().status
+
+    assert status("/health") == 401
     before = len(agent.log)
     for path in ("/", "/metrics", "/health"):
-        assert agent.get(path, Authorization="Basic YTpi")[0] == 200
-    opened = re.findall("opened on the event loop: (.*)", agent.log[before:])
-    assert [path for path in opened if "/gpuwarden/agent/" not in path] == []
+        assert status(path, Authorization="Basic YTpi") == 200
+    authority.issue("server")
+    agent.process.send_signal(signal.SIGHUP)
+    wait_for(lambda: "and its certificates" in agent.log)
+    assert re.findall("opened on the event loop: (.*)", agent.log[before:]) == []

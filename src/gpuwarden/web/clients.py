@@ -22,7 +22,8 @@ _ERROR_PAUSE = 0.1
 _TCP_OPTIONS = {
     socket.TCP_NODELAY: 1,
     # The kernel would hold megabytes for a client that does not read, at our cgroup's expense.
-    socket.TCP_NOTSENT_LOWAT: 2**16,
+    # A Python that was built against old headers, such as conda's, lacks the name.
+    getattr(socket, "TCP_NOTSENT_LOWAT", 25): 2**16,
 }
 
 

@@ -34,9 +34,6 @@ class Gate:
         """Takes the first configuration, before the event loop runs. Raises InputError."""
         self.apply(self._load(config))
 
-    def change(self, config: WebConfig) -> None:
-        self.apply(self.prepare(config))
-
     def prepare(self, config: WebConfig) -> Prepared:
         """Checks and loads a change. It reads files, so call it on a thread. Raises InputError."""
         old = self.config

@@ -5,6 +5,7 @@ import ipaddress
 import os
 import re
 import ssl
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
@@ -86,8 +87,13 @@ def _choose_suites(context: ssl.SSLContext, tls: Tls) -> None:
 @contextlib.contextmanager
 def _as_file(text: str) -> Iterator[Path]:
     """OpenSSL wants a path, and a key must not reach a disk."""
-    with os.fdopen(os.memfd_create("pem"), "w", encoding="utf-8", errors="replace") as file:
-        file.write(text)
+    # A Python that was built against old headers, such as conda's, lacks memfd_create.
+    with (
+        os.fdopen(os.memfd_create("pem"), "wb")
+        if hasattr(os, "memfd_create")
+        else tempfile.TemporaryFile(dir="/dev/shm")
+    ) as file:
+        file.write(text.encode(errors="replace"))
         file.flush()
         yield Path(f"/proc/self/fd/{file.fileno()}")
 
