@@ -5,6 +5,7 @@ from hypothesis import settings
 
 from gpuwarden.sim.machine import Machine
 from rigs.agent import COMMAND, Agent
+from rigs.faulty import Faults
 from rigs.node import Node
 from rigs.pods import listed_pods
 from rigs.programs import needed
@@ -92,3 +93,8 @@ def kubelet_pods(tmp_path):
     """A kubelet's socket, at `.socket`, that lists the pods which the test appends."""
     with listed_pods(tmp_path / "k.sock") as pods:
         yield pods
+
+
+@pytest.fixture
+def faults(tmp_path):
+    return Faults(tmp_path)

@@ -30,6 +30,8 @@ def environment(**more):
     # No scheduler that happens to be here may be reached.
     inherited["GPUWARDEN_KUBELET_SOCKET"] = "off"
     inherited["GPUWARDEN_SLURM"] = "off"
+    if not more.get("GPUWARDEN_SIM"):  # nor its processes and kernel log
+        inherited["GPUWARDEN_HOST_ROOT"] = str(Path(__file__).parent)
     return inherited | {name: str(value) for name, value in more.items()}
 
 
