@@ -7,7 +7,7 @@ from gpuwarden.agent.health import Health
 from gpuwarden.model import control
 from gpuwarden.model.addresses import find_gpu
 from gpuwarden.model.devices import Gpu
-from gpuwarden.model.setups import Setup
+from gpuwarden.model.setups import Instance, Setup
 from gpuwarden.model.snapshot import Device
 from gpuwarden.repair.known_profiles import known_profiles
 from gpuwarden.repair.ports import World
@@ -52,7 +52,8 @@ def _shown(gpu: Gpu, setup: Setup | None, devices: Sequence[Device]) -> control.
     if setup:
         state = "no MIG" if setup.mig is None else f"MIG {'on' if setup.mig else 'off'}"
         if setup.mig != setup.mig_pending:
-            state += f", {'on' if setup.mig_pending else 'off'} after a reset"
+            means = "a reboot" if setup.traits.is_passthrough else "a reset"
+            state += f", {'on' if setup.mig_pending else 'off'} after {means}"
     if not all(each.up for each in devices):
         state = f"down; last known: {state}" if setup else "down"
     state += ", fenced" * any(each.fenced for each in devices)
@@ -60,8 +61,7 @@ def _shown(gpu: Gpu, setup: Setup | None, devices: Sequence[Device]) -> control.
         each.slice.placement.start: each for each in devices if each.slice and each.slice.placement
     }
     slices = tuple(
-        control.ShownSlice(each, _owners(by_start.get(each.start)))
-        for each in (setup.instances if setup else ())
+        _shown_slice(each, by_start.get(each.start)) for each in (setup.instances if setup else ())
     )
     slots = 0
     if setup and setup.mig:
@@ -69,6 +69,11 @@ def _shown(gpu: Gpu, setup: Setup | None, devices: Sequence[Device]) -> control.
         slots = max([*sizes, *(each.start + each.size for each in setup.instances)], default=0)
     board = next((each for each in devices if each.slice is None), None)
     return control.ShownGpu(f"GPU {gpu.index}  {gpu.model}", state, slots, slices, _owners(board))
+
+
+def _shown_slice(instance: Instance, device: Device | None) -> control.ShownSlice:
+    shortfall = device.slice.shortfall if device and device.slice else ""
+    return control.ShownSlice(instance, _owners(device), shortfall)
 
 
 def _owners(device: Device | None) -> tuple[str, ...]:

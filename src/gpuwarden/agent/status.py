@@ -89,6 +89,8 @@ def _slice(device: Device, part: Slice) -> SliceStatus:
         share_ratio=part.share,
         start=part.placement.start if part.placement else None,
         size=part.placement.size if part.placement else None,
+        multiprocessors=part.multiprocessors,
+        usable_multiprocessors=part.usable_multiprocessors,
         **_common(device),
     )
 

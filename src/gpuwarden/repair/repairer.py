@@ -101,13 +101,16 @@ class Repairer:
                 audience.say(line)
             if blockers := await partitioner.blockers(changes):
                 return _blocked(blockers, audience)
+            pending = []
             for change in () if request.dry_run else (each for each in changes if each.is_needed):
                 _, problems = await self._to_the_end(partitioner.apply(change), audience)
-                if problems:
-                    return Finished(
-                        False, f"GPU {change.gpu.index} is not changed: {'. '.join(problems)}"
-                    )
-        return Finished(True, "")
+                failure = f"GPU {change.gpu.index} is not changed: {'. '.join(problems)}"
+                if change.gpu in partitioner.left_pending:  # one reboot is to serve them all
+                    pending.append(failure)
+                    audience.say(f"GPU {change.gpu.index}: the new mode is pending")
+                elif problems:
+                    return Finished(False, ". ".join([*pending, failure]))
+        return Finished(not pending, ". ".join(pending))
 
     async def recover(self) -> None:
         """Finish or undo what an earlier agent left. Raises ActionError."""
