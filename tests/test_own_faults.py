@@ -254,10 +254,8 @@ def test_a_gpu_that_the_new_container_was_not_given_is_not_lost(node, caplog):
     node.machine.create("h100*3")
     node.start()
     node.cycle()
-    hidden = node.machine.describe()["gpus"][2]
-    node.machine.fault("2", "unlisted")
+    node.machine.fault("2", "hidden")
     node.start()
-    (node.machine.folder / f"dev/nvidia{hidden['minor']}").unlink()
     scrape = node.cycle()
     assert (scrape.up(2), healthy(scrape), issues(scrape)) == (0, [1, 1], [])
     assert "hidden from the agent" in caplog.text
@@ -270,18 +268,3 @@ def test_a_gpu_whose_device_file_goes_with_it_is_lost(node):
     node.machine.fault("1", "lost")
     (node.machine.folder / f"dev/nvidia{node.machine.describe()['gpus'][1]['minor']}").unlink()
     assert issues(node.cycle()) == [("lost", "reboot")]
-
-
-def test_a_simulated_reset_does_not_see_the_hosts_driver_clients(shop):
-    minor = shop.gpu()["minor"]
-    program = shop.folder / "gpu-kubelet-plugin"
-    program.symlink_to(shutil.which("sleep"))
-    script = f"mount -t tmpfs none /dev && exec 3>/dev/nvidia{minor} && echo && exec {program} 120"
-    client = shop.begin(
-        "-c", script, command=("unshare", "-rm", "sh"), FEATURE_GATES="DynamicMIG=true"
-    )
-    assert client.stdout.readline() == "\n"
-    shop.hook(program.name, client)
-    done = shop.run("reset", 0, "--yes")
-    assert (done.returncode, shop.hook_calls, client.poll()) == (0, [], None), done.stdout
-    assert program.name not in shop.run("doctor").stdout

@@ -46,6 +46,8 @@ def serve(settings: Settings, source: SettingsSource) -> None:
             log.info("gpuwarden %s serves %s/metrics", __version__, url)
         if settings.simulation:
             log.info("the GPUs are simulated, in GPUWARDEN_SIM=%s", settings.simulation)
+        if settings.simulation and not settings.demo:
+            log.info("this host's kubelet and Slurm are used only if an option names them")
         for warning in settings.warnings:
             log.warning("%s", warning)
         asyncio.run(_run(settings, listeners, web, CountersReload(source)))

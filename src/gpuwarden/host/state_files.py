@@ -1,6 +1,5 @@
 """Files in the state folder that must be whole after a crash, and have one writer."""
 
-import contextlib
 import errno
 import fcntl
 import logging
@@ -156,15 +155,6 @@ class Lock:
             file.close()
             raise
         self._file = file
-
-    def take_from_children(self) -> None:
-        """So that a process which a child has left behind cannot keep it."""
-        assert self._file
-        with contextlib.suppress(OSError):
-            fresh = self._path.open("ab")
-            Lock.release(self)
-            fcntl.flock(fresh, fcntl.LOCK_EX)
-            self._file = fresh
 
     def release(self) -> None:
         file, self._file = self._file, None

@@ -20,7 +20,7 @@ _IO_TIMEOUT = 10.0
 _Result = TypeVar("_Result")
 
 
-def hook_names(settings: RepairSettings) -> list[str]:
+def _hook_names(settings: RepairSettings) -> list[str]:
     """The executable files in the hooks' folder. It blocks, and raises ActionError."""
     if settings.hooks_dir is None:
         return []
@@ -36,7 +36,7 @@ def hook_names(settings: RepairSettings) -> list[str]:
 
 async def list_hooks(settings: RepairSettings) -> list[str]:
     """The names of the hooks. Raises ActionError."""
-    return await _in_time(partial(hook_names, settings), f"list {settings.hooks_dir}")
+    return await _in_time(partial(_hook_names, settings), f"list {settings.hooks_dir}")
 
 
 async def _in_time(work: Callable[[], _Result], what: str) -> _Result:
@@ -70,7 +70,7 @@ async def run_hook(
 
 async def find_smi(world: World) -> None:
     """Check that nvidia-smi is there and may reset. Raises ActionError."""
-    await _in_time(partial(check_smi, world), "look for nvidia-smi")
+    await _in_time(partial(_check_smi, world), "look for nvidia-smi")
 
 
 def _smi(world: World) -> list[str]:
@@ -80,7 +80,7 @@ def _smi(world: World) -> list[str]:
     return [world.settings.nvidia_smi or "nvidia-smi"]
 
 
-def check_smi(world: World) -> None:
+def _check_smi(world: World) -> None:
     """Raises ActionError."""
     if not shutil.which(program := _smi(world)[0], path=world.settings.environ.get("PATH")):
         raise ActionError(f"{program} is not here; give --nvidia-smi its path")

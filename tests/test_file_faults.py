@@ -1,4 +1,4 @@
-"""A state folder whose disk stalls, or whose files cannot be opened for a while."""
+"""Files that stall, or cannot be opened for a while."""
 
 import stat
 
@@ -56,6 +56,14 @@ def test_a_hook_on_a_dead_mount_stops_no_scrape(shop, faults):
     agent.until(lambda scrape: scrape.activity(gpu=1) == 1)
     faults.end("stall")
     assert reset.wait(PATIENCE) == 0
+
+
+def test_a_stalled_cgroup_file_stops_no_reading(shop, faults, kubelet_pods):
+    agent = serving(shop, faults, "--kubelet-socket", kubelet_pods.socket)
+    faults.set("stall", "4000001/cgroup")
+    wait_for(lambda: faults.has_struck("stall"))
+    shop.machine.load("1:0", 1, pid=4_000_001)
+    agent.until(lambda scrape: scrape.activity(gpu=1) == 1)
 
 
 def test_verdicts_that_cannot_be_read_are_unknown_and_not_forgotten(shop, faults):
