@@ -27,6 +27,7 @@ _COMMANDS = {
     "mig": "Look at and change MIG layouts.",
     "reset": "Reset GPUs while the others keep working.",
     "report": "Look at the fleet's history in Prometheus.",
+    "config": "Check settings without starting the agent.",
     "dcgm-exporter": "Be the agent under dcgm-exporter's flags and defaults.",
     "assets": "Write out the rules, the dashboards or the systemd unit.",
     "completion": "Print the script for completion in a shell.",

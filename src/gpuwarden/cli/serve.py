@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import click
@@ -31,11 +31,19 @@ def _as_flag(option: Option) -> click.Option:
     return Completed([f"--{option.name}"], metavar=option.placeholder, help=option.help + default)
 
 
-@click.command(params=[_as_flag(option) for option in (*OPTIONS, CONFIG)], epilog=_EPILOG)
+def serve_options() -> list[click.Parameter]:
+    return [_as_flag(option) for option in (*OPTIONS, CONFIG)]
+
+
+def flags_of(given: Mapping[str, str | bool | None]) -> dict[str, str]:
+    """The text of each option that was given, by its name."""
+    return {key.replace("_", "-"): str(text) for key, text in given.items() if text is not None}
+
+
+@click.command(params=serve_options(), epilog=_EPILOG)
 def serve(**given: str | bool | None) -> None:
     """Read the GPUs and serve the metrics and the node page."""
-    flags = {key.replace("_", "-"): str(text) for key, text in given.items() if text is not None}
-    source = SettingsSource(flags, os.environ)
+    source = SettingsSource(flags_of(given), os.environ)
     settings = source.first
     start_logging(settings.log_format, settings.log_level)
     # Imported late, so that --help and the other commands do without asyncio.
