@@ -32,7 +32,7 @@ metrics:
     entities: {gpu: {policy: explicit, gpus: [0, 2], instances: none}, cpu: {indices: all}}
     overrides:
       - {match: ["DCGM_EXP_XID_*"], window: 2m}
-      - {match: [/CLOCK_EV/], window: 1s}
+      - {match: [/.*CLOCK_EV.*/], window: 1s}
       - {match: [DCGM_FI_DEV_GPU_TEMP], every: 1s}
 outputs: {prometheus: {type: prometheus, schema: dcgm/v1, listen: "127.0.0.1:9"}}
 observability: {metrics: {enabled: false}, logs: {format: json, level: debug}}
@@ -114,13 +114,12 @@ def test_the_stock_paths_need_no_file(name, first):
     ("words", "cause"),
     [
         ("--colectors x", "did you mean collectors"),
-        ("-k false", "after '='"),
         ("-f", "lacks its value"),
         ("-k=maybe", "-k: 'maybe' is no switch"),
         ("-c 30s", "-c: .*give milliseconds"),
         ("-a nowhere", "-a: .*no address"),
         ("-d x", "-d: .*selector"),
-        ("-r vsock://1:2", "-r: .*no engine's address"),
+        ("-r udp://a:2", "-r: .*no engine's address"),
         ("-f /etc/dcgm-exporter/other.csv", "cannot read"),
         ("-m name", "not NAMESPACE:NAME"),
         ("-m a:b", "needs the API server"),
@@ -155,8 +154,8 @@ def test_version_2(file):
     assert f"without effect here: {idle}" in found.warnings
     assert (found.dcgm_engine, found.dcgm_only) == ("engine.example:5555", True)
     assert (str(found.kubernetes.socket), found.dialect.with_dra) == ("/x.sock", True)
-    assert [each.pattern for each in found.kubernetes.pod_labels] == ["^a{1,2}$"]
-    assert sum("admits no label" in each for each in found.warnings) == 2
+    assert [each.pattern for each in found.kubernetes.pod_labels] == ["^a{1,2}$", "[[:alpha:]]"]
+    assert sum("admits no label" in each for each in found.warnings) == 1
     assert {"DCGM_FI_DEV_SM_CLOCK", "DCGM_FI_DEV_SM_CLOCK_HERTZ"} <= {
         e.name for e in found.counters
     }
@@ -166,18 +165,15 @@ def test_version_2(file):
     ("text", "cause"),
     [
         (ONE.replace("version: 1", ""), "begin it with 'version: 1'"),
-        (
-            ONE.replace("interval: 1m", "intervall: 1m"),
-            "collection.intervall.*did you mean interval",
-        ),
+        (ONE.replace("1m30s", "0s"), "collection.interval: '0s' is out of range"),
         (ONE.replace("1m30s", "30000"), "has no unit"),
-        (ONE.replace("help", "halp"), "entry 1: 'halp'"),
+        ("version: 2\noutputs: {a: {listen: ':1'}, b: {listen: ':2'}}", "2 entries; keep one"),
         (ONE.replace("metrics:", "metrics:\n  file: x"), "both a file and fields"),
         ("version: 2\nmetrics: [{every: 1s}, {every: 2s}]", "merge them"),
         ("version: 2\nmetrics: [{fields: []}]", "fields is empty"),
         (TWO.replace("explicit", "flex"), "flex alone"),
         (TWO.replace("type: prometheus", "type: otlp"), "only prometheus"),
-        (TWO.replace("match: [/CLOCK_EV/], ", ""), "lacks match"),
+        (TWO.replace("match: [/.*CLOCK_EV.*/], ", ""), "lacks match"),
         (
             "version: 1\na0: &a0 [x]\n"
             + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(30)),

@@ -6,7 +6,14 @@ import textwrap
 import click
 
 from gpuwarden import __version__
-from gpuwarden.agent.exporter.flags import FLAGS, SWITCH, parse_flags
+from gpuwarden.agent.exporter.flags import (
+    FLAGS,
+    SWITCH,
+    Given,
+    notice_of_unread,
+    parse_flags,
+    split_arguments,
+)
 from gpuwarden.agent.logs import start_logging
 
 
@@ -21,24 +28,34 @@ class _GoCommand(click.Command):
 @click.pass_context
 def dcgm_exporter(context: click.Context) -> None:
     """Be the agent under dcgm-exporter's flags, variables and series."""
-    given = parse_flags(context.args, os.environ)
+    flags, words = split_arguments(context.args)
+    given = parse_flags(flags, os.environ)
+    if words and words[0] in ("help", "h"):
+        words = ["config", "--help"] if "config" in words else []
+        given["help"] = Given(str(not words), "help")
     if "help" in given and given["help"].is_on:
         _show_help(context)
     elif "version" in given and given["version"].is_on:
         click.echo(f"gpuwarden {__version__}")
+    elif words and words[0] == "config":
+        from gpuwarden.cli.config_exporter import run_config
+
+        run_config(flags, words[1:])
     else:
         # Imported late, so that the other commands do without asyncio.
         from gpuwarden.agent.exporter.source import ExporterSource
         from gpuwarden.agent.serve import serve
 
-        source = ExporterSource(given, os.environ)
+        source = ExporterSource(given, os.environ, [notice_of_unread(words)] if words else [])
         start_logging(source.first.log_format, source.first.log_level)
         serve(source.first, source)
 
 
 def _show_help(context: click.Context) -> None:
     text = click.HelpFormatter()
-    text.write_usage(context.command_path, "[FLAGS]")
+    text.write_usage(context.command_path, "[FLAGS] [config validate ...]")
+    with text.section("Commands"):
+        text.write_dl([("config validate", "Check the flags and files without starting.")])
     with text.section("Flags"):
         text.write_dl(
             [

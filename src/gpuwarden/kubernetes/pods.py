@@ -1,24 +1,29 @@
 """This node's pods, from the API server."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any
 
 from lightkube.generic_resource import create_namespaced_resource
 from msgspec.structs import replace
 
 from gpuwarden.kubernetes.api import Watch
-from gpuwarden.kubernetes.settings import KeyPattern
 from gpuwarden.model.claims import Pod, PodName
+from gpuwarden.model.patterns import Matcher, Pattern
+
+log = logging.getLogger(__name__)
 
 # As plain dictionaries, which spares the memory of the typed models.
 _POD = create_namespaced_resource("", "v1", "Pod", "pods")
 _STATUS_LISTS = ("containerStatuses", "initContainerStatuses", "ephemeralContainerStatuses")
+# For one pod: the characters of its label keys, times the size of the patterns.
+_MOST_MATCHING_STEPS = 20_000_000
 
 
-def watch_pods(node: str, allowed: Sequence[KeyPattern], changed: Callable[[], None]) -> Watch[Pod]:
+def watch_pods(node: str, allowed: Sequence[Pattern], changed: Callable[[], None]) -> Watch[Pod]:
     selection = {"namespace": "*", "fields": {"spec.nodeName": node}}
     return Watch("pods", [_POD], selection, lambda body: reduce_pod(body, allowed), changed)
 
@@ -44,7 +49,7 @@ class Successions:
         return tuple(marked.values())
 
 
-def reduce_pod(body: Mapping[str, Any], allowed: Sequence[KeyPattern]) -> Pod:
+def reduce_pod(body: Mapping[str, Any], allowed: Sequence[Pattern]) -> Pod:
     metadata, status = body["metadata"], body.get("status") or {}
     containers = [each for key in _STATUS_LISTS for each in status.get(key) or ()]
     # Anyone can write this annotation, but only a mirror pod is owned by its node.
@@ -57,17 +62,34 @@ def reduce_pod(body: Mapping[str, Any], allowed: Sequence[KeyPattern]) -> Pod:
         phase=status.get("phase", "Pending"),
         terminating=bool(metadata.get("deletionTimestamp")),
         uses_dra=bool((body.get("spec") or {}).get("resourceClaims")),
-        labels=tuple(
-            (key, value)
-            for key, value in sorted((metadata.get("labels") or {}).items())
-            if any(
-                fnmatchcase(key, each) if isinstance(each, str) else each.search(key)
-                for each in allowed
-            )
-        ),
+        labels=_allowed_labels(metadata, _matcher(tuple(allowed))),
         containers={
             each["containerID"].rpartition("/")[2]: each["name"]
             for each in containers
             if each.get("containerID")
         },
+    )
+
+
+@lru_cache(maxsize=1)
+def _matcher(allowed: tuple[Pattern, ...]) -> Matcher:
+    return Matcher(allowed)
+
+
+def _allowed_labels(metadata: Mapping[str, Any], matcher: Matcher) -> tuple[tuple[str, str], ...]:
+    labels = metadata.get("labels") or {}
+    # Whoever creates a pod chooses its labels, and this runs on the event loop.
+    if sum(map(len, labels)) * matcher.size > _MOST_MATCHING_STEPS:
+        _warn_once(metadata["namespace"], metadata["name"])
+        return ()
+    return tuple((key, labels[key]) for key in sorted(labels) if matcher.matches(key))
+
+
+@lru_cache(maxsize=1024)
+def _warn_once(namespace: str, name: str) -> None:
+    log.warning(
+        "the labels of the pod %s/%s are left out, since matching so many would take too long; "
+        "use fewer or simpler patterns",
+        namespace,
+        name,
     )

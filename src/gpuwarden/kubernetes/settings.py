@@ -1,15 +1,13 @@
 """How Kubernetes is reached."""
 
-import re
 from pathlib import Path
 
 from msgspec import Struct
 
+from gpuwarden.model.patterns import Pattern
+
 DEFAULT_SOCKET = Path("/var/lib/kubelet/pod-resources/kubelet.sock")
 SERVICE_ACCOUNT_TOKEN = Path("/var/run/secrets/kubernetes.io/serviceaccount/token")
-
-# A shell pattern for the whole key, or a regular expression for any part of it.
-KeyPattern = str | re.Pattern[str]
 
 
 class KubernetesSettings(Struct, frozen=True, kw_only=True):
@@ -22,4 +20,4 @@ class KubernetesSettings(Struct, frozen=True, kw_only=True):
     kubeconfig: Path | None
     has_api: bool
     watch_pods: bool
-    pod_labels: tuple[KeyPattern, ...]
+    pod_labels: tuple[Pattern, ...]

@@ -44,6 +44,10 @@ def parse_counters(
     return counters_of(rows_in(text, origin), origin, strict=strict)
 
 
+def has_only_comments(text: str) -> bool:
+    return all(line.lstrip()[:1] in ("", "#") for line in text.splitlines())
+
+
 def rows_in(text: str, origin: str) -> list[Row]:
     rows: list[Row] = []
     text = re.sub(r"\r\n?", "\n", text)
@@ -64,11 +68,14 @@ def counters_of(
 ) -> tuple[list[Counter], list[str]]:
     """Return the usable rows, and a warning for each row that was skipped.
 
-    Raises InputError when no row is usable, or with `strict` when one is not.
+    Raises InputError when no row is usable, or with `strict` when one is not. `with_derived` is
+    dcgm-exporter's mode, in which it is enough that a row names a field which we lack.
     """
     counters: dict[str, Counter] = {}
     warnings: list[str] = []
+    names_a_lacking_field = False
     for place, name, kind, help_text in rows:
+        names_a_lacking_field = names_a_lacking_field or _is_lacking(name)
         try:
             if name in counters and counters[name].kind == kind:
                 continue
@@ -93,13 +100,19 @@ def counters_of(
                     f"{origin} has over {_MOST_BAD_ROWS} unusable rows ({warnings[0]}); "
                     "check that it is the right file"
                 ) from error
-    if not counters:
+    if not counters and not (with_derived and names_a_lacking_field):
         cause = f" ({warnings[0]})" if warnings else ""
         raise InputError(
             f"{origin} has no usable row{cause}; write rows such as "
             "'DCGM_FI_DEV_GPU_TEMP, gauge, Temperature'"
         )
     return list(counters.values()), warnings
+
+
+def _is_lacking(name: str) -> bool:
+    """Whether it is one of DCGM's fields, and never has a value here."""
+    field = catalogue.BY_SPELLING.get(name)
+    return isinstance(field.source, Retired) if field else is_uncollected(name)
 
 
 def _cells(line: str) -> tuple[str, str, str]:
@@ -124,7 +137,7 @@ def _counter(name: str, kind: str, help_text: str, with_hint: bool) -> Counter:
         raise InputError(f"{quoted(name)} is no known field{hint}")
     if isinstance(field.source, Retired):
         raise InputError(f"{name} never has a value, use {field.source.use_instead}")
-    if kind in ("histogram", "summary"):  # dcgm-exporter takes these, but one value is neither
+    if kind in ("histogram", "summary", "untyped"):  # dcgm-exporter takes these too
         kind = field.kind
     if kind not in _KINDS:
         raise InputError(f"{name} has the type {quoted(kind)}, use gauge, counter or label")

@@ -1,8 +1,10 @@
 """dcgm-exporter's flags, in the spellings that Go allows."""
 
+import difflib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from gpuwarden.agent.exporter.security import may_be_security_setting
 from gpuwarden.model.errors import InputError, did_you_mean
 from gpuwarden.model.text import quoted
 
@@ -66,22 +68,32 @@ FLAGS = {flag.name: flag for flag in (
          "300000 by default."),
     Flag("web-config-file", "", "~WEB_CONFIG_FILE", "FILE", "TLS and basic authentication."),
     Flag("web-systemd-socket", "", "~SYSTEMD_SOCKET", SWITCH, "Serve on systemd's sockets."),
+    Flag("health-require-gpus", "", "~HEALTH_REQUIRE_GPUS", SWITCH,
+         "Make /health fail while no GPU is served."),
     Flag("debug", "", "~DEBUG", SWITCH, "Log everything."),
     Flag("log-format", "", "~LOG_FORMAT", "text|json", "The form of the log."),
     Flag("config-file", "", "~CONFIG_FILE", "FILE", "dcgm-exporter's YAML file, version 1 or 2."),
-    Flag("strict", "", "GPUWARDEN_STRICT", SWITCH, "Refuse a counters file with an unusable row."),
+    Flag("strict", "", "GPUWARDEN_STRICT", SWITCH,
+         "Refuse an unusable row of the counters, or an unknown YAML key."),
     Flag("switch-devices", "s", "~OTHER_DEVICES_STR", "SELECTOR"),
     Flag("cpu-devices", "p", "~CPU_DEVICES_STR", "SELECTOR"),
     Flag("kubernetes-gpu-id-type", "", "~KUBERNETES_GPU_ID_TYPE", "TYPE"),
     Flag("nvidia-resource-names", "", "NVIDIA_RESOURCE_NAMES", LIST),
     Flag("enable-dcgm-log", "", "~ENABLE_DCGM_LOG", SWITCH),
     Flag("dcgm-log-level", "", "~DCGM_LOG_LEVEL", "LEVEL"),
-    Flag("dcgm-cleanup-timeout", "", "", "DURATION"),
+    Flag("dcgm-cleanup-timeout", "", "~DCGM_CLEANUP_TIMEOUT", "DURATION"),
     Flag("fake-gpus", "", "~USE_FAKE_GPUS", SWITCH),
     Flag("dump-enabled", "", "~DUMP_ENABLED", SWITCH),
     Flag("dump-directory", "", "~DUMP_DIRECTORY", "DIR"),
     Flag("dump-retention", "", "~DUMP_RETENTION", "HOURS"),
     Flag("dump-compression", "", "~DUMP_COMPRESSION", SWITCH),
+    Flag("dump-min-interval", "", "~DUMP_MIN_INTERVAL", "DURATION"),
+    Flag("dump-max-file-bytes", "", "~DUMP_MAX_FILE_BYTES", "N"),
+    Flag("dump-max-total-bytes", "", "~DUMP_MAX_TOTAL_BYTES", "N"),
+    Flag("dump-max-files", "", "~DUMP_MAX_FILES", "N"),
+    Flag("hpc-job-mapping-max-file-bytes", "", "DCGM_HPC_JOB_MAPPING_MAX_FILE_BYTES", "N"),
+    Flag("hpc-job-mapping-max-job-id-bytes", "", "DCGM_HPC_JOB_MAPPING_MAX_JOB_ID_BYTES", "N"),
+    Flag("hpc-job-mapping-max-jobs-per-file", "", "DCGM_HPC_JOB_MAPPING_MAX_JOBS_PER_FILE", "N"),
     Flag("disable-startup-validate", "", "DISABLE_STARTUP_VALIDATE", SWITCH),
     Flag("enable-gpu-bind-unbind-watch", "", "~ENABLE_GPU_BIND_UNBIND_WATCH", SWITCH),
     Flag("gpu-bind-unbind-poll-interval", "", "~GPU_BIND_UNBIND_POLL_INTERVAL", "DURATION"),
@@ -101,17 +113,43 @@ FLAGS = {flag.name: flag for flag in (
 _BY_SPELLING = FLAGS | {flag.short: flag for flag in FLAGS.values() if flag.short}
 
 
+def split_arguments(arguments: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
+    """The flags, and the words after them. Go stops at '--', or at the first other word."""
+    at = 0
+    while at < len(arguments) and arguments[at].startswith("-") and arguments[at] != "-":
+        if arguments[at] == "--":
+            return arguments[:at], arguments[at + 1 :]
+        flag = _BY_SPELLING.get(arguments[at].removeprefix("-").removeprefix("-"))
+        at += 2 if flag and flag.form != SWITCH else 1
+    return arguments[:at], arguments[at:]
+
+
+def notice_of_unread(words: Sequence[str]) -> str:
+    """Says that the words after the flags are not read.
+
+    Raises InputError where they hold a security setting, or look like a mistyped command.
+    """
+    cause = f"the flags end at {quoted(words[0])}"
+    remedy = "remove that word (a switch takes its value after '=')"
+    is_near = difflib.get_close_matches(words[0][:100], ("config", "help"), cutoff=0.75)
+    if is_near or "validate" in words:
+        raise InputError(f"{quoted(words[0])} is no command; use 'config validate', or see --help")
+    for word in dict.fromkeys(each.partition("=")[0] for each in words if each.startswith("-")):
+        flag = _BY_SPELLING.get(word.lstrip("-"))
+        if may_be_security_setting(flag.name if flag else word) and (not flag or flag.effect):
+            raise InputError(f"{cause}, so {quoted(word)} would be passed over; {remedy}")
+    return f"{cause}, so {quoted(' '.join(words))} has no effect; {remedy}"
+
+
 def parse_flags(arguments: Sequence[str], environ: Mapping[str, str]) -> dict[str, Given]:
     """By long name. A flag beats its variable. Raises InputError."""
     given: dict[str, Given] = {}
-    rest = list(arguments)
-    while rest and rest != ["--"]:
-        word = rest.pop(0)
-        spelled, has_value, text = word.partition("=")
+    rest = list(split_arguments(arguments)[0])
+    while rest:
+        spelled, has_value, text = rest.pop(0).partition("=")
         name = spelled.removeprefix("-").removeprefix("-")
-        if name == spelled or name not in _BY_SPELLING:
-            hint = did_you_mean(name, FLAGS) if name != spelled else ""
-            hint += " (a switch takes its value after '=')" * (word.lower() in (*_TRUE, *_FALSE))
+        if name not in _BY_SPELLING:
+            hint = did_you_mean(name, FLAGS)
             raise InputError(f"{quoted(spelled)} is no flag of dcgm-exporter{hint}; see --help")
         flag = _BY_SPELLING[name]
         if not has_value and flag.form != SWITCH and not rest:

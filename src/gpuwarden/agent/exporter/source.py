@@ -4,23 +4,25 @@ import asyncio
 import os
 import re
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from gpuwarden.agent.exporter.flags import FLAGS, SWITCH, Given
-from gpuwarden.agent.exporter.stock import DEFAULT_FILE, stock_counters
-from gpuwarden.agent.exporter.yaml_config import ITEM_SEPARATOR, YamlConfig, read_yaml_config
+from gpuwarden.agent.exporter.pod_labels import allowed_labels
+from gpuwarden.agent.exporter.stock import DEFAULT_FILE, STOCK_CONFIG, stock_counters
+from gpuwarden.agent.exporter.values import milliseconds, with_port_number
+from gpuwarden.agent.exporter.yaml_config import YamlConfig, read_yaml_config
 from gpuwarden.agent.options import LONGEST_INTERVAL, OPTIONS, SHORTEST_INTERVAL
-from gpuwarden.agent.settings import Settings, SettingsSource, load_settings
+from gpuwarden.agent.settings import SIM_VARIABLE, Settings, SettingsSource, load_settings
 from gpuwarden.host.text_files import read_text
-from gpuwarden.kubernetes.settings import KubernetesSettings
+from gpuwarden.kubernetes.settings import DEFAULT_SOCKET, KubernetesSettings
 from gpuwarden.model.counters import Counter, Naming, apply_naming
-from gpuwarden.model.counters_csv import counters_of, rows_in
+from gpuwarden.model.counters_csv import counters_of, has_only_comments, rows_in
 from gpuwarden.model.errors import InputError
 from gpuwarden.model.exporter import DERIVED, Dialect
-from gpuwarden.model.text import brief, quoted
+from gpuwarden.model.text import quoted
 
 _OPTIONS = {option.name: option for option in OPTIONS}
 # dcgm-exporter's flag, and the option that takes the same text.
@@ -35,37 +37,61 @@ _ALIKE = {
 }
 _DEFAULTS = {"interval": "30s", "host-labels": "Hostname,hostname", "slurm": "off"}
 _WINDOW_MS = 300_000
-_LACKING = "there are no series for NVSwitches, their links, or CPUs"
+LACKING = "there are no series for NVSwitches, their links, or CPUs"
 
 
 class ExporterSource(SettingsSource):
-    """GPUWARDEN_* variables still count, below dcgm-exporter's and above its defaults."""
+    """GPUWARDEN_* variables still count, below dcgm-exporter's and above its defaults.
 
-    def __init__(self, given: Mapping[str, Given], environ: Mapping[str, str]) -> None:
-        self._given = given
+    `notices` are added to the warnings. With `offline`, a ConfigMap is not read and gives no
+    counters.
+    """
+
+    def __init__(
+        self,
+        given: Mapping[str, Given],
+        environ: Mapping[str, str],
+        notices: Sequence[str] = (),
+        *,
+        offline: bool = False,
+    ) -> None:
+        self._given, self._notices, self._offline = given, notices, offline
+        self._is_reload = False
         defaults = {_OPTIONS[name].variable: text for name, text in _DEFAULTS.items()}
         # The counters are chosen here, and the other commands' file is not ours.
         theirs = [f"GPUWARDEN_{each}" for each in ("COUNTERS", "NAMES", "OWNER_LABELS", "CONFIG")]
         super().__init__({}, defaults | {k: v for k, v in environ.items() if v and k not in theirs})
+        self._is_reload = True
 
     def read(self) -> Settings:
-        config = YamlConfig("", {}, None, [])
         paths = [Path(file.text)] if (file := self._given.get("config-file")) and file.text else []
-        if paths:
+        config, notices = YamlConfig("", {}, None), list(self._notices)
+        if paths == [STOCK_CONFIG] and not os.path.lexists(STOCK_CONFIG):
+            config = YamlConfig("2", {}, None)
+            notices.append(f"{STOCK_CONFIG} does not exist, so its stock settings apply")
+        elif paths:
             config = read_yaml_config(paths[0])
         given = {
             name: each for name, each in (config.given | dict(self._given)).items() if each.text
         }
         on = {name for name, each in given.items() if FLAGS[name].form == SWITCH and each.is_on}
-        settings = load_settings(dict(_options(given, on)), self._environ)
+        options = dict(_options(given, on))
+        if "kubernetes" in self._given and self._environ.get(SIM_VARIABLE):
+            # A simulated machine uses the host's kubelet only when it is asked to, as -k does.
+            named = self._environ.get(_OPTIONS["kubelet-socket"].variable)
+            options.setdefault("kubelet-socket", named or str(DEFAULT_SOCKET))
+        settings = load_settings(options, self._environ)
+        if settings.strict and config.unknown:
+            raise InputError(f"{config.unknown[0]}; correct it, or leave out --strict")
+        notices += [f"{each}; it has no effect" for each in config.unknown]
         kubernetes, warnings = _kubernetes(settings.kubernetes, given, on)
         counters, skipped = self._counters(given, config, settings, paths)
         asked = given.get("collect-interval")
-        if asked and _milliseconds(asked) != round(settings.interval * 1000):
+        if asked and milliseconds(asked) != round(settings.interval * 1000):
             warnings.append(f"{asked.origin} is out of range, so it is {settings.interval:g} s")
         idle = [each.origin for name, each in given.items() if not FLAGS[name].effect]
         if idle or config.ignored:
-            warnings.append(f"without effect here: {', '.join(idle + config.ignored)}")
+            warnings.append(f"without effect here: {', '.join([*idle, *config.ignored])}")
         return replace(
             settings,
             counters=tuple(each for each in counters if each.name not in DERIVED),
@@ -73,7 +99,7 @@ class ExporterSource(SettingsSource):
             dialect=_dialect(given, on, self._environ),
             host_labels=() if "no-hostname" in on else settings.host_labels,
             kubernetes=kubernetes,
-            warnings=(_LACKING, *warnings, *skipped),
+            warnings=(LACKING, *notices, *warnings, *skipped),
         )
 
     def _counters(
@@ -81,8 +107,10 @@ class ExporterSource(SettingsSource):
     ) -> tuple[list[Counter], list[str]]:
         self.paths = paths
         if (name := given.get("configmap-data")) and name.text != "none":
-            origin = f"the ConfigMap {name.text}"
-            rows = rows_in(_config_map(name, settings.kubernetes), origin)
+            origin, address = f"the ConfigMap {name.text}", _config_map_address(name)
+            if self._offline:
+                return [], []
+            rows = rows_in(_config_map(*address, name.origin, settings.kubernetes), origin)
         elif config.rows is not None and "collectors" not in given:
             origin, rows = str(paths[0]), config.rows
         else:
@@ -92,14 +120,22 @@ class ExporterSource(SettingsSource):
                 # The release that brought version 2 also changed the default names.
                 is_new = config.version == "2" and path == DEFAULT_FILE
                 return apply_naming(stock, Naming.BOTH if is_new else Naming.CLASSIC), []
-            rows = rows_in(read_text(path), origin)
+            text = read_text(path)
+            # A file that is being rewritten is empty for a moment, so a reload refuses this.
+            if has_only_comments(text) and not (self._is_reload or settings.strict):
+                return [], [f"{origin} has no rows, so only the gpuwarden_* series are served"]
+            rows = rows_in(text, origin)
         return counters_of(rows, origin, strict=settings.strict, with_derived=True)
 
 
 def _options(given: Mapping[str, Given], on: set[str]) -> Iterator[tuple[str, str]]:
     texts = {option: given[flag] for flag, option in _ALIKE.items() if flag in given}
+    if "web-systemd-socket" in on:
+        texts.pop("listen", None)
+    elif address := texts.get("listen"):
+        texts["listen"] = Given(with_port_number(address.text), address.origin)
     if interval := given.get("collect-interval"):
-        seconds = min(max(_milliseconds(interval) / 1000, SHORTEST_INTERVAL), LONGEST_INTERVAL)
+        seconds = min(max(milliseconds(interval) / 1000, SHORTEST_INTERVAL), LONGEST_INTERVAL)
         texts["interval"] = Given(f"{seconds:.3f}s", interval.origin)
     for name, (text, origin) in texts.items():
         try:
@@ -117,43 +153,27 @@ def _options(given: Mapping[str, Given], on: set[str]) -> Iterator[tuple[str, st
         yield "kubelet-socket", "off"
 
 
-def _milliseconds(given: Given) -> int:
-    if not re.fullmatch(r"[0-9]{1,10}", given.text.strip()) or int(given.text) == 0:
-        raise InputError(f"{given.origin}: {quoted(given.text)} is no time; give milliseconds")
-    return int(given.text)
-
-
 def _kubernetes(
     settings: KubernetesSettings, given: Mapping[str, Given], on: set[str]
 ) -> tuple[KubernetesSettings, list[str]]:
     labels = "kubernetes-enable-pod-labels"
-    if "kubernetes" not in on or not on & {
-        labels,
-        "kubernetes-enable-pod-uid",
-        "kubernetes-virtual-gpus",
-    }:
-        return settings, []
+    patterns, warnings = (
+        allowed_labels(given.get("kubernetes-pod-label-allowlist-regex"))
+        if labels in on
+        else ((), [])
+    )
+    details = on & {labels, "kubernetes-enable-pod-uid", "kubernetes-virtual-gpus"}
+    if "kubernetes" not in on or not details:
+        return settings, warnings
     if not settings.has_api:
         lack = "pod labels, pod_uid and each sharer's own use need the API server, and are absent"
-        return settings, [f"{lack}; give the pod a service account token"]
-    patterns, warnings = [], []
-    listed = given.get("kubernetes-pod-label-allowlist-regex", Given("", "")).text
-    texts = listed.split(ITEM_SEPARATOR if ITEM_SEPARATOR in listed else ",")
-    for text in [each.strip() for each in texts if each.strip()] or [""]:
-        try:
-            if "[:" in text:  # Python would read it as something else
-                raise re.error("classes such as [:alpha:] are not supported")
-            patterns.append(re.compile(text))
-        except (re.error, ValueError, OverflowError, RecursionError) as error:
-            warnings.append(
-                f"the pattern {quoted(text)} admits no label ({brief(error)}); correct it"
-            )
-    return replace(settings, watch_pods=True, pod_labels=tuple(patterns) * (labels in on)), warnings
+        return settings, [f"{lack}; give the pod a service account token", *warnings]
+    return replace(settings, watch_pods=True, pod_labels=patterns), warnings
 
 
 def _dialect(given: Mapping[str, Given], on: set[str], environ: Mapping[str, str]) -> Dialect:
     def window(name: str) -> int:
-        return _milliseconds(given[name]) if name in given else _WINDOW_MS
+        return milliseconds(given[name]) if name in given else _WINDOW_MS
 
     host = environ.get("GPUWARDEN_NODE_NAME") or environ.get("NODE_NAME") or socket.gethostname()
     if (engine := given.get("remote-hostengine-info")) and "kubernetes" not in on:
@@ -172,15 +192,20 @@ def _dialect(given: Mapping[str, Given], on: set[str], environ: Mapping[str, str
         with_pod_uid="kubernetes-enable-pod-uid" in on,
         xid_window_ms=window("xid-count-window-size"),
         clock_window_ms=window("clock-events-count-window-size"),
+        requires_gpus="health-require-gpus" in on,
     )
 
 
-def _config_map(given: Given, settings: KubernetesSettings) -> str:
-    found = re.fullmatch(r"([a-z0-9][a-z0-9-]*):([a-z0-9][a-z0-9.-]*)", given.text.strip())
+def _config_map_address(given: Given) -> tuple[str, str]:
+    found = re.fullmatch(r"([a-z0-9][a-z0-9-]*) *: *([a-z0-9][a-z0-9.-]*)", given.text.strip())
     if not found:
         raise InputError(f"{given.origin}: {quoted(given.text)} is not NAMESPACE:NAME; correct it")
+    return found[1], found[2]
+
+
+def _config_map(namespace: str, name: str, origin: str, settings: KubernetesSettings) -> str:
     if not settings.has_api:
-        raise InputError(f"{given.origin} needs the API server; give the pod a service account")
+        raise InputError(f"{origin} needs the API server; give the pod a service account")
     from gpuwarden.kubernetes.config_maps import read_key
 
-    return asyncio.run(read_key(settings.kubeconfig, found[1], found[2], "metrics"))
+    return asyncio.run(read_key(settings.kubeconfig, namespace, name, "metrics"))

@@ -1,4 +1,4 @@
-"""The counters files of dcgm-exporter's image, for where they are missing."""
+"""The files of dcgm-exporter's image, for where they are missing."""
 
 from pathlib import Path
 
@@ -7,6 +7,8 @@ from gpuwarden.model.counters import Counter, stock_counter
 
 _FOLDER = Path("/etc/dcgm-exporter")
 DEFAULT_FILE = _FOLDER / "default-counters.csv"
+# It is of version 2, and every setting in it has its default.
+STOCK_CONFIG = _FOLDER / "config.yaml"
 
 _CLASSIC = tuple(name for name in catalogue.DEFAULT_NAMES if name != "DCGM_FI_DEV_FB_TOTAL")
 _OF_1X = tuple(

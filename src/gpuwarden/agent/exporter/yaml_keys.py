@@ -1,8 +1,14 @@
 """The keys of dcgm-exporter's YAML file, and the flags that they stand for."""
 
+from functools import cache
+
 # In place of a flag: it asks for something that we lack, or it needs nothing.
 IDLE, PLAIN = "idle", "plain"
 FIELDS, OVERRIDES, GPUS, HPC_JOBS, LOG_LEVEL = "fields", "overrides", "gpus", "hpc-jobs", "level"
+# In place of a key that the user names.
+ANY_NAME = "*"
+# A key with such a value is as good as absent.
+EMPTY: tuple[object, ...] = (None, "", [])
 
 _OF_VERSION_1 = {
     "metrics.file": "collectors",
@@ -11,6 +17,7 @@ _OF_VERSION_1 = {
     "collection.interval": "collect-interval",
     "collection.watchGroups": IDLE,
     "collection.retention": IDLE,
+    "server.maxConcurrentScrapes": IDLE,
 }
 _OF_VERSION_2 = {
     "metrics.name": PLAIN,
@@ -22,9 +29,9 @@ _OF_VERSION_2 = {
     "metrics.enrichment.kubernetes": "kubernetes",
     "metrics.enrichment.dra": "kubernetes-enable-dra",
     "metrics.enrichment.hpc_jobs": HPC_JOBS,
-    "outputs.prometheus.type": PLAIN,
-    "outputs.prometheus.schema": PLAIN,
-    "outputs.prometheus.listen": "address",
+    "outputs.*.type": PLAIN,
+    "outputs.*.schema": PLAIN,
+    "outputs.*.listen": "address",
     "sources.dcgm.hostengine": "remote-hostengine-info",
     "sources.dra.mode": PLAIN,
     "sources.kubernetes.pod_resources_socket": "pod-resources-kubelet-socket",
@@ -35,12 +42,14 @@ _OF_VERSION_2 = {
     "sources.hpc_jobs.mapping_dir": "hpc-job-mapping-dir",
     "server.web_config_file": "web-config-file",
     "server.systemd_socket": "web-systemd-socket",
+    "server.health_require_gpus": "health-require-gpus",
     "observability.logs.format": "log-format",
     "observability.logs.level": LOG_LEVEL,
 } | dict.fromkeys(
     (
         *("metrics.entities.switch", "metrics.entities.cpu", "metrics.enrichment.container"),
-        *(f"sources.dcgm.{key}" for key in ("watch", "detect_bind_unbind", "cleanup_timeout")),
+        *("sources.dcgm.watch", "sources.dcgm.detect_bind_unbind"),
+        *("sources.dcgm.cleanup_timeout", "sources.dcgm.embedded_log"),
         *("sources.kubernetes.gpu_id_type", "sources.kubernetes.additional_resource_names"),
         *(f"sources.hpc_jobs.max_{key}" for key in ("file_bytes", "job_id_bytes", "jobs_per_file")),
         *("server.read_timeout", "server.write_timeout", "server.max_concurrent_scrapes"),
@@ -49,8 +58,45 @@ _OF_VERSION_2 = {
     IDLE,
 )
 ONLY_VALUES = {
-    "outputs.prometheus.type": "prometheus",
-    "outputs.prometheus.schema": "dcgm/v1",
+    "outputs.*.type": "prometheus",
+    "outputs.*.schema": "dcgm/v1",
     "sources.dra.mode": "kubernetes",
 }
 KEYS = {"1": _OF_VERSION_1, "2": _OF_VERSION_2}
+
+_RETENTION = ("maxAge", "maxSamples")
+_WATCH = ("max_keep_age", "max_keep_samples")
+# The keys inside those above that hold a mapping, or a list of them.
+_INNER_KEYS = {
+    "metrics.fields": ("name", "prometheusType", "prometheus_type", "help"),
+    "metrics.overrides": (
+        *("name", "match", "every", "window"),
+        *(f"sources.dcgm.watch.{key}" for key in _WATCH),
+    ),
+    "metrics.entities.gpu": ("policy", "gpus", "instances"),
+    "metrics.entities.switch": ("indices", "links"),
+    "metrics.entities.cpu": ("indices", "cores"),
+    "collection.retention": _RETENTION,
+    "collection.watchGroups": (
+        *("name", "interval", "fields"),
+        *(f"retention.{key}" for key in _RETENTION),
+    ),
+    "sources.dcgm.watch": _WATCH,
+    "sources.dcgm.detect_bind_unbind": ("enabled", "every"),
+    "sources.dcgm.embedded_log": ("level", "file"),
+    "sources.container": ("runtime_socket",),
+    "debug_dump": (
+        *("enabled", "directory", "retention", "compression", "min_interval"),
+        *("max_file_bytes", "max_total_bytes", "max_files"),
+    ),
+}
+
+
+@cache
+def known_below(version: str, prefix: str) -> frozenset[str]:
+    """The keys of the mapping at `prefix`, which is empty or ends in a dot."""
+    table = KEYS[version]
+    paths = [*table, *(f"{key}.{inner}" for key in table for inner in _INNER_KEYS.get(key, ()))]
+    return frozenset(
+        path.removeprefix(prefix).partition(".")[0] for path in paths if path.startswith(prefix)
+    )

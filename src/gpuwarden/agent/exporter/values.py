@@ -1,0 +1,54 @@
+"""Numbers, durations and addresses, as Go reads them."""
+
+import re
+import socket
+
+from gpuwarden.agent.exporter.flags import Given
+from gpuwarden.agent.options import parse_duration
+from gpuwarden.model.errors import InputError
+from gpuwarden.model.text import quoted
+
+# What a duration of Go can hold.
+MOST_MILLISECONDS = (2**63 - 1) // 10**6
+_SMALL_UNITS = re.compile(r"(?<![0-9.])([0-9]{1,19}(?:\.[0-9]{0,19})?)([nuµμ])s")
+
+
+def milliseconds(given: Given) -> int:
+    """Reads a flag's whole number, in any base that Go takes. Raises InputError."""
+    text = given.text.strip()
+    try:
+        is_octal = re.fullmatch(r"\+?0[0-7_]+", text)
+        number = int(text, 8 if is_octal else 10 if text.isdecimal() else 0)
+    except ValueError:
+        number = 0
+    if not (0 < number <= MOST_MILLISECONDS and text.isascii()):
+        raise InputError(f"{given.origin}: {quoted(given.text)} is no time; give milliseconds")
+    return number
+
+
+def duration_in_milliseconds(text: str, origin: str) -> str:
+    """Reads a duration of the YAML file, such as 1m30s. Raises InputError."""
+
+    def in_larger_unit(part: re.Match[str]) -> str:
+        return f"{float(part[1]) / (1e6 if part[2] == 'n' else 1e3):.3f}ms"
+
+    try:
+        if not text[-1:].isalpha():
+            raise InputError(f"{quoted(text)} has no unit; write 30s or 500ms")
+        seconds = parse_duration(_SMALL_UNITS.sub(in_larger_unit, text.removeprefix("+")))
+        if not 0 < round(seconds * 1000) <= MOST_MILLISECONDS:
+            raise InputError(f"{quoted(text)} is out of range; write 30s or 500ms")
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from error
+    return str(round(seconds * 1000))
+
+
+def with_port_number(address: str) -> str:
+    """Go takes a service's name for the port, and no port for any free one."""
+    host, colon, port = address.strip().rpartition(":")
+    if not colon:
+        return address
+    try:
+        return f"{host}:{socket.getservbyname(port, 'tcp')}"
+    except (OSError, ValueError):
+        return f"{host}:{port.removeprefix('+') or 0}"
