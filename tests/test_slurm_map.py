@@ -8,20 +8,7 @@ from gpuwarden.agent.settings import load_settings
 from gpuwarden.model.errors import InputError
 from gpuwarden.model.hostlist import expand
 from rigs.scheduled import unresolved
-from rigs.slurm import allocated, jobs, record, write
-
-
-def mapped(hpc, count=4, **options):
-    """The device of each GRES index, found by giving index N to job N + 1."""
-    for index in range(count):
-        hpc.slurm.start(index + 1, record(index + 1, f"gpu:1(IDX:{index})"))
-    hpc.start(**options)
-    devices = dict(jobs(hpc.cycle()))
-    return [devices.get(str(index + 1)) for index in range(count)]
-
-
-def by_minor(hpc, gpus=range(4)):
-    return [str(gpu) for gpu in sorted(gpus, key=lambda gpu: hpc.gpu(gpu)["minor"])]
+from rigs.slurm import allocated, by_minor, jobs, mapped, record, write
 
 
 def test_host_lists():

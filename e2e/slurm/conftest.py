@@ -37,7 +37,7 @@ def serve(tmp_path, machine, slurm):
     agents = []
 
     def start(*args):
-        agents.append(Agent(tmp_path, *args, GPUWARDEN_SIM=machine.folder, GPUWARDEN_SLURM=""))
+        agents.append(Agent(tmp_path, *args, GPUWARDEN_SIM=machine.folder, GPUWARDEN_SLURM="auto"))
         return agents[-1]
 
     yield start

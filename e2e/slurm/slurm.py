@@ -1,6 +1,7 @@
 """A real munged, slurmctld and two slurmd. The agent's node is gpu1; gpu2 only joins its jobs."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -95,6 +96,24 @@ class Slurm:
         )
         assert done.returncode == 0 or not check, done.stderr
         return done.stdout + done.stderr
+
+    def listed_files(self, gres, gres_conf, detected):
+        """The files of each GPU that slurmd would number, in its order.
+
+        `detected` has the type, links and files of each device. Slurm's own hook for tests,
+        fake_gpus.conf, puts them in the place of NVML's.
+        """
+        folder = HOME / "detection"
+        folder.mkdir(exist_ok=True)
+        conf = _SLURM_CONF.replace("gpu:a:2,gpu:b:2,shard:16", gres)
+        # The shard plugin would print each file as a device.
+        (folder / "slurm.conf").write_text(conf.replace("GresTypes=gpu,shard", "GresTypes=gpu"))
+        (folder / "gres.conf").write_text(gres_conf)
+        (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+        rows = (f"{kind}|16|0-1|{links or '(null)'}|{files}\n" for kind, links, files in detected)
+        (folder / "fake_gpus.conf").write_text("".join(rows))
+        said = self.run("env", f"SLURM_CONF={folder}/slurm.conf", "slurmd", "-G")
+        return re.findall(r"Gres Name=gpu .* File=(\S+)", said)
 
     def submit(self, *options, user="alice", nodes=NODE):
         command = ("sbatch", "--parsable", "--nodelist", nodes, *options, "--wrap", _REPORT)

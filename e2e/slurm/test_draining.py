@@ -12,7 +12,7 @@ from slurm import NODE
 def shop(tmp_path):
     shop = Workshop(tmp_path, Machine(tmp_path / "machine"))
     shop.machine.create("h100*4")
-    shop.variables["GPUWARDEN_SLURM"] = ""
+    shop.variables["GPUWARDEN_SLURM"] = "auto"
     yield shop
     shop.stop()
 

@@ -29,6 +29,7 @@ fail() { echo "$1" >&2; exit 1; }
 [ "$1" = listpids ] && { cat pids 2>/dev/null || fail "No job steps exist on this node."; exit; }
 [ -e hang ] && sleep 600
 [ -e down ] && fail "slurm_load_jobs error: Unable to contact slurm controller"
+[ "$2" = node ] && exec cat node
 [ "$1" = --json ] && exec cat queue
 case $4 in *_*) [ -e "records/$4" ] || { echo "Job $4 not found"; exit 1; };; esac
 cat "records/$4" 2>/dev/null || fail "slurm_load_jobs error: Invalid job id specified"
@@ -62,6 +63,19 @@ def jobs(scrape, source="slurm"):
     )
 
 
+def mapped(hpc, count=4, **options):
+    """The device of each GRES index, found by giving index N to job N + 1."""
+    for index in range(count):
+        hpc.slurm.start(index + 1, record(index + 1, f"gpu:1(IDX:{index})"))
+    hpc.start(**options)
+    devices = dict(jobs(hpc.cycle()))
+    return [devices.get(str(index + 1)) for index in range(count)]
+
+
+def by_minor(hpc, gpus=range(4)):
+    return [str(gpu) for gpu in sorted(gpus, key=lambda gpu: hpc.gpu(gpu)["minor"])]
+
+
 def allocated(scrape):
     return [scrape.value("gpuwarden_device_allocated", gpu=gpu, gi=None) for gpu in range(4)]
 
@@ -82,6 +96,12 @@ class Traces:
             (programs / name).chmod(0o755)
         self.process(1, "0::/init.scope")
         self.conf("cgroup.conf", "ConstrainDevices=yes")
+        self.version("26.05.3")
+
+    def version(self, version):
+        """Of slurmd, as 'scontrol show node' tells it."""
+        address = f"   NodeAddr=127.0.0.1 NodeHostName=gpu1 Version={version}\n"
+        write(self.programs / "node", f"NodeName=gpu1 Arch=x86_64\n{address}   State=IDLE\n")
 
     def conf(self, name, text):
         write(self.root / "etc/slurm" / name, text)

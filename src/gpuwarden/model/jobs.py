@@ -7,6 +7,11 @@ from msgspec import Struct
 
 from gpuwarden.model.addresses import Address
 
+# Of Slurm, such as (23, 2, 7).
+Version = tuple[int, int, int]
+# From this version on, AutoDetect=nvml puts the slices after the whole GPUs.
+SLICES_LAST_SINCE: Version = (23, 2, 7)
+
 
 class Grant(Struct, frozen=True):
     """One device, by its place in slurmd's list. A GRES without device files has no index."""
@@ -55,12 +60,17 @@ class GresEntry(Struct, frozen=True):
 
     address: Address | None
     type: str = ""
+    # As slurmd compares it. Empty for a record that leaves the device to AutoDetect.
+    file: str = ""
+    # The device's own place in its Links=.
+    link_index: int | None = None
 
 
 class GresOrder(Struct, frozen=True):
     """How slurmd numbers a node's devices.
 
-    Without `detection`, `entries` are in that order. With it they only say which devices count.
+    Without `detection`, `entries` are in that order. With it they are the records that slurmd
+    matches the detected devices against, one for each device.
     """
 
     entries: tuple[GresEntry, ...] = ()
@@ -69,6 +79,8 @@ class GresOrder(Struct, frozen=True):
     count: int | None = None
     # Why the order is unknown, and the remedy.
     problem: str = ""
+    # Of the node's slurmd. It is asked for only under AutoDetect=nvml.
+    version: Version | None = None
 
 
 class SlurmEvidence(Struct, frozen=True, kw_only=True):

@@ -1,5 +1,6 @@
 """The syntax that slurm.conf, gres.conf and cgroup.conf share."""
 
+import errno
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +20,8 @@ _DEEPEST = 20
 _LONGEST_LINE = 2**20
 _LONGEST_PATH = 4096
 _HOST_LISTS = ("nodename", "nodehostname")
+# After these a file is read again, though it has not changed.
+_PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO, errno.ESTALE, errno.ETIMEDOUT)
 
 _COMMENT = re.compile(r"(?<!\\)#.*")
 _CONTINUATION = re.compile(r"\\[^\S\n]*\n")
@@ -116,6 +119,8 @@ class ConfReader:
             with path.open("rb") as file:
                 data = file.read(SIZE_LIMIT + 1)
         except (OSError, ValueError) as error:
+            if getattr(error, "errno", None) in _PASSING:
+                self._stamps[path] = object()
             raise ConfError(why_unreadable(path, error)) from error
         self._budget.size.spend(len(data), path)
         self._budget.lines.spend(data.count(b"\n"), path)

@@ -10,7 +10,7 @@ from gpuwarden.model.hostlist import expand
 from gpuwarden.model.jobs import GresEntry, GresOrder
 from gpuwarden.slurm.conf_syntax import ConfError, ConfReader, Line
 from gpuwarden.slurm.daemon import Daemon
-from gpuwarden.slurm.gres_order import gres_order, slices_by_capability
+from gpuwarden.slurm.gres_order import files_of, gres_order, slices_by_capability
 from gpuwarden.slurm.settings import SlurmSettings
 
 _CONFIGLESS = "run/slurm/conf"
@@ -128,7 +128,7 @@ class Configuration:
             return [], str(error)
 
     def _read_slices(self) -> dict[int, Address]:
-        if not any("multiplefiles" in line for line in self._gres):
+        if not any("nvidia-cap" in files_of(line) for line in self._gres):
             return {}
         return slices_by_capability(procfs.mig_minors(self._settings.host_root))
 

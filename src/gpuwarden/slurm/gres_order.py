@@ -4,11 +4,13 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
+from msgspec.structs import replace
+
 from gpuwarden.model.addresses import Address, parse_device_file
 from gpuwarden.model.hostlist import expand
 from gpuwarden.model.jobs import Detection, GresEntry, GresOrder
 from gpuwarden.slurm.conf_syntax import Line
-from gpuwarden.slurm.gres_detail import LONGEST_DETAIL, MOST_DEVICES, type_and_count
+from gpuwarden.slurm.gres_detail import LONGEST_DETAIL, MOST_DEVICES, parse_count, type_and_count
 
 _CAPABILITY = re.compile(r"nvidia-cap([0-9]{1,6})\Z")
 _SLICE = re.compile(r"gpu([0-9]{1,6})/gi([0-9]{1,6})/")
@@ -31,15 +33,18 @@ def gres_order(
     ours = [
         line for line in gres_conf if "nodename" not in line or node in expand(line["nodename"])
     ]
-    listed = (entry for line in ours for entry in _entries(line, slices))
+    detection = _detection(ours)
+    listed = (
+        entry for line in ours if detection or files_of(line) for entry in _entries(line, slices)
+    )
     entries = list(islice(listed, MOST_DEVICES + 1))
     if len(entries) > MOST_DEVICES:
         raise ValueError(f"it lists over {MOST_DEVICES} GPUs for {node}")
     counts = None if node_gres is None else _counts_by_type(node_gres)
     total = None if counts is None else sum(counts.values())
 
-    if detection := _detection(ours):
-        return GresOrder(tuple(entries), detection, total)
+    if detection:
+        return GresOrder(_records(entries, counts), detection, total)
     if not entries and total != 0:
         raise ValueError(f"it has neither AutoDetect nor a File for the GPUs of {node}")
     if counts is None:
@@ -60,6 +65,26 @@ def gres_order(
     return GresOrder(tuple(ordered), count=total)
 
 
+def files_of(line: Line) -> str:
+    """The device files that a line of gres.conf names, under any of the three keys."""
+    return line.get("multiplefiles") or line.get("file") or line.get("files", "")
+
+
+def _records(entries: Sequence[GresEntry], counts: dict[str, int] | None) -> tuple[GresEntry, ...]:
+    """One for each device that slurm.conf counts. Those that gres.conf lacks have no file."""
+    if counts is None:
+        return tuple(entries) if all(entry.file for entry in entries) else ()
+    if sum(counts.values()) > MOST_DEVICES:
+        raise ValueError(f"slurm.conf counts over {MOST_DEVICES} GPUs")
+    if counts.get(""):  # slurmd then ignores the types of gres.conf
+        counts = {"": sum(counts.values())}
+    records: list[GresEntry] = []
+    for kind, count in counts.items():
+        listed = [replace(entry, type=kind) for entry in entries if kind in ("", entry.type)]
+        records += listed[:count] + [GresEntry(None, kind) for _ in range(count - len(listed))]
+    return tuple(records)
+
+
 def _detection(lines: Sequence[Line]) -> Detection | None:
     """A node's own AutoDetect beats the global one."""
     setting = [line for line in lines if "autodetect" in line]
@@ -71,12 +96,19 @@ def _detection(lines: Sequence[Line]) -> Detection | None:
 def _entries(line: Line, slices: Mapping[int, Address]) -> Iterator[GresEntry]:
     if line.get("name", "").lower() != "gpu":
         return
-    kind = line.get("type", "").lower()
-    if "multiplefiles" in line:
-        yield GresEntry(_address(expand(line["multiplefiles"], _MOST_FILES), slices), kind)
+    kind, files = line.get("type", "").lower(), files_of(line)
+    links = line.get("links", "").split(",")
+    link_index = links.index("-1") if "-1" in links else None
+    if not files:
+        yield from (GresEntry(None, kind) for _ in range(parse_count(line.get("count", "1"))))
+    elif "multiplefiles" in line:
+        yield GresEntry(_address(expand(files, _MOST_FILES), slices), kind, files, link_index)
     else:
-        for path in expand(line.get("file", ""), MOST_DEVICES):
-            yield GresEntry(_address([path], slices), kind)
+        paths = expand(files, MOST_DEVICES)
+        for path in paths:
+            # slurmd expands a range only if it has several files.
+            file = path if len(paths) > 1 else files
+            yield GresEntry(_address([path], slices), kind, file, link_index)
 
 
 def _address(paths: Sequence[str], slices: Mapping[int, Address]) -> Address | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gpuwarden.host.programs import TooMuchOutputError
-from gpuwarden.host.threads import in_thread
+from gpuwarden.host.threads import SerialIO
 from gpuwarden.slurm.cgroups import DEEP, SHALLOW, Cgroups, JobCgroup
 from gpuwarden.slurm.daemon import Daemon, DaemonFinder
 from gpuwarden.slurm.programs import ProgramError, Programs
@@ -15,8 +15,13 @@ from gpuwarden.slurm.settings import SlurmSettings
 # Looking through every process and every pod's cgroups is dear on a large node.
 THOROUGH_PERIOD = 30.0
 IMPATIENT_PERIOD = 5.0
+LOOK_TIMEOUT = 10.0
 
 _PID_ROW = re.compile(r"^(-?[0-9]{1,10}) +([0-9]{1,10}) +(\S+)", re.MULTILINE)
+
+
+class LookError(ProgramError):
+    """The search did not end or could not begin, so it says nothing about Slurm."""
 
 
 class LocalJob(NamedTuple):
@@ -50,6 +55,7 @@ class LocalJobs:
         self._own_proc = str(settings.host_root) == "/"
         self._searched: float | None = None
         self._has_sight = False
+        self._io = SerialIO(LOOK_TIMEOUT)
 
     @property
     def has_cgroups(self) -> bool:
@@ -74,7 +80,14 @@ class LocalJobs:
         thorough = self._searched is None or self._clock() - self._searched >= period
         if thorough:
             self._searched = self._clock()
-        return await in_thread(lambda: self._look(thorough))
+        try:
+            return await self._io.run(lambda: self._look(thorough))
+        except OSError as error:
+            if thorough:
+                self.search_anew()
+            raise LookError(
+                f"cannot list this node's jobs: {error.strerror}; see the kernel log"
+            ) from error
 
     async def list(self) -> dict[str, LocalJob]:
         """By id or SLUID. Raises ProgramError."""

@@ -1,25 +1,29 @@
 """Slurm as one source. Each part has its own task, so that none can hold another up."""
 
 import asyncio
+import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NoReturn
 
+from msgspec.structs import replace
+
 from gpuwarden.host.polling import Poller
-from gpuwarden.host.threads import in_thread
-from gpuwarden.model.jobs import GresOrder, Job, SlurmEvidence
+from gpuwarden.host.threads import SerialIO
+from gpuwarden.model.jobs import Detection, GresOrder, Job, SlurmEvidence, Version
 from gpuwarden.model.owners import SLURM
 from gpuwarden.model.snapshot import SourceStatus
 from gpuwarden.model.waiting import at_most
 from gpuwarden.slurm.configuration import Configuration
 from gpuwarden.slurm.controller import Controller, Inquiry
 from gpuwarden.slurm.hints import Hints, read_hints
-from gpuwarden.slurm.local_jobs import THOROUGH_PERIOD, LocalJob, LocalJobs
+from gpuwarden.slurm.local_jobs import THOROUGH_PERIOD, LocalJob, LocalJobs, LookError
 from gpuwarden.slurm.programs import ProgramError, Programs
 from gpuwarden.slurm.settings import SlurmSettings
+from gpuwarden.slurm.versions import Versions
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +33,8 @@ SLOW_PERIOD = 2.0
 FILES_PERIOD = 5.0
 # How long the last list stands in for one that cannot be had.
 OUTAGE_MEMORY = 10.0
+FILES_TIMEOUT = 30.0
+HINTS_TIMEOUT = 5.0
 _CALL_GAP = 0.05
 
 
@@ -38,6 +44,24 @@ class _Run:
     since: float
     inquiry: Inquiry
     hints: Hints = field(default_factory=Hints)
+    # Each job has its own, so that one whose process is stuck holds up no other.
+    io: SerialIO = field(default_factory=lambda: SerialIO(HINTS_TIMEOUT))
+
+
+@dataclass(frozen=True)
+class _Orders:
+    """Gives each Slurm node's order of devices, with its slurmd's version where that matters."""
+
+    configuration: Configuration
+    versions: Mapping[str, Version]
+    want_version: Callable[[str], None]
+
+    def __call__(self, node: str) -> GresOrder:
+        order = self.configuration.order_of(node)
+        if order.detection is not Detection.NVML:
+            return order
+        self.want_version(node)
+        return replace(order, version=self.versions.get(node))
 
 
 class SlurmSource:
@@ -52,7 +76,7 @@ class SlurmSource:
         in_host_pids: bool,
     ) -> None:
         self._poller = Poller()
-        self._has_looked = self._is_running = False
+        self._has_looked = self._is_found = self._has_tasks = False
         # Most nodes without Slurm will never have it.
         self._absent_pause = PERIOD
         self._settings = settings
@@ -61,14 +85,17 @@ class SlurmSource:
         self.programs = Programs(settings)
         self._local = LocalJobs(settings, self.programs, clock, in_host_pids=in_host_pids)
         self._controller = Controller(self.programs, clock)
+        self._versions = Versions(self.programs, clock)
+        self._files_io = SerialIO(FILES_TIMEOUT)
         self._configuration: Configuration | None = None
         self._conf_problem = ""
+        self._files_failed = False
         self._runs: dict[str, _Run] = {}
         self._listed_at: float | None = None
         # None until the first list has been tried.
         self._list_problem: str | None = None
         self._last_success: float | None = None
-        self._new_jobs = asyncio.Event()
+        self._new_questions = asyncio.Event()
         self._told: object = None
 
     @property
@@ -85,6 +112,9 @@ class SlurmSource:
         runs = self._runs if self._is_listed else {}
         is_proven = self._is_listed and self._local.sees_jobs
         names = (self.node_name, settings.given_name, *settings.host_names)
+        order_of: Callable[[str], GresOrder] = _unread_order
+        if conf:
+            order_of = _Orders(conf, self._versions.known, self._want_version)
         return SlurmEvidence(
             jobs=tuple(self._job(name, run) for name, run in runs.items()),
             listed=self._is_listed,
@@ -97,7 +127,7 @@ class SlurmSource:
             },
             node=next((name for name in names if name), ""),
             in_pod=self._local.in_pod,
-            order_of=conf.order_of if conf else _unread_order,
+            order_of=order_of,
             shows_every_job=bool(is_proven and conf and conf.shows_stepless_jobs),
             confines_devices=bool(conf and conf.confines_devices),
         )
@@ -109,8 +139,14 @@ class SlurmSource:
         return SourceStatus(SLURM, not problem, problem, self._last_success)
 
     async def run(self) -> NoReturn:
-        async with asyncio.TaskGroup() as tasks:
-            await self._poller.run(partial(self._look, tasks))
+        """Follows Slurm. After an exception its jobs are unknown until it is called again."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                await self._poller.run(partial(self._look, tasks))
+        finally:
+            self._has_tasks, self._listed_at, self._told = False, None, None
+            if self._is_found:
+                self._list_problem = "this node's jobs are not being listed; see the log"
 
     async def confirm(self, moment: float, patience: float) -> None:
         """Only cgroups are cheap enough to be listed after every sample."""
@@ -119,23 +155,36 @@ class SlurmSource:
 
     async def confirm_absence(self, patience: float) -> None:
         """A repair must not miss a slurmd that has started since the last search."""
-        if not self._is_running:
+        if not self._is_found:
             self._local.search_anew()
             await self._poller.confirm(time.monotonic(), patience)
 
     async def is_present(self) -> bool:
         try:
             in_cgroups = await self._local.look()
+        except LookError:
+            in_cgroups = {}
         except ProgramError:  # Slurm's cgroups are there, and may hold jobs
             return True
         return bool(self._settings.is_configured or self._local.daemon or in_cgroups)
 
     async def read_files(self) -> None:
+        """Takes up Slurm's files if they have changed. While they hang, the last ones stand."""
+        try:
+            await self._read_files()
+        except OSError as error:
+            if not self._files_failed:
+                log.warning("cannot read Slurm's files: %s; check their mount", error.strerror)
+            self._files_failed = True
+        else:
+            self._files_failed = False
+
+    async def _read_files(self) -> None:
         last, daemon = self._configuration, self._local.daemon
         if daemon and daemon.in_pod:
             daemon = None
-        if last is None or await in_thread(partial(last.is_outdated, daemon)):
-            fresh = await in_thread(partial(Configuration, self._settings, daemon))
+        if last is None or await self._files_io.run(partial(last.is_outdated, daemon)):
+            fresh = await self._files_io.run(partial(Configuration, self._settings, daemon))
             if fresh.path and fresh.problem not in ("", self._conf_problem):
                 log.warning("%s; correct that, or give --node-name and --gres-map", fresh.problem)
             self._conf_problem = fresh.problem
@@ -143,6 +192,8 @@ class SlurmSource:
             if last is None or last.problem or not fresh.problem:
                 self._configuration = fresh
                 self.programs.slurm_conf = fresh.path
+                if self.node_name and fresh.order_of(self.node_name).detection is Detection.NVML:
+                    self._want_version(self.node_name)
                 self._tell()
 
     async def list_jobs(self) -> None:
@@ -159,47 +210,62 @@ class SlurmSource:
 
     async def ask_controller(self) -> float:
         """Returns when to do so again."""
+        await self._versions.ask_next()
         due = await self._controller.ask_next([run.inquiry for run in self._runs.values()])
         self._tell()
-        return due
+        return min(due, self._versions.due)
 
     async def read_hints(self) -> None:
         proc = self._settings.host_root / "proc"
         for name, run in list(self._runs.items()):
             if self._is_unanswered(run):
-                run.hints = await in_thread(partial(read_hints, proc, name, run.local))
+                with contextlib.suppress(OSError):  # the last hints stand
+                    run.hints = await run.io.run(partial(read_hints, proc, name, run.local))
         self._tell()
 
     async def _look(self, tasks: asyncio.TaskGroup) -> float:
-        if not self._is_running and await self.is_present():
-            self._is_running = True
+        if not self._is_found and await self.is_present():
+            self._is_found = True
             log.info("owners come from Slurm")
-            configured = asyncio.Event()
-            tasks.create_task(_repeat(self.read_files, configured))
-            await at_most(PERIOD, configured)
-            tasks.create_task(self._keep_asking())
-            tasks.create_task(_repeat(self.read_hints))
-        if self._is_running:
+        if self._is_found:
+            if not self._has_tasks:
+                await self._start_tasks(tasks)
             await self.list_jobs()
         self._has_looked = True
-        if not self._is_running:
+        if not self._is_found:
             self._absent_pause = min(2 * self._absent_pause, THOROUGH_PERIOD)
             return self._absent_pause
         return PERIOD if self._local.has_cgroups else SLOW_PERIOD
 
-    async def _keep_asking(self) -> NoReturn:
+    async def _start_tasks(self, tasks: asyncio.TaskGroup) -> None:
+        """Waits briefly for the files and the version, so that the first list has a map."""
+        self._has_tasks = True
+        configured, asked = asyncio.Event(), asyncio.Event()
+        tasks.create_task(_repeat(self.read_files, configured))
+        await at_most(PERIOD, configured)
+        tasks.create_task(self._keep_asking(asked))
+        await at_most(PERIOD, asked)
+        tasks.create_task(_repeat(self.read_hints))
+
+    async def _keep_asking(self, asked_once: asyncio.Event) -> NoReturn:
         while True:
-            self._new_jobs.clear()
+            self._new_questions.clear()
             due = await self.ask_controller()
+            asked_once.set()
             await asyncio.sleep(_CALL_GAP)
-            await at_most(due - self._clock(), self._new_jobs)
+            await at_most(due - self._clock(), self._new_questions)
+
+    def _want_version(self, node: str) -> None:
+        if self._versions.want(node):
+            self._new_questions.set()
 
     def _run_of(self, name: str, local: LocalJob) -> _Run:
         run = self._runs.get(name)
         if run and local.continues(run.local):
             run.local = local
             return run
-        self._new_jobs.set()
+        self._versions.recheck_old()
+        self._new_questions.set()
         return _Run(local, self._clock(), Inquiry(name, name if name.isdecimal() else ""))
 
     def _job(self, name: str, run: _Run) -> Job:
