@@ -15,6 +15,9 @@ from gpuwarden.model.units import Drop
 
 # A new watch costs a window, so a ghost that stays must not cost them all.
 _WINDOWS_BETWEEN_WATCHES = 10
+# A device that DCGM has not reported after so many windows and seconds is not just warming up.
+_WARM_UP_WINDOWS, _WARM_UP_SECONDS = 4, 5.0
+_NOT_REPORTED = "DCGM does not report this device; see that its engine runs as root on this node"
 
 
 @dataclass
@@ -23,7 +26,10 @@ class _Memory:
     # Since when NVML has seen this very device, and since when without a process.
     since: float
     idle_since: float = math.inf
+    unreported_since: float = math.inf
     busy_seconds: float | None = None
+    # The start of the last window whose activity was held back, and of the last proven ghost.
+    held_window: float = -math.inf
     ghost_window: float = -math.inf
     watched_anew: float = -math.inf
 
@@ -85,12 +91,18 @@ class DcgmOverlay:
         return replace(device, readings=readings, busy_seconds=busy)
 
     def _believed(self, device: Device, memory: _Memory) -> Readings:
+        unreported_since, memory.unreported_since = memory.unreported_since, math.inf
         if self._problem:
             return Readings(profiling=ProfilingState.FAILING, profiling_problem=self._problem)
         part, theirs = self._latest.get(device.key, (None, Readings()))
         is_another = part and device.slice and not set(part.uuids) <= set(device.slice.uuids)
+        if not theirs.profiling or is_another:
+            memory.unreported_since = min(unreported_since, device.read_until)
         if not theirs.profiling or is_another or theirs.window_start < memory.since:
             self._unbooked.pop(device.key, None)
+            warm_up = _WARM_UP_WINDOWS * self._interval + _WARM_UP_SECONDS
+            if device.read_until > memory.unreported_since + warm_up:
+                return Readings(profiling=ProfilingState.FAILING, profiling_problem=_NOT_REPORTED)
             return Readings(profiling=ProfilingState.WARMING)
         # DCGM may not know yet that the GPU is partitioned.
         wanted = {
@@ -98,12 +110,15 @@ class DcgmOverlay:
         }
         active = [name for name, value in wanted.items() if _is_activity(name) and value]
         if active and memory.idle_since <= theirs.window_start:
+            memory.held_window = theirs.window_start
             # It is held back until NVML has looked again: a job may have begun meanwhile.
             if device.read_from >= theirs.window_start + self._interval:
                 self._note_ghost(device, memory, theirs.window_start, len(active))
             why = dict.fromkeys(active, "DCGM reports activity, but it has no process")
             wanted = {name: value for name, value in wanted.items() if name not in active}
             return replace(theirs, values=wanted, absent=theirs.absent | why)
+        if memory.idle_since <= memory.held_window:  # no job has come to explain it
+            self._unbooked.pop(device.key, None)
         return replace(theirs, values=wanted)
 
     def _note_ghost(self, device: Device, memory: _Memory, window: float, count: int) -> None:

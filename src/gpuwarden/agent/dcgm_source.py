@@ -1,6 +1,5 @@
 """DCGM beside NVML. Its worker starts once a GPU without GPM is seen."""
 
-import asyncio
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from gpuwarden.agent.dcgm_overlay import DcgmOverlay, lacks_gpm
 from gpuwarden.agent.settings import Settings
 from gpuwarden.driver.protocol import DCGM_LIBRARIES, DcgmPlan, Plan
 from gpuwarden.driver.supervisor import Supervisor
+from gpuwarden.host.tasks import Tasks
 from gpuwarden.model.sample import Events, Message
 from gpuwarden.model.snapshot import Device, SourceStatus, WorkerCounts, status_after
 from gpuwarden.model.units import Drop
@@ -34,7 +34,7 @@ def wants_dcgm(settings: Settings) -> bool:
 
 class DcgmSource:
     def __init__(
-        self, plan: Plan, engine: str | None, tasks: asyncio.TaskGroup, changed: Callable[[], None]
+        self, plan: Plan, engine: str | None, tasks: Tasks, changed: Callable[[], None]
     ) -> None:
         self._plan = replace(plan, dcgm=DcgmPlan(engine))
         self._tasks = tasks
@@ -61,7 +61,7 @@ class DcgmSource:
             self.supervisor.change_fields(self._plan)
             if not self.has_started:
                 self.has_started = True
-                self._tasks.create_task(self.supervisor.run())
+                self._tasks.supervise("dcgm", self.supervisor.run, self.supervisor.report_failure)
         return self._overlay.apply(devices, sees_processes=sees_processes)
 
     def _take(self, message: Message) -> None:

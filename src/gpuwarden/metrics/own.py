@@ -38,7 +38,7 @@ def _info(device: Device) -> _Series:
         "minor": gpu.minor,
     }
     if part:
-        facts |= {"mig_uuid": part.uuids[0], "profile": part.profile}
+        facts |= {"mig_uuid": next(iter(part.uuids), None), "profile": part.profile}
     if part and (placement := part.placement):
         facts |= {
             "profile_id": placement.profile_id,

@@ -79,5 +79,6 @@ def _dra_labels(dra: DraDevice, device: Device) -> Labels:
         ("dra_device_name", dra.name),
     )
     if part := device.slice:
-        labels += (("dra_mig_profile", part.profile), ("dra_mig_device_uuid", part.uuids[0]))
+        uuid = next(iter(part.uuids), "")
+        labels += (("dra_mig_profile", part.profile), ("dra_mig_device_uuid", uuid))
     return labels

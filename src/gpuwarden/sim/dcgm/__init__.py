@@ -8,6 +8,8 @@ from typing import Any
 
 from gpuwarden.sim.dcgm import fields
 from gpuwarden.sim.dcgm.engine import Engine, Status, StatusError, insist
+from gpuwarden.sim.dcgm.fields import release_of
+from gpuwarden.sim.state import Dcgm, Store
 
 _VALUE_SIZE, _NODE_SIZE, _METRIC_GROUP_SIZE = 4128, 164, 136
 _NONE = 0xFFFFFFFF
@@ -32,16 +34,31 @@ def _put_handle(argument: Any, handle: int) -> None:
     struct.pack_into("Q", _bytes(argument), 0, handle)
 
 
+def _read_request_revision(version: str) -> int:
+    release = release_of(version)
+    return 2 + (release >= (4,)) + (release >= (4, 6))
+
+
+def _put_version(out: Any, version: str) -> None:
+    text = f"arch:x86_64;version:{version};buildtype:Release"
+    struct.pack_into("512s", _versioned(out, 516, 0x02000204), 4, text.encode())
+
+
 class Library:
     """Its attributes are C functions: they take ctypes arguments and return a status."""
 
     def __init__(self, folder: Path, clock: Callable[[], float] = time.time) -> None:
         self._folder, self._clock = folder, clock
         self._is_initialised = False
-        self._engines: dict[int, Engine] = {}
+        self._store = Store(folder)
+        path = folder / "libdcgm.so.4"
+        self._own_version = path.read_text().strip() if path.exists() else ""
+        self.engines: dict[int, Engine] = {}
 
     def __getattr__(self, name: str) -> Callable[..., int]:
         function = object.__getattribute__(self, f"_{name}")
+        if name == "dcgmConnect_v3" and release_of(self._version()) < (4, 5):
+            raise AttributeError(name)
 
         def call(*args: Any) -> int:
             try:
@@ -54,8 +71,8 @@ class Library:
         return call
 
     def _engine(self, handle: Any) -> Engine:
-        insist(_number(handle) in self._engines, Status.NO_CONNECTION)
-        return self._engines[_number(handle)].reached()
+        insist(_number(handle) in self.engines, Status.NO_CONNECTION)
+        return self.engines[_number(handle)].reached()
 
     def _dcgmInit(self) -> None:
         self._is_initialised = True
@@ -66,17 +83,33 @@ class Library:
 
     def _dcgmConnect_v2(self, address: bytes, params: Any, out: Any) -> None:
         (is_socket,) = struct.unpack_from("I", _versioned(params, 16, 0x02000010), 12)
+        insist(b"://" not in address, Status.NO_CONNECTION)
         insist(bool(is_socket) == address.startswith(b"/"), Status.NO_CONNECTION)
         self._open(out, is_embedded=False)
 
+    def _dcgmConnect_v3(self, uri: bytes, params: Any, out: Any) -> None:
+        _versioned(params, 12, 0x0100000C)
+        insist(uri.startswith((b"tcp://", b"unix://", b"vsock://")), Status.BAD_ARGUMENT)
+        self._open(out, is_embedded=False)
+
     def _open(self, out: Any, *, is_embedded: bool) -> None:
-        handle = 2**40 + len(self._engines)  # wider than an int, as a pointer is
-        self._engines[handle] = Engine(self._folder, self._clock, is_embedded=is_embedded)
+        handle = 2**40 + len(self.engines)  # wider than an int, as a pointer is
+        self.engines[handle] = Engine(self._folder, self._clock, is_embedded=is_embedded)
         _put_handle(out, handle)
 
     def _dcgmHostengineVersionInfo(self, handle: Any, out: Any) -> None:
-        text = f"arch:x86_64;version:{self._engine(handle).dcgm.version};buildtype:Release"
-        struct.pack_into("512s", _versioned(out, 516, 0x02000204), 4, text.encode())
+        _put_version(out, self._engine(handle).dcgm.version)
+
+    def _dcgmVersionInfo(self, out: Any) -> None:
+        _put_version(out, self._version())
+
+    def _version(self) -> str:
+        """That of the engine, unless the library's file holds another."""
+        state = self._store.current()
+        return self._own_version or ((state and state.dcgm) or Dcgm()).version
+
+    def _dcgmGetGpuStatus(self, handle: Any, number: Any, out: Any) -> None:
+        struct.pack_into("i", _bytes(out), 0, self._engine(handle).status_of((1, _number(number))))
 
     def _dcgmGetAllDevices(self, handle: Any, ids: Any, count: Any) -> None:
         indexes = [gpu.index for gpu in self._engine(handle).state.gpus[:32]]
@@ -99,10 +132,12 @@ class Library:
 
     def _dcgmProfGetSupportedMetricGroups(self, handle: Any, out: Any) -> None:
         view = _versioned(out, 1376, 0x03000560)
-        gpu, _ = self._engine(handle).find((1, struct.unpack_from("I", view, 8)[0]))
+        engine = self._engine(handle)
+        gpu, _ = engine.find((1, struct.unpack_from("I", view, 8)[0]))
         insist(fields.can_profile(gpu), Status.NO_PROFILING)
-        struct.pack_into("I", view, 12, len(fields.METRIC_GROUPS))
-        for major, ids in enumerate(fields.METRIC_GROUPS):
+        groups = fields.metric_groups(gpu, engine.release)
+        struct.pack_into("I", view, 12, len(groups))
+        for major, ids in enumerate(groups):
             offset = 16 + major * _METRIC_GROUP_SIZE
             struct.pack_into(f"HHI{len(ids)}H", view, offset, major, 0, len(ids), *ids)
 
@@ -121,7 +156,8 @@ class Library:
 
     def _dcgmWatchFields(self, handle: Any, group: Any, ids: Any, period: Any, *keep: Any) -> None:
         insist(len(_bytes(period)) == 8 and isinstance(keep[0].value, float), Status.BAD_ARGUMENT)
-        self._engine(handle).watch(_number(group), _number(ids), _number(period) / 1e6)
+        seconds = _number(period) / 1e6
+        self._engine(handle).watch(_number(group), _number(ids), seconds, keep[0].value)
 
     def _dcgmUnwatchFields(self, handle: Any, group: Any, ids: Any) -> None:
         self._engine(handle).unwatch(_number(group), _number(ids))
@@ -141,6 +177,9 @@ class Library:
         entities = list(struct.iter_unpack("2I", _bytes(pairs)))[: _number(n)]
         numbers = struct.unpack_from(f"{_number(m)}H", _bytes(ids))
         insist(len(view) >= len(entities) * len(numbers) * _VALUE_SIZE, Status.BAD_ARGUMENT)
+        insist(entities and numbers, Status.BAD_ARGUMENT)
+        ours, theirs = map(_read_request_revision, (self._version(), engine.dcgm.version))
+        insist(ours <= theirs, Status.NO_FUNCTION)
         engine.check_fields(numbers, Status.GENERIC_ERROR)
         for position, (entity, field) in enumerate((e, f) for e in entities for f in numbers):
             status, at, value = engine.latest(entity, field, is_live=bool(_number(flags)))

@@ -1,12 +1,14 @@
 """One client's view of the simulated DCGM engine: its groups, watches and cache."""
 
 import itertools
+import os
 import time
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from pathlib import Path
 
 from gpuwarden.sim.dcgm import fields
+from gpuwarden.sim.dcgm.kernel_log import logged_xids
 from gpuwarden.sim.nvml.abi import NvmlError
 from gpuwarden.sim.nvml.session import Session
 from gpuwarden.sim.state import Dcgm, Gpu, Instance, State
@@ -16,6 +18,11 @@ Sample = tuple[int, float, fields.Value]
 
 # The engine has two of its own.
 _MOST_GROUPS = 62
+_MOST_PROFILED_FIELDS = 64
+# How often the engine looks at the layout and the kernel log.
+_EVENT_PERIOD = 1.0
+_SHORTEST_INFOROM_PERIOD = 30.0
+_ENTITY_OK, _ENTITY_LOST = 1, 4
 
 
 class Status(IntEnum):
@@ -26,6 +33,7 @@ class Status(IntEnum):
     NO_DATA = -14
     NOT_WATCHED = -16
     GPU_LOST = -18
+    NO_FUNCTION = -20
     NO_CONNECTION = -21
     LIMIT_REACHED = -24
     NAME_TAKEN = -26
@@ -48,14 +56,29 @@ class Engine:
     def __init__(self, folder: Path, clock: Callable[[], float], *, is_embedded: bool) -> None:
         self.groups: dict[int, list[Entity]] = {}
         self.field_groups: dict[int, tuple[bytes, Sequence[int]]] = {}
-        self._clock = clock
+        # The seconds of history that each watch asked for.
+        self.keep_ages: set[float] = set()
+        self._folder, self._clock = folder, clock
+        # A host engine has not our environment.
+        self._environ = dict(os.environ) if is_embedded else {}
         self._session = Session(folder, time.monotonic)
         self._handles = itertools.count(2**33)
         # Since when, and how often.
         self._watches: dict[tuple[Entity, int], tuple[float, float]] = {}
         self._cache: dict[tuple[Entity, int], Sample] = {}
-        self._xids: dict[int, float] = {}
+        # One reading of a device serves all of its fields.
+        self._last_plain: tuple[State | None, object, dict[int, fields.Value]] = None, None, {}
         self._starts = self.dcgm.starts
+        self._layout = self._discover()
+        self._looked_at = clock()
+        self._lines_read = 0
+        self._calls_driver = True
+        self._last_event = 0
+        if is_embedded:
+            self._last_event = self.state.last_serial
+        else:  # it has run for a while
+            self._take_events(clock() - 60)
+            self._read_kernel_log()
         self.reached()
         if is_embedded:  # it has the driver open, and so blocks a reset
             try:
@@ -76,27 +99,75 @@ class Engine:
             raise StatusError(Status.NO_CONNECTION)
         return dcgm
 
+    @property
+    def release(self) -> tuple[int, ...]:
+        return fields.release_of(self.dcgm.version)
+
     def reached(self) -> "Engine":
         while self.dcgm.mode == "freeze":
             time.sleep(0.05)
         insist(self.dcgm.mode != "stop" and self.dcgm.starts == self._starts, Status.NO_CONNECTION)
+        now = self._clock()
+        if now >= self._looked_at + _EVENT_PERIOD:
+            self._looked_at = now
+            self._read_kernel_log()
+            self._layout = self._discover() if self._calls_driver else self._layout
+        if self._calls_driver:
+            self._take_events(now)
         return self
 
-    def instances(self) -> dict[int, tuple[Gpu, Instance]]:
-        """Numbered in the order of discovery, which is not that of their own ids."""
+    def _discover(self) -> dict[int, tuple[int, Instance]]:
+        """Slices are numbered in the order of discovery, which is not that of their own ids."""
         return {
-            gpu.index * gpu.model.compute_slices + position: (gpu, instance)
+            gpu.index * gpu.model.compute_slices + position: (gpu.index, instance)
             for gpu in self.state.gpus
             for position, instance in enumerate(sorted(gpu.instances, key=lambda e: -e.start))
         }
+
+    def _read_kernel_log(self) -> None:
+        booted = self._clock() - time.monotonic()
+        found = list(logged_xids(self._folder, self.release, self._environ))
+        for xid, gpu in itertools.product(found[self._lines_read :], self.state.gpus):
+            if gpu.bus_id.lower().endswith(f"{xid.bus}.0"):
+                self._append((1, gpu.index), fields.XID, booted + xid.seconds_after_boot, xid.code)
+                self._calls_driver &= not xid.stops_driver_calls
+        self._lines_read = len(found)
+
+    def _take_events(self, at: float) -> None:
+        """A slice's XIDs are filed under its first compute instance."""
+        state = self.state
+        for gpu in state.gpus:
+            bearers: dict[int | None, Entity] = {None: (1, gpu.index)}
+            bearers |= {e.gi: (5, 8 * n) for n, (i, e) in self._layout.items() if i == gpu.index}
+            for event in gpu.events:
+                if event.serial > self._last_event and event.gi in bearers:
+                    self._append(bearers[event.gi], fields.XID, at, event.xid)
+        self._last_event = state.last_serial
+
+    def _append(self, entity: Entity, field: int, at: float, value: fields.Value) -> None:
+        if (entity, field) not in self._cache or at >= self._cache[entity, field][1]:
+            self._cache[entity, field] = 0, at, value
+
+    def instances(self) -> dict[int, tuple[Gpu, Instance]]:
+        """As of its last look, so with the slices that were destroyed since."""
+        return {number: self._present(*listed) for number, listed in self._layout.items()}
+
+    def _present(self, index: int, listed: Instance) -> tuple[Gpu, Instance]:
+        gpu = self.state.gpus[index]
+        return gpu, next((each for each in gpu.instances if each.serial == listed.serial), listed)
 
     def find(self, entity: Entity) -> tuple[Gpu, Instance | None]:
         kind, number = entity
         if kind == 1 and number < len(self.state.gpus):
             return self.state.gpus[number], None
         kind, number = (4, number // 8) if kind == 5 else entity
-        insist(kind == 4 and number in self.instances(), Status.BAD_ARGUMENT)
-        return self.instances()[number]
+        insist(kind == 4 and number in self._layout, Status.BAD_ARGUMENT)
+        return self._present(*self._layout[number])
+
+    def status_of(self, entity: Entity) -> int:
+        """Before release 4, the engine never finds out that a GPU is lost."""
+        gpu, _ = self.find(entity)
+        return _ENTITY_LOST if gpu.lost and self.release >= (4,) else _ENTITY_OK
 
     def check_fields(self, ids: Sequence[int], otherwise: Status) -> None:
         newest = 1600 if self.dcgm.version.startswith("4") else 1100
@@ -108,7 +179,7 @@ class Engine:
         return handle
 
     def add(self, group: int, entity: Entity) -> None:
-        self.find(entity)
+        insist(self.status_of(entity) != _ENTITY_LOST, Status.GPU_LOST)
         insist(len(self.groups[group]) < 64, Status.LIMIT_REACHED)
         self.groups[group].append(entity)
 
@@ -119,21 +190,27 @@ class Engine:
         self.field_groups[handle := next(self._handles)] = (name, ids)
         return handle
 
-    def watch(self, group: int, field_group: int, period: float) -> None:
+    def watch(self, group: int, field_group: int, period: float, keep_age: float) -> None:
         """It fails as a whole."""
-        keys = list(itertools.product(self.groups[group], self.field_groups[field_group][1]))
+        ids = self.field_groups[field_group][1]
+        insist(sum(map(fields.is_profiled, ids)) <= _MOST_PROFILED_FIELDS, Status.GENERIC_ERROR)
+        keys = list(itertools.product(self.groups[group], ids))
         for entity, field in keys:
             gpu, instance = self.find(entity)
-            insist(not gpu.lost, Status.GPU_LOST)
             if fields.is_profiled(field):
                 insist(fields.can_profile(gpu), Status.NO_PROFILING)
                 insist(not (gpu.gpm_fault or (instance or gpu).gpm_fault), Status.PROFILING_FAILED)
-        self._watches |= dict.fromkeys(keys, (self._clock(), period))
+        self.keep_ages.add(keep_age)
+        for entity, field in keys:
+            shortest = _SHORTEST_INFOROM_PERIOD * (field == fields.INFOROM_VALID)
+            self._watches[entity, field] = self._clock(), max(period, shortest)
         # A new watch drives out a ghost.
         haunted = [e for e, f in keys if f == 1001 and self._sampler(e).dcgm_fault == "ghost"]
-        if haunted and any((entity, 1001) in self._cache for entity in haunted):
+        for entity in haunted:
+            if (entity, 1001) not in self._cache:
+                continue
             with self._session.store.changing(self._session.clock) as state:
-                gpu, instance = self.find(haunted[0])
+                gpu, instance = self.find(entity)
                 twins = (
                     e for e in state.gpus[gpu.index].instances if instance and e.gi == instance.gi
                 )
@@ -149,34 +226,45 @@ class Engine:
         """After a watch has ended, its last sample is still served."""
         key, now = (entity, field), self._clock()
         try:
-            gpu, instance = self.find(entity)
+            self.find(entity)
         except StatusError:
             return Status.NOT_WATCHED, 0, fields.blank(field)
-        if gpu.lost:
-            return Status.GPU_LOST, now, fields.blank(field)
         if is_live:
-            return 0, now, fields.plain(self.state, gpu, instance, field, now)
-        if key in self._watches and field == fields.XID:
-            own = [each for each in gpu.events if each.gi == (instance and instance.gi)]
-            if not own or entity[0] == 4:  # a slice's are on its compute instances
-                return Status.NO_DATA, 0, fields.blank(field)
-            return 0, self._xids.setdefault(own[-1].serial, now), own[-1].xid
+            return 0, now, self._sample(entity, field, now)
         if key in self._watches and self.dcgm.mode != "stall":
             since, period = self._watches[key]
             at = now - (now - since) % period
-            if key not in self._cache or at > self._cache[key][1] + 1e-4:
-                self._cache[key] = 0, at, self._sample(gpu, instance, field, at, at - since)
-        return self._cache.get(key, (Status.NOT_WATCHED, 0, fields.blank(field)))
+            if field == fields.XID:
+                # Events fill it, but the blanks of an engine that has given up bury them.
+                if not self._calls_driver or self.status_of(entity) == _ENTITY_LOST:
+                    self._append(entity, field, at, fields.blank(field))
+            elif key not in self._cache or at > self._cache[key][1] + 1e-4:
+                is_first = fields.is_profiled(field) and at - since < 1e-3
+                value = fields.blank(field) if is_first else self._sample(entity, field, at)
+                self._cache[key] = 0, at, value
+        status = Status.NO_DATA if key in self._watches else Status.NOT_WATCHED
+        return self._cache.get(key, (status, 0, fields.blank(field)))
 
     def _sampler(self, entity: Entity) -> Gpu | Instance:
         gpu, instance = self.find(entity)
         return instance or gpu
 
-    def _sample(
-        self, gpu: Gpu, instance: Instance | None, field: int, at: float, watched_for: float
-    ) -> fields.Value:
-        if not fields.is_profiled(field):
-            return fields.plain(self.state, gpu, instance, field, at)
-        return (
-            fields.profiled(gpu, instance, field, at) if watched_for > 1e-3 else fields.blank(field)
+    def _sample(self, entity: Entity, field: int, at: float) -> fields.Value:
+        """Whatever NVML refuses is a blank with status 0."""
+        gpu, instance = self.find(entity)
+        is_gone = gpu.lost or (instance is not None and instance not in gpu.instances)
+        # The engine has these in tables of its own.
+        is_remembered = (field == fields.MIG_MODE and self.release < (4,)) or (
+            field == 50 and instance is not None
         )
+        if not self._calls_driver or (is_gone and not (field in fields.HOST_WIDE or is_remembered)):
+            return fields.blank(field)
+        state, moment = self.state, (entity, round(at, 3))
+        at += time.monotonic() - self._clock()
+        if fields.is_profiled(field):
+            return fields.profiled(gpu, instance, field, at)
+        if instance and entity[0] == 5 and field == fields.UUID:
+            return gpu.mig_uuid(instance, entity[1] % 8)
+        if self._last_plain[0] is not state or self._last_plain[1] != moment:
+            self._last_plain = state, moment, fields.plain(state, gpu, instance, at)
+        return self._last_plain[2].get(field, fields.blank(field, is_unsupported=True))

@@ -1,28 +1,31 @@
-"""What the simulated engine reads, in DCGM's units."""
+"""What the simulated engine reads, by field id and in DCGM's units."""
 
 import math
-import time
+import re
 
 from gpuwarden.sim.state import Gpu, Instance, State
 
 Value = int | float | str
 
 BLANK_INTEGER, BLANK_DOUBLE = 0x7FFFFFFFFFFFFFF0, float(2**47)
-XID = 230
-METRIC_GROUPS = ((1002, 1003, 1004, 1006, 1007, 1008), (1005,), (1009, 1010), (1001,))
+UUID, MIG_MODE, INFOROM_VALID, XID = 54, 67, 84, 230
+HOST_WIDE = (1, 2, 4, 5)
+_TEXTS = {1, 2, 50, 51, 53, 54, 56, 57, 80, 81, 82, 85, 172}
+_DOUBLES = {155, 157, *range(160, 165), 254, 1218, *range(1001, 1009), *range(1013, 1035)}
+
+_WITHOUT_GPM = ((1002, 1003, 1004, 1006, 1007, 1008), (1005,), (1009, 1010), (1001,))
+_WITH_GPM = (tuple(range(1001, 1035)), tuple(range(1040, 1084)))
+_CYCLE_COUNTERS = tuple(range(1084, 1097))
 # What each reads under full load.
-_ACTIVITY = {
-    1001: 1,
-    1002: 0.9,
-    1003: 0.45,
-    1004: 0.7,
-    1005: 0.6,
-    1006: 0.05,
-    1007: 0.25,
-    1008: 0.15,
-}
-_TRAFFIC = {1009: 1000 * 2**20, 1010: 3000 * 2**20}
+_ACTIVITY = {1001: 1, 1002: 0.9, 1003: 0.45, 1004: 0.7, 1005: 0.6, 1006: 0.05, 1007: 0.25}
+_ACTIVITY |= {1008: 0.15, 1013: 0.03, 1014: 0.65, 1015: 0.02, 1016: 0.1}
+_VIDEO_ENGINES = (*range(1017, 1024), *range(1025, 1032), 1033)
 _GHOST, _STUCK = 0.4, 0.549615
+_POWER_SMOOTHING_SETTING = 90
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)))
 
 
 def is_profiled(field: int) -> bool:
@@ -33,15 +36,25 @@ def can_profile(gpu: Gpu) -> bool:
     return gpu.kind not in ("rtx4090", "vgpu-fraction", "gb10")
 
 
-def blank(field: int) -> Value:
-    return BLANK_DOUBLE if field in _ACTIVITY else BLANK_INTEGER
+def metric_groups(gpu: Gpu, release: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+    """With GPM the list is fixed, whatever the GPU has."""
+    if not gpu.model.gpm:
+        return _WITHOUT_GPM
+    return (*_WITH_GPM, _CYCLE_COUNTERS) if release >= (4, 6) else _WITH_GPM
+
+
+def blank(field: int, *, is_unsupported: bool = False) -> Value:
+    if field in _TEXTS:
+        return "<<<NOT_SUPPORTED>>>" if is_unsupported else "<<<NULL>>>"
+    return (BLANK_DOUBLE if field in _DOUBLES else BLANK_INTEGER) + 2 * is_unsupported
 
 
 def profiled(gpu: Gpu, instance: Instance | None, field: int, at: float) -> Value:
+    """`at` is on the machine's clock."""
     engine = instance or gpu
     ratio = engine.ratio
-    if field in _TRAFFIC:
-        return BLANK_INTEGER + 2 if instance else round(_TRAFFIC[field] * ratio)
+    if field not in _ACTIVITY:
+        return blank(field) if instance else _board_profile(gpu, at).get(field, blank(field))
     if engine.dcgm_fault == "stuck" and field == 1005:
         return _STUCK
     if engine.dcgm_fault == "ghost" and not ratio:
@@ -50,28 +63,118 @@ def profiled(gpu: Gpu, instance: Instance | None, field: int, at: float) -> Valu
     return _ACTIVITY[field] * ratio * (1 - 1e-9 * abs(math.sin(at * 1000)))
 
 
-def plain(state: State, gpu: Gpu, instance: Instance | None, field: int, at: float) -> Value:
-    model, engine = gpu.model, instance or gpu
-    profile = gpu.profile_of(instance) if instance else None
-    total, used = (profile or model).memory_mib, engine.memory // 2**20
-    known: dict[int, Value] = {
-        1: state.driver_version,
-        50: f"{profile.compute_slices}g.{math.ceil(total / 1024)}gb" if profile else model.name,
-        53: "<<<NOT_SUPPORTED>>>",
-        54: gpu.mig_uuid(instance) if instance else gpu.uuid,
-        55: gpu.minor,
-        57: gpu.bus_id,
-        67: int(gpu.mig),
-        69: model.compute_slices if gpu.mig else 0,
-        100: 1410,
-        140: 0,
-        150: 30 + round(40 * gpu.ratio),
-        155: float(gpu.watts),
-        156: round(gpu.joules_at(at - time.time() + time.monotonic()) * 1000),
-        203: BLANK_INTEGER + 2 if gpu.mig else round(100 * gpu.ratio),
-        250: total,
-        251: total - used,
-        252: used,
-        311: gpu.uncorrectable_errors,
+def _board_profile(gpu: Gpu, at: float) -> dict[int, Value]:
+    links = gpu.model.nvlinks
+    mebibytes = {1009: 1000, 1010: 3000, 1011: 1000 * links, 1012: 500 * links}
+    for link in range(links):
+        mebibytes |= {1040 + 2 * link: 1000, 1041 + 2 * link: 500}
+    cycles = int(gpu.busy_at(gpu, at) * 1_980_000_000)
+    return {
+        **{field: int(rate * 2**20 * gpu.ratio) for field, rate in mebibytes.items()},
+        **dict.fromkeys(_VIDEO_ENGINES, 0.0),
+        **dict.fromkeys(_CYCLE_COUNTERS[1:], cycles),
     }
-    return known.get(field, BLANK_INTEGER + 2)
+
+
+def plain(state: State, gpu: Gpu, instance: Instance | None, at: float) -> dict[int, Value]:
+    """Every field that has a value without profiling. A slice repeats its GPU's."""
+    known = _identity(state, gpu) | _operation(gpu, at) | _memory(gpu, instance) | _links(gpu)
+    # NVML moved three ids and moved them back. Each engine knows one numbering.
+    is_moved = (575,) <= release_of(state.driver_version) < (580, 82)
+    if state.dcgm and is_moved == (release_of(state.dcgm.version) >= (4, 6)):
+        known |= dict.fromkeys((1422, 1423, 1424), _POWER_SMOOTHING_SETTING)
+    if instance:
+        profile = gpu.profile_of(instance)
+        known[50] = f"{profile.compute_slices}g.{math.ceil(profile.memory_mib / 1024)}gb"
+        known[UUID] = gpu.mig_uuid(instance)
+    return known
+
+
+def _identity(state: State, gpu: Gpu) -> dict[int, Value]:
+    model = gpu.model
+    return {
+        1: state.driver_version,
+        2: f"13.{state.driver_version}",
+        4: len(state.gpus),
+        5: 13010,
+        50: model.name,
+        51: "GeForce" if model.fan else "NVIDIA",
+        52: gpu.index,
+        **({53: str(1650000000000 + gpu.index)} if model.ecc else {}),
+        UUID: gpu.uuid,
+        55: gpu.minor,
+        56: "2.1",
+        57: gpu.bus_id,
+        58: model.pci_device << 16 | 0x10DE,
+        63: model.capability[0] << 16 | model.capability[1],
+        65: {2: 1, 3: 2}.get(gpu.compute_mode, 0),
+        66: int(gpu.persistence),
+        MIG_MODE: int(gpu.mig),
+        69: model.compute_slices if gpu.mig else 0,
+        80: "7.16",
+        82: "G520.0200.00.05",
+        INFOROM_VALID: 1,
+        85: "96.00.99.00.01",
+        500: 2 * model.guest,
+        526: int(model.guest),
+    }
+
+
+def _operation(gpu: Gpu, at: float) -> dict[int, Value]:
+    model, ratio = gpu.model, gpu.ratio
+    celsius, most = round(32 + 40 * ratio), float(model.most_watts)
+    known: dict[int, Value] = {100: 1980 if ratio else 345, 101: 2619, 102: 1545 if ratio else 765}
+    known |= {112: 0 if ratio else 1, 113: 1980, 114: 2619, 115: 1545, 190: 0 if ratio else 8}
+    # A GPU without the sensor reads 0.
+    known |= {140: celsius + 6 if model.hbm else 0, 150: celsius}
+    known |= {151: 95, 152: 87, 158: 89, 159: 92}
+    known |= {155: float(gpu.watts), 156: round(gpu.joules_at(at) * 1000), 157: float(gpu.watts)}
+    limit = gpu.power_limit / 1000 if gpu.power_limit else most
+    known |= {160: limit, 161: most // 2, 162: most, 163: most, 164: limit}
+    known |= dict.fromkeys((*range(240, 248), *range(1420, 1425)), 0)
+    if model.capability >= (8, 9):
+        known[153] = 87 - celsius
+    if model.fan:
+        known[191] = round(30 + 50 * ratio)
+    if not gpu.mig:
+        known |= {203: round(100 * ratio), 204: round(60 * ratio), 206: 0, 207: 0}
+    return known
+
+
+def _memory(gpu: Gpu, instance: Instance | None) -> dict[int, Value]:
+    model = gpu.model
+    total = gpu.profile_of(instance).memory_mib if instance else model.memory_mib
+    reserved, used = 0 if instance else 479, (instance or gpu).memory // 2**20
+    known: dict[int, Value] = {1523: gpu.recovery_action}
+    if total:
+        known |= {90: total, 92: 1, 93: total - 1, 250: total, 252: used, 253: reserved}
+        known |= {251: total - reserved - used, 254: used / (total - reserved)}
+    if not model.ecc:
+        return known
+    known |= {300: 1, 301: 1, 311: gpu.uncorrectable_errors, 313: gpu.uncorrectable_errors}
+    known |= dict.fromkeys((310, 312, 318, 319, 328, 329, *range(342, 346)), 0)
+    if model.capability < (8, 0):
+        return known | {390: 0, 391: 0, 392: int(gpu.remap_pending)}
+    known |= {346: 0, 1507: 0, 385: 2556, 386: 4, 387: 0, 388: 0, 389: 0}
+    rows = {393: 0, 394: 0, 395: int(gpu.remap_failed), 396: int(gpu.remap_pending)}
+    return known if gpu.instances else known | rows
+
+
+def _links(gpu: Gpu) -> dict[int, Value]:
+    model = gpu.model
+    generation, links = 5 if model.capability >= (9, 0) else 4, model.nvlinks
+    known: dict[int, Value] = {202: 0, 235: generation, 236: 16, 237: generation, 238: 16, 1501: 0}
+    # Without a fabric, the engine passes on the zeros of NVML's struct.
+    known |= {170: 0, 172: "00000000-0000-0000-0000-000000000000", 173: 0, 174: 0, 175: 0}
+    if not links:
+        return known
+    if model.capability >= (9, 0):
+        known |= {170: 3, 171: 0, 172: "00010203-0405-0607-0809-0a0b0c0d0e0f"}
+        known |= {173: 7, 174: 0xAA, 175: 1}
+    rates = {440: 1500, 449: 1500 * links, 843: 1000 * links, 897: 500 * links}
+    known |= {field: int(rate * gpu.ratio) for field, rate in rates.items()}
+    if model.capability >= (10, 0):
+        counts = dict.fromkeys((1201, 1203, 1206, 1209, 1213, 1214, 1219), 0)
+        return known | counts | {1218: 15e-255}
+    # For the last three it reads link 0 alone.
+    return known | dict.fromkeys((409, 419, 429, 439, 497, 498, 499), 0)

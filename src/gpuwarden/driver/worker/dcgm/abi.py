@@ -10,11 +10,19 @@ NOT_SUPPORTED, UNKNOWN_FIELD, NO_DATA, GPU_LOST, NO_CONNECTION = -6, -13, -14, -
 BAD_ARGUMENT = -1
 LIMIT_REACHED, NO_MODULE, IN_USE, NO_PROFILING = -24, -33, -34, -36
 NEEDS_ROOT = (-17, -29)
+# What an engine answers to a request that is newer than itself.
+UNKNOWN_REQUEST = (-12, -20)
+
+# Of DcgmEntityStatus_t.
+ENTITY_LOST = 4
+ENTITY_OUT_OF_REACH = {3: "inaccessible", 6: "disabled", 7: "detached"}
 
 # What DCGM 3 takes at most, in a group and in one read.
 MOST_ENTITIES = 64
 MOST_FIELDS = 127
 MOST_GPUS = 32
+# What any release takes in one watch.
+MOST_PROFILED_FIELDS = 64
 
 
 class ConnectParams(Structure):
@@ -25,6 +33,11 @@ class ConnectParams(Structure):
         ("timeout_ms", c_uint),
         ("is_unix_socket", c_uint),
     )
+
+
+class UriConnectParams(Structure):
+    revision = 1
+    _fields_ = (("version", c_uint), ("keep_watches", c_uint), ("timeout_ms", c_uint))
 
 
 class Pair(Structure):
@@ -96,7 +109,9 @@ class VersionInfo(Structure):
     _fields_ = (("version", c_uint), ("text", c_char * 512))
 
 
-_Versioned = TypeVar("_Versioned", ConnectParams, Hierarchy, MetricGroups, VersionInfo)
+_Versioned = TypeVar(
+    "_Versioned", ConnectParams, UriConnectParams, Hierarchy, MetricGroups, VersionInfo
+)
 
 
 def versioned(kind: type[_Versioned]) -> _Versioned:

@@ -5,17 +5,18 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from msgspec.structs import replace
 
 from gpuwarden.driver.protocol import CHECK_PERIOD, Command, DropBaseline, Plan
 from gpuwarden.driver.worker.dcgm import abi
 from gpuwarden.driver.worker.dcgm.devices import Board, Directory
-from gpuwarden.driver.worker.dcgm.engine import Answer, DcgmError, Engine, Entity, chunks
-from gpuwarden.driver.worker.dcgm.reader import EntityReader
-from gpuwarden.driver.worker.dcgm.values import dcgm_id
-from gpuwarden.driver.worker.dcgm.watches import Watches, Wish
+from gpuwarden.driver.worker.dcgm.engine import Answer, DcgmError, Engine, Entity, release_of
+from gpuwarden.driver.worker.dcgm.reader import FABRIC_MEMBERSHIP, FABRIC_STATUS, EntityReader
+from gpuwarden.driver.worker.dcgm.targets import XID, Target, ids_of, wishes_for
+from gpuwarden.driver.worker.dcgm.values import dcgm_id, reading_of
+from gpuwarden.driver.worker.dcgm.watches import Watches
 from gpuwarden.driver.worker.errors import DriverGoneError
 from gpuwarden.driver.worker.findings import Findings
 from gpuwarden.model import catalogue
@@ -25,23 +26,13 @@ from gpuwarden.model.sample import Events, GpuReport, Readings, Sample, SliceRep
 
 _MIG_MODE = "DCGM_FI_DEV_MIG_MODE"
 _CANNOT_PROFILE = (abi.NOT_SUPPORTED, abi.NO_MODULE, abi.NO_PROFILING)
-_XID = 230
+_DRIVER_VERSION = 1
+# Drivers in this range keep three slowdown times under other ids of NVML, and have power-smoothing
+# settings under the usual ones. An engine asks for the usual ids from 4.6 on, and else the others.
+_RENUMBERED_FIELDS = (1422, 1423, 1424)
+_RENUMBERING_DRIVERS = (575,), (580, 82)
+_ASKS_FOR_USUAL_IDS = (4, 6)
 _ASK_AGAIN = 30.0
-
-
-class _Target(NamedTuple):
-    entity: Entity
-    gpu: Gpu
-    part: Slice | None
-    reader: EntityReader
-    plain: list[Field]
-    profiled: list[Field]
-    # DCGM files a slice's XIDs under its compute instances.
-    xid_bearers: tuple[Entity, ...] = ()
-
-    @property
-    def profiling(self) -> Wish:
-        return Wish((self.entity,), _ids(self.profiled), (self.part, self.reader.generation))
 
 
 class DcgmCollector:
@@ -53,7 +44,11 @@ class DcgmCollector:
         self._tick = plan.interval / max(2, math.ceil(plan.interval / CHECK_PERIOD))
         self._inbox: SimpleQueue[Command] = SimpleQueue()
         self._directory = Directory(engine)
-        self._watches = Watches(engine, plan.interval)
+        self._watches = Watches(engine)
+        self._targets: list[Target] = []
+        # How far the engine's wall clock is ahead of ours.
+        self._skew = 0.0
+        self._driver_release: tuple[int, ...] = ()
         self._readers: dict[tuple[Entity, str, Slice | None], EntityReader] = {}
         self._offers: dict[int, tuple[frozenset[int] | DcgmError, float]] = {}
         self._is_known: dict[int, bool] = {}
@@ -64,18 +59,21 @@ class DcgmCollector:
 
     def run(self) -> NoReturn:
         """Raises DriverGoneError."""
+        while True:
+            next_tick = time.monotonic() + self._tick
+            self.poll()
+            while (rest := next_tick - time.monotonic()) > 0:
+                try:
+                    self._obey(self._inbox.get(timeout=rest))
+                except Empty:
+                    break
+
+    def poll(self) -> None:
+        """Read every device once, and send the result. Raises DriverGoneError."""
         try:
-            version = self._engine.version()
-            while True:
-                next_tick = time.monotonic() + self._tick
-                self._poll(version)
-                while (rest := next_tick - time.monotonic()) > 0:
-                    try:
-                        self._obey(self._inbox.get(timeout=rest))
-                    except Empty:
-                        break
+            self._poll()
         except DcgmError as error:
-            raise DriverGoneError(f"{error}; see DCGM's log") from error
+            raise DriverGoneError(self._engine.explain_refusal(error)) from error
 
     def _obey(self, command: Command) -> None:
         if isinstance(command, Plan):
@@ -85,35 +83,44 @@ class DcgmCollector:
                 if (uuid, part and part.instance_id) == (command.gpu_uuid, command.instance_id):
                     reader.generation += 1
 
-    def _poll(self, version: str) -> None:
+    def _poll(self) -> None:
         boards = self._directory.boards()
         if not boards:
             raise DriverGoneError("the DCGM engine sees no GPU; check its driver")
+        # After the GPUs were asked, or an engine that gives up meanwhile would condemn one.
+        self._check_driver(boards[0].gpu)
         by_board = [self._targets_of(board) for board in boards]
-        targets = [target for some in by_board for target in some]
+        self._targets = targets = [target for some in by_board for target in some]
         self._readers = {(e.entity, e.gpu.uuid, e.part): e.reader for e in targets}
-        self._watches.keep(self._wishes(targets), time.monotonic())
+        self._watches.keep(wishes_for(targets, self._plan.interval), time.monotonic())
         reports = tuple(map(self._report, boards, by_board))
+        self._send_xids({board.gpu.uuid: False for board in boards if board.gpu.uuid})
+        count = max(board.gpu.index for board in boards) + 1
+        self._send(Sample(time.monotonic(), count, reports, version=self._engine.version))
+
+    def _check_driver(self, any_gpu: Gpu) -> None:
+        """See that the engine still calls the driver, and read its clock."""
+        entity = abi.GPU, any_gpu.index
+        answer = self._engine.read(entity, [_DRIVER_VERSION], live=True)[_DRIVER_VERSION]
+        if reading_of(answer) is None:
+            for target in self._targets:  # for the XID that made it stop
+                self._read(target, Findings())
+            self._send_xids({})
+            raise DriverGoneError(self._engine.explain_blindness())
+        self._driver_release = release_of(str(answer.content))
+        self._skew = answer.microseconds / 1e6 - time.time()
+
+    def _send_xids(self, watching: dict[str, bool]) -> None:
         now = time.monotonic()
         xids = tuple(
-            Xid(
-                each.gpu.uuid,
-                each.part.instance_id if each.part else None,
-                code,
-                now,
-                now,
-                1,
-                each.part,
-            )
-            for each in targets
-            if (code := each.reader.new_xid)
+            Xid(e.gpu.uuid, e.part.instance_id if e.part else None, code, now, now, 1, e.part)
+            for e in self._targets
+            if (code := e.reader.new_xid)
         )
         if self._is_only_source:
-            self._send(Events(xids, {board.gpu.uuid: False for board in boards if board.gpu.uuid}))
-        count = max(board.gpu.index for board in boards) + 1
-        self._send(Sample(now, count, reports, version=version))
+            self._send(Events(xids, watching))
 
-    def _targets_of(self, board: Board) -> list[_Target]:
+    def _targets_of(self, board: Board) -> list[Target]:
         plan, gpu = self._plan, board.gpu
         assert plan.dcgm
         is_ours = (
@@ -123,12 +130,18 @@ class DcgmCollector:
             return []
         is_parent = bool(board.slices) or self._partitioned.get(gpu.index, False)
         names = plan.fields if plan.selector.watches_board(gpu) else plan.inherited_fields
+        names += (_MIG_MODE, catalogue.LAST_XID)
+        names += (FABRIC_STATUS,) * (not FABRIC_MEMBERSHIP.isdisjoint(names))
         role = Role.MIG_PARENT if is_parent else Role.WHOLE_GPU
         return [
-            self._target((abi.GPU, gpu.index), gpu, None, role, (*names, _MIG_MODE)),
+            self._target((abi.GPU, gpu.index), gpu, None, role, names),
             *(
                 self._target(
-                    (abi.GPU_INSTANCE, number), gpu, part, Role.SLICE, plan.fields
+                    (abi.GPU_INSTANCE, number),
+                    gpu,
+                    part,
+                    Role.SLICE,
+                    (*plan.fields, catalogue.LAST_XID),
                 )._replace(xid_bearers=board.members[number] * self._is_only_source)
                 for number, part in board.slices.items()
                 if not self._is_only_source or plan.selector.watches_slice(gpu, part, number)
@@ -137,20 +150,23 @@ class DcgmCollector:
 
     def _target(
         self, entity: Entity, gpu: Gpu, part: Slice | None, role: Role, names: tuple[str, ...]
-    ) -> _Target:
+    ) -> Target:
         own = [
             f for name in dict.fromkeys(names) if (f := catalogue.FIELDS[name]).scope.covers(role)
         ]
         offered = self._offer(gpu.index)
         offered = frozenset() if isinstance(offered, DcgmError) else offered
         reader = self._readers.get((entity, gpu.uuid, part))
-        return _Target(
+        plain = [each for each in own if self._is_only_source and not each.is_profiled]
+        lacking = {each.name: why for each in plain if (why := self._why_lacking(each))}
+        return Target(
             entity,
             gpu,
             part,
             reader or EntityReader(self._plan.interval, self._tick, is_slice=part is not None),
-            [e for e in own if self._is_only_source and not e.is_profiled and self._knows(e)],
+            [each for each in plain if each.name not in lacking],
             [each for each in own if each.is_profiled and dcgm_id(each) in offered],
+            lacking,
         )
 
     def _offer(self, gpu_id: int) -> frozenset[int] | DcgmError:
@@ -162,6 +178,16 @@ class DcgmCollector:
                 offer, until = error, time.monotonic() + _ASK_AGAIN
             self._offers[gpu_id] = offer, until
         return offer
+
+    def _why_lacking(self, field: Field) -> str:
+        if not self._knows(field):
+            return "this DCGM does not have it"
+        if field.id in _RENUMBERED_FIELDS:
+            first, end = _RENUMBERING_DRIVERS
+            asks_for_usual_ids = release_of(self._engine.version) >= _ASKS_FOR_USUAL_IDS
+            if asks_for_usual_ids == (first <= self._driver_release < end):
+                return "this DCGM reads another value in its place on this driver"
+        return ""
 
     def _knows(self, field: Field) -> bool:
         """One id that is too new for the engine would fail a whole field group."""
@@ -176,36 +202,18 @@ class DcgmCollector:
                 self._is_known[number] = False
         return bool(number and self._is_known[number])
 
-    def _wishes(self, targets: list[_Target]) -> list[Wish]:
-        alike: dict[tuple[int, ...], list[_Target]] = {}
-        for target in targets:
-            alike.setdefault(_ids(target.plain), []).append(target)
-        wishes = [
-            Wish(tuple(each.entity for each in some), ids, tuple(each.part for each in some))
-            for fields, those in alike.items()
-            for ids in chunks(fields, abi.MOST_FIELDS)
-            for some in chunks(those, abi.MOST_ENTITIES)
-        ]
-        bearers = [entity for each in targets for entity in each.xid_bearers]
-        layout = tuple(each.part for each in targets)
-        wishes += [Wish(some, (_XID,), layout) for some in chunks(bearers, abi.MOST_ENTITIES)]
-        # Should groups run out, slices matter more than the traffic of their GPUs.
-        by_need = sorted(targets, key=lambda each: not any(f.is_activity for f in each.profiled))
-        return wishes + [each.profiling for each in by_need if each.profiled]
-
-    def _report(self, board: Board, targets: list[_Target]) -> GpuReport:
+    def _report(self, board: Board, targets: list[Target]) -> GpuReport:
         if not targets:
-            status = Status.UP if board.gpu.uuid else Status.UNREADABLE
-            return GpuReport(board.gpu, status, "DCGM cannot name it" * (not board.gpu.uuid))
+            return GpuReport(board.gpu, board.status, board.problem)
         findings = [Findings() for _ in targets]
         own, *slices = map(self._read, targets, findings)
         sampled = [at for each in targets for at in each.reader.sampled]
+        if board.status is not Status.UP:  # it was read all the same, for its XID
+            return GpuReport(board.gpu, board.status, board.problem)
         if self._is_only_source and not targets[0].reader.sampled:
-            is_lost = abi.GPU_LOST in findings[0].error_codes
-            status = Status.LOST if is_lost else Status.UNREADABLE
-            problems = self._watches.problems.items()
-            causes = (str(why) for wish, why in problems if targets[0].entity in wish.entities)
-            return GpuReport(board.gpu, status, next(causes, "DCGM has no fresh value of it"))
+            cause = self._watches.problem(targets[0].entity, ids_of(targets[0].plain))
+            problem = str(cause or "DCGM has no fresh value of it")
+            return GpuReport(board.gpu, Status.UNREADABLE, problem)
         was_parent = bool(board.slices) or self._partitioned.get(board.gpu.index, False)
         self._partitioned[board.gpu.index] = has_mig = own.values.get(_MIG_MODE) == 1
         if has_mig and not was_parent:  # it was read as a whole GPU
@@ -220,26 +228,26 @@ class DcgmCollector:
                 for each, read in zip(targets[1:], slices, strict=True)
                 if each.part
             ),
-            layout_problem=self._directory.layout_problem * was_parent,
+            layout_problem=board.layout_problem * was_parent,
             dropped=dict(Counter(why for each in findings for why in each.dropped)),
             began=min(sampled, default=-math.inf),
             ended=max(sampled, default=-math.inf),
         )
 
-    def _read(self, target: _Target, findings: Findings) -> Readings:
+    def _read(self, target: Target, findings: Findings) -> Readings:
         offer = self._offer(target.gpu.index)
         error = offer if isinstance(offer, DcgmError) else None
-        error = error or self._watches.problems.get(target.profiling)
+        error = error or self._watches.problem(target.entity, ids_of(target.profiled))
         fields = target.plain + ([] if error else target.profiled)
         try:
-            answers = self._engine.read(target.entity, _ids(fields))
-            for bearer in target.xid_bearers if _XID in answers else ():
-                rivals = answers[_XID], self._engine.read(bearer, [_XID])[_XID]
-                answers[_XID] = max(rivals, key=lambda each: (not each.status, each.microseconds))
+            answers = self._engine.read(target.entity, ids_of(fields))
+            for bearer in target.xid_bearers if XID in answers else ():
+                rivals = answers[XID], self._engine.read(bearer, [XID])[XID]
+                answers[XID] = max(rivals, key=lambda each: (not each.status, each.microseconds))
         except DcgmError as failure:
-            answers = dict.fromkeys(_ids(fields), Answer(failure.status, 0, None))
-        findings.error_codes += [each.status for each in answers.values() if each.status]
-        readings = target.reader.read(fields, answers, findings)
+            answers = dict.fromkeys(ids_of(fields), Answer(failure.status, 0, None))
+        findings.absent |= target.lacking
+        readings = target.reader.read(fields, answers, findings, self._skew)
         if target.profiled and not error:
             return readings
         is_lasting = not error or error.status in _CANNOT_PROFILE
@@ -248,7 +256,3 @@ class DcgmCollector:
             profiling=ProfilingState.UNSUPPORTED if is_lasting else ProfilingState.FAILING,
             profiling_problem=str(error or "DCGM offers none of the metrics asked for"),
         )
-
-
-def _ids(fields: list[Field]) -> tuple[int, ...]:
-    return tuple(sorted({number for field in fields if (number := dcgm_id(field))}))

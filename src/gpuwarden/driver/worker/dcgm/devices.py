@@ -1,72 +1,109 @@
-"""Who the engine's entities are. Its ids for slices change with the layout."""
+"""Who the engine's entities are, and whether they answer. Ids of slices change with the layout."""
 
 import contextlib
 from collections import defaultdict
 from typing import NamedTuple
 
 from gpuwarden.driver.worker.dcgm import abi
-from gpuwarden.driver.worker.dcgm.engine import DcgmError, Engine, Entity
-from gpuwarden.driver.worker.dcgm.values import reading_of
-from gpuwarden.model.devices import Gpu, Slice
+from gpuwarden.driver.worker.dcgm.engine import Answer, DcgmError, Engine, Entity
+from gpuwarden.driver.worker.dcgm.values import blank_of, reading_of
+from gpuwarden.model.devices import Gpu, Slice, Status
 
 _NAME, _UUID, _MINOR, _BUS_ID, _MOST_SLICES = 50, 54, 55, 57, 69
 
 
 class Board(NamedTuple):
     gpu: Gpu
-    # By entity id.
+    status: Status
+    problem: str
+    # By entity id, each slice and its compute instances.
     slices: dict[int, Slice]
     members: dict[int, tuple[Entity, ...]]
+    layout_problem: str
 
 
 class Directory:
     def __init__(self, engine: Engine) -> None:
-        self.layout_problem = ""
         self._engine = engine
-        self._gpus: dict[int, tuple[Gpu, int]] = {}
+        self._gpus: dict[int, Gpu] = {}
+        self._most_slices: dict[Gpu, int] = {}
 
     def boards(self) -> list[Board]:
         """Raises DcgmError."""
         try:
-            nodes, self.layout_problem = self._engine.hierarchy(), ""
+            nodes, layout_problem = self._engine.hierarchy(), ""
         except DcgmError as error:
-            nodes, self.layout_problem = [], str(error)
-        filled: dict[int, tuple[Entity, ...]] = defaultdict(tuple)
+            nodes, layout_problem = [], str(error)
+        members: dict[int, tuple[Entity, ...]] = defaultdict(tuple)
         for node in nodes:
             if node.entity.group == abi.COMPUTE_INSTANCE:
-                filled[node.parent.id] += ((abi.COMPUTE_INSTANCE, node.entity.id),)
-        nodes = [e for e in nodes if e.entity.group == abi.GPU_INSTANCE and e.entity.id in filled]
+                members[node.parent.id] += ((abi.COMPUTE_INSTANCE, node.entity.id),)
+        nodes = [e for e in nodes if e.entity.group == abi.GPU_INSTANCE and e.entity.id in members]
+        # Live, since the cache goes on with some values of a lost GPU.
+        uuids = {
+            number: self._read((abi.GPU, number), _UUID).get(_UUID)
+            for number in self._engine.gpu_ids()
+        }
+        is_all_blank = len(uuids) > 1 and not any(map(reading_of, uuids.values()))
         found = []
-        for number in self._engine.gpu_ids():
-            gpu, most = self._gpu(number)
+        for number, uuid in uuids.items():
+            gpu = self._gpu(number, reading_of(uuid))
+            status, problem = self._status(gpu, uuid, is_all_blank=is_all_blank)
             own = [node for node in nodes if node.gpu_uuid.decode(errors="replace") == gpu.uuid]
-            if own and not most:  # it is 0 while MIG is off
-                most = int(self._ask((abi.GPU, number), _MOST_SLICES).get(_MOST_SLICES, 0))
-                self._gpus[number] = gpu, most
-            found.append(
-                Board(gpu, {node.entity.id: self._slice(node, most) for node in own}, filled)
-            )
+            slices = {
+                node.entity.id: part
+                for node in own
+                if (part := self._slice(gpu, node, members[node.entity.id]))
+            }
+            unnamed = "DCGM lists a slice that it cannot name" * (len(slices) < len(own))
+            found.append(Board(gpu, status, problem, slices, members, layout_problem or unnamed))
         return found
 
-    def _gpu(self, number: int) -> tuple[Gpu, int]:
-        if number not in self._gpus:
-            told = self._ask((abi.GPU, number), _NAME, _UUID, _MINOR, _BUS_ID, _MOST_SLICES)
-            if _UUID not in told:
-                return Gpu(number), 0
-            uuid, bus_id, model = (told.get(each, "") for each in (_UUID, _BUS_ID, _NAME))
-            gpu = Gpu(number, uuid, bus_id, model, int(told[_MINOR]) if _MINOR in told else None)
-            self._gpus[number] = gpu, int(told.get(_MOST_SLICES, 0))
-        return self._gpus[number]
+    def _gpu(self, number: int, uuid: object) -> Gpu:
+        known = self._gpus.get(number, Gpu(number))
+        if isinstance(uuid, str) and (uuid != known.uuid or not known.model):
+            told = self._ask((abi.GPU, number), _NAME, _MINOR, _BUS_ID)
+            minor = int(told[_MINOR]) if _MINOR in told else None
+            known = Gpu(number, uuid, told.get(_BUS_ID, ""), told.get(_NAME, ""), minor)
+            self._gpus[number] = known
+        return known
 
-    def _slice(self, node: abi.Node, most: int) -> Slice:
-        """Asked each time, since the same node can stand for a slice in another place."""
+    def _status(self, gpu: Gpu, uuid: Answer | None, *, is_all_blank: bool) -> tuple[Status, str]:
+        known_as = self._engine.gpu_status(gpu.index)
+        if known_as == abi.ENTITY_LOST:
+            return Status.LOST, "DCGM has lost it"
+        if known_as in abi.ENTITY_OUT_OF_REACH:
+            return Status.UNREADABLE, f"DCGM lists it as {abi.ENTITY_OUT_OF_REACH[known_as]}"
+        if reading_of(uuid):
+            return Status.UP, ""
+        # DCGM 3 has no other sign of a lost GPU. But what strikes all at once is the engine's
+        # trouble, and so is a refusal, which has a blank of another kind.
+        if uuid and not uuid.status and blank_of(uuid) == 0 and not is_all_blank:
+            return Status.LOST, "it does not answer DCGM"
+        return Status.UNREADABLE, "DCGM cannot name it"
+
+    def _slice(self, gpu: Gpu, node: abi.Node, members: tuple[Entity, ...]) -> Slice | None:
+        """Asked each time, since the same node can stand for a slice in another place.
+
+        None is one without a UUID, as DCGM lists a destroyed slice for another second.
+        """
         told = self._ask((abi.GPU_INSTANCE, node.entity.id), _NAME, _UUID)
-        uuids = tuple(each for each in [told.get(_UUID, "")] if each.startswith("MIG-"))
-        name = told.get(_NAME, "")
-        return Slice(node.instance_id, uuids, name, node.slices / most if most else None)
+        # A slice answers with the UUID of its first compute instance.
+        answers = [told, *(self._ask(member, _UUID) for member in members[1:])]
+        uuids = tuple(each.get(_UUID, "") for each in answers)
+        if not all(uuid.startswith("MIG-") for uuid in uuids):
+            return None
+        if not (most := self._most_slices.get(gpu)):  # it is 0 while MIG is off
+            most = int(self._ask((abi.GPU, gpu.index), _MOST_SLICES).get(_MOST_SLICES, 0))
+            self._most_slices[gpu] = most
+        share = node.slices / most if most else None
+        return Slice(node.instance_id, uuids, told.get(_NAME, ""), share)
 
     def _ask(self, entity: Entity, *fields: int) -> dict[int, str]:
+        answers = self._read(entity, *fields)
+        return {f: str(told) for f, e in answers.items() if (told := reading_of(e)) is not None}
+
+    def _read(self, entity: Entity, *fields: int) -> dict[int, Answer]:
         with contextlib.suppress(DcgmError):
-            answers = self._engine.read(entity, fields, live=True)
-            return {f: str(told) for f, e in answers.items() if (told := reading_of(e)) is not None}
+            return self._engine.read(entity, fields, live=True)
         return {}

@@ -1,5 +1,6 @@
 """One connection to a DCGM engine, embedded or not."""
 
+import contextlib
 import ctypes
 import os
 import re
@@ -13,6 +14,14 @@ from gpuwarden.driver.worker.errors import DriverGoneError
 
 _CONNECT_PATIENCE_MS = 2000
 _SAMPLES_BY_ITSELF, _EMPTY_GROUP, _SKIP_THE_CACHE = 1, 1, 1
+# Before this release, an engine keeps the shortest history that any client asks for.
+_KEEPS_LONGEST_HISTORY = (4, 1, 1)
+# What dcgm-exporter asks for.
+_SHARED_HISTORY_SECONDS = 600.0
+# From this release on, an XID can be made harmless to the engine and still be reported.
+_TAKES_FATAL_XIDS = (4, 1)
+_IGNORE_KERNEL_LOG = ("__DCGM_XID_KMSG__", "-79,-119,-120")
+_NO_FATAL_XIDS = ("__DCGM_FATAL_XIDS__", "-119,-120")
 _REMEDIES = {
     abi.IN_USE: "another profiler has the GPU; if that is a host engine, give --dcgm-engine",
     abi.NO_MODULE: "DCGM's profiling module is not installed",
@@ -60,6 +69,7 @@ class Engine:
     def __init__(self, library: Any, address: str | None) -> None:
         self._library = library
         self._handle = c_size_t()
+        self._is_shared = address is not None
         status = library.dcgmInit() or self._connect(address)
         if status and address:
             raise DriverGoneError(
@@ -67,12 +77,38 @@ class Engine:
             )
         if status:
             raise DriverGoneError(f"{DcgmError(status)} at its start; see DCGM's log")
-
-    def version(self) -> str:
         info = abi.versioned(abi.VersionInfo)
-        self._call("dcgmHostengineVersionInfo", byref(info))
-        found = re.search(rb"(?:^|;)version:([\w.-]+)", info.text)
-        return found[1].decode() if found else ""
+        try:
+            self._call("dcgmHostengineVersionInfo", byref(info))
+        except DcgmError as error:
+            raise DriverGoneError(f"{error}; see DCGM's log") from error
+        self.version = _version_in(info)
+
+    def explain_blindness(self) -> str:
+        """Why the engine has no value even of the driver itself, and what to do."""
+        if not self._is_shared:
+            return "the embedded DCGM engine cannot read the driver; check it with nvidia-smi"
+        return (
+            "the DCGM engine has stopped reading the driver, as it does after any XID 119 or 120 "
+            "in the kernel log, however old; if nvidia-smi works, restart nv-hostengine with "
+            f"{'='.join(_IGNORE_KERNEL_LOG)} in its environment"
+        )
+
+    def explain_refusal(self, error: DcgmError) -> str:
+        """Why the engine refuses even the simplest request, and what to do."""
+        if error.status not in abi.UNKNOWN_REQUEST or not self._is_shared:
+            return f"{error}; see DCGM's log"
+        return (
+            f"DCGM's library ({self._library_version()}) is newer than its engine "
+            f"({self.version}), which refuses it; install the engine's release of the library"
+        )
+
+    def gpu_status(self, gpu_id: int) -> int:
+        """One of DcgmEntityStatus_t, or 0 if the engine does not tell."""
+        status = c_int()
+        with contextlib.suppress(DcgmError):
+            self._call("dcgmGetGpuStatus", c_uint(gpu_id), byref(status))
+        return status.value
 
     def gpu_ids(self) -> list[int]:
         ids, count = (c_uint * abi.MOST_GPUS)(), c_int()
@@ -124,7 +160,10 @@ class Engine:
         return group.value
 
     def watch(self, group: int, fields: int, period: float) -> None:
-        pace = c_int64(round(period * 1e6)), c_double(4 * period), c_int(0)
+        history = 4 * period
+        if self._is_shared and release_of(self.version) < _KEEPS_LONGEST_HISTORY:
+            history = max(history, _SHARED_HISTORY_SECONDS)
+        pace = c_int64(round(period * 1e6)), c_double(history), c_int(0)
         self._call("dcgmWatchFields", c_size_t(group), c_size_t(fields), *pace)
 
     def unwatch(self, group: int, fields: int) -> None:
@@ -139,11 +178,29 @@ class Engine:
 
     def _connect(self, address: str | None) -> int:
         if address is None:
+            # Or an XID 119 from any time since boot makes it stop reading every GPU.
+            is_new = release_of(self._library_version()) >= _TAKES_FATAL_XIDS
+            os.environ.setdefault(*(_NO_FATAL_XIDS if is_new else _IGNORE_KERNEL_LOG))
             return int(self._library.dcgmStartEmbedded(_SAMPLES_BY_ITSELF, byref(self._handle)))
+        if address.startswith("vsock://"):
+            if not hasattr(self._library, "dcgmConnect_v3"):
+                raise DriverGoneError(
+                    f"DCGM's library ({self._library_version()}) cannot reach a vsock:// engine; "
+                    "install 4.5 or later"
+                )
+            options = abi.versioned(abi.UriConnectParams)
+            options.timeout_ms = _CONNECT_PATIENCE_MS
+            uri = os.fsencode(address)
+            return int(self._library.dcgmConnect_v3(uri, byref(options), byref(self._handle)))
         params = abi.versioned(abi.ConnectParams)
         params.timeout_ms, params.is_unix_socket = _CONNECT_PATIENCE_MS, address.startswith("/")
         arguments = os.fsencode(address), byref(params), byref(self._handle)
         return int(self._library.dcgmConnect_v2(*arguments))
+
+    def _library_version(self) -> str:
+        info = abi.versioned(abi.VersionInfo)
+        self._library.dcgmVersionInfo(byref(info))
+        return _version_in(info)
 
     def _call(self, function: str, *arguments: Any) -> None:
         status = getattr(self._library, function)(self._handle, *arguments)
@@ -151,6 +208,15 @@ class Engine:
             raise DriverGoneError("the DCGM engine has gone; start nv-hostengine again")
         if status:
             raise DcgmError(status)
+
+
+def _version_in(info: abi.VersionInfo) -> str:
+    found = re.search(rb"(?:^|;)version:([\w.-]+)", info.text)
+    return found[1].decode() if found else ""
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"[0-9]+", version)))
 
 
 def _new_name() -> bytes:

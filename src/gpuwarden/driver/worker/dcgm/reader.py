@@ -16,15 +16,24 @@ from gpuwarden.model.units import Drop
 _LATENESS = 2.0
 # So many periods without a value, and profiling is no longer just warming up.
 _WARM_UP = 4
+# By field id, the shortest period at which the engine samples, whatever is asked for.
+_SHORTEST_PERIODS = {84: 30.0}
+# These are the node's, so they stay fresh whatever befalls a GPU.
+_HOST_WIDE = frozenset({1, 2, 4, 5})
+_FABRIC_JOINED = 3
+FABRIC_STATUS = "DCGM_FI_DEV_FABRIC_MANAGER_STATUS"
+# DCGM passes on NVML's zeros for these while the GPU has joined no fabric.
+FABRIC_MEMBERSHIP = frozenset({"DCGM_FI_DEV_FABRIC_CLUSTER_UUID", "DCGM_FI_DEV_FABRIC_CLIQUE_ID"})
 
 
 class EntityReader:
     def __init__(self, period: float, tick: float, *, is_slice: bool) -> None:
+        self._created = time.monotonic()
         # A slice's entity id is reused, and the cache still has its predecessor's samples.
-        self._since = time.monotonic() if is_slice else -math.inf
+        self._since = self._created if is_slice else -math.inf
         # Raised to have its profiling watched anew.
         self.generation = 0
-        # Of the fresh values that are not profiled.
+        # Of the device's fresh values that are not profiled.
         self.sampled: list[float] = []
         self.new_xid: int | None = None
         self._period = period
@@ -35,9 +44,14 @@ class EntityReader:
         self._worked_at = time.monotonic()
 
     def read(
-        self, fields: Sequence[Field], answers: dict[int, Answer], findings: Findings
+        self,
+        fields: Sequence[Field],
+        answers: dict[int, Answer],
+        findings: Findings,
+        skew: float = 0,
     ) -> Readings:
-        now, wall = time.monotonic(), time.time()
+        """`skew` is how far the engine's wall clock is ahead of ours."""
+        now, wall = time.monotonic(), time.time() + skew
         ratios: dict[str, float] = {}
         profiled_at: list[float] = []
         self.sampled, self.new_xid = [], None
@@ -45,19 +59,27 @@ class EntityReader:
             answer = answers.get(number := values.dcgm_id(field) or 0)
             content = values.reading_of(answer)
             at = answer and self._ages.taken_at(number, answer.microseconds, now, wall)
+            period = max(self._period, _SHORTEST_PERIODS.get(number, 0))
             if answer and field.name == catalogue.LAST_XID:
-                self._take_xid(answer, findings)
+                self._take_xid(answer, findings, wall - (now - self._created))
             elif content is None or at is None:
                 values.explain_absence(field, answer, findings)
             elif at - self._period * field.is_profiled < self._since:
                 findings.omit([field], Drop.NO_BASELINE.value)
-            elif now - at > 1.5 * self._period + _LATENESS:
+            elif now - at > 1.5 * period + _LATENESS:
                 findings.drop([field], Drop.STALE)
             else:
                 values.record(field, content, findings)
-                (profiled_at if field.is_profiled else self.sampled).append(at)
+                if field.is_profiled:
+                    profiled_at.append(at)
+                elif number not in _HOST_WIDE and number not in _SHORTEST_PERIODS:
+                    self.sampled.append(at)
                 if field.is_activity and field.name in findings.values:
                     ratios[field.name] = float(content)
+        if findings.values.get(FABRIC_STATUS, _FABRIC_JOINED) != _FABRIC_JOINED:
+            for name in FABRIC_MEMBERSHIP & findings.values.keys():
+                del findings.values[name]
+                findings.absent[name] = "the GPU has joined no fabric"
         if profiled_at or not any(field.is_profiled for field in fields):
             self._worked_at = now
         if profiled_at:
@@ -95,11 +117,16 @@ class EntityReader:
         self._busy_until = max(until, self._busy_until)
         return ratio * (step if step < 1.5 * self._period else self._period)
 
-    def _take_xid(self, answer: Answer, findings: Findings) -> None:
-        """Its time is that of the XID, so it is never stale. One from before us is no news."""
+    def _take_xid(self, answer: Answer, findings: Findings, since: float) -> None:
+        """Its time is that of the XID, so it is never stale.
+
+        One from before `since`, on the engine's clock, is no news. It may turn up late all the
+        same, since a new engine reads the kernel log from its start.
+        """
         code = values.reading_of(answer)
         if isinstance(code, int):
-            if code and self._xid_stamp not in (None, answer.microseconds):
+            is_news = answer.microseconds != self._xid_stamp and answer.microseconds / 1e6 > since
+            if code and is_news:
                 self.new_xid = code
             self._xid_stamp, findings.values[catalogue.LAST_XID] = answer.microseconds, code
         elif answer.status == abi.NO_DATA:

@@ -1,8 +1,10 @@
 """From DCGM's answers to values that can be true."""
 
-import math
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from gpuwarden.driver.worker.dcgm import abi
 from gpuwarden.driver.worker.dcgm.engine import Answer
@@ -10,7 +12,7 @@ from gpuwarden.driver.worker.findings import Findings
 from gpuwarden.model import catalogue, units
 from gpuwarden.model.field import Field
 from gpuwarden.model.sample import NO_PERMISSION, NOT_SUPPORTED
-from gpuwarden.model.units import Drop
+from gpuwarden.model.units import Drop, UnbelievableError
 
 _BLANK_INT64, _BLANK_INT32, _BLANK_DOUBLE = 0x7FFFFFFFFFFFFFF0, 0x7FFFFFF0, 2**47
 _TEXT_BLANKS = ("<<<NULL>>>", "<<<NOT_FOUND>>>", "<<<NOT_SUPPORTED>>>", "<<<NOT_PERM>>>")
@@ -58,23 +60,35 @@ def explain_absence(field: Field, answer: Answer | None, findings: Findings) -> 
 
 
 def record(field: Field, content: int | float | str, findings: Findings) -> None:
-    if isinstance(content, str) or field.unit is units.TEXT:
+    """Take a reading in DCGM's unit if it can be true."""
+    if field.unit is units.TEXT:
         findings.record(field, str(content))
         return
-    unit = catalogue.FIELDS[catalogue.classic_name(field)].unit
-    low, high = unit.low, unit.high
-    if unit.convert and unit is not units.BIT_ERROR_RATIO:
-        low, high = unit.convert(low), unit.convert(high)
-    if content == unit.blank:
+    unit = _in_dcgms_terms(catalogue.FIELDS[catalogue.classic_name(field)].unit)
+    if isinstance(content, str):
+        findings.drop([field], Drop.READ_FAILED, "DCGM gives a text for this number")
+    elif content == unit.blank:
         findings.omit([field], NOT_SUPPORTED)
-    elif not math.isfinite(content):
-        findings.drop([field], Drop.NOT_FINITE)
-    elif not low <= content <= high * (1 + unit.overshoot / unit.high):
-        findings.drop([field], Drop.OUT_OF_RANGE)
     else:
-        value = min(content, high)
+        try:
+            value = unit.value_of(content)
+        except UnbelievableError as error:
+            findings.drop([field], error.reason)
+            return
         value = value if field.id else _RESCALE[field.unit](value)
-        findings.values[field.name] = value if unit is units.BIT_ERROR_RATIO else round(value, 6)
+        is_tiny = field.unit is units.BIT_ERROR_RATIO
+        findings.values[field.name] = value if is_tiny else round(value, 6)
+
+
+@functools.cache
+def _in_dcgms_terms(unit: units.Unit) -> units.Unit:
+    """The unit's limits for a value that DCGM has converted already."""
+    if unit is units.BIT_ERROR_RATIO:
+        return replace(unit, convert=None)
+    if convert := unit.convert:
+        low, high, highest = map(convert, (unit.low, unit.high, unit.high + unit.overshoot))
+        return replace(unit, convert=None, low=low, high=high, overshoot=highest - high)
+    return unit
 
 
 class _Stamp(NamedTuple):

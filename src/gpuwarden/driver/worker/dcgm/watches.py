@@ -1,64 +1,79 @@
 """Keeps the engine's watches as they are wanted."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gpuwarden.driver.worker.dcgm import abi
 from gpuwarden.driver.worker.dcgm.engine import DcgmError, Engine, Entity
 
 _RETRY = 10.0
 
 
 class Wish(NamedTuple):
-    """With another `mark` it is watched anew."""
+    """Fields to sample on some entities. With another `mark` they are watched anew."""
 
     entities: tuple[Entity, ...]
     fields: tuple[int, ...]
+    period: float
     mark: object = None
 
 
+@dataclass
+class _Watch:
+    groups: list[int] = field(default_factory=list)
+    failed: dict[Entity, DcgmError] = field(default_factory=dict)
+    retry_at: float = math.inf
+
+
 class Watches:
-    def __init__(self, engine: Engine, period: float) -> None:
-        self.problems: dict[Wish, DcgmError] = {}
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._period = period
-        self._groups: dict[Wish, list[int]] = {}
+        self._watches: dict[Wish, _Watch] = {}
         self._field_groups: dict[tuple[int, ...], int] = {}
-        self._retry_at: dict[Wish, float] = {}
 
     def keep(self, wishes: Sequence[Wish], now: float) -> None:
-        """DCGM has 64 groups, so the first wishes count most."""
-        for wish in list(self._groups):
-            if wish not in wishes or now >= self._retry_at.get(wish, now + 1):
-                self._end(wish)
+        """Begin and end watches to match. Should groups run out, the first wishes count most."""
+        for wish in self._watches.keys() - wishes:
+            for group in self._watches.pop(wish).groups:
+                self._engine.unwatch(group, self._field_groups[wish.fields])
+                self._engine.destroy_group(group)
         for fields in self._field_groups.keys() - {wish.fields for wish in wishes}:
             self._engine.destroy_field_group(self._field_groups.pop(fields))
         for wish in wishes:
-            if wish not in self._groups:
-                self._groups[wish] = []
-                self._begin(wish, wish.entities)
-                if wish in self.problems:
-                    self._retry_at[wish] = now + _RETRY
+            if (watch := self._watches.get(wish)) is None:
+                watch = self._watches[wish] = _Watch()
+                wanted = wish.entities
+            elif now >= watch.retry_at:
+                # Only those that failed, since a new watch costs the others a window.
+                wanted, watch.failed = tuple(watch.failed), {}
+            else:
+                continue
+            self._begin(wish, wanted)
+            watch.retry_at = now + _RETRY if watch.failed else math.inf
+
+    def problem(self, entity: Entity, fields: Sequence[int]) -> DcgmError | None:
+        """Why some of these fields are not watched on the entity, if so."""
+        for wish, watch in self._watches.items():
+            if entity in watch.failed and not set(fields).isdisjoint(wish.fields):
+                return watch.failed[entity]
+        return None
 
     def _begin(self, wish: Wish, entities: Sequence[Entity]) -> None:
-        engine, group = self._engine, None
+        engine, watch, group = self._engine, self._watches[wish], None
         try:
             if wish.fields not in self._field_groups:
                 self._field_groups[wish.fields] = engine.new_field_group(wish.fields)
             group = engine.new_group(entities)
-            engine.watch(group, self._field_groups[wish.fields], self._period)
-            self._groups[wish].append(group)
+            engine.watch(group, self._field_groups[wish.fields], wish.period)
+            watch.groups.append(group)
         except DcgmError as error:
             if group is not None:
                 engine.destroy_group(group)
-            self.problems[wish] = error
             # A watch fails as a whole, so the entity at fault is singled out.
-            if half := len(entities) // 2:
+            if (half := len(entities) // 2) and error.status != abi.LIMIT_REACHED:
                 self._begin(wish, entities[:half])
                 self._begin(wish, entities[half:])
-
-    def _end(self, wish: Wish) -> None:
-        for group in self._groups.pop(wish):
-            self._engine.unwatch(group, self._field_groups[wish.fields])
-            self._engine.destroy_group(group)
-        self.problems.pop(wish, None)
-        self._retry_at.pop(wish, None)
+            else:
+                watch.failed |= dict.fromkeys(entities, error)

@@ -1,0 +1,80 @@
+"""DCGM's worker and its stand-in in the test's process, on the node's clock."""
+
+import os
+import time
+
+from msgspec.structs import replace
+
+from gpuwarden.agent.core import plan_for
+from gpuwarden.agent.dcgm_overlay import DcgmOverlay
+from gpuwarden.driver.protocol import DcgmPlan
+from gpuwarden.driver.worker.dcgm.collector import DcgmCollector
+from gpuwarden.driver.worker.dcgm.engine import Engine
+from gpuwarden.driver.worker.errors import DriverGoneError
+from gpuwarden.model.sample import Outage
+from gpuwarden.sim.dcgm import Library
+
+SHARED, EMBEDDED = "/simulated.sock", None
+
+
+class DcgmNode:
+    def __init__(self, node, monkeypatch):
+        self.node, self.machine = node, node.machine
+        # How far the engine's clock is ahead of ours.
+        self.skew = 0
+        monkeypatch.setattr(time, "monotonic", node.clock)
+        monkeypatch.setattr(time, "time", lambda: 1_700_000_000 + node.now)
+        monkeypatch.setattr(os, "environ", dict(os.environ))
+
+    def create(self, models, version="4.6.0"):
+        self.machine.create(models, dcgm=True)
+        self.machine.set_dcgm("run", version)
+
+    def start(self, address=SHARED, *, alone=True, **options):
+        node, self._overlay = self.node, None
+        node.start(dcgm_only=alone, dcgm_engine=address, interval="1s", **options)
+        plan, self._take = plan_for(node.settings), node.agent.take
+        if not alone:
+            uuids = frozenset(gpu["uuid"] for gpu in self.machine.describe()["gpus"])
+            plan = replace(plan, dcgm=DcgmPlan(address, gpus=uuids))
+            self._overlay = overlay = DcgmOverlay(1, lambda *_: None)
+            self._take = overlay.take
+            node.agent.profile = lambda devices, whole: overlay.apply(devices, sees_processes=False)
+        self._plan, self._collector = plan, None
+
+    @property
+    def engine(self):
+        (engine,) = self.library.engines.values()
+        return engine
+
+    def poll(self):
+        """As the supervisor does, it starts a new worker after an outage."""
+        self.problem = ""
+        try:
+            if not self._collector:
+                self.library = Library(self.machine.folder, lambda: time.time() + self.skew)
+                engine = Engine(self.library, self._plan.dcgm.engine)
+                self._collector = DcgmCollector(engine, self._plan, self._take)
+            self._collector.poll()
+        except DriverGoneError as error:
+            self._collector, self.problem = None, str(error)
+            self._take(Outage(self.problem))
+
+    def run(self, seconds):
+        """Returns the scrape after each half second."""
+        node, scrapes = self.node, []
+        for _ in range(round(2 * seconds)):
+            node.now += 0.5
+            self.poll()
+            node.agent.publish(node.sample() if self._overlay else node.agent.observe())
+            scrapes.append(node.scrape())
+        return scrapes
+
+    def after(self, seconds):
+        return self.run(seconds)[-1]
+
+    def log_xid(self, gpu, code, seconds_ago=0):
+        bus = self.machine.describe()["gpus"][gpu]["pci_bus_id"][4:-2].lower()
+        stamp = round((self.node.now - seconds_ago) * 1e6)
+        with (self.machine.folder / "kmsg").open("a") as log:
+            log.write(f"4,1,{stamp},-;NVRM: Xid (PCI:{bus}): {code}, pid=1, name=job\n")
