@@ -10,7 +10,7 @@ from gpuwarden.model.health import Action, XidNews
 from gpuwarden.model.rationing import Ration
 from gpuwarden.model.sample import Outage
 from rigs.agent import until
-from rigs.api import FakeApi
+from rigs.api import FakeApi, refusal
 
 STATUS, EVENTS = "/api/v1/nodes/node/status", "/api/v1/namespaces/default/events"
 
@@ -61,6 +61,43 @@ def test_an_event_waits_for_the_right_to_write_it(node, api):
     assert event["involvedObject"] == {"kind": "Node", "name": "node", "uid": "node"}
     assert (event["type"], event["reason"], event["count"]) == ("Warning", "XIDError", 3)
     assert event["message"].startswith("GPU 1 (GPU-")
+
+
+@pytest.mark.parametrize("code", [400, 403, 422, 500])
+def test_an_event_that_is_always_rejected_holds_no_other_up(node, api, caplog, code):
+    async def admit(request):
+        if (await request.json())["reason"] == "Unwelcome":
+            return refusal(code, "denied by policy")
+        return None
+
+    async def story():
+        api.handlers[EVENTS] = admit
+        async with writing(node_reports.NodeEvents, node, api) as events:
+            events.announce("Unwelcome", "", is_warning=True)
+            events.put(XidNews("GPU 0", 48, 1, "", Action.RESET))
+            await until(lambda: api.writes and not events.has_unsent)
+            events.announce("Later", "", is_warning=False)
+            await until(lambda: len(api.writes) == 2 and events.status.up)
+
+    asyncio.run(story())
+    assert [event["reason"] for _, _, event in api.writes] == ["XIDError", "Later"]
+    assert "(Unwelcome) is dropped, since the API server rejects it: denied by" in caplog.text
+
+
+def test_no_event_is_dropped_while_all_are_refused(node, api, monkeypatch):
+    monkeypatch.setattr(node_reports, "_LONGEST_RETRY", 0.01)
+
+    async def story():
+        async with writing(node_reports.NodeEvents, node, api) as events:
+            api.forbidden = True
+            for reason in "ABC":
+                events.announce(reason, "", is_warning=False)
+            await until(lambda: len(api.queries) > 7)
+            api.forbidden = False
+            await until(lambda: not events.has_unsent)
+
+    asyncio.run(story())
+    assert sorted(event["reason"] for _, _, event in api.writes) == list("ABC")
 
 
 def test_the_condition_follows_the_verdict_and_has_a_heartbeat(node, api, monkeypatch):

@@ -3,11 +3,16 @@
 import asyncio
 import contextlib
 import json
+import threading
 
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+
+
+def refusal(code, message="no"):
+    return web.json_response({"kind": "Status", "code": code, "message": message}, status=code)
 
 
 class FakeApi:
@@ -18,6 +23,8 @@ class FakeApi:
         self.kubeconfig = folder / "kubeconfig"
         self.bodies, self.queries, self.forbidden = {}, [], False
         self.events = asyncio.Queue()
+        # By path, a handler that goes first. It returns None to leave a request to the others.
+        self.handlers = {}
         self.bodies[REVIEWS], self.denied_verbs = {}, set()
 
     def issue_token(self, token):
@@ -35,17 +42,21 @@ class FakeApi:
 
     async def handle(self, request):
         self.queries.append(dict(request.query))
+        if request.path in self.handlers:
+            response = await self.handlers[request.path](request)
+            if response is not None:
+                return response
         code = 401 if request.headers["Authorization"] != f"Bearer {self.token}" else None
         code = code or (403 if self.forbidden else None if request.path in self.bodies else 404)
         if code:
-            return web.json_response({"kind": "Status", "code": code, "message": "no"}, status=code)
+            return refusal(code)
         if request.path == REVIEWS:
             asked = (await request.json())["spec"]["resourceAttributes"]
             return web.json_response(
                 {"status": {"allowed": asked["verb"] not in self.denied_verbs}}
             )
         if "watch" in request.query and "watch" in self.denied_verbs:
-            return web.json_response({"kind": "Status", "code": 403, "message": "no"}, status=403)
+            return refusal(403)
         if request.method != "GET":
             self.writes.append((request.path, request.content_type, await request.json()))
         if "watch" not in request.query:
@@ -59,6 +70,25 @@ class FakeApi:
             if event[0] == "ERROR":
                 break
         return response
+
+    @contextlib.contextmanager
+    def in_background(self):
+        """For a test without an event loop."""
+        started, stop = threading.Event(), threading.Event()
+
+        async def serve():
+            async with self.running(asyncio.Event().wait):
+                started.set()
+                await asyncio.to_thread(stop.wait)
+
+        thread = threading.Thread(target=asyncio.run, args=(serve(),), daemon=True)
+        thread.start()
+        started.wait()
+        try:
+            yield self
+        finally:
+            stop.set()
+            thread.join()
 
     @contextlib.asynccontextmanager
     async def running(self, run):

@@ -1,13 +1,17 @@
 """Tells the API server about this node's health: events about XIDs and repairs, and a condition."""
 
 import asyncio
+import logging
+import math
 import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, NamedTuple, NoReturn
 
+from lightkube import ApiError
 from lightkube.generic_resource import create_namespaced_resource
 from lightkube.types import PatchType
 
@@ -18,6 +22,8 @@ from gpuwarden.model.rationing import Ration
 from gpuwarden.model.snapshot import Device, SourceStatus, distinct_issues, next_status
 from gpuwarden.model.waiting import at_most
 
+log = logging.getLogger(__name__)
+
 CONDITION = "GPUUnhealthy"
 HEARTBEAT = 60.0
 # Between two patches, however much a GPU flaps.
@@ -26,6 +32,10 @@ EVENT_BURST, EVENT_PERIOD = 10, 30.0
 _LONGEST_RETRY = 30.0
 _CALL_PATIENCE = 10.0
 _LONGEST_MESSAGE = 1000
+_MAX_UNSENT = 100
+# Statuses that blame the event itself, and those that may: an admission webhook can give either.
+_INVALID = (400, 413, 422)
+_REJECTED = (*_INVALID, api.FORBIDDEN, 409, 500)
 
 _EVENT: Any = create_namespaced_resource("", "v1", "Event", "events")
 
@@ -73,27 +83,35 @@ class _Writer(ABC):
     async def _write(self, client: Any) -> None: ...
 
 
-class _Event(NamedTuple):
+@dataclass(eq=False)
+class _Event:
     kind: str
     reason: str
     message: str
+    timestamp: str
     times: int = 1
+    # On the monotonic clock.
+    rejected_at: float = -math.inf
 
 
 class NodeEvents(_Writer):
+    """An event that is rejected goes behind the others, and is dropped if the fault is its own."""
+
     _name, _rights = "node_events", "create on events"
 
     def __init__(self, settings: KubernetesSettings, changed: Callable[[], None]) -> None:
         super().__init__(settings, changed)
         self._ration = Ration(EVENT_BURST, EVENT_PERIOD)
-        self._unsent: deque[_Event] = deque(maxlen=100)
+        self._unsent: deque[_Event] = deque(maxlen=_MAX_UNSENT)
+        self._accepted_at = -math.inf
 
     def put(self, news: XidNews) -> None:
         self._ration.put(news)
         self._news.set()
 
     def announce(self, reason: str, message: str, *, is_warning: bool) -> None:
-        self._unsent.append(_Event("Warning" if is_warning else "Normal", reason, message))
+        kind = "Warning" if is_warning else "Normal"
+        self._unsent.append(_Event(kind, reason, message, _timestamp()))
         self._news.set()
 
     @property
@@ -101,14 +119,20 @@ class NodeEvents(_Writer):
         return bool(self._unsent)
 
     async def _until_due(self) -> None:
-        while not self._unsent:
+        while len(self._unsent) < _MAX_UNSENT and all(
+            each.rejected_at > -math.inf for each in self._unsent
+        ):
             if news := self._ration.take(time.monotonic()):
-                self._unsent.append(_Event("Warning", "XIDError", str(news), news.count))
+                self._unsent.append(
+                    _Event("Warning", "XIDError", str(news), _timestamp(), news.count)
+                )
+            elif self._unsent:
+                return
             else:
                 await self._await_news(EVENT_PERIOD)
 
     async def _write(self, client: Any) -> None:
-        unsent, now = self._unsent[0], _timestamp()
+        unsent = min(self._unsent, key=lambda each: each.rejected_at)
         event = _EVENT(
             metadata={"generateName": f"{self._node}.", "namespace": "default"},
             # The kubelet gives the name as the UID too, and kubectl describe looks for that.
@@ -118,11 +142,32 @@ class NodeEvents(_Writer):
             message=unsent.message[:_LONGEST_MESSAGE],
             count=min(unsent.times, 2**31 - 1),
             source={"component": "gpuwarden", "host": self._node},
-            firstTimestamp=now,
-            lastTimestamp=now,
+            firstTimestamp=unsent.timestamp,
+            lastTimestamp=unsent.timestamp,
         )
-        await client.create(event)
-        self._unsent.popleft()
+        try:
+            await client.create(event)
+        except ApiError as error:
+            if api.status_code(error) in _REJECTED:
+                self._note_rejection(unsent, error)
+            raise
+        self._accepted_at = time.monotonic()
+        self._forget(unsent)
+
+    def _note_rejection(self, event: _Event, error: ApiError) -> None:
+        others_pass = -math.inf < event.rejected_at < self._accepted_at
+        event.rejected_at = time.monotonic()
+        if others_pass or api.status_code(error) in _INVALID:
+            log.warning(
+                "a node event (%s) is dropped, since the API server rejects it: %.200s",
+                event.reason,
+                error,
+            )
+            self._forget(event)
+
+    def _forget(self, event: _Event) -> None:
+        if event in self._unsent:  # newer ones may have pushed it out meanwhile
+            self._unsent.remove(event)
 
 
 class _Verdict(NamedTuple):
