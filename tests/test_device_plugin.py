@@ -11,6 +11,7 @@ from grpclib.exceptions import GRPCError
 
 from gpuwarden.agent.outlets import Outlets
 from gpuwarden.agent.settings import load_settings
+from gpuwarden.host.tasks import Tasks
 from gpuwarden.kubernetes.plugin import endpoint, mps
 from gpuwarden.model.errors import InputError
 from gpuwarden.model.sample import Outage
@@ -46,7 +47,7 @@ async def offering(node, host, **options):
 
     node.start(device_plugin=True, device_plugin_dir=host.folder, **options)
     try:
-        async with host.running(), asyncio.TaskGroup() as tasks:
+        async with host.running(), Tasks() as tasks:
             outlets = Outlets(node.settings, node.agent.health, tasks, look)
             look()
             await until(lambda: host.health)

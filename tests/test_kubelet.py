@@ -9,6 +9,8 @@ import pytest
 from grpclib.const import Status
 from grpclib.exceptions import GRPCError
 
+from gpuwarden.agent.settings import load_settings
+from gpuwarden.host.tasks import Tasks
 from gpuwarden.kubernetes import connection, source
 from gpuwarden.kubernetes.kubelet import Kubelet
 from gpuwarden.sim import kubelet
@@ -158,15 +160,14 @@ def test_a_broken_reply_is_an_outage(fake, poll, monkeypatch):
     assert poll() is None
 
 
-def test_the_usual_socket_is_no_source_until_it_appears(fake, scheduled, monkeypatch):
+def test_the_usual_socket_is_no_source_until_it_appears(fake, monkeypatch):
     monkeypatch.setattr("gpuwarden.agent.settings.DEFAULT_SOCKET", fake.socket)
-    scheduled.machine.create("t4")
-    scheduled.start()
+    settings = load_settings({}, {}).kubernetes
 
     async def watch():
         changed = asyncio.Event()
-        async with asyncio.TaskGroup() as tasks:
-            kubernetes = source.KubernetesSource(scheduled.settings.kubernetes, tasks, changed.set)
+        async with Tasks() as tasks:
+            kubernetes = source.KubernetesSource(settings, tasks, changed.set)
             await kubernetes.confirm(0, 0)
             assert (kubernetes.evidence(), kubernetes.statuses()) == (None, ())
             fake.restart(A)

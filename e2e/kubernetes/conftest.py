@@ -11,6 +11,9 @@ from plugins import DevicePlugin, DraDriver, running
 from pods import Pods, make_claim_templates
 from rigs.agent import Agent, wait_for
 
+# It needs NVIDIA's programs and a cluster of its own: e2e/run kubernetes/nvidia.
+collect_ignore = ["nvidia"]
+
 
 @pytest.fixture(scope="session")
 def cluster():
@@ -86,11 +89,12 @@ def pods(cluster):
 
 @pytest.fixture
 def serve(tmp_path, machine):
-    """The agent finds the kubelet by itself, at its usual path in our own /var/lib."""
+    """The kubelet's socket is at its usual path, in our own /var/lib."""
     agents = []
 
     def start(*args):
-        variables = {"GPUWARDEN_KUBELET_SOCKET": "", "NODE_NAME": NODE}
+        socket = "/var/lib/kubelet/pod-resources/kubelet.sock"
+        variables = {"GPUWARDEN_KUBELET_SOCKET": socket, "NODE_NAME": NODE}
         agents.append(Agent(tmp_path, *args, GPUWARDEN_SIM=machine.folder, **variables))
         return agents[-1]
 

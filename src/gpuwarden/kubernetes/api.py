@@ -5,30 +5,36 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, NoReturn, TypeVar
 
+import httpx2
 from lightkube import ApiError, AsyncClient, KubeConfig
 from lightkube.generic_resource import create_global_resource
 
-from gpuwarden.host.threads import in_thread
+from gpuwarden.host.threads import SerialIO
 from gpuwarden.host.yaml_files import read_yaml
+from gpuwarden.kubernetes.api_limits import ReplyTooLargeError, check_count, limit_response
 from gpuwarden.model.errors import InputError
 from gpuwarden.model.snapshot import SourceStatus, next_status
 
 DRA_GROUP = "resource.k8s.io"
 DRA_VERSIONS = ("v1", "v1beta2", "v1beta1")
-FORBIDDEN, NOT_FOUND, GONE = 403, 404, 410
+UNAUTHORIZED, FORBIDDEN, NOT_FOUND, GONE = 401, 403, 404, 410
+CALL_TIMEOUT = 10.0
+LIST_TIMEOUT = 60.0
 NODE = create_global_resource("", "v1", "Node", "nodes")
 
 # A connection can die without a word, so every watch is begun anew from a list this often.
 _WATCH_LIFETIME = 300
 _WATCH_PACE = 1.0
 _LONGEST_RETRY = 30.0
+# Few nodes have more pods, and later pages cost the API server more than the first.
+_PAGE_SIZE = 250
 
 _Item = TypeVar("_Item")
+_files = SerialIO(timeout=5.0)
 
 for _name in ("httpx", "httpx2", "httpcore", "httpcore2"):  # they log every request
     logging.getLogger(_name).setLevel(logging.WARNING)
@@ -37,7 +43,7 @@ for _name in ("httpx", "httpx2", "httpcore", "httpcore2"):  # they log every req
 @contextlib.asynccontextmanager
 async def connect(kubeconfig: Path | None) -> AsyncIterator[Any]:
     """Reads the credentials anew, which picks up rotated ones. None is the service account."""
-    client = AsyncClient(await in_thread(partial(_credentials, kubeconfig)))
+    client = await _read_credentials(lambda: AsyncClient(_credentials(kubeconfig)))
     last_watch = -math.inf
 
     async def pace(request: Any) -> None:
@@ -46,12 +52,42 @@ async def connect(kubeconfig: Path | None) -> AsyncIterator[Any]:
             await asyncio.sleep(last_watch + _WATCH_PACE - time.monotonic())
             last_watch = time.monotonic()
 
-    # lightkube reopens an ended watch without a pause, and has no public way to add one.
-    client._client._client.event_hooks["request"].append(pace)
+    # lightkube reopens an ended watch without a pause, takes replies of any size, and reads the
+    # token on the event loop. It has no public way to change any of that.
+    http = client._client._client
+    http.event_hooks["request"].append(pace)
+    http.event_hooks["response"].append(limit_response)
+    if (user := client.config.user) and user.token_file:
+        http.auth = _TokenFile(Path(user.token_file))
     try:
         yield client
     finally:
         await client.close()
+
+
+class _TokenFile(httpx2.Auth):
+    """A bearer token from a file, which is read again when the API server refuses it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._token = ""
+
+    async def async_auth_flow(
+        self, request: httpx2.Request
+    ) -> AsyncGenerator[httpx2.Request, httpx2.Response]:
+        for _ in range(2):
+            self._token = self._token or (await _read_credentials(self._path.read_text)).strip()
+            request.headers["Authorization"] = f"Bearer {self._token}"
+            if (yield request).status_code != UNAUTHORIZED:
+                return
+            self._token = ""
+
+
+async def _read_credentials(read: Callable[[], _Item]) -> _Item:
+    try:
+        return await _files.run(read)
+    except TimeoutError as error:
+        raise InputError("reading the kubeconfig, a certificate or the token hangs") from error
 
 
 def _credentials(kubeconfig: Path | None) -> KubeConfig:
@@ -65,19 +101,26 @@ def _credentials(kubeconfig: Path | None) -> KubeConfig:
 
 
 def status_code(error: Exception) -> int | None:
-    response = getattr(error, "response", None)
-    return (
-        error.status.code if isinstance(error, ApiError) else getattr(response, "status_code", None)
-    )
+    if isinstance(error, httpx2.HTTPStatusError) and error.response is not None:
+        return error.response.status_code
+    return error.status.code if isinstance(error, ApiError) else None  # from within a watch
 
 
 def explain(error: Exception, rights: str) -> str:
     if status_code(error) == FORBIDDEN:
-        return f"access is forbidden; grant {rights}"
+        return forbidden(rights)
     if status_code(error) == NOT_FOUND:
         return "the API server does not have this resource"
+    if isinstance(error, ReplyTooLargeError):
+        return str(error)
+    if isinstance(error, TimeoutError):
+        return "the API server's answer takes too long; check it and the network"
     cause = str(error).partition("\n")[0][:200] or type(error).__name__
     return f"{cause}; check the API server and the credentials"
+
+
+def forbidden(rights: str) -> str:
+    return f"access is forbidden; grant {rights}"
 
 
 def no_such_node(name: str) -> str:
@@ -131,7 +174,8 @@ class Watch(Generic[_Item]):
             delay = min(2 * delay, _LONGEST_RETRY)
 
     async def _follow(self, client: Any) -> None:
-        kind, version = await self._list(client)
+        async with asyncio.timeout(LIST_TIMEOUT):
+            kind, version = await self._list(client)
         # The right to list is not the right to watch, and only time shows that a watch is open.
         pause = _WATCH_PACE if self.refused else 0
         going_live = asyncio.get_running_loop().call_later(pause, self._go_live)
@@ -151,26 +195,32 @@ class Watch(Generic[_Item]):
 
     async def _list(self, client: Any) -> tuple[Any, str]:
         for kind in self._versions:
-            listed = client.list(kind, **self._selection)
+            listed, items = client.list(kind, chunk_size=_PAGE_SIZE, **self._selection), {}
             try:
-                self.items = {each["metadata"]["uid"]: self._reduce(each) async for each in listed}
+                async for each in listed:
+                    items[each["metadata"]["uid"]] = self._reduce(each)
+                    check_count(len(items), self._name)
             except ApiError as error:
                 if status_code(error) == NOT_FOUND and kind is not self._versions[-1]:
                     continue
                 raise
             break
+        self.items = items
         return kind, listed.resourceVersion
 
     def _apply(self, event: str, body: Mapping[str, Any]) -> None:
         uid = body["metadata"]["uid"]
         before = self.items.pop(uid, None)
         if event != "DELETED":
+            check_count(len(self.items) + 1, self._name)
             self.items[uid] = self._reduce(body)
         if self.items.get(uid) != before:
             self._changed()
 
+    def mark_down(self, problem: str) -> None:
+        self.true_until, self._problem = min(self.true_until, time.monotonic()), problem
+
     def _fail(self, error: Exception) -> None:
-        self.true_until = min(self.true_until, time.monotonic())
-        self._problem = explain(error, f"list and watch on {self._name}")
+        self.mark_down(explain(error, f"list and watch on {self._name}"))
         self.refused = status_code(error) in (FORBIDDEN, NOT_FOUND)
         self._changed()

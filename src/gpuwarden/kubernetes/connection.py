@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import random
 import time
 from pathlib import Path
@@ -12,6 +13,8 @@ from grpclib.const import Status
 from grpclib.encoding.base import CodecBase
 from grpclib.exceptions import GRPCError
 
+from gpuwarden.host.threads import SerialIO
+from gpuwarden.kubernetes import grpc_limits
 from gpuwarden.kubernetes.pod_resources import LIST, KnownPods, parse_reply
 from gpuwarden.model.claims import Claim, PodName
 
@@ -37,6 +40,7 @@ class _Bytes(CodecBase):
 class Connection:
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._files = SerialIO(TIMEOUT)
         self._channel: Channel | None = None
         self._known: KnownPods = {}
         # A restarted kubelet makes a new socket file. None until one was seen.
@@ -45,7 +49,7 @@ class Connection:
     async def list(self) -> tuple[list[PodName], list[Claim]]:
         """Raises KubeletError."""
         try:
-            status = self._path.stat()
+            status = await self._stat()
             if (identity := (status.st_ino, status.st_ctime_ns)) != self.socket_identity:
                 self.close()
                 self.socket_identity = identity
@@ -66,19 +70,32 @@ class Connection:
             self._channel.close()
             self._channel = None
 
-    async def _call(self) -> bytes:
+    async def _stat(self) -> os.stat_result:
+        try:
+            return await self._files.run(self._path.stat)
+        except TimeoutError as error:
+            raise KubeletError(f"looking at {self._path} hangs; check its file system") from error
+
+    async def _call(self) -> Any:
         self._channel = self._channel or Channel(path=str(self._path), codec=_Bytes())
         method = UnaryUnaryMethod(self._channel, LIST, bytes, bytes)
         for pause in _RATE_LIMIT_PAUSES:
             try:
-                return await method(b"")
+                return await grpc_limits.call(method, b"")
             except GRPCError as error:
                 if error.status is not Status.RESOURCE_EXHAUSTED:
                     raise
             await asyncio.sleep(pause * random.uniform(0.5, 1.5))
-        return await method(b"")
+        return await grpc_limits.call(method, b"")
 
     def _explain(self, error: Exception) -> str:
+        if isinstance(error, KubeletError):
+            return str(error)
+        if isinstance(error, grpc_limits.MessageTooLargeError):
+            return (
+                f"its list of pods is over {grpc_limits.MAX_MESSAGE >> 20} MiB; look for a device "
+                "plugin that hands out very many ids"
+            )
         if isinstance(error, TimeoutError):
             return f"no answer within {TIMEOUT:g} s; see the kubelet's log"
         if isinstance(error, PermissionError):

@@ -59,6 +59,10 @@ class Kubelet:
                 await self.refresh()
                 await at_most(PERIOD, self._wanted)
 
+    def mark_down(self, problem: str) -> None:
+        """Keeps the last listing from passing for the present one while `run` is not running."""
+        self.problem, self._calling_since = problem, math.inf
+
     async def confirm(self, moment: float, patience: float) -> None:
         """Wait for a listing that was asked for after `moment`, unless none can be expected.
 

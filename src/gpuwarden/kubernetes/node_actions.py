@@ -11,6 +11,7 @@ from lightkube.generic_resource import GenericNamespacedStatus
 from lightkube.types import PatchType
 
 from gpuwarden.kubernetes import api, resource_slices
+from gpuwarden.kubernetes.api_limits import check_count
 from gpuwarden.kubernetes.settings import KubernetesSettings
 from gpuwarden.model.claims import PodName
 from gpuwarden.model.errors import ActionError
@@ -114,7 +115,10 @@ async def dra_manages_mig(settings: KubernetesSettings) -> bool | None:
         for kind in resource_slices.VERSIONS:
             try:
                 listed = client.list(kind, **resource_slices.selection(settings.node))
-                slices = [resource_slices.reduce_slice(each) async for each in listed]
+                slices = []
+                async for each in listed:
+                    slices.append(resource_slices.reduce_slice(each))
+                    check_count(len(slices), "resourceslices")
             except ApiError as error:
                 if api.status_code(error) != api.NOT_FOUND:
                     raise

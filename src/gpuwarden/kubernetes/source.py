@@ -1,17 +1,20 @@
 """Kubernetes as one source. Each part, and its libraries, is loaded only once it is needed."""
 
-import asyncio
 import logging
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from gpuwarden.host.tasks import Tasks
+from gpuwarden.host.threads import SerialIO
 from gpuwarden.kubernetes.settings import KubernetesSettings
 from gpuwarden.model.claims import DraDevice, Evidence, Pod
+from gpuwarden.model.owners import KUBELET
 from gpuwarden.model.snapshot import SourceStatus
 
 if TYPE_CHECKING:
@@ -23,17 +26,21 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _SLICE_MEMORY = 60.0
+SEARCH_TIMEOUT = 1.0
 
 
 class KubernetesSource:
     """Its tasks belong to `tasks`. It calls `changed` whenever the evidence has."""
 
     def __init__(
-        self, settings: KubernetesSettings, tasks: asyncio.TaskGroup, changed: Callable[[], None]
+        self, settings: KubernetesSettings, tasks: Tasks, changed: Callable[[], None]
     ) -> None:
         self._settings = settings
         self._tasks = tasks
         self._changed = changed
+        self._files = SerialIO(SEARCH_TIMEOUT)
+        # Why it is unknown whether there is a kubelet.
+        self._search_problem = ""
         self._kubelet: Kubelet | None = None
         self._pods: Watch[Pod] | None = None
         self._known_pods: tuple[Pod, ...] = ()
@@ -42,24 +49,33 @@ class KubernetesSource:
 
     async def confirm(self, moment: float, patience: float) -> None:
         """This also finds a kubelet that was not there before."""
-        if self._kubelet is None and self._settings.socket:
-            self._start_if_present(self._settings.socket)
+        if self._kubelet is None and (socket := self._settings.socket):
+            is_there = self._settings.socket_is_configured or await self._search(socket)
+            if is_there and self._kubelet is None:  # another caller may have been faster
+                self._start(socket)
+        deadline = time.monotonic() + patience
         if self._kubelet:
             await self._kubelet.confirm(moment, patience)
+        if self._statuses:
+            await self._statuses.confirm(deadline - time.monotonic())
 
     def evidence(self) -> Evidence | None:
         if self._kubelet is None:
-            return None
+            return Evidence() if self._search_problem else None
         return Evidence(
             listing=self._kubelet.listing,
             kubelet_up=self._kubelet.up,
             slice_uuids=self._slice_uuids(),
             status_uuids=self._statuses.uuids if self._statuses else {},
+            admin_access=self._statuses.admin_access if self._statuses else {},
+            access_pending=self._statuses.pending() if self._statuses else frozenset(),
             pods=self._known_pods,
             pods_true_until=self._pods.true_until if self._pods else -math.inf,
         )
 
     def statuses(self) -> tuple[SourceStatus, ...]:
+        if self._kubelet is None and self._search_problem:
+            return (SourceStatus(KUBELET, False, self._search_problem, None),)
         found = [part.status() for part in (self._kubelet, self._pods) if part]
         if self._slices and (status := self._slices.status()):
             # Names alone resolve most claims, so doing without this right is no outage.
@@ -70,16 +86,22 @@ class KubernetesSource:
     def claim_status_problem(self) -> str:
         return self._statuses.problem if self._statuses else ""
 
-    def _start_if_present(self, socket: Path) -> None:
-        settings = self._settings
-        if not settings.socket_is_configured and not _may_exist(socket):
-            return
+    async def _search(self, socket: Path) -> bool:
+        try:
+            is_there = await self._files.run(partial(_may_exist, socket))
+        except TimeoutError:
+            self._search_problem = f"looking for {socket} hangs; check its file system"
+            return False
+        self._search_problem = ""
+        return is_there
+
+    def _start(self, socket: Path) -> None:
         from gpuwarden.kubernetes.kubelet import Kubelet
 
         log.info("owners come from the kubelet at %s", socket)
         self._kubelet = Kubelet(socket, self._kubelet_changed)
-        self._tasks.create_task(self._kubelet.run())
-        if settings.watch_pods:
+        self._tasks.supervise(KUBELET, self._kubelet.run, self._kubelet.mark_down)
+        if self._settings.watch_pods:
             self._start_pod_watch(self._kubelet)
 
     def _start_pod_watch(self, kubelet: "Kubelet") -> None:
@@ -93,7 +115,9 @@ class KubernetesSource:
             self._changed()
 
         self._pods = watch = watch_pods(self._settings.node, self._settings.pod_labels, changed)
-        self._tasks.create_task(watch.run(self._settings.kubeconfig))
+        self._tasks.supervise(
+            "pods", partial(watch.run, self._settings.kubeconfig), watch.mark_down
+        )
 
     def _kubelet_changed(self) -> None:
         listing = self._kubelet.listing if self._kubelet else None
@@ -111,8 +135,11 @@ class KubernetesSource:
 
         self._slices = watch_slices(self._settings.node, self._changed)
         self._statuses = ClaimStatuses(self._changed)
-        for part in (self._slices, self._statuses):
-            self._tasks.create_task(part.run(self._settings.kubeconfig))
+        kubeconfig = self._settings.kubeconfig
+        self._tasks.supervise(
+            "resourceslices", partial(self._slices.run, kubeconfig), self._slices.mark_down
+        )
+        self._tasks.supervise("resourceclaims", partial(self._statuses.run, kubeconfig))
 
     def _slice_uuids(self) -> dict[tuple[str, str], str]:
         if not self._slices or time.monotonic() - self._slices.true_until > _SLICE_MEMORY:

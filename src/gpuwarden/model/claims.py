@@ -86,6 +86,10 @@ class Evidence(Struct, frozen=True, kw_only=True):
     # By pool and device name.
     slice_uuids: dict[tuple[str, str], str] = {}
     status_uuids: dict[DraDevice, str] = {}
+    # Whether a claim has its device with admin access. Only for claims that have been read.
+    admin_access: dict[DraDevice, bool] = {}
+    # Of the others, those for which the API server's answer is to be expected.
+    access_pending: frozenset[DraDevice] = frozenset()
     pods: tuple[Pod, ...] = ()
     # Changes after this moment are missing from `pods`.
     pods_true_until: float = -math.inf

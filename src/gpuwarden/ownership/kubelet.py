@@ -1,5 +1,7 @@
 """The pods' claims.
 
+A claim with admin access only looks at its device, so it makes no owner.
+
 On a DRA slice a claim must also be listed after the reading ended, because NVML cannot tell a
 slice from one re-created in its place.
 """
@@ -55,7 +57,11 @@ class KubeletBook(Book):
                 self._pods_with_dra.add(claim.pod)
             if held.pod and held.pod.phase in _FINISHED:
                 continue
+            if isinstance(claim.device, DraDevice) and evidence.admin_access.get(claim.device):
+                continue
             found = resolve(claim.device, inventory, evidence)
+            if claim.device in evidence.access_pending and not isinstance(found, Miss):
+                found = Miss(Unresolved.UNCONFIRMED, [found])
             if not isinstance(found, Miss):
                 self._enter(held, found)
             elif found.reason:

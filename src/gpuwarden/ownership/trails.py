@@ -37,6 +37,8 @@ def _of_a_pod(evidence: Evidence, inventory: Inventory, named: str | DraDevice) 
     if isinstance(named, str):
         yield from _to_the_device("the id", parse_plugin_id(named), inventory)
         return
+    if named in evidence.access_pending:
+        yield "the API server has not told yet whether the claim has admin access"
     yield from _to_the_device("the name", parse_dra_name(named.name), inventory)
     for where, uuid in (
         ("the ResourceSlices", evidence.slice_uuids.get((named.pool, named.name))),

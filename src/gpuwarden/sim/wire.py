@@ -1,5 +1,6 @@
 """Just enough of protobuf and gRPC to play a kubelet, without the product's schema."""
 
+import asyncio
 import contextlib
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
@@ -78,4 +79,7 @@ async def serving(socket: Path, methods: Mapping[str, Method]) -> AsyncIterator[
         yield
     finally:
         server.close()
-        await server.wait_closed()
+        # grpclib waits for good on a call whose client hung up in the middle of a large reply.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                await server.wait_closed()

@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import logging
 import math
+import socket
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
 from grpclib.client import Channel, UnaryUnaryMethod
@@ -14,8 +16,9 @@ from grpclib.const import Cardinality, Handler, Status
 from grpclib.exceptions import GRPCError
 from grpclib.server import Server
 
-from gpuwarden.host import sockets
-from gpuwarden.host.threads import in_thread
+from gpuwarden.host import procfs, sockets
+from gpuwarden.host.threads import SerialIO
+from gpuwarden.kubernetes import grpc_limits
 from gpuwarden.kubernetes.plugin.grants import RefusedError, grant
 from gpuwarden.kubernetes.plugin.messages import REGISTER, SERVICE, VERSION, api
 from gpuwarden.kubernetes.plugin.offers import Offers, prefer
@@ -27,6 +30,11 @@ LOOK_PERIOD = 0.5
 # Long, since it may have dropped us for another plugin of the same resource.
 UNWATCHED_PATIENCE = 15.0
 _CALL_PATIENCE = 5.0
+FILE_TIMEOUT = 5.0
+# Short, since the agent may be stopping.
+_REMOVAL_TIMEOUT = 1.0
+
+_Identity = tuple[int, int] | None
 
 
 class Endpoint:
@@ -47,14 +55,17 @@ class Endpoint:
         self._listing = api.Devices()
         self._watchers: set[asyncio.Event] = set()
         self._last_watched = -math.inf
+        # By PCI bus id.
+        self._numa_nodes: dict[str, int | None] = {}
+        self._socket_files, self._sys_files = SerialIO(FILE_TIMEOUT), SerialIO(FILE_TIMEOUT)
+        self._driver_files = SerialIO(FILE_TIMEOUT)
 
-    def offer(self, offers: Offers, numa_nodes: Mapping[str, int | None]) -> None:
-        """`numa_nodes` is by PCI bus id."""
+    def offer(self, offers: Offers) -> None:
         self._offers = offers
         listing = api.Devices()
         for name, (unit, obstacle) in offers.items():
             device = listing.devices.add(id=name, health="Unhealthy" if obstacle else "Healthy")
-            if (node := numa_nodes.get(unit.device.gpu.pci_bus_id)) is not None:
+            if (node := self._numa_nodes.get(unit.device.gpu.pci_bus_id)) is not None:
                 device.topology.nodes.add(id=node)
         if listing != self._listing:
             self._listing = listing
@@ -65,12 +76,14 @@ class Endpoint:
         while True:
             try:
                 await self._serve()
+            except TimeoutError:
+                self._note(f"looking into {self._path.parent} hangs; check its file system")
             except OSError as error:
                 self._note(
                     f"cannot listen in {self._path.parent}: {error.strerror or error}; run as "
                     "root, with that folder of the kubelet mounted"
                 )
-                await asyncio.sleep(LOOK_PERIOD)
+            await asyncio.sleep(LOOK_PERIOD)
 
     def __mapping__(self) -> dict[str, Handler]:
         unary, streaming = Cardinality.UNARY_UNARY, Cardinality.UNARY_STREAM
@@ -84,15 +97,17 @@ class Endpoint:
 
     async def _serve(self) -> None:
         """Until the socket is removed, as a kubelet does when it starts."""
-        listener = sockets.listen(self._path)
-        ours = sockets.identity(self._path)
+        listener, ours = await self._socket_files.run(partial(_listen, self._path))
         server = Server([self])
         await server.start(sock=listener)
         try:
             registered_with = None
-            # A successor may have taken the name. Taking it back would unseat it in turn.
-            while (present := sockets.identity(self._path)) is not None:
-                kubelet = sockets.identity(self._kubelet)
+            while True:
+                await self._read_numa_nodes()
+                present, kubelet = await self._identities()
+                # A successor may have taken the name. Taking it back would unseat it in turn.
+                if present is None:
+                    return
                 if self._watchers:
                     self._last_watched = time.monotonic()
                 is_dropped = time.monotonic() - self._last_watched > UNWATCHED_PATIENCE
@@ -104,10 +119,29 @@ class Endpoint:
                 await asyncio.sleep(LOOK_PERIOD)
         finally:
             server.close()
-            if sockets.identity(self._path) == ours:
-                self._path.unlink(missing_ok=True)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(server.wait_closed(), LOOK_PERIOD)
+                async with asyncio.timeout(_REMOVAL_TIMEOUT):
+                    await self._socket_files.run(partial(_remove, self._path, ours))
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(LOOK_PERIOD):
+                    await server.wait_closed()
+
+    async def _identities(self) -> tuple[_Identity, _Identity]:
+        """Of our socket and the kubelet's."""
+        return await self._socket_files.run(
+            lambda: (sockets.identity(self._path), sockets.identity(self._kubelet))
+        )
+
+    async def _read_numa_nodes(self) -> None:
+        """Adds the topology of new GPUs to the offers. They go without it while /sys hangs."""
+        root = self._settings.host_root
+        bus_ids = {each.unit.device.gpu.pci_bus_id for each in self._offers.values()}
+        if new := bus_ids - self._numa_nodes.keys():
+            with contextlib.suppress(TimeoutError):
+                self._numa_nodes |= await self._sys_files.run(
+                    lambda: {each: procfs.numa_node(root, each) for each in new}
+                )
+                self.offer(self._offers)
 
     async def _register(self) -> bool:
         request = api.Registration(
@@ -117,13 +151,14 @@ class Endpoint:
             options=self._options,
         )
         try:
-            with (
-                sockets.short_address(self._kubelet) as address,
-                contextlib.closing(Channel(path=address)) as channel,
-            ):
+            with contextlib.ExitStack() as stack:
+                opening = partial(stack.enter_context, sockets.short_address(self._kubelet))
+                channel = Channel(path=await self._socket_files.run(opening))
+                stack.callback(channel.close)
                 register = UnaryUnaryMethod(channel, REGISTER, api.Registration, api.Empty)
-                # In a task, since grpclib cancels the calling one when the connection breaks.
-                await asyncio.create_task(register(request, timeout=_CALL_PATIENCE))
+                async with asyncio.timeout(_CALL_PATIENCE):
+                    # In a task, since grpclib cancels the calling one when the connection breaks.
+                    await asyncio.create_task(grpc_limits.call(register, request))
         except Exception as error:  # grpclib meets a malformed reply with assertions, too
             cause = (
                 getattr(error, "strerror", None) or getattr(error, "message", None) or repr(error)
@@ -143,12 +178,12 @@ class Endpoint:
             self._changed()
 
     async def _tell_options(self, stream: Any) -> None:
-        await stream.recv_message()
+        await _request(stream)
         await stream.send_message(self._options)
 
     async def _list_and_watch(self, stream: Any) -> None:
         """A reader that lags gets the latest list, and none of those between."""
-        await stream.recv_message()
+        await _request(stream)
         news = asyncio.Event()
         self._watchers.add(news)
         try:
@@ -161,7 +196,7 @@ class Endpoint:
 
     async def _prefer(self, stream: Any) -> None:
         reply, packed = api.IdLists(), self._settings.sharing is Sharing.MPS
-        for each in (await stream.recv_message()).containers:
+        for each in (await _request(stream)).containers:
             reply.containers.add(
                 ids=prefer(each.available, each.required, each.size, packed=packed)
             )
@@ -169,12 +204,27 @@ class Endpoint:
 
     async def _allocate(self, stream: Any) -> None:
         reply = api.Grants()
-        for container in (await stream.recv_message()).containers:
+        for container in (await _request(stream)).containers:
             work = partial(grant, list(container.ids), self._offers, self._settings)
             try:
-                reply.containers.append(await asyncio.wait_for(in_thread(work), _CALL_PATIENCE))
+                reply.containers.append(await self._driver_files.run(work))
             except (RefusedError, OSError) as error:
-                cause = str(error) or "reading the driver's files hangs; see the kernel log"
+                hangs = "reading the driver's files hangs; see the kernel log"
+                cause = hangs if isinstance(error, TimeoutError) else str(error)
                 log.warning("a request for %s is refused: %s", self._resource, cause)
                 raise GRPCError(Status.FAILED_PRECONDITION, cause) from error
         await stream.send_message(reply)
+
+
+async def _request(stream: Any) -> Any:
+    async with asyncio.timeout(_CALL_PATIENCE):
+        return await grpc_limits.receive(stream)
+
+
+def _listen(path: Path) -> tuple[socket.socket, _Identity]:
+    return sockets.listen(path), sockets.identity(path)
+
+
+def _remove(path: Path, ours: _Identity) -> None:
+    if sockets.identity(path) == ours:
+        path.unlink(missing_ok=True)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from gpuwarden.host import procfs
+from gpuwarden.host.tasks import Tasks
 from gpuwarden.kubernetes.plugin import mps
 from gpuwarden.kubernetes.plugin.endpoint import Endpoint
 from gpuwarden.kubernetes.plugin.offers import offers_for
@@ -19,19 +19,16 @@ log = logging.getLogger(__name__)
 class DevicePlugin:
     """Its tasks belong to `tasks`. It calls `changed` whenever its statuses have."""
 
-    def __init__(
-        self, settings: PluginSettings, tasks: asyncio.TaskGroup, changed: Callable[[], None]
-    ) -> None:
+    def __init__(self, settings: PluginSettings, tasks: Tasks, changed: Callable[[], None]) -> None:
         self._settings = settings
         self._tasks = tasks
         self._changed = changed
         self._endpoints: dict[str, Endpoint] = {}
-        self._numa_nodes: dict[str, int | None] = {}
         self._layout_problem = ""
         self._status: SourceStatus | None = None
         self._mps: SourceStatus | None = None
         if settings.sharing is Sharing.MPS:
-            tasks.create_task(self._watch_mps())
+            tasks.supervise("mps", self._watch_mps, self._mark_mps_down)
 
     def statuses(self) -> list[SourceStatus]:
         found = [self._mps] if self._mps else []
@@ -45,18 +42,19 @@ class DevicePlugin:
         settings = self._settings
         if settings.sharing is Sharing.MPS and self._mps is None:
             return
-        for bus_id in {device.gpu.pci_bus_id for device in devices} - self._numa_nodes.keys():
-            self._numa_nodes[bus_id] = procfs.numa_node(settings.host_root, bus_id)
         offers, problem = offers_for(devices, settings, self._mps.problem if self._mps else "")
         if problem and problem != self._layout_problem:
             log.warning("%s", problem)
         self._layout_problem = problem
         for resource in offers.keys() - self._endpoints.keys():
             self._endpoints[resource] = Endpoint(resource, settings, self._changed)
-            self._tasks.create_task(self._endpoints[resource].run())
+            self._tasks.supervise("device_plugin", self._endpoints[resource].run)
         # A resource that is gone stays, empty: the kubelet would keep a closed one for minutes.
         for resource, endpoint in self._endpoints.items():
-            endpoint.offer(offers.get(resource, {}), self._numa_nodes)
+            endpoint.offer(offers.get(resource, {}))
+
+    def _mark_mps_down(self, problem: str) -> None:
+        self._mps = next_status(self._mps, "mps", problem, time.time())
 
     async def _watch_mps(self) -> NoReturn:
         while True:
