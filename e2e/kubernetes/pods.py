@@ -25,12 +25,13 @@ class Pods:
     def __init__(self, cluster):
         self._cluster = cluster
 
-    def create(self, name, *, claim=None, resource=None, labels=None):
+    def create(self, name, *, claim=None, shared_claim=None, resource=None, labels=None):
         container = {"name": "main", "image": IMAGE, "imagePullPolicy": "Never"}
         spec = {"hostNetwork": True, "terminationGracePeriodSeconds": 1, "containers": [container]}
         spec["automountServiceAccountToken"] = False
-        if claim:
-            spec["resourceClaims"] = [{"name": "gpu", "resourceClaimTemplateName": claim}]
+        if claim or shared_claim:
+            source = {"resourceClaimTemplateName": claim, "resourceClaimName": shared_claim}
+            spec["resourceClaims"] = [{"name": "gpu", **source}]
             container["resources"] = {"claims": [{"name": "gpu"}]}
         elif resource:
             container["resources"] = {"limits": {resource: 1}}
