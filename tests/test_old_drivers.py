@@ -1,9 +1,12 @@
 """Drivers whose library differs from today's, and errors that are not the GPU's fault."""
 
+import json
+
 import pynvml
 import pytest
 
 from rigs.health import issues
+from rigs.slurm import write
 
 VERSIONS = ["470.256.02", "515.105.01", "535.54.03", "535.86.10", "535.98", "535.104.05"]
 
@@ -37,6 +40,23 @@ def test_layouts_and_resets_work_and_spare_what_is_busy(shop, version):
     shop.machine.load("0:2", 0.5, pid=4_000_002)
     refusal = shop.run("mig", "apply", 0, "1g.5gb+me@0").stdout
     assert ("PID 4000001" in refusal, "PID 4000002 is at work" in refusal) == (False, True)
+
+
+def test_a_driver_that_cannot_place_compute_instances_restores_a_journal_with_places(shop):
+    shop.machine.create("a100")
+    shop.machine.load_driver("515.105.01")
+    root = shop.folder / "host"
+    write(root / "proc/sys/kernel/random/boot_id", "first")
+    parts = [{"size": 1, "profile_id": 16, "start": 2}]
+    instance = {"profile": "3g.20gb", "profile_id": 9, "compute_slices": 3, "start": 4, "size": 4}
+    gpu = {"index": 0, "uuid": shop.gpu()["uuid"]}
+    setup = {"mig": True, "mig_pending": True, "instances": [instance | {"parts": parts}]}
+    repair = {"gpus": [gpu], "step": "restore", "setups": {gpu["uuid"]: setup}, "reset_at": 1.0}
+    journal = {"version": 1, "boot_id": f"first {shop.machine.folder}", "repair": repair}
+    write(shop.folder / "state/repair.simulated.json", json.dumps(journal))
+    agent = shop.serve("--host-root", root)
+    agent.until(lambda scrape: scrape.value("gpuwarden_resets_total", result="success"))
+    assert shop.setup()[0] == [("3g.20gb", 4, [(0, 1)])]
 
 
 @pytest.mark.parametrize(("version", "is_named"), [("460.106.00", True), ("470.42.01", False)])

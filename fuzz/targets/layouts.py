@@ -1,5 +1,6 @@
 """MIG layouts, as they are typed and in other tools' files, and placing them on an H100."""
 
+import json
 import re
 from collections.abc import Sequence
 
@@ -42,7 +43,8 @@ def layout_file(data: bytes) -> bool:
     return True
 
 
+_IN_CONFIG_MAP = f"kind: Role\n---\nkind: ConfigMap\ndata:\n  config.yaml: {json.dumps(PARTED)}\n"
 PARSERS = [
     Parser(layout, ("1g.10gb*2@4, 4G.40GB", "1c.3g.40gb*2,2c.3g.40gb", "1g.10gb+me"), ARGUMENT),
-    Parser(layout_file, (PARTED, '{\n\t"GPUPartitionSize": "1g.10gb"\n}'), MIB),
+    Parser(layout_file, (PARTED, _IN_CONFIG_MAP, '{\n\t"GPUPartitionSize": "1g.10gb"\n}'), MIB),
 ]
