@@ -46,7 +46,8 @@ def mock(folder):
     middle = (power["min_limit_mw"] + power["max_limit_mw"]) // 2
     moving = {"power": {"base_mw": middle, "variance_mw": 5000}}
     config["device_defaults"]["dynamic_metrics"] = moving
-    (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    # As JSON: PyYAML would unquote a serial with a leading zero, which the mock then refuses.
+    (folder / "config.yaml").write_text(json.dumps(config))
     return {"LD_LIBRARY_PATH": library, "MOCK_NVML_CONFIG": folder / "config.yaml"}
 
 
@@ -59,6 +60,8 @@ def report(folder, mock):
     command.append(f"OPTIONS=--rounds 3 --nvidia-smi {smi}")
     done = subprocess.run(command, env=environment(**mock), capture_output=True, text=True)
     assert "== Result" in done.stdout, done.stderr
+    # The mock would go on with its defaults.
+    assert "Failed to load" not in (folder / "out/agent.log").read_text()
     return done.stdout
 
 
