@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from gpuwarden.host.threads import result_of, start_thread
+from gpuwarden.model.memory_file import memory_file
 
 OUTPUT_LIMIT = 32 * 2**20
 _POLL_PERIOD = 0.01
@@ -35,7 +36,7 @@ async def run_program(
     """Raises TimeoutError, another OSError if it cannot start, or TooMuchOutputError."""
     loop = asyncio.get_running_loop()
     async with asyncio.timeout(patience), contextlib.AsyncExitStack() as stack:
-        given = stack.enter_context(_memory_file())
+        given = stack.enter_context(memory_file())
         given.write(feed)
         given.seek(0)
         pipe = subprocess.PIPE
@@ -67,7 +68,7 @@ async def run_to_the_end(
     times out.
     Raises TimeoutError, or another OSError if it cannot start.
     """
-    with _memory_file() as output:
+    with memory_file() as output:
         deadline = time.monotonic() + patience
         async with asyncio.timeout(patience):
             process = await _start(command, environ, subprocess.DEVNULL, output, output, inherited)
@@ -134,7 +135,3 @@ async def _kill(process: subprocess.Popen[bytes]) -> None:
 def _signal(process: subprocess.Popen[bytes]) -> None:
     with contextlib.suppress(OSError):
         os.killpg(process.pid, signal.SIGKILL)
-
-
-def _memory_file() -> IO[bytes]:
-    return os.fdopen(os.memfd_create("program"), "w+b")
