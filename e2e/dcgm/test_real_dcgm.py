@@ -163,13 +163,22 @@ def test_embedded_without_its_closed_module_it_says_so(stack):
 
 
 def test_other_clients_of_the_engine_find_groups(stack):
-    stack.serve("--dcgm-only", *stack.start_engine()).until(is_profiled)
+    options = stack.start_engine()
     library = ctypes.CDLL(next(Path(os.environ["E2E_DCGM"]).glob("libdcgm.so.[34]")))
-    other, groups = Engine(library, str(stack.socket)), []
-    with pytest.raises(DcgmError, match="no room"):
-        groups.extend(other.new_group([]) for _ in range(65))
-    # The engine has two of its own. Ours are for the plain fields, the XIDs and each GPU.
-    assert len(groups) == 64 - 2 - (2 + len(GPUS))
+    other = Engine(library, str(stack.socket))
+
+    def free_groups():
+        groups = []
+        with pytest.raises(DcgmError, match="no room"):
+            groups.extend(other.new_group([]) for _ in range(100))
+        for group in groups:
+            other.destroy_group(group)
+        return len(groups)
+
+    before = free_groups()
+    stack.serve("--dcgm-only", *options).until(is_profiled)
+    # For the plain fields, the XIDs and each GPU's profiling.
+    assert before - free_groups() == 2 + len(GPUS)
 
 
 def test_a_library_newer_than_its_engine_is_named_as_the_cause(stack):
