@@ -116,6 +116,7 @@ def test_an_old_xid_79_condemns_nothing(alone, stack):
     stack.log_xid(0, 79, is_old=True)
     agent = alone()
     agent.until(is_profiled)
+    stack.log_xid(1, 79, is_old=True)  # as at the end of a long log, which takes a while to read
     time.sleep(3)  # the engine looks at the log once a second
     assert healthy(agent.scrape()) == [1, 1, 1]
 
