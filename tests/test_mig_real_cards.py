@@ -197,6 +197,13 @@ def test_a_mode_that_waits_for_the_reboot_of_a_vm_stays_pending(shop):
     assert (shop.layout(), shop.gpu()["mig_pending"]) == ("3g.20gb@0,3g.20gb@4", True)
 
 
+def test_a_reset_that_a_vm_does_not_support_asks_for_a_reboot(shop):
+    shop.machine.create("a100-vm")
+    done = shop.run("reset", 0, "--yes")
+    assert (done.returncode, "so reboot the node" in done.stderr) == (1, True), done.stderr
+    assert "persistence" not in done.stderr
+
+
 @pytest.mark.parametrize(
     ("status", "is_pending", "outcome"),
     [

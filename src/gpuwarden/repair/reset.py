@@ -74,7 +74,12 @@ class Reset:
                 Result.FAILED, f"{error}; if the GPU stays down, reboot the node"
             ) from error
         except ActionError as error:
-            raise StopError(Result.REFUSED, f"{error}{await self._culprits()}") from error
+            # No program is in the way then, as in a VM that may not reset its GPU.
+            if "is not supported" in str(error):
+                advice = "; this machine cannot reset that GPU, so reboot the node"
+            else:
+                advice = await self._culprits()
+            raise StopError(Result.REFUSED, f"{str(error).rstrip('.')}{advice}") from error
         self._repair.reset_at = self._world.monitor.draw_a_line()
 
     async def _begin(self, step: Step, title: str) -> None:
