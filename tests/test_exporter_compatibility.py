@@ -5,7 +5,7 @@ import os
 import pytest
 
 from gpuwarden.agent.exporter import source
-from gpuwarden.agent.exporter.flags import parse_flags
+from gpuwarden.agent.exporter.flags import notice_of_unread, parse_flags
 from gpuwarden.agent.exporter.source import ExporterSource
 from gpuwarden.model.errors import InputError
 from rigs.agent import COMMAND, run, wait_for
@@ -199,9 +199,20 @@ def test_gos_durations(read, text):
     assert read(f"version: 1\ncollection: {{interval: {text}}}").interval == 1.5
 
 
-@pytest.mark.parametrize("text", ["+512", "0x200", "01000", "0o1000", "5_12"])
+@pytest.mark.parametrize("text", ["+512", "0x200", "0512", "0o1000", "5_12"])
 def test_gos_numbers(text):
     assert settings("-c", text).interval == 0.512
+
+
+def test_a_leading_zero_is_decimal_with_a_warning_where_go_differs():
+    found = settings("-c", "01000", "-x", "07", DCGM_EXPORTER_CLOCK_EVENTS_COUNT_WINDOW_SIZE="090")
+    assert (found.interval, found.dialect.xid_window_ms, found.dialect.clock_window_ms) == (
+        1,
+        7,
+        90,
+    )
+    (warning,) = found.warnings[1:]
+    assert "-c: '01000' is 1000 ms here, but 512 ms to dcgm-exporter" in warning
 
 
 def test_a_window_may_be_as_long_as_a_duration_of_go():
@@ -223,9 +234,10 @@ def test_gos_addresses(monkeypatch):
     ("match", "windows"),
     [
         ("/DCGM_EXP_(XID|CLOCK)_.*/", (1000, 1000)),
-        ("/XID/", (300_000, 300_000)),
+        ("/DCGM_EXP_XID_ERRORS_COUNT|CLOCK/", (1000, 300_000)),
+        ("/DCGM_EXP_(?!XID).*/", (300_000, 1000)),
         ("/(?i)dcgm_exp_[[:alpha:]]{3}_errors_count/", (1000, 300_000)),
-        ("/(?x) a|b/", None),
+        ("/a(/", None),
         ("DCGM_EXP_[^X]*", (300_000, 1000)),
         ("DCGM_EXP_[W-Y]?D\\_*", (1000, 300_000)),
         ("DCGM_EXP_[X", None),
@@ -239,6 +251,14 @@ def test_a_match_is_for_the_whole_name_in_gos_syntax(read, match, windows):
     else:
         dialect = read(text).dialect
         assert (dialect.xid_window_ms, dialect.clock_window_ms) == windows
+
+
+def test_an_expression_for_a_part_of_a_name_keeps_its_window_with_a_warning(read):
+    whole = "{match: [DCGM_EXP_XID_ERRORS_COUNT], window: 2s}"
+    found = read(f"version: 2\nmetrics: [{{overrides: [{whole}, {{match: /EXP/, window: 1s}}]}}]")
+    assert (found.dialect.xid_window_ms, found.dialect.clock_window_ms) == (2000, 1000)
+    (warning,) = found.warnings[1:]
+    assert "'/EXP/' matches only a part of DCGM_EXP_CLOCK_EVENTS_COUNT" in warning
 
 
 def test_version_1_looks_for_its_counters_in_the_working_directory_first(
@@ -292,6 +312,10 @@ def test_a_file_that_is_empty_at_a_reload_is_still_refused(tmp_path):
     path.write_text("")
     with pytest.raises(InputError, match="no usable row"):
         started.read()
+
+
+def test_false_after_a_switch_is_said_to_leave_it_on():
+    assert "'false' has no effect and turns no switch off" in notice_of_unread(["false"])
 
 
 def test_words_after_the_flags_are_passed_over_with_a_notice(serve, machine):

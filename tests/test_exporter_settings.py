@@ -32,7 +32,7 @@ metrics:
     entities: {gpu: {policy: explicit, gpus: [0, 2], instances: none}, cpu: {indices: all}}
     overrides:
       - {match: ["DCGM_EXP_XID_*"], window: 2m}
-      - {match: [/.*CLOCK_EV.*/], window: 1s}
+      - {match: [/CLOCK_EV/], window: 1s}
       - {match: [DCGM_FI_DEV_GPU_TEMP], every: 1s}
 outputs: {prometheus: {type: prometheus, schema: dcgm/v1, listen: "127.0.0.1:9"}}
 observability: {metrics: {enabled: false}, logs: {format: json, level: debug}}
@@ -173,7 +173,7 @@ def test_version_2(file):
         ("version: 2\nmetrics: [{fields: []}]", "fields is empty"),
         (TWO.replace("explicit", "flex"), "flex alone"),
         (TWO.replace("type: prometheus", "type: otlp"), "only prometheus"),
-        (TWO.replace("match: [/.*CLOCK_EV.*/], ", ""), "lacks match"),
+        (TWO.replace("match: [/CLOCK_EV/], ", ""), "lacks match"),
         (
             "version: 1\na0: &a0 [x]\n"
             + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(30)),

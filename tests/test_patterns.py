@@ -49,12 +49,39 @@ def test_a_pattern_that_would_backtrack_over_a_fields_name(tmp_path):
         (r"^\pL+\z", ["Team", "app"]),
         (r"\Qa.b", ["a.b/c"]),
         ("^(?i)team|é?9", ["9", "Team"]),
-        ("(?=app)", []),
         ("", ["9", "Team", "a.b/c", "app"]),
     ],
 )
 def test_the_allow_list_is_in_re2s_syntax(pattern, keys):
     assert kept(allowed(pattern), "app", "Team", "a.b/c", "9") == keys
+
+
+@pytest.mark.parametrize(
+    ("pattern", "keys"),
+    [
+        ("(?=app)", ["app"]),
+        (r"^(?!a\.b/|Team).*", ["9", "app"]),
+        ("^((?!am).)*$", ["9", "a.b/c", "app"]),
+        (".*(?<!c)$", ["9", "Team", "app"]),
+        (r"^app\Z", ["app"]),
+        (r"(.)\1", ["app"]),
+        ("(?x) T e", ["Team"]),
+    ],
+)
+def test_syntax_that_only_python_has_works_too(pattern, keys):
+    assert kept(allowed(pattern, "^none$"), "app", "Team", "a.b/c", "9") == keys
+
+
+@pytest.mark.timeout(PATIENCE)
+@pytest.mark.parametrize(
+    "slow",
+    ["(.*)*x", "(a|aa)+x", ".*.*.*x", "(?:a|a.?)" * 40 + "x", "(?:){999999999}", "(?=(a+)+x)"],
+)
+def test_pythons_syntax_admits_nothing_where_it_could_stall(slow):
+    words = ["--kubernetes-enable-pod-labels", "-k", f"{ALLOW}=(?!b){slow}"]
+    found = ExporterSource(parse_flags(words, {}), {"KUBECONFIG": "unused"}).first
+    assert kept(found.kubernetes.pod_labels, "a" * 63) == []
+    assert "could take too long on Python's engine, and admits no label" in found.warnings[1]
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,16 @@
-"""Matches names against users' patterns, in linear time. RE2 is loaded only where there is one."""
+"""Matches names against users' patterns, in bounded time.
 
+RE2 is loaded only where there is a pattern. Python's engine takes the syntax that RE2 lacks, such
+as a lookahead, if the pattern cannot backtrack much.
+"""
+
+import math
 import re
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+from gpuwarden.model.backtracking import most_steps
 from gpuwarden.model.errors import InputError
 from gpuwarden.model.text import brief, quoted
 
@@ -13,15 +19,19 @@ MOST_INSTRUCTIONS = 20_000
 # RE2's ceiling for a program and its cache of states. It takes only what it needs.
 _MEMORY = 2 * 2**20
 _MEMORY_PER_INSTRUCTION = 128
+# Of a label key in Kubernetes.
+_LONGEST_NAME = 317
+_TOO_LARGE = "pattern too large"
 _WILDCARD = re.compile(r"[*?\[\\]")
 _WILDCARD_PART = re.compile(r"\*+|\[(?:\\.|[^\\\]])++\]|\\.|.", re.DOTALL)
 _CLASS_PART = re.compile(r"\\.|.", re.DOTALL)
 
 
 class Regex(NamedTuple):
-    """A regular expression in RE2's syntax, for any part of a name."""
+    """A regular expression, for the whole of a name or for any part of it."""
 
     pattern: str
+    is_whole: bool = False
 
 
 # Text is a shell pattern, as Go reads it, for the whole name.
@@ -30,6 +40,19 @@ Pattern = str | Regex
 
 class PatternError(InputError):
     """A pattern's syntax is wrong."""
+
+
+class _PythonProgram(NamedTuple):
+    """An expression that only Python's engine reads."""
+
+    expression: re.Pattern[str]
+    is_whole: bool
+    # Named as in RE2: the most steps for each character of a name.
+    programsize: int
+
+    def matches(self, name: str) -> bool:
+        find = self.expression.fullmatch if self.is_whole else self.expression.search
+        return len(name) <= _LONGEST_NAME and bool(find(name))
 
 
 class Matcher:
@@ -41,12 +64,18 @@ class Matcher:
         compiled = [_compile(each) for each in unique if not _is_plain(each)]
         # Matching takes at most this many steps for each character of a name.
         self.size: int = sum(each.programsize for each in compiled)
-        self._set = _as_set([each.pattern for each in compiled], self.size) if compiled else None
+        self._of_python = [each for each in compiled if isinstance(each, _PythonProgram)]
+        of_re2 = [each.pattern for each in compiled if not isinstance(each, _PythonProgram)]
+        self._set = _as_set(of_re2, self.size) if of_re2 else None
         # Most pods have the same few keys.
         self.matches = lru_cache(maxsize=1024)(self._matches)
 
     def _matches(self, name: str) -> bool:
-        return name in self._names or bool(self._set and self._set.Match(_encoded(name)))
+        return (
+            name in self._names
+            or bool(self._set and self._set.Match(_encoded(name)))
+            or any(each.matches(name) for each in self._of_python)
+        )
 
 
 def check_patterns(patterns: Iterable[Pattern]) -> dict[Pattern, str]:
@@ -59,7 +88,7 @@ def check_patterns(patterns: Iterable[Pattern]) -> dict[Pattern, str]:
                 size += _compile(each).programsize
         except PatternError as error:
             wrong[each] = str(error)
-            size += MOST_INSTRUCTIONS + 1 if "pattern too large" in str(error) else 1
+            size += MOST_INSTRUCTIONS + 1 if _TOO_LARGE in str(error) else 1
         if size > MOST_INSTRUCTIONS:
             raise InputError(
                 f"the patterns are too many or too complex (over {MOST_INSTRUCTIONS} of RE2's "
@@ -82,15 +111,38 @@ def _is_plain(pattern: Pattern) -> bool:
 def _compile(pattern: Pattern) -> Any:
     import re2
 
-    text = pattern.pattern if isinstance(pattern, Regex) else _wildcard_as_regex(pattern)
+    if isinstance(pattern, Regex):
+        text = f"^(?:{pattern.pattern})$" if pattern.is_whole else pattern.pattern
+    else:
+        text = _wildcard_as_regex(pattern)
     try:
         return re2.compile(_encoded(text), _options(_MEMORY))
     except re2.error as error:
         cause = brief(error.args[0].decode("latin-1"))
+        may_be_pythons = isinstance(pattern, Regex) and _TOO_LARGE not in cause
+        if may_be_pythons and (program := _compile_for_python(cast(Regex, pattern))):
+            return program
         shown = quoted(pattern.pattern if isinstance(pattern, Regex) else pattern)
         raise PatternError(f"{shown} is no pattern ({cause})") from error
     finally:
         re2.purge()  # its cache would keep 128 programs
+
+
+def _compile_for_python(pattern: Regex) -> _PythonProgram | None:
+    """None if it is no pattern to Python either. Raises PatternError if it could stall."""
+    if "[:" in pattern.pattern:  # Python would read such a class as something else
+        return None
+    try:
+        expression = re.compile(pattern.pattern)
+        size = most_steps(expression, _LONGEST_NAME) / _LONGEST_NAME
+    except (re.error, ValueError, OverflowError, RecursionError):
+        return None
+    if size > MOST_INSTRUCTIONS:
+        raise PatternError(
+            f"{quoted(pattern.pattern)} is not in RE2's syntax, and could take too long on "
+            "Python's engine"
+        )
+    return _PythonProgram(expression, pattern.is_whole, math.ceil(size))
 
 
 def _as_set(expressions: list[bytes], size: int) -> Any:

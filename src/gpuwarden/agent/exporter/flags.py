@@ -138,7 +138,8 @@ def notice_of_unread(words: Sequence[str]) -> str:
         flag = _BY_SPELLING.get(word.lstrip("-"))
         if may_be_security_setting(flag.name if flag else word) and (not flag or flag.effect):
             raise InputError(f"{cause}, so {quoted(word)} would be passed over; {remedy}")
-    return f"{cause}, so {quoted(' '.join(words))} has no effect; {remedy}"
+    surprise = " and turns no switch off" * (words[0].lower() in _FALSE)
+    return f"{cause}, so {quoted(' '.join(words))} has no effect{surprise}; {remedy}"
 
 
 def parse_flags(arguments: Sequence[str], environ: Mapping[str, str]) -> dict[str, Given]:

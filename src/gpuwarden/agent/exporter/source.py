@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from gpuwarden.agent.exporter.flags import FLAGS, SWITCH, Given
 from gpuwarden.agent.exporter.pod_labels import allowed_labels
 from gpuwarden.agent.exporter.stock import DEFAULT_FILE, STOCK_CONFIG, stock_counters
-from gpuwarden.agent.exporter.values import milliseconds, with_port_number
+from gpuwarden.agent.exporter.values import milliseconds, warnings_of_octal, with_port_number
 from gpuwarden.agent.exporter.yaml_config import YamlConfig, read_yaml_config
 from gpuwarden.agent.options import LONGEST_INTERVAL, OPTIONS, SHORTEST_INTERVAL
 from gpuwarden.agent.settings import SIM_VARIABLE, Settings, SettingsSource, load_settings
@@ -37,6 +37,7 @@ _ALIKE = {
 }
 _DEFAULTS = {"interval": "30s", "host-labels": "Hostname,hostname", "slurm": "off"}
 _WINDOW_MS = 300_000
+_TIMES = ("collect-interval", "xid-count-window-size", "clock-events-count-window-size")
 LACKING = "there are no series for NVSwitches, their links, or CPUs"
 
 
@@ -84,6 +85,8 @@ class ExporterSource(SettingsSource):
         if settings.strict and config.unknown:
             raise InputError(f"{config.unknown[0]}; correct it, or leave out --strict")
         notices += [f"{each}; it has no effect" for each in config.unknown]
+        notices += config.warnings
+        notices += [w for name in _TIMES if name in given for w in warnings_of_octal(given[name])]
         kubernetes, warnings = _kubernetes(settings.kubernetes, given, on)
         counters, skipped = self._counters(given, config, settings, paths)
         asked = given.get("collect-interval")

@@ -14,16 +14,26 @@ _SMALL_UNITS = re.compile(r"(?<![0-9.])([0-9]{1,19}(?:\.[0-9]{0,19})?)([nuµμ])
 
 
 def milliseconds(given: Given) -> int:
-    """Reads a flag's whole number, in any base that Go takes. Raises InputError."""
+    """Reads a flag's whole number as Go does, but 010 is ten. Raises InputError."""
     text = given.text.strip()
     try:
-        is_octal = re.fullmatch(r"\+?0[0-7_]+", text)
-        number = int(text, 8 if is_octal else 10 if text.isdecimal() else 0)
+        number = int(text, 0 if re.search("[boxBOX]", text) else 10)
     except ValueError:
         number = 0
     if not (0 < number <= MOST_MILLISECONDS and text.isascii()):
         raise InputError(f"{given.origin}: {quoted(given.text)} is no time; give milliseconds")
     return number
+
+
+def warnings_of_octal(given: Given) -> list[str]:
+    """Warns where Go would read other milliseconds from a leading zero. Raises InputError."""
+    text, number = given.text.strip(), milliseconds(given)
+    if not re.fullmatch(r"\+?0[0-7_]+", text) or int(text, 8) == number:
+        return []
+    return [
+        f"{given.origin}: {quoted(text)} is {number} ms here, but {int(text, 8)} ms to "
+        "dcgm-exporter, which reads it as octal; remove the leading zero"
+    ]
 
 
 def duration_in_milliseconds(text: str, origin: str) -> str:

@@ -1,5 +1,6 @@
 """dcgm-exporter's YAML file, in versions 1 and 2, as the flags that it stands for."""
 
+import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,8 +14,8 @@ from gpuwarden.host.yaml_files import LONGEST_VALUE, read_yaml
 from gpuwarden.model.counters_csv import Row
 from gpuwarden.model.errors import InputError
 from gpuwarden.model.exporter import CLOCK_COUNT, XID_COUNT
-from gpuwarden.model.patterns import Matcher, Pattern, Regex, check_patterns
-from gpuwarden.model.text import brief
+from gpuwarden.model.patterns import Matcher, Pattern, PatternError, Regex, check_patterns
+from gpuwarden.model.text import brief, quoted
 
 _WINDOWS = {XID_COUNT: "xid-count-window-size", CLOCK_COUNT: "clock-events-count-window-size"}
 _JOB_FOLDER = "/var/lib/dcgm-exporter/job-mapping"
@@ -34,6 +35,7 @@ class YamlConfig(NamedTuple):
     # Known keys that have no effect, and complaints about unknown ones.
     ignored: Sequence[str] = ()
     unknown: Sequence[str] = ()
+    warnings: Sequence[str] = ()
 
 
 def read_yaml_config(path: Path) -> YamlConfig:
@@ -47,12 +49,14 @@ def read_yaml_config(path: Path) -> YamlConfig:
     _keep_to_one_entry(content, path)
     given: dict[str, Given] = {}
     rows, ignored = None, []
+    warnings: list[str] = []
     for key, shown, value in _leaves(content, version, path):
         flag, origin = keys.KEYS[version][key], f"{path}: {shown}"
         if flag == keys.FIELDS:
             rows = list(_rows(value, origin))
         elif flag == keys.OVERRIDES:
-            given |= _windows(value, origin)
+            windows, warnings = _apply_windows(_windows(value, origin), origin)
+            given |= windows
             ignored += [f"{key}.every"] * any(each.get("every") for each in value)
         elif key in keys.ONLY_VALUES and _text(value, origin) != keys.ONLY_VALUES[key]:
             raise InputError(f"{origin}: only {keys.ONLY_VALUES[key]} is supported; use that")
@@ -69,7 +73,7 @@ def read_yaml_config(path: Path) -> YamlConfig:
         ignored += ["observability.logs.level"] * (level.text not in ("debug", "info"))
     if version == "2" and content.get("metrics") is not None:
         ignored += _settle_enrichment(given, str(path))
-    return YamlConfig(version, given, rows, ignored, unknown)
+    return YamlConfig(version, given, rows, ignored, unknown, warnings)
 
 
 def _keep_to_one_entry(content: dict[str, Any], path: Path) -> None:
@@ -167,7 +171,8 @@ def _selector(value: Any, origin: str) -> str:
     return "+".join(terms)
 
 
-def _windows(overrides: Any, origin: str) -> dict[str, Given]:
+def _windows(overrides: Any, origin: str) -> dict[Pattern, str]:
+    """The milliseconds that each pattern is given, in the order in which they apply."""
     if not isinstance(overrides, list) or not all(isinstance(each, dict) for each in overrides):
         raise InputError(f"{origin}: this is no list of overrides; begin each with '- match:'")
     if not all(each.get("match") for each in overrides):
@@ -192,18 +197,40 @@ def _windows(overrides: Any, origin: str) -> dict[str, Given]:
         raise InputError(f"{origin}: {error}") from error
     if wrong:
         raise InputError(f"{origin}: {next(iter(wrong.values()))}; correct it")
-    found = {}
+    return window_of
+
+
+def _apply_windows(
+    window_of: dict[Pattern, str], origin: str
+) -> tuple[dict[str, Given], list[str]]:
+    """Returns the flags that the windows stand for, and warnings."""
+    whole: dict[str, str] = {}
+    partial: dict[str, tuple[str, Regex]] = {}
     for pattern, milliseconds in window_of.items():
-        for name in filter(Matcher([pattern]).matches, _WINDOWS):
-            found[_WINDOWS[name]] = Given(milliseconds, origin)
-    return found
+        names = list(filter(Matcher([pattern]).matches, _WINDOWS))
+        whole |= dict.fromkeys(names, milliseconds)
+        # To dcgm-exporter such a pattern means nothing, so it can keep the meaning of a search.
+        if not names and isinstance(pattern, Regex):
+            search = Regex(pattern.pattern)
+            with contextlib.suppress(PatternError):  # 'a)(b' is a pattern only inside a group
+                names = list(filter(Matcher([search]).matches, _WINDOWS))
+            partial |= dict.fromkeys(names, (milliseconds, search))
+    warnings = []
+    for name, (milliseconds, search) in partial.items():
+        if name not in whole:
+            whole[name] = milliseconds
+            warnings.append(
+                f"{origin}: {quoted(f'/{search.pattern}/')} matches only a part of {name}, so its "
+                "window applies here but not in dcgm-exporter; write the whole name"
+            )
+    return {_WINDOWS[name]: Given(text, origin) for name, text in whole.items()}, warnings
 
 
 def _patterns(match: str) -> Iterator[Pattern]:
     """Each is for a whole name: a regular expression between slashes, or else a shell pattern."""
     for item in map(str.strip, match.split(ITEM_SEPARATOR if ITEM_SEPARATOR in match else None)):
         if len(item) > 2 and item[0] == item[-1] == "/":
-            yield Regex(f"^(?:{item[1:-1]})$")
+            yield Regex(item[1:-1], is_whole=True)
         elif item:
             yield item
 
