@@ -5,12 +5,15 @@ import asyncio
 from gpuwarden.agent.core import Agent
 from gpuwarden.agent.doctor import claims, driver, fields, sources, users
 from gpuwarden.agent.doctor.cluster_rights import about_cluster_rights
+from gpuwarden.agent.doctor.container import about_container
 from gpuwarden.model.control import Diagnosed
 from gpuwarden.model.diagnosis import Area, Finding, Level
 
 
 async def examine(agent: Agent, *, with_bundle: bool) -> Diagnosed:
-    opened, rights = await asyncio.gather(users.about_users(agent), about_cluster_rights(agent))
+    opened, rights, withheld = await asyncio.gather(
+        users.about_users(agent), about_cluster_rights(agent), about_container(agent)
+    )
     findings = list(opened)
     if problem := agent.cycle.stall():
         findings.append(Finding(Level.PROBLEM, Area.DRIVER, problem, "restart the agent"))
@@ -18,6 +21,7 @@ async def examine(agent: Agent, *, with_bundle: bool) -> Diagnosed:
         findings += (
             *driver.about_driver(agent),
             *driver.about_rights(agent),
+            *withheld,
             *rights,
             *driver.about_gpus(agent),
             *fields.about_fields(agent),

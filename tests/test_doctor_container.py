@@ -1,0 +1,56 @@
+"""What doctor says of a container that NVIDIA's toolkit, or the pod's author, gave too little."""
+
+import json
+import time
+
+import pytest
+
+from gpuwarden.sim.state import Store
+from rigs.slurm import write
+
+CDI = {"NVIDIA_CTK_LIBCUDA_DIR": "/usr/lib64"}
+
+
+def about_rights(shop, word, **variables):
+    findings = json.loads(shop.run("doctor", "--json", **variables).stdout)["findings"]
+    return [each for each in findings if each["area"] == "rights" and word in each["text"]]
+
+
+@pytest.fixture
+def host(shop):
+    (root := shop.folder / "host").mkdir()
+    shop.variables["GPUWARDEN_HOST_ROOT"] = root
+    return root
+
+
+def test_a_toolkit_that_ignores_the_monitor_variable(shop):
+    with Store(shop.machine.folder).changing(time.monotonic) as state:
+        state.privileged = False
+    asked = CDI | {"NVIDIA_MIG_MONITOR_DEVICES": "all"}
+    (finding,) = about_rights(shop, "ignores that variable", **asked)
+    assert (finding["level"], "driver.managementDevice" in finding["remedy"]) == ("problem", True)
+    assert about_rights(shop, "ignores that variable", **CDI) == []
+    write(shop.machine.folder / "dev/nvidia-caps/nvidia-cap2", "")
+    assert about_rights(shop, "ignores that variable", **asked) == []
+
+
+def test_a_gpu_that_the_toolkit_left_out(shop, host):
+    for index in (0, 1):
+        gpu = shop.gpu(index)
+        facts = f"GPU UUID: {gpu['uuid']}\nDevice Minor: {gpu['minor']}\n"
+        write(host / f"proc/driver/nvidia/gpus/0000:1{index}:00.0/information", facts)
+    assert about_rights(shop, "was not given", **CDI) == []
+    shop.machine.fault("1", "hidden")
+    (finding,) = about_rights(shop, "was not given", **CDI)
+    assert f"was not given {shop.gpu(1)['uuid']}:" in finding["text"]
+    assert "management.nvidia.com/gpu=all" in finding["remedy"]
+
+
+def test_a_pod_without_the_socket_of_persistenced(shop):
+    in_pod = {"KUBERNETES_SERVICE_HOST": "127.0.0.1"}
+    assert about_rights(shop, "nvidia-persistenced", **in_pod) == []
+    shop.client("nvidia-persistenced")
+    (finding,) = about_rights(shop, "nvidia-persistenced", **in_pod)
+    assert "a reset fails" in finding["text"]
+    write(shop.machine.folder / "var/run/nvidia-persistenced/socket", "")
+    assert about_rights(shop, "nvidia-persistenced", **in_pod) == []
