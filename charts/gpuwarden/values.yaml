@@ -23,6 +23,9 @@ driver:
   pauseLabel: ""
   # Under operator: its cdi.nriPluginEnabled is on, so there is no RuntimeClass.
   nri: false
+  # Ask NVIDIA's runtime for management.nvidia.com/gpu=all, which the node's CDI specifications
+  # must have. MIG nodes need it from the container toolkit's release 1.18.
+  managementDevice: false
 # Under operator it is nvidia if empty.
 runtimeClassName: ""
 
@@ -38,7 +41,8 @@ podMetadata:
   enabled: false
   # Pod labels to put on owners, such as [team, app.kubernetes.io/*].
   labels: []
-# Look DRA devices up by UUID.
+# Look DRA devices up by UUID, and take no claim with admin access for an owner.
+# The GPU Operator's DRA stack needs it.
 dra:
   enabled: false
 # XIDs from while no agent ran.

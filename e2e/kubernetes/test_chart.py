@@ -30,6 +30,7 @@ def rights(*assignments):
     assert spec["securityContext"] == {"seccompProfile": {"type": "RuntimeDefault"}}
     found |= {key for key, value in spec.items() if key.startswith("host") and value}
     found |= {name for name in variables(objects) if name.startswith("NVIDIA_MIG")}
+    found |= {variables(objects)["NVIDIA_VISIBLE_DEVICES"]} - {"all", "void"}
     folders = {each["name"]: each["hostPath"] for each in spec["volumes"] if "hostPath" in each}
     for container in spec.get("initContainers", []) + spec["containers"]:
         context = container["securityContext"]
@@ -100,6 +101,7 @@ def test_it_passes_lint_and_has_the_packages_version():
         ("image.repository=", "build an image from the Dockerfile"),
         ("image.repository=r/g:1.0", "give that as image.tag"),
         ("driver.root=/", "driver.root needs driver.source=root"),
+        ("driver.source=gke,driver.managementDevice=true", "managementDevice needs driver.source"),
         ("webConfig.probes=HTTPS", "needs webConfig.secretName"),
         ("devicePlugin.allocateBy=cdi", "allocateBy needs devicePlugin.enabled"),
         ("settings.replicas=4", "settings.replicas needs devicePlugin.enabled"),

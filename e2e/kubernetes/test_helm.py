@@ -4,6 +4,7 @@ import base64
 import json
 import re
 import shutil
+import socket
 import subprocess
 import time
 from pathlib import Path
@@ -25,6 +26,7 @@ from scraping import scrape_config
 
 OWNER, UP = "gpuwarden_owner_info", "gpuwarden_source_up"
 ON = {"enabled": True}
+DAEMONS = ("nvidia-persistenced", "nvidia-fabricmanager")
 SYS_ADMIN = 1 << 21
 TOKEN = "/var/run/secrets/kubernetes.io/serviceaccount/token"
 
@@ -122,6 +124,25 @@ def test_by_default_it_has_no_privilege_and_a_verdict_outlives_its_pod(release, 
     assert issues(release.until(reads_gpus)) == before
     release.execute("gpuwarden", "health", "clear", "1")
     release.until(lambda scrape: reads_gpus(scrape) and not issues(scrape))
+
+
+def test_the_liveness_probe_restarts_a_container_that_has_lost_a_device_file(release, own_machine):
+    release.install(own_machine)
+    period = {
+        "op": "replace",
+        "path": "/spec/template/spec/containers/0/livenessProbe/periodSeconds",
+    }
+    release.kubectl(
+        "patch", "daemonset", NAME, "--type=json", "-p", json.dumps([period | {"value": 1}])
+    )
+    release.replace_pod()
+    assert release.ready()["restartCount"] == 0
+    release.until(lambda scrape: scrape.up(0) and scrape.up(1))
+    # The pod has no capability, so this stands in for a device cgroup that denies the file.
+    (own_machine.folder / f"dev/nvidia{own_machine.describe()['gpus'][0]['minor']}").chmod(0)
+    release.wait_for_container(lambda status: status["restartCount"] == 1)
+    messages = [each.get("message", "") for each in release.get("events")]
+    assert any("failed liveness probe" in each for each in messages)
 
 
 def test_by_default_it_names_a_whole_gpus_dra_pod_and_says_what_a_dynamic_slice_needs(
@@ -313,12 +334,23 @@ def test_under_the_operator_it_waits_for_the_toolkit_and_leaves_for_an_upgrade(
     wait_for(lambda: not release.pods())
 
 
+def assert_the_pod_reaches(release, folder):
+    """Listens in the daemon's `folder`, and connects from where NVML would."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(folder / "socket"))
+        listener.listen()
+        path = f"/var/run/{folder.name}/socket"
+        release.execute("python", "-c", f"from socket import *; socket(AF_UNIX).connect({path!r})")
+
+
 def test_it_outwaits_a_missing_driver_and_finds_one_that_is_mounted_later(release):
-    release.install(driver={"source": "root"})
+    release.install(driver={"source": "root"}, dra=ON)
     release.until(lambda scrape: reads_gpus(scrape) == 0)
     before = release.wait_for_container(lambda status: status["started"])
     assert not before["ready"]
     assert any("libnvidia-ml.so.1" in each["text"] for each in problems(release))
+    assert release.execute("cat", TOKEN).stdout  # it lies below /run too
     load = ("python", "-c", "import ctypes; ctypes.CDLL('libnvidia-ml.so.1')")
     assert "cannot open shared object" in release.execute(*load, check=False).stderr
 
@@ -336,6 +368,9 @@ def test_it_outwaits_a_missing_driver_and_finds_one_that_is_mounted_later(releas
             # As on Debian, a link that leads nowhere in the pod.
             library.unlink()
             library.symlink_to("/etc/alternatives/nvml")
+        for daemon in DAEMONS * 2:  # each starts, and then starts again in a new folder
+            shutil.rmtree(root / "run" / daemon, ignore_errors=True)
+            assert_the_pod_reaches(release, root / "run" / daemon)
     finally:
         subprocess.run(["umount", "--lazy", root], check=True)
     after = release.wait_for_container(lambda status: status["started"])

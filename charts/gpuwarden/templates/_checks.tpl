@@ -20,6 +20,7 @@
   (list $v.repair.hooks $v.repair.enabled "repair.hooks needs repair.enabled")
   (list $v.repair.autoEvict (and $v.repair.auto $v.repair.evict) "repair.autoEvict needs repair.auto and repair.evict")
   (list $v.driver.nri (eq $v.driver.source "operator") "driver.nri needs driver.source=operator")
+  (list $v.driver.managementDevice (and (has $v.driver.source (list "runtime" "operator")) (not $v.driver.nri)) "driver.managementDevice needs driver.source=runtime or operator, without driver.nri")
   (list (not $v.serviceAccount.create) $v.serviceAccount.name "serviceAccount.create=false needs serviceAccount.name")
 -}}
 {{- if and (index . 0) (not (index . 1)) }}{{ fail (index . 2) }}{{ end -}}

@@ -67,7 +67,11 @@ web-config-file: /etc/gpuwarden/web/web-config.yaml
 - {name: LD_LIBRARY_PATH, value: {{ join ":" $folders | quote }}}
 - {name: PATH, value: "{{ $path }}:/run/nvidia/driver/usr/bin"}
 {{- else }}
+{{- if $v.driver.managementDevice }}
+- {name: NVIDIA_VISIBLE_DEVICES, value: management.nvidia.com/gpu=all}
+{{- else }}
 - {name: NVIDIA_VISIBLE_DEVICES, value: {{ ternary "void" "all" $v.driver.nri }}}
+{{- end }}
 {{- /* The runtime refuses these two to a container without SYS_ADMIN. */}}
 {{- if or $v.placements.enabled $v.repair.enabled }}
 - {name: NVIDIA_MIG_MONITOR_DEVICES, value: all}

@@ -14,6 +14,8 @@
 {{- if .Values.repair.enabled }}
 - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
 - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list]}
+{{- /* Or a reset would wait for, and evict, the pods whose claims have admin access. */}}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
 {{- end }}
 {{- if .Values.repair.evict }}
 - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
@@ -60,6 +62,12 @@ driver:
 dev:
   source: {hostPath: {path: /dev, type: Directory}}
   mount: {mountPath: /dev}
+# NVML talks to these daemons, whose sockets NVIDIA's runtime would have mounted.
+{{- range list "nvidia-persistenced" "nvidia-fabricmanager" }}
+{{ . }}:
+  source: {hostPath: {path: /run/{{ . }}, type: DirectoryOrCreate}}
+  mount: {mountPath: /run/{{ . }}, readOnly: true}
+{{- end }}
 {{- else if and (eq $v.driver.source "root") (eq (clean $v.driver.root) "/run/nvidia/driver") }}
 # The parent, since the GPU Operator mounts each new driver over the folder itself.
 driver:
@@ -69,6 +77,12 @@ driver:
 driver:
   source: {hostPath: {path: {{ $v.driver.root | quote }}, type: Directory}}
   mount: {mountPath: /run/nvidia/driver, readOnly: true, mountPropagation: HostToContainer}
+{{- end }}
+{{- if eq $v.driver.source "root" }}
+# For the links to the daemons' sockets. Its name sorts first, so it is mounted beneath the driver.
+daemon-links:
+  source: {emptyDir: {sizeLimit: 1Mi}}
+  mount: {mountPath: /run}
 {{- end }}
 {{- if $v.devicePlugin.enabled }}
 device-plugins:

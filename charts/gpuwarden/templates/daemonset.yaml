@@ -78,12 +78,11 @@ spec:
               {{- end }}
               - matchExpressions: [{key: cloud.google.com/gke-accelerator, operator: Exists}]
       {{- end }}
-      {{- if $isOperator }}
-      # Until then NVIDIA's runtime fails the agent's container, and the kubelet backs off.
+      {{- if or $isOperator (eq $v.driver.source "root") }}
       initContainers:
+        {{- if $isOperator }}
+        # Until then NVIDIA's runtime fails the agent's container, and the kubelet backs off.
         - name: wait-for-driver
-          image: {{ include "gpuwarden.image" . | quote }}
-          imagePullPolicy: {{ $v.image.pullPolicy }}
           command:
             - sh
             - -c
@@ -91,6 +90,23 @@ spec:
               trap 'exit 1' TERM
               echo "waiting until the GPU Operator has validated the container toolkit"
               until [ -e /run/nvidia/validations/toolkit-ready ]; do sleep 1; done
+          volumeMounts:
+            - {name: validations, mountPath: /run/nvidia/validations, readOnly: true}
+        {{- else }}
+        # NVML looks for these daemons' sockets in /run. Unlike a mount, a link follows a driver
+        # that comes later or is replaced, and a daemon that makes its folder anew.
+        - name: link-sockets
+          command:
+            - ln
+            - -sf
+            - /run/nvidia/driver/run/nvidia-persistenced
+            - /run/nvidia/driver/run/nvidia-fabricmanager
+            - /links/
+          volumeMounts:
+            - {name: daemon-links, mountPath: /links}
+        {{- end }}
+          image: {{ include "gpuwarden.image" . | quote }}
+          imagePullPolicy: {{ $v.image.pullPolicy }}
           env:
             - {name: NVIDIA_VISIBLE_DEVICES, value: void}
           securityContext:
@@ -100,8 +116,6 @@ spec:
             capabilities: {drop: [ALL]}
           resources:
             {{- toYaml $resources | nindent 12 }}
-          volumeMounts:
-            - {name: validations, mountPath: /run/nvidia/validations, readOnly: true}
       {{- end }}
       containers:
         - name: agent
@@ -116,7 +130,8 @@ spec:
             {{- include "gpuwarden.probe" (dict "top" . "path" "/health") | nindent 12 }}
             periodSeconds: 1
             failureThreshold: 120
-          # /health stays 200 without a driver, which no restart would bring.
+          # /health fails when the container has lost its device files, which a restart brings back.
+          # It stays 200 without a driver, which no restart would bring.
           livenessProbe:
             {{- include "gpuwarden.probe" (dict "top" . "path" "/health") | nindent 12 }}
             periodSeconds: 20

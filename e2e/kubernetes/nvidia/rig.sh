@@ -4,7 +4,7 @@ source e2e/kubernetes/rig.sh
 launch() {
   for name in E2E_MOCK_NVML E2E_MOCK_NVML_CONFIG E2E_DEVICE_PLUGIN E2E_DRA_DRIVER; do
     [[ ${!name:-} == /* && -e ${!name} ]] ||
-      die "set $name to an absolute path that exists; docs/development.md says to what"
+      die "set $name to an absolute path that exists; docs/kubernetes.md says to what"
   done
   "$@"
 }
