@@ -113,6 +113,26 @@ def test_an_error_without_end_is_cut_and_keeps_its_meaning(api):
     assert "grant list and watch on pods" in problem_of_a_watch(api)
 
 
+def test_a_list_in_pages_is_read_whole(api):
+    async def page(request):
+        if "watch" in request.query:
+            return None
+        name = request.query.get("continue", "first")
+        metadata = {"resourceVersion": "7", "continue": "second" if name == "first" else ""}
+        return web.json_response({"metadata": metadata, "items": [pod(name)]})
+
+    api.list(PODS)
+    api.handlers[PODS] = page
+    watch = watch_until(api, lambda _: len(api.queries) == 3)
+    assert watch.items.keys() == {"first", "second"}
+    assert api.queries[1] == {
+        "limit": "250",
+        "fieldSelector": "spec.nodeName=node1",
+        "continue": "second",
+    }
+    assert api.queries[2]["resourceVersion"] == "7"
+
+
 def test_a_list_whose_pages_never_end(api):
     numbers = itertools.count()
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Generic, NoReturn, TypeVar
 
 import httpx2
+import msgspec
 from lightkube import ApiError, AsyncClient, KubeConfig
 from lightkube.generic_resource import create_global_resource
 
@@ -127,6 +128,46 @@ def no_such_node(name: str) -> str:
     return f"there is no node {name!r}; set NODE_NAME to its name in Kubernetes"
 
 
+class _Page(msgspec.Struct):
+    metadata: dict[str, Any] = {}
+    items: list[msgspec.Raw] | None = None
+
+
+async def list_objects(
+    client: Any,
+    kind: Any,
+    selection: Mapping[str, Any],
+    reduce: Callable[[Mapping[str, Any]], _Item],
+) -> tuple[dict[str, _Item], str]:
+    """Returns what `reduce` makes of each object, by UID, and the list's resource version.
+
+    lightkube's own list decodes a whole page at once, at many times its size in memory.
+    """
+    fields = ",".join(f"{name}={value}" for name, value in selection["fields"].items())
+    options = {"limit": _PAGE_SIZE, "fieldSelector": fields}
+    inner, items = client._client, {}
+    request = inner.prepare_request(
+        "list", kind, namespace=selection.get("namespace"), params=options
+    )
+    while True:
+        response = await inner.send(inner.build_adapter_request(request), stream=True)
+        async with contextlib.aclosing(response):
+            if not response.is_success:
+                await response.aread()
+                raise ApiError(request=response.request, response=response)
+            content = bytearray()
+            async for chunk in response.aiter_bytes():
+                content += chunk
+        page = msgspec.json.decode(content, type=_Page)
+        for body in map(msgspec.json.decode, page.items or ()):
+            items[body["metadata"]["uid"]] = reduce(body)
+            check_count(len(items), request.url.rpartition("/")[2])
+        if not page.metadata.get("continue"):
+            return items, page.metadata.get("resourceVersion", "")
+        request.params["continue"] = page.metadata["continue"]
+        del page  # it keeps its bytes, which would lie beside the next page's
+
+
 class Watch(Generic[_Item]):
     """The objects of one kind that match `selection`, each boiled down by `reduce`.
 
@@ -195,18 +236,16 @@ class Watch(Generic[_Item]):
 
     async def _list(self, client: Any) -> tuple[Any, str]:
         for kind in self._versions:
-            listed, items = client.list(kind, chunk_size=_PAGE_SIZE, **self._selection), {}
             try:
-                async for each in listed:
-                    items[each["metadata"]["uid"]] = self._reduce(each)
-                    check_count(len(items), self._name)
+                self.items, version = await list_objects(
+                    client, kind, self._selection, self._reduce
+                )
             except ApiError as error:
                 if status_code(error) == NOT_FOUND and kind is not self._versions[-1]:
                     continue
                 raise
             break
-        self.items = items
-        return kind, listed.resourceVersion
+        return kind, version
 
     def _apply(self, event: str, body: Mapping[str, Any]) -> None:
         uid = body["metadata"]["uid"]

@@ -11,7 +11,6 @@ from lightkube.generic_resource import GenericNamespacedStatus
 from lightkube.types import PatchType
 
 from gpuwarden.kubernetes import api, resource_slices
-from gpuwarden.kubernetes.api_limits import check_count
 from gpuwarden.kubernetes.settings import KubernetesSettings
 from gpuwarden.model.claims import PodName
 from gpuwarden.model.errors import ActionError
@@ -111,17 +110,16 @@ async def evict(settings: KubernetesSettings, pod: PodName, uid: str) -> None:
 
 async def dra_manages_mig(settings: KubernetesSettings) -> bool | None:
     """None when NVIDIA's DRA driver publishes nothing for this node."""
+    selection = resource_slices.selection(settings.node)
     async with api_client(settings, "list on resourceslices") as client:
         for kind in resource_slices.VERSIONS:
             try:
-                listed = client.list(kind, **resource_slices.selection(settings.node))
-                slices = []
-                async for each in listed:
-                    slices.append(resource_slices.reduce_slice(each))
-                    check_count(len(slices), "resourceslices")
+                slices, _ = await api.list_objects(
+                    client, kind, selection, resource_slices.reduce_slice
+                )
             except ApiError as error:
                 if api.status_code(error) != api.NOT_FOUND:
                     raise
             else:
-                return any(each.makes_slices for each in slices) if slices else None
+                return any(each.makes_slices for each in slices.values()) if slices else None
     return None
