@@ -21,6 +21,7 @@ from hardware.identifiers import Anonymizer
 from hardware.measure import Measurement, Round
 from hardware.page import Page, differences
 from hardware.report import problems_of
+from hardware.smi import compare
 from rigs.agent import COMMAND, environment, is_running, wait_for
 
 ROOT = Path(__file__).parent.parent
@@ -92,6 +93,10 @@ def test_the_report_compares_times_and_lists_device_files(checked):
     assert int(timing[1]) >= 4
     assert 0 < float(timing[2]) <= float(timing[3])
     assert load.count("the recording replays to the same") == 2
+
+
+def test_the_unpacked_wheels_are_removed(checked):
+    assert {each.suffix for each in checked.glob("wheels/*/*")} == {".whl"}
 
 
 def test_the_recording_has_both_phases(checked):
@@ -225,3 +230,90 @@ def test_a_recording_keeps_the_last_answer_and_every_event():
     ]
     kept = [call.arguments for call in needed_for_replay(power + waits)]
     assert kept == [["0x1", 3], [0], [2]]
+
+
+def test_the_load_may_clean_up_and_its_other_sessions_end_too(machine, tmp_path):
+    machine.create("t4")
+    (tmp_path / "launcher").write_text(
+        f"""trap 'sleep 0.5; touch {tmp_path}/cleaned; exit' TERM
+        setsid sleep 100 >/dev/null 2>&1 & echo $! > {tmp_path}/pid
+        {COMMAND} sim load 0 0.8; wait"""
+    )
+    done = run(
+        *(RUN, "check", *QUICK.split(), "--out", tmp_path / "out"),
+        *("--load", f"sh {tmp_path}/launcher; true"),
+        GPUWARDEN_SIM=machine.folder,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert (tmp_path / "cleaned").exists()
+    assert not is_running(int((tmp_path / "pid").read_text()))
+
+
+def test_each_phase_replays_though_the_worker_was_replaced(machine, tmp_path):
+    machine.create("t4")
+    load = f"{COMMAND} sim driver load; {COMMAND} sim load 0 0.8; sleep 100"
+    done = run(
+        *(RUN, "check", *QUICK.split(), "--out", tmp_path / "out", "--load", load),
+        GPUWARDEN_SIM=machine.folder,
+    )
+    assert done.stdout.count("the recording replays to the same") == 2, done.stdout + done.stderr
+    calls = gzip.decompress((tmp_path / "out/calls.jsonl.gz").read_bytes())
+    assert calls.count(b"nvmlInitWithFlags") >= 2
+
+
+def test_without_loopback_it_says_so_at_once(machine, tmp_path):
+    unshare = ("unshare", "--net", "--map-root-user")
+    if run(*unshare, "true").returncode:
+        pytest.skip("no network namespace can be made")
+    machine.create("t4")
+    done = run(*unshare, RUN, "check", "--out", tmp_path / "out", GPUWARDEN_SIM=machine.folder)
+    assert (done.returncode, "ip link set lo up" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("ours", "listed", "agrees"),
+    [
+        ("1g.10gb 1g.10gb", "1g.10gb 1g.10gb", True),
+        ("1g.10gb", "1g.10gb 1g.10gb", False),
+        ("1g.10gb", "1g.20gb", False),
+        ("3g.71gb", "1c.3g.71gb 2c.3g.71gb", True),
+        ("3g.71gb", "2c.3g.71gb 2c.3g.71gb", False),
+        ("3g.71gb", "", False),
+    ],
+)
+def test_slices_are_counted(ours, listed, agrees):
+    page = Page(
+        f'gpuwarden_device_info{{mig_uuid="MIG-{number}",profile="{profile}"}} 1'
+        for number, profile in enumerate(ours.split())
+    )
+    slices = {f"MIG-{number}": name for number, name in enumerate(listed.split())}
+    _, found = compare(page, [{"gpus": [], "slices": slices}])
+    assert found.agrees == agrees
+
+
+@pytest.mark.parametrize(("used", "agrees"), [((16925, 17), True), ((16925, 16925), False)])
+def test_the_memory_that_slices_use_adds_up_to_that_of_their_gpu(used, agrees):
+    page = Page(f'DCGM_FI_DEV_FB_USED{{UUID="u",GPU_I_ID="{n}"}} {e}' for n, e in enumerate(used))
+    row = {"uuid": "u", "mig.mode.current": "Enabled", "memory.used": "16941"}
+    *_, found = compare(page, [{"gpus": [row], "slices": {}}])
+    assert (found.ours, found.agrees) == (str(sum(used)), agrees)
+
+
+def problems_in(*lines):
+    return list(problems_of(Measurement("idle", [Round(Page(lines), [], [])], {"agent": []}, [])))
+
+
+def test_a_verdict_against_the_card_is_a_problem():
+    line = 'gpuwarden_health_issue{gpu="0",reason="xid_48",action="reset"} 1'
+    assert problems_in(line) == ["GPU 0 has the health issue xid_48, whose remedy is reset"]
+
+
+@pytest.mark.parametrize(
+    ("model", "count"), [("NVIDIA H100 80GB HBM3", 1), ("NVIDIA H200", 1), ("NVIDIA A100", 0)]
+)
+def test_a_card_that_nvml_can_profile_must_be_profiled(model, count):
+    found = problems_in(
+        'gpuwarden_profiling_state{gpu="0",UUID="u",state="unsupported"} 1',
+        f'DCGM_FI_DEV_FB_TOTAL{{gpu="0",UUID="u",modelName="{model}"}} 80000',
+    )
+    assert found == ["GPU 0: profiling is unsupported"] * count

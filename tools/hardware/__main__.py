@@ -1,5 +1,8 @@
 """The command line. The exit status is 0 without a problem, 1 with one, and 2 on an error."""
 
+import atexit
+import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -55,6 +58,8 @@ def anonymize(source: Path, target: Path) -> None:
 
 
 if __name__ == "__main__":
+    if unpacked := os.environ.pop("HARDWARE_UNPACKED", ""):
+        atexit.register(shutil.rmtree, unpacked, ignore_errors=True)
     # As an exception, a signal still ends the load and the agent.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda received, _: sys.exit(128 + received))

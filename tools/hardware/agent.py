@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -24,6 +25,17 @@ _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 class CheckError(Exception):
     """The check cannot go on. The message names the cause and the remedy."""
+
+
+def require_loopback() -> None:
+    """In a new network namespace the agent can listen, but nothing reaches it."""
+    try:
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            socket.create_connection(server.getsockname(), timeout=5).close()
+    except OSError as error:
+        raise CheckError(
+            f"127.0.0.1 cannot be reached ({error}); run 'ip link set lo up'"
+        ) from error
 
 
 class Agent:

@@ -21,18 +21,28 @@ class LoggedCall(msgspec.Struct, frozen=True):
     seconds: float
     request: int
     refused: bool
+    # The pid of the worker that made it.
+    worker: int = 0
 
 
 def read_calls(folder: Path) -> list[LoggedCall]:
-    """Those of the worker that made the most, in the order in which they began."""
+    """Those of all workers, in the order in which they began."""
     calls: list[LoggedCall] = []
-    if not (logs := list(folder.iterdir())):
-        return calls
-    with max(logs, key=lambda each: each.stat().st_size).open("rb") as file:
-        for line in file:
-            with contextlib.suppress(msgspec.DecodeError):  # the worker was killed in mid-line
-                calls.append(msgspec.json.decode(line, type=LoggedCall))
+    for log in folder.iterdir():
+        with log.open("rb") as file:
+            for line in file:
+                with contextlib.suppress(msgspec.DecodeError):  # the worker was killed in mid-line
+                    call = msgspec.json.decode(line, type=LoggedCall)
+                    calls.append(msgspec.structs.replace(call, worker=int(log.stem)))
     return sorted(calls, key=lambda each: each.at)
+
+
+def calls_behind(calls: Sequence[LoggedCall], until: float) -> list[LoggedCall]:
+    """Those of the worker whose reading ended at `until`. Another's handles mean nothing to it."""
+    earlier = [each for each in calls if each.at <= until]
+    readers = [each.worker for each in earlier if each.function == FIELD_VALUES]
+    worker = readers[-1] if readers else earlier[-1].worker
+    return [each for each in earlier if each.worker == worker]
 
 
 def needed_for_replay(calls: Sequence[LoggedCall]) -> list[Call]:

@@ -16,8 +16,8 @@ from gpuwarden import __version__
 from gpuwarden.model import catalogue
 from gpuwarden.model.field import Retired
 from gpuwarden.sim.replay.recording import Phase, Recording
-from hardware.agent import Agent, CheckError, replay
-from hardware.calls import LoggedCall, needed_for_replay, read_calls
+from hardware.agent import Agent, CheckError, replay, require_loopback
+from hardware.calls import LoggedCall, calls_behind, needed_for_replay, read_calls
 from hardware.files import anonymized, device_lines, write_recording
 from hardware.identifiers import Anonymizer
 from hardware.measure import Measurement, measure, measure_under_load
@@ -45,6 +45,7 @@ def check(options: Options) -> tuple[str, bool]:
     out, sim = options.out, os.environ.get("GPUWARDEN_SIM")
     if taken := [name for name in _FILES if (out / name).exists()]:
         raise CheckError(f"{out / taken[0]} exists; name another folder with OUT= or --out")
+    require_loopback()
     out.mkdir(parents=True, exist_ok=True)
     notes, problems, smi = [], [], None
     # A simulated machine never gets the real one unasked.
@@ -145,5 +146,5 @@ def _every_counter() -> list[tuple[str, str]]:
 def _phase_of(measurement: Measurement, calls: list[LoggedCall]) -> Phase:
     page, readings, _ = measurement.best
     until = max(page.read_times) + _CLOCK_SLACK
-    needed = needed_for_replay([each for each in calls if each.at <= until])
+    needed = needed_for_replay(calls_behind(calls, until))
     return Phase(measurement.name, needed, device_lines(page), nvidia_smi=readings)

@@ -1,14 +1,11 @@
 """Watches the agent and nvidia-smi side by side, idle or under a load."""
 
-import contextlib
-import os
-import signal
-import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from hardware.agent import Agent
+from hardware.load import Load
 from hardware.page import Page
 from hardware.smi import Comparison, NvidiaSmi, Reading, compare
 
@@ -62,18 +59,21 @@ def measure(
 def measure_under_load(
     command: str, agent: Agent, smi: NvidiaSmi | None, count: int, warm_up: float
 ) -> Measurement:
-    with _running(command) as load:
+    with Load(command) as load:
         page, deadline = agent.next_page(None), time.monotonic() + warm_up
-        while not _is_busy(page) and load.poll() is None and time.monotonic() < deadline:
+        while not _is_busy(page) and load.status is None and time.monotonic() < deadline:
             page = agent.next_page(page)
         # The first window under load began before it.
         agent.next_page(page)
-        measurement = measure("load", agent, smi, count, lambda: load.poll() is None)
-        if load.poll() is not None and (load.returncode or len(measurement.rounds) < count):
+        measurement = measure("load", agent, smi, count, lambda: load.status is None)
+        if load.status is not None and (load.status or len(measurement.rounds) < count):
             measurement.problems.append(
-                f"the load ended early, with status {load.returncode}; "
+                f"the load ended early, with status {load.status}; "
                 "give one that runs until it is stopped"
             )
+    if load.survivors:
+        pids = " ".join(map(str, load.survivors))
+        measurement.problems.append(f"the load could not be ended; end these processes: {pids}")
     if not any(_is_busy(each.page) for each in measurement.rounds):
         measurement.problems.append("no GPU was seen working under the load")
     return measurement
@@ -89,22 +89,3 @@ def _page_read_after(agent: Agent, moment: float) -> Page:
 def _is_busy(page: Page) -> bool:
     ratios = [each.value for each in page.find(ACTIVITY)]
     return max([0, *ratios, *(each.value / 100 for each in page.find(UTILISATION))]) >= _BUSY
-
-
-@contextlib.contextmanager
-def _running(command: str) -> Iterator[subprocess.Popen[bytes]]:
-    """Runs a shell command, and then ends it together with its children."""
-    environ = dict(os.environ)
-    if "HARDWARE_LOAD_PYTHONPATH" in environ:  # our wheels must not shadow the load's packages
-        environ["PYTHONPATH"] = environ.pop("HARDWARE_LOAD_PYTHONPATH")
-    load = subprocess.Popen(
-        command, shell=True, env=environ, stdin=subprocess.DEVNULL, start_new_session=True
-    )
-    try:
-        yield load
-    finally:
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(load.pid, number)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                load.wait(5)

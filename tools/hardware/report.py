@@ -1,15 +1,18 @@
 """Puts a measurement into words, and says what in it is a problem."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from hardware.calls import LoggedCall, timing_table
 from hardware.measure import ACTIVITY, UTILISATION, Measurement
-from hardware.page import Series
+from hardware.page import Page, Series
 from hardware.smi import Comparison
 
 # The other reasons for dropping a value, such as a first window, are normal.
 _BAD_DROPS = ("read_failed", "sample_failed", "sentinel", "out_of_range", "not_finite")
+# NVML can profile these, so on them "unsupported" is a problem.
+_PROFILED_MODELS = re.compile(r"\bG?[HB]\d00\b")
 
 
 def describe(measurement: Measurement, calls: Sequence[LoggedCall]) -> Iterator[str]:
@@ -45,9 +48,13 @@ def problems_of(measurement: Measurement) -> Iterator[str]:
             yield f"{device}, {subject}: we say {wrong[-1].ours}, nvidia-smi {wrong[-1].theirs}"
     page = measurement.rounds[-1].page
     yield from (f"{_name(e)} is down" for e in page.find("gpuwarden_device_up") if not e.value)
+    for each in page.find("gpuwarden_health_issue"):
+        reason, action = each.labels["reason"], each.labels["action"]
+        yield f"{_name(each)} has the health issue {reason}, whose remedy is {action}"
     for each in page.find("gpuwarden_profiling_state"):
-        if each.labels["state"] not in ("active", "unsupported"):
-            yield f"{_name(each)}: profiling is {each.labels['state']}"
+        state = each.labels["state"]
+        if state != "active" and (state != "unsupported" or _should_profile(page, each)):
+            yield f"{_name(each)}: profiling is {state}"
     for each in page.find("gpuwarden_source_dropped_values_total"):
         if each.value and each.labels["reason"] in _BAD_DROPS:
             yield f"{each.value:g} values were dropped so far as {each.labels['reason']}"
@@ -56,6 +63,13 @@ def problems_of(measurement: Measurement) -> Iterator[str]:
     if measurement.device_files["agent"]:
         yield "the agent's own process holds a device file, which blocks a reset"
     yield from _idle_profiles_of_busy_gpus(measurement)
+
+
+def _should_profile(page: Page, series: Series) -> bool:
+    """A partitioned GPU need not: it has no memory of its own, and no activity."""
+    device = {name: series.labels.get(name) for name in ("UUID", "GPU_I_ID")}
+    found = page.find("DCGM_FI_DEV_FB_TOTAL", **device)
+    return any(_PROFILED_MODELS.search(each.labels.get("modelName", "")) for each in found)
 
 
 def _idle_profiles_of_busy_gpus(measurement: Measurement) -> Iterator[str]:

@@ -1,9 +1,12 @@
 """Asks nvidia-smi, and compares a page with its answers."""
 
 import csv
+import math
 import re
 import subprocess
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from hardware.agent import CheckError
@@ -40,10 +43,12 @@ TEXTS = {
     "vbios_version": "DCGM_FI_DEV_VBIOS_VERSION",
 }
 _MIG_MODE = "mig.mode.current"
-_SLICE = re.compile(r"MIG (?:\d+c\.)?(\S+).*UUID: (MIG-[^)]+)")
+_SLICE = re.compile(r"MIG (\S+).*UUID: (MIG-[^)]+)")
+# A compute instance that has only a part of its GPU instance, such as 1c.3g.40gb.
+_PART = re.compile(r"(\d+)c\.((\d+)g\..*)")
 _TIMEOUT = 60
 
-# "gpus" has the columns of each GPU, and "slices" the profile of each MIG UUID.
+# "gpus" has the columns of each GPU, and "slices" the name of each MIG UUID.
 Reading = dict[str, Any]
 
 
@@ -115,7 +120,14 @@ def _compare_slices(page: Page, listed: dict[str, str]) -> Comparison:
     labels = [each.labels for each in page.find("gpuwarden_device_info")]
     ours = {each["mig_uuid"]: each.get("profile", "") for each in labels if "mig_uuid" in each}
     # A GPU instance with several compute instances is listed once by us, and once each by -L.
-    agrees = ours.items() <= listed.items() and set(ours.values()) == set(listed.values())
+    profiles, shares = {}, dict[str, Fraction]()
+    for uuid, name in listed.items():
+        part = _PART.fullmatch(name)
+        profiles[uuid] = profile = part[2] if part else name
+        share = Fraction(int(part[1]), int(part[3])) if part else Fraction(1)
+        shares[profile] = shares.get(profile, 0) + share
+    fewest = Counter({profile: math.ceil(share) for profile, share in shares.items()})
+    agrees = ours.items() <= profiles.items() and Counter(ours.values()) >= fewest
     ours_text, theirs = (" ".join(sorted(each.values())) or "none" for each in (ours, listed))
     return Comparison("node", "slices", ours_text, theirs, agrees)
 
@@ -134,8 +146,11 @@ def _compare_gpu(page: Page, uuid: str, rows: list[dict[str, str]]) -> Iterator[
         name, margin = NUMBERS[column]
         value = page.value(name, UUID=uuid, GPU_I_ID=None)
         numbers = [float(e[column]) for e in rows if re.fullmatch(r"\d+(\.\d+)?", e[column])]
-        # A partitioned GPU has its memory on its slices.
-        if not numbers or (column.startswith("memory.") and row.get(_MIG_MODE) == "Enabled"):
+        # A partitioned GPU has its memory on its slices. Only what they use adds up to its figure.
+        is_on_slices = column.startswith("memory.") and row.get(_MIG_MODE) == "Enabled"
+        if is_on_slices and column == "memory.used" and numbers and value is None:
+            value, is_on_slices = sum(each.value for each in page.find(name, UUID=uuid)), False
+        if not numbers or is_on_slices:
             agrees = value is None
         else:
             agrees = value is not None and min(numbers) - margin <= value <= max(numbers) + margin
