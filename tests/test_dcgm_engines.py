@@ -115,6 +115,19 @@ def test_only_an_xid_since_the_start_condemns(dcgm, address, skew):
     assert (issues(scrape, gpu=0), issues(scrape, gpu=1)) == ([], [("xid_79", "reboot")])
 
 
+@pytest.mark.parametrize(
+    ("gap", "seconds_ago", "condemns"), [(10, 5, True), (10, 11, False), (300, 200, False)]
+)
+def test_a_new_worker_takes_the_recent_xids_that_no_other_has(dcgm, gap, seconds_ago, condemns):
+    dcgm.create("h100")
+    dcgm.start(EMBEDDED)
+    dcgm.after(2)
+    dcgm.replace_worker(xids_known_until=dcgm.node.now)
+    dcgm.node.now += gap
+    dcgm.log_xid(0, 119, seconds_ago)
+    assert issues(dcgm.after(3), gpu=0) == [("xid_119", "reset")] * condemns
+
+
 def test_an_xid_condemns_whatever_the_counters_file_lists(dcgm):
     dcgm.create("h100")
     dcgm.start(counters=dcgm.node.counters(POWER))

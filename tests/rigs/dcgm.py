@@ -42,6 +42,10 @@ class DcgmNode:
             node.agent.profile = lambda devices, whole: overlay.apply(devices, sees_processes=False)
         self._plan, self._collector = plan, None
 
+    def replace_worker(self, xids_known_until):
+        dcgm = replace(self._plan.dcgm, xids_known_until=xids_known_until)
+        self._plan, self._collector = replace(self._plan, dcgm=dcgm), None
+
     @property
     def engine(self):
         (engine,) = self.library.engines.values()

@@ -23,6 +23,8 @@ class DcgmPlan(Struct, frozen=True):
     is_only_source: bool = False
     # Otherwise, the UUIDs of the GPUs to profile.
     gpus: frozenset[str] = frozenset()
+    # Until when, on the monotonic clock, an earlier worker passed XIDs on.
+    xids_known_until: float | None = None
 
 
 class Plan(Struct, frozen=True, tag=True):

@@ -33,6 +33,8 @@ _RENUMBERED_FIELDS = (1422, 1423, 1424)
 _RENUMBERING_DRIVERS = (575,), (580, 82)
 _ASKS_FOR_USUAL_IDS = (4, 6)
 _ASK_AGAIN = 30.0
+# How far a new worker looks back for XIDs. After a longer outage the GPU may have been reset.
+_LONGEST_GAP = 60.0
 
 
 class DcgmCollector:
@@ -53,6 +55,7 @@ class DcgmCollector:
         self._offers: dict[int, tuple[frozenset[int] | DcgmError, float]] = {}
         self._is_known: dict[int, bool] = {}
         self._partitioned: dict[int, bool] = {}
+        self._xids_known_until = plan.dcgm.xids_known_until
 
     def submit(self, command: Command) -> None:
         self._inbox.put(command)
@@ -92,6 +95,7 @@ class DcgmCollector:
         by_board = [self._targets_of(board) for board in boards]
         self._targets = targets = [target for some in by_board for target in some]
         self._readers = {(e.entity, e.gpu.uuid, e.part): e.reader for e in targets}
+        self._xids_known_until = None
         self._watches.keep(wishes_for(targets, self._plan.interval), time.monotonic())
         reports = tuple(map(self._report, boards, by_board))
         self._send_xids({board.gpu.uuid: False for board in boards if board.gpu.uuid})
@@ -163,11 +167,18 @@ class DcgmCollector:
             entity,
             gpu,
             part,
-            reader or EntityReader(self._plan.interval, self._tick, is_slice=part is not None),
+            reader or self._new_reader(is_slice=part is not None),
             [each for each in plain if each.name not in lacking],
             [each for each in own if each.is_profiled and dcgm_id(each) in offered],
             lacking,
         )
+
+    def _new_reader(self, *, is_slice: bool) -> EntityReader:
+        since = time.monotonic()
+        # Not for a slice, since the XID may be that of another which had its entity id.
+        if self._xids_known_until is not None and not is_slice:
+            since = max(self._xids_known_until, since - _LONGEST_GAP)
+        return EntityReader(self._plan.interval, self._tick, since, is_slice=is_slice)
 
     def _offer(self, gpu_id: int) -> frozenset[int] | DcgmError:
         offer, until = self._offers.get(gpu_id, (frozenset[int](), -math.inf))

@@ -27,10 +27,11 @@ FABRIC_MEMBERSHIP = frozenset({"DCGM_FI_DEV_FABRIC_CLUSTER_UUID", "DCGM_FI_DEV_F
 
 
 class EntityReader:
-    def __init__(self, period: float, tick: float, *, is_slice: bool) -> None:
-        self._created = time.monotonic()
+    def __init__(self, period: float, tick: float, xids_since: float, *, is_slice: bool) -> None:
+        """An XID from before `xids_since`, on the monotonic clock, is no news."""
+        self._xids_since = xids_since
         # A slice's entity id is reused, and the cache still has its predecessor's samples.
-        self._since = self._created if is_slice else -math.inf
+        self._since = time.monotonic() if is_slice else -math.inf
         # Raised to have its profiling watched anew.
         self.generation = 0
         # Of the device's fresh values that are not profiled.
@@ -61,7 +62,7 @@ class EntityReader:
             at = answer and self._ages.taken_at(number, answer.microseconds, now, wall)
             period = max(self._period, _SHORTEST_PERIODS.get(number, 0))
             if answer and field.name == catalogue.LAST_XID:
-                self._take_xid(answer, findings, wall - (now - self._created))
+                self._take_xid(answer, findings, wall - (now - self._xids_since))
             elif content is None or at is None:
                 values.explain_absence(field, answer, findings)
             elif at - self._period * field.is_profiled < self._since:
