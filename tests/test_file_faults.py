@@ -1,10 +1,18 @@
 """Files that stall, or cannot be opened for a while."""
 
+import asyncio
+import gc
 import stat
+import tempfile
+import threading
+import weakref
+from pathlib import Path
 
 import pytest
 
-from rigs.agent import COMMAND, PATIENCE, wait_for
+from gpuwarden.host.threads import SerialIO
+from rigs.agent import COMMAND, PATIENCE, until, wait_for
+from rigs.plugin_host import PluginHost
 from rigs.health import healthy, issues, xids
 
 UP = "gpuwarden_source_up"
@@ -12,6 +20,15 @@ UP = "gpuwarden_source_up"
 
 def serving(shop, faults, *args, **variables):
     return shop.serve(*args, command=(*faults.command, "serve"), **variables)
+
+
+def strand(shop):
+    shop.machine.fault("0", "fail=nvmlDeviceCreateGpuInstanceWithPlacement")
+    assert "stays fenced" in shop.run("reset", 0, "--yes").stderr
+
+
+def is_fenced(scrape):
+    return bool(scrape.find("gpuwarden_device_fenced", gpu=0))
 
 
 @pytest.mark.parametrize(
@@ -88,20 +105,108 @@ def test_verdicts_that_cannot_be_read_are_unknown_and_not_forgotten(shop, faults
 
 
 def test_a_journal_that_cannot_be_read_keeps_its_fences(shop, faults):
-    def is_fenced(scrape):
-        return bool(scrape.find("gpuwarden_device_fenced", gpu=0))
-
-    shop.machine.fault("0", "fail=nvmlDeviceCreateGpuInstanceWithPlacement")
-    assert "stays fenced" in shop.run("reset", 0, "--yes").stderr
+    strand(shop)
     faults.set("EMFILE", "repair.simulated.json")
     agent = serving(shop, faults)
     agent.until(lambda scrape: scrape.value(UP, source="repair") == 0)
+    assert shop.run("health", "clear", 0).returncode == 2
     faults.end("EMFILE")
     agent.until(lambda scrape: is_fenced(scrape) and not scrape.find(UP, source="repair"))
     faults.set("EMFILE", "repair.simulated.json")
     assert "Too many open files" in shop.run("reset", 1, "--yes").stderr
     assert is_fenced(agent.scrape())
     assert list(shop.folder.glob("state/*.damaged-*")) == []
+
+
+def test_the_plugin_offers_nothing_while_the_fences_are_unknown(shop, faults):
+    strand(shop)
+    faults.set("EMFILE", "repair.simulated.json")
+
+    async def scenario(host):
+        async with host.running():
+            options = ("--device-plugin", "--device-plugin-dir", host.folder)
+            await asyncio.to_thread(serving, shop, faults, *options)
+            await until(lambda: host.health)
+            assert not any(map(host.usable, host.health))
+            faults.end("EMFILE")
+            await until(lambda: any(map(host.usable, host.health)))
+
+    with tempfile.TemporaryDirectory() as folder:  # short enough for a socket's address
+        asyncio.run(scenario(PluginHost(Path(folder))))
+
+
+def test_a_journal_that_fell_behind_catches_up(shop, faults):
+    smi = shop.smi(after=f"ln -s repair.simulated.json {faults.folder}/EMFILE")
+    agent = serving(shop, faults, **smi)
+    assert shop.run("reset", 0, "--yes").returncode == 0
+    agent.until(lambda scrape: scrape.value(UP, source="repair") == 0)
+    assert shop.journal()["repair"]["step"] == "reset"
+    faults.end("EMFILE")
+    agent.until(lambda scrape: not scrape.find(UP, source="repair"))
+    assert shop.journal()["repair"] is None
+
+
+def test_a_fence_can_be_lifted_after_a_try_that_could_not_be_saved(shop, faults):
+    strand(shop)
+    agent = serving(shop, faults)
+    faults.set("EMFILE", "repair.simulated.json.new")
+    assert shop.run("health", "clear", 0).returncode == 2
+    faults.end("EMFILE")
+    assert "cleared its fence" in shop.run("health", "clear", 0).stdout
+    agent.until(lambda scrape: not is_fenced(scrape))
+
+
+def test_a_boot_id_that_cannot_be_read_is_no_reboot(shop, faults):
+    strand(shop)
+    faults.set("EMFILE", "boot_id")
+    threading.Thread(
+        target=lambda: wait_for(lambda: faults.has_struck("EMFILE")) and faults.end("EMFILE")
+    ).start()
+    agent = serving(shop, faults)
+    assert shop.run("reset", 1, "--dry-run").returncode == 0
+    assert (is_fenced(agent.scrape()), len(shop.journal()["stranded"])) == (True, 1)
+
+
+def test_a_lock_that_cannot_be_probed_may_be_another_repairs(shop, faults):
+    go = shop.folder / "go"
+    reset = shop.begin(
+        "reset", 0, "--yes", **shop.smi(before=f"until [ -e {go} ]; do sleep 0.1; done")
+    )
+    wait_for(lambda: (shop.journal().get("repair") or {}).get("step") == "reset")
+    faults.set("EMFILE", "repair.simulated.json.lock")
+    agent = serving(shop, faults)
+    assert agent.children() == []
+    faults.end("EMFILE")
+    go.touch()
+    assert reset.wait(PATIENCE) == 0
+    agent.until(lambda scrape: scrape.up(0))
+
+
+def test_a_change_that_could_not_be_read_is_read_again(shop, faults):
+    (counters := shop.folder / "counters.csv").write_text("DCGM_FI_DEV_GPU_TEMP, gauge\n")
+    agent = serving(shop, faults, "--counters", counters)
+    faults.set("EMFILE", counters.name)
+    counters.write_text("DCGM_FI_DEV_POWER_USAGE, gauge\n")
+    wait_for(lambda: "stay as they were" in agent.log)
+    faults.end("EMFILE")
+    agent.until(lambda scrape: scrape.find("DCGM_FI_DEV_POWER_USAGE"))
+
+
+def test_failing_calls_keep_no_earlier_ones_alive():
+    class Content:
+        def write(self):
+            raise OSError("full")
+
+    async def scenario():
+        io, seen = SerialIO(PATIENCE), []
+        for _ in range(20):
+            seen.append(weakref.ref(content := Content()))
+            with pytest.raises(OSError, match="full"):
+                await io.run(content.write)
+        gc.collect()
+        return sum(each() is not None for each in seen)
+
+    assert asyncio.run(scenario()) <= 3
 
 
 def test_a_lax_umask_lets_nobody_else_write(shop):

@@ -14,7 +14,7 @@ import gpuwarden
 from gpuwarden.driver.process import WorkerProcess
 from gpuwarden.driver.protocol import Plan, ReadNow
 from gpuwarden.model import catalogue
-from gpuwarden.model.sample import Outage
+from gpuwarden.model.sample import Outage, Sample
 from gpuwarden.model.selector import EVERYTHING
 from rigs.agent import COMMAND, PATIENCE, run, wait_for
 from rigs.health import healthy, issues, xids
@@ -129,6 +129,18 @@ def test_the_agents_own_silence_is_no_hang(node):
     node.now += 9.9
     node.agent.publish(node.agent.observe())
     assert (node.scrape().up(0), healthy(node.scrape()), issues(node.scrape())) == (0, [], [])
+
+
+def test_a_gpu_that_the_samples_go_on_lacking_hangs(node):
+    node.machine.create("h100*2")
+    node.start()
+    node.cycle()
+    for seconds, expected in ((9.5, []), (0.5, []), (5, [("hung", "reset")])):
+        node.now += seconds
+        if seconds != 9.5:
+            node.agent.take(Sample(node.now, 2, (node.readers[0].read(),)))
+        node.agent.publish(node.agent.observe())
+        assert (node.scrape().up(1), issues(node.scrape())) == (0, expected)
 
 
 def test_a_command_larger_than_the_socket_reaches_the_worker_whole(machine):
@@ -259,6 +271,16 @@ def test_a_gpu_that_the_new_container_was_not_given_is_not_lost(node, caplog):
     scrape = node.cycle()
     assert (scrape.up(2), healthy(scrape), issues(scrape)) == (0, [1, 1], [])
     assert "hidden from the agent" in caplog.text
+
+
+def test_a_hidden_gpu_is_not_reset_blindly(shop):
+    shop.serve().until(lambda scrape: scrape.up(1))
+    shop.stop()
+    shop.machine.fault("1", "hidden")
+    shop.serve().until(lambda scrape: scrape.up(1) == 0)
+    done = shop.run("reset", 1, "--yes", "--wait", "1s")
+    assert (done.returncode, "hidden from the agent" in done.stderr) == (1, True)
+    assert shop.journal() == {}
 
 
 def test_a_gpu_whose_device_file_goes_with_it_is_lost(node):

@@ -22,7 +22,6 @@ from gpuwarden.agent.workshop import Workshop
 from gpuwarden.driver.protocol import DcgmPlan, Plan
 from gpuwarden.driver.supervisor import START_LIMIT, Supervisor
 from gpuwarden.host.installation import code_digest
-from gpuwarden.host.state_files import Lock
 from gpuwarden.host.tasks import Tasks
 from gpuwarden.host.threads import in_thread
 from gpuwarden.model import catalogue
@@ -41,8 +40,9 @@ log = logging.getLogger(__name__)
 CONFIRM_PATIENCE = 0.75
 _REFRESH_PATIENCE = 5.0
 _LAST_SAVE_PATIENCE = 2.0
-_START_IO_TIMEOUT = 2.0
-_SOCKET_TIMEOUT = 10.0
+_START_TIMEOUT, _ONESHOT_START_TIMEOUT = 2.0, 15.0
+_START_TRIES, _START_PAUSE = 10, 1.0
+_DIGEST_RETRY = 5.0
 _PAGE_TIMEOUT = 30.0
 
 
@@ -86,6 +86,7 @@ class Agent:
         self.has_settled = False
         self._news = asyncio.Event()
         self._published = asyncio.Event()
+        self._has_loaded = asyncio.Event()
         # Of the files that this process was started from; None while that is unknown.
         self.code_digest: bytes | None = None
         self.cycle.health.changed = tasks.changed = self._news.set
@@ -101,7 +102,10 @@ class Agent:
         self.workshop = Workshop(self)
 
     async def start(self, socket_folder: Path) -> None:
-        await asyncio.gather(self.cycle.load(), self._prepare_repairs())
+        self.tasks.supervise("state_folder", self._load)
+        # Its parts do without their files until those are read, so a stalled disk holds up nothing.
+        timeout = _ONESHOT_START_TIMEOUT if self.visiting else _START_TIMEOUT
+        await at_most(timeout, self._has_loaded)
         # Unless something may guard the node page, any user of the node can read the same there.
         is_guarded = self.settings.web_config_file or self.settings.web_systemd_socket
         is_public = not self.visiting and not is_guarded
@@ -114,7 +118,7 @@ class Agent:
         tasks.supervise("kernel_log", cycle.health.keep_reading)
         tasks.supervise("health_file", cycle.health.keep_saving)
         tasks.supervise("gpu_list", cycle.recall.keep_saving)
-        await at_most(_SOCKET_TIMEOUT, control.has_tried)
+        await at_most(timeout, control.has_tried)
 
     async def finish(self) -> None:
         """Bring a repair to a safe end, and save. It may be called again."""
@@ -170,16 +174,15 @@ class Agent:
         )
         await self._fresh_page()
 
-    async def _prepare_repairs(self) -> None:
-        if self.visiting:
-            return
-        journal, has_repaired = Lock(self.settings.state_file("repair")), True
-        with contextlib.suppress(OSError):
-            has_repaired = await in_thread(lambda: journal.was_ever_used, _START_IO_TIMEOUT)
-        if has_repaired or self.settings.repair.auto_reset:
-            await self.workshop.open()
-        with contextlib.suppress(OSError):
-            self.code_digest = await in_thread(code_digest, _START_IO_TIMEOUT)
+    async def _load(self) -> None:
+        await asyncio.gather(self.cycle.load(), *[] if self.visiting else [self.workshop.start()])
+        self._has_loaded.set()
+        self._news.set()
+        while not (self.visiting or self.code_digest):
+            try:
+                self.code_digest = await in_thread(code_digest)
+            except OSError:
+                await asyncio.sleep(_DIGEST_RETRY)
 
     async def _fresh_page(self) -> None:
         try:
@@ -223,7 +226,9 @@ class Agent:
                 seen = self.cycle.observe()
                 # A part of the GPUs would make the kubelet turn away the pods of the others.
                 if self.cycle.health.knows_all_gpus or not seen.driver.up:
-                    self.outlets.follow(seen.inventory.devices)
+                    self.outlets.follow(
+                        seen.inventory.devices, knows_fences=self.workshop.knows_fences
+                    )
                 # A withdrawal that is nearly due cannot wait for the kubelet as well.
                 patience = min(CONFIRM_PATIENCE, seen.review_at - time.monotonic())
                 await sources.confirm(seen.read_until, patience)
@@ -239,6 +244,17 @@ class Agent:
                 sweeper.sweep_if_due(time.monotonic())
 
 
+async def _create_agent(settings: Settings, tasks: Tasks, *, visiting: bool) -> Agent:
+    """Wait out a brief shortage of descriptors, in which the boot id cannot be read."""
+    for _ in range(_START_TRIES - 1):
+        try:
+            return Agent(settings, tasks, visiting=visiting)
+        except OSError as error:
+            log.warning("cannot start yet: %s", error)
+            await asyncio.sleep(_START_PAUSE)
+    return Agent(settings, tasks, visiting=visiting)
+
+
 class _StoppedError(Exception):
     """Ends every task of the group."""
 
@@ -249,7 +265,7 @@ async def running(
 ) -> AsyncIterator[Agent]:
     try:
         async with Tasks() as tasks:
-            agent = Agent(settings, tasks, visiting=visiting)
+            agent = await _create_agent(settings, tasks, visiting=visiting)
             await agent.start(socket_folder)
             yield agent
             await agent.finish()

@@ -201,7 +201,9 @@ class Cycle:
         bare = self._renderer.bare(snapshot.node_name)
         # A reset must not make Kubernetes take the agent's pod for broken.
         not_ready = "" if self._is_released else seen.driver.problem
-        not_live = self._not_live or self._lack_of_gpus(seen)
+        # A restart in the middle of a repair would interrupt it.
+        is_repairing = self._is_released or self.repairs.steps
+        not_live = "" if is_repairing else self._not_live or self._lack_of_gpus(seen)
         self.page = Page(self._renderer.render(snapshot), bare, seen.expires, not_ready, not_live)
         self._announcer.announce(self._notices(snapshot, seen), now, partial=not seen.driver.up)
         owners_expire = listing_expires(said.kubernetes) if said.kubernetes else math.inf
@@ -237,8 +239,7 @@ class Cycle:
     def _lack_of_gpus(self, seen: Observation) -> str:
         """Why dcgm-exporter's --health-require-gpus fails /health, if it does."""
         dialect = self.settings.dialect
-        # A restart in the middle of a reset would interrupt it.
-        if not (dialect and dialect.requires_gpus) or self._is_released:
+        if not (dialect and dialect.requires_gpus):
             return ""
         cause = seen.driver.problem or ("" if seen.inventory.devices else "no device is selected")
         return cause and f"no GPU is served: {cause}"

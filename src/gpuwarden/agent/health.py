@@ -68,6 +68,11 @@ class Health:
 
     async def load(self) -> None:
         """Read the stored verdicts. Until that has worked, no device is called healthy."""
+        async with self._saving:
+            if not self.judge.is_restored:
+                await self._load()
+
+    async def _load(self) -> None:
         try:
             stored = await self._io.run(self._file.load)
         except OSError as error:
@@ -83,11 +88,12 @@ class Health:
             self._kernel = kernel_xids.KernelXids(self._kernel_root, self.judge, self._clock)
         self._has_loaded.set()
         self._report("")
+        self.changed()
 
     async def need_stored_verdicts(self) -> None:
         """Raise ActionError unless the stored verdicts have been read, or can be now."""
         if not self.judge.is_restored:
-            await self.save()
+            await self.load()
         if not self.judge.is_restored:
             raise ActionError(self._save_problem)
 
@@ -167,7 +173,7 @@ class Health:
     async def save(self) -> None:
         async with self._saving:
             if not self.judge.is_restored:  # writing would replace what we could not read
-                await self.load()
+                await self._load()
             if self._is_read_only or not self.judge.is_restored:
                 return
             try:

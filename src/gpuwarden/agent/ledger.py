@@ -5,16 +5,18 @@ from collections import Counter
 
 from gpuwarden.agent.recall import Recall
 from gpuwarden.agent.record import GpuRecord
+from gpuwarden.driver.protocol import READ_DEADLINE
 from gpuwarden.host.device_files import DeviceFiles
 from gpuwarden.model.devices import Gpu, Status
 from gpuwarden.model.health import Board
-from gpuwarden.model.sample import GpuReport, Sample
+from gpuwarden.model.sample import HIDDEN, GpuReport, Sample
 from gpuwarden.model.selector import Selector
 from gpuwarden.model.snapshot import Device
 from gpuwarden.model.units import Drop
 
 # A worker reports a hang sooner. This holds even if workers die or change meanwhile.
 LONGEST_SILENCE = 9.5
+_TOO_OLD = "its last reading is too old"
 _UNLISTED = "NVML no longer lists it"
 
 
@@ -31,13 +33,11 @@ class Ledger:
         # Whether every GPU that NVML lists has been heard of.
         self.complete = False
         self._is_from_memory = False
-        self._last_sample = -math.inf
 
     def take(self, sample: Sample, wall_offset: float) -> None:
         """`wall_offset` is how far the wall clock is ahead of the sample's."""
         if self._is_from_memory:
             self._named, self._is_from_memory = {}, False
-        self._last_sample = sample.taken
         for report in sample.reports:
             record = self._record_for(report)
             record.take(report, sample.taken, wall_offset)
@@ -47,6 +47,7 @@ class Ledger:
         for record in self.records():
             if record.gpu.index in sample.alive:
                 record.answered = sample.taken
+            _check_silence(record, sample.taken)
             if record.gpu.index >= sample.gpu_count:
                 self._unlist(record)
                 self._nameless.pop(record.gpu.index, None)
@@ -69,10 +70,8 @@ class Ledger:
         """Withdraw the values of GPUs that are silent. Returns when the next one may be."""
         for record in self.records():
             if not record.problem and now >= record.answered + LONGEST_SILENCE:
-                if self._last_sample >= record.answered + LONGEST_SILENCE:
-                    record.go_down(Status.HUNG, "it has stopped answering")
-                else:  # the silence may be our own, which is no evidence against the GPU
-                    record.go_down(None, "its last reading is too old")
+                # The silence may be our own, which is no evidence against the GPU.
+                record.go_down(None, _TOO_OLD)
         answered = [record.answered for record in self.records() if not record.problem]
         return min(answered, default=math.inf) + LONGEST_SILENCE
 
@@ -114,10 +113,7 @@ class Ledger:
         if gpu.minor is None or not self._device_files.is_withheld(gpu.minor):
             return ""
         path = self._device_files.path_of(gpu.minor)
-        return (
-            f"it is hidden from the agent, which cannot open {path}; give the agent's container "
-            "every GPU, and restart it"
-        )
+        return f"{HIDDEN}, which cannot open {path}; give its container every GPU, and restart it"
 
     def _recall_names(self, listed: list[GpuRecord]) -> None:
         named = [record.gpu for record in listed if record.gpu.uuid]
@@ -136,3 +132,13 @@ class Ledger:
             self._unlist(self._named.setdefault(gpu.uuid, GpuRecord(gpu)))
         if not absentees:
             self._recall.remember(gpus)
+
+
+def _check_silence(record: GpuRecord, taken: float) -> None:
+    """Call a GPU hung that is long overdue, once the samples have come without it for a while."""
+    if record.answered == taken or record.problem not in ("", _TOO_OLD):
+        record.missed_since = math.inf
+        return
+    record.missed_since = min(record.missed_since, taken)
+    if taken >= max(record.answered + LONGEST_SILENCE, record.missed_since + READ_DEADLINE):
+        record.go_down(Status.HUNG, "it has stopped answering")

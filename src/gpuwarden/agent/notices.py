@@ -23,7 +23,7 @@ _OUTAGE_QUIET = 30.0
 _SOUND_DCGM = (2, 4, 5)
 _OUTLETS = (
     *("health_file", "device_plugin", "mps", "node_events", "node_condition"),
-    *("cycle", "control_socket", "repair", "reload", "gpu_list"),
+    *("cycle", "control_socket", "repair", "reload", "gpu_list", "state_folder"),
 )
 _NOT_FOUND = {Unresolved.NOT_FOUND: "no such device exists now; compare with 'nvidia-smi -L'"}
 _KUBELET_REMEDIES = _NOT_FOUND | {

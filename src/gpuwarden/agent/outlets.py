@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from gpuwarden.agent.health import Health
 from gpuwarden.agent.settings import Settings
 from gpuwarden.host.tasks import Tasks
@@ -44,9 +46,11 @@ class Outlets:
                 self._condition = node_reports.NodeCondition(settings.kubernetes, changed)
                 tasks.supervise("node_condition", self._condition.run)
 
-    def follow(self, devices: Sequence[Device]) -> None:
+    def follow(self, devices: Sequence[Device], *, knows_fences: bool) -> None:
         if self._plugin:
-            self._plugin.offer(devices)
+            self._plugin.offer(
+                devices if knows_fences else [replace(e, fenced=True) for e in devices]
+            )
         if self._condition:
             self._condition.follow(devices)
 

@@ -28,6 +28,8 @@ class GpuRecord:
         # False once NVML has stopped listing it.
         self.is_listed = True
         self.answered = self._read_at = -math.inf
+        # When the first sample was taken that has lacked it since it answered.
+        self.missed_since = math.inf
         # The last report with readings. While the GPU is down, only its layout is used.
         self.report = GpuReport(gpu, Status.LOST)
         self._totals: dict[int | None, _Totals] = {None: _Totals(None)}

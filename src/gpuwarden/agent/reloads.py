@@ -36,6 +36,7 @@ class CountersReload:
                 new = await self._io.run(self._source.read)
             except (InputError, OSError) as error:
                 log.error("the counters stay as they were: %s", error)
+                self.watch.retry_after(error)
                 continue
             if new.warnings != last.warnings:
                 for warning in new.warnings:
@@ -83,6 +84,7 @@ class WebReload:
                     log.info("reloaded %s and its certificates", self._path)
             except (InputError, OSError) as error:
                 log.error("the web configuration stays as it was: %s", error)
+                self.watch.retry_after(error)
 
     def _load(self, config: WebConfig, load: Callable[[WebConfig], _Loaded]) -> _Loaded:
         try:

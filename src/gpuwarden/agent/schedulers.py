@@ -1,10 +1,13 @@
 """The schedulers, as a repair needs them. The API server's client is loaded only then."""
 
+import contextlib
 import os
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
 from gpuwarden.agent.settings import Settings
 from gpuwarden.agent.sources import Sources
+from gpuwarden.host.threads import in_thread
 from gpuwarden.model.claims import NVIDIA_DRA_DRIVER, DraDevice, PodName
 from gpuwarden.model.errors import ActionError
 from gpuwarden.model.jobs import SlurmEvidence
@@ -14,6 +17,7 @@ from gpuwarden.repair.ports import Fence
 from gpuwarden.slurm.drain import Drain
 
 CORDON, DRAIN = "cordon", "drain"
+_IO_TIMEOUT = 5.0
 _NO_API = "needs the API server; give --kubeconfig, or a service account"
 
 
@@ -73,9 +77,11 @@ class RepairSchedulers:
         if evidence is None or socket is None:
             return None
         claims = evidence.listing.since if evidence.listing else ()
-        has_signs = any(isinstance(claim.device, DraDevice) for claim in claims) or os.access(
-            socket.parent.parent / "plugins" / NVIDIA_DRA_DRIVER / "dra.sock", os.F_OK
-        )
+        driver = socket.parent.parent / "plugins" / NVIDIA_DRA_DRIVER / "dra.sock"
+        has_signs = True
+        if not any(isinstance(claim.device, DraDevice) for claim in claims):
+            with contextlib.suppress(OSError):
+                has_signs = await in_thread(partial(os.access, driver, os.F_OK), _IO_TIMEOUT)
         try:
             self._need_api("that")
             from gpuwarden.kubernetes.node_actions import dra_manages_mig

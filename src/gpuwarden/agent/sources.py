@@ -1,6 +1,7 @@
 """Every source of owners, behind one face."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable
 
@@ -43,7 +44,9 @@ class Sources:
             self._tasks.supervise(SLURM, self.slurm.run)
         if self._folder:
             self._tasks.supervise(JOB_FILES, self._folder.run, self._folder.withdraw)
-        await self.confirm(time.monotonic(), _FIRST_LISTING_PATIENCE)
+        # The cycle asks again, and is supervised.
+        with contextlib.suppress(Exception):
+            await self.confirm(time.monotonic(), _FIRST_LISTING_PATIENCE)
 
     async def confirm(
         self, moment: float, patience: float, file_patience: float = _FILE_PATIENCE

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, NoReturn
@@ -36,6 +37,8 @@ RECOVERY_RETRY = 10.0
 CLOSING_PATIENCE = 25.0
 _NODE_ACTIONS = "gpuwarden.kubernetes.node_actions"
 _IMPORT_TIMEOUT = 60.0
+_SAVE_RETRY = 2.0
+_LAST_SAVE_TIMEOUT = 2.0
 
 
 class Workshop:
@@ -62,27 +65,40 @@ class Workshop:
         self._is_open = False
         # Whether a command, or the nvidia-smi of an agent that died, was at work at our start.
         self._is_occupied = False
-        self._load_problem = ""
+        # Whether an earlier agent may have left a journal.
+        self._may_have_journal = True
+
+    @property
+    def knows_fences(self) -> bool:
+        return self._journal.is_loaded or not self._may_have_journal
 
     def statuses(self) -> list[SourceStatus]:
-        """There is one only while the journal cannot be read."""
-        is_down = self._load_problem and not self._journal.is_loaded
-        return [SourceStatus(SOURCE, False, self._load_problem, None)] if is_down else []
+        """There is one only while the journal cannot be read, or is behind."""
+        journal = self._journal
+        is_down = journal.problem and (journal.is_unsaved or not self.knows_fences)
+        return [SourceStatus(SOURCE, False, journal.problem, None)] if is_down else []
 
-    async def open(self) -> None:
+    async def start(self) -> None:
+        """Open if there is a journal or are automatic resets; else the first command does."""
+        with contextlib.suppress(OSError):
+            lock = self._journal.lock
+            self._may_have_journal = await in_thread(lambda: lock.was_ever_used, IO_TIMEOUT)
+        if self._may_have_journal or self._agent.settings.repair.auto_reset:
+            await self._open(is_start=True)
+
+    async def _open(self, *, is_start: bool = False) -> None:
         """Read the journal, then begin to finish what it has, and to reset automatically."""
         agent = self._agent
         if self._is_open:
             return
         self._is_open = True
-        await self._load_journal()
-        if agent.visiting:
-            return
-        with contextlib.suppress(ActionError):
-            self._is_occupied = not agent.has_heard and await self._journal.is_locked_elsewhere()
+        if is_start:
+            self._is_occupied = await self._is_locked_elsewhere() is not False
         if self._is_occupied:
             agent.supervisor.hold()
-        agent.tasks.supervise(SOURCE, self._keep_order)
+        await self._load_journal()
+        if not agent.visiting:
+            agent.tasks.supervise(SOURCE, self._keep_order)
 
     async def close(self) -> None:
         if not self._closing.is_set():
@@ -91,10 +107,12 @@ class Workshop:
                 audience.gives_up.set()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._repairer.until_idle(), CLOSING_PATIENCE)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._catch_up(), _LAST_SAVE_TIMEOUT)
 
     async def answer(self, request: control.Order, conversation: Conversation) -> control.Reply:
         """Raises InputError or ActionError."""
-        await self.open()
+        await self._open()
         await self._until_gpus_are_known()
         if self._closing.is_set():
             raise ActionError("the agent is stopping; try again")
@@ -137,12 +155,22 @@ class Workshop:
         )
 
     async def _load_journal(self) -> None:
-        try:
+        with contextlib.suppress(ActionError):
             await self._journal.load()
-        except ActionError as error:
-            self._load_problem = f"earlier repairs and their fences are unknown: {error}"
-        else:
             show(self._world, self._journal)
+
+    async def _catch_up(self) -> None:
+        """A journal that is behind would have the next agent redo a repair that has ended."""
+        if self._journal.is_unsaved:
+            with contextlib.suppress(ActionError):
+                await self._journal.catch_up()
+
+    async def _is_locked_elsewhere(self) -> bool | None:
+        """None when that cannot be told now. A stalled disk must not keep the GPUs unread."""
+        try:
+            return await self._journal.is_locked_elsewhere()
+        except ActionError:
+            return False if self._journal.is_stalled else None
 
     async def _check_code(self) -> None:
         """Refuse a repair after an upgrade in place, since its workers would be the new release."""
@@ -158,30 +186,46 @@ class Workshop:
             ) from error
 
     async def _keep_order(self) -> NoReturn:
-        must_recover = self._is_occupied
+        is_outdated, must_recover = False, self._is_occupied
         if self._is_occupied:
             await self._await_the_other_process()
+            is_outdated = not await self._reload_verdicts()
         with contextlib.suppress(ActionError):
             await self._until_gpus_are_known()
         while True:
             pause = LOOK_PERIOD
+            if is_outdated:
+                is_outdated = not await self._reload_verdicts()
             if not self._journal.is_loaded:
                 await self._load_journal()
             elif (must_recover or self._repairer.has_loose_ends) and not self._journal.is_in_use:
                 must_recover, pause = False, await self._recover()
-            elif self._may_reset_automatically:
+            elif self._may_reset_automatically and not is_outdated:
                 await self._automatic.look(self._closing)
+            if self._journal.is_unsaved:
+                await self._catch_up()
+                pause = max(pause, _SAVE_RETRY * self._journal.is_unsaved)
             await asyncio.sleep(pause)
 
     async def _await_the_other_process(self) -> None:
-        while True:
-            with contextlib.suppress(ActionError, OSError):
-                if not await self._journal.is_locked_elsewhere():
-                    self._agent.supervisor.resume()
-                    await self._agent.cycle.health.reload()
-                    break
+        """Keep the driver released until the lock is free, or has long been out of reach."""
+        deadline = time.monotonic() + IO_TIMEOUT
+        while (is_locked := await self._is_locked_elsewhere()) is not False:
+            if is_locked:
+                deadline = time.monotonic() + IO_TIMEOUT
+            elif time.monotonic() > deadline:
+                break
             await asyncio.sleep(LOOK_PERIOD)
+        if not self._journal.is_in_use:  # else our own repair resumes when it is done
+            self._agent.supervisor.resume()
         self._is_occupied = False
+
+    async def _reload_verdicts(self) -> bool:
+        try:
+            await self._agent.cycle.health.reload()
+        except OSError:
+            return False
+        return True
 
     async def _recover(self) -> float:
         try:

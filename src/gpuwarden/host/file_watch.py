@@ -8,6 +8,7 @@ from pathlib import Path
 
 from gpuwarden.host.text_files import Stamp, stamp_of
 from gpuwarden.host.threads import SerialIO
+from gpuwarden.model.errors import is_shortage
 from gpuwarden.model.waiting import at_most
 
 # Polling also sees a swapped link, a bind mount and a network folder, which inotify may not.
@@ -28,6 +29,11 @@ class FileWatch:
 
     def ask(self) -> None:
         self._asked.set()
+
+    def retry_after(self, error: Exception) -> None:
+        """Report the same change again, if the files could not be read for a passing reason."""
+        if isinstance(error, OSError) or is_shortage(error):
+            self._seen = {}
 
     async def changed(self) -> bool:
         """Returns once a change has settled, or, with True, once someone has asked.

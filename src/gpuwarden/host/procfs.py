@@ -4,14 +4,18 @@ import re
 from pathlib import Path
 
 from gpuwarden.model.devices import Gpu
+from gpuwarden.model.errors import is_shortage
 
 _BUS_ID = re.compile(r"([0-9a-f]{4,8})(:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
 
 
 def boot_id(host_root: Path) -> str | None:
+    """None where there is none. Raises OSError on a shortage, which must not pass for a reboot."""
     try:
         return (host_root / "proc/sys/kernel/random/boot_id").read_text().strip() or None
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        if is_shortage(error):
+            raise
         return None
 
 

@@ -6,6 +6,7 @@ import math
 import os
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -18,6 +19,10 @@ from gpuwarden.model.memory_file import memory_file
 OUTPUT_LIMIT = 32 * 2**20
 _POLL_PERIOD = 0.01
 _KILL_TIMEOUT = 1.0
+
+# Before 3.11.5, vfork keeps the GIL until the exec, so a dead mount would stop every thread.
+if sys.version_info < (3, 11, 5):
+    subprocess._USE_VFORK = False  # type: ignore[misc, unused-ignore]
 
 
 class TooMuchOutputError(Exception):

@@ -12,6 +12,7 @@ from typing import BinaryIO, TypeVar
 import msgspec
 
 from gpuwarden.host.state_checks import check
+from gpuwarden.model.errors import is_shortage
 from gpuwarden.model.text import brief
 
 log = logging.getLogger(__name__)
@@ -126,12 +127,15 @@ class Lock:
         return self._file.fileno()
 
     def is_held_elsewhere(self) -> bool:
+        """Raises OSError when this process is short of descriptors or memory."""
         try:
             with self._path.open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except PermissionError:
             return self._is_listed_as_locked()
         except OSError as error:
+            if is_shortage(error):
+                raise
             return isinstance(error, BlockingIOError) and not self.is_held
         return False
 
@@ -187,7 +191,7 @@ def explain(error: OSError) -> str:
         return "another agent is using it; give each agent its own --state-dir"
     if isinstance(error, TimeoutError):
         return f"{error.strerror}; check its disk, and keep --state-dir on a local one"
-    if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+    if is_shortage(error):
         return f"{error.strerror}; raise the agent's limits on open files, threads and memory"
     if isinstance(error, PermissionError):
         return f"{error.strerror}; give --state-dir a writable folder whose files are this user's"

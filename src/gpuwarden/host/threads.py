@@ -58,7 +58,7 @@ async def result_of(outcome: futures.Future[_Result], seconds: float) -> _Result
 class SerialIO:
     """Runs the calls on one file in order, so that a late write never overtakes a newer one.
 
-    While a call is overdue the others fail at once, so a stall costs one wait and one thread.
+    While a call is overdue the others fail at once, so a stall costs only one wait.
     """
 
     def __init__(self, timeout: float) -> None:
@@ -89,9 +89,11 @@ class SerialIO:
     def submit(self, work: Callable[[], _Result]) -> futures.Future[_Result]:
         """Queue `work` without waiting for it, even behind a stalled call."""
         earlier = self._last
+        awaited = [earlier]
 
         def in_turn() -> _Result:
-            futures.wait([earlier])
+            # Popped, or each failure's traceback would keep all earlier ones alive.
+            futures.wait([awaited.pop()])
             return work()
 
         outcome = start_thread(in_turn)

@@ -1,6 +1,7 @@
 """The error that is the user's to fix."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 
@@ -20,3 +21,10 @@ class ActionError(Exception):
 
 class NoAnswerError(ActionError):
     """It may or may not have happened."""
+
+
+def is_shortage(error: BaseException | None) -> bool:
+    """Whether descriptors, threads or memory ran out, which says nothing about a file."""
+    if isinstance(error, OSError):
+        return error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+    return error is not None and is_shortage(error.__cause__)

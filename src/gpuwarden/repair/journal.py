@@ -38,10 +38,12 @@ class Journal:
         self.state = JournalState(_VERSION, boot_id)
         self.is_loaded = False
         self.is_in_use = False
+        # Why it could not be read or written at the last try, if so.
+        self.problem = ""
         self._path = path
         self._io = SerialIO(IO_TIMEOUT)
         # Whether `state` is ahead of the file, and what we last knew the file to hold.
-        self._is_unsaved = False
+        self.is_unsaved = False
         self._last_content: bytes | None = None
 
     async def load(self) -> None:
@@ -49,6 +51,10 @@ class Journal:
         state = await self._run(self._read, "read")
         if not (self.is_loaded or self.is_in_use):
             self.state, self.is_loaded = state, True
+
+    @property
+    def is_stalled(self) -> bool:
+        return self._io.is_stalled
 
     async def is_locked_elsewhere(self) -> bool:
         return await self._run(self.lock.is_held_elsewhere, "read")
@@ -84,10 +90,17 @@ class Journal:
 
     async def save(self) -> None:
         await self._run(partial(self._write, msgspec.json.encode(self.state)), "write")
+        self.is_unsaved = False
+
+    async def catch_up(self) -> None:
+        """Write what an earlier save could not, unless another process has written since."""
+        async with self.held():
+            if self.is_unsaved:
+                await self.save()
 
     async def save_if_possible(self) -> None:
         """Save, and only log a failure, since putting things back must go on."""
-        encoded, self._is_unsaved = msgspec.json.encode(self.state), True
+        encoded, self.is_unsaved = msgspec.json.encode(self.state), True
         if self._io.is_stalled:  # or the stalled, older write would have the last word
             self._io.submit(partial(self._write, encoded))
         try:
@@ -98,15 +111,14 @@ class Journal:
             if self.state.repair is None:
                 with contextlib.suppress(OSError):
                     await self._io.run(partial(self._overwrite, encoded))
-        else:
-            self._is_unsaved = False
 
     async def _run(self, work: Callable[[], _Result], verb: str) -> _Result:
         try:
             return await self._io.run(work)
         except OSError as error:
             cause = state_files.explain(error)
-            raise ActionError(f"cannot {verb} the journal {self._path}: {cause}") from error
+            self.problem = f"cannot {verb} the journal {self._path}: {cause}"
+            raise ActionError(self.problem) from error
 
     def _write(self, encoded: bytes) -> None:
         try:
@@ -125,10 +137,10 @@ class Journal:
     def _read(self) -> JournalState:
         known = self._last_content
         self._note_content()
-        if self._is_unsaved and self._last_content == known:
+        if self.is_unsaved and self._last_content == known:
             return self.state
         saved = state_files.load(self._path, JournalState, _VERSION, _LOSS)
-        self._is_unsaved = False
+        self.is_unsaved = False
         return saved or JournalState(_VERSION, self.boot_id)
 
     def _note_content(self) -> None:

@@ -121,11 +121,18 @@ class Repairer:
 
     async def give_up_on(self, gpu: Gpu) -> bool:
         """Lift the fence of a stranded GPU. False if it had none. Raises ActionError."""
-        if gpu.uuid not in self.journal.state.stranded:
+        if self.journal.is_loaded and gpu.uuid not in self.journal.state.stranded:
             return False
         async with self._exclusively(Audience(lambda _: None, asyncio.Event())):
-            self.journal.state.stranded.pop(gpu.uuid, None)
-            await self.journal.save()
+            state = self.journal.state
+            before = dict(state.stranded)
+            if state.stranded.pop(gpu.uuid, None) is None:
+                return False
+            try:
+                await self.journal.save()
+            except ActionError:
+                state.stranded = before
+                raise
             await Ending(self._world, self.journal, lambda _: None).run()
         return True
 

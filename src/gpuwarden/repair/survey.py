@@ -13,7 +13,7 @@ from gpuwarden.model.devices import Gpu
 from gpuwarden.model.errors import ActionError, NoAnswerError
 from gpuwarden.model.operations import GpuProcess
 from gpuwarden.model.owners import KUBELET, is_allocation
-from gpuwarden.model.sample import BLOCKED
+from gpuwarden.model.sample import BLOCKED, HIDDEN
 from gpuwarden.model.setups import Setup
 from gpuwarden.model.snapshot import Device
 from gpuwarden.repair.clients import DRA_DRIVER, is_named
@@ -42,6 +42,8 @@ class Survey:
         """Raises ActionError for a GPU that the agent does not or may not look at."""
         if not (devices := self._world.monitor.devices(gpu)):
             raise ActionError(f"--devices leaves out GPU {gpu.index} or its slices; watch them all")
+        if HIDDEN in devices[0].problem:
+            raise ActionError(f"GPU {gpu.index} cannot be repaired from here: {devices[0].problem}")
         if BLOCKED in devices[0].problem:
             raise ActionError(
                 f"GPU {gpu.index} is out of reach, which no repair mends: {BLOCKED}; "
