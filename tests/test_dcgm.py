@@ -105,7 +105,7 @@ def test_a_value_is_stuck_only_beside_peers_that_are_not(second, stuck):
 
 
 def test_profiling_that_is_asked_for_late_warms_up(monkeypatch):
-    reader, later = EntityReader(1, 0.5, is_slice=False), time.monotonic() + 1000
+    reader, later = EntityReader(1, 0.5, 0, is_slice=False), time.monotonic() + 1000
     monkeypatch.setattr(time, "monotonic", lambda: later)
     reader.read([], {}, Findings())
     assert reader.read([catalogue.FIELDS[DRAM]], {}, Findings()).profiling == "warming"
