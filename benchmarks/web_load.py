@@ -7,6 +7,7 @@ Arguments choose the cases whose names contain them.
 import asyncio
 import contextlib
 import http.client
+import multiprocessing
 import re
 import resource
 import socket
@@ -15,7 +16,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -52,7 +54,8 @@ def scrape(target: Target) -> float | None:
             reply = stack.enter_context(http.client.HTTPResponse(client))
             reply.begin()
             reply.read()
-    except (OSError, http.client.HTTPException):
+    except (OSError, http.client.HTTPException) as error:
+        print(f"a scrape failed after {time.monotonic() - began:.1f} s: {error!r}")
         return None
     seconds = time.monotonic() - began
     return seconds if reply.status == 200 and seconds < SCRAPE_TIMEOUT else None
@@ -136,13 +139,16 @@ def peak_mib(pid: int) -> float:
     return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
 
 
-def scrapes_during(load: Awaitable[None], target: Target) -> list[float | None]:
-    """Begins a scrape each second."""
+def scrapes_during(load: Callable[[Target], Awaitable[None]], target: Target) -> list[float | None]:
+    """Begins a scrape each second. The load has its own process, or it would slow the scraper."""
+    process = multiprocessing.get_context("fork").Process(target=lambda: asyncio.run(load(target)))
+    process.start()
+    scrapes = []
     with ThreadPoolExecutor(2 * SCRAPE_TIMEOUT) as threads:
-        task, scrapes = threads.submit(asyncio.run, load), []
-        while not wait([task], timeout=1).done:
+        while not wait([process.sentinel], timeout=1):
             scrapes.append(threads.submit(scrape, target))
-    task.result()
+    process.join()
+    assert process.exitcode == 0
     return [each.result() for each in scrapes]
 
 
@@ -158,7 +164,7 @@ def measure(name: str, folder: Path, machine: Machine) -> bool:
     try:
         target = Target(("127.0.0.1", urlsplit(agent.url).port), tls)
         assert scrape(target), agent.log
-        scrapes = scrapes_during(CASES[name](target), target)
+        scrapes = scrapes_during(CASES[name], target)
         own, workers = peak_mib(agent.process.pid), sum(map(peak_mib, agent.children()))
     finally:
         agent.stop()

@@ -29,6 +29,7 @@ from rigs.certificates import Authority, hashed
 # More than the kernel takes for a client.
 PAGE = Body(bytes(range(251)) * 24_000)
 NEVER = Limits(first_request=1e6, grace=1e6, reply=1e6, idle=1e6)
+HANDSHAKE_BYTE = b"\x16"
 OK = b"HTTP/1.1 200 OK\r\n"
 
 
@@ -146,12 +147,22 @@ def test_a_closed_tls_connection_is_freed_without_the_garbage_collector(
     assert secure.run(scenario) <= 3
 
 
-def test_a_connection_before_its_handshake_has_small_buffers(secure, allocated):
+def test_a_silent_client_has_no_tls_session_and_is_ended_in_time(secure, tls_sessions):
+    async def scenario():
+        silent = [secure.knock() for _ in range(20)]
+        await secure.ask()
+        return tls_sessions(), await read(silent[0])
+
+    sessions, said = secure.run(scenario, first_request=1)
+    assert (sessions <= 1, said) == (True, b"")
+
+
+def test_a_connection_during_its_handshake_has_small_buffers(secure, allocated):
     async def scenario():
         await secure.ask()
         allocated()
         for _ in range(50):
-            secure.knock()
+            secure.knock().sendall(HANDSHAKE_BYTE)
         await secure.ask()
         return allocated() / 50
 
@@ -225,9 +236,25 @@ def test_busy_clients_take_turns_and_nobody_is_cut_off(plain):
         busy[1].sendall(get("/health"))
         return [*before, await read(busy[1])], served
 
-    uncrowded, served = plain.run(scenario, connections=3)
+    uncrowded, served = plain.run(scenario, connections=3, reserved=0)
     assert [each.startswith(OK) for each in uncrowded + served] == [True] * 9
     assert not any(b"Connection: close" in each for each in uncrowded)
+
+
+@pytest.mark.parametrize("grace", [0, 1e6], ids=["displacing", "taking turns"])
+def test_a_scraper_that_came_before_the_crowd_keeps_its_connection(plain, grace):
+    async def scenario():
+        await plain.ask()  # its reserved place passes on
+        scraper, replies = await plain.connect(), []
+        for _ in range(5):
+            scraper.sendall(get("/health"))
+            replies.append(await read(scraper))
+            for _ in range(4):
+                await plain.connect(get("/health"))
+        return replies
+
+    replies = plain.run(scenario, connections=3, grace=grace)
+    assert [each.startswith(OK) and b"close" not in each for each in replies] == [True] * 5
 
 
 def test_a_newcomer_is_not_displaced_before_it_could_ask(plain):
@@ -300,7 +327,7 @@ def test_a_fault_in_accepting_leaves_the_port_open(secure, monkeypatch, caplog, 
     async def scenario():
         with monkeypatch.context() as patch:
             patch.setattr(broken, fail)
-            secure.knock()
+            secure.knock().sendall(HANDSHAKE_BYTE)
             await until(lambda: "made up" in caplog.text)
         return await secure.ask()
 

@@ -33,6 +33,9 @@ class Limits(NamedTuple):
     first_request: float = 10.0
     # For so long after it connected or asked, a client is not displaced.
     grace: float = 1.0
+    # So many admitted connections, the first to come, never have to make room. A scraper that
+    # keeps its connection then need not queue behind a flood.
+    reserved: int = 8
     reply: float = 30.0
     # Longer than the five minutes for which Prometheus keeps an idle connection.
     idle: float = 330.0
@@ -66,16 +69,19 @@ class Clients:
         self._most = min(limits.connections, files // 2 if files > 0 else math.inf)
         self._clients: dict[asyncio.BaseProtocol, _Client] = {}
         self._queueing: set[socket.socket] = set()
+        self._reserved: set[asyncio.BaseProtocol] = set()
+        self._most_reserved = min(limits.reserved, self._most // 2)
 
-    @property
-    def is_crowded(self) -> bool:
-        """Whether newcomers wait for room. Each reply should then end its connection."""
-        return bool(self._queueing)
+    def must_leave(self, protocol: asyncio.BaseProtocol) -> bool:
+        """Whether this connection's next reply should be its last, because newcomers wait."""
+        return bool(self._queueing) and protocol not in self._reserved
 
     def note_request(self, protocol: asyncio.BaseProtocol) -> None:
         """Notes a request that passed the gate."""
         if client := self._clients.get(protocol):
             client.since, client.was_admitted = time.monotonic(), True
+            if len(self._reserved) < self._most_reserved:
+                self._reserved.add(protocol)
 
     async def accept(self, listener: socket.socket) -> NoReturn:
         listener.setblocking(False)
@@ -127,6 +133,8 @@ class Clients:
             with contextlib.suppress(OSError):  # a Unix socket has none of these
                 for option, value in _TCP_OPTIONS.items():
                     client.connection.setsockopt(socket.IPPROTO_TCP, option, value)
+            if self._gate.context:  # OpenSSL takes about 80 KiB, so not for a silent client
+                await _until_readable(client.connection)
             context = self._gate.context
             client.transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
                 lambda: ServerTls(protocol, context) if context else protocol, client.connection
@@ -164,7 +172,7 @@ class Clients:
         ranks = {
             key: (each.was_admitted, each.since)
             for key, each in self._clients.items()
-            if each.since <= quiet_since
+            if each.since <= quiet_since and key not in self._reserved
         }
         if ranks:
             self._end(min(ranks, key=ranks.__getitem__))
@@ -173,10 +181,22 @@ class Clients:
     def _forget_the_closed(self) -> None:
         for key in [key for key, each in self._clients.items() if each.connection.fileno() < 0]:
             del self._clients[key]
+            self._reserved.discard(key)
 
     def _end(self, protocol: asyncio.BaseProtocol) -> None:
         client = self._clients.pop(protocol)
+        self._reserved.discard(protocol)
         with contextlib.suppress(OSError):
             client.connection.shutdown(socket.SHUT_RDWR)  # it may have no transport yet
         if client.transport and client.connection.fileno() >= 0:
             client.transport.abort()
+
+
+async def _until_readable(connection: socket.socket) -> None:
+    """Also returns once the connection has been ended, which bounds the wait."""
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(connection, readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(connection)

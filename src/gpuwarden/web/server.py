@@ -32,7 +32,8 @@ async def serving(
         except Exception as error:
             errors.report("answering a request", error)
             status, headers, body = _FAILED
-        return status, headers | gate.config.headers | (CLOSE if clients.is_crowded else {}), body
+        last = CLOSE if clients.must_leave(connection) else {}
+        return status, headers | gate.config.headers | last, body
 
     async def guarded(connection: Connection, request: Request) -> Reply:
         try:
