@@ -12,8 +12,8 @@ import pytest
 
 from gpuwarden.host.threads import SerialIO
 from rigs.agent import COMMAND, PATIENCE, until, wait_for
-from rigs.plugin_host import PluginHost
 from rigs.health import healthy, issues, xids
+from rigs.plugin_host import PluginHost
 
 UP = "gpuwarden_source_up"
 

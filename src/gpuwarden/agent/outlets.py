@@ -46,7 +46,7 @@ class Outlets:
                 self._condition = node_reports.NodeCondition(settings.kubernetes, changed)
                 tasks.supervise("node_condition", self._condition.run)
 
-    def follow(self, devices: Sequence[Device], *, knows_fences: bool) -> None:
+    def follow(self, devices: Sequence[Device], *, knows_fences: bool = True) -> None:
         if self._plugin:
             self._plugin.offer(
                 devices if knows_fences else [replace(e, fenced=True) for e in devices]
