@@ -234,6 +234,29 @@ def test_with_a_remote_engine_everything_comes_from_it(exporter, a100, tmp_path)
     agent.until(lambda found: not found.find("DCGM_FI_DEV_POWER_USAGE") and is_up(found) == 0)
 
 
+def test_alone_an_xid_between_two_workers_is_counted_once(serve, machine):
+    machine.create("h100", dcgm=True)
+    agent = serve("--dcgm-only", *ENGINE)
+
+    def is_up(state):
+        return lambda found: found.value("gpuwarden_device_up", gpu=0) == state
+
+    agent.until(is_up(1))
+    for logs_xid in (True, False):
+        machine.set_dcgm("stop")
+        agent.until(is_up(0))
+        if logs_xid:
+            bus = machine.describe()["gpus"][0]["pci_bus_id"][4:-2].lower()
+            line = f"4,1,{round(time.monotonic() * 1e6)},-;NVRM: Xid (PCI:{bus}): 79, pid=1\n"
+            (machine.folder / "kmsg").write_text(line)
+        machine.set_dcgm("run")
+        scrape = agent.until(
+            lambda found: is_up(1)(found) and found.value("DCGM_FI_DEV_XID_ERRORS", gpu=0) == 79
+        )
+        assert scrape.value("gpuwarden_xid_errors_total", xid=79) == 1
+        assert issues(scrape, gpu=0) == [("xid_79", "reboot")]
+
+
 def test_alone_a_new_slice_inherits_nothing_from_the_cache(serve, a100):
     agent = serve("--dcgm-only", *ENGINE)
     profiled(agent, a100)

@@ -81,6 +81,7 @@ class Supervisor:
         # For each GPU that has not answered since: when, and the pause before the next time.
         self._replaced_for: dict[str, tuple[float, float]] = {}
         self._last_failure = ""
+        self._last_events_at: float | None = None
         self.restarts = 0
         # From a release until the next worker has spoken.
         self.is_resuming = False
@@ -211,8 +212,11 @@ class Supervisor:
                 Outage(f"{MAX_ABANDONED} workers are stuck in the driver; reboot the node")
             )
             return _End.NO_DRIVER
+        plan = self._plan
+        if plan.dcgm:
+            plan = replace(plan, dcgm=replace(plan.dcgm, xids_known_until=self._last_events_at))
         try:
-            worker = WorkerProcess(self._plan)
+            worker = WorkerProcess(plan)
         except OSError as error:
             log.warning("cannot start a worker: %s", error)
             self._last_failure = f" ({error})"
@@ -225,6 +229,7 @@ class Supervisor:
                 finally:
                     for said in worker.unread():
                         if isinstance(said, Events):  # NVML tells of an XID only once
+                            self._last_events_at = time.monotonic()
                             self._deliver(said)
         finally:
             self._worker = None
@@ -256,6 +261,8 @@ class Supervisor:
                         await self._prepare(message)
                     attendance.note(message)
                     self.is_resuming = self.has_given_up = False
+                else:
+                    self._last_events_at = time.monotonic()
                 for uuid in attendance.answering:
                     self._replaced_for.pop(uuid, None)
                 self._deliver(message)
