@@ -10,6 +10,7 @@ import signal
 import socket
 import ssl
 import sys
+import time
 import tracemalloc
 from http.client import HTTPSConnection
 from urllib.parse import urlsplit
@@ -268,6 +269,21 @@ def test_a_newcomer_is_not_displaced_before_it_could_ask(plain):
     assert plain.run(scenario, connections=3).startswith(OK)
 
 
+def test_the_servers_own_delay_does_not_use_up_a_newcomers_grace(plain):
+    async def scenario():
+        scraper = plain.knock()
+        await asyncio.sleep(0.02)
+        scraper.sendall(get("/health")[:-2])
+        plain.knock()
+        time.sleep(0.3)  # noqa: ASYNC251 (a long turn of the event loop)
+        for _ in range(4):
+            await asyncio.sleep(0)
+        scraper.sendall(b"\r\n")
+        return await read(scraper)
+
+    assert plain.run(scenario, connections=1, grace=0.2).startswith(OK)
+
+
 def test_hundreds_of_clients_can_queue_and_many_are_accepted_in_one_turn(plain):
     async def scenario():
         for _ in range(800):  # a full queue would make this time out
@@ -280,7 +296,7 @@ def test_hundreds_of_clients_can_queue_and_many_are_accepted_in_one_turn(plain):
             await asyncio.sleep(0)
             turns += 1
 
-    reply, turns = plain.run(scenario, connections=64, grace=0)
+    reply, turns = plain.run(scenario, connections=64, grace=0, grace_turns=0)
     assert (reply.startswith(OK), turns < 100) == (True, True)
 
 

@@ -33,6 +33,8 @@ class Limits(NamedTuple):
     first_request: float = 10.0
     # For so long after it connected or asked, a client is not displaced.
     grace: float = 1.0
+    # Nor for so many turns of accepting, lest our own slow turns pass for its silence.
+    grace_turns: int = 16
     # So many admitted connections, the first to come, never have to make room. A scraper that
     # keeps its connection then need not queue behind a flood.
     reserved: int = 8
@@ -45,6 +47,7 @@ class Limits(NamedTuple):
 class _Client:
     connection: socket.socket
     since: float
+    since_turn: int
     # The socket's own, beneath any TLS.
     transport: asyncio.WriteTransport | None = None
     was_admitted: bool = False
@@ -69,6 +72,7 @@ class Clients:
         self._most = min(limits.connections, files // 2 if files > 0 else math.inf)
         self._clients: dict[asyncio.BaseProtocol, _Client] = {}
         self._queueing: set[socket.socket] = set()
+        self._turn = 0
         self._reserved: set[asyncio.BaseProtocol] = set()
         self._most_reserved = min(limits.reserved, self._most // 2)
 
@@ -79,7 +83,8 @@ class Clients:
     def note_request(self, protocol: asyncio.BaseProtocol) -> None:
         """Notes a request that passed the gate."""
         if client := self._clients.get(protocol):
-            client.since, client.was_admitted = time.monotonic(), True
+            client.since, client.since_turn = time.monotonic(), self._turn
+            client.was_admitted = True
             if len(self._reserved) < self._most_reserved:
                 self._reserved.add(protocol)
 
@@ -105,6 +110,7 @@ class Clients:
             await asyncio.sleep(pause)
 
     async def _accept_batch(self, listener: socket.socket) -> float:
+        self._turn += 1
         for _ in range(_BATCH):
             try:
                 connection = await self._next_connection(listener)
@@ -114,11 +120,12 @@ class Clients:
                 while not self._make_room():
                     self._queueing.add(listener)
                     await asyncio.sleep(_ROOM_POLL)
+                    self._turn += 1
                 protocol = self._new_protocol()
             except BaseException:
                 connection.close()
                 raise
-            self._clients[protocol] = client = _Client(connection, time.monotonic())
+            self._clients[protocol] = client = _Client(connection, time.monotonic(), self._turn)
             self._tasks.create_task(self._connect(protocol, client))
         return 0
 
@@ -133,8 +140,10 @@ class Clients:
             with contextlib.suppress(OSError):  # a Unix socket has none of these
                 for option, value in _TCP_OPTIONS.items():
                     client.connection.setsockopt(socket.IPPROTO_TCP, option, value)
-            if self._gate.context:  # OpenSSL takes about 80 KiB, so not for a silent client
-                await _until_readable(client.connection)
+            # OpenSSL takes about 80 KiB, which a silent client does not need.
+            if self._gate.context and not await _first_byte(client.connection):
+                client.connection.close()
+                return
             context = self._gate.context
             client.transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
                 lambda: ServerTls(protocol, context) if context else protocol, client.connection
@@ -169,10 +178,13 @@ class Clients:
         if len(self._clients) < self._most:
             return True
         quiet_since = time.monotonic() - self._limits.grace
+        quiet_turn = self._turn - self._limits.grace_turns
         ranks = {
             key: (each.was_admitted, each.since)
             for key, each in self._clients.items()
-            if each.since <= quiet_since and key not in self._reserved
+            if each.since <= quiet_since
+            and each.since_turn <= quiet_turn
+            and key not in self._reserved
         }
         if ranks:
             self._end(min(ranks, key=ranks.__getitem__))
@@ -192,11 +204,12 @@ class Clients:
             client.transport.abort()
 
 
-async def _until_readable(connection: socket.socket) -> None:
-    """Also returns once the connection has been ended, which bounds the wait."""
+async def _first_byte(connection: socket.socket) -> bytes:
+    """Waits for a byte and leaves it unread. It is empty once either side ends the connection."""
     loop, readable = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(connection, readable.set)
     try:
         await readable.wait()
     finally:
         loop.remove_reader(connection)
+    return connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)

@@ -2,15 +2,14 @@
 
 import contextlib
 import ipaddress
-import os
 import re
 import ssl
-import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 from gpuwarden.model.errors import InputError
+from gpuwarden.model.memory_file import memory_file
 from gpuwarden.model.web_config import IF_GIVEN, REQUIRED, Tls
 
 _VERSIONS = {"TLS12": ssl.TLSVersion.TLSv1_2, "TLS13": ssl.TLSVersion.TLSv1_3}
@@ -87,12 +86,7 @@ def _choose_suites(context: ssl.SSLContext, tls: Tls) -> None:
 @contextlib.contextmanager
 def _as_file(text: str) -> Iterator[Path]:
     """OpenSSL wants a path, and a key must not reach a disk."""
-    # A Python that was built against old headers, such as conda's, lacks memfd_create.
-    with (
-        os.fdopen(os.memfd_create("pem"), "wb")
-        if hasattr(os, "memfd_create")
-        else tempfile.TemporaryFile(dir="/dev/shm")
-    ) as file:
+    with memory_file() as file:
         file.write(text.encode(errors="replace"))
         file.flush()
         yield Path(f"/proc/self/fd/{file.fileno()}")
