@@ -54,3 +54,10 @@ def test_a_pod_without_the_socket_of_persistenced(shop):
     assert "a reset fails" in finding["text"]
     write(shop.machine.folder / "var/run/nvidia-persistenced/socket", "")
     assert about_rights(shop, "nvidia-persistenced", **in_pod) == []
+
+
+def test_a_simulated_machine_is_told_how_to_turn_a_scheduler_on(shop):
+    done = shop.run("doctor", "--json", GPUWARDEN_KUBELET_SOCKET="", GPUWARDEN_SLURM="")
+    found = [each for each in json.loads(done.stdout)["findings"] if "not named" in each["text"]]
+    assert [each["remedy"] for each in found] == ["give --kubelet-socket PATH", "give --slurm auto"]
+    assert all("simulated machine" in each["text"] for each in found)

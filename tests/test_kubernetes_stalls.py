@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from gpuwarden.host import sockets
 from gpuwarden.host.tasks import Tasks
 from gpuwarden.host.threads import SerialIO
 from gpuwarden.kubernetes import source
@@ -177,3 +178,61 @@ def test_the_plugin_outlasts_files_that_hang(node, stall, monkeypatch, word):
     with tempfile.TemporaryDirectory() as folder:  # short enough for a socket's address
         node.start(device_plugin=True, device_plugin_dir=folder)
         asyncio.run(story(PluginHost(Path(folder))))
+
+
+@contextlib.contextmanager
+def no_threads(monkeypatch):
+    """Yields the threads that could not start."""
+    refused = []
+
+    def refuse(thread):
+        refused.append(thread)
+        raise RuntimeError("can't start new thread")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        yield refused
+
+
+@pytest.mark.parametrize("is_configured", [False, True])
+def test_the_kubelet_is_down_while_no_thread_can_start(kubernetes, monkeypatch, is_configured):
+    settings = replace(kubernetes, socket_is_configured=is_configured)
+
+    async def story():
+        async with running_tasks() as tasks:
+            found = source.KubernetesSource(settings, tasks, lambda: None)
+            with no_threads(monkeypatch):
+                await found.confirm(0, 0)
+                text = await until(lambda: problem(found))
+                assert not found.evidence().kubelet_up
+            await found.confirm(0, 0)
+            await until(lambda: found.evidence().kubelet_up)
+            return text
+
+    assert "no thread can be started; check the agent's limits" in asyncio.run(story())
+
+
+@pytest.mark.parametrize("fault", ["no thread", "stall"])
+def test_a_registered_plugin_keeps_serving_while_it_cannot_look_at_its_socket(
+    node, stall, monkeypatch, fault
+):
+    monkeypatch.setattr(endpoint, "FILE_TIMEOUT", 0.3)
+    monkeypatch.setattr(endpoint, "LOOK_PERIOD", 0.02)
+    node.machine.create("t4")
+
+    async def story(host, folder):
+        async with host.running(), running_tasks() as tasks:
+            offered = DevicePlugin(node.settings.device_plugin, tasks, lambda: None)
+            offered.offer(node.sample().inventory.devices)
+            await until(lambda: host.usable() and not problem(offered))
+            before = sockets.identity(folder / "gpuwarden-gpu.sock")
+            with no_threads(monkeypatch) if fault == "no thread" else contextlib.nullcontext():
+                stall.word = "gpuwarden-gpu.sock" if fault == "stall" else None
+                await until(lambda: problem(offered))
+            stall.end()
+            await until(lambda: host.usable() and not problem(offered))
+            return sockets.identity(folder / "gpuwarden-gpu.sock") == before
+
+    with tempfile.TemporaryDirectory() as folder:
+        node.start(device_plugin=True, device_plugin_dir=folder)
+        assert asyncio.run(story(PluginHost(Path(folder)), Path(folder)))

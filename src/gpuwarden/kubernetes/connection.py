@@ -15,6 +15,7 @@ from grpclib.exceptions import GRPCError
 
 from gpuwarden.host.threads import SerialIO
 from gpuwarden.kubernetes import grpc_limits
+from gpuwarden.kubernetes.file_faults import explain_failed_look, is_failed_look
 from gpuwarden.kubernetes.pod_resources import LIST, KnownPods, parse_reply
 from gpuwarden.model.claims import Claim, PodName
 
@@ -73,8 +74,10 @@ class Connection:
     async def _stat(self) -> os.stat_result:
         try:
             return await self._files.run(self._path.stat)
-        except TimeoutError as error:
-            raise KubeletError(f"looking at {self._path} hangs; check its file system") from error
+        except OSError as error:
+            if is_failed_look(error):
+                raise KubeletError(explain_failed_look(self._path, error)) from error
+            raise
 
     async def _call(self) -> Any:
         self._channel = self._channel or Channel(path=str(self._path), codec=_Bytes())

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from gpuwarden.host.tasks import Tasks
 from gpuwarden.host.threads import SerialIO
+from gpuwarden.kubernetes.file_faults import explain_failed_look
 from gpuwarden.kubernetes.settings import KubernetesSettings
 from gpuwarden.model.claims import DraDevice, Evidence, Pod
 from gpuwarden.model.owners import KUBELET
@@ -89,8 +90,8 @@ class KubernetesSource:
     async def _search(self, socket: Path) -> bool:
         try:
             is_there = await self._files.run(partial(_may_exist, socket))
-        except TimeoutError:
-            self._search_problem = f"looking for {socket} hangs; check its file system"
+        except OSError as error:
+            self._search_problem = explain_failed_look(socket, error)
             return False
         self._search_problem = ""
         return is_there

@@ -44,18 +44,21 @@ def _about_the_unused(agent: Agent, heard: set[str]) -> Iterator[Finding]:
     def unused(text: str, remedy: str) -> Finding:
         return Finding(level, Area.SOURCES, text, remedy if level is Level.NOTE else "")
 
+    is_simulated = settings.simulation is not None and not settings.demo
+    off = "a simulated machine does that only when asked" if is_simulated else "that is turned off"
     if said.kubernetes and KUBELET not in heard:
         text = "the kubelet has not answered yet"
         yield Finding(Level.NOTE, Area.SOURCES, text, "ask again in 5 s")
     elif settings.kubernetes.socket is None:
-        yield unused("pods are not named: that is turned off", "omit --kubelet-socket off")
+        remedy = "give --kubelet-socket PATH" if is_simulated else "omit --kubelet-socket off"
+        yield unused(f"pods are not named: {off}", remedy)
     elif not said.kubernetes:
         yield unused(
             f"pods are not named: there is no {settings.kubernetes.socket}",
             "under Kubernetes, mount that socket's folder or give --kubelet-socket",
         )
     if settings.slurm is None:
-        yield unused("Slurm's jobs are not named: that is turned off", "give --slurm auto")
+        yield unused(f"Slurm's jobs are not named: {off}", "give --slurm auto")
     elif SLURM not in heard:
         yield unused(
             "Slurm's jobs are not named: neither slurmd nor a job's cgroup was found",

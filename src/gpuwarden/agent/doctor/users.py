@@ -25,6 +25,9 @@ async def about_users(agent: Agent) -> list[Finding]:
     except TimeoutError:
         text = "listing the node's processes hangs"
         return [Finding(Level.PROBLEM, Area.USERS, text, "see the kernel log; reboot the node")]
+    except OSError as error:
+        text = f"the node's processes cannot be listed: {error.strerror}"
+        return [Finding(Level.PROBLEM, Area.USERS, text, "check the agent's limits on processes")]
     except ActionError as error:
         cause, _, remedy = str(error).rpartition("; ")
         return [Finding(Level.PROBLEM, Area.USERS, cause, remedy)]

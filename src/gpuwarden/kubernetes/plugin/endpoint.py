@@ -19,6 +19,7 @@ from grpclib.server import Server
 from gpuwarden.host import procfs, sockets
 from gpuwarden.host.threads import SerialIO
 from gpuwarden.kubernetes import grpc_limits
+from gpuwarden.kubernetes.file_faults import explain_failed_look, is_failed_look
 from gpuwarden.kubernetes.plugin.grants import RefusedError, grant
 from gpuwarden.kubernetes.plugin.messages import REGISTER, SERVICE, VERSION, api
 from gpuwarden.kubernetes.plugin.offers import Offers, prefer
@@ -76,12 +77,12 @@ class Endpoint:
         while True:
             try:
                 await self._serve()
-            except TimeoutError:
-                self._note(f"looking into {self._path.parent} hangs; check its file system")
             except OSError as error:
                 self._note(
-                    f"cannot listen in {self._path.parent}: {error.strerror or error}; run as "
-                    "root, with that folder of the kubelet mounted"
+                    explain_failed_look(self._path.parent, error)
+                    if is_failed_look(error)
+                    else f"cannot listen in {self._path.parent}: {error.strerror or error}; "
+                    "run as root, with that folder of the kubelet mounted"
                 )
             await asyncio.sleep(LOOK_PERIOD)
 
@@ -119,7 +120,7 @@ class Endpoint:
                 await asyncio.sleep(LOOK_PERIOD)
         finally:
             server.close()
-            with contextlib.suppress(TimeoutError):
+            with contextlib.suppress(OSError):
                 async with asyncio.timeout(_REMOVAL_TIMEOUT):
                     await self._socket_files.run(partial(_remove, self._path, ours))
             with contextlib.suppress(TimeoutError):
@@ -127,17 +128,29 @@ class Endpoint:
                     await server.wait_closed()
 
     async def _identities(self) -> tuple[_Identity, _Identity]:
-        """Of our socket and the kubelet's."""
-        return await self._socket_files.run(
-            lambda: (sockets.identity(self._path), sockets.identity(self._kubelet))
-        )
+        """Of our socket and the kubelet's. It tries until it has them.
+
+        Giving up would end the server, and the kubelet would then turn new pods away.
+        """
+        problem = self.problem
+        while True:
+            try:
+                found = await self._socket_files.run(
+                    lambda: (sockets.identity(self._path), sockets.identity(self._kubelet))
+                )
+            except OSError as error:
+                self._note(explain_failed_look(self._path.parent, error))
+                await asyncio.sleep(LOOK_PERIOD)
+            else:
+                self._note(problem)
+                return found
 
     async def _read_numa_nodes(self) -> None:
         """Adds the topology of new GPUs to the offers. They go without it while /sys hangs."""
         root = self._settings.host_root
         bus_ids = {each.unit.device.gpu.pci_bus_id for each in self._offers.values()}
         if new := bus_ids - self._numa_nodes.keys():
-            with contextlib.suppress(TimeoutError):
+            with contextlib.suppress(OSError):
                 self._numa_nodes |= await self._sys_files.run(
                     lambda: {each: procfs.numa_node(root, each) for each in new}
                 )
@@ -172,7 +185,7 @@ class Endpoint:
         self._note("")
         return True
 
-    def _note(self, problem: str) -> None:
+    def _note(self, problem: str | None) -> None:
         if problem != self.problem:
             self.problem = problem
             self._changed()
