@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from gpuwarden.agent.reloads import WebReload
 from gpuwarden.model.errors import InputError
 from gpuwarden.model.web_config import Tls, parse_web_config
+from gpuwarden.web.rate_limit import TokenBucket
 from rigs.agent import PATIENCE, run, wait_for
 from rigs.certificates import Authority, hashed
 
@@ -170,12 +171,14 @@ def test_certificates_may_be_inline(web, ca, tmp_path):
         ({"cert_file": None, "key_file": None}, {}, "lacks cert_file"),
         (MUTUAL | {"client_allowed_sans": None}, {}, "is empty"),
         (None, {"basic_auth_users": ["ada"]}, "wrong form"),
-        (None, {"rate_limit": {"interval": "1s"}}, "rate_limit is not supported"),
+        (None, {"rate_limit": {"interval": "soon"}}, "write 1s or 100ms"),
+        (None, {"rate_limit": {"intervall": "1s"}}, "did you mean interval"),
+        (None, {"rate_limit": {"interval": "1s", "burst": -1}}, "wrong form"),
         (None, {"http_server_config": {"headers": {"Server": "x"}}}, "cannot be set"),
         (None, {"http_server_config": {"headers": {"X-XSS-Protection": "1\nA: b"}}}, "one line"),
         ({"min_version": "TLS13"}, {}, "lacks cert_file"),
-        (TLS | {"curve_preferences": ["X25519"]}, {}, "curve_preferences is not supported"),
-        (TLS | {"min_version": "TLS10"}, {}, "use TLS12 or TLS13"),
+        (TLS | {"curve_preferences": ["P256"]}, {}, "'P256' is no curve"),
+        (TLS | {"min_version": "SSL3"}, {}, "use TLS12 or TLS13"),
         (TLS | {"min_version": "TLS13", "max_version": "TLS12"}, {}, "above max_version"),
         (TLS | {"cipher_suites": ["TLS_RSA_WITH_RC4_128_SHA"]}, {}, "not supported"),
         (TLS | {"client_auth_type": "RequireAnyClientCert"}, {}, "not supported"),
@@ -201,6 +204,75 @@ def test_what_cannot_be_honoured_is_refused(web, ca, tmp_path, tls, more, cause)
     with pytest.raises(InputError, match=cause) as refusal:
         WebReload(web(tls, **more))
     assert "hunter2" not in str(refusal.value)
+
+
+def test_a_rate_limit_counts_every_request_and_outlasts_a_half_written_file(secured, web):
+    users = {"ada": hashed("pw")}
+    agent = secured(web(basic_auth_users=users, rate_limit={"interval": "1h30m", "burst": 3}))
+    logins = ("ada:pw", "ada:guess", "ada:pw", "ada:pw", "ada:guess")
+    assert [status(agent, login=each) for each in logins] == [200, 401, 200, 429, 429]
+    web(basic_auth_users=users)
+    wait_for(lambda: "rate_limit is turned off only by a restart" in agent.log)
+    assert status(agent, login="ada:pw", path="/health") == 429
+    web(basic_auth_users=users, rate_limit={"interval": "1us", "burst": 1})
+    wait_for(lambda: status(agent, login="ada:pw") == 200)
+
+
+def test_a_rate_limit_refills_up_to_its_burst():
+    limit = parse_web_config({"rate_limit": {"interval": "1s1000ms", "burst": 2}}).rate_limit
+    times = iter([0, 0, 0, 0, 1, 2, 2, 100, 100, 100])
+    bucket = TokenBucket(limit, lambda: next(times))
+    assert [int(bucket.take()) for _ in range(9)] == [1, 1, 0, 0, 1, 0, 1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("listed", "offered"),
+    [(["CurveP521", "X25519"], "X25519"), (["CurveP384"], "secp384r1")],
+)
+def test_no_curve_but_a_listed_one_is_used(secured, web, ca, listed, offered):
+    def status_with(curve):
+        client = ca.client()
+        client.set_ecdh_curve(curve)
+        return status(agent, client)
+
+    agent = secured(web(TLS | {"curve_preferences": listed}))
+    assert [status_with(each) for each in (offered, "prime256v1")] == [200, None]
+    older = ca.client()
+    older.maximum_version = ssl.TLSVersion.TLSv1_2
+    assert status(agent, older) == 200
+    assert ("only X25519 is offered" in agent.log) == (len(listed) > 1)
+
+
+def test_an_old_version_and_any_certificate_start_with_stricter_rules(secured, web, ca, tmp_path):
+    path = web(MUTUAL | {"client_auth_type": "RequireAnyClientCert", "min_version": "TLS10"})
+    agent = secured(path)
+    pairs = (ca.issue("client"), Authority(tmp_path, "other").issue("foreign"), None)
+    assert [status(agent, ca.client(each)) for each in pairs] == [200, None, None]
+    assert WebReload(path).gate.context.minimum_version == ssl.TLSVersion.TLSv1_2
+    checked = run("dcgm-exporter", "--web-config-file", path, "config", "validate")
+    assert checked.returncode == 0
+    for warning in ("TLS12 in place of TLS10", "acts as RequireAndVerifyClientCert"):
+        assert (agent.log.count(warning), checked.stderr.count(warning)) == (1, 1)
+
+
+@pytest.mark.parametrize("policy", ["VerifyClientCertIfGiven", "RequestClientCert"])
+def test_allowed_names_bind_even_where_a_certificate_is_optional(secured, web, ca, policy):
+    agent = secured(web(MUTUAL | {"client_auth_type": policy, "client_allowed_sans": ["a"]}))
+    pairs = (ca.issue("a", "DNS:a"), ca.issue("b", "DNS:b"), None)
+    assert [status(agent, ca.client(each)) == 200 for each in pairs] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("tls", "more", "warning"),
+    [
+        (MUTUAL | {"client_auth_type": "RequestClientCert"}, {}, "admits everyone"),
+        (None, {"rate_limit": {"burst": 5}}, "no effect without an interval"),
+        (None, {"rate_limit": {"interval": 10**9}}, "every request gets 429"),
+    ],
+)
+def test_what_is_likely_a_mistake_starts_with_a_warning(web, ca, caplog, tls, more, warning):
+    WebReload(web(tls, **more))
+    assert warning in caplog.text
 
 
 def test_a_bad_file_ends_the_agent_and_quotes_no_secret(tmp_path):

@@ -38,9 +38,10 @@ def validate_settings(read: Callable[[], Settings]) -> Validation:
         try:
             config = WebFile(path).read()
             try:
-                Gate().begin(config)
+                Gate().load(config)
             except InputError as error:
                 raise InputError(f"{path}: {error}") from error
+            found.warnings.extend(f"{path}: {each}" for each in config.warnings)
             if not (config.tls or config.users):
                 found.warnings.append(f"{path} asks for neither TLS nor passwords")
         except InputError as error:

@@ -1,17 +1,21 @@
 """Who may ask: the web configuration in force."""
 
+import logging
 import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpuwarden.model.errors import InputError
 from gpuwarden.model.web_config import IF_GIVEN, REQUIRED, Tls, WebConfig
+from gpuwarden.web.rate_limit import TokenBucket
 from gpuwarden.web.routes import Reply, note
 
 if TYPE_CHECKING:
     import ssl
 
     from gpuwarden.web.passwords import Passwords
+
+log = logging.getLogger(__name__)
 
 
 class Prepared(NamedTuple):
@@ -27,12 +31,13 @@ class Gate:
         self.config = WebConfig()
         self.context: ssl.SSLContext | None = None
         self._passwords: Passwords | None = None
+        self._bucket: TokenBucket | None = None
         # An open connection would keep what its handshake was granted.
         self.trust_changed: Callable[[], None] = lambda: None
 
     def begin(self, config: WebConfig) -> None:
         """Takes the first configuration, before the event loop runs. Raises InputError."""
-        self.apply(self._load(config))
+        self.apply(self.load(config))
 
     def prepare(self, config: WebConfig) -> Prepared:
         """Checks and loads a change. It reads files, so call it on a thread. Raises InputError."""
@@ -48,11 +53,17 @@ class Gate:
             and any(map(operator.lt, _demands(config.tls), _demands(old.tls)))
         ):
             raise InputError("the demands on client certificates are lowered only by a restart")
-        return self._load(config)
+        if old.rate_limit and not config.rate_limit:
+            raise InputError("rate_limit is turned off only by a restart")
+        return self.load(config)
 
     def apply(self, prepared: Prepared) -> None:
         """Puts a configuration in force."""
         old, new = self.config.tls, prepared.config.tls
+        for warning in prepared.config.warnings:
+            log.warning("the web configuration: %s", warning)
+        if (limit := prepared.config.rate_limit) != self.config.rate_limit:
+            self._bucket = TokenBucket(limit) if limit else None
         self.config, self.context, self._passwords = prepared
         if old and new and _trust(old) != _trust(new):
             self.trust_changed()
@@ -61,7 +72,8 @@ class Gate:
     def is_open(self) -> bool:
         """Whether whoever could connect may ask."""
         tls = self.config.tls
-        return not self._passwords and not (tls and tls.client_allowed_sans is not None)
+        has_names = tls and tls.client_allowed_sans is not None
+        return not (self._passwords or self._bucket or has_names)
 
     async def refusal(self, authorization: str, about_peer: Callable[[str], Any]) -> Reply | None:
         tls = self.config.tls
@@ -70,6 +82,9 @@ class Gate:
 
             if set(names_in(about_peer("peercert"))).isdisjoint(tls.client_allowed_sans):
                 return note(403, "this certificate has no name that is allowed here")
+        # Before the passwords, so that it also slows down guessing.
+        if self._bucket and not self._bucket.take():
+            return note(429, "too many requests for the web configuration's rate_limit")
         if passwords := self._passwords:
             from gpuwarden.web.passwords import TooBusyError
 
@@ -81,7 +96,8 @@ class Gate:
                 return note(503, "too many passwords are being checked", {"Retry-After": "1"})
         return None
 
-    def _load(self, config: WebConfig) -> Prepared:
+    def load(self, config: WebConfig) -> Prepared:
+        """Loads its certificates and passwords, and changes nothing. Raises InputError."""
         context, passwords = self.context, self._passwords
         if config.tls and config.tls != self.config.tls:
             from gpuwarden.web.tls import make_context

@@ -15,6 +15,12 @@ from gpuwarden.model.web_config import IF_GIVEN, REQUIRED, Tls
 _VERSIONS = {"TLS12": ssl.TLSVersion.TLSv1_2, "TLS13": ssl.TLSVersion.TLSv1_3}
 _VERIFY = {REQUIRED: ssl.CERT_REQUIRED, IF_GIVEN: ssl.CERT_OPTIONAL}
 # Go's names, and OpenSSL's.
+_CURVES = {
+    "CurveP256": "prime256v1",
+    "CurveP384": "secp384r1",
+    "CurveP521": "secp521r1",
+    "X25519": "X25519",
+}
 _SUITES = {
     f"TLS_ECDHE_{signature}_WITH_{go}": f"ECDHE-{signature}-{openssl}"
     for signature in ("ECDSA", "RSA")
@@ -38,6 +44,7 @@ def make_context(tls: Tls) -> ssl.SSLContext:
     context.maximum_version = _VERSIONS[tls.max_version]
     context.options |= ssl.OP_NO_RENEGOTIATION
     _choose_suites(context, tls)
+    _choose_curve(context, tls)
     try:
         with _as_file(tls.cert) as certificate, _as_file(tls.key) as key:
             context.load_cert_chain(certificate, key, _refuse_to_ask)
@@ -81,6 +88,14 @@ def _choose_suites(context: ssl.SSLContext, tls: Tls) -> None:
         if tls.max_version != "TLS13":
             raise InputError("cipher_suites has none for TLS 1.2; add one, or raise max_version")
         context.minimum_version = ssl.TLSVersion.TLSv1_3
+
+
+def _choose_curve(context: ssl.SSLContext, tls: Tls) -> None:
+    for name in tls.curve_preferences[:1]:
+        try:
+            context.set_ecdh_curve(_CURVES[name])
+        except (OSError, ValueError) as error:
+            raise InputError(f"this OpenSSL cannot use the curve {name}; choose another") from error
 
 
 @contextlib.contextmanager
