@@ -12,8 +12,9 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from gpuwarden.agent.control import ControlSocket, Conversation
-from gpuwarden.agent.cycle import Cycle, Origins
+from gpuwarden.agent.cycle import Cycle
 from gpuwarden.agent.dcgm_source import DcgmSource, wants_dcgm
+from gpuwarden.agent.origins import Origins
 from gpuwarden.agent.outlets import Outlets
 from gpuwarden.agent.settings import Settings
 from gpuwarden.agent.sources import Sources
@@ -175,7 +176,9 @@ class Agent:
         await self._fresh_page()
 
     async def _load(self) -> None:
-        await asyncio.gather(self.cycle.load(), *[] if self.visiting else [self.workshop.start()])
+        await asyncio.gather(
+            self.cycle.load(), *[] if self.visiting else [self.workshop.loop.start()]
+        )
         self._has_loaded.set()
         self._news.set()
         while not (self.visiting or self.code_digest):
@@ -201,7 +204,7 @@ class Agent:
         return await self.workshop.answer(request, conversation)
 
     async def _look_up_processes(self, sample: Sample) -> None:
-        self._origins = await self.cycle.origins_of(sample)
+        self._origins = await self.cycle.origins.look_up(sample)
 
     def _take(self, message: Message) -> None:
         self.cycle.take(message, self._origins, self.supervisor.restarts, self.supervisor.abandoned)
@@ -227,7 +230,7 @@ class Agent:
                 # A part of the GPUs would make the kubelet turn away the pods of the others.
                 if self.cycle.health.knows_all_gpus or not seen.driver.up:
                     self.outlets.follow(
-                        seen.inventory.devices, knows_fences=self.workshop.knows_fences
+                        seen.inventory.devices, knows_fences=self.workshop.loop.knows_fences
                     )
                 # A withdrawal that is nearly due cannot wait for the kubelet as well.
                 patience = min(CONFIRM_PATIENCE, seen.review_at - time.monotonic())
@@ -235,7 +238,7 @@ class Agent:
                 statuses = (
                     *sources.statuses(),
                     *self.outlets.statuses(),
-                    *self.workshop.statuses(),
+                    *self.workshop.loop.statuses(),
                 )
                 statuses += self.dcgm.statuses() if self.dcgm else ()
                 review_at = self.cycle.publish(seen, sources.said(), statuses)

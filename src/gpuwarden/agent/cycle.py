@@ -5,27 +5,25 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
 from gpuwarden import __version__
-from gpuwarden.agent import notices
+from gpuwarden.agent import liveness, notices
 from gpuwarden.agent.allocations import Allocations
 from gpuwarden.agent.announcer import Announcer
 from gpuwarden.agent.health import Health
 from gpuwarden.agent.ledger import Ledger
+from gpuwarden.agent.origins import Origins, OriginTable
 from gpuwarden.agent.recall import Recall
 from gpuwarden.agent.settings import Settings
 from gpuwarden.host.device_files import DeviceFiles
 from gpuwarden.host.processes import HostProcesses
-from gpuwarden.host.threads import SerialIO
 from gpuwarden.metrics.hardware import HardwareFamilies
 from gpuwarden.metrics.own import Build
 from gpuwarden.metrics.renderer import Renderer
-from gpuwarden.model.claims import Origin
 from gpuwarden.model.page import Page
 from gpuwarden.model.repairs import RepairProgress
 from gpuwarden.model.sample import Events, Message, Outage, Sample
@@ -44,12 +42,8 @@ if TYPE_CHECKING:
 # The supervisor speaks more often than this. Should it not, values must go all the same.
 PAGE_LIFETIME = 10.0
 _NO_SCHEDULER = Schedulers()
-_LOOK_UP_TIMEOUT = 0.5
 # What a reset may take besides nvidia-smi, with the driver released.
 _RELEASE_ALLOWANCE = 120.0
-
-# Where each of a sample's processes runs, by PID. None when that could not be looked up.
-Origins = dict[int, Origin] | None
 
 
 class Observation(NamedTuple):
@@ -85,7 +79,6 @@ class Cycle:
         self.recall = Recall(settings)
         self._device_files = DeviceFiles((settings.simulation or Path("/")) / "dev")
         self._ledger = Ledger(settings.devices, self.recall, self._device_files)
-        self._proc = SerialIO(_LOOK_UP_TIMEOUT)
         self._allocations = Allocations(drop_baseline)
         self._history: History | None = None
         self._serve(settings)
@@ -99,13 +92,13 @@ class Cycle:
         self.driver_name = "dcgm" if settings.dcgm_only else "nvml"
         self._driver = SourceStatus(self.driver_name, False, "starting", None)
         self._expires = clock() + PAGE_LIFETIME
-        self._origins: dict[int, Origins] = {}
+        self.origins = OriginTable(self.processes)
         self._sightings = Sightings()
         # Those of the last page.
         self.books: Sequence[Book] = ()
         self._is_released = False
         self._release_ends = math.inf
-        self._not_live = ""
+        self._revoked = ""
         self.repairs = RepairProgress()
         # Neither up nor down: a source that is merely starting should page nobody.
         self.snapshot = Snapshot(settings.node_name)
@@ -115,14 +108,6 @@ class Cycle:
     async def load(self) -> None:
         """Read what an earlier agent has stored. What cannot be read now is tried again later."""
         await asyncio.gather(self.health.load(), self.recall.load())
-
-    async def origins_of(self, sample: Sample) -> Origins:
-        """Look up a sample's processes at once, while their PIDs still mean the same ones."""
-        pids = [pid for report in sample.reports for pid in report.pids]
-        try:
-            return await self._proc.run(partial(self.processes.origins, pids)) if pids else {}
-        except OSError:
-            return None
 
     def serve_once_read(self, settings: Settings) -> None:
         """Any sooner, series would lack a new label for a cycle and so change twice."""
@@ -136,16 +121,17 @@ class Cycle:
             return
         now = taken = self._clock()
         name, wall_offset = self._driver.name, time.time() - now
-        self._check_device_files(message)
+        if not self.settings.dcgm_only:
+            self._revoked = liveness.revoked_access(self._device_files, message)
         message = self._with_release_limit(message, now)
         if isinstance(message, Sample):
             taken = message.taken
             self._ledger.take(message, wall_offset)
+            self.origins.take(message, origins)
             for report in message.reports:
                 if self._awaited and report.began > self._awaited[1]:
                     self._serve(self._awaited[0])
                     self._awaited = None
-                self._origins[report.gpu.index] = _only(origins, report.pids)
                 if report.setup:
                     self.health.judge.note_setup(report.gpu.uuid, report.setup)
         else:
@@ -163,16 +149,14 @@ class Cycle:
         self.health.take_boards(self._ledger.boards(), complete=self._ledger.complete)
         devices = tuple(map(self.health.judge.judged, self._ledger.devices()))
         gpus = [record.gpu for record in self._ledger.records()]
-        origins = {
-            pid: each for found in self._origins.values() for pid, each in (found or {}).items()
-        }
+        origins = self.origins.by_pid()
         # A process of a pod shows that NVML's lists reach beyond our own container.
         whole = self.processes.sees_all or any(each.pod_uid for each in origins.values())
         if self.profile:
             devices = self.profile(devices, whole)
         return Observation(
             Inventory(devices, gpus, self._selector),
-            Sight(origins, whole and None not in self._origins.values()),
+            Sight(origins, whole and self.origins.is_complete),
             self._driver,
             self._expires,
             review_at,
@@ -201,9 +185,10 @@ class Cycle:
         bare = self._renderer.bare(snapshot.node_name)
         # A reset must not make Kubernetes take the agent's pod for broken.
         not_ready = "" if self._is_released else seen.driver.problem
+        lack = liveness.lack_of_gpus(self.settings, seen.driver, snapshot.devices)
         # A restart in the middle of a repair would interrupt it.
         is_repairing = self._is_released or self.repairs.steps
-        not_live = "" if is_repairing else self._not_live or self._lack_of_gpus(seen)
+        not_live = "" if is_repairing else self._revoked or lack
         self.page = Page(self._renderer.render(snapshot), bare, seen.expires, not_ready, not_live)
         self._announcer.announce(self._notices(snapshot, seen), now, partial=not seen.driver.up)
         owners_expire = listing_expires(said.kubernetes) if said.kubernetes else math.inf
@@ -223,26 +208,6 @@ class Cycle:
         yield from notices.about_gpus(self._ledger.records(), self._selector, last_xid)
         if self._ledger.complete:
             yield from notices.about_selection(self.snapshot.devices, self._selector)
-
-    def _check_device_files(self, message: Sample | Outage) -> None:
-        if self.settings.dcgm_only:
-            return
-        reports = message.reports if isinstance(message, Sample) else ()
-        minors = (each.gpu.minor for each in reports if each.gpu.minor is not None)
-        self._not_live = ""
-        if revoked := self._device_files.revoked(minors):
-            self._not_live = (
-                f"the agent may no longer open {revoked[0]}, as happens to a container on "
-                "'systemctl daemon-reload'; restart it"
-            )
-
-    def _lack_of_gpus(self, seen: Observation) -> str:
-        """Why dcgm-exporter's --health-require-gpus fails /health, if it does."""
-        dialect = self.settings.dialect
-        if not (dialect and dialect.requires_gpus):
-            return ""
-        cause = seen.driver.problem or ("" if seen.inventory.devices else "no device is selected")
-        return cause and f"no GPU is served: {cause}"
 
     def _with_release_limit(self, message: Sample | Outage, now: float) -> Sample | Outage:
         """Turn a release that outlasts any reset into an outage."""
@@ -292,8 +257,8 @@ class Cycle:
     def _notices(self, snapshot: Snapshot, seen: Observation) -> Iterator[notices.Notice]:
         for source in snapshot.sources:
             yield from notices.about_source(source)
-        if self._not_live:
-            yield notices.Notice(("device files",), logging.ERROR, self._not_live)
+        if self._revoked:
+            yield notices.Notice(("device files",), logging.ERROR, self._revoked)
         yield from notices.about_health(snapshot.devices)
         if seen.driver.up:
             yield from self.notices_about_gpus()
@@ -303,9 +268,3 @@ class Cycle:
         if seen.driver.up and self._ledger.complete:
             yield from notices.about_claims(snapshot, can_look_up=self.processes.can_look_up)
             yield from notices.about_slurm(snapshot.slurm)
-
-
-def _only(origins: Origins, pids: Sequence[int]) -> Origins:
-    if origins is None:
-        return None if pids else {}
-    return {pid: origins[pid] for pid in pids if pid in origins}
