@@ -8,6 +8,11 @@ from gpuwarden.model.setups import Traits
 _AMPERE = 8
 
 
+def needs_fabric_manager(traits: Traits) -> bool:
+    """Whether the GPU can be reset alone only with the Fabric Manager's help."""
+    return traits.has_switch and traits.generation == _AMPERE
+
+
 def reset_group(gpu: Gpu, traits: Mapping[Gpu, Traits], *, lacks_fabric_manager: bool) -> set[Gpu]:
     """From Ampere on a GPU goes alone, though Ampere behind a switch needs the Fabric Manager."""
     own = traits.get(gpu, Traits())

@@ -2,8 +2,10 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 from gpuwarden.host.driver_users import NamedProcess
+from gpuwarden.host.threads import in_thread
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.errors import ActionError
 from gpuwarden.model.health import Action
@@ -11,11 +13,13 @@ from gpuwarden.model.repairs import Stranded
 from gpuwarden.model.setups import Setup, Traits
 from gpuwarden.repair import commands
 from gpuwarden.repair.clients import FABRIC_MANAGER, Users, is_named, sort_users
-from gpuwarden.repair.groups import reset_group
+from gpuwarden.repair.daemons import unreachable_daemons
+from gpuwarden.repair.groups import needs_fabric_manager, reset_group
 from gpuwarden.repair.ports import World
 from gpuwarden.repair.survey import Survey, holders, holding_pods
 
 REBOOT_NEEDED = "a worker is stuck in the driver and cannot be killed: reboot needed"
+_IO_TIMEOUT = 5.0
 
 
 class Preflight:
@@ -42,6 +46,7 @@ class Preflight:
         with self._noting():
             processes = await survey.processes()
             self._check_groups(processes)
+            await self._check_daemons(processes)
             dra = await survey.dra(processes)
             self.blockers += filter(None, [dra.objection])
             self.fences = world.schedulers.needed_fences(with_dra=dra.is_here)
@@ -100,6 +105,21 @@ class Preflight:
         setup = self._setups[gpu] = await setup_to_restore(self._survey, gpu, self._stranded)
         if setup and setup.traits.is_guest:
             raise ActionError(f"GPU {gpu.index} is a vGPU, which its guest cannot reset; reboot it")
+
+    async def _check_daemons(self, processes: Sequence[NamedProcess]) -> None:
+        traits = [setup.traits for setup in self._setups.values() if setup]
+        work = partial(
+            unreachable_daemons,
+            processes,
+            {gpu.minor for gpu in self._survey.gpus},
+            self._world.host_root,
+            self._world.simulation,
+            needs_fabric_manager=any(map(needs_fabric_manager, traits)),
+        )
+        try:
+            self.blockers += await in_thread(work, _IO_TIMEOUT)
+        except OSError as error:
+            raise ActionError(f"cannot look for the daemons' sockets: {error.strerror}") from error
 
     def _check_groups(self, processes: Sequence[NamedProcess]) -> None:
         monitor = self._world.monitor
