@@ -78,8 +78,10 @@ class Release:
         if machine:
             folder = str(machine.folder)
             values["extraEnv"] = [{"name": "GPUWARDEN_SIM", "value": folder}]
-            values["extraVolumes"] = [{"name": "sim", "hostPath": {"path": folder}}]
-            values["extraVolumeMounts"] = [{"name": "sim", "mountPath": folder}]
+            values.setdefault("extraVolumes", []).append(
+                {"name": "sim", "hostPath": {"path": folder}}
+            )
+            values.setdefault("extraVolumeMounts", []).append({"name": "sim", "mountPath": folder})
         helm("upgrade", "--install", NAME, CHART, self._access, values=values)
 
     def uninstall(self):

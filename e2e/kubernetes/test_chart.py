@@ -224,6 +224,29 @@ def test_only_readiness_depends_on_the_driver(web, scheme):
     assert found == [{"path": path, "port": "metrics"} | scheme for path in paths]
 
 
+@pytest.mark.parametrize("source", ["gke", "root"])
+@pytest.mark.parametrize(
+    ("path", "left"),
+    [
+        ("/run/nvidia-persistenced", ["nvidia-fabricmanager"]),
+        ("/var/run/nvidia-fabricmanager/socket", ["nvidia-persistenced"]),
+        ("/run", []),
+        ("/run/other", ["nvidia-fabricmanager", "nvidia-persistenced"]),
+    ],
+)
+def test_a_daemons_socket_that_the_user_mounts_is_left_alone(source, path, left):
+    name = "nvidia-persistenced"
+    own = {
+        "extraVolumes": [{"name": name, "hostPath": {"path": path}}],
+        "extraVolumeMounts": [{"name": name, "mountPath": path}],
+    }
+    spec = pod_spec(render(driver={"source": source}, **own))
+    *ours, _ = spec["containers"][0]["volumeMounts"]
+    assert all(each["name"] != name and each["mountPath"] != path for each in ours)
+    provided = json.dumps([ours, spec.get("initContainers")])
+    assert sorted(set(re.findall(r"run/(nvidia-\w+)", provided))) == left
+
+
 def test_on_gke_the_driver_is_looked_for_where_it_is_mounted():
     objects = render(driver={"source": "gke"}, devicePlugin={"enabled": True})
     spec, given = pod_spec(objects), variables(objects)

@@ -126,8 +126,7 @@ def test_by_default_it_has_no_privilege_and_a_verdict_outlives_its_pod(release, 
     release.until(lambda scrape: reads_gpus(scrape) and not issues(scrape))
 
 
-def test_the_liveness_probe_restarts_a_container_that_has_lost_a_device_file(release, own_machine):
-    release.install(own_machine)
+def probe_every_second(release):
     period = {
         "op": "replace",
         "path": "/spec/template/spec/containers/0/livenessProbe/periodSeconds",
@@ -136,6 +135,11 @@ def test_the_liveness_probe_restarts_a_container_that_has_lost_a_device_file(rel
         "patch", "daemonset", NAME, "--type=json", "-p", json.dumps([period | {"value": 1}])
     )
     release.replace_pod()
+
+
+def test_the_liveness_probe_restarts_a_container_that_has_lost_a_device_file(release, own_machine):
+    release.install(own_machine)
+    probe_every_second(release)
     assert release.ready()["restartCount"] == 0
     release.until(lambda scrape: scrape.up(0) and scrape.up(1))
     # The pod has no capability, so this stands in for a device cgroup that denies the file.
@@ -143,6 +147,25 @@ def test_the_liveness_probe_restarts_a_container_that_has_lost_a_device_file(rel
     release.wait_for_container(lambda status: status["restartCount"] == 1)
     messages = [each.get("message", "") for each in release.get("events")]
     assert any("failed liveness probe" in each for each in messages)
+
+
+def test_behind_a_password_the_probe_still_notices_a_lost_device_file(release, own_machine):
+    (device := HOME / "nvidiactl").touch()
+    users = {"basic_auth_users": {"user": bcrypt.hashpw(b"word", bcrypt.gensalt(4)).decode()}}
+    secret = f"--from-literal=web-config.yaml={json.dumps(users)}"
+    release.kubectl("create", "secret", "generic", "locked", secret)
+    release.install(
+        own_machine,
+        webConfig={"secretName": "locked"},
+        extraVolumes=[{"name": "control", "hostPath": {"path": str(device)}}],
+        extraVolumeMounts=[{"name": "control", "mountPath": "/dev/nvidiactl"}],
+    )
+    probe_every_second(release)
+    assert release.ready()["restartCount"] == 0
+    device.chmod(0)
+    release.wait_for_container(lambda status: status["restartCount"] == 1)
+    messages = [each.get("message", "") for each in release.get("events")]
+    assert any("lost its right to open /dev/nvidiactl" in each for each in messages)
 
 
 def test_by_default_it_names_a_whole_gpus_dra_pod_and_says_what_a_dynamic_slice_needs(

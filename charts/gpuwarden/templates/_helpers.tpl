@@ -46,6 +46,21 @@ labels:
 httpGet: {path: {{ .path }}, port: metrics}
 {{- else if eq $web.probes "HTTPS" -}}
 httpGet: {path: {{ .path }}, port: metrics, scheme: HTTPS}
+{{- else if eq .path "/health" -}}
+{{- /* The kubelet may not ask /health, so the container makes its test of the device file itself. */ -}}
+exec:
+  command:
+    - python
+    - -IS
+    - -c
+    - |
+      import os, socket, sys
+      socket.create_connection(("127.0.0.1", {{ int .top.Values.port }})).close()
+      device, mark = "/dev/nvidiactl", "/tmp/nvidiactl-was-granted"
+      if os.access(device, os.R_OK | os.W_OK):
+          open(mark, "a").close()
+      elif os.path.exists(device) and os.path.exists(mark):
+          sys.exit(f"the container has lost its right to open {device}")
 {{- else -}}
 tcpSocket: {port: metrics}
 {{- end }}

@@ -40,10 +40,25 @@ capabilities:
 {{- end }}
 {{- end -}}
 
+{{/* The daemons whose sockets the chart provides: those that extraVolumeMounts leaves to it. */}}
+{{- define "gpuwarden.daemons" -}}
+{{- $daemons := list "nvidia-persistenced" "nvidia-fabricmanager" -}}
+{{- range $mount := .Values.extraVolumeMounts -}}
+{{- $path := print (clean $mount.mountPath | trimPrefix "/var") "/" -}}
+{{- range $daemons -}}
+{{- if or (eq $path "/run/") (hasPrefix (printf "/run/%s/" .) $path) -}}
+{{- $daemons = without $daemons . -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+{{- toJson $daemons -}}
+{{- end -}}
+
 {{/* Each volume with its mount, so that the two lists cannot differ. */}}
 {{- define "gpuwarden.volumes" -}}
 {{- $v := .Values -}}
 {{- $name := include "gpuwarden.name" . -}}
+{{- $daemons := include "gpuwarden.daemons" . | fromJsonArray -}}
 # The folder, since a restarted kubelet replaces the socket in it.
 pod-resources:
   source: {hostPath: {path: {{ print $v.kubeletDir "/pod-resources" | clean | quote }}, type: Directory}}
@@ -63,8 +78,8 @@ dev:
   source: {hostPath: {path: /dev, type: Directory}}
   mount: {mountPath: /dev}
 # NVML talks to these daemons, whose sockets NVIDIA's runtime would have mounted.
-{{- range list "nvidia-persistenced" "nvidia-fabricmanager" }}
-{{ . }}:
+{{- range $daemons }}
+{{ . }}-socket-folder:
   source: {hostPath: {path: /run/{{ . }}, type: DirectoryOrCreate}}
   mount: {mountPath: /run/{{ . }}, readOnly: true}
 {{- end }}
@@ -78,7 +93,7 @@ driver:
   source: {hostPath: {path: {{ $v.driver.root | quote }}, type: Directory}}
   mount: {mountPath: /run/nvidia/driver, readOnly: true, mountPropagation: HostToContainer}
 {{- end }}
-{{- if eq $v.driver.source "root" }}
+{{- if and (eq $v.driver.source "root") $daemons }}
 # For the links to the daemons' sockets. Its name sorts first, so it is mounted beneath the driver.
 daemon-links:
   source: {emptyDir: {sizeLimit: 1Mi}}

@@ -78,7 +78,7 @@ spec:
               {{- end }}
               - matchExpressions: [{key: cloud.google.com/gke-accelerator, operator: Exists}]
       {{- end }}
-      {{- if or $isOperator (eq $v.driver.source "root") }}
+      {{- if or $isOperator (hasKey $volumes "daemon-links") }}
       initContainers:
         {{- if $isOperator }}
         # Until then NVIDIA's runtime fails the agent's container, and the kubelet backs off.
@@ -99,8 +99,9 @@ spec:
           command:
             - ln
             - -sf
-            - /run/nvidia/driver/run/nvidia-persistenced
-            - /run/nvidia/driver/run/nvidia-fabricmanager
+            {{- range include "gpuwarden.daemons" . | fromJsonArray }}
+            - /run/nvidia/driver/run/{{ . }}
+            {{- end }}
             - /links/
           volumeMounts:
             - {name: daemon-links, mountPath: /links}
