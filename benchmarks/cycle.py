@@ -19,14 +19,14 @@ from typing import Any
 import msgspec
 import pynvml
 
+from gpuwarden.base import gc_tuning
 from gpuwarden.driver.protocol import LENGTH, frame
-from gpuwarden.driver.worker.lane import EVENT_PERIOD
-from gpuwarden.kubernetes.kubelet import PERIOD as KUBELET_PERIOD
-from gpuwarden.kubernetes.pod_resources import KnownPods, parse_reply
-from gpuwarden.model import garbage
-from gpuwarden.model.claims import Evidence, next_listing
+from gpuwarden.driver.worker.gpu_task import EVENT_PERIOD
+from gpuwarden.integrations.kubernetes.kubelet import PERIOD as KUBELET_PERIOD
+from gpuwarden.integrations.kubernetes.pod_resources import KnownPods, parse_reply
+from gpuwarden.integrations.kubernetes.state import KubernetesState, next_listing
 from gpuwarden.model.sample import Sample
-from gpuwarden.ownership.attribute import Schedulers
+from gpuwarden.owners.merge import Schedulers
 from gpuwarden.sim import kubelet
 from rigs.node import Node, Tap
 from rigs.scheduled import ScheduledNode
@@ -103,8 +103,8 @@ def measure(node: ScheduledNode, gpus: int, slices: int, pods: int) -> tuple[flo
     pynvml._nvmlGetFunctionPointer_cache.clear()
     for reader in node.readers:
         reader.with_processes = bool(pods)
-    garbage.settle()  # as the agent and its worker do
-    sweeper = garbage.Sweeper(node.now)
+    gc_tuning.tune_gc()  # as the agent and its worker do
+    periodic_gc = gc_tuning.PeriodicGc(node.now)
     for _ in range(WARM_UP + GPU_CYCLES // gpus):
         tap.calls.clear()
         reply = next(replies)
@@ -119,10 +119,10 @@ def measure(node: ScheduledNode, gpus: int, slices: int, pods: int) -> tuple[flo
         node.agent.take(_decode(frame(sample)[LENGTH.size :]), origins)
         seen = node.agent.observe()
         listing = next_listing(listing, *parse_reply(reply, known), node.now, node.now)
-        evidence = Evidence(listing=listing, kubelet_up=True) if pods else None
+        evidence = KubernetesState(listing=listing, kubelet_up=True) if pods else None
         node.agent.publish(seen, Schedulers(evidence))
         assert node.agent.page.body.gzipped
-        sweeper.sweep_if_due(node.now)
+        periodic_gc.collect_if_due(node.now)
         spent = time.thread_time() - began
         seconds.append(spent - meter.seconds - len(tap.calls) * metering_seconds())
         calls.append(Counter(tap.calls))
@@ -143,8 +143,8 @@ def main() -> None:
         if gpus == 8:
             print("   ", ", ".join(f"{n} {e.removeprefix('nvml')}" for e, n in calls.most_common()))
         figures.append(milliseconds)
-    is_cheap = verdict("a full node's cycle, in ms", figures[1], at_most=25)
-    scales = verdict("ten times that size, over it", figures[2] / figures[1], at_most=12)
+    is_cheap = verdict("a full node's cycle, in ms", figures[1], wait_event=25)
+    scales = verdict("ten times that size, over it", figures[2] / figures[1], wait_event=12)
     sys.exit(not (is_cheap and scales))
 
 

@@ -10,7 +10,7 @@ from rigs.slurm import Traces, record
 
 JOBS = 1000
 GPUS = 8
-MOST_NEW_SERIES = 1000
+MAX_NEW_SERIES = 1000
 
 
 class Census:
@@ -68,8 +68,8 @@ def main() -> None:
             len(each.seen) - known for each, known in zip(censuses, before, strict=True)
         )
     print(f"series created by {JOBS} jobs: {plain}, and {labelled} with --owner-labels")
-    if plain > MOST_NEW_SERIES:
-        raise SystemExit(f"that is more than {MOST_NEW_SERIES}")
+    if plain > MAX_NEW_SERIES:
+        raise SystemExit(f"that is more than {MAX_NEW_SERIES}")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from rigs.workshop import Workshop
 from timings import report
 
 RUNS = 10
-MOST_SECONDS = 3.0
+MAX_SECONDS = 3.0
 
 
 def main() -> None:
@@ -31,8 +31,8 @@ def main() -> None:
         finally:
             shop.stop()
     report("a reset, without nvidia-smi", seconds)
-    if max(seconds) > MOST_SECONDS:
-        raise SystemExit(f"that is more than {MOST_SECONDS:g} s")
+    if max(seconds) > MAX_SECONDS:
+        raise SystemExit(f"that is more than {MAX_SECONDS:g} s")
 
 
 if __name__ == "__main__":

@@ -20,9 +20,9 @@ TARGETS = (
     *("layouts", "options", "yaml_files"),
 )
 _FINDINGS = ROOT / "build/fuzz"
-_MOST_MEMORY = 1024 * MIB
+_MAX_MEMORY = 1024 * MIB
 # Of CPU, for one input of the greatest size. Whatever is worse than linear takes far longer.
-_MOST_SECONDS = 10
+_MAX_SECONDS = 10
 
 
 def _parsers(target: str) -> list[Parser]:
@@ -61,7 +61,7 @@ def guided(target: str, seconds: float) -> None:
         "max_total_time": max(1, round(seconds)),
         "max_len": 8192,
         "timeout": 60,
-        "rss_limit_mb": _MOST_MEMORY // MIB,
+        "rss_limit_mb": _MAX_MEMORY // MIB,
         "artifact_prefix": _FINDINGS / f"{target}-",
         "verbosity": 0,
         "print_final_stats": 1,
@@ -75,10 +75,10 @@ def large(target: str, seconds: float) -> None:
     """Repeats a part of a seed until the input is as large as one can be."""
 
     def too_slow(*_: object) -> None:
-        raise SystemExit(f"one input took over {_MOST_SECONDS} s of CPU")
+        raise SystemExit(f"one input took over {_MAX_SECONDS} s of CPU")
 
     parsers, chance = _parsers(target), random.Random()
-    resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
+    resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, _MAX_MEMORY))
     signal.signal(signal.SIGPROF, too_slow)
     for index, parser in enumerate(parsers):
         deadline, tried, slowest = time.monotonic() + seconds / len(parsers), 0, (0.0, b"")
@@ -88,7 +88,7 @@ def large(target: str, seconds: float) -> None:
             size = parser.size >> chance.choice((0, 0, 1, 3, 5, 7, 9))
             data = head + part * ((size - len(head) - len(tail)) // len(part)) + tail
             began = time.process_time()
-            signal.setitimer(signal.ITIMER_PROF, _MOST_SECONDS)
+            signal.setitimer(signal.ITIMER_PROF, _MAX_SECONDS)
             try:
                 parser.check(data)
             except BaseException:
@@ -107,7 +107,7 @@ def large(target: str, seconds: float) -> None:
 def replay(target: str, data: bytes) -> None:
     parsers, began = _parsers(target), time.process_time()
     is_taken = parsers[data[0] % len(parsers)].check(data[1:])
-    if (seconds := time.process_time() - began) > _MOST_SECONDS:
+    if (seconds := time.process_time() - began) > _MAX_SECONDS:
         raise SystemExit(f"it took {seconds:.0f} s of CPU")
     print("taken" if is_taken else "refused")
 

@@ -14,7 +14,7 @@ from soak.truth import Gpu
 from soak.workload import Workload
 
 PER_SECOND = 20
-_MOST_BEHIND = 0.5
+_MAX_BEHIND = 0.5
 # Two GPUs at a time get most events, so that some lives are shorter than a cycle and others long.
 _HOT_WEIGHT, _HOT_FOR = 8, 150
 
@@ -98,7 +98,7 @@ class Events:
         while self.owed or self.counts.total() < end:
             if self.counts.total() % _HOT_FOR == 0:
                 self._hot = self._random.sample(self._gpus, 2)
-            due = max(due, time.monotonic() - _MOST_BEHIND) + self._random.expovariate(PER_SECOND)
+            due = max(due, time.monotonic() - _MAX_BEHIND) + self._random.expovariate(PER_SECOND)
             anywhere = self._random.sample(self._gpus, len(self._gpus))
             if not any(self._try(kind, gpu) for kind in self.owed for gpu in anywhere):
                 while not self._try(*self._draw(kinds)):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import aiohttp
 
-from rigs.agent import PATIENCE
+from rigs.agent import TIMEOUT
 from soak import promises
 from soak.checks import CHECKS
 from soak.checks.view import UP
@@ -23,7 +23,7 @@ from soak.truth import Trouble
 
 FEWEST_EVENTS = 400
 _EVENTS_SHOWN = 40
-_MOST_ENCORES = 30
+_MAX_ENCORES = 30
 _CRASH = re.compile(r".*(Traceback|a bug in gpuwarden|worker [0-9]+ printed).*")
 
 
@@ -41,7 +41,7 @@ class Run:
         await events.play(self._count - events.counts.total() - last_stretch)
         # A worker's own leak would go with each replacement.
         await events.play(last_stretch, WITH_ONE_WORKER)
-        usage, deadline = await self._rest("at the end"), time.monotonic() + PATIENCE / 4
+        usage, deadline = await self._rest("at the end"), time.monotonic() + TIMEOUT / 4
         while _exceeds(usage, baseline) and time.monotonic() < deadline:
             usage = await self._usage(0.5)
         growth = usage.memory - baseline.memory
@@ -51,7 +51,7 @@ class Run:
         # On a busy machine, a short run can be over before every check has had its turn.
         if self._unused():
             events.owed = [each for each in KINDS if each.name in ("loss", "full_disk")]
-        for _ in range(_MOST_ENCORES):
+        for _ in range(_MAX_ENCORES):
             if self._unused():
                 await events.play(5, WITHOUT_FAULTS)
                 await self._node.time.sleep(1)
@@ -73,7 +73,7 @@ class Run:
             await asyncio.sleep(promises.INTERVAL)
             is_alone = len(self._node.agent.children()) == 1
             calm = calm + 1 if is_alone and _is_whole(self._scraper.page) else 0
-            if time.monotonic() > began + PATIENCE:
+            if time.monotonic() > began + TIMEOUT:
                 raise BrokenPromiseError("the agent does not come to rest")
         offset = self._node.truth.clock_offset.now
         print(f"Crowd {when}: {await crowd(self._scraper, offset, self._crowd_seconds)}")
@@ -90,7 +90,7 @@ class Run:
 async def soak(folder: Path, seed: int, count: int) -> bool:
     began, node, scraper = time.monotonic(), Node(folder), None
     # A run that stalls must end too.
-    limit = 3 * count / PER_SECOND + 6 * PATIENCE
+    limit = 3 * count / PER_SECOND + 6 * TIMEOUT
     failures: tuple[BaseException, ...] = ()
     events = Events(node, seed)
     events.populate()
@@ -124,7 +124,7 @@ async def _started(node: Node) -> str:
     """The agent's URL, once it has a page with every GPU."""
     with node.truth.spell(Trouble.NO_WORKER):
         url = await asyncio.to_thread(lambda: f"{node.agent.url}/metrics")
-        async with asyncio.timeout(PATIENCE), session() as client:
+        async with asyncio.timeout(TIMEOUT), session() as client:
             while True:
                 with contextlib.suppress(aiohttp.ClientError):
                     async with client.get(url) as response:

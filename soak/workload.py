@@ -14,7 +14,7 @@ from soak.truth import Device, Gpu, Load, Place, Pod
 
 # Slices have codes of their own, since their counts can pass to their GPU.
 GPU_XIDS, SLICE_XIDS, FATAL_XID = (13, 31, 43), (45, 68), 62
-_MOST_SHARERS = 3
+_MAX_SHARERS = 3
 _FEWEST_PARTITIONED = 4
 _FIRST_PID = 4_000_000
 
@@ -27,7 +27,7 @@ class Workload:
         self.admits = True
 
     def pod_start(self, gpu: Gpu) -> str | None:
-        room = 1 if gpu.model.profiles else _MOST_SHARERS
+        room = 1 if gpu.model.profiles else _MAX_SHARERS
         free = self._places(gpu, lambda device: len(device.pods) < room)
         if not self.admits:
             return None

@@ -7,11 +7,15 @@ from functools import partial
 import pytest
 
 from gpuwarden.agent.settings import load_settings
-from gpuwarden.kubernetes.claim_status import ClaimStatuses, reported_uuid
-from gpuwarden.kubernetes.pods import Successions, reduce_pod, watch_pods
-from gpuwarden.kubernetes.resource_slices import published_uuids, reduce_slice, watch_slices
-from gpuwarden.model.claims import DraDevice
-from gpuwarden.model.errors import InputError
+from gpuwarden.base.errors import InputError
+from gpuwarden.integrations.kubernetes.claim_status import ClaimStatuses, reported_uuid
+from gpuwarden.integrations.kubernetes.pods import PodReplacements, reduce_pod, watch_pods
+from gpuwarden.integrations.kubernetes.resource_slices import (
+    published_uuids,
+    reduce_slice,
+    watch_slices,
+)
+from gpuwarden.integrations.kubernetes.state import DraDevice
 from rigs.agent import until
 from rigs.api import FakeApi
 
@@ -213,7 +217,7 @@ def test_a_server_that_ends_each_watch_at_once_is_not_hammered(api):
 
 def test_a_name_that_passes_to_another_pod_is_noticed():
     old, new = (reduce_pod(pod("web", uid=uid), []) for uid in "12")
-    successions = Successions()
+    successions = PodReplacements()
     assert successions.mark([old], [old.name])[0].replaced_at == -math.inf
     successions.mark([], [old.name])
     marked = successions.mark([new], [old.name])

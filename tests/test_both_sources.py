@@ -3,7 +3,7 @@
 import pytest
 
 from gpuwarden.driver.worker.dcgm import values
-from gpuwarden.driver.worker.findings import Findings
+from gpuwarden.driver.worker.read_result import ReadResult
 from gpuwarden.model import catalogue, units
 from gpuwarden.model.field import Retired
 from rigs.dcgm import DcgmNode
@@ -57,7 +57,7 @@ def test_both_sources_give_the_same_value_for_every_row(node, monkeypatch):
 @pytest.mark.parametrize("content", [0, 1, -1, 2**32 - 1, 2**62, 0.5, float("inf"), "text"])
 def test_any_answer_for_any_row_is_a_value_or_has_a_reason(content):
     for field in ROWS:
-        findings = Findings()
+        findings = ReadResult()
         values.record(field, content, findings)
         assert [*findings.values, *findings.absent] == [field.name]
         if field.unit is not units.TEXT and content in (2**32 - 1, "text"):
@@ -66,6 +66,6 @@ def test_any_answer_for_any_row_is_a_value_or_has_a_reason(content):
 
 @pytest.mark.parametrize(("code", "served"), [(0, 0), (-8, -8), (1, None), (-5000, None)])
 def test_the_fabric_managers_error_code_is_zero_or_negative(code, served):
-    field, findings = catalogue.FIELDS["DCGM_FI_DEV_FABRIC_MANAGER_ERROR_CODE"], Findings()
+    field, findings = catalogue.FIELDS["DCGM_FI_DEV_FABRIC_MANAGER_ERROR_CODE"], ReadResult()
     values.record(field, code, findings)
     assert findings.values.get(field.name) == served

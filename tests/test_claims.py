@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuwarden.model.claims import DraDevice
-from gpuwarden.ownership.names import Address, parse_dra_name, parse_plugin_id
+from gpuwarden.integrations.kubernetes.device_names import Address, parse_dra_name, parse_plugin_id
+from gpuwarden.integrations.kubernetes.state import DraDevice
 from gpuwarden.sim import kubelet
 from rigs.scheduled import dra, owners, plugin, unresolved
 

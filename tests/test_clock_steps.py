@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from gpuwarden.agent.monitor import RepairMonitor
+from gpuwarden.agent.repairs.monitor import RepairMonitor
 
 LAST_XID, STAMP = "DCGM_FI_DEV_XID_ERRORS", "gpuwarden_xid_last_timestamp_seconds"
 DAY = 86_400
@@ -53,7 +53,7 @@ def test_a_reset_is_judged_by_the_xids_after_it(node, set_clock, step, is_before
     (gpu,) = monitor.gpus()
     xid(node, 62)
     set_clock(step * is_before_the_line)
-    line = monitor.draw_a_line()
+    line = monitor.mark_reset_time()
     set_clock(step * (not is_before_the_line))
     assert monitor.faults_since(gpu, line) == []
     xid(node, 48)

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from rigs.agent import PATIENCE, environment, run
+from rigs.agent import TIMEOUT, environment, run
 
 OURS, THEIRS = ("config", "validate"), ("dcgm-exporter", "config", "validate")
 # Runs the command, and ends it with status 9 if it reaches for the network or starts a process.
@@ -47,7 +47,7 @@ def test_it_starts_nothing_and_writes_nothing(folder, words):
             env=environment(GPUWARDEN_LISTEN=address, GPUWARDEN_STATE_DIR=folder / "state"),
             capture_output=True,
             text=True,
-            timeout=PATIENCE,
+            timeout=TIMEOUT,
         )
     assert (done.returncode, done.stderr, done.stdout.split()[-1]) == (0, "", "False")
     assert ".yaml: valid (0 errors, 0 warnings)\n" in done.stdout

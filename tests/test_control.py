@@ -5,7 +5,7 @@ import stat
 
 import pytest
 
-from gpuwarden.host.sockets import short_address
+from gpuwarden.base.sockets import short_address
 from rigs.agent import Agent, run, wait_for
 from rigs.health import healthy, issues
 

@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuwarden.host.text_files import read_text
+from gpuwarden.base.errors import InputError
+from gpuwarden.base.text_files import read_text
 from gpuwarden.model.counters import Naming, apply_naming
 from gpuwarden.model.counters_csv import parse_counters
-from gpuwarden.model.errors import InputError
 
 PLAIN = """# Clocks
 DCGM_FI_DEV_SM_CLOCK,  gauge, Clock é.

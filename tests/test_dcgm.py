@@ -10,7 +10,7 @@ import pytest
 from gpuwarden.driver.worker.dcgm import abi, values
 from gpuwarden.driver.worker.dcgm.engine import Answer
 from gpuwarden.driver.worker.dcgm.reader import EntityReader
-from gpuwarden.driver.worker.findings import Findings
+from gpuwarden.driver.worker.read_result import ReadResult
 from gpuwarden.model import catalogue
 from rigs.agent import run, wait_for
 from rigs.health import issues
@@ -80,7 +80,7 @@ def test_the_structs_have_the_documented_sizes_and_version_words():
     ],
 )
 def test_only_readings_become_values(name, status, content, value):
-    field, findings = catalogue.FIELDS[f"DCGM_FI_{name}"], Findings()
+    field, findings = catalogue.FIELDS[f"DCGM_FI_{name}"], ReadResult()
     if (reading := values.reading_of(Answer(status, 0, content))) is not None:
         values.record(field, reading, findings)
     assert findings.values.get(field.name) == value
@@ -107,8 +107,8 @@ def test_a_value_is_stuck_only_beside_peers_that_are_not(second, stuck):
 def test_profiling_that_is_asked_for_late_warms_up(monkeypatch):
     reader, later = EntityReader(1, 0.5, 0, is_slice=False), time.monotonic() + 1000
     monkeypatch.setattr(time, "monotonic", lambda: later)
-    reader.read([], {}, Findings())
-    assert reader.read([catalogue.FIELDS[DRAM]], {}, Findings()).profiling == "warming"
+    reader.read([], {}, ReadResult())
+    assert reader.read([catalogue.FIELDS[DRAM]], {}, ReadResult()).profiling == "warming"
 
 
 def test_it_profiles_the_gpus_without_gpm_and_follows_the_layout(serve, a100, promtool):

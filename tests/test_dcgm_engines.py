@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from gpuwarden.agent.dcgm_overlay import DcgmOverlay
+from gpuwarden.driver.dcgm_overlay import DcgmOverlay
 from gpuwarden.driver.worker.dcgm.engine import Engine
 from gpuwarden.driver.worker.errors import DriverGoneError
 from gpuwarden.model import catalogue
@@ -116,16 +116,16 @@ def test_only_an_xid_since_the_start_condemns(dcgm, address, skew):
 
 
 @pytest.mark.parametrize(
-    ("gap", "seconds_ago", "condemns"), [(10, 5, True), (10, 11, False), (300, 200, False)]
+    ("gap", "seconds_ago", "is_fatal"), [(10, 5, True), (10, 11, False), (300, 200, False)]
 )
-def test_a_new_worker_takes_the_recent_xids_that_no_other_has(dcgm, gap, seconds_ago, condemns):
+def test_a_new_worker_takes_the_recent_xids_that_no_other_has(dcgm, gap, seconds_ago, is_fatal):
     dcgm.create("h100")
     dcgm.start(EMBEDDED)
     dcgm.after(2)
     dcgm.replace_worker(xids_known_until=dcgm.node.now)
     dcgm.node.now += gap
     dcgm.log_xid(0, 119, seconds_ago)
-    assert issues(dcgm.after(3), gpu=0) == [("xid_119", "reset")] * condemns
+    assert issues(dcgm.after(3), gpu=0) == [("xid_119", "reset")] * is_fatal
 
 
 def test_an_xid_condemns_whatever_the_counters_file_lists(dcgm):

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 from grpclib.exceptions import GRPCError
 
-from gpuwarden.agent.outlets import Outlets
+from gpuwarden.agent.outputs import Outputs
 from gpuwarden.agent.settings import load_settings
-from gpuwarden.host.tasks import Tasks
-from gpuwarden.kubernetes.plugin import endpoint, mps
-from gpuwarden.model.errors import InputError
+from gpuwarden.base.errors import InputError
+from gpuwarden.base.tasks import Tasks
+from gpuwarden.integrations.kubernetes.plugin import endpoint, mps
 from gpuwarden.model.sample import Outage
 from rigs.agent import run, until
 from rigs.plugin_host import PluginHost
@@ -43,12 +43,12 @@ async def offering(node, host, **options):
     """Yields a function that reads the node and tells the plugin."""
 
     def look(*, read=True):
-        outlets.follow((node.sample() if read else node.agent.observe()).inventory.devices)
+        outputs.follow((node.sample() if read else node.agent.observe()).inventory.devices)
 
     node.start(device_plugin=True, device_plugin_dir=host.folder, **options)
     try:
         async with host.running(), Tasks() as tasks:
-            outlets = Outlets(node.settings, node.agent.health, tasks, look)
+            outputs = Outputs(node.settings, node.agent.health, tasks, look)
             look()
             await until(lambda: host.health)
             yield look
@@ -216,7 +216,7 @@ async def test_mps_has_limits_and_needs_its_daemon(node, host, monkeypatch):
         with pytest.raises(GRPCError, match="one device"):
             await host.allocate(f"{first}::0", f"{second}::0")
 
-        monkeypatch.setattr(mps, "PATIENCE", 0.5)
+        monkeypatch.setattr(mps, "TIMEOUT", 0.5)
         for failure in ("exit 1", "sleep 600"):
             write(pipes / "answer", failure)
             await until(lambda: not host.usable())

@@ -9,7 +9,7 @@ import pytest
 
 from gpuwarden.model import catalogue
 from gpuwarden.model.field import Retired
-from gpuwarden.ownership.trails import trail
+from gpuwarden.owners.explain import trail
 from rigs.agent import run, wait_for
 from rigs.api import FakeApi
 from rigs.scheduled import dra, plugin

@@ -4,10 +4,10 @@ import os
 
 import pytest
 
-from gpuwarden.agent.exporter import source
-from gpuwarden.agent.exporter.flags import notice_of_unread, parse_flags
-from gpuwarden.agent.exporter.source import ExporterSource
-from gpuwarden.model.errors import InputError
+from gpuwarden.base.errors import InputError
+from gpuwarden.dcgm_exporter import source
+from gpuwarden.dcgm_exporter.flags import notice_of_unread, parse_flags
+from gpuwarden.dcgm_exporter.source import ExporterSource
 from rigs.agent import COMMAND, run, wait_for
 
 EXPORTER = (COMMAND, "dcgm-exporter")

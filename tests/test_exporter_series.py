@@ -3,11 +3,11 @@
 import pytest
 from msgspec.structs import replace
 
-from gpuwarden.agent.exporter.flags import parse_flags
-from gpuwarden.agent.exporter.source import ExporterSource
-from gpuwarden.metrics.exporter import watches
-from gpuwarden.metrics.exporter.history import History
-from gpuwarden.model import exporter as names
+from gpuwarden.dcgm_exporter import options as names
+from gpuwarden.dcgm_exporter.flags import parse_flags
+from gpuwarden.dcgm_exporter.series import watches
+from gpuwarden.dcgm_exporter.series.history import History
+from gpuwarden.dcgm_exporter.source import ExporterSource
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.health import XidCount
 from gpuwarden.model.sample import Readings
@@ -187,5 +187,5 @@ def test_growing_counters_warn(replays, warned):
     history.take(
         [gpu := device(60, PCIE_REPLAYS=replays, THERMAL_TIME=6, POWER_TIME=5, **link)], 60
     )
-    assert {each.watch for each in watches.judge([gpu], history, 300) if each.status} == warned
-    assert watches.judge([replace(gpu, up=False)], history, 300) == []
+    assert {each.watch for each in watches.tracker([gpu], history, 300) if each.status} == warned
+    assert watches.tracker([replace(gpu, up=False)], history, 300) == []

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuwarden.agent.exporter.flags import FLAGS, SWITCH, parse_flags
-from gpuwarden.agent.exporter.source import ExporterSource
-from gpuwarden.model.errors import InputError
+from gpuwarden.base.errors import InputError
+from gpuwarden.dcgm_exporter.flags import FLAGS, SWITCH, parse_flags
+from gpuwarden.dcgm_exporter.source import ExporterSource
 from rigs.agent import run
 from rigs.api import FakeApi
 

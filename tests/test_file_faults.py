@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from gpuwarden.host.threads import SerialIO
-from rigs.agent import COMMAND, PATIENCE, until, wait_for
+from gpuwarden.base.threads import SerialIO
+from rigs.agent import COMMAND, TIMEOUT, until, wait_for
 from rigs.health import healthy, issues, xids
 from rigs.plugin_host import PluginHost
 
@@ -52,7 +52,7 @@ def test_a_stalled_journal_ends_the_reset_and_the_gpus_are_read_again(shop, faul
     smi = shop.smi(after=f"ln -s repair.simulated.json.new {faults.folder}/stall")
     agent = serving(shop, faults, **smi)
     reset = shop.begin("reset", 0, "--yes")
-    assert reset.wait(PATIENCE) == 0
+    assert reset.wait(TIMEOUT) == 0
     assert (shop.setup(), shop.gpu()["resets"]) == (before, 1)
     agent.until(lambda scrape: scrape.up(0) and scrape.up(1))
     done = shop.run("reset", 0, "--yes")
@@ -72,7 +72,7 @@ def test_a_hook_on_a_dead_mount_stops_no_scrape(shop, faults):
     shop.machine.load("1:0", 1, pid=4_000_001)
     agent.until(lambda scrape: scrape.activity(gpu=1) == 1)
     faults.end("stall")
-    assert reset.wait(PATIENCE) == 0
+    assert reset.wait(TIMEOUT) == 0
 
 
 def test_a_stalled_cgroup_file_stops_no_reading(shop, faults, kubelet_pods):
@@ -178,7 +178,7 @@ def test_a_lock_that_cannot_be_probed_may_be_another_repairs(shop, faults):
     assert agent.children() == []
     faults.end("EMFILE")
     go.touch()
-    assert reset.wait(PATIENCE) == 0
+    assert reset.wait(TIMEOUT) == 0
     agent.until(lambda scrape: scrape.up(0))
 
 
@@ -198,7 +198,7 @@ def test_failing_calls_keep_no_earlier_ones_alive():
             raise OSError("full")
 
     async def scenario():
-        io, seen = SerialIO(PATIENCE), []
+        io, seen = SerialIO(TIMEOUT), []
         for _ in range(20):
             seen.append(weakref.ref(content := Content()))
             with pytest.raises(OSError, match="full"):
@@ -213,7 +213,7 @@ def test_a_lax_umask_lets_nobody_else_write(shop):
     state = shop.folder / "var/state"
     shop.variables["GPUWARDEN_STATE_DIR"] = state
     command = ("sh", "-c", 'umask 0; exec "$0" "$@"', COMMAND)
-    assert shop.begin("reset", 0, "--yes", command=command).wait(PATIENCE) == 0
+    assert shop.begin("reset", 0, "--yes", command=command).wait(TIMEOUT) == 0
     paths = [state.parent, *state.parent.rglob("*")]
     assert {"gpus.json", "health.simulated.json", "repair.simulated.json"} < {e.name for e in paths}
     assert [each for each in paths if stat.S_IMODE(each.stat().st_mode) & 0o022] == []

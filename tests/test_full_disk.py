@@ -33,7 +33,7 @@ def test_the_agent_remembers_what_it_could_not_write_at_all(tmp_path, monkeypatc
             ours.state.repair = Repair((), Step.RESTORE)
             await ours.save()
             with monkeypatch.context() as broken:
-                broken.setattr("gpuwarden.host.state_files.write_atomically", refuse)
+                broken.setattr("gpuwarden.base.state_files.write_atomically", refuse)
                 broken.setattr(Journal, "_overwrite", refuse)
                 ours.state.repair = None
                 await ours.save_if_possible()

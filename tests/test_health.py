@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuwarden.agent.settings import load_settings
-from gpuwarden.host.kernel_log import parse_record
-from gpuwarden.model.errors import InputError
+from gpuwarden.base.errors import InputError
+from gpuwarden.health.kernel_log import parse_record
 from gpuwarden.model.sample import Outage
 from rigs.health import healthy, issues, log_xid, xids
 
@@ -260,7 +260,7 @@ def test_the_first_version_of_the_file_opens_whole(sliced):
     log_xid(sliced, 1, 79)
     sliced.start()
     assert (
-        sliced.agent.health.judge.saved_setup(next(iter(saved["health"]["gpus"]))).power_limit
+        sliced.agent.health.tracker.saved_setup(next(iter(saved["health"]["gpus"]))).power_limit
         == 500_000
     )
     scrape = sliced.cycle()

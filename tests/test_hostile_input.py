@@ -8,25 +8,25 @@ from pathlib import Path
 import pytest
 
 from gpuwarden.agent.config_file import read_config
-from gpuwarden.agent.exporter.yaml_config import read_yaml_config
 from gpuwarden.agent.options import OPTIONS
+from gpuwarden.base.errors import InputError
+from gpuwarden.base.yaml_files import read_yaml
 from gpuwarden.cli.mig_files import read_wishes
-from gpuwarden.host.gpu_list import GpuList
-from gpuwarden.host.health_file import HealthFile
-from gpuwarden.host.kernel_log import KernelLog
+from gpuwarden.dcgm_exporter.yaml_config import read_yaml_config
+from gpuwarden.driver.gpu_list import GpuList
+from gpuwarden.health.kernel_log import KernelLog
+from gpuwarden.health.state_file import HealthFile
 from gpuwarden.host.processes import Process, parse_cgroup
-from gpuwarden.host.yaml_files import read_yaml
+from gpuwarden.integrations.kubernetes.state import Origin
+from gpuwarden.integrations.slurm.conf_syntax import ConfError, ConfReader
+from gpuwarden.integrations.slurm.gres_detail import parse_grants
+from gpuwarden.integrations.slurm.gres_order import gres_order
+from gpuwarden.integrations.slurm.job_records import parse_json, parse_text
+from gpuwarden.integrations.web.config import parse_web_config
 from gpuwarden.model.addresses import parse_device_name
-from gpuwarden.model.claims import Origin
-from gpuwarden.model.errors import InputError
 from gpuwarden.model.health import HealthState
-from gpuwarden.model.web_config import parse_web_config
 from gpuwarden.repair.journal import Journal
-from gpuwarden.repair.wishes import parse_layout
-from gpuwarden.slurm.conf_syntax import ConfError, ConfReader
-from gpuwarden.slurm.gres_detail import parse_grants
-from gpuwarden.slurm.gres_order import gres_order
-from gpuwarden.slurm.job_records import parse_json, parse_text
+from gpuwarden.repair.layout_requests import parse_layout
 from rigs.slurm import jobs, record, write
 
 STORED = Path(__file__).parent / "stored"

@@ -10,9 +10,9 @@ from grpclib.const import Status
 from grpclib.exceptions import GRPCError
 
 from gpuwarden.agent.settings import load_settings
-from gpuwarden.host.tasks import Tasks
-from gpuwarden.kubernetes import connection, source
-from gpuwarden.kubernetes.kubelet import Kubelet
+from gpuwarden.base.tasks import Tasks
+from gpuwarden.integrations.kubernetes import connection, source
+from gpuwarden.integrations.kubernetes.kubelet import Kubelet
 from gpuwarden.sim import kubelet
 from gpuwarden.sim.wire import field
 from rigs.agent import wait_for
@@ -118,9 +118,9 @@ def test_an_agent_that_starts_during_a_restart_does_not_believe_the_empty_list(
     fake, poll, monkeypatch
 ):
     fake.restart()
-    monkeypatch.setattr("gpuwarden.kubernetes.kubelet.FIRST_GRACE", 1000)
+    monkeypatch.setattr("gpuwarden.integrations.kubernetes.kubelet.FIRST_GRACE", 1000)
     assert poll() is None
-    monkeypatch.setattr("gpuwarden.kubernetes.kubelet.FIRST_GRACE", 0)
+    monkeypatch.setattr("gpuwarden.integrations.kubernetes.kubelet.FIRST_GRACE", 0)
     assert poll() == set()
 
 

@@ -9,10 +9,10 @@ from functools import partial
 import pytest
 from aiohttp import web
 
-from gpuwarden.kubernetes import config_maps
-from gpuwarden.kubernetes.kubelet import Kubelet
-from gpuwarden.kubernetes.pods import watch_pods
-from gpuwarden.model.errors import InputError
+from gpuwarden.base.errors import InputError
+from gpuwarden.integrations.kubernetes import config_maps
+from gpuwarden.integrations.kubernetes.kubelet import Kubelet
+from gpuwarden.integrations.kubernetes.pods import watch_pods
 from gpuwarden.sim import kubelet
 from gpuwarden.sim.wire import field
 from rigs.agent import until
@@ -153,7 +153,7 @@ def test_a_list_that_trickles_has_a_deadline(api, monkeypatch):
             await response.write(b" ")
             await asyncio.sleep(0.02)
 
-    monkeypatch.setattr("gpuwarden.kubernetes.api.LIST_TIMEOUT", 0.3, raising=False)
+    monkeypatch.setattr("gpuwarden.integrations.kubernetes.api.LIST_TIMEOUT", 0.3, raising=False)
     api.handlers[PODS] = trickle
     assert "takes too long" in problem_of_a_watch(api)
 

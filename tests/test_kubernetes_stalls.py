@@ -13,13 +13,13 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from gpuwarden.host import sockets
-from gpuwarden.host.tasks import Tasks
-from gpuwarden.host.threads import SerialIO
-from gpuwarden.kubernetes import source
-from gpuwarden.kubernetes.plugin import endpoint
-from gpuwarden.kubernetes.plugin.plugin import DevicePlugin
-from gpuwarden.kubernetes.pods import watch_pods
+from gpuwarden.base import sockets
+from gpuwarden.base.tasks import Tasks
+from gpuwarden.base.threads import SerialIO
+from gpuwarden.integrations.kubernetes import source
+from gpuwarden.integrations.kubernetes.plugin import endpoint
+from gpuwarden.integrations.kubernetes.plugin.plugin import DevicePlugin
+from gpuwarden.integrations.kubernetes.pods import watch_pods
 from rigs.agent import until
 from rigs.api import FakeApi
 from rigs.plugin_host import PluginHost
@@ -76,7 +76,7 @@ def problem(part):
 
 @pytest.fixture
 def kubernetes(scheduled, kubelet_pods, monkeypatch):
-    monkeypatch.setattr("gpuwarden.kubernetes.kubelet.PERIOD", 0.02)
+    monkeypatch.setattr("gpuwarden.integrations.kubernetes.kubelet.PERIOD", 0.02)
     kubelet_pods.give("a", plugin("nvidia0"))
     scheduled.machine.create("t4")
     scheduled.start(kubelet_socket=kubelet_pods.socket)
@@ -84,7 +84,7 @@ def kubernetes(scheduled, kubelet_pods, monkeypatch):
 
 
 def test_a_socket_that_cannot_be_examined_is_an_outage(kubernetes, stall, monkeypatch):
-    monkeypatch.setattr("gpuwarden.kubernetes.connection.TIMEOUT", 0.5)
+    monkeypatch.setattr("gpuwarden.integrations.kubernetes.connection.TIMEOUT", 0.5)
 
     async def story():
         async with running_tasks() as tasks:
@@ -132,7 +132,9 @@ def test_the_kubelet_is_down_while_its_task_is_and_then_asked_again(kubernetes):
 
 
 def test_a_token_is_read_off_the_loop_and_again_once_it_is_refused(tmp_path, stall, monkeypatch):
-    monkeypatch.setattr("gpuwarden.kubernetes.api._files", SerialIO(0.5), raising=False)
+    monkeypatch.setattr(
+        "gpuwarden.integrations.kubernetes.api._files", SerialIO(0.5), raising=False
+    )
     api, states = FakeApi(tmp_path, monkeypatch), []
     watch = watch_pods("node1", [], lambda: states.append(watch.status().problem))
     (token := tmp_path / "bearer").write_text("first\n")

@@ -10,24 +10,24 @@ from pathlib import Path
 import pytest
 
 from gpuwarden.agent.config_file import read_config
-from gpuwarden.agent.exporter.yaml_config import read_yaml_config
 from gpuwarden.agent.options import OPTIONS
+from gpuwarden.base import state_files
+from gpuwarden.base.errors import InputError
+from gpuwarden.base.programs import TooMuchOutputError, run_program
+from gpuwarden.base.text_files import read_text
+from gpuwarden.base.yaml_files import read_yaml
 from gpuwarden.cli.mig_files import read_wishes
-from gpuwarden.host import state_files
-from gpuwarden.host.kernel_log import KernelLog
+from gpuwarden.dcgm_exporter.yaml_config import read_yaml_config
+from gpuwarden.health.kernel_log import KernelLog
 from gpuwarden.host.processes import Process
-from gpuwarden.host.programs import TooMuchOutputError, run_program
-from gpuwarden.host.text_files import read_text
-from gpuwarden.host.yaml_files import read_yaml
+from gpuwarden.integrations.slurm.conf_syntax import ConfError, ConfReader
+from gpuwarden.integrations.slurm.gres_detail import parse_grants
+from gpuwarden.integrations.slurm.gres_order import gres_order
+from gpuwarden.integrations.slurm.hostlist import expand
+from gpuwarden.integrations.slurm.job_records import parse_json, parse_text
 from gpuwarden.model.counters_csv import parse_counters
-from gpuwarden.model.errors import InputError
-from gpuwarden.model.hostlist import expand
 from gpuwarden.model.repairs import JournalState
-from gpuwarden.repair.wishes import parse_layout
-from gpuwarden.slurm.conf_syntax import ConfError, ConfReader
-from gpuwarden.slurm.gres_detail import parse_grants
-from gpuwarden.slurm.gres_order import gres_order
-from gpuwarden.slurm.job_records import parse_json, parse_text
+from gpuwarden.repair.layout_requests import parse_layout
 from rigs.agent import run
 from rigs.scheduled import unresolved
 from rigs.slurm import allocated, jobs, record, write

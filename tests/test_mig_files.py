@@ -6,10 +6,10 @@ import textwrap
 
 import pytest
 
+from gpuwarden.base.errors import InputError
 from gpuwarden.cli.mig_files import read_wishes
-from gpuwarden.model.control import LayoutWish, Term
-from gpuwarden.model.errors import InputError
-from rigs.agent import COMMAND, PATIENCE, environment
+from gpuwarden.model.control import LayoutRequest, SliceRequest
+from rigs.agent import COMMAND, TIMEOUT, environment
 from rigs.slurm import write
 
 
@@ -23,7 +23,7 @@ def config_map(text, key="config.yaml"):
     return f"{head}  {key}: |\n{textwrap.indent(text, '    ')}"
 
 
-HALVES = (LayoutWish(None, True, (Term("3g.40gb", 2),)),)
+HALVES = (LayoutRequest(None, True, (SliceRequest("3g.40gb", 2),)),)
 OTHERS = "kind: ServiceAccount\n---\n" + config_map("grep mig-configs: [ \n", "check.sh")
 AS_JSON = {"kind": "ConfigMap", "data": {"config.yaml": layouts()}}
 
@@ -59,7 +59,7 @@ def test_a_layout_is_found_in(read, form):
 def test_select_chooses_among_the_layouts_of_a_manifest(read):
     both = f"{config_map(layouts('whole', wanted='7g.80gb: 1'))}---\n{config_map(layouts())}"
     assert read(both, "halves") == HALVES
-    assert read(both, "whole")[0].terms == (Term("7g.80gb", 1),)
+    assert read(both, "whole")[0].terms == (SliceRequest("7g.80gb", 1),)
     with pytest.raises(InputError, match="choose one; give --select one of whole, halves"):
         read(both)
 
@@ -102,7 +102,7 @@ def test_mig_parteds_flags_and_standard_input(shop):
             input=data,
             env=environment(**shop.variables),
             capture_output=True,
-            timeout=PATIENCE,
+            timeout=TIMEOUT,
         )
 
     shop.machine.create("h100")

@@ -5,12 +5,12 @@ import json
 
 import pytest
 
+from gpuwarden.base.errors import InputError
 from gpuwarden.cli.mig_files import read_wishes
-from gpuwarden.model.control import LayoutWish, Term
-from gpuwarden.model.errors import InputError
+from gpuwarden.model.control import LayoutRequest, SliceRequest
 from gpuwarden.repair.known_profiles import known_profiles
+from gpuwarden.repair.layout_requests import parse_layout
 from gpuwarden.repair.placing import place
-from gpuwarden.repair.wishes import parse_layout
 from gpuwarden.sim.models import MODELS
 from rigs.slurm import write
 
@@ -55,7 +55,9 @@ def test_a_layout_is_found_whenever_one_exists(model):
         for wanted in itertools.combinations_with_replacement(names, count):
             try:
                 found = tuple(
-                    sorted(e.profile for e in place([*map(Term, wanted)], profiles, (), (), 9))
+                    sorted(
+                        e.profile for e in place([*map(SliceRequest, wanted)], profiles, (), (), 9)
+                    )
                 )
             except InputError:
                 found = None
@@ -88,8 +90,8 @@ def test_other_tools_files(tmp_path):
         return read_wishes(tmp_path / "file", select)
 
     gke = json.dumps({"gpupartitionSIZE": "1g.10gb", "HealthCriticalXid": [48]}, indent="\t")
-    assert read(gke) == (LayoutWish(None, True, (Term("1g.10gb", None),)),)
-    assert read(PARTED, "off") == (LayoutWish(None, False),)
+    assert read(gke) == (LayoutRequest(None, True, (SliceRequest("1g.10gb", None),)),)
+    assert read(PARTED, "off") == (LayoutRequest(None, False),)
     assert read(PARTED, "mixed")[1].models == ((0x20B010DE, 0), (0x233010DE, 0))
     bomb = "a: &a0 [x, x]\n" + "".join(f"b{i}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40))
     for text, select, cause in (

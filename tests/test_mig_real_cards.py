@@ -7,11 +7,11 @@ from pathlib import Path
 import pynvml
 import pytest
 
-from gpuwarden.driver.worker import surgery
+from gpuwarden.base.errors import InputError
+from gpuwarden.driver.worker import changes
 from gpuwarden.model import operations as op
-from gpuwarden.model.control import Term
+from gpuwarden.model.control import SliceRequest
 from gpuwarden.model.devices import Gpu
-from gpuwarden.model.errors import InputError
 from gpuwarden.repair.known_profiles import known_profiles
 from gpuwarden.repair.placing import place
 from gpuwarden.sim.compute_profiles import compute_profiles
@@ -64,9 +64,9 @@ def test_each_compute_instance_has_a_compute_mode_of_its_own(node):
     node.add_slice(0, "3g.40gb", 4, compute_instances=3)
     node.start()
     gpu = Gpu(0, node.machine.describe()["gpus"][0]["uuid"])
-    assert not surgery.perform(op.SetPartComputeMode(gpu, 4, 1, 3)).error
+    assert not changes.perform(op.SetPartComputeMode(gpu, 4, 1, 3)).error
     assert node.machine.describe()["gpus"][0]["slices"][0]["compute_modes"] == [0, 3, 0]
-    (instance,) = surgery.perform(op.ReadSetup(gpu)).setup.instances
+    (instance,) = changes.perform(op.ReadSetup(gpu)).setup.instances
     assert [part.compute_mode for part in instance.parts] == [0, 3, 0]
 
 
@@ -164,7 +164,7 @@ def test_compute_instances_are_accepted_exactly_if_they_can_be_placed(model):
             for sizes in itertools.combinations_with_replacement(range(1, 8), count):
                 if sum(sizes) > 8:
                     continue
-                terms = [Term(f"{size}c.{host.name}", 1, 0) for size in sizes]
+                terms = [SliceRequest(f"{size}c.{host.name}", 1, 0) for size in sizes]
                 try:
                     is_accepted = bool(place(terms, profiles, (), (), sim.capability[0]))
                 except InputError:
@@ -221,7 +221,7 @@ def test_what_the_status_of_a_change_of_mode_means(node, status, is_pending, out
     node.machine.create("a100-vm")
     node.start()
     node.tap.hooks["nvmlDeviceSetMigMode"] = set_mode
-    answer = surgery.perform(
+    answer = changes.perform(
         op.SetMigMode(Gpu(0, node.machine.describe()["gpus"][0]["uuid"]), True)
     )
     assert (bool(answer.error), answer.needs_reboot) == outcome

@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from rigs.agent import PATIENCE
+from rigs.agent import TIMEOUT
 from rigs.certificates import hashed
 from rigs.programs import needed
 from rigs.scheduled import plugin
@@ -26,7 +26,7 @@ _CONTRASTS = """() => {
   });
 }"""
 
-expect.set_options(timeout=1000 * PATIENCE)
+expect.set_options(timeout=1000 * TIMEOUT)
 
 
 @pytest.fixture

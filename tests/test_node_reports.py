@@ -5,9 +5,9 @@ import contextlib
 
 import pytest
 
-from gpuwarden.kubernetes import node_reports
-from gpuwarden.model.health import Action, XidNews
-from gpuwarden.model.rationing import Ration
+from gpuwarden.base.rate_limiter import RateLimiter
+from gpuwarden.integrations.kubernetes import node_reports
+from gpuwarden.model.health import Action, XidEvent
 from gpuwarden.model.sample import Outage
 from rigs.agent import until
 from rigs.api import FakeApi, refusal
@@ -34,10 +34,10 @@ async def writing(kind, node, api):
 
 
 def test_a_storm_is_rationed_and_what_condemns_goes_first():
-    ration = Ration(burst=2, period=30)
+    ration = RateLimiter(burst=2, period=30)
     for code in [*range(200, 900), 200, 200]:
-        ration.put(XidNews("GPU 0", code, 1, "", Action.NONE))
-    ration.put(XidNews("GPU 0", 48, 1, "", Action.RESET))
+        ration.put(XidEvent("GPU 0", code, 1, "", Action.NONE))
+    ration.put(XidEvent("GPU 0", 48, 1, "", Action.RESET))
     taken = [ration.take(now) for now in (0, 0, 0, 29, 30, 30)]
     assert [each and (each.code, each.count) for each in taken] == [
         *((48, 1), (200, 3), None, None, (201, 1), None)
@@ -74,7 +74,7 @@ def test_an_event_that_is_always_rejected_holds_no_other_up(node, api, caplog, c
         api.handlers[EVENTS] = admit
         async with writing(node_reports.NodeEvents, node, api) as events:
             events.announce("Unwelcome", "", is_warning=True)
-            events.put(XidNews("GPU 0", 48, 1, "", Action.RESET))
+            events.put(XidEvent("GPU 0", 48, 1, "", Action.RESET))
             await until(lambda: api.writes and not events.has_unsent)
             events.announce("Later", "", is_warning=False)
             await until(lambda: len(api.writes) == 2 and events.status.up)

@@ -12,11 +12,11 @@ import pytest
 
 import gpuwarden
 from gpuwarden.driver.process import WorkerProcess
-from gpuwarden.driver.protocol import Plan, ReadNow
+from gpuwarden.driver.protocol import ReadNow, WorkerConfig
 from gpuwarden.model import catalogue
 from gpuwarden.model.sample import Outage, Sample
 from gpuwarden.model.selector import EVERYTHING
-from rigs.agent import COMMAND, PATIENCE, run, wait_for
+from rigs.agent import COMMAND, TIMEOUT, run, wait_for
 from rigs.health import healthy, issues, xids
 
 UP = "gpuwarden_source_up"
@@ -31,9 +31,9 @@ def breakable(serve, faults, function, *args):
 @pytest.mark.parametrize(
     ("function", "source"),
     [
-        ("gpuwarden.agent.ledger.Ledger.take", "nvml"),
+        ("gpuwarden.driver.gpu_table.GpuTable.take", "nvml"),
         ("gpuwarden.agent.cycle.Cycle.observe", "cycle"),
-        ("gpuwarden.host.job_files.JobFolder._read", "job_files"),
+        ("gpuwarden.integrations.job_files.source.JobFolder._read", "job_files"),
         ("gpuwarden.repair.automatic.AutoReset.look", "repair"),
     ],
 )
@@ -61,7 +61,7 @@ def test_a_failing_task_is_logged_once_shown_as_down_and_started_again(
 
 
 def test_a_task_counts_as_up_again_once_it_has_lasted(monkeypatch):
-    from gpuwarden.host import tasks
+    from gpuwarden.base import tasks
 
     monkeypatch.setattr(tasks, "RECOVERED_AFTER", 0.01)
     seen, starts = [], []
@@ -145,17 +145,17 @@ def test_a_gpu_that_the_samples_go_on_lacking_hangs(node):
 
 def test_a_command_larger_than_the_socket_reaches_the_worker_whole(machine):
     machine.create("h100")
-    plan = Plan(3600, EVERYTHING, catalogue.ACCOUNTING, simulation=str(machine.folder))
+    plan = WorkerConfig(3600, EVERYTHING, catalogue.ACCOUNTING, simulation=str(machine.folder))
 
     async def next_report(worker):
-        while not getattr(await worker.receive(PATIENCE), "reports", ()):
+        while not getattr(await worker.receive(TIMEOUT), "reports", ()):
             pass
 
     async def scenario():
         with WorkerProcess(plan) as worker:
             await next_report(worker)
             worker.send(ReadNow(("x" * 2**21, machine.describe()["gpus"][0]["uuid"])))
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(TIMEOUT):
                 await next_report(worker)
             assert not worker.is_gone()
 
@@ -175,7 +175,7 @@ def test_a_release_that_outlasts_any_reset_is_an_outage(node):
 
 def test_a_commands_failure_reaches_its_user_and_the_log(serve, machine, faults, tmp_path):
     machine.create("h100")
-    agent = breakable(serve, faults, function := "gpuwarden.agent.commands.clear_health")
+    agent = breakable(serve, faults, function := "gpuwarden.agent.repairs.commands.clear_health")
     faults.set("bug", function)
     done = run("health", "clear", 0, GPUWARDEN_STATE_DIR=tmp_path / "state")
     assert (done.returncode, "a made-up fault" in done.stderr) == (2, True)
@@ -229,7 +229,7 @@ def test_after_an_upgrade_in_place_no_repair_begins(shop):
     code = shop.folder / "code/gpuwarden"
     shutil.copytree(Path(gpuwarden.__file__).parent, code)
     shop.serve(PYTHONPATH=code.parent)
-    for name in ("repair/reset.py", "agent/doctor/__init__.py"):
+    for name in ("repair/reset.py", "doctor/__init__.py"):
         with (code / name).open("a") as file:
             file.write("raise RuntimeError('another release')\n")
     done = shop.run("reset", 0, "--yes")

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuwarden.agent.exporter.flags import parse_flags
-from gpuwarden.agent.exporter.source import ExporterSource
-from gpuwarden.kubernetes.pods import reduce_pod
-from gpuwarden.model.errors import InputError
-from gpuwarden.model.patterns import Matcher
-from rigs.agent import PATIENCE, run
+from gpuwarden.base.errors import InputError
+from gpuwarden.base.patterns import Matcher
+from gpuwarden.dcgm_exporter.flags import parse_flags
+from gpuwarden.dcgm_exporter.source import ExporterSource
+from gpuwarden.integrations.kubernetes.pods import reduce_pod
+from rigs.agent import TIMEOUT, run
 
 ALLOW = "--kubernetes-pod-label-allowlist-regex"
 
@@ -29,7 +29,7 @@ def kept(patterns, *keys):
     return [key for key, _ in reduce_pod({"metadata": metadata}, patterns).labels]
 
 
-@pytest.mark.timeout(PATIENCE)
+@pytest.mark.timeout(TIMEOUT)
 def test_a_pattern_that_would_backtrack_over_a_pods_label():
     assert kept(allowed("^(.*)*x$", "(a+)+b"), "a" * 63, "ax") == ["ax"]
 
@@ -72,7 +72,7 @@ def test_syntax_that_only_python_has_works_too(pattern, keys):
     assert kept(allowed(pattern, "^none$"), "app", "Team", "a.b/c", "9") == keys
 
 
-@pytest.mark.timeout(PATIENCE)
+@pytest.mark.timeout(TIMEOUT)
 @pytest.mark.parametrize(
     "slow",
     ["(.*)*x", "(a|aa)+x", ".*.*.*x", "(?:a|a.?)" * 40 + "x", "(?:){999999999}", "(?=(a+)+x)"],
@@ -116,8 +116,8 @@ def test_a_shell_pattern_means_what_it_does_to_the_shell(pattern, name):
 
 def test_re2_is_loaded_only_for_a_pattern():
     script = """import sys
-from gpuwarden.agent.exporter.source import ExporterSource
-from gpuwarden.kubernetes.pods import Matcher
+from gpuwarden.dcgm_exporter.source import ExporterSource
+from gpuwarden.integrations.kubernetes.pods import Matcher
 ExporterSource({}, {})
 for pattern in ("team", "team*"):
     print(Matcher([pattern]).matches("team"), "re2" in sys.modules)

@@ -11,11 +11,11 @@ import msgspec
 import pynvml
 import pytest
 
-from gpuwarden.driver.protocol import Plan
+from gpuwarden.driver.protocol import WorkerConfig
 from gpuwarden.driver.worker.__main__ import _start_obeying
+from gpuwarden.driver.worker.call_trace import CallsByThread, transcribe
 from gpuwarden.driver.worker.errors import DriverGoneError
 from gpuwarden.driver.worker.recorder import Recorder
-from gpuwarden.driver.worker.transcript import CallsByThread, transcribe
 from gpuwarden.model.selector import parse_selector
 from gpuwarden.sim import SimError
 from gpuwarden.sim.replay import recording
@@ -174,7 +174,7 @@ def test_without_threads_a_transcript_is_empty_and_the_worker_says_why(monkeypat
     def refuse(_):
         raise RuntimeError("can't start new thread")
 
-    plan = Plan(0.5, parse_selector("f"))
+    plan = WorkerConfig(0.5, parse_selector("f"))
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", refuse)
         assert transcribe([0], plan, CallsByThread()).calls == {"other": [], "GPU 0": []}

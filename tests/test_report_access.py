@@ -16,8 +16,8 @@ from unittest.mock import Mock
 
 import pytest
 
+from gpuwarden.base.errors import InputError
 from gpuwarden.cli.report import report
-from gpuwarden.model.errors import InputError
 from gpuwarden.reports.access import Access
 from gpuwarden.reports.period import parse_period, spell
 from gpuwarden.reports.server import Server

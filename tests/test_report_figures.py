@@ -11,8 +11,8 @@ import pytest
 from click.testing import CliRunner
 from pytest import approx  # noqa: PT013
 
+from gpuwarden.base.errors import InputError
 from gpuwarden.cli.main import gpuwarden
-from gpuwarden.model.errors import InputError
 from gpuwarden.reports.server import Server
 from rigs.agent import run
 from rigs.prometheus import Device, History, Hold, Prometheus, require_prometheus

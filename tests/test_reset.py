@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from gpuwarden.host.driver_users import NamedProcess
-from gpuwarden.model.claims import Origin
+from gpuwarden.integrations.kubernetes.state import Origin
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.owners import Owner
 from gpuwarden.model.sample import Readings
@@ -14,7 +14,7 @@ from gpuwarden.model.setups import Traits
 from gpuwarden.model.snapshot import Device
 from gpuwarden.repair.clients import sort_users
 from gpuwarden.repair.groups import reset_group
-from rigs.agent import COMMAND, PATIENCE, environment, wait_for
+from rigs.agent import COMMAND, TIMEOUT, environment, wait_for
 from rigs.health import healthy, issues
 from rigs.slurm import write
 
@@ -48,7 +48,7 @@ def test_a_gpu_comes_back_as_it_was_while_scrapes_go_on(shop):
     assert "another repair is running" in shop.run("reset", 1, "--yes").stderr
 
     gate.touch()
-    assert command.wait(PATIENCE) == 0
+    assert command.wait(TIMEOUT) == 0
     assert gate.with_suffix(".args").read_text() == f"--gpu-reset -i {shop.gpu()['uuid']}\n"
     assert (shop.setup(), shop.gpu()["resets"], shop.gpu(1)) == (before, 1, bystander)
     scrape = agent.until(results)
@@ -201,7 +201,7 @@ def test_it_waits_for_owners_and_processes_and_kills_nothing(shop):
     until_line(command, "PID 4000002")
     assert shop.gpu()["changes"] == 0
     shop.machine.load("0:4", 0)
-    assert (command.wait(PATIENCE), shop.gpu()["resets"]) == (0, 1)
+    assert (command.wait(TIMEOUT), shop.gpu()["resets"]) == (0, 1)
 
 
 def test_an_mps_server_is_stopped_only_once_all_its_clients_are_gone(shop):
@@ -214,7 +214,7 @@ def test_an_mps_server_is_stopped_only_once_all_its_clients_are_gone(shop):
     assert shop.hook_calls == []
     shop.machine.load("0:2", 0)
     shop.machine.load("1:0", 0)
-    assert (command.wait(PATIENCE), shop.hook_calls) == (0, ["stop", "start"])
+    assert (command.wait(TIMEOUT), shop.hook_calls) == (0, ["stop", "start"])
 
 
 @pytest.mark.parametrize("with_agent", [False, True])
@@ -234,7 +234,7 @@ def test_ctrl_c_leaves_nothing_half_done(shop, with_agent, moment):
     until_line(command, "stopping as soon as")
     gate.touch()
     was_too_late = moment == "5/7"
-    assert (command.wait(PATIENCE), shop.gpu()["resets"]) == (int(not was_too_late), was_too_late)
+    assert (command.wait(TIMEOUT), shop.gpu()["resets"]) == (int(not was_too_late), was_too_late)
     assert (shop.setup(), shop.journal()["repair"]) == (before, None)
     assert shop.hook_calls == ([] if moment == "waiting" else ["stop", "start"])
 

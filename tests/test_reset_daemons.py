@@ -3,7 +3,7 @@
 import pytest
 
 from gpuwarden.host.driver_users import NamedProcess
-from gpuwarden.model.claims import Origin
+from gpuwarden.integrations.kubernetes.state import Origin
 from gpuwarden.repair.daemons import unreachable_daemons
 from rigs.slurm import write
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rigs.agent import COMMAND, PATIENCE, is_running, make_unkillable, wait_for
+from rigs.agent import COMMAND, TIMEOUT, is_running, make_unkillable, wait_for
 from rigs.health import healthy, issues
 from rigs.slurm import write
 
@@ -73,7 +73,7 @@ def test_the_next_agent_keeps_off_while_an_orphaned_nvidia_smi_runs(sick):
     command = sick.begin("reset", 0, "--yes")
     wait_for(gate.with_suffix(".in").exists)
     agent.process.kill()
-    assert command.wait(PATIENCE) == 2
+    assert command.wait(TIMEOUT) == 2
     assert "another repair is running" in sick.run("mig", "show").stderr
     agent = sick.serve()
     assert (agent.children(), agent.scrape().up(1)) == ([], 0)
@@ -187,7 +187,7 @@ def test_a_gpu_that_fails_verification_stays_fenced_until_it_is_whole(sick, faul
             log.write("4,2,1,-;NVRM: Xid (PCI:0000:1a:00): 48, again\n")
         sick.machine.fault("0", "none")
     said = command.stdout.read()
-    assert (command.wait(PATIENCE), words in said) == (1, True), said
+    assert (command.wait(TIMEOUT), words in said) == (1, True), said
     assert "'gpuwarden health clear 0' lifts the fence" in said
     assert sick.hook_calls == ["stop", "start"]
 
@@ -269,7 +269,7 @@ def test_what_a_stop_hook_leaves_running_holds_up_no_recovery(sick):
     linger = f'[ "$1" = start ] || {{ sleep 100 & echo $! > {sick.folder}/child; }}'
     sick.script(sick.hooks / "nvtop", f"{sick.hook_body}\n{linger}")
     try:
-        sick.begin("reset", 0, "--yes", **sick.smi("kill -9 $PPID; exit 1")).wait(PATIENCE)
+        sick.begin("reset", 0, "--yes", **sick.smi("kill -9 $PPID; exit 1")).wait(TIMEOUT)
         settled(sick)
         assert sick.setup() == sick.before
     finally:

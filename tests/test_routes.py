@@ -2,8 +2,8 @@ import gzip
 
 import pytest
 
+from gpuwarden.integrations.web.routes import Routes
 from gpuwarden.model.page import Body, Page
-from gpuwarden.web.routes import Routes
 
 PAGE = Page(Body(b"values"), Body(b"bare"), expires=100, not_ready="")
 

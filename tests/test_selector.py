@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuwarden.model.errors import InputError
+from gpuwarden.base.errors import InputError
 from gpuwarden.model.selector import parse_selector
 
 BOARDS = {("0", None), ("1", None), ("2", None)}

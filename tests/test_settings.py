@@ -4,7 +4,7 @@ import pytest
 
 from gpuwarden.agent.options import OPTIONS
 from gpuwarden.agent.settings import load_settings
-from gpuwarden.model.errors import InputError
+from gpuwarden.base.errors import InputError
 
 
 @pytest.fixture

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuwarden.model.jobs import Grant
-from gpuwarden.slurm import programs
-from gpuwarden.slurm.drain import Drain
-from gpuwarden.slurm.gres_detail import parse_grants
-from gpuwarden.slurm.job_records import parse_json, parse_text
-from gpuwarden.slurm.settings import SlurmSettings
+from gpuwarden.integrations.slurm import programs
+from gpuwarden.integrations.slurm.drain import Drain
+from gpuwarden.integrations.slurm.gres_detail import parse_grants
+from gpuwarden.integrations.slurm.job_records import parse_json, parse_text
+from gpuwarden.integrations.slurm.settings import SlurmSettings
+from gpuwarden.integrations.slurm.state import Grant
 from rigs.scheduled import unresolved
 from rigs.slurm import CAPTURES, VERSIONS, allocated, captured, jobs, record, write
 
@@ -145,7 +145,7 @@ def test_a_node_is_drained_unless_it_takes_no_jobs_anyway(tmp_path, state, drain
     settings = SlurmSettings(is_configured=True, host_root=tmp_path, programs=tmp_path)
     drain = Drain(programs.Programs(settings), "gpu1")
     write(shown, f"NodeName=gpu1\n   State={state} Weight=1\n")
-    assert asyncio.run(drain.put_up("reset")) is drains
+    assert asyncio.run(drain.apply("reset")) is drains
     write(shown, f"NodeName=gpu1\n   State={state}+DRAIN Weight=1\n   Reason=gpuwarden: reset\n")
     asyncio.run(drain.lift())
     assert updates.read_text().split() == ["State=DRAIN"] * drains + [f"State={lifted_by}"]
@@ -211,10 +211,10 @@ def test_a_dead_controller_loses_no_job_and_is_spared(hpc, caplog):
 def test_a_program_that_misbehaves_is_an_outage(hpc, monkeypatch, caplog, fault):
     hpc.slurm.start(1, record(1, "gpu:1(IDX:0)"))
     if fault == "hang":
-        monkeypatch.setattr(programs, "PATIENCE", 0.2)
+        monkeypatch.setattr(programs, "TIMEOUT", 0.2)
         hpc.slurm.controller("hang")
     elif fault == "flood":
-        monkeypatch.setattr("gpuwarden.host.programs.OUTPUT_LIMIT", 1000)
+        monkeypatch.setattr("gpuwarden.base.programs.OUTPUT_LIMIT", 1000)
         write(hpc.slurm.programs / "scontrol", "#!/bin/sh\nyes")
     else:
         (hpc.slurm.programs / "scontrol").unlink()

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuwarden.agent.settings import load_settings
-from gpuwarden.model.errors import InputError
-from gpuwarden.model.hostlist import expand
+from gpuwarden.base.errors import InputError
+from gpuwarden.integrations.slurm.hostlist import expand
 from rigs.scheduled import unresolved
 from rigs.slurm import allocated, by_minor, jobs, mapped, record, write
 

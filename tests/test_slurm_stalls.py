@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from gpuwarden.slurm import local_jobs, source
-from gpuwarden.slurm.cgroups import Cgroups
-from gpuwarden.slurm.configuration import Configuration
-from rigs.agent import PATIENCE, until
+from gpuwarden.integrations.slurm import local_jobs, source
+from gpuwarden.integrations.slurm.cgroups import Cgroups
+from gpuwarden.integrations.slurm.configuration import Configuration
+from rigs.agent import TIMEOUT, until
 from rigs.slurm import allocated, jobs, mapped, record
 
 
@@ -29,7 +29,7 @@ def stall(monkeypatch):
             def hanging(*args, **more):
                 if when(*args) and not self._over.is_set():
                     self.calls.append(threading.current_thread())
-                    assert self._over.wait(PATIENCE)
+                    assert self._over.wait(TIMEOUT)
                 return real(*args, **more)
 
             monkeypatch.setattr(owner, name, hanging)

@@ -21,10 +21,10 @@ from msgspec.structs import replace
 from rich.cells import cell_len
 
 from gpuwarden.agent.status import status_of
-from gpuwarden.host.sockets import short_address
+from gpuwarden.base.sockets import short_address
 from gpuwarden.model import status as model
 from gpuwarden.model.status_words import age
-from rigs.agent import COMMAND, PATIENCE, environment, run, wait_for
+from rigs.agent import COMMAND, TIMEOUT, environment, run, wait_for
 from rigs.scheduled import plugin
 
 HOSTILE = "\x1b[2J\x9b31m\x07\r\u202e[red]<b>漢字"
@@ -238,7 +238,7 @@ def test_names_stay_text_within_80_columns(shop, kubelet_pods, encoding):
 def test_colour_is_for_terminals_that_want_it(shop, no_color, has_escapes):
     with on_a_terminal("status", **shop.variables, NO_COLOR=no_color) as (process, screen):
         wait_for(lambda: "doctor" in screen(), screen)
-        assert process.wait(PATIENCE) == 0
+        assert process.wait(TIMEOUT) == 0
         assert ("\x1b" in screen()) == has_escapes
 
 
@@ -249,7 +249,7 @@ def test_watch_follows_the_load_and_puts_the_screen_back(shop):
         wait_for(lambda: "100%" in screen(), screen)
         process.send_signal(signal.SIGINT)
         wait_for(lambda: "\x1b[?1049l" in screen(), screen)
-        assert process.wait(PATIENCE) == 0
+        assert process.wait(TIMEOUT) == 0
 
 
 def test_watch_says_what_does_not_fit(shop):

@@ -8,10 +8,10 @@ import signal
 import pytest
 
 from gpuwarden.driver import supervisor
-from gpuwarden.driver.protocol import Plan
+from gpuwarden.driver.protocol import WorkerConfig
 from gpuwarden.model import catalogue
 from gpuwarden.model.selector import EVERYTHING
-from rigs.agent import PATIENCE, make_unkillable, wait_for
+from rigs.agent import TIMEOUT, make_unkillable, wait_for
 
 SOURCE_UP = "gpuwarden_source_up"
 RESTARTS = "gpuwarden_source_restarts_total"
@@ -125,14 +125,14 @@ def test_workers_that_cannot_be_killed_are_abandoned_up_to_a_cap(serve, machine)
 
 def test_a_request_to_drop_a_baseline_reaches_the_worker(machine):
     machine.create("h100")
-    plan = Plan(0.3, EVERYTHING, catalogue.ACCOUNTING, simulation=str(machine.folder))
+    plan = WorkerConfig(0.3, EVERYTHING, catalogue.ACCOUNTING, simulation=str(machine.folder))
 
     async def states():
         messages = asyncio.Queue()
         boss = supervisor.Supervisor(plan, messages.put_nowait)
         running = asyncio.create_task(boss.run())
         seen = []
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(TIMEOUT):
             while len(seen) < 4:
                 for report in getattr(await messages.get(), "reports", ()):
                     if seen[-1:] != [report.board.profiling]:

@@ -167,7 +167,7 @@ class Story:
             node.machine.remove_slice("0", place)
         self.stage[place] = (stage + 1) % 4
 
-    def judge(self, scrape):
+    def tracker(self, scrape):
         for pod, gpu, gi in owners(scrape):
             place, device = self.places[int(pod) - 1], {"gpu": gpu, "gi": gi or None}
             where = scrape.one("gpuwarden_device_info", **device).labels.get("placement_start")
@@ -206,10 +206,10 @@ def test_no_order_of_events_gives_a_wrong_owner(steps):
                 else:
                     for _ in range(step[1]):
                         story.advance(step[0])
-                story.judge(node.publish())
+                story.tracker(node.publish())
             node.kubelet_up = True
             scrape = node.cycle(2)
-            story.judge(scrape)
+            story.tracker(scrape)
             assert {int(pod) for pod, _, _ in owners(scrape)} == set(story.holder.values())
             assert None not in [
                 scrape.activity(gpu=gpu, gi=gi or None) for _, gpu, gi in owners(scrape)

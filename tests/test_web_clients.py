@@ -13,15 +13,15 @@ import tracemalloc
 
 import pytest
 
+from gpuwarden.integrations.web import passwords
+from gpuwarden.integrations.web.access_control import AccessControl
+from gpuwarden.integrations.web.clients import Limits
+from gpuwarden.integrations.web.connection import Connection
+from gpuwarden.integrations.web.listener import listen
+from gpuwarden.integrations.web.routes import Routes, note
+from gpuwarden.integrations.web.server import serving
 from gpuwarden.model.page import Body, Page
-from gpuwarden.web import passwords
-from gpuwarden.web.clients import Limits
-from gpuwarden.web.connection import Connection
-from gpuwarden.web.gate import Gate
-from gpuwarden.web.listener import listen
-from gpuwarden.web.routes import Routes, note
-from gpuwarden.web.server import serving
-from rigs.agent import COMMAND, PATIENCE, environment, run, wait_for
+from rigs.agent import COMMAND, TIMEOUT, environment, run, wait_for
 from rigs.certificates import hashed
 
 HUGE = Body(b"x" * 30_000_000)
@@ -42,8 +42,8 @@ async def server(**limits):
     routes = Routes(lambda: Page(HUGE, HUGE, math.inf, ""), None)
     with listen("127.0.0.1", 0) as listener:
         async with (
-            asyncio.timeout(PATIENCE),
-            serving([listener], routes, Gate(), NEVER._replace(**limits)),
+            asyncio.timeout(TIMEOUT),
+            serving([listener], routes, AccessControl(), NEVER._replace(**limits)),
         ):
             yield connect
             for writer in writers:
@@ -101,7 +101,7 @@ def test_a_flood_of_wrong_passwords_holds_up_no_known_one(monkeypatch):
         assert await book.admit(login("ada:right"))
         go_on, real = threading.Event(), passwords.bcrypt.checkpw
         monkeypatch.setattr(
-            passwords.bcrypt, "checkpw", lambda *both: go_on.wait(PATIENCE) and real(*both)
+            passwords.bcrypt, "checkpw", lambda *both: go_on.wait(TIMEOUT) and real(*both)
         )
         flood = [asyncio.create_task(book.admit(login(f"eve:{n}"))) for n in range(20)]
         await asyncio.sleep(0)
@@ -124,7 +124,7 @@ def test_it_serves_on_the_socket_that_systemd_passes(machine, tmp_path):
             ["sh", "-c", script, COMMAND], stdin=listener, env=environment(**node)
         ) as agent:
             try:
-                with socket.create_connection(listener.getsockname(), PATIENCE) as client:
+                with socket.create_connection(listener.getsockname(), TIMEOUT) as client:
                     client.sendall(get("/health"))
                     assert client.recv(15) == b"HTTP/1.1 200 OK"
                 wait_for((tmp_path / "control.sock").exists)
@@ -191,7 +191,7 @@ def test_replies_are_not_held_back_and_few_requests_wait(monkeypatch):
         seen.append((delay, len(connection._waiting)))
         return note(200, "OK")
 
-    monkeypatch.setattr("gpuwarden.web.server.Connection", lambda _: Connection(spy))
+    monkeypatch.setattr("gpuwarden.integrations.web.server.Connection", lambda _: Connection(spy))
     exchange(get("/") * 5000 + LAST)
     assert (len(seen), {each for each, _ in seen}) == (5001, {1})
     assert max(each for _, each in seen) < 100

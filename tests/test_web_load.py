@@ -17,14 +17,14 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from gpuwarden.integrations.web import server as server_module
+from gpuwarden.integrations.web.access_control import AccessControl
+from gpuwarden.integrations.web.clients import Limits
+from gpuwarden.integrations.web.config import Tls, WebConfig
+from gpuwarden.integrations.web.listener import listen
+from gpuwarden.integrations.web.routes import Routes
 from gpuwarden.model.page import Body, Page
-from gpuwarden.model.web_config import Tls, WebConfig
-from gpuwarden.web import server as server_module
-from gpuwarden.web.clients import Limits
-from gpuwarden.web.gate import Gate
-from gpuwarden.web.listener import listen
-from gpuwarden.web.routes import Routes
-from rigs.agent import PATIENCE, until, wait_for
+from rigs.agent import TIMEOUT, until, wait_for
 from rigs.certificates import Authority, hashed
 
 # More than the kernel takes for a client.
@@ -42,7 +42,7 @@ class Site:
     """A server in this process. Its clients are plain sockets, which take no memory of asyncio."""
 
     def __init__(self, config, client_tls=None):
-        self.gate, self.client_tls = Gate(), client_tls
+        self.gate, self.client_tls = AccessControl(), client_tls
         self.gate.begin(config)
         self.page = lambda: Page(PAGE, PAGE, math.inf, "")
 
@@ -50,7 +50,7 @@ class Site:
         async def serve():
             routes, changed = Routes(lambda: self.page(), None), NEVER._replace(**limits)
             async with (
-                asyncio.timeout(PATIENCE),
+                asyncio.timeout(TIMEOUT),
                 server_module.serving([listener], routes, self.gate, changed),
             ):
                 return await scenario()
@@ -61,7 +61,7 @@ class Site:
 
     def knock(self):
         """Connects without a handshake, and without giving the server a turn."""
-        return self._clients.enter_context(socket.create_connection(self._address, PATIENCE))
+        return self._clients.enter_context(socket.create_connection(self._address, TIMEOUT))
 
     async def connect(self, request=b""):
         client = self.knock()
@@ -337,7 +337,12 @@ def test_a_fault_in_the_check_of_a_password_admits_nobody(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "broken", ["gpuwarden.web.server.Connection", "ssl.SSLContext.wrap_bio", "socket.socket.accept"]
+    "broken",
+    [
+        "gpuwarden.integrations.web.server.Connection",
+        "ssl.SSLContext.wrap_bio",
+        "socket.socket.accept",
+    ],
 )
 def test_a_fault_in_accepting_leaves_the_port_open(secure, monkeypatch, caplog, broken):
     async def scenario():
@@ -373,7 +378,7 @@ def test_requests_and_a_reload_open_no_file_on_the_event_loop(serve, machine, tm
     )
     agent = serve("--web-config-file", config, command=(sys.executable, "-c", _WATCHED, "serve"))
     client = HTTPSConnection(
-        urlsplit(agent.url).netloc, timeout=PATIENCE, context=authority.client()
+        urlsplit(agent.url).netloc, timeout=TIMEOUT, context=authority.client()
     )
 
     def status(path, **headers):

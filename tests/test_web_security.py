@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuwarden.agent.reloads import WebReload
-from gpuwarden.model.errors import InputError
-from gpuwarden.model.web_config import Tls, parse_web_config
-from gpuwarden.web.rate_limit import TokenBucket
-from rigs.agent import PATIENCE, run, wait_for
+from gpuwarden.base.errors import InputError
+from gpuwarden.integrations.web.config import Tls, parse_web_config
+from gpuwarden.integrations.web.rate_limit import TokenBucket
+from rigs.agent import TIMEOUT, run, wait_for
 from rigs.certificates import Authority, hashed
 
 TLS = {"cert_file": "server.crt", "key_file": "server.key"}
@@ -46,8 +46,8 @@ def secured(serve, machine):
 def connect(agent, context=None):
     address = agent.url.partition("//")[2]
     if context:
-        return http.client.HTTPSConnection(address, context=context, timeout=PATIENCE)
-    return http.client.HTTPConnection(address, timeout=PATIENCE)
+        return http.client.HTTPSConnection(address, context=context, timeout=TIMEOUT)
+    return http.client.HTTPConnection(address, timeout=TIMEOUT)
 
 
 def status(agent, context=None, login=None, path="/metrics"):

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from gpuwarden.agent.core import plan_for
 from gpuwarden.driver.worker import collector
-from gpuwarden.driver.worker.crew import Crew
 from gpuwarden.driver.worker.gpu import GpuReader
-from gpuwarden.driver.worker.lane import Lane
+from gpuwarden.driver.worker.gpu_task import GpuTask
+from gpuwarden.driver.worker.thread_pool import ThreadPool
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import Status
 from gpuwarden.model.sample import Sample
-from rigs.agent import PATIENCE
+from rigs.agent import TIMEOUT
 
 
 @pytest.fixture
@@ -33,20 +33,20 @@ def no_threads(monkeypatch):
 
 
 def test_tasks_wait_for_the_next_thread_that_starts(no_threads):
-    crew, done = Crew(lambda: None, patience=0), threading.Event()
+    pool, done = ThreadPool(lambda: None, timeout=0), threading.Event()
     no_threads.set()
-    crew.put([done.set])
-    crew.reinforce_if_stuck()
-    assert crew.has_waiting
+    pool.put([done.set])
+    pool.grow_if_stuck()
+    assert pool.has_waiting
     no_threads.clear()
-    crew.reinforce_if_stuck()
-    assert done.wait(PATIENCE)
+    pool.grow_if_stuck()
+    assert done.wait(TIMEOUT)
 
 
 def test_a_reading_counts_and_events_come_without_a_thread_to_register_them(node, no_threads):
     node.machine.create("h100")
     node.start()
-    lane = Lane(node.readers[0], done := deque())
+    lane = GpuTask(node.readers[0], done := deque())
     no_threads.set()
     lane.begin(full=True, deadline=1)()
     assert done.pop().outcome.status is Status.UP
@@ -95,7 +95,7 @@ def test_a_gpu_that_no_thread_could_ask_does_not_count_as_hanging(node, no_threa
 
     endings = SimpleQueue()
     threading.Thread(target=run, daemon=True).start()
-    assert isinstance(endings.get(timeout=PATIENCE), EndOfTestError)
+    assert isinstance(endings.get(timeout=TIMEOUT), EndOfTestError)
     for each in reports.values():
         assert {report.status for report in each} == {Status.UNREADABLE, Status.UP}
         assert "no thread could be started" in each[0].problem

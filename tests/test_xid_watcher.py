@@ -6,10 +6,10 @@ from collections import deque
 import pynvml
 import pytest
 
-from gpuwarden.driver.worker.crew import Crew
-from gpuwarden.driver.worker.lane import Lane
+from gpuwarden.driver.worker.gpu_task import GpuTask
+from gpuwarden.driver.worker.thread_pool import ThreadPool
 from gpuwarden.driver.worker.xids import XidBuffer, XidWatcher
-from rigs.agent import PATIENCE, wait_for
+from rigs.agent import TIMEOUT, wait_for
 from rigs.health import healthy, issues, xids
 
 
@@ -66,9 +66,9 @@ def test_a_storm_that_nobody_reads_is_one_entry_and_blocks_nothing(rig):
 
 def test_a_watcher_that_is_stuck_in_the_driver_is_not_doubled(rig):
     inside, release = threading.Event(), threading.Event()
-    rig.tap.bend("nvmlEventSetWait_v2", lambda *_: (inside.set(), release.wait(PATIENCE)))
+    rig.tap.bend("nvmlEventSetWait_v2", lambda *_: (inside.set(), release.wait(TIMEOUT)))
     (stuck := threading.Thread(target=rig.watcher.pump)).start()
-    assert inside.wait(PATIENCE)
+    assert inside.wait(TIMEOUT)
     rig.watcher.follow(pynvml.nvmlDeviceGetHandleByIndex(0), "GPU-x")
     assert not rig.watcher.pump()
     assert "nvmlEventSetFree" not in rig.tap.calls
@@ -81,13 +81,13 @@ def test_a_watcher_that_is_stuck_in_the_driver_is_not_doubled(rig):
 
 def test_one_thread_does_all_until_it_is_stuck():
     release, done, before = threading.Event(), [], threading.active_count()
-    crew = Crew(lambda: None, patience=0)
-    crew.put([lambda: done.append(threading.get_ident())] * 8)
+    pool = ThreadPool(lambda: None, timeout=0)
+    pool.put([lambda: done.append(threading.get_ident())] * 8)
     wait_for(lambda: len(done) == 8)
     assert len(set(done)) == 1
-    crew.put([release.wait, release.wait, lambda: done.append("third")])
-    wait_for(lambda: crew.reinforce_if_stuck() and "third" in done)
-    crew.put([lambda: done.append("later")])
+    pool.put([release.wait, release.wait, lambda: done.append("third")])
+    wait_for(lambda: pool.grow_if_stuck() and "third" in done)
+    pool.put([lambda: done.append("later")])
     wait_for(lambda: "later" in done)
     release.set()
     wait_for(lambda: threading.active_count() == before + 1)
@@ -122,7 +122,7 @@ def test_only_a_partitioned_gpus_events_are_waited_for(node):
     node.cycle()
     waits = []
     node.tap.bend("nvmlEventSetWait_v2", lambda *args: waits.append(args[2].value))
-    whole, partitioned = (Lane(reader, deque()) for reader in node.readers)
+    whole, partitioned = (GpuTask(reader, deque()) for reader in node.readers)
     whole.begin_listening()()
     assert waits == [0]
     partitioned.begin_listening()()
@@ -136,7 +136,7 @@ def test_a_bug_in_one_fetch_does_not_end_the_fetching(node, capsys):
     node.machine.create("h100")
     node.start()
     node.cycle()
-    lane = Lane(node.readers[0], deque())
+    lane = GpuTask(node.readers[0], deque())
     node.tap.hooks["nvmlEventSetWait_v2"] = lambda *_: 1 / 0
     for _ in range(2):
         lane.begin_listening()()

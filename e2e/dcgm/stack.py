@@ -6,7 +6,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from rigs.agent import PATIENCE, Agent, wait_for
+from rigs.agent import TIMEOUT, Agent, wait_for
 
 MIB = 2**20
 GPUS = range(3)
@@ -163,7 +163,7 @@ class Stack:
     def stop_engine(self):
         if self.engine:
             self.engine.kill()
-            self.engine.wait(PATIENCE)
+            self.engine.wait(TIMEOUT)
 
     def serve(self, *args, **variables):
         folder = self.folder / f"agent{len(self._agents)}"

@@ -10,7 +10,7 @@ import yaml
 
 from cluster import NODE
 from image import REPOSITORY, TAG
-from rigs.agent import PATIENCE, wait_for
+from rigs.agent import TIMEOUT, wait_for
 from rigs.scrape import Scrape
 
 ROOT = Path(__file__).parents[2]
@@ -36,7 +36,7 @@ EVERY_FEATURE = {
 
 
 def run(*command, text=None, check=True):
-    done = subprocess.run(command, input=text, capture_output=True, text=True, timeout=PATIENCE)
+    done = subprocess.run(command, input=text, capture_output=True, text=True, timeout=TIMEOUT)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
 
@@ -125,7 +125,7 @@ class Release:
 
         def look():
             request = urllib.request.Request(f"http://127.0.0.1:{PORT}/metrics", headers=headers)
-            with suppress(OSError), urllib.request.urlopen(request, timeout=PATIENCE) as response:
+            with suppress(OSError), urllib.request.urlopen(request, timeout=TIMEOUT) as response:
                 return condition(scrape := Scrape(response.read().decode())) and scrape
 
         return wait_for(look, self._explain)

@@ -8,8 +8,8 @@ import pytest
 from chart import CHART, NAME, helm, render, variables
 from gpuwarden.agent.options import _TAKEN_LABELS
 from gpuwarden.agent.settings import load_settings
-from gpuwarden.kubernetes.plugin.settings import MOST_MPS_CLIENTS
-from gpuwarden.model.errors import InputError
+from gpuwarden.base.errors import InputError
+from gpuwarden.integrations.kubernetes.plugin.settings import MAX_MPS_CLIENTS
 
 FEATURES = {"devicePlugin": {"enabled": True}, "repair": {"enabled": True, "auto": True}}
 UUID = "0123abcd-0123-4567-89ab-0123456789AB"
@@ -122,7 +122,7 @@ def test_each_form_of_engine_arrives_and_so_do_the_most_mps_clients(engine):
     found = started(
         dcgm={"enabled": True, "engine": engine},
         devicePlugin={"enabled": True, "mps": True},
-        settings={"replicas": MOST_MPS_CLIENTS},
+        settings={"replicas": MAX_MPS_CLIENTS},
     )
     assert found.dcgm_engine == engine.rpartition("://")[2]
-    assert found.device_plugin.replicas == MOST_MPS_CLIENTS
+    assert found.device_plugin.replicas == MAX_MPS_CLIENTS

@@ -6,7 +6,7 @@ import pytest
 
 from cluster import NODE
 from gpuwarden.sim.machine import Machine
-from rigs.agent import PATIENCE, wait_for
+from rigs.agent import TIMEOUT, wait_for
 from rigs.health import healthy, issues
 from rigs.workshop import Workshop
 
@@ -66,7 +66,7 @@ def test_a_partitioned_gpu_is_emptied_reset_and_used_again(cluster, shop, pods):
     assert "deletionTimestamp" not in pods.running("victim")["metadata"]
     assert not node(cluster)["spec"].get("unschedulable")
     cluster.call("DELETE", f"{BUDGETS}/victim")
-    assert command.wait(PATIENCE) == 0, command.stdout.read()
+    assert command.wait(TIMEOUT) == 0, command.stdout.read()
 
     def victims():
         return cluster.call("GET", "/api/v1/pods?labelSelector=app%3Dvictim")["items"]

@@ -5,7 +5,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from rigs.agent import PATIENCE, wait_for
+from rigs.agent import TIMEOUT, wait_for
 
 HOME = Path("/run/e2e")
 NODE = "gpu1"
@@ -90,7 +90,7 @@ class Slurm:
             env=self._environ(),
             cwd=_WORK,
             user=user,
-            timeout=PATIENCE,
+            timeout=TIMEOUT,
             capture_output=True,
             text=True,
         )

@@ -11,14 +11,14 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from gpuwarden.integrations.slurm.autodetect import SeenGpu, UnknownOrderError, detected_order
+from gpuwarden.integrations.slurm.conf_syntax import parse_line
+from gpuwarden.integrations.slurm.gres_order import gres_order
+from gpuwarden.integrations.slurm.programs import Programs
+from gpuwarden.integrations.slurm.settings import SlurmSettings
+from gpuwarden.integrations.slurm.versions import Versions
 from gpuwarden.model.addresses import Address
 from gpuwarden.model.devices import Gpu, Slice
-from gpuwarden.ownership.autodetect import SeenGpu, UnknownOrderError, detected_order
-from gpuwarden.slurm.conf_syntax import parse_line
-from gpuwarden.slurm.gres_order import gres_order
-from gpuwarden.slurm.programs import Programs
-from gpuwarden.slurm.settings import SlurmSettings
-from gpuwarden.slurm.versions import Versions
 from slurm import HOME, NODE
 
 NODES = 60

@@ -3,7 +3,7 @@
 import pytest
 
 from gpuwarden.sim.machine import Machine
-from rigs.agent import PATIENCE
+from rigs.agent import TIMEOUT
 from rigs.workshop import Workshop
 from slurm import NODE
 
@@ -33,7 +33,7 @@ def test_the_node_is_drained_and_resumed_while_another_job_runs_on(slurm, shop):
     assert shop.gpu(index)["resets"] == 0
 
     slurm.run("scancel", holder)
-    assert command.wait(PATIENCE) == 0, command.stdout.read()
+    assert command.wait(TIMEOUT) == 0, command.stdout.read()
     assert [each["resets"] for each in shop.machine.describe()["gpus"]] == [
         i == index for i in range(4)
     ]
@@ -60,6 +60,6 @@ def test_it_drains_again_when_the_operator_resumes_meanwhile(slurm, shop):
         slurm.run("scontrol", "update", f"NodeName={NODE}", "State=RESUME")
     shop.machine.load("0", 0)
     said = command.stdout.read()
-    assert command.wait(PATIENCE) == 0, said
+    assert command.wait(TIMEOUT) == 0, said
     assert said.index(f"drain the Slurm node {NODE}") < said.index("3/7")
     assert "drain" not in state(slurm)

@@ -3,12 +3,12 @@
 import re
 
 from fuzz.parser import MIB, Parser, refused, saved
-from gpuwarden.host.text_files import read_text
+from gpuwarden.base.errors import InputError, did_you_mean
+from gpuwarden.base.text_files import read_text
 from gpuwarden.metrics.exposition import header
 from gpuwarden.model import counters_csv
 from gpuwarden.model.counters import Naming, apply_naming, default_counters
 from gpuwarden.model.counters_csv import parse_counters
-from gpuwarden.model.errors import InputError, did_you_mean
 from test_counters import PLAIN
 
 # With the whole catalogue to compare, difflib would get most of the fuzzer's time.

@@ -8,12 +8,16 @@ from msgspec.structs import astuple
 
 from fuzz.parser import ARGUMENT, KIB, MIB, Parser, cases, printed, refused, saved, typed
 from gpuwarden.agent.options import OPTIONS
-from gpuwarden.host.job_files import JobFolder
-from gpuwarden.kubernetes.pod_resources import parse_reply
+from gpuwarden.base.errors import InputError
+from gpuwarden.integrations.job_files.source import JobFolder
+from gpuwarden.integrations.kubernetes.device_names import (
+    parse_dra_name,
+    parse_plugin_id,
+    uuid_within,
+)
+from gpuwarden.integrations.kubernetes.pod_resources import parse_reply
 from gpuwarden.model.addresses import Address, find_gpu, parse_device_file, parse_device_name
 from gpuwarden.model.devices import DEVICE_UUID, Gpu
-from gpuwarden.model.errors import InputError
-from gpuwarden.ownership.names import parse_dra_name, parse_plugin_id, uuid_within
 from gpuwarden.sim import kubelet
 from rigs.scheduled import dra, plugin
 from test_claims import test_device_plugin_ids

@@ -5,7 +5,7 @@ import math
 import re
 
 from fuzz.parser import KIB, MIB, Parser, saved, scratch
-from gpuwarden.host.kernel_log import KernelLog, parse_record
+from gpuwarden.health.kernel_log import KernelLog, parse_record
 
 
 def record(data: bytes) -> bool:

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 import msgspec
 
 from fuzz.parser import ARGUMENT, MIB, Parser, refused, saved, typed
+from gpuwarden.base.errors import InputError
 from gpuwarden.cli.mig_files import read_wishes
-from gpuwarden.model.control import Term
-from gpuwarden.model.errors import InputError
+from gpuwarden.model.control import SliceRequest
+from gpuwarden.repair.layout_requests import parse_layout
 from gpuwarden.repair.placing import place
-from gpuwarden.repair.wishes import parse_layout
 from test_mig_layouts import H100, PARTED
 
 
-def _place(terms: Sequence[Term]) -> None:
+def _place(terms: Sequence[SliceRequest]) -> None:
     placed = place(terms, H100, (), (), 9)
     slots = [slot for each in placed for slot in range(each.start, each.start + each.size)]
     assert len(set(slots)) == len(slots)

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 from fuzz.parser import ARGUMENT, Parser, refused, typed
-from gpuwarden.agent.exporter.flags import FLAGS, parse_flags
 from gpuwarden.agent.options import OPTIONS, parse_duration
-from gpuwarden.model.errors import InputError
+from gpuwarden.base.errors import InputError
+from gpuwarden.dcgm_exporter.flags import FLAGS, parse_flags
 from gpuwarden.model.xids import parse_overrides
 
 # The options that look at a path are left out, since the path would be one of this machine.

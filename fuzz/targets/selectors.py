@@ -3,8 +3,8 @@
 import re
 
 from fuzz.parser import ARGUMENT, Parser, cases, refused, typed
+from gpuwarden.base.errors import InputError
 from gpuwarden.model.devices import DEVICE_UUID
-from gpuwarden.model.errors import InputError
 from gpuwarden.model.selector import Selector, parse_selector
 from test_selector import test_what_is_watched
 from test_use import UID

@@ -7,18 +7,18 @@ import re
 from pathlib import Path
 
 from fuzz.parser import MIB, Parser, cases, printed, refused, saved, scratch
-from gpuwarden.host.programs import Output
-from gpuwarden.model.errors import ActionError
-from gpuwarden.model.hostlist import expand
-from gpuwarden.model.jobs import Grant
-from gpuwarden.slurm.conf_syntax import ConfError, ConfReader
-from gpuwarden.slurm.configuration import Configuration
-from gpuwarden.slurm.drain import Drain
-from gpuwarden.slurm.gres_detail import parse_grants
-from gpuwarden.slurm.job_records import Record, narrower_name, parse_json, parse_text
-from gpuwarden.slurm.local_jobs import LocalJobs
-from gpuwarden.slurm.programs import ProgramError
-from gpuwarden.slurm.settings import SlurmSettings
+from gpuwarden.base.errors import ActionError
+from gpuwarden.base.programs import Output
+from gpuwarden.integrations.slurm.conf_syntax import ConfError, ConfReader
+from gpuwarden.integrations.slurm.configuration import Configuration
+from gpuwarden.integrations.slurm.drain import Drain
+from gpuwarden.integrations.slurm.gres_detail import parse_grants
+from gpuwarden.integrations.slurm.hostlist import expand
+from gpuwarden.integrations.slurm.job_records import Record, narrower_name, parse_json, parse_text
+from gpuwarden.integrations.slurm.local_jobs import LocalJobs
+from gpuwarden.integrations.slurm.programs import ProgramError
+from gpuwarden.integrations.slurm.settings import SlurmSettings
+from gpuwarden.integrations.slurm.state import Grant
 from rigs.slurm import CAPTURES, SLURM_CONF, VERSIONS, captured, record
 from test_slurm_controller import test_the_notations_for_grants
 

@@ -12,15 +12,15 @@ import msgspec
 
 from fuzz.parser import MIB, ROOT, Parser, refused, saved, scratch
 from gpuwarden.agent.cycle import Cycle
+from gpuwarden.driver.gpu_list import GpuList
 from gpuwarden.driver.protocol import frame
-from gpuwarden.host.gpu_list import GpuList
-from gpuwarden.host.health_file import HealthFile
+from gpuwarden.health.state_file import HealthFile
 from gpuwarden.model.operations import Answer, Operation
 from gpuwarden.model.sample import Outage, Sample
 from gpuwarden.model.setups import Setup
-from gpuwarden.repair import commands, ending
+from gpuwarden.repair import cleanup, commands
+from gpuwarden.repair.context import RepairContext
 from gpuwarden.repair.journal import Journal
-from gpuwarden.repair.ports import World
 from gpuwarden.repair.settings import RepairSettings
 from rigs.node import Node
 from rigs.scrape import Scrape
@@ -76,7 +76,7 @@ def health(data: bytes) -> bool:
     file.load()
     if _was_set_aside(path):
         return False
-    state = _serve().health.judge.state
+    state = _serve().health.tracker.state
     for each in state.gpus.values():
         _check_numbers(each.setup)
     saved("node/health.simulated.json", file.encode(state))
@@ -125,8 +125,8 @@ async def _nothing(*_: object) -> None:
 
 commands.run_to_the_end = _run_no_hook
 Journal.save = _nothing
-ending.RETRY_PAUSES = ()
-_WORLD = World(
+cleanup.RETRY_PAUSES = ()
+_WORLD = RepairContext(
     RepairSettings(**msgspec.structs.asdict(_NODE.settings.repair) | {"hooks_dir": _HOOKS}),
     _NODE.host_root,
     _NODE.machine.folder,
@@ -150,7 +150,7 @@ def journal(data: bytes) -> bool:
     found = _loaded(path)
     if _was_set_aside(path):
         return False
-    _LOOP.run_until_complete(ending.Ending(_WORLD, found, str.encode).run())
+    _LOOP.run_until_complete(cleanup.Cleanup(_WORLD, found, str.encode).run())
     assert found.state.repair is None
     # 'health clear' lifts a fence by the GPU's UUID.
     assert all(uuid == each.gpu.uuid for uuid, each in found.state.stranded.items())

@@ -4,11 +4,11 @@ import re
 
 from fuzz.parser import MIB, ROOT, Parser, refused, saved
 from gpuwarden.agent.config_file import read_config
-from gpuwarden.agent.exporter.flags import FLAGS
-from gpuwarden.agent.exporter.yaml_config import read_yaml_config
-from gpuwarden.host.yaml_files import read_yaml
-from gpuwarden.model.errors import InputError
-from gpuwarden.model.web_config import parse_web_config
+from gpuwarden.base.errors import InputError
+from gpuwarden.base.yaml_files import read_yaml
+from gpuwarden.dcgm_exporter.flags import FLAGS
+from gpuwarden.dcgm_exporter.yaml_config import read_yaml_config
+from gpuwarden.integrations.web.config import parse_web_config
 from test_exporter_settings import ONE, TWO
 
 

@@ -15,7 +15,7 @@ from rigs.scrape import Scrape
 
 COMMAND = str(Path(sys.executable).with_name("gpuwarden"))
 # Only there to end a broken test. Speed is the benchmark's business.
-PATIENCE = 40
+TIMEOUT = 40
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -41,12 +41,12 @@ def run(*args, **variables):
         env=environment(**variables),
         capture_output=True,
         text=True,
-        timeout=PATIENCE,
+        timeout=TIMEOUT,
     )
 
 
 def wait_for(condition, explain=lambda: ""):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not (result := condition()):
         assert time.monotonic() < deadline, f"waited in vain\n{explain()}"
         time.sleep(0.05)
@@ -54,7 +54,7 @@ def wait_for(condition, explain=lambda: ""):
 
 
 async def until(condition):
-    for _ in range(PATIENCE * 50):
+    for _ in range(TIMEOUT * 50):
         if result := condition():
             return result
         await asyncio.sleep(0.02)
@@ -100,7 +100,7 @@ class Agent:
     def get(self, path, method="GET", **headers):
         request = urllib.request.Request(self.url + path, headers=headers, method=method)
         try:
-            response = _direct.open(request, timeout=PATIENCE)
+            response = _direct.open(request, timeout=TIMEOUT)
         except urllib.error.HTTPError as error:
             response = error
         with response:
@@ -125,6 +125,6 @@ class Agent:
     def stop(self):
         self.process.terminate()
         try:
-            return self.process.wait(PATIENCE)
+            return self.process.wait(TIMEOUT)
         finally:
             self.process.kill()

@@ -6,8 +6,8 @@ import time
 from msgspec.structs import replace
 
 from gpuwarden.agent.core import plan_for
-from gpuwarden.agent.dcgm_overlay import DcgmOverlay
-from gpuwarden.driver.protocol import DcgmPlan
+from gpuwarden.driver.dcgm_overlay import DcgmOverlay
+from gpuwarden.driver.protocol import DcgmConfig
 from gpuwarden.driver.worker.dcgm.collector import DcgmCollector
 from gpuwarden.driver.worker.dcgm.engine import Engine
 from gpuwarden.driver.worker.errors import DriverGoneError
@@ -36,7 +36,7 @@ class DcgmNode:
         plan, self._take = plan_for(node.settings), node.agent.take
         if not alone:
             uuids = frozenset(gpu["uuid"] for gpu in self.machine.describe()["gpus"])
-            plan = replace(plan, dcgm=DcgmPlan(address, gpus=uuids))
+            plan = replace(plan, dcgm=DcgmConfig(address, gpus=uuids))
             self._overlay = overlay = DcgmOverlay(1, lambda *_: None)
             self._take = overlay.take
             node.agent.profile = lambda devices, whole: overlay.apply(devices, sees_processes=False)

@@ -5,7 +5,7 @@ import signal
 import sys
 
 from gpuwarden.cli.main import main
-from gpuwarden.driver.surgeon import Surgeon
+from gpuwarden.driver.change_worker import ChangeWorker
 from gpuwarden.model.operations import Read
 from gpuwarden.repair import commands
 from gpuwarden.repair.journal import Journal
@@ -26,6 +26,6 @@ def counted(function):
 
 
 Journal.save = counted(Journal.save)
-Surgeon.do = counted(Surgeon.do)
+ChangeWorker.do = counted(ChangeWorker.do)
 commands.run_to_the_end = counted(commands.run_to_the_end)
 main()

@@ -145,7 +145,7 @@ class Node:
         self.pass_on_events()
         origins = self.agent.processes.origins(pid for each in reports for pid in each.pids)
         self.agent.take(Sample(self.now, len(reports), reports), origins)
-        finish(self.agent.recall.save())
+        finish(self.agent.known_gpus.save())
         return self.agent.observe()
 
     def pass_on_events(self):

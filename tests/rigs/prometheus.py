@@ -9,7 +9,7 @@ import urllib.request
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from rigs.agent import PATIENCE, wait_for
+from rigs.agent import TIMEOUT, wait_for
 from rigs.programs import needed
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -28,7 +28,7 @@ class Prometheus:
             (folder / "history").write_text(history.text())
             backfill = ["promtool", "tsdb", "create-blocks-from", "--max-block-duration=2000h"]
             backfill += ["openmetrics", folder / "history", folder / "data"]
-            done = subprocess.run(backfill, capture_output=True, text=True, timeout=PATIENCE)
+            done = subprocess.run(backfill, capture_output=True, text=True, timeout=TIMEOUT)
             assert done.returncode == 0, done.stderr
         (folder / "config.yml").write_text(json.dumps(config or {}))
         self._log = folder / "log"
@@ -58,7 +58,7 @@ class Prometheus:
 
     def query(self, expression):
         form = urllib.parse.urlencode({"query": expression}).encode()
-        with _direct.open(f"{self.url}/api/v1/query", form, PATIENCE) as response:
+        with _direct.open(f"{self.url}/api/v1/query", form, TIMEOUT) as response:
             return json.load(response)["data"]["result"]
 
     def stop(self):

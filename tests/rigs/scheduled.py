@@ -2,9 +2,9 @@
 
 import math
 
-from gpuwarden.kubernetes.pod_resources import parse_reply
-from gpuwarden.model.claims import Evidence, Pod, PodName, next_listing
-from gpuwarden.ownership.attribute import Schedulers
+from gpuwarden.integrations.kubernetes.pod_resources import parse_reply
+from gpuwarden.integrations.kubernetes.state import KubernetesState, Pod, PodName, next_listing
+from gpuwarden.owners.merge import Schedulers
 from gpuwarden.sim import kubelet
 from rigs.node import Node
 
@@ -80,7 +80,7 @@ class ScheduledNode(Node):
         return self.seen
 
     def publish(self):
-        evidence = Evidence(listing=self.listing, kubelet_up=self.kubelet_up, **self.api)
+        evidence = KubernetesState(listing=self.listing, kubelet_up=self.kubelet_up, **self.api)
         self.due = self.agent.publish(self.seen, Schedulers(evidence))
         return self.scrape()
 

@@ -5,10 +5,10 @@ import re
 import shutil
 from pathlib import Path
 
-from gpuwarden.host.job_files import JobFolder
-from gpuwarden.model.claims import Evidence
-from gpuwarden.ownership.attribute import Schedulers
-from gpuwarden.slurm.source import SlurmSource
+from gpuwarden.integrations.job_files.source import JobFolder
+from gpuwarden.integrations.kubernetes.state import KubernetesState
+from gpuwarden.integrations.slurm.source import SlurmSource
+from gpuwarden.owners.merge import Schedulers
 from rigs.scheduled import ScheduledNode
 
 # What Slurm 22.05.8 and 26.05.3 printed on one node with four GPUs of four shards each.
@@ -203,7 +203,7 @@ class SlurmNode(ScheduledNode):
             await self.source.read_hints()
 
     def publish(self):
-        kubernetes = Evidence(listing=self.listing, kubelet_up=self.kubelet_up, **self.api)
+        kubernetes = KubernetesState(listing=self.listing, kubelet_up=self.kubelet_up, **self.api)
         said = Schedulers(
             kubernetes if self.has_kubelet else None,
             self.source and self.source.evidence(),

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rigs.agent import COMMAND, PATIENCE, Agent, environment, run, wait_for
+from rigs.agent import COMMAND, TIMEOUT, Agent, environment, run, wait_for
 from rigs.slurm import write
 
 _CLIENT = """
@@ -71,7 +71,7 @@ class Workshop:
 
     def die_after(self, effects, *args, **variables):
         command = (sys.executable, "-P", Path(__file__).with_name("dying.py"), str(effects))
-        return self.begin(*args, command=command, **variables).wait(PATIENCE)
+        return self.begin(*args, command=command, **variables).wait(TIMEOUT)
 
     def serve(self, *args, **variables):
         agent = Agent(self.folder, *args, **self.variables | variables)

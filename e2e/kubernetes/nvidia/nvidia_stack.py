@@ -12,7 +12,7 @@ import yaml
 
 from cluster import HOME, NODE, TOOLS
 from plugins import DRA_API, DRIVER
-from rigs.agent import PATIENCE, wait_for
+from rigs.agent import TIMEOUT, wait_for
 
 GPUS = 4
 MIB = 2**20
@@ -111,4 +111,4 @@ def _running(variable, driver, more):
         assert process.poll() is None, log.read_text()
     finally:
         process.terminate()
-        process.wait(PATIENCE)
+        process.wait(TIMEOUT)

@@ -6,9 +6,9 @@ from pathlib import Path
 import yaml
 
 from gpuwarden.agent.options import OPTIONS
-from gpuwarden.host.yaml_files import LONGEST_VALUE, NULL, read_nodes
-from gpuwarden.model.errors import InputError, did_you_mean
-from gpuwarden.model.text import quoted
+from gpuwarden.base.errors import InputError, did_you_mean
+from gpuwarden.base.text import quoted
+from gpuwarden.base.yaml_files import LONGEST_VALUE, NULL, read_nodes
 
 
 def read_config(path: Path) -> dict[str, tuple[str, str]]:

@@ -11,8 +11,10 @@ from typing import NoReturn
 
 import msgspec
 
-from gpuwarden.host import sockets, state_files
-from gpuwarden.host.threads import SerialIO
+from gpuwarden.base import sockets, state_files
+from gpuwarden.base.errors import ActionError, InputError
+from gpuwarden.base.text import brief
+from gpuwarden.base.threads import SerialIO
 from gpuwarden.model.control import (
     PUBLIC_SOCKET_NAME,
     SOCKET_NAME,
@@ -22,22 +24,20 @@ from gpuwarden.model.control import (
     Request,
     ShowStatus,
 )
-from gpuwarden.model.errors import ActionError, InputError
-from gpuwarden.model.text import brief
 
 log = logging.getLogger(__name__)
 
 _LOOK_PERIOD = 2.0
 _REMOVAL_PERIOD = 10.0
-_REQUEST_PATIENCE = 5.0
+_REQUEST_TIMEOUT = 5.0
 _HEARTBEAT = 5.0
-_MOST_STRANGERS = 32
+_MAX_STRANGERS = 32
 _IO_TIMEOUT = 5.0
 
 _Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 
 
-class Conversation:
+class ControlConnection:
     """Nothing here waits for the client, so a repair goes on without it."""
 
     def __init__(self, writer: asyncio.StreamWriter) -> None:
@@ -78,7 +78,7 @@ class ControlSocket:
     def __init__(
         self,
         state_dir: Path,
-        answer: Callable[[Request, Conversation], Awaitable[Reply]],
+        answer: Callable[[Request, ControlConnection], Awaitable[Reply]],
         *,
         is_status_public: bool,
     ) -> None:
@@ -88,7 +88,7 @@ class ControlSocket:
         # Set once it listens, or has failed to.
         self.has_tried = asyncio.Event()
         self._io = SerialIO(_IO_TIMEOUT)
-        self._strangers = asyncio.Semaphore(_MOST_STRANGERS)
+        self._strangers = asyncio.Semaphore(_MAX_STRANGERS)
 
     async def run(self) -> NoReturn:
         lock, last_problem = state_files.Lock(self._path), ""
@@ -158,21 +158,21 @@ class ControlSocket:
     async def _converse(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, allowed: object = Request
     ) -> None:
-        conversation = Conversation(writer)
+        conversation = ControlConnection(writer)
         try:
             with contextlib.suppress(OSError):  # the client has left, or is too slow
                 conversation.send(await self._reply(reader, conversation, allowed))
                 writer.transport.set_write_buffer_limits(0)
-                await asyncio.wait_for(writer.drain(), _REQUEST_PATIENCE)
+                await asyncio.wait_for(writer.drain(), _REQUEST_TIMEOUT)
         finally:
             writer.transport.abort()  # close() would wait for a client that never reads
 
     async def _reply(
-        self, reader: asyncio.StreamReader, conversation: Conversation, allowed: object
+        self, reader: asyncio.StreamReader, conversation: ControlConnection, allowed: object
     ) -> Reply:
         """Raises OSError if no request arrives."""
         try:
-            line = await asyncio.wait_for(reader.readuntil(), _REQUEST_PATIENCE)
+            line = await asyncio.wait_for(reader.readuntil(), _REQUEST_TIMEOUT)
             request: Request = msgspec.json.decode(line, type=allowed)
         except asyncio.LimitOverrunError:
             return Refusal("the request is larger than 64 KiB; give fewer GPUs or entries")

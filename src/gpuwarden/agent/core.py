@@ -11,70 +11,70 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from gpuwarden.agent.control import ControlSocket, Conversation
+from gpuwarden.agent.control import ControlConnection, ControlSocket
 from gpuwarden.agent.cycle import Cycle
-from gpuwarden.agent.dcgm_source import DcgmSource, wants_dcgm
-from gpuwarden.agent.origins import Origins
-from gpuwarden.agent.outlets import Outlets
+from gpuwarden.agent.outputs import Outputs
+from gpuwarden.agent.repairs.service import RepairService
 from gpuwarden.agent.settings import Settings
 from gpuwarden.agent.sources import Sources
 from gpuwarden.agent.status import status_of
-from gpuwarden.agent.workshop import Workshop
-from gpuwarden.driver.protocol import DcgmPlan, Plan
+from gpuwarden.base.errors import ActionError
+from gpuwarden.base.gc_tuning import PeriodicGc
+from gpuwarden.base.installation import code_digest
+from gpuwarden.base.tasks import Tasks
+from gpuwarden.base.threads import in_thread
+from gpuwarden.base.timeouts import wait_event
+from gpuwarden.dcgm_exporter.options import DERIVED
+from gpuwarden.driver.dcgm_source import DcgmSource, wants_dcgm
+from gpuwarden.driver.protocol import DcgmConfig, WorkerConfig
 from gpuwarden.driver.supervisor import START_LIMIT, Supervisor
-from gpuwarden.host.installation import code_digest
-from gpuwarden.host.tasks import Tasks
-from gpuwarden.host.threads import in_thread
 from gpuwarden.model import catalogue
-from gpuwarden.model.control import Inquiry, Reply, Request
-from gpuwarden.model.errors import ActionError
-from gpuwarden.model.exporter import DERIVED
+from gpuwarden.model.control import Query, Reply, Request
 from gpuwarden.model.field import Kind
-from gpuwarden.model.garbage import Sweeper
 from gpuwarden.model.sample import Events, Message, Sample
 from gpuwarden.model.status import NodeStatus
-from gpuwarden.model.waiting import at_most
+from gpuwarden.owners.origins import Origins
 
 log = logging.getLogger(__name__)
 
 # The most that a slow kubelet may hold back a page.
-CONFIRM_PATIENCE = 0.75
-_REFRESH_PATIENCE = 5.0
-_LAST_SAVE_PATIENCE = 2.0
+CONFIRM_TIMEOUT = 0.75
+_REFRESH_TIMEOUT = 5.0
+_LAST_SAVE_TIMEOUT = 2.0
 _START_TIMEOUT, _ONESHOT_START_TIMEOUT = 2.0, 15.0
 _START_TRIES, _START_PAUSE = 10, 1.0
 _DIGEST_RETRY = 5.0
 _PAGE_TIMEOUT = 30.0
 
 
-def plan_for(settings: Settings) -> Plan:
+def plan_for(settings: Settings) -> WorkerConfig:
     counters = settings.counters
     fields = [
         *(counter.field.name for counter in counters),
         *catalogue.ACCOUNTING,
-        *catalogue.GLANCE,
+        *catalogue.STATUS_FIELDS,
     ]
     fields += [name for counter in settings.derived for name in DERIVED[counter.name].needs]
     labels = [counter.field.name for counter in counters if counter.kind is Kind.LABEL]
     # dcgm-exporter repeats a board's values on its slices.
     inherited = fields if settings.dialect else labels
-    return Plan(
+    return WorkerConfig(
         interval=settings.interval,
         selector=settings.devices,
         fields=tuple(dict.fromkeys((*fields, *catalogue.HEALTH))),
-        inherited_fields=tuple({*inherited, *catalogue.HEALTH, *catalogue.GLANCE}),
+        inherited_fields=tuple({*inherited, *catalogue.HEALTH, *catalogue.STATUS_FIELDS}),
         simulation=str(settings.simulation) if settings.simulation else None,
-        dcgm=DcgmPlan(settings.dcgm_engine, is_only_source=True) if settings.dcgm_only else None,
+        dcgm=DcgmConfig(settings.dcgm_engine, is_only_source=True) if settings.dcgm_only else None,
     )
 
 
 class Agent:
-    """With `visiting`, it is there for one command, and does nothing of its own accord."""
+    """With `is_oneshot`, it is there for one command, and does nothing of its own accord."""
 
-    def __init__(self, settings: Settings, tasks: Tasks, *, visiting: bool) -> None:
+    def __init__(self, settings: Settings, tasks: Tasks, *, is_oneshot: bool) -> None:
         self.settings = settings
         self.tasks = tasks
-        self.visiting = visiting
+        self.is_oneshot = is_oneshot
         self.plan = plan_for(settings)
         self.supervisor = Supervisor(self.plan, self._take, self._look_up_processes)
         self.cycle = Cycle(settings, self.supervisor.drop_baseline)
@@ -93,23 +93,23 @@ class Agent:
         self.cycle.health.changed = tasks.changed = self._news.set
         self.cycle.with_failures = tasks.with_failures
         self.dcgm: DcgmSource | None = None
-        if wants_dcgm(settings) and not visiting:
+        if wants_dcgm(settings) and not is_oneshot:
             self.dcgm = DcgmSource(self.plan, settings.dcgm_engine, tasks, self._news.set)
             self.cycle.profile = self.dcgm.profile
             self.supervisor.list_processes()  # they tell ghosts from work
-        self.outlets = Outlets(
-            settings, self.cycle.health, tasks, self._news.set, visiting=visiting
+        self.outputs = Outputs(
+            settings, self.cycle.health, tasks, self._news.set, is_oneshot=is_oneshot
         )
-        self.workshop = Workshop(self)
+        self.repair_service = RepairService(self)
 
     async def start(self, socket_folder: Path) -> None:
         self.tasks.supervise("state_folder", self._load)
         # Its parts do without their files until those are read, so a stalled disk holds up nothing.
-        timeout = _ONESHOT_START_TIMEOUT if self.visiting else _START_TIMEOUT
-        await at_most(timeout, self._has_loaded)
+        timeout = _ONESHOT_START_TIMEOUT if self.is_oneshot else _START_TIMEOUT
+        await wait_event(timeout, self._has_loaded)
         # Unless something may guard the node page, any user of the node can read the same there.
         is_guarded = self.settings.web_config_file or self.settings.web_systemd_socket
-        is_public = not self.visiting and not is_guarded
+        is_public = not self.is_oneshot and not is_guarded
         await self.sources.start()
         tasks, cycle = self.tasks, self.cycle
         control = ControlSocket(socket_folder, self._answer, is_status_public=is_public)
@@ -118,17 +118,17 @@ class Agent:
         tasks.supervise("control_socket", control.run)
         tasks.supervise("kernel_log", cycle.health.keep_reading)
         tasks.supervise("health_file", cycle.health.keep_saving)
-        tasks.supervise("gpu_list", cycle.recall.keep_saving)
-        await at_most(timeout, control.has_tried)
+        tasks.supervise("gpu_list", cycle.known_gpus.keep_saving)
+        await wait_event(timeout, control.has_tried)
 
     async def finish(self) -> None:
         """Bring a repair to a safe end, and save. It may be called again."""
-        await self.workshop.close()
+        await self.repair_service.close()
         self.cycle.health.read_kernel_log(at_once=True)
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LAST_SAVE_PATIENCE):
+            async with asyncio.timeout(_LAST_SAVE_TIMEOUT):
                 await asyncio.gather(
-                    self.cycle.health.save(), self.cycle.recall.save(), self.outlets.flush()
+                    self.cycle.health.save(), self.cycle.known_gpus.save(), self.outputs.flush()
                 )
 
     def serve_counters(self, reloaded: Settings) -> None:
@@ -147,10 +147,10 @@ class Agent:
     async def next_page(self) -> None:
         await self._published.wait()
 
-    async def until(self, condition: Callable[[], bool], patience: float) -> None:
+    async def until(self, condition: Callable[[], bool], timeout: float) -> None:
         """Looks with each new page, and returns in any case."""
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 while not condition():
                     await self.next_page()
 
@@ -159,7 +159,7 @@ class Agent:
         await self.until(lambda: health.knows_all_gpus or supervisor.has_given_up, START_LIMIT)
 
     def status(self) -> NodeStatus:
-        return status_of(self.cycle, from_agent=not self.visiting)
+        return status_of(self.cycle, from_agent=not self.is_oneshot)
 
     async def refresh(self) -> None:
         """Returns once the snapshot has the claims of this moment, or knows that it cannot.
@@ -169,19 +169,19 @@ class Agent:
         # First a page, so that a fence is in force before the claims are asked for.
         await self._fresh_page()
         if self.sources.slurm:
-            await self.sources.slurm.confirm_absence(_REFRESH_PATIENCE)
+            await self.sources.slurm.confirm_absence(_REFRESH_TIMEOUT)
         await self.sources.confirm(
-            time.monotonic(), _REFRESH_PATIENCE, file_patience=_REFRESH_PATIENCE
+            time.monotonic(), _REFRESH_TIMEOUT, file_timeout=_REFRESH_TIMEOUT
         )
         await self._fresh_page()
 
     async def _load(self) -> None:
         await asyncio.gather(
-            self.cycle.load(), *[] if self.visiting else [self.workshop.loop.start()]
+            self.cycle.load(), *[] if self.is_oneshot else [self.repair_service.loop.start()]
         )
         self._has_loaded.set()
         self._news.set()
-        while not (self.visiting or self.code_digest):
+        while not (self.is_oneshot or self.code_digest):
             try:
                 self.code_digest = await in_thread(code_digest)
             except OSError:
@@ -196,12 +196,12 @@ class Agent:
         except TimeoutError as error:
             raise ActionError("the agent cannot tell who holds the GPUs; see its log") from error
 
-    async def _answer(self, request: Request, conversation: Conversation) -> Reply:
-        if isinstance(request, Inquiry):
-            from gpuwarden.agent import inquiries
+    async def _answer(self, request: Request, conversation: ControlConnection) -> Reply:
+        if isinstance(request, Query):
+            from gpuwarden.agent import queries
 
-            return await inquiries.answer(self, request)
-        return await self.workshop.answer(request, conversation)
+            return await queries.answer(self, request)
+        return await self.repair_service.answer(request, conversation)
 
     async def _look_up_processes(self, sample: Sample) -> None:
         self._origins = await self.cycle.origins.look_up(sample)
@@ -221,41 +221,41 @@ class Agent:
         self.cycle.show_failures()
 
     async def _publish(self) -> NoReturn:
-        sources, review_at, sweeper = self.sources, math.inf, Sweeper(time.monotonic())
+        sources, review_at, periodic_gc = self.sources, math.inf, PeriodicGc(time.monotonic())
         while True:
-            await at_most(review_at - time.monotonic(), self._news)
+            await wait_event(review_at - time.monotonic(), self._news)
             self._news.clear()
             if self.has_heard:
                 seen = self.cycle.observe()
                 # A part of the GPUs would make the kubelet turn away the pods of the others.
                 if self.cycle.health.knows_all_gpus or not seen.driver.up:
-                    self.outlets.follow(
-                        seen.inventory.devices, knows_fences=self.workshop.loop.knows_fences
+                    self.outputs.follow(
+                        seen.inventory.devices, knows_fences=self.repair_service.loop.knows_fences
                     )
                 # A withdrawal that is nearly due cannot wait for the kubelet as well.
-                patience = min(CONFIRM_PATIENCE, seen.review_at - time.monotonic())
-                await sources.confirm(seen.read_until, patience)
+                timeout = min(CONFIRM_TIMEOUT, seen.review_at - time.monotonic())
+                await sources.confirm(seen.read_until, timeout)
                 statuses = (
                     *sources.statuses(),
-                    *self.outlets.statuses(),
-                    *self.workshop.loop.statuses(),
+                    *self.outputs.statuses(),
+                    *self.repair_service.loop.statuses(),
                 )
                 statuses += self.dcgm.statuses() if self.dcgm else ()
                 review_at = self.cycle.publish(seen, sources.said(), statuses)
                 self._published.set()
                 self._published.clear()
-                sweeper.sweep_if_due(time.monotonic())
+                periodic_gc.collect_if_due(time.monotonic())
 
 
-async def _create_agent(settings: Settings, tasks: Tasks, *, visiting: bool) -> Agent:
+async def _create_agent(settings: Settings, tasks: Tasks, *, is_oneshot: bool) -> Agent:
     """Wait out a brief shortage of descriptors, in which the boot id cannot be read."""
     for _ in range(_START_TRIES - 1):
         try:
-            return Agent(settings, tasks, visiting=visiting)
+            return Agent(settings, tasks, is_oneshot=is_oneshot)
         except OSError as error:
             log.warning("cannot start yet: %s", error)
             await asyncio.sleep(_START_PAUSE)
-    return Agent(settings, tasks, visiting=visiting)
+    return Agent(settings, tasks, is_oneshot=is_oneshot)
 
 
 class _StoppedError(Exception):
@@ -264,11 +264,11 @@ class _StoppedError(Exception):
 
 @contextlib.asynccontextmanager
 async def running(
-    settings: Settings, socket_folder: Path, *, visiting: bool = False
+    settings: Settings, socket_folder: Path, *, is_oneshot: bool = False
 ) -> AsyncIterator[Agent]:
     try:
         async with Tasks() as tasks:
-            agent = await _create_agent(settings, tasks, visiting=visiting)
+            agent = await _create_agent(settings, tasks, is_oneshot=is_oneshot)
             await agent.start(socket_folder)
             yield agent
             await agent.finish()

@@ -12,15 +12,16 @@ from msgspec.structs import replace
 
 from gpuwarden import __version__
 from gpuwarden.agent import liveness, notices
-from gpuwarden.agent.allocations import Allocations
-from gpuwarden.agent.announcer import Announcer
-from gpuwarden.agent.health import Health
-from gpuwarden.agent.ledger import Ledger
-from gpuwarden.agent.origins import Origins, OriginTable
-from gpuwarden.agent.recall import Recall
+from gpuwarden.agent.condition_log import ConditionLog
 from gpuwarden.agent.settings import Settings
+from gpuwarden.driver.gpu_table import GpuTable
+from gpuwarden.driver.known_gpus import KnownGpus
+from gpuwarden.health.service import Health
 from gpuwarden.host.device_files import DeviceFiles
 from gpuwarden.host.processes import HostProcesses
+from gpuwarden.integrations.kubernetes.node_names import named_after_pods
+from gpuwarden.integrations.kubernetes.resolver import listing_expires
+from gpuwarden.integrations.slurm.observed_use import ObservedUse
 from gpuwarden.metrics.hardware import HardwareFamilies
 from gpuwarden.metrics.own import Build
 from gpuwarden.metrics.renderer import Renderer
@@ -29,15 +30,14 @@ from gpuwarden.model.repairs import RepairProgress
 from gpuwarden.model.sample import Events, Message, Outage, Sample
 from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus, WorkerCounts, status_after
 from gpuwarden.model.units import Drop
-from gpuwarden.ownership.attribute import Schedulers, attribute, open_books
-from gpuwarden.ownership.book import Book, Sight
-from gpuwarden.ownership.inventory import Inventory
-from gpuwarden.ownership.kubelet import listing_expires
-from gpuwarden.ownership.node_names import named_after_pods
-from gpuwarden.ownership.sightings import Sightings
+from gpuwarden.owners.allocations import Allocations
+from gpuwarden.owners.inventory import Inventory
+from gpuwarden.owners.merge import Schedulers, attribute, build_resolvers
+from gpuwarden.owners.origins import Origins, OriginTable
+from gpuwarden.owners.resolver import ProcessView, Resolver
 
 if TYPE_CHECKING:
-    from gpuwarden.metrics.exporter.history import History
+    from gpuwarden.dcgm_exporter.series.history import History
 
 # The supervisor speaks more often than this. Should it not, values must go all the same.
 PAGE_LIFETIME = 10.0
@@ -50,7 +50,7 @@ class Observation(NamedTuple):
     """The hardware at one moment. Later samples do not change it."""
 
     inventory: Inventory
-    sight: Sight
+    sight: ProcessView
     # NVML, or DCGM where that is the only source.
     driver: SourceStatus
     expires: float
@@ -76,15 +76,15 @@ class Cycle:
         self.health = Health(settings, clock)
         self._clock = clock
         self._selector = settings.devices
-        self.recall = Recall(settings)
+        self.known_gpus = KnownGpus(settings)
         self._device_files = DeviceFiles((settings.simulation or Path("/")) / "dev")
-        self._ledger = Ledger(settings.devices, self.recall, self._device_files)
+        self._gpu_table = GpuTable(settings.devices, self.known_gpus, self._device_files)
         self._allocations = Allocations(drop_baseline)
         self._history: History | None = None
         self._serve(settings)
         # Other counters, and when the worker was told of them.
         self._awaited: tuple[Settings, float] | None = None
-        self._announcer = Announcer()
+        self._condition_log = ConditionLog()
         # Adds DCGM's values to the devices, given whether NVML's lists of processes are whole.
         self.profile: Callable[[Sequence[Device], bool], tuple[Device, ...]] | None = None
         # Marks the sources whose tasks have failed as down.
@@ -93,9 +93,9 @@ class Cycle:
         self._driver = SourceStatus(self.driver_name, False, "starting", None)
         self._expires = clock() + PAGE_LIFETIME
         self.origins = OriginTable(self.processes)
-        self._sightings = Sightings()
+        self._sightings = ObservedUse()
         # Those of the last page.
-        self.books: Sequence[Book] = ()
+        self.resolvers: Sequence[Resolver] = ()
         self._is_released = False
         self._release_ends = math.inf
         self._revoked = ""
@@ -107,7 +107,7 @@ class Cycle:
 
     async def load(self) -> None:
         """Read what an earlier agent has stored. What cannot be read now is tried again later."""
-        await asyncio.gather(self.health.load(), self.recall.load())
+        await asyncio.gather(self.health.load(), self.known_gpus.load())
 
     def serve_once_read(self, settings: Settings) -> None:
         """Any sooner, series would lack a new label for a cycle and so change twice."""
@@ -126,18 +126,20 @@ class Cycle:
         message = self._with_release_limit(message, now)
         if isinstance(message, Sample):
             taken = message.taken
-            self._ledger.take(message, wall_offset)
+            self._gpu_table.take(message, wall_offset)
             self.origins.take(message, origins)
             for report in message.reports:
                 if self._awaited and report.began > self._awaited[1]:
                     self._serve(self._awaited[0])
                     self._awaited = None
                 if report.setup:
-                    self.health.judge.note_setup(report.gpu.uuid, report.setup)
+                    self.health.tracker.note_setup(report.gpu.uuid, report.setup)
         else:
-            self._ledger.withdraw(f"{name.upper()} is out of reach", is_release=message.is_release)
+            self._gpu_table.withdraw(
+                f"{name.upper()} is out of reach", is_release=message.is_release
+            )
         self._is_released = not isinstance(message, Sample) and message.is_release
-        counts = WorkerCounts(dict(self._ledger.dropped), restarts, abandoned)
+        counts = WorkerCounts(dict(self._gpu_table.dropped), restarts, abandoned)
         if self.settings.dcgm_only:
             counts = replace(counts, reasons=tuple(Drop))
         status = status_after(self._driver, name, message, taken + wall_offset)
@@ -145,10 +147,10 @@ class Cycle:
         self._expires = taken + PAGE_LIFETIME
 
     def observe(self) -> Observation:
-        review_at = self._ledger.expire(self._clock())
-        self.health.take_boards(self._ledger.boards(), complete=self._ledger.complete)
-        devices = tuple(map(self.health.judge.judged, self._ledger.devices()))
-        gpus = [record.gpu for record in self._ledger.records()]
+        review_at = self._gpu_table.expire(self._clock())
+        self.health.take_boards(self._gpu_table.boards(), complete=self._gpu_table.complete)
+        devices = tuple(map(self.health.tracker.judged, self._gpu_table.devices()))
+        gpus = [record.gpu for record in self._gpu_table.records()]
         origins = self.origins.by_pid()
         # A process of a pod shows that NVML's lists reach beyond our own container.
         whole = self.processes.sees_all or any(each.pod_uid for each in origins.values())
@@ -156,16 +158,16 @@ class Cycle:
             devices = self.profile(devices, whole)
         return Observation(
             Inventory(devices, gpus, self._selector),
-            Sight(origins, whole and self.origins.is_complete),
+            ProcessView(origins, whole and self.origins.is_complete),
             self._driver,
             self._expires,
             review_at,
-            frozenset(e.gpu.uuid for e in self._ledger.records() if e.report.layout_problem),
+            frozenset(e.gpu.uuid for e in self._gpu_table.records() if e.report.layout_problem),
         )
 
     def known_uuids(self) -> set[str]:
         """Of the watched GPUs, whether they answer or not."""
-        gpus = (record.gpu for record in self._ledger.records())
+        gpus = (record.gpu for record in self._gpu_table.records())
         return {gpu.uuid for gpu in gpus if gpu.uuid and self._selector.concerns(gpu)}
 
     def publish(
@@ -190,7 +192,7 @@ class Cycle:
         is_repairing = self._is_released or self.repairs.steps
         not_live = "" if is_repairing else self._revoked or lack
         self.page = Page(self._renderer.render(snapshot), bare, seen.expires, not_ready, not_live)
-        self._announcer.announce(self._notices(snapshot, seen), now, partial=not seen.driver.up)
+        self._condition_log.announce(self._notices(snapshot, seen), now, partial=not seen.driver.up)
         owners_expire = listing_expires(said.kubernetes) if said.kubernetes else math.inf
         return min(seen.review_at, owners_expire if owners_expire > now else math.inf)
 
@@ -204,9 +206,9 @@ class Cycle:
         return "the last cycle is too old" if self._clock() > self.page.expires else ""
 
     def notices_about_gpus(self) -> Iterator[notices.Notice]:
-        last_xid = self.health.judge.last_xid
-        yield from notices.about_gpus(self._ledger.records(), self._selector, last_xid)
-        if self._ledger.complete:
+        last_xid = self.health.tracker.last_xid
+        yield from notices.about_gpus(self._gpu_table.records(), self._selector, last_xid)
+        if self._gpu_table.complete:
             yield from notices.about_selection(self.snapshot.devices, self._selector)
 
     def _with_release_limit(self, message: Sample | Outage, now: float) -> Sample | Outage:
@@ -214,7 +216,7 @@ class Cycle:
         if isinstance(message, Sample) or not message.is_release:
             self._release_ends = math.inf
             return message
-        longest = self.settings.repair.smi_patience + _RELEASE_ALLOWANCE
+        longest = self.settings.repair.smi_timeout + _RELEASE_ALLOWANCE
         self._release_ends = min(self._release_ends, now + longest)
         if now <= self._release_ends:
             return message
@@ -226,8 +228,8 @@ class Cycle:
         self._served = {counter.field.name: counter.name for counter in counters}
         hardware: HardwareFamilies
         if settings.dialect:
-            from gpuwarden.metrics.exporter.families import ExporterFamilies
-            from gpuwarden.metrics.exporter.history import History
+            from gpuwarden.dcgm_exporter.series.families import ExporterFamilies
+            from gpuwarden.dcgm_exporter.series.history import History
 
             self._history = self._history or History(time.time())
             hardware = ExporterFamilies(
@@ -243,10 +245,12 @@ class Cycle:
         settings = self.settings
         name = said.slurm.node if said.slurm and not settings.node_name_is_given else None
         if said == _NO_SCHEDULER:
-            self.books = ()
+            self.resolvers = ()
             return Snapshot(settings.node_name, tuple(seen.inventory.devices), sources)
-        self.books = books = open_books(seen.inventory, said, seen.sight, now, self._sightings)
-        owned = attribute(seen.inventory, books, seen.sight)
+        self.resolvers = resolvers = build_resolvers(
+            seen.inventory, said, seen.sight, now, self._sightings
+        )
+        owned = attribute(seen.inventory, resolvers, seen.sight)
         self._sightings = owned.sightings
         devices = self._allocations.advance(owned, now, seen.partly_read)
         if settings.node_name_from_pod:
@@ -265,6 +269,6 @@ class Cycle:
             yield from notices.about_devices(snapshot.devices, self._served)
             if not self.settings.dcgm_only:
                 yield from notices.about_rights(snapshot.devices)
-        if seen.driver.up and self._ledger.complete:
+        if seen.driver.up and self._gpu_table.complete:
             yield from notices.about_claims(snapshot, can_look_up=self.processes.can_look_up)
             yield from notices.about_slurm(snapshot.slurm)

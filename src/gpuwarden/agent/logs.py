@@ -12,11 +12,11 @@ from collections.abc import Iterator
 
 import msgspec
 
-from gpuwarden.model.text import one_line
+from gpuwarden.base.text import one_line
 
 # For bug reports.
 RECENT: deque[str] = deque(maxlen=200)
-_MOST_WAITING = 1000
+_MAX_WAITING = 1000
 _WRITE_TIMEOUT = 0.1
 _EXIT_TIMEOUT = 1.0
 
@@ -47,7 +47,7 @@ class _ThreadedStream:
     """
 
     def __init__(self) -> None:
-        self._lines: queue.Queue[tuple[str, threading.Event]] = queue.Queue(_MOST_WAITING)
+        self._lines: queue.Queue[tuple[str, threading.Event]] = queue.Queue(_MAX_WAITING)
         self._last_written = threading.Event()
         self._last_written.set()
         threading.Thread(target=self._keep_writing, daemon=True).start()

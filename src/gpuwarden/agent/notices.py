@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from gpuwarden.agent.record import GpuRecord
+from gpuwarden.driver.gpu_record import GpuRecord
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import ProfilingState
 from gpuwarden.model.owners import JOB_FILES, KUBELET, SLURM, Unresolved
@@ -44,7 +44,7 @@ CLAIM_REMEDIES = {KUBELET: _KUBELET_REMEDIES, SLURM: _SLURM_REMEDIES, JOB_FILES:
 
 
 class Notice(NamedTuple):
-    """`key` stays the same while the condition lasts. `relief` is logged when it ends.
+    """`key` stays the same while the condition lasts. `resolved_text` is logged when it ends.
 
     Without a text it only says that nobody can tell now whether the condition has ended.
     """
@@ -52,7 +52,7 @@ class Notice(NamedTuple):
     key: tuple[object, ...]
     level: int = logging.INFO
     text: str = ""
-    relief: str = ""
+    resolved_text: str = ""
     # How soon a condition that comes and goes is logged again.
     quiet_seconds: float = 600.0
 
@@ -119,7 +119,7 @@ def about_health(devices: Sequence[Device]) -> Iterator[Notice]:
         if not device.up and not issue.reason.startswith("xid_"):
             yield Notice(("health", device.title, issue.reason))  # being down has its own notice
             continue
-        verdict = "is unhealthy" if issue.action.condemns else "has an issue"
+        verdict = "is unhealthy" if issue.action.is_fatal else "has an issue"
         yield Notice(
             ("health", device.title, issue.reason),
             logging.WARNING,
@@ -143,8 +143,8 @@ def about_gpus(
             text = f"{title} is down: {record.problem}"
             if record.status is not None:  # else the cause is not the GPU's
                 text += f"; {clue}"
-            relief = f"GPU {gpu.index} is back"
-            yield Notice(("down", gpu.index), logging.WARNING, text, relief, _OUTAGE_QUIET)
+            resolved_text = f"GPU {gpu.index} is back"
+            yield Notice(("down", gpu.index), logging.WARNING, text, resolved_text, _OUTAGE_QUIET)
         elif problem := record.report.layout_problem:
             lack = "some slices"
             if record.report.partitioned is None:

@@ -7,15 +7,15 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpuwarden.kubernetes.plugin.settings import Handover, MigStrategy, Sharing
+from gpuwarden.base.blanks import without_blanks
+from gpuwarden.base.errors import InputError
+from gpuwarden.base.text import brief, quoted
+from gpuwarden.integrations.kubernetes.plugin.settings import AllocateBy, MigStrategy, Sharing
+from gpuwarden.integrations.slurm.gres_detail import MAX_DEVICES
 from gpuwarden.model.addresses import Address, parse_device_file, parse_device_name
-from gpuwarden.model.blanks import without_blanks
 from gpuwarden.model.counters import Naming
-from gpuwarden.model.errors import InputError
 from gpuwarden.model.selector import parse_selector
-from gpuwarden.model.text import brief, quoted
 from gpuwarden.model.xids import parse_overrides
-from gpuwarden.slurm.gres_detail import MOST_DEVICES
 
 SHORTEST_INTERVAL = 0.2
 LONGEST_INTERVAL = 3600.0
@@ -89,7 +89,7 @@ def parse_duration(text: str) -> float:
     return round(sum(float(number) * _SECONDS[unit] for number, unit in parts), 6)
 
 
-def _patience(text: str) -> float:
+def _timeout(text: str) -> float:
     if (seconds := parse_duration(text)) < 1:
         raise InputError(f"{brief(text)} is too short; use 1s or more")
     return seconds
@@ -176,8 +176,8 @@ def _label_names(text: str) -> tuple[str, ...]:
 
 
 def _gres_map(text: str) -> tuple[Address, ...]:
-    if text.count(",") >= MOST_DEVICES:
-        raise InputError(f"it lists over {MOST_DEVICES} devices; give those of this node alone")
+    if text.count(",") >= MAX_DEVICES:
+        raise InputError(f"it lists over {MAX_DEVICES} devices; give those of this node alone")
     addresses: list[Address] = []
     for name in (each.strip() for each in text.split(",")):
         address = parse_device_name(name) or parse_device_file(name)
@@ -293,7 +293,7 @@ OPTIONS = (
            "How they share it."),
     Option("rename-shared", None, "false", _switch,
            "With replicas, end the resource names in .shared."),
-    Option("allocate-by", "envvar|cdi|nodes", "envvar", _member_of(Handover),
+    Option("allocate-by", "envvar|cdi|nodes", "envvar", _member_of(AllocateBy),
            "How a container gets its devices: NVIDIA_VISIBLE_DEVICES, CDI names or device files."),
     Option("cdi-kind", "VENDOR/CLASS", "nvidia.com/gpu", _cdi_kind,
            "The kind of the node's CDI specification, which must name devices by UUID."),
@@ -311,7 +311,7 @@ OPTIONS = (
            "Evict that GPU's pods for it, instead of waiting until they end."),
     Option("reset-wait", "DURATION", "10m", parse_duration,
            "How long a reset waits until its GPUs are free."),
-    Option("reset-timeout", "DURATION", "2m", _patience,
+    Option("reset-timeout", "DURATION", "2m", _timeout,
            "How long nvidia-smi may take."),
     Option("nvidia-smi", "FILE", None, _filled,
            "The program that resets, if it is not on the PATH."),

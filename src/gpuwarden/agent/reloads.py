@@ -9,11 +9,11 @@ from typing import NoReturn, TypeVar
 from msgspec.structs import replace
 
 from gpuwarden.agent.settings import Settings, SettingsSource
-from gpuwarden.host.file_watch import FileWatch
-from gpuwarden.host.threads import SerialIO
-from gpuwarden.model.errors import InputError
-from gpuwarden.model.web_config import WebConfig
-from gpuwarden.web.gate import Gate
+from gpuwarden.base.errors import InputError
+from gpuwarden.base.file_watch import FileWatch
+from gpuwarden.base.threads import SerialIO
+from gpuwarden.integrations.web.access_control import AccessControl
+from gpuwarden.integrations.web.config import WebConfig
 
 log = logging.getLogger(__name__)
 
@@ -65,11 +65,11 @@ class WebReload:
         self.watch = FileWatch(tuple)
         if path:
             # PyYAML is loaded only for those who use it.
-            from gpuwarden.agent.web_file import WebFile
+            from gpuwarden.integrations.web.config_file import WebFile
 
             file = WebFile(path)
             self._read, self.watch = file.read, FileWatch(lambda: file.paths)
-        self.gate = Gate()
+        self.gate = AccessControl()
         self._load(self._read(), self.gate.begin)
         if path and not (self.gate.config.tls or self.gate.config.users):
             log.warning("%s asks for neither TLS nor passwords, so anyone may scrape", path)

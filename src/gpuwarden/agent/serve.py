@@ -15,17 +15,17 @@ from gpuwarden.agent import logs
 from gpuwarden.agent.core import running
 from gpuwarden.agent.reloads import CountersReload, WebReload
 from gpuwarden.agent.settings import Settings, SettingsSource
-from gpuwarden.model import garbage
-from gpuwarden.web.listener import inherited_listeners, listen, url_of
-from gpuwarden.web.routes import Routes
-from gpuwarden.web.server import serving
+from gpuwarden.base import gc_tuning
+from gpuwarden.integrations.web.listener import inherited_listeners, listen, url_of
+from gpuwarden.integrations.web.routes import Routes
+from gpuwarden.integrations.web.server import serving
 
 log = logging.getLogger(__name__)
 
 # Early scrapes wait this long in the socket's queue, so that the first page has values.
-_FIRST_PAGE_PATIENCE = 1.0
+_FIRST_PAGE_TIMEOUT = 1.0
 # Loaded at the start, or after an upgrade in place they would be another release's.
-_USED_LATER = ("agent.inquiries", "agent.doctor", "agent.doctor.bundle", "web.node_page")
+_USED_LATER = ("agent.queries", "doctor", "doctor.bundle", "integrations.web.node_page")
 
 
 def serve(settings: Settings, source: SettingsSource) -> None:
@@ -68,8 +68,8 @@ async def _run(
         agent.tasks.supervise("reload", web.run)
         agent.tasks.supervise("reload", partial(counters.run, agent.serve_counters))
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(agent.next_page(), _FIRST_PAGE_PATIENCE)
+            await asyncio.wait_for(agent.next_page(), _FIRST_PAGE_TIMEOUT)
         async with serving(listeners, Routes(lambda: agent.cycle.page, agent.status), web.gate):
-            garbage.settle()
+            gc_tuning.tune_gc()
             await stop.wait()
             await agent.finish()

@@ -9,17 +9,25 @@ from typing import Any
 from msgspec import Struct
 
 from gpuwarden.agent.options import CONFIG, OPTIONS, Option
-from gpuwarden.host.text_files import read_text
-from gpuwarden.kubernetes.plugin.settings import MOST_MPS_CLIENTS, PluginSettings, Sharing
-from gpuwarden.kubernetes.settings import DEFAULT_SOCKET, SERVICE_ACCOUNT_TOKEN, KubernetesSettings
+from gpuwarden.base.errors import InputError
+from gpuwarden.base.text_files import read_text
+from gpuwarden.dcgm_exporter.options import ExporterOptions
+from gpuwarden.integrations.kubernetes.plugin.settings import (
+    MAX_MPS_CLIENTS,
+    PluginSettings,
+    Sharing,
+)
+from gpuwarden.integrations.kubernetes.settings import (
+    DEFAULT_SOCKET,
+    SERVICE_ACCOUNT_TOKEN,
+    KubernetesSettings,
+)
+from gpuwarden.integrations.slurm.settings import SlurmSettings
 from gpuwarden.model.counters import Counter, apply_naming, default_counters
 from gpuwarden.model.counters_csv import parse_counters
-from gpuwarden.model.errors import InputError
-from gpuwarden.model.exporter import Dialect
 from gpuwarden.model.selector import Selector
 from gpuwarden.model.xids import XidRule
 from gpuwarden.repair.settings import RepairSettings
-from gpuwarden.slurm.settings import SlurmSettings
 
 SIM_VARIABLE = "GPUWARDEN_SIM"
 SYSTEM_STATE_DIR = Path("/var/lib/gpuwarden")
@@ -63,7 +71,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     # For the log, which does not exist yet while the settings are read.
     warnings: tuple[str, ...]
     # Under `gpuwarden dcgm-exporter`, with its DCGM_EXP_* rows.
-    dialect: Dialect | None = None
+    dialect: ExporterOptions | None = None
     derived: tuple[Counter, ...] = ()
     # For a command that only looks: nothing is written to the state folder or the cluster.
     read_only: bool = False
@@ -242,8 +250,8 @@ def _take_plugin(chosen: dict[str, Any], *, is_simulated: bool) -> PluginSetting
     )
     if not chosen["device_plugin"]:
         return None
-    if plugin.sharing is Sharing.MPS and plugin.replicas > MOST_MPS_CLIENTS:
-        raise InputError(f"MPS serves {MOST_MPS_CLIENTS} clients at most; give fewer --replicas")
+    if plugin.sharing is Sharing.MPS and plugin.replicas > MAX_MPS_CLIENTS:
+        raise InputError(f"MPS serves {MAX_MPS_CLIENTS} clients at most; give fewer --replicas")
     return plugin
 
 
@@ -252,7 +260,7 @@ def _take_repair(chosen: dict[str, Any], environ: Mapping[str, str]) -> RepairSe
     return RepairSettings(
         nvidia_smi=chosen.pop("nvidia_smi"),
         wait=chosen.pop("reset_wait"),
-        smi_patience=chosen.pop("reset_timeout"),
+        smi_timeout=chosen.pop("reset_timeout"),
         environ=_for_other_programs(environ),
         **{key: chosen.pop(key) for key in keys},
     )

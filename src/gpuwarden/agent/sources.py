@@ -6,17 +6,17 @@ import time
 from collections.abc import Callable
 
 from gpuwarden.agent.settings import Settings
-from gpuwarden.host.job_files import JobFolder
-from gpuwarden.host.tasks import Tasks
-from gpuwarden.kubernetes.source import KubernetesSource
+from gpuwarden.base.tasks import Tasks
+from gpuwarden.integrations.job_files.source import JobFolder
+from gpuwarden.integrations.kubernetes.source import KubernetesSource
+from gpuwarden.integrations.slurm.source import SlurmSource
 from gpuwarden.model.owners import JOB_FILES, SLURM
 from gpuwarden.model.snapshot import SourceStatus
-from gpuwarden.ownership.attribute import Schedulers
-from gpuwarden.slurm.source import SlurmSource
+from gpuwarden.owners.merge import Schedulers
 
-_FIRST_LISTING_PATIENCE = 0.25
+_FIRST_LISTING_TIMEOUT = 0.25
 # Local files answer at once, or not for long.
-_FILE_PATIENCE = 0.25
+_FILE_TIMEOUT = 0.25
 
 
 class Sources:
@@ -46,14 +46,14 @@ class Sources:
             self._tasks.supervise(JOB_FILES, self._folder.run, self._folder.withdraw)
         # The cycle asks again, and is supervised.
         with contextlib.suppress(Exception):
-            await self.confirm(time.monotonic(), _FIRST_LISTING_PATIENCE)
+            await self.confirm(time.monotonic(), _FIRST_LISTING_TIMEOUT)
 
     async def confirm(
-        self, moment: float, patience: float, file_patience: float = _FILE_PATIENCE
+        self, moment: float, timeout: float, file_timeout: float = _FILE_TIMEOUT
     ) -> None:
         """Wait for claims that are newer than `moment`."""
-        kubelet = self.kubernetes.confirm(moment, patience)
-        others = [each.confirm(moment, min(patience, file_patience)) for each in self._local]
+        kubelet = self.kubernetes.confirm(moment, timeout)
+        others = [each.confirm(moment, min(timeout, file_timeout)) for each in self._local]
         await (asyncio.gather(kubelet, *others) if others else kubelet)
 
     def said(self) -> Schedulers:

@@ -57,7 +57,7 @@ def _gpu(devices: Sequence[Device], snapshot: Snapshot) -> GpuStatus:
     if first.slice:  # the GPU itself is not watched
         readings = Readings()
         own = {"issues": tuple(_issue(each) for each in first.issues if each.inherited)}
-        own["healthy"] = False if any(each.action.condemns for each in own["issues"]) else None
+        own["healthy"] = False if any(each.action.is_fatal for each in own["issues"]) else None
     else:
         readings, own = first.readings, _common(first)
     return GpuStatus(

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from gpuwarden.agent.settings import Settings
-from gpuwarden.agent.web_file import WebFile
-from gpuwarden.host.yaml_files import read_yaml
-from gpuwarden.model.errors import InputError
-from gpuwarden.slurm.conf_syntax import ConfError, ConfReader
-from gpuwarden.web.gate import Gate
+from gpuwarden.base.errors import InputError
+from gpuwarden.base.yaml_files import read_yaml
+from gpuwarden.integrations.slurm.conf_syntax import ConfError, ConfReader
+from gpuwarden.integrations.web.access_control import AccessControl
+from gpuwarden.integrations.web.config_file import WebFile
 
 
 class Validation(NamedTuple):
@@ -38,7 +38,7 @@ def validate_settings(read: Callable[[], Settings]) -> Validation:
         try:
             config = WebFile(path).read()
             try:
-                Gate().load(config)
+                AccessControl().load(config)
             except InputError as error:
                 raise InputError(f"{path}: {error}") from error
             found.warnings.extend(f"{path}: {each}" for each in config.warnings)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import click
 
-from gpuwarden.model.errors import InputError
-from gpuwarden.model.text import one_line
+from gpuwarden.base.errors import InputError
+from gpuwarden.base.text import one_line
 
 _ASSETS = Path(__file__).parent.parent / "assets"
 _STOCK_COMMAND = b"/usr/local/bin/gpuwarden"

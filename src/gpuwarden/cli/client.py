@@ -19,9 +19,11 @@ from gpuwarden.agent.settings import (
     given_state_dir,
     load_settings,
 )
+from gpuwarden.base.errors import InputError
+from gpuwarden.base.sockets import short_address
+from gpuwarden.base.state_files import RepairLock
+from gpuwarden.base.text import one_line
 from gpuwarden.cli.arguments import FAILED
-from gpuwarden.host.sockets import short_address
-from gpuwarden.host.state_files import RepairLock
 from gpuwarden.model.control import (
     PUBLIC_SOCKET_NAME,
     SOCKET_NAME,
@@ -31,8 +33,6 @@ from gpuwarden.model.control import (
     Reply,
     Request,
 )
-from gpuwarden.model.errors import InputError
-from gpuwarden.model.text import one_line
 
 _Reply = TypeVar("_Reply")
 # The agent sends a blank line more often than this while it works.
@@ -89,13 +89,13 @@ class Client:
         if not _is_vacant(self._agents_socket):
             yield self
             return
-        from gpuwarden.agent.visit import only_looking, visiting_agent
+        from gpuwarden.agent.oneshot import oneshot_agent, only_looking
 
         settings = load_settings(self._flags, os.environ)
         if self._only_looks:
             settings = only_looking(settings, self._folder)
         start_logging(settings.log_format, "error")
-        with visiting_agent(settings) as path:
+        with oneshot_agent(settings) as path:
             self._visit = (path, RepairLock(settings.state_file("repair")))
             try:
                 yield self

@@ -3,9 +3,9 @@
 import click
 
 from gpuwarden.agent.validation import Validation
+from gpuwarden.base.text import one_line
 from gpuwarden.cli.arguments import FAILED
 from gpuwarden.cli.json_output import to_json
-from gpuwarden.model.text import one_line
 
 _TITLES = {
     "gpus": "the GPUs",

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 
 import click
 
-from gpuwarden.agent.exporter.flags import Given, parse_flags, split_arguments
-from gpuwarden.agent.exporter.source import LACKING, ExporterSource
 from gpuwarden.agent.validation import validate_settings
+from gpuwarden.base.errors import InputError
+from gpuwarden.base.text import quoted
 from gpuwarden.cli.config_display import show_validation
-from gpuwarden.model.errors import InputError
-from gpuwarden.model.text import quoted
+from gpuwarden.dcgm_exporter.flags import Given, parse_flags, split_arguments
+from gpuwarden.dcgm_exporter.source import LACKING, ExporterSource
 
 _HELP = """\
 Usage: gpuwarden dcgm-exporter [FLAGS] config validate [PATH] [-o text|json] [-- FLAGS]

@@ -6,7 +6,8 @@ import textwrap
 import click
 
 from gpuwarden import __version__
-from gpuwarden.agent.exporter.flags import (
+from gpuwarden.agent.logs import start_logging
+from gpuwarden.dcgm_exporter.flags import (
     FLAGS,
     SWITCH,
     Given,
@@ -14,7 +15,6 @@ from gpuwarden.agent.exporter.flags import (
     parse_flags,
     split_arguments,
 )
-from gpuwarden.agent.logs import start_logging
 
 
 class _GoCommand(click.Command):
@@ -43,8 +43,8 @@ def dcgm_exporter(context: click.Context) -> None:
         run_config(flags, words[1:])
     else:
         # Imported late, so that the other commands do without asyncio.
-        from gpuwarden.agent.exporter.source import ExporterSource
         from gpuwarden.agent.serve import serve
+        from gpuwarden.dcgm_exporter.source import ExporterSource
 
         source = ExporterSource(given, os.environ, [notice_of_unread(words)] if words else [])
         start_logging(source.first.log_format, source.first.log_level)

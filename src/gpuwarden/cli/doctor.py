@@ -4,9 +4,9 @@ import os
 
 import click
 
+from gpuwarden.base.errors import InputError
 from gpuwarden.cli.arguments import FAILED, agent_options
 from gpuwarden.cli.completion import Completed
-from gpuwarden.model.errors import InputError
 
 _EPILOG = """The exit status is 0 without a problem, 1 with one, and 2 when it could not look.
 

@@ -9,12 +9,12 @@ import click
 from rich.console import Console
 from rich.text import Text
 
+from gpuwarden.base.errors import InputError
+from gpuwarden.base.text import one_line
 from gpuwarden.cli import terminal
 from gpuwarden.cli.json_output import to_json
 from gpuwarden.cli.terminal import hanging, text
 from gpuwarden.model.diagnosis import Area, Finding, Level
-from gpuwarden.model.errors import InputError
-from gpuwarden.model.text import one_line
 
 _STYLES = {Level.OK: "green", Level.NOTE: "yellow", Level.PROBLEM: "bold red"}
 _HEADINGS = {Area.GPUS: "GPUs", Area.USERS: "Who has the driver open"}

@@ -41,5 +41,5 @@ def clear(gpus: tuple[str, ...], state_dir: str | None, config: str | None) -> N
             click.echo(f"  {issue.reason} stays: {issue.meaning} (action: {issue.action})")
     if reply.unsaved:
         click.echo(f"gpuwarden: {reply.unsaved}", err=True)
-    if any(issue.action.condemns for gpu in reply.gpus for issue in gpu.remaining):
+    if any(issue.action.is_fatal for gpu in reply.gpus for issue in gpu.remaining):
         raise SystemExit(FAILED)

@@ -9,9 +9,9 @@ from pathlib import Path
 import click
 
 from gpuwarden import __version__
+from gpuwarden.base.errors import ActionError, InputError, did_you_mean
+from gpuwarden.base.text import one_line
 from gpuwarden.cli.arguments import FAILED
-from gpuwarden.model.errors import ActionError, InputError, did_you_mean
-from gpuwarden.model.text import one_line
 from gpuwarden.sim import SimError
 
 _BAD_INPUT = 2

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import click
 
+from gpuwarden.base.errors import InputError
+from gpuwarden.base.text import one_line
 from gpuwarden.cli.arguments import agent_options, as_text
 from gpuwarden.cli.client import Client
 from gpuwarden.cli.completion import Completed
-from gpuwarden.model.control import ApplyLayouts, Layouts, LayoutWish, ShowLayouts, ShownGpu
-from gpuwarden.model.errors import InputError
-from gpuwarden.model.text import one_line
-from gpuwarden.repair.wishes import parse_layout
+from gpuwarden.model.control import ApplyLayouts, LayoutRequest, Layouts, ShowLayouts, ShownGpu
+from gpuwarden.repair.layout_requests import parse_layout
 
 _SLOT_WIDTH = 9
 _DRAWING_WIDTH = 72
@@ -92,7 +92,7 @@ def apply(
     elif len(gpus) < 2 or select:
         raise InputError("give GPUs and a layout, as in 0 1 '1g.10gb*7', or else --file")
     else:
-        gpus, wishes = gpus[:-1], (LayoutWish(None, True, parse_layout(gpus[-1])),)
+        gpus, wishes = gpus[:-1], (LayoutRequest(None, True, parse_layout(gpus[-1])),)
     with Client(state_dir, config).with_or_without_agent() as client:
         client.finish(ApplyLayouts(wishes, gpus, dry_run))
 
@@ -110,7 +110,7 @@ def clear(
     config: str | None,
 ) -> None:
     """Remove all slices of GPUs, unless one is in use."""
-    wish = LayoutWish(None, None if mode is None else mode == "on")
+    wish = LayoutRequest(None, None if mode is None else mode == "on")
     with Client(state_dir, config).with_or_without_agent() as client:
         client.finish(ApplyLayouts((wish,), as_text(gpus), dry_run))
 

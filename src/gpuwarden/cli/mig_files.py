@@ -12,19 +12,19 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
-from gpuwarden.host.text_files import STANDARD_INPUT, read_standard_input, read_text
-from gpuwarden.host.yaml_files import parse_documents
-from gpuwarden.model.control import LayoutWish, Term
-from gpuwarden.model.errors import InputError, did_you_mean
-from gpuwarden.model.text import brief, quoted
-from gpuwarden.repair.wishes import MOST_SLICES, PROFILE
+from gpuwarden.base.errors import InputError, did_you_mean
+from gpuwarden.base.text import brief, quoted
+from gpuwarden.base.text_files import STANDARD_INPUT, read_standard_input, read_text
+from gpuwarden.base.yaml_files import parse_documents
+from gpuwarden.model.control import LayoutRequest, SliceRequest
+from gpuwarden.repair.layout_requests import MAX_SLICES, PROFILE
 
 _PARTED, _GKE = "mig-configs", "gpupartitionsize"
 # One of those as a key. A ConfigMap's other files need not be YAML at all.
 _LAYOUT_KEY = re.compile(
     rf"""(?:^|[{{,])[^\S\n]*+["']?(?:{_PARTED}|{_GKE})["']?[^\S\n]*+:""", re.I | re.M
 )
-_MOST_LAYOUTS = 8
+_MAX_LAYOUTS = 8
 _Short = Meta(max_length=256)
 _FILTER = re.compile(r"(?:0x)?([0-9a-f]{8})(?::(?:0x)?([0-9a-f]{1,8}))?", re.IGNORECASE)
 
@@ -44,7 +44,7 @@ class _Layout(NamedTuple):
     keys: dict[str, Any]
 
 
-def read_wishes(path: Path | None, select: str | None) -> tuple[LayoutWish, ...]:
+def read_wishes(path: Path | None, select: str | None) -> tuple[LayoutRequest, ...]:
     """A `path` of None is the standard input. Raises InputError."""
     origin = str(path or STANDARD_INPUT)
     layouts = _find_layouts(read_text(path) if path else read_standard_input(), origin)
@@ -65,8 +65,8 @@ def _find_layouts(text: str, origin: str) -> list[_Layout]:
     documents = parse_documents(text, origin)
     layouts = list(_layouts_among(documents, origin))
     embedded = dict(_embedded_files(documents))
-    if len(layouts) + len(embedded) > _MOST_LAYOUTS:
-        raise InputError(f"{origin} holds over {_MOST_LAYOUTS} layouts; keep the one to apply")
+    if len(layouts) + len(embedded) > _MAX_LAYOUTS:
+        raise InputError(f"{origin} holds over {_MAX_LAYOUTS} layouts; keep the one to apply")
     for content, key in embedded.items():
         where = f"{origin}, {quoted(key)} in data"
         layouts += _layouts_among(parse_documents(content, where), where)
@@ -105,15 +105,15 @@ def _located(origin: str) -> Iterator[None]:
         raise InputError(f"{origin}: {brief(error, 300)}; correct that entry") from error
 
 
-def _from_gke(size: object) -> LayoutWish:
+def _from_gke(size: object) -> LayoutRequest:
     if size is None or size == "":
-        return LayoutWish(None, False)
-    return LayoutWish(None, True, (Term(_profile(size), count=None),))
+        return LayoutRequest(None, False)
+    return LayoutRequest(None, True, (SliceRequest(_profile(size), count=None),))
 
 
 def _from_mig_parted(
     layouts: list[_Layout], select: str | None, origin: str
-) -> tuple[LayoutWish, ...]:
+) -> tuple[LayoutRequest, ...]:
     definitions: dict[str, list[tuple[str, Any]]] = {}
     for layout in layouts:
         with _located(layout.origin):
@@ -153,14 +153,14 @@ def _choose(names: list[str], select: str | None) -> str:
     return select
 
 
-def _from_entry(entry: _Entry) -> LayoutWish:
+def _from_entry(entry: _Entry) -> LayoutRequest:
     counts = entry.mig_devices
     for name, count in (counts or {}).items():
-        if type(count) is not int or not 0 <= count <= MOST_SLICES:
+        if type(count) is not int or not 0 <= count <= MAX_SLICES:
             given = "missing" if count is None else quoted(count)
             raise InputError(
                 f"the count of {quoted(name)} is {given}; "
-                f"give a whole number >= 0 and <= {MOST_SLICES}, without quotes"
+                f"give a whole number >= 0 and <= {MAX_SLICES}, without quotes"
             )
     if entry.mig_enabled and counts is None:
         raise InputError("an entry has mig-enabled but no mig-devices; add them, or {} for none")
@@ -171,10 +171,12 @@ def _from_entry(entry: _Entry) -> LayoutWish:
     filters = (
         entry.device_filter if isinstance(entry.device_filter, list) else [entry.device_filter]
     )
-    return LayoutWish(
+    return LayoutRequest(
         None if entry.devices == "all" else tuple(map(str, entry.devices)),
         entry.mig_enabled,
-        tuple(Term(_profile(name), count) for name, count in (counts or {}).items() if count),
+        tuple(
+            SliceRequest(_profile(name), count) for name, count in (counts or {}).items() if count
+        ),
         tuple(_model(each) for each in filters if each not in (None, "")),
     )
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from gpuwarden.model.errors import InputError
-from gpuwarden.model.text import one_line, quoted
+from gpuwarden.base.errors import InputError
+from gpuwarden.base.text import one_line, quoted
 
 if TYPE_CHECKING:
     from gpuwarden.reports.holding import HoldingReport

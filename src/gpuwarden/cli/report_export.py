@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from gpuwarden.model.text import one_line
+from gpuwarden.base.text import one_line
 from gpuwarden.reports.holding import HoldingReport
 from gpuwarden.reports.idle import IdleReport
 

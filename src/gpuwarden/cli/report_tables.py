@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gpuwarden.model.text import one_line
+from gpuwarden.base.text import one_line
 from gpuwarden.reports.holding import DeviceUse, HoldingReport, Total
 from gpuwarden.reports.idle import IdleReport, Waste
 from gpuwarden.reports.period import spell

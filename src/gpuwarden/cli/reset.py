@@ -6,10 +6,10 @@ import click
 from msgspec.structs import replace
 
 from gpuwarden.agent.options import parse_duration
+from gpuwarden.base.errors import InputError
 from gpuwarden.cli.arguments import FAILED, agent_options, as_text
 from gpuwarden.cli.client import Client
 from gpuwarden.model.control import Reset
-from gpuwarden.model.errors import InputError
 
 _EPILOG = """\b
 Examples:

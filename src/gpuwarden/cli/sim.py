@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import click
 
 from gpuwarden.agent.settings import SIM_VARIABLE
+from gpuwarden.base.errors import InputError
+from gpuwarden.base.text import quoted
 from gpuwarden.cli.json_output import to_json
-from gpuwarden.model.errors import InputError
-from gpuwarden.model.text import quoted
 from gpuwarden.sim import holds_replay
 from gpuwarden.sim.models import MODELS
 

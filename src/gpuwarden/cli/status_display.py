@@ -10,14 +10,14 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
+from gpuwarden.base.errors import InputError
+from gpuwarden.base.text import one_line
 from gpuwarden.cli import terminal
 from gpuwarden.cli.client import Client
 from gpuwarden.cli.json_output import to_json
 from gpuwarden.cli.status_table import lines_of
 from gpuwarden.model.control import ShownStatus, ShowStatus
-from gpuwarden.model.errors import InputError
 from gpuwarden.model.status import NodeStatus
-from gpuwarden.model.text import one_line
 
 _PERIOD = 1.0
 

@@ -6,10 +6,15 @@ import sys
 from rich.console import Console
 from rich.text import Text
 
-from gpuwarden.model.status_words import Mood
-from gpuwarden.model.text import one_line
+from gpuwarden.base.text import one_line
+from gpuwarden.model.status_words import Severity
 
-STYLES = {Mood.GOOD: "green", Mood.PLAIN: "dim", Mood.WARY: "yellow", Mood.BAD: "bold red"}
+STYLES = {
+    Severity.GOOD: "green",
+    Severity.PLAIN: "dim",
+    Severity.WARNING: "yellow",
+    Severity.BAD: "bold red",
+}
 _PIPE_WIDTH = 80
 
 

@@ -13,14 +13,14 @@ from typing import Self
 
 import msgspec
 
-from gpuwarden.driver.protocol import LENGTH, Command, Plan, frame
+from gpuwarden.base.timeouts import wait_event
+from gpuwarden.driver.protocol import LENGTH, Command, WorkerConfig, frame
 from gpuwarden.model.operations import Answer, Operation
-from gpuwarden.model.sample import Message, Transcript
-from gpuwarden.model.waiting import at_most
+from gpuwarden.model.sample import CallTrace, Message
 
 log = logging.getLogger(__name__)
 
-Said = Message | Answer | Transcript
+Said = Message | Answer | CallTrace
 _decode = msgspec.msgpack.Decoder(Said).decode
 # A timeout that fires this late shows that the agent itself was stopped.
 _STOPPED_AFTER = 0.5
@@ -33,7 +33,7 @@ class WorkerGoneError(Exception):
 class WorkerProcess:
     """Starts at once; leaving its `with` block kills it. It dies with the thread that made it."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: WorkerConfig) -> None:
         self._socket, theirs = socket.socketpair()
         # -P keeps the working directory off the import path.
         command = [sys.executable, "-P", "-m", "gpuwarden.driver.worker"]
@@ -77,9 +77,9 @@ class WorkerProcess:
     def is_gone(self) -> bool:
         return self._process.poll() is not None
 
-    async def wait_until_gone(self, patience: float) -> bool:
+    async def wait_until_gone(self, timeout: float) -> bool:
         """A process inside a wedged driver ignores SIGKILL, so this can be False."""
-        deadline = asyncio.get_running_loop().time() + patience
+        deadline = asyncio.get_running_loop().time() + timeout
         while not self.is_gone():
             if asyncio.get_running_loop().time() > deadline:
                 return False
@@ -91,8 +91,8 @@ class WorkerProcess:
         self._unsent += frame(command)
         self._write_channel()
 
-    async def receive(self, patience: float) -> Said:
-        """The next message, unless the worker is silent for `patience` seconds.
+    async def receive(self, timeout: float) -> Said:
+        """The next message, unless the worker is silent for `timeout` seconds.
 
         Raises TimeoutError, after which it may be called again, or WorkerGoneError.
         """
@@ -100,11 +100,11 @@ class WorkerProcess:
             if self._has_ended:
                 raise WorkerGoneError
             self._has_more.clear()
-            deadline = time.monotonic() + patience
-            await at_most(patience, self._has_more)
+            deadline = time.monotonic() + timeout
+            await wait_event(timeout, self._has_more)
             if time.monotonic() > deadline + _STOPPED_AFTER:
                 # We were not running, and a frozen cgroup or a paused VM stops the worker too.
-                await at_most(patience, self._has_more)
+                await wait_event(timeout, self._has_more)
             self._read_channel()
             if not self._has_more.is_set():
                 raise TimeoutError

@@ -17,7 +17,7 @@ CHECK_PERIOD = 5.0
 READ_DEADLINE = 4.0
 
 
-class DcgmPlan(Struct, frozen=True):
+class DcgmConfig(Struct, frozen=True):
     # None embeds one in the worker.
     engine: str | None
     is_only_source: bool = False
@@ -27,7 +27,7 @@ class DcgmPlan(Struct, frozen=True):
     xids_known_until: float | None = None
 
 
-class Plan(Struct, frozen=True, tag=True):
+class WorkerConfig(Struct, frozen=True, tag=True):
     """What to read, and how often. Fields go by their catalogue names.
 
     It is the first message. A later one changes the fields and DCGM's GPUs.
@@ -48,7 +48,7 @@ class Plan(Struct, frozen=True, tag=True):
     # The folder of a simulated machine to read instead of the driver.
     simulation: str | None = None
     # It reads DCGM, and never loads NVML itself.
-    dcgm: DcgmPlan | None = None
+    dcgm: DcgmConfig | None = None
 
 
 class DropBaseline(Struct, frozen=True, tag=True):
@@ -72,7 +72,7 @@ class ReadNow(Struct, frozen=True, tag=True):
     gpu_uuids: tuple[str, ...]
 
 
-Command = DropBaseline | Recheck | ReadNow | ListProcesses | Plan
+Command = DropBaseline | Recheck | ReadNow | ListProcesses | WorkerConfig
 
 
 def frame(message: Struct) -> bytes:

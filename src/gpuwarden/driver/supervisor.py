@@ -9,20 +9,20 @@ from typing import NoReturn, TypeVar
 
 from msgspec.structs import replace
 
+from gpuwarden.base.errors import ActionError
+from gpuwarden.base.timeouts import wait_event
+from gpuwarden.driver.probe_worker import GpuResponses, ProbeWorker
 from gpuwarden.driver.process import Said, WorkerGoneError, WorkerProcess
 from gpuwarden.driver.protocol import (
     CHECK_PERIOD,
     DropBaseline,
     ListProcesses,
-    Plan,
     ReadNow,
     Recheck,
+    WorkerConfig,
 )
-from gpuwarden.driver.scout import Attendance, Scout
 from gpuwarden.model import catalogue
-from gpuwarden.model.errors import ActionError
-from gpuwarden.model.sample import Events, Message, Outage, Sample, Transcript
-from gpuwarden.model.waiting import at_most
+from gpuwarden.model.sample import CallTrace, Events, Message, Outage, Sample
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +32,11 @@ START_LIMIT = 60.0
 # How long a replacement may take before its predecessor's values are withdrawn.
 HANDOVER = 2.0
 EXTRA_SILENCE = 3.5
-KILL_PATIENCE = 1.0
+KILL_TIMEOUT = 1.0
 LONGEST_RETRY = 4.0
 RELEASE_LIMIT = 30.0
 SCOUT_PERIOD = 4.0
-RECHECK_PATIENCE = 1.0
+RECHECK_TIMEOUT = 1.0
 # The longest that a GPU which new workers could not see either is left alone.
 FUTILE_PAUSE = 300.0
 # A worker that lasted this long did not die of a fault that its replacement will meet at once.
@@ -66,14 +66,14 @@ class Supervisor:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: WorkerConfig,
         deliver: Callable[[Message], None],
         prepare: Callable[[Sample], Awaitable[None]] | None = None,
     ) -> None:
         self._prepare = prepare
         self._plan = plan
         self._deliver = deliver
-        self._scout = Scout(plan)
+        self._probe_worker = ProbeWorker(plan)
         self._worker: WorkerProcess | None = None
         self._abandoned: list[WorkerProcess] = []
         # The UUIDs to look for while they do not answer.
@@ -103,7 +103,7 @@ class Supervisor:
     @property
     def is_stuck(self) -> bool:
         """Whether a worker that was killed still has the driver open."""
-        return self.abandoned > 0 or (self._idle.is_set() and self._scout.is_out)
+        return self.abandoned > 0 or (self._idle.is_set() and self._probe_worker.is_running)
 
     def hold(self) -> None:
         """Do without the driver until `resume`."""
@@ -113,7 +113,7 @@ class Supervisor:
     async def release(self) -> None:
         """Also waits until the worker is killed. Raises ActionError."""
         self.hold()
-        await at_most(RELEASE_LIMIT, self._idle)
+        await wait_event(RELEASE_LIMIT, self._idle)
         if not self._idle.is_set():
             raise ActionError("the agent could not let go of the driver; see its log")
 
@@ -142,7 +142,7 @@ class Supervisor:
             if self._worker:
                 self._worker.send(ListProcesses())
 
-    def change_fields(self, plan: Plan) -> None:
+    def change_fields(self, plan: WorkerConfig) -> None:
         """Read its fields from the next cycle on."""
         self._plan = replace(
             self._plan, fields=plan.fields, inherited_fields=plan.inherited_fields, dcgm=plan.dcgm
@@ -150,10 +150,10 @@ class Supervisor:
         if self._worker:
             self._worker.send(self._plan)
 
-    async def transcribe(self, hanging: frozenset[int]) -> Transcript:
+    async def transcribe(self, hanging: frozenset[int]) -> CallTrace:
         """Has another worker read every field. It gives way to a release."""
         if self._plan.dcgm or self._release_wanted.is_set() or self.abandoned:
-            return Transcript(problem="NVML is not used, is released, or has a worker stuck in it")
+            return CallTrace(problem="NVML is not used, is released, or has a worker stuck in it")
         plan = replace(
             self._plan,
             for_transcript=True,
@@ -165,16 +165,16 @@ class Supervisor:
         try:
             worker = WorkerProcess(plan)
         except OSError as error:
-            return Transcript(problem=f"cannot start a worker: {error}")
+            return CallTrace(problem=f"cannot start a worker: {error}")
         try:
             with worker:
                 return await _first_of(_transcript_from(worker), self._transcript_cut_short())
         finally:
-            await self._see_off(worker)
+            await self._reap(worker)
 
-    async def _transcript_cut_short(self) -> Transcript:
+    async def _transcript_cut_short(self) -> CallTrace:
         await self._release_wanted.wait()
-        return Transcript(problem=_RELEASED.reason)
+        return CallTrace(problem=_RELEASED.reason)
 
     async def run(self) -> NoReturn:
         delay = 0.0
@@ -190,7 +190,7 @@ class Supervisor:
                 self._deliver(Outage(f"the worker keeps failing{self._last_failure}; see the log"))
             if end is not _End.RELEASED:
                 self.is_resuming = False
-                await at_most(delay, self._release_wanted)
+                await wait_event(delay, self._release_wanted)
                 delay = min(max(2 * delay, 0.25), LONGEST_RETRY)
 
     async def _while_released(self) -> None:
@@ -198,7 +198,7 @@ class Supervisor:
             self.is_resuming = True
             self._deliver(_RELEASED)
             self._idle.set()
-            await at_most(LONGEST_RETRY, self._resume_wanted)
+            await wait_event(LONGEST_RETRY, self._resume_wanted)
         self._idle.clear()
 
     async def _await_release(self) -> _End:
@@ -225,7 +225,7 @@ class Supervisor:
             self._last_failure = ""
             with worker as self._worker:
                 try:
-                    end = await self._attend(worker)
+                    end = await self._supervise(worker)
                 finally:
                     for said in worker.unread():
                         if isinstance(said, Events):  # NVML tells of an XID only once
@@ -233,24 +233,24 @@ class Supervisor:
                             self._deliver(said)
         finally:
             self._worker = None
-            await self._see_off(worker)
+            await self._reap(worker)
         self.restarts += end in (_End.FAILED, _End.OUTDATED)
         return end
 
-    async def _see_off(self, worker: WorkerProcess) -> None:
-        if not await worker.wait_until_gone(KILL_PATIENCE):
+    async def _reap(self, worker: WorkerProcess) -> None:
+        if not await worker.wait_until_gone(KILL_TIMEOUT):
             log.warning("worker %d cannot be killed and is abandoned", worker.pid)
             self._abandoned.append(worker)
 
-    async def _attend(self, worker: WorkerProcess) -> _End:
-        attendance = Attendance(self._plan.selector)
+    async def _supervise(self, worker: WorkerProcess) -> _End:
+        attendance = GpuResponses(self._plan.selector)
         return await _first_of(
             self._listen(worker, attendance),
             self._await_return_of_a_gpu(worker, attendance),
             self._await_release(),
         )
 
-    async def _listen(self, worker: WorkerProcess, attendance: Attendance) -> _End:
+    async def _listen(self, worker: WorkerProcess, attendance: GpuResponses) -> _End:
         silence = min(self._plan.interval, CHECK_PERIOD) + EXTRA_SILENCE
         try:
             message = await self._first_message(worker)
@@ -287,19 +287,19 @@ class Supervisor:
                 reason = _SLOW_DCGM if self._plan.dcgm else _SLOW_NVML
                 self._deliver(Outage(reason, self.is_resuming))
 
-    async def _await_return_of_a_gpu(self, worker: WorkerProcess, attendance: Attendance) -> _End:
+    async def _await_return_of_a_gpu(self, worker: WorkerProcess, attendance: GpuResponses) -> _End:
         while True:
             await asyncio.sleep(SCOUT_PERIOD)
             while not (attendance.complete or self._plan.dcgm):  # noqa: ASYNC110 (only at first)
                 await asyncio.sleep(SCOUT_PERIOD / 16)
             if self._plan.dcgm or not (attendance.down or self.expected - attendance.heard_of):
                 continue
-            found = await self._scout.survey(attendance, START_LIMIT)
+            found = await self._probe_worker.survey(attendance, START_LIMIT)
             now = time.monotonic()
             found -= {uuid for uuid, (at, pause) in self._replaced_for.items() if now < at + pause}
             if found - attendance.answering:
                 worker.send(Recheck())
-                await asyncio.sleep(RECHECK_PATIENCE)
+                await asyncio.sleep(RECHECK_TIMEOUT)
             if returned := found - attendance.answering:
                 for uuid in returned:
                     # Short at first: it may just be lost again while the new worker starts.
@@ -309,13 +309,13 @@ class Supervisor:
                 return _End.OUTDATED
 
 
-async def _transcript_from(worker: WorkerProcess) -> Transcript:
+async def _transcript_from(worker: WorkerProcess) -> CallTrace:
     try:
         said = await worker.receive(START_LIMIT)
     except (OSError, WorkerGoneError):  # OSError includes TimeoutError
-        return Transcript(problem="its worker died, or did not answer")
-    assert isinstance(said, Transcript | Outage)
-    return Transcript(problem=said.reason) if isinstance(said, Outage) else said
+        return CallTrace(problem="its worker died, or did not answer")
+    assert isinstance(said, CallTrace | Outage)
+    return CallTrace(problem=said.reason) if isinstance(said, Outage) else said
 
 
 async def _first_of(*rivals: Coroutine[None, None, _Result]) -> _Result:

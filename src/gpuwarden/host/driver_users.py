@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuwarden.host.processes import Process
-from gpuwarden.model.claims import Origin
+from gpuwarden.integrations.kubernetes.state import Origin
 
 
 class NamedProcess(NamedTuple):

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
+from gpuwarden.base.errors import is_shortage
 from gpuwarden.model.devices import Gpu
-from gpuwarden.model.errors import is_shortage
 
 _BUS_ID = re.compile(r"([0-9a-f]{4,8})(:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
 

@@ -23,7 +23,7 @@ class _LabelTexts(dict[Labels, str]):
         )
         return text
 
-    def turn_page(self) -> None:
+    def trim_cache(self) -> None:
         self._room = self._room or 1.25 * len(self)
         if len(self) > self._room:
             self._room = 0.0
@@ -33,7 +33,7 @@ class _LabelTexts(dict[Labels, str]):
 _texts = _LabelTexts()
 # What goes between the braces.
 label_text = _texts.__getitem__
-turn_page = _texts.turn_page
+trim_cache = _texts.trim_cache
 
 
 def family(head: str, name: str, series: Iterable[tuple[str, int | float]]) -> str:

@@ -1,6 +1,6 @@
 """A whole scrape."""
 
-from gpuwarden.metrics.exposition import turn_page
+from gpuwarden.metrics.exposition import trim_cache
 from gpuwarden.metrics.hardware import HardwareFamilies
 from gpuwarden.metrics.own import Build
 from gpuwarden.metrics.own_text import render_own
@@ -15,7 +15,7 @@ class Renderer:
         self._bare: tuple[str, Body] | None = None
 
     def render(self, snapshot: Snapshot) -> Body:
-        turn_page()
+        trim_cache()
         return _body([self._hardware.render(snapshot), *render_own(snapshot, self._build)])
 
     def bare(self, node_name: str) -> Body:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from gpuwarden.base.errors import InputError
+from gpuwarden.base.text import quoted
 from gpuwarden.model.devices import DEVICE_UUID, Gpu
-from gpuwarden.model.errors import InputError
-from gpuwarden.model.text import quoted
 
 _BY_INDEX = re.compile(r"([0-9]{1,6})(?:\.([0-9]{1,6}))?")
 _BY_FILE = re.compile(r"(?:.*/)?nvidia([0-9]{1,6})")

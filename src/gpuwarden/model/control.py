@@ -29,7 +29,7 @@ class Reset(Struct, frozen=True, tag="reset"):
     wait: float | None = None
 
 
-class Term(Struct, frozen=True):
+class SliceRequest(Struct, frozen=True):
     """A `count` of None means as many as fit."""
 
     profile: str
@@ -37,18 +37,18 @@ class Term(Struct, frozen=True):
     start: int | None = None
 
 
-class LayoutWish(Struct, frozen=True):
+class LayoutRequest(Struct, frozen=True):
     """None is every GPU, or the MIG mode as it is. A later wish beats an earlier one."""
 
     gpus: tuple[str, ...] | None
     mig: bool | None
-    terms: tuple[Term, ...] = ()
+    terms: tuple[SliceRequest, ...] = ()
     # PCI device ids, each with a subsystem id or 0.
     models: tuple[tuple[int, int], ...] = ()
 
 
 class ApplyLayouts(Struct, frozen=True, tag="apply_layouts"):
-    wishes: tuple[LayoutWish, ...]
+    wishes: tuple[LayoutRequest, ...]
     # Where any are named, only these are touched.
     only: tuple[str, ...] = ()
     dry_run: bool = False
@@ -120,7 +120,7 @@ class Refusal(Struct, frozen=True, tag="refusal"):
     message: str
 
 
-Inquiry = ShowStatus | Diagnose
-Order = ClearHealth | Reset | ApplyLayouts | ShowLayouts
-Request = Inquiry | Order
+Query = ShowStatus | Diagnose
+Command = ClearHealth | Reset | ApplyLayouts | ShowLayouts
+Request = Query | Command
 Reply = Cleared | Finished | Layouts | ShownStatus | Diagnosed | Refusal

@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from gpuwarden.base.errors import InputError, did_you_mean
+from gpuwarden.base.text import quoted
+from gpuwarden.dcgm_exporter.options import DERIVED
 from gpuwarden.model import catalogue, units
 from gpuwarden.model.catalogue.uncollected import is_uncollected
 from gpuwarden.model.counters import Counter, stock_counter
-from gpuwarden.model.errors import InputError, did_you_mean
-from gpuwarden.model.exporter import DERIVED
 from gpuwarden.model.field import Kind, Retired
-from gpuwarden.model.text import quoted
 
 # Spreadsheets choose their own separator; the first one on the line is the row's.
 _SEPARATOR = re.compile(r"[,;\t|]")
@@ -22,9 +22,9 @@ _BROKEN_HELP = re.compile(
 )
 # More than DCGM has fields.
 SKIPPED = "; the row is skipped"
-_MOST_BAD_ROWS = 1000
+_MAX_BAD_ROWS = 1000
 # Finding a name's nearest takes milliseconds.
-_MOST_HINTS = 20
+_MAX_HINTS = 20
 # It is sent with every scrape.
 _LONGEST_HELP = 4096
 _KINDS = frozenset(Kind)
@@ -89,15 +89,15 @@ def counters_of(
                 # Its stock rows call a count within a window a counter, which misleads rate().
                 counters[name] = Counter(name, DERIVED[name].kind, help_text or DERIVED[name].help)
             else:
-                counters[name] = _counter(name, kind, help_text, len(warnings) < _MOST_HINTS)
+                counters[name] = _counter(name, kind, help_text, len(warnings) < _MAX_HINTS)
         except InputError as error:
             problem = f"{place}: {error}"
             if strict:
                 raise InputError(f"{problem}; correct the row, or leave out --strict") from error
             warnings.append(problem + SKIPPED)
-            if len(warnings) > _MOST_BAD_ROWS:
+            if len(warnings) > _MAX_BAD_ROWS:
                 raise InputError(
-                    f"{origin} has over {_MOST_BAD_ROWS} unusable rows ({warnings[0]}); "
+                    f"{origin} has over {_MAX_BAD_ROWS} unusable rows ({warnings[0]}); "
                     "check that it is the right file"
                 ) from error
     if not counters and not (with_derived and names_a_lacking_field):

@@ -17,7 +17,7 @@ class Action(StrEnum):
     REPLACE = "replace"
 
     @property
-    def condemns(self) -> bool:
+    def is_fatal(self) -> bool:
         return self not in (Action.NONE, Action.RESTART_APP)
 
 
@@ -38,7 +38,7 @@ class XidCount(Struct, frozen=True):
     last: float
 
 
-class XidNews(Struct, frozen=True):
+class XidEvent(Struct, frozen=True):
     """XIDs that have just been counted, in words."""
 
     device: str
@@ -68,7 +68,7 @@ class Board(Struct, frozen=True):
 # The rest is the format of health.json.
 
 
-class SliceMark(Struct, frozen=True, omit_defaults=True):
+class SliceRef(Struct, frozen=True, omit_defaults=True):
     """A slice that an XID named. If it was never seen, only its id is known."""
 
     instance_id: int
@@ -85,14 +85,14 @@ class StoredIssue(Struct, frozen=True, omit_defaults=True):
     action: Action
     since: float
     xid: int | None = None
-    slice: SliceMark | None = None
+    slice: SliceRef | None = None
 
 
 class StoredCount(Struct, omit_defaults=True):
     xid: int
     count: int
     last: float
-    slice: SliceMark | None = None
+    slice: SliceRef | None = None
     # Whether that slice has had a series.
     shown: bool = False
 

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from gpuwarden.model.devices import Gpu
-from gpuwarden.model.setups import MigProfile, Part, Setup
+from gpuwarden.model.setups import ComputeInstanceSpec, MigProfile, Setup
 
 
 class _Operation(Struct, frozen=True, tag=True):
@@ -48,7 +48,7 @@ class CreatePart(_Operation, frozen=True):
     """In the GPU instance that begins at `start`."""
 
     start: int
-    part: Part
+    part: ComputeInstanceSpec
 
 
 class SetPartComputeMode(_Operation, frozen=True):

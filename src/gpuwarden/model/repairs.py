@@ -55,7 +55,7 @@ class Repair(Struct):
     untouched: list[str] = field(default_factory=list)
 
 
-class Stranded(Struct, frozen=True):
+class Unrestored(Struct, frozen=True):
     """A GPU that a repair could not bring back. It stays fenced, and its setup is owed."""
 
     gpu: Gpu
@@ -66,7 +66,7 @@ class JournalState(Struct):
     version: int
     boot_id: str
     repair: Repair | None = None
-    stranded: dict[str, Stranded] = field(default_factory=dict)
+    stranded: dict[str, Unrestored] = field(default_factory=dict)
     # The schedulers' fences that we may have set.
     fences: list[str] = field(default_factory=list)
     # By UUID, on the wall clock, the automatic resets of the last day.

@@ -122,7 +122,7 @@ class NvmlCall(Struct, frozen=True):
     code: int | None
 
 
-class Transcript(Struct, frozen=True, tag=True):
+class CallTrace(Struct, frozen=True, tag=True):
     """The calls for each GPU, or why there are none."""
 
     calls: dict[str, list[NvmlCall]] = {}

@@ -4,15 +4,15 @@ import re
 
 from msgspec import Struct
 
-from gpuwarden.model.blanks import without_blanks
+from gpuwarden.base.blanks import without_blanks
+from gpuwarden.base.errors import InputError
+from gpuwarden.base.text import quoted
 from gpuwarden.model.devices import UUID_DIGITS, Gpu, Slice
-from gpuwarden.model.errors import InputError
-from gpuwarden.model.text import quoted
 
 _RANGE = re.compile(r"([0-9]{1,6})(?:-([0-9]{1,6}))?")
 _UUID = re.compile(rf"(GPU|MIG)-({UUID_DIGITS})", re.IGNORECASE | re.ASCII)
 _HIGHEST_NUMBER = 9999
-_MOST_ITEMS = 1024
+_MAX_ITEMS = 1024
 _FORMS = "use f, g, i, g:0,2-3, i:0-6, g+i, or whole GPU-... and MIG-... UUIDs"
 
 
@@ -64,8 +64,8 @@ EVERYTHING = Selector(all_boards=True, all_slices=True)
 def parse_selector(text: str) -> Selector:
     """Raises InputError."""
     text = without_blanks(text)
-    if text.count(",") + text.count("+") >= _MOST_ITEMS:
-        raise InputError(f"the selector has over {_MOST_ITEMS} items; use ranges, such as g:0-7")
+    if text.count(",") + text.count("+") >= _MAX_ITEMS:
+        raise InputError(f"the selector has over {_MAX_ITEMS} items; use ranges, such as g:0-7")
     if text == "f":
         return EVERYTHING
     everything: set[str] = set()

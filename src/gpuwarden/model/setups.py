@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 
-class Part(Struct, frozen=True, omit_defaults=True):
+class ComputeInstanceSpec(Struct, frozen=True, omit_defaults=True):
     """A compute instance of `size` compute slices. In a wish, None leaves it to the driver."""
 
     size: int
@@ -12,7 +12,7 @@ class Part(Struct, frozen=True, omit_defaults=True):
     start: int | None = None
     compute_mode: int | None = None
 
-    def satisfies(self, wish: "Part") -> bool:
+    def satisfies(self, wish: "ComputeInstanceSpec") -> bool:
         """The compute mode is left out, since it can be changed in place."""
         is_placed = None in (self.start, wish.start) or self.start == wish.start
         return is_placed and self.size == wish.size and wish.profile_id in (None, self.profile_id)
@@ -26,7 +26,7 @@ class Instance(Struct, frozen=True):
     compute_slices: int
     start: int
     size: int
-    parts: tuple[Part, ...]
+    parts: tuple[ComputeInstanceSpec, ...]
 
     @property
     def place(self) -> tuple[int, int]:
@@ -37,7 +37,9 @@ class Instance(Struct, frozen=True):
             return False
         return all(part.satisfies(wanted) for part, wanted in self.paired_parts(wish))
 
-    def paired_parts(self, wish: "Instance") -> list[tuple[Part, Part]]:
+    def paired_parts(
+        self, wish: "Instance"
+    ) -> list[tuple[ComputeInstanceSpec, ComputeInstanceSpec]]:
         """Each compute instance with its counterpart in `wish`, which must have as many."""
         return list(zip(_by_size(self.parts), _by_size(wish.parts), strict=True))
 
@@ -48,7 +50,7 @@ class Instance(Struct, frozen=True):
         return ",".join(f"{part.size}c.{self.profile}@{self.start}" for part in self.parts)
 
 
-def _by_size(parts: tuple[Part, ...]) -> list[Part]:
+def _by_size(parts: tuple[ComputeInstanceSpec, ...]) -> list[ComputeInstanceSpec]:
     return sorted(parts, key=lambda part: (part.size, part.profile_id or 0, part.start or 0))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuwarden.model.claims import DraDevice
+from gpuwarden.integrations.kubernetes.state import DraDevice
 from gpuwarden.model.devices import Gpu, Slice
 from gpuwarden.model.health import Issue, XidCount
 from gpuwarden.model.owners import Owner, Unresolved

@@ -17,30 +17,34 @@ UNKNOWN = "n/a"
 _YOUNG = 10
 
 
-class Mood(StrEnum):
+class Severity(StrEnum):
     GOOD = "good"
     PLAIN = "plain"
-    WARY = "wary"
+    WARNING = "wary"
     BAD = "bad"
 
 
 class Verdict(NamedTuple):
     text: str
-    mood: Mood
+    mood: Severity
 
 
 def verdict(gpu: GpuStatus) -> Verdict:
     if gpu.repair_step:
-        return Verdict(f"repair: {gpu.repair_step}", Mood.WARY)
+        return Verdict(f"repair: {gpu.repair_step}", Severity.WARNING)
     if not gpu.up:
-        return Verdict("released", Mood.WARY) if gpu.healthy else Verdict("down", Mood.BAD)
+        return (
+            Verdict("released", Severity.WARNING) if gpu.healthy else Verdict("down", Severity.BAD)
+        )
     if gpu.healthy is False:
-        return Verdict("unhealthy", Mood.BAD)
+        return Verdict("unhealthy", Severity.BAD)
     if any(each.healthy is False for each in gpu.slices):
-        return Verdict("unhealthy slice", Mood.BAD)
+        return Verdict("unhealthy slice", Severity.BAD)
     if gpu.fenced:
-        return Verdict("fenced", Mood.WARY)
-    return Verdict("healthy", Mood.GOOD) if gpu.healthy else Verdict("not judged", Mood.PLAIN)
+        return Verdict("fenced", Severity.WARNING)
+    return (
+        Verdict("healthy", Severity.GOOD) if gpu.healthy else Verdict("not judged", Severity.PLAIN)
+    )
 
 
 def issues(device: DeviceStatus) -> list[Verdict]:
@@ -48,21 +52,25 @@ def issues(device: DeviceStatus) -> list[Verdict]:
     found = [
         Verdict(
             f"{each.reason}: {each.meaning} (action: {each.action})",
-            Mood.BAD if each.action.condemns else Mood.WARY,
+            Severity.BAD if each.action.is_fatal else Severity.WARNING,
         )
         for each in device.issues
     ]
     # One that is split among several compute instances is so on purpose.
     if isinstance(device, SliceStatus) and len(device.uuids) == 1:
         shortfall = describe_shortfall(device.usable_multiprocessors, device.multiprocessors)
-        found += [Verdict(f"undersized: it {shortfall}", Mood.WARY)] if shortfall else []
+        found += [Verdict(f"undersized: it {shortfall}", Severity.WARNING)] if shortfall else []
     return found
 
 
 def source_verdict(source: SourceState) -> Verdict:
     if source.up:
-        return Verdict("up", Mood.GOOD)
-    return Verdict("not permitted", Mood.PLAIN) if source.optional else Verdict("down", Mood.BAD)
+        return Verdict("up", Severity.GOOD)
+    return (
+        Verdict("not permitted", Severity.PLAIN)
+        if source.optional
+        else Verdict("down", Severity.BAD)
+    )
 
 
 def age(status: NodeStatus) -> str:

@@ -26,7 +26,7 @@ class Drop(StrEnum):
 NVML_DROPS = tuple(why for why in Drop if why not in (Drop.STALE, Drop.STUCK, Drop.GHOST))
 
 
-class UnbelievableError(Exception):
+class InvalidReadingError(Exception):
     """The driver answered, but the answer cannot be true."""
 
     def __init__(self, reason: Drop) -> None:
@@ -51,10 +51,10 @@ class Unit(Struct, frozen=True):
     def value_of(self, raw: int | float) -> int | float:
         """Check and convert a reading. Raises UnbelievableError."""
         if raw in _SENTINELS:
-            raise UnbelievableError(Drop.SENTINEL)
+            raise InvalidReadingError(Drop.SENTINEL)
         if not self.low <= raw <= self.high:
             if not self.high < raw <= self.high + self.overshoot:
-                raise UnbelievableError(
+                raise InvalidReadingError(
                     Drop.OUT_OF_RANGE if math.isfinite(raw) else Drop.NOT_FINITE
                 )
             raw = self.high

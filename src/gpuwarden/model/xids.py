@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gpuwarden.model.errors import InputError, did_you_mean
+from gpuwarden.base.errors import InputError, did_you_mean
+from gpuwarden.base.text import quoted
 from gpuwarden.model.health import Action
-from gpuwarden.model.text import quoted
 
 # NVML's own code for an XID that it does not know.
 HIGHEST_XID = 999

@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from gpuwarden.host.programs import run_to_the_end
+from gpuwarden.base.errors import ActionError, NoAnswerError
+from gpuwarden.base.programs import run_to_the_end
+from gpuwarden.base.threads import in_thread
 from gpuwarden.host.rights import may_administer
-from gpuwarden.host.threads import in_thread
 from gpuwarden.model.devices import Gpu
-from gpuwarden.model.errors import ActionError, NoAnswerError
-from gpuwarden.repair.ports import World
+from gpuwarden.repair.context import RepairContext
 from gpuwarden.repair.settings import RepairSettings
 
-HOOK_PATIENCE = 120.0
+HOOK_TIMEOUT = 120.0
 _IO_TIMEOUT = 10.0
 _Result = TypeVar("_Result")
 
@@ -59,38 +59,38 @@ async def run_hook(
     path = settings.hooks_dir.absolute() / name
     environ = settings.environ | {"GPUWARDEN_GPUS": ",".join(gpu.uuid for gpu in gpus)}
     try:
-        status, said = await run_to_the_end([path, verb], environ, HOOK_PATIENCE, inherited)
+        status, said = await run_to_the_end([path, verb], environ, HOOK_TIMEOUT, inherited)
     except TimeoutError as error:
-        raise ActionError(f"'{path} {verb}' took over {HOOK_PATIENCE:g} s; check it") from error
+        raise ActionError(f"'{path} {verb}' took over {HOOK_TIMEOUT:g} s; check it") from error
     except OSError as error:
         raise ActionError(f"cannot run {path}: {error.strerror}; check that hook") from error
     if status:
         raise ActionError(f"'{path} {verb}' failed with status {status} ({said}); check that hook")
 
 
-async def find_smi(world: World) -> None:
+async def find_smi(context: RepairContext) -> None:
     """Check that nvidia-smi is there and may reset. Raises ActionError."""
-    await _in_time(partial(_check_smi, world), "look for nvidia-smi")
+    await _in_time(partial(_check_smi, context), "look for nvidia-smi")
 
 
-def _smi(world: World) -> list[str]:
+def _smi(context: RepairContext) -> list[str]:
     """A simulated machine never gets the real one unasked."""
-    if world.simulation and not world.settings.nvidia_smi:
+    if context.simulation and not context.settings.nvidia_smi:
         return [sys.executable, "-P", "-m", "gpuwarden.sim.smi"]
-    return [world.settings.nvidia_smi or "nvidia-smi"]
+    return [context.settings.nvidia_smi or "nvidia-smi"]
 
 
-def _check_smi(world: World) -> None:
+def _check_smi(context: RepairContext) -> None:
     """Raises ActionError."""
-    if not shutil.which(program := _smi(world)[0], path=world.settings.environ.get("PATH")):
+    if not shutil.which(program := _smi(context)[0], path=context.settings.environ.get("PATH")):
         raise ActionError(f"{program} is not here; give --nvidia-smi its path")
-    if not world.simulation and not (os.geteuid() == 0 and may_administer()):
+    if not context.simulation and not (os.geteuid() == 0 and may_administer()):
         raise ActionError(
             "a reset takes root with CAP_SYS_ADMIN; grant that to the agent, or to this command"
         )
 
 
-async def run_smi(world: World, gpus: Sequence[Gpu], lock: int) -> None:
+async def run_smi(context: RepairContext, gpus: Sequence[Gpu], lock: int) -> None:
     """Raises ActionError when it is refused, and NoAnswerError when nobody can tell.
 
     It inherits the descriptor `lock`, so that no successor of ours sets to work while it runs.
@@ -98,15 +98,15 @@ async def run_smi(world: World, gpus: Sequence[Gpu], lock: int) -> None:
     # Without -i, or with nothing after it, every GPU would be reset.
     if not gpus or not all(gpu.uuid.startswith("GPU-") for gpu in gpus):
         raise ActionError("a GPU that has never given its UUID cannot be reset; reboot the node")
-    settings = world.settings
+    settings = context.settings
     environ = settings.environ | (
-        {"GPUWARDEN_SIM": str(world.simulation)} if world.simulation else {}
+        {"GPUWARDEN_SIM": str(context.simulation)} if context.simulation else {}
     )
-    command = [*_smi(world), "--gpu-reset", "-i", ",".join(gpu.uuid for gpu in gpus)]
+    command = [*_smi(context), "--gpu-reset", "-i", ",".join(gpu.uuid for gpu in gpus)]
     try:
-        status, said = await run_to_the_end(command, environ, settings.smi_patience, [lock])
+        status, said = await run_to_the_end(command, environ, settings.smi_timeout, [lock])
     except TimeoutError as error:
-        raise NoAnswerError(f"nvidia-smi took over {settings.smi_patience:g} s") from error
+        raise NoAnswerError(f"nvidia-smi took over {settings.smi_timeout:g} s") from error
     except OSError as error:
         raise ActionError(f"cannot run {command[0]}: {error.strerror}") from error
     if status < 0:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from gpuwarden.host import sockets
+from gpuwarden.base import sockets
 from gpuwarden.host.driver_users import NamedProcess
 from gpuwarden.repair.clients import FABRIC_MANAGER, is_named
 

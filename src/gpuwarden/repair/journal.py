@@ -10,9 +10,9 @@ from typing import TypeVar
 
 import msgspec
 
-from gpuwarden.host import state_files
-from gpuwarden.host.threads import SerialIO
-from gpuwarden.model.errors import ActionError
+from gpuwarden.base import state_files
+from gpuwarden.base.errors import ActionError
+from gpuwarden.base.threads import SerialIO
 from gpuwarden.model.repairs import JournalState
 
 log = logging.getLogger(__name__)

@@ -7,30 +7,30 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpuwarden.base.errors import ActionError, InputError
 from gpuwarden.model import operations as op
 from gpuwarden.model.addresses import find_gpu
-from gpuwarden.model.control import ApplyLayouts, LayoutWish
+from gpuwarden.model.control import ApplyLayouts, LayoutRequest
 from gpuwarden.model.devices import Gpu
-from gpuwarden.model.errors import ActionError, InputError
-from gpuwarden.model.repairs import Repair, Step, Stranded
+from gpuwarden.model.repairs import Repair, Step, Unrestored
 from gpuwarden.model.setups import Instance, Setup
 from gpuwarden.model.snapshot import Device
-from gpuwarden.repair import converging
-from gpuwarden.repair.ending import show, stranded_text
+from gpuwarden.repair import apply_setup
+from gpuwarden.repair.cleanup import show, stranded_text
+from gpuwarden.repair.context import RepairContext, Requester
+from gpuwarden.repair.idle_wait import stop_if_given_up
 from gpuwarden.repair.journal import Journal
 from gpuwarden.repair.known_profiles import known_profiles
 from gpuwarden.repair.placing import place
-from gpuwarden.repair.ports import Audience, World
-from gpuwarden.repair.survey import Survey, holders
-from gpuwarden.repair.waiting import stop_if_given_up
+from gpuwarden.repair.target_state import TargetState, holders
 
 # A scheduler's first answers may still be on their way.
-DOUBT_PATIENCE = 2.0
+DOUBT_TIMEOUT = 2.0
 
 
 class Change(NamedTuple):
     gpu: Gpu
-    wish: LayoutWish
+    wish: LayoutRequest
     present: Setup
     mig: bool
     # None while the profiles cannot be known.
@@ -43,11 +43,11 @@ class Change(NamedTuple):
         present = self.present
         is_settled = bool(present.mig_pending) == self.mig
         return self.instances is None or not (
-            is_settled and converging.has_layout(present, self.mig, self.instances)
+            is_settled and apply_setup.has_layout(present, self.mig, self.instances)
         )
 
     @property
-    def doomed(self) -> list[Instance]:
+    def to_destroy(self) -> list[Instance]:
         wanted = self.instances or ()
         return [old for old in self.present.instances if not any(map(old.satisfies, wanted))]
 
@@ -56,7 +56,7 @@ class Change(NamedTuple):
         shortfalls = dict(self.shortfalls)
         for old in self.present.instances:
             is_whole = [part.size for part in old.parts] == [old.compute_slices]
-            if is_whole and old.start in shortfalls and old not in self.doomed:
+            if is_whole and old.start in shortfalls and old not in self.to_destroy:
                 yield (
                     f"  {old} {shortfalls[old.start]}; to enlarge it, apply a layout without it, "
                     "and then this one"
@@ -68,7 +68,7 @@ class Change(NamedTuple):
             return
         yield f"GPU {self.gpu.index}:"
         for old in self.present.instances:
-            yield f"  {'destroy' if old in self.doomed else 'keep'} {old}"
+            yield f"  {'destroy' if old in self.to_destroy else 'keep'} {old}"
         if (self.present.mig, self.present.mig_pending) != (self.mig, self.mig):
             may_wait = self.present.traits.generation < 9 and self.present.mig != self.mig
             means = "a reboot" if self.present.traits.is_passthrough else "a reset"
@@ -85,24 +85,24 @@ class Change(NamedTuple):
 class Partitioner:
     """Everything here raises InputError or ActionError."""
 
-    def __init__(self, world: World, journal: Journal, audience: Audience) -> None:
-        self._world = world
+    def __init__(self, context: RepairContext, journal: Journal, requester: Requester) -> None:
+        self._context = context
         self._journal = journal
-        self._audience = audience
-        self._survey = Survey(world, ())
+        self._requester = requester
+        self._survey = TargetState(context, ())
         # The GPUs whose new mode `apply` has left pending.
         self.left_pending: list[Gpu] = []
 
     async def plan(self, request: ApplyLayouts) -> list[Change]:
-        gpus = self._world.monitor.gpus()
+        gpus = self._context.monitor.gpus()
         only = {find_gpu(name, gpus) for name in request.only}
-        candidates: dict[Gpu, list[LayoutWish]] = {}
+        candidates: dict[Gpu, list[LayoutRequest]] = {}
         for wish in request.wishes:
             # A file that serves many nodes may name GPUs that this one lacks.
             named = gpus if wish.gpus is None else [g for g in gpus if str(g.index) in wish.gpus]
             for gpu in (each for each in named if each in only or not only):
                 candidates.setdefault(gpu, []).append(wish)
-        await self._world.schedulers.refresh()
+        await self._context.schedulers.refresh()
         changes, has_skipped = [], False
         for gpu, wishes in sorted(candidates.items(), key=lambda item: item[0].index):
             present = await self._present(gpu)
@@ -112,7 +112,7 @@ class Partitioner:
             wish = fitting[-1]
             # As in mig-parted, "all" means those that have MIG, unless this GPU was named.
             if wish.mig and present.mig is None and wish.gpus is None and not only:
-                self._audience.say(f"GPU {gpu.index}: skipped, since {gpu.model} has no MIG")
+                self._requester.say(f"GPU {gpu.index}: skipped, since {gpu.model} has no MIG")
                 has_skipped = True
             else:
                 changes.append(await self._change(gpu, wish, present))
@@ -133,13 +133,13 @@ class Partitioner:
         return found
 
     async def apply(self, change: Change) -> None:
-        """It leaves the journal for `Ending`, which undoes it unless this returns."""
-        driver, gpu = self._world.driver, change.gpu
-        stop_if_given_up(self._audience)
+        """It leaves the journal for `Cleanup`, which undoes it unless this returns."""
+        driver, gpu = self._context.driver, change.gpu
+        stop_if_given_up(self._requester)
         repair = self._journal.state.repair = Repair((gpu,), Step.PARTITION)
-        show(self._world, self._journal)
+        show(self._context, self._journal)
         # Again, now that our device plugin hands nothing of it out.
-        await self._world.schedulers.refresh()
+        await self._context.schedulers.refresh()
         change = await self._change(gpu, change.wish, await self._present(gpu))
         if obstacles := await self._in_the_way(change):
             raise ActionError(obstacles[0])
@@ -150,8 +150,8 @@ class Partitioner:
             await driver.do(op.SetMigMode(gpu, change.mig))
         elif change.present.mig != change.mig:
             try:
-                await converging.set_mode(self._world, gpu, change.mig)
-            except converging.ModePendingError as error:
+                await apply_setup.set_mode(self._context, gpu, change.mig)
+            except apply_setup.ModePendingError as error:
                 remedy = (
                     "reboot the node"
                     if error.needs_reboot
@@ -167,40 +167,42 @@ class Partitioner:
                 raise ActionError(
                     f"{error}, and is now pending; {remedy}, and then run this command again"
                 ) from error
-            self._world.monitor.resume()
-            await self._world.monitor.read_now([gpu])
-            change = await self._change(gpu, change.wish, await converging.read_setup(driver, gpu))
+            self._context.monitor.resume()
+            await self._context.monitor.read_now([gpu])
+            change = await self._change(gpu, change.wish, await apply_setup.read_setup(driver, gpu))
         if change.instances is None:
             raise ActionError("NVML tells no profile, even with MIG on; see nvidia-smi mig -lgip")
-        await converging.set_layout(driver, gpu, change.instances)
-        stop_if_given_up(self._audience)
-        result = await converging.read_setup(driver, gpu)
-        if not converging.has_layout(result, change.mig, change.instances):
+        await apply_setup.set_layout(driver, gpu, change.instances)
+        stop_if_given_up(self._requester)
+        result = await apply_setup.read_setup(driver, gpu)
+        if not apply_setup.has_layout(result, change.mig, change.instances):
             raise ActionError(f"it has {result.layout} instead; another program is changing it")
         repair.setups.clear()
         self._supersede_what_is_owed(gpu, result)
         await self._journal.save_if_possible()
-        await self._world.monitor.read_now([gpu])
-        self._audience.say(f"GPU {gpu.index}: now {result.layout}")
+        await self._context.monitor.read_now([gpu])
+        self._requester.say(f"GPU {gpu.index}: now {result.layout}")
 
     async def spare_what_is_in_use(self, repair: Repair) -> None:
         """Since the crash, a scheduler may have handed out a slice that undoing would destroy."""
-        await self._world.schedulers.refresh()
+        await self._context.schedulers.refresh()
         for gpu in (each for each in repair.gpus if each.uuid in repair.setups):
             earlier = repair.setups[gpu.uuid]
             try:
-                present, wish = await self._present(gpu), LayoutWish(None, earlier.mig)
+                present, wish = await self._present(gpu), LayoutRequest(None, earlier.mig)
                 users, doubts = await self._users_and_doubts(
                     Change(gpu, wish, present, bool(earlier.mig), earlier.instances)
                 )
             except ActionError as error:
                 users, doubts = [], [str(error)]
             if doubts:
-                self._journal.state.stranded[gpu.uuid] = Stranded(gpu, repair.setups.pop(gpu.uuid))
-                self._audience.say(stranded_text(gpu, doubts[0], earlier))
+                self._journal.state.stranded[gpu.uuid] = Unrestored(
+                    gpu, repair.setups.pop(gpu.uuid)
+                )
+                self._requester.say(stranded_text(gpu, doubts[0], earlier))
             elif users:
                 del repair.setups[gpu.uuid]
-                self._audience.say(
+                self._requester.say(
                     f"GPU {gpu.index} keeps {present.layout}, since {users[0]}. "
                     f"Before, it had {earlier.layout}."
                 )
@@ -222,23 +224,23 @@ class Partitioner:
         if answer is None:
             raise ActionError(f"GPU {gpu.index} does not answer; try 'gpuwarden reset {gpu.index}'")
         # Owners are known only for the slices that the agent has seen.
-        if answer.setup != self._world.monitor.saved_setup(gpu):
-            await self._world.monitor.read_now([gpu])
-            await self._world.schedulers.refresh()
+        if answer.setup != self._context.monitor.saved_setup(gpu):
+            await self._context.monitor.read_now([gpu])
+            await self._context.schedulers.refresh()
         return answer.setup
 
-    async def _change(self, gpu: Gpu, wish: LayoutWish, present: Setup) -> Change:
+    async def _change(self, gpu: Gpu, wish: LayoutRequest, present: Setup) -> Change:
         mig = bool(present.mig) if wish.mig is None else wish.mig
         if mig and present.mig is None:
             raise InputError(f"GPU {gpu.index} ({gpu.model}) has no MIG; name only those that do")
         if not wish.terms:
             return Change(gpu, wish, present, mig, ())
-        told = (await self._world.driver.do(op.ReadProfiles(gpu))).profiles
+        told = (await self._context.driver.do(op.ReadProfiles(gpu))).profiles
         profiles = told or (() if present.mig else known_profiles(present.traits.pci_device_id))
         if not profiles:
             return Change(gpu, wish, present, mig, None)
         in_use = {each.start for each in await self._survey.computing([gpu])}
-        in_use |= {_start(each) for each in self._world.monitor.devices(gpu) if holders([each])}
+        in_use |= {_start(each) for each in self._context.monitor.devices(gpu) if holders([each])}
         starts = {each for each in in_use if each is not None}
         try:
             instances = place(
@@ -248,7 +250,7 @@ class Partitioner:
             raise InputError(f"GPU {gpu.index}: {error}") from error
         shortfalls = tuple(
             (part.placement.start, part.shortfall)
-            for each in self._world.monitor.devices(gpu)
+            for each in self._context.monitor.devices(gpu)
             if (part := each.slice) and part.placement and part.shortfall
         )
         return Change(gpu, wish, present, mig, instances, shortfalls)
@@ -258,15 +260,15 @@ class Partitioner:
         return [f"{each}; end that first" for each in users] + doubts
 
     async def _users_and_doubts(self, change: Change) -> tuple[list[str], list[str]]:
-        gpu, starts = change.gpu, {each.start for each in change.doomed}
+        gpu, starts = change.gpu, {each.start for each in change.to_destroy}
         changes_mode = bool(change.present.mig) != change.mig
         if not (starts or changes_mode):
             return [], []
-        deadline = time.monotonic() + DOUBT_PATIENCE
+        deadline = time.monotonic() + DOUBT_TIMEOUT
         while True:
             devices = [
                 each
-                for each in self._world.monitor.devices(gpu)
+                for each in self._context.monitor.devices(gpu)
                 if changes_mode or _start(each) in (*starts, None)
             ]
             found = holders(devices)
@@ -277,18 +279,18 @@ class Partitioner:
             ]
             if found:
                 return found, []
-            doubts = await self._world.schedulers.doubts(devices)
+            doubts = await self._context.schedulers.doubts(devices)
             if not doubts or time.monotonic() > deadline:
                 return [], list(doubts)
             await asyncio.sleep(0.5)
-            await self._world.schedulers.refresh()
+            await self._context.schedulers.refresh()
 
 
 def _start(device: Device) -> int | None:
     return device.slice.placement.start if device.slice and device.slice.placement else None
 
 
-def _fits_model(wish: LayoutWish, present: Setup) -> bool:
+def _fits_model(wish: LayoutRequest, present: Setup) -> bool:
     traits = present.traits
     return not wish.models or any(
         device == traits.pci_device_id and subsystem in (0, traits.pci_subsystem_id)

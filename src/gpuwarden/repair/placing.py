@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from gpuwarden.model.control import Term
-from gpuwarden.model.errors import InputError, did_you_mean
-from gpuwarden.model.setups import Instance, MigProfile, Part
+from gpuwarden.base.errors import InputError, did_you_mean
+from gpuwarden.model.control import SliceRequest
+from gpuwarden.model.setups import ComputeInstanceSpec, Instance, MigProfile
 
 _SPLIT = re.compile(r"([1-9])c\.(.+)")
 _PART_SIZES = (1, 2, 3, 4, 7)
@@ -21,7 +21,7 @@ class _Wanted(NamedTuple):
 
 
 def place(
-    terms: Sequence[Term],
+    terms: Sequence[SliceRequest],
     profiles: Sequence[MigProfile],
     present: Sequence[Instance],
     in_use: Collection[int],
@@ -59,7 +59,7 @@ def _is_spread_over(wanted: Sequence[_Wanted], present: Sequence[Instance]) -> b
 
 
 def _instances_for(
-    terms: Sequence[Term], profiles: Sequence[MigProfile], generation: int
+    terms: Sequence[SliceRequest], profiles: Sequence[MigProfile], generation: int
 ) -> list[_Wanted]:
     by_name = {profile.name.lower(): profile for profile in profiles}
     wanted: list[_Wanted] = []
@@ -154,7 +154,7 @@ def _layouts(
         yield done
         return
     next_up = wanted[len(done)]
-    profile, parts = next_up.profile, tuple(map(Part, next_up.part_sizes))
+    profile, parts = next_up.profile, tuple(map(ComputeInstanceSpec, next_up.part_sizes))
     # Equal slices are placed in rising order, or each layout would come many times.
     lowest = done[-1].start if done and wanted[len(done) - 1] == next_up else -1
     for start in profile.starts:

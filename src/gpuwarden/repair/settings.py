@@ -9,7 +9,7 @@ class RepairSettings(Struct, frozen=True, kw_only=True):
     nvidia_smi: str | None
     hooks_dir: Path | None
     wait: float
-    smi_patience: float
+    smi_timeout: float
     auto_reset: bool
     auto_reset_limit: int
     auto_reset_evict: bool

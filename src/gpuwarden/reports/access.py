@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from gpuwarden.model.errors import InputError
+from gpuwarden.base.errors import InputError
 
 TOKEN_VARIABLE = "GPUWARDEN_PROMETHEUS_TOKEN"
 PASSWORD_VARIABLE = "GPUWARDEN_PROMETHEUS_PASSWORD"

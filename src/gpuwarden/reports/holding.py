@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
-from gpuwarden.model.errors import InputError
-from gpuwarden.model.text import quoted
+from gpuwarden.base.errors import InputError
+from gpuwarden.base.text import quoted
 from gpuwarden.reports import search
 from gpuwarden.reports.period import Period, spell, stamp
 from gpuwarden.reports.promql import LONGEST_GAP
@@ -14,13 +14,13 @@ from gpuwarden.reports.server import Server
 from gpuwarden.reports.subject import Subject
 from gpuwarden.reports.usage import Activity, mean_activity, timeline, usage_of
 
-_MOST_BARS = 24
+_MAX_BARS = 24
 _SHORTEST_BAR = 5
 # What a tenure loses at its ends, to the agent's interval, is not worth a note.
 _USUAL_LOSS = 15
 
 
-class Tenure(Struct):
+class HoldPeriod(Struct):
     start: str
     end: str
 
@@ -44,7 +44,7 @@ class DeviceUse(Struct):
     energy_joules: float | None
     energy_measured_seconds: float
     energy_is_estimate: bool
-    tenures: list[Tenure]
+    tenures: list[HoldPeriod]
     timeline: list[float | None]
 
 
@@ -74,7 +74,7 @@ def holding_report(server: Server, subject: Subject, period: Period) -> HoldingR
     if found is None:
         raise _unknown(server, subject, period)
     lifetime = found.lifetime
-    bars = max(1, min(_MOST_BARS, int(lifetime.seconds / _SHORTEST_BAR)))
+    bars = max(1, min(_MAX_BARS, int(lifetime.seconds / _SHORTEST_BAR)))
     edges = [lifetime.start + lifetime.seconds * bar / bars for bar in range(bars + 1)]
     devices: list[DeviceUse] = []
     activity: list[Activity] = []
@@ -141,7 +141,7 @@ def _device_use(
         energy_joules=_rounded(usage.joules, 1),
         energy_measured_seconds=round(usage.energy_seconds, 3),
         energy_is_estimate=bool(device[1]) or usage.shared_seconds > 0,
-        tenures=[Tenure(stamp(start), stamp(end)) for start, end in usage.tenures],
+        tenures=[HoldPeriod(stamp(start), stamp(end)) for start, end in usage.tenures],
         timeline=[_rounded(each, 3) for each in timeline(usage.activity, edges)],
     )
     seconds = sum(each.seconds * each.weight for each in usage.activity)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from gpuwarden.model.errors import InputError
+from gpuwarden.base.errors import InputError
 from gpuwarden.model.owners import JOB_FILES, KUBELET, SLURM
 from gpuwarden.reports.idle_queries import queries
 from gpuwarden.reports.period import Period, spell, stamp
@@ -16,7 +16,7 @@ from gpuwarden.reports.server import Series, Server, in_parts
 _STEPS = (5, 10, 15, 30, 60, 120, 300)
 _ENOUGH_STEPS = 200
 _STEPS_AT_ONCE = 144
-_MOST_STEPS = 1_000_000
+_MAX_STEPS = 1_000_000
 
 _Sums = dict[tuple[str, ...], float]
 
@@ -72,9 +72,9 @@ def idle_report(
     steps = range(math.ceil(period.start / step) + 1, math.floor(period.end / step) + 1)
     if not steps:
         raise InputError(f"no whole step of {spell(step)} fits the period; use a shorter --step")
-    if len(steps) > _MOST_STEPS:
+    if len(steps) > _MAX_STEPS:
         raise InputError(
-            f"the period has over {_MOST_STEPS:,} steps of {spell(step)}; "
+            f"the period has over {_MAX_STEPS:,} steps of {spell(step)}; "
             "use a longer --step or a shorter period"
         )
     covered = Period((steps[0] - 1) * step, steps[-1] * step)

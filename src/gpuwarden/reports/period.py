@@ -4,8 +4,8 @@ import re
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from gpuwarden.model.errors import InputError
-from gpuwarden.model.text import quoted
+from gpuwarden.base.errors import InputError
+from gpuwarden.base.text import quoted
 
 _SECONDS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1}
 _PART = re.compile(r"([0-9]{1,12})([wdhms])")

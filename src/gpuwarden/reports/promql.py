@@ -4,8 +4,8 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 
-from gpuwarden.model.errors import InputError
-from gpuwarden.model.text import quoted
+from gpuwarden.base.errors import InputError
+from gpuwarden.base.text import quoted
 
 OWNER = "gpuwarden_owner_info"
 OWNER_SHARE = "gpuwarden_owner_share_ratio"

@@ -35,13 +35,13 @@ class Batch(NamedTuple):
         return one_of("UUID", self.uuids)
 
 
-class Whereabouts(NamedTuple):
+class HoldLocations(NamedTuple):
     # From the first scrape that shows the subject to the last.
     lifetime: Period
     batches: list[Batch]
 
 
-def find(server: Server, subject: Subject, period: Period) -> Whereabouts | None:
+def find(server: Server, subject: Subject, period: Period) -> HoldLocations | None:
     owner = select(promql.OWNER, *subject.matchers)
     hours: dict[str, set[int]] = defaultdict(set)
     instances: dict[str, set[str]] = defaultdict(set)
@@ -62,7 +62,7 @@ def find(server: Server, subject: Subject, period: Period) -> Whereabouts | None
         ends = (end for uuid in uuids for end in hours[uuid])
         stretches = [_within(each, lifetime) for each in _joined(ends, _HOUR)]
         batches.append(Batch(uuids, [each for each in stretches if each.seconds >= 0]))
-    return Whereabouts(lifetime, batches)
+    return HoldLocations(lifetime, batches)
 
 
 def skips(

@@ -15,12 +15,12 @@ from typing import NamedTuple
 import msgspec
 
 from gpuwarden import __version__
-from gpuwarden.model.errors import InputError
+from gpuwarden.base.errors import InputError
 from gpuwarden.reports.access import Access
 from gpuwarden.reports.bodies import MAX_BYTES, TooLargeError, read_body
 
 # Far below Prometheus's 11,000, so that an answer for many series stays small too.
-_MOST_POINTS = 1000
+_MAX_POINTS = 1000
 _LONGEST_QUOTE = 300
 _MAX_WARNINGS = 20
 _TOO_MUCH = re.compile(
@@ -104,7 +104,7 @@ class Server:
             times = {"start": str(first * step), "end": str(last * step), "step": str(step)}
             return self._ask("query_range", query=query, **times)
 
-        return list(in_parts(ask, math.ceil(start / step), math.floor(end / step), _MOST_POINTS))
+        return list(in_parts(ask, math.ceil(start / step), math.floor(end / step), _MAX_POINTS))
 
     def _ask(self, endpoint: str, **form: str) -> list[Series]:
         status, headers, body = self._post(endpoint, form)

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from gpuwarden.model.errors import InputError
+from gpuwarden.base.errors import InputError
+from gpuwarden.base.text import quoted
 from gpuwarden.model.owners import JOB_FILES, KUBELET, SLURM
-from gpuwarden.model.text import quoted
 from gpuwarden.reports.promql import equal, one_of
 
 

@@ -14,7 +14,7 @@ from gpuwarden.sim.models import MODELS
 from gpuwarden.sim.nvml import FUNCTIONS
 from gpuwarden.sim.state import OPEN_LOCK, Dcgm, Engine, Event, Gpu, Instance, Load, State, Store
 
-MOST_GPUS = 128
+MAX_GPUS = 128
 _LARGEST_STORM = 20_000
 _GPU_FAULTS = (
     "hang",
@@ -261,8 +261,8 @@ def _parse_spec(spec: str) -> list[str]:
                 f"{term[:100]!r} is not MODEL or MODEL*N; the models: {', '.join(MODELS)}"
             )
         kinds += [found[1]] * int(found[2] or 1)
-    if len(kinds) > MOST_GPUS:
-        raise SimError(f"{len(kinds)} GPUs are too many; the limit is {MOST_GPUS}")
+    if len(kinds) > MAX_GPUS:
+        raise SimError(f"{len(kinds)} GPUs are too many; the limit is {MAX_GPUS}")
     return kinds
 
 

@@ -15,10 +15,10 @@ import msgspec
 import pynvml
 from msgspec.structs import replace
 
-from gpuwarden.driver.protocol import LENGTH, RECORD_VARIABLE, Command, Plan, frame
+from gpuwarden.base import gc_tuning
+from gpuwarden.driver.protocol import LENGTH, RECORD_VARIABLE, Command, WorkerConfig, frame
 from gpuwarden.driver.worker.collector import Collector
 from gpuwarden.driver.worker.errors import DriverGoneError, explain_outage
-from gpuwarden.model import garbage
 from gpuwarden.model.operations import Answer, Operation
 from gpuwarden.model.sample import Outage
 
@@ -35,12 +35,12 @@ def main(descriptor: int, agent_pid: int) -> None:
         return
     channel = socket.socket(fileno=descriptor)
     inbound = channel.makefile("rb")
-    plan: Plan = _receive(inbound, Plan)
+    plan: WorkerConfig = _receive(inbound, WorkerConfig)
     try:
         if plan.dcgm:
             _read_dcgm(plan, inbound, channel)
         if plan.for_transcript:
-            from gpuwarden.driver.worker.transcript import CallsByThread, transcribe
+            from gpuwarden.driver.worker.call_trace import CallsByThread, transcribe
 
             calls = CallsByThread()
             channel.sendall(frame(transcribe(_start_nvml(plan, calls), plan, calls)))
@@ -53,7 +53,7 @@ def main(descriptor: int, agent_pid: int) -> None:
         indexes = _start_nvml(plan, log)
         if plan.for_surgery:
             _operate(inbound, channel)
-        garbage.settle()
+        gc_tuning.tune_gc()
         collector = Collector(indexes, plan, lambda message: channel.sendall(frame(message)))
         _start_obeying(inbound, collector.submit)
         collector.run()
@@ -61,7 +61,7 @@ def main(descriptor: int, agent_pid: int) -> None:
         channel.sendall(frame(Outage(str(error))))
 
 
-def _read_dcgm(plan: Plan, inbound: BinaryIO, channel: socket.socket) -> NoReturn:
+def _read_dcgm(plan: WorkerConfig, inbound: BinaryIO, channel: socket.socket) -> NoReturn:
     from gpuwarden.driver.worker.dcgm.collector import DcgmCollector
     from gpuwarden.driver.worker.dcgm.engine import Engine, load_library
 
@@ -76,7 +76,7 @@ def _read_dcgm(plan: Plan, inbound: BinaryIO, channel: socket.socket) -> NoRetur
     collector.run()
 
 
-def _start_nvml(plan: Plan, sink: "CallSink | None") -> list[int]:
+def _start_nvml(plan: WorkerConfig, sink: "CallSink | None") -> list[int]:
     """Returns the indexes to read. With a sink, calls are recorded and none can change a GPU."""
     if plan.simulation:
         pynvml.nvmlLib = _simulated_library(Path(plan.simulation))
@@ -122,7 +122,7 @@ def _receive(inbound: BinaryIO, expected: Any) -> Any:
 
 
 def _operate(inbound: BinaryIO, channel: socket.socket) -> NoReturn:
-    from gpuwarden.driver.worker.surgery import perform
+    from gpuwarden.driver.worker.changes import perform
 
     channel.sendall(frame(Answer()))
     while True:
@@ -131,14 +131,14 @@ def _operate(inbound: BinaryIO, channel: socket.socket) -> NoReturn:
 
 def _start_obeying(inbound: BinaryIO, submit: Callable[[Command], None]) -> None:
     try:
-        threading.Thread(target=_obey, args=(inbound, submit), daemon=True).start()
+        threading.Thread(target=_read_commands, args=(inbound, submit), daemon=True).start()
     except RuntimeError as error:
         raise DriverGoneError(
             "no thread could be started; raise the limit on the agent's tasks"
         ) from error
 
 
-def _obey(inbound: BinaryIO, submit: Callable[[Command], None]) -> None:
+def _read_commands(inbound: BinaryIO, submit: Callable[[Command], None]) -> None:
     while True:
         submit(_receive(inbound, Command))
 

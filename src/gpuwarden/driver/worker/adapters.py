@@ -52,7 +52,7 @@ _DCGM_STATUS = {
 _DCGM_OTHER_NVML_ERROR = -8
 _DCGM_FABRIC_FAILED = 4
 _P2P_OVER_NVLINK = 2
-_PEER_PATIENCE = 1.0
+_PEER_TIMEOUT = 1.0
 _NOT_AVAILABLE = 2**64 - 1
 
 
@@ -187,7 +187,7 @@ def _peer_states(gpu: Handle) -> dict[int, int] | None:
             thread.start()
     except RuntimeError as error:  # a part of the states would be held for minutes
         raise NVMLError(pynvml.NVML_ERROR_MEMORY) from error
-    deadline = time.monotonic() + _PEER_PATIENCE
+    deadline = time.monotonic() + _PEER_TIMEOUT
     for thread in threads:
         thread.join(max(0.0, deadline - time.monotonic()))
     return dict(sorted(states.copy().items())) or None

@@ -7,13 +7,13 @@ import pynvml
 from pynvml import NVMLError
 
 from gpuwarden.driver.worker.errors import lasting_item_reason, lasting_reason
-from gpuwarden.driver.worker.findings import Findings
 from gpuwarden.driver.worker.layout import Handle
+from gpuwarden.driver.worker.read_result import ReadResult
 from gpuwarden.driver.worker.versions import driver_version
 from gpuwarden.driver.worker.windows import Windows
 from gpuwarden.model import units
 from gpuwarden.model.field import Batched, Field
-from gpuwarden.model.units import Drop, UnbelievableError
+from gpuwarden.model.units import Drop, InvalidReadingError
 
 # A field id and a link.
 Item = tuple[int, int]
@@ -60,37 +60,37 @@ class BatchReader:
         self._refused.clear()
         self._has_worked.clear()
 
-    def read(self, handle: Handle, findings: Findings) -> None:
+    def read(self, handle: Handle, result: ReadResult) -> None:
         if not self._fields:
             return
         numbers, errors = self._fetch(handle)
         now = self._clock()
-        findings.answered |= bool(numbers)
+        result.answered |= bool(numbers)
         for field, source, items in self._fields:
             before = self._totals.pop(field.name, None)
             terms = [numbers[item] for item in items if item in numbers]
-            if len(terms) < len(items) and self._is_spoilt(field, items, errors, findings):
+            if len(terms) < len(items) and self._is_spoilt(field, items, errors, result):
                 continue
-            if (total := _sum(field, terms, findings)) is None:
+            if (total := _sum(field, terms, result)) is None:
                 continue
             if not source.rate:
-                findings.record(field, total)
+                result.record(field, total)
             else:
                 self._totals[field.name] = (now, total)
                 if before and self._windows.accepts(now - before[0]):
-                    findings.record(field, (total - before[1]) / (now - before[0]))
+                    result.record(field, (total - before[1]) / (now - before[0]))
                 else:
-                    findings.drop([field], Drop.NO_BASELINE)
+                    result.drop([field], Drop.NO_BASELINE)
 
     def _is_spoilt(
-        self, field: Field, items: list[Item], errors: dict[Item, int], findings: Findings
+        self, field: Field, items: list[Item], errors: dict[Item, int], result: ReadResult
     ) -> bool:
         """A GPU may lack some links, but a sum that lacks one of its ids is wrong."""
         present = [item for item in items if item not in self._refused]
         if {number for number, _ in present} != {number for number, _ in items}:
-            findings.omit([field], next(self._refused[i] for i in items if i in self._refused))
+            result.omit([field], next(self._refused[i] for i in items if i in self._refused))
         elif codes := [errors[item] for item in present if item in errors]:
-            findings.fail([field], codes[0])
+            result.fail([field], codes[0])
         else:
             return False
         return True
@@ -136,10 +136,10 @@ def _number(answer: Any) -> int | float | None:
     return getattr(_value_of(answer), member) if member else None
 
 
-def _sum(field: Field, terms: list[int | float], findings: Findings) -> int | float | None:
+def _sum(field: Field, terms: list[int | float], result: ReadResult) -> int | float | None:
     """Each term is checked, since a sentinel no longer looks like one inside a sum."""
     try:
         return sum(map(units.NUMBER.value_of, terms))
-    except UnbelievableError as error:
-        findings.drop([field], error.reason)
+    except InvalidReadingError as error:
+        result.drop([field], error.reason)
         return None

@@ -7,27 +7,27 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import NoReturn
 
+from gpuwarden.base.gc_tuning import PeriodicGc
 from gpuwarden.driver.protocol import (
     CHECK_PERIOD,
     READ_DEADLINE,
     Command,
     DropBaseline,
     ListProcesses,
-    Plan,
     ReadNow,
     Recheck,
+    WorkerConfig,
 )
-from gpuwarden.driver.worker.crew import Crew
 from gpuwarden.driver.worker.errors import DriverGoneError
 from gpuwarden.driver.worker.gpu import GpuReader
-from gpuwarden.driver.worker.lane import EVENT_PERIOD, Done, Lane
+from gpuwarden.driver.worker.gpu_task import EVENT_PERIOD, Done, GpuTask
+from gpuwarden.driver.worker.thread_pool import ThreadPool
 from gpuwarden.driver.worker.xids import XidBuffer
 from gpuwarden.model.devices import Status
-from gpuwarden.model.garbage import Sweeper
 from gpuwarden.model.sample import Events, GpuReport, Sample
 
 # How long finished GPUs wait for a slow one, so that a cycle is normally a single sample.
-_PATIENCE = 0.5
+_TIMEOUT = 0.5
 # A storm of XIDs is passed on in batches.
 _EVENT_PACE = 0.2
 _NO_THREAD = (
@@ -41,23 +41,25 @@ class _EventsWaiting:
 
 
 # None only wakes the collector.
-_Mail = _EventsWaiting | Command | None
+_Message = _EventsWaiting | Command | None
 
 
 class Collector:
     """Makes no NVML call itself, so that nothing in the driver can stop it."""
 
-    def __init__(self, indexes: list[int], plan: Plan, send: Callable[[Sample | Events], None]):
+    def __init__(
+        self, indexes: list[int], plan: WorkerConfig, send: Callable[[Sample | Events], None]
+    ):
         self._plan = plan
         self._send = send
-        self._inbox: SimpleQueue[_Mail] = SimpleQueue()
+        self._inbox: SimpleQueue[_Message] = SimpleQueue()
         self._done: deque[Done] = deque()
-        self._patience = min(_PATIENCE, plan.interval / 2)
+        self._timeout = min(_TIMEOUT, plan.interval / 2)
         # However slow each GPU is, the last reading begins within half of that.
-        self._crew = Crew(self._wake_for_results, self._patience / 2 / max(1, len(indexes)))
+        self._pool = ThreadPool(self._wake_for_results, self._timeout / 2 / max(1, len(indexes)))
         self._events = XidBuffer(lambda: self._inbox.put(_EventsWaiting()))
         self._events_due, self._events_sent = math.inf, -math.inf
-        self._lanes = [Lane(GpuReader(each, plan, self._events), self._done) for each in indexes]
+        self._lanes = [GpuTask(GpuReader(each, plan, self._events), self._done) for each in indexes]
         self._unsent: list[GpuReport] = []
         self._alive: list[int] = []
         self._send_by = math.inf
@@ -80,7 +82,7 @@ class Collector:
         tick = self._plan.interval / ticks_per_cycle
         beats_per_tick = math.ceil(tick / EVENT_PERIOD)
         ticks, next_tick, next_beat = 0, time.monotonic(), math.inf
-        sweeper = Sweeper(next_tick)
+        periodic_gc = PeriodicGc(next_tick)
         while True:
             now = time.monotonic()
             while self._done:
@@ -93,16 +95,16 @@ class Collector:
                 next_beat = now + tick / beats_per_tick
             elif now >= next_beat:
                 # Watching the crew costs a waking, so a mere beat does without unless it lags.
-                self._is_crew_watched |= self._crew.has_waiting
-                self._crew.put(self._listenings())
+                self._is_crew_watched |= self._pool.has_waiting
+                self._pool.put(self._listenings())
                 next_beat = now + tick / beats_per_tick
-            self._is_crew_watched &= self._crew.has_waiting
-            look_at = self._crew.reinforce_if_stuck() if self._is_crew_watched else math.inf
+            self._is_crew_watched &= self._pool.has_waiting
+            look_at = self._pool.grow_if_stuck() if self._is_crew_watched else math.inf
             self._declare_hangs(now)
             if now >= self._events_due:
                 self._send_events()
             self._send_if_due(now)
-            sweeper.sweep_if_due(now)
+            periodic_gc.collect_if_due(now)
             wake = min(
                 *(next_tick, next_beat, self._send_by, self._events_due, look_at),
                 *(lane.deadline for lane in self._lanes),
@@ -112,12 +114,12 @@ class Collector:
             except Empty:
                 continue
 
-    def _begin(self, now: float, lanes: list[Lane], *, full: bool) -> None:
+    def _begin(self, now: float, lanes: list[GpuTask], *, full: bool) -> None:
         readings = [lane.begin(full, now + READ_DEADLINE) for lane in lanes if not lane.busy]
         # Events come second, so that a sample mostly has the causes of what it shows.
-        self._crew.put(readings + self._listenings())
+        self._pool.put(readings + self._listenings())
         self._is_crew_watched = True
-        self._send_by = min(self._send_by, now + self._patience)
+        self._send_by = min(self._send_by, now + self._timeout)
 
     def _listenings(self) -> list[Callable[[], None]]:
         return [task for lane in self._lanes if (task := lane.begin_listening())]
@@ -126,7 +128,7 @@ class Collector:
         if self._done:
             self._inbox.put(None)
 
-    def _take(self, event: _Mail) -> None:
+    def _take(self, event: _Message) -> None:
         if isinstance(event, _EventsWaiting):
             self._events_due = self._events_sent + _EVENT_PACE
         elif isinstance(event, Recheck):
@@ -140,14 +142,14 @@ class Collector:
         elif isinstance(event, DropBaseline):
             for lane in self._lanes:
                 lane.reader.drop_baseline(event)
-        elif isinstance(event, Plan):
+        elif isinstance(event, WorkerConfig):
             for lane in self._lanes:
                 lane.reader.plan = event
         elif isinstance(event, ListProcesses):
             for lane in self._lanes:
                 lane.reader.with_processes = True
 
-    def _finish(self, lane: Lane, outcome: GpuReport | Exception | None) -> None:
+    def _finish(self, lane: GpuTask, outcome: GpuReport | Exception | None) -> None:
         if isinstance(outcome, DriverGoneError):
             raise outcome
         overdue = lane.deadline == math.inf
@@ -169,13 +171,13 @@ class Collector:
             if (began_at := lane.began_at) is None:
                 lane.postpone(now + READ_DEADLINE)
                 self._report(GpuReport(lane.reader.gpu, Status.UNREADABLE, _NO_THREAD))
-            elif now < began_at + READ_DEADLINE - _PATIENCE:
+            elif now < began_at + READ_DEADLINE - _TIMEOUT:
                 lane.postpone(began_at + READ_DEADLINE)
             else:
                 lane.hung, lane.deadline = True, math.inf
                 self._report(self._hang_report(lane))
 
-    def _hang_report(self, lane: Lane) -> GpuReport:
+    def _hang_report(self, lane: GpuTask) -> GpuReport:
         problem = f"no answer within {READ_DEADLINE:g} s"
         return GpuReport(lane.reader.gpu, Status.HUNG, problem)
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 from gpuwarden.driver.protocol import CHECK_PERIOD
 from gpuwarden.driver.worker.batch import BatchReader
 from gpuwarden.driver.worker.busy import BusyTime
-from gpuwarden.driver.worker.findings import Findings
 from gpuwarden.driver.worker.getters import GetterReader
 from gpuwarden.driver.worker.gpm import Target
 from gpuwarden.driver.worker.processes import ProcessReader
 from gpuwarden.driver.worker.profiler import Profiler
+from gpuwarden.driver.worker.read_result import ReadResult
 from gpuwarden.driver.worker.windows import Windows
 from gpuwarden.model import catalogue
 from gpuwarden.model.field import Field, Role
@@ -44,23 +44,23 @@ class DeviceReader:
             Profiler(profiled, self._role, self._windows, self._clock) if profiled else None
         )
 
-    def read(self, target: Target, findings: Findings, with_processes: bool) -> Readings:
-        self._getters.read(target.handle, self._clock(), findings)
-        self._batch.read(target.handle, findings)
+    def read(self, target: Target, result: ReadResult, with_processes: bool) -> Readings:
+        self._getters.read(target.handle, self._clock(), result)
+        self._batch.read(target.handle, result)
         profiler = self._profiler
-        window = profiler.read(target, findings) if profiler else None
+        window = profiler.read(target, result) if profiler else None
         processes, has_utilisation = None, False
         if with_processes:
             processes, has_utilisation = self._processes.read(target.mig_handles or [target.gpu])
         return Readings(
-            values=findings.values,
-            absent=findings.absent,
+            values=result.values,
+            absent=result.absent,
             profiling=profiler.state if profiler else None,
             profiling_problem=profiler.problem if profiler else "",
             busy_seconds=self._busy.settle(
-                findings.values.get(catalogue.ENGINE_ACTIVITY),
+                result.values.get(catalogue.ENGINE_ACTIVITY),
                 window,
-                findings.values.get(catalogue.UTILISATION),
+                result.values.get(catalogue.UTILISATION),
                 self._clock(),
             ),
             window_start=window.start if window else math.inf,
@@ -70,9 +70,9 @@ class DeviceReader:
 
     def note_utilisation(self, target: Target) -> None:
         """Between readings, so that one instant never stands for a long interval."""
-        findings = Findings()
-        self._utilisation.read(target.handle, self._clock(), findings)
-        self._busy.note_utilisation(findings.values.get(catalogue.UTILISATION), self._clock())
+        result = ReadResult()
+        self._utilisation.read(target.handle, self._clock(), result)
+        self._busy.note_utilisation(result.values.get(catalogue.UTILISATION), self._clock())
 
     def drop_baseline(self) -> None:
         if self._profiler:

@@ -9,8 +9,8 @@ from pynvml import NVMLError
 
 from gpuwarden.driver.worker.adapters import Final, adapter_for
 from gpuwarden.driver.worker.errors import lasting_reason
-from gpuwarden.driver.worker.findings import Findings
 from gpuwarden.driver.worker.layout import Handle
+from gpuwarden.driver.worker.read_result import ReadResult
 from gpuwarden.model.field import Field, Getter
 
 
@@ -33,7 +33,7 @@ class _Call:
         self._held_until = -math.inf
         self._refusal: str | None = None
 
-    def read(self, handle: Handle, now: float, findings: Findings) -> None:
+    def read(self, handle: Handle, now: float, result: ReadResult) -> None:
         fields = self._fields
         if not self._refusal and now >= self._held_until:
             try:
@@ -43,10 +43,10 @@ class _Call:
             except NVMLError as error:
                 reason = lasting_reason(error.value)
                 if reason is None:
-                    findings.fail(fields, error.value)
+                    result.fail(fields, error.value)
                     return
                 if self._result is not None:  # it has worked, so it may again
-                    findings.omit(fields, reason)
+                    result.omit(fields, reason)
                     return
                 self._refusal = reason
             else:
@@ -54,16 +54,16 @@ class _Call:
                 if isinstance(self._result, Final):
                     self._result, self._held_until = self._result.value, math.inf
                 # The library can answer for a constant without reaching the GPU.
-                findings.answered |= self._held_until <= now
+                result.answered |= self._held_until <= now
         if self._refusal:
-            findings.omit(fields, self._refusal)
+            result.omit(fields, self._refusal)
             return
         for field, part in self._parts:
             raw = _pick(self._result, part)
             if raw is None:
-                findings.omit([field], "it does not apply to this GPU now")
+                result.omit([field], "it does not apply to this GPU now")
             else:
-                findings.record(field, raw)
+                result.record(field, raw)
 
 
 def _pick(result: Any, part: str | int | None) -> Any:
@@ -80,9 +80,9 @@ class GetterReader:
                 call = self._calls.setdefault((getter.function, getter.args), _Call(getter))
                 call.feed(field, getter.part)
 
-    def read(self, handle: Handle, now: float, findings: Findings) -> None:
+    def read(self, handle: Handle, now: float, result: ReadResult) -> None:
         for call in self._calls.values():
-            call.read(handle, now, findings)
+            call.read(handle, now, result)
 
     def forget(self) -> None:
         """Ask again for constants, and for what was refused."""

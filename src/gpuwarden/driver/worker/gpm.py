@@ -10,7 +10,7 @@ from pynvml import NVMLError
 from gpuwarden.driver.worker.layout import Handle
 
 # The first drivers with GPM take 98 metrics in a call.
-_MOST_PER_CALL = 96
+_MAX_PER_CALL = 96
 # These bypass pynvml's slow lookup of attributes.
 _code_of = pynvml.c_nvmlGpmMetric_t.nvmlReturn.__get__
 _value_of = pynvml.c_nvmlGpmMetric_t.value.__get__
@@ -52,8 +52,8 @@ class SamplePair:
         """Each metric's return code and value."""
         try:
             results = {}
-            for first in range(0, len(metrics), _MOST_PER_CALL):
-                results.update(self._ask(metrics[first : first + _MOST_PER_CALL]))
+            for first in range(0, len(metrics), _MAX_PER_CALL):
+                results.update(self._ask(metrics[first : first + _MAX_PER_CALL]))
             return results
         except NVMLError as error:
             if error.value != pynvml.NVML_ERROR_INVALID_ARGUMENT:

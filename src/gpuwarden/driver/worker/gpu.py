@@ -6,8 +6,7 @@ from collections.abc import Callable
 
 from pynvml import NVMLError
 
-from gpuwarden.driver.protocol import DropBaseline, Plan
-from gpuwarden.driver.worker.attachment import Attachment
+from gpuwarden.driver.protocol import DropBaseline, WorkerConfig
 from gpuwarden.driver.worker.errors import (
     DRIVER_GONE,
     STATUS_OF,
@@ -16,6 +15,7 @@ from gpuwarden.driver.worker.errors import (
     explain_outage,
 )
 from gpuwarden.driver.worker.getters import answers
+from gpuwarden.driver.worker.gpu_session import GpuSession
 from gpuwarden.driver.worker.xids import XidBuffer, XidWatcher
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import Gpu, Status
@@ -26,7 +26,11 @@ class GpuReader:
     """One thread reads; any thread may use the public attributes and `drop_baseline`."""
 
     def __init__(
-        self, index: int, plan: Plan, events: XidBuffer, clock: Callable[[], float] = time.monotonic
+        self,
+        index: int,
+        plan: WorkerConfig,
+        events: XidBuffer,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.gpu = Gpu(index)
         self.has_slices = False
@@ -36,7 +40,7 @@ class GpuReader:
         self.wants_all = False
         self.plan = plan
         self._clock = clock
-        self._attachment: Attachment | None = None
+        self._attachment: GpuSession | None = None
         self._energy = 0
         self._baselines_to_drop: deque[int | None] = deque(maxlen=1000)
 
@@ -93,8 +97,8 @@ class GpuReader:
         self.gpu, self.has_slices = report.gpu, bool(report.partitioned)
         return report
 
-    def _attach(self) -> Attachment:
-        attachment = Attachment(self.gpu.index, self.plan, self._clock)
+    def _attach(self) -> GpuSession:
+        attachment = GpuSession(self.gpu.index, self.plan, self._clock)
         if attachment.watched:
             self.xids.follow(attachment.handle, attachment.gpu.uuid)
         return attachment

@@ -17,7 +17,7 @@ from gpuwarden.model.devices import ComputeInstance, Placement, Slice
 Handle = NewType("Handle", object)
 
 _MORE_THAN_ANY_PROFILE_ENUM = 64
-MOST_PLACEMENTS = 64
+MAX_PLACEMENTS = 64
 _WITH_MEDIA_ENGINES = (
     pynvml.NVML_GPU_INSTANCE_PROFILE_1_SLICE_REV1,
     pynvml.NVML_GPU_INSTANCE_PROFILE_2_SLICE_REV1,
@@ -103,8 +103,8 @@ def instances_of(gpu: Handle, profile: Profile) -> list[Handle]:
 
 
 def placements_of(gpu: Handle, profile: Profile) -> list[Any]:
-    places = (pynvml.c_nvmlGpuInstancePlacement_t * MOST_PLACEMENTS)()
-    count = ctypes.c_uint(MOST_PLACEMENTS)
+    places = (pynvml.c_nvmlGpuInstancePlacement_t * MAX_PLACEMENTS)()
+    count = ctypes.c_uint(MAX_PLACEMENTS)
     pynvml.nvmlDeviceGetGpuInstancePossiblePlacements(gpu, profile.id, places, ctypes.byref(count))
     return list(places[: count.value])
 

@@ -12,13 +12,13 @@ from gpuwarden.driver.worker.errors import (
     lasting_item_reason,
     lasting_reason,
 )
-from gpuwarden.driver.worker.findings import Findings
 from gpuwarden.driver.worker.gpm import SamplePair, Target
+from gpuwarden.driver.worker.read_result import ReadResult
 from gpuwarden.driver.worker.windows import Window, Windows
 from gpuwarden.model.devices import ProfilingState
 from gpuwarden.model.field import Field, Gpm, GpmPerLink, Role
 from gpuwarden.model.sample import NO_GPM, NO_PERMISSION
-from gpuwarden.model.units import Drop, UnbelievableError
+from gpuwarden.model.units import Drop, InvalidReadingError
 
 LONGEST_BACK_OFF = 30.0
 
@@ -71,19 +71,19 @@ class Profiler:
         self._pair.free()
         self.drop_baseline()
 
-    def read(self, target: Target, findings: Findings) -> Window | None:
-        """Add the last window's values to `findings`, and return that window."""
+    def read(self, target: Target, result: ReadResult) -> Window | None:
+        """Add the last window's values to `result`, and return that window."""
         window = None
         if self.state is not ProfilingState.UNSUPPORTED and self._clock() >= self._retry_at:
             try:
-                window = self._advance(target, findings)
+                window = self._advance(target, result)
             except NVMLError as error:
-                self._handle(error.value, findings)
+                self._handle(error.value, result)
         if self.state in (ProfilingState.UNSUPPORTED, ProfilingState.FAILING):
-            findings.omit(self._fields, f"profiling is {self.state}")
+            result.omit(self._fields, f"profiling is {self.state}")
         return window
 
-    def _advance(self, target: Target, findings: Findings) -> Window | None:
+    def _advance(self, target: Target, result: ReadResult) -> Window | None:
         if not self._claims_support:
             claim = _claim_of_support(target)
             if claim is False:
@@ -98,24 +98,24 @@ class Profiler:
         if earlier is None or not (
             accepts(began - earlier) and accepts(self._baseline_time - earlier)
         ):
-            findings.drop(self._fields, Drop.NO_BASELINE)
+            result.drop(self._fields, Drop.NO_BASELINE)
             if self.state is ProfilingState.ACTIVE:
                 self.state = ProfilingState.WARMING
             return None
         window = Window(earlier, self._baseline_time)
-        return window if self._evaluate(findings) else None
+        return window if self._evaluate(result) else None
 
-    def _evaluate(self, findings: Findings) -> bool:
+    def _evaluate(self, result: ReadResult) -> bool:
         results = self._pair.compare([m for m in self._metrics if m not in self._refused])
-        known = len(findings.values)
+        known = len(result.values)
         for field, metrics in self._metrics_by_field:
-            self._record(field, metrics, results, findings)
+            self._record(field, metrics, results, result)
         for metric in results.keys() - self._has_worked:
             if (code := results[metric][0]) == pynvml.NVML_SUCCESS:
                 self._has_worked.add(metric)
             elif reason := lasting_item_reason(code):
                 self._refused[metric] = reason
-        if len(findings.values) > known:
+        if len(result.values) > known:
             self.state, self.problem = ProfilingState.ACTIVE, ""
             self._failures, self._last_window_was_empty = 0, False
             return True
@@ -135,35 +135,33 @@ class Profiler:
         field: Field,
         metrics: tuple[int, ...],
         results: dict[int, tuple[int, float]],
-        findings: Findings,
+        result: ReadResult,
     ) -> None:
         values: dict[int, int | float] = {}
         for link, metric in enumerate(metrics):
             if metric not in results:
-                findings.omit([field], self._refused[metric])
+                result.omit([field], self._refused[metric])
                 continue
             code, raw = results[metric]
             if code != pynvml.NVML_SUCCESS:
-                findings.drop(
-                    [field], Drop.METRIC_ERROR, lasting_item_reason(code) or describe(code)
-                )
+                result.drop([field], Drop.METRIC_ERROR, lasting_item_reason(code) or describe(code))
                 continue
             try:
                 values[link] = field.unit.value_of(raw)
-            except UnbelievableError as error:
-                findings.drop([field], error.reason)
+            except InvalidReadingError as error:
+                result.drop([field], error.reason)
         if values:
-            findings.absent.pop(field.name, None)
-            findings.values[field.name] = values[0] if isinstance(field.source, Gpm) else values
+            result.absent.pop(field.name, None)
+            result.values[field.name] = values[0] if isinstance(field.source, Gpm) else values
 
-    def _handle(self, code: int, findings: Findings) -> None:
+    def _handle(self, code: int, result: ReadResult) -> None:
         # The claim of a MIG parent is about its slices; NVML need not sample the parent itself.
         if self._role is Role.MIG_PARENT and lasting_item_reason(code) and not self._has_worked:
             self._give_up(f"a partitioned GPU cannot be sampled as a whole ({describe(code)})")
         elif code in UNSUPPORTED and not (self._claims_support or self._has_worked):
             self._give_up(describe(code))
         else:
-            findings.drop(self._fields, Drop.SAMPLE_FAILED)
+            result.drop(self._fields, Drop.SAMPLE_FAILED)
             denied = lasting_reason(code) == NO_PERMISSION
             self._back_off(describe(code) + ("; root may profile it" if denied else ""))
 

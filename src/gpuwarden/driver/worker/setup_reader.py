@@ -18,7 +18,7 @@ from gpuwarden.driver.worker.layout import (
     walk_enums,
 )
 from gpuwarden.driver.worker.versions import has_function, profile_info
-from gpuwarden.model.setups import Instance, MigProfile, Part, Setup, Traits
+from gpuwarden.model.setups import ComputeInstanceSpec, Instance, MigProfile, Setup, Traits
 
 # The modes, and a GPU instance without a compute instance, can change unseen in between.
 _PERIOD = 30.0
@@ -39,7 +39,7 @@ class LiveInstance(NamedTuple):
 class _LivePart(NamedTuple):
     start: int
     id: int
-    part: Part
+    part: ComputeInstanceSpec
     handle: Handle
 
 
@@ -175,7 +175,9 @@ def _parts(instance: Handle, profiles: list[Any]) -> Iterator[_LivePart]:
         )
         for handle in handles[: count.value]:
             info = pynvml.nvmlComputeInstanceGetInfo(handle)
-            part = Part(profile.sliceCount, profile.id, info.placement.start if is_placed else None)
+            part = ComputeInstanceSpec(
+                profile.sliceCount, profile.id, info.placement.start if is_placed else None
+            )
             yield _LivePart(info.placement.start, info.id, part, handle)
 
 

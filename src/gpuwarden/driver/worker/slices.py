@@ -5,9 +5,9 @@ from collections.abc import Callable
 from pynvml import NVMLError
 
 from gpuwarden.driver.worker.device import DeviceReader
-from gpuwarden.driver.worker.findings import Findings
 from gpuwarden.driver.worker.gpm import Target
 from gpuwarden.driver.worker.layout import Handle, Layout, LiveSlice, Signature
+from gpuwarden.driver.worker.read_result import ReadResult
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.field import Field
@@ -42,7 +42,7 @@ class SliceSet:
         self._live = live
         return changed
 
-    def read(self, gpu: Gpu, with_processes: bool) -> list[tuple[SliceReport, Findings]]:
+    def read(self, gpu: Gpu, with_processes: bool) -> list[tuple[SliceReport, ReadResult]]:
         results = []
         stale, self._readers = self._readers, {}
         for live in self._live:
@@ -50,9 +50,9 @@ class SliceSet:
             if not self._selector.watches_slice(gpu, live.slice, self._numbers.get(instance_id)):
                 continue
             reader = stale.pop(live.signature, None) or self._new_reader()
-            findings = Findings()
+            result = ReadResult()
             target = Target(self._handle, instance_id, live.handles)
-            readings = reader.read(target, findings, with_processes)
+            readings = reader.read(target, result, with_processes)
             # A slice swapped while we read it would lend its values to its predecessor.
             if not self._is_confirmed(live):
                 self._layout.forget(live.signature)
@@ -61,7 +61,7 @@ class SliceSet:
             if catalogue.NAME in readings.values:
                 readings.values[catalogue.NAME] = live.slice.profile
             self._readers[live.signature] = reader
-            results.append((SliceReport(live.slice, readings), findings))
+            results.append((SliceReport(live.slice, readings), result))
         for reader in stale.values():
             reader.close()
         return results

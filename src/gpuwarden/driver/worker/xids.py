@@ -20,10 +20,10 @@ from gpuwarden.model.xids import HIGHEST_XID
 
 _NO_INSTANCE = 0xFFFFFFFF
 # So that an endless storm leaves the interpreter to the readings in between.
-_MOST_AT_ONCE = 20_000
-_MOST_KINDS = 4096
+_MAX_AT_ONCE = 20_000
+_MAX_KINDS = 4096
 _LAYOUT_LIFETIME = 0.05
-_LAYOUT_PATIENCE = 0.25
+_LAYOUT_TIMEOUT = 0.25
 
 
 class XidBuffer:
@@ -42,7 +42,7 @@ class XidBuffer:
             self._announce()
             if known := self._xids.get(key):
                 self._xids[key] = replace(xid, first=known.first, count=known.count + xid.count)
-            elif len(self._xids) < _MOST_KINDS:
+            elif len(self._xids) < _MAX_KINDS:
                 self._xids[key] = xid
 
     def note_watching(self, gpu_uuid: str, watching: bool) -> None:
@@ -131,7 +131,7 @@ class XidWatcher:
         self._events = self._registered = None
 
     def _receive(self, target: _Target, wait: float = 0) -> None:
-        for position in range(_MOST_AT_ONCE):
+        for position in range(_MAX_AT_ONCE):
             try:
                 event = pynvml.nvmlEventSetWait_v2(
                     self._events, 0 if position else int(wait * 1000)
@@ -163,7 +163,7 @@ class XidWatcher:
             self._looker = threading.Thread(target=self._look, args=(gpu,), daemon=True)
             with contextlib.suppress(RuntimeError):  # no thread is to be had
                 self._looker.start()
-                self._looker.join(_LAYOUT_PATIENCE)
+                self._looker.join(_LAYOUT_TIMEOUT)
         return self._layout[1]
 
     def _look(self, gpu: Handle) -> None:

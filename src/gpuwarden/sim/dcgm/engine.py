@@ -17,8 +17,8 @@ Entity = tuple[int, int]
 Sample = tuple[int, float, fields.Value]
 
 # The engine has two of its own.
-_MOST_GROUPS = 62
-_MOST_PROFILED_FIELDS = 64
+_MAX_GROUPS = 62
+_MAX_PROFILED_FIELDS = 64
 # How often the engine looks at the layout and the kernel log.
 _EVENT_PERIOD = 1.0
 _SHORTEST_INFOROM_PERIOD = 30.0
@@ -174,7 +174,7 @@ class Engine:
         insist(all(0 < each < newest for each in ids), otherwise)
 
     def new_group(self) -> int:
-        insist(len(self.groups) < _MOST_GROUPS, Status.LIMIT_REACHED)
+        insist(len(self.groups) < _MAX_GROUPS, Status.LIMIT_REACHED)
         self.groups[handle := next(self._handles)] = []
         return handle
 
@@ -193,7 +193,7 @@ class Engine:
     def watch(self, group: int, field_group: int, period: float, keep_age: float) -> None:
         """It fails as a whole."""
         ids = self.field_groups[field_group][1]
-        insist(sum(map(fields.is_profiled, ids)) <= _MOST_PROFILED_FIELDS, Status.GENERIC_ERROR)
+        insist(sum(map(fields.is_profiled, ids)) <= _MAX_PROFILED_FIELDS, Status.GENERIC_ERROR)
         keys = list(itertools.product(self.groups[group], ids))
         for entity, field in keys:
             gpu, instance = self.find(entity)

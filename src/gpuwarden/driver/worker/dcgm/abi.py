@@ -18,11 +18,11 @@ ENTITY_LOST = 4
 ENTITY_OUT_OF_REACH = {3: "inaccessible", 6: "disabled", 7: "detached"}
 
 # What DCGM 3 takes at most, in a group and in one read.
-MOST_ENTITIES = 64
-MOST_FIELDS = 127
-MOST_GPUS = 32
+MAX_ENTITIES = 64
+MAX_FIELDS = 127
+MAX_GPUS = 32
 # What any release takes in one watch.
-MOST_PROFILED_FIELDS = 64
+MAX_PROFILED_FIELDS = 64
 
 
 class ConnectParams(Structure):

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from gpuwarden.driver.protocol import CHECK_PERIOD, Command, DropBaseline, Plan
+from gpuwarden.driver.protocol import CHECK_PERIOD, Command, DropBaseline, WorkerConfig
 from gpuwarden.driver.worker.dcgm import abi
 from gpuwarden.driver.worker.dcgm.devices import Board, Directory
 from gpuwarden.driver.worker.dcgm.engine import Answer, DcgmError, Engine, Entity, release_of
@@ -18,7 +18,7 @@ from gpuwarden.driver.worker.dcgm.targets import XID, Target, ids_of, wishes_for
 from gpuwarden.driver.worker.dcgm.values import dcgm_id, reading_of
 from gpuwarden.driver.worker.dcgm.watches import Watches
 from gpuwarden.driver.worker.errors import DriverGoneError
-from gpuwarden.driver.worker.findings import Findings
+from gpuwarden.driver.worker.read_result import ReadResult
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import Gpu, ProfilingState, Slice, Status
 from gpuwarden.model.field import Field, Role
@@ -38,7 +38,9 @@ _LONGEST_GAP = 60.0
 
 
 class DcgmCollector:
-    def __init__(self, engine: Engine, plan: Plan, send: Callable[[Sample | Events], None]) -> None:
+    def __init__(
+        self, engine: Engine, plan: WorkerConfig, send: Callable[[Sample | Events], None]
+    ) -> None:
         assert plan.dcgm
         self._engine, self._plan, self._send = engine, plan, send
         self._is_only_source = plan.dcgm.is_only_source
@@ -67,7 +69,7 @@ class DcgmCollector:
             self.poll()
             while (rest := next_tick - time.monotonic()) > 0:
                 try:
-                    self._obey(self._inbox.get(timeout=rest))
+                    self._read_commands(self._inbox.get(timeout=rest))
                 except Empty:
                     break
 
@@ -78,8 +80,8 @@ class DcgmCollector:
         except DcgmError as error:
             raise DriverGoneError(self._engine.explain_refusal(error)) from error
 
-    def _obey(self, command: Command) -> None:
-        if isinstance(command, Plan):
+    def _read_commands(self, command: Command) -> None:
+        if isinstance(command, WorkerConfig):
             self._plan = command
         elif isinstance(command, DropBaseline) and not self._is_only_source:
             for (_, uuid, part), reader in self._readers.items():
@@ -108,7 +110,7 @@ class DcgmCollector:
         answer = self._engine.read(entity, [_DRIVER_VERSION], live=True)[_DRIVER_VERSION]
         if reading_of(answer) is None:
             for target in self._targets:  # for the XID that made it stop
-                self._read(target, Findings())
+                self._read(target, ReadResult())
             self._send_xids({})
             raise DriverGoneError(self._engine.explain_blindness())
         self._driver_release = release_of(str(answer.content))
@@ -216,8 +218,8 @@ class DcgmCollector:
     def _report(self, board: Board, targets: list[Target]) -> GpuReport:
         if not targets:
             return GpuReport(board.gpu, board.status, board.problem)
-        findings = [Findings() for _ in targets]
-        own, *slices = map(self._read, targets, findings)
+        result = [ReadResult() for _ in targets]
+        own, *slices = map(self._read, targets, result)
         sampled = [at for each in targets for at in each.reader.sampled]
         if board.status is not Status.UP:  # it was read all the same, for its XID
             return GpuReport(board.gpu, board.status, board.problem)
@@ -240,12 +242,12 @@ class DcgmCollector:
                 if each.part
             ),
             layout_problem=board.layout_problem * was_parent,
-            dropped=dict(Counter(why for each in findings for why in each.dropped)),
+            dropped=dict(Counter(why for each in result for why in each.dropped)),
             began=min(sampled, default=-math.inf),
             ended=max(sampled, default=-math.inf),
         )
 
-    def _read(self, target: Target, findings: Findings) -> Readings:
+    def _read(self, target: Target, result: ReadResult) -> Readings:
         offer = self._offer(target.gpu.index)
         error = offer if isinstance(offer, DcgmError) else None
         error = error or self._watches.problem(target.entity, ids_of(target.profiled))
@@ -257,8 +259,8 @@ class DcgmCollector:
                 answers[XID] = max(rivals, key=lambda each: (not each.status, each.microseconds))
         except DcgmError as failure:
             answers = dict.fromkeys(ids_of(fields), Answer(failure.status, 0, None))
-        findings.absent |= target.lacking
-        readings = target.reader.read(fields, answers, findings, self._skew)
+        result.absent |= target.lacking
+        readings = target.reader.read(fields, answers, result, self._skew)
         if target.profiled and not error:
             return readings
         is_lasting = not error or error.status in _CANNOT_PROFILE

@@ -9,7 +9,7 @@ from gpuwarden.driver.worker.dcgm.engine import Answer, DcgmError, Engine, Entit
 from gpuwarden.driver.worker.dcgm.values import blank_of, reading_of
 from gpuwarden.model.devices import Gpu, Slice, Status
 
-_NAME, _UUID, _MINOR, _BUS_ID, _MOST_SLICES = 50, 54, 55, 57, 69
+_NAME, _UUID, _MINOR, _BUS_ID, _MAX_SLICES = 50, 54, 55, 57, 69
 
 
 class Board(NamedTuple):
@@ -94,7 +94,7 @@ class Directory:
         if not all(uuid.startswith("MIG-") for uuid in uuids):
             return None
         if not (most := self._most_slices.get(gpu)):  # it is 0 while MIG is off
-            most = int(self._ask((abi.GPU, gpu.index), _MOST_SLICES).get(_MOST_SLICES, 0))
+            most = int(self._ask((abi.GPU, gpu.index), _MAX_SLICES).get(_MAX_SLICES, 0))
             self._most_slices[gpu] = most
         share = node.slices / most if most else None
         return Slice(node.instance_id, uuids, told.get(_NAME, ""), share)

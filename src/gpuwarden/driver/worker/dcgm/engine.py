@@ -12,7 +12,7 @@ from gpuwarden.driver.protocol import DCGM_LIBRARIES
 from gpuwarden.driver.worker.dcgm import abi
 from gpuwarden.driver.worker.errors import DriverGoneError
 
-_CONNECT_PATIENCE_MS = 2000
+_CONNECT_TIMEOUT_MS = 2000
 _SAMPLES_BY_ITSELF, _EMPTY_GROUP, _SKIP_THE_CACHE = 1, 1, 1
 # Before this release, an engine keeps the shortest history that any client asks for.
 _KEEPS_LONGEST_HISTORY = (4, 1, 1)
@@ -111,7 +111,7 @@ class Engine:
         return status.value
 
     def gpu_ids(self) -> list[int]:
-        ids, count = (c_uint * abi.MOST_GPUS)(), c_int()
+        ids, count = (c_uint * abi.MAX_GPUS)(), c_int()
         self._call("dcgmGetAllDevices", ids, byref(count))
         return list(ids[: count.value])
 
@@ -132,7 +132,7 @@ class Engine:
     ) -> dict[int, Answer]:
         """One entity at a time, so that one which fails spoils no other."""
         answers: dict[int, Answer] = {}
-        for some in chunks(fields, abi.MOST_FIELDS):
+        for some in chunks(fields, abi.MAX_FIELDS):
             values = (abi.Value * len(some))()
             self._call(
                 "dcgmEntitiesGetLatestValues",
@@ -189,11 +189,11 @@ class Engine:
                     "install 4.5 or later"
                 )
             options = abi.versioned(abi.UriConnectParams)
-            options.timeout_ms = _CONNECT_PATIENCE_MS
+            options.timeout_ms = _CONNECT_TIMEOUT_MS
             uri = os.fsencode(address)
             return int(self._library.dcgmConnect_v3(uri, byref(options), byref(self._handle)))
         params = abi.versioned(abi.ConnectParams)
-        params.timeout_ms, params.is_unix_socket = _CONNECT_PATIENCE_MS, address.startswith("/")
+        params.timeout_ms, params.is_unix_socket = _CONNECT_TIMEOUT_MS, address.startswith("/")
         arguments = os.fsencode(address), byref(params), byref(self._handle)
         return int(self._library.dcgmConnect_v2(*arguments))
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gpuwarden.driver.worker.dcgm import abi, values
 from gpuwarden.driver.worker.dcgm.engine import Answer
-from gpuwarden.driver.worker.findings import Findings
+from gpuwarden.driver.worker.read_result import ReadResult
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import ProfilingState
 from gpuwarden.model.field import Field
@@ -48,7 +48,7 @@ class EntityReader:
         self,
         fields: Sequence[Field],
         answers: dict[int, Answer],
-        findings: Findings,
+        result: ReadResult,
         skew: float = 0,
     ) -> Readings:
         """`skew` is how far the engine's wall clock is ahead of ours."""
@@ -62,55 +62,55 @@ class EntityReader:
             at = answer and self._ages.taken_at(number, answer.microseconds, now, wall)
             period = max(self._period, _SHORTEST_PERIODS.get(number, 0))
             if answer and field.name == catalogue.LAST_XID:
-                self._take_xid(answer, findings, wall - (now - self._xids_since))
+                self._take_xid(answer, result, wall - (now - self._xids_since))
             elif content is None or at is None:
-                values.explain_absence(field, answer, findings)
+                values.explain_absence(field, answer, result)
             elif at - self._period * field.is_profiled < self._since:
-                findings.omit([field], Drop.NO_BASELINE.value)
+                result.omit([field], Drop.NO_BASELINE.value)
             elif now - at > 1.5 * period + _LATENESS:
-                findings.drop([field], Drop.STALE)
+                result.drop([field], Drop.STALE)
             else:
-                values.record(field, content, findings)
+                values.record(field, content, result)
                 if field.is_profiled:
                     profiled_at.append(at)
                 elif number not in _HOST_WIDE and number not in _SHORTEST_PERIODS:
                     self.sampled.append(at)
-                if field.is_activity and field.name in findings.values:
+                if field.is_activity and field.name in result.values:
                     ratios[field.name] = float(content)
-        if findings.values.get(FABRIC_STATUS, _FABRIC_JOINED) != _FABRIC_JOINED:
-            for name in FABRIC_MEMBERSHIP & findings.values.keys():
-                del findings.values[name]
-                findings.absent[name] = "the GPU has joined no fabric"
+        if result.values.get(FABRIC_STATUS, _FABRIC_JOINED) != _FABRIC_JOINED:
+            for name in FABRIC_MEMBERSHIP & result.values.keys():
+                del result.values[name]
+                result.absent[name] = "the GPU has joined no fabric"
         if profiled_at or not any(field.is_profiled for field in fields):
             self._worked_at = now
         if profiled_at:
             # By the oldest, since a field that was not sampled again has not repeated itself.
-            self._guard_against_stuck(min(profiled_at), ratios, findings)
+            self._guard_against_stuck(min(profiled_at), ratios, result)
         is_overdue = now - self._worked_at > _WARM_UP * self._period + _LATENESS
         waiting = ProfilingState.FAILING if is_overdue else ProfilingState.WARMING
         return Readings(
-            findings.values,
-            findings.absent,
+            result.values,
+            result.absent,
             ProfilingState.ACTIVE if profiled_at else waiting,
             "DCGM gives no fresh value" * is_overdue,
-            self._busy_seconds(findings),
+            self._busy_seconds(result),
             min(profiled_at, default=math.inf) - self._period,
         )
 
-    def _guard_against_stuck(self, at: float, ratios: dict[str, float], findings: Findings) -> None:
+    def _guard_against_stuck(self, at: float, ratios: dict[str, float], result: ReadResult) -> None:
         is_new = at > self._window_end + self._period / 2
         if is_new:
             self._window_end = at
             self.generation += self._guard.take(ratios)
         for name, stuck in self._guard.stuck.items():
             if ratios.get(name) == stuck:
-                del findings.values[name]
-                findings.absent[name] = "DCGM's value is stuck"
-                findings.dropped += [Drop.STUCK] * is_new
+                del result.values[name]
+                result.absent[name] = "DCGM's value is stuck"
+                result.dropped += [Drop.STUCK] * is_new
 
-    def _busy_seconds(self, findings: Findings) -> float | None:
-        ratio, until = findings.values.get(catalogue.ENGINE_ACTIVITY), self._window_end
-        if ratio is None and isinstance(percent := findings.values.get(catalogue.UTILISATION), int):
+    def _busy_seconds(self, result: ReadResult) -> float | None:
+        ratio, until = result.values.get(catalogue.ENGINE_ACTIVITY), self._window_end
+        if ratio is None and isinstance(percent := result.values.get(catalogue.UTILISATION), int):
             ratio, until = percent / 100, max(self.sampled)
         if not isinstance(ratio, int | float):
             return None
@@ -118,7 +118,7 @@ class EntityReader:
         self._busy_until = max(until, self._busy_until)
         return ratio * (step if step < 1.5 * self._period else self._period)
 
-    def _take_xid(self, answer: Answer, findings: Findings, since: float) -> None:
+    def _take_xid(self, answer: Answer, result: ReadResult, since: float) -> None:
         """Its time is that of the XID, so it is never stale.
 
         One from before `since`, on the engine's clock, is no news. It may turn up late all the
@@ -129,6 +129,6 @@ class EntityReader:
             is_news = answer.microseconds != self._xid_stamp and answer.microseconds / 1e6 > since
             if code and is_news:
                 self.new_xid = code
-            self._xid_stamp, findings.values[catalogue.LAST_XID] = answer.microseconds, code
+            self._xid_stamp, result.values[catalogue.LAST_XID] = answer.microseconds, code
         elif answer.status == abi.NO_DATA:
-            self._xid_stamp, findings.values[catalogue.LAST_XID] = -1, 0
+            self._xid_stamp, result.values[catalogue.LAST_XID] = -1, 0

@@ -46,20 +46,20 @@ def wishes_for(targets: list[Target], period: float) -> list[Wish]:
     wishes = [
         Wish(tuple(e.entity for e in some), ids, period, tuple(e.part for e in some))
         for fields, those in plain.items()
-        for ids in chunks(fields, abi.MOST_FIELDS)
-        for some in chunks(those, abi.MOST_ENTITIES)
+        for ids in chunks(fields, abi.MAX_FIELDS)
+        for some in chunks(those, abi.MAX_ENTITIES)
     ]
     bearers = [
         entity for e in targets if XID in ids_of(e.plain) for entity in (e.entity, *e.xid_bearers)
     ]
     layout = tuple(each.part for each in targets)
-    for some in chunks(bearers, abi.MOST_ENTITIES):
+    for some in chunks(bearers, abi.MAX_ENTITIES):
         wishes.append(Wish(some, (XID,), _XID_PERIOD, layout))
     # Should groups run out, slices matter more than the traffic of their GPUs.
     for those in (*activity.values(), *traffic.values()):
         entities = tuple(each.entity for each in those)
         mark = tuple((each.part, each.reader.generation) for each in those)
-        for ids in chunks(ids_of(those[0].profiled), abi.MOST_PROFILED_FIELDS):
+        for ids in chunks(ids_of(those[0].profiled), abi.MAX_PROFILED_FIELDS):
             wishes.append(Wish(entities, ids, period, mark))
     return wishes
 

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from gpuwarden.driver.worker.dcgm import abi
 from gpuwarden.driver.worker.dcgm.engine import Answer
-from gpuwarden.driver.worker.findings import Findings
+from gpuwarden.driver.worker.read_result import ReadResult
 from gpuwarden.model import catalogue, units
 from gpuwarden.model.field import Field
 from gpuwarden.model.sample import NO_PERMISSION, NOT_SUPPORTED
-from gpuwarden.model.units import Drop, UnbelievableError
+from gpuwarden.model.units import Drop, InvalidReadingError
 
 _BLANK_INT64, _BLANK_INT32, _BLANK_DOUBLE = 0x7FFFFFFFFFFFFFF0, 0x7FFFFFF0, 2**47
 _TEXT_BLANKS = ("<<<NULL>>>", "<<<NOT_FOUND>>>", "<<<NOT_SUPPORTED>>>", "<<<NOT_PERM>>>")
@@ -47,37 +47,37 @@ def reading_of(answer: Answer | None) -> int | float | str | None:
     return answer.content if answer and not answer.status and blank_of(answer) is None else None
 
 
-def explain_absence(field: Field, answer: Answer | None, findings: Findings) -> None:
+def explain_absence(field: Field, answer: Answer | None, result: ReadResult) -> None:
     if answer is None:
-        findings.omit([field], "this DCGM does not have it")
+        result.omit([field], "this DCGM does not have it")
     elif answer.status == abi.NOT_SUPPORTED:
-        findings.omit([field], NOT_SUPPORTED)
+        result.omit([field], NOT_SUPPORTED)
     elif answer.status not in (0, abi.NO_DATA):
-        findings.drop([field], Drop.READ_FAILED, f"DCGM gives status {answer.status}")
+        result.drop([field], Drop.READ_FAILED, f"DCGM gives status {answer.status}")
     else:
         fallback = Drop.NO_BASELINE.value if field.is_profiled else "DCGM has no value"
-        findings.omit([field], _BLANK_REASONS.get(blank_of(answer) or 0, fallback))
+        result.omit([field], _BLANK_REASONS.get(blank_of(answer) or 0, fallback))
 
 
-def record(field: Field, content: int | float | str, findings: Findings) -> None:
+def record(field: Field, content: int | float | str, result: ReadResult) -> None:
     """Take a reading in DCGM's unit if it can be true."""
     if field.unit is units.TEXT:
-        findings.record(field, str(content))
+        result.record(field, str(content))
         return
     unit = _in_dcgms_terms(catalogue.FIELDS[catalogue.classic_name(field)].unit)
     if isinstance(content, str):
-        findings.drop([field], Drop.READ_FAILED, "DCGM gives a text for this number")
+        result.drop([field], Drop.READ_FAILED, "DCGM gives a text for this number")
     elif content == unit.blank:
-        findings.omit([field], NOT_SUPPORTED)
+        result.omit([field], NOT_SUPPORTED)
     else:
         try:
             value = unit.value_of(content)
-        except UnbelievableError as error:
-            findings.drop([field], error.reason)
+        except InvalidReadingError as error:
+            result.drop([field], error.reason)
             return
         value = value if field.id else _RESCALE[field.unit](value)
         is_tiny = field.unit is units.BIT_ERROR_RATIO
-        findings.values[field.name] = value if is_tiny else round(value, 6)
+        result.values[field.name] = value if is_tiny else round(value, 6)
 
 
 @functools.cache

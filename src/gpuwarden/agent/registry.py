@@ -1,0 +1,1 @@
+"""Names every integration. No other module does."""

@@ -1,0 +1,1 @@
+"""Connects the repairs to the running agent."""

@@ -1,0 +1,87 @@
+"""The commands of the control socket that run no repair."""
+
+import logging
+from collections.abc import Sequence
+
+from gpuwarden.health.service import Health
+from gpuwarden.model import control
+from gpuwarden.model.addresses import find_gpu
+from gpuwarden.model.devices import Gpu
+from gpuwarden.model.setups import Instance, Setup
+from gpuwarden.model.snapshot import Device
+from gpuwarden.repair.context import RepairContext
+from gpuwarden.repair.known_profiles import known_profiles
+from gpuwarden.repair.runner import RepairRunner
+
+log = logging.getLogger(__name__)
+
+
+async def clear_health(
+    health: Health, runner: RepairRunner, request: control.ClearHealth
+) -> control.Cleared:
+    """Raises InputError before anything is cleared, or ActionError."""
+    known = [board.gpu for board in health.tracker.boards]
+    results, unsaved = [], ""
+    for gpu in dict.fromkeys([find_gpu(name, known) for name in request.gpus]):
+        was_fenced = await runner.give_up_on(gpu)
+        before = health.tracker.issues_of_gpu(gpu.uuid)
+        unsaved = await health.clear(gpu.uuid)
+        remaining = health.tracker.issues_of_gpu(gpu.uuid)
+        cleared = tuple(each for each in before if each not in remaining)
+        if cleared:
+            reasons = ", ".join(each.reason for each in cleared)
+            log.info("the operator has cleared %s on %s", reasons, gpu.title)
+        results.append(control.ClearedGpu(gpu.title, cleared, tuple(remaining), was_fenced))
+    return control.Cleared(tuple(results), unsaved)
+
+
+async def show_layouts(context: RepairContext, request: control.ShowLayouts) -> control.Layouts:
+    """From the monitor alone, so that it works during a repair. Raises InputError."""
+    monitor = context.monitor
+    gpus = [find_gpu(name, monitor.gpus()) for name in request.gpus] or monitor.gpus()
+    if up := [gpu for gpu in gpus if all(each.up for each in monitor.devices(gpu))]:
+        await monitor.read_now(up)
+    await context.schedulers.refresh()
+    return control.Layouts(
+        tuple(_shown(gpu, monitor.saved_setup(gpu), monitor.devices(gpu)) for gpu in gpus)
+    )
+
+
+def _shown(gpu: Gpu, setup: Setup | None, devices: Sequence[Device]) -> control.ShownGpu:
+    state = "its layout cannot be read, which takes root"
+    if setup:
+        state = "no MIG" if setup.mig is None else f"MIG {'on' if setup.mig else 'off'}"
+        if setup.mig != setup.mig_pending:
+            means = "a reboot" if setup.traits.is_passthrough else "a reset"
+            state += f", {'on' if setup.mig_pending else 'off'} after {means}"
+    if not all(each.up for each in devices):
+        state = f"down; last known: {state}" if setup else "down"
+    state += ", fenced" * any(each.fenced for each in devices)
+    by_start = {
+        each.slice.placement.start: each for each in devices if each.slice and each.slice.placement
+    }
+    slices = tuple(
+        _shown_slice(each, by_start.get(each.start)) for each in (setup.instances if setup else ())
+    )
+    slots = 0
+    if setup and setup.mig:
+        sizes = [each.size for each in known_profiles(setup.traits.pci_device_id)]
+        slots = max([*sizes, *(each.start + each.size for each in setup.instances)], default=0)
+    board = next((each for each in devices if each.slice is None), None)
+    return control.ShownGpu(f"GPU {gpu.index}  {gpu.model}", state, slots, slices, _owners(board))
+
+
+def _shown_slice(instance: Instance, device: Device | None) -> control.ShownSlice:
+    shortfall = device.slice.shortfall if device and device.slice else ""
+    return control.ShownSlice(instance, _owners(device), shortfall)
+
+
+def _owners(device: Device | None) -> tuple[str, ...]:
+    if device is None:
+        return ()
+    states = {
+        True: ("handed out",),
+        False: ("free",),
+        None: ("owner unknown",) * bool(device.doubted_by),
+    }
+    return tuple(dict.fromkeys(owner.title for owner in device.owners)) or states[device.allocated]

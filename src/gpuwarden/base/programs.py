@@ -1,0 +1,142 @@
+"""Runs other programs, within limits."""
+
+import asyncio
+import contextlib
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from gpuwarden.base.memory_file import memory_file
+from gpuwarden.base.threads import result_of, start_thread
+
+OUTPUT_LIMIT = 32 * 2**20
+_POLL_PERIOD = 0.01
+_KILL_TIMEOUT = 1.0
+
+# Before 3.11.5, vfork keeps the GIL until the exec, so a dead mount would stop every thread.
+if sys.version_info < (3, 11, 5):
+    subprocess._USE_VFORK = False  # type: ignore[misc, unused-ignore]
+
+
+class TooMuchOutputError(Exception):
+    pass
+
+
+class Output(NamedTuple):
+    status: int
+    text: str
+    complaint: str
+
+
+async def run_program(
+    command: Sequence[str | Path], environ: Mapping[str, str], timeout: float, feed: bytes = b""
+) -> Output:
+    """Raises TimeoutError, another OSError if it cannot start, or TooMuchOutputError."""
+    loop = asyncio.get_running_loop()
+    async with asyncio.timeout(timeout), contextlib.AsyncExitStack() as stack:
+        given = stack.enter_context(memory_file())
+        given.write(feed)
+        given.seek(0)
+        pipe = subprocess.PIPE
+        process = await _start(command, {**environ, "LC_ALL": "C"}, given, pipe, pipe)
+        streams = asyncio.StreamReader(), asyncio.StreamReader()
+        try:
+            for stream, source in zip(streams, (process.stdout, process.stderr), strict=True):
+                protocol = partial(asyncio.StreamReaderProtocol, stream)
+                stack.callback((await loop.connect_read_pipe(protocol, source))[0].close)
+            complaint = asyncio.create_task(_read(streams[1]))
+            stack.callback(complaint.cancel)
+            if (text := await _read(streams[0])) is None:
+                raise TooMuchOutputError
+            return Output(await _wait(process), text, (await complaint or "").strip())
+        except BaseException:
+            await _kill(process)
+            raise
+
+
+async def run_to_the_end(
+    command: Sequence[str | Path],
+    environ: Mapping[str, str],
+    timeout: float,
+    inherited: Sequence[int] = (),
+) -> tuple[int, str]:
+    """For a program that changes something. Returns its status, and the end of its output.
+
+    It outlives us rather than stop half-way, and what it starts is left running unless it
+    times out.
+    Raises TimeoutError, or another OSError if it cannot start.
+    """
+    with memory_file() as output:
+        deadline = time.monotonic() + timeout
+        async with asyncio.timeout(timeout):
+            process = await _start(command, environ, subprocess.DEVNULL, output, output, inherited)
+        while process.poll() is None:
+            if time.monotonic() > deadline:
+                await _kill(process)
+                raise TimeoutError
+            await asyncio.sleep(_POLL_PERIOD)
+        output.seek(max(0, output.seek(0, os.SEEK_END) - 400))
+        return process.returncode, " ".join(output.read(400).decode(errors="replace").split())
+
+
+async def _read(stream: asyncio.StreamReader) -> str | None:
+    data = bytearray()
+    while chunk := await stream.read(2**16):
+        data += chunk
+        if len(data) > OUTPUT_LIMIT:
+            return None
+    return data.decode(errors="replace")
+
+
+async def _start(
+    command: Sequence[str | Path],
+    environ: Mapping[str, str],
+    stdin: IO[bytes] | int,
+    stdout: IO[bytes] | int,
+    stderr: IO[bytes] | int,
+    inherited: Sequence[int] = (),
+) -> subprocess.Popen[bytes]:
+    """Start a program from a thread, since it may lie on a dead mount. A late one is killed."""
+    starting = start_thread(
+        lambda: subprocess.Popen(
+            command,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            env=environ,
+            pass_fds=inherited,
+            # It may be a wrapper, whose children must end with it.
+            start_new_session=True,
+        )
+    )
+    try:
+        return await result_of(starting, math.inf)
+    except asyncio.CancelledError:
+        starting.add_done_callback(
+            lambda late: None if late.exception() else _signal(late.result())
+        )
+        raise
+
+
+async def _wait(process: subprocess.Popen[bytes]) -> int:
+    while (status := process.poll()) is None:  # noqa: ASYNC110 (it has closed its output)
+        await asyncio.sleep(_POLL_PERIOD)
+    return status
+
+
+async def _kill(process: subprocess.Popen[bytes]) -> None:
+    _signal(process)
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(_wait(process), _KILL_TIMEOUT)
+
+
+def _signal(process: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(OSError):
+        os.killpg(process.pid, signal.SIGKILL)

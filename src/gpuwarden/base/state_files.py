@@ -1,0 +1,198 @@
+"""Files in the state folder that must be whole after a crash, and have one writer."""
+
+import errno
+import fcntl
+import logging
+import os
+import stat
+import time
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+import msgspec
+
+from gpuwarden.base.errors import is_shortage
+from gpuwarden.base.state_checks import check
+from gpuwarden.base.text import brief
+
+log = logging.getLogger(__name__)
+
+_SIZE_LIMIT = 16 * 2**20
+# Other users may read, for 'gpuwarden status'. Whoever could write might start a reset.
+_FILE_MODE, _FOLDER_MODE = 0o644, 0o755
+# What opening a folder, a socket or a loop of links gives.
+_NO_PLAIN_FILE = (errno.EISDIR, errno.ENXIO, errno.ELOOP)
+_Content = TypeVar("_Content")
+
+
+class _Header(msgspec.Struct):
+    version: int
+
+
+def read_bytes(path: Path) -> bytes:
+    """Raises OSError, or ValueError for something that cannot be a state file."""
+    try:
+        # Opening a pipe would otherwise wait for a writer.
+        with open(path, "rb", opener=lambda name, how: os.open(name, how | os.O_NONBLOCK)) as file:
+            is_plain = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+            data = file.read(_SIZE_LIMIT + 1) if is_plain else None
+    except OSError as error:
+        if error.errno not in _NO_PLAIN_FILE:
+            raise
+        data = None
+    if data is None:
+        raise ValueError("it is no plain file")
+    if len(data) > _SIZE_LIMIT:
+        raise ValueError("it is larger than 16 MiB")
+    return data
+
+
+def read(path: Path, kind: type[_Content], version: int) -> _Content:
+    """Raises OSError, or ValueError for a damaged file."""
+    data = read_bytes(path)
+    try:
+        found = msgspec.json.decode(data, type=_Header).version
+        if found != version:
+            raise ValueError(f"it has version {brief(found)}, which this release does not know")
+        content = msgspec.json.decode(data, type=kind)
+    except RecursionError as error:
+        raise ValueError("it is nested too deeply") from error
+    check(content)
+    return content
+
+
+def load(path: Path, kind: type[_Content], version: int, loss: str) -> _Content | None:
+    """None when there is no such file. A damaged one is set aside, and `loss` is logged.
+
+    Raises OSError for a file that cannot be read now, which says nothing about its content.
+    """
+    try:
+        return read(path, kind, version)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except ValueError as error:
+        aside = path.with_name(f"{path.name}.damaged-{time.time_ns()}")
+        try:
+            path.rename(aside)
+        except OSError:
+            aside = path
+        cause = brief(error, 300)
+        log.error("%s is damaged (%s) and is kept as %s; %s", path, cause, aside.name, loss)
+        return None
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Raises OSError."""
+    draft = path.with_name(path.name + ".new")
+    draft.unlink(missing_ok=True)  # a leftover would keep its mode, or might be a link
+    with open(draft, "xb", opener=lambda name, how: os.open(name, how, _FILE_MODE)) as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def make_folder(path: Path) -> None:
+    """Create a folder and its parents, writable for this user alone. Raises OSError."""
+    for folder in (*reversed(path.parents), path):
+        if not folder.is_dir():
+            folder.mkdir(_FOLDER_MODE, exist_ok=True)
+
+
+class Lock:
+    """The right to `path`. It ends with the process, however that ends. Its calls can block."""
+
+    def __init__(self, path: Path) -> None:
+        self._guarded = path
+        self._path = path.with_name(path.name + ".lock")
+        self._file: BinaryIO | None = None
+
+    @property
+    def was_ever_used(self) -> bool:
+        return any(map(os.path.lexists, (self._guarded, self._path)))
+
+    @property
+    def is_held(self) -> bool:
+        return self._file is not None
+
+    @property
+    def descriptor(self) -> int:
+        """A child that inherits it keeps the lock if we die, until that ends."""
+        assert self._file
+        return self._file.fileno()
+
+    def is_held_elsewhere(self) -> bool:
+        """Raises OSError when this process is short of descriptors or memory."""
+        try:
+            with self._path.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except PermissionError:
+            return self._is_listed_as_locked()
+        except OSError as error:
+            if is_shortage(error):
+                raise
+            return isinstance(error, BlockingIOError) and not self.is_held
+        return False
+
+    def _is_listed_as_locked(self) -> bool:
+        """For a user who may not open it."""
+        try:
+            return f":{self._path.stat().st_ino} " in Path("/proc/locks").read_text()
+        except OSError:
+            return False
+
+    def acquire(self) -> None:
+        """Makes the folder too. Raises OSError, and BlockingIOError while another has it."""
+        if self._file:
+            return
+        make_folder(self._path.parent)
+        # Whoever can open the file can hold the lock.
+        file = os.fdopen(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600), "wb")
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            file.close()
+            raise
+        self._file = file
+
+    def release(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            fcntl.flock(file, fcntl.LOCK_UN)  # a child may still have it
+            file.close()
+
+
+class RepairLock(Lock):
+    """Allows one repair at a time. It also counts as held while a dead agent's hook still runs.
+
+    Hooks inherit `for_hooks` instead of the lock itself, which could not be taken back from what
+    a hook leaves running without being let go for a moment.
+    """
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.for_hooks = Lock(path.with_name(path.name + ".hook"))
+
+    def is_held_elsewhere(self) -> bool:
+        return super().is_held_elsewhere() or self.for_hooks.is_held_elsewhere()
+
+    def release(self) -> None:
+        self.for_hooks.release()
+        super().release()
+
+
+def explain(error: OSError) -> str:
+    if isinstance(error, BlockingIOError):
+        return "another agent is using it; give each agent its own --state-dir"
+    if isinstance(error, TimeoutError):
+        return f"{error.strerror}; check its disk, and keep --state-dir on a local one"
+    if is_shortage(error):
+        return f"{error.strerror}; raise the agent's limits on open files, threads and memory"
+    if isinstance(error, PermissionError):
+        return f"{error.strerror}; give --state-dir a writable folder whose files are this user's"
+    return f"{error.strerror or error}; give --state-dir a writable folder with free space"

@@ -1,0 +1,102 @@
+"""Runs file I/O off the event loop, since it can block for good on a sick disk or mount."""
+
+import asyncio
+import contextlib
+import errno
+import math
+import threading
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any, TypeVar
+
+from gpuwarden.base.timeouts import wait_event
+
+_Result = TypeVar("_Result")
+
+
+async def in_thread(work: Callable[[], _Result], seconds: float = math.inf) -> _Result:
+    """Run `work` in a thread of its own. A stuck one does not keep the agent from ending.
+
+    Raises what `work` raises, TimeoutError after `seconds`, or OSError if no thread can start.
+    """
+    return await result_of(start_thread(work), seconds)
+
+
+def start_thread(work: Callable[[], _Result]) -> futures.Future[_Result]:
+    """Start `work` in a thread. If none can start, the future holds an OSError."""
+    outcome: futures.Future[_Result] = futures.Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    try:
+        threading.Thread(target=run, daemon=True).start()
+    except RuntimeError:
+        outcome.set_exception(OSError(errno.ENOMEM, "no thread can be started"))
+    return outcome
+
+
+async def result_of(outcome: futures.Future[_Result], seconds: float) -> _Result:
+    """Wait for a thread's result. One that is there wins over the timeout."""
+    loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake(_: object) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(done.set)
+
+    outcome.add_done_callback(wake)
+    await wait_event(seconds, done)
+    if not outcome.done():
+        raise TimeoutError(errno.ETIMEDOUT, f"no answer within {seconds:g} s")
+    return outcome.result()
+
+
+class SerialIO:
+    """Runs the calls on one file in order, so that a late write never overtakes a newer one.
+
+    While a call is overdue the others fail at once, so a stall costs only one wait.
+    """
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._last: futures.Future[Any] = futures.Future()
+        self._last.set_result(None)
+        self._overdue: TimeoutError | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        return self._last.done()
+
+    @property
+    def is_stalled(self) -> bool:
+        return self._overdue is not None and not self.is_idle
+
+    async def run(self, work: Callable[[], _Result]) -> _Result:
+        """Raises as `in_thread` does. After a timeout, `work` may still take effect."""
+        if self._overdue and self.is_stalled:
+            raise TimeoutError(*self._overdue.args)
+        self._overdue = None
+        try:
+            return await result_of(self.submit(work), self._timeout)
+        except TimeoutError as error:
+            self._overdue = error
+            raise
+
+    def submit(self, work: Callable[[], _Result]) -> futures.Future[_Result]:
+        """Queue `work` without waiting for it, even behind a stalled call."""
+        earlier = self._last
+        awaited = [earlier]
+
+        def in_turn() -> _Result:
+            # Popped, or each failure's traceback would keep all earlier ones alive.
+            futures.wait([awaited.pop()])
+            return work()
+
+        outcome = start_thread(in_turn)
+        if earlier.done() or not outcome.done():  # else its thread did not start
+            self._last = outcome
+        return outcome

@@ -1,0 +1,105 @@
+"""The recent past, which the DCGM_EXP_* families count."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpuwarden.dcgm_exporter.options import CLOCK_REASONS, GROWING
+from gpuwarden.model.health import XidCount
+from gpuwarden.model.snapshot import Device, DeviceKey
+
+# As long as DCGM keeps its samples, which caps dcgm-exporter's windows too.
+KEPT = 600.0
+# In the order of their bits.
+CLOCK_EVENTS = (
+    *("gpu_idle", "clocks_setting", "power_cap", "hw_slowdown", "sync_boost", "sw_thermal"),
+    *("hw_thermal", "hw_power_brake", "display_clocks"),
+)
+
+
+class _Poll(NamedTuple):
+    at: float
+    values: dict[str, int]
+
+
+class History:
+    """Times are on the wall clock."""
+
+    def __init__(self, began: float) -> None:
+        self._began = self._now = began
+        self._xid_totals: dict[tuple[DeviceKey, int], int] = {}
+        self._xids: dict[DeviceKey, deque[XidCount]] = defaultdict(deque)
+        self._polls: dict[str, deque[_Poll]] = defaultdict(deque)
+        self.clock_totals: dict[str, Counter[str]] = defaultdict(Counter)
+
+    def take(self, devices: Sequence[Device], now: float) -> None:
+        self._now = now
+        totals: dict[DeviceKey, Sequence[XidCount]] = {}
+        for device in devices:
+            totals[device.key] = device.xids
+            if device.xids_of_gpu:
+                totals[device.key[0], None] = device.xids_of_gpu
+            self._take_poll(device)
+        for key, counts in totals.items():
+            for each in counts:
+                self._take_xid(key, each)
+        # A successor with the same id begins at nothing.
+        present = {(key, each.code) for key, counts in totals.items() for each in counts}
+        self._xid_totals = {key: n for key, n in self._xid_totals.items() if key in present}
+        for key in [key for key in self._xids if not totals.get(key)]:
+            del self._xids[key]
+
+    def xids(self, device: Device, seconds: float) -> Counter[int]:
+        """A slice has its GPU's too."""
+        found = Counter[int]()
+        for key in {device.key, (device.key[0], None)}:
+            for each in self._xids.get(key, ()):
+                if self._is_within(each.last, seconds):
+                    found[each.code] += each.count
+        return found
+
+    def clock_events(self, uuid: str, seconds: float) -> Counter[str]:
+        polls = (each for each in self._polls[uuid] if self._is_within(each.at, seconds))
+        return Counter(event for poll in polls for event in _events_in(poll))
+
+    def growth(self, uuid: str, field: str) -> float:
+        """Of a counter, per minute, over the last minute or else the last two readings."""
+        polls = [each for each in self._polls[uuid] if field in each.values]
+        recent = [each for each in polls if self._is_within(each.at, 60)]
+        recent = recent if len(recent) > 1 else polls[-2:]
+        if len(recent) < 2:
+            return 0
+        first, last = recent[0], recent[-1]
+        return (last.values[field] - first.values[field]) * 60 / max(60, last.at - first.at)
+
+    def _is_within(self, moment: float, seconds: float) -> bool:
+        return self._now - moment <= min(seconds, KEPT)
+
+    def _take_xid(self, key: DeviceKey, total: XidCount) -> None:
+        known = self._xid_totals.get((key, total.code))
+        if known is None or known > total.count:
+            # Of those before the start, only the last one's time is known.
+            known = total.count - 1 if total.last < self._began else 0
+        self._xid_totals[key, total.code] = total.count
+        events = self._xids[key]
+        if total.count > known:
+            events.append(XidCount(total.code, total.count - known, total.last))
+        while events and not self._is_within(events[0].last, KEPT):
+            events.popleft()
+
+    def _take_poll(self, device: Device) -> None:
+        polls, board = self._polls[device.gpu.uuid], device.board.values
+        if device.read_at is None or (polls and abs(polls[-1].at - device.read_at) < 0.1):
+            return
+        names = (CLOCK_REASONS, *GROWING)
+        poll = _Poll(device.read_at, {n: v for n in names if isinstance(v := board.get(n), int)})
+        if polls and CLOCK_REASONS in polls[-1].values:
+            self.clock_totals[device.gpu.uuid].update(_events_in(poll) - _events_in(polls[-1]))
+        polls.append(poll)
+        while len(polls) > 2 and not self._is_within(polls[0].at, KEPT):
+            polls.popleft()
+
+
+def _events_in(poll: _Poll) -> set[str]:
+    bits = poll.values.get(CLOCK_REASONS, 0)
+    return {event for bit, event in enumerate(CLOCK_EVENTS) if bits >> bit & 1}

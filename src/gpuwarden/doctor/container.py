@@ -1,0 +1,93 @@
+"""What the agent's container was not given: GPUs, the MIG capability and the daemons' sockets."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from gpuwarden.agent.core import Agent
+from gpuwarden.agent.settings import Settings
+from gpuwarden.base.threads import in_thread
+from gpuwarden.host import procfs
+from gpuwarden.host.driver_users import list_processes
+from gpuwarden.model.diagnosis import Area, Finding, Level
+from gpuwarden.model.snapshot import Device
+from gpuwarden.repair.clients import is_named
+
+_TIMEOUT = 10.0
+# NVIDIA's container toolkit sets this in each container that it prepares through CDI.
+_CDI_VARIABLE = "NVIDIA_CTK_LIBCUDA_DIR"
+_MONITOR_MINOR = 2
+_PERSISTENCED = "nvidia-persistenced"
+_USE_MANAGEMENT_DEVICE = (
+    "make the node's management CDI specification as docs/helm.md says, and set the chart's "
+    "driver.managementDevice, or NVIDIA_VISIBLE_DEVICES=management.nvidia.com/gpu=all"
+)
+
+
+async def about_container(agent: Agent) -> list[Finding]:
+    settings, devices = agent.settings, agent.cycle.snapshot.devices
+    if settings.dcgm_only:
+        return []
+    try:
+        return await in_thread(lambda: list(_examine(settings, devices)), _TIMEOUT)
+    except OSError as error:
+        text = f"the container's view of the driver could not be checked: {error.strerror}"
+        return [Finding(Level.NOTE, Area.RIGHTS, text, "see the kernel log")]
+
+
+def _examine(settings: Settings, devices: Sequence[Device]) -> Iterator[Finding]:
+    root = settings.simulation or Path("/")
+    if _CDI_VARIABLE in os.environ:
+        yield from _about_hidden_gpus(settings, devices, root)
+        yield from _about_the_monitor_capability(settings, devices, root)
+    if "KUBERNETES_SERVICE_HOST" in os.environ:
+        yield from _about_persistenced(settings, root)
+
+
+def _about_hidden_gpus(
+    settings: Settings, devices: Sequence[Device], root: Path
+) -> Iterator[Finding]:
+    read = {device.gpu.uuid for device in devices if device.up}
+    hidden = [
+        gpu.uuid or gpu.pci_bus_id
+        for gpu in procfs.driver_gpus(settings.driver_root)
+        if gpu.minor is not None
+        and gpu.uuid not in read
+        and settings.devices.concerns(gpu)
+        and not (root / f"dev/nvidia{gpu.minor}").exists()
+    ]
+    if hidden:
+        text = (
+            f"the container was not given {', '.join(hidden)}: from release 1.18, NVIDIA's "
+            "container toolkit leaves out a MIG GPU that has no slice when the container starts"
+        )
+        yield Finding(Level.NOTE, Area.RIGHTS, text, _USE_MANAGEMENT_DEVICE)
+
+
+def _about_the_monitor_capability(
+    settings: Settings, devices: Sequence[Device], root: Path
+) -> Iterator[Finding]:
+    lacks_placements = any(each.up and each.slice and not each.slice.placement for each in devices)
+    if not (lacks_placements and os.environ.get("NVIDIA_MIG_MONITOR_DEVICES")):
+        return
+    minor = procfs.mig_minors(settings.driver_root).get("monitor", _MONITOR_MINOR)
+    if not os.access(root / f"dev/nvidia-caps/nvidia-cap{minor}", os.R_OK):
+        text = (
+            "NVIDIA_MIG_MONITOR_DEVICES is set and the container lacks the mig/monitor "
+            "capability: NVIDIA's container toolkit 1.18.0 to 1.20.0 ignores that variable"
+        )
+        yield Finding(Level.PROBLEM, Area.RIGHTS, text, f"upgrade it, or {_USE_MANAGEMENT_DEVICE}")
+
+
+def _about_persistenced(settings: Settings, root: Path) -> Iterator[Finding]:
+    socket = f"var/run/{_PERSISTENCED}/socket"
+    if (root / socket).exists():
+        return
+    processes = list_processes(settings.host_root, settings.simulation)
+    if any(is_named(each, _PERSISTENCED) for each in processes):
+        text = (
+            f"{_PERSISTENCED} runs and the pod lacks /{socket}, so persistence mode reads as off "
+            "and a reset fails"
+        )
+        level = Level.PROBLEM if settings.repair.auto_reset else Level.NOTE
+        yield Finding(level, Area.RIGHTS, text, "mount that socket's folder, or replace the pod")

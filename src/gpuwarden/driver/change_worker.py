@@ -1,0 +1,59 @@
+"""Has a worker of its own change GPUs, so that a call which hangs costs nothing but that worker."""
+
+from msgspec.structs import replace
+
+from gpuwarden.base.errors import ActionError, NoAnswerError
+from gpuwarden.driver.process import WorkerGoneError, WorkerProcess
+from gpuwarden.driver.protocol import WorkerConfig
+from gpuwarden.driver.supervisor import KILL_TIMEOUT, START_LIMIT
+from gpuwarden.model.operations import Answer, Operation, Read
+from gpuwarden.model.sample import Outage
+
+READ_DEADLINE = 5.0
+# A change of the MIG mode may reset the GPU.
+CHANGE_DEADLINE = 30.0
+
+
+class ChangeWorker:
+    def __init__(self, plan: WorkerConfig) -> None:
+        self._plan = replace(plan, for_surgery=True)
+        self._worker: WorkerProcess | None = None
+        self._killed: list[WorkerProcess] = []
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether a worker that was killed still has the driver open."""
+        self._killed = [each for each in self._killed if not each.is_gone()]
+        return bool(self._killed)
+
+    async def do(self, operation: Operation) -> Answer:
+        """Raises ActionError, or NoAnswerError."""
+        deadline = READ_DEADLINE if isinstance(operation, Read) else CHANGE_DEADLINE
+        try:
+            if self._worker is None:
+                self._worker = WorkerProcess(self._plan).__enter__()
+                await self._answer(self._worker, START_LIMIT)
+            self._worker.send(operation)
+            answer = await self._answer(self._worker, deadline)
+        except (OSError, WorkerGoneError) as error:  # OSError includes TimeoutError
+            await self.close()
+            cause = "no answer in time" if isinstance(error, TimeoutError) else "its worker died"
+            raise NoAnswerError(cause) from error
+        if answer.error:
+            raise ActionError(answer.error)
+        return answer
+
+    async def close(self) -> None:
+        """The next operation starts another worker."""
+        if worker := self._worker:
+            self._worker = None
+            worker.__exit__()
+            self._killed.append(worker)
+            await worker.wait_until_gone(KILL_TIMEOUT)
+
+    async def _answer(self, worker: WorkerProcess, timeout: float) -> Answer:
+        message = await worker.receive(timeout)
+        if isinstance(message, Answer):
+            return message
+        await self.close()
+        raise ActionError(message.reason if isinstance(message, Outage) else "a bug in gpuwarden")

@@ -1,0 +1,146 @@
+"""Folds the worker's samples into the present state of the node."""
+
+import math
+from collections import Counter
+
+from gpuwarden.driver.gpu_record import GpuRecord
+from gpuwarden.driver.known_gpus import KnownGpus
+from gpuwarden.driver.protocol import READ_DEADLINE
+from gpuwarden.host.device_files import DeviceFiles
+from gpuwarden.model.devices import Gpu, Status
+from gpuwarden.model.health import Board
+from gpuwarden.model.sample import HIDDEN, GpuReport, Sample
+from gpuwarden.model.selector import Selector
+from gpuwarden.model.snapshot import Device
+from gpuwarden.model.units import Drop
+
+# A worker reports a hang sooner. This holds even if workers die or change meanwhile.
+LONGEST_SILENCE = 9.5
+_TOO_OLD = "its last reading is too old"
+_UNLISTED = "NVML no longer lists it"
+
+
+class GpuTable:
+    """GPUs are kept by UUID, since an index can pass to another GPU."""
+
+    def __init__(
+        self, selector: Selector, known_gpus: KnownGpus, device_files: DeviceFiles
+    ) -> None:
+        self._device_files = device_files
+        self._selector = selector
+        self._known_gpus = known_gpus
+        self._named: dict[str, GpuRecord] = {}
+        self._nameless: dict[int, GpuRecord] = {}
+        self.dropped = Counter[Drop]()
+        # Whether every GPU that NVML lists has been heard of.
+        self.complete = False
+        self._is_from_memory = False
+
+    def take(self, sample: Sample, wall_offset: float) -> None:
+        """`wall_offset` is how far the wall clock is ahead of the sample's."""
+        if self._is_from_memory:
+            self._named, self._is_from_memory = {}, False
+        for report in sample.reports:
+            record = self._record_for(report)
+            record.take(report, sample.taken, wall_offset)
+            if report.status is Status.LOST and (withheld := self._why_withheld(record.gpu)):
+                record.go_down(None, withheld)
+            self.dropped.update(report.dropped)
+        for record in self.records():
+            if record.gpu.index in sample.alive:
+                record.answered = sample.taken
+            _check_silence(record, sample.taken)
+            if record.gpu.index >= sample.gpu_count:
+                self._unlist(record)
+                self._nameless.pop(record.gpu.index, None)
+        listed = [record for record in self.records() if record.is_listed]
+        self.complete = [record.gpu.index for record in listed] == list(range(sample.gpu_count))
+        if self.complete:
+            self._recall_names(listed)
+
+    def withdraw(self, problem: str, *, is_release: bool = False) -> None:
+        """Every GPU keeps its identity and loses its values."""
+        if not self.records():  # so that their stored verdicts show, even without a driver
+            self._named = {gpu.uuid: GpuRecord(gpu) for gpu in self._known_gpus.saved}
+            self._is_from_memory = True
+        for record in self.records():
+            if record.is_listed:
+                was_well = record.status in (Status.UP, Status.RELEASED)
+                record.go_down(Status.RELEASED if is_release and was_well else None, problem)
+
+    def expire(self, now: float) -> float:
+        """Withdraw the values of GPUs that are silent. Returns when the next one may be."""
+        for record in self.records():
+            if not record.problem and now >= record.answered + LONGEST_SILENCE:
+                # The silence may be our own, which is no evidence against the GPU.
+                record.go_down(None, _TOO_OLD)
+        answered = [record.answered for record in self.records() if not record.problem]
+        return min(answered, default=math.inf) + LONGEST_SILENCE
+
+    def records(self) -> list[GpuRecord]:
+        records = [*self._named.values(), *self._nameless.values()]
+        return sorted(records, key=lambda record: record.gpu.index)
+
+    def devices(self) -> tuple[Device, ...]:
+        return tuple(each for record in self.records() for each in record.devices(self._selector))
+
+    def boards(self) -> list[Board]:
+        return [each.board() for each in self.records() if self._selector.concerns(each.gpu)]
+
+    def _record_for(self, report: GpuReport) -> GpuRecord:
+        index, uuid = report.gpu.index, report.gpu.uuid
+        here = [record for record in self._named.values() if record.gpu.index == index]
+        if not uuid:
+            # A new worker cannot name a GPU that is down, but we knew it from the last one.
+            last = next((each for each in here if each.is_listed), None)
+            return last or self._nameless.setdefault(index, GpuRecord(Gpu(index)))
+        self._nameless.pop(index, None)
+        for record in here:
+            if record.gpu.uuid != uuid:
+                self._unlist(record)
+        if uuid not in self._named:
+            self._named[uuid] = GpuRecord(report.gpu)
+        self._named[uuid].gpu, self._named[uuid].is_listed = report.gpu, True
+        return self._named[uuid]
+
+    def _unlist(self, record: GpuRecord) -> None:
+        """Take it for lost, unless it is or was merely hidden from our container."""
+        if withheld := self._why_withheld(record.gpu):
+            record.go_down(None, withheld)
+        elif record.is_listed:
+            record.go_down(Status.LOST, _UNLISTED)
+        record.is_listed = False
+
+    def _why_withheld(self, gpu: Gpu) -> str:
+        if gpu.minor is None or not self._device_files.is_withheld(gpu.minor):
+            return ""
+        path = self._device_files.path_of(gpu.minor)
+        return f"{HIDDEN}, which cannot open {path}; give its container every GPU, and restart it"
+
+    def _recall_names(self, listed: list[GpuRecord]) -> None:
+        named = [record.gpu for record in listed if record.gpu.uuid]
+        for index, record in list(self._nameless.items()):
+            gpu = self._known_gpus.name(index, len(listed), named)
+            if gpu is None or gpu.uuid in self._named:
+                continue
+            record.gpu = gpu
+            if gpu.uuid:
+                self._named[gpu.uuid] = self._nameless.pop(index)
+        if self._nameless:
+            return
+        gpus = [record.gpu for record in listed]
+        missing = self._known_gpus.missing(gpus)
+        for gpu in missing:
+            self._unlist(self._named.setdefault(gpu.uuid, GpuRecord(gpu)))
+        if not missing:
+            self._known_gpus.remember(gpus)
+
+
+def _check_silence(record: GpuRecord, taken: float) -> None:
+    """Call a GPU hung that is long overdue, once the samples have come without it for a while."""
+    if record.answered == taken or record.problem not in ("", _TOO_OLD):
+        record.missed_since = math.inf
+        return
+    record.missed_since = min(record.missed_since, taken)
+    if taken >= max(record.answered + LONGEST_SILENCE, record.missed_since + READ_DEADLINE):
+        record.go_down(Status.HUNG, "it has stopped answering")

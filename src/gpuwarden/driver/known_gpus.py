@@ -1,0 +1,113 @@
+"""Names a GPU that has not answered since the agent started."""
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import NoReturn
+
+from gpuwarden.agent.settings import Settings
+from gpuwarden.base import state_files
+from gpuwarden.base.threads import SerialIO, start_thread
+from gpuwarden.base.timeouts import wait_event
+from gpuwarden.driver.gpu_list import GpuList
+from gpuwarden.host import procfs
+from gpuwarden.model.devices import Gpu
+
+log = logging.getLogger(__name__)
+
+_PROCFS_TIMEOUT = 0.1
+_IO_TIMEOUT = 5.0
+_RETRY = 5.0
+
+
+class KnownGpus:
+    def __init__(self, settings: Settings) -> None:
+        state_dir = settings.state_dir
+        self._is_read_only = settings.read_only
+        # A simulated node must not overwrite what a real agent remembers.
+        folder = state_dir / "simulated" if settings.simulation else state_dir
+        self._file = GpuList(folder, procfs.boot_id(settings.host_root))
+        self._io = SerialIO(_IO_TIMEOUT)
+        self._driver_root = settings.driver_root
+        self._saved: list[Gpu] = []
+        # What the file holds; None until that could be read.
+        self._on_disk: list[Gpu] | None = None
+        self._changed = asyncio.Event()
+        self._from_kernel: Future[list[Gpu]] | None = None
+        self._complained = False
+
+    @property
+    def saved(self) -> Sequence[Gpu]:
+        return self._saved
+
+    def name(self, index: int, count: int, answering: Sequence[Gpu]) -> Gpu | None:
+        """From the first list that has the right length and agrees with every GPU that answers."""
+
+        def fits(listed: list[Gpu]) -> bool:
+            uuids = {gpu.index: gpu.uuid for gpu in listed}
+            return list(uuids) == list(range(count)) and all(
+                uuids[gpu.index] == gpu.uuid for gpu in answering
+            )
+
+        listed = self._saved if fits(self._saved) else self._kernel_list()
+        return listed[index] if fits(listed) else None
+
+    def missing(self, listed: Sequence[Gpu]) -> list[Gpu]:
+        """The GPUs seen earlier in this boot that NVML has stopped listing."""
+        saved, uuids = {gpu.uuid: gpu for gpu in self._saved}, {gpu.uuid for gpu in listed}
+        if not uuids < saved.keys():  # also when this is another set of GPUs altogether
+            return []
+        return [gpu for uuid, gpu in saved.items() if uuid not in uuids]
+
+    def remember(self, gpus: list[Gpu]) -> None:
+        """Note a complete list, in the order of the indexes, for `keep_saving`."""
+        # A list that is still unread may have a GPU which NVML has lost since.
+        if self._on_disk is not None and gpus != self._saved:
+            self._saved = gpus
+            self._changed.set()
+
+    async def load(self) -> None:
+        with self._complaining("read"):
+            self._saved = self._on_disk = await self._io.run(self._file.load)
+
+    async def save(self) -> None:
+        gpus = self._saved
+        if not self._is_read_only and self._on_disk not in (None, gpus):
+            with self._complaining("write"):
+                await self._io.run(partial(self._file.save, gpus))
+                self._on_disk = gpus
+
+    async def keep_saving(self) -> NoReturn:
+        while True:
+            self._changed.clear()
+            await (self.load() if self._on_disk is None else self.save())
+            is_done = self._on_disk == self._saved or self._is_read_only
+            await wait_event(math.inf if is_done else _RETRY, self._changed)
+
+    @contextlib.contextmanager
+    def _complaining(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not self._complained:
+                log.warning(
+                    "a GPU that is lost may have no UUID after a restart: cannot %s %s: %s",
+                    *(verb, self._file.path, state_files.explain(error)),
+                )
+            self._complained = True
+
+    def _kernel_list(self) -> list[Gpu]:
+        reading = self._from_kernel
+        if reading is None:
+            # These files take the driver's locks, so reading them can hang for good.
+            reading = self._from_kernel = start_thread(
+                partial(procfs.driver_gpus, self._driver_root)
+            )
+            wait([reading], _PROCFS_TIMEOUT)
+        if reading.done() and reading.exception():
+            self._from_kernel = None
+        return reading.result() if self._from_kernel and reading.done() else []

@@ -1,0 +1,71 @@
+"""Runs calls into the driver on as few threads as keep them from waiting for each other.
+
+One thread for each GPU would cost three times the CPU, since each call passes the interpreter on.
+"""
+
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from queue import SimpleQueue
+
+
+class ThreadPool:
+    """Tasks must not raise. `rested` is called whenever a thread finds none left."""
+
+    def __init__(self, rested: Callable[[], None], timeout: float) -> None:
+        self._rested = rested
+        self._timeout = timeout
+        # When a task was last taken, or a thread was called for one.
+        self._moved_at = 0.0
+        self._tasks: deque[Callable[[], None]] = deque()
+        self._summons: SimpleQueue[None] = SimpleQueue()
+        self._lock = threading.Lock()
+        # One thread stays when there is nothing to do.
+        self._has_standby = False
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._tasks)
+
+    def put(self, tasks: Iterable[Callable[[], None]]) -> None:
+        """One thread that is not stuck takes them in turn."""
+        self._tasks.extend(tasks)
+        if self._tasks:
+            self._wake()
+
+    def grow_if_stuck(self) -> float:
+        """Add a thread if the queue has stood still for too long. Returns when to look again."""
+        if self._tasks and time.monotonic() >= self._moved_at + self._timeout:
+            self._wake()
+        return self._moved_at + self._timeout
+
+    def _wake(self) -> None:
+        self._moved_at = time.monotonic()
+        with self._lock:
+            had_standby, self._has_standby = self._has_standby, False
+        if had_standby:
+            self._summons.put(None)
+        else:
+            # Without a new thread the tasks stay queued, for a busy one or for the next try.
+            with contextlib.suppress(RuntimeError):
+                threading.Thread(target=self._work, daemon=True).start()
+
+    def _work(self) -> None:
+        while True:
+            while task := self._next():
+                self._moved_at = time.monotonic()
+                task()
+            with self._lock:
+                is_spare, self._has_standby = self._has_standby, True
+            self._rested()
+            if is_spare:
+                return
+            self._summons.get()
+
+    def _next(self) -> Callable[[], None] | None:
+        try:
+            return self._tasks.popleft()
+        except IndexError:
+            return None

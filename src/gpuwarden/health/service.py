@@ -1,0 +1,260 @@
+"""Feeds the judge from NVML and the kernel log, and keeps its verdicts on disk."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from gpuwarden.agent.settings import Settings
+from gpuwarden.base import state_files
+from gpuwarden.base.errors import ActionError
+from gpuwarden.base.rate_limiter import RateLimiter
+from gpuwarden.base.threads import SerialIO
+from gpuwarden.health import kernel_xids
+from gpuwarden.health.state_file import HealthFile
+from gpuwarden.health.tracker import HealthTracker
+from gpuwarden.health.xid_deduplicator import XidDeduplicator
+from gpuwarden.host import procfs
+from gpuwarden.model.health import Board, XidEvent
+from gpuwarden.model.sample import Events, Xid
+from gpuwarden.model.snapshot import SourceStatus
+
+log = logging.getLogger(__name__)
+
+_IO_TIMEOUT = 5.0
+_MAX_EARLY_XIDS = 10_000
+_SAVE_PAUSE = 0.2
+_SAVE_RETRY = 5.0
+_SMALLEST_STEP = 0.1
+
+
+class Health:
+    def __init__(self, settings: Settings, clock: Callable[[], float] = time.monotonic) -> None:
+        # Called when a verdict or a count may have changed, and with each piece of news.
+        self.changed: Callable[[], None] = lambda: None
+        self.listeners: list[Callable[[XidEvent], None]] = []
+        # Whether every GPU that NVML lists has been heard of, once.
+        self.knows_all_gpus = False
+        self.boot_id = _boot_id(settings)
+        self._clock = clock
+        self._is_read_only = settings.read_only
+        self._file = HealthFile(settings.state_file("health"), self.boot_id)
+        self._io = SerialIO(_IO_TIMEOUT)
+        self.tracker = HealthTracker(settings.xid_rules, settings.devices)
+        # Until the stored verdicts are read: the XIDs to judge again on top of them.
+        self._early_xids: deque[tuple[Xid, float]] = deque(maxlen=_MAX_EARLY_XIDS)
+        # By how much the wall clock has been set since the start.
+        self.clock_steps = 0.0
+        self._booted = _boot_time()
+        self._repeats = XidDeduplicator()
+        self._for_the_log = RateLimiter(burst=20, period=10)
+        self._kernel: kernel_xids.KernelXids | None = None
+        # A real kernel's XIDs are not a simulated GPU's.
+        reads_log = settings.kernel_log and settings.driver_root == settings.host_root
+        self._kernel_root = settings.host_root if reads_log else None
+        self._knows_all_buses = False
+        self._saved = b""
+        self._saved_at: float | None = None
+        self._save_problem = ""
+        self._is_second = False
+        self._unsaved = asyncio.Event()
+        self._has_loaded = asyncio.Event()
+        self._saving = asyncio.Lock()
+
+    async def load(self) -> None:
+        """Read the stored verdicts. Until that has worked, no device is called healthy."""
+        async with self._saving:
+            if not self.tracker.is_restored:
+                await self._load()
+
+    async def _load(self) -> None:
+        try:
+            stored = await self._io.run(self._file.load)
+        except OSError as error:
+            self._report(
+                f"earlier verdicts are unknown, since {self._file.path} cannot be read: "
+                f"{state_files.explain(error)}"
+            )
+            return
+        self.tracker.restore(stored, self.wall())
+        while self._early_xids:
+            self.tracker.take_xid(*self._early_xids.popleft())
+        if self._kernel_root:
+            self._kernel = kernel_xids.KernelXids(self._kernel_root, self.tracker, self._clock)
+        self._has_loaded.set()
+        self._report("")
+        self.changed()
+
+    async def need_stored_verdicts(self) -> None:
+        """Raise ActionError unless the stored verdicts have been read, or can be now."""
+        if not self.tracker.is_restored:
+            await self.load()
+        if not self.tracker.is_restored:
+            raise ActionError(self._save_problem)
+
+    def statuses(self) -> tuple[SourceStatus, ...]:
+        """The file has one only while it cannot be read or written."""
+        file = SourceStatus("health_file", False, self._save_problem, self._saved_at)
+        found = (
+            self._kernel.present_status() if self._kernel else None,
+            file if self._save_problem else None,
+        )
+        return tuple(filter(None, found))
+
+    def wall(self) -> float:
+        """The wall clock. If it has been set, the stored times are first moved with it."""
+        step = _boot_time() - self._booted - self.clock_steps
+        if abs(step) > _SMALLEST_STEP:
+            self.clock_steps += step
+            self.tracker.move_times(step)
+        return time.time()
+
+    def take_events(self, events: Events) -> None:
+        self.tracker.watching.update(events.watching)
+        for xid in events.xids:
+            self._take_xid(self._placed(xid), "nvml")
+        self._log_news()
+
+    def take_boards(self, boards: Sequence[Board], *, complete: bool) -> None:
+        self.tracker.take_boards(boards, self.wall())
+        self.knows_all_gpus |= complete
+        self._knows_all_buses = complete and all(each.gpu.pci_bus_id for each in boards)
+        # Before any verdict is shown, or a GPU that failed while no agent ran would look healthy.
+        if self._kernel and self._kernel.has_pending_work:
+            self.read_kernel_log()
+        self._log_news()
+        if self._save_problem or self._file.encode(self.tracker.state) != self._saved:
+            self._unsaved.set()
+
+    async def reload(self) -> None:
+        """Take over what another process has stored meanwhile. Raises OSError."""
+        self.tracker.merge(*await self._io.run(self._file.load_with_time))
+        self.changed()
+
+    def fence(self, gpu_uuid: str, holder: str) -> None:
+        self.tracker.fence(gpu_uuid, holder)
+        self.changed()
+
+    def lift_fence(self, gpu_uuid: str, holder: str) -> None:
+        self.tracker.lift_fence(gpu_uuid, holder)
+        self.changed()
+
+    async def clear(self, gpu_uuid: str, *, was_reset: bool = False) -> str:
+        """Returns why that could not be saved, if so."""
+        self.read_kernel_log(at_once=True)  # or a line that is still unread would undo this
+        self._repeats.shorten_window(gpu_uuid, self._clock())
+        self.tracker.clear(gpu_uuid, self.wall(), was_reset=was_reset)
+        self.changed()
+        await self.save()
+        return self._save_problem
+
+    def read_kernel_log(self, *, at_once: bool = False) -> None:
+        if self._kernel is None:
+            return
+        self.wall()  # before new lines are stamped, which must not be moved
+        before = self._kernel.status
+        found = self._kernel.read(all_are_known=self._knows_all_buses, at_once=at_once)
+        for uuid, logged in found:
+            at = self._clock() - (self.wall() - logged.at)
+            xid = self._placed(Xid(uuid, logged.instance_id, logged.code, first=at, at=at))
+            self._take_xid(xid, kernel_xids.SOURCE, may_condemn=logged.may_condemn)
+            # Stamps tell when an XID was counted, by either source. The log has the true order.
+            if not logged.is_from_the_past:
+                self.tracker.make_latest(xid)
+        self._log_news()
+        if found or (before and self._kernel.status and before.up != self._kernel.status.up):
+            self.changed()
+
+    async def save(self) -> None:
+        async with self._saving:
+            if not self.tracker.is_restored:  # writing would replace what we could not read
+                await self._load()
+            if self._is_read_only or not self.tracker.is_restored:
+                return
+            try:
+                await self._write()
+            except OSError as error:
+                self._is_second |= isinstance(error, BlockingIOError)
+                self._report(
+                    f"verdicts will not outlast a restart, since {self._file.path} cannot be "
+                    f"written: {state_files.explain(error)}"
+                )
+            else:
+                self._report("")
+
+    async def keep_saving(self) -> NoReturn:
+        while True:
+            if not self._save_problem:
+                await self._unsaved.wait()
+            self._unsaved.clear()
+            await self.save()
+            await asyncio.sleep(_SAVE_RETRY if self._save_problem else _SAVE_PAUSE)
+
+    async def keep_reading(self) -> None:
+        await self._has_loaded.wait()
+        while self._kernel:
+            await self._kernel.until_there_is_more()
+            self.read_kernel_log()
+
+    def close(self) -> None:
+        self._file.close()
+        if self._kernel:
+            self._kernel.close()
+
+    async def _write(self) -> None:
+        if self._is_second:
+            await self._io.run(self._file.lock)
+            await self.reload()
+            self._is_second = False
+        encoded = self._file.encode(self.tracker.state)
+        if encoded != self._saved or self._save_problem:
+            await self._io.run(partial(self._file.save, encoded))
+            self._saved, self._saved_at = encoded, round(time.time(), 3)
+
+    def _report(self, problem: str) -> None:
+        if problem != self._save_problem:
+            self._save_problem = problem
+            self.changed()
+
+    def _placed(self, xid: Xid) -> Xid:
+        board = self.tracker.board(xid.gpu_uuid)
+        if board and board.partitioned is False and xid.slice is None:  # then the id means nothing
+            return replace(xid, instance_id=None)
+        return xid
+
+    def _take_xid(self, xid: Xid, source: str, *, may_condemn: bool = True) -> None:
+        now, board = self._clock(), self.tracker.board(xid.gpu_uuid)
+        count = self._repeats.new_among(xid, source, now)
+        if not count:
+            return
+        xid, wall_offset = replace(xid, count=count), self.wall() - now
+        rule = self.tracker.take_xid(xid, wall_offset, may_condemn=may_condemn)
+        if not self.tracker.is_restored:
+            self._early_xids.append((xid, wall_offset))
+        self._unsaved.set()
+        if may_condemn:
+            title = board.gpu.title if board else xid.gpu_uuid
+            title += "" if xid.instance_id is None else f" slice {xid.instance_id}"
+            news = XidEvent(title, xid.code, count, rule.meaning, rule.action)
+            for listener in (self._for_the_log.put, *self.listeners):
+                listener(news)
+
+    def _log_news(self) -> None:
+        while news := self._for_the_log.take(self._clock()):
+            log.log(logging.WARNING if news.action.is_fatal else logging.INFO, "%s", news)
+
+
+def _boot_time() -> float:
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def _boot_id(settings: Settings) -> str:
+    # It is the same in every container.
+    boot_id = procfs.boot_id(settings.host_root) or procfs.boot_id(Path("/")) or ""
+    return f"{boot_id} {settings.simulation}" if settings.simulation else boot_id

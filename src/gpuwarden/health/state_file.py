@@ -1,0 +1,62 @@
+"""The verdicts of this boot, kept for the next agent."""
+
+import contextlib
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from gpuwarden.base.state_files import Lock, load, read, write_atomically
+from gpuwarden.model.health import HealthState
+
+_VERSION = 1
+_LOSS = "earlier verdicts are forgotten, so look through the kernel log for XIDs"
+
+
+class _Saved(Struct):
+    version: int
+    boot_id: str
+    health: HealthState
+
+
+class HealthFile:
+    def __init__(self, path: Path, boot_id: str) -> None:
+        self.path = path
+        self._boot_id = boot_id
+        self._lock = Lock(path)
+
+    def load(self) -> HealthState:
+        """Raises OSError."""
+        saved = load(self.path, _Saved, _VERSION, _LOSS)
+        if saved is None:
+            return HealthState()
+        # After a reboot, all of the kernel log is news.
+        return saved.health if saved.boot_id == self._boot_id else HealthState(-1)
+
+    def check(self) -> None:
+        """Whether `load` will leave the file alone. Raises OSError or ValueError."""
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            read(self.path, _Saved, _VERSION)
+
+    def load_with_time(self) -> tuple[HealthState, float]:
+        """What is stored, and when it was written. Raises OSError."""
+        stored = self.load()
+        try:
+            return stored, self.path.stat().st_mtime
+        except FileNotFoundError:
+            return stored, 0.0
+
+    def lock(self) -> None:
+        """Become the file's one writer. Raises OSError."""
+        self._lock.acquire()
+
+    def encode(self, state: HealthState) -> bytes:
+        return msgspec.json.encode(_Saved(_VERSION, self._boot_id, state))
+
+    def save(self, encoded: bytes) -> None:
+        """Raises OSError."""
+        self.lock()
+        write_atomically(self.path, encoded)
+
+    def close(self) -> None:
+        self._lock.release()

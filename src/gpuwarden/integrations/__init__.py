@@ -1,0 +1,1 @@
+"""One folder for each system that the agent works with."""

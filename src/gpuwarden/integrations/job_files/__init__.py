@@ -1,0 +1,1 @@
+"""Jobs of any scheduler, from the files that its prolog writes."""

@@ -1,0 +1,123 @@
+"""dcgm-exporter's job-mapping folder: a file for each device, with a job on each line."""
+
+import asyncio
+import codecs
+import errno
+import os
+import stat
+import time
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+from typing import NoReturn
+
+from gpuwarden.base.polling import Poller
+from gpuwarden.base.threads import in_thread
+from gpuwarden.integrations.slurm.state import FiledJob, JobFiles
+from gpuwarden.model.addresses import parse_device_name
+from gpuwarden.model.owners import JOB_FILES
+from gpuwarden.model.snapshot import SourceStatus, next_status
+
+PERIOD = 1.0
+MAX_BYTES = 65_536
+MAX_JOBS = 64
+LONGEST_ID = 256
+MAX_FILES = 4096
+_TIMEOUT = 5.0
+
+
+class _TooMuchError(Exception):
+    pass
+
+
+class JobFolder:
+    """Calls `changed` when the jobs or its own state differ from before."""
+
+    def __init__(
+        self, path: Path, changed: Callable[[], None], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.files = JobFiles()
+        self._poller = Poller()
+        self._status: SourceStatus | None = None
+        self._path = path
+        self._changed = changed
+        self._clock = clock
+
+    def status(self) -> SourceStatus | None:
+        return self._status
+
+    async def run(self) -> NoReturn:
+        await self._poller.run(self.refresh)
+
+    async def confirm(self, moment: float, timeout: float) -> None:
+        await self._poller.confirm(moment, timeout)
+
+    def withdraw(self, problem: str) -> None:
+        """Make every device's allocation unknown."""
+        self._take([], problem)
+
+    async def refresh(self) -> float:
+        stuck = f"reading {self._path} hangs; keep it on a local disk"
+        alarm = asyncio.get_running_loop().call_later(_TIMEOUT, self.withdraw, stuck)
+        try:
+            self._take(*await in_thread(self._read))
+        finally:
+            alarm.cancel()
+        return PERIOD
+
+    def _take(self, jobs: list[FiledJob], problem: str, whole: bool = False) -> None:
+        before = (self.files, self._status and self._status.problem)
+        known, now = self.files.since, self._clock()
+        self.files = JobFiles({job: known.get(job, now) for job in jobs}, whole=whole)
+        self._status = next_status(self._status, JOB_FILES, problem, time.time())
+        if before != (self.files, problem):
+            self._changed()
+
+    def _read(self) -> tuple[list[FiledJob], str, bool]:
+        """Also whether every device that has a file is among the jobs."""
+        try:
+            with os.scandir(self._path) as entries:
+                paths = sorted(Path(each.path) for each in islice(entries, MAX_FILES + 1))
+        except OSError as error:
+            remedy = "create it, or check its rights"
+            return [], f"cannot list {self._path}: {error.strerror}; {remedy}", False
+        if len(paths) > MAX_FILES:
+            return [], f"{self._path} has over {MAX_FILES} files; keep only job files in it", False
+        jobs, problem, whole = [], "", True
+        for path in paths:
+            if address := parse_device_name(path.name):
+                try:
+                    jobs += [FiledJob(path.name, address, each) for each in _job_ids(path)]
+                except FileNotFoundError:
+                    continue  # an epilog has just removed it
+                except _TooMuchError as error:
+                    # Some of its jobs would get the shares of all.
+                    jobs.append(FiledJob(path.name, address, ""))
+                    problem = f"{path} has over {error}; have the epilog remove ended jobs"
+                except OSError as error:
+                    whole = False
+                    # Following a link would let whoever writes the folder publish any file.
+                    is_link = error.errno == errno.ELOOP
+                    cause = "it is a link" if is_link else error.strerror
+                    problem = f"cannot read {path}: {cause}; make it a plain, readable file"
+        return jobs, problem, whole
+
+
+def _job_ids(path: Path) -> list[str]:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+    try:
+        is_plain = stat.S_ISREG(os.fstat(descriptor).st_mode)
+        data = os.read(descriptor, MAX_BYTES + 1) if is_plain else b""
+    finally:
+        os.close(descriptor)
+    if len(data) > MAX_BYTES:
+        raise _TooMuchError("64 KiB")
+    texts = (
+        line.decode("utf-8-sig", errors="surrogateescape").strip()
+        for line in data.splitlines()
+        if len(line) <= LONGEST_ID
+    )
+    usable = list(dict.fromkeys(text for text in texts if text and text.isprintable()))
+    if len(usable) > MAX_JOBS:
+        raise _TooMuchError(f"{MAX_JOBS} jobs")
+    return usable or ([""] if data.removeprefix(codecs.BOM_UTF8).strip() else [])

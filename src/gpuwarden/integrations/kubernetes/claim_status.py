@@ -1,0 +1,198 @@
+"""Reads the status of ResourceClaims: admin access, and the UUID that a driver may write there."""
+
+import asyncio
+import logging
+import math
+import re
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from lightkube import ApiError
+from lightkube.generic_resource import create_namespaced_resource
+
+from gpuwarden.base.timeouts import wait_event
+from gpuwarden.integrations.kubernetes import api
+from gpuwarden.integrations.kubernetes.state import NVIDIA_DRA_DRIVER, DraDevice
+from gpuwarden.model.devices import DEVICE_UUID
+
+log = logging.getLogger(__name__)
+
+_VERSIONS = [
+    create_namespaced_resource(api.DRA_GROUP, version, "ResourceClaim", "resourceclaims")
+    for version in api.DRA_VERSIONS
+]
+_UUID = re.compile(DEVICE_UUID)
+_SOONEST, _LATEST = 0.5, 60.0
+RETRY = 5.0
+_RIGHT = "get on resourceclaims"
+
+
+def reported_uuid(claim: Mapping[str, Any], device: DraDevice) -> str | None:
+    """The data has no schema, so it counts only if it names one slice, or else one GPU."""
+    found = {
+        uuid
+        for entry in (claim.get("status") or {}).get("devices") or ()
+        if _is_about(entry, device)
+        for uuid in _uuids_in(entry.get("data"))
+    }
+    candidates = {uuid for uuid in found if uuid.startswith("MIG-")} or found
+    return candidates.pop() if len(candidates) == 1 else None
+
+
+def has_admin_access(claim: Mapping[str, Any], device: DraDevice) -> bool | None:
+    """None when the claim has no allocation of that device, as after its pod has ended."""
+    allocation = (claim.get("status") or {}).get("allocation") or {}
+    results = (allocation.get("devices") or {}).get("results") or ()
+    flags = [each.get("adminAccess") is True for each in results if _is_about(each, device)]
+    return all(flags) if flags else None
+
+
+def _is_about(entry: Mapping[str, Any], device: DraDevice) -> bool:
+    named = (entry.get("driver"), entry.get("pool"), entry.get("device"))
+    return named == (NVIDIA_DRA_DRIVER, device.pool, device.name)
+
+
+def _uuids_in(data: object) -> Iterator[str]:
+    if isinstance(data, str) and _UUID.fullmatch(data):
+        yield data
+    elif isinstance(data, list):
+        for each in data:
+            yield from _uuids_in(each)
+    elif isinstance(data, dict):
+        yield from _uuids_in([value for key, value in data.items() if "parent" not in key.lower()])
+
+
+class ClaimStatuses:
+    """Claims cannot be watched by node, so each is fetched: at once, then ever more rarely."""
+
+    def __init__(self, changed: Callable[[], None]) -> None:
+        self.uuids: dict[DraDevice, str] = {}
+        self.admin_access: dict[DraDevice, bool] = {}
+        self._changed = changed
+        # When each device was first wanted, and when it is next due.
+        self._schedule: dict[DraDevice, tuple[float, float]] = {}
+        self._news = asyncio.Event()
+        self._none_pending = asyncio.Event()
+        # None until the first call has ended. An outage does not change it after that.
+        self._may_read: bool | None = None
+        self._forbidden: set[DraDevice] = set()
+        self._outage = ""
+        self._logged = ""
+
+    @property
+    def problem(self) -> str:
+        return self._outage or (api.forbidden(_RIGHT) if self._forbidden else "")
+
+    def want(self, devices: set[DraDevice]) -> None:
+        now = time.monotonic()
+        if devices - self._schedule.keys():
+            self._news.set()
+        self._schedule = {each: self._schedule.get(each, (now, now)) for each in devices}
+        self.uuids = {each: uuid for each, uuid in self.uuids.items() if each in devices}
+        self.admin_access = {
+            each: is_on for each, is_on in self.admin_access.items() if each in devices
+        }
+        self._forbidden &= devices
+
+    def pending(self) -> frozenset[DraDevice]:
+        """The devices whose claims are still to be read. None are if claims cannot be read."""
+        if self._may_read is False:
+            return frozenset()
+        return frozenset(self._schedule.keys() - self.admin_access.keys() - self._forbidden)
+
+    async def confirm(self, seconds: float) -> None:
+        """Waits until the pending claims have been read, unless the API server fails."""
+        if self.pending() and not self._outage:
+            self._none_pending.clear()
+            await wait_event(seconds, self._none_pending)
+
+    async def run(self, kubeconfig: Path | None) -> NoReturn:
+        while True:
+            try:
+                async with api.connect(kubeconfig) as client:
+                    while True:
+                        await self._fetch_due(client)
+                        await self._rest()
+            # Whatever the client, the credentials or an odd object raise must stay in here.
+            except Exception as error:
+                before = self._state()
+                self._outage, self._may_read = api.explain(error, _RIGHT), bool(self._may_read)
+                self._report(before)
+                await asyncio.sleep(RETRY)
+
+    async def _rest(self) -> None:
+        soonest = min((due for _, due in self._schedule.values()), default=math.inf)
+        await wait_event(soonest - time.monotonic(), self._news)
+
+    async def _fetch_due(self, client: Any) -> None:
+        self._news.clear()
+        now = time.monotonic()
+        claims: dict[tuple[str, str], list[DraDevice]] = defaultdict(list)
+        for device, (_, due) in sorted(self._schedule.items(), key=lambda item: item[1][1]):
+            if due <= now:
+                claims[device.claim_namespace, device.claim_name].append(device)
+        for name, devices in claims.items():
+            # Beforehand, so that a claim which always fails goes behind the others.
+            self._postpone(devices, _SOONEST)
+            try:
+                async with asyncio.timeout(api.CALL_TIMEOUT):
+                    claim = await _get_claim(client, *name)
+            except ApiError as error:
+                if api.status_code(error) != api.FORBIDDEN:
+                    raise
+                self._postpone(devices, _LATEST)
+                claim = None
+            self._store(devices, claim)
+
+    def _postpone(self, devices: list[DraDevice], at_least: float) -> None:
+        now = time.monotonic()
+        for device in self._schedule.keys() & devices:
+            first = self._schedule[device][0]
+            self._schedule[device] = (first, now + min(max(now - first, at_least), _LATEST))
+
+    def _store(self, devices: list[DraDevice], claim: Mapping[str, Any] | None) -> None:
+        """None is a claim that we may not read."""
+        before = self._state()
+        for device in self._schedule.keys() & devices:  # some may have ended meanwhile
+            if claim is None:
+                self._forbidden.add(device)
+                continue
+            uuid, is_admin = reported_uuid(claim, device), has_admin_access(claim, device)
+            others = {each: known for each, known in self.uuids.items() if each != device}
+            self.uuids = others | ({device: uuid} if uuid else {})
+            # The kubelet may list a claim for a while after its allocation has ended.
+            if is_admin is not None or device not in self.admin_access:
+                self.admin_access = self.admin_access | {device: bool(is_admin)}
+            self._forbidden.discard(device)
+        self._outage = ""
+        # A role may cover some namespaces only.
+        self._may_read = claim is not None or bool(self.admin_access)
+        self._report(before)
+
+    def _state(self) -> object:
+        return self.uuids, self.admin_access, self.pending()
+
+    def _report(self, before: object) -> None:
+        if self.problem and self.problem != self._logged:
+            log.info("the status of ResourceClaims is not used: %s", self.problem)
+        self._logged = self.problem
+        if self._outage or not self.pending():
+            self._none_pending.set()
+        if self._state() != before:
+            self._changed()
+
+
+async def _get_claim(client: Any, namespace: str, name: str) -> Mapping[str, Any]:
+    """Empty when the claim is gone in every version of the API."""
+    for kind in _VERSIONS:
+        try:
+            claim: Mapping[str, Any] = await client.get(kind, name, namespace=namespace)
+        except ApiError as error:
+            if api.status_code(error) != api.NOT_FOUND:
+                raise
+        else:
+            return claim
+    return {}

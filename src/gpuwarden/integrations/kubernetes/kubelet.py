@@ -1,0 +1,119 @@
+"""Polls the kubelet, and decides which of its answers to believe."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from gpuwarden.base.timeouts import wait_event
+from gpuwarden.integrations.kubernetes.connection import Connection, KubeletError
+from gpuwarden.integrations.kubernetes.state import Listing, next_listing
+from gpuwarden.model.owners import KUBELET
+from gpuwarden.model.snapshot import SourceStatus
+
+PERIOD = 1.0
+# A restarted kubelet lists no pod at first, and then learns of them one by one.
+EMPTY_GRACE = 15.0
+PARTIAL_GRACE = 5.0
+# With no earlier list to go by, only a brand-new socket makes an empty one suspect.
+FIRST_GRACE = 3.0
+
+
+class Kubelet:
+    """Calls `changed` when the claims or its own state differ from before."""
+
+    def __init__(
+        self, path: Path, changed: Callable[[], None], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.listing: Listing | None = None
+        # None until the first call has ended; empty while it answers.
+        self.problem: str | None = None
+        self._connection = Connection(path)
+        self._changed = changed
+        self._clock = clock
+        self._last_success: float | None = None
+        self._trusted_socket: tuple[int, int] | None = None
+        # The stage of a restart that the answers are in, and since when.
+        self._restart: tuple[object, float] = (None, -math.inf)
+        self._overdue = math.inf
+        self._calling_since = math.inf
+        self._wanted = asyncio.Event()
+        self._refreshed = asyncio.Event()
+
+    @property
+    def up(self) -> bool:
+        return self.problem == ""
+
+    def status(self) -> SourceStatus | None:
+        if self.problem is None:
+            return None
+        return SourceStatus(KUBELET, self.up, self.problem, self._last_success)
+
+    async def run(self) -> NoReturn:
+        with contextlib.closing(self._connection):
+            while True:
+                self._wanted.clear()
+                await self.refresh()
+                await wait_event(PERIOD, self._wanted)
+
+    def mark_down(self, problem: str) -> None:
+        """Keeps the last listing from passing for the present one while `run` is not running."""
+        self.problem, self._calling_since = problem, math.inf
+
+    async def confirm(self, moment: float, timeout: float) -> None:
+        """Wait for a listing that was asked for after `moment`, unless none can be expected.
+
+        If it comes too late, it counts as a change when it does.
+        """
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while (
+                    not self.problem
+                    and (self.listing is None or self.listing.asked < moment)
+                    and self._clock() - self._calling_since < timeout
+                ):
+                    if self._calling_since < moment or self._calling_since == math.inf:
+                        self._wanted.set()
+                    self._refreshed.clear()
+                    await self._refreshed.wait()
+        if self.listing and self.listing.asked < moment:
+            self._overdue = moment
+
+    async def refresh(self) -> None:
+        before = (self.problem, self.listing and self.listing.since)
+        asked = self._calling_since = self._clock()
+        try:
+            pods, claims = await self._connection.list()
+            listing = next_listing(self.listing, pods, claims, asked, self._clock())
+            if self._is_still_starting(listing):
+                raise KubeletError("it has restarted, and does not list all its pods yet")
+        except KubeletError as error:
+            self.problem = str(error)
+        else:
+            self.listing, self.problem, self._last_success = listing, "", round(time.time(), 3)
+        self._calling_since = math.inf
+        self._refreshed.set()
+        awaited = self.listing is not None and self.listing.asked >= self._overdue
+        if awaited:
+            self._overdue = math.inf
+        if awaited or before != (self.problem, self.listing and self.listing.since):
+            self._changed()
+
+    def _is_still_starting(self, new: Listing) -> bool:
+        socket, old = self._connection.socket_identity, self.listing
+        if old is None and not new.pods and 0 <= self._connection.socket_age < FIRST_GRACE:
+            return True
+        # A new claim would show that it is admitting pods again.
+        if old and socket != self._trusted_socket and new.since.keys() <= old.since.keys():
+            stage = (socket, bool(new.since))
+            if stage != self._restart[0]:
+                self._restart = (stage, new.asked)
+            lacking = len(new.since) < len(old.since) or (old.pods and not new.pods)
+            grace = PARTIAL_GRACE if new.since else EMPTY_GRACE
+            if lacking and new.asked - self._restart[1] < grace:
+                return True
+        self._trusted_socket = socket
+        return False

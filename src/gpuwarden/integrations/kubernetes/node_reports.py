@@ -1,0 +1,229 @@
+"""Tells the API server about this node's health: events about XIDs and repairs, and a condition."""
+
+import asyncio
+import logging
+import math
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, NamedTuple, NoReturn
+
+from lightkube import ApiError
+from lightkube.generic_resource import create_namespaced_resource
+from lightkube.types import PatchType
+
+from gpuwarden.base.rate_limiter import RateLimiter
+from gpuwarden.base.timeouts import wait_event
+from gpuwarden.integrations.kubernetes import api
+from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
+from gpuwarden.model.health import XidEvent
+from gpuwarden.model.snapshot import Device, SourceStatus, distinct_issues, next_status
+
+log = logging.getLogger(__name__)
+
+CONDITION = "GPUUnhealthy"
+HEARTBEAT = 60.0
+# Between two patches, however much a GPU flaps.
+PACE = 1.0
+EVENT_BURST, EVENT_PERIOD = 10, 30.0
+_LONGEST_RETRY = 30.0
+_CALL_TIMEOUT = 10.0
+_LONGEST_MESSAGE = 1000
+_MAX_UNSENT = 100
+# Statuses that blame the event itself, and those that may: an admission webhook can give either.
+_INVALID = (400, 413, 422)
+_REJECTED = (*_INVALID, api.FORBIDDEN, 409, 500)
+
+_EVENT: Any = create_namespaced_resource("", "v1", "Event", "events")
+
+
+class _Writer(ABC):
+    """Calls `changed` when its status has."""
+
+    _name: str
+    _rights: str
+
+    def __init__(self, settings: KubernetesSettings, changed: Callable[[], None]) -> None:
+        self.status: SourceStatus | None = None
+        self._node = settings.node
+        self._kubeconfig = settings.kubeconfig
+        self._changed = changed
+        self._news = asyncio.Event()
+
+    async def run(self) -> NoReturn:
+        delay = PACE
+        while True:
+            await self._until_due()
+            last, problem = self.status, ""
+            try:
+                async with asyncio.timeout(_CALL_TIMEOUT), api.connect(self._kubeconfig) as client:
+                    await self._write(client)
+            # Whatever the client, the credentials or an odd object raise must stay in here.
+            except Exception as error:
+                problem = api.explain(error, self._rights)
+                if api.status_code(error) == api.NOT_FOUND:
+                    problem = api.no_such_node(self._node)
+            self.status = next_status(last, self._name, problem, time.time())
+            if last is None or last.problem != problem:
+                self._changed()
+            delay = min(2 * delay, _LONGEST_RETRY) if problem else PACE
+            await asyncio.sleep(delay)
+
+    async def _await_news(self, timeout: float) -> None:
+        self._news.clear()
+        await wait_event(timeout, self._news)
+
+    @abstractmethod
+    async def _until_due(self) -> None: ...
+
+    @abstractmethod
+    async def _write(self, client: Any) -> None: ...
+
+
+@dataclass(eq=False)
+class _Event:
+    kind: str
+    reason: str
+    message: str
+    timestamp: str
+    times: int = 1
+    # On the monotonic clock.
+    rejected_at: float = -math.inf
+
+
+class NodeEvents(_Writer):
+    """An event that is rejected goes behind the others, and is dropped if the fault is its own."""
+
+    _name, _rights = "node_events", "create on events"
+
+    def __init__(self, settings: KubernetesSettings, changed: Callable[[], None]) -> None:
+        super().__init__(settings, changed)
+        self._ration = RateLimiter(EVENT_BURST, EVENT_PERIOD)
+        self._unsent: deque[_Event] = deque(maxlen=_MAX_UNSENT)
+        self._accepted_at = -math.inf
+
+    def put(self, news: XidEvent) -> None:
+        self._ration.put(news)
+        self._news.set()
+
+    def announce(self, reason: str, message: str, *, is_warning: bool) -> None:
+        kind = "Warning" if is_warning else "Normal"
+        self._unsent.append(_Event(kind, reason, message, _timestamp()))
+        self._news.set()
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._unsent)
+
+    async def _until_due(self) -> None:
+        while len(self._unsent) < _MAX_UNSENT and all(
+            each.rejected_at > -math.inf for each in self._unsent
+        ):
+            if news := self._ration.take(time.monotonic()):
+                self._unsent.append(
+                    _Event("Warning", "XIDError", str(news), _timestamp(), news.count)
+                )
+            elif self._unsent:
+                return
+            else:
+                await self._await_news(EVENT_PERIOD)
+
+    async def _write(self, client: Any) -> None:
+        unsent = min(self._unsent, key=lambda each: each.rejected_at)
+        event = _EVENT(
+            metadata={"generateName": f"{self._node}.", "namespace": "default"},
+            # The kubelet gives the name as the UID too, and kubectl describe looks for that.
+            involvedObject={"kind": "Node", "name": self._node, "uid": self._node},
+            type=unsent.kind,
+            reason=unsent.reason,
+            message=unsent.message[:_LONGEST_MESSAGE],
+            count=min(unsent.times, 2**31 - 1),
+            source={"component": "gpuwarden", "host": self._node},
+            firstTimestamp=unsent.timestamp,
+            lastTimestamp=unsent.timestamp,
+        )
+        try:
+            await client.create(event)
+        except ApiError as error:
+            if api.status_code(error) in _REJECTED:
+                self._note_rejection(unsent, error)
+            raise
+        self._accepted_at = time.monotonic()
+        self._forget(unsent)
+
+    def _note_rejection(self, event: _Event, error: ApiError) -> None:
+        others_pass = -math.inf < event.rejected_at < self._accepted_at
+        event.rejected_at = time.monotonic()
+        if others_pass or api.status_code(error) in _INVALID:
+            log.warning(
+                "a node event (%s) is dropped, since the API server rejects it: %.200s",
+                event.reason,
+                error,
+            )
+            self._forget(event)
+
+    def _forget(self, event: _Event) -> None:
+        if event in self._unsent:  # newer ones may have pushed it out meanwhile
+            self._unsent.remove(event)
+
+
+class _Verdict(NamedTuple):
+    status: str
+    reason: str
+    message: str
+
+
+class NodeCondition(_Writer):
+    _name, _rights = "node_condition", "get and patch on nodes/status"
+
+    def __init__(self, settings: KubernetesSettings, changed: Callable[[], None]) -> None:
+        super().__init__(settings, changed)
+        self._wanted: _Verdict | None = None
+        self._written: _Verdict | None = None
+        self._next_beat = 0.0
+
+    def follow(self, devices: Sequence[Device]) -> None:
+        if (verdict := _verdict(devices)) != self._wanted:
+            self._wanted = verdict
+            self._news.set()
+
+    async def _until_due(self) -> None:
+        while self._wanted is None:
+            await self._await_news(HEARTBEAT)
+        while self._wanted == self._written and (rest := self._next_beat - time.monotonic()) > 0:
+            await self._await_news(rest)
+
+    async def _write(self, client: Any) -> None:
+        verdict, now = self._wanted, _timestamp()
+        assert verdict
+        condition = {"type": CONDITION, **verdict._asdict(), "lastHeartbeatTime": now}
+        # Asked each time: an earlier agent may have set it, or the node was made anew.
+        node = await client.get(api.NODE.Status, self._node)
+        present = (node.get("status") or {}).get("conditions") or ()
+        if (CONDITION, verdict.status) not in [(each["type"], each["status"]) for each in present]:
+            condition["lastTransitionTime"] = now
+        # This merges by type, and so leaves the kubelet's conditions alone.
+        patch = {"status": {"conditions": [condition]}}
+        await client.patch(api.NODE.Status, self._node, patch, patch_type=PatchType.STRATEGIC)
+        self._written, self._next_beat = verdict, time.monotonic() + HEARTBEAT
+
+
+def _verdict(devices: Sequence[Device]) -> _Verdict:
+    faults = [
+        (device, issue) for device, issue in distinct_issues(devices) if issue.action.is_fatal
+    ]
+    if faults:
+        faults.sort(key=lambda fault: fault[1].since)
+        message = "; ".join(f"{d.title}: {i.reason} (action: {i.action})" for d, i in faults)
+        reason = faults[0][1].reason.title().replace("_", "")
+        return _Verdict("True", reason, message[:_LONGEST_MESSAGE])
+    if devices and all(device.healthy for device in devices):
+        return _Verdict("False", "Healthy", "No GPU has a known fault.")
+    return _Verdict("Unknown", "NotRead", "The GPUs cannot be read now; see the agent's log.")
+
+
+def _timestamp() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

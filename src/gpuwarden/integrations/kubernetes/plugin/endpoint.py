@@ -1,0 +1,244 @@
+"""One resource's gRPC service, kept registered with the kubelet."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import socket
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+from grpclib.client import Channel, UnaryUnaryMethod
+from grpclib.const import Cardinality, Handler, Status
+from grpclib.exceptions import GRPCError
+from grpclib.server import Server
+
+from gpuwarden.base import sockets
+from gpuwarden.base.threads import SerialIO
+from gpuwarden.host import procfs
+from gpuwarden.integrations.kubernetes import grpc_limits
+from gpuwarden.integrations.kubernetes.file_faults import explain_failed_look, is_failed_look
+from gpuwarden.integrations.kubernetes.plugin.grants import RefusedError, grant
+from gpuwarden.integrations.kubernetes.plugin.messages import REGISTER, SERVICE, VERSION, api
+from gpuwarden.integrations.kubernetes.plugin.offers import Offers, prefer
+from gpuwarden.integrations.kubernetes.plugin.settings import PluginSettings, Sharing
+
+log = logging.getLogger(__name__)
+
+LOOK_PERIOD = 0.5
+# Long, since it may have dropped us for another plugin of the same resource.
+UNWATCHED_TIMEOUT = 15.0
+_CALL_TIMEOUT = 5.0
+FILE_TIMEOUT = 5.0
+# Short, since the agent may be stopping.
+_REMOVAL_TIMEOUT = 1.0
+
+_Identity = tuple[int, int] | None
+
+
+class Endpoint:
+    """Calls `changed` when its `problem` has."""
+
+    def __init__(
+        self, resource: str, settings: PluginSettings, changed: Callable[[], None]
+    ) -> None:
+        # None until it has tried to register; empty while it is registered.
+        self.problem: str | None = None
+        self._resource = resource
+        self._settings = settings
+        self._changed = changed
+        self._path = settings.folder / f"gpuwarden-{resource.partition('/')[2]}.sock"
+        self._kubelet = settings.folder / "kubelet.sock"
+        self._options = api.Options(has_preference=settings.replicas > 1)
+        self._offers: Offers = {}
+        self._listing = api.Devices()
+        self._watchers: set[asyncio.Event] = set()
+        self._last_watched = -math.inf
+        # By PCI bus id.
+        self._numa_nodes: dict[str, int | None] = {}
+        self._socket_files, self._sys_files = SerialIO(FILE_TIMEOUT), SerialIO(FILE_TIMEOUT)
+        self._driver_files = SerialIO(FILE_TIMEOUT)
+
+    def offer(self, offers: Offers) -> None:
+        self._offers = offers
+        listing = api.Devices()
+        for name, (unit, obstacle) in offers.items():
+            device = listing.devices.add(id=name, health="Unhealthy" if obstacle else "Healthy")
+            if (node := self._numa_nodes.get(unit.device.gpu.pci_bus_id)) is not None:
+                device.topology.nodes.add(id=node)
+        if listing != self._listing:
+            self._listing = listing
+            for watcher in self._watchers:
+                watcher.set()
+
+    async def run(self) -> NoReturn:
+        while True:
+            try:
+                await self._serve()
+            except OSError as error:
+                self._note(
+                    explain_failed_look(self._path.parent, error)
+                    if is_failed_look(error)
+                    else f"cannot listen in {self._path.parent}: {error.strerror or error}; "
+                    "run as root, with that folder of the kubelet mounted"
+                )
+            await asyncio.sleep(LOOK_PERIOD)
+
+    def __mapping__(self) -> dict[str, Handler]:
+        unary, streaming = Cardinality.UNARY_UNARY, Cardinality.UNARY_STREAM
+        methods = {
+            "GetDevicePluginOptions": Handler(self._tell_options, unary, api.Empty, api.Options),
+            "ListAndWatch": Handler(self._list_and_watch, streaming, api.Empty, api.Devices),
+            "GetPreferredAllocation": Handler(self._prefer, unary, api.Choices, api.IdLists),
+            "Allocate": Handler(self._allocate, unary, api.IdLists, api.Grants),
+        }
+        return {SERVICE + name: handler for name, handler in methods.items()}
+
+    async def _serve(self) -> None:
+        """Until the socket is removed, as a kubelet does when it starts."""
+        listener, ours = await self._socket_files.run(partial(_listen, self._path))
+        server = Server([self])
+        await server.start(sock=listener)
+        try:
+            registered_with = None
+            while True:
+                await self._read_numa_nodes()
+                present, kubelet = await self._identities()
+                # A successor may have taken the name. Taking it back would unseat it in turn.
+                if present is None:
+                    return
+                if self._watchers:
+                    self._last_watched = time.monotonic()
+                is_dropped = time.monotonic() - self._last_watched > UNWATCHED_TIMEOUT
+                if present != ours and is_dropped:
+                    return
+                if present == ours and (not kubelet or kubelet != registered_with or is_dropped):
+                    self._last_watched = time.monotonic()
+                    registered_with = kubelet if await self._register() else None
+                await asyncio.sleep(LOOK_PERIOD)
+        finally:
+            server.close()
+            with contextlib.suppress(OSError):
+                async with asyncio.timeout(_REMOVAL_TIMEOUT):
+                    await self._socket_files.run(partial(_remove, self._path, ours))
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(LOOK_PERIOD):
+                    await server.wait_closed()
+
+    async def _identities(self) -> tuple[_Identity, _Identity]:
+        """Of our socket and the kubelet's. It tries until it has them.
+
+        Giving up would end the server, and the kubelet would then turn new pods away.
+        """
+        problem = self.problem
+        while True:
+            try:
+                found = await self._socket_files.run(
+                    lambda: (sockets.identity(self._path), sockets.identity(self._kubelet))
+                )
+            except OSError as error:
+                self._note(explain_failed_look(self._path.parent, error))
+                await asyncio.sleep(LOOK_PERIOD)
+            else:
+                self._note(problem)
+                return found
+
+    async def _read_numa_nodes(self) -> None:
+        """Adds the topology of new GPUs to the offers. They go without it while /sys hangs."""
+        root = self._settings.host_root
+        bus_ids = {each.unit.device.gpu.pci_bus_id for each in self._offers.values()}
+        if new := bus_ids - self._numa_nodes.keys():
+            with contextlib.suppress(OSError):
+                self._numa_nodes |= await self._sys_files.run(
+                    lambda: {each: procfs.numa_node(root, each) for each in new}
+                )
+                self.offer(self._offers)
+
+    async def _register(self) -> bool:
+        request = api.Registration(
+            version=VERSION,
+            endpoint=self._path.name,
+            resource=self._resource,
+            options=self._options,
+        )
+        try:
+            with contextlib.ExitStack() as stack:
+                opening = partial(stack.enter_context, sockets.short_address(self._kubelet))
+                channel = Channel(path=await self._socket_files.run(opening))
+                stack.callback(channel.close)
+                register = UnaryUnaryMethod(channel, REGISTER, api.Registration, api.Empty)
+                async with asyncio.timeout(_CALL_TIMEOUT):
+                    # In a task, since grpclib cancels the calling one when the connection breaks.
+                    await asyncio.create_task(grpc_limits.call(register, request))
+        except Exception as error:  # grpclib meets a malformed reply with assertions, too
+            cause = (
+                getattr(error, "strerror", None) or getattr(error, "message", None) or repr(error)
+            )
+            self._note(
+                f"cannot register at {self._kubelet}: {cause}; check that the kubelet runs, and "
+                "--device-plugin-dir"
+            )
+            return False
+        log.info("%s is registered with the kubelet", self._resource)
+        self._note("")
+        return True
+
+    def _note(self, problem: str | None) -> None:
+        if problem != self.problem:
+            self.problem = problem
+            self._changed()
+
+    async def _tell_options(self, stream: Any) -> None:
+        await _request(stream)
+        await stream.send_message(self._options)
+
+    async def _list_and_watch(self, stream: Any) -> None:
+        """A reader that lags gets the latest list, and none of those between."""
+        await _request(stream)
+        news = asyncio.Event()
+        self._watchers.add(news)
+        try:
+            while True:
+                news.clear()
+                await stream.send_message(self._listing)
+                await news.wait()
+        finally:
+            self._watchers.discard(news)
+
+    async def _prefer(self, stream: Any) -> None:
+        reply, packed = api.IdLists(), self._settings.sharing is Sharing.MPS
+        for each in (await _request(stream)).containers:
+            reply.containers.add(
+                ids=prefer(each.available, each.required, each.size, packed=packed)
+            )
+        await stream.send_message(reply)
+
+    async def _allocate(self, stream: Any) -> None:
+        reply = api.Grants()
+        for container in (await _request(stream)).containers:
+            work = partial(grant, list(container.ids), self._offers, self._settings)
+            try:
+                reply.containers.append(await self._driver_files.run(work))
+            except (RefusedError, OSError) as error:
+                hangs = "reading the driver's files hangs; see the kernel log"
+                cause = hangs if isinstance(error, TimeoutError) else str(error)
+                log.warning("a request for %s is refused: %s", self._resource, cause)
+                raise GRPCError(Status.FAILED_PRECONDITION, cause) from error
+        await stream.send_message(reply)
+
+
+async def _request(stream: Any) -> Any:
+    async with asyncio.timeout(_CALL_TIMEOUT):
+        return await grpc_limits.receive(stream)
+
+
+def _listen(path: Path) -> tuple[socket.socket, _Identity]:
+    return sockets.listen(path), sockets.identity(path)
+
+
+def _remove(path: Path, ours: _Identity) -> None:
+    if sockets.identity(path) == ours:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,95 @@
+"""This node's pods, from the API server."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from lightkube.generic_resource import create_namespaced_resource
+from msgspec.structs import replace
+
+from gpuwarden.base.patterns import Matcher, Pattern
+from gpuwarden.integrations.kubernetes.api import Watch
+from gpuwarden.integrations.kubernetes.state import Pod, PodName
+
+log = logging.getLogger(__name__)
+
+# As plain dictionaries, which spares the memory of the typed models.
+_POD = create_namespaced_resource("", "v1", "Pod", "pods")
+_STATUS_LISTS = ("containerStatuses", "initContainerStatuses", "ephemeralContainerStatuses")
+# For one pod: the characters of its label keys, times the size of the patterns.
+_MAX_MATCHING_STEPS = 20_000_000
+
+
+def watch_pods(node: str, allowed: Sequence[Pattern], changed: Callable[[], None]) -> Watch[Pod]:
+    selection = {"namespace": "*", "fields": {"spec.nodeName": node}}
+    return Watch("pods", [_POD], selection, lambda body: reduce_pod(body, allowed), changed)
+
+
+class PodReplacements:
+    """Notices a name passing from one pod to the next, as in a StatefulSet."""
+
+    def __init__(self) -> None:
+        self._last: dict[PodName, Pod] = {}
+
+    def mark(self, pods: Iterable[Pod], still_listed: Collection[PodName]) -> tuple[Pod, ...]:
+        """A deleted pod is remembered for as long as the kubelet lists its name."""
+        marked = {}
+        for pod in pods:
+            last = self._last.get(pod.name)
+            replaced_at = last.replaced_at if last else -math.inf
+            if last and last.uid != pod.uid:
+                replaced_at = time.monotonic()
+            marked[pod.name] = replace(pod, replaced_at=replaced_at)
+        self._last = {
+            name: pod for name, pod in self._last.items() if name in still_listed
+        } | marked
+        return tuple(marked.values())
+
+
+def reduce_pod(body: Mapping[str, Any], allowed: Sequence[Pattern]) -> Pod:
+    metadata, status = body["metadata"], body.get("status") or {}
+    containers = [each for key in _STATUS_LISTS for each in status.get(key) or ()]
+    # Anyone can write this annotation, but only a mirror pod is owned by its node.
+    mirrored = any(each.get("kind") == "Node" for each in metadata.get("ownerReferences") or ())
+    config_hash = (metadata.get("annotations") or {}).get("kubernetes.io/config.mirror")
+    return Pod(
+        name=PodName(metadata["namespace"], metadata["name"]),
+        uid=metadata["uid"],
+        cgroup_uid=config_hash if mirrored and config_hash else metadata["uid"],
+        phase=status.get("phase", "Pending"),
+        terminating=bool(metadata.get("deletionTimestamp")),
+        uses_dra=bool((body.get("spec") or {}).get("resourceClaims")),
+        labels=_allowed_labels(metadata, _matcher(tuple(allowed))),
+        containers={
+            each["containerID"].rpartition("/")[2]: each["name"]
+            for each in containers
+            if each.get("containerID")
+        },
+    )
+
+
+@lru_cache(maxsize=1)
+def _matcher(allowed: tuple[Pattern, ...]) -> Matcher:
+    return Matcher(allowed)
+
+
+def _allowed_labels(metadata: Mapping[str, Any], matcher: Matcher) -> tuple[tuple[str, str], ...]:
+    labels = metadata.get("labels") or {}
+    # Whoever creates a pod chooses its labels, and this runs on the event loop.
+    if sum(map(len, labels)) * matcher.size > _MAX_MATCHING_STEPS:
+        _warn_once(metadata["namespace"], metadata["name"])
+        return ()
+    return tuple((key, labels[key]) for key in sorted(labels) if matcher.matches(key))
+
+
+@lru_cache(maxsize=1024)
+def _warn_once(namespace: str, name: str) -> None:
+    log.warning(
+        "the labels of the pod %s/%s are left out, since matching so many would take too long; "
+        "use fewer or simpler patterns",
+        namespace,
+        name,
+    )

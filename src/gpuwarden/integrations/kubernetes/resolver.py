@@ -1,0 +1,174 @@
+"""The pods' claims.
+
+A claim with admin access only looks at its device, so it makes no owner.
+
+On a DRA slice a claim must also be listed after the reading ended, because NVML cannot tell a
+slice from one re-created in its place.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from gpuwarden.integrations.kubernetes.holders import (
+    Holder,
+    ResolvedClaim,
+    holders_of,
+    proven_containers,
+)
+from gpuwarden.integrations.kubernetes.matching import resolve
+from gpuwarden.integrations.kubernetes.pod_index import PodIndex, pod_labels
+from gpuwarden.integrations.kubernetes.state import (
+    Claim,
+    DraDevice,
+    KubernetesState,
+    Listing,
+    Pod,
+    PodName,
+)
+from gpuwarden.model.owners import KUBELET, Labels, Unresolved
+from gpuwarden.model.sample import Process
+from gpuwarden.model.snapshot import Device, DeviceKey
+from gpuwarden.owners.inventory import Inventory, Unmatched
+from gpuwarden.owners.resolver import AllocationState, DeviceClaims, ProcessView, Resolver
+from gpuwarden.owners.use import Sharer, sharers
+
+# How long the last listing stands in for a kubelet that does not answer.
+OUTAGE_MEMORY = 60.0
+_FINISHED = ("Succeeded", "Failed")
+
+
+def listing_expires(evidence: KubernetesState) -> float:
+    if evidence.listing and not evidence.kubelet_up:
+        return evidence.listing.asked + OUTAGE_MEMORY
+    return math.inf
+
+
+class KubeletResolver(Resolver):
+    source = KUBELET
+
+    def __init__(
+        self, inventory: Inventory, evidence: KubernetesState, sight: ProcessView, now: float
+    ) -> None:
+        listing = evidence.listing if now < listing_expires(evidence) else None
+        super().__init__(inventory, is_known=listing is not None)
+        self.evidence = evidence
+        self._up = evidence.kubelet_up
+        self._listing = listing = listing or Listing(-math.inf, frozenset(), {})
+        self._sight = sight
+        self._pods = PodIndex(evidence)
+        self._proven: dict[DeviceKey, list[ResolvedClaim]] = defaultdict(list)
+        self._claimants: dict[DeviceKey, set[PodName]] = defaultdict(set)
+        self._pods_in_doubt: set[PodName] = set()
+        self._pods_with_dra: set[PodName] = set()
+        for claim, container in proven_containers(listing.since).items():
+            since = listing.since[claim]
+            pod = self._pods.named(claim.pod, since)
+            held = ResolvedClaim(
+                claim, container, max(since, pod.replaced_at) if pod else since, pod
+            )
+            if isinstance(claim.device, DraDevice):
+                self._pods_with_dra.add(claim.pod)
+            if held.pod and held.pod.phase in _FINISHED:
+                continue
+            if isinstance(claim.device, DraDevice) and evidence.admin_access.get(claim.device):
+                continue
+            found = resolve(claim.device, inventory, evidence)
+            if claim.device in evidence.access_pending and not isinstance(found, Unmatched):
+                found = Unmatched(Unresolved.UNCONFIRMED, [found])
+            if not isinstance(found, Unmatched):
+                self._enter(held, found)
+            elif found.reason:
+                self._note_miss(claim.device, found, held.since)
+                self._pods_in_doubt.add(claim.pod)
+
+    def holding_pods(self) -> dict[DeviceKey, set[PodName]]:
+        return {key: pods for key, pods in self._claimants.items() if pods}
+
+    def tenancy(self, device: Device) -> DeviceClaims:
+        held = self._proven[device.key]
+        holders = holders_of(device, held)
+        own, known = self._sort_processes(device, holders)
+        members = [Sharer(e.labels, e.share, own.get(e.labels) if own else None) for e in holders]
+        since = max((each.since for each in held), default=-math.inf)
+        owners = [
+            replace(owner, replicas=each.replicas, pod_labels=each.pod.labels if each.pod else ())
+            for owner, each in zip(sharers(KUBELET, members, device.readings), holders, strict=True)
+        ]
+        return DeviceClaims(owners, self._vote(device), since, known)
+
+    def _enter(self, held: ResolvedClaim, device: Device) -> None:
+        named = held.claim.device
+        proven = self._note_claim(named, device, held.since)
+        if _may_be_recreated(held.claim, device):
+            is_new = held.since > device.read_from
+            proven = self._up and not is_new and self._listing.asked >= device.read_until
+            if not proven:
+                slow = self._up and not is_new
+                self.unresolved[named] = Unresolved.SLOW_KUBELET if slow else Unresolved.UNCONFIRMED
+        key = device.key
+        if proven:
+            self._proven[key].append(held)
+        if proven or self._up:
+            self._claimants[key].add(held.claim.pod)
+
+    def _vote(self, device: Device) -> AllocationState:
+        if self._claimants[device.key]:
+            return AllocationState.HELD
+        return (
+            AllocationState.FREE
+            if self._up and not self._is_in_doubt(device)
+            else AllocationState.UNKNOWN
+        )
+
+    def _sort_processes(
+        self, device: Device, holders: Sequence[Holder]
+    ) -> tuple[dict[Labels, list[Process]], dict[int, Labels | None]]:
+        """The processes of each holder for which they are all known, and the pods' PIDs."""
+        processes, sight = device.readings.processes, self._sight
+        measured = sight.lists_are_whole and processes is not None
+        own: dict[Labels, list[Process]] = {e.labels: [] for e in holders if e.pod and measured}
+        known: dict[int, Labels | None] = {}
+        for process in processes or ():
+            origin = sight.origins.get(process.pid)
+            if origin is None:  # it may be anybody's
+                own.clear()
+            elif pod := self._pods.in_cgroup(origin.pod_uid):
+                container = pod.containers.get(origin.container_id, "")
+                candidates = _candidates(holders, pod, container)
+                if len(candidates) == 1:
+                    own.get(candidates[0].labels, []).append(process)
+                elif candidates:
+                    for each in candidates:
+                        own.pop(each.labels, None)
+                elif self._has_no_allocation(pod, device):
+                    known[process.pid] = pod_labels(pod.name, container, pod)
+            elif origin.pod_uid and not self._pods.is_live:  # a new pod under a holder's name?
+                own.clear()
+        return own, known
+
+    def _has_no_allocation(self, pod: Pod, device: Device) -> bool:
+        """The kubelet omits init containers, force-deleted pods and, before 1.34, DRA."""
+        return (
+            self._up
+            and self._pods.is_live
+            and self._listing.asked >= device.read_until
+            and pod.phase == "Running"
+            and not pod.terminating
+            and pod.name in self._listing.pods
+            and pod.name not in self._pods_in_doubt
+            and pod.name not in self._claimants[device.key]
+            and pod.name not in self._claimants[device.gpu.uuid, None]
+            and (pod.name in self._pods_with_dra or not pod.uses_dra)
+        )
+
+
+def _may_be_recreated(claim: Claim, device: Device) -> bool:
+    return isinstance(claim.device, DraDevice) and device.slice is not None
+
+
+def _candidates(holders: Sequence[Holder], pod: Pod, container: str) -> list[Holder]:
+    of_pod = [each for each in holders if each.pod and each.pod.uid == pod.uid]
+    return [each for each in of_pod if not container or each.container in (container, "")]

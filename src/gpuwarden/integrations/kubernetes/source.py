@@ -1,0 +1,161 @@
+"""Kubernetes as one source. Each part, and its libraries, is loaded only once it is needed."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from gpuwarden.base.tasks import Tasks
+from gpuwarden.base.threads import SerialIO
+from gpuwarden.integrations.kubernetes.file_faults import explain_failed_look
+from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
+from gpuwarden.integrations.kubernetes.state import DraDevice, KubernetesState, Pod
+from gpuwarden.model.owners import KUBELET
+from gpuwarden.model.snapshot import SourceStatus
+
+if TYPE_CHECKING:
+    from gpuwarden.integrations.kubernetes.api import Watch
+    from gpuwarden.integrations.kubernetes.claim_status import ClaimStatuses
+    from gpuwarden.integrations.kubernetes.kubelet import Kubelet
+    from gpuwarden.integrations.kubernetes.resource_slices import ResourceSlice
+
+log = logging.getLogger(__name__)
+
+_SLICE_MEMORY = 60.0
+SEARCH_TIMEOUT = 1.0
+
+
+class KubernetesSource:
+    """Its tasks belong to `tasks`. It calls `changed` whenever the evidence has."""
+
+    def __init__(
+        self, settings: KubernetesSettings, tasks: Tasks, changed: Callable[[], None]
+    ) -> None:
+        self._settings = settings
+        self._tasks = tasks
+        self._changed = changed
+        self._files = SerialIO(SEARCH_TIMEOUT)
+        # Why it is unknown whether there is a kubelet.
+        self._search_problem = ""
+        self._kubelet: Kubelet | None = None
+        self._pods: Watch[Pod] | None = None
+        self._known_pods: tuple[Pod, ...] = ()
+        self._slices: Watch[ResourceSlice] | None = None
+        self._statuses: ClaimStatuses | None = None
+
+    async def confirm(self, moment: float, timeout: float) -> None:
+        """This also finds a kubelet that was not there before."""
+        if self._kubelet is None and (socket := self._settings.socket):
+            is_there = self._settings.socket_is_configured or await self._search(socket)
+            if is_there and self._kubelet is None:  # another caller may have been faster
+                self._start(socket)
+        deadline = time.monotonic() + timeout
+        if self._kubelet:
+            await self._kubelet.confirm(moment, timeout)
+        if self._statuses:
+            await self._statuses.confirm(deadline - time.monotonic())
+
+    def evidence(self) -> KubernetesState | None:
+        if self._kubelet is None:
+            return KubernetesState() if self._search_problem else None
+        return KubernetesState(
+            listing=self._kubelet.listing,
+            kubelet_up=self._kubelet.up,
+            slice_uuids=self._slice_uuids(),
+            status_uuids=self._statuses.uuids if self._statuses else {},
+            admin_access=self._statuses.admin_access if self._statuses else {},
+            access_pending=self._statuses.pending() if self._statuses else frozenset(),
+            pods=self._known_pods,
+            pods_true_until=self._pods.true_until if self._pods else -math.inf,
+        )
+
+    def statuses(self) -> tuple[SourceStatus, ...]:
+        if self._kubelet is None and self._search_problem:
+            return (SourceStatus(KUBELET, False, self._search_problem, None),)
+        found = [part.status() for part in (self._kubelet, self._pods) if part]
+        if self._slices and (status := self._slices.status()):
+            # Names alone resolve most claims, so doing without this right is no outage.
+            found.append(replace(status, declined=self._slices.refused))
+        return tuple(status for status in found if status)
+
+    @property
+    def claim_status_problem(self) -> str:
+        return self._statuses.problem if self._statuses else ""
+
+    async def _search(self, socket: Path) -> bool:
+        try:
+            is_there = await self._files.run(partial(_may_exist, socket))
+        except OSError as error:
+            self._search_problem = explain_failed_look(socket, error)
+            return False
+        self._search_problem = ""
+        return is_there
+
+    def _start(self, socket: Path) -> None:
+        from gpuwarden.integrations.kubernetes.kubelet import Kubelet
+
+        log.info("owners come from the kubelet at %s", socket)
+        self._kubelet = Kubelet(socket, self._kubelet_changed)
+        self._tasks.supervise(KUBELET, self._kubelet.run, self._kubelet.mark_down)
+        if self._settings.watch_pods:
+            self._start_pod_watch(self._kubelet)
+
+    def _start_pod_watch(self, kubelet: "Kubelet") -> None:
+        from gpuwarden.integrations.kubernetes.pods import PodReplacements, watch_pods
+
+        successions = PodReplacements()
+
+        def changed() -> None:
+            listed = kubelet.listing.pods if kubelet.listing else ()
+            self._known_pods = successions.mark(watch.items.values(), listed)
+            self._changed()
+
+        self._pods = watch = watch_pods(self._settings.node, self._settings.pod_labels, changed)
+        self._tasks.supervise(
+            "pods", partial(watch.run, self._settings.kubeconfig), watch.mark_down
+        )
+
+    def _kubelet_changed(self) -> None:
+        listing = self._kubelet.listing if self._kubelet else None
+        claimed = (claim.device for claim in (listing.since if listing else ()))
+        dra = {device for device in claimed if isinstance(device, DraDevice)}
+        if dra and self._settings.has_api and self._statuses is None:
+            self._start_dra()
+        if self._statuses:
+            self._statuses.want(dra)
+        self._changed()
+
+    def _start_dra(self) -> None:
+        from gpuwarden.integrations.kubernetes.claim_status import ClaimStatuses
+        from gpuwarden.integrations.kubernetes.resource_slices import watch_slices
+
+        self._slices = watch_slices(self._settings.node, self._changed)
+        self._statuses = ClaimStatuses(self._changed)
+        kubeconfig = self._settings.kubeconfig
+        self._tasks.supervise(
+            "resourceslices", partial(self._slices.run, kubeconfig), self._slices.mark_down
+        )
+        self._tasks.supervise("resourceclaims", partial(self._statuses.run, kubeconfig))
+
+    def _slice_uuids(self) -> dict[tuple[str, str], str]:
+        if not self._slices or time.monotonic() - self._slices.true_until > _SLICE_MEMORY:
+            return {}
+        from gpuwarden.integrations.kubernetes.resource_slices import published_uuids
+
+        return published_uuids(self._slices.items.values())
+
+
+def _may_exist(socket: Path) -> bool:
+    """Only root may look into the kubelet's folder, and others should be told so."""
+    try:
+        socket.stat()
+    except PermissionError:
+        return True
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,137 @@
+"""What Slurm's files say about this node."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from gpuwarden.host import procfs
+from gpuwarden.integrations.slurm.conf_syntax import ConfError, ConfReader, Line
+from gpuwarden.integrations.slurm.daemon import Daemon
+from gpuwarden.integrations.slurm.gres_order import files_of, gres_order, slices_by_capability
+from gpuwarden.integrations.slurm.hostlist import expand
+from gpuwarden.integrations.slurm.settings import SlurmSettings
+from gpuwarden.integrations.slurm.state import GresEntry, GresOrder
+from gpuwarden.model.addresses import Address
+
+_CONFIGLESS = "run/slurm/conf"
+_USUAL_FOLDERS = ("etc/slurm", "etc/slurm-llnl", "usr/local/etc", _CONFIGLESS)
+_REMEDY = "give --slurm-conf, --gres-conf or --gres-map"
+
+
+class Configuration:
+    """Reads the files when it is made, which can block. Whatever is missing stays unknown."""
+
+    def __init__(self, settings: SlurmSettings, daemon: Daemon | None) -> None:
+        self._settings = settings
+        self._daemon = daemon
+        self._reader = ConfReader()
+        self._orders: dict[str, GresOrder] = {}
+        self.path = self._locate()
+        self._slurm, self.problem = self._read(self.path)
+        gres_path = settings.gres_conf or self._beside("gres.conf")
+        self._gres, self._gres_problem = self._read(gres_path)
+        self._gres_path = gres_path
+        self._slices = self._read_slices()
+
+        cgroup_conf, _ = self._read(self._beside("cgroup.conf"))
+        self.confines_devices = "cgroup" in _setting(self._slurm, "taskplugin") and _setting(
+            cgroup_conf, "constraindevices"
+        ) in ("yes", "true", "up", "1")
+        # Each of these gives every job a step that lasts as long as it does.
+        flags = _setting(self._slurm, "prologflags").split(",")
+        self.shows_stepless_jobs = not {"contain", "x11", "runinjob"}.isdisjoint(flags)
+        self.node_name = self._find_name()
+        if self.node_name:  # now, since large files would stall the event loop later
+            self.order_of(self.node_name)
+
+    def is_outdated(self, daemon: Daemon | None) -> bool:
+        return (
+            daemon != self._daemon
+            or self._reader.is_outdated
+            or self._locate() != self.path
+            or bool(not self._slices and self._read_slices())
+        )
+
+    def order_of(self, node: str) -> GresOrder:
+        if node not in self._orders:
+            if len(self._orders) > 100:
+                self._orders.clear()
+            self._orders[node] = self._work_out_order(node)
+        return self._orders[node]
+
+    def _work_out_order(self, node: str) -> GresOrder:
+        if self._settings.gres_map:
+            return GresOrder(tuple(map(GresEntry, self._settings.gres_map)))
+        if self._gres_problem:
+            return GresOrder(problem=f"{self._gres_problem}; {_REMEDY}")
+        try:
+            return gres_order(node, self._gres, self._gres_of(node), self._slices)
+        except ValueError as error:
+            return GresOrder(problem=f"{self._gres_path} is not enough: {error}; {_REMEDY}")
+
+    def _gres_of(self, node: str) -> str | None:
+        for names, _, gres in self._nodes():
+            if node in names:
+                return gres
+        return self._daemon.gres if self._daemon else None
+
+    def _find_name(self) -> str | None:
+        """As slurmd does it: by the host name, unless it was told."""
+        if self._daemon and self._daemon.node_name:
+            return self._daemon.node_name
+        known = self._settings.host_names
+        ours = [name for full in known for name in (full.partition(".")[0], full)]
+        by_host: dict[str, str] = {}
+        for names, line, _ in self._nodes():
+            with contextlib.suppress(ValueError):
+                hosts = expand(line["nodehostname"]) if "nodehostname" in line else names
+                for host, name in zip(hosts, names, strict=False):
+                    if host in ours or host == "localhost":
+                        by_host.setdefault(host, name)
+        found = (by_host[host] for host in (*ours, "localhost") if host in by_host)
+        short = ours[0] if ours and self._daemon else None
+        return next(found, self._settings.given_name or short)
+
+    def _nodes(self) -> Iterator[tuple[list[str], Line, str]]:
+        """Each line's names and Gres=."""
+        gres = ""
+        for line in self._slurm:
+            if line.get("nodename", "").upper() == "DEFAULT":
+                gres = line.get("gres", gres)
+            elif "nodename" in line:
+                with contextlib.suppress(ValueError):
+                    yield expand(line["nodename"]), line, line.get("gres", gres)
+
+    def _locate(self) -> Path | None:
+        settings, daemon = self._settings, self._daemon
+        if settings.slurm_conf:
+            return settings.slurm_conf
+        named = [daemon.conf if daemon else None, settings.environ.get("SLURM_CONF")]
+        folders = (_CONFIGLESS, *_USUAL_FOLDERS) if daemon and daemon.configless else _USUAL_FOLDERS
+        paths = [Path(path) for path in named if path]
+        paths += [settings.host_root / folder / "slurm.conf" for folder in folders]
+        for path in paths:
+            with contextlib.suppress(OSError):
+                if path.is_file():
+                    return path
+        return None
+
+    def _beside(self, name: str) -> Path | None:
+        return self.path.with_name(name) if self.path else None
+
+    def _read(self, path: Path | None) -> tuple[list[Line], str]:
+        if path is None:
+            return [], "slurm.conf was not found"
+        try:
+            return self._reader.lines(path), ""
+        except ConfError as error:
+            return [], str(error)
+
+    def _read_slices(self) -> dict[int, Address]:
+        if not any("nvidia-cap" in files_of(line) for line in self._gres):
+            return {}
+        return slices_by_capability(procfs.mig_minors(self._settings.host_root))
+
+
+def _setting(lines: Sequence[Line], key: str) -> str:
+    return next((line[key].lower() for line in reversed(lines) if key in line), "")

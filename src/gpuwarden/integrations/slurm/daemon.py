@@ -1,0 +1,83 @@
+"""Finds the running slurmd, and what it was started with."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from gpuwarden.host.processes import Process
+from gpuwarden.integrations.slurm.conf_syntax import parse_line
+
+_NAMES = ("slurmd", "slurmd-wlm")
+# With these it prints something and ends.
+_QUERIES = frozenset(("-C", "-G", "-V", "-h", "--help", "--version"))
+# Its short options that take a value.
+_WITH_VALUE = "dfLnN"
+
+
+class Daemon(Struct, frozen=True):
+    """Any pod can run a program of that name, so the arguments of one in a pod are not taken."""
+
+    in_pod: bool = False
+    node_name: str | None = None
+    conf: str | None = None
+    configless: bool = False
+    # A dynamic node brings its own Gres=.
+    gres: str | None = None
+
+
+class DaemonFinder:
+    def __init__(self, host_root: Path) -> None:
+        self._proc = host_root / "proc"
+        self._seen: set[str] = set()
+        self._pid: str | None = None
+
+    @property
+    def process(self) -> Process | None:
+        return Process(self._proc, self._pid) if self._pid else None
+
+    def find(self, *, thorough: bool) -> Daemon | None:
+        """Unless `thorough`, it looks only at the last slurmd and at processes that are new."""
+        if self._pid and (daemon := self._inspect(self._pid)) and not (thorough and daemon.in_pod):
+            return daemon
+        try:
+            pids = {name for name in os.listdir(self._proc) if name.isdecimal()}  # noqa: PTH208
+        except OSError:
+            return None
+        wanted = sorted(pids if thorough else pids - self._seen, key=int)
+        self._seen = pids
+        found = [(pid, daemon) for pid in wanted if (daemon := self._inspect(pid))]
+        self._pid, daemon = min(found, key=lambda each: each[1].in_pod) if found else (None, None)
+        return daemon
+
+    def _inspect(self, pid: str) -> Daemon | None:
+        process = Process(self._proc, pid)
+        if process.name not in _NAMES or not process.is_roots:
+            return None
+        arguments = process.arguments[1:]
+        if not _QUERIES.isdisjoint(arguments):
+            return None
+        if (origin := process.origin) and origin.pod_uid:
+            return Daemon(in_pod=True)
+        options = _options(arguments)
+        return Daemon(
+            node_name=options.get("N"),
+            conf=options.get("f") or process.environ.get("SLURM_CONF"),
+            configless="conf-server" in options,
+            gres=parse_line(options.get("conf", "")).get("gres"),
+        )
+
+
+def _options(arguments: Sequence[str]) -> dict[str, str]:
+    options: dict[str, str] = {}
+    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        if argument.startswith("--"):
+            name, _, value = argument[2:].partition("=")
+            options[name] = value or following
+        elif argument.startswith("-"):
+            for position, letter in enumerate(argument):
+                if letter in _WITH_VALUE:
+                    options[letter] = argument[position + 1 :] or following
+                    break
+    return options

@@ -1,0 +1,56 @@
+"""The controller's notation for what a job has on one node."""
+
+import re
+from collections.abc import Sequence
+
+from gpuwarden.base.text import quoted
+from gpuwarden.integrations.slurm.hostlist import numbers
+from gpuwarden.integrations.slurm.state import Grant
+
+_ITEM = re.compile(r"([^,()]+)(?:\(([^()]*)\))?")
+_SHARED = ("shard", "mps")
+# Of one node.
+MAX_DEVICES = 1024
+LONGEST_DETAIL = 2**16
+
+
+def parse_count(text: str) -> int:
+    """Raises ValueError. int() alone would take signs, underscores and other scripts' digits."""
+    if not re.fullmatch(r"[0-9]{1,18}", text):
+        raise ValueError(f"{quoted(text)} is no count")
+    return int(text)
+
+
+def type_and_count(parts: Sequence[str]) -> tuple[str, int]:
+    """From what follows the name in gpu:a100:2, where either may be missing. Raises ValueError."""
+    count = 1
+    if parts and parts[-1].isdecimal():
+        parts, count = parts[:-1], parse_count(parts[-1])
+    return parts[0] if parts else "", count
+
+
+def parse_grants(detail: str) -> tuple[Grant, ...]:
+    """From gpu:a100:2(IDX:1-2), shard:2(IDX:3) or shard:2(0/4,2/4). Raises ValueError."""
+    if len(detail) > LONGEST_DETAIL:
+        raise ValueError("the GRES of a node is longer than 64 KiB")
+    grants: list[Grant] = []
+    for head, place in _ITEM.findall(detail.strip().lower()):
+        name, *parts = head.split(":")
+        if name != "gpu" and name not in _SHARED:
+            continue
+        kind, count = type_and_count(parts)
+        kind = "" if kind == "(null)" else kind
+        if count == 0 or place == "cnt:0":
+            continue
+        if place.startswith("idx:"):
+            indexes = numbers(place.removeprefix("idx:"), MAX_DEVICES)
+            shards = count / len(indexes) if name in _SHARED else None
+            grants += (Grant(int(index), kind, shards) for index in indexes)
+        elif "/" in place:
+            taken = [parse_count(each.partition("/")[0]) for each in place.split(",")]
+            grants += (Grant(index, kind, each) for index, each in enumerate(taken) if each)
+        else:
+            grants.append(Grant(None, kind))
+        if len(grants) > MAX_DEVICES:
+            raise ValueError(f"a node has over {MAX_DEVICES} devices")
+    return tuple(grants)

@@ -1,0 +1,184 @@
+"""Reads a job's record from `scontrol show job -d` or `squeue --json`."""
+
+import contextlib
+import re
+from collections.abc import Iterable
+from typing import Annotated, NamedTuple
+
+import msgspec
+from msgspec import Meta, Struct
+
+from gpuwarden.integrations.slurm.gres_detail import parse_grants
+from gpuwarden.integrations.slurm.hostlist import MAX_NAMES, expand
+from gpuwarden.integrations.slurm.state import Allocation
+
+_LONGEST_LABEL = 256
+# Nodes that were given the same count once.
+_MAX_GRANTS = 100_000
+_LONGEST_RESOURCES = 4 * 2**20
+_HOLDING = frozenset(("RUNNING", "SUSPENDED", "CONFIGURING", "STOPPED", "SIGNALING", "RESIZING"))
+_ENDED = frozenset(
+    (
+        *("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED"),
+        *("BOOT_FAIL", "DEADLINE", "OUT_OF_MEMORY"),
+    )
+)
+_NODE_LINE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=\S* Mem=[0-9]+ GRES=(.*)$", re.MULTILINE)
+
+
+class Record(NamedTuple):
+    """A job on its way in or out has no `allocation`: the controller no longer tells it."""
+
+    job_id: str
+    sluid: str
+    allocation: Allocation | None
+
+
+def parse_text(text: str) -> Record:
+    """Raises ValueError unless the text is one job's, and unambiguous.
+
+    A job's name, comment or command can add lines, but cannot take Slurm's own away. So a line
+    whose beginning occurs once is Slurm's, and so is all between two such lines in the resource
+    section, where users write nothing.
+    """
+
+    def only(beginning: str, rest: str = "") -> re.Match[str]:
+        is_alone = text.startswith(beginning) + text.count(f"\n{beginning}") == 1
+        line = re.search(f"^{beginning}{rest}", text, re.MULTILINE) if is_alone else None
+        if line is None:
+            raise ValueError(f"it does not have exactly one {beginning.strip()}")
+        return line
+
+    job_id = only("JobId=", r"([0-9]{1,10}) ")[1]
+    sluids = re.findall(r"^   SLUID=(\S+)$", text, re.MULTILINE)
+    resources = text[only("   Socks/Node=").end() : only("   MinCPUsNode=").start()]
+    return _record(
+        job_id,
+        sluids[0] if len(sluids) == 1 else "",
+        {only("   JobState=", r"([A-Z_]+) ")[1]},
+        user=only("   UserId=", r"(.*?)\([0-9]+\) GroupId=")[1],
+        account=only("   Priority=", r"\S+ Nice=\S+ Account=(.*?) QOS=")[1],
+        partition=only("   Partition=", r"(\S+) ")[1],
+        details=_by_node(resources),
+    )
+
+
+def _by_node(resources: str) -> list[tuple[list[str], str]]:
+    _check_length(len(resources))
+    details, room = [], MAX_NAMES
+    for line in _NODE_LINE.finditer(resources):
+        if not (nodes := expand(line[1], room)):
+            raise ValueError("a line of its resources names no node")
+        details.append((nodes, line[2]))
+        room -= len(nodes)
+    return details
+
+
+def _check_length(length: int) -> None:
+    if length > _LONGEST_RESOURCES:
+        raise ValueError("its list of resources is longer than 4 MiB")
+
+
+def narrower_name(text: str, job_id: str) -> str | None:
+    """One task of an array, and one part of a heterogeneous job, has the id of the whole."""
+    if task := re.search(
+        rf"^JobId={job_id} ArrayJobId={job_id} ArrayTaskId=([0-9]{{1,10}}) ", text, re.M
+    ):
+        return f"{job_id}_{task[1]}"
+    return f"{job_id}+0" if text.startswith(f"JobId={job_id} HetJobId={job_id} ") else None
+
+
+class _NodeList(Struct):
+    list: str = ""
+
+
+class _Resources(Struct):
+    nodes: str | _NodeList = ""
+
+
+class _Step(Struct):
+    sluid: str | None = None
+
+
+class _Job(Struct):
+    job_id: Annotated[int, Meta(ge=0, lt=2**32)]
+    job_state: str | list[str]
+    user_name: str = ""
+    user_id: int | None = None
+    account: str = ""
+    partition: str = ""
+    nodes: str = ""
+    job_resources: _Resources | None = None
+    gres_detail: list[str] = []
+    step_id: _Step | None = None
+
+
+class _Queue(Struct):
+    jobs: list[_Job]
+
+
+def parse_json(text: str, wanted: Iterable[str]) -> list[Record]:
+    """The readable jobs with those ids or SLUIDs. Raises ValueError if the text is no queue."""
+    try:
+        jobs = msgspec.json.decode(text, type=_Queue).jobs
+    except RecursionError as error:
+        raise ValueError("it is nested too deeply") from error
+    names, records = set(wanted), []
+    for job in {job.job_id: job for job in jobs}.values():
+        sluid = (job.step_id and job.step_id.sluid) or ""
+        if not names.isdisjoint((str(job.job_id), sluid)):
+            with contextlib.suppress(ValueError):  # it must not cost the others their owners
+                records.append(_from_json(job, sluid))
+    return records
+
+
+def _from_json(job: _Job, sluid: str) -> Record:
+    listed = job.job_resources.nodes if job.job_resources else ""
+    nodes = expand((listed if isinstance(listed, str) else listed.list) or job.nodes)
+    _check_length(sum(map(len, job.gres_detail)))
+    details = job.gres_detail or [""] * len(nodes)
+    return _record(
+        str(job.job_id),
+        sluid,
+        {job.job_state} if isinstance(job.job_state, str) else set(job.job_state),
+        user=job.user_name or ("" if job.user_id is None else str(job.user_id)),
+        account=job.account,
+        partition=job.partition,
+        details=[([node], each) for node, each in zip(nodes, details, strict=True)],
+    )
+
+
+def _record(
+    job_id: str,
+    sluid: str,
+    states: set[str],
+    *,
+    user: str,
+    account: str,
+    partition: str,
+    details: list[tuple[list[str], str]],
+) -> Record:
+    if "COMPLETING" in states or not states & (_HOLDING | _ENDED):
+        return Record(job_id, sluid, None)
+    by_detail: dict[str, set[str]] = {}
+    if states & _HOLDING:
+        if not details:
+            raise ValueError("it has no line for any node")
+        for nodes, detail in details:
+            by_detail.setdefault(detail, set()).update(nodes)
+    grants, room = [], _MAX_GRANTS
+    for detail, names in by_detail.items():
+        given = parse_grants(detail)
+        grants.append((frozenset(names), given))
+        if (room := room - len(given)) < 0:
+            raise ValueError(f"it lists over {_MAX_GRANTS} devices")
+    labels = _label(user), _label(account), _label(partition)
+    return Record(job_id, sluid, Allocation(job_id, *labels, tuple(grants)))
+
+
+def _label(text: str) -> str:
+    """Without accounting, users choose their account's name freely.
+
+    Refusing the record would let them hide a job, and a part of the name may be another's.
+    """
+    return "" if text == "(null)" or len(text) > _LONGEST_LABEL else text

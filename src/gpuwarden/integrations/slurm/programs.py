@@ -1,0 +1,45 @@
+"""Runs Slurm's client programs."""
+
+from pathlib import Path
+
+from gpuwarden.base.programs import Output, run_program
+from gpuwarden.integrations.slurm.settings import SlurmSettings
+
+# scontrol takes 18 s to give up on a controller that is down.
+TIMEOUT = 20.0
+# These change what is printed, or which cluster is asked.
+_MEDDLING = ("SQUEUE_", "SCONTROL_", "SLURM_CLUSTERS", "SLURM_JSON", "SLURM_YAML", "POSIXLY_")
+
+
+class ProgramError(Exception):
+    """The message names the cause and the remedy."""
+
+
+class Programs:
+    def __init__(self, settings: SlurmSettings) -> None:
+        # The file that the programs are told to use.
+        self.slurm_conf: Path | None = None
+        self._folder = settings.programs
+        self._environ = {k: v for k, v in settings.environ.items() if not k.startswith(_MEDDLING)}
+
+    async def run(self, program: str, *arguments: str) -> Output:
+        """Raises ProgramError or TooMuchOutputError."""
+        conf = {"SLURM_CONF": str(self.slurm_conf)} if self.slurm_conf else {}
+        path = self._folder.absolute() / program if self._folder else program
+        try:
+            return await run_program((path, *arguments), self._environ | conf, TIMEOUT)
+        except TimeoutError as error:
+            raise ProgramError(
+                f"{program} took over {TIMEOUT:.0f} s; check the controller with 'scontrol ping'"
+            ) from error
+        except OSError as error:
+            raise ProgramError(
+                f"cannot run {program}: {error.strerror}; give --slurm-bin the folder that has it"
+            ) from error
+
+
+def failure_of(program: str, output: Output) -> str:
+    """For one that asks the controller. Its last line is the verdict."""
+    said = (output.complaint or output.text.strip()).rpartition("\n")[2][:200]
+    cause = said or f"status {output.status}"
+    return f"{program} failed ({cause}); check the controller with 'scontrol ping'"

@@ -1,0 +1,316 @@
+"""Slurm as one source. Each part has its own task, so that none can hold another up."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from gpuwarden.base.polling import Poller
+from gpuwarden.base.threads import SerialIO
+from gpuwarden.base.timeouts import wait_event
+from gpuwarden.integrations.slurm.configuration import Configuration
+from gpuwarden.integrations.slurm.controller import Controller, JobQuery
+from gpuwarden.integrations.slurm.hints import Hints, read_hints
+from gpuwarden.integrations.slurm.local_jobs import THOROUGH_PERIOD, LocalJob, LocalJobs, LookError
+from gpuwarden.integrations.slurm.programs import ProgramError, Programs
+from gpuwarden.integrations.slurm.settings import SlurmSettings
+from gpuwarden.integrations.slurm.state import Detection, GresOrder, Job, SlurmState, Version
+from gpuwarden.integrations.slurm.versions import Versions
+from gpuwarden.model.owners import SLURM
+from gpuwarden.model.snapshot import SourceStatus
+
+log = logging.getLogger(__name__)
+
+PERIOD = 1.0
+# While each look costs a process.
+SLOW_PERIOD = 2.0
+FILES_PERIOD = 5.0
+# How long the last list stands in for one that cannot be had.
+OUTAGE_MEMORY = 10.0
+FILES_TIMEOUT = 30.0
+HINTS_TIMEOUT = 5.0
+_CALL_GAP = 0.05
+
+
+@dataclass
+class _Run:
+    local: LocalJob
+    since: float
+    inquiry: JobQuery
+    hints: Hints = field(default_factory=Hints)
+    # Each job has its own, so that one whose process is stuck holds up no other.
+    io: SerialIO = field(default_factory=lambda: SerialIO(HINTS_TIMEOUT))
+
+
+@dataclass(frozen=True)
+class _Orders:
+    """Gives each Slurm node's order of devices, with its slurmd's version where that matters."""
+
+    configuration: Configuration
+    versions: Mapping[str, Version]
+    want_version: Callable[[str], None]
+
+    def __call__(self, node: str) -> GresOrder:
+        order = self.configuration.order_of(node)
+        if order.detection is not Detection.NVML:
+            return order
+        self.want_version(node)
+        return replace(order, version=self.versions.get(node))
+
+
+class SlurmSource:
+    """Calls `changed` whenever the evidence has."""
+
+    def __init__(
+        self,
+        settings: SlurmSettings,
+        changed: Callable[[], None],
+        clock: Callable[[], float] = time.monotonic,
+        *,
+        in_host_pids: bool,
+    ) -> None:
+        self._poller = Poller()
+        self._has_looked = self._is_found = self._has_tasks = False
+        # Most nodes without Slurm will never have it.
+        self._absent_pause = PERIOD
+        self._settings = settings
+        self._changed = changed
+        self._clock = clock
+        self.programs = Programs(settings)
+        self._local = LocalJobs(settings, self.programs, clock, in_host_pids=in_host_pids)
+        self._controller = Controller(self.programs, clock)
+        self._versions = Versions(self.programs, clock)
+        self._files_io = SerialIO(FILES_TIMEOUT)
+        self._configuration: Configuration | None = None
+        self._conf_problem = ""
+        self._files_failed = False
+        self._runs: dict[str, _Run] = {}
+        self._listed_at: float | None = None
+        # None until the first list has been tried.
+        self._list_problem: str | None = None
+        self._last_success: float | None = None
+        self._new_questions = asyncio.Event()
+        self._told: object = None
+
+    @property
+    def node_name(self) -> str | None:
+        """A slurmd in a pod has the pod's name, which the kubelet knows."""
+        if self._configuration is None or self._local.in_pod:
+            return None
+        return self._configuration.node_name
+
+    def evidence(self) -> SlurmState | None:
+        if self._list_problem is None:
+            return None
+        conf, settings = self._configuration, self._settings
+        runs = self._runs if self._is_listed else {}
+        is_proven = self._is_listed and self._local.sees_jobs
+        names = (self.node_name, settings.given_name, *settings.host_names)
+        order_of: Callable[[str], GresOrder] = _unread_order
+        if conf:
+            order_of = _Orders(conf, self._versions.known, self._want_version)
+        return SlurmState(
+            jobs=tuple(self._job(name, run) for name, run in runs.items()),
+            listed=self._is_listed,
+            list_is_proven=is_proven,
+            by_pid={
+                pid: name
+                for name, run in runs.items()
+                for pids in run.local.steps.values()
+                for pid in pids
+            },
+            node=next((name for name in names if name), ""),
+            in_pod=self._local.in_pod,
+            order_of=order_of,
+            shows_every_job=bool(is_proven and conf and conf.shows_stepless_jobs),
+            confines_devices=bool(conf and conf.confines_devices),
+        )
+
+    def status(self) -> SourceStatus | None:
+        if self._list_problem is None:
+            return None
+        problem = self._problem
+        return SourceStatus(SLURM, not problem, problem, self._last_success)
+
+    async def run(self) -> NoReturn:
+        """Follows Slurm. After an exception its jobs are unknown until it is called again."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                await self._poller.run(partial(self._look, tasks))
+        finally:
+            self._has_tasks, self._listed_at, self._told = False, None, None
+            if self._is_found:
+                self._list_problem = "this node's jobs are not being listed; see the log"
+
+    async def confirm(self, moment: float, timeout: float) -> None:
+        """Only cgroups are cheap enough to be listed after every sample."""
+        if self._local.has_cgroups or not self._has_looked:
+            await self._poller.confirm(moment, timeout)
+
+    async def confirm_absence(self, timeout: float) -> None:
+        """A repair must not miss a slurmd that has started since the last search."""
+        if not self._is_found:
+            self._local.search_anew()
+            await self._poller.confirm(time.monotonic(), timeout)
+
+    async def is_present(self) -> bool:
+        try:
+            in_cgroups = await self._local.look()
+        except LookError:
+            in_cgroups = {}
+        except ProgramError:  # Slurm's cgroups are there, and may hold jobs
+            return True
+        return bool(self._settings.is_configured or self._local.daemon or in_cgroups)
+
+    async def read_files(self) -> None:
+        """Takes up Slurm's files if they have changed. While they hang, the last ones stand."""
+        try:
+            await self._read_files()
+        except OSError as error:
+            if not self._files_failed:
+                log.warning("cannot read Slurm's files: %s; check their mount", error.strerror)
+            self._files_failed = True
+        else:
+            self._files_failed = False
+
+    async def _read_files(self) -> None:
+        last, daemon = self._configuration, self._local.daemon
+        if daemon and daemon.in_pod:
+            daemon = None
+        if last is None or await self._files_io.run(partial(last.is_outdated, daemon)):
+            fresh = await self._files_io.run(partial(Configuration, self._settings, daemon))
+            if fresh.path and fresh.problem not in ("", self._conf_problem):
+                log.warning("%s; correct that, or give --node-name and --gres-map", fresh.problem)
+            self._conf_problem = fresh.problem
+            # slurmd goes on with what it read last, too.
+            if last is None or last.problem or not fresh.problem:
+                self._configuration = fresh
+                self.programs.slurm_conf = fresh.path
+                if self.node_name and fresh.order_of(self.node_name).detection is Detection.NVML:
+                    self._want_version(self.node_name)
+                self._tell()
+
+    async def list_jobs(self) -> None:
+        try:
+            found = await self._local.list()
+        except ProgramError as error:
+            self._list_problem = str(error)
+        else:
+            self._listed_at, self._list_problem = self._clock(), ""
+            self._runs = {name: self._run_of(name, local) for name, local in found.items()}
+        if not self._problem:
+            self._last_success = round(time.time(), 3)
+        self._tell()
+
+    async def ask_controller(self) -> float:
+        """Returns when to do so again."""
+        await self._versions.ask_next()
+        due = await self._controller.ask_next([run.inquiry for run in self._runs.values()])
+        self._tell()
+        return min(due, self._versions.due)
+
+    async def read_hints(self) -> None:
+        proc = self._settings.host_root / "proc"
+        for name, run in list(self._runs.items()):
+            if self._is_unanswered(run):
+                with contextlib.suppress(OSError):  # the last hints stand
+                    run.hints = await run.io.run(partial(read_hints, proc, name, run.local))
+        self._tell()
+
+    async def _look(self, tasks: asyncio.TaskGroup) -> float:
+        if not self._is_found and await self.is_present():
+            self._is_found = True
+            log.info("owners come from Slurm")
+        if self._is_found:
+            if not self._has_tasks:
+                await self._start_tasks(tasks)
+            await self.list_jobs()
+        self._has_looked = True
+        if not self._is_found:
+            self._absent_pause = min(2 * self._absent_pause, THOROUGH_PERIOD)
+            return self._absent_pause
+        return PERIOD if self._local.has_cgroups else SLOW_PERIOD
+
+    async def _start_tasks(self, tasks: asyncio.TaskGroup) -> None:
+        """Waits briefly for the files and the version, so that the first list has a map."""
+        self._has_tasks = True
+        configured, asked = asyncio.Event(), asyncio.Event()
+        tasks.create_task(_repeat(self.read_files, configured))
+        await wait_event(PERIOD, configured)
+        tasks.create_task(self._keep_asking(asked))
+        await wait_event(PERIOD, asked)
+        tasks.create_task(_repeat(self.read_hints))
+
+    async def _keep_asking(self, asked_once: asyncio.Event) -> NoReturn:
+        while True:
+            self._new_questions.clear()
+            due = await self.ask_controller()
+            asked_once.set()
+            await asyncio.sleep(_CALL_GAP)
+            await wait_event(due - self._clock(), self._new_questions)
+
+    def _want_version(self, node: str) -> None:
+        if self._versions.want(node):
+            self._new_questions.set()
+
+    def _run_of(self, name: str, local: LocalJob) -> _Run:
+        run = self._runs.get(name)
+        if run and local.continues(run.local):
+            run.local = local
+            return run
+        self._versions.recheck_old()
+        self._new_questions.set()
+        return _Run(local, self._clock(), JobQuery(name, name if name.isdecimal() else ""))
+
+    def _job(self, name: str, run: _Run) -> Job:
+        unanswered = self._is_unanswered(run)
+        return Job(
+            name,
+            run.since,
+            run.inquiry.job_id or run.hints.job_id,
+            run.inquiry.allocation,
+            unanswered,
+            run.hints.indexes if unanswered else frozenset(),
+        )
+
+    def _is_unanswered(self, run: _Run) -> bool:
+        inquiry = run.inquiry
+        return inquiry.allocation is None and (inquiry.unanswered or bool(self._controller.problem))
+
+    @property
+    def _is_listed(self) -> bool:
+        return self._listed_at is not None and self._clock() - self._listed_at < OUTAGE_MEMORY
+
+    @property
+    def _problem(self) -> str:
+        if self._list_problem or not self._is_listed:
+            return self._list_problem or "listing this node's jobs hangs; see the kernel log"
+        # With nothing to ask, nobody knows whether the controller is back.
+        waiting = any(run.inquiry.allocation is None for run in self._runs.values())
+        return self._controller.problem if waiting else ""
+
+    def _tell(self) -> None:
+        state = (self.evidence(), self._problem)
+        if state != self._told:
+            self._told = state
+            self._changed()
+
+
+def _unread_order(_: str) -> GresOrder:
+    return GresOrder(problem="reading slurm.conf hangs; check the file system that it is on")
+
+
+async def _repeat(
+    step: Callable[[], Awaitable[None]], done_once: asyncio.Event | None = None
+) -> NoReturn:
+    while True:
+        await step()
+        if done_once:
+            done_once.set()
+        await asyncio.sleep(FILES_PERIOD)

@@ -1,0 +1,114 @@
+"""What Slurm and the job files say about who was given which device."""
+
+from collections.abc import Callable, Mapping
+from enum import StrEnum
+
+from msgspec import Struct
+
+from gpuwarden.model.addresses import Address
+
+# Of Slurm, such as (23, 2, 7).
+Version = tuple[int, int, int]
+# From this version on, AutoDetect=nvml puts the slices after the whole GPUs.
+SLICES_LAST_SINCE: Version = (23, 2, 7)
+
+
+class Grant(Struct, frozen=True):
+    """One device, by its place in slurmd's list. A GRES without device files has no index."""
+
+    index: int | None
+    type: str = ""
+    # None is the whole device.
+    shards: float | None = None
+
+
+class Allocation(Struct, frozen=True):
+    """The controller's word on one run of a job."""
+
+    job_id: str
+    user: str
+    account: str
+    partition: str
+    # Nodes that were given the same come together.
+    grants: tuple[tuple[frozenset[str], tuple[Grant, ...]], ...]
+
+
+class Job(Struct, frozen=True):
+    """One run of a job on this node. A requeue makes another, with a later `since`."""
+
+    # As its cgroup has it: the id, or a SLUID.
+    name: str
+    since: float
+    # Empty while a SLUID is not resolved.
+    job_id: str = ""
+    allocation: Allocation | None = None
+    # The controller has not answered as it should, rather than not yet.
+    unanswered: bool = False
+    # The GRES indexes that its own environment names.
+    environ_indexes: frozenset[int] = frozenset()
+
+
+class Detection(StrEnum):
+    NVML = "nvml"
+    NVIDIA = "nvidia"
+    # Either of the two, whichever slurmd could load.
+    FULL = "full"
+
+
+class GresEntry(Struct, frozen=True):
+    """Without an address it is a device that we cannot name."""
+
+    address: Address | None
+    type: str = ""
+    # As slurmd compares it. Empty for a record that leaves the device to AutoDetect.
+    file: str = ""
+    # The device's own place in its Links=.
+    link_index: int | None = None
+
+
+class GresOrder(Struct, frozen=True):
+    """How slurmd numbers a node's devices.
+
+    Without `detection`, `entries` are in that order. With it they are the records that slurmd
+    matches the detected devices against, one for each device.
+    """
+
+    entries: tuple[GresEntry, ...] = ()
+    detection: Detection | None = None
+    # According to slurm.conf.
+    count: int | None = None
+    # Why the order is unknown, and the remedy.
+    problem: str = ""
+    # Of the node's slurmd. It is asked for only under AutoDetect=nvml.
+    version: Version | None = None
+
+
+class SlurmState(Struct, frozen=True, kw_only=True):
+    jobs: tuple[Job, ...]
+    # False when this node's jobs cannot be listed.
+    listed: bool
+    # A container that sees neither cgroups nor spool folder gets an empty list too.
+    list_is_proven: bool
+    # Job names, where there are no cgroups to tell.
+    by_pid: Mapping[int, str] = {}
+    node: str
+    in_pod: bool = False
+    order_of: Callable[[str], GresOrder]
+    # Even one that runs no step.
+    shows_every_job: bool
+    # Whether a job can open its own GPUs alone.
+    confines_devices: bool
+
+
+class FiledJob(Struct, frozen=True):
+    file: str
+    address: Address
+    # Empty for a file that has lines, but no usable one.
+    job_id: str
+
+
+class JobFiles(Struct, frozen=True):
+    # For each line, when it was first seen in its present unbroken run.
+    since: dict[FiledJob, float] = {}
+    # False when the folder, or a file in it, could not be read.
+    whole: bool = False

@@ -1,0 +1,136 @@
+"""The node page."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpuwarden.integrations.web.markup import Content, Html, tag
+from gpuwarden.model import status_words as words
+from gpuwarden.model.status import DeviceStatus, GpuStatus, NodeStatus, SliceStatus
+
+REFRESH_SECONDS = 5
+# Read at the start, since a request must not wait for a disk.
+_STYLE = Html(Path(__file__).with_name("node_page.css").read_text(encoding="utf-8"))
+
+
+def render(status: NodeStatus) -> bytes:
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("meta", http_equiv="refresh", content=REFRESH_SECONDS),
+        tag("title", f"{status.node_name} · gpuwarden"),
+        tag("link", rel="icon", href="data:,"),  # or browsers ask for one each time
+        tag("style", _STYLE),
+    )
+    body = tag(
+        "body",
+        _header(status),
+        status.problem and tag("p.banner.bad", f"No values: {status.problem}", role="alert"),
+        tag("main", map(_card, status.gpus)),
+        _sources(status),
+    )
+    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n".encode()
+
+
+def _header(status: NodeStatus) -> Html:
+    facts = (
+        status.driver_version and f"driver {status.driver_version}",
+        f"gpuwarden {status.agent_version}",
+        time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(status.time)),
+        words.age(status),
+    )
+    return tag(
+        "header",
+        tag("h1", status.node_name),
+        tag("span.badge.wary", "simulated") if status.simulated else None,
+        # A relative link works behind a proxy's prefix too.
+        tag("p.dim", " · ".join(filter(None, facts)), " · ", tag("a", "metrics", href="metrics")),
+    )
+
+
+def _card(gpu: GpuStatus) -> Html:
+    verdict = words.verdict(gpu)
+    facts = (
+        gpu.up and gpu.power_watts is not None and words.power(gpu),
+        gpu.temperature_celsius is not None and f"{gpu.temperature_celsius:.0f} °C",
+    )
+    return tag(
+        f"section.card.{verdict.mood}",
+        tag("h2", f"GPU {gpu.index}", tag(f"span.badge.{verdict.mood}", verdict.text)),
+        tag("p.facts", tag("span", gpu.model), tag("span", " · ".join(e for e in facts if e))),
+        tag("p.dim.id", gpu.uuid),
+        gpu.problem and tag(f"p.issue.{verdict.mood}", f"No values: {gpu.problem}"),
+        _issues(gpu),
+        _layout(gpu) if gpu.mig else None,
+        _use(gpu, None) if gpu.mig is False or gpu.owners else None,
+        (_use(each, f"{each.profile} #{each.instance_id}") for each in gpu.slices),
+        id=f"gpu-{gpu.index}",
+    )
+
+
+def _issues(device: DeviceStatus) -> Iterator[Html]:
+    return (tag(f"p.issue.{mood}", text) for text, mood in words.issues(device))
+
+
+def _layout(gpu: GpuStatus) -> Content:
+    if not gpu.slices:
+        return tag("p.dim", "MIG is on, and no slice is shown.")
+    slots = gpu.slots
+    if slots and all(each.size for each in gpu.slices):
+        places = [((each.start or 0) / slots, (each.size or 0) / slots) for each in gpu.slices]
+        caption = tag("div.slots.dim", (tag("span", str(slot)) for slot in range(slots)))
+    else:
+        shares = [each.share_ratio or 0 for each in gpu.slices]
+        places = [(sum(shares[:number]), share) for number, share in enumerate(shares)]
+        caption = tag("p.dim.small", "By share of compute; the positions are not known.")
+    return tag("div.layout", map(_block, gpu.slices, places), aria_hidden="true"), caption
+
+
+def _block(part: SliceStatus, place: tuple[float, float]) -> Html:
+    state = "bad" if part.healthy is False else "held" if part.allocated else "open"
+    return tag(
+        f"div.slice.{state}" + ".unmeasured" * (part.activity_ratio is None),
+        tag("i", style=f"height:{part.activity_ratio or 0:.1%}"),
+        tag("b", part.profile.partition(".")[0]),
+        tag("span", f"#{part.instance_id}"),
+        style=f"left:{place[0]:.3%};width:{place[1]:.3%}",
+        title=", ".join((part.profile, words.activity(part), *words.holders(part))),
+    )
+
+
+def _use(device: DeviceStatus, name: str | None) -> Html:
+    holders = words.holders(device)
+    kind = "Utilization" if device.activity_source == "utilization" else "Activity"
+    return tag(
+        "div.use",
+        name and tag("h3", name),
+        tag("ul.owners" + ".dim" * (not device.owners), (tag("li", each) for each in holders)),
+        _meter(kind, device.activity_ratio, words.activity(device)),
+        _meter("Memory", words.memory_ratio(device), words.memory(device)),
+        _issues(device) if name else None,
+    )
+
+
+def _meter(label: str, ratio: float | None, text: str) -> Html:
+    # An empty bar would read as idle.
+    bar = tag("div.bar.unknown")
+    if ratio is not None:
+        bar = tag("div.bar", tag("i", style=f"width:{ratio:.1%}"))
+    return tag(f"div.meter.{label.lower()}", tag("span.dim", label), tag("span", text), bar)
+
+
+def _sources(status: NodeStatus) -> Html:
+    def rows() -> Iterator[Html]:
+        for source in status.sources:
+            text, mood = words.source_verdict(source)
+            problem = source.problem and tag("span.dim", source.problem)
+            yield tag("li", tag("b", source.name), tag(f"span.badge.{mood}", text), problem)
+
+    return tag(
+        "footer",
+        tag("h2", "Sources"),
+        tag("ul.sources", rows()),
+        tag("p.issue.wary", words.claims_note(status)) if status.unresolved_claims else None,
+        tag("p.dim", tag("code", "gpuwarden doctor"), " explains whatever is missing."),
+    )

@@ -1,0 +1,116 @@
+"""TLS, from the web configuration."""
+
+import contextlib
+import ipaddress
+import re
+import ssl
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from gpuwarden.base.errors import InputError
+from gpuwarden.base.memory_file import memory_file
+from gpuwarden.integrations.web.config import IF_GIVEN, REQUIRED, Tls
+
+_VERSIONS = {"TLS12": ssl.TLSVersion.TLSv1_2, "TLS13": ssl.TLSVersion.TLSv1_3}
+_VERIFY = {REQUIRED: ssl.CERT_REQUIRED, IF_GIVEN: ssl.CERT_OPTIONAL}
+# Go's names, and OpenSSL's.
+_CURVES = {
+    "CurveP256": "prime256v1",
+    "CurveP384": "secp384r1",
+    "CurveP521": "secp521r1",
+    "X25519": "X25519",
+}
+_SUITES = {
+    f"TLS_ECDHE_{signature}_WITH_{go}": f"ECDHE-{signature}-{openssl}"
+    for signature in ("ECDSA", "RSA")
+    for go, openssl in (
+        ("AES_128_GCM_SHA256", "AES128-GCM-SHA256"),
+        ("AES_256_GCM_SHA384", "AES256-GCM-SHA384"),
+        ("CHACHA20_POLY1305_SHA256", "CHACHA20-POLY1305"),
+        ("AES_128_CBC_SHA", "AES128-SHA"),
+        ("AES_256_CBC_SHA", "AES256-SHA"),
+    )
+}
+# Neither Go nor Python lets anyone choose among these.
+_OF_TLS13 = {"TLS_AES_128_GCM_SHA256", "TLS_AES_256_GCM_SHA384", "TLS_CHACHA20_POLY1305_SHA256"}
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
+
+
+def make_context(tls: Tls) -> ssl.SSLContext:
+    """`tls` has the contents of its files inline. Raises InputError."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = _VERSIONS[tls.min_version]
+    context.maximum_version = _VERSIONS[tls.max_version]
+    context.options |= ssl.OP_NO_RENEGOTIATION
+    _choose_suites(context, tls)
+    _choose_curve(context, tls)
+    try:
+        with _as_file(tls.cert) as certificate, _as_file(tls.key) as key:
+            context.load_cert_chain(certificate, key, _refuse_to_ask)
+    except OSError as error:
+        raise InputError(
+            f"the certificate and key are not usable ({_cause(error)}); give a pair, in PEM"
+        ) from error
+    if tls.client_auth_type in _VERIFY:
+        context.verify_mode = _VERIFY[tls.client_auth_type]
+        # As in Go, an intermediate authority in the file is trusted by itself.
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        try:
+            context.load_verify_locations(cadata="\n".join(_CERTIFICATE.findall(tls.client_ca)))
+        except (OSError, ValueError) as error:
+            raise InputError(
+                "client_ca_file has no usable certificate; give the authority's, in PEM"
+            ) from error
+    return context
+
+
+def names_in(certificate: Mapping[str, Any] | None) -> Iterator[str]:
+    """A peer's alternative names, spelled as Go spells them."""
+    for kind, name in (certificate or {}).get("subjectAltName", ()):
+        if kind in ("DNS", "email", "URI"):
+            yield name
+        elif kind == "IP Address":
+            with contextlib.suppress(ValueError):
+                yield str(ipaddress.ip_address(name.strip()))
+
+
+def _choose_suites(context: ssl.SSLContext, tls: Tls) -> None:
+    older = [name for name in tls.cipher_suites if name not in _OF_TLS13]
+    if unknown := [name for name in older if name not in _SUITES]:
+        raise InputError(
+            f"the cipher suite {unknown[0][:100]!r} is not supported; "
+            "use TLS_ECDHE_* ones, such as TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256"
+        )
+    if older:
+        context.set_ciphers(":".join(_SUITES[name] for name in older))
+    elif tls.cipher_suites:
+        if tls.max_version != "TLS13":
+            raise InputError("cipher_suites has none for TLS 1.2; add one, or raise max_version")
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
+
+
+def _choose_curve(context: ssl.SSLContext, tls: Tls) -> None:
+    for name in tls.curve_preferences[:1]:
+        try:
+            context.set_ecdh_curve(_CURVES[name])
+        except (OSError, ValueError) as error:
+            raise InputError(f"this OpenSSL cannot use the curve {name}; choose another") from error
+
+
+@contextlib.contextmanager
+def _as_file(text: str) -> Iterator[Path]:
+    """OpenSSL wants a path, and a key must not reach a disk."""
+    with memory_file() as file:
+        file.write(text.encode(errors="replace"))
+        file.flush()
+        yield Path(f"/proc/self/fd/{file.fileno()}")
+
+
+def _refuse_to_ask() -> NoReturn:
+    raise InputError("the key has a passphrase; remove that with 'openssl pkey'")
+
+
+def _cause(error: OSError) -> str:
+    reason = getattr(error, "reason", None)
+    return str(reason).lower().replace("_", " ") if reason else "no PEM block was found"
