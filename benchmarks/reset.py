@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from gpuwarden.sim.machine import Machine
-from rigs.workshop import Workshop
+from rigs.repair_node import RepairNode
 from timings import report
 
 RUNS = 10
@@ -14,22 +14,22 @@ MAX_SECONDS = 3.0
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        shop = Workshop(Path(folder), Machine(Path(folder, "machine")))
-        shop.machine.create("h100*8")
+        repair_node = RepairNode(Path(folder), Machine(Path(folder, "machine")))
+        repair_node.machine.create("h100*8")
         for start in range(7):
-            shop.machine.add_slice("0", "1g.10gb", start)
+            repair_node.machine.add_slice("0", "1g.10gb", start)
         seconds = []
         try:
-            shop.serve("--interval", "5s")
+            repair_node.serve("--interval", "5s")
             for _ in range(RUNS):
                 began = time.perf_counter()
-                command = shop.begin("reset", 0, "--yes")
+                command = repair_node.begin("reset", 0, "--yes")
                 steps = {line[:3]: time.perf_counter() for line in command.stdout}
                 assert command.wait() == 0
                 in_smi = steps["6/7"] - steps["5/7"]
                 seconds.append(time.perf_counter() - began - in_smi)
         finally:
-            shop.stop()
+            repair_node.stop()
     report("a reset, without nvidia-smi", seconds)
     if max(seconds) > MAX_SECONDS:
         raise SystemExit(f"that is more than {MAX_SECONDS:g} s")

@@ -9,9 +9,9 @@ from rigs.faulty import Faults
 from rigs.node import Node
 from rigs.pods import listed_pods
 from rigs.programs import needed
+from rigs.repair_node import RepairNode
 from rigs.scheduled import ScheduledNode
 from rigs.slurm import SlurmNode
-from rigs.workshop import Workshop
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -77,10 +77,10 @@ def hpc(tmp_path, caplog):
 
 
 @pytest.fixture
-def shop(tmp_path, machine):
-    shop = Workshop(tmp_path, machine)
-    yield shop
-    shop.stop()
+def repair_node(tmp_path, machine):
+    repair_node = RepairNode(tmp_path, machine)
+    yield repair_node
+    repair_node.stop()
 
 
 @pytest.fixture

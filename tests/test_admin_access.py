@@ -21,13 +21,13 @@ def api(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def give(api, kubelet_pods, shop):
+def give(api, kubelet_pods, repair_node):
     """Gives a pod a claim of its own name on whole GPUs: `held` plainly, `watched` as an admin."""
-    shop.machine.create("h100*2")
-    shop.variables |= {"GPUWARDEN_KUBELET_SOCKET": kubelet_pods.socket, "NODE_NAME": "node"}
+    repair_node.machine.create("h100*2")
+    repair_node.variables |= {"GPUWARDEN_KUBELET_SOCKET": kubelet_pods.socket, "NODE_NAME": "node"}
 
     def give(name, held=(), watched=()):
-        names = {index: f"gpu-{shop.gpu(index)['minor']}" for index in (*held, *watched)}
+        names = {index: f"gpu-{repair_node.gpu(index)['minor']}" for index in (*held, *watched)}
         results = [
             {"driver": NVIDIA, "pool": "pool", "device": device}
             | ({"adminAccess": True} if index in watched else {})
@@ -43,8 +43,8 @@ def allocated(scrape):
     return {each.labels["gpu"]: each.value for each in scrape.find(ALLOCATED)}
 
 
-def about_admin_access(shop):
-    findings = json.loads(shop.run("doctor", "--json").stdout)["findings"]
+def about_admin_access(repair_node):
+    findings = json.loads(repair_node.run("doctor", "--json").stdout)["findings"]
     (found,) = (each for each in findings if re.search("admin ?access", each["text"], re.I))
     return found
 
@@ -56,27 +56,27 @@ def refuse(api, name, code):
     api.handlers[CLAIMS + name] = handler
 
 
-def test_it_makes_no_owner_and_takes_no_share(shop, api, give):
+def test_it_makes_no_owner_and_takes_no_share(repair_node, api, give):
     give("exporter", watched=[0, 1])
     give("tenant", held=[0])
-    agent = shop.serve("--kubeconfig", api.kubeconfig)
+    agent = repair_node.serve("--kubeconfig", api.kubeconfig)
     scrape = agent.until(owners)
     assert owners(scrape) == [("tenant", "0", "")]
     scrape = agent.until(lambda found: allocated(found) == {"0": 1, "1": 0})
     assert (scrape.find(SHARE), unresolved(scrape)) == ([], {})
-    finding = about_admin_access(shop)
+    finding = about_admin_access(repair_node)
     assert (finding["level"], finding["text"].endswith(": ns/exporter")) == ("ok", True)
 
 
-def test_it_goes_by_the_device_within_a_claim(shop, api, give):
+def test_it_goes_by_the_device_within_a_claim(repair_node, api, give):
     give("mixed", held=[1], watched=[0])
-    scrape = shop.serve("--kubeconfig", api.kubeconfig).until(owners)
+    scrape = repair_node.serve("--kubeconfig", api.kubeconfig).until(owners)
     assert owners(scrape) == [("mixed", "1", "")]
 
 
-def test_a_claim_that_cannot_be_read_yet_is_in_doubt_and_holds_no_other_up(shop, api, give):
+def test_a_claim_that_cannot_be_read_yet_is_in_doubt_and_holds_no_other_up(repair_node, api, give):
     give("tenant", held=[0])
-    agent = shop.serve("--kubeconfig", api.kubeconfig)
+    agent = repair_node.serve("--kubeconfig", api.kubeconfig)
     agent.until(owners)
     refuse(api, "validator", 500)
     give("validator", watched=[1])
@@ -87,7 +87,7 @@ def test_a_claim_that_cannot_be_read_yet_is_in_doubt_and_holds_no_other_up(shop,
     assert [pod for pod, _, _ in owners(scrape)] == ["sharer", "tenant"]
 
 
-def test_it_stays_no_owner_once_its_allocation_has_ended(shop, api, give):
+def test_it_stays_no_owner_once_its_allocation_has_ended(repair_node, api, give):
     calls = []
 
     async def deallocated(request):
@@ -95,7 +95,7 @@ def test_it_stays_no_owner_once_its_allocation_has_ended(shop, api, give):
         return web.json_response({"status": {}})
 
     give("validator", watched=[1])
-    agent = shop.serve("--kubeconfig", api.kubeconfig)
+    agent = repair_node.serve("--kubeconfig", api.kubeconfig)
     agent.until(lambda found: allocated(found) == {"0": 0, "1": 0})
     api.handlers[CLAIMS + "validator"] = deallocated
     wait_for(lambda: len(calls) > 1)
@@ -103,23 +103,25 @@ def test_it_stays_no_owner_once_its_allocation_has_ended(shop, api, give):
 
 
 @pytest.mark.parametrize("code", [None, 403, 503], ids=["no API", "no right", "never answered"])
-def test_doctor_warns_where_claims_cannot_be_read(shop, api, give, code):
+def test_doctor_warns_where_claims_cannot_be_read(repair_node, api, give, code):
     for name in ("exporter", "tenant"):
         refuse(api, name, code)
     give("exporter", watched=[0, 1])
-    agent = shop.serve(*(("--kubeconfig", api.kubeconfig) if code else ()))
+    agent = repair_node.serve(*(("--kubeconfig", api.kubeconfig) if code else ()))
     agent.until(lambda found: len(owners(found)) == 2)
-    finding = about_admin_access(shop)
+    finding = about_admin_access(repair_node)
     assert (finding["level"], "dra.enabled" in finding["remedy"]) == ("note", True)
     give("tenant", held=[0])
     agent.until(lambda found: len(owners(found)) == 3)
-    finding = about_admin_access(shop)
+    finding = about_admin_access(repair_node)
     assert finding["level"] == "problem"
     assert [each.rpartition(": ")[2] for each in finding["steps"]] == ["ns/exporter, ns/tenant"]
 
 
 @pytest.mark.parametrize("with_agent", [True, False])
-def test_a_reset_neither_waits_for_it_nor_evicts_its_pod(shop, api, give, kubelet_pods, with_agent):
+def test_a_reset_neither_waits_for_it_nor_evicts_its_pod(
+    repair_node, api, give, kubelet_pods, with_agent
+):
     evicted = []
 
     async def evict(request):
@@ -132,8 +134,8 @@ def test_a_reset_neither_waits_for_it_nor_evicts_its_pod(shop, api, give, kubele
     api.bodies["/api/v1/nodes/node"] = {"metadata": {}}
     for name in ("exporter", "tenant"):
         api.handlers[f"/api/v1/namespaces/ns/pods/{name}/eviction"] = evict
-    shop.variables["GPUWARDEN_KUBECONFIG"] = api.kubeconfig
+    repair_node.variables["GPUWARDEN_KUBECONFIG"] = api.kubeconfig
     if with_agent:
-        shop.serve()
-    done = shop.run("reset", "0", "--yes", "--evict", "--wait", "15s")
+        repair_node.serve()
+    done = repair_node.run("reset", "0", "--yes", "--evict", "--wait", "15s")
     assert (done.returncode, evicted) == (0, ["tenant"]), done.stdout + done.stderr

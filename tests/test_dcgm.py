@@ -192,13 +192,13 @@ def test_a_stuck_value_is_dropped_until_it_changes(serve, a100, options):
     agent.until(lambda found: found.value(DRAM, gi=a100.busy) == 0.54)
 
 
-def test_the_embedded_engine_is_released_for_a_reset(shop):
-    shop.machine.create("a100", dcgm=True)
-    shop.machine.add_slice("0", "3g.20gb", 4)
-    agent = shop.serve()
+def test_the_embedded_engine_is_released_for_a_reset(repair_node):
+    repair_node.machine.create("a100", dcgm=True)
+    repair_node.machine.add_slice("0", "3g.20gb", 4)
+    agent = repair_node.serve()
     agent.until(lambda found: found.activity(gpu=0) == 0)
-    done = shop.run("reset", 0, "--yes")
-    assert (done.returncode, shop.gpu()["resets"]) == (0, 1), done.stderr
+    done = repair_node.run("reset", 0, "--yes")
+    assert (done.returncode, repair_node.gpu()["resets"]) == (0, 1), done.stderr
     agent.until(lambda found: found.activity(gpu=0) == 0)
 
 

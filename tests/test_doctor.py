@@ -23,8 +23,8 @@ class Findings(list):
         return found[0]
 
 
-def examine(shop, **variables):
-    done = shop.run("doctor", "--json", **variables)
+def examine(repair_node, **variables):
+    done = repair_node.run("doctor", "--json", **variables)
     findings = Findings(json.loads(done.stdout)["findings"])
     assert done.returncode == any(each["level"] == "problem" for each in findings)
     assert [each for each in findings if each["level"] != "ok" and not each["remedy"]] == []
@@ -43,18 +43,18 @@ def trails(node):
     }
 
 
-def test_a_sound_node_has_no_problem(shop):
-    findings = examine(shop)
+def test_a_sound_node_has_no_problem(repair_node):
+    findings = examine(repair_node)
     assert problems(findings) == []
     assert findings.one("driver", "NVML answers")["level"] == "ok"
     assert findings.one("profiling", "active on GPU 0, 1 and GPU 0 slice")["level"] == "ok"
     assert "--kubelet-socket" in findings.one("sources", "pods are not named")["remedy"]
-    assert max(map(len, shop.run("doctor").stdout.splitlines())) <= 80
+    assert max(map(len, repair_node.run("doctor").stdout.splitlines())) <= 80
 
 
-def test_a_missing_driver_is_a_problem_with_its_remedy(shop):
-    shop.machine.unload_driver()
-    finding = examine(shop).one("driver", "no simulated driver")
+def test_a_missing_driver_is_a_problem_with_its_remedy(repair_node):
+    repair_node.machine.unload_driver()
+    finding = examine(repair_node).one("driver", "no simulated driver")
     assert (finding["level"], "sim driver load" in finding["remedy"]) == ("problem", True)
 
 
@@ -63,19 +63,19 @@ def test_bad_input_is_not_a_finding(tmp_path):
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
 
 
-def test_each_absent_field_of_each_device_is_explained(shop):
-    shop.machine.create("h100*2,a100,t4,gb10,vgpu-fraction", privileged=False)
-    shop.machine.add_slice("1", "1g.10gb", 0)
-    shop.machine.add_slice("2", "1g.5gb", 0)
+def test_each_absent_field_of_each_device_is_explained(repair_node):
+    repair_node.machine.create("h100*2,a100,t4,gb10,vgpu-fraction", privileged=False)
+    repair_node.machine.add_slice("1", "1g.10gb", 0)
+    repair_node.machine.add_slice("2", "1g.5gb", 0)
     names = [
         name
         for name, field in catalogue.FIELDS.items()
         if name.startswith("DCGM_FI") and field.kind != "label"
     ]
-    (counters := shop.folder / "all.csv").write_text("".join(f"{e}, gauge\n" for e in names))
-    agent = shop.serve("--counters", counters)
+    (counters := repair_node.folder / "all.csv").write_text("".join(f"{e}, gauge\n" for e in names))
+    agent = repair_node.serve("--counters", counters)
     agent.until(lambda scrape: not scrape.find("gpuwarden_profiling_state", state="warming"))
-    findings, scrape = examine(shop), agent.scrape()
+    findings, scrape = examine(repair_node), agent.scrape()
     explained = set()
     for finding in findings:
         if found := re.fullmatch(r"absent from (.*?) \(.*\): (.*)", finding["text"]):
@@ -97,13 +97,15 @@ def test_each_absent_field_of_each_device_is_explained(shop):
     assert findings.one("profiling", "failing on GPU 5")["level"] == "problem"
 
 
-def test_a_skipped_row_a_selector_and_a_dead_source_are_problems(shop):
-    (counters := shop.folder / "c.csv").write_text("DCGM_FI_DEV_GPU_TEMP,gauge\nDCGM_FI_TYPO,gauge")
+def test_a_skipped_row_a_selector_and_a_dead_source_are_problems(repair_node):
+    (counters := repair_node.folder / "c.csv").write_text(
+        "DCGM_FI_DEV_GPU_TEMP,gauge\nDCGM_FI_TYPO,gauge"
+    )
     findings = examine(
-        shop,
+        repair_node,
         GPUWARDEN_COUNTERS=counters,
         GPUWARDEN_DEVICES="g:0,5",
-        GPUWARDEN_KUBELET_SOCKET=shop.folder / "none.sock",
+        GPUWARDEN_KUBELET_SOCKET=repair_node.folder / "none.sock",
     )
     assert len(problems(findings)) == 3
     assert findings.one("fields", "line 2")["remedy"] == "correct or remove that row"
@@ -111,12 +113,12 @@ def test_a_skipped_row_a_selector_and_a_dead_source_are_problems(shop):
     assert "folder is mounted" in findings.one("sources", "no data from kubelet")["remedy"]
 
 
-def test_faults_come_with_what_to_run(shop):
-    agent = shop.serve()
-    shop.machine.fault("0", "xid=48")
-    shop.machine.fault("1", "lost")
+def test_faults_come_with_what_to_run(repair_node):
+    agent = repair_node.serve()
+    repair_node.machine.fault("0", "xid=48")
+    repair_node.machine.fault("1", "lost")
     agent.until(lambda scrape: not any(e.value for e in scrape.find("gpuwarden_device_healthy")))
-    findings = examine(shop)
+    findings = examine(repair_node)
     faulty = findings.one("gpus", "GPU 0 .* is unhealthy")
     assert (faulty["remedy"], "xid_48" in faulty["steps"][0]) == ("run 'gpuwarden reset 0'", True)
     assert "reboot" in findings.one("gpus", "GPU 1 .* is down")["remedy"]
@@ -125,42 +127,43 @@ def test_faults_come_with_what_to_run(shop):
 
 
 @pytest.mark.parametrize(("devices", "cause"), [("g:0", "its slices'"), ("i", "the board's")])
-def test_what_is_not_watched_is_not_said_to_be_elsewhere(shop, devices, cause):
-    finding = examine(shop, GPUWARDEN_DEVICES=devices).one("fields", cause)
+def test_what_is_not_watched_is_not_said_to_be_elsewhere(repair_node, devices, cause):
+    finding = examine(repair_node, GPUWARDEN_DEVICES=devices).one("fields", cause)
     assert (finding["level"], finding["remedy"]) == ("note", "widen --devices")
 
 
-def test_a_sound_node_has_no_problem_under_dcgm_exporter(shop, exporter):
+def test_a_sound_node_has_no_problem_under_dcgm_exporter(repair_node, exporter):
     exporter().until(lambda scrape: scrape.find("gpuwarden_device_up"))
-    wait_for((shop.folder / "state/control.sock").exists)
-    assert problems(examine(shop)) == []
+    wait_for((repair_node.folder / "state/control.sock").exists)
+    assert problems(examine(repair_node)) == []
 
 
 @pytest.mark.parametrize("has_agent", [True, False])
-def test_a_reset_is_no_problem(shop, has_agent):
-    gate = shop.folder / "gate"
-    slow = shop.smi(before=f"until [ -e {gate} ]; do sleep 0.05; done")
+def test_a_reset_is_no_problem(repair_node, has_agent):
+    gate = repair_node.folder / "gate"
+    slow = repair_node.smi(before=f"until [ -e {gate} ]; do sleep 0.05; done")
     if has_agent:
-        shop.serve(**slow)
-    reset = shop.begin("reset", 0, "--yes", **slow)
+        repair_node.serve(**slow)
+    reset = repair_node.begin("reset", 0, "--yes", **slow)
     wait_for(lambda: "5/7" in reset.stdout.readline())
     if has_agent:
-        findings = examine(shop)
+        findings = examine(repair_node)
         assert (problems(findings), findings.one("driver", "released")["level"]) == ([], "note")
         assert (
-            "released" in json.loads(shop.run("doctor", "--bundle", "-").stdout)["nvml"]["problem"]
+            "released"
+            in json.loads(repair_node.run("doctor", "--bundle", "-").stdout)["nvml"]["problem"]
         )
     else:
-        assert [shop.run(command).returncode for command in ("doctor", "status")] == [2, 2]
+        assert [repair_node.run(command).returncode for command in ("doctor", "status")] == [2, 2]
     gate.touch()
     assert reset.wait() == 0
 
 
-def test_who_has_the_driver_open(shop):
-    monitor, hooked = shop.client("nvtop"), shop.client("nv-hostengine")
-    shop.hook("nv-hostengine", hooked)
-    agent = shop.serve()
-    findings = examine(shop)
+def test_who_has_the_driver_open(repair_node):
+    monitor, hooked = repair_node.client("nvtop"), repair_node.client("nv-hostengine")
+    repair_node.hook("nv-hostengine", hooked)
+    agent = repair_node.serve()
+    findings = examine(repair_node)
     finding = findings.one("users", rf"nvtop has GPU 0, 1 open \(PID {monitor.pid}\)")
     assert "a hook named nvtop" in finding["remedy"]
     assert findings.one("users", "nv-hostengine")["level"] == "ok"
@@ -168,18 +171,18 @@ def test_who_has_the_driver_open(shop):
     assert len([each for each in findings if "PID" in each["text"]]) == 3
 
 
-def test_an_unresolved_claim_is_followed_step_by_step(shop, kubelet_pods):
-    name = f"gpu-{shop.gpu(0)['minor']}-mig-1g10gb-19-3"
+def test_an_unresolved_claim_is_followed_step_by_step(repair_node, kubelet_pods):
+    name = f"gpu-{repair_node.gpu(0)['minor']}-mig-1g10gb-19-3"
     kubelet_pods.give("train\x1b[2J", dra("mine", name))
     variables = {"GPUWARDEN_KUBELET_SOCKET": kubelet_pods.socket}
-    finding = examine(shop, **variables).one("claims", name)
+    finding = examine(repair_node, **variables).one("claims", name)
     assert (finding["level"], finding["remedy"]) == ("problem", "compare with 'nvidia-smi -L'")
     steps = finding["steps"]
     assert "pod ns/train\x1b[2J with pool/" in steps[0]
     assert "profile id 19 at slot 3" in steps[1]
     assert "(1g.10gb, profile id 19 at slot 2)" in steps[2]
     assert steps[-1] == "so no such device exists now"
-    printed = shop.run("doctor", **variables).stdout
+    printed = repair_node.run("doctor", **variables).stdout
     assert "1. the kubelet lists" in printed
     assert "\x1b" not in printed
 
@@ -218,25 +221,27 @@ def test_the_trails_of_slurms_jobs(hpc):
     assert "has not told" in found["job 9's devices"][-1]
 
 
-def test_the_trail_of_a_job_file(shop):
-    (folder := shop.folder / "jobs").mkdir()
+def test_the_trail_of_a_job_file(repair_node):
+    (folder := repair_node.folder / "jobs").mkdir()
     (folder / "0.99").write_text("1234\n")
-    finding = examine(shop, GPUWARDEN_HPC_JOB_MAPPING_DIR=folder).one("claims", "job file 0.99")
+    finding = examine(repair_node, GPUWARDEN_HPC_JOB_MAPPING_DIR=folder).one(
+        "claims", "job file 0.99"
+    )
     assert finding["steps"][:2] == [
         "the job file 0.99 names job 1234",
         "its name means slice 99 of GPU 0",
     ]
 
 
-def test_rights_that_only_a_fault_would_need(shop, kubelet_pods, monkeypatch):
-    api = FakeApi(shop.folder, monkeypatch)
+def test_rights_that_only_a_fault_would_need(repair_node, kubelet_pods, monkeypatch):
+    api = FakeApi(repair_node.folder, monkeypatch)
     api.denied_verbs = {"patch", "create"}
     variables = {"GPUWARDEN_KUBELET_SOCKET": kubelet_pods.socket, "GPUWARDEN_AUTO_RESET": "true"}
     variables |= {"GPUWARDEN_KUBECONFIG": api.kubeconfig, "GPUWARDEN_NODE_EVENTS": "true"}
 
     async def story():
         async with api.running(asyncio.Event().wait):
-            return await asyncio.to_thread(examine, shop, **variables)
+            return await asyncio.to_thread(examine, repair_node, **variables)
 
     findings = asyncio.run(story())
     assert problems(findings) == [
@@ -248,22 +253,22 @@ def test_rights_that_only_a_fault_would_need(shop, kubelet_pods, monkeypatch):
     assert api.writes == []
 
 
-def test_the_bundle_has_the_answers_of_nvml_and_no_secret(shop, kubelet_pods):
+def test_the_bundle_has_the_answers_of_nvml_and_no_secret(repair_node, kubelet_pods):
     config = {
         "current-context": "c",
         "clusters": [{"name": "c", "cluster": {"server": "bad://me:hunter1@/"}}],
         "users": [{"name": "c", "user": {"token": "hunter2"}}],
         "contexts": [{"name": "c", "context": {"cluster": "c", "user": "c"}}],
     }
-    (kubeconfig := shop.folder / "kubeconfig").write_text(json.dumps(config))
-    agent = shop.serve(
+    (kubeconfig := repair_node.folder / "kubeconfig").write_text(json.dumps(config))
+    agent = repair_node.serve(
         *("--kubeconfig", kubeconfig, "--pod-metadata", "--kubelet-socket", kubelet_pods.socket),
-        *("--slurm", "on", "--host-root", shop.hooks, "--slurm-bin", shop.hooks),
+        *("--slurm", "on", "--host-root", repair_node.hooks, "--slurm-bin", repair_node.hooks),
         SLURM_JWT="hunter3",
     )
     agent.until(lambda scrape: scrape.find("gpuwarden_source_up", source="pods"))
-    path = shop.folder / "bundle.json"
-    assert shop.run("doctor", "--bundle", path, MY_TOKEN="hunter4").returncode == 1
+    path = repair_node.folder / "bundle.json"
+    assert repair_node.run("doctor", "--bundle", path, MY_TOKEN="hunter4").returncode == 1
     assert "hunter" not in path.read_text()
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
     bundle = json.loads(path.read_text())
@@ -275,16 +280,16 @@ def test_the_bundle_has_the_answers_of_nvml_and_no_secret(shop, kubelet_pods):
     assert len(agent.children()) == 1
 
     before = path.read_bytes()
-    again = shop.run("doctor", "--bundle", path)
+    again = repair_node.run("doctor", "--bundle", path)
     assert (again.returncode, "name a new file" in again.stderr) == (2, True)
     assert path.read_bytes() == before
 
 
 @pytest.mark.parametrize("fault", ["hang", "lost"])
-def test_a_sick_gpu_does_not_cost_the_others_answers(shop, fault):
-    agent = shop.serve()
-    shop.machine.fault("0", fault)
+def test_a_sick_gpu_does_not_cost_the_others_answers(repair_node, fault):
+    agent = repair_node.serve()
+    repair_node.machine.fault("0", fault)
     wait_for(lambda: "GPU 0" in agent.log and "is down" in agent.log, lambda: agent.log)
-    calls = json.loads(shop.run("doctor", "--bundle", "-").stdout)["nvml"]["calls"]
+    calls = json.loads(repair_node.run("doctor", "--bundle", "-").stdout)["nvml"]["calls"]
     assert len(calls["GPU 1"]) > 100
     assert [each["code"] for each in calls.get("GPU 0", [{"code": 15}])][-1] == 15

@@ -18,13 +18,13 @@ from rigs.plugin_host import PluginHost
 UP = "gpuwarden_source_up"
 
 
-def serving(shop, faults, *args, **variables):
-    return shop.serve(*args, command=(*faults.command, "serve"), **variables)
+def serving(repair_node, faults, *args, **variables):
+    return repair_node.serve(*args, command=(*faults.command, "serve"), **variables)
 
 
-def strand(shop):
-    shop.machine.fault("0", "fail=nvmlDeviceCreateGpuInstanceWithPlacement")
-    assert "stays fenced" in shop.run("reset", 0, "--yes").stderr
+def strand(repair_node):
+    repair_node.machine.fault("0", "fail=nvmlDeviceCreateGpuInstanceWithPlacement")
+    assert "stays fenced" in repair_node.run("reset", 0, "--yes").stderr
 
 
 def is_fenced(scrape):
@@ -47,85 +47,85 @@ def test_a_stalled_file_stops_neither_scrapes_nor_the_end(serve, machine, faults
     assert agent.stop() == 0
 
 
-def test_a_stalled_journal_ends_the_reset_and_the_gpus_are_read_again(shop, faults):
-    before = shop.setup()
-    smi = shop.smi(after=f"ln -s repair.simulated.json.new {faults.folder}/stall")
-    agent = serving(shop, faults, **smi)
-    reset = shop.begin("reset", 0, "--yes")
+def test_a_stalled_journal_ends_the_reset_and_the_gpus_are_read_again(repair_node, faults):
+    before = repair_node.setup()
+    smi = repair_node.smi(after=f"ln -s repair.simulated.json.new {faults.folder}/stall")
+    agent = serving(repair_node, faults, **smi)
+    reset = repair_node.begin("reset", 0, "--yes")
     assert reset.wait(TIMEOUT) == 0
-    assert (shop.setup(), shop.gpu()["resets"]) == (before, 1)
+    assert (repair_node.setup(), repair_node.gpu()["resets"]) == (before, 1)
     agent.until(lambda scrape: scrape.up(0) and scrape.up(1))
-    done = shop.run("reset", 0, "--yes")
+    done = repair_node.run("reset", 0, "--yes")
     assert (done.returncode, "no answer within 10 s" in done.stderr) == (2, True)
     faults.end("stall")
     # The late write, which tells of a repair under way, must not be the last.
-    wait_for(lambda: shop.run("reset", 0, "--dry-run").returncode == 0)
-    assert shop.journal()["repair"] is None
+    wait_for(lambda: repair_node.run("reset", 0, "--dry-run").returncode == 0)
+    assert repair_node.journal()["repair"] is None
 
 
-def test_a_hook_on_a_dead_mount_stops_no_scrape(shop, faults):
-    shop.hook("nvtop", shop.client("nvtop"))
-    agent = serving(shop, faults)
+def test_a_hook_on_a_dead_mount_stops_no_scrape(repair_node, faults):
+    repair_node.hook("nvtop", repair_node.client("nvtop"))
+    agent = serving(repair_node, faults)
     faults.set("stall", "hooks/nvtop")
-    reset = shop.begin("reset", 0, "--yes")
+    reset = repair_node.begin("reset", 0, "--yes")
     wait_for(lambda: faults.has_struck("stall"))
-    shop.machine.load("1:0", 1, pid=4_000_001)
+    repair_node.machine.load("1:0", 1, pid=4_000_001)
     agent.until(lambda scrape: scrape.activity(gpu=1) == 1)
     faults.end("stall")
     assert reset.wait(TIMEOUT) == 0
 
 
-def test_a_stalled_cgroup_file_stops_no_reading(shop, faults, kubelet_pods):
-    agent = serving(shop, faults, "--kubelet-socket", kubelet_pods.socket)
+def test_a_stalled_cgroup_file_stops_no_reading(repair_node, faults, kubelet_pods):
+    agent = serving(repair_node, faults, "--kubelet-socket", kubelet_pods.socket)
     faults.set("stall", "4000001/cgroup")
     wait_for(lambda: faults.has_struck("stall"))
-    shop.machine.load("1:0", 1, pid=4_000_001)
+    repair_node.machine.load("1:0", 1, pid=4_000_001)
     agent.until(lambda scrape: scrape.activity(gpu=1) == 1)
 
 
-def test_verdicts_that_cannot_be_read_are_unknown_and_not_forgotten(shop, faults):
-    saved = shop.folder / "state/health.simulated.json"
-    first = shop.serve()
+def test_verdicts_that_cannot_be_read_are_unknown_and_not_forgotten(repair_node, faults):
+    saved = repair_node.folder / "state/health.simulated.json"
+    first = repair_node.serve()
     first.until(lambda scrape: scrape.find("DCGM_FI_DEV_XID_ERRORS"))
-    shop.machine.fault("0", "xid=64")
+    repair_node.machine.fault("0", "xid=64")
     first.until(issues)
     first.stop()
     faults.set("EMFILE", saved.name)
-    agent = serving(shop, faults, "--auto-reset")
+    agent = serving(repair_node, faults, "--auto-reset")
     scrape = agent.until(lambda scrape: scrape.activity(gpu=1))
     assert (scrape.value(UP, source="health_file"), healthy(scrape)) == (0, [])
-    shop.machine.fault("0", "xid=62")
+    repair_node.machine.fault("0", "xid=62")
     assert issues(agent.until(issues), gi=None) == [("xid_62", "reset")]
-    assert "Too many open files" in shop.run("health", "clear", 0).stderr
+    assert "Too many open files" in repair_node.run("health", "clear", 0).stderr
     faults.end("EMFILE")
     scrape = agent.until(lambda scrape: healthy(scrape, gi=None) == [0, 1])
     assert sorted(issues(scrape, gi=None)) == [("xid_62", "reset"), ("xid_64", "replace")]
-    assert (xids(scrape, gi=None), shop.gpu()["resets"]) == ({62: 1, 64: 1}, 0)
+    assert (xids(scrape, gi=None), repair_node.gpu()["resets"]) == ({62: 1, 64: 1}, 0)
     assert list(saved.parent.glob("*.damaged-*")) == []
 
 
-def test_a_journal_that_cannot_be_read_keeps_its_fences(shop, faults):
-    strand(shop)
+def test_a_journal_that_cannot_be_read_keeps_its_fences(repair_node, faults):
+    strand(repair_node)
     faults.set("EMFILE", "repair.simulated.json")
-    agent = serving(shop, faults)
+    agent = serving(repair_node, faults)
     agent.until(lambda scrape: scrape.value(UP, source="repair") == 0)
-    assert shop.run("health", "clear", 0).returncode == 2
+    assert repair_node.run("health", "clear", 0).returncode == 2
     faults.end("EMFILE")
     agent.until(lambda scrape: is_fenced(scrape) and not scrape.find(UP, source="repair"))
     faults.set("EMFILE", "repair.simulated.json")
-    assert "Too many open files" in shop.run("reset", 1, "--yes").stderr
+    assert "Too many open files" in repair_node.run("reset", 1, "--yes").stderr
     assert is_fenced(agent.scrape())
-    assert list(shop.folder.glob("state/*.damaged-*")) == []
+    assert list(repair_node.folder.glob("state/*.damaged-*")) == []
 
 
-def test_the_plugin_offers_nothing_while_the_fences_are_unknown(shop, faults):
-    strand(shop)
+def test_the_plugin_offers_nothing_while_the_fences_are_unknown(repair_node, faults):
+    strand(repair_node)
     faults.set("EMFILE", "repair.simulated.json")
 
     async def scenario(host):
         async with host.running():
             options = ("--device-plugin", "--device-plugin-dir", host.folder)
-            await asyncio.to_thread(serving, shop, faults, *options)
+            await asyncio.to_thread(serving, repair_node, faults, *options)
             await until(lambda: host.health)
             assert not any(map(host.usable, host.health))
             faults.end("EMFILE")
@@ -135,46 +135,46 @@ def test_the_plugin_offers_nothing_while_the_fences_are_unknown(shop, faults):
         asyncio.run(scenario(PluginHost(Path(folder))))
 
 
-def test_a_journal_that_fell_behind_catches_up(shop, faults):
-    smi = shop.smi(after=f"ln -s repair.simulated.json {faults.folder}/EMFILE")
-    agent = serving(shop, faults, **smi)
-    assert shop.run("reset", 0, "--yes").returncode == 0
+def test_a_journal_that_fell_behind_catches_up(repair_node, faults):
+    smi = repair_node.smi(after=f"ln -s repair.simulated.json {faults.folder}/EMFILE")
+    agent = serving(repair_node, faults, **smi)
+    assert repair_node.run("reset", 0, "--yes").returncode == 0
     agent.until(lambda scrape: scrape.value(UP, source="repair") == 0)
-    assert shop.journal()["repair"]["step"] == "reset"
+    assert repair_node.journal()["repair"]["step"] == "reset"
     faults.end("EMFILE")
     agent.until(lambda scrape: not scrape.find(UP, source="repair"))
-    assert shop.journal()["repair"] is None
+    assert repair_node.journal()["repair"] is None
 
 
-def test_a_fence_can_be_lifted_after_a_try_that_could_not_be_saved(shop, faults):
-    strand(shop)
-    agent = serving(shop, faults)
+def test_a_fence_can_be_lifted_after_a_try_that_could_not_be_saved(repair_node, faults):
+    strand(repair_node)
+    agent = serving(repair_node, faults)
     faults.set("EMFILE", "repair.simulated.json.new")
-    assert shop.run("health", "clear", 0).returncode == 2
+    assert repair_node.run("health", "clear", 0).returncode == 2
     faults.end("EMFILE")
-    assert "cleared its fence" in shop.run("health", "clear", 0).stdout
+    assert "cleared its fence" in repair_node.run("health", "clear", 0).stdout
     agent.until(lambda scrape: not is_fenced(scrape))
 
 
-def test_a_boot_id_that_cannot_be_read_is_no_reboot(shop, faults):
-    strand(shop)
+def test_a_boot_id_that_cannot_be_read_is_no_reboot(repair_node, faults):
+    strand(repair_node)
     faults.set("EMFILE", "boot_id")
     threading.Thread(
         target=lambda: wait_for(lambda: faults.has_struck("EMFILE")) and faults.end("EMFILE")
     ).start()
-    agent = serving(shop, faults)
-    assert shop.run("reset", 1, "--dry-run").returncode == 0
-    assert (is_fenced(agent.scrape()), len(shop.journal()["stranded"])) == (True, 1)
+    agent = serving(repair_node, faults)
+    assert repair_node.run("reset", 1, "--dry-run").returncode == 0
+    assert (is_fenced(agent.scrape()), len(repair_node.journal()["stranded"])) == (True, 1)
 
 
-def test_a_lock_that_cannot_be_probed_may_be_another_repairs(shop, faults):
-    go = shop.folder / "go"
-    reset = shop.begin(
-        "reset", 0, "--yes", **shop.smi(before=f"until [ -e {go} ]; do sleep 0.1; done")
+def test_a_lock_that_cannot_be_probed_may_be_another_repairs(repair_node, faults):
+    go = repair_node.folder / "go"
+    reset = repair_node.begin(
+        "reset", 0, "--yes", **repair_node.smi(before=f"until [ -e {go} ]; do sleep 0.1; done")
     )
-    wait_for(lambda: (shop.journal().get("repair") or {}).get("step") == "reset")
+    wait_for(lambda: (repair_node.journal().get("repair") or {}).get("step") == "reset")
     faults.set("EMFILE", "repair.simulated.json.lock")
-    agent = serving(shop, faults)
+    agent = serving(repair_node, faults)
     assert agent.children() == []
     faults.end("EMFILE")
     go.touch()
@@ -182,9 +182,9 @@ def test_a_lock_that_cannot_be_probed_may_be_another_repairs(shop, faults):
     agent.until(lambda scrape: scrape.up(0))
 
 
-def test_a_change_that_could_not_be_read_is_read_again(shop, faults):
-    (counters := shop.folder / "counters.csv").write_text("DCGM_FI_DEV_GPU_TEMP, gauge\n")
-    agent = serving(shop, faults, "--counters", counters)
+def test_a_change_that_could_not_be_read_is_read_again(repair_node, faults):
+    (counters := repair_node.folder / "counters.csv").write_text("DCGM_FI_DEV_GPU_TEMP, gauge\n")
+    agent = serving(repair_node, faults, "--counters", counters)
     faults.set("EMFILE", counters.name)
     counters.write_text("DCGM_FI_DEV_POWER_USAGE, gauge\n")
     wait_for(lambda: "stay as they were" in agent.log)
@@ -209,22 +209,22 @@ def test_failing_calls_keep_no_earlier_ones_alive():
     assert asyncio.run(scenario()) <= 3
 
 
-def test_a_lax_umask_lets_nobody_else_write(shop):
-    state = shop.folder / "var/state"
-    shop.variables["GPUWARDEN_STATE_DIR"] = state
+def test_a_lax_umask_lets_nobody_else_write(repair_node):
+    state = repair_node.folder / "var/state"
+    repair_node.variables["GPUWARDEN_STATE_DIR"] = state
     command = ("sh", "-c", 'umask 0; exec "$0" "$@"', COMMAND)
-    assert shop.begin("reset", 0, "--yes", command=command).wait(TIMEOUT) == 0
+    assert repair_node.begin("reset", 0, "--yes", command=command).wait(TIMEOUT) == 0
     paths = [state.parent, *state.parent.rglob("*")]
     assert {"gpus.json", "health.simulated.json", "repair.simulated.json"} < {e.name for e in paths}
     assert [each for each in paths if stat.S_IMODE(each.stat().st_mode) & 0o022] == []
 
 
-def test_the_event_loop_opens_no_file_that_could_block(shop, faults):
-    shop.hook("nvtop", shop.client("nvtop"))
-    (jobs := shop.folder / "jobs").mkdir()
-    agent = serving(shop, faults, "--hpc-job-mapping-dir", jobs)
+def test_the_event_loop_opens_no_file_that_could_block(repair_node, faults):
+    repair_node.hook("nvtop", repair_node.client("nvtop"))
+    (jobs := repair_node.folder / "jobs").mkdir()
+    agent = serving(repair_node, faults, "--hpc-job-mapping-dir", jobs)
     for command in (["status"], ["doctor"], ["reset", 0, "--yes"], ["mig", "apply", 0, "7g.80gb"]):
-        assert shop.run(*command).returncode in (0, 1)
-    assert (shop.gpu()["resets"], agent.status("/"), agent.stop()) == (1, 200, 0)
+        assert repair_node.run(*command).returncode in (0, 1)
+    assert (repair_node.gpu()["resets"], agent.status("/"), agent.stop()) == (1, 200, 0)
     never_block = {"/dev/null", "/proc/sys/kernel/random/boot_id", "/proc/self/status"}
     assert set(map(str, faults.touched_on_the_loop())) - never_block - {"/proc/1/cgroup"} == set()

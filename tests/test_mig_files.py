@@ -80,36 +80,36 @@ def test_a_refusal_says_what_is_wrong_and_where(read, cause):
         read(REFUSALS[cause])
 
 
-def test_all_skips_a_card_without_mig_unless_it_is_named(shop):
+def test_all_skips_a_card_without_mig_unless_it_is_named(repair_node):
     def apply(text, *gpus):
-        write(shop.folder / "parted.yaml", text)
-        return shop.run("mig", "apply", *gpus, "-f", shop.folder / "parted.yaml")
+        write(repair_node.folder / "parted.yaml", text)
+        return repair_node.run("mig", "apply", *gpus, "-f", repair_node.folder / "parted.yaml")
 
-    shop.machine.create("h100,t4")
+    repair_node.machine.create("h100,t4")
     for done in (apply(layouts(devices="[0, 1]")), apply(layouts(), 1)):
-        assert (done.returncode, "has no MIG" in done.stderr, shop.layout()) == (2, True, "")
+        assert (done.returncode, "has no MIG" in done.stderr, repair_node.layout()) == (2, True, "")
     done = apply(layouts(wanted="1g.10gb: 7"))
-    assert (done.returncode, len(shop.gpu()["slices"])) == (0, 7)
+    assert (done.returncode, len(repair_node.gpu()["slices"])) == (0, 7)
     assert "GPU 1: skipped, since Tesla T4 has no MIG" in done.stdout
-    shop.machine.create("t4")
+    repair_node.machine.create("t4")
     assert apply(layouts()).returncode == 0
 
 
-def test_mig_parteds_flags_and_standard_input(shop):
+def test_mig_parteds_flags_and_standard_input(repair_node):
     def apply(data, *flags):
         return subprocess.run(
             [COMMAND, "mig", "apply", *flags],
             input=data,
-            env=environment(**shop.variables),
+            env=environment(**repair_node.variables),
             capture_output=True,
             timeout=TIMEOUT,
         )
 
-    shop.machine.create("h100")
+    repair_node.machine.create("h100")
     text = layouts() + "  off: [{devices: all, mig-enabled: false}]\n"
     assert apply(text.encode("utf-16"), "-f", "-", "-c", "halves").returncode == 0
-    assert shop.layout() == "3g.40gb@0,3g.40gb@4"
+    assert repair_node.layout() == "3g.40gb@0,3g.40gb@4"
     assert apply(text.encode(), "--config-file", "-", "--selected-config", "off").returncode == 0
-    assert not shop.gpu()["mig"]
+    assert not repair_node.gpu()["mig"]
     assert b"standard input has neither" in apply(b"", "-f", "-").stderr
     assert b"standard input is larger than 1 MiB" in apply(b" " * 2**21, "-f", "-").stderr

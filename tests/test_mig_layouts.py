@@ -116,33 +116,33 @@ def test_other_tools_files(tmp_path):
             read(text, select)
 
 
-def test_apply_keeps_what_matches_and_touches_no_other_gpu(shop):
-    shop.machine.load("0:2", 0.5, pid=4_000_002)
-    agent, bystander = shop.serve("--interval", "1h"), shop.gpu(1)
-    plan = shop.run("mig", "apply", 0, "1g.10gb*3,3g.40gb", "--dry-run").stdout.splitlines()
+def test_apply_keeps_what_matches_and_touches_no_other_gpu(repair_node):
+    repair_node.machine.load("0:2", 0.5, pid=4_000_002)
+    agent, bystander = repair_node.serve("--interval", "1h"), repair_node.gpu(1)
+    plan = repair_node.run("mig", "apply", 0, "1g.10gb*3,3g.40gb", "--dry-run").stdout.splitlines()
     assert plan[1:3] == ["  keep 1g.10gb@2", "  destroy 1c.3g.40gb@4,1c.3g.40gb@4"]
-    assert shop.gpu()["changes"] == 0
+    assert repair_node.gpu()["changes"] == 0
 
-    assert shop.run("mig", "apply", 0, "1g.10gb*3,3g.40gb").returncode == 0
-    assert shop.layout() == "1g.10gb@0,1g.10gb@1,1g.10gb@2,3g.40gb@4"
-    assert (shop.gpu()["slices"][2]["load"], shop.gpu(1)) == (0.5, bystander)
+    assert repair_node.run("mig", "apply", 0, "1g.10gb*3,3g.40gb").returncode == 0
+    assert repair_node.layout() == "1g.10gb@0,1g.10gb@1,1g.10gb@2,3g.40gb@4"
+    assert (repair_node.gpu()["slices"][2]["load"], repair_node.gpu(1)) == (0.5, bystander)
     assert len(agent.scrape().find("gpuwarden_device_info", gpu=0)) == 5
 
-    changes = shop.gpu()["changes"]
-    assert "already" in shop.run("mig", "apply", 0, "3g.40gb,1g.10gb*3").stdout
-    assert shop.gpu()["changes"] == changes
+    changes = repair_node.gpu()["changes"]
+    assert "already" in repair_node.run("mig", "apply", 0, "3g.40gb,1g.10gb*3").stdout
+    assert repair_node.gpu()["changes"] == changes
 
 
-def test_a_slice_that_is_owned_or_busy_is_not_destroyed_and_show_names_its_owner(shop):
-    write(shop.folder / f"jobs/0.{shop.gpu()['slices'][0]['gi']}", "17.pbs\n")
-    shop.machine.add_slice("0", "1g.10gb", 0, compute_instances=0)
-    shop.variables["GPUWARDEN_HPC_JOB_MAPPING_DIR"] = shop.folder / "jobs"
-    done = shop.run("mig", "clear", 0, 1)
+def test_a_slice_that_is_owned_or_busy_is_not_destroyed_and_show_names_its_owner(repair_node):
+    write(repair_node.folder / f"jobs/0.{repair_node.gpu()['slices'][0]['gi']}", "17.pbs\n")
+    repair_node.machine.add_slice("0", "1g.10gb", 0, compute_instances=0)
+    repair_node.variables["GPUWARDEN_HPC_JOB_MAPPING_DIR"] = repair_node.folder / "jobs"
+    done = repair_node.run("mig", "clear", 0, 1)
     assert done.returncode == 1
     assert "(1g.10gb) is held by job 17.pbs" in done.stdout
     assert "PID 4000001 is at work on GPU 1" in done.stdout
-    assert [shop.gpu(index)["changes"] for index in (0, 1)] == [0, 0]
-    assert shop.run("mig", "show", 0).stdout.splitlines() == [
+    assert [repair_node.gpu(index)["changes"] for index in (0, 1)] == [0, 0]
+    assert repair_node.run("mig", "show", 0).stdout.splitlines() == [
         "GPU 0  NVIDIA H100 80GB HBM3  MIG on",
         "   0        1        2        3        4        5        6        7",
         "  [1g.10gb] ·       [1g.10gb] ·       [             3g.40gb              ]",
@@ -162,11 +162,11 @@ def test_a_slice_that_is_owned_or_busy_is_not_destroyed_and_show_names_its_owner
         (("1g.10gb",), "give GPUs and a layout"),
     ],
 )
-def test_a_bad_wish_changes_no_gpu_not_even_its_mode(shop, words, cause):
-    shop.machine.create("h100*2,a30,t4")
-    done = shop.run("mig", "apply", *words)
+def test_a_bad_wish_changes_no_gpu_not_even_its_mode(repair_node, words, cause):
+    repair_node.machine.create("h100*2,a30,t4")
+    done = repair_node.run("mig", "apply", *words)
     assert (done.returncode, cause in done.stderr) == (2, True), done.stderr
-    assert [shop.gpu(index)["changes"] for index in range(4)] == [0] * 4
+    assert [repair_node.gpu(index)["changes"] for index in range(4)] == [0] * 4
 
 
 @pytest.mark.parametrize(
@@ -178,40 +178,47 @@ def test_a_bad_wish_changes_no_gpu_not_even_its_mode(shop, words, cause):
         "nvmlGpuInstanceCreateComputeInstance",
     ],
 )
-def test_a_failure_is_rolled_back(shop, call):
-    before = shop.setup()
-    shop.machine.fault("0", f"fail={call}*1")
-    done = shop.run("mig", "apply", 0, "4g.40gb,2g.20gb")
-    assert (done.returncode, shop.setup()) == (1, before)
+def test_a_failure_is_rolled_back(repair_node, call):
+    before = repair_node.setup()
+    repair_node.machine.fault("0", f"fail={call}*1")
+    done = repair_node.run("mig", "apply", 0, "4g.40gb,2g.20gb")
+    assert (done.returncode, repair_node.setup()) == (1, before)
     assert "is not changed" in done.stderr
 
 
-def test_files_modes_and_changing_minors(shop):
-    shop.machine.create("h100*2,t4,a100", unstable_minors=True)
-    write(shop.folder / "parted.yaml", PARTED)
-    write(shop.folder / "gke.json", '{"GPUPartitionSize": "2g.10gb"}')
-    shop.serve()
-    parted = ("mig", "apply", "--file", shop.folder / "parted.yaml", "--select")
-    assert shop.run(*parted, "mixed").returncode == 0
-    assert shop.run("mig", "apply", 3, "--file", shop.folder / "gke.json").returncode == 0
-    assert [len(shop.gpu(index)["slices"]) for index in range(4)] == [4, 4, 0, 3]
-    assert shop.run("mig", "clear", 0).returncode == shop.run(*parted, "off", 1, 3).returncode == 0
-    assert [(gpu["mig"], gpu["slices"]) for gpu in shop.machine.describe()["gpus"]] == [
+def test_files_modes_and_changing_minors(repair_node):
+    repair_node.machine.create("h100*2,t4,a100", unstable_minors=True)
+    write(repair_node.folder / "parted.yaml", PARTED)
+    write(repair_node.folder / "gke.json", '{"GPUPartitionSize": "2g.10gb"}')
+    repair_node.serve()
+    parted = ("mig", "apply", "--file", repair_node.folder / "parted.yaml", "--select")
+    assert repair_node.run(*parted, "mixed").returncode == 0
+    assert (
+        repair_node.run("mig", "apply", 3, "--file", repair_node.folder / "gke.json").returncode
+        == 0
+    )
+    assert [len(repair_node.gpu(index)["slices"]) for index in range(4)] == [4, 4, 0, 3]
+    assert (
+        repair_node.run("mig", "clear", 0).returncode
+        == repair_node.run(*parted, "off", 1, 3).returncode
+        == 0
+    )
+    assert [(gpu["mig"], gpu["slices"]) for gpu in repair_node.machine.describe()["gpus"]] == [
         *((True, []), (False, []), (False, []), (False, []))
     ]
 
 
-def test_a_mode_that_would_cost_the_slices_is_not_left_pending(shop):
-    shop.machine.create("a100")
-    shop.machine.add_slice("0", "3g.20gb", 4)
-    shop.client("nvtop")
-    assert "mig clear 0' first" in shop.run("mig", "clear", 0, "--mode", "off").stderr
-    assert shop.layout() == "3g.20gb@4"
-    assert "after a reset" not in shop.run("mig", "show").stdout
+def test_a_mode_that_would_cost_the_slices_is_not_left_pending(repair_node):
+    repair_node.machine.create("a100")
+    repair_node.machine.add_slice("0", "3g.20gb", 4)
+    repair_node.client("nvtop")
+    assert "mig clear 0' first" in repair_node.run("mig", "clear", 0, "--mode", "off").stderr
+    assert repair_node.layout() == "3g.20gb@4"
+    assert "after a reset" not in repair_node.run("mig", "show").stdout
 
 
-def test_compute_instances_match_however_they_are_shared_out(shop):
-    shop.machine.create("h100")
+def test_compute_instances_match_however_they_are_shared_out(repair_node):
+    repair_node.machine.create("h100")
     for start in (0, 4):
-        shop.machine.add_slice("0", "3g.40gb", start, compute_instances=2)
-    assert "already" in shop.run("mig", "apply", 0, "1c.3g.40gb*4").stdout
+        repair_node.machine.add_slice("0", "3g.40gb", start, compute_instances=2)
+    assert "already" in repair_node.run("mig", "apply", 0, "1c.3g.40gb*4").stdout

@@ -60,15 +60,15 @@ def places(page, gpu):
     )
 
 
-def test_it_is_to_scale_refreshes_itself_and_asks_for_nothing_else(browser, shop):
-    agent = shop.serve()
+def test_it_is_to_scale_refreshes_itself_and_asks_for_nothing_else(browser, repair_node):
+    agent = repair_node.serve()
     agent.until(lambda scrape: scrape.find("DCGM_FI_PROF_GR_ENGINE_ACTIVE", gpu=1))
     page = visit(browser, agent)
     assert places(page, 0) == pytest.approx([2, 1, 4, 4], abs=0.02)
     expect(page.locator("#gpu-1 .activity")).to_contain_text("50%")
     expect(page.locator(".sources")).to_contain_text("nvml")
-    shop.machine.fault("0", "xid=48")
-    shop.machine.fault("1", "lost")
+    repair_node.machine.fault("0", "xid=48")
+    repair_node.machine.fault("1", "lost")
     expect(page.locator("#gpu-0 .issue")).to_contain_text("xid_48")
     expect(page.locator("#gpu-1 .badge")).to_have_text("down")
     expect(page.locator("#gpu-1 .activity")).to_contain_text("n/a")
@@ -76,19 +76,21 @@ def test_it_is_to_scale_refreshes_itself_and_asks_for_nothing_else(browser, shop
     assert (set(page.asked), page.complaints) == ({agent.url + "/"}, [])
 
 
-def test_unknown_positions_are_not_made_up(browser, shop):
-    shop.machine.create("h100", privileged=False)
-    shop.machine.add_slice("0", "3g.40gb", 4)
-    page = visit(browser, shop.serve())
+def test_unknown_positions_are_not_made_up(browser, repair_node):
+    repair_node.machine.create("h100", privileged=False)
+    repair_node.machine.add_slice("0", "3g.40gb", 4)
+    page = visit(browser, repair_node.serve())
     expect(page.locator("#gpu-0")).to_contain_text("the positions are not known")
     assert places(page, 0) == pytest.approx([0, 8 * 3 / 7], abs=0.02)
 
 
-def test_names_stay_text_and_it_is_legible_on_a_phone_day_and_night(browser, shop, kubelet_pods):
+def test_names_stay_text_and_it_is_legible_on_a_phone_day_and_night(
+    browser, repair_node, kubelet_pods
+):
     name = HOSTILE + "x" * 200
-    kubelet_pods.give(name, plugin(shop.gpu(1)["slices"][0]["uuid"]))
-    shop.machine.fault("0", "ecc")
-    agent = shop.serve("--node-name", HOSTILE, "--kubelet-socket", kubelet_pods.socket)
+    kubelet_pods.give(name, plugin(repair_node.gpu(1)["slices"][0]["uuid"]))
+    repair_node.machine.fault("0", "ecc")
+    agent = repair_node.serve("--node-name", HOSTILE, "--kubelet-socket", kubelet_pods.socket)
     agent.until(lambda scrape: scrape.find("gpuwarden_owner_info", source="kubelet"))
     grounds = []
     for scheme in ("light", "dark"):
@@ -104,8 +106,8 @@ def test_names_stay_text_and_it_is_legible_on_a_phone_day_and_night(browser, sho
     assert grounds[0] > 200 > 50 > grounds[1]
 
 
-def test_it_is_behind_the_password_and_read_only(browser, shop, serve):
-    (web := shop.folder / "web.yml").write_text(
+def test_it_is_behind_the_password_and_read_only(browser, repair_node, serve):
+    (web := repair_node.folder / "web.yml").write_text(
         json.dumps({"basic_auth_users": {"me": hashed("pw")}})
     )
     agent = serve("--web-config-file", web)
@@ -115,8 +117,8 @@ def test_it_is_behind_the_password_and_read_only(browser, shop, serve):
     assert page.request.post(agent.url).status == 405
 
 
-def test_without_a_driver_it_says_why(shop):
-    shop.machine.unload_driver()
-    status, headers, body = shop.serve().get("/")
+def test_without_a_driver_it_says_why(repair_node):
+    repair_node.machine.unload_driver()
+    status, headers, body = repair_node.serve().get("/")
     assert (status, headers["Cache-Control"]) == (200, "no-store")
     assert b"No values: no simulated driver" in body

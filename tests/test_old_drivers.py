@@ -25,45 +25,47 @@ def test_every_process_is_listed_with_its_own_memory(node, version):
 
 
 @pytest.mark.parametrize("version", ["470.256.02", "535.54.03"])
-def test_layouts_and_resets_work_and_spare_what_is_busy(shop, version):
-    shop.machine.create("a100")
-    shop.machine.load_driver(version)
+def test_layouts_and_resets_work_and_spare_what_is_busy(repair_node, version):
+    repair_node.machine.create("a100")
+    repair_node.machine.load_driver(version)
     layout = "2c.3g.20gb@4,1c.3g.20gb@4,1g.5gb+me@0,2g.10gb@2"
-    done = shop.run("mig", "apply", 0, layout)
+    done = repair_node.run("mig", "apply", 0, layout)
     assert done.returncode == 0, done.stderr
-    before = shop.setup()
-    assert shop.layout() == "1g.5gb+me@0,2g.10gb@2,3g.20gb@4"
-    done = shop.run("reset", 0, "--yes")
-    assert (done.returncode, shop.setup(), shop.gpu()["resets"]) == (0, before, 1), done.stderr
+    before = repair_node.setup()
+    assert repair_node.layout() == "1g.5gb+me@0,2g.10gb@2,3g.20gb@4"
+    done = repair_node.run("reset", 0, "--yes")
+    assert (done.returncode, repair_node.setup(), repair_node.gpu()["resets"]) == (0, before, 1), (
+        done.stderr
+    )
 
-    shop.machine.load("0:0", 0.5, pid=4_000_001)
-    shop.machine.load("0:2", 0.5, pid=4_000_002)
-    refusal = shop.run("mig", "apply", 0, "1g.5gb+me@0").stdout
+    repair_node.machine.load("0:0", 0.5, pid=4_000_001)
+    repair_node.machine.load("0:2", 0.5, pid=4_000_002)
+    refusal = repair_node.run("mig", "apply", 0, "1g.5gb+me@0").stdout
     assert ("PID 4000001" in refusal, "PID 4000002 is at work" in refusal) == (False, True)
 
 
-def test_a_driver_that_cannot_place_compute_instances_restores_a_journal_with_places(shop):
-    shop.machine.create("a100")
-    shop.machine.load_driver("515.105.01")
-    root = shop.folder / "host"
+def test_a_driver_that_cannot_place_compute_instances_restores_a_journal_with_places(repair_node):
+    repair_node.machine.create("a100")
+    repair_node.machine.load_driver("515.105.01")
+    root = repair_node.folder / "host"
     write(root / "proc/sys/kernel/random/boot_id", "first")
     parts = [{"size": 1, "profile_id": 16, "start": 2}]
     instance = {"profile": "3g.20gb", "profile_id": 9, "compute_slices": 3, "start": 4, "size": 4}
-    gpu = {"index": 0, "uuid": shop.gpu()["uuid"]}
+    gpu = {"index": 0, "uuid": repair_node.gpu()["uuid"]}
     setup = {"mig": True, "mig_pending": True, "instances": [instance | {"parts": parts}]}
     repair = {"gpus": [gpu], "step": "restore", "setups": {gpu["uuid"]: setup}, "reset_at": 1.0}
-    journal = {"version": 1, "boot_id": f"first {shop.machine.folder}", "repair": repair}
-    write(shop.folder / "state/repair.simulated.json", json.dumps(journal))
-    agent = shop.serve("--host-root", root)
+    journal = {"version": 1, "boot_id": f"first {repair_node.machine.folder}", "repair": repair}
+    write(repair_node.folder / "state/repair.simulated.json", json.dumps(journal))
+    agent = repair_node.serve("--host-root", root)
     agent.until(lambda scrape: scrape.value("gpuwarden_resets_total", result="success"))
-    assert shop.setup()[0] == [("3g.20gb", 4, [(0, 1)])]
+    assert repair_node.setup()[0] == [("3g.20gb", 4, [(0, 1)])]
 
 
 @pytest.mark.parametrize(("version", "is_named"), [("460.106.00", True), ("470.42.01", False)])
-def test_doctor_names_a_driver_below_the_minimum(shop, version, is_named):
-    shop.machine.create("t4")
-    shop.machine.load_driver(version)
-    assert ("R470" in shop.run("doctor").stdout) == is_named
+def test_doctor_names_a_driver_below_the_minimum(repair_node, version, is_named):
+    repair_node.machine.create("t4")
+    repair_node.machine.load_driver(version)
+    assert ("R470" in repair_node.run("doctor").stdout) == is_named
 
 
 def test_profiles_are_found_past_an_invalid_one(node):
@@ -100,15 +102,15 @@ def test_a_host_without_memory_is_no_lost_gpu(node):
     assert node.readers[0].read().status == "unreadable"
 
 
-def test_a_gpu_that_cgroups_block_is_not_repaired(shop):
-    agent = shop.serve("--interval", "1s")
+def test_a_gpu_that_cgroups_block_is_not_repaired(repair_node):
+    agent = repair_node.serve("--interval", "1s")
     agent.until(lambda scrape: scrape.up(0) == 1)
-    shop.machine.fault("0", "blocked")
+    repair_node.machine.fault("0", "blocked")
     agent.until(lambda scrape: scrape.up(0) == 0)
     for command in (("reset", 0, "--yes"), ("mig", "clear", 0)):
-        done = shop.run(*command)
+        done = repair_node.run(*command)
         assert done.returncode != 0
-        assert ("which no repair mends" in done.stderr, shop.gpu()["changes"]) == (True, 0)
+        assert ("which no repair mends" in done.stderr, repair_node.gpu()["changes"]) == (True, 0)
 
 
 def test_a_hidden_gpu_has_no_device_file_and_no_place_in_the_list(node):

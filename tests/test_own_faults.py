@@ -94,13 +94,13 @@ def test_without_threads_it_goes_on_reading_and_saves_later(serve, machine, faul
     wait_for(lambda: "xid_48" in (tmp_path / "state/health.simulated.json").read_text())
 
 
-def test_a_link_in_the_hooks_folder_that_cannot_be_examined_is_no_hook(shop):
-    (shop.hooks / "odd").symlink_to("x" * 300)
-    agent = shop.serve("--auto-reset")
+def test_a_link_in_the_hooks_folder_that_cannot_be_examined_is_no_hook(repair_node):
+    (repair_node.hooks / "odd").symlink_to("x" * 300)
+    agent = repair_node.serve("--auto-reset")
     agent.until(lambda scrape: scrape.find("DCGM_FI_DEV_XID_ERRORS"))
-    shop.machine.fault("0", "xid=62")
+    repair_node.machine.fault("0", "xid=62")
     wait_for(lambda: "the reset of GPU 0 succeeded" in agent.log, lambda: agent.log)
-    assert shop.run("doctor").returncode != 2
+    assert repair_node.run("doctor").returncode != 2
 
 
 @pytest.mark.parametrize("with_worker", [False, True])
@@ -225,24 +225,24 @@ def test_a_log_that_nobody_reads_stops_neither_scrapes_nor_the_end(serve, machin
         assert agent.stop() == 0
 
 
-def test_after_an_upgrade_in_place_no_repair_begins(shop):
-    code = shop.folder / "code/gpuwarden"
+def test_after_an_upgrade_in_place_no_repair_begins(repair_node):
+    code = repair_node.folder / "code/gpuwarden"
     shutil.copytree(Path(gpuwarden.__file__).parent, code)
-    shop.serve(PYTHONPATH=code.parent)
+    repair_node.serve(PYTHONPATH=code.parent)
     for name in ("repair/reset.py", "doctor/__init__.py"):
         with (code / name).open("a") as file:
             file.write("raise RuntimeError('another release')\n")
-    done = shop.run("reset", 0, "--yes")
+    done = repair_node.run("reset", 0, "--yes")
     assert (done.returncode, "restart the agent" in done.stderr) == (2, True)
-    assert (shop.gpu()["resets"], shop.run("doctor").returncode) == (0, 0)
+    assert (repair_node.gpu()["resets"], repair_node.run("doctor").returncode) == (0, 0)
 
 
-def test_a_hook_never_has_the_lock_on_repairs(shop):
+def test_a_hook_never_has_the_lock_on_repairs(repair_node):
     """Taking it back would let go of it for a moment, and then wait for whoever was quicker."""
-    client = shop.client("nvtop")
-    shop.hook("nvtop", client, f"ls -l /proc/$$/fd >> {shop.folder}/files")
-    assert shop.run("reset", 0, "--yes").returncode == 0
-    inherited = (shop.folder / "files").read_text()
+    client = repair_node.client("nvtop")
+    repair_node.hook("nvtop", client, f"ls -l /proc/$$/fd >> {repair_node.folder}/files")
+    assert repair_node.run("reset", 0, "--yes").returncode == 0
+    inherited = (repair_node.folder / "files").read_text()
     assert ("json.hook.lock" in inherited, "json.lock" in inherited) == (True, False)
 
 
@@ -273,14 +273,14 @@ def test_a_gpu_that_the_new_container_was_not_given_is_not_lost(node, caplog):
     assert "hidden from the agent" in caplog.text
 
 
-def test_a_hidden_gpu_is_not_reset_blindly(shop):
-    shop.serve().until(lambda scrape: scrape.up(1))
-    shop.stop()
-    shop.machine.fault("1", "hidden")
-    shop.serve().until(lambda scrape: scrape.up(1) == 0)
-    done = shop.run("reset", 1, "--yes", "--wait", "1s")
+def test_a_hidden_gpu_is_not_reset_blindly(repair_node):
+    repair_node.serve().until(lambda scrape: scrape.up(1))
+    repair_node.stop()
+    repair_node.machine.fault("1", "hidden")
+    repair_node.serve().until(lambda scrape: scrape.up(1) == 0)
+    done = repair_node.run("reset", 1, "--yes", "--wait", "1s")
     assert (done.returncode, "hidden from the agent" in done.stderr) == (1, True)
-    assert shop.journal() == {}
+    assert repair_node.journal() == {}
 
 
 def test_a_gpu_whose_device_file_goes_with_it_is_lost(node):

@@ -24,9 +24,9 @@ def results(scrape):
     return {each.labels["result"]: each.value for each in found if each.value}
 
 
-def condemn(shop, agent, code=119):
+def condemn(repair_node, agent, code=119):
     agent.until(lambda scrape: scrape.find("DCGM_FI_DEV_XID_ERRORS", gpu=0))
-    shop.machine.fault("0", f"xid={code}")
+    repair_node.machine.fault("0", f"xid={code}")
     agent.until(issues)
 
 
@@ -34,72 +34,85 @@ def until_line(process, text):
     assert any(text in line for line in process.stdout)
 
 
-def test_a_gpu_comes_back_as_it_was_while_scrapes_go_on(shop):
-    gate = shop.folder / "gate"
-    smi = shop.smi(f'echo "$@" > {gate}.args; while [ ! -e {gate} ]; do sleep 0.02; done')
-    agent, before, bystander = shop.serve("--interval", "1h", **smi), shop.setup(), shop.gpu(1)
-    condemn(shop, agent)
-    command = shop.begin("reset", 0, "--yes")
+def test_a_gpu_comes_back_as_it_was_while_scrapes_go_on(repair_node):
+    gate = repair_node.folder / "gate"
+    smi = repair_node.smi(f'echo "$@" > {gate}.args; while [ ! -e {gate} ]; do sleep 0.02; done')
+    agent, before, bystander = (
+        repair_node.serve("--interval", "1h", **smi),
+        repair_node.setup(),
+        repair_node.gpu(1),
+    )
+    condemn(repair_node, agent)
+    command = repair_node.begin("reset", 0, "--yes")
     scrape = agent.until(lambda found: found.find("gpuwarden_repair_step", step="reset"))
     assert {each.value for each in scrape.find("gpuwarden_device_up")} == {0}
     assert {name for name in scrape.names() if "DCGM" in name} == {"DCGM_FI_DEV_XID_ERRORS"}
     assert (healthy(scrape, gpu=1), issues(scrape, gi=None)) == ([1, 1], [("xid_119", "reset")])
     assert (scrape.value("gpuwarden_device_fenced", gi=None), agent.status("/ready")) == (1, 200)
-    assert "another repair is running" in shop.run("reset", 1, "--yes").stderr
+    assert "another repair is running" in repair_node.run("reset", 1, "--yes").stderr
 
     gate.touch()
     assert command.wait(TIMEOUT) == 0
-    assert gate.with_suffix(".args").read_text() == f"--gpu-reset -i {shop.gpu()['uuid']}\n"
-    assert (shop.setup(), shop.gpu()["resets"], shop.gpu(1)) == (before, 1, bystander)
+    assert gate.with_suffix(".args").read_text() == f"--gpu-reset -i {repair_node.gpu()['uuid']}\n"
+    assert (repair_node.setup(), repair_node.gpu()["resets"], repair_node.gpu(1)) == (
+        before,
+        1,
+        bystander,
+    )
     scrape = agent.until(results)
     assert (healthy(scrape), results(scrape)) == ([1] * 5, {"success": 1})
     assert scrape.find("gpuwarden_device_fenced") == scrape.find("gpuwarden_repair_step") == []
     assert scrape.value("gpuwarden_source_restarts_total") == 0
 
 
-def test_alone_it_asks_first_and_clears_the_stored_verdict(shop):
-    shop.machine.create("t4*2")
-    shop.machine.configure("0", persistence=False, compute_mode=3, watts=50)
-    agent, before = shop.serve(), shop.setup()
-    condemn(shop, agent)
+def test_alone_it_asks_first_and_clears_the_stored_verdict(repair_node):
+    repair_node.machine.create("t4*2")
+    repair_node.machine.configure("0", persistence=False, compute_mode=3, watts=50)
+    agent, before = repair_node.serve(), repair_node.setup()
+    condemn(repair_node, agent)
     agent.stop()
 
     def answer(text):
-        command = [COMMAND, "reset", shop.gpu()["pci_bus_id"]]
-        environ = environment(**shop.variables)
+        command = [COMMAND, "reset", repair_node.gpu()["pci_bus_id"]]
+        environ = environment(**repair_node.variables)
         return subprocess.run(command, input=text, env=environ, capture_output=True, text=True)
 
-    plan = shop.run("reset", 0, "--dry-run")
+    plan = repair_node.run("reset", 0, "--dry-run")
     assert (plan.returncode, "which has xid_119" in plan.stdout) == (0, True)
     assert [answer(text).returncode for text in ("", "n\n")] == [1, 1]
-    assert (shop.gpu()["changes"], shop.gpu()["resets"]) == (0, 0)
+    assert (repair_node.gpu()["changes"], repair_node.gpu()["resets"]) == (0, 0)
     assert answer("y\n").returncode == 0
-    assert (shop.setup(), shop.gpu()["resets"]) == (before, 1)
-    assert healthy(shop.serve().until(healthy)) == [1, 1]
+    assert (repair_node.setup(), repair_node.gpu()["resets"]) == (before, 1)
+    assert healthy(repair_node.serve().until(healthy)) == [1, 1]
 
 
 @pytest.mark.parametrize("agent_restarts", [False, True])
-def test_a_gpu_that_took_xid_119_and_hangs_gets_its_last_setup_back(shop, agent_restarts):
-    agent = shop.serve()
-    shop.machine.add_slice("0", "1g.10gb", 0)
-    before = shop.setup()
+def test_a_gpu_that_took_xid_119_and_hangs_gets_its_last_setup_back(repair_node, agent_restarts):
+    agent = repair_node.serve()
+    repair_node.machine.add_slice("0", "1g.10gb", 0)
+    before = repair_node.setup()
     agent.until(lambda scrape: scrape.find("gpuwarden_device_info", gpu=0, placement_start=0))
-    condemn(shop, agent)
-    shop.machine.fault("0", "hang")
+    condemn(repair_node, agent)
+    repair_node.machine.fault("0", "hang")
     if agent_restarts:
         agent.stop()
-    done = shop.run("reset", 0, "--yes")
-    assert (done.returncode, shop.setup(), shop.gpu()["faults"]) == (0, before, []), done.stderr
+    done = repair_node.run("reset", 0, "--yes")
+    assert (done.returncode, repair_node.setup(), repair_node.gpu()["faults"]) == (0, before, []), (
+        done.stderr
+    )
 
 
-def test_a_pending_mig_mode_takes_effect(shop):
-    shop.machine.create("a100")
-    client = shop.client("nvtop")
-    done = shop.run("mig", "apply", 0, "3g.20gb")
+def test_a_pending_mig_mode_takes_effect(repair_node):
+    repair_node.machine.create("a100")
+    client = repair_node.client("nvtop")
+    done = repair_node.run("mig", "apply", 0, "3g.20gb")
     assert (done.returncode, "run 'gpuwarden reset 0'" in done.stderr) == (1, True)
     client.kill()
-    assert shop.run("reset", 0, "--yes").returncode == 0
-    assert (shop.gpu()["mig"], shop.run("mig", "apply", 0, "3g.20gb").returncode) == (True, 0)
+    assert repair_node.run("reset", 0, "--yes").returncode == 0
+    assert (repair_node.gpu()["mig"], repair_node.run("mig", "apply", 0, "3g.20gb").returncode) == (
+        True,
+        0,
+    )
 
 
 @pytest.mark.parametrize(
@@ -116,35 +129,37 @@ def test_a_pending_mig_mode_takes_effect(shop):
         ("no api", "needs the API server"),
     ],
 )
-def test_what_cannot_succeed_is_refused_before_anything_changes(shop, obstacle, words):
+def test_what_cannot_succeed_is_refused_before_anything_changes(repair_node, obstacle, words):
     options = {
         "no smi": ("--nvidia-smi", "absent"),
         "unwatched": ("--devices", "g"),
-        "no api": ("--kubelet-socket", shop.folder / "kubelet.sock"),
-        "dra": ("--host-root", shop.folder),
-        "group": ("--host-root", shop.folder),
+        "no api": ("--kubelet-socket", repair_node.folder / "kubelet.sock"),
+        "dra": ("--host-root", repair_node.folder),
+        "group": ("--host-root", repair_node.folder),
     }.get(obstacle, ())
     if obstacle == "client":
-        shop.client("nv-hostengine")
+        repair_node.client("nv-hostengine")
     elif obstacle == "dra":
         files = {"comm": "gpu-kubelet-plu", "cmdline": "/bin/gpu-kubelet-plugin"}
         for name, text in (files | {"environ": "FEATURE_GATES=DynamicMIG=true"}).items():
-            write(shop.folder / "proc/7" / name, text)
+            write(repair_node.folder / "proc/7" / name, text)
     elif obstacle in ("group", "guest"):
-        shop.machine.create("a100*2" if obstacle == "group" else "vgpu-fraction", nvswitch=True)
+        repair_node.machine.create(
+            "a100*2" if obstacle == "group" else "vgpu-fraction", nvswitch=True
+        )
     elif obstacle == "unprivileged":
-        shop.machine.create("h100", privileged=False)
-        shop.machine.add_slice("0", "7g.80gb", 0)
-    agent = shop.serve(*options)
+        repair_node.machine.create("h100", privileged=False)
+        repair_node.machine.add_slice("0", "7g.80gb", 0)
+    agent = repair_node.serve(*options)
     if obstacle == "reboot":
-        condemn(shop, agent, 79)
+        condemn(repair_node, agent, 79)
     for flag in ("--dry-run", "--yes"):
-        done = shop.run("reset", 0, flag)
+        done = repair_node.run("reset", 0, flag)
         assert (done.returncode, words in done.stderr) == (1, True), done.stderr
-    assert (shop.gpu()["changes"], shop.gpu()["resets"]) == (0, 0)
+    assert (repair_node.gpu()["changes"], repair_node.gpu()["resets"]) == (0, 0)
     assert results(agent.until(results)) == {"blocked": 1}
     if obstacle == "group":
-        assert shop.run("reset", 0, 1, "--yes").returncode == 0
+        assert repair_node.run("reset", 0, 1, "--yes").returncode == 0
 
 
 def test_the_groups_that_links_force():
@@ -184,83 +199,86 @@ def test_work_is_told_from_the_drivers_other_clients():
     assert users.clients == {"nvitop": [3], "nvidia-device-plugin": [4]}
 
 
-def test_it_waits_for_owners_and_processes_and_kills_nothing(shop):
-    jobs = shop.folder / "jobs"
-    write(jobs / f"0.{shop.gpu()['slices'][0]['gi']}", "17.pbs\n")
-    shop.machine.load("0:4", 0.5, pid=4_000_002)
-    agent = shop.serve("--hpc-job-mapping-dir", jobs)
-    done = shop.run("reset", 0, "--yes", "--wait", "0")
+def test_it_waits_for_owners_and_processes_and_kills_nothing(repair_node):
+    jobs = repair_node.folder / "jobs"
+    write(jobs / f"0.{repair_node.gpu()['slices'][0]['gi']}", "17.pbs\n")
+    repair_node.machine.load("0:4", 0.5, pid=4_000_002)
+    agent = repair_node.serve("--hpc-job-mapping-dir", jobs)
+    done = repair_node.run("reset", 0, "--yes", "--wait", "0")
     assert (done.returncode, "held by job 17.pbs" in done.stderr) == (1, True)
     assert results(agent.until(results)) == {"timeout": 1}
 
-    command = shop.begin("reset", 0, "--yes")
+    command = repair_node.begin("reset", 0, "--yes")
     until_line(command, "held by job")
-    jobs.rename(shop.folder / "away")
+    jobs.rename(repair_node.folder / "away")
     until_line(command, "job_files cannot tell")
     jobs.mkdir()
     until_line(command, "PID 4000002")
-    assert shop.gpu()["changes"] == 0
-    shop.machine.load("0:4", 0)
-    assert (command.wait(TIMEOUT), shop.gpu()["resets"]) == (0, 1)
+    assert repair_node.gpu()["changes"] == 0
+    repair_node.machine.load("0:4", 0)
+    assert (command.wait(TIMEOUT), repair_node.gpu()["resets"]) == (0, 1)
 
 
-def test_an_mps_server_is_stopped_only_once_all_its_clients_are_gone(shop):
-    server = shop.client("nvidia-cuda-mps")
-    shop.hook("nvidia-cuda-mps", server)
-    shop.machine.load("0:2", 0.1, pid=server.pid)
-    shop.machine.load("1:0", 0.1, pid=4_000_003, mps=True)
-    command = shop.begin("reset", 0, "--yes")
+def test_an_mps_server_is_stopped_only_once_all_its_clients_are_gone(repair_node):
+    server = repair_node.client("nvidia-cuda-mps")
+    repair_node.hook("nvidia-cuda-mps", server)
+    repair_node.machine.load("0:2", 0.1, pid=server.pid)
+    repair_node.machine.load("1:0", 0.1, pid=4_000_003, mps=True)
+    command = repair_node.begin("reset", 0, "--yes")
     until_line(command, "PID 4000003 is a client of the MPS server")
-    assert shop.hook_calls == []
-    shop.machine.load("0:2", 0)
-    shop.machine.load("1:0", 0)
-    assert (command.wait(TIMEOUT), shop.hook_calls) == (0, ["stop", "start"])
+    assert repair_node.hook_calls == []
+    repair_node.machine.load("0:2", 0)
+    repair_node.machine.load("1:0", 0)
+    assert (command.wait(TIMEOUT), repair_node.hook_calls) == (0, ["stop", "start"])
 
 
 @pytest.mark.parametrize("with_agent", [False, True])
 @pytest.mark.parametrize("moment", ["waiting", "stop nvtop", "5/7"])
-def test_ctrl_c_leaves_nothing_half_done(shop, with_agent, moment):
-    before, gate = shop.setup(), shop.folder / "gate"
+def test_ctrl_c_leaves_nothing_half_done(repair_node, with_agent, moment):
+    before, gate = repair_node.setup(), repair_node.folder / "gate"
     pause = f"while [ ! -e {gate} ]; do sleep 0.02; done"
-    shop.hook("nvtop", shop.client("nvtop"), pause if moment == "stop nvtop" else "")
-    smi = shop.smi(pause)
+    repair_node.hook("nvtop", repair_node.client("nvtop"), pause if moment == "stop nvtop" else "")
+    smi = repair_node.smi(pause)
     if with_agent:
-        shop.serve(**smi)
+        repair_node.serve(**smi)
     if moment == "waiting":
-        shop.machine.load("0:2", 0.5, pid=4_000_002)
-    command = shop.begin("reset", 0, "--yes", **smi)
+        repair_node.machine.load("0:2", 0.5, pid=4_000_002)
+    command = repair_node.begin("reset", 0, "--yes", **smi)
     until_line(command, moment)
     command.send_signal(signal.SIGINT)
     until_line(command, "stopping as soon as")
     gate.touch()
     was_too_late = moment == "5/7"
-    assert (command.wait(TIMEOUT), shop.gpu()["resets"]) == (int(not was_too_late), was_too_late)
-    assert (shop.setup(), shop.journal()["repair"]) == (before, None)
-    assert shop.hook_calls == ([] if moment == "waiting" else ["stop", "start"])
+    assert (command.wait(TIMEOUT), repair_node.gpu()["resets"]) == (
+        int(not was_too_late),
+        was_too_late,
+    )
+    assert (repair_node.setup(), repair_node.journal()["repair"]) == (before, None)
+    assert repair_node.hook_calls == ([] if moment == "waiting" else ["stop", "start"])
 
 
-def test_automatic_resets_end_at_a_limit_that_outlives_the_agent(shop):
+def test_automatic_resets_end_at_a_limit_that_outlives_the_agent(repair_node):
     options = ("--auto-reset", "--auto-reset-limit", 2)
-    before = shop.setup()
+    before = repair_node.setup()
     for count in (1, 2):
-        agent = shop.serve(*options)
-        condemn(shop, agent)
+        agent = repair_node.serve(*options)
+        condemn(repair_node, agent)
         agent.until(lambda scrape: results(scrape) == {"success": 1})
-        assert (shop.setup(), shop.gpu()["resets"]) == (before, count)
+        assert (repair_node.setup(), repair_node.gpu()["resets"]) == (before, count)
         agent.stop()
-    agent = shop.serve(*options)
-    condemn(shop, agent)
-    shop.machine.fault("1", "xid=31")
+    agent = repair_node.serve(*options)
+    condemn(repair_node, agent)
+    repair_node.machine.fault("1", "xid=31")
     agent.until(lambda scrape: scrape.value("gpuwarden_auto_reset_given_up", gpu=0))
     wait_for(lambda: "error GPU 0" in agent.log)
-    assert [shop.gpu(index)["resets"] for index in (0, 1)] == [2, 0]
-    assert shop.run("reset", 0, "--yes").returncode == 0
+    assert [repair_node.gpu(index)["resets"] for index in (0, 1)] == [2, 0]
+    assert repair_node.run("reset", 0, "--yes").returncode == 0
     agent.until(lambda scrape: not scrape.find("gpuwarden_auto_reset_given_up"))
 
 
-def test_the_plan_waits_for_a_computing_process_even_if_a_hook_has_its_name(shop):
-    shop.machine.load("0:2", 0.5, pid=(pid := shop.client("train").pid))
-    shop.script(shop.hooks / "train", "true")
-    plan = shop.run("reset", 0, "--dry-run").stdout
+def test_the_plan_waits_for_a_computing_process_even_if_a_hook_has_its_name(repair_node):
+    repair_node.machine.load("0:2", 0.5, pid=(pid := repair_node.client("train").pid))
+    repair_node.script(repair_node.hooks / "train", "true")
+    plan = repair_node.run("reset", 0, "--dry-run").stdout
     assert f"PID {pid} (train) is at work" in plan
     assert "by its hook" not in plan

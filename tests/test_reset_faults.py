@@ -17,27 +17,29 @@ APPLY_EFFECTS = 6
 
 
 @pytest.fixture
-def sick(shop):
+def sick(repair_node):
     """The target has a verdict. Afterwards, the bystander must be untouched."""
-    shop.before, bystander = shop.setup(), shop.gpu(1)
-    shop.root = shop.folder / "host"
-    write(shop.root / "dev/kmsg", "4,1,1,-;NVRM: Xid (PCI:0000:1a:00): 119, timeout\n")
-    write(shop.root / "proc/sys/kernel/random/boot_id", "first\n")
+    repair_node.before, bystander = repair_node.setup(), repair_node.gpu(1)
+    repair_node.root = repair_node.folder / "host"
+    write(repair_node.root / "dev/kmsg", "4,1,1,-;NVRM: Xid (PCI:0000:1a:00): 119, timeout\n")
+    write(repair_node.root / "proc/sys/kernel/random/boot_id", "first\n")
     # The one client is a trace in these files, which its hook removes.
-    write(shop.root / "proc/7/comm", "nvtop\n")
-    (shop.root / "proc/7/fd").mkdir()
-    (shop.root / "proc/7/fd/3").symlink_to(f"/dev/nvidia{shop.gpu()['minor']}")
-    shop.hook_body = f'echo "$1" >> {shop.folder}/calls; rm -f {shop.root}/proc/7/fd/3'
-    shop.script(shop.hooks / "nvtop", shop.hook_body)
-    shop.variables["GPUWARDEN_HOST_ROOT"] = shop.root
-    yield shop
-    assert shop.gpu(1) == bystander
+    write(repair_node.root / "proc/7/comm", "nvtop\n")
+    (repair_node.root / "proc/7/fd").mkdir()
+    (repair_node.root / "proc/7/fd/3").symlink_to(f"/dev/nvidia{repair_node.gpu()['minor']}")
+    repair_node.hook_body = (
+        f'echo "$1" >> {repair_node.folder}/calls; rm -f {repair_node.root}/proc/7/fd/3'
+    )
+    repair_node.script(repair_node.hooks / "nvtop", repair_node.hook_body)
+    repair_node.variables["GPUWARDEN_HOST_ROOT"] = repair_node.root
+    yield repair_node
+    assert repair_node.gpu(1) == bystander
 
 
-def settled(shop):
+def settled(repair_node):
     """The next agent's page, once it has tied up what was left."""
-    agent = shop.serve()
-    wait_for(lambda: not shop.journal().get("repair"), lambda: agent.log)
+    agent = repair_node.serve()
+    wait_for(lambda: not repair_node.journal().get("repair"), lambda: agent.log)
     agent.until(lambda scrape: not scrape.find("gpuwarden_repair_step") and scrape.up(1))
     return agent
 
@@ -229,39 +231,47 @@ def test_a_repair_is_whole_although_the_journal_is_of_an_earlier_boot(sick):
 
 
 @pytest.mark.parametrize("resets_first", [True, False])
-def test_a_hung_gpu_keeps_its_layout_when_nvidia_smi_fails(shop, resets_first):
-    before = shop.setup()
-    agent = shop.serve(**shop.smi(**{"after" if resets_first else "before": "exit 255"}))
-    wait_for(lambda: "3g.40gb" in shop.run("mig", "show", 0).stdout)
-    shop.machine.fault("0", "hang")
+def test_a_hung_gpu_keeps_its_layout_when_nvidia_smi_fails(repair_node, resets_first):
+    before = repair_node.setup()
+    agent = repair_node.serve(
+        **repair_node.smi(**{"after" if resets_first else "before": "exit 255"})
+    )
+    wait_for(lambda: "3g.40gb" in repair_node.run("mig", "show", 0).stdout)
+    repair_node.machine.fault("0", "hang")
     agent.until(lambda scrape: not scrape.up(0))
-    done = shop.run("reset", 0, "--yes")
-    assert (done.returncode, shop.setup(), shop.gpu()["resets"]) == (1, before, resets_first)
+    done = repair_node.run("reset", 0, "--yes")
+    assert (done.returncode, repair_node.setup(), repair_node.gpu()["resets"]) == (
+        1,
+        before,
+        resets_first,
+    )
     # While it is silent, nobody can tell whether it was reset.
-    owed = [len(each["setup"]["instances"]) for each in shop.journal()["stranded"].values()]
+    owed = [len(each["setup"]["instances"]) for each in repair_node.journal()["stranded"].values()]
     assert owed == ([] if resets_first else [2])
 
 
-def test_a_wrapper_that_times_out_takes_its_children_along(shop):
-    smi = shop.smi(f"sleep 100 & echo $! > {shop.folder}/child; wait")
-    assert shop.run("reset", 0, "--yes", GPUWARDEN_RESET_TIMEOUT="1s", **smi).returncode == 1
-    wait_for(lambda: not is_running(int((shop.folder / "child").read_text())))
+def test_a_wrapper_that_times_out_takes_its_children_along(repair_node):
+    smi = repair_node.smi(f"sleep 100 & echo $! > {repair_node.folder}/child; wait")
+    assert repair_node.run("reset", 0, "--yes", GPUWARDEN_RESET_TIMEOUT="1s", **smi).returncode == 1
+    wait_for(lambda: not is_running(int((repair_node.folder / "child").read_text())))
 
 
-def test_undoing_a_layout_spares_a_slice_that_was_handed_out_since(shop):
-    shop.variables["GPUWARDEN_HPC_JOB_MAPPING_DIR"] = jobs = shop.folder / "jobs"
+def test_undoing_a_layout_spares_a_slice_that_was_handed_out_since(repair_node):
+    repair_node.variables["GPUWARDEN_HPC_JOB_MAPPING_DIR"] = jobs = repair_node.folder / "jobs"
     jobs.mkdir()
-    shop.die_after(5, "mig", "apply", 0, "4g.40gb")
-    write(jobs / f"0.{shop.gpu()['slices'][0]['gi']}", "17.pbs\n")
-    done = shop.run("mig", "apply", 1, "7g.80gb")
-    assert (shop.layout(), shop.journal()["repair"]) == ("4g.40gb@0", None)
+    repair_node.die_after(5, "mig", "apply", 0, "4g.40gb")
+    write(jobs / f"0.{repair_node.gpu()['slices'][0]['gi']}", "17.pbs\n")
+    done = repair_node.run("mig", "apply", 1, "7g.80gb")
+    assert (repair_node.layout(), repair_node.journal()["repair"]) == ("4g.40gb@0", None)
     assert "GPU 0 keeps 4g.40gb@0, since" in done.stdout
 
 
-def test_a_layout_whose_owners_are_unknown_is_owed_and_holds_up_no_other_gpu(shop):
-    shop.die_after(5, "mig", "apply", 0, "4g.40gb")
-    done = shop.run("mig", "apply", 1, "7g.80gb", GPUWARDEN_DEVICES=shop.gpu(1)["uuid"])
-    assert (done.returncode, shop.layout()) == (0, "4g.40gb@0")
+def test_a_layout_whose_owners_are_unknown_is_owed_and_holds_up_no_other_gpu(repair_node):
+    repair_node.die_after(5, "mig", "apply", 0, "4g.40gb")
+    done = repair_node.run(
+        "mig", "apply", 1, "7g.80gb", GPUWARDEN_DEVICES=repair_node.gpu(1)["uuid"]
+    )
+    assert (done.returncode, repair_node.layout()) == (0, "4g.40gb@0")
     assert "which the next reset puts back" in done.stdout
 
 
@@ -293,35 +303,41 @@ def test_after_a_kill_the_start_hook_waits_for_the_stop_hook(sick):
     assert sick.hook_calls == ["stop", "start"]
 
 
-def test_a_new_layout_replaces_the_one_that_is_owed(shop):
-    fails = shop.smi(after=f"{COMMAND} sim fault 0 fail=nvmlDeviceCreateGpuInstanceWithPlacement")
-    assert "stays fenced" in shop.run("reset", 0, "--yes", **fails).stderr
-    shop.machine.fault("0", "none")
-    assert shop.run("mig", "apply", 0, "7g.80gb").returncode == 0
-    assert shop.run("reset", 0, "--yes").returncode == 0
-    assert shop.layout() == "7g.80gb@0"
+def test_a_new_layout_replaces_the_one_that_is_owed(repair_node):
+    fails = repair_node.smi(
+        after=f"{COMMAND} sim fault 0 fail=nvmlDeviceCreateGpuInstanceWithPlacement"
+    )
+    assert "stays fenced" in repair_node.run("reset", 0, "--yes", **fails).stderr
+    repair_node.machine.fault("0", "none")
+    assert repair_node.run("mig", "apply", 0, "7g.80gb").returncode == 0
+    assert repair_node.run("reset", 0, "--yes").returncode == 0
+    assert repair_node.layout() == "7g.80gb@0"
 
 
-def test_a_fence_is_lifted_without_an_agent(shop):
-    shop.run("reset", 0, "--yes", **shop.smi(after=f"{COMMAND} sim fault 0 recovery=1"))
-    assert shop.journal()["stranded"]
-    assert "its fence" in shop.run("health", "clear", 0).stdout
-    assert not shop.journal()["stranded"]
+def test_a_fence_is_lifted_without_an_agent(repair_node):
+    repair_node.run(
+        "reset", 0, "--yes", **repair_node.smi(after=f"{COMMAND} sim fault 0 recovery=1")
+    )
+    assert repair_node.journal()["stranded"]
+    assert "its fence" in repair_node.run("health", "clear", 0).stdout
+    assert not repair_node.journal()["stranded"]
 
 
-def test_persistence_is_turned_off_although_another_call_stalls(shop):
-    before = shop.setup()
-    shop.serve()
-    wait_for(lambda: "3g.40gb" in shop.run("mig", "show", 0).stdout)
-    shop.machine.fault("0", "stall=nvmlDeviceGetComputeRunningProcesses_v3")
-    assert (shop.run("reset", 0, "--yes").returncode, shop.setup()) == (0, before)
+def test_persistence_is_turned_off_although_another_call_stalls(repair_node):
+    before = repair_node.setup()
+    repair_node.serve()
+    wait_for(lambda: "3g.40gb" in repair_node.run("mig", "show", 0).stdout)
+    repair_node.machine.fault("0", "stall=nvmlDeviceGetComputeRunningProcesses_v3")
+    assert (repair_node.run("reset", 0, "--yes").returncode, repair_node.setup()) == (0, before)
 
 
-def test_a_pending_mode_outlives_an_nvidia_smi_that_is_killed_after_its_work(shop):
-    shop.machine.create("a100")
-    client = shop.client("nvtop")
-    assert "is now pending" in shop.run("mig", "apply", 0, "3g.20gb").stderr
+def test_a_pending_mode_outlives_an_nvidia_smi_that_is_killed_after_its_work(repair_node):
+    repair_node.machine.create("a100")
+    client = repair_node.client("nvtop")
+    assert "is now pending" in repair_node.run("mig", "apply", 0, "3g.20gb").stderr
     client.kill()
     client.wait()
-    assert shop.run("reset", 0, "--yes", **shop.smi(after="kill -9 $$")).returncode == 1
-    assert shop.gpu()["mig"]
+    assert (
+        repair_node.run("reset", 0, "--yes", **repair_node.smi(after="kill -9 $$")).returncode == 1
+    )
+    assert repair_node.gpu()["mig"]

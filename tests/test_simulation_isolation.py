@@ -9,19 +9,19 @@ from gpuwarden.agent.settings import load_settings
 SIMULATED = {"GPUWARDEN_SIM": "/made/up", "KUBECONFIG": "/made/up/kubeconfig"}
 
 
-def test_a_simulated_reset_does_not_see_the_hosts_driver_clients(shop):
-    minor = shop.gpu()["minor"]
-    program = shop.folder / "gpu-kubelet-plugin"
+def test_a_simulated_reset_does_not_see_the_hosts_driver_clients(repair_node):
+    minor = repair_node.gpu()["minor"]
+    program = repair_node.folder / "gpu-kubelet-plugin"
     program.symlink_to(shutil.which("sleep"))
     script = f"mount -t tmpfs none /dev && exec 3>/dev/nvidia{minor} && echo && exec {program} 120"
-    client = shop.begin(
+    client = repair_node.begin(
         "-c", script, command=("unshare", "-rm", "sh"), FEATURE_GATES="DynamicMIG=true"
     )
     assert client.stdout.readline() == "\n"
-    shop.hook(program.name, client)
-    done = shop.run("reset", 0, "--yes")
-    assert (done.returncode, shop.hook_calls, client.poll()) == (0, [], None), done.stdout
-    assert program.name not in shop.run("doctor").stdout
+    repair_node.hook(program.name, client)
+    done = repair_node.run("reset", 0, "--yes")
+    assert (done.returncode, repair_node.hook_calls, client.poll()) == (0, [], None), done.stdout
+    assert program.name not in repair_node.run("doctor").stdout
 
 
 @pytest.mark.parametrize(

@@ -51,16 +51,18 @@ def test_slurm_is_found_later_and_its_files_and_programs_mean_nothing(hpc, sign)
     assert (scrape.value("gpuwarden_source_up", source="slurm"), allocated(scrape)) == (1, [0] * 4)
 
 
-def test_a_reset_finds_a_slurmd_that_has_only_just_started(shop):
-    slurm = Traces(shop.folder / "host", shop.folder / "bin")
+def test_a_reset_finds_a_slurmd_that_has_only_just_started(repair_node):
+    slurm = Traces(repair_node.folder / "host", repair_node.folder / "bin")
     slurm.gres("Name=gpu File=/dev/nvidia[0-1]", "gpu:2")
     path = f"{slurm.programs}:/usr/bin:/bin"
-    shop.serve("--host-root", slurm.root, "--node-name", "gpu1", GPUWARDEN_SLURM="auto", PATH=path)
-    assert shop.run("reset", 0, "--dry-run").returncode == 0
+    repair_node.serve(
+        "--host-root", slurm.root, "--node-name", "gpu1", GPUWARDEN_SLURM="auto", PATH=path
+    )
+    assert repair_node.run("reset", 0, "--dry-run").returncode == 0
     assert slurm.calls == []
     slurm.slurmd()
     slurm.controller("down")
-    refused = shop.run("reset", 0, "--dry-run")
+    refused = repair_node.run("reset", 0, "--dry-run")
     assert (refused.returncode, "Unable to contact slurm" in refused.stderr) == (1, True)
 
 

@@ -34,8 +34,8 @@ def glance(node):
     return msgspec.to_builtins(status_of(node.agent, from_agent=True))
 
 
-def asked(shop, **variables):
-    done = shop.run("status", "--json", **variables)
+def asked(repair_node, **variables):
+    done = repair_node.run("status", "--json", **variables)
     assert done.returncode == 0, done.stdout + done.stderr
     return json.loads(done.stdout)
 
@@ -130,53 +130,56 @@ def test_every_key_is_documented():
     assert [key for key in keys if f"`{key}`" not in page] == []
 
 
-def test_the_released_keys_stay(shop):
+def test_the_released_keys_stay(repair_node):
     def shape(value):
         if isinstance(value, dict):
             return {(key, *path) for key, each in value.items() for path in shape(each) | {()}}
         return set().union(*map(shape, value)) if isinstance(value, list) else set()
 
-    shop.machine.fault("1", "ecc")
-    (folder := shop.folder / "jobs").mkdir()
-    (folder / shop.gpu(1)["slices"][0]["uuid"]).write_text("12")
+    repair_node.machine.fault("1", "ecc")
+    (folder := repair_node.folder / "jobs").mkdir()
+    (folder / repair_node.gpu(1)["slices"][0]["uuid"]).write_text("12")
     released = json.loads((Path(__file__).parent / "golden/status-1.json").read_text())
-    assert shape(released) <= shape(asked(shop, GPUWARDEN_HPC_JOB_MAPPING_DIR=folder))
+    assert shape(released) <= shape(asked(repair_node, GPUWARDEN_HPC_JOB_MAPPING_DIR=folder))
 
 
-def test_without_an_agent_it_looks_and_leaves_no_trace(shop):
-    status = asked(shop)
+def test_without_an_agent_it_looks_and_leaves_no_trace(repair_node):
+    status = asked(repair_node)
     assert status["from_agent"] is False
     assert status["gpus"][1]["slices"][0]["activity_ratio"] == pytest.approx(0.5, abs=0.02)
-    assert not (shop.folder / "state").exists()
+    assert not (repair_node.folder / "state").exists()
 
 
-def test_it_shows_the_verdicts_of_an_agent_running_or_stopped(shop):
-    agent = shop.serve()
-    shop.machine.fault("0", "xid=48")
+def test_it_shows_the_verdicts_of_an_agent_running_or_stopped(repair_node):
+    agent = repair_node.serve()
+    repair_node.machine.fault("0", "xid=48")
     agent.until(lambda scrape: scrape.find("gpuwarden_health_issue"))
-    assert (asked(shop)["from_agent"], asked(shop)["gpus"][0]["healthy"]) == (True, False)
+    assert (asked(repair_node)["from_agent"], asked(repair_node)["gpus"][0]["healthy"]) == (
+        True,
+        False,
+    )
     agent.stop()
-    done = shop.run("status")
+    done = repair_node.run("status")
     assert re.search(r"GPU 0 .* unhealthy\n  ! xid_48: ", done.stdout)
     assert "without an agent" in done.stdout
 
 
-def test_verdicts_that_cannot_be_read_are_neither_ignored_nor_moved(shop):
-    (path := shop.folder / "state/health.simulated.json").parent.mkdir()
+def test_verdicts_that_cannot_be_read_are_neither_ignored_nor_moved(repair_node):
+    (path := repair_node.folder / "state/health.simulated.json").parent.mkdir()
     path.write_text('{"version": 99}')
-    done = shop.run("status")
+    done = repair_node.run("status")
     assert (done.returncode, done.stdout, "version 99" in done.stderr) == (2, "", True)
     assert list(path.parent.iterdir()) == [path]
 
 
-def test_every_user_may_ask_for_the_status_and_nothing_else(shop):
+def test_every_user_may_ask_for_the_status_and_nothing_else(repair_node):
     def said(line):
         with socket.socket(socket.AF_UNIX) as client, short_address(public) as address:
             client.connect(address)
             client.sendall(line + b"\n")
             return json.loads(client.makefile().readline())["type"]
 
-    agent, public = shop.serve(), shop.folder / "state/status.sock"
+    agent, public = repair_node.serve(), repair_node.folder / "state/status.sock"
     wait_for(public.exists)
     assert stat.S_IMODE(public.stat().st_mode) == 0o666
     assert said(b'{"type": "show_status"}') == "status"
@@ -184,8 +187,8 @@ def test_every_user_may_ask_for_the_status_and_nothing_else(shop):
         assert said(other) == "refusal"
     agent.process.kill()
     agent.process.wait()
-    (web := shop.folder / "web.yml").write_text("{}")
-    shop.serve("--web-config-file", web)
+    (web := repair_node.folder / "web.yml").write_text("{}")
+    repair_node.serve("--web-config-file", web)
     wait_for(lambda: not public.exists())
 
 
@@ -197,80 +200,85 @@ def test_old_values_say_so(node):
     assert (age(status), age(replace(status, time=status.time + 300))) == ("", "read 300 s ago")
 
 
-def test_a_selector_without_a_match_and_a_full_disk_fail_in_words(shop):
-    done = shop.run("status", GPUWARDEN_DEVICES="g:7")
+def test_a_selector_without_a_match_and_a_full_disk_fail_in_words(repair_node):
+    done = repair_node.run("status", GPUWARDEN_DEVICES="g:7")
     assert (done.returncode, "--devices matches nothing" in done.stdout) == (1, True)
     with Path("/dev/full").open("w") as full:
         done = subprocess.run(
             [COMMAND, "status"],
-            env=environment(**shop.variables),
+            env=environment(**repair_node.variables),
             stdout=full,
             stderr=subprocess.PIPE,
         )
     assert (done.returncode, done.stderr.count(b"\n")) == (2, 1)
 
 
-def test_without_a_driver_it_says_why_and_fails(shop):
-    shop.machine.unload_driver()
-    done = shop.run("status")
+def test_without_a_driver_it_says_why_and_fails(repair_node):
+    repair_node.machine.unload_driver()
+    done = repair_node.run("status")
     assert (done.returncode, done.stderr) == (1, "")
     assert "No values: no simulated driver is loaded" in done.stdout
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
-def test_names_stay_text_within_80_columns(shop, kubelet_pods, encoding):
-    uuid = shop.gpu(1)["slices"][0]["uuid"]
+def test_names_stay_text_within_80_columns(repair_node, kubelet_pods, encoding):
+    uuid = repair_node.gpu(1)["slices"][0]["uuid"]
     kubelet_pods.give(HOSTILE, plugin(f"{uuid}::0"))
     kubelet_pods.give("x" * 200, plugin(f"{uuid}::1"))
-    agent = shop.serve("--node-name", HOSTILE + "\udcff", "--kubelet-socket", kubelet_pods.socket)
+    agent = repair_node.serve(
+        "--node-name", HOSTILE + "\udcff", "--kubelet-socket", kubelet_pods.socket
+    )
     agent.until(lambda scrape: len(scrape.find("gpuwarden_owner_info", source="kubelet")) == 2)
-    table = shop.run("status", PYTHONIOENCODING=encoding, COLUMNS=200).stdout
+    table = repair_node.run("status", PYTHONIOENCODING=encoding, COLUMNS=200).stdout
     assert r"pod ns/\x1b[2J\x9b31m\x07\r\u202e[red]<b>" in table
     assert table.count("x" * 10) >= 18
     assert max(map(cell_len, table.splitlines())) <= 80
-    as_json = shop.run("status", "--json").stdout
+    as_json = repair_node.run("status", "--json").stdout
     owners = json.loads(as_json)["gpus"][1]["slices"][0]["owners"]
     assert owners[0]["labels"]["pod"] == HOSTILE
     assert {each for each in table + as_json if unicodedata.category(each)[0] == "C"} == {"\n"}
 
 
 @pytest.mark.parametrize(("no_color", "has_escapes"), [("", True), ("1", False)])
-def test_colour_is_for_terminals_that_want_it(shop, no_color, has_escapes):
-    with on_a_terminal("status", **shop.variables, NO_COLOR=no_color) as (process, screen):
+def test_colour_is_for_terminals_that_want_it(repair_node, no_color, has_escapes):
+    with on_a_terminal("status", **repair_node.variables, NO_COLOR=no_color) as (process, screen):
         wait_for(lambda: "doctor" in screen(), screen)
         assert process.wait(TIMEOUT) == 0
         assert ("\x1b" in screen()) == has_escapes
 
 
-def test_watch_follows_the_load_and_puts_the_screen_back(shop):
-    with on_a_terminal("status", "--watch", **shop.variables) as (process, screen):
+def test_watch_follows_the_load_and_puts_the_screen_back(repair_node):
+    with on_a_terminal("status", "--watch", **repair_node.variables) as (process, screen):
         wait_for(lambda: " 50%" in screen(), screen)
-        shop.machine.load("1:0", 1)
+        repair_node.machine.load("1:0", 1)
         wait_for(lambda: "100%" in screen(), screen)
         process.send_signal(signal.SIGINT)
         wait_for(lambda: "\x1b[?1049l" in screen(), screen)
         assert process.wait(TIMEOUT) == 0
 
 
-def test_watch_says_what_does_not_fit(shop):
-    with on_a_terminal("status", "-w", rows=5, **shop.variables) as (_, screen):
+def test_watch_says_what_does_not_fit(repair_node):
+    with on_a_terminal("status", "-w", rows=5, **repair_node.variables) as (_, screen):
         assert wait_for(lambda: "more lines do not fit" in screen(), screen)
 
 
-def test_watch_hands_the_driver_over_to_an_agent_and_outlasts_it(shop):
-    process = shop.begin("status", "--watch", "--json")
+def test_watch_hands_the_driver_over_to_an_agent_and_outlasts_it(repair_node):
+    process = repair_node.begin("status", "--watch", "--json")
     assert json.loads(process.stdout.readline())["from_agent"] is False
-    agent = shop.serve()
+    agent = repair_node.serve()
     wait_for(lambda: json.loads(process.stdout.readline())["from_agent"])
     agent.stop()
     wait_for(lambda: "no agent listens" in process.stdout.readline())
-    assert shop.machine.reset("0")
+    assert repair_node.machine.reset("0")
 
 
-def test_a_closed_pipe_ends_it_quietly(shop):
+def test_a_closed_pipe_ends_it_quietly(repair_node):
     script = f"{COMMAND} status --watch | head -n 1"
     done = subprocess.run(
-        ["sh", "-c", script], env=environment(**shop.variables), capture_output=True, timeout=40
+        ["sh", "-c", script],
+        env=environment(**repair_node.variables),
+        capture_output=True,
+        timeout=40,
     )
     assert (done.stderr, done.stdout.count(b"\n")) == (b"", 1)
 

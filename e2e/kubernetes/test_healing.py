@@ -8,22 +8,22 @@ from cluster import NODE
 from gpuwarden.sim.machine import Machine
 from rigs.agent import TIMEOUT, wait_for
 from rigs.health import healthy, issues
-from rigs.workshop import Workshop
+from rigs.repair_node import RepairNode
 
 GPU, SLICE = "nvidia.com/gpu", "nvidia.com/mig-3g.40gb"
 BUDGETS = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
 
 
 @pytest.fixture
-def shop(tmp_path, cluster):
-    shop = Workshop(tmp_path, Machine(tmp_path / "machine"))
-    shop.machine.create("h100*2")
+def repair_node(tmp_path, cluster):
+    repair_node = RepairNode(tmp_path, Machine(tmp_path / "machine"))
+    repair_node.machine.create("h100*2")
     for profile, start in (("1g.10gb", 1), ("3g.40gb", 4)):
-        shop.machine.add_slice("0", profile, start)
-    shop.variables |= {"GPUWARDEN_KUBELET_SOCKET": "", "NODE_NAME": NODE}
-    shop.variables |= {"GPUWARDEN_KUBECONFIG": cluster.kubeconfig("agent")}
-    yield shop
-    shop.stop()
+        repair_node.machine.add_slice("0", profile, start)
+    repair_node.variables |= {"GPUWARDEN_KUBELET_SOCKET": "", "NODE_NAME": NODE}
+    repair_node.variables |= {"GPUWARDEN_KUBECONFIG": cluster.kubeconfig("agent")}
+    yield repair_node
+    repair_node.stop()
 
 
 def node(cluster):
@@ -35,8 +35,8 @@ def owners(scrape):
     return {each.labels["pod"]: each.labels["gpu"] for each in found}
 
 
-def test_a_partitioned_gpu_is_emptied_reset_and_used_again(cluster, shop, pods):
-    agent = shop.serve("--device-plugin", "--node-events", "--interval", "5s")
+def test_a_partitioned_gpu_is_emptied_reset_and_used_again(cluster, repair_node, pods):
+    agent = repair_node.serve("--device-plugin", "--node-events", "--interval", "5s")
     cluster.wait_for_node(
         lambda status: status["allocatable"][SLICE] == status["allocatable"][GPU] == "1"
     )
@@ -44,7 +44,7 @@ def test_a_partitioned_gpu_is_emptied_reset_and_used_again(cluster, shop, pods):
     pods.create("bystander", resource=GPU)
     bystander, _ = pods.running("bystander"), pods.running("victim")
     agent.until(lambda scrape: owners(scrape) == {"victim": "0", "bystander": "1"})
-    before, other = shop.setup(), shop.gpu(1)
+    before, other = repair_node.setup(), repair_node.gpu(1)
     budget = {"selector": {"matchLabels": {"app": "victim"}}, "minAvailable": 1}
     cluster.call("POST", BUDGETS, {"metadata": {"name": "victim"}, "spec": budget})
 
@@ -59,9 +59,9 @@ def test_a_partitioned_gpu_is_emptied_reset_and_used_again(cluster, shop, pods):
 
     scraper = threading.Thread(target=keep_scraping, daemon=True)
     scraper.start()
-    shop.machine.fault("0", "xid=119")
+    repair_node.machine.fault("0", "xid=119")
     agent.until(issues)
-    command = shop.begin("reset", 0, "--yes", "--evict")
+    command = repair_node.begin("reset", 0, "--yes", "--evict")
     assert any("disruption budget" in line for line in command.stdout)
     assert "deletionTimestamp" not in pods.running("victim")["metadata"]
     assert not node(cluster)["spec"].get("unschedulable")
@@ -74,7 +74,11 @@ def test_a_partitioned_gpu_is_emptied_reset_and_used_again(cluster, shop, pods):
     # The kubelet frees a pod's devices a moment before it deletes the pod's object.
     assert all("deletionTimestamp" in each["metadata"] for each in victims())
     wait_for(lambda: not victims())
-    assert (shop.setup(), shop.gpu()["resets"], shop.gpu(1)) == (before, 1, other)
+    assert (repair_node.setup(), repair_node.gpu()["resets"], repair_node.gpu(1)) == (
+        before,
+        1,
+        other,
+    )
     cluster.wait_for_node(lambda status: status["allocatable"][SLICE] == "1")
     pods.create("successor", resource=SLICE)
     pods.running("successor")
@@ -89,27 +93,27 @@ def test_a_partitioned_gpu_is_emptied_reset_and_used_again(cluster, shop, pods):
 
 
 def test_where_another_plugin_allocates_the_node_is_cordoned_and_only_our_cordon_is_lifted(
-    cluster, shop
+    cluster, repair_node
 ):
     def cordon(value):
         cluster.call("PATCH", f"/api/v1/nodes/{NODE}", {"spec": {"unschedulable": value}})
 
-    shop.machine.load("0:4", 0.5, pid=4_000_002)
-    command = shop.begin("reset", 0, "--yes")
+    repair_node.machine.load("0:4", 0.5, pid=4_000_002)
+    command = repair_node.begin("reset", 0, "--yes")
     assert any("is at work" in line for line in command.stdout)
     assert node(cluster)["spec"]["unschedulable"]
     command.kill()
-    agent = shop.serve()
+    agent = repair_node.serve()
     wait_for(lambda: not node(cluster)["spec"].get("unschedulable"), lambda: agent.log)
     assert "gpuwarden/cordoned-for" not in node(cluster)["metadata"]["annotations"]
 
-    shop.machine.load("0:4", 0)
+    repair_node.machine.load("0:4", 0)
     cordon(True)
     try:
-        assert shop.run("reset", 0, "--yes").returncode == 0
+        assert repair_node.run("reset", 0, "--yes").returncode == 0
         assert node(cluster)["spec"]["unschedulable"]
     finally:
         cordon(None)
     agent.stop()
-    done = shop.run("reset", 0, "--yes", GPUWARDEN_KUBECONFIG=cluster.kubeconfig("nobody"))
+    done = repair_node.run("reset", 0, "--yes", GPUWARDEN_KUBECONFIG=cluster.kubeconfig("nobody"))
     assert (done.returncode, "grant get and patch on nodes" in done.stderr) == (1, True)

@@ -4,61 +4,63 @@ import pytest
 
 from gpuwarden.sim.machine import Machine
 from rigs.agent import TIMEOUT
-from rigs.workshop import Workshop
+from rigs.repair_node import RepairNode
 from slurm import NODE
 
 
 @pytest.fixture
-def shop(tmp_path):
-    shop = Workshop(tmp_path, Machine(tmp_path / "machine"))
-    shop.machine.create("h100*4")
-    shop.variables["GPUWARDEN_SLURM"] = "auto"
-    yield shop
-    shop.stop()
+def repair_node(tmp_path):
+    repair_node = RepairNode(tmp_path, Machine(tmp_path / "machine"))
+    repair_node.machine.create("h100*4")
+    repair_node.variables["GPUWARDEN_SLURM"] = "auto"
+    yield repair_node
+    repair_node.stop()
 
 
 def state(slurm):
     return slurm.run("sinfo", "--noheader", "--nodes", NODE, "--format", "%T %E").strip()
 
 
-def test_the_node_is_drained_and_resumed_while_another_job_runs_on(slurm, shop):
+def test_the_node_is_drained_and_resumed_while_another_job_runs_on(slurm, repair_node):
     holder, bystander = (slurm.submit("--gres=gpu:1") for _ in range(2))
     (_, [minor]), _ = slurm.started(holder), slurm.started(bystander)
-    (index,) = [each["index"] for each in shop.machine.describe()["gpus"] if each["minor"] == minor]
-    shop.serve()
-    command = shop.begin("reset", index, "--yes")
+    (index,) = [
+        each["index"] for each in repair_node.machine.describe()["gpus"] if each["minor"] == minor
+    ]
+    repair_node.serve()
+    command = repair_node.begin("reset", index, "--yes")
     assert any(f"held by job {holder} of alice" in line for line in command.stdout)
     assert state(slurm) == f"draining gpuwarden: reset of GPU {index}"
     waiting = slurm.submit("--gres=gpu:1")
-    assert shop.gpu(index)["resets"] == 0
+    assert repair_node.gpu(index)["resets"] == 0
 
     slurm.run("scancel", holder)
     assert command.wait(TIMEOUT) == 0, command.stdout.read()
-    assert [each["resets"] for each in shop.machine.describe()["gpus"]] == [
+    assert [each["resets"] for each in repair_node.machine.describe()["gpus"]] == [
         i == index for i in range(4)
     ]
     assert slurm.started(waiting)[1] == [minor]
     assert slurm.run("squeue", "--noheader", "--jobs", bystander, "--format", "%T") == "RUNNING\n"
 
 
-def test_alone_it_leaves_the_operators_drain(slurm, shop):
+def test_alone_it_leaves_the_operators_drain(slurm, repair_node):
     slurm.run("scontrol", "update", f"NodeName={NODE}", "State=DRAIN", "Reason=fans")
     try:
-        done = shop.run("reset", 0, "--yes")
+        done = repair_node.run("reset", 0, "--yes")
         assert (done.returncode, state(slurm)) == (0, "drained fans"), done.stderr
     finally:
         slurm.run("scontrol", "update", f"NodeName={NODE}", "State=RESUME")
 
 
-def test_it_drains_again_when_the_operator_resumes_meanwhile(slurm, shop):
-    shop.machine.load("0", 0.5, pid=4_000_002)
+def test_it_drains_again_when_the_operator_resumes_meanwhile(slurm, repair_node):
+    repair_node.machine.load("0", 0.5, pid=4_000_002)
     slurm.run("scontrol", "update", f"NodeName={NODE}", "State=DRAIN", "Reason=fans")
     try:
-        command = shop.begin("reset", 0, "--yes")
+        command = repair_node.begin("reset", 0, "--yes")
         assert any("is at work" in line for line in command.stdout)
     finally:
         slurm.run("scontrol", "update", f"NodeName={NODE}", "State=RESUME")
-    shop.machine.load("0", 0)
+    repair_node.machine.load("0", 0)
     said = command.stdout.read()
     assert command.wait(TIMEOUT) == 0, said
     assert said.index(f"drain the Slurm node {NODE}") < said.index("3/7")

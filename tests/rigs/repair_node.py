@@ -20,7 +20,7 @@ time.sleep(120)
 _KEPT = ("mig", "persistence", "compute_mode", "power_limit")
 
 
-class Workshop:
+class RepairNode:
     """GPU 0 has slices and a power limit, and GPU 1 is a busy bystander."""
 
     def __init__(self, folder, machine):
