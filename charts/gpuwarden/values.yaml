@@ -1,73 +1,76 @@
-# docs/helm.md explains these, and lists the rights that each feature adds.
+# docs/helm.md explains these values, and lists the permissions that each feature adds.
 
 image:
   # Required: there is no published image. Build one from the Dockerfile and push it.
   repository: ""
-  # The chart's appVersion if empty, with -dcgm after it under dcgm.enabled.
+  # If empty, the tag is the chart's appVersion, followed by -dcgm if dcgm.enabled is true.
   tag: ""
-  # sha256:..., which beats the tag.
+  # A digest (sha256:...) is used instead of the tag.
   digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
 driver:
-  # runtime: NVIDIA's container runtime brings it in.
-  # operator: the same, once the GPU Operator has validated that runtime.
-  # gke: it is mounted from where GKE installs it.
-  # root: it is mounted from driver.root, for nodes without NVIDIA's runtime.
+  # How the NVIDIA driver gets into the pod.
+  #   runtime: NVIDIA's container runtime mounts it.
+  #   operator: the same, but the pod waits until the GPU Operator has validated that runtime.
+  #   gke: the chart mounts it from where GKE installs it.
+  #   root: the chart mounts it from driver.root. Use this on nodes without NVIDIA's runtime.
   source: runtime
-  # / for a driver on the host, which shows the pod all of the host's files.
+  # Use / for a driver that is installed on the host. The pod can then read all the host's files.
   root: /run/nvidia/driver
   # A node label that is "true" except during a driver upgrade, when the pod must leave.
-  # Under operator it is nvidia.com/gpu.deploy.dcgm-exporter if empty.
+  # If empty, source=operator uses nvidia.com/gpu.deploy.dcgm-exporter.
   pauseLabel: ""
-  # Under operator: its cdi.nriPluginEnabled is on, so there is no RuntimeClass.
+  # Set this if the GPU Operator runs with cdi.nriPluginEnabled, and so has no RuntimeClass.
   nri: false
   # Ask NVIDIA's runtime for management.nvidia.com/gpu=all, which the node's CDI specifications
-  # must have. MIG nodes need it from the container toolkit's release 1.18.
+  # must define. MIG nodes need this with NVIDIA's container toolkit 1.18 or later.
   managementDevice: false
-# Under operator it is nvidia if empty.
+# If empty, driver.source=operator uses nvidia.
 runtimeClassName: ""
 
 # Features
 
-# Where each MIG slice lies, which names the owners of dynamic MIG.
+# Read where each MIG slice lies on its GPU. The agent needs this to find owners under dynamic MIG.
 placements:
   enabled: false
-# Use without an allocation, and with podMetadata each sharer's own use.
+# See the host's processes, to show who uses a GPU without an allocation. Together with
+# podMetadata, this also shows how much each pod uses of a shared GPU.
 hostProcesses:
   enabled: false
 podMetadata:
   enabled: false
   # Pod labels to put on owners, such as [team, app.kubernetes.io/*].
   labels: []
-# Look DRA devices up by UUID, and take no claim with admin access for an owner.
-# The GPU Operator's DRA stack needs it.
+# Look up DRA devices by UUID, and do not count ResourceClaims with admin access as owners.
+# The GPU Operator's DRA stack needs this.
 dra:
   enabled: false
-# XIDs from while no agent ran.
+# Read the kernel log, to find XIDs that occurred while no agent was running.
 kernelLog:
   enabled: false
 nodeEvents:
   enabled: false
 nodeCondition:
   enabled: false
-# Profiling before Hopper. It needs the image's DCGM variant.
+# Use DCGM for profiling metrics on GPUs older than Hopper. This needs the image's DCGM variant.
 dcgm:
   enabled: false
-  # A host engine, as HOST:PORT. If empty, the agent embeds one.
+  # The address of a DCGM host engine, as HOST:PORT. If empty, the agent runs an embedded engine.
   engine: ""
-  # In place of the resources below.
+  # With DCGM, these replace the top-level resources.
   resources:
     requests: {cpu: 50m, memory: 256Mi}
     limits: {memory: 768Mi}
-# Remove any other plugin for nvidia.com/* from the nodes first.
+# Act as the device plugin. Remove any other plugin for nvidia.com/* from the nodes first.
 devicePlugin:
   enabled: false
   folder: /var/lib/kubelet/device-plugins
-  # envvar, cdi, or nodes. If empty: nodes under gke, cdi under root, else envvar.
+  # How containers get their GPUs: envvar, cdi or nodes. If empty, driver.source=gke uses nodes,
+  # driver.source=root uses cdi, and the other sources use envvar.
   allocateBy: ""
-  # Share by MPS instead of time-slicing. Set settings.replicas too.
+  # Share GPUs through MPS instead of time-slicing. Set settings.replicas too.
   mps: false
   mpsPipeDir: /tmp/nvidia-mps
 # Lets 'gpuwarden reset' and 'gpuwarden mig apply' work in the pod.
@@ -75,15 +78,15 @@ repair:
   enabled: false
   # Lets a reset evict pods.
   evict: false
-  # Reset a GPU whose verdict calls for it, and evict its pods for that.
+  # auto resets an unhealthy GPU that needs a reset. autoEvict lets it evict the GPU's pods first.
   auto: false
   autoEvict: false
-  # Scripts that stop and start the driver's other clients, each under its client's name.
+  # Scripts that stop and start other programs that use the driver. Each key is a program's name.
   hooks: {}
 
 # The agent
 
-# Options of 'gpuwarden serve' that need no right, such as {interval: 1s, names: both}.
+# Options of 'gpuwarden serve' that need no extra permissions, such as {interval: 1s, names: both}.
 settings: {}
 # The text of a counters file. A change takes effect without a restart.
 counters: ""
@@ -91,9 +94,10 @@ port: 9400
 webConfig:
   # A Secret with the key web-config.yaml, and the certificates that it names.
   secretName: ""
-  # TCP, or HTTPS if it asks for neither a password nor a client certificate.
+  # How the kubelet probes the agent: TCP, or HTTPS. HTTPS works only if the web configuration
+  # asks for neither a password nor a client certificate.
   probes: TCP
-# On the node.
+# These two are paths on the node.
 kubeletDir: /var/lib/kubelet
 stateDir: /var/lib/gpuwarden
 
@@ -102,9 +106,9 @@ stateDir: /var/lib/gpuwarden
 serviceMonitor:
   enabled: false
   labels: {}
-  # The rules need 1m or less.
+  # The recording rules need 1m or less.
   interval: 15s
-  # After the chart's own.
+  # These are applied after the chart's own relabelings.
   relabelings: []
   metricRelabelings: []
   # More fields of the endpoint, such as scheme, tlsConfig and basicAuth.
@@ -112,12 +116,12 @@ serviceMonitor:
 prometheusRule:
   enabled: false
   labels: {}
-  # The alerts too, besides the recording rules.
+  # Install the alerts as well as the recording rules.
   alerts: true
 # ConfigMaps for Grafana's sidecar. They need the recording rules.
 dashboards:
   enabled: false
-  # The release's if empty.
+  # If empty, the release's namespace is used.
   namespace: ""
   labels:
     grafana_dashboard: "1"
@@ -128,12 +132,12 @@ dashboards:
 resources:
   requests: {cpu: 20m, memory: 96Mi}
   limits: {memory: 256Mi}
-# Only on nodes that the GPU Operator, Node Feature Discovery or GKE has labelled as having an
-# NVIDIA GPU. A nodeSelector narrows that, and an affinity replaces it.
+# Run only on nodes that the GPU Operator, Node Feature Discovery or GKE has labelled as having an
+# NVIDIA GPU. A nodeSelector narrows this choice, and an affinity replaces it.
 gpuNodesOnly: true
 nodeSelector: {}
 affinity: {}
-# A tainted node's GPUs need watching too.
+# Tolerate every taint, because the GPUs of a tainted node need monitoring too.
 tolerations:
   - operator: Exists
 priorityClassName: ""
@@ -149,7 +153,7 @@ extraVolumes: []
 extraVolumeMounts: []
 serviceAccount:
   create: true
-  # The release's full name if empty.
+  # If empty, the release's full name is used.
   name: ""
   annotations: {}
 rbac:

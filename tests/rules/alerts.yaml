@@ -1,7 +1,7 @@
 rule_files: [../../src/gpuwarden/assets/rules/alerts.yaml]
 evaluation_interval: 30s
 tests:
-  - name: a first XID fires, though its series is born with it, and a later one fires again
+  - name: a first XID fires, though its series starts with it, and a later one fires again
     interval: 30s
     input_series:
       - series: gpuwarden_xid_last_timestamp_seconds{node_name="n", gpu="0", UUID="a", xid="31"}
@@ -13,8 +13,8 @@ tests:
         exp_alerts: &xid
           - exp_labels: {severity: info, node_name: "n", gpu: "0", UUID: a, xid: "31"}
             exp_annotations:
-              summary: GPU 0 of n had XID 31
-              description: If the GPU is at fault, GpuUnhealthy fires too. Otherwise look at the application.
+              summary: GPU 0 on n reported XID 31
+              description: If the GPU is at fault, GpuUnhealthy fires too. If it does not, check the application that was using the GPU.
       - {eval_time: 13m, alertname: GpuXid}
       - {eval_time: 21m, alertname: GpuXid, exp_alerts: *xid}
 
@@ -37,15 +37,35 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, node_name: "n", gpu: "0", UUID: a, reason: xid_48, action: reset}
             exp_annotations:
-              summary: "GPU 0 of n is unhealthy: xid_48"
-              description: The remedy is reset. 'gpuwarden reset 0' does a reset; after any other but a reboot, run 'gpuwarden health clear 0'.
+              summary: "GPU 0 on n is unhealthy: xid_48"
+              description: The GPU needs a reset. Run 'gpuwarden reset 0' on the node. If you reset it with another tool, run 'gpuwarden health clear 0' afterwards.
           - exp_labels: {severity: critical, node_name: "n", gpu: "1", UUID: b, GPU_I_ID: "2", reason: xid_95, action: reset}
             exp_annotations:
-              summary: "GPU 1 of n is unhealthy: xid_95"
-              description: The remedy is reset. 'gpuwarden reset 1' does a reset; after any other but a reboot, run 'gpuwarden health clear 1'.
+              summary: "GPU 1 on n is unhealthy: xid_95"
+              description: The GPU needs a reset. Run 'gpuwarden reset 1' on the node. If you reset it with another tool, run 'gpuwarden health clear 1' afterwards.
       - {eval_time: 4m, alertname: GpuUnhealthy}
 
-  - name: the agent's own troubles
+  - name: the description gives the remedy for the issue's action
+    interval: 1m
+    input_series:
+      - series: gpuwarden_health_issue{node_name="n", gpu="0", UUID="a", reason="xid_79", action="reboot"}
+        values: 1x3
+      - series: gpuwarden_health_issue{node_name="n", gpu="1", UUID="b", reason="xid_64", action="replace"}
+        values: 1x3
+    alert_rule_test:
+      - eval_time: 2m
+        alertname: GpuUnhealthy
+        exp_alerts:
+          - exp_labels: {severity: critical, node_name: "n", gpu: "0", UUID: a, reason: xid_79, action: reboot}
+            exp_annotations:
+              summary: "GPU 0 on n is unhealthy: xid_79"
+              description: The node needs a reboot. Drain the node and reboot it.
+          - exp_labels: {severity: critical, node_name: "n", gpu: "1", UUID: b, reason: xid_64, action: replace}
+            exp_annotations:
+              summary: "GPU 1 on n is unhealthy: xid_64"
+              description: The GPU needs to be replaced or repaired. If the same GPU returns to service, run 'gpuwarden health clear 1' on the node.
+
+  - name: the agent's own failures
     interval: 1m
     input_series:
       - series: gpuwarden_source_up{node_name="n", source="nvml"}
@@ -67,22 +87,22 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, node_name: "n"}
             exp_annotations:
-              summary: The GPUs of n cannot be read
-              description: Their health is unknown. The agent's log has the cause and the remedy.
+              summary: gpuwarden cannot read the GPUs on n
+              description: The health of these GPUs is unknown. Run 'gpuwarden doctor' on the node, or read the agent's log, for the cause and the remedy.
       - eval_time: 10m
         alertname: GpuwardenSourceDown
         exp_alerts:
           - exp_labels: {severity: warning, node_name: "n", source: slurm}
             exp_annotations:
-              summary: slurm is failing for gpuwarden on n
-              description: The agent's log has the cause and the remedy.
+              summary: gpuwarden's source slurm is failing on n
+              description: Run 'gpuwarden doctor' on the node, or read the agent's log, for the cause and the remedy.
       - eval_time: 15m
         alertname: GpuwardenOwnersUnknown
         exp_alerts:
           - exp_labels: {severity: warning, node_name: "n", source: slurm, reason: no_map}
             exp_annotations:
-              summary: "Some GPUs of n have no known owner: no_map"
-              description: Their use is not accounted. The agent's log has the cause and the remedy.
+              summary: "gpuwarden cannot tell who holds some GPUs on n: no_map"
+              description: Reports leave out the use of these GPUs. Run 'gpuwarden doctor' on the node, or read the agent's log, for the cause and the remedy.
 
   - name: a GPU that stays fenced pages, and one that is being repaired does not
     interval: 1m
@@ -103,7 +123,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, node_name: "n", gpu: "0", UUID: a}
             exp_annotations:
-              summary: GPU 0 of n could not be repaired
-              description: &help A reset failed, or it has had too many. The agent's log says what to do next.
+              summary: GPU 0 on n could not be repaired
+              description: &help A reset failed, or the GPU has reached its limit of automatic resets. The agent's log says what to do next.
           - exp_labels: {severity: critical, node_name: "n", gpu: "2", UUID: c}
-            exp_annotations: {summary: GPU 2 of n could not be repaired, description: *help}
+            exp_annotations: {summary: GPU 2 on n could not be repaired, description: *help}

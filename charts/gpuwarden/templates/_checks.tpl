@@ -1,4 +1,4 @@
-{{/* Refuses a value that would silently do nothing, which a schema cannot say in plain words. */}}
+{{/* Refuses values that would have no effect. The schema could too, but not with a plain message. */}}
 {{- define "gpuwarden.check" -}}
 {{- $v := .Values -}}
 {{- $settings := $v.settings | default dict -}}
@@ -14,7 +14,7 @@
   (list $v.podMetadata.labels $v.podMetadata.enabled "podMetadata.labels needs podMetadata.enabled")
   (list $v.dcgm.engine $v.dcgm.enabled "dcgm.engine needs dcgm.enabled")
   (list $v.devicePlugin.mps $v.devicePlugin.enabled "devicePlugin.mps needs devicePlugin.enabled")
-  (list (eq $v.devicePlugin.allocateBy "nodes") (eq $v.driver.source "gke") "devicePlugin.allocateBy=nodes needs driver.source=gke, which shows the agent the node's device files")
+  (list (eq $v.devicePlugin.allocateBy "nodes") (eq $v.driver.source "gke") "devicePlugin.allocateBy=nodes needs driver.source=gke, because only that source mounts the node's device files")
   (list $v.repair.evict $v.repair.enabled "repair.evict needs repair.enabled")
   (list $v.repair.auto $v.repair.enabled "repair.auto needs repair.enabled")
   (list $v.repair.hooks $v.repair.enabled "repair.hooks needs repair.enabled")
@@ -28,21 +28,21 @@
 {{- with include "gpuwarden.badSettings" . }}{{ fail . }}{{ end -}}
 {{- end -}}
 
-{{/* Takes a duration as the agent reads it. Gives nothing for any other text. */}}
+{{/* Converts a duration to seconds, as the agent does. The result is empty for any other text. */}}
 {{- define "gpuwarden.seconds" -}}
-{{- $text := regexReplaceAll `^([0-9.]*[0-9])$` (trim . | lower | replace " " "") "${1}s" -}}
-{{- $part := `([0-9]{1,12}(\.[0-9]*)?|\.[0-9]+)(ms|s|m|h)` -}}
+{{- $text := regexReplaceAll `^([0-9.]*[0-9])$` (trim . | lower | replace " " "" | trimPrefix "+") "${1}s" -}}
+{{- $part := `([0-9]{1,19}(\.[0-9]*)?|\.[0-9]+)([nuµμm]s|[smhdw])` -}}
 {{- if regexMatch (printf "^(%s)+$" $part) $text -}}
-{{- $units := dict "ms" 0.001 "s" 1 "m" 60 "h" 3600 -}}
+{{- $units := dict "ns" 1e-9 "us" 1e-6 "µs" 1e-6 "μs" 1e-6 "ms" 0.001 "s" 1 "m" 60 "h" 3600 "d" 86400 "w" 604800 -}}
 {{- $sum := 0 -}}
 {{- range regexFindAll $part $text -1 -}}
-{{- $sum = addf $sum (mulf (regexFind `[0-9.]+` .) (get $units (regexFind `[a-z]+` .))) -}}
+{{- $sum = addf $sum (mulf (regexFind `[0-9.]+` .) (get $units (regexFind `[^0-9.]+` .))) -}}
 {{- end -}}
 {{- round $sum 6 -}}
 {{- end -}}
 {{- end -}}
 
-{{/* What would end the agent at its start, and is beyond the schema: sums, and lists once joined. */}}
+{{/* Lists the settings that the agent would refuse at its start and that the schema cannot check. */}}
 {{- define "gpuwarden.badSettings" -}}
 {{- $texts := dict -}}
 {{- range $name, $value := .Values.settings }}{{ $_ := set $texts $name (include "gpuwarden.text" $value) }}{{ end -}}
@@ -82,7 +82,7 @@ settings.devices cannot be {{ quote . }}: give f, g, i, g:0,2-3, i:0-6, g+i, or 
   "host-labels" (dict
     "item" `|[A-Za-z_]\w*`
     "taken" `__.*|(?i:dcgm|dra|label)_.*|gpu|UUID|pci_bus_id|device|modelName|GPU_I_PROFILE|GPU_I_ID|err_code|err_msg|nvlink|gpu_uuid|model_name|namespace|pod|container|pod_uid|hpc_job`
-    "remedy" "give a label's name that has no other meaning in the series")
+    "remedy" "give a valid label name that the agent does not already use")
 -}}
 {{- with get $texts $name -}}
 {{- range splitList "," . -}}
@@ -94,6 +94,6 @@ settings.{{ $name }} cannot have {{ quote . }}: {{ $rule.remedy }}
 {{- end -}}
 
 {{- if and .Values.devicePlugin.mps (gt (get $texts "replicas" | trim | atoi) 48) }}
-settings.replicas cannot be over 48 with devicePlugin.mps: MPS serves no more clients
+settings.replicas cannot be over 48 with devicePlugin.mps: MPS serves at most 48 clients
 {{- end -}}
 {{- end -}}

@@ -1,10 +1,10 @@
-{{/* Variables rather than flags, so that commands under 'kubectl exec' have the same settings. */}}
+{{/* Options are passed as variables, so that commands under 'kubectl exec' get the same settings. */}}
 
 {{- define "gpuwarden.options" -}}
 {{- $v := .Values -}}
 listen: ":{{ int $v.port }}"
 state-dir: /var/lib/gpuwarden
-# Named, so that a missing socket is an outage.
+# Naming the socket makes the agent report an outage if it is missing.
 kubelet-socket: /var/lib/kubelet/pod-resources/kubelet.sock
 pod-metadata: {{ $v.podMetadata.enabled }}
 pod-labels: {{ $v.podMetadata.labels | default list | toJson }}
@@ -17,7 +17,7 @@ device-plugin: {{ $v.devicePlugin.enabled }}
 auto-reset: {{ $v.repair.auto }}
 auto-reset-evict: {{ $v.repair.autoEvict }}
 {{- if $v.devicePlugin.enabled }}
-{{- /* envvar needs NVIDIA's runtime, which these two sources do without. */}}
+{{- /* envvar needs NVIDIA's runtime, which these two sources do not use. */}}
 {{- $usual := get (dict "gke" "nodes" "root" "cdi") $v.driver.source | default "envvar" }}
 allocate-by: {{ $v.devicePlugin.allocateBy | default $usual }}
 {{- if eq $v.driver.source "gke" }}
@@ -59,7 +59,7 @@ web-config-file: /etc/gpuwarden/web/web-config.yaml
 - {name: PATH, value: "{{ $path }}:/usr/local/nvidia/bin"}
 {{- else if eq $v.driver.source "root" }}
 - {name: NVIDIA_VISIBLE_DEVICES, value: void}
-{{- /* The Dockerfile's links. Debian's own, outside nvidia/current, lead out of the mount. */}}
+{{- /* The Dockerfile makes these links. Debian's links outside nvidia/current lead out of the mount. */}}
 {{- $folders := list "/opt/driver/lib64" }}
 {{- range list "/opt/driver/lib/x86_64-linux-gnu" "/opt/driver/lib/aarch64-linux-gnu" }}
 {{- $folders = concat $folders (list . (print . "/nvidia/current")) }}
@@ -82,7 +82,7 @@ web-config-file: /etc/gpuwarden/web/web-config.yaml
 {{- end }}
 {{- $options := include "gpuwarden.options" . | fromYaml }}
 {{- range $name, $value := $v.settings }}{{ $_ := set $options $name $value }}{{ end }}
-{{- /* An empty variable counts as unset, whereas a comma is a list of nothing. */}}
+{{- /* An empty variable counts as unset, so an empty list is written as a comma. */}}
 {{- if and (hasKey $options "host-labels") (not (include "gpuwarden.text" (get $options "host-labels"))) }}
 {{- $_ := set $options "host-labels" "," }}
 {{- end }}

@@ -31,7 +31,7 @@ labels:
 
 {{- define "gpuwarden.image" -}}
 {{- $image := .Values.image -}}
-{{- if contains ":" (base $image.repository) }}{{ fail "image.repository ends in a tag; give that as image.tag" }}{{ end -}}
+{{- if contains ":" (base $image.repository) }}{{ fail "image.repository ends in a tag; move the tag to image.tag" }}{{ end -}}
 {{- required "image.repository is empty; build an image from the Dockerfile, push it, and name it here" $image.repository -}}
 {{- if $image.digest -}}
 @{{ $image.digest }}
@@ -47,7 +47,7 @@ httpGet: {path: {{ .path }}, port: metrics}
 {{- else if eq $web.probes "HTTPS" -}}
 httpGet: {path: {{ .path }}, port: metrics, scheme: HTTPS}
 {{- else if eq .path "/health" -}}
-{{- /* The kubelet may not ask /health, so the container makes its test of the device file itself. */ -}}
+{{- /* The kubelet has no access to /health here, so the container tests the device file itself. */ -}}
 exec:
   command:
     - python

@@ -1,4 +1,4 @@
-{{/* What each feature may do. A test holds this to the table in docs/helm.md. */}}
+{{/* The permissions of each feature. A test compares them with the table in docs/helm.md. */}}
 
 {{- define "gpuwarden.clusterRules" -}}
 {{- if .Values.podMetadata.enabled }}
@@ -14,7 +14,7 @@
 {{- if .Values.repair.enabled }}
 - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
 - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list]}
-{{- /* Or a reset would wait for, and evict, the pods whose claims have admin access. */}}
+{{- /* Without this, a reset would wait for and evict pods whose ResourceClaims have admin access. */}}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
 {{- end }}
 {{- if .Values.repair.evict }}
@@ -24,10 +24,10 @@
 
 {{- define "gpuwarden.securityContext" -}}
 {{- $v := .Values -}}
-# The kubelet's socket is root's.
+# Only root can open the kubelet's socket.
 runAsUser: 0
 readOnlyRootFilesystem: true
-{{- /* Only NVIDIA's runtime can open a device to an unprivileged container, and not /dev/kmsg. */}}
+{{- /* An unprivileged container gets devices only from NVIDIA's runtime, and never /dev/kmsg. */}}
 {{- if or $v.repair.enabled $v.kernelLog.enabled (has $v.driver.source (list "gke" "root")) }}
 privileged: true
 {{- else }}
@@ -40,7 +40,7 @@ capabilities:
 {{- end }}
 {{- end -}}
 
-{{/* The daemons whose sockets the chart provides: those that extraVolumeMounts leaves to it. */}}
+{{/* The daemons whose sockets the chart mounts. Those that extraVolumeMounts covers are left out. */}}
 {{- define "gpuwarden.daemons" -}}
 {{- $daemons := list "nvidia-persistenced" "nvidia-fabricmanager" -}}
 {{- range $mount := .Values.extraVolumeMounts -}}
@@ -54,12 +54,12 @@ capabilities:
 {{- toJson $daemons -}}
 {{- end -}}
 
-{{/* Each volume with its mount, so that the two lists cannot differ. */}}
+{{/* Defines each volume together with its mount, so that the two lists always match. */}}
 {{- define "gpuwarden.volumes" -}}
 {{- $v := .Values -}}
 {{- $name := include "gpuwarden.name" . -}}
 {{- $daemons := include "gpuwarden.daemons" . | fromJsonArray -}}
-# The folder, since a restarted kubelet replaces the socket in it.
+# Mount the folder, because a restarted kubelet replaces the socket in it.
 pod-resources:
   source: {hostPath: {path: {{ print $v.kubeletDir "/pod-resources" | clean | quote }}, type: Directory}}
   mount: {mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
@@ -84,7 +84,7 @@ dev:
   mount: {mountPath: /run/{{ . }}, readOnly: true}
 {{- end }}
 {{- else if and (eq $v.driver.source "root") (eq (clean $v.driver.root) "/run/nvidia/driver") }}
-# The parent, since the GPU Operator mounts each new driver over the folder itself.
+# Mount the parent, because the GPU Operator mounts each new driver over the folder itself.
 driver:
   source: {hostPath: {path: /run/nvidia, type: DirectoryOrCreate}}
   mount: {mountPath: /run/nvidia, readOnly: true, mountPropagation: HostToContainer}
@@ -94,7 +94,7 @@ driver:
   mount: {mountPath: /run/nvidia/driver, readOnly: true, mountPropagation: HostToContainer}
 {{- end }}
 {{- if and (eq $v.driver.source "root") $daemons }}
-# For the links to the daemons' sockets. Its name sorts first, so it is mounted beneath the driver.
+# Holds the links to the daemons' sockets. Its name sorts first, so it is mounted before the driver.
 daemon-links:
   source: {emptyDir: {sizeLimit: 1Mi}}
   mount: {mountPath: /run}

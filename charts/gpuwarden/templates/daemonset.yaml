@@ -15,7 +15,7 @@ spec:
   selector:
     matchLabels:
       {{- include "gpuwarden.selector" . | nindent 6 }}
-  # No surge: two agents must not share a node's state.
+  # There is no maxSurge, because two agents must not share a node's state folder.
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
@@ -31,9 +31,9 @@ spec:
     spec:
       serviceAccountName: {{ include "gpuwarden.serviceAccount" . | quote }}
       automountServiceAccountToken: {{ or $v.nodeEvents.enabled (ne (include "gpuwarden.clusterRules" .) "") }}
-      # A Service's variables could pass for options: GPUWARDEN_PORT and the like.
+      # The agent could mistake a Service's variables, such as GPUWARDEN_PORT, for options.
       enableServiceLinks: false
-      # A repair may take 25 s to come to a safe end.
+      # The agent needs up to 25 s to stop a running repair safely.
       terminationGracePeriodSeconds: 40
       {{- if or $v.hostProcesses.enabled $v.repair.enabled }}
       hostPID: true
@@ -81,7 +81,7 @@ spec:
       {{- if or $isOperator (hasKey $volumes "daemon-links") }}
       initContainers:
         {{- if $isOperator }}
-        # Until then NVIDIA's runtime fails the agent's container, and the kubelet backs off.
+        # Until the driver is ready, NVIDIA's runtime fails the agent's container and the kubelet backs off.
         - name: wait-for-driver
           command:
             - sh
@@ -132,7 +132,7 @@ spec:
             periodSeconds: 1
             failureThreshold: 120
           # /health fails when the container has lost its device files, which a restart brings back.
-          # It stays 200 without a driver, which no restart would bring.
+          # It stays 200 without a driver, because a restart would not help then.
           livenessProbe:
             {{- include "gpuwarden.probe" (dict "top" . "path" "/health") | nindent 12 }}
             periodSeconds: 20

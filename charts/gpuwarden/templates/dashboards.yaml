@@ -16,7 +16,7 @@ metadata:
     {{- toYaml . | nindent 4 }}
   {{- end }}
 data:
-  # The sidecar puts every ConfigMap's files in one folder, where node.json might be taken.
+  # The sidecar puts every ConfigMap's files in one folder, where another node.json may exist.
   gpuwarden-{{ base $path }}: {{ $.Files.Get $path | toJson }}
 {{- end }}
 {{- end }}

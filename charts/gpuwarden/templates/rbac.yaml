@@ -1,5 +1,5 @@
 {{- define "gpuwarden.grant" -}}
-{{- /* With the namespace, since releases of one name in two namespaces would share these. */ -}}
+{{- /* The name includes the namespace, so that two releases of the same name do not collide. */ -}}
 {{- $name := printf "%s.%s" (include "gpuwarden.name" .top) .top.Release.Namespace -}}
 {{- $metadata := dict "name" $name "labels" (include "gpuwarden.labels" .top | fromYaml) -}}
 {{- with .namespace }}{{ $_ := set $metadata "namespace" . }}{{ end }}

@@ -13,9 +13,9 @@ spec:
       interval: {{ quote $monitor.interval }}
       honorLabels: true
       relabelings:
-        # The node, so that a new pod carries its predecessor's series on.
+        # Use the node as the instance, so that a new pod continues the old pod's series.
         - {action: replace, sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: instance}
-        # These are the agent's own. On a GPU's series they would pass for its owner's.
+        # These labels name the agent's own pod, and would be mistaken for the GPU's owner.
         - {action: labeldrop, regex: namespace|pod|container}
         {{- with $monitor.relabelings }}
         {{- toYaml . | nindent 8 }}

@@ -2,22 +2,31 @@
 groups:
   - name: gpuwarden-alerts
     rules:
-      # A slice repeats its GPU's issues, and should not page for them again.
+      # A slice repeats its GPU's issues. Those are left out, so that one fault pages once.
       - alert: GpuUnhealthy
         expr: |
           max by (cluster, node_name, gpu, UUID, GPU_I_ID, reason, action) (
             gpuwarden_health_issue{GPU_I_ID="", action!="none"}
             or on (node_name, gpu, UUID, reason) gpuwarden_health_issue{action!="none"}
           )
-        # Outlasts one slow reading, which counts as a hang.
+        # One slow reading counts as a hang, and should not page.
         for: 1m
         labels:
           severity: critical
         annotations:
-          summary: "GPU {{ $labels.gpu }} of {{ $labels.node_name }} is unhealthy: {{ $labels.reason }}"
-          description: "The remedy is {{ $labels.action }}. 'gpuwarden reset {{ $labels.gpu }}' does a reset; after any other but a reboot, run 'gpuwarden health clear {{ $labels.gpu }}'."
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.node_name }} is unhealthy: {{ $labels.reason }}"
+          description: >-
+            {{ if eq $labels.action "reset" -}}
+            The GPU needs a reset. Run 'gpuwarden reset {{ $labels.gpu }}' on the node.
+            If you reset it with another tool, run 'gpuwarden health clear {{ $labels.gpu }}' afterwards.
+            {{- else if eq $labels.action "reboot" -}}
+            The node needs a reboot. Drain the node and reboot it.
+            {{- else -}}
+            The GPU needs to be replaced or repaired. If the same GPU returns to service,
+            run 'gpuwarden health clear {{ $labels.gpu }}' on the node.
+            {{- end }}
 
-      # By the timestamp, since increase() misses the first XID: its counter is born at 1.
+      # This uses the timestamp, because the counter starts at 1 and increase() would miss that XID.
       - alert: GpuXid
         expr: |
           time() - max by (cluster, node_name, gpu, UUID, GPU_I_ID, xid) (
@@ -26,8 +35,8 @@ groups:
         labels:
           severity: info
         annotations:
-          summary: "GPU {{ $labels.gpu }} of {{ $labels.node_name }} had XID {{ $labels.xid }}"
-          description: "If the GPU is at fault, GpuUnhealthy fires too. Otherwise look at the application."
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.node_name }} reported XID {{ $labels.xid }}"
+          description: "If the GPU is at fault, GpuUnhealthy fires too. If it does not, check the application that was using the GPU."
 
       - alert: GpuwardenCannotReadGpus
         expr: max by (cluster, node_name) (gpuwarden_source_up{source="nvml"}) == 0
@@ -35,8 +44,8 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: "The GPUs of {{ $labels.node_name }} cannot be read"
-          description: "Their health is unknown. The agent's log has the cause and the remedy."
+          summary: "gpuwarden cannot read the GPUs on {{ $labels.node_name }}"
+          description: "The health of these GPUs is unknown. Run 'gpuwarden doctor' on the node, or read the agent's log, for the cause and the remedy."
 
       - alert: GpuwardenSourceDown
         expr: max by (cluster, node_name, source) (gpuwarden_source_up{source!="nvml"}) == 0
@@ -44,8 +53,8 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.source }} is failing for gpuwarden on {{ $labels.node_name }}"
-          description: "The agent's log has the cause and the remedy."
+          summary: "gpuwarden's source {{ $labels.source }} is failing on {{ $labels.node_name }}"
+          description: "Run 'gpuwarden doctor' on the node, or read the agent's log, for the cause and the remedy."
 
       - alert: GpuwardenOwnersUnknown
         expr: |
@@ -54,8 +63,8 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "Some GPUs of {{ $labels.node_name }} have no known owner: {{ $labels.reason }}"
-          description: "Their use is not accounted. The agent's log has the cause and the remedy."
+          summary: "gpuwarden cannot tell who holds some GPUs on {{ $labels.node_name }}: {{ $labels.reason }}"
+          description: "Reports leave out the use of these GPUs. Run 'gpuwarden doctor' on the node, or read the agent's log, for the cause and the remedy."
 
       - alert: GpuRepairNeedsHelp
         expr: |
@@ -67,5 +76,5 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: "GPU {{ $labels.gpu }} of {{ $labels.node_name }} could not be repaired"
-          description: "A reset failed, or it has had too many. The agent's log says what to do next."
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.node_name }} could not be repaired"
+          description: "A reset failed, or the GPU has reached its limit of automatic resets. The agent's log says what to do next."

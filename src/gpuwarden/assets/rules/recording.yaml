@@ -10,14 +10,14 @@
 groups:
   - name: gpuwarden
     rules:
-      # Its time, or 0 if it is too long ago to say anything about the time since.
+      # The time of the previous evaluation, or 0 if that is too long ago to compare with.
       - record: gpuwarden:internal:previous_evaluation
         expr: max(timestamp(gpuwarden:internal:previous_evaluation offset 1ms) > time() - 150) or vector(0)
 
       # Devices and their holders
 
       # One series per device, from the newest scrape of its board, since a replaced agent's
-      # series may linger beside its successor's. The value is the time of that scrape.
+      # series may still exist beside the new one's. The value is the time of that scrape.
       - record: gpuwarden:internal:device
         expr: |
           topk by (UUID, GPU_I_ID) (1,
@@ -58,7 +58,7 @@ groups:
       - record: gpuwarden:internal:holders
         expr: count by (UUID, GPU_I_ID, source) (last_over_time(gpuwarden:holding:info[1ms]))
 
-      # Where a holder has come or gone since the previous evaluation.
+      # Devices whose holders have changed since the previous evaluation.
       - record: gpuwarden:internal:changed
         expr: |
           group by (UUID, GPU_I_ID, source) (
@@ -74,7 +74,7 @@ groups:
             )
           )
 
-      # Sharers' own series, under the same `owner` label.
+      # The series of each owner on a shared device, under the same `owner` label.
       - record: gpuwarden:internal:sharer
         expr: |
           label_replace(
@@ -114,7 +114,7 @@ groups:
 
       # Readings
 
-      # In one rule, so that the counters and the clock come from the same scrape.
+      # These are in one rule, so that the counters and the clock come from the same scrape.
       # A slice gets its board's energy, and is weighted later. Its node_name may be its pod's.
       - record: gpuwarden:internal:counter
         expr: |
@@ -286,7 +286,7 @@ groups:
             and timestamp(gpuwarden_device_allocated) >= last_over_time(gpuwarden:internal:device[1ms])
           )
 
-      # A device is not judged by the time before it was handed out.
+      # The time before a device was allocated does not count towards calling it idle.
       - record: gpuwarden:device:idle
         expr: |
           (last_over_time(gpuwarden:device:allocated[1ms]) == 0)
@@ -400,7 +400,7 @@ groups:
           * on (UUID, GPU_I_ID, source, owner) group_left ()
           clamp_max(last_over_time(gpuwarden:internal:sharer_total{of="activity"}[1ms]), 1)
 
-      # A sharer that has had the figure keeps it while others come and go.
+      # An owner of a shared device keeps this figure while other owners come and go.
       - record: gpuwarden:holding:estimated_power_watts
         expr: |
           (
