@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from gpuwarden.model.repairs import Repair, Step
+from gpuwarden.model.repairs import Repair, Stage
 from gpuwarden.repair.journal import Journal
 
 
@@ -30,7 +30,7 @@ def test_the_agent_remembers_what_it_could_not_write_at_all(tmp_path, monkeypatc
     async def scenario():
         ours, theirs = (Journal(tmp_path / "repair.json", "boot") for _ in range(2))
         async with ours.held():
-            ours.state.repair = Repair((), Step.RESTORE)
+            ours.state.repair = Repair((), Stage.RESTORE)
             await ours.save()
             with monkeypatch.context() as broken:
                 broken.setattr("gpuwarden.base.state_files.write_atomically", refuse)

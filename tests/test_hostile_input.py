@@ -11,7 +11,7 @@ from gpuwarden.agent.config_file import read_config
 from gpuwarden.agent.options import OPTIONS
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.yaml_files import read_yaml
-from gpuwarden.cli.mig_files import read_wishes
+from gpuwarden.cli.mig_files import read_layouts
 from gpuwarden.dcgm_exporter.yaml_config import read_yaml_config
 from gpuwarden.driver.gpu_list import GpuList
 from gpuwarden.health.kernel_log import KernelLog
@@ -137,12 +137,12 @@ def test_json_may_spell_a_character_in_two_halves(file):
 )
 def test_a_bad_count_in_a_mig_parted_file_is_named(file, count, shown):
     with pytest.raises(InputError, match=f"the count of '1g.10gb' is {shown}; give a whole number"):
-        read_wishes(file(f"{PARTED}    mig-devices:\n      1g.10gb: {count}\n"), None)
+        read_layouts(file(f"{PARTED}    mig-devices:\n      1g.10gb: {count}\n"), None)
 
 
 def test_a_key_of_a_mig_parted_file_cannot_break_the_message(file):
     with pytest.raises(InputError, match="unknown field") as refusal:
-        read_wishes(file(f'{PARTED}    "a\\n{"b" * 1000}": 1\n'), None)
+        read_layouts(file(f'{PARTED}    "a\\n{"b" * 1000}": 1\n'), None)
     assert is_one_short_line(refusal.value)
 
 

@@ -16,7 +16,7 @@ from gpuwarden.base.errors import InputError
 from gpuwarden.base.programs import TooMuchOutputError, run_program
 from gpuwarden.base.text_files import read_text
 from gpuwarden.base.yaml_files import read_yaml
-from gpuwarden.cli.mig_files import read_wishes
+from gpuwarden.cli.mig_files import read_layouts
 from gpuwarden.dcgm_exporter.yaml_config import read_yaml_config
 from gpuwarden.health.kernel_log import KernelLog
 from gpuwarden.host.processes import Process
@@ -105,7 +105,7 @@ def journal(size=0, **content):
 
 def parted(devices="all", count=1):
     entry = {"devices": devices, "mig-enabled": True, "mig-devices": {"1g.10gb": count}}
-    return read_wishes(file(json.dumps({"version": "v1", "mig-configs": {"a": [entry]}})), None)
+    return read_layouts(file(json.dumps({"version": "v1", "mig-configs": {"a": [entry]}})), None)
 
 
 def exporter(**metrics):

@@ -7,7 +7,7 @@ import textwrap
 import pytest
 
 from gpuwarden.base.errors import InputError
-from gpuwarden.cli.mig_files import read_wishes
+from gpuwarden.cli.mig_files import read_layouts
 from gpuwarden.model.control import LayoutRequest, SliceRequest
 from rigs.agent import COMMAND, TIMEOUT, environment
 from rigs.slurm import write
@@ -32,7 +32,7 @@ AS_JSON = {"kind": "ConfigMap", "data": {"config.yaml": layouts()}}
 def read(tmp_path):
     def read(text, select=None):
         write(tmp_path / "file", text)
-        return read_wishes(tmp_path / "file", select)
+        return read_layouts(tmp_path / "file", select)
 
     return read
 
@@ -59,7 +59,7 @@ def test_a_layout_is_found_in(read, form):
 def test_select_chooses_among_the_layouts_of_a_manifest(read):
     both = f"{config_map(layouts('whole', wanted='7g.80gb: 1'))}---\n{config_map(layouts())}"
     assert read(both, "halves") == HALVES
-    assert read(both, "whole")[0].terms == (SliceRequest("7g.80gb", 1),)
+    assert read(both, "whole")[0].slices == (SliceRequest("7g.80gb", 1),)
     with pytest.raises(InputError, match="choose one; give --select one of whole, halves"):
         read(both)
 

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from gpuwarden.base.errors import InputError
-from gpuwarden.cli.mig_files import read_wishes
+from gpuwarden.cli.mig_files import read_layouts
 from gpuwarden.model.control import LayoutRequest, SliceRequest
 from gpuwarden.repair.known_profiles import known_profiles
 from gpuwarden.repair.layout_requests import parse_layout
@@ -87,7 +87,7 @@ def test_slices_in_use_are_the_first_to_be_kept():
 def test_other_tools_files(tmp_path):
     def read(text, select=None):
         write(tmp_path / "file", text)
-        return read_wishes(tmp_path / "file", select)
+        return read_layouts(tmp_path / "file", select)
 
     gke = json.dumps({"gpupartitionSIZE": "1g.10gb", "HealthCriticalXid": [48]}, indent="\t")
     assert read(gke) == (LayoutRequest(None, True, (SliceRequest("1g.10gb", None),)),)

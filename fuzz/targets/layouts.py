@@ -8,7 +8,7 @@ import msgspec
 
 from fuzz.parser import ARGUMENT, MIB, Parser, refused, saved, typed
 from gpuwarden.base.errors import InputError
-from gpuwarden.cli.mig_files import read_wishes
+from gpuwarden.cli.mig_files import read_layouts
 from gpuwarden.model.control import SliceRequest
 from gpuwarden.repair.layout_requests import parse_layout
 from gpuwarden.repair.placing import place
@@ -33,11 +33,11 @@ def layout(data: bytes) -> bool:
 
 def layout_file(data: bytes) -> bool:
     try:
-        wishes = read_wishes(saved("layout.yaml", data), "mixed")
-        msgspec.json.encode(wishes)
-        for wish in wishes:
-            assert wish.mig or not wish.terms
-            _place(wish.terms)
+        layouts = read_layouts(saved("layout.yaml", data), "mixed")
+        msgspec.json.encode(layouts)
+        for layout in layouts:
+            assert layout.mig or not layout.slices
+            _place(layout.slices)
     except InputError as error:
         return refused(error)
     return True

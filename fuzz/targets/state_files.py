@@ -153,7 +153,7 @@ def journal(data: bytes) -> bool:
     _LOOP.run_until_complete(cleanup.Cleanup(_WORLD, found, str.encode).run())
     assert found.state.repair is None
     # 'health clear' lifts a fence by the GPU's UUID.
-    assert all(uuid == each.gpu.uuid for uuid, each in found.state.stranded.items())
+    assert all(uuid == each.gpu.uuid for uuid, each in found.state.unrestored.items())
     assert all(abs(time.time() - at) < 1e13 for ats in found.state.attempts.values() for at in ats)
     saved("journal/repair.json", msgspec.json.encode(found.state))
     assert _loaded(path).state == found.state, "what the agent saves does not load"

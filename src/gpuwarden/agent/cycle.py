@@ -189,7 +189,7 @@ class Cycle:
         not_ready = "" if self._is_released else seen.driver.problem
         lack = liveness.lack_of_gpus(self.settings, seen.driver, snapshot.devices)
         # A restart in the middle of a repair would interrupt it.
-        is_repairing = self._is_released or self.repairs.steps
+        is_repairing = self._is_released or self.repairs.stages
         not_live = "" if is_repairing else self._revoked or lack
         self.page = Page(self._renderer.render(snapshot), bare, seen.expires, not_ready, not_live)
         self._condition_log.announce(self._notices(snapshot, seen), now, partial=not seen.driver.up)

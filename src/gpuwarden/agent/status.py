@@ -70,7 +70,7 @@ def _gpu(devices: Sequence[Device], snapshot: Snapshot) -> GpuStatus:
         problem=first.problem or None,
         read_at=first.read_at,
         fenced=first.fenced,
-        repair_step=snapshot.repairs.steps.get(gpu.uuid) if snapshot.repairs else None,
+        repair_step=snapshot.repairs.stages.get(gpu.uuid) if snapshot.repairs else None,
         power_watts=readings.number(catalogue.POWER),
         power_limit_watts=readings.number(catalogue.POWER_LIMIT),
         temperature_celsius=readings.number(catalogue.TEMPERATURE),

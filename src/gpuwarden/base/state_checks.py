@@ -2,8 +2,6 @@
 
 from msgspec import Struct
 
-from gpuwarden.model.repairs import JournalState
-
 _MAX_ENTRIES = 2000
 # A simulated machine's boot id has its path in it.
 _LONGEST_TEXT = 8192
@@ -33,14 +31,3 @@ def check(value: object, name: str = "the file") -> None:
         case Struct():
             for field in value.__struct_fields__:
                 check(getattr(value, field), field)
-            if isinstance(value, JournalState):
-                _check_journal(value)
-
-
-def _check_journal(state: JournalState) -> None:
-    hooks = state.repair.stopped_hooks if state.repair else ()
-    if any("/" in name or name in ("", ".", "..") for name in hooks):
-        raise ValueError("stopped_hooks names something outside the hooks' folder")
-    # 'health clear' could never lift its fence.
-    if any(uuid != each.gpu.uuid for uuid, each in state.stranded.items()):
-        raise ValueError("stranded has a GPU under another's UUID")

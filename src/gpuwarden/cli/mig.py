@@ -86,15 +86,15 @@ def apply(
     """
     gpus = as_text(words)
     if file is not None:
-        from gpuwarden.cli.mig_files import read_wishes
+        from gpuwarden.cli.mig_files import read_layouts
 
-        wishes = read_wishes(None if file == "-" else Path(file), select)
+        layouts = read_layouts(None if file == "-" else Path(file), select)
     elif len(gpus) < 2 or select:
         raise InputError("give GPUs and a layout, as in 0 1 '1g.10gb*7', or else --file")
     else:
-        gpus, wishes = gpus[:-1], (LayoutRequest(None, True, parse_layout(gpus[-1])),)
+        gpus, layouts = gpus[:-1], (LayoutRequest(None, True, parse_layout(gpus[-1])),)
     with Client(state_dir, config).with_or_without_agent() as client:
-        client.finish(ApplyLayouts(wishes, gpus, dry_run))
+        client.finish(ApplyLayouts(layouts, gpus, dry_run))
 
 
 @mig.command()
@@ -110,9 +110,9 @@ def clear(
     config: str | None,
 ) -> None:
     """Remove all slices of GPUs, unless one is in use."""
-    wish = LayoutRequest(None, None if mode is None else mode == "on")
+    layout = LayoutRequest(None, None if mode is None else mode == "on")
     with Client(state_dir, config).with_or_without_agent() as client:
-        client.finish(ApplyLayouts((wish,), as_text(gpus), dry_run))
+        client.finish(ApplyLayouts((layout,), as_text(gpus), dry_run))
 
 
 def _drawing(gpu: ShownGpu) -> Iterator[str]:

@@ -44,7 +44,7 @@ class _Layout(NamedTuple):
     keys: dict[str, Any]
 
 
-def read_wishes(path: Path | None, select: str | None) -> tuple[LayoutRequest, ...]:
+def read_layouts(path: Path | None, select: str | None) -> tuple[LayoutRequest, ...]:
     """A `path` of None is the standard input. Raises InputError."""
     origin = str(path or STANDARD_INPUT)
     layouts = _find_layouts(read_text(path) if path else read_standard_input(), origin)

@@ -9,7 +9,7 @@ from gpuwarden.agent.options import parse_duration
 from gpuwarden.base.errors import InputError
 from gpuwarden.cli.arguments import FAILED, agent_options, as_text
 from gpuwarden.cli.client import Client
-from gpuwarden.model.control import Reset
+from gpuwarden.model.control import ResetRequest
 
 _EPILOG = """\b
 Examples:
@@ -47,7 +47,7 @@ def reset(
         seconds = None if wait is None else parse_duration(wait)
     except InputError as error:
         raise InputError(f"--wait: {error}") from error
-    request = Reset(as_text(gpus), evict=evict, wait=seconds)
+    request = ResetRequest(as_text(gpus), evict=evict, wait=seconds)
     with Client(state_dir, config).with_or_without_agent() as client:
         if dry_run or not yes:
             client.finish(replace(request, dry_run=True))

@@ -115,7 +115,7 @@ def _about_faults(agent: Agent, parts: list[Device]) -> Iterator[Finding]:
     is_grave = is_down or any(each.action.is_fatal for _, each in issues)
     state = f"is down: {first.problem}" if is_down else "is unhealthy" if is_grave else "has issues"
     remedy = _REMEDIES[action].format(index=first.gpu.index) if action else SEE_LOG
-    if first.gpu.uuid in agent.cycle.repairs.steps:
+    if first.gpu.uuid in agent.cycle.repairs.stages:
         remedy = _WAIT
     level = Level.PROBLEM if is_grave else Level.NOTE
     yield Finding(level, Area.GPUS, f"{first.gpu.title} {state}", remedy, steps)
@@ -123,7 +123,7 @@ def _about_faults(agent: Agent, parts: list[Device]) -> Iterator[Finding]:
 
 def _about_fence(agent: Agent, device: Device) -> Finding:
     index = device.gpu.index
-    if step := agent.cycle.repairs.steps.get(device.gpu.uuid):
+    if step := agent.cycle.repairs.stages.get(device.gpu.uuid):
         text = f"GPU {index} is being repaired, at the step '{step}'"
         return Finding(Level.NOTE, Area.GPUS, text, _WAIT)
     remedy = f"run 'gpuwarden reset {index}', or give up with 'gpuwarden health clear {index}'"

@@ -60,7 +60,7 @@ def _profiling_state(device: Device) -> _Series:
 
 def _repair_step(gpu: tuple[str, RepairProgress]) -> _Series:
     uuid, repairs = gpu
-    return [((("step", repairs.steps[uuid].value),), 1)] if uuid in repairs.steps else []
+    return [((("step", repairs.stages[uuid].value),), 1)] if uuid in repairs.stages else []
 
 
 def _build_info(build: Build) -> _Series:

@@ -1,36 +1,54 @@
-"""What commands ask of the agent, and its answers. Each travels as one line of JSON.
+"""The requests and replies of the control socket. Each travels as one line of JSON.
 
 Any number of `Progress` lines come before the reply. A client that stops writing cancels.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from gpuwarden.model.diagnosis import Finding
 from gpuwarden.model.health import Issue
+from gpuwarden.model.repairs import MIG_LAYOUT, RESET
 from gpuwarden.model.setups import Instance
 from gpuwarden.model.status import NodeStatus
 
 SOCKET_NAME = "control.sock"
-# For every user, and for ShowStatus alone.
+# Every user may connect to this one, which takes only ShowStatus.
 PUBLIC_SOCKET_NAME = "status.sock"
 
 
 class ClearHealth(Struct, frozen=True, tag="clear_health"):
+    """`gpuwarden health clear`. In every request, a GPU is an index, a UUID or a PCI bus id."""
+
     gpus: tuple[str, ...]
 
 
-class Reset(Struct, frozen=True, tag="reset"):
+class GpuRequest(Struct, frozen=True):
+    """What the requests for a repair of whole, idle GPUs have in common."""
+
     gpus: tuple[str, ...]
     dry_run: bool = False
     evict: bool = False
-    # In seconds. None is the agent's own limit.
+    # How many seconds to wait until the GPUs are idle. None is the agent's --reset-wait.
     wait: float | None = None
 
 
+class ResetRequest(GpuRequest, frozen=True, tag="reset"):
+    """`gpuwarden reset`."""
+
+    procedure: ClassVar[str] = RESET
+
+
+class RunProcedure(GpuRequest, frozen=True, kw_only=True, tag="run_procedure"):
+    """Runs a procedure by its name, such as one that an integration has added."""
+
+    procedure: str
+    arguments: dict[str, str] = {}
+
+
 class SliceRequest(Struct, frozen=True):
-    """A `count` of None means as many as fit."""
+    """Slices of one profile. A `count` of None means as many as fit."""
 
     profile: str
     count: int | None = 1
@@ -38,31 +56,43 @@ class SliceRequest(Struct, frozen=True):
 
 
 class LayoutRequest(Struct, frozen=True):
-    """None is every GPU, or the MIG mode as it is. A later wish beats an earlier one."""
+    """The layout that some GPUs should have."""
 
+    # Indexes. None is every GPU.
     gpus: tuple[str, ...] | None
+    # None leaves the MIG mode as it is.
     mig: bool | None
-    terms: tuple[SliceRequest, ...] = ()
-    # PCI device ids, each with a subsystem id or 0.
+    slices: tuple[SliceRequest, ...] = field(default=(), name="terms")
+    # Limits it to these PCI device ids, each with a subsystem id or 0.
     models: tuple[tuple[int, int], ...] = ()
 
 
 class ApplyLayouts(Struct, frozen=True, tag="apply_layouts"):
-    wishes: tuple[LayoutRequest, ...]
-    # Where any are named, only these are touched.
-    only: tuple[str, ...] = ()
+    """`gpuwarden mig apply` and `mig clear`. Each GPU gets the last layout that matches it."""
+
+    layouts: tuple[LayoutRequest, ...] = field(name="wishes")
+    # If any are named, only these are touched.
+    gpus: tuple[str, ...] = field(default=(), name="only")
     dry_run: bool = False
+
+    procedure: ClassVar[str] = MIG_LAYOUT
+    evict: ClassVar[bool] = False
+    wait: ClassVar[float] = 0.0
 
 
 class ShowLayouts(Struct, frozen=True, tag="show_layouts"):
+    """`gpuwarden mig show`."""
+
     gpus: tuple[str, ...]
 
 
 class ShowStatus(Struct, frozen=True, tag="show_status"):
-    pass
+    """`gpuwarden status`."""
 
 
 class Diagnose(Struct, frozen=True, tag="diagnose"):
+    """`gpuwarden doctor`."""
+
     with_bundle: bool = False
 
 
@@ -79,11 +109,13 @@ class ClearedGpu(Struct, frozen=True):
 
 class Cleared(Struct, frozen=True, tag="cleared"):
     gpus: tuple[ClearedGpu, ...]
-    # Why a restart of the agent would bring the verdicts back.
+    # Why the change could not be saved, so that a restart would bring the issues back.
     unsaved: str
 
 
 class Finished(Struct, frozen=True, tag="finished"):
+    """The reply to a repair, whether or not it succeeded."""
+
     succeeded: bool
     message: str
 
@@ -91,7 +123,7 @@ class Finished(Struct, frozen=True, tag="finished"):
 class ShownSlice(Struct, frozen=True):
     instance: Instance
     owners: tuple[str, ...]
-    # What it can use, if that is not all of its SMs.
+    # Says how many of its SMs it can use, if not all.
     shortfall: str = ""
 
 
@@ -117,10 +149,13 @@ class Diagnosed(Struct, frozen=True, tag="diagnosed"):
 
 
 class Refusal(Struct, frozen=True, tag="refusal"):
+    """The reply to a request that is invalid, or that the agent cannot begin."""
+
     message: str
 
 
 Query = ShowStatus | Diagnose
-Command = ClearHealth | Reset | ApplyLayouts | ShowLayouts
+RepairRequest = ResetRequest | ApplyLayouts | RunProcedure
+Command = ClearHealth | ShowLayouts | RepairRequest
 Request = Query | Command
 Reply = Cleared | Finished | Layouts | ShownStatus | Diagnosed | Refusal

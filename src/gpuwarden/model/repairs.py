@@ -1,73 +1,101 @@
-"""The course of repairs, and the format of repair.json."""
+"""The stages and results of repairs, and the format of the journal, repair.json."""
 
 from collections import Counter
 from enum import StrEnum
 
-from msgspec import Struct, field
+from msgspec import Raw, Struct, field
 
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.setups import Setup
 
+# The names of the built-in procedures.
+RESET, MIG_LAYOUT = "reset", "mig_layout"
 
-class Step(StrEnum):
-    """Of a reset, in order. A change of layout has only the last."""
+
+class Stage(StrEnum):
+    """How far a repair has got. It is `step` in the journal and in the metrics."""
 
     FENCE = "fence"
     WAIT = "wait"
+    # The further stages of a reset, in order.
     RELEASE = "release"
     RESET = "reset"
     RESTORE = "restore"
+    # The only stage of a layout change.
     PARTITION = "partition"
+    # For a procedure that has no stages of its own.
+    RUN = "run"
 
 
 class Result(StrEnum):
+    """How a repair ended."""
+
     SUCCESS = "success"
-    # Refused beforehand, by us.
+    # The agent refused it before it changed a GPU.
     BLOCKED = "blocked"
     TIMEOUT = "timeout"
     CANCELLED = "cancelled"
-    # By nvidia-smi.
+    # nvidia-smi refused it.
     REFUSED = "refused"
     FAILED = "failed"
-    # The agent died, and its successor undid it.
+    # The agent died, and the next one undid the repair.
     INTERRUPTED = "interrupted"
 
 
 class RepairProgress(Struct):
-    """What the metrics show. The keys are UUIDs."""
+    """What the metrics show of repairs. GPUs are named by UUID."""
 
-    steps: dict[str, Step] = field(default_factory=dict)
+    stages: dict[str, Stage] = field(default_factory=dict)
     results: Counter[Result] = field(default_factory=Counter)
     given_up: set[str] = field(default_factory=set)
 
 
 class Repair(Struct):
-    """Everything is entered before it is done, so it may not have happened."""
+    """The repair under way. Each change is entered before it is made, so it may not have been."""
 
     gpus: tuple[Gpu, ...]
-    step: Step
-    # By UUID, for the GPUs that may differ from it now.
+    stage: Stage = field(name="step")
+    procedure: str = ""
+    # The procedure's own state.
+    saved: Raw = field(default_factory=lambda: Raw(b"null"))
+    # By UUID, the setup to put back on each GPU that may differ from it now.
     setups: dict[str, Setup] = field(default_factory=dict)
     stopped_hooks: list[str] = field(default_factory=list)
-    # On the wall clock, when nvidia-smi reported success.
+    # The wall time at which nvidia-smi reported success.
     reset_at: float | None = None
-    # The UUIDs that did not answer, as long as nothing is known to have changed them.
+    # The UUIDs of the GPUs that did not answer, as long as nothing is known to have changed them.
     untouched: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        # Earlier releases had only these two procedures, and did not store the name.
+        if not self.procedure:
+            self.procedure = MIG_LAYOUT if self.stage is Stage.PARTITION else RESET
+        if any("/" in name or name in ("", ".", "..") for name in self.stopped_hooks):
+            raise ValueError("stopped_hooks names something outside the hooks' folder")
 
 
 class Unrestored(Struct, frozen=True):
-    """A GPU that a repair could not bring back. It stays fenced, and its setup is owed."""
+    """A GPU that a repair could not restore. It stays fenced; its next reset applies `setup`."""
 
     gpu: Gpu
     setup: Setup | None
 
 
 class JournalState(Struct):
+    """The content of repair.json. Keys may be added without a new version."""
+
     version: int
     boot_id: str
     repair: Repair | None = None
-    stranded: dict[str, Unrestored] = field(default_factory=dict)
-    # The schedulers' fences that we may have set.
+    unrestored: dict[str, Unrestored] = field(default_factory=dict, name="stranded")
+    # The names of the fences that the agent may have set.
     fences: list[str] = field(default_factory=list)
-    # By UUID, on the wall clock, the automatic resets of the last day.
+    # The GPUs of each of those fences. Earlier releases fenced whole nodes, and stored none.
+    fenced_gpus: dict[str, tuple[Gpu, ...]] = field(default_factory=dict)
+    # By UUID, the wall times of the automatic resets of the last day.
     attempts: dict[str, list[float]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # 'health clear' could never lift the fence of such a GPU.
+        if any(uuid != each.gpu.uuid for uuid, each in self.unrestored.items()):
+            raise ValueError("stranded has a GPU under another's UUID")

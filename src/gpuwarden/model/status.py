@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from gpuwarden.model.devices import ProfilingState
 from gpuwarden.model.health import Action
-from gpuwarden.model.repairs import Step
+from gpuwarden.model.repairs import Stage
 
 
 class IssueStatus(Struct, frozen=True):
@@ -62,7 +62,7 @@ class GpuStatus(DeviceStatus, frozen=True):
     # When its values were read.
     read_at: float | None
     fenced: bool
-    repair_step: Step | None
+    repair_step: Stage | None
     power_watts: float | None
     power_limit_watts: float | None
     temperature_celsius: float | None

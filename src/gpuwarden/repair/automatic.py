@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from gpuwarden.base.errors import ActionError, InputError
-from gpuwarden.model.control import Reset
+from gpuwarden.model.control import ResetRequest
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.health import Action
 from gpuwarden.repair.context import RepairContext, Requester
@@ -85,7 +85,7 @@ class AutoReset:
         def say(text: str) -> None:
             log.info("automatic reset of GPU %d: %s", gpu.index, text.strip())
 
-        request = Reset((gpu.uuid,), evict=self._context.settings.auto_reset_evict)
+        request = ResetRequest((gpu.uuid,), evict=self._context.settings.auto_reset_evict)
         # Paused beforehand, so that a bug is not run into again at once either.
         self._paused_until[gpu.uuid] = time.monotonic() + FAILURE_PAUSE
         try:

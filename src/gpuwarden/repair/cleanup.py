@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gpuwarden.base.errors import ActionError, NoAnswerError
 from gpuwarden.model import operations as op
 from gpuwarden.model.devices import Gpu
-from gpuwarden.model.repairs import Repair, Step, Unrestored
+from gpuwarden.model.repairs import Repair, Stage, Unrestored
 from gpuwarden.model.setups import Setup
 from gpuwarden.repair import apply_setup, commands
 from gpuwarden.repair.context import RepairContext
@@ -24,8 +24,8 @@ _Work = Callable[[Gpu, Setup | None], Awaitable[None]]
 
 
 def show(context: RepairContext, journal: Journal) -> None:
-    repair, stranded = journal.state.repair, journal.state.stranded
-    steps = {gpu.uuid: repair.step for gpu in repair.gpus} if repair else {}
+    repair, stranded = journal.state.repair, journal.state.unrestored
+    steps = {gpu.uuid: repair.stage for gpu in repair.gpus} if repair else {}
     context.monitor.show(steps, {*steps, *stranded})
 
 
@@ -51,21 +51,21 @@ class Cleanup:
             await self._context.driver.close()
             await self._start_hooks(repair)
         if state.boot_id != self._journal.boot_id:
-            owed = {uuid: each.setup for uuid, each in state.stranded.items() if each.setup}
-            self._tell_what_the_reboot_wiped(tuple(e.gpu for e in state.stranded.values()), owed)
-            state.stranded, state.boot_id = {}, self._journal.boot_id
+            owed = {uuid: each.setup for uuid, each in state.unrestored.items() if each.setup}
+            self._tell_what_the_reboot_wiped(tuple(e.gpu for e in state.unrestored.values()), owed)
+            state.unrestored, state.boot_id = {}, self._journal.boot_id
         state.repair = None
         await self._journal.save_if_possible()
         show(self._context, self._journal)
         await self._lift_fences()
 
     async def _restore(self, repair: Repair) -> None:
-        was_reset, stranded = repair.reset_at is not None, self._journal.state.stranded
+        was_reset, stranded = repair.reset_at is not None, self._journal.state.unrestored
         if not (was_reset or repair.setups):
             return
         # Once nvidia-smi has run, a pending mode may be in force.
-        may_be_reset = repair.step in (Step.RESET, Step.RESTORE)
-        repair.step = Step.RESTORE if may_be_reset else repair.step
+        may_be_reset = repair.stage in (Stage.RESET, Stage.RESTORE)
+        repair.stage = Stage.RESTORE if may_be_reset else repair.stage
         await self._journal.save_if_possible()
         show(self._context, self._journal)
         self._say("6/7 Restore and verify" if was_reset else "Put the layout back")
@@ -175,7 +175,7 @@ class Cleanup:
 
     async def _lift_fences(self) -> None:
         state = self._journal.state
-        for name in [] if state.stranded else list(state.fences):
+        for name in [] if state.unrestored else list(state.fences):
             try:
                 await self._context.schedulers.fence(name).lift()
             except ActionError as error:

@@ -9,7 +9,7 @@ from gpuwarden.integrations.kubernetes.state import PodName
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.health import Issue
 from gpuwarden.model.operations import Answer, Operation
-from gpuwarden.model.repairs import Step
+from gpuwarden.model.repairs import Stage
 from gpuwarden.model.setups import Setup
 from gpuwarden.model.snapshot import Device
 from gpuwarden.repair.settings import RepairSettings
@@ -50,7 +50,7 @@ class Monitor(Protocol):
 
     async def clear_health(self, gpu: Gpu) -> None: ...
 
-    def show(self, steps: Mapping[str, Step], fenced: Collection[str]) -> None:
+    def show(self, steps: Mapping[str, Stage], fenced: Collection[str]) -> None:
         """By UUID. Our own device plugin hands out nothing that is `fenced`."""
 
 

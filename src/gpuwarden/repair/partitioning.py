@@ -12,7 +12,7 @@ from gpuwarden.model import operations as op
 from gpuwarden.model.addresses import find_gpu
 from gpuwarden.model.control import ApplyLayouts, LayoutRequest
 from gpuwarden.model.devices import Gpu
-from gpuwarden.model.repairs import Repair, Step, Unrestored
+from gpuwarden.model.repairs import Repair, Stage, Unrestored
 from gpuwarden.model.setups import Instance, Setup
 from gpuwarden.model.snapshot import Device
 from gpuwarden.repair import apply_setup
@@ -95,9 +95,9 @@ class Partitioner:
 
     async def plan(self, request: ApplyLayouts) -> list[Change]:
         gpus = self._context.monitor.gpus()
-        only = {find_gpu(name, gpus) for name in request.only}
+        only = {find_gpu(name, gpus) for name in request.gpus}
         candidates: dict[Gpu, list[LayoutRequest]] = {}
-        for wish in request.wishes:
+        for wish in request.layouts:
             # A file that serves many nodes may name GPUs that this one lacks.
             named = gpus if wish.gpus is None else [g for g in gpus if str(g.index) in wish.gpus]
             for gpu in (each for each in named if each in only or not only):
@@ -136,7 +136,7 @@ class Partitioner:
         """It leaves the journal for `Cleanup`, which undoes it unless this returns."""
         driver, gpu = self._context.driver, change.gpu
         stop_if_given_up(self._requester)
-        repair = self._journal.state.repair = Repair((gpu,), Step.PARTITION)
+        repair = self._journal.state.repair = Repair((gpu,), Stage.PARTITION)
         show(self._context, self._journal)
         # Again, now that our device plugin hands nothing of it out.
         await self._context.schedulers.refresh()
@@ -196,7 +196,7 @@ class Partitioner:
             except ActionError as error:
                 users, doubts = [], [str(error)]
             if doubts:
-                self._journal.state.stranded[gpu.uuid] = Unrestored(
+                self._journal.state.unrestored[gpu.uuid] = Unrestored(
                     gpu, repair.setups.pop(gpu.uuid)
                 )
                 self._requester.say(stranded_text(gpu, doubts[0], earlier))
@@ -208,7 +208,7 @@ class Partitioner:
                 )
 
     def _supersede_what_is_owed(self, gpu: Gpu, result: Setup) -> None:
-        stranded = self._journal.state.stranded
+        stranded = self._journal.state.unrestored
         if (entry := stranded.get(gpu.uuid)) and entry.setup:
             owed = replace(
                 entry.setup,
@@ -233,7 +233,7 @@ class Partitioner:
         mig = bool(present.mig) if wish.mig is None else wish.mig
         if mig and present.mig is None:
             raise InputError(f"GPU {gpu.index} ({gpu.model}) has no MIG; name only those that do")
-        if not wish.terms:
+        if not wish.slices:
             return Change(gpu, wish, present, mig, ())
         told = (await self._context.driver.do(op.ReadProfiles(gpu))).profiles
         profiles = told or (() if present.mig else known_profiles(present.traits.pci_device_id))
@@ -244,7 +244,7 @@ class Partitioner:
         starts = {each for each in in_use if each is not None}
         try:
             instances = place(
-                wish.terms, profiles, present.instances, starts, present.traits.generation
+                wish.slices, profiles, present.instances, starts, present.traits.generation
             )
         except InputError as error:
             raise InputError(f"GPU {gpu.index}: {error}") from error

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from gpuwarden.base.errors import ActionError, NoAnswerError
 from gpuwarden.model import operations as op
 from gpuwarden.model.devices import Gpu
-from gpuwarden.model.repairs import Repair, Result, Step
+from gpuwarden.model.repairs import Repair, Result, Stage
 from gpuwarden.repair import apply_setup, commands
 from gpuwarden.repair.cleanup import show
 from gpuwarden.repair.clients import MPS
@@ -33,14 +33,14 @@ class Reset:
         self._journal = journal
         self._survey = survey
         self._requester = requester
-        self._repair = Repair(tuple(survey.gpus), Step.FENCE)
+        self._repair = Repair(tuple(survey.gpus), Stage.FENCE)
 
     async def run(self, fences: Sequence[str], wait: float, *, evict: bool) -> None:
         """Raises ActionError."""
         self._journal.state.repair = self._repair
-        await self._begin(Step.FENCE, "1/7 Fence")
+        await self._begin(Stage.FENCE, "1/7 Fence")
         foreign = await self._fence(fences)
-        await self._begin(Step.WAIT, "2/7 Wait for owners and processes")
+        await self._begin(Stage.WAIT, "2/7 Wait for owners and processes")
         waiter = IdleWait(self._context, self._survey, self._requester, evict=evict)
         users = await waiter.until_free(wait)
         # Someone else's fence may have been lifted meanwhile.
@@ -52,14 +52,14 @@ class Reset:
             await self._stop(MPS)
 
         self._requester.say("3/7 Journal the setup")
-        stranded = self._journal.state.stranded
+        stranded = self._journal.state.unrestored
         known = {
             gpu: await setup_to_restore(self._survey, gpu, stranded) for gpu in self._survey.gpus
         }
         stop_if_given_up(self._requester)
         self._repair.setups = {gpu.uuid: setup for gpu, setup in known.items() if setup}
         self._repair.untouched = [gpu.uuid for gpu in known if not self._survey.answers(gpu)]
-        await self._begin(Step.RELEASE, "4/7 Destroy the slices and let go of the driver")
+        await self._begin(Stage.RELEASE, "4/7 Destroy the slices and let go of the driver")
         await self._dismantle()
         for name in sorted(users.clients.keys() - {MPS}):
             await self._stop(name)
@@ -68,7 +68,7 @@ class Reset:
 
         stop_if_given_up(self._requester)
         self._repair.untouched = []  # even an nvidia-smi that fails may have reset it
-        await self._begin(Step.RESET, "5/7 Reset")
+        await self._begin(Stage.RESET, "5/7 Reset")
         try:
             await commands.run_smi(self._context, self._survey.gpus, self._journal.lock.descriptor)
         except NoAnswerError as error:
@@ -84,9 +84,9 @@ class Reset:
             raise StopError(Result.REFUSED, f"{str(error).rstrip('.')}{advice}") from error
         self._repair.reset_at = self._context.monitor.mark_reset_time()
 
-    async def _begin(self, step: Step, title: str) -> None:
+    async def _begin(self, step: Stage, title: str) -> None:
         stop_if_given_up(self._requester)
-        self._repair.step = step
+        self._repair.stage = step
         await self._journal.save()
         show(self._context, self._journal)
         self._requester.say(title)

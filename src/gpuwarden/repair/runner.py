@@ -10,7 +10,7 @@ from gpuwarden.model import control
 from gpuwarden.model.addresses import find_gpu
 from gpuwarden.model.control import Finished
 from gpuwarden.model.devices import Gpu
-from gpuwarden.model.repairs import Result, Step
+from gpuwarden.model.repairs import Result, Stage
 from gpuwarden.repair.cleanup import Cleanup, show
 from gpuwarden.repair.context import RepairContext, Requester
 from gpuwarden.repair.idle_wait import StopError
@@ -46,12 +46,12 @@ class RepairRunner:
     @property
     def has_pending_work(self) -> bool:
         state = self.journal.state
-        is_outdated = state.stranded and state.boot_id != self.journal.boot_id
-        return bool(state.repair or is_outdated or (state.fences and not state.stranded))
+        is_outdated = state.unrestored and state.boot_id != self.journal.boot_id
+        return bool(state.repair or is_outdated or (state.fences and not state.unrestored))
 
     async def reset(
         self,
-        request: control.Reset,
+        request: control.ResetRequest,
         requester: Requester,
         begins: Callable[[], None] = lambda: None,
     ) -> Finished:
@@ -65,7 +65,7 @@ class RepairRunner:
         await self._check_code()
         async with self._exclusively(requester, only_looking=request.dry_run):
             survey = TargetState(context, gpus)
-            preflight = Preflight(context, survey, journal.state.stranded)
+            preflight = Preflight(context, survey, journal.state.unrestored)
             await preflight.run(evict=request.evict)
             if request.dry_run:
                 for line in preflight.plan(evict=request.evict, wait=wait):
@@ -121,17 +121,17 @@ class RepairRunner:
 
     async def give_up_on(self, gpu: Gpu) -> bool:
         """Lift the fence of a stranded GPU. False if it had none. Raises ActionError."""
-        if self.journal.is_loaded and gpu.uuid not in self.journal.state.stranded:
+        if self.journal.is_loaded and gpu.uuid not in self.journal.state.unrestored:
             return False
         async with self._exclusively(Requester(lambda _: None, asyncio.Event())):
             state = self.journal.state
-            before = dict(state.stranded)
-            if state.stranded.pop(gpu.uuid, None) is None:
+            before = dict(state.unrestored)
+            if state.unrestored.pop(gpu.uuid, None) is None:
                 return False
             try:
                 await self.journal.save()
             except ActionError:
-                state.stranded = before
+                state.unrestored = before
                 raise
             await Cleanup(self._context, self.journal, lambda _: None).run()
         return True
@@ -162,16 +162,16 @@ class RepairRunner:
         state = self.journal.state
         repair, is_same_boot = state.repair, state.boot_id == self.journal.boot_id
         if repair:
-            requester.say(f"An earlier repair was interrupted at the step '{repair.step}'.")
-        if repair and repair.step is Step.PARTITION and is_same_boot:
+            requester.say(f"An earlier repair was interrupted at the step '{repair.stage}'.")
+        if repair and repair.stage is Stage.PARTITION and is_same_boot:
             await Partitioner(self._context, self.journal, requester).spare_what_is_in_use(repair)
         ending = Cleanup(self._context, self.journal, requester.say)
         await ending.run()
         for trouble in ending.errors:
             requester.say(trouble)
-        if repair and repair.step is not Step.PARTITION:
+        if repair and repair.stage is not Stage.PARTITION:
             result = Result.SUCCESS if repair.reset_at and is_same_boot else Result.INTERRUPTED
-            if any(gpu.uuid in state.stranded for gpu in repair.gpus):
+            if any(gpu.uuid in state.unrestored for gpu in repair.gpus):
                 result = Result.FAILED
             indexes = " ".join(str(gpu.index) for gpu in repair.gpus)
             fate = ". ".join(ending.errors) or (
@@ -195,7 +195,7 @@ class RepairRunner:
         gpus, was_reset = (state.repair.gpus, state.repair.reset_at) if state.repair else ((), None)
         ending = Cleanup(self._context, self.journal, requester.say)
         await ending.run()
-        if was_reset and any(gpu.uuid in state.stranded for gpu in gpus):
+        if was_reset and any(gpu.uuid in state.unrestored for gpu in gpus):
             result = Result.FAILED
         return result, problems + ending.errors
 

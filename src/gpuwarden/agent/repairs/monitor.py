@@ -11,7 +11,7 @@ from gpuwarden.driver.dcgm_source import DcgmSource
 from gpuwarden.driver.supervisor import START_LIMIT, Supervisor
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.health import Issue
-from gpuwarden.model.repairs import Step
+from gpuwarden.model.repairs import Stage
 from gpuwarden.model.selector import Selector
 from gpuwarden.model.setups import Setup
 from gpuwarden.model.snapshot import Device
@@ -104,8 +104,8 @@ class RepairMonitor:
     async def clear_health(self, gpu: Gpu) -> None:
         await self._health.clear(gpu.uuid, was_reset=True)
 
-    def show(self, steps: Mapping[str, Step], fenced: Collection[str]) -> None:
-        self._cycle.repairs.steps = dict(steps)
+    def show(self, steps: Mapping[str, Stage], fenced: Collection[str]) -> None:
+        self._cycle.repairs.stages = dict(steps)
         for uuid in self._fenced - set(fenced):
             self._health.lift_fence(uuid, _FENCE_HOLDER)
         for uuid in fenced:

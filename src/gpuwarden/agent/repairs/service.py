@@ -98,8 +98,9 @@ class RepairService:
         requester = Requester(say, conversation.has_left)
         self._requesters.append(requester)
         try:
-            if isinstance(request, control.Reset):
+            if isinstance(request, control.ResetRequest):
                 return await self._runner.reset(request, requester)
+            assert isinstance(request, control.ApplyLayouts)
             return await self._runner.apply_layouts(request, requester)
         except BusyError as error:
             return control.Finished(False, str(error))
