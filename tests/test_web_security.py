@@ -10,10 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuwarden.agent.reloads import WebReload
 from gpuwarden.base.errors import InputError
 from gpuwarden.integrations.web.config import Tls, parse_web_config
 from gpuwarden.integrations.web.rate_limit import TokenBucket
+from gpuwarden.integrations.web.service import WebService
+from gpuwarden.integrations.web.settings import WebSettings
 from rigs.agent import TIMEOUT, run, wait_for
 from rigs.certificates import Authority, hashed
 
@@ -41,6 +42,12 @@ def web(tmp_path):
 def secured(serve, machine):
     machine.create("t4")
     return lambda path: serve("--web-config-file", path)
+
+
+def started(path):
+    """The access control of a server that has started on this file."""
+    with WebService(WebSettings(("127.0.0.1", 0), path), None, None) as service:
+        return service.access
 
 
 def connect(agent, context=None):
@@ -158,7 +165,7 @@ def test_certificates_may_be_inline(web, ca, tmp_path):
         "client_auth_type": "VerifyClientCertIfGiven",
         "client_ca": ca.certificate.read_text(),
     }
-    assert WebReload(web(texts | policy)).gate.context.verify_mode == ssl.CERT_OPTIONAL
+    assert started(web(texts | policy)).context.verify_mode == ssl.CERT_OPTIONAL
 
 
 @pytest.mark.parametrize(
@@ -202,7 +209,7 @@ def test_what_cannot_be_honoured_is_refused(web, ca, tmp_path, tls, more, cause)
     ]
     subprocess.run(["openssl", "pkey", "-aes128", *lock], check=True)
     with pytest.raises(InputError, match=cause) as refusal:
-        WebReload(web(tls, **more))
+        started(web(tls, **more))
     assert "hunter2" not in str(refusal.value)
 
 
@@ -248,7 +255,7 @@ def test_an_old_version_and_any_certificate_start_with_stricter_rules(secured, w
     agent = secured(path)
     pairs = (ca.issue("client"), Authority(tmp_path, "other").issue("foreign"), None)
     assert [status(agent, ca.client(each)) for each in pairs] == [200, None, None]
-    assert WebReload(path).gate.context.minimum_version == ssl.TLSVersion.TLSv1_2
+    assert started(path).context.minimum_version == ssl.TLSVersion.TLSv1_2
     checked = run("dcgm-exporter", "--web-config-file", path, "config", "validate")
     assert checked.returncode == 0
     for warning in ("TLS12 in place of TLS10", "acts as RequireAndVerifyClientCert"):
@@ -271,7 +278,7 @@ def test_allowed_names_bind_even_where_a_certificate_is_optional(secured, web, c
     ],
 )
 def test_what_is_likely_a_mistake_starts_with_a_warning(web, ca, caplog, tls, more, warning):
-    WebReload(web(tls, **more))
+    started(web(tls, **more))
     assert warning in caplog.text
 
 
