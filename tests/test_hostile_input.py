@@ -17,7 +17,6 @@ from gpuwarden.driver.gpu_list import GpuList
 from gpuwarden.health.kernel_log import KernelLog
 from gpuwarden.health.state_file import HealthFile
 from gpuwarden.host.processes import Process, parse_cgroup
-from gpuwarden.integrations.kubernetes.state import Origin
 from gpuwarden.integrations.slurm.conf_syntax import ConfError, ConfReader
 from gpuwarden.integrations.slurm.gres_detail import parse_grants
 from gpuwarden.integrations.slurm.gres_order import gres_order
@@ -25,6 +24,7 @@ from gpuwarden.integrations.slurm.job_records import parse_json, parse_text
 from gpuwarden.integrations.web.config import parse_web_config
 from gpuwarden.model.addresses import parse_device_name
 from gpuwarden.model.health import HealthState
+from gpuwarden.model.owners import Origin
 from gpuwarden.repair.journal import Journal
 from gpuwarden.repair.layout_requests import parse_layout
 from rigs.slurm import jobs, record, write

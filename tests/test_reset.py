@@ -6,9 +6,8 @@ import subprocess
 import pytest
 
 from gpuwarden.host.driver_users import NamedProcess
-from gpuwarden.integrations.kubernetes.state import Origin
 from gpuwarden.model.devices import Gpu
-from gpuwarden.model.owners import Owner
+from gpuwarden.model.owners import Origin, Owner
 from gpuwarden.model.sample import Readings
 from gpuwarden.model.setups import Traits
 from gpuwarden.model.snapshot import Device

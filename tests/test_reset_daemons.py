@@ -3,7 +3,7 @@
 import pytest
 
 from gpuwarden.host.driver_users import NamedProcess
-from gpuwarden.integrations.kubernetes.state import Origin
+from gpuwarden.model.owners import Origin
 from gpuwarden.repair.daemons import unreachable_daemons
 from rigs.slurm import write
 

@@ -5,7 +5,7 @@ import pytest
 
 from gpuwarden.host import processes
 from gpuwarden.host.processes import HostProcesses, parse_cgroup
-from gpuwarden.integrations.kubernetes.state import Origin
+from gpuwarden.model.owners import Origin
 from gpuwarden.sim.nvml import FUNCTIONS
 from rigs.scheduled import dra, plugin
 

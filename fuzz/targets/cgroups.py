@@ -4,8 +4,8 @@ import re
 
 from fuzz.parser import KIB, Parser, cases, printed, saved
 from gpuwarden.host.processes import Process, parse_cgroup
-from gpuwarden.integrations.kubernetes.state import Origin
 from gpuwarden.integrations.slurm.daemon import DaemonFinder
+from gpuwarden.model.owners import Origin
 from test_slurm_node import NESTED, test_the_job_of_a_cgroup
 from test_use import test_cgroups
 

@@ -3,7 +3,8 @@
 import math
 
 from gpuwarden.integrations.kubernetes.pod_resources import parse_reply
-from gpuwarden.integrations.kubernetes.state import KubernetesState, Pod, PodName, next_listing
+from gpuwarden.integrations.kubernetes.state import KubernetesState, Pod, next_listing
+from gpuwarden.model.owners import PodName
 from gpuwarden.owners.merge import Schedulers
 from gpuwarden.sim import kubelet
 from rigs.node import Node

@@ -14,6 +14,19 @@ PROCESS = "process"
 Labels = tuple[tuple[str, str], ...]
 
 
+class PodName(Struct, frozen=True, order=True, gc=False, cache_hash=True):
+    namespace: str
+    name: str
+
+
+class Origin(Struct, frozen=True):
+    """Where a process runs. Without a pod's UID or a Slurm job's name, that is the host."""
+
+    pod_uid: str = ""
+    container_id: str = ""
+    job: str = ""
+
+
 class Owner(Struct, frozen=True, gc=False):
     """The numbers are there only where several owners from one source share the device."""
 

@@ -6,14 +6,15 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpuwarden.integrations.job_files.resolver import JobFileResolver
+from gpuwarden.integrations.job_files.state import JobFiles
 from gpuwarden.integrations.kubernetes.resolver import KubeletResolver
-from gpuwarden.integrations.kubernetes.state import KubernetesState, PodName
+from gpuwarden.integrations.kubernetes.state import KubernetesState
 from gpuwarden.integrations.slurm.observed_use import ObservedUse
 from gpuwarden.integrations.slurm.resolver import SlurmResolver
-from gpuwarden.integrations.slurm.state import JobFiles, SlurmState
+from gpuwarden.integrations.slurm.state import SlurmState
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import ProfilingState
-from gpuwarden.model.owners import JOB_FILES, SLURM, Owner
+from gpuwarden.model.owners import JOB_FILES, SLURM, Owner, PodName
 from gpuwarden.model.sample import Readings
 from gpuwarden.model.snapshot import Claims, Device, DeviceKey, SlurmFindings
 from gpuwarden.model.units import Drop

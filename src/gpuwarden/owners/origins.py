@@ -4,7 +4,7 @@ from functools import partial
 
 from gpuwarden.base.threads import SerialIO
 from gpuwarden.host.processes import HostProcesses
-from gpuwarden.integrations.kubernetes.state import Origin
+from gpuwarden.model.owners import Origin
 from gpuwarden.model.sample import Sample
 
 _TIMEOUT = 0.5

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from enum import IntEnum
 from typing import NamedTuple
 
-from gpuwarden.integrations.kubernetes.state import DraDevice, Origin
-from gpuwarden.model.owners import Labels, Owner, Unresolved
+from gpuwarden.integrations.kubernetes.state import DraDevice
+from gpuwarden.model.owners import Labels, Origin, Owner, Unresolved
 from gpuwarden.model.snapshot import Claims, Device, DeviceKey
 from gpuwarden.owners.inventory import Inventory, Unmatched
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from gpuwarden.integrations.kubernetes.state import PodName
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.health import Issue
 from gpuwarden.model.operations import Answer, Operation
+from gpuwarden.model.owners import PodName
 from gpuwarden.model.repairs import Stage
 from gpuwarden.model.setups import Setup
 from gpuwarden.model.snapshot import Device

@@ -5,7 +5,7 @@ import time
 
 from gpuwarden.base.errors import ActionError
 from gpuwarden.base.timeouts import wait_event
-from gpuwarden.integrations.kubernetes.state import PodName
+from gpuwarden.model.owners import PodName
 from gpuwarden.model.repairs import Result
 from gpuwarden.repair.clients import MPS, Users
 from gpuwarden.repair.context import RepairContext, Requester

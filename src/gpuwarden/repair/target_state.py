@@ -8,11 +8,10 @@ from typing import NamedTuple
 from gpuwarden.base.errors import ActionError, NoAnswerError
 from gpuwarden.base.threads import in_thread
 from gpuwarden.host.driver_users import NamedProcess, list_processes
-from gpuwarden.integrations.kubernetes.state import PodName
 from gpuwarden.model import operations as op
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.operations import GpuProcess
-from gpuwarden.model.owners import KUBELET, is_allocation
+from gpuwarden.model.owners import KUBELET, PodName, is_allocation
 from gpuwarden.model.sample import BLOCKED, HIDDEN
 from gpuwarden.model.setups import Setup
 from gpuwarden.model.snapshot import Device

@@ -9,10 +9,10 @@ from gpuwarden.agent.settings import Settings
 from gpuwarden.agent.sources import Sources
 from gpuwarden.base.errors import ActionError
 from gpuwarden.base.threads import in_thread
-from gpuwarden.integrations.kubernetes.state import NVIDIA_DRA_DRIVER, DraDevice, PodName
+from gpuwarden.integrations.kubernetes.state import NVIDIA_DRA_DRIVER, DraDevice
 from gpuwarden.integrations.slurm.drain import Drain
 from gpuwarden.integrations.slurm.state import SlurmState
-from gpuwarden.model.owners import JOB_FILES, KUBELET, SLURM
+from gpuwarden.model.owners import JOB_FILES, KUBELET, SLURM, PodName
 from gpuwarden.model.snapshot import Device, Snapshot
 from gpuwarden.repair.context import Fence
 

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 
-from gpuwarden.integrations.slurm.state import FiledJob, JobFiles
+from gpuwarden.integrations.job_files.state import FiledJob, JobFiles
 from gpuwarden.model.owners import JOB_FILES, Unresolved
 from gpuwarden.model.snapshot import Device, DeviceKey
 from gpuwarden.owners.inventory import Inventory, Unmatched

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from gpuwarden.base.polling import Poller
 from gpuwarden.base.threads import in_thread
-from gpuwarden.integrations.slurm.state import FiledJob, JobFiles
+from gpuwarden.integrations.job_files.state import FiledJob, JobFiles
 from gpuwarden.model.addresses import parse_device_name
 from gpuwarden.model.owners import JOB_FILES
 from gpuwarden.model.snapshot import SourceStatus, next_status

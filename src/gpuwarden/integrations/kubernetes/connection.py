@@ -17,7 +17,8 @@ from gpuwarden.base.threads import SerialIO
 from gpuwarden.integrations.kubernetes import grpc_limits
 from gpuwarden.integrations.kubernetes.file_faults import explain_failed_look, is_failed_look
 from gpuwarden.integrations.kubernetes.pod_resources import LIST, KnownPods, parse_reply
-from gpuwarden.integrations.kubernetes.state import Claim, PodName
+from gpuwarden.integrations.kubernetes.state import Claim
+from gpuwarden.model.owners import PodName
 
 TIMEOUT = 5.0
 # All of the node's clients share 100 calls a second, so a refusal is soon over.

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from gpuwarden.integrations.kubernetes.state import PodName
+from gpuwarden.model.owners import PodName
 from gpuwarden.model.snapshot import Device, DeviceKey
 
 

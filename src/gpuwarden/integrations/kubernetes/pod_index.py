@@ -3,8 +3,8 @@
 import math
 import re
 
-from gpuwarden.integrations.kubernetes.state import KubernetesState, Pod, PodName
-from gpuwarden.model.owners import Labels
+from gpuwarden.integrations.kubernetes.state import KubernetesState, Pod
+from gpuwarden.model.owners import Labels, PodName
 
 
 class PodIndex:

@@ -4,7 +4,8 @@ from itertools import chain
 from typing import Any
 
 from gpuwarden.integrations.kubernetes.schema import Schema, message_classes
-from gpuwarden.integrations.kubernetes.state import NVIDIA_DRA_DRIVER, Claim, DraDevice, PodName
+from gpuwarden.integrations.kubernetes.state import NVIDIA_DRA_DRIVER, Claim, DraDevice
+from gpuwarden.model.owners import PodName
 
 LIST = "/v1.PodResourcesLister/List"
 

@@ -20,15 +20,8 @@ from gpuwarden.integrations.kubernetes.holders import (
 )
 from gpuwarden.integrations.kubernetes.matching import resolve
 from gpuwarden.integrations.kubernetes.pod_index import PodIndex, pod_labels
-from gpuwarden.integrations.kubernetes.state import (
-    Claim,
-    DraDevice,
-    KubernetesState,
-    Listing,
-    Pod,
-    PodName,
-)
-from gpuwarden.model.owners import KUBELET, Labels, Unresolved
+from gpuwarden.integrations.kubernetes.state import Claim, DraDevice, KubernetesState, Listing, Pod
+from gpuwarden.model.owners import KUBELET, Labels, PodName, Unresolved
 from gpuwarden.model.sample import Process
 from gpuwarden.model.snapshot import Device, DeviceKey
 from gpuwarden.owners.inventory import Inventory, Unmatched

@@ -5,12 +5,10 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
+from gpuwarden.model.owners import Origin as Origin
+from gpuwarden.model.owners import PodName as PodName
+
 NVIDIA_DRA_DRIVER = "gpu.nvidia.com"
-
-
-class PodName(Struct, frozen=True, order=True, gc=False, cache_hash=True):
-    namespace: str
-    name: str
 
 
 class DraDevice(Struct, frozen=True, gc=False, cache_hash=True):
@@ -67,14 +65,6 @@ class Pod(Struct, frozen=True):
     containers: dict[str, str] = {}
     # When it was seen to take the name over from another pod, which the kubelet does not tell.
     replaced_at: float = -math.inf
-
-
-class Origin(Struct, frozen=True):
-    """Where a process runs. Without a pod's UID or a Slurm job's name, that is the host."""
-
-    pod_uid: str = ""
-    container_id: str = ""
-    job: str = ""
 
 
 class KubernetesState(Struct, frozen=True, kw_only=True):

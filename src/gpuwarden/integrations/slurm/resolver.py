@@ -4,11 +4,10 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-from gpuwarden.integrations.kubernetes.state import PodName
 from gpuwarden.integrations.slurm.gres_map import GresMap
 from gpuwarden.integrations.slurm.observed_use import Check, JobClaim, ObservedUse
 from gpuwarden.integrations.slurm.state import Allocation, Grant, GresOrder, Job, SlurmState
-from gpuwarden.model.owners import SLURM, SLURM_ENVIRON, Labels, Owner, Unresolved
+from gpuwarden.model.owners import SLURM, SLURM_ENVIRON, Labels, Owner, PodName, Unresolved
 from gpuwarden.model.sample import Process
 from gpuwarden.model.snapshot import Device, DeviceKey, SlurmFindings
 from gpuwarden.owners.inventory import Inventory, Unmatched

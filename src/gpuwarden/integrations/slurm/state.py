@@ -98,17 +98,3 @@ class SlurmState(Struct, frozen=True, kw_only=True):
     shows_every_job: bool
     # Whether a job can open its own GPUs alone.
     confines_devices: bool
-
-
-class FiledJob(Struct, frozen=True):
-    file: str
-    address: Address
-    # Empty for a file that has lines, but no usable one.
-    job_id: str
-
-
-class JobFiles(Struct, frozen=True):
-    # For each line, when it was first seen in its present unbroken run.
-    since: dict[FiledJob, float] = {}
-    # False when the folder, or a file in it, could not be read.
-    whole: bool = False
