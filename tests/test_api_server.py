@@ -54,7 +54,7 @@ def api(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("[" + "a," * 30_000 + "]", "over 20000 items"), ("a: b", "no kubeconfig")],
+    [("[" + "a," * 30_000 + "]", "over 20000 items"), ("a: b", "not a kubeconfig")],
     ids=["large", "other"],
 )
 def test_an_unusable_kubeconfig_is_an_outage_with_its_cause(tmp_path, text, cause):

@@ -11,6 +11,7 @@ from aiohttp import web
 
 from gpuwarden.base.errors import InputError
 from gpuwarden.integrations.kubernetes import config_maps
+from gpuwarden.integrations.kubernetes.api import connect
 from gpuwarden.integrations.kubernetes.kubelet import Kubelet
 from gpuwarden.integrations.kubernetes.pods import watch_pods
 from gpuwarden.sim import kubelet
@@ -113,6 +114,28 @@ def test_an_error_without_end_is_cut_and_keeps_its_meaning(api):
     assert "grant list and watch on pods" in problem_of_a_watch(api)
 
 
+def test_a_refusal_without_end_does_not_hold_up_a_new_token(api, tmp_path):
+    async def refuse_once(request):
+        del api.handlers[PODS]
+        response = web.StreamResponse(status=401)
+        await response.prepare(request)
+        await response.write(bytes(MIB))
+        await asyncio.Event().wait()
+
+    async def story():
+        async with api.running(asyncio.Event().wait):
+            config = json.loads(api.kubeconfig.read_text())
+            config["users"][0]["user"] = {"tokenFile": str(token)}
+            api.kubeconfig.write_text(json.dumps(config))
+            async with connect(api.kubeconfig) as client:
+                return await client.get(PODS)
+
+    (token := tmp_path / "token").write_text("first")
+    api.list(PODS)
+    api.handlers[PODS] = refuse_once
+    assert asyncio.run(story())["items"] == []
+
+
 def test_a_list_in_pages_is_read_whole(api):
     async def page(request):
         if "watch" in request.query:
@@ -153,7 +176,7 @@ def test_a_list_that_trickles_has_a_deadline(api, monkeypatch):
             await response.write(b" ")
             await asyncio.sleep(0.02)
 
-    monkeypatch.setattr("gpuwarden.integrations.kubernetes.api.LIST_TIMEOUT", 0.3, raising=False)
+    monkeypatch.setattr("gpuwarden.integrations.kubernetes.api.LIST_TIMEOUT", 0.3)
     api.handlers[PODS] = trickle
     assert "takes too long" in problem_of_a_watch(api)
 

@@ -132,9 +132,7 @@ def test_the_kubelet_is_down_while_its_task_is_and_then_asked_again(kubernetes):
 
 
 def test_a_token_is_read_off_the_loop_and_again_once_it_is_refused(tmp_path, stall, monkeypatch):
-    monkeypatch.setattr(
-        "gpuwarden.integrations.kubernetes.api._files", SerialIO(0.5), raising=False
-    )
+    monkeypatch.setattr("gpuwarden.integrations.kubernetes.credentials._files", SerialIO(0.5))
     api, states = FakeApi(tmp_path, monkeypatch), []
     watch = watch_pods("node1", [], lambda: states.append(watch.status().problem))
     (token := tmp_path / "bearer").write_text("first\n")

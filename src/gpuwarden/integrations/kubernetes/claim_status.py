@@ -6,12 +6,9 @@ import math
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NoReturn
-
-from lightkube import ApiError
-from lightkube.generic_resource import create_namespaced_resource
+from typing import NoReturn
 
 from gpuwarden.base.timeouts import wait_event
 from gpuwarden.integrations.kubernetes import api
@@ -20,17 +17,13 @@ from gpuwarden.model.devices import DEVICE_UUID
 
 log = logging.getLogger(__name__)
 
-_VERSIONS = [
-    create_namespaced_resource(api.DRA_GROUP, version, "ResourceClaim", "resourceclaims")
-    for version in api.DRA_VERSIONS
-]
 _UUID = re.compile(DEVICE_UUID)
 _SOONEST, _LATEST = 0.5, 60.0
 RETRY = 5.0
 _RIGHT = "get on resourceclaims"
 
 
-def reported_uuid(claim: Mapping[str, Any], device: DraDevice) -> str | None:
+def reported_uuid(claim: api.Body, device: DraDevice) -> str | None:
     """The data has no schema, so it counts only if it names one slice, or else one GPU."""
     found = {
         uuid
@@ -42,7 +35,7 @@ def reported_uuid(claim: Mapping[str, Any], device: DraDevice) -> str | None:
     return candidates.pop() if len(candidates) == 1 else None
 
 
-def has_admin_access(claim: Mapping[str, Any], device: DraDevice) -> bool | None:
+def has_admin_access(claim: api.Body, device: DraDevice) -> bool | None:
     """None when the claim has no allocation of that device, as after its pod has ended."""
     allocation = (claim.get("status") or {}).get("allocation") or {}
     results = (allocation.get("devices") or {}).get("results") or ()
@@ -50,7 +43,7 @@ def has_admin_access(claim: Mapping[str, Any], device: DraDevice) -> bool | None
     return all(flags) if flags else None
 
 
-def _is_about(entry: Mapping[str, Any], device: DraDevice) -> bool:
+def _is_about(entry: api.Body, device: DraDevice) -> bool:
     named = (entry.get("driver"), entry.get("pool"), entry.get("device"))
     return named == (NVIDIA_DRA_DRIVER, device.pool, device.name)
 
@@ -127,7 +120,7 @@ class ClaimStatuses:
         soonest = min((due for _, due in self._schedule.values()), default=math.inf)
         await wait_event(soonest - time.monotonic(), self._news)
 
-    async def _fetch_due(self, client: Any) -> None:
+    async def _fetch_due(self, client: api.Client) -> None:
         self._news.clear()
         now = time.monotonic()
         claims: dict[tuple[str, str], list[DraDevice]] = defaultdict(list)
@@ -140,8 +133,8 @@ class ClaimStatuses:
             try:
                 async with asyncio.timeout(api.CALL_TIMEOUT):
                     claim = await _get_claim(client, *name)
-            except ApiError as error:
-                if api.status_code(error) != api.FORBIDDEN:
+            except api.ApiError as error:
+                if error.code != api.FORBIDDEN:
                     raise
                 self._postpone(devices, _LATEST)
                 claim = None
@@ -153,7 +146,7 @@ class ClaimStatuses:
             first = self._schedule[device][0]
             self._schedule[device] = (first, now + min(max(now - first, at_least), _LATEST))
 
-    def _store(self, devices: list[DraDevice], claim: Mapping[str, Any] | None) -> None:
+    def _store(self, devices: list[DraDevice], claim: api.Body | None) -> None:
         """None is a claim that we may not read."""
         before = self._state()
         for device in self._schedule.keys() & devices:  # some may have ended meanwhile
@@ -185,14 +178,9 @@ class ClaimStatuses:
             self._changed()
 
 
-async def _get_claim(client: Any, namespace: str, name: str) -> Mapping[str, Any]:
-    """Empty when the claim is gone in every version of the API."""
-    for kind in _VERSIONS:
-        try:
-            claim: Mapping[str, Any] = await client.get(kind, name, namespace=namespace)
-        except ApiError as error:
-            if api.status_code(error) != api.NOT_FOUND:
-                raise
-        else:
-            return claim
+async def _get_claim(client: api.Client, namespace: str, name: str) -> api.Body:
+    """Fetch a claim. It is empty when no version of the API has it."""
+    paths = [f"{each}/namespaces/{namespace}/resourceclaims/{name}" for each in api.DRA_APIS]
+    with api.ignoring(api.NOT_FOUND):
+        return await api.first_found(paths, client.get)
     return {}

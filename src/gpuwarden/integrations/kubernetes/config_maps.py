@@ -1,23 +1,18 @@
-"""One key of a ConfigMap."""
+"""Reads one key of a ConfigMap."""
 
 import asyncio
 from pathlib import Path
 
-from lightkube.generic_resource import create_namespaced_resource
-
 from gpuwarden.base.errors import InputError
 from gpuwarden.integrations.kubernetes import api
 
-_CONFIG_MAP = create_namespaced_resource("", "v1", "ConfigMap", "configmaps")
-_TIMEOUT = 10.0
-
 
 async def read_key(kubeconfig: Path | None, namespace: str, name: str, key: str) -> str:
-    """Raises InputError."""
+    """Return the text under `key`. Raises InputError."""
     title = f"the ConfigMap {namespace}:{name}"
     try:
-        async with asyncio.timeout(_TIMEOUT), api.connect(kubeconfig) as client:
-            found = await client.get(_CONFIG_MAP, name, namespace=namespace)
+        async with asyncio.timeout(api.CALL_TIMEOUT), api.connect(kubeconfig) as client:
+            found = await client.get(f"/api/v1/namespaces/{namespace}/configmaps/{name}")
     except Exception as error:  # whatever the client or the credentials raise
         if api.status_code(error) == api.NOT_FOUND:
             raise InputError(f"{title} does not exist; create it, or correct its name") from error

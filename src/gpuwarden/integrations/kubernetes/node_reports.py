@@ -9,11 +9,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, NamedTuple, NoReturn
-
-from lightkube import ApiError
-from lightkube.generic_resource import create_namespaced_resource
-from lightkube.types import PatchType
+from typing import NamedTuple, NoReturn
 
 from gpuwarden.base.rate_limiter import RateLimiter
 from gpuwarden.base.timeouts import wait_event
@@ -30,14 +26,11 @@ HEARTBEAT = 60.0
 PACE = 1.0
 EVENT_BURST, EVENT_PERIOD = 10, 30.0
 _LONGEST_RETRY = 30.0
-_CALL_TIMEOUT = 10.0
 _LONGEST_MESSAGE = 1000
 _MAX_UNSENT = 100
 # Statuses that blame the event itself, and those that may: an admission webhook can give either.
 _INVALID = (400, 413, 422)
-_REJECTED = (*_INVALID, api.FORBIDDEN, 409, 500)
-
-_EVENT: Any = create_namespaced_resource("", "v1", "Event", "events")
+_REJECTED = (*_INVALID, api.FORBIDDEN, api.CONFLICT, 500)
 
 
 class _Writer(ABC):
@@ -59,7 +52,10 @@ class _Writer(ABC):
             await self._until_due()
             last, problem = self.status, ""
             try:
-                async with asyncio.timeout(_CALL_TIMEOUT), api.connect(self._kubeconfig) as client:
+                async with (
+                    asyncio.timeout(api.CALL_TIMEOUT),
+                    api.connect(self._kubeconfig) as client,
+                ):
                     await self._write(client)
             # Whatever the client, the credentials or an odd object raise must stay in here.
             except Exception as error:
@@ -80,7 +76,7 @@ class _Writer(ABC):
     async def _until_due(self) -> None: ...
 
     @abstractmethod
-    async def _write(self, client: Any) -> None: ...
+    async def _write(self, client: api.Client) -> None: ...
 
 
 @dataclass(eq=False)
@@ -131,33 +127,35 @@ class NodeEvents(_Writer):
             else:
                 await self._await_news(EVENT_PERIOD)
 
-    async def _write(self, client: Any) -> None:
+    async def _write(self, client: api.Client) -> None:
         unsent = min(self._unsent, key=lambda each: each.rejected_at)
-        event = _EVENT(
-            metadata={"generateName": f"{self._node}.", "namespace": "default"},
+        event = {
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {"generateName": f"{self._node}.", "namespace": "default"},
             # The kubelet gives the name as the UID too, and kubectl describe looks for that.
-            involvedObject={"kind": "Node", "name": self._node, "uid": self._node},
-            type=unsent.kind,
-            reason=unsent.reason,
-            message=unsent.message[:_LONGEST_MESSAGE],
-            count=min(unsent.times, 2**31 - 1),
-            source={"component": "gpuwarden", "host": self._node},
-            firstTimestamp=unsent.timestamp,
-            lastTimestamp=unsent.timestamp,
-        )
+            "involvedObject": {"kind": "Node", "name": self._node, "uid": self._node},
+            "type": unsent.kind,
+            "reason": unsent.reason,
+            "message": unsent.message[:_LONGEST_MESSAGE],
+            "count": min(unsent.times, 2**31 - 1),
+            "source": {"component": "gpuwarden", "host": self._node},
+            "firstTimestamp": unsent.timestamp,
+            "lastTimestamp": unsent.timestamp,
+        }
         try:
-            await client.create(event)
-        except ApiError as error:
-            if api.status_code(error) in _REJECTED:
+            await client.create("/api/v1/namespaces/default/events", event)
+        except api.ApiError as error:
+            if error.code in _REJECTED:
                 self._note_rejection(unsent, error)
             raise
         self._accepted_at = time.monotonic()
         self._forget(unsent)
 
-    def _note_rejection(self, event: _Event, error: ApiError) -> None:
+    def _note_rejection(self, event: _Event, error: api.ApiError) -> None:
         others_pass = -math.inf < event.rejected_at < self._accepted_at
         event.rejected_at = time.monotonic()
-        if others_pass or api.status_code(error) in _INVALID:
+        if others_pass or error.code in _INVALID:
             log.warning(
                 "a node event (%s) is dropped, since the API server rejects it: %.200s",
                 event.reason,
@@ -196,18 +194,18 @@ class NodeCondition(_Writer):
         while self._wanted == self._written and (rest := self._next_beat - time.monotonic()) > 0:
             await self._await_news(rest)
 
-    async def _write(self, client: Any) -> None:
+    async def _write(self, client: api.Client) -> None:
         verdict, now = self._wanted, _timestamp()
         assert verdict
         condition = {"type": CONDITION, **verdict._asdict(), "lastHeartbeatTime": now}
         # Asked each time: an earlier agent may have set it, or the node was made anew.
-        node = await client.get(api.NODE.Status, self._node)
+        node = await client.get(path := f"/api/v1/nodes/{self._node}/status")
         present = (node.get("status") or {}).get("conditions") or ()
         if (CONDITION, verdict.status) not in [(each["type"], each["status"]) for each in present]:
             condition["lastTransitionTime"] = now
         # This merges by type, and so leaves the kubelet's conditions alone.
         patch = {"status": {"conditions": [condition]}}
-        await client.patch(api.NODE.Status, self._node, patch, patch_type=PatchType.STRATEGIC)
+        await client.patch(path, patch, "strategic-merge")
         self._written, self._next_beat = verdict, time.monotonic() + HEARTBEAT
 
 

@@ -1,41 +1,38 @@
-"""This node's pods, from the API server."""
+"""Watches this node's pods on the API server."""
 
 import logging
 import math
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import lru_cache, partial
 
-from lightkube.generic_resource import create_namespaced_resource
 from msgspec.structs import replace
 
 from gpuwarden.base.patterns import Matcher, Pattern
-from gpuwarden.integrations.kubernetes.api import Watch
+from gpuwarden.integrations.kubernetes.api import Body, Watch
 from gpuwarden.integrations.kubernetes.state import Pod, PodName
 
 log = logging.getLogger(__name__)
 
-# As plain dictionaries, which spares the memory of the typed models.
-_POD = create_namespaced_resource("", "v1", "Pod", "pods")
 _STATUS_LISTS = ("containerStatuses", "initContainerStatuses", "ephemeralContainerStatuses")
 # For one pod: the characters of its label keys, times the size of the patterns.
 _MAX_MATCHING_STEPS = 20_000_000
 
 
 def watch_pods(node: str, allowed: Sequence[Pattern], changed: Callable[[], None]) -> Watch[Pod]:
-    selection = {"namespace": "*", "fields": {"spec.nodeName": node}}
-    return Watch("pods", [_POD], selection, lambda body: reduce_pod(body, allowed), changed)
+    """Make a watch that keeps only those of a pod's labels whose keys are `allowed`."""
+    reduce = partial(reduce_pod, allowed=allowed)
+    return Watch(["/api/v1/pods"], f"spec.nodeName={node}", reduce, changed)
 
 
 class PodReplacements:
-    """Notices a name passing from one pod to the next, as in a StatefulSet."""
+    """Notices when a new pod takes the name of an old one, as in a StatefulSet."""
 
     def __init__(self) -> None:
         self._last: dict[PodName, Pod] = {}
 
     def mark(self, pods: Iterable[Pod], still_listed: Collection[PodName]) -> tuple[Pod, ...]:
-        """A deleted pod is remembered for as long as the kubelet lists its name."""
+        """Set each pod's `replaced_at`. A deleted pod is remembered while the kubelet lists it."""
         marked = {}
         for pod in pods:
             last = self._last.get(pod.name)
@@ -49,7 +46,7 @@ class PodReplacements:
         return tuple(marked.values())
 
 
-def reduce_pod(body: Mapping[str, Any], allowed: Sequence[Pattern]) -> Pod:
+def reduce_pod(body: Body, allowed: Sequence[Pattern]) -> Pod:
     metadata, status = body["metadata"], body.get("status") or {}
     containers = [each for key in _STATUS_LISTS for each in status.get(key) or ()]
     # Anyone can write this annotation, but only a mirror pod is owned by its node.
@@ -76,7 +73,7 @@ def _matcher(allowed: tuple[Pattern, ...]) -> Matcher:
     return Matcher(allowed)
 
 
-def _allowed_labels(metadata: Mapping[str, Any], matcher: Matcher) -> tuple[tuple[str, str], ...]:
+def _allowed_labels(metadata: Body, matcher: Matcher) -> tuple[tuple[str, str], ...]:
     labels = metadata.get("labels") or {}
     # Whoever creates a pod chooses its labels, and this runs on the event loop.
     if sum(map(len, labels)) * matcher.size > _MAX_MATCHING_STEPS:
@@ -88,7 +85,7 @@ def _allowed_labels(metadata: Mapping[str, Any], matcher: Matcher) -> tuple[tupl
 @lru_cache(maxsize=1024)
 def _warn_once(namespace: str, name: str) -> None:
     log.warning(
-        "the labels of the pod %s/%s are left out, since matching so many would take too long; "
+        "the labels of the pod %s/%s are left out, because matching so many would take too long; "
         "use fewer or simpler patterns",
         namespace,
         name,

@@ -1,38 +1,44 @@
-"""The UUIDs that NVIDIA's DRA driver publishes for this node's devices."""
+"""Reads the UUIDs that NVIDIA's DRA driver publishes for this node's devices."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
-from lightkube.generic_resource import create_global_resource
-
-from gpuwarden.integrations.kubernetes.api import DRA_GROUP, DRA_VERSIONS, Watch
+from gpuwarden.integrations.kubernetes import api
+from gpuwarden.integrations.kubernetes.api import Watch
 from gpuwarden.integrations.kubernetes.state import NVIDIA_DRA_DRIVER
 
-VERSIONS = [
-    create_global_resource(DRA_GROUP, version, "ResourceSlice", "resourceslices")
-    for version in DRA_VERSIONS
-]
+_PATHS = [f"{each}/resourceslices" for each in api.DRA_APIS]
+_SELECTOR = "spec.nodeName={},spec.driver=" + NVIDIA_DRA_DRIVER
 
 
 class ResourceSlice(NamedTuple):
+    """The parts of a ResourceSlice that gpuwarden uses."""
+
     pool: str
     generation: int
     slices_in_pool: int
+    # By device name.
     uuids: dict[str, str]
-    # It offers slices that do not exist yet.
+    # Whether it offers MIG slices that the driver creates only on demand.
     makes_slices: bool
 
 
-def selection(node: str) -> dict[str, Any]:
-    return {"fields": {"spec.nodeName": node, "spec.driver": NVIDIA_DRA_DRIVER}}
-
-
 def watch_slices(node: str, changed: Callable[[], None]) -> Watch[ResourceSlice]:
-    return Watch("resourceslices", VERSIONS, selection(node), reduce_slice, changed)
+    return Watch(_PATHS, _SELECTOR.format(node), reduce_slice, changed)
 
 
-def reduce_slice(body: Mapping[str, Any]) -> ResourceSlice:
+async def list_slices(client: api.Client, node: str) -> list[ResourceSlice]:
+    """List the node's ResourceSlices once. A cluster without DRA has none."""
+    with api.ignoring(api.NOT_FOUND):
+        found, _ = await api.first_found(
+            _PATHS, lambda path: client.list(path, _SELECTOR.format(node), reduce_slice)
+        )
+        return list(found.values())
+    return []
+
+
+def reduce_slice(body: api.Body) -> ResourceSlice:
     spec = body["spec"]
     uuids, makes_slices = {}, bool(spec.get("sharedCounters"))
     for device in spec.get("devices") or ():
@@ -49,7 +55,7 @@ def reduce_slice(body: Mapping[str, Any]) -> ResourceSlice:
 
 
 def published_uuids(slices: Iterable[ResourceSlice]) -> dict[tuple[str, str], str]:
-    """By pool and device name, from each pool's newest generation that is complete."""
+    """Return the UUIDs by pool and device name, from each pool's newest complete generation."""
     generations = defaultdict(list)
     for each in slices:
         generations[each.pool, each.generation].append(each)

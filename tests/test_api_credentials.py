@@ -1,0 +1,87 @@
+"""The ways to authenticate to the API server, over TLS."""
+
+import asyncio
+import base64
+import json
+import ssl
+import subprocess
+import sys
+
+import httpx2
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
+
+from gpuwarden.integrations.kubernetes import api, credentials
+from rigs.certificates import Authority
+
+
+@pytest.fixture(scope="module")
+def authority(tmp_path_factory):
+    return Authority(tmp_path_factory.mktemp("authority"))
+
+
+@pytest.fixture
+def identity(authority, monkeypatch):
+    """Returns who the server takes a client for. `prepare(port)` gives its kubeconfig, or None."""
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.setenv(name, "127.0.0.1")
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=authority.certificate)
+    tls.load_cert_chain(*authority.issue("api"))
+    tls.verify_mode = ssl.CERT_OPTIONAL
+
+    async def answer(request):
+        peer = request.get_extra_info("peercert")
+        name = peer["subject"][0][0][1] if peer else request.headers["Authorization"]
+        return web.json_response({"name": name})
+
+    async def ask(prepare):
+        server = RawTestServer(answer, host="127.0.0.1")
+        await server.start_server(ssl=tls)
+        async with server, api.connect(prepare(server.port)) as client:
+            return (await client.get("/whoami"))["name"]
+
+    return lambda prepare: asyncio.run(ask(prepare))
+
+
+def test_the_service_account_trusts_its_authority_alone(identity, authority, tmp_path, monkeypatch):
+    def in_a_pod(port):
+        monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+        monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(port))
+
+    monkeypatch.setattr(credentials, "SERVICE_ACCOUNT_TOKEN", tmp_path / "token")
+    (tmp_path / "token").write_text("secret\n")
+    stranger = Authority(tmp_path, "ca")
+    with pytest.raises(httpx2.ConnectError, match="CERTIFICATE_VERIFY_FAILED"):
+        identity(in_a_pod)
+    stranger.certificate.write_bytes(authority.certificate.read_bytes())
+    assert identity(in_a_pod) == "Bearer secret"
+
+
+@pytest.mark.parametrize("kind", ["certificate", "program"])
+def test_lightkube_makes_a_client_from_a_kubeconfig(identity, authority, tmp_path, kind):
+    certificate, key = (base64.b64encode(e.read_bytes()).decode() for e in authority.issue("agent"))
+    program = {"apiVersion": "client.authentication.k8s.io/v1beta1", "command": "echo"}
+    user, expected = {
+        "certificate": ({"client-certificate-data": certificate, "client-key-data": key}, "agent"),
+        "program": ({"exec": program | {"args": ['{"status": {"token": "t"}}']}}, "Bearer t"),
+    }[kind]
+
+    def kubeconfig(port):
+        cluster = {"server": f"https://127.0.0.1:{port}", "certificate-authority": "ca.crt"}
+        config = {
+            "current-context": "c",
+            "clusters": [{"name": "c", "cluster": cluster}],
+            "users": [{"name": "c", "user": user}],
+            "contexts": [{"name": "c", "context": {"cluster": "c", "user": "c"}}],
+        }
+        (path := tmp_path / "kubeconfig").write_text(json.dumps(config))
+        return path
+
+    (tmp_path / "ca.crt").write_bytes(authority.certificate.read_bytes())
+    assert identity(kubeconfig) == expected
+
+
+def test_only_a_kubeconfig_loads_lightkube():
+    code = f"import sys, {api.__name__}; sys.exit('lightkube' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
