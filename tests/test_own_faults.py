@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import gpuwarden
-from gpuwarden.driver.process import WorkerProcess
-from gpuwarden.driver.protocol import ReadNow, WorkerConfig
+from gpuwarden.driver.process import Launcher
+from gpuwarden.driver.protocol import NvmlConfig, ReadConfig, ReadNow
 from gpuwarden.model import catalogue
 from gpuwarden.model.sample import Outage, Sample
 from gpuwarden.model.selector import EVERYTHING
@@ -145,14 +145,14 @@ def test_a_gpu_that_the_samples_go_on_lacking_hangs(node):
 
 def test_a_command_larger_than_the_socket_reaches_the_worker_whole(machine):
     machine.create("h100")
-    plan = WorkerConfig(3600, EVERYTHING, catalogue.ACCOUNTING, simulation=str(machine.folder))
+    reading = ReadConfig(3600, EVERYTHING, catalogue.ACCOUNTING)
 
     async def next_report(worker):
         while not getattr(await worker.receive(TIMEOUT), "reports", ()):
             pass
 
     async def scenario():
-        with WorkerProcess(plan) as worker:
+        with Launcher(machine.folder).start(NvmlConfig(reading)) as worker:
             await next_report(worker)
             worker.send(ReadNow(("x" * 2**21, machine.describe()["gpus"][0]["uuid"])))
             async with asyncio.timeout(TIMEOUT):

@@ -11,9 +11,9 @@ import msgspec
 import pynvml
 import pytest
 
-from gpuwarden.driver.protocol import WorkerConfig
-from gpuwarden.driver.worker.__main__ import _start_obeying
-from gpuwarden.driver.worker.call_trace import CallsByThread, transcribe
+from gpuwarden.driver.protocol import ReadConfig
+from gpuwarden.driver.worker.__main__ import _forward_commands
+from gpuwarden.driver.worker.call_trace import CallsByThread, trace_calls
 from gpuwarden.driver.worker.errors import DriverGoneError
 from gpuwarden.driver.worker.recorder import Recorder
 from gpuwarden.model.selector import parse_selector
@@ -174,12 +174,12 @@ def test_without_threads_a_transcript_is_empty_and_the_worker_says_why(monkeypat
     def refuse(_):
         raise RuntimeError("can't start new thread")
 
-    plan = WorkerConfig(0.5, parse_selector("f"))
+    reading = ReadConfig(0.5, parse_selector("f"))
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", refuse)
-        assert transcribe([0], plan, CallsByThread()).calls == {"other": [], "GPU 0": []}
+        assert trace_calls([0], reading, CallsByThread()).calls == {"other": [], "GPU 0": []}
         with pytest.raises(DriverGoneError, match="raise the limit"):
-            _start_obeying(None, None)
+            _forward_commands(None, None)
 
 
 def test_a_recording_worker_cannot_change_a_gpu(machine, tmp_path):

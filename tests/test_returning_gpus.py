@@ -2,9 +2,10 @@
 
 import asyncio
 
-from gpuwarden.driver import supervisor
-from gpuwarden.driver.probe_worker import GpuResponses, ProbeWorker
-from gpuwarden.driver.protocol import WorkerConfig
+from gpuwarden.driver import nvml_source
+from gpuwarden.driver.nvml_source import GpuResponses, NvmlSupervisor, ProbeWorker
+from gpuwarden.driver.process import Launcher
+from gpuwarden.driver.protocol import ReadConfig
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import Gpu, Status
 from gpuwarden.model.sample import GpuReport, Sample
@@ -15,45 +16,45 @@ from rigs.agent import TIMEOUT, until
 def test_a_gpu_that_is_lost_again_during_the_handover_gets_another(machine, monkeypatch):
     machine.create("t4")
     machine.fault("0", "lost")
-    monkeypatch.setattr(supervisor, "SCOUT_PERIOD", 0.1)
-    monkeypatch.setattr(supervisor, "RECHECK_TIMEOUT", 0.1)
-    survey, surveys, statuses = ProbeWorker.survey, [], []
+    monkeypatch.setattr(nvml_source, "PROBE_PERIOD", 0.1)
+    monkeypatch.setattr(nvml_source, "RECHECK_TIMEOUT", 0.1)
+    probe, probes, statuses = ProbeWorker.probe, [], []
 
     async def find_it(*arguments):
         machine.fault("0", "none")
-        surveys.append(await survey(*arguments))
-        if len(surveys) == 1:
+        probes.append(await probe(*arguments))
+        if len(probes) == 1:
             machine.fault("0", "lost")
-        return surveys[-1]
+        return probes[-1]
 
     def take(message):
         statuses.extend(each.status for each in getattr(message, "reports", ()))
 
     async def main():
-        plan = WorkerConfig(0.2, EVERYTHING, catalogue.ACCOUNTING, simulation=str(machine.folder))
-        watcher = supervisor.Supervisor(plan, take)
+        reading = ReadConfig(0.2, EVERYTHING, catalogue.ACCOUNTING)
+        watcher = NvmlSupervisor(Launcher(machine.folder), reading, take)
         task = asyncio.create_task(watcher.run())
         await until(lambda: Status.UP in statuses)
         task.cancel()
         await asyncio.wait([task])
         assert watcher.restarts == 2
 
-    monkeypatch.setattr(ProbeWorker, "survey", find_it)
+    monkeypatch.setattr(ProbeWorker, "probe", find_it)
     asyncio.run(main())
 
 
-def test_a_scout_does_not_wait_for_a_gpu_that_has_begun_to_hang(machine, monkeypatch):
+def test_a_probe_worker_does_not_wait_for_a_gpu_that_has_begun_to_hang(machine, monkeypatch):
     machine.create("t4*2")
     machine.fault("1", "hang")
-    plan = WorkerConfig(0.2, EVERYTHING, catalogue.ACCOUNTING, simulation=str(machine.folder))
+    reading = ReadConfig(0.2, EVERYTHING, catalogue.ACCOUNTING)
     running, heard = GpuResponses(EVERYTHING), []
     running.note(Sample(0, 2, (GpuReport(Gpu(0), Status.LOST), GpuReport(Gpu(1), Status.UP))))
     note = GpuResponses.note
 
-    def listen(attendance, sample):
+    def listen(responses, sample):
         heard.extend(each.status for each in sample.reports)
-        note(attendance, sample)
+        note(responses, sample)
 
     monkeypatch.setattr(GpuResponses, "note", listen)
-    found = asyncio.run(ProbeWorker(plan).survey(running, TIMEOUT))
+    found = asyncio.run(ProbeWorker(Launcher(machine.folder), reading).probe(running, TIMEOUT))
     assert (found, heard) == ({machine.describe()["gpus"][0]["uuid"]}, [Status.UP])

@@ -8,7 +8,9 @@ import signal
 import pytest
 
 from gpuwarden.driver import supervisor
-from gpuwarden.driver.protocol import WorkerConfig
+from gpuwarden.driver.nvml_source import NvmlSupervisor
+from gpuwarden.driver.process import Launcher
+from gpuwarden.driver.protocol import ReadConfig
 from gpuwarden.model import catalogue
 from gpuwarden.model.selector import EVERYTHING
 from rigs.agent import TIMEOUT, make_unkillable, wait_for
@@ -83,7 +85,7 @@ def test_a_gpu_that_stays_lost_never_costs_the_others_their_worker(serve, machin
     agent = serve()
     agent.until(lambda scrape: scrape.up(0) == 0)
     seen = set()
-    wait_for(lambda: seen.update(agent.children()) or len(seen) > 2)  # the worker and two scouts
+    wait_for(lambda: seen.update(agent.children()) or len(seen) > 2)  # the worker and two probes
     assert agent.scrape().value(RESTARTS) == 0
 
 
@@ -125,12 +127,12 @@ def test_workers_that_cannot_be_killed_are_abandoned_up_to_a_cap(serve, machine)
 
 def test_a_request_to_drop_a_baseline_reaches_the_worker(machine):
     machine.create("h100")
-    plan = WorkerConfig(0.3, EVERYTHING, catalogue.ACCOUNTING, simulation=str(machine.folder))
+    reading = ReadConfig(0.3, EVERYTHING, catalogue.ACCOUNTING)
 
     async def states():
         messages = asyncio.Queue()
-        boss = supervisor.Supervisor(plan, messages.put_nowait)
-        running = asyncio.create_task(boss.run())
+        source = NvmlSupervisor(Launcher(machine.folder), reading, messages.put_nowait)
+        running = asyncio.create_task(source.run())
         seen = []
         async with asyncio.timeout(TIMEOUT):
             while len(seen) < 4:
@@ -138,7 +140,7 @@ def test_a_request_to_drop_a_baseline_reaches_the_worker(machine):
                     if seen[-1:] != [report.board.profiling]:
                         seen.append(report.board.profiling)
                         if len(seen) == 2:
-                            boss.drop_baseline(report.gpu.uuid)
+                            source.drop_baseline(report.gpu.uuid)
         running.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await running

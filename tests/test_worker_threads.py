@@ -7,7 +7,6 @@ from queue import SimpleQueue
 import pytest
 from msgspec.structs import replace
 
-from gpuwarden.agent.core import plan_for
 from gpuwarden.driver.worker import collector
 from gpuwarden.driver.worker.gpu import GpuReader
 from gpuwarden.driver.worker.gpu_task import GpuTask
@@ -46,21 +45,21 @@ def test_tasks_wait_for_the_next_thread_that_starts(no_threads):
 def test_a_reading_counts_and_events_come_without_a_thread_to_register_them(node, no_threads):
     node.machine.create("h100")
     node.start()
-    lane = GpuTask(node.readers[0], done := deque())
+    task = GpuTask(node.readers[0], done := deque())
     no_threads.set()
-    lane.begin(full=True, deadline=1)()
+    task.begin(full=True, deadline=1)()
     assert done.pop().outcome.status is Status.UP
-    lane.begin_listening()()
+    task.begin_listening()()
     node.machine.fault("0", "xid=62")
-    lane.begin_listening()()
+    task.begin_listening()()
     assert [each.code for each in node.events.take().xids] == [62]
 
 
 def test_the_states_of_peers_are_missing_for_that_cycle_alone(node, no_threads):
     node.machine.create("h100*2")
     node.start()
-    plan = replace(plan_for(node.settings), fields=(catalogue.PEERS, catalogue.POWER))
-    reader = GpuReader(0, plan, node.events, node.clock)
+    reading = replace(node.reading, fields=(catalogue.PEERS, catalogue.POWER))
+    reader = GpuReader(0, reading, node.events, node.clock)
     no_threads.set()
     assert reader.read().board.values.keys() == {catalogue.POWER}
     no_threads.clear()
@@ -75,7 +74,6 @@ def test_a_gpu_that_no_thread_could_ask_does_not_count_as_hanging(node, no_threa
     monkeypatch.setattr(collector, "READ_DEADLINE", 1.0)
     node.machine.create("h100*2")
     node.start(interval="1s")
-    plan = replace(plan_for(node.settings), with_events=False)
     reports = {0: [], 1: []}
 
     def send(message):
@@ -89,7 +87,7 @@ def test_a_gpu_that_no_thread_could_ask_does_not_count_as_hanging(node, no_threa
     def run():
         no_threads.set()
         try:
-            collector.Collector([0, 1], plan, send).run()
+            collector.Collector([0, 1], node.reading, send, with_events=False).run()
         except Exception as error:
             endings.put(error)
 

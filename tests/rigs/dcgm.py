@@ -5,10 +5,9 @@ import time
 
 from msgspec.structs import replace
 
-from gpuwarden.agent.core import plan_for
 from gpuwarden.driver.dcgm_overlay import DcgmOverlay
-from gpuwarden.driver.protocol import DcgmConfig
-from gpuwarden.driver.worker.dcgm.collector import DcgmCollector
+from gpuwarden.driver.protocol import DcgmConfig, DcgmProfilerConfig
+from gpuwarden.driver.worker.dcgm.collector import DcgmCollector, DcgmProfiler
 from gpuwarden.driver.worker.dcgm.engine import Engine
 from gpuwarden.driver.worker.errors import DriverGoneError
 from gpuwarden.model.sample import Outage
@@ -33,18 +32,18 @@ class DcgmNode:
     def start(self, address=SHARED, *, alone=True, **options):
         node, self._overlay = self.node, None
         node.start(dcgm_only=alone, dcgm_engine=address, interval="1s", **options)
-        plan, self._take = plan_for(node.settings), node.agent.take
+        config, self._take = DcgmConfig(node.reading, address), node.agent.take
         if not alone:
             uuids = frozenset(gpu["uuid"] for gpu in self.machine.describe()["gpus"])
-            plan = replace(plan, dcgm=DcgmConfig(address, gpus=uuids))
+            config = DcgmProfilerConfig(node.reading, address, uuids)
             self._overlay = overlay = DcgmOverlay(1, lambda *_: None)
             self._take = overlay.take
             node.agent.profile = lambda devices, whole: overlay.apply(devices, sees_processes=False)
-        self._plan, self._collector = plan, None
+        self._config, self._collector = config, None
 
     def replace_worker(self, xids_known_until):
-        dcgm = replace(self._plan.dcgm, xids_known_until=xids_known_until)
-        self._plan, self._collector = replace(self._plan, dcgm=dcgm), None
+        self._config = replace(self._config, xids_known_until=xids_known_until)
+        self._collector = None
 
     @property
     def engine(self):
@@ -57,8 +56,9 @@ class DcgmNode:
         try:
             if not self._collector:
                 self.library = Library(self.machine.folder, lambda: time.time() + self.skew)
-                engine = Engine(self.library, self._plan.dcgm.engine)
-                self._collector = DcgmCollector(engine, self._plan, self._take)
+                engine = Engine(self.library, self._config.engine)
+                kind = DcgmProfiler if self._overlay else DcgmCollector
+                self._collector = kind(engine, self._config, self._take)
             self._collector.poll()
         except DriverGoneError as error:
             self._collector, self.problem = None, str(error)

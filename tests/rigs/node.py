@@ -12,6 +12,7 @@ from gpuwarden.agent.settings import load_settings
 from gpuwarden.driver.protocol import DropBaseline
 from gpuwarden.driver.worker.gpu import GpuReader
 from gpuwarden.driver.worker.xids import XidBuffer
+from gpuwarden.health.checks import builtin_checks
 from gpuwarden.model.sample import Sample
 from gpuwarden.sim.machine import Machine
 from gpuwarden.sim.nvml import Library
@@ -110,7 +111,7 @@ class Node:
         )
         if self.agent:
             self.agent.health.close()
-        self.agent = Cycle(self.settings, self.drop_baseline, self.clock)
+        self.agent = Cycle(self.settings, builtin_checks(), self.drop_baseline, self.clock)
         finish(self.agent.load())
         self.replace_worker()
 
@@ -118,10 +119,12 @@ class Node:
         self.stop()
         pynvml.nvmlLib = self.tap = Tap(Library(self.machine.folder, self.clock))
         pynvml.nvmlInit()
-        plan = plan_for(self.settings)
+        self.reading = plan_for(self.settings, builtin_checks())
         self.events = XidBuffer()
         indexes = range(pynvml.nvmlDeviceGetCount())
-        self.readers = [GpuReader(index, plan, self.events, self.clock) for index in indexes]
+        self.readers = [
+            GpuReader(index, self.reading, self.events, self.clock) for index in indexes
+        ]
 
     def drop_baseline(self, *device):
         for reader in self.readers:

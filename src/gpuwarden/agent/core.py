@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -25,12 +25,16 @@ from gpuwarden.base.tasks import Tasks
 from gpuwarden.base.threads import in_thread
 from gpuwarden.base.timeouts import wait_event
 from gpuwarden.dcgm_exporter.options import DERIVED
-from gpuwarden.driver.dcgm_source import DcgmSource, wants_dcgm
-from gpuwarden.driver.protocol import DcgmConfig, WorkerConfig
+from gpuwarden.driver.dcgm_source import DcgmSource, DcgmSupervisor
+from gpuwarden.driver.nvml_source import NvmlSupervisor
+from gpuwarden.driver.process import Launcher
+from gpuwarden.driver.protocol import ReadConfig
 from gpuwarden.driver.supervisor import START_LIMIT, Supervisor
+from gpuwarden.health.checks import builtin_checks, fields_of
 from gpuwarden.model import catalogue
 from gpuwarden.model.control import Query, Reply, Request
 from gpuwarden.model.field import Kind
+from gpuwarden.model.health import Check
 from gpuwarden.model.sample import Events, Message, Sample
 from gpuwarden.model.status import NodeStatus
 from gpuwarden.owners.origins import Origins
@@ -47,7 +51,7 @@ _DIGEST_RETRY = 5.0
 _PAGE_TIMEOUT = 30.0
 
 
-def plan_for(settings: Settings) -> WorkerConfig:
+def plan_for(settings: Settings, checks: Sequence[Check]) -> ReadConfig:
     counters = settings.counters
     fields = [
         *(counter.field.name for counter in counters),
@@ -58,13 +62,11 @@ def plan_for(settings: Settings) -> WorkerConfig:
     labels = [counter.field.name for counter in counters if counter.kind is Kind.LABEL]
     # dcgm-exporter repeats a board's values on its slices.
     inherited = fields if settings.dialect else labels
-    return WorkerConfig(
+    return ReadConfig(
         interval=settings.interval,
         selector=settings.devices,
-        fields=tuple(dict.fromkeys((*fields, *catalogue.HEALTH))),
-        inherited_fields=tuple({*inherited, *catalogue.HEALTH, *catalogue.STATUS_FIELDS}),
-        simulation=str(settings.simulation) if settings.simulation else None,
-        dcgm=DcgmConfig(settings.dcgm_engine, is_only_source=True) if settings.dcgm_only else None,
+        fields=tuple(dict.fromkeys((*fields, *fields_of(checks)))),
+        inherited_fields=tuple({*inherited, *fields_of(checks), *catalogue.STATUS_FIELDS}),
     )
 
 
@@ -75,9 +77,15 @@ class Agent:
         self.settings = settings
         self.tasks = tasks
         self.is_oneshot = is_oneshot
-        self.plan = plan_for(settings)
-        self.supervisor = Supervisor(self.plan, self._take, self._look_up_processes)
-        self.cycle = Cycle(settings, self.supervisor.drop_baseline)
+        self.checks = builtin_checks()
+        self.launcher = launcher = Launcher(settings.simulation)
+        reading, engine = plan_for(settings, self.checks), settings.dcgm_engine
+        self.supervisor: Supervisor = (
+            DcgmSupervisor(launcher, reading, engine, self._take, self._look_up_processes)
+            if settings.dcgm_only
+            else NvmlSupervisor(launcher, reading, self._take, self._look_up_processes)
+        )
+        self.cycle = Cycle(settings, self.checks, self.supervisor.drop_baseline)
         self.sources = Sources(
             settings, tasks, self._scheduler_spoke, in_host_pids=self.cycle.processes.sees_all
         )
@@ -93,8 +101,9 @@ class Agent:
         self.cycle.health.changed = tasks.changed = self._news.set
         self.cycle.with_failures = tasks.with_failures
         self.dcgm: DcgmSource | None = None
-        if wants_dcgm(settings) and not is_oneshot:
-            self.dcgm = DcgmSource(self.plan, settings.dcgm_engine, tasks, self._news.set)
+        may_add_dcgm = not (is_oneshot or settings.dcgm_only or settings.dcgm == "off")
+        if may_add_dcgm and (settings.dcgm == "on" or engine is not None or launcher.finds_dcgm()):
+            self.dcgm = DcgmSource(launcher, reading, engine, tasks, self._news.set)
             self.cycle.profile = self.dcgm.profile
             self.supervisor.list_processes()  # they tell ghosts from work
         self.outputs = Outputs(
@@ -138,10 +147,10 @@ class Agent:
             derived=reloaded.derived,
             warnings=reloaded.warnings,
         )
-        self.plan = plan_for(settings)
-        self.supervisor.change_fields(self.plan)
+        reading = plan_for(settings, self.checks)
+        self.supervisor.change_fields(reading)
         if self.dcgm:
-            self.dcgm.change_fields(self.plan)
+            self.dcgm.change_fields(reading)
         self.cycle.serve_once_read(settings)
 
     async def next_page(self) -> None:

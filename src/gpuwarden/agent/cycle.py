@@ -16,7 +16,8 @@ from gpuwarden.agent.condition_log import ConditionLog
 from gpuwarden.agent.settings import Settings
 from gpuwarden.driver.gpu_table import GpuTable
 from gpuwarden.driver.known_gpus import KnownGpus
-from gpuwarden.health.service import Health
+from gpuwarden.health.service import HealthService, HealthSettings
+from gpuwarden.host import procfs
 from gpuwarden.host.device_files import DeviceFiles
 from gpuwarden.host.processes import HostProcesses
 from gpuwarden.integrations.kubernetes.node_names import named_after_pods
@@ -25,6 +26,7 @@ from gpuwarden.integrations.slurm.observed_use import ObservedUse
 from gpuwarden.metrics.hardware import HardwareFamilies
 from gpuwarden.metrics.own import Build
 from gpuwarden.metrics.renderer import Renderer
+from gpuwarden.model.health import Check
 from gpuwarden.model.page import Page
 from gpuwarden.model.repairs import RepairProgress
 from gpuwarden.model.sample import Events, Message, Outage, Sample
@@ -68,15 +70,16 @@ class Cycle:
     def __init__(
         self,
         settings: Settings,
+        checks: Sequence[Check],
         drop_baseline: Callable[[str, int | None], None],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         simulated = settings.simulation is not None
         self.processes = HostProcesses(settings.host_root, simulated=simulated)
-        self.health = Health(settings, clock)
+        self.health = HealthService(_health_settings(settings), checks, clock)
         self._clock = clock
         self._selector = settings.devices
-        self.known_gpus = KnownGpus(settings)
+        self.known_gpus = _known_gpus(settings)
         self._device_files = DeviceFiles((settings.simulation or Path("/")) / "dev")
         self._gpu_table = GpuTable(settings.devices, self.known_gpus, self._device_files)
         self._allocations = Allocations(drop_baseline)
@@ -148,8 +151,8 @@ class Cycle:
 
     def observe(self) -> Observation:
         review_at = self._gpu_table.expire(self._clock())
-        self.health.take_boards(self._gpu_table.boards(), complete=self._gpu_table.complete)
-        devices = tuple(map(self.health.tracker.judged, self._gpu_table.devices()))
+        self.health.take_gpus(self._gpu_table.states(), complete=self._gpu_table.complete)
+        devices = tuple(map(self.health.tracker.with_health, self._gpu_table.devices()))
         gpus = [record.gpu for record in self._gpu_table.records()]
         origins = self.origins.by_pid()
         # A process of a pod shows that NVML's lists reach beyond our own container.
@@ -272,3 +275,25 @@ class Cycle:
         if seen.driver.up and self._gpu_table.complete:
             yield from notices.about_claims(snapshot, can_look_up=self.processes.can_look_up)
             yield from notices.about_slurm(snapshot.slurm)
+
+
+def _health_settings(settings: Settings) -> HealthSettings:
+    # The boot id is the same in every container.
+    boot_id = procfs.boot_id(settings.host_root) or procfs.boot_id(Path("/")) or ""
+    # A real kernel's XIDs are not a simulated GPU's.
+    reads_log = settings.kernel_log and settings.driver_root == settings.host_root
+    return HealthSettings(
+        file=settings.state_file("health"),
+        boot_id=f"{boot_id} {settings.simulation}" if settings.simulation else boot_id,
+        xid_rules=settings.xid_rules,
+        selector=settings.devices,
+        kernel_log_root=settings.host_root if reads_log else None,
+        read_only=settings.read_only,
+    )
+
+
+def _known_gpus(settings: Settings) -> KnownGpus:
+    # A simulated node must not overwrite what a real agent remembers.
+    folder = settings.state_dir / "simulated" if settings.simulation else settings.state_dir
+    boot_id = procfs.boot_id(settings.host_root)
+    return KnownGpus(folder, boot_id, settings.driver_root, read_only=settings.read_only)

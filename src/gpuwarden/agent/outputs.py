@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gpuwarden.agent.settings import Settings
 from gpuwarden.base.tasks import Tasks
-from gpuwarden.health.service import Health
+from gpuwarden.health.service import HealthService
 from gpuwarden.model.snapshot import Device, SourceStatus
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ class Outputs:
     def __init__(
         self,
         settings: Settings,
-        health: Health,
+        health: HealthService,
         tasks: Tasks,
         changed: Callable[[], None],
         *,

@@ -1,10 +1,8 @@
 """Has a worker of its own change GPUs, so that a call which hangs costs nothing but that worker."""
 
-from msgspec.structs import replace
-
 from gpuwarden.base.errors import ActionError, NoAnswerError
-from gpuwarden.driver.process import WorkerGoneError, WorkerProcess
-from gpuwarden.driver.protocol import WorkerConfig
+from gpuwarden.driver.process import Launcher, WorkerGoneError, WorkerProcess
+from gpuwarden.driver.protocol import ChangeConfig
 from gpuwarden.driver.supervisor import KILL_TIMEOUT, START_LIMIT
 from gpuwarden.model.operations import Answer, Operation, Read
 from gpuwarden.model.sample import Outage
@@ -15,8 +13,8 @@ CHANGE_DEADLINE = 30.0
 
 
 class ChangeWorker:
-    def __init__(self, plan: WorkerConfig) -> None:
-        self._plan = replace(plan, for_surgery=True)
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
         self._worker: WorkerProcess | None = None
         self._killed: list[WorkerProcess] = []
 
@@ -31,7 +29,7 @@ class ChangeWorker:
         deadline = READ_DEADLINE if isinstance(operation, Read) else CHANGE_DEADLINE
         try:
             if self._worker is None:
-                self._worker = WorkerProcess(self._plan).__enter__()
+                self._worker = self._launcher.start(ChangeConfig()).__enter__()
                 await self._answer(self._worker, START_LIMIT)
             self._worker.send(operation)
             answer = await self._answer(self._worker, deadline)

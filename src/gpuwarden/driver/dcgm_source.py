@@ -1,67 +1,95 @@
-"""DCGM beside NVML. Its worker starts once a GPU without GPM is seen."""
+"""Supervises the workers that read DCGM, either in NVML's place or beside it."""
 
-import os
 import time
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec.structs import replace
 
-from gpuwarden.agent.settings import Settings
 from gpuwarden.base.tasks import Tasks
 from gpuwarden.driver.dcgm_overlay import DcgmOverlay, lacks_gpm
-from gpuwarden.driver.protocol import DCGM_LIBRARIES, DcgmConfig, WorkerConfig
+from gpuwarden.driver.process import Launcher
+from gpuwarden.driver.protocol import (
+    DcgmConfig,
+    DcgmProfilerConfig,
+    ProfileGpus,
+    ReadConfig,
+    WorkerConfig,
+)
 from gpuwarden.driver.supervisor import Supervisor
-from gpuwarden.model.sample import Events, Message
+from gpuwarden.model.sample import Events, Message, Sample
 from gpuwarden.model.snapshot import Device, SourceStatus, WorkerCounts, status_after
 from gpuwarden.model.units import Drop
 
-_LIBRARY_FOLDERS = (
-    *("/usr/lib", "/usr/lib64", "/usr/local/lib"),
-    *("/usr/lib/x86_64-linux-gnu", "/usr/lib/aarch64-linux-gnu"),
-)
+
+class DcgmSupervisor(Supervisor):
+    """Keeps a worker reading every value from DCGM, for --dcgm-only."""
+
+    name, drop_reasons = "dcgm", tuple(Drop)
+    slow_start = "DCGM does not answer yet; if that lasts, restart its engine"
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        reading: ReadConfig,
+        engine: str | None,
+        deliver: Callable[[Message], None],
+        prepare: Callable[[Sample], Awaitable[None]] | None = None,
+    ) -> None:
+        super().__init__(launcher, reading, deliver, prepare)
+        self._engine = engine
+
+    def _worker_config(self) -> WorkerConfig:
+        return DcgmConfig(self._reading, self._engine, self._last_events_at)
 
 
-def wants_dcgm(settings: Settings) -> bool:
-    """As a second source. The agent's process must not load the library to find out."""
-    if settings.dcgm == "off" or settings.dcgm_only:
-        return False
-    folders = [*filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")), *_LIBRARY_FOLDERS]
-    places = [settings.simulation] if settings.simulation else map(Path, folders)
-    is_installed = any(os.access(e / name, os.R_OK) for e in places for name in DCGM_LIBRARIES)
-    return is_installed or settings.dcgm == "on" or settings.dcgm_engine is not None
+class _ProfilerSupervisor(DcgmSupervisor):
+    gpu_uuids: frozenset[str] = frozenset()
+
+    def add_gpus(self, gpu_uuids: set[str]) -> None:
+        self.gpu_uuids |= gpu_uuids
+        self._send(ProfileGpus(self.gpu_uuids))
+
+    def _worker_config(self) -> WorkerConfig:
+        return DcgmProfilerConfig(self._reading, self._engine, self.gpu_uuids)
 
 
 class DcgmSource:
+    """Profiles the GPUs without GPM through DCGM. Its worker starts with the first such GPU."""
+
     def __init__(
-        self, plan: WorkerConfig, engine: str | None, tasks: Tasks, changed: Callable[[], None]
+        self,
+        launcher: Launcher,
+        reading: ReadConfig,
+        engine: str | None,
+        tasks: Tasks,
+        changed: Callable[[], None],
     ) -> None:
-        self._plan = replace(plan, dcgm=DcgmConfig(engine))
         self._tasks = tasks
         self._changed = changed
-        self.supervisor = Supervisor(self._plan, self._take)
-        self._overlay = DcgmOverlay(plan.interval, self.supervisor.drop_baseline)
+        self.supervisor = _ProfilerSupervisor(launcher, reading, engine, self._take)
+        self._overlay = DcgmOverlay(reading.interval, self.supervisor.drop_baseline)
         self._status: SourceStatus | None = None
-        self.has_started = False
+
+    @property
+    def has_started(self) -> bool:
+        return bool(self.supervisor.gpu_uuids)
 
     def statuses(self) -> tuple[SourceStatus, ...]:
+        """Report on DCGM, once its worker has sent something."""
         supervisor, dropped = self.supervisor, dict(self._overlay.dropped)
         counts = WorkerCounts(dropped, supervisor.restarts, supervisor.abandoned, tuple(Drop))
         return (replace(self._status, worker=counts),) if self._status else ()
 
-    def change_fields(self, plan: WorkerConfig) -> None:
-        self._plan = replace(plan, dcgm=self._plan.dcgm)
-        self.supervisor.change_fields(self._plan)
+    def change_fields(self, reading: ReadConfig) -> None:
+        self.supervisor.change_fields(reading)
 
     def profile(self, devices: Sequence[Device], sees_processes: bool) -> tuple[Device, ...]:
-        assert self._plan.dcgm
-        known = self._plan.dcgm.gpus
-        if news := {each.gpu.uuid for each in devices if lacks_gpm(each)} - known:
-            self._plan = replace(self._plan, dcgm=replace(self._plan.dcgm, gpus=known | news))
-            self.supervisor.change_fields(self._plan)
+        """Add DCGM's values to the devices. `sees_processes` says that NVML lists them all."""
+        supervisor = self.supervisor
+        if added := {each.gpu.uuid for each in devices if lacks_gpm(each)} - supervisor.gpu_uuids:
             if not self.has_started:
-                self.has_started = True
-                self._tasks.supervise("dcgm", self.supervisor.run, self.supervisor.report_failure)
+                self._tasks.supervise("dcgm", supervisor.run, supervisor.report_failure)
+            supervisor.add_gpus(added)
         return self._overlay.apply(devices, sees_processes=sees_processes)
 
     def _take(self, message: Message) -> None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from gpuwarden.model.devices import Gpu, ProfilingState, Slice, Status
-from gpuwarden.model.health import Board
+from gpuwarden.model.health import GpuState
 from gpuwarden.model.sample import GpuReport, Readings
 from gpuwarden.model.selector import Selector
 from gpuwarden.model.snapshot import Device
@@ -56,9 +56,9 @@ class GpuRecord:
     def go_down(self, status: Status | None, problem: str) -> None:
         self.status, self.problem = status, problem
 
-    def board(self) -> Board:
+    def state(self) -> GpuState:
         report, up = self.report, not self.problem
-        return Board(
+        return GpuState(
             self.gpu,
             self.status,
             report.partitioned,

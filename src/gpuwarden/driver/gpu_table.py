@@ -8,7 +8,7 @@ from gpuwarden.driver.known_gpus import KnownGpus
 from gpuwarden.driver.protocol import READ_DEADLINE
 from gpuwarden.host.device_files import DeviceFiles
 from gpuwarden.model.devices import Gpu, Status
-from gpuwarden.model.health import Board
+from gpuwarden.model.health import GpuState
 from gpuwarden.model.sample import HIDDEN, GpuReport, Sample
 from gpuwarden.model.selector import Selector
 from gpuwarden.model.snapshot import Device
@@ -84,8 +84,8 @@ class GpuTable:
     def devices(self) -> tuple[Device, ...]:
         return tuple(each for record in self.records() for each in record.devices(self._selector))
 
-    def boards(self) -> list[Board]:
-        return [each.board() for each in self.records() if self._selector.concerns(each.gpu)]
+    def states(self) -> list[GpuState]:
+        return [each.state() for each in self.records() if self._selector.concerns(each.gpu)]
 
     def _record_for(self, report: GpuReport) -> GpuRecord:
         index, uuid = report.gpu.index, report.gpu.uuid

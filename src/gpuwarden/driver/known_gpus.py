@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
+from pathlib import Path
 from typing import NoReturn
 
-from gpuwarden.agent.settings import Settings
 from gpuwarden.base import state_files
 from gpuwarden.base.threads import SerialIO, start_thread
 from gpuwarden.base.timeouts import wait_event
@@ -25,14 +25,13 @@ _RETRY = 5.0
 
 
 class KnownGpus:
-    def __init__(self, settings: Settings) -> None:
-        state_dir = settings.state_dir
-        self._is_read_only = settings.read_only
-        # A simulated node must not overwrite what a real agent remembers.
-        folder = state_dir / "simulated" if settings.simulation else state_dir
-        self._file = GpuList(folder, procfs.boot_id(settings.host_root))
+    def __init__(
+        self, folder: Path, boot_id: str | None, driver_root: Path, *, read_only: bool
+    ) -> None:
+        self._is_read_only = read_only
+        self._file = GpuList(folder, boot_id)
         self._io = SerialIO(_IO_TIMEOUT)
-        self._driver_root = settings.driver_root
+        self._driver_root = driver_root
         self._saved: list[Gpu] = []
         # What the file holds; None until that could be read.
         self._on_disk: list[Gpu] | None = None

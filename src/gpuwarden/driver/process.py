@@ -9,21 +9,26 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Self
 
 import msgspec
 
 from gpuwarden.base.timeouts import wait_event
-from gpuwarden.driver.protocol import LENGTH, Command, WorkerConfig, frame
+from gpuwarden.driver.protocol import DCGM_LIBRARIES, LENGTH, Command, Start, WorkerConfig, frame
 from gpuwarden.model.operations import Answer, Operation
 from gpuwarden.model.sample import CallTrace, Message
 
 log = logging.getLogger(__name__)
 
-Said = Message | Answer | CallTrace
-_decode = msgspec.msgpack.Decoder(Said).decode
+WorkerMessage = Message | Answer | CallTrace
+_decode = msgspec.msgpack.Decoder(WorkerMessage).decode
 # A timeout that fires this late shows that the agent itself was stopped.
 _STOPPED_AFTER = 0.5
+_LIBRARY_FOLDERS = (
+    *("/usr/lib", "/usr/lib64", "/usr/local/lib"),
+    *("/usr/lib/x86_64-linux-gnu", "/usr/lib/aarch64-linux-gnu"),
+)
 
 
 class WorkerGoneError(Exception):
@@ -33,7 +38,7 @@ class WorkerGoneError(Exception):
 class WorkerProcess:
     """Starts at once; leaving its `with` block kills it. It dies with the thread that made it."""
 
-    def __init__(self, plan: WorkerConfig) -> None:
+    def __init__(self, start: Start) -> None:
         self._socket, theirs = socket.socketpair()
         # -P keeps the working directory off the import path.
         command = [sys.executable, "-P", "-m", "gpuwarden.driver.worker"]
@@ -50,7 +55,7 @@ class WorkerProcess:
             )
         assert self._process.stdout is not None
         self._output = self._process.stdout
-        self._received, self._unsent = bytearray(), bytearray(frame(plan))
+        self._received, self._unsent = bytearray(), bytearray(frame(start))
         self._has_more, self._has_ended = asyncio.Event(), False
         self._socket.setblocking(False)
         os.set_blocking(self._output.fileno(), False)
@@ -91,7 +96,7 @@ class WorkerProcess:
         self._unsent += frame(command)
         self._write_channel()
 
-    async def receive(self, timeout: float) -> Said:
+    async def receive(self, timeout: float) -> WorkerMessage:
         """The next message, unless the worker is silent for `timeout` seconds.
 
         Raises TimeoutError, after which it may be called again, or WorkerGoneError.
@@ -110,7 +115,7 @@ class WorkerProcess:
                 raise TimeoutError
         return message
 
-    def unread(self) -> Iterator[Said]:
+    def unread(self) -> Iterator[WorkerMessage]:
         """The messages that have arrived and were not received."""
         while self._read_channel():
             pass
@@ -152,7 +157,7 @@ class WorkerProcess:
             asyncio.get_running_loop().remove_writer(self._socket)
         return bool(chunk)
 
-    def _next_message(self) -> Said | None:
+    def _next_message(self) -> WorkerMessage | None:
         if len(self._received) < LENGTH.size:
             return None
         end = LENGTH.size + LENGTH.unpack_from(self._received)[0]
@@ -161,7 +166,7 @@ class WorkerProcess:
         body = self._received[LENGTH.size : end]
         del self._received[:end]
         try:
-            message: Said = _decode(body)
+            message: WorkerMessage = _decode(body)
         except msgspec.DecodeError as error:
             log.warning("worker %d is not understood (%s); restart the agent", self.pid, error)
             raise WorkerGoneError from error
@@ -177,3 +182,20 @@ class WorkerProcess:
             log.warning("worker %d printed: %s", self.pid, text.decode(errors="replace").strip())
         else:
             asyncio.get_running_loop().remove_reader(self._output)
+
+
+class Launcher:
+    """Starts workers, on NVIDIA's libraries or on the simulated machine in a folder."""
+
+    def __init__(self, simulation: Path | None) -> None:
+        self._simulation = simulation
+
+    def start(self, config: WorkerConfig) -> WorkerProcess:
+        """Start a worker, to be used in a `with` block. Raises OSError."""
+        return WorkerProcess(Start(config, str(self._simulation) if self._simulation else None))
+
+    def finds_dcgm(self) -> bool:
+        """Look for DCGM's library, which the agent's own process must not load."""
+        search_path = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
+        folders = [self._simulation] if self._simulation else [*search_path, *_LIBRARY_FOLDERS]
+        return any(os.access(Path(e, name), os.R_OK) for e in folders for name in DCGM_LIBRARIES)

@@ -17,38 +17,77 @@ CHECK_PERIOD = 5.0
 READ_DEADLINE = 4.0
 
 
-class DcgmConfig(Struct, frozen=True):
-    # None embeds one in the worker.
-    engine: str | None
-    is_only_source: bool = False
-    # Otherwise, the UUIDs of the GPUs to profile.
-    gpus: frozenset[str] = frozenset()
-    # Until when, on the monotonic clock, an earlier worker passed XIDs on.
-    xids_known_until: float | None = None
-
-
-class WorkerConfig(Struct, frozen=True, tag=True):
-    """What to read, and how often. Fields go by their catalogue names.
-
-    It is the first message. A later one changes the fields and DCGM's GPUs.
-    """
+class ReadConfig(Struct, frozen=True, tag=True):
+    """What to read, and how often. Sent to a running worker, it changes the fields."""
 
     interval: float
     selector: Selector
+    # By their names in the catalogue.
     fields: tuple[str, ...] = ()
     # The fields among them that slices need from their GPU even when that is not watched.
     inherited_fields: tuple[str, ...] = ()
-    with_events: bool = True
-    # It reads nothing by itself, and takes operations instead of commands.
-    for_surgery: bool = False
-    # It sends one transcript of its calls, and ends.
-    for_transcript: bool = False
+
+
+class NvmlConfig(Struct, frozen=True, tag=True):
+    """A worker that keeps reading NVML, and reports XIDs."""
+
+    reading: ReadConfig
     with_processes: bool = False
-    skipped_indexes: frozenset[int] = frozenset()
-    # The folder of a simulated machine to read instead of the driver.
-    simulation: str | None = None
-    # It reads DCGM, and never loads NVML itself.
-    dcgm: DcgmConfig | None = None
+
+
+class ProbeConfig(Struct, frozen=True, tag=True):
+    """A short-lived worker that shows which GPUs answer a new NVML session."""
+
+    reading: ReadConfig
+    skipped_indexes: frozenset[int]
+
+
+class TraceConfig(Struct, frozen=True, tag=True):
+    """A worker that sends one trace of its NVML calls, and ends."""
+
+    reading: ReadConfig
+    skipped_indexes: frozenset[int]
+
+
+class ChangeConfig(Struct, frozen=True, tag=True):
+    """A worker that reads nothing by itself, and carries out the operations of a repair."""
+
+
+class DcgmConfig(Struct, frozen=True, tag=True):
+    """A worker that reads every value from DCGM, and never loads NVML itself."""
+
+    reading: ReadConfig
+    # The engine's address. None embeds an engine in the worker.
+    engine: str | None
+    # Until when, on the monotonic clock, an earlier worker reported XIDs.
+    xids_known_until: float | None = None
+
+
+class DcgmProfilerConfig(Struct, frozen=True, tag=True):
+    """A worker that only profiles some GPUs with DCGM, while another reads NVML."""
+
+    reading: ReadConfig
+    engine: str | None
+    gpu_uuids: frozenset[str]
+
+
+WorkerConfig = (
+    NvmlConfig | ProbeConfig | TraceConfig | ChangeConfig | DcgmConfig | DcgmProfilerConfig
+)
+
+
+class Start(Struct, frozen=True):
+    """The first message that a worker gets."""
+
+    config: WorkerConfig
+    # The folder of a simulated machine that replaces NVIDIA's libraries.
+    simulation: str | None
+
+
+class ProfileGpus(Struct, frozen=True, tag=True):
+    """From now on, profile these GPUs with DCGM."""
+
+    gpu_uuids: frozenset[str]
 
 
 class DropBaseline(Struct, frozen=True, tag=True):
@@ -72,7 +111,7 @@ class ReadNow(Struct, frozen=True, tag=True):
     gpu_uuids: tuple[str, ...]
 
 
-Command = DropBaseline | Recheck | ReadNow | ListProcesses | WorkerConfig
+Command = DropBaseline | Recheck | ReadNow | ListProcesses | ProfileGpus | ReadConfig
 
 
 def frame(message: Struct) -> bytes:

@@ -58,9 +58,9 @@ class KernelXids:
         for record in ready:
             # The log's clock drifts from the uptime, so only its past is dated by it.
             age = max(0.0, uptime - record.at) if uptime else 0.0
-            may_condemn = not (self._has_no_past and age > OLDEST_TO_CONDEMN)
+            may_be_fatal = not (self._has_no_past and age > OLDEST_TO_CONDEMN)
             logged = LoggedXid(
-                record.bus, record.instance_id, record.code, time.time() - age, may_condemn
+                record.bus, record.instance_id, record.code, time.time() - age, may_be_fatal
             )
             state.unplaced.append(replace(logged, is_from_the_past=not self._is_caught_up))
             state.kernel_log_position = record.position

@@ -4,14 +4,14 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuwarden.agent.settings import Settings
 from gpuwarden.base import state_files
 from gpuwarden.base.errors import ActionError
 from gpuwarden.base.rate_limiter import RateLimiter
@@ -20,10 +20,11 @@ from gpuwarden.health import kernel_xids
 from gpuwarden.health.state_file import HealthFile
 from gpuwarden.health.tracker import HealthTracker
 from gpuwarden.health.xid_deduplicator import XidDeduplicator
-from gpuwarden.host import procfs
-from gpuwarden.model.health import Board, XidEvent
+from gpuwarden.model.health import Check, GpuState, Issue, XidEvent
 from gpuwarden.model.sample import Events, Xid
+from gpuwarden.model.selector import Selector
 from gpuwarden.model.snapshot import SourceStatus
+from gpuwarden.model.xids import XidRule
 
 log = logging.getLogger(__name__)
 
@@ -34,19 +35,37 @@ _SAVE_RETRY = 5.0
 _SMALLEST_STEP = 0.1
 
 
-class Health:
-    def __init__(self, settings: Settings, clock: Callable[[], float] = time.monotonic) -> None:
+class HealthSettings(Struct, frozen=True, kw_only=True):
+    """What the health service needs of the agent's settings."""
+
+    file: Path
+    # What is stored under another boot id is ignored.
+    boot_id: str
+    xid_rules: Mapping[int, XidRule]
+    selector: Selector
+    # The root below which dev/kmsg lies. None leaves the kernel log unread.
+    kernel_log_root: Path | None
+    read_only: bool
+
+
+class HealthService:
+    def __init__(
+        self,
+        settings: HealthSettings,
+        checks: Sequence[Check],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         # Called when a verdict or a count may have changed, and with each piece of news.
         self.changed: Callable[[], None] = lambda: None
         self.listeners: list[Callable[[XidEvent], None]] = []
         # Whether every GPU that NVML lists has been heard of, once.
         self.knows_all_gpus = False
-        self.boot_id = _boot_id(settings)
+        self.boot_id = settings.boot_id
         self._clock = clock
         self._is_read_only = settings.read_only
-        self._file = HealthFile(settings.state_file("health"), self.boot_id)
+        self._file = HealthFile(settings.file, self.boot_id)
         self._io = SerialIO(_IO_TIMEOUT)
-        self.tracker = HealthTracker(settings.xid_rules, settings.devices)
+        self.tracker = HealthTracker(checks, settings.xid_rules, settings.selector, clock)
         # Until the stored verdicts are read: the XIDs to judge again on top of them.
         self._early_xids: deque[tuple[Xid, float]] = deque(maxlen=_MAX_EARLY_XIDS)
         # By how much the wall clock has been set since the start.
@@ -55,9 +74,7 @@ class Health:
         self._repeats = XidDeduplicator()
         self._for_the_log = RateLimiter(burst=20, period=10)
         self._kernel: kernel_xids.KernelXids | None = None
-        # A real kernel's XIDs are not a simulated GPU's.
-        reads_log = settings.kernel_log and settings.driver_root == settings.host_root
-        self._kernel_root = settings.host_root if reads_log else None
+        self._kernel_root = settings.kernel_log_root
         self._knows_all_buses = False
         self._saved = b""
         self._saved_at: float | None = None
@@ -99,12 +116,12 @@ class Health:
             raise ActionError(self._save_problem)
 
     def statuses(self) -> tuple[SourceStatus, ...]:
-        """The file has one only while it cannot be read or written."""
-        file = SourceStatus("health_file", False, self._save_problem, self._saved_at)
-        found = (
-            self._kernel.present_status() if self._kernel else None,
-            file if self._save_problem else None,
-        )
+        """Report on the kernel log, and on the file and the checks only while they fail."""
+        found = [self._kernel.present_status() if self._kernel else None]
+        if self._save_problem:
+            found.append(SourceStatus("health_file", False, self._save_problem, self._saved_at))
+        if failure := next(iter(self.tracker.check_failures.values()), None):
+            found.append(SourceStatus("health_checks", False, failure, None))
         return tuple(filter(None, found))
 
     def wall(self) -> float:
@@ -121,8 +138,8 @@ class Health:
             self._take_xid(self._placed(xid), "nvml")
         self._log_news()
 
-    def take_boards(self, boards: Sequence[Board], *, complete: bool) -> None:
-        self.tracker.take_boards(boards, self.wall())
+    def take_gpus(self, boards: Sequence[GpuState], *, complete: bool) -> None:
+        self.tracker.take_gpus(boards, self.wall())
         self.knows_all_gpus |= complete
         self._knows_all_buses = complete and all(each.gpu.pci_bus_id for each in boards)
         # Before any verdict is shown, or a GPU that failed while no agent ran would look healthy.
@@ -135,6 +152,12 @@ class Health:
     async def reload(self) -> None:
         """Take over what another process has stored meanwhile. Raises OSError."""
         self.tracker.merge(*await self._io.run(self._file.load_with_time))
+        self.changed()
+
+    def add_issue(self, gpu_uuid: str, issue: Issue) -> None:
+        """Keep an issue that a procedure has found, until the GPU is cleared or reset."""
+        self.tracker.add_issue(gpu_uuid, issue)
+        self._unsaved.set()
         self.changed()
 
     def fence(self, gpu_uuid: str, holder: str) -> None:
@@ -163,7 +186,7 @@ class Health:
         for uuid, logged in found:
             at = self._clock() - (self.wall() - logged.at)
             xid = self._placed(Xid(uuid, logged.instance_id, logged.code, first=at, at=at))
-            self._take_xid(xid, kernel_xids.SOURCE, may_condemn=logged.may_condemn)
+            self._take_xid(xid, kernel_xids.SOURCE, may_be_fatal=logged.may_be_fatal)
             # Stamps tell when an XID was counted, by either source. The log has the true order.
             if not logged.is_from_the_past:
                 self.tracker.make_latest(xid)
@@ -228,17 +251,17 @@ class Health:
             return replace(xid, instance_id=None)
         return xid
 
-    def _take_xid(self, xid: Xid, source: str, *, may_condemn: bool = True) -> None:
+    def _take_xid(self, xid: Xid, source: str, *, may_be_fatal: bool = True) -> None:
         now, board = self._clock(), self.tracker.board(xid.gpu_uuid)
         count = self._repeats.new_among(xid, source, now)
         if not count:
             return
         xid, wall_offset = replace(xid, count=count), self.wall() - now
-        rule = self.tracker.take_xid(xid, wall_offset, may_condemn=may_condemn)
+        rule = self.tracker.take_xid(xid, wall_offset, may_be_fatal=may_be_fatal)
         if not self.tracker.is_restored:
             self._early_xids.append((xid, wall_offset))
         self._unsaved.set()
-        if may_condemn:
+        if may_be_fatal:
             title = board.gpu.title if board else xid.gpu_uuid
             title += "" if xid.instance_id is None else f" slice {xid.instance_id}"
             news = XidEvent(title, xid.code, count, rule.meaning, rule.action)
@@ -254,7 +277,5 @@ def _boot_time() -> float:
     return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
-def _boot_id(settings: Settings) -> str:
-    # It is the same in every container.
-    boot_id = procfs.boot_id(settings.host_root) or procfs.boot_id(Path("/")) or ""
-    return f"{boot_id} {settings.simulation}" if settings.simulation else boot_id
+# Its former name.
+Health = HealthService

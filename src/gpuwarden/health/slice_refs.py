@@ -1,11 +1,11 @@
 """Which slice an XID was about, as slices come and go."""
 
 from gpuwarden.model.devices import Slice
-from gpuwarden.model.health import Board, SliceRef
+from gpuwarden.model.health import GpuState, SliceRef
 from gpuwarden.model.sample import Xid
 
 
-def mark_of(xid: Xid, board: Board | None) -> SliceRef | None:
+def mark_of(xid: Xid, board: GpuState | None) -> SliceRef | None:
     if xid.instance_id is None:
         return None
     known = (

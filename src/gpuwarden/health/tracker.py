@@ -2,16 +2,24 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from gpuwarden.health import xid_counts
-from gpuwarden.health.conditions import MEANINGS, conditions
+from gpuwarden.health.check_runner import CheckRunner
 from gpuwarden.health.slice_refs import mark_of, overlaps
 from gpuwarden.model import catalogue
-from gpuwarden.model.devices import Slice, Status
-from gpuwarden.model.health import Board, GpuHealth, HealthState, Issue, StoredIssue
+from gpuwarden.model.devices import Gpu, Status
+from gpuwarden.model.health import (
+    Check,
+    Fault,
+    GpuHealth,
+    GpuState,
+    HealthState,
+    Issue,
+    StoredIssue,
+)
 from gpuwarden.model.sample import Readings, Xid
 from gpuwarden.model.selector import Selector
 from gpuwarden.model.setups import Setup
@@ -22,15 +30,25 @@ from gpuwarden.model.xids import XidRule, rule_for
 class HealthTracker:
     """`wall` arguments are times on the wall clock."""
 
-    def __init__(self, overrides: Mapping[int, XidRule], selector: Selector) -> None:
+    def __init__(
+        self,
+        checks: Sequence[Check],
+        overrides: Mapping[int, XidRule],
+        selector: Selector,
+        clock: Callable[[], float],
+    ) -> None:
         self.state = HealthState()
         # Before `restore` it can condemn a device, but knows no counts and calls none healthy.
         self.is_restored = False
         # By UUID, whether NVML passes on the GPU's events.
         self.watching: dict[str, bool] = {}
+        # By GPU, what went wrong if a check raised on its last readings.
+        self.check_failures: dict[Gpu, str] = {}
+        self._checks = CheckRunner(checks)
+        self._clock = clock
         self._overrides = overrides
         self._selector = selector
-        self._boards: dict[str, Board] = {}
+        self._boards: dict[str, GpuState] = {}
         # By index, the GPUs that have never given their UUID. Nothing of theirs is stored.
         self._nameless: dict[int, GpuHealth] = defaultdict(GpuHealth)
         self._heard_before: dict[tuple[str, int], float] = {}
@@ -39,13 +57,13 @@ class HealthTracker:
         self._fences: dict[str, set[str]] = defaultdict(set)
 
     @property
-    def boards(self) -> Iterable[Board]:
+    def boards(self) -> Iterable[GpuState]:
         return self._boards.values()
 
-    def board(self, gpu_uuid: str) -> Board | None:
+    def board(self, gpu_uuid: str) -> GpuState | None:
         return self._boards.get(gpu_uuid)
 
-    def take_xid(self, xid: Xid, wall_offset: float, *, may_condemn: bool = True) -> XidRule:
+    def take_xid(self, xid: Xid, wall_offset: float, *, may_be_fatal: bool = True) -> XidRule:
         """`wall_offset` is how far the wall clock is ahead of the XID's."""
         health = self._health_of(xid.gpu_uuid)
         mark = mark_of(xid, self._boards.get(xid.gpu_uuid))
@@ -56,7 +74,7 @@ class HealthTracker:
         is_known = any((each.xid, each.slice) == (xid.code, mark) for each in health.issues)
         # A wall clock that was set back must not excuse an XID of this moment.
         is_cleared = xid.at + wall_offset < health.cleared_at <= self._last_wall
-        if may_condemn and rule.action.is_fatal and not (is_known or is_cleared):
+        if may_be_fatal and rule.action.is_fatal and not (is_known or is_cleared):
             since = xid.first + wall_offset
             health.issues.append(StoredIssue(f"xid_{xid.code}", rule.action, since, xid.code, mark))
         return rule
@@ -105,25 +123,33 @@ class HealthTracker:
             ours.cleared_at = max(ours.cleared_at, health.cleared_at)
             ours.accepted_ecc_errors = health.accepted_ecc_errors
 
-    def take_boards(self, boards: Iterable[Board], wall: float) -> None:
-        self._boards, self._last_wall = {}, wall
+    def take_gpus(self, boards: Iterable[GpuState], wall: float) -> None:
+        """Follow each GPU's layout, and run the checks on its readings."""
+        self._boards, self.check_failures, self._last_wall, now = {}, {}, wall, self._clock()
         for board in boards:
-            if not (uuid := board.gpu.uuid):
-                _poll(self._nameless[board.gpu.index], board, wall)
-                continue
-            self._boards[uuid] = board
-            health = self._health_of(uuid)
-            is_current = board.layout_read_from > self._last_slice_xid.get(uuid, -math.inf)
-            xid_counts.follow_layout(
-                health,
-                board.slices,
-                is_current=is_current,
-                gpu_has_series=self._selector.watches_board(board.gpu),
-            )
-            if not self.is_restored:  # an operator may have accepted the errors so far
-                values = {k: v for k, v in board.values.items() if k != catalogue.UNCORRECTABLE_ECC}
-                board = replace(board, values=values)
-            _poll(health, board, wall)
+            if uuid := board.gpu.uuid:
+                self._boards[uuid] = board
+                health = self._health_of(uuid)
+                is_current = board.layout_read_from > self._last_slice_xid.get(uuid, -math.inf)
+                xid_counts.follow_layout(
+                    health,
+                    board.slices,
+                    is_current=is_current,
+                    gpu_has_series=self._selector.watches_board(board.gpu),
+                )
+            else:
+                health = self._nameless[board.gpu.index]
+            if failure := self._checks.update(
+                board, health, now, wall, is_restored=self.is_restored
+            ):
+                self.check_failures[board.gpu] = failure
+
+    def add_issue(self, gpu_uuid: str, issue: Issue) -> None:
+        """Keep an issue that no check looks for, until the GPU is cleared or reset."""
+        issues = self._health_of(gpu_uuid).issues
+        if all(each.reason != issue.reason for each in issues):
+            texts = issue.meaning, issue.remedy
+            issues.append(StoredIssue(issue.reason, issue.action, issue.since, None, None, *texts))
 
     def note_setup(self, gpu_uuid: str, setup: Setup) -> None:
         self._health_of(gpu_uuid).setup = setup
@@ -138,14 +164,8 @@ class HealthTracker:
     def clear(self, gpu_uuid: str, wall: float, *, was_reset: bool = False) -> None:
         """Whatever the driver still reports comes back, apart from the errors counted so far."""
         health, board = self._health_of(gpu_uuid), self._boards.get(gpu_uuid)
-        errors = board and board.values.get(catalogue.UNCORRECTABLE_ECC)
         health.cleared_at = wall
-        if was_reset:  # which has set the count to 0, so any error is new
-            health.accepted_ecc_errors = 0
-        elif isinstance(errors, int):
-            health.accepted_ecc_errors = errors
-        lasting = conditions(board, health.accepted_ecc_errors) if board else {}
-        health.issues = [each for each in health.issues if lasting.get(each.reason)]
+        self._checks.clear(board, health, self._clock(), was_reset=was_reset)
 
     def fence(self, gpu_uuid: str, holder: str) -> None:
         """Keep new work off a GPU until every holder has lifted its fence. Health is untouched."""
@@ -156,18 +176,23 @@ class HealthTracker:
 
     def issues_of_gpu(self, gpu_uuid: str) -> list[Issue]:
         """Those of its slices too."""
-        return self._in_words(self._health_of(gpu_uuid).issues)
+        board = self._boards.get(gpu_uuid)
+        return self._in_words(
+            self._health_of(gpu_uuid).issues, board.gpu.index if board else gpu_uuid
+        )
 
     def last_xid(self, gpu_uuid: str) -> int | None:
         counts = self._health_of(gpu_uuid).counts if gpu_uuid else []
         return counts[-1].xid if counts else None
 
-    def judged(self, device: Device) -> Device:
+    def with_health(self, device: Device) -> Device:
         uuid, part, board = device.gpu.uuid, device.slice, self._boards.get(device.gpu.uuid)
         health = self._health_of(uuid) if uuid else self._nameless[device.gpu.index]
         stands_for_gpu = part is not None and not self._selector.watches_board(device.gpu)
-        issues = self._issues_of(health, part, board)
+        issues = self._issues_of(health, device, board)
         is_vouched_for = device.up or (board and board.status is Status.RELEASED)
+        if self.check_failures and device.gpu in self.check_failures:
+            is_vouched_for = False
         condemned = any(issue.action.is_fatal for issue in issues)
         fenced = bool(self._fences.get(uuid))
         if not self.is_restored:
@@ -200,10 +225,11 @@ class HealthTracker:
         return readings
 
     def _issues_of(
-        self, health: GpuHealth, part: Slice | None, board: Board | None
+        self, health: GpuHealth, device: Device, board: GpuState | None
     ) -> tuple[Issue, ...]:
         if not health.issues:
             return ()
+        part = device.slice
         # A slice's fault shows on the GPU while no slice has it, so that it is not lost from sight.
         bearers = [part] if part else board.slices if board else ()
         own = [
@@ -215,31 +241,19 @@ class HealthTracker:
         of_gpu = {each.reason for each in own if each.slice is None}
         return tuple(
             replace(issue, inherited=part is not None and issue.reason in of_gpu)
-            for issue in self._in_words(own)
+            for issue in self._in_words(own, device.gpu.index)
         )
 
-    def _in_words(self, stored: Iterable[StoredIssue]) -> list[Issue]:
+    def _in_words(self, stored: Iterable[StoredIssue], gpu_index: int | str) -> list[Issue]:
         issues: dict[str, Issue] = {}
         for each in stored:
-            rule = XidRule(each.action, MEANINGS.get(each.reason, each.reason))
-            if each.xid is not None:
-                rule = rule_for(each.xid, self._overrides)
-            if each.xid is None or rule.action.is_fatal:
-                issues.setdefault(each.reason, Issue(each.reason, *rule, each.since))
+            if each.xid is None:
+                fault = self._checks.fault_of(each)
+            else:
+                fault = Fault(each.reason, *rule_for(each.xid, self._overrides))
+            if each.xid is None or fault.action.is_fatal:
+                issues.setdefault(each.reason, fault.as_issue(gpu_index, each.since, each.xid))
         return list(issues.values())
 
     def _health_of(self, gpu_uuid: str) -> GpuHealth:
         return self.state.gpus.setdefault(gpu_uuid, GpuHealth())
-
-
-def _poll(health: GpuHealth, board: Board, wall: float) -> None:
-    errors = board.values.get(catalogue.UNCORRECTABLE_ECC)
-    if isinstance(errors, int) and errors < health.accepted_ecc_errors:  # it was reset
-        health.accepted_ecc_errors = 0
-    found = conditions(board, health.accepted_ecc_errors)
-    kept = [
-        replace(each, action=action)
-        for each in health.issues
-        if (action := found.pop(each.reason, each.action))
-    ]
-    health.issues = kept + [StoredIssue(why, how, wall) for why, how in found.items() if how]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuwarden.host.processes import Process
-from gpuwarden.integrations.kubernetes.state import Origin
+from gpuwarden.model.owners import Origin
 
 
 class NamedProcess(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 
-from gpuwarden.integrations.kubernetes.state import Origin
+from gpuwarden.model.owners import Origin
 
 # cgroupfs writes pod<uid>, and systemd kubepods-<class>-pod<uid>.slice with underscores. The
 # first pod on the path counts, since whatever runs in it can name its own cgroups.

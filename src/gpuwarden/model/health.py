@@ -1,5 +1,7 @@
-"""Verdicts, and the form in which they are stored."""
+"""Health issues, the interface of a check, and the format of health.json."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from enum import StrEnum
 
 from msgspec import Struct, field
@@ -10,6 +12,8 @@ from gpuwarden.model.setups import Setup
 
 
 class Action(StrEnum):
+    """The remedy for an issue, from the mildest to the gravest."""
+
     NONE = "none"
     RESTART_APP = "restart_app"
     RESET = "reset"
@@ -18,10 +22,22 @@ class Action(StrEnum):
 
     @property
     def is_fatal(self) -> bool:
+        """Whether an issue with this action makes its device unhealthy."""
         return self not in (Action.NONE, Action.RESTART_APP)
 
 
+_USUAL_REMEDIES = {
+    Action.NONE: "nothing needs doing, unless it keeps coming back",
+    Action.RESTART_APP: "restart the application that ran on it",
+    Action.RESET: "run 'gpuwarden reset {index}'",
+    Action.REBOOT: "drain the node and reboot it",
+    Action.REPLACE: "have the GPU replaced",
+}
+
+
 class Issue(Struct, frozen=True):
+    """A fault that one device has, with all that is needed to show it and to act on it."""
+
     reason: str
     action: Action
     meaning: str
@@ -29,9 +45,34 @@ class Issue(Struct, frozen=True):
     since: float
     # True on a slice that has it from its GPU.
     inherited: bool = False
+    remedy: str = ""
+    xid: int | None = None
+    is_transient: bool = False
+
+
+class Fault(Struct, frozen=True):
+    """A kind of issue that a check can find."""
+
+    # The label `reason` of gpuwarden_health_issue.
+    reason: str
+    action: Action
+    meaning: str
+    # What the operator should do; {index} stands for the GPU. Without it, the action decides.
+    remedy: str = ""
+    # It often ends by itself, so an automatic reset waits longer.
+    is_transient: bool = False
+
+    def as_issue(self, gpu_index: int | str, since: float, xid: int | None = None) -> Issue:
+        """Describe this fault on one GPU."""
+        remedy = (self.remedy or _USUAL_REMEDIES[self.action]).replace("{index}", str(gpu_index))
+        return Issue(
+            self.reason, self.action, self.meaning, since, False, remedy, xid, self.is_transient
+        )
 
 
 class XidCount(Struct, frozen=True):
+    """How often one XID has occurred on a device, and when it last did."""
+
     code: int
     count: int
     # On the wall clock.
@@ -39,7 +80,7 @@ class XidCount(Struct, frozen=True):
 
 
 class XidEvent(Struct, frozen=True):
-    """XIDs that have just been counted, in words."""
+    """XIDs of one code that have just been counted, for the log and the outputs."""
 
     device: str
     code: int
@@ -52,7 +93,7 @@ class XidEvent(Struct, frozen=True):
         return f"{self.device} had XID {self.code}{times}: {self.meaning} (action: {self.action})"
 
 
-class Board(Struct, frozen=True):
+class GpuState(Struct, frozen=True):
     """What is known of one physical GPU, whichever parts of it are watched."""
 
     gpu: Gpu
@@ -65,11 +106,11 @@ class Board(Struct, frozen=True):
     layout_read_from: float
 
 
-# The rest is the format of health.json.
+# From here to HealthState is the format of health.json.
 
 
 class SliceRef(Struct, frozen=True, omit_defaults=True):
-    """A slice that an XID named. If it was never seen, only its id is known."""
+    """Identifies the slice of an XID. If that slice was never seen, only its id is known."""
 
     instance_id: int
     uuids: tuple[str, ...] = ()
@@ -79,16 +120,21 @@ class SliceRef(Struct, frozen=True, omit_defaults=True):
 
 
 class StoredIssue(Struct, frozen=True, omit_defaults=True):
-    """An XID is judged anew from its code, so that the operator's table always holds."""
+    """An issue on disk. An XID's action is looked up again, so --xid-actions always applies."""
 
     reason: str
     action: Action
     since: float
     xid: int | None = None
     slice: SliceRef | None = None
+    # Only where no check declares these very words.
+    meaning: str = ""
+    remedy: str = ""
 
 
 class StoredCount(Struct, omit_defaults=True):
+    """The count of one XID on a GPU or on one of its slices."""
+
     xid: int
     count: int
     last: float
@@ -98,13 +144,15 @@ class StoredCount(Struct, omit_defaults=True):
 
 
 class GpuHealth(Struct, omit_defaults=True):
+    """All that is stored about one GPU."""
+
     # Oldest first, so that a cause comes before what followed.
     issues: list[StoredIssue] = field(default_factory=list)
     # The latest last.
     counts: list[StoredCount] = field(default_factory=list)
-    # Uncorrectable errors that the operator has cleared.
+    # The count of uncorrectable errors at the last `health clear`.
     accepted_ecc_errors: int = 0
-    # On the wall clock. No XID from before then condemns it.
+    # On the wall clock. No XID from before then makes it unhealthy.
     cleared_at: float = 0.0
     # As it was last read, for a reset of a GPU that no longer answers.
     setup: Setup | None = None
@@ -117,14 +165,41 @@ class LoggedXid(Struct, frozen=True):
     instance_id: int | None
     code: int
     at: float
-    may_condemn: bool
+    # False if it is too old to say anything about the GPU's present state.
+    may_be_fatal: bool = field(name="may_condemn")
     # It was written before this agent began to read.
     is_from_the_past: bool = False
 
 
 class HealthState(Struct):
-    # The last record of the kernel log that was dealt with. None before its first reading.
+    """The health state of every GPU in this boot, by UUID."""
+
+    # The last record of the kernel log that was handled. None until the log has been read.
     kernel_log_position: int | None = None
     gpus: dict[str, GpuHealth] = field(default_factory=dict)
-    # Those whose GPU has not given its bus id yet.
+    # XIDs whose GPU has not reported its bus id yet.
     unplaced: list[LoggedXid] = field(default_factory=list)
+
+
+class Check(ABC):
+    """Finds one family of faults in a GPU's readings. It must not block or do any I/O.
+
+    If `run` raises, the GPU keeps its issues and is not reported as healthy.
+    """
+
+    # The catalogue fields that it needs. The worker reads them whatever else is configured.
+    fields: Sequence[str] = ()
+    # All that it can find. They also describe the issues that an earlier agent has stored.
+    faults: Sequence[Fault]
+
+    @abstractmethod
+    def run(self, gpu: GpuState, stored: GpuHealth | None, now: float) -> Sequence[Fault] | None:
+        """Return the faults that the GPU has now, or None if the readings cannot tell.
+
+        After None the check's issues stay as they were. A fault may differ from the declared one
+        in its action, meaning and remedy. `stored` is None until health.json has been read, and
+        `now` is on the monotonic clock. The same readings may be passed more than once.
+        """
+
+    def clear(self, gpu: GpuState | None, stored: GpuHealth, *, was_reset: bool) -> None:  # noqa: B027
+        """Accept the GPU's past, after `health clear` or a reset. Most checks keep none."""

@@ -39,7 +39,7 @@ class RepairService:
     def __init__(self, agent: "Agent") -> None:
         self._agent = agent
         settings, cycle = agent.settings, agent.cycle
-        change_worker = ChangeWorker(agent.plan)
+        change_worker = ChangeWorker(agent.launcher)
         self._context = RepairContext(
             settings.repair,
             settings.host_root,

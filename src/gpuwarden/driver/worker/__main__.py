@@ -1,4 +1,7 @@
-"""The worker's entry point. Its arguments are the channel's descriptor and the agent's pid."""
+"""The worker's entry point. Its arguments are the channel's descriptor and the agent's pid.
+
+Each kind of worker imports its own code only when it starts, to keep the others small.
+"""
 
 import ctypes
 import os
@@ -9,14 +12,14 @@ import threading
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import msgspec
 import pynvml
-from msgspec.structs import replace
 
 from gpuwarden.base import gc_tuning
-from gpuwarden.driver.protocol import LENGTH, RECORD_VARIABLE, Command, WorkerConfig, frame
+from gpuwarden.driver import protocol
+from gpuwarden.driver.protocol import LENGTH, RECORD_VARIABLE, Command, frame
 from gpuwarden.driver.worker.collector import Collector
 from gpuwarden.driver.worker.errors import DriverGoneError, explain_outage
 from gpuwarden.model.operations import Answer, Operation
@@ -28,58 +31,158 @@ if TYPE_CHECKING:
 _PR_SET_PDEATHSIG = 1
 
 
+class Channel:
+    """The worker's end of its connection to the agent."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._inbound = self._socket.makefile("rb")
+
+    def send(self, message: msgspec.Struct) -> None:
+        self._socket.sendall(frame(message))
+
+    def receive(self, expected: Any) -> Any:
+        """Wait for a message of that type. Ends the process if the agent has gone."""
+        header = self._inbound.read(LENGTH.size)
+        if len(header) < LENGTH.size:
+            _exit(0)
+        return msgspec.msgpack.decode(self._inbound.read(LENGTH.unpack(header)[0]), type=expected)
+
+
+class _RealLibraries:
+    def load_dcgm(self) -> Any:
+        from gpuwarden.driver.worker.dcgm.engine import load_library
+
+        return load_library()
+
+    def install_nvml(self) -> None:
+        """Do nothing, since pynvml loads the real library itself."""
+
+    def explain(self, error: pynvml.NVMLError) -> str:
+        return explain_outage(error)
+
+
+class _SimulatedLibraries:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def load_dcgm(self) -> Any:
+        from gpuwarden.sim.dcgm import Library
+
+        return Library(self._folder)
+
+    def install_nvml(self) -> None:
+        from gpuwarden.sim import SimError, holds_replay
+
+        if not holds_replay(self._folder):
+            from gpuwarden.sim.nvml import Library
+
+            pynvml.nvmlLib = Library(self._folder)
+            return
+        from gpuwarden.sim.replay.library import ReplayLibrary
+
+        try:
+            pynvml.nvmlLib = ReplayLibrary(self._folder)
+        except SimError as error:
+            raise DriverGoneError(str(error)) from error
+
+    def explain(self, error: pynvml.NVMLError) -> str:
+        return (
+            f"no simulated driver is loaded in {self._folder}; "
+            "run 'gpuwarden sim new' or 'gpuwarden sim driver load'"
+        )
+
+
+_Libraries = _RealLibraries | _SimulatedLibraries
+
+
 def main(descriptor: int, agent_pid: int) -> None:
-    # The kernel's kill reaches us even when every thread is stuck or stopped.
+    """Run the kind of worker that the agent's first message asks for."""
+    # The kernel's kill works even when every thread is stuck or stopped.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != agent_pid:
         return
-    channel = socket.socket(fileno=descriptor)
-    inbound = channel.makefile("rb")
-    plan: WorkerConfig = _receive(inbound, WorkerConfig)
+    channel = Channel(descriptor)
+    start: protocol.Start = channel.receive(protocol.Start)
+    libraries = (
+        _SimulatedLibraries(Path(start.simulation)) if start.simulation else _RealLibraries()
+    )
     try:
-        if plan.dcgm:
-            _read_dcgm(plan, inbound, channel)
-        if plan.for_transcript:
-            from gpuwarden.driver.worker.call_trace import CallsByThread, transcribe
-
-            calls = CallsByThread()
-            channel.sendall(frame(transcribe(_start_nvml(plan, calls), plan, calls)))
-            return
-        log = None
-        if folder := os.environ.get(RECORD_VARIABLE):
-            from gpuwarden.driver.worker.recorder import CallLog
-
-            log, plan = CallLog(Path(folder)), replace(plan, with_processes=True)
-        indexes = _start_nvml(plan, log)
-        if plan.for_surgery:
-            _operate(inbound, channel)
-        gc_tuning.tune_gc()
-        collector = Collector(indexes, plan, lambda message: channel.sendall(frame(message)))
-        _start_obeying(inbound, collector.submit)
-        collector.run()
+        match start.config:
+            case protocol.NvmlConfig() | protocol.ProbeConfig():
+                _read_nvml(start.config, libraries, channel)
+            case protocol.DcgmConfig() | protocol.DcgmProfilerConfig():
+                _read_dcgm(start.config, libraries, channel)
+            case protocol.TraceConfig():
+                _send_trace(start.config, libraries, channel)
+            case protocol.ChangeConfig():
+                _change_gpus(libraries, channel)
     except DriverGoneError as error:
-        channel.sendall(frame(Outage(str(error))))
+        channel.send(Outage(str(error)))
 
 
-def _read_dcgm(plan: WorkerConfig, inbound: BinaryIO, channel: socket.socket) -> NoReturn:
-    from gpuwarden.driver.worker.dcgm.collector import DcgmCollector
-    from gpuwarden.driver.worker.dcgm.engine import Engine, load_library
-
-    assert plan.dcgm
-    if plan.simulation:
-        from gpuwarden.sim.dcgm import Library
-
-    library = Library(Path(plan.simulation)) if plan.simulation else load_library()
-    engine = Engine(library, plan.dcgm.engine)
-    collector = DcgmCollector(engine, plan, lambda message: channel.sendall(frame(message)))
-    _start_obeying(inbound, collector.submit)
+def _read_nvml(
+    config: protocol.NvmlConfig | protocol.ProbeConfig, libraries: _Libraries, channel: Channel
+) -> NoReturn:
+    call_log = _call_log()
+    is_probe = isinstance(config, protocol.ProbeConfig)
+    skipped = config.skipped_indexes if isinstance(config, protocol.ProbeConfig) else frozenset()
+    indexes = _start_nvml(libraries, call_log, skipped)
+    gc_tuning.tune_gc()
+    collector = Collector(indexes, config.reading, channel.send, with_events=not is_probe)
+    if call_log or (isinstance(config, protocol.NvmlConfig) and config.with_processes):
+        collector.list_processes()
+    _forward_commands(channel, collector.submit)
     collector.run()
 
 
-def _start_nvml(plan: WorkerConfig, sink: "CallSink | None") -> list[int]:
-    """Returns the indexes to read. With a sink, calls are recorded and none can change a GPU."""
-    if plan.simulation:
-        pynvml.nvmlLib = _simulated_library(Path(plan.simulation))
+def _read_dcgm(
+    config: protocol.DcgmConfig | protocol.DcgmProfilerConfig,
+    libraries: _Libraries,
+    channel: Channel,
+) -> NoReturn:
+    from gpuwarden.driver.worker.dcgm.collector import DcgmCollector, DcgmProfiler
+    from gpuwarden.driver.worker.dcgm.engine import Engine
+
+    engine = Engine(libraries.load_dcgm(), config.engine)
+    if isinstance(config, protocol.DcgmConfig):
+        collector = DcgmCollector(engine, config, channel.send)
+    else:
+        collector = DcgmProfiler(engine, config, channel.send)
+    _forward_commands(channel, collector.submit)
+    collector.run()
+
+
+def _send_trace(config: protocol.TraceConfig, libraries: _Libraries, channel: Channel) -> None:
+    from gpuwarden.driver.worker.call_trace import CallsByThread, trace_calls
+
+    calls = CallsByThread()
+    indexes = _start_nvml(libraries, calls, config.skipped_indexes)
+    channel.send(trace_calls(indexes, config.reading, calls))
+
+
+def _change_gpus(libraries: _Libraries, channel: Channel) -> NoReturn:
+    from gpuwarden.driver.worker.changes import perform
+
+    _start_nvml(libraries, _call_log())
+    channel.send(Answer())
+    while True:
+        channel.send(perform(channel.receive(Operation)))
+
+
+def _call_log() -> "CallSink | None":
+    if not (folder := os.environ.get(RECORD_VARIABLE)):
+        return None
+    from gpuwarden.driver.worker.recorder import CallLog
+
+    return CallLog(Path(folder))
+
+
+def _start_nvml(
+    libraries: _Libraries, sink: "CallSink | None", skipped: frozenset[int] = frozenset()
+) -> list[int]:
+    """Start NVML and return the indexes to read. With a sink, no call can change a GPU."""
+    libraries.install_nvml()
     try:
         if sink:
             from gpuwarden.driver.worker.recorder import record_calls
@@ -88,59 +191,23 @@ def _start_nvml(plan: WorkerConfig, sink: "CallSink | None") -> list[int]:
         pynvml.nvmlInit()
         count: int = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
-        if plan.simulation:
-            raise DriverGoneError(
-                f"no simulated driver is loaded in {plan.simulation}; "
-                "run 'gpuwarden sim new' or 'gpuwarden sim driver load'"
-            ) from error
-        raise DriverGoneError(explain_outage(error)) from error
+        raise DriverGoneError(libraries.explain(error)) from error
     if count == 0:
         raise DriverGoneError("NVML sees no GPU; in a container, set NVIDIA_VISIBLE_DEVICES=all")
-    return [each for each in range(count) if each not in plan.skipped_indexes]
+    return [each for each in range(count) if each not in skipped]
 
 
-def _simulated_library(folder: Path) -> object:
-    from gpuwarden.sim import SimError, holds_replay
-
-    if not holds_replay(folder):
-        from gpuwarden.sim.nvml import Library
-
-        return Library(folder)
-    from gpuwarden.sim.replay.library import ReplayLibrary
+def _forward_commands(channel: Channel, submit: Callable[[Command], None]) -> None:
+    def read_commands() -> None:
+        while True:
+            submit(channel.receive(Command))
 
     try:
-        return ReplayLibrary(folder)
-    except SimError as error:
-        raise DriverGoneError(str(error)) from error
-
-
-def _receive(inbound: BinaryIO, expected: Any) -> Any:
-    header = inbound.read(LENGTH.size)
-    if len(header) < LENGTH.size:
-        _exit(0)
-    return msgspec.msgpack.decode(inbound.read(LENGTH.unpack(header)[0]), type=expected)
-
-
-def _operate(inbound: BinaryIO, channel: socket.socket) -> NoReturn:
-    from gpuwarden.driver.worker.changes import perform
-
-    channel.sendall(frame(Answer()))
-    while True:
-        channel.sendall(frame(perform(_receive(inbound, Operation))))
-
-
-def _start_obeying(inbound: BinaryIO, submit: Callable[[Command], None]) -> None:
-    try:
-        threading.Thread(target=_read_commands, args=(inbound, submit), daemon=True).start()
+        threading.Thread(target=read_commands, daemon=True).start()
     except RuntimeError as error:
         raise DriverGoneError(
             "no thread could be started; raise the limit on the agent's tasks"
         ) from error
-
-
-def _read_commands(inbound: BinaryIO, submit: Callable[[Command], None]) -> None:
-    while True:
-        submit(_receive(inbound, Command))
 
 
 def _exit(status: int) -> NoReturn:

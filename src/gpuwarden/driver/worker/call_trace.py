@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 
-from gpuwarden.driver.protocol import READ_DEADLINE, WorkerConfig
+from gpuwarden.driver.protocol import READ_DEADLINE, ReadConfig
 from gpuwarden.driver.worker.errors import DriverGoneError
 from gpuwarden.driver.worker.gpu import GpuReader
 from gpuwarden.driver.worker.recorder import CallTiming
@@ -36,18 +36,19 @@ class CallsByThread:
         return named
 
 
-def transcribe(indexes: Sequence[int], plan: WorkerConfig, calls: CallsByThread) -> CallTrace:
+def trace_calls(indexes: Sequence[int], config: ReadConfig, calls: CallsByThread) -> CallTrace:
     """`calls` is the sink of the Recorder that lies beneath pynvml."""
 
     def read(index: int) -> None:
-        reader = GpuReader(index, plan, XidBuffer())
+        reader = GpuReader(index, config, XidBuffer())
+        reader.with_processes = True
         with contextlib.suppress(DriverGoneError):
             reader.read()
-            time.sleep(plan.interval)
+            time.sleep(config.interval)
             reader.read()
 
     threads = [threading.Thread(None, read, f"GPU {e}", (e,), daemon=True) for e in indexes]
-    deadline = time.monotonic() + plan.interval + 2 * READ_DEADLINE
+    deadline = time.monotonic() + config.interval + 2 * READ_DEADLINE
     for thread in threads:
         with contextlib.suppress(RuntimeError):  # without a thread, that GPU has no calls
             thread.start()

@@ -14,9 +14,9 @@ from gpuwarden.driver.protocol import (
     Command,
     DropBaseline,
     ListProcesses,
+    ReadConfig,
     ReadNow,
     Recheck,
-    WorkerConfig,
 )
 from gpuwarden.driver.worker.errors import DriverGoneError
 from gpuwarden.driver.worker.gpu import GpuReader
@@ -48,18 +48,26 @@ class Collector:
     """Makes no NVML call itself, so that nothing in the driver can stop it."""
 
     def __init__(
-        self, indexes: list[int], plan: WorkerConfig, send: Callable[[Sample | Events], None]
-    ):
-        self._plan = plan
+        self,
+        indexes: list[int],
+        config: ReadConfig,
+        send: Callable[[Sample | Events], None],
+        *,
+        with_events: bool = True,
+    ) -> None:
+        self._interval = config.interval
         self._send = send
         self._inbox: SimpleQueue[_Message] = SimpleQueue()
         self._done: deque[Done] = deque()
-        self._timeout = min(_TIMEOUT, plan.interval / 2)
+        self._timeout = min(_TIMEOUT, config.interval / 2)
         # However slow each GPU is, the last reading begins within half of that.
         self._pool = ThreadPool(self._wake_for_results, self._timeout / 2 / max(1, len(indexes)))
         self._events = XidBuffer(lambda: self._inbox.put(_EventsWaiting()))
         self._events_due, self._events_sent = math.inf, -math.inf
-        self._lanes = [GpuTask(GpuReader(each, plan, self._events), self._done) for each in indexes]
+        self._lanes = [
+            GpuTask(GpuReader(each, config, self._events), self._done, with_events=with_events)
+            for each in indexes
+        ]
         self._unsent: list[GpuReport] = []
         self._alive: list[int] = []
         self._send_by = math.inf
@@ -67,6 +75,11 @@ class Collector:
 
     def submit(self, command: Command) -> None:
         self._inbox.put(command)
+
+    def list_processes(self) -> None:
+        """Add each device's processes to its readings from now on."""
+        for lane in self._lanes:
+            lane.reader.with_processes = True
 
     def run(self) -> NoReturn:
         """Raises DriverGoneError."""
@@ -78,8 +91,8 @@ class Collector:
     def _keep_time(self) -> NoReturn:
         # A long interval is cut into ticks, on which the GPUs are only checked for life, and those
         # into beats, on which only their events are fetched.
-        ticks_per_cycle = math.ceil(self._plan.interval / CHECK_PERIOD)
-        tick = self._plan.interval / ticks_per_cycle
+        ticks_per_cycle = math.ceil(self._interval / CHECK_PERIOD)
+        tick = self._interval / ticks_per_cycle
         beats_per_tick = math.ceil(tick / EVENT_PERIOD)
         ticks, next_tick, next_beat = 0, time.monotonic(), math.inf
         periodic_gc = PeriodicGc(next_tick)
@@ -142,12 +155,11 @@ class Collector:
         elif isinstance(event, DropBaseline):
             for lane in self._lanes:
                 lane.reader.drop_baseline(event)
-        elif isinstance(event, WorkerConfig):
+        elif isinstance(event, ReadConfig):
             for lane in self._lanes:
-                lane.reader.plan = event
+                lane.reader.config = event
         elif isinstance(event, ListProcesses):
-            for lane in self._lanes:
-                lane.reader.with_processes = True
+            self.list_processes()
 
     def _finish(self, lane: GpuTask, outcome: GpuReport | Exception | None) -> None:
         if isinstance(outcome, DriverGoneError):

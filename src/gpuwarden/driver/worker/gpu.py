@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from pynvml import NVMLError
 
-from gpuwarden.driver.protocol import DropBaseline, WorkerConfig
+from gpuwarden.driver.protocol import DropBaseline, ReadConfig
 from gpuwarden.driver.worker.errors import (
     DRIVER_GONE,
     STATUS_OF,
@@ -28,26 +28,26 @@ class GpuReader:
     def __init__(
         self,
         index: int,
-        plan: WorkerConfig,
+        config: ReadConfig,
         events: XidBuffer,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.gpu = Gpu(index)
         self.has_slices = False
         self.xids = XidWatcher(events, clock)
-        self.with_processes = plan.with_processes
+        self.with_processes = False
         # Has the next reading look at what is otherwise looked at rarely.
         self.wants_all = False
-        self.plan = plan
+        self.config = config
         self._clock = clock
-        self._attachment: GpuSession | None = None
+        self._session: GpuSession | None = None
         self._energy = 0
         self._baselines_to_drop: deque[int | None] = deque(maxlen=1000)
 
     def read(self) -> GpuReport:
         """Raises DriverGoneError."""
         self.xids.had_xid = False
-        had_handle = self._attachment is not None
+        had_handle = self._session is not None
         report = self._attempt()
         # The handle may be all that died, as after a change of the MIG mode.
         if had_handle and (report.status is not Status.UP or self._was_reset(report)):
@@ -60,12 +60,12 @@ class GpuReader:
 
     def check(self) -> GpuReport | None:
         """Between cycles: nothing while the GPU answers and has no XID, else a full report."""
-        attachment = self._attachment
-        if attachment and not attachment.watched:
+        session = self._session
+        if session and not session.watched:
             return None
         # An XID is the sign that the driver's recovery action may have changed.
-        if attachment and not self.xids.had_xid and answers(attachment.handle):
-            attachment.note_utilisation()
+        if session and not self.xids.had_xid and answers(session.handle):
+            session.note_utilisation()
             return None
         return self.read()
 
@@ -74,19 +74,19 @@ class GpuReader:
             self._baselines_to_drop.append(request.instance_id)
 
     def close(self) -> None:
-        if self._attachment:
-            self._attachment.close()
-            self._attachment = None
+        if self._session:
+            self._session.close()
+            self._session = None
 
     def _attempt(self) -> GpuReport:
         in_full, self.wants_all = self.wants_all, False
         try:
-            attachment = self._attachment or self._attach()
-            self._attachment, self.gpu = attachment, attachment.gpu
-            attachment.follow(self.plan)
+            session = self._session or self._attach()
+            self._session, self.gpu = session, session.gpu
+            session.follow(self.config)
             while self._baselines_to_drop:
-                attachment.drop_baseline(self._baselines_to_drop.popleft())
-            report = attachment.read(self.with_processes, in_full=in_full)
+                session.drop_baseline(self._baselines_to_drop.popleft())
+            report = session.read(self.with_processes, in_full=in_full)
         except NVMLError as error:
             self.close()
             if error.value in DRIVER_GONE:
@@ -98,10 +98,10 @@ class GpuReader:
         return report
 
     def _attach(self) -> GpuSession:
-        attachment = GpuSession(self.gpu.index, self.plan, self._clock)
-        if attachment.watched:
-            self.xids.follow(attachment.handle, attachment.gpu.uuid)
-        return attachment
+        session = GpuSession(self.gpu.index, self.config, self._clock)
+        if session.watched:
+            self.xids.follow(session.handle, session.gpu.uuid)
+        return session
 
     def _was_reset(self, report: GpuReport) -> bool:
         """The energy counter begins again when the driver sets a GPU up anew."""

@@ -7,7 +7,7 @@ from typing import Any
 import pynvml
 from pynvml import NVMLError
 
-from gpuwarden.driver.protocol import WorkerConfig
+from gpuwarden.driver.protocol import ReadConfig
 from gpuwarden.driver.worker.device import DeviceReader
 from gpuwarden.driver.worker.errors import (
     GPU_GONE,
@@ -32,12 +32,12 @@ from gpuwarden.model.sample import GpuReport
 class GpuSession:
     """Creating and reading it raise NVMLError when the GPU as a whole does not answer."""
 
-    def __init__(self, index: int, plan: WorkerConfig, clock: Callable[[], float]) -> None:
+    def __init__(self, index: int, config: ReadConfig, clock: Callable[[], float]) -> None:
         self.handle: Handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         self._identify(index)
-        self._plan = plan
+        self._config = config
         self._clock = clock
-        self._fields = [catalogue.FIELDS[name] for name in plan.fields]
+        self._fields = [catalogue.FIELDS[name] for name in config.fields]
         self._has_mig = True
         self._partitioned: bool | None = None
         self._board: DeviceReader | None = None
@@ -47,14 +47,14 @@ class GpuSession:
 
     @property
     def watched(self) -> bool:
-        return self._plan.selector.concerns(self.gpu)
+        return self._config.selector.concerns(self.gpu)
 
-    def follow(self, plan: WorkerConfig) -> None:
+    def follow(self, config: ReadConfig) -> None:
         """Read other fields. Baselines are kept, so that no rate misses a cycle."""
-        if plan is self._plan:
+        if config is self._config:
             return
-        self._plan = plan
-        self._fields = [catalogue.FIELDS[name] for name in plan.fields]
+        self._config = config
+        self._fields = [catalogue.FIELDS[name] for name in config.fields]
         if self._board:
             self._board.choose(self._board_fields())
         if self._slices:
@@ -66,7 +66,9 @@ class GpuSession:
         began, own = self._clock(), ReadResult()
         layout_error = self._follow_layout()
         assert self._board is not None
-        is_allocatable = self._partitioned is False and self._plan.selector.watches_board(self.gpu)
+        is_allocatable = self._partitioned is False and self._config.selector.watches_board(
+            self.gpu
+        )
         board = self._board.read(Target(self.handle), own, with_processes and is_allocatable)
         slices = self._slices.read(self.gpu, with_processes) if self._slices else []
         layout_error = (self._slices and self._slices.error_code) or layout_error
@@ -142,12 +144,12 @@ class GpuSession:
         if changed or self._board is None:
             self._close_slices()
             self._replace_board_reader()
-        if partitioned and self._plan.selector.may_watch_slices_of(self.gpu):
+        if partitioned and self._config.selector.may_watch_slices_of(self.gpu):
             try:
                 first_look = self._slices is None
                 self._slices = self._slices or SliceSet(
                     self.handle,
-                    self._plan.selector,
+                    self._config.selector,
                     lambda: self._new_reader(self._fields, Role.SLICE),
                 )
                 changed |= self._slices.scan(self.gpu) and not first_look
@@ -179,13 +181,13 @@ class GpuSession:
         self._board = self._new_reader(self._board_fields(), role)
 
     def _board_fields(self) -> list[Field]:
-        if self._plan.selector.watches_board(self.gpu):
+        if self._config.selector.watches_board(self.gpu):
             return self._fields
-        inherited = [catalogue.FIELDS[name] for name in self._plan.inherited_fields]
+        inherited = [catalogue.FIELDS[name] for name in self._config.inherited_fields]
         return [field for field in inherited if not field.is_profiled]
 
     def _new_reader(self, fields: list[Field], role: Role) -> DeviceReader:
-        return DeviceReader(fields, role, Windows(self._plan.interval), self._clock)
+        return DeviceReader(fields, role, Windows(self._config.interval), self._clock)
 
     def _close_slices(self) -> None:
         if self._slices:

@@ -23,7 +23,7 @@ class Done(NamedTuple):
 
 
 class GpuTask:
-    def __init__(self, reader: GpuReader, done: deque[Done]) -> None:
+    def __init__(self, reader: GpuReader, done: deque[Done], *, with_events: bool = True) -> None:
         self.reader = reader
         self.busy = False
         # Infinite while idle, and once it has passed.
@@ -33,6 +33,7 @@ class GpuTask:
         self.began_at: float | None = None
         self._is_full = True
         self._done = done
+        self._with_events = with_events
         # Held from when a fetch of events is asked for until it has ended.
         self._listening = threading.Lock()
         self._has_complained = False
@@ -48,7 +49,7 @@ class GpuTask:
 
     def begin_listening(self) -> Callable[[], None] | None:
         """None while that is under way."""
-        if not (self.reader.plan.with_events and self._listening.acquire(blocking=False)):
+        if not (self._with_events and self._listening.acquire(blocking=False)):
             return None
         return self._listen
 
@@ -56,7 +57,7 @@ class GpuTask:
         self.began_at = time.monotonic()
         try:
             outcome = self.reader.read() if self._is_full else self.reader.check()
-            if self.reader.plan.with_events and self.reader.xids.has_new_handle:
+            if self._with_events and self.reader.xids.has_new_handle:
                 # So that the first reading knows whether events come, and cannot hang on that.
                 with contextlib.suppress(RuntimeError):  # no thread: the next fetch registers
                     (registrar := threading.Thread(target=self._fetch, daemon=True)).start()

@@ -9,7 +9,15 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from gpuwarden.driver.protocol import CHECK_PERIOD, Command, DropBaseline, WorkerConfig
+from gpuwarden.driver.protocol import (
+    CHECK_PERIOD,
+    Command,
+    DcgmConfig,
+    DcgmProfilerConfig,
+    DropBaseline,
+    ProfileGpus,
+    ReadConfig,
+)
 from gpuwarden.driver.worker.dcgm import abi
 from gpuwarden.driver.worker.dcgm.devices import Board, Directory
 from gpuwarden.driver.worker.dcgm.engine import Answer, DcgmError, Engine, Entity, release_of
@@ -38,14 +46,15 @@ _LONGEST_GAP = 60.0
 
 
 class DcgmCollector:
+    """Reads every field of the watched devices from one engine, and reports their XIDs."""
+
     def __init__(
-        self, engine: Engine, plan: WorkerConfig, send: Callable[[Sample | Events], None]
+        self, engine: Engine, config: DcgmConfig, send: Callable[[Sample | Events], None]
     ) -> None:
-        assert plan.dcgm
-        self._engine, self._plan, self._send = engine, plan, send
-        self._is_only_source = plan.dcgm.is_only_source
+        reading = config.reading
+        self._engine, self._reading, self._send = engine, reading, send
         # Twice as often as the engine samples, so that none of its samples is missed.
-        self._tick = plan.interval / max(2, math.ceil(plan.interval / CHECK_PERIOD))
+        self._tick = reading.interval / max(2, math.ceil(reading.interval / CHECK_PERIOD))
         self._inbox: SimpleQueue[Command] = SimpleQueue()
         self._directory = Directory(engine)
         self._watches = Watches(engine)
@@ -57,7 +66,7 @@ class DcgmCollector:
         self._offers: dict[int, tuple[frozenset[int] | DcgmError, float]] = {}
         self._is_known: dict[int, bool] = {}
         self._partitioned: dict[int, bool] = {}
-        self._xids_known_until = plan.dcgm.xids_known_until
+        self._xids_known_until = config.xids_known_until
 
     def submit(self, command: Command) -> None:
         self._inbox.put(command)
@@ -69,7 +78,7 @@ class DcgmCollector:
             self.poll()
             while (rest := next_tick - time.monotonic()) > 0:
                 try:
-                    self._read_commands(self._inbox.get(timeout=rest))
+                    self._handle(self._inbox.get(timeout=rest))
                 except Empty:
                     break
 
@@ -80,13 +89,21 @@ class DcgmCollector:
         except DcgmError as error:
             raise DriverGoneError(self._engine.explain_refusal(error)) from error
 
-    def _read_commands(self, command: Command) -> None:
-        if isinstance(command, WorkerConfig):
-            self._plan = command
-        elif isinstance(command, DropBaseline) and not self._is_only_source:
-            for (_, uuid, part), reader in self._readers.items():
-                if (uuid, part and part.instance_id) == (command.gpu_uuid, command.instance_id):
-                    reader.generation += 1
+    def _handle(self, command: Command) -> None:
+        if isinstance(command, ReadConfig):
+            self._reading = command
+
+    def _wants_gpu(self, gpu: Gpu) -> bool:
+        return self._reading.selector.concerns(gpu)
+
+    def _wants_slice(self, gpu: Gpu, part: Slice, number: int) -> bool:
+        return self._reading.selector.watches_slice(gpu, part, number)
+
+    def _plain_fields(self, fields: list[Field]) -> list[Field]:
+        return [each for each in fields if not each.is_profiled]
+
+    def _lacks_fresh_values(self, target: Target) -> bool:
+        return not target.reader.sampled
 
     def _poll(self) -> None:
         boards = self._directory.boards()
@@ -98,7 +115,7 @@ class DcgmCollector:
         self._targets = targets = [target for some in by_board for target in some]
         self._readers = {(e.entity, e.gpu.uuid, e.part): e.reader for e in targets}
         self._xids_known_until = None
-        self._watches.keep(wishes_for(targets, self._plan.interval), time.monotonic())
+        self._watches.keep(wishes_for(targets, self._reading.interval), time.monotonic())
         reports = tuple(map(self._report, boards, by_board))
         self._send_xids({board.gpu.uuid: False for board in boards if board.gpu.uuid})
         count = max(board.gpu.index for board in boards) + 1
@@ -123,19 +140,14 @@ class DcgmCollector:
             for e in self._targets
             if (code := e.reader.new_xid)
         )
-        if self._is_only_source:
-            self._send(Events(xids, watching))
+        self._send(Events(xids, watching))
 
     def _targets_of(self, board: Board) -> list[Target]:
-        plan, gpu = self._plan, board.gpu
-        assert plan.dcgm
-        is_ours = (
-            plan.selector.concerns(gpu) if self._is_only_source else gpu.uuid in plan.dcgm.gpus
-        )
-        if not (gpu.uuid and is_ours):
+        reading, gpu = self._reading, board.gpu
+        if not (gpu.uuid and self._wants_gpu(gpu)):
             return []
         is_parent = bool(board.slices) or self._partitioned.get(gpu.index, False)
-        names = plan.fields if plan.selector.watches_board(gpu) else plan.inherited_fields
+        names = reading.fields if reading.selector.watches_board(gpu) else reading.inherited_fields
         names += (_MIG_MODE, catalogue.LAST_XID)
         names += (FABRIC_STATUS,) * (not FABRIC_MEMBERSHIP.isdisjoint(names))
         role = Role.MIG_PARENT if is_parent else Role.WHOLE_GPU
@@ -147,10 +159,10 @@ class DcgmCollector:
                     gpu,
                     part,
                     Role.SLICE,
-                    (*plan.fields, catalogue.LAST_XID),
-                )._replace(xid_bearers=board.members[number] * self._is_only_source)
+                    (*reading.fields, catalogue.LAST_XID),
+                )._replace(xid_bearers=board.members[number])
                 for number, part in board.slices.items()
-                if not self._is_only_source or plan.selector.watches_slice(gpu, part, number)
+                if self._wants_slice(gpu, part, number)
             ),
         ]
 
@@ -163,7 +175,7 @@ class DcgmCollector:
         offered = self._offer(gpu.index)
         offered = frozenset() if isinstance(offered, DcgmError) else offered
         reader = self._readers.get((entity, gpu.uuid, part))
-        plain = [each for each in own if self._is_only_source and not each.is_profiled]
+        plain = self._plain_fields(own)
         lacking = {each.name: why for each in plain if (why := self._why_lacking(each))}
         return Target(
             entity,
@@ -180,7 +192,7 @@ class DcgmCollector:
         # Not for a slice, since the XID may be that of another which had its entity id.
         if self._xids_known_until is not None and not is_slice:
             since = max(self._xids_known_until, since - _LONGEST_GAP)
-        return EntityReader(self._plan.interval, self._tick, since, is_slice=is_slice)
+        return EntityReader(self._reading.interval, self._tick, since, is_slice=is_slice)
 
     def _offer(self, gpu_id: int) -> frozenset[int] | DcgmError:
         offer, until = self._offers.get(gpu_id, (frozenset[int](), -math.inf))
@@ -223,7 +235,7 @@ class DcgmCollector:
         sampled = [at for each in targets for at in each.reader.sampled]
         if board.status is not Status.UP:  # it was read all the same, for its XID
             return GpuReport(board.gpu, board.status, board.problem)
-        if self._is_only_source and not targets[0].reader.sampled:
+        if self._lacks_fresh_values(targets[0]):
             cause = self._watches.problem(targets[0].entity, ids_of(targets[0].plain))
             problem = str(cause or "DCGM has no fresh value of it")
             return GpuReport(board.gpu, Status.UNREADABLE, problem)
@@ -269,3 +281,37 @@ class DcgmCollector:
             profiling=ProfilingState.UNSUPPORTED if is_lasting else ProfilingState.FAILING,
             profiling_problem=str(error or "DCGM offers none of the metrics asked for"),
         )
+
+
+class DcgmProfiler(DcgmCollector):
+    """Reads only the profiled fields of some GPUs. Another worker has the rest from NVML."""
+
+    def __init__(
+        self, engine: Engine, config: DcgmProfilerConfig, send: Callable[[Sample | Events], None]
+    ) -> None:
+        super().__init__(engine, DcgmConfig(config.reading, config.engine), send)
+        self._gpu_uuids = config.gpu_uuids
+
+    def _handle(self, command: Command) -> None:
+        super()._handle(command)
+        if isinstance(command, ProfileGpus):
+            self._gpu_uuids = command.gpu_uuids
+        elif isinstance(command, DropBaseline):
+            for (_, uuid, part), reader in self._readers.items():
+                if (uuid, part and part.instance_id) == (command.gpu_uuid, command.instance_id):
+                    reader.generation += 1
+
+    def _wants_gpu(self, gpu: Gpu) -> bool:
+        return gpu.uuid in self._gpu_uuids
+
+    def _wants_slice(self, gpu: Gpu, part: Slice, number: int) -> bool:
+        return True
+
+    def _plain_fields(self, fields: list[Field]) -> list[Field]:
+        return []
+
+    def _lacks_fresh_values(self, target: Target) -> bool:
+        return False
+
+    def _send_xids(self, watching: dict[str, bool]) -> None:
+        """Send none, since NVML reports them."""
