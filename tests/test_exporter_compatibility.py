@@ -102,7 +102,10 @@ def test_a_flag_or_variable_without_effect_is_named(flag, variable):
 def test_every_key_of_version_2_is_known(read):
     found = read(EVERY_KEY, "--strict")
     assert (found.listen, found.interval) == (("127.0.0.1", 9411), 4)
-    assert (found.dialect.xid_window_ms, found.dialect.requires_gpus) == (420_000, True)
+    assert (found.hardware.options.xid_window_ms, found.hardware.options.requires_gpus) == (
+        420_000,
+        True,
+    )
     assert (found.devices.all_boards, found.devices.all_slices) == (True, False)
     (notice,) = found.warnings[1:]
     assert all(key in notice for key in ("sources.dcgm.embedded_log", "debug_dump"))
@@ -191,7 +194,7 @@ def test_text_stays_as_it_is_written(read, words):
 @pytest.mark.parametrize(("word", "is_on"), [("y", True), ("On", True), ("N", False)])
 def test_yamls_other_words_for_a_switch(read, word, is_on):
     found = read(f"version: 2\nserver: {{health_require_gpus: {word}}}")
-    assert found.dialect.requires_gpus is is_on
+    assert found.hardware.options.requires_gpus is is_on
 
 
 @pytest.mark.parametrize("text", ["1500000us", "1500000µs", "1500000000ns", "+1.5s", "1s500000us"])
@@ -206,7 +209,11 @@ def test_gos_numbers(text):
 
 def test_a_leading_zero_is_decimal_with_a_warning_where_go_differs():
     found = settings("-c", "01000", "-x", "07", DCGM_EXPORTER_CLOCK_EVENTS_COUNT_WINDOW_SIZE="090")
-    assert (found.interval, found.dialect.xid_window_ms, found.dialect.clock_window_ms) == (
+    assert (
+        found.interval,
+        found.hardware.options.xid_window_ms,
+        found.hardware.options.clock_window_ms,
+    ) == (
         1,
         7,
         90,
@@ -216,7 +223,7 @@ def test_a_leading_zero_is_decimal_with_a_warning_where_go_differs():
 
 
 def test_a_window_may_be_as_long_as_a_duration_of_go():
-    assert settings("-x", 9_223_372_036_854).dialect.xid_window_ms == 9_223_372_036_854
+    assert settings("-x", 9_223_372_036_854).hardware.options.xid_window_ms == 9_223_372_036_854
     with pytest.raises(InputError, match="is no time"):
         settings("-x", 9_223_372_036_855)
 
@@ -249,14 +256,17 @@ def test_a_match_is_for_the_whole_name_in_gos_syntax(read, match, windows):
         with pytest.raises(InputError, match="is no pattern"):
             read(text)
     else:
-        dialect = read(text).dialect
-        assert (dialect.xid_window_ms, dialect.clock_window_ms) == windows
+        options = read(text).hardware.options
+        assert (options.xid_window_ms, options.clock_window_ms) == windows
 
 
 def test_an_expression_for_a_part_of_a_name_keeps_its_window_with_a_warning(read):
     whole = "{match: [DCGM_EXP_XID_ERRORS_COUNT], window: 2s}"
     found = read(f"version: 2\nmetrics: [{{overrides: [{whole}, {{match: /EXP/, window: 1s}}]}}]")
-    assert (found.dialect.xid_window_ms, found.dialect.clock_window_ms) == (2000, 1000)
+    assert (found.hardware.options.xid_window_ms, found.hardware.options.clock_window_ms) == (
+        2000,
+        1000,
+    )
     (warning,) = found.warnings[1:]
     assert "'/EXP/' matches only a part of DCGM_EXP_CLOCK_EVENTS_COUNT" in warning
 

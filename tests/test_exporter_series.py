@@ -3,9 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from gpuwarden.dcgm_exporter import options as names
 from gpuwarden.dcgm_exporter.flags import parse_flags
-from gpuwarden.dcgm_exporter.series import watches
+from gpuwarden.dcgm_exporter.series import derived, watches
 from gpuwarden.dcgm_exporter.series.history import History
 from gpuwarden.dcgm_exporter.source import ExporterSource
 from gpuwarden.model.devices import Gpu
@@ -27,7 +26,7 @@ def start(scheduled, monkeypatch):
     def begin(*words):
         def load(*args):
             theirs = ExporterSource(parse_flags(words, {}), {"NODE_NAME": "n1"}).first
-            keys = ("counters", "derived", "dialect", "host_labels", "devices")
+            keys = ("counters", "hardware", "devices")
             return replace(real(*args), **{key: getattr(theirs, key) for key in keys})
 
         monkeypatch.setattr(node_rig, "load_settings", load)
@@ -124,7 +123,7 @@ def test_the_six_derived_families_and_jobs_under_a_link_of_the_old_name(
 ):
     machine.create("h100*3")
     machine.add_slice("2", "3g.40gb", 4)
-    (tmp_path / "c.csv").write_text("".join(f"{name}, counter\n" for name in names.DERIVED))
+    (tmp_path / "c.csv").write_text("".join(f"{each.name}, counter\n" for each in derived.DERIVED))
     (tmp_path / "jobs").mkdir()
     (tmp_path / "jobs/0").write_text('17"\n\n17"\n')
     (link := tmp_path / "dcgm-exporter").symlink_to(COMMAND)
@@ -158,7 +157,7 @@ def test_the_six_derived_families_and_jobs_under_a_link_of_the_old_name(
 
 
 def device(at, xids=(), **values):
-    board = Readings({getattr(names, key): value for key, value in values.items()})
+    board = Readings({getattr(derived, key): value for key, value in values.items()})
     return Device(Gpu(0, "GPU-0"), None, True, 1, board, board, None, True, 0, 0, at, xids=xids)
 
 
@@ -187,5 +186,5 @@ def test_growing_counters_warn(replays, warned):
     history.take(
         [gpu := device(60, PCIE_REPLAYS=replays, THERMAL_TIME=6, POWER_TIME=5, **link)], 60
     )
-    assert {each.watch for each in watches.tracker([gpu], history, 300) if each.status} == warned
-    assert watches.tracker([replace(gpu, up=False)], history, 300) == []
+    assert {each.watch for each in watches.evaluate([gpu], history, 300) if each.status} == warned
+    assert watches.evaluate([replace(gpu, up=False)], history, 300) == []

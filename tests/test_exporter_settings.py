@@ -63,7 +63,10 @@ def test_the_defaults_are_dcgm_exporters():
     found = settings(NODE_NAME="n1")
     assert (found.listen, found.interval, len(found.counters)) == (("", 9400), 30, 26)
     assert (found.kubernetes.socket, found.slurm, found.dcgm_only) == (None, None, False)
-    assert (found.host_labels, found.dialect.host_name) == (("Hostname", "hostname"), "n1")
+    assert (found.hardware.options.host_labels, found.hardware.options.host_name) == (
+        ("Hostname", "hostname"),
+        "n1",
+    )
     assert "NVSwitch" in found.warnings[0]
 
 
@@ -89,7 +92,10 @@ def test_switches():
     )
     assert settings("-k").kubernetes.socket.name == "kubelet.sock"
     assert settings("--kubernetes=false", DCGM_EXPORTER_KUBERNETES="1").kubernetes.socket is None
-    assert (settings("-n").host_labels, settings("-rbmn").dialect.dashes_in_model) == ((), True)
+    assert (
+        settings("-n").hardware.options.host_labels,
+        settings("-rbmn").hardware.options.dashes_in_model,
+    ) == ((), True)
 
 
 def test_flags_without_effect_get_one_notice():
@@ -137,9 +143,10 @@ def test_bad_flags(words, cause):
 def test_version_1_as_people_save_it(file, text, encoding):
     found = settings("--config-file", file(text, encoding))
     assert [(e.name, e.kind, e.help) for e in found.counters] == [
-        ("DCGM_FI_DEV_GPU_TEMP", "gauge", "Heat é")
+        ("DCGM_FI_DEV_GPU_TEMP", "gauge", "Heat é"),
+        ("DCGM_EXP_XID_ERRORS_COUNT", "gauge", "XID errors within the time window."),
     ]
-    assert ([each.kind for each in found.derived], found.interval) == (["gauge"], 90)
+    assert found.interval == 90
     assert "collection.watchGroups" in found.warnings[1]
     assert settings("--config-file", file(text), "-c", 1000).interval == 1
 
@@ -148,12 +155,15 @@ def test_version_2(file):
     found = settings("--config-file", file(TWO), KUBECONFIG="unused")
     assert (found.interval, found.listen, found.job_folder) == (2, ("127.0.0.1", 9), None)
     assert (found.devices.boards, found.devices.all_slices) == ({0, 2}, False)
-    assert (found.dialect.xid_window_ms, found.dialect.clock_window_ms) == (120_000, 1000)
+    assert (found.hardware.options.xid_window_ms, found.hardware.options.clock_window_ms) == (
+        120_000,
+        1000,
+    )
     assert (found.web_config_file, found.log_level) == (file(TWO).with_name("web.yml"), "debug")
     idle = "metrics.entities.cpu, metrics.overrides.every, server.max_concurrent_scrapes"
     assert f"without effect here: {idle}" in found.warnings
     assert (found.dcgm_engine, found.dcgm_only) == ("engine.example:5555", True)
-    assert (str(found.kubernetes.socket), found.dialect.with_dra) == ("/x.sock", True)
+    assert (str(found.kubernetes.socket), found.hardware.options.with_dra) == ("/x.sock", True)
     assert [each.pattern for each in found.kubernetes.pod_labels] == ["^a{1,2}$", "[[:alpha:]]"]
     assert sum("admits no label" in each for each in found.warnings) == 1
     assert {"DCGM_FI_DEV_SM_CLOCK", "DCGM_FI_DEV_SM_CLOCK_HERTZ"} <= {

@@ -27,7 +27,7 @@ def test_the_rules_give_the_expected_values(path):
 
 
 def test_the_rules_read_only_series_that_the_agent_serves_and_no_option_renames():
-    families = own.DEVICE_FAMILIES + own.OWNER_FAMILIES + own.SOURCE_FAMILIES
+    families = own.DEVICE_METRICS + own.OWNER_METRICS + own.SOURCE_METRICS
     read = set(re.findall(r"\b(?:gpuwarden|DCGM)_\w+", "".join(rules().values())))
     assert read <= {family.name for family in families}
 

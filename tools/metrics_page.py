@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from gpuwarden.integrations.slurm.metrics import CONTRADICTED_JOBS
 from gpuwarden.metrics import own
 from gpuwarden.model import catalogue
 from gpuwarden.model.catalogue import identity, links, memory, operation, profiling
@@ -42,13 +43,14 @@ def tables() -> str:
     rows = [
         [_code([family.name]), family.kind, _code((*labels, *family.labels)), family.help]
         for families, labels in (
-            (own.DEVICE_FAMILIES + own.XID_FAMILIES + own.UNDER_REPAIR_FAMILIES, ()),
-            (own.OWNER_FAMILIES, ("source", "…")),
-            (own.CLAIM_FAMILIES + own.SOURCE_FAMILIES + own.WORKER_FAMILIES, ("source",)),
-            (own.SLURM_FAMILIES + own.REPAIR_FAMILIES + own.BUILD_FAMILIES, ()),
+            (own.DEVICE_METRICS + own.XID_METRICS + own.GPU_REPAIR_METRICS, ()),
+            (own.OWNER_METRICS, ("source", "…")),
+            (own.UNRESOLVED_METRICS + own.SOURCE_METRICS + own.WORKER_METRICS, ("source",)),
+            (own.REPAIR_METRICS + own.BUILD_METRICS, ()),
         )
         for family in families
     ]
+    rows += [[_code([each.name]), each.kind, "", each.help] for each in (CONTRADICTED_JOBS,)]
     text = _table("## gpuwarden's own families", ("Name", "Type", "More labels", "Meaning"), rows)
     text += "\n## DCGM fields\n\nThe default set is in bold.\n"
     heads = ("Name", "Id", "Type", "Unit", "On", "Meaning", "Current name", "Also")

@@ -114,7 +114,7 @@ def test_it_knows_every_label_that_is_taken():
 
 
 def test_no_host_labels_means_none_and_not_the_default():
-    assert started(settings={"host-labels": []}).host_labels == ()
+    assert started(settings={"host-labels": []}).hardware.host_labels == ()
 
 
 @pytest.mark.parametrize("engine", ["tcp://dcgm.gpu-operator:5555", "[::1]", "unix:///run/dcgm"])

@@ -5,10 +5,11 @@ import re
 from fuzz.parser import MIB, Parser, refused, saved
 from gpuwarden.base.errors import InputError, did_you_mean
 from gpuwarden.base.text_files import read_text
-from gpuwarden.metrics.exposition import header
+from gpuwarden.metrics.exposition import to_text
 from gpuwarden.model import counters_csv
 from gpuwarden.model.counters import Naming, apply_naming, default_counters
 from gpuwarden.model.counters_csv import parse_counters
+from gpuwarden.model.families import Family
 from test_counters import PLAIN
 
 # With the whole catalogue to compare, difflib would get most of the fuzzer's time.
@@ -29,8 +30,8 @@ def counters_file(data: bytes) -> bool:
     named = apply_naming(counters, Naming.BOTH)
     assert len({each.name for each in named}) == len(named)
     for each in named:
-        lines = header(each.name, each.kind, each.help).encode()
-        assert re.fullmatch(rb"# HELP \w+ .+\n# TYPE \w+ (gauge|counter|label)\n", lines)
+        lines = to_text([Family(each.name, each.kind, each.help, [((), 1)])])
+        assert re.fullmatch(rb"# HELP \w+ .+\n# TYPE \w+ (gauge|counter|label)\n\w+{} 1\n", lines)
     try:
         assert parse_counters(text, "file", strict=True) == (counters, [])
     except InputError as error:

@@ -24,7 +24,6 @@ from gpuwarden.base.installation import code_digest
 from gpuwarden.base.tasks import Tasks
 from gpuwarden.base.threads import in_thread
 from gpuwarden.base.timeouts import wait_event
-from gpuwarden.dcgm_exporter.options import DERIVED
 from gpuwarden.driver.dcgm_source import DcgmSource, DcgmSupervisor
 from gpuwarden.driver.nvml_source import NvmlSupervisor
 from gpuwarden.driver.process import Launcher
@@ -33,7 +32,6 @@ from gpuwarden.driver.supervisor import START_LIMIT, Supervisor
 from gpuwarden.health.checks import builtin_checks, fields_of
 from gpuwarden.model import catalogue
 from gpuwarden.model.control import Query, Reply, Request
-from gpuwarden.model.field import Kind
 from gpuwarden.model.health import Check
 from gpuwarden.model.sample import Events, Message, Sample
 from gpuwarden.model.status import NodeStatus
@@ -52,16 +50,9 @@ _PAGE_TIMEOUT = 30.0
 
 
 def plan_for(settings: Settings, checks: Sequence[Check]) -> ReadConfig:
-    counters = settings.counters
-    fields = [
-        *(counter.field.name for counter in counters),
-        *catalogue.ACCOUNTING,
-        *catalogue.STATUS_FIELDS,
-    ]
-    fields += [name for counter in settings.derived for name in DERIVED[counter.name].needs]
-    labels = [counter.field.name for counter in counters if counter.kind is Kind.LABEL]
-    # dcgm-exporter repeats a board's values on its slices.
-    inherited = fields if settings.dialect else labels
+    hardware, counters = settings.hardware, settings.counters
+    fields = (*hardware.fields(counters), *catalogue.ACCOUNTING, *catalogue.STATUS_FIELDS)
+    inherited = hardware.inherited_fields(counters)
     return ReadConfig(
         interval=settings.interval,
         selector=settings.devices,
@@ -141,12 +132,7 @@ class Agent:
                 )
 
     def serve_counters(self, reloaded: Settings) -> None:
-        settings = replace(
-            self.settings,
-            counters=reloaded.counters,
-            derived=reloaded.derived,
-            warnings=reloaded.warnings,
-        )
+        settings = replace(self.settings, counters=reloaded.counters, warnings=reloaded.warnings)
         reading = plan_for(settings, self.checks)
         self.supervisor.change_fields(reading)
         if self.dcgm:

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -22,12 +22,13 @@ from gpuwarden.host.device_files import DeviceFiles
 from gpuwarden.host.processes import HostProcesses
 from gpuwarden.integrations.kubernetes.node_names import named_after_pods
 from gpuwarden.integrations.kubernetes.resolver import listing_expires
+from gpuwarden.integrations.slurm.metrics import slurm_families
 from gpuwarden.integrations.slurm.observed_use import ObservedUse
-from gpuwarden.metrics.hardware import HardwareFamilies
+from gpuwarden.metrics.exposition import to_text
 from gpuwarden.metrics.own import Build
 from gpuwarden.metrics.renderer import Renderer
 from gpuwarden.model.health import Check
-from gpuwarden.model.page import Page
+from gpuwarden.model.page import Body, Page
 from gpuwarden.model.repairs import RepairProgress
 from gpuwarden.model.sample import Events, Message, Outage, Sample
 from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus, WorkerCounts, status_after
@@ -37,9 +38,6 @@ from gpuwarden.owners.inventory import Inventory
 from gpuwarden.owners.merge import Schedulers, attribute, build_resolvers
 from gpuwarden.owners.origins import Origins, OriginTable
 from gpuwarden.owners.resolver import ProcessView, Resolver
-
-if TYPE_CHECKING:
-    from gpuwarden.dcgm_exporter.series.history import History
 
 # The supervisor speaks more often than this. Should it not, values must go all the same.
 PAGE_LIFETIME = 10.0
@@ -83,7 +81,6 @@ class Cycle:
         self._device_files = DeviceFiles((settings.simulation or Path("/")) / "dev")
         self._gpu_table = GpuTable(settings.devices, self.known_gpus, self._device_files)
         self._allocations = Allocations(drop_baseline)
-        self._history: History | None = None
         self._serve(settings)
         # Other counters, and when the worker was told of them.
         self._awaited: tuple[Settings, float] | None = None
@@ -105,7 +102,8 @@ class Cycle:
         self.repairs = RepairProgress()
         # Neither up nor down: a source that is merely starting should page nobody.
         self.snapshot = Snapshot(settings.node_name)
-        bare = self._renderer.bare(settings.node_name)
+        self._bare_pages: dict[str, Body] = {}
+        bare = self._bare_page(settings.node_name)
         self.page = Page(bare, bare, self._expires, "starting")
 
     async def load(self) -> None:
@@ -185,16 +183,15 @@ class Cycle:
         _, *others = self.with_failures((seen.driver, *sources, *self.health.statuses()))
         snapshot = self._snapshot(seen, said, (seen.driver, *others), now)
         self.snapshot = snapshot = replace(snapshot, repairs=self.repairs)
-        if self._history:
-            self._history.take(snapshot.devices, time.time())
-        bare = self._renderer.bare(snapshot.node_name)
+        families = self._renderer.families(snapshot)
+        bare = self._bare_page(snapshot.node_name)
         # A reset must not make Kubernetes take the agent's pod for broken.
         not_ready = "" if self._is_released else seen.driver.problem
-        lack = liveness.lack_of_gpus(self.settings, seen.driver, snapshot.devices)
+        lack = self.settings.hardware.liveness_problem(seen.driver, snapshot.devices) or ""
         # A restart in the middle of a repair would interrupt it.
         is_repairing = self._is_released or self.repairs.stages
         not_live = "" if is_repairing else self._revoked or lack
-        self.page = Page(self._renderer.render(snapshot), bare, seen.expires, not_ready, not_live)
+        self.page = Page(Body(to_text(families)), bare, seen.expires, not_ready, not_live)
         self._condition_log.announce(self._notices(snapshot, seen), now, partial=not seen.driver.up)
         owners_expire = listing_expires(said.kubernetes) if said.kubernetes else math.inf
         return min(seen.review_at, owners_expire if owners_expire > now else math.inf)
@@ -202,7 +199,7 @@ class Cycle:
     def show_failures(self) -> None:
         """Name the failed tasks on the page that is served once the last one has expired."""
         failed = Snapshot(self.snapshot.node_name, sources=self.with_failures(()))
-        self.page = replace(self.page, fallback=self._renderer.render(failed))
+        self.page = replace(self.page, fallback=Body(to_text(self._renderer.own_families(failed))))
 
     def stall(self) -> str:
         """Why the last page no longer holds, if so."""
@@ -227,20 +224,16 @@ class Cycle:
 
     def _serve(self, settings: Settings) -> None:
         self.settings = settings
-        counters, labels, rules = settings.counters, settings.host_labels, settings.xid_rules
-        self._served = {counter.field.name: counter.name for counter in counters}
-        hardware: HardwareFamilies
-        if settings.dialect:
-            from gpuwarden.dcgm_exporter.series.families import ExporterFamilies
-            from gpuwarden.dcgm_exporter.series.history import History
+        self._served = {each.field.name: each.name for each in settings.counters if each.is_field}
+        build = Build(__version__, settings.simulation is not None)
+        self._renderer = Renderer(settings.hardware, settings.counters, build)
 
-            self._history = self._history or History(time.time())
-            hardware = ExporterFamilies(
-                counters, settings.derived, labels, rules, settings.dialect, self._history
-            )
-        else:
-            hardware = HardwareFamilies(counters, labels, settings.owner_labels, rules)
-        self._renderer = Renderer(hardware, Build(__version__, settings.simulation is not None))
+    def _bare_page(self, node_name: str) -> Body:
+        """Give the metrics without any device or source."""
+        if node_name not in self._bare_pages:
+            families = self._renderer.own_families(Snapshot(node_name))
+            self._bare_pages = {node_name: Body(to_text(families))}
+        return self._bare_pages[node_name]
 
     def _snapshot(
         self, seen: Observation, said: Schedulers, sources: tuple[SourceStatus, ...], now: float
@@ -259,7 +252,9 @@ class Cycle:
         if settings.node_name_from_pod:
             devices, pod = named_after_pods(devices, owned.pods)
             name = pod or name
-        return Snapshot(name or settings.node_name, devices, sources, owned.unresolved, owned.slurm)
+        name = name or settings.node_name
+        families = slurm_families(owned.slurm, name) if owned.slurm else ()
+        return Snapshot(name, devices, sources, owned.unresolved, owned.slurm, families=families)
 
     def _notices(self, snapshot: Snapshot, seen: Observation) -> Iterator[notices.Notice]:
         for source in snapshot.sources:

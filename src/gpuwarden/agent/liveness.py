@@ -1,11 +1,7 @@
-"""The reasons for which /health fails while the cycle runs. Each is empty when it does not hold."""
+"""Finds out whether the agent has lost its access to a device file, which fails /health."""
 
-from collections.abc import Sequence
-
-from gpuwarden.agent.settings import Settings
 from gpuwarden.host.device_files import DeviceFiles
 from gpuwarden.model.sample import Outage, Sample
-from gpuwarden.model.snapshot import Device, SourceStatus
 
 
 def revoked_access(files: DeviceFiles, message: Sample | Outage) -> str:
@@ -18,11 +14,3 @@ def revoked_access(files: DeviceFiles, message: Sample | Outage) -> str:
         f"the agent may no longer open {revoked[0]}, as happens to a container on "
         "'systemctl daemon-reload'; restart it"
     )
-
-
-def lack_of_gpus(settings: Settings, driver: SourceStatus, devices: Sequence[Device]) -> str:
-    """Say why no GPU is served, under dcgm-exporter's --health-require-gpus."""
-    if not (settings.dialect and settings.dialect.requires_gpus):
-        return ""
-    cause = driver.problem or ("" if devices else "no device is selected")
-    return cause and f"no GPU is served: {cause}"

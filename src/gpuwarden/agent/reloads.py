@@ -43,7 +43,7 @@ class CountersReload:
                     log.warning("%s", warning)
             if _fixed_part(new) not in (_fixed_part(started), _fixed_part(last)):
                 log.warning("options other than the counters have changed; restart to use them")
-            if (new.counters, new.derived) != (last.counters, last.derived):
+            if new.counters != last.counters:
                 serve(new)
                 log.info("reloaded: the new counters are served from the next cycle on")
             elif was_asked:
@@ -52,7 +52,7 @@ class CountersReload:
 
 
 def _fixed_part(settings: Settings) -> Settings:
-    return replace(settings, counters=(), derived=(), strict=False, warnings=())
+    return replace(settings, counters=(), strict=False, warnings=())
 
 
 class WebReload:

@@ -11,7 +11,6 @@ from msgspec import Struct
 from gpuwarden.agent.options import CONFIG, OPTIONS, Option
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text_files import read_text
-from gpuwarden.dcgm_exporter.options import ExporterOptions
 from gpuwarden.integrations.kubernetes.plugin.settings import (
     MAX_MPS_CLIENTS,
     PluginSettings,
@@ -23,6 +22,7 @@ from gpuwarden.integrations.kubernetes.settings import (
     KubernetesSettings,
 )
 from gpuwarden.integrations.slurm.settings import SlurmSettings
+from gpuwarden.metrics.hardware import HardwareSeries, NativeSeries
 from gpuwarden.model.counters import Counter, apply_naming, default_counters
 from gpuwarden.model.counters_csv import parse_counters
 from gpuwarden.model.selector import Selector
@@ -51,8 +51,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     # Otherwise Slurm's name for the node replaces it.
     node_name_is_given: bool
     node_name_from_pod: bool
-    host_labels: tuple[str, ...]
-    owner_labels: bool
+    hardware: HardwareSeries
     kubernetes: KubernetesSettings
     slurm: SlurmSettings | None
     job_folder: Path | None
@@ -70,9 +69,6 @@ class Settings(Struct, frozen=True, kw_only=True):
     simulation: Path | None
     # For the log, which does not exist yet while the settings are read.
     warnings: tuple[str, ...]
-    # Under `gpuwarden dcgm-exporter`, with its DCGM_EXP_* rows.
-    dialect: ExporterOptions | None = None
-    derived: tuple[Counter, ...] = ()
     # For a command that only looks: nothing is written to the state folder or the cluster.
     read_only: bool = False
 
@@ -159,6 +155,9 @@ def _settings_of(chosen: dict[str, Any], environ: Mapping[str, str]) -> Settings
     chosen["node_name"] = chosen["node_name"] or next(iter(host_names), "")
     chosen["state_dir"] = chosen["state_dir"] or default_state_dir(environ)
     chosen["xid_rules"] = chosen.pop("xid_actions")
+    chosen["hardware"] = NativeSeries(
+        chosen.pop("host_labels"), chosen.pop("owner_labels"), chosen["xid_rules"]
+    )
     simulation = Path(environ[SIM_VARIABLE]).absolute() if environ.get(SIM_VARIABLE) else None
     is_simulated = bool(simulation or chosen["demo"])
     chosen["device_plugin"] = _take_plugin(chosen, is_simulated=is_simulated)

@@ -31,7 +31,7 @@ def validate_settings(read: Callable[[], Settings]) -> Validation:
         return found
     found.warnings.extend(settings.warnings)
     found.checked.append("settings")
-    if settings.counters or settings.derived:
+    if settings.counters:
         found.checked.append("counters")
     if path := settings.web_config_file:
         found.checked.append("web configuration")

@@ -15,8 +15,10 @@ from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import quoted
 from gpuwarden.base.text_files import read_text
 from gpuwarden.dcgm_exporter.flags import FLAGS, SWITCH, Given
-from gpuwarden.dcgm_exporter.options import DERIVED, ExporterOptions
 from gpuwarden.dcgm_exporter.pod_labels import allowed_labels
+from gpuwarden.dcgm_exporter.series.derived import DERIVED
+from gpuwarden.dcgm_exporter.series.families import ExporterSeries
+from gpuwarden.dcgm_exporter.series.options import ExporterOptions
 from gpuwarden.dcgm_exporter.stock import DEFAULT_FILE, STOCK_CONFIG, stock_counters
 from gpuwarden.dcgm_exporter.values import milliseconds, warnings_of_octal, with_port_number
 from gpuwarden.dcgm_exporter.yaml_config import YamlConfig, read_yaml_config
@@ -97,10 +99,8 @@ class ExporterSource(SettingsSource):
             warnings.append(f"without effect here: {', '.join([*idle, *config.ignored])}")
         return replace(
             settings,
-            counters=tuple(each for each in counters if each.name not in DERIVED),
-            derived=tuple(each for each in counters if each.name in DERIVED),
-            dialect=_dialect(given, on, self._environ),
-            host_labels=() if "no-hostname" in on else settings.host_labels,
+            counters=tuple(counters),
+            hardware=ExporterSeries(_series_options(given, on, self._environ), settings.xid_rules),
             kubernetes=kubernetes,
             warnings=(LACKING, *notices, *warnings, *skipped),
         )
@@ -128,7 +128,7 @@ class ExporterSource(SettingsSource):
             if has_only_comments(text) and not (self._is_reload or settings.strict):
                 return [], [f"{origin} has no rows, so only the gpuwarden_* series are served"]
             rows = rows_in(text, origin)
-        return counters_of(rows, origin, strict=settings.strict, with_derived=True)
+        return counters_of(rows, origin, strict=settings.strict, derived=DERIVED)
 
 
 def _options(given: Mapping[str, Given], on: set[str]) -> Iterator[tuple[str, str]]:
@@ -174,7 +174,7 @@ def _kubernetes(
     return replace(settings, watch_pods=True, pod_labels=patterns), warnings
 
 
-def _dialect(
+def _series_options(
     given: Mapping[str, Given], on: set[str], environ: Mapping[str, str]
 ) -> ExporterOptions:
     def window(name: str) -> int:
@@ -184,11 +184,13 @@ def _dialect(
     if (engine := given.get("remote-hostengine-info")) and "kubernetes" not in on:
         found = re.fullmatch(r"(?:tcp://)?\[?([^/]+?)\]?(?::[0-9]+)?", engine.text.strip())
         host = found[1] if found else host
+    host_labels = _OPTIONS["host-labels"].parse(environ["GPUWARDEN_HOST_LABELS"].strip())
     selector = (
         given["devices"].text if "devices" in given else environ.get("GPUWARDEN_DEVICES", "f")
     )
     return ExporterOptions(
         host_name=host,
+        host_labels=() if "no-hostname" in on else host_labels,
         slices_replace_gpu=selector.strip() == "f",
         old_namespace="use-old-namespace" in on,
         dashes_in_model="replace-blanks-in-model-name" in on,

@@ -12,7 +12,7 @@ from gpuwarden.base.text import brief, quoted
 from gpuwarden.base.yaml_files import LONGEST_VALUE, read_yaml
 from gpuwarden.dcgm_exporter import yaml_keys as keys
 from gpuwarden.dcgm_exporter.flags import FLAGS, SWITCH, Given
-from gpuwarden.dcgm_exporter.options import CLOCK_COUNT, XID_COUNT
+from gpuwarden.dcgm_exporter.series.derived import CLOCK_COUNT, XID_COUNT
 from gpuwarden.dcgm_exporter.unknown_keys import drop_unknown_keys
 from gpuwarden.dcgm_exporter.values import duration_in_milliseconds
 from gpuwarden.model.counters_csv import Row

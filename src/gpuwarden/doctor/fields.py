@@ -13,7 +13,7 @@ from gpuwarden.model.counters import Counter
 from gpuwarden.model.counters_csv import SKIPPED
 from gpuwarden.model.devices import ProfilingState
 from gpuwarden.model.diagnosis import Area, Finding, Level, finding_of
-from gpuwarden.model.field import Kind, Role
+from gpuwarden.model.field import Role
 from gpuwarden.model.sample import NO_GPM, NO_PERMISSION, NOT_SUPPORTED
 from gpuwarden.model.selector import Selector
 from gpuwarden.model.snapshot import Device
@@ -50,10 +50,10 @@ def about_fields(agent: Agent) -> Iterator[Finding]:
         text = f"no field has a value while these are down: {titles(down)}"
         yield Finding(Level.NOTE, Area.FIELDS, text, "see the findings on the driver and the GPUs")
     lacking: dict[tuple[_Why, tuple[str, ...]], list[Device]] = defaultdict(list)
-    served = 0
+    counters, served = [each for each in settings.counters if each.is_field], 0
     for device in (each for each in devices if each.up):
         names = defaultdict(list)
-        for counter in settings.counters:
+        for counter in counters:
             if why := _why_absent(counter, device, settings):
                 names[why].append(counter.name)
             else:
@@ -61,7 +61,7 @@ def about_fields(agent: Agent) -> Iterator[Finding]:
         for why, group in names.items():
             lacking[why, tuple(group)].append(device)
     if served:
-        text = f"{len(settings.counters)} fields are configured, and give {served} values"
+        text = f"{len(counters)} fields are configured, and give {served} values"
         yield Finding(Level.OK, Area.FIELDS, text)
     for (why, fields), bearers in lacking.items():
         text = f"absent from {titles(bearers)} ({why.cause}): {', '.join(fields)}"
@@ -78,7 +78,7 @@ def _about_warning(warning: str) -> Finding:
 
 
 def _why_absent(counter: Counter, device: Device, settings: Settings) -> _Why | None:
-    inherits = counter.kind is Kind.LABEL or settings.dialect is not None
+    inherits = counter.field.name in settings.hardware.inherited_fields([counter])
     field, readings = counter.field, device.readings
     role = Role.SLICE if device.slice else Role.WHOLE_GPU if device.allocatable else Role.MIG_PARENT
     if field.name in readings.values:

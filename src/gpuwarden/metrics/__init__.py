@@ -1,1 +1,1 @@
-"""From a snapshot to the bytes that Prometheus reads."""
+"""Turns a snapshot into families of series, and families into Prometheus's text format."""

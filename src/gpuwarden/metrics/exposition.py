@@ -1,46 +1,47 @@
-"""Prometheus's text format."""
+"""Writes families in Prometheus's text format."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
+from gpuwarden.model.families import Family
 from gpuwarden.model.owners import Labels
 
+# Most label sets stay the same from cycle to cycle, so their text is kept.
+_label_texts: dict[Labels, str] = {}
+_CACHE_SLACK = 1.25
 
-def header(name: str, kind: str, help_text: str) -> str:
-    escaped = help_text.replace("\\", r"\\").replace("\n", r"\n")
-    return f"# HELP {name} {escaped}\n# TYPE {name} {kind}\n"
 
+def to_text(families: Sequence[Family]) -> bytes:
+    """Write the families that have series, in their order."""
+    # Many series share one tuple of labels, and its id is quicker to look up than its hash.
+    by_id: dict[int, str] = {}
 
-class _LabelTexts(dict[Labels, str]):
-    """Begun anew once it has a quarter more than one page needed, so it stays the node's size."""
-
-    def __init__(self) -> None:
-        self._room = 0.0
-
-    def __missing__(self, labels: Labels) -> str:
-        # An empty label is no label, so it is left out.
-        text = self[labels] = ",".join(
-            f'{name}="{_escape(value)}"' for name, value in labels if value
-        )
+    def look_up(labels: Labels) -> str:
+        text = by_id[id(labels)] = _label_texts.get(labels) or _write_labels(labels)
         return text
 
-    def trim_cache(self) -> None:
-        self._room = self._room or 1.25 * len(self)
-        if len(self) > self._room:
-            self._room = 0.0
-            self.clear()
+    lines: list[str] = []
+    for name, kind, help_text, series in families:
+        if series:
+            lines.append(f"# HELP {name} {_escape(help_text)}\n# TYPE {name} {kind}\n")
+            lines += [
+                f"{name}{by_id.get(id(labels)) or look_up(labels)} {value}\n"
+                for labels, value in series
+            ]
+    if len(_label_texts) > _CACHE_SLACK * len(by_id):
+        _label_texts.clear()
+    # A name from the command line can hold bytes that are not UTF-8.
+    return "".join(lines).encode(errors="replace")
 
 
-_texts = _LabelTexts()
-# What goes between the braces.
-label_text = _texts.__getitem__
-trim_cache = _texts.trim_cache
+def _write_labels(labels: Labels) -> str:
+    pairs = [f'{name}="{_escape_value(value)}"' for name, value in labels if value]
+    text = _label_texts[labels] = f"{{{','.join(pairs)}}}"
+    return text
 
 
-def family(head: str, name: str, series: Iterable[tuple[str, int | float]]) -> str:
-    """A family without series is left out, header and all."""
-    lines = "".join([f"{name}{{{labels}}} {value}\n" for labels, value in series])
-    return head + lines if lines else ""
+def _escape(text: str) -> str:
+    return text.replace("\\", r"\\").replace("\n", r"\n")
 
 
-def _escape(value: str) -> str:
-    return value.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
+def _escape_value(value: str) -> str:
+    return _escape(value).replace('"', r"\"")

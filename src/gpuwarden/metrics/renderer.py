@@ -1,30 +1,84 @@
-"""A whole scrape."""
+"""Builds all the families of a snapshot."""
 
-from gpuwarden.metrics.exposition import trim_cache
-from gpuwarden.metrics.hardware import HardwareFamilies
-from gpuwarden.metrics.own import Build
-from gpuwarden.metrics.own_text import render_own
-from gpuwarden.model.page import Body
-from gpuwarden.model.snapshot import Snapshot
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
+from gpuwarden.metrics import own
+from gpuwarden.metrics.hardware import HardwareSeries
+from gpuwarden.model.counters import Counter
+from gpuwarden.model.families import Family, Series
+from gpuwarden.model.owners import REASONS, Labels
+from gpuwarden.model.snapshot import Device, Snapshot
 
-class Renderer:
-    def __init__(self, hardware: HardwareFamilies, build: Build) -> None:
-        self._hardware = hardware
-        self._build = build
-        self._bare: tuple[str, Body] | None = None
-
-    def render(self, snapshot: Snapshot) -> Body:
-        trim_cache()
-        return _body([self._hardware.render(snapshot), *render_own(snapshot, self._build)])
-
-    def bare(self, node_name: str) -> Body:
-        """The page without any device or source."""
-        if self._bare is None or self._bare[0] != node_name:
-            self._bare = (node_name, _body(render_own(Snapshot(node_name), self._build)))
-        return self._bare[1]
+_Subject = TypeVar("_Subject")
 
 
-def _body(pieces: list[str]) -> Body:
-    # A name from the command line can hold bytes that are not UTF-8.
-    return Body("".join(pieces).encode(errors="replace"))
+class Renderer(NamedTuple):
+    """Turns snapshots into families, for one set of counters."""
+
+    hardware: HardwareSeries
+    counters: Sequence[Counter]
+    build: own.Build
+
+    def families(self, snapshot: Snapshot) -> list[Family]:
+        """Build the hardware's families and gpuwarden's own. Call it once for each snapshot."""
+        return [*self.hardware.families(snapshot, self.counters), *self.own_families(snapshot)]
+
+    def own_families(self, snapshot: Snapshot) -> list[Family]:
+        """Build only the gpuwarden_* families."""
+        node: Labels = (("node_name", snapshot.node_name),)
+        devices = [(each, _device_labels(each, snapshot.node_name)) for each in snapshot.devices]
+        xids = {labels: device.xids for device, labels in devices}
+        for device, labels in devices:
+            if device.xids_of_gpu:
+                xids[(*labels[:2], *node)] = device.xids_of_gpu
+        owners = [
+            (owner, (*labels, ("source", owner.source), *owner.labels))
+            for device, labels in devices
+            for owner in device.owners
+        ]
+        unresolved = [
+            (
+                {why: [*found.values()].count(why) for why in REASONS[name]},
+                (("source", name), *node),
+            )
+            for name, found in snapshot.unresolved.items()
+        ]
+        sources = [(e, (("source", e.name), *node)) for e in snapshot.sources if not e.declined]
+        workers = [(source.worker, labels) for source, labels in sources if source.worker]
+        repairs = snapshot.repairs
+        gpus = [((e.gpu.uuid, repairs), labels) for e, labels in devices if repairs and not e.slice]
+        return [
+            *_families(own.DEVICE_METRICS, devices),
+            *_families(own.XID_METRICS, [(each, labels) for labels, each in xids.items() if each]),
+            *_families(own.OWNER_METRICS, owners),
+            *_families(own.UNRESOLVED_METRICS, unresolved),
+            *snapshot.families,
+            *_families(own.REPAIR_METRICS, [(repairs, node)] if repairs else []),
+            *_families(own.GPU_REPAIR_METRICS, gpus),
+            *_families(own.SOURCE_METRICS, sources),
+            *_families(own.WORKER_METRICS, workers),
+            *_families(own.BUILD_METRICS, [(self.build, node)]),
+        ]
+
+
+def _device_labels(device: Device, node_name: str) -> Labels:
+    gpu = (("gpu", str(device.gpu.index)), ("UUID", device.gpu.uuid))
+    instance = (("GPU_I_ID", str(device.slice.instance_id)),) if device.slice else ()
+    return (*gpu, *instance, ("node_name", device.node_name or node_name))
+
+
+def _families(
+    metrics: Iterable[own.Metric[_Subject]], subjects: Sequence[tuple[_Subject, Labels]]
+) -> Iterator[Family]:
+    for metric in metrics:
+        series: list[Series] = []
+        read = metric.read
+        for subject, labels in subjects:
+            if (found := read(subject)) is None:
+                continue
+            if isinstance(found, (int, float)):
+                series.append((labels, found))
+            else:
+                series += [(labels + more, value) for more, value in found]
+        yield Family(metric.name, metric.kind, metric.help, series)

@@ -23,6 +23,11 @@ class Counter(Struct, frozen=True):
     help: str
 
     @property
+    def is_field(self) -> bool:
+        """False for a family that is derived from several fields or from their history."""
+        return self.name in catalogue.BY_SPELLING
+
+    @property
     def field(self) -> Field:
         return catalogue.BY_SPELLING[self.name]
 

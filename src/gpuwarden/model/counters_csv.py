@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from gpuwarden.base.errors import InputError, did_you_mean
 from gpuwarden.base.text import quoted
-from gpuwarden.dcgm_exporter.options import DERIVED
 from gpuwarden.model import catalogue, units
 from gpuwarden.model.catalogue.uncollected import is_uncollected
 from gpuwarden.model.counters import Counter, stock_counter
@@ -27,6 +26,13 @@ _MAX_BAD_ROWS = 1000
 _MAX_HINTS = 20
 # It is sent with every scrape.
 _LONGEST_HELP = 4096
+_DERIVED_NAMES = [
+    f"DCGM_EXP_{name}"
+    for name in (
+        *("XID_ERRORS_COUNT", "XID_ERRORS_TOTAL", "CLOCK_EVENTS_COUNT", "CLOCK_EVENTS_TOTAL"),
+        *("GPU_HEALTH_STATUS", "P2P_STATUS"),
+    )
+]
 _KINDS = frozenset(Kind)
 _PADDING = " \t\u00a0\u200b\ufeff\"'"
 
@@ -64,14 +70,15 @@ def rows_in(text: str, origin: str) -> list[Row]:
 
 
 def counters_of(
-    rows: Iterable[Row], origin: str, *, strict: bool = False, with_derived: bool = False
+    rows: Iterable[Row], origin: str, *, strict: bool = False, derived: Iterable[Counter] = ()
 ) -> tuple[list[Counter], list[str]]:
     """Return the usable rows, and a warning for each row that was skipped.
 
-    Raises InputError when no row is usable, or with `strict` when one is not. `with_derived` is
-    dcgm-exporter's mode, in which it is enough that a row names a field which we lack.
+    Raises InputError when no row is usable, or with `strict` when one is not. A row may also name
+    one of the `derived` counters. With those, a file may name only fields that gpuwarden lacks.
     """
     counters: dict[str, Counter] = {}
+    stock = {each.name: each for each in derived}
     warnings: list[str] = []
     names_a_lacking_field = False
     for place, name, kind, help_text in rows:
@@ -85,9 +92,8 @@ def counters_of(
                 raise InputError(
                     f"the help of {quoted(name)} is over {_LONGEST_HELP} characters long"
                 )
-            if with_derived and name in DERIVED:
-                # Its stock rows call a count within a window a counter, which misleads rate().
-                counters[name] = Counter(name, DERIVED[name].kind, help_text or DERIVED[name].help)
+            if name in stock:
+                counters[name] = Counter(name, stock[name].kind, help_text or stock[name].help)
             else:
                 counters[name] = _counter(name, kind, help_text, len(warnings) < _MAX_HINTS)
         except InputError as error:
@@ -100,7 +106,7 @@ def counters_of(
                     f"{origin} has over {_MAX_BAD_ROWS} unusable rows ({warnings[0]}); "
                     "check that it is the right file"
                 ) from error
-    if not counters and not (with_derived and names_a_lacking_field):
+    if not counters and not (stock and names_a_lacking_field):
         cause = f" ({warnings[0]})" if warnings else ""
         raise InputError(
             f"{origin} has no usable row{cause}; write rows such as "
@@ -128,12 +134,16 @@ def _cells(line: str) -> tuple[str, str, str]:
 
 def _counter(name: str, kind: str, help_text: str, with_hint: bool) -> Counter:
     field = catalogue.BY_SPELLING.get(name)
-    if name in DERIVED:
+    if name in _DERIVED_NAMES:
         raise InputError(f"{name} is dcgm-exporter's own, served by 'gpuwarden dcgm-exporter'")
     if field is None and is_uncollected(name):
         raise InputError(f"{quoted(name)} is one of DCGM's fields that gpuwarden does not collect")
     if field is None:
-        hint = did_you_mean(name.upper(), [*catalogue.BY_SPELLING, *DERIVED]) if with_hint else ""
+        hint = (
+            did_you_mean(name.upper(), [*catalogue.BY_SPELLING, *_DERIVED_NAMES])
+            if with_hint
+            else ""
+        )
         raise InputError(f"{quoted(name)} is no known field{hint}")
     if isinstance(field.source, Retired):
         raise InputError(f"{name} never has a value, use {field.source.use_instead}")

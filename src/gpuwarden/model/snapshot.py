@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from gpuwarden.integrations.kubernetes.state import DraDevice
 from gpuwarden.model.devices import Gpu, Slice
+from gpuwarden.model.families import Family
 from gpuwarden.model.health import Issue, XidCount
 from gpuwarden.model.owners import Owner, Unresolved
 from gpuwarden.model.repairs import RepairProgress
@@ -126,3 +127,5 @@ class Snapshot(Struct, frozen=True):
     unresolved: dict[str, Claims] = {}
     slurm: SlurmFindings | None = None
     repairs: RepairProgress | None = None
+    # The metrics that only one integration has.
+    families: tuple[Family, ...] = ()

@@ -1,1 +1,1 @@
-"""The series of dcgm-exporter."""
+"""Serves the hardware's series with dcgm-exporter's labels, and adds its DCGM_EXP_* families."""

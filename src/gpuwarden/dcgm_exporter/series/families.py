@@ -1,23 +1,23 @@
-"""The DCGM_FI_* and DCGM_EXP_* families, as dcgm-exporter has them."""
+"""The DCGM_FI_* and DCGM_EXP_* families, as dcgm-exporter serves them."""
 
-from collections import Counter as Tally
-from collections import defaultdict
+import collections
+import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from gpuwarden.dcgm_exporter import options
-from gpuwarden.dcgm_exporter.options import ExporterOptions
-from gpuwarden.dcgm_exporter.series import watches
+from gpuwarden.dcgm_exporter.series import derived, watches
 from gpuwarden.dcgm_exporter.series.history import History
+from gpuwarden.dcgm_exporter.series.options import ExporterOptions
 from gpuwarden.dcgm_exporter.series.owners import OwnerLabels
-from gpuwarden.metrics.exposition import family, header, label_text
-from gpuwarden.metrics.hardware import HardwareFamilies, job_labels, series_of
+from gpuwarden.metrics.hardware import DeviceLabeller, LabelledDevice, field_series, with_jobs
 from gpuwarden.model import catalogue
 from gpuwarden.model.counters import Counter
+from gpuwarden.model.families import Family, Series
 from gpuwarden.model.field import Kind, Scope
-from gpuwarden.model.owners import KUBELET, PROCESS, Labels
-from gpuwarden.model.snapshot import Device, Snapshot
+from gpuwarden.model.owners import PROCESS, Labels
+from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus
 from gpuwarden.model.xids import XidRule
 
 _LINK_STATES = (
@@ -26,135 +26,154 @@ _LINK_STATES = (
 )
 _MEMORY_USED = "DCGM_FI_DEV_FB_USED"
 
-_Rows = list[tuple[Device, str]]
-_Series = Iterator[tuple[str, int | float]]
+
+@dataclass(frozen=True)
+class ExporterSeries:
+    """The `HardwareSeries` of `gpuwarden dcgm-exporter`."""
+
+    options: ExporterOptions
+    xid_rules: Mapping[int, XidRule]
+    history: History = field(default_factory=lambda: History(time.time()), compare=False)
+
+    def fields(self, counters: Sequence[Counter]) -> list[str]:
+        plain = [each.field.name for each in counters if each.is_field]
+        return plain + [name for e in counters for name in derived.FIELDS_OF.get(e.name, ())]
+
+    def inherited_fields(self, counters: Sequence[Counter]) -> list[str]:
+        return [*self.fields(counters), *catalogue.ACCOUNTING]
+
+    def families(self, snapshot: Snapshot, counters: Sequence[Counter]) -> Iterator[Family]:
+        self.history.take(snapshot.devices, time.time())
+        builder = _SeriesBuilder(self, snapshot.devices, counters)
+        for each in sorted(counters, key=lambda each: not each.is_field):
+            if each.kind is not Kind.LABEL:
+                yield Family(each.name, each.kind, each.help, builder.series(each))
+
+    def liveness_problem(self, driver: SourceStatus, devices: Sequence[Device]) -> str | None:
+        if self.options.requires_gpus and (driver.problem or not devices):
+            return f"no GPU is served: {driver.problem or 'no device is selected'}"
+        return None
 
 
-class ExporterFamilies(HardwareFamilies):
+class _SeriesBuilder:
+    """Builds the series of one snapshot."""
+
     def __init__(
-        self,
-        counters: Sequence[Counter],
-        derived: Sequence[Counter],
-        host_labels: Sequence[str],
-        xid_rules: Mapping[int, XidRule],
-        dialect: ExporterOptions,
-        history: History,
+        self, mode: ExporterSeries, devices: Sequence[Device], counters: Sequence[Counter]
     ) -> None:
-        super().__init__(counters, host_labels, True, xid_rules)
-        self._derived = [(e.name, header(e.name, e.kind, e.help)) for e in derived]
-        self._dialect = dialect
-        self._history = history
-        labels = [counter.name for counter in counters if counter.kind is Kind.LABEL]
-        self._owner = OwnerLabels(dialect, [*labels, *host_labels])
-
-    def render(self, snapshot: Snapshot) -> str:
-        by_gpu: dict[str, list[Device]] = defaultdict(list)
-        for device in snapshot.devices:
+        self._options, self._history, self._xid_rules = mode.options, mode.history, mode.xid_rules
+        host_labels = mode.options.host_labels
+        self._labeller = DeviceLabeller(counters, host_labels, mode.options.host_name)
+        label_names = [counter.name for counter in counters if counter.kind is Kind.LABEL]
+        self._owners = OwnerLabels(mode.options, [*label_names, *host_labels])
+        by_gpu: dict[str, list[Device]] = collections.defaultdict(list)
+        for device in devices:
             by_gpu[device.key[0]].append(device)
-        shown = [each for parts in by_gpu.values() for each in self._shown(parts)]
-        rows = [row for device in shown for row in self._rows(device)]
-        text = "".join(
-            family(head, name, self._of_field(name, field, shown, rows))
-            for name, field, head in self._families
-        )
-        gpus = list(by_gpu.values())
-        return text + "".join(
-            family(head, name, self._of_derived(name, gpus, rows)) for name, head in self._derived
-        )
+        self._gpus = list(by_gpu.values())
+        self._served = [each for parts in self._gpus for each in self._served_devices(parts)]
+        self._labelled = [each for device in self._served for each in self._with_labels(device)]
 
-    def _shown(self, parts: list[Device]) -> list[Device]:
-        """Slices repeat their board's values. Under the selector f they stand in for it."""
-        boards = [each for each in parts if not each.slice]
-        slices = [_with_board(each, boards) for each in parts if each.slice]
-        return slices if slices and self._dialect.slices_replace_gpu else boards + slices
+    def series(self, counter: Counter) -> list[Series]:
+        name = counter.name
+        if name in (derived.HEALTH_STATUS, derived.PEERS):
+            read = self._peers if name == derived.PEERS else self._health
+            return [
+                (labels + more, value)
+                for parts in self._gpus
+                for more, value in read(parts)
+                for _, labels in self._with_labels(_as_gpu(parts[0]))
+            ]
+        if not counter.is_field:
+            return [
+                (labels + more, value)
+                for device, labels in self._labelled
+                for more, value in self._events(name, device)
+            ]
+        if self._options.with_replicas and name in (catalogue.UTILISATION, _MEMORY_USED):
+            return [each for device in self._served for each in self._use(counter, device)]
+        return field_series(counter.field.name, self._labelled, self._xid_rules)
 
-    def _rows(self, device: Device) -> _Rows:
-        own = self._labels(device, self._dialect.host_name)
-        return [(device, label_text(own + owner)) for owner in self._owner.of(device)]
+    def _served_devices(self, parts: list[Device]) -> list[Device]:
+        """Give slices their GPU's values. Under the selector f, they also replace the GPU."""
+        gpus = [each for each in parts if not each.slice]
+        slices = [_with_gpu_values(each, gpus) for each in parts if each.slice]
+        return slices if slices and self._options.slices_replace_gpu else gpus + slices
 
-    def _labels(self, device: Device, node_name: str) -> Labels:
-        labels = dict(super()._labels(device, node_name))
-        if self._dialect.dashes_in_model:
+    def _with_labels(self, device: Device) -> list[LabelledDevice]:
+        labels = self._device_labels(device)
+        return [(device, labels + owner) for owner in self._owners.of_device(device)]
+
+    def _device_labels(self, device: Device) -> Labels:
+        labels = dict(self._labeller.labels(device))
+        if self._options.dashes_in_model:
             labels["modelName"] = "-".join(labels["modelName"].split())
         if device.slice:
             labels["GPU_I_PROFILE"] = device.slice.dcgm_profile or device.slice.profile
-        uuid = "uuid" if self._dialect.old_namespace else "UUID"
+        uuid = "uuid" if self._options.old_namespace else "UUID"
         return tuple((uuid if name == "UUID" else name, value) for name, value in labels.items())
 
-    def _of_field(self, name: str, field: str, shown: list[Device], rows: _Rows) -> _Series:
-        if not (self._dialect.with_replicas and name in (catalogue.UTILISATION, _MEMORY_USED)):
-            yield from series_of(field, rows, self._xid_rules)
+    def _use(self, counter: Counter, device: Device) -> Iterator[Series]:
+        """Yield the device's utilisation or used memory, and then each container's part of it."""
+        if (whole := device.readings.number(counter.field.name)) is None:
             return
-        for device in shown:
-            whole = device.readings.values.get(field)
-            if not isinstance(whole, int | float):
-                continue
-            labels = self._labels(device, self._dialect.host_name)
-            for pod, value in (((), whole), *self._own_parts(name, device, whole)):
-                for job in job_labels(device) or [()]:
-                    yield label_text(labels + pod + job), value
-
-    def _own_parts(
-        self, name: str, device: Device, whole: float
-    ) -> Iterator[tuple[Labels, int | float]]:
-        users = [each for each in device.owners if each.source in (KUBELET, PROCESS)]
-        for owner, labels in self._owner.of_sharers(device):
+        users = [e for e in device.owners if e.source == PROCESS or "pod" in dict(e.labels)]
+        parts: list[Series] = [((), whole)]
+        for owner, pod in self._owners.of_containers(device):
             if len(users) == 1:
-                yield labels, whole
-            elif name == _MEMORY_USED and owner.memory is not None:
-                yield labels, owner.memory // 2**20
-            elif name != _MEMORY_USED and owner.utilisation is not None:
-                yield labels, round(owner.utilisation * 100)
+                parts.append((pod, whole))
+            elif counter.name == _MEMORY_USED and owner.memory is not None:
+                parts.append((pod, owner.memory // 2**20))
+            elif counter.name != _MEMORY_USED and owner.utilisation is not None:
+                parts.append((pod, round(owner.utilisation * 100)))
+        labels, jobs = self._device_labels(device), with_jobs(device, [])
+        yield from ((labels + pod + job, value) for pod, value in parts for job in jobs)
 
-    def _of_derived(self, name: str, gpus: list[list[Device]], rows: _Rows) -> _Series:
-        if name in (options.HEALTH_STATUS, catalogue.PEERS):
-            up = {parts[0].gpu.index for parts in gpus if parts[0].up}
-            for parts in gpus:
-                found = self._health(parts) if name != catalogue.PEERS else _peers(parts[0], up)
-                for more, value in found:
-                    for _, labels in self._rows(_as_board(parts)):
-                        yield f"{labels},{label_text(more)}", value
-            return
-        for device, labels in rows:
-            for more, value in self._events(name, device):
-                yield f"{labels},{label_text(more)}", value
-
-    def _health(self, parts: list[Device]) -> Iterator[tuple[Labels, int]]:
-        for each in watches.judge(parts, self._history, self._dialect.xid_window_ms / 1000):
+    def _health(self, parts: list[Device]) -> Iterator[Series]:
+        for each in watches.evaluate(parts, self._history, self._options.xid_window_ms / 1000):
             code = f"DCGM_FR_{each.code}"
             yield (("health_error_code", code), ("health_watch", each.watch)), each.status
 
-    def _events(self, name: str, device: Device) -> Iterator[tuple[Labels, int]]:
-        dialect, history, uuid = self._dialect, self._history, device.gpu.uuid
+    def _peers(self, parts: list[Device]) -> Iterator[Series]:
+        up = {each[0].gpu.index for each in self._gpus if each[0].up}
+        peers = parts[0].board.values.get(derived.PEERS)
+        for index, status in peers.items() if isinstance(peers, dict) else ():
+            if index in up:
+                name = _LINK_STATES[int(status)] if status < len(_LINK_STATES) else "Unknown"
+                yield (("link_status", name), ("peer_gpu", str(index))), int(status)
+
+    def _events(self, name: str, device: Device) -> Iterator[Series]:
+        """Yield the counts of XIDs or of clock events."""
+        options, history, uuid = self._options, self._history, device.gpu.uuid
         window: Labels = ()
         counts: Mapping[str, int] | Mapping[int, int] = {}
-        if name == options.XID_TOTAL:
+        if name == derived.XID_TOTAL:
             counts = {each.code: each.count for each in device.xids}
-        elif name == options.XID_COUNT:
-            window = (("window_size_in_ms", str(dialect.xid_window_ms)),)
-            counts = history.xids(device, dialect.xid_window_ms / 1000)
+        elif name == derived.XID_COUNT:
+            window = (("window_size_in_ms", str(options.xid_window_ms)),)
+            counts = history.xids(device, options.xid_window_ms / 1000)
             if not counts and device.up and catalogue.LAST_XID in device.readings.values:
                 yield window, 0
-        elif options.CLOCK_REASONS not in device.board.values:
+        elif derived.CLOCK_REASONS not in device.board.values:
             return
-        elif name == options.CLOCK_COUNT:
-            window = (("window_size_in_ms", str(dialect.clock_window_ms)),)
-            counts = history.clock_events(uuid, dialect.clock_window_ms / 1000)
+        elif name == derived.CLOCK_COUNT:
+            window = (("window_size_in_ms", str(options.clock_window_ms)),)
+            counts = history.clock_events(uuid, options.clock_window_ms / 1000)
         else:
             counts = history.clock_totals[uuid]
-        label = "xid" if name in (options.XID_COUNT, options.XID_TOTAL) else "clock_event"
+        label = "xid" if name in (derived.XID_COUNT, derived.XID_TOTAL) else "clock_event"
         for key, count in sorted(counts.items()):
             yield ((label, str(key)), *window), count
 
 
-def _with_board(device: Device, boards: list[Device]) -> Device:
+def _with_gpu_values(device: Device, gpus: list[Device]) -> Device:
+    """Add the values and XIDs of its GPU to a slice's own."""
     values = {
         name: value
         for name, value in device.board.values.items()
-        if (field := catalogue.FIELDS[name]).scope is Scope.BOARD and not field.is_profiled
+        if (known := catalogue.FIELDS[name]).scope is Scope.BOARD and not known.is_profiled
     } | device.readings.values
-    of_gpu = boards[0].xids if boards else device.xids_of_gpu
-    counts, latest = Tally[int](), {}
+    of_gpu = gpus[0].xids if gpus else device.xids_of_gpu
+    counts, latest = collections.Counter[int](), {}
     for each in sorted((*of_gpu, *device.xids), key=lambda each: each.last):
         counts[each.code] += each.count
         latest[each.code], values[catalogue.LAST_XID] = each, each.code
@@ -162,14 +181,5 @@ def _with_board(device: Device, boards: list[Device]) -> Device:
     return replace(device, readings=replace(device.readings, values=values), xids=xids)
 
 
-def _as_board(parts: list[Device]) -> Device:
-    first = parts[0]
-    return replace(first, slice=None, readings=first.board, owners=()) if first.slice else first
-
-
-def _peers(device: Device, up: set[int]) -> Iterator[tuple[Labels, int]]:
-    peers = device.board.values.get(catalogue.PEERS)
-    for index, status in peers.items() if isinstance(peers, dict) else ():
-        if index in up:
-            name = _LINK_STATES[int(status)] if status < len(_LINK_STATES) else "Unknown"
-            yield (("link_status", name), ("peer_gpu", str(index))), int(status)
+def _as_gpu(device: Device) -> Device:
+    return replace(device, slice=None, readings=device.board, owners=()) if device.slice else device

@@ -1,56 +1,57 @@
-"""The recent past, which the DCGM_EXP_* families count."""
+"""Remembers the recent XIDs and readings that the DCGM_EXP_* families count."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpuwarden.dcgm_exporter.options import CLOCK_REASONS, GROWING
+from gpuwarden.dcgm_exporter.series.derived import CLOCK_REASONS, GROWING
 from gpuwarden.model.health import XidCount
 from gpuwarden.model.snapshot import Device, DeviceKey
 
 # As long as DCGM keeps its samples, which caps dcgm-exporter's windows too.
-KEPT = 600.0
+_KEPT_SECONDS = 600.0
 # In the order of their bits.
-CLOCK_EVENTS = (
+_CLOCK_EVENTS = (
     *("gpu_idle", "clocks_setting", "power_cap", "hw_slowdown", "sync_boost", "sw_thermal"),
     *("hw_thermal", "hw_power_brake", "display_clocks"),
 )
 
 
-class _Poll(NamedTuple):
+class _Reading(NamedTuple):
     at: float
     values: dict[str, int]
 
 
 class History:
-    """Times are on the wall clock."""
+    """The last ten minutes of each GPU. Times are on the wall clock."""
 
     def __init__(self, began: float) -> None:
         self._began = self._now = began
         self._xid_totals: dict[tuple[DeviceKey, int], int] = {}
         self._xids: dict[DeviceKey, deque[XidCount]] = defaultdict(deque)
-        self._polls: dict[str, deque[_Poll]] = defaultdict(deque)
+        self._readings: dict[str, deque[_Reading]] = defaultdict(deque)
         self.clock_totals: dict[str, Counter[str]] = defaultdict(Counter)
 
     def take(self, devices: Sequence[Device], now: float) -> None:
+        """Record the new XIDs and readings of one snapshot."""
         self._now = now
         totals: dict[DeviceKey, Sequence[XidCount]] = {}
         for device in devices:
             totals[device.key] = device.xids
             if device.xids_of_gpu:
                 totals[device.key[0], None] = device.xids_of_gpu
-            self._take_poll(device)
+            self._take_reading(device)
         for key, counts in totals.items():
             for each in counts:
                 self._take_xid(key, each)
-        # A successor with the same id begins at nothing.
+        # A new slice with the id of an old one starts from zero.
         present = {(key, each.code) for key, counts in totals.items() for each in counts}
         self._xid_totals = {key: n for key, n in self._xid_totals.items() if key in present}
         for key in [key for key in self._xids if not totals.get(key)]:
             del self._xids[key]
 
     def xids(self, device: Device, seconds: float) -> Counter[int]:
-        """A slice has its GPU's too."""
+        """Count the XIDs of the last seconds by code. A slice also gets those of its GPU."""
         found = Counter[int]()
         for key in {device.key, (device.key[0], None)}:
             for each in self._xids.get(key, ()):
@@ -59,21 +60,22 @@ class History:
         return found
 
     def clock_events(self, uuid: str, seconds: float) -> Counter[str]:
-        polls = (each for each in self._polls[uuid] if self._is_within(each.at, seconds))
-        return Counter(event for poll in polls for event in _events_in(poll))
+        """Count the readings of the last seconds that had each clock event."""
+        readings = (each for each in self._readings[uuid] if self._is_within(each.at, seconds))
+        return Counter(event for reading in readings for event in _events_in(reading))
 
     def growth(self, uuid: str, field: str) -> float:
-        """Of a counter, per minute, over the last minute or else the last two readings."""
-        polls = [each for each in self._polls[uuid] if field in each.values]
-        recent = [each for each in polls if self._is_within(each.at, 60)]
-        recent = recent if len(recent) > 1 else polls[-2:]
+        """Give a counter's growth per minute, over the last minute or else two readings."""
+        readings = [each for each in self._readings[uuid] if field in each.values]
+        recent = [each for each in readings if self._is_within(each.at, 60)]
+        recent = recent if len(recent) > 1 else readings[-2:]
         if len(recent) < 2:
             return 0
         first, last = recent[0], recent[-1]
         return (last.values[field] - first.values[field]) * 60 / max(60, last.at - first.at)
 
     def _is_within(self, moment: float, seconds: float) -> bool:
-        return self._now - moment <= min(seconds, KEPT)
+        return self._now - moment <= min(seconds, _KEPT_SECONDS)
 
     def _take_xid(self, key: DeviceKey, total: XidCount) -> None:
         known = self._xid_totals.get((key, total.code))
@@ -84,22 +86,26 @@ class History:
         events = self._xids[key]
         if total.count > known:
             events.append(XidCount(total.code, total.count - known, total.last))
-        while events and not self._is_within(events[0].last, KEPT):
+        while events and not self._is_within(events[0].last, _KEPT_SECONDS):
             events.popleft()
 
-    def _take_poll(self, device: Device) -> None:
-        polls, board = self._polls[device.gpu.uuid], device.board.values
-        if device.read_at is None or (polls and abs(polls[-1].at - device.read_at) < 0.1):
+    def _take_reading(self, device: Device) -> None:
+        readings, board = self._readings[device.gpu.uuid], device.board.values
+        if device.read_at is None or (readings and abs(readings[-1].at - device.read_at) < 0.1):
             return
         names = (CLOCK_REASONS, *GROWING)
-        poll = _Poll(device.read_at, {n: v for n in names if isinstance(v := board.get(n), int)})
-        if polls and CLOCK_REASONS in polls[-1].values:
-            self.clock_totals[device.gpu.uuid].update(_events_in(poll) - _events_in(polls[-1]))
-        polls.append(poll)
-        while len(polls) > 2 and not self._is_within(polls[0].at, KEPT):
-            polls.popleft()
+        reading = _Reading(
+            device.read_at, {n: v for n in names if isinstance(v := board.get(n), int)}
+        )
+        if readings and CLOCK_REASONS in readings[-1].values:
+            self.clock_totals[device.gpu.uuid].update(
+                _events_in(reading) - _events_in(readings[-1])
+            )
+        readings.append(reading)
+        while len(readings) > 2 and not self._is_within(readings[0].at, _KEPT_SECONDS):
+            readings.popleft()
 
 
-def _events_in(poll: _Poll) -> set[str]:
-    bits = poll.values.get(CLOCK_REASONS, 0)
-    return {event for bit, event in enumerate(CLOCK_EVENTS) if bits >> bit & 1}
+def _events_in(reading: _Reading) -> set[str]:
+    bits = reading.values.get(CLOCK_REASONS, 0)
+    return {event for bit, event in enumerate(_CLOCK_EVENTS) if bits >> bit & 1}

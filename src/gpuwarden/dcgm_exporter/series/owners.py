@@ -1,11 +1,11 @@
-"""Owners as dcgm-exporter's labels."""
+"""Turns a device's owners into dcgm-exporter's labels."""
 
 import re
 from collections.abc import Collection, Iterator
 
-from gpuwarden.dcgm_exporter.options import ExporterOptions
-from gpuwarden.metrics.hardware import job_labels
-from gpuwarden.model.owners import KUBELET, Labels, Owner
+from gpuwarden.dcgm_exporter.series.options import ExporterOptions
+from gpuwarden.metrics.hardware import pods_of, with_jobs
+from gpuwarden.model.owners import Labels, Owner
 from gpuwarden.model.snapshot import Device
 
 _OLD_NAMES = {"pod": "pod_name", "namespace": "pod_namespace", "container": "container_name"}
@@ -18,37 +18,37 @@ _RESERVED = {
 
 
 class OwnerLabels:
-    """`taken` are the further labels of a series."""
+    """Builds the owners' labels. A pod's own label is renamed if its name is reserved or taken."""
 
-    def __init__(self, dialect: ExporterOptions, taken: Collection[str]) -> None:
-        self._dialect = dialect
+    def __init__(self, options: ExporterOptions, taken: Collection[str]) -> None:
+        self._options = options
         self._taken = _RESERVED.union(taken)
 
-    def of(self, device: Device) -> list[Labels]:
-        """One for each series that a value of the whole device gets."""
-        dialect, pods = self._dialect, list[Labels]()
-        plugins = [each for each in _pods(device) if not _has_dra(each)]
-        if dialect.with_replicas:
-            pods += [self._labels(e, vgpu) for e in plugins for vgpu in e.replicas or ("",)]
-        elif len(plugins) == 1:  # to name one of several would be a guess
-            pods.append(self._labels(plugins[0]))
-        if dialect.with_dra:
-            pods += [self._labels(each) for each in _pods(device) if _has_dra(each)]
-        return [pod + job for pod in pods or [()] for job in job_labels(device) or [()]]
+    def of_device(self, device: Device) -> list[Labels]:
+        """List the labels of each series that a value of the whole device gets."""
+        options, holders, pods = self._options, pods_of(device), list[Labels]()
+        by_plugin = [each for each in holders if not _has_dra(each)]
+        if options.with_replicas:
+            pods += [self._labels(e, vgpu) for e in by_plugin for vgpu in e.replicas or ("",)]
+        elif len(by_plugin) == 1:  # to name one of several would be a guess
+            pods.append(self._labels(by_plugin[0]))
+        if options.with_dra:
+            pods += [self._labels(each) for each in holders if _has_dra(each)]
+        return with_jobs(device, pods)
 
-    def of_sharers(self, device: Device) -> Iterator[tuple[Owner, Labels]]:
-        """For a figure of a container's own, which must come once however many replicas it has."""
-        for owner in _pods(device):
-            if self._dialect.with_dra or not _has_dra(owner):
+    def of_containers(self, device: Device) -> Iterator[tuple[Owner, Labels]]:
+        """Yield each container with its labels, once, however many replicas it holds."""
+        for owner in pods_of(device):
+            if self._options.with_dra or not _has_dra(owner):
                 yield owner, self._labels(owner, next(iter(owner.replicas), ""), with_uid=True)
 
     def _labels(self, owner: Owner, replica: str = "", *, with_uid: bool = False) -> Labels:
-        renamed = _OLD_NAMES if self._dialect.old_namespace else {}
+        renamed = _OLD_NAMES if self._options.old_namespace else {}
         labels = {
             renamed.get(name, name): value
             for name, value in owner.labels
             if not name.startswith("label_")
-            and (name != "pod_uid" or with_uid or self._dialect.with_pod_uid)
+            and (name != "pod_uid" or with_uid or self._options.with_pod_uid)
         }
         for key, value in owner.pod_labels:
             label = plain = re.sub(r"[^A-Za-z0-9_]", "_", key)
@@ -60,10 +60,6 @@ class OwnerLabels:
                 label = f"{plain}_conflict{clashes}"
             labels[label] = value
         return (*labels.items(), ("vgpu", replica))
-
-
-def _pods(device: Device) -> list[Owner]:
-    return [owner for owner in device.owners if owner.source == KUBELET]
 
 
 def _has_dra(owner: Owner) -> bool:
