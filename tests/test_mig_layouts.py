@@ -68,8 +68,8 @@ def test_the_notation():
     assert placed("1g.10gb*2@4, 4G.40GB") == "4g.40gb@0,1g.10gb@4,1g.10gb@5"
     assert placed("1c.3g.40gb*2,2c.3g.40gb") == "1c.3g.40gb@0,2c.3g.40gb@4,1c.3g.40gb@4"
     for text, cause in {
-        "1g": "is no slice",
-        "1g.10gb*0": "is no slice",
+        "1g": "is not a slice",
+        "1g.10gb*0": "is not a slice",
         "1g.11gb": r"did you mean 1g.10gb.*3g.40gb \(up to 2, at 0/4\)",
         "3g.40gb@1": "do not fit",
         "4c.3g.40gb": "no compute instance",
@@ -101,13 +101,13 @@ def test_other_tools_files(tmp_path):
         (PARTED.replace("mig-devices", "mig-device"), "mixed", "unknown field `mig-device`"),
         (PARTED.replace('": 2', '": -2'), "mixed", ">= 0"),
         (PARTED.replace('": 2', '": 0').replace('": 1', '": 0'), "mixed", "every count"),
-        (PARTED.replace("0x290110DE", "0"), "mixed", "no device-filter"),
-        ('{"GPUPartitionSize": []}', None, "no profile"),
+        (PARTED.replace("0x290110DE", "0"), "mixed", "not a device-filter"),
+        ('{"GPUPartitionSize": []}', None, "not a profile"),
         ("version: v1\nmig-configs: {}", None, "empty"),
         ("a: 1\na: 2", None, "line 2: 'a' is set twice"),
         *((f"a: !!{tag}", None, "YAML") for tag in ("bool x", "int ''", "timestamp x", "set [a]")),
-        (PARTED.replace("0x290110DE", "B200"), "mixed", "no device-filter"),
-        ('{"GPUPartitionSize": 7}', None, "no profile"),
+        (PARTED.replace("0x290110DE", "B200"), "mixed", "not a device-filter"),
+        ('{"GPUPartitionSize": 7}', None, "not a profile"),
         ("a: [", None, "line 1: .*correct the YAML"),
         (bomb, None, "aliases"),
         ("", None, "right file"),
@@ -140,7 +140,7 @@ def test_a_slice_that_is_owned_or_busy_is_not_destroyed_and_show_names_its_owner
     done = repair_node.run("mig", "clear", 0, 1)
     assert done.returncode == 1
     assert "(1g.10gb) is held by job 17.pbs" in done.stdout
-    assert "PID 4000001 is at work on GPU 1" in done.stdout
+    assert "PID 4000001 is using GPU 1" in done.stdout
     assert [repair_node.gpu(index)["changes"] for index in (0, 1)] == [0, 0]
     assert repair_node.run("mig", "show", 0).stdout.splitlines() == [
         "GPU 0  NVIDIA H100 80GB HBM3  MIG on",

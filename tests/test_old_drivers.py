@@ -41,7 +41,7 @@ def test_layouts_and_resets_work_and_spare_what_is_busy(repair_node, version):
     repair_node.machine.load("0:0", 0.5, pid=4_000_001)
     repair_node.machine.load("0:2", 0.5, pid=4_000_002)
     refusal = repair_node.run("mig", "apply", 0, "1g.5gb+me@0").stdout
-    assert ("PID 4000001" in refusal, "PID 4000002 is at work" in refusal) == (False, True)
+    assert ("PID 4000001" in refusal, "PID 4000002 is using" in refusal) == (False, True)
 
 
 def test_a_driver_that_cannot_place_compute_instances_restores_a_journal_with_places(repair_node):
@@ -110,7 +110,7 @@ def test_a_gpu_that_cgroups_block_is_not_repaired(repair_node):
     for command in (("reset", 0, "--yes"), ("mig", "clear", 0)):
         done = repair_node.run(*command)
         assert done.returncode != 0
-        assert ("which no repair mends" in done.stderr, repair_node.gpu()["changes"]) == (True, 0)
+        assert ("which no repair can fix" in done.stderr, repair_node.gpu()["changes"]) == (True, 0)
 
 
 def test_a_hidden_gpu_has_no_device_file_and_no_place_in_the_list(node):

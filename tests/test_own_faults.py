@@ -229,7 +229,7 @@ def test_after_an_upgrade_in_place_no_repair_begins(repair_node):
     code = repair_node.folder / "code/gpuwarden"
     shutil.copytree(Path(gpuwarden.__file__).parent, code)
     repair_node.serve(PYTHONPATH=code.parent)
-    for name in ("repair/reset.py", "doctor/__init__.py"):
+    for name in ("repair/runner.py", "doctor/__init__.py"):
         with (code / name).open("a") as file:
             file.write("raise RuntimeError('another release')\n")
     done = repair_node.run("reset", 0, "--yes")

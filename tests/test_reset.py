@@ -12,7 +12,7 @@ from gpuwarden.model.sample import Readings
 from gpuwarden.model.setups import Traits
 from gpuwarden.model.snapshot import Device
 from gpuwarden.repair.clients import sort_users
-from gpuwarden.repair.groups import reset_group
+from gpuwarden.repair.reset_checks import reset_group
 from rigs.agent import COMMAND, TIMEOUT, environment, wait_for
 from rigs.health import healthy, issues
 from rigs.slurm import write
@@ -118,12 +118,12 @@ def test_a_pending_mig_mode_takes_effect(repair_node):
     ("obstacle", "words"),
     [
         ("client", "nv-hostengine (PID"),
-        ("reboot", "xid_79, which no reset mends"),
+        ("reboot", "xid_79, which no reset can fix"),
         ("dra", "a DRA driver manages MIG"),
         ("group", "the GPUs 0 1 reset together"),
         ("guest", "is a vGPU"),
         ("no smi", "--nvidia-smi"),
-        ("unprivileged", "takes root"),
+        ("unprivileged", "needs root"),
         ("unwatched", "--devices leaves out"),
         ("no api", "needs the API server"),
     ],
@@ -279,5 +279,5 @@ def test_the_plan_waits_for_a_computing_process_even_if_a_hook_has_its_name(repa
     repair_node.machine.load("0:2", 0.5, pid=(pid := repair_node.client("train").pid))
     repair_node.script(repair_node.hooks / "train", "true")
     plan = repair_node.run("reset", 0, "--dry-run").stdout
-    assert f"PID {pid} (train) is at work" in plan
+    assert f"PID {pid} (train) is using the GPU" in plan
     assert "by its hook" not in plan

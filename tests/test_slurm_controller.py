@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuwarden.integrations.slurm import programs
-from gpuwarden.integrations.slurm.drain import Drain
+from gpuwarden.integrations.slurm.fence import Drain
 from gpuwarden.integrations.slurm.gres_detail import parse_grants
 from gpuwarden.integrations.slurm.job_records import parse_json, parse_text
 from gpuwarden.integrations.slurm.settings import SlurmSettings
@@ -143,11 +143,11 @@ def test_a_node_is_drained_unless_it_takes_no_jobs_anyway(tmp_path, state, drain
     write(tmp_path / "scontrol", script)
     (tmp_path / "scontrol").chmod(0o755)
     settings = SlurmSettings(is_configured=True, host_root=tmp_path, programs=tmp_path)
-    drain = Drain(programs.Programs(settings), "gpu1")
+    drain = Drain(programs.Programs(settings), lambda: "gpu1")
     write(shown, f"NodeName=gpu1\n   State={state} Weight=1\n")
-    assert asyncio.run(drain.apply("reset")) is drains
+    assert asyncio.run(drain.apply((), "reset")) is drains
     write(shown, f"NodeName=gpu1\n   State={state}+DRAIN Weight=1\n   Reason=gpuwarden: reset\n")
-    asyncio.run(drain.lift())
+    asyncio.run(drain.lift(()))
     assert updates.read_text().split() == ["State=DRAIN"] * drains + [f"State={lifted_by}"]
 
 

@@ -100,7 +100,7 @@ def test_where_another_plugin_allocates_the_node_is_cordoned_and_only_our_cordon
 
     repair_node.machine.load("0:4", 0.5, pid=4_000_002)
     command = repair_node.begin("reset", 0, "--yes")
-    assert any("is at work" in line for line in command.stdout)
+    assert any("is using the GPU" in line for line in command.stdout)
     assert node(cluster)["spec"]["unschedulable"]
     command.kill()
     agent = repair_node.serve()

@@ -57,7 +57,7 @@ def test_it_drains_again_when_the_operator_resumes_meanwhile(slurm, repair_node)
     slurm.run("scontrol", "update", f"NodeName={NODE}", "State=DRAIN", "Reason=fans")
     try:
         command = repair_node.begin("reset", 0, "--yes")
-        assert any("is at work" in line for line in command.stdout)
+        assert any("is using the GPU" in line for line in command.stdout)
     finally:
         slurm.run("scontrol", "update", f"NodeName={NODE}", "State=RESUME")
     repair_node.machine.load("0", 0)

@@ -11,7 +11,7 @@ from gpuwarden.base.errors import ActionError
 from gpuwarden.base.programs import Output
 from gpuwarden.integrations.slurm.conf_syntax import ConfError, ConfReader
 from gpuwarden.integrations.slurm.configuration import Configuration
-from gpuwarden.integrations.slurm.drain import Drain
+from gpuwarden.integrations.slurm.fence import Drain
 from gpuwarden.integrations.slurm.gres_detail import parse_grants
 from gpuwarden.integrations.slurm.hostlist import expand
 from gpuwarden.integrations.slurm.job_records import Record, narrower_name, parse_json, parse_text
@@ -95,7 +95,7 @@ def gres_detail(data: bytes) -> bool:
 
 def scontrol_node(data: bytes) -> bool:
     try:
-        _LOOP.run_until_complete(Drain(_Printing(data), "gpu1").check())
+        _LOOP.run_until_complete(Drain(_Printing(data), lambda: "gpu1").check(()))
     except ActionError as error:
         return refused(error)
     return True

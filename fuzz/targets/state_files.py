@@ -12,15 +12,19 @@ import msgspec
 
 from fuzz.parser import MIB, ROOT, Parser, refused, saved, scratch
 from gpuwarden.agent.cycle import Cycle
+from gpuwarden.base.errors import ActionError
 from gpuwarden.driver.gpu_list import GpuList
 from gpuwarden.driver.protocol import frame
 from gpuwarden.health.state_file import HealthFile
 from gpuwarden.model.operations import Answer, Operation
 from gpuwarden.model.sample import Outage, Sample
 from gpuwarden.model.setups import Setup
-from gpuwarden.repair import cleanup, commands
+from gpuwarden.repair import programs
 from gpuwarden.repair.context import RepairContext
 from gpuwarden.repair.journal import Journal
+from gpuwarden.repair.procedures.mig_layout import MigLayoutProcedure
+from gpuwarden.repair.procedures.reset import ResetProcedure
+from gpuwarden.repair.runner import RepairRunner
 from gpuwarden.repair.settings import RepairSettings
 from rigs.node import Node
 from rigs.scrape import Scrape
@@ -123,20 +127,32 @@ async def _nothing(*_: object) -> None:
     pass
 
 
-commands.run_to_the_end = _run_no_hook
+async def _no_doubts(_: object) -> list[str]:
+    return []
+
+
+programs.run_to_the_end = _run_no_hook
 Journal.save = _nothing
-cleanup.RETRY_PAUSES = ()
-_WORLD = RepairContext(
-    RepairSettings(**msgspec.structs.asdict(_NODE.settings.repair) | {"hooks_dir": _HOOKS}),
-    _NODE.host_root,
-    _NODE.machine.folder,
-    SimpleNamespace(do=_do, close=_nothing),
-    SimpleNamespace(
-        **dict.fromkeys(("resume", "show", "faults_since"), lambda *_: ()),
-        **dict.fromkeys(("read_now", "absolve", "release"), _nothing),
-    ),
-    SimpleNamespace(fence=lambda _: SimpleNamespace(lift=_nothing)),
-)
+_FREE_GPU = SimpleNamespace(problem="", up=True, slice=None, owners=(), allocated=False)
+
+
+def _runner(journal: Journal) -> RepairRunner:
+    context = RepairContext(
+        RepairSettings(**msgspec.structs.asdict(_NODE.settings.repair) | {"hooks_dir": _HOOKS}),
+        _NODE.host_root,
+        _NODE.machine.folder,
+        SimpleNamespace(now=time.monotonic, sleep=_nothing),
+        journal,
+        SimpleNamespace(do=_do, close=_nothing),
+        SimpleNamespace(
+            **dict.fromkeys(("resume", "show", "faults_since", "saved_setup"), lambda *_: ()),
+            **dict.fromkeys(("read_now", "clear_health", "release"), _nothing),
+            devices=lambda _: [_FREE_GPU],
+        ),
+        SimpleNamespace(refresh=_nothing, doubts=_no_doubts),
+        [SimpleNamespace(name="drain", lift=_nothing)],
+    )
+    return RepairRunner(context, (ResetProcedure(lambda *_: None), MigLayoutProcedure()), _nothing)
 
 
 def _loaded(path: Path) -> Journal:
@@ -150,7 +166,11 @@ def journal(data: bytes) -> bool:
     found = _loaded(path)
     if _was_set_aside(path):
         return False
-    _LOOP.run_until_complete(cleanup.Cleanup(_WORLD, found, str.encode).run())
+    try:
+        _LOOP.run_until_complete(_runner(found).recover())
+    except ActionError as error:
+        assert found.state.repair, "only an unknown procedure is refused, and it is kept"
+        return refused(error)
     assert found.state.repair is None
     # 'health clear' lifts a fence by the GPU's UUID.
     assert all(uuid == each.gpu.uuid for uuid, each in found.state.unrestored.items())

@@ -14,16 +14,17 @@ from msgspec.structs import replace
 from gpuwarden.agent.control import ControlConnection, ControlSocket
 from gpuwarden.agent.cycle import Cycle
 from gpuwarden.agent.outputs import Outputs
+from gpuwarden.agent.repairs.monitor import RepairMonitor
+from gpuwarden.agent.repairs.schedulers import RepairSchedulers
 from gpuwarden.agent.repairs.service import RepairService
 from gpuwarden.agent.settings import Settings
 from gpuwarden.agent.sources import Sources
 from gpuwarden.agent.status import status_of
 from gpuwarden.base.errors import ActionError
 from gpuwarden.base.gc_tuning import PeriodicGc
-from gpuwarden.base.installation import code_digest
 from gpuwarden.base.tasks import Tasks
-from gpuwarden.base.threads import in_thread
 from gpuwarden.base.timeouts import wait_event
+from gpuwarden.driver.change_worker import ChangeWorker
 from gpuwarden.driver.dcgm_source import DcgmSource, DcgmSupervisor
 from gpuwarden.driver.nvml_source import NvmlSupervisor
 from gpuwarden.driver.process import Launcher
@@ -34,8 +35,12 @@ from gpuwarden.model import catalogue
 from gpuwarden.model.control import Query, Reply, Request
 from gpuwarden.model.health import Check
 from gpuwarden.model.sample import Events, Message, Sample
+from gpuwarden.model.snapshot import Snapshot
 from gpuwarden.model.status import NodeStatus
 from gpuwarden.owners.origins import Origins
+from gpuwarden.repair.clock import REAL_CLOCK, Clock
+from gpuwarden.repair.context import RepairContext
+from gpuwarden.repair.journal import Journal
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +50,6 @@ _REFRESH_TIMEOUT = 5.0
 _LAST_SAVE_TIMEOUT = 2.0
 _START_TIMEOUT, _ONESHOT_START_TIMEOUT = 2.0, 15.0
 _START_TRIES, _START_PAUSE = 10, 1.0
-_DIGEST_RETRY = 5.0
 _PAGE_TIMEOUT = 30.0
 
 
@@ -64,7 +68,7 @@ def plan_for(settings: Settings, checks: Sequence[Check]) -> ReadConfig:
 class Agent:
     """With `is_oneshot`, it is there for one command, and does nothing of its own accord."""
 
-    def __init__(self, settings: Settings, tasks: Tasks, *, is_oneshot: bool) -> None:
+    def __init__(self, settings: Settings, tasks: Tasks, clock: Clock, *, is_oneshot: bool) -> None:
         self.settings = settings
         self.tasks = tasks
         self.is_oneshot = is_oneshot
@@ -87,8 +91,6 @@ class Agent:
         self._news = asyncio.Event()
         self._published = asyncio.Event()
         self._has_loaded = asyncio.Event()
-        # Of the files that this process was started from; None while that is unknown.
-        self.code_digest: bytes | None = None
         self.cycle.health.changed = tasks.changed = self._news.set
         self.cycle.with_failures = tasks.with_failures
         self.dcgm: DcgmSource | None = None
@@ -100,7 +102,41 @@ class Agent:
         self.outputs = Outputs(
             settings, self.cycle.health, tasks, self._news.set, is_oneshot=is_oneshot
         )
-        self.repair_service = RepairService(self)
+        self.repair_service = self._build_repairs(clock)
+
+    def _build_repairs(self, clock: Clock) -> RepairService:
+        settings, cycle = self.settings, self.cycle
+        health, progress = cycle.health, cycle.repairs
+
+        async def wait_for_gpus() -> str:
+            await self.until_gpus_are_known()
+            return cycle.page.not_ready
+
+        def snapshot() -> Snapshot:
+            return cycle.snapshot
+
+        parts = RepairSchedulers(settings, self.sources, snapshot, self.refresh)
+        monitor = RepairMonitor(
+            health, progress, settings.devices, self.supervisor, self.dcgm, snapshot, self.next_page
+        )
+        context = RepairContext(
+            settings.repair,
+            settings.host_root,
+            settings.simulation,
+            clock,
+            Journal(settings.state_file("repair"), health.boot_id),
+            ChangeWorker(self.launcher),
+            monitor,
+            owners=parts,
+            fences=parts.fences,
+            evictors=parts.evictors,
+            mig_guards=parts.mig_guards,
+            caveats=parts.caveats,
+        )
+        announce, has_nvml = self.outputs.announce, not settings.dcgm_only
+        return RepairService(
+            context, (), health, progress, announce, wait_for_gpus, has_nvml=has_nvml
+        )
 
     async def start(self, socket_folder: Path) -> None:
         self.tasks.supervise("state_folder", self._load)
@@ -119,6 +155,8 @@ class Agent:
         tasks.supervise("kernel_log", cycle.health.keep_reading)
         tasks.supervise("health_file", cycle.health.keep_saving)
         tasks.supervise("gpu_list", cycle.known_gpus.keep_saving)
+        if not self.is_oneshot:
+            tasks.supervise("repair", self.repair_service.run)
         await wait_event(timeout, control.has_tried)
 
     async def finish(self) -> None:
@@ -172,15 +210,10 @@ class Agent:
 
     async def _load(self) -> None:
         await asyncio.gather(
-            self.cycle.load(), *[] if self.is_oneshot else [self.repair_service.loop.start()]
+            self.cycle.load(), *[] if self.is_oneshot else [self.repair_service.load()]
         )
         self._has_loaded.set()
         self._news.set()
-        while not (self.is_oneshot or self.code_digest):
-            try:
-                self.code_digest = await in_thread(code_digest)
-            except OSError:
-                await asyncio.sleep(_DIGEST_RETRY)
 
     async def _fresh_page(self) -> None:
         try:
@@ -225,7 +258,7 @@ class Agent:
                 # A part of the GPUs would make the kubelet turn away the pods of the others.
                 if self.cycle.health.knows_all_gpus or not seen.driver.up:
                     self.outputs.follow(
-                        seen.inventory.devices, knows_fences=self.repair_service.loop.knows_fences
+                        seen.inventory.devices, knows_fences=self.repair_service.knows_fences
                     )
                 # A withdrawal that is nearly due cannot wait for the kubelet as well.
                 timeout = min(CONFIRM_TIMEOUT, seen.review_at - time.monotonic())
@@ -233,7 +266,7 @@ class Agent:
                 statuses = (
                     *sources.statuses(),
                     *self.outputs.statuses(),
-                    *self.repair_service.loop.statuses(),
+                    *self.repair_service.statuses(),
                 )
                 statuses += self.dcgm.statuses() if self.dcgm else ()
                 review_at = self.cycle.publish(seen, sources.said(), statuses)
@@ -242,15 +275,17 @@ class Agent:
                 periodic_gc.collect_if_due(time.monotonic())
 
 
-async def _create_agent(settings: Settings, tasks: Tasks, *, is_oneshot: bool) -> Agent:
+async def _create_agent(
+    settings: Settings, tasks: Tasks, clock: Clock, *, is_oneshot: bool
+) -> Agent:
     """Wait out a brief shortage of descriptors, in which the boot id cannot be read."""
     for _ in range(_START_TRIES - 1):
         try:
-            return Agent(settings, tasks, is_oneshot=is_oneshot)
+            return Agent(settings, tasks, clock, is_oneshot=is_oneshot)
         except OSError as error:
             log.warning("cannot start yet: %s", error)
             await asyncio.sleep(_START_PAUSE)
-    return Agent(settings, tasks, is_oneshot=is_oneshot)
+    return Agent(settings, tasks, clock, is_oneshot=is_oneshot)
 
 
 class _StoppedError(Exception):
@@ -259,11 +294,11 @@ class _StoppedError(Exception):
 
 @contextlib.asynccontextmanager
 async def running(
-    settings: Settings, socket_folder: Path, *, is_oneshot: bool = False
+    settings: Settings, socket_folder: Path, *, is_oneshot: bool = False, clock: Clock = REAL_CLOCK
 ) -> AsyncIterator[Agent]:
     try:
         async with Tasks() as tasks:
-            agent = await _create_agent(settings, tasks, is_oneshot=is_oneshot)
+            agent = await _create_agent(settings, tasks, clock, is_oneshot=is_oneshot)
             await agent.start(socket_folder)
             yield agent
             await agent.finish()

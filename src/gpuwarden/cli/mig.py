@@ -34,10 +34,10 @@ Examples:
 
 @click.group(epilog=_EXAMPLES)
 def mig() -> None:
-    """Look at and change MIG layouts, one GPU at a time.
+    """Show and change MIG layouts, one GPU at a time.
 
-    A GPU is named by index, UUID or PCI bus id. This goes through the running agent, or works alone
-    where there is none.
+    A GPU is named by index, UUID or PCI bus id. These commands go through the running agent, or
+    work on their own if no agent runs.
     """
 
 
@@ -45,7 +45,7 @@ def mig() -> None:
 @click.argument("gpus", metavar="[GPU...]", nargs=-1)
 @agent_options
 def show(gpus: tuple[str, ...], state_dir: str | None, config: str | None) -> None:
-    """Draw each GPU's slots, with their owners."""
+    """Draw each GPU's slices, and name their owners."""
     with Client(state_dir, config).with_or_without_agent() as client:
         layouts = client.ask(ShowLayouts(as_text(gpus)), Layouts)
     click.echo("\n\n".join("\n".join(map(one_line, _drawing(gpu))) for gpu in layouts.gpus))
@@ -68,7 +68,7 @@ def show(gpus: tuple[str, ...], state_dir: str | None, config: str | None) -> No
     "-c",
     "select",
     metavar="NAME",
-    help="Which of a mig-parted file's configurations.",
+    help="The configuration to apply from a mig-parted file.",
 )
 @_dry_run
 @agent_options
@@ -80,9 +80,9 @@ def apply(
     state_dir: str | None,
     config: str | None,
 ) -> None:
-    """Give GPUs a layout. Slices that fit it are left alone, and none in use is destroyed.
+    """Give GPUs a MIG layout. Slices that match it stay, and no slice in use is destroyed.
 
-    With --file, any GPUs that are named limit it to those.
+    If you name GPUs together with --file, only those GPUs are changed.
     """
     gpus = as_text(words)
     if file is not None:
@@ -109,7 +109,7 @@ def clear(
     state_dir: str | None,
     config: str | None,
 ) -> None:
-    """Remove all slices of GPUs, unless one is in use."""
+    """Remove all slices of the GPUs. It refuses if one of them is in use."""
     layout = LayoutRequest(None, None if mode is None else mode == "on")
     with Client(state_dir, config).with_or_without_agent() as client:
         client.finish(ApplyLayouts((layout,), as_text(gpus), dry_run))

@@ -1,4 +1,4 @@
-"""Layouts in the files of other tools: mig-parted's YAML, and GKE's gpu_config.json.
+"""Reads layouts from the files of other tools: mig-parted's YAML, and GKE's gpu_config.json.
 
 Either may lie in a ConfigMap, or among other documents.
 """
@@ -38,6 +38,8 @@ class _Entry(Struct, rename="kebab", forbid_unknown_fields=True):
 
 
 class _Layout(NamedTuple):
+    """A document that has one of the layout keys."""
+
     # Where it was found, for messages.
     origin: str
     # In lower case.
@@ -45,7 +47,7 @@ class _Layout(NamedTuple):
 
 
 def read_layouts(path: Path | None, select: str | None) -> tuple[LayoutRequest, ...]:
-    """A `path` of None is the standard input. Raises InputError."""
+    """Read the layouts in `path`, or in the standard input if that is None. Raises InputError."""
     origin = str(path or STANDARD_INPUT)
     layouts = _find_layouts(read_text(path) if path else read_standard_input(), origin)
     if not layouts:
@@ -81,7 +83,7 @@ def _layouts_among(documents: list[Any], origin: str) -> Iterator[_Layout]:
 
 
 def _embedded_files(node: object) -> Iterator[tuple[str, str]]:
-    """The text and key of each layout under a `data`, as in ConfigMaps, Lists and Helm values."""
+    """Yield the text and key of each layout under a `data`, as in ConfigMaps and Helm values."""
     pending = [node]
     while pending:  # aliases can nest deeper than a recursion may go
         node = pending.pop()
@@ -134,7 +136,7 @@ def _configurations(content: dict[str, Any]) -> dict[str, Any]:
     if content.get("version") != "v1":
         raise InputError("it lacks 'version: v1'; add that line")
     if unknown := content.keys() - {"version", "mig-configs"}:
-        raise InputError(f"{quoted(min(unknown))} is no key of mig-parted's; remove it")
+        raise InputError(f"{quoted(min(unknown))} is not a key of mig-parted's files; remove it")
     configs = {
         str(k): v for k, v in msgspec.convert(content["mig-configs"], dict[Any, Any]).items()
     }
@@ -183,12 +185,12 @@ def _from_entry(entry: _Entry) -> LayoutRequest:
 
 def _profile(name: object) -> str:
     if not isinstance(name, str) or not re.fullmatch(PROFILE, name.strip().lower()):
-        raise InputError(f"{quoted(name)} is no profile; write one such as 1g.10gb")
+        raise InputError(f"{quoted(name)} is not a profile; write one such as 1g.10gb")
     return name.strip().lower()
 
 
 def _model(text: str | int) -> tuple[int, int]:
     found = _FILTER.fullmatch(f"{text:x}" if isinstance(text, int) else text.strip())
     if not found:
-        raise InputError(f"{quoted(text)} is no device-filter; write one such as 0x233010DE")
+        raise InputError(f"{quoted(text)} is not a device-filter; write one such as 0x233010DE")
     return int(found[1], 16), int(found[2] or "0", 16)

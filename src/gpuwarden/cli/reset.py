@@ -5,7 +5,7 @@ import sys
 import click
 from msgspec.structs import replace
 
-from gpuwarden.agent.options import parse_duration
+from gpuwarden.base.durations import parse_duration
 from gpuwarden.base.errors import InputError
 from gpuwarden.cli.arguments import FAILED, agent_options, as_text
 from gpuwarden.cli.client import Client
@@ -23,11 +23,9 @@ Examples:
 @click.option(
     "--dry-run", is_flag=True, help="Print the plan and the blockers, and change nothing."
 )
-@click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask for confirmation.")
 @click.option("--evict", is_flag=True, help="Evict the pods that hold these GPUs.")
-@click.option(
-    "--wait", metavar="DURATION", help="How long to wait until they are free.  [default: 10m]"
-)
+@click.option("--wait", metavar="DURATION", help="How long to wait for idle GPUs.  [default: 10m]")
 @agent_options
 def reset(
     gpus: tuple[str, ...],
@@ -38,10 +36,10 @@ def reset(
     state_dir: str | None,
     config: str | None,
 ) -> None:
-    """Reset GPUs and put them back as they were, while the others keep working.
+    """Reset GPUs and restore their setup, while the other GPUs keep working.
 
-    A GPU is named by index, UUID or PCI bus id. This goes through the running agent, or works alone
-    where there is none.
+    A GPU is named by index, UUID or PCI bus id. The command goes through the running agent, or
+    works on its own if no agent runs.
     """
     try:
         seconds = None if wait is None else parse_duration(wait)

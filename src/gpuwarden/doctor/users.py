@@ -10,7 +10,7 @@ from gpuwarden.host.driver_users import NamedProcess, list_processes
 from gpuwarden.host.rights import may_inspect_others
 from gpuwarden.model.diagnosis import Area, Finding, Level
 from gpuwarden.repair.clients import sort_users
-from gpuwarden.repair.commands import list_hooks
+from gpuwarden.repair.programs import list_hooks
 
 _TIMEOUT = 10.0
 _MAX_PIDS = 10

@@ -275,7 +275,3 @@ class HealthService:
 
 def _boot_time() -> float:
     return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
-
-
-# Its former name.
-Health = HealthService

@@ -1,4 +1,4 @@
-"""What a repair asks of the driver, one step at a time."""
+"""The operations that a repair asks of the driver, one at a time."""
 
 from msgspec import Struct
 
@@ -11,15 +11,15 @@ class _Operation(Struct, frozen=True, tag=True):
 
 
 class ReadSetup(_Operation, frozen=True):
-    """With the recovery action."""
+    """Read the setup and the recovery action."""
 
 
 class ReadProfiles(_Operation, frozen=True):
-    """There may be none while MIG is off."""
+    """List the MIG profiles. There may be none while MIG is off."""
 
 
 class ReadProcesses(_Operation, frozen=True):
-    pass
+    """List the processes that use the GPU."""
 
 
 class SetMigMode(_Operation, frozen=True):
@@ -45,14 +45,14 @@ class CreateInstance(_Operation, frozen=True):
 
 
 class CreatePart(_Operation, frozen=True):
-    """In the GPU instance that begins at `start`."""
+    """Create a compute instance in the GPU instance that begins at `start`."""
 
     start: int
     part: ComputeInstanceSpec
 
 
 class SetPartComputeMode(_Operation, frozen=True):
-    """For the compute instance at `position` among the parts of the GPU instance at `start`."""
+    """Set the mode of the compute instance at `position` in the GPU instance at `start`."""
 
     start: int
     position: int
@@ -60,7 +60,7 @@ class SetPartComputeMode(_Operation, frozen=True):
 
 
 class DestroyInstance(_Operation, frozen=True):
-    """With its compute instances."""
+    """Destroy the GPU instance that begins at `start`, with its compute instances."""
 
     start: int
 
@@ -71,6 +71,8 @@ Operation = Read | Setting | CreateInstance | CreatePart | DestroyInstance
 
 
 class GpuProcess(Struct, frozen=True):
+    """A process that NVML lists on a GPU."""
+
     pid: int
     # Where its slice begins.
     start: int | None
@@ -78,7 +80,7 @@ class GpuProcess(Struct, frozen=True):
 
 
 class Answer(Struct, frozen=True, tag=True):
-    """Only what was asked for is filled in."""
+    """The result of an operation. Only what was asked for is filled in."""
 
     error: str = ""
     setup: Setup = Setup()

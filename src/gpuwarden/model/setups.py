@@ -1,10 +1,10 @@
-"""How a GPU is set up: all that a reset wipes."""
+"""A GPU's setup, which is everything that a reset wipes."""
 
 from msgspec import Struct
 
 
 class ComputeInstanceSpec(Struct, frozen=True, omit_defaults=True):
-    """A compute instance of `size` compute slices. In a wish, None leaves it to the driver."""
+    """A compute instance of `size` compute slices. In a request, None lets the driver choose."""
 
     size: int
     profile_id: int | None = None
@@ -12,10 +12,12 @@ class ComputeInstanceSpec(Struct, frozen=True, omit_defaults=True):
     start: int | None = None
     compute_mode: int | None = None
 
-    def satisfies(self, wish: "ComputeInstanceSpec") -> bool:
-        """The compute mode is left out, since it can be changed in place."""
-        is_placed = None in (self.start, wish.start) or self.start == wish.start
-        return is_placed and self.size == wish.size and wish.profile_id in (None, self.profile_id)
+    def satisfies(self, wanted: "ComputeInstanceSpec") -> bool:
+        """Compare all but the compute mode, which can be changed in place."""
+        is_placed = None in (self.start, wanted.start) or self.start == wanted.start
+        return (
+            is_placed and self.size == wanted.size and wanted.profile_id in (None, self.profile_id)
+        )
 
 
 class Instance(Struct, frozen=True):
@@ -32,19 +34,19 @@ class Instance(Struct, frozen=True):
     def place(self) -> tuple[int, int]:
         return self.profile_id, self.start
 
-    def satisfies(self, wish: "Instance") -> bool:
-        if (self.place, len(self.parts)) != (wish.place, len(wish.parts)):
+    def satisfies(self, wanted: "Instance") -> bool:
+        if (self.place, len(self.parts)) != (wanted.place, len(wanted.parts)):
             return False
-        return all(part.satisfies(wanted) for part, wanted in self.paired_parts(wish))
+        return all(part.satisfies(spec) for part, spec in self.paired_parts(wanted))
 
     def paired_parts(
-        self, wish: "Instance"
+        self, wanted: "Instance"
     ) -> list[tuple[ComputeInstanceSpec, ComputeInstanceSpec]]:
-        """Each compute instance with its counterpart in `wish`, which must have as many."""
-        return list(zip(_by_size(self.parts), _by_size(wish.parts), strict=True))
+        """Pair each compute instance with its counterpart in `wanted`, which must have as many."""
+        return list(zip(_by_size(self.parts), _by_size(wanted.parts), strict=True))
 
     def __str__(self) -> str:
-        """As `mig apply` takes it."""
+        """Write it in the notation of `mig apply`."""
         if [part.size for part in self.parts] in ([], [self.compute_slices]):
             return f"{self.profile}@{self.start}"
         return ",".join(f"{part.size}c.{self.profile}@{self.start}" for part in self.parts)
@@ -55,7 +57,7 @@ def _by_size(parts: tuple[ComputeInstanceSpec, ...]) -> list[ComputeInstanceSpec
 
 
 class Traits(Struct, frozen=True, omit_defaults=True):
-    """What no reset changes, and a GPU that hangs cannot be asked for."""
+    """The fixed facts about a GPU. They are stored, since a GPU that hangs cannot be asked."""
 
     pci_device_id: int = 0
     pci_subsystem_id: int = 0
@@ -69,7 +71,7 @@ class Traits(Struct, frozen=True, omit_defaults=True):
 
 
 class Setup(Struct, frozen=True, omit_defaults=True):
-    """None is a setting that this GPU does not have."""
+    """A GPU's MIG layout and settings. None is a setting that this GPU does not have."""
 
     mig: bool | None = None
     mig_pending: bool | None = None
@@ -87,6 +89,8 @@ class Setup(Struct, frozen=True, omit_defaults=True):
 
 
 class MigProfile(Struct, frozen=True):
+    """A kind of slice. A GPU holds `most` of them, each `size` slots long, from one of `starts`."""
+
     name: str
     id: int
     compute_slices: int

@@ -1,34 +1,103 @@
-"""Takes a GPU from whatever state it is in to a given setup. All of it raises ActionError."""
+"""Takes a GPU from whatever state it is in to a given setup. Its functions raise ActionError."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
-from gpuwarden.base.errors import ActionError
+from gpuwarden.base.errors import ActionError, NoAnswerError
 from gpuwarden.model import operations as op
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.setups import Instance, Setup
 from gpuwarden.repair.context import Driver, RepairContext
+from gpuwarden.repair.procedure import ActiveRepair
+
+# Before each try, since a GPU may need a moment after its reset.
+RETRY_PAUSES = (0.0, 0.5, 2.0)
 
 
 class ModePendingError(ActionError):
+    """The new MIG mode takes effect only with a reset or a reboot."""
+
     def __init__(self, on: bool, *, needs_reboot: bool) -> None:
         means = "a reboot, since this machine cannot reset the GPU" if needs_reboot else "a reset"
-        super().__init__(f"MIG goes {'on' if on else 'off'} only with {means}")
+        super().__init__(f"turning MIG {'on' if on else 'off'} needs {means}")
         self.needs_reboot = needs_reboot
+
+
+async def restore(repair: ActiveRepair, setups: Mapping[Gpu, Setup | None]) -> list[Gpu]:
+    """Give each GPU its setup, and return the GPUs for which that worked. It raises nothing.
+
+    The others stay fenced. For a setup of None there is nothing to put back.
+    """
+    context = repair.context
+    known = {gpu: setup for gpu, setup in setups.items() if setup}
+    # The modes come before monitoring resumes, since its open driver could block their change.
+    problems = {gpu: await _retry(_restore_mode, context, gpu, known[gpu]) for gpu in known}
+    context.monitor.resume()
+    for gpu in (each for each in known if problems[each] is None):
+        problems[gpu] = await _retry(_restore_rest, context, gpu, known[gpu])
+    await context.monitor.read_now(setups)
+    for gpu, problem in problems.items():
+        if problem is not None:
+            earlier = context.journal.state.unrestored.get(gpu.uuid)
+            pending = (earlier and earlier.setup) or repair.entry.setups.get(gpu.uuid)
+            repair.keep_fenced(gpu, problem, pending)
+    return [gpu for gpu in setups if problems.get(gpu) is None]
+
+
+async def _retry(
+    work: Callable[[RepairContext, Gpu, Setup], Awaitable[None]],
+    context: RepairContext,
+    gpu: Gpu,
+    setup: Setup,
+) -> str | None:
+    """Try `work` a few times. Return the last problem, or None once it has succeeded."""
+    problem = None
+    for pause in RETRY_PAUSES:
+        await context.clock.sleep(pause)
+        try:
+            await work(context, gpu, setup)
+        except ActionError as error:
+            problem = str(error)
+            await context.driver.close()  # NVML finds GPUs only when it starts
+            if isinstance(error, NoAnswerError):
+                break
+        else:
+            return None
+    return problem
+
+
+async def _restore_mode(context: RepairContext, gpu: Gpu, setup: Setup) -> None:
+    if setup.mig is None:
+        return
+    await set_mode(context, gpu, setup.mig)
+    if setup.mig_pending == setup.mig != (await read_setup(context.driver, gpu)).mig_pending:
+        await context.driver.do(op.SetMigMode(gpu, setup.mig))
+
+
+async def _restore_rest(context: RepairContext, gpu: Gpu, setup: Setup) -> None:
+    driver = context.driver
+    try:
+        await _set_settings(driver, gpu, setup)
+    finally:
+        await set_layout(driver, gpu, setup.instances)
+    await _set_compute_modes(driver, gpu, setup.instances)
+    present = await read_setup(driver, gpu)
+    if not has_layout(present, setup.mig, setup.instances):
+        raise ActionError(f"it has {present.layout} instead")
 
 
 async def read_setup(driver: Driver, gpu: Gpu) -> Setup:
     return (await driver.do(op.ReadSetup(gpu))).setup
 
 
-async def set_mode(context: RepairContext, gpu: Gpu, on: bool | None) -> None:
-    """It may leave the monitor released."""
+async def set_mode(context: RepairContext, gpu: Gpu, on: bool) -> None:
+    """Turn MIG on or off, which destroys all slices. It may leave the monitor released."""
     driver = context.driver
-    if on is None or (await read_setup(driver, gpu)).mig == on:
+    if (await read_setup(driver, gpu)).mig == on:
         return
     await set_layout(driver, gpu, ())
     answer = await driver.do(op.SetMigMode(gpu, on))
     if not (answer.is_active or answer.needs_reboot):
-        # The driver resets the GPU for this, which our own hold on it is enough to prevent.
+        # The driver resets the GPU for this, which it cannot while the agent's worker has it open.
         await context.monitor.release()
         answer = await driver.do(op.SetMigMode(gpu, on))
     if not answer.is_active:
@@ -36,36 +105,36 @@ async def set_mode(context: RepairContext, gpu: Gpu, on: bool | None) -> None:
 
 
 async def set_layout(driver: Driver, gpu: Gpu, wanted: Sequence[Instance]) -> None:
-    """Slices that are as wanted are left alone."""
+    """Destroy and create slices until the GPU has `wanted`. Matching slices are left alone."""
     present = (await read_setup(driver, gpu)).instances
     for old in present:
         if not any(old.satisfies(new) for new in wanted):
-            await _step(driver, op.DestroyInstance(gpu, old.start), f"destroy {old}")
+            await _change(driver, op.DestroyInstance(gpu, old.start), f"destroy {old}")
     for new in wanted:
         if not any(old.satisfies(new) for old in present):
             creation = op.CreateInstance(gpu, new.profile_id, new.start, new.size)
-            await _step(driver, creation, f"create {new}")
+            await _change(driver, creation, f"create {new}")
             # Where the driver chooses the places, a small one could be in a large one's way.
             for part in sorted(new.parts, key=lambda each: -each.size):
-                await _step(driver, op.CreatePart(gpu, new.start, part), f"fill {new}")
+                await _change(driver, op.CreatePart(gpu, new.start, part), f"fill {new}")
 
 
-async def set_part_modes(driver: Driver, gpu: Gpu, wanted: Sequence[Instance]) -> None:
+async def _set_compute_modes(driver: Driver, gpu: Gpu, wanted: Sequence[Instance]) -> None:
     """Give each compute instance of the wanted slices its compute mode, where that is known."""
     if all(part.compute_mode is None for each in wanted for part in each.parts):
         return
     for old in (await read_setup(driver, gpu)).instances:
-        for part, wish in (
+        for part, spec in (
             p for new in wanted if old.satisfies(new) for p in old.paired_parts(new)
         ):
-            if wish.compute_mode is not None and part.compute_mode not in (None, wish.compute_mode):
+            if spec.compute_mode is not None and part.compute_mode not in (None, spec.compute_mode):
                 position = old.parts.index(part)
-                change = op.SetPartComputeMode(gpu, old.start, position, wish.compute_mode)
-                await _step(driver, change, f"set the compute mode of {old}")
+                change = op.SetPartComputeMode(gpu, old.start, position, spec.compute_mode)
+                await _change(driver, change, f"set the compute mode of {old}")
 
 
-async def set_settings(driver: Driver, gpu: Gpu, wanted: Setup) -> None:
-    """Each is tried, even if another fails."""
+async def _set_settings(driver: Driver, gpu: Gpu, wanted: Setup) -> None:
+    """Set the persistence mode, compute mode and power limit. Each is tried, even if one fails."""
     present, failures = await read_setup(driver, gpu), []
     changes: dict[str, op.Operation] = {}
     if wanted.persistence not in (None, present.persistence):
@@ -76,7 +145,7 @@ async def set_settings(driver: Driver, gpu: Gpu, wanted: Setup) -> None:
         changes["power limit"] = op.SetPowerLimit(gpu, wanted.power_limit)
     for name, change in changes.items():
         try:
-            await _step(driver, change, f"set its {name}")
+            await _change(driver, change, f"set its {name}")
         except ActionError as error:
             failures.append(str(error))
     if failures:
@@ -89,7 +158,7 @@ def has_layout(present: Setup, mig: bool | None, wanted: Sequence[Instance]) -> 
     return is_alike and bool(present.mig) == bool(mig)
 
 
-async def _step(driver: Driver, operation: op.Operation, what: str) -> None:
+async def _change(driver: Driver, operation: op.Operation, what: str) -> None:
     try:
         await driver.do(operation)
     except ActionError as error:

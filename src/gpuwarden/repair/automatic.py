@@ -1,9 +1,8 @@
-"""Resets a GPU whose verdict calls for it, a few times a day at most."""
+"""Resets a GPU whose health issues call for it, a few times a day at most."""
 
 import asyncio
 import logging
 import math
-import time
 from collections.abc import Callable
 
 from gpuwarden.base.errors import ActionError, InputError
@@ -18,82 +17,78 @@ from gpuwarden.repair.target_state import holders
 log = logging.getLogger(__name__)
 
 DAY = 86_400.0
-# A worse fault may follow the first, and one slow reading counts as a hang.
-SETTLING, HANG_SETTLING = 2.0, 60.0
+# How old an issue must be, since a worse fault may follow it, and a hang may end by itself.
+MIN_AGE, MIN_TRANSIENT_AGE = 2.0, 60.0
 FAILURE_PAUSE = 300.0
 
 
 class AutoReset:
-    """`gave_up` hears of each GPU that reaches its limit."""
+    """Decides on automatic resets. `on_limit` is told of each GPU that reaches its daily limit."""
 
     def __init__(
-        self,
-        context: RepairContext,
-        runner: RepairRunner,
-        gave_up: Callable[[str], None],
-        wall: Callable[[], float] = time.time,
+        self, context: RepairContext, runner: RepairRunner, on_limit: Callable[[str], None]
     ) -> None:
-        # The UUIDs of the GPUs that need a reset and get none.
+        # The UUIDs of the GPUs that need a reset and have reached the limit.
         self.given_up: set[str] = set()
         self._context = context
+        self._clock = context.clock
         self._runner = runner
-        self._gave_up = gave_up
-        self._wall = wall
+        self._on_limit = on_limit
         self._paused_until: dict[str, float] = {}
 
     async def look(self, stopping: asyncio.Event) -> None:
-        """Repair at most one GPU."""
+        """Reset at most one GPU that is due."""
         limit = self._context.settings.auto_reset_limit
-        needy = [gpu for gpu in self._context.monitor.gpus() if self._needs_reset(gpu)]
-        spent = [gpu for gpu in needy if len(self._recent(gpu)) >= limit]
-        for gpu in (each for each in spent if each.uuid not in self.given_up):
-            self._gave_up(
-                f"{gpu.title} needs a reset, and has had its {limit} automatic ones in a day; "
-                "have it checked, or run 'gpuwarden reset'"
+        faulty = [gpu for gpu in self._context.monitor.gpus() if self._needs_reset(gpu)]
+        at_limit = [gpu for gpu in faulty if len(self._recent_attempts(gpu)) >= limit]
+        for gpu in (each for each in at_limit if each.uuid not in self.given_up):
+            self._on_limit(
+                f"{gpu.title} needs a reset, but has reached its limit of {limit} automatic resets "
+                "a day; have it checked, or run 'gpuwarden reset'"
             )
-        self.given_up.intersection_update(gpu.uuid for gpu in spent)
-        self.given_up.update(gpu.uuid for gpu in spent)
-        if due := [gpu for gpu in needy if gpu not in spent and self._is_due(gpu)]:
+        self.given_up.intersection_update(gpu.uuid for gpu in at_limit)
+        self.given_up.update(gpu.uuid for gpu in at_limit)
+        if due := [gpu for gpu in faulty if gpu not in at_limit and self._is_due(gpu)]:
             await self._reset(due[0], stopping)
 
     def _needs_reset(self, gpu: Gpu) -> bool:
         issues = [each for each in self._context.monitor.issues(gpu) if each.action.is_fatal]
         return all(each.action is Action.RESET for each in issues) and any(
-            abs(self._wall() - each.since) >= (HANG_SETTLING if each.reason == "hung" else SETTLING)
-            for each in issues
+            abs(self._clock.wall() - e.since) >= (MIN_TRANSIENT_AGE if e.is_transient else MIN_AGE)
+            for e in issues
         )
 
     def _is_due(self, gpu: Gpu) -> bool:
         context = self._context
-        # Our plugin keeps new pods off it anyway, so waiting would only use up an attempt.
-        can_wait = not context.settings.auto_reset_evict and not context.schedulers.needed_fences(
-            with_dra=False
-        )
-        if can_wait and holders(context.monitor.devices(gpu)):
+        # If no fence is needed, starting before the owners have left would only use up an attempt.
+        is_fence_needed = any(fence.is_needed([gpu]) for fence in context.fences)
+        may_start_early = context.settings.auto_reset_evict or is_fence_needed
+        if not may_start_early and holders(context.monitor.devices(gpu)):
             return False
-        return time.monotonic() >= self._paused_until.get(gpu.uuid, -math.inf)
+        return self._clock.now() >= self._paused_until.get(gpu.uuid, -math.inf)
 
-    def _recent(self, gpu: Gpu) -> list[float]:
-        attempts = self._runner.journal.state.attempts.get(gpu.uuid, ())
-        return [moment for moment in attempts if abs(self._wall() - moment) < DAY]
+    def _recent_attempts(self, gpu: Gpu) -> list[float]:
+        attempts = self._context.journal.state.attempts.get(gpu.uuid, ())
+        return [moment for moment in attempts if abs(self._clock.wall() - moment) < DAY]
 
     async def _reset(self, gpu: Gpu, stopping: asyncio.Event) -> None:
-        def count() -> None:
-            # It reaches the disk with the repair's first step.
-            self._runner.journal.state.attempts[gpu.uuid] = [*self._recent(gpu), self._wall()]
+        def count_attempt() -> None:
+            # It reaches the disk with the repair's first stage.
+            attempts = self._context.journal.state.attempts
+            attempts[gpu.uuid] = [*self._recent_attempts(gpu), self._clock.wall()]
 
         def say(text: str) -> None:
             log.info("automatic reset of GPU %d: %s", gpu.index, text.strip())
 
         request = ResetRequest((gpu.uuid,), evict=self._context.settings.auto_reset_evict)
-        # Paused beforehand, so that a bug is not run into again at once either.
-        self._paused_until[gpu.uuid] = time.monotonic() + FAILURE_PAUSE
+        # Set beforehand, so that a bug is not run into again at once either.
+        self._paused_until[gpu.uuid] = self._clock.now() + FAILURE_PAUSE
         try:
-            finished = await self._runner.reset(request, Requester(say, stopping), count)
+            finished = await self._runner.run(request, Requester(say, stopping, count_attempt))
         except BusyError:
             del self._paused_until[gpu.uuid]
         except (ActionError, InputError) as error:
             log.warning("%s is not reset automatically: %s", gpu.title, error)
         else:
             pause = 0.0 if finished.succeeded else FAILURE_PAUSE
-            self._paused_until[gpu.uuid] = time.monotonic() + pause
+            self._paused_until[gpu.uuid] = self._clock.now() + pause

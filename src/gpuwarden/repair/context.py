@@ -1,28 +1,39 @@
-"""What a repair needs from the rest of the agent. Whatever acts raises ActionError."""
+"""What a repair needs from the rest of the agent. Every method that acts raises ActionError."""
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from gpuwarden.base.errors import ActionError
+from gpuwarden.host.driver_users import NamedProcess
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.health import Issue
 from gpuwarden.model.operations import Answer, Operation
-from gpuwarden.model.owners import PodName
-from gpuwarden.model.repairs import Stage
+from gpuwarden.model.repairs import Result, Stage
 from gpuwarden.model.setups import Setup
 from gpuwarden.model.snapshot import Device
+from gpuwarden.repair.clock import Clock
+from gpuwarden.repair.fences import Fence
+from gpuwarden.repair.journal import Journal
 from gpuwarden.repair.settings import RepairSettings
 
 
 class Driver(Protocol):
+    """Reads and changes GPUs, one operation at a time."""
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether a worker that was killed still has the driver open."""
+
     async def do(self, operation: Operation) -> Answer: ...
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Close the driver. The next operation opens it again."""
 
 
 class Monitor(Protocol):
-    """The agent's own hold on the driver, and what it knows of the GPUs."""
+    """The part of the agent that watches the GPUs, and has the driver open for that."""
 
     @property
     def is_stuck(self) -> bool:
@@ -31,76 +42,117 @@ class Monitor(Protocol):
     def gpus(self) -> Sequence[Gpu]: ...
 
     def devices(self, gpu: Gpu) -> Sequence[Device]:
-        """Empty unless the GPU and all its slices are watched."""
+        """Return the GPU and its slices, or nothing unless all of them are watched."""
 
     def issues(self, gpu: Gpu) -> Sequence[Issue]: ...
 
-    def saved_setup(self, gpu: Gpu) -> Setup | None: ...
+    def saved_setup(self, gpu: Gpu) -> Setup | None:
+        """Return the setup that was last read from the GPU."""
 
-    async def release(self) -> None: ...
+    def hold(self) -> None:
+        """Do without the driver until `resume`."""
+
+    async def release(self) -> None:
+        """Do the same, and wait until the driver is closed."""
 
     def resume(self) -> None: ...
 
-    async def read_now(self, gpus: Collection[Gpu]) -> None: ...
+    async def read_now(self, gpus: Collection[Gpu]) -> None:
+        """Read the GPUs again, and wait a limited time for their values."""
 
     def mark_reset_time(self) -> float:
-        """A wall time that is after every XID so far, even those that are still unread."""
+        """Return a wall time that is after every XID so far, even those that are still unread."""
 
-    def faults_since(self, gpu: Gpu, moment: float) -> Sequence[str]: ...
+    def faults_since(self, gpu: Gpu, moment: float) -> Sequence[str]:
+        """Name the fatal XIDs that the GPU has had since `moment`."""
+
+    async def add_issue(self, gpu: Gpu, issue: Issue) -> None: ...
 
     async def clear_health(self, gpu: Gpu) -> None: ...
 
-    def show(self, steps: Mapping[str, Stage], fenced: Collection[str]) -> None:
-        """By UUID. Our own device plugin hands out nothing that is `fenced`."""
+    def show(self, stages: Mapping[str, Stage], fenced: Collection[str]) -> None:
+        """Publish the repair's state, by UUID. The device plugin offers no `fenced` GPU."""
 
 
-class Fence(Protocol):
-    """Keeps a scheduler's new work off the node. It knows a fence of ours from anyone else's."""
-
-    @property
-    def description(self) -> str: ...
-
-    async def check(self) -> None: ...
-
-    async def apply(self, reason: str) -> bool:
-        """False when someone else had already."""
-
-    async def lift(self) -> None: ...
-
-
-class Schedulers(Protocol):
-    def needed_fences(self, *, with_dra: bool) -> Sequence[str]: ...
-
-    def fence(self, name: str) -> Fence: ...
-
-    def caveats(self) -> Sequence[str]: ...
+class Owners(Protocol):
+    """All sources of owners together."""
 
     async def refresh(self) -> None:
         """Bring the devices' owners up to date."""
 
     async def doubts(self, devices: Sequence[Device]) -> Sequence[str]:
-        """Why these may be held although they have no owner."""
+        """Return the reasons why `devices` may be allocated although they have no known owner."""
 
-    async def dra_manages_mig(self) -> bool | None:
-        """None when there is no sign of a DRA driver."""
 
-    def check_eviction(self) -> None: ...
+class Workload(NamedTuple):
+    """Something that a scheduler can evict. Only its evictor understands `identity`."""
 
-    async def evict(self, pod: PodName, uid: str) -> None: ...
+    title: str
+    identity: tuple[str, ...]
+
+
+class Evictor(Protocol):
+    """Asks one scheduler to end the work on the GPUs, for `--evict`."""
+
+    def workloads(self, devices: Sequence[Device]) -> Sequence[Workload]:
+        """Return the owners of `devices` that this evictor is responsible for."""
+
+    def check(self) -> None:
+        """Raise if the agent is not set up to evict."""
+
+    async def evict(self, workload: Workload) -> None: ...
+
+
+# Given the node's processes, it raises if another program manages MIG here, or might.
+MigGuard = Callable[[Sequence[NamedProcess]], Awaitable[None]]
+# Given the names of the fences that a repair would set, it returns a warning for the dry run.
+Caveat = Callable[[Collection[str]], str | None]
 
 
 class RepairContext(NamedTuple):
+    """Everything that the runner and the procedures work with."""
+
     settings: RepairSettings
     host_root: Path
     # The folder of the simulated machine.
     simulation: Path | None
+    clock: Clock
+    journal: Journal
     driver: Driver
     monitor: Monitor
-    schedulers: Schedulers
+    owners: Owners
+    fences: Sequence[Fence] = ()
+    evictors: Sequence[Evictor] = ()
+    mig_guards: Sequence[MigGuard] = ()
+    caveats: Sequence[Caveat] = ()
+
+    @property
+    def has_stuck_worker(self) -> bool:
+        return self.monitor.is_stuck or self.driver.is_stuck
+
+    def show_journal(self) -> None:
+        """Publish the journal's repair, and mark its GPUs and the unrestored ones as fenced."""
+        repair, unrestored = self.journal.state.repair, self.journal.state.unrestored
+        stages = {gpu.uuid: repair.stage for gpu in repair.gpus} if repair else {}
+        self.monitor.show(stages, {*stages, *unrestored})
+
+
+class StopError(ActionError):
+    """Ends a repair early, with a result of its own."""
+
+    def __init__(self, result: Result, message: str) -> None:
+        super().__init__(message)
+        self.result = result
 
 
 class Requester(NamedTuple):
     """Whoever asked for the repair."""
 
     say: Callable[[str], None]
-    gives_up: asyncio.Event
+    cancelled: asyncio.Event
+    # Called once nothing blocks the repair, just before the journal's first entry.
+    on_begin: Callable[[], None] = lambda: None
+
+    def stop_if_cancelled(self) -> None:
+        if self.cancelled.is_set():
+            raise StopError(Result.CANCELLED, "it was cancelled")

@@ -1,96 +1,153 @@
-"""Waits until the targets of a reset have no owner and no process. It kills nothing."""
+"""Fences the GPUs of a repair, and waits until no owner or process uses them. It kills nothing."""
 
 import math
-import time
+from collections.abc import Sequence
+from typing import Any
 
 from gpuwarden.base.errors import ActionError
-from gpuwarden.base.timeouts import wait_event
-from gpuwarden.model.owners import PodName
-from gpuwarden.model.repairs import Result
-from gpuwarden.repair.clients import MPS, Users
-from gpuwarden.repair.context import RepairContext, Requester
-from gpuwarden.repair.preflight import at_work, find_users
-from gpuwarden.repair.target_state import TargetState, holders, holding_pods
+from gpuwarden.model.control import RepairRequest
+from gpuwarden.model.repairs import Result, Stage
+from gpuwarden.repair.clients import MPS
+from gpuwarden.repair.context import Evictor, RepairContext, StopError, Workload
+from gpuwarden.repair.fences import Fence, apply_fence
+from gpuwarden.repair.procedure import ActiveRepair, Plan, Procedure
+from gpuwarden.repair.target_state import TargetState, holders
 
-PERIOD = 0.5
-# For what costs the controller, the API server or a look through all processes.
-SLOW_PERIOD = 2.0
-
-
-class StopError(ActionError):
-    """Ends a reset before its time."""
-
-    def __init__(self, result: Result, message: str) -> None:
-        super().__init__(message)
-        self.result = result
+POLL_PERIOD = 0.5
+# For checks that cost a request to a scheduler, or a look through all processes.
+SLOW_POLL_PERIOD = 2.0
+# Work that a scheduler placed just before the fence needs this long to show on the node.
+FENCE_DELAY = 1.0
 
 
-class IdleWait:
-    def __init__(
-        self, context: RepairContext, survey: TargetState, requester: Requester, *, evict: bool
-    ) -> None:
-        self._context = context
-        self._survey = survey
-        self._requester = requester
-        self._evict = evict
-        self._eviction_due: dict[tuple[PodName, str], float] = {}
-        self._told: set[str] = set()
+async def plan_fences_and_wait(plan: Plan, request: RepairRequest) -> None:
+    """Add to `plan` the fences that it needs, what it will wait for, and what blocks either."""
+    targets, context, gpus = plan.targets, plan.targets.context, plan.targets.gpus
+    for gpu in gpus:
+        with plan.errors_as_blockers():
+            targets.check_watched(gpu)
+    awaited = []
+    with plan.errors_as_blockers():
+        processes = await targets.processes()
+        plan.fences = [each for each in context.fences if await each.confirm_need(gpus, processes)]
+        awaited = await targets.running_work(await targets.users(processes), processes)
+        if not holders(targets.devices()):
+            awaited += await context.owners.doubts(targets.devices())
+    for fence in plan.fences:
+        plan.summary.append(f"Meanwhile, {fence.describe(gpus)}.")
+        with plan.errors_as_blockers():
+            await fence.check(gpus)
+    names = [fence.name for fence in plan.fences]
+    plan.summary += filter(None, (caveat(names) for caveat in context.caveats))
+    for obstacle in holders(targets.devices()) + awaited:
+        plan.summary.append(f"Wait up to {_timeout(context, request):g} s: {obstacle}.")
+    for evictor, workload in _to_evict(targets, request):
+        plan.summary.append(f"Evict {workload.title}.")
+        with plan.errors_as_blockers():
+            evictor.check()
 
-    async def until_free(self, timeout: float) -> Users:
-        """Returns the clients that are left. Raises ActionError."""
-        deadline = time.monotonic() + timeout
+
+async def fence_and_wait(
+    procedure: Procedure[Any], repair: ActiveRepair, fences: Sequence[Fence], request: RepairRequest
+) -> None:
+    """Return once the GPUs are fenced and idle. Raises ActionError."""
+    context, gpus, count = repair.context, repair.entry.gpus, procedure.stage_count
+
+    async def apply(wanted: Sequence[Fence]) -> list[Fence]:
+        """Return the fences that someone else has set."""
+        foreign = []
+        for fence in wanted:
+            if await apply_fence(context.journal, fence, gpus, procedure.title(gpus)):
+                repair.say(f"    {fence.describe(gpus)}")
+            else:
+                foreign.append(fence)
+        return foreign
+
+    await repair.enter_stage(Stage.FENCE, f"1/{count} Fence")
+    foreign = await apply(fences)
+    for fence in foreign:
+        repair.say(f"    {fence.describe(gpus)}: someone else already has, and that will stay")
+    if fences:
+        await context.clock.sleep(FENCE_DELAY)
+    await repair.enter_stage(Stage.WAIT, f"2/{count} Wait for owners and processes")
+    wait = _IdleWait(repair, request)
+    await wait.until_idle()
+    # Someone else's fence may have been lifted meanwhile, and new work may have landed.
+    while foreign and foreign != (still_foreign := await apply(foreign)):
+        foreign = still_foreign
+        await context.clock.sleep(FENCE_DELAY)
+        await wait.until_idle()
+
+
+def _timeout(context: RepairContext, request: RepairRequest) -> float:
+    return context.settings.wait if request.wait is None else request.wait
+
+
+def _to_evict(targets: TargetState, request: RepairRequest) -> list[tuple[Evictor, Workload]]:
+    evictors = targets.context.evictors if request.evict else ()
+    return [(each, workload) for each in evictors for workload in each.workloads(targets.devices())]
+
+
+class _IdleWait:
+    """Polls the owners and the processes, and tells the requester of each obstacle once."""
+
+    def __init__(self, repair: ActiveRepair, request: RepairRequest) -> None:
+        self._repair = repair
+        self._request = request
+        self._clock = repair.context.clock
+        self._next_eviction: dict[Workload, float] = {}
+        self._said: set[str] = set()
+
+    async def until_idle(self) -> None:
+        repair, timeout = self._repair, _timeout(self._repair.context, self._request)
+        deadline = self._clock.now() + timeout
         while True:
-            await self._context.schedulers.refresh()
-            obstacles, pause = holders(self._survey.devices()), PERIOD
-            if obstacles and self._evict:
-                await self._evict_pods()
-            if not obstacles:
-                obstacles, users = await self._beyond_owners()
-                if not obstacles:
-                    return users
-                pause = SLOW_PERIOD
+            await repair.context.owners.refresh()
+            if obstacles := holders(repair.targets.devices()):
+                await self._evict()
+                pause = POLL_PERIOD
+            elif obstacles := await self._other_obstacles():
+                pause = SLOW_POLL_PERIOD
+            else:
+                return
             for obstacle in obstacles:
-                self._tell(f"waiting: {obstacle}")
-            if (rest := deadline - time.monotonic()) <= 0:
-                more = "wait longer" if self._evict else "wait longer, or give --evict for pods"
-                raise StopError(Result.TIMEOUT, f"after {timeout:g} s, {obstacles[0]}; {more}")
-            await wait_event(min(pause, rest), self._requester.gives_up)
-            stop_if_given_up(self._requester)
+                self._say_once(f"waiting: {obstacle}")
+            if (rest := deadline - self._clock.now()) <= 0:
+                remedy = "" if self._request.evict else ", or give --evict for pods"
+                raise StopError(
+                    Result.TIMEOUT, f"after {timeout:g} s, {obstacles[0]}; wait longer{remedy}"
+                )
+            await self._clock.sleep(min(pause, rest), until=repair.requester.cancelled)
+            repair.requester.stop_if_cancelled()
 
-    async def _beyond_owners(self) -> tuple[list[str], Users]:
-        context, survey = self._context, self._survey
-        if doubts := await context.schedulers.doubts(survey.devices()):
-            return list(doubts), Users({}, [])
-        processes = await survey.processes()
-        users = await find_users(context, survey, processes)
-        obstacles = await at_work(survey, users, processes)
+    async def _other_obstacles(self) -> list[str]:
+        """Return what is in the way of GPUs that have no known owner, and note their clients."""
+        context, targets = self._repair.context, self._repair.targets
+        if doubts := await context.owners.doubts(targets.devices()):
+            return list(doubts)
+        processes = await targets.processes()
+        users = await targets.users(processes)
+        self._repair.clients = users.clients
+        if (work := await targets.running_work(users, processes)) or MPS not in users.clients:
+            return work
         # Stopping the server would end its clients on the other GPUs too.
-        if MPS in users.clients and not obstacles:
-            anywhere = await survey.computing(context.monitor.gpus())
-            obstacles = [
-                f"PID {e.pid} is a client of the MPS server" for e in anywhere if e.is_mps_client
-            ]
-        return obstacles, users
+        anywhere = await targets.computing(context.monitor.gpus())
+        return [f"PID {e.pid} is a client of the MPS server" for e in anywhere if e.is_mps_client]
 
-    async def _evict_pods(self) -> None:
-        for pod, uid in holding_pods(self._survey.devices()).items():
-            if time.monotonic() < self._eviction_due.get((pod, uid), -math.inf):
+    async def _evict(self) -> None:
+        for evictor, workload in _to_evict(self._repair.targets, self._request):
+            if self._clock.now() < self._next_eviction.get(workload, -math.inf):
                 continue
             try:
-                await self._context.schedulers.evict(pod, uid)
+                await evictor.evict(workload)
             except ActionError as error:
-                self._tell(f"pod {pod.namespace}/{pod.name} is not evicted yet: {error}")
-                self._eviction_due[pod, uid] = time.monotonic() + SLOW_PERIOD
+                self._say_once(f"{workload.title} is not evicted yet: {error}")
+                self._next_eviction[workload] = self._clock.now() + SLOW_POLL_PERIOD
             else:
-                self._tell(f"evicted pod {pod.namespace}/{pod.name}")
-                self._eviction_due[pod, uid] = math.inf
+                self._say_once(f"evicted {workload.title}")
+                self._next_eviction[workload] = math.inf
 
-    def _tell(self, text: str) -> None:
-        if text not in self._told:
-            self._told.add(text)
-            self._requester.say(f"    {text}")
-
-
-def stop_if_given_up(requester: Requester) -> None:
-    if requester.gives_up.is_set():
-        raise StopError(Result.CANCELLED, "it was cancelled")
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._repair.say(f"    {text}")

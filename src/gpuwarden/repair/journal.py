@@ -1,4 +1,4 @@
-"""What a repair has begun, on disk before it is done. Its lock allows one repair at a time."""
+"""Records each change before a repair makes it. Its lock allows one repair at a time."""
 
 import contextlib
 import logging
@@ -22,15 +22,17 @@ _VERSION = 1
 IO_TIMEOUT = 10.0
 _Result = TypeVar("_Result")
 _BUSY = "another repair is running; wait until it ends"
-_LOSS = "a repair that was under way is forgotten, so check each GPU's layout, and the node's fence"
+_LOSS = (
+    "any repair that was under way is forgotten, so check the GPUs' layouts and the node's fence"
+)
 
 
 class BusyError(ActionError):
-    pass
+    """Another repair has the lock."""
 
 
 class Journal:
-    """Its coroutines raise ActionError, unless they say otherwise."""
+    """repair.json and its lock. The coroutines raise ActionError, unless they say otherwise."""
 
     def __init__(self, path: Path, boot_id: str) -> None:
         self.boot_id = boot_id
@@ -40,9 +42,9 @@ class Journal:
         self.is_in_use = False
         # Why it could not be read or written at the last try, if so.
         self.problem = ""
-        self._path = path
+        self.path = path
         self._io = SerialIO(IO_TIMEOUT)
-        # Whether `state` is ahead of the file, and what we last knew the file to hold.
+        # Whether `state` is ahead of the file, and what the file was last known to hold.
         self.is_unsaved = False
         self._last_content: bytes | None = None
 
@@ -53,6 +55,10 @@ class Journal:
             self.state, self.is_loaded = state, True
 
     @property
+    def is_of_this_boot(self) -> bool:
+        return self.state.boot_id == self.boot_id
+
+    @property
     def is_stalled(self) -> bool:
         return self._io.is_stalled
 
@@ -61,7 +67,7 @@ class Journal:
 
     @contextlib.asynccontextmanager
     async def held(self) -> AsyncIterator[None]:
-        """Take the lock and read the file anew, since another process may have had it."""
+        """Take the lock and read the file again, since another process may have written it."""
         if self.is_in_use:
             raise BusyError(_BUSY)
         self.is_in_use, was_stalled = True, self._io.is_stalled
@@ -80,7 +86,7 @@ class Journal:
 
     @contextlib.asynccontextmanager
     async def lock_for_hook(self) -> AsyncIterator[int]:
-        """Yield a descriptor for a hook to inherit. If we die, no repair starts until it ends."""
+        """Yield a descriptor for a hook to inherit. After a crash, repairs wait for that hook."""
         lock = self.lock.for_hooks
         await self._run(lock.acquire, "write")
         try:
@@ -93,15 +99,20 @@ class Journal:
         self.is_unsaved = False
 
     async def catch_up(self) -> None:
-        """Write what an earlier save could not, unless another process has written since."""
-        async with self.held():
-            if self.is_unsaved:
-                await self.save()
+        """Try to write what an earlier save could not, unless another process has written since.
+
+        Otherwise the next agent would redo a repair that has ended. It raises nothing.
+        """
+        if self.is_unsaved:
+            with contextlib.suppress(ActionError):
+                async with self.held():
+                    if self.is_unsaved:
+                        await self.save()
 
     async def save_if_possible(self) -> None:
         """Save, and only log a failure, since putting things back must go on."""
         encoded, self.is_unsaved = msgspec.json.encode(self.state), True
-        if self._io.is_stalled:  # or the stalled, older write would have the last word
+        if self._io.is_stalled:  # or the stalled, older write would be the last
             self._io.submit(partial(self._write, encoded))
         try:
             await self.save()
@@ -117,18 +128,18 @@ class Journal:
             return await self._io.run(work)
         except OSError as error:
             cause = state_files.explain(error)
-            self.problem = f"cannot {verb} the journal {self._path}: {cause}"
+            self.problem = f"cannot {verb} the journal {self.path}: {cause}"
             raise ActionError(self.problem) from error
 
     def _write(self, encoded: bytes) -> None:
         try:
-            state_files.write_atomically(self._path, encoded)
+            state_files.write_atomically(self.path, encoded)
         finally:
             self._note_content()
 
     def _overwrite(self, encoded: bytes) -> None:
-        """It needs no free space on most file systems. JSON may end in blanks."""
-        with self._path.open("r+b", buffering=0) as file:
+        """Write over the file in place, padded with blanks, which mostly needs no free space."""
+        with self.path.open("r+b", buffering=0) as file:
             if len(encoded) <= (size := os.fstat(file.fileno()).st_size):
                 file.write(encoded.ljust(size))
                 os.fsync(file.fileno())
@@ -139,10 +150,10 @@ class Journal:
         self._note_content()
         if self.is_unsaved and self._last_content == known:
             return self.state
-        saved = state_files.load(self._path, JournalState, _VERSION, _LOSS)
+        saved = state_files.load(self.path, JournalState, _VERSION, _LOSS)
         self.is_unsaved = False
         return saved or JournalState(_VERSION, self.boot_id)
 
     def _note_content(self) -> None:
         with contextlib.suppress(OSError, ValueError):
-            self._last_content = state_files.read_bytes(self._path)
+            self._last_content = state_files.read_bytes(self.path)

@@ -1,4 +1,4 @@
-"""The profiles of well-known GPUs, since NVML may tell none while MIG is off.
+"""The profiles of well-known GPUs, since NVML may list none while MIG is off.
 
 They only serve to refuse a layout before the mode is changed. Once it is on, NVML's own decide.
 """
@@ -9,7 +9,7 @@ _NVIDIA = 0x10DE
 
 
 def _seven_slices(one: int, two: int, four: int, eight: int) -> tuple[MigProfile, ...]:
-    """From the gigabytes in that many memory slices."""
+    """Return a GPU's profiles, given the gigabytes in one, two, four and eight memory slices."""
     return (
         MigProfile(f"1g.{one}gb", 19, 1, most=7, size=1, starts=tuple(range(7))),
         MigProfile(f"1g.{one}gb+me", 20, 1, most=1, size=1, starts=tuple(range(7))),
@@ -50,5 +50,5 @@ _BY_DEVICE_ID = {
 
 
 def known_profiles(pci_device_id: int) -> tuple[MigProfile, ...]:
-    """`pci_device_id` is NVML's, with the vendor in its lower half."""
+    """Return a model's profiles, if known. As in NVML, the id's lower half is the vendor."""
     return _BY_DEVICE_ID.get(pci_device_id >> 16, ()) if pci_device_id & 0xFFFF == _NVIDIA else ()

@@ -1,4 +1,4 @@
-"""Layouts as people write them."""
+"""Parses the notation for layouts on the command line."""
 
 import re
 
@@ -10,22 +10,22 @@ from gpuwarden.model.control import SliceRequest
 PROFILE = r"(?:[1-9]c\.)?[1-9]g\.[0-9]{1,4}gb(?:[+-][a-z][a-z0-9.]{0,15}){0,4}"
 MAX_SLICES = 64
 
-_TERM = re.compile(rf"({PROFILE})(?:\*([0-9]{{1,2}}))?(?:@([0-9]{{1,2}}))?")
+_SLICES = re.compile(rf"({PROFILE})(?:\*([0-9]{{1,2}}))?(?:@([0-9]{{1,2}}))?")
 
 
 def parse_layout(text: str) -> tuple[SliceRequest, ...]:
-    """From PROFILE[*N][@START],... Raises InputError."""
-    terms = []
+    """Parse PROFILE[*N][@START],... Raises InputError."""
+    requests = []
     for item in without_blanks(text.lower()).split(","):
-        found = _TERM.fullmatch(item)
+        found = _SLICES.fullmatch(item)
         if not found or int(found[2] or 1) == 0:
             raise InputError(
-                f"{quoted(item)} is no slice; "
+                f"{quoted(item)} is not a slice; "
                 "write PROFILE[*N][@START], as in '3g.40gb@4,1g.10gb*4'"
             )
-        terms.append(
+        requests.append(
             SliceRequest(found[1], int(found[2] or 1), int(found[3]) if found[3] else None)
         )
-        if sum(term.count or 1 for term in terms) > MAX_SLICES:
+        if sum(each.count or 1 for each in requests) > MAX_SLICES:
             raise InputError(f"the layout has over {MAX_SLICES} slices; give those of one GPU")
-    return tuple(terms)
+    return tuple(requests)

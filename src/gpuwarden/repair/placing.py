@@ -1,4 +1,4 @@
-"""Finds places for slices. The driver's own choice depends on their order, and can fail."""
+"""Chooses the placements of slices, since the driver's own choice depends on order and can fail."""
 
 import re
 from collections import Counter
@@ -15,23 +15,25 @@ _HOPPER = 9
 
 
 class _Wanted(NamedTuple):
+    """A slice to place, with the sizes of its compute instances."""
+
     profile: MigProfile
     start: int | None
     part_sizes: tuple[int, ...]
 
 
 def place(
-    terms: Sequence[SliceRequest],
+    requests: Sequence[SliceRequest],
     profiles: Sequence[MigProfile],
     present: Sequence[Instance],
     in_use: Collection[int],
     generation: int,
 ) -> tuple[Instance, ...]:
-    """Of all layouts, one that keeps the most slices, first those whose starts are `in_use`.
+    """Return the layout that keeps the most present slices, first those whose starts are `in_use`.
 
     `generation` is the GPU's, as in `Traits`. Raises InputError when there is no layout.
     """
-    wanted = _instances_for(terms, profiles, generation)
+    wanted = _instances_for(requests, profiles, generation)
     if _is_spread_over(wanted, present):
         return tuple(present)
     wanted.sort(
@@ -51,7 +53,7 @@ def place(
 
 
 def _is_spread_over(wanted: Sequence[_Wanted], present: Sequence[Instance]) -> bool:
-    """Whether the same compute instances exist, however they are shared out."""
+    """Return whether the wanted compute instances exist already, in whichever slices."""
     asked = Counter((each.profile.id, size) for each in wanted for size in each.part_sizes)
     found = Counter((each.profile_id, part.size) for each in present for part in each.parts)
     is_free = all(each.start is None for each in wanted)
@@ -59,14 +61,14 @@ def _is_spread_over(wanted: Sequence[_Wanted], present: Sequence[Instance]) -> b
 
 
 def _instances_for(
-    terms: Sequence[SliceRequest], profiles: Sequence[MigProfile], generation: int
+    requests: Sequence[SliceRequest], profiles: Sequence[MigProfile], generation: int
 ) -> list[_Wanted]:
     by_name = {profile.name.lower(): profile for profile in profiles}
     wanted: list[_Wanted] = []
     parts: list[_Wanted] = []
-    for term in terms:
-        split = _SPLIT.fullmatch(term.profile)
-        name = split[2] if split else term.profile
+    for request in requests:
+        split = _SPLIT.fullmatch(request.profile)
+        name = split[2] if split else request.profile
         if not (profile := by_name.get(name)):
             hint = did_you_mean(name, by_name)
             raise InputError(f"there is no profile {name}{hint}; {_describe(profiles)}")
@@ -75,25 +77,28 @@ def _instances_for(
             listed = ", ".join(f"{each}c" for each in sizes)
             raise InputError(f"{name} has no compute instance of {size} slices; it has {listed}")
         count = (
-            profile.most * (profile.compute_slices // size) if term.count is None else term.count
+            profile.most * (profile.compute_slices // size)
+            if request.count is None
+            else request.count
         )
         if size < profile.compute_slices:
-            parts += [_Wanted(profile, term.start, (size,))] * count
+            parts += [_Wanted(profile, request.start, (size,))] * count
             continue
         for position in range(count):  # several follow each other from their start
-            start = None if term.start is None else term.start + position * profile.size
+            start = None if request.start is None else request.start + position * profile.size
             wanted.append(_Wanted(profile, start, (size,)))
     return wanted + _packed(parts, generation)
 
 
 def _part_sizes(profile: MigProfile) -> list[int]:
-    """NVML tells them only for a slice that exists. None lies between a half and the whole."""
+    """Return the sizes of a profile's compute instances, which NVML lists only for a live slice."""
+    # No size lies between a half and the whole.
     whole = profile.compute_slices
     return [*(size for size in _PART_SIZES if size < whole and 2 * size <= whole + 1), whole]
 
 
 def _holds(profile: MigProfile, sizes: Sequence[int], generation: int) -> bool:
-    """From Hopper on, the room of each is rounded up to a power of two."""
+    """Return whether these compute instances fit. From Hopper on, each takes a power of two."""
 
     def room(size: int) -> int:
         return 1 << (size - 1).bit_length() if generation >= _HOPPER else size
@@ -103,7 +108,7 @@ def _holds(profile: MigProfile, sizes: Sequence[int], generation: int) -> bool:
 
 
 def _packed(parts: list[_Wanted], generation: int) -> list[_Wanted]:
-    """Compute instances go into as few GPU instances as will hold them, the large ones first."""
+    """Pack compute instances into as few GPU instances as will hold them, the large ones first."""
     hosts: list[_Wanted] = []
     for part in sorted(parts, key=lambda each: (each.start is None, -each.part_sizes[0])):
         for position, host in enumerate(hosts):
@@ -118,7 +123,7 @@ def _packed(parts: list[_Wanted], generation: int) -> list[_Wanted]:
 
 
 def _may_fit(wanted: Sequence[_Wanted], profiles: Sequence[MigProfile]) -> bool:
-    """The limits that placements do not express."""
+    """Check the limits that placements do not express."""
     counts = Counter(each.profile for each in wanted)
     compute_slices = max((each.compute_slices for each in profiles), default=0)
     return (
@@ -126,20 +131,20 @@ def _may_fit(wanted: Sequence[_Wanted], profiles: Sequence[MigProfile]) -> bool:
         and sum(each.profile.compute_slices for each in wanted) <= compute_slices
         # There is one set of media engines.
         and sum("+me" in each.profile.name for each in wanted) <= 1
-        and not _media_hog(wanted)
+        and not _media_conflict(wanted)
     )
 
 
-def _media_hog(wanted: Sequence[_Wanted]) -> str | None:
-    """A profile that takes all media engines, although another slice needs some."""
-    needy = [each.profile.name for each in wanted if "-me" not in each.profile.name]
-    return next((name for name in needy if "+me.all" in name and len(needy) > 1), None)
+def _media_conflict(wanted: Sequence[_Wanted]) -> str | None:
+    """Return a profile that takes all media engines, although another slice needs some."""
+    with_media = [each.profile.name for each in wanted if "-me" not in each.profile.name]
+    return next((name for name in with_media if "+me.all" in name and len(with_media) > 1), None)
 
 
 def _broken_rule(wanted: Sequence[_Wanted], generation: int) -> str | None:
-    """Advice for the limits that a list of the profiles would not explain."""
-    if hog := _media_hog(wanted):
-        return f"only -me profiles fit beside {hog}, which takes all media engines"
+    """Explain a broken limit that a list of the profiles would not explain."""
+    if name := _media_conflict(wanted):
+        return f"only -me profiles fit beside {name}, which takes all media engines"
     for profile in dict.fromkeys(each.profile for each in wanted):
         sizes = [size for each in wanted if each.profile == profile for size in each.part_sizes]
         if _holds(profile, sizes, _HOPPER - 1) and not _holds(profile, sizes, generation):
@@ -153,13 +158,13 @@ def _layouts(
     if len(done) == len(wanted):
         yield done
         return
-    next_up = wanted[len(done)]
-    profile, parts = next_up.profile, tuple(map(ComputeInstanceSpec, next_up.part_sizes))
+    slice_ = wanted[len(done)]
+    profile, parts = slice_.profile, tuple(map(ComputeInstanceSpec, slice_.part_sizes))
     # Equal slices are placed in rising order, or each layout would come many times.
-    lowest = done[-1].start if done and wanted[len(done) - 1] == next_up else -1
+    lowest = done[-1].start if done and wanted[len(done) - 1] == slice_ else -1
     for start in profile.starts:
         is_free = all(start >= e.start + e.size or e.start >= start + profile.size for e in done)
-        if is_free and start > lowest and next_up.start in (None, start):
+        if is_free and start > lowest and slice_.start in (None, start):
             new = Instance(
                 profile.name, profile.id, profile.compute_slices, start, profile.size, parts
             )

@@ -1,30 +1,30 @@
-"""Runs one repair at a time, and sees each to an end."""
+"""Runs one repair at a time: locks, fences, waits, calls the procedure, and releases."""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any
 
 from gpuwarden.base.errors import ActionError, InputError
-from gpuwarden.model import control
+from gpuwarden.base.text import quoted
 from gpuwarden.model.addresses import find_gpu
-from gpuwarden.model.control import Finished
+from gpuwarden.model.control import Finished, RepairRequest
 from gpuwarden.model.devices import Gpu
-from gpuwarden.model.repairs import Result, Stage
-from gpuwarden.repair.cleanup import Cleanup, show
-from gpuwarden.repair.context import RepairContext, Requester
-from gpuwarden.repair.idle_wait import StopError
-from gpuwarden.repair.journal import Journal
-from gpuwarden.repair.partitioning import Partitioner
-from gpuwarden.repair.preflight import Preflight
-from gpuwarden.repair.reset import Reset
+from gpuwarden.model.repairs import Repair, Result, Stage
+from gpuwarden.model.setups import Setup
+from gpuwarden.repair import programs
+from gpuwarden.repair.context import RepairContext, Requester, StopError
+from gpuwarden.repair.fences import lift_fences
+from gpuwarden.repair.idle_wait import fence_and_wait, plan_fences_and_wait
+from gpuwarden.repair.procedure import ActiveRepair, DeferredError, Plan, Procedure
 from gpuwarden.repair.target_state import TargetState
 
 log = logging.getLogger(__name__)
 
 
 class RepairRunner:
-    """`ended` hears of each reset's result, with a sentence about it.
+    """Runs procedures, and finishes or undoes the repair that a crash has left in the journal.
 
     `check_code` raises ActionError if no new repair may begin with the installed code.
     """
@@ -32,175 +32,211 @@ class RepairRunner:
     def __init__(
         self,
         context: RepairContext,
-        journal: Journal,
-        ended: Callable[[Result, str], None],
+        procedures: Sequence[Procedure[Any]],
         check_code: Callable[[], Awaitable[None]],
     ) -> None:
-        self._check_code = check_code
-        self.journal = journal
         self._context = context
-        self._ended = ended
-        # The driver's worker takes one operation at a time, also from those who only look.
-        self._turn = asyncio.Lock()
+        self._journal = context.journal
+        self._procedures = {each.name: each for each in procedures}
+        self._check_code = check_code
+        self._running = asyncio.Lock()
 
     @property
     def has_pending_work(self) -> bool:
-        state = self.journal.state
-        is_outdated = state.unrestored and state.boot_id != self.journal.boot_id
+        """Whether the journal holds something to finish, undo or lift."""
+        state = self._journal.state
+        is_outdated = state.unrestored and not self._journal.is_of_this_boot
         return bool(state.repair or is_outdated or (state.fences and not state.unrestored))
 
-    async def reset(
-        self,
-        request: control.ResetRequest,
-        requester: Requester,
-        begins: Callable[[], None] = lambda: None,
-    ) -> Finished:
-        """Raises InputError, or ActionError if it cannot even begin."""
-        context, journal = self._context, self.journal
+    async def run(self, request: RepairRequest, requester: Requester) -> Finished:
+        """Carry out a request. Raises InputError, or ActionError if it cannot even begin."""
+        context, procedure = self._context, self._procedure_for(request)
         gpus = list(dict.fromkeys(find_gpu(name, context.monitor.gpus()) for name in request.gpus))
-        if not gpus:
+        if procedure.needs_idle_gpus and not gpus:
             raise InputError("no GPU is named; give its index, UUID or PCI bus id")
-        wait = context.settings.wait if request.wait is None else request.wait
-        title = f"the reset of GPU {' '.join(str(gpu.index) for gpu in gpus)}"
         await self._check_code()
-        async with self._exclusively(requester, only_looking=request.dry_run):
-            survey = TargetState(context, gpus)
-            preflight = Preflight(context, survey, journal.state.unrestored)
-            await preflight.run(evict=request.evict)
-            if request.dry_run:
-                for line in preflight.plan(evict=request.evict, wait=wait):
+        async with self._locked():
+            if not request.dry_run:
+                await self._recover(requester)
+            await context.owners.refresh()
+            plans = await procedure.plan(request, TargetState(context, gpus), requester)
+            for plan in plans:
+                if procedure.needs_idle_gpus:
+                    await plan_fences_and_wait(plan, request)
+                for line in (*plan.summary, *plan.details) if request.dry_run else ():
                     requester.say(line)
-                return (
-                    _blocked(preflight.blockers, requester)
-                    if preflight.blockers
-                    else Finished(True, "")
-                )
-            if preflight.blockers:
-                self._ended(Result.BLOCKED, f"{title} is blocked: {preflight.blockers[0]}")
-                return _blocked(preflight.blockers, requester)
-            begins()
-            work = Reset(context, journal, survey, requester).run(
-                preflight.fences, wait, evict=request.evict
-            )
-            result, problems = await self._to_the_end(work, requester)
-        message = (
-            f"{title} did not succeed: {'. '.join(problems)}" if problems else f"{title} succeeded"
-        )
-        if result is Result.SUCCESS and problems:
-            message = f"{title} succeeded, but {'. '.join(problems)}"
-        self._ended(result, message)
-        return Finished(not problems, message)
-
-    async def apply_layouts(self, request: control.ApplyLayouts, requester: Requester) -> Finished:
-        """Raises InputError or ActionError, before anything is changed."""
-        await self._check_code()
-        async with self._exclusively(requester, only_looking=request.dry_run):
-            partitioner = Partitioner(self._context, self.journal, requester)
-            changes = await partitioner.plan(request)
-            for line in (line for change in changes for line in change.lines()):
-                requester.say(line)
-            if blockers := await partitioner.blockers(changes):
-                return _blocked(blockers, requester)
-            pending = []
-            for change in () if request.dry_run else (each for each in changes if each.is_needed):
-                _, problems = await self._to_the_end(partitioner.apply(change), requester)
-                failure = f"GPU {change.gpu.index} is not changed: {'. '.join(problems)}"
-                if change.gpu in partitioner.left_pending:  # one reboot is to serve them all
-                    pending.append(failure)
-                    requester.say(f"GPU {change.gpu.index}: the new mode is pending")
-                elif problems:
-                    return Finished(False, ". ".join([*pending, failure]))
-        return Finished(not pending, ". ".join(pending))
+            if blocked := [plan for plan in plans if plan.blockers]:
+                for blocker in dict.fromkeys(each for plan in blocked for each in plan.blockers):
+                    requester.say(f"Blocked: {blocker}")
+                cause, title = blocked[0].blockers[0], procedure.title(blocked[0].targets.gpus)
+                if not request.dry_run:
+                    procedure.report(Result.BLOCKED, f"the {title} is blocked: {cause}")
+                return Finished(False, f"nothing was changed: {cause}")
+            if request.dry_run:
+                return Finished(True, "")
+            requester.on_begin()
+            outcomes = []
+            for plan in plans:
+                outcome, is_deferred = await self._run_plan(procedure, plan, request, requester)
+                outcomes.append(outcome)
+                if not (outcome.succeeded or is_deferred):
+                    break
+        message = ". ".join(each.message for each in outcomes if each.message)
+        return Finished(all(each.succeeded for each in outcomes), message)
 
     async def recover(self) -> None:
         """Finish or undo what an earlier agent left. Raises ActionError."""
-        async with self._exclusively(
-            Requester(lambda text: log.info("%s", text.strip()), asyncio.Event())
-        ):
-            pass
+        async with self._locked():
+            await self._recover(
+                Requester(lambda text: log.info("%s", text.strip()), asyncio.Event())
+            )
 
     async def give_up_on(self, gpu: Gpu) -> bool:
-        """Lift the fence of a stranded GPU. False if it had none. Raises ActionError."""
-        if self.journal.is_loaded and gpu.uuid not in self.journal.state.unrestored:
+        """Lift the fence of an unrestored GPU. Return False if it had none. Raises ActionError."""
+        journal = self._journal
+        if journal.is_loaded and gpu.uuid not in journal.state.unrestored:
             return False
-        async with self._exclusively(Requester(lambda _: None, asyncio.Event())):
-            state = self.journal.state
-            before = dict(state.unrestored)
-            if state.unrestored.pop(gpu.uuid, None) is None:
+        async with self._locked():
+            await self._recover(Requester(lambda _: None, asyncio.Event()))
+            before = dict(journal.state.unrestored)
+            if journal.state.unrestored.pop(gpu.uuid, None) is None:
                 return False
             try:
-                await self.journal.save()
+                await journal.save()
             except ActionError:
-                state.unrestored = before
+                journal.state.unrestored = before
                 raise
-            await Cleanup(self._context, self.journal, lambda _: None).run()
+            await self._end_entry()
         return True
 
     async def until_idle(self) -> None:
-        async with self._turn:
+        """Wait until no repair or dry run is under way."""
+        async with self._running:
             pass
 
+    def _procedure_for(self, request: RepairRequest) -> Procedure[Any]:
+        procedure = self._procedures.get(request.procedure)
+        if procedure is None or not isinstance(request, procedure.request_type):
+            raise InputError(
+                f"this agent cannot run the procedure {quoted(request.procedure)} by name; "
+                "check the name, and the agent's release and options"
+            )
+        return procedure
+
     @contextlib.asynccontextmanager
-    async def _exclusively(
-        self, requester: Requester, *, only_looking: bool = False
-    ) -> AsyncIterator[None]:
-        async with self.journal.held(), self._turn:
+    async def _locked(self) -> AsyncIterator[None]:
+        async with self._journal.held(), self._running:
             try:
-                show(self._context, self.journal)
-                if not only_looking:
-                    if self.has_pending_work:
-                        await self._recover(requester)
-                    # A journal at rest may be of an earlier boot.
-                    self.journal.state.boot_id = self.journal.boot_id
+                self._context.show_journal()
                 yield
             finally:
-                # Even after a bug in the way out, the GPUs must be read again.
+                # Even after a bug in the cleanup, the GPUs must be read again.
                 self._context.monitor.resume()
                 await self._context.driver.close()
 
-    async def _recover(self, requester: Requester) -> None:
-        state = self.journal.state
-        repair, is_same_boot = state.repair, state.boot_id == self.journal.boot_id
-        if repair:
-            requester.say(f"An earlier repair was interrupted at the step '{repair.stage}'.")
-        if repair and repair.stage is Stage.PARTITION and is_same_boot:
-            await Partitioner(self._context, self.journal, requester).spare_what_is_in_use(repair)
-        ending = Cleanup(self._context, self.journal, requester.say)
-        await ending.run()
-        for trouble in ending.errors:
-            requester.say(trouble)
-        if repair and repair.stage is not Stage.PARTITION:
-            result = Result.SUCCESS if repair.reset_at and is_same_boot else Result.INTERRUPTED
-            if any(gpu.uuid in state.unrestored for gpu in repair.gpus):
-                result = Result.FAILED
-            indexes = " ".join(str(gpu.index) for gpu in repair.gpus)
-            fate = ". ".join(ending.errors) or (
-                "finished" if result is Result.SUCCESS else "undone"
-            )
-            self._ended(result, f"the interrupted reset of GPU {indexes}: {fate}")
-
-    async def _to_the_end(
-        self, work: Awaitable[None], requester: Requester
-    ) -> tuple[Result, list[str]]:
-        result, problems = Result.SUCCESS, []
+    async def _run_plan(
+        self, procedure: Procedure[Any], plan: Plan, request: RepairRequest, requester: Requester
+    ) -> tuple[Finished, bool]:
+        """Run one plan and clean up after it. Return its outcome, and whether it was deferred."""
+        gpus, state = tuple(plan.targets.gpus), self._journal.state
+        state.repair = Repair(gpus, Stage.FENCE, procedure.name)
+        repair = ActiveRepair(state.repair, plan.targets, requester)
+        result, is_deferred = Result.SUCCESS, False
         try:
-            await work
+            if procedure.needs_idle_gpus:
+                await fence_and_wait(procedure, repair, plan.fences, request)
+            # Recorded while the fences are up, so that no work lands on a GPU found faulty.
+            for gpu, issue in await plan.run(repair):
+                await self._context.monitor.add_issue(gpu, issue)
+                repair.errors.append(f"GPU {gpu.index} has {issue.reason}: {issue.meaning}")
         except (ActionError, InputError) as error:
             result = error.result if isinstance(error, StopError) else Result.FAILED
-            problems.append(str(error))
-        except Exception as error:  # a bug must not leave a GPU dismantled either
+            is_deferred = isinstance(error, DeferredError)
+            repair.errors.append(str(error))
+        except Exception as error:  # a bug must not leave a GPU without its slices either
             log.exception("a repair failed")
-            result, problems = Result.FAILED, [f"a bug in gpuwarden, please report it: {error!r}"]
-        state = self.journal.state
-        gpus, was_reset = (state.repair.gpus, state.repair.reset_at) if state.repair else ((), None)
-        ending = Cleanup(self._context, self.journal, requester.say)
-        await ending.run()
-        if was_reset and any(gpu.uuid in state.unrestored for gpu in gpus):
             result = Result.FAILED
-        return result, problems + ending.errors
+            repair.errors.append(f"gpuwarden has a bug, please report it: {error!r}")
+        await procedure.restore(repair)
+        await self._release(repair)
+        if result is Result.SUCCESS and repair.errors and self._is_unrestored(gpus):
+            result = Result.FAILED
+        message = procedure.describe(gpus, result, repair.errors)
+        procedure.report(result, message)
+        return Finished(not repair.errors, message), is_deferred
+
+    async def _recover(self, requester: Requester) -> None:
+        journal = self._journal
+        if entry := journal.state.repair:
+            await self._recover_entry(entry, requester)
+        elif self.has_pending_work:
+            for error in await self._end_entry():
+                requester.say(error)
+        # A journal with nothing to do may be from an earlier boot.
+        journal.state.boot_id = journal.boot_id
+
+    async def _recover_entry(self, entry: Repair, requester: Requester) -> None:
+        repair = ActiveRepair(entry, TargetState(self._context, entry.gpus), requester)
+        procedure, result = self._procedures.get(entry.procedure), Result.INTERRUPTED
+        requester.say(f"An earlier repair was interrupted in the stage '{entry.stage}'.")
+        if not self._journal.is_of_this_boot:
+            for gpu in entry.gpus:
+                _log_lost_layout(gpu, entry.setups.get(gpu.uuid))
+        elif procedure is None:
+            raise ActionError(
+                f"the journal holds an interrupted repair of the kind {quoted(entry.procedure)}, "
+                "which this agent does not have, so its GPUs stay fenced; start the agent with its "
+                "earlier release and options, or reboot the node to give that repair up"
+            )
+        elif await procedure.recover(repair):
+            result = Result.SUCCESS
+        await self._release(repair)
+        for error in repair.errors:
+            requester.say(error)
+        if procedure:
+            outcome = "finished" if result is Result.SUCCESS else "undone"
+            procedure.report(
+                Result.FAILED if self._is_unrestored(entry.gpus) else result,
+                f"the interrupted {procedure.title(entry.gpus)}: "
+                + (". ".join(repair.errors) or outcome),
+            )
+
+    async def _release(self, repair: ActiveRepair) -> None:
+        """Resume monitoring, start the stopped clients, and lift the fences. It raises nothing."""
+        context = self._context
+        context.monitor.resume()
+        await context.driver.close()
+        for name in reversed(repair.entry.stopped_hooks):
+            repair.say(f"    start {name}")
+            try:
+                await programs.run_hook(context.settings, name, "start", repair.entry.gpus)
+            except ActionError as error:
+                repair.errors.append(str(error))
+        repair.errors += await self._end_entry()
+
+    async def _end_entry(self) -> list[str]:
+        """End the journal's repair, and lift the fences unless a GPU is unrestored.
+
+        Returns the errors of the fences that are still up.
+        """
+        journal, state = self._journal, self._journal.state
+        if not journal.is_of_this_boot:
+            for each in state.unrestored.values():
+                _log_lost_layout(each.gpu, each.setup)
+            state.unrestored, state.boot_id = {}, journal.boot_id
+        state.repair = None
+        await journal.save_if_possible()
+        self._context.show_journal()
+        return [] if state.unrestored else await lift_fences(journal, self._context.fences)
+
+    def _is_unrestored(self, gpus: Sequence[Gpu]) -> bool:
+        return any(gpu.uuid in self._journal.state.unrestored for gpu in gpus)
 
 
-def _blocked(blockers: list[str], requester: Requester) -> Finished:
-    for blocker in dict.fromkeys(blockers):
-        requester.say(f"Blocked: {blocker}")
-    return Finished(False, f"nothing was changed: {blockers[0]}")
+def _log_lost_layout(gpu: Gpu, setup: Setup | None) -> None:
+    if setup and setup.instances:
+        log.warning(
+            "the node was rebooted during a repair of %s, and the agent leaves that GPU as it is; "
+            "to get its slices back, run: gpuwarden mig apply %s %s",
+            *(gpu.title, gpu.uuid, setup.layout),
+        )

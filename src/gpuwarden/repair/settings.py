@@ -1,4 +1,4 @@
-"""How repairs are done."""
+"""The settings of repairs."""
 
 from pathlib import Path
 
@@ -6,6 +6,8 @@ from msgspec import Struct
 
 
 class RepairSettings(Struct, frozen=True, kw_only=True):
+    """The values of the repair options, and the environment for nvidia-smi and the hooks."""
+
     nvidia_smi: str | None
     hooks_dir: Path | None
     wait: float

@@ -1,1 +1,1 @@
-"""Connects the repairs to the running agent."""
+"""Connects the repairs to a running agent: its commands, its background work and its workers."""

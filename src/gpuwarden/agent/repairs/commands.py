@@ -1,9 +1,9 @@
-"""The commands of the control socket that run no repair."""
+"""Answers `health clear` and `mig show`, which run no repair."""
 
 import logging
 from collections.abc import Sequence
 
-from gpuwarden.health.service import Health
+from gpuwarden.health.service import HealthService
 from gpuwarden.model import control
 from gpuwarden.model.addresses import find_gpu
 from gpuwarden.model.devices import Gpu
@@ -17,9 +17,9 @@ log = logging.getLogger(__name__)
 
 
 async def clear_health(
-    health: Health, runner: RepairRunner, request: control.ClearHealth
+    health: HealthService, runner: RepairRunner, request: control.ClearHealth
 ) -> control.Cleared:
-    """Raises InputError before anything is cleared, or ActionError."""
+    """Clear the GPUs' issues and fences. Raises ActionError, or InputError before any change."""
     known = [board.gpu for board in health.tracker.boards]
     results, unsaved = [], ""
     for gpu in dict.fromkeys([find_gpu(name, known) for name in request.gpus]):
@@ -36,19 +36,19 @@ async def clear_health(
 
 
 async def show_layouts(context: RepairContext, request: control.ShowLayouts) -> control.Layouts:
-    """From the monitor alone, so that it works during a repair. Raises InputError."""
+    """Describe the layouts. It takes no lock, so it works during a repair. Raises InputError."""
     monitor = context.monitor
     gpus = [find_gpu(name, monitor.gpus()) for name in request.gpus] or monitor.gpus()
     if up := [gpu for gpu in gpus if all(each.up for each in monitor.devices(gpu))]:
         await monitor.read_now(up)
-    await context.schedulers.refresh()
+    await context.owners.refresh()
     return control.Layouts(
         tuple(_shown(gpu, monitor.saved_setup(gpu), monitor.devices(gpu)) for gpu in gpus)
     )
 
 
 def _shown(gpu: Gpu, setup: Setup | None, devices: Sequence[Device]) -> control.ShownGpu:
-    state = "its layout cannot be read, which takes root"
+    state = "its layout cannot be read, which needs root"
     if setup:
         state = "no MIG" if setup.mig is None else f"MIG {'on' if setup.mig else 'off'}"
         if setup.mig != setup.mig_pending:
@@ -56,7 +56,8 @@ def _shown(gpu: Gpu, setup: Setup | None, devices: Sequence[Device]) -> control.
             state += f", {'on' if setup.mig_pending else 'off'} after {means}"
     if not all(each.up for each in devices):
         state = f"down; last known: {state}" if setup else "down"
-    state += ", fenced" * any(each.fenced for each in devices)
+    if any(each.fenced for each in devices):
+        state += ", fenced"
     by_start = {
         each.slice.placement.start: each for each in devices if each.slice and each.slice.placement
     }
@@ -79,9 +80,8 @@ def _shown_slice(instance: Instance, device: Device | None) -> control.ShownSlic
 def _owners(device: Device | None) -> tuple[str, ...]:
     if device is None:
         return ()
-    states = {
-        True: ("handed out",),
-        False: ("free",),
-        None: ("owner unknown",) * bool(device.doubted_by),
-    }
-    return tuple(dict.fromkeys(owner.title for owner in device.owners)) or states[device.allocated]
+    if titles := tuple(dict.fromkeys(owner.title for owner in device.owners)):
+        return titles
+    if device.allocated is None:
+        return ("owner unknown",) if device.doubted_by else ()
+    return ("allocated",) if device.allocated else ("free",)

@@ -1,56 +1,59 @@
-"""The agent's hold on the driver and its knowledge of the GPUs, as a repair needs them."""
+"""Gives repairs the agent's view of the GPUs, and control over its reading workers."""
 
 import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 
-from gpuwarden.agent.cycle import Cycle
-from gpuwarden.driver.change_worker import ChangeWorker
 from gpuwarden.driver.dcgm_source import DcgmSource
 from gpuwarden.driver.supervisor import START_LIMIT, Supervisor
+from gpuwarden.health.service import HealthService
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.health import Issue
-from gpuwarden.model.repairs import Stage
+from gpuwarden.model.repairs import RepairProgress, Stage
 from gpuwarden.model.selector import Selector
 from gpuwarden.model.setups import Setup
-from gpuwarden.model.snapshot import Device
+from gpuwarden.model.snapshot import Device, Snapshot
 
 _FENCE_HOLDER = "repair"
 _READ_TIMEOUT = 5.0
 
 
 class RepairMonitor:
+    """Implements `gpuwarden.repair.context.Monitor`, which documents the methods."""
+
     def __init__(
         self,
-        cycle: Cycle,
+        health: HealthService,
+        progress: RepairProgress,
         selector: Selector,
         supervisor: Supervisor,
-        change_worker: ChangeWorker,
         dcgm: DcgmSource | None,
-        next_page: Callable[[], Awaitable[None]],
+        snapshot: Callable[[], Snapshot],
+        next_cycle: Callable[[], Awaitable[None]],
     ) -> None:
-        self._cycle = cycle
-        self._health = cycle.health
+        self._health = health
+        self._progress = progress
         self._selector = selector
         self._supervisor = supervisor
-        self._change_worker = change_worker
         self._dcgm = dcgm
-        self._next_page = next_page
+        self._supervisors = [supervisor, dcgm.supervisor] if dcgm else [supervisor]
+        self._snapshot = snapshot
+        self._next_cycle = next_cycle
         self._fenced: set[str] = set()
-        self._steps_at_the_line = 0.0
+        # By how much the wall clock had been set when the reset's time was taken.
+        self._clock_steps_at_reset = 0.0
 
     @property
     def is_stuck(self) -> bool:
-        is_dcgm_stuck = self._dcgm is not None and self._dcgm.supervisor.is_stuck
-        return self._supervisor.is_stuck or self._change_worker.is_stuck or is_dcgm_stuck
+        return any(each.is_stuck for each in self._supervisors)
 
     def gpus(self) -> Sequence[Gpu]:
         return [board.gpu for board in self._health.tracker.boards]
 
     def devices(self, gpu: Gpu) -> Sequence[Device]:
         selector = self._selector
-        found = [each for each in self._cycle.snapshot.devices if each.gpu.uuid == gpu.uuid]
+        found = [each for each in self._snapshot().devices if each.gpu.uuid == gpu.uuid]
         sees_slices = selector.all_slices or gpu.uuid in selector.whole_gpus
         is_whole = selector.watches_board(gpu) and (
             sees_slices or all(e.allocatable for e in found)
@@ -63,17 +66,19 @@ class RepairMonitor:
     def saved_setup(self, gpu: Gpu) -> Setup | None:
         return self._health.tracker.saved_setup(gpu.uuid)
 
+    def hold(self) -> None:
+        for each in self._supervisors:
+            each.hold()
+
     async def release(self) -> None:
-        if self._dcgm:
-            self._dcgm.supervisor.hold()
+        self.hold()
         await self._supervisor.release()
         if self._dcgm and self._dcgm.has_started:
             await self._dcgm.supervisor.release()
 
     def resume(self) -> None:
-        self._supervisor.resume()
-        if self._dcgm:
-            self._dcgm.supervisor.resume()
+        for each in self._supervisors:
+            each.resume()
 
     async def read_now(self, gpus: Collection[Gpu]) -> None:
         asked = time.monotonic()
@@ -84,28 +89,32 @@ class RepairMonitor:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(START_LIMIT):
                 while self._supervisor.is_resuming:
-                    await self._next_page()
+                    await self._next_cycle()
             async with asyncio.timeout(_READ_TIMEOUT):
                 while unread := [gpu.uuid for gpu in gpus if not is_read(gpu)]:
                     self._supervisor.read_now(unread)
                     with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(self._next_page(), 0.5)
+                        await asyncio.wait_for(self._next_cycle(), 0.5)
 
     def mark_reset_time(self) -> float:
         self._health.read_kernel_log(at_once=True)
-        line, self._steps_at_the_line = self._health.wall(), self._health.clock_steps
-        return line
+        moment, self._clock_steps_at_reset = self._health.wall(), self._health.clock_steps
+        return moment
 
     def faults_since(self, gpu: Gpu, moment: float) -> Sequence[str]:
         self._health.read_kernel_log(at_once=True)
-        moment += self._health.clock_steps - self._steps_at_the_line
+        moment += self._health.clock_steps - self._clock_steps_at_reset
         return [f"XID {code}" for code in self._health.tracker.condemning_xids(gpu.uuid, moment)]
+
+    async def add_issue(self, gpu: Gpu, issue: Issue) -> None:
+        self._health.add_issue(gpu.uuid, issue)
+        await self._health.save()  # before the journal's entry ends, or a crash would lose both
 
     async def clear_health(self, gpu: Gpu) -> None:
         await self._health.clear(gpu.uuid, was_reset=True)
 
-    def show(self, steps: Mapping[str, Stage], fenced: Collection[str]) -> None:
-        self._cycle.repairs.stages = dict(steps)
+    def show(self, stages: Mapping[str, Stage], fenced: Collection[str]) -> None:
+        self._progress.stages = dict(stages)
         for uuid in self._fenced - set(fenced):
             self._health.lift_fence(uuid, _FENCE_HOLDER)
         for uuid in fenced:

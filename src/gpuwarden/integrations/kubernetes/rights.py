@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpuwarden.integrations.kubernetes.node_actions import api_client
+from gpuwarden.integrations.kubernetes.api_calls import api_client
 from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
 
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"

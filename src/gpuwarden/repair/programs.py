@@ -1,4 +1,4 @@
-"""The two kinds of program that a reset runs: nvidia-smi, and the operator's hooks."""
+"""Runs nvidia-smi and the operator's hooks. Every function raises ActionError."""
 
 import os
 import shutil
@@ -21,7 +21,6 @@ _Result = TypeVar("_Result")
 
 
 def _hook_names(settings: RepairSettings) -> list[str]:
-    """The executable files in the hooks' folder. It blocks, and raises ActionError."""
     if settings.hooks_dir is None:
         return []
     try:
@@ -35,11 +34,11 @@ def _hook_names(settings: RepairSettings) -> list[str]:
 
 
 async def list_hooks(settings: RepairSettings) -> list[str]:
-    """The names of the hooks. Raises ActionError."""
-    return await _in_time(partial(_hook_names, settings), f"list {settings.hooks_dir}")
+    """Return the names of the executable files in --hooks-dir."""
+    return await _with_timeout(partial(_hook_names, settings), f"list {settings.hooks_dir}")
 
 
-async def _in_time(work: Callable[[], _Result], what: str) -> _Result:
+async def _with_timeout(work: Callable[[], _Result], what: str) -> _Result:
     try:
         return await in_thread(work, _IO_TIMEOUT)
     except OSError as error:
@@ -53,58 +52,59 @@ async def run_hook(
     gpus: Sequence[Gpu],
     inherited: Sequence[int] = (),
 ) -> None:
-    """Raises ActionError."""
+    """Run a hook with `verb`, which is stop or start. It gets the descriptors `inherited`."""
     if settings.hooks_dir is None:
         raise ActionError(f"--hooks-dir is no longer set; {verb} {name} yourself")
     path = settings.hooks_dir.absolute() / name
     environ = settings.environ | {"GPUWARDEN_GPUS": ",".join(gpu.uuid for gpu in gpus)}
     try:
-        status, said = await run_to_the_end([path, verb], environ, HOOK_TIMEOUT, inherited)
+        status, output = await run_to_the_end([path, verb], environ, HOOK_TIMEOUT, inherited)
     except TimeoutError as error:
         raise ActionError(f"'{path} {verb}' took over {HOOK_TIMEOUT:g} s; check it") from error
     except OSError as error:
         raise ActionError(f"cannot run {path}: {error.strerror}; check that hook") from error
     if status:
-        raise ActionError(f"'{path} {verb}' failed with status {status} ({said}); check that hook")
+        raise ActionError(
+            f"'{path} {verb}' failed with status {status} ({output}); check that hook"
+        )
 
 
-async def find_smi(context: RepairContext) -> None:
-    """Check that nvidia-smi is there and may reset. Raises ActionError."""
-    await _in_time(partial(_check_smi, context), "look for nvidia-smi")
+async def check_smi(context: RepairContext) -> None:
+    """Check that nvidia-smi is installed, and that this process may reset a GPU."""
+    await _with_timeout(partial(_check_smi, context), "look for nvidia-smi")
 
 
 def _smi(context: RepairContext) -> list[str]:
-    """A simulated machine never gets the real one unasked."""
+    """Return the command. A simulated machine gets the real one only by --nvidia-smi."""
     if context.simulation and not context.settings.nvidia_smi:
         return [sys.executable, "-P", "-m", "gpuwarden.sim.smi"]
     return [context.settings.nvidia_smi or "nvidia-smi"]
 
 
 def _check_smi(context: RepairContext) -> None:
-    """Raises ActionError."""
     if not shutil.which(program := _smi(context)[0], path=context.settings.environ.get("PATH")):
-        raise ActionError(f"{program} is not here; give --nvidia-smi its path")
+        raise ActionError(f"{program} was not found; give its path with --nvidia-smi")
     if not context.simulation and not (os.geteuid() == 0 and may_administer()):
         raise ActionError(
-            "a reset takes root with CAP_SYS_ADMIN; grant that to the agent, or to this command"
+            "a reset needs root with CAP_SYS_ADMIN; grant that to the agent, or to this command"
         )
 
 
-async def run_smi(context: RepairContext, gpus: Sequence[Gpu], lock: int) -> None:
-    """Raises ActionError when it is refused, and NoAnswerError when nobody can tell.
+async def run_smi(context: RepairContext, gpus: Sequence[Gpu]) -> None:
+    """Reset `gpus`. Raises ActionError if it refuses, and NoAnswerError if the outcome is unknown.
 
-    It inherits the descriptor `lock`, so that no successor of ours sets to work while it runs.
+    It inherits the journal's lock, so that after a crash the next agent waits until it has ended.
     """
     # Without -i, or with nothing after it, every GPU would be reset.
     if not gpus or not all(gpu.uuid.startswith("GPU-") for gpu in gpus):
-        raise ActionError("a GPU that has never given its UUID cannot be reset; reboot the node")
-    settings = context.settings
+        raise ActionError("a GPU that has never reported its UUID cannot be reset; reboot the node")
+    settings, lock = context.settings, context.journal.lock.descriptor
     environ = settings.environ | (
         {"GPUWARDEN_SIM": str(context.simulation)} if context.simulation else {}
     )
     command = [*_smi(context), "--gpu-reset", "-i", ",".join(gpu.uuid for gpu in gpus)]
     try:
-        status, said = await run_to_the_end(command, environ, settings.smi_timeout, [lock])
+        status, output = await run_to_the_end(command, environ, settings.smi_timeout, [lock])
     except TimeoutError as error:
         raise NoAnswerError(f"nvidia-smi took over {settings.smi_timeout:g} s") from error
     except OSError as error:
@@ -112,4 +112,4 @@ async def run_smi(context: RepairContext, gpus: Sequence[Gpu], lock: int) -> Non
     if status < 0:
         raise NoAnswerError(f"nvidia-smi was ended by signal {-status}")
     if status:
-        raise ActionError(f"nvidia-smi refused with status {status}: {said}")
+        raise ActionError(f"nvidia-smi refused with status {status}: {output}")

@@ -1,0 +1,76 @@
+"""Finds out whether NVIDIA's DRA driver runs on this node, and whether it manages MIG."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from gpuwarden.base.errors import ActionError
+from gpuwarden.base.threads import in_thread
+from gpuwarden.host.driver_users import NamedProcess
+from gpuwarden.integrations.kubernetes.api_calls import api_client, need_api
+from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
+from gpuwarden.integrations.kubernetes.state import NVIDIA_DRA_DRIVER, DraDevice, KubernetesState
+from gpuwarden.repair.clients import is_named
+
+_PROGRAM = "gpu-kubelet-plugin"
+_IO_TIMEOUT = 5.0
+
+
+class DraDriver:
+    """Looks at the node's processes, the kubelet and the driver's ResourceSlices."""
+
+    def __init__(
+        self, settings: KubernetesSettings, state: Callable[[], KubernetesState | None]
+    ) -> None:
+        self._settings = settings
+        self._state = state
+
+    async def is_present(self, processes: Sequence[NamedProcess]) -> bool:
+        """Return whether there is any sign of the driver."""
+        if any(is_named(each, _PROGRAM) for each in processes) or await self._kubelet_shows_it():
+            return True
+        try:
+            return await self._published_dynamic_mig() is not None
+        except ActionError:
+            return False
+
+    async def guard_mig(self, processes: Sequence[NamedProcess]) -> None:
+        """Raise ActionError if the driver creates and destroys slices itself, or might."""
+        options = [e.settings for e in processes if is_named(e, _PROGRAM) and e.settings]
+        manages_mig = any(re.search(r"DynamicMIG=(1|t)", each, re.I) for each in options)
+        try:
+            manages_mig |= bool(await self._published_dynamic_mig())
+        except ActionError as error:
+            if not options and await self._kubelet_shows_it():
+                raise ActionError(f"the DRA driver here may manage MIG; {error}") from error
+        if manages_mig:
+            raise ActionError(
+                "a DRA driver manages MIG on this node; leave its GPUs to that driver"
+            )
+
+    async def _kubelet_shows_it(self) -> bool:
+        """Return whether the kubelet has the driver's devices or socket. In doubt it does."""
+        state, socket = self._state(), self._settings.socket
+        if state is None or socket is None:
+            return False
+        if state.listing and any(isinstance(e.device, DraDevice) for e in state.listing.since):
+            return True
+        path = socket.parent.parent / "plugins" / NVIDIA_DRA_DRIVER / "dra.sock"
+        try:
+            return await in_thread(partial(os.access, path, os.F_OK), _IO_TIMEOUT)
+        except OSError:
+            return True
+
+    async def _published_dynamic_mig(self) -> bool | None:
+        """Return whether the driver offers slices that do not exist yet, or None if nothing."""
+        if self._state() is None:
+            return None
+        need_api(self._settings, "finding that out")
+        async with api_client(self._settings, "list on resourceslices") as client:
+            from gpuwarden.integrations.kubernetes import (
+                resource_slices,  # api_client has loaded it
+            )
+
+            slices = await resource_slices.list_slices(client, self._settings.node)
+        return any(each.makes_slices for each in slices) if slices else None

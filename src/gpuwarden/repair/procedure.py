@@ -1,0 +1,170 @@
+"""The interface of a kind of repair, and what the runner hands to it."""
+
+import contextlib
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import msgspec
+
+from gpuwarden.base.errors import ActionError
+from gpuwarden.model.control import RepairRequest, RunProcedure
+from gpuwarden.model.devices import Gpu
+from gpuwarden.model.health import Issue
+from gpuwarden.model.repairs import Repair, Result, Stage, Unrestored
+from gpuwarden.model.setups import Setup
+from gpuwarden.repair import programs
+from gpuwarden.repair.context import Requester
+from gpuwarden.repair.fences import Fence
+from gpuwarden.repair.target_state import TargetState
+
+log = logging.getLogger(__name__)
+
+_Request = TypeVar("_Request", bound=RepairRequest)
+_State = TypeVar("_State")
+GpuIssues = Sequence[tuple[Gpu, Issue]]
+
+
+class DeferredError(ActionError):
+    """Ends one plan unfinished, and lets the runner go on with the request's other plans."""
+
+
+class ActiveRepair:
+    """The repair in the journal, while the runner holds the lock. Methods raise ActionError."""
+
+    def __init__(self, entry: Repair, targets: TargetState, requester: Requester) -> None:
+        self.entry = entry
+        self.targets = targets
+        self.requester = requester
+        self.context = targets.context
+        self.say = requester.say
+        # The programs that still had the GPUs open when these were idle, by their hooks' names.
+        self.clients: dict[str, list[int]] = {}
+        # What has gone wrong so far. The requester is told at the end.
+        self.errors: list[str] = []
+
+    async def enter_stage(self, stage: Stage, title: str) -> None:
+        """Journal and announce the next stage, unless the repair was cancelled."""
+        self.requester.stop_if_cancelled()
+        self.entry.stage = stage
+        await self.context.journal.save()
+        self.context.show_journal()
+        self.say(title)
+
+    async def save_state(self, state: object) -> None:
+        """Journal the procedure's own state, as JSON. Do so before the change that it describes."""
+        self.entry.saved = msgspec.Raw(msgspec.json.encode(state))
+        await self.context.journal.save()
+
+    def saved_state(self, kind: type[_State]) -> _State | None:
+        """Return what `save_state` was last given, or None if the repair never got that far."""
+        try:
+            state: _State | None = msgspec.json.decode(self.entry.saved, type=kind | None)
+        except ValueError as error:
+            raise ActionError(
+                f"the journal's state of '{self.entry.procedure}' cannot be read ({error}); "
+                "start the release that wrote it, or reboot the node"
+            ) from error
+        return state
+
+    async def stop_client(self, name: str) -> None:
+        """Run a client's stop hook. The runner runs its start hook at the end."""
+        journal = self.context.journal
+        self.entry.stopped_hooks.append(name)
+        await journal.save()
+        self.say(f"    stop {name}")
+        # The hook inherits a lock, so that after a crash its start cannot overtake its stop.
+        async with journal.lock_for_hook() as lock:
+            await programs.run_hook(self.context.settings, name, "stop", self.entry.gpus, [lock])
+
+    def keep_fenced(self, gpu: Gpu, problem: str, pending_setup: Setup | None = None) -> None:
+        """Keep a GPU fenced after the repair. Its next reset applies `pending_setup`."""
+        self.context.journal.state.unrestored[gpu.uuid] = Unrestored(gpu, pending_setup)
+        text = f"GPU {gpu.index} could not be restored ({problem}) and stays fenced."
+        if pending_setup:
+            text += f" It had {pending_setup.layout}, which the next reset puts back."
+        self.errors.append(
+            f"{text} Reset it again or power-cycle the node; "
+            f"'gpuwarden health clear {gpu.index}' lifts the fence"
+        )
+
+
+@dataclass
+class Plan:
+    """Work on some GPUs that is journaled, and finished or undone, as a whole."""
+
+    targets: TargetState
+    # Does the work, and returns the faults that it found. It may raise ActionError.
+    run: Callable[[ActiveRepair], Awaitable[GpuIssues]]
+    # Why the work cannot begin. One blocker stops the whole request.
+    blockers: list[str] = field(default_factory=list)
+    # A dry run prints `summary`, then the fences and the waits, then `details`.
+    summary: list[str] = field(default_factory=list)
+    details: list[str] = field(default_factory=list)
+    # The runner fills this in.
+    fences: list[Fence] = field(default_factory=list)
+
+    @contextlib.contextmanager
+    def errors_as_blockers(self) -> Iterator[None]:
+        """Turn an ActionError into a blocker, so that the requester learns of all at once."""
+        try:
+            yield
+        except ActionError as error:
+            self.blockers.append(str(error))
+
+
+class Procedure(ABC, Generic[_Request]):
+    """A kind of repair, such as a reset.
+
+    The runner takes the lock and calls `plan`. For each plan it then fences the GPUs, waits until
+    they are idle, calls the plan's `run` and then `restore`, and lifts the fences.
+    """
+
+    # Requests and the journal use it, so it must never change.
+    name: str
+    # As in "the reset of GPU 0".
+    noun: str
+    request_type: type[RepairRequest] = RunProcedure
+    # False skips the fences and the wait. The procedure must then spare running work itself.
+    needs_idle_gpus = True
+    # For the progress lines. Fencing and waiting are stages 1 and 2.
+    stage_count = 3
+
+    @abstractmethod
+    async def plan(
+        self, request: _Request, targets: TargetState, requester: Requester
+    ) -> list[Plan]:
+        """Work out what to do, and change nothing. Raises InputError or ActionError."""
+
+    @abstractmethod
+    async def restore(self, repair: ActiveRepair) -> None:
+        """Put the GPUs back in order, from the journal alone, whether or not `run` even began.
+
+        If it raises, the GPUs stay fenced and the runner calls `recover` later.
+        """
+
+    async def recover(self, repair: ActiveRepair) -> bool:
+        """Restore after a crash. Return True if that finished the work instead of undoing it.
+
+        It may be called several times, but never after a reboot.
+        """
+        await self.restore(repair)
+        return False
+
+    def title(self, gpus: Sequence[Gpu]) -> str:
+        """Name a repair, as in "reset of GPU 0 1"."""
+        return f"{self.noun} of GPU {' '.join(str(gpu.index) for gpu in gpus)}"
+
+    def describe(self, gpus: Sequence[Gpu], result: Result, errors: Sequence[str]) -> str:
+        """Say how one plan ended."""
+        if not errors:
+            return f"the {self.title(gpus)} succeeded"
+        outcome = "succeeded, but" if result is Result.SUCCESS else "did not succeed:"
+        return f"the {self.title(gpus)} {outcome} {'. '.join(errors)}"
+
+    def report(self, result: Result, message: str) -> None:
+        """Log how a repair ended, also one that was blocked or interrupted."""
+        if message:
+            log.log(logging.INFO if result is Result.SUCCESS else logging.WARNING, "%s", message)

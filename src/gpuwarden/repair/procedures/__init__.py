@@ -1,0 +1,1 @@
+"""The kinds of repair, one file each. `gpuwarden.repair.procedure` has their interface."""

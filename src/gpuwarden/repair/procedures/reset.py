@@ -1,0 +1,213 @@
+"""Resets GPUs with nvidia-smi, and gives them their setup back."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from gpuwarden.base.errors import ActionError, NoAnswerError
+from gpuwarden.model import operations as op
+from gpuwarden.model.control import ResetRequest
+from gpuwarden.model.devices import Gpu
+from gpuwarden.model.repairs import RESET, Result, Stage
+from gpuwarden.model.setups import Setup
+from gpuwarden.repair import apply_setup, programs, reset_checks
+from gpuwarden.repair.clients import MPS
+from gpuwarden.repair.context import RepairContext, Requester, StopError
+from gpuwarden.repair.procedure import ActiveRepair, GpuIssues, Plan, Procedure
+from gpuwarden.repair.target_state import TargetState
+
+CLIENT_TIMEOUT = 15.0
+SILENT_GPU_TIMEOUT = 5.0
+# After XID 119 a call to the driver takes 45 s, and a process cannot die before it returns.
+RELEASE_TIMEOUT = 50.0
+
+
+class ResetProcedure(Procedure[ResetRequest]):
+    """The reset. `on_result` is told how each one ended, for the metrics and the events."""
+
+    name = RESET
+    noun = "reset"
+    request_type = ResetRequest
+    stage_count = 7
+
+    def __init__(self, on_result: Callable[[Result, str], None]) -> None:
+        self._on_result = on_result
+
+    async def plan(
+        self, request: ResetRequest, targets: TargetState, requester: Requester
+    ) -> list[Plan]:
+        plan = Plan(targets, _reset)
+        await reset_checks.check(plan)
+        return [plan]
+
+    async def restore(self, repair: ActiveRepair) -> None:
+        entry, context = repair.entry, repair.context
+        if entry.reset_at is None and not entry.setups:
+            return
+        has_smi_run = entry.stage in (Stage.RESET, Stage.RESTORE)
+        if has_smi_run:
+            entry.stage = Stage.RESTORE
+        await context.journal.save_if_possible()
+        context.show_journal()
+        if entry.reset_at is None:
+            repair.say("Put the layout back")
+            await apply_setup.restore(repair, await _setups_to_undo(repair, has_smi_run))
+            return
+        repair.say("6/7 Restore and verify")
+        setups = {gpu: _after_reset(entry.setups.get(gpu.uuid)) for gpu in entry.gpus}
+        for gpu in await apply_setup.restore(repair, setups):
+            if fault := await _remaining_fault(context, gpu, entry.reset_at):
+                repair.keep_fenced(gpu, fault)
+            else:
+                repair.say(f"7/7 Clear the faults of GPU {gpu.index} and lift the fence")
+                await context.monitor.clear_health(gpu)
+                context.journal.state.unrestored.pop(gpu.uuid, None)
+
+    async def recover(self, repair: ActiveRepair) -> bool:
+        await self.restore(repair)
+        return repair.entry.reset_at is not None
+
+    def report(self, result: Result, message: str) -> None:
+        super().report(result, message)
+        self._on_result(result, message)
+
+
+async def _reset(repair: ActiveRepair) -> GpuIssues:
+    """Run stages 3 to 5 on GPUs that are fenced and idle."""
+    entry, targets, context = repair.entry, repair.targets, repair.context
+    if blockers := await reset_checks.clients_without_hook(context, repair.clients):
+        raise StopError(Result.BLOCKED, blockers[0])
+    if MPS in repair.clients:
+        await repair.stop_client(MPS)
+
+    repair.say("3/7 Save the setup in the journal")
+    setups = {gpu: await targets.setup_to_restore(gpu) for gpu in entry.gpus}
+    repair.requester.stop_if_cancelled()
+    entry.setups = {gpu.uuid: setup for gpu, setup in setups.items() if setup}
+    entry.untouched = [gpu.uuid for gpu in entry.gpus if not targets.answers(gpu)]
+    await repair.enter_stage(Stage.RELEASE, "4/7 Destroy the slices and release the driver")
+    for gpu in (each for each in entry.gpus if each.uuid in entry.setups):
+        try:
+            await _prepare_gpu(repair, gpu)
+        except ActionError as error:  # nvidia-smi decides whether what was done is enough
+            repair.say(f"    GPU {gpu.index} is left as it is: {error}")
+    for name in sorted(repair.clients.keys() - {MPS}):
+        await repair.stop_client(name)
+    await _wait_for_stopped_clients(repair)
+    await _release_driver(context)
+
+    repair.requester.stop_if_cancelled()
+    entry.untouched = []  # even an nvidia-smi that fails may have reset it
+    await repair.enter_stage(Stage.RESET, "5/7 Reset")
+    try:
+        await programs.run_smi(context, entry.gpus)
+    except NoAnswerError as error:
+        raise ActionError(f"{error}; if the GPU stays down, reboot the node") from error
+    except ActionError as error:
+        remedy = await _remedy_for_refusal(targets, str(error))
+        raise StopError(Result.REFUSED, f"{str(error).rstrip('.')}; {remedy}") from error
+    entry.reset_at = context.monitor.mark_reset_time()
+    return ()
+
+
+async def _prepare_gpu(repair: ActiveRepair, gpu: Gpu) -> None:
+    """Destroy a GPU's slices and turn its persistence mode off, since either blocks a reset."""
+    driver = repair.context.driver
+    if gpu.uuid in repair.entry.untouched:
+        if repair.entry.setups[gpu.uuid].persistence:
+            await _try_persistence_off(repair, gpu)
+        return
+    try:
+        await apply_setup.set_layout(driver, gpu, ())
+    except NoAnswerError:
+        raise
+    except ActionError as error:
+        repair.say(f"    GPU {gpu.index}: {error}")
+    if (await apply_setup.read_setup(driver, gpu)).persistence:
+        await driver.do(op.SetPersistence(gpu, False))
+
+
+async def _try_persistence_off(repair: ActiveRepair, gpu: Gpu) -> None:
+    """Turn persistence mode off on a GPU that does not answer. Gives up after 5 s."""
+    context = repair.context
+    try:
+        async with context.clock.timeout(SILENT_GPU_TIMEOUT):
+            await context.driver.do(op.SetPersistence(gpu, False))
+    except TimeoutError as error:
+        await context.driver.close()
+        raise NoAnswerError("no answer in time") from error
+    repair.entry.untouched.remove(gpu.uuid)
+
+
+async def _wait_for_stopped_clients(repair: ActiveRepair) -> None:
+    """Wait for the stopped clients to end, since a hook may return before its program has."""
+    targets, clock, stopped = repair.targets, repair.context.clock, repair.entry.stopped_hooks
+    deadline = clock.now() + CLIENT_TIMEOUT
+    while stopped and clock.now() < deadline:
+        if (await targets.users(await targets.processes())).clients.keys().isdisjoint(stopped):
+            return
+        repair.requester.stop_if_cancelled()
+        await clock.sleep(0.2)
+
+
+async def _release_driver(context: RepairContext) -> None:
+    await context.driver.close()
+    await context.monitor.release()
+    deadline = context.clock.now() + min(RELEASE_TIMEOUT, context.settings.smi_timeout)
+    while context.has_stuck_worker:
+        if context.clock.now() > deadline:
+            raise ActionError(reset_checks.REBOOT_NEEDED)
+        await context.clock.sleep(0.05)
+
+
+async def _remedy_for_refusal(targets: TargetState, refusal: str) -> str:
+    # No program is in the way then, as in a VM that may not reset its GPU.
+    if "is not supported" in refusal:
+        return "this machine cannot reset that GPU, so reboot the node"
+    minors = {gpu.minor for gpu in targets.gpus}
+    if found := [each for each in await targets.processes() if each.minors & minors]:
+        return "it is open in " + ", ".join(f"{e.name} (PID {e.pid})" for e in found[:10])
+    return "look for persistence mode, a display server or nvidia_drm"
+
+
+async def _setups_to_undo(repair: ActiveRepair, has_smi_run: bool) -> dict[Gpu, Setup | None]:
+    """Return the setups to put back after a reset that nvidia-smi has not confirmed.
+
+    An nvidia-smi that failed may have reset a GPU all the same, and so applied a pending MIG mode.
+    """
+    entry = repair.entry
+    setups: dict[Gpu, Setup | None] = {}
+    for gpu in (each for each in entry.gpus if each.uuid in entry.setups):
+        setups[gpu] = setup = entry.setups[gpu.uuid]
+        is_untouched = gpu.uuid in entry.untouched
+        may_have_switched = has_smi_run and setup.mig_pending != setup.mig
+        if not (is_untouched or may_have_switched):
+            continue
+        try:
+            present = await apply_setup.read_setup(repair.context.driver, gpu)
+        except ActionError:
+            if is_untouched:
+                del setups[gpu]
+                repair.say(f"    GPU {gpu.index} still does not answer; it had {setup.layout}")
+        else:
+            if may_have_switched and present.mig == setup.mig_pending:
+                setups[gpu] = _after_reset(setup)
+    return setups
+
+
+def _after_reset(setup: Setup | None) -> Setup | None:
+    """Return `setup` with its pending MIG mode in effect, as a reset leaves it."""
+    if setup is None or setup.mig_pending in (None, setup.mig):
+        return setup
+    return replace(setup, mig=setup.mig_pending, instances=(), compute_mode=None)
+
+
+async def _remaining_fault(context: RepairContext, gpu: Gpu, reset_at: float) -> str | None:
+    try:
+        action = (await context.driver.do(op.ReadSetup(gpu))).recovery_action
+    except ActionError as error:
+        return str(error)
+    if action:
+        return f"the driver still asks for recovery action {action}"
+    faults = context.monitor.faults_since(gpu, reset_at)
+    return f"it has had {', '.join(faults)} since the reset" if faults else None
