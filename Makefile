@@ -26,15 +26,15 @@ test: setup
 	$(BIN)/pytest --numprocesses 4 -m "not gpu"
 
 e2e: setup
-	e2e/run install
-	e2e/run slurm
-	e2e/run kubernetes
+	tests/e2e/run install
+	tests/e2e/run slurm
+	tests/e2e/run kubernetes
 
 soak: setup
 	PYTHONPATH=tests $(BIN)/python -m soak --seed $(SEED) --events $(EVENTS)
 
 fuzz: setup
-	$(BIN)/pip install --quiet --disable-pip-version-check --requirement fuzz/requirements.txt
+	$(BIN)/pip install --quiet --disable-pip-version-check --requirement tests/fuzz/requirements.txt
 	PYTHONPATH=tests $(BIN)/python -m fuzz --seconds $(FUZZ_SECONDS)
 
 # No setup, since the machine may have no network. LOAD reaches the shell as it was typed.

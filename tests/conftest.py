@@ -13,6 +13,9 @@ from rigs.repair_node import RepairNode
 from rigs.scheduled import ScheduledNode
 from rigs.slurm import SlurmNode
 
+# Each of these has a make target of its own.
+collect_ignore = ["e2e", "fuzz", "soak"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

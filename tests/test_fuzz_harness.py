@@ -12,7 +12,7 @@ ROOT = Path(__file__).parent.parent
 
 
 @pytest.mark.parametrize(
-    "target", sorted(each.stem for each in ROOT.glob("fuzz/targets/[a-z]*.py"))
+    "target", sorted(each.stem for each in ROOT.glob("tests/fuzz/targets/[a-z]*.py"))
 )
 def test_every_parser_of_a_target_takes_some_of_its_seeds(target):
     # In a process of its own, since a target replaces parts of the product.

@@ -1,4 +1,4 @@
-# What e2e/run needs to know to run Slurm.
+# What tests/e2e/run needs to know to run Slurm.
 
 rig_path=/usr/sbin
 rig_namespaces=(--cgroup)

@@ -1,4 +1,4 @@
-"""`make hardware` on NVIDIA's mock NVML: pytest e2e/hardware. See docs/hardware.md."""
+"""`make hardware` on NVIDIA's mock NVML: pytest tests/e2e/hardware. See docs/hardware.md."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from hardware.page import Page
 from hardware.smi import compare
 from rigs.agent import environment, run
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 BUSY = {
     "utilization": {"gpu": 83, "memory": 40},
     "thermal": {"temperature_gpu_c": 61},

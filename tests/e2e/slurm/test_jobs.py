@@ -70,7 +70,7 @@ def test_an_idle_and_a_busy_job_through_rules_reports_and_dashboards(
         counts = [f"gpuwarden:node:{kind}_gpus" for kind in ("allocated", "idle", "free")]
         assert [prometheus.query(each)[0]["value"][1] for each in counts] == ["2", "1", "2"]
 
-        page = (Path(__file__).parents[2] / "docs/slurm.md").read_text()
+        page = (Path(__file__).parents[3] / "docs/slurm.md").read_text()
         assert by_job(re.search(r"```promql\n(.*?)```", page, re.DOTALL)[1]).keys() == {idle, busy}
         panels = list(queries({"node_name": NODE, "source": "slurm", "owner": busy}))
         assert {each.dashboard for each in panels} == {"fleet", "node", "owner"}

@@ -11,7 +11,7 @@ from plugins import DevicePlugin, DraDriver, running
 from pods import Pods, make_claim_templates
 from rigs.agent import Agent, wait_for
 
-# It needs NVIDIA's programs and a cluster of its own: e2e/run kubernetes/nvidia.
+# It needs NVIDIA's programs and a cluster of its own: tests/e2e/run kubernetes/nvidia.
 collect_ignore = ["nvidia"]
 
 
@@ -30,7 +30,7 @@ def cluster():
 
 
 def grant_the_documented_rights(cluster, name):
-    page = (Path(__file__).parents[2] / "docs" / name).read_text()
+    page = (Path(__file__).parents[3] / "docs" / name).read_text()
     role = yaml.safe_load(re.search(r"```yaml\n(apiVersion: rbac.*?)```", page, re.DOTALL)[1])
     rbac = "/apis/rbac.authorization.k8s.io/v1"
     cluster.call("POST", f"{rbac}/clusterroles", role)

@@ -1,4 +1,4 @@
-# What e2e/run needs to know to install the package without a network.
+# What tests/e2e/run needs to know to install the package without a network.
 
 rig_path=$(dirname "$(command -v git)")
 rig_namespaces=()

@@ -7,7 +7,7 @@ from stack import Stack
 
 @pytest.fixture
 def stack(tmp_path):
-    assert os.environ.get("E2E_ISOLATED") == "yes", "run these tests with 'e2e/run dcgm'"
+    assert os.environ.get("E2E_ISOLATED") == "yes", "run these tests with 'tests/e2e/run dcgm'"
     stack = Stack(tmp_path)
     yield stack
     stack.stop()

@@ -9,7 +9,7 @@ from rigs.agent import TIMEOUT, wait_for
 
 HOME = Path("/run/e2e")
 NODE = "gpu1"
-_LOGS = Path(__file__).parents[2] / ".e2e/logs/slurm"
+_LOGS = Path(__file__).parents[3] / ".e2e/logs/slurm"
 _CONF, _WORK = HOME / "slurm.conf", HOME / "work"
 
 # Neither the minors' order, nor that of gres.conf's own lines.

@@ -1,4 +1,4 @@
-# What e2e/run needs to know to run the agent on the real libdcgm, over NVIDIA's mock NVML.
+# What tests/e2e/run needs to know to run the agent on the real libdcgm, over NVIDIA's mock NVML.
 
 rig_path=/usr/bin
 rig_namespaces=()

@@ -19,7 +19,7 @@ from cluster import HOME, busybox, import_image
 
 REPOSITORY, TAG = "localhost/gpuwarden", "e2e"
 
-_DOCKERFILE = Path(__file__).parents[2] / "Dockerfile"
+_DOCKERFILE = Path(__file__).parents[3] / "Dockerfile"
 _PATH = "/usr/local/bin:/usr/local/sbin:/usr/sbin:/usr/bin:/sbin:/bin"
 _PYTHON = f"python{sysconfig.get_python_version()}"
 _PACKAGES = f"/opt/gpuwarden/lib/{_PYTHON}/site-packages"

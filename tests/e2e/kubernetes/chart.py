@@ -13,7 +13,7 @@ from image import REPOSITORY, TAG
 from rigs.agent import TIMEOUT, wait_for
 from rigs.scrape import Scrape
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 CHART = ROOT / "charts/gpuwarden"
 NAME = NAMESPACE = "gpuwarden"
 PORT = 9400

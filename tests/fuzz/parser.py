@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 KIB, MIB = 2**10, 2**20
 # Linux passes no longer argument or variable.
 ARGUMENT = 128 * KIB

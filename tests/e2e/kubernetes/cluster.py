@@ -15,7 +15,7 @@ from rigs.agent import wait_for
 
 NODE = "node1"
 IMAGE = "localhost/busybox:e2e"
-TOOLS = Path(__file__).parents[2] / ".e2e"
+TOOLS = Path(__file__).parents[3] / ".e2e"
 HOME = Path("/run/e2e")
 
 _LOGS = TOOLS / "logs/kubernetes"

@@ -10,7 +10,7 @@ import pytest
 
 from rigs.agent import Agent, environment
 
-CHECKOUT = Path(__file__).parents[2]
+CHECKOUT = Path(__file__).parents[3]
 WHEELS = ("--no-index", "--find-links", CHECKOUT / ".e2e/wheels")
 
 

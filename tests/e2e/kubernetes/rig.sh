@@ -1,4 +1,4 @@
-# What e2e/run needs to know to run a kubelet.
+# What tests/e2e/run needs to know to run a kubelet.
 
 rig_path=$tools/kubernetes/bin:$tools/helm/bin:$tools/debian/usr/bin:$tools/debian/usr/sbin
 rig_namespaces=()

@@ -1,5 +1,5 @@
 # The kubelet's rig, for NVIDIA's own device plugin and DRA driver on NVIDIA's mock NVML.
-source e2e/kubernetes/rig.sh
+source tests/e2e/kubernetes/rig.sh
 
 launch() {
   for name in E2E_MOCK_NVML E2E_MOCK_NVML_CONFIG E2E_DEVICE_PLUGIN E2E_DRA_DRIVER; do
