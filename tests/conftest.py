@@ -6,6 +6,7 @@ from hypothesis import settings
 from gpuwarden.sim.machine import Machine
 from rigs.agent import COMMAND, Agent
 from rigs.faulty import Faults
+from rigs.fork_server import forking
 from rigs.node import Node
 from rigs.pods import listed_pods
 from rigs.programs import needed
@@ -18,6 +19,12 @@ collect_ignore = ["e2e", "fuzz", "soak"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fork_server():
+    with forking():
+        yield
 
 
 @pytest.fixture

@@ -52,7 +52,7 @@ def _note(name, target="yes"):
 
 
 def _strikes(kind, text):
-    subject = _subject(kind)
+    subject = _subject(kind) if os.getpid() == _PID else None  # a forked worker is spared
     if subject is None or subject not in text:
         return False
     _note(f"{kind}.struck")
@@ -60,7 +60,7 @@ def _strikes(kind, text):
 
 
 def _audit(event, args):
-    if event in _FILE_EVENTS and asyncio._get_running_loop():
+    if event in _FILE_EVENTS and os.getpid() == _PID and asyncio._get_running_loop():
         path = args[0]
         if not isinstance(path, int):
             _note(f"loop-{abs(hash(str(path)))}", path)
@@ -95,7 +95,7 @@ def _break_on_demand(name):
 if __name__ == "__main__":
     from gpuwarden.cli.main import main
 
-    _FOLDER = sys.argv.pop(1)
+    _FOLDER, _PID = sys.argv.pop(1), os.getpid()
     for each in os.environ.get("BREAKABLE", "").split():
         _break_on_demand(each)
     threading.Thread.start = _start_thread

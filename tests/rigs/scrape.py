@@ -1,22 +1,40 @@
 """A scrape, as Prometheus's own parser reads it."""
 
+from functools import lru_cache
+
 from prometheus_client.parser import text_string_to_metric_families
 
 
+# That parser is slow, and most lines are the same in the next scrape, or differ only in the value.
+@lru_cache(maxsize=20_000)
+def _parse_line(line):
+    """The sample on a line, or None for a comment. Raises ValueError."""
+    samples = [each for family in text_string_to_metric_families(line) for each in family.samples]
+    return samples[0] if samples else None
+
+
+@lru_cache(maxsize=20_000)
+def _sample_and_identity(line):
+    series, _, value = line.rpartition(" ")
+    sample = _parse_line(f"{series} 0")
+    assert sample.timestamp is None, line
+    sample = sample._replace(value=_parse_line(f"value {value}").value)
+    return sample, (sample.name, frozenset(sample.labels.items()))
+
+
 class Scrape:
+    """The samples of a metrics page. Scrapes share them, so a test must not change their labels."""
+
     def __init__(self, text):
         self.text = text
-        self.samples = []
-        lines = [line for line in text.split("\n") if line and not line.startswith("#")]
-        for family in text_string_to_metric_families(text):
-            self.samples += family.samples
-        # The parser appends _total to a counter's name, which Prometheus does not.
-        names = [line.partition("{")[0] for line in lines]
-        self.samples = [
-            sample._replace(name=name) for sample, name in zip(self.samples, names, strict=True)
-        ]
-        identities = [(each.name, frozenset(each.labels.items())) for each in self.samples]
-        assert len(set(identities)) == len(identities), "a series appears twice"
+        parsed = []
+        for line in text.split("\n"):
+            if line and not line.startswith("#"):
+                parsed.append(_sample_and_identity(line))
+            else:
+                _parse_line(line)
+        self.samples = [sample for sample, _ in parsed]
+        assert len({identity for _, identity in parsed}) == len(parsed), "a series appears twice"
 
     def find(self, name=None, gi=..., **labels):
         """`gi=None` means the GPU itself; leaving it out means the GPU and its slices."""
