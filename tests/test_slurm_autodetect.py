@@ -89,6 +89,18 @@ def test_slices_by_one_capability_file_each(hpc, detection, part):
     assert mapped(hpc, 3) == [f"0.{each}" for each in (ids if detection == "off" else sorted(ids))]
 
 
+@pytest.mark.parametrize("detection", ["nvidia", "nvml"])
+def test_a_capability_file_sorts_before_a_gpus_file(hpc, detection):
+    """Neither has links here, and in slurmd's order of files "nvidia-" comes before "nvidia0"."""
+    hpc.machine.create("a100,t4")
+    first = hpc.add_slice(0, "3g.20gb", 0)
+    table = f"gpu{hpc.gpu(0)['minor']}/gi{first}/access 21\n"
+    write(hpc.host_root / "proc/driver/nvidia-caps/mig-minors", table)
+    lines = f"Name=gpu Type=small File={hpc.file(1)}\nName=gpu Type=3g.20gb File={CAP}21"
+    hpc.slurm.gres(f"AutoDetect={detection}\n{lines}", "gpu:small:1,gpu:3g.20gb:1")
+    assert mapped(hpc, 2) == [f"0.{first}", "1"]
+
+
 @pytest.fixture
 def mixed(hpc):
     """GPUs 0 and 2 have two slices each. Returns each version's order of the devices."""

@@ -1,7 +1,7 @@
 """Works out which devices slurmd keeps under AutoDetect, and in which order.
 
 slurmd matches the devices that it finds against the records of its configuration. It sorts those
-that it keeps by their own place in Links, and then by their device files.
+that it keeps by their own position in Links, and then by the names of their device files.
 """
 
 import math
@@ -14,25 +14,28 @@ from gpuwarden.integrations.slurm.state import SLICES_LAST_SINCE, Detection, Gre
 from gpuwarden.model.addresses import Address
 from gpuwarden.model.devices import Gpu, Slice
 
-# Before this, slurmd sorts files in another way.
+# Before this version, slurmd sorts files in another way.
 _SLICES_KNOWN_SINCE = (22, 5, 0)
-_OTHER_COUNT = "slurm.conf counts other devices than are here"
+_OTHER_COUNT = "slurm.conf counts other devices than this node has"
+_CAPABILITY = ",/dev/nvidia-caps/nvidia-cap"
 
 
 class UnknownOrderError(Exception):
-    """The message names the cause."""
+    """The order cannot be proven. The message names the cause."""
 
 
 class SeenGpu(NamedTuple):
+    """A GPU that slurmd can see, with those of its slices that slurmd can see."""
+
     gpu: Gpu
     slices: Sequence[Slice]
 
 
 class _Device(NamedTuple):
     address: Address | None
-    # It orders as slurmd's list of the device's files does.
-    file_key: tuple[str | int, ...]
-    # What slurmd may call it.
+    # Its device files, in a form that sorts as slurmd sorts them.
+    file_key: str
+    # The type names that slurmd may give it.
     names: tuple[str, ...] = ()
     link_index: float = math.inf
     is_detected_slice: bool = False
@@ -41,7 +44,7 @@ class _Device(NamedTuple):
 
 
 def detected_order(gpus: Sequence[SeenGpu], order: GresOrder) -> list[Address | None]:
-    """Returns each GRES index's device. `gpus` are in NVML's order. Raises UnknownOrderError."""
+    """Return each GRES index's device. `gpus` are in NVML's order. Raises UnknownOrderError."""
     if order.detection is Detection.NVIDIA:
         return _by_driver_files(gpus, order)
     by_nvml = _by_nvml(gpus, order)
@@ -56,7 +59,7 @@ def detected_order(gpus: Sequence[SeenGpu], order: GresOrder) -> list[Address | 
 
 
 def _by_driver_files(gpus: Sequence[SeenGpu], order: GresOrder) -> list[Address | None]:
-    """AutoDetect=nvidia finds neither slices nor links."""
+    """Return the order under AutoDetect=nvidia, which finds neither slices nor links."""
     return _sorted(_kept([_whole(each.gpu, math.inf) for each in gpus], order))
 
 
@@ -68,7 +71,7 @@ def _by_nvml(gpus: Sequence[SeenGpu], order: GresOrder) -> list[Address | None]:
     ]
     kept, version = _kept(found, order), order.version
     recent = _sorted(kept)
-    # AutoDetect=full is younger than the change.
+    # Every Slurm that has AutoDetect=full is recent.
     is_recent = order.detection is Detection.FULL or (version and version >= SLICES_LAST_SINCE)
     if is_recent or not any(each.is_detected_slice for each in kept):
         return recent
@@ -78,16 +81,16 @@ def _by_nvml(gpus: Sequence[SeenGpu], order: GresOrder) -> list[Address | None]:
     if older is not None and (version or older == recent):
         return older
     raise UnknownOrderError(
-        "this Slurm sorts slices by NVML's index of each, which cannot be told here"
+        "this Slurm sorts slices by NVML's index of each, which the agent cannot read here"
         if version
-        else "it depends on slurmd's version, which 'scontrol show node' has not told"
+        else "it depends on slurmd's version, which 'scontrol show node' has not reported"
     )
 
 
 def _with_linked_slices(
     kept: Sequence[_Device], found: Sequence[_Device]
 ) -> list[Address | None] | None:
-    """The order up to 23.02.6, in which the GPUs interleave."""
+    """Return the order up to 23.02.6, in which the GPUs' slices alternate. None if unknown."""
     slices = [each for each in kept if each.is_detected_slice]
     # A file is matched to its slice, and not to one compute instance there.
     is_partial = Counter(each.address for each in slices).items() - (
@@ -102,21 +105,26 @@ def _sorted(devices: Sequence[_Device]) -> list[Address | None]:
     return [each.address for each in sorted(devices, key=lambda e: (e.link_index, e.file_key))]
 
 
+def _file_key(files: str) -> str:
+    """Pad the numbers, so that text sorts as in slurmd: nvidia-caps, nvidia2, nvidia10."""
+    return re.sub("[0-9]{1,9}", lambda number: number[0].zfill(9), files)
+
+
 def _whole(gpu: Gpu, link_index: float) -> _Device:
-    file_key = ("/dev/nvidia", gpu.minor or 0, "")
+    file_key = _file_key(f"/dev/nvidia{gpu.minor}")
     return _Device(Address(minor=gpu.minor), file_key, (_type_name(gpu.model),), link_index)
 
 
 def _compute_instances(seen: SeenGpu) -> list[_Device]:
     minor, model = seen.gpu.minor, _type_name(seen.gpu.model).partition("-")[0]
     indexes = sorted(index for part in seen.slices for index in part.device_indexes)
-    # slurmd stops at a gap, so with one it cannot have seen these indexes.
+    # slurmd stops at a gap in the indexes, so it cannot have seen a layout that has one.
     has_indexes = indexes == list(range(sum(len(part.uuids) for part in seen.slices)))
     return [
         _Device(
             Address(minor=minor, instance_id=part.instance_id),
             # The numbers of capability files rise with the instance id.
-            ("/dev/nvidia", minor or 0, ",/dev/nvidia-caps/nvidia-cap", part.instance_id),
+            _file_key(f"/dev/nvidia{minor}{_CAPABILITY}{part.instance_id}"),
             tuple(f"{model}_{profile}" for profile in _profile_names(part, position)),
             is_detected_slice=True,
             mig_index=part.device_indexes[position] if has_indexes else None,
@@ -127,7 +135,7 @@ def _compute_instances(seen: SeenGpu) -> list[_Device]:
 
 
 def _profile_names(part: Slice, position: int) -> list[str]:
-    """NVML's name, and those that Slurm before 23.02.6 may make by rounding the memory."""
+    """Return NVML's name, and those that Slurm before 23.02.6 may make by rounding the memory."""
     names = [part.members[position].profile if part.members else part.profile]
     if sizes := re.fullmatch(r"(\d+g)\.(\d+)gb", part.dcgm_profile):
         names += [part.dcgm_profile, f"{sizes[1]}.{int(sizes[2]) - 1}gb"]
@@ -139,7 +147,7 @@ def _type_name(model: str) -> str:
 
 
 def _kept(found: Sequence[_Device], order: GresOrder) -> list[_Device]:
-    """The devices that slurmd ends up with. Raises UnknownOrderError."""
+    """Return the devices that slurmd keeps. Raises UnknownOrderError."""
     records = order.entries
     if not records and order.count is None:
         if len({each.names[0] for each in found if not each.is_detected_slice}) > 1:
@@ -162,19 +170,19 @@ def _kept(found: Sequence[_Device], order: GresOrder) -> list[_Device]:
             undetected.append(record)
         else:
             raise UnknownOrderError(_OTHER_COUNT)
-    # slurmd would take the first ones, but as likely it has seen other devices than we do.
+    # slurmd would take the first ones, but it may as well have seen other devices than the agent.
     if any(_fits(device, wanted) for device, _ in free):
         raise UnknownOrderError(_OTHER_COUNT)
     return kept + [_as_configured(record, kept) for record in undetected]
 
 
 def _fits(device: _Device, types: Collection[str]) -> bool:
-    """A GPU that has not told its model may be of any type."""
+    """Whether the device has one of the types. A GPU whose model is unknown may have any."""
     return any(not name or kind in name for kind in types for name in device.names)
 
 
 def _labelled(found: Sequence[_Device], records: Sequence[GresEntry]) -> list[tuple[_Device, str]]:
-    """Gives each device the longest unused type that is part of its name, longest names first."""
+    """Give each device the longest unused type that is part of its name, longest names first."""
     unused = Counter(each.type for each in records if each.type)
     types = sorted(unused, key=lambda kind: (-len(kind), kind))
     named = [
@@ -195,17 +203,17 @@ def _matches(record: GresEntry, device: _Device, label: str) -> bool:
     if not record.file:
         return True
     # slurmd compares the text, so only its own way of writing the files matches.
-    capabilities = r"(,/dev/nvidia-caps/nvidia-cap[0-9]+){2}" if device.is_detected_slice else ""
+    capabilities = f"({_CAPABILITY}[0-9]+){{2}}" if device.is_detected_slice else ""
     return record.address == device.address and bool(
         re.fullmatch(f"/dev/nvidia[0-9]+{capabilities}", record.file)
     )
 
 
 def _as_configured(record: GresEntry, detected: Sequence[_Device]) -> _Device:
-    """A record with a file that matches no device is kept as it stands."""
-    parts = re.split("([0-9]{1,9})", record.file)
-    file_key = tuple(int(part) if place % 2 else part for place, part in enumerate(parts))
-    if any(each.is_detected_slice and each.file_key[:3] == file_key[:3] for each in detected):
-        raise UnknownOrderError("gres.conf lists slices of one GPU both as detected and otherwise")
+    """Make a device of a record whose file matches no detected one, which slurmd keeps as it is."""
+    file_key = _file_key(record.file)
+    gpu_file, names_slice, _ = file_key.partition(_CAPABILITY)
+    if names_slice and any(each.file_key.startswith(gpu_file + _CAPABILITY) for each in detected):
+        raise UnknownOrderError("gres.conf matches only some of the detected slices of one GPU")
     link_index = math.inf if record.link_index is None else record.link_index
     return _Device(record.address, file_key, link_index=link_index)
