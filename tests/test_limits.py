@@ -160,23 +160,11 @@ LIMITS = {
     "single host names": (100_000, lambda n: expand("a," * n), "too long"),
     "host name": (256, lambda n: expand("a" * (n - 2) + "[1-10]"), "over 256 characters"),
     "host list": (MIB, lambda n: expand("a".ljust(n)), "longer than 1 MiB"),
-    "conf size": (16 * MIB, conf_in_two, "past 16 MiB"),
-    "conf files": (1000, includes, "past 1000 files"),
+    "conf size": (16 * MIB, conf_in_two, "over 16,777,216 bytes"),
+    "conf files": (1000, includes, "over 1,000 files"),
     "conf depth": (20, nested_includes, "over 20 deep"),
-    "conf lines": (500_000, lambda n: conf("\n" * n), "past 500000 lines"),
-    "conf line": (MIB, lambda n: conf("x" * n), "longer than 1 MiB"),
+    "conf line": (MIB, lambda n: conf("x=".ljust(n, "x")), "longer than 1 MiB"),
     "conf settings": (10**6, lambda n: conf(in_lines(n, 10**5, "a=b ".__mul__)), "settings"),
-    "conf names": (
-        10**6,
-        lambda n: conf(in_lines(n, 10**5, "NodeName=a[1-{}]".format)),
-        "names of nodes",
-    ),
-    "conf lists": (
-        2 * MIB,
-        lambda n: conf(in_lines(n, 256, lambda size: "NodeName=" + "a" * size)),
-        "2 MiB of host lists",
-    ),
-    "conf list": (100_000, lambda n: conf(f"NodeName=a[1-{n}]"), "too long"),
     "gres.conf devices": (1024, lambda n: gres(file=f"/dev/nvidia[1-{n}]"), "too long"),
     "gres.conf lines": (
         1024,
@@ -252,11 +240,24 @@ def test_a_program_may_print_32_mib():
         printing(32 * MIB + 1)
 
 
+@pytest.mark.parametrize(
+    "line",
+    ["\n" * 500_001, "NodeName=a[1-100000]\n" * 11, f"NodeName={'a' * 256}\n" * 8193],
+    ids=["lines", "names", "lists"],
+)
+def test_slurm_conf_has_no_limit_on_lines_or_nodes(hpc, line):
+    hpc.slurm.conf("slurm.conf", f"{line}NodeName=gpu[1-999999999] Gres=gpu:1")
+    hpc.slurm.start(1, record(1, "gpu:2(IDX:0-1)"))
+    hpc.start()
+    scrape = hpc.cycle()
+    assert (jobs(scrape), unresolved(scrape)) == ([("1", "2")], {"no_map": 1})
+
+
 def test_a_refused_slurm_conf_is_logged_once(hpc, caplog):
-    hpc.slurm.conf("slurm.conf", "NodeName=a[1-100001]")
+    hpc.slurm.conf("slurm.conf", "Include slurm.conf")
     hpc.start()
     hpc.cycle(3)
-    assert caplog.text.count("makes the list too long") == 1
+    assert caplog.text.count("never end") == 1
 
 
 def test_a_long_account_is_absent_and_hides_no_job():

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from gpuwarden.agent.settings import load_settings
 from gpuwarden.base.errors import InputError
-from gpuwarden.integrations.slurm.hostlist import expand
+from gpuwarden.integrations.slurm.hostlist import expand, listed
 from rigs.scheduled import unresolved
 from rigs.slurm import allocated, by_minor, jobs, mapped, record, write
 
@@ -16,7 +16,7 @@ def test_host_lists():
         *("a08", "a09", "a10", "a7", "b", "r1n1x", "r1n2x", "r2n1x", "r2n2x")
     ]
     for text in ("a[1", "a]", "a[]", "a[2-1]", "a[1-999999999]", "[1-999][1-999]"):
-        with pytest.raises(ValueError, match=r"pair up|no number|too long"):
+        with pytest.raises(ValueError, match=r"pair up|not a number|too long"):
             expand(text)
 
 
@@ -27,6 +27,17 @@ def test_a_host_list_expands_or_is_refused(text):
     except ValueError:
         return
     assert all(name and not set(name) & set("[], ") for name in names)
+
+
+_BRACKET = st.lists(st.sampled_from(["1", "01", "0-2", "8-11", "09-10"]), min_size=1, max_size=2)
+_PART = st.sampled_from(["a", "1", "0", ","]) | _BRACKET.map(lambda each: f"[{','.join(each)}]")
+
+
+@given(st.lists(_PART, max_size=4).map("".join), st.sets(st.text("a0129", max_size=4)))
+def test_looking_names_up_agrees_with_expanding_the_list(text, others):
+    names = set(expand(text))
+    near = {edit for name in names for edit in (name[1:], name[:-1], f"0{name}", f"{name}0")}
+    assert listed(text, names | near | others) == names
 
 
 def test_the_order_is_neither_minors_nor_indexes(hpc):

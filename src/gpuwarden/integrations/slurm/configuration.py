@@ -1,14 +1,14 @@
-"""What Slurm's files say about this node."""
+"""Reads what Slurm's configuration files say about this node."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from gpuwarden.host import procfs
 from gpuwarden.integrations.slurm.conf_syntax import ConfError, ConfReader, Line
 from gpuwarden.integrations.slurm.daemon import Daemon
 from gpuwarden.integrations.slurm.gres_order import files_of, gres_order, slices_by_capability
-from gpuwarden.integrations.slurm.hostlist import expand
+from gpuwarden.integrations.slurm.hostlist import expand, listed
 from gpuwarden.integrations.slurm.settings import SlurmSettings
 from gpuwarden.integrations.slurm.state import GresEntry, GresOrder
 from gpuwarden.model.addresses import Address
@@ -19,7 +19,7 @@ _REMEDY = "give --slurm-conf, --gres-conf or --gres-map"
 
 
 class Configuration:
-    """Reads the files when it is made, which can block. Whatever is missing stays unknown."""
+    """The content of Slurm's files. Making one reads them, which can block."""
 
     def __init__(self, settings: SlurmSettings, daemon: Daemon | None) -> None:
         self._settings = settings
@@ -28,16 +28,15 @@ class Configuration:
         self._orders: dict[str, GresOrder] = {}
         self.path = self._locate()
         self._slurm, self.problem = self._read(self.path)
-        gres_path = settings.gres_conf or self._beside("gres.conf")
-        self._gres, self._gres_problem = self._read(gres_path)
-        self._gres_path = gres_path
+        self._gres_path = settings.gres_conf or self._beside("gres.conf")
+        self._gres, self._gres_problem = self._read(self._gres_path)
         self._slices = self._read_slices()
 
         cgroup_conf, _ = self._read(self._beside("cgroup.conf"))
         self.confines_devices = "cgroup" in _setting(self._slurm, "taskplugin") and _setting(
             cgroup_conf, "constraindevices"
         ) in ("yes", "true", "up", "1")
-        # Each of these gives every job a step that lasts as long as it does.
+        # Each of these flags gives every job a job step that lasts as long as the job.
         flags = _setting(self._slurm, "prologflags").split(",")
         self.shows_stepless_jobs = not {"contain", "x11", "runinjob"}.isdisjoint(flags)
         self.node_name = self._find_name()
@@ -45,6 +44,7 @@ class Configuration:
             self.order_of(self.node_name)
 
     def is_outdated(self, daemon: Daemon | None) -> bool:
+        """Whether reading the files again could give another result. This can block."""
         return (
             daemon != self._daemon
             or self._reader.is_outdated
@@ -53,6 +53,7 @@ class Configuration:
         )
 
     def order_of(self, node: str) -> GresOrder:
+        """Return how slurmd numbers the devices of a Slurm node."""
         if node not in self._orders:
             if len(self._orders) > 100:
                 self._orders.clear()
@@ -67,40 +68,38 @@ class Configuration:
         try:
             return gres_order(node, self._gres, self._gres_of(node), self._slices)
         except ValueError as error:
-            return GresOrder(problem=f"{self._gres_path} is not enough: {error}; {_REMEDY}")
+            return GresOrder(
+                problem=f"{self._gres_path} does not determine the order: {error}; {_REMEDY}"
+            )
 
     def _gres_of(self, node: str) -> str | None:
-        for names, _, gres in self._nodes():
-            if node in names:
-                return gres
+        """Return the node's Gres= in slurm.conf, or else on slurmd's command line."""
+        default = ""
+        for line in self._slurm:
+            if line.get("nodename", "").upper() == "DEFAULT":
+                default = line.get("gres", default)
+            elif _listed(line.get("nodename"), [node]):
+                return line.get("gres", default)
         return self._daemon.gres if self._daemon else None
 
     def _find_name(self) -> str | None:
-        """As slurmd does it: by the host name, unless it was told."""
+        """Find the Slurm node's name as slurmd does: from -N, or else by the host name."""
         if self._daemon and self._daemon.node_name:
             return self._daemon.node_name
         known = self._settings.host_names
-        ours = [name for full in known for name in (full.partition(".")[0], full)]
-        by_host: dict[str, str] = {}
-        for names, line, _ in self._nodes():
-            with contextlib.suppress(ValueError):
-                hosts = expand(line["nodehostname"]) if "nodehostname" in line else names
-                for host, name in zip(hosts, names, strict=False):
-                    if host in ours or host == "localhost":
-                        by_host.setdefault(host, name)
-        found = (by_host[host] for host in (*ours, "localhost") if host in by_host)
-        short = ours[0] if ours and self._daemon else None
-        return next(found, self._settings.given_name or short)
-
-    def _nodes(self) -> Iterator[tuple[list[str], Line, str]]:
-        """Each line's names and Gres=."""
-        gres = ""
+        own = [name for full in known for name in (full.partition(".")[0], full)]
+        hosts = dict.fromkeys((*own, "localhost"))
+        lines: dict[str, Line] = {}
         for line in self._slurm:
-            if line.get("nodename", "").upper() == "DEFAULT":
-                gres = line.get("gres", gres)
-            elif "nodename" in line:
-                with contextlib.suppress(ValueError):
-                    yield expand(line["nodename"]), line, line.get("gres", gres)
+            if line.get("nodename", "DEFAULT").upper() != "DEFAULT":
+                for host in _listed(line.get("nodehostname", line["nodename"]), hosts):
+                    lines.setdefault(host, line)
+        for host in filter(lines.__contains__, hosts):
+            if "nodehostname" not in (line := lines[host]):
+                return host
+            with contextlib.suppress(ValueError, IndexError):
+                return expand(line["nodename"])[expand(line["nodehostname"]).index(host)]
+        return self._settings.given_name or (own[0] if own and self._daemon else None)
 
     def _locate(self) -> Path | None:
         settings, daemon = self._settings, self._daemon
@@ -131,6 +130,14 @@ class Configuration:
         if not any("nvidia-cap" in files_of(line) for line in self._gres):
             return {}
         return slices_by_capability(procfs.mig_minors(self._settings.host_root))
+
+
+def _listed(hosts: str | None, names: Collection[str]) -> set[str]:
+    """Return the names that a host list has. A malformed list has none."""
+    try:
+        return listed(hosts, names) if hosts else set()
+    except ValueError:
+        return set()
 
 
 def _setting(lines: Sequence[Line], key: str) -> str:

@@ -1,4 +1,4 @@
-"""From Slurm's files to the order in which slurmd numbers one node's GPUs."""
+"""Works out from Slurm's files the order in which slurmd numbers one node's GPUs."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,17 +13,18 @@ from gpuwarden.integrations.slurm.gres_detail import (
     parse_count,
     type_and_count,
 )
-from gpuwarden.integrations.slurm.hostlist import expand
+from gpuwarden.integrations.slurm.hostlist import expand, listed
 from gpuwarden.integrations.slurm.state import Detection, GresEntry, GresOrder
 from gpuwarden.model.addresses import Address, parse_device_file
 
 _CAPABILITY = re.compile(r"nvidia-cap([0-9]{1,6})\Z")
 _SLICE = re.compile(r"gpu([0-9]{1,6})/gi([0-9]{1,6})/")
-# Of one device. A slice has three.
+# The device files of one device. A slice has three.
 _MAX_FILES = 64
 
 
 def slices_by_capability(mig_minors: Mapping[str, int]) -> dict[int, Address]:
+    """Return the slice that each capability file belongs to, by the file's number."""
     return {
         capability: Address(minor=int(found[1]), instance_id=int(found[2]))
         for name, capability in mig_minors.items()
@@ -34,15 +35,13 @@ def slices_by_capability(mig_minors: Mapping[str, int]) -> dict[int, Address]:
 def gres_order(
     node: str, gres_conf: Sequence[Line], node_gres: str | None, slices: Mapping[int, Address]
 ) -> GresOrder:
-    """`node_gres` is the node's Gres= in slurm.conf, if that is known. Raises ValueError."""
-    ours = [
-        line for line in gres_conf if "nodename" not in line or node in expand(line["nodename"])
-    ]
-    detection = _detection(ours)
-    listed = (
-        entry for line in ours if detection or files_of(line) for entry in _entries(line, slices)
+    """Return the node's order, given its Gres= in slurm.conf if known. Raises ValueError."""
+    own = [line for line in gres_conf if "nodename" not in line or listed(line["nodename"], [node])]
+    detection = _detection(own)
+    found = (
+        entry for line in own if detection or files_of(line) for entry in _entries(line, slices)
     )
-    entries = list(islice(listed, MAX_DEVICES + 1))
+    entries = list(islice(found, MAX_DEVICES + 1))
     if len(entries) > MAX_DEVICES:
         raise ValueError(f"it lists over {MAX_DEVICES} GPUs for {node}")
     counts = None if node_gres is None else _counts_by_type(node_gres)
@@ -54,7 +53,9 @@ def gres_order(
         raise ValueError(f"it has neither AutoDetect nor a File for the GPUs of {node}")
     if counts is None:
         if len({entry.type for entry in entries}) > 1:
-            raise ValueError(f"slurm.conf orders its types, and has no Gres= for {node}")
+            raise ValueError(
+                f"it has several types, whose order needs a Gres= for {node} in slurm.conf"
+            )
         return GresOrder(tuple(entries))
 
     if counts.get("") and total != counts[""]:
@@ -71,12 +72,12 @@ def gres_order(
 
 
 def files_of(line: Line) -> str:
-    """The device files that a line of gres.conf names, under any of the three keys."""
+    """Return the device files that a line of gres.conf names, under any of the three keys."""
     return line.get("multiplefiles") or line.get("file") or line.get("files", "")
 
 
 def _records(entries: Sequence[GresEntry], counts: dict[str, int] | None) -> tuple[GresEntry, ...]:
-    """One for each device that slurm.conf counts. Those that gres.conf lacks have no file."""
+    """Make a record for each device that slurm.conf counts. Those not in gres.conf lack a file."""
     if counts is None:
         return tuple(entries) if all(entry.file for entry in entries) else ()
     if sum(counts.values()) > MAX_DEVICES:
@@ -85,13 +86,13 @@ def _records(entries: Sequence[GresEntry], counts: dict[str, int] | None) -> tup
         counts = {"": sum(counts.values())}
     records: list[GresEntry] = []
     for kind, count in counts.items():
-        listed = [replace(entry, type=kind) for entry in entries if kind in ("", entry.type)]
-        records += listed[:count] + [GresEntry(None, kind) for _ in range(count - len(listed))]
+        typed = [replace(entry, type=kind) for entry in entries if kind in ("", entry.type)]
+        records += typed[:count] + [GresEntry(None, kind) for _ in range(count - len(typed))]
     return tuple(records)
 
 
 def _detection(lines: Sequence[Line]) -> Detection | None:
-    """A node's own AutoDetect beats the global one."""
+    """Return the AutoDetect in force. A node's own setting overrides the global one."""
     setting = [line for line in lines if "autodetect" in line]
     setting.sort(key=lambda line: "nodename" in line or "name" in line)
     word = setting[-1]["autodetect"].lower() if setting else ""
@@ -117,7 +118,7 @@ def _entries(line: Line, slices: Mapping[int, Address]) -> Iterator[GresEntry]:
 
 
 def _address(paths: Sequence[str], slices: Mapping[int, Address]) -> Address | None:
-    """The one device that all of these files belong to."""
+    """Return the one device that all of these files belong to, or None."""
     gpus = {address for path in paths if (address := parse_device_file(path))}
     parts = {slices.get(int(found[1])) for path in paths if (found := _CAPABILITY.search(path))}
     named = parts or gpus
@@ -127,7 +128,7 @@ def _address(paths: Sequence[str], slices: Mapping[int, Address]) -> Address | N
 
 
 def _counts_by_type(gres: str) -> dict[str, int]:
-    """From gpu:a100:2,gpu:h100:no_consume:1,shard:8."""
+    """Count the GPUs of each type in gpu:a100:2,gpu:h100:no_consume:1,shard:8."""
     if len(gres) > LONGEST_DETAIL:
         raise ValueError("the node's Gres= in slurm.conf is longer than 64 KiB")
     counts: dict[str, int] = {}
