@@ -1,4 +1,4 @@
-"""This node's jobs, from the cgroups that slurmd makes for them."""
+"""Lists this node's jobs from the cgroups that slurmd makes for them."""
 
 import contextlib
 import errno
@@ -26,13 +26,15 @@ _NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ENODEV, errno.EOPNOTSUPP)
 
 
 class JobCgroup(NamedTuple):
-    """Version 1 has a folder for each controller. A requeued job's have other inodes."""
+    """A job's folders, one for each controller in version 1. A requeue changes their inodes."""
 
     folders: tuple[Path, ...]
     inodes: frozenset[tuple[Path, int]]
 
 
 class Cgroups:
+    """Finds Slurm's folders in the cgroup tree, and the jobs in them. Its methods can block."""
+
     def __init__(self, host_root: Path) -> None:
         self._top = host_root / "sys/fs/cgroup"
         self._last_occupied: dict[str, Path] = {}
@@ -45,7 +47,7 @@ class Cgroups:
         return bool(self.roots) and all(parse_cgroup(path).pod_uid for path in paths)
 
     def contain(self, process: Process) -> bool:
-        """If they show slurmd, they would show its jobs."""
+        """Whether the visible cgroups list this process. With slurmd they list its jobs too."""
         places = re.findall(r"^[0-9]+:(freezer|):/(.*)$", process.cgroups, re.MULTILINE)
         lists = (self._top / controller / path / "cgroup.procs" for controller, path in places)
         return any(process.pid in (_pids(each) or ()) for each in lists)
@@ -54,6 +56,7 @@ class Cgroups:
         self.roots = [root for root in self.roots if os.access(root, os.F_OK)]
 
     def search(self, depth: int) -> None:
+        """Add Slurm's folders that lie within `depth` levels of the top."""
         self.roots = sorted({*self.roots, *self._roots_under(self._top, depth)})
 
     def _roots_under(self, folder: Path, depth: int) -> Iterator[Path]:
@@ -65,9 +68,9 @@ class Cgroups:
                 yield from self._roots_under(Path(entry.path), depth - 1)
 
     def jobs(self, *, sees_pids: bool) -> dict[str, JobCgroup]:
-        """By id or SLUID. Without `sees_pids`, every cgroup of version 1 would look empty.
+        """Return the jobs by id or SLUID. Raises OSError.
 
-        Raises OSError.
+        Empty cgroups are left out only with `sees_pids`, since otherwise all of them look empty.
         """
         folders: dict[str, list[os.DirEntry[str]]] = defaultdict(list)
         for root in self.roots:
@@ -89,7 +92,7 @@ class Cgroups:
         }
 
     def _is_empty(self, name: str, job: JobCgroup) -> bool:
-        """Slurm sometimes fails to remove the cgroup of a job that has ended."""
+        """Whether the job has no process. Slurm sometimes leaves an ended job's cgroup behind."""
         if name in self._last_occupied and _pids(self._last_occupied[name]):
             return False
         has_lists = False
@@ -105,7 +108,7 @@ class Cgroups:
 
 
 def step_pids(job: JobCgroup) -> dict[str, list[int]]:
-    """By the step's number, or batch, extern or interactive."""
+    """Return the PIDs by job step: its number, or batch, extern or interactive."""
     steps: dict[str, set[int]] = defaultdict(set)
     for step in (each for folder in job.folders for each in _visible_folders(folder)):
         if step.name.startswith("step_"):
@@ -116,7 +119,7 @@ def step_pids(job: JobCgroup) -> dict[str, list[int]]:
 
 
 def _is_slurms(entry: os.DirEntry[str]) -> bool:
-    """Anything may be called slurm_something."""
+    """Whether Slurm made this folder. Any program may call one slurm_something."""
     return (
         entry.name == "slurm"
         or entry.name.endswith(".scope")
@@ -160,7 +163,7 @@ def _process_lists(folders: tuple[Path, ...]) -> Iterator[Path]:
 
 
 def _pids(path: Path) -> list[int] | None:
-    """None when it cannot be read."""
+    """Return the PIDs in a cgroup.procs file, or None if it cannot be read."""
     try:
         return [int(word) for word in path.read_bytes().split() if word.isdigit()]
     except OSError as error:

@@ -1,20 +1,20 @@
-"""Asks the controller about each job once, one call at a time, and spares one that fails."""
+"""Asks Slurm's controller about each job once, one call at a time, and pauses after failures."""
 
 import contextlib
 import math
-import random
 import re
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from gpuwarden.base.backoff import Backoff
 from gpuwarden.base.programs import TooMuchOutputError
 from gpuwarden.integrations.slurm.job_records import Record, narrower_name, parse_json, parse_text
 from gpuwarden.integrations.slurm.programs import ProgramError, Programs, failure_of
 from gpuwarden.integrations.slurm.state import Allocation
 
 FIRST_PAUSE = 5.0
-# For a controller that fails, and for a job that it cannot tell about.
+# For a controller that fails, and for a job that it does not report.
 LONGEST_PAUSE = 60.0
 LONGEST_JOB_PAUSE = 600.0
 # Before 23.02, squeue --json prints the whole cluster's queue.
@@ -23,14 +23,15 @@ QUEUE_PAUSE = 30.0
 
 @dataclass
 class JobQuery:
-    """What is known of one run of a job."""
+    """What the controller has reported about one run of a job, and when to ask it next."""
 
     name: str
     job_id: str
     allocation: Allocation | None = None
     unanswered: bool = False
+    # scontrol's text was ambiguous, so squeue has to decide.
     needs_queue: bool = False
-    tries: int = 0
+    backoff: Backoff = field(default_factory=lambda: Backoff(FIRST_PAUSE, LONGEST_JOB_PAUSE))
     due: float = -math.inf
 
 
@@ -39,59 +40,59 @@ class _UnknownJobError(Exception):
 
 
 class Controller:
+    """Fills in JobQuery objects from scontrol and squeue."""
+
     def __init__(self, programs: Programs, clock: Callable[[], float] = time.monotonic) -> None:
-        # Of the last call, if it failed.
+        # Why the last call failed. Empty if it did not.
         self.problem = ""
         self._programs = programs
         self._clock = clock
-        self._failures = 0
-        self._rests_until = -math.inf
-        self._queue_rests_until = -math.inf
+        self._backoff = Backoff(FIRST_PAUSE, LONGEST_PAUSE, jitter=0.2)
+        self._paused_until = -math.inf
+        self._queue_paused_until = -math.inf
 
-    async def ask_next(self, inquiries: Collection[JobQuery]) -> float:
+    async def ask_next(self, queries: Collection[JobQuery]) -> float:
         """Ask about the job that is most due, if any is. Returns when the next one will be."""
-        waiting = [each for each in inquiries if each.allocation is None]
-        inquiry = min(waiting, key=self._due, default=None)
-        if inquiry and self._due(inquiry) <= self._clock():
-            await self._ask(inquiry, waiting)
+        waiting = [each for each in queries if each.allocation is None]
+        query = min(waiting, key=self._due, default=None)
+        if query and self._due(query) <= self._clock():
+            await self._ask(query, waiting)
         return min((self._due(each) for each in waiting if not each.allocation), default=math.inf)
 
-    def _due(self, inquiry: JobQuery) -> float:
-        queue_due = self._queue_rests_until if inquiry.needs_queue else -math.inf
-        return max(inquiry.due, self._rests_until, queue_due)
+    def _due(self, query: JobQuery) -> float:
+        queue_due = self._queue_paused_until if query.needs_queue else -math.inf
+        return max(query.due, self._paused_until, queue_due)
 
-    async def _ask(self, inquiry: JobQuery, waiting: Collection[JobQuery]) -> None:
+    async def _ask(self, query: JobQuery, waiting: Collection[JobQuery]) -> None:
         try:
-            if inquiry.needs_queue:
+            if query.needs_queue:
                 await self._ask_queue(waiting)
             else:
-                await self._ask_scontrol(inquiry)
+                await self._ask_scontrol(query)
         except _UnknownJobError:
-            self._postpone(inquiry, unanswered=True)
+            self._postpone(query, unanswered=True)
         except ProgramError as error:
             self.problem = str(error)
-            self._failures += 1
-            # At random, so that a cluster's nodes do not all return at once.
-            pause = _doubled(self._failures, LONGEST_PAUSE) * random.uniform(0.8, 1)
-            self._rests_until = self._clock() + pause
+            self._paused_until = self._clock() + self._backoff.next()
             # Should this job be the cause, the others go first.
-            inquiry.due = self._rests_until + 0.001
+            query.due = self._paused_until + 0.001
             return
-        self.problem, self._failures = "", 0
+        self.problem = ""
+        self._backoff.reset()
 
-    async def _ask_scontrol(self, inquiry: JobQuery) -> None:
+    async def _ask_scontrol(self, query: JobQuery) -> None:
         try:
-            text = await self._show(inquiry.name)
-            if text.count("\nJobId=") and (narrower := narrower_name(text, inquiry.name)):
+            text = await self._show(query.name)
+            if text.count("\nJobId=") and (narrower := narrower_name(text, query.name)):
                 with contextlib.suppress(ProgramError, _UnknownJobError):  # it may be forged
                     text = await self._show(narrower)
             record = parse_text(text)
         except (ValueError, TooMuchOutputError):
             record = None
-        if record and inquiry.name in (record.job_id, record.sluid):
-            self._take(inquiry, record)
+        if record and query.name in (record.job_id, record.sluid):
+            self._store(query, record)
         else:
-            inquiry.needs_queue = True
+            query.needs_queue = True
 
     async def _show(self, name: str) -> str:
         output = await self._programs.run("scontrol", "show", "job", "-d", name)
@@ -102,7 +103,10 @@ class Controller:
         raise ProgramError(failure_of("scontrol", output))
 
     async def _ask_queue(self, waiting: Collection[JobQuery]) -> None:
-        """JSON cannot be forged. Its failures are the job's, since a Slurm may lack it."""
+        """Ask squeue for JSON, which a job cannot forge.
+
+        A failure counts against the jobs and not the controller, since Slurm may lack JSON.
+        """
         doubtful = [each for each in waiting if each.needs_queue]
         ids = ",".join(each.job_id or each.name for each in doubtful)
         try:
@@ -110,24 +114,19 @@ class Controller:
             records = parse_json(output.text, (each.name for each in doubtful))
         except (ValueError, ProgramError, TooMuchOutputError):
             records = []
-        self._queue_rests_until = self._clock() + QUEUE_PAUSE
+        self._queue_paused_until = self._clock() + QUEUE_PAUSE
         by_name = {name: record for record in records for name in (record.job_id, record.sluid)}
         for each in doubtful:
             if each.name in by_name:
-                self._take(each, by_name[each.name])
+                self._store(each, by_name[each.name])
             else:
                 each.needs_queue = False  # scontrol's answer may have been a passing fault
                 self._postpone(each, unanswered=True)
 
-    def _take(self, inquiry: JobQuery, record: Record) -> None:
-        inquiry.job_id, inquiry.allocation = record.job_id, record.allocation
-        self._postpone(inquiry, unanswered=False)
+    def _store(self, query: JobQuery, record: Record) -> None:
+        query.job_id, query.allocation = record.job_id, record.allocation
+        self._postpone(query, unanswered=False)
 
-    def _postpone(self, inquiry: JobQuery, *, unanswered: bool) -> None:
-        inquiry.tries += 1
-        inquiry.unanswered = unanswered
-        inquiry.due = self._clock() + _doubled(inquiry.tries, LONGEST_JOB_PAUSE)
-
-
-def _doubled(times: int, longest: float) -> float:
-    return min(longest, FIRST_PAUSE * 2.0 ** min(times - 1, 20))
+    def _postpone(self, query: JobQuery, *, unanswered: bool) -> None:
+        query.unanswered = unanswered
+        query.due = self._clock() + query.backoff.next()

@@ -10,14 +10,14 @@ from gpuwarden.host.processes import Process
 from gpuwarden.integrations.slurm.conf_syntax import parse_line
 
 _NAMES = ("slurmd", "slurmd-wlm")
-# With these it prints something and ends.
+# With these options slurmd prints something and exits.
 _QUERIES = frozenset(("-C", "-G", "-V", "-h", "--help", "--version"))
 # Its short options that take a value.
 _WITH_VALUE = "dfLnN"
 
 
 class Daemon(Struct, frozen=True):
-    """Any pod can run a program of that name, so the arguments of one in a pod are not taken."""
+    """How slurmd was started. One in a pod has no details, since any pod can use that name."""
 
     in_pod: bool = False
     node_name: str | None = None
@@ -28,6 +28,8 @@ class Daemon(Struct, frozen=True):
 
 
 class DaemonFinder:
+    """Searches /proc for root's slurmd, and prefers one on the host to one in a pod."""
+
     def __init__(self, host_root: Path) -> None:
         self._proc = host_root / "proc"
         self._seen: set[str] = set()
@@ -38,7 +40,7 @@ class DaemonFinder:
         return Process(self._proc, self._pid) if self._pid else None
 
     def find(self, *, thorough: bool) -> Daemon | None:
-        """Unless `thorough`, it looks only at the last slurmd and at processes that are new."""
+        """Find slurmd. Unless `thorough`, only the last one and new processes are examined."""
         if self._pid and (daemon := self._inspect(self._pid)) and not (thorough and daemon.in_pod):
             return daemon
         try:

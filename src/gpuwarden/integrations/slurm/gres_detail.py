@@ -1,4 +1,4 @@
-"""The controller's notation for what a job has on one node."""
+"""Parses the controller's notation for the GRES that a job has on one node."""
 
 import re
 from collections.abc import Sequence
@@ -9,20 +9,20 @@ from gpuwarden.integrations.slurm.state import Grant
 
 _ITEM = re.compile(r"([^,()]+)(?:\(([^()]*)\))?")
 _SHARED = ("shard", "mps")
-# Of one node.
+# The limits for one node.
 MAX_DEVICES = 1024
 LONGEST_DETAIL = 2**16
 
 
 def parse_count(text: str) -> int:
-    """Raises ValueError. int() alone would take signs, underscores and other scripts' digits."""
+    """Parse plain digits. int() alone would accept signs and underscores. Raises ValueError."""
     if not re.fullmatch(r"[0-9]{1,18}", text):
         raise ValueError(f"{quoted(text)} is no count")
     return int(text)
 
 
 def type_and_count(parts: Sequence[str]) -> tuple[str, int]:
-    """From what follows the name in gpu:a100:2, where either may be missing. Raises ValueError."""
+    """Parse what follows the name in gpu:a100:2. Either may be missing. Raises ValueError."""
     count = 1
     if parts and parts[-1].isdecimal():
         parts, count = parts[:-1], parse_count(parts[-1])
@@ -30,7 +30,7 @@ def type_and_count(parts: Sequence[str]) -> tuple[str, int]:
 
 
 def parse_grants(detail: str) -> tuple[Grant, ...]:
-    """From gpu:a100:2(IDX:1-2), shard:2(IDX:3) or shard:2(0/4,2/4). Raises ValueError."""
+    """Parse gpu:a100:2(IDX:1-2), shard:2(IDX:3) or shard:2(0/4,2/4). Raises ValueError."""
     if len(detail) > LONGEST_DETAIL:
         raise ValueError("the GRES of a node is longer than 64 KiB")
     grants: list[Grant] = []

@@ -1,4 +1,4 @@
-"""What a job's processes say about it, for when the controller does not."""
+"""Reads a job's id and GPUs from its processes, for when the controller does not answer."""
 
 import re
 from collections.abc import Iterator
@@ -15,13 +15,15 @@ _MAX_PER_STEP = 16
 
 
 class Hints(NamedTuple):
+    """The job id from slurmstepd's title, and the GRES indexes from the job's environment."""
+
     job_id: str = ""
     # The job can write these itself.
     indexes: frozenset[int] = frozenset()
 
 
 def read_hints(proc: Path, name: str, job: LocalJob) -> Hints:
-    """This can block on a process that is stuck in the kernel."""
+    """Read the first processes of each job step. This can block on one that is stuck."""
     job_id, indexes = "", set[int]()
     for step, pids in (step_pids(job.cgroup) if job.cgroup else job.steps).items():
         # srun passes on the SLURM_JOB_GPUS of the shell that it was started from.

@@ -12,10 +12,10 @@ from gpuwarden.integrations.slurm.gres_detail import parse_grants
 from gpuwarden.integrations.slurm.hostlist import MAX_NAMES, expand
 from gpuwarden.integrations.slurm.state import Allocation
 
-_LONGEST_LABEL = 256
+_MAX_LABEL = 256
 # Nodes that were given the same count once.
 _MAX_GRANTS = 100_000
-_LONGEST_RESOURCES = 4 * 2**20
+_MAX_RESOURCES = 4 * 2**20
 _HOLDING = frozenset(("RUNNING", "SUSPENDED", "CONFIGURING", "STOPPED", "SIGNALING", "RESIZING"))
 _ENDED = frozenset(
     (
@@ -27,7 +27,7 @@ _NODE_LINE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=\S* Mem=[0-9]+ GRES=(.*)$", re.
 
 
 class Record(NamedTuple):
-    """A job on its way in or out has no `allocation`: the controller no longer tells it."""
+    """The controller's record of a job. One that is starting or ending has no `allocation`."""
 
     job_id: str
     sluid: str
@@ -35,7 +35,7 @@ class Record(NamedTuple):
 
 
 def parse_text(text: str) -> Record:
-    """Raises ValueError unless the text is one job's, and unambiguous.
+    """Parse scontrol's text. Raises ValueError unless it is one job's, and unambiguous.
 
     A job's name, comment or command can add lines, but cannot take Slurm's own away. So a line
     whose beginning occurs once is Slurm's, and so is all between two such lines in the resource
@@ -75,12 +75,12 @@ def _by_node(resources: str) -> list[tuple[list[str], str]]:
 
 
 def _check_length(length: int) -> None:
-    if length > _LONGEST_RESOURCES:
+    if length > _MAX_RESOURCES:
         raise ValueError("its list of resources is longer than 4 MiB")
 
 
 def narrower_name(text: str, job_id: str) -> str | None:
-    """One task of an array, and one part of a heterogeneous job, has the id of the whole."""
+    """Name the one array task or heterogeneous component that shares the whole job's id."""
     if task := re.search(
         rf"^JobId={job_id} ArrayJobId={job_id} ArrayTaskId=([0-9]{{1,10}}) ", text, re.M
     ):
@@ -118,7 +118,7 @@ class _Queue(Struct):
 
 
 def parse_json(text: str, wanted: Iterable[str]) -> list[Record]:
-    """The readable jobs with those ids or SLUIDs. Raises ValueError if the text is no queue."""
+    """Return the readable jobs with these ids or SLUIDs. Raises ValueError on other JSON."""
     try:
         jobs = msgspec.json.decode(text, type=_Queue).jobs
     except RecursionError as error:
@@ -177,8 +177,9 @@ def _record(
 
 
 def _label(text: str) -> str:
-    """Without accounting, users choose their account's name freely.
+    """Return a name as a label value, which is empty if the name is too long.
 
-    Refusing the record would let them hide a job, and a part of the name may be another's.
+    Without accounting, users choose their account's name. Refusing the record would let them hide
+    a job, and a shortened name might be someone else's.
     """
-    return "" if text == "(null)" or len(text) > _LONGEST_LABEL else text
+    return "" if text == "(null)" or len(text) > _MAX_LABEL else text

@@ -1,4 +1,4 @@
-"""Which jobs are on this node, as far as the node itself can tell."""
+"""Lists the jobs on this node without asking the controller."""
 
 import re
 from collections import defaultdict
@@ -12,9 +12,10 @@ from gpuwarden.integrations.slurm.daemon import Daemon, DaemonFinder
 from gpuwarden.integrations.slurm.programs import ProgramError, Programs
 from gpuwarden.integrations.slurm.settings import SlurmSettings
 
-# Looking through every process and every pod's cgroups is dear on a large node.
+# Searching every process and every pod's cgroups is expensive on a large node.
 THOROUGH_PERIOD = 30.0
-IMPATIENT_PERIOD = 5.0
+# Used instead while a slurmd in a pod has made no cgroups yet.
+POD_PERIOD = 5.0
 LOOK_TIMEOUT = 10.0
 
 _PID_ROW = re.compile(r"^(-?[0-9]{1,10}) +([0-9]{1,10}) +(\S+)", re.MULTILINE)
@@ -25,18 +26,21 @@ class LookError(ProgramError):
 
 
 class LocalJob(NamedTuple):
-    """From its cgroup, or else from scontrol with the PIDs of each step."""
+    """A job's cgroup, or else the PIDs of each job step as scontrol lists them."""
 
     cgroup: JobCgroup | None
     steps: dict[str, list[int]]
 
     def continues(self, earlier: "LocalJob") -> bool:
+        """Whether this is the same run of the job, and not a requeue."""
         if self.cgroup and earlier.cgroup:
             return not self.cgroup.inodes.isdisjoint(earlier.cgroup.inodes)
         return True
 
 
 class LocalJobs:
+    """Lists jobs from their cgroups, or with 'scontrol listpids' where there are none."""
+
     def __init__(
         self,
         settings: SlurmSettings,
@@ -54,7 +58,7 @@ class LocalJobs:
         self._in_host_pids = in_host_pids
         self._own_proc = str(settings.host_root) == "/"
         self._searched: float | None = None
-        self._has_sight = False
+        self._is_proven = False
         self._io = SerialIO(LOOK_TIMEOUT)
 
     @property
@@ -63,20 +67,20 @@ class LocalJobs:
 
     @property
     def sees_jobs(self) -> bool:
-        """Whether an empty list can be believed."""
-        return self.has_cgroups or self._has_sight
+        """Whether an empty list proves that there is no job."""
+        return self.has_cgroups or self._is_proven
 
     @property
     def in_pod(self) -> bool:
         return self.daemon.in_pod if self.daemon else self._cgroups.in_pod
 
     def search_anew(self) -> None:
-        """Makes the next look a thorough one."""
+        """Make the next search a thorough one."""
         self._searched = None
 
     async def look(self) -> dict[str, JobCgroup]:
         """Search for slurmd and its cgroups. Raises ProgramError if those cannot be listed."""
-        period = IMPATIENT_PERIOD if self.in_pod and not self.has_cgroups else THOROUGH_PERIOD
+        period = POD_PERIOD if self.in_pod and not self.has_cgroups else THOROUGH_PERIOD
         thorough = self._searched is None or self._clock() - self._searched >= period
         if thorough:
             self._searched = self._clock()
@@ -90,14 +94,14 @@ class LocalJobs:
             ) from error
 
     async def list(self) -> dict[str, LocalJob]:
-        """By id or SLUID. Raises ProgramError."""
+        """Return the jobs by id or SLUID. Raises ProgramError."""
         in_cgroups = await self.look()
         # A slurmd in a pod is out of scontrol's reach, and has no cgroups before its first job.
         if self.has_cgroups or (self.in_pod and self._cgroups.sees_pods):
             return {name: LocalJob(cgroup, {}) for name, cgroup in in_cgroups.items()}
         if self.in_pod:
             raise ProgramError(
-                "the pods' cgroups are not in sight; mount the host's /sys/fs/cgroup"
+                "the agent cannot see the pods' cgroups; mount the host's /sys/fs/cgroup"
             )
         return await self._ask_step_daemons()
 
@@ -107,7 +111,7 @@ class LocalJobs:
         if thorough or not self.has_cgroups:
             self._cgroups.search(DEEP if thorough else SHALLOW)
         if not self.sees_jobs and (slurmd := self._finder.process):
-            self._has_sight = self._cgroups.contain(slurmd)
+            self._is_proven = self._cgroups.contain(slurmd)
         sees_pids = self._in_host_pids or (self._own_proc and self.daemon is not None)
         try:
             return self._cgroups.jobs(sees_pids=sees_pids)
@@ -121,7 +125,9 @@ class LocalJobs:
         try:
             output = await self._programs.run("scontrol", "listpids")
         except TooMuchOutputError as error:
-            raise ProgramError("'scontrol listpids' does not stop printing; check it") from error
+            raise ProgramError(
+                "'scontrol listpids' prints too much; run it by hand to see why"
+            ) from error
         steps: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
         for pid, job_id, step in map(re.Match.groups, _PID_ROW.finditer(output.text)):
             steps[job_id][step] += [int(pid)] if int(pid) > 0 else []
@@ -133,5 +139,5 @@ class LocalJobs:
                 f"there are no job cgroups, and 'scontrol listpids' failed ({cause}); "
                 "in a container, mount the host's /sys/fs/cgroup"
             )
-        self._has_sight |= bool(steps)
+        self._is_proven |= bool(steps)
         return {job_id: LocalJob(None, dict(pids)) for job_id, pids in steps.items()}

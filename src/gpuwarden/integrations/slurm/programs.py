@@ -8,22 +8,33 @@ from gpuwarden.integrations.slurm.settings import SlurmSettings
 # scontrol takes 18 s to give up on a controller that is down.
 TIMEOUT = 20.0
 # These change what is printed, or which cluster is asked.
-_MEDDLING = ("SQUEUE_", "SCONTROL_", "SLURM_CLUSTERS", "SLURM_JSON", "SLURM_YAML", "POSIXLY_")
+_DROPPED_VARIABLES = (
+    "SQUEUE_",
+    "SCONTROL_",
+    "SLURM_CLUSTERS",
+    "SLURM_JSON",
+    "SLURM_YAML",
+    "POSIXLY_",
+)
 
 
 class ProgramError(Exception):
-    """The message names the cause and the remedy."""
+    """Slurm could not be asked. The message names the cause and the remedy."""
 
 
 class Programs:
+    """Runs scontrol and squeue with a timeout, in an environment that leaves their output alone."""
+
     def __init__(self, settings: SlurmSettings) -> None:
         # The file that the programs are told to use.
         self.slurm_conf: Path | None = None
         self._folder = settings.programs
-        self._environ = {k: v for k, v in settings.environ.items() if not k.startswith(_MEDDLING)}
+        self._environ = {
+            k: v for k, v in settings.environ.items() if not k.startswith(_DROPPED_VARIABLES)
+        }
 
     async def run(self, program: str, *arguments: str) -> Output:
-        """Raises ProgramError or TooMuchOutputError."""
+        """Run a program to its end. Raises ProgramError or TooMuchOutputError."""
         conf = {"SLURM_CONF": str(self.slurm_conf)} if self.slurm_conf else {}
         path = self._folder.absolute() / program if self._folder else program
         try:
@@ -39,7 +50,7 @@ class Programs:
 
 
 def failure_of(program: str, output: Output) -> str:
-    """For one that asks the controller. Its last line is the verdict."""
+    """Explain why a call to the controller failed, from the last line that it printed."""
     said = (output.complaint or output.text.strip()).rpartition("\n")[2][:200]
     cause = said or f"status {output.status}"
     return f"{program} failed ({cause}); check the controller with 'scontrol ping'"

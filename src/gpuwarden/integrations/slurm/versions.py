@@ -18,10 +18,10 @@ _VERSION = re.compile(
 
 
 class Versions:
-    """The client programs' own version proves nothing: they may be newer, or run elsewhere."""
+    """Learns each slurmd's version. That of scontrol proves nothing, since it may be newer."""
 
     def __init__(self, programs: Programs, clock: Callable[[], float]) -> None:
-        # By Slurm node. It is replaced, never changed, so that evidence can keep it.
+        # By Slurm node. It is replaced, never changed, so that a SlurmState can keep it.
         self.known: Mapping[str, Version] = {}
         self._programs = programs
         self._clock = clock
@@ -29,7 +29,7 @@ class Versions:
         self._to_ask: set[str] = set()
 
     def want(self, node: str) -> bool:
-        """Notes that the node's version matters. Returns whether that is news."""
+        """Note that the node's version is needed. Returns whether it was not needed before."""
         if node in self._asked_at:
             return False
         if len(self._asked_at) >= _MAX_NODES:
@@ -39,7 +39,7 @@ class Versions:
         return True
 
     def recheck_old(self) -> None:
-        """Asks again about each old slurmd, since an upgrade would change its order."""
+        """Ask again about each old slurmd, since an upgrade would change its order."""
         self._to_ask |= {node for node, each in self.known.items() if each < SLICES_LAST_SINCE}
 
     @property
@@ -48,6 +48,7 @@ class Versions:
         return min((self._asked_at[node] + PAUSE for node in self._to_ask), default=math.inf)
 
     async def ask_next(self) -> None:
+        """Ask about one node, if any is due."""
         if self.due > self._clock():
             return
         node = min(self._to_ask, key=self._asked_at.__getitem__)
