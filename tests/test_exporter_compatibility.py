@@ -253,7 +253,7 @@ def test_gos_addresses(monkeypatch):
 def test_a_match_is_for_the_whole_name_in_gos_syntax(read, match, windows):
     text = f"version: 2\nmetrics: [{{overrides: [{{match: ['{match}'], window: 1s}}]}}]"
     if windows is None:
-        with pytest.raises(InputError, match="is no pattern"):
+        with pytest.raises(InputError, match="is not a valid pattern"):
             read(text)
     else:
         options = read(text).hardware.options

@@ -112,7 +112,7 @@ def test_a_no_break_space_that_is_no_syntax_is_taken(file):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (r'a: "\ud800"', "half a character"),
+        (r'a: "\ud800"', "invalid Unicode character escape|half a character"),
         (r'a: "\0"', "NUL"),
         ("a: 0x" + "f" * 4000, "a number is over"),
         ("a: 1" + ":1" * 400_000, "a number is over"),
@@ -148,7 +148,7 @@ def test_a_key_of_a_mig_parted_file_cannot_break_the_message(file):
 
 def test_a_pattern_with_flags_that_clash(file):
     text = "version: 2\nmetrics:\n  overrides: [{match: '/(?a)(?u)/', window: 1s}]"
-    with pytest.raises(InputError, match="is no pattern"):
+    with pytest.raises(InputError, match="is not a valid pattern"):
         read_yaml_config(file(text))
 
 

@@ -3,26 +3,33 @@
 import math
 import re
 from collections.abc import Iterable
-from re import _parser  # type: ignore[attr-defined]
 from typing import Any, NamedTuple
 
 
 class _Work(NamedTuple):
-    # How many ways it can match from one position. What follows it is tried after each.
+    # In how many ways an item can match from one position. What follows is tried after each.
     ways: float
-    # To try them all.
+    # The steps that it takes to try all these ways.
     steps: float
 
 
-def most_steps(expression: re.Pattern[str], length: int) -> float:
-    """An upper bound for one search in a line of `length` characters. It may be infinite."""
-    items = list(_parser.parse(expression.pattern))
-    is_anchored = bool(items) and str(items[0][1]) in ("AT_BEGINNING", "AT_BEGINNING_STRING")
+def max_steps(expression: re.Pattern[str], length: int) -> float:
+    """Return an upper bound for one search in `length` characters. It may be infinite."""
     try:
+        items = _parse(expression.pattern)
         steps = sum(_of_sequence(items, length))
-    except (OverflowError, RecursionError):
+    except (AttributeError, OverflowError, RecursionError):
         return math.inf
+    is_anchored = bool(items) and str(items[0][1]) in ("AT_BEGINNING", "AT_BEGINNING_STRING")
     return steps + length if is_anchored else steps * (length + 1)
+
+
+def _parse(pattern: str) -> list[tuple[Any, Any]]:
+    """Return a pattern's syntax tree, for which Python has no public API.
+
+    Raises AttributeError on a Python that has moved its private parser.
+    """
+    return list(re._parser.parse(pattern))  # type: ignore[attr-defined]
 
 
 def _of_sequence(items: Iterable[tuple[Any, Any]], length: int) -> _Work:
@@ -51,9 +58,9 @@ def _of_item(kind: str, argument: Any, length: int) -> _Work:
             branches = [_of_sequence(each, length) for each in argument[-1]]
             return _Work(sum(each.ways for each in branches), sum(each.steps for each in branches))
         case "MAX_REPEAT" | "MIN_REPEAT" | "POSSESSIVE_REPEAT":
-            least, most, body = argument
-            # Past the least count, a round that matches nothing is the last.
-            rounds = min(most, least + length + 1)
+            fewest, most, body = argument
+            # Past the minimum count, a round that matches nothing is the last.
+            rounds = min(most, fewest + length + 1)
             once = _of_sequence(body, length)
             ways = (rounds + 1) * once.ways**rounds
             return _Work(1 if kind == "POSSESSIVE_REPEAT" else ways, ways * once.steps)

@@ -1,4 +1,4 @@
-"""The error that is the user's to fix."""
+"""The errors that are shown to the user."""
 
 import difflib
 import errno
@@ -20,11 +20,11 @@ class ActionError(Exception):
 
 
 class NoAnswerError(ActionError):
-    """It may or may not have happened."""
+    """An action got no answer, so it may or may not have taken effect."""
 
 
 def is_shortage(error: BaseException | None) -> bool:
-    """Whether descriptors, threads or memory ran out, which says nothing about a file."""
+    """Tell whether descriptors, threads or memory ran out, which says nothing about a file."""
     if isinstance(error, OSError):
         return error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
     return error is not None and is_shortage(error.__cause__)

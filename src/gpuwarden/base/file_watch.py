@@ -20,40 +20,43 @@ _Stamps = dict[Path, Stamp | None]
 
 
 class FileWatch:
+    """Polls the files that `paths` returns, and reports when they have changed."""
+
     def __init__(self, paths: Callable[[], Sequence[Path]]) -> None:
         self._paths = paths
-        # So that a change between the first reading and the first look is not missed.
+        # Empty at first, so that a change between loading the files and the first poll counts.
         self._seen: _Stamps = {}
         self._io = SerialIO(_IO_TIMEOUT)
         self._asked = asyncio.Event()
 
     def ask(self) -> None:
+        """Make `changed` return even if no file has changed."""
         self._asked.set()
 
     def retry_after(self, error: Exception) -> None:
-        """Report the same change again, if the files could not be read for a passing reason."""
+        """Report the same change again, if the files could not be read for a temporary reason."""
         if isinstance(error, OSError) or is_shortage(error):
             self._seen = {}
 
     async def changed(self) -> bool:
-        """Returns once a change has settled, or, with True, once someone has asked.
+        """Wait until a change has settled or `ask` was called. Return whether it was called.
 
-        Raises OSError while the files cannot be looked at.
+        Raises OSError while the files cannot be examined.
         """
         while True:
             await wait_event(_PERIOD if self._paths() else math.inf, self._asked)
             was_asked = self._asked.is_set()
             self._asked.clear()
-            stamps = await self._io.run(self._look)
+            stamps = await self._io.run(self._stamps)
             if stamps is not None and (was_asked or stamps != self._seen):
                 await asyncio.sleep(_SETTLE)
-                if await self._io.run(self._look) == stamps:
+                if await self._io.run(self._stamps) == stamps:
                     self._seen = stamps
                     return was_asked
                 if was_asked:
                     self.ask()
 
-    def _look(self) -> _Stamps | None:
+    def _stamps(self) -> _Stamps | None:
         stamps = {path: stamp_of(path) for path in self._paths()}
         # A pipe can be read only once.
         has_pipe = any(each and stat.S_ISFIFO(each.mode) for each in stamps.values())

@@ -2,23 +2,23 @@
 
 import gc
 
-_SWEEP_PERIOD = 30.0
+_PERIOD = 30.0
 
 
 def tune_gc() -> None:
-    """For a process that has loaded its code, and will now go round in cycles."""
+    """Make full collections rare. Call it once the process has loaded its code."""
     gc.freeze()
-    # A cycle's objects live until the next one, and so pass for old. They are freed all the same.
+    # A cycle's objects live until the next cycle and so count as old, but need no collection.
     gc.set_threshold(2000, 10, 50)
 
 
 class PeriodicGc:
-    """Frees old rings of objects, such as closed connections, which would else lie for hours."""
+    """Frees old reference cycles, such as closed connections, which would else stay for hours."""
 
     def __init__(self, now: float) -> None:
-        self._due = now + _SWEEP_PERIOD
+        self._due = now + _PERIOD
 
     def collect_if_due(self, now: float) -> None:
         if now >= self._due:
-            self._due = now + _SWEEP_PERIOD
+            self._due = now + _PERIOD
             gc.collect()

@@ -7,7 +7,7 @@ import gpuwarden
 
 
 def code_digest() -> bytes:
-    """A digest of the installed source files. It blocks, and raises OSError."""
+    """Return a digest of the installed source files. It blocks, and raises OSError."""
     digest = hashlib.sha256()
     for path in sorted(Path(gpuwarden.__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())

@@ -10,16 +10,16 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
-from gpuwarden.base.backtracking import most_steps
+from gpuwarden.base.backtracking import max_steps
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import brief, quoted
 
-# RE2's instructions for all the patterns of one setting. A plain character takes one.
+# The limit on RE2's instructions for all the patterns of one setting. A plain character takes one.
 MAX_INSTRUCTIONS = 20_000
 # RE2's ceiling for a program and its cache of states. It takes only what it needs.
 _MEMORY = 2 * 2**20
 _MEMORY_PER_INSTRUCTION = 128
-# Of a label key in Kubernetes.
+# The longest label key that Kubernetes allows.
 _LONGEST_NAME = 317
 _TOO_LARGE = "pattern too large"
 _WILDCARD = re.compile(r"[*?\[\\]")
@@ -34,7 +34,7 @@ class Regex(NamedTuple):
     is_whole: bool = False
 
 
-# Text is a shell pattern, as Go reads it, for the whole name.
+# A plain string is a shell pattern in Go's syntax, which must match the whole name.
 Pattern = str | Regex
 
 
@@ -79,7 +79,7 @@ class Matcher:
 
 
 def check_patterns(patterns: Iterable[Pattern]) -> dict[Pattern, str]:
-    """Returns what is wrong with each bad one. Raises InputError if together they are too large."""
+    """Return the error of each invalid pattern. Raises InputError if all are too large together."""
     wrong, size = {}, 0
     for each in dict.fromkeys(patterns):
         size += _cost_of_classes(each)
@@ -98,7 +98,7 @@ def check_patterns(patterns: Iterable[Pattern]) -> dict[Pattern, str]:
 
 
 def _cost_of_classes(pattern: Pattern) -> int:
-    """Counted beforehand, since RE2 takes up to 40 ms to read one Unicode class under (?i)."""
+    """Estimate the cost of Unicode classes up front: under (?i), RE2 needs up to 40 ms for each."""
     text = pattern.pattern if isinstance(pattern, Regex) else ""
     ignores_case = re.search(r"\(\?[msU]*+i", text)
     return text.lower().count("\\p") * (4000 if ignores_case else 100)
@@ -123,18 +123,18 @@ def _compile(pattern: Pattern) -> Any:
         if may_be_pythons and (program := _compile_for_python(cast(Regex, pattern))):
             return program
         shown = quoted(pattern.pattern if isinstance(pattern, Regex) else pattern)
-        raise PatternError(f"{shown} is no pattern ({cause})") from error
+        raise PatternError(f"{shown} is not a valid pattern ({cause})") from error
     finally:
         re2.purge()  # its cache would keep 128 programs
 
 
 def _compile_for_python(pattern: Regex) -> _PythonProgram | None:
-    """None if it is no pattern to Python either. Raises PatternError if it could stall."""
+    """Compile for Python's engine, or return None. Raises PatternError if it could stall."""
     if "[:" in pattern.pattern:  # Python would read such a class as something else
         return None
     try:
         expression = re.compile(pattern.pattern)
-        size = most_steps(expression, _LONGEST_NAME) / _LONGEST_NAME
+        size = max_steps(expression, _LONGEST_NAME) / _LONGEST_NAME
     except (re.error, ValueError, OverflowError, RecursionError):
         return None
     if size > MAX_INSTRUCTIONS:
@@ -146,7 +146,7 @@ def _compile_for_python(pattern: Regex) -> _PythonProgram | None:
 
 
 def _as_set(expressions: list[bytes], size: int) -> Any:
-    """One automaton for all, so that they share one cache of bounded size."""
+    """Compile all expressions into one automaton, so that they share one bounded cache."""
     import re2
 
     found = re2.Set.SearchSet(_options(_MEMORY + size * _MEMORY_PER_INSTRUCTION))
@@ -174,12 +174,14 @@ def _wildcard_as_regex(pattern: str) -> str:
     parts = []
     for part in (found[0] for found in _WILDCARD_PART.finditer(pattern)):
         if part in ("[", "\\"):
-            raise PatternError(f"{quoted(pattern)} is no pattern (its {part} is incomplete)")
+            raise PatternError(
+                f"{quoted(pattern)} is not a valid pattern (its {part} is incomplete)"
+            )
         if part[0] == "[":
             is_negated = part[1] in "^!"
             items = _CLASS_PART.findall(part[1 + is_negated : -1])
             members = "".join(each if each == "-" else _literal(each[-1]) for each in items)
-            parts.append(f"[{'^' * is_negated}{members}]")
+            parts.append(f"[{'^' if is_negated else ''}{members}]")
         else:
             parts.append({"*": ".*", "?": "."}.get(part[0]) or _literal(part[-1]))
     return rf"(?s)\A{''.join(parts)}\z"

@@ -1,4 +1,4 @@
-"""The pace of a source that is read from local files."""
+"""Polls a source that is read from local files."""
 
 import asyncio
 import contextlib
@@ -11,23 +11,25 @@ from gpuwarden.base.timeouts import wait_event
 
 
 class Poller:
+    """Polls a source again and again, and sooner when a caller needs a fresh result."""
+
     def __init__(self) -> None:
         self._began = -math.inf
         self._wanted = asyncio.Event()
         self._done = asyncio.Event()
 
-    async def run(self, look: Callable[[], Awaitable[float]]) -> NoReturn:
-        """`look` returns how long to pause."""
+    async def run(self, poll: Callable[[], Awaitable[float]]) -> NoReturn:
+        """Call `poll` for ever. It returns the seconds until the next call."""
         while True:
             self._wanted.clear()
             began = time.monotonic()
-            pause = await look()
+            pause = await poll()
             self._began = began
             self._done.set()
             await wait_event(pause, self._wanted)
 
     async def confirm(self, moment: float, timeout: float) -> None:
-        """Wait for a look that began after `moment`, so that a job which had ended is gone."""
+        """Wait for a poll that began after `moment`, so that a job which had ended is gone."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 while self._began < moment:

@@ -1,4 +1,4 @@
-"""Runs other programs, within limits."""
+"""Runs other programs, with limits on their time and output."""
 
 import asyncio
 import contextlib
@@ -20,16 +20,26 @@ OUTPUT_LIMIT = 32 * 2**20
 _POLL_PERIOD = 0.01
 _KILL_TIMEOUT = 1.0
 
-# Before 3.11.5, vfork keeps the GIL until the exec, so a dead mount would stop every thread.
-if sys.version_info < (3, 11, 5):
-    subprocess._USE_VFORK = False  # type: ignore[misc, unused-ignore]
+
+def avoid_blocking_vfork(version: tuple[int, ...] = sys.version_info[:3]) -> None:
+    """Make subprocess use fork before Python 3.11.5, through a private switch.
+
+    There vfork keeps the GIL until the exec, so a program on a dead mount would stop every thread.
+    """
+    if version < (3, 11, 5):
+        subprocess._USE_VFORK = False  # type: ignore[misc, unused-ignore]
+
+
+avoid_blocking_vfork()
 
 
 class TooMuchOutputError(Exception):
-    pass
+    """A program has printed more than OUTPUT_LIMIT."""
 
 
 class Output(NamedTuple):
+    """A program's exit status, standard output and standard error."""
+
     status: int
     text: str
     complaint: str
@@ -38,7 +48,10 @@ class Output(NamedTuple):
 async def run_program(
     command: Sequence[str | Path], environ: Mapping[str, str], timeout: float, feed: bytes = b""
 ) -> Output:
-    """Raises TimeoutError, another OSError if it cannot start, or TooMuchOutputError."""
+    """Run a program with `feed` as its input. It is killed if this call fails or is cancelled.
+
+    Raises TimeoutError, another OSError if it cannot start, or TooMuchOutputError.
+    """
     loop = asyncio.get_running_loop()
     async with asyncio.timeout(timeout), contextlib.AsyncExitStack() as stack:
         given = stack.enter_context(memory_file())
@@ -67,10 +80,10 @@ async def run_to_the_end(
     timeout: float,
     inherited: Sequence[int] = (),
 ) -> tuple[int, str]:
-    """For a program that changes something. Returns its status, and the end of its output.
+    """Run a program that changes something. Return its status and the end of its output.
 
-    It outlives us rather than stop half-way, and what it starts is left running unless it
-    times out.
+    Only the timeout kills it and its children. If the agent ends, it goes on, so that the change
+    is not left half done.
     Raises TimeoutError, or another OSError if it cannot start.
     """
     with memory_file() as output:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def short_address(path: Path) -> Iterator[str]:
-    """Raises OSError."""
+    """Yield a short address for the socket at `path`. Raises OSError."""
     folder = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
     try:
         yield f"/proc/self/fd/{folder}/{path.name}"
@@ -18,7 +18,7 @@ def short_address(path: Path) -> Iterator[str]:
 
 
 def listen(path: Path, mode: int = 0o600) -> socket.socket:
-    """In place of any other socket there, and by default for this user alone. Raises OSError."""
+    """Listen at `path`, replacing any socket there. Raises OSError."""
     listener = socket.socket(socket.AF_UNIX)
     try:
         path.unlink(missing_ok=True)
@@ -33,7 +33,7 @@ def listen(path: Path, mode: int = 0o600) -> socket.socket:
 
 
 def identity(path: Path) -> tuple[int, int] | None:
-    """Tells a socket from one that has taken its place. None when there is none."""
+    """Return a value that changes when the socket is replaced, or None if it is missing."""
     try:
         status = path.stat()
     except OSError:

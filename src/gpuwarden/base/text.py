@@ -1,18 +1,19 @@
-"""Text from outside, made fit to be shown."""
+"""Makes text from users and other programs safe to show."""
 
 
 def one_line(text: str) -> str:
-    """Spell out line ends and other control characters, so that text stays text."""
+    """Replace line ends and other control characters with their escapes."""
     if text.isprintable():
         return text
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def brief(text: object, most: int = 100) -> str:
-    """One short line for a message, whatever the text holds."""
+    """Return `text` as one line of at most `most` characters, for a message."""
     shown = one_line(str(text)[: most + 1])
     return shown if len(shown) <= most else f"{shown[:most]}..."
 
 
 def quoted(text: object) -> str:
+    """Return `brief(text)` in quotes."""
     return f"'{brief(text)}'"

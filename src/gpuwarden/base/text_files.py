@@ -1,6 +1,5 @@
-"""Reading the files that people write."""
+"""Reads the text files that people write."""
 
-import codecs
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -11,17 +10,15 @@ from gpuwarden.base.text import brief
 SIZE_LIMIT = 2**20
 STANDARD_INPUT = "standard input"
 
-# UTF-32's little-endian mark begins with UTF-16's, so it goes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# The documented encodings. Where several fit a file, the first wins. UTF-16 without a byte order
+# mark is last, because almost any even number of bytes is valid in it.
+_RANKS = {"utf_8": 0, "utf_16": 0, "utf_32": 0, "cp1252": 1, "utf_16_le": 2, "utf_16_be": 2}
+# The library's default would take a file of password hashes for noise. NULs score above this.
+_MAX_NOISE = 2.0
 
 
 class Stamp(NamedTuple):
-    """It differs once the file has changed."""
+    """A file's metadata, which differs once the file has changed."""
 
     mode: int
     inode: int
@@ -31,17 +28,18 @@ class Stamp(NamedTuple):
 
 
 def read_text(path: Path) -> str:
-    """The text of a small file in any common encoding. Raises InputError."""
+    """Return the text of a small file in one of the documented encodings. Raises InputError."""
     try:
         with path.open("rb") as file:
             data = file.read(SIZE_LIMIT + 1)
     except (OSError, ValueError) as error:
-        raise InputError(f"{why_unreadable(path, error)}; check the path and its rights") from error
+        cause = why_unreadable(path, error)
+        raise InputError(f"{cause}; check the path and its permissions") from error
     return _as_text(data, path)
 
 
 def read_standard_input() -> str:
-    """Like `read_text`. Raises InputError."""
+    """Read standard input as `read_text` reads a file. Raises InputError."""
     try:
         with os.fdopen(0, "rb", closefd=False) as file:
             data = file.read(SIZE_LIMIT + 1)
@@ -53,39 +51,38 @@ def read_standard_input() -> str:
 def _as_text(data: bytes, origin: Path | str) -> str:
     if len(data) > SIZE_LIMIT:
         raise InputError(f"{origin} is larger than 1 MiB; check that it is the right file")
-    try:
-        text = _decode(data)
-    except UnicodeDecodeError:
-        text = None
-    if text is None or "\0" in text:
-        raise InputError(f"{origin} is not a text file; save it as plain UTF-8 text")
+    if data.isascii() and b"\0" not in data:
+        return data.decode()
+    from charset_normalizer import from_bytes  # takes 3 MiB, which plain ASCII does not need
+
+    fits = from_bytes(
+        data, cp_isolation=[*_RANKS], threshold=_MAX_NOISE, preemptive_behaviour=False
+    )
+    text = str(min(fits, key=lambda each: _RANKS[each.encoding], default=""))
+    # Every format has some ASCII in its syntax. Other bytes that are read as UTF-16 give none.
+    if "\0" in text or not (fits and min(text, default="").isascii()):
+        raise InputError(
+            f"{origin} is not a text file in UTF-8, UTF-16, UTF-32 or Windows-1252; "
+            "save it as plain UTF-8 text"
+        )
     return text
 
 
 def why_unreadable(path: Path, error: OSError | ValueError) -> str:
+    """Return "cannot read PATH: CAUSE"."""
     cause = getattr(error, "strerror", None) or error
     return f"cannot read {shown_path(path)}: {brief(cause)}"
 
 
 def shown_path(path: Path) -> str:
+    """Return a path as one line of limited length, for a message."""
     return brief(path, 400)
 
 
 def stamp_of(path: Path) -> Stamp | None:
+    """Return the file's stamp, or None if it is missing or cannot be examined."""
     try:
         found = path.stat()
     except (OSError, ValueError):
         return None
     return Stamp(found.st_mode, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-
-
-def _decode(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding)
-    if 0 in data[:2]:
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")

@@ -15,7 +15,7 @@ _Result = TypeVar("_Result")
 
 
 async def in_thread(work: Callable[[], _Result], seconds: float = math.inf) -> _Result:
-    """Run `work` in a thread of its own. A stuck one does not keep the agent from ending.
+    """Run `work` in a thread of its own. A stuck thread does not block the agent's exit.
 
     Raises what `work` raises, TimeoutError after `seconds`, or OSError if no thread can start.
     """
@@ -41,7 +41,7 @@ def start_thread(work: Callable[[], _Result]) -> futures.Future[_Result]:
 
 
 async def result_of(outcome: futures.Future[_Result], seconds: float) -> _Result:
-    """Wait for a thread's result. One that is there wins over the timeout."""
+    """Wait for a thread's result. A result that has arrived wins over the timeout."""
     loop, done = asyncio.get_running_loop(), asyncio.Event()
 
     def wake(_: object) -> None:
@@ -76,7 +76,7 @@ class SerialIO:
         return self._overdue is not None and not self.is_idle
 
     async def run(self, work: Callable[[], _Result]) -> _Result:
-        """Raises as `in_thread` does. After a timeout, `work` may still take effect."""
+        """Run `work` in turn, raising as `in_thread` does. It may take effect after a timeout."""
         if self._overdue and self.is_stalled:
             raise TimeoutError(*self._overdue.args)
         self._overdue = None

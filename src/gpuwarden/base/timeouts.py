@@ -1,4 +1,4 @@
-"""The one way to wait for an event with a deadline."""
+"""Waits for an event with a timeout."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,7 @@ import math
 
 
 async def wait_event(seconds: float, event: asyncio.Event) -> None:
-    """Returns once the event is set, or after `seconds`, which may be infinite."""
+    """Return once the event is set, or after `seconds`, which may be infinite."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds if seconds < math.inf else None):
             await event.wait()
