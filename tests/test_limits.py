@@ -211,9 +211,9 @@ def test_a_jobs_resources_in_json_may_have_4_mib():
     ("arguments", "cause"),
     [
         (["serve", "--counters", LONG], "cannot read"),
-        ([*IDLE, "--since", LONG], "is no time"),
-        ([*IDLE, "--step", LONG], "is no duration"),
-        ([*IDLE, "--label", LONG], "is no label"),
+        ([*IDLE, "--since", LONG], "is not a time"),
+        ([*IDLE, "--step", LONG], "is not a duration"),
+        ([*IDLE, "--label", LONG], "is not NAME=VALUE"),
         ([*IDLE, "--since", "12d", "--step", "1s"], "over 1,000,000 steps"),
         (["sim", "new", LONG], "is not MODEL"),
         (["sim", "fault", 0, LONG], "is no fault"),

@@ -16,10 +16,11 @@ from unittest.mock import Mock
 
 import pytest
 
+from gpuwarden.base.durations import format_duration
 from gpuwarden.base.errors import InputError
 from gpuwarden.cli.report import report
 from gpuwarden.reports.access import Access
-from gpuwarden.reports.period import parse_period, spell
+from gpuwarden.reports.period import parse_period
 from gpuwarden.reports.server import Server
 from rigs.agent import environment, run
 from rigs.prometheus import Prometheus
@@ -117,6 +118,23 @@ def test_a_redirect_is_not_followed(stand_in, status):
     assert other.requests == []
 
 
+@pytest.mark.parametrize(
+    ("variable", "no_proxy", "is_used"),
+    [("http_proxy", "", True), ("http_proxy", "127.0.0.1", False), ("all_proxy", "", False)],
+)
+def test_only_the_proxy_for_the_urls_scheme_is_used(stand_in, variable, no_proxy, is_used):
+    server, proxy = stand_in(), stand_in()
+    variables = {"http_proxy": "", "no_proxy": no_proxy, variable: proxy.url}
+    assert "knows no job" in complaint(server.url, **variables)
+    assert (bool(proxy.requests), bool(server.requests)) == (is_used, not is_used)
+
+
+def test_an_unusable_proxy_is_named_but_not_quoted(stand_in):
+    server = stand_in()
+    proxy = server.url.replace("http://", f"ftp://ada:{SECRET}@")
+    assert "http_proxy does not name" in complaint(server.url, http_proxy=proxy, no_proxy="")
+
+
 def test_a_server_that_repeats_a_secret_is_not_quoted(stand_in):
     login = base64.b64encode(f"ada:{SECRET}".encode()).decode()
     server = stand_in(400, {"status": "error", "error": f"bad {login}\n\x1b[2J{SECRET}"})
@@ -165,6 +183,12 @@ def test_a_huge_answer_is_not_read_to_its_end(stand_in, encoding, status, expect
         assert tracemalloc.get_traced_memory()[1] < 48 * MIB
     finally:
         tracemalloc.stop()
+
+
+def test_a_huge_answer_that_unpacks_to_nothing_is_refused_too(stand_in):
+    pieces = [gzip.compress(b""), *[bytes(MIB)] * 147]
+    with pytest.raises(InputError, match="over 32 MiB"):
+        ask(stand_in(body=lambda: pieces, Content_Encoding="gzip"))
 
 
 @pytest.mark.parametrize("encoding", ["identity", "gzip"])
@@ -239,14 +263,15 @@ def test_bad_input_asks_nothing(stand_in):
     server = stand_in()
     url = server.url
     assert "takes no credentials" in complaint(url.replace("//", f"//ada:{SECRET}@"))
-    assert "is no URL" in complaint(url.removeprefix("http://"))
+    assert "is not a URL" in complaint(url.removeprefix("http://"))
     assert "No such file" in complaint(url, "--token-file", SECRET)
     assert "line ends" in complaint(url, GPUWARDEN_PROMETHEUS_TOKEN=f"{SECRET}\nX: y")
     assert "--password-file" in complaint(url, "--username", "ada")
-    assert "no label" in complaint(url, "--label", 'a"}=b')
+    assert "not NAME=VALUE" in complaint(url, "--label", 'a"}=b')
     assert "exclude each other" in complaint(url, "--json", "--csv")
     assert "NAMESPACE/NAME" in complaint(url, command=["pod", "web"])
     assert "empty" in complaint(url, command=["job", ""])
+    assert "whole seconds" in complaint(url, "--step", "1.5s", command=["idle"])
     assert "shorter --step" in complaint(url, "--step", "2d", command=["idle"])
     assert server.requests == []
 
@@ -259,7 +284,9 @@ def test_periods():
     for since in ("", "soon", "-1h", "0s", "9999-01-01", "999999999w"):
         with pytest.raises(InputError, match="--since"):
             parse_period(since, None, now)
-    assert [spell(each) for each in (0, 59.6, 3601, 93_784)] == ["0s", "1m", "1h", "1d2h"]
+    assert list(map(format_duration, (0, 59.6, 3601, 93_784))) == ["0s", "1m", "1h", "1d2h"]
+    assert parse_period("1.5h", None, now) == (now - 5400, now)
+    assert parse_period("19700102", None, now) == (86_400, now)
 
 
 def test_the_other_commands_do_without_reports():

@@ -22,6 +22,8 @@ HOUR, DAY, GIB = 3600, 86_400, 2**30
 ORIGIN = int(time.time()) // HOUR * HOUR - 21 * DAY
 CLOCK = "device_read_timestamp_seconds"
 LONG_AGO = -35 * DAY
+# The server's work grows with the steps, and tests of the output's form need few.
+FEW_STEPS = ("--step", "5m")
 ODD = '=x"} or up{a="\\\n\x1b[31m[red].*é🙂'
 
 
@@ -222,7 +224,7 @@ def test_what_was_not_measured_is_missing(report):
     [half] = found["devices"]
     assert (half["mean_activity"], half["activity_measured_seconds"]) == (0.6, 2 * 1785)
     assert half["timeline"][7:17] == [None] * 10
-    assert "Activity is unknown for up to 1h" in found["notes"][0]
+    assert "Activity was not measured for 1h on the device" in found["notes"][0]
 
 
 def test_a_counter_that_stands_still_while_warming_is_not_idleness(report):
@@ -308,7 +310,7 @@ def test_idle_jobs_are_ranked(report, answers):
         "20": (1, 0.25),
     }
     for name, (held, idle) in held_and_idle.items():
-        # A step is lost at the beginning of each tenure, and at each restart.
+        # A step is lost at the beginning of each hold, and at each restart.
         assert rows[name]["gpu_hours"] == approx(held, abs=0.02), name
         assert idle - 0.04 <= rows[name]["idle_gpu_hours"] <= idle + 1e-6, name
     assert [rows[name]["idle_ratio"] for name in ("21", "30", "31", "32")] == [1, 0.75, 0.2, 0.2]
@@ -333,7 +335,7 @@ def test_idle_short_jobs_are_not_stretched_and_inherit_nothing(report):
 
 
 def test_idle_users_and_accounts(report):
-    accounts = by_owner(report("idle", *between(), "--by", "account"))
+    accounts = by_owner(report("idle", *between(), *FEW_STEPS, "--by", "account"))
     assert accounts.keys() == {"ml", None}
     assert accounts["ml"]["gpu_hours"] == approx(1.5 + 4 / 7, abs=1e-5)
     users = report("idle", *between(), "--by", "user", "--top", "2")
@@ -432,7 +434,7 @@ def test_jobs_shorter_than_a_step_are_idle_where_the_counter_stood_still(tmp_pat
 
 
 def test_idle_over_a_month(report):
-    row = by_owner(report("idle", *between(LONG_AGO, -DAY)))["50"]
+    row = by_owner(report("idle", *between(LONG_AGO, LONG_AGO + 31 * DAY)))["50"]
     assert row["gpu_hours"] == approx(720)
     assert row["idle_gpu_hours"] == approx(720 * 0.7, abs=0.1)
 
@@ -455,10 +457,12 @@ def test_tables(prometheus):
 
     assert f"mig 0.1 3g 59m45s 0.43 50% 30.0 GiB ~106.97 Wh {'▅' * 24}" in rows("job", "10")
     assert "murky 0 H100 59m45s 0.50 n/a n/a ~169.29 Wh" in rows("pod", "murky/a")
-    assert "11 blind n/a 0.57 0.57 n/a" in rows("idle", *between())
+    assert "11 blind n/a 0.57 0.57 n/a" in rows("idle", *between(), *FEW_STEPS)
 
 
-@pytest.mark.parametrize("args", [("job", ODD), ("idle", *between())], ids=["job", "idle"])
+@pytest.mark.parametrize(
+    "args", [("job", ODD), ("idle", *between(), *FEW_STEPS)], ids=["job", "idle"]
+)
 def test_odd_names_stay_text(prometheus, args):
     spelled = '=x"} or up{a="\\\\n\\x1b[31m[red].*é🙂'
     table, sheet, data = (invoke(prometheus.url, *args, *x) for x in ((), ["--csv"], ["--json"]))
@@ -477,6 +481,8 @@ def test_a_terminal_without_unicode(prometheus):
 def test_csv_leaves_missing_cells_empty(prometheus):
     [row] = csv.DictReader(io.StringIO(invoke(prometheus.url, "job", "11", "--csv")))
     assert (row["job"], row["mean_activity"], row["energy_is_estimate"]) == ("11", "", "true")
-    rows = csv.DictReader(io.StringIO(invoke(prometheus.url, "idle", *between(), "--csv")))
+    rows = csv.DictReader(
+        io.StringIO(invoke(prometheus.url, "idle", *between(), *FEW_STEPS, "--csv"))
+    )
     blind = next(row for row in rows if row["job_id"] == "11")
     assert (blind["rank"], blind["idle_gpu_hours"], blind["gpu_hours"]) == ("", "", "0.571429")

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import subprocess
 import urllib.parse
@@ -13,6 +14,11 @@ from rigs.agent import TIMEOUT, wait_for
 from rigs.programs import needed
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def go_environment():
+    """Go's garbage collector takes much of a short run's time, unless it may use more memory."""
+    return os.environ | {"GOGC": "800", "GOMEMLIMIT": "512MiB"}
 
 
 def require_prometheus():
@@ -28,7 +34,9 @@ class Prometheus:
             (folder / "history").write_text(history.text())
             backfill = ["promtool", "tsdb", "create-blocks-from", "--max-block-duration=2000h"]
             backfill += ["openmetrics", folder / "history", folder / "data"]
-            done = subprocess.run(backfill, capture_output=True, text=True, timeout=TIMEOUT)
+            done = subprocess.run(
+                backfill, capture_output=True, text=True, timeout=TIMEOUT, env=go_environment()
+            )
             assert done.returncode == 0, done.stderr
         (folder / "config.yml").write_text(json.dumps(config or {}))
         self._log = folder / "log"
@@ -44,6 +52,7 @@ class Prometheus:
                     *flags,
                 ],
                 stderr=log,
+                env=go_environment(),
             )
         try:
             self._logged("Server is ready")

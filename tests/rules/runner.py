@@ -6,12 +6,16 @@ from pathlib import Path
 
 import yaml
 
+from rigs.prometheus import go_environment
+
 CASES = Path(__file__).parent
 RULES = CASES.parents[1] / "src/gpuwarden/assets/rules/recording.yaml"
 
 
 def failures(path):
-    done = subprocess.run(["promtool", "test", "rules", path], capture_output=True, text=True)
+    done = subprocess.run(
+        ["promtool", "test", "rules", path], capture_output=True, text=True, env=go_environment()
+    )
     return done.stdout + done.stderr if done.returncode else ""
 
 

@@ -1,4 +1,4 @@
-"""`gpuwarden report`. The work is imported late: the agent's process should not carry it."""
+"""`gpuwarden report`. It imports httpx and rich late, so that --help and completion are quick."""
 
 import contextlib
 import os
@@ -9,25 +9,30 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
+from gpuwarden.base.durations import parse_duration
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import one_line, quoted
+from gpuwarden.cli.json_output import to_json
+from gpuwarden.reports import subject
+from gpuwarden.reports.access import load_access
+from gpuwarden.reports.period import Period, parse_period
+from gpuwarden.reports.promql import label_matchers
 
 if TYPE_CHECKING:
     from gpuwarden.reports.holding import HoldingReport
     from gpuwarden.reports.idle import IdleReport
-    from gpuwarden.reports.period import Period
     from gpuwarden.reports.server import Server
 
 _TABLE_ROWS = 20
 _FILE = click.Path(path_type=Path)
-_EPILOG = """Instead of a file, GPUWARDEN_PROMETHEUS_TOKEN or GPUWARDEN_PROMETHEUS_PASSWORD may hold
-the secret. A TIME is a duration such as 90m or 7d, or a date such as 2026-03-01 or
-2026-03-01T14:00, in UTC unless it has an offset."""
+_EPILOG = """A TIME is a duration such as 90m or 7d, or a date such as 2026-03-01 or
+2026-03-01T14:00. A date without an offset is in UTC. Instead of a file, you can put the token in
+GPUWARDEN_PROMETHEUS_TOKEN or the password in GPUWARDEN_PROMETHEUS_PASSWORD."""
 
 
 class _Request(NamedTuple):
     server: "Server"
-    period: "Period"
+    period: Period
     filters: tuple[str, ...]
 
 
@@ -40,19 +45,19 @@ def _command(since: str) -> Callable[[Callable[..., None]], click.Command]:
     # fmt: off
     options: list[click.Parameter] = [
         click.Option(["--prometheus"], metavar="URL", envvar="GPUWARDEN_PROMETHEUS",
-                     show_envvar=True, required=True, help="The server, with any path prefix."),
+                     show_envvar=True, required=True, help="The server's URL, with any prefix."),
         click.Option(["--since"], metavar="TIME", default=since, show_default=True,
                      help="Where the period begins. A duration counts back from its end."),
         click.Option(["--until"], metavar="TIME", help="Where the period ends.  [default: now]"),
         click.Option(["--label"], metavar="NAME=VALUE", multiple=True,
-                     help="Only owners with this label, such as cluster=east. May be repeated."),
+                     help="Count only owners with this label, such as cluster=east. Repeatable."),
         click.Option(["--json", "as_json"], is_flag=True, help="Print JSON."),
         click.Option(["--csv", "as_csv"], is_flag=True, help="Print CSV."),
         _connection("token-file", "FILE", "A file with a bearer token.", type=_FILE),
         _connection("username", "NAME", "The user for basic authentication."),
         _connection("password-file", "FILE", "A file with that user's password.", type=_FILE),
         _connection("ca-file", "FILE", "The certificates to trust, as PEM.", type=_FILE),
-        _connection("tenant", "ID", "The tenant of Mimir or Cortex."),
+        _connection("tenant", "ID", "The tenant, for Mimir or Cortex."),
         _connection("timeout", "SECONDS", "How long to wait for each answer.",
                     type=click.IntRange(1, 86_400), default=150, show_default=True),
     ]
@@ -69,14 +74,14 @@ Examples:
 
 @click.group(epilog=_EXAMPLES)
 def report() -> None:
-    """Look at the fleet's history, on any Prometheus-compatible server."""
+    """Report past GPU use, from any Prometheus-compatible server."""
 
 
 @_command(since="60d")
 @click.argument("job_id", metavar="ID")
 def job(job_id: str, **given: Any) -> None:
-    """GPU-hours, activity, peak memory and energy of one job, per device."""
-    from gpuwarden.reports import holding, subject
+    """Show one job's GPU-hours, activity, peak memory and energy."""
+    from gpuwarden.reports import holding
 
     with _request(given) as (server, period, filters):
         _show(holding.holding_report(server, subject.job(job_id, filters), period), given)
@@ -85,8 +90,8 @@ def job(job_id: str, **given: Any) -> None:
 @_command(since="60d")
 @click.argument("name", metavar="NAMESPACE/NAME")
 def pod(name: str, **given: Any) -> None:
-    """GPU-hours, activity, peak memory and energy of one pod, per device."""
-    from gpuwarden.reports import holding, subject
+    """Show one pod's GPU-hours, activity, peak memory and energy."""
+    from gpuwarden.reports import holding
 
     with _request(given) as (server, period, filters):
         _show(holding.holding_report(server, subject.pod(name, filters), period), given)
@@ -98,36 +103,42 @@ def pod(name: str, **given: Any) -> None:
     type=click.Choice(["job", "user", "account", "namespace", "pod"]),
     default="job",
     show_default=True,
-    help="What to rank.",
+    help="The kind of owner to rank.",
 )
 @click.option(
     "--top",
     type=click.IntRange(1),
     metavar="N",
-    help=f"How many to list.  [default: {_TABLE_ROWS} in a table, else all]",
+    help=f"How many owners to list.  [default: {_TABLE_ROWS} in a table, else all]",
 )
 @click.option(
-    "--step", metavar="DURATION", help="The resolution.  [default: by the period, 5m at most]"
+    "--step",
+    metavar="DURATION",
+    help="The resolution.  [default: 5s to 5m, depending on the period]",
 )
 def idle(by: str, top: int | None, step: str | None, **given: Any) -> None:
-    """Who holds the most GPU-hours without using them."""
+    """Rank owners by the GPU-hours that they held and left idle."""
     from gpuwarden.reports.idle import idle_report
-    from gpuwarden.reports.period import parse_duration
 
-    seconds = None if step is None else parse_duration(step)
-    if step is not None and not seconds:
-        raise InputError(f"--step: {quoted(step)} is no duration; write 30s, 5m or 1h")
+    seconds = None if step is None else _parse_step(step)
     if top is None and not given["as_json"] and not given["as_csv"]:
         top = _TABLE_ROWS
     with _request(given) as (server, period, filters):
         _show(idle_report(server, by, period, filters, seconds, top), given)
 
 
+def _parse_step(text: str) -> int:
+    try:
+        seconds = parse_duration(text)
+    except InputError as error:
+        raise InputError(f"--step: {error}") from error
+    if seconds < 1 or seconds % 1:
+        raise InputError(f"--step: {quoted(text)} is not 1 or more whole seconds; write 30s or 5m")
+    return int(seconds)
+
+
 @contextlib.contextmanager
 def _request(given: dict[str, Any]) -> Iterator[_Request]:
-    from gpuwarden.reports.access import load_access
-    from gpuwarden.reports.period import parse_period
-    from gpuwarden.reports.promql import label_matchers
     from gpuwarden.reports.server import Server
 
     if given["as_json"] and given["as_csv"]:
@@ -143,22 +154,19 @@ def _request(given: dict[str, Any]) -> Iterator[_Request]:
             "the report does not fit into memory; narrow it with --label, --since or --until"
         ) from None
     finally:
-        # Also on failure: a partial answer may be why a job is unknown.
+        # Show them after a failure too, since a partial answer may be why a job was not found.
         for warning in server.warnings:
             click.echo(f"gpuwarden: the server warns: {one_line(warning)}", err=True)
 
 
 def _show(result: "HoldingReport | IdleReport", given: dict[str, Any]) -> None:
-    from gpuwarden.cli import report_export
-    from gpuwarden.cli.json_output import to_json
+    from gpuwarden.cli import report_output
 
     if given["as_json"]:
         click.echo(to_json(result))
     elif given["as_csv"]:
-        click.echo(report_export.as_csv(result), nl=False)
+        click.echo(report_output.as_csv(result), nl=False)
         for note in getattr(result, "notes", ()):
             click.echo(f"gpuwarden: {note}", err=True)
     else:
-        from gpuwarden.cli.report_tables import print_report
-
-        print_report(result)
+        report_output.print_report(result)

@@ -1,4 +1,4 @@
-"""Where the server is, and how to be let in."""
+"""The server's URL, credentials and trusted certificates."""
 
 import base64
 import re
@@ -20,6 +20,8 @@ _VISIBLE_ASCII = re.compile(r"[!-~]+")
 
 @dataclass(frozen=True)
 class Access:
+    """How to reach the server. `secrets` has the texts that no message may repeat."""
+
     url: str
     tls: ssl.SSLContext | None
     headers: dict[str, str] = field(repr=False)
@@ -36,12 +38,12 @@ def load_access(
     ca_file: Path | None,
     tenant: str | None,
 ) -> Access:
-    """Raises InputError, whose message never holds a secret."""
+    """Check the options and read their files. Raises InputError, which never holds a secret."""
     url = _checked(url)
     token = _secret("--token-file", token_file, variables.get(TOKEN_VARIABLE, "")).strip()
     password = _secret("--password-file", password_file, variables.get(PASSWORD_VARIABLE, ""))
     if token and username:
-        raise InputError("there is both a token and a --username; give one of them")
+        raise InputError("both a token and --username are given; give only one of them")
     if bool(username) != bool(password):
         raise InputError(
             f"basic authentication needs --username, and --password-file or {PASSWORD_VARIABLE}"
@@ -70,7 +72,7 @@ def _checked(url: str) -> str:
     except ValueError:
         usable = False
     if not usable or not _VISIBLE_ASCII.fullmatch(url):
-        raise InputError("--prometheus is no URL; write http://HOST:9090 or https://HOST/PREFIX")
+        raise InputError("--prometheus is not a URL; write http://HOST:9090 or https://HOST/PREFIX")
     return url.rstrip("/")
 
 
@@ -81,7 +83,7 @@ def _secret(flag: str, path: Path | None, otherwise: str) -> str:
         with path.open("rb") as file:
             text = file.read(_LONGEST_SECRET + 1).decode(errors="surrogateescape")
     except OSError as error:
-        # Without the path, which is the secret itself when the flag was misunderstood.
+        # The path is not shown, in case the user gave the secret itself instead of a file.
         raise InputError(f"{flag}: {error.strerror}; give a file that you can read") from error
     if not text.strip() or len(text) > _LONGEST_SECRET:
         raise InputError(f"{flag}: the file is empty or too long; put just the secret in it")
@@ -90,7 +92,7 @@ def _secret(flag: str, path: Path | None, otherwise: str) -> str:
 
 def _header_text(what: str, text: str) -> str:
     if not _VISIBLE_ASCII.fullmatch(text):
-        raise InputError(f"{what} has spaces, line ends or other than ASCII in it; correct it")
+        raise InputError(f"{what} has spaces, line ends or non-ASCII characters; remove them")
     return text
 
 

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
+from gpuwarden.base.durations import format_duration
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import quoted
 from gpuwarden.reports import search
-from gpuwarden.reports.period import Period, spell, stamp
+from gpuwarden.reports.period import Period, format_time
 from gpuwarden.reports.promql import LONGEST_GAP
 from gpuwarden.reports.scrapes import Download, Scrape
 from gpuwarden.reports.server import Server
@@ -16,17 +17,19 @@ from gpuwarden.reports.usage import Activity, mean_activity, timeline, usage_of
 
 _MAX_BARS = 24
 _SHORTEST_BAR = 5
-# What a tenure loses at its ends, to the agent's interval, is not worth a note.
+# The agent's interval leaves a few seconds unmeasured at the ends of a hold. That gets no note.
 _USUAL_LOSS = 15
 
 
 class HoldPeriod(Struct):
+    """An unbroken period in which the job or pod held a device."""
+
     start: str
     end: str
 
 
 class DeviceUse(Struct):
-    """None is unknown."""
+    """What the job or pod used of one device. None means unknown."""
 
     node_name: str | None
     gpu: str | None
@@ -49,6 +52,8 @@ class DeviceUse(Struct):
 
 
 class Total(Struct):
+    """The figures for all devices together. None means unknown."""
+
     gpu_hours: float | None
     mean_activity: float | None
     peak_memory_bytes: int | None
@@ -57,6 +62,8 @@ class Total(Struct):
 
 
 class HoldingReport(Struct):
+    """The output of `report job` and `report pod`. The field names are the keys of its JSON."""
+
     report: str
     name: str
     owners: list[dict[str, str]]
@@ -70,6 +77,7 @@ class HoldingReport(Struct):
 
 
 def holding_report(server: Server, subject: Subject, period: Period) -> HoldingReport:
+    """Report what a job or pod used of each device that it held. Raises InputError."""
     found = search.find(server, subject, period)
     if found is None:
         raise _unknown(server, subject, period)
@@ -95,8 +103,8 @@ def holding_report(server: Server, subject: Subject, period: Period) -> HoldingR
         report=subject.kind,
         name=subject.name,
         owners=owners,
-        start=stamp(lifetime.start),
-        end=stamp(lifetime.end),
+        start=format_time(lifetime.start),
+        end=format_time(lifetime.end),
         timeline_step_seconds=round(lifetime.seconds / bars, 3),
         total=_total(devices, activity),
         devices=devices,
@@ -115,23 +123,23 @@ def _unknown(server: Server, subject: Subject, period: Period) -> InputError:
 def _device_use(
     device: tuple[str, str], scrapes: Sequence[Scrape], edges: Sequence[float]
 ) -> tuple[DeviceUse, Activity]:
-    """With all of its activity as one, in GPU-seconds."""
+    """Return one device's figures, and its total activity in GPU-seconds."""
 
-    def told(label: str) -> str | None:
-        """Several, where an index or an instance id came to mean something else."""
+    def values_of(label: str) -> str | None:
+        """List a label's values. There are several if an index or instance id was reused."""
         texts = dict.fromkeys(each.info.get(label) for each in scrapes)
         return ", ".join(filter(None, texts)) or None
 
     usage = usage_of(scrapes)
     capacity = max((each.capacity for each in scrapes if each.capacity), default=None)
     use = DeviceUse(
-        node_name=told("node_name"),
-        gpu=told("gpu"),
+        node_name=values_of("node_name"),
+        gpu=values_of("gpu"),
         uuid=device[0],
         gpu_instance_id=device[1] or None,
-        model=told("model"),
-        profile=told("profile"),
-        held_seconds=round(sum(each.seconds for each in usage.tenures), 3),
+        model=values_of("model"),
+        profile=values_of("profile"),
+        held_seconds=round(sum(each.seconds for each in usage.holds), 3),
         shared_seconds=round(usage.shared_seconds, 3),
         gpu_hours=None if usage.gpu_seconds is None else round(usage.gpu_seconds / 3600, 6),
         mean_activity=_rounded(mean_activity(usage.activity), 4),
@@ -141,7 +149,7 @@ def _device_use(
         energy_joules=_rounded(usage.joules, 1),
         energy_measured_seconds=round(usage.energy_seconds, 3),
         energy_is_estimate=bool(device[1]) or usage.shared_seconds > 0,
-        tenures=[HoldPeriod(stamp(start), stamp(end)) for start, end in usage.tenures],
+        tenures=[HoldPeriod(format_time(start), format_time(end)) for start, end in usage.holds],
         timeline=[_rounded(each, 3) for each in timeline(usage.activity, edges)],
     )
     seconds = sum(each.seconds * each.weight for each in usage.activity)
@@ -169,47 +177,49 @@ def _notes_on_whole(
     subject: Subject, owners: list[dict[str, str]], lifetime: Period, period: Period
 ) -> Iterator[str]:
     if lifetime.start - period.start < LONGEST_GAP:
-        yield f"The {subject.kind} may be older than the period; an earlier --since would tell."
+        yield f"The {subject.kind} may have begun before this period. Try an earlier --since."
     for label in ("user", "pod_uid", "cluster"):
         if len({each[label] for each in owners if label in each}) > 1:
             yield (
-                f"Several {subject.kind}s of this name are added up; "
-                f"choose one with --label {label}=VALUE, --since or --until."
+                f"This report adds up several {subject.kind}s of the same name. "
+                f"Choose one with --label {label}=VALUE, --since or --until."
             )
             return
 
 
 def _notes_on(devices: Sequence[DeviceUse]) -> Iterator[str]:
-    def lost(measured: Iterable[float]) -> list[float]:
-        losses = (
-            (use.held_seconds - seconds, len(use.tenures))
-            for use, seconds in zip(devices, measured, strict=True)
-        )
-        return [seconds for seconds, tenures in losses if seconds > _USUAL_LOSS * tenures]
-
     def some(count: int) -> str:
-        return f"{count} of {len(devices)} devices" if len(devices) > 1 else "the device"
+        return f"{count} of the {len(devices)} devices" if len(devices) > 1 else "the device"
 
     if count := sum(len(each.tenures) > 1 for each in devices):
-        yield f"There were breaks on {some(count)}: not held, or not scraped. They are not counted."
+        yield (
+            f"There are gaps on {some(count)}, in which this owner did not hold the device or "
+            "Prometheus did not scrape it. The figures leave those gaps out."
+        )
     if count := sum(each.shared_seconds > 0 for each in devices):
         yield (
-            f"Others shared {some(count)}. GPU-hours and energy then go by share, "
-            "and activity and memory count only where they are proven to be its own."
+            f"Other owners shared {some(count)}. For that time, GPU-hours and energy are divided "
+            "by share. Activity and memory count only if they are known to be this owner's."
         )
-    for what, losses in (
-        ("Activity", lost(each.activity_measured_seconds for each in devices)),
-        ("Energy", lost(each.energy_measured_seconds for each in devices)),
+    for what, figure, measured in (
+        ("Activity", "average", [each.activity_measured_seconds for each in devices]),
+        ("Energy", "total", [each.energy_measured_seconds for each in devices]),
     ):
-        if losses:
+        gaps = [
+            gap
+            for use, seconds in zip(devices, measured, strict=True)
+            if (gap := use.held_seconds - seconds) > _USUAL_LOSS * len(use.tenures)
+        ]
+        if gaps:
+            length = f"{'up to ' if len(gaps) > 1 else ''}{format_duration(max(gaps))}"
             yield (
-                f"{what} is unknown for up to {spell(max(losses))} on {some(len(losses))}, "
-                "and covers only the rest."
+                f"{what} was not measured for {length} on {some(len(gaps))}. "
+                f"The {figure} leaves that time out."
             )
 
 
 def _sum(terms: Iterable[float | None]) -> float | None:
-    """A sum with an unknown term is unknown."""
+    """Add up the terms, or return None if any is unknown."""
     total = 0.0
     for term in terms:
         if term is None:

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from gpuwarden.base.durations import format_duration
 from gpuwarden.base.errors import InputError
-from gpuwarden.model.owners import JOB_FILES, KUBELET, SLURM
 from gpuwarden.reports.idle_queries import queries
-from gpuwarden.reports.period import Period, spell, stamp
+from gpuwarden.reports.period import Period, format_time
+from gpuwarden.reports.promql import JOB_FILES, KUBELET, SLURM
 from gpuwarden.reports.server import Series, Server, in_parts
 
 # Multiples of the agent's usual interval, so that every step has equally many readings.
@@ -26,7 +27,7 @@ class _Grouping(NamedTuple):
     sources: tuple[str, ...]
 
 
-# One scheduler each, so that a Slurm job inside a pod counts once.
+# Each grouping reads only one scheduler, so that a Slurm job inside a pod counts once.
 GROUPINGS = {
     "job": _Grouping(("job_id", "user"), (SLURM, JOB_FILES)),
     "user": _Grouping(("user",), (SLURM,)),
@@ -36,8 +37,8 @@ GROUPINGS = {
 }
 
 
-class Waste(Struct):
-    """None is unknown."""
+class IdleOwner(Struct):
+    """One owner's held and idle GPU-hours. None means unknown."""
 
     owner: dict[str, str | None]
     gpu_hours: float
@@ -47,13 +48,15 @@ class Waste(Struct):
 
 
 class IdleReport(Struct):
+    """The output of `report idle`. The field names are the keys of its JSON."""
+
     report: str
     by: str
     start: str
     end: str
     step_seconds: int
-    ranking: list[Waste]
-    unmeasured: list[Waste]
+    ranking: list[IdleOwner]
+    unmeasured: list[IdleOwner]
     omitted: int
     warnings: list[str]
 
@@ -66,15 +69,18 @@ def idle_report(
     step: int | None,
     top: int | None,
 ) -> IdleReport:
+    """Rank the owners by their idle GPU-hours. Raises InputError."""
     if step is None:
         step = max((x for x in _STEPS if x * _ENOUGH_STEPS <= period.seconds), default=_STEPS[0])
     # Subqueries are evaluated at the multiples of their step.
     steps = range(math.ceil(period.start / step) + 1, math.floor(period.end / step) + 1)
     if not steps:
-        raise InputError(f"no whole step of {spell(step)} fits the period; use a shorter --step")
+        raise InputError(
+            f"no whole step of {format_duration(step)} fits into the period; use a shorter --step"
+        )
     if len(steps) > _MAX_STEPS:
         raise InputError(
-            f"the period has over {_MAX_STEPS:,} steps of {spell(step)}; "
+            f"the period has over {_MAX_STEPS:,} steps of {format_duration(step)}; "
             "use a longer --step or a shorter period"
         )
     covered = Period((steps[0] - 1) * step, steps[-1] * step)
@@ -92,7 +98,7 @@ def idle_report(
             f"check --since, or try --by {other}"
         )
     rows = [
-        _waste(dict(zip(labels, key, strict=True)), held[key], measured[key], idle.get(key))
+        _idle_owner(dict(zip(labels, key, strict=True)), held[key], measured[key], idle.get(key))
         for key in sorted(held, key=lambda key: (-held[key], key))
     ]
     ranking = [each for each in rows if each.idle_gpu_hours is not None]
@@ -101,8 +107,8 @@ def idle_report(
     return IdleReport(
         report="idle",
         by=by,
-        start=stamp(covered.start),
-        end=stamp(covered.end),
+        start=format_time(covered.start),
+        end=format_time(covered.end),
         step_seconds=step,
         ranking=ranking[:top],
         unmeasured=unmeasured[:top],
@@ -114,7 +120,7 @@ def idle_report(
 def _add_up(
     server: Server, query: str, labels: tuple[str, ...], step: int, steps: range, sums: _Sums
 ) -> bool:
-    """False when the query has no result at any step."""
+    """Add the query's values at all steps to `sums`. Return whether there were any."""
 
     def ask(first: int, last: int) -> list[Series]:
         subquery = f"[{(last - first + 1) * step}s:{step}s]"
@@ -130,11 +136,13 @@ def _add_up(
     return found
 
 
-def _waste(labels: dict[str, str], held: float, measured: float, idle: float | None) -> Waste:
+def _idle_owner(
+    labels: dict[str, str], held: float, measured: float, idle: float | None
+) -> IdleOwner:
     ratio = min(1.0, max(0.0, idle / measured)) if measured and idle is not None else None
     # Readings and scrapes are out of step, so a little more may be measured than was held.
     measured = 0.0 if ratio is None else min(measured, held)
-    return Waste(
+    return IdleOwner(
         owner={name: text or None for name, text in labels.items()},
         gpu_hours=_hours(held),
         idle_gpu_hours=None if ratio is None else _hours(ratio * measured),

@@ -8,13 +8,15 @@ scrapes show.
 
 from typing import NamedTuple
 
-from gpuwarden.model.owners import JOB_FILES, KUBELET, SLURM
 from gpuwarden.reports import promql
 from gpuwarden.reports.promql import (
     BUSY,
     DEVICE,
+    JOB_FILES,
+    KUBELET,
     LONGEST_GAP,
     READ_AT,
+    SLURM,
     YOUNG_READING,
     equal,
     select,
@@ -26,13 +28,13 @@ _OWNER_LABELS = {
     KUBELET: "namespace, pod",
 }
 _BY_DEVICE = f"on ({DEVICE}) group_left ()"
-_BY_BOARD = "on (UUID) group_left ()"
+_BY_GPU = "on (UUID) group_left ()"
 # How far beyond a step to look for the reading before it, or the one after it.
 _REACH = 60
 
 
 class Queries(NamedTuple):
-    """Each has a series per device and owner."""
+    """Three queries in GPU-seconds, each with one series for each device and owner."""
 
     held: str
     measured: str
@@ -40,6 +42,7 @@ class Queries(NamedTuple):
 
 
 def queries(source: str, filters: tuple[str, ...], step: int) -> Queries:
+    """Build the queries for the owners of one source, at a resolution of `step` seconds."""
     owner = f"{DEVICE}, {_OWNER_LABELS[source]}"
     holder = ", ".join((owner, *promql.HOLDER_LABELS))
     # A millisecond short, since Prometheus 2 includes both ends of a range.
@@ -55,7 +58,7 @@ def queries(source: str, filters: tuple[str, ...], step: int) -> Queries:
     def added(name: str) -> str:
         return f"sum by ({owner}) (max by ({holder}) (sum_over_time({own(name)}{window})))"
 
-    # By board, since a slice may have come or gone within the step.
+    # Counted by GPU, since a slice may have come or gone within the step.
     scrapes = f"max by (UUID) ({count(promql.INFO)})"
     seconds = (
         f"(max by (UUID) (timestamp({promql.INFO}))"
@@ -72,7 +75,7 @@ def queries(source: str, filters: tuple[str, ...], step: int) -> Queries:
     given_away = f"(max by ({owner}) ({shares}) - {added(promql.OWNER_SHARE)} > 0.01)"
     held = (
         f"(({listed} - {given_away} or {listed})"
-        f" * {_BY_BOARD} ({seconds} / {scrapes}) * {_BY_DEVICE} {size})"
+        f" * {_BY_GPU} ({seconds} / {scrapes}) * {_BY_DEVICE} {size})"
     )
 
     # The counter's step must begin no sooner than the owner was listed, and end with it listed.
@@ -87,7 +90,7 @@ def queries(source: str, filters: tuple[str, ...], step: int) -> Queries:
         f" <= {_BY_DEVICE} min by ({DEVICE}) (timestamp({BUSY} {before}))"
     )
     throughout = (
-        f"(({listed} / {_BY_BOARD} {scrapes} == 1) and ({listed_before})"
+        f"(({listed} / {_BY_GPU} {scrapes} == 1) and ({listed_before})"
         f" unless (max by ({owner}) ({own(promql.OWNER)} {before} and on ({DEVICE}) {old})"
         f" unless on ({owner}) ({outlasted})))"
     )
@@ -118,7 +121,10 @@ def _seconds_scraped(before: str) -> str:
 
 
 def _seconds_read(step: int, before: str) -> str:
-    """0 without a new reading, absent if the clock was set, and by scrapes if it is not kept."""
+    """Query the seconds between the readings at the two ends of a step.
+
+    The result is absent if the clock was set. Without the readings' times, the scrapes' are used.
+    """
     read, scraped = f"({READ_AT} - {READ_AT} {before} >= 0)", _seconds_scraped(before)
     return (
         f"({read} and abs({read} - {scraped}) <= {max(step, _REACH) + YOUNG_READING}"
@@ -127,7 +133,7 @@ def _seconds_read(step: int, before: str) -> str:
 
 
 def _part_of_step(seconds: str, window: str, before: str) -> str:
-    """Not `rate`, which extrapolates. Not capped at 1 either: the counter moves in jumps."""
+    """Query `seconds` as a part of the step, which can exceed 1. `rate` would extrapolate."""
     return (
         f"avg by ({DEVICE}) ({seconds} / {_seconds_scraped(before)}"
         f" and min_over_time({BUSY}{window}) >= {BUSY} {before}"
@@ -136,9 +142,9 @@ def _part_of_step(seconds: str, window: str, before: str) -> str:
 
 
 def _stood_still(step: int) -> str:
-    """Then all who held the device were idle, however briefly they held it.
+    """Query the devices whose busy counter stood still, so that even brief owners were idle.
 
-    Up to a later reading, since the step's last scrape does not show the work done just before it.
+    It looks up to a later reading, since a step's last scrape misses the work just before it.
     """
     before, after = f"offset {step}s", f"offset -{_REACH}s"
     window = f"[{step + _REACH}s] {after}"

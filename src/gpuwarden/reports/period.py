@@ -1,17 +1,17 @@
-"""Times and durations, as they are typed and as they are printed."""
+"""The period that a report covers."""
 
-import re
+import contextlib
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from gpuwarden.base.durations import parse_duration
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import quoted
 
-_SECONDS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1}
-_PART = re.compile(r"([0-9]{1,12})([wdhms])")
-
 
 class Period(NamedTuple):
+    """A span of time, in seconds since 1970."""
+
     start: float
     end: float
 
@@ -20,11 +20,11 @@ class Period(NamedTuple):
         return self.end - self.start
 
     def __str__(self) -> str:
-        return f"{stamp(self.start)} to {stamp(self.end)}"
+        return f"{format_time(self.start)} to {format_time(self.end)}"
 
 
 def parse_period(since: str, until: str | None, now: float) -> Period:
-    """A duration counts back from now for `until`, and from the end for `since`."""
+    """Read the period. A duration counts back from now in `until`, and from the end in `since`."""
     end = min(now, _moment("--until", until, now)) if until else now
     start = _moment("--since", since, end)
     if not 0 <= start < end:
@@ -32,34 +32,19 @@ def parse_period(since: str, until: str | None, now: float) -> Period:
     return Period(start, end)
 
 
-def parse_duration(text: str) -> int | None:
-    if _PART.sub("", text) or not text:
-        return None
-    return sum(int(number) * _SECONDS[unit] for number, unit in _PART.findall(text))
-
-
-def stamp(time: float) -> str:
+def format_time(time: float) -> str:
     return datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def spell(seconds: float) -> str:
-    """In its two largest units, such as 2d3h."""
-    left, parts = round(seconds), list[str]()
-    for unit in "dhms":
-        number, left = divmod(left, _SECONDS[unit])
-        if number or parts:
-            parts.append(f"{number}{unit}" if number else "")
-    return "".join(parts[:2]) or "0s"
-
-
 def _moment(flag: str, text: str, origin: float) -> float:
-    if (seconds := parse_duration(text)) is not None:
-        return origin - seconds
+    with contextlib.suppress(InputError):
+        # A bare number may be a date, such as 20260301.
+        return origin - parse_duration(text, needs_unit=True)
     try:
         moment = datetime.fromisoformat(text)
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     except ValueError as error:
         raise InputError(
-            f"{flag}: {quoted(text)} is no time; "
+            f"{flag}: {quoted(text)} is not a time; "
             "write 90m, 7d, 2026-03-01 or 2026-03-01T14:00+01:00"
         ) from error

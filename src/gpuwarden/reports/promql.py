@@ -7,6 +7,9 @@ from collections.abc import Iterable, Mapping
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import quoted
 
+# The values of the label `source` that stand for allocations.
+KUBELET, SLURM, JOB_FILES = "kubelet", "slurm", "job_files"
+
 OWNER = "gpuwarden_owner_info"
 OWNER_SHARE = "gpuwarden_owner_share_ratio"
 OWNER_MEMORY = "gpuwarden_owner_memory_bytes"
@@ -22,17 +25,18 @@ READ_AT = "gpuwarden_device_read_timestamp_seconds"
 
 
 DEVICE = "UUID, GPU_I_ID"
-# What tells apart the series that one pod has on one device. Each has a share of its own.
+# The labels that tell one pod's series on one device apart. Each series has its own share.
 HOLDER_LABELS = ("container", "dra_claim_name", "dra_device_name")
 
 # Scrapes further apart than this prove nothing about the time between them.
 LONGEST_GAP = 150
-# Owners also change between readings, so the reading that one first appears with is its own only
-# if it is about as young as the default interval makes it.
+# Owners can change between readings. So the reading that an owner first appears with counts as
+# its own only if it is at most this old, which is just over the default interval.
 YOUNG_READING = 6
 
 
 def equal(label: str, text: str) -> str:
+    """Return a matcher for exactly this value. Raises InputError."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -42,6 +46,7 @@ def equal(label: str, text: str) -> str:
 
 
 def one_of(label: str, texts: Iterable[str]) -> str:
+    """Return a matcher for any of these values."""
     pattern = "|".join(map(re.escape, sorted(set(texts))))
     return f"{label}=~{json.dumps(pattern, ensure_ascii=False)}"
 
@@ -51,16 +56,16 @@ def select(name: str, *matchers: str) -> str:
 
 
 def label_matchers(pairs: Iterable[str]) -> tuple[str, ...]:
-    """From the NAME=VALUE of --label."""
+    """Turn each NAME=VALUE of --label into a matcher. Raises InputError."""
     matchers = []
     for pair in pairs:
         found = re.fullmatch(r"(?!__)([A-Za-z_][A-Za-z0-9_]*)=(.*)", pair, re.DOTALL)
         if not found:
-            raise InputError(f"--label: {quoted(pair)} is no label and value; write cluster=east")
+            raise InputError(f"--label: {quoted(pair)} is not NAME=VALUE; write cluster=east")
         matchers.append(equal(found[1], found[2]))
     return tuple(matchers)
 
 
 def device_of(labels: Mapping[str, str]) -> tuple[str, str]:
-    """Not by `instance` or `gpu`, which can change under a running job."""
+    """Identify a series's device. Not by `instance` or `gpu`, which can change during a job."""
     return labels.get("UUID", ""), labels.get("GPU_I_ID", "")

@@ -1,7 +1,7 @@
 """Puts raw samples back together into the scrapes that they came from.
 
-All samples of one scrape have one timestamp. Matching on it, and never on the latest sample,
-is what keeps a neighbour in time out of a report.
+All samples of one scrape have the same timestamp. Matching on that timestamp, and never on the
+latest sample, keeps a device's previous and next owner out of a report.
 """
 
 import math
@@ -9,17 +9,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from gpuwarden.model.owners import SLURM
 from gpuwarden.reports import promql
 from gpuwarden.reports.period import Period
-from gpuwarden.reports.promql import DEVICE, device_of, one_of, select
+from gpuwarden.reports.promql import DEVICE, SLURM, device_of, one_of, select
 from gpuwarden.reports.search import Batch
 from gpuwarden.reports.server import Series, Server
 from gpuwarden.reports.subject import Subject
 
 _LONGEST_PIECE = 3600
 # Shares are rounded, so that three thirds need not make 1.
-_ALL_OF_IT = 0.999
+_FULL_SHARE = 0.999
 _OWNER_FAMILIES = (promql.OWNER, promql.OWNER_SHARE, promql.OWNER_MEMORY, promql.OWNER_UTILISATION)
 _DEVICE_FAMILIES = (
     *(promql.INFO, promql.SIZE, promql.BUSY, promql.MEMORY),
@@ -50,14 +49,14 @@ class Scrape(NamedTuple):
     warming: bool
     energy: float | None
     capacity: float | None
-    # The subject's own. After a skip, the most since the scrape before.
+    # The subject's own memory. After a skip, it is the peak since the previous scrape.
     memory: float | None
-    # The subject's own, on a shared device.
+    # The subject's own utilisation, on a shared device.
     utilisation: float | None
 
 
 class Download:
-    """Fetches one batch of boards, in the order of time."""
+    """Fetches the scrapes of one batch of GPUs, oldest first."""
 
     def __init__(self, server: Server, subject: Subject, batch: Batch) -> None:
         self.scrapes: dict[_Device, list[Scrape]] = defaultdict(list)
@@ -70,6 +69,7 @@ class Download:
         self._skipped_peaks: dict[_Device, float] = {}
 
     def fetch(self, stretch: Period, skips: Iterable[Period]) -> None:
+        """Fetch the scrapes of `stretch`. Within `skips`, fetch only the peak memory."""
         start = stretch.start
         for skip in skips:
             self._fetch(start, skip.start)
@@ -99,7 +99,7 @@ class Download:
             return self._server.samples(select("", one_of("__name__", names), *matchers), *piece)
 
         owners = samples(_OWNER_FAMILIES, self._batch.matcher, *self._subject.matchers)
-        # From earlier on, to tell whether the piece's first reading is new.
+        # Start earlier, to tell whether the piece's first reading is new.
         clocks = self._server.samples(
             select(promql.READ_AT, self._batch.matcher), piece.start - promql.LONGEST_GAP, piece.end
         )
@@ -153,7 +153,7 @@ class _Devices:
     def __init__(self, found: list[Series]) -> None:
         self.values: dict[tuple[str, _Device], _Points] = defaultdict(dict)
         self.info: dict[_Device, dict[float, Mapping[str, str]]] = defaultdict(dict)
-        # By board, since a slice that is destroyed has no sample to say so.
+        # Kept by GPU, since a slice that is destroyed has no sample to say so.
         self.times: dict[str, set[float]] = defaultdict(set)
         self.first_seen: dict[tuple[_Device, float], float] = defaultdict(lambda: math.inf)
         for labels, points in found:
@@ -184,7 +184,7 @@ def _holders(owners: list[Series]) -> dict[_Device, dict[float, _Holders]]:
 
 
 def _own(holders: _Holders) -> tuple[float, float | None, float | None]:
-    """Part, memory and utilisation. A job that both Slurm and a job file name counts once."""
+    """Sum the subject's share, memory and utilisation. Job files count only without Slurm."""
     by_slurm = [figures for holder, figures in holders.items() if holder[0] == SLURM]
     counted = by_slurm or list(holders.values())
 
@@ -193,6 +193,6 @@ def _own(holders: _Holders) -> tuple[float, float | None, float | None]:
         return sum(figures[name] for figures in counted) if known else None
 
     part = total(promql.OWNER_SHARE)
-    if part is None or part >= _ALL_OF_IT:
+    if part is None or part >= _FULL_SHARE:
         return 1, None, None
     return part, total(promql.OWNER_MEMORY), total(promql.OWNER_UTILISATION)

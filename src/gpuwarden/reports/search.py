@@ -21,11 +21,11 @@ _MARGIN = 60
 _SHORTEST_SKIP = 300
 # With fewer readings in a cell, a skip could begin before the subject's first.
 _FEWEST_READINGS = 5
-_BOARDS_AT_ONCE = 32
+_GPUS_AT_ONCE = 32
 
 
 class Batch(NamedTuple):
-    """Boards that are fetched together, and the stretches in which any of them was held."""
+    """GPUs that are fetched together, and the stretches in which any of them was held."""
 
     uuids: list[str]
     stretches: list[Period]
@@ -36,12 +36,15 @@ class Batch(NamedTuple):
 
 
 class HoldLocations(NamedTuple):
+    """When and on which GPUs the subject was seen."""
+
     # From the first scrape that shows the subject to the last.
     lifetime: Period
     batches: list[Batch]
 
 
 def find(server: Server, subject: Subject, period: Period) -> HoldLocations | None:
+    """Search the period for the subject. Return None if it held no device."""
     owner = select(promql.OWNER, *subject.matchers)
     hours: dict[str, set[int]] = defaultdict(set)
     instances: dict[str, set[str]] = defaultdict(set)
@@ -55,10 +58,10 @@ def find(server: Server, subject: Subject, period: Period) -> HoldLocations | No
     if not first or not last:
         return None
     lifetime = Period(first.start, last.end)
-    boards = sorted(hours, key=lambda uuid: min(instances[uuid]))
+    gpus = sorted(hours, key=lambda uuid: min(instances[uuid]))
     batches = []
-    for offset in range(0, len(boards), _BOARDS_AT_ONCE):
-        uuids = boards[offset : offset + _BOARDS_AT_ONCE]
+    for offset in range(0, len(gpus), _GPUS_AT_ONCE):
+        uuids = gpus[offset : offset + _GPUS_AT_ONCE]
         ends = (end for uuid in uuids for end in hours[uuid])
         stretches = [_within(each, lifetime) for each in _joined(ends, _HOUR)]
         batches.append(Batch(uuids, [each for each in stretches if each.seconds >= 0]))
@@ -68,7 +71,10 @@ def find(server: Server, subject: Subject, period: Period) -> HoldLocations | No
 def skips(
     server: Server, subject: Subject, batch: Batch, stretch: Period, edges: Sequence[float]
 ) -> Iterator[Period]:
-    """Where nothing changed, so that the counters at both ends tell all. None spans an edge."""
+    """Yield the periods in which nothing changed, so that the counters at their ends suffice.
+
+    No period spans one of `edges`.
+    """
     query = _quiet(subject, batch)
     found = server.every(_CELL, query, stretch.start + _CELL_WITH_OVERLAP, stretch.end)
     for quiet in _joined((round(time) for each in found for time, _ in each.points), _CELL):
@@ -79,7 +85,7 @@ def skips(
 
 
 def _hourly(server: Server, owner: str, period: Period) -> list[Series]:
-    """Each hour is looked at whole, so that no job is too short to be found."""
+    """Count the owner's samples in each hour, so that even the shortest job is found."""
 
     def query(seconds: int) -> str:
         return f"count by (UUID, instance) (count_over_time({owner}[{seconds}s]))"

@@ -1,24 +1,23 @@
-"""Prometheus's HTTP API."""
+"""The client for Prometheus's HTTP API, with limits on the size and time of each reply."""
 
-import http.client
 import math
 import re
 import ssl
 import time
-import urllib.parse
-import urllib.request
-import zlib
 from collections.abc import Callable, Iterator
-from email.message import Message
 from typing import NamedTuple
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
+import httpx2
 import msgspec
 
 from gpuwarden import __version__
 from gpuwarden.base.errors import InputError
 from gpuwarden.reports.access import Access
-from gpuwarden.reports.bodies import MAX_BYTES, TooLargeError, read_body
 
+# Parsing takes up to 20 times as much memory.
+_MAX_BYTES = 32 * 2**20
 # Far below Prometheus's 11,000, so that an answer for many series stays small too.
 _MAX_POINTS = 1000
 _LONGEST_QUOTE = 300
@@ -29,10 +28,12 @@ _TOO_MUCH = re.compile(
 
 
 class TooMuchError(InputError):
-    """The server might answer for a shorter time."""
+    """A query was too large. The server may answer it for a shorter period."""
 
 
 class Series(NamedTuple):
+    """The labels of one series, and its pairs of time and value."""
+
     labels: dict[str, str]
     points: list[tuple[float, float]]
 
@@ -47,7 +48,7 @@ class _Data(msgspec.Struct):
     result: list[_Result] | None
 
 
-class _Answer(msgspec.Struct):
+class _Reply(msgspec.Struct):
     status: str
     data: _Data | None = None
     error: str = ""
@@ -56,34 +57,22 @@ class _Answer(msgspec.Struct):
     partial: bool = msgspec.field(default=False, name="isPartial")
 
 
-class _AsAnswered(urllib.request.HTTPErrorProcessor):
-    """Follows no redirect: urllib would hand the credentials to whichever host is named."""
-
-    def http_response(
-        self, request: urllib.request.Request, response: http.client.HTTPResponse
-    ) -> http.client.HTTPResponse:
-        return response
-
-    https_response = http_response
-
-
 class Server:
-    """Queries raise InputError. Points that are no finite number are left out."""
+    """Runs queries, which raise InputError. Points that are not finite numbers are left out."""
 
     def __init__(self, access: Access, timeout: float) -> None:
         self.url = access.url
         self.warnings: list[str] = []
         self._access = access
         self._timeout = timeout
-        self._opener = urllib.request.build_opener(
-            _AsAnswered, urllib.request.HTTPSHandler(context=access.tls)
-        )
+        self._client = _open_client(access, timeout)
 
     def at(self, query: str, time: float) -> list[Series]:
+        """Evaluate a query at one time."""
         return self._ask("query", query=query, time=f"{time:.3f}")
 
     def samples(self, selector: str, start: float, end: float) -> list[Series]:
-        """Raw samples, both ends included. One series may come in several parts."""
+        """Fetch raw samples, including both ends. One series may come in several parts."""
 
         def ask(first: int, last: int) -> list[Series]:
             # Whether a range includes its first instant differs between versions.
@@ -98,7 +87,7 @@ class Server:
         return list(in_parts(ask, first, last, most=last - first + 1, least=60_000))
 
     def every(self, step: int, query: str, start: float, end: float) -> list[Series]:
-        """At the multiples of `step`, to which query frontends would move other times."""
+        """Evaluate a query at the multiples of `step`. Query frontends would move other times."""
 
         def ask(first: int, last: int) -> list[Series]:
             times = {"start": str(first * step), "end": str(last * step), "step": str(step)}
@@ -117,13 +106,13 @@ class Server:
             target = re.sub(r"(?<=//)[^/]*@|/api/v1/.*|[?#].*", "", headers.get("Location", ""))
             raise InputError(
                 f"{self.url} redirects to {self._quote(target) or '/'}, which is not followed; "
-                "give the server's own URL, and credentials if that is a login page"
+                "give the server's final URL, and credentials if the target is a login page"
             )
         try:
-            answer = msgspec.json.decode(body, type=_Answer)
+            answer = msgspec.json.decode(body, type=_Reply)
             found = [_series(each) for each in (answer.data and answer.data.result) or ()]
         except (ValueError, RecursionError):
-            answer, found = _Answer(""), []
+            answer, found = _Reply(""), []
         if answer.status != "success" or answer.data is None or status != 200:
             raise self._refusal(status, answer.error)
         partial = ["the answer is partial"] if answer.partial else []
@@ -132,43 +121,41 @@ class Server:
                 self.warnings.append(warning)
         return found
 
-    def _post(self, endpoint: str, form: dict[str, str]) -> tuple[int, Message, bytes]:
+    def _post(self, endpoint: str, form: dict[str, str]) -> tuple[int, httpx2.Headers, bytes]:
         # Thanos would pick a replica for each series, and so tear single scrapes apart.
-        data = urllib.parse.urlencode(form | {"dedup": "false"}).encode()
-        headers = {"Accept-Encoding": "gzip", "User-Agent": f"gpuwarden/{__version__}"}
-        request = urllib.request.Request(
-            f"{self.url}/api/v1/{endpoint}", data, headers | self._access.headers
-        )
+        form = form | {"dedup": "false"}
         deadline = time.monotonic() + self._timeout
         try:
-            with self._opener.open(request, timeout=self._timeout) as response:
-                body = read_body(response, deadline)
-        except TooLargeError:
-            if response.status == 200:
+            with self._client.stream("POST", f"{self.url}/api/v1/{endpoint}", data=form) as reply:
+                body = _read_body(reply, deadline)
+        except TooMuchError:
+            if reply.status_code == 200:
                 raise TooMuchError(
-                    f"{self.url} answers a query with over {MAX_BYTES // 2**20} MiB; "
+                    f"{self.url} answers a query with over {_MAX_BYTES // 2**20} MiB; "
                     "narrow the report with --label, or check that --prometheus names the server"
                 ) from None
             body = b""  # the status alone must tell what went wrong
-        except (OSError, EOFError, ValueError, http.client.HTTPException, zlib.error) as error:
-            raise self._unreachable(getattr(error, "reason", error)) from error
-        return response.status, response.headers, body
+        except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError) as error:
+            raise self._unreachable(error) from error
+        return reply.status_code, reply.headers, body
 
-    def _unreachable(self, cause: object) -> InputError:
-        remedy = "check --prometheus and that the server runs"
-        if isinstance(cause, ssl.SSLCertVerificationError):
-            cause, remedy = cause.verify_message, "check the host name, or give --ca-file"
-        elif isinstance(cause, TimeoutError):
+    def _unreachable(self, error: BaseException) -> InputError:
+        while not isinstance(error, OSError) and (wrapped := error.__cause__ or error.__context__):
+            error = wrapped
+        cause = getattr(error, "strerror", None) or str(error)
+        remedy = "check --prometheus and that the server is running"
+        if isinstance(error, ssl.SSLCertVerificationError):
+            cause, remedy = error.verify_message, "check the host name, or give --ca-file"
+        elif isinstance(error, TimeoutError):
             remedy = "check --prometheus, or raise --timeout"
-        reason = self._quote(str(getattr(cause, "strerror", None) or cause))
-        return InputError(f"cannot query {self.url}: {reason}; {remedy}")
+        return InputError(f"cannot query {self.url}: {self._quote(cause)}; {remedy}")
 
     def _refusal(self, status: int, error: str) -> InputError:
         if _TOO_MUCH.search(error) or status == 504:
             reason = self._quote(error) or "HTTP 504"
             return TooMuchError(
-                f"{self.url} finds a query too large ({reason}); narrow it with --label, "
-                "or raise the server's limits"
+                f"{self.url} refuses a query as too large ({reason}); narrow the report with "
+                "--label, or raise the server's limits"
             )
         if error:
             return InputError(f"{self.url} answers {self._quote(error)!r}; see the server's log")
@@ -176,7 +163,7 @@ class Server:
             return InputError(f"{self.url} cannot answer now (HTTP {status}); try again later")
         return InputError(
             f"{self.url} does not answer like Prometheus (HTTP {status}); "
-            "give the URL that stands before /api/v1/query"
+            "give the part of its URL before /api/v1/query"
         )
 
     def _quote(self, text: str) -> str:
@@ -200,6 +187,52 @@ def in_parts(
         else:
             yield from found
             first += size
+
+
+def _open_client(access: Access, timeout: float) -> httpx2.Client:
+    # Not httpx's own choice, which would also send the credentials to the host in ALL_PROXY.
+    url = urlsplit(access.url)
+    proxy = None if proxy_bypass(url.netloc) else getproxies().get(url.scheme)
+    try:
+        return httpx2.Client(
+            headers={"Accept-Encoding": "gzip", "User-Agent": f"gpuwarden/{__version__}"}
+            | access.headers,
+            verify=access.tls or True,
+            timeout=timeout,
+            follow_redirects=False,
+            trust_env=False,
+            proxy=f"http://{proxy}" if proxy and "://" not in proxy else proxy,
+            # The server may close an idle connection just as the next query goes out.
+            limits=httpx2.Limits(max_keepalive_connections=0),
+        )
+    except (httpx2.InvalidURL, ImportError, ValueError) as error:
+        # The proxy's URL is not shown, since it may hold a password.
+        raise InputError(
+            f"the variable {url.scheme}_proxy does not name an HTTP proxy; "
+            "correct it, or add the server to no_proxy"
+        ) from error
+
+
+def _read_body(reply: httpx2.Response, deadline: float) -> bytes:
+    """Return the unpacked body. The limits hold both as it is sent and once it is unpacked."""
+
+    def limited(pieces: Iterator[bytes]) -> Iterator[bytes]:
+        size = 0
+        for piece in pieces:
+            size += len(piece)
+            if size > _MAX_BYTES:
+                raise TooMuchError
+            if time.monotonic() > deadline:
+                raise TimeoutError("timed out")
+            yield piece
+
+    if int(reply.headers.get("Content-Length", 0)) > _MAX_BYTES:
+        raise TooMuchError
+    pieces = limited(reply.iter_raw())
+    if reply.headers.get("Content-Encoding") == "gzip":
+        packed = httpx2.Response(200, headers={"Content-Encoding": "gzip"}, content=pieces)
+        pieces = limited(packed.iter_bytes())
+    return b"".join(pieces)
 
 
 def _series(result: _Result) -> Series:

@@ -4,17 +4,19 @@ from typing import NamedTuple
 
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import quoted
-from gpuwarden.model.owners import JOB_FILES, KUBELET, SLURM
-from gpuwarden.reports.promql import equal, one_of
+from gpuwarden.reports.promql import JOB_FILES, KUBELET, SLURM, equal, one_of
 
 
 class Subject(NamedTuple):
+    """A job or pod, and how to find its series."""
+
     kind: str
     name: str
-    # They match allocations only: use without one is never billed.
+    # These match only allocations, since use without an allocation is never billed.
     matchers: tuple[str, ...]
-    # The labels in which namesakes differ.
+    # The labels that tell jobs or pods of the same name apart.
     identity: tuple[str, ...]
+    # What the user should check if nothing is found.
     advice: str
 
 
@@ -33,11 +35,11 @@ def job(job_id: str, filters: tuple[str, ...]) -> Subject:
 def pod(name: str, filters: tuple[str, ...]) -> Subject:
     namespace, _, pod = name.partition("/")
     if not namespace or not pod:
-        raise InputError(f"{quoted(name)} is no pod; write NAMESPACE/NAME")
+        raise InputError(f"{quoted(name)} does not name a pod; write NAMESPACE/NAME")
     return Subject(
         "pod",
         name,
         (equal("source", KUBELET), equal("namespace", namespace), equal("pod", pod), *filters),
         ("source", "pod_uid", "cluster"),
-        "the name, that the scrape has honor_labels",
+        "the name, the scrape's honor_labels",
     )

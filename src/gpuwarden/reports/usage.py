@@ -1,4 +1,4 @@
-"""From the scrapes of one device to what its holder used. No I/O."""
+"""Works out what an owner used from the scrapes of one device. It does no I/O."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise, takewhile
@@ -13,7 +13,7 @@ _LONGEST_DELAY = 15
 
 
 class _Window(NamedTuple):
-    """From one reading to the next."""
+    """The time from one reading to the next."""
 
     a: Scrape
     b: Scrape
@@ -21,7 +21,7 @@ class _Window(NamedTuple):
 
 
 class Activity(NamedTuple):
-    """Between two readings. `seconds` is by the agent's clock, as `busy` is."""
+    """The busy time between two readings. `seconds` and `busy` are by the agent's clock."""
 
     period: Period
     seconds: float
@@ -31,7 +31,9 @@ class Activity(NamedTuple):
 
 
 class Usage(NamedTuple):
-    tenures: list[Period]
+    """What the subject used of one device. `holds` are the unbroken periods in which it held it."""
+
+    holds: list[Period]
     gpu_seconds: float | None
     shared_seconds: float
     activity: list[Activity]
@@ -41,17 +43,17 @@ class Usage(NamedTuple):
 
 
 def usage_of(scrapes: Sequence[Scrape]) -> Usage:
-    tenures = _tenures(scrapes)
-    held = [(a, b.time - a.time) for tenure in tenures for a, b in pairwise(tenure)]
-    windows = [list(_windows(_own_readings(tenure))) for tenure in tenures]
-    energy = [each for of_tenure in windows for each in _energy(of_tenure)]
-    memory = [each for tenure in tenures for each in _memory(tenure)]
+    holds = _holds(scrapes)
+    held = [(a, b.time - a.time) for hold in holds for a, b in pairwise(hold)]
+    windows = [list(_windows(_own_readings(hold))) for hold in holds]
+    energy = [each for of_hold in windows for each in _energy(of_hold)]
+    memory = [each for hold in holds for each in _memory(hold)]
     sized = all(scrape.size is not None for scrape in scrapes)
     return Usage(
-        tenures=[Period(tenure[0].time, tenure[-1].time) for tenure in tenures],
+        holds=[Period(hold[0].time, hold[-1].time) for hold in holds],
         gpu_seconds=sum(_weight(scrape) * seconds for scrape, seconds in held) if sized else None,
         shared_seconds=sum(seconds for scrape, seconds in held if scrape.part < 1),
-        activity=[each for of_tenure in windows for each in _activity(of_tenure)],
+        activity=[each for of_hold in windows for each in _activity(of_hold)],
         peak_memory=max(memory, default=None),
         joules=sum(joules for joules, _ in energy) if energy else None,
         energy_seconds=sum(seconds for _, seconds in energy),
@@ -64,7 +66,7 @@ def mean_activity(activity: Sequence[Activity]) -> float | None:
 
 
 def timeline(activity: Sequence[Activity], edges: Sequence[float]) -> list[float | None]:
-    """The mean activity between each two edges."""
+    """Return the mean activity between each two neighbouring edges."""
     means = []
     for start, end in pairwise(edges):
         parts = []
@@ -77,40 +79,40 @@ def timeline(activity: Sequence[Activity], edges: Sequence[float]) -> list[float
     return means
 
 
-def _tenures(scrapes: Sequence[Scrape]) -> list[list[Scrape]]:
-    tenures: list[list[Scrape]] = []
+def _holds(scrapes: Sequence[Scrape]) -> list[list[Scrape]]:
+    holds: list[list[Scrape]] = []
     for scrape in scrapes:
         if not scrape.continues:
-            tenures.append([])
-        tenures[-1].append(scrape)
-    return tenures
+            holds.append([])
+        holds[-1].append(scrape)
+    return holds
 
 
-def _inherited(tenure: list[Scrape]) -> int:
-    """How many scrapes at the beginning show a reading that may be the predecessor's."""
-    first = tenure[0]
+def _inherited(hold: list[Scrape]) -> int:
+    """Count the scrapes at the start whose reading may be the previous owner's."""
+    first = hold[0]
     if first.read_at is None or (
         not first.repeated and abs(first.time - first.read_at) <= YOUNG_READING
     ):
         return 0
-    return _scrapes_of_first_reading(tenure)
+    return _scrapes_of_first_reading(hold)
 
 
-def _scrapes_of_first_reading(tenure: list[Scrape]) -> int:
-    return sum(1 for _ in takewhile(lambda each: _same_reading(tenure[0], each), tenure))
+def _scrapes_of_first_reading(hold: list[Scrape]) -> int:
+    return sum(1 for _ in takewhile(lambda each: _same_reading(hold[0], each), hold))
 
 
-def _own_readings(tenure: list[Scrape]) -> list[Scrape]:
+def _own_readings(hold: list[Scrape]) -> list[Scrape]:
     # Without the clock, a reading's time is that of the scrape which it first shows in.
-    if tenure[0].read_at is None and any(_same_reading(a, b) for a, b in pairwise(tenure)):
-        return tenure[_scrapes_of_first_reading(tenure) :]
-    return tenure[_inherited(tenure) :]
+    if hold[0].read_at is None and any(_same_reading(a, b) for a, b in pairwise(hold)):
+        return hold[_scrapes_of_first_reading(hold) :]
+    return hold[_inherited(hold) :]
 
 
-def _memory(tenure: list[Scrape]) -> Iterator[float]:
-    inherited = _inherited(tenure)
-    for position, scrape in enumerate(tenure):
-        # A sharer's is that of its own processes.
+def _memory(hold: list[Scrape]) -> Iterator[float]:
+    inherited = _inherited(hold)
+    for position, scrape in enumerate(hold):
+        # On a shared device, the memory is that of the subject's own processes.
         if scrape.memory is not None and (position >= inherited or scrape.part < 1):
             yield scrape.memory
 
@@ -118,12 +120,12 @@ def _memory(tenure: list[Scrape]) -> Iterator[float]:
 def _same_reading(a: Scrape, b: Scrape) -> bool:
     if a.read_at is not None and b.read_at is not None:
         return a.read_at == b.read_at
-    # Even an idle board draws power.
+    # Even an idle GPU draws power.
     return a.energy is not None and (a.energy, a.busy) == (b.energy, b.busy)
 
 
 def _windows(scrapes: list[Scrape]) -> Iterator[_Window]:
-    """Without scrapes that repeat a reading, or that a second scraper got out of order."""
+    """Pair consecutive readings, skipping scrapes that repeat one or that are out of order."""
     if not scrapes:
         return
     clock = [each.read_at for each in scrapes if each.read_at is not None]
@@ -137,7 +139,7 @@ def _windows(scrapes: list[Scrape]) -> Iterator[_Window]:
 
 
 def _elapsed(a: Scrape, b: Scrape, interval: float) -> float:
-    """Counters step with the agent's readings, so scrape times would skew a short job's rates."""
+    """Return the seconds between two readings. Scrape times would skew a short job's rates."""
     if _same_reading(a, b):
         return 0
     scraped = b.time - a.time
@@ -148,7 +150,7 @@ def _elapsed(a: Scrape, b: Scrape, interval: float) -> float:
 
 
 def _increase(before: float | None, after: float | None) -> float | None:
-    """Across a reset, nobody knows how much was counted before it, nor since when after it."""
+    """Return a counter's increase, or None if it is missing or was reset in between."""
     return None if before is None or after is None or after < before else after - before
 
 
@@ -164,17 +166,17 @@ def _energy(windows: list[_Window]) -> Iterator[tuple[float, float]]:
 
 
 def _activity(windows: list[_Window]) -> Iterator[Activity]:
-    for anonymous, group in groupby(windows, key=_is_anybodys):
+    for is_unattributed, group in groupby(windows, key=_is_unattributed):
         run = [(window, _busy(window)) for window in group]
-        # Taking just the idle moments of a shared device would make every sharer look idle.
-        if anonymous and any(busy for _, busy in run):
+        # Taking just the idle moments of a shared device would make every owner look idle.
+        if is_unattributed and any(busy for _, busy in run):
             continue
         for (a, b, seconds), busy in run:
             if busy is not None:
                 yield Activity(Period(a.time, b.time), seconds, busy, _weight(a))
 
 
-def _is_anybodys(window: _Window) -> bool:
+def _is_unattributed(window: _Window) -> bool:
     a, b, _ = window
     return min(a.part, b.part) < 1 and b.utilisation is None
 
