@@ -83,8 +83,8 @@ def test_the_health_panels_show_issues_and_make_up_no_zeros(tmp_path):
     ]
     shown = panels("fleet", JOB)
     expected = {
-        f"count(({shown['Verdicts']}) == 0)": 1,
-        f"sum(({shown['Verdicts']}) and on (action) gpuwarden_health_issue)": 0,
+        f"count(({shown['Health states']}) == 0)": 1,
+        f"sum(({shown['Health states']}) and on (action) gpuwarden_health_issue)": 0,
         f"count(({shown['XIDs']}) >= 0)": 1,
         f"sum(({shown['XIDs']}) >= 0)": 2,
     }
@@ -92,7 +92,7 @@ def test_the_health_panels_show_issues_and_make_up_no_zeros(tmp_path):
 
 
 @pytest.mark.usefixtures("promtool")
-def test_the_fleets_totals_count_each_board_once(tmp_path):
+def test_the_fleets_totals_count_each_gpu_once(tmp_path):
     shown = panels("fleet", JOB)
     expected = {
         shown["Allocated GPUs"]: 3.75,

@@ -4,14 +4,25 @@ from grafana_foundation_sdk.builders.dashboard import Dashboard, Row
 
 from dashboards.frame import frame, link
 from dashboards.health import with_health
-from dashboards.panels import COUNT, KWH, RATIO, WATTS, WHOLE_RANGE, graph, hours, listing, number
+from dashboards.panels import (
+    COUNT,
+    KWH,
+    RATIO,
+    STATES_NOTE,
+    WATTS,
+    WHOLE_RANGE,
+    graph,
+    hours,
+    listing,
+    number,
+)
 
 _STATES = {
-    "allocated": "Handed out to a job or a pod. A slice counts as its part of a GPU.",
-    "idle": "Allocated, and less than 1 % active.",
-    "unmeasured": "Allocated, with no activity figure. These may be idle or not.",
-    "free": "Known not to be handed out, answering, and not unhealthy.",
-    "unknown": "No scheduler says whether these are handed out.",
+    "allocated": "GPUs that a job or a pod holds. A slice counts as its part of a GPU.",
+    "idle": "Allocated GPUs that are less than 1 % active.",
+    "unmeasured": "Allocated GPUs whose activity is not measured. They may be busy or idle.",
+    "free": "GPUs that are known to be unallocated, that answer, and that are not unhealthy.",
+    "unknown": "GPUs for which no scheduler reports whether they are allocated.",
 }
 
 
@@ -29,16 +40,16 @@ def _with_allocation(board: Dashboard) -> Dashboard:
         board.with_panel(
             number(
                 "Activity",
-                "The mean of the boards that can be measured, free ones included.",
+                "The mean activity of all measured GPUs, including free ones.",
                 RATIO,
                 "avg(gpuwarden:board:activity_ratio)",
             )
         )
-        .with_panel(graph("GPUs", "Idle and unmeasured are parts of allocated.", COUNT, totals))
+        .with_panel(graph("GPUs", STATES_NOTE, COUNT, totals))
         .with_panel(
             listing(
                 "Free GPUs by node",
-                "Room on a partitioned GPU that is in no slice is not counted.",
+                "On a partitioned GPU, only slices count. Space outside any slice does not.",
                 "sort_desc(gpuwarden:node:free_gpus)",
                 value="Free GPUs",
                 link=link("node", "node_name"),
@@ -83,10 +94,10 @@ def _with_energy(board: Dashboard) -> Dashboard:
         .with_panel(
             graph(
                 "Power",
-                "Of the boards that report their energy. A slice's part is an estimate, by size.",
+                "The power of GPUs that report energy. A slice's part is estimated by size.",
                 WATTS,
                 {
-                    "all boards": "sum(gpuwarden:board:power_watts)",
+                    "all GPUs": "sum(gpuwarden:board:power_watts)",
                     "allocated (estimate)": f"sum({power} * gpuwarden:device:allocated)",
                     "idle (estimate)": f"sum({power} * gpuwarden:device:idle)",
                 },
@@ -96,7 +107,7 @@ def _with_energy(board: Dashboard) -> Dashboard:
         .with_panel(
             number(
                 "Energy",
-                "Of the boards that report it, in the time range.",
+                "The energy used in the time range by all GPUs that report it.",
                 KWH,
                 f"sum(increase(({joules}){WHOLE_RANGE})) / 3.6e6",
             ).height(8)

@@ -33,7 +33,7 @@ def frame(name: str, title: str, description: str) -> dashboard.Dashboard:
 
 
 def chosen(label: str) -> str:
-    """Matches the label with the variable of the same name, taken as text.
+    """Match the label with the variable of the same name, taken as text.
 
     Grafana's default escaping lets a double quote end the string. In a raw string only a backtick
     can, and `choice` offers no value that has one.
@@ -55,7 +55,7 @@ def choice(label: str, title: str, series: str) -> dashboard.QueryVariable:
 
 
 def link(name: str, *labels: str) -> dashboard.DashboardLink:
-    """From a table's row to another dashboard, whose variables are taken from that row."""
+    """Link a table's row to another dashboard, whose variables are taken from that row."""
     values = "".join(f"&var-{each}=${{__data.fields.{each}:percentencode}}" for each in labels)
     return dashboard.DashboardLink(f"Show this {name}").url(
         f"/d/gpuwarden-{name}?${{__url_time_range}}&${{datasource:queryparam}}{values}"

@@ -4,7 +4,17 @@ from grafana_foundation_sdk.builders.dashboard import Dashboard, Row
 
 from dashboards.frame import choice, chosen, frame, link
 from dashboards.health import with_health
-from dashboards.panels import BYTES, COUNT, DEVICE, RATIO, WATTS, graph, listing, with_slice
+from dashboards.panels import (
+    BYTES,
+    COUNT,
+    DEVICE,
+    RATIO,
+    STATES_NOTE,
+    WATTS,
+    graph,
+    listing,
+    with_slice,
+)
 
 _NODE = chosen("node_name")
 
@@ -16,7 +26,7 @@ def _here(name: str) -> str:
 def node() -> Dashboard:
     board = frame("node", "Node", "The GPUs and slices of one node, and who holds them.")
     board.with_variable(choice("node_name", "Node", "gpuwarden_device_up"))
-    return with_health(_with_boards(_with_devices(_with_inventory(board))), _NODE)
+    return with_health(_with_gpus(_with_devices(_with_inventory(board))), _NODE)
 
 
 def _with_inventory(board: Dashboard) -> Dashboard:
@@ -36,7 +46,7 @@ def _with_inventory(board: Dashboard) -> Dashboard:
         .with_panel(
             listing(
                 "Owners",
-                "A Slurm job inside a pod has a row beside the pod's.",
+                "A Slurm job that runs inside a pod is listed as well as the pod.",
                 "group by (cluster, gpu, GPU_I_ID, source, owner, user, account) "
                 f"({_here('gpuwarden:holding:info')})",
                 link=link("owner", "source", "owner"),
@@ -56,36 +66,41 @@ def _with_devices(board: Dashboard) -> Dashboard:
     return (
         board.with_row(Row("Slices and unpartitioned GPUs"))
         .with_panel(
-            graph("Activity", "A gap is unmeasured, not idle.", RATIO, lines("activity_ratio"))
+            graph(
+                "Activity",
+                "A gap means that the device was not measured, not that it was idle.",
+                RATIO,
+                lines("activity_ratio"),
+            )
         )
-        .with_panel(graph("Memory", "Allocated memory.", BYTES, lines("memory_used_bytes")))
+        .with_panel(graph("Memory", "The GPU memory in use.", BYTES, lines("memory_used_bytes")))
         .with_panel(
             graph(
                 "Power (estimate)",
-                "A slice is given its board's power by size, whatever it does.",
+                "A slice gets a part of its GPU's power by its size, however busy it is.",
                 WATTS,
                 lines("estimated_power_watts"),
             )
         )
-        .with_panel(graph("GPUs", "Idle and unmeasured are parts of allocated.", COUNT, counts))
+        .with_panel(graph("GPUs", STATES_NOTE, COUNT, counts))
     )
 
 
-def _with_boards(board: Dashboard) -> Dashboard:
+def _with_gpus(board: Dashboard) -> Dashboard:
     return (
-        board.with_row(Row("Whole boards"))
+        board.with_row(Row("Physical GPUs"))
         .with_panel(
             graph(
-                "Board activity",
-                "Slices are weighted by size. Absent if one of them is not measured.",
+                "GPU activity",
+                "Slices are weighted by size. There is a gap if any slice is not measured.",
                 RATIO,
                 {"GPU {{gpu}}": _here("gpuwarden:board:activity_ratio")},
             )
         )
         .with_panel(
             graph(
-                "Board power",
-                "From the board's energy counter.",
+                "GPU power",
+                "The power is calculated from the GPU's energy counter.",
                 WATTS,
                 {"GPU {{gpu}}": _here("gpuwarden:board:power_watts")},
             )

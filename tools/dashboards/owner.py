@@ -35,7 +35,7 @@ def owner() -> Dashboard:
 
 def _with_totals(board: Dashboard) -> Dashboard:
     def total(figure: str) -> str:
-        """Two clusters may each have a job with this id."""
+        """Keep clusters apart, since each may have a job with this id."""
         return f"max by (cluster, owner) ({_own(f'owner:{figure}')})"
 
     def over_range(function: str, figure: str) -> str:
@@ -46,19 +46,19 @@ def _with_totals(board: Dashboard) -> Dashboard:
         ("GPU-hours", "Slices and shares count as parts of a GPU.", COUNT, hours(total("gpus"))),
         (
             "Mean activity",
-            "Over the time in which all its devices were measured.",
+            "The mean over the time in which all of the owner's devices were measured.",
             RATIO,
             over_range("avg", "activity_ratio"),
         ),
         (
             "Peak memory",
-            "On all its devices together.",
+            "The peak of the memory used on all of the owner's devices together.",
             BYTES,
             f"max by (cluster, owner) (max_over_time({_own('owner:memory_used_bytes')}[$__range]))",
         ),
         (
             "Energy (estimate)",
-            "Its mean power, for as long as it held a device.",
+            "The owner's mean power, multiplied by the time for which it held a device.",
             KWH,
             f"{over_range('avg', 'estimated_power_watts')} * {held} / 1000",
         ),
@@ -71,7 +71,7 @@ def _with_totals(board: Dashboard) -> Dashboard:
     return board.with_panel(
         listing(
             "Devices",
-            "All that it held in the time range.",
+            "All devices that the job or pod held in the time range.",
             "group by (cluster, node_name, gpu, GPU_I_ID, UUID, user, account, partition) "
             f"(last_over_time({_own('holding:info')}[$__range]))",
             link=link("node", "node_name"),
@@ -81,17 +81,17 @@ def _with_totals(board: Dashboard) -> Dashboard:
 
 
 def _with_devices(board: Dashboard) -> Dashboard:
-    own_use = "On a shared device this is its own use, and absent unless that can be proven."
+    own_use = "On a shared device, this shows only the owner's own use, if that is known."
     graphs = (
         ("Activity", own_use, RATIO, "activity_ratio"),
         ("Memory", own_use, BYTES, "memory_used_bytes"),
         (
             "Power (estimate)",
-            "The board's power, by the size of its slice and its share.",
+            "The GPU's power, divided by slice size and by the owner's share.",
             WATTS,
             "estimated_power_watts",
         ),
-        ("GPUs", "Its part of each board.", COUNT, "gpus"),
+        ("GPUs", "The part of each GPU that the owner holds.", COUNT, "gpus"),
     )
     board.with_row(Row("By device"))
     for title, description, unit, figure in graphs:

@@ -13,16 +13,17 @@ from dashboards.frame import DATASOURCE
 COUNT, RATIO, BYTES, WATTS, KWH = "none", "percentunit", "bytes", "watt", "kwatth"
 # A subquery over the dashboard's time range.
 WHOLE_RANGE = "[$__range:$__interval]"
+STATES_NOTE = "The line for allocated GPUs includes the idle and the unmeasured ones."
 DEVICE = "GPU {{gpu}} {{slice}}"
 
 
 def with_slice(expr: str) -> str:
-    """Adds the label that DEVICE shows."""
+    """Add the label `slice`, which the legend DEVICE shows."""
     return f'label_replace({expr}, "slice", "slice $1", "GPU_I_ID", "(.+)")'
 
 
 def hours(expr: str) -> str:
-    """The value added up over the time range, so that GPUs become GPU-hours."""
+    """Add the value up over the time range, so that GPUs become GPU-hours."""
     return f"sum_over_time(({expr}){WHOLE_RANGE}) * $__interval_ms / 3.6e6"
 
 
@@ -56,7 +57,7 @@ def number(
 def graph(
     title: str, description: str, unit: str, lines: Mapping[str, str], *, width: int = 12
 ) -> timeseries.Panel:
-    """`lines` has a query for each legend."""
+    """Build a graph. `lines` maps each legend to its query."""
     panel = (
         timeseries.Panel()
         .title(title)
@@ -83,7 +84,7 @@ def listing(
     link: dashboard.DashboardLink | None = None,
     width: int = 12,
 ) -> table.Panel:
-    """A row for each series. `value` heads the column of values, which is hidden without it."""
+    """Build a table with a row for each series. Its values are shown only under a `value` title."""
     columns = {
         "excludeByName": {"Time": True, "__name__": True, "Value": not value},
         "renameByName": {"Value": value},

@@ -1,4 +1,4 @@
-"""What the commands' arguments and exit statuses share."""
+"""Options and exit statuses that several commands share."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -15,9 +15,10 @@ _state = click.option("--state-dir", metavar="DIR", cls=Completed, help="The age
 
 
 def agent_options(command: _Command) -> _Command:
+    """Add the options by which a command finds the running agent."""
     return _state(_config(command))
 
 
 def as_text(names: Sequence[str]) -> tuple[str, ...]:
-    """Arguments can hold bytes that are not UTF-8."""
+    """Replace the bytes in arguments that are not valid UTF-8."""
     return tuple(name.encode(errors="replace").decode() for name in names)

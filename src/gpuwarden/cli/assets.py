@@ -23,11 +23,11 @@ Examples:
 @click.command(epilog=_EPILOG)
 @click.argument("kind", type=click.Choice(["rules", "dashboards", "systemd"]))
 @click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
-@click.option("--force", is_flag=True, help="Replace files that differ.")
+@click.option("--force", is_flag=True, help="Overwrite existing files that differ.")
 def assets(kind: str, folder: Path, force: bool) -> None:
     """Write out the Prometheus rules, the dashboards or the systemd unit.
 
-    The unit starts this very installation of the command.
+    The unit starts the same gpuwarden program that wrote it.
     """
     files = {folder / each.name: each.read_bytes() for each in sorted((_ASSETS / kind).iterdir())}
     if kind == "systemd":
@@ -35,7 +35,9 @@ def assets(kind: str, folder: Path, force: bool) -> None:
     try:
         for path, content in files.items():
             if not force and path.exists() and path.read_bytes() != content:
-                raise InputError(f"{path} exists and differs; move it away, or give --force")
+                raise InputError(
+                    f"{path} already exists with other content; move it away, or give --force"
+                )
         folder.mkdir(parents=True, exist_ok=True)
         for path, content in files.items():
             # Prometheus and Grafana may be watching the folder.
@@ -50,7 +52,7 @@ def assets(kind: str, folder: Path, force: bool) -> None:
 
 
 def _own_command() -> bytes:
-    """As a unit file spells it."""
+    """Return the command that started this process, quoted for a unit file."""
     script = Path(sys.argv[0]).name == "gpuwarden" and shutil.which(sys.argv[0])
     program = str(Path(script or sys.executable).absolute())
     if not program.isprintable() or re.search(r"""["'\\]""", program):

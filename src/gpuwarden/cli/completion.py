@@ -15,7 +15,7 @@ _KINDS = {"FILE": "file", "PATH": "file", "DIR": "dir"}
 
 
 class Completed(click.Option):
-    """Its placeholder tells what to offer: files, folders, or the choices between the bars."""
+    """An option that completes files, folders or choices such as a|b, going by its metavar."""
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
         placeholder = self.metavar or ""

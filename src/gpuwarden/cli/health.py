@@ -16,27 +16,29 @@ Examples:
 
 @click.group(epilog=_EXAMPLES)
 def health() -> None:
-    """Act on the running agent's verdicts."""
+    """Clear the health issues of repaired GPUs."""
 
 
 @health.command(epilog="Example: gpuwarden health clear 3")
 @click.argument("gpus", metavar="GPU...", nargs=-1, required=True)
 @agent_options
 def clear(gpus: tuple[str, ...], state_dir: str | None, config: str | None) -> None:
-    """Forget the faults of GPUs and their slices, once they are repaired.
+    """Clear the health issues of GPUs and their slices, after you have repaired them.
 
-    A GPU is named by index, UUID or PCI bus id. A fault that the driver still reports stays, and
-    makes the exit status 1.
+    Name a GPU by its index, UUID or PCI bus id. An issue that the driver still reports is not
+    cleared. If such an issue keeps a GPU unhealthy, the exit status is 1.
     """
     client = Client(state_dir, config)
-    # A reset that ran alone may have left a fence. Else a missing agent means a wrong folder.
+    # A reset that ran without an agent may have left a fence. Without its journal, a missing
+    # agent means that the state folder is wrong.
     with client.with_or_without_agent() if client.has_journal else contextlib.nullcontext():
         reply = client.ask(ClearHealth(as_text(gpus)), Cleared)
     for gpu in reply.gpus:
-        reasons = ", ".join(
-            [issue.reason for issue in gpu.cleared] + ["its fence"] * gpu.was_fenced
-        )
-        click.echo(f"{gpu.title}: {f'cleared {reasons}' if reasons else 'nothing was cleared'}")
+        cleared = [issue.reason for issue in gpu.cleared]
+        if gpu.was_fenced:
+            cleared.append("its fence")
+        outcome = f"cleared {', '.join(cleared)}" if cleared else "nothing was cleared"
+        click.echo(f"{gpu.title}: {outcome}")
         for issue in gpu.remaining:
             click.echo(f"  {issue.reason} stays: {issue.meaning} (action: {issue.action})")
     if reply.unsaved:

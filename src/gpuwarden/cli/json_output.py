@@ -6,5 +6,5 @@ import msgspec
 
 
 def to_json(content: object, indent: int | None = 2) -> str:
-    """In ASCII, so that no control character of a name reaches the terminal."""
+    """Encode as ASCII JSON, so that no control character in a name reaches the terminal."""
     return json.dumps(msgspec.to_builtins(content), indent=indent)

@@ -18,26 +18,26 @@ _BAD_INPUT = 2
 _INTERRUPTED = 130
 
 
-# Each is in the module of its name, and is loaded only when it is wanted.
+# Each command is in the module of the same name, which is imported only when it is needed.
 _COMMANDS = {
     "serve": "Read the GPUs, and serve the metrics and the node page.",
     "status": "Show this node's GPUs, slices, owners and health.",
     "doctor": "Explain what is missing, and what to do about it.",
-    "health": "Act on the running agent's verdicts.",
-    "mig": "Look at and change MIG layouts.",
+    "health": "Clear the health issues of repaired GPUs.",
+    "mig": "Show and change MIG layouts.",
     "reset": "Reset GPUs while the others keep working.",
-    "report": "Look at the fleet's history in Prometheus.",
+    "report": "Report past GPU use from Prometheus.",
     "config": "Check settings without starting the agent.",
-    "dcgm-exporter": "Be the agent under dcgm-exporter's flags and defaults.",
+    "dcgm-exporter": "Run the agent with dcgm-exporter's flags and defaults.",
     "assets": "Write out the rules, the dashboards or the systemd unit.",
-    "completion": "Print the script for completion in a shell.",
-    "sim": "Drive a simulated machine.",
+    "completion": "Print a shell completion script.",
+    "sim": "Create and change a simulated machine.",
 }
 _EPILOG = """\b
 Examples:
-  gpuwarden serve --demo    A simulated node, at http://127.0.0.1:9400/
-  gpuwarden status          This node at a glance
-  gpuwarden doctor          Why something is missing
+  gpuwarden serve --demo    Serve a simulated node at http://127.0.0.1:9400/
+  gpuwarden status          Show this node's GPUs
+  gpuwarden doctor          Find out why something is missing
 """
 
 
@@ -74,7 +74,8 @@ def gpuwarden() -> None:
 
 
 def main() -> None:
-    # Under a link of that name, units and images that start dcgm-exporter need no change.
+    """Run the command line, and turn each expected error into one line and an exit status."""
+    # Through a link named dcgm-exporter, existing units and images can start gpuwarden unchanged.
     prefix = ["dcgm-exporter"] if Path(sys.argv[0]).name == "dcgm-exporter" else []
     sys.stdout = sys.stdout or Path(os.devnull).open("w")  # noqa: SIM115 (it was closed)
     try:
@@ -94,7 +95,7 @@ def main() -> None:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT) or error.filename:
             raise
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python tries again as it ends
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python flushes again at exit
         _complain(f"cannot write the output: {error.strerror}; send it elsewhere")
     except click.Abort:
         sys.exit(_INTERRUPTED)

@@ -27,7 +27,7 @@ def _folder() -> Path:
 
 
 def _machine(*, replacing: bool = False) -> "Machine":
-    # Imported late: the real agent's process should not carry the simulator.
+    # Imported late, so that --help is quick.
     from gpuwarden.sim.machine import Machine
 
     if holds_replay(_folder()) and not replacing:
@@ -41,7 +41,7 @@ def _machine(*, replacing: bool = False) -> "Machine":
 def _bytes(text: str) -> int:
     found = _SIZE.fullmatch(text)
     if not found:
-        raise InputError(f"--memory: {quoted(text)} is no size; write 2GiB or 512MiB")
+        raise InputError(f"--memory: {quoted(text)} is not a size; write 2GiB or 512MiB")
     power = "kmgt".index(found[2].lower()) + 1 if found[2] else 0
     return int(float(found[1]) * (1024 if found[3] else 1000) ** power)
 
@@ -56,20 +56,20 @@ Examples:
 
 @click.group(epilog=_EXAMPLES)
 def sim() -> None:
-    """Drive the simulated machine in the folder GPUWARDEN_SIM.
+    """Create and change the simulated machine in the folder GPUWARDEN_SIM.
 
-    A GPU is named by index, UUID or PCI bus id, and a slice as GPU:START.
+    Name a GPU by its index, UUID or PCI bus id, and a slice as GPU:START.
     """
 
 
 @sim.command(epilog=f"Models: {', '.join(MODELS)}.")
 @click.argument("models")
 @click.option("--unprivileged", is_flag=True, help="Refuse the calls that need root.")
-@click.option("--unstable-minors", is_flag=True, help="Change a minor with the GPU's MIG mode.")
+@click.option("--unstable-minors", is_flag=True, help="Change minor numbers with the MIG mode.")
 @click.option("--nvswitch", is_flag=True, help="Link the GPUs through a switch.")
 @click.option("--dcgm", is_flag=True, help="Install a stand-in for libdcgm.")
 def new(models: str, unprivileged: bool, unstable_minors: bool, nvswitch: bool, dcgm: bool) -> None:
-    """Make a machine such as 'h100*8' or 'a100*2,t4', in place of any other."""
+    """Create a machine such as 'h100*8' or 'a100*2,t4', replacing any existing one."""
     _machine(replacing=True).create(
         models,
         privileged=not unprivileged,
@@ -81,9 +81,11 @@ def new(models: str, unprivileged: bool, unstable_minors: bool, nvswitch: bool, 
 
 @sim.command()
 @click.argument("file", type=click.Path(path_type=Path))
-@click.option("--phase", metavar="NAME", help="idle or load. Without it, the recording's last.")
+@click.option(
+    "--phase", metavar="NAME", help="idle or load.  [default: the recording's last phase]"
+)
 def replay(file: Path, phase: str | None) -> None:
-    """Answer as in a recording or a doctor's bundle, in place of any machine."""
+    """Replay a recording or a bundle from 'doctor', replacing any existing machine."""
     from gpuwarden.sim.replay.recording import install
 
     install(file, phase, _folder())
@@ -92,7 +94,7 @@ def replay(file: Path, phase: str | None) -> None:
 @sim.command("dcgm")
 @click.argument("mode", type=click.Choice(["run", "stop", "restart", "freeze", "stall"]))
 def dcgm_engine(mode: str) -> None:
-    """Control the DCGM engine. Frozen it answers nothing, and stalled it samples nothing."""
+    """Control the DCGM engine. A frozen engine does not answer. A stalled one does not sample."""
     _machine().set_dcgm(mode)
 
 
@@ -105,7 +107,7 @@ def slices() -> None:
 @click.argument("gpu")
 @click.argument("profile")
 @click.argument("start", type=int)
-@click.option("--compute-instances", default=1, show_default=True, help="How many it holds.")
+@click.option("--compute-instances", default=1, show_default=True, help="How many to create.")
 def add(gpu: str, profile: str, start: int, compute_instances: int) -> None:
     """Create a GPU instance at a placement, and turn MIG on."""
     _machine().add_slice(gpu, profile, start, compute_instances)
@@ -131,7 +133,7 @@ def mig(gpu: str, mode: str) -> None:
 @click.argument("device", metavar="GPU[:START]")
 @click.argument("ratio", type=float)
 @click.option("--pid", type=click.IntRange(1, 2**31), help="The process that causes the load.")
-@click.option("--memory", default="0", metavar="SIZE", help="What it allocates, such as 2GiB.")
+@click.option("--memory", default="0", metavar="SIZE", help="The memory it uses, such as 2GiB.")
 @click.option("--mps", is_flag=True, help="The process is a client of MPS.")
 def load(device: str, ratio: float, pid: int | None, memory: str, mps: bool) -> None:
     """Put a steady load from 0 to 1 on a device. 0 ends the load and its processes."""
@@ -153,8 +155,10 @@ def fault(device: str, kind: str) -> None:
 @sim.command("set")
 @click.argument("gpu", metavar="GPU[:START]")
 @click.option("--persistence/--no-persistence", default=None, help="Persistence mode.")
-@click.option("--compute-mode", type=click.IntRange(0, 3), help="3 is one process at a time.")
-@click.option("--power-limit", type=click.IntRange(1, 10_000), metavar="WATTS", help="Its cap.")
+@click.option("--compute-mode", type=click.IntRange(0, 3), help="3 allows only one process.")
+@click.option(
+    "--power-limit", type=click.IntRange(1, 10_000), metavar="WATTS", help="The power limit."
+)
 def configure(
     gpu: str, persistence: bool | None, compute_mode: int | None, power_limit: int | None
 ) -> None:
@@ -173,7 +177,7 @@ def reset(gpu: str) -> None:
 @click.argument("action", type=click.Choice(["load", "unload"]))
 @click.option("--version", help="The version of the driver that is loaded.")
 def driver(action: str, version: str | None) -> None:
-    """Unload the driver, or load it anew."""
+    """Unload the driver, or load it again."""
     if action == "load":
         _machine().load_driver(version)
     else:
@@ -189,7 +193,7 @@ def show(as_json: bool) -> None:
         click.echo(to_json(machine))
         return
     for gpu in machine["gpus"]:
-        notes = "".join(f"  {note}" for note in ["MIG"] * gpu["mig"] + gpu["faults"])
+        notes = ("  MIG" if gpu["mig"] else "") + "".join(f"  {each}" for each in gpu["faults"])
         click.echo(
             f"{gpu['index']:<5} {gpu['model']:<13} load {gpu['load']:.2f}  {gpu['uuid']}"
             f"  minor {gpu['minor']}{notes}"

@@ -1,4 +1,4 @@
-"""`gpuwarden status`. The work is imported late, so that --help is quick."""
+"""`gpuwarden status`. It imports rich and the agent late, so that --help is quick."""
 
 import click
 
@@ -15,13 +15,13 @@ Examples:
 
 
 @click.command(epilog=_EPILOG)
-@click.option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, a line each time.")
-@click.option("--watch", "-w", is_flag=True, help="Show it anew every second, until Ctrl-C.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, one line per --watch update.")
+@click.option("--watch", "-w", is_flag=True, help="Refresh every second, until Ctrl-C.")
 @agent_options
 def status(as_json: bool, watch: bool, state_dir: str | None, config: str | None) -> None:
     """Show each GPU and slice: activity, memory, power, owner and health.
 
-    This asks the running agent, or looks for itself where there is none.
+    The command asks the running agent. If none is running, it reads the GPUs directly.
     """
     from gpuwarden.cli import status_display
     from gpuwarden.cli.client import Client

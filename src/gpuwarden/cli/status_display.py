@@ -23,6 +23,7 @@ _PERIOD = 1.0
 
 
 def show(client: Client, *, as_json: bool) -> NodeStatus:
+    """Print the status once, and return it."""
     with client.with_or_without_agent():
         status = _ask(client)
     if as_json:
@@ -33,7 +34,8 @@ def show(client: Client, *, as_json: bool) -> NodeStatus:
 
 
 def watch(client: Client, *, as_json: bool) -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the screen is put back
+    """Show the status every second, until the user interrupts."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the screen is restored
     with (
         contextlib.suppress(KeyboardInterrupt),
         _display(terminal.open_console(), as_json=as_json) as display,
@@ -45,13 +47,13 @@ def watch(client: Client, *, as_json: bool) -> None:
 
 
 def _statuses(client: Client) -> Generator[NodeStatus | str, None, None]:
-    """A text is why there is none."""
+    """Yield the status again and again, or the reason why there is none."""
     with client.with_or_without_agent():
         yield _ask(client)
-        # Neither an agent nor a repair should find the driver open.
+        # Close the driver as soon as an agent or a repair starts.
         while client.is_still_alone:
             yield _ask(client)
-    # Nor is the driver opened when that agent stops, which may be for an upgrade of it.
+    # Do not open the driver again if that agent stops, since it may stop for a driver upgrade.
     while True:
         try:
             yield _ask(client)

@@ -1,4 +1,4 @@
-"""The node at a glance, as lines of a terminal."""
+"""The table of `gpuwarden status`."""
 
 import time
 from collections.abc import Iterator
@@ -17,6 +17,7 @@ _WIDEST = 80
 
 
 def lines_of(status: NodeStatus, console: Console) -> Iterator[Text]:
+    """Yield the table's lines, fitted to the console's width."""
     facts = (
         status.driver_version and f"driver {status.driver_version}",
         status.simulated and "simulated",
@@ -38,9 +39,10 @@ def lines_of(status: NodeStatus, console: Console) -> Iterator[Text]:
 def _gpu(gpu: GpuStatus, console: Console, *, says_why: bool) -> Iterator[Text]:
     verdict, mood = words.verdict(gpu)
     degrees = words.UNKNOWN if gpu.temperature_celsius is None else f"{gpu.temperature_celsius:.0f}"
-    figures = f"{words.power(gpu):>12} {degrees:>3} {'°' * can_draw()}C" if gpu.up else ""
+    unit = "°C" if can_draw() else "C"
+    figures = f"{words.power(gpu):>12} {degrees:>3} {unit}" if gpu.up else ""
     right = Text.assemble(figures, "  ", text(f"{verdict:<17}", STYLES[mood]))
-    left = text(f"GPU {gpu.index}  {gpu.model or ''}{', MIG' * bool(gpu.mig)}", "bold")
+    left = text(f"GPU {gpu.index}  {gpu.model or ''}{', MIG' if gpu.mig else ''}", "bold")
     room = max(6, min(console.width, _WIDEST) - len(right))
     left.truncate(room, overflow="ellipsis" if can_draw() else "crop", pad=True)
     (line := Text.assemble(left, right)).rstrip()
@@ -51,7 +53,7 @@ def _gpu(gpu: GpuStatus, console: Console, *, says_why: bool) -> Iterator[Text]:
     if gpu.mig is False or gpu.owners:
         yield from _device("   whole", gpu, console)
     elif gpu.mig and not gpu.slices:
-        yield text(f"{_INDENT}no slice is shown", "dim")
+        yield text(f"{_INDENT}no slices to show", "dim")
     for part in gpu.slices:
         yield from _device(f"{part.instance_id:>2} {part.profile}", part, console)
         yield from _issues(part, console, f"{_INDENT}! ")
@@ -73,7 +75,7 @@ def _device(name: str, device: DeviceStatus, console: Console) -> Iterator[Text]
     )
     holders = [text(each, "" if device.owners else "dim") for each in words.holders(device)]
     beside = len(line)
-    # A name is not broken for the sake of a column.
+    # If a name does not fit into its column, the names get lines of their own.
     if all(beside + each.cell_len <= console.width for each in holders):
         yield line + (holders[0] if holders else text(words.UNKNOWN, "dim"))
         yield from (Text.assemble(" " * beside, each) for each in holders[1:])
@@ -103,5 +105,5 @@ def _footer(status: NodeStatus, console: Console) -> Iterator[Text]:
     if status.unresolved_claims:
         yield text(f"{words.claims_note(status)}.", "yellow")
     if any(gpu.activity_source == "utilization" for gpu in status.gpus):
-        yield text("~ marks utilization, where there is no profiling.", "dim")
-    yield text("'gpuwarden doctor' explains whatever is missing.", "dim")
+        yield text("~ marks utilisation, which is shown for GPUs without profiling.", "dim")
+    yield text("If something is missing, run 'gpuwarden doctor' to find out why.", "dim")

@@ -19,7 +19,7 @@ _PIPE_WIDTH = 80
 
 
 def open_console() -> Console:
-    """Into a pipe it writes 80 columns of plain text, whatever the terminal behind that is."""
+    """Return a console for standard output. Into a pipe it writes 80 columns of plain text."""
     is_terminal = sys.stdout.isatty()
     is_plain = bool(os.environ.get("NO_COLOR")) or not is_terminal
     return Console(
@@ -30,17 +30,18 @@ def open_console() -> Console:
 
 
 def can_draw() -> bool:
+    """Tell whether standard output can show characters beyond ASCII."""
     return sys.stdout.encoding.lower().startswith("utf")
 
 
 def text(content: str, style: str = "") -> Text:
-    """Never markup, and never a control character."""
+    """Wrap untrusted text, so that it is shown without markup or control characters."""
     encoding = sys.stdout.encoding
     return Text(one_line(content).encode(encoding, "backslashreplace").decode(encoding), style)
 
 
 def hanging(console: Console, lead: Text | str, body: Text) -> list[Text]:
-    """`body` wrapped to the width, with `lead` before its first line."""
+    """Wrap `body` to the console's width, with `lead` before its first line."""
     lines = body.wrap(console, max(20, console.width - len(lead)), overflow="fold")
     for line in lines:
         line.rstrip()
