@@ -10,7 +10,7 @@ from rigs.fork_server import forking
 from rigs.node import Node
 from rigs.pods import listed_pods
 from rigs.programs import needed
-from rigs.repair_node import RepairNode
+from rigs.repair_node import InProcessNode, RepairNode
 from rigs.scheduled import ScheduledNode
 from rigs.slurm import SlurmNode
 
@@ -91,6 +91,15 @@ def repair_node(tmp_path, machine):
     repair_node = RepairNode(tmp_path, machine)
     yield repair_node
     repair_node.stop()
+
+
+@pytest.fixture
+def fast_node(tmp_path, machine, caplog):
+    """Like `repair_node`, but its agents run in this process, and its repairs hardly pause."""
+    caplog.set_level("INFO")
+    node = InProcessNode(tmp_path, machine)
+    yield node
+    node.stop()
 
 
 @pytest.fixture

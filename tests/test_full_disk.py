@@ -9,17 +9,17 @@ from gpuwarden.repair.journal import Journal
 
 
 @pytest.mark.parametrize("with_agent", [True, False])
-def test_a_reset_that_has_ended_is_not_taken_up_again(repair_node, with_agent):
-    draft = repair_node.folder / "state/repair.simulated.json.new"
-    smi = repair_node.smi(after=f"mkdir {draft}")
+def test_a_reset_that_has_ended_is_not_taken_up_again(fast_node, with_agent):
+    draft = fast_node.folder / "state/repair.simulated.json.new"
+    smi = fast_node.smi(after=f"mkdir {draft}")
     if with_agent:
-        repair_node.serve(**smi)
-    assert repair_node.run("reset", 0, "--yes", **smi).returncode == 0
+        fast_node.serve(**smi)
+    assert fast_node.run("reset", 0, "--yes", **smi).returncode == 0
     draft.rmdir()
-    repair_node.machine.add_slice("0", "1g.10gb", 0)
-    layout = repair_node.layout()
-    done = repair_node.run("mig", "apply", 1, "7g.80gb")
-    assert (done.returncode, repair_node.layout()) == (0, layout)
+    fast_node.machine.add_slice("0", "1g.10gb", 0)
+    layout = fast_node.layout()
+    done = fast_node.run("mig", "apply", 1, "7g.80gb")
+    assert (done.returncode, fast_node.layout()) == (0, layout)
     assert "interrupted" not in done.stdout
 
 

@@ -80,18 +80,18 @@ def test_a_refusal_says_what_is_wrong_and_where(read, cause):
         read(REFUSALS[cause])
 
 
-def test_all_skips_a_card_without_mig_unless_it_is_named(repair_node):
+def test_all_skips_a_card_without_mig_unless_it_is_named(fast_node):
     def apply(text, *gpus):
-        write(repair_node.folder / "parted.yaml", text)
-        return repair_node.run("mig", "apply", *gpus, "-f", repair_node.folder / "parted.yaml")
+        write(fast_node.folder / "parted.yaml", text)
+        return fast_node.run("mig", "apply", *gpus, "-f", fast_node.folder / "parted.yaml")
 
-    repair_node.machine.create("h100,t4")
+    fast_node.machine.create("h100,t4")
     for done in (apply(layouts(devices="[0, 1]")), apply(layouts(), 1)):
-        assert (done.returncode, "has no MIG" in done.stderr, repair_node.layout()) == (2, True, "")
+        assert (done.returncode, "has no MIG" in done.stderr, fast_node.layout()) == (2, True, "")
     done = apply(layouts(wanted="1g.10gb: 7"))
-    assert (done.returncode, len(repair_node.gpu()["slices"])) == (0, 7)
+    assert (done.returncode, len(fast_node.gpu()["slices"])) == (0, 7)
     assert "GPU 1: skipped, since Tesla T4 has no MIG" in done.stdout
-    repair_node.machine.create("t4")
+    fast_node.machine.create("t4")
     assert apply(layouts()).returncode == 0
 
 

@@ -116,33 +116,33 @@ def test_other_tools_files(tmp_path):
             read(text, select)
 
 
-def test_apply_keeps_what_matches_and_touches_no_other_gpu(repair_node):
-    repair_node.machine.load("0:2", 0.5, pid=4_000_002)
-    agent, bystander = repair_node.serve("--interval", "1h"), repair_node.gpu(1)
-    plan = repair_node.run("mig", "apply", 0, "1g.10gb*3,3g.40gb", "--dry-run").stdout.splitlines()
+def test_apply_keeps_what_matches_and_touches_no_other_gpu(fast_node):
+    fast_node.machine.load("0:2", 0.5, pid=4_000_002)
+    agent, bystander = fast_node.serve("--interval", "1h"), fast_node.gpu(1)
+    plan = fast_node.run("mig", "apply", 0, "1g.10gb*3,3g.40gb", "--dry-run").stdout.splitlines()
     assert plan[1:3] == ["  keep 1g.10gb@2", "  destroy 1c.3g.40gb@4,1c.3g.40gb@4"]
-    assert repair_node.gpu()["changes"] == 0
+    assert fast_node.gpu()["changes"] == 0
 
-    assert repair_node.run("mig", "apply", 0, "1g.10gb*3,3g.40gb").returncode == 0
-    assert repair_node.layout() == "1g.10gb@0,1g.10gb@1,1g.10gb@2,3g.40gb@4"
-    assert (repair_node.gpu()["slices"][2]["load"], repair_node.gpu(1)) == (0.5, bystander)
+    assert fast_node.run("mig", "apply", 0, "1g.10gb*3,3g.40gb").returncode == 0
+    assert fast_node.layout() == "1g.10gb@0,1g.10gb@1,1g.10gb@2,3g.40gb@4"
+    assert (fast_node.gpu()["slices"][2]["load"], fast_node.gpu(1)) == (0.5, bystander)
     assert len(agent.scrape().find("gpuwarden_device_info", gpu=0)) == 5
 
-    changes = repair_node.gpu()["changes"]
-    assert "already" in repair_node.run("mig", "apply", 0, "3g.40gb,1g.10gb*3").stdout
-    assert repair_node.gpu()["changes"] == changes
+    changes = fast_node.gpu()["changes"]
+    assert "already" in fast_node.run("mig", "apply", 0, "3g.40gb,1g.10gb*3").stdout
+    assert fast_node.gpu()["changes"] == changes
 
 
-def test_a_slice_that_is_owned_or_busy_is_not_destroyed_and_show_names_its_owner(repair_node):
-    write(repair_node.folder / f"jobs/0.{repair_node.gpu()['slices'][0]['gi']}", "17.pbs\n")
-    repair_node.machine.add_slice("0", "1g.10gb", 0, compute_instances=0)
-    repair_node.variables["GPUWARDEN_HPC_JOB_MAPPING_DIR"] = repair_node.folder / "jobs"
-    done = repair_node.run("mig", "clear", 0, 1)
+def test_a_slice_that_is_owned_or_busy_is_not_destroyed_and_show_names_its_owner(fast_node):
+    write(fast_node.folder / f"jobs/0.{fast_node.gpu()['slices'][0]['gi']}", "17.pbs\n")
+    fast_node.machine.add_slice("0", "1g.10gb", 0, compute_instances=0)
+    fast_node.variables["GPUWARDEN_HPC_JOB_MAPPING_DIR"] = fast_node.folder / "jobs"
+    done = fast_node.run("mig", "clear", 0, 1)
     assert done.returncode == 1
     assert "(1g.10gb) is held by job 17.pbs" in done.stdout
     assert "PID 4000001 is using GPU 1" in done.stdout
-    assert [repair_node.gpu(index)["changes"] for index in (0, 1)] == [0, 0]
-    assert repair_node.run("mig", "show", 0).stdout.splitlines() == [
+    assert [fast_node.gpu(index)["changes"] for index in (0, 1)] == [0, 0]
+    assert fast_node.run("mig", "show", 0).stdout.splitlines() == [
         "GPU 0  NVIDIA H100 80GB HBM3  MIG on",
         "   0        1        2        3        4        5        6        7",
         "  [1g.10gb] ·       [1g.10gb] ·       [             3g.40gb              ]",
@@ -162,11 +162,11 @@ def test_a_slice_that_is_owned_or_busy_is_not_destroyed_and_show_names_its_owner
         (("1g.10gb",), "give GPUs and a layout"),
     ],
 )
-def test_a_bad_wish_changes_no_gpu_not_even_its_mode(repair_node, words, cause):
-    repair_node.machine.create("h100*2,a30,t4")
-    done = repair_node.run("mig", "apply", *words)
+def test_a_bad_request_changes_no_gpu_not_even_its_mode(fast_node, words, cause):
+    fast_node.machine.create("h100*2,a30,t4")
+    done = fast_node.run("mig", "apply", *words)
     assert (done.returncode, cause in done.stderr) == (2, True), done.stderr
-    assert [repair_node.gpu(index)["changes"] for index in range(4)] == [0] * 4
+    assert [fast_node.gpu(index)["changes"] for index in range(4)] == [0] * 4
 
 
 @pytest.mark.parametrize(
@@ -178,47 +178,44 @@ def test_a_bad_wish_changes_no_gpu_not_even_its_mode(repair_node, words, cause):
         "nvmlGpuInstanceCreateComputeInstance",
     ],
 )
-def test_a_failure_is_rolled_back(repair_node, call):
-    before = repair_node.setup()
-    repair_node.machine.fault("0", f"fail={call}*1")
-    done = repair_node.run("mig", "apply", 0, "4g.40gb,2g.20gb")
-    assert (done.returncode, repair_node.setup()) == (1, before)
+def test_a_failure_is_rolled_back(fast_node, call):
+    before = fast_node.setup()
+    fast_node.machine.fault("0", f"fail={call}*1")
+    done = fast_node.run("mig", "apply", 0, "4g.40gb,2g.20gb")
+    assert (done.returncode, fast_node.setup()) == (1, before)
     assert "is not changed" in done.stderr
 
 
-def test_files_modes_and_changing_minors(repair_node):
-    repair_node.machine.create("h100*2,t4,a100", unstable_minors=True)
-    write(repair_node.folder / "parted.yaml", PARTED)
-    write(repair_node.folder / "gke.json", '{"GPUPartitionSize": "2g.10gb"}')
-    repair_node.serve()
-    parted = ("mig", "apply", "--file", repair_node.folder / "parted.yaml", "--select")
-    assert repair_node.run(*parted, "mixed").returncode == 0
+def test_files_modes_and_changing_minors(fast_node):
+    fast_node.machine.create("h100*2,t4,a100", unstable_minors=True)
+    write(fast_node.folder / "parted.yaml", PARTED)
+    write(fast_node.folder / "gke.json", '{"GPUPartitionSize": "2g.10gb"}')
+    fast_node.serve()
+    parted = ("mig", "apply", "--file", fast_node.folder / "parted.yaml", "--select")
+    assert fast_node.run(*parted, "mixed").returncode == 0
+    assert fast_node.run("mig", "apply", 3, "--file", fast_node.folder / "gke.json").returncode == 0
+    assert [len(fast_node.gpu(index)["slices"]) for index in range(4)] == [4, 4, 0, 3]
     assert (
-        repair_node.run("mig", "apply", 3, "--file", repair_node.folder / "gke.json").returncode
+        fast_node.run("mig", "clear", 0).returncode
+        == fast_node.run(*parted, "off", 1, 3).returncode
         == 0
     )
-    assert [len(repair_node.gpu(index)["slices"]) for index in range(4)] == [4, 4, 0, 3]
-    assert (
-        repair_node.run("mig", "clear", 0).returncode
-        == repair_node.run(*parted, "off", 1, 3).returncode
-        == 0
-    )
-    assert [(gpu["mig"], gpu["slices"]) for gpu in repair_node.machine.describe()["gpus"]] == [
+    assert [(gpu["mig"], gpu["slices"]) for gpu in fast_node.machine.describe()["gpus"]] == [
         *((True, []), (False, []), (False, []), (False, []))
     ]
 
 
-def test_a_mode_that_would_cost_the_slices_is_not_left_pending(repair_node):
-    repair_node.machine.create("a100")
-    repair_node.machine.add_slice("0", "3g.20gb", 4)
-    repair_node.client("nvtop")
-    assert "mig clear 0' first" in repair_node.run("mig", "clear", 0, "--mode", "off").stderr
-    assert repair_node.layout() == "3g.20gb@4"
-    assert "after a reset" not in repair_node.run("mig", "show").stdout
+def test_a_mode_that_would_cost_the_slices_is_not_left_pending(fast_node):
+    fast_node.machine.create("a100")
+    fast_node.machine.add_slice("0", "3g.20gb", 4)
+    fast_node.client("nvtop")
+    assert "mig clear 0' first" in fast_node.run("mig", "clear", 0, "--mode", "off").stderr
+    assert fast_node.layout() == "3g.20gb@4"
+    assert "after a reset" not in fast_node.run("mig", "show").stdout
 
 
-def test_compute_instances_match_however_they_are_shared_out(repair_node):
-    repair_node.machine.create("h100")
+def test_compute_instances_match_however_they_are_shared_out(fast_node):
+    fast_node.machine.create("h100")
     for start in (0, 4):
-        repair_node.machine.add_slice("0", "3g.40gb", start, compute_instances=2)
-    assert "already" in repair_node.run("mig", "apply", 0, "1c.3g.40gb*4").stdout
+        fast_node.machine.add_slice("0", "3g.40gb", start, compute_instances=2)
+    assert "already" in fast_node.run("mig", "apply", 0, "1c.3g.40gb*4").stdout

@@ -22,9 +22,9 @@ from rigs.slurm import write
 STORED = Path(__file__).with_name("stored")
 
 
-def slices(repair_node, index=0):
+def slices(fast_node, index=0):
     keys = ("profile", "start", "compute_instances", "multiprocessors", "compute_modes")
-    return [[each[key] for key in keys] for each in repair_node.gpu(index)["slices"]]
+    return [[each[key] for key in keys] for each in fast_node.gpu(index)["slices"]]
 
 
 def succeeds(done):
@@ -41,22 +41,22 @@ def wide_slices(machine):
     machine.add_slice("1", "7g.80gb", 0)
 
 
-def test_a_reset_restores_wide_compute_instances_and_compute_modes(repair_node):
-    wide_slices(repair_node.machine)
-    repair_node.machine.configure("0:4", compute_mode=3)
-    before = slices(repair_node, 0), slices(repair_node, 1)
+def test_a_reset_restores_wide_compute_instances_and_compute_modes(fast_node):
+    wide_slices(fast_node.machine)
+    fast_node.machine.configure("0:4", compute_mode=3)
+    before = slices(fast_node, 0), slices(fast_node, 1)
     assert [each[3:] for each in before[0]] == [[[26], [0]], [[16], [0]], [[60], [3]]]
-    succeeds(repair_node.run("reset", 0, 1, "--yes"))
-    assert (slices(repair_node, 0), slices(repair_node, 1)) == before
-    assert [repair_node.gpu(index)["resets"] for index in (0, 1)] == [1, 1]
+    succeeds(fast_node.run("reset", 0, 1, "--yes"))
+    assert (slices(fast_node, 0), slices(fast_node, 1)) == before
+    assert [fast_node.gpu(index)["resets"] for index in (0, 1)] == [1, 1]
 
 
-def test_a_rollback_restores_the_compute_modes(repair_node):
-    repair_node.machine.configure("0:4", compute_mode=2)
-    before = slices(repair_node)
-    repair_node.machine.fault("0", "fail=nvmlDeviceCreateGpuInstanceWithPlacement*1")
-    assert repair_node.run("mig", "apply", 0, "7g.80gb").returncode == 1
-    assert slices(repair_node) == before
+def test_a_rollback_restores_the_compute_modes(fast_node):
+    fast_node.machine.configure("0:4", compute_mode=2)
+    before = slices(fast_node)
+    fast_node.machine.fault("0", "fail=nvmlDeviceCreateGpuInstanceWithPlacement*1")
+    assert fast_node.run("mig", "apply", 0, "7g.80gb").returncode == 1
+    assert slices(fast_node) == before
 
 
 def test_each_compute_instance_has_a_compute_mode_of_its_own(node):
@@ -93,30 +93,30 @@ def released_instance(profile, profile_id, compute_slices, start, size, part_id)
     ],
 )
 def test_files_of_the_first_version_restore_wide_slices(
-    repair_node, file, instances, multiprocessors
+    fast_node, file, instances, multiprocessors
 ):
-    repair_node.machine.create("h100*2")
-    root, uuid = repair_node.folder / "host", repair_node.gpu()["uuid"]
+    fast_node.machine.create("h100*2")
+    root, uuid = fast_node.folder / "host", fast_node.gpu()["uuid"]
     write(root / "proc/sys/kernel/random/boot_id", "first")
     write(root / "dev/kmsg", "")
     saved = json.loads((STORED / f"{file}-1.json").read_text())
-    saved["boot_id"] = f"first {repair_node.machine.folder}"
+    saved["boot_id"] = f"first {fast_node.machine.folder}"
     if file == "repair":
         setup, saved["repair"]["stopped_hooks"] = saved["repair"]["setups"][uuid], []
     else:
         # The stored setup serves a GPU that cannot be asked.
         setup = saved["health"]["gpus"][uuid]["setup"]
-        repair_node.machine.fault("0", "fail=nvmlDeviceGetMigMode")
-        repair_node.variables |= repair_node.smi(after=f"{COMMAND} sim fault 0 none")
+        fast_node.machine.fault("0", "fail=nvmlDeviceGetMigMode")
+        fast_node.variables |= fast_node.smi(after=f"{COMMAND} sim fault 0 none")
     setup["instances"] = [released_instance(*each) for each in instances]
-    write(repair_node.folder / f"state/{file}.simulated.json", json.dumps(saved))
-    repair_node.machine.configure("0", persistence=False)
-    agent = repair_node.serve("--host-root", root)
+    write(fast_node.folder / f"state/{file}.simulated.json", json.dumps(saved))
+    fast_node.machine.configure("0", persistence=False)
+    agent = fast_node.serve("--host-root", root)
     if file == "health":
-        succeeds(repair_node.run("reset", 0, "--yes"))
+        succeeds(fast_node.run("reset", 0, "--yes"))
     agent.until(lambda scrape: scrape.value("gpuwarden_resets_total", result="success"))
-    assert [each[:2] for each in slices(repair_node)] == [[each[0], each[3]] for each in instances]
-    assert [each[3] for each in slices(repair_node)] == multiprocessors
+    assert [each[:2] for each in slices(fast_node)] == [[each[0], each[3]] for each in instances]
+    assert [each[3] for each in slices(fast_node)] == multiprocessors
 
 
 @pytest.mark.parametrize(
@@ -127,10 +127,10 @@ def test_files_of_the_first_version_restore_wide_slices(
         ("3c.7g.80gb,2c.7g.80gb,1c.7g.80gb*2", [[32, 16, 16, 60]]),
     ],
 )
-def test_a_1c_is_large_only_where_it_fills_its_slice(repair_node, layout, multiprocessors):
-    repair_node.machine.create("h100")
-    succeeds(repair_node.run("mig", "apply", 0, layout))
-    assert [each[3] for each in slices(repair_node)] == multiprocessors
+def test_a_1c_is_large_only_where_it_fills_its_slice(fast_node, layout, multiprocessors):
+    fast_node.machine.create("h100")
+    succeeds(fast_node.run("mig", "apply", 0, layout))
+    assert [each[3] for each in slices(fast_node)] == multiprocessors
 
 
 @pytest.mark.parametrize(
@@ -142,10 +142,10 @@ def test_a_1c_is_large_only_where_it_fills_its_slice(repair_node, layout, multip
     ],
 )
 @pytest.mark.parametrize("mig", [False, True])
-def test_a_dry_run_refuses_what_cannot_exist(repair_node, model, layout, cause, mig):
-    repair_node.machine.create(model)
-    repair_node.machine.set_mig("0", mig)
-    done = repair_node.run("mig", "apply", 0, layout, "--dry-run")
+def test_a_dry_run_refuses_what_cannot_exist(fast_node, model, layout, cause, mig):
+    fast_node.machine.create(model)
+    fast_node.machine.set_mig("0", mig)
+    done = fast_node.run("mig", "apply", 0, layout, "--dry-run")
     assert (done.returncode, cause in done.stderr) == (2, True), done.stdout + done.stderr
 
 
@@ -174,34 +174,34 @@ def test_compute_instances_are_accepted_exactly_if_they_can_be_placed(model):
                 assert is_accepted == (sizes in possible), (host.name, sizes)
 
 
-def test_an_rtx_pro_6000_has_twelve_places_for_four_slices(repair_node):
-    repair_node.machine.create("rtxpro6000")
-    succeeds(repair_node.run("mig", "apply", 0, "1g.24gb+me.all@0,1g.24gb-me,2g.48gb-me"))
-    assert repair_node.layout() == "1g.24gb+me.all@0,1g.24gb-me@3,2g.48gb-me@6"
-    assert succeeds(repair_node.run("mig", "show")).splitlines()[1:3] == [
+def test_an_rtx_pro_6000_has_twelve_places_for_four_slices(fast_node):
+    fast_node.machine.create("rtxpro6000")
+    succeeds(fast_node.run("mig", "apply", 0, "1g.24gb+me.all@0,1g.24gb-me,2g.48gb-me"))
+    assert fast_node.layout() == "1g.24gb+me.all@0,1g.24gb-me@3,2g.48gb-me@6"
+    assert succeeds(fast_node.run("mig", "show")).splitlines()[1:3] == [
         "   0     1     2     3     4     5     6     7     8     9     10    11",
         "  [ 1g.24gb+me.all ][   1g.24gb-me   ][            2g.48gb-me            ]",
     ]
 
 
-def test_a_mode_that_waits_for_the_reboot_of_a_vm_stays_pending(repair_node):
-    repair_node.machine.create("a100-vm")
-    assert "a reboot" in succeeds(repair_node.run("mig", "apply", 0, "3g.20gb*2", "--dry-run"))
+def test_a_mode_that_waits_for_the_reboot_of_a_vm_stays_pending(fast_node):
+    fast_node.machine.create("a100-vm")
+    assert "a reboot" in succeeds(fast_node.run("mig", "apply", 0, "3g.20gb*2", "--dry-run"))
     for _ in range(2):
-        done = repair_node.run("mig", "apply", 0, "3g.20gb*2")
+        done = fast_node.run("mig", "apply", 0, "3g.20gb*2")
         assert (done.returncode, "reboot the node" in done.stderr) == (1, True), done.stderr
         assert "gpuwarden reset" not in done.stderr
-        assert (repair_node.gpu()["mig"], repair_node.gpu()["mig_pending"]) == (False, True)
-    repair_node.machine.load_driver()
-    succeeds(repair_node.run("mig", "apply", 0, "3g.20gb*2"))
+        assert (fast_node.gpu()["mig"], fast_node.gpu()["mig_pending"]) == (False, True)
+    fast_node.machine.load_driver()
+    succeeds(fast_node.run("mig", "apply", 0, "3g.20gb*2"))
     # Its slices are not given up for a mode that may never come.
-    assert "then reboot the node" in repair_node.run("mig", "clear", 0, "--mode", "off").stderr
-    assert (repair_node.layout(), repair_node.gpu()["mig_pending"]) == ("3g.20gb@0,3g.20gb@4", True)
+    assert "then reboot the node" in fast_node.run("mig", "clear", 0, "--mode", "off").stderr
+    assert (fast_node.layout(), fast_node.gpu()["mig_pending"]) == ("3g.20gb@0,3g.20gb@4", True)
 
 
-def test_a_reset_that_a_vm_does_not_support_asks_for_a_reboot(repair_node):
-    repair_node.machine.create("a100-vm")
-    done = repair_node.run("reset", 0, "--yes")
+def test_a_reset_that_a_vm_does_not_support_asks_for_a_reboot(fast_node):
+    fast_node.machine.create("a100-vm")
+    done = fast_node.run("reset", 0, "--yes")
     assert (done.returncode, "so reboot the node" in done.stderr) == (1, True), done.stderr
     assert "persistence" not in done.stderr
 
@@ -247,11 +247,11 @@ def test_a_slice_tells_how_many_of_its_multiprocessors_are_usable(node, privileg
     assert counts() == [(26, 26), (32, 60)]
 
 
-def test_an_undersized_slice_is_named_by_doctor_and_kept_by_apply(repair_node):
-    wide_slices(repair_node.machine)
-    said = " ".join(repair_node.run("doctor").stdout.split())
+def test_an_undersized_slice_is_named_by_doctor_and_kept_by_apply(fast_node):
+    wide_slices(fast_node.machine)
+    said = " ".join(fast_node.run("doctor").stdout.split())
     assert said.count("SMs") == said.count("(1g.20gb) can use only 16 of its 26 SMs") == 1
-    plan = succeeds(repair_node.run("mig", "apply", 0, "1g.20gb*2,3g.40gb"))
+    plan = succeeds(fast_node.run("mig", "apply", 0, "1g.20gb*2,3g.40gb"))
     assert "already" in plan
     assert "1g.20gb@2 can use only 16 of its 26 SMs" in plan
-    assert repair_node.gpu()["changes"] == 0
+    assert fast_node.gpu()["changes"] == 0

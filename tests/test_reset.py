@@ -1,4 +1,4 @@
-"""`gpuwarden reset`, through a running agent and alone."""
+"""`gpuwarden reset`, through a running agent and without one."""
 
 import signal
 import subprocess
@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from gpuwarden.host.driver_users import NamedProcess
+from gpuwarden.model.control import ResetRequest
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.owners import Origin, Owner
 from gpuwarden.model.sample import Readings
@@ -23,9 +24,9 @@ def results(scrape):
     return {each.labels["result"]: each.value for each in found if each.value}
 
 
-def condemn(repair_node, agent, code=119):
+def make_unhealthy(fast_node, agent, code=119):
     agent.until(lambda scrape: scrape.find("DCGM_FI_DEV_XID_ERRORS", gpu=0))
-    repair_node.machine.fault("0", f"xid={code}")
+    fast_node.machine.fault("0", f"xid={code}")
     agent.until(issues)
 
 
@@ -41,7 +42,7 @@ def test_a_gpu_comes_back_as_it_was_while_scrapes_go_on(repair_node):
         repair_node.setup(),
         repair_node.gpu(1),
     )
-    condemn(repair_node, agent)
+    make_unhealthy(repair_node, agent)
     command = repair_node.begin("reset", 0, "--yes")
     scrape = agent.until(lambda found: found.find("gpuwarden_repair_step", step="reset"))
     assert {each.value for each in scrape.find("gpuwarden_device_up")} == {0}
@@ -64,51 +65,51 @@ def test_a_gpu_comes_back_as_it_was_while_scrapes_go_on(repair_node):
     assert scrape.value("gpuwarden_source_restarts_total") == 0
 
 
-def test_alone_it_asks_first_and_clears_the_stored_verdict(repair_node):
-    repair_node.machine.create("t4*2")
-    repair_node.machine.configure("0", persistence=False, compute_mode=3, watts=50)
-    agent, before = repair_node.serve(), repair_node.setup()
-    condemn(repair_node, agent)
+def test_without_an_agent_it_asks_first_and_clears_the_stored_issue(fast_node):
+    fast_node.machine.create("t4*2")
+    fast_node.machine.configure("0", persistence=False, compute_mode=3, watts=50)
+    agent, before = fast_node.serve(), fast_node.setup()
+    make_unhealthy(fast_node, agent)
     agent.stop()
 
     def answer(text):
-        command = [COMMAND, "reset", repair_node.gpu()["pci_bus_id"]]
-        environ = environment(**repair_node.variables)
+        command = [COMMAND, "reset", fast_node.gpu()["pci_bus_id"]]
+        environ = environment(**fast_node.variables)
         return subprocess.run(command, input=text, env=environ, capture_output=True, text=True)
 
-    plan = repair_node.run("reset", 0, "--dry-run")
+    plan = fast_node.run("reset", 0, "--dry-run")
     assert (plan.returncode, "which has xid_119" in plan.stdout) == (0, True)
     assert [answer(text).returncode for text in ("", "n\n")] == [1, 1]
-    assert (repair_node.gpu()["changes"], repair_node.gpu()["resets"]) == (0, 0)
+    assert (fast_node.gpu()["changes"], fast_node.gpu()["resets"]) == (0, 0)
     assert answer("y\n").returncode == 0
-    assert (repair_node.setup(), repair_node.gpu()["resets"]) == (before, 1)
-    assert healthy(repair_node.serve().until(healthy)) == [1, 1]
+    assert (fast_node.setup(), fast_node.gpu()["resets"]) == (before, 1)
+    assert healthy(fast_node.serve().until(healthy)) == [1, 1]
 
 
 @pytest.mark.parametrize("agent_restarts", [False, True])
-def test_a_gpu_that_took_xid_119_and_hangs_gets_its_last_setup_back(repair_node, agent_restarts):
-    agent = repair_node.serve()
-    repair_node.machine.add_slice("0", "1g.10gb", 0)
-    before = repair_node.setup()
+def test_a_gpu_that_took_xid_119_and_hangs_gets_its_last_setup_back(fast_node, agent_restarts):
+    agent = fast_node.serve()
+    fast_node.machine.add_slice("0", "1g.10gb", 0)
+    before = fast_node.setup()
     agent.until(lambda scrape: scrape.find("gpuwarden_device_info", gpu=0, placement_start=0))
-    condemn(repair_node, agent)
-    repair_node.machine.fault("0", "hang")
+    make_unhealthy(fast_node, agent)
+    fast_node.machine.fault("0", "hang")
     if agent_restarts:
         agent.stop()
-    done = repair_node.run("reset", 0, "--yes")
-    assert (done.returncode, repair_node.setup(), repair_node.gpu()["faults"]) == (0, before, []), (
+    done = fast_node.run("reset", 0, "--yes")
+    assert (done.returncode, fast_node.setup(), fast_node.gpu()["faults"]) == (0, before, []), (
         done.stderr
     )
 
 
-def test_a_pending_mig_mode_takes_effect(repair_node):
-    repair_node.machine.create("a100")
-    client = repair_node.client("nvtop")
-    done = repair_node.run("mig", "apply", 0, "3g.20gb")
+def test_a_pending_mig_mode_takes_effect(fast_node):
+    fast_node.machine.create("a100")
+    client = fast_node.client("nvtop")
+    done = fast_node.run("mig", "apply", 0, "3g.20gb")
     assert (done.returncode, "run 'gpuwarden reset 0'" in done.stderr) == (1, True)
     client.kill()
-    assert repair_node.run("reset", 0, "--yes").returncode == 0
-    assert (repair_node.gpu()["mig"], repair_node.run("mig", "apply", 0, "3g.20gb").returncode) == (
+    assert fast_node.run("reset", 0, "--yes").returncode == 0
+    assert (fast_node.gpu()["mig"], fast_node.run("mig", "apply", 0, "3g.20gb").returncode) == (
         True,
         0,
     )
@@ -123,42 +124,42 @@ def test_a_pending_mig_mode_takes_effect(repair_node):
         ("group", "the GPUs 0 1 reset together"),
         ("guest", "is a vGPU"),
         ("no smi", "--nvidia-smi"),
-        ("unprivileged", "needs root"),
+        ("unprivileged", "takes root"),
         ("unwatched", "--devices leaves out"),
         ("no api", "needs the API server"),
     ],
 )
-def test_what_cannot_succeed_is_refused_before_anything_changes(repair_node, obstacle, words):
+def test_what_cannot_succeed_is_refused_before_anything_changes(fast_node, obstacle, words):
     options = {
         "no smi": ("--nvidia-smi", "absent"),
         "unwatched": ("--devices", "g"),
-        "no api": ("--kubelet-socket", repair_node.folder / "kubelet.sock"),
-        "dra": ("--host-root", repair_node.folder),
-        "group": ("--host-root", repair_node.folder),
+        "no api": ("--kubelet-socket", fast_node.folder / "kubelet.sock"),
+        "dra": ("--host-root", fast_node.folder),
+        "group": ("--host-root", fast_node.folder),
     }.get(obstacle, ())
     if obstacle == "client":
-        repair_node.client("nv-hostengine")
+        fast_node.client("nv-hostengine")
     elif obstacle == "dra":
         files = {"comm": "gpu-kubelet-plu", "cmdline": "/bin/gpu-kubelet-plugin"}
         for name, text in (files | {"environ": "FEATURE_GATES=DynamicMIG=true"}).items():
-            write(repair_node.folder / "proc/7" / name, text)
+            write(fast_node.folder / "proc/7" / name, text)
     elif obstacle in ("group", "guest"):
-        repair_node.machine.create(
+        fast_node.machine.create(
             "a100*2" if obstacle == "group" else "vgpu-fraction", nvswitch=True
         )
     elif obstacle == "unprivileged":
-        repair_node.machine.create("h100", privileged=False)
-        repair_node.machine.add_slice("0", "7g.80gb", 0)
-    agent = repair_node.serve(*options)
+        fast_node.machine.create("h100", privileged=False)
+        fast_node.machine.add_slice("0", "7g.80gb", 0)
+    agent = fast_node.serve(*options)
     if obstacle == "reboot":
-        condemn(repair_node, agent, 79)
+        make_unhealthy(fast_node, agent, 79)
     for flag in ("--dry-run", "--yes"):
-        done = repair_node.run("reset", 0, flag)
+        done = fast_node.run("reset", 0, flag)
         assert (done.returncode, words in done.stderr) == (1, True), done.stderr
-    assert (repair_node.gpu()["changes"], repair_node.gpu()["resets"]) == (0, 0)
+    assert (fast_node.gpu()["changes"], fast_node.gpu()["resets"]) == (0, 0)
     assert results(agent.until(results)) == {"blocked": 1}
     if obstacle == "group":
-        assert repair_node.run("reset", 0, 1, "--yes").returncode == 0
+        assert fast_node.run("reset", 0, 1, "--yes").returncode == 0
 
 
 def test_the_groups_that_links_force():
@@ -177,7 +178,7 @@ def test_the_groups_that_links_force():
     assert group(8, has_switch=True) == group(9, True, has_switch=True) == [0]
 
 
-def test_work_is_told_from_the_drivers_other_clients():
+def test_work_is_separated_from_the_drivers_other_clients():
     pod = Owner("kubelet", (("namespace", "ns"), ("pod", "p")))
     none = Readings()
     device = Device(Gpu(0, minor=1), None, True, 1, none, none, None, True, 0, 0, owners=(pod,))
@@ -198,86 +199,117 @@ def test_work_is_told_from_the_drivers_other_clients():
     assert users.clients == {"nvitop": [3], "nvidia-device-plugin": [4]}
 
 
-def test_it_waits_for_owners_and_processes_and_kills_nothing(repair_node):
-    jobs = repair_node.folder / "jobs"
-    write(jobs / f"0.{repair_node.gpu()['slices'][0]['gi']}", "17.pbs\n")
-    repair_node.machine.load("0:4", 0.5, pid=4_000_002)
-    agent = repair_node.serve("--hpc-job-mapping-dir", jobs)
-    done = repair_node.run("reset", 0, "--yes", "--wait", "0")
+def test_it_waits_for_owners_and_processes_and_kills_nothing(fast_node):
+    jobs = fast_node.folder / "jobs"
+    write(jobs / f"0.{fast_node.gpu()['slices'][0]['gi']}", "17.pbs\n")
+    fast_node.machine.load("0:4", 0.5, pid=4_000_002)
+    agent = fast_node.serve("--hpc-job-mapping-dir", jobs)
+    done = fast_node.run("reset", 0, "--yes", "--wait", "0")
     assert (done.returncode, "held by job 17.pbs" in done.stderr) == (1, True)
     assert results(agent.until(results)) == {"timeout": 1}
 
-    command = repair_node.begin("reset", 0, "--yes")
+    command = fast_node.begin("reset", 0, "--yes")
     until_line(command, "held by job")
-    jobs.rename(repair_node.folder / "away")
+    jobs.rename(fast_node.folder / "away")
     until_line(command, "job_files cannot tell")
     jobs.mkdir()
     until_line(command, "PID 4000002")
-    assert repair_node.gpu()["changes"] == 0
-    repair_node.machine.load("0:4", 0)
-    assert (command.wait(TIMEOUT), repair_node.gpu()["resets"]) == (0, 1)
+    assert fast_node.gpu()["changes"] == 0
+    fast_node.machine.load("0:4", 0)
+    assert (command.wait(TIMEOUT), fast_node.gpu()["resets"]) == (0, 1)
 
 
-def test_an_mps_server_is_stopped_only_once_all_its_clients_are_gone(repair_node):
-    server = repair_node.client("nvidia-cuda-mps")
-    repair_node.hook("nvidia-cuda-mps", server)
-    repair_node.machine.load("0:2", 0.1, pid=server.pid)
-    repair_node.machine.load("1:0", 0.1, pid=4_000_003, mps=True)
-    command = repair_node.begin("reset", 0, "--yes")
+def test_an_mps_server_is_stopped_only_once_all_its_clients_are_gone(fast_node):
+    server = fast_node.client("nvidia-cuda-mps")
+    fast_node.hook("nvidia-cuda-mps", server)
+    fast_node.machine.load("0:2", 0.1, pid=server.pid)
+    fast_node.machine.load("1:0", 0.1, pid=4_000_003, mps=True)
+    command = fast_node.begin("reset", 0, "--yes")
     until_line(command, "PID 4000003 is a client of the MPS server")
-    assert repair_node.hook_calls == []
-    repair_node.machine.load("0:2", 0)
-    repair_node.machine.load("1:0", 0)
-    assert (command.wait(TIMEOUT), repair_node.hook_calls) == (0, ["stop", "start"])
+    assert fast_node.hook_calls == []
+    fast_node.machine.load("0:2", 0)
+    fast_node.machine.load("1:0", 0)
+    assert (command.wait(TIMEOUT), fast_node.hook_calls) == (0, ["stop", "start"])
 
 
 @pytest.mark.parametrize("with_agent", [False, True])
 @pytest.mark.parametrize("moment", ["waiting", "stop nvtop", "5/7"])
-def test_ctrl_c_leaves_nothing_half_done(repair_node, with_agent, moment):
-    before, gate = repair_node.setup(), repair_node.folder / "gate"
+def test_ctrl_c_leaves_nothing_half_done(fast_node, with_agent, moment):
+    before, gate = fast_node.setup(), fast_node.folder / "gate"
     pause = f"while [ ! -e {gate} ]; do sleep 0.02; done"
-    repair_node.hook("nvtop", repair_node.client("nvtop"), pause if moment == "stop nvtop" else "")
-    smi = repair_node.smi(pause)
+    fast_node.hook("nvtop", fast_node.client("nvtop"), pause if moment == "stop nvtop" else "")
+    smi = fast_node.smi(pause)
     if with_agent:
-        repair_node.serve(**smi)
+        fast_node.serve(**smi)
     if moment == "waiting":
-        repair_node.machine.load("0:2", 0.5, pid=4_000_002)
-    command = repair_node.begin("reset", 0, "--yes", **smi)
+        fast_node.machine.load("0:2", 0.5, pid=4_000_002)
+    command = fast_node.begin("reset", 0, "--yes", **smi)
     until_line(command, moment)
     command.send_signal(signal.SIGINT)
     until_line(command, "stopping as soon as")
     gate.touch()
     was_too_late = moment == "5/7"
-    assert (command.wait(TIMEOUT), repair_node.gpu()["resets"]) == (
+    assert (command.wait(TIMEOUT), fast_node.gpu()["resets"]) == (
         int(not was_too_late),
         was_too_late,
     )
-    assert (repair_node.setup(), repair_node.journal()["repair"]) == (before, None)
-    assert repair_node.hook_calls == ([] if moment == "waiting" else ["stop", "start"])
+    assert (fast_node.setup(), fast_node.journal()["repair"]) == (before, None)
+    assert fast_node.hook_calls == ([] if moment == "waiting" else ["stop", "start"])
 
 
-def test_automatic_resets_end_at_a_limit_that_outlives_the_agent(repair_node):
+def test_automatic_resets_end_at_a_limit_that_outlives_the_agent(fast_node):
     options = ("--auto-reset", "--auto-reset-limit", 2)
-    before = repair_node.setup()
+    before = fast_node.setup()
     for count in (1, 2):
-        agent = repair_node.serve(*options)
-        condemn(repair_node, agent)
+        agent = fast_node.serve(*options)
+        make_unhealthy(fast_node, agent)
+        fast_node.clock.advance(2)
         agent.until(lambda scrape: results(scrape) == {"success": 1})
-        assert (repair_node.setup(), repair_node.gpu()["resets"]) == (before, count)
+        assert (fast_node.setup(), fast_node.gpu()["resets"]) == (before, count)
         agent.stop()
-    agent = repair_node.serve(*options)
-    condemn(repair_node, agent)
-    repair_node.machine.fault("1", "xid=31")
+    agent = fast_node.serve(*options)
+    make_unhealthy(fast_node, agent)
+    fast_node.machine.fault("1", "xid=31")
     agent.until(lambda scrape: scrape.value("gpuwarden_auto_reset_given_up", gpu=0))
     wait_for(lambda: "error GPU 0" in agent.log)
-    assert [repair_node.gpu(index)["resets"] for index in (0, 1)] == [2, 0]
-    assert repair_node.run("reset", 0, "--yes").returncode == 0
+    assert [fast_node.gpu(index)["resets"] for index in (0, 1)] == [2, 0]
+    assert fast_node.run("reset", 0, "--yes").returncode == 0
     agent.until(lambda scrape: not scrape.find("gpuwarden_auto_reset_given_up"))
 
 
-def test_the_plan_waits_for_a_computing_process_even_if_a_hook_has_its_name(repair_node):
-    repair_node.machine.load("0:2", 0.5, pid=(pid := repair_node.client("train").pid))
-    repair_node.script(repair_node.hooks / "train", "true")
-    plan = repair_node.run("reset", 0, "--dry-run").stdout
+def test_a_failed_automatic_reset_is_tried_again_after_a_pause_and_after_a_day(fast_node):
+    agent = fast_node.serve("--auto-reset", "--auto-reset-limit", 2, **fast_node.smi("exit 255"))
+    make_unhealthy(fast_node, agent)
+    agent.until(lambda scrape: results(scrape) == {"refused": 1})
+    wait_for(lambda: fast_node.run("mig", "clear", 1, "--dry-run").stdout)  # the lock is free
+    assert len(fast_node.journal()["attempts"][fast_node.gpu()["uuid"]]) == 1
+    fast_node.clock.advance(300)
+    agent.until(lambda scrape: results(scrape) == {"refused": 2})
+    agent.until(lambda scrape: scrape.value("gpuwarden_auto_reset_given_up", gpu=0))
+    fast_node.clock.advance(86_400)
+    agent.until(lambda scrape: results(scrape) == {"refused": 3})
+
+
+def test_the_wait_ends_after_ten_minutes(fast_node):
+    fast_node.machine.load("0:2", 0.5, pid=4_000_002)
+    fast_node.serve()
+    request = fast_node.ask(ResetRequest(("0",)))
+    request.until("waiting: PID 4000002")
+    fast_node.clock.advance(600)
+    assert "after 600 s, PID 4000002" in request.reply().message
+    assert fast_node.gpu()["changes"] == 0
+
+
+def test_the_plan_warns_that_nothing_fences_jobs_from_job_files(fast_node):
+    (jobs := fast_node.folder / "jobs").mkdir()
+    assert "Nothing keeps new jobs off" not in fast_node.run("reset", 0, "--dry-run").stdout
+    plan = fast_node.run("reset", 0, "--dry-run", GPUWARDEN_HPC_JOB_MAPPING_DIR=jobs)
+    assert "Nothing keeps new jobs off" in plan.stdout
+
+
+def test_the_plan_waits_for_a_computing_process_even_if_a_hook_has_its_name(fast_node):
+    fast_node.machine.load("0:2", 0.5, pid=(pid := fast_node.client("train").pid))
+    fast_node.script(fast_node.hooks / "train", "true")
+    plan = fast_node.run("reset", 0, "--dry-run").stdout
     assert f"PID {pid} (train) is using the GPU" in plan
     assert "by its hook" not in plan

@@ -10,17 +10,17 @@ from rigs.slurm import write
 SOCKET = "run/nvidia-persistenced/socket"
 
 
-def test_it_is_refused_until_the_socket_of_persistenced_is_mounted(repair_node):
-    root = repair_node.machine.folder
-    repair_node.client("nvidia-persistenced")
+def test_it_is_refused_until_the_socket_of_persistenced_is_mounted(fast_node):
+    root = fast_node.machine.folder
+    fast_node.client("nvidia-persistenced")
     write(root / SOCKET, "")
-    done = repair_node.run("reset", 0, "--yes")
+    done = fast_node.run("reset", 0, "--yes")
     said = done.stdout + done.stderr
     assert (done.returncode != 0, "1/7" in said) == (True, False), said
     assert f"/var/{SOCKET}" in said
     (root / "var").mkdir()
     (root / "var/run").symlink_to("../run")
-    done = repair_node.run("reset", 0, "--dry-run")
+    done = fast_node.run("reset", 0, "--dry-run")
     assert done.returncode == 0, done.stdout + done.stderr
 
 

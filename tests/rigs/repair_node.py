@@ -1,11 +1,24 @@
-"""A simulated node to repair, through the installed command."""
+"""A simulated node to repair, through the installed command or with the agent in this process."""
 
+import asyncio
 import json
+import logging
+import socket
 import subprocess
 import sys
+import threading
+from concurrent.futures import Future
 from pathlib import Path
 
+import msgspec
+
+from gpuwarden.agent.core import running
+from gpuwarden.agent.settings import load_settings
+from gpuwarden.base.sockets import short_address
+from gpuwarden.model.control import SOCKET_NAME, Progress, Reply
+from gpuwarden.repair.clock import Clock
 from rigs.agent import COMMAND, TIMEOUT, Agent, environment, run, wait_for
+from rigs.scrape import Scrape
 from rigs.slurm import write
 
 _CLIENT = """
@@ -74,14 +87,19 @@ class RepairNode:
         return self.begin(*args, command=command, **variables).wait(TIMEOUT)
 
     def serve(self, *args, **variables):
-        agent = Agent(self.folder, *args, **self.variables | variables)
+        return self.serve_as_process(*args, **variables)
+
+    def serve_as_process(self, *args, **variables):
+        return self._wait_until_up(Agent(self.folder, *args, **self.variables | variables))
+
+    def _wait_until_up(self, agent):
         self._agents.append(agent)
         agent.until(lambda scrape: scrape.find("gpuwarden_source_up", source="nvml"))
         wait_for((self.folder / "state/control.sock").exists)
         return agent
 
     def client(self, name):
-        """Another process with the library open."""
+        """Start another process that has the library open."""
         process = self.begin("-c", _CLIENT, self.machine.folder, name, command=[sys.executable])
         process.stdout.readline()
         return process
@@ -92,7 +110,7 @@ class RepairNode:
         return path
 
     def hook(self, name, client, more=""):
-        """It ends `client`, and notes each call."""
+        """Install a hook that ends `client`, and notes each call."""
         stop = f'[ "$1" = start ] || kill {client.pid} 2>/dev/null'
         self.script(
             self.hooks / name, f'echo "$1" >> {self.folder}/calls\n{stop}\n{more or "true"}'
@@ -104,7 +122,7 @@ class RepairNode:
         return path.read_text().split() if path.exists() else []
 
     def smi(self, before="", after=""):
-        """The variable for an nvidia-smi that does more than the simulated one."""
+        """Return the variable for an nvidia-smi that does more than the simulated one."""
         body = f'{before}\n{sys.executable} -m gpuwarden.sim.smi "$@" || exit\n{after}'
         return {"GPUWARDEN_NVIDIA_SMI": self.script(self.folder / "smi", body)}
 
@@ -116,3 +134,114 @@ class RepairNode:
         for agent in self._agents:
             agent.stop()
             assert "Traceback" not in agent.log
+
+
+class FastClock(Clock):
+    """Real time, except that every pause is short and that a test can jump ahead."""
+
+    def __init__(self):
+        self._ahead = 0.0
+
+    def advance(self, seconds):
+        self._ahead += seconds
+
+    def now(self):
+        return super().now() + self._ahead
+
+    def wall(self):
+        return super().wall() + self._ahead
+
+    async def sleep(self, seconds, until=None):
+        await super().sleep(min(seconds, 0.1), until)
+
+
+class InProcessAgent(logging.Handler):
+    """The real agent without its HTTP server, in a thread. It collects its own log."""
+
+    def __init__(self, environ, clock):
+        super().__init__()
+        self.log = ""
+        logging.root.addHandler(self)
+        started = Future()
+        run = self._run(load_settings({}, environ), clock, started)
+        self._thread = threading.Thread(target=asyncio.run, args=(run,), daemon=True)
+        self._thread.start()
+        self._agent, self._end = started.result(TIMEOUT)
+
+    async def _run(self, settings, clock, started):
+        stop, loop = asyncio.Event(), asyncio.get_running_loop()
+        async with running(settings, settings.state_dir, clock=clock) as agent:
+            started.set_result((agent, lambda: loop.call_soon_threadsafe(stop.set)))
+            await stop.wait()
+        agent.cycle.health.close()  # as the end of a process would
+
+    def emit(self, record):
+        self.log += f"{record.levelname.lower()} {self.format(record)}\n"
+
+    def scrape(self):
+        return Scrape(self._agent.cycle.page.body.plain.decode())
+
+    def until(self, condition):
+        """Return the first scrape that meets the condition."""
+        return wait_for(lambda: condition(found := self.scrape()) and found, lambda: self.log)
+
+    def stop(self):
+        if self._thread.is_alive():
+            self._end()
+            self._thread.join(TIMEOUT)
+        logging.root.removeHandler(self)
+        assert not self._thread.is_alive()
+
+
+class PendingRequest:
+    """A request on the control socket. `said` collects its progress lines."""
+
+    def __init__(self, path, request):
+        self.said = []
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.settimeout(TIMEOUT)
+        with short_address(path) as address:
+            self._socket.connect(address)
+        self._socket.sendall(msgspec.json.encode(request) + b"\n")
+        self._lines = filter(bytes.strip, self._socket.makefile("rb"))
+
+    def until(self, text):
+        """Read on up to the progress line that has `text`."""
+        assert self._read(text) is None, self.said
+
+    def cancel(self):
+        self._socket.shutdown(socket.SHUT_WR)
+
+    def reply(self):
+        with self._socket:
+            return self._read()
+
+    def _read(self, text=None):
+        for line in self._lines:
+            message = msgspec.json.decode(line, type=Progress | Reply)
+            if not isinstance(message, Progress):
+                return message
+            self.said.append(message.text.strip())
+            if text and text in message.text:
+                return None
+        raise ConnectionError(f"the agent has ended, after {self.said}")
+
+
+class InProcessNode(RepairNode):
+    """Its agents run in this process, on `clock`. Commands are still processes."""
+
+    def __init__(self, folder, machine):
+        super().__init__(folder, machine)
+        self.clock = FastClock()
+
+    def serve(self, *args, **variables):
+        options = {"GPUWARDEN_INTERVAL": "300ms"}
+        for word in map(str, args):
+            if word.startswith("--"):
+                name, word = f"GPUWARDEN_{word[2:].upper().replace('-', '_')}", "true"
+            options[name] = word
+        environ = environment(**self.variables | variables | options)
+        return self._wait_until_up(InProcessAgent(environ, self.clock))
+
+    def ask(self, request):
+        return PendingRequest(self.folder / "state" / SOCKET_NAME, request)
