@@ -62,8 +62,8 @@ def test_it_starts_nothing_and_writes_nothing(folder, words):
         ((*OURS, "--interval", "1ms"), {}, "--interval: 1ms is too short"),
         (OURS, {"GPUWARDEN_CONFIG": "gone.yaml"}, "cannot read gone.yaml"),
         ((*OURS, "--web-config-file", "web.yml"), {}, "web.yml: "),
-        ((*THEIRS, "ours.yaml"), {}, "has no version"),
-        ((*THEIRS, "theirs.yaml", "--", "-x", "0"), {}, "-x: '0' is no time"),
+        ((*THEIRS, "ours.yaml"), {}, "has no known version"),
+        ((*THEIRS, "theirs.yaml", "--", "-x", "0"), {}, "-x: '0' is not a valid time"),
         (THEIRS, {"DCGM_EXPORTER_CONFIG_FILE": "gone.yaml"}, "cannot read gone.yaml"),
         (("dcgm-exporter", "--web-config-file=web.yml", *OURS), {}, "web.yml: "),
     ],
@@ -72,8 +72,8 @@ def test_what_would_not_start_is_invalid(folder, words, variables, cause):
     (folder / "web.yml").write_text("tls_server_config: {cert_file: c.csv, key_file: c.csv}")
     done = run(*words, **variables)
     assert (done.returncode, done.stdout) == (1, "")
-    verdict, error, *_ = done.stderr.splitlines()
-    assert verdict.endswith(": invalid (1 error, 0 warnings)")
+    result, error, *_ = done.stderr.splitlines()
+    assert result.endswith(": invalid (1 error, 0 warnings)")
     assert error.startswith("error ")
     assert cause in error
 

@@ -6,7 +6,7 @@ import pytest
 
 from gpuwarden.base.errors import InputError
 from gpuwarden.dcgm_exporter import source
-from gpuwarden.dcgm_exporter.flags import notice_of_unread, parse_flags
+from gpuwarden.dcgm_exporter.flags import parse_flags, warning_about_ignored
 from gpuwarden.dcgm_exporter.source import ExporterSource
 from rigs.agent import COMMAND, run, wait_for
 
@@ -95,8 +95,12 @@ def read(tmp_path):
     ],
 )
 def test_a_flag_or_variable_without_effect_is_named(flag, variable):
-    assert settings(f"--{flag}", "3").warnings[1:] == (f"without effect here: --{flag}",)
-    assert settings(**{variable: "3"}).warnings[1:] == (f"without effect here: {variable}",)
+    assert settings(f"--{flag}", "3").warnings[1:] == (
+        f"gpuwarden ignores these settings: --{flag}",
+    )
+    assert settings(**{variable: "3"}).warnings[1:] == (
+        f"gpuwarden ignores these settings: {variable}",
+    )
 
 
 def test_every_key_of_version_2_is_known(read):
@@ -132,17 +136,17 @@ def test_a_refusal_uses_the_outputs_own_name(read):
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
-        ("collections: [{name: a}]", "'collections' is no key of version 2"),
-        ("author: me", "'author' is no key"),
-        ("metrics: [{evry: 1s}]", "'metrics.evry' is no key of version 2 (did you mean every?)"),
+        ("collections: [{name: a}]", "'collections' is not a key of version 2"),
+        ("author: me", "'author' is not a key"),
+        ("metrics: [{evry: 1s}]", "'metrics.evry' is not a key of version 2 (did you mean every?)"),
         (
             f"metrics: [{{fields: [{{name: {HEAT}, prometheus_type: gauge, halp: x}}]}}]",
-            "'metrics.fields.halp' is no key of version 2 (did you mean help?)",
+            "'metrics.fields.halp' is not a key of version 2 (did you mean help?)",
         ),
         ("metrics: [{entities: {gpu: {polcy: flex}}}]", "did you mean policy"),
-        ("outputs: {a: {compress: true}}", "'outputs.a.compress' is no key"),
+        ("outputs: {a: {compress: true}}", "'outputs.a.compress' is not a key"),
         ("debug_dump: {enabled: false, max_fils: 1}", "did you mean max_files"),
-        ("server: {tls: null}", "'server.tls' is no key"),
+        ("server: {tls: null}", "'server.tls' is not a key"),
     ],
 )
 def test_an_unknown_key_is_a_warning_and_under_strict_an_error(read, text, complaint):
@@ -224,7 +228,7 @@ def test_a_leading_zero_is_decimal_with_a_warning_where_go_differs():
 
 def test_a_window_may_be_as_long_as_a_duration_of_go():
     assert settings("-x", 9_223_372_036_854).hardware.options.xid_window_ms == 9_223_372_036_854
-    with pytest.raises(InputError, match="is no time"):
+    with pytest.raises(InputError, match="is not a valid time"):
         settings("-x", 9_223_372_036_855)
 
 
@@ -325,10 +329,12 @@ def test_a_file_that_is_empty_at_a_reload_is_still_refused(tmp_path):
 
 
 def test_false_after_a_switch_is_said_to_leave_it_on():
-    assert "'false' has no effect and turns no switch off" in notice_of_unread(["false"])
+    assert "'false' has no effect and does not turn a switch off" in warning_about_ignored(
+        ["false"]
+    )
 
 
-def test_words_after_the_flags_are_passed_over_with_a_notice(serve, machine):
+def test_words_after_the_flags_are_ignored_with_a_notice(serve, machine):
     machine.create("h100")
     agent = serve("-n", "true", "-f", os.devnull, command=EXPORTER)
     assert "Hostname" not in agent.until(lambda found: found.find(HEAT)).one(HEAT).labels
@@ -338,13 +344,13 @@ def test_words_after_the_flags_are_passed_over_with_a_notice(serve, machine):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ("-n true --web-config-file=w.yml", "'--web-config-file' would be passed over"),
-        ("-n true -a 127.0.0.1:0", "'-a' would be passed over"),
-        ("confg validate", "is no command"),
-        ("-n true config validate", "is no command"),
+        ("-n true --web-config-file=w.yml", "'--web-config-file' would be ignored"),
+        ("-n true -a 127.0.0.1:0", "'-a' would be ignored"),
+        ("confg validate", "is not a command"),
+        ("-n true config validate", "is not a command"),
     ],
 )
-def test_words_that_must_not_be_passed_over(machine, tmp_path, words, cause):
+def test_words_that_must_not_be_ignored(machine, tmp_path, words, cause):
     contained = {"GPUWARDEN_LISTEN": "127.0.0.1:0", "GPUWARDEN_STATE_DIR": tmp_path}
     done = run("dcgm-exporter", *words.split(), GPUWARDEN_SIM=machine.folder, **contained)
     assert (done.returncode, cause in done.stderr) == (2, True)

@@ -74,7 +74,7 @@ def test_the_defaults_are_dcgm_exporters():
     "words",
     ["-c 500", "--c=500", "-collect-interval 500", "--collect-interval=500", "-c 9 -c=500 --"],
 )
-def test_a_flag_in_any_spelling_beats_its_variable_which_beats_ours(words):
+def test_a_flag_in_any_spelling_overrides_its_variable_which_overrides_gpuwardens(words):
     environ = {"DCGM_EXPORTER_INTERVAL": "700", "GPUWARDEN_INTERVAL": "9s"}
     assert settings(*words.split(), **environ).interval == 0.5
     assert (settings(**environ).interval, settings(GPUWARDEN_INTERVAL="9s").interval) == (0.7, 9)
@@ -99,10 +99,10 @@ def test_switches():
 
 
 def test_flags_without_effect_get_one_notice():
-    idle = [flag for flag in FLAGS.values() if not flag.effect]
-    words = [f"--{flag.name}" + "=x" * (flag.form != SWITCH) for flag in idle]
+    ignored = [flag for flag in FLAGS.values() if not flag.help]
+    words = [f"--{flag.name}" + "=x" * (flag.form != SWITCH) for flag in ignored]
     (notice,) = settings(*words).warnings[1:]
-    assert all(f"--{flag.name}" in notice for flag in idle)
+    assert all(f"--{flag.name}" in notice for flag in ignored)
 
 
 @pytest.mark.parametrize(
@@ -120,8 +120,8 @@ def test_the_stock_paths_need_no_file(name, first):
     ("words", "cause"),
     [
         ("--colectors x", "did you mean collectors"),
-        ("-f", "lacks its value"),
-        ("-k=maybe", "-k: 'maybe' is no switch"),
+        ("-f", "needs a value"),
+        ("-k=maybe", "-k: 'maybe' is not a switch's value"),
         ("-c 30s", "-c: .*give milliseconds"),
         ("-a nowhere", "-a: .*no address"),
         ("-d x", "-d: .*selector"),
@@ -160,12 +160,12 @@ def test_version_2(file):
         1000,
     )
     assert (found.web_config_file, found.log_level) == (file(TWO).with_name("web.yml"), "debug")
-    idle = "metrics.entities.cpu, metrics.overrides.every, server.max_concurrent_scrapes"
-    assert f"without effect here: {idle}" in found.warnings
+    ignored = "metrics.entities.cpu, metrics.overrides.every, server.max_concurrent_scrapes"
+    assert f"gpuwarden ignores these settings: {ignored}" in found.warnings
     assert (found.dcgm_engine, found.dcgm_only) == ("engine.example:5555", True)
     assert (str(found.kubernetes.socket), found.hardware.options.with_dra) == ("/x.sock", True)
     assert [each.pattern for each in found.kubernetes.pod_labels] == ["^a{1,2}$", "[[:alpha:]]"]
-    assert sum("admits no label" in each for each in found.warnings) == 1
+    assert sum("matches no label" in each for each in found.warnings) == 1
     assert {"DCGM_FI_DEV_SM_CLOCK", "DCGM_FI_DEV_SM_CLOCK_HERTZ"} <= {
         e.name for e in found.counters
     }
@@ -183,7 +183,7 @@ def test_version_2(file):
         ("version: 2\nmetrics: [{fields: []}]", "fields is empty"),
         (TWO.replace("explicit", "flex"), "flex alone"),
         (TWO.replace("type: prometheus", "type: otlp"), "only prometheus"),
-        (TWO.replace("match: [/CLOCK_EV/], ", ""), "lacks match"),
+        (TWO.replace("match: [/CLOCK_EV/], ", ""), "has no match"),
         (
             "version: 1\na0: &a0 [x]\n"
             + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(30)),

@@ -1,4 +1,4 @@
-"""`gpuwarden config`."""
+"""The command `gpuwarden config`."""
 
 import os
 

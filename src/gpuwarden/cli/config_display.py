@@ -1,4 +1,4 @@
-"""Prints the result of `config validate`, in the forms that dcgm-exporter's has."""
+"""Prints the result of `config validate`, in the same formats as dcgm-exporter."""
 
 import click
 
@@ -13,13 +13,13 @@ _TITLES = {
     "kubelet_socket": "the kubelet",
     "listener": "the port",
     "directories": "the state and job folders",
-    "local_files": "whatever follows the first error",
+    "local_files": "everything after the first error",
     "configmap": "the counters in the ConfigMap",
 }
 
 
 def show_validation(found: Validation, path: str, *, as_json: bool) -> None:
-    """Ends the command with status 1 if there is an error."""
+    """Print the result, and end the command with status 1 if there is an error."""
     findings = [("error", each) for each in found.errors]
     findings += [("warning", each) for each in found.warnings]
     is_invalid = bool(found.errors)
@@ -33,9 +33,9 @@ def show_validation(found: Validation, path: str, *, as_json: bool) -> None:
         }
         click.echo(to_json({"format_version": 1, "command": "config.validate", "data": data}))
     else:
-        verdict = "invalid" if is_invalid else "valid"
+        result = "invalid" if is_invalid else "valid"
         counts = f"{_counted(found.errors, 'error')}, {_counted(found.warnings, 'warning')}"
-        click.echo(f"{one_line(path) or 'settings'}: {verdict} ({counts})", err=is_invalid)
+        click.echo(f"{one_line(path) or 'settings'}: {result} ({counts})", err=is_invalid)
         for level, text in findings:
             click.echo(f"{level:<8} {one_line(text)}", err=True)
         if found.checked:
@@ -47,4 +47,4 @@ def show_validation(found: Validation, path: str, *, as_json: bool) -> None:
 
 
 def _counted(findings: list[str], noun: str) -> str:
-    return f"{len(findings)} {noun}{'s' * (len(findings) != 1)}"
+    return f"1 {noun}" if len(findings) == 1 else f"{len(findings)} {noun}s"

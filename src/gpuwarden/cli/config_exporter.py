@@ -1,4 +1,4 @@
-"""`gpuwarden dcgm-exporter config`."""
+"""The command `gpuwarden dcgm-exporter config`."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -9,20 +9,21 @@ from gpuwarden.agent.validation import validate_settings
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import quoted
 from gpuwarden.cli.config_display import show_validation
-from gpuwarden.dcgm_exporter.flags import Given, parse_flags, split_arguments
-from gpuwarden.dcgm_exporter.source import LACKING, ExporterSource
+from gpuwarden.dcgm_exporter.flags import FlagValue, parse_flags, split_arguments
+from gpuwarden.dcgm_exporter.source import MISSING_SERIES, ExporterSource
 
 _HELP = """\
 Usage: gpuwarden dcgm-exporter [FLAGS] config validate [PATH] [-o text|json] [-- FLAGS]
 
-  Check dcgm-exporter's flags, variables and files as a start would read them.
+  Check whether the agent would start with these flags, variables and files.
   This opens no port and touches no GPU.
 
   PATH is the YAML file. Without it, --config-file or DCGM_EXPORTER_CONFIG_FILE
-  names the file, if there is one. Add '-- --strict' to make an error of an
-  unknown key or an unusable counter.
+  names the file, if there is one. Add '-- --strict' to treat an unknown key or
+  an unusable counter as an error.
 
-  The exit status is 0 if it would start, 1 if not, and 2 for wrong usage.
+  The exit status is 0 if the agent would start, 1 if it would not, and 2 if
+  this command was called wrongly.
 
 Example:
   gpuwarden dcgm-exporter config validate config.yaml -- -c 1000"""
@@ -30,14 +31,14 @@ _SEE_HELP = "see 'gpuwarden dcgm-exporter config --help'"
 
 
 def run_config(flags: Sequence[str], words: Sequence[str]) -> None:
-    """`flags` stand before the word config, and `words` after it. Raises InputError."""
+    """Run the command with the flags before `config` and the words after it. Raises InputError."""
     boundary = words.index("--") if "--" in words else len(words)
     own, tail = words[:boundary], words[boundary + 1 :]
     if not own or {"-h", "-help", "--help"} & set(own):
         click.echo(_HELP)
         return
     if own[0] != "validate":
-        raise InputError(f"config has no command {quoted(own[0])} here, only validate; {_SEE_HELP}")
+        raise InputError(f"config supports only validate, not {quoted(own[0])}; {_SEE_HELP}")
     path, output = _operands(own[1:])
     if extra := split_arguments(tail)[1]:
         raise InputError(f"only flags may follow '--', not {quoted(extra[0])}; {_SEE_HELP}")
@@ -48,19 +49,19 @@ def run_config(flags: Sequence[str], words: Sequence[str]) -> None:
         named = parse_flags(flags, {}).get("config-file")
         if named and os.path.realpath(named.text) != os.path.realpath(path):
             raise InputError("PATH and --config-file name different files; give one")
-        given["config-file"] = Given(path, "PATH")
+        given["config-file"] = FlagValue(path, "PATH")
     _validate(given, as_json=output == "json")
 
 
 def _operands(words: Sequence[str]) -> tuple[str | None, str]:
-    """PATH, and the form of the output."""
+    """Give PATH and the format of the output."""
     paths, output, rest = [], "text", iter(words)
     for word in rest:
         name, has_value, text = word.partition("=")
         if name in ("-o", "--o", "-output", "--output"):
             output = text if has_value else next(rest, "")
         elif word.startswith("-") or not word:
-            raise InputError(f"{quoted(word)} is no PATH; put flags after '--'; {_SEE_HELP}")
+            raise InputError(f"{quoted(word)} is not a PATH; put flags after '--'; {_SEE_HELP}")
         else:
             paths.append(word)
     if output not in ("text", "json"):
@@ -70,11 +71,11 @@ def _operands(words: Sequence[str]) -> tuple[str | None, str]:
     return next(iter(paths), None), output
 
 
-def _validate(given: Mapping[str, Given], *, as_json: bool) -> None:
+def _validate(given: Mapping[str, FlagValue], *, as_json: bool) -> None:
     found = validate_settings(lambda: ExporterSource(given, os.environ, offline=True).first)
-    # Every start logs it, whatever the settings are.
-    found = found._replace(warnings=[each for each in found.warnings if each != LACKING])
-    if given.get("configmap-data", Given("", "")).text not in ("", "none"):
+    # This warning comes at every start, so it says nothing about the settings.
+    found = found._replace(warnings=[each for each in found.warnings if each != MISSING_SERIES])
+    if given.get("configmap-data", FlagValue("", "")).text not in ("", "none"):
         found.not_checked.append("configmap")
     path = given["config-file"].text if "config-file" in given else ""
     show_validation(found, path, as_json=as_json)

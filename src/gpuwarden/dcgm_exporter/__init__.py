@@ -1,1 +1,1 @@
-"""From dcgm-exporter's flags, variables and files to the settings of the agent."""
+"""Runs the agent in place of dcgm-exporter, with its flags, variables, files and series."""

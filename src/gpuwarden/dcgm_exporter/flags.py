@@ -1,4 +1,4 @@
-"""dcgm-exporter's flags, in the spellings that Go allows."""
+"""Parses dcgm-exporter's flags, in every spelling that Go allows."""
 
 import difflib
 from collections.abc import Mapping, Sequence
@@ -13,68 +13,84 @@ _TRUE, _FALSE = ("1", "t", "true"), ("0", "f", "false")
 
 
 class Flag(NamedTuple):
-    """`effect` is empty for one that means nothing here. `form` is SWITCH, LIST or a word."""
+    """One flag. Without a `help` it is accepted but ignored.
+
+    `form` is SWITCH, LIST or the value's placeholder. A ~ in `short_variable` means DCGM_EXPORTER_.
+    """
 
     name: str
     short: str
-    suffix: str
+    short_variable: str
     form: str
-    effect: str = ""
+    help: str = ""
 
     @property
     def variable(self) -> str:
-        return self.suffix.replace("~", "DCGM_EXPORTER_")
+        return self.short_variable.replace("~", "DCGM_EXPORTER_")
 
 
-class Given(NamedTuple):
+class FlagValue(NamedTuple):
+    """A flag's text, and the flag, variable or YAML key that it came from."""
+
     text: str
     origin: str
 
     @property
     def is_on(self) -> bool:
         if self.text.strip().lower() not in (*_TRUE, *_FALSE):
-            raise InputError(f"{self.origin}: {quoted(self.text)} is no switch; use true or false")
+            raise InputError(
+                f"{self.origin}: {quoted(self.text)} is not a switch's value; use true or false"
+            )
         return self.text.strip().lower() in _TRUE
 
 
 # fmt: off
 FLAGS = {flag.name: flag for flag in (
-    Flag("collectors", "f", "~COLLECTORS", "FILE", "The counters file."),
-    Flag("address", "a", "~LISTEN", "[HOST]:PORT", "Where to serve, :9400 by default."),
-    Flag("collect-interval", "c", "~INTERVAL", "MS", "How often to read, 30000 by default."),
+    Flag("collectors", "f", "~COLLECTORS", "FILE", "The CSV file that lists the fields to serve."),
+    Flag("address", "a", "~LISTEN", "[HOST]:PORT", "The address to serve on. Default: :9400."),
+    Flag("collect-interval", "c", "~INTERVAL", "MS", "How often to read the GPUs. Default: 30000."),
     Flag("configmap-data", "m", "~CONFIGMAP_DATA", "NAMESPACE:NAME",
-         "The ConfigMap whose key 'metrics' has the counters."),
-    Flag("devices", "d", "~DEVICES_STR", "SELECTOR", "f, g[:LIST], i[:LIST] or g+i."),
-    Flag("use-old-namespace", "o", "~USE_OLD_NAMESPACE", SWITCH, "The label names of 1.x."),
-    Flag("no-hostname", "n", "~NO_HOSTNAME", SWITCH, "Leave out the host labels."),
+         "Read the list of fields from the key 'metrics' of this ConfigMap."),
+    Flag("devices", "d", "~DEVICES_STR", "SELECTOR",
+         "What to serve: f (slices, and GPUs that have none), g[:LIST] (GPUs), i[:LIST] (slices) "
+         "or g+i."),
+    Flag("use-old-namespace", "o", "~USE_OLD_NAMESPACE", SWITCH,
+         "Use the label names of dcgm-exporter 1.x."),
+    Flag("no-hostname", "n", "~NO_HOSTNAME", SWITCH, "Leave out the labels with the host's name."),
     Flag("replace-blanks-in-model-name", "rbmn", "~REPLACE_BLANKS_IN_MODEL_NAME", SWITCH,
          "Join the words of modelName with dashes."),
     Flag("remote-hostengine-info", "r", "DCGM_REMOTE_HOSTENGINE_INFO", "ADDRESS",
-         "Take everything from this DCGM host engine."),
-    Flag("kubernetes", "k", "~KUBERNETES", SWITCH, "Name the pods."),
+         "Read all values from this DCGM host engine instead of NVML."),
+    Flag("kubernetes", "k", "~KUBERNETES", SWITCH, "Add labels for the pod that holds a device."),
     Flag("kubernetes-enable-pod-labels", "", "~KUBERNETES_ENABLE_POD_LABELS", SWITCH,
-         "Add the pods' labels."),
-    Flag("kubernetes-enable-pod-uid", "", "~KUBERNETES_ENABLE_POD_UID", SWITCH, "Add pod_uid."),
+         "Also add the pod's own Kubernetes labels."),
+    Flag("kubernetes-enable-pod-uid", "", "~KUBERNETES_ENABLE_POD_UID", SWITCH,
+         "Also add the label pod_uid."),
     Flag("kubernetes-pod-label-allowlist-regex", "", "~KUBERNETES_POD_LABEL_ALLOWLIST_REGEX", LIST,
-         "Only the pod labels whose keys match."),
+         "Add only the pod labels whose keys match one of these regular expressions."),
     Flag("kubernetes-virtual-gpus", "", "KUBERNETES_VIRTUAL_GPUS", SWITCH,
-         "A series for each sharer of a device, with vgpu."),
-    Flag("kubernetes-enable-dra", "", "KUBERNETES_ENABLE_DRA", SWITCH, "Name DRA's pods too."),
+         "Serve a series for each pod on a shared device, with the label vgpu."),
+    Flag("kubernetes-enable-dra", "", "KUBERNETES_ENABLE_DRA", SWITCH,
+         "Also add labels for pods that got their devices through DRA."),
     Flag("pod-resources-kubelet-socket", "", "DCGM_POD_RESOURCES_KUBELET_SOCKET", "PATH",
-         "The kubelet's socket."),
-    Flag("hpc-job-mapping-dir", "", "DCGM_HPC_JOB_MAPPING_DIR", "DIR", "The job files."),
-    Flag("xid-count-window-size", "x", "~XID_COUNT_WINDOW_SIZE", "MS", "300000 by default."),
+         "The kubelet's PodResources socket."),
+    Flag("hpc-job-mapping-dir", "", "DCGM_HPC_JOB_MAPPING_DIR", "DIR",
+         "A folder with a file of job ids for each device."),
+    Flag("xid-count-window-size", "x", "~XID_COUNT_WINDOW_SIZE", "MS",
+         "The time window in which XID errors are counted. Default: 300000."),
     Flag("clock-events-count-window-size", "", "~CLOCK_EVENTS_COUNT_WINDOW_SIZE", "MS",
-         "300000 by default."),
-    Flag("web-config-file", "", "~WEB_CONFIG_FILE", "FILE", "TLS and basic authentication."),
-    Flag("web-systemd-socket", "", "~SYSTEMD_SOCKET", SWITCH, "Serve on systemd's sockets."),
+         "The time window in which clock events are counted. Default: 300000."),
+    Flag("web-config-file", "", "~WEB_CONFIG_FILE", "FILE",
+         "The file that configures TLS and basic authentication."),
+    Flag("web-systemd-socket", "", "~SYSTEMD_SOCKET", SWITCH,
+         "Serve on the sockets that systemd passes, instead of --address."),
     Flag("health-require-gpus", "", "~HEALTH_REQUIRE_GPUS", SWITCH,
          "Make /health fail while no GPU is served."),
-    Flag("debug", "", "~DEBUG", SWITCH, "Log everything."),
-    Flag("log-format", "", "~LOG_FORMAT", "text|json", "The form of the log."),
+    Flag("debug", "", "~DEBUG", SWITCH, "Log debug messages too."),
+    Flag("log-format", "", "~LOG_FORMAT", "text|json", "The format of the log."),
     Flag("config-file", "", "~CONFIG_FILE", "FILE", "dcgm-exporter's YAML file, version 1 or 2."),
     Flag("strict", "", "GPUWARDEN_STRICT", SWITCH,
-         "Refuse an unusable row of the counters, or an unknown YAML key."),
+         "Refuse to start if a row of the counters is unusable or a YAML key is unknown."),
     Flag("switch-devices", "s", "~OTHER_DEVICES_STR", "SELECTOR"),
     Flag("cpu-devices", "p", "~CPU_DEVICES_STR", "SELECTOR"),
     Flag("kubernetes-gpu-id-type", "", "~KUBERNETES_GPU_ID_TYPE", "TYPE"),
@@ -106,7 +122,7 @@ FLAGS = {flag.name: flag for flag in (
     Flag("enable-exporter-metrics", "", "~ENABLE_EXPORTER_METRICS", SWITCH),
     Flag("watch-max-keep-age", "", "~WATCH_MAX_KEEP_AGE", "DURATION"),
     Flag("watch-max-keep-samples", "", "~WATCH_MAX_KEEP_SAMPLES", "N"),
-    Flag("help", "h", "", SWITCH, "Show this."),
+    Flag("help", "h", "", SWITCH, "Show this help."),
     Flag("version", "v", "", SWITCH, "Show the version."),
 )}
 # fmt: on
@@ -114,7 +130,7 @@ _BY_SPELLING = FLAGS | {flag.short: flag for flag in FLAGS.values() if flag.shor
 
 
 def split_arguments(arguments: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
-    """The flags, and the words after them. Go stops at '--', or at the first other word."""
+    """Split the flags from the words after them. Go stops at '--' or at the first non-flag."""
     at = 0
     while at < len(arguments) and arguments[at].startswith("-") and arguments[at] != "-":
         if arguments[at] == "--":
@@ -124,44 +140,46 @@ def split_arguments(arguments: Sequence[str]) -> tuple[Sequence[str], Sequence[s
     return arguments[:at], arguments[at:]
 
 
-def notice_of_unread(words: Sequence[str]) -> str:
-    """Says that the words after the flags are not read.
+def warning_about_ignored(words: Sequence[str]) -> str:
+    """Word the warning that the words after the flags are ignored.
 
-    Raises InputError where they hold a security setting, or look like a mistyped command.
+    Raises InputError if they hold a security setting, or look like a mistyped command.
     """
-    cause = f"the flags end at {quoted(words[0])}"
-    remedy = "remove that word (a switch takes its value after '=')"
-    is_near = difflib.get_close_matches(words[0][:100], ("config", "help"), cutoff=0.75)
-    if is_near or "validate" in words:
-        raise InputError(f"{quoted(words[0])} is no command; use 'config validate', or see --help")
+    cause = f"reading the flags stops at {quoted(words[0])}"
+    remedy = "remove that word (to give a switch a value, write it as in -k=false)"
+    is_mistyped = difflib.get_close_matches(words[0][:100], ("config", "help"), cutoff=0.75)
+    if is_mistyped or "validate" in words:
+        raise InputError(
+            f"{quoted(words[0])} is not a command; use 'config validate', or see --help"
+        )
     for word in dict.fromkeys(each.partition("=")[0] for each in words if each.startswith("-")):
         flag = _BY_SPELLING.get(word.lstrip("-"))
-        if may_be_security_setting(flag.name if flag else word) and (not flag or flag.effect):
-            raise InputError(f"{cause}, so {quoted(word)} would be passed over; {remedy}")
-    surprise = " and turns no switch off" * (words[0].lower() in _FALSE)
+        if may_be_security_setting(flag.name if flag else word) and (not flag or flag.help):
+            raise InputError(f"{cause}, so {quoted(word)} would be ignored; {remedy}")
+    surprise = " and does not turn a switch off" if words[0].lower() in _FALSE else ""
     return f"{cause}, so {quoted(' '.join(words))} has no effect{surprise}; {remedy}"
 
 
-def parse_flags(arguments: Sequence[str], environ: Mapping[str, str]) -> dict[str, Given]:
-    """By long name. A flag beats its variable. Raises InputError."""
-    given: dict[str, Given] = {}
+def parse_flags(arguments: Sequence[str], environ: Mapping[str, str]) -> dict[str, FlagValue]:
+    """Give the values by long name. A flag overrides its variable. Raises InputError."""
+    given: dict[str, FlagValue] = {}
     rest = list(split_arguments(arguments)[0])
     while rest:
         spelled, has_value, text = rest.pop(0).partition("=")
         name = spelled.removeprefix("-").removeprefix("-")
         if name not in _BY_SPELLING:
             hint = did_you_mean(name, FLAGS)
-            raise InputError(f"{quoted(spelled)} is no flag of dcgm-exporter{hint}; see --help")
+            raise InputError(f"{quoted(spelled)} is not a dcgm-exporter flag{hint}; see --help")
         flag = _BY_SPELLING[name]
         if not has_value and flag.form != SWITCH and not rest:
-            raise InputError(f"{spelled} lacks its value; see --help")
+            raise InputError(f"{spelled} needs a value; see --help")
         if not has_value:
             text = "true" if flag.form == SWITCH else rest.pop(0)
         if flag.form == LIST and flag.name in given:
             text = f"{given[flag.name].text},{text}"
-        given[flag.name] = Given(text, spelled)
+        given[flag.name] = FlagValue(text, spelled)
     variables = {
-        flag.name: Given(environ[flag.variable], flag.variable)
+        flag.name: FlagValue(environ[flag.variable], flag.variable)
         for flag in FLAGS.values()
         if environ.get(flag.variable)
     }

@@ -1,4 +1,4 @@
-"""The agent's settings, from what dcgm-exporter would be given."""
+"""Builds the agent's settings from dcgm-exporter's flags, variables and files."""
 
 import asyncio
 import os
@@ -12,23 +12,24 @@ from msgspec.structs import replace
 from gpuwarden.agent.options import LONGEST_INTERVAL, OPTIONS, SHORTEST_INTERVAL
 from gpuwarden.agent.settings import SIM_VARIABLE, Settings, SettingsSource, load_settings
 from gpuwarden.base.errors import InputError
+from gpuwarden.base.patterns import Pattern, Regex, check_patterns
 from gpuwarden.base.text import quoted
 from gpuwarden.base.text_files import read_text
-from gpuwarden.dcgm_exporter.flags import FLAGS, SWITCH, Given
-from gpuwarden.dcgm_exporter.pod_labels import allowed_labels
+from gpuwarden.base.yaml_files import LONGEST_VALUE
+from gpuwarden.dcgm_exporter.flags import FLAGS, SWITCH, FlagValue
 from gpuwarden.dcgm_exporter.series.derived import DERIVED
 from gpuwarden.dcgm_exporter.series.families import ExporterSeries
 from gpuwarden.dcgm_exporter.series.options import ExporterOptions
 from gpuwarden.dcgm_exporter.stock import DEFAULT_FILE, STOCK_CONFIG, stock_counters
 from gpuwarden.dcgm_exporter.values import milliseconds, warnings_of_octal, with_port_number
-from gpuwarden.dcgm_exporter.yaml_config import YamlConfig, read_yaml_config
+from gpuwarden.dcgm_exporter.yaml_config import ITEM_SEPARATOR, YamlConfig, read_yaml_config
 from gpuwarden.integrations.kubernetes.settings import DEFAULT_SOCKET, KubernetesSettings
 from gpuwarden.model.counters import Counter, Naming, apply_naming
 from gpuwarden.model.counters_csv import counters_of, has_only_comments, rows_in
 
 _OPTIONS = {option.name: option for option in OPTIONS}
 # dcgm-exporter's flag, and the option that takes the same text.
-_ALIKE = {
+_SAME_AS_OPTION = {
     "address": "listen",
     "devices": "devices",
     "remote-hostengine-info": "dcgm-engine",
@@ -40,19 +41,19 @@ _ALIKE = {
 _DEFAULTS = {"interval": "30s", "host-labels": "Hostname,hostname", "slurm": "off"}
 _WINDOW_MS = 300_000
 _TIMES = ("collect-interval", "xid-count-window-size", "clock-events-count-window-size")
-LACKING = "there are no series for NVSwitches, their links, or CPUs"
+MISSING_SERIES = "unlike dcgm-exporter, gpuwarden has no series for NVSwitches, their links or CPUs"
 
 
 class ExporterSource(SettingsSource):
-    """GPUWARDEN_* variables still count, below dcgm-exporter's and above its defaults.
+    """Reads the settings as dcgm-exporter would.
 
-    `notices` are added to the warnings. With `offline`, a ConfigMap is not read and gives no
-    counters.
+    GPUWARDEN_* variables override its defaults, and are overridden by its flags and variables.
+    `notices` are added to the warnings. With `offline`, a ConfigMap is not read.
     """
 
     def __init__(
         self,
-        given: Mapping[str, Given],
+        given: Mapping[str, FlagValue],
         environ: Mapping[str, str],
         notices: Sequence[str] = (),
         *,
@@ -61,9 +62,11 @@ class ExporterSource(SettingsSource):
         self._given, self._notices, self._offline = given, notices, offline
         self._is_reload = False
         defaults = {_OPTIONS[name].variable: text for name, text in _DEFAULTS.items()}
-        # The counters are chosen here, and the other commands' file is not ours.
-        theirs = [f"GPUWARDEN_{each}" for each in ("COUNTERS", "NAMES", "OWNER_LABELS", "CONFIG")]
-        super().__init__({}, defaults | {k: v for k, v in environ.items() if v and k not in theirs})
+        # dcgm-exporter's own flags choose the counters, the labels and the YAML file.
+        ignored = [f"GPUWARDEN_{each}" for each in ("COUNTERS", "NAMES", "OWNER_LABELS", "CONFIG")]
+        super().__init__(
+            {}, defaults | {k: v for k, v in environ.items() if v and k not in ignored}
+        )
         self._is_reload = True
 
     def read(self) -> Settings:
@@ -71,7 +74,9 @@ class ExporterSource(SettingsSource):
         config, notices = YamlConfig("", {}, None), list(self._notices)
         if paths == [STOCK_CONFIG] and not os.path.lexists(STOCK_CONFIG):
             config = YamlConfig("2", {}, None)
-            notices.append(f"{STOCK_CONFIG} does not exist, so its stock settings apply")
+            notices.append(
+                f"{STOCK_CONFIG} does not exist, so dcgm-exporter's stock settings apply"
+            )
         elif paths:
             config = read_yaml_config(paths[0])
         given = {
@@ -93,20 +98,28 @@ class ExporterSource(SettingsSource):
         counters, skipped = self._counters(given, config, settings, paths)
         asked = given.get("collect-interval")
         if asked and milliseconds(asked) != round(settings.interval * 1000):
-            warnings.append(f"{asked.origin} is out of range, so it is {settings.interval:g} s")
-        idle = [each.origin for name, each in given.items() if not FLAGS[name].effect]
-        if idle or config.ignored:
-            warnings.append(f"without effect here: {', '.join([*idle, *config.ignored])}")
+            warnings.append(
+                f"{asked.origin} is out of range, so the interval is {settings.interval:g} s"
+            )
+        unused = [each.origin for name, each in given.items() if not FLAGS[name].help]
+        if unused or config.ignored:
+            warnings.append(
+                f"gpuwarden ignores these settings: {', '.join([*unused, *config.ignored])}"
+            )
         return replace(
             settings,
             counters=tuple(counters),
             hardware=ExporterSeries(_series_options(given, on, self._environ), settings.xid_rules),
             kubernetes=kubernetes,
-            warnings=(LACKING, *notices, *warnings, *skipped),
+            warnings=(MISSING_SERIES, *notices, *warnings, *skipped),
         )
 
     def _counters(
-        self, given: Mapping[str, Given], config: YamlConfig, settings: Settings, paths: list[Path]
+        self,
+        given: Mapping[str, FlagValue],
+        config: YamlConfig,
+        settings: Settings,
+        paths: list[Path],
     ) -> tuple[list[Counter], list[str]]:
         self.paths = paths
         if (name := given.get("configmap-data")) and name.text != "none":
@@ -131,15 +144,15 @@ class ExporterSource(SettingsSource):
         return counters_of(rows, origin, strict=settings.strict, derived=DERIVED)
 
 
-def _options(given: Mapping[str, Given], on: set[str]) -> Iterator[tuple[str, str]]:
-    texts = {option: given[flag] for flag, option in _ALIKE.items() if flag in given}
+def _options(given: Mapping[str, FlagValue], on: set[str]) -> Iterator[tuple[str, str]]:
+    texts = {option: given[flag] for flag, option in _SAME_AS_OPTION.items() if flag in given}
     if "web-systemd-socket" in on:
         texts.pop("listen", None)
     elif address := texts.get("listen"):
-        texts["listen"] = Given(with_port_number(address.text), address.origin)
+        texts["listen"] = FlagValue(with_port_number(address.text), address.origin)
     if interval := given.get("collect-interval"):
         seconds = min(max(milliseconds(interval) / 1000, SHORTEST_INTERVAL), LONGEST_INTERVAL)
-        texts["interval"] = Given(f"{seconds:.3f}s", interval.origin)
+        texts["interval"] = FlagValue(f"{seconds:.3f}s", interval.origin)
     for name, (text, origin) in texts.items():
         try:
             _OPTIONS[name].parse(text.strip())
@@ -157,11 +170,11 @@ def _options(given: Mapping[str, Given], on: set[str]) -> Iterator[tuple[str, st
 
 
 def _kubernetes(
-    settings: KubernetesSettings, given: Mapping[str, Given], on: set[str]
+    settings: KubernetesSettings, given: Mapping[str, FlagValue], on: set[str]
 ) -> tuple[KubernetesSettings, list[str]]:
     labels = "kubernetes-enable-pod-labels"
     patterns, warnings = (
-        allowed_labels(given.get("kubernetes-pod-label-allowlist-regex"))
+        _allowed_labels(given.get("kubernetes-pod-label-allowlist-regex"))
         if labels in on
         else ((), [])
     )
@@ -169,13 +182,30 @@ def _kubernetes(
     if "kubernetes" not in on or not details:
         return settings, warnings
     if not settings.has_api:
-        lack = "pod labels, pod_uid and each sharer's own use need the API server, and are absent"
+        lack = "without the API server, pod labels, pod_uid and per-pod use are left out"
         return settings, [f"{lack}; give the pod a service account token", *warnings]
     return replace(settings, watch_pods=True, pod_labels=patterns), warnings
 
 
+def _allowed_labels(listed: FlagValue | None) -> tuple[tuple[Pattern, ...], list[str]]:
+    """Give the usable patterns of the allow list, and a warning for each other one."""
+    text, origin = listed or ("", "")
+    if len(text) > LONGEST_VALUE:
+        raise InputError(f"{origin}: the value is longer than 64 KiB; shorten it")
+    items = text.split(ITEM_SEPARATOR if ITEM_SEPARATOR in text else ",")
+    patterns = [Regex(each.strip()) for each in items if each.strip()]
+    if not patterns:
+        return ("*",), []
+    try:
+        wrong = check_patterns(patterns)
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from error
+    warnings = [f"{origin}: {each}, so it matches no label; correct it" for each in wrong.values()]
+    return tuple(each for each in patterns if each not in wrong), warnings
+
+
 def _series_options(
-    given: Mapping[str, Given], on: set[str], environ: Mapping[str, str]
+    given: Mapping[str, FlagValue], on: set[str], environ: Mapping[str, str]
 ) -> ExporterOptions:
     def window(name: str) -> int:
         return milliseconds(given[name]) if name in given else _WINDOW_MS
@@ -203,7 +233,7 @@ def _series_options(
     )
 
 
-def _config_map_address(given: Given) -> tuple[str, str]:
+def _config_map_address(given: FlagValue) -> tuple[str, str]:
     found = re.fullmatch(r"([a-z0-9][a-z0-9-]*) *: *([a-z0-9][a-z0-9.-]*)", given.text.strip())
     if not found:
         raise InputError(f"{given.origin}: {quoted(given.text)} is not NAMESPACE:NAME; correct it")

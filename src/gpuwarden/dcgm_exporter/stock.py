@@ -1,4 +1,4 @@
-"""The files of dcgm-exporter's image, for where they are missing."""
+"""Built-in equivalents of the files in dcgm-exporter's image, used when those are missing."""
 
 from pathlib import Path
 
@@ -30,5 +30,5 @@ _FILES = {
 
 
 def stock_counters(path: Path) -> list[Counter] | None:
-    """None for any other file."""
+    """Give the counters of the stock file at this path, or None if there is no such file."""
     return [stock_counter(name) for name in _FILES[path]] if path in _FILES else None

@@ -1,4 +1,4 @@
-"""Finds the keys of dcgm-exporter's YAML file that we do not know."""
+"""Finds the keys of dcgm-exporter's YAML file that gpuwarden does not know."""
 
 from collections.abc import Collection, Iterator
 from functools import cache
@@ -10,15 +10,15 @@ from gpuwarden.base.text import quoted
 from gpuwarden.dcgm_exporter.security import may_be_security_setting
 from gpuwarden.dcgm_exporter.yaml_keys import ANY_NAME, EMPTY, known_below
 
-# Each costs a search for its nearest key.
+# Each unknown key costs a search for the most similar known one.
 _MAX_UNKNOWN = 100
 _MAX_NAMES = 1000
 
 
 def drop_unknown_keys(content: Any, version: str, path: Path) -> tuple[Any, list[str]]:
-    """Returns the content without them, and a complaint about each.
+    """Give the content without its unknown keys, and a message about each.
 
-    Raises InputError for one that may be a security setting, or has one below it.
+    Raises InputError for a key that may be a security setting, or contains one.
     """
     complaints: list[str] = []
     names: set[str] = set()
@@ -35,7 +35,7 @@ def drop_unknown_keys(content: Any, version: str, path: Path) -> tuple[Any, list
         if len(complaints) == _MAX_UNKNOWN:
             raise too_many
         hint = did_you_mean(name.lower(), known)
-        complaint = f"{path}: {quoted(key)} is no key of version {version}{hint}"
+        complaint = f"{path}: {quoted(key)} is not a key of version {version}{hint}"
         if suspect := next(filter(is_sensitive, _keys_with_values({name: value})), None):
             subject = "it" if suspect == name else f"its key {quoted(suspect)}"
             raise InputError(

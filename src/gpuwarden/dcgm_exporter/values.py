@@ -1,32 +1,33 @@
-"""Numbers, durations and addresses, as Go reads them."""
+"""Parses numbers, durations and addresses as Go does."""
 
 import re
 import socket
 
-from gpuwarden.agent.options import parse_duration
+from gpuwarden.base.durations import parse_duration
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import quoted
-from gpuwarden.dcgm_exporter.flags import Given
+from gpuwarden.dcgm_exporter.flags import FlagValue
 
-# What a duration of Go can hold.
+# The longest duration that Go can hold.
 MAX_MILLISECONDS = (2**63 - 1) // 10**6
-_SMALL_UNITS = re.compile(r"(?<![0-9.])([0-9]{1,19}(?:\.[0-9]{0,19})?)([nuµμ])s")
 
 
-def milliseconds(given: Given) -> int:
-    """Reads a flag's whole number as Go does, but 010 is ten. Raises InputError."""
+def milliseconds(given: FlagValue) -> int:
+    """Parse a whole number as Go does, except that 010 is ten. Raises InputError."""
     text = given.text.strip()
     try:
         number = int(text, 0 if re.search("[boxBOX]", text) else 10)
     except ValueError:
         number = 0
     if not (0 < number <= MAX_MILLISECONDS and text.isascii()):
-        raise InputError(f"{given.origin}: {quoted(given.text)} is no time; give milliseconds")
+        raise InputError(
+            f"{given.origin}: {quoted(given.text)} is not a valid time; give milliseconds"
+        )
     return number
 
 
-def warnings_of_octal(given: Given) -> list[str]:
-    """Warns where Go would read other milliseconds from a leading zero. Raises InputError."""
+def warnings_of_octal(given: FlagValue) -> list[str]:
+    """Warn if Go would read the number as octal and get another value. Raises InputError."""
     text, number = given.text.strip(), milliseconds(given)
     if not re.fullmatch(r"\+?0[0-7_]+", text) or int(text, 8) == number:
         return []
@@ -37,15 +38,9 @@ def warnings_of_octal(given: Given) -> list[str]:
 
 
 def duration_in_milliseconds(text: str, origin: str) -> str:
-    """Reads a duration of the YAML file, such as 1m30s. Raises InputError."""
-
-    def in_larger_unit(part: re.Match[str]) -> str:
-        return f"{float(part[1]) / (1e6 if part[2] == 'n' else 1e3):.3f}ms"
-
+    """Convert a duration of the YAML file, such as 1m30s, to a flag's text. Raises InputError."""
     try:
-        if not text[-1:].isalpha():
-            raise InputError(f"{quoted(text)} has no unit; write 30s or 500ms")
-        seconds = parse_duration(_SMALL_UNITS.sub(in_larger_unit, text.removeprefix("+")))
+        seconds = parse_duration(text, needs_unit=True)
         if not 0 < round(seconds * 1000) <= MAX_MILLISECONDS:
             raise InputError(f"{quoted(text)} is out of range; write 30s or 500ms")
     except InputError as error:
@@ -54,7 +49,7 @@ def duration_in_milliseconds(text: str, origin: str) -> str:
 
 
 def with_port_number(address: str) -> str:
-    """Go takes a service's name for the port, and no port for any free one."""
+    """Replace a service's name by its port, and a missing port by 0, as Go does."""
     host, colon, port = address.strip().rpartition(":")
     if not colon:
         return address

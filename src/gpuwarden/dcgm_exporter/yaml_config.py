@@ -1,4 +1,4 @@
-"""dcgm-exporter's YAML file, in versions 1 and 2, as the flags that it stands for."""
+"""Translates dcgm-exporter's YAML file, of version 1 or 2, into the flags that it stands for."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from gpuwarden.base.patterns import Matcher, Pattern, PatternError, Regex, check
 from gpuwarden.base.text import brief, quoted
 from gpuwarden.base.yaml_files import LONGEST_VALUE, read_yaml
 from gpuwarden.dcgm_exporter import yaml_keys as keys
-from gpuwarden.dcgm_exporter.flags import FLAGS, SWITCH, Given
+from gpuwarden.dcgm_exporter.flags import FLAGS, SWITCH, FlagValue
 from gpuwarden.dcgm_exporter.series.derived import CLOCK_COUNT, XID_COUNT
 from gpuwarden.dcgm_exporter.unknown_keys import drop_unknown_keys
 from gpuwarden.dcgm_exporter.values import duration_in_milliseconds
@@ -29,25 +29,27 @@ ITEM_SEPARATOR = "\n"
 
 
 class YamlConfig(NamedTuple):
+    """The flags and the counters' rows in a file. `rows` is None if it lists no fields."""
+
     version: str
-    given: dict[str, Given]
+    given: dict[str, FlagValue]
     rows: list[Row] | None
-    # Known keys that have no effect, and complaints about unknown ones.
+    # Known keys that have no effect, and messages about unknown ones.
     ignored: Sequence[str] = ()
     unknown: Sequence[str] = ()
     warnings: Sequence[str] = ()
 
 
 def read_yaml_config(path: Path) -> YamlConfig:
-    """Raises InputError."""
+    """Read and check the file. Raises InputError."""
     content = read_yaml(path, as_text=True)
     version = str(content.pop("version", "")) if isinstance(content, dict) else ""
     version = version.removesuffix(".0")
     if version not in keys.KEYS:
-        raise InputError(f"{path} has no version that is known; begin it with 'version: 1', or 2")
+        raise InputError(f"{path} has no known version; begin it with 'version: 1' or 'version: 2'")
     content, unknown = drop_unknown_keys(content, version, path)
-    _keep_to_one_entry(content, path)
-    given: dict[str, Given] = {}
+    _require_one_entry(content, path)
+    given: dict[str, FlagValue] = {}
     rows, ignored = None, []
     warnings: list[str] = []
     for key, shown, value in _leaves(content, version, path):
@@ -57,26 +59,29 @@ def read_yaml_config(path: Path) -> YamlConfig:
         elif flag == keys.OVERRIDES:
             windows, warnings = _apply_windows(_windows(value, origin), origin)
             given |= windows
-            ignored += [f"{key}.every"] * any(each.get("every") for each in value)
+            if any(each.get("every") for each in value):
+                ignored.append(f"{key}.every")
         elif key in keys.ONLY_VALUES and _text(value, origin) != keys.ONLY_VALUES[key]:
             raise InputError(f"{origin}: only {keys.ONLY_VALUES[key]} is supported; use that")
-        elif flag == keys.IDLE:
-            ignored += [key] * (not _is_off(value))
-        elif flag != keys.PLAIN and (text := _as_flag(flag, value, origin)):
-            given[flag] = Given(text, origin)
+        elif flag == keys.IGNORED:
+            if not _is_off(value):
+                ignored.append(key)
+        elif flag != keys.ACCEPTED and (text := _as_flag(flag, value, origin)):
+            given[flag] = FlagValue(text, origin)
     _check_counters(content.get("metrics"), given, rows, path)
     _resolve_paths(given, version, path.parent)
     if selector := given.pop(keys.GPUS, None):
         given["devices"] = selector
     if level := given.pop(keys.LOG_LEVEL, None):
-        given["debug"] = Given(str(level.text == "debug"), level.origin)
-        ignored += ["observability.logs.level"] * (level.text not in ("debug", "info"))
+        given["debug"] = FlagValue(str(level.text == "debug"), level.origin)
+        if level.text not in ("debug", "info"):
+            ignored.append("observability.logs.level")
     if version == "2" and content.get("metrics") is not None:
-        ignored += _settle_enrichment(given, str(path))
+        ignored += _resolve_enrichment(given, str(path))
     return YamlConfig(version, given, rows, ignored, unknown, warnings)
 
 
-def _keep_to_one_entry(content: dict[str, Any], path: Path) -> None:
+def _require_one_entry(content: dict[str, Any], path: Path) -> None:
     if isinstance(sets := content.get("metrics"), list):
         if len(sets) > 1:
             raise InputError(f"{path}: metrics has {len(sets)} entries; merge them into one")
@@ -88,11 +93,11 @@ def _keep_to_one_entry(content: dict[str, Any], path: Path) -> None:
 def _leaves(
     node: Any, version: str, path: Path, prefix: str = "", shown: str = ""
 ) -> Iterator[tuple[str, str, Any]]:
-    """Each setting's key in the table, its key in the file, and its value."""
+    """Yield each setting's key in the table, its key in the file, and its value."""
     known = keys.known_below(version, prefix)
     if not isinstance(node, dict):
         names = "a name of your choice" if keys.ANY_NAME in known else ", ".join(sorted(known))
-        raise InputError(f"{path}: {shown[:-1]} takes keys; use {names}")
+        raise InputError(f"{path}: {shown[:-1]} must hold keys; use {names}")
     for name, value in node.items():
         key = prefix + (name if name in known else keys.ANY_NAME)
         if value not in keys.EMPTY and key in keys.KEYS[version]:
@@ -118,7 +123,7 @@ def _as_flag(flag: str, value: Any, origin: str) -> str:
 
 
 def _check_counters(
-    metrics: Any, given: dict[str, Given], rows: list[Row] | None, path: Path
+    metrics: Any, given: dict[str, FlagValue], rows: list[Row] | None, path: Path
 ) -> None:
     if rows is not None and "collectors" in given:
         raise InputError(f"{path}: metrics has both a file and fields; keep one")
@@ -128,23 +133,23 @@ def _check_counters(
             raise InputError(f"{path}: metrics.fields is empty; list some, or remove it")
 
 
-def _resolve_paths(given: dict[str, Given], version: str, folder: Path) -> None:
-    """Paths start at the file's folder, but version 1 looks in the working directory first."""
+def _resolve_paths(given: dict[str, FlagValue], version: str, folder: Path) -> None:
+    """Make paths relative to the file's folder. Version 1 tries the working directory first."""
     for flag in given.keys() & {"collectors", "web-config-file"}:
         text, origin = given[flag]
         if version != "1" or not os.path.lexists(text):
-            given[flag] = Given(str(folder / text), origin)
+            given[flag] = FlagValue(str(folder / text), origin)
 
 
-def _settle_enrichment(given: dict[str, Given], origin: str) -> list[str]:
-    """A switch is auto unless it is set. Returns the keys that are left without effect."""
-    # The agent does without a kubelet that is not there.
+def _resolve_enrichment(given: dict[str, FlagValue], origin: str) -> list[str]:
+    """Decide the switches that are auto or not set, and return the keys that have no effect."""
+    # Turning these on is safe, since the agent also runs without a kubelet.
     for flag in ("kubernetes", "kubernetes-enable-dra"):
         if flag not in given or given[flag].text == "auto":
-            given[flag] = Given("true", origin)
-    jobs = given.pop(keys.HPC_JOBS, Given("auto", origin))
+            given[flag] = FlagValue("true", origin)
+    jobs = given.pop(keys.HPC_JOBS, FlagValue("auto", origin))
     named = given.pop("hpc-job-mapping-dir", None)
-    folder = named or Given(_JOB_FOLDER, origin)
+    folder = named or FlagValue(_JOB_FOLDER, origin)
     if os.access(folder.text, os.F_OK) if jobs.text == "auto" else jobs.is_on:
         given["hpc-job-mapping-dir"] = folder
     elif named and jobs.text == "auto":
@@ -154,7 +159,7 @@ def _settle_enrichment(given: dict[str, Given], origin: str) -> list[str]:
 
 def _selector(value: Any, origin: str) -> str:
     if not isinstance(value, dict):
-        raise InputError(f"{origin}: this takes policy, gpus and instances; correct it")
+        raise InputError(f"{origin}: this must hold keys; use policy, gpus or instances")
     value = {key: each for key, each in value.items() if each not in (None, "")}
     is_listed = bool(value.keys() - {"policy"})
     if value.get("policy") not in (None, "explicit" if is_listed else "flex"):
@@ -167,16 +172,16 @@ def _selector(value: Any, origin: str) -> str:
         if chosen not in ("none", ""):
             terms.append(letter if chosen == "all" else f"{letter}:{chosen}")
     if not terms:
-        raise InputError(f"{origin}: this chooses nothing; give gpus or instances")
+        raise InputError(f"{origin}: this selects no device; give gpus or instances")
     return "+".join(terms)
 
 
 def _windows(overrides: Any, origin: str) -> dict[Pattern, str]:
-    """The milliseconds that each pattern is given, in the order in which they apply."""
+    """Give the window of each pattern in milliseconds, in the order in which they apply."""
     if not isinstance(overrides, list) or not all(isinstance(each, dict) for each in overrides):
-        raise InputError(f"{origin}: this is no list of overrides; begin each with '- match:'")
+        raise InputError(f"{origin}: this is not a list of overrides; begin each with '- match:'")
     if not all(each.get("match") for each in overrides):
-        raise InputError(f"{origin}: an override lacks match; name its fields")
+        raise InputError(f"{origin}: an override has no match; add one that names its fields")
     windows = [
         (window, _text(each["match"], origin))
         for each in overrides
@@ -202,14 +207,14 @@ def _windows(overrides: Any, origin: str) -> dict[Pattern, str]:
 
 def _apply_windows(
     window_of: dict[Pattern, str], origin: str
-) -> tuple[dict[str, Given], list[str]]:
-    """Returns the flags that the windows stand for, and warnings."""
+) -> tuple[dict[str, FlagValue], list[str]]:
+    """Give the flags that the windows stand for, and warnings."""
     whole: dict[str, str] = {}
     partial: dict[str, tuple[str, Regex]] = {}
     for pattern, milliseconds in window_of.items():
         names = list(filter(Matcher([pattern]).matches, _WINDOWS))
         whole |= dict.fromkeys(names, milliseconds)
-        # To dcgm-exporter such a pattern means nothing, so it can keep the meaning of a search.
+        # dcgm-exporter ignores a pattern that matches no whole name, so a partial match is safe.
         if not names and isinstance(pattern, Regex):
             search = Regex(pattern.pattern)
             with contextlib.suppress(PatternError):  # 'a)(b' is a pattern only inside a group
@@ -223,11 +228,11 @@ def _apply_windows(
                 f"{origin}: {quoted(f'/{search.pattern}/')} matches only a part of {name}, so its "
                 "window applies here but not in dcgm-exporter; write the whole name"
             )
-    return {_WINDOWS[name]: Given(text, origin) for name, text in whole.items()}, warnings
+    return {_WINDOWS[name]: FlagValue(text, origin) for name, text in whole.items()}, warnings
 
 
 def _patterns(match: str) -> Iterator[Pattern]:
-    """Each is for a whole name: a regular expression between slashes, or else a shell pattern."""
+    """Yield patterns for whole names: regular expressions between slashes, or shell patterns."""
     for item in map(str.strip, match.split(ITEM_SEPARATOR if ITEM_SEPARATOR in match else None)):
         if len(item) > 2 and item[0] == item[-1] == "/":
             yield Regex(item[1:-1], is_whole=True)
@@ -238,8 +243,9 @@ def _patterns(match: str) -> Iterator[Pattern]:
 def _text(value: Any, origin: str) -> str:
     items = [each for each in value if each is not None] if isinstance(value, list) else [value]
     if not all(isinstance(item, str) for item in items):
-        raise InputError(f"{origin}: this is nested; give a single value or a flat list")
-    text = "".join(item.strip() + ITEM_SEPARATOR * isinstance(value, list) for item in items)
+        raise InputError(f"{origin}: this value is nested; give a single value or a flat list")
+    end = ITEM_SEPARATOR if isinstance(value, list) else ""
+    text = "".join(item.strip() + end for item in items)
     if len(text) > LONGEST_VALUE:
         raise InputError(f"{origin}: the value is longer than 64 KiB; shorten it")
     return text
@@ -247,7 +253,7 @@ def _text(value: Any, origin: str) -> str:
 
 def _rows(value: Any, origin: str) -> Iterator[Row]:
     if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
-        raise InputError(f"{origin}: this is no list of fields; begin each with '- name:'")
+        raise InputError(f"{origin}: this is not a list of fields; begin each with '- name:'")
     for number, entry in enumerate(value, start=1):
         place = f"{origin}, entry {number}"
         name, camel, snake, words = (_text(entry.get(k) or "", place).strip() for k in _ROW_KEYS)

@@ -2,25 +2,26 @@
 
 from functools import cache
 
-# In place of a flag: it asks for something that we lack, or it needs nothing.
-IDLE, PLAIN = "idle", "plain"
+# These stand in place of a flag. The user is told of an IGNORED key, but not of an ACCEPTED one.
+IGNORED, ACCEPTED = "ignored", "accepted"
+# These keys need more than a flag's text.
 FIELDS, OVERRIDES, GPUS, HPC_JOBS, LOG_LEVEL = "fields", "overrides", "gpus", "hpc-jobs", "level"
-# In place of a key that the user names.
+# Stands for a key whose name the user chooses.
 ANY_NAME = "*"
-# A key with such a value is as good as absent.
+# A key with such a value counts as absent.
 EMPTY: tuple[object, ...] = (None, "", [])
 
 _OF_VERSION_1 = {
     "metrics.file": "collectors",
     "metrics.fields": FIELDS,
-    "metrics.enableExporterMetrics": IDLE,
+    "metrics.enableExporterMetrics": IGNORED,
     "collection.interval": "collect-interval",
-    "collection.watchGroups": IDLE,
-    "collection.retention": IDLE,
-    "server.maxConcurrentScrapes": IDLE,
+    "collection.watchGroups": IGNORED,
+    "collection.retention": IGNORED,
+    "server.maxConcurrentScrapes": IGNORED,
 }
 _OF_VERSION_2 = {
-    "metrics.name": PLAIN,
+    "metrics.name": ACCEPTED,
     "metrics.file": "collectors",
     "metrics.fields": FIELDS,
     "metrics.every": "collect-interval",
@@ -29,11 +30,11 @@ _OF_VERSION_2 = {
     "metrics.enrichment.kubernetes": "kubernetes",
     "metrics.enrichment.dra": "kubernetes-enable-dra",
     "metrics.enrichment.hpc_jobs": HPC_JOBS,
-    "outputs.*.type": PLAIN,
-    "outputs.*.schema": PLAIN,
+    "outputs.*.type": ACCEPTED,
+    "outputs.*.schema": ACCEPTED,
     "outputs.*.listen": "address",
     "sources.dcgm.hostengine": "remote-hostengine-info",
-    "sources.dra.mode": PLAIN,
+    "sources.dra.mode": ACCEPTED,
     "sources.kubernetes.pod_resources_socket": "pod-resources-kubelet-socket",
     "sources.kubernetes.virtual_gpus": "kubernetes-virtual-gpus",
     "sources.kubernetes.pod_uid": "kubernetes-enable-pod-uid",
@@ -55,7 +56,7 @@ _OF_VERSION_2 = {
         *("server.read_timeout", "server.write_timeout", "server.max_concurrent_scrapes"),
         *("server.profiling", "sources.container", "observability.metrics.enabled", "debug_dump"),
     ),
-    IDLE,
+    IGNORED,
 )
 ONLY_VALUES = {
     "outputs.*.type": "prometheus",
@@ -94,7 +95,7 @@ _INNER_KEYS = {
 
 @cache
 def known_below(version: str, prefix: str) -> frozenset[str]:
-    """The keys of the mapping at `prefix`, which is empty or ends in a dot."""
+    """Name the keys of the mapping at `prefix`, which is empty or ends in a dot."""
     table = KEYS[version]
     paths = [*table, *(f"{key}.{inner}" for key in table for inner in _INNER_KEYS.get(key, ()))]
     return frozenset(
