@@ -32,7 +32,7 @@ class Node:
     def __init__(self, folder: Path) -> None:
         self.folder, self.state_dir = folder, folder / "state"
         self.machine = Machine(folder / "machine")
-        self.machine.events_kept = 40  # so that the simulation does not grow
+        self.machine.max_events = 40  # so that the simulation does not grow
         self.machine.create("h100*5,b200,a100,t4")
         self.truth = Truth(self.machine.describe())
         self.kubelet = Kubelet(folder / "kubelet.sock", self.truth.pods)

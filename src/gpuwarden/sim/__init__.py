@@ -4,6 +4,8 @@ from pathlib import Path
 
 MACHINE_FILE = "machine.json"
 REPLAY_FILE = "replay.json"
+# Its presence shows that DCGM is installed.
+DCGM_LIBRARY_FILE = "libdcgm.so.4"
 
 
 class SimError(Exception):

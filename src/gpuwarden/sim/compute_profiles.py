@@ -12,13 +12,15 @@ _SPANS = {1: 1, 2: 2, 3: 4, 4: 4, 7: 8}
 
 
 class ComputeProfile(NamedTuple):
+    """A profile of compute instances."""
+
     enum: int
     slices: int
     multiprocessors: int
     # The size of its placements.
     span: int
     starts: tuple[int, ...]
-    most: int
+    max_count: int
 
     @property
     def id(self) -> int:
@@ -30,11 +32,12 @@ class ComputeProfile(NamedTuple):
 
 
 def id_of(enum: int) -> int:
-    """The ids run the other way here, so that taking one for the other fails."""
+    """Return a profile's id. Ids descend as enums ascend, so that mixing them up fails."""
     return 16 - enum
 
 
 def compute_profiles(model: Model, host: MigProfile) -> list[ComputeProfile]:
+    """Return the profiles that fit into a GPU instance with the profile `host`."""
     is_aligned, room = model.capability >= (9, 0), host.compute_slices
     found = []
     for enum, slices in enumerate(SLICES_BY_ENUM[:_LARGE_ENUM]):
@@ -43,8 +46,8 @@ def compute_profiles(model: Model, host: MigProfile) -> list[ComputeProfile]:
             continue
         span = _SPANS[slices] if is_aligned else slices
         starts = tuple(range(0, room - slices + 1, span if is_aligned else 1))
-        most = min(len(starts), room // slices)
-        found.append(ComputeProfile(enum, slices, alike[0].multiprocessors, span, starts, most))
+        count = min(len(starts), room // slices)
+        found.append(ComputeProfile(enum, slices, alike[0].multiprocessors, span, starts, count))
     large = max(each.multiprocessors for each in model.profiles if each.compute_slices == 1)
     if found[0].multiprocessors < large <= host.multiprocessors:
         starts = tuple(range(0, room, 2))

@@ -22,6 +22,7 @@ _STEP = 1.0
 
 
 def build(machine: Machine) -> None:
+    """Create the demo's GPUs and slices."""
     machine.create(_GPUS)
     for gpu, profile, start in _SLICES:
         machine.add_slice(gpu, profile, start)
@@ -41,6 +42,7 @@ def move_loads(machine: Machine, now: float) -> None:
 
 @contextlib.contextmanager
 def moving_loads(machine: Machine) -> Iterator[None]:
+    """Keep changing the loads from a thread of its own."""
     stop = threading.Event()
 
     def keep_moving() -> None:

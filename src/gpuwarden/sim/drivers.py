@@ -26,7 +26,7 @@ _AFTER_535 = (
 
 
 def _numbers(version: str) -> tuple[int, ...]:
-    """A text that is no version counts as the newest."""
+    """Split a version into numbers. A text without any counts as the newest version."""
     return tuple(map(int, re.findall(r"[0-9]{1,9}", version))) or (10**9,)
 
 

@@ -13,18 +13,18 @@ from gpuwarden.sim.wire import field, serving
 
 
 def plugin_devices(resource: str, *ids: str) -> bytes:
-    """As in the kubelet, each id has an entry of its own."""
+    """Encode a device plugin's allocation. As in the kubelet, each id has its own entry."""
     return field(2, *(field(1, resource) + field(2, each) for each in ids))
 
 
 def dra_claim(namespace: str, name: str, *devices: tuple[str, str, str]) -> bytes:
-    """Each device is a driver, a pool and a name."""
+    """Encode a ResourceClaim. Each device is a driver, a pool and a name."""
     entries = (field(2, driver) + field(3, pool) + field(4, each) for driver, pool, each in devices)
     return field(5, field(2, name) + field(3, namespace) + field(4, *entries))
 
 
 def pod(namespace: str, name: str, **containers: bytes) -> bytes:
-    """Each container has what `plugin_devices` and `dra_claim` gave, joined."""
+    """Encode a pod. Each container has the joined results of `plugin_devices` and `dra_claim`."""
     entries = (field(1, container) + held for container, held in containers.items())
     return field(1, name) + field(2, namespace) + field(3, *entries)
 
@@ -35,7 +35,7 @@ def reply(pods: Iterable[bytes]) -> bytes:
 
 @contextlib.contextmanager
 def running_kubelet(socket: Path, answer: Callable[[], Awaitable[bytes]]) -> Iterator[None]:
-    """Serves `List` from a thread of its own. Raises SimError."""
+    """Serve the `List` call from a thread of its own. Raises SimError."""
     started: Future[Callable[[], object]] = Future()
 
     async def list_pods(stream: Any) -> None:

@@ -1,4 +1,4 @@
-"""What can be done to the simulated machine. Every method raises SimError when it refuses."""
+"""Builds the simulated machine, and changes its layouts, loads and faults."""
 
 import contextlib
 import fcntl
@@ -9,13 +9,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from gpuwarden.sim import SimError, partitions
+from gpuwarden.sim import DCGM_LIBRARY_FILE, SimError, partitions
 from gpuwarden.sim.models import MODELS
 from gpuwarden.sim.nvml import FUNCTIONS
-from gpuwarden.sim.state import OPEN_LOCK, Dcgm, Engine, Event, Gpu, Instance, Load, State, Store
+from gpuwarden.sim.state import OPEN_LOCK, Dcgm, Event, Gpu, Instance, Load, State, Store
 
 MAX_GPUS = 128
-_LARGEST_STORM = 20_000
+_MAX_XIDS_AT_ONCE = 20_000
 _GPU_FAULTS = (
     "hang",
     "lost",
@@ -29,10 +29,13 @@ _GPU_FAULTS = (
 
 
 class Machine:
-    """A GPU is named by index, UUID or PCI bus id; a device by `GPU` or `GPU:START`."""
+    """The machine in one folder. A method that refuses raises SimError.
 
-    # For each GPU. Every process that reads the machine has them all in its memory.
-    events_kept = _LARGEST_STORM
+    A GPU is named by index, UUID or PCI bus id, and a device as `GPU` or `GPU:START`.
+    """
+
+    # The events to keep for each GPU. Every process that reads the machine loads them all.
+    max_events = _MAX_XIDS_AT_ONCE
 
     def __init__(self, folder: Path, clock: Callable[[], float] = time.monotonic) -> None:
         self.folder = folder
@@ -51,13 +54,14 @@ class Machine:
         nvswitch: bool = False,
         dcgm: bool = False,
     ) -> None:
+        """Replace the machine with one that has the GPUs of `spec`, such as `h100*2,t4`."""
         kinds = _parse_spec(spec)
         now = self._clock()
         gpus = [
             Gpu(index=index, kind=kind, minor=(index + 1) % len(kinds), settled=now)
             for index, kind in enumerate(kinds)
         ]
-        with contextlib.suppress(OSError):  # the lock explains it
+        with contextlib.suppress(OSError):  # taking the lock then reports the error
             self.folder.mkdir(parents=True, exist_ok=True)
         with self._store.locked():
             self._store.save(
@@ -70,7 +74,7 @@ class Machine:
                     dcgm=Dcgm() if dcgm else None,
                 )
             )
-            library = self.folder / "libdcgm.so.4"  # the sign that DCGM is installed
+            library = self.folder / DCGM_LIBRARY_FILE
             library.touch() if dcgm else library.unlink(missing_ok=True)
 
     def set_dcgm(self, mode: str, version: str | None = None) -> None:
@@ -93,7 +97,11 @@ class Machine:
         *,
         like_mig_parted: bool = False,
     ) -> None:
-        """One compute instance fills it. mig-parted never takes the large one-slice profile."""
+        """Turn MIG on and create a GPU instance with that many compute instances.
+
+        A single compute instance fills it. With `like_mig_parted` it never gets the large one-slice
+        profile.
+        """
         with self._change() as state:
             gpu = _find_gpu(state, name)
             partitions.set_mig(state, gpu, True)
@@ -105,7 +113,7 @@ class Machine:
             fitting = [each for each in gpu.compute_profiles(instance) if each.slices == slices]
             part = fitting[-1 if compute_instances == 1 and not like_mig_parted else 0]
             for _ in range(compute_instances):
-                partitions.add_part(gpu, instance, part)
+                partitions.add_compute_instance(gpu, instance, part)
 
     def remove_slice(self, name: str, start: int) -> None:
         with self._change() as state:
@@ -115,30 +123,31 @@ class Machine:
     def load(
         self, device: str, ratio: float, pid: int | None = None, memory: int = 0, mps: bool = False
     ) -> None:
-        """Without a pid the load replaces all others; with one it adds to those of other pids."""
+        """Set the load of process `pid` on a device. Without a pid it replaces all loads."""
         if not 0 <= ratio <= 1:
             raise SimError(f"a load of {ratio} is impossible; give a ratio from 0 to 1")
         with self._change() as state:
             gpu, instance = _find_device(state, device)
             if gpu.mig and not instance:
                 raise SimError(f"GPU {gpu.index} has MIG on; load a slice, as {gpu.index}:START")
-            engine: Engine = instance or gpu
-            engine.loads = [each for each in engine.loads if pid and each.pid not in (pid, None)]
+            target = instance or gpu
+            target.loads = [each for each in target.loads if pid and each.pid not in (pid, None)]
             if ratio:
-                engine.loads.append(Load(ratio, memory, pid, mps))
+                target.loads.append(Load(ratio, memory, pid, mps))
             mib = gpu.profile_of(instance).memory_mib if instance else gpu.model.memory_mib
-            if mib and engine.memory > mib * 2**20:
+            if mib and target.memory > mib * 2**20:
                 raise SimError(f"{device} has {mib} MiB in all; ask for less memory")
 
     def fault(self, device: str, fault: str) -> None:
+        """Give a device a fault, in the words of `gpuwarden sim fault`."""
         with self._change() as state:
             gpu, instance = _find_device(state, device)
             if xid := re.fullmatch(r"xid=([0-9]{1,4})(?:\*([0-9]{1,18}))?", fault):
                 gi, times = instance.gi if instance else None, int(xid[2] or 1)
-                if times > _LARGEST_STORM:
-                    raise SimError(f"a storm has up to {_LARGEST_STORM} XIDs; raise several")
+                if times > _MAX_XIDS_AT_ONCE:
+                    raise SimError(f"the limit is {_MAX_XIDS_AT_ONCE} XIDs at once; ask for fewer")
                 gpu.events += [Event(state.next_serial(), int(xid[1]), gi) for _ in range(times)]
-                del gpu.events[: -self.events_kept]
+                del gpu.events[: -self.max_events]
             elif call := re.fullmatch(r"(fail|stall)=(nvml\w+)(?:\*([0-9]{1,4}))?", fault):
                 if call[2] not in FUNCTIONS:
                     raise SimError(
@@ -159,12 +168,12 @@ class Machine:
                     self._device_file(gpu).touch()
                 gpu.hidden = False
                 _clear_faults(gpu)
-                # No reset mends these.
+                # A reset does not clear these.
                 gpu.remap_failed, gpu.blocked, gpu.failing, gpu.stalling = False, False, {}, []
             elif fault not in _GPU_FAULTS and not re.fullmatch(r"recovery=[0-9]{1,2}", fault):
                 raise SimError(
-                    f"{fault[:100]!r} is no fault; use xid=N, recovery=N, fail=CALL, stall=CALL, "
-                    f"{', '.join(_GPU_FAULTS)}, gpm, ghost, stuck or none"
+                    f"{fault[:100]!r} is no fault; use xid=N, recovery=N, fail=CALL, "
+                    f"stall=CALL, {', '.join(_GPU_FAULTS)}, gpm, ghost, stuck or none"
                 )
             elif instance:
                 raise SimError(f"'{fault}' hits a whole GPU; name it without ':START'")
@@ -190,7 +199,7 @@ class Machine:
         compute_mode: int | None = None,
         watts: int | None = None,
     ) -> None:
-        """A slice has a compute mode alone, which goes to each of its compute instances."""
+        """Change a GPU's settings, or the compute mode of each compute instance of a slice."""
         with self._change() as state:
             gpu, instance = _find_device(state, name)
             if instance:
@@ -203,7 +212,7 @@ class Machine:
             gpu.power_limit = gpu.power_limit if watts is None else watts * 1000
 
     def reset(self, *names: str, like_smi: bool = False) -> list[str]:
-        """Returns their bus ids. `like_smi` adds the refusals that only nvidia-smi would meet."""
+        """Reset GPUs and return their bus ids. `like_smi` adds the refusals of nvidia-smi."""
         with self._change() as state, (self.folder / OPEN_LOCK).open("a") as lock:
             gpus = [_find_gpu(state, name) for name in names]
             try:
@@ -231,7 +240,7 @@ class Machine:
             state.driver_epoch = None
 
     def load_driver(self, version: str | None = None) -> None:
-        """Load the driver anew, which wipes the layouts and deals out other minors."""
+        """Load the driver again, which wipes the layouts and gives the GPUs other minors."""
         with self._change() as state:
             state.driver_epoch = uuid.uuid4().hex
             state.driver_version = version or state.driver_version
@@ -240,7 +249,7 @@ class Machine:
                 gpu.joules = 0.0
                 # Only Ampere stores the mode.
                 gpu.mig, gpu.mig_pending = gpu.pending_mode and gpu.model.capability < (9, 0), None
-            _deal_minors(state)
+            _rotate_minors(state)
 
     def describe(self) -> dict[str, Any]:
         return {"gpus": [_describe(gpu) for gpu in self._store.load().gpus]}
@@ -291,8 +300,8 @@ def _find_device(state: State, device: str) -> tuple[Gpu, Instance | None]:
     return _find_gpu(state, device), None
 
 
-def _deal_minors(state: State) -> None:
-    """The next rotation of the indexes that is not the identity."""
+def _rotate_minors(state: State) -> None:
+    """Give the GPUs the next rotation of their indexes as minors, but never the indexes."""
     count = len(state.gpus)
     shift = state.gpus[0].minor % max(count - 1, 1) + 1
     for gpu in state.gpus:
@@ -304,8 +313,8 @@ def _clear_faults(gpu: Gpu) -> None:
     gpu.lost = gpu.unlisted = gpu.hidden
     gpu.hanging = gpu.remap_pending = False
     gpu.uncorrectable_errors = gpu.recovery_action = 0
-    for engine in (gpu, *gpu.instances):
-        engine.gpm_fault, engine.dcgm_fault = False, ""
+    for target in (gpu, *gpu.instances):
+        target.gpm_fault, target.dcgm_fault = False, ""
 
 
 def _wipe(gpu: Gpu) -> None:
@@ -347,7 +356,7 @@ def _describe(gpu: Gpu) -> dict[str, Any]:
                 "uuid": gpu.mig_uuid(instance) if instance.slots else None,
                 "compute_instances": sorted(instance.parts),
                 "multiprocessors": [
-                    gpu.profile_of_part(instance, start).multiprocessors
+                    gpu.compute_profile_at(instance, start).multiprocessors
                     for start, _ in sorted(instance.parts)
                 ],
                 "compute_modes": [

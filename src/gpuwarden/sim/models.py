@@ -4,25 +4,29 @@ from typing import NamedTuple
 
 
 class MigProfile(NamedTuple):
+    """A profile of GPU instances. `size` and `starts` count memory slices."""
+
     name: str
     id: int
     enum: int
     compute_slices: int
     size: int
     starts: tuple[int, ...]
-    most: int
+    max_count: int
     memory_mib: int
     multiprocessors: int
 
 
 class Model(NamedTuple):
+    """A kind of GPU and its features."""
+
     name: str
     pci_device: int
     capability: tuple[int, int]
     # 0 for unified memory.
     memory_mib: int
     idle_watts: int
-    most_watts: int
+    max_watts: int
     profiles: tuple[MigProfile, ...] = ()
     nvlinks: int = 0
     gpm: bool = False
@@ -97,7 +101,7 @@ MODELS = {
     "rtx4090": Model("NVIDIA GeForce RTX 4090", 0x2684, (8, 9), 24564, 20, 450,
                      ecc=False, fan=True),
     "gb10": Model("NVIDIA GB10", 0x2E12, (12, 1), 0, 5, 140, ecc=False),
-    # Claims GPM and fails every sample.
+    # It reports that it supports GPM, and fails every sample.
     "vgpu-fraction": Model("NVIDIA H100-20C", 0x2331, (9, 0), 20480, 0, 0,
                            gpm=True, ecc=False, guest=True),
 }

@@ -1,4 +1,4 @@
-"""The rules of MIG, for the command line and the library alike. All of it raises SimError."""
+"""The rules of MIG, for the command line and the library alike. A refusal raises SimError."""
 
 import itertools
 
@@ -18,15 +18,15 @@ def add_instance(state: State, gpu: Gpu, profile: str, start: int) -> Instance:
     return gpu.instances[-1]
 
 
-def add_part(
+def add_compute_instance(
     gpu: Gpu, instance: Instance, profile: ComputeProfile, start: int | None = None
 ) -> int:
-    """A compute instance. Returns where it begins."""
+    """Create a compute instance, at `start` if that is given, and return where it begins."""
     room = gpu.profile_of(instance).compute_slices
     taken = {
         first + step
         for first, _ in instance.parts
-        for step in range(gpu.profile_of_part(instance, first).span)
+        for step in range(gpu.compute_profile_at(instance, first).span)
     }
     free = [
         each
@@ -45,7 +45,7 @@ def add_part(
     return placed
 
 
-def remove_part(instance: Instance, start: int) -> None:
+def remove_compute_instance(instance: Instance, start: int) -> None:
     position = [first for first, _ in instance.parts].index(start)
     del instance.slots[position], instance.parts[position]
     instance.large_parts = [each for each in instance.large_parts if each != start]
@@ -71,8 +71,8 @@ def _fitting_profile(gpu: Gpu, name: str, start: int) -> MigProfile:
     with_engines = [e for e in (name, *(e.profile for e in gpu.instances)) if not e.endswith("-me")]
     if len(with_engines) > 1 and any(each.endswith("+me.all") for each in with_engines):
         raise SimError("+me.all takes every media engine; choose -me profiles beside it")
-    if sum(other.profile == name for other in gpu.instances) >= profile.most:
-        raise SimError(f"a GPU holds {profile.most} of {name} at most; choose another profile")
+    if sum(other.profile == name for other in gpu.instances) >= profile.max_count:
+        raise SimError(f"a GPU holds {profile.max_count} of {name} at most; choose another profile")
     return profile
 
 

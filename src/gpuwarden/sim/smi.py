@@ -1,4 +1,4 @@
-"""Stands in for nvidia-smi, as far as resets go: python -m gpuwarden.sim.smi --gpu-reset -i IDS."""
+"""Stands in for nvidia-smi's reset: python -m gpuwarden.sim.smi --gpu-reset -i IDS."""
 
 import argparse
 import os

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import os
 import threading
 import uuid
@@ -12,25 +13,31 @@ from typing import BinaryIO
 import msgspec
 from msgspec import Struct, field
 
-from gpuwarden.sim import SimError
+from gpuwarden.sim import MACHINE_FILE, SimError
 from gpuwarden.sim.compute_profiles import ComputeProfile, compute_profiles
 from gpuwarden.sim.models import MODELS, MigProfile, Model
 
-_STATE = "machine.json"
 _WRITE_LOCK = "write.lock"
 # Every process that has the library open holds a shared lock on this.
 OPEN_LOCK = "open.lock"
 
 
+@functools.cache
+def _uuid_of(name: str) -> str:
+    return str(uuid.uuid5(uuid.NAMESPACE_OID, name))
+
+
 class Load(Struct):
+    """Work on a device: a share of its time, and memory in bytes."""
+
     ratio: float
     memory: int
     pid: int | None
     mps: bool = False
 
 
-class Engine(Struct, kw_only=True):
-    """Something that runs work. `busy` counts its seconds of work up to the GPU's `settled`."""
+class LoadTarget(Struct, kw_only=True):
+    """A GPU or GPU instance. `busy` counts its seconds of work up to the GPU's `settled` time."""
 
     loads: list[Load] = field(default_factory=list)
     busy: float = 0.0
@@ -47,30 +54,34 @@ class Engine(Struct, kw_only=True):
         return sum(load.memory for load in self.loads)
 
 
-class Instance(Engine, kw_only=True):
+class Instance(LoadTarget, kw_only=True):
     """A GPU instance, with a MIG device index for each of its compute instances."""
 
     gi: int
     profile: str
     start: int
     slots: list[int] = field(default_factory=list)
-    # The start and size of each, in compute slices.
+    # The start and size of each compute instance, in compute slices.
     parts: list[tuple[int, int]] = field(default_factory=list)
-    # The starts of those with the large one-slice profile.
+    # The starts of the compute instances with the large one-slice profile.
     large_parts: list[int] = field(default_factory=list)
-    # By start.
+    # By the start of the compute instance.
     compute_modes: dict[int, int] = field(default_factory=dict)
     # Tells this instance from an identical earlier one, which NVML never does.
     serial: int
 
 
 class Event(Struct):
+    """An XID that was raised on a GPU, or on its GPU instance `gi`."""
+
     serial: int
     xid: int
     gi: int | None
 
 
-class Gpu(Engine, kw_only=True):
+class Gpu(LoadTarget, kw_only=True):
+    """One GPU with its layout, settings and faults. The field names are the file's format."""
+
     index: int
     kind: str
     minor: int
@@ -84,20 +95,20 @@ class Gpu(Engine, kw_only=True):
     # A container was not given it, so it has no device file either.
     hidden: bool = False
     hanging: bool = False
-    # By cgroups.
+    # A cgroup denies access to it.
     blocked: bool = False
     uncorrectable_errors: int = 0
     remap_pending: bool = False
     remap_failed: bool = False
     recovery_action: int = 0
     resets: int = 0
-    # Calls of the library that changed it.
+    # The number of library calls that have changed it.
     changes: int = 0
     mig_pending: bool | None = None
     persistence: bool = True
     compute_mode: int = 0
     power_limit: int | None = None
-    # Functions of the library that fail so many times more, and those that block.
+    # How many more times each library function fails, and the functions that block.
     failing: dict[str, int] = field(default_factory=dict)
     stalling: list[str] = field(default_factory=list)
     # Handles from an earlier attachment are stale.
@@ -109,7 +120,7 @@ class Gpu(Engine, kw_only=True):
 
     @property
     def uuid(self) -> str:
-        return f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'{self.kind} {self.index}')}"
+        return "GPU-" + _uuid_of(f"{self.kind} {self.index}")
 
     @property
     def bus_id(self) -> str:
@@ -129,11 +140,15 @@ class Gpu(Engine, kw_only=True):
 
     @property
     def all_loads(self) -> list[Load]:
-        return [load for engine in (self, *self.instances) for load in engine.loads]
+        return [load for target in (self, *self.instances) for load in target.loads]
 
     @property
     def watts(self) -> float:
-        return self.model.idle_watts + self.ratio * (self.model.most_watts - self.model.idle_watts)
+        return self.model.idle_watts + self.ratio * (self.model.max_watts - self.model.idle_watts)
+
+    @property
+    def celsius(self) -> int:
+        return round(32 + 40 * self.ratio)
 
     def profile_of(self, instance: Instance) -> MigProfile:
         return next(each for each in self.model.profiles if each.name == instance.profile)
@@ -141,36 +156,40 @@ class Gpu(Engine, kw_only=True):
     def compute_profiles(self, instance: Instance) -> list[ComputeProfile]:
         return compute_profiles(self.model, self.profile_of(instance))
 
-    def profile_of_part(self, instance: Instance, start: int) -> ComputeProfile:
+    def compute_profile_at(self, instance: Instance, start: int) -> ComputeProfile:
         kind = dict(instance.parts)[start], start in instance.large_parts
         return next(e for e in self.compute_profiles(instance) if (e.slices, e.is_large) == kind)
 
     def mig_uuid(self, instance: Instance, member: int = 0) -> str:
-        """As in the driver, the same place gives the same UUID, whatever the profile."""
+        """Return a MIG device's UUID. As in the driver, it depends only on the placement."""
         place = f"{self.uuid} {instance.start} {self.profile_of(instance).size} {member}"
-        return f"MIG-{uuid.uuid5(uuid.NAMESPACE_OID, place)}"
+        return "MIG-" + _uuid_of(place)
 
-    def busy_at(self, engine: Engine, now: float) -> float:
-        return engine.busy + engine.ratio * max(0.0, now - self.settled)
+    def busy_at(self, target: LoadTarget, now: float) -> float:
+        return target.busy + target.ratio * max(0.0, now - self.settled)
 
     def joules_at(self, now: float) -> float:
         return self.joules + self.watts * max(0.0, now - self.settled)
 
-    def settle(self, now: float) -> None:
-        """Book the work done so far, before a load changes."""
+    def accumulate(self, now: float) -> None:
+        """Add the work and energy so far to the counters. Call it before a load changes."""
         self.joules = self.joules_at(now)
-        for engine in (self, *self.instances):
-            engine.busy = self.busy_at(engine, now)
+        for target in (self, *self.instances):
+            target.busy = self.busy_at(target, now)
         self.settled = now
 
 
 class Dcgm(Struct):
+    """The version and the condition of the machine's DCGM engine."""
+
     version: str = "4.5.3"
     mode: str = "run"
     starts: int = 0
 
 
 class State(Struct, kw_only=True):
+    """The whole machine."""
+
     gpus: list[Gpu]
     # New each time that the driver is loaded; None while it is not.
     driver_epoch: str | None
@@ -187,6 +206,8 @@ class State(Struct, kw_only=True):
 
 
 class Store:
+    """Reads and writes the state file. Its methods raise SimError."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._file: BinaryIO | None = None
@@ -202,31 +223,32 @@ class Store:
                     self._file.close()
                 self._file = self._state = None
                 with contextlib.suppress(OSError, msgspec.DecodeError):
-                    self._file = (self.folder / _STATE).open("rb")
+                    self._file = (self.folder / MACHINE_FILE).open("rb")
                     self._state = msgspec.json.decode(self._file.read(), type=State)
             return self._state
 
     def load(self) -> State:
         try:
-            return msgspec.json.decode((self.folder / _STATE).read_bytes(), type=State)
+            return msgspec.json.decode((self.folder / MACHINE_FILE).read_bytes(), type=State)
         except (OSError, msgspec.DecodeError) as error:
             raise SimError(
-                f"{self.folder} holds no usable machine ({error}); "
+                f"{self.folder} does not hold a usable machine ({error}); "
                 "make one with 'gpuwarden sim new h100'"
             ) from error
 
     def save(self, state: State) -> None:
-        draft = self.folder / f"{_STATE}.new"
+        draft = self.folder / f"{MACHINE_FILE}.new"
         draft.write_bytes(msgspec.json.encode(state))
-        draft.replace(self.folder / _STATE)
+        draft.replace(self.folder / MACHINE_FILE)
 
     @contextlib.contextmanager
     def changing(self, clock: Callable[[], float]) -> Iterator[State]:
+        """Yield the state under the write lock, and save it unless the block raises."""
         self.load()  # so that a missing machine is not reported as an unwritable folder
         with self.locked():
             state, now = self.load(), clock()
             for gpu in state.gpus:
-                gpu.settle(now)
+                gpu.accumulate(now)
             yield state
             self.save(state)
 

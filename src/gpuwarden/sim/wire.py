@@ -5,6 +5,7 @@ import contextlib
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from grpclib.const import Cardinality, Handler
@@ -24,13 +25,15 @@ def _varint(number: int) -> bytes:
 
 
 def field(number: int, *values: str | bytes) -> bytes:
-    """A string or message field, once for each value. A message is its fields, joined."""
+    """Encode a string or message field, once for each value. A message is its joined fields."""
     encoded = (value.encode() if isinstance(value, str) else value for value in values)
     tag = _varint(number << 3 | _LENGTH_DELIMITED)
     return b"".join(tag + _varint(len(value)) + value for value in encoded)
 
 
 class RawCodec(CodecBase):
+    """Passes gRPC messages on as bytes."""
+
     __content_subtype__ = "proto"
 
     def encode(self, message: bytes, message_type: Any) -> bytes:
@@ -40,23 +43,13 @@ class RawCodec(CodecBase):
         return data
 
 
-class _Service:
-    def __init__(self, methods: Mapping[str, Method]) -> None:
-        self._methods = methods
-
-    def __mapping__(self) -> dict[str, Handler]:
-        # On the wire, a single reply is a stream of one.
-        return {
-            path: Handler(method, Cardinality.UNARY_STREAM, bytes, bytes)
-            for path, method in self._methods.items()
-        }
-
-
 class _Server(Server):
-    """It hangs up as a process that ends does. grpclib would leave a caller waiting."""
+    """A server that closes its connections when it stops. grpclib leaves callers waiting."""
 
-    def __init__(self, service: _Service) -> None:
-        super().__init__([service], codec=RawCodec())
+    def __init__(self, methods: Mapping[str, Method]) -> None:
+        kind = Cardinality.UNARY_STREAM  # on the wire, a single reply is a stream of one
+        handlers = {path: Handler(each, kind, bytes, bytes) for path, each in methods.items()}
+        super().__init__([SimpleNamespace(__mapping__=lambda: handlers)], codec=RawCodec())
         self._clients = weakref.WeakSet[H2Protocol]()
 
     def _protocol_factory(self) -> H2Protocol:
@@ -72,14 +65,14 @@ class _Server(Server):
 
 @contextlib.asynccontextmanager
 async def serving(socket: Path, methods: Mapping[str, Method]) -> AsyncIterator[None]:
-    """Each method gets its grpclib stream, which carries bytes."""
-    server = _Server(_Service(methods))
+    """Serve gRPC methods on a Unix socket. Each gets its grpclib stream, which carries bytes."""
+    server = _Server(methods)
     await server.start(path=str(socket))
     try:
         yield
     finally:
         server.close()
-        # grpclib waits for good on a call whose client hung up in the middle of a large reply.
+        # grpclib waits forever on a call whose client hung up in the middle of a large reply.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(1):
                 await server.wait_closed()

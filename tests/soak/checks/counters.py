@@ -48,7 +48,7 @@ def _has_cause(sample: Sample, last: _Seen, view: View) -> bool:
     name, (_, gi) = sample.series.name, sample.series.device or (None, None)
     if "energy" in name.lower():
         # The simulated board books a change of load from its beginning, and shows it at its end.
-        joules = view.gpu.model.most_watts * view.gpu.states.blur(last.oldest)
+        joules = view.gpu.model.max_watts * view.gpu.states.blur(last.oldest)
         return last.sample.value - sample.value <= joules * (1 if "joules" in name else 1000)
     if gi is None and not name.endswith("_seconds_total"):
         return False

@@ -83,4 +83,4 @@ def _watts(gpu: Gpu, state: GpuState) -> float:
     model = gpu.model
     shares = {each.name: each.compute_slices / model.compute_slices for each in model.profiles}
     ratio = sum(each.ratio * shares.get(each.profile or "", 1) for each in state.devices.values())
-    return model.idle_watts + ratio * (model.most_watts - model.idle_watts)
+    return model.idle_watts + ratio * (model.max_watts - model.idle_watts)

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from gpuwarden.sim import DCGM_LIBRARY_FILE
 from gpuwarden.sim.dcgm import fields
-from gpuwarden.sim.dcgm.engine import Engine, Status, StatusError, insist
+from gpuwarden.sim.dcgm.engine import Engine, Status, StatusError, require
 from gpuwarden.sim.dcgm.fields import release_of
+from gpuwarden.sim.nvml.abi import number
 from gpuwarden.sim.state import Dcgm, Store
 
 _VALUE_SIZE, _NODE_SIZE, _METRIC_GROUP_SIZE = 4128, 164, 136
@@ -19,18 +21,14 @@ def _bytes(argument: Any) -> memoryview:
     return memoryview(getattr(argument, "_obj", argument)).cast("B")
 
 
-def _number(argument: Any) -> Any:
-    return getattr(argument, "value", argument)
-
-
 def _versioned(argument: Any, size: int, word: int) -> memoryview:
     view = _bytes(argument)
-    insist(len(view) == size and struct.unpack_from("I", view)[0] == word, Status.WRONG_VERSION)
+    require(len(view) == size and struct.unpack_from("I", view)[0] == word, Status.WRONG_VERSION)
     return view
 
 
 def _put_handle(argument: Any, handle: int) -> None:
-    insist(len(_bytes(argument)) == 8, Status.BAD_ARGUMENT)
+    require(len(_bytes(argument)) == 8, Status.BAD_ARGUMENT)
     struct.pack_into("Q", _bytes(argument), 0, handle)
 
 
@@ -45,13 +43,13 @@ def _put_version(out: Any, version: str) -> None:
 
 
 class Library:
-    """Its attributes are C functions: they take ctypes arguments and return a status."""
+    """The simulated libdcgm. Each attribute takes ctypes arguments and returns a status."""
 
     def __init__(self, folder: Path, clock: Callable[[], float] = time.time) -> None:
         self._folder, self._clock = folder, clock
         self._is_initialised = False
         self._store = Store(folder)
-        path = folder / "libdcgm.so.4"
+        path = folder / DCGM_LIBRARY_FILE
         self._own_version = path.read_text().strip() if path.exists() else ""
         self.engines: dict[int, Engine] = {}
 
@@ -62,7 +60,7 @@ class Library:
 
         def call(*args: Any) -> int:
             try:
-                insist(self._is_initialised or name == "dcgmInit", Status.UNINITIALISED)
+                require(self._is_initialised or name == "dcgmInit", Status.UNINITIALISED)
                 function(*args)
             except StatusError as error:
                 return error.status.value
@@ -71,25 +69,25 @@ class Library:
         return call
 
     def _engine(self, handle: Any) -> Engine:
-        insist(_number(handle) in self.engines, Status.NO_CONNECTION)
-        return self.engines[_number(handle)].reached()
+        require(number(handle) in self.engines, Status.NO_CONNECTION)
+        return self.engines[number(handle)].contact()
 
     def _dcgmInit(self) -> None:
         self._is_initialised = True
 
     def _dcgmStartEmbedded(self, mode: Any, out: Any) -> None:
-        insist(_number(mode) == 1, Status.BAD_ARGUMENT)
+        require(number(mode) == 1, Status.BAD_ARGUMENT)
         self._open(out, is_embedded=True)
 
     def _dcgmConnect_v2(self, address: bytes, params: Any, out: Any) -> None:
         (is_socket,) = struct.unpack_from("I", _versioned(params, 16, 0x02000010), 12)
-        insist(b"://" not in address, Status.NO_CONNECTION)
-        insist(bool(is_socket) == address.startswith(b"/"), Status.NO_CONNECTION)
+        require(b"://" not in address, Status.NO_CONNECTION)
+        require(bool(is_socket) == address.startswith(b"/"), Status.NO_CONNECTION)
         self._open(out, is_embedded=False)
 
     def _dcgmConnect_v3(self, uri: bytes, params: Any, out: Any) -> None:
         _versioned(params, 12, 0x0100000C)
-        insist(uri.startswith((b"tcp://", b"unix://", b"vsock://")), Status.BAD_ARGUMENT)
+        require(uri.startswith((b"tcp://", b"unix://", b"vsock://")), Status.BAD_ARGUMENT)
         self._open(out, is_embedded=False)
 
     def _open(self, out: Any, *, is_embedded: bool) -> None:
@@ -104,12 +102,13 @@ class Library:
         _put_version(out, self._version())
 
     def _version(self) -> str:
-        """That of the engine, unless the library's file holds another."""
+        """Return the version in the library's file, or else the engine's."""
         state = self._store.current()
         return self._own_version or ((state and state.dcgm) or Dcgm()).version
 
-    def _dcgmGetGpuStatus(self, handle: Any, number: Any, out: Any) -> None:
-        struct.pack_into("i", _bytes(out), 0, self._engine(handle).status_of((1, _number(number))))
+    def _dcgmGetGpuStatus(self, handle: Any, entity_id: Any, out: Any) -> None:
+        status = self._engine(handle).status_of((1, number(entity_id)))
+        struct.pack_into("i", _bytes(out), 0, status)
 
     def _dcgmGetAllDevices(self, handle: Any, ids: Any, count: Any) -> None:
         indexes = [gpu.index for gpu in self._engine(handle).state.gpus[:32]]
@@ -118,14 +117,14 @@ class Library:
 
     def _dcgmGetGpuInstanceHierarchy(self, handle: Any, out: Any) -> None:
         view, nodes = _versioned(out, 73480, 0x02011F08), []
-        for number, (gpu, instance) in self._engine(handle).instances().items():
+        for entity_id, (gpu, instance) in self._engine(handle).instances().items():
             profile = gpu.profile_of(instance)
             about = gpu.uuid.encode(), gpu.index, instance.gi
             nodes.append(
-                (4, number, 1, gpu.index, *about, _NONE, profile.id, profile.compute_slices)
+                (4, entity_id, 1, gpu.index, *about, _NONE, profile.id, profile.compute_slices)
             )
             for member, (_, size) in enumerate(instance.parts):
-                nodes.append((5, number * 8 + member, 4, number, *about, member, 0, size))
+                nodes.append((5, entity_id * 8 + member, 4, entity_id, *about, member, 0, size))
         struct.pack_into("I", view, 4, len(nodes))
         for position, node in enumerate(nodes):
             struct.pack_into("4I128s5I", view, 8 + position * _NODE_SIZE, *node)
@@ -134,7 +133,7 @@ class Library:
         view = _versioned(out, 1376, 0x03000560)
         engine = self._engine(handle)
         gpu, _ = engine.find((1, struct.unpack_from("I", view, 8)[0]))
-        insist(fields.can_profile(gpu), Status.NO_PROFILING)
+        require(fields.can_profile(gpu), Status.NO_PROFILING)
         groups = fields.metric_groups(gpu, engine.release)
         struct.pack_into("I", view, 12, len(groups))
         for major, ids in enumerate(groups):
@@ -142,47 +141,46 @@ class Library:
             struct.pack_into(f"HHI{len(ids)}H", view, offset, major, 0, len(ids), *ids)
 
     def _dcgmGroupCreate(self, handle: Any, kind: Any, name: bytes, out: Any) -> None:
-        insist(_number(kind) == 1, Status.BAD_ARGUMENT)
+        require(number(kind) == 1, Status.BAD_ARGUMENT)
         _put_handle(out, self._engine(handle).new_group())
 
-    def _dcgmGroupAddEntity(self, handle: Any, group: Any, kind: Any, number: Any) -> None:
-        self._engine(handle).add(_number(group), (_number(kind), _number(number)))
+    def _dcgmGroupAddEntity(self, handle: Any, group: Any, kind: Any, entity_id: Any) -> None:
+        self._engine(handle).add(number(group), (number(kind), number(entity_id)))
 
     def _dcgmFieldGroupCreate(
         self, handle: Any, count: Any, ids: Any, name: bytes, out: Any
     ) -> None:
-        numbers = struct.unpack_from(f"{_number(count)}H", _bytes(ids))
+        numbers = struct.unpack_from(f"{number(count)}H", _bytes(ids))
         _put_handle(out, self._engine(handle).new_field_group(numbers, name))
 
     def _dcgmWatchFields(self, handle: Any, group: Any, ids: Any, period: Any, *keep: Any) -> None:
-        insist(len(_bytes(period)) == 8 and isinstance(keep[0].value, float), Status.BAD_ARGUMENT)
-        seconds = _number(period) / 1e6
-        self._engine(handle).watch(_number(group), _number(ids), seconds, keep[0].value)
+        require(len(_bytes(period)) == 8 and isinstance(keep[0].value, float), Status.BAD_ARGUMENT)
+        seconds = number(period) / 1e6
+        self._engine(handle).watch(number(group), number(ids), seconds, keep[0].value)
 
     def _dcgmUnwatchFields(self, handle: Any, group: Any, ids: Any) -> None:
-        self._engine(handle).unwatch(_number(group), _number(ids))
+        self._engine(handle).unwatch(number(group), number(ids))
 
     def _dcgmGroupDestroy(self, handle: Any, group: Any) -> None:
-        insist(
-            self._engine(handle).groups.pop(_number(group), None) is not None, Status.BAD_ARGUMENT
-        )
+        removed = self._engine(handle).groups.pop(number(group), None)
+        require(removed is not None, Status.BAD_ARGUMENT)
 
     def _dcgmFieldGroupDestroy(self, handle: Any, ids: Any) -> None:
-        insist(self._engine(handle).field_groups.pop(_number(ids), None), Status.BAD_ARGUMENT)
+        require(self._engine(handle).field_groups.pop(number(ids), None), Status.BAD_ARGUMENT)
 
     def _dcgmEntitiesGetLatestValues(
         self, handle: Any, pairs: Any, n: Any, ids: Any, m: Any, flags: Any, out: Any
     ) -> None:
         engine, view = self._engine(handle), _bytes(out)
-        entities = list(struct.iter_unpack("2I", _bytes(pairs)))[: _number(n)]
-        numbers = struct.unpack_from(f"{_number(m)}H", _bytes(ids))
-        insist(len(view) >= len(entities) * len(numbers) * _VALUE_SIZE, Status.BAD_ARGUMENT)
-        insist(entities and numbers, Status.BAD_ARGUMENT)
+        entities = list(struct.iter_unpack("2I", _bytes(pairs)))[: number(n)]
+        numbers = struct.unpack_from(f"{number(m)}H", _bytes(ids))
+        require(len(view) >= len(entities) * len(numbers) * _VALUE_SIZE, Status.BAD_ARGUMENT)
+        require(entities and numbers, Status.BAD_ARGUMENT)
         ours, theirs = map(_read_request_revision, (self._version(), engine.dcgm.version))
-        insist(ours <= theirs, Status.NO_FUNCTION)
+        require(ours <= theirs, Status.NO_FUNCTION)
         engine.check_fields(numbers, Status.GENERIC_ERROR)
         for position, (entity, field) in enumerate((e, f) for e in entities for f in numbers):
-            status, at, value = engine.latest(entity, field, is_live=bool(_number(flags)))
+            status, at, value = engine.latest(entity, field, is_live=bool(number(flags)))
             kind, form = {int: ("i", "q"), float: ("d", "d"), str: ("s", "256s")}[type(value)]
             head = 0x02001020, *entity, field, ord(kind), status, round(at * 1e6)
             content = value.encode() if isinstance(value, str) else value

@@ -2,13 +2,13 @@
 
 import itertools
 import os
+import re
 import time
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from pathlib import Path
 
 from gpuwarden.sim.dcgm import fields
-from gpuwarden.sim.dcgm.kernel_log import logged_xids
 from gpuwarden.sim.nvml.abi import NvmlError
 from gpuwarden.sim.nvml.session import Session
 from gpuwarden.sim.state import Dcgm, Gpu, Instance, State
@@ -21,8 +21,9 @@ _MAX_GROUPS = 62
 _MAX_PROFILED_FIELDS = 64
 # How often the engine looks at the layout and the kernel log.
 _EVENT_PERIOD = 1.0
-_SHORTEST_INFOROM_PERIOD = 30.0
+_MIN_INFOROM_PERIOD = 30.0
 _ENTITY_OK, _ENTITY_LOST = 1, 4
+_XID_LINE = re.compile(r"^\d+,\d+,(\d+),.*;NVRM: Xid \(PCI:(\S+)\): (\d+),", re.MULTILINE)
 
 
 class Status(IntEnum):
@@ -43,27 +44,31 @@ class Status(IntEnum):
 
 
 class StatusError(Exception):
+    """Ends a simulated call with this status."""
+
     def __init__(self, status: Status) -> None:
         self.status = status
 
 
-def insist(condition: object, otherwise: Status) -> None:
+def require(condition: object, otherwise: Status) -> None:
     if not condition:
         raise StatusError(otherwise)
 
 
 class Engine:
+    """One connection to the engine. Its methods raise StatusError."""
+
     def __init__(self, folder: Path, clock: Callable[[], float], *, is_embedded: bool) -> None:
         self.groups: dict[int, list[Entity]] = {}
         self.field_groups: dict[int, tuple[bytes, Sequence[int]]] = {}
         # The seconds of history that each watch asked for.
         self.keep_ages: set[float] = set()
         self._folder, self._clock = folder, clock
-        # A host engine has not our environment.
+        # A host engine is another process, with an environment of its own.
         self._environ = dict(os.environ) if is_embedded else {}
         self._session = Session(folder, time.monotonic)
         self._handles = itertools.count(2**33)
-        # Since when, and how often.
+        # When each watch began, and its period.
         self._watches: dict[tuple[Entity, int], tuple[float, float]] = {}
         self._cache: dict[tuple[Entity, int], Sample] = {}
         # One reading of a device serves all of its fields.
@@ -79,7 +84,7 @@ class Engine:
         else:  # it has run for a while
             self._take_events(clock() - 60)
             self._read_kernel_log()
-        self.reached()
+        self.contact()
         if is_embedded:  # it has the driver open, and so blocks a reset
             try:
                 self._session.open()
@@ -103,10 +108,11 @@ class Engine:
     def release(self) -> tuple[int, ...]:
         return fields.release_of(self.dcgm.version)
 
-    def reached(self) -> "Engine":
+    def contact(self) -> "Engine":
+        """Bring the engine up to date and return it. It blocks while the engine is frozen."""
         while self.dcgm.mode == "freeze":
             time.sleep(0.05)
-        insist(self.dcgm.mode != "stop" and self.dcgm.starts == self._starts, Status.NO_CONNECTION)
+        require(self.dcgm.mode != "stop" and self.dcgm.starts == self._starts, Status.NO_CONNECTION)
         now = self._clock()
         if now >= self._looked_at + _EVENT_PERIOD:
             self._looked_at = now
@@ -117,7 +123,7 @@ class Engine:
         return self
 
     def _discover(self) -> dict[int, tuple[int, Instance]]:
-        """Slices are numbered in the order of discovery, which is not that of their own ids."""
+        """Number the slices in the order of discovery, which is not the order of their ids."""
         return {
             gpu.index * gpu.model.compute_slices + position: (gpu.index, instance)
             for gpu in self.state.gpus
@@ -125,23 +131,34 @@ class Engine:
         }
 
     def _read_kernel_log(self) -> None:
-        booted = self._clock() - time.monotonic()
-        found = list(logged_xids(self._folder, self.release, self._environ))
-        for xid, gpu in itertools.product(found[self._lines_read :], self.state.gpus):
-            if gpu.bus_id.lower().endswith(f"{xid.bus}.0"):
-                self._append((1, gpu.index), fields.XID, booted + xid.seconds_after_boot, xid.code)
-                self._calls_driver &= not xid.stops_driver_calls
-        self._lines_read = len(found)
+        """Take new XIDs from the machine's file `kmsg`. Like DCGM, it begins at the boot."""
+        path, booted = self._folder / "kmsg", self._clock() - time.monotonic()
+        watched = {79, 119, 120} - self._excluded_xids("__DCGM_XID_KMSG__")
+        fatal = {119} - self._excluded_xids("__DCGM_FATAL_XIDS__")
+        fatal = fatal if self.release >= (4, 1) else {119, 120}
+        lines = _XID_LINE.findall(path.read_text() if path.exists() else "")
+        for (stamp, bus, code), gpu in itertools.product(
+            lines[self._lines_read :], self.state.gpus
+        ):
+            if int(code) in watched and gpu.bus_id.lower().endswith(f"{bus}.0"):
+                self._append((1, gpu.index), fields.XID, booted + int(stamp) / 1e6, int(code))
+                self._calls_driver &= int(code) not in fatal
+        self._lines_read = len(lines)
+
+    def _excluded_xids(self, variable: str) -> set[int]:
+        return {int(code) for code in re.findall(r"-(\d+)", self._environ.get(variable, ""))}
 
     def _take_events(self, at: float) -> None:
-        """A slice's XIDs are filed under its first compute instance."""
+        """Cache the new XIDs. Those of a slice are filed under its first compute instance."""
         state = self.state
         for gpu in state.gpus:
-            bearers: dict[int | None, Entity] = {None: (1, gpu.index)}
-            bearers |= {e.gi: (5, 8 * n) for n, (i, e) in self._layout.items() if i == gpu.index}
+            entities_by_gi: dict[int | None, Entity] = {None: (1, gpu.index)}
+            entities_by_gi |= {
+                e.gi: (5, 8 * n) for n, (i, e) in self._layout.items() if i == gpu.index
+            }
             for event in gpu.events:
-                if event.serial > self._last_event and event.gi in bearers:
-                    self._append(bearers[event.gi], fields.XID, at, event.xid)
+                if event.serial > self._last_event and event.gi in entities_by_gi:
+                    self._append(entities_by_gi[event.gi], fields.XID, at, event.xid)
         self._last_event = state.last_serial
 
     def _append(self, entity: Entity, field: int, at: float, value: fields.Value) -> None:
@@ -149,7 +166,7 @@ class Engine:
             self._cache[entity, field] = 0, at, value
 
     def instances(self) -> dict[int, tuple[Gpu, Instance]]:
-        """As of its last look, so with the slices that were destroyed since."""
+        """Return the slices of the last discovery, including those destroyed since."""
         return {number: self._present(*listed) for number, listed in self._layout.items()}
 
     def _present(self, index: int, listed: Instance) -> tuple[Gpu, Instance]:
@@ -161,69 +178,68 @@ class Engine:
         if kind == 1 and number < len(self.state.gpus):
             return self.state.gpus[number], None
         kind, number = (4, number // 8) if kind == 5 else entity
-        insist(kind == 4 and number in self._layout, Status.BAD_ARGUMENT)
+        require(kind == 4 and number in self._layout, Status.BAD_ARGUMENT)
         return self._present(*self._layout[number])
 
     def status_of(self, entity: Entity) -> int:
-        """Before release 4, the engine never finds out that a GPU is lost."""
+        """Return an entity's status. Before release 4, the engine never sees that a GPU is lost."""
         gpu, _ = self.find(entity)
         return _ENTITY_LOST if gpu.lost and self.release >= (4,) else _ENTITY_OK
 
     def check_fields(self, ids: Sequence[int], otherwise: Status) -> None:
         newest = 1600 if self.dcgm.version.startswith("4") else 1100
-        insist(all(0 < each < newest for each in ids), otherwise)
+        require(all(0 < each < newest for each in ids), otherwise)
 
     def new_group(self) -> int:
-        insist(len(self.groups) < _MAX_GROUPS, Status.LIMIT_REACHED)
+        require(len(self.groups) < _MAX_GROUPS, Status.LIMIT_REACHED)
         self.groups[handle := next(self._handles)] = []
         return handle
 
     def add(self, group: int, entity: Entity) -> None:
-        insist(self.status_of(entity) != _ENTITY_LOST, Status.GPU_LOST)
-        insist(len(self.groups[group]) < 64, Status.LIMIT_REACHED)
+        require(self.status_of(entity) != _ENTITY_LOST, Status.GPU_LOST)
+        require(len(self.groups[group]) < 64, Status.LIMIT_REACHED)
         self.groups[group].append(entity)
 
     def new_field_group(self, ids: Sequence[int], name: bytes) -> int:
-        insist(0 < len(ids) < 128, Status.BAD_ARGUMENT)
-        insist(all(name != taken for taken, _ in self.field_groups.values()), Status.NAME_TAKEN)
+        require(0 < len(ids) < 128, Status.BAD_ARGUMENT)
+        require(all(name != taken for taken, _ in self.field_groups.values()), Status.NAME_TAKEN)
         self.check_fields(ids, Status.BAD_ARGUMENT)
         self.field_groups[handle := next(self._handles)] = (name, ids)
         return handle
 
     def watch(self, group: int, field_group: int, period: float, keep_age: float) -> None:
-        """It fails as a whole."""
+        """Watch fields on all entities of a group, or on none if one of them fails."""
         ids = self.field_groups[field_group][1]
-        insist(sum(map(fields.is_profiled, ids)) <= _MAX_PROFILED_FIELDS, Status.GENERIC_ERROR)
+        require(sum(map(fields.is_profiled, ids)) <= _MAX_PROFILED_FIELDS, Status.GENERIC_ERROR)
         keys = list(itertools.product(self.groups[group], ids))
         for entity, field in keys:
             gpu, instance = self.find(entity)
             if fields.is_profiled(field):
-                insist(fields.can_profile(gpu), Status.NO_PROFILING)
-                insist(not (gpu.gpm_fault or (instance or gpu).gpm_fault), Status.PROFILING_FAILED)
+                require(fields.can_profile(gpu), Status.NO_PROFILING)
+                require(not (gpu.gpm_fault or (instance or gpu).gpm_fault), Status.PROFILING_FAILED)
         self.keep_ages.add(keep_age)
         for entity, field in keys:
-            shortest = _SHORTEST_INFOROM_PERIOD * (field == fields.INFOROM_VALID)
+            shortest = _MIN_INFOROM_PERIOD if field == fields.INFOROM_VALID else 0
             self._watches[entity, field] = self._clock(), max(period, shortest)
-        # A new watch drives out a ghost.
-        haunted = [e for e, f in keys if f == 1001 and self._sampler(e).dcgm_fault == "ghost"]
-        for entity in haunted:
-            if (entity, 1001) not in self._cache:
-                continue
+            if field == 1001 and (entity, field) in self._cache:
+                self._end_ghost_fault(*self.find(entity))
+
+    def _end_ghost_fault(self, gpu: Gpu, instance: Instance | None) -> None:
+        """End the false activity of an idle device, as watching it again does."""
+        if (instance or gpu).dcgm_fault == "ghost":
             with self._session.store.changing(self._session.clock) as state:
-                gpu, instance = self.find(entity)
-                twins = (
-                    e for e in state.gpus[gpu.index].instances if instance and e.gi == instance.gi
-                )
-                next(twins, state.gpus[gpu.index]).dcgm_fault = ""
+                gpu = state.gpus[gpu.index]
+                same = (each for each in gpu.instances if instance and each.gi == instance.gi)
+                next(same, gpu).dcgm_fault = ""
 
     def unwatch(self, group: int, field_group: int) -> None:
         ids = self.field_groups[field_group][1]
         for key in itertools.product(self.groups[group], ids):
             self._watches.pop(key, None)
-        insist(1 not in ids or len(self.groups[group]) < 2, Status.NOT_WATCHED)
+        require(1 not in ids or len(self.groups[group]) < 2, Status.NOT_WATCHED)
 
     def latest(self, entity: Entity, field: int, *, is_live: bool) -> Sample:
-        """After a watch has ended, its last sample is still served."""
+        """Return a field's last sample, which is still served after its watch has ended."""
         key, now = (entity, field), self._clock()
         try:
             self.find(entity)
@@ -235,7 +251,7 @@ class Engine:
             since, period = self._watches[key]
             at = now - (now - since) % period
             if field == fields.XID:
-                # Events fill it, but the blanks of an engine that has given up bury them.
+                # Events fill this field, but an engine that has given up overwrites them.
                 if not self._calls_driver or self.status_of(entity) == _ENTITY_LOST:
                     self._append(entity, field, at, fields.blank(field))
             elif key not in self._cache or at > self._cache[key][1] + 1e-4:
@@ -245,12 +261,8 @@ class Engine:
         status = Status.NO_DATA if key in self._watches else Status.NOT_WATCHED
         return self._cache.get(key, (status, 0, fields.blank(field)))
 
-    def _sampler(self, entity: Entity) -> Gpu | Instance:
-        gpu, instance = self.find(entity)
-        return instance or gpu
-
     def _sample(self, entity: Entity, field: int, at: float) -> fields.Value:
-        """Whatever NVML refuses is a blank with status 0."""
+        """Read a field. Whatever NVML refuses becomes a blank with status 0."""
         gpu, instance = self.find(entity)
         is_gone = gpu.lost or (instance is not None and instance not in gpu.instances)
         # The engine has these in tables of its own.

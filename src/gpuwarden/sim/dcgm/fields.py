@@ -20,7 +20,7 @@ _CYCLE_COUNTERS = tuple(range(1084, 1097))
 _ACTIVITY = {1001: 1, 1002: 0.9, 1003: 0.45, 1004: 0.7, 1005: 0.6, 1006: 0.05, 1007: 0.25}
 _ACTIVITY |= {1008: 0.15, 1013: 0.03, 1014: 0.65, 1015: 0.02, 1016: 0.1}
 _VIDEO_ENGINES = (*range(1017, 1024), *range(1025, 1032), 1033)
-_GHOST, _STUCK = 0.4, 0.549615
+_GHOST_ACTIVITY, _STUCK_ACTIVITY = 0.4, 0.549615
 _POWER_SMOOTHING_SETTING = 90
 
 
@@ -37,28 +37,29 @@ def can_profile(gpu: Gpu) -> bool:
 
 
 def metric_groups(gpu: Gpu, release: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
-    """With GPM the list is fixed, whatever the GPU has."""
+    """Return the groups of profiling fields. With GPM they are the same for every GPU."""
     if not gpu.model.gpm:
         return _WITHOUT_GPM
     return (*_WITH_GPM, _CYCLE_COUNTERS) if release >= (4, 6) else _WITH_GPM
 
 
 def blank(field: int, *, is_unsupported: bool = False) -> Value:
+    """Return DCGM's sentinel for a field without a value."""
     if field in _TEXTS:
         return "<<<NOT_SUPPORTED>>>" if is_unsupported else "<<<NULL>>>"
     return (BLANK_DOUBLE if field in _DOUBLES else BLANK_INTEGER) + 2 * is_unsupported
 
 
 def profiled(gpu: Gpu, instance: Instance | None, field: int, at: float) -> Value:
-    """`at` is on the machine's clock."""
-    engine = instance or gpu
-    ratio = engine.ratio
+    """Return a profiling field's value at the time `at` on the machine's clock."""
+    sampled = instance or gpu
+    ratio = sampled.ratio
     if field not in _ACTIVITY:
         return blank(field) if instance else _board_profile(gpu, at).get(field, blank(field))
-    if engine.dcgm_fault == "stuck" and field == 1005:
-        return _STUCK
-    if engine.dcgm_fault == "ghost" and not ratio:
-        ratio = _GHOST
+    if sampled.dcgm_fault == "stuck" and field == 1005:
+        return _STUCK_ACTIVITY
+    if sampled.dcgm_fault == "ghost" and not ratio:
+        ratio = _GHOST_ACTIVITY
     # Real activity never repeats to the last bit.
     return _ACTIVITY[field] * ratio * (1 - 1e-9 * abs(math.sin(at * 1000)))
 
@@ -77,7 +78,7 @@ def _board_profile(gpu: Gpu, at: float) -> dict[int, Value]:
 
 
 def plain(state: State, gpu: Gpu, instance: Instance | None, at: float) -> dict[int, Value]:
-    """Every field that has a value without profiling. A slice repeats its GPU's."""
+    """Return every field that has a value without profiling. A slice repeats its GPU's values."""
     known = _identity(state, gpu) | _operation(gpu, at) | _memory(gpu, instance) | _links(gpu)
     # NVML moved three ids and moved them back. Each engine knows one numbering.
     is_moved = (575,) <= release_of(state.driver_version) < (580, 82)
@@ -122,15 +123,15 @@ def _identity(state: State, gpu: Gpu) -> dict[int, Value]:
 
 def _operation(gpu: Gpu, at: float) -> dict[int, Value]:
     model, ratio = gpu.model, gpu.ratio
-    celsius, most = round(32 + 40 * ratio), float(model.most_watts)
+    celsius, max_watts = gpu.celsius, float(model.max_watts)
     known: dict[int, Value] = {100: 1980 if ratio else 345, 101: 2619, 102: 1545 if ratio else 765}
     known |= {112: 0 if ratio else 1, 113: 1980, 114: 2619, 115: 1545, 190: 0 if ratio else 8}
     # A GPU without the sensor reads 0.
     known |= {140: celsius + 6 if model.hbm else 0, 150: celsius}
     known |= {151: 95, 152: 87, 158: 89, 159: 92}
     known |= {155: float(gpu.watts), 156: round(gpu.joules_at(at) * 1000), 157: float(gpu.watts)}
-    limit = gpu.power_limit / 1000 if gpu.power_limit else most
-    known |= {160: limit, 161: most // 2, 162: most, 163: most, 164: limit}
+    limit = gpu.power_limit / 1000 if gpu.power_limit else max_watts
+    known |= {160: limit, 161: max_watts // 2, 162: max_watts, 163: max_watts, 164: limit}
     known |= dict.fromkeys((*range(240, 248), *range(1420, 1425)), 0)
     if model.capability >= (8, 9):
         known[153] = 87 - celsius

@@ -28,7 +28,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 class Library:
-    """Its attributes are C functions: they take ctypes arguments and return a return code."""
+    """The simulated NVML. Each attribute takes ctypes arguments and gives a return code."""
 
     def __init__(self, folder: Path, clock: Callable[[], float] = time.monotonic) -> None:
         self.session = Session(folder, clock)

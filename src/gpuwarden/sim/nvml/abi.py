@@ -1,8 +1,11 @@
 """Return codes, and the C side of ctypes arguments."""
 
 import ctypes
+from collections.abc import Iterable
 from enum import IntEnum
-from typing import Any
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
 
 
 class Code(IntEnum):
@@ -28,6 +31,8 @@ NO_INSTANCE = 0xFFFFFFFF
 
 
 class NvmlError(Exception):
+    """Ends a simulated call with this return code."""
+
     def __init__(self, code: Code) -> None:
         self.code = code
 
@@ -37,12 +42,19 @@ def require(condition: object, otherwise: Code = Code.NOT_SUPPORTED) -> None:
         raise NvmlError(otherwise)
 
 
+def first(found: Iterable[_T], otherwise: Code) -> _T:
+    """Return the first item, or end the call with the code `otherwise`."""
+    for each in found:
+        return each
+    raise NvmlError(otherwise)
+
+
 def number(argument: Any) -> int:
     return int(getattr(argument, "value", argument))
 
 
 def target(reference: Any) -> Any:
-    """What a `byref` argument points to."""
+    """Return the object that a `byref` argument points to."""
     return reference._obj
 
 
@@ -51,9 +63,10 @@ def put(reference: Any, value: float) -> None:
 
 
 def fill(reference: Any, **members: int | bytes) -> None:
+    """Set members of the struct that a `byref` argument points to."""
     struct = target(reference)
     for name, value in members.items():
-        getattr(type(struct), name)  # ctypes would take a misspelt member without a word
+        getattr(type(struct), name)  # ctypes would silently accept a misspelt member
         setattr(struct, name, value)
 
 
@@ -67,4 +80,5 @@ def address_in(pointer: Any) -> int:
 
 
 def point(pointer: Any, address: int) -> None:
+    """Make a ctypes pointer hold an address."""
     ctypes.c_void_p.from_address(ctypes.addressof(pointer)).value = address

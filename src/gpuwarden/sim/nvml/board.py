@@ -3,7 +3,7 @@
 from typing import Any
 
 from gpuwarden.sim.nvml.abi import Code, NvmlError, fill, number, put, require, target
-from gpuwarden.sim.nvml.session import Session
+from gpuwarden.sim.nvml.session import Session, getter
 from gpuwarden.sim.state import Gpu
 
 # By nvmlClockType_t: graphics, SM, memory, video.
@@ -12,10 +12,18 @@ _TOP_CLOCKS = (1980, 1980, 2619, 1545)
 # By nvmlTemperatureThresholds_t: shutdown, slowdown, memory maximum, GPU maximum.
 _THRESHOLDS = (92, 89, 95, 87)
 _SAMPLING_MICROSECONDS = 167_000
+_IDLE_REASON = 0x1
 
-
-def celsius(gpu: Gpu) -> int:
-    return round(32 + 40 * gpu.ratio)
+nvmlDeviceGetCurrentClocksEventReasons = getter(
+    Session.physical_gpu, lambda gpu: 0 if gpu.ratio else _IDLE_REASON
+)
+nvmlDeviceGetPerformanceState = getter(Session.gpu, lambda gpu: 0 if gpu.ratio else 8)
+nvmlDeviceGetPowerUsage = getter(Session.physical_gpu, lambda gpu: gpu.watts * 1000)
+nvmlDeviceGetMaxPcieLinkGeneration = nvmlDeviceGetCurrPcieLinkGeneration = getter(
+    Session.physical_gpu, lambda gpu: 5 if gpu.model.capability >= (9, 0) else 4
+)
+nvmlDeviceGetMaxPcieLinkWidth = getter(Session.physical_gpu, lambda _: 16)
+nvmlDeviceGetCurrPcieLinkWidth = nvmlDeviceGetMaxPcieLinkWidth
 
 
 def _unpartitioned(session: Session, handle: Any) -> Gpu:
@@ -25,9 +33,9 @@ def _unpartitioned(session: Session, handle: Any) -> Gpu:
 
 
 def _power_limit(session: Session, handle: Any) -> int:
-    model = session.hardware(handle).model
+    model = session.physical_gpu(handle).model
     require(model.memory_mib)  # a GPU on the CPU's package has no limit of its own
-    return model.most_watts * 1000
+    return model.max_watts * 1000
 
 
 def nvmlDeviceGetClockInfo(session: Session, handle: Any, which: Any, out: Any) -> None:
@@ -37,7 +45,7 @@ def nvmlDeviceGetClockInfo(session: Session, handle: Any, which: Any, out: Any) 
 
 
 def nvmlDeviceGetMaxClockInfo(session: Session, handle: Any, which: Any, out: Any) -> None:
-    session.hardware(handle)
+    session.physical_gpu(handle)
     put(out, _TOP_CLOCKS[number(which)])
 
 
@@ -46,43 +54,30 @@ def nvmlDeviceGetApplicationsClock(session: Session, handle: Any, _which: Any, _
     raise NvmlError(Code.DEPRECATED)
 
 
-def nvmlDeviceGetCurrentClocksEventReasons(session: Session, handle: Any, out: Any) -> None:
-    idle = 0x1
-    put(out, 0 if session.hardware(handle).ratio else idle)
-
-
-def nvmlDeviceGetPerformanceState(session: Session, handle: Any, out: Any) -> None:
-    put(out, 0 if session.gpu(handle).ratio else 8)
-
-
 def nvmlDeviceGetTemperatureV(session: Session, handle: Any, out: Any) -> None:
-    fill(out, temperature=celsius(session.hardware(handle)))
+    fill(out, temperature=session.physical_gpu(handle).celsius)
 
 
 def nvmlDeviceGetTemperature(session: Session, handle: Any, _sensor: Any, out: Any) -> None:
-    put(out, celsius(session.hardware(handle)))
+    put(out, session.physical_gpu(handle).celsius)
 
 
 def nvmlDeviceGetTemperatureThreshold(session: Session, handle: Any, which: Any, out: Any) -> None:
-    session.hardware(handle)
+    session.physical_gpu(handle)
     require(number(which) < len(_THRESHOLDS))
     put(out, _THRESHOLDS[number(which)])
 
 
 def nvmlDeviceGetMarginTemperature(session: Session, handle: Any, out: Any) -> None:
-    gpu = session.hardware(handle)
+    gpu = session.physical_gpu(handle)
     require(gpu.model.capability >= (8, 9))
-    fill(out, marginTemperature=_THRESHOLDS[3] - celsius(gpu))
+    fill(out, marginTemperature=_THRESHOLDS[3] - gpu.celsius)
 
 
 def nvmlDeviceGetFanSpeed(session: Session, handle: Any, out: Any) -> None:
-    gpu = session.hardware(handle)
+    gpu = session.physical_gpu(handle)
     require(gpu.model.fan)
     put(out, 30 + 50 * gpu.ratio)
-
-
-def nvmlDeviceGetPowerUsage(session: Session, handle: Any, out: Any) -> None:
-    put(out, session.hardware(handle).watts * 1000)
 
 
 def nvmlDeviceGetPowerManagementLimit(session: Session, handle: Any, out: Any) -> None:
@@ -119,21 +114,8 @@ def nvmlDeviceGetEncoderUtilization(session: Session, handle: Any, out: Any, per
 nvmlDeviceGetDecoderUtilization = nvmlDeviceGetEncoderUtilization
 
 
-def nvmlDeviceGetMaxPcieLinkGeneration(session: Session, handle: Any, out: Any) -> None:
-    put(out, 5 if session.hardware(handle).model.capability >= (9, 0) else 4)
-
-
-def nvmlDeviceGetMaxPcieLinkWidth(session: Session, handle: Any, out: Any) -> None:
-    session.hardware(handle)
-    put(out, 16)
-
-
-nvmlDeviceGetCurrPcieLinkGeneration = nvmlDeviceGetMaxPcieLinkGeneration
-nvmlDeviceGetCurrPcieLinkWidth = nvmlDeviceGetMaxPcieLinkWidth
-
-
 def nvmlDeviceGetGpuFabricInfoV(session: Session, handle: Any, out: Any) -> None:
-    model = session.hardware(handle).model
+    model = session.physical_gpu(handle).model
     if model.nvlinks and model.capability >= (9, 0):
         fill(out, state=3, cliqueId=7, healthMask=0xAA)
         target(out).clusterUuid[:] = list(range(16))
@@ -157,6 +139,10 @@ def nvmlDeviceGetNvLinkRemoteDeviceType(
 
 
 def nvmlDeviceGetP2PStatus(session: Session, one: Any, other: Any, what: Any, out: Any) -> None:
-    pair, over_nvlink, not_supported = (session.hardware(one), session.hardware(other)), 2, 5
+    pair, over_nvlink, not_supported = (
+        (session.physical_gpu(one), session.physical_gpu(other)),
+        2,
+        5,
+    )
     is_linked = all(gpu.model.nvlinks and not gpu.mig for gpu in pair)
     put(out, 0 if is_linked and number(what) == over_nvlink else not_supported)

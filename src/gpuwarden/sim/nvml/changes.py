@@ -5,14 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpuwarden.sim import SimError, partitions
+from gpuwarden.sim.nvml import mig
 from gpuwarden.sim.nvml.abi import Code, NvmlError, number, point, put, require, target
-from gpuwarden.sim.nvml.mig import (
-    PartRef,
-    instance_address,
-    instance_of,
-    part_address,
-    part_profile,
-)
 from gpuwarden.sim.nvml.session import Session
 from gpuwarden.sim.state import Gpu, Instance, State
 
@@ -30,7 +24,7 @@ def _changing(session: Session, seen: Gpu) -> Iterator[tuple[State, Gpu]]:
         raise NvmlError(Code.INSUFFICIENT_RESOURCES) from error
 
 
-def _same(gpu: Gpu, seen: Instance) -> Instance:
+def _current_instance(gpu: Gpu, seen: Instance) -> Instance:
     return next(each for each in gpu.instances if each.serial == seen.serial)
 
 
@@ -40,7 +34,7 @@ def nvmlDeviceSetMigMode(session: Session, handle: Any, mode: Any, activation: A
     with _changing(session, seen) as (state, gpu):
         require(on == gpu.mig or not gpu.instances, Code.IN_USE)
         # Ampere's driver has to reset the GPU for it.
-        must_wait = gpu.loads or (gpu.model.capability < (9, 0) and session.has_company())
+        must_wait = gpu.loads or (gpu.model.capability < (9, 0) and session.is_open_elsewhere())
         if on != gpu.mig and gpu.model.passthrough:
             gpu.mig_pending = on
             put(activation, Code.NOT_SUPPORTED)
@@ -56,53 +50,47 @@ def nvmlDeviceCreateGpuInstanceWithPlacement(
 ) -> None:
     seen, place = session.gpu(handle), target(placement)
     require(seen.mig)
-    profile = next((each for each in seen.model.profiles if each.id == number(profile_id)), None)
-    if profile is None or place.size != profile.size or place.start not in profile.starts:
-        raise NvmlError(Code.INVALID_ARGUMENT)
+    profile = mig.profile_by_id(seen, profile_id)
+    require(place.size == profile.size and place.start in profile.starts, Code.INVALID_ARGUMENT)
     with _changing(session, seen) as (state, gpu):
         instance = partitions.add_instance(state, gpu, profile.name, place.start)
-    point(target(out), instance_address(session, gpu, instance))
+    point(target(out), mig.instance_address(session, gpu, instance))
 
 
 def nvmlGpuInstanceDestroy(session: Session, handle: Any) -> None:
-    seen, instance = instance_of(session, handle)
+    seen, instance = mig.instance_of(session, handle)
     require(not instance.slots, Code.IN_USE)
     with _changing(session, seen) as (_, gpu):
-        gpu.instances.remove(_same(gpu, instance))
-
-
-def _create_part(
-    session: Session, handle: Any, profile_id: Any, place: Any | None, out: Any
-) -> None:
-    seen, instance = instance_of(session, handle)
-    profile = part_profile(seen, instance, number(profile_id))
-    start = None if place is None else place.start
-    if place is not None:
-        require(start in profile.starts and place.size == profile.span, Code.INVALID_ARGUMENT)
-    with _changing(session, seen) as (_, gpu):
-        placed = partitions.add_part(gpu, _same(gpu, instance), profile, start)
-    point(target(out), part_address(session, gpu, instance, placed))
-
-
-def nvmlGpuInstanceCreateComputeInstance(
-    session: Session, handle: Any, profile_id: Any, out: Any
-) -> None:
-    _create_part(session, handle, profile_id, None, out)
+        gpu.instances.remove(_current_instance(gpu, instance))
 
 
 def nvmlGpuInstanceCreateComputeInstanceWithPlacement(
     session: Session, handle: Any, profile_id: Any, placement: Any, out: Any
 ) -> None:
-    _create_part(session, handle, profile_id, target(placement), out)
+    seen, instance = mig.instance_of(session, handle)
+    profile = mig.compute_profile_by_id(seen, instance, number(profile_id))
+    start = None
+    if placement is not None:
+        start, size = target(placement).start, target(placement).size
+        require(start in profile.starts and size == profile.span, Code.INVALID_ARGUMENT)
+    with _changing(session, seen) as (_, gpu):
+        instance = _current_instance(gpu, instance)
+        placed = partitions.add_compute_instance(gpu, instance, profile, start)
+    point(target(out), mig.compute_instance_address(session, gpu, instance, placed))
+
+
+def nvmlGpuInstanceCreateComputeInstance(
+    session: Session, handle: Any, profile_id: Any, out: Any
+) -> None:
+    nvmlGpuInstanceCreateComputeInstanceWithPlacement(session, handle, profile_id, None, out)
 
 
 def nvmlComputeInstanceDestroy(session: Session, handle: Any) -> None:
-    reference = session.lookup(handle, PartRef)
-    seen, instance, _ = session.resolve(reference.device)
-    assert instance is not None
+    reference = session.lookup(handle, mig.ComputeInstanceRef)
+    seen, instance = session.resolve_instance(reference.device)
     require(not any(load.pid for load in instance.loads), Code.IN_USE)
     with _changing(session, seen) as (_, gpu):
-        partitions.remove_part(_same(gpu, instance), reference.start)
+        partitions.remove_compute_instance(_current_instance(gpu, instance), reference.start)
 
 
 def nvmlDeviceSetPersistenceMode(session: Session, handle: Any, mode: Any) -> None:
@@ -111,17 +99,17 @@ def nvmlDeviceSetPersistenceMode(session: Session, handle: Any, mode: Any) -> No
 
 
 def nvmlDeviceSetComputeMode(session: Session, handle: Any, mode: Any) -> None:
-    seen, instance, member = session.compute_mode_holder(handle)
+    seen, instance, member = session.compute_mode_device(handle)
     require(instance or not seen.mig)
     with _changing(session, seen) as (_, gpu):
         if instance:
-            _same(gpu, instance).compute_modes[instance.parts[member][0]] = number(mode)
+            _current_instance(gpu, instance).compute_modes[instance.parts[member][0]] = number(mode)
         else:
             gpu.compute_mode = number(mode)
 
 
 def nvmlDeviceSetPowerManagementLimit(session: Session, handle: Any, milliwatts: Any) -> None:
-    most = session.gpu(handle).model.most_watts * 1000
-    require(most // 2 <= number(milliwatts) <= most, Code.INVALID_ARGUMENT)
+    highest = session.gpu(handle).model.max_watts * 1000
+    require(highest // 2 <= number(milliwatts) <= highest, Code.INVALID_ARGUMENT)
     with _changing(session, session.gpu(handle)) as (_, gpu):
         gpu.power_limit = number(milliwatts)

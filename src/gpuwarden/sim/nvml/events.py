@@ -1,18 +1,20 @@
-"""Event sets. Nothing from before a registration is replayed."""
+"""Event sets. A set gets no event from before its GPU was registered."""
 
 import time
 from bisect import bisect_right
 from typing import Any
 
-from gpuwarden.sim.nvml.abi import NO_INSTANCE, Code, fill, number, point, put, require, target
-from gpuwarden.sim.nvml.session import Session
+from gpuwarden.sim.nvml.abi import NO_INSTANCE, Code, fill, number, point, require, target
+from gpuwarden.sim.nvml.session import Session, getter
 
 _XID = 0x8
+
+nvmlDeviceGetSupportedEventTypes = getter(Session.gpu, lambda gpu: 0 if gpu.model.guest else _XID)
 
 
 class EventSet:
     def __init__(self) -> None:
-        # For each registered GPU, the serial of the last event that is not due any more.
+        # For each registered GPU, the serial after which events are still to be delivered.
         self.positions: dict[int, int] = {}
 
 
@@ -25,12 +27,8 @@ def nvmlEventSetFree(session: Session, events: Any) -> None:
     session.free(events, EventSet)
 
 
-def nvmlDeviceGetSupportedEventTypes(session: Session, handle: Any, out: Any) -> None:
-    put(out, 0 if session.gpu(handle).model.guest else _XID)
-
-
 def nvmlDeviceRegisterEvents(session: Session, handle: Any, types: Any, events: Any) -> None:
-    gpu = session.hardware(handle)
+    gpu = session.physical_gpu(handle)
     require(number(types) == _XID)
     session.lookup(events, EventSet).positions.setdefault(gpu.index, session.state.last_serial)
 

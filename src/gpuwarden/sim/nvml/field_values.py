@@ -1,10 +1,9 @@
-"""The batch call, whose errors hide inside a success."""
+"""The batch call, which succeeds as a whole and reports errors for each item."""
 
 import time
 from typing import Any
 
 from gpuwarden.sim.nvml.abi import Code, NvmlError, number, require, target
-from gpuwarden.sim.nvml.board import celsius
 from gpuwarden.sim.nvml.memory import remaps_rows, retires_pages
 from gpuwarden.sim.nvml.session import Session
 from gpuwarden.sim.state import Gpu
@@ -18,7 +17,7 @@ _LINK_RATES = {138: 1_000_000, 139: 500_000}
 
 
 def nvmlDeviceGetFieldValues(session: Session, handle: Any, count: Any, values: Any) -> None:
-    gpu, now = session.instant(session.gpu(handle))
+    gpu, now = session.gpu_and_time(session.gpu(handle))
     for item in target(values)[: number(count)]:
         # What a failed item holds is undefined, and so are the spare bytes of a narrow one.
         item.value.ullVal = 0x5A5A5A5A_00000007
@@ -55,7 +54,7 @@ def _value(gpu: Gpu, field: int, scope: int, now: float) -> float:
             return gpu.recovery_action
         case 82:
             require(model.hbm)
-            return celsius(gpu) + 6
+            return gpu.celsius + 6
         case 83:
             return gpu.joules_at(now) * 1000
         case 186:

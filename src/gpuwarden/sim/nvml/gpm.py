@@ -16,7 +16,8 @@ _HERTZ = 1_980_000_000
 
 
 class SampleBuffer:
-    # Not the GPU itself, which would keep a whole old state alive.
+    """A GPM sample. It names its GPU by index, since a Gpu would keep an old state alive."""
+
     gpu_index: int | None = None
     gi: int | None = None
     time = 0.0
@@ -50,15 +51,15 @@ def nvmlGpmMigSampleGet(session: Session, handle: Any, gi: Any, sample: Any) -> 
 
 def _take(session: Session, gpu: Gpu, instance: Instance | None, sample: Any) -> None:
     buffer = session.lookup(sample, SampleBuffer)
-    gpu, now = session.instant(gpu)
+    gpu, now = session.gpu_and_time(gpu)
     if instance:
         instance = next((each for each in gpu.instances if each.serial == instance.serial), None)
         require(instance, Code.INVALID_ARGUMENT)
-    engine = instance or gpu
+    sampled = instance or gpu
     require(gpu.model.gpm)
-    require(not (gpu.model.guest or gpu.gpm_fault or engine.gpm_fault), Code.UNKNOWN)
+    require(not (gpu.model.guest or gpu.gpm_fault or sampled.gpm_fault), Code.UNKNOWN)
     buffer.gpu_index, buffer.gi = gpu.index, instance.gi if instance else None
-    buffer.time, buffer.busy = now, gpu.busy_at(engine, now)
+    buffer.time, buffer.busy = now, gpu.busy_at(sampled, now)
 
 
 def nvmlGpmMetricsGet(session: Session, reference: Any) -> None:

@@ -3,7 +3,12 @@
 from typing import Any
 
 from gpuwarden.sim.nvml.abi import Code, fill, number, point, put, put_text, require, target
-from gpuwarden.sim.nvml.session import Session
+from gpuwarden.sim.nvml.session import Session, getter
+
+nvmlDeviceGetMinorNumber = getter(Session.gpu, lambda gpu: gpu.minor)
+nvmlDeviceGetPersistenceMode = getter(Session.gpu, lambda gpu: gpu.persistence)
+nvmlDeviceGetVbiosVersion = getter(Session.gpu, lambda _: "96.00.99.00.01")
+nvmlDeviceGetInforomImageVersion = getter(Session.physical_gpu, lambda _: "G520.0200.00.05")
 
 
 def nvmlInitWithFlags(session: Session, _flags: Any) -> None:
@@ -39,15 +44,11 @@ def nvmlDeviceGetCount_v2(session: Session, out: Any) -> None:
 def nvmlDeviceGetHandleByIndex_v2(session: Session, index: Any, out: Any) -> None:
     require(session.state)
     require(number(index) < len(session.listed), Code.INVALID_ARGUMENT)
-    point(target(out), session.gpu_address(session.reach(session.listed[number(index)])))
+    point(target(out), session.gpu_address(session.contact(session.listed[number(index)])))
 
 
 def nvmlDeviceGetIndex(session: Session, handle: Any, out: Any) -> None:
     put(out, session.listed.index(session.gpu(handle).index))
-
-
-def nvmlDeviceGetMinorNumber(session: Session, handle: Any, out: Any) -> None:
-    put(out, session.gpu(handle).minor)
 
 
 def nvmlDeviceGetUUID(session: Session, handle: Any, buffer: Any, length: Any) -> None:
@@ -84,34 +85,22 @@ def nvmlDeviceGetBrand(session: Session, handle: Any, out: Any) -> None:
 
 
 def nvmlDeviceGetSerial(session: Session, handle: Any, buffer: Any, length: Any) -> None:
-    gpu = session.hardware(handle)
+    gpu = session.physical_gpu(handle)
     require(gpu.model.ecc)
     put_text(buffer, length, str(1650000000000 + gpu.index))
-
-
-def nvmlDeviceGetVbiosVersion(session: Session, handle: Any, buffer: Any, length: Any) -> None:
-    session.gpu(handle)
-    put_text(buffer, length, "96.00.99.00.01")
 
 
 def nvmlDeviceGetInforomVersion(
     session: Session, handle: Any, which: Any, buffer: Any, length: Any
 ) -> None:
-    session.hardware(handle)
+    session.physical_gpu(handle)
     oem_and_ecc = {0: "2.1", 1: "7.16"}
     require(number(which) in oem_and_ecc)
     put_text(buffer, length, oem_and_ecc[number(which)])
 
 
-def nvmlDeviceGetInforomImageVersion(
-    session: Session, handle: Any, buffer: Any, length: Any
-) -> None:
-    session.hardware(handle)
-    put_text(buffer, length, "G520.0200.00.05")
-
-
 def nvmlDeviceValidateInforom(session: Session, handle: Any) -> None:
-    session.hardware(handle)
+    session.physical_gpu(handle)
 
 
 def nvmlDeviceGetCudaComputeCapability(
@@ -122,13 +111,9 @@ def nvmlDeviceGetCudaComputeCapability(
 
 
 def nvmlDeviceGetComputeMode(session: Session, handle: Any, out: Any) -> None:
-    gpu, instance, member = session.compute_mode_holder(handle)
+    gpu, instance, member = session.compute_mode_device(handle)
     mode = instance.compute_modes.get(instance.parts[member][0], 0) if instance else None
     put(out, gpu.compute_mode if mode is None else mode)
-
-
-def nvmlDeviceGetPersistenceMode(session: Session, handle: Any, out: Any) -> None:
-    put(out, session.gpu(handle).persistence)
 
 
 def nvmlDeviceGetVirtualizationMode(session: Session, handle: Any, out: Any) -> None:

@@ -19,15 +19,15 @@ def retires_pages(gpu: Gpu) -> bool:
     return gpu.model.ecc and gpu.model.capability < (8, 0)
 
 
-def permitted(session: Session, handle: Any) -> Device:
-    """The sum over a partitioned GPU is privileged."""
+def readable_device(session: Session, handle: Any) -> Device:
+    """Return the device of a handle. Only a privileged caller may read a partitioned GPU."""
     device = session.device(handle)
     require(device.instance or not device.gpu.mig or session.state.privileged, Code.NO_PERMISSION)
     return device
 
 
 def _total_reserved_used(session: Session, handle: Any) -> tuple[int, int, int]:
-    gpu, instance, _ = permitted(session, handle)
+    gpu, instance, _ = readable_device(session, handle)
     require(gpu.model.memory_mib)
     if instance:
         return gpu.profile_of(instance).memory_mib * _MIB, 0, instance.memory

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from gpuwarden.sim.compute_profiles import SLICES_BY_ENUM, ComputeProfile, id_of
 from gpuwarden.sim.models import MigProfile
-from gpuwarden.sim.nvml.abi import Code, NvmlError, fill, number, point, put, require, target
+from gpuwarden.sim.nvml.abi import Code, NvmlError, fill, first, number, point, put, require, target
 from gpuwarden.sim.nvml.session import DeviceRef, Session
 from gpuwarden.sim.state import Gpu, Instance
 
@@ -17,28 +17,29 @@ class _InstanceRef(NamedTuple):
     device: DeviceRef
 
 
-class PartRef(NamedTuple):
+class ComputeInstanceRef(NamedTuple):
     device: DeviceRef
     start: int
 
 
 def instance_of(session: Session, handle: Any) -> tuple[Gpu, Instance]:
-    gpu, instance, _ = session.resolve(session.lookup(handle, _InstanceRef).device)
-    assert instance is not None
-    return gpu, instance
+    return session.resolve_instance(session.lookup(handle, _InstanceRef).device)
 
 
-def part_address(session: Session, gpu: Gpu, instance: Instance, start: int) -> int:
-    reference = PartRef(DeviceRef(gpu.index, gpu.attachment, instance.serial), start)
+def profile_by_id(gpu: Gpu, profile_id: Any) -> MigProfile:
+    found = (each for each in gpu.model.profiles if each.id == number(profile_id))
+    return first(found, Code.INVALID_ARGUMENT)
+
+
+def compute_instance_address(session: Session, gpu: Gpu, instance: Instance, start: int) -> int:
+    reference = ComputeInstanceRef(DeviceRef(gpu.index, gpu.attachment, instance.serial), start)
     return session.allocate(reference, reusing=("part", gpu.index, instance.gi, start))
 
 
-def part_profile(gpu: Gpu, instance: Instance, profile_id: int) -> ComputeProfile:
+def compute_profile_by_id(gpu: Gpu, instance: Instance, profile_id: int) -> ComputeProfile:
     require(profile_id in map(id_of, range(len(SLICES_BY_ENUM))), Code.INVALID_ARGUMENT)
-    for profile in gpu.compute_profiles(instance):
-        if profile.id == profile_id:
-            return profile
-    raise NvmlError(Code.NOT_SUPPORTED)
+    found = (each for each in gpu.compute_profiles(instance) if each.id == profile_id)
+    return first(found, Code.NOT_SUPPORTED)
 
 
 def _partitioned(session: Session, handle: Any, *, privileged: bool = False) -> Gpu:
@@ -77,14 +78,10 @@ def nvmlDeviceGetMigDeviceHandleByIndex(
 ) -> None:
     gpu, slot = _partitioned(session, handle), number(index)
     require(slot < gpu.model.compute_slices, Code.INVALID_ARGUMENT)
-    for instance in gpu.instances:
-        if slot in instance.slots:
-            member = instance.slots.index(slot)
-            reference = DeviceRef(gpu.index, gpu.attachment, instance.serial, member)
-            # The next device in this slot gets the same handle.
-            point(target(out), session.allocate(reference, reusing=("mig", gpu.index, slot)))
-            return
-    raise NvmlError(Code.NOT_FOUND)
+    instance = first((each for each in gpu.instances if slot in each.slots), Code.NOT_FOUND)
+    reference = DeviceRef(gpu.index, gpu.attachment, instance.serial, instance.slots.index(slot))
+    # The next device in this slot gets the same handle.
+    point(target(out), session.allocate(reference, reusing=("mig", gpu.index, slot)))
 
 
 def nvmlDeviceGetGpuInstanceId(session: Session, handle: Any, out: Any) -> None:
@@ -97,14 +94,12 @@ def nvmlDeviceGetComputeInstanceId(session: Session, handle: Any, out: Any) -> N
 
 def nvmlDeviceGetAttributes_v2(session: Session, handle: Any, out: Any) -> None:
     gpu, instance, member = _mig_device(session, handle)
-    profile = gpu.profile_of(instance)
+    profile, (start, size) = gpu.profile_of(instance), instance.parts[member]
     fill(
         out,
-        multiprocessorCount=gpu.profile_of_part(
-            instance, instance.parts[member][0]
-        ).multiprocessors,
+        multiprocessorCount=gpu.compute_profile_at(instance, start).multiprocessors,
         gpuInstanceSliceCount=profile.compute_slices,
-        computeInstanceSliceCount=instance.parts[member][1],
+        computeInstanceSliceCount=size,
         memorySizeMB=profile.memory_mib,
     )
 
@@ -112,18 +107,10 @@ def nvmlDeviceGetAttributes_v2(session: Session, handle: Any, out: Any) -> None:
 def _describe_profile(session: Session, handle: Any, enum: int, out: Any) -> MigProfile:
     gpu = _partitioned(session, handle)
     require(enum < _PROFILE_ENUMS and enum not in _INVALID_ENUMS, Code.INVALID_ARGUMENT)
-    for profile in gpu.model.profiles:
-        if profile.enum == enum:
-            fill(
-                out,
-                id=profile.id,
-                sliceCount=profile.compute_slices,
-                instanceCount=profile.most,
-                multiprocessorCount=profile.multiprocessors,
-                memorySizeMB=profile.memory_mib,
-            )
-            return profile
-    raise NvmlError(Code.NOT_SUPPORTED)
+    profile = first((each for each in gpu.model.profiles if each.enum == enum), Code.NOT_SUPPORTED)
+    fill(out, id=profile.id, sliceCount=profile.compute_slices, instanceCount=profile.max_count)
+    fill(out, multiprocessorCount=profile.multiprocessors, memorySizeMB=profile.memory_mib)
+    return profile
 
 
 def nvmlDeviceGetGpuInstanceProfileInfo(session: Session, handle: Any, enum: Any, out: Any) -> None:
@@ -138,20 +125,16 @@ def nvmlDeviceGetGpuInstanceProfileInfoV(
 
 def nvmlDeviceGetGpuInstanceById(session: Session, handle: Any, gi: Any, out: Any) -> None:
     gpu = _partitioned(session, handle, privileged=True)
-    for instance in gpu.instances:
-        if instance.gi == number(gi):
-            point(target(out), instance_address(session, gpu, instance))
-            return
-    raise NvmlError(Code.NOT_FOUND)
+    instance = first((each for each in gpu.instances if each.gi == number(gi)), Code.NOT_FOUND)
+    point(target(out), instance_address(session, gpu, instance))
 
 
 def nvmlDeviceGetGpuInstances(
     session: Session, handle: Any, profile_id: Any, out: Any, count: Any
 ) -> None:
     gpu = _partitioned(session, handle, privileged=True)
-    wanted = number(profile_id)
-    require(any(each.id == wanted for each in gpu.model.profiles), Code.INVALID_ARGUMENT)
-    found = [each for each in gpu.instances if gpu.profile_of(each).id == wanted]
+    wanted = profile_by_id(gpu, profile_id)
+    found = [each for each in gpu.instances if each.profile == wanted.name]
     for position, instance in enumerate(found):
         point(out[position], instance_address(session, gpu, instance))
     put(count, len(found))
@@ -169,10 +152,7 @@ def nvmlGpuInstanceGetInfo(session: Session, handle: Any, out: Any) -> None:
 def nvmlDeviceGetGpuInstancePossiblePlacements_v2(
     session: Session, handle: Any, profile_id: Any, out: Any, count: Any
 ) -> None:
-    gpu = _partitioned(session, handle, privileged=True)
-    profile = next((each for each in gpu.model.profiles if each.id == number(profile_id)), None)
-    if profile is None:
-        raise NvmlError(Code.INVALID_ARGUMENT)
+    profile = profile_by_id(_partitioned(session, handle, privileged=True), profile_id)
     for position, start in enumerate(profile.starts):
         out[position].start, out[position].size = start, profile.size
     put(count, len(profile.starts))
@@ -183,14 +163,9 @@ def nvmlGpuInstanceGetComputeInstanceProfileInfo(
 ) -> None:
     gpu, instance = instance_of(session, handle)
     require(number(enum) not in _INVALID_ENUMS, Code.INVALID_ARGUMENT)
-    profile = part_profile(gpu, instance, id_of(number(enum)))
-    fill(
-        out,
-        id=profile.id,
-        sliceCount=profile.slices,
-        instanceCount=profile.most,
-        multiprocessorCount=profile.multiprocessors,
-    )
+    profile = compute_profile_by_id(gpu, instance, id_of(number(enum)))
+    fill(out, id=profile.id, sliceCount=profile.slices, instanceCount=profile.max_count)
+    fill(out, multiprocessorCount=profile.multiprocessors)
 
 
 nvmlGpuInstanceGetComputeInstanceProfileInfoV = nvmlGpuInstanceGetComputeInstanceProfileInfo
@@ -200,7 +175,7 @@ def nvmlGpuInstanceGetComputeInstancePossiblePlacements(
     session: Session, handle: Any, profile_id: Any, out: Any, count: Any
 ) -> None:
     require(session.state.privileged, Code.NO_PERMISSION)
-    profile = part_profile(*instance_of(session, handle), number(profile_id))
+    profile = compute_profile_by_id(*instance_of(session, handle), number(profile_id))
     for position, start in enumerate(profile.starts):
         out[position].start, out[position].size = start, profile.span
     put(count, len(profile.starts))
@@ -210,19 +185,18 @@ def nvmlGpuInstanceGetComputeInstances(
     session: Session, handle: Any, profile_id: Any, out: Any, count: Any
 ) -> None:
     gpu, instance = instance_of(session, handle)
-    wanted = part_profile(gpu, instance, number(profile_id))
-    starts = [e for e, _ in instance.parts if gpu.profile_of_part(instance, e) == wanted]
+    wanted = compute_profile_by_id(gpu, instance, number(profile_id))
+    starts = [e for e, _ in instance.parts if gpu.compute_profile_at(instance, e) == wanted]
     for position, start in enumerate(starts):
-        point(out[position], part_address(session, gpu, instance, start))
+        point(out[position], compute_instance_address(session, gpu, instance, start))
     put(count, len(starts))
 
 
 def nvmlComputeInstanceGetInfo_v2(session: Session, handle: Any, out: Any) -> None:
-    reference = session.lookup(handle, PartRef)
-    gpu, instance, _ = session.resolve(reference.device)
-    assert instance is not None
+    reference = session.lookup(handle, ComputeInstanceRef)
+    gpu, instance = session.resolve_instance(reference.device)
     starts = [start for start, _ in instance.parts]
     require(reference.start in starts, Code.INVALID_ARGUMENT)
-    profile = gpu.profile_of_part(instance, reference.start)
+    profile = gpu.compute_profile_at(instance, reference.start)
     fill(out, id=starts.index(reference.start), profileId=profile.id)
     target(out).placement.start, target(out).placement.size = reference.start, profile.span

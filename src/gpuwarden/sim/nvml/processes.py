@@ -6,7 +6,7 @@ from typing import Any
 
 from gpuwarden.sim import drivers
 from gpuwarden.sim.nvml.abi import NO_INSTANCE, Code, number, put, require, target
-from gpuwarden.sim.nvml.memory import permitted
+from gpuwarden.sim.nvml.memory import readable_device
 from gpuwarden.sim.nvml.session import Session
 
 # The pid, the memory and both instance ids. Early R535 adds the protected memory.
@@ -20,8 +20,8 @@ def _entry_of_v3(session: Session) -> struct.Struct:
 def _list(
     session: Session, handle: Any, count: Any, out: Any, *, mps: bool, entry: struct.Struct = _ENTRY
 ) -> None:
-    """Where the real library would write past the caller's buffer, this raises struct.error."""
-    gpu, instance, member = permitted(session, handle)
+    """Write a device's processes. Where NVML would overrun the buffer, raise struct.error."""
+    gpu, instance, member = readable_device(session, handle)
     found = [] if instance else [(load, NO_INSTANCE) for load in gpu.loads]
     for each in [instance] if instance else gpu.instances:
         # A slice's processes run in its last compute instance.
@@ -60,7 +60,7 @@ def nvmlDeviceGetMPSComputeRunningProcesses_v3(session: Session, *args: Any) -> 
 def nvmlDeviceGetGraphicsRunningProcesses_v2(
     session: Session, handle: Any, count: Any, _out: Any
 ) -> None:
-    permitted(session, handle)
+    readable_device(session, handle)
     put(count, 0)
 
 

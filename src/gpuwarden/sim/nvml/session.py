@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
 from gpuwarden.sim import drivers
-from gpuwarden.sim.nvml.abi import Code, NvmlError, address_in, require
+from gpuwarden.sim.nvml.abi import Code, NvmlError, address_in, first, put, put_text, require
 from gpuwarden.sim.state import OPEN_LOCK, Gpu, Instance, State, Store
 
 _T = TypeVar("_T")
 
 
 class DeviceRef(NamedTuple):
+    """What a device's handle stands for. It goes stale when the GPU is attached again."""
+
     gpu_index: int
     attachment: int
     instance_serial: int | None = None
@@ -31,6 +33,8 @@ class Device(NamedTuple):
 
 
 class Session:
+    """One process's use of the library. Its methods raise NvmlError."""
+
     def __init__(self, folder: Path, clock: Callable[[], float]) -> None:
         self.clock = clock
         # Handles, sample buffers and event sets, by the address that the caller was given.
@@ -40,7 +44,7 @@ class Session:
         self._free_addresses = itertools.count(0x1000, 0x10)
         self._opened = 0
         self._open_lock: IO[str] | None = None
-        # As the real library, it has each GPU's device file open.
+        # Like the real library, it keeps each GPU's device file open.
         self._files: list[IO[str]] = []
         self.calling = threading.local()
         self._epoch: str | None = None
@@ -80,7 +84,7 @@ class Session:
         state = self.store.current()
         return state is None or drivers.exports(state.driver_version, function)
 
-    def has_company(self) -> bool:
+    def is_open_elsewhere(self) -> bool:
         """Whether another process has the library open."""
         assert self._open_lock
         try:
@@ -100,8 +104,8 @@ class Session:
         require(state.driver_epoch == self._epoch, Code.UNINITIALIZED)
         return state
 
-    def reach(self, index: int) -> Gpu:
-        """Talk to a GPU. This blocks for as long as it hangs."""
+    def contact(self, index: int) -> Gpu:
+        """Return a GPU's state, or fail as its faults demand. It blocks while the GPU hangs."""
         call = getattr(self.calling, "name", "")
         while (gpu := self.state.gpus[index]).hanging or call in gpu.stalling:
             time.sleep(0.05)
@@ -115,8 +119,8 @@ class Session:
         require(not gpu.lost and index not in self._unattached, Code.GPU_IS_LOST)
         return gpu
 
-    def instant(self, gpu: Gpu) -> tuple[Gpu, float]:
-        """The GPU and the time, of one moment. An old load would else be counted for too long."""
+    def gpu_and_time(self, gpu: Gpu) -> tuple[Gpu, float]:
+        """Return a GPU's state and the time together, so that no old load counts for too long."""
         while True:
             state, now = self.state, self.clock()
             if self.state is state:
@@ -146,35 +150,53 @@ class Session:
         return self.allocate(reference, reusing=reference)
 
     def resolve(self, reference: DeviceRef) -> Device:
-        gpu = self.reach(reference.gpu_index)
+        gpu = self.contact(reference.gpu_index)
         require(gpu.attachment == reference.attachment, Code.INVALID_ARGUMENT)
         if reference.instance_serial is None:
             return Device(gpu, None, 0)
-        for instance in gpu.instances:
-            if instance.serial == reference.instance_serial and reference.member <= max(
-                len(instance.slots) - 1, 0
-            ):
-                return Device(gpu, instance, reference.member)
-        raise NvmlError(Code.INVALID_ARGUMENT)
+        instance = _instance_in(gpu, reference)
+        require(reference.member <= max(len(instance.slots) - 1, 0), Code.INVALID_ARGUMENT)
+        return Device(gpu, instance, reference.member)
+
+    def resolve_instance(self, reference: DeviceRef) -> tuple[Gpu, Instance]:
+        gpu = self.resolve(reference).gpu
+        return gpu, _instance_in(gpu, reference)
 
     def device(self, handle: Any) -> Device:
         return self.resolve(self.lookup(handle, DeviceRef))
 
-    def compute_mode_holder(self, handle: Any) -> Device:
-        """With MIG on, the compute mode belongs to each MIG device."""
+    def compute_mode_device(self, handle: Any) -> Device:
+        """Return a device whose compute mode is asked for. Older drivers refuse MIG devices."""
         device = self.device(handle)
         is_known = drivers.has_compute_modes_for_slices(self.state.driver_version)
         require(device.instance is None or is_known, Code.INVALID_ARGUMENT)
         return device
 
     def gpu(self, handle: Any) -> Gpu:
-        """For the calls that a MIG handle cannot make."""
+        """Return the GPU of a handle, and refuse a MIG device's handle."""
         gpu, instance, _ = self.device(handle)
         require(instance is None, Code.INVALID_ARGUMENT)
         return gpu
 
-    def hardware(self, handle: Any) -> Gpu:
-        """For the calls that a vGPU guest cannot make either."""
+    def physical_gpu(self, handle: Any) -> Gpu:
+        """Return the GPU of a handle, and refuse both a MIG device and a vGPU guest."""
         gpu = self.gpu(handle)
         require(not gpu.model.guest)
         return gpu
+
+
+def _instance_in(gpu: Gpu, reference: DeviceRef) -> Instance:
+    found = (each for each in gpu.instances if each.serial == reference.instance_serial)
+    return first(found, Code.INVALID_ARGUMENT)
+
+
+def getter(
+    find: Callable[[Session, Any], Gpu], read: Callable[[Gpu], float | str]
+) -> Callable[..., None]:
+    """Make a library function that finds the GPU of a handle, and writes one number or text."""
+
+    def function(session: Session, handle: Any, out: Any, length: Any = None) -> None:
+        value = read(find(session, handle))
+        put_text(out, length, value) if isinstance(value, str) else put(out, value)
+
+    return function

@@ -1,4 +1,4 @@
-"""Looks up the last recorded answer to a question, whatever the order of the calls."""
+"""Looks up the last recorded result of a call, whatever the order of the calls."""
 
 import contextlib
 from collections import defaultdict
@@ -15,15 +15,18 @@ _HANDLE_GETTERS = (
     "nvmlDeviceGetMigDeviceHandleByIndex",
     "nvmlDeviceGetGpuInstanceById",
 )
-# NVLink throughput. These counters are of use only as rates, so they keep their last pace.
+# NVLink throughput. These counters are used only as rates, so they grow at their last rate.
 _THROUGHPUT_IDS = range(138, 142)
 
 # A GPU's handle, and with it the id of a GPU instance for a slice.
 Device = tuple[Any, ...]
 
 
-class Answers:
-    """Raises ValueError, TypeError, LookupError or AttributeError for a malformed call."""
+class RecordedCalls:
+    """An index of recorded calls.
+
+    A malformed call raises ValueError, TypeError, LookupError or AttributeError.
+    """
 
     def __init__(self, calls: Iterable[Call]) -> None:
         self.by_function: dict[str, list[Call]] = defaultdict(list)
@@ -82,7 +85,7 @@ class Answers:
 
 
 def _with_stable_handles(calls: Iterable[Call]) -> Iterable[Call]:
-    """Gives each device one handle, since NVML does not promise the same address twice."""
+    """Give each device one handle, since NVML does not promise the same address twice."""
     first: dict[tuple[Any, ...], str] = {}
     aliases: dict[str, str] = {}
 

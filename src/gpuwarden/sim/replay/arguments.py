@@ -34,12 +34,16 @@ def members_of(output: Any) -> set[str]:
 
 
 def selects_the_same(output: Any, recorded: Any) -> bool:
+    """Whether a recorded struct is about the same sensor, fan or link as the live one."""
     names = members_of(output).intersection(_SELECTORS)
     return all(recorded.get(name) == getattr(output, name) for name in names)
 
 
 def write(output: Any, recorded: Any) -> None:
-    """Raises ValueError, TypeError, LookupError or AttributeError when the shapes differ."""
+    """Copy a recorded value into an output.
+
+    Raises ValueError, TypeError, LookupError or AttributeError when their shapes differ.
+    """
     if recorded is None or isinstance(output, ctypes.c_char_p):
         return
     if isinstance(output, ctypes.Union) and "ullVal" in recorded:

@@ -12,7 +12,7 @@ from typing import Any
 
 from gpuwarden.sim import REPLAY_FILE, SimError, holds_replay
 from gpuwarden.sim.nvml.abi import Code, NvmlError, require
-from gpuwarden.sim.replay.answers import FIELD_VALUES, METRICS, SAMPLERS, Answers, Device
+from gpuwarden.sim.replay.answers import FIELD_VALUES, METRICS, SAMPLERS, Device, RecordedCalls
 from gpuwarden.sim.replay.arguments import (
     input_of,
     is_text,
@@ -31,14 +31,14 @@ _POLL = 0.05
 
 
 class ReplayLibrary:
-    """Its attributes are C functions. Creating it raises SimError."""
+    """An NVML whose functions return recorded results. Creating it raises SimError."""
 
     def __init__(self, folder: Path, clock: Callable[[], float] = time.monotonic) -> None:
         self._folder = folder
         self._stamp = self._file_stamp()
         calls = read_recording(folder / REPLAY_FILE).phases[0].calls
         try:
-            self._answers = Answers(calls)
+            self._recorded = RecordedCalls(calls)
         except _MALFORMED as error:
             raise SimError(
                 f"the recording in {folder} has a malformed call ({error!r}); replay another"
@@ -77,7 +77,7 @@ class ReplayLibrary:
         return call
 
     def _is_missing(self, name: str) -> bool:
-        recorded = self._answers.by_function
+        recorded = self._recorded.by_function
         if name in recorded:
             return recorded[name][-1].code == _FUNCTION_NOT_FOUND
         if name in self._special:
@@ -94,7 +94,7 @@ class ReplayLibrary:
         return (status.st_ino, status.st_mtime_ns, holds_replay(self._folder))
 
     def _require_current(self) -> None:
-        """Another recording or machine in the folder looks like a reload of the driver."""
+        """Fail as after a reload of the driver if the folder now holds something else."""
         require(self._file_stamp() == self._stamp, Code.UNINITIALIZED)
 
     def _code_of(self, call: Call) -> int:
@@ -108,7 +108,7 @@ class ReplayLibrary:
             time.sleep(_POLL)
 
     def _answer(self, name: str, *args: Any) -> int:
-        """Any getter: by-value arguments pick the recorded call, which fills in the others."""
+        """Replay a getter. By-value arguments pick the recorded call, which fills the others."""
         outputs = {i: out for i, each in enumerate(args) if (out := output_of(each)) is not None}
         inputs = {
             position: input_of(each)
@@ -129,9 +129,9 @@ class ReplayLibrary:
         return _check_room(name, args, outputs)
 
     def _choose(self, name: str, inputs: dict[int, object], outputs: dict[int, Any]) -> Call:
-        calls = self._answers.matching(name, inputs)
+        calls = self._recorded.matching(name, inputs)
         if not calls and name == HANDLE_BY_INDEX:
-            count = self._answers.by_function["nvmlDeviceGetCount_v2"][-1].arguments[0]
+            count = self._recorded.by_function["nvmlDeviceGetCount_v2"][-1].arguments[0]
             require(inputs[0] in range(count), Code.INVALID_ARGUMENT)
             self._hang()  # a bundle leaves out the GPUs that hang
         is_slot = name == "nvmlDeviceGetMigDeviceHandleByIndex"
@@ -152,19 +152,19 @@ class ReplayLibrary:
 
     def _get_field_values(self, handle: Any, count: Any, values: Any) -> int:
         device = str(input_of(handle))
-        calls = self._answers.matching(FIELD_VALUES, {0: device})
+        calls = self._recorded.matching(FIELD_VALUES, {0: device})
         require(calls)
         if code := self._code_of(calls[0]):
             return code
         for item in output_of(values)[: input_of(count)]:
             key = (device, item.fieldId, item.scopeId)
-            self._write_item(item, self._answers.field_values.get(key))
-            if rate := self._answers.rates.get(key):
+            self._write_item(item, self._recorded.field_values.get(key))
+            if rate := self._recorded.rates.get(key):
                 item.value.ullVal += round(rate * (self._clock() - self._began))
         return Code.SUCCESS
 
     def _write_item(self, item: Any, recorded: dict[str, Any] | None) -> None:
-        """One item of a batch. Its bytes are kept, since a cycle asks for thousands."""
+        """Write one item of a batch. Its bytes are cached, since a cycle asks for thousands."""
         if recorded is None:
             item.nvmlReturn = Code.NOT_SUPPORTED
         elif known := self._item_bytes.get(id(recorded)):
@@ -182,7 +182,7 @@ class ReplayLibrary:
 
     def _take_sample(self, name: str, *args: Any) -> int:
         *device, sample = map(input_of, args)
-        calls = self._answers.matching(name, dict(enumerate(device)))
+        calls = self._recorded.matching(name, dict(enumerate(device)))
         require(calls)
         self._samples[sample] = tuple(device)
         return self._code_of(calls[0])
@@ -192,21 +192,21 @@ class ReplayLibrary:
         older, newer = (self._samples.get(input_of(e)) for e in (request.sample1, request.sample2))
         if newer is None or older != newer:
             return Code.INVALID_ARGUMENT
-        code = self._answers.metrics_codes.get(newer, Code.NOT_SUPPORTED)
-        has_values = any(device == newer for device, _ in self._answers.metrics)
+        code = self._recorded.metrics_codes.get(newer, Code.NOT_SUPPORTED)
+        has_values = any(device == newer for device, _ in self._recorded.metrics)
         # An invalid argument among successes was about one unknown metric.
         if code and not (code == Code.INVALID_ARGUMENT and has_values):
             return code
         for item in request.metrics[: request.numMetrics]:
-            self._write_item(item, self._answers.metrics.get((newer, item.metricId)))
+            self._write_item(item, self._recorded.metrics.get((newer, item.metricId)))
         return Code.SUCCESS
 
     def _register_events(self, handle: Any, _types: Any, events: Any) -> int:
         device = input_of(handle)
-        calls = self._answers.matching("nvmlDeviceRegisterEvents", {0: device})
+        calls = self._recorded.matching("nvmlDeviceRegisterEvents", {0: device})
         if code := self._code_of(calls[0]) if calls else 0:
             return code
-        waits = self._answers.by_function.get(_WAIT, ())
+        waits = self._recorded.by_function.get(_WAIT, ())
         recorded = (each.arguments[1] for each in waits if each.code == 0)
         queue = self._events.setdefault(input_of(events), deque())
         queue.extend(each for each in recorded if each["device"] == device)
@@ -221,7 +221,7 @@ class ReplayLibrary:
 
 
 def _check_room(name: str, args: tuple[Any, ...], outputs: dict[int, Any]) -> int:
-    """A list comes as an array, or a null pointer, beside a count that has just been written."""
+    """Return INSUFFICIENT_SIZE if the count just written exceeds the caller's array."""
     counts = [each.value for each in outputs.values() if isinstance(each, ctypes.c_uint)]
     rooms = [len(e) for e in outputs.values() if isinstance(e, ctypes.Array) and not is_text(e)]
     # For placements, a null pointer is the way to ask for the count.

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from gpuwarden.sim import MACHINE_FILE, REPLAY_FILE, SimError
+from gpuwarden.sim import DCGM_LIBRARY_FILE, MACHINE_FILE, REPLAY_FILE, SimError
 
 MAX_BYTES = 64 * 2**20
 _REMEDY = "give a file from 'make hardware' or 'gpuwarden doctor --bundle'"
@@ -15,7 +15,7 @@ _COUNT = "nvmlDeviceGetCount_v2"
 
 
 class Call(Struct, frozen=True, omit_defaults=True):
-    """The arguments are as the call left them. Without a `code` it never returned."""
+    """One NVML call, with the arguments as it left them. Without a `code` it never returned."""
 
     function: str
     arguments: list[Any]
@@ -37,6 +37,8 @@ class Phase(Struct, frozen=True):
 
 
 class Recording(Struct, frozen=True, kw_only=True):
+    """The contents of a recording's file."""
+
     version: int = 1
     # What was recorded, in the words of whoever did it.
     origin: str = ""
@@ -82,7 +84,7 @@ class _Bundle(Struct):
 
 
 def read_recording(path: Path) -> Recording:
-    """A bundle becomes a recording with one phase. Raises SimError."""
+    """Read a recording, or a bundle as a recording with one phase. Raises SimError."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -99,7 +101,7 @@ def read_recording(path: Path) -> Recording:
         else:
             recording = _from_bundle(msgspec.json.decode(content, type=_Bundle), path)
     except (ValueError, RecursionError) as error:
-        raise SimError(f"{path} is no recording ({str(error)[:200]}); {_REMEDY}") from error
+        raise SimError(f"{path} is not a recording ({str(error)[:200]}); {_REMEDY}") from error
     if not recording.phases or not all(phase.calls for phase in recording.phases):
         raise SimError(f"{path} has no NVML calls; {_REMEDY}")
     return recording
@@ -116,7 +118,7 @@ def install(path: Path, phase_name: str | None, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(msgspec.json.encode(Recording(phases=[Phase(phase.name, phase.calls)])))
         draft.replace(folder / REPLAY_FILE)
-        for name in (MACHINE_FILE, "libdcgm.so.4"):
+        for name in (MACHINE_FILE, DCGM_LIBRARY_FILE):
             (folder / name).unlink(missing_ok=True)
     except OSError as error:
         raise SimError(
