@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from gpuwarden.driver.worker.dcgm import abi, values
-from gpuwarden.driver.worker.dcgm.engine import Answer
+from gpuwarden.driver.worker.dcgm.engine import FieldValue
 from gpuwarden.driver.worker.dcgm.reader import EntityReader
 from gpuwarden.driver.worker.read_result import ReadResult
 from gpuwarden.model import catalogue
@@ -81,7 +81,7 @@ def test_the_structs_have_the_documented_sizes_and_version_words():
 )
 def test_only_readings_become_values(name, status, content, value):
     field, findings = catalogue.FIELDS[f"DCGM_FI_{name}"], ReadResult()
-    if (reading := values.reading_of(Answer(status, 0, content))) is not None:
+    if (reading := values.reading_of(FieldValue(status, 0, content))) is not None:
         values.record(field, reading, findings)
     assert findings.values.get(field.name) == value
 
@@ -96,12 +96,12 @@ def test_only_readings_become_values(name, status, content, value):
     ],
 )
 def test_a_value_is_stuck_only_beside_peers_that_are_not(second, stuck):
-    guard = values.StuckGuard()
-    guard.take({"dram": 0.5, "sm": 0.2, "full": 1})
-    guard.take(second)
-    assert guard.stuck.keys() == stuck
-    guard.take({"dram": 0.6, "sm": 0})
-    assert not guard.stuck
+    detector = values.StuckDetector()
+    detector.take({"dram": 0.5, "sm": 0.2, "full": 1})
+    detector.take(second)
+    assert detector.stuck.keys() == stuck
+    detector.take({"dram": 0.6, "sm": 0})
+    assert not detector.stuck
 
 
 def test_profiling_that_is_asked_for_late_warms_up(monkeypatch):

@@ -96,7 +96,7 @@ def test_the_operators_table_holds_for_stored_verdicts_too(two):
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [("48", "no rule"), ("9-3=none", "no rule"), ("48=rest", "mean reset")]
+    ("text", "cause"), [("48", "not a rule"), ("9-3=none", "not a rule"), ("48=rest", "mean reset")]
 )
 def test_a_bad_table_is_refused(text, cause):
     with pytest.raises(InputError, match=f"--xid-actions: .*{cause}"):

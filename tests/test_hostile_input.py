@@ -13,10 +13,10 @@ from gpuwarden.base.errors import InputError
 from gpuwarden.base.yaml_files import read_yaml
 from gpuwarden.cli.mig_files import read_layouts
 from gpuwarden.dcgm_exporter.yaml_config import read_yaml_config
-from gpuwarden.driver.gpu_list import GpuList
+from gpuwarden.driver.known_gpus import GpuList
 from gpuwarden.health.kernel_log import KernelLog
 from gpuwarden.health.state_file import HealthFile
-from gpuwarden.host.processes import Process, parse_cgroup
+from gpuwarden.host.processes import HostProcess, parse_cgroup
 from gpuwarden.integrations.slurm.conf_syntax import ConfError, ConfReader
 from gpuwarden.integrations.slurm.gres_detail import parse_grants
 from gpuwarden.integrations.slurm.gres_order import gres_order
@@ -208,7 +208,7 @@ def test_a_cgroup_that_repeats_the_start_of_a_pods():
 
 def test_numbers_that_no_kernel_prints(tmp_path):
     write(tmp_path / "proc/1/status", f"PPid:\t{'9' * 5000}\n")
-    assert Process(tmp_path / "proc", 1).parent is None
+    assert HostProcess(tmp_path / "proc", 1).parent is None
     for text in ("inf", "nan", "-1", "9" * 400):
         write(tmp_path / "proc/uptime", f"{text} 1\n")
         assert KernelLog(tmp_path).uptime() is None

@@ -19,7 +19,7 @@ from gpuwarden.base.yaml_files import read_yaml
 from gpuwarden.cli.mig_files import read_layouts
 from gpuwarden.dcgm_exporter.yaml_config import read_yaml_config
 from gpuwarden.health.kernel_log import KernelLog
-from gpuwarden.host.processes import Process
+from gpuwarden.host.processes import HostProcess
 from gpuwarden.integrations.slurm.conf_syntax import ConfError, ConfReader
 from gpuwarden.integrations.slurm.gres_detail import parse_grants
 from gpuwarden.integrations.slurm.gres_order import gres_order
@@ -302,7 +302,7 @@ def test_no_file_of_a_process_is_cut_in_the_middle_of_a_value(tmp_path, excess):
     size = 256 * KIB + excess
     write(tmp_path / "1/environ", "A=b\0" + "\0SLURM_JOB_GPUS=0,1".rjust(size - 4, "x"))
     write(tmp_path / "1/cgroup", "\n0::/slurm/job_1234".rjust(size, "x"))
-    process = Process(tmp_path, 1)
+    process = HostProcess(tmp_path, 1)
     found = process.environ.get("SLURM_JOB_GPUS"), process.origin and process.origin.job
     assert found == ((None, None) if excess else ("0,1", "1234"))
     assert process.environ["A"] == "b"

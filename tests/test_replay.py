@@ -13,9 +13,8 @@ import pytest
 
 from gpuwarden.driver.protocol import ReadConfig
 from gpuwarden.driver.worker.__main__ import _forward_commands
-from gpuwarden.driver.worker.call_trace import CallsByThread, trace_calls
 from gpuwarden.driver.worker.errors import DriverGoneError
-from gpuwarden.driver.worker.recorder import Recorder
+from gpuwarden.driver.worker.recorder import CallsByThread, Recorder, trace_calls
 from gpuwarden.model.selector import parse_selector
 from gpuwarden.sim import SimError
 from gpuwarden.sim.replay import recording

@@ -8,8 +8,8 @@ import pytest
 from msgspec.structs import replace
 
 from gpuwarden.driver.worker import collector
+from gpuwarden.driver.worker.collector import GpuTask
 from gpuwarden.driver.worker.gpu import GpuReader
-from gpuwarden.driver.worker.gpu_task import GpuTask
 from gpuwarden.driver.worker.thread_pool import ThreadPool
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import Status

@@ -6,7 +6,7 @@ from collections import deque
 import pynvml
 import pytest
 
-from gpuwarden.driver.worker.gpu_task import GpuTask
+from gpuwarden.driver.worker.collector import GpuTask
 from gpuwarden.driver.worker.thread_pool import ThreadPool
 from gpuwarden.driver.worker.xids import XidBuffer, XidWatcher
 from rigs.agent import TIMEOUT, wait_for
@@ -17,15 +17,16 @@ from rigs.health import healthy, issues, xids
 def rig(node):
     node.machine.create("h100")
     node.start()
-    node.wakings = []
-    node.buffer = XidBuffer(lambda: node.wakings.append(1))
+    node.wake_ups = []
+    node.buffer = XidBuffer(lambda: node.wake_ups.append(1))
     node.watcher = XidWatcher(node.buffer)
     node.watcher.follow(pynvml.nvmlDeviceGetHandleByIndex(0), "GPU-x")
     node.objects = node.tap.library.session.objects
-    threads, node.before = threading.active_count(), len(node.objects)
+    threads, node.before = set(threading.enumerate()), len(node.objects)
     yield node
     the_event_set = 1
-    assert (threading.active_count(), len(node.objects)) == (threads, node.before + the_event_set)
+    assert set(threading.enumerate()) <= threads
+    assert len(node.objects) == node.before + the_event_set
 
 
 def test_a_thousand_rounds_leak_nothing_and_each_call_may_be_repeated(rig):
@@ -61,7 +62,7 @@ def test_a_storm_that_nobody_reads_is_one_entry_and_blocks_nothing(rig):
     rig.machine.fault("0", "xid=1234")
     rig.watcher.pump()
     found = [(each.code, each.count) for each in rig.buffer.take().xids]
-    assert (found, len(rig.wakings)) == ([(62, 1), (45, 10_000), (999, 1)], 1)
+    assert (found, len(rig.wake_ups)) == ([(62, 1), (45, 10_000), (999, 1)], 1)
 
 
 def test_a_watcher_that_is_stuck_in_the_driver_is_not_doubled(rig):
@@ -80,7 +81,7 @@ def test_a_watcher_that_is_stuck_in_the_driver_is_not_doubled(rig):
 
 
 def test_one_thread_does_all_until_it_is_stuck():
-    release, done, before = threading.Event(), [], threading.active_count()
+    release, done, before = threading.Event(), [], set(threading.enumerate())
     pool = ThreadPool(lambda: None, timeout=0)
     pool.put([lambda: done.append(threading.get_ident())] * 8)
     wait_for(lambda: len(done) == 8)
@@ -90,7 +91,7 @@ def test_one_thread_does_all_until_it_is_stuck():
     pool.put([lambda: done.append("later")])
     wait_for(lambda: "later" in done)
     release.set()
-    wait_for(lambda: threading.active_count() == before + 1)
+    wait_for(lambda: len(set(threading.enumerate()) - before) == 1)
 
 
 def test_a_partitioned_gpu_registers_once_however_its_slices_change(node):
@@ -136,13 +137,13 @@ def test_a_bug_in_one_fetch_does_not_end_the_fetching(node, capsys):
     node.machine.create("h100")
     node.start()
     node.cycle()
-    lane = GpuTask(node.readers[0], deque())
+    task = GpuTask(node.readers[0], deque())
     node.tap.hooks["nvmlEventSetWait_v2"] = lambda *_: 1 / 0
     for _ in range(2):
-        lane.begin_listening()()
+        task.begin_listening()()
     del node.tap.hooks["nvmlEventSetWait_v2"]
     node.machine.fault("0", "xid=31")
-    lane.begin_listening()()
+    task.begin_listening()()
     assert [each.code for each in node.events.take().xids] == [31]
     assert capsys.readouterr().err.count("ZeroDivisionError") == 1
 

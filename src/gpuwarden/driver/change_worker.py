@@ -1,4 +1,4 @@
-"""Has a worker of its own change GPUs, so that a call which hangs costs nothing but that worker."""
+"""Changes GPUs through a separate worker, so that a call which hangs costs only that worker."""
 
 from gpuwarden.base.errors import ActionError, NoAnswerError
 from gpuwarden.driver.process import Launcher, WorkerGoneError, WorkerProcess
@@ -7,12 +7,14 @@ from gpuwarden.driver.supervisor import KILL_TIMEOUT, START_LIMIT
 from gpuwarden.model.operations import Answer, Operation, Read
 from gpuwarden.model.sample import Outage
 
-READ_DEADLINE = 5.0
+READ_TIMEOUT = 5.0
 # A change of the MIG mode may reset the GPU.
-CHANGE_DEADLINE = 30.0
+CHANGE_TIMEOUT = 30.0
 
 
 class ChangeWorker:
+    """Carries out the operations of a repair. Its process starts with the first one."""
+
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
         self._worker: WorkerProcess | None = None
@@ -25,14 +27,14 @@ class ChangeWorker:
         return bool(self._killed)
 
     async def do(self, operation: Operation) -> Answer:
-        """Raises ActionError, or NoAnswerError."""
-        deadline = READ_DEADLINE if isinstance(operation, Read) else CHANGE_DEADLINE
+        """Carry out an operation. Raises ActionError, or NoAnswerError if the result is unknown."""
+        timeout = READ_TIMEOUT if isinstance(operation, Read) else CHANGE_TIMEOUT
         try:
             if self._worker is None:
                 self._worker = self._launcher.start(ChangeConfig()).__enter__()
                 await self._answer(self._worker, START_LIMIT)
             self._worker.send(operation)
-            answer = await self._answer(self._worker, deadline)
+            answer = await self._answer(self._worker, timeout)
         except (OSError, WorkerGoneError) as error:  # OSError includes TimeoutError
             await self.close()
             cause = "no answer in time" if isinstance(error, TimeoutError) else "its worker died"
@@ -42,7 +44,7 @@ class ChangeWorker:
         return answer
 
     async def close(self) -> None:
-        """The next operation starts another worker."""
+        """Kill the worker, so that it closes the driver. The next operation starts another."""
         if worker := self._worker:
             self._worker = None
             worker.__exit__()

@@ -19,6 +19,8 @@ class _Totals:
 
 
 class GpuRecord:
+    """One GPU's last report and status, and the busy time of its devices."""
+
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         # Why it is down; empty while it is up.
@@ -41,7 +43,7 @@ class GpuRecord:
         self.gpu, self.report, self.problem = report.gpu, report, ""
         self.status, self.answered = Status.UP, now
         self._read_at = round(report.ended + wall_offset, 3)
-        # A slice that is gone takes its totals along, unless we merely failed to see it.
+        # A slice that is gone loses its totals, unless the reading may have missed it.
         before = self._totals
         self._totals = dict(before) if report.layout_problem else {}
         for part, readings in self._parts():
@@ -68,6 +70,7 @@ class GpuRecord:
         )
 
     def devices(self, selector: Selector) -> Iterator[Device]:
+        """Yield the GPU and its slices as far as they are watched, without values if it is down."""
         up = not self.problem
         board = self.report.board if up else _NO_READINGS
         whole = 1.0 if self.report.partitioned is False else None
@@ -99,7 +102,7 @@ class GpuRecord:
 
 
 def _busy_seconds(readings: Readings, totals: _Totals) -> float | None:
-    """A counter that stood still while nothing was measured would read as idleness."""
+    """Return the total only while it is measured, since a standstill would read as idleness."""
     measuring = readings.busy_seconds is not None or readings.profiling is ProfilingState.WARMING
     if not measuring or totals.busy_seconds is None:
         return None

@@ -15,13 +15,13 @@ from gpuwarden.model.snapshot import Device
 from gpuwarden.model.units import Drop
 
 # A worker reports a hang sooner. This holds even if workers die or change meanwhile.
-LONGEST_SILENCE = 9.5
+MAX_SILENCE = 9.5
 _TOO_OLD = "its last reading is too old"
 _UNLISTED = "NVML no longer lists it"
 
 
 class GpuTable:
-    """GPUs are kept by UUID, since an index can pass to another GPU."""
+    """The latest state of each GPU. It is kept by UUID, since an index can pass to another GPU."""
 
     def __init__(
         self, selector: Selector, known_gpus: KnownGpus, device_files: DeviceFiles
@@ -32,12 +32,12 @@ class GpuTable:
         self._named: dict[str, GpuRecord] = {}
         self._nameless: dict[int, GpuRecord] = {}
         self.dropped = Counter[Drop]()
-        # Whether every GPU that NVML lists has been heard of.
+        # Whether every GPU that NVML lists has been reported.
         self.complete = False
         self._is_from_memory = False
 
     def take(self, sample: Sample, wall_offset: float) -> None:
-        """`wall_offset` is how far the wall clock is ahead of the sample's."""
+        """Apply a sample. `wall_offset` is how far the wall clock is ahead of the monotonic one."""
         if self._is_from_memory:
             self._named, self._is_from_memory = {}, False
         for report in sample.reports:
@@ -56,42 +56,44 @@ class GpuTable:
         listed = [record for record in self.records() if record.is_listed]
         self.complete = [record.gpu.index for record in listed] == list(range(sample.gpu_count))
         if self.complete:
-            self._recall_names(listed)
+            self._fill_in_names(listed)
 
     def withdraw(self, problem: str, *, is_release: bool = False) -> None:
-        """Every GPU keeps its identity and loses its values."""
-        if not self.records():  # so that their stored verdicts show, even without a driver
+        """Remove every GPU's values because the source is down. Each keeps its identity."""
+        if not self.records():  # so that their stored issues show, even without a driver
             self._named = {gpu.uuid: GpuRecord(gpu) for gpu in self._known_gpus.saved}
             self._is_from_memory = True
         for record in self.records():
             if record.is_listed:
-                was_well = record.status in (Status.UP, Status.RELEASED)
-                record.go_down(Status.RELEASED if is_release and was_well else None, problem)
+                was_up = record.status in (Status.UP, Status.RELEASED)
+                record.go_down(Status.RELEASED if is_release and was_up else None, problem)
 
     def expire(self, now: float) -> float:
         """Withdraw the values of GPUs that are silent. Returns when the next one may be."""
         for record in self.records():
-            if not record.problem and now >= record.answered + LONGEST_SILENCE:
-                # The silence may be our own, which is no evidence against the GPU.
+            if not record.problem and now >= record.answered + MAX_SILENCE:
+                # The silence may be the agent's own, which is no evidence against the GPU.
                 record.go_down(None, _TOO_OLD)
         answered = [record.answered for record in self.records() if not record.problem]
-        return min(answered, default=math.inf) + LONGEST_SILENCE
+        return min(answered, default=math.inf) + MAX_SILENCE
 
     def records(self) -> list[GpuRecord]:
         records = [*self._named.values(), *self._nameless.values()]
         return sorted(records, key=lambda record: record.gpu.index)
 
     def devices(self) -> tuple[Device, ...]:
+        """List the watched GPUs and slices, as yet without health or owners."""
         return tuple(each for record in self.records() for each in record.devices(self._selector))
 
     def states(self) -> list[GpuState]:
+        """List the GPUs for the health checks."""
         return [each.state() for each in self.records() if self._selector.concerns(each.gpu)]
 
     def _record_for(self, report: GpuReport) -> GpuRecord:
         index, uuid = report.gpu.index, report.gpu.uuid
         here = [record for record in self._named.values() if record.gpu.index == index]
         if not uuid:
-            # A new worker cannot name a GPU that is down, but we knew it from the last one.
+            # A new worker cannot name a GPU that is down, but the last one did.
             last = next((each for each in here if each.is_listed), None)
             return last or self._nameless.setdefault(index, GpuRecord(Gpu(index)))
         self._nameless.pop(index, None)
@@ -104,7 +106,7 @@ class GpuTable:
         return self._named[uuid]
 
     def _unlist(self, record: GpuRecord) -> None:
-        """Take it for lost, unless it is or was merely hidden from our container."""
+        """Mark a GPU as lost, unless it is or was merely hidden from the agent's container."""
         if withheld := self._why_withheld(record.gpu):
             record.go_down(None, withheld)
         elif record.is_listed:
@@ -117,7 +119,7 @@ class GpuTable:
         path = self._device_files.path_of(gpu.minor)
         return f"{HIDDEN}, which cannot open {path}; give its container every GPU, and restart it"
 
-    def _recall_names(self, listed: list[GpuRecord]) -> None:
+    def _fill_in_names(self, listed: list[GpuRecord]) -> None:
         named = [record.gpu for record in listed if record.gpu.uuid]
         for index, record in list(self._nameless.items()):
             gpu = self._known_gpus.name(index, len(listed), named)
@@ -142,5 +144,5 @@ def _check_silence(record: GpuRecord, taken: float) -> None:
         record.missed_since = math.inf
         return
     record.missed_since = min(record.missed_since, taken)
-    if taken >= max(record.answered + LONGEST_SILENCE, record.missed_since + READ_DEADLINE):
+    if taken >= max(record.answered + MAX_SILENCE, record.missed_since + READ_DEADLINE):
         record.go_down(Status.HUNG, "it has stopped answering")

@@ -1,4 +1,4 @@
-"""Names a GPU that has not answered since the agent started."""
+"""Remembers the GPUs of this boot, to name one that has not answered since the agent started."""
 
 import asyncio
 import contextlib
@@ -10,10 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+import msgspec
+from msgspec import Struct
+
 from gpuwarden.base import state_files
 from gpuwarden.base.threads import SerialIO, start_thread
 from gpuwarden.base.timeouts import wait_event
-from gpuwarden.driver.gpu_list import GpuList
 from gpuwarden.host import procfs
 from gpuwarden.model.devices import Gpu
 
@@ -22,9 +24,43 @@ log = logging.getLogger(__name__)
 _PROCFS_TIMEOUT = 0.1
 _IO_TIMEOUT = 5.0
 _RETRY = 5.0
+_VERSION = 1
+
+
+class _Saved(Struct):
+    version: int
+    boot_id: str
+    gpus: list[Gpu]
+
+
+class GpuList:
+    """The file gpus.json. If it is damaged, too new or from another boot, it counts as empty."""
+
+    def __init__(self, state_dir: Path, boot_id: str | None) -> None:
+        self.path = state_dir / "gpus.json"
+        self._boot_id = boot_id
+
+    def load(self) -> list[Gpu]:
+        """Read the GPUs of this boot. Raises OSError."""
+        try:
+            saved = state_files.read(self.path, _Saved, _VERSION)
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            return []
+        # GPUs may have been swapped between boots.
+        return saved.gpus if saved.boot_id == self._boot_id else []
+
+    def save(self, gpus: list[Gpu]) -> None:
+        """Write the GPUs, unless the boot id is unknown. Raises OSError."""
+        if self._boot_id is None:
+            return
+        state_files.make_folder(self.path.parent)
+        encoded = msgspec.json.encode(_Saved(_VERSION, self._boot_id, gpus))
+        state_files.write_atomically(self.path, encoded)
 
 
 class KnownGpus:
+    """Keeps gpus.json up to date, and falls back on the kernel driver's list."""
+
     def __init__(
         self, folder: Path, boot_id: str | None, driver_root: Path, *, read_only: bool
     ) -> None:
@@ -37,14 +73,14 @@ class KnownGpus:
         self._on_disk: list[Gpu] | None = None
         self._changed = asyncio.Event()
         self._from_kernel: Future[list[Gpu]] | None = None
-        self._complained = False
+        self._has_logged_error = False
 
     @property
     def saved(self) -> Sequence[Gpu]:
         return self._saved
 
     def name(self, index: int, count: int, answering: Sequence[Gpu]) -> Gpu | None:
-        """From the first list that has the right length and agrees with every GPU that answers."""
+        """Identify the GPU at an index, from a list of `count` that agrees with all that answer."""
 
         def fits(listed: list[Gpu]) -> bool:
             uuids = {gpu.index: gpu.uuid for gpu in listed}
@@ -56,7 +92,7 @@ class KnownGpus:
         return listed[index] if fits(listed) else None
 
     def missing(self, listed: Sequence[Gpu]) -> list[Gpu]:
-        """The GPUs seen earlier in this boot that NVML has stopped listing."""
+        """Return the GPUs seen earlier in this boot that NVML has stopped listing."""
         saved, uuids = {gpu.uuid: gpu for gpu in self._saved}, {gpu.uuid for gpu in listed}
         if not uuids < saved.keys():  # also when this is another set of GPUs altogether
             return []
@@ -70,17 +106,18 @@ class KnownGpus:
             self._changed.set()
 
     async def load(self) -> None:
-        with self._complaining("read"):
+        with self._logging_errors("read"):
             self._saved = self._on_disk = await self._io.run(self._file.load)
 
     async def save(self) -> None:
         gpus = self._saved
         if not self._is_read_only and self._on_disk not in (None, gpus):
-            with self._complaining("write"):
+            with self._logging_errors("write"):
                 await self._io.run(partial(self._file.save, gpus))
                 self._on_disk = gpus
 
     async def keep_saving(self) -> NoReturn:
+        """Write the list whenever it changes, and retry a read or write that has failed."""
         while True:
             self._changed.clear()
             await (self.load() if self._on_disk is None else self.save())
@@ -88,16 +125,16 @@ class KnownGpus:
             await wait_event(math.inf if is_done else _RETRY, self._changed)
 
     @contextlib.contextmanager
-    def _complaining(self, verb: str) -> Iterator[None]:
+    def _logging_errors(self, verb: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            if not self._complained:
+            if not self._has_logged_error:
                 log.warning(
                     "a GPU that is lost may have no UUID after a restart: cannot %s %s: %s",
                     *(verb, self._file.path, state_files.explain(error)),
                 )
-            self._complained = True
+            self._has_logged_error = True
 
     def _kernel_list(self) -> list[Gpu]:
         reading = self._from_kernel

@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
+from gpuwarden.base.backoff import Backoff
 from gpuwarden.driver.process import Launcher, WorkerGoneError, WorkerProcess
 from gpuwarden.driver.protocol import (
     ListProcesses,
@@ -38,7 +39,7 @@ _TRACE_INTERVAL = 0.5
 
 
 class GpuResponses:
-    """Which of the watched GPUs answer one worker."""
+    """Tracks which of the watched GPUs answer one worker."""
 
     def __init__(self, selector: Selector) -> None:
         self._selector = selector
@@ -57,8 +58,8 @@ class GpuResponses:
     def down(self) -> frozenset[int]:
         return self.indexes(Status.LOST, Status.AWAITING_RESET, Status.UNREADABLE)
 
-    def covers_the_down_of(self, other: "GpuResponses") -> bool:
-        """With another number of GPUs, the indexes mean others."""
+    def has_checked_all_down_in(self, other: "GpuResponses") -> bool:
+        """Whether each GPU that is down there has a report here, under the same numbering."""
         return self._count == other._count and other.down <= self._latest.keys()
 
     @property
@@ -66,7 +67,7 @@ class GpuResponses:
         return {each.gpu.uuid for each in self._watched() if each.status is Status.UP}
 
     @property
-    def heard_of(self) -> set[str]:
+    def reported(self) -> set[str]:
         return {each.gpu.uuid for each in self._latest.values()}
 
     def indexes(self, *statuses: Status) -> frozenset[int]:
@@ -98,7 +99,7 @@ class ProbeWorker:
         try:
             with self._launcher.start(config) as self._last:
                 # A GPU that has begun to hang would delay the result, so do not wait for all.
-                while not (responses.complete or responses.covers_the_down_of(running)):
+                while not (responses.complete or responses.has_checked_all_down_in(running)):
                     message = await self._last.receive(timeout)
                     if not isinstance(message, Sample):
                         break
@@ -128,8 +129,8 @@ class NvmlSupervisor(Supervisor):
         self._with_processes = False
         self._probe_worker = ProbeWorker(launcher, reading)
         self._responses = GpuResponses(reading.selector)
-        # For each GPU that has not answered since: when, and the pause before the next time.
-        self._replaced_for: dict[str, tuple[float, float]] = {}
+        # For each GPU that has not answered since: when the worker may next be replaced for it.
+        self._replaced_for: dict[str, tuple[float, Backoff]] = {}
 
     @property
     def is_stuck(self) -> bool:
@@ -142,7 +143,7 @@ class NvmlSupervisor(Supervisor):
 
     async def transcribe(self, hanging: frozenset[int]) -> CallTrace:
         if self._release_wanted.is_set() or self.abandoned:
-            return await super().transcribe(hanging)
+            return CallTrace(problem="the driver is released, or a worker is stuck in it")
         reading = replace(self._reading, interval=_TRACE_INTERVAL, fields=tuple(catalogue.FIELDS))
         try:
             worker = self._launcher.start(TraceConfig(reading, hanging))
@@ -178,19 +179,20 @@ class NvmlSupervisor(Supervisor):
             await asyncio.sleep(PROBE_PERIOD)
             while not responses.complete:  # noqa: ASYNC110 (only at first)
                 await asyncio.sleep(PROBE_PERIOD / 16)
-            if not (responses.down or self.expected - responses.heard_of):
+            if not (responses.down or self.expected - responses.reported):
                 continue
             found = await self._probe_worker.probe(responses, START_LIMIT)
             now = time.monotonic()
-            found -= {uuid for uuid, (at, pause) in self._replaced_for.items() if now < at + pause}
+            found -= {uuid for uuid, (due, _) in self._replaced_for.items() if now < due}
             if found - responses.answering:
                 self._send(Recheck())
                 await asyncio.sleep(RECHECK_TIMEOUT)
             if returned := found - responses.answering:
                 for uuid in returned:
                     # Short at first: it may just be lost again while the new worker starts.
-                    _, pause = self._replaced_for.get(uuid, (now, PROBE_PERIOD / 4))
-                    self._replaced_for[uuid] = (now, min(4 * pause, MAX_REPLACEMENT_PAUSE))
+                    first = now, Backoff(PROBE_PERIOD, MAX_REPLACEMENT_PAUSE, factor=4)
+                    _, backoff = self._replaced_for.get(uuid, first)
+                    self._replaced_for[uuid] = (now + backoff.next(), backoff)
                 log.info("a GPU has come back; starting a new worker, which can see it")
                 return WorkerEnd.OUTDATED
 

@@ -36,7 +36,7 @@ class WorkerGoneError(Exception):
 
 
 class WorkerProcess:
-    """Starts at once; leaving its `with` block kills it. It dies with the thread that made it."""
+    """A running worker. It is killed when its `with` block or the thread that made it ends."""
 
     def __init__(self, start: Start) -> None:
         self._socket, theirs = socket.socketpair()
@@ -83,7 +83,7 @@ class WorkerProcess:
         return self._process.poll() is not None
 
     async def wait_until_gone(self, timeout: float) -> bool:
-        """A process inside a wedged driver ignores SIGKILL, so this can be False."""
+        """Wait for the process to end. Returns False if it stays stuck in the driver."""
         deadline = asyncio.get_running_loop().time() + timeout
         while not self.is_gone():
             if asyncio.get_running_loop().time() > deadline:
@@ -97,7 +97,7 @@ class WorkerProcess:
         self._write_channel()
 
     async def receive(self, timeout: float) -> WorkerMessage:
-        """The next message, unless the worker is silent for `timeout` seconds.
+        """Return the next message, unless the worker is silent for `timeout` seconds.
 
         Raises TimeoutError, after which it may be called again, or WorkerGoneError.
         """
@@ -108,7 +108,7 @@ class WorkerProcess:
             deadline = time.monotonic() + timeout
             await wait_event(timeout, self._has_more)
             if time.monotonic() > deadline + _STOPPED_AFTER:
-                # We were not running, and a frozen cgroup or a paused VM stops the worker too.
+                # The agent was stopped, and a frozen cgroup or a paused VM stops the worker too.
                 await wait_event(timeout, self._has_more)
             self._read_channel()
             if not self._has_more.is_set():
@@ -116,7 +116,7 @@ class WorkerProcess:
         return message
 
     def unread(self) -> Iterator[WorkerMessage]:
-        """The messages that have arrived and were not received."""
+        """Yield the messages that have arrived and were not received."""
         while self._read_channel():
             pass
         with contextlib.suppress(WorkerGoneError):
@@ -131,7 +131,7 @@ class WorkerProcess:
         except BlockingIOError:
             pass
         except OSError:
-            # Reading finds the end after the worker's last words.
+            # Reading still returns the worker's last messages, and then finds the end.
             self._unsent.clear()
             self._socket.shutdown(socket.SHUT_RDWR)
         if self._unsent:
@@ -140,7 +140,7 @@ class WorkerProcess:
             loop.remove_writer(self._socket)
 
     def _read_channel(self) -> bool:
-        """Returns whether there was anything."""
+        """Read what has arrived, and return whether there was anything."""
         if self._has_ended:
             return False
         try:
@@ -173,7 +173,7 @@ class WorkerProcess:
         return message
 
     def _relay_output(self) -> None:
-        """Whatever the library or a crash prints goes through our log, to keep its format."""
+        """Log what the library or a crash has printed, so that the log keeps its format."""
         try:
             text = os.read(self._output.fileno(), 1 << 16)
         except BlockingIOError:

@@ -1,4 +1,4 @@
-"""What the agent tells the worker, and how messages travel: a length, then MessagePack."""
+"""The messages that the agent sends to a worker. Each travels as a length, then MessagePack."""
 
 import struct
 
@@ -12,7 +12,7 @@ DCGM_LIBRARIES = ("libdcgm.so.4", "libdcgm.so.3")
 # A folder in which each worker logs its NVML calls. Such a worker cannot change a GPU.
 RECORD_VARIABLE = "GPUWARDEN_RECORD_DIR"
 
-# Together these stay under 10 s, the most that a dead GPU's values may stand.
+# Together these stay under 10 s, the longest that a dead GPU's values may be served.
 CHECK_PERIOD = 5.0
 READ_DEADLINE = 4.0
 
@@ -91,7 +91,7 @@ class ProfileGpus(Struct, frozen=True, tag=True):
 
 
 class DropBaseline(Struct, frozen=True, tag=True):
-    """Begin a device's profiling afresh, so that no window spans this moment."""
+    """Begin a device's profiling again, so that no window spans this moment."""
 
     gpu_uuid: str
     instance_id: int | None = None
@@ -115,5 +115,6 @@ Command = DropBaseline | Recheck | ReadNow | ListProcesses | ProfileGpus | ReadC
 
 
 def frame(message: Struct) -> bytes:
+    """Encode a message for the channel, in either direction."""
     body = msgspec.msgpack.encode(message)
     return LENGTH.pack(len(body)) + body

@@ -1,4 +1,4 @@
-"""Keeps one worker running, and passes on what it says."""
+"""Keeps one worker running, and delivers its messages."""
 
 import asyncio
 import logging
@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from enum import Enum, auto
 from typing import NoReturn, TypeVar
 
+from gpuwarden.base.backoff import Backoff
 from gpuwarden.base.errors import ActionError
 from gpuwarden.base.timeouts import wait_event
 from gpuwarden.driver.process import Launcher, WorkerGoneError, WorkerMessage, WorkerProcess
@@ -28,18 +29,20 @@ MAX_ABANDONED = 3
 # Without persistence mode, NVML takes seconds per GPU to start.
 START_LIMIT = 60.0
 # How long a replacement may take before its predecessor's values are withdrawn.
-HANDOVER = 2.0
+REPLACEMENT_GRACE = 2.0
 EXTRA_SILENCE = 3.5
 KILL_TIMEOUT = 1.0
-LONGEST_RETRY = 4.0
+MAX_PAUSE = 4.0
 RELEASE_LIMIT = 30.0
 # A worker that lasted this long did not die of a fault that its replacement will meet at once.
-SETTLED = 10.0
+STABLE_AFTER = 10.0
 
 _Result = TypeVar("_Result")
 
 
 class WorkerEnd(Enum):
+    """Why a worker has ended."""
+
     FAILED = auto()
     NO_DRIVER = auto()
     OUTDATED = auto()
@@ -79,9 +82,9 @@ class Supervisor(ABC):
         self._last_failure = ""
         self._last_events_at: float | None = None
         self.restarts = 0
-        # From a release until the next worker has spoken.
+        # From a release until the next worker has sent a sample.
         self.is_resuming = False
-        # Whether NVML was out of reach at the last try.
+        # Whether the library was out of reach at the last try.
         self.has_given_up = False
         self._release_wanted = asyncio.Event()
         self._resume_wanted = asyncio.Event()
@@ -89,6 +92,7 @@ class Supervisor(ABC):
 
     @property
     def abandoned(self) -> int:
+        """The number of workers that were killed and still exist."""
         self._abandoned = [worker for worker in self._abandoned if not worker.is_gone()]
         return len(self._abandoned)
 
@@ -102,16 +106,16 @@ class Supervisor(ABC):
         return self.abandoned > 0
 
     def hold(self) -> None:
-        """Do without the driver until `resume`."""
+        """Begin to release the driver, and start no worker until `resume`."""
         self._resume_wanted.clear()
         self._release_wanted.set()
 
     async def release(self) -> None:
-        """Also waits until the worker is killed. Raises ActionError."""
+        """Release the driver, and wait until the worker is killed. Raises ActionError."""
         self.hold()
         await wait_event(RELEASE_LIMIT, self._idle)
         if not self._idle.is_set():
-            raise ActionError("the agent could not let go of the driver; see its log")
+            raise ActionError("the agent could not release the driver; see its log")
 
     def resume(self) -> None:
         self._release_wanted.clear()
@@ -140,27 +144,27 @@ class Supervisor(ABC):
 
     async def transcribe(self, hanging: frozenset[int]) -> CallTrace:
         """Trace the NVML calls that read every field, on all GPUs but those at these indexes."""
-        return CallTrace(problem="NVML is not used, is released, or has a worker stuck in it")
+        return CallTrace(problem="the agent does not read NVML")
 
     async def run(self) -> NoReturn:
-        delay = 0.0
+        """Keep a worker running. The first restart is immediate, and later ones pause."""
+        backoff, pause = Backoff(0.25, MAX_PAUSE), 0.0
         while True:
             await self._while_released()
             began = time.monotonic()
             end = await self._run_worker()
             self.has_given_up = end is WorkerEnd.NO_DRIVER
-            if (
-                end in (WorkerEnd.OUTDATED, WorkerEnd.RELEASED)
-                or time.monotonic() - began > SETTLED
-            ):
-                delay = 0.0
-            if end is WorkerEnd.FAILED and delay:
+            has_lasted = time.monotonic() - began > STABLE_AFTER
+            if has_lasted or end in (WorkerEnd.OUTDATED, WorkerEnd.RELEASED):
+                backoff.reset()
+                pause = 0.0
+            if end is WorkerEnd.FAILED and pause:
                 self.has_given_up = True
                 self._deliver(Outage(f"the worker keeps failing{self._last_failure}; see the log"))
             if end is not WorkerEnd.RELEASED:
                 self.is_resuming = False
-                await wait_event(delay, self._release_wanted)
-                delay = min(max(2 * delay, 0.25), LONGEST_RETRY)
+                await wait_event(pause, self._release_wanted)
+                pause = backoff.next()
 
     @abstractmethod
     def _worker_config(self) -> WorkerConfig:
@@ -181,7 +185,7 @@ class Supervisor(ABC):
             self.is_resuming = True
             self._deliver(RELEASED)
             self._idle.set()
-            await wait_event(LONGEST_RETRY, self._resume_wanted)
+            await wait_event(MAX_PAUSE, self._resume_wanted)
         self._idle.clear()
 
     async def _await_release(self) -> WorkerEnd:
@@ -208,7 +212,7 @@ class Supervisor(ABC):
                     end = await self._supervise(worker)
                 finally:
                     for message in worker.unread():
-                        if isinstance(message, Events):  # NVML tells of an XID only once
+                        if isinstance(message, Events):  # NVML reports an XID only once
                             self._last_events_at = time.monotonic()
                             self._deliver(message)
         finally:
@@ -250,16 +254,17 @@ class Supervisor(ABC):
         deadline = time.monotonic() + START_LIMIT
         while True:
             try:
-                return await worker.receive(HANDOVER)
+                return await worker.receive(REPLACEMENT_GRACE)
             except TimeoutError:
                 if time.monotonic() > deadline:
                     raise
                 self._deliver(Outage(self.slow_start, self.is_resuming))
 
 
-async def first_of(*rivals: Coroutine[None, None, _Result]) -> _Result:
+async def first_of(*coroutines: Coroutine[None, None, _Result]) -> _Result:
+    """Run the coroutines until one returns, and cancel the others."""
     async with asyncio.TaskGroup() as tasks:
-        running = [tasks.create_task(each) for each in rivals]
+        running = [tasks.create_task(each) for each in coroutines]
         done, pending = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
         for task in pending:
             task.cancel()

@@ -1,4 +1,4 @@
-"""Feeds the judge from NVML and the kernel log, and keeps its verdicts on disk."""
+"""Feeds the health tracker from the worker and the kernel log, and keeps its state on disk."""
 
 import asyncio
 import logging
@@ -16,10 +16,10 @@ from gpuwarden.base import state_files
 from gpuwarden.base.errors import ActionError
 from gpuwarden.base.rate_limiter import RateLimiter
 from gpuwarden.base.threads import SerialIO
-from gpuwarden.health import kernel_xids
+from gpuwarden.health import kernel_log
 from gpuwarden.health.state_file import HealthFile
 from gpuwarden.health.tracker import HealthTracker
-from gpuwarden.health.xid_deduplicator import XidDeduplicator
+from gpuwarden.health.xid_counts import XidDeduplicator
 from gpuwarden.model.health import Check, GpuState, Issue, XidEvent
 from gpuwarden.model.sample import Events, Xid
 from gpuwarden.model.selector import Selector
@@ -49,16 +49,18 @@ class HealthSettings(Struct, frozen=True, kw_only=True):
 
 
 class HealthService:
+    """The agent's one entry to health. `keep_reading` and `keep_saving` run as its tasks."""
+
     def __init__(
         self,
         settings: HealthSettings,
         checks: Sequence[Check],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        # Called when a verdict or a count may have changed, and with each piece of news.
+        # Called when a health state or a count may have changed, and with each new XID.
         self.changed: Callable[[], None] = lambda: None
         self.listeners: list[Callable[[XidEvent], None]] = []
-        # Whether every GPU that NVML lists has been heard of, once.
+        # Whether every GPU that NVML lists has been reported at least once.
         self.knows_all_gpus = False
         self.boot_id = settings.boot_id
         self._clock = clock
@@ -66,26 +68,26 @@ class HealthService:
         self._file = HealthFile(settings.file, self.boot_id)
         self._io = SerialIO(_IO_TIMEOUT)
         self.tracker = HealthTracker(checks, settings.xid_rules, settings.selector, clock)
-        # Until the stored verdicts are read: the XIDs to judge again on top of them.
+        # Until the stored state is read: the XIDs to apply again on top of it.
         self._early_xids: deque[tuple[Xid, float]] = deque(maxlen=_MAX_EARLY_XIDS)
         # By how much the wall clock has been set since the start.
         self.clock_steps = 0.0
         self._booted = _boot_time()
-        self._repeats = XidDeduplicator()
-        self._for_the_log = RateLimiter(burst=20, period=10)
-        self._kernel: kernel_xids.KernelXids | None = None
+        self._deduplicator = XidDeduplicator()
+        self._log_limiter = RateLimiter(burst=20, period=10)
+        self._kernel: kernel_log.KernelXids | None = None
         self._kernel_root = settings.kernel_log_root
         self._knows_all_buses = False
         self._saved = b""
         self._saved_at: float | None = None
         self._save_problem = ""
-        self._is_second = False
+        self._was_locked_out = False
         self._unsaved = asyncio.Event()
         self._has_loaded = asyncio.Event()
         self._saving = asyncio.Lock()
 
     async def load(self) -> None:
-        """Read the stored verdicts. Until that has worked, no device is called healthy."""
+        """Read the stored state. Until that has worked, no device is reported as healthy."""
         async with self._saving:
             if not self.tracker.is_restored:
                 await self._load()
@@ -95,7 +97,7 @@ class HealthService:
             stored = await self._io.run(self._file.load)
         except OSError as error:
             self._report(
-                f"earlier verdicts are unknown, since {self._file.path} cannot be read: "
+                f"the stored health is unknown, since {self._file.path} cannot be read: "
                 f"{state_files.explain(error)}"
             )
             return
@@ -103,13 +105,13 @@ class HealthService:
         while self._early_xids:
             self.tracker.take_xid(*self._early_xids.popleft())
         if self._kernel_root:
-            self._kernel = kernel_xids.KernelXids(self._kernel_root, self.tracker, self._clock)
+            self._kernel = kernel_log.KernelXids(self._kernel_root, self.tracker, self._clock)
         self._has_loaded.set()
         self._report("")
         self.changed()
 
-    async def need_stored_verdicts(self) -> None:
-        """Raise ActionError unless the stored verdicts have been read, or can be now."""
+    async def require_stored_state(self) -> None:
+        """Raise ActionError unless the stored state has been read, or can be now."""
         if not self.tracker.is_restored:
             await self.load()
         if not self.tracker.is_restored:
@@ -125,7 +127,7 @@ class HealthService:
         return tuple(filter(None, found))
 
     def wall(self) -> float:
-        """The wall clock. If it has been set, the stored times are first moved with it."""
+        """Read the wall clock. If it has been set, the stored times are first moved with it."""
         step = _boot_time() - self._booted - self.clock_steps
         if abs(step) > _SMALLEST_STEP:
             self.clock_steps += step
@@ -136,16 +138,17 @@ class HealthService:
         self.tracker.watching.update(events.watching)
         for xid in events.xids:
             self._take_xid(self._placed(xid), "nvml")
-        self._log_news()
+        self._log_xids()
 
-    def take_gpus(self, boards: Sequence[GpuState], *, complete: bool) -> None:
-        self.tracker.take_gpus(boards, self.wall())
+    def take_gpus(self, gpus: Sequence[GpuState], *, complete: bool) -> None:
+        """Check the GPUs' latest readings. `complete` says that these are all the GPUs."""
+        self.tracker.take_gpus(gpus, self.wall())
         self.knows_all_gpus |= complete
-        self._knows_all_buses = complete and all(each.gpu.pci_bus_id for each in boards)
-        # Before any verdict is shown, or a GPU that failed while no agent ran would look healthy.
+        self._knows_all_buses = complete and all(each.gpu.pci_bus_id for each in gpus)
+        # Before health is served, or a GPU that failed while no agent ran would look healthy.
         if self._kernel and self._kernel.has_pending_work:
             self.read_kernel_log()
-        self._log_news()
+        self._log_xids()
         if self._save_problem or self._file.encode(self.tracker.state) != self._saved:
             self._unsaved.set()
 
@@ -169,9 +172,9 @@ class HealthService:
         self.changed()
 
     async def clear(self, gpu_uuid: str, *, was_reset: bool = False) -> str:
-        """Returns why that could not be saved, if so."""
+        """Clear a GPU's issues and save. Returns why they could not be saved, or an empty text."""
         self.read_kernel_log(at_once=True)  # or a line that is still unread would undo this
-        self._repeats.shorten_window(gpu_uuid, self._clock())
+        self._deduplicator.shorten_window(gpu_uuid, self._clock())
         self.tracker.clear(gpu_uuid, self.wall(), was_reset=was_reset)
         self.changed()
         await self.save()
@@ -186,26 +189,27 @@ class HealthService:
         for uuid, logged in found:
             at = self._clock() - (self.wall() - logged.at)
             xid = self._placed(Xid(uuid, logged.instance_id, logged.code, first=at, at=at))
-            self._take_xid(xid, kernel_xids.SOURCE, may_be_fatal=logged.may_be_fatal)
+            self._take_xid(xid, kernel_log.SOURCE, may_be_fatal=logged.may_be_fatal)
             # Stamps tell when an XID was counted, by either source. The log has the true order.
             if not logged.is_from_the_past:
                 self.tracker.make_latest(xid)
-        self._log_news()
+        self._log_xids()
         if found or (before and self._kernel.status and before.up != self._kernel.status.up):
             self.changed()
 
     async def save(self) -> None:
+        """Write the state if it has changed. A failure is reported through `statuses`."""
         async with self._saving:
-            if not self.tracker.is_restored:  # writing would replace what we could not read
+            if not self.tracker.is_restored:  # writing would replace what could not be read
                 await self._load()
             if self._is_read_only or not self.tracker.is_restored:
                 return
             try:
                 await self._write()
             except OSError as error:
-                self._is_second |= isinstance(error, BlockingIOError)
+                self._was_locked_out |= isinstance(error, BlockingIOError)
                 self._report(
-                    f"verdicts will not outlast a restart, since {self._file.path} cannot be "
+                    f"a restart will lose the health state, since {self._file.path} cannot be "
                     f"written: {state_files.explain(error)}"
                 )
             else:
@@ -231,10 +235,10 @@ class HealthService:
             self._kernel.close()
 
     async def _write(self) -> None:
-        if self._is_second:
+        if self._was_locked_out:
             await self._io.run(self._file.lock)
             await self.reload()
-            self._is_second = False
+            self._was_locked_out = False
         encoded = self._file.encode(self.tracker.state)
         if encoded != self._saved or self._save_problem:
             await self._io.run(partial(self._file.save, encoded))
@@ -246,14 +250,14 @@ class HealthService:
             self.changed()
 
     def _placed(self, xid: Xid) -> Xid:
-        board = self.tracker.board(xid.gpu_uuid)
-        if board and board.partitioned is False and xid.slice is None:  # then the id means nothing
+        gpu = self.tracker.gpu_state(xid.gpu_uuid)
+        if gpu and gpu.partitioned is False and xid.slice is None:  # then the id means nothing
             return replace(xid, instance_id=None)
         return xid
 
     def _take_xid(self, xid: Xid, source: str, *, may_be_fatal: bool = True) -> None:
-        now, board = self._clock(), self.tracker.board(xid.gpu_uuid)
-        count = self._repeats.new_among(xid, source, now)
+        now, gpu = self._clock(), self.tracker.gpu_state(xid.gpu_uuid)
+        count = self._deduplicator.new_among(xid, source, now)
         if not count:
             return
         xid, wall_offset = replace(xid, count=count), self.wall() - now
@@ -262,15 +266,15 @@ class HealthService:
             self._early_xids.append((xid, wall_offset))
         self._unsaved.set()
         if may_be_fatal:
-            title = board.gpu.title if board else xid.gpu_uuid
+            title = gpu.gpu.title if gpu else xid.gpu_uuid
             title += "" if xid.instance_id is None else f" slice {xid.instance_id}"
-            news = XidEvent(title, xid.code, count, rule.meaning, rule.action)
-            for listener in (self._for_the_log.put, *self.listeners):
-                listener(news)
+            event = XidEvent(title, xid.code, count, rule.meaning, rule.action)
+            for listener in (self._log_limiter.put, *self.listeners):
+                listener(event)
 
-    def _log_news(self) -> None:
-        while news := self._for_the_log.take(self._clock()):
-            log.log(logging.WARNING if news.action.is_fatal else logging.INFO, "%s", news)
+    def _log_xids(self) -> None:
+        while event := self._log_limiter.take(self._clock()):
+            log.log(logging.WARNING if event.action.is_fatal else logging.INFO, "%s", event)
 
 
 def _boot_time() -> float:

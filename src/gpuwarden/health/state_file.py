@@ -1,4 +1,4 @@
-"""The verdicts of this boot, kept for the next agent."""
+"""Stores the health state of this boot for the next agent."""
 
 import contextlib
 from pathlib import Path
@@ -10,7 +10,7 @@ from gpuwarden.base.state_files import Lock, load, read, write_atomically
 from gpuwarden.model.health import HealthState
 
 _VERSION = 1
-_LOSS = "earlier verdicts are forgotten, so look through the kernel log for XIDs"
+_LOSS = "the stored health issues are lost, so look through the kernel log for XIDs"
 
 
 class _Saved(Struct):
@@ -20,26 +20,28 @@ class _Saved(Struct):
 
 
 class HealthFile:
+    """The file health.json. Its methods block, apart from `encode`."""
+
     def __init__(self, path: Path, boot_id: str) -> None:
         self.path = path
         self._boot_id = boot_id
         self._lock = Lock(path)
 
     def load(self) -> HealthState:
-        """Raises OSError."""
+        """Read the state, which is empty after a reboot. Raises OSError."""
         saved = load(self.path, _Saved, _VERSION, _LOSS)
         if saved is None:
             return HealthState()
-        # After a reboot, all of the kernel log is news.
+        # After a reboot, all of the kernel log is new.
         return saved.health if saved.boot_id == self._boot_id else HealthState(-1)
 
     def check(self) -> None:
-        """Whether `load` will leave the file alone. Raises OSError or ValueError."""
+        """Raise OSError or ValueError unless `load` would accept the file."""
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             read(self.path, _Saved, _VERSION)
 
     def load_with_time(self) -> tuple[HealthState, float]:
-        """What is stored, and when it was written. Raises OSError."""
+        """Read the state, and when it was written. Raises OSError."""
         stored = self.load()
         try:
             return stored, self.path.stat().st_mtime
@@ -54,7 +56,7 @@ class HealthFile:
         return msgspec.json.encode(_Saved(_VERSION, self._boot_id, state))
 
     def save(self, encoded: bytes) -> None:
-        """Raises OSError."""
+        """Take the lock and write the file. Raises OSError."""
         self.lock()
         write_atomically(self.path, encoded)
 

@@ -1,16 +1,50 @@
-"""Counts one GPU's XIDs, by slice and code."""
+"""Counts XIDs by slice and code, as slices come and go."""
 
 from collections.abc import Iterable
 
-from gpuwarden.health.slice_refs import names
 from gpuwarden.model.devices import Slice
-from gpuwarden.model.health import GpuHealth, SliceRef, StoredCount, XidCount
+from gpuwarden.model.health import GpuHealth, GpuState, SliceRef, StoredCount, XidCount
+from gpuwarden.model.sample import Xid
+
+# NVML can be this late about a GPU that hangs.
+_MAX_LAG = 120.0
+_USUAL_LAG = 2.0
 
 
-def count(health: GpuHealth, mark: SliceRef | None, code: int, times: int, last: float) -> None:
-    entry = next((each for each in health.counts if (each.slice, each.xid) == (mark, code)), None)
+def slice_ref_of(xid: Xid, board: GpuState | None) -> SliceRef | None:
+    """Identify the slice of an XID as exactly as possible. Returns None for the GPU's own."""
+    if xid.instance_id is None:
+        return None
+    known = (
+        each for each in (board.slices if board else ()) if each.instance_id == xid.instance_id
+    )
+    part = xid.slice or next(known, None)
+    if part is None:
+        return SliceRef(xid.instance_id)
+    place = part.placement
+    return SliceRef(*part.identity, place.start if place else None, place.size if place else 0)
+
+
+def refers_to(ref: SliceRef, part: Slice) -> bool:
+    """Whether this is the very slice that had the XID."""
+    if not ref.uuids:
+        return ref.instance_id == part.instance_id
+    return (ref.instance_id, ref.uuids, ref.profile) == part.identity
+
+
+def overlaps(ref: SliceRef, part: Slice) -> bool:
+    """Whether a slice uses any of the hardware that had the XID, and so shares its fault."""
+    place = part.placement
+    if ref.start is None or place is None:
+        return refers_to(ref, part)
+    return ref.start < place.start + place.size and place.start < ref.start + ref.size
+
+
+def count(health: GpuHealth, ref: SliceRef | None, code: int, times: int, last: float) -> None:
+    """Add occurrences of an XID, and keep the counts in the order of their last one."""
+    entry = next((each for each in health.counts if (each.slice, each.xid) == (ref, code)), None)
     if entry is None:
-        entry = StoredCount(code, 0, last, mark)
+        entry = StoredCount(code, 0, last, ref)
         health.counts.append(entry)
     entry.count += times
     entry.last = max(entry.last, last)
@@ -18,20 +52,21 @@ def count(health: GpuHealth, mark: SliceRef | None, code: int, times: int, last:
     health.counts.sort(key=lambda each: (each.last, each is entry))
 
 
-def make_latest(health: GpuHealth, mark: SliceRef | None, code: int) -> None:
-    if any((each.slice, each.xid) == (mark, code) for each in health.counts):
-        count(health, mark, code, 0, health.counts[-1].last)
+def make_latest(health: GpuHealth, ref: SliceRef | None, code: int) -> None:
+    """Move an XID that is already counted to the end of the order."""
+    if any((each.slice, each.xid) == (ref, code) for each in health.counts):
+        count(health, ref, code, 0, health.counts[-1].last)
 
 
 def follow_layout(
     health: GpuHealth, slices: Iterable[Slice], *, is_current: bool, gpu_has_series: bool
 ) -> None:
-    """A slice's counts go with it. If it never had a series, they pass to the GPU."""
+    """Drop the counts of slices that are gone. Those that were never served pass to the GPU."""
     slices = list(slices)
     for entry in list(health.counts):
         if entry.slice is None:
             continue
-        if any(names(entry.slice, part) for part in slices):
+        if any(refers_to(entry.slice, part) for part in slices):
             entry.shown = True
         elif is_current:
             health.counts.remove(entry)
@@ -40,11 +75,41 @@ def follow_layout(
 
 
 def counts_of(health: GpuHealth, part: Slice | None, *, with_gpus: bool) -> tuple[XidCount, ...]:
-    """The latest comes last."""
+    """List a slice's counts, and with `with_gpus` its GPU's. The latest comes last."""
     by_code: dict[int, XidCount] = {}
     for entry in health.counts:
-        if with_gpus if entry.slice is None else part and names(entry.slice, part):
+        if with_gpus if entry.slice is None else part and refers_to(entry.slice, part):
             earlier = by_code.pop(entry.xid, None)
             total = entry.count + (earlier.count if earlier else 0)
             by_code[entry.xid] = XidCount(entry.xid, total, round(entry.last, 3))
     return tuple(by_code.values())
+
+
+class XidDeduplicator:
+    """Counts an XID once, although NVML and the kernel log both report most of them."""
+
+    def __init__(self) -> None:
+        # For each kind of XID: which source is ahead, by how many, and since when.
+        self._leads: dict[tuple[str, int | None, int], tuple[str, int, float]] = {}
+
+    def shorten_window(self, gpu_uuid: str, now: float) -> None:
+        """After a repair, treat only a copy that is already on its way as a duplicate."""
+        latest = now - _MAX_LAG + _USUAL_LAG
+        for key, (ahead, lead, since) in self._leads.items():
+            if key[0] == gpu_uuid:
+                self._leads[key] = (ahead, lead, min(since, latest))
+
+    def new_among(self, xid: Xid, source: str, now: float) -> int:
+        """Return how many of these XIDs the other source has not reported already."""
+        key = (xid.gpu_uuid, xid.instance_id, xid.code)
+        ahead, lead, since = self._leads.pop(key, (source, 0, now))
+        if now - since > _MAX_LAG:
+            lead = 0
+        if ahead == source:
+            self._leads[key] = (source, lead + xid.count, now)
+            return xid.count
+        if lead >= xid.count:
+            self._leads[key] = (ahead, lead - xid.count, since)
+            return 0
+        self._leads[key] = (source, xid.count - lead, now)
+        return xid.count - lead

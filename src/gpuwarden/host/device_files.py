@@ -12,12 +12,14 @@ _CONTROL = "nvidiactl"
 
 
 class DeviceFiles:
+    """Checks access to the /dev/nvidia* files, and remembers which were once granted."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = str(folder)
         self._granted: set[str] = set()
 
     def revoked(self, minors: Iterable[int]) -> list[str]:
-        """The files that could be opened at an earlier call, are still there, and no longer can."""
+        """List the files that still exist, could be opened earlier, and no longer can."""
         paths = {f"{self._folder}/{_CONTROL}", *map(self.path_of, minors), *self._granted}
         granted = {path for path in paths if _may_open(path)}
         self._granted |= granted

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuwarden.host.processes import Process
+from gpuwarden.host.processes import HostProcess
 from gpuwarden.model.owners import Origin
 
 
 class NamedProcess(NamedTuple):
+    """A process, with the minors of the GPUs that it has open."""
+
     pid: int
     name: str
     minors: frozenset[int]
@@ -21,7 +23,7 @@ class NamedProcess(NamedTuple):
 
 
 def list_processes(host_root: Path, simulation: Path | None) -> list[NamedProcess]:
-    """All but this process and its workers. This can block.
+    """List all processes but the agent and its workers. This can block.
 
     Of this host's processes, a simulated machine has only those that have its own files open.
     """
@@ -37,7 +39,7 @@ def list_processes(host_root: Path, simulation: Path | None) -> list[NamedProces
     except (OSError, ValueError):
         return []
     found = []
-    for process in (Process(proc, pid) for pid in pids):
+    for process in (HostProcess(proc, pid) for pid in pids):
         opened = (device_file.fullmatch(target) for target in _open_files(proc, process.pid))
         minors = frozenset(int(each[1]) for each in opened if each)
         if only_users and not minors:
@@ -47,7 +49,7 @@ def list_processes(host_root: Path, simulation: Path | None) -> list[NamedProces
     return found
 
 
-def _is_our_worker(process: Process, ours: int | None) -> bool:
+def _is_our_worker(process: HostProcess, ours: int | None) -> bool:
     return (
         ours is not None
         and process.parent == ours
@@ -55,7 +57,7 @@ def _is_our_worker(process: Process, ours: int | None) -> bool:
     )
 
 
-def _named(process: Process, minors: frozenset[int]) -> NamedProcess:
+def _named(process: HostProcess, minors: frozenset[int]) -> NamedProcess:
     # The kernel cuts a name at 15 bytes.
     name = process.name
     if len(name) == 15:

@@ -28,7 +28,7 @@ _HOST_PID_NAMESPACE = 0xEFFFFFFC
 
 
 def parse_cgroup(text: str) -> Origin:
-    """The text of /proc/PID/cgroup, in version 1 or 2."""
+    """Find the pod, container and job in the text of /proc/PID/cgroup, in version 1 or 2."""
     in_job = _JOB.search(_DELEGATED.sub("", text))
     job = in_job[1] or in_job[2] if in_job else ""
     found = list(_POD.finditer(text))
@@ -42,7 +42,7 @@ def parse_cgroup(text: str) -> Origin:
 _parse_usual_cgroup = lru_cache(maxsize=256)(parse_cgroup)
 
 
-class Process:
+class HostProcess:
     """One folder of /proc. What cannot be read is empty."""
 
     def __init__(self, proc: Path, pid: int | str) -> None:
@@ -82,9 +82,9 @@ class Process:
         return _parse_usual_cgroup(text) if len(text) <= _USUAL_CGROUP else parse_cgroup(text)
 
     def _read(self, name: str, separator: bytes = b"") -> str:
-        """Of a file that is too long, only whole entries count, and without a `separator` none."""
+        """Read a file. One that is too long is cut at a `separator`, or else counts as empty."""
         try:
-            data = _read_briefly(f"{self._folder}/{name}")
+            data = _read_limited(f"{self._folder}/{name}")
         except OSError:
             return ""
         if len(data) > _LONGEST_FILE:
@@ -92,8 +92,8 @@ class Process:
         return data.decode(errors="replace")
 
 
-def _read_briefly(path: str) -> bytes:
-    """Without pathlib and buffers, which cost several times more than a file of /proc does."""
+def _read_limited(path: str) -> bytes:
+    """Read a file without pathlib and buffers, which cost several times more than the read."""
     descriptor, data = os.open(path, os.O_RDONLY), b""
     try:
         while len(data) <= _LONGEST_FILE and (more := os.read(descriptor, 2**14)):
@@ -104,7 +104,7 @@ def _read_briefly(path: str) -> bytes:
 
 
 class HostProcesses:
-    """NVML gives the host's PIDs or, on newer drivers, just those of the caller's namespace."""
+    """Looks up NVML's PIDs, which are the host's or, on newer drivers, the caller's namespace's."""
 
     def __init__(self, host_root: Path, *, simulated: bool) -> None:
         self._proc = host_root / "proc"
@@ -114,11 +114,11 @@ class HostProcesses:
         self.sees_all = shares_pids and self._origin(1) is not None
 
     def origins(self, pids: Iterable[int]) -> dict[int, Origin]:
-        """Those that have ended or are hidden are left out."""
+        """Find where each process runs. Those that have ended or are hidden are left out."""
         return {pid: origin for pid in set(pids) if (origin := self._origin(pid)) is not None}
 
     def _origin(self, pid: int) -> Origin | None:
-        return Process(self._proc, pid).origin
+        return HostProcess(self._proc, pid).origin
 
 
 def _in_host_pid_namespace() -> bool:

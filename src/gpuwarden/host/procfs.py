@@ -1,4 +1,4 @@
-"""What the kernel says about this boot and its GPUs."""
+"""Reads what the kernel reports about this boot and its GPUs."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ _BUS_ID = re.compile(r"([0-9a-f]{4,8})(:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
 
 
 def boot_id(host_root: Path) -> str | None:
-    """None where there is none. Raises OSError on a shortage, which must not pass for a reboot."""
+    """Read the boot id, if any. Raises OSError on a shortage, which must not pass for a reboot."""
     try:
         return (host_root / "proc/sys/kernel/random/boot_id").read_text().strip() or None
     except (OSError, ValueError) as error:
@@ -20,7 +20,7 @@ def boot_id(host_root: Path) -> str | None:
 
 
 def driver_gpus(host_root: Path) -> list[Gpu]:
-    """The kernel driver's GPUs, numbered in bus order. This can block on a sick driver."""
+    """List the kernel driver's GPUs in bus order. This can block on a faulty driver."""
     gpus: list[Gpu] = []
     try:
         for folder in sorted((host_root / "proc/driver/nvidia/gpus").iterdir()):
@@ -47,7 +47,7 @@ def _parse_information(index: int, bus_id: str, text: str) -> Gpu:
 
 
 def numa_node(host_root: Path, bus_id: str) -> int | None:
-    """`bus_id` is NVML's. None on a machine without NUMA."""
+    """Read the NUMA node of a GPU, given NVML's bus id. Returns None without NUMA."""
     domain, _, rest = bus_id.lower().partition(":")
     path = host_root / f"sys/bus/pci/devices/{domain.lstrip('0'):0>4}:{rest}/numa_node"
     try:
@@ -58,7 +58,7 @@ def numa_node(host_root: Path, bus_id: str) -> int | None:
 
 
 def mig_minors(host_root: Path) -> dict[str, int]:
-    """The minor of each capability's device file, by a name such as gpu0/gi1/ci0/access."""
+    """Read the minor of each capability's device file, by a name such as gpu0/gi1/ci0/access."""
     text = _text(host_root / "proc/driver/nvidia-caps/mig-minors")
     return {
         name: int(minor) for name, minor in re.findall(r"^(\S+)\s+([0-9]{1,6})\s*$", text, re.M)
@@ -66,7 +66,7 @@ def mig_minors(host_root: Path) -> dict[str, int]:
 
 
 def capability_minor(host_root: Path, gpu: str, part: str) -> int | None:
-    """For `gpu0` and `gi1` or `gi1/ci0`. A container may have only one of the two sources."""
+    """Find the minor for `gpu0` and `gi1` or `gi1/ci0`, in either of the driver's two lists."""
     text = _text(host_root / f"proc/driver/nvidia/capabilities/{gpu}/mig/{part}/access")
     found = re.search(r"^DeviceFileMinor:\s*([0-9]{1,6})\s*$", text, re.M)
     return int(found[1]) if found else mig_minors(host_root).get(f"{gpu}/{part}/access")

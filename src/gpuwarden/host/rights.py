@@ -7,11 +7,12 @@ _SYS_PTRACE, _SYS_ADMIN = 19, 21
 
 
 def may_administer() -> bool:
-    """The driver asks for this capability before it resets a GPU; being root is not enough."""
+    """Whether this process has CAP_SYS_ADMIN, which a reset needs even from root."""
     return _has(_SYS_ADMIN)
 
 
 def may_inspect_others() -> bool:
+    """Whether this process has CAP_SYS_PTRACE, to see other users' open files."""
     return _has(_SYS_PTRACE)
 
 

@@ -1,4 +1,4 @@
-"""Who a GPU or a slice is."""
+"""The identity and the status of GPUs and slices."""
 
 from enum import StrEnum
 
@@ -27,7 +27,7 @@ class Gpu(Struct, frozen=True):
 
 
 class Placement(Struct, frozen=True):
-    """Where a GPU instance lies, in memory slices. Reading it takes privilege."""
+    """Where a GPU instance lies, in memory slices. Reading it needs privilege."""
 
     profile_id: int
     start: int
@@ -35,6 +35,8 @@ class Placement(Struct, frozen=True):
 
 
 class ComputeInstance(Struct, frozen=True):
+    """A compute instance within a slice."""
+
     id: int | None
     # Such as 1c.3g.40gb, or just its slice's if it fills that.
     profile: str
@@ -66,18 +68,20 @@ class Slice(Struct, frozen=True):
 
     @property
     def identity(self) -> tuple[int, tuple[str, ...], str]:
-        """Leaves out what may be unreadable for a while."""
+        """What tells it from other slices, without whatever may be unreadable for a while."""
         return self.instance_id, self.uuids, self.profile
 
 
 def describe_shortfall(usable: int | None, total: int | None) -> str:
-    """What an undersized slice can use. Empty for any other."""
+    """Say how many SMs an undersized slice can use. Returns an empty text for any other."""
     return (
         f"can use only {usable} of its {total} SMs" if usable and total and usable < total else ""
     )
 
 
 class Status(StrEnum):
+    """Whether a GPU answers, and if not, why."""
+
     UP = "up"
     LOST = "lost"
     HUNG = "hung"
@@ -88,6 +92,8 @@ class Status(StrEnum):
 
 
 class ProfilingState(StrEnum):
+    """Whether a device's profiling gives values."""
+
     ACTIVE = "active"
     WARMING = "warming"
     UNSUPPORTED = "unsupported"

@@ -15,6 +15,8 @@ ALL_LINKS = 0xFFFFFFFF
 
 
 class Kind(StrEnum):
+    """How a field is served."""
+
     GAUGE = "gauge"
     COUNTER = "counter"
     LABEL = "label"
@@ -83,7 +85,7 @@ Source = Getter | Batched | Gpm | GpmPerLink | XidEvents | Retired
 
 
 class Field(Struct, frozen=True):
-    """`name` is the classic name; `renamed` is DCGM 4.6's, where that differs."""
+    """A row of the catalogue. `name` is the classic name, and `renamed` DCGM 4.6's if different."""
 
     id: int | None
     name: str
@@ -105,7 +107,7 @@ class Field(Struct, frozen=True):
 
     @property
     def is_activity(self) -> bool:
-        """A ratio that each slice has of its own."""
+        """Whether it is a profiled ratio that each slice has of its own."""
         return self.is_profiled and self.scope is Scope.ALLOCATABLE
 
     @property

@@ -18,7 +18,7 @@ BLOCKED = "cgroups or the operating system keep this process from opening /dev/n
 
 
 class Process(Struct, frozen=True):
-    """None is a figure that NVML does not have."""
+    """A process on a device. None is a figure that NVML does not have."""
 
     pid: int
     memory: int | None
@@ -41,6 +41,7 @@ class Readings(Struct, frozen=True, gc=False, omit_defaults=True):
     has_process_utilisation: bool = False
 
     def number(self, field: str) -> float | None:
+        """Return a field's value if it is a single number."""
         value = self.values.get(field)
         return None if isinstance(value, (str, dict)) else value
 
@@ -64,7 +65,7 @@ class Xid(Struct, frozen=True):
 
 
 class Events(Struct, frozen=True, tag=True):
-    """Sent as they come. XIDs are in the order of their first occurrence."""
+    """XIDs, sent as they come, in the order of their first occurrence."""
 
     xids: tuple[Xid, ...]
     # By UUID, the GPUs whose events NVML has begun or ceased to pass on.
@@ -107,15 +108,15 @@ class Sample(Struct, frozen=True, tag=True):
 
 
 class Outage(Struct, frozen=True, tag=True):
-    """NVML as a whole is out of reach. `reason` names the cause and the remedy."""
+    """The source as a whole is down. `reason` names the cause and the remedy."""
 
     reason: str
-    # By our own choice, for a reset.
+    # The agent has released the driver itself, for a reset.
     is_release: bool = False
 
 
 class NvmlCall(Struct, frozen=True):
-    """The arguments are as the call left them. Without a `code` it has not returned."""
+    """One call, with its arguments as it left them. Without a `code` it has not returned."""
 
     function: str
     arguments: tuple[Any, ...]

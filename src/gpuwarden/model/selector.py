@@ -62,7 +62,7 @@ EVERYTHING = Selector(all_boards=True, all_slices=True)
 
 
 def parse_selector(text: str) -> Selector:
-    """Raises InputError."""
+    """Parse the value of --devices. Raises InputError."""
     text = without_blanks(text)
     if text.count(",") + text.count("+") >= _MAX_ITEMS:
         raise InputError(f"the selector has over {_MAX_ITEMS} items; use ranges, such as g:0-7")

@@ -38,7 +38,7 @@ _SENTINELS = frozenset({2**32 - 1, 2**64 - 1, 2**64})
 
 
 class Unit(Struct, frozen=True):
-    """`low`, `high` and `overshoot` apply to the raw reading, before `convert`."""
+    """A field's unit. `low`, `high` and `overshoot` apply to the raw reading, before `convert`."""
 
     label: str
     convert: Callable[[Any], int | float] | None = None
@@ -49,7 +49,7 @@ class Unit(Struct, frozen=True):
     blank: int | None = None
 
     def value_of(self, raw: int | float) -> int | float:
-        """Check and convert a reading. Raises UnbelievableError."""
+        """Check and convert a reading. Raises InvalidReadingError."""
         if raw in _SENTINELS:
             raise InvalidReadingError(Drop.SENTINEL)
         if not self.low <= raw <= self.high:

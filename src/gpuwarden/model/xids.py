@@ -15,6 +15,8 @@ _LONGEST_MEANING = 256
 
 
 class XidRule(NamedTuple):
+    """The action and the meaning of one XID."""
+
     action: Action
     meaning: str
 
@@ -72,25 +74,28 @@ _OVERRIDE = re.compile(r"([0-9]{1,3})(?:-([0-9]{1,3}))?\s*=([^:]*)(?::(.*))?")
 
 
 def rule_for(code: int, overrides: Mapping[int, XidRule]) -> XidRule:
+    """Look up an XID, first in the operator's overrides and then in the built-in table."""
     if code == 0:
         return XidRule(_NONE, "No Error")  # dcgm-exporter's text, which queries filter on
     return overrides.get(code) or RULES.get(code) or XidRule(_NONE, f"XID {code}")
 
 
 def parse_overrides(text: str) -> dict[int, XidRule]:
-    """From "109=reset,144-150=reset:NVLink fault". Raises InputError."""
+    """Parse a text such as "109=reset,144-150=reset:NVLink fault". Raises InputError."""
     given: dict[int, XidRule] = {}
     for item in filter(None, map(str.strip, text.split(","))):
         found = _OVERRIDE.fullmatch(item)
         if not found or not 0 < int(found[1]) <= int(found[2] or found[1]):
             raise InputError(
-                f"{quoted(item)} is no rule; write 109=reset or 144-150=reset:its meaning, "
+                f"{quoted(item)} is not a rule; write 109=reset or 144-150=reset:its meaning, "
                 f"with codes from 1 to {HIGHEST_XID}"
             )
         word = found[3].strip().lower().replace("-", "_")
         if word not in list(Action):
             hint = did_you_mean(word, Action)
-            raise InputError(f"{quoted(word)} is no action{hint}; use one of {', '.join(Action)}")
+            raise InputError(
+                f"{quoted(word)} is not an action{hint}; use one of {', '.join(Action)}"
+            )
         meaning = " ".join((found[4] or "").split())
         if len(meaning) > _LONGEST_MEANING or not meaning.isprintable():
             raise InputError(

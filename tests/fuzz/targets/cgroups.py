@@ -3,7 +3,7 @@
 import re
 
 from fuzz.parser import KIB, Parser, cases, printed, saved
-from gpuwarden.host.processes import Process, parse_cgroup
+from gpuwarden.host.processes import HostProcess, parse_cgroup
 from gpuwarden.integrations.slurm.daemon import DaemonFinder
 from gpuwarden.model.owners import Origin
 from test_slurm_node import NESTED, test_the_job_of_a_cgroup
@@ -30,7 +30,7 @@ def process(data: bytes) -> bool:
     saved("proc/7/status", b"Uid:\t0\t0\n" + data)
     for name in ("cmdline", "environ", "cgroup"):
         proc = saved(f"proc/7/{name}", data).parent.parent
-    found, text = Process(proc, 7), printed(data)
+    found, text = HostProcess(proc, 7), printed(data)
     assert found.parent is None or 0 <= found.parent < 10**10
     assert set(found.arguments) <= {"", *text.split("\0")}, "an argument was cut short"
     assert found.cgroups in ("", text)

@@ -13,7 +13,7 @@ import msgspec
 from fuzz.parser import MIB, ROOT, Parser, refused, saved, scratch
 from gpuwarden.agent.cycle import Cycle
 from gpuwarden.base.errors import ActionError
-from gpuwarden.driver.gpu_list import GpuList
+from gpuwarden.driver.known_gpus import GpuList
 from gpuwarden.driver.protocol import frame
 from gpuwarden.health.state_file import HealthFile
 from gpuwarden.model.operations import Answer, Operation

@@ -112,7 +112,7 @@ class RepairService:
         if self._closing.is_set():
             raise ActionError("the agent is stopping; try again")
         if not isinstance(request, control.ShowLayouts):
-            await self._health.need_stored_verdicts()
+            await self._health.require_stored_state()
         if isinstance(request, control.ClearHealth):
             return await commands.clear_health(self._health, self._runner, request)
         if not self._has_nvml:

@@ -8,7 +8,6 @@ import os
 import signal
 import socket
 import sys
-import threading
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -22,6 +21,8 @@ from gpuwarden.driver import protocol
 from gpuwarden.driver.protocol import LENGTH, RECORD_VARIABLE, Command, frame
 from gpuwarden.driver.worker.collector import Collector
 from gpuwarden.driver.worker.errors import DriverGoneError, explain_outage
+from gpuwarden.driver.worker.library import install_library
+from gpuwarden.driver.worker.thread_pool import try_thread
 from gpuwarden.model.operations import Answer, Operation
 from gpuwarden.model.sample import Outage
 
@@ -77,12 +78,12 @@ class _SimulatedLibraries:
         if not holds_replay(self._folder):
             from gpuwarden.sim.nvml import Library
 
-            pynvml.nvmlLib = Library(self._folder)
+            install_library(Library(self._folder))
             return
         from gpuwarden.sim.replay.library import ReplayLibrary
 
         try:
-            pynvml.nvmlLib = ReplayLibrary(self._folder)
+            install_library(ReplayLibrary(self._folder))
         except SimError as error:
             raise DriverGoneError(str(error)) from error
 
@@ -154,7 +155,7 @@ def _read_dcgm(
 
 
 def _send_trace(config: protocol.TraceConfig, libraries: _Libraries, channel: Channel) -> None:
-    from gpuwarden.driver.worker.call_trace import CallsByThread, trace_calls
+    from gpuwarden.driver.worker.recorder import CallsByThread, trace_calls
 
     calls = CallsByThread()
     indexes = _start_nvml(libraries, calls, config.skipped_indexes)
@@ -202,12 +203,8 @@ def _forward_commands(channel: Channel, submit: Callable[[Command], None]) -> No
         while True:
             submit(channel.receive(Command))
 
-    try:
-        threading.Thread(target=read_commands, daemon=True).start()
-    except RuntimeError as error:
-        raise DriverGoneError(
-            "no thread could be started; raise the limit on the agent's tasks"
-        ) from error
+    if not try_thread(read_commands):
+        raise DriverGoneError("no thread could be started; raise the limit on the agent's tasks")
 
 
 def _exit(status: int) -> NoReturn:

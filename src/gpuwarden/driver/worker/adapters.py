@@ -1,9 +1,7 @@
-"""Stand-ins for the pynvml functions whose results are not yet what a field means."""
+"""Wraps the pynvml functions whose results must be converted to give a field's value."""
 
 import contextlib
 import ctypes
-import threading
-import time
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -12,7 +10,9 @@ import pynvml
 from pynvml import NVMLError
 
 from gpuwarden.driver.worker.errors import UNSUPPORTED
-from gpuwarden.driver.worker.layout import Handle, compute_slice_count, profile_table
+from gpuwarden.driver.worker.layout import compute_slice_count, profile_table
+from gpuwarden.driver.worker.library import NOT_AVAILABLE, Handle
+from gpuwarden.driver.worker.thread_pool import join_all, try_thread
 
 _BRANDS = {
     pynvml.NVML_BRAND_QUADRO: "Quadro",
@@ -53,7 +53,6 @@ _DCGM_OTHER_NVML_ERROR = -8
 _DCGM_FABRIC_FAILED = 4
 _P2P_OVER_NVLINK = 2
 _PEER_TIMEOUT = 1.0
-_NOT_AVAILABLE = 2**64 - 1
 
 
 class Final(NamedTuple):
@@ -63,7 +62,7 @@ class Final(NamedTuple):
 
 
 def adapter_for(function: str) -> Callable[..., Any]:
-    """A callable that takes a handle and the getter's arguments. None means no value now."""
+    """Find the callable for a getter's function. It takes a handle, and may return None."""
     if function in _ADAPTERS:
         return _ADAPTERS[function]
     direct: Callable[..., Any] = getattr(pynvml, function)
@@ -71,7 +70,7 @@ def adapter_for(function: str) -> Callable[..., Any]:
 
 
 def _either(new: Callable[..., Any], old: Callable[..., Any]) -> Callable[..., Any]:
-    """Old drivers lack the new function, and new ones may refuse the old."""
+    """Try the new function and then the old. A driver may lack or refuse either."""
 
     def call(*args: Any) -> Any:
         try:
@@ -97,7 +96,7 @@ def _memory(handle: Handle) -> SimpleNamespace:
     if total == 0:  # unified memory: the GPU has none of its own
         raise NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
     usable = total - (reserved or 0)
-    ratio = used / usable if usable > 0 and _NOT_AVAILABLE not in (total, used) else None
+    ratio = used / usable if usable > 0 and NOT_AVAILABLE not in (total, used) else None
     return SimpleNamespace(
         total=total, used=used, free=info.free, reserved=reserved, used_ratio=ratio
     )
@@ -109,6 +108,7 @@ def _compute_capability(handle: Handle) -> int:
 
 
 def _mig_mode(handle: Handle) -> int:
+    """Return 1 if MIG is on, and 0 if it is off or the GPU has none. Raises NVMLError."""
     try:
         return int(pynvml.nvmlDeviceGetMigMode(handle)[0])
     except NVMLError as error:
@@ -150,6 +150,10 @@ def _sram_threshold_exceeded(handle: Handle) -> int:
     return int(status.bThresholdExceeded)
 
 
+def _as_uuid(digits: str) -> str:
+    return "-".join((digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]))
+
+
 def _fabric_as(struct: Callable[[], Any]) -> Callable[[Handle], SimpleNamespace]:
     def read(handle: Handle) -> SimpleNamespace:
         info = struct()
@@ -157,12 +161,10 @@ def _fabric_as(struct: Callable[[], Any]) -> Callable[[Handle], SimpleNamespace]
         # Until the state is "completed" the rest of the struct holds nothing.
         completed = info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED
         joined = completed and info.status == pynvml.NVML_SUCCESS
-        digits = bytes(info.clusterUuid).hex()
-        cluster = "-".join((digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]))
         return SimpleNamespace(
             status=_DCGM_FABRIC_FAILED if completed and not joined else info.state,
             error=_DCGM_STATUS.get(info.status, _DCGM_OTHER_NVML_ERROR) if completed else None,
-            cluster=cluster if joined else None,
+            cluster=_as_uuid(bytes(info.clusterUuid).hex()) if joined else None,
             clique=info.cliqueId if joined else None,
             health_mask=info.healthMask,
             health_summary=getattr(info, "healthSummary", None),
@@ -172,7 +174,7 @@ def _fabric_as(struct: Callable[[], Any]) -> Callable[[Handle], SimpleNamespace]
 
 
 def _peer_states(gpu: Handle) -> dict[int, int] | None:
-    """Each on a thread of its own, so that a peer which hangs does not take this GPU along."""
+    """Ask about each peer on a thread of its own, so that one which hangs cannot block this GPU."""
     states: dict[int, int] = {}
 
     def ask(index: int) -> None:
@@ -181,15 +183,10 @@ def _peer_states(gpu: Handle) -> dict[int, int] | None:
             states[index] = pynvml.nvmlDeviceGetP2PStatus(gpu, peer, _P2P_OVER_NVLINK)
 
     peers = set(range(pynvml.nvmlDeviceGetCount())) - {pynvml.nvmlDeviceGetIndex(gpu)}
-    threads = [threading.Thread(target=ask, args=(each,), daemon=True) for each in peers]
-    try:
-        for thread in threads:
-            thread.start()
-    except RuntimeError as error:  # a part of the states would be held for minutes
-        raise NVMLError(pynvml.NVML_ERROR_MEMORY) from error
-    deadline = time.monotonic() + _PEER_TIMEOUT
-    for thread in threads:
-        thread.join(max(0.0, deadline - time.monotonic()))
+    threads = [try_thread(ask, each) for each in peers]
+    if not all(threads):  # an incomplete result would be kept for minutes
+        raise NVMLError(pynvml.NVML_ERROR_MEMORY)
+    join_all(threads, _PEER_TIMEOUT)
     return dict(sorted(states.copy().items())) or None
 
 

@@ -6,11 +6,9 @@ from typing import Any
 import pynvml
 from pynvml import NVMLError
 
-from gpuwarden.driver.worker.errors import lasting_item_reason, lasting_reason
-from gpuwarden.driver.worker.layout import Handle
-from gpuwarden.driver.worker.read_result import ReadResult
-from gpuwarden.driver.worker.versions import driver_version
-from gpuwarden.driver.worker.windows import Windows
+from gpuwarden.driver.worker.errors import permanent_item_reason, permanent_reason
+from gpuwarden.driver.worker.library import Handle, driver_version, has_renumbered_fields
+from gpuwarden.driver.worker.read_result import ReadResult, Windows
 from gpuwarden.model import units
 from gpuwarden.model.field import Batched, Field
 from gpuwarden.model.units import Drop, InvalidReadingError
@@ -27,17 +25,13 @@ _UNION_MEMBERS = {
     pynvml.NVML_VALUE_TYPE_SIGNED_INT: "siVal",
     pynvml.NVML_VALUE_TYPE_UNSIGNED_SHORT: "usVal",
 }
-# pynvml's structures look each attribute up in Python, which costs more than the call itself.
-_code_of = pynvml.c_nvmlFieldValue_t.nvmlReturn.__get__
-_type_of = pynvml.c_nvmlFieldValue_t.valueType.__get__
-_value_of = pynvml.c_nvmlFieldValue_t.value.__get__
-
-# Drivers from 575 to before 580.82 keep these three counters under other ids, and answer the
-# usual ids with power-smoothing settings.
+# For the drivers of `has_renumbered_fields`, the other id of each slowdown time.
 _RENUMBERED = {269: 251, 270: 252, 271: 253}
 
 
 class BatchReader:
+    """Reads one device's batched fields, and stops asking for those that it refuses."""
+
     def __init__(self, fields: Iterable[Field], windows: Windows, clock: Callable[[], float]):
         self._windows = windows
         self._clock = clock
@@ -69,7 +63,7 @@ class BatchReader:
         for field, source, items in self._fields:
             before = self._totals.pop(field.name, None)
             terms = [numbers[item] for item in items if item in numbers]
-            if len(terms) < len(items) and self._is_spoilt(field, items, errors, result):
+            if len(terms) < len(items) and self._is_incomplete(field, items, errors, result):
                 continue
             if (total := _sum(field, terms, result)) is None:
                 continue
@@ -82,10 +76,10 @@ class BatchReader:
                 else:
                     result.drop([field], Drop.NO_BASELINE)
 
-    def _is_spoilt(
+    def _is_incomplete(
         self, field: Field, items: list[Item], errors: dict[Item, int], result: ReadResult
     ) -> bool:
-        """A GPU may lack some links, but a sum that lacks one of its ids is wrong."""
+        """Mark a sum as absent if it lacks one of its ids. A GPU may lack some links, though."""
         present = [item for item in items if item not in self._refused]
         if {number for number, _ in present} != {number for number, _ in items}:
             result.omit([field], next(self._refused[i] for i in items if i in self._refused))
@@ -109,15 +103,15 @@ class BatchReader:
                 handle, [(ids.get(number, number), link) for number, link in wanted]
             )
         except NVMLError as error:
-            if reason := lasting_reason(error.value):
+            if reason := permanent_reason(error.value):
                 self._refused.update(dict.fromkeys(wanted, reason))
             return numbers, dict.fromkeys(wanted, error.value)
         for item, answer in zip(wanted, answers, strict=True):
-            code = _code_of(answer)
+            code = answer.nvmlReturn
             if code == pynvml.NVML_SUCCESS and (number := _number(answer)) is not None:
                 numbers[item] = number
                 self._has_worked.add(item)
-            elif reason := lasting_item_reason(code):
+            elif reason := permanent_item_reason(code):
                 self._refused[item] = reason
             else:
                 errors[item] = code or pynvml.NVML_ERROR_UNKNOWN
@@ -126,18 +120,17 @@ class BatchReader:
     def _driver_ids(self) -> dict[int, int]:
         if self._ids is None:
             affected = any(number in _RENUMBERED for number, _ in self._items)
-            version = driver_version() if affected else ()
-            self._ids = _RENUMBERED if (575,) <= version < (580, 82) else {}
+            self._ids = _RENUMBERED if affected and has_renumbered_fields(driver_version()) else {}
         return self._ids
 
 
 def _number(answer: Any) -> int | float | None:
-    member = _UNION_MEMBERS.get(_type_of(answer))
-    return getattr(_value_of(answer), member) if member else None
+    member = _UNION_MEMBERS.get(answer.valueType)
+    return getattr(answer.value, member) if member else None
 
 
 def _sum(field: Field, terms: list[int | float], result: ReadResult) -> int | float | None:
-    """Each term is checked, since a sentinel no longer looks like one inside a sum."""
+    """Add up the terms after checking each, since a sum would hide a sentinel."""
     try:
         return sum(map(units.NUMBER.value_of, terms))
     except InvalidReadingError as error:

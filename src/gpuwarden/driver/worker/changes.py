@@ -9,8 +9,9 @@ from pynvml import NVMLError
 
 from gpuwarden.driver.worker import setup_reader
 from gpuwarden.driver.worker.errors import describe, optional
-from gpuwarden.driver.worker.layout import MAX_PLACEMENTS, Handle
-from gpuwarden.driver.worker.process_lists import COMPUTE, GRAPHICS, MPS_CLIENTS, ProcessLists
+from gpuwarden.driver.worker.layout import MAX_PLACEMENTS
+from gpuwarden.driver.worker.library import Handle, is_partitioned
+from gpuwarden.driver.worker.processes import COMPUTE, GRAPHICS, MPS_CLIENTS, ProcessLists
 from gpuwarden.model import operations as op
 from gpuwarden.model.devices import MINIMUM_DRIVER, Gpu
 from gpuwarden.model.operations import Answer, GpuProcess, Operation
@@ -19,12 +20,13 @@ from gpuwarden.model.setups import ComputeInstanceSpec
 # nvml.h names the first for a VM that cannot reset its GPU, and NVIDIA's MIG guide the second.
 _NEEDS_REBOOT = (pynvml.NVML_ERROR_RESET_REQUIRED, pynvml.NVML_ERROR_NOT_SUPPORTED)
 _CAUSES = {
-    pynvml.NVML_ERROR_NO_PERMISSION: ", since this takes root",
-    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND: f", since this takes driver R{MINIMUM_DRIVER} or later",
+    pynvml.NVML_ERROR_NO_PERMISSION: ", since this needs root",
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND: f", since this needs driver R{MINIMUM_DRIVER} or later",
 }
 
 
 def perform(operation: Operation) -> Answer:
+    """Carry out one operation. An error of NVML is returned in the result, not raised."""
     try:
         return _perform(operation, _handle_of(operation.gpu)) or Answer()
     except NVMLError as error:
@@ -63,7 +65,7 @@ def _perform(operation: Operation, gpu: Handle) -> Answer | None:
 
 
 def _handle_of(gpu: Gpu) -> Handle:
-    """Anew each time, since changes end handles. The search by UUID fails if any GPU is lost."""
+    """Get a new handle, since changes end old ones. NVML's search by UUID fails on any lost GPU."""
     others = (index for index in range(pynvml.nvmlDeviceGetCount()) if index != gpu.index)
     code = pynvml.NVML_ERROR_GPU_NOT_FOUND
     for index in (gpu.index, *others):
@@ -116,7 +118,7 @@ def _create_part(live: setup_reader.LiveInstance, part: ComputeInstanceSpec) -> 
 
 
 def _choose_profile(live: setup_reader.LiveInstance, size: int) -> int:
-    """From Hopper on there is a second one-slice profile, with more SMs and twice the width."""
+    """Pick a profile of that size. From Hopper on, size 1 has a second, with more SMs."""
     fitting = [each for each in setup_reader.part_profiles(live.handle) if each.sliceCount == size]
     if not fitting:
         raise NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
@@ -126,7 +128,7 @@ def _choose_profile(live: setup_reader.LiveInstance, size: int) -> int:
 
 
 def _placement_size(instance: Handle, profile_id: int) -> int | None:
-    """It can exceed the slice count: an H100's 3g is 4 wide."""
+    """Read a profile's width, which can exceed its slice count: an H100's 3g is 4 wide."""
     places = (pynvml.c_nvmlComputeInstancePlacement_t * MAX_PLACEMENTS)()
     count = ctypes.c_uint(MAX_PLACEMENTS)
     pynvml.nvmlGpuInstanceGetComputeInstancePossiblePlacements(
@@ -144,8 +146,7 @@ def _recovery_action(gpu: Handle) -> int | None:
 
 
 def _processes(gpu: Handle) -> Iterator[GpuProcess]:
-    mode = optional(pynvml.nvmlDeviceGetMigMode, gpu)
-    slices = setup_reader.live_instances(gpu) if mode and mode[0] else ()
+    slices = setup_reader.live_instances(gpu) if is_partitioned(gpu) else ()
     starts = {each.id: each.instance.start for each in slices}
     list_processes = ProcessLists().read
     lists = (

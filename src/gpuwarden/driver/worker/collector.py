@@ -1,11 +1,13 @@
-"""The worker's clock: has every GPU read, each against its own deadline."""
+"""Schedules the reading of every GPU, each against its own deadline."""
 
 import math
+import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from gpuwarden.base.gc_tuning import PeriodicGc
 from gpuwarden.driver.protocol import (
@@ -20,20 +22,22 @@ from gpuwarden.driver.protocol import (
 )
 from gpuwarden.driver.worker.errors import DriverGoneError
 from gpuwarden.driver.worker.gpu import GpuReader
-from gpuwarden.driver.worker.gpu_task import EVENT_PERIOD, Done, GpuTask
-from gpuwarden.driver.worker.thread_pool import ThreadPool
+from gpuwarden.driver.worker.thread_pool import ThreadPool, join_all, try_thread
 from gpuwarden.driver.worker.xids import XidBuffer
 from gpuwarden.model.devices import Status
 from gpuwarden.model.sample import Events, GpuReport, Sample
 
 # How long finished GPUs wait for a slow one, so that a cycle is normally a single sample.
-_TIMEOUT = 0.5
+_STRAGGLER_WAIT = 0.5
 # A storm of XIDs is passed on in batches.
 _EVENT_PACE = 0.2
 _NO_THREAD = (
     "no thread could be started to read it; raise the limit on the agent's tasks, which is "
     "TasksMax or the pod's limit on PIDs"
 )
+# The driver keeps events until they are fetched.
+EVENT_PERIOD = 1.0
+_REGISTRATION_TIMEOUT = 0.1
 
 
 class _EventsWaiting:
@@ -44,8 +48,83 @@ class _EventsWaiting:
 _Message = _EventsWaiting | Command | None
 
 
+class Done(NamedTuple):
+    """The result of a reading. None means that a mere check found the GPU alive."""
+
+    task: "GpuTask"
+    outcome: GpuReport | Exception | None
+
+
+class GpuTask:
+    """Makes one GPU's jobs for the thread pool, and keeps the deadline of its reading."""
+
+    def __init__(self, reader: GpuReader, done: deque[Done], *, with_events: bool = True) -> None:
+        self.reader = reader
+        self.busy = False
+        # Infinite while idle, and once it has passed.
+        self.deadline = math.inf
+        self.hung = False
+        # When a thread took up the present reading. None while it waits for one.
+        self.began_at: float | None = None
+        self._is_full = True
+        self._done = done
+        self._with_events = with_events
+        # Held from when a fetch of events is asked for until it has ended.
+        self._listening = threading.Lock()
+        self._has_logged_error = False
+
+    def begin(self, full: bool, deadline: float) -> Callable[[], None]:
+        """Return the job that reads the GPU or, unless `full`, only checks that it answers."""
+        self.busy, self.deadline, self._is_full = True, deadline, full or self.hung
+        self.began_at = None
+        return self._read
+
+    def postpone(self, deadline: float) -> None:
+        """Extend a reading that waited for a thread. Only a full one marks the GPU up again."""
+        self.deadline, self._is_full = deadline, True
+
+    def begin_listening(self) -> Callable[[], None] | None:
+        """Return the job that fetches the GPU's events, or None while one is under way."""
+        if not (self._with_events and self._listening.acquire(blocking=False)):
+            return None
+        return self._listen
+
+    def _read(self) -> None:
+        self.began_at = time.monotonic()
+        try:
+            outcome = self.reader.read() if self._is_full else self.reader.check()
+            if self._with_events and self.reader.xids.has_new_handle:
+                # Register now, so that the first reading knows whether events come, but on another
+                # thread, since that can hang. Without a thread, the next fetch registers.
+                join_all([try_thread(self._fetch)], _REGISTRATION_TIMEOUT)
+            self._done.append(Done(self, outcome))
+        except Exception as error:
+            self._done.append(Done(self, error))
+
+    def _listen(self) -> None:
+        if not (self.reader.has_slices and try_thread(self._keep_waiting)):
+            self._fetch()
+            self._listening.release()
+
+    def _keep_waiting(self) -> None:
+        """Fetch events as they come, since an XID's slice id may be reused a moment later."""
+        while self.reader.has_slices:
+            if not self._fetch(EVENT_PERIOD):
+                time.sleep(EVENT_PERIOD)
+        self._listening.release()
+
+    def _fetch(self, wait: float = 0) -> bool:
+        try:
+            return self.reader.xids.pump(wait)
+        except Exception:  # a bug, which must not stop the readings
+            if not self._has_logged_error:
+                traceback.print_exc()
+            self._has_logged_error = True
+            return False
+
+
 class Collector:
-    """Makes no NVML call itself, so that nothing in the driver can stop it."""
+    """The NVML worker's main loop. It makes no NVML call itself, so the driver cannot block it."""
 
     def __init__(
         self,
@@ -59,139 +138,144 @@ class Collector:
         self._send = send
         self._inbox: SimpleQueue[_Message] = SimpleQueue()
         self._done: deque[Done] = deque()
-        self._timeout = min(_TIMEOUT, config.interval / 2)
+        self._straggler_wait = min(_STRAGGLER_WAIT, config.interval / 2)
         # However slow each GPU is, the last reading begins within half of that.
-        self._pool = ThreadPool(self._wake_for_results, self._timeout / 2 / max(1, len(indexes)))
+        self._pool = ThreadPool(
+            self._wake_for_results, self._straggler_wait / 2 / max(1, len(indexes))
+        )
         self._events = XidBuffer(lambda: self._inbox.put(_EventsWaiting()))
         self._events_due, self._events_sent = math.inf, -math.inf
-        self._lanes = [
+        self._tasks = [
             GpuTask(GpuReader(each, config, self._events), self._done, with_events=with_events)
             for each in indexes
         ]
         self._unsent: list[GpuReport] = []
         self._alive: list[int] = []
         self._send_by = math.inf
-        self._is_crew_watched = False
+        self._is_pool_watched = False
 
     def submit(self, command: Command) -> None:
+        """Queue a command of the agent. Any thread may call it."""
         self._inbox.put(command)
 
     def list_processes(self) -> None:
         """Add each device's processes to its readings from now on."""
-        for lane in self._lanes:
-            lane.reader.with_processes = True
+        for task in self._tasks:
+            task.reader.with_processes = True
 
     def run(self) -> NoReturn:
-        """Raises DriverGoneError."""
+        """Read the GPUs and send the samples, until that raises DriverGoneError."""
         try:
-            self._keep_time()
+            self._loop()
         finally:
             self._send_events()
 
-    def _keep_time(self) -> NoReturn:
-        # A long interval is cut into ticks, on which the GPUs are only checked for life, and those
-        # into beats, on which only their events are fetched.
+    def _loop(self) -> NoReturn:
+        # A long interval is cut into ticks, on which the GPUs are only checked for life. Between
+        # ticks, only their events are fetched.
         ticks_per_cycle = math.ceil(self._interval / CHECK_PERIOD)
         tick = self._interval / ticks_per_cycle
-        beats_per_tick = math.ceil(tick / EVENT_PERIOD)
-        ticks, next_tick, next_beat = 0, time.monotonic(), math.inf
+        fetches_per_tick = math.ceil(tick / EVENT_PERIOD)
+        ticks, next_tick, next_fetch = 0, time.monotonic(), math.inf
         periodic_gc = PeriodicGc(next_tick)
         while True:
             now = time.monotonic()
             while self._done:
                 self._finish(*self._done.popleft())
             if now >= next_tick:
-                self._begin(now, self._lanes, full=ticks % ticks_per_cycle == 0)
+                self._begin(now, self._tasks, full=ticks % ticks_per_cycle == 0)
                 ticks += 1
                 # After a stall, go on from now instead of catching up in a burst.
                 next_tick = next_tick + tick if now - next_tick < tick / 4 else now + tick
-                next_beat = now + tick / beats_per_tick
-            elif now >= next_beat:
-                # Watching the crew costs a waking, so a mere beat does without unless it lags.
-                self._is_crew_watched |= self._pool.has_waiting
-                self._pool.put(self._listenings())
-                next_beat = now + tick / beats_per_tick
-            self._is_crew_watched &= self._pool.has_waiting
-            look_at = self._pool.grow_if_stuck() if self._is_crew_watched else math.inf
+                next_fetch = now + tick / fetches_per_tick
+            elif now >= next_fetch:
+                # Watching the pool costs a wake-up, so a fetch does without unless the pool lags.
+                self._is_pool_watched |= self._pool.has_waiting
+                self._pool.put(self._event_jobs())
+                next_fetch = now + tick / fetches_per_tick
+            self._is_pool_watched &= self._pool.has_waiting
+            look_at = self._pool.grow_if_stuck() if self._is_pool_watched else math.inf
             self._declare_hangs(now)
             if now >= self._events_due:
                 self._send_events()
             self._send_if_due(now)
             periodic_gc.collect_if_due(now)
             wake = min(
-                *(next_tick, next_beat, self._send_by, self._events_due, look_at),
-                *(lane.deadline for lane in self._lanes),
+                *(next_tick, next_fetch, self._send_by, self._events_due, look_at),
+                *(task.deadline for task in self._tasks),
             )
             try:
                 self._take(self._inbox.get(timeout=max(0.0, wake - time.monotonic())))
             except Empty:
                 continue
 
-    def _begin(self, now: float, lanes: list[GpuTask], *, full: bool) -> None:
-        readings = [lane.begin(full, now + READ_DEADLINE) for lane in lanes if not lane.busy]
+    def _begin(self, now: float, tasks: list[GpuTask], *, full: bool) -> None:
+        readings = [task.begin(full, now + READ_DEADLINE) for task in tasks if not task.busy]
         # Events come second, so that a sample mostly has the causes of what it shows.
-        self._pool.put(readings + self._listenings())
-        self._is_crew_watched = True
-        self._send_by = min(self._send_by, now + self._timeout)
+        self._pool.put(readings + self._event_jobs())
+        self._is_pool_watched = True
+        self._send_by = min(self._send_by, now + self._straggler_wait)
 
-    def _listenings(self) -> list[Callable[[], None]]:
-        return [task for lane in self._lanes if (task := lane.begin_listening())]
+    def _event_jobs(self) -> list[Callable[[], None]]:
+        return [job for task in self._tasks if (job := task.begin_listening())]
 
     def _wake_for_results(self) -> None:
         if self._done:
             self._inbox.put(None)
 
-    def _take(self, event: _Message) -> None:
-        if isinstance(event, _EventsWaiting):
+    def _take(self, message: _Message) -> None:
+        if isinstance(message, _EventsWaiting):
             self._events_due = self._events_sent + _EVENT_PACE
-        elif isinstance(event, Recheck):
-            self._begin(time.monotonic(), self._lanes, full=False)
-        elif isinstance(event, ReadNow):
-            named = [e for e in self._lanes if e.reader.gpu.uuid in event.gpu_uuids and not e.busy]
-            for lane in named:
-                lane.reader.wants_all = True
+        elif isinstance(message, Recheck):
+            self._begin(time.monotonic(), self._tasks, full=False)
+        elif isinstance(message, ReadNow):
+            named = [
+                e for e in self._tasks if e.reader.gpu.uuid in message.gpu_uuids and not e.busy
+            ]
+            for task in named:
+                task.reader.wants_all = True
             if named:
                 self._begin(time.monotonic(), named, full=True)
-        elif isinstance(event, DropBaseline):
-            for lane in self._lanes:
-                lane.reader.drop_baseline(event)
-        elif isinstance(event, ReadConfig):
-            for lane in self._lanes:
-                lane.reader.config = event
-        elif isinstance(event, ListProcesses):
+        elif isinstance(message, DropBaseline):
+            for task in self._tasks:
+                task.reader.drop_baseline(message)
+        elif isinstance(message, ReadConfig):
+            for task in self._tasks:
+                task.reader.config = message
+        elif isinstance(message, ListProcesses):
             self.list_processes()
 
-    def _finish(self, lane: GpuTask, outcome: GpuReport | Exception | None) -> None:
+    def _finish(self, task: GpuTask, outcome: GpuReport | Exception | None) -> None:
         if isinstance(outcome, DriverGoneError):
             raise outcome
-        overdue = lane.deadline == math.inf
-        lane.busy, lane.hung, lane.deadline = False, overdue, math.inf
+        overdue = task.deadline == math.inf
+        task.busy, task.hung, task.deadline = False, overdue, math.inf
         if isinstance(outcome, Exception):
             problem = f"a bug in gpuwarden, please report it: {outcome!r}"
-            self._report(GpuReport(lane.reader.gpu, Status.UNREADABLE, problem))
+            self._report(GpuReport(task.reader.gpu, Status.UNREADABLE, problem))
         elif outcome and overdue:
-            self._report(self._hang_report(lane))  # some of its values are as old as the hang
+            self._report(self._hang_report(task))  # some of its values are as old as the hang
         elif outcome:
             self._report(outcome)
         elif not overdue:
-            self._alive.append(lane.reader.gpu.index)
+            self._alive.append(task.reader.gpu.index)
             self._send_soon()
 
     def _declare_hangs(self, now: float) -> None:
-        for lane in (each for each in self._lanes if now >= each.deadline):
+        for task in (each for each in self._tasks if now >= each.deadline):
             # Time spent waiting for a thread says nothing against the GPU.
-            if (began_at := lane.began_at) is None:
-                lane.postpone(now + READ_DEADLINE)
-                self._report(GpuReport(lane.reader.gpu, Status.UNREADABLE, _NO_THREAD))
-            elif now < began_at + READ_DEADLINE - _TIMEOUT:
-                lane.postpone(began_at + READ_DEADLINE)
+            if (began_at := task.began_at) is None:
+                task.postpone(now + READ_DEADLINE)
+                self._report(GpuReport(task.reader.gpu, Status.UNREADABLE, _NO_THREAD))
+            elif now < began_at + READ_DEADLINE - _STRAGGLER_WAIT:
+                task.postpone(began_at + READ_DEADLINE)
             else:
-                lane.hung, lane.deadline = True, math.inf
-                self._report(self._hang_report(lane))
+                task.hung, task.deadline = True, math.inf
+                self._report(self._hang_report(task))
 
-    def _hang_report(self, lane: GpuTask) -> GpuReport:
+    def _hang_report(self, task: GpuTask) -> GpuReport:
         problem = f"no answer within {READ_DEADLINE:g} s"
-        return GpuReport(lane.reader.gpu, Status.HUNG, problem)
+        return GpuReport(task.reader.gpu, Status.HUNG, problem)
 
     def _report(self, report: GpuReport) -> None:
         self._unsent.append(report)
@@ -208,8 +292,8 @@ class Collector:
             self._send(events)
 
     def _send_if_due(self, now: float) -> None:
-        waiting = any(lane.deadline < math.inf for lane in self._lanes)
+        waiting = any(task.deadline < math.inf for task in self._tasks)
         if self._send_by < math.inf and (now >= self._send_by or not waiting):
             self._send_events()  # so that a cause is known no later than what it led to
-            self._send(Sample(now, len(self._lanes), tuple(self._unsent), tuple(self._alive)))
+            self._send(Sample(now, len(self._tasks), tuple(self._unsent), tuple(self._alive)))
             self._unsent, self._alive, self._send_by = [], [], math.inf

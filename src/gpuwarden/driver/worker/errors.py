@@ -1,4 +1,4 @@
-"""What NVML's return codes mean to us."""
+"""Sorts NVML's return codes, and puts them into words."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +19,8 @@ UNSUPPORTED = frozenset(
     }
 )
 GPU_GONE = frozenset({pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_GPU_NOT_FOUND})
+# An empty MIG slot, or a slice that was destroyed while it was being read.
+SLICE_GONE = frozenset({pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT})
 DRIVER_GONE = frozenset(
     {
         pynvml.NVML_ERROR_UNINITIALIZED,
@@ -58,16 +60,16 @@ class DriverGoneError(Exception):
     """This process can get nothing more from NVML. A new one may."""
 
 
-def lasting_reason(code: int) -> str | None:
-    """Why asking again is pointless, or None when the error may pass."""
+def permanent_reason(code: int) -> str | None:
+    """Say why asking again is pointless, or return None if the error may pass."""
     if code in UNSUPPORTED:
         return NOT_SUPPORTED
     return NO_PERMISSION if code == pynvml.NVML_ERROR_NO_PERMISSION else None
 
 
-def lasting_item_reason(code: int) -> str | None:
-    """The same for one item of a batch, where an id that is too new is an invalid argument."""
-    return NOT_SUPPORTED if code == pynvml.NVML_ERROR_INVALID_ARGUMENT else lasting_reason(code)
+def permanent_item_reason(code: int) -> str | None:
+    """Do the same for an item of a batch, where too new an id is an invalid argument."""
+    return NOT_SUPPORTED if code == pynvml.NVML_ERROR_INVALID_ARGUMENT else permanent_reason(code)
 
 
 def describe(code: int) -> str:
@@ -77,16 +79,17 @@ def describe(code: int) -> str:
 
 
 def explain_outage(error: NVMLError) -> str:
+    """Give the cause and the remedy of an error that keeps NVML as a whole from working."""
     return _OUTAGES.get(error.value, f"{describe(error.value)}; see whether nvidia-smi works")
 
 
 def optional(function: Callable[..., Any], *args: Any) -> Any:
-    """Call an NVML function; None when this device, driver or user can never have the answer."""
+    """Call an NVML function. Returns None if this device, driver or user never gets an answer."""
     try:
         return function(*args)
     except UnicodeDecodeError:
         return None
     except NVMLError as error:
-        if lasting_reason(error.value):
+        if permanent_reason(error.value):
             return None
         raise

@@ -8,8 +8,8 @@ import pynvml
 from pynvml import NVMLError
 
 from gpuwarden.driver.worker.adapters import Final, adapter_for
-from gpuwarden.driver.worker.errors import lasting_reason
-from gpuwarden.driver.worker.layout import Handle
+from gpuwarden.driver.worker.errors import permanent_reason
+from gpuwarden.driver.worker.library import Handle
 from gpuwarden.driver.worker.read_result import ReadResult
 from gpuwarden.model.field import Field, Getter
 
@@ -41,7 +41,7 @@ class _Call:
             except UnicodeDecodeError:
                 self._refusal = "the driver's text is not UTF-8"
             except NVMLError as error:
-                reason = lasting_reason(error.value)
+                reason = permanent_reason(error.value)
                 if reason is None:
                     result.fail(fields, error.value)
                     return
@@ -73,6 +73,8 @@ def _pick(result: Any, part: str | int | None) -> Any:
 
 
 class GetterReader:
+    """Reads one device's fields, with one call for all that share a function."""
+
     def __init__(self, fields: Iterable[Field]) -> None:
         self._calls: dict[tuple[str, tuple[int, ...]], _Call] = {}
         for field in fields:
@@ -91,9 +93,9 @@ class GetterReader:
 
 
 def answers(handle: Handle) -> bool:
-    """The cheapest question that reaches the GPU itself."""
+    """Whether the GPU answers the cheapest query that reaches the hardware."""
     try:
         adapter_for("nvmlDeviceGetTemperature")(handle, pynvml.NVML_TEMPERATURE_GPU)
     except NVMLError as error:
-        return lasting_reason(error.value) is not None
+        return permanent_reason(error.value) is not None
     return True

@@ -23,7 +23,7 @@ from gpuwarden.model.sample import GpuReport
 
 
 class GpuReader:
-    """One thread reads; any thread may use the public attributes and `drop_baseline`."""
+    """Opens new sessions as needed. One thread reads; any may use the rest of its interface."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class GpuReader:
         self.has_slices = False
         self.xids = XidWatcher(events, clock)
         self.with_processes = False
-        # Has the next reading look at what is otherwise looked at rarely.
+        # Makes the next reading include the setup, which is otherwise read rarely.
         self.wants_all = False
         self.config = config
         self._clock = clock
@@ -45,7 +45,7 @@ class GpuReader:
         self._baselines_to_drop: deque[int | None] = deque(maxlen=1000)
 
     def read(self) -> GpuReport:
-        """Raises DriverGoneError."""
+        """Read the GPU, or report why it is down. Raises DriverGoneError."""
         self.xids.had_xid = False
         had_handle = self._session is not None
         report = self._attempt()
@@ -59,7 +59,7 @@ class GpuReader:
         return report
 
     def check(self) -> GpuReport | None:
-        """Between cycles: nothing while the GPU answers and has no XID, else a full report."""
+        """Check the GPU between cycles. Returns a full report only if it fails or had an XID."""
         session = self._session
         if session and not session.watched:
             return None
@@ -104,6 +104,6 @@ class GpuReader:
         return session
 
     def _was_reset(self, report: GpuReport) -> bool:
-        """The energy counter begins again when the driver sets a GPU up anew."""
+        """Detect a reset by the energy counter, which then starts again."""
         energy = report.board.values.get(catalogue.ENERGY)
         return isinstance(energy, int) and energy < self._energy

@@ -1,4 +1,4 @@
-"""All that we hold and remember of one GPU, from finding it until it is lost or reset."""
+"""Reads one GPU and its slices through one handle, until the GPU is lost or reset."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -14,23 +14,98 @@ from gpuwarden.driver.worker.errors import (
     STATUS_OF,
     UNSUPPORTED,
     describe,
-    lasting_reason,
     optional,
+    permanent_reason,
 )
-from gpuwarden.driver.worker.gpm import Target
-from gpuwarden.driver.worker.layout import Handle
-from gpuwarden.driver.worker.read_result import ReadResult
-from gpuwarden.driver.worker.setup_reader import SetupWatch
-from gpuwarden.driver.worker.slices import SliceSet
-from gpuwarden.driver.worker.windows import Windows
+from gpuwarden.driver.worker.layout import Layout, LiveSlice, Signature
+from gpuwarden.driver.worker.library import Handle
+from gpuwarden.driver.worker.profiler import Target
+from gpuwarden.driver.worker.read_result import ReadResult, Windows
+from gpuwarden.driver.worker.setup_reader import SetupReader
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import Gpu, Status
 from gpuwarden.model.field import Field, Role
-from gpuwarden.model.sample import GpuReport
+from gpuwarden.model.sample import GpuReport, SliceReport
+from gpuwarden.model.selector import Selector
+
+
+class SliceSet:
+    """Reads the watched slices of one partitioned GPU, and follows them as they come and go."""
+
+    def __init__(
+        self, handle: Handle, selector: Selector, new_reader: Callable[[], DeviceReader]
+    ) -> None:
+        self._handle = handle
+        self._selector = selector
+        self._new_reader = new_reader
+        self._layout = Layout(handle)
+        self._live: list[LiveSlice] = []
+        self._numbers: dict[int, int] = {}
+        self._readers: dict[Signature, DeviceReader] = {}
+        # Why the last scan or reading may have missed a slice.
+        self.error_code: int | None = None
+
+    def scan(self, gpu: Gpu) -> bool:
+        """Read the layout, and return whether it has changed. Raises NVMLError."""
+        live, self.error_code = self._layout.scan()
+        signatures = {each.signature for each in live}
+        changed = signatures != {each.signature for each in self._live}
+        if changed:
+            if self._selector.slice_numbers:
+                self._numbers = self._layout.dcgm_numbers(gpu.index)
+            for reader in self._readers.values():
+                reader.forget()
+        self._live = live
+        return changed
+
+    def read(self, gpu: Gpu, with_processes: bool) -> list[tuple[SliceReport, ReadResult]]:
+        """Read each watched slice of the last scan that still exists afterwards."""
+        results = []
+        stale, self._readers = self._readers, {}
+        for live in self._live:
+            instance_id = live.slice.instance_id
+            if not self._selector.watches_slice(gpu, live.slice, self._numbers.get(instance_id)):
+                continue
+            reader = stale.pop(live.signature, None) or self._new_reader()
+            result = ReadResult()
+            target = Target(self._handle, instance_id, live.handles)
+            readings = reader.read(target, result, with_processes)
+            # A slice swapped while we read it would lend its values to its predecessor.
+            if not self._is_confirmed(live):
+                self._layout.forget(live.signature)
+                reader.close()
+                continue
+            if catalogue.NAME in readings.values:
+                readings.values[catalogue.NAME] = live.slice.profile
+            self._readers[live.signature] = reader
+            results.append((SliceReport(live.slice, readings), result))
+        for reader in stale.values():
+            reader.close()
+        return results
+
+    def choose(self, fields: list[Field]) -> None:
+        for reader in self._readers.values():
+            reader.choose(fields)
+
+    def drop_baseline(self, instance_id: int) -> None:
+        for signature, reader in self._readers.items():
+            if signature.instance_id == instance_id:
+                reader.drop_baseline()
+
+    def close(self) -> None:
+        while self._readers:
+            self._readers.popitem()[1].close()
+
+    def _is_confirmed(self, live: LiveSlice) -> bool:
+        try:
+            return live.still_exists()
+        except NVMLError as error:
+            self.error_code = error.value
+            return False
 
 
 class GpuSession:
-    """Creating and reading it raise NVMLError when the GPU as a whole does not answer."""
+    """Holds one GPU's handle and readers. Raises NVMLError if the whole GPU does not answer."""
 
     def __init__(self, index: int, config: ReadConfig, clock: Callable[[], float]) -> None:
         self.handle: Handle = pynvml.nvmlDeviceGetHandleByIndex(index)
@@ -42,7 +117,7 @@ class GpuSession:
         self._partitioned: bool | None = None
         self._board: DeviceReader | None = None
         self._slices: SliceSet | None = None
-        self._setup = SetupWatch(self.handle, clock)
+        self._setup = SetupReader(self.handle, clock)
         self._layout_changed = False
 
     @property
@@ -61,6 +136,7 @@ class GpuSession:
             self._slices.choose(self._fields)
 
     def read(self, with_processes: bool, *, in_full: bool = False) -> GpuReport:
+        """Read the GPU and its slices. `in_full` also reads its setup, even if that is not due."""
         if not self.watched:
             return GpuReport(self.gpu, Status.UP)
         began, own = self._clock(), ReadResult()
@@ -72,7 +148,7 @@ class GpuSession:
         board = self._board.read(Target(self.handle), own, with_processes and is_allocatable)
         slices = self._slices.read(self.gpu, with_processes) if self._slices else []
         layout_error = (self._slices and self._slices.error_code) or layout_error
-        if layout_error and not lasting_reason(layout_error):
+        if layout_error and not permanent_reason(layout_error):
             own.error_codes.append(layout_error)
         everything = [own, *(result for _, result in slices)]
         _raise_if_dead(everything)
@@ -82,7 +158,7 @@ class GpuSession:
             partitioned=self._partitioned,
             board=board,
             slices=tuple(report for report, _ in slices),
-            layout_problem=(lasting_reason(layout_error) or describe(layout_error))
+            layout_problem=(permanent_reason(layout_error) or describe(layout_error))
             if layout_error
             else "",
             dropped=dict(Counter(why for result in everything for why in result.dropped)),
@@ -110,7 +186,7 @@ class GpuSession:
             self._board.close()
 
     def _identify(self, index: int) -> None:
-        """Only the UUID is a must. What else fails is left blank, and asked for again."""
+        """Read the GPU's identity. What fails, apart from the UUID, is asked for again later."""
         self._is_identified = True
 
         def ask(function: Callable[[Handle], Any]) -> Any:
@@ -133,7 +209,7 @@ class GpuSession:
         )
 
     def _follow_layout(self) -> int | None:
-        """Returns an error code when the mode or some of the slices could not be told."""
+        """Adapt the readers to the layout. Returns an error code if not all of it could be read."""
         error_code = None
         try:
             partitioned: bool | None = self._read_mig_mode()
@@ -196,10 +272,10 @@ class GpuSession:
 
 
 def _raise_if_dead(everything: list[ReadResult]) -> None:
-    """A GPU is dead when NVML says so, or when every question to it failed."""
+    """Raise NVMLError if NVML says that the GPU is gone, or if every query to it failed."""
     codes = [code for result in everything for code in result.error_codes]
     if gone := GPU_GONE.intersection(codes):
         raise NVMLError(min(gone))
     if codes and not any(result.answered for result in everything):
-        # A code that names a cause beats one that would only leave the GPU to count as lost.
+        # A code that names a cause overrides one for which the GPU would just count as lost.
         raise NVMLError(next((code for code in codes if code in STATUS_OF), codes[0]))

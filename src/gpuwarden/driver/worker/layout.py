@@ -1,20 +1,18 @@
-"""A GPU's MIG layout, looked at anew each cycle."""
+"""Reads a GPU's MIG layout, again in each cycle."""
 
 import ctypes
 import math
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NewType
+from typing import Any, NamedTuple
 
 import pynvml
 from msgspec.structs import replace
 from pynvml import NVMLError
 
-from gpuwarden.driver.worker.errors import optional
-from gpuwarden.driver.worker.versions import profile_info
+from gpuwarden.driver.worker.errors import SLICE_GONE, optional
+from gpuwarden.driver.worker.library import Handle, profile_info
 from gpuwarden.model.devices import ComputeInstance, Placement, Slice
-
-Handle = NewType("Handle", object)
 
 _MORE_THAN_ANY_PROFILE_ENUM = 64
 MAX_PLACEMENTS = 64
@@ -27,10 +25,12 @@ _PROFILE_IN_NAME = re.compile(r"MIG (\d+c\.)?(\S+)$")
 
 
 class Profile(NamedTuple):
+    """A GPU instance profile, as the driver describes it."""
+
     id: int
     name: str
     compute_slices: int
-    most_instances: int
+    max_instances: int
     mebibytes: int
     multiprocessors: int
 
@@ -44,23 +44,25 @@ class Signature(NamedTuple):
 
 
 class LiveSlice(NamedTuple):
+    """A slice that exists now, with its handles."""
+
     signature: Signature
     slice: Slice
     # One for each compute instance.
     handles: tuple[Handle, ...]
 
     def still_exists(self) -> bool:
-        """Raises NVMLError when NVML cannot tell."""
+        """Whether its handle still leads to the same slice. Raises NVMLError if that is unknown."""
         try:
             return bool(pynvml.nvmlDeviceGetUUID(self.handles[0]) == self.signature.uuids[0])
         except NVMLError as error:
-            if _unless_gone(error):
+            if error.value not in SLICE_GONE:
                 raise
             return False
 
 
 def walk_enums(describe: Callable[[int], Any], known: int) -> list[Any]:
-    """What NVML says about each profile enum that applies. A driver may have more than `known`."""
+    """Describe each profile enum that applies. A driver may have more than `known`."""
     found = []
     for enum in range(_MORE_THAN_ANY_PROFILE_ENUM):
         try:
@@ -74,15 +76,14 @@ def walk_enums(describe: Callable[[int], Any], known: int) -> list[Any]:
 
 
 def profile_table(gpu: Handle) -> list[Profile]:
-    """The GPU's profiles in the order of their enums, which are not their ids."""
+    """List the GPU's profiles in the order of their enums, which are not their ids."""
 
     def describe(enum: int) -> Profile:
         info = profile_info(pynvml.nvmlDeviceGetGpuInstanceProfileInfo, gpu, enum)
-        # R470 tells no name.
-        name = getattr(info, "name", "").removeprefix("MIG ") or (
-            _name_from_sizes(info.sliceCount, info.memorySizeMB)
-            + "+me" * (enum in _WITH_MEDIA_ENGINES)
-        )
+        name = getattr(info, "name", "").removeprefix("MIG ")
+        if not name:  # R470 reports none
+            suffix = "+me" if enum in _WITH_MEDIA_ENGINES else ""
+            name = _name_from_sizes(info.sliceCount, info.memorySizeMB) + suffix
         return Profile(
             *(info.id, name, info.sliceCount, info.instanceCount),
             *(info.memorySizeMB, info.multiprocessorCount),
@@ -96,7 +97,7 @@ def _name_from_sizes(compute_slices: int, mebibytes: int) -> str:
 
 
 def instances_of(gpu: Handle, profile: Profile) -> list[Handle]:
-    instances = (pynvml.c_nvmlGpuInstance_t * profile.most_instances)()
+    instances = (pynvml.c_nvmlGpuInstance_t * profile.max_instances)()
     count = ctypes.c_uint()
     pynvml.nvmlDeviceGetGpuInstances(gpu, profile.id, instances, ctypes.byref(count))
     return list(instances[: count.value])
@@ -109,12 +110,12 @@ def placements_of(gpu: Handle, profile: Profile) -> list[Any]:
     return list(places[: count.value])
 
 
-def compute_slice_count(most_devices: int, profiles: list[Profile]) -> int:
-    return max([most_devices, *(profile.compute_slices for profile in profiles)])
+def compute_slice_count(max_devices: int, profiles: list[Profile]) -> int:
+    return max([max_devices, *(profile.compute_slices for profile in profiles)])
 
 
 class Layout:
-    """For one GPU, as long as MIG stays on. Raises NVMLError when the GPU does not answer."""
+    """Scans one GPU's slices while MIG stays on. Raises NVMLError if the GPU does not answer."""
 
     def __init__(self, gpu: Handle) -> None:
         self._gpu = gpu
@@ -123,12 +124,12 @@ class Layout:
         self._memory_slots: int | None = None
         self._known: dict[Signature, Slice] = {}
         # Those whose description lacks something that may come with another try.
-        self._sketched: set[Signature] = set()
+        self._incomplete: set[Signature] = set()
         # The names of profiles whose compute instance comes in two sizes under one name.
         self._of_two_sizes: set[str] = set()
 
     def scan(self) -> tuple[list[LiveSlice], int | None]:
-        """The slices that exist now, and an error code if that list may be incomplete."""
+        """Return the slices that exist now, and an error code if some may be missing."""
         members: dict[int, list[tuple[str, str, Handle, int]]] = {}
         problem = None
         for slot in range(self._slots):
@@ -139,28 +140,28 @@ class Layout:
                 name = optional(pynvml.nvmlDeviceGetName, handle) or ""
                 members.setdefault(instance_id, []).append((uuid, name, handle, slot))
             except NVMLError as error:
-                problem = _unless_gone(error) or problem
+                problem = problem if error.value in SLICE_GONE else error.value
         found = []
         for instance_id, group in sorted(members.items()):
             uuids, names, handles, indexes = zip(*group, strict=True)
             signature = Signature(instance_id, uuids, names)
             part = self._known.get(signature)
-            if part is None or signature in self._sketched:
+            if part is None or signature in self._incomplete:
                 part = self._describe(signature, handles)
             elif part.profile in self._of_two_sizes:
-                part = _measured_anew(part, handles[0])
+                part = _with_current_size(part, handles[0])
             if part.device_indexes != indexes:
                 part = replace(part, device_indexes=indexes)
             found.append(LiveSlice(signature, part, handles))
         self._known = {live.signature: live.slice for live in found}
-        self._sketched &= self._known.keys()
+        self._incomplete &= self._known.keys()
         return found, problem
 
     def forget(self, signature: Signature) -> None:
         self._known.pop(signature, None)
 
     def dcgm_numbers(self, gpu_index: int) -> dict[int, int]:
-        """DCGM's entity number for each instance id: by profile, then in NVML's order."""
+        """Number the instance ids as DCGM does: by profile, then in NVML's order."""
         try:
             order = [number for profile in self._profiles for number in self._instances(profile)]
         except NVMLError:
@@ -175,14 +176,14 @@ class Layout:
         return [pynvml.nvmlGpuInstanceGetInfo(each).id for each in instances_of(self._gpu, profile)]
 
     def _describe(self, signature: Signature, handles: Sequence[Handle]) -> Slice:
-        """The MIG handle has answered, so the slice exists whatever else fails."""
-        self._sketched.discard(signature)
+        """Describe a slice as far as NVML answers. It exists whichever of these calls fails."""
+        self._incomplete.discard(signature)
 
         def ask(function: Callable[..., Any], *args: Any) -> Any:
             try:
                 return optional(function, *args)
             except NVMLError:
-                self._sketched.add(signature)
+                self._incomplete.add(signature)
                 return None
 
         self._profiles = self._profiles or ask(profile_table, self._gpu) or []
@@ -226,8 +227,8 @@ class Layout:
         return Placement(info.profileId, info.placement.start, info.placement.size)
 
 
-def _measured_anew(part: Slice, handle: Handle) -> Slice:
-    """Nothing in a signature changes when the compute instance is replaced by the other size."""
+def _with_current_size(part: Slice, handle: Handle) -> Slice:
+    """Read the SM count again, since the signature is the same for both sizes."""
     try:
         usable = pynvml.nvmlDeviceGetAttributes(handle).multiprocessorCount or None
     except NVMLError:
@@ -239,9 +240,3 @@ def _measured_anew(part: Slice, handle: Handle) -> Slice:
 def _prefix(name: str) -> str:
     named = _PROFILE_IN_NAME.search(name)
     return (named and named[1]) or ""
-
-
-def _unless_gone(error: NVMLError) -> int | None:
-    """An empty slot is no problem, nor is a slice that was destroyed while we looked at it."""
-    gone = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT)
-    return None if error.value in gone else error.value

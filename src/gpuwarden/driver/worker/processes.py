@@ -1,19 +1,95 @@
-"""The processes on one GPU or slice."""
+"""Reads the processes on one GPU or slice."""
 
+import ctypes
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import pynvml
 from pynvml import NVMLError
 
-from gpuwarden.driver.worker.errors import UNSUPPORTED, lasting_reason
-from gpuwarden.driver.worker.layout import Handle
-from gpuwarden.driver.worker.process_lists import COMPUTE, GRAPHICS, MPS_CLIENTS, ProcessLists
+from gpuwarden.driver.worker.errors import UNSUPPORTED, permanent_reason
+from gpuwarden.driver.worker.library import (
+    NOT_AVAILABLE,
+    Handle,
+    driver_version,
+    function_pointer,
+    has_function,
+)
 from gpuwarden.model.sample import Process
+
+COMPUTE = "nvmlDeviceGetComputeRunningProcesses"
+GRAPHICS = "nvmlDeviceGetGraphicsRunningProcesses"
+MPS_CLIENTS = "nvmlDeviceGetMPSComputeRunningProcesses"
+
+_USUAL_CAPACITY = 16
+_TRIES = 3
+
+
+class _Entry(ctypes.Structure):
+    _fields_ = (
+        ("pid", ctypes.c_uint),
+        ("usedGpuMemory", ctypes.c_ulonglong),
+        ("gpuInstanceId", ctypes.c_uint),
+        ("computeInstanceId", ctypes.c_uint),
+    )
+
+
+class _WideEntry(ctypes.Structure):
+    """What R535 writes before 535.98, through the same functions."""
+
+    _fields_ = (*_Entry._fields_, ("usedGpuCcProtectedMemory", ctypes.c_ulonglong))
+
+
+class ListedProcess(NamedTuple):
+    pid: int
+    memory: int | None
+    instance_id: int
+
+
+class ProcessLists:
+    """Reads NVML's three lists of the processes on a device.
+
+    pynvml's own functions ask twice, and on an old driver raise an error that is not an NVMLError.
+    """
+
+    def __init__(self) -> None:
+        self._interface: tuple[str, type[ctypes.Structure]] | None = None
+
+    def read(self, function: str, handle: Handle) -> list[ListedProcess]:
+        """Read the list that `function` names. Raises NVMLError."""
+        suffix, entry = self._interface = self._interface or _find_interface()
+        call, capacity = function_pointer(function + suffix), _USUAL_CAPACITY
+        for _ in range(_TRIES):
+            count, entries = ctypes.c_uint(capacity), (entry * capacity)()
+            code = call(handle, ctypes.byref(count), entries)
+            if code != pynvml.NVML_ERROR_INSUFFICIENT_SIZE:
+                break
+            # More may have started by the next call.
+            capacity = 2 * max(capacity, count.value)
+        if code != pynvml.NVML_SUCCESS:
+            raise NVMLError(code)
+        return [
+            ListedProcess(each.pid, _known(each.usedGpuMemory), each.gpuInstanceId)
+            for each in entries[: count.value]
+        ]
+
+
+def _find_interface() -> tuple[str, type[ctypes.Structure]]:
+    """Find the suffix of this driver's functions, and the type of entry that they write."""
+    if not has_function(f"{COMPUTE}_v3"):  # R470, and 535.98
+        return "_v2", _Entry
+    return "_v3", _WideEntry if (535,) <= driver_version() < (535, 98) else _Entry
+
+
+def _known(memory: int) -> int | None:
+    return None if memory == NOT_AVAILABLE else memory
 
 
 class ProcessReader:
+    """Merges NVML's lists into one, with each process's memory and utilisation."""
+
     def __init__(self, interval: float, *, is_slice: bool) -> None:
         self._interval = interval
         self._is_slice = is_slice
@@ -21,12 +97,13 @@ class ProcessReader:
         self.forget()
 
     def forget(self) -> None:
+        """Ask again for what was refused."""
         self._lists = [COMPUTE, GRAPHICS, MPS_CLIENTS]
         # NVML has no utilisation by process under MIG.
         self._has_utilisation = not self._is_slice
 
     def read(self, handles: Sequence[Handle]) -> tuple[tuple[Process, ...] | None, bool]:
-        """None when the list may be incomplete; and whether utilisation was measured."""
+        """Return the processes, or None if any may be missing, and whether use was measured."""
         memory: dict[int, int | None] = {}
         mps_clients: set[int] = set()
         for function in list(self._lists):
@@ -36,7 +113,7 @@ class ProcessReader:
                 if error.value in UNSUPPORTED and function != COMPUTE:
                     self._lists.remove(function)
                     continue
-                if lasting_reason(error.value):
+                if permanent_reason(error.value):
                     self._lists.clear()
                 return None, False
             # A process in two lists has the same memory in both.
@@ -45,19 +122,21 @@ class ProcessReader:
                 mps_clients.update(each.pid for each in listed)
         if not self._lists:
             return None, False
-        # The work of MPS clients is booked on their server, so they would all read 0.
-        ratios = None if mps_clients else self._utilisation(handles[0], anyone=bool(memory))
+        # The work of MPS clients is counted for their server, so they would all read 0.
+        ratios = None if mps_clients else self._utilisation(handles[0], has_processes=bool(memory))
         processes = tuple(
             Process(pid, size, None if ratios is None else ratios.get(pid, 0.0))
             for pid, size in memory.items()
         )
         return processes, ratios is not None
 
-    def _utilisation(self, handle: Handle, *, anyone: bool) -> dict[int, float | None] | None:
-        """NVML lists only the processes that did something."""
+    def _utilisation(
+        self, handle: Handle, *, has_processes: bool
+    ) -> dict[int, float | None] | None:
+        """Read the utilisation by PID. NVML lists only the processes that did something."""
         if not self._has_utilisation:
             return None
-        if not anyone:
+        if not has_processes:
             return {}
         since = int((time.time() - self._interval) * 1e6)
         try:
@@ -66,7 +145,7 @@ class ProcessReader:
             # pynvml raises on a success without samples, too.
             if error.value in (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_SUCCESS):
                 return {}
-            self._has_utilisation = lasting_reason(error.value) is None
+            self._has_utilisation = permanent_reason(error.value) is None
             return None
         percents = defaultdict(list)
         for sample in samples:

@@ -1,26 +1,105 @@
-"""Profiling of one GPU or slice, decided by trying."""
+"""Profiles one GPU or slice with GPM, which computes metrics between two samples."""
 
+import contextlib
 import math
 from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import pynvml
 from pynvml import NVMLError
 
+from gpuwarden.base.backoff import Backoff
 from gpuwarden.driver.worker.errors import (
     UNSUPPORTED,
     describe,
-    lasting_item_reason,
-    lasting_reason,
+    permanent_item_reason,
+    permanent_reason,
 )
-from gpuwarden.driver.worker.gpm import SamplePair, Target
-from gpuwarden.driver.worker.read_result import ReadResult
-from gpuwarden.driver.worker.windows import Window, Windows
+from gpuwarden.driver.worker.library import Handle
+from gpuwarden.driver.worker.read_result import ReadResult, Window, Windows
 from gpuwarden.model.devices import ProfilingState
 from gpuwarden.model.field import Field, Gpm, GpmPerLink, Role
 from gpuwarden.model.sample import NO_GPM, NO_PERMISSION
 from gpuwarden.model.units import Drop, InvalidReadingError
 
-LONGEST_BACK_OFF = 30.0
+_MAX_PAUSE = 30.0
+# The first drivers with GPM take 98 metrics in a call.
+_MAX_PER_CALL = 96
+
+
+class Target(NamedTuple):
+    """A GPU, or with an instance id and its MIG handles one of that GPU's slices."""
+
+    gpu: Handle
+    instance_id: int | None = None
+    mig_handles: tuple[Handle, ...] = ()
+
+    @property
+    def handle(self) -> Handle:
+        """The handle to ask. A slice's compute instances share its memory, so any one will do."""
+        return self.mig_handles[0] if self.mig_handles else self.gpu
+
+
+class SamplePair:
+    """The two latest samples of one device. Methods raise NVMLError."""
+
+    def __init__(self) -> None:
+        self._buffers: list[Any] = []
+
+    def take(self, target: Target) -> None:
+        """Overwrite the older sample."""
+        while len(self._buffers) < 2:
+            self._buffers.append(pynvml.nvmlGpmSampleAlloc())
+        self._buffers.reverse()
+        if target.instance_id is None:
+            pynvml.nvmlGpmSampleGet(target.gpu, self._buffers[1])
+        else:
+            pynvml.nvmlGpmMigSampleGet(target.gpu, target.instance_id, self._buffers[1])
+
+    def compare(self, metrics: list[int]) -> dict[int, tuple[int, float]]:
+        """Compute each metric between the two samples, as its return code and its value."""
+        try:
+            results = {}
+            for first in range(0, len(metrics), _MAX_PER_CALL):
+                results.update(self._ask(metrics[first : first + _MAX_PER_CALL]))
+            return results
+        except NVMLError as error:
+            if error.value != pynvml.NVML_ERROR_INVALID_ARGUMENT:
+                raise
+            # One id that the driver does not know may have spoiled the call for all.
+            results = {}
+            for metric in metrics:
+                with contextlib.suppress(pynvml.NVMLError_InvalidArgument):
+                    results.update(self._ask([metric]))
+            if not results:
+                raise
+            return {metric: results.get(metric, (error.value, 0.0)) for metric in metrics}
+
+    def free(self) -> None:
+        while self._buffers:
+            with contextlib.suppress(NVMLError):
+                pynvml.nvmlGpmSampleFree(self._buffers.pop())
+
+    def _ask(self, metrics: list[int]) -> dict[int, tuple[int, float]]:
+        request = pynvml.c_nvmlGpmMetricsGet_t.from_buffer_copy(_blank_request(tuple(metrics)))
+        request.sample1, request.sample2 = self._buffers
+        pynvml.nvmlGpmMetricsGet(request)
+        return {
+            metric: (slot.nvmlReturn, slot.value)
+            for metric, slot in zip(metrics, request.metrics, strict=False)
+        }
+
+
+@lru_cache(maxsize=16)
+def _blank_request(metrics: tuple[int, ...]) -> bytes:
+    """Build a request. Each call copies it, so that no earlier answer can pass for a new one."""
+    request = pynvml.c_nvmlGpmMetricsGet_t()
+    request.version = pynvml.NVML_GPM_METRICS_GET_VERSION
+    request.numMetrics = len(metrics)
+    for slot, metric in zip(request.metrics, metrics, strict=False):
+        slot.metricId = metric
+    return bytes(request)
 
 
 def _metrics_of(field: Field) -> tuple[int, ...]:
@@ -29,7 +108,7 @@ def _metrics_of(field: Field) -> tuple[int, ...]:
 
 
 class Profiler:
-    """Takes one sample a cycle and never waits: the probe is simply the first two cycles."""
+    """Takes one sample a cycle and never waits. The first two show whether profiling works."""
 
     def __init__(
         self, fields: list[Field], role: Role, windows: Windows, clock: Callable[[], float]
@@ -41,17 +120,17 @@ class Profiler:
         self._clock = clock
         self._pair = SamplePair()
         self._baseline_time: float | None = None
-        self._claims_support = False
+        self._reports_support = False
         self._refused: dict[int, str] = {}
         # What has worked is not unsupported, whatever code it fails with later.
         self._has_worked: set[int] = set()
-        self._failures = 0
+        self._backoff = Backoff(windows.interval, _MAX_PAUSE + windows.interval / 2)
         self._retry_at = -math.inf
         self._last_window_was_empty = False
         self.choose(fields)
 
     def choose(self, fields: list[Field]) -> None:
-        """A sample has every counter, so the baseline serves new fields too."""
+        """Profile these fields from now on. The last sample stays valid, as it has them all."""
         self._fields = fields
         self._metrics_by_field = [(field, _metrics_of(field)) for field in fields]
         self._metrics = list(dict.fromkeys(m for field in fields for m in _metrics_of(field)))
@@ -84,12 +163,12 @@ class Profiler:
         return window
 
     def _advance(self, target: Target, result: ReadResult) -> Window | None:
-        if not self._claims_support:
-            claim = _claim_of_support(target)
-            if claim is False:
+        if not self._reports_support:
+            supported = _query_support(target)
+            if supported is False:
                 self._give_up(NO_GPM)
                 return None
-            self._claims_support = bool(claim)
+            self._reports_support = bool(supported)
         began, earlier = self._clock(), self._baseline_time
         self._pair.take(target)
         self._baseline_time = self._clock()
@@ -113,16 +192,17 @@ class Profiler:
         for metric in results.keys() - self._has_worked:
             if (code := results[metric][0]) == pynvml.NVML_SUCCESS:
                 self._has_worked.add(metric)
-            elif reason := lasting_item_reason(code):
+            elif reason := permanent_item_reason(code):
                 self._refused[metric] = reason
         if len(result.values) > known:
             self.state, self.problem = ProfilingState.ACTIVE, ""
-            self._failures, self._last_window_was_empty = 0, False
+            self._last_window_was_empty = False
+            self._backoff.reset()
             return True
         if len(self._refused) == len(self._metrics):
             self._give_up("the driver offers none of the metrics asked for")
         elif self._last_window_was_empty:
-            self._back_off("its samples give no believable value")
+            self._back_off("its samples give no valid value")
         else:
             # Once is normal: the counters of a slice re-created in place begin again.
             self._last_window_was_empty = True
@@ -144,7 +224,9 @@ class Profiler:
                 continue
             code, raw = results[metric]
             if code != pynvml.NVML_SUCCESS:
-                result.drop([field], Drop.METRIC_ERROR, lasting_item_reason(code) or describe(code))
+                result.drop(
+                    [field], Drop.METRIC_ERROR, permanent_item_reason(code) or describe(code)
+                )
                 continue
             try:
                 values[link] = field.unit.value_of(raw)
@@ -155,14 +237,14 @@ class Profiler:
             result.values[field.name] = values[0] if isinstance(field.source, Gpm) else values
 
     def _handle(self, code: int, result: ReadResult) -> None:
-        # The claim of a MIG parent is about its slices; NVML need not sample the parent itself.
-        if self._role is Role.MIG_PARENT and lasting_item_reason(code) and not self._has_worked:
+        # A partitioned GPU reports support for its slices; NVML need not sample the GPU itself.
+        if self._role is Role.MIG_PARENT and permanent_item_reason(code) and not self._has_worked:
             self._give_up(f"a partitioned GPU cannot be sampled as a whole ({describe(code)})")
-        elif code in UNSUPPORTED and not (self._claims_support or self._has_worked):
+        elif code in UNSUPPORTED and not (self._reports_support or self._has_worked):
             self._give_up(describe(code))
         else:
             result.drop(self._fields, Drop.SAMPLE_FAILED)
-            denied = lasting_reason(code) == NO_PERMISSION
+            denied = permanent_reason(code) == NO_PERMISSION
             self._back_off(describe(code) + ("; root may profile it" if denied else ""))
 
     def _give_up(self, problem: str) -> None:
@@ -173,19 +255,17 @@ class Profiler:
         self.state, self.problem = ProfilingState.FAILING, problem
         self.close()
         # 1, 2, 4 ... cycles; half a cycle less, so that jitter does not add one.
-        cycles = 2 ** min(self._failures, 16) - 0.5
-        self._retry_at = self._clock() + min(cycles * self._windows.interval, LONGEST_BACK_OFF)
-        self._failures += 1
+        self._retry_at = self._clock() + self._backoff.next() - self._windows.interval / 2
 
 
-def _claim_of_support(target: Target) -> bool | None:
-    """None when NVML does not say, which leaves it to the first sample."""
-    claims: list[bool | None] = []
+def _query_support(target: Target) -> bool | None:
+    """Ask whether the device has GPM. None leaves that to the first sample."""
+    answers: list[bool | None] = []
     for handle in (*target.mig_handles[:1], target.gpu):
         try:
             if pynvml.nvmlGpmQueryDeviceSupport(handle).isSupportedDevice:
                 return True
-            claims.append(False)
+            answers.append(False)
         except NVMLError as error:
-            claims.append(False if error.value in UNSUPPORTED else None)
-    return claims[-1]
+            answers.append(False if error.value in UNSUPPORTED else None)
+    return answers[-1]

@@ -1,19 +1,26 @@
 """Records each call to the NVML library, and lets only calls through that change nothing."""
 
+import contextlib
 import ctypes
 import os
 import re
+import threading
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 import msgspec
 import pynvml
 
-from gpuwarden.driver.protocol import RECORD_VARIABLE
+from gpuwarden.driver.protocol import READ_DEADLINE, RECORD_VARIABLE, ReadConfig
 from gpuwarden.driver.worker.errors import DriverGoneError
-from gpuwarden.model.sample import NvmlCall
+from gpuwarden.driver.worker.gpu import GpuReader
+from gpuwarden.driver.worker.library import install_library, installed_library
+from gpuwarden.driver.worker.thread_pool import join_all, try_thread
+from gpuwarden.driver.worker.xids import XidBuffer
+from gpuwarden.model.sample import CallTrace, NvmlCall
 
 _REFERENCE = type(ctypes.byref(ctypes.c_int()))
 # A list of what is allowed, so that a function which NVML gains later is refused.
@@ -26,12 +33,16 @@ _READ_ONLY = re.compile(
 
 
 class CallSink(Protocol):
+    """Is told when each call starts and when it returns."""
+
     def started(self, function: str) -> None: ...
 
     def finished(self, call: NvmlCall, timing: "CallTiming") -> None: ...
 
 
 class CallTiming(msgspec.Struct, frozen=True):
+    """What a log of calls keeps besides the call itself."""
+
     # Unix time of the call's start.
     at: float
     seconds: float
@@ -65,7 +76,9 @@ class Recorder:
             at, began = time.time(), time.perf_counter()
             code = pynvml.NVML_ERROR_NO_PERMISSION if refused else function(*args)
             timing = CallTiming(at, time.perf_counter() - began, request, refused)
-            self._sink.finished(NvmlCall(name, tuple(map(_argument, args)), code), timing)
+            self._sink.finished(
+                NvmlCall(name, tuple(_plain(dereference(e)) for e in args), code), timing
+            )
             return code
 
         return call
@@ -74,10 +87,10 @@ class Recorder:
 def record_calls(sink: CallSink) -> None:
     """Put a Recorder beneath pynvml. Raises NVMLError when there is no library."""
     try:
-        library = pynvml.nvmlLib or ctypes.CDLL("libnvidia-ml.so.1")
+        library = installed_library() or ctypes.CDLL("libnvidia-ml.so.1")
     except OSError as error:
         raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND) from error
-    pynvml.nvmlLib = Recorder(library, sink)
+    install_library(Recorder(library, sink))
 
 
 class CallLog:
@@ -101,29 +114,67 @@ class CallLog:
         os.write(self._descriptor, msgspec.json.encode(line) + b"\n")
 
 
-def _followed(value: Any) -> Any:
-    """Only here is a pointer followed, since only an argument is sure to be a valid one."""
+class CallsByThread:
+    """Keeps calls in memory. Each thread has its own list, whose last call may be unfinished."""
+
+    def __init__(self) -> None:
+        self._calls: dict[threading.Thread, list[NvmlCall]] = defaultdict(list)
+
+    def started(self, function: str) -> None:
+        self._calls[threading.current_thread()].append(NvmlCall(function, (), None))
+
+    def finished(self, call: NvmlCall, timing: CallTiming) -> None:
+        self._calls[threading.current_thread()][-1] = call
+
+    def by_gpu(self, readers: dict[int, threading.Thread | None]) -> dict[str, list[NvmlCall]]:
+        """Group the calls by the index of the GPU that their thread read."""
+        calls = self._calls.copy()
+        named = {f"GPU {i}": calls.pop(each, []) if each else [] for i, each in readers.items()}
+        return {"other": [call for some in calls.values() for call in some], **named}
+
+
+def trace_calls(indexes: Sequence[int], config: ReadConfig, calls: CallsByThread) -> CallTrace:
+    """Read each GPU twice, and return the calls that the Recorder has given to `calls`."""
+
+    def read(index: int) -> None:
+        reader = GpuReader(index, config, XidBuffer())
+        reader.with_processes = True
+        with contextlib.suppress(DriverGoneError):
+            reader.read()
+            time.sleep(config.interval)
+            reader.read()
+
+    threads = {index: try_thread(read, index) for index in indexes}
+    join_all(threads.values(), config.interval + 2 * READ_DEADLINE)
+    return CallTrace(calls.by_gpu(threads))
+
+
+def dereference(value: Any) -> Any:
+    """Return what an argument points to. Only an argument is sure to be a valid pointer.
+
+    ctypes has no public way to follow `byref`, so this is the only use of its private `_obj`.
+    """
     if isinstance(value, _REFERENCE):
         return value._obj  # type: ignore[attr-defined]
-    if isinstance(value, ctypes._Pointer) and value and ctypes.sizeof(value._type_):
+    if _is_pointer(value) and value and ctypes.sizeof(value._type_):
         return value.contents
     return value
 
 
+def _is_pointer(value: Any) -> bool:
+    return hasattr(type(value), "contents")
+
+
 def _contents(value: Any) -> object:
-    return value if isinstance(value, int | None) else bytes(_followed(value))
-
-
-def _argument(value: Any) -> object:
-    return _plain(_followed(value))
+    return value if isinstance(value, int | None) else bytes(dereference(value))
 
 
 def _plain(value: Any) -> object:
     if isinstance(value, ctypes.Structure | ctypes.Union):
         # Not getattr, with which pynvml would raise on text that is not UTF-8.
         members = (name for name, *_ in getattr(value, "_fields_", ()))
-        return {name: _plain(getattr(type(value), name).__get__(value)) for name in members}
-    if isinstance(value, ctypes._Pointer):
+        return {name: _plain(object.__getattribute__(value, name)) for name in members}
+    if _is_pointer(value):
         return hex(ctypes.cast(value, ctypes.c_void_p).value or 0)
     if isinstance(value, ctypes.Array) and value._type_ is not ctypes.c_char:
         # Most are buffers with room to spare.

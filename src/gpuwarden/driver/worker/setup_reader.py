@@ -1,4 +1,4 @@
-"""Reads how a GPU is set up. All of it raises NVMLError, the layout also for lack of privilege."""
+"""Reads a GPU's setup. The functions raise NVMLError, those for the layout also without root."""
 
 import ctypes
 import math
@@ -9,25 +9,20 @@ import pynvml
 from msgspec.structs import replace
 from pynvml import NVMLError
 
-from gpuwarden.driver.worker.errors import optional
-from gpuwarden.driver.worker.layout import (
-    Handle,
-    instances_of,
-    placements_of,
-    profile_table,
-    walk_enums,
-)
-from gpuwarden.driver.worker.versions import has_function, profile_info
+from gpuwarden.driver.worker.errors import SLICE_GONE, optional
+from gpuwarden.driver.worker.layout import instances_of, placements_of, profile_table, walk_enums
+from gpuwarden.driver.worker.library import Handle, has_function, profile_info
 from gpuwarden.model.setups import ComputeInstanceSpec, Instance, MigProfile, Setup, Traits
 
 # The modes, and a GPU instance without a compute instance, can change unseen in between.
 _PERIOD = 30.0
 # By the id of a slice's profile, which decides them.
 _PartProfiles = dict[int, list[Any]]
-_GONE = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT)
 
 
 class LiveInstance(NamedTuple):
+    """A GPU instance that exists now, with the handles that are needed to change it."""
+
     instance: Instance
     id: int
     handle: Handle
@@ -43,8 +38,8 @@ class _LivePart(NamedTuple):
     handle: Handle
 
 
-class SetupWatch:
-    """Follows one GPU's setup for when it can no longer be asked. Nothing here raises."""
+class SetupReader:
+    """Keeps reading one GPU's setup, for a reset after it has stopped answering. Never raises."""
 
     def __init__(self, handle: Handle, clock: Callable[[], float]) -> None:
         self._handle = handle
@@ -55,7 +50,7 @@ class SetupWatch:
         self._known: _PartProfiles = {}
 
     def read(self, power_limit: object, *, layout_changed: bool) -> Setup | None:
-        """None unless it is news. `power_limit` is the one in force."""
+        """Return the setup if it has changed. A new enforced `power_limit` prompts a reading."""
         last = self._last
         if not (layout_changed or power_limit != self._power_limit or self._clock() >= self._due):
             return None
@@ -75,6 +70,7 @@ class SetupWatch:
 def read_setup(
     gpu: Handle, traits: Traits | None = None, known: _PartProfiles | None = None
 ) -> Setup:
+    """Read a GPU's setup. `traits` and `known` spare the calls whose answers never change."""
     current, pending = optional(pynvml.nvmlDeviceGetMigMode, gpu) or (None, None)
     persistence = optional(pynvml.nvmlDeviceGetPersistenceMode, gpu)
     return Setup(
@@ -90,6 +86,7 @@ def read_setup(
 
 
 def live_instances(gpu: Handle, known: _PartProfiles | None = None) -> list[LiveInstance]:
+    """List the GPU instances in the order of their placements."""
     known = {} if known is None else known
     found, profiles = [], profile_table(gpu)
     if not profiles:  # or a GPU with slices would seem to have none
@@ -110,6 +107,7 @@ def live_instances(gpu: Handle, known: _PartProfiles | None = None) -> list[Live
 
 
 def part_profiles(instance: Handle) -> list[Any]:
+    """List the compute instance profiles of a GPU instance."""
     shared_engines = pynvml.NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED
     function = pynvml.nvmlGpuInstanceGetComputeInstanceProfileInfo
     return walk_enums(
@@ -124,7 +122,7 @@ def can_place_parts() -> bool:
 
 
 def mig_devices(gpu: Handle) -> dict[tuple[int, int], Handle]:
-    """The handle of each MIG device, by the ids of its GPU instance and compute instance."""
+    """Find each MIG device's handle, by the ids of its GPU instance and compute instance."""
     found = {}
     for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(gpu)):
         try:
@@ -132,7 +130,7 @@ def mig_devices(gpu: Handle) -> dict[tuple[int, int], Handle]:
             instance_id = pynvml.nvmlDeviceGetGpuInstanceId(device)
             found[instance_id, pynvml.nvmlDeviceGetComputeInstanceId(device)] = device
         except NVMLError as error:
-            if error.value not in _GONE:
+            if error.value not in SLICE_GONE:
                 raise
     return found
 
@@ -142,7 +140,7 @@ def read_profiles(gpu: Handle) -> Iterator[MigProfile]:
         places = placements_of(gpu, each)
         starts = tuple(sorted(place.start for place in places))
         size = places[0].size if places else 0
-        yield MigProfile(each.name, each.id, each.compute_slices, each.most_instances, size, starts)
+        yield MigProfile(each.name, each.id, each.compute_slices, each.max_instances, size, starts)
 
 
 def _with_compute_modes(gpu: Handle, instances: list[LiveInstance]) -> Iterator[Instance]:
@@ -160,7 +158,7 @@ def _compute_mode(device: Handle | None) -> int | None:
         return None if device is None else optional(pynvml.nvmlDeviceGetComputeMode, device)
     except NVMLError as error:
         # Older drivers take no MIG device here, and call it invalid.
-        if error.value not in _GONE:
+        if error.value not in SLICE_GONE:
             raise
         return None
 
@@ -199,7 +197,7 @@ def _read_traits(gpu: Handle) -> Traits:
 
 
 def _link_ends(gpu: Handle) -> Iterator[str | None]:
-    """A bus id, or None for a switch."""
+    """Yield the bus id at the far end of each active NVLink, or None for a switch."""
     for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
         try:
             if not pynvml.nvmlDeviceGetNvLinkState(gpu, link):

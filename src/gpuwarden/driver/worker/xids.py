@@ -1,4 +1,4 @@
-"""One GPU's XID events. They are fetched apart from its readings, so a hanging GPU tells why."""
+"""Fetches XID events. That is separate from the readings, so a GPU that hangs still reports why."""
 
 import contextlib
 import ctypes
@@ -12,8 +12,10 @@ import pynvml
 from msgspec.structs import replace
 from pynvml import NVMLError
 
-from gpuwarden.driver.worker.errors import lasting_reason, optional
-from gpuwarden.driver.worker.layout import Handle, Layout
+from gpuwarden.driver.worker.errors import permanent_reason
+from gpuwarden.driver.worker.layout import Layout
+from gpuwarden.driver.worker.library import Handle, is_partitioned
+from gpuwarden.driver.worker.thread_pool import join_all, try_thread
 from gpuwarden.model.devices import Slice
 from gpuwarden.model.sample import Events, Xid
 from gpuwarden.model.xids import HIGHEST_XID
@@ -27,7 +29,7 @@ _LAYOUT_TIMEOUT = 0.25
 
 
 class XidBuffer:
-    """Never makes a writer wait for the reader: repeats only raise a count."""
+    """Collects XIDs from any thread until they are sent. Repeats only raise a count."""
 
     def __init__(self, filled: Callable[[], None] = lambda: None) -> None:
         """`filled` is called when there is something to take after there was nothing."""
@@ -61,39 +63,39 @@ class XidBuffer:
             self._filled()
 
 
-class _Target(NamedTuple):
+class _Registration(NamedTuple):
     handle: Handle
     uuid: str
 
 
 class XidWatcher:
-    """Any thread may call it. While one is at work in it, or stuck, the others pass."""
+    """Fetches one GPU's XIDs. While one thread is in it, or stuck in it, others return at once."""
 
     def __init__(self, buffer: XidBuffer, clock: Callable[[], float] = time.monotonic) -> None:
-        # Raised with each XID, for the GPU's reader to lower.
+        # Set with each XID, and cleared by the GPU's reader.
         self.had_xid = False
         self._buffer = buffer
         self._clock = clock
-        self._wanted: _Target | None = None
-        self._registered: _Target | None = None
-        self._tried: _Target | None = None
-        self._refused: _Target | None = None
+        self._wanted: _Registration | None = None
+        self._registered: _Registration | None = None
+        self._tried: _Registration | None = None
+        self._refused: _Registration | None = None
         self._events: Any = None
         self._layout: tuple[float, dict[int, Slice] | None] = (-math.inf, None)
-        self._looker: threading.Thread | None = None
-        self._at_work = threading.Lock()
+        self._scan_thread: threading.Thread | None = None
+        self._in_use = threading.Lock()
 
     def follow(self, handle: Handle, uuid: str) -> None:
-        """The last registration stays until the next `pump` replaces it."""
-        self._wanted = _Target(handle, uuid)
+        """Switch to a new handle. The last registration stays until the next `pump`."""
+        self._wanted = _Registration(handle, uuid)
 
     @property
     def has_new_handle(self) -> bool:
         return self._wanted is not self._tried
 
     def pump(self, wait: float = 0) -> bool:
-        """Pass on what has come, or comes within `wait`. False while events cannot be had."""
-        if not self._at_work.acquire(blocking=False):
+        """Buffer the events that come within `wait`. Returns False if none can be fetched."""
+        if not self._in_use.acquire(blocking=False):
             return False
         try:
             self._tried = self._wanted
@@ -109,13 +111,13 @@ class XidWatcher:
             # It may be another GPU that is lost, and this one's events would go with the set.
             if self._registered and error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
                 return False
-            self._refused = self._wanted if lasting_reason(error.value) else None
+            self._refused = self._wanted if permanent_reason(error.value) else None
             self._unregister()
         finally:
-            self._at_work.release()
+            self._in_use.release()
         return self._registered is not None
 
-    def _register(self, target: _Target) -> None:
+    def _register(self, target: _Registration) -> None:
         self._events = pynvml.nvmlEventSetCreate()
         wanted = pynvml.nvmlEventTypeXidCriticalError
         pynvml.nvmlDeviceRegisterEvents(target.handle, wanted, self._events)
@@ -130,7 +132,7 @@ class XidWatcher:
             self._buffer.note_watching(self._registered.uuid, False)
         self._events = self._registered = None
 
-    def _receive(self, target: _Target, wait: float = 0) -> None:
+    def _receive(self, target: _Registration, wait: float = 0) -> None:
         for position in range(_MAX_AT_ONCE):
             try:
                 event = pynvml.nvmlEventSetWait_v2(
@@ -144,7 +146,7 @@ class XidWatcher:
                 self._buffer.add(self._as_xid(event, target))
                 self.had_xid = True
 
-    def _as_xid(self, event: Any, target: _Target) -> Xid:
+    def _as_xid(self, event: Any, target: _Registration) -> Xid:
         ours = _address(event.device) == _address(target.handle)
         uuid = target.uuid if ours else pynvml.nvmlDeviceGetUUID(event.device)
         now = self._clock()
@@ -155,21 +157,18 @@ class XidWatcher:
         return replace(xid, instance_id=event.gpuInstanceId, slice=slices.get(event.gpuInstanceId))
 
     def _slices(self, gpu: Handle) -> dict[int, Slice] | None:
-        """Looked up now, since the id may belong to another slice by the next reading."""
-        if self._looker and self._looker.is_alive():  # the GPU hangs
+        """Look up the slices now, since an id may belong to another slice by the next reading."""
+        if self._scan_thread and self._scan_thread.is_alive():  # the GPU hangs
             return {}
         if self._clock() - self._layout[0] > _LAYOUT_LIFETIME:
             self._layout = (-math.inf, {})
-            self._looker = threading.Thread(target=self._look, args=(gpu,), daemon=True)
-            with contextlib.suppress(RuntimeError):  # no thread is to be had
-                self._looker.start()
-                self._looker.join(_LAYOUT_TIMEOUT)
+            self._scan_thread = try_thread(self._scan, gpu)
+            join_all([self._scan_thread], _LAYOUT_TIMEOUT)
         return self._layout[1]
 
-    def _look(self, gpu: Handle) -> None:
+    def _scan(self, gpu: Handle) -> None:
         with contextlib.suppress(NVMLError):
-            mode = optional(pynvml.nvmlDeviceGetMigMode, gpu)
-            found = Layout(gpu).scan()[0] if mode and mode[0] else None
+            found = Layout(gpu).scan()[0] if is_partitioned(gpu) else None
             slices = None if found is None else {e.slice.instance_id: e.slice for e in found}
             self._layout = (self._clock(), slices)
 

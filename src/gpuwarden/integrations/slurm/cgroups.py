@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuwarden.host.processes import JOB_FOLDER, SLURM_FOLDER, Process, parse_cgroup
+from gpuwarden.host.processes import JOB_FOLDER, SLURM_FOLDER, HostProcess, parse_cgroup
 
 # Deep enough for a slurmd on the host, and for one in a pod.
 SHALLOW, DEEP = 3, 8
@@ -46,7 +46,7 @@ class Cgroups:
         paths = (f"/{root.relative_to(self._top)}" for root in self.roots)
         return bool(self.roots) and all(parse_cgroup(path).pod_uid for path in paths)
 
-    def contain(self, process: Process) -> bool:
+    def contain(self, process: HostProcess) -> bool:
         """Whether the visible cgroups list this process. With slurmd they list its jobs too."""
         places = re.findall(r"^[0-9]+:(freezer|):/(.*)$", process.cgroups, re.MULTILINE)
         lists = (self._top / controller / path / "cgroup.procs" for controller, path in places)

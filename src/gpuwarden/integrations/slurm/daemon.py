@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from gpuwarden.host.processes import Process
+from gpuwarden.host.processes import HostProcess
 from gpuwarden.integrations.slurm.conf_syntax import parse_line
 
 _NAMES = ("slurmd", "slurmd-wlm")
@@ -36,8 +36,8 @@ class DaemonFinder:
         self._pid: str | None = None
 
     @property
-    def process(self) -> Process | None:
-        return Process(self._proc, self._pid) if self._pid else None
+    def process(self) -> HostProcess | None:
+        return HostProcess(self._proc, self._pid) if self._pid else None
 
     def find(self, *, thorough: bool) -> Daemon | None:
         """Find slurmd. Unless `thorough`, only the last one and new processes are examined."""
@@ -54,7 +54,7 @@ class DaemonFinder:
         return daemon
 
     def _inspect(self, pid: str) -> Daemon | None:
-        process = Process(self._proc, pid)
+        process = HostProcess(self._proc, pid)
         if process.name not in _NAMES or not process.is_roots:
             return None
         arguments = process.arguments[1:]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuwarden.host.processes import Process
+from gpuwarden.host.processes import HostProcess
 from gpuwarden.integrations.slurm.cgroups import step_pids
 from gpuwarden.integrations.slurm.local_jobs import LocalJob
 
@@ -40,9 +40,11 @@ def read_hints(proc: Path, name: str, job: LocalJob) -> Hints:
     return Hints(job_id, frozenset(indexes))
 
 
-def _members(proc: Path, name: str, pids: list[int], *, check_cgroup: bool) -> Iterator[Process]:
+def _members(
+    proc: Path, name: str, pids: list[int], *, check_cgroup: bool
+) -> Iterator[HostProcess]:
     for pid in pids[:_MAX_PER_STEP]:
-        process = Process(proc, pid)
+        process = HostProcess(proc, pid)
         # The number may be from another PID namespace than this /proc.
         if not check_cgroup or ((origin := process.origin) and origin.job == name):
             yield process

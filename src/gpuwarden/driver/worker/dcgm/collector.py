@@ -1,4 +1,4 @@
-"""Follows the engine's devices and sends their values. A frozen engine freezes only this."""
+"""The main loop of a worker that reads DCGM. An engine that freezes blocks only that worker."""
 
 import math
 import time
@@ -19,13 +19,13 @@ from gpuwarden.driver.protocol import (
     ReadConfig,
 )
 from gpuwarden.driver.worker.dcgm import abi
-from gpuwarden.driver.worker.dcgm.devices import Board, Directory
-from gpuwarden.driver.worker.dcgm.engine import Answer, DcgmError, Engine, Entity, release_of
+from gpuwarden.driver.worker.dcgm.devices import EngineGpu, GpuDirectory
+from gpuwarden.driver.worker.dcgm.engine import DcgmError, Engine, Entity, FieldValue
 from gpuwarden.driver.worker.dcgm.reader import FABRIC_MEMBERSHIP, FABRIC_STATUS, EntityReader
-from gpuwarden.driver.worker.dcgm.targets import XID, Target, ids_of, wishes_for
 from gpuwarden.driver.worker.dcgm.values import dcgm_id, reading_of
-from gpuwarden.driver.worker.dcgm.watches import Watches
+from gpuwarden.driver.worker.dcgm.watches import XID, EntityTarget, Watches, ids_of, watch_requests
 from gpuwarden.driver.worker.errors import DriverGoneError
+from gpuwarden.driver.worker.library import has_renumbered_fields, parse_version
 from gpuwarden.driver.worker.read_result import ReadResult
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import Gpu, ProfilingState, Slice, Status
@@ -35,10 +35,8 @@ from gpuwarden.model.sample import Events, GpuReport, Readings, Sample, SliceRep
 _MIG_MODE = "DCGM_FI_DEV_MIG_MODE"
 _CANNOT_PROFILE = (abi.NOT_SUPPORTED, abi.NO_MODULE, abi.NO_PROFILING)
 _DRIVER_VERSION = 1
-# Drivers in this range keep three slowdown times under other ids of NVML, and have power-smoothing
-# settings under the usual ones. An engine asks for the usual ids from 4.6 on, and else the others.
+# See `has_renumbered_fields`. An engine asks for the usual ids from 4.6 on, and else the others.
 _RENUMBERED_FIELDS = (1422, 1423, 1424)
-_RENUMBERING_DRIVERS = (575,), (580, 82)
 _ASKS_FOR_USUAL_IDS = (4, 6)
 _ASK_AGAIN = 30.0
 # How far a new worker looks back for XIDs. After a longer outage the GPU may have been reset.
@@ -56,14 +54,14 @@ class DcgmCollector:
         # Twice as often as the engine samples, so that none of its samples is missed.
         self._tick = reading.interval / max(2, math.ceil(reading.interval / CHECK_PERIOD))
         self._inbox: SimpleQueue[Command] = SimpleQueue()
-        self._directory = Directory(engine)
+        self._directory = GpuDirectory(engine)
         self._watches = Watches(engine)
-        self._targets: list[Target] = []
-        # How far the engine's wall clock is ahead of ours.
+        self._targets: list[EntityTarget] = []
+        # How far the engine's wall clock is ahead of this node's.
         self._skew = 0.0
         self._driver_release: tuple[int, ...] = ()
         self._readers: dict[tuple[Entity, str, Slice | None], EntityReader] = {}
-        self._offers: dict[int, tuple[frozenset[int] | DcgmError, float]] = {}
+        self._supported: dict[int, tuple[frozenset[int] | DcgmError, float]] = {}
         self._is_known: dict[int, bool] = {}
         self._partitioned: dict[int, bool] = {}
         self._xids_known_until = config.xids_known_until
@@ -72,7 +70,7 @@ class DcgmCollector:
         self._inbox.put(command)
 
     def run(self) -> NoReturn:
-        """Raises DriverGoneError."""
+        """Poll the engine and handle commands, until that raises DriverGoneError."""
         while True:
             next_tick = time.monotonic() + self._tick
             self.poll()
@@ -102,23 +100,23 @@ class DcgmCollector:
     def _plain_fields(self, fields: list[Field]) -> list[Field]:
         return [each for each in fields if not each.is_profiled]
 
-    def _lacks_fresh_values(self, target: Target) -> bool:
+    def _lacks_fresh_values(self, target: EntityTarget) -> bool:
         return not target.reader.sampled
 
     def _poll(self) -> None:
-        boards = self._directory.boards()
-        if not boards:
+        gpus = self._directory.gpus()
+        if not gpus:
             raise DriverGoneError("the DCGM engine sees no GPU; check its driver")
-        # After the GPUs were asked, or an engine that gives up meanwhile would condemn one.
-        self._check_driver(boards[0].gpu)
-        by_board = [self._targets_of(board) for board in boards]
-        self._targets = targets = [target for some in by_board for target in some]
+        # After the GPUs were asked, or an engine that stops meanwhile would make one count as lost.
+        self._check_driver(gpus[0].gpu)
+        by_gpu = [self._targets_of(listed) for listed in gpus]
+        self._targets = targets = [target for some in by_gpu for target in some]
         self._readers = {(e.entity, e.gpu.uuid, e.part): e.reader for e in targets}
         self._xids_known_until = None
-        self._watches.keep(wishes_for(targets, self._reading.interval), time.monotonic())
-        reports = tuple(map(self._report, boards, by_board))
-        self._send_xids({board.gpu.uuid: False for board in boards if board.gpu.uuid})
-        count = max(board.gpu.index for board in boards) + 1
+        self._watches.keep(watch_requests(targets, self._reading.interval), time.monotonic())
+        reports = tuple(map(self._report, gpus, by_gpu))
+        self._send_xids({listed.gpu.uuid: False for listed in gpus if listed.gpu.uuid})
+        count = max(listed.gpu.index for listed in gpus) + 1
         self._send(Sample(time.monotonic(), count, reports, version=self._engine.version))
 
     def _check_driver(self, any_gpu: Gpu) -> None:
@@ -129,8 +127,8 @@ class DcgmCollector:
             for target in self._targets:  # for the XID that made it stop
                 self._read(target, ReadResult())
             self._send_xids({})
-            raise DriverGoneError(self._engine.explain_blindness())
-        self._driver_release = release_of(str(answer.content))
+            raise DriverGoneError(self._engine.explain_no_values())
+        self._driver_release = parse_version(str(answer.content))
         self._skew = answer.microseconds / 1e6 - time.time()
 
     def _send_xids(self, watching: dict[str, bool]) -> None:
@@ -142,48 +140,42 @@ class DcgmCollector:
         )
         self._send(Events(xids, watching))
 
-    def _targets_of(self, board: Board) -> list[Target]:
-        reading, gpu = self._reading, board.gpu
+    def _targets_of(self, listed: EngineGpu) -> list[EntityTarget]:
+        reading, gpu = self._reading, listed.gpu
         if not (gpu.uuid and self._wants_gpu(gpu)):
             return []
-        is_parent = bool(board.slices) or self._partitioned.get(gpu.index, False)
+        is_parent = bool(listed.slices) or self._partitioned.get(gpu.index, False)
         names = reading.fields if reading.selector.watches_board(gpu) else reading.inherited_fields
         names += (_MIG_MODE, catalogue.LAST_XID)
-        names += (FABRIC_STATUS,) * (not FABRIC_MEMBERSHIP.isdisjoint(names))
+        if not FABRIC_MEMBERSHIP.isdisjoint(names):
+            names += (FABRIC_STATUS,)
         role = Role.MIG_PARENT if is_parent else Role.WHOLE_GPU
-        return [
-            self._target((abi.GPU, gpu.index), gpu, None, role, names),
-            *(
-                self._target(
-                    (abi.GPU_INSTANCE, number),
-                    gpu,
-                    part,
-                    Role.SLICE,
-                    (*reading.fields, catalogue.LAST_XID),
-                )._replace(xid_bearers=board.members[number])
-                for number, part in board.slices.items()
-                if self._wants_slice(gpu, part, number)
-            ),
-        ]
+        targets = [self._target((abi.GPU, gpu.index), gpu, None, role, names)]
+        names = (*reading.fields, catalogue.LAST_XID)
+        for number, part in listed.slices.items():
+            if self._wants_slice(gpu, part, number):
+                target = self._target((abi.GPU_INSTANCE, number), gpu, part, Role.SLICE, names)
+                targets.append(target._replace(xid_entities=listed.members[number]))
+        return targets
 
     def _target(
         self, entity: Entity, gpu: Gpu, part: Slice | None, role: Role, names: tuple[str, ...]
-    ) -> Target:
+    ) -> EntityTarget:
         own = [
             f for name in dict.fromkeys(names) if (f := catalogue.FIELDS[name]).scope.covers(role)
         ]
-        offered = self._offer(gpu.index)
-        offered = frozenset() if isinstance(offered, DcgmError) else offered
+        supported = self._supported_metrics(gpu.index)
+        supported = frozenset() if isinstance(supported, DcgmError) else supported
         reader = self._readers.get((entity, gpu.uuid, part))
         plain = self._plain_fields(own)
         lacking = {each.name: why for each in plain if (why := self._why_lacking(each))}
-        return Target(
+        return EntityTarget(
             entity,
             gpu,
             part,
             reader or self._new_reader(is_slice=part is not None),
             [each for each in plain if each.name not in lacking],
-            [each for each in own if each.is_profiled and dcgm_id(each) in offered],
+            [each for each in own if each.is_profiled and dcgm_id(each) in supported],
             lacking,
         )
 
@@ -194,28 +186,27 @@ class DcgmCollector:
             since = max(self._xids_known_until, since - _LONGEST_GAP)
         return EntityReader(self._reading.interval, self._tick, since, is_slice=is_slice)
 
-    def _offer(self, gpu_id: int) -> frozenset[int] | DcgmError:
-        offer, until = self._offers.get(gpu_id, (frozenset[int](), -math.inf))
+    def _supported_metrics(self, gpu_id: int) -> frozenset[int] | DcgmError:
+        metrics, until = self._supported.get(gpu_id, (frozenset[int](), -math.inf))
         if time.monotonic() >= until:
             try:
-                offer, until = self._engine.profiled_fields(gpu_id), math.inf
+                metrics, until = self._engine.profiled_fields(gpu_id), math.inf
             except DcgmError as error:
-                offer, until = error, time.monotonic() + _ASK_AGAIN
-            self._offers[gpu_id] = offer, until
-        return offer
+                metrics, until = error, time.monotonic() + _ASK_AGAIN
+            self._supported[gpu_id] = metrics, until
+        return metrics
 
     def _why_lacking(self, field: Field) -> str:
         if not self._knows(field):
             return "this DCGM does not have it"
         if field.id in _RENUMBERED_FIELDS:
-            first, end = _RENUMBERING_DRIVERS
-            asks_for_usual_ids = release_of(self._engine.version) >= _ASKS_FOR_USUAL_IDS
-            if asks_for_usual_ids == (first <= self._driver_release < end):
+            asks_for_usual_ids = parse_version(self._engine.version) >= _ASKS_FOR_USUAL_IDS
+            if asks_for_usual_ids == has_renumbered_fields(self._driver_release):
                 return "this DCGM reads another value in its place on this driver"
         return ""
 
     def _knows(self, field: Field) -> bool:
-        """One id that is too new for the engine would fail a whole field group."""
+        """Whether the engine has this field. One unknown id would fail a whole field group."""
         number = dcgm_id(field)
         if number and number not in self._is_known:
             try:
@@ -227,24 +218,24 @@ class DcgmCollector:
                 self._is_known[number] = False
         return bool(number and self._is_known[number])
 
-    def _report(self, board: Board, targets: list[Target]) -> GpuReport:
+    def _report(self, listed: EngineGpu, targets: list[EntityTarget]) -> GpuReport:
         if not targets:
-            return GpuReport(board.gpu, board.status, board.problem)
+            return GpuReport(listed.gpu, listed.status, listed.problem)
         result = [ReadResult() for _ in targets]
         own, *slices = map(self._read, targets, result)
         sampled = [at for each in targets for at in each.reader.sampled]
-        if board.status is not Status.UP:  # it was read all the same, for its XID
-            return GpuReport(board.gpu, board.status, board.problem)
+        if listed.status is not Status.UP:  # it was read all the same, for its XID
+            return GpuReport(listed.gpu, listed.status, listed.problem)
         if self._lacks_fresh_values(targets[0]):
             cause = self._watches.problem(targets[0].entity, ids_of(targets[0].plain))
             problem = str(cause or "DCGM has no fresh value of it")
-            return GpuReport(board.gpu, Status.UNREADABLE, problem)
-        was_parent = bool(board.slices) or self._partitioned.get(board.gpu.index, False)
-        self._partitioned[board.gpu.index] = has_mig = own.values.get(_MIG_MODE) == 1
+            return GpuReport(listed.gpu, Status.UNREADABLE, problem)
+        was_parent = bool(listed.slices) or self._partitioned.get(listed.gpu.index, False)
+        self._partitioned[listed.gpu.index] = has_mig = own.values.get(_MIG_MODE) == 1
         if has_mig and not was_parent:  # it was read as a whole GPU
-            return GpuReport(board.gpu, Status.UNREADABLE, "its MIG mode is new")
+            return GpuReport(listed.gpu, Status.UNREADABLE, "its MIG mode has just changed")
         return GpuReport(
-            board.gpu,
+            listed.gpu,
             Status.UP,
             partitioned=was_parent,
             board=own,
@@ -253,32 +244,32 @@ class DcgmCollector:
                 for each, read in zip(targets[1:], slices, strict=True)
                 if each.part
             ),
-            layout_problem=board.layout_problem * was_parent,
+            layout_problem=listed.layout_problem if was_parent else "",
             dropped=dict(Counter(why for each in result for why in each.dropped)),
             began=min(sampled, default=-math.inf),
             ended=max(sampled, default=-math.inf),
         )
 
-    def _read(self, target: Target, result: ReadResult) -> Readings:
-        offer = self._offer(target.gpu.index)
-        error = offer if isinstance(offer, DcgmError) else None
+    def _read(self, target: EntityTarget, result: ReadResult) -> Readings:
+        metrics = self._supported_metrics(target.gpu.index)
+        error = metrics if isinstance(metrics, DcgmError) else None
         error = error or self._watches.problem(target.entity, ids_of(target.profiled))
         fields = target.plain + ([] if error else target.profiled)
         try:
             answers = self._engine.read(target.entity, ids_of(fields))
-            for bearer in target.xid_bearers if XID in answers else ():
-                rivals = answers[XID], self._engine.read(bearer, [XID])[XID]
-                answers[XID] = max(rivals, key=lambda each: (not each.status, each.microseconds))
+            for member in target.xid_entities if XID in answers else ():
+                both = answers[XID], self._engine.read(member, [XID])[XID]
+                answers[XID] = max(both, key=lambda each: (not each.status, each.microseconds))
         except DcgmError as failure:
-            answers = dict.fromkeys(ids_of(fields), Answer(failure.status, 0, None))
+            answers = dict.fromkeys(ids_of(fields), FieldValue(failure.status, 0, None))
         result.absent |= target.lacking
         readings = target.reader.read(fields, answers, result, self._skew)
         if target.profiled and not error:
             return readings
-        is_lasting = not error or error.status in _CANNOT_PROFILE
+        is_permanent = not error or error.status in _CANNOT_PROFILE
         return replace(
             readings,
-            profiling=ProfilingState.UNSUPPORTED if is_lasting else ProfilingState.FAILING,
+            profiling=ProfilingState.UNSUPPORTED if is_permanent else ProfilingState.FAILING,
             profiling_problem=str(error or "DCGM offers none of the metrics asked for"),
         )
 
@@ -310,7 +301,7 @@ class DcgmProfiler(DcgmCollector):
     def _plain_fields(self, fields: list[Field]) -> list[Field]:
         return []
 
-    def _lacks_fresh_values(self, target: Target) -> bool:
+    def _lacks_fresh_values(self, target: EntityTarget) -> bool:
         return False
 
     def _send_xids(self, watching: dict[str, bool]) -> None:

@@ -1,18 +1,20 @@
-"""Who the engine's entities are, and whether they answer. Ids of slices change with the layout."""
+"""Identifies the engine's GPUs and slices. The ids of slices change with the layout."""
 
 import contextlib
 from collections import defaultdict
 from typing import NamedTuple
 
 from gpuwarden.driver.worker.dcgm import abi
-from gpuwarden.driver.worker.dcgm.engine import Answer, DcgmError, Engine, Entity
+from gpuwarden.driver.worker.dcgm.engine import DcgmError, Engine, Entity, FieldValue
 from gpuwarden.driver.worker.dcgm.values import blank_of, reading_of
 from gpuwarden.model.devices import Gpu, Slice, Status
 
 _NAME, _UUID, _MINOR, _BUS_ID, _MAX_SLICES = 50, 54, 55, 57, 69
 
 
-class Board(NamedTuple):
+class EngineGpu(NamedTuple):
+    """A GPU as the engine lists it."""
+
     gpu: Gpu
     status: Status
     problem: str
@@ -22,14 +24,16 @@ class Board(NamedTuple):
     layout_problem: str
 
 
-class Directory:
+class GpuDirectory:
+    """Lists the engine's GPUs, and remembers what never changes about them."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._gpus: dict[int, Gpu] = {}
-        self._most_slices: dict[Gpu, int] = {}
+        self._max_slices: dict[Gpu, int] = {}
 
-    def boards(self) -> list[Board]:
-        """Raises DcgmError."""
+    def gpus(self) -> list[EngineGpu]:
+        """List the GPUs with their present status and slices. Raises DcgmError."""
         try:
             nodes, layout_problem = self._engine.hierarchy(), ""
         except DcgmError as error:
@@ -55,20 +59,24 @@ class Directory:
                 for node in own
                 if (part := self._slice(gpu, node, members[node.entity.id]))
             }
-            unnamed = "DCGM lists a slice that it cannot name" * (len(slices) < len(own))
-            found.append(Board(gpu, status, problem, slices, members, layout_problem or unnamed))
+            unnamed = "DCGM lists a slice that it cannot name" if len(slices) < len(own) else ""
+            found.append(
+                EngineGpu(gpu, status, problem, slices, members, layout_problem or unnamed)
+            )
         return found
 
     def _gpu(self, number: int, uuid: object) -> Gpu:
         known = self._gpus.get(number, Gpu(number))
         if isinstance(uuid, str) and (uuid != known.uuid or not known.model):
-            told = self._ask((abi.GPU, number), _NAME, _MINOR, _BUS_ID)
-            minor = int(told[_MINOR]) if _MINOR in told else None
-            known = Gpu(number, uuid, told.get(_BUS_ID, ""), told.get(_NAME, ""), minor)
+            texts = self._ask((abi.GPU, number), _NAME, _MINOR, _BUS_ID)
+            minor = int(texts[_MINOR]) if _MINOR in texts else None
+            known = Gpu(number, uuid, texts.get(_BUS_ID, ""), texts.get(_NAME, ""), minor)
             self._gpus[number] = known
         return known
 
-    def _status(self, gpu: Gpu, uuid: Answer | None, *, is_all_blank: bool) -> tuple[Status, str]:
+    def _status(
+        self, gpu: Gpu, uuid: FieldValue | None, *, is_all_blank: bool
+    ) -> tuple[Status, str]:
         known_as = self._engine.gpu_status(gpu.index)
         if known_as == abi.ENTITY_LOST:
             return Status.LOST, "DCGM has lost it"
@@ -76,34 +84,34 @@ class Directory:
             return Status.UNREADABLE, f"DCGM lists it as {abi.ENTITY_OUT_OF_REACH[known_as]}"
         if reading_of(uuid):
             return Status.UP, ""
-        # DCGM 3 has no other sign of a lost GPU. But what strikes all at once is the engine's
-        # trouble, and so is a refusal, which has a blank of another kind.
+        # DCGM 3 has no other sign of a lost GPU. But if all GPUs are blank, the engine is at
+        # fault, as it is after a refusal, which has a blank of another kind.
         if uuid and not uuid.status and blank_of(uuid) == 0 and not is_all_blank:
             return Status.LOST, "it does not answer DCGM"
         return Status.UNREADABLE, "DCGM cannot name it"
 
     def _slice(self, gpu: Gpu, node: abi.Node, members: tuple[Entity, ...]) -> Slice | None:
-        """Asked each time, since the same node can stand for a slice in another place.
+        """Identify a slice each time, since its node can later stand for another.
 
-        None is one without a UUID, as DCGM lists a destroyed slice for another second.
+        Returns None if it has no UUID: DCGM lists a destroyed slice for another second.
         """
-        told = self._ask((abi.GPU_INSTANCE, node.entity.id), _NAME, _UUID)
+        texts = self._ask((abi.GPU_INSTANCE, node.entity.id), _NAME, _UUID)
         # A slice answers with the UUID of its first compute instance.
-        answers = [told, *(self._ask(member, _UUID) for member in members[1:])]
+        answers = [texts, *(self._ask(member, _UUID) for member in members[1:])]
         uuids = tuple(each.get(_UUID, "") for each in answers)
         if not all(uuid.startswith("MIG-") for uuid in uuids):
             return None
-        if not (most := self._most_slices.get(gpu)):  # it is 0 while MIG is off
-            most = int(self._ask((abi.GPU, gpu.index), _MAX_SLICES).get(_MAX_SLICES, 0))
-            self._most_slices[gpu] = most
-        share = node.slices / most if most else None
-        return Slice(node.instance_id, uuids, told.get(_NAME, ""), share)
+        if not (maximum := self._max_slices.get(gpu)):  # it is 0 while MIG is off
+            maximum = int(self._ask((abi.GPU, gpu.index), _MAX_SLICES).get(_MAX_SLICES, 0))
+            self._max_slices[gpu] = maximum
+        share = node.slices / maximum if maximum else None
+        return Slice(node.instance_id, uuids, texts.get(_NAME, ""), share)
 
     def _ask(self, entity: Entity, *fields: int) -> dict[int, str]:
         answers = self._read(entity, *fields)
-        return {f: str(told) for f, e in answers.items() if (told := reading_of(e)) is not None}
+        return {f: str(texts) for f, e in answers.items() if (texts := reading_of(e)) is not None}
 
-    def _read(self, entity: Entity, *fields: int) -> dict[int, Answer]:
+    def _read(self, entity: Entity, *fields: int) -> dict[int, FieldValue]:
         with contextlib.suppress(DcgmError):
             return self._engine.read(entity, fields, live=True)
         return {}

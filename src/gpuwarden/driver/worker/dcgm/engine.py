@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from gpuwarden.driver.protocol import DCGM_LIBRARIES
 from gpuwarden.driver.worker.dcgm import abi
 from gpuwarden.driver.worker.errors import DriverGoneError
+from gpuwarden.driver.worker.library import parse_version
 
 _CONNECT_TIMEOUT_MS = 2000
 _SAMPLES_BY_ITSELF, _EMPTY_GROUP, _SKIP_THE_CACHE = 1, 1, 1
@@ -37,13 +38,15 @@ Entity = tuple[int, int]
 
 
 class DcgmError(Exception):
+    """DCGM has refused one call, with this status."""
+
     def __init__(self, status: int) -> None:
         super().__init__(f"{_REMEDIES.get(status, 'DCGM failed')} (status {status})")
         self.status = status
 
 
-class Answer(NamedTuple):
-    """`content` is None for a type that no field of ours has."""
+class FieldValue(NamedTuple):
+    """One field's latest value. `content` is None for a type that no catalogue field has."""
 
     status: int
     microseconds: int
@@ -51,7 +54,7 @@ class Answer(NamedTuple):
 
 
 def load_library() -> Any:
-    """Raises DriverGoneError."""
+    """Load the newest libdcgm that works. Raises DriverGoneError."""
     causes = []
     for name in DCGM_LIBRARIES:
         try:
@@ -64,7 +67,7 @@ def load_library() -> Any:
 
 
 class Engine:
-    """Its methods raise DcgmError, and DriverGoneError once the connection is beyond use."""
+    """Calls an engine. Raises DcgmError, or DriverGoneError once the connection is unusable."""
 
     def __init__(self, library: Any, address: str | None) -> None:
         self._library = library
@@ -84,8 +87,8 @@ class Engine:
             raise DriverGoneError(f"{error}; see DCGM's log") from error
         self.version = _version_in(info)
 
-    def explain_blindness(self) -> str:
-        """Why the engine has no value even of the driver itself, and what to do."""
+    def explain_no_values(self) -> str:
+        """Give the cause and the remedy when the engine cannot even read the driver's version."""
         if not self._is_shared:
             return "the embedded DCGM engine cannot read the driver; check it with nvidia-smi"
         return (
@@ -95,7 +98,7 @@ class Engine:
         )
 
     def explain_refusal(self, error: DcgmError) -> str:
-        """Why the engine refuses even the simplest request, and what to do."""
+        """Give the cause and the remedy when the engine refuses even the simplest request."""
         if error.status not in abi.UNKNOWN_REQUEST or not self._is_shared:
             return f"{error}; see DCGM's log"
         return (
@@ -104,7 +107,7 @@ class Engine:
         )
 
     def gpu_status(self, gpu_id: int) -> int:
-        """One of DcgmEntityStatus_t, or 0 if the engine does not tell."""
+        """Return the GPU's DcgmEntityStatus_t, or 0 if the engine does not report it."""
         status = c_int()
         with contextlib.suppress(DcgmError):
             self._call("dcgmGetGpuStatus", c_uint(gpu_id), byref(status))
@@ -129,9 +132,9 @@ class Engine:
 
     def read(
         self, entity: Entity, fields: Sequence[int], *, live: bool = False
-    ) -> dict[int, Answer]:
-        """One entity at a time, so that one which fails spoils no other."""
-        answers: dict[int, Answer] = {}
+    ) -> dict[int, FieldValue]:
+        """Read one entity, so that its failure spoils no other. `live` bypasses the cache."""
+        answers: dict[int, FieldValue] = {}
         for some in chunks(fields, abi.MAX_FIELDS):
             values = (abi.Value * len(some))()
             self._call(
@@ -140,7 +143,7 @@ class Engine:
                 *((c_ushort * len(some))(*some), c_uint(len(some))),
                 *(c_uint(_SKIP_THE_CACHE * live), values),
             )
-            answers |= {e.field: Answer(e.status, e.microseconds, _content(e)) for e in values}
+            answers |= {e.field: FieldValue(e.status, e.microseconds, _content(e)) for e in values}
         return answers
 
     def new_group(self, entities: Sequence[Entity]) -> int:
@@ -161,13 +164,13 @@ class Engine:
 
     def watch(self, group: int, fields: int, period: float) -> None:
         history = 4 * period
-        if self._is_shared and release_of(self.version) < _KEEPS_LONGEST_HISTORY:
+        if self._is_shared and parse_version(self.version) < _KEEPS_LONGEST_HISTORY:
             history = max(history, _SHARED_HISTORY_SECONDS)
         pace = c_int64(round(period * 1e6)), c_double(history), c_int(0)
         self._call("dcgmWatchFields", c_size_t(group), c_size_t(fields), *pace)
 
     def unwatch(self, group: int, fields: int) -> None:
-        """Its status is no guide: it reports an error for host-wide fields, and works."""
+        """End a watch. The status is ignored: DCGM reports a false error for host-wide fields."""
         self._library.dcgmUnwatchFields(self._handle, c_size_t(group), c_size_t(fields))
 
     def destroy_group(self, group: int) -> None:
@@ -179,7 +182,7 @@ class Engine:
     def _connect(self, address: str | None) -> int:
         if address is None:
             # Or an XID 119 from any time since boot makes it stop reading every GPU.
-            is_new = release_of(self._library_version()) >= _TAKES_FATAL_XIDS
+            is_new = parse_version(self._library_version()) >= _TAKES_FATAL_XIDS
             os.environ.setdefault(*(_NO_FATAL_XIDS if is_new else _IGNORE_KERNEL_LOG))
             return int(self._library.dcgmStartEmbedded(_SAMPLES_BY_ITSELF, byref(self._handle)))
         if address.startswith("vsock://"):
@@ -215,12 +218,8 @@ def _version_in(info: abi.VersionInfo) -> str:
     return found[1].decode() if found else ""
 
 
-def release_of(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"[0-9]+", version)))
-
-
 def _new_name() -> bytes:
-    """Unique among all of the engine's clients."""
+    """Make a name that is unique among all of the engine's clients."""
     return f"gpuwarden-{os.urandom(6).hex()}".encode()
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from gpuwarden.driver.worker.dcgm import abi, values
-from gpuwarden.driver.worker.dcgm.engine import Answer
+from gpuwarden.driver.worker.dcgm.engine import FieldValue
 from gpuwarden.driver.worker.read_result import ReadResult
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import ProfilingState
@@ -18,7 +18,7 @@ _LATENESS = 2.0
 _WARM_UP = 4
 # By field id, the shortest period at which the engine samples, whatever is asked for.
 _SHORTEST_PERIODS = {84: 30.0}
-# These are the node's, so they stay fresh whatever befalls a GPU.
+# These are the node's, so they stay fresh whatever happens to a GPU.
 _HOST_WIDE = frozenset({1, 2, 4, 5})
 _FABRIC_JOINED = 3
 FABRIC_STATUS = "DCGM_FI_DEV_FABRIC_MANAGER_STATUS"
@@ -27,19 +27,21 @@ FABRIC_MEMBERSHIP = frozenset({"DCGM_FI_DEV_FABRIC_CLUSTER_UUID", "DCGM_FI_DEV_F
 
 
 class EntityReader:
+    """Turns one entity's cached values into readings, without the stale and the stuck ones."""
+
     def __init__(self, period: float, tick: float, xids_since: float, *, is_slice: bool) -> None:
-        """An XID from before `xids_since`, on the monotonic clock, is no news."""
+        """An XID from before `xids_since`, on the monotonic clock, is ignored."""
         self._xids_since = xids_since
         # A slice's entity id is reused, and the cache still has its predecessor's samples.
         self._since = time.monotonic() if is_slice else -math.inf
-        # Raised to have its profiling watched anew.
+        # Incremented to start its profiling watch again.
         self.generation = 0
-        # Of the device's fresh values that are not profiled.
+        # When each fresh value was sampled, apart from the profiled ones.
         self.sampled: list[float] = []
         self.new_xid: int | None = None
         self._period = period
-        self._ages = values.Ages(tick)
-        self._guard = values.StuckGuard()
+        self._times = values.SampleTimes(tick)
+        self._detector = values.StuckDetector()
         self._xid_stamp: int | None = None
         self._window_end = self._busy_until = -math.inf
         self._worked_at = time.monotonic()
@@ -47,11 +49,11 @@ class EntityReader:
     def read(
         self,
         fields: Sequence[Field],
-        answers: dict[int, Answer],
+        answers: dict[int, FieldValue],
         result: ReadResult,
         skew: float = 0,
     ) -> Readings:
-        """`skew` is how far the engine's wall clock is ahead of ours."""
+        """Convert the values. `skew` is how far the engine's wall clock is ahead of this node's."""
         now, wall = time.monotonic(), time.time() + skew
         ratios: dict[str, float] = {}
         profiled_at: list[float] = []
@@ -59,13 +61,13 @@ class EntityReader:
         for field in fields:
             answer = answers.get(number := values.dcgm_id(field) or 0)
             content = values.reading_of(answer)
-            at = answer and self._ages.taken_at(number, answer.microseconds, now, wall)
+            at = answer and self._times.taken_at(number, answer.microseconds, now, wall)
             period = max(self._period, _SHORTEST_PERIODS.get(number, 0))
             if answer and field.name == catalogue.LAST_XID:
                 self._take_xid(answer, result, wall - (now - self._xids_since))
             elif content is None or at is None:
                 values.explain_absence(field, answer, result)
-            elif at - self._period * field.is_profiled < self._since:
+            elif (at - self._period if field.is_profiled else at) < self._since:
                 result.omit([field], Drop.NO_BASELINE.value)
             elif now - at > 1.5 * period + _LATENESS:
                 result.drop([field], Drop.STALE)
@@ -85,28 +87,29 @@ class EntityReader:
             self._worked_at = now
         if profiled_at:
             # By the oldest, since a field that was not sampled again has not repeated itself.
-            self._guard_against_stuck(min(profiled_at), ratios, result)
+            self._drop_stuck(min(profiled_at), ratios, result)
         is_overdue = now - self._worked_at > _WARM_UP * self._period + _LATENESS
         waiting = ProfilingState.FAILING if is_overdue else ProfilingState.WARMING
         return Readings(
             result.values,
             result.absent,
             ProfilingState.ACTIVE if profiled_at else waiting,
-            "DCGM gives no fresh value" * is_overdue,
+            "DCGM gives no fresh value" if is_overdue else "",
             self._busy_seconds(result),
             min(profiled_at, default=math.inf) - self._period,
         )
 
-    def _guard_against_stuck(self, at: float, ratios: dict[str, float], result: ReadResult) -> None:
+    def _drop_stuck(self, at: float, ratios: dict[str, float], result: ReadResult) -> None:
         is_new = at > self._window_end + self._period / 2
         if is_new:
             self._window_end = at
-            self.generation += self._guard.take(ratios)
-        for name, stuck in self._guard.stuck.items():
+            self.generation += self._detector.take(ratios)
+        for name, stuck in self._detector.stuck.items():
             if ratios.get(name) == stuck:
                 del result.values[name]
                 result.absent[name] = "DCGM's value is stuck"
-                result.dropped += [Drop.STUCK] * is_new
+                if is_new:
+                    result.dropped.append(Drop.STUCK)
 
     def _busy_seconds(self, result: ReadResult) -> float | None:
         ratio, until = result.values.get(catalogue.ENGINE_ACTIVITY), self._window_end
@@ -118,16 +121,16 @@ class EntityReader:
         self._busy_until = max(until, self._busy_until)
         return ratio * (step if step < 1.5 * self._period else self._period)
 
-    def _take_xid(self, answer: Answer, result: ReadResult, since: float) -> None:
-        """Its time is that of the XID, so it is never stale.
+    def _take_xid(self, answer: FieldValue, result: ReadResult, since: float) -> None:
+        """Keep the last XID, which is never stale, and set `new_xid` if it came after `since`.
 
-        One from before `since`, on the engine's clock, is no news. It may turn up late all the
-        same, since a new engine reads the kernel log from its start.
+        `since` is on the engine's clock. An older XID can turn up late, since a new engine reads
+        the kernel log from its start.
         """
         code = values.reading_of(answer)
         if isinstance(code, int):
-            is_news = answer.microseconds != self._xid_stamp and answer.microseconds / 1e6 > since
-            if code and is_news:
+            is_new = answer.microseconds != self._xid_stamp and answer.microseconds / 1e6 > since
+            if code and is_new:
                 self.new_xid = code
             self._xid_stamp, result.values[catalogue.LAST_XID] = answer.microseconds, code
         elif answer.status == abi.NO_DATA:

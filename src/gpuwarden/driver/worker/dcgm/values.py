@@ -1,4 +1,4 @@
-"""From DCGM's answers to values that can be true."""
+"""Converts DCGM's values, and drops those that cannot be true."""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpuwarden.driver.worker.dcgm import abi
-from gpuwarden.driver.worker.dcgm.engine import Answer
+from gpuwarden.driver.worker.dcgm.engine import FieldValue
 from gpuwarden.driver.worker.read_result import ReadResult
 from gpuwarden.model import catalogue, units
 from gpuwarden.model.field import Field
@@ -28,11 +28,12 @@ _RESCALE: dict[units.Unit, Callable[[int | float], int | float]] = {
 
 
 def dcgm_id(field: Field) -> int | None:
+    """Return DCGM's id for a field, or None if DCGM has no single value for it."""
     return catalogue.FIELDS[catalogue.classic_name(field)].id if field.fits_in_a_label else None
 
 
-def blank_of(answer: Answer) -> int | None:
-    """Which kind of blank it is, or None for a reading."""
+def blank_of(answer: FieldValue) -> int | None:
+    """Return the kind of blank that DCGM has put in place of a value, or None for a value."""
     content = answer.content
     if isinstance(content, str):
         return _TEXT_BLANKS.index(content) if content in _TEXT_BLANKS else None if content else 0
@@ -43,11 +44,13 @@ def blank_of(answer: Answer) -> int | None:
     return content - _BLANK_INT32 if 0 <= content - _BLANK_INT32 < len(_TEXT_BLANKS) else None
 
 
-def reading_of(answer: Answer | None) -> int | float | str | None:
+def reading_of(answer: FieldValue | None) -> int | float | str | None:
+    """Return the value, or None if there is only an error or a blank."""
     return answer.content if answer and not answer.status and blank_of(answer) is None else None
 
 
-def explain_absence(field: Field, answer: Answer | None, result: ReadResult) -> None:
+def explain_absence(field: Field, answer: FieldValue | None, result: ReadResult) -> None:
+    """Note in `result` why a field has no value."""
     if answer is None:
         result.omit([field], "this DCGM does not have it")
     elif answer.status == abi.NOT_SUPPORTED:
@@ -60,11 +63,11 @@ def explain_absence(field: Field, answer: Answer | None, result: ReadResult) -> 
 
 
 def record(field: Field, content: int | float | str, result: ReadResult) -> None:
-    """Take a reading in DCGM's unit if it can be true."""
+    """Convert and keep a value in DCGM's unit, or drop it if it cannot be true."""
     if field.unit is units.TEXT:
         result.record(field, str(content))
         return
-    unit = _in_dcgms_terms(catalogue.FIELDS[catalogue.classic_name(field)].unit)
+    unit = _in_dcgm_units(catalogue.FIELDS[catalogue.classic_name(field)].unit)
     if isinstance(content, str):
         result.drop([field], Drop.READ_FAILED, "DCGM gives a text for this number")
     elif content == unit.blank:
@@ -81,8 +84,8 @@ def record(field: Field, content: int | float | str, result: ReadResult) -> None
 
 
 @functools.cache
-def _in_dcgms_terms(unit: units.Unit) -> units.Unit:
-    """The unit's limits for a value that DCGM has converted already."""
+def _in_dcgm_units(unit: units.Unit) -> units.Unit:
+    """Adapt a unit's limits to values that DCGM has converted already."""
     if unit is units.BIT_ERROR_RATIO:
         return replace(unit, convert=None)
     if convert := unit.convert:
@@ -96,8 +99,8 @@ class _Stamp(NamedTuple):
     at: float
 
 
-class Ages:
-    """When one entity's samples were taken, on our clock. A remote engine's may be off."""
+class SampleTimes:
+    """Dates one entity's samples on the monotonic clock, since a remote engine's may be off."""
 
     def __init__(self, tick: float) -> None:
         self._tick = tick
@@ -114,7 +117,7 @@ class Ages:
         return self._stamps[field].at
 
 
-class StuckGuard:
+class StuckDetector:
     """Finds activity that repeats to the last bit while all its peers move or are 0."""
 
     def __init__(self) -> None:
@@ -122,12 +125,12 @@ class StuckGuard:
         self._last: dict[str, float] = {}
 
     def take(self, ratios: dict[str, float]) -> bool:
-        """Of one new sample. True if it has found another."""
+        """Look at one new sample. Returns True if another field has been found stuck."""
         self.stuck = {n: value for n, value in self.stuck.items() if ratios.get(n, value) == value}
         still = [n for n, value in ratios.items() if value and value == self._last.get(n)]
-        suspects = [name for name in still if name not in self.stuck]
+        candidates = [name for name in still if name not in self.stuck]
         self._last = ratios
-        is_found = len(suspects) == 1 and len(ratios) > len(still) and ratios[suspects[0]] < 1
+        is_found = len(candidates) == 1 and len(ratios) > len(still) and ratios[candidates[0]] < 1
         if is_found:
-            self.stuck[suspects[0]] = ratios[suspects[0]]
+            self.stuck[candidates[0]] = ratios[candidates[0]]
         return is_found
