@@ -12,6 +12,7 @@ import pytest
 
 from gpuwarden.base.threads import SerialIO
 from rigs.agent import COMMAND, TIMEOUT, until, wait_for
+from rigs.fork_server import NEW_INTERPRETER
 from rigs.health import healthy, issues, xids
 from rigs.plugin_host import PluginHost
 
@@ -38,7 +39,7 @@ def test_a_stalled_file_stops_neither_scrapes_nor_the_end(serve, machine, faults
     machine.create("h100")
     faults.set("stall", name)
     agent = serve(command=(*faults.command, "serve"))
-    wait_for(lambda: faults.has_struck("stall"))
+    wait_for(lambda: faults.has_occurred("stall"))
     machine.load("0", 1)
     agent.until(lambda scrape: scrape.activity(gpu=0) == 1)
     if name.startswith("health"):
@@ -68,7 +69,7 @@ def test_a_hook_on_a_dead_mount_stops_no_scrape(repair_node, faults):
     agent = serving(repair_node, faults)
     faults.set("stall", "hooks/nvtop")
     reset = repair_node.begin("reset", 0, "--yes")
-    wait_for(lambda: faults.has_struck("stall"))
+    wait_for(lambda: faults.has_occurred("stall"))
     repair_node.machine.load("1:0", 1, pid=4_000_001)
     agent.until(lambda scrape: scrape.activity(gpu=1) == 1)
     faults.end("stall")
@@ -78,12 +79,12 @@ def test_a_hook_on_a_dead_mount_stops_no_scrape(repair_node, faults):
 def test_a_stalled_cgroup_file_stops_no_reading(repair_node, faults, kubelet_pods):
     agent = serving(repair_node, faults, "--kubelet-socket", kubelet_pods.socket)
     faults.set("stall", "4000001/cgroup")
-    wait_for(lambda: faults.has_struck("stall"))
+    wait_for(lambda: faults.has_occurred("stall"))
     repair_node.machine.load("1:0", 1, pid=4_000_001)
     agent.until(lambda scrape: scrape.activity(gpu=1) == 1)
 
 
-def test_verdicts_that_cannot_be_read_are_unknown_and_not_forgotten(repair_node, faults):
+def test_health_states_that_cannot_be_read_are_unknown_and_not_forgotten(repair_node, faults):
     saved = repair_node.folder / "state/health.simulated.json"
     first = repair_node.serve()
     first.until(lambda scrape: scrape.find("DCGM_FI_DEV_XID_ERRORS"))
@@ -160,7 +161,7 @@ def test_a_boot_id_that_cannot_be_read_is_no_reboot(repair_node, faults):
     strand(repair_node)
     faults.set("EMFILE", "boot_id")
     threading.Thread(
-        target=lambda: wait_for(lambda: faults.has_struck("EMFILE")) and faults.end("EMFILE")
+        target=lambda: wait_for(lambda: faults.has_occurred("EMFILE")) and faults.end("EMFILE")
     ).start()
     agent = serving(repair_node, faults)
     assert repair_node.run("reset", 1, "--dry-run").returncode == 0
@@ -222,7 +223,9 @@ def test_a_lax_umask_lets_nobody_else_write(repair_node):
 def test_the_event_loop_opens_no_file_that_could_block(repair_node, faults):
     repair_node.hook("nvtop", repair_node.client("nvtop"))
     (jobs := repair_node.folder / "jobs").mkdir()
-    agent = serving(repair_node, faults, "--hpc-job-mapping-dir", jobs)
+    # A late import on the loop opens files too, and a forked agent would have none to do.
+    command = (*NEW_INTERPRETER, *faults.command, "serve")
+    agent = repair_node.serve("--hpc-job-mapping-dir", jobs, command=command)
     for command in (["status"], ["doctor"], ["reset", 0, "--yes"], ["mig", "apply", 0, "7g.80gb"]):
         assert repair_node.run(*command).returncode in (0, 1)
     assert (repair_node.gpu()["resets"], agent.status("/"), agent.stop()) == (1, 200, 0)

@@ -72,6 +72,7 @@ def checked(tmp_path_factory):
         *(f"PYTHON={folder}/bare/bin/python", f"OPTIONS={QUICK} --nvidia-smi {smi_in(folder)}"),
         WHEELS=wheels_in(folder),
         PYTHONPATH=folder,
+        PYTHONDONTWRITEBYTECODE="",  # or each process would compile the wheels again
         GPUWARDEN_SIM=machine.folder,
         # The node's own settings must not reach the agent. This one would stop it.
         GPUWARDEN_CONFIG=folder / "absent.yaml",
@@ -145,10 +146,10 @@ def test_a_disagreement_and_a_failed_load_are_problems(machine, tmp_path):
     )
     assert done.returncode == 1, done.stderr
     assert [line[9:] for line in done.stdout.splitlines() if line.startswith("PROBLEM: ")] == [
-        "idle: GPU 0, fan.speed: we say absent, nvidia-smi 40",
+        "idle: GPU 0, fan.speed: gpuwarden says absent, nvidia-smi 40",
         "load: the load ended early, with status 3; give one that runs until it is stopped",
         "load: no GPU was seen working under the load",
-        "load: GPU 0, fan.speed: we say absent, nvidia-smi 40",
+        "load: GPU 0, fan.speed: gpuwarden says absent, nvidia-smi 40",
     ]
     assert machine.describe()["gpus"][0]["uuid"] in (tmp_path / "out/recording.json").read_text()
 
@@ -303,7 +304,7 @@ def problems_in(*lines):
     return list(problems_of(Measurement("idle", [Round(Page(lines), [], [])], {"agent": []}, [])))
 
 
-def test_a_verdict_against_the_card_is_a_problem():
+def test_a_health_issue_is_a_problem():
     line = 'gpuwarden_health_issue{gpu="0",reason="xid_48",action="reset"} 1'
     assert problems_in(line) == ["GPU 0 has the health issue xid_48, whose remedy is reset"]
 
@@ -311,7 +312,7 @@ def test_a_verdict_against_the_card_is_a_problem():
 @pytest.mark.parametrize(
     ("model", "count"), [("NVIDIA H100 80GB HBM3", 1), ("NVIDIA H200", 1), ("NVIDIA A100", 0)]
 )
-def test_a_card_that_nvml_can_profile_must_be_profiled(model, count):
+def test_a_gpu_that_nvml_can_profile_must_be_profiled(model, count):
     found = problems_in(
         'gpuwarden_profiling_state{gpu="0",UUID="u",state="unsupported"} 1',
         f'DCGM_FI_DEV_FB_TOTAL{{gpu="0",UUID="u",modelName="{model}"}} 80000',

@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from fuzz.mutations import cut_for_pumping, with_hostile_piece
+from fuzz.mutations import split_for_repeating, with_edge_case
 from fuzz.parser import MIB, ROOT, Parser, saved, scratch
 
 TARGETS = (
@@ -30,12 +30,14 @@ def _parsers(target: str) -> list[Parser]:
 
 
 def seeds(target: str, _: float) -> None:
+    """Run each parser on its seeds alone."""
     for parser in _parsers(target):
         taken = sum(map(parser.check, parser.inputs))
         print(f"{target}.{parser.name}: took {taken} of {len(parser.inputs)} seeds")
 
 
 def guided(target: str, seconds: float) -> None:
+    """Fuzz with atheris, guided by coverage."""
     import atheris
 
     # Drawing a page or running the simulated driver is not what the fuzzer should explore.
@@ -47,11 +49,11 @@ def guided(target: str, seconds: float) -> None:
         for number, seed in enumerate(parser.inputs):
             saved(f"corpus/{index}-{number}", bytes([index]) + seed)
 
-    def mutate(data: bytes, most: int, seed: int) -> bytes:
-        chance = random.Random(seed)
-        if chance.random() < 0.7:
-            return atheris.Mutate(data, most)
-        return (data[:1] + with_hostile_piece(data[1:], chance))[:most]
+    def mutate(data: bytes, max_size: int, seed: int) -> bytes:
+        rng = random.Random(seed)
+        if rng.random() < 0.7:
+            return atheris.Mutate(data, max_size)
+        return (data[:1] + with_edge_case(data[1:], rng))[:max_size]
 
     def check(data: bytes) -> None:
         if data:
@@ -72,20 +74,20 @@ def guided(target: str, seconds: float) -> None:
 
 
 def large(target: str, seconds: float) -> None:
-    """Repeats a part of a seed until the input is as large as one can be."""
+    """Repeat a part of a seed until the input has the largest size that is allowed."""
 
     def too_slow(*_: object) -> None:
         raise SystemExit(f"one input took over {_MAX_SECONDS} s of CPU")
 
-    parsers, chance = _parsers(target), random.Random()
+    parsers, rng = _parsers(target), random.Random()
     resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, _MAX_MEMORY))
     signal.signal(signal.SIGPROF, too_slow)
     for index, parser in enumerate(parsers):
         deadline, tried, slowest = time.monotonic() + seconds / len(parsers), 0, (0.0, b"")
         while time.monotonic() < deadline:
-            head, part, tail = cut_for_pumping(chance.choice(parser.inputs), chance)
+            head, part, tail = split_for_repeating(rng.choice(parser.inputs), rng)
             # Smaller ones too, which get past a limit on one line or list.
-            size = parser.size >> chance.choice((0, 0, 1, 3, 5, 7, 9))
+            size = parser.size >> rng.choice((0, 0, 1, 3, 5, 7, 9))
             data = head + part * ((size - len(head) - len(tail)) // len(part)) + tail
             began = time.process_time()
             signal.setitimer(signal.ITIMER_PROF, _MAX_SECONDS)
@@ -105,6 +107,7 @@ def large(target: str, seconds: float) -> None:
 
 
 def replay(target: str, data: bytes) -> None:
+    """Run one saved finding."""
     parsers, began = _parsers(target), time.process_time()
     is_taken = parsers[data[0] % len(parsers)].check(data[1:])
     if (seconds := time.process_time() - began) > _MAX_SECONDS:

@@ -1,4 +1,4 @@
-"""Changes that flipping bytes seldom arrives at."""
+"""Mutations that flipping bytes seldom finds."""
 
 import random
 import re
@@ -15,27 +15,27 @@ _OTHERS = (
 )
 
 
-def _span(data: bytes, chance: random.Random, most: int) -> tuple[int, int]:
+def _span(data: bytes, rng: random.Random, max_size: int) -> tuple[int, int]:
     pieces = [each.span() for each in _PIECE.finditer(data)] or [(0, 0)]
-    first = chance.randrange(len(pieces))
-    return pieces[first][0], pieces[min(first + chance.randrange(most), len(pieces) - 1)][1]
+    first = rng.randrange(len(pieces))
+    return pieces[first][0], pieces[min(first + rng.randrange(max_size), len(pieces) - 1)][1]
 
 
-def with_hostile_piece(data: bytes, chance: random.Random) -> bytes:
-    """A number for a number and a string for a string, so that JSON mostly stays JSON."""
-    start, end = _span(data, chance, 1)
+def with_edge_case(data: bytes, rng: random.Random) -> bytes:
+    """Replace one token with an edge case of its kind, so that JSON mostly stays JSON."""
+    start, end = _span(data, rng, 1)
     alike = _NUMBERS if data[start:end].isdigit() else _OTHERS
     alike = _STRINGS if data[start:end].startswith(b'"') else alike
-    piece = chance.choice(alike if chance.random() < 0.8 else _NUMBERS + _STRINGS + _OTHERS)
+    piece = rng.choice(alike if rng.random() < 0.8 else _NUMBERS + _STRINGS + _OTHERS)
     return data[:start] + piece.encode(errors="surrogateescape") + data[end:]
 
 
-def cut_for_pumping(data: bytes, chance: random.Random) -> tuple[bytes, bytes, bytes]:
-    """A head, a part to repeat, and a tail that may make a pattern fail at its very end."""
-    if chance.random() < 0.4:
-        data = with_hostile_piece(data, chance)
-    start, end = _span(data, chance, chance.choice((1, 1, 2, 4, 8, 32)))
-    if chance.random() < 0.25:
+def split_for_repeating(data: bytes, rng: random.Random) -> tuple[bytes, bytes, bytes]:
+    """Split into a head, a part to repeat, and a tail that may make a pattern fail late."""
+    if rng.random() < 0.4:
+        data = with_edge_case(data, rng)
+    start, end = _span(data, rng, rng.choice((1, 1, 2, 4, 8, 32)))
+    if rng.random() < 0.25:
         start, end = data.rfind(b"\n", 0, start) + 1, data.find(b"\n", end) + 1 or len(data)
-    tail = chance.choice((data[end:], data[end:], b"", b"\n!", b"!" + data[end:]))
+    tail = rng.choice((data[end:], data[end:], b"", b"\n!", b"!" + data[end:]))
     return data[:start], data[start:end] or b" ", tail

@@ -1,4 +1,4 @@
-"""What a target is made of, and what every parser owes."""
+"""The parts of a fuzz target, and the checks that apply to every parser."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -9,11 +9,11 @@ ROOT = Path(__file__).parents[2]
 KIB, MIB = 2**10, 2**20
 # Linux passes no longer argument or variable.
 ARGUMENT = 128 * KIB
-_LONGEST_MESSAGE = 1000
+_MAX_MESSAGE_LENGTH = 1000
 
 
 class Parser(NamedTuple):
-    """`check` says whether the input was taken. `size` is the most that can reach the parser."""
+    """One parser. `check` returns whether it accepted an input of up to `size` bytes."""
 
     check: Callable[[bytes], bool]
     seeds: Sequence[str | bytes]
@@ -29,20 +29,20 @@ class Parser(NamedTuple):
 
 
 def refused(error: Exception | str) -> bool:
-    """Always False. The message must be one short line that can be sent as UTF-8."""
+    """Check that a message is one short line that can be sent as UTF-8, and return False."""
     message = str(error)
-    assert 0 < len(message) <= _LONGEST_MESSAGE, f"a message of {len(message)} characters"
+    assert 0 < len(message) <= _MAX_MESSAGE_LENGTH, f"a message of {len(message)} characters"
     assert message.isprintable(), ascii(message)
     return False
 
 
 def typed(data: bytes) -> str:
-    """As Python decodes an argument or a file's name."""
+    """Decode bytes as Python decodes an argument or a file's name."""
     return data.decode(errors="surrogateescape")
 
 
 def printed(data: bytes) -> str:
-    """As we decode what a program or the kernel prints."""
+    """Decode bytes as gpuwarden decodes what a program or the kernel prints."""
     return data.decode(errors="replace")
 
 
@@ -51,6 +51,7 @@ def scratch() -> Path:
 
 
 def saved(name: str, data: bytes) -> Path:
+    """Write a file in the scratch folder, and return its path."""
     path = scratch() / name
     path.parent.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)  # ext4 flushes a file that is overwritten
@@ -59,6 +60,6 @@ def saved(name: str, data: bytes) -> Path:
 
 
 def cases(test: Any) -> list[Any]:
-    """The first value of each case of a parametrised test."""
+    """Return the first value of each case of a parametrised test."""
     (mark,) = (each for each in test.pytestmark if each.name == "parametrize")
     return [getattr(case, "values", case)[0] for case in mark.args[1]]

@@ -1,4 +1,4 @@
-"""The installed command, as a user runs it."""
+"""Runs the installed command, as a user does."""
 
 import asyncio
 import ctypes
@@ -14,13 +14,14 @@ from pathlib import Path
 from rigs.scrape import Scrape
 
 COMMAND = str(Path(sys.executable).with_name("gpuwarden"))
-# Only there to end a broken test. Speed is the benchmark's business.
+# It only ends a broken test. The benchmarks measure speed.
 TIMEOUT = 40
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def environment(**more):
+    """Return this process's environment, cut off from the host's schedulers and settings."""
     inherited = {
         name: value
         for name, value in os.environ.items()
@@ -36,6 +37,7 @@ def environment(**more):
 
 
 def run(*args, **variables):
+    """Run `gpuwarden` to its end."""
     return subprocess.run(
         [COMMAND, *map(str, args)],
         env=environment(**variables),
@@ -46,23 +48,25 @@ def run(*args, **variables):
 
 
 def wait_for(condition, explain=lambda: ""):
+    """Return the condition's first true result. After the timeout, fail with `explain()`."""
     deadline = time.monotonic() + TIMEOUT
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"waited in vain\n{explain()}"
+        assert time.monotonic() < deadline, f"the condition never became true\n{explain()}"
         time.sleep(0.05)
     return result
 
 
 async def until(condition):
+    """Wait like `wait_for`, inside an event loop."""
     for _ in range(TIMEOUT * 50):
         if result := condition():
             return result
         await asyncio.sleep(0.02)
-    raise AssertionError("waited in vain")
+    raise AssertionError("the condition never became true")
 
 
 def make_unkillable(pid):
-    """A traced process cannot be reaped until its tracer lets go, like one stuck in the driver."""
+    """Trace a process, so that it cannot be reaped, like one that is stuck in the driver."""
     seize = 0x4206
     assert ctypes.CDLL(None, use_errno=True).ptrace(seize, pid, None, None) == 0, ctypes.get_errno()
 
@@ -75,6 +79,8 @@ def is_running(pid):
 
 
 class Agent:
+    """A running `gpuwarden serve` on loopback, with its log and state in `folder`."""
+
     def __init__(self, folder, *args, command=(COMMAND, "serve"), **variables):
         self._log = folder / "agent.log"
         defaults = {
@@ -115,7 +121,7 @@ class Agent:
         return Scrape(body.decode())
 
     def until(self, condition):
-        """The first scrape that meets the condition."""
+        """Return the first scrape that meets the condition."""
         return wait_for(lambda: condition(found := self.scrape()) and found, lambda: self.log)
 
     def children(self):

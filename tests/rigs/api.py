@@ -16,6 +16,8 @@ def refusal(code, message="no"):
 
 
 class FakeApi:
+    """An API server on loopback that serves `bodies`, and records `writes` and `queries`."""
+
     def __init__(self, folder, monkeypatch):
         for name in ("no_proxy", "NO_PROXY"):
             monkeypatch.setenv(name, "127.0.0.1")
@@ -73,7 +75,7 @@ class FakeApi:
 
     @contextlib.contextmanager
     def in_background(self):
-        """For a test without an event loop."""
+        """Serve from a thread, for a test without an event loop."""
         started, stop = threading.Event(), threading.Event()
 
         async def serve():

@@ -18,7 +18,7 @@ class Authority:
         self.certificate, self._key = self._make(name, "-addext", "keyUsage=keyCertSign")
 
     def issue(self, name, alternative="IP:127.0.0.1"):
-        """The paths of the certificate and its key."""
+        """Issue a certificate, and return its path and that of its key."""
         return self._make(
             name,
             *("-CA", self.certificate, "-CAkey", self._key),

@@ -18,7 +18,7 @@ _FILE_EVENTS = ("open", "os.rename", "os.remove", "os.mkdir", "os.listdir", "os.
 
 
 class Faults:
-    """The test's side."""
+    """The test's side, which turns the faults on and off."""
 
     def __init__(self, folder):
         self.folder = folder / "faults"
@@ -26,14 +26,14 @@ class Faults:
         self.command = (sys.executable, "-P", __file__, str(self.folder))
 
     def set(self, kind, subject="all"):
-        """`stall` and `EMFILE` take a part of a path; `bug` a function; `no-threads` nothing."""
+        """Begin a fault. `stall` and `EMFILE` take a part of a path, and `bug` a function."""
         (self.folder / kind).symlink_to(subject)
 
     def end(self, kind):
         (self.folder / kind).unlink()
 
-    def has_struck(self, kind):
-        return (self.folder / f"{kind}.struck").is_symlink()
+    def has_occurred(self, kind):
+        return (self.folder / f"{kind}.occurred").is_symlink()
 
     def touched_on_the_loop(self):
         return {each.readlink() for each in self.folder.glob("loop-*")}
@@ -51,11 +51,11 @@ def _note(name, target="yes"):
         Path(_FOLDER, name).symlink_to(target)
 
 
-def _strikes(kind, text):
+def _applies(kind, text):
     subject = _subject(kind) if os.getpid() == _PID else None  # a forked worker is spared
     if subject is None or subject not in text:
         return False
-    _note(f"{kind}.struck")
+    _note(f"{kind}.occurred")
     return True
 
 
@@ -66,14 +66,14 @@ def _audit(event, args):
             _note(f"loop-{abs(hash(str(path)))}", path)
     if event in (*_FILE_EVENTS, "subprocess.Popen"):
         path = str(args[0])
-        if _strikes("EMFILE", path):
+        if _applies("EMFILE", path):
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-        while _strikes("stall", path):
+        while _applies("stall", path):
             time.sleep(0.05)
 
 
 def _start_thread(thread, real=threading.Thread.start):
-    if _strikes("no-threads", "all"):
+    if _applies("no-threads", "all"):
         raise RuntimeError("can't start new thread")
     real(thread)
 
@@ -85,7 +85,7 @@ def _break_on_demand(name):
 
     @functools.wraps(real)
     def function(*args, **kwargs):
-        if _strikes("bug", name):
+        if _applies("bug", name):
             raise OSError(errno.EIO, "a made-up fault")
         return real(*args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""Verdicts in a scrape, and XIDs in a kernel log."""
+"""Reads health states from a scrape, and writes XIDs to a kernel log."""
 
 
 def issues(scrape, **labels):
@@ -16,7 +16,7 @@ def xids(scrape, **labels):
 
 
 def log_xid(node, gpu, code, *, instance=None, seconds=5, priority=4):
-    """As the driver prints it, and /dev/kmsg frames it."""
+    """Append an XID as the driver prints it, and as /dev/kmsg frames it."""
     place = node.machine.describe()["gpus"][gpu]["pci_bus_id"][4:-2].lower()
     place += "" if instance is None else f" GPU-I:{instance:02} GPU-CI:00"
     position = 100 + len(node.kernel_log.read_text().splitlines())

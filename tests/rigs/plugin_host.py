@@ -11,7 +11,7 @@ from gpuwarden.sim.wire import RawCodec, field, serving
 
 
 def fields_of(message):
-    """By number: bytes for strings and messages, and numbers."""
+    """Decode a protobuf message into lists of bytes or numbers, by field number."""
     found, data = defaultdict(list), iter(message)
 
     def number():
@@ -40,7 +40,7 @@ class PluginHost:
 
     @contextlib.asynccontextmanager
     async def running(self):
-        """As the kubelet does, it first clears its folder."""
+        """Serve the registration socket. Like the kubelet, it first clears its folder."""
         for path in self.folder.iterdir():
             path.unlink()
         self.health, self._watches = {}, []

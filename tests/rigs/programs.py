@@ -7,7 +7,7 @@ import pytest
 
 
 def needed(program, package):
-    """Its path. Without it the test is skipped, or fails in CI."""
+    """Return a program's path. Without the program the test is skipped, or fails in CI."""
     path = shutil.which(program)
     if not path:
         reason = f"{program} is missing; it is in Debian's package {package}"

@@ -17,7 +17,7 @@ _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def go_environment():
-    """Go's garbage collector takes much of a short run's time, unless it may use more memory."""
+    """Return an environment in which Go's garbage collector runs seldom, to save CPU time."""
     return os.environ | {"GOGC": "800", "GOMEMLIMIT": "512MiB"}
 
 
@@ -122,7 +122,7 @@ class History:
         self._samples = defaultdict(list)
 
     def board(self, name, devices, times, *, interval=5, restart=math.inf, metered=True, **target):
-        """Scraped at `times`. It draws 100 W, and 300 W more under full load."""
+        """Add a GPU that is scraped at `times`. It draws 100 W, and 300 W more under full load."""
         target = {"job": "gpuwarden", "instance": f"{name}:9400", "node_name": name} | target
         board = target | {"gpu": "0", "UUID": f"GPU-{name}"}
         for time in times:

@@ -37,7 +37,7 @@ class Scrape:
         assert len({identity for _, identity in parsed}) == len(parsed), "a series appears twice"
 
     def find(self, name=None, gi=..., **labels):
-        """`gi=None` means the GPU itself; leaving it out means the GPU and its slices."""
+        """Return the matching samples. `gi=None` means the GPU itself, without its slices."""
         if gi is not ...:
             labels["GPU_I_ID"] = gi
         wanted = {key: None if value is None else str(value) for key, value in labels.items()}

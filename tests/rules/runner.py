@@ -20,7 +20,7 @@ def failures(path):
 
 
 def failures_on_the_fleet(folder, expected, more_series=()):
-    """`expected` has the one number that each query gives on the series of fleet.yaml."""
+    """Run queries on the series of fleet.yaml. `expected` has each query's one number."""
     case = yaml.safe_load((CASES / "fleet.yaml").read_text(encoding="utf-8"))
     case["rule_files"] = [str(RULES)]
     (test,) = case["tests"]

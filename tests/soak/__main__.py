@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from soak.isolation import isolate
-from soak.run import FEWEST_EVENTS, soak
+from soak.run import MIN_EVENTS, soak
 
 
 def main() -> int:
@@ -16,8 +16,8 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--events", type=int, default=10_000)
     given = parser.parse_args()
-    if given.events < FEWEST_EVENTS:
-        parser.error(f"it takes {FEWEST_EVENTS} events to see every fault through")
+    if given.events < MIN_EVENTS:
+        parser.error(f"it takes {MIN_EVENTS} events to see every fault through")
     isolate()
     folder = Path(tempfile.mkdtemp(prefix="soak-"))
     if not asyncio.run(soak(folder, given.seed, given.events)):

@@ -15,6 +15,8 @@ from soak.truth import Pod
 
 
 class Kubelet:
+    """A kubelet that can answer late, and restart with an incomplete list of pods."""
+
     def __init__(self, socket: Path, pods: Callable[[], list[Pod]]) -> None:
         self.socket = socket
         # An answer takes this long, and is that old when it comes.
@@ -42,6 +44,8 @@ class Kubelet:
 
 
 class ApiServer:
+    """An API server that keeps one Node object."""
+
     def __init__(self, kubeconfig: Path) -> None:
         self.kubeconfig = kubeconfig
         self.node: dict[str, Any] = {"metadata": {"name": "node", "annotations": {}}, "spec": {}}
@@ -73,7 +77,7 @@ class ApiServer:
         if "watch" in request.query:
             await web.StreamResponse().prepare(request)
             await asyncio.Event().wait()
-        if "/nodes/" not in request.path:  # a claim without a status, or an empty list
+        if "/nodes/" not in request.path:  # a ResourceClaim without a status, or an empty list
             return web.json_response({"metadata": {"resourceVersion": "1"}, "items": []})
         if request.method == "PATCH" and "dryRun" not in request.query:
             _merge(self.node, await request.json())

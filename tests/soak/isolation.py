@@ -15,7 +15,7 @@ _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
 
 def isolate() -> None:
-    """Starts the program anew under unshare, and returns only in there."""
+    """Start this program again under unshare. It returns only inside the namespaces."""
     if _INSIDE not in os.environ or os.getpid() != 1:
         command = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
         command += ["--map-root-user"] if os.geteuid() else []
@@ -27,6 +27,7 @@ def isolate() -> None:
 
 @contextlib.contextmanager
 def small_disk(path: Path) -> Iterator[None]:
+    """Mount a tmpfs of 1 MiB, which a fault can fill."""
     path.mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "soak", path], check=True)
     try:

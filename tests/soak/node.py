@@ -9,10 +9,10 @@ from pathlib import Path
 
 from gpuwarden.sim.machine import Machine
 from rigs.agent import COMMAND, Agent, environment
-from soak import promises
+from soak import limits
 from soak.cluster import ApiServer, Kubelet
-from soak.fair_time import FairTime
 from soak.isolation import small_disk
+from soak.run_clock import RunClock
 from soak.truth import Gpu, Truth
 from soak.wall_clock import WallClock
 
@@ -37,7 +37,7 @@ class Node:
         self.truth = Truth(self.machine.describe())
         self.kubelet = Kubelet(folder / "kubelet.sock", self.truth.pods)
         self.api = ApiServer(folder / "kubeconfig")
-        self.clock, self.time = WallClock(folder), FairTime()
+        self.clock, self.time = WallClock(folder), RunClock()
         self._counters, self._kernel_log = folder / "counters.csv", folder / "host/dev/kmsg"
         self._kernel_log.parent.mkdir(parents=True)
         self._kernel_log.touch()
@@ -61,7 +61,7 @@ class Node:
                 *("--counters", self._counters, "--kubeconfig", self.api.kubeconfig),
                 *("--kubelet-socket", self.kubelet.socket, "--slurm", "off", "--dcgm", "off"),
                 *("--node-events", "--node-condition"),
-                GPUWARDEN_INTERVAL=promises.INTERVAL,
+                GPUWARDEN_INTERVAL=limits.INTERVAL,
                 NODE_NAME="node",
                 **self._variables | self.clock.variables,
             )
@@ -80,7 +80,7 @@ class Node:
         return process.returncode, output.decode()
 
     def write_counters(self, marker: str | None) -> None:
-        """None makes a file that the agent must refuse."""
+        """Write a counters file with the field `marker`, or with None one that is invalid."""
         began, draft = time.monotonic(), self._counters.with_suffix(".new")
         draft.write_text("\n".join((*_FIELDS, f"{marker}, gauge")) if marker else "no, field")
         draft.replace(self._counters)

@@ -1,4 +1,4 @@
-"""One scrape, parsed. Prometheus's own parser judges each series the first time that it is seen."""
+"""One parsed scrape. Prometheus's own parser reads each series the first time that it is seen."""
 
 import math
 import re
@@ -11,8 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?(e[-+]?[0-9]+)?")
 
 
-class BrokenPromiseError(Exception):
-    """Its arguments are what went wrong, and then the evidence."""
+class CheckError(Exception):
+    """A check has failed. The arguments are what went wrong, and then the evidence."""
 
 
 class Series(NamedTuple):
@@ -30,7 +30,7 @@ class Sample(NamedTuple):
 
 
 class Samples(dict[str, list[Sample]]):
-    """Those of one device, or of the node, by name."""
+    """The samples of one device, or of the node, by name."""
 
     def find(self, name: str, **labels: str) -> Sample | None:
         wanted = labels.items()
@@ -42,14 +42,14 @@ class Samples(dict[str, list[Sample]]):
 
 class Page:
     def __init__(self, body: bytes) -> None:
-        """Raises BrokenPromiseError."""
+        """Parse the body of a scrape. Raises CheckError."""
         self.body = body
         self.node = Samples()
         self.gpus: dict[int, dict[int | None, Samples]] = defaultdict(lambda: defaultdict(Samples))
         self.counters: list[Sample] = []
         *lines, rest = body.decode().split("\n")
         if rest:
-            raise BrokenPromiseError("the page is cut off", rest)
+            raise CheckError("the page is cut off", rest)
         seen: set[object] = set()
         family = kind = ""
         for line in lines:
@@ -64,7 +64,7 @@ class Page:
                 if kind == "counter":
                     self.counters.append(sample)
             if identity in seen:
-                raise BrokenPromiseError("a series or family appears twice", line)
+                raise CheckError("a series or family appears twice", line)
             seen.add(identity)
         self.size = len(seen)
 
@@ -72,9 +72,9 @@ class Page:
         head, _, number = line.rpartition(" ")
         series = _series(head)
         if not (_NUMBER.fullmatch(number) and math.isfinite(value := float(number))):
-            raise BrokenPromiseError("a value is no number", line)
+            raise CheckError("a value is not a number", line)
         if series.name != family:
-            raise BrokenPromiseError("a series is outside its family", line)
+            raise CheckError("a series is outside its family", line)
         home = self.gpus[series.device[0]][series.device[1]] if series.device else self.node
         home.setdefault(series.name, []).append(sample := Sample(series, value, line))
         return sample
@@ -88,6 +88,6 @@ def _series(head: str) -> Series:
         gi = int(labels["GPU_I_ID"]) if "GPU_I_ID" in labels else None
         device = (int(labels["gpu"]), gi) if "gpu" in labels else None
     except ValueError as error:
-        raise BrokenPromiseError(f"a series does not parse ({error})", head) from None
+        raise CheckError(f"a series does not parse ({error})", head) from None
     # To Prometheus, an empty label is none.
     return Series(name, labels, (name, frozenset(e for e in labels.items() if e[1])), device)

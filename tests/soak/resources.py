@@ -1,4 +1,4 @@
-"""What the agent's processes hold. They are all of the PID namespace but us."""
+"""Measures what the agent's processes hold. They are all others in the PID namespace."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from soak.fair_time import process_ids
+from soak.run_clock import process_ids
 
 _PRIVATE = re.compile(r"^(?:Anonymous|Swap): +([0-9]+) kB", re.MULTILINE)
 
@@ -28,7 +28,7 @@ class Usage(NamedTuple):
 
 
 async def least_usage(seconds: float) -> Usage:
-    """The least of each over that time, since a save or a request comes and goes."""
+    """Return the minimum of each resource over that time, since saves and requests come and go."""
     seen: list[Usage] = []
     end = time.monotonic() + seconds
     while time.monotonic() < end or not seen:
@@ -50,5 +50,5 @@ def _usage() -> Usage:
 
 
 def _lives(folder: Path) -> bool:
-    """A zombie counts as a process, and has no memory to read."""
+    """Whether a process still has memory to read. A zombie has none."""
     return (folder / "stat").read_text().rpartition(")")[2].split()[0] != "Z"

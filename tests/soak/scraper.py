@@ -1,4 +1,4 @@
-"""Scrapes the agent, and has every answer judged."""
+"""Scrapes the agent, and has every response checked."""
 
 import asyncio
 import time
@@ -7,10 +7,10 @@ from typing import NoReturn
 
 import aiohttp
 
-from soak.allowance import Allowance
-from soak.checks import Judge
-from soak.fair_time import FairTime
-from soak.page import BrokenPromiseError, Page
+from soak.checks import Checker
+from soak.delays import Delays
+from soak.page import CheckError, Page
+from soak.run_clock import RunClock
 from soak.truth import Truth
 
 PERIOD = 0.1
@@ -23,13 +23,13 @@ def session() -> aiohttp.ClientSession:
 
 
 class Scraper:
-    def __init__(self, url: str, truth: Truth, fair_time: FairTime) -> None:
-        self.url, self.time, self.judge = url, fair_time, Judge(truth)
+    def __init__(self, url: str, truth: Truth, run_clock: RunClock) -> None:
+        self.url, self.time, self.checker = url, run_clock, Checker(truth)
         self.scrapes = self.series = 0
         self.page = Page(b"")
-        # Clients that scrape all at once in our stead, and who else wants to see each page.
-        self.crowd: list[aiohttp.ClientSession] = []
-        self.judged = asyncio.Event()
+        # During a burst, these clients scrape at once, and the listener gets each page.
+        self.burst_clients: list[aiohttp.ClientSession] = []
+        self.checked = asyncio.Event()
         self.listener: Callable[[Page, float], None] = lambda page, received: None
         self._truth = truth
 
@@ -37,13 +37,13 @@ class Scraper:
         async with session() as client:
             while True:
                 due = time.monotonic() + PERIOD
-                await self._volley(self.crowd or [client])
+                await self._scrape_with(self.burst_clients or [client])
                 due = max(due, time.monotonic())
                 await asyncio.sleep(due - time.monotonic())
-                self.time.excuse(time.monotonic() - due)
+                self.time.add_lateness(time.monotonic() - due)
 
-    async def _volley(self, clients: list[aiohttp.ClientSession]) -> None:
-        """Each distinct answer is judged once, by the last request that got it."""
+    async def _scrape_with(self, clients: list[aiohttp.ClientSession]) -> None:
+        """Scrape with all clients, and check each distinct body against its last request."""
         answers = await asyncio.gather(*(self._fetch(e, n) for n, e in enumerate(clients)))
         self.time.tick()
         spans: dict[bytes, tuple[float, float]] = {}
@@ -51,11 +51,11 @@ class Scraper:
             spans[body] = max(sent, spans.get(body, (sent,))[0]), received
         for body, (sent, received) in spans.items():
             self.page = self.page if body == self.page.body else Page(body)
-            self.judge.judge(self.page, Allowance(self._truth, self.time, sent, received))
+            self.checker.check(self.page, Delays(self._truth, self.time, sent, received))
             self.listener(self.page, received)
         self.scrapes += len(answers)
         self.series += len(answers) * self.page.size
-        self.judged.set()
+        self.checked.set()
 
     async def _fetch(self, client: aiohttp.ClientSession, turn: int) -> tuple[float, float, bytes]:
         headers = {"Accept-Encoding": "gzip" if (self.scrapes + turn) % 3 == 0 else "identity"}
@@ -64,5 +64,5 @@ class Scraper:
             async with client.get(self.url, headers=headers, raise_for_status=True) as response:
                 body = await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise BrokenPromiseError("a scrape failed", repr(error)) from None
+            raise CheckError("a scrape failed", repr(error)) from None
         return time.monotonic(), sent, body

@@ -29,7 +29,7 @@ class Pod(NamedTuple):
 
 
 class Load(NamedTuple):
-    """No two have the same memory, which so tells whose a value is, and from when."""
+    """A pod's load. No two have the same memory, so a value shows whose it is and from when."""
 
     ratio: float
     memory: int
@@ -37,7 +37,7 @@ class Load(NamedTuple):
 
 @dataclass(frozen=True)
 class Device:
-    """A slice or an unpartitioned GPU. `serial` tells it from an identical earlier one."""
+    """A slice or an unpartitioned GPU. `serial` distinguishes it from an identical earlier one."""
 
     serial: int
     pods: Mapping[Pod, Load]
@@ -61,13 +61,13 @@ class GpuState:
     # "hang" or "lost".
     fault: str = ""
     # None while a command may or may not have cleared it.
-    is_condemned: bool | None = False
+    is_unhealthy: bool | None = False
     # Its slices come and go, with any id.
     is_in_repair: bool = False
 
 
 class Timeline(Generic[_T]):
-    """A change takes time, during which both the old and the new value are true."""
+    """A value over time. While a change takes place, both the old and the new value are true."""
 
     def __init__(self, first: _T) -> None:
         self._values, self._began, self._done = [first], [-math.inf], [-math.inf]
@@ -85,8 +85,8 @@ class Timeline(Generic[_T]):
         first = max(0, bisect_left(self._done, since) - 1)
         return self._values[first : bisect_right(self._began, until)]
 
-    def blur(self, since: float) -> float:
-        """The longest that one of the changes since then took."""
+    def longest_change(self, since: float) -> float:
+        """Return the longest time that one of the changes since then took."""
         later = range(max(1, bisect_left(self._done, since)), len(self._done))
         return max((self._done[each] - self._began[each] for each in later), default=0.0)
 
@@ -116,11 +116,13 @@ class Gpu:
         self.note(began, devices=others | ({place: device} if device else {}))
 
 
-class Trouble(Enum):
+class Fault(Enum):
+    """A fault that allows the agent a delay."""
+
     HANG = auto()
     LOSS = auto()
     # The worker is gone, or may be replaced at any moment.
-    HANDOVER = auto()
+    WORKER_SWITCH = auto()
     FREEZE = auto()
     # No worker need be there.
     NO_WORKER = auto()
@@ -130,13 +132,13 @@ class Trouble(Enum):
 
 
 @dataclass
-class Spell:
-    trouble: Trouble
+class FaultPeriod:
+    fault: Fault
     gpu: Gpu | None
     began: float
     ended: float = math.inf
     # How much longer the docs let the agent take to recover.
-    aftermath: float = 0.0
+    recovery: float = 0.0
 
 
 class Truth:
@@ -147,7 +149,7 @@ class Truth:
         self.marker = Timeline("")
         # The fewest and the most that have succeeded.
         self.resets = Timeline((0, 0))
-        self.spells: list[Spell] = []
+        self.periods: list[FaultPeriod] = []
 
     @property
     def partitioned(self) -> int:
@@ -157,9 +159,9 @@ class Truth:
         return [pod for gpu in self.gpus for each in gpu.devices.values() for pod in each.pods]
 
     @contextlib.contextmanager
-    def spell(
-        self, trouble: Trouble, gpu: Gpu | None = None, aftermath: float = 0.0
-    ) -> Iterator[Spell]:
-        self.spells.append(spell := Spell(trouble, gpu, time.monotonic(), aftermath=aftermath))
-        yield spell
-        spell.ended = time.monotonic()
+    def fault_period(
+        self, fault: Fault, gpu: Gpu | None = None, recovery: float = 0.0
+    ) -> Iterator[FaultPeriod]:
+        self.periods.append(period := FaultPeriod(fault, gpu, time.monotonic(), recovery=recovery))
+        yield period
+        period.ended = time.monotonic()

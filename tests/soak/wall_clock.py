@@ -7,6 +7,8 @@ from pathlib import Path
 
 
 class WallClock:
+    """Shifts the time of day in processes that are started with `variables`."""
+
     def __init__(self, folder: Path) -> None:
         library, shared = folder / "wall_clock.so", folder / "clock"
         source = Path(__file__).with_suffix(".c")

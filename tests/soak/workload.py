@@ -14,8 +14,8 @@ from soak.truth import Device, Gpu, Load, Place, Pod
 
 # Slices have codes of their own, since their counts can pass to their GPU.
 GPU_XIDS, SLICE_XIDS, FATAL_XID = (13, 31, 43), (45, 68), 62
-_MAX_SHARERS = 3
-_FEWEST_PARTITIONED = 4
+_MAX_OWNERS = 3
+_MIN_PARTITIONED = 4
 _FIRST_PID = 4_000_000
 
 
@@ -27,7 +27,7 @@ class Workload:
         self.admits = True
 
     def pod_start(self, gpu: Gpu) -> str | None:
-        room = 1 if gpu.model.profiles else _MAX_SHARERS
+        room = 1 if gpu.model.profiles else _MAX_OWNERS
         free = self._places(gpu, lambda device: len(device.pods) < room)
         if not self.admits:
             return None
@@ -41,7 +41,7 @@ class Workload:
         return held and self._end(gpu, *held)
 
     def pod_swap(self, gpu: Gpu) -> str | None:
-        """Under DRA the slice is made anew, and NVML cannot tell."""
+        """Replace a pod. Under DRA its slice is made again, which NVML does not show."""
         if not (self.admits and (held := self._any_pod(gpu))):
             return None
         place, pod = held
@@ -69,7 +69,7 @@ class Workload:
     def mig_switch(self, gpu: Gpu) -> str | None:
         on = None in gpu.devices
         partitioned = self._node.truth.partitioned
-        if not gpu.model.profiles or (not on and partitioned < _FEWEST_PARTITIONED):
+        if not gpu.model.profiles or (not on and partitioned < _MIN_PARTITIONED):
             return None
         self.drain(gpu)
         for place in [each for each in gpu.devices if each is not None]:
@@ -89,15 +89,15 @@ class Workload:
 
     def fatal_xid(self, gpu: Gpu) -> str:
         began, done = time.monotonic(), self._raise(gpu, None, FATAL_XID)
-        gpu.note(began, is_condemned=True)
+        gpu.note(began, is_unhealthy=True)
         return done
 
     def drain(self, gpu: Gpu) -> None:
         while held := self._any_pod(gpu):
             self._end(gpu, *held)
 
-    def take_over_layout(self, gpu: Gpu) -> None:
-        """After a reset, whose slices are new and may have other ids."""
+    def adopt_layout(self, gpu: Gpu) -> None:
+        """Record the layout after a reset, whose slices are new and may have other ids."""
         remade = {
             start: Device(next(self._serials), {}, each["gi"], each["profile"])
             for start, each in self._slices(gpu).items()
@@ -121,10 +121,10 @@ class Workload:
     def _start(self, gpu: Gpu, place: Place) -> str:
         serial = next(self._serials)
         name = f"pod-{serial}"
-        listed = kubelet.pod("soak", name, main=self._claim(gpu, place, name, serial))
+        listed = kubelet.pod("soak", name, main=self._allocation(gpu, place, name, serial))
         return self._load(gpu, place, Pod(name, _FIRST_PID + serial, listed))
 
-    def _claim(self, gpu: Gpu, place: Place, pod: str, serial: int) -> bytes:
+    def _allocation(self, gpu: Gpu, place: Place, pod: str, serial: int) -> bytes:
         def by_dra(name: str) -> bytes:
             return kubelet.dra_claim("soak", pod, ("gpu.nvidia.com", "node", name))
 

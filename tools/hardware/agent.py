@@ -28,7 +28,7 @@ class CheckError(Exception):
 
 
 def require_loopback() -> None:
-    """In a new network namespace the agent can listen, but nothing reaches it."""
+    """Check that 127.0.0.1 can be reached, which it cannot in a new network namespace."""
     try:
         with socket.create_server(("127.0.0.1", 0)) as server:
             socket.create_connection(server.getsockname(), timeout=5).close()
@@ -39,7 +39,7 @@ def require_loopback() -> None:
 
 
 class Agent:
-    """Its workers log their calls in `calls_folder`, and cannot change a GPU."""
+    """A running agent whose workers log their calls in `calls_folder`, and cannot change a GPU."""
 
     def __init__(
         self, folder: Path, counters: Iterable[tuple[str, str]], interval: float, sim: str | None
@@ -83,7 +83,7 @@ class Agent:
         return self._log.read_text(errors="replace")
 
     def first_page(self) -> Page:
-        """Waits until profiling has had its first window."""
+        """Return a page once profiling has had its first window."""
         page, deadline = self.next_page(None, _START_TIMEOUT), time.monotonic() + 10
         while page.find("gpuwarden_profiling_state", state="warming"):
             if time.monotonic() > deadline:
@@ -92,12 +92,12 @@ class Agent:
         return self.next_page(page)
 
     def next_page(self, last: Page | None, timeout: float = 30) -> Page:
-        """A page on which every GPU that is up was read after `last`."""
+        """Return a page on which every GPU that is up was read after `last`."""
         after = max(last.read_times) if last else 0
         for page in self.pages(timeout):
             if min(page.read_times, default=0) > after:
                 return page
-            # These do not mend by waiting.
+            # Waiting does not help with these.
             if not last and re.search(
                 r"was not found|is not loaded|sees no GPU|no simul", self.log
             ):
@@ -105,6 +105,7 @@ class Agent:
         raise CheckError(f"the agent reads no GPU; its log ends:\n{self.log[-2000:]}")
 
     def pages(self, timeout: float) -> Iterator[Page]:
+        """Scrape again and again, until the timeout or the agent's end."""
         deadline = time.monotonic() + timeout
         while time.monotonic() < deadline and self.process.poll() is None:
             if url := re.search(r"http://\S+/metrics", self.log):
@@ -133,7 +134,7 @@ def _device_files(pid: int) -> set[str]:
 
 
 def replay(path: Path, phase: Phase, folder: Path) -> tuple[Page, list[str]]:
-    """The page of a whole agent on one phase, and how it differs from the recorded one."""
+    """Run a whole agent on one phase. Return its page, and the differences from the recording."""
     install(path, phase.name, folder / "machine")
     recorded, page, found = Page(phase.metrics), Page([]), ["the agent gave no page"]
     with Agent(folder, read_recording(path).counters, 0.3, str(folder / "machine")) as agent:

@@ -14,6 +14,8 @@ from gpuwarden.sim.replay.recording import Call
 
 
 class LoggedCall(msgspec.Struct, frozen=True):
+    """One line of a worker's log of calls."""
+
     function: str
     arguments: list[Any]
     code: int
@@ -26,7 +28,7 @@ class LoggedCall(msgspec.Struct, frozen=True):
 
 
 def read_calls(folder: Path) -> list[LoggedCall]:
-    """Those of all workers, in the order in which they began."""
+    """Return the calls of all workers, in the order in which they began."""
     calls: list[LoggedCall] = []
     for log in folder.iterdir():
         with log.open("rb") as file:
@@ -38,7 +40,7 @@ def read_calls(folder: Path) -> list[LoggedCall]:
 
 
 def calls_behind(calls: Sequence[LoggedCall], until: float) -> list[LoggedCall]:
-    """Those of the worker whose reading ended at `until`. Another's handles mean nothing to it."""
+    """Return the calls of the worker whose reading ended at `until`. Handles differ by worker."""
     earlier = [each for each in calls if each.at <= until]
     readers = [each.worker for each in earlier if each.function == FIELD_VALUES]
     worker = readers[-1] if readers else earlier[-1].worker
@@ -46,7 +48,7 @@ def calls_behind(calls: Sequence[LoggedCall], until: float) -> list[LoggedCall]:
 
 
 def needed_for_replay(calls: Sequence[LoggedCall]) -> list[Call]:
-    """The last call of each kind, and every event. Rates take the batch before the last too."""
+    """Keep the last call of each kind and every event, and for rates the last two batches."""
     kept, seen = [], Counter[object]()
     for call in reversed(calls):
         # A handle that NVML gives out must be traced to its device, even if it gave others later.
@@ -70,7 +72,7 @@ def _shortened(value: Any) -> Any:
 
 
 def timing_table(calls: Sequence[LoggedCall]) -> Iterator[str]:
-    """One row for each function, the dearest first."""
+    """Yield one row for each function, beginning with the one that took most time."""
     by_function = defaultdict(list)
     for call in calls:
         # A wait for events lasts as long as it is told to.

@@ -41,14 +41,14 @@ class Options(NamedTuple):
 
 
 def check(options: Options) -> tuple[str, bool]:
-    """Returns the report, and whether it is free of problems. Raises CheckError or OSError."""
+    """Return the report, and whether it is free of problems. Raises CheckError or OSError."""
     out, sim = options.out, os.environ.get("GPUWARDEN_SIM")
     if taken := [name for name in _FILES if (out / name).exists()]:
         raise CheckError(f"{out / taken[0]} exists; name another folder with OUT= or --out")
     require_loopback()
     out.mkdir(parents=True, exist_ok=True)
     notes, problems, smi = [], [], None
-    # A simulated machine never gets the real one unasked.
+    # A simulated machine gets the real nvidia-smi only if an option names it.
     if options.nvidia_smi or not sim:
         try:
             smi = NvidiaSmi(options.nvidia_smi or "nvidia-smi")
@@ -60,7 +60,7 @@ def check(options: Options) -> tuple[str, bool]:
 
     measurements, calls, log = _observe(options, smi, sim, problems)
     anonymizer = Anonymizer(calls, []) if options.anonymize else None
-    # They tell most when the agent could read nothing.
+    # The logs are most useful when the agent could read nothing.
     if any(each.code == 0 for each in calls):
         _write_logs(out, calls, log, anonymizer)
     if not measurements:
@@ -103,7 +103,7 @@ def check(options: Options) -> tuple[str, bool]:
 def _observe(
     options: Options, smi: NvidiaSmi | None, sim: str | None, problems: list[str]
 ) -> tuple[list[Measurement], list[LoggedCall], str]:
-    """Returns the measurements, the worker's calls and the agent's log."""
+    """Run the agent, and return the measurements, its workers' calls and its log."""
     measurements = []
     with tempfile.TemporaryDirectory(prefix="gpuwarden-") as folder:
         with Agent(Path(folder), _every_counter(), options.interval, sim) as agent:

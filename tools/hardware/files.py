@@ -25,7 +25,7 @@ def anonymizer_for(recording: Recording) -> Anonymizer:
 
 
 def anonymized(recording: Recording, anonymizer: Anonymizer) -> Recording:
-    """Also drops the series and labels that name the node, its pods, jobs and users."""
+    """Replace identifiers, and drop the series and labels that name the node or its owners."""
     phases = [replace(each, metrics=device_lines(Page(each.metrics))) for each in recording.phases]
     content = msgspec.to_builtins(replace(recording, phases=phases))
     return msgspec.convert(anonymizer.data(content), Recording)

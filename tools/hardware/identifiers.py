@@ -1,4 +1,4 @@
-"""Replaces what identifies a node or a card, each by the same stand-in wherever it occurs."""
+"""Replaces what identifies a node or a GPU, each by the same stand-in wherever it occurs."""
 
 import re
 import uuid
@@ -14,10 +14,10 @@ _SHORTEST_SERIAL = 6
 
 
 class Anonymizer:
-    """Stand-ins are counted up, not derived, so that none can be traced back."""
+    """Replaces UUIDs and serial numbers. It counts its stand-ins up, so none can be traced back."""
 
     def __init__(self, calls: Iterable[Any], lines: Iterable[str]) -> None:
-        """It learns the serial numbers from the calls, and from a page's lines."""
+        """Learn the serial numbers from the calls, and from a page's lines."""
         serials = [text for line in lines for text in _SERIAL_LABEL.findall(line)]
         for call in calls:
             if _SERIAL_FUNCTION.search(call.function):
@@ -37,7 +37,7 @@ class Anonymizer:
         return _UUID.sub(lambda found: str(self._stand_in(uuid.UUID(found[0]))), text)
 
     def data(self, value: Any, member: str = "") -> Any:
-        """The same for anything that JSON can hold."""
+        """Replace the identifiers in anything that JSON can hold."""
         if isinstance(value, dict):
             return {self.text(name): self.data(each, name) for name, each in value.items()}
         if isinstance(value, list | tuple):

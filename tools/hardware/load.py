@@ -53,14 +53,14 @@ class Load:
         return self._shell.poll()
 
     def _members(self) -> list[int]:
-        """Follows children into sessions of their own, where torchrun puts its workers."""
+        """Return the load's pids, also those in new sessions, where torchrun puts its workers."""
         processes = _living_processes()
         while True:
             pids = {each.pid for each in processes if each.session in self._sessions}
             sessions = {each.session for each in processes if {each.pid, each.parent} & pids}
             if sessions == self._sessions:
                 return sorted(pids)
-            # One that has emptied is forgotten, since its number may be dealt out again.
+            # One that has emptied is forgotten, since its number may be used again.
             self._sessions = sessions
 
 

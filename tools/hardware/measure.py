@@ -15,6 +15,8 @@ _BUSY = 0.1
 
 
 class Round(NamedTuple):
+    """One page of the agent, compared with nvidia-smi."""
+
     page: Page
     # From before and after the page.
     readings: list[Reading]
@@ -44,7 +46,7 @@ def measure(
     count: int,
     goes_on: Callable[[], bool] = lambda: True,
 ) -> Measurement:
-    """Takes `count` rounds. It stops early, after at least one, when `goes_on` turns false."""
+    """Take `count` rounds. Stop early, after at least one, when `goes_on` turns false."""
     rounds: list[Round] = []
     readings = [smi.read()] if smi else []
     while len(rounds) < count:
@@ -59,6 +61,7 @@ def measure(
 def measure_under_load(
     command: str, agent: Agent, smi: NvidiaSmi | None, count: int, warm_up: float
 ) -> Measurement:
+    """Start the load, wait until a GPU is busy, measure, and end the load."""
     with Load(command) as load:
         page, deadline = agent.next_page(None), time.monotonic() + warm_up
         while not _is_busy(page) and load.status is None and time.monotonic() < deadline:

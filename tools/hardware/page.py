@@ -1,5 +1,6 @@
 """A metrics page as series, and how a replay's page differs from the recorded one."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -48,18 +49,21 @@ class Series(NamedTuple):
         return f"{self.name}{{{labels}}} {self.value!r}"
 
 
+@functools.lru_cache(maxsize=20_000)  # the parser is slow, and most lines stay the same
+def _parse(line: str) -> list[Series]:
+    """Parse one line. Without a TYPE line, the parser leaves the names of counters alone."""
+    families = text_string_to_metric_families(line)
+    return [Series(e.name, e.labels, e.value) for family in families for e in family.samples]
+
+
 class Page:
+    """The series of a metrics page."""
+
     def __init__(self, lines: Iterable[str]) -> None:
-        # Without the TYPE lines, the parser leaves the names of counters alone.
-        text = "\n".join(line for line in lines if not line.startswith("#"))
-        self.series = [
-            Series(sample.name, sample.labels, sample.value)
-            for family in text_string_to_metric_families(text)
-            for sample in family.samples
-        ]
+        self.series = [each for line in lines if not line.startswith("#") for each in _parse(line)]
 
     def find(self, name: str, **labels: str | None) -> list[Series]:
-        """None stands for a label that the series lacks."""
+        """Return the series with these labels. None stands for a label that the series lacks."""
         return [
             each
             for each in self.series
@@ -93,7 +97,7 @@ class Page:
 
 
 def differences(recorded: Page, replayed: Page, *, exact: bool) -> Iterator[str]:
-    """Unless `exact`, only the values that never move are compared."""
+    """Yield how a replayed page differs. Unless `exact`, only steady values are compared."""
     theirs = {each.identity: each for each in replayed.device_series()}
     for ours in recorded.device_series():
         again = theirs.pop(ours.identity, None)

@@ -19,12 +19,12 @@ def describe(measurement: Measurement, calls: Sequence[LoggedCall]) -> Iterator[
     page = measurement.best.page
     yield f"== {measurement.name}: {len(measurement.rounds)} rounds"
     yield ""
-    tallies = _tallies(measurement)
-    if tallies:
+    by_subject = _by_subject(measurement)
+    if by_subject:
         yield f"{'':<8}{'':<39}{'gpuwarden':<26}{'nvidia-smi':<26}rounds that agree"
     for each in measurement.best.comparisons:
-        tally = tallies[each.device, each.subject]
-        agreeing = f"{sum(e.agrees for e in tally)} of {len(tally)}"
+        comparisons = by_subject[each.device, each.subject]
+        agreeing = f"{sum(e.agrees for e in comparisons)} of {len(comparisons)}"
         yield f"{each.device:<8}{each.subject:<39}{each.ours:<25} {each.theirs:<25} {agreeing}"
     yield ""
     for state in page.find("gpuwarden_profiling_state"):
@@ -41,11 +41,12 @@ def describe(measurement: Measurement, calls: Sequence[LoggedCall]) -> Iterator[
 
 def problems_of(measurement: Measurement) -> Iterator[str]:
     yield from measurement.problems
-    for (device, subject), tally in _tallies(measurement).items():
+    for (device, subject), comparisons in _by_subject(measurement).items():
         # A value that moves can leave nvidia-smi's range between its two readings.
-        wrong = [each for each in tally if not each.agrees]
-        if 2 * len(wrong) > len(tally):
-            yield f"{device}, {subject}: we say {wrong[-1].ours}, nvidia-smi {wrong[-1].theirs}"
+        wrong = [each for each in comparisons if not each.agrees]
+        if 2 * len(wrong) > len(comparisons):
+            last = wrong[-1]
+            yield f"{device}, {subject}: gpuwarden says {last.ours}, nvidia-smi {last.theirs}"
     page = measurement.rounds[-1].page
     yield from (f"{_name(e)} is down" for e in page.find("gpuwarden_device_up") if not e.value)
     for each in page.find("gpuwarden_health_issue"):
@@ -66,14 +67,14 @@ def problems_of(measurement: Measurement) -> Iterator[str]:
 
 
 def _should_profile(page: Page, series: Series) -> bool:
-    """A partitioned GPU need not: it has no memory of its own, and no activity."""
+    """Whether a device must have profiling. A partitioned GPU, which shows no memory, need not."""
     device = {name: series.labels.get(name) for name in ("UUID", "GPU_I_ID")}
     found = page.find("DCGM_FI_DEV_FB_TOTAL", **device)
     return any(_PROFILED_MODELS.search(each.labels.get("modelName", "")) for each in found)
 
 
 def _idle_profiles_of_busy_gpus(measurement: Measurement) -> Iterator[str]:
-    """Utilisation is the only second opinion on profiling."""
+    """Compare profiling with utilisation, which is the only other measure of activity."""
     for gpu in measurement.best.page.find(UTILISATION):
         device = {"UUID": gpu.labels["UUID"], "GPU_I_ID": None}
         pairs = [
@@ -84,12 +85,12 @@ def _idle_profiles_of_busy_gpus(measurement: Measurement) -> Iterator[str]:
             yield f"{_name(gpu)} is busy, but its graphics engine reads idle"
 
 
-def _tallies(measurement: Measurement) -> dict[tuple[str, str], list[Comparison]]:
-    tallies = defaultdict(list)
+def _by_subject(measurement: Measurement) -> dict[tuple[str, str], list[Comparison]]:
+    by_subject = defaultdict(list)
     for taken in measurement.rounds:
         for each in taken.comparisons:
-            tallies[each.device, each.subject].append(each)
-    return tallies
+            by_subject[each.device, each.subject].append(each)
+    return by_subject
 
 
 def _name(series: Series) -> str:

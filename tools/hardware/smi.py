@@ -53,6 +53,8 @@ Reading = dict[str, Any]
 
 
 class Comparison(NamedTuple):
+    """One value as gpuwarden (`ours`) and nvidia-smi (`theirs`) give it."""
+
     device: str
     subject: str
     ours: str
@@ -104,7 +106,7 @@ class NvidiaSmi:
 
 
 def compare(page: Page, readings: Sequence[Reading]) -> Iterator[Comparison]:
-    """`readings` were taken before and after the page, or are none."""
+    """Compare a page with nvidia-smi's readings from before and after it, if there are any."""
     if not readings:
         return
     ours = {each.labels.get("UUID") for each in page.find("gpuwarden_device_up", GPU_I_ID=None)}

@@ -1,9 +1,9 @@
 """Compares each scrape with the truth."""
 
-from soak.allowance import Allowance, Tally
 from soak.checks import health, node, owners, values
 from soak.checks.counters import Counters
 from soak.checks.view import View
+from soak.delays import CheckCounts, Delays
 from soak.page import Page
 from soak.truth import Truth
 
@@ -11,19 +11,19 @@ from soak.truth import Truth
 CHECKS = (*values.CHECKS, *owners.CHECKS, *health.CHECKS, *node.CHECKS, *Counters.CHECKS)
 
 
-class Judge:
+class Checker:
     def __init__(self, truth: Truth) -> None:
-        self.tally = Tally()
+        self.checks = CheckCounts()
         self._truth = truth
-        self._counters = Counters(self.tally)
-        self._values = values.Values(self.tally)
+        self._counters = Counters(self.checks)
+        self._values = values.Values(self.checks)
 
-    def judge(self, page: Page, allowance: Allowance) -> None:
-        """Raises BrokenPromiseError."""
-        views = [View(gpu, page.gpus[gpu.index], allowance) for gpu in self._truth.gpus]
-        node.check(page, views, self._truth, allowance, self.tally)
+    def check(self, page: Page, delays: Delays) -> None:
+        """Run every check on one scrape. Raises CheckError."""
+        views = [View(gpu, page.gpus[gpu.index], delays) for gpu in self._truth.gpus]
+        node.check(page, views, self._truth, delays, self.checks)
         for view in views:
             self._values.check(view)
-            owners.check(view, self.tally)
-            health.check(view, self.tally)
-        self._counters.check(page, views, allowance)
+            owners.check(view, self.checks)
+            health.check(view, self.checks)
+        self._counters.check(page, views, delays)

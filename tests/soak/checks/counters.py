@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from soak import promises
-from soak.allowance import Allowance, Tally
+from soak import limits
 from soak.checks.view import View
+from soak.delays import CheckCounts, Delays
 from soak.page import Page, Sample
 
 
@@ -17,38 +17,38 @@ class _Seen(NamedTuple):
 class Counters:
     CHECKS = (
         _FORWARDS := "a counter does not run backwards",
-        _PACE := "counted seconds grow no faster than time",
+        _RATE := "counted seconds grow no faster than time",
     )
 
-    def __init__(self, tally: Tally) -> None:
-        self._tally = tally
-        self._last: dict[object, _Seen] = {}
+    def __init__(self, checks: CheckCounts) -> None:
+        self._tally = checks
+        self._previous: dict[object, _Seen] = {}
         # A GPU that is down keeps the slices of its last reading.
         self._layout_from: dict[int, float] = {}
 
-    def check(self, page: Page, views: list[View], allowance: Allowance) -> None:
+    def check(self, page: Page, views: list[View], delays: Delays) -> None:
         self._layout_from |= {each.gpu.index: each.oldest for each in views if each.is_up}
         for sample in page.counters:
             series = sample.series
             view = views[series.device[0]] if series.device else None
-            last = self._last.get(series.identity)
-            oldest = self._layout_from.get(view.gpu.index, 0.0) if view else allowance.sent
-            self._last[series.identity] = _Seen(sample, oldest)
+            last = self._previous.get(series.identity)
+            oldest = self._layout_from.get(view.gpu.index, 0.0) if view else delays.sent
+            self._previous[series.identity] = _Seen(sample, oldest)
             if last is None:
                 continue
             holds = sample.value >= last.sample.value or (view and _has_cause(sample, last, view))
             self._tally.expect(self._FORWARDS, holds, last.sample, sample)
             if series.name.endswith("_seconds_total"):
-                longest = allowance.received - last.oldest + promises.LONGEST_WINDOW
+                longest = delays.received - last.oldest + limits.MAX_WINDOW
                 holds = sample.value - last.sample.value <= longest
-                self._tally.expect(self._PACE, holds, last.sample, sample)
+                self._tally.expect(self._RATE, holds, last.sample, sample)
 
 
 def _has_cause(sample: Sample, last: _Seen, view: View) -> bool:
     name, (_, gi) = sample.series.name, sample.series.device or (None, None)
     if "energy" in name.lower():
-        # The simulated board books a change of load from its beginning, and shows it at its end.
-        joules = view.gpu.model.max_watts * view.gpu.states.blur(last.oldest)
+        # The simulated GPU counts a change of load from its beginning, and shows it at its end.
+        joules = view.gpu.model.max_watts * view.gpu.states.longest_change(last.oldest)
         return last.sample.value - sample.value <= joules * (1 if "joules" in name else 1000)
     if gi is None and not name.endswith("_seconds_total"):
         return False

@@ -1,41 +1,41 @@
 """A value is fresh and true, or absent; and it is absent only with a cause."""
 
-from soak import promises
-from soak.allowance import KUBELET, Tally
+from soak import limits
 from soak.checks.view import MEMORY_BYTES, UP, Shown, View
+from soak.delays import KUBELET, CheckCounts
 from soak.node import ACTIVITY, LAST_XID, MEMORY, POWER
 from soak.truth import Device, Gpu, GpuState
 
 CHECKS = (
     _MEMORY := "memory is one that the device had within the delay",
-    _POWER := "power is one that the board drew within the delay",
+    _POWER := "power is one that the GPU drew within the delay",
     _ACTIVITY := "activity lies among the device's recent loads",
     _EXISTS := "a slice that is up existed within the delay",
     _DOWN := "a GPU that is lost or hangs is down",
-    _BARE := "a device that is down has no values",
+    _NO_VALUES := "a device that is down has no values",
     _APPEAR := "a readable device has its values",
     _ACTIVITY_APPEARS := "a device with a settled owner has activity",
 )
 _MEASURED = ("DCGM_FI_", "gpuwarden_device_memory", "gpuwarden_device_busy", "gpuwarden_board")
 # The simulated GPU's shortest profiling window, and the rounding of a served ratio.
-_SHORTEST_WINDOW, _ROUNDING = 0.1, 1e-4
+_MIN_WINDOW, _ROUNDING = 0.1, 1e-4
 
 
 class Values:
-    def __init__(self, tally: Tally) -> None:
-        self._tally = tally
+    def __init__(self, checks: CheckCounts) -> None:
+        self._tally = checks
         self._last_activity: dict[tuple[int, int | None], float] = {}
 
     def check(self, view: View) -> None:
         if not view.readable:
-            self._tally.expect(_DOWN, not view.is_up, view.board[UP])
+            self._tally.expect(_DOWN, not view.is_up, view.gpu_samples[UP])
         for shown in view.shown.values():
             if view.is_up:
                 self._compare(view, shown)
             else:
                 left = [e for e in shown.samples if e.startswith(_MEASURED) and e != LAST_XID]
-                is_bare = not left and shown.samples.value(UP) == 0
-                self._tally.expect(_BARE, is_bare, shown.samples)
+                is_empty = not left and shown.samples.value(UP) == 0
+                self._tally.expect(_NO_VALUES, is_empty, shown.samples)
         self._require(view)
 
     def _compare(self, view: View, shown: Shown) -> None:
@@ -49,32 +49,37 @@ class Values:
             drawn = [_watts(view.gpu, each) for each in view.readable]
             expect(_POWER, any(abs(sample.value - each) < 0.002 for each in drawn), sample, drawn)
         for sample in samples.get(ACTIVITY, ()):
-            self._last_activity[view.gpu.index, shown.gi] = view.allowance.received
+            self._last_activity[view.gpu.index, shown.gi] = view.delays.received
             loads = shown.within(view.since(view.window_start()))
             expect(_ACTIVITY, is_mean_of(sample.value, loads, view), sample, loads)
 
     def _require(self, view: View) -> None:
-        expect, allowance = self._tally.expect, view.allowance
-        if allowance.is_readable(view.gpu, promises.VALUE):
-            expect(_APPEAR, POWER in view.board, f"no power of GPU {view.gpu.index}", view.board)
-        for life, samples in view.lasting(promises.VALUE):
+        expect, delays = self._tally.expect, view.delays
+        if delays.is_readable(view.gpu, limits.VALUE):
+            expect(
+                _APPEAR,
+                POWER in view.gpu_samples,
+                f"no power of GPU {view.gpu.index}",
+                view.gpu_samples,
+            )
+        for history, samples in view.lasting(limits.VALUE):
             has_all = MEMORY_BYTES in samples and MEMORY in samples
-            expect(_APPEAR, has_all, f"no memory on GPU {view.gpu.index}", life[-1], samples)
-        if not view.gpu.model.gpm or allowance.spells(promises.NEW_ACTIVITY, *KUBELET):
+            expect(_APPEAR, has_all, f"no memory on GPU {view.gpu.index}", history[-1], samples)
+        if not view.gpu.model.gpm or delays.periods(limits.NEW_ACTIVITY, *KUBELET):
             return
         # One page may lack it: two readings can come too close together for a window.
-        for life, samples in view.lasting(promises.NEW_ACTIVITY):
-            if life[0].pods.keys() == life[-1].pods.keys() and len(life[0].pods) == 1:
-                seen = self._last_activity.get((view.gpu.index, life[0].gi), 0.0)
-                is_recent = seen >= allowance.ago(promises.NEW_ACTIVITY)
-                expect(_ACTIVITY_APPEARS, is_recent, life[-1], samples)
+        for history, samples in view.lasting(limits.NEW_ACTIVITY):
+            if history[0].pods.keys() == history[-1].pods.keys() and len(history[0].pods) == 1:
+                seen = self._last_activity.get((view.gpu.index, history[0].gi), 0.0)
+                is_recent = seen >= delays.ago(limits.NEW_ACTIVITY)
+                expect(_ACTIVITY_APPEARS, is_recent, history[-1], samples)
 
 
 def is_mean_of(activity: float, loads: list[Device], view: View) -> bool:
     if not loads:
         return False
-    # The simulated counters book a change from its beginning, and show it only from its end.
-    slack = _ROUNDING + view.gpu.states.blur(view.window_start()) / _SHORTEST_WINDOW
+    # The simulated counters include a change from its beginning, and show it only from its end.
+    slack = _ROUNDING + view.gpu.states.longest_change(view.window_start()) / _MIN_WINDOW
     ratios = [each.ratio for each in loads]
     return min(ratios) - slack <= activity <= max(ratios) + slack
 

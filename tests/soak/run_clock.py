@@ -13,46 +13,51 @@ from pathlib import Path
 
 
 def process_ids() -> list[int]:
-    """All of the PID namespace, oldest first."""
+    """Return all processes of the PID namespace, oldest first."""
     return sorted(int(name) for name in os.listdir("/proc") if name.isdecimal())  # noqa: PTH208
 
 
-class FairTime:
+class RunClock:
+    """Converts between monotonic time and running time."""
+
     def __init__(self) -> None:
-        self._moments, self._fair = [time.monotonic()], [0.0]
+        self._moments, self._running_times = [time.monotonic()], [0.0]
         self._waits = _waits()
-        self._debt = self._overslept = 0.0
+        self._waited = self._late = 0.0
 
     @property
     def share(self) -> float:
         """How much of the real time has counted."""
-        return self._fair[-1] / (self._moments[-1] - self._moments[0])
+        return self._running_times[-1] / (self._moments[-1] - self._moments[0])
 
-    def excuse(self, overslept: float) -> None:
-        """That tells of a pause of the whole machine, which its kernel does not see."""
-        self._overslept = overslept
+    def add_lateness(self, late: float) -> None:
+        """Note a late wake-up. A virtual machine also waits for its host, unseen by its kernel."""
+        self._late = late
 
     def tick(self) -> None:
+        """Advance the clock by the time since the last tick, less the longest wait for a CPU."""
         now, before, self._waits = time.monotonic(), self._waits, _waits()
         longest: dict[int, float] = defaultdict(float)
         for (pid, thread), waited in self._waits.items():
             longest[pid] = max(longest[pid], waited - before.get((pid, thread), 0.0))
-        # The kernel books a wait at its end, so it can be longer than this step.
-        self._debt += max(*longest.values(), self._overslept)
+        # The kernel records a wait at its end, so it can be longer than this step.
+        self._waited += max(*longest.values(), self._late)
         step = now - self._moments[-1]
-        paid = min(step, self._debt)
-        self._debt -= paid
+        paid = min(step, self._waited)
+        self._waited -= paid
         self._moments.append(now)
-        self._fair.append(self._fair[-1] + step - paid)
+        self._running_times.append(self._running_times[-1] + step - paid)
 
     def before(self, moment: float, delay: float) -> float:
-        """The real moment that lies a fair `delay` before `moment`."""
-        wanted = _interpolate(self._moments, self._fair, moment) - delay
-        return _interpolate(self._fair, self._moments, wanted) - self._debt
+        """Return the monotonic time that lies `delay` seconds of running time before `moment`."""
+        wanted = _interpolate(self._moments, self._running_times, moment) - delay
+        return _interpolate(self._running_times, self._moments, wanted) - self._waited
 
     def between(self, earlier: float, later: float) -> float:
-        first, last = (_interpolate(self._moments, self._fair, each) for each in (earlier, later))
-        return last - first - self._debt
+        first, last = (
+            _interpolate(self._moments, self._running_times, each) for each in (earlier, later)
+        )
+        return last - first - self._waited
 
     async def sleep(self, seconds: float) -> None:
         began = time.monotonic()

@@ -1,16 +1,16 @@
-"""The delays that the docs allow, in seconds. Nothing here may be longer than they say."""
+"""The delays that the docs allow, in seconds. None may be longer here than it is there."""
 
 INTERVAL = 0.3
 
 # architecture.md, "A cycle" and "Faults"
 SLOW_GPU_WAIT = 0.5
 READ_DEADLINE = 4.0
-HANDOVER = 2.0
+WORKER_SWITCH = 2.0
 WORKER_RETRY = 4.0
 SETTLED = 10.0
 WORKER_SILENCE = INTERVAL + 3.5
 LOST_RETRY = 5.0
-SCOUT_PERIOD = 4.0
+PROBE_PERIOD = 4.0
 PAGE_LIFETIME = 10.0
 
 # kubernetes.md, "Timing"
@@ -21,7 +21,7 @@ PARTIAL_LIST_GRACE = 5.0
 OUTAGE_MEMORY = 60.0
 
 # metrics.md, "Profiling"
-LONGEST_WINDOW = 2 * INTERVAL + 1
+MAX_WINDOW = 2 * INTERVAL + 1
 
 # From a change of the hardware to the page that shows it.
 VALUE = INTERVAL + SLOW_GPU_WAIT + KUBELET_WAIT
