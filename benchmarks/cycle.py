@@ -21,12 +21,11 @@ import pynvml
 
 from gpuwarden.base import gc_tuning
 from gpuwarden.driver.protocol import LENGTH, frame
-from gpuwarden.driver.worker.gpu_task import EVENT_PERIOD
+from gpuwarden.driver.worker.collector import EVENT_PERIOD
 from gpuwarden.integrations.kubernetes.kubelet import PERIOD as KUBELET_PERIOD
 from gpuwarden.integrations.kubernetes.pod_resources import KnownPods, parse_reply
-from gpuwarden.integrations.kubernetes.state import KubernetesState, next_listing
+from gpuwarden.integrations.kubernetes.state import next_listing
 from gpuwarden.model.sample import Sample
-from gpuwarden.owners.merge import Schedulers
 from gpuwarden.sim import kubelet
 from rigs.node import Node, Tap
 from rigs.scheduled import ScheduledNode
@@ -116,11 +115,11 @@ def measure(node: ScheduledNode, gpus: int, slices: int, pods: int) -> tuple[flo
         for reader in node.readers * round(node.settings.interval / EVENT_PERIOD):
             reader.xids.pump()
         origins = node.agent.processes.origins(pid for e in sample.reports for pid in e.pids)
-        node.agent.take(_decode(frame(sample)[LENGTH.size :]), origins)
+        node.agent.cycle.take(_decode(frame(sample)[LENGTH.size :]), origins)
         seen = node.agent.observe()
         listing = next_listing(listing, *parse_reply(reply, known), node.now, node.now)
-        evidence = KubernetesState(listing=listing, kubelet_up=True) if pods else None
-        node.agent.publish(seen, Schedulers(evidence))
+        node.listing, node.has_kubelet = listing, bool(pods)
+        node.agent.publish(seen)
         assert node.agent.page.body.gzipped
         periodic_gc.collect_if_due(node.now)
         spent = time.thread_time() - began

@@ -58,7 +58,7 @@ def test_it_starts_nothing_and_writes_nothing(folder, words):
 @pytest.mark.parametrize(
     ("words", "variables", "cause"),
     [
-        ((*OURS, "theirs.yaml"), {}, "line 1: 'version' is no option"),
+        ((*OURS, "theirs.yaml"), {}, "line 1: 'version' is not an option"),
         ((*OURS, "--interval", "1ms"), {}, "--interval: 1ms is too short"),
         (OURS, {"GPUWARDEN_CONFIG": "gone.yaml"}, "cannot read gone.yaml"),
         ((*OURS, "--web-config-file", "web.yml"), {}, "web.yml: "),

@@ -9,10 +9,9 @@ from pathlib import Path
 import pytest
 from grpclib.exceptions import GRPCError
 
-from gpuwarden.agent.outputs import Outputs
 from gpuwarden.agent.settings import load_settings
 from gpuwarden.base.errors import InputError
-from gpuwarden.base.tasks import Tasks
+from gpuwarden.integrations.kubernetes import KubernetesIntegration
 from gpuwarden.integrations.kubernetes.plugin import endpoint, mps
 from gpuwarden.model.sample import Outage
 from rigs.agent import run, until
@@ -43,12 +42,17 @@ async def offering(node, host, **options):
     """Yields a function that reads the node and tells the plugin."""
 
     def look(*, read=True):
-        outputs.follow((node.sample() if read else node.agent.observe()).inventory.devices)
+        node.sample() if read else node.agent.observe()
 
     node.start(device_plugin=True, device_plugin_dir=host.folder, **options)
     try:
-        async with host.running(), Tasks() as tasks:
-            outputs = Outputs(node.settings, node.agent.health, tasks, look)
+        async with host.running(), node.agent.tasks:
+            context = node.agent.context._replace(changed=look)
+            node.agent.outputs.add(
+                node.settings.integration(KubernetesIntegration).outputs(context)
+            )
+            node.agent.outputs.start()
+            await node.agent.repairs.load()
             look()
             await until(lambda: host.health)
             yield look
@@ -228,8 +232,8 @@ async def test_mps_has_limits_and_needs_its_daemon(node, host, monkeypatch):
     ("flags", "cause"),
     [
         ({"sharing": "mps", "replicas": "49"}, "48 clients"),
-        ({"replicas": "0"}, "no count"),
-        ({"driver-dir": "nv"}, "no absolute path"),
+        ({"replicas": "0"}, "not a valid count"),
+        ({"driver-dir": "nv"}, "not an absolute path"),
         ({"node-condition": "on"}, "--node-condition needs the API server"),
     ],
 )

@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-from gpuwarden.agent.options import CONFIG, OPTIONS
+from gpuwarden.agent.options import CONFIG, all_options
 from gpuwarden.health.checks import builtin_checks
 from gpuwarden.model.units import Drop
 from gpuwarden.model.xids import RULES
@@ -18,7 +18,11 @@ def test_the_metrics_page_matches_the_catalogue():
 
 def test_every_option_is_documented():
     page = (DOCS / "configuration.md").read_text(encoding="utf-8")
-    assert [each.name for each in (*OPTIONS, CONFIG) if f"| `--{each.name}` |" not in page] == []
+    assert [
+        each.name
+        for each in (*all_options().values(), CONFIG)
+        if f"| `--{each.name}` |" not in page
+    ] == []
 
 
 def test_the_health_page_has_every_xid_reason_and_alert():

@@ -9,7 +9,6 @@ import pytest
 
 from gpuwarden.model import catalogue
 from gpuwarden.model.field import Retired
-from gpuwarden.owners.explain import trail
 from rigs.agent import run, wait_for
 from rigs.api import FakeApi
 from rigs.scheduled import dra, plugin
@@ -37,9 +36,9 @@ def problems(findings):
 
 def trails(node):
     return {
-        str(getattr(named, "name", named)): list(trail(book, named))
-        for book in node.agent.books
-        for named in book.unresolved
+        str(allocation): list(resolver.explain(allocation))
+        for resolver in node.agent.owners.last.resolvers
+        for allocation in resolver.unresolved
     }
 
 
@@ -110,7 +109,7 @@ def test_a_skipped_row_a_selector_and_a_dead_source_are_problems(repair_node):
     assert len(problems(findings)) == 3
     assert findings.one("fields", "line 2")["remedy"] == "correct or remove that row"
     findings.one("gpus", "--devices does not match 5")
-    assert "folder is mounted" in findings.one("sources", "no data from kubelet")["remedy"]
+    assert "folder is mounted" in findings.one("sources", "the source kubelet is down")["remedy"]
 
 
 def test_faults_come_with_what_to_run(repair_node):
@@ -245,8 +244,8 @@ def test_rights_that_only_a_fault_would_need(repair_node, kubelet_pods, monkeypa
 
     findings = asyncio.run(story())
     assert problems(findings) == [
-        "it may not cordon the node for a reset",
-        "it may not write events",
+        "the agent has no right to cordon the node for a reset",
+        "the agent has no right to write events",
     ]
     assert findings.one("rights", "cordon")["remedy"] == "grant patch on nodes"
     assert findings.one("rights", "evict")["level"] == "note"

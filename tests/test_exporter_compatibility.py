@@ -9,6 +9,7 @@ from gpuwarden.dcgm_exporter import source
 from gpuwarden.dcgm_exporter.flags import parse_flags, warning_about_ignored
 from gpuwarden.dcgm_exporter.source import ExporterSource
 from rigs.agent import COMMAND, run, wait_for
+from rigs.settings import kubernetes_of, web_of
 
 EXPORTER = (COMMAND, "dcgm-exporter")
 HEAT = "DCGM_FI_DEV_GPU_TEMP"
@@ -105,7 +106,7 @@ def test_a_flag_or_variable_without_effect_is_named(flag, variable):
 
 def test_every_key_of_version_2_is_known(read):
     found = read(EVERY_KEY, "--strict")
-    assert (found.listen, found.interval) == (("127.0.0.1", 9411), 4)
+    assert (web_of(found).listen, found.interval) == (("127.0.0.1", 9411), 4)
     assert (found.hardware.options.xid_window_ms, found.hardware.options.requires_gpus) == (
         420_000,
         True,
@@ -129,7 +130,7 @@ server: {maxConcurrentScrapes: 3}
 
 
 def test_a_refusal_uses_the_outputs_own_name(read):
-    with pytest.raises(InputError, match=r"outputs\.fleet\.listen: 'x' is no address"):
+    with pytest.raises(InputError, match=r"outputs\.fleet\.listen: 'x' is not an address"):
         read("version: 2\noutputs: {fleet: {listen: x}}")
 
 
@@ -234,10 +235,10 @@ def test_a_window_may_be_as_long_as_a_duration_of_go():
 
 def test_gos_addresses(monkeypatch):
     monkeypatch.setattr("socket.getservbyname", lambda name, _: {"http": 80}[name])
-    assert settings("-a", "[::1]:http").listen == ("::1", 80)
+    assert web_of(settings("-a", "[::1]:http")).listen == ("::1", 80)
     monkeypatch.undo()
-    assert settings("-a", "localhost:").listen == ("localhost", 0)
-    assert settings("-a", "unused", "--web-systemd-socket").web_systemd_socket
+    assert web_of(settings("-a", "localhost:")).listen == ("localhost", 0)
+    assert web_of(settings("-a", "unused", "--web-systemd-socket")).systemd_socket
     assert settings("-r", "vsock://7:5555").dcgm_engine == "vsock://7:5555"
 
 
@@ -298,7 +299,7 @@ def test_the_stock_yaml_file_needs_no_file(tmp_path, monkeypatch):
     monkeypatch.setattr(source, "STOCK_CONFIG", tmp_path / "config.yaml")
     found = settings(DCGM_EXPORTER_CONFIG_FILE=str(tmp_path / "config.yaml"))
     assert "DCGM_FI_DEV_SM_CLOCK_HERTZ" in {each.name for each in found.counters}
-    assert (found.kubernetes.socket, "stock settings" in found.warnings[1]) == (None, True)
+    assert (kubernetes_of(found).socket, "stock settings" in found.warnings[1]) == (None, True)
 
 
 @pytest.mark.parametrize(
@@ -368,7 +369,7 @@ def test_health_without_gpus(serve, machine, words, status):
 
 def test_under_a_simulated_machine_k_asks_for_the_usual_kubelet():
     def socket(*words, **environ):
-        return settings(*words, GPUWARDEN_SIM="sim", **environ).kubernetes.socket
+        return kubernetes_of(settings(*words, GPUWARDEN_SIM="sim", **environ)).socket
 
-    assert socket("-k") == settings("-k").kubernetes.socket is not None
+    assert socket("-k") == kubernetes_of(settings("-k")).socket is not None
     assert socket("-k=false") is socket("-k", GPUWARDEN_KUBELET_SOCKET="off") is None

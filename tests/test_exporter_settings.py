@@ -12,6 +12,7 @@ from gpuwarden.dcgm_exporter.flags import FLAGS, SWITCH, parse_flags
 from gpuwarden.dcgm_exporter.source import ExporterSource
 from rigs.agent import run
 from rigs.api import FakeApi
+from rigs.settings import job_folder_of, kubernetes_of, slurm_of, web_of
 
 ONE = """version: 1
 metrics:
@@ -61,8 +62,8 @@ def file(tmp_path):
 
 def test_the_defaults_are_dcgm_exporters():
     found = settings(NODE_NAME="n1")
-    assert (found.listen, found.interval, len(found.counters)) == (("", 9400), 30, 26)
-    assert (found.kubernetes.socket, found.slurm, found.dcgm_only) == (None, None, False)
+    assert (web_of(found).listen, found.interval, len(found.counters)) == (("", 9400), 30, 26)
+    assert (kubernetes_of(found).socket, slurm_of(found), found.dcgm_only) == (None, None, False)
     assert (found.hardware.options.host_labels, found.hardware.options.host_name) == (
         ("Hostname", "hostname"),
         "n1",
@@ -88,10 +89,13 @@ def test_an_interval_out_of_range_is_brought_into_it():
 
 def test_switches():
     assert (
-        settings("-k").kubernetes.socket == settings(DCGM_EXPORTER_KUBERNETES="T").kubernetes.socket
+        kubernetes_of(settings("-k")).socket
+        == kubernetes_of(settings(DCGM_EXPORTER_KUBERNETES="T")).socket
     )
-    assert settings("-k").kubernetes.socket.name == "kubelet.sock"
-    assert settings("--kubernetes=false", DCGM_EXPORTER_KUBERNETES="1").kubernetes.socket is None
+    assert kubernetes_of(settings("-k")).socket.name == "kubelet.sock"
+    assert (
+        kubernetes_of(settings("--kubernetes=false", DCGM_EXPORTER_KUBERNETES="1")).socket is None
+    )
     assert (
         settings("-n").hardware.options.host_labels,
         settings("-rbmn").hardware.options.dashes_in_model,
@@ -123,9 +127,9 @@ def test_the_stock_paths_need_no_file(name, first):
         ("-f", "needs a value"),
         ("-k=maybe", "-k: 'maybe' is not a switch's value"),
         ("-c 30s", "-c: .*give milliseconds"),
-        ("-a nowhere", "-a: .*no address"),
+        ("-a nowhere", "-a: .*not an address"),
         ("-d x", "-d: .*selector"),
-        ("-r udp://a:2", "-r: .*no engine's address"),
+        ("-r udp://a:2", "-r: .*not an engine's address"),
         ("-f /etc/dcgm-exporter/other.csv", "cannot read"),
         ("-m name", "not NAMESPACE:NAME"),
         ("-m a:b", "needs the API server"),
@@ -153,18 +157,22 @@ def test_version_1_as_people_save_it(file, text, encoding):
 
 def test_version_2(file):
     found = settings("--config-file", file(TWO), KUBECONFIG="unused")
-    assert (found.interval, found.listen, found.job_folder) == (2, ("127.0.0.1", 9), None)
+    assert (found.interval, web_of(found).listen, job_folder_of(found)) == (
+        2,
+        ("127.0.0.1", 9),
+        None,
+    )
     assert (found.devices.boards, found.devices.all_slices) == ({0, 2}, False)
     assert (found.hardware.options.xid_window_ms, found.hardware.options.clock_window_ms) == (
         120_000,
         1000,
     )
-    assert (found.web_config_file, found.log_level) == (file(TWO).with_name("web.yml"), "debug")
+    assert (web_of(found).config_file, found.log_level) == (file(TWO).with_name("web.yml"), "debug")
     ignored = "metrics.entities.cpu, metrics.overrides.every, server.max_concurrent_scrapes"
     assert f"gpuwarden ignores these settings: {ignored}" in found.warnings
     assert (found.dcgm_engine, found.dcgm_only) == ("engine.example:5555", True)
-    assert (str(found.kubernetes.socket), found.hardware.options.with_dra) == ("/x.sock", True)
-    assert [each.pattern for each in found.kubernetes.pod_labels] == ["^a{1,2}$", "[[:alpha:]]"]
+    assert (str(kubernetes_of(found).socket), found.hardware.options.with_dra) == ("/x.sock", True)
+    assert [each.pattern for each in kubernetes_of(found).pod_labels] == ["^a{1,2}$", "[[:alpha:]]"]
     assert sum("matches no label" in each for each in found.warnings) == 1
     assert {"DCGM_FI_DEV_SM_CLOCK", "DCGM_FI_DEV_SM_CLOCK_HERTZ"} <= {
         e.name for e in found.counters

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from gpuwarden.agent.config_file import read_config
-from gpuwarden.agent.options import OPTIONS
+from gpuwarden.agent.options import all_options
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.yaml_files import read_yaml
 from gpuwarden.cli.mig_files import read_layouts
@@ -31,7 +31,7 @@ from rigs.slurm import jobs, record, write
 
 STORED = Path(__file__).parent / "stored"
 UUID = "0f3a1c2e-9b7d-4e61-8a55-1234567890ab"
-PARSE = {option.name: option.parse for option in OPTIONS} | {"layout": parse_layout}
+PARSE = {option.name: option.parse for option in all_options().values()} | {"layout": parse_layout}
 PARTED = "version: v1\nmig-configs:\n  a:\n  - devices: all\n    mig-enabled: true\n"
 
 

@@ -17,6 +17,7 @@ from gpuwarden.sim import kubelet
 from gpuwarden.sim.wire import field
 from rigs.agent import wait_for
 from rigs.scheduled import dra, owners, plugin
+from rigs.settings import kubernetes_of
 
 A = kubelet.pod("ns", "a", main=plugin("nvidia0"))
 B = kubelet.pod("ns", "b", main=plugin("nvidia1"))
@@ -161,21 +162,21 @@ def test_a_broken_reply_is_an_outage(fake, poll, monkeypatch):
 
 
 def test_the_usual_socket_is_no_source_until_it_appears(fake, monkeypatch):
-    monkeypatch.setattr("gpuwarden.agent.settings.DEFAULT_SOCKET", fake.socket)
-    settings = load_settings({}, {}).kubernetes
+    monkeypatch.setattr("gpuwarden.integrations.kubernetes.settings.DEFAULT_SOCKET", fake.socket)
+    settings = kubernetes_of(load_settings({}, {}))
 
     async def watch():
         changed = asyncio.Event()
         async with Tasks() as tasks:
             kubernetes = source.KubernetesSource(settings, tasks, changed.set)
             await kubernetes.confirm(0, 0)
-            assert (kubernetes.evidence(), kubernetes.statuses()) == (None, ())
+            assert (kubernetes.state(), kubernetes.statuses()) == (None, ())
             fake.restart(A)
             await kubernetes.confirm(0, 0)
             await changed.wait()
             for task in asyncio.all_tasks() - {asyncio.current_task()}:
                 task.cancel()
-        return kubernetes.evidence()
+        return kubernetes.state()
 
     assert len(asyncio.run(watch()).listing.since) == 1
 

@@ -24,6 +24,7 @@ from rigs.agent import until
 from rigs.api import FakeApi
 from rigs.plugin_host import PluginHost
 from rigs.scheduled import plugin
+from rigs.settings import kubernetes_of, plugin_of
 
 PODS = "/api/v1/pods"
 
@@ -80,7 +81,7 @@ def kubernetes(scheduled, kubelet_pods, monkeypatch):
     kubelet_pods.give("a", plugin("nvidia0"))
     scheduled.machine.create("t4")
     scheduled.start(kubelet_socket=kubelet_pods.socket)
-    return scheduled.settings.kubernetes
+    return kubernetes_of(scheduled.settings)
 
 
 def test_a_socket_that_cannot_be_examined_is_an_outage(kubernetes, stall, monkeypatch):
@@ -93,7 +94,7 @@ def test_a_socket_that_cannot_be_examined_is_an_outage(kubernetes, stall, monkey
             await found.confirm(0, 0)
             await until(lambda: "k.sock hangs" in problem(found) or stall.on_the_loop)
             stall.end()
-            await until(lambda: found.evidence().kubelet_up)
+            await until(lambda: found.state().kubelet_up)
 
     asyncio.run(story())
 
@@ -107,7 +108,7 @@ def test_a_search_that_hangs_does_not_mean_that_there_is_no_kubelet(kubernetes, 
             found = source.KubernetesSource(settings, tasks, lambda: None)
             stall.word = "k.sock"
             await found.confirm(0, 0)
-            return problem(found), found.evidence().kubelet_up
+            return problem(found), found.state().kubelet_up
 
     text, is_up = asyncio.run(story())
     assert ("k.sock hangs" in text, is_up) == (True, False)
@@ -123,9 +124,9 @@ def test_the_kubelet_is_down_while_its_task_is_and_then_asked_again(kubernetes):
     async def story():
         async with running_tasks() as tasks:
             found, states = source.KubernetesSource(kubernetes, tasks, changed), []
-            tasks.changed = lambda: states.append(found.evidence().kubelet_up)
+            tasks.changed = lambda: states.append(found.state().kubelet_up)
             await found.confirm(time.monotonic(), 0)
-            await until(lambda: states and found.evidence().kubelet_up)
+            await until(lambda: states and found.state().kubelet_up)
             return states
 
     assert asyncio.run(story()) == [False]
@@ -166,10 +167,10 @@ def test_the_plugin_outlasts_files_that_hang(node, stall, monkeypatch, word):
 
     async def story(host):
         async with host.running(), running_tasks() as tasks:
-            offered = DevicePlugin(node.settings.device_plugin, tasks, lambda: None)
+            offered = DevicePlugin(plugin_of(node.settings), tasks, lambda: None)
             devices = node.sample().inventory.devices
             stall.word = word
-            offered.offer(devices)
+            offered.devices_changed(devices)
             if word != "numa_node":
                 await until(lambda: "hangs" in problem(offered) or stall.on_the_loop)
                 stall.end()
@@ -204,9 +205,9 @@ def test_the_kubelet_is_down_while_no_thread_can_start(kubernetes, monkeypatch, 
             with no_threads(monkeypatch):
                 await found.confirm(0, 0)
                 text = await until(lambda: problem(found))
-                assert not found.evidence().kubelet_up
+                assert not found.state().kubelet_up
             await found.confirm(0, 0)
-            await until(lambda: found.evidence().kubelet_up)
+            await until(lambda: found.state().kubelet_up)
             return text
 
     assert "no thread can be started; check the agent's limits" in asyncio.run(story())
@@ -222,8 +223,8 @@ def test_a_registered_plugin_keeps_serving_while_it_cannot_look_at_its_socket(
 
     async def story(host, folder):
         async with host.running(), running_tasks() as tasks:
-            offered = DevicePlugin(node.settings.device_plugin, tasks, lambda: None)
-            offered.offer(node.sample().inventory.devices)
+            offered = DevicePlugin(plugin_of(node.settings), tasks, lambda: None)
+            offered.devices_changed(node.sample().inventory.devices)
             await until(lambda: host.usable() and not problem(offered))
             before = sockets.identity(folder / "gpuwarden-gpu.sock")
             with no_threads(monkeypatch) if fault == "no thread" else contextlib.nullcontext():

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from gpuwarden.agent.config_file import read_config
-from gpuwarden.agent.options import OPTIONS
+from gpuwarden.agent.options import all_options
 from gpuwarden.base import state_files
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.programs import TooMuchOutputError, run_program
@@ -33,7 +33,7 @@ from rigs.scheduled import unresolved
 from rigs.slurm import allocated, jobs, record, write
 
 KIB, MIB = 2**10, 2**20
-PARSE = {option.name: option.parse for option in OPTIONS}
+PARSE = {option.name: option.parse for option in all_options().values()}
 LONG = "x" * 20_000
 IDLE = ("report", "idle", "--prometheus", "URL")
 ROW = "DCGM_FI_DEV_GPU_TEMP,gauge,"

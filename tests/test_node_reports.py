@@ -11,6 +11,7 @@ from gpuwarden.model.health import Action, XidEvent
 from gpuwarden.model.sample import Outage
 from rigs.agent import until
 from rigs.api import FakeApi, refusal
+from rigs.settings import kubernetes_of
 
 STATUS, EVENTS = "/api/v1/nodes/node/status", "/api/v1/namespaces/default/events"
 
@@ -28,7 +29,7 @@ async def writing(kind, node, api):
     api.kubeconfig.touch()
     node.machine.create("h100*2")
     node.start(kubeconfig=api.kubeconfig)
-    writer = kind(node.settings.kubernetes, lambda: None)
+    writer = kind(kubernetes_of(node.settings), node.agent.tasks, lambda: None)
     async with api.running(writer.run):
         yield writer
 
@@ -47,7 +48,7 @@ def test_a_storm_is_rationed_and_what_condemns_goes_first():
 def test_an_event_waits_for_the_right_to_write_it(node, api):
     async def story():
         async with writing(node_reports.NodeEvents, node, api) as events:
-            node.agent.health.listeners.append(events.put)
+            node.agent.health.listeners.append(events.report_xid)
             node.cycle()
             api.forbidden = True
             node.machine.fault("1", "xid=31*3")
@@ -73,10 +74,11 @@ def test_an_event_that_is_always_rejected_holds_no_other_up(node, api, caplog, c
     async def story():
         api.handlers[EVENTS] = admit
         async with writing(node_reports.NodeEvents, node, api) as events:
-            events.announce("Unwelcome", "", is_warning=True)
-            events.put(XidEvent("GPU 0", 48, 1, "", Action.RESET))
-            await until(lambda: api.writes and not events.has_unsent)
-            events.announce("Later", "", is_warning=False)
+            events.report_repair("Unwelcome", "", is_warning=True)
+            events.report_xid(XidEvent("GPU 0", 48, 1, "", Action.RESET))
+            await until(lambda: api.writes)
+            await asyncio.wait_for(events.flush(), 20)
+            events.report_repair("Later", "", is_warning=False)
             await until(lambda: len(api.writes) == 2 and events.status.up)
 
     asyncio.run(story())
@@ -91,10 +93,10 @@ def test_no_event_is_dropped_while_all_are_refused(node, api, monkeypatch):
         async with writing(node_reports.NodeEvents, node, api) as events:
             api.forbidden = True
             for reason in "ABC":
-                events.announce(reason, "", is_warning=False)
+                events.report_repair(reason, "", is_warning=False)
             await until(lambda: len(api.queries) > 7)
             api.forbidden = False
-            await until(lambda: not events.has_unsent)
+            await asyncio.wait_for(events.flush(), 20)
 
     asyncio.run(story())
     assert sorted(event["reason"] for _, _, event in api.writes) == list("ABC")
@@ -108,7 +110,7 @@ def test_the_condition_follows_the_verdict_and_has_a_heartbeat(node, api, monkey
         async with writing(node_reports.NodeCondition, node, api) as condition:
 
             async def told(status):
-                condition.follow(node.agent.observe().inventory.devices)
+                condition.devices_changed(node.agent.observe().inventory.devices)
                 await until(lambda: written() and written()[-1]["status"] == status)
 
             node.cycle()

@@ -74,7 +74,7 @@ def test_a_task_counts_as_up_again_once_it_has_lasted(monkeypatch):
 
     async def scenario():
         async with tasks.Tasks() as group:
-            group.changed = lambda: seen.append([e.name for e in group.with_failures(())])
+            group.changed = lambda: seen.append(list(group.failures()))
             group.supervise("made_up", work)
 
     asyncio.run(scenario())

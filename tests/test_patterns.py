@@ -14,6 +14,7 @@ from gpuwarden.dcgm_exporter.flags import parse_flags
 from gpuwarden.dcgm_exporter.source import ExporterSource
 from gpuwarden.integrations.kubernetes.pods import reduce_pod
 from rigs.agent import TIMEOUT, run
+from rigs.settings import kubernetes_of
 
 ALLOW = "--kubernetes-pod-label-allowlist-regex"
 
@@ -21,7 +22,7 @@ ALLOW = "--kubernetes-pod-label-allowlist-regex"
 def allowed(*patterns):
     words = ["-k", "--kubernetes-enable-pod-labels", *(f"{ALLOW}={each}" for each in patterns)]
     source = ExporterSource(parse_flags(words, {}), {"KUBECONFIG": "unused"})
-    return source.first.kubernetes.pod_labels
+    return kubernetes_of(source.first).pod_labels
 
 
 def kept(patterns, *keys):
@@ -80,7 +81,7 @@ def test_syntax_that_only_python_has_works_too(pattern, keys):
 def test_pythons_syntax_admits_nothing_where_it_could_stall(slow):
     words = ["--kubernetes-enable-pod-labels", "-k", f"{ALLOW}=(?!b){slow}"]
     found = ExporterSource(parse_flags(words, {}), {"KUBECONFIG": "unused"}).first
-    assert kept(found.kubernetes.pod_labels, "a" * 63) == []
+    assert kept(kubernetes_of(found).pod_labels, "a" * 63) == []
     assert "could take too long on Python's engine, so it matches no label" in found.warnings[1]
 
 

@@ -2,9 +2,10 @@ import socket
 
 import pytest
 
-from gpuwarden.agent.options import OPTIONS
+from gpuwarden.agent.options import all_options
 from gpuwarden.agent.settings import load_settings
 from gpuwarden.base.errors import InputError
+from rigs.settings import web_of
 
 
 @pytest.fixture
@@ -60,7 +61,7 @@ def test_every_option_works_all_three_ways(config, tmp_path):
     }
     of_plugin |= {"rename-shared": "1", "allocate-by": "cdi", "cdi-kind": "a.b/c"}
     of_plugin |= {"driver-dir": "/x", "mps-pipe-dir": "/x", "mps-control": "x"}
-    for option in OPTIONS:
+    for option in all_options().values():
         text = str((texts | of_plugin)[option.name])
         api = {
             "KUBECONFIG": "elsewhere",
@@ -96,7 +97,7 @@ def test_durations(text, seconds):
     ],
 )
 def test_addresses(flags, address):
-    assert load_settings(flags, {}).listen == address
+    assert web_of(load_settings(flags, {})).listen == address
 
 
 def test_the_nodes_name():
@@ -118,17 +119,17 @@ def test_host_labels_never_rename_our_own_families(node):
     [
         ("interval", "199ms", "200ms or more"),
         ("interval", "30000", "unit"),
-        ("interval", "nan", "write 5s"),
-        ("interval", "-1s", "write 5s"),
-        ("interval", "1,5s", "write 5s"),
-        ("interval", "1.5.2s", "write 5s"),
+        ("interval", "nan", "write 500ms, 5s"),
+        ("interval", "-1s", "write 500ms, 5s"),
+        ("interval", "1,5s", "write 500ms, 5s"),
+        ("interval", "1.5.2s", "write 500ms, 5s"),
         ("listen", ":99999", "write :9400"),
         ("listen", "::1:9400", r"\[::1\]"),
         ("names", "new", "classic, current, both"),
-        ("host-labels", "a-b", "no label name"),
-        ("host-labels", "gpu", "another meaning"),
+        ("host-labels", "a-b", "not a label name"),
+        ("host-labels", "gpu", "already has a meaning"),
         ("host-root", "/dev/null", "not a folder"),
-        ("node-name", " ", "no value"),
+        ("node-name", " ", "not a value"),
     ],
 )
 def test_a_bad_value_names_where_it_came_from_and_the_remedy(config, name, text, hint):
@@ -144,13 +145,13 @@ def test_a_bad_value_names_where_it_came_from_and_the_remedy(config, name, text,
 @pytest.mark.parametrize(
     ("text", "hint"),
     [
-        ("intervall: 1s", "line 1: 'intervall' is no option .did you mean interval"),
+        ("intervall: 1s", "line 1: 'intervall' is not an option .did you mean interval"),
         ("interval: 1s\ninterval: 2s", "line 2: interval is set twice"),
         ("interval: [1s", "line 1"),
         ("- interval", "write lines such as"),
         ("listen: {port: 1}", "nested"),
         ("host-labels: &a [*a]", "nested"),
-        ("[a]: 1", "no option"),
+        ("[a]: 1", "not an option"),
         ("a: \x01", "not usable YAML"),
         pytest.param("[" * 5000, "not usable YAML", id="deep"),
     ],

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from gpuwarden.agent.settings import load_settings
+from rigs.settings import kubernetes_of, plugin_of, slurm_of
 
 SIMULATED = {"GPUWARDEN_SIM": "/made/up", "KUBECONFIG": "/made/up/kubeconfig"}
 
@@ -38,18 +39,20 @@ def test_a_simulated_reset_does_not_see_the_hosts_driver_clients(repair_node):
 )
 def test_a_scheduler_is_used_only_if_an_option_names_it(flags, expected):
     settings = load_settings(flags, SIMULATED)
-    kubernetes = settings.kubernetes
-    used = {"kubelet": kubernetes.socket, "api": kubernetes.has_api, "slurm": settings.slurm}
+    kubernetes = kubernetes_of(settings)
+    used = {"kubelet": kubernetes.socket, "api": kubernetes.has_api, "slurm": slurm_of(settings)}
     assert {name for name, each in used.items() if each} == expected
 
 
 def test_real_gpus_still_find_their_schedulers():
     settings = load_settings({}, {"KUBECONFIG": "/made/up/kubeconfig"})
-    assert all((settings.kubernetes.socket, settings.kubernetes.has_api, settings.slurm))
+    assert all(
+        (kubernetes_of(settings).socket, kubernetes_of(settings).has_api, slurm_of(settings))
+    )
 
 
 def test_the_hosts_driver_files_are_not_a_simulated_machines(tmp_path):
     settings = load_settings({"device-plugin": "true"}, SIMULATED)
-    for root in (settings.driver_root, settings.device_plugin.host_root):
+    for root in (settings.driver_root, plugin_of(settings).host_root):
         assert not (root / "proc").exists()
     assert load_settings({"host-root": str(tmp_path)}, SIMULATED).driver_root == tmp_path

@@ -12,6 +12,7 @@ from gpuwarden.integrations.slurm import local_jobs, source
 from gpuwarden.integrations.slurm.cgroups import Cgroups
 from gpuwarden.integrations.slurm.configuration import Configuration
 from rigs.agent import TIMEOUT, until
+from rigs.settings import slurm_of
 from rigs.slurm import allocated, jobs, mapped, record
 
 
@@ -110,11 +111,13 @@ def test_a_file_that_could_not_be_opened_for_a_moment_is_read_again(hpc, monkeyp
 def test_after_an_exception_no_job_is_listed_until_it_runs_again(hpc, monkeypatch, step):
     hpc.slurm.start(1, record(1, "gpu:1(IDX:0)"))
     hpc.start()
-    slurm = source.SlurmSource(hpc.settings.slurm, lambda: None, in_host_pids=True)
+    slurm = source.SlurmSource(
+        slurm_of(hpc.settings), hpc.agent.tasks, lambda: None, in_host_pids=True
+    )
 
     def known():
-        evidence = slurm.evidence()
-        return [job.name for job in evidence.jobs if job.allocation] if evidence else []
+        state = slurm.state()
+        return [job.name for job in state.jobs if job.allocation] if state else []
 
     async def fail():
         raise RuntimeError("made up")
@@ -127,14 +130,14 @@ def test_after_an_exception_no_job_is_listed_until_it_runs_again(hpc, monkeypatc
             hpc.slurm.start(2, record(2, "gpu:1(IDX:1)"))
             with pytest.raises(ExceptionGroup):
                 await running
-        evidence = slurm.evidence()
-        assert (evidence.jobs, evidence.listed, evidence.shows_every_job) == ((), False, False)
-        assert not slurm.status().up
+        state = slurm.state()
+        assert (state.jobs, state.listed, state.shows_every_job) == ((), False, False)
+        assert not slurm.statuses()[0].up
 
         hpc.slurm.end(1)
         running = asyncio.create_task(slurm.run())
         await until(lambda: known() == ["2"])
-        assert slurm.status().up
+        assert slurm.statuses()[0].up
         running.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await running

@@ -38,7 +38,9 @@ class DcgmNode:
             config = DcgmProfilerConfig(node.reading, address, uuids)
             self._overlay = overlay = DcgmOverlay(1, lambda *_: None)
             self._take = overlay.take
-            node.agent.profile = lambda devices, whole: overlay.apply(devices, sees_processes=False)
+            node.agent.cycle.profile = lambda devices, whole: overlay.apply(
+                devices, sees_processes=False
+            )
         self._config, self._collector = config, None
 
     def replace_worker(self, xids_known_until):

@@ -3,16 +3,16 @@
 import asyncio
 import os
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pynvml
 
-from gpuwarden.agent.core import plan_for
-from gpuwarden.agent.cycle import Cycle
+from gpuwarden.agent.core import Agent
 from gpuwarden.agent.settings import load_settings
 from gpuwarden.driver.protocol import DropBaseline
+from gpuwarden.driver.supervisor import Supervisor
 from gpuwarden.driver.worker.gpu import GpuReader
 from gpuwarden.driver.worker.xids import XidBuffer
-from gpuwarden.health.checks import builtin_checks
 from gpuwarden.model.sample import Sample
 from gpuwarden.sim.machine import Machine
 from gpuwarden.sim.nvml import Library
@@ -111,20 +111,26 @@ class Node:
         )
         if self.agent:
             self.agent.health.close()
-        self.agent = Cycle(self.settings, builtin_checks(), self.drop_baseline, self.clock)
-        finish(self.agent.load())
+        # The real wiring, but not started: the test plays the worker, and calls each stage itself.
+        with mock.patch.object(Supervisor, "drop_baseline", self.drop_baseline):
+            self.agent = Agent(self.settings, self.clock)
+        finish(self.agent.health.load())
+        finish(self.agent.known_gpus.load())
         self.replace_worker()
 
     def replace_worker(self):
         self.stop()
         pynvml.nvmlLib = self.tap = Tap(Library(self.machine.folder, self.clock))
         pynvml.nvmlInit()
-        self.reading = plan_for(self.settings, builtin_checks())
+        self.reading = self.agent.read_config(self.settings)
         self.events = XidBuffer()
         indexes = range(pynvml.nvmlDeviceGetCount())
         self.readers = [
             GpuReader(index, self.reading, self.events, self.clock) for index in indexes
         ]
+
+    def source_named(self, name):
+        return next((each for each in self.agent.owners.sources if each.name == name), None)
 
     def drop_baseline(self, *device):
         for reader in self.readers:
@@ -147,7 +153,7 @@ class Node:
         reports = tuple(reader.read() for reader in self.readers)
         self.pass_on_events()
         origins = self.agent.processes.origins(pid for each in reports for pid in each.pids)
-        self.agent.take(Sample(self.now, len(reports), reports), origins)
+        self.agent.cycle.take(Sample(self.now, len(reports), reports), origins)
         finish(self.agent.known_gpus.save())
         return self.agent.observe()
 

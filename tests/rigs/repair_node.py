@@ -11,10 +11,14 @@ from concurrent.futures import Future
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
-from gpuwarden.agent.core import running
+from gpuwarden.agent.core import create_agent
+from gpuwarden.agent.serve import serving
 from gpuwarden.agent.settings import load_settings
 from gpuwarden.base.sockets import short_address
+from gpuwarden.doctor import examine
+from gpuwarden.integrations.web import WebIntegration
 from gpuwarden.model.control import SOCKET_NAME, Progress, Reply
 from gpuwarden.repair.clock import Clock
 from rigs.agent import COMMAND, TIMEOUT, Agent, environment, run, wait_for
@@ -170,16 +174,18 @@ class InProcessAgent(logging.Handler):
 
     async def _run(self, settings, clock, started):
         stop, loop = asyncio.Event(), asyncio.get_running_loop()
-        async with running(settings, settings.state_dir, clock=clock) as agent:
+        others = tuple(e for e in settings.integrations if not isinstance(e, WebIntegration))
+        agent = await create_agent(replace(settings, integrations=others), clock)
+        async with serving(agent, examine):
             started.set_result((agent, lambda: loop.call_soon_threadsafe(stop.set)))
             await stop.wait()
-        agent.cycle.health.close()  # as the end of a process would
+        agent.health.close()  # as the end of a process would
 
     def emit(self, record):
         self.log += f"{record.levelname.lower()} {self.format(record)}\n"
 
     def scrape(self):
-        return Scrape(self._agent.cycle.page.body.plain.decode())
+        return Scrape(self._agent.page.body.plain.decode())
 
     def until(self, condition):
         """Return the first scrape that meets the condition."""

@@ -5,7 +5,6 @@ import math
 from gpuwarden.integrations.kubernetes.pod_resources import parse_reply
 from gpuwarden.integrations.kubernetes.state import KubernetesState, Pod, next_listing
 from gpuwarden.model.owners import PodName
-from gpuwarden.owners.merge import Schedulers
 from gpuwarden.sim import kubelet
 from rigs.node import Node
 
@@ -45,6 +44,15 @@ class ScheduledNode(Node):
         self.kubelet_up = True
         self.listing = None
         self.api = {}
+        self.has_kubelet = True
+
+    def start(self, **options):
+        super().start(**options)
+        self.source_named("kubelet").state = self.kubernetes_state
+
+    def kubernetes_state(self):
+        state = KubernetesState(listing=self.listing, kubelet_up=self.kubelet_up, **self.api)
+        return state if self.has_kubelet else None
 
     def gpu(self, index):
         return self.machine.describe()["gpus"][index]
@@ -81,8 +89,7 @@ class ScheduledNode(Node):
         return self.seen
 
     def publish(self):
-        evidence = KubernetesState(listing=self.listing, kubelet_up=self.kubelet_up, **self.api)
-        self.due = self.agent.publish(self.seen, Schedulers(evidence))
+        self.due = self.agent.publish(self.seen)
         return self.scrape()
 
     def cycle(self, count=1):

@@ -5,10 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
-from gpuwarden.integrations.job_files.source import JobFolder
-from gpuwarden.integrations.kubernetes.state import KubernetesState
 from gpuwarden.integrations.slurm.source import SlurmSource
-from gpuwarden.owners.merge import Schedulers
 from rigs.scheduled import ScheduledNode
 
 # What Slurm 22.05.8 and 26.05.3 printed on one node with four GPUs of four shards each.
@@ -176,13 +173,9 @@ class SlurmNode(ScheduledNode):
 
     def start(self, **options):
         super().start(**{"slurm_bin": self.slurm.programs, "node_name": "gpu1"} | options)
-        settings = self.settings
-        self.source = settings.slurm and SlurmSource(
-            settings.slurm, lambda: None, self.clock, in_host_pids=True
-        )
-        self.files = settings.job_folder and JobFolder(
-            settings.job_folder, lambda: None, self.clock
-        )
+        slurm = self.source_named("slurm")
+        self.source = slurm if isinstance(slurm, SlurmSource) else None
+        self.files = self.source_named("job_files")
 
     def use(self, job, device, load, pid, memory=2**30):
         self.slurm.join(job, pid)
@@ -194,21 +187,10 @@ class SlurmNode(ScheduledNode):
 
     async def _poll(self):
         if self.files:
-            await self.files.refresh()
+            await self.files.read()
         if self.source and await self.source.is_present():
             await self.source.read_files()
             await self.source.list_jobs()
             while await self.source.ask_controller() <= self.now:
                 pass
             await self.source.read_hints()
-
-    def publish(self):
-        kubernetes = KubernetesState(listing=self.listing, kubelet_up=self.kubelet_up, **self.api)
-        said = Schedulers(
-            kubernetes if self.has_kubelet else None,
-            self.source and self.source.evidence(),
-            self.files and self.files.files,
-        )
-        statuses = [each.status() for each in (self.source, self.files) if each]
-        self.agent.publish(self.seen, said, [each for each in statuses if each])
-        return self.scrape()

@@ -3,18 +3,20 @@
 import logging
 from collections.abc import Iterable
 
-from gpuwarden.agent.notices import Notice
+from gpuwarden.model.notices import Notice
 
 log = logging.getLogger(__name__)
 
 
 class ConditionLog:
+    """Logs a condition when it begins and when it ends."""
+
     def __init__(self) -> None:
         self._standing: dict[tuple[object, ...], Notice] = {}
         self._quiet_until: dict[tuple[object, ...], float] = {}
 
     def announce(self, notices: Iterable[Notice], now: float, *, partial: bool = False) -> None:
-        """With `partial`, a condition that is not mentioned is unknown instead of over."""
+        """Take the present conditions. With `partial`, a missing one is unknown, not over."""
         current = {notice.key: notice for notice in notices}
         self._quiet_until = {key: end for key, end in self._quiet_until.items() if end > now}
         over = [] if partial else [key for key in self._standing if key not in current]

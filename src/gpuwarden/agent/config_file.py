@@ -5,15 +5,15 @@ from pathlib import Path
 
 import yaml
 
-from gpuwarden.agent.options import OPTIONS
+from gpuwarden.agent.options import all_options
 from gpuwarden.base.errors import InputError, did_you_mean
 from gpuwarden.base.text import quoted
 from gpuwarden.base.yaml_files import LONGEST_VALUE, NULL, read_nodes
 
 
 def read_config(path: Path) -> dict[str, tuple[str, str]]:
-    """For each option in the file, its text and where that stands. Raises InputError."""
-    names = [option.name for option in OPTIONS]
+    """Return the text and the place of each option in the file. Raises InputError."""
+    names = list(all_options())
     found: dict[str, tuple[str, str]] = {}
     for key, value in _entries(path):
         place = f"{path}, line {key.start_mark.line + 1}"
@@ -21,7 +21,9 @@ def read_config(path: Path) -> dict[str, tuple[str, str]]:
         name = spelled.replace("_", "-")
         if name not in names:
             hint = did_you_mean(name.lower(), names)
-            raise InputError(f"{place}: {quoted(spelled)} is no option{hint}; see 'serve --help'")
+            raise InputError(
+                f"{place}: {quoted(spelled)} is not an option{hint}; see 'serve --help'"
+            )
         if name in found:
             raise InputError(f"{place}: {spelled} is set twice; remove one")
         if value.tag != NULL:

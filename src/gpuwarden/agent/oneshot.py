@@ -10,34 +10,40 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpuwarden.agent.core import running
+from gpuwarden.agent.commands import Commands, Examine
+from gpuwarden.agent.control import ControlSocket
+from gpuwarden.agent.core import Agent, create_agent
 from gpuwarden.agent.settings import Settings
 from gpuwarden.base.errors import ActionError, InputError
 from gpuwarden.base.state_files import RepairLock
 from gpuwarden.health.state_file import HealthFile
 from gpuwarden.model.control import SOCKET_NAME
+from gpuwarden.model.devices import ProfilingState
+from gpuwarden.model.owners import Unresolved
 
 # Long enough for profiling, and soon over.
-_LOOKING_INTERVAL = 0.5
+_READ_ONLY_INTERVAL = 0.5
+_START_TIMEOUT = 15.0
+_FIRST_VALUES_TIMEOUT = 4.0
 
 
-def only_looking(settings: Settings, state_dir: Path) -> Settings:
-    """It leaves no trace, in the state folder or in the cluster. Raises InputError."""
-    settings = replace(settings, state_dir=state_dir, read_only=True, interval=_LOOKING_INTERVAL)
+def read_only(settings: Settings, state_dir: Path) -> Settings:
+    """Return settings that write nothing to the state folder or the cluster. Raises InputError."""
+    settings = replace(settings, state_dir=state_dir, read_only=True, interval=_READ_ONLY_INTERVAL)
     try:
         HealthFile(path := settings.state_file("health"), "").check()
     except (OSError, ValueError) as error:
-        # Without the verdicts, a condemned GPU would be shown as healthy.
+        # Without the file, an unhealthy GPU would be shown as healthy.
         raise InputError(
-            f"cannot read the verdicts in {path}: {getattr(error, 'strerror', error)}; start the "
-            "agent, run as its user, or give another --state-dir"
+            f"cannot read the health states in {path}: {getattr(error, 'strerror', error)}; start "
+            "the agent, run as its user, or give another --state-dir"
         ) from error
     return settings
 
 
 @contextlib.contextmanager
-def oneshot_agent(settings: Settings) -> Iterator[Path]:
-    """Yields its control socket, which nobody else finds. Raises ActionError or InputError."""
+def oneshot_agent(settings: Settings, examine: Examine) -> Iterator[Path]:
+    """Run an agent in a thread, and yield its private socket. Raises ActionError or InputError."""
     # Merely opening the driver would spoil that repair.
     if RepairLock(settings.state_file("repair")).is_held_elsewhere():
         if settings.read_only:
@@ -48,7 +54,7 @@ def oneshot_agent(settings: Settings) -> Iterator[Path]:
     async def run(folder: Path) -> None:
         stop, loop = asyncio.Event(), asyncio.get_running_loop()
         try:
-            async with running(settings, folder, is_oneshot=True):
+            async with running_once(await create_agent(settings), folder, examine):
                 started.set_result(lambda: loop.call_soon_threadsafe(stop.set))
                 await stop.wait()
         except BaseException as error:
@@ -66,3 +72,36 @@ def oneshot_agent(settings: Settings) -> Iterator[Path]:
             with contextlib.suppress(RuntimeError):  # it has ended by itself
                 end()
             thread.join()
+
+
+def running_once(
+    agent: Agent, folder: Path, examine: Examine
+) -> contextlib.AbstractAsyncContextManager[None]:
+    """Run the agent so that it answers commands, and does nothing of its own accord."""
+    has_waited = False
+
+    async def until_ready() -> None:
+        nonlocal has_waited
+        if not has_waited:
+            await agent.until_gpus_are_known()
+            await agent.until(lambda: not _is_warming_up(agent), _FIRST_VALUES_TIMEOUT)
+            has_waited = True
+
+    if not agent.settings.read_only:
+        for integration in agent.settings.integrations:
+            agent.outputs.add(integration.oneshot_outputs(agent.context))
+    commands = Commands(
+        agent, examine, until_ready, lambda: replace(agent.status(), from_agent=False)
+    )
+    control = ControlSocket(folder, commands.answer, is_status_public=False)
+    return agent.running(control, _START_TIMEOUT)
+
+
+def _is_warming_up(agent: Agent) -> bool:
+    """Whether the agent still lacks something that a running one would have."""
+    snapshot = agent.snapshot
+    return (
+        any(each.readings.profiling is ProfilingState.WARMING for each in snapshot.devices)
+        or any(each.get(Unresolved.UNCONFIRMED) for each in snapshot.unresolved.values())
+        or any(source.is_starting(snapshot) for source in agent.owners.sources)
+    )

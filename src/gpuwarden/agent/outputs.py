@@ -1,67 +1,58 @@
-"""Whoever acts on the verdicts, besides Prometheus. Each is loaded only if it is turned on."""
+"""All outputs, as the cycle and the repairs use them."""
 
 import asyncio
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
-from gpuwarden.agent.settings import Settings
 from gpuwarden.base.tasks import Tasks
-from gpuwarden.health.service import HealthService
-from gpuwarden.model.snapshot import Device, SourceStatus
-
-if TYPE_CHECKING:
-    from gpuwarden.integrations.kubernetes.node_reports import NodeCondition, NodeEvents
-    from gpuwarden.integrations.kubernetes.plugin.plugin import DevicePlugin
+from gpuwarden.model.families import Family
+from gpuwarden.model.health import XidEvent
+from gpuwarden.model.output import Output
+from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus
 
 
-class Outputs:
-    """Its tasks belong to `tasks`. It calls `changed` whenever its statuses have."""
+class Outputs(Output):
+    """Passes each call on to every output. One that raises an exception stops no other."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        health: HealthService,
-        tasks: Tasks,
-        changed: Callable[[], None],
-        *,
-        is_oneshot: bool = False,
-    ) -> None:
-        self._plugin: DevicePlugin | None = None
-        self._events: NodeEvents | None = None
-        self._condition: NodeCondition | None = None
-        if settings.device_plugin and not is_oneshot:
-            from gpuwarden.integrations.kubernetes.plugin import plugin
+    def __init__(self, tasks: Tasks) -> None:
+        self._tasks = tasks
+        self._outputs: list[Output] = []
 
-            self._plugin = plugin.DevicePlugin(settings.device_plugin, tasks, changed)
-        if settings.node_events or settings.node_condition:
-            from gpuwarden.integrations.kubernetes import node_reports
+    def add(self, outputs: Sequence[Output]) -> None:
+        self._outputs += outputs
+        self.restricts_access = any(each.restricts_access for each in self._outputs)
 
-            if settings.node_events and not settings.read_only:
-                self._events = node_reports.NodeEvents(settings.kubernetes, changed)
-                health.listeners.append(self._events.put)
-                tasks.supervise("node_events", self._events.run)
-            if settings.node_condition and not is_oneshot:
-                self._condition = node_reports.NodeCondition(settings.kubernetes, changed)
-                tasks.supervise("node_condition", self._condition.run)
+    def start(self) -> None:
+        for output in self._outputs:
+            output.start()
 
-    def follow(self, devices: Sequence[Device], *, knows_fences: bool = True) -> None:
-        if self._plugin:
-            self._plugin.offer(
-                devices if knows_fences else [replace(e, fenced=True) for e in devices]
-            )
-        if self._condition:
-            self._condition.follow(devices)
+    def devices_changed(self, devices: Sequence[Device]) -> None:
+        self._call("devices", lambda each: each.devices_changed(devices))
 
-    def announce(self, reason: str, message: str, *, is_warning: bool) -> None:
-        if self._events:
-            self._events.announce(reason, message, is_warning=is_warning)
+    def publish(self, snapshot: Snapshot, families: Sequence[Family]) -> None:
+        self._call("publish", lambda each: each.publish(snapshot, families))
 
-    async def flush(self) -> None:
-        while self._events and self._events.has_unsent:  # noqa: ASYNC110 (only while stopping)
-            await asyncio.sleep(0.05)
+    def report_xid(self, event: XidEvent) -> None:
+        self._call("xid", lambda each: each.report_xid(event))
+
+    def report_repair(self, reason: str, message: str, *, is_warning: bool) -> None:
+        self._call("repair", lambda e: e.report_repair(reason, message, is_warning=is_warning))
+
+    def reload(self) -> None:
+        self._call("reload", lambda each: each.reload())
 
     def statuses(self) -> list[SourceStatus]:
-        writers = [each.status for each in (self._events, self._condition) if each and each.status]
-        return writers + (self._plugin.statuses() if self._plugin else [])
+        found: list[SourceStatus] = []
+        self._call("status", lambda each: found.extend(each.statuses()))
+        return found
+
+    async def flush(self) -> None:
+        async def flush(output: Output) -> None:
+            with self._tasks.isolated(output.name, "flush"):
+                await output.flush()
+
+        await asyncio.gather(*map(flush, self._outputs))
+
+    def _call(self, name: str, call: Callable[[Output], None]) -> None:
+        for output in self._outputs:
+            with self._tasks.isolated(output.name, name):
+                call(output)

@@ -1,75 +1,74 @@
-"""Runs the agent and its HTTP server until it is told to stop."""
+"""Runs the agent until a signal stops it."""
 
 import asyncio
 import contextlib
-import importlib
 import logging
-import os
 import signal
-import socket
-from collections.abc import Sequence
+from collections.abc import AsyncIterator
 from functools import partial
 
-from gpuwarden import __version__
 from gpuwarden.agent import logs
-from gpuwarden.agent.core import running
-from gpuwarden.agent.reloads import CountersReload, WebReload
+from gpuwarden.agent.commands import Commands, Examine
+from gpuwarden.agent.control import ControlSocket
+from gpuwarden.agent.core import Agent, create_agent
+from gpuwarden.agent.reloads import CountersReload
 from gpuwarden.agent.settings import Settings, SettingsSource
 from gpuwarden.base import gc_tuning
-from gpuwarden.integrations.web.listener import inherited_listeners, listen, url_of
-from gpuwarden.integrations.web.routes import Routes
-from gpuwarden.integrations.web.server import serving
 
 log = logging.getLogger(__name__)
 
-# Early scrapes wait this long in the socket's queue, so that the first page has values.
-_FIRST_PAGE_TIMEOUT = 1.0
-# Loaded at the start, or after an upgrade in place they would be another release's.
-_USED_LATER = ("agent.queries", "doctor", "doctor.bundle", "integrations.web.node_page")
+# The longest that a stalled disk may delay each part of the start.
+_START_TIMEOUT = 2.0
+_FIRST_CYCLE_TIMEOUT = 1.0
+_FIRST_ANSWER_TIMEOUT = 3.0
 
 
-def serve(settings: Settings, source: SettingsSource) -> None:
-    """Raises InputError."""
+def serve(settings: Settings, source: SettingsSource, examine: Examine) -> None:
+    """Run the agent. Raises InputError, but only before it has started."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
-    web = WebReload(settings.web_config_file)
-    listeners = (
-        inherited_listeners(os.environ)
-        if settings.web_systemd_socket
-        else [listen(*settings.listen)]
-    )
-    for name in _USED_LATER:
-        importlib.import_module(f"gpuwarden.{name}")
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(logs.written_in_a_thread())
-        for listener in map(stack.enter_context, listeners):
-            url = url_of(listener, has_tls=web.gate.context is not None)
-            log.info("gpuwarden %s serves %s/metrics", __version__, url)
-        if settings.simulation:
-            log.info("the GPUs are simulated, in GPUWARDEN_SIM=%s", settings.simulation)
-        if settings.simulation and not settings.demo:
-            log.info("this host's kubelet and Slurm are used only if an option names them")
-        for warning in settings.warnings:
-            log.warning("%s", warning)
-        asyncio.run(_run(settings, listeners, web, CountersReload(source)))
+    with logs.written_in_a_thread():
+        asyncio.run(_run(settings, CountersReload(source), examine))
 
 
-async def _run(
-    settings: Settings, listeners: Sequence[socket.socket], web: WebReload, counters: CountersReload
-) -> None:
-    def reload() -> None:
-        web.watch.ask()
-        counters.watch.ask()
-
+async def _run(settings: Settings, counters: CountersReload, examine: Examine) -> None:
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT):
         loop.add_signal_handler(number, stop.set)
-    loop.add_signal_handler(signal.SIGHUP, reload)
-    async with running(settings, settings.state_dir) as agent:
-        agent.tasks.supervise("reload", web.run)
+    agent = await create_agent(settings)
+
+    def reload() -> None:
+        agent.outputs.reload()
+        counters.watch.ask()
+
+    async with serving(agent, examine):
+        loop.add_signal_handler(signal.SIGHUP, reload)
         agent.tasks.supervise("reload", partial(counters.run, agent.serve_counters))
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(agent.next_page(), _FIRST_PAGE_TIMEOUT)
-        async with serving(listeners, Routes(lambda: agent.cycle.page, agent.status), web.gate):
-            gc_tuning.tune_gc()
-            await stop.wait()
-            await agent.finish()
+        await agent.until(lambda: agent.snapshot.driver is not None, _FIRST_CYCLE_TIMEOUT)
+        gc_tuning.tune_gc()
+        await stop.wait()
+
+
+@contextlib.asynccontextmanager
+async def serving(agent: Agent, examine: Examine) -> AsyncIterator[None]:
+    """Run the agent with all that acts of its own accord: outputs, DCGM and automatic repairs."""
+    settings = agent.settings
+
+    async def until_ready() -> None:
+        await agent.until(lambda: agent.snapshot.driver is not None, _FIRST_ANSWER_TIMEOUT)
+
+    for integration in settings.integrations:
+        agent.outputs.add(integration.outputs(agent.context))
+    if settings.simulation:
+        log.info("the GPUs are simulated, in GPUWARDEN_SIM=%s", settings.simulation)
+    if settings.simulation and not settings.demo:
+        log.info("this host's schedulers are used only if an option names them")
+    for warning in settings.warnings:
+        log.warning("%s", warning)
+    agent.add_dcgm()
+    commands = Commands(agent, examine, until_ready, agent.status)
+    # Unless an output restricts access, any user of the node can read the same there.
+    is_public = not agent.outputs.restricts_access
+    control = ControlSocket(settings.state_dir, commands.answer, is_status_public=is_public)
+    async with agent.running(control, _START_TIMEOUT, agent.repairs.load):
+        agent.tasks.supervise("repair", agent.repairs.run)
+        yield

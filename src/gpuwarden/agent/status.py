@@ -1,4 +1,4 @@
-"""From a snapshot to the node at a glance."""
+"""Turns a snapshot into the status that `gpuwarden status` and the node page show."""
 
 import time
 from collections import defaultdict
@@ -24,20 +24,21 @@ from gpuwarden.model.status import (
 _NO_MATCH = "--devices matches nothing now; compare it with 'nvidia-smi -L'"
 
 
-def status_of(cycle: Cycle, *, from_agent: bool) -> NodeStatus:
+def status_of(cycle: Cycle, *, knows_all_gpus: bool) -> NodeStatus:
+    """Summarise the last snapshot, unless it is too old."""
     stall = cycle.stall()
     snapshot = Snapshot(cycle.snapshot.node_name) if stall else cycle.snapshot
-    driver = snapshot.sources[0].problem if snapshot.sources else "the agent is starting"
+    driver = snapshot.driver.problem if snapshot.driver else "the agent is starting"
     by_gpu: dict[str, list[Device]] = defaultdict(list)
     for device in snapshot.devices:
         by_gpu[device.key[0]].append(device)
     versions = (each.board.values.get(catalogue.DRIVER_VERSION) for each in snapshot.devices)
-    is_empty = not by_gpu and cycle.health.knows_all_gpus
+    is_empty = not by_gpu and knows_all_gpus
     return NodeStatus(
         time=round(time.time(), 3),
         node_name=snapshot.node_name,
         agent_version=__version__,
-        from_agent=from_agent,
+        from_agent=True,
         simulated=cycle.settings.simulation is not None,
         problem=stall or driver or (_NO_MATCH if is_empty else None),
         driver_version=next((str(each) for each in versions if each), None),
@@ -46,7 +47,7 @@ def status_of(cycle: Cycle, *, from_agent: bool) -> NodeStatus:
             SourceState(each.name, each.up, each.declined, each.problem or None, each.last_success)
             for each in snapshot.sources
         ),
-        unresolved_claims=sum(map(len, snapshot.unresolved.values())),
+        unresolved_claims=sum(map(snapshot.unresolved_count, snapshot.unresolved)),
     )
 
 

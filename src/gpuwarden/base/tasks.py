@@ -1,15 +1,14 @@
 """The agent's long-running tasks. An exception in one restarts it, and ends nothing else."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterator
 
-from msgspec.structs import replace
-
+from gpuwarden.base.backoff import Backoff
 from gpuwarden.base.text import brief
-from gpuwarden.model.snapshot import SourceStatus
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +19,7 @@ _LOG_PERIOD = 600.0
 
 
 class Tasks(asyncio.TaskGroup):
-    """A task group whose supervised tasks outlive their own exceptions."""
+    """A task group that keeps an exception from spreading, and knows whose it was."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -28,6 +27,10 @@ class Tasks(asyncio.TaskGroup):
         self.changed: Callable[[], None] = lambda: None
         # By task, its source and what went wrong.
         self._failures: dict[object, tuple[str, str]] = {}
+        # By source, what went wrong in an isolated block, and until when that counts.
+        self._recent: dict[str, tuple[str, float]] = {}
+        self._failed_calls: set[tuple[str, str]] = set()
+        self._quiet_until: dict[tuple[str, type], float] = {}
 
     def supervise(
         self,
@@ -41,34 +44,51 @@ class Tasks(asyncio.TaskGroup):
         """
         self.create_task(self._keep_running(source, run, on_failure), name=source)
 
-    def with_failures(self, statuses: Iterable[SourceStatus]) -> tuple[SourceStatus, ...]:
-        """Mark the sources of failed tasks as down, and add those that have no status."""
-        found = {each.name: each for each in statuses}
-        for name, problem in self._failures.values():
-            last = found.get(name) or SourceStatus(name, False, problem, None)
-            found[name] = replace(last, up=False, problem=problem, declined=False)
-        return tuple(found.values())
+    @contextlib.contextmanager
+    def isolated(self, source: str, call: str) -> Iterator[None]:
+        """Catch an exception of the block, after which `source` is down for a while."""
+        try:
+            yield
+        except Exception as error:
+            problem = self._report(source, error, "has failed")
+            self._recent[source] = (problem, time.monotonic() + RECOVERED_AFTER)
+            self._failed_calls.add((source, call))
+        else:
+            self._failed_calls.discard((source, call))
+
+    def has_failed(self, source: str, call: str) -> bool:
+        """Whether the last isolated block of that name raised an exception."""
+        return (source, call) in self._failed_calls
+
+    def failures(self) -> dict[str, str]:
+        """Return the problem of each source that is down after an exception."""
+        now = time.monotonic()
+        recent = {source: problem for source, (problem, end) in self._recent.items() if end > now}
+        return recent | dict(self._failures.values())
+
+    def _report(self, source: str, error: BaseException, outcome: str) -> str:
+        cause = _first_cause(error)
+        if time.monotonic() > self._quiet_until.get((source, type(cause)), -math.inf):
+            log.error("the task of %s %s", source, outcome, exc_info=error)
+            self._quiet_until[source, type(cause)] = time.monotonic() + _LOG_PERIOD
+        return f"its task has failed ({brief(repr(cause))}); see the log, and report it"
 
     async def _keep_running(
         self, source: str, run: Callable[[], Awaitable[object]], on_failure: Callable[[str], None]
     ) -> None:
-        task, pause = asyncio.current_task(), 0.0
-        quiet_until: dict[type, float] = {}
+        task, backoff = asyncio.current_task(), Backoff(_FIRST_PAUSE, _LONGEST_PAUSE)
         assert task
         while error := await self._attempt(task, run):
-            pause = min(2 * pause, _LONGEST_PAUSE) if task in self._failures else _FIRST_PAUSE
-            cause = _first_cause(error)
-            if time.monotonic() > quiet_until.get(type(cause), -math.inf):
-                log.error("the task of %s has failed and is started again", source, exc_info=error)
-                quiet_until[type(cause)] = time.monotonic() + _LOG_PERIOD
-            problem = f"its task has failed ({brief(repr(cause))}); see the log, and report it"
+            if task not in self._failures:
+                backoff.reset()
+            problem = self._report(source, error, "has failed and is started again")
             self._failures[task] = (source, problem)
             try:
                 on_failure(problem)
             except Exception:
                 log.debug("cannot withdraw the values of %s", source, exc_info=True)
             self.changed()
-            await asyncio.sleep(pause)
+            await asyncio.sleep(backoff.next())
         self._recover(task)
 
     async def _attempt(

@@ -89,13 +89,14 @@ class Client:
         if not _is_vacant(self._agents_socket):
             yield self
             return
-        from gpuwarden.agent.oneshot import oneshot_agent, only_looking
+        from gpuwarden.agent.oneshot import oneshot_agent, read_only
+        from gpuwarden.doctor import examine
 
         settings = load_settings(self._flags, os.environ)
         if self._only_looks:
-            settings = only_looking(settings, self._folder)
+            settings = read_only(settings, self._folder)
         start_logging(settings.log_format, "error")
-        with oneshot_agent(settings) as path:
+        with oneshot_agent(settings, examine) as path:
             self._visit = (path, RepairLock(settings.state_file("repair")))
             try:
                 yield self

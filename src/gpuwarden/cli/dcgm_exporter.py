@@ -46,10 +46,11 @@ def dcgm_exporter(context: click.Context) -> None:
     else:
         from gpuwarden.agent.serve import serve
         from gpuwarden.dcgm_exporter.source import ExporterSource
+        from gpuwarden.doctor import examine
 
         source = ExporterSource(given, os.environ, [warning_about_ignored(words)] if words else [])
         start_logging(source.first.log_format, source.first.log_level)
-        serve(source.first, source)
+        serve(source.first, source, examine)
 
 
 def _show_help(context: click.Context) -> None:

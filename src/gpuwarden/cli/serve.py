@@ -9,8 +9,10 @@ import click
 from msgspec.structs import replace
 
 from gpuwarden.agent.logs import start_logging
-from gpuwarden.agent.options import CONFIG, OPTIONS, Option
+from gpuwarden.agent.options import CONFIG, all_options
+from gpuwarden.agent.registry import KubernetesIntegration
 from gpuwarden.agent.settings import Settings, SettingsSource
+from gpuwarden.base.options import Option
 from gpuwarden.cli.completion import Completed
 
 _EPILOG = """Every option is also a variable (GPUWARDEN_STATE_DIR) and a key of the YAML file
@@ -32,7 +34,7 @@ def _as_flag(option: Option) -> click.Option:
 
 
 def serve_options() -> list[click.Parameter]:
-    return [_as_flag(option) for option in (*OPTIONS, CONFIG)]
+    return [_as_flag(option) for option in (*all_options().values(), CONFIG)]
 
 
 def flags_of(given: Mapping[str, str | bool | None]) -> dict[str, str]:
@@ -48,9 +50,10 @@ def serve(**given: str | bool | None) -> None:
     start_logging(settings.log_format, settings.log_level)
     # Imported late, so that --help and the other commands do without asyncio.
     from gpuwarden.agent.serve import serve as run_agent
+    from gpuwarden.doctor import examine
 
     with _demo(settings) if settings.demo else contextlib.nullcontext(settings) as settings:
-        run_agent(settings, source)
+        run_agent(settings, source, examine)
 
 
 @contextlib.contextmanager
@@ -71,10 +74,9 @@ def _demo(settings: Settings) -> Iterator[Settings]:
         if not machine.exists():
             demo.build(machine)
         stack.enter_context(demo.moving_loads(machine))
-        kubernetes = settings.kubernetes
-        if not kubernetes.socket_is_configured:
-            # Invented pods must not be looked up in a real cluster.
+        kubernetes = settings.integration(KubernetesIntegration)
+        if not kubernetes.settings.socket_is_configured:
             socket = scratch / "kubelet.sock"
-            kubernetes = replace(kubernetes, socket=socket, has_api=False, watch_pods=False)
+            settings = settings.with_integration(kubernetes.with_demo_kubelet(socket))
             stack.enter_context(running_kubelet(socket, list_pods))
-        yield replace(settings, simulation=machine.folder, kubernetes=kubernetes)
+        yield replace(settings, simulation=machine.folder)

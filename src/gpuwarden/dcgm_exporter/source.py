@@ -9,7 +9,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpuwarden.agent.options import LONGEST_INTERVAL, OPTIONS, SHORTEST_INTERVAL
+from gpuwarden.agent.options import LONGEST_INTERVAL, SHORTEST_INTERVAL, all_options
+from gpuwarden.agent.registry import KubernetesIntegration
 from gpuwarden.agent.settings import SIM_VARIABLE, Settings, SettingsSource, load_settings
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.patterns import Pattern, Regex, check_patterns
@@ -23,11 +24,10 @@ from gpuwarden.dcgm_exporter.series.options import ExporterOptions
 from gpuwarden.dcgm_exporter.stock import DEFAULT_FILE, STOCK_CONFIG, stock_counters
 from gpuwarden.dcgm_exporter.values import milliseconds, warnings_of_octal, with_port_number
 from gpuwarden.dcgm_exporter.yaml_config import ITEM_SEPARATOR, YamlConfig, read_yaml_config
-from gpuwarden.integrations.kubernetes.settings import DEFAULT_SOCKET, KubernetesSettings
 from gpuwarden.model.counters import Counter, Naming, apply_naming
 from gpuwarden.model.counters_csv import counters_of, has_only_comments, rows_in
 
-_OPTIONS = {option.name: option for option in OPTIONS}
+_OPTIONS = all_options()
 # dcgm-exporter's flag, and the option that takes the same text.
 _SAME_AS_OPTION = {
     "address": "listen",
@@ -87,14 +87,14 @@ class ExporterSource(SettingsSource):
         if "kubernetes" in self._given and self._environ.get(SIM_VARIABLE):
             # A simulated machine uses the host's kubelet only when it is asked to, as -k does.
             named = self._environ.get(_OPTIONS["kubelet-socket"].variable)
-            options.setdefault("kubelet-socket", named or str(DEFAULT_SOCKET))
+            options.setdefault("kubelet-socket", named or str(KubernetesIntegration.default_socket))
         settings = load_settings(options, self._environ)
         if settings.strict and config.unknown:
             raise InputError(f"{config.unknown[0]}; correct it, or leave out --strict")
         notices += [f"{each}; it has no effect" for each in config.unknown]
         notices += config.warnings
         notices += [w for name in _TIMES if name in given for w in warnings_of_octal(given[name])]
-        kubernetes, warnings = _kubernetes(settings.kubernetes, given, on)
+        kubernetes, warnings = _kubernetes(settings.integration(KubernetesIntegration), given, on)
         counters, skipped = self._counters(given, config, settings, paths)
         asked = given.get("collect-interval")
         if asked and milliseconds(asked) != round(settings.interval * 1000):
@@ -107,10 +107,9 @@ class ExporterSource(SettingsSource):
                 f"gpuwarden ignores these settings: {', '.join([*unused, *config.ignored])}"
             )
         return replace(
-            settings,
+            settings.with_integration(kubernetes),
             counters=tuple(counters),
             hardware=ExporterSeries(_series_options(given, on, self._environ), settings.xid_rules),
-            kubernetes=kubernetes,
             warnings=(MISSING_SERIES, *notices, *warnings, *skipped),
         )
 
@@ -126,7 +125,7 @@ class ExporterSource(SettingsSource):
             origin, address = f"the ConfigMap {name.text}", _config_map_address(name)
             if self._offline:
                 return [], []
-            rows = rows_in(_config_map(*address, name.origin, settings.kubernetes), origin)
+            rows = rows_in(_config_map(*address, name.origin, settings), origin)
         elif config.rows is not None and "collectors" not in given:
             origin, rows = str(paths[0]), config.rows
         else:
@@ -170,8 +169,8 @@ def _options(given: Mapping[str, FlagValue], on: set[str]) -> Iterator[tuple[str
 
 
 def _kubernetes(
-    settings: KubernetesSettings, given: Mapping[str, FlagValue], on: set[str]
-) -> tuple[KubernetesSettings, list[str]]:
+    kubernetes: KubernetesIntegration, given: Mapping[str, FlagValue], on: set[str]
+) -> tuple[KubernetesIntegration, list[str]]:
     labels = "kubernetes-enable-pod-labels"
     patterns, warnings = (
         _allowed_labels(given.get("kubernetes-pod-label-allowlist-regex"))
@@ -180,11 +179,11 @@ def _kubernetes(
     )
     details = on & {labels, "kubernetes-enable-pod-uid", "kubernetes-virtual-gpus"}
     if "kubernetes" not in on or not details:
-        return settings, warnings
-    if not settings.has_api:
+        return kubernetes, warnings
+    if not kubernetes.settings.has_api:
         lack = "without the API server, pod labels, pod_uid and per-pod use are left out"
-        return settings, [f"{lack}; give the pod a service account token", *warnings]
-    return replace(settings, watch_pods=True, pod_labels=patterns), warnings
+        return kubernetes, [f"{lack}; give the pod a service account token", *warnings]
+    return kubernetes.with_pod_labels(patterns), warnings
 
 
 def _allowed_labels(listed: FlagValue | None) -> tuple[tuple[Pattern, ...], list[str]]:
@@ -240,9 +239,8 @@ def _config_map_address(given: FlagValue) -> tuple[str, str]:
     return found[1], found[2]
 
 
-def _config_map(namespace: str, name: str, origin: str, settings: KubernetesSettings) -> str:
-    if not settings.has_api:
+def _config_map(namespace: str, name: str, origin: str, settings: Settings) -> str:
+    kubernetes = settings.integration(KubernetesIntegration)
+    if not kubernetes.settings.has_api:
         raise InputError(f"{origin} needs the API server; give the pod a service account")
-    from gpuwarden.integrations.kubernetes.config_maps import read_key
-
-    return asyncio.run(read_key(settings.kubeconfig, namespace, name, "metrics"))
+    return asyncio.run(kubernetes.read_config_map(namespace, name, "metrics"))

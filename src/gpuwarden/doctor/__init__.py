@@ -4,15 +4,18 @@ import asyncio
 
 from gpuwarden.agent.core import Agent
 from gpuwarden.doctor import claims, driver, fields, sources, users
-from gpuwarden.doctor.cluster_rights import about_cluster_rights
+from gpuwarden.doctor.bundle import bundle_of
 from gpuwarden.doctor.container import about_container
 from gpuwarden.model.control import Diagnosed
 from gpuwarden.model.diagnosis import Area, Finding, Level
+from gpuwarden.model.status import NodeStatus
 
 
-async def examine(agent: Agent, *, with_bundle: bool) -> Diagnosed:
-    opened, rights, withheld = await asyncio.gather(
-        users.about_users(agent), about_cluster_rights(agent), about_container(agent)
+async def examine(agent: Agent, status: NodeStatus, with_bundle: bool) -> Diagnosed:
+    opened, withheld, *added = await asyncio.gather(
+        users.about_users(agent, status),
+        about_container(agent),
+        *(each() for each in agent.parts.findings),
     )
     findings = list(opened)
     if problem := agent.cycle.stall():
@@ -22,16 +25,14 @@ async def examine(agent: Agent, *, with_bundle: bool) -> Diagnosed:
             *driver.about_driver(agent),
             *driver.about_rights(agent),
             *withheld,
-            *rights,
             *driver.about_gpus(agent),
             *fields.about_fields(agent),
-            *fields.about_profiling(agent),
+            *fields.about_profiling(agent, status),
             *sources.about_sources(agent),
             *claims.about_claims(agent),
+            *(finding for each in added for finding in each),
         )
     findings.sort(key=lambda finding: list(Area).index(finding.area))
     if not with_bundle:
         return Diagnosed(tuple(findings))
-    from gpuwarden.doctor.bundle import bundle_of
-
-    return Diagnosed(tuple(findings), await bundle_of(agent, findings))
+    return Diagnosed(tuple(findings), await bundle_of(agent, status, findings))

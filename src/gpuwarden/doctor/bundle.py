@@ -15,13 +15,16 @@ from gpuwarden.agent import logs
 from gpuwarden.agent.core import Agent
 from gpuwarden.model.devices import Status
 from gpuwarden.model.diagnosis import Finding
+from gpuwarden.model.status import NodeStatus
 
 _LIBRARIES = ("nvidia-ml-py", "httptools", "msgspec", "grpclib", "lightkube")
 # An error message can quote a server's address.
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s]+(?=@)")
 
 
-async def bundle_of(agent: Agent, findings: Sequence[Finding]) -> dict[str, Any]:
+async def bundle_of(
+    agent: Agent, status: NodeStatus, findings: Sequence[Finding]
+) -> dict[str, Any]:
     cycle = agent.cycle
     system = os.uname()
     content = {
@@ -34,13 +37,13 @@ async def bundle_of(agent: Agent, findings: Sequence[Finding]) -> dict[str, Any]
         },
         "settings": cycle.settings,
         "findings": findings,
-        "status": agent.status(),
-        "health": cycle.health.tracker.state,
+        "status": status,
+        "health": agent.health.tracker.state,
         "metrics": cycle.page.body.plain.decode().splitlines(),
         "log": list(logs.RECENT),
     }
     bundle: dict[str, Any] = _without_secrets(msgspec.to_builtins(content, enc_hook=_as_text))
-    hanging = {each.gpu.index for each in cycle.health.tracker.boards if each.status is Status.HUNG}
+    hanging = {each.gpu.index for each in agent.health.tracker.boards if each.status is Status.HUNG}
     bundle["nvml"] = msgspec.to_builtins(await agent.supervisor.transcribe(frozenset(hanging)))
     return bundle
 

@@ -60,7 +60,7 @@ def about_rights(agent: Agent) -> Iterator[Finding]:
     if settings.dcgm_only:
         return
     yield from from_notices(Area.RIGHTS, notices.about_rights(cycle.snapshot.devices))
-    if not cycle.processes.sees_all:
+    if not agent.processes.sees_all:
         text = (
             "not all of the host's processes can be seen, so each sharer's own use and use without "
             "an allocation may be missing"

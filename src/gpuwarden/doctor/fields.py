@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpuwarden.agent.core import Agent
-from gpuwarden.agent.notices import MORE_RIGHTS
 from gpuwarden.agent.settings import Settings
 from gpuwarden.doctor.wording import SEE_LOG, titles
 from gpuwarden.model import catalogue
@@ -14,9 +13,11 @@ from gpuwarden.model.counters_csv import SKIPPED
 from gpuwarden.model.devices import ProfilingState
 from gpuwarden.model.diagnosis import Area, Finding, Level, finding_of
 from gpuwarden.model.field import Role
+from gpuwarden.model.notices import MORE_RIGHTS
 from gpuwarden.model.sample import NO_GPM, NO_PERMISSION, NOT_SUPPORTED
 from gpuwarden.model.selector import Selector
 from gpuwarden.model.snapshot import Device
+from gpuwarden.model.status import NodeStatus
 from gpuwarden.model.units import Drop
 
 
@@ -125,7 +126,7 @@ def _out_of_scope(counter: Counter, device: Device, selector: Selector) -> _Why:
     return _Why(Level.NOTE, "the driver does not measure these under MIG", remedy)
 
 
-def about_profiling(agent: Agent) -> Iterator[Finding]:
+def about_profiling(agent: Agent, status: NodeStatus) -> Iterator[Finding]:
     groups = defaultdict(list)
     for device in agent.cycle.snapshot.devices:
         if state := device.readings.profiling:
@@ -140,13 +141,15 @@ def about_profiling(agent: Agent) -> Iterator[Finding]:
             remedy = f"it is tried again at intervals; {SEE_LOG}. Fractional vGPUs always fail"
             yield finding_of(Level.PROBLEM, Area.PROFILING, text, remedy)
         else:
-            yield finding_of(Level.NOTE, Area.PROFILING, text, _way_to_profile(agent, problem))
+            yield finding_of(
+                Level.NOTE, Area.PROFILING, text, _way_to_profile(agent, status, problem)
+            )
 
 
-def _way_to_profile(agent: Agent, problem: str) -> str:
+def _way_to_profile(agent: Agent, status: NodeStatus, problem: str) -> str:
     if problem != NO_GPM:
         return "use the slices' own values, or a whole GPU's utilisation"
-    if agent.is_oneshot:
+    if not status.from_agent:
         return "a running agent profiles data-centre GPUs through DCGM, where that is installed"
     if agent.settings.dcgm == "off":
         return "for data-centre GPUs, install DCGM and leave out --dcgm off"

@@ -5,66 +5,25 @@ from collections.abc import Iterator
 from gpuwarden.agent import notices
 from gpuwarden.agent.core import Agent
 from gpuwarden.doctor.wording import from_notices
-from gpuwarden.integrations.kubernetes.state import DraDevice
-from gpuwarden.model.diagnosis import Area, Finding, Level, finding_of
-from gpuwarden.model.owners import KUBELET, SLURM
+from gpuwarden.model.diagnosis import Area, Finding, Level
 
 
 def about_sources(agent: Agent) -> Iterator[Finding]:
-    snapshot = agent.cycle.snapshot
+    snapshot, resolvers = agent.snapshot, agent.owners.last.resolvers
     if working := [each.name for each in snapshot.sources if each.up]:
         yield Finding(Level.OK, Area.SOURCES, f"working: {', '.join(working)}")
-    for number, source in enumerate(snapshot.sources):
-        if number or source.up:  # the first is the driver, which has its own finding
+    for source in snapshot.sources:
+        if source is not snapshot.driver or source.up:  # the driver has a finding of its own
             yield from from_notices(Area.SOURCES, notices.about_source(source))
-    yield from from_notices(Area.SOURCES, notices.about_slurm(snapshot.slurm))
-    yield from _about_the_api_server(agent)
-    yield from _about_the_unused(agent, {each.name for each in snapshot.sources})
-
-
-def _about_the_api_server(agent: Agent) -> Iterator[Finding]:
-    evidence = agent.sources.said().kubernetes
-    claims = evidence.listing.since if evidence and evidence.listing else ()
-    if problem := agent.sources.kubernetes.claim_status_problem:
-        text = f"the status of ResourceClaims is not used: {problem}"
-        yield finding_of(Level.NOTE, Area.SOURCES, text, "check the API server")
-    if not (agent.settings.kubernetes.has_api or agent.settings.demo) and any(
-        isinstance(claim.device, DraDevice) for claim in claims
-    ):
-        text = "without the API server, DRA devices are matched by their names alone"
-        remedy = "should a claim stay unresolved, give --kubeconfig or a service account"
-        yield Finding(Level.NOTE, Area.SOURCES, text, remedy)
-
-
-def _about_the_unused(agent: Agent, heard: set[str]) -> Iterator[Finding]:
-    settings, said = agent.settings, agent.sources.said()
-    # Most nodes have one scheduler, and the lack of the other is no news.
-    level = Level.OK if any(said) else Level.NOTE
-
-    def unused(text: str, remedy: str) -> Finding:
-        return Finding(level, Area.SOURCES, text, remedy if level is Level.NOTE else "")
-
-    is_simulated = settings.simulation is not None and not settings.demo
-    off = "a simulated machine does that only when asked" if is_simulated else "that is turned off"
-    if said.kubernetes and KUBELET not in heard:
-        text = "the kubelet has not answered yet"
-        yield Finding(Level.NOTE, Area.SOURCES, text, "ask again in 5 s")
-    elif settings.kubernetes.socket is None:
-        remedy = "give --kubelet-socket PATH" if is_simulated else "omit --kubelet-socket off"
-        yield unused(f"pods are not named: {off}", remedy)
-    elif not said.kubernetes:
-        yield unused(
-            f"pods are not named: there is no {settings.kubernetes.socket}",
-            "under Kubernetes, mount that socket's folder or give --kubelet-socket",
-        )
-    if settings.slurm is None:
-        yield unused(f"Slurm's jobs are not named: {off}", "give --slurm auto")
-    elif SLURM not in heard:
-        yield unused(
-            "Slurm's jobs are not named: neither slurmd nor a job's cgroup was found",
-            "under Slurm, run on the host or give --host-root",
-        )
-    if not settings.kernel_log:
+    for resolver in resolvers:
+        yield from from_notices(Area.SOURCES, resolver.notices())
+    for unused in filter(None, (each.unused() for each in agent.owners.sources)):
+        # Most nodes have one scheduler, so the lack of the others needs no remedy.
+        if resolvers:
+            yield Finding(Level.OK, Area.SOURCES, unused.cause)
+        else:
+            yield Finding(Level.NOTE, Area.SOURCES, unused.cause, unused.remedy)
+    if not agent.settings.kernel_log:
         text = "the kernel log is not read, so XIDs are missed while no worker listens"
         remedy = "give --kernel-log, or the chart's kernelLog.enabled"
         yield Finding(Level.NOTE, Area.SOURCES, text, remedy)

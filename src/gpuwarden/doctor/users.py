@@ -9,6 +9,7 @@ from gpuwarden.base.threads import in_thread
 from gpuwarden.host.driver_users import NamedProcess, list_processes
 from gpuwarden.host.rights import may_inspect_others
 from gpuwarden.model.diagnosis import Area, Finding, Level
+from gpuwarden.model.status import NodeStatus
 from gpuwarden.repair.clients import sort_users
 from gpuwarden.repair.programs import list_hooks
 
@@ -16,7 +17,7 @@ _TIMEOUT = 10.0
 _MAX_PIDS = 10
 
 
-async def about_users(agent: Agent) -> list[Finding]:
+async def about_users(agent: Agent, status: NodeStatus) -> list[Finding]:
     settings = agent.settings
     work = partial(list_processes, settings.host_root, settings.simulation)
     try:
@@ -41,10 +42,10 @@ async def about_users(agent: Agent) -> list[Finding]:
         name = "" if each.pid in computing else in_the_way.get(each.pid, "")
         groups[_described(each, indexes), "" if name in hooks else name].append(each.pid)
     findings = [_finding(text, client, pids) for (text, client), pids in groups.items()]
-    if (pid := agent.supervisor.worker_pid) and not agent.is_oneshot:
+    if (pid := agent.supervisor.worker_pid) and status.from_agent:
         text = f"the agent's own worker (PID {pid}) has it open, and lets go for 'gpuwarden reset'"
         findings.insert(0, Finding(Level.OK, Area.USERS, text))
-    if not (agent.cycle.processes.sees_all and may_inspect_others()):
+    if not (agent.processes.sees_all and may_inspect_others()):
         text = "processes of other users or containers may have the driver open unseen"
         remedy = "run as root with CAP_SYS_PTRACE, and in a pod with hostPID"
         return [*findings, Finding(Level.NOTE, Area.USERS, text, remedy)]

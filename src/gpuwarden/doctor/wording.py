@@ -4,8 +4,8 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
-from gpuwarden.agent.notices import Notice
 from gpuwarden.model.diagnosis import Area, Finding, Level, finding_of
+from gpuwarden.model.notices import Notice
 from gpuwarden.model.snapshot import Device
 
 SEE_LOG = "see the agent's log and the kernel's"

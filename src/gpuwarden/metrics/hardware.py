@@ -9,7 +9,7 @@ from gpuwarden.model import catalogue
 from gpuwarden.model.counters import Counter
 from gpuwarden.model.families import Family, Series
 from gpuwarden.model.field import Kind, Role
-from gpuwarden.model.owners import Labels, Owner, is_allocation
+from gpuwarden.model.owners import Labels, Owner
 from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus
 from gpuwarden.model.xids import XidRule, rule_for
 
@@ -100,12 +100,12 @@ class DeviceLabeller:
 
 def pods_of(device: Device) -> list[Owner]:
     """List the containers of pods that hold the device."""
-    return [each for each in device.owners if is_allocation(each) and "pod" in dict(each.labels)]
+    return [each for each in device.owners if each.is_allocation and "pod" in dict(each.labels)]
 
 
 def with_jobs(device: Device, pods: Sequence[Labels]) -> list[Labels]:
     """Pair each pod's labels with the label hpc_job of each job that holds the device."""
-    holders = (dict(each.labels) for each in device.owners if is_allocation(each))
+    holders = (dict(each.labels) for each in device.owners if each.is_allocation)
     jobs: list[Labels] = [(("hpc_job", each["job_id"]),) for each in holders if "job_id" in each]
     return [pod + job for pod in pods or [()] for job in jobs or [()]]
 

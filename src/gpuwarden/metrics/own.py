@@ -7,7 +7,7 @@ from gpuwarden.model import catalogue
 from gpuwarden.model.families import Series
 from gpuwarden.model.field import Kind
 from gpuwarden.model.health import XidCount
-from gpuwarden.model.owners import Owner, Unresolved
+from gpuwarden.model.owners import Owner
 from gpuwarden.model.repairs import RepairProgress, Result
 from gpuwarden.model.snapshot import Device, SourceStatus, WorkerCounts
 
@@ -154,10 +154,10 @@ OWNER_METRICS: tuple[Metric[Owner], ...] = (
            lambda owner: owner.utilisation),
 )
 
-UNRESOLVED_METRICS: tuple[Metric[dict[Unresolved, int]], ...] = (
+UNRESOLVED_METRICS: tuple[Metric[dict[str, int]], ...] = (
     Metric("gpuwarden_unresolved_claims",
            "Allocations that the agent cannot match to a device now. Their owners are not shown.",
-           lambda counts: [((("reason", why.value),), count) for why, count in counts.items()],
+           lambda counts: [((("reason", why),), count) for why, count in counts.items()],
            ("reason",)),
 )
 

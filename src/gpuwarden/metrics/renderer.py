@@ -7,7 +7,7 @@ from gpuwarden.metrics import own
 from gpuwarden.metrics.hardware import HardwareSeries
 from gpuwarden.model.counters import Counter
 from gpuwarden.model.families import Family, Series
-from gpuwarden.model.owners import REASONS, Labels
+from gpuwarden.model.owners import Labels
 from gpuwarden.model.snapshot import Device, Snapshot
 
 _Subject = TypeVar("_Subject")
@@ -39,7 +39,7 @@ class Renderer(NamedTuple):
         ]
         unresolved = [
             (
-                {why: [*found.values()].count(why) for why in REASONS[name]},
+                found,
                 (("source", name), *node),
             )
             for name, found in snapshot.unresolved.items()

@@ -4,10 +4,11 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+# The values of the label `source` that the reports ask Prometheus about.
 KUBELET = "kubelet"
 SLURM = "slurm"
 JOB_FILES = "job_files"
-# These two are no allocations: what a job says of itself, and what is seen in use.
+# These two show who uses a device, not who was given it.
 SLURM_ENVIRON = "slurm_environ"
 PROCESS = "process"
 
@@ -28,7 +29,7 @@ class Origin(Struct, frozen=True):
 
 
 class Owner(Struct, frozen=True, gc=False):
-    """The numbers are there only where several owners from one source share the device."""
+    """A pod, job or process on a device. It has figures only if it shares with others."""
 
     source: str
     labels: Labels
@@ -38,46 +39,28 @@ class Owner(Struct, frozen=True, gc=False):
     # Of a container: the numbers of its replicas, and its pod's labels under their own keys.
     replicas: tuple[str, ...] = ()
     pod_labels: Labels = ()
+    # False for one that is only seen, or says itself, to use the device.
+    is_allocation: bool = True
 
     @property
     def title(self) -> str:
         labels = dict(self.labels)
-        name = "other processes" if labels else "processes of the host"
         if "job_id" in labels:
             name = f"job {labels['job_id']}" + (f" of {labels['user']}" if "user" in labels else "")
         elif "pod" in labels:
             name = f"pod {labels['namespace']}/{labels['pod']}"
-        return name if is_allocation(self) else f"{name} (not allocated)"
-
-
-def is_allocation(owner: Owner) -> bool:
-    return owner.source in (KUBELET, SLURM, JOB_FILES)
+        elif self.is_allocation:
+            name = " ".join((self.source, *labels.values()))
+        else:
+            name = "other processes" if labels else "processes of the host"
+        return name if self.is_allocation else f"{name} (not allocated)"
 
 
 class Unresolved(StrEnum):
-    """Why a claim has no device."""
+    """Why an allocation has no owner series. A source may add reasons of its own."""
 
     NOT_FOUND = "not_found"
     NO_PLACEMENT = "no_placement"
     CONFLICT = "conflict"
     UNKNOWN_NAME = "unknown_name"
     UNCONFIRMED = "unconfirmed"
-    SLOW_KUBELET = "slow_kubelet"
-    NO_MAP = "no_map"
-    UNKNOWN_JOB = "unknown_job"
-
-
-_OF_ANY_SOURCE = (Unresolved.NOT_FOUND, Unresolved.UNCONFIRMED)
-REASONS = {
-    KUBELET: (
-        *_OF_ANY_SOURCE,
-        *(Unresolved.NO_PLACEMENT, Unresolved.CONFLICT),
-        *(Unresolved.UNKNOWN_NAME, Unresolved.SLOW_KUBELET),
-    ),
-    SLURM: (
-        *_OF_ANY_SOURCE,
-        *(Unresolved.CONFLICT, Unresolved.UNKNOWN_NAME),
-        *(Unresolved.NO_MAP, Unresolved.UNKNOWN_JOB),
-    ),
-    JOB_FILES: (*_OF_ANY_SOURCE, Unresolved.UNKNOWN_NAME),
-}

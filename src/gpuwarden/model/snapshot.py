@@ -1,15 +1,14 @@
-"""The node at one moment: everything that a page is rendered from."""
+"""The node at one moment: everything that the metrics are made from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuwarden.integrations.kubernetes.state import DraDevice
 from gpuwarden.model.devices import Gpu, Slice
 from gpuwarden.model.families import Family
 from gpuwarden.model.health import Issue, XidCount
-from gpuwarden.model.owners import Owner, Unresolved
+from gpuwarden.model.owners import Owner
 from gpuwarden.model.repairs import RepairProgress
 from gpuwarden.model.sample import Outage, Readings, Sample
 from gpuwarden.model.units import NVML_DROPS, Drop
@@ -19,13 +18,22 @@ DeviceKey = tuple[str, int | None]
 
 
 class Device(Struct, frozen=True, gc=False):
-    """A watched GPU or slice. `board` holds its GPU's readings, for the label fields."""
+    """A watched GPU or slice. Each stage of a cycle returns a copy with more fields filled in.
+
+    1. `GpuTable.devices` sets the hardware: `gpu` to `read_at`, `problem` and `partitioned`.
+    2. `HealthTracker.with_health` sets `healthy` to `fenced`, and adds the last XID to `readings`.
+    3. `DcgmSource.profile` adds to `readings` and `busy_seconds`, on GPUs without GPM.
+    4. `OwnerService.resolve` sets `owners` to `node_name`, and `doubted_by`.
+
+    Until its stage has run, a field has its default, which means unknown.
+    """
 
     gpu: Gpu
     slice: Slice | None
     up: bool
     share: float | None
     readings: Readings
+    # Its GPU's readings, for the label fields.
     board: Readings
     busy_seconds: float | None
     # A slice, or a GPU that is known to be unpartitioned.
@@ -47,7 +55,7 @@ class Device(Struct, frozen=True, gc=False):
     # On the slices of a GPU that is not watched itself.
     xids_of_gpu: tuple[XidCount, ...] = ()
     fenced: bool = False
-    # The sources that cannot tell whether it is handed out.
+    # The sources that cannot tell whether it is allocated.
     doubted_by: tuple[str, ...] = ()
     # Why its GPU is down, and whether that is partitioned.
     problem: str = ""
@@ -64,17 +72,19 @@ class Device(Struct, frozen=True, gc=False):
 
 
 def distinct_issues(devices: Sequence[Device]) -> Iterator[tuple[Device, Issue]]:
-    """A GPU's issue comes once, instead of again with each slice."""
-    told: set[tuple[object, str]] = set()
+    """List the health issues, each of a GPU once instead of again with each slice."""
+    seen: set[tuple[object, str]] = set()
     for device in devices:
         for issue in device.issues:
-            bearer = device.key[0] if issue.inherited or not device.slice else device.key
-            if (bearer, issue.reason) not in told:
-                told.add((bearer, issue.reason))
+            subject = device.key[0] if issue.inherited or not device.slice else device.key
+            if (subject, issue.reason) not in seen:
+                seen.add((subject, issue.reason))
                 yield device, issue
 
 
 class WorkerCounts(Struct, frozen=True):
+    """What has gone wrong with a source's workers since the start."""
+
     dropped: dict[Drop, int]
     restarts: int
     abandoned: int
@@ -83,18 +93,20 @@ class WorkerCounts(Struct, frozen=True):
 
 
 class SourceStatus(Struct, frozen=True):
+    """Whether a source is up, and if not, the cause and the remedy."""
+
     name: str
     up: bool
     problem: str
     last_success: float | None
     worker: WorkerCounts | None = None
-    # An optional source that we were not given the right to. It has no series.
+    # An optional source that the agent was not given the right to. It has no series.
     declined: bool = False
     version: str = ""
 
 
 def next_status(last: SourceStatus | None, name: str, problem: str, wall: float) -> SourceStatus:
-    """After an attempt at that time, which has succeeded unless there is a problem."""
+    """Return the status after an attempt at `wall`, which succeeded unless there is a problem."""
     earlier = last.last_success if last else None
     return SourceStatus(name, not problem, problem, earlier if problem else round(wall, 3))
 
@@ -107,25 +119,36 @@ def status_after(
     return replace(next_status(last, name, "", wall), version=message.version)
 
 
-class SlurmFindings(Struct, frozen=True):
-    # For each job that was seen on a device which the map does not give it, that device's title.
-    contradicted: dict[str, str]
-    map_problems: tuple[str, ...]
-    # Whether a device may be held by a job that does not show on this node.
-    may_miss_jobs: bool
-
-
-# By what the claim calls its device.
-Claims = dict[str | DraDevice, Unresolved]
+def with_failures(
+    statuses: Iterable[SourceStatus], failures: Mapping[str, str]
+) -> tuple[SourceStatus, ...]:
+    """Mark the failed sources as down, and add those that have no status."""
+    found = {each.name: each for each in statuses}
+    for name, problem in failures.items():
+        last = found.get(name) or SourceStatus(name, False, problem, None)
+        found[name] = replace(last, up=False, problem=problem, declined=False)
+    return tuple(found.values())
 
 
 class Snapshot(Struct, frozen=True):
+    """The result of one cycle."""
+
     node_name: str
     devices: tuple[Device, ...] = ()
+    # NVML, or DCGM where that is the only source. None until the worker has reported.
+    driver: SourceStatus | None = None
+    # All of them, the driver too.
     sources: tuple[SourceStatus, ...] = ()
-    # For each source whose claims are known.
-    unresolved: dict[str, Claims] = {}
-    slurm: SlurmFindings | None = None
+    # For each source whose allocations are known, the number of unresolved ones by reason.
+    unresolved: dict[str, dict[str, int]] = {}
     repairs: RepairProgress | None = None
     # The metrics that only one integration has.
     families: tuple[Family, ...] = ()
+
+    def unresolved_count(self, source: str) -> int:
+        return sum(self.unresolved.get(source, {}).values())
+
+    def doubt_of(self, source: str) -> str:
+        """Say that the source cannot tell who holds a device, and why."""
+        problem = next((each.problem for each in self.sources if each.name == source), "")
+        return f"{source} cannot tell who holds it: {problem or 'see the log'}"

@@ -1,1 +1,1 @@
-"""Who holds each device, decided by pure functions from one cycle's evidence."""
+"""Who holds each device. It merges what any sources report, and names none of them."""

@@ -1,17 +1,19 @@
-"""What ownership keeps from cycle to cycle: allocated time, and the baselines already dropped."""
+"""Counts how long each device has been allocated, and restarts profiling for a new owner."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from msgspec.structs import replace
 
 from gpuwarden.model.snapshot import Device, DeviceKey
-from gpuwarden.owners.merge import Attribution
+from gpuwarden.owners.resolver import Resolver
 
-# Pages are further apart than this only when the agent stood still.
+# Cycles are further apart than this only when the agent stood still.
 _LONGEST_STEP = 10.0
 
 
 class Allocations:
+    """What is kept about allocations from one cycle to the next."""
+
     def __init__(self, drop_baseline: Callable[[str, int | None], None]) -> None:
         self._drop_baseline = drop_baseline
         self._dropped_for: dict[DeviceKey, float] = {}
@@ -20,20 +22,27 @@ class Allocations:
         self._counted_until = 0.0
 
     def advance(
-        self, attribution: Attribution, now: float, partly_read: Collection[str]
+        self,
+        devices: Sequence[Device],
+        resolvers: Sequence[Resolver],
+        now: float,
+        partly_read: Collection[str],
     ) -> tuple[Device, ...]:
-        """The devices, with their allocated seconds where their allocation is known.
+        """Return the devices with their allocated seconds, where their allocation is known.
 
         A slice that is missing from a `partly_read` GPU may still exist, and keeps its seconds.
         """
-        for key, since in attribution.newly_claimed.items():
+        newest: dict[DeviceKey, float] = {}
+        for key, since in (item for each in resolvers for item in each.newly_allocated.items()):
+            newest[key] = max(since, newest.get(key, since))
+        for key, since in newest.items():
             if self._dropped_for.get(key) != since:
                 self._drop_baseline(*key)
-        self._dropped_for = attribution.newly_claimed
+        self._dropped_for = newest
 
         step, self._counted_until = now - self._counted_until, now
         present: dict[tuple[DeviceKey, object], Device] = {
-            (each.key, each.slice and each.slice.identity): each for each in attribution.devices
+            (each.key, each.slice and each.slice.identity): each for each in devices
         }
         counted = self._allocated if step <= _LONGEST_STEP else set()
         unseen = {key: kept for key, kept in self._seconds.items() if key[0][0] in partly_read}

@@ -12,9 +12,10 @@ from gpuwarden.model.snapshot import Device
 
 
 class Unmatched(NamedTuple):
-    """No `reason` means that the claim is none of our business. It may be on any suspect."""
+    """An allocation that matches no device for certain. It may be on any of the `candidates`."""
 
-    reason: Unresolved | None
+    # None for a device that is not watched.
+    reason: str | None
     candidates: Sequence[Device] = ()
 
 
@@ -22,6 +23,8 @@ IGNORED = Unmatched(None)
 
 
 class Inventory:
+    """The devices of one cycle, by the names that schedulers use for them."""
+
     def __init__(self, devices: Sequence[Device], gpus: Sequence[Gpu], selector: Selector) -> None:
         """`gpus` includes those that are not watched."""
         self.devices = devices
@@ -39,7 +42,7 @@ class Inventory:
         return self._by_uuid.get(uuid) if uuid else None
 
     def slices_of(self, gpu: Gpu) -> Sequence[Device] | None:
-        """None unless all of them are watched."""
+        """Return the GPU's slices, or None unless all of them are watched."""
         selector = self._selector
         all_seen = selector.all_slices or gpu.uuid in selector.whole_gpus
         return self._slices[gpu.uuid] if all_seen else None
@@ -60,7 +63,7 @@ class Inventory:
         return self._slice_at(gpus[0], address)
 
     def not_found(self, parent: Gpu | None = None) -> Unmatched:
-        """A slice that is not in the inventory may just be one that is not watched."""
+        """Report a missing slice, unless it may just be one that is not watched."""
         all_seen = self._selector.all_slices or (parent and self.slices_of(parent) is not None)
         return Unmatched(Unresolved.NOT_FOUND) if all_seen else IGNORED
 

@@ -17,7 +17,7 @@ class OriginTable:
     """Keeps the origins of each GPU's last report."""
 
     def __init__(self, processes: HostProcesses) -> None:
-        self._processes = processes
+        self.processes = processes
         self._io = SerialIO(_TIMEOUT)
         self._by_gpu: dict[int, Origins] = {}
 
@@ -29,7 +29,7 @@ class OriginTable:
         """Look up a sample's processes at once, while their PIDs still mean the same ones."""
         pids = [pid for report in sample.reports for pid in report.pids]
         try:
-            return await self._io.run(partial(self._processes.origins, pids)) if pids else {}
+            return await self._io.run(partial(self.processes.origins, pids)) if pids else {}
         except OSError:
             return None
 

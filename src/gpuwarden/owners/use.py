@@ -1,9 +1,10 @@
-"""Who really uses a device: the sharers' own parts, and use without an allocation."""
+"""Who really uses a device: each owner's own part, and use without an allocation."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuwarden.model.owners import PROCESS, Labels, Owner
 from gpuwarden.model.sample import Process, Readings
@@ -14,51 +15,52 @@ _OVERFLOW: Labels = (("overflow", "true"),)
 
 
 class Sharer(Struct, frozen=True, gc=False):
-    """None is unknown."""
+    """One of the owners of a device. None means unknown."""
 
     labels: Labels
     share: float | None
     processes: list[Process] | None
 
 
-def sharers(source: str, members: Sequence[Sharer], readings: Readings) -> list[Owner]:
-    """One that is alone has no figures."""
-    if len(members) == 1:
-        return [Owner(source, members[0].labels)]
+def sharers(source: str, owners: Sequence[Sharer], readings: Readings) -> list[Owner]:
+    """Make the owners of a device. Each gets figures of its own only if there are several."""
+    if len(owners) == 1:
+        return [Owner(source, owners[0].labels)]
     return [
         Owner(source, e.labels, e.share, *_totals(e.processes, readings.has_process_utilisation))
-        for e in members
+        for e in owners
     ]
 
 
 def unallocated_use(
-    readings: Readings, tenancies: Sequence[DeviceClaims], sight: ProcessView
+    readings: Readings, claims: Sequence[DeviceClaims], processes: ProcessView
 ) -> list[Owner]:
-    strangers: dict[Labels, list[Process]] = defaultdict(list)
+    """Make owners of the processes that use a device which is not allocated to them."""
+    unallocated: dict[Labels, list[Process]] = defaultdict(list)
     for process in readings.processes or ():
-        known = [each.processes[process.pid] for each in tenancies if process.pid in each.processes]
-        origin = sight.origins.get(process.pid)
+        known = [each.processes[process.pid] for each in claims if process.pid in each.processes]
+        origin = processes.origins.get(process.pid)
         if labels := next(filter(None, known), None):
-            strangers[labels].append(process)
+            unallocated[labels].append(process)
         elif not known and origin and not origin.pod_uid:
-            strangers[()].append(process)
-    if not strangers:
+            unallocated[()].append(process)
+    if not unallocated:
         return []
-    members = [Sharer(labels, None, used) for labels, used in _bounded(strangers).items()]
-    return sharers(PROCESS, members, readings)
+    users = [Sharer(labels, None, used) for labels, used in _bounded(unallocated).items()]
+    return [replace(each, is_allocation=False) for each in sharers(PROCESS, users, readings)]
 
 
-def _bounded(strangers: dict[Labels, list[Process]]) -> dict[Labels, list[Process]]:
-    """Chosen by name, so that the same ones keep their series from cycle to cycle."""
-    surplus = sorted(labels for labels in strangers if labels)[MAX_UNALLOCATED:]
-    kept = {labels: strangers[labels] for labels in sorted(strangers.keys() - surplus)}
+def _bounded(unallocated: dict[Labels, list[Process]]) -> dict[Labels, list[Process]]:
+    """Merge the surplus into one owner. The first by name stay, and so keep their series."""
+    surplus = sorted(labels for labels in unallocated if labels)[MAX_UNALLOCATED:]
+    kept = {labels: unallocated[labels] for labels in sorted(unallocated.keys() - surplus)}
     if surplus:
-        kept[_OVERFLOW] = [process for labels in surplus for process in strangers[labels]]
+        kept[_OVERFLOW] = [process for labels in surplus for process in unallocated[labels]]
     return kept
 
 
 def _totals(used: list[Process] | None, has_utilisation: bool) -> tuple[int | None, float | None]:
-    """A sum with an unknown term is unknown."""
+    """Add up the processes' memory and utilisation. A sum with an unknown term is unknown."""
     if used is None:
         return None, None
     sizes = [each.memory for each in used if each.memory is not None]

@@ -4,7 +4,6 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from gpuwarden.host.driver_users import NamedProcess
-from gpuwarden.model.owners import is_allocation
 from gpuwarden.model.snapshot import Device
 
 # One hook serves the server and its control daemon.
@@ -45,7 +44,7 @@ def sort_users(
 ) -> Users:
     """Sort the users of `devices`. `computing` has the PIDs that NVML lists on them."""
     minors = {device.gpu.minor for device in devices}
-    owners = [dict(e.labels) for device in devices for e in device.owners if is_allocation(e)]
+    owners = [dict(e.labels) for device in devices for e in device.owners if e.is_allocation]
     has_pod = any("pod" in labels for labels in owners)
     jobs = {labels["job_id"] for labels in owners if "job_id" in labels}
     busy_origins = {each.origin for each in processes if each.pid in computing}

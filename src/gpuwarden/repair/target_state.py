@@ -8,7 +8,6 @@ from gpuwarden.base.threads import in_thread
 from gpuwarden.host.driver_users import NamedProcess, list_processes
 from gpuwarden.model import operations as op
 from gpuwarden.model.devices import Gpu
-from gpuwarden.model.owners import is_allocation
 from gpuwarden.model.sample import BLOCKED, HIDDEN
 from gpuwarden.model.setups import Setup
 from gpuwarden.model.snapshot import Device
@@ -116,7 +115,7 @@ def holders(devices: Sequence[Device]) -> list[str]:
     """Describe who holds each allocated device."""
     found = []
     for device in devices:
-        names = ", ".join(dict.fromkeys(e.title for e in device.owners if is_allocation(e)))
+        names = ", ".join(dict.fromkeys(e.title for e in device.owners if e.is_allocation))
         if names or device.allocated:
             found.append(f"{device.title} is held by {names or 'an owner that is not named yet'}")
     return found

@@ -10,7 +10,7 @@ import yaml
 import gpuwarden
 import image
 from chart import CHART, EVERY_FEATURE, NAME, ROOT, helm, one, pod_spec, render, run, variables
-from gpuwarden.agent.options import OPTIONS
+from gpuwarden.agent.options import all_options
 
 ASSETS = ROOT / "src/gpuwarden/assets"
 PAGE = (ROOT / "docs/helm.md").read_text()
@@ -136,13 +136,13 @@ def test_every_option_of_the_agent_has_one_place():
     more = {"devicePlugin": {"enabled": True, "mps": True}, "driver": {"source": "gke"}}
     more |= {"dcgm": {"enabled": True, "engine": "dcgm:5555"}, "webConfig": {"secretName": "web"}}
     given = variables(render(**EVERY_FEATURE | more, counters="x"))
-    known = {option.variable: option for option in OPTIONS}
+    known = {option.variable: option for option in all_options().values()}
     managed = {known[name].name for name in given if name.startswith("GPUWARDEN_")}
     unfit = {"demo", "kubeconfig", "web-systemd-socket", "node-name", "dcgm-only"}
     unfit |= {"device-plugin-dir"}
-    assert sorted([*free, *managed, *unfit]) == sorted(option.name for option in OPTIONS), (
-        "add a new option to settings in values.schema.json"
-    )
+    assert sorted([*free, *managed, *unfit]) == sorted(
+        option.name for option in all_options().values()
+    ), "add a new option to settings in values.schema.json"
 
 
 def test_text_stays_text():

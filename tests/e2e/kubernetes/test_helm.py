@@ -96,7 +96,7 @@ def problems(release):
 
 def doubted_rights(release):
     """Notes too, which a right gets while nothing uses it unasked."""
-    doubts = ("it may not", "its rights could not be checked")
+    doubts = ("the agent has no right to", "the agent's rights could not be checked")
     return [each["text"] for each in findings(release) if each["text"].startswith(doubts)]
 
 
@@ -250,9 +250,11 @@ def test_a_missing_right_is_a_finding_of_the_doctor(release, own_machine):
     *rights, watch = found = problems(release)
     assert "grant list and watch on pods" in watch["remedy"]
     assert {each["text"]: each["remedy"] for each in rights} == {
-        "it may not evict pods for a reset": "grant create on pods/eviction",
-        "it may not cordon the node for a reset": "grant get on nodes and patch on nodes",
-        "it may not write events": "grant create on events in default",
+        "the agent has no right to evict pods for a reset": "grant create on pods/eviction",
+        "the agent has no right to cordon the node for a reset": (
+            "grant get on nodes and patch on nodes"
+        ),
+        "the agent has no right to write events": "grant create on events in default",
     }
 
     bundle = release.execute("gpuwarden", "doctor", "--bundle", "-", check=False).stdout
@@ -294,7 +296,7 @@ def test_with_every_feature_it_hands_out_and_repairs_gpus(cluster, release, own_
     assert doubted_rights(release) == []
     binding = f"namespaces/default/rolebindings/{NAME}.{NAMESPACE}"
     cluster.call("DELETE", f"/apis/rbac.authorization.k8s.io/v1/{binding}")
-    assert wait_for(lambda: doubted_rights(release)) == ["it may not write events"]
+    assert wait_for(lambda: doubted_rights(release)) == ["the agent has no right to write events"]
 
 
 @pytest.mark.parametrize(

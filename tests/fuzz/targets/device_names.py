@@ -2,13 +2,15 @@
 
 import asyncio
 import re
+import time
 
 from google.protobuf.message import DecodeError
 from msgspec.structs import astuple
 
 from fuzz.parser import ARGUMENT, KIB, MIB, Parser, cases, printed, refused, saved, typed
-from gpuwarden.agent.options import OPTIONS
+from gpuwarden.agent.options import all_options
 from gpuwarden.base.errors import InputError
+from gpuwarden.base.tasks import Tasks
 from gpuwarden.integrations.job_files.source import JobFolder
 from gpuwarden.integrations.kubernetes.device_names import (
     parse_dra_name,
@@ -25,7 +27,7 @@ from test_use import UID
 
 _GPU, _MIG = f"GPU-{UID}", f"MIG-{UID}"
 _GPUS = (Gpu(0, _GPU, "00000000:1A:00.0"), Gpu(1))
-_parse_gres_map = next(each.parse for each in OPTIONS if each.name == "gres-map")
+_parse_gres_map = all_options()["gres-map"].parse
 _LOOP = asyncio.new_event_loop()
 
 
@@ -77,10 +79,10 @@ def gpu_name(data: bytes) -> bool:
 
 
 def job_file(data: bytes) -> bool:
-    folder = JobFolder(saved("jobs/0", data).parent, lambda: None)
-    _LOOP.run_until_complete(folder.refresh())
+    folder = JobFolder(saved("jobs/0", data).parent, Tasks(), lambda: None, time.monotonic)
+    _LOOP.run_until_complete(folder.read())
     ids = {job.job_id for job in folder.files.since}
-    if problem := folder.status().problem:
+    if problem := folder.statuses()[0].problem:
         assert ids == {""}
         return refused(problem)
     lines = (typed(line).removeprefix("\ufeff") for line in data.splitlines() if len(line) <= 256)

@@ -5,14 +5,17 @@ import re
 from pathlib import Path
 
 from fuzz.parser import ARGUMENT, Parser, refused, typed
-from gpuwarden.agent.options import OPTIONS, parse_duration
+from gpuwarden.agent.options import all_options
+from gpuwarden.base.durations import parse_duration
 from gpuwarden.base.errors import InputError
 from gpuwarden.dcgm_exporter.flags import FLAGS, parse_flags
 from gpuwarden.model.xids import parse_overrides
 
 # The options that look at a path are left out, since the path would be one of this machine.
-_LOOKING = ("_file", "_folder")
-_PARSES = {each.parse: each for each in OPTIONS if each.parse.__name__ not in _LOOKING}
+_LOOKING = ("existing_file", "existing_folder")
+_PARSES = {
+    each.parse: each for each in all_options().values() if each.parse.__name__ not in _LOOKING
+}
 
 
 def duration(data: bytes) -> bool:

@@ -28,7 +28,6 @@ class RepairMonitor:
         progress: RepairProgress,
         selector: Selector,
         supervisor: Supervisor,
-        dcgm: DcgmSource | None,
         snapshot: Callable[[], Snapshot],
         next_cycle: Callable[[], Awaitable[None]],
     ) -> None:
@@ -36,13 +35,18 @@ class RepairMonitor:
         self._progress = progress
         self._selector = selector
         self._supervisor = supervisor
-        self._dcgm = dcgm
-        self._supervisors = [supervisor, dcgm.supervisor] if dcgm else [supervisor]
+        self._dcgm: DcgmSource | None = None
+        self._supervisors = [supervisor]
         self._snapshot = snapshot
         self._next_cycle = next_cycle
         self._fenced: set[str] = set()
         # By how much the wall clock had been set when the reset's time was taken.
         self._clock_steps_at_reset = 0.0
+
+    def add_dcgm(self, dcgm: DcgmSource) -> None:
+        """Release DCGM's worker too for a reset."""
+        self._dcgm = dcgm
+        self._supervisors.append(dcgm.supervisor)
 
     @property
     def is_stuck(self) -> bool:

@@ -1,53 +1,69 @@
-"""The claims in the job-mapping folder."""
+"""Matches the job files to the devices."""
 
 import math
 from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from typing import ClassVar
 
 from gpuwarden.integrations.job_files.state import FiledJob, JobFiles
-from gpuwarden.model.owners import JOB_FILES, Unresolved
+from gpuwarden.model.owners import JOB_FILES, SLURM, Unresolved
 from gpuwarden.model.snapshot import Device, DeviceKey
+from gpuwarden.owners.explain import explain_address
 from gpuwarden.owners.inventory import Inventory, Unmatched
-from gpuwarden.owners.resolver import AllocationState, DeviceClaims, Resolver
+from gpuwarden.owners.resolver import COMMON_REASONS, AllocationState, DeviceClaims, Resolver
 from gpuwarden.owners.use import Sharer, sharers
 
 
 class JobFileResolver(Resolver):
+    """The jobs of one reading of the folder."""
+
     source = JOB_FILES
+    reasons: ClassVar = {
+        **COMMON_REASONS,
+        Unresolved.UNKNOWN_NAME: "no line of it is usable; write up to 256 printable bytes on each",
+    }
+    # A prolog may still be writing job files for the jobs that Slurm itself names.
+    yields_to = (SLURM,)
 
     def __init__(self, inventory: Inventory, files: JobFiles) -> None:
         super().__init__(inventory, is_known=files.whole or bool(files.since))
         self._whole = files.whole
-        self._claimed: set[DeviceKey] = set()
+        self._allocated: set[DeviceKey] = set()
         self._proven: dict[DeviceKey, dict[str, float]] = defaultdict(dict)
-        self.filed: dict[str, FiledJob] = {}
+        self._filed: dict[Hashable, FiledJob] = {}
         for job, since in files.since.items():
             named = f"the job file {job.file}"
-            self.filed[named] = job
+            self._filed[named] = job
             found = inventory.find(job.address)
             if isinstance(found, Device) and not job.job_id:
                 found = Unmatched(Unresolved.UNKNOWN_NAME, [found])
             if isinstance(found, Unmatched):
-                self._note_miss(named, found, since)
+                self.reject(named, found, since)
                 continue
-            self._claimed.add(found.key)
-            if self._note_claim(named, found, since):
+            self._allocated.add(found.key)
+            if self.accept(named, found, since):
                 self._proven[found.key][job.job_id] = since
 
-    def tenancy(self, device: Device) -> DeviceClaims:
+    def claims(self, device: Device) -> DeviceClaims:
         jobs = self._proven[device.key]
-        members = [Sharer((("job_id", job),), 1 / len(jobs), None) for job in sorted(jobs)]
-        vote = (
+        owners = [Sharer((("job_id", job),), 1 / len(jobs), None) for job in sorted(jobs)]
+        state = (
             AllocationState.FREE
-            if self._whole and not self._is_in_doubt(device)
+            if self._whole and not self.is_in_doubt(device)
             else AllocationState.UNKNOWN
         )
         pids = [process.pid for process in device.readings.processes or ()]
-        if device.key in self._claimed:
-            vote = AllocationState.HELD
+        if device.key in self._allocated:
+            state = AllocationState.HELD
         return DeviceClaims(
-            sharers(JOB_FILES, members, device.readings),
-            vote,
+            sharers(JOB_FILES, owners, device.readings),
+            state,
             max(jobs.values(), default=-math.inf),
             # Nothing tells such a job's processes from the host's.
-            dict.fromkeys(pids if vote is AllocationState.HELD else ()),
+            dict.fromkeys(pids if state is AllocationState.HELD else ()),
         )
+
+    def explain(self, allocation: Hashable) -> Iterator[str]:
+        job = self._filed[allocation]
+        yield f"{allocation} " + (f"names job {job.job_id}" if job.job_id else "has no usable line")
+        yield from explain_address("its name", job.address, self.inventory)

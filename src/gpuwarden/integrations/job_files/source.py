@@ -6,22 +6,27 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import NoReturn
 
 from gpuwarden.base.polling import Poller
+from gpuwarden.base.tasks import Tasks
 from gpuwarden.base.threads import in_thread
+from gpuwarden.integrations.job_files.resolver import JobFileResolver
 from gpuwarden.integrations.job_files.state import FiledJob, JobFiles
 from gpuwarden.model.addresses import parse_device_name
 from gpuwarden.model.owners import JOB_FILES
 from gpuwarden.model.snapshot import SourceStatus, next_status
+from gpuwarden.owners.inventory import Inventory
+from gpuwarden.owners.resolver import ProcessView, Resolver
+from gpuwarden.owners.source import LOCAL_TIMEOUT, OwnerSource
 
 PERIOD = 1.0
 MAX_BYTES = 65_536
 MAX_JOBS = 64
-LONGEST_ID = 256
+MAX_ID_LENGTH = 256
 MAX_FILES = 4096
 _TIMEOUT = 5.0
 
@@ -30,33 +35,45 @@ class _TooMuchError(Exception):
     pass
 
 
-class JobFolder:
-    """Calls `changed` when the jobs or its own state differ from before."""
+class JobFolder(OwnerSource):
+    """Reads the folder each second, and calls `changed` when its jobs or status change."""
+
+    name = JOB_FILES
 
     def __init__(
-        self, path: Path, changed: Callable[[], None], clock: Callable[[], float] = time.monotonic
+        self, path: Path, tasks: Tasks, changed: Callable[[], None], clock: Callable[[], float]
     ) -> None:
         self.files = JobFiles()
         self._poller = Poller()
         self._status: SourceStatus | None = None
         self._path = path
+        self._tasks = tasks
         self._changed = changed
         self._clock = clock
 
-    def status(self) -> SourceStatus | None:
-        return self._status
+    def start(self) -> None:
+        self._tasks.supervise(self.name, partial(self._poller.run, self.read), self.withdraw)
 
-    async def run(self) -> NoReturn:
-        await self._poller.run(self.refresh)
+    def statuses(self) -> Sequence[SourceStatus]:
+        return [self._status] if self._status else []
 
     async def confirm(self, moment: float, timeout: float) -> None:
-        await self._poller.confirm(moment, timeout)
+        await self._poller.confirm(moment, min(timeout, LOCAL_TIMEOUT))
+
+    async def refresh(self, timeout: float) -> None:
+        await self._poller.confirm(time.monotonic(), timeout)
+
+    def resolve(
+        self, inventory: Inventory, processes: ProcessView, earlier: Sequence[Resolver]
+    ) -> Resolver:
+        return JobFileResolver(inventory, self.files)
 
     def withdraw(self, problem: str) -> None:
         """Make every device's allocation unknown."""
         self._take([], problem)
 
-    async def refresh(self) -> float:
+    async def read(self) -> float:
+        """Read the folder, and return how long to pause."""
         stuck = f"reading {self._path} hangs; keep it on a local disk"
         alarm = asyncio.get_running_loop().call_later(_TIMEOUT, self.withdraw, stuck)
         try:
@@ -74,7 +91,7 @@ class JobFolder:
             self._changed()
 
     def _read(self) -> tuple[list[FiledJob], str, bool]:
-        """Also whether every device that has a file is among the jobs."""
+        """Return the jobs, any problem, and whether every file could be read."""
         try:
             with os.scandir(self._path) as entries:
                 paths = sorted(Path(each.path) for each in islice(entries, MAX_FILES + 1))
@@ -115,7 +132,7 @@ def _job_ids(path: Path) -> list[str]:
     texts = (
         line.decode("utf-8-sig", errors="surrogateescape").strip()
         for line in data.splitlines()
-        if len(line) <= LONGEST_ID
+        if len(line) <= MAX_ID_LENGTH
     )
     usable = list(dict.fromkeys(text for text in texts if text and text.isprintable()))
     if len(usable) > MAX_JOBS:

@@ -1,1 +1,180 @@
-"""Speaks to the kubelet and the API server."""
+"""Kubernetes: names the pods that hold devices, reports health, and can be the device plugin."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from msgspec.structs import replace
+
+from gpuwarden.base.errors import InputError
+from gpuwarden.base.patterns import Pattern
+from gpuwarden.integrations import Context, Environment, Integration, Parts, Validation
+from gpuwarden.integrations.kubernetes import settings as defaults
+from gpuwarden.integrations.kubernetes.options import OPTIONS
+from gpuwarden.integrations.kubernetes.plugin.settings import (
+    MAX_MPS_CLIENTS,
+    PluginSettings,
+    Sharing,
+)
+from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
+
+if TYPE_CHECKING:
+    from gpuwarden.model.output import Output
+
+# The options that need the API server, and what an error calls them.
+_NEED_API = {
+    "pod_metadata": "pod metadata",
+    "pod_labels": "pod metadata",
+    "node_events": "--node-events",
+    "node_condition": "--node-condition",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class KubernetesIntegration(Integration):
+    """Each part, and its libraries, is loaded only if it is turned on."""
+
+    options = OPTIONS
+    default_socket = defaults.DEFAULT_SOCKET
+
+    settings: KubernetesSettings
+    plugin: PluginSettings | None
+    node_events: bool
+    node_condition: bool
+    auto_reset: bool
+    auto_reset_evict: bool
+
+    @classmethod
+    def configure(cls, values: Mapping[str, Any], environment: Environment) -> Self:
+        if values["dcgm_only"] and values["device_plugin"]:
+            raise InputError("--dcgm-only excludes --device-plugin; choose one")
+        return cls(
+            _settings(values, environment),
+            _plugin_settings(values, environment) if values["device_plugin"] else None,
+            values["node_events"],
+            values["node_condition"],
+            values["auto_reset"],
+            values["auto_reset_evict"],
+        )
+
+    def build(self, context: Context) -> Parts:
+        from gpuwarden.integrations.kubernetes.dra_driver import DraDriver
+        from gpuwarden.integrations.kubernetes.eviction import PodEvictor
+        from gpuwarden.integrations.kubernetes.fence import Cordon
+        from gpuwarden.integrations.kubernetes.rights import about_rights, needed_rights
+        from gpuwarden.integrations.kubernetes.source import KubernetesSource
+
+        settings, has_plugin = self.settings, self.plugin is not None
+        source = KubernetesSource(settings, context.tasks, context.changed, context.clock)
+        rights = needed_rights(
+            evicts=self.auto_reset_evict,
+            cordons=None if has_plugin else self.auto_reset,
+            writes_events=self.node_events,
+        )
+        # Also without a kubelet: a cordon in the journal must be lifted, and a DRA driver noticed.
+        return Parts(
+            owner_sources=[source],
+            fences=[Cordon(settings, source.state, has_own_plugin=has_plugin)],
+            evictors=[PodEvictor(settings)],
+            mig_guards=[DraDriver(settings, source.state).guard_mig],
+            findings=[source.findings, partial(about_rights, settings, source.state, rights)],
+        )
+
+    def outputs(self, context: Context) -> Sequence[Output]:
+        outputs = list(self.oneshot_outputs(context))
+        if self.node_condition:
+            from gpuwarden.integrations.kubernetes.node_reports import NodeCondition
+
+            outputs.append(NodeCondition(self.settings, context.tasks, context.changed))
+        if self.plugin:
+            from gpuwarden.integrations.kubernetes.plugin.plugin import DevicePlugin
+
+            outputs.append(DevicePlugin(self.plugin, context.tasks, context.changed))
+        return outputs
+
+    def oneshot_outputs(self, context: Context) -> Sequence[Output]:
+        if not self.node_events:
+            return ()
+        from gpuwarden.integrations.kubernetes.node_reports import NodeEvents
+
+        return [NodeEvents(self.settings, context.tasks, context.changed)]
+
+    def validate(self, result: Validation) -> None:
+        from gpuwarden.base.yaml_files import read_yaml
+
+        if kubeconfig := self.settings.kubeconfig:
+            result.checked.append("syntax of the kubeconfig")
+            try:
+                read_yaml(kubeconfig.expanduser())
+            except InputError as error:  # the agent would start without it
+                result.warnings.append(str(error))
+
+    def with_demo_kubelet(self, socket: Path) -> Self:
+        """Take the pods from the demo's kubelet. They are invented, so no cluster is asked."""
+        settings = replace(self.settings, socket=socket, has_api=False, watch_pods=False)
+        return dataclasses.replace(self, settings=settings)
+
+    def with_pod_labels(self, patterns: tuple[Pattern, ...]) -> Self:
+        """Watch the pods, and put the labels that match on the owners."""
+        settings = replace(self.settings, watch_pods=True, pod_labels=patterns)
+        return dataclasses.replace(self, settings=settings)
+
+    async def read_config_map(self, namespace: str, name: str, key: str) -> str:
+        """Read one key of a ConfigMap. Raises InputError."""
+        from gpuwarden.integrations.kubernetes.config_maps import read_key
+
+        return await read_key(self.settings.kubeconfig, namespace, name, key)
+
+
+def _settings(values: Mapping[str, Any], environment: Environment) -> KubernetesSettings:
+    variables, path, kubeconfig = (
+        environment.variables,
+        values["kubelet_socket"],
+        values["kubeconfig"],
+    )
+    needs_api = next((what for key, what in _NEED_API.items() if values[key]), None)
+    is_asked_for = path or kubeconfig or needs_api or values["device_plugin"] or values["demo"]
+    is_off_by_default = environment.is_simulated and not is_asked_for
+    in_pod = "KUBERNETES_SERVICE_HOST" in variables and os.access(
+        defaults.SERVICE_ACCOUNT_TOKEN, os.R_OK
+    )
+    # A developer's $KUBECONFIG must not get a real node cordoned for a simulated GPU.
+    may_inherit = needs_api or not environment.is_simulated
+    if may_inherit and not kubeconfig and not in_pod and variables.get("KUBECONFIG"):
+        kubeconfig = Path(variables["KUBECONFIG"].partition(os.pathsep)[0])
+    if needs_api and not (kubeconfig or in_pod):
+        raise InputError(
+            f"{needs_api} needs the API server; give --kubeconfig, or run in a pod that has a "
+            "service account token"
+        )
+    is_off = is_off_by_default or path == "off"
+    return KubernetesSettings(
+        socket=None if is_off else Path(path or defaults.DEFAULT_SOCKET),
+        socket_is_configured=path is not None,
+        # --node-name only labels the series; Kubernetes may know the node by another name.
+        node=variables.get("NODE_NAME") or values["node_name"] or "".join(environment.host_names),
+        kubeconfig=kubeconfig,
+        has_api=bool(kubeconfig or in_pod),
+        watch_pods=values["pod_metadata"] or bool(values["pod_labels"]),
+        pod_labels=values["pod_labels"],
+        node_name_from_pod=values["node_name_from_pod"],
+        is_off_by_default=is_off_by_default,
+        is_demo=values["demo"],
+    )
+
+
+def _plugin_settings(values: Mapping[str, Any], environment: Environment) -> PluginSettings:
+    if values["sharing"] is Sharing.MPS and values["replicas"] > MAX_MPS_CLIENTS:
+        raise InputError(f"MPS serves {MAX_MPS_CLIENTS} clients at most; give fewer --replicas")
+    keys = ("mig_strategy", "replicas", "sharing", "rename_shared", "cdi_kind", "driver_dir")
+    return PluginSettings(
+        folder=values["device_plugin_dir"],
+        host_root=environment.driver_root,
+        handover=values["allocate_by"],
+        **{key: values[key] for key in (*keys, "mps_pipe_dir", "mps_control")},
+    )

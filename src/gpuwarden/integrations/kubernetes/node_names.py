@@ -1,30 +1,28 @@
-"""Where Slurm runs inside Kubernetes, its node is the pod that holds the GPUs."""
+"""Names the node after a pod, for Slurm inside Kubernetes, whose node is the pod with the GPUs."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-
-from msgspec.structs import replace
+from collections.abc import Mapping
 
 from gpuwarden.model.owners import PodName
 from gpuwarden.model.snapshot import Device, DeviceKey
 
 
-def named_after_pods(
-    devices: Sequence[Device], pods: Mapping[DeviceKey, set[PodName]]
-) -> tuple[tuple[Device, ...], str | None]:
-    """Names each device that one pod holds. The node has a name too if one pod holds them all."""
-    pod_names = {key: {pod.name for pod in holders} for key, holders in pods.items()}
-    on_board: dict[str, set[str]] = defaultdict(set)
-    for (uuid, _), names in pod_names.items():
-        on_board[uuid] |= names
+class PodNames:
+    """A device has the name of the one pod that holds it, and the node of one that holds all."""
 
-    def name_of(device: Device) -> str:
+    def __init__(self, pods: Mapping[DeviceKey, set[PodName]]) -> None:
+        self._of_device = {key: {pod.name for pod in holders} for key, holders in pods.items()}
+        self._of_gpu: dict[str, set[str]] = defaultdict(set)
+        for (uuid, _), names in self._of_device.items():
+            self._of_gpu[uuid] |= names
+        self.of_node = _only(set[str]().union(*self._of_device.values()))
+
+    def of(self, device: Device) -> str:
+        if not self._of_device:
+            return ""
         uuid = device.gpu.uuid
-        names = pod_names.get(device.key) or pod_names.get((uuid, None))
-        return _only(names or (set() if device.slice else on_board[uuid])) or ""
-
-    named = tuple(replace(device, node_name=name_of(device)) for device in devices)
-    return named, _only(set[str]().union(*pod_names.values()))
+        names = self._of_device.get(device.key) or self._of_device.get((uuid, None))
+        return _only(names or (set() if device.slice else self._of_gpu[uuid])) or ""
 
 
 def _only(names: set[str]) -> str | None:

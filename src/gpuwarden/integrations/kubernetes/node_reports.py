@@ -12,10 +12,12 @@ from datetime import UTC, datetime
 from typing import NamedTuple, NoReturn
 
 from gpuwarden.base.rate_limiter import RateLimiter
+from gpuwarden.base.tasks import Tasks
 from gpuwarden.base.timeouts import wait_event
 from gpuwarden.integrations.kubernetes import api
 from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
 from gpuwarden.model.health import XidEvent
+from gpuwarden.model.output import Output
 from gpuwarden.model.snapshot import Device, SourceStatus, distinct_issues, next_status
 
 log = logging.getLogger(__name__)
@@ -33,18 +35,26 @@ _INVALID = (400, 413, 422)
 _REJECTED = (*_INVALID, api.FORBIDDEN, api.CONFLICT, 500)
 
 
-class _Writer(ABC):
-    """Calls `changed` when its status has."""
+class _Writer(Output, ABC):
+    """Writes to the API server in a task of its own, and calls `changed` when its status does."""
 
-    _name: str
     _rights: str
 
-    def __init__(self, settings: KubernetesSettings, changed: Callable[[], None]) -> None:
+    def __init__(
+        self, settings: KubernetesSettings, tasks: Tasks, changed: Callable[[], None]
+    ) -> None:
         self.status: SourceStatus | None = None
         self._node = settings.node
         self._kubeconfig = settings.kubeconfig
+        self._tasks = tasks
         self._changed = changed
         self._news = asyncio.Event()
+
+    def start(self) -> None:
+        self._tasks.supervise(self.name, self.run)
+
+    def statuses(self) -> Sequence[SourceStatus]:
+        return [self.status] if self.status else []
 
     async def run(self) -> NoReturn:
         delay = PACE
@@ -62,7 +72,7 @@ class _Writer(ABC):
                 problem = api.explain(error, self._rights)
                 if api.status_code(error) == api.NOT_FOUND:
                     problem = api.no_such_node(self._node)
-            self.status = next_status(last, self._name, problem, time.time())
+            self.status = next_status(last, self.name, problem, time.time())
             if last is None or last.problem != problem:
                 self._changed()
             delay = min(2 * delay, _LONGEST_RETRY) if problem else PACE
@@ -93,26 +103,28 @@ class _Event:
 class NodeEvents(_Writer):
     """An event that is rejected goes behind the others, and is dropped if the fault is its own."""
 
-    _name, _rights = "node_events", "create on events"
+    name, _rights = "node_events", "create on events"
 
-    def __init__(self, settings: KubernetesSettings, changed: Callable[[], None]) -> None:
-        super().__init__(settings, changed)
+    def __init__(
+        self, settings: KubernetesSettings, tasks: Tasks, changed: Callable[[], None]
+    ) -> None:
+        super().__init__(settings, tasks, changed)
         self._ration = RateLimiter(EVENT_BURST, EVENT_PERIOD)
         self._unsent: deque[_Event] = deque(maxlen=_MAX_UNSENT)
         self._accepted_at = -math.inf
 
-    def put(self, news: XidEvent) -> None:
-        self._ration.put(news)
+    def report_xid(self, event: XidEvent) -> None:
+        self._ration.put(event)
         self._news.set()
 
-    def announce(self, reason: str, message: str, *, is_warning: bool) -> None:
+    def report_repair(self, reason: str, message: str, *, is_warning: bool) -> None:
         kind = "Warning" if is_warning else "Normal"
         self._unsent.append(_Event(kind, reason, message, _timestamp()))
         self._news.set()
 
-    @property
-    def has_unsent(self) -> bool:
-        return bool(self._unsent)
+    async def flush(self) -> None:
+        while self._unsent:  # noqa: ASYNC110 (only while stopping)
+            await asyncio.sleep(0.05)
 
     async def _until_due(self) -> None:
         while len(self._unsent) < _MAX_UNSENT and all(
@@ -175,15 +187,17 @@ class _Verdict(NamedTuple):
 
 
 class NodeCondition(_Writer):
-    _name, _rights = "node_condition", "get and patch on nodes/status"
+    name, _rights = "node_condition", "get and patch on nodes/status"
 
-    def __init__(self, settings: KubernetesSettings, changed: Callable[[], None]) -> None:
-        super().__init__(settings, changed)
+    def __init__(
+        self, settings: KubernetesSettings, tasks: Tasks, changed: Callable[[], None]
+    ) -> None:
+        super().__init__(settings, tasks, changed)
         self._wanted: _Verdict | None = None
         self._written: _Verdict | None = None
         self._next_beat = 0.0
 
-    def follow(self, devices: Sequence[Device]) -> None:
+    def devices_changed(self, devices: Sequence[Device]) -> None:
         if (verdict := _verdict(devices)) != self._wanted:
             self._wanted = verdict
             self._news.set()

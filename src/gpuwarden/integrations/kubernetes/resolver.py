@@ -1,4 +1,4 @@
-"""The pods' claims.
+"""Matches the pods' allocations to the devices.
 
 A claim with admin access only looks at its device, so it makes no owner.
 
@@ -8,10 +8,12 @@ slice from one re-created in its place.
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from typing import ClassVar
 
 from msgspec.structs import replace
 
+from gpuwarden.integrations.kubernetes.findings import explain
 from gpuwarden.integrations.kubernetes.holders import (
     Holder,
     ResolvedClaim,
@@ -19,39 +21,62 @@ from gpuwarden.integrations.kubernetes.holders import (
     proven_containers,
 )
 from gpuwarden.integrations.kubernetes.matching import resolve
+from gpuwarden.integrations.kubernetes.node_names import PodNames
 from gpuwarden.integrations.kubernetes.pod_index import PodIndex, pod_labels
 from gpuwarden.integrations.kubernetes.state import Claim, DraDevice, KubernetesState, Listing, Pod
+from gpuwarden.model.notices import MORE_RIGHTS
 from gpuwarden.model.owners import KUBELET, Labels, PodName, Unresolved
 from gpuwarden.model.sample import Process
 from gpuwarden.model.snapshot import Device, DeviceKey
 from gpuwarden.owners.inventory import Inventory, Unmatched
-from gpuwarden.owners.resolver import AllocationState, DeviceClaims, ProcessView, Resolver
+from gpuwarden.owners.resolver import (
+    COMMON_REASONS,
+    AllocationState,
+    DeviceClaims,
+    ProcessView,
+    Resolver,
+)
 from gpuwarden.owners.use import Sharer, sharers
 
 # How long the last listing stands in for a kubelet that does not answer.
 OUTAGE_MEMORY = 60.0
+_SLOW_KUBELET = "slow_kubelet"
 _FINISHED = ("Succeeded", "Failed")
 
 
-def listing_expires(evidence: KubernetesState) -> float:
-    if evidence.listing and not evidence.kubelet_up:
-        return evidence.listing.asked + OUTAGE_MEMORY
-    return math.inf
-
-
 class KubeletResolver(Resolver):
+    """The allocations of one answer of the kubelet. With `names_node`, pods name the node."""
+
     source = KUBELET
+    reasons: ClassVar = {
+        **COMMON_REASONS,
+        Unresolved.NO_PLACEMENT: f"its name gives a placement; to read those, {MORE_RIGHTS}",
+        Unresolved.CONFLICT: "its name and its UUID mean different devices; restart the DRA driver",
+        Unresolved.UNKNOWN_NAME: "its name has no known form; under DRA, grant ResourceSlices",
+        _SLOW_KUBELET: "the kubelet confirms it too late; find out why the kubelet is so busy",
+    }
 
     def __init__(
-        self, inventory: Inventory, evidence: KubernetesState, sight: ProcessView, now: float
+        self,
+        inventory: Inventory,
+        state: KubernetesState,
+        processes: ProcessView,
+        now: float,
+        *,
+        names_node: bool,
     ) -> None:
-        listing = evidence.listing if now < listing_expires(evidence) else None
+        listing = state.listing
+        if listing and not state.kubelet_up:
+            if now < listing.asked + OUTAGE_MEMORY:
+                self.expires = listing.asked + OUTAGE_MEMORY
+            else:
+                listing = None
         super().__init__(inventory, is_known=listing is not None)
-        self.evidence = evidence
-        self._up = evidence.kubelet_up
+        self._state = state
+        self._up = state.kubelet_up
         self._listing = listing = listing or Listing(-math.inf, frozenset(), {})
-        self._sight = sight
-        self._pods = PodIndex(evidence)
+        self._processes = processes
+        self._pods = PodIndex(state)
         self._proven: dict[DeviceKey, list[ResolvedClaim]] = defaultdict(list)
         self._claimants: dict[DeviceKey, set[PodName]] = defaultdict(set)
         self._pods_in_doubt: set[PodName] = set()
@@ -66,66 +91,72 @@ class KubeletResolver(Resolver):
                 self._pods_with_dra.add(claim.pod)
             if held.pod and held.pod.phase in _FINISHED:
                 continue
-            if isinstance(claim.device, DraDevice) and evidence.admin_access.get(claim.device):
+            if isinstance(claim.device, DraDevice) and state.admin_access.get(claim.device):
                 continue
-            found = resolve(claim.device, inventory, evidence)
-            if claim.device in evidence.access_pending and not isinstance(found, Unmatched):
+            found = resolve(claim.device, inventory, state)
+            if claim.device in state.access_pending and not isinstance(found, Unmatched):
                 found = Unmatched(Unresolved.UNCONFIRMED, [found])
             if not isinstance(found, Unmatched):
                 self._enter(held, found)
             elif found.reason:
-                self._note_miss(claim.device, found, held.since)
+                self.reject(claim.device, found, held.since)
                 self._pods_in_doubt.add(claim.pod)
+        self._names = PodNames(self.holding_pods() if names_node else {})
+        self.node_name = self._names.of_node
 
     def holding_pods(self) -> dict[DeviceKey, set[PodName]]:
         return {key: pods for key, pods in self._claimants.items() if pods}
 
-    def tenancy(self, device: Device) -> DeviceClaims:
+    def claims(self, device: Device) -> DeviceClaims:
         held = self._proven[device.key]
         holders = holders_of(device, held)
         own, known = self._sort_processes(device, holders)
-        members = [Sharer(e.labels, e.share, own.get(e.labels) if own else None) for e in holders]
+        parts = [Sharer(e.labels, e.share, own.get(e.labels) if own else None) for e in holders]
         since = max((each.since for each in held), default=-math.inf)
         owners = [
             replace(owner, replicas=each.replicas, pod_labels=each.pod.labels if each.pod else ())
-            for owner, each in zip(sharers(KUBELET, members, device.readings), holders, strict=True)
+            for owner, each in zip(sharers(KUBELET, parts, device.readings), holders, strict=True)
         ]
-        return DeviceClaims(owners, self._vote(device), since, known)
+        return DeviceClaims(owners, self._state_of(device), since, known, self._names.of(device))
+
+    def explain(self, allocation: Hashable) -> Iterator[str]:
+        assert isinstance(allocation, str | DraDevice)
+        return explain(self._state, self.inventory, allocation)
 
     def _enter(self, held: ResolvedClaim, device: Device) -> None:
         named = held.claim.device
-        proven = self._note_claim(named, device, held.since)
+        proven = self.accept(named, device, held.since)
         if _may_be_recreated(held.claim, device):
             is_new = held.since > device.read_from
             proven = self._up and not is_new and self._listing.asked >= device.read_until
             if not proven:
                 slow = self._up and not is_new
-                self.unresolved[named] = Unresolved.SLOW_KUBELET if slow else Unresolved.UNCONFIRMED
+                self.unresolved[named] = _SLOW_KUBELET if slow else Unresolved.UNCONFIRMED
         key = device.key
         if proven:
             self._proven[key].append(held)
         if proven or self._up:
             self._claimants[key].add(held.claim.pod)
 
-    def _vote(self, device: Device) -> AllocationState:
+    def _state_of(self, device: Device) -> AllocationState:
         if self._claimants[device.key]:
             return AllocationState.HELD
         return (
             AllocationState.FREE
-            if self._up and not self._is_in_doubt(device)
+            if self._up and not self.is_in_doubt(device)
             else AllocationState.UNKNOWN
         )
 
     def _sort_processes(
         self, device: Device, holders: Sequence[Holder]
     ) -> tuple[dict[Labels, list[Process]], dict[int, Labels | None]]:
-        """The processes of each holder for which they are all known, and the pods' PIDs."""
-        processes, sight = device.readings.processes, self._sight
-        measured = sight.lists_are_whole and processes is not None
+        """Return each holder's processes, where all are known, and the other pods' PIDs."""
+        processes, view = device.readings.processes, self._processes
+        measured = view.lists_are_whole and processes is not None
         own: dict[Labels, list[Process]] = {e.labels: [] for e in holders if e.pod and measured}
         known: dict[int, Labels | None] = {}
         for process in processes or ():
-            origin = sight.origins.get(process.pid)
+            origin = view.origins.get(process.pid)
             if origin is None:  # it may be anybody's
                 own.clear()
             elif pod := self._pods.in_cgroup(origin.pod_uid):
@@ -143,7 +174,10 @@ class KubeletResolver(Resolver):
         return own, known
 
     def _has_no_allocation(self, pod: Pod, device: Device) -> bool:
-        """The kubelet omits init containers, force-deleted pods and, before 1.34, DRA."""
+        """Whether the pod surely has not been given the device.
+
+        The kubelet omits init containers, force-deleted pods and, before 1.34, DRA.
+        """
         return (
             self._up
             and self._pods.is_live

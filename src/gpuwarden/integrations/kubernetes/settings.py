@@ -21,3 +21,8 @@ class KubernetesSettings(Struct, frozen=True, kw_only=True):
     has_api: bool
     watch_pods: bool
     pod_labels: tuple[Pattern, ...]
+    node_name_from_pod: bool = False
+    # On a simulated machine, where no option asks for Kubernetes.
+    is_off_by_default: bool = False
+    # The kubelet is the demo's, and its pods are invented.
+    is_demo: bool = False

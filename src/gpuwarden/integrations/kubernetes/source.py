@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,10 +13,16 @@ from msgspec.structs import replace
 from gpuwarden.base.tasks import Tasks
 from gpuwarden.base.threads import SerialIO
 from gpuwarden.integrations.kubernetes.file_faults import explain_failed_look
+from gpuwarden.integrations.kubernetes.findings import about_resource_claims
+from gpuwarden.integrations.kubernetes.resolver import KubeletResolver
 from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
 from gpuwarden.integrations.kubernetes.state import DraDevice, KubernetesState, Pod
+from gpuwarden.model.diagnosis import Area, Finding, Level, finding_of
 from gpuwarden.model.owners import KUBELET
-from gpuwarden.model.snapshot import SourceStatus
+from gpuwarden.model.snapshot import Snapshot, SourceStatus
+from gpuwarden.owners.inventory import Inventory
+from gpuwarden.owners.resolver import ProcessView, Resolver
+from gpuwarden.owners.source import OwnerSource, Unused
 
 if TYPE_CHECKING:
     from gpuwarden.integrations.kubernetes.api import Watch
@@ -30,15 +36,22 @@ _SLICE_MEMORY = 60.0
 SEARCH_TIMEOUT = 1.0
 
 
-class KubernetesSource:
-    """Its tasks belong to `tasks`. It calls `changed` whenever the evidence has."""
+class KubernetesSource(OwnerSource):
+    """Follows the kubelet and the API server, and calls `changed` when their state changes."""
+
+    name = KUBELET
 
     def __init__(
-        self, settings: KubernetesSettings, tasks: Tasks, changed: Callable[[], None]
+        self,
+        settings: KubernetesSettings,
+        tasks: Tasks,
+        changed: Callable[[], None],
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._settings = settings
         self._tasks = tasks
         self._changed = changed
+        self._clock = clock
         self._files = SerialIO(SEARCH_TIMEOUT)
         # Why it is unknown whether there is a kubelet.
         self._search_problem = ""
@@ -49,7 +62,7 @@ class KubernetesSource:
         self._statuses: ClaimStatuses | None = None
 
     async def confirm(self, moment: float, timeout: float) -> None:
-        """This also finds a kubelet that was not there before."""
+        """Wait for the kubelet's answer. This also finds a kubelet that was not there before."""
         if self._kubelet is None and (socket := self._settings.socket):
             is_there = self._settings.socket_is_configured or await self._search(socket)
             if is_there and self._kubelet is None:  # another caller may have been faster
@@ -60,7 +73,16 @@ class KubernetesSource:
         if self._statuses:
             await self._statuses.confirm(deadline - time.monotonic())
 
-    def evidence(self) -> KubernetesState | None:
+    def resolve(
+        self, inventory: Inventory, processes: ProcessView, earlier: Sequence[Resolver]
+    ) -> Resolver | None:
+        if (state := self.state()) is None:
+            return None
+        names_node = self._settings.node_name_from_pod
+        return KubeletResolver(inventory, state, processes, self._clock(), names_node=names_node)
+
+    def state(self) -> KubernetesState | None:
+        """Return all that Kubernetes has reported so far, or None on a node without a kubelet."""
         if self._kubelet is None:
             return KubernetesState() if self._search_problem else None
         return KubernetesState(
@@ -83,9 +105,35 @@ class KubernetesSource:
             found.append(replace(status, declined=self._slices.refused))
         return tuple(status for status in found if status)
 
-    @property
-    def claim_status_problem(self) -> str:
-        return self._statuses.problem if self._statuses else ""
+    def is_starting(self, snapshot: Snapshot) -> bool:
+        awaited = {KUBELET, "pods"} if self._settings.watch_pods else {KUBELET}
+        return self.state() is not None and not awaited <= {each.name for each in snapshot.sources}
+
+    def unused(self) -> Unused | None:
+        if self.state():
+            return None
+        if (socket := self._settings.socket) is None:
+            if self._settings.is_off_by_default:
+                cause = "pods are not named: a simulated machine does that only when asked"
+                return Unused(cause, "give --kubelet-socket PATH")
+            return Unused("pods are not named: that is turned off", "omit --kubelet-socket off")
+        return Unused(
+            f"pods are not named: there is no {socket}",
+            "under Kubernetes, mount that socket's folder or give --kubelet-socket",
+        )
+
+    async def findings(self) -> list[Finding]:
+        """Tell `doctor` what the kubelet and the API server have not reported."""
+        state, found = self.state(), []
+        if state and KUBELET not in {each.name for each in self.statuses()}:
+            text = "the kubelet has not answered yet"
+            found.append(Finding(Level.NOTE, Area.SOURCES, text, "ask again in 5 s"))
+        if self._statuses and self._statuses.problem:
+            text = f"the status of ResourceClaims is not used: {self._statuses.problem}"
+            found.append(finding_of(Level.NOTE, Area.SOURCES, text, "check the API server"))
+        if state and not self._settings.is_demo:
+            found += about_resource_claims(state, has_api=self._settings.has_api)
+        return found
 
     async def _search(self, socket: Path) -> bool:
         try:
@@ -108,11 +156,11 @@ class KubernetesSource:
     def _start_pod_watch(self, kubelet: "Kubelet") -> None:
         from gpuwarden.integrations.kubernetes.pods import PodReplacements, watch_pods
 
-        successions = PodReplacements()
+        replacements = PodReplacements()
 
         def changed() -> None:
             listed = kubelet.listing.pods if kubelet.listing else ()
-            self._known_pods = successions.mark(watch.items.values(), listed)
+            self._known_pods = replacements.mark(watch.items.values(), listed)
             self._changed()
 
         self._pods = watch = watch_pods(self._settings.node, self._settings.pod_labels, changed)
@@ -151,7 +199,7 @@ class KubernetesSource:
 
 
 def _may_exist(socket: Path) -> bool:
-    """Only root may look into the kubelet's folder, and others should be told so."""
+    """Whether the socket may be there. Only root can tell, and other users should learn that."""
     try:
         socket.stat()
     except PermissionError:

@@ -20,6 +20,9 @@ class DraDevice(Struct, frozen=True, gc=False, cache_hash=True):
     name: str
     claim_size: int = 1
 
+    def __str__(self) -> str:
+        return self.name
+
 
 class Claim(Struct, frozen=True, gc=False, cache_hash=True):
     """This container is listed with that device: a device plugin's id, or one from DRA."""

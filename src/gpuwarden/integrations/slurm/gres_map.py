@@ -11,6 +11,9 @@ from gpuwarden.owners.inventory import Inventory, Unmatched
 
 _REMEDY = "give --gres-map"
 
+# The reason of a job that is unresolved because the order is unknown.
+NO_MAP = "no_map"
+
 
 class GresMap:
     """For one Slurm node. One in a pod sees only the `visible` devices."""
@@ -35,10 +38,10 @@ class GresMap:
         index = grant.index
         if index is None:
             self.problem = self.problem or "Slurm only counts the GPUs; give gres.conf their Files"
-            return Unmatched(Unresolved.NO_MAP, self._inventory.devices)
+            return Unmatched(NO_MAP, self._inventory.devices)
         if index >= len(self._found) or (found := self._found[index]) is None:
             self.problem = self.problem or f"Slurm has more devices than are listed; {_REMEDY}"
-            return Unmatched(Unresolved.NO_MAP, self._inventory.devices)
+            return Unmatched(NO_MAP, self._inventory.devices)
         listed_as = self.entries[index].type
         if grant.type and listed_as and grant.type != listed_as:
             return Unmatched(Unresolved.CONFLICT, self._inventory.devices)

@@ -2,18 +2,30 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from typing import ClassVar
 
-from gpuwarden.integrations.slurm.gres_map import GresMap
+from gpuwarden.integrations.slurm.gres_map import NO_MAP, GresMap
+from gpuwarden.integrations.slurm.metrics import CONTRADICTED_JOBS
 from gpuwarden.integrations.slurm.observed_use import Check, JobClaim, ObservedUse
 from gpuwarden.integrations.slurm.state import Allocation, Grant, GresOrder, Job, SlurmState
+from gpuwarden.model.families import Family
+from gpuwarden.model.notices import Notice, note, warning
 from gpuwarden.model.owners import SLURM, SLURM_ENVIRON, Labels, Owner, PodName, Unresolved
 from gpuwarden.model.sample import Process
-from gpuwarden.model.snapshot import Device, DeviceKey, SlurmFindings
+from gpuwarden.model.snapshot import Device, DeviceKey
+from gpuwarden.owners.explain import explain_address
 from gpuwarden.owners.inventory import Inventory, Unmatched
-from gpuwarden.owners.resolver import AllocationState, DeviceClaims, ProcessView, Resolver
+from gpuwarden.owners.resolver import (
+    COMMON_REASONS,
+    AllocationState,
+    DeviceClaims,
+    ProcessView,
+    Resolver,
+)
 from gpuwarden.owners.use import Sharer, sharers
 
+_UNKNOWN_JOB = "unknown_job"
 _POD_UNKNOWN = (
     "AutoDetect numbers the GPUs of slurmd's pod, and no one pod of the node's name is known to "
     "hold any; check the kubelet's socket, or give --gres-map"
@@ -25,29 +37,38 @@ _REFUTED = (
 
 
 class SlurmResolver(Resolver):
+    """The jobs of one listing. `earlier` is the use that was observed up to the last cycle."""
+
     source = SLURM
+    reasons: ClassVar = {
+        **COMMON_REASONS,
+        Unresolved.CONFLICT: "Slurm numbers the devices differently than expected; give --gres-map",
+        Unresolved.UNKNOWN_NAME: "none of the job's nodes has this node's name; give --node-name",
+        NO_MAP: "the order of Slurm's devices is unknown; see the findings on the sources",
+        _UNKNOWN_JOB: "the controller does not report the job; with PrivateData, run as root",
+    }
 
     def __init__(
         self,
         inventory: Inventory,
-        evidence: SlurmState,
-        sight: ProcessView,
+        state: SlurmState,
+        processes: ProcessView,
         pods: Mapping[DeviceKey, set[PodName]],
         earlier: ObservedUse,
     ) -> None:
-        super().__init__(inventory, is_known=evidence.listed)
+        super().__init__(inventory, is_known=state.listed)
         # What each name in `unresolved` stands for: a job, a node and maybe one grant.
-        self.asked: dict[str, tuple[Job, str, Grant | None]] = {}
-        self._evidence = evidence
-        self._sight = sight
-        self._jobs = {job.name: job for job in evidence.jobs}
-        self._pods = _devices_by_name(pods) if evidence.in_pod else {}
+        self._asked: dict[Hashable, tuple[Job, str, Grant | None]] = {}
+        self._state = state
+        self._processes = processes
+        self._jobs = {job.name: job for job in state.jobs}
+        self._pods = _devices_by_name(pods) if state.in_pod else {}
         self._maps: dict[str, GresMap] = {}
         self._claimed: set[DeviceKey] = set()
         self._proven: dict[DeviceKey, list[JobClaim]] = defaultdict(list)
-        self._all_known = evidence.listed and all(job.allocation for job in evidence.jobs)
-        if not evidence.in_pod:
-            self.map_of(evidence.node)
+        self._all_known = state.listed and all(job.allocation for job in state.jobs)
+        if not state.in_pod:
+            self.map_of(state.node)
 
         self._used: dict[str, dict[DeviceKey, Device]] = defaultdict(dict)
         for device in inventory.devices:
@@ -55,45 +76,80 @@ class SlurmResolver(Resolver):
                 job = self._jobs.get(self._job_name(process))
                 if job and job.since <= device.read_from:
                     self._used[job.name][device.key] = device
-        by_job = [self._claims_of(job) for job in evidence.jobs]
-        orders = {node: evidence.order_of(node) for node in (*self._maps, *earlier.refuted)}
+        by_job = [self._claims_of(job) for job in state.jobs]
+        orders = {node: state.order_of(node) for node in (*self._maps, *earlier.refuted)}
         self._check = Check(earlier, orders)
         for claims in (claims for claims, is_whole in by_job if claims and is_whole):
             used = list(filter(self._is_mapped, self.used_by(claims[0].job)))
-            self._check.compare(claims, used, is_confined=evidence.confines_devices)
+            self._check.compare(claims, used, is_confined=state.confines_devices)
         for claim in _not_superseded([claim for claims, _ in by_job for claim in claims]):
             self._enter(claim)
         self._self_declared = self._from_environ()
 
     @property
-    def sightings(self) -> ObservedUse:
+    def observed_use(self) -> ObservedUse:
         return self._check.sightings
 
-    def findings(self) -> SlurmFindings:
-        evidence = self._evidence
-        problems = {each.problem for each in self._maps.values() if each.problem}
-        return SlurmFindings(
-            contradicted=self._check.contradicted,
-            map_problems=(*problems, *([_REFUTED] if self._check.refuted else ())),
-            may_miss_jobs=not (evidence.shows_every_job or evidence.in_pod),
-        )
+    def is_logged(self, reason: str, *, is_down: bool) -> bool:
+        # The map and a source that is down have notices of their own.
+        has_notice = reason == NO_MAP or (reason == _UNKNOWN_JOB and is_down)
+        return not has_notice and super().is_logged(reason, is_down=is_down)
 
-    def tenancy(self, device: Device) -> DeviceClaims:
+    def notices(self) -> Iterator[Notice]:
+        problems = {each.problem for each in self._maps.values() if each.problem}
+        for problem in (*problems, _REFUTED) if self._check.refuted else problems:
+            yield warning(f"Slurm's jobs cannot be put on their devices: {problem}")
+        for job_id, device in self._check.contradicted.items():
+            yield warning(
+                f"job {job_id} uses {device}, which the map of GRES indexes does not give it; "
+                "check gres.conf or give --gres-map, and set ConstrainDevices=yes so that jobs "
+                "cannot use other devices"
+            )._replace(key=("contradiction", device))
+        if not (self._state.shows_every_job or self._state.in_pod):
+            yield note(
+                "no device is called free, since a Slurm job that runs no step would not show "
+                "here; that needs PrologFlags=Contain in a slurm.conf that the agent can read, and "
+                "the host's /sys/fs/cgroup"
+            )
+
+    def families(self, node_name: str) -> Iterator[Family]:
+        series = ((("node_name", node_name),), len(self._check.contradicted))
+        yield CONTRADICTED_JOBS._replace(series=[series])
+
+    def explain(self, allocation: Hashable) -> Iterator[str]:
+        job, node, grant = self._asked[allocation]
+        yield f"job {job.job_id or job.name} is on this node"
+        if job.allocation is None:
+            yield f"the controller has not told its devices{'' if job.unanswered else ' yet'}"
+        elif grant is None:
+            nodes = sorted(name for names, _ in job.allocation.grants for name in names)
+            listed = ", ".join(nodes[:20])
+            yield f"the controller gave it devices on {listed}, and this node is {node}"
+        else:
+            yield from _explain_grant(grant, node, self.map_of(node), self.inventory)
+            if used := self.used_by(job):
+                yield f"its processes are on {', '.join(each.title for each in used)}"
+
+    def claims(self, device: Device) -> DeviceClaims:
         claims = self._proven[device.key]
         # Jobs that hold compute instances of one slice have equal parts of it.
         units: dict[str, float] = defaultdict(float)
         for claim in claims:
             units[claim.job.name] += claim.grant.shards or 1
         own, known = self._sort_processes(device, units)
-        members = [
+        parts = [
             Sharer(_labels(self._jobs[name]), part / sum(units.values()), own.get(name))
             for name, part in sorted(units.items())
         ]
-        owners = sharers(SLURM, members, device.readings)
+        owners = sharers(SLURM, parts, device.readings)
         if device.key not in self._claimed and len(self._self_declared[device.key]) == 1:
-            owners.append(Owner(SLURM_ENVIRON, _labels(self._self_declared[device.key][0])))
+            owners.append(
+                Owner(
+                    SLURM_ENVIRON, _labels(self._self_declared[device.key][0]), is_allocation=False
+                )
+            )
         since = max((claim.job.since for claim in claims), default=-math.inf)
-        return DeviceClaims(owners, self._vote(device), since, known)
+        return DeviceClaims(owners, self._state_of(device), since, known)
 
     def used_by(self, job: Job) -> list[Device]:
         return list(self._used[job.name].values())
@@ -103,34 +159,34 @@ class SlurmResolver(Resolver):
             self.unresolved[claim.named] = Unresolved.CONFLICT
             return
         self._claimed.add(claim.device.key)
-        if self._note_claim(claim.named, claim.device, claim.job.since):
+        if self.accept(claim.named, claim.device, claim.job.since):
             self._proven[claim.device.key].append(claim)
 
-    def _vote(self, device: Device) -> AllocationState:
+    def _state_of(self, device: Device) -> AllocationState:
         if device.key in self._claimed:
             return AllocationState.HELD
-        if self._evidence.in_pod and self._pods:
-            return AllocationState.NOT_OURS
+        if self._state.in_pod and self._pods:
+            return AllocationState.NOT_MANAGED
         maps = self._maps.values()
-        if not maps or any(each.problem for each in maps) or self._is_in_doubt(device):
-            return AllocationState.NOT_OURS if self._evidence.in_pod else AllocationState.UNKNOWN
+        if not maps or any(each.problem for each in maps) or self.is_in_doubt(device):
+            return AllocationState.NOT_MANAGED if self._state.in_pod else AllocationState.UNKNOWN
         if not any(each.has(device) for each in maps):
-            return AllocationState.NOT_OURS
-        sees_all = self._all_known and self._evidence.shows_every_job and not self._check.refuted
+            return AllocationState.NOT_MANAGED
+        sees_all = self._all_known and self._state.shows_every_job and not self._check.refuted
         return AllocationState.FREE if sees_all else AllocationState.UNKNOWN
 
     def map_of(self, node: str) -> GresMap:
         if node not in self._maps:
-            order, visible = self._evidence.order_of(node), self._pods.get(node)
+            order, visible = self._state.order_of(node), self._pods.get(node)
             # With a count, the map at least notices that the pod has not all of the GPUs.
-            if self._evidence.in_pod and not visible and order.detection and order.count is None:
+            if self._state.in_pod and not visible and order.detection and order.count is None:
                 order = GresOrder(problem=_POD_UNKNOWN)
             self._maps[node] = GresMap(order, self.inventory, visible)
         return self._maps[node]
 
     def _local_grants(self, allocation: Allocation) -> dict[str, tuple[Grant, ...]] | None:
-        """By Slurm node. None when none of the job's nodes is known to be this one."""
-        here = self._pods.keys() or {self._evidence.node}
+        """Return the grants by Slurm node, or None if no node of the job is known to be ours."""
+        here = self._pods.keys() or {self._state.node}
         local = {node: grants for nodes, grants in allocation.grants for node in nodes & here}
         if local or not any(grants for _, grants in allocation.grants):
             return local
@@ -139,35 +195,35 @@ class SlurmResolver(Resolver):
         return None if others or len(nodes) > 1 else {min(nodes): grants}
 
     def _claims_of(self, job: Job) -> tuple[list[JobClaim], bool]:
-        """Also whether it can hold nothing else."""
+        """Match the job's grants to devices, and tell whether it surely holds no other."""
         title = f"job {job.job_id or job.name}'s devices"
         local = self._local_grants(job.allocation) if job.allocation else None
         if local is None:
-            reason = Unresolved.UNKNOWN_JOB if job.unanswered else Unresolved.UNCONFIRMED
+            reason = _UNKNOWN_JOB if job.unanswered else Unresolved.UNCONFIRMED
             self.unresolved[title] = Unresolved.UNKNOWN_NAME if job.allocation else reason
-            self.asked[title] = (job, self._evidence.node, None)
+            self._asked[title] = (job, self._state.node, None)
             self._all_known = False
             return [], False
         claims, is_whole = [], True
         for node, grant in ((node, each) for node, grants in local.items() for each in grants):
             named = f"GRES {grant.index} of {node} (job {job.job_id})"
-            self.asked[named] = (job, node, grant)
+            self._asked[named] = (job, node, grant)
             found = self.map_of(node).find(grant)
             if isinstance(found, Unmatched):
-                self._note_miss(named, found, job.since)
+                self.reject(named, found, job.since)
                 is_whole = is_whole and not found.candidates
             else:
                 claims.append(JobClaim(job, named, found, node, grant))
         return claims, is_whole
 
     def _is_mapped(self, device: Device) -> bool:
-        """Every job may open a GPU that gres.conf leaves out."""
+        """Whether Slurm manages the device. Every job may open one that gres.conf leaves out."""
         return any(each.has(device) for each in self._maps.values())
 
     def _from_environ(self) -> dict[DeviceKey, list[Job]]:
         declared: dict[DeviceKey, list[Job]] = defaultdict(list)
-        nodes = list(self._pods) or [self._evidence.node]
-        for job in self._evidence.jobs:
+        nodes = list(self._pods) or [self._state.node]
+        for job in self._state.jobs:
             if not (job.environ_indexes and job.job_id and len(nodes) == 1):
                 continue
             found = [self.map_of(nodes[0]).find(Grant(index)) for index in job.environ_indexes]
@@ -178,15 +234,15 @@ class SlurmResolver(Resolver):
         return declared
 
     def _job_name(self, process: Process) -> str:
-        origin = self._sight.origins.get(process.pid)
-        return (origin and origin.job) or self._evidence.by_pid.get(process.pid, "")
+        origin = self._processes.origins.get(process.pid)
+        return (origin and origin.job) or self._state.by_pid.get(process.pid, "")
 
     def _sort_processes(
         self, device: Device, holders: Mapping[str, float]
     ) -> tuple[dict[str, list[Process]], dict[int, Labels | None]]:
-        """The processes of each holder, if all are known, and the jobs' PIDs."""
+        """Return each holder's processes, if all are known, and the jobs' PIDs."""
         processes = device.readings.processes
-        measured = self._sight.lists_are_whole and processes is not None
+        measured = self._processes.lists_are_whole and processes is not None
         own: dict[str, list[Process]] = {name: [] for name in holders if measured}
         known: dict[int, Labels | None] = {}
         for process in processes or ():
@@ -201,20 +257,18 @@ class SlurmResolver(Resolver):
         return own, known
 
     def _user_labels(self, name: str, device: Device) -> Labels | None:
-        """None for a job that is just coming or going, so that it costs no second series."""
+        """Label a job without an allocation here. One that is starting or ending gets no series."""
         job = self._jobs.get(name)
         if job is None:
             return (
-                None
-                if self._evidence.list_is_proven or not name.isdecimal()
-                else (("job_id", name),)
+                None if self._state.list_is_proven or not name.isdecimal() else (("job_id", name),)
             )
         settled = (job.allocation and job.allocation.grants) or job.unanswered
         return _labels(job) if settled and job.job_id and job.since <= device.read_from else None
 
 
 def _devices_by_name(pods: Mapping[DeviceKey, set[PodName]]) -> dict[str, set[DeviceKey] | None]:
-    """None for a name that several namespaces have."""
+    """Return the devices of each pod name, or None for a name in several namespaces."""
     held: dict[PodName, set[DeviceKey]] = defaultdict(set)
     for key, holders in pods.items():
         for pod in holders:
@@ -224,7 +278,7 @@ def _devices_by_name(pods: Mapping[DeviceKey, set[PodName]]) -> dict[str, set[De
 
 
 def _not_superseded(claims: list[JobClaim]) -> list[JobClaim]:
-    """A device that has been given anew was given up, even if the old job's cgroup lingers."""
+    """Drop an old job's claim on a device that a newer job has, since cgroups can linger."""
     rivals = defaultdict(list)
     for claim in claims:
         rivals[claim.node, claim.grant.index].append(claim)
@@ -243,3 +297,17 @@ def _labels(job: Job) -> Labels:
     if given := job.allocation:
         labels += (("user", given.user), ("account", given.account), ("partition", given.partition))
     return labels
+
+
+def _explain_grant(grant: Grant, node: str, gres: GresMap, inventory: Inventory) -> Iterator[str]:
+    index = "GPUs without an index" if grant.index is None else f"GRES index {grant.index}"
+    yield f"the controller gave it {index} on {node}" + (
+        f", type {grant.type}" if grant.type else ""
+    )
+    yield f"Slurm's list of that node's devices has {len(gres.entries)} that are known"
+    if gres.problem:
+        yield gres.problem
+    if grant.index is not None and grant.index < len(gres.entries):
+        entry = gres.entries[grant.index]
+        subject = f"its entry there, of type {entry.type}," if entry.type else "its entry there"
+        yield from explain_address(subject, entry.address, inventory)

@@ -4,26 +4,34 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NoReturn
 
 from msgspec.structs import replace
 
+from gpuwarden.base.errors import ActionError
 from gpuwarden.base.polling import Poller
+from gpuwarden.base.tasks import Tasks
 from gpuwarden.base.threads import SerialIO
 from gpuwarden.base.timeouts import wait_event
 from gpuwarden.integrations.slurm.configuration import Configuration
 from gpuwarden.integrations.slurm.controller import Controller, JobQuery
+from gpuwarden.integrations.slurm.fence import Drain
 from gpuwarden.integrations.slurm.hints import Hints, read_hints
 from gpuwarden.integrations.slurm.local_jobs import THOROUGH_PERIOD, LocalJob, LocalJobs, LookError
+from gpuwarden.integrations.slurm.observed_use import ObservedUse
 from gpuwarden.integrations.slurm.programs import ProgramError, Programs
+from gpuwarden.integrations.slurm.resolver import SlurmResolver
 from gpuwarden.integrations.slurm.settings import SlurmSettings
 from gpuwarden.integrations.slurm.state import Detection, GresOrder, Job, SlurmState, Version
 from gpuwarden.integrations.slurm.versions import Versions
 from gpuwarden.model.owners import SLURM
-from gpuwarden.model.snapshot import SourceStatus
+from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus
+from gpuwarden.owners.inventory import Inventory
+from gpuwarden.owners.resolver import ProcessView, Resolver
+from gpuwarden.owners.source import LOCAL_TIMEOUT, OwnerSource, Unused
 
 log = logging.getLogger(__name__)
 
@@ -64,12 +72,15 @@ class _Orders:
         return replace(order, version=self.versions.get(node))
 
 
-class SlurmSource:
-    """Calls `changed` whenever the evidence has."""
+class SlurmSource(OwnerSource):
+    """Follows this node's jobs, and calls `changed` when their state changes."""
+
+    name = SLURM
 
     def __init__(
         self,
         settings: SlurmSettings,
+        tasks: Tasks,
         changed: Callable[[], None],
         clock: Callable[[], float] = time.monotonic,
         *,
@@ -80,9 +91,12 @@ class SlurmSource:
         # Most nodes without Slurm will never have it.
         self._absent_pause = PERIOD
         self._settings = settings
+        self._tasks = tasks
         self._changed = changed
+        self._observed_use = ObservedUse()
         self._clock = clock
         self.programs = Programs(settings)
+        self.drain = Drain(self.programs, self.node_on_host)
         self._local = LocalJobs(settings, self.programs, clock, in_host_pids=in_host_pids)
         self._controller = Controller(self.programs, clock)
         self._versions = Versions(self.programs, clock)
@@ -105,7 +119,47 @@ class SlurmSource:
             return None
         return self._configuration.node_name
 
-    def evidence(self) -> SlurmState | None:
+    def start(self) -> None:
+        self._tasks.supervise(self.name, self.run)
+
+    def resolve(
+        self, inventory: Inventory, processes: ProcessView, earlier: Sequence[Resolver]
+    ) -> Resolver | None:
+        if (state := self.state()) is None:
+            return None
+        pods = {key: pods for each in earlier for key, pods in each.holding_pods().items()}
+        resolver = SlurmResolver(inventory, state, processes, pods, self._observed_use)
+        resolver.node_name = None if self._settings.given_name else state.node
+        self._observed_use = resolver.observed_use
+        return resolver
+
+    def node_on_host(self) -> str | None:
+        """Return the Slurm node, unless slurmd runs in a pod and so has only that pod's GPUs."""
+        state = self.state()
+        return state.node if state and not state.in_pod else None
+
+    async def doubts(self, devices: Sequence[Device], snapshot: Snapshot) -> Sequence[str]:
+        """Ask the controller, which alone knows of a job in its prolog or without a step."""
+        if (state := self.state()) is None or state.in_pod:
+            return []
+        try:
+            present = await self.drain.jobs()
+        except ActionError as error:
+            return [f"Slurm cannot tell who holds it: {error}"]
+        if not snapshot.unresolved_count(self.name):
+            present -= {job.job_id for job in state.jobs if job.allocation}
+        return [f"job {job} is on the node, and may hold it" for job in sorted(present)]
+
+    def unused(self) -> Unused | None:
+        if self._list_problem is not None:
+            return None
+        return Unused(
+            "Slurm's jobs are not named: neither slurmd nor a job's cgroup was found",
+            "under Slurm, run on the host or give --host-root",
+        )
+
+    def state(self) -> SlurmState | None:
+        """Return all that is known of the node's jobs, or None on a node without Slurm."""
         if self._list_problem is None:
             return None
         conf, settings = self._configuration, self._settings
@@ -132,11 +186,11 @@ class SlurmSource:
             confines_devices=bool(conf and conf.confines_devices),
         )
 
-    def status(self) -> SourceStatus | None:
+    def statuses(self) -> Sequence[SourceStatus]:
         if self._list_problem is None:
-            return None
+            return []
         problem = self._problem
-        return SourceStatus(SLURM, not problem, problem, self._last_success)
+        return [SourceStatus(SLURM, not problem, problem, self._last_success)]
 
     async def run(self) -> NoReturn:
         """Follows Slurm. After an exception its jobs are unknown until it is called again."""
@@ -149,15 +203,19 @@ class SlurmSource:
                 self._list_problem = "this node's jobs are not being listed; see the log"
 
     async def confirm(self, moment: float, timeout: float) -> None:
-        """Only cgroups are cheap enough to be listed after every sample."""
-        if self._local.has_cgroups or not self._has_looked:
-            await self._poller.confirm(moment, timeout)
+        await self._confirm(moment, min(timeout, LOCAL_TIMEOUT))
 
-    async def confirm_absence(self, timeout: float) -> None:
-        """A repair must not miss a slurmd that has started since the last search."""
+    async def refresh(self, timeout: float) -> None:
+        # A repair must not miss a slurmd that has started since the last search.
         if not self._is_found:
             self._local.search_anew()
             await self._poller.confirm(time.monotonic(), timeout)
+        await self._confirm(time.monotonic(), timeout)
+
+    async def _confirm(self, moment: float, timeout: float) -> None:
+        # Only cgroups are cheap enough to be listed after every sample.
+        if self._local.has_cgroups or not self._has_looked:
+            await self._poller.confirm(moment, timeout)
 
     async def is_present(self) -> bool:
         try:
@@ -296,7 +354,7 @@ class SlurmSource:
         return self._controller.problem if waiting else ""
 
     def _tell(self) -> None:
-        state = (self.evidence(), self._problem)
+        state = (self.state(), self._problem)
         if state != self._told:
             self._told = state
             self._changed()

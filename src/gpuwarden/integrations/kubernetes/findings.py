@@ -1,0 +1,76 @@
+"""What `doctor` says about the kubelet's allocations."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from gpuwarden.integrations.kubernetes.device_names import parse_dra_name, parse_plugin_id
+from gpuwarden.integrations.kubernetes.state import DraDevice, KubernetesState
+from gpuwarden.model.diagnosis import Area, Finding, Level
+from gpuwarden.owners.explain import explain_address
+from gpuwarden.owners.inventory import Inventory
+
+
+def explain(state: KubernetesState, inventory: Inventory, named: str | DraDevice) -> Iterator[str]:
+    """Say how far an allocation could be followed towards its device."""
+    what = f"the device plugin's id {named}"
+    if isinstance(named, DraDevice):
+        what = f"{named.pool}/{named.name}, of the claim {named.claim_namespace}/{named.claim_name}"
+    for claim in state.listing.since if state.listing else ():
+        if claim.device == named:
+            pod = f"{claim.pod.namespace}/{claim.pod.name}"
+            yield f"the kubelet lists container {claim.container} of pod {pod} with {what}"
+    if not state.kubelet_up:
+        yield "that list is old, since the kubelet does not answer now"
+    if isinstance(named, str):
+        yield from explain_address("the id", parse_plugin_id(named), inventory)
+        return
+    if named in state.access_pending:
+        yield "the API server has not reported yet whether the claim has admin access"
+    yield from explain_address("the name", parse_dra_name(named.name), inventory)
+    for where, uuid in (
+        ("the ResourceSlices", state.slice_uuids.get((named.pool, named.name))),
+        ("the claim's status", state.status_uuids.get(named)),
+    ):
+        device = inventory.live(uuid)
+        if uuid:
+            yield f"by {where} it is {uuid}, which is {device.title if device else 'not here'}"
+        else:
+            yield f"no UUID is known for it from {where}"
+
+
+def about_resource_claims(state: KubernetesState, *, has_api: bool) -> Iterator[Finding]:
+    """Report the claims with admin access, and what is unknown without the API server."""
+    listed = (claim.device for claim in (state.listing.since if state.listing else ()))
+    devices = {each for each in listed if isinstance(each, DraDevice)}
+    if devices and not has_api:
+        text = "without the API server, DRA devices are matched by their names alone"
+        remedy = "if an allocation stays unresolved, give --kubeconfig or a service account"
+        yield Finding(Level.NOTE, Area.SOURCES, text, remedy)
+    if admins := {_claim_of(each) for each in devices if state.admin_access.get(each)}:
+        text = f"claims with admin access, which make no owner: {', '.join(sorted(admins))}"
+        yield Finding(Level.OK, Area.CLAIMS, text)
+    unread = devices - state.admin_access.keys() - state.access_pending
+    if not unread:
+        return
+    claims_on = defaultdict(set)
+    for each in devices:
+        if not state.admin_access.get(each):
+            claims_on[each.name].add(_claim_of(each))
+    # Unless the driver shares devices among claims, a second claim on one has admin access.
+    steps = tuple(
+        f"{name} is in several claims, so one probably has it: {', '.join(sorted(claims_on[name]))}"
+        for name in sorted({each.name for each in unread})
+        if len(claims_on[name]) > 1
+    )
+    text = (
+        "ResourceClaims cannot be read, so any with adminAccess, such as the GPU Operator's, "
+        "count as owners: their GPUs are never free, and tenants are billed only a share"
+    )
+    remedy = (
+        "set the chart's dra.enabled, or give the agent the API server and get on resourceclaims"
+    )
+    yield Finding(Level.PROBLEM if steps else Level.NOTE, Area.CLAIMS, text, remedy, steps)
+
+
+def _claim_of(device: DraDevice) -> str:
+    return f"{device.claim_namespace}/{device.claim_name}"

@@ -1,0 +1,43 @@
+"""The interface of whatever passes the node's state on."""
+
+from collections.abc import Sequence
+
+from gpuwarden.model.families import Family
+from gpuwarden.model.health import XidEvent
+from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus
+
+
+class Output:
+    """Passes the node's state on: to a web server, the kubelet or the API server.
+
+    Override what the output needs. No method but `flush` may wait: do I/O in a task of your own.
+    After an exception the source `name` is down, and the other outputs go on.
+    """
+
+    name: str
+    # Whether only some clients may see it. Local users then need rights for `status` too.
+    restricts_access = False
+
+    def start(self) -> None:
+        """Hand the output's tasks to `Tasks.supervise`."""
+
+    def devices_changed(self, devices: Sequence[Device]) -> None:
+        """Take the devices and their health, before the agent waits for their owners."""
+
+    def publish(self, snapshot: Snapshot, families: Sequence[Family]) -> None:
+        """Take the result of a cycle."""
+
+    def report_xid(self, event: XidEvent) -> None:
+        """Take an XID that has just occurred."""
+
+    def report_repair(self, reason: str, message: str, *, is_warning: bool) -> None:
+        """Take the result of a repair. `reason` is one word, such as GPUReset."""
+
+    def reload(self) -> None:
+        """Read the output's files again, as SIGHUP asks."""
+
+    def statuses(self) -> Sequence[SourceStatus]:
+        return ()
+
+    async def flush(self) -> None:
+        """Send what is left. The agent is stopping, and cancels this after 2 s."""

@@ -1,0 +1,152 @@
+"""All sources of owners, as the cycle and the repairs use them."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from typing import NamedTuple
+
+from gpuwarden.base.tasks import Tasks
+from gpuwarden.model.families import Family
+from gpuwarden.model.notices import Notice
+from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus
+from gpuwarden.owners.allocations import Allocations
+from gpuwarden.owners.inventory import Inventory
+from gpuwarden.owners.merge import with_owners
+from gpuwarden.owners.resolver import AllocationState, DeviceClaims, ProcessView, Resolver
+from gpuwarden.owners.source import OwnerSource
+
+
+class _Failed(Resolver):
+    """Stands in for a source that has raised an exception: any device may be held."""
+
+    def __init__(self, source: str, inventory: Inventory) -> None:
+        super().__init__(inventory, is_known=False)
+        self.source = source
+
+    def claims(self, device: Device) -> DeviceClaims:
+        pids = (process.pid for process in device.readings.processes or ())
+        return DeviceClaims((), AllocationState.UNKNOWN, processes=dict.fromkeys(pids))
+
+
+class Ownership(NamedTuple):
+    """One cycle's devices with their owners, and the result of each source that is in use."""
+
+    devices: tuple[Device, ...] = ()
+    resolvers: Sequence[Resolver] = ()
+
+    @property
+    def node_name(self) -> str | None:
+        return next((each.node_name for each in self.resolvers if each.node_name), None)
+
+    def unresolved(self) -> dict[str, dict[str, int]]:
+        """Count the unresolved allocations by source and reason, zeros included."""
+        return {
+            each.source: dict.fromkeys(map(str, each.reasons), 0)
+            | Counter(each.unresolved.values())
+            for each in self.resolvers
+            if each.is_known
+        }
+
+
+class OwnerService:
+    """Asks every source. One that raises an exception is down, and the others go on."""
+
+    def __init__(
+        self,
+        sources: Sequence[OwnerSource],
+        tasks: Tasks,
+        drop_baseline: Callable[[str, int | None], None],
+    ) -> None:
+        self.sources = sources
+        self.last = Ownership()
+        self._tasks = tasks
+        self._allocations = Allocations(drop_baseline)
+
+    def start(self) -> None:
+        for source in self.sources:
+            source.start()
+
+    async def confirm(self, moment: float, timeout: float) -> None:
+        """Wait until the allocations are known as of `moment`, but for `timeout` at most."""
+        await self._ask_each("confirm", lambda source: source.confirm(moment, timeout))
+
+    async def refresh(self, timeout: float) -> None:
+        """Bring the allocations up to date for a repair."""
+        await self._ask_each("refresh", lambda source: source.refresh(timeout))
+
+    def statuses(self) -> list[SourceStatus]:
+        found: list[SourceStatus] = []
+        for source in self.sources:
+            with self._tasks.isolated(source.name, "status"):
+                found += source.statuses()
+        return found
+
+    def families(self, node_name: str) -> tuple[Family, ...]:
+        """Collect the sources' own metrics for the last cycle."""
+        found: list[Family] = []
+        for resolver in self.last.resolvers:
+            with self._tasks.isolated(resolver.source, "families"):
+                found += resolver.families(node_name)
+        return tuple(found)
+
+    def notices(self, snapshot: Snapshot) -> list[Notice]:
+        """Collect what the log should say about the last cycle's allocations."""
+        down, found = {each.name for each in snapshot.sources if not each.up}, list[Notice]()
+        for resolver in self.last.resolvers:
+            with self._tasks.isolated(resolver.source, "notices"):
+                found += (*resolver.warnings(is_down=resolver.source in down), *resolver.notices())
+        return found
+
+    def resolve(
+        self, inventory: Inventory, processes: ProcessView, now: float, partly_read: Collection[str]
+    ) -> Ownership:
+        """Find the owners of this cycle's devices."""
+        resolvers: list[Resolver] = []
+        claims: list[list[DeviceClaims]] = []
+        for source in self.sources:
+            if found := self._resolve(source, inventory, processes, resolvers):
+                resolvers.append(found[0])
+                claims.append(found[1])
+        devices = tuple(inventory.devices)
+        if resolvers:
+            merged = [
+                with_owners(device, resolvers, of_device, processes)
+                for device, *of_device in zip(devices, *claims, strict=True)
+            ]
+            devices = self._allocations.advance(merged, resolvers, now, partly_read)
+        self.last = Ownership(devices, resolvers)
+        return self.last
+
+    async def doubts(self, devices: Sequence[Device], snapshot: Snapshot) -> list[str]:
+        """List why these devices may be held although they have no owner."""
+        found: list[str] = []
+        failed = {each.source for each in self.last.resolvers if isinstance(each, _Failed)}
+        for source in self.sources:
+            doubts: Sequence[str] = [snapshot.doubt_of(source.name)]
+            if source.name not in failed and not self._tasks.has_failed(source.name, "refresh"):
+                with self._tasks.isolated(source.name, "doubts"):
+                    doubts = await source.doubts(devices, snapshot)
+            found += doubts
+        return found
+
+    def _resolve(
+        self,
+        source: OwnerSource,
+        inventory: Inventory,
+        processes: ProcessView,
+        earlier: Sequence[Resolver],
+    ) -> tuple[Resolver, list[DeviceClaims]] | None:
+        # After a failed `confirm`, the source's allocations may be old.
+        if not self._tasks.has_failed(source.name, "confirm"):
+            with self._tasks.isolated(source.name, "resolve"):
+                found = source.resolve(inventory, processes, earlier)
+                return (found, list(map(found.claims, inventory.devices))) if found else None
+        failed = _Failed(source.name, inventory)
+        return failed, [failed.claims(each) for each in inventory.devices]
+
+    async def _ask_each(self, call: str, ask: Callable[[OwnerSource], Awaitable[None]]) -> None:
+        async def isolated(source: OwnerSource) -> None:
+            with self._tasks.isolated(source.name, call):
+                await ask(source)
+
+        await asyncio.gather(*map(isolated, self.sources))

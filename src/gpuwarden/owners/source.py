@@ -1,0 +1,84 @@
+"""The interface of a source of owners, such as a scheduler."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus
+from gpuwarden.owners.inventory import Inventory
+from gpuwarden.owners.resolver import ProcessView, Resolver
+
+# The longest that a cycle waits for a source on a local disk, which answers at once or not soon.
+LOCAL_TIMEOUT = 0.25
+
+
+class Unused(NamedTuple):
+    """Why a source names no owners on this node, and how to turn it on."""
+
+    cause: str
+    remedy: str
+
+
+class OwnerSource(ABC):
+    """Follows one scheduler's allocations, and matches them to the devices of each cycle."""
+
+    # The value of the label `source`.
+    name: str
+
+    def start(self) -> None:  # noqa: B027 (a source may need no task)
+        """Hand the source's tasks to `Tasks.supervise`."""
+
+    async def confirm(self, moment: float, timeout: float) -> None:  # noqa: B027
+        """Wait until the allocations are known as of `moment`, but for `timeout` at most."""
+
+    @abstractmethod
+    def resolve(
+        self, inventory: Inventory, processes: ProcessView, earlier: Sequence[Resolver]
+    ) -> Resolver | None:
+        """Match the allocations to this cycle's devices. None if the scheduler is not here.
+
+        `earlier` has the results of the sources that stand before this one in the registry.
+        """
+
+    def statuses(self) -> Sequence[SourceStatus]:
+        """Report whether the source is up, for `gpuwarden_source_up`."""
+        return ()
+
+    def is_starting(self, snapshot: Snapshot) -> bool:
+        """Whether the snapshot lacks a first answer that is due, so a command should wait."""
+        return False
+
+    def unused(self) -> Unused | None:
+        """Tell `doctor` why the source names no owners here. None while it is in use."""
+        return None
+
+    async def refresh(self, timeout: float) -> None:
+        """Bring the allocations up to date for a repair, which can wait longer than a cycle."""
+        await self.confirm(time.monotonic(), timeout)
+
+    async def doubts(self, devices: Sequence[Device], snapshot: Snapshot) -> Sequence[str]:
+        """List why these devices may be held although they have no owner. A reset waits on each."""
+        # Any allocation that matches no device may be on a GPU that has never been read.
+        is_unread = any(device.read_until < 0 for device in devices)
+        if any(self.name in device.doubted_by for device in devices) or (
+            is_unread and snapshot.unresolved_count(self.name)
+        ):
+            return [snapshot.doubt_of(self.name)]
+        return []
+
+
+class SourceOff(OwnerSource):
+    """Stands in for a source that the settings turn off, so that `doctor` can say so."""
+
+    def __init__(self, name: str, cause: str, remedy: str) -> None:
+        self.name = name
+        self._unused = Unused(cause, remedy)
+
+    def unused(self) -> Unused:
+        return self._unused
+
+    def resolve(
+        self, inventory: Inventory, processes: ProcessView, earlier: Sequence[Resolver]
+    ) -> None:
+        return None
