@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from gpuwarden.base.errors import ActionError
+from gpuwarden.base.text import quoted
 from gpuwarden.host.driver_users import NamedProcess
 from gpuwarden.model.devices import Gpu
 from gpuwarden.repair.journal import Journal
@@ -59,9 +60,9 @@ async def lift_fences(journal: Journal, fences: Sequence[Fence]) -> list[str]:
     for name in list(state.fences):
         if name not in by_name:
             errors.append(
-                f"the journal names the fence '{name}', which this agent does not have; start the "
-                "agent with its earlier release and options, or lift that fence yourself and "
-                f"remove its name from {journal.path}"
+                f"the journal names the fence {quoted(name)}, which this agent does not have; "
+                "start the agent with its earlier release and options, or lift that fence "
+                f"yourself and remove its name from {journal.path}"
             )
             continue
         try:
