@@ -186,13 +186,21 @@ def _compact(name: str) -> bytes:
 
 _REPAIR = msgspec.json.decode(_compact("repair-1.json"))
 _GPU = _REPAIR["repair"]["gpus"][0]
-_OWED = {_GPU["uuid"]: {"gpu": _GPU, "setup": _REPAIR["repair"]["setups"][_GPU["uuid"]]}}
-_STRANDED = _REPAIR | {"repair": None, "stranded": _OWED, "fences": ["drain"]}
+_SAVED = {_GPU["uuid"]: {"gpu": _GPU, "setup": _REPAIR["repair"]["setups"][_GPU["uuid"]]}}
+_UNRESTORED = _REPAIR | {"repair": None, "stranded": _SAVED, "fences": ["drain"]}
 _GPUS = [*(report.gpu for report in _SAMPLE.reports[:2]), _GPU | {"index": 2, "uuid": "GPU-2"}]
 PARSERS = [
     Parser(health, [_compact("health-1.json")], 16 * MIB),
     Parser(
         gpu_list, [msgspec.json.encode({"version": 1, "boot_id": "first", "gpus": _GPUS})], 16 * MIB
     ),
-    Parser(journal, [_compact("repair-1.json"), msgspec.json.encode(_STRANDED)], 16 * MIB),
+    Parser(
+        journal,
+        [
+            _compact("repair-1.json"),
+            _compact("repair-1-procedure.json"),
+            msgspec.json.encode(_UNRESTORED),
+        ],
+        16 * MIB,
+    ),
 ]
