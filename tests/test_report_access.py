@@ -214,12 +214,24 @@ def test_a_query_with_too_large_an_answer_is_asked_in_halves(stand_in):
 
 def test_the_timeout_is_for_the_whole_answer(stand_in):
     def trickle():
-        for _ in range(500):
+        for _ in range(100):
             time.sleep(0.01)
             yield b" "
 
     with pytest.raises(InputError, match="raise --timeout"):
         ask(stand_in(body=trickle), timeout=0.3)
+
+
+def test_the_timeout_covers_the_headers_too(stand_in, monkeypatch):
+    def trickle(handler):
+        with contextlib.suppress(ConnectionError):
+            for byte in b"HTTP/1.0 200 OK\r\nX: " + b"x" * 60:
+                handler.wfile.write(bytes([byte]))
+                time.sleep(0.01)
+
+    monkeypatch.setattr(BaseHTTPRequestHandler, "end_headers", trickle)
+    with pytest.raises(InputError, match="raise --timeout"):
+        ask(stand_in(body=b""), timeout=0.3)
 
 
 def test_a_report_that_exhausts_the_memory_says_so(stand_in, monkeypatch):

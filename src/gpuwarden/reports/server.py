@@ -3,7 +3,6 @@
 import math
 import re
 import ssl
-import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -14,6 +13,7 @@ import msgspec
 
 from gpuwarden import __version__
 from gpuwarden.base.errors import InputError
+from gpuwarden.base.threads import start_thread
 from gpuwarden.reports.access import Access
 
 # Parsing takes up to 20 times as much memory.
@@ -96,7 +96,12 @@ class Server:
         return list(in_parts(ask, math.ceil(start / step), math.floor(end / step), _MAX_POINTS))
 
     def _ask(self, endpoint: str, **form: str) -> list[Series]:
-        status, headers, body = self._post(endpoint, form)
+        try:
+            # In a thread, since httpx's timeout is for each read and not for the whole reply.
+            reply, body = start_thread(lambda: self._post(endpoint, form)).result(self._timeout)
+        except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError) as error:
+            raise self._unreachable(error) from error
+        status, headers = reply.status_code, reply.headers
         if status in (401, 403):
             raise InputError(
                 f"{self.url} refuses access (HTTP {status}); "
@@ -121,33 +126,29 @@ class Server:
                 self.warnings.append(warning)
         return found
 
-    def _post(self, endpoint: str, form: dict[str, str]) -> tuple[int, httpx2.Headers, bytes]:
+    def _post(self, endpoint: str, form: dict[str, str]) -> tuple[httpx2.Response, bytes]:
         # Thanos would pick a replica for each series, and so tear single scrapes apart.
         form = form | {"dedup": "false"}
-        deadline = time.monotonic() + self._timeout
-        try:
-            with self._client.stream("POST", f"{self.url}/api/v1/{endpoint}", data=form) as reply:
-                body = _read_body(reply, deadline)
-        except TooMuchError:
-            if reply.status_code == 200:
-                raise TooMuchError(
-                    f"{self.url} answers a query with over {_MAX_BYTES // 2**20} MiB; "
-                    "narrow the report with --label, or check that --prometheus names the server"
-                ) from None
-            body = b""  # the status alone must tell what went wrong
-        except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError) as error:
-            raise self._unreachable(error) from error
-        return reply.status_code, reply.headers, body
+        with self._client.stream("POST", f"{self.url}/api/v1/{endpoint}", data=form) as reply:
+            try:
+                return reply, _read_body(reply)
+            except TooMuchError:
+                if reply.status_code != 200:
+                    return reply, b""  # the status alone must tell what went wrong
+        raise TooMuchError(
+            f"{self.url} answers a query with over {_MAX_BYTES // 2**20} MiB; "
+            "narrow the report with --label, or check that --prometheus names the server"
+        )
 
     def _unreachable(self, error: BaseException) -> InputError:
         while not isinstance(error, OSError) and (wrapped := error.__cause__ or error.__context__):
             error = wrapped
-        cause = getattr(error, "strerror", None) or str(error)
+        cause = getattr(error, "strerror", None) or str(error).rstrip(".")
         remedy = "check --prometheus and that the server is running"
         if isinstance(error, ssl.SSLCertVerificationError):
             cause, remedy = error.verify_message, "check the host name, or give --ca-file"
         elif isinstance(error, TimeoutError):
-            remedy = "check --prometheus, or raise --timeout"
+            cause, remedy = "timed out", "check --prometheus, or raise --timeout"
         return InputError(f"cannot query {self.url}: {self._quote(cause)}; {remedy}")
 
     def _refusal(self, status: int, error: str) -> InputError:
@@ -213,8 +214,8 @@ def _open_client(access: Access, timeout: float) -> httpx2.Client:
         ) from error
 
 
-def _read_body(reply: httpx2.Response, deadline: float) -> bytes:
-    """Return the unpacked body. The limits hold both as it is sent and once it is unpacked."""
+def _read_body(reply: httpx2.Response) -> bytes:
+    """Return the unpacked body. The size limit holds both as it is sent and once it is unpacked."""
 
     def limited(pieces: Iterator[bytes]) -> Iterator[bytes]:
         size = 0
@@ -222,8 +223,6 @@ def _read_body(reply: httpx2.Response, deadline: float) -> bytes:
             size += len(piece)
             if size > _MAX_BYTES:
                 raise TooMuchError
-            if time.monotonic() > deadline:
-                raise TimeoutError("timed out")
             yield piece
 
     if int(reply.headers.get("Content-Length", 0)) > _MAX_BYTES:
