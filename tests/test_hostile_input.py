@@ -226,13 +226,13 @@ def damaged(name, old, new):
         ('"count": 3', '"count": -3', "count is out of range"),
         ('"count": 3', f'"count": {"9" * 400}', "count is out of range"),
         ("500000", str(2**32 + 500_000), "power_limit is out of range"),
-        ("1798187200.0", "1e308", "cleared_at is no time"),
+        ("1798187200.0", "1e308", "cleared_at is not a valid time"),
         ("xid_62", r"\u0000", "reason has a NUL"),
         ('"reset"', f'"a\\n{"b" * 5000}"', "Invalid enum value"),
     ],
     ids=range(6),
 )
-def test_verdicts_that_no_agent_wrote_are_set_aside(file, caplog, old, new, cause):
+def test_health_states_that_no_agent_wrote_are_set_aside(file, caplog, old, new, cause):
     path = file(damaged("health-1.json", old, new))
     assert HealthFile(path, "first").load() == HealthState()
     (message,) = caplog.messages
@@ -270,4 +270,4 @@ def test_a_pipe_in_place_of_a_state_file_does_not_hold_up_the_start(tmp_path, ca
         os.mkfifo(tmp_path / name)
     assert GpuList(tmp_path, "first").load() == []
     assert HealthFile(tmp_path / "health.json", "first").load() == HealthState()
-    assert "no plain file" in caplog.text
+    assert "not a regular file" in caplog.text

@@ -139,9 +139,9 @@ LIMITS = {
     ),
     "selector items": (1024, lambda n: PARSE["devices"]("g:" + listed("{}", n)), "1024 items"),
     "selector number": (9999, lambda n: PARSE["devices"](f"g:{n}"), "limit is 9999"),
-    "duration": (50, lambda n: PARSE["reset-wait"]("1.".ljust(n - 1, "0") + "s"), "no duration"),
+    "duration": (50, lambda n: PARSE["reset-wait"]("1.".ljust(n - 1, "0") + "s"), "not a duration"),
     "interval": (3600, lambda n: PARSE["interval"](str(n)), "more than an hour"),
-    "duration's digits": (12, lambda n: PARSE["reset-wait"]("1" * n + "s"), "12 digits"),
+    "duration's digits": (19, lambda n: PARSE["reset-wait"]("1" * n + "s"), "19 digits"),
     "device's digits": (6, lambda n: PARSE["gres-map"]("1" * n), "no device"),
     "bare duration": (50, lambda n: PARSE["reset-wait"]("1.".ljust(n, "0")), "50 characters"),
     "node's name": (512, lambda n: PARSE["node-name"]("x" * n), "over 512 characters"),
@@ -189,7 +189,7 @@ LIMITS = {
         lambda n: journal(repair={"gpus": [{"index": n}], "step": "wait"}),
         "out of range",
     ),
-    "state time": (10**12 - 1, lambda n: journal(attempts={"a": [n]}), "no time"),
+    "state time": (10**12 - 1, lambda n: journal(attempts={"a": [n]}), "not a valid time"),
     "state text": (8192, lambda n: journal(boot_id="x" * n), "over 8192 characters"),
 }
 

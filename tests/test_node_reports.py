@@ -5,9 +5,9 @@ import contextlib
 
 import pytest
 
-from gpuwarden.base.rate_limiter import RateLimiter
 from gpuwarden.integrations.kubernetes import node_reports
 from gpuwarden.model.health import Action, XidEvent
+from gpuwarden.model.rate_limiter import RateLimiter
 from gpuwarden.model.sample import Outage
 from rigs.agent import until
 from rigs.api import FakeApi, refusal

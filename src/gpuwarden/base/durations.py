@@ -2,9 +2,8 @@
 
 import re
 
-from gpuwarden.base.blanks import without_blanks
 from gpuwarden.base.errors import InputError
-from gpuwarden.base.text import quoted
+from gpuwarden.base.text import quoted, without_blanks
 
 # Go's units, and days and weeks. Go takes both the micro sign and the Greek letter.
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3}

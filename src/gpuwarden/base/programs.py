@@ -37,17 +37,17 @@ class TooMuchOutputError(Exception):
     """A program has printed more than OUTPUT_LIMIT."""
 
 
-class Output(NamedTuple):
+class ProgramOutput(NamedTuple):
     """A program's exit status, standard output and standard error."""
 
     status: int
     text: str
-    complaint: str
+    stderr: str
 
 
 async def run_program(
     command: Sequence[str | Path], environ: Mapping[str, str], timeout: float, feed: bytes = b""
-) -> Output:
+) -> ProgramOutput:
     """Run a program with `feed` as its input. It is killed if this call fails or is cancelled.
 
     Raises TimeoutError, another OSError if it cannot start, or TooMuchOutputError.
@@ -64,11 +64,11 @@ async def run_program(
             for stream, source in zip(streams, (process.stdout, process.stderr), strict=True):
                 protocol = partial(asyncio.StreamReaderProtocol, stream)
                 stack.callback((await loop.connect_read_pipe(protocol, source))[0].close)
-            complaint = asyncio.create_task(_read(streams[1]))
-            stack.callback(complaint.cancel)
+            stderr = asyncio.create_task(_read(streams[1]))
+            stack.callback(stderr.cancel)
             if (text := await _read(streams[0])) is None:
                 raise TooMuchOutputError
-            return Output(await _wait(process), text, (await complaint or "").strip())
+            return ProgramOutput(await _wait(process), text, (await stderr or "").strip())
         except BaseException:
             await _kill(process)
             raise

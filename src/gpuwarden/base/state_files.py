@@ -1,4 +1,4 @@
-"""Files in the state folder that must be whole after a crash, and have one writer."""
+"""Reads, writes and locks the files in the state folder, so that they survive a crash."""
 
 import errno
 import fcntl
@@ -12,15 +12,17 @@ from typing import BinaryIO, TypeVar
 import msgspec
 
 from gpuwarden.base.errors import is_shortage
-from gpuwarden.base.state_checks import check
 from gpuwarden.base.text import brief
 
 log = logging.getLogger(__name__)
 
-_SIZE_LIMIT = 16 * 2**20
-# Other users may read, for 'gpuwarden status'. Whoever could write might start a reset.
+_SIZE_LIMIT, _MAX_ENTRIES, _MAX_TEXT = 16 * 2**20, 2000, 8192
+# Numbers have 32 bits like NVML's, since ctypes would silently drop more. These are wider.
+_WIDE = dict.fromkeys(("count", "accepted_ecc_errors"), range(2**64))
+_WIDE["kernel_log_position"] = range(-1, 2**64)
+# Other users may read, for 'gpuwarden status'. A user who could write could start a reset.
 _FILE_MODE, _FOLDER_MODE = 0o644, 0o755
-# What opening a folder, a socket or a loop of links gives.
+# The errors from opening a folder, a socket or a loop of links.
 _NO_PLAIN_FILE = (errno.EISDIR, errno.ENXIO, errno.ELOOP)
 _Content = TypeVar("_Content")
 
@@ -30,7 +32,7 @@ class _Header(msgspec.Struct):
 
 
 def read_bytes(path: Path) -> bytes:
-    """Raises OSError, or ValueError for something that cannot be a state file."""
+    """Return a file's bytes. Raises OSError, or ValueError if it cannot be a state file."""
     try:
         # Opening a pipe would otherwise wait for a writer.
         with open(path, "rb", opener=lambda name, how: os.open(name, how | os.O_NONBLOCK)) as file:
@@ -41,14 +43,14 @@ def read_bytes(path: Path) -> bytes:
             raise
         data = None
     if data is None:
-        raise ValueError("it is no plain file")
+        raise ValueError("it is not a regular file")
     if len(data) > _SIZE_LIMIT:
         raise ValueError("it is larger than 16 MiB")
     return data
 
 
 def read(path: Path, kind: type[_Content], version: int) -> _Content:
-    """Raises OSError, or ValueError for a damaged file."""
+    """Decode and check a state file. Raises OSError, or ValueError if it is damaged."""
     data = read_bytes(path)
     try:
         found = msgspec.json.decode(data, type=_Header).version
@@ -57,12 +59,31 @@ def read(path: Path, kind: type[_Content], version: int) -> _Content:
         content = msgspec.json.decode(data, type=kind)
     except RecursionError as error:
         raise ValueError("it is nested too deeply") from error
-    check(content)
+    _check(content, "the file")
     return content
 
 
+def _check(value: object, name: str) -> None:
+    """Raise ValueError for a value that no agent writes, before it reaches metrics or NVML."""
+    match value:
+        case str() if len(value) > _MAX_TEXT or "\0" in value:
+            raise ValueError(f"{name} has a NUL, or over {_MAX_TEXT} characters")
+        case int() if value not in _WIDE.get(name, range(2**32)):
+            raise ValueError(f"{name} is out of range")
+        case float() if not abs(value) < 1e12:  # every float is a time on the wall clock
+            raise ValueError(f"{name} is not a valid time")
+        case list() | tuple() | dict():
+            if len(value) > _MAX_ENTRIES:
+                raise ValueError(f"{name} has over {_MAX_ENTRIES} entries")
+            for each in (*value, *value.values()) if isinstance(value, dict) else value:
+                _check(each, name)
+        case msgspec.Struct():
+            for field in value.__struct_fields__:
+                _check(getattr(value, field), field)
+
+
 def load(path: Path, kind: type[_Content], version: int, loss: str) -> _Content | None:
-    """None when there is no such file. A damaged one is set aside, and `loss` is logged.
+    """Read a state file, or return None. A damaged file is renamed, and `loss` is logged.
 
     Raises OSError for a file that cannot be read now, which says nothing about its content.
     """
@@ -82,7 +103,7 @@ def load(path: Path, kind: type[_Content], version: int, loss: str) -> _Content 
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Raises OSError."""
+    """Replace a file so that a crash leaves either the old or the new one. Raises OSError."""
     draft = path.with_name(path.name + ".new")
     draft.unlink(missing_ok=True)  # a leftover would keep its mode, or might be a link
     with open(draft, "xb", opener=lambda name, how: os.open(name, how, _FILE_MODE)) as file:
@@ -105,7 +126,7 @@ def make_folder(path: Path) -> None:
 
 
 class Lock:
-    """The right to `path`. It ends with the process, however that ends. Its calls can block."""
+    """An exclusive lock for `path`, which is released when the process ends. Calls can block."""
 
     def __init__(self, path: Path) -> None:
         self._guarded = path
@@ -122,12 +143,12 @@ class Lock:
 
     @property
     def descriptor(self) -> int:
-        """A child that inherits it keeps the lock if we die, until that ends."""
+        """The lock's descriptor. A child that inherits it keeps the lock if the agent dies."""
         assert self._file
         return self._file.fileno()
 
     def is_held_elsewhere(self) -> bool:
-        """Raises OSError when this process is short of descriptors or memory."""
+        """Tell whether another process has the lock. Raises OSError on a shortage of resources."""
         try:
             with self._path.open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -140,14 +161,14 @@ class Lock:
         return False
 
     def _is_listed_as_locked(self) -> bool:
-        """For a user who may not open it."""
+        """Look the lock up in /proc/locks, for a user who may not open its file."""
         try:
             return f":{self._path.stat().st_ino} " in Path("/proc/locks").read_text()
         except OSError:
             return False
 
     def acquire(self) -> None:
-        """Makes the folder too. Raises OSError, and BlockingIOError while another has it."""
+        """Create the folder and take the lock. Raises OSError, or BlockingIOError if it is held."""
         if self._file:
             return
         make_folder(self._path.parent)
@@ -170,8 +191,8 @@ class Lock:
 class RepairLock(Lock):
     """Allows one repair at a time. It also counts as held while a dead agent's hook still runs.
 
-    Hooks inherit `for_hooks` instead of the lock itself, which could not be taken back from what
-    a hook leaves running without being let go for a moment.
+    Hooks inherit `for_hooks` instead of the lock itself. A hook may leave a daemon running, and
+    taking an inherited lock back from that daemon would release it for a moment.
     """
 
     def __init__(self, path: Path) -> None:
@@ -187,6 +208,7 @@ class RepairLock(Lock):
 
 
 def explain(error: OSError) -> str:
+    """Return the cause and the remedy of an error in the state folder."""
     if isinstance(error, BlockingIOError):
         return "another agent is using it; give each agent its own --state-dir"
     if isinstance(error, TimeoutError):

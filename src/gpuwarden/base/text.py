@@ -1,4 +1,6 @@
-"""Makes text from users and other programs safe to show."""
+"""Cleans up text from users and other programs."""
+
+import re
 
 
 def one_line(text: str) -> str:
@@ -17,3 +19,8 @@ def brief(text: object, most: int = 100) -> str:
 def quoted(text: object) -> str:
     """Return `brief(text)` in quotes."""
     return f"'{brief(text)}'"
+
+
+def without_blanks(text: str) -> str:
+    """Remove white space, except between digits, so that "1 2" is refused and not read as 12."""
+    return re.sub(r"(?<![0-9]) | (?![0-9])", "", " ".join(text.split()))

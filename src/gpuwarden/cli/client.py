@@ -40,32 +40,35 @@ _SILENCE = 30.0
 
 
 class NoAgentError(InputError):
-    pass
+    """No agent listens at the socket."""
 
 
 class Client:
-    """All of it raises InputError. With `is_public`, it may use the socket that all users have."""
+    """Sends requests to the agent, and raises InputError if that fails.
+
+    With `is_public`, it may use the socket that is open to all users.
+    """
 
     def __init__(
         self,
         state_dir: str | None,
         config: str | None,
         *,
-        only_looks: bool = False,
+        read_only: bool = False,
         is_public: bool = False,
     ) -> None:
         given = {"state-dir": state_dir, "config": config}
         self._flags = {name: text for name, text in given.items() if text is not None}
-        self._only_looks, self._is_public = only_looks, is_public
+        self._read_only, self._is_public = read_only, is_public
         folder = given_state_dir(self._flags, os.environ)
         if folder is None:
             folder = default_state_dir(os.environ)
-            # An ordinary user who runs no agent wants to know about root's.
-            if only_looks and _is_vacant(folder / SOCKET_NAME) and SYSTEM_STATE_DIR.is_dir():
+            # An ordinary user who runs no agent of their own means the system's agent.
+            if read_only and _is_vacant(folder / SOCKET_NAME) and SYSTEM_STATE_DIR.is_dir():
                 folder = SYSTEM_STATE_DIR
         self._folder = folder
-        # While it does without an agent: the socket of its own one, and the lock on repairs.
-        self._visit: tuple[Path, RepairLock] | None = None
+        # While a one-shot agent runs in this process: its socket, and the lock on repairs.
+        self._oneshot: tuple[Path, RepairLock] | None = None
 
     @property
     def has_journal(self) -> bool:
@@ -73,19 +76,20 @@ class Client:
 
     @property
     def is_still_alone(self) -> bool:
-        """Whether it does without an agent, and neither one nor a repair has come meanwhile."""
-        if self._visit is None or self._visit[1].is_held_elsewhere():
+        """Whether the one-shot agent is in use, and no other agent or repair has started since."""
+        if self._oneshot is None or self._oneshot[1].is_held_elsewhere():
             return False
         return _is_vacant(self._agents_socket)
 
     @property
     def _agents_socket(self) -> Path:
         private, public = self._folder / SOCKET_NAME, self._folder / PUBLIC_SOCKET_NAME
-        is_stranger = not os.access(private, os.W_OK) and os.access(public, os.W_OK)
-        return public if self._is_public and is_stranger else private
+        is_other_user = not os.access(private, os.W_OK) and os.access(public, os.W_OK)
+        return public if self._is_public and is_other_user else private
 
     @contextlib.contextmanager
     def with_or_without_agent(self) -> Iterator["Client"]:
+        """Use the running agent, or start a one-shot agent in this process if there is none."""
         if not _is_vacant(self._agents_socket):
             yield self
             return
@@ -93,21 +97,21 @@ class Client:
         from gpuwarden.doctor import examine
 
         settings = load_settings(self._flags, os.environ)
-        if self._only_looks:
+        if self._read_only:
             settings = read_only(settings, self._folder)
         start_logging(settings.log_format, "error")
         with oneshot_agent(settings, examine) as path:
-            self._visit = (path, RepairLock(settings.state_file("repair")))
+            self._oneshot = (path, RepairLock(settings.state_file("repair")))
             try:
                 yield self
             finally:
-                self._visit = None
+                self._oneshot = None
 
     def ask(self, request: Request, expected: type[_Reply]) -> _Reply:
-        """Prints the progress. An interrupt asks the agent to stop, and waits for it."""
-        path = self._visit[0] if self._visit else self._agents_socket
+        """Send a request and print its progress. Ctrl-C asks the agent to stop, and waits."""
+        path = self._oneshot[0] if self._oneshot else self._agents_socket
         with _connect(path) as connection, contextlib.ExitStack() as stack:
-            if not self._only_looks:
+            if not self._read_only:
                 stack.enter_context(_interrupts_cancel(connection))
             try:
                 connection.sendall(msgspec.json.encode(request) + b"\n")
@@ -124,11 +128,11 @@ class Client:
                 cause = "it has ended"
             except (OSError, ValueError) as error:
                 cause = str(error)
-        sequel = "" if self._only_looks else ". Its next start finishes or undoes a repair"
+        sequel = "" if self._read_only else ". Its next start finishes or undoes a repair"
         raise InputError(f"the agent did not answer ({cause}); see its log{sequel}")
 
     def finish(self, request: Request) -> None:
-        """Ends the program unless the request succeeds."""
+        """Send a request and print its outcome. Exit with status 1 if it fails."""
         reply = self.ask(request, Finished)
         if not reply.succeeded:
             click.echo(f"gpuwarden: {one_line(reply.message)}", err=True)
@@ -149,14 +153,14 @@ def _connect(path: Path) -> socket.socket:
             raise InputError(f"this user may not open {path}; run as the agent's user") from error
         if isinstance(error, FileNotFoundError | NotADirectoryError | ConnectionRefusedError):
             raise NoAgentError(
-                f"no agent listens at {path}; start it, or give its --state-dir"
+                f"no agent listens at {path}; start the agent, or give its --state-dir"
             ) from error
         raise InputError(f"cannot reach the agent at {path} ({error}); see its log") from error
     return connection
 
 
 def _is_vacant(path: Path) -> bool:
-    """An agent that we may not ask is an agent all the same."""
+    """Tell whether no agent listens at `path`. One that refuses this user still counts."""
     try:
         _connect(path).close()
     except InputError as error:
@@ -169,7 +173,7 @@ def _interrupts_cancel(connection: socket.socket) -> Iterator[None]:
     def cancel(*_: object) -> None:
         with contextlib.suppress(OSError):
             connection.shutdown(socket.SHUT_WR)
-            os.write(2, b"\ngpuwarden: stopping as soon as nothing is half done\n")
+            os.write(2, b"\ngpuwarden: stopping at the next safe point\n")
 
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     is_main = threading.current_thread() is threading.main_thread()

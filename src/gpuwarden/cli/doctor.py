@@ -39,7 +39,7 @@ def doctor(as_json: bool, bundle: str | None, state_dir: str | None, config: str
 
     if bundle not in (None, "-") and os.path.lexists(bundle or ""):
         raise InputError(f"{bundle} exists; name a new file")
-    with Client(state_dir, config, only_looks=True).with_or_without_agent() as client:
+    with Client(state_dir, config, read_only=True).with_or_without_agent() as client:
         reply = client.ask(Diagnose(with_bundle=bundle is not None), Diagnosed)
     if bundle != "-":
         doctor_display.show(reply.findings, as_json=as_json)

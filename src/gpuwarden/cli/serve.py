@@ -15,8 +15,8 @@ from gpuwarden.agent.settings import Settings, SettingsSource
 from gpuwarden.base.options import Option
 from gpuwarden.cli.completion import Completed
 
-_EPILOG = """Every option is also a variable (GPUWARDEN_STATE_DIR) and a key of the YAML file
-(state-dir). A flag beats a variable, which beats the file.
+_EPILOG = """Every option is also a variable (such as GPUWARDEN_STATE_DIR) and a key of the YAML
+file (such as state-dir). A flag overrides a variable, and a variable overrides the file.
 
 \b
 Examples:
@@ -38,7 +38,7 @@ def serve_options() -> list[click.Parameter]:
 
 
 def flags_of(given: Mapping[str, str | bool | None]) -> dict[str, str]:
-    """The text of each option that was given, by its name."""
+    """Map the name of each option that was given to its text."""
     return {key.replace("_", "-"): str(text) for key, text in given.items() if text is not None}
 
 

@@ -26,7 +26,7 @@ def status(as_json: bool, watch: bool, state_dir: str | None, config: str | None
     from gpuwarden.cli import status_display
     from gpuwarden.cli.client import Client
 
-    client = Client(state_dir, config, only_looks=True, is_public=True)
+    client = Client(state_dir, config, read_only=True, is_public=True)
     if watch:
         status_display.watch(client, as_json=as_json)
     elif status_display.show(client, as_json=as_json).problem:

@@ -14,13 +14,13 @@ from msgspec.structs import replace
 
 from gpuwarden.base import state_files
 from gpuwarden.base.errors import ActionError
-from gpuwarden.base.rate_limiter import RateLimiter
 from gpuwarden.base.threads import SerialIO
 from gpuwarden.health import kernel_log
 from gpuwarden.health.state_file import HealthFile
 from gpuwarden.health.tracker import HealthTracker
 from gpuwarden.health.xid_counts import XidDeduplicator
 from gpuwarden.model.health import Check, GpuState, Issue, XidEvent
+from gpuwarden.model.rate_limiter import RateLimiter
 from gpuwarden.model.sample import Events, Xid
 from gpuwarden.model.selector import Selector
 from gpuwarden.model.snapshot import SourceStatus

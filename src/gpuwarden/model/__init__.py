@@ -1,3 +1,3 @@
-"""Frozen values and the field catalogue. No I/O."""
+"""Immutable values that several packages share, and the field catalogue. It does no I/O."""
 
-# Structs of which a cycle makes hundreds have gc=False. They are in no reference cycle.
+# Structs that are made by the hundred have gc=False, and must stay out of reference cycles.

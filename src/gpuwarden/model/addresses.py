@@ -1,4 +1,4 @@
-"""Ways to point at a GPU or a slice."""
+"""The ways in which users and schedulers name a GPU or a slice."""
 
 import re
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ class Address(Struct, frozen=True):
 
 
 def parse_device_name(text: str) -> Address | None:
-    """An index, index.instance, or a UUID."""
+    """Read an index, index.instance or a UUID. Return None for any other text."""
     if found := _BY_INDEX.fullmatch(text):
         return Address(index=int(found[1]), instance_id=int(found[2]) if found[2] else None)
     uuid = text[:4].upper() + text[4:].lower()
@@ -34,16 +34,17 @@ def parse_device_name(text: str) -> Address | None:
 
 
 def parse_device_file(path: str) -> Address | None:
+    """Read a path such as /dev/nvidia3. Return None for any other text."""
     found = _BY_FILE.fullmatch(path)
     return Address(minor=int(found[1])) if found else None
 
 
 def find_gpu(name: str, gpus: Sequence[Gpu]) -> Gpu:
-    """By index, UUID or PCI bus id. Raises InputError."""
+    """Find a GPU by its index, UUID or PCI bus id. Raises InputError."""
     wanted = name.strip().upper()
     found = [gpu for gpu in gpus if wanted in _spellings(gpu)]
     if len(found) > 1:
-        raise InputError(f"several GPUs have been known as {quoted(name)}; give the UUID")
+        raise InputError(f"{quoted(name)} has named more than one GPU; give the UUID")
     if not found:
         indexes = ", ".join(str(gpu.index) for gpu in gpus) or "none so far"
         raise InputError(

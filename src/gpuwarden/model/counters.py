@@ -10,6 +10,8 @@ from gpuwarden.model.field import Field, Kind
 
 
 class Naming(StrEnum):
+    """The values of --names."""
+
     CLASSIC = "classic"
     CURRENT = "current"
     BOTH = "both"
@@ -33,7 +35,7 @@ class Counter(Struct, frozen=True):
 
 
 def stock_counter(name: str, kind: Kind | None = None) -> Counter:
-    """The counter for a known spelling, with the catalogue's help text."""
+    """Return the counter for a known spelling, with the catalogue's help text."""
     field = catalogue.BY_SPELLING[name]
     self_evident = field.unit in (units.TEXT, units.NUMBER, units.COUNT, units.FLAG)
     unit = "" if self_evident else f" Unit: {field.unit.label}."

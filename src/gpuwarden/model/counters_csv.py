@@ -12,19 +12,20 @@ from gpuwarden.model.catalogue.uncollected import is_uncollected
 from gpuwarden.model.counters import Counter, stock_counter
 from gpuwarden.model.field import Kind, Retired
 
-# Spreadsheets choose their own separator; the first one on the line is the row's.
+# Spreadsheets choose their own separator, so each row uses the first one on its line.
 _SEPARATOR = re.compile(r"[,;\t|]")
 _FIELD_LIKE = re.compile(r"dcgm_\w+|[a-z]+_(fi|exp)_\w+", re.IGNORECASE)
-_BROKEN_HELP = re.compile(
+# A quoted help text over several lines. A CSV reader would let a stray quote swallow later rows.
+_MULTILINE_ROW = re.compile(
     r'^"?dcgm_\w+"?(?:[,;\t] *"?\w*"?)[,;\t] *"[^"\n]*(?:\n(?!dcgm_)[^"\n]*){1,5}"$',
     re.IGNORECASE | re.MULTILINE,
 )
-# More than DCGM has fields.
 SKIPPED = "; the row is skipped"
+# This is more than DCGM has fields.
 _MAX_BAD_ROWS = 1000
-# Finding a name's nearest takes milliseconds.
+# Each "did you mean" takes milliseconds.
 _MAX_HINTS = 20
-# It is sent with every scrape.
+# The help text is sent with every scrape.
 _LONGEST_HELP = 4096
 _DERIVED_NAMES = [
     f"DCGM_EXP_{name}"
@@ -38,6 +39,8 @@ _PADDING = " \t\u00a0\u200b\ufeff\"'"
 
 
 class Row(NamedTuple):
+    """The cells of one row. `place` names its file and line."""
+
     place: str
     name: str
     kind: str
@@ -47,6 +50,7 @@ class Row(NamedTuple):
 def parse_counters(
     text: str, origin: str, *, strict: bool = False
 ) -> tuple[list[Counter], list[str]]:
+    """Return the counters of a file, and its warnings. Raises InputError."""
     return counters_of(rows_in(text, origin), origin, strict=strict)
 
 
@@ -55,10 +59,11 @@ def has_only_comments(text: str) -> bool:
 
 
 def rows_in(text: str, origin: str) -> list[Row]:
+    """Split a file into rows, leaving out comments and any title or header."""
     rows: list[Row] = []
     text = re.sub(r"\r\n?", "\n", text)
-    # The lines that a quoted help text ran over stay, empty, so that the numbers are right.
-    text = _BROKEN_HELP.sub(lambda m: m[0].replace("\n", " ") + "\n" * m[0].count("\n"), text)
+    # Joined lines are put back empty, so that the line numbers stay right.
+    text = _MULTILINE_ROW.sub(lambda m: m[0].replace("\n", " ") + "\n" * m[0].count("\n"), text)
     for number, line in enumerate(text.split("\n"), start=1):
         if not line:
             continue
@@ -116,7 +121,7 @@ def counters_of(
 
 
 def _is_lacking(name: str) -> bool:
-    """Whether it is one of DCGM's fields, and never has a value here."""
+    """Tell whether the name is a DCGM field for which gpuwarden never has a value."""
     field = catalogue.BY_SPELLING.get(name)
     return isinstance(field.source, Retired) if field else is_uncollected(name)
 
@@ -135,16 +140,12 @@ def _cells(line: str) -> tuple[str, str, str]:
 def _counter(name: str, kind: str, help_text: str, with_hint: bool) -> Counter:
     field = catalogue.BY_SPELLING.get(name)
     if name in _DERIVED_NAMES:
-        raise InputError(f"{name} is dcgm-exporter's own, served by 'gpuwarden dcgm-exporter'")
+        raise InputError(f"{name} is dcgm-exporter's own, so it needs 'gpuwarden dcgm-exporter'")
     if field is None and is_uncollected(name):
         raise InputError(f"{quoted(name)} is one of DCGM's fields that gpuwarden does not collect")
     if field is None:
-        hint = (
-            did_you_mean(name.upper(), [*catalogue.BY_SPELLING, *_DERIVED_NAMES])
-            if with_hint
-            else ""
-        )
-        raise InputError(f"{quoted(name)} is no known field{hint}")
+        known = [*catalogue.BY_SPELLING, *_DERIVED_NAMES] if with_hint else []
+        raise InputError(f"{quoted(name)} is not a known field{did_you_mean(name.upper(), known)}")
     if isinstance(field.source, Retired):
         raise InputError(f"{name} never has a value, use {field.source.use_instead}")
     if kind in ("histogram", "summary", "untyped"):  # dcgm-exporter takes these too

@@ -4,9 +4,8 @@ import re
 
 from msgspec import Struct
 
-from gpuwarden.base.blanks import without_blanks
 from gpuwarden.base.errors import InputError
-from gpuwarden.base.text import quoted
+from gpuwarden.base.text import quoted, without_blanks
 from gpuwarden.model.devices import UUID_DIGITS, Gpu, Slice
 
 _RANGE = re.compile(r"([0-9]{1,6})(?:-([0-9]{1,6}))?")

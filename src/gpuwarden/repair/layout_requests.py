@@ -2,9 +2,8 @@
 
 import re
 
-from gpuwarden.base.blanks import without_blanks
 from gpuwarden.base.errors import InputError
-from gpuwarden.base.text import quoted
+from gpuwarden.base.text import quoted, without_blanks
 from gpuwarden.model.control import SliceRequest
 
 PROFILE = r"(?:[1-9]c\.)?[1-9]g\.[0-9]{1,4}gb(?:[+-][a-z][a-z0-9.]{0,15}){0,4}"

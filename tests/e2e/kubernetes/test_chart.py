@@ -99,7 +99,7 @@ def test_it_passes_lint_and_has_the_packages_version():
     ("assignment", "complaint"),
     [
         ("image.repository=", "build an image from the Dockerfile"),
-        ("image.repository=r/g:1.0", "give that as image.tag"),
+        ("image.repository=r/g:1.0", "move the tag to image.tag"),
         ("driver.root=/", "driver.root needs driver.source=root"),
         ("driver.source=gke,driver.managementDevice=true", "managementDevice needs driver.source"),
         ("webConfig.probes=HTTPS", "needs webConfig.secretName"),

@@ -16,8 +16,8 @@ UUID = "0123abcd-0123-4567-89ab-0123456789AB"
 
 GOOD = {
     "interval": ["200ms", "1H", 3600, 0.2, " 1m 30.s ", ".1s100ms"],
-    "reset-timeout": ["1s", 1, "1000h", "999ms1ms"],
-    "reset-wait": [0, "0s", "1h30m"],
+    "reset-timeout": ["1s", 1, "1000h", "999ms1ms", "1000000us", "1000000000ns"],
+    "reset-wait": [0, "0s", "1h30m", "1w1.5d", "+1µs"],
     "devices": [
         "f",
         "g+i",

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fuzz.parser import MIB, Parser, cases, printed, refused, saved, scratch
 from gpuwarden.base.errors import ActionError
-from gpuwarden.base.programs import Output
+from gpuwarden.base.programs import ProgramOutput
 from gpuwarden.integrations.slurm.conf_syntax import ConfError, ConfReader
 from gpuwarden.integrations.slurm.configuration import Configuration
 from gpuwarden.integrations.slurm.fence import Drain
@@ -38,9 +38,9 @@ ConfReader._text = _read_in_scratch
 
 class _Printing:
     def __init__(self, data: bytes) -> None:
-        self._output = Output(0, printed(data), "")
+        self._output = ProgramOutput(0, printed(data), "")
 
-    async def run(self, *_: str) -> Output:
+    async def run(self, *_: str) -> ProgramOutput:
         return self._output
 
 

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import NamedTuple, NoReturn
 
-from gpuwarden.base.rate_limiter import RateLimiter
 from gpuwarden.base.tasks import Tasks
 from gpuwarden.base.timeouts import wait_event
 from gpuwarden.integrations.kubernetes import api
 from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
 from gpuwarden.model.health import XidEvent
 from gpuwarden.model.output import Output
+from gpuwarden.model.rate_limiter import RateLimiter
 from gpuwarden.model.snapshot import Device, SourceStatus, distinct_issues, next_status
 
 log = logging.getLogger(__name__)

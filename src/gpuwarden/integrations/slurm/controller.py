@@ -98,7 +98,7 @@ class Controller:
         output = await self._programs.run("scontrol", "show", "job", "-d", name)
         if output.status == 0:
             return output.text
-        if re.search(r"Invalid job id|^Job \S+ not found", output.complaint + output.text, re.M):
+        if re.search(r"Invalid job id|^Job \S+ not found", output.stderr + output.text, re.M):
             raise _UnknownJobError
         raise ProgramError(failure_of("scontrol", output))
 

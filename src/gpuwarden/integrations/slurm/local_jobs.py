@@ -132,9 +132,9 @@ class LocalJobs:
         for pid, job_id, step in map(re.Match.groups, _PID_ROW.finditer(output.text)):
             steps[job_id][step] += [int(pid)] if int(pid) > 0 else []
         # It also fails on an empty node, and says the same when it cannot look.
-        is_empty = output.complaint.startswith("No job steps exist")
+        is_empty = output.stderr.startswith("No job steps exist")
         if output.status and not steps and not is_empty:
-            cause = output.complaint.partition("\n")[0][:200] or f"status {output.status}"
+            cause = output.stderr.partition("\n")[0][:200] or f"status {output.status}"
             raise ProgramError(
                 f"there are no job cgroups, and 'scontrol listpids' failed ({cause}); "
                 "in a container, mount the host's /sys/fs/cgroup"

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gpuwarden.base.programs import Output, run_program
+from gpuwarden.base.programs import ProgramOutput, run_program
 from gpuwarden.integrations.slurm.settings import SlurmSettings
 
 # scontrol takes 18 s to give up on a controller that is down.
@@ -33,7 +33,7 @@ class Programs:
             k: v for k, v in settings.environ.items() if not k.startswith(_DROPPED_VARIABLES)
         }
 
-    async def run(self, program: str, *arguments: str) -> Output:
+    async def run(self, program: str, *arguments: str) -> ProgramOutput:
         """Run a program to its end. Raises ProgramError or TooMuchOutputError."""
         conf = {"SLURM_CONF": str(self.slurm_conf)} if self.slurm_conf else {}
         path = self._folder.absolute() / program if self._folder else program
@@ -49,8 +49,8 @@ class Programs:
             ) from error
 
 
-def failure_of(program: str, output: Output) -> str:
+def failure_of(program: str, output: ProgramOutput) -> str:
     """Explain why a call to the controller failed, from the last line that it printed."""
-    said = (output.complaint or output.text.strip()).rpartition("\n")[2][:200]
+    said = (output.stderr or output.text.strip()).rpartition("\n")[2][:200]
     cause = said or f"status {output.status}"
     return f"{program} failed ({cause}); check the controller with 'scontrol ping'"

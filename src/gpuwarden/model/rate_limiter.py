@@ -1,4 +1,4 @@
-"""Keeps a storm of XIDs from flooding whoever is told of them."""
+"""Limits how many XID events reach the log or the API server."""
 
 from msgspec.structs import replace
 
@@ -8,9 +8,9 @@ _MAX_WAITING = 64
 
 
 class RateLimiter:
-    """Lets `burst` pieces of news through at once, and then one every `period` seconds.
+    """Lets `burst` events through at once, and then one every `period` seconds.
 
-    Repeats are added up while they wait, and what condemns a device goes first.
+    Repeats are added up while they wait. Events that make a device unhealthy go first.
     """
 
     def __init__(self, burst: int, period: float) -> None:
@@ -19,14 +19,15 @@ class RateLimiter:
         self._spent_until = -burst * period
         self._waiting: dict[tuple[str, int], XidEvent] = {}
 
-    def put(self, news: XidEvent) -> None:
-        key = (news.device, news.code)
+    def put(self, event: XidEvent) -> None:
+        key = (event.device, event.code)
         if known := self._waiting.get(key):
-            self._waiting[key] = replace(news, count=known.count + news.count)
-        elif len(self._waiting) < _MAX_WAITING * (2 if news.action.is_fatal else 1):
-            self._waiting[key] = news
+            self._waiting[key] = replace(event, count=known.count + event.count)
+        elif len(self._waiting) < _MAX_WAITING * (2 if event.action.is_fatal else 1):
+            self._waiting[key] = event
 
     def take(self, now: float) -> XidEvent | None:
+        """Return the next waiting event, if the rate allows one now."""
         spent_until = max(self._spent_until, now - self._burst * self._period) + self._period
         if not self._waiting or spent_until > now:
             return None
