@@ -28,7 +28,7 @@ def in_a_loop(test):
 
 @pytest.fixture
 def host(monkeypatch):
-    monkeypatch.setattr(endpoint, "LOOK_PERIOD", 0.02)
+    monkeypatch.setattr(endpoint, "CHECK_PERIOD", 0.02)
     with tempfile.TemporaryDirectory() as folder:  # short enough for a socket's address
         yield PluginHost(Path(folder))
 
@@ -82,6 +82,15 @@ async def test_whole_gpus_with_their_numa_nodes(node, host):
         assert grant == {"env": {VISIBLE: f"{third},{first}"}, "mounts": [], "nodes": [], "cdi": []}
         with pytest.raises(GRPCError, match="no device 'GPU-0'"):
             await host.allocate(first, "GPU-0")
+
+
+@in_a_loop
+async def test_a_request_of_over_16_mib_is_refused_and_the_next_is_served(node, host):
+    node.machine.create("t4")
+    async with offering(node, host):
+        with pytest.raises(GRPCError, match="over 16 MiB"):
+            await host.allocate("x" * 16 * 2**20)
+        assert (await host.allocate(*uuids(node)))["env"] == {VISIBLE: uuids(node)[0]}
 
 
 @in_a_loop

@@ -11,7 +11,7 @@ from grpclib.exceptions import GRPCError
 
 from gpuwarden.agent.settings import load_settings
 from gpuwarden.base.tasks import Tasks
-from gpuwarden.integrations.kubernetes import connection, source
+from gpuwarden.integrations.kubernetes import pod_resources, source
 from gpuwarden.integrations.kubernetes.kubelet import Kubelet
 from gpuwarden.sim import kubelet
 from gpuwarden.sim.wire import field
@@ -65,7 +65,7 @@ def poll(fake):
     with asyncio.Runner() as runner:
         poll.client = Kubelet(fake.socket, lambda: None, lambda: now)
         yield poll
-        poll.client._connection.close()
+        poll.client._client.close()
 
 
 def test_an_absent_kubelet_is_an_outage_with_a_remedy(fake, poll):
@@ -137,7 +137,7 @@ def test_the_rate_limit_is_retried_a_few_times(fake, poll):
 def test_a_hang_ends_and_the_next_call_works(fake, poll, monkeypatch):
     fake.restart(A)
     with monkeypatch.context() as patch:
-        patch.setattr(connection, "TIMEOUT", 0.1)
+        patch.setattr(pod_resources, "TIMEOUT", 0.1)
         fake.delay = 100
         assert poll() is None
     fake.delay = 0

@@ -77,7 +77,7 @@ def test_the_kubelets_list_is_taken_up_to_16_mib(kubelet_pods):
             problems.append(client.problem.partition(";")[0])
         return problems
 
-    assert asyncio.run(story()) == ["its list of pods is over 16 MiB", ""]
+    assert asyncio.run(story()) == ["the kubelet's list of pods is over 16 MiB", ""]
 
 
 @pytest.mark.parametrize("compressed", [False, True])

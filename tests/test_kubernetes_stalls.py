@@ -85,7 +85,7 @@ def kubernetes(scheduled, kubelet_pods, monkeypatch):
 
 
 def test_a_socket_that_cannot_be_examined_is_an_outage(kubernetes, stall, monkeypatch):
-    monkeypatch.setattr("gpuwarden.integrations.kubernetes.connection.TIMEOUT", 0.5)
+    monkeypatch.setattr("gpuwarden.integrations.kubernetes.pod_resources.TIMEOUT", 0.5)
 
     async def story():
         async with running_tasks() as tasks:
@@ -162,7 +162,7 @@ def test_a_token_is_read_off_the_loop_and_again_once_it_is_refused(tmp_path, sta
 @pytest.mark.parametrize("word", ["numa_node", "gpuwarden-gpu.sock", "kubelet.sock"])
 def test_the_plugin_outlasts_files_that_hang(node, stall, monkeypatch, word):
     monkeypatch.setattr(endpoint, "FILE_TIMEOUT", 0.3, raising=False)
-    monkeypatch.setattr(endpoint, "LOOK_PERIOD", 0.02)
+    monkeypatch.setattr(endpoint, "CHECK_PERIOD", 0.02)
     node.machine.create("t4")
 
     async def story(host):
@@ -218,7 +218,7 @@ def test_a_registered_plugin_keeps_serving_while_it_cannot_look_at_its_socket(
     node, stall, monkeypatch, fault
 ):
     monkeypatch.setattr(endpoint, "FILE_TIMEOUT", 0.3)
-    monkeypatch.setattr(endpoint, "LOOK_PERIOD", 0.02)
+    monkeypatch.setattr(endpoint, "CHECK_PERIOD", 0.02)
     node.machine.create("t4")
 
     async def story(host, folder):

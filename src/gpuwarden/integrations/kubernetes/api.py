@@ -21,6 +21,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 import httpx2
 import msgspec
 
+from gpuwarden.base.backoff import Backoff
 from gpuwarden.integrations.kubernetes.credentials import http_client
 from gpuwarden.model.snapshot import SourceStatus, next_status
 
@@ -40,7 +41,7 @@ MAX_OBJECTS = 20_000
 WATCH_PAUSE = 1.0
 # A connection can die silently, so every watch starts again from a list this often.
 _WATCH_LIFETIME = 300
-_LONGEST_RETRY = 30.0
+FIRST_RETRY, _LONGEST_RETRY = 0.5, 30.0
 # Few nodes have more pods, and later pages cost the API server more than the first.
 _PAGE_SIZE = 250
 
@@ -282,7 +283,8 @@ class Watch(Generic[_Item]):
         self.true_until, self._problem = min(self.true_until, time.monotonic()), problem
 
     async def run(self, kubeconfig: Path | None) -> NoReturn:
-        delay = 0.5
+        """List and watch for ever. A failure marks the watch as down until a retry works."""
+        backoff = Backoff(FIRST_RETRY, _LONGEST_RETRY)
         while True:
             began = time.monotonic()
             try:
@@ -293,9 +295,9 @@ class Watch(Generic[_Item]):
                 self.mark_down(explain(error, f"list and watch on {self._name}"))
                 self.refused = status_code(error) in (FORBIDDEN, NOT_FOUND)
                 self._changed()
-            delay = 0.5 if time.monotonic() - began > _LONGEST_RETRY else delay
-            await asyncio.sleep(delay)
-            delay = min(2 * delay, _LONGEST_RETRY)
+            if time.monotonic() - began > _LONGEST_RETRY:
+                backoff.reset()
+            await asyncio.sleep(backoff.next())
 
     async def _follow(self, client: Client) -> None:
         async with asyncio.timeout(LIST_TIMEOUT):

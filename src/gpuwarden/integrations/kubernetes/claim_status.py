@@ -18,13 +18,17 @@ from gpuwarden.model.devices import DEVICE_UUID
 log = logging.getLogger(__name__)
 
 _UUID = re.compile(DEVICE_UUID)
-_SOONEST, _LATEST = 0.5, 60.0
+# A claim is fetched again after as long as it has been known, within these bounds.
+_MIN_PAUSE, _MAX_PAUSE = 0.5, 60.0
 RETRY = 5.0
 _RIGHT = "get on resourceclaims"
 
 
 def reported_uuid(claim: api.Body, device: DraDevice) -> str | None:
-    """The data has no schema, so it counts only if it names one slice, or else one GPU."""
+    """Return the UUID that the driver wrote into the claim's status for this device.
+
+    That data has no schema, so it counts only if it names one slice, or else one GPU.
+    """
     found = {
         uuid
         for entry in (claim.get("status") or {}).get("devices") or ()
@@ -36,7 +40,7 @@ def reported_uuid(claim: api.Body, device: DraDevice) -> str | None:
 
 
 def has_admin_access(claim: api.Body, device: DraDevice) -> bool | None:
-    """None when the claim has no allocation of that device, as after its pod has ended."""
+    """Whether the device is allocated with admin access. None if it is no longer allocated."""
     allocation = (claim.get("status") or {}).get("allocation") or {}
     results = (allocation.get("devices") or {}).get("results") or ()
     flags = [each.get("adminAccess") is True for each in results if _is_about(each, device)]
@@ -59,7 +63,7 @@ def _uuids_in(data: object) -> Iterator[str]:
 
 
 class ClaimStatuses:
-    """Claims cannot be watched by node, so each is fetched: at once, then ever more rarely."""
+    """Fetches each claim at once and then ever more rarely, as claims cannot be watched by node."""
 
     def __init__(self, changed: Callable[[], None]) -> None:
         self.uuids: dict[DraDevice, str] = {}
@@ -67,22 +71,23 @@ class ClaimStatuses:
         self._changed = changed
         # When each device was first wanted, and when it is next due.
         self._schedule: dict[DraDevice, tuple[float, float]] = {}
-        self._news = asyncio.Event()
+        self._has_new_devices = asyncio.Event()
         self._none_pending = asyncio.Event()
-        # None until the first call has ended. An outage does not change it after that.
+        # None until the first call has ended. Later failures of the API server do not change it.
         self._may_read: bool | None = None
         self._forbidden: set[DraDevice] = set()
-        self._outage = ""
+        self._failure = ""
         self._logged = ""
 
     @property
     def problem(self) -> str:
-        return self._outage or (api.forbidden(_RIGHT) if self._forbidden else "")
+        return self._failure or (api.forbidden(_RIGHT) if self._forbidden else "")
 
     def want(self, devices: set[DraDevice]) -> None:
+        """Set the devices whose claims are followed, and forget all others."""
         now = time.monotonic()
         if devices - self._schedule.keys():
-            self._news.set()
+            self._has_new_devices.set()
         self._schedule = {each: self._schedule.get(each, (now, now)) for each in devices}
         self.uuids = {each: uuid for each, uuid in self.uuids.items() if each in devices}
         self.admin_access = {
@@ -91,16 +96,16 @@ class ClaimStatuses:
         self._forbidden &= devices
 
     def pending(self) -> frozenset[DraDevice]:
-        """The devices whose claims are still to be read. None are if claims cannot be read."""
+        """Return the devices whose claims are still to be read, unless no claim can be read."""
         if self._may_read is False:
             return frozenset()
         return frozenset(self._schedule.keys() - self.admin_access.keys() - self._forbidden)
 
-    async def confirm(self, seconds: float) -> None:
-        """Waits until the pending claims have been read, unless the API server fails."""
-        if self.pending() and not self._outage:
+    async def confirm(self, timeout: float) -> None:
+        """Wait until the pending claims have been read, unless the API server fails."""
+        if self.pending() and not self._failure:
             self._none_pending.clear()
-            await wait_event(seconds, self._none_pending)
+            await wait_event(timeout, self._none_pending)
 
     async def run(self, kubeconfig: Path | None) -> NoReturn:
         while True:
@@ -108,20 +113,19 @@ class ClaimStatuses:
                 async with api.connect(kubeconfig) as client:
                     while True:
                         await self._fetch_due(client)
-                        await self._rest()
-            # Whatever the client, the credentials or an odd object raise must stay in here.
-            except Exception as error:
+                        await self._wait_until_due()
+            except Exception as error:  # the client, the credentials or an odd object
                 before = self._state()
-                self._outage, self._may_read = api.explain(error, _RIGHT), bool(self._may_read)
+                self._failure, self._may_read = api.explain(error, _RIGHT), bool(self._may_read)
                 self._report(before)
                 await asyncio.sleep(RETRY)
 
-    async def _rest(self) -> None:
+    async def _wait_until_due(self) -> None:
         soonest = min((due for _, due in self._schedule.values()), default=math.inf)
-        await wait_event(soonest - time.monotonic(), self._news)
+        await wait_event(soonest - time.monotonic(), self._has_new_devices)
 
     async def _fetch_due(self, client: api.Client) -> None:
-        self._news.clear()
+        self._has_new_devices.clear()
         now = time.monotonic()
         claims: dict[tuple[str, str], list[DraDevice]] = defaultdict(list)
         for device, (_, due) in sorted(self._schedule.items(), key=lambda item: item[1][1]):
@@ -129,14 +133,14 @@ class ClaimStatuses:
                 claims[device.claim_namespace, device.claim_name].append(device)
         for name, devices in claims.items():
             # Beforehand, so that a claim which always fails goes behind the others.
-            self._postpone(devices, _SOONEST)
+            self._postpone(devices, _MIN_PAUSE)
             try:
                 async with asyncio.timeout(api.CALL_TIMEOUT):
                     claim = await _get_claim(client, *name)
             except api.ApiError as error:
                 if error.code != api.FORBIDDEN:
                     raise
-                self._postpone(devices, _LATEST)
+                self._postpone(devices, _MAX_PAUSE)
                 claim = None
             self._store(devices, claim)
 
@@ -144,10 +148,10 @@ class ClaimStatuses:
         now = time.monotonic()
         for device in self._schedule.keys() & devices:
             first = self._schedule[device][0]
-            self._schedule[device] = (first, now + min(max(now - first, at_least), _LATEST))
+            self._schedule[device] = (first, now + min(max(now - first, at_least), _MAX_PAUSE))
 
     def _store(self, devices: list[DraDevice], claim: api.Body | None) -> None:
-        """None is a claim that we may not read."""
+        """Keep what a claim says about these devices. None is a claim that may not be read."""
         before = self._state()
         for device in self._schedule.keys() & devices:  # some may have ended meanwhile
             if claim is None:
@@ -160,7 +164,7 @@ class ClaimStatuses:
             if is_admin is not None or device not in self.admin_access:
                 self.admin_access = self.admin_access | {device: bool(is_admin)}
             self._forbidden.discard(device)
-        self._outage = ""
+        self._failure = ""
         # A role may cover some namespaces only.
         self._may_read = claim is not None or bool(self.admin_access)
         self._report(before)
@@ -170,9 +174,9 @@ class ClaimStatuses:
 
     def _report(self, before: object) -> None:
         if self.problem and self.problem != self._logged:
-            log.info("the status of ResourceClaims is not used: %s", self.problem)
+            log.info("the agent cannot read the status of ResourceClaims: %s", self.problem)
         self._logged = self.problem
-        if self._outage or not self.pending():
+        if self._failure or not self.pending():
             self._none_pending.set()
         if self._state() != before:
             self._changed()

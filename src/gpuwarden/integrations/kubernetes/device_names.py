@@ -1,4 +1,4 @@
-"""What device plugins and NVIDIA's DRA driver call a GPU or a slice."""
+"""Parses the names that device plugins and NVIDIA's DRA driver give a GPU or a slice."""
 
 import re
 from functools import lru_cache
@@ -6,7 +6,7 @@ from functools import lru_cache
 from gpuwarden.model.addresses import Address
 from gpuwarden.model.devices import DEVICE_UUID, UUID_DIGITS
 
-_LONGEST_ID = 256
+_MAX_ID_LENGTH = 256
 _N = r"([0-9]{1,6})"
 _REPLICA = r"(?:::)?"
 _BY_UUID = re.compile(rf"({DEVICE_UUID}){_REPLICA}")
@@ -22,9 +22,9 @@ _DRA_VFIO = re.compile(r"gpu-vfio-[0-9]+")
 
 
 def parse_plugin_id(text: str) -> Address | None:
-    """None for another vendor's device."""
+    """Return the device that a plugin's id names, or None for another vendor's device."""
     name, mark, replica = text.partition("::")
-    if len(name) > _LONGEST_ID or (mark and not (replica.isascii() and replica.isdigit())):
+    if len(name) > _MAX_ID_LENGTH or (mark and not (replica.isascii() and replica.isdigit())):
         return None
     return _parse_without_replica(name + mark)
 
@@ -42,7 +42,7 @@ def _parse_without_replica(text: str) -> Address | None:
 
 @lru_cache(maxsize=4096)
 def parse_dra_name(text: str) -> Address | None:
-    """None for a name that says nothing about where the device is."""
+    """Return the device that a DRA name stands for, or None if the name does not locate it."""
     if found := _DRA_GPU.fullmatch(text):
         return Address(minor=int(found[1]))
     if found := _DRA_OLD_MIG.fullmatch(text) or _DRA_MIG.fullmatch(text):
@@ -52,11 +52,11 @@ def parse_dra_name(text: str) -> Address | None:
 
 
 def uuid_within(text: str) -> str | None:
-    """For an id of a form that we do not know."""
+    """Find a device's UUID inside an id of an unknown form."""
     found = _ANY_UUID.search(text)
     return found[0] if found else None
 
 
 def is_passed_through(dra_name: str) -> bool:
-    """Such a GPU belongs to a virtual machine, and NVML does not see it."""
+    """Whether the GPU is passed through to a virtual machine, so that NVML does not see it."""
     return _DRA_VFIO.fullmatch(dra_name) is not None

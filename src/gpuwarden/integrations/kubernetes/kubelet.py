@@ -1,4 +1,4 @@
-"""Polls the kubelet, and decides which of its answers to believe."""
+"""Polls the kubelet, and decides which of its answers to accept."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from gpuwarden.base.timeouts import wait_event
-from gpuwarden.integrations.kubernetes.connection import Connection, KubeletError
+from gpuwarden.integrations.kubernetes.pod_resources import KubeletError, PodResourcesClient
 from gpuwarden.integrations.kubernetes.state import Listing, next_listing
 from gpuwarden.model.owners import KUBELET
 from gpuwarden.model.snapshot import SourceStatus
@@ -18,12 +18,12 @@ PERIOD = 1.0
 # A restarted kubelet lists no pod at first, and then learns of them one by one.
 EMPTY_GRACE = 15.0
 PARTIAL_GRACE = 5.0
-# With no earlier list to go by, only a brand-new socket makes an empty one suspect.
+# Without an earlier list, an empty one is doubted only while the socket is this new.
 FIRST_GRACE = 3.0
 
 
 class Kubelet:
-    """Calls `changed` when the claims or its own state differ from before."""
+    """Keeps the kubelet's latest listing. Calls `changed` when it or the problem changes."""
 
     def __init__(
         self, path: Path, changed: Callable[[], None], clock: Callable[[], float] = time.monotonic
@@ -31,13 +31,14 @@ class Kubelet:
         self.listing: Listing | None = None
         # None until the first call has ended; empty while it answers.
         self.problem: str | None = None
-        self._connection = Connection(path)
+        self._client = PodResourcesClient(path)
         self._changed = changed
         self._clock = clock
         self._last_success: float | None = None
         self._trusted_socket: tuple[int, int] | None = None
-        # The stage of a restart that the answers are in, and since when.
+        # Which part of a restart the answers show, and since when.
         self._restart: tuple[object, float] = (None, -math.inf)
+        # The moment that `confirm` waited for in vain.
         self._overdue = math.inf
         self._calling_since = math.inf
         self._wanted = asyncio.Event()
@@ -53,14 +54,14 @@ class Kubelet:
         return SourceStatus(KUBELET, self.up, self.problem, self._last_success)
 
     async def run(self) -> NoReturn:
-        with contextlib.closing(self._connection):
+        with contextlib.closing(self._client):
             while True:
                 self._wanted.clear()
                 await self.refresh()
                 await wait_event(PERIOD, self._wanted)
 
     def mark_down(self, problem: str) -> None:
-        """Keeps the last listing from passing for the present one while `run` is not running."""
+        """Mark the last listing as out of date, for as long as `run` is not running."""
         self.problem, self._calling_since = problem, math.inf
 
     async def confirm(self, moment: float, timeout: float) -> None:
@@ -83,13 +84,14 @@ class Kubelet:
             self._overdue = moment
 
     async def refresh(self) -> None:
+        """Ask the kubelet once."""
         before = (self.problem, self.listing and self.listing.since)
         asked = self._calling_since = self._clock()
         try:
-            pods, claims = await self._connection.list()
+            pods, claims = await self._client.list()
             listing = next_listing(self.listing, pods, claims, asked, self._clock())
             if self._is_still_starting(listing):
-                raise KubeletError("it has restarted, and does not list all its pods yet")
+                raise KubeletError("the kubelet has restarted, and does not list all pods yet")
         except KubeletError as error:
             self.problem = str(error)
         else:
@@ -103,10 +105,10 @@ class Kubelet:
             self._changed()
 
     def _is_still_starting(self, new: Listing) -> bool:
-        socket, old = self._connection.socket_identity, self.listing
-        if old is None and not new.pods and 0 <= self._connection.socket_age < FIRST_GRACE:
+        socket, old = self._client.socket_identity, self.listing
+        if old is None and not new.pods and 0 <= self._client.socket_age < FIRST_GRACE:
             return True
-        # A new claim would show that it is admitting pods again.
+        # A new allocation would show that the kubelet admits pods again.
         if old and socket != self._trusted_socket and new.since.keys() <= old.since.keys():
             stage = (socket, bool(new.since))
             if stage != self._restart[0]:

@@ -1,15 +1,30 @@
-"""The kubelet's PodResources v1 `List` reply, as far as we read it."""
+"""The client for the kubelet's PodResources v1 service, which lists each container's devices."""
 
+import asyncio
+import math
+import os
+import time
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
-from gpuwarden.integrations.kubernetes.schema import Schema, message_classes
+from grpclib.client import Channel, UnaryUnaryMethod
+from grpclib.const import Status
+from grpclib.encoding.base import CodecBase
+from grpclib.exceptions import GRPCError
+
+from gpuwarden.base.backoff import Backoff
+from gpuwarden.base.threads import SerialIO
+from gpuwarden.integrations.kubernetes import grpc_messages
+from gpuwarden.integrations.kubernetes.file_faults import explain_failed_look, is_failed_look
 from gpuwarden.integrations.kubernetes.state import NVIDIA_DRA_DRIVER, Claim, DraDevice
 from gpuwarden.model.owners import PodName
 
-LIST = "/v1.PodResourcesLister/List"
+TIMEOUT = 5.0
+_RATE_LIMIT_RETRIES = 4
+_LIST = "/v1.PodResourcesLister/List"
 
-_SCHEMA: Schema = {
+_SCHEMA: grpc_messages.Schema = {
     "Reply": {1: ("pods", ["bytes"])},
     "Pod": {1: ("name", "string"), 2: ("namespace", "string"), 3: ("containers", ["Container"])},
     "Container": {1: ("name", "string"), 2: ("devices", ["Devices"]), 5: ("claims", ["Claim"])},
@@ -17,14 +32,109 @@ _SCHEMA: Schema = {
     "Claim": {2: ("name", "string"), 3: ("namespace", "string"), 4: ("devices", ["Device"])},
     "Device": {2: ("driver", "string"), 3: ("pool", "string"), 4: ("name", "string")},
 }
-_api = message_classes(_SCHEMA)
+_api = grpc_messages.message_classes(_SCHEMA)
 
-# By a pod's bytes. The kubelet shuffles the pods, but most are the same from reply to reply.
+# Parsed pods by their bytes. The kubelet shuffles the pods, but most repeat in the next reply.
 KnownPods = dict[bytes, tuple[PodName, list[Claim]]]
 
 
+class KubeletError(Exception):
+    """The kubelet gave no usable list. The message names the cause and the remedy."""
+
+
+class _Bytes(CodecBase):
+    __content_subtype__ = "proto"
+
+    def encode(self, message: bytes, message_type: Any) -> bytes:
+        return message
+
+    def decode(self, data: bytes, message_type: Any) -> bytes:
+        return data
+
+
+class PodResourcesClient:
+    """Calls the kubelet's socket, and connects again after a failure or the kubelet's restart."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._files = SerialIO(TIMEOUT)
+        self._channel: Channel | None = None
+        self._known: KnownPods = {}
+        # A restarted kubelet makes a new socket file. None until one was seen.
+        self.socket_identity: tuple[int, int] | None = None
+
+    async def list(self) -> tuple[list[PodName], list[Claim]]:
+        """Return all pods, and the devices of their containers. Raises KubeletError."""
+        try:
+            status = await self._stat()
+            if (identity := (status.st_ino, status.st_ctime_ns)) != self.socket_identity:
+                self.close()
+                self.socket_identity = identity
+            async with asyncio.timeout(TIMEOUT):
+                # grpclib cancels the calling task when the connection breaks. Early releases of
+                # Python 3.11 would take that for the end of this task.
+                return parse_reply(await asyncio.create_task(self._call()), self._known)
+        except Exception as error:  # grpclib also raises AssertionError on a malformed reply
+            self.close()
+            raise KubeletError(self._explain(error)) from error
+
+    @property
+    def socket_age(self) -> float:
+        return time.time() - self.socket_identity[1] / 1e9 if self.socket_identity else math.inf
+
+    def close(self) -> None:
+        if self._channel:
+            self._channel.close()
+            self._channel = None
+
+    async def _stat(self) -> os.stat_result:
+        try:
+            return await self._files.run(self._path.stat)
+        except OSError as error:
+            if is_failed_look(error):
+                raise KubeletError(explain_failed_look(self._path, error)) from error
+            raise
+
+    async def _call(self) -> Any:
+        self._channel = self._channel or Channel(path=str(self._path), codec=_Bytes())
+        method = UnaryUnaryMethod(self._channel, _LIST, bytes, bytes)
+        # All of the node's clients share 100 calls a second, so a refusal is soon over.
+        backoff = Backoff(0.03, 0.3, factor=2.25, jitter=2 / 3)
+        for _ in range(_RATE_LIMIT_RETRIES):
+            try:
+                return await grpc_messages.call(method, b"")
+            except GRPCError as error:
+                if error.status is not Status.RESOURCE_EXHAUSTED:
+                    raise
+            await asyncio.sleep(backoff.next())
+        return await grpc_messages.call(method, b"")
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, KubeletError):
+            return str(error)
+        if isinstance(error, grpc_messages.MessageTooLargeError):
+            return (
+                f"the kubelet's list of pods is over {grpc_messages.MAX_MESSAGE >> 20} MiB; look "
+                "for a device plugin that allocates very many ids"
+            )
+        if isinstance(error, TimeoutError):
+            return f"the kubelet gave no answer within {TIMEOUT:g} s; see the kubelet's log"
+        if isinstance(error, PermissionError):
+            return f"this user may not open {self._path}; run as root"
+        if isinstance(error, OSError):
+            return (
+                f"cannot connect to {self._path} ({error.strerror or error}); check that the "
+                "kubelet runs, and that the socket's folder is mounted instead of the socket"
+            )
+        if isinstance(error, GRPCError) and error.status is Status.RESOURCE_EXHAUSTED:
+            return (
+                "other clients use up the kubelet's rate limit; find the one that polls too often"
+            )
+        return f"the kubelet's answer was malformed ({error!r}); see the kubelet's log"
+
+
 def parse_reply(data: bytes, known: KnownPods | None = None) -> tuple[list[PodName], list[Claim]]:
-    """All pods, and their claims with repeats. Updates `known`. Raises protobuf's DecodeError."""
+    """Return all pods and their devices, with repeats, and update `known`. Raises DecodeError."""
     known = {} if known is None else known
     pods = {each: known.get(each) or _parse_pod(each) for each in _api.Reply.FromString(data).pods}
     known.clear()

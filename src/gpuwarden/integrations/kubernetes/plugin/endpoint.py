@@ -1,4 +1,4 @@
-"""One resource's gRPC service, kept registered with the kubelet."""
+"""Serves one resource over gRPC, and keeps it registered with the kubelet."""
 
 import asyncio
 import contextlib
@@ -19,17 +19,18 @@ from grpclib.server import Server
 from gpuwarden.base import sockets
 from gpuwarden.base.threads import SerialIO
 from gpuwarden.host import procfs
-from gpuwarden.integrations.kubernetes import grpc_limits
+from gpuwarden.integrations.kubernetes import grpc_messages
 from gpuwarden.integrations.kubernetes.file_faults import explain_failed_look, is_failed_look
-from gpuwarden.integrations.kubernetes.plugin.grants import RefusedError, grant
+from gpuwarden.integrations.kubernetes.plugin.allocation import RefusedError, allocate
 from gpuwarden.integrations.kubernetes.plugin.messages import REGISTER, SERVICE, VERSION, api
 from gpuwarden.integrations.kubernetes.plugin.offers import Offers, prefer
 from gpuwarden.integrations.kubernetes.plugin.settings import PluginSettings, Sharing
 
 log = logging.getLogger(__name__)
 
-LOOK_PERIOD = 0.5
-# Long, since it may have dropped us for another plugin of the same resource.
+CHECK_PERIOD = 0.5
+# How long the kubelet may not watch before the plugin registers again. It is long, since the
+# kubelet may have switched to another plugin of the same resource.
 UNWATCHED_TIMEOUT = 15.0
 _CALL_TIMEOUT = 5.0
 FILE_TIMEOUT = 5.0
@@ -40,7 +41,7 @@ _Identity = tuple[int, int] | None
 
 
 class Endpoint:
-    """Calls `changed` when its `problem` has."""
+    """The device plugin service for one resource. Calls `changed` when its `problem` changes."""
 
     def __init__(
         self, resource: str, settings: PluginSettings, changed: Callable[[], None]
@@ -52,9 +53,9 @@ class Endpoint:
         self._changed = changed
         self._path = settings.folder / f"gpuwarden-{resource.partition('/')[2]}.sock"
         self._kubelet = settings.folder / "kubelet.sock"
-        self._options = api.Options(has_preference=settings.replicas > 1)
+        self._options = api.DevicePluginOptions(has_preference=settings.replicas > 1)
         self._offers: Offers = {}
-        self._listing = api.Devices()
+        self._listing = api.ListAndWatchResponse()
         self._watchers: set[asyncio.Event] = set()
         self._last_watched = -math.inf
         # By PCI bus id.
@@ -63,11 +64,12 @@ class Endpoint:
         self._driver_files = SerialIO(FILE_TIMEOUT)
 
     def offer(self, offers: Offers) -> None:
+        """Replace the offers, and send the kubelet the new list if it differs."""
         self._offers = offers
-        listing = api.Devices()
-        for name, (unit, obstacle) in offers.items():
+        listing = api.ListAndWatchResponse()
+        for name, (target, obstacle) in offers.items():
             device = listing.devices.add(id=name, health="Unhealthy" if obstacle else "Healthy")
-            if (node := self._numa_nodes.get(unit.device.gpu.pci_bus_id)) is not None:
+            if (node := self._numa_nodes.get(target.device.gpu.pci_bus_id)) is not None:
                 device.topology.nodes.add(id=node)
         if listing != self._listing:
             self._listing = listing
@@ -79,27 +81,33 @@ class Endpoint:
             try:
                 await self._serve()
             except OSError as error:
-                self._note(
+                self._set_problem(
                     explain_failed_look(self._path.parent, error)
                     if is_failed_look(error)
                     else f"cannot listen in {self._path.parent}: {error.strerror or error}; "
                     "run as root, with that folder of the kubelet mounted"
                 )
-            await asyncio.sleep(LOOK_PERIOD)
+            await asyncio.sleep(CHECK_PERIOD)
 
     def __mapping__(self) -> dict[str, Handler]:
         unary, streaming = Cardinality.UNARY_UNARY, Cardinality.UNARY_STREAM
         methods = {
-            "GetDevicePluginOptions": Handler(self._tell_options, unary, api.Empty, api.Options),
-            "ListAndWatch": Handler(self._list_and_watch, streaming, api.Empty, api.Devices),
-            "GetPreferredAllocation": Handler(self._prefer, unary, api.Choices, api.IdLists),
-            "Allocate": Handler(self._allocate, unary, api.IdLists, api.Grants),
+            "GetDevicePluginOptions": Handler(
+                self._send_options, unary, api.Empty, api.DevicePluginOptions
+            ),
+            "ListAndWatch": Handler(
+                self._list_and_watch, streaming, api.Empty, api.ListAndWatchResponse
+            ),
+            "GetPreferredAllocation": Handler(
+                self._prefer, unary, api.PreferredAllocationRequest, api.IdLists
+            ),
+            "Allocate": Handler(self._allocate, unary, api.IdLists, api.AllocateResponse),
         }
         return {SERVICE + name: handler for name, handler in methods.items()}
 
     async def _serve(self) -> None:
-        """Until the socket is removed, as a kubelet does when it starts."""
-        listener, ours = await self._socket_files.run(partial(_listen, self._path))
+        """Serve until the socket is removed, which a kubelet does when it starts."""
+        listener, own = await self._socket_files.run(partial(_listen, self._path))
         server = Server([self])
         await server.start(sock=listener)
         try:
@@ -107,29 +115,29 @@ class Endpoint:
             while True:
                 await self._read_numa_nodes()
                 present, kubelet = await self._identities()
-                # A successor may have taken the name. Taking it back would unseat it in turn.
+                # A newer agent may have taken the name. Taking it back would disconnect that one.
                 if present is None:
                     return
                 if self._watchers:
                     self._last_watched = time.monotonic()
                 is_dropped = time.monotonic() - self._last_watched > UNWATCHED_TIMEOUT
-                if present != ours and is_dropped:
+                if present != own and is_dropped:
                     return
-                if present == ours and (not kubelet or kubelet != registered_with or is_dropped):
+                if present == own and (not kubelet or kubelet != registered_with or is_dropped):
                     self._last_watched = time.monotonic()
                     registered_with = kubelet if await self._register() else None
-                await asyncio.sleep(LOOK_PERIOD)
+                await asyncio.sleep(CHECK_PERIOD)
         finally:
             server.close()
             with contextlib.suppress(OSError):
                 async with asyncio.timeout(_REMOVAL_TIMEOUT):
-                    await self._socket_files.run(partial(_remove, self._path, ours))
+                    await self._socket_files.run(partial(_remove, self._path, own))
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(LOOK_PERIOD):
+                async with asyncio.timeout(CHECK_PERIOD):
                     await server.wait_closed()
 
     async def _identities(self) -> tuple[_Identity, _Identity]:
-        """Of our socket and the kubelet's. It tries until it has them.
+        """Identify the plugin's socket file and the kubelet's, retrying until that works.
 
         Giving up would end the server, and the kubelet would then turn new pods away.
         """
@@ -140,16 +148,16 @@ class Endpoint:
                     lambda: (sockets.identity(self._path), sockets.identity(self._kubelet))
                 )
             except OSError as error:
-                self._note(explain_failed_look(self._path.parent, error))
-                await asyncio.sleep(LOOK_PERIOD)
+                self._set_problem(explain_failed_look(self._path.parent, error))
+                await asyncio.sleep(CHECK_PERIOD)
             else:
-                self._note(problem)
+                self._set_problem(problem)
                 return found
 
     async def _read_numa_nodes(self) -> None:
-        """Adds the topology of new GPUs to the offers. They go without it while /sys hangs."""
+        """Add the topology of new GPUs to the offers. While /sys hangs they are offered without."""
         root = self._settings.host_root
-        bus_ids = {each.unit.device.gpu.pci_bus_id for each in self._offers.values()}
+        bus_ids = {each.target.device.gpu.pci_bus_id for each in self._offers.values()}
         if new := bus_ids - self._numa_nodes.keys():
             with contextlib.suppress(OSError):
                 self._numa_nodes |= await self._sys_files.run(
@@ -158,7 +166,7 @@ class Endpoint:
                 self.offer(self._offers)
 
     async def _register(self) -> bool:
-        request = api.Registration(
+        request = api.RegisterRequest(
             version=VERSION,
             endpoint=self._path.name,
             resource=self._resource,
@@ -169,44 +177,44 @@ class Endpoint:
                 opening = partial(stack.enter_context, sockets.short_address(self._kubelet))
                 channel = Channel(path=await self._socket_files.run(opening))
                 stack.callback(channel.close)
-                register = UnaryUnaryMethod(channel, REGISTER, api.Registration, api.Empty)
+                register = UnaryUnaryMethod(channel, REGISTER, api.RegisterRequest, api.Empty)
                 async with asyncio.timeout(_CALL_TIMEOUT):
                     # In a task, since grpclib cancels the calling one when the connection breaks.
-                    await asyncio.create_task(grpc_limits.call(register, request))
-        except Exception as error:  # grpclib meets a malformed reply with assertions, too
+                    await asyncio.create_task(grpc_messages.call(register, request))
+        except Exception as error:  # grpclib also raises AssertionError on a malformed reply
             cause = (
                 getattr(error, "strerror", None) or getattr(error, "message", None) or repr(error)
             )
-            self._note(
+            self._set_problem(
                 f"cannot register at {self._kubelet}: {cause}; check that the kubelet runs, and "
-                "--device-plugin-dir"
+                "that --device-plugin-dir is its folder"
             )
             return False
         log.info("%s is registered with the kubelet", self._resource)
-        self._note("")
+        self._set_problem("")
         return True
 
-    def _note(self, problem: str | None) -> None:
+    def _set_problem(self, problem: str | None) -> None:
         if problem != self.problem:
             self.problem = problem
             self._changed()
 
-    async def _tell_options(self, stream: Any) -> None:
+    async def _send_options(self, stream: Any) -> None:
         await _request(stream)
         await stream.send_message(self._options)
 
     async def _list_and_watch(self, stream: Any) -> None:
-        """A reader that lags gets the latest list, and none of those between."""
+        """Send each new list of devices. A slow reader gets only the latest one."""
         await _request(stream)
-        news = asyncio.Event()
-        self._watchers.add(news)
+        has_changed = asyncio.Event()
+        self._watchers.add(has_changed)
         try:
             while True:
-                news.clear()
+                has_changed.clear()
                 await stream.send_message(self._listing)
-                await news.wait()
+                await has_changed.wait()
         finally:
-            self._watchers.discard(news)
+            self._watchers.discard(has_changed)
 
     async def _prefer(self, stream: Any) -> None:
         reply, packed = api.IdLists(), self._settings.sharing is Sharing.MPS
@@ -217,28 +225,28 @@ class Endpoint:
         await stream.send_message(reply)
 
     async def _allocate(self, stream: Any) -> None:
-        reply = api.Grants()
+        reply = api.AllocateResponse()
         for container in (await _request(stream)).containers:
-            work = partial(grant, list(container.ids), self._offers, self._settings)
+            work = partial(allocate, list(container.ids), self._offers, self._settings)
             try:
                 reply.containers.append(await self._driver_files.run(work))
             except (RefusedError, OSError) as error:
                 hangs = "reading the driver's files hangs; see the kernel log"
                 cause = hangs if isinstance(error, TimeoutError) else str(error)
-                log.warning("a request for %s is refused: %s", self._resource, cause)
+                log.warning("the device plugin refused a request for %s: %s", self._resource, cause)
                 raise GRPCError(Status.FAILED_PRECONDITION, cause) from error
         await stream.send_message(reply)
 
 
 async def _request(stream: Any) -> Any:
     async with asyncio.timeout(_CALL_TIMEOUT):
-        return await grpc_limits.receive(stream)
+        return await grpc_messages.receive(stream)
 
 
 def _listen(path: Path) -> tuple[socket.socket, _Identity]:
     return sockets.listen(path), sockets.identity(path)
 
 
-def _remove(path: Path, ours: _Identity) -> None:
-    if sockets.identity(path) == ours:
+def _remove(path: Path, own: _Identity) -> None:
+    if sockets.identity(path) == own:
         path.unlink(missing_ok=True)

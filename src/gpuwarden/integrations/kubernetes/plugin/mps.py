@@ -1,4 +1,4 @@
-"""Whether the MPS control daemon answers."""
+"""Checks whether the MPS control daemon answers."""
 
 import os
 import re
@@ -11,7 +11,7 @@ TIMEOUT = 3.0
 
 
 async def mps_problem(settings: PluginSettings) -> str:
-    """Empty when it does."""
+    """Return why the daemon is unusable, or an empty text if it answers."""
     pipes = settings.mps_pipe_dir
     environ = os.environ | {"CUDA_MPS_PIPE_DIRECTORY": str(pipes)}
     question = b"get_default_active_thread_percentage\n"

@@ -1,4 +1,4 @@
-"""From the node's devices to what is offered, under NVIDIA's resource names and ids."""
+"""Decides what the plugin offers to the kubelet, under NVIDIA's resource names and ids."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +11,7 @@ from gpuwarden.model.snapshot import Device
 WHOLE_GPUS = "nvidia.com/gpu"
 
 
-class Unit(NamedTuple):
+class Allocatable(NamedTuple):
     """What a container can be given: a GPU, or a compute instance of a slice."""
 
     uuid: str
@@ -24,8 +24,10 @@ class Unit(NamedTuple):
 
 
 class Offer(NamedTuple):
-    unit: Unit
-    # Why it may not be handed out now.
+    """What one device id stands for."""
+
+    target: Allocatable
+    # Why it cannot be allocated now. Empty if it can.
     obstacle: str
 
 
@@ -36,32 +38,32 @@ Offers = Mapping[str, Offer]
 def offers_for(
     devices: Sequence[Device], settings: PluginSettings, common_obstacle: str
 ) -> tuple[dict[str, Offers], str]:
-    """By resource name, and what the operator should know."""
-    units = list(_units(devices))
+    """Return the offers by resource name, and a warning for the operator, which may be empty."""
+    targets = list(_allocatables(devices))
     problem = ""
-    profiles = Counter(unit.profile for unit in units if unit.member)
+    profiles = Counter(target.profile for target in targets if target.member)
     if settings.mig_strategy is MigStrategy.SINGLE and profiles:
         # One name must mean one size.
         ((profile, count),) = profiles.most_common(1)
-        if count < len(units):
+        if count < len(targets):
             problem = (
-                f"only the {profile} slices are offered, since --mig-strategy single needs all "
+                f"only the {profile} slices are offered, because --mig-strategy single needs all "
                 "devices alike; use mixed, or give every GPU the same slices"
             )
-        units = [unit for unit in units if unit.profile == profile]
+        targets = [target for target in targets if target.profile == profile]
 
     offers: dict[str, dict[str, Offer]] = defaultdict(dict)
-    for unit in units:
-        offer = Offer(unit, _obstacle(unit.device) or common_obstacle)
+    for target in targets:
+        offer = Offer(target, _obstacle(target.device) or common_obstacle)
         suffixes = [f"::{i}" for i in range(settings.replicas)] if settings.replicas > 1 else [""]
-        offers[_resource(unit, settings)].update({unit.uuid + each: offer for each in suffixes})
+        offers[_resource(target, settings)].update({target.uuid + each: offer for each in suffixes})
     return dict(offers), problem
 
 
 def prefer(
     available: Sequence[str], required: Sequence[str], size: int, *, packed: bool
 ) -> list[str]:
-    """Replicas of the least used devices: all of one if `packed`, else of as many as can be."""
+    """Choose replicas of the least used devices: of one device if `packed`, or else of many."""
     chosen = list(required)
     free: dict[str, list[str]] = defaultdict(list)
     for name in sorted(set(available) - set(required), reverse=True):
@@ -80,21 +82,23 @@ def _without_replica(name: str) -> str:
     return name.partition("::")[0]
 
 
-def _units(devices: Sequence[Device]) -> Iterator[Unit]:
+def _allocatables(devices: Sequence[Device]) -> Iterator[Allocatable]:
     partitioned = {device.gpu.uuid for device in devices if device.slice}
     for device in devices:
         if device.slice:
             members = zip(device.slice.uuids, device.slice.members, strict=True)
-            yield from (Unit(uuid, device, member) for uuid, member in members if member.profile)
-        # One that has never answered still counts in the node's capacity.
+            yield from (
+                Allocatable(uuid, device, member) for uuid, member in members if member.profile
+            )
+        # A GPU that has never answered still counts in the node's capacity.
         elif device.allocatable or (not device.up and device.gpu.uuid not in ("", *partitioned)):
-            yield Unit(device.gpu.uuid, device)
+            yield Allocatable(device.gpu.uuid, device)
 
 
-def _resource(unit: Unit, settings: PluginSettings) -> str:
+def _resource(target: Allocatable, settings: PluginSettings) -> str:
     name = WHOLE_GPUS
-    if unit.member and settings.mig_strategy is MigStrategy.MIXED:
-        name = f"nvidia.com/mig-{unit.profile.replace('+', '.')}"
+    if target.member and settings.mig_strategy is MigStrategy.MIXED:
+        name = f"nvidia.com/mig-{target.profile.replace('+', '.')}"
     return name + (".shared" if settings.rename_shared and settings.replicas > 1 else "")
 
 
