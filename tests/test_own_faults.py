@@ -5,6 +5,8 @@ import os
 import shutil
 import signal
 import socket
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -290,3 +292,17 @@ def test_a_gpu_whose_device_file_goes_with_it_is_lost(node):
     node.machine.fault("1", "lost")
     (node.machine.folder / f"dev/nvidia{node.machine.describe()['gpus'][1]['minor']}").unlink()
     assert issues(node.cycle()) == [("lost", "reboot")]
+
+
+_SLOW_START = """
+import os, signal, time
+from gpuwarden.cli import main, serve
+serve.SettingsSource = lambda *_: (os.kill(1, signal.SIGTERM), time.sleep(5), os._exit(9))
+main.main()
+"""
+
+
+def test_sigterm_ends_a_containers_first_process_while_it_starts():
+    namespace = ("unshare", "--map-root-user", "--pid", "--fork")
+    done = subprocess.run([*namespace, sys.executable, "-c", _SLOW_START, "serve"], timeout=60)
+    assert done.returncode == 128 + signal.SIGTERM

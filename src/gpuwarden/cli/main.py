@@ -2,6 +2,7 @@
 
 import errno
 import os
+import signal
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -75,6 +76,8 @@ def gpuwarden() -> None:
 
 def main() -> None:
     """Run the command line, and turn each expected error into one line and an exit status."""
+    if os.getpid() == 1:  # a container's first process ignores a signal that has no handler
+        signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
     # Through a link named dcgm-exporter, existing units and images can start gpuwarden unchanged.
     prefix = ["dcgm-exporter"] if Path(sys.argv[0]).name == "dcgm-exporter" else []
     sys.stdout = sys.stdout or Path(os.devnull).open("w")  # noqa: SIM115 (it was closed)

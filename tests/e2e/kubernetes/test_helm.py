@@ -134,7 +134,7 @@ def probe_every_second(release):
     release.kubectl(
         "patch", "daemonset", NAME, "--type=json", "-p", json.dumps([period | {"value": 1}])
     )
-    release.replace_pod()
+    release.kubectl("rollout", "status", "daemonset", NAME)
 
 
 def test_the_liveness_probe_restarts_a_container_that_has_lost_a_device_file(release, own_machine):
