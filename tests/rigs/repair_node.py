@@ -184,6 +184,11 @@ class InProcessAgent(logging.Handler):
     def emit(self, record):
         self.log += f"{record.levelname.lower()} {self.format(record)}\n"
 
+    def take_log(self):
+        """Return the log so far and forget it, so that a traceback in it fails no test."""
+        log, self.log = self.log, ""
+        return log
+
     def scrape(self):
         return Scrape(self._agent.page.body.plain.decode())
 

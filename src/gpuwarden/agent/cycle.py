@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from gpuwarden import __version__
 from gpuwarden.agent import notices
-from gpuwarden.agent.condition_log import ConditionLog
 from gpuwarden.agent.driver_state import DriverState
 from gpuwarden.agent.settings import Settings
 from gpuwarden.base.tasks import Tasks
@@ -74,7 +73,7 @@ class Cycle:
         self._use(settings)
         # Reloaded settings, and when the worker was told of their counters.
         self._reloaded: tuple[Settings, float] | None = None
-        self._condition_log = ConditionLog()
+        self._condition_log = notices.ConditionLog()
         self._empty_pages: dict[str, Body] = {}
         empty = self._empty_page(settings.node_name)
         self.page = Page(empty, empty, parts.driver.expires, "starting")

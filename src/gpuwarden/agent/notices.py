@@ -1,9 +1,9 @@
-"""Lists the conditions of the sources and GPUs that an operator should know about."""
+"""Lists the conditions of the sources and GPUs, and logs each once however long it lasts."""
 
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from gpuwarden.driver.gpu_record import GpuRecord
 from gpuwarden.model import catalogue
@@ -13,6 +13,8 @@ from gpuwarden.model.sample import NO_PERMISSION
 from gpuwarden.model.selector import Selector
 from gpuwarden.model.snapshot import Device, SourceStatus, distinct_issues
 from gpuwarden.model.units import Drop
+
+log = logging.getLogger(__name__)
 
 NO_HOST_PIDS = note(
     "each owner's use of a shared device, and use without an allocation, are not shown; "
@@ -133,3 +135,28 @@ def _about_absences(device: Device, served: Mapping[str, str]) -> Iterator[Notic
             by_reason[reason, catalogue.FIELDS[field].is_profiled].append(served[field])
     for (reason, _), names in by_reason.items():
         yield note(f"{device.title} lacks {', '.join(names)}: {reason}{_remedy_for(reason)}")
+
+
+class ConditionLog:
+    """Logs a condition when it begins and when it ends."""
+
+    def __init__(self) -> None:
+        self._standing: dict[tuple[object, ...], Notice] = {}
+        self._quiet_until: dict[tuple[object, ...], float] = {}
+
+    def announce(self, notices: Iterable[Notice], now: float, *, partial: bool = False) -> None:
+        """Take the present conditions. With `partial`, a missing one is unknown, not over."""
+        current = {notice.key: notice for notice in notices}
+        self._quiet_until = {key: end for key, end in self._quiet_until.items() if end > now}
+        over = [] if partial else [key for key in self._standing if key not in current]
+        for resolved_text in dict.fromkeys(self._standing.pop(key).resolved_text for key in over):
+            # An outage that only changed its cause is not over.
+            if resolved_text and all(
+                notice.resolved_text != resolved_text for notice in current.values()
+            ):
+                log.info(resolved_text)
+        for key, notice in current.items():
+            if notice.text and key not in self._standing and key not in self._quiet_until:
+                log.log(notice.level, notice.text)
+                self._standing[key] = notice
+                self._quiet_until[key] = now + notice.quiet_seconds
