@@ -42,9 +42,10 @@ def trails(node):
     }
 
 
-def test_a_sound_node_has_no_problem(repair_node):
+def test_a_healthy_node_has_no_problem(repair_node):
     findings = examine(repair_node)
     assert problems(findings) == []
+    assert "--state-dir" in findings.one("driver", "no agent was found")["remedy"]
     assert findings.one("driver", "NVML answers")["level"] == "ok"
     assert findings.one("profiling", "active on GPU 0, 1 and GPU 0 slice")["level"] == "ok"
     assert "--kubelet-socket" in findings.one("sources", "pods are not named")["remedy"]
@@ -77,7 +78,7 @@ def test_each_absent_field_of_each_device_is_explained(repair_node):
     findings, scrape = examine(repair_node), agent.scrape()
     explained = set()
     for finding in findings:
-        if found := re.fullmatch(r"absent from (.*?) \(.*\): (.*)", finding["text"]):
+        if found := re.fullmatch(r"fields absent from (.*?) \(.*\): (.*)", finding["text"]):
             assert "not been read" not in finding["text"]
             for group in found[1].split(" and "):
                 gpu, _, numbers = group.removeprefix("GPU ").rpartition(" slice ")
@@ -125,13 +126,13 @@ def test_faults_come_with_what_to_run(repair_node):
     findings.one("fields", "no field has a value .* GPU 1 and GPU 1 slice")
 
 
-@pytest.mark.parametrize(("devices", "cause"), [("g:0", "its slices'"), ("i", "the board's")])
+@pytest.mark.parametrize(("devices", "cause"), [("g:0", "to the slices"), ("i", "to the GPU")])
 def test_what_is_not_watched_is_not_said_to_be_elsewhere(repair_node, devices, cause):
     finding = examine(repair_node, GPUWARDEN_DEVICES=devices).one("fields", cause)
-    assert (finding["level"], finding["remedy"]) == ("note", "widen --devices")
+    assert (finding["level"], finding["remedy"]) == ("note", "add the missing devices to --devices")
 
 
-def test_a_sound_node_has_no_problem_under_dcgm_exporter(repair_node, exporter):
+def test_a_healthy_node_has_no_problem_under_dcgm_exporter(repair_node, exporter):
     exporter().until(lambda scrape: scrape.find("gpuwarden_device_up"))
     wait_for((repair_node.folder / "state/control.sock").exists)
     assert problems(examine(repair_node)) == []
@@ -170,7 +171,7 @@ def test_who_has_the_driver_open(repair_node):
     assert len([each for each in findings if "PID" in each["text"]]) == 3
 
 
-def test_an_unresolved_claim_is_followed_step_by_step(repair_node, kubelet_pods):
+def test_an_unresolved_allocation_is_traced(repair_node, kubelet_pods):
     name = f"gpu-{repair_node.gpu(0)['minor']}-mig-1g10gb-19-3"
     kubelet_pods.give("train\x1b[2J", dra("mine", name))
     variables = {"GPUWARDEN_KUBELET_SOCKET": kubelet_pods.socket}
@@ -285,7 +286,7 @@ def test_the_bundle_has_the_answers_of_nvml_and_no_secret(repair_node, kubelet_p
 
 
 @pytest.mark.parametrize("fault", ["hang", "lost"])
-def test_a_sick_gpu_does_not_cost_the_others_answers(repair_node, fault):
+def test_a_faulty_gpu_does_not_cost_the_others_answers(repair_node, fault):
     agent = repair_node.serve()
     repair_node.machine.fault("0", fault)
     wait_for(lambda: "GPU 0" in agent.log and "is down" in agent.log, lambda: agent.log)

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from gpuwarden.agent.control import ControlConnection
 from gpuwarden.agent.core import Agent
+from gpuwarden.agent.view import AgentView, view_of
 from gpuwarden.model import control
 from gpuwarden.model.status import NodeStatus
 
-# `doctor`, given the agent, its status, and whether to add a bundle.
-Examine = Callable[[Agent, NodeStatus, bool], Awaitable[control.Diagnosed]]
+# `doctor`, given a view of the agent and whether to add a bundle.
+Examine = Callable[[AgentView, bool], Awaitable[control.Diagnosed]]
 
 
 class Commands(NamedTuple):
@@ -27,4 +28,4 @@ class Commands(NamedTuple):
         await self.until_ready()
         if isinstance(request, control.ShowStatus):
             return control.ShownStatus(self.status())
-        return await self.examine(self.agent, self.status(), request.with_bundle)
+        return await self.examine(view_of(self.agent, self.status()), request.with_bundle)

@@ -1,4 +1,4 @@
-"""`gpuwarden doctor`. The work is imported late, so that --help is quick."""
+"""The command `gpuwarden doctor`. It imports its work late, so that --help is quick."""
 
 import os
 
@@ -8,7 +8,8 @@ from gpuwarden.base.errors import InputError
 from gpuwarden.cli.arguments import FAILED, agent_options
 from gpuwarden.cli.completion import Completed
 
-_EPILOG = """The exit status is 0 without a problem, 1 with one, and 2 when it could not look.
+_EPILOG = """The exit status is 0 if there is no problem, 1 if there is one, and 2 if the checks
+could not run.
 
 \b
 Examples:
@@ -24,13 +25,13 @@ Examples:
     "--bundle",
     metavar="FILE",
     cls=Completed,
-    help="Also write what a bug report needs to a new file. - prints it instead of the findings.",
+    help="Also write the data for a bug report to a new file. With -, print only that data.",
 )
 @agent_options
 def doctor(as_json: bool, bundle: str | None, state_dir: str | None, config: str | None) -> None:
     """Explain what is missing on this node, and what to do about it.
 
-    This asks the running agent, or looks for itself where there is none.
+    This asks the running agent, or reads the GPUs directly if there is none.
     """
     from gpuwarden.cli import doctor_display
     from gpuwarden.cli.client import Client
@@ -38,7 +39,7 @@ def doctor(as_json: bool, bundle: str | None, state_dir: str | None, config: str
     from gpuwarden.model.diagnosis import Level
 
     if bundle not in (None, "-") and os.path.lexists(bundle or ""):
-        raise InputError(f"{bundle} exists; name a new file")
+        raise InputError(f"{bundle} already exists; name a new file")
     with Client(state_dir, config, read_only=True).with_or_without_agent() as client:
         reply = client.ask(Diagnose(with_bundle=bundle is not None), Diagnosed)
     if bundle != "-":

@@ -17,7 +17,7 @@ from gpuwarden.cli.terminal import hanging, text
 from gpuwarden.model.diagnosis import Area, Finding, Level
 
 _STYLES = {Level.OK: "green", Level.NOTE: "yellow", Level.PROBLEM: "bold red"}
-_HEADINGS = {Area.GPUS: "GPUs", Area.USERS: "Who has the driver open"}
+_HEADINGS = {Area.GPUS: "GPUs", Area.CLAIMS: "Allocations", Area.USERS: "Users of the driver"}
 _INDENT = " " * 11
 
 
@@ -30,7 +30,7 @@ def show(findings: Sequence[Finding], *, as_json: bool) -> None:
 
 
 def write_bundle(bundle: object, name: str) -> None:
-    """Raises InputError."""
+    """Write to a new file that only this user can read, or to - for stdout. Raises InputError."""
     content = to_json(bundle, indent=1)
     if name == "-":
         click.echo(content)
@@ -43,7 +43,7 @@ def write_bundle(bundle: object, name: str) -> None:
             f"cannot write {name}: {error.strerror}; name a new file in a writable folder, or -"
         ) from error
     click.echo(
-        f"gpuwarden: wrote {one_line(name)}; it names this node, its pods and jobs", err=True
+        f"gpuwarden: wrote {one_line(name)}; it names this node, its pods and its jobs", err=True
     )
 
 

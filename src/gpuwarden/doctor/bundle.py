@@ -1,4 +1,4 @@
-"""All that a bug report needs. It has no environment, and none of the files with credentials."""
+"""Collects what a bug report needs, without environment variables or files with credentials."""
 
 import os
 import platform
@@ -12,20 +12,15 @@ import msgspec
 
 from gpuwarden import __version__
 from gpuwarden.agent import logs
-from gpuwarden.agent.core import Agent
-from gpuwarden.model.devices import Status
+from gpuwarden.agent.view import AgentView
 from gpuwarden.model.diagnosis import Finding
-from gpuwarden.model.status import NodeStatus
 
 _LIBRARIES = ("nvidia-ml-py", "httptools", "msgspec", "grpclib", "lightkube")
 # An error message can quote a server's address.
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s]+(?=@)")
 
 
-async def bundle_of(
-    agent: Agent, status: NodeStatus, findings: Sequence[Finding]
-) -> dict[str, Any]:
-    cycle = agent.cycle
+async def bundle_of(view: AgentView, findings: Sequence[Finding]) -> dict[str, Any]:
     system = os.uname()
     content = {
         "version": 1,
@@ -35,16 +30,15 @@ async def bundle_of(
             "kernel": f"{system.release} {system.machine}",
             **{name: _version_of(name) for name in _LIBRARIES},
         },
-        "settings": cycle.settings,
+        "settings": view.settings,
         "findings": findings,
-        "status": status,
-        "health": agent.health.tracker.state,
-        "metrics": cycle.page.body.plain.decode().splitlines(),
+        "status": view.status,
+        "health": view.health,
+        "metrics": view.page.body.plain.decode().splitlines(),
         "log": list(logs.RECENT),
     }
     bundle: dict[str, Any] = _without_secrets(msgspec.to_builtins(content, enc_hook=_as_text))
-    hanging = {each.gpu.index for each in agent.health.tracker.boards if each.status is Status.HUNG}
-    bundle["nvml"] = msgspec.to_builtins(await agent.supervisor.transcribe(frozenset(hanging)))
+    bundle["nvml"] = msgspec.to_builtins(await view.trace_calls())
     return bundle
 
 

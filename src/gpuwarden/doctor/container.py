@@ -1,11 +1,11 @@
-"""What the agent's container was not given: GPUs, the MIG capability and the daemons' sockets."""
+"""Findings about what the agent's container lacks: GPUs, a MIG capability or a socket."""
 
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from gpuwarden.agent.core import Agent
 from gpuwarden.agent.settings import Settings
+from gpuwarden.agent.view import AgentView
 from gpuwarden.base.threads import in_thread
 from gpuwarden.host import procfs
 from gpuwarden.host.driver_users import list_processes
@@ -19,19 +19,19 @@ _CDI_VARIABLE = "NVIDIA_CTK_LIBCUDA_DIR"
 _MONITOR_MINOR = 2
 _PERSISTENCED = "nvidia-persistenced"
 _USE_MANAGEMENT_DEVICE = (
-    "make the node's management CDI specification as docs/helm.md says, and set the chart's "
+    "create the node's management CDI specification (see docs/helm.md), and set the chart's "
     "driver.managementDevice, or NVIDIA_VISIBLE_DEVICES=management.nvidia.com/gpu=all"
 )
 
 
-async def about_container(agent: Agent) -> list[Finding]:
-    settings, devices = agent.settings, agent.cycle.snapshot.devices
+async def about_container(view: AgentView) -> list[Finding]:
+    settings, devices = view.settings, view.snapshot.devices
     if settings.dcgm_only:
         return []
     try:
         return await in_thread(lambda: list(_examine(settings, devices)), _TIMEOUT)
     except OSError as error:
-        text = f"the container's view of the driver could not be checked: {error.strerror}"
+        text = f"the agent could not check its container's access to the driver: {error.strerror}"
         return [Finding(Level.NOTE, Area.RIGHTS, text, "see the kernel log")]
 
 
@@ -39,7 +39,7 @@ def _examine(settings: Settings, devices: Sequence[Device]) -> Iterator[Finding]
     root = settings.simulation or Path("/")
     if _CDI_VARIABLE in os.environ:
         yield from _about_hidden_gpus(settings, devices, root)
-        yield from _about_the_monitor_capability(settings, devices, root)
+        yield from _about_capability(settings, devices, root)
     if "KUBERNETES_SERVICE_HOST" in os.environ:
         yield from _about_persistenced(settings, root)
 
@@ -58,13 +58,13 @@ def _about_hidden_gpus(
     ]
     if hidden:
         text = (
-            f"the container was not given {', '.join(hidden)}: from release 1.18, NVIDIA's "
+            f"the container was not given {', '.join(hidden)}: since release 1.18, NVIDIA's "
             "container toolkit leaves out a MIG GPU that has no slice when the container starts"
         )
         yield Finding(Level.NOTE, Area.RIGHTS, text, _USE_MANAGEMENT_DEVICE)
 
 
-def _about_the_monitor_capability(
+def _about_capability(
     settings: Settings, devices: Sequence[Device], root: Path
 ) -> Iterator[Finding]:
     lacks_placements = any(each.up and each.slice and not each.slice.placement for each in devices)
@@ -73,10 +73,12 @@ def _about_the_monitor_capability(
     minor = procfs.mig_minors(settings.driver_root).get("monitor", _MONITOR_MINOR)
     if not os.access(root / f"dev/nvidia-caps/nvidia-cap{minor}", os.R_OK):
         text = (
-            "NVIDIA_MIG_MONITOR_DEVICES is set and the container lacks the mig/monitor "
+            "NVIDIA_MIG_MONITOR_DEVICES is set, but the container lacks the mig/monitor "
             "capability: NVIDIA's container toolkit 1.18.0 to 1.20.0 ignores that variable"
         )
-        yield Finding(Level.PROBLEM, Area.RIGHTS, text, f"upgrade it, or {_USE_MANAGEMENT_DEVICE}")
+        yield Finding(
+            Level.PROBLEM, Area.RIGHTS, text, f"upgrade the toolkit, or {_USE_MANAGEMENT_DEVICE}"
+        )
 
 
 def _about_persistenced(settings: Settings, root: Path) -> Iterator[Finding]:
@@ -86,8 +88,13 @@ def _about_persistenced(settings: Settings, root: Path) -> Iterator[Finding]:
     processes = list_processes(settings.host_root, settings.simulation)
     if any(is_named(each, _PERSISTENCED) for each in processes):
         text = (
-            f"{_PERSISTENCED} runs and the pod lacks /{socket}, so persistence mode reads as off "
+            f"{_PERSISTENCED} is running but the pod lacks /{socket}, so persistence mode reads as off "
             "and a reset fails"
         )
         level = Level.PROBLEM if settings.repair.auto_reset else Level.NOTE
-        yield Finding(level, Area.RIGHTS, text, "mount that socket's folder, or replace the pod")
+        yield Finding(
+            level,
+            Area.RIGHTS,
+            text,
+            "mount that socket's folder, or recreate the pod",
+        )

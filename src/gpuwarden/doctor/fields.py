@@ -1,11 +1,11 @@
-"""Why a configured field is absent from a device, and how each device's profiling stands."""
+"""Findings about why a configured field is absent from a device, and about profiling."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpuwarden.agent.core import Agent
 from gpuwarden.agent.settings import Settings
+from gpuwarden.agent.view import AgentView
 from gpuwarden.doctor.wording import SEE_LOG, titles
 from gpuwarden.model import catalogue
 from gpuwarden.model.counters import Counter
@@ -17,7 +17,6 @@ from gpuwarden.model.notices import MORE_RIGHTS
 from gpuwarden.model.sample import NO_GPM, NO_PERMISSION, NOT_SUPPORTED
 from gpuwarden.model.selector import Selector
 from gpuwarden.model.snapshot import Device
-from gpuwarden.model.status import NodeStatus
 from gpuwarden.model.units import Drop
 
 
@@ -27,28 +26,28 @@ class _Why(NamedTuple):
     remedy: str = ""
 
 
-_WAIT = "wait for the next cycle or two"
-_REPORT = "if it lasts, send a bug report with 'gpuwarden doctor --bundle FILE'"
-_UNBELIEVABLE = _Why(Level.PROBLEM, "the driver's answer cannot be true", _REPORT)
-_NO_BASELINE = _Why(Level.NOTE, "it takes two readings in a row, of one owner", _WAIT)
+_WAIT = "wait for the next one or two cycles"
+_NO_ACTION = "no action is needed"
+_REPORT = "if this continues, send a bug report with 'gpuwarden doctor --bundle FILE'"
+_WIDEN = "add the missing devices to --devices"
+_IMPLAUSIBLE = _Why(Level.PROBLEM, "the driver gave an impossible value", _REPORT)
 _REASONS = {
-    NOT_SUPPORTED: _Why(Level.NOTE, NOT_SUPPORTED, "do without it, or try a newer driver"),
-    NO_PERMISSION: _Why(Level.NOTE, NO_PERMISSION, f"it comes {MORE_RIGHTS}"),
-    Drop.NO_BASELINE: _NO_BASELINE,
-    Drop.SENTINEL: _Why(Level.NOTE, "the driver marks it as not available", "do without it"),
-    Drop.NOT_FINITE: _UNBELIEVABLE,
-    Drop.OUT_OF_RANGE: _UNBELIEVABLE,
+    NOT_SUPPORTED: _Why(Level.NOTE, NOT_SUPPORTED, "if you need them, try a newer driver"),
+    NO_PERMISSION: _Why(Level.NOTE, NO_PERMISSION, MORE_RIGHTS),
+    Drop.NO_BASELINE: _Why(Level.NOTE, "they need two readings with the same owner", _WAIT),
+    Drop.SENTINEL: _Why(Level.NOTE, "the driver marks them as not available", _NO_ACTION),
+    Drop.NOT_FINITE: _IMPLAUSIBLE,
+    Drop.OUT_OF_RANGE: _IMPLAUSIBLE,
     Drop.STALE: _Why(Level.PROBLEM, "DCGM has no fresh value", "restart DCGM's engine"),
 }
-_WIDEN = "widen --devices"
-_SEE_PROFILING = "see the finding on its profiling"
 
 
-def about_fields(agent: Agent) -> Iterator[Finding]:
-    settings, devices = agent.cycle.settings, agent.cycle.snapshot.devices
+def about_fields(view: AgentView) -> Iterator[Finding]:
+    """Explain each absent field, grouped by its cause and by the devices that lack it."""
+    settings, devices = view.settings, view.snapshot.devices
     yield from map(_about_warning, settings.warnings)
     if down := [each for each in devices if not each.up]:
-        text = f"no field has a value while these are down: {titles(down)}"
+        text = f"no field has a value on these devices, because they are down: {titles(down)}"
         yield Finding(Level.NOTE, Area.FIELDS, text, "see the findings on the driver and the GPUs")
     lacking: dict[tuple[_Why, tuple[str, ...]], list[Device]] = defaultdict(list)
     counters, served = [each for each in settings.counters if each.is_field], 0
@@ -62,10 +61,10 @@ def about_fields(agent: Agent) -> Iterator[Finding]:
         for why, group in names.items():
             lacking[why, tuple(group)].append(device)
     if served:
-        text = f"{len(counters)} fields are configured, and give {served} values"
+        text = f"{len(counters)} fields are configured, and the devices give {served} values"
         yield Finding(Level.OK, Area.FIELDS, text)
-    for (why, fields), bearers in lacking.items():
-        text = f"absent from {titles(bearers)} ({why.cause}): {', '.join(fields)}"
+    for (why, fields), affected in lacking.items():
+        text = f"fields absent from {titles(affected)} ({why.cause}): {', '.join(fields)}"
         yield Finding(why.level, Area.FIELDS, text, why.remedy)
 
 
@@ -73,9 +72,9 @@ def _about_warning(warning: str) -> Finding:
     if warning.endswith(SKIPPED):
         remedy = "correct or remove that row"
         return Finding(Level.PROBLEM, Area.FIELDS, warning.removesuffix(SKIPPED), remedy)
-    # Only what the operator can mend comes with a remedy.
+    # Only a warning that the operator can act on has a remedy.
     level = Level.PROBLEM if "; " in warning else Level.NOTE
-    return finding_of(level, Area.FIELDS, warning, "do without it")
+    return finding_of(level, Area.FIELDS, warning, _NO_ACTION)
 
 
 def _why_absent(counter: Counter, device: Device, settings: Settings) -> _Why | None:
@@ -92,65 +91,66 @@ def _why_absent(counter: Counter, device: Device, settings: Settings) -> _Why | 
         return _out_of_scope(counter, device, settings.devices)
     reason = readings.absent.get(field.name, "")
     if reason == NOT_SUPPORTED and device.partitioned:
-        return _Why(Level.NOTE, f"{reason}, or not under MIG", "do without it")
+        return _Why(Level.NOTE, f"{reason}, or not while MIG is on", _NO_ACTION)
     if reason in _REASONS:
         return _REASONS[reason]
     if field.is_profiled and readings.profiling is not ProfilingState.ACTIVE:
-        return _Why(Level.NOTE, f"profiling is {readings.profiling or 'off'}", _SEE_PROFILING)
+        cause = f"profiling is {readings.profiling or 'off'}"
+        return _Why(Level.NOTE, cause, "see the findings on profiling")
     if field.name == catalogue.LAST_XID and not reason:
         if device.slice and not device.slice.placement:
             return _REASONS[NO_PERMISSION]
-        return _Why(Level.NOTE, "NVML's events are interrupted", _WAIT)
+        return _Why(Level.NOTE, "NVML is not delivering XID events now", _WAIT)
     if not reason:
-        return _Why(Level.NOTE, "it has not been read yet", _WAIT)
+        return _Why(Level.NOTE, "they have not been read yet", _WAIT)
     if reason.startswith(("DCGM reports activity", "DCGM's value is stuck")):
-        return _Why(Level.NOTE, reason, "a known fault of DCGM; if it lasts, restart its engine")
+        return _Why(
+            Level.NOTE, reason, "this is a known bug of DCGM; restart its engine if it lasts"
+        )
     if reason.startswith(("NVML error", "DCGM gives")):
         return _Why(Level.PROBLEM, reason, _REPORT)
-    return _Why(Level.NOTE, reason, "do without it")
+    return _Why(Level.NOTE, reason, _NO_ACTION)
 
 
 def _out_of_scope(counter: Counter, device: Device, selector: Selector) -> _Why:
     scope = counter.field.scope
     if device.partitioned is None:
-        return _Why(Level.NOTE, "its MIG mode is unknown", "see the findings on the GPUs")
+        return _Why(Level.NOTE, "the GPU's MIG mode is unknown", "see the findings on the GPUs")
     if device.slice and scope.covers(Role.MIG_PARENT):
         if not selector.watches_board(device.gpu):
-            return _Why(Level.NOTE, "these are the board's, which is not watched", _WIDEN)
-        return _Why(Level.OK, "these are the board's, and stand once, on the GPU")
+            return _Why(Level.NOTE, "they belong to the GPU, which is not watched", _WIDEN)
+        return _Why(Level.OK, "they belong to the GPU, and are served there")
     if scope.covers(Role.SLICE):
         if not (selector.all_slices or device.gpu.uuid in selector.whole_gpus):
-            return _Why(Level.NOTE, "these are its slices', and not all are watched", _WIDEN)
-        return _Why(Level.OK, "a partitioned GPU has these on its slices")
+            return _Why(Level.NOTE, "they belong to the slices, and not all are watched", _WIDEN)
+        return _Why(Level.OK, "they belong to the slices, and are served there")
     remedy = "for activity, use DCGM_FI_PROF_GR_ENGINE_ACTIVE"
-    return _Why(Level.NOTE, "the driver does not measure these under MIG", remedy)
+    return _Why(Level.NOTE, "the driver does not measure them while MIG is on", remedy)
 
 
-def about_profiling(agent: Agent, status: NodeStatus) -> Iterator[Finding]:
+def about_profiling(view: AgentView) -> Iterator[Finding]:
     groups = defaultdict(list)
-    for device in agent.cycle.snapshot.devices:
+    for device in view.snapshot.devices:
         if state := device.readings.profiling:
             groups[state, device.readings.profiling_problem].append(device)
     for (state, problem), devices in groups.items():
-        text = f"{state} on {titles(devices)}" + f": {problem}" * bool(problem)
+        text = f"profiling is {state} on {titles(devices)}" + (f": {problem}" if problem else "")
         if state is ProfilingState.ACTIVE:
             yield Finding(Level.OK, Area.PROFILING, text)
         elif state is ProfilingState.WARMING:
             yield Finding(Level.NOTE, Area.PROFILING, text, _WAIT)
         elif state is ProfilingState.FAILING:
-            remedy = f"it is tried again at intervals; {SEE_LOG}. Fractional vGPUs always fail"
+            remedy = f"the agent keeps trying; {SEE_LOG}. It always fails on a fractional vGPU"
             yield finding_of(Level.PROBLEM, Area.PROFILING, text, remedy)
         else:
-            yield finding_of(
-                Level.NOTE, Area.PROFILING, text, _way_to_profile(agent, status, problem)
-            )
+            yield finding_of(Level.NOTE, Area.PROFILING, text, _way_to_profile(view, problem))
 
 
-def _way_to_profile(agent: Agent, status: NodeStatus, problem: str) -> str:
+def _way_to_profile(view: AgentView, problem: str) -> str:
     if problem != NO_GPM:
         return "use the slices' own values, or a whole GPU's utilisation"
-    if not status.from_agent:
-        return "a running agent profiles data-centre GPUs through DCGM, where that is installed"
-    if agent.settings.dcgm == "off":
+    if not view.status.from_agent:
+        return "for data-centre GPUs, install DCGM and start the agent, which profiles through it"
+    if view.settings.dcgm == "off":
         return "for data-centre GPUs, install DCGM and leave out --dcgm off"
     return "for data-centre GPUs, install DCGM or give --dcgm-engine, and restart the agent"

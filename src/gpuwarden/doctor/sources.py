@@ -1,29 +1,47 @@
-"""Each source: those that work, those that fail, and those that are not in use."""
+"""Findings about the sources, and about allocations whose owners are not shown."""
 
 from collections.abc import Iterator
 
 from gpuwarden.agent import notices
-from gpuwarden.agent.core import Agent
+from gpuwarden.agent.view import AgentView
 from gpuwarden.doctor.wording import from_notices
-from gpuwarden.model.diagnosis import Area, Finding, Level
+from gpuwarden.model.diagnosis import Area, Finding, Level, finding_of
+from gpuwarden.model.owners import Unresolved
 
 
-def about_sources(agent: Agent) -> Iterator[Finding]:
-    snapshot, resolvers = agent.snapshot, agent.owners.last.resolvers
+def about_sources(view: AgentView) -> Iterator[Finding]:
+    """Name the sources that work, those that are down, and those that are not in use."""
+    snapshot = view.snapshot
     if working := [each.name for each in snapshot.sources if each.up]:
-        yield Finding(Level.OK, Area.SOURCES, f"working: {', '.join(working)}")
+        yield Finding(Level.OK, Area.SOURCES, f"these sources work: {', '.join(working)}")
     for source in snapshot.sources:
         if source is not snapshot.driver or source.up:  # the driver has a finding of its own
             yield from from_notices(Area.SOURCES, notices.about_source(source))
-    for resolver in resolvers:
+    for resolver in view.resolvers:
         yield from from_notices(Area.SOURCES, resolver.notices())
-    for unused in filter(None, (each.unused() for each in agent.owners.sources)):
+    for unused in view.unused_sources:
         # Most nodes have one scheduler, so the lack of the others needs no remedy.
-        if resolvers:
+        if view.resolvers:
             yield Finding(Level.OK, Area.SOURCES, unused.cause)
         else:
             yield Finding(Level.NOTE, Area.SOURCES, unused.cause, unused.remedy)
-    if not agent.settings.kernel_log:
-        text = "the kernel log is not read, so XIDs are missed while no worker listens"
-        remedy = "give --kernel-log, or the chart's kernelLog.enabled"
+    if not view.settings.kernel_log:
+        text = "the agent does not read the kernel log, so it misses XIDs while no worker runs"
+        remedy = "give --kernel-log, or set the chart's kernelLog.enabled"
         yield Finding(Level.NOTE, Area.SOURCES, text, remedy)
+
+
+def about_allocations(view: AgentView) -> Iterator[Finding]:
+    """Show how far the agent got in matching each unresolved allocation to a device."""
+    snapshot = view.snapshot
+    if snapshot.unresolved and not any(map(snapshot.unresolved_count, snapshot.unresolved)):
+        held = sum(bool(device.allocated) for device in snapshot.devices)
+        text = f"the agent has matched every allocation to a device (allocated devices: {held})"
+        yield Finding(Level.OK, Area.CLAIMS, text)
+    for resolver in view.resolvers:
+        for allocation, reason in resolver.unresolved.items():
+            level = Level.NOTE if reason == Unresolved.UNCONFIRMED else Level.PROBLEM
+            why = finding_of(level, Area.CLAIMS, resolver.remedy(reason), "see the list above")
+            text = f"the owner of {allocation} is not shown ({resolver.source}, {reason})"
+            steps = (*resolver.explain(allocation), f"so {why.text}")
+            yield Finding(level, Area.CLAIMS, text, why.remedy, steps)

@@ -1,4 +1,4 @@
-"""What `doctor` finds. The keys are those of its JSON, so none may be changed or removed."""
+"""The findings of `doctor`. The names are those of its JSON, so none may be changed or removed."""
 
 from enum import StrEnum
 
@@ -24,6 +24,8 @@ class Area(StrEnum):
 
 
 class Finding(Struct, frozen=True):
+    """One result of `doctor`. `steps` lists the evidence that led to it."""
+
     level: Level
     area: Area
     text: str
@@ -33,6 +35,6 @@ class Finding(Struct, frozen=True):
 
 
 def finding_of(level: Level, area: Area, message: str, otherwise: str) -> Finding:
-    """Our messages are a cause, a semicolon and a remedy. `otherwise` is for one without."""
+    """Make a finding from a message "cause; remedy". `otherwise` stands in for a missing remedy."""
     cause, _, remedy = message.partition("; ")
     return Finding(level, area, cause, remedy or otherwise)

@@ -1,0 +1,57 @@
+"""A read-only view of the agent, for `doctor`."""
+
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from gpuwarden.agent.core import Agent
+from gpuwarden.agent.settings import Settings
+from gpuwarden.model.devices import Status
+from gpuwarden.model.diagnosis import Finding
+from gpuwarden.model.health import HealthState
+from gpuwarden.model.notices import Notice
+from gpuwarden.model.page import Page
+from gpuwarden.model.sample import CallTrace
+from gpuwarden.model.snapshot import Snapshot
+from gpuwarden.model.status import NodeStatus
+from gpuwarden.owners.resolver import Resolver
+from gpuwarden.owners.source import Unused
+
+
+class AgentView(NamedTuple):
+    """What the agent knows at one moment. Nothing here can change the agent or a GPU."""
+
+    settings: Settings
+    status: NodeStatus
+    snapshot: Snapshot
+    page: Page
+    # Why the snapshot is out of date, if it is.
+    stall: str | None
+    health: HealthState
+    sees_all_processes: bool
+    worker_pid: int | None
+    resolvers: Sequence[Resolver]
+    unused_sources: Sequence[Unused]
+    gpu_notices: Callable[[], Iterable[Notice]]
+    integration_findings: Sequence[Callable[[], Awaitable[Iterable[Finding]]]]
+    trace_calls: Callable[[], Awaitable[CallTrace]]
+
+
+def view_of(agent: Agent, status: NodeStatus) -> AgentView:
+    cycle, tracker = agent.cycle, agent.health.tracker
+    hanging = frozenset(each.gpu.index for each in tracker.boards if each.status is Status.HUNG)
+    return AgentView(
+        settings=cycle.settings,
+        status=status,
+        snapshot=cycle.snapshot,
+        page=cycle.page,
+        stall=cycle.stall(),
+        health=tracker.state,
+        sees_all_processes=agent.processes.sees_all,
+        worker_pid=agent.supervisor.worker_pid,
+        resolvers=agent.owners.last.resolvers,
+        unused_sources=[unused for each in agent.owners.sources if (unused := each.unused())],
+        gpu_notices=cycle.notices_about_gpus,
+        integration_findings=agent.parts.findings,
+        trace_calls=partial(agent.supervisor.transcribe, hanging),
+    )
