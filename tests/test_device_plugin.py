@@ -12,7 +12,7 @@ from grpclib.exceptions import GRPCError
 from gpuwarden.agent.settings import load_settings
 from gpuwarden.base.errors import InputError
 from gpuwarden.integrations.kubernetes import KubernetesIntegration
-from gpuwarden.integrations.kubernetes.plugin import endpoint, mps
+from gpuwarden.integrations.kubernetes.plugin import endpoint, plugin
 from gpuwarden.model.sample import Outage
 from rigs.agent import run, until
 from rigs.plugin_host import PluginHost
@@ -203,7 +203,7 @@ async def test_device_nodes_go_by_minor_and_include_a_slices_capabilities(node, 
 
 @in_a_loop
 async def test_mps_has_limits_and_needs_its_daemon(node, host, monkeypatch):
-    monkeypatch.setattr(mps, "PERIOD", 0.02)
+    monkeypatch.setattr(plugin, "MPS_PERIOD", 0.02)
     node.machine.create("h100*2")
     control, pipes = node.folder / "control", node.folder / "pipes"
     write(pipes / "answer", "echo 100.0")
@@ -229,7 +229,7 @@ async def test_mps_has_limits_and_needs_its_daemon(node, host, monkeypatch):
         with pytest.raises(GRPCError, match="one device"):
             await host.allocate(f"{first}::0", f"{second}::0")
 
-        monkeypatch.setattr(mps, "TIMEOUT", 0.5)
+        monkeypatch.setattr(plugin, "MPS_TIMEOUT", 0.5)
         for failure in ("exit 1", "sleep 600"):
             write(pipes / "answer", failure)
             await until(lambda: not host.usable())

@@ -10,8 +10,7 @@ import pytest
 from aiohttp import web
 
 from gpuwarden.base.errors import InputError
-from gpuwarden.integrations.kubernetes import config_maps
-from gpuwarden.integrations.kubernetes.api import connect
+from gpuwarden.integrations.kubernetes.api import connect, read_config_map
 from gpuwarden.integrations.kubernetes.kubelet import Kubelet
 from gpuwarden.integrations.kubernetes.pods import watch_pods
 from gpuwarden.sim import kubelet
@@ -176,7 +175,7 @@ def test_a_list_that_trickles_has_a_deadline(api, monkeypatch):
             await response.write(b" ")
             await asyncio.sleep(0.02)
 
-    monkeypatch.setattr("gpuwarden.integrations.kubernetes.api.LIST_TIMEOUT", 0.3)
+    monkeypatch.setattr("gpuwarden.integrations.kubernetes.watch.LIST_TIMEOUT", 0.3)
     api.handlers[PODS] = trickle
     assert "takes too long" in problem_of_a_watch(api)
 
@@ -187,7 +186,7 @@ def test_a_single_object_has_the_limit_too(api):
 
     async def story():
         async with api.running(asyncio.Event().wait):
-            await config_maps.read_key(api.kubeconfig, "ns", "map", "key")
+            await read_config_map(api.kubeconfig, "ns", "map", "key")
 
     with pytest.raises(InputError, match=r"ConfigMap ns:map: a reply .* over 16 MiB"):
         asyncio.run(story())

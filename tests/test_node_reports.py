@@ -18,7 +18,7 @@ STATUS, EVENTS = "/api/v1/nodes/node/status", "/api/v1/namespaces/default/events
 
 @pytest.fixture
 def api(tmp_path, monkeypatch):
-    monkeypatch.setattr(node_reports, "PACE", 0.01)
+    monkeypatch.setattr(node_reports, "PAUSE", 0.01)
     api = FakeApi(tmp_path, monkeypatch)
     api.bodies = {STATUS: {"status": {}}, EVENTS: {}}
     return api
@@ -34,19 +34,19 @@ async def writing(kind, node, api):
         yield writer
 
 
-def test_a_storm_is_rationed_and_what_condemns_goes_first():
-    ration = RateLimiter(burst=2, period=30)
+def test_many_xids_are_rate_limited_and_fatal_ones_go_first():
+    limiter = RateLimiter(burst=2, period=30)
     for code in [*range(200, 900), 200, 200]:
-        ration.put(XidEvent("GPU 0", code, 1, "", Action.NONE))
-    ration.put(XidEvent("GPU 0", 48, 1, "", Action.RESET))
-    taken = [ration.take(now) for now in (0, 0, 0, 29, 30, 30)]
+        limiter.put(XidEvent("GPU 0", code, 1, "", Action.NONE))
+    limiter.put(XidEvent("GPU 0", 48, 1, "", Action.RESET))
+    taken = [limiter.take(now) for now in (0, 0, 0, 29, 30, 30)]
     assert [each and (each.code, each.count) for each in taken] == [
         *((48, 1), (200, 3), None, None, (201, 1), None)
     ]
 
 
 def test_an_event_waits_for_the_right_to_write_it(node, api):
-    async def story():
+    async def scenario():
         async with writing(node_reports.NodeEvents, node, api) as events:
             node.agent.health.listeners.append(events.report_xid)
             node.cycle()
@@ -57,7 +57,7 @@ def test_an_event_waits_for_the_right_to_write_it(node, api):
             api.forbidden = False
             await until(lambda: events.status.up)
 
-    asyncio.run(story())
+    asyncio.run(scenario())
     ((_, _, event),) = api.writes
     assert event["involvedObject"] == {"kind": "Node", "name": "node", "uid": "node"}
     assert (event["type"], event["reason"], event["count"]) == ("Warning", "XIDError", 3)
@@ -71,7 +71,7 @@ def test_an_event_that_is_always_rejected_holds_no_other_up(node, api, caplog, c
             return refusal(code, "denied by policy")
         return None
 
-    async def story():
+    async def scenario():
         api.handlers[EVENTS] = admit
         async with writing(node_reports.NodeEvents, node, api) as events:
             events.report_repair("Unwelcome", "", is_warning=True)
@@ -81,15 +81,15 @@ def test_an_event_that_is_always_rejected_holds_no_other_up(node, api, caplog, c
             events.report_repair("Later", "", is_warning=False)
             await until(lambda: len(api.writes) == 2 and events.status.up)
 
-    asyncio.run(story())
+    asyncio.run(scenario())
     assert [event["reason"] for _, _, event in api.writes] == ["XIDError", "Later"]
-    assert "(Unwelcome) is dropped, since the API server rejects it: denied by" in caplog.text
+    assert "(Unwelcome) is dropped, because the API server rejects it: denied by" in caplog.text
 
 
 def test_no_event_is_dropped_while_all_are_refused(node, api, monkeypatch):
     monkeypatch.setattr(node_reports, "_LONGEST_RETRY", 0.01)
 
-    async def story():
+    async def scenario():
         async with writing(node_reports.NodeEvents, node, api) as events:
             api.forbidden = True
             for reason in "ABC":
@@ -98,15 +98,15 @@ def test_no_event_is_dropped_while_all_are_refused(node, api, monkeypatch):
             api.forbidden = False
             await asyncio.wait_for(events.flush(), 20)
 
-    asyncio.run(story())
+    asyncio.run(scenario())
     assert sorted(event["reason"] for _, _, event in api.writes) == list("ABC")
 
 
-def test_the_condition_follows_the_verdict_and_has_a_heartbeat(node, api, monkeypatch):
+def test_the_condition_follows_the_health_state_and_has_a_heartbeat(node, api, monkeypatch):
     def written():
         return [body["status"]["conditions"][0] for _, _, body in api.writes]
 
-    async def story():
+    async def scenario():
         async with writing(node_reports.NodeCondition, node, api) as condition:
 
             async def told(status):
@@ -125,7 +125,7 @@ def test_the_condition_follows_the_verdict_and_has_a_heartbeat(node, api, monkey
             api.bodies[STATUS] = {"status": {"conditions": written()[-1:]}}
             await until(lambda: "lastTransitionTime" not in written()[-1])
 
-    asyncio.run(story())
+    asyncio.run(scenario())
     assert {kind for _, kind, _ in api.writes} == {"application/strategic-merge-patch+json"}
     assert [each["reason"] for each in written()[:3]] == ["Healthy", "NotRead", "Xid62"]
     assert all("lastTransitionTime" in each for each in written()[:3])

@@ -9,7 +9,7 @@ from chart import CHART, NAME, helm, render, variables
 from gpuwarden.agent.options import _TAKEN_LABELS
 from gpuwarden.agent.settings import load_settings
 from gpuwarden.base.errors import InputError
-from gpuwarden.integrations.kubernetes.plugin.settings import MAX_MPS_CLIENTS
+from gpuwarden.integrations.kubernetes.settings import MAX_MPS_CLIENTS
 
 FEATURES = {"devicePlugin": {"enabled": True}, "repair": {"enabled": True, "auto": True}}
 UUID = "0123abcd-0123-4567-89ab-0123456789AB"

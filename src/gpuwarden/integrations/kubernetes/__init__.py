@@ -16,12 +16,7 @@ from gpuwarden.base.patterns import Pattern
 from gpuwarden.integrations import Context, Environment, Integration, Parts, Validation
 from gpuwarden.integrations.kubernetes import settings as defaults
 from gpuwarden.integrations.kubernetes.options import OPTIONS
-from gpuwarden.integrations.kubernetes.plugin.settings import (
-    MAX_MPS_CLIENTS,
-    PluginSettings,
-    Sharing,
-)
-from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
+from gpuwarden.integrations.kubernetes.settings import KubernetesSettings, PluginSettings, Sharing
 
 if TYPE_CHECKING:
     from gpuwarden.model.output import Output
@@ -63,26 +58,29 @@ class KubernetesIntegration(Integration):
         )
 
     def build(self, context: Context) -> Parts:
+        from gpuwarden.integrations.kubernetes import rights
         from gpuwarden.integrations.kubernetes.dra_driver import DraDriver
         from gpuwarden.integrations.kubernetes.eviction import PodEvictor
         from gpuwarden.integrations.kubernetes.fence import Cordon
-        from gpuwarden.integrations.kubernetes.rights import about_rights, needed_rights
         from gpuwarden.integrations.kubernetes.source import KubernetesSource
 
         settings, has_plugin = self.settings, self.plugin is not None
         source = KubernetesSource(settings, context.tasks, context.changed, context.clock)
-        rights = needed_rights(
-            evicts=self.auto_reset_evict,
-            cordons=None if has_plugin else self.auto_reset,
-            writes_events=self.node_events,
-        )
+        actions = {rights.EVICT: self.auto_reset_evict}
+        if not has_plugin:
+            actions[rights.CORDON] = self.auto_reset
+        if self.node_events:
+            actions[rights.WRITE_EVENTS] = True
         # Also without a kubelet: a cordon in the journal must be lifted, and a DRA driver noticed.
         return Parts(
             owner_sources=[source],
             fences=[Cordon(settings, source.state, has_own_plugin=has_plugin)],
             evictors=[PodEvictor(settings)],
             mig_guards=[DraDriver(settings, source.state).guard_mig],
-            findings=[source.findings, partial(about_rights, settings, source.state, rights)],
+            findings=[
+                source.findings,
+                partial(rights.about_rights, settings, source.state, actions),
+            ],
         )
 
     def outputs(self, context: Context) -> Sequence[Output]:
@@ -126,17 +124,14 @@ class KubernetesIntegration(Integration):
 
     async def read_config_map(self, namespace: str, name: str, key: str) -> str:
         """Read one key of a ConfigMap. Raises InputError."""
-        from gpuwarden.integrations.kubernetes.config_maps import read_key
+        from gpuwarden.integrations.kubernetes.api import read_config_map
 
-        return await read_key(self.settings.kubeconfig, namespace, name, key)
+        return await read_config_map(self.settings.kubeconfig, namespace, name, key)
 
 
 def _settings(values: Mapping[str, Any], environment: Environment) -> KubernetesSettings:
-    variables, path, kubeconfig = (
-        environment.variables,
-        values["kubelet_socket"],
-        values["kubeconfig"],
-    )
+    variables = environment.variables
+    path, kubeconfig = values["kubelet_socket"], values["kubeconfig"]
     needs_api = next((what for key, what in _NEED_API.items() if values[key]), None)
     is_asked_for = path or kubeconfig or needs_api or values["device_plugin"] or values["demo"]
     is_off_by_default = environment.is_simulated and not is_asked_for
@@ -169,12 +164,12 @@ def _settings(values: Mapping[str, Any], environment: Environment) -> Kubernetes
 
 
 def _plugin_settings(values: Mapping[str, Any], environment: Environment) -> PluginSettings:
-    if values["sharing"] is Sharing.MPS and values["replicas"] > MAX_MPS_CLIENTS:
-        raise InputError(f"MPS serves {MAX_MPS_CLIENTS} clients at most; give fewer --replicas")
-    keys = ("mig_strategy", "replicas", "sharing", "rename_shared", "cdi_kind", "driver_dir")
+    limit = defaults.MAX_MPS_CLIENTS
+    if values["sharing"] is Sharing.MPS and values["replicas"] > limit:
+        raise InputError(f"MPS serves {limit} clients at most; give fewer --replicas")
+    keys = ("mig_strategy", "replicas", "sharing", "rename_shared", "allocate_by", "cdi_kind")
     return PluginSettings(
         folder=values["device_plugin_dir"],
         host_root=environment.driver_root,
-        handover=values["allocate_by"],
-        **{key: values[key] for key in (*keys, "mps_pipe_dir", "mps_control")},
+        **{key: values[key] for key in (*keys, "driver_dir", "mps_pipe_dir", "mps_control")},
     )

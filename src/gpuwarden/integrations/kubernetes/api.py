@@ -1,9 +1,10 @@
-"""The client for the API server. It limits the size of every reply, after decompression."""
+"""The client for the API server. It limits the size of every reply, after decompression.
+
+Its libraries take several MiB, so only `connect` loads them.
+"""
 
 import asyncio
 import contextlib
-import logging
-import math
 import time
 from collections.abc import (
     AsyncGenerator,
@@ -15,42 +16,40 @@ from collections.abc import (
     Sequence,
 )
 from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import httpx2
 import msgspec
 
-from gpuwarden.base.backoff import Backoff
-from gpuwarden.integrations.kubernetes.credentials import http_client
-from gpuwarden.model.snapshot import SourceStatus, next_status
+from gpuwarden.base.errors import ActionError, InputError
+from gpuwarden.base.threads import in_thread
+from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
+
+if TYPE_CHECKING:
+    from httpx2 import AsyncClient, Response
 
 # The versions of the DRA API, best first.
 DRA_APIS = [f"/apis/resource.k8s.io/{version}" for version in ("v1", "v1beta2", "v1beta1")]
 FORBIDDEN, NOT_FOUND, CONFLICT, GONE = 403, 404, 409, 410
 CALL_TIMEOUT = 10.0
-LIST_TIMEOUT = 60.0
+_IMPORT_TIMEOUT = 60.0
 
 MAX_REPLY = 16 * 2**20
 # By default the API server accepts no object over 3 MiB.
 MAX_WATCH_EVENT = 4 * 2**20
-MAX_ERROR_BODY = 64 * 2**10
 MAX_OBJECTS = 20_000
 
 # The shortest time between two requests to watch.
 WATCH_PAUSE = 1.0
-# A connection can die silently, so every watch starts again from a list this often.
-_WATCH_LIFETIME = 300
-FIRST_RETRY, _LONGEST_RETRY = 0.5, 30.0
+# To connect, read, write and get a connection. A watch may be silent for any time.
+_WATCH_TIMEOUTS = (CALL_TIMEOUT, None, CALL_TIMEOUT, CALL_TIMEOUT)
 # Few nodes have more pods, and later pages cost the API server more than the first.
 _PAGE_SIZE = 250
 
 # A Kubernetes object, as decoded from JSON.
 Body = Mapping[str, Any]
 _Item = TypeVar("_Item")
-
-for _name in ("httpx2", "httpcore2"):  # they log every request
-    logging.getLogger(_name).setLevel(logging.WARNING)
 
 
 class ApiError(Exception):
@@ -74,10 +73,8 @@ class _Page(msgspec.Struct):
 class Client:
     """Makes requests by path. Its methods raise ApiError, and whatever httpx raises."""
 
-    def __init__(self, http: httpx2.AsyncClient) -> None:
+    def __init__(self, http: "AsyncClient") -> None:
         self._http = http
-        http.timeout = httpx2.Timeout(CALL_TIMEOUT)
-        http.event_hooks["response"].append(_cut_error_body)
 
     async def get(self, path: str) -> Body:
         return msgspec.json.decode(await self._call("GET", path), type=dict[str, Any])
@@ -108,12 +105,11 @@ class Client:
 
     async def watch(self, path: str, selector: str, version: str) -> AsyncGenerator[Body]:
         """Yield the events after the resource `version`. A watch that ends is opened again."""
-        timeout = httpx2.Timeout(CALL_TIMEOUT, read=None)
         while True:
             opened = time.monotonic()
             query = {"fieldSelector": selector, "resourceVersion": version, "watch": "true"}
             async with (
-                self._open("GET", path, params=query, timeout=timeout) as response,
+                self._open("GET", path, params=query, timeout=_WATCH_TIMEOUTS) as response,
                 contextlib.aclosing(_lines(response)) as lines,
             ):
                 async for line in lines:
@@ -126,13 +122,17 @@ class Client:
 
     async def _call(self, method: str, path: str, **options: Any) -> bytearray:
         async with self._open(method, path, **options) as response:
-            content = await _read_past(MAX_REPLY, response)
-        if len(content) > MAX_REPLY:
-            raise _too_large("a reply", MAX_REPLY)
-        return content
+            content = bytearray()
+            async with contextlib.aclosing(response.aiter_bytes()) as chunks:
+                async for chunk in chunks:
+                    content += chunk
+                    if len(content) > MAX_REPLY:
+                        raise _too_large("a reply", MAX_REPLY)
+            return content
 
     @contextlib.asynccontextmanager
-    async def _open(self, method: str, path: str, **options: Any) -> AsyncIterator[httpx2.Response]:
+    async def _open(self, method: str, path: str, **options: Any) -> AsyncIterator["Response"]:
+        options.setdefault("timeout", CALL_TIMEOUT)
         async with self._http.stream(method, path, **options) as response:
             if not response.is_success:
                 await response.aread()
@@ -147,8 +147,50 @@ class Client:
 @contextlib.asynccontextmanager
 async def connect(kubeconfig: Path | None) -> AsyncIterator[Client]:
     """Open a client with fresh credentials. Without a kubeconfig it uses the service account."""
-    async with contextlib.aclosing(await http_client(kubeconfig)) as http:
+    try:
+        # In a thread, so that a stalled disk does not stop the agent.
+        module = await in_thread(partial(_load_libraries, kubeconfig), _IMPORT_TIMEOUT)
+    except OSError as error:
+        raise ActionError(
+            f"cannot read gpuwarden's own files: {error.strerror}; check their disk"
+        ) from error
+    async with contextlib.aclosing(await module.http_client(kubeconfig)) as http:
         yield Client(http)
+
+
+@contextlib.asynccontextmanager
+async def session(settings: KubernetesSettings, purpose: str, rights: str) -> AsyncIterator[Client]:
+    """Open a client for a few calls that need `rights`. Any failure becomes an ActionError."""
+    require(settings, purpose)
+    try:
+        async with connect(settings.kubeconfig) as client, asyncio.timeout(CALL_TIMEOUT):
+            yield client
+    except ActionError:
+        raise
+    except Exception as error:  # the client or the credentials
+        raise ActionError(f"Kubernetes: {explain(error, rights)}") from error
+
+
+def require(settings: KubernetesSettings, purpose: str) -> None:
+    """Raise ActionError unless the agent has credentials for the API server."""
+    if not settings.has_api:
+        raise ActionError(f"{purpose} needs the API server; give --kubeconfig or a service account")
+
+
+async def read_config_map(kubeconfig: Path | None, namespace: str, name: str, key: str) -> str:
+    """Return the text under one key of a ConfigMap. Raises InputError."""
+    title = f"the ConfigMap {namespace}:{name}"
+    try:
+        async with connect(kubeconfig) as client, asyncio.timeout(CALL_TIMEOUT):
+            found = await client.get(f"/api/v1/namespaces/{namespace}/configmaps/{name}")
+    except Exception as error:  # the client or the credentials
+        if status_code(error) == NOT_FOUND:
+            raise InputError(f"{title} does not exist; create it, or correct its name") from error
+        raise InputError(f"{title}: {explain(error, 'get on configmaps')}") from error
+    text = (found.get("data") or {}).get(key)
+    if not isinstance(text, str):
+        raise InputError(f"{title} has no key {key!r}; put the counters there")
+    return text
 
 
 async def first_found(paths: Sequence[str], call: Callable[[str], Awaitable[_Item]]) -> _Item:
@@ -179,7 +221,7 @@ def explain(error: Exception, rights: str) -> str:
         return forbidden(rights)
     if status_code(error) == NOT_FOUND:
         return "the API server does not have this resource"
-    if isinstance(error, ReplyTooLargeError):
+    if isinstance(error, ReplyTooLargeError | ActionError):
         return str(error)
     if isinstance(error, TimeoutError):
         return "the API server takes too long to answer; check the API server and the network"
@@ -204,28 +246,13 @@ def check_count(count: int, kind: str) -> None:
         )
 
 
-async def _read_past(limit: int, response: httpx2.Response) -> bytearray:
-    """Read the body to its end, or until it is longer than `limit`."""
-    content = bytearray()
-    async with contextlib.aclosing(response.aiter_bytes()) as chunks:
-        async for chunk in chunks:
-            content += chunk
-            if len(content) > limit:
-                break
-    return content
+def _load_libraries(kubeconfig: Path | None) -> Any:
+    if kubeconfig:
+        import_module("lightkube")
+    return import_module(f"{__package__}.credentials")
 
 
-async def _cut_error_body(response: httpx2.Response) -> None:
-    """Keep only the start of an error's body. It is a hook, since httpx itself reads a 401."""
-    if not response.is_success:
-        whole = httpx2.Response(200, headers=response.headers.copy(), stream=response.stream)
-        async with contextlib.aclosing(whole):
-            start = (await _read_past(MAX_ERROR_BODY, whole))[:MAX_ERROR_BODY]
-        response.headers.pop("Content-Encoding", None)
-        response.stream = httpx2.ByteStream(bytes(start))
-
-
-async def _lines(response: httpx2.Response) -> AsyncGenerator[bytes]:
+async def _lines(response: "Response") -> AsyncGenerator[bytes]:
     """Split a watch into events. httpx's own lines also end at U+0085 within a JSON string."""
     line = bytearray()
     async with contextlib.aclosing(response.aiter_bytes()) as chunks:
@@ -246,87 +273,3 @@ def _too_large(what: str, limit: int) -> ReplyTooLargeError:
         f"{what} of the API server is over {limit >> 20} MiB; look for oversized objects of this "
         "node, and check that the address is the API server's"
     )
-
-
-class Watch(Generic[_Item]):
-    """Keeps what `reduce` makes of each object that matches the field `selector`, by UID.
-
-    `paths` has the collection's path in each version of its API, best first.
-    """
-
-    def __init__(
-        self,
-        paths: Sequence[str],
-        selector: str,
-        reduce: Callable[[Body], _Item],
-        changed: Callable[[], None],
-    ) -> None:
-        self.items: dict[str, _Item] = {}
-        # When `items` stopped being current, on the monotonic clock. Infinite while it is.
-        self.true_until = -math.inf
-        # Whether the API server forbids the watch, or lacks the resource.
-        self.refused = False
-        self._name = paths[0].rpartition("/")[2]
-        self._paths = paths
-        self._selector = selector
-        self._reduce = reduce
-        self._changed = changed
-        self._problem: str | None = None
-        self._status: SourceStatus | None = None
-
-    def status(self) -> SourceStatus | None:
-        if self._problem is not None:
-            self._status = next_status(self._status, self._name, self._problem, time.time())
-        return self._status
-
-    def mark_down(self, problem: str) -> None:
-        self.true_until, self._problem = min(self.true_until, time.monotonic()), problem
-
-    async def run(self, kubeconfig: Path | None) -> NoReturn:
-        """List and watch for ever. A failure marks the watch as down until a retry works."""
-        backoff = Backoff(FIRST_RETRY, _LONGEST_RETRY)
-        while True:
-            began = time.monotonic()
-            try:
-                with ignoring(GONE):  # the resource version has expired
-                    async with connect(kubeconfig) as client:
-                        await self._follow(client)
-            except Exception as error:  # the client, the credentials or an odd object
-                self.mark_down(explain(error, f"list and watch on {self._name}"))
-                self.refused = status_code(error) in (FORBIDDEN, NOT_FOUND)
-                self._changed()
-            if time.monotonic() - began > _LONGEST_RETRY:
-                backoff.reset()
-            await asyncio.sleep(backoff.next())
-
-    async def _follow(self, client: Client) -> None:
-        async with asyncio.timeout(LIST_TIMEOUT):
-            events = await first_found(self._paths, partial(self._list, client))
-        # The right to list is not the right to watch, and only time shows that a watch is open.
-        pause = WATCH_PAUSE if self.refused else 0
-        marking_up = asyncio.get_running_loop().call_later(pause, self._mark_up)
-        try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_WATCH_LIFETIME), contextlib.aclosing(events):
-                    async for event in events:
-                        self._apply(event["type"], event["object"])
-        finally:
-            marking_up.cancel()
-
-    async def _list(self, client: Client, path: str) -> AsyncGenerator[Body]:
-        """Replace the items with a new list, and return the events that follow it."""
-        self.items, version = await client.list(path, self._selector, self._reduce)
-        return client.watch(path, self._selector, version)
-
-    def _mark_up(self) -> None:
-        self.true_until, self._problem, self.refused = math.inf, "", False
-        self._changed()
-
-    def _apply(self, event: str, body: Body) -> None:
-        uid = body["metadata"]["uid"]
-        before = self.items.pop(uid, None)
-        if event != "DELETED":
-            check_count(len(self.items) + 1, self._name)
-            self.items[uid] = self._reduce(body)
-        if self.items.get(uid) != before:
-            self._changed()

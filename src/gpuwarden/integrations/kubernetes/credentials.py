@@ -1,5 +1,7 @@
 """Makes the HTTP client for the API server, from the pod's service account or a kubeconfig."""
 
+import contextlib
+import logging
 import os
 import ssl
 from collections.abc import AsyncGenerator, Callable
@@ -14,43 +16,59 @@ from gpuwarden.base.threads import SerialIO
 from gpuwarden.base.yaml_files import read_yaml
 from gpuwarden.integrations.kubernetes.settings import SERVICE_ACCOUNT_TOKEN
 
+MAX_ERROR_BODY = 64 * 2**10
+
 _Result = TypeVar("_Result")
 _files = SerialIO(timeout=5.0)
+
+for _name in ("httpx2", "httpcore2"):  # they log every request
+    logging.getLogger(_name).setLevel(logging.WARNING)
 
 
 async def http_client(kubeconfig: Path | None) -> httpx2.AsyncClient:
     """Read the credentials again, which picks up rotated ones. None is the service account."""
-    if kubeconfig:
-        return await _from_kubeconfig(kubeconfig)
+    client = await _in_thread(lambda: _from_kubeconfig(kubeconfig) if kubeconfig else _in_pod())
+    client.event_hooks["response"].append(_cut_error_body)
+    return client
+
+
+def _in_pod() -> httpx2.AsyncClient:
     host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
-    authority = SERVICE_ACCOUNT_TOKEN.with_name("ca.crt")
-    return await _in_thread(
-        lambda: httpx2.AsyncClient(
-            base_url=httpx2.URL(scheme="https", host=host, port=int(port)),
-            verify=ssl.create_default_context(cafile=authority),
-            auth=_TokenFile(SERVICE_ACCOUNT_TOKEN),
-        )
+    return httpx2.AsyncClient(
+        base_url=httpx2.URL(scheme="https", host=host, port=int(port)),
+        verify=ssl.create_default_context(cafile=SERVICE_ACCOUNT_TOKEN.with_name("ca.crt")),
+        auth=_TokenFile(SERVICE_ACCOUNT_TOKEN),
     )
 
 
-async def _from_kubeconfig(kubeconfig: Path) -> httpx2.AsyncClient:
+def _from_kubeconfig(kubeconfig: Path) -> httpx2.AsyncClient:
     """Let lightkube interpret a kubeconfig. Only this uses its undocumented `client_adapter`."""
     # Imported here, since lightkube loads 3 MiB of typed models that an agent in a pod never needs.
     from lightkube import KubeConfig
     from lightkube.config import client_adapter
 
-    def load() -> httpx2.AsyncClient:
-        content = read_yaml(path := kubeconfig.expanduser())
-        if not isinstance(content, dict) or not {"clusters", "contexts"} <= content.keys():
-            raise InputError(f"{path} is not a kubeconfig, because it has no clusters or contexts")
-        config = KubeConfig.from_dict(content, fname=path).get()
-        assert config
-        client = client_adapter.AsyncClient(config, client_adapter.ConnectionParams())
-        if config.user and config.user.token_file:  # lightkube would read it on the event loop
-            client.auth = _TokenFile(Path(config.user.token_file))
-        return client
+    content = read_yaml(path := kubeconfig.expanduser())
+    if not isinstance(content, dict) or not {"clusters", "contexts"} <= content.keys():
+        raise InputError(f"{path} is not a kubeconfig, because it has no clusters or contexts")
+    config = KubeConfig.from_dict(content, fname=path).get()
+    assert config
+    client = client_adapter.AsyncClient(config, client_adapter.ConnectionParams())
+    if config.user and config.user.token_file:  # lightkube would read it on the event loop
+        client.auth = _TokenFile(Path(config.user.token_file))
+    return client
 
-    return await _in_thread(load)
+
+async def _cut_error_body(response: httpx2.Response) -> None:
+    """Keep only the start of an error's body. It is a hook, since httpx itself reads a 401."""
+    if response.is_success:
+        return
+    whole, start = httpx2.Response(200, headers=response.headers, stream=response.stream), b""
+    async with contextlib.aclosing(whole), contextlib.aclosing(whole.aiter_bytes()) as chunks:
+        async for chunk in chunks:
+            if len(start := start + chunk) > MAX_ERROR_BODY:
+                break
+    response.headers.pop("Content-Encoding", None)
+    response.stream = httpx2.ByteStream(start[:MAX_ERROR_BODY])
 
 
 class _TokenFile(httpx2.Auth):

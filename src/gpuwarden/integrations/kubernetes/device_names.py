@@ -1,10 +1,14 @@
-"""Parses the names that device plugins and NVIDIA's DRA driver give a GPU or a slice."""
+"""Matches the names that device plugins and NVIDIA's DRA driver use to the node's devices."""
 
 import re
 from functools import lru_cache
 
+from gpuwarden.integrations.kubernetes.state import DraDevice, KubernetesState
 from gpuwarden.model.addresses import Address
 from gpuwarden.model.devices import DEVICE_UUID, UUID_DIGITS
+from gpuwarden.model.owners import Unresolved
+from gpuwarden.model.snapshot import Device
+from gpuwarden.owners.inventory import IGNORED, Inventory, Unmatched
 
 _MAX_ID_LENGTH = 256
 _N = r"([0-9]{1,6})"
@@ -19,6 +23,55 @@ _DRA_GPU = re.compile(rf"gpu-{_N}")
 _DRA_OLD_MIG = re.compile(rf"gpu-{_N}-mig-{_N}-{_N}-{_N}")
 _DRA_MIG = re.compile(rf"gpu-{_N}-mig-(?:[0-9]+c)?[0-9]+g[0-9]+gb(?:-[a-z][a-z0-9]*)*-{_N}-{_N}")
 _DRA_VFIO = re.compile(r"gpu-vfio-[0-9]+")
+
+
+def find_device(
+    named: str | DraDevice, inventory: Inventory, state: KubernetesState
+) -> Device | Unmatched:
+    """Return the device that a plugin's id or a DRA name stands for, if that is proven."""
+    if isinstance(named, DraDevice):
+        return _find_dra_device(named, inventory, state)
+    if address := parse_plugin_id(named):
+        return inventory.find(address)
+    mentioned = inventory.live(uuid_within(named))
+    return Unmatched(Unresolved.UNKNOWN_NAME, [mentioned]) if mentioned else IGNORED
+
+
+def _find_dra_device(
+    named: DraDevice, inventory: Inventory, state: KubernetesState
+) -> Device | Unmatched:
+    if _is_passed_through(named.name):
+        return IGNORED
+    published = state.slice_uuids.get((named.pool, named.name))
+    reported = state.status_uuids.get(named)
+    by_slice, by_status = inventory.live(published), inventory.live(reported)
+    # A claim's status has no schema: a partitioned GPU's UUID in it only names the parent.
+    if by_status and not by_status.allocatable:
+        by_status = None
+    by_uuid = [device for device in (by_slice, by_status) if device]
+
+    address = parse_dra_name(named.name)
+    if address is None:
+        if by_uuid:
+            return _if_all_agree(by_uuid)
+        if published or reported:
+            return inventory.not_found()
+        return Unmatched(Unresolved.UNKNOWN_NAME, inventory.devices)
+
+    by_name = inventory.find(address)
+    if isinstance(by_name, Device):
+        return _if_all_agree([by_name, *by_uuid])
+    if not by_uuid:
+        return by_name
+    # The name could not be followed to its end, and the UUID is one of the devices it may mean.
+    if any(by_uuid[0] is each for each in by_name.candidates):
+        return _if_all_agree(by_uuid)
+    return Unmatched(Unresolved.CONFLICT, [*by_uuid, *by_name.candidates])
+
+
+def _if_all_agree(devices: list[Device]) -> Device | Unmatched:
+    agreed = all(device is devices[0] for device in devices)
+    return devices[0] if agreed else Unmatched(Unresolved.CONFLICT, devices)
 
 
 def parse_plugin_id(text: str) -> Address | None:
@@ -57,6 +110,6 @@ def uuid_within(text: str) -> str | None:
     return found[0] if found else None
 
 
-def is_passed_through(dra_name: str) -> bool:
+def _is_passed_through(dra_name: str) -> bool:
     """Whether the GPU is passed through to a virtual machine, so that NVML does not see it."""
     return _DRA_VFIO.fullmatch(dra_name) is not None

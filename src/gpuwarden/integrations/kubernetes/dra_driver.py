@@ -8,9 +8,9 @@ from functools import partial
 from gpuwarden.base.errors import ActionError
 from gpuwarden.base.threads import in_thread
 from gpuwarden.host.driver_users import NamedProcess
-from gpuwarden.integrations.kubernetes.api_calls import api_client, need_api
+from gpuwarden.integrations.kubernetes import api, resource_slices
 from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
-from gpuwarden.integrations.kubernetes.state import NVIDIA_DRA_DRIVER, DraDevice, KubernetesState
+from gpuwarden.integrations.kubernetes.state import NVIDIA_DRA_DRIVER, KubernetesState
 from gpuwarden.repair.clients import is_named
 
 _PROGRAM = "gpu-kubelet-plugin"
@@ -54,7 +54,7 @@ class DraDriver:
         state, socket = self._state(), self._settings.socket
         if state is None or socket is None:
             return False
-        if state.listing and any(isinstance(e.device, DraDevice) for e in state.listing.since):
+        if state.listing and state.listing.dra_devices():
             return True
         path = socket.parent.parent / "plugins" / NVIDIA_DRA_DRIVER / "dra.sock"
         try:
@@ -66,11 +66,7 @@ class DraDriver:
         """Return whether the driver offers slices that do not exist yet, or None if nothing."""
         if self._state() is None:
             return None
-        need_api(self._settings, "finding that out")
-        async with api_client(self._settings, "list on resourceslices") as client:
-            from gpuwarden.integrations.kubernetes import (
-                resource_slices,  # api_client has loaded it
-            )
-
+        rights = "list on resourceslices"
+        async with api.session(self._settings, "finding that out", rights) as client:
             slices = await resource_slices.list_slices(client, self._settings.node)
         return any(each.makes_slices for each in slices) if slices else None

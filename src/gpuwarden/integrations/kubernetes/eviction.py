@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from http import HTTPStatus
 
 from gpuwarden.base.errors import ActionError
-from gpuwarden.integrations.kubernetes.api_calls import api_client, need_api
+from gpuwarden.integrations.kubernetes import api
 from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
 from gpuwarden.model.owners import KUBELET
 from gpuwarden.model.snapshot import Device
@@ -23,19 +23,16 @@ class PodEvictor:
         return [Workload(f"pod {'/'.join(pod)}", (*pod, uid)) for pod, uid in uids.items()]
 
     def check(self) -> None:
-        need_api(self._settings, "--evict")
+        api.require(self._settings, "--evict")
 
     async def evict(self, workload: Workload) -> None:
-        self.check()
         namespace, name, uid = workload.identity
         metadata = {"name": name, "namespace": namespace}
         body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata}
         # The UID spares a new pod that has taken the same name.
         options = {"deleteOptions": {"preconditions": {"uid": uid}}} if uid else {}
-        async with api_client(self._settings, "create on pods/eviction") as client:
-            from gpuwarden.integrations.kubernetes import api  # api_client has loaded it
-
-            path = f"/api/v1/namespaces/{namespace}/pods/{name}/eviction"
+        path = f"/api/v1/namespaces/{namespace}/pods/{name}/eviction"
+        async with api.session(self._settings, "--evict", "create on pods/eviction") as client:
             try:
                 await client.create(path, body | options)
             except api.ApiError as error:

@@ -2,19 +2,15 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import TYPE_CHECKING
 
 from gpuwarden.base.errors import ActionError
 from gpuwarden.host.driver_users import NamedProcess
-from gpuwarden.integrations.kubernetes.api_calls import api_client, need_api
+from gpuwarden.integrations.kubernetes import api
 from gpuwarden.integrations.kubernetes.dra_driver import DraDriver
 from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
 from gpuwarden.integrations.kubernetes.state import KubernetesState
 from gpuwarden.model.devices import Gpu
 from gpuwarden.repair.fences import Fence
-
-if TYPE_CHECKING:
-    from gpuwarden.integrations.kubernetes.api import Body, Client
 
 # A cordon is the agent's own while the node has this annotation.
 ANNOTATION = "gpuwarden/cordoned-for"
@@ -66,11 +62,9 @@ class Cordon(Fence):
                 await client.patch(self._path, _patch(None))
 
     @contextlib.asynccontextmanager
-    async def _node(self) -> AsyncIterator[tuple["Client", "Body"]]:
-        need_api(self._settings, "cordoning the node")
-        async with api_client(self._settings, "get and patch on nodes") as client:
-            from gpuwarden.integrations.kubernetes import api  # api_client has loaded it
-
+    async def _node(self) -> AsyncIterator[tuple[api.Client, api.Body]]:
+        rights = "get and patch on nodes"
+        async with api.session(self._settings, "cordoning the node", rights) as client:
             try:
                 node = await client.get(self._path)
             except api.ApiError as error:
@@ -80,11 +74,11 @@ class Cordon(Fence):
             yield client, node
 
 
-def _is_own(node: "Body") -> bool:
+def _is_own(node: api.Body) -> bool:
     return ANNOTATION in (node["metadata"].get("annotations") or {})
 
 
-def _patch(reason: str | None) -> "Body":
+def _patch(reason: str | None) -> api.Body:
     """Return the merge patch that sets the cordon, or removes it if there is no reason."""
     return {
         "metadata": {"annotations": {ANNOTATION: reason}},

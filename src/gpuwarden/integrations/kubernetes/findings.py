@@ -15,10 +15,10 @@ def explain(state: KubernetesState, inventory: Inventory, named: str | DraDevice
     what = f"the device plugin's id {named}"
     if isinstance(named, DraDevice):
         what = f"{named.pool}/{named.name}, of the claim {named.claim_namespace}/{named.claim_name}"
-    for claim in state.listing.since if state.listing else ():
-        if claim.device == named:
-            pod = f"{claim.pod.namespace}/{claim.pod.name}"
-            yield f"the kubelet lists container {claim.container} of pod {pod} with {what}"
+    for each in state.listing.since if state.listing else ():
+        if each.device == named:
+            pod = f"{each.pod.namespace}/{each.pod.name}"
+            yield f"the kubelet lists container {each.container} of pod {pod} with {what}"
     if not state.kubelet_up:
         yield "that list is old, since the kubelet does not answer now"
     if isinstance(named, str):
@@ -40,14 +40,15 @@ def explain(state: KubernetesState, inventory: Inventory, named: str | DraDevice
 
 def about_resource_claims(state: KubernetesState, *, has_api: bool) -> Iterator[Finding]:
     """Report the claims with admin access, and what is unknown without the API server."""
-    listed = (claim.device for claim in (state.listing.since if state.listing else ()))
-    devices = {each for each in listed if isinstance(each, DraDevice)}
+    devices = state.listing.dra_devices() if state.listing else set()
     if devices and not has_api:
         text = "without the API server, DRA devices are matched by their names alone"
         remedy = "if an allocation stays unresolved, give --kubeconfig or a service account"
         yield Finding(Level.NOTE, Area.SOURCES, text, remedy)
     if admins := {_claim_of(each) for each in devices if state.admin_access.get(each)}:
-        text = f"claims with admin access, which make no owner: {', '.join(sorted(admins))}"
+        text = (
+            f"these claims have admin access, so they are not owners: {', '.join(sorted(admins))}"
+        )
         yield Finding(Level.OK, Area.CLAIMS, text)
     unread = devices - state.admin_access.keys() - state.access_pending
     if not unread:
@@ -58,13 +59,14 @@ def about_resource_claims(state: KubernetesState, *, has_api: bool) -> Iterator[
             claims_on[each.name].add(_claim_of(each))
     # Unless the driver shares devices among claims, a second claim on one has admin access.
     steps = tuple(
-        f"{name} is in several claims, so one probably has it: {', '.join(sorted(claims_on[name]))}"
+        f"{name} is in several claims, so one probably has admin access: "
+        + ", ".join(sorted(claims_on[name]))
         for name in sorted({each.name for each in unread})
         if len(claims_on[name]) > 1
     )
     text = (
         "ResourceClaims cannot be read, so any with adminAccess, such as the GPU Operator's, "
-        "count as owners: their GPUs are never free, and tenants are billed only a share"
+        "count as owners: their GPUs are never free, and real owners are billed only a share"
     )
     remedy = (
         "set the chart's dra.enabled, or give the agent the API server and get on resourceclaims"

@@ -1,30 +1,38 @@
-"""From the claims on one device to its holders."""
+"""Works out which containers hold a device, and the labels and names that follow from that."""
 
+import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from operator import itemgetter
 
 from msgspec import Struct
 
-from gpuwarden.integrations.kubernetes.pod_index import pod_labels
-from gpuwarden.integrations.kubernetes.state import NVIDIA_DRA_DRIVER, Claim, DraDevice, Pod
-from gpuwarden.model.owners import Labels
-from gpuwarden.model.snapshot import Device
+from gpuwarden.integrations.kubernetes.state import (
+    NVIDIA_DRA_DRIVER,
+    Assignment,
+    DraDevice,
+    KubernetesState,
+    Pod,
+)
+from gpuwarden.model.owners import Labels, PodName
+from gpuwarden.model.snapshot import Device, DeviceKey
 
 _REPLICA = re.compile(r"(?:::|/vgpu)([0-9]+)$")
 
 
-class ResolvedClaim(Struct, frozen=True, gc=False):
-    """A claim, with `container` empty where that is unproven."""
+class MatchedAssignment(Struct, frozen=True, gc=False):
+    """An assignment and its pod. `container` is empty where that is not proven."""
 
-    claim: Claim
+    assignment: Assignment
     container: str
     since: float
     pod: Pod | None
 
 
 class Holder(Struct, frozen=True, gc=False):
+    """A container that holds a device, with its share of it."""
+
     labels: Labels
     container: str
     pod: Pod | None
@@ -32,13 +40,15 @@ class Holder(Struct, frozen=True, gc=False):
     replicas: tuple[str, ...]
 
 
-def proven_containers(claims: Iterable[Claim]) -> dict[Claim, str]:
-    """A container may use part of a ResourceClaim, and is listed with all of it regardless."""
-    claims = list(claims)
+def proven_containers(listed: Collection[Assignment]) -> dict[Assignment, str]:
+    """Return each assignment's container, or an empty name where it is not proven.
+
+    A container may use part of a ResourceClaim, and is listed with all of it regardless.
+    """
     users = defaultdict(set)
-    for claim in claims:
-        if isinstance(dra := claim.device, DraDevice):
-            users[dra.claim_namespace, dra.claim_name].add((claim.pod, claim.container))
+    for each in listed:
+        if isinstance(dra := each.device, DraDevice):
+            users[dra.claim_namespace, dra.claim_name].add((each.pod, each.container))
 
     def is_proven(dra: str | DraDevice) -> bool:
         return (
@@ -47,21 +57,21 @@ def proven_containers(claims: Iterable[Claim]) -> dict[Claim, str]:
             or len(users[dra.claim_namespace, dra.claim_name]) == 1
         )
 
-    return {claim: claim.container if is_proven(claim.device) else "" for claim in claims}
+    return {each: each.container if is_proven(each.device) else "" for each in listed}
 
 
-def holders_of(device: Device, held: Iterable[ResolvedClaim]) -> list[Holder]:
-    """One for each set of labels. Its share is its part of the replicas that are handed out."""
-    units: dict[Labels, tuple[ResolvedClaim, set[str | DraDevice]]] = {}
+def holders_of(device: Device, held: Iterable[MatchedAssignment]) -> list[Holder]:
+    """Return one holder for each set of labels, with its share of the allocated replicas."""
+    by_labels: dict[Labels, tuple[MatchedAssignment, set[str | DraDevice]]] = {}
     for each in held:
-        labels, name = pod_labels(each.claim.pod, each.container, each.pod), each.claim.device
-        if isinstance(name, DraDevice):
+        labels = pod_labels(each.assignment.pod, each.container, each.pod)
+        if isinstance(name := each.assignment.device, DraDevice):
             labels += _dra_labels(name, device)
-        units.setdefault(labels, (each, set()))[1].add(name)
-    total = sum([len(named) for _, named in units.values()])
+        by_labels.setdefault(labels, (each, set()))[1].add(name)
+    total = sum([len(named) for _, named in by_labels.values()])
     return [
         Holder(labels, first.container, first.pod, len(named) / total, _replicas(named))
-        for labels, (first, named) in sorted(units.items(), key=itemgetter(0))
+        for labels, (first, named) in sorted(by_labels.items(), key=itemgetter(0))
     ]
 
 
@@ -82,3 +92,64 @@ def _dra_labels(dra: DraDevice, device: Device) -> Labels:
         uuid = next(iter(part.uuids), "")
         labels += (("dra_mig_profile", part.profile), ("dra_mig_device_uuid", uuid))
     return labels
+
+
+class PodIndex:
+    """Looks up the watched pods, as far as the watch can be trusted."""
+
+    def __init__(self, state: KubernetesState) -> None:
+        self._true_until = state.pods_true_until
+        self._by_name = {pod.name: pod for pod in state.pods}
+        self._by_cgroup = {pod.cgroup_uid: pod for pod in state.pods}
+
+    @property
+    def is_live(self) -> bool:
+        return self._true_until == math.inf
+
+    def named(self, name: PodName, since: float) -> Pod | None:
+        """Return the pod, unless the assignment is newer than the watch and may be a new pod's."""
+        return self._by_name.get(name) if since <= self._true_until else None
+
+    def in_cgroup(self, uid: str) -> Pod | None:
+        return self._by_cgroup.get(uid)
+
+
+def pod_labels(name: PodName, container: str, pod: Pod | None) -> Labels:
+    named = (("namespace", name.namespace), ("pod", name.name), ("container", container))
+    if pod is None:
+        return named
+    labels = {"pod_uid": pod.uid}
+    for key, value in sorted(pod.labels):
+        # The prefix keeps them apart from the agent's own labels, and a count from each other.
+        label = plain = "label_" + re.sub(r"[^A-Za-z0-9_]", "_", key)
+        clashes = 0
+        while label in labels:
+            clashes += 1
+            label = f"{plain}_conflict{clashes}"
+        labels[label] = value
+    return (*named, *labels.items())
+
+
+class PodNames:
+    """Names each device after the one pod that holds it, and the node after one that holds all.
+
+    For Slurm inside Kubernetes, the node is the pod that has the GPUs.
+    """
+
+    def __init__(self, pods: Mapping[DeviceKey, set[PodName]]) -> None:
+        self._of_device = {key: {pod.name for pod in holders} for key, holders in pods.items()}
+        self._of_gpu: dict[str, set[str]] = defaultdict(set)
+        for (uuid, _), names in self._of_device.items():
+            self._of_gpu[uuid] |= names
+        self.of_node = _only(set[str]().union(*self._of_device.values()))
+
+    def of(self, device: Device) -> str:
+        if not self._of_device:
+            return ""
+        uuid = device.gpu.uuid
+        names = self._of_device.get(device.key) or self._of_device.get((uuid, None))
+        return _only(names or (set() if device.slice else self._of_gpu[uuid])) or ""
+
+
+def _only(names: set[str]) -> str | None:
+    return min(names) if len(names) == 1 else None

@@ -88,8 +88,8 @@ class Kubelet:
         before = (self.problem, self.listing and self.listing.since)
         asked = self._calling_since = self._clock()
         try:
-            pods, claims = await self._client.list()
-            listing = next_listing(self.listing, pods, claims, asked, self._clock())
+            pods, assignments = await self._client.list()
+            listing = next_listing(self.listing, pods, assignments, asked, self._clock())
             if self._is_still_starting(listing):
                 raise KubeletError("the kubelet has restarted, and does not list all pods yet")
         except KubeletError as error:

@@ -1,4 +1,4 @@
-"""Tells the API server about this node's health: events about XIDs and repairs, and a condition."""
+"""Reports this node's health to the API server, as events and as a node condition."""
 
 import asyncio
 import logging
@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import NamedTuple, NoReturn
 
+from gpuwarden.base.backoff import Backoff
 from gpuwarden.base.tasks import Tasks
 from gpuwarden.base.timeouts import wait_event
 from gpuwarden.integrations.kubernetes import api
@@ -24,11 +25,11 @@ log = logging.getLogger(__name__)
 
 CONDITION = "GPUUnhealthy"
 HEARTBEAT = 60.0
-# Between two patches, however much a GPU flaps.
-PACE = 1.0
+# The shortest time between two writes, however often a GPU's health changes.
+PAUSE = 1.0
 EVENT_BURST, EVENT_PERIOD = 10, 30.0
 _LONGEST_RETRY = 30.0
-_LONGEST_MESSAGE = 1000
+_MAX_MESSAGE = 1000
 _MAX_UNSENT = 100
 # Statuses that blame the event itself, and those that may: an admission webhook can give either.
 _INVALID = (400, 413, 422)
@@ -48,7 +49,7 @@ class _Writer(Output, ABC):
         self._kubeconfig = settings.kubeconfig
         self._tasks = tasks
         self._changed = changed
-        self._news = asyncio.Event()
+        self._has_work = asyncio.Event()
 
     def start(self) -> None:
         self._tasks.supervise(self.name, self.run)
@@ -57,30 +58,27 @@ class _Writer(Output, ABC):
         return [self.status] if self.status else []
 
     async def run(self) -> NoReturn:
-        delay = PACE
+        backoff, kubeconfig = Backoff(2 * PAUSE, _LONGEST_RETRY), self._kubeconfig
         while True:
             await self._until_due()
             last, problem = self.status, ""
             try:
-                async with (
-                    asyncio.timeout(api.CALL_TIMEOUT),
-                    api.connect(self._kubeconfig) as client,
-                ):
+                async with api.connect(kubeconfig) as client, asyncio.timeout(api.CALL_TIMEOUT):
                     await self._write(client)
-            # Whatever the client, the credentials or an odd object raise must stay in here.
-            except Exception as error:
+            except Exception as error:  # the client, the credentials or an odd object
                 problem = api.explain(error, self._rights)
                 if api.status_code(error) == api.NOT_FOUND:
                     problem = api.no_such_node(self._node)
             self.status = next_status(last, self.name, problem, time.time())
             if last is None or last.problem != problem:
                 self._changed()
-            delay = min(2 * delay, _LONGEST_RETRY) if problem else PACE
-            await asyncio.sleep(delay)
+            if not problem:
+                backoff.reset()
+            await asyncio.sleep(backoff.next() if problem else PAUSE)
 
-    async def _await_news(self, timeout: float) -> None:
-        self._news.clear()
-        await wait_event(timeout, self._news)
+    async def _wait_for_work(self, timeout: float) -> None:
+        self._has_work.clear()
+        await wait_event(timeout, self._has_work)
 
     @abstractmethod
     async def _until_due(self) -> None: ...
@@ -101,7 +99,7 @@ class _Event:
 
 
 class NodeEvents(_Writer):
-    """An event that is rejected goes behind the others, and is dropped if the fault is its own."""
+    """Writes events. A rejected one goes behind the others, and is dropped if it is the cause."""
 
     name, _rights = "node_events", "create on events"
 
@@ -109,18 +107,18 @@ class NodeEvents(_Writer):
         self, settings: KubernetesSettings, tasks: Tasks, changed: Callable[[], None]
     ) -> None:
         super().__init__(settings, tasks, changed)
-        self._ration = RateLimiter(EVENT_BURST, EVENT_PERIOD)
+        self._xids = RateLimiter(EVENT_BURST, EVENT_PERIOD)
         self._unsent: deque[_Event] = deque(maxlen=_MAX_UNSENT)
         self._accepted_at = -math.inf
 
     def report_xid(self, event: XidEvent) -> None:
-        self._ration.put(event)
-        self._news.set()
+        self._xids.put(event)
+        self._has_work.set()
 
     def report_repair(self, reason: str, message: str, *, is_warning: bool) -> None:
         kind = "Warning" if is_warning else "Normal"
         self._unsent.append(_Event(kind, reason, message, _timestamp()))
-        self._news.set()
+        self._has_work.set()
 
     async def flush(self) -> None:
         while self._unsent:  # noqa: ASYNC110 (only while stopping)
@@ -130,14 +128,14 @@ class NodeEvents(_Writer):
         while len(self._unsent) < _MAX_UNSENT and all(
             each.rejected_at > -math.inf for each in self._unsent
         ):
-            if news := self._ration.take(time.monotonic()):
+            if xid := self._xids.take(time.monotonic()):
                 self._unsent.append(
-                    _Event("Warning", "XIDError", str(news), _timestamp(), news.count)
+                    _Event("Warning", "XIDError", str(xid), _timestamp(), xid.count)
                 )
             elif self._unsent:
                 return
             else:
-                await self._await_news(EVENT_PERIOD)
+                await self._wait_for_work(EVENT_PERIOD)
 
     async def _write(self, client: api.Client) -> None:
         unsent = min(self._unsent, key=lambda each: each.rejected_at)
@@ -149,7 +147,7 @@ class NodeEvents(_Writer):
             "involvedObject": {"kind": "Node", "name": self._node, "uid": self._node},
             "type": unsent.kind,
             "reason": unsent.reason,
-            "message": unsent.message[:_LONGEST_MESSAGE],
+            "message": unsent.message[:_MAX_MESSAGE],
             "count": min(unsent.times, 2**31 - 1),
             "source": {"component": "gpuwarden", "host": self._node},
             "firstTimestamp": unsent.timestamp,
@@ -169,7 +167,7 @@ class NodeEvents(_Writer):
         event.rejected_at = time.monotonic()
         if others_pass or error.code in _INVALID:
             log.warning(
-                "a node event (%s) is dropped, since the API server rejects it: %.200s",
+                "a node event (%s) is dropped, because the API server rejects it: %.200s",
                 event.reason,
                 error,
             )
@@ -180,50 +178,47 @@ class NodeEvents(_Writer):
             self._unsent.remove(event)
 
 
-class _Verdict(NamedTuple):
+class _Condition(NamedTuple):
     status: str
     reason: str
     message: str
 
 
 class NodeCondition(_Writer):
-    name, _rights = "node_condition", "get and patch on nodes/status"
+    """Keeps the node's condition GPUUnhealthy up to date."""
 
-    def __init__(
-        self, settings: KubernetesSettings, tasks: Tasks, changed: Callable[[], None]
-    ) -> None:
-        super().__init__(settings, tasks, changed)
-        self._wanted: _Verdict | None = None
-        self._written: _Verdict | None = None
-        self._next_beat = 0.0
+    name, _rights = "node_condition", "get and patch on nodes/status"
+    _wanted: _Condition | None = None
+    _written: _Condition | None = None
+    _next_beat = 0.0
 
     def devices_changed(self, devices: Sequence[Device]) -> None:
-        if (verdict := _verdict(devices)) != self._wanted:
-            self._wanted = verdict
-            self._news.set()
+        if (wanted := _condition_of(devices)) != self._wanted:
+            self._wanted = wanted
+            self._has_work.set()
 
     async def _until_due(self) -> None:
         while self._wanted is None:
-            await self._await_news(HEARTBEAT)
+            await self._wait_for_work(HEARTBEAT)
         while self._wanted == self._written and (rest := self._next_beat - time.monotonic()) > 0:
-            await self._await_news(rest)
+            await self._wait_for_work(rest)
 
     async def _write(self, client: api.Client) -> None:
-        verdict, now = self._wanted, _timestamp()
-        assert verdict
-        condition = {"type": CONDITION, **verdict._asdict(), "lastHeartbeatTime": now}
-        # Asked each time: an earlier agent may have set it, or the node was made anew.
+        wanted, now = self._wanted, _timestamp()
+        assert wanted
+        condition = {"type": CONDITION, **wanted._asdict(), "lastHeartbeatTime": now}
+        # Asked each time: an earlier agent may have set it, or the node was created again.
         node = await client.get(path := f"/api/v1/nodes/{self._node}/status")
         present = (node.get("status") or {}).get("conditions") or ()
-        if (CONDITION, verdict.status) not in [(each["type"], each["status"]) for each in present]:
+        if (CONDITION, wanted.status) not in [(each["type"], each["status"]) for each in present]:
             condition["lastTransitionTime"] = now
         # This merges by type, and so leaves the kubelet's conditions alone.
         patch = {"status": {"conditions": [condition]}}
         await client.patch(path, patch, "strategic-merge")
-        self._written, self._next_beat = verdict, time.monotonic() + HEARTBEAT
+        self._written, self._next_beat = wanted, time.monotonic() + HEARTBEAT
 
 
-def _verdict(devices: Sequence[Device]) -> _Verdict:
+def _condition_of(devices: Sequence[Device]) -> _Condition:
     faults = [
         (device, issue) for device, issue in distinct_issues(devices) if issue.action.is_fatal
     ]
@@ -231,10 +226,10 @@ def _verdict(devices: Sequence[Device]) -> _Verdict:
         faults.sort(key=lambda fault: fault[1].since)
         message = "; ".join(f"{d.title}: {i.reason} (action: {i.action})" for d, i in faults)
         reason = faults[0][1].reason.title().replace("_", "")
-        return _Verdict("True", reason, message[:_LONGEST_MESSAGE])
+        return _Condition("True", reason, message[:_MAX_MESSAGE])
     if devices and all(device.healthy for device in devices):
-        return _Verdict("False", "Healthy", "No GPU has a known fault.")
-    return _Verdict("Unknown", "NotRead", "The GPUs cannot be read now; see the agent's log.")
+        return _Condition("False", "Healthy", "No GPU has a known fault.")
+    return _Condition("Unknown", "NotRead", "The GPUs cannot be read now; see the agent's log.")
 
 
 def _timestamp() -> str:

@@ -15,7 +15,7 @@ from gpuwarden.base.options import (
     text,
 )
 from gpuwarden.base.text import quoted
-from gpuwarden.integrations.kubernetes.plugin.settings import AllocateBy, MigStrategy, Sharing
+from gpuwarden.integrations.kubernetes.settings import AllocateBy, MigStrategy, Sharing
 
 
 def _label_patterns(given: str) -> tuple[str, ...]:

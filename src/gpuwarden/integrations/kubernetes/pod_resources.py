@@ -16,8 +16,8 @@ from grpclib.exceptions import GRPCError
 from gpuwarden.base.backoff import Backoff
 from gpuwarden.base.threads import SerialIO
 from gpuwarden.integrations.kubernetes import grpc_messages
-from gpuwarden.integrations.kubernetes.file_faults import explain_failed_look, is_failed_look
-from gpuwarden.integrations.kubernetes.state import NVIDIA_DRA_DRIVER, Claim, DraDevice
+from gpuwarden.integrations.kubernetes.file_faults import explain_file_fault, is_file_fault
+from gpuwarden.integrations.kubernetes.state import NVIDIA_DRA_DRIVER, Assignment, DraDevice
 from gpuwarden.model.owners import PodName
 
 TIMEOUT = 5.0
@@ -35,7 +35,7 @@ _SCHEMA: grpc_messages.Schema = {
 _api = grpc_messages.message_classes(_SCHEMA)
 
 # Parsed pods by their bytes. The kubelet shuffles the pods, but most repeat in the next reply.
-KnownPods = dict[bytes, tuple[PodName, list[Claim]]]
+KnownPods = dict[bytes, tuple[PodName, list[Assignment]]]
 
 
 class KubeletError(Exception):
@@ -63,7 +63,7 @@ class PodResourcesClient:
         # A restarted kubelet makes a new socket file. None until one was seen.
         self.socket_identity: tuple[int, int] | None = None
 
-    async def list(self) -> tuple[list[PodName], list[Claim]]:
+    async def list(self) -> tuple[list[PodName], list[Assignment]]:
         """Return all pods, and the devices of their containers. Raises KubeletError."""
         try:
             status = await self._stat()
@@ -91,8 +91,8 @@ class PodResourcesClient:
         try:
             return await self._files.run(self._path.stat)
         except OSError as error:
-            if is_failed_look(error):
-                raise KubeletError(explain_failed_look(self._path, error)) from error
+            if is_file_fault(error):
+                raise KubeletError(explain_file_fault(self._path, error)) from error
             raise
 
     async def _call(self) -> Any:
@@ -133,25 +133,27 @@ class PodResourcesClient:
         return f"the kubelet's answer was malformed ({error!r}); see the kubelet's log"
 
 
-def parse_reply(data: bytes, known: KnownPods | None = None) -> tuple[list[PodName], list[Claim]]:
+def parse_reply(
+    data: bytes, known: KnownPods | None = None
+) -> tuple[list[PodName], list[Assignment]]:
     """Return all pods and their devices, with repeats, and update `known`. Raises DecodeError."""
     known = {} if known is None else known
     pods = {each: known.get(each) or _parse_pod(each) for each in _api.Reply.FromString(data).pods}
     known.clear()
     known.update(pods)
-    names, claims = zip(*pods.values(), strict=True) if pods else ((), ())
-    return list(names), list(chain.from_iterable(claims))
+    names, listed = zip(*pods.values(), strict=True) if pods else ((), ())
+    return list(names), list(chain.from_iterable(listed))
 
 
-def _parse_pod(data: bytes) -> tuple[PodName, list[Claim]]:
+def _parse_pod(data: bytes) -> tuple[PodName, list[Assignment]]:
     pod = _api.Pod.FromString(data)
-    name, claims = PodName(pod.namespace, pod.name), []
+    name, listed = PodName(pod.namespace, pod.name), []
     for container in pod.containers:
         for devices in container.devices:
-            claims += [Claim(name, container.name, each) for each in devices.ids]
+            listed += [Assignment(name, container.name, each) for each in devices.ids]
         for claim in container.claims:
-            claims += [Claim(name, container.name, each) for each in _nvidia_devices(claim)]
-    return name, claims
+            listed += [Assignment(name, container.name, each) for each in _nvidia_devices(claim)]
+    return name, listed
 
 
 def _nvidia_devices(claim: Any) -> list[DraDevice]:

@@ -9,8 +9,10 @@ from functools import lru_cache, partial
 from msgspec.structs import replace
 
 from gpuwarden.base.patterns import Matcher, Pattern
-from gpuwarden.integrations.kubernetes.api import Body, Watch
-from gpuwarden.integrations.kubernetes.state import Pod, PodName
+from gpuwarden.integrations.kubernetes.api import Body
+from gpuwarden.integrations.kubernetes.state import Pod
+from gpuwarden.integrations.kubernetes.watch import Watch
+from gpuwarden.model.owners import PodName
 
 log = logging.getLogger(__name__)
 

@@ -1,8 +1,8 @@
 """Matches the pods' allocations to the devices.
 
-A claim with admin access only looks at its device, so it makes no owner.
+A ResourceClaim with admin access only looks at its device, so it is not an owner.
 
-On a DRA slice a claim must also be listed after the reading ended, because NVML cannot tell a
+On a DRA slice an assignment must also be listed after the reading ended, because NVML cannot tell a
 slice from one re-created in its place.
 """
 
@@ -13,17 +13,11 @@ from typing import ClassVar
 
 from msgspec.structs import replace
 
+from gpuwarden.integrations.kubernetes import holders
+from gpuwarden.integrations.kubernetes.device_names import find_device
 from gpuwarden.integrations.kubernetes.findings import explain
-from gpuwarden.integrations.kubernetes.holders import (
-    Holder,
-    ResolvedClaim,
-    holders_of,
-    proven_containers,
-)
-from gpuwarden.integrations.kubernetes.matching import resolve
-from gpuwarden.integrations.kubernetes.node_names import PodNames
-from gpuwarden.integrations.kubernetes.pod_index import PodIndex, pod_labels
-from gpuwarden.integrations.kubernetes.state import Claim, DraDevice, KubernetesState, Listing, Pod
+from gpuwarden.integrations.kubernetes.holders import Holder, MatchedAssignment, pod_labels
+from gpuwarden.integrations.kubernetes.state import DraDevice, KubernetesState, Listing, Pod
 from gpuwarden.model.notices import MORE_RIGHTS
 from gpuwarden.model.owners import KUBELET, Labels, PodName, Unresolved
 from gpuwarden.model.sample import Process
@@ -38,8 +32,8 @@ from gpuwarden.owners.resolver import (
 )
 from gpuwarden.owners.use import Sharer, sharers
 
-# How long the last listing stands in for a kubelet that does not answer.
-OUTAGE_MEMORY = 60.0
+# How long the last listing stays valid while the kubelet does not answer.
+LISTING_KEPT_FOR = 60.0
 _SLOW_KUBELET = "slow_kubelet"
 _FINISHED = ("Succeeded", "Failed")
 
@@ -67,8 +61,8 @@ class KubeletResolver(Resolver):
     ) -> None:
         listing = state.listing
         if listing and not state.kubelet_up:
-            if now < listing.asked + OUTAGE_MEMORY:
-                self.expires = listing.asked + OUTAGE_MEMORY
+            if now < listing.asked + LISTING_KEPT_FOR:
+                self.expires = listing.asked + LISTING_KEPT_FOR
             else:
                 listing = None
         super().__init__(inventory, is_known=listing is not None)
@@ -76,46 +70,44 @@ class KubeletResolver(Resolver):
         self._up = state.kubelet_up
         self._listing = listing = listing or Listing(-math.inf, frozenset(), {})
         self._processes = processes
-        self._pods = PodIndex(state)
-        self._proven: dict[DeviceKey, list[ResolvedClaim]] = defaultdict(list)
-        self._claimants: dict[DeviceKey, set[PodName]] = defaultdict(set)
+        self._pods = holders.PodIndex(state)
+        self._proven: dict[DeviceKey, list[MatchedAssignment]] = defaultdict(list)
+        self._holding: dict[DeviceKey, set[PodName]] = defaultdict(set)
         self._pods_in_doubt: set[PodName] = set()
         self._pods_with_dra: set[PodName] = set()
-        for claim, container in proven_containers(listing.since).items():
-            since = listing.since[claim]
-            pod = self._pods.named(claim.pod, since)
-            held = ResolvedClaim(
-                claim, container, max(since, pod.replaced_at) if pod else since, pod
-            )
-            if isinstance(claim.device, DraDevice):
-                self._pods_with_dra.add(claim.pod)
-            if held.pod and held.pod.phase in _FINISHED:
+        for assignment, container in holders.proven_containers(listing.since).items():
+            named, since = assignment.device, listing.since[assignment]
+            pod = self._pods.named(assignment.pod, since)
+            since = max(since, pod.replaced_at) if pod else since
+            if isinstance(named, DraDevice):
+                self._pods_with_dra.add(assignment.pod)
+                if state.admin_access.get(named):
+                    continue
+            if pod and pod.phase in _FINISHED:
                 continue
-            if isinstance(claim.device, DraDevice) and state.admin_access.get(claim.device):
-                continue
-            found = resolve(claim.device, inventory, state)
-            if claim.device in state.access_pending and not isinstance(found, Unmatched):
+            found = find_device(named, inventory, state)
+            if named in state.access_pending and not isinstance(found, Unmatched):
                 found = Unmatched(Unresolved.UNCONFIRMED, [found])
             if not isinstance(found, Unmatched):
-                self._enter(held, found)
+                self._enter(MatchedAssignment(assignment, container, since, pod), found)
             elif found.reason:
-                self.reject(claim.device, found, held.since)
-                self._pods_in_doubt.add(claim.pod)
-        self._names = PodNames(self.holding_pods() if names_node else {})
+                self.reject(named, found, since)
+                self._pods_in_doubt.add(assignment.pod)
+        self._names = holders.PodNames(self.holding_pods() if names_node else {})
         self.node_name = self._names.of_node
 
     def holding_pods(self) -> dict[DeviceKey, set[PodName]]:
-        return {key: pods for key, pods in self._claimants.items() if pods}
+        return {key: pods for key, pods in self._holding.items() if pods}
 
     def claims(self, device: Device) -> DeviceClaims:
         held = self._proven[device.key]
-        holders = holders_of(device, held)
-        own, known = self._sort_processes(device, holders)
-        parts = [Sharer(e.labels, e.share, own.get(e.labels) if own else None) for e in holders]
+        found = holders.holders_of(device, held)
+        own, known = self._sort_processes(device, found)
+        parts = [Sharer(e.labels, e.share, own.get(e.labels) if own else None) for e in found]
         since = max((each.since for each in held), default=-math.inf)
         owners = [
             replace(owner, replicas=each.replicas, pod_labels=each.pod.labels if each.pod else ())
-            for owner, each in zip(sharers(KUBELET, parts, device.readings), holders, strict=True)
+            for owner, each in zip(sharers(KUBELET, parts, device.readings), found, strict=True)
         ]
         return DeviceClaims(owners, self._state_of(device), since, known, self._names.of(device))
 
@@ -123,10 +115,10 @@ class KubeletResolver(Resolver):
         assert isinstance(allocation, str | DraDevice)
         return explain(self._state, self.inventory, allocation)
 
-    def _enter(self, held: ResolvedClaim, device: Device) -> None:
-        named = held.claim.device
+    def _enter(self, held: MatchedAssignment, device: Device) -> None:
+        named = held.assignment.device
         proven = self.accept(named, device, held.since)
-        if _may_be_recreated(held.claim, device):
+        if isinstance(named, DraDevice) and device.slice:
             is_new = held.since > device.read_from
             proven = self._up and not is_new and self._listing.asked >= device.read_until
             if not proven:
@@ -136,24 +128,21 @@ class KubeletResolver(Resolver):
         if proven:
             self._proven[key].append(held)
         if proven or self._up:
-            self._claimants[key].add(held.claim.pod)
+            self._holding[key].add(held.assignment.pod)
 
     def _state_of(self, device: Device) -> AllocationState:
-        if self._claimants[device.key]:
+        if self._holding[device.key]:
             return AllocationState.HELD
-        return (
-            AllocationState.FREE
-            if self._up and not self.is_in_doubt(device)
-            else AllocationState.UNKNOWN
-        )
+        is_free = self._up and not self.is_in_doubt(device)
+        return AllocationState.FREE if is_free else AllocationState.UNKNOWN
 
     def _sort_processes(
-        self, device: Device, holders: Sequence[Holder]
+        self, device: Device, found: Sequence[Holder]
     ) -> tuple[dict[Labels, list[Process]], dict[int, Labels | None]]:
         """Return each holder's processes, where all are known, and the other pods' PIDs."""
         processes, view = device.readings.processes, self._processes
         measured = view.lists_are_whole and processes is not None
-        own: dict[Labels, list[Process]] = {e.labels: [] for e in holders if e.pod and measured}
+        own: dict[Labels, list[Process]] = {e.labels: [] for e in found if e.pod and measured}
         known: dict[int, Labels | None] = {}
         for process in processes or ():
             origin = view.origins.get(process.pid)
@@ -161,7 +150,8 @@ class KubeletResolver(Resolver):
                 own.clear()
             elif pod := self._pods.in_cgroup(origin.pod_uid):
                 container = pod.containers.get(origin.container_id, "")
-                candidates = _candidates(holders, pod, container)
+                of_pod = [each for each in found if each.pod and each.pod.uid == pod.uid]
+                candidates = [e for e in of_pod if not container or e.container in (container, "")]
                 if len(candidates) == 1:
                     own.get(candidates[0].labels, []).append(process)
                 elif candidates:
@@ -186,16 +176,7 @@ class KubeletResolver(Resolver):
             and not pod.terminating
             and pod.name in self._listing.pods
             and pod.name not in self._pods_in_doubt
-            and pod.name not in self._claimants[device.key]
-            and pod.name not in self._claimants[device.gpu.uuid, None]
+            and pod.name not in self._holding[device.key]
+            and pod.name not in self._holding[device.gpu.uuid, None]
             and (pod.name in self._pods_with_dra or not pod.uses_dra)
         )
-
-
-def _may_be_recreated(claim: Claim, device: Device) -> bool:
-    return isinstance(claim.device, DraDevice) and device.slice is not None
-
-
-def _candidates(holders: Sequence[Holder], pod: Pod, container: str) -> list[Holder]:
-    of_pod = [each for each in holders if each.pod and each.pod.uid == pod.uid]
-    return [each for each in of_pod if not container or each.container in (container, "")]

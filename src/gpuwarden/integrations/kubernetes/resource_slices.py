@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from gpuwarden.integrations.kubernetes import api
-from gpuwarden.integrations.kubernetes.api import Watch
 from gpuwarden.integrations.kubernetes.state import NVIDIA_DRA_DRIVER
+from gpuwarden.integrations.kubernetes.watch import Watch
 
 _PATHS = [f"{each}/resourceslices" for each in api.DRA_APIS]
 _SELECTOR = "spec.nodeName={},spec.driver=" + NVIDIA_DRA_DRIVER

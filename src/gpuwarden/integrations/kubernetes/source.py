@@ -1,4 +1,4 @@
-"""Kubernetes as one source. Each part, and its libraries, is loaded only once it is needed."""
+"""Kubernetes as one source of owners. Each of its parts starts only once it is needed."""
 
 import logging
 import math
@@ -12,11 +12,15 @@ from msgspec.structs import replace
 
 from gpuwarden.base.tasks import Tasks
 from gpuwarden.base.threads import SerialIO
-from gpuwarden.integrations.kubernetes.file_faults import explain_failed_look
+from gpuwarden.integrations.kubernetes import resource_slices
+from gpuwarden.integrations.kubernetes.claim_status import ClaimStatuses
+from gpuwarden.integrations.kubernetes.file_faults import explain_file_fault
 from gpuwarden.integrations.kubernetes.findings import about_resource_claims
+from gpuwarden.integrations.kubernetes.pods import PodReplacements, watch_pods
 from gpuwarden.integrations.kubernetes.resolver import KubeletResolver
 from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
-from gpuwarden.integrations.kubernetes.state import DraDevice, KubernetesState, Pod
+from gpuwarden.integrations.kubernetes.state import KubernetesState, Pod
+from gpuwarden.integrations.kubernetes.watch import Watch
 from gpuwarden.model.diagnosis import Area, Finding, Level, finding_of
 from gpuwarden.model.owners import KUBELET
 from gpuwarden.model.snapshot import Snapshot, SourceStatus
@@ -25,14 +29,12 @@ from gpuwarden.owners.resolver import ProcessView, Resolver
 from gpuwarden.owners.source import OwnerSource, Unused
 
 if TYPE_CHECKING:
-    from gpuwarden.integrations.kubernetes.api import Watch
-    from gpuwarden.integrations.kubernetes.claim_status import ClaimStatuses
     from gpuwarden.integrations.kubernetes.kubelet import Kubelet
-    from gpuwarden.integrations.kubernetes.resource_slices import ResourceSlice
 
 log = logging.getLogger(__name__)
 
-_SLICE_MEMORY = 60.0
+# How long the last ResourceSlices stay valid after their watch has failed.
+_SLICES_KEPT_FOR = 60.0
 SEARCH_TIMEOUT = 1.0
 
 
@@ -58,7 +60,7 @@ class KubernetesSource(OwnerSource):
         self._kubelet: Kubelet | None = None
         self._pods: Watch[Pod] | None = None
         self._known_pods: tuple[Pod, ...] = ()
-        self._slices: Watch[ResourceSlice] | None = None
+        self._slices: Watch[resource_slices.ResourceSlice] | None = None
         self._statuses: ClaimStatuses | None = None
 
     async def confirm(self, moment: float, timeout: float) -> None:
@@ -101,7 +103,7 @@ class KubernetesSource(OwnerSource):
             return (SourceStatus(KUBELET, False, self._search_problem, None),)
         found = [part.status() for part in (self._kubelet, self._pods) if part]
         if self._slices and (status := self._slices.status()):
-            # Names alone resolve most claims, so doing without this right is no outage.
+            # Names alone resolve most claims, so the source is not down without this right.
             found.append(replace(status, declined=self._slices.refused))
         return tuple(status for status in found if status)
 
@@ -129,7 +131,7 @@ class KubernetesSource(OwnerSource):
             text = "the kubelet has not answered yet"
             found.append(Finding(Level.NOTE, Area.SOURCES, text, "ask again in 5 s"))
         if self._statuses and self._statuses.problem:
-            text = f"the status of ResourceClaims is not used: {self._statuses.problem}"
+            text = f"the agent cannot read the status of ResourceClaims: {self._statuses.problem}"
             found.append(finding_of(Level.NOTE, Area.SOURCES, text, "check the API server"))
         if state and not self._settings.is_demo:
             found += about_resource_claims(state, has_api=self._settings.has_api)
@@ -139,12 +141,13 @@ class KubernetesSource(OwnerSource):
         try:
             is_there = await self._files.run(partial(_may_exist, socket))
         except OSError as error:
-            self._search_problem = explain_failed_look(socket, error)
+            self._search_problem = explain_file_fault(socket, error)
             return False
         self._search_problem = ""
         return is_there
 
     def _start(self, socket: Path) -> None:
+        # Imported here, since gRPC takes 4 MiB that a node without a kubelet does not need.
         from gpuwarden.integrations.kubernetes.kubelet import Kubelet
 
         log.info("owners come from the kubelet at %s", socket)
@@ -154,8 +157,6 @@ class KubernetesSource(OwnerSource):
             self._start_pod_watch(self._kubelet)
 
     def _start_pod_watch(self, kubelet: "Kubelet") -> None:
-        from gpuwarden.integrations.kubernetes.pods import PodReplacements, watch_pods
-
         replacements = PodReplacements()
 
         def changed() -> None:
@@ -170,8 +171,7 @@ class KubernetesSource(OwnerSource):
 
     def _kubelet_changed(self) -> None:
         listing = self._kubelet.listing if self._kubelet else None
-        claimed = (claim.device for claim in (listing.since if listing else ()))
-        dra = {device for device in claimed if isinstance(device, DraDevice)}
+        dra = listing.dra_devices() if listing else set()
         if dra and self._settings.has_api and self._statuses is None:
             self._start_dra()
         if self._statuses:
@@ -179,10 +179,7 @@ class KubernetesSource(OwnerSource):
         self._changed()
 
     def _start_dra(self) -> None:
-        from gpuwarden.integrations.kubernetes.claim_status import ClaimStatuses
-        from gpuwarden.integrations.kubernetes.resource_slices import watch_slices
-
-        self._slices = watch_slices(self._settings.node, self._changed)
+        self._slices = resource_slices.watch_slices(self._settings.node, self._changed)
         self._statuses = ClaimStatuses(self._changed)
         kubeconfig = self._settings.kubeconfig
         self._tasks.supervise(
@@ -191,11 +188,9 @@ class KubernetesSource(OwnerSource):
         self._tasks.supervise("resourceclaims", partial(self._statuses.run, kubeconfig))
 
     def _slice_uuids(self) -> dict[tuple[str, str], str]:
-        if not self._slices or time.monotonic() - self._slices.true_until > _SLICE_MEMORY:
+        if not self._slices or time.monotonic() - self._slices.true_until > _SLICES_KEPT_FOR:
             return {}
-        from gpuwarden.integrations.kubernetes.resource_slices import published_uuids
-
-        return published_uuids(self._slices.items.values())
+        return resource_slices.published_uuids(self._slices.items.values())
 
 
 def _may_exist(socket: Path) -> bool:

@@ -1,12 +1,11 @@
-"""What Kubernetes and the node say about who was given, or uses, which device."""
+"""What the kubelet and the API server have reported about pods and their devices."""
 
 import math
 from collections.abc import Iterable
 
 from msgspec import Struct
 
-from gpuwarden.model.owners import Origin as Origin
-from gpuwarden.model.owners import PodName as PodName
+from gpuwarden.model.owners import PodName
 
 NVIDIA_DRA_DRIVER = "gpu.nvidia.com"
 
@@ -24,8 +23,8 @@ class DraDevice(Struct, frozen=True, gc=False, cache_hash=True):
         return self.name
 
 
-class Claim(Struct, frozen=True, gc=False, cache_hash=True):
-    """This container is listed with that device: a device plugin's id, or one from DRA."""
+class Assignment(Struct, frozen=True, gc=False, cache_hash=True):
+    """A container that the kubelet lists with a device plugin's id, or with a DRA device."""
 
     pod: PodName
     container: str
@@ -33,28 +32,31 @@ class Claim(Struct, frozen=True, gc=False, cache_hash=True):
 
 
 class Listing(Struct, frozen=True):
-    """The kubelet's last believed answer. Times are on the monotonic clock."""
+    """The kubelet's last accepted answer. Times are on the monotonic clock."""
 
     asked: float
     pods: frozenset[PodName]
-    # For each claim, when the first answer of its present unbroken run arrived.
-    since: dict[Claim, float]
+    # For each assignment, since when every answer has listed it.
+    since: dict[Assignment, float]
+
+    def dra_devices(self) -> set[DraDevice]:
+        return {each.device for each in self.since if isinstance(each.device, DraDevice)}
 
 
 def next_listing(
     last: Listing | None,
     pods: Iterable[PodName],
-    claims: Iterable[Claim],
+    listed: Iterable[Assignment],
     asked: float,
     answered: float,
 ) -> Listing:
-    """The kubelet looked somewhere between `asked` and `answered`; each errs on the safe side."""
+    """Make the listing of an answer that was true at some time between `asked` and `answered`."""
     known = last.since if last else {}
-    return Listing(asked, frozenset(pods), {each: known.get(each, answered) for each in claims})
+    return Listing(asked, frozenset(pods), {each: known.get(each, answered) for each in listed})
 
 
 class Pod(Struct, frozen=True):
-    """What the API server adds."""
+    """What the API server reports about a pod."""
 
     name: PodName
     uid: str
@@ -66,22 +68,22 @@ class Pod(Struct, frozen=True):
     labels: tuple[tuple[str, str], ...] = ()
     # Container names by the runtime's id.
     containers: dict[str, str] = {}
-    # When it was seen to take the name over from another pod, which the kubelet does not tell.
+    # When it was seen to take the name over from another pod, which the kubelet does not report.
     replaced_at: float = -math.inf
 
 
 class KubernetesState(Struct, frozen=True, kw_only=True):
-    """All that Kubernetes has said so far."""
+    """All that Kubernetes has reported so far."""
 
     listing: Listing | None = None
-    # False during an outage, when the listing is the last one before it.
+    # False while the kubelet is down. The listing is then its last one.
     kubelet_up: bool = False
     # By pool and device name.
     slice_uuids: dict[tuple[str, str], str] = {}
     status_uuids: dict[DraDevice, str] = {}
     # Whether a claim has its device with admin access. Only for claims that have been read.
     admin_access: dict[DraDevice, bool] = {}
-    # Of the others, those for which the API server's answer is to be expected.
+    # The devices whose claims are not read yet, but will be.
     access_pending: frozenset[DraDevice] = frozenset()
     pods: tuple[Pod, ...] = ()
     # Changes after this moment are missing from `pods`.

@@ -1,1 +1,1 @@
-"""The device plugin, which hands this node's healthy GPUs to the kubelet."""
+"""The device plugin, which offers this node's healthy GPUs to the kubelet."""

@@ -7,7 +7,7 @@ from typing import Any
 from gpuwarden.host import procfs
 from gpuwarden.integrations.kubernetes.plugin.messages import api
 from gpuwarden.integrations.kubernetes.plugin.offers import Allocatable, Offers
-from gpuwarden.integrations.kubernetes.plugin.settings import AllocateBy, PluginSettings, Sharing
+from gpuwarden.integrations.kubernetes.settings import AllocateBy, PluginSettings, Sharing
 from gpuwarden.model import catalogue
 
 _NEEDED_NODES = ("nvidiactl", "nvidia-uvm")
@@ -29,16 +29,12 @@ def allocate(ids: Sequence[str], offers: Offers, settings: PluginSettings) -> An
     targets = list({offers[name].target.uuid: offers[name].target for name in ids}.values())
     response = api.ContainerAllocateResponse()
     # "void" keeps NVIDIA's runtime from obeying an image that asks for all GPUs.
-    visible = (
-        ",".join(target.uuid for target in targets)
-        if settings.handover is AllocateBy.ENVVAR
-        else ""
-    )
-    response.variables.add(name="NVIDIA_VISIBLE_DEVICES", value=visible or "void")
-    if settings.handover is AllocateBy.CDI:
+    uuids = [each.uuid for each in targets if settings.allocate_by is AllocateBy.ENVVAR]
+    response.variables.add(name="NVIDIA_VISIBLE_DEVICES", value=",".join(uuids) or "void")
+    if settings.allocate_by is AllocateBy.CDI:
         for target in targets:
             response.cdi_devices.add(name=f"{settings.cdi_kind}={target.uuid}")
-    elif settings.handover is AllocateBy.NODES:
+    elif settings.allocate_by is AllocateBy.NODES:
         for name in dict.fromkeys(_nodes(targets, settings.host_root)):
             response.nodes.add(inside=f"/dev/{name}", outside=f"/dev/{name}", rights="rw")
     if settings.driver_dir:

@@ -20,11 +20,11 @@ from gpuwarden.base import sockets
 from gpuwarden.base.threads import SerialIO
 from gpuwarden.host import procfs
 from gpuwarden.integrations.kubernetes import grpc_messages
-from gpuwarden.integrations.kubernetes.file_faults import explain_failed_look, is_failed_look
+from gpuwarden.integrations.kubernetes.file_faults import explain_file_fault, is_file_fault
 from gpuwarden.integrations.kubernetes.plugin.allocation import RefusedError, allocate
 from gpuwarden.integrations.kubernetes.plugin.messages import REGISTER, SERVICE, VERSION, api
 from gpuwarden.integrations.kubernetes.plugin.offers import Offers, prefer
-from gpuwarden.integrations.kubernetes.plugin.settings import PluginSettings, Sharing
+from gpuwarden.integrations.kubernetes.settings import PluginSettings, Sharing
 
 log = logging.getLogger(__name__)
 
@@ -82,8 +82,8 @@ class Endpoint:
                 await self._serve()
             except OSError as error:
                 self._set_problem(
-                    explain_failed_look(self._path.parent, error)
-                    if is_failed_look(error)
+                    explain_file_fault(self._path.parent, error)
+                    if is_file_fault(error)
                     else f"cannot listen in {self._path.parent}: {error.strerror or error}; "
                     "run as root, with that folder of the kubelet mounted"
                 )
@@ -148,7 +148,7 @@ class Endpoint:
                     lambda: (sockets.identity(self._path), sockets.identity(self._kubelet))
                 )
             except OSError as error:
-                self._set_problem(explain_failed_look(self._path.parent, error))
+                self._set_problem(explain_file_fault(self._path.parent, error))
                 await asyncio.sleep(CHECK_PERIOD)
             else:
                 self._set_problem(problem)

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from gpuwarden.integrations.kubernetes.plugin.settings import MigStrategy, PluginSettings
+from gpuwarden.integrations.kubernetes.settings import MigStrategy, PluginSettings
 from gpuwarden.model.devices import ComputeInstance
 from gpuwarden.model.snapshot import Device
 

@@ -1,20 +1,24 @@
-"""Follows the node's devices with one endpoint for each resource."""
+"""Follows the node's devices with one endpoint for each resource, and checks the MPS daemon."""
 
 import asyncio
 import logging
+import os
+import re
 import time
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+from gpuwarden.base.programs import TooMuchOutputError, run_program
 from gpuwarden.base.tasks import Tasks
-from gpuwarden.integrations.kubernetes.plugin import mps
 from gpuwarden.integrations.kubernetes.plugin.endpoint import Endpoint
 from gpuwarden.integrations.kubernetes.plugin.offers import offers_for
-from gpuwarden.integrations.kubernetes.plugin.settings import PluginSettings, Sharing
+from gpuwarden.integrations.kubernetes.settings import PluginSettings, Sharing
 from gpuwarden.model.output import Output
 from gpuwarden.model.snapshot import Device, SourceStatus, next_status
 
 log = logging.getLogger(__name__)
+MPS_PERIOD = 2.0
+MPS_TIMEOUT = 3.0
 
 
 class DevicePlugin(Output):
@@ -63,8 +67,24 @@ class DevicePlugin(Output):
 
     async def _watch_mps(self) -> NoReturn:
         while True:
-            problem, last = await mps.mps_problem(self._settings), self._mps
+            problem, last = await _mps_problem(self._settings), self._mps
             self._mps = next_status(last, "mps", problem, time.time())
             if last is None or last.problem != problem:
                 self._changed()
-            await asyncio.sleep(mps.PERIOD)
+            await asyncio.sleep(MPS_PERIOD)
+
+
+async def _mps_problem(settings: PluginSettings) -> str:
+    """Return why the MPS control daemon is unusable, or an empty text if it answers."""
+    pipes = settings.mps_pipe_dir
+    environ = os.environ | {"CUDA_MPS_PIPE_DIRECTORY": str(pipes)}
+    question = b"get_default_active_thread_percentage\n"
+    try:
+        output = await run_program([settings.mps_control], environ, MPS_TIMEOUT, question)
+    except (TimeoutError, TooMuchOutputError):
+        return f"the MPS control daemon at {pipes} gives no answer in {MPS_TIMEOUT:g} s; restart it"
+    except OSError as error:
+        return f"cannot run {settings.mps_control}: {error.strerror}; give --mps-control its path"
+    if output.status == 0 and re.match(r"\s*[0-9]", output.text):
+        return ""
+    return f"no MPS control daemon answers at {pipes}; start it, or correct --mps-pipe-dir"

@@ -1,0 +1,105 @@
+"""Keeps a collection of the API server's objects up to date."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import AsyncGenerator, Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Generic, NoReturn, TypeVar
+
+from gpuwarden.base.backoff import Backoff
+from gpuwarden.integrations.kubernetes import api
+from gpuwarden.model.snapshot import SourceStatus, next_status
+
+LIST_TIMEOUT = 60.0
+# A connection can die silently, so every watch starts again from a list this often.
+_WATCH_LIFETIME = 300
+FIRST_RETRY, _LONGEST_RETRY = 0.5, 30.0
+
+_Item = TypeVar("_Item")
+
+
+class Watch(Generic[_Item]):
+    """Keeps what `reduce` makes of each object that matches the field `selector`, by UID.
+
+    `paths` has the collection's path in each version of its API, best first.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[str],
+        selector: str,
+        reduce: Callable[[api.Body], _Item],
+        changed: Callable[[], None],
+    ) -> None:
+        self.items: dict[str, _Item] = {}
+        # When `items` stopped being current, on the monotonic clock. Infinite while it is.
+        self.true_until = -math.inf
+        # Whether the API server forbids the watch, or lacks the resource.
+        self.refused = False
+        self._name = paths[0].rpartition("/")[2]
+        self._paths = paths
+        self._selector = selector
+        self._reduce = reduce
+        self._changed = changed
+        self._problem: str | None = None
+        self._status: SourceStatus | None = None
+
+    def status(self) -> SourceStatus | None:
+        if self._problem is not None:
+            self._status = next_status(self._status, self._name, self._problem, time.time())
+        return self._status
+
+    def mark_down(self, problem: str) -> None:
+        self.true_until, self._problem = min(self.true_until, time.monotonic()), problem
+
+    async def run(self, kubeconfig: Path | None) -> NoReturn:
+        """List and watch for ever. A failure marks the watch as down until a retry works."""
+        backoff = Backoff(FIRST_RETRY, _LONGEST_RETRY)
+        while True:
+            began = time.monotonic()
+            try:
+                with api.ignoring(api.GONE):  # the resource version has expired
+                    async with api.connect(kubeconfig) as client:
+                        await self._follow(client)
+            except Exception as error:  # the client, the credentials or an odd object
+                self.mark_down(api.explain(error, f"list and watch on {self._name}"))
+                self.refused = api.status_code(error) in (api.FORBIDDEN, api.NOT_FOUND)
+                self._changed()
+            if time.monotonic() - began > _LONGEST_RETRY:
+                backoff.reset()
+            await asyncio.sleep(backoff.next())
+
+    async def _follow(self, client: api.Client) -> None:
+        async with asyncio.timeout(LIST_TIMEOUT):
+            events = await api.first_found(self._paths, partial(self._list, client))
+        # The right to list is not the right to watch, and only time shows that a watch is open.
+        pause = api.WATCH_PAUSE if self.refused else 0
+        marking_up = asyncio.get_running_loop().call_later(pause, self._mark_up)
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_WATCH_LIFETIME), contextlib.aclosing(events):
+                    async for event in events:
+                        self._apply(event["type"], event["object"])
+        finally:
+            marking_up.cancel()
+
+    async def _list(self, client: api.Client, path: str) -> AsyncGenerator[api.Body]:
+        """Replace the items with a new list, and return the events that follow it."""
+        self.items, version = await client.list(path, self._selector, self._reduce)
+        return client.watch(path, self._selector, version)
+
+    def _mark_up(self) -> None:
+        self.true_until, self._problem, self.refused = math.inf, "", False
+        self._changed()
+
+    def _apply(self, event: str, body: api.Body) -> None:
+        uid = body["metadata"]["uid"]
+        before = self.items.pop(uid, None)
+        if event != "DELETED":
+            api.check_count(len(self.items) + 1, self._name)
+            self.items[uid] = self._reduce(body)
+        if self.items.get(uid) != before:
+            self._changed()
