@@ -8,9 +8,9 @@ import sys
 import pytest
 
 from gpuwarden.base.backoff import Backoff
-from gpuwarden.base.backtracking import max_steps
 from gpuwarden.base.durations import parse_duration
 from gpuwarden.base.errors import InputError
+from gpuwarden.base.patterns import max_steps
 from gpuwarden.base.programs import avoid_blocking_vfork
 from gpuwarden.base.text_files import read_text
 

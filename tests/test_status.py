@@ -20,7 +20,6 @@ import pytest
 from msgspec.structs import replace
 from rich.cells import cell_len
 
-from gpuwarden.agent.status import status_of
 from gpuwarden.base.sockets import short_address
 from gpuwarden.model import status as model
 from gpuwarden.model.status_words import age
@@ -31,7 +30,7 @@ HOSTILE = "\x1b[2J\x9b31m\x07\r\u202e[red]<b>漢字"
 
 
 def glance(node):
-    return msgspec.to_builtins(status_of(node.agent, from_agent=True))
+    return msgspec.to_builtins(node.agent.status())
 
 
 def asked(repair_node, **variables):
@@ -143,14 +142,14 @@ def test_the_released_keys_stay(repair_node):
     assert shape(released) <= shape(asked(repair_node, GPUWARDEN_HPC_JOB_MAPPING_DIR=folder))
 
 
-def test_without_an_agent_it_looks_and_leaves_no_trace(repair_node):
+def test_without_an_agent_it_reads_the_gpus_and_leaves_no_trace(repair_node):
     status = asked(repair_node)
     assert status["from_agent"] is False
     assert status["gpus"][1]["slices"][0]["activity_ratio"] == pytest.approx(0.5, abs=0.02)
     assert not (repair_node.folder / "state").exists()
 
 
-def test_it_shows_the_verdicts_of_an_agent_running_or_stopped(repair_node):
+def test_it_shows_the_health_states_of_an_agent_running_or_stopped(repair_node):
     agent = repair_node.serve()
     repair_node.machine.fault("0", "xid=48")
     agent.until(lambda scrape: scrape.find("gpuwarden_health_issue"))
@@ -164,7 +163,7 @@ def test_it_shows_the_verdicts_of_an_agent_running_or_stopped(repair_node):
     assert "without an agent" in done.stdout
 
 
-def test_verdicts_that_cannot_be_read_are_neither_ignored_nor_moved(repair_node):
+def test_health_states_that_cannot_be_read_are_neither_ignored_nor_moved(repair_node):
     (path := repair_node.folder / "state/health.simulated.json").parent.mkdir()
     path.write_text('{"version": 99}')
     done = repair_node.run("status")
@@ -196,7 +195,7 @@ def test_old_values_say_so(node):
     node.machine.create("t4")
     node.start()
     node.cycle()
-    status = status_of(node.agent, from_agent=True)
+    status = node.agent.status()
     assert (age(status), age(replace(status, time=status.time + 300))) == ("", "read 300 s ago")
 
 

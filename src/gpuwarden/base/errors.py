@@ -1,12 +1,22 @@
 """The errors that are shown to the user."""
 
+import contextlib
 import difflib
 import errno
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class InputError(Exception):
     """An option or file is unusable. The message is one line with the cause and the remedy."""
+
+
+@contextlib.contextmanager
+def located(origin: object) -> Iterator[None]:
+    """Put "ORIGIN: " before the message of an InputError that is raised inside."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from error
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -20,8 +20,6 @@ _Stamps = dict[Path, Stamp | None]
 
 
 class FileWatch:
-    """Polls the files that `paths` returns, and reports when they have changed."""
-
     def __init__(self, paths: Callable[[], Sequence[Path]]) -> None:
         self._paths = paths
         # Empty at first, so that a change between loading the files and the first poll counts.

@@ -17,7 +17,6 @@ def brief(text: object, most: int = 100) -> str:
 
 
 def quoted(text: object) -> str:
-    """Return `brief(text)` in quotes."""
     return f"'{brief(text)}'"
 
 

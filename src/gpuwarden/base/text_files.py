@@ -27,28 +27,15 @@ class Stamp(NamedTuple):
     changed: int
 
 
-def read_text(path: Path) -> str:
-    """Return the text of a small file in one of the documented encodings. Raises InputError."""
+def read_text(path: Path | None) -> str:
+    """Read a small text file, or standard input if `path` is None. Raises InputError."""
+    origin = path or STANDARD_INPUT
     try:
-        with path.open("rb") as file:
+        with path.open("rb") if path else os.fdopen(0, "rb", closefd=False) as file:
             data = file.read(SIZE_LIMIT + 1)
     except (OSError, ValueError) as error:
-        cause = why_unreadable(path, error)
-        raise InputError(f"{cause}; check the path and its permissions") from error
-    return _as_text(data, path)
-
-
-def read_standard_input() -> str:
-    """Read standard input as `read_text` reads a file. Raises InputError."""
-    try:
-        with os.fdopen(0, "rb", closefd=False) as file:
-            data = file.read(SIZE_LIMIT + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {STANDARD_INPUT}: {error.strerror}; name a file") from error
-    return _as_text(data, STANDARD_INPUT)
-
-
-def _as_text(data: bytes, origin: Path | str) -> str:
+        remedy = "check the path and its permissions" if path else "name a file"
+        raise InputError(f"{why_unreadable(origin, error)}; {remedy}") from error
     if len(data) > SIZE_LIMIT:
         raise InputError(f"{origin} is larger than 1 MiB; check that it is the right file")
     if data.isascii() and b"\0" not in data:
@@ -68,14 +55,12 @@ def _as_text(data: bytes, origin: Path | str) -> str:
     return text
 
 
-def why_unreadable(path: Path, error: OSError | ValueError) -> str:
-    """Return "cannot read PATH: CAUSE"."""
+def why_unreadable(path: Path | str, error: OSError | ValueError) -> str:
     cause = getattr(error, "strerror", None) or error
     return f"cannot read {shown_path(path)}: {brief(cause)}"
 
 
-def shown_path(path: Path) -> str:
-    """Return a path as one line of limited length, for a message."""
+def shown_path(path: Path | str) -> str:
     return brief(path, 400)
 
 

@@ -15,7 +15,7 @@ _state = click.option("--state-dir", metavar="DIR", cls=Completed, help="The age
 
 
 def agent_options(command: _Command) -> _Command:
-    """Add the options by which a command finds the running agent."""
+    """Add the options by which a command finds the agent. It passes them on to `Client`."""
     return _state(_config(command))
 
 

@@ -8,7 +8,7 @@ import click
 from gpuwarden.agent.validation import validate_settings
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import quoted
-from gpuwarden.cli.config_display import show_validation
+from gpuwarden.cli.config import show_validation
 from gpuwarden.dcgm_exporter.flags import FlagValue, parse_flags, split_arguments
 from gpuwarden.dcgm_exporter.source import MISSING_SERIES, ExporterSource
 

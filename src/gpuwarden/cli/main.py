@@ -6,8 +6,10 @@ import signal
 import sys
 from importlib import import_module
 from pathlib import Path
+from typing import cast
 
 import click
+from click.shell_completion import CompletionItem
 
 from gpuwarden import __version__
 from gpuwarden.base.errors import ActionError, InputError, did_you_mean
@@ -50,9 +52,13 @@ class _Commands(click.Group):
         if cmd_name not in _COMMANDS:
             return None
         name = cmd_name.replace("-", "_")
-        command: click.Command = getattr(import_module(f"gpuwarden.cli.{name}"), name)
-        command.short_help = _COMMANDS[cmd_name]
-        return command
+        return cast(click.Command, getattr(import_module(f"gpuwarden.cli.{name}"), name))
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        """Offer the commands without importing them, which click's own method would do."""
+        names = [name for name in _COMMANDS if name.startswith(incomplete)]
+        options = click.Command.shell_complete(self, ctx, incomplete)
+        return [CompletionItem(name, help=_COMMANDS[name]) for name in names] + options
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

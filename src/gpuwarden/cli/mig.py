@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -10,6 +11,7 @@ from gpuwarden.base.text import one_line
 from gpuwarden.cli.arguments import agent_options, as_text
 from gpuwarden.cli.client import Client
 from gpuwarden.cli.completion import Completed
+from gpuwarden.cli.mig_files import read_layouts
 from gpuwarden.model.control import ApplyLayouts, LayoutRequest, Layouts, ShowLayouts, ShownGpu
 from gpuwarden.repair.layout_requests import parse_layout
 
@@ -23,8 +25,6 @@ Examples:
   gpuwarden mig apply 2 --file /etc/nvidia/gpu_config.json
 """
 _dry_run = click.option("--dry-run", is_flag=True, help="Print the plan, and change nothing.")
-
-
 _EXAMPLES = """\b
 Examples:
   gpuwarden mig show
@@ -44,9 +44,9 @@ def mig() -> None:
 @mig.command()
 @click.argument("gpus", metavar="[GPU...]", nargs=-1)
 @agent_options
-def show(gpus: tuple[str, ...], state_dir: str | None, config: str | None) -> None:
+def show(gpus: tuple[str, ...], **agent: Any) -> None:
     """Draw each GPU's slices, and name their owners."""
-    with Client(state_dir, config).with_or_without_agent() as client:
+    with Client(**agent).with_or_without_agent() as client:
         layouts = client.ask(ShowLayouts(as_text(gpus)), Layouts)
     click.echo("\n\n".join("\n".join(map(one_line, _drawing(gpu))) for gpu in layouts.gpus))
 
@@ -73,12 +73,7 @@ def show(gpus: tuple[str, ...], state_dir: str | None, config: str | None) -> No
 @_dry_run
 @agent_options
 def apply(
-    words: tuple[str, ...],
-    file: str | None,
-    select: str | None,
-    dry_run: bool,
-    state_dir: str | None,
-    config: str | None,
+    words: tuple[str, ...], file: str | None, select: str | None, dry_run: bool, **agent: Any
 ) -> None:
     """Give GPUs a MIG layout. Slices that match it stay, and no slice in use is destroyed.
 
@@ -86,14 +81,12 @@ def apply(
     """
     gpus = as_text(words)
     if file is not None:
-        from gpuwarden.cli.mig_files import read_layouts
-
         layouts = read_layouts(None if file == "-" else Path(file), select)
     elif len(gpus) < 2 or select:
         raise InputError("give GPUs and a layout, as in 0 1 '1g.10gb*7', or else --file")
     else:
         gpus, layouts = gpus[:-1], (LayoutRequest(None, True, parse_layout(gpus[-1])),)
-    with Client(state_dir, config).with_or_without_agent() as client:
+    with Client(**agent).with_or_without_agent() as client:
         client.finish(ApplyLayouts(layouts, gpus, dry_run))
 
 
@@ -102,16 +95,10 @@ def apply(
 @click.option("--mode", type=click.Choice(["on", "off"]), help="Also turn MIG on or off.")
 @_dry_run
 @agent_options
-def clear(
-    gpus: tuple[str, ...],
-    mode: str | None,
-    dry_run: bool,
-    state_dir: str | None,
-    config: str | None,
-) -> None:
+def clear(gpus: tuple[str, ...], mode: str | None, dry_run: bool, **agent: Any) -> None:
     """Remove all slices of the GPUs. It refuses if one of them is in use."""
     layout = LayoutRequest(None, None if mode is None else mode == "on")
-    with Client(state_dir, config).with_or_without_agent() as client:
+    with Client(**agent).with_or_without_agent() as client:
         client.finish(ApplyLayouts((layout,), as_text(gpus), dry_run))
 
 

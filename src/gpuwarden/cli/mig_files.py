@@ -12,9 +12,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
-from gpuwarden.base.errors import InputError, did_you_mean
+from gpuwarden.base.errors import InputError, did_you_mean, located
 from gpuwarden.base.text import brief, quoted
-from gpuwarden.base.text_files import STANDARD_INPUT, read_standard_input, read_text
+from gpuwarden.base.text_files import STANDARD_INPUT, read_text
 from gpuwarden.base.yaml_files import parse_documents
 from gpuwarden.model.control import LayoutRequest, SliceRequest
 from gpuwarden.repair.layout_requests import MAX_SLICES, PROFILE
@@ -49,7 +49,7 @@ class _Layout(NamedTuple):
 def read_layouts(path: Path | None, select: str | None) -> tuple[LayoutRequest, ...]:
     """Read the layouts in `path`, or in the standard input if that is None. Raises InputError."""
     origin = str(path or STANDARD_INPUT)
-    layouts = _find_layouts(read_text(path) if path else read_standard_input(), origin)
+    layouts = _find_layouts(read_text(path), origin)
     if not layouts:
         raise InputError(
             f"{origin} has neither mig-configs nor GPUPartitionSize; "
@@ -100,9 +100,8 @@ def _embedded_files(node: object) -> Iterator[tuple[str, str]]:
 @contextlib.contextmanager
 def _located(origin: str) -> Iterator[None]:
     try:
-        yield
-    except InputError as error:
-        raise InputError(f"{origin}: {error}") from error
+        with located(origin):
+            yield
     except msgspec.ValidationError as error:
         raise InputError(f"{origin}: {brief(error, 300)}; correct that entry") from error
 
@@ -137,9 +136,7 @@ def _configurations(content: dict[str, Any]) -> dict[str, Any]:
         raise InputError("it lacks 'version: v1'; add that line")
     if unknown := content.keys() - {"version", "mig-configs"}:
         raise InputError(f"{quoted(min(unknown))} is not a key of mig-parted's files; remove it")
-    configs = {
-        str(k): v for k, v in msgspec.convert(content["mig-configs"], dict[Any, Any]).items()
-    }
+    configs = msgspec.convert(content["mig-configs"], dict[str, Any])
     if not configs:
         raise InputError("mig-configs is empty; add a configuration")
     return configs
@@ -170,15 +167,13 @@ def _from_entry(entry: _Entry) -> LayoutRequest:
         raise InputError("every count of an entry is 0; write mig-devices: {} for no slices")
     if counts and not entry.mig_enabled:
         raise InputError("an entry has mig-devices although mig-enabled is false; change either")
-    filters = (
-        entry.device_filter if isinstance(entry.device_filter, list) else [entry.device_filter]
-    )
+    ids = entry.device_filter
+    filters = ids if isinstance(ids, list) else [ids]
+    slices = [SliceRequest(_profile(name), n) for name, n in (counts or {}).items() if n]
     return LayoutRequest(
         None if entry.devices == "all" else tuple(map(str, entry.devices)),
         entry.mig_enabled,
-        tuple(
-            SliceRequest(_profile(name), count) for name, count in (counts or {}).items() if count
-        ),
+        tuple(slices),
         tuple(_model(each) for each in filters if each not in (None, "")),
     )
 

@@ -1,12 +1,13 @@
 """`gpuwarden reset`."""
 
 import sys
+from typing import Any
 
 import click
 from msgspec.structs import replace
 
 from gpuwarden.base.durations import parse_duration
-from gpuwarden.base.errors import InputError
+from gpuwarden.base.errors import located
 from gpuwarden.cli.arguments import FAILED, agent_options, as_text
 from gpuwarden.cli.client import Client
 from gpuwarden.model.control import ResetRequest
@@ -28,25 +29,17 @@ Examples:
 @click.option("--wait", metavar="DURATION", help="How long to wait for idle GPUs.  [default: 10m]")
 @agent_options
 def reset(
-    gpus: tuple[str, ...],
-    dry_run: bool,
-    yes: bool,
-    evict: bool,
-    wait: str | None,
-    state_dir: str | None,
-    config: str | None,
+    gpus: tuple[str, ...], dry_run: bool, yes: bool, evict: bool, wait: str | None, **agent: Any
 ) -> None:
     """Reset GPUs and restore their setup, while the other GPUs keep working.
 
     A GPU is named by index, UUID or PCI bus id. The command goes through the running agent, or
     works on its own if no agent runs.
     """
-    try:
+    with located("--wait"):
         seconds = None if wait is None else parse_duration(wait)
-    except InputError as error:
-        raise InputError(f"--wait: {error}") from error
     request = ResetRequest(as_text(gpus), evict=evict, wait=seconds)
-    with Client(state_dir, config).with_or_without_agent() as client:
+    with Client(**agent).with_or_without_agent() as client:
         if dry_run or not yes:
             client.finish(replace(request, dry_run=True))
         if dry_run:

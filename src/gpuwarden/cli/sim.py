@@ -3,7 +3,6 @@
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
@@ -12,10 +11,8 @@ from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import quoted
 from gpuwarden.cli.json_output import to_json
 from gpuwarden.sim import holds_replay
+from gpuwarden.sim.machine import Machine
 from gpuwarden.sim.models import MODELS
-
-if TYPE_CHECKING:
-    from gpuwarden.sim.machine import Machine
 
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([kmgt])(i)?)?b?", re.IGNORECASE)
 
@@ -26,11 +23,8 @@ def _folder() -> Path:
     return Path(os.environ[SIM_VARIABLE])
 
 
-def _machine(*, replacing: bool = False) -> "Machine":
-    # Imported late, so that --help is quick.
-    from gpuwarden.sim.machine import Machine
-
-    if holds_replay(_folder()) and not replacing:
+def _machine() -> Machine:
+    if holds_replay(_folder()):
         raise InputError(
             f"{_folder()} replays a recording, which cannot be shown or changed; "
             "use 'gpuwarden status', or make a machine with 'gpuwarden sim new h100'"
@@ -70,7 +64,7 @@ def sim() -> None:
 @click.option("--dcgm", is_flag=True, help="Install a stand-in for libdcgm.")
 def new(models: str, unprivileged: bool, unstable_minors: bool, nvswitch: bool, dcgm: bool) -> None:
     """Create a machine such as 'h100*8' or 'a100*2,t4', replacing any existing one."""
-    _machine(replacing=True).create(
+    Machine(_folder()).create(
         models,
         privileged=not unprivileged,
         unstable_minors=unstable_minors,

@@ -10,8 +10,6 @@ from gpuwarden.model.field import Field, Kind
 
 
 class Naming(StrEnum):
-    """The values of --names."""
-
     CLASSIC = "classic"
     CURRENT = "current"
     BOTH = "both"

@@ -1,6 +1,6 @@
 """The report on one job or pod."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
@@ -11,8 +11,8 @@ from gpuwarden.reports import search
 from gpuwarden.reports.period import Period, format_time
 from gpuwarden.reports.promql import LONGEST_GAP
 from gpuwarden.reports.scrapes import Download, Scrape
+from gpuwarden.reports.search import Subject
 from gpuwarden.reports.server import Server
-from gpuwarden.reports.subject import Subject
 from gpuwarden.reports.usage import Activity, mean_activity, timeline, usage_of
 
 _MAX_BARS = 24
@@ -22,8 +22,6 @@ _USUAL_LOSS = 15
 
 
 class HoldPeriod(Struct):
-    """An unbroken period in which the job or pod held a device."""
-
     start: str
     end: str
 
@@ -52,8 +50,6 @@ class DeviceUse(Struct):
 
 
 class Total(Struct):
-    """The figures for all devices together. None means unknown."""
-
     gpu_hours: float | None
     mean_activity: float | None
     peak_memory_bytes: int | None
@@ -165,10 +161,10 @@ def _place(use: DeviceUse) -> tuple[str, ...]:
 def _total(devices: Sequence[DeviceUse], activity: Sequence[Activity]) -> Total:
     peaks = [each.peak_memory_bytes for each in devices if each.peak_memory_bytes is not None]
     return Total(
-        gpu_hours=_rounded(_sum(each.gpu_hours for each in devices), 6),
+        gpu_hours=_rounded(_sum([each.gpu_hours for each in devices]), 6),
         mean_activity=_rounded(mean_activity(activity), 4),
         peak_memory_bytes=max(peaks) if len(peaks) == len(devices) else None,
-        energy_joules=_rounded(_sum(each.energy_joules for each in devices), 1),
+        energy_joules=_rounded(_sum([each.energy_joules for each in devices]), 1),
         energy_is_estimate=any(each.energy_is_estimate for each in devices),
     )
 
@@ -218,14 +214,10 @@ def _notes_on(devices: Sequence[DeviceUse]) -> Iterator[str]:
             )
 
 
-def _sum(terms: Iterable[float | None]) -> float | None:
+def _sum(terms: Sequence[float | None]) -> float | None:
     """Add up the terms, or return None if any is unknown."""
-    total = 0.0
-    for term in terms:
-        if term is None:
-            return None
-        total += term
-    return total
+    known = [term for term in terms if term is not None]
+    return sum(known, 0.0) if len(known) == len(terms) else None
 
 
 def _rounded(value: float | None, digits: int) -> float | None:

@@ -69,7 +69,6 @@ def idle_report(
     step: int | None,
     top: int | None,
 ) -> IdleReport:
-    """Rank the owners by their idle GPU-hours. Raises InputError."""
     if step is None:
         step = max((x for x in _STEPS if x * _ENOUGH_STEPS <= period.seconds), default=_STEPS[0])
     # Subqueries are evaluated at the multiples of their step.

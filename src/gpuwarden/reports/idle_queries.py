@@ -42,7 +42,6 @@ class Queries(NamedTuple):
 
 
 def queries(source: str, filters: tuple[str, ...], step: int) -> Queries:
-    """Build the queries for the owners of one source, at a resolution of `step` seconds."""
     owner = f"{DEVICE}, {_OWNER_LABELS[source]}"
     holder = ", ".join((owner, *promql.HOLDER_LABELS))
     # A millisecond short, since Prometheus 2 includes both ends of a range.

@@ -46,7 +46,6 @@ def equal(label: str, text: str) -> str:
 
 
 def one_of(label: str, texts: Iterable[str]) -> str:
-    """Return a matcher for any of these values."""
     pattern = "|".join(map(re.escape, sorted(set(texts))))
     return f"{label}=~{json.dumps(pattern, ensure_ascii=False)}"
 

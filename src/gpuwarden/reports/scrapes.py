@@ -12,9 +12,8 @@ from typing import NamedTuple
 from gpuwarden.reports import promql
 from gpuwarden.reports.period import Period
 from gpuwarden.reports.promql import DEVICE, SLURM, device_of, one_of, select
-from gpuwarden.reports.search import Batch
+from gpuwarden.reports.search import Batch, Subject
 from gpuwarden.reports.server import Series, Server
-from gpuwarden.reports.subject import Subject
 
 _LONGEST_PIECE = 3600
 # Shares are rounded, so that three thirds need not make 1.

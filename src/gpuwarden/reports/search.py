@@ -1,4 +1,4 @@
-"""When and where a job or pod held devices, and which of those samples are worth fetching."""
+"""Finds when and where a job or pod held devices, and which samples are worth fetching."""
 
 import math
 from collections import defaultdict
@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from gpuwarden.base.errors import InputError
+from gpuwarden.base.text import quoted
 from gpuwarden.reports import promql
 from gpuwarden.reports.period import Period
-from gpuwarden.reports.promql import DEVICE, one_of, select
+from gpuwarden.reports.promql import DEVICE, JOB_FILES, KUBELET, SLURM, equal, one_of, select
 from gpuwarden.reports.server import Series, Server
-from gpuwarden.reports.subject import Subject
 
 _HOUR = 3600
 _CELL = 600
@@ -22,6 +23,42 @@ _SHORTEST_SKIP = 300
 # With fewer readings in a cell, a skip could begin before the subject's first.
 _FEWEST_READINGS = 5
 _GPUS_AT_ONCE = 32
+
+
+class Subject(NamedTuple):
+    kind: str
+    name: str
+    # These match only allocations, since use without an allocation is never billed.
+    matchers: tuple[str, ...]
+    # The labels that tell jobs or pods of the same name apart.
+    identity: tuple[str, ...]
+    # What the user should check if nothing is found.
+    advice: str
+
+
+def job(job_id: str, filters: tuple[str, ...]) -> Subject:
+    if not job_id:
+        raise InputError("the job id is empty; give one")
+    return Subject(
+        "job",
+        job_id,
+        (one_of("source", (SLURM, JOB_FILES)), equal("job_id", job_id), *filters),
+        ("source", "user", "account", "partition", "cluster"),
+        "the id (for an array task, sacct's JobIDRaw)",
+    )
+
+
+def pod(name: str, filters: tuple[str, ...]) -> Subject:
+    namespace, _, pod = name.partition("/")
+    if not namespace or not pod:
+        raise InputError(f"{quoted(name)} does not name a pod; write NAMESPACE/NAME")
+    return Subject(
+        "pod",
+        name,
+        (equal("source", KUBELET), equal("namespace", namespace), equal("pod", pod), *filters),
+        ("source", "pod_uid", "cluster"),
+        "the name, the scrape's honor_labels",
+    )
 
 
 class Batch(NamedTuple):
@@ -36,8 +73,6 @@ class Batch(NamedTuple):
 
 
 class HoldLocations(NamedTuple):
-    """When and on which GPUs the subject was seen."""
-
     # From the first scrape that shows the subject to the last.
     lifetime: Period
     batches: list[Batch]

@@ -32,8 +32,6 @@ class TooMuchError(InputError):
 
 
 class Series(NamedTuple):
-    """The labels of one series, and its pairs of time and value."""
-
     labels: dict[str, str]
     points: list[tuple[float, float]]
 
@@ -68,7 +66,6 @@ class Server:
         self._client = _open_client(access, timeout)
 
     def at(self, query: str, time: float) -> list[Series]:
-        """Evaluate a query at one time."""
         return self._ask("query", query=query, time=f"{time:.3f}")
 
     def samples(self, selector: str, start: float, end: float) -> list[Series]:

@@ -91,11 +91,10 @@ def _holds(scrapes: Sequence[Scrape]) -> list[list[Scrape]]:
 def _inherited(hold: list[Scrape]) -> int:
     """Count the scrapes at the start whose reading may be the previous owner's."""
     first = hold[0]
-    if first.read_at is None or (
-        not first.repeated and abs(first.time - first.read_at) <= YOUNG_READING
-    ):
+    if first.read_at is None:
         return 0
-    return _scrapes_of_first_reading(hold)
+    is_own = not first.repeated and abs(first.time - first.read_at) <= YOUNG_READING
+    return 0 if is_own else _scrapes_of_first_reading(hold)
 
 
 def _scrapes_of_first_reading(hold: list[Scrape]) -> int:
