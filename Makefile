@@ -9,9 +9,9 @@ WHEEL_MACHINE ?= x86_64
 
 .PHONY: setup demo test e2e soak fuzz lint docs dashboards bench hardware wheels
 
-# Compiled as an installation would be: the tests start hundreds of processes.
+# The code is compiled as in an installation, so that the tests' processes start quickly.
 setup: .venv/.installed
-	@$(BIN)/python -m compileall -q src
+	@$(BIN)/python -m compileall -q src tests tools
 
 .venv/.installed: pyproject.toml requirements-dev.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpuwarden needs Python 3.11 or newer: run make PYTHON=python3.11")'
@@ -22,8 +22,9 @@ setup: .venv/.installed
 demo: setup
 	$(BIN)/gpuwarden serve --demo
 
+# Each file stays in one process, so that its servers and recordings are made once.
 test: setup
-	$(BIN)/pytest --numprocesses 4 -m "not gpu"
+	$(BIN)/pytest --numprocesses 4 --dist loadfile -m "not gpu"
 
 e2e: setup
 	tests/e2e/run install

@@ -17,9 +17,8 @@ ROOT = Path(__file__).parent.parent
 def test_every_parser_of_a_target_takes_some_of_its_seeds(target):
     # In a process of its own, since a target replaces parts of the product.
     done = subprocess.run(
-        [sys.executable, "-m", "fuzz", "--only", "seeds", target],
-        cwd=ROOT,
-        env=os.environ | {"PYTHONPATH": "tests"},
+        [sys.executable, "-P", "-m", "fuzz", "--only", "seeds", target],
+        env=os.environ | {"PYTHONPATH": str(ROOT / "tests")},
         capture_output=True,
         text=True,
     )

@@ -26,6 +26,8 @@ from rigs.agent import COMMAND, environment, is_running, wait_for
 
 ROOT = Path(__file__).parent.parent
 RUN = ROOT / "tools/hardware/run"
+# The same program without the script around it, which lets the fork server start it.
+MODULE = (sys.executable, "-P", "-m", "hardware")
 QUICK = "--rounds 2 --interval 0.5"
 
 
@@ -50,6 +52,8 @@ def wheels_in(folder):
 
 
 def run(*args, **variables):
+    if args[: len(MODULE)] == MODULE:
+        variables["PYTHONPATH"] = ROOT / "tools"
     return subprocess.run(
         list(map(str, args)), env=environment(**variables), capture_output=True, text=True
     )
@@ -139,7 +143,7 @@ def test_earlier_results_are_kept(checked):
 def test_a_disagreement_and_a_failed_load_are_problems(machine, tmp_path):
     machine.create("t4")
     done = run(
-        *(RUN, "check", *QUICK.split(), "--out", tmp_path / "out", "--load", "exit 3"),
+        *(*MODULE, "check", *QUICK.split(), "--out", tmp_path / "out", "--load", "exit 3"),
         *("--nvidia-smi", smi_in(tmp_path)),
         GPUWARDEN_SIM=machine.folder,
         SMI_SAYS="fan.speed=40",
@@ -183,12 +187,12 @@ def test_a_bundle_loses_its_node_and_owners(tmp_path):
     ]
     source, target = tmp_path / "bundle.json", tmp_path / "clean.json"
     source.write_text(json.dumps(bundle))
-    assert run(RUN, "anonymize", source, target).returncode == 0
+    assert run(*MODULE, "anonymize", source, target).returncode == 0
     assert [each for each in ("alice", uuid, "1650000000000") if each in target.read_text()] == []
     (phase,) = read_recording(target).phases
     stand_in = next(e.arguments[1] for e in phase.calls if e.function == "nvmlDeviceGetUUID")
     assert Page(phase.metrics).value("DCGM_FI_DEV_MINE", UUID=stand_in) == 7
-    assert "name a new file" in run(RUN, "anonymize", source, target).stderr
+    assert "name a new file" in run(*MODULE, "anonymize", source, target).stderr
 
 
 def test_a_serial_is_replaced_only_where_it_is_one():
@@ -254,7 +258,7 @@ def test_each_phase_replays_though_the_worker_was_replaced(machine, tmp_path):
     machine.create("t4")
     load = f"{COMMAND} sim driver load; {COMMAND} sim load 0 0.8; sleep 100"
     done = run(
-        *(RUN, "check", *QUICK.split(), "--out", tmp_path / "out", "--load", load),
+        *(*MODULE, "check", *QUICK.split(), "--out", tmp_path / "out", "--load", load),
         GPUWARDEN_SIM=machine.folder,
     )
     assert done.stdout.count("the recording replays to the same") == 2, done.stdout + done.stderr

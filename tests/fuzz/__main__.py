@@ -23,6 +23,8 @@ _FINDINGS = ROOT / "build/fuzz"
 _MAX_MEMORY = 1024 * MIB
 # Of CPU, for one input of the greatest size. Whatever is worse than linear takes far longer.
 _MAX_SECONDS = 10
+# Coverage of these would only distract the fuzzer from the parsers.
+_NOT_EXPLORED = ("sim", "driver.worker", "metrics", "integrations.web.node_page", "reports")
 
 
 def _parsers(target: str) -> list[Parser]:
@@ -40,8 +42,7 @@ def guided(target: str, seconds: float) -> None:
     """Fuzz with atheris, guided by coverage."""
     import atheris
 
-    # Drawing a page or running the simulated driver is not what the fuzzer should explore.
-    others = [f"gpuwarden.{each}" for each in ("sim", "driver", "metrics", "web", "reports")]
+    others = [f"gpuwarden.{each}" for each in _NOT_EXPLORED]
     with atheris.instrument_imports(include=["gpuwarden"], exclude=others):
         parsers = _parsers(target)
     # The first byte chooses the parser.
@@ -142,7 +143,7 @@ def main() -> int:
             print(f"== {target}, {phase}", flush=True)
             # libFuzzer ends its process without cleaning up.
             with tempfile.TemporaryDirectory() as folder:
-                command = [sys.executable, "-m", "fuzz", target, "--child", f"--only={phase}"]
+                command = [sys.executable, "-P", "-m", "fuzz", target, "--child", f"--only={phase}"]
                 environ = os.environ | {"FUZZ_SCRATCH": folder}
                 if subprocess.call([*command, f"--seconds={given.seconds}"], env=environ):
                     failed.append(f"{target} ({phase})")

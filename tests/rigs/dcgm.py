@@ -5,8 +5,6 @@ import time
 
 from msgspec.structs import replace
 
-from gpuwarden.driver.dcgm_overlay import DcgmOverlay
-from gpuwarden.driver.protocol import DcgmConfig, DcgmProfilerConfig
 from gpuwarden.driver.worker.dcgm.collector import DcgmCollector, DcgmProfiler
 from gpuwarden.driver.worker.dcgm.engine import Engine
 from gpuwarden.driver.worker.errors import DriverGoneError
@@ -30,18 +28,17 @@ class DcgmNode:
         self.machine.set_dcgm("run", version)
 
     def start(self, address=SHARED, *, alone=True, **options):
-        node, self._overlay = self.node, None
+        """Wire the agent with DCGM as its only source, or as a second one that profiles."""
+        node = self.node
         node.start(dcgm_only=alone, dcgm_engine=address, interval="1s", **options)
-        config, self._take = DcgmConfig(node.reading, address), node.agent.take
+        supervisor = node.agent.supervisor
         if not alone:
-            uuids = frozenset(gpu["uuid"] for gpu in self.machine.describe()["gpus"])
-            config = DcgmProfilerConfig(node.reading, address, uuids)
-            self._overlay = overlay = DcgmOverlay(1, lambda *_: None)
-            self._take = overlay.take
-            node.agent.cycle.profile = lambda devices, whole: overlay.apply(
-                devices, sees_processes=False
-            )
-        self._config, self._collector = config, None
+            node.agent.add_dcgm()
+            supervisor = node.agent.dcgm.supervisor
+            supervisor.add_gpus({gpu["uuid"] for gpu in self.machine.describe()["gpus"]})
+        # The supervisor is not started. This rig plays its worker.
+        self._config, self._take = supervisor._worker_config(), supervisor._deliver
+        self._collector = None
 
     def replace_worker(self, xids_known_until):
         self._config = replace(self._config, xids_known_until=xids_known_until)
@@ -53,13 +50,13 @@ class DcgmNode:
         return engine
 
     def poll(self):
-        """As the supervisor does, it starts a new worker after an outage."""
+        """Let the worker read once. Like the supervisor, start a new one after a failure."""
         self.problem = ""
         try:
             if not self._collector:
                 self.library = Library(self.machine.folder, lambda: time.time() + self.skew)
                 engine = Engine(self.library, self._config.engine)
-                kind = DcgmProfiler if self._overlay else DcgmCollector
+                kind = DcgmProfiler if self.node.agent.dcgm else DcgmCollector
                 self._collector = kind(engine, self._config, self._take)
             self._collector.poll()
         except DriverGoneError as error:
@@ -67,12 +64,12 @@ class DcgmNode:
             self._take(Outage(self.problem))
 
     def run(self, seconds):
-        """Returns the scrape after each half second."""
+        """Run for that long, and return the scrape after each half second."""
         node, scrapes = self.node, []
         for _ in range(round(2 * seconds)):
             node.now += 0.5
             self.poll()
-            node.agent.publish(node.sample() if self._overlay else node.agent.observe())
+            node.agent.publish(node.sample() if node.agent.dcgm else node.agent.observe())
             scrapes.append(node.scrape())
         return scrapes
 

@@ -1,6 +1,6 @@
 """Starts gpuwarden's processes by forking one that has already imported the code.
 
-The tests start about two thousand commands and workers, and imports would take most of their CPU
+The tests start many hundreds of commands and workers, and imports would take most of their CPU
 time. Inside `forking()`, `subprocess.Popen` forks these programs instead of executing them. Each is
 still a child process with its own arguments, environment, descriptors, signals and exit status.
 
@@ -34,6 +34,8 @@ NEW_INTERPRETER = ("env",)
 
 _COMMAND = str(Path(sys.executable).with_name("gpuwarden"))
 _RIGS = str(Path(__file__).parent)
+# PYTHONPATH may name one of these, since nothing in them hides a module that is already loaded.
+_TOOL_FOLDERS = [str(Path(__file__).parents[2] / name) for name in ("tests", "tools")]
 # An interpreter reads these as it starts, so a fork cannot have other values than its parent.
 _START_VARIABLES = ("PYTHON", "LD_", "LANG", "LC_", "TZ")
 _UNSUPPORTED_OPTIONS = ("executable", "preexec_fn", "shell", "uid", "gid", "gids")
@@ -101,7 +103,7 @@ def _can_fork(given):
         return False
     match list(map(os.fsdecode, given["args"])):
         case [sys.executable, "-P", "-m", module, *_]:
-            return module.startswith("gpuwarden")
+            return module.startswith(("gpuwarden", "fuzz", "hardware"))
         case [sys.executable, "-P", script, *_]:
             return script.startswith(_RIGS)
         case words:
@@ -109,7 +111,10 @@ def _can_fork(given):
 
 
 def _start_variables(environ):
-    return {name: text for name, text in environ.items() if name.startswith(_START_VARIABLES)}
+    found = {name: text for name, text in environ.items() if name.startswith(_START_VARIABLES)}
+    if found.get("PYTHONPATH") in _TOOL_FOLDERS:
+        del found["PYTHONPATH"]
+    return found
 
 
 class _Server:
@@ -199,6 +204,7 @@ def _become(launch):
     os.chdir(launch.cwd)
     os.environ.clear()
     os.environ.update(launch.environ)
+    sys.path += [each for each in _TOOL_FOLDERS if each == launch.environ.get("PYTHONPATH")]
     _set_command_line(launch.args)
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):

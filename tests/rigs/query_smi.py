@@ -1,6 +1,6 @@
 """Stands in for `nvidia-smi -L` and `--query-gpu`, from the simulated machine's own state.
 
-It logs its arguments in that machine's folder. SMI_SAYS=COLUMN=TEXT makes it say something else.
+It logs its arguments in that machine's folder. SMI_SAYS=COLUMN=TEXT overrides one column.
 """
 
 import os

@@ -145,7 +145,7 @@ class Machine:
             if xid := re.fullmatch(r"xid=([0-9]{1,4})(?:\*([0-9]{1,18}))?", fault):
                 gi, times = instance.gi if instance else None, int(xid[2] or 1)
                 if times > _MAX_XIDS_AT_ONCE:
-                    raise SimError(f"the limit is {_MAX_XIDS_AT_ONCE} XIDs at once; ask for fewer")
+                    raise SimError(f"one fault has up to {_MAX_XIDS_AT_ONCE} XIDs; give fewer")
                 gpu.events += [Event(state.next_serial(), int(xid[1]), gi) for _ in range(times)]
                 del gpu.events[: -self.max_events]
             elif call := re.fullmatch(r"(fail|stall)=(nvml\w+)(?:\*([0-9]{1,4}))?", fault):

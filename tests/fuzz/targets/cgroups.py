@@ -25,7 +25,7 @@ def cgroup(data: bytes) -> bool:
 
 
 def process(data: bytes) -> bool:
-    """A slurmd whose every file has this text."""
+    """Read a slurmd process whose every file has this text."""
     saved("proc/7/comm", b"slurmd\n")
     saved("proc/7/status", b"Uid:\t0\t0\n" + data)
     for name in ("cmdline", "environ", "cgroup"):

@@ -27,7 +27,7 @@ _read_anywhere = ConfReader._text
 
 
 def _read_in_scratch(reader: ConfReader, path: Path) -> str:
-    """An Include line that the fuzzer made up must not open a file of this machine."""
+    """Read a file, but never one of this machine that a made-up Include line names."""
     if not os.path.normpath(path).startswith(f"{scratch()}/"):
         raise ConfError("it is outside the scratch folder")
     return _read_anywhere(reader, path)

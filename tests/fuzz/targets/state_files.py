@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from fuzz.parser import MIB, ROOT, Parser, refused, saved, scratch
-from gpuwarden.agent.cycle import Cycle
+from gpuwarden.agent.core import Agent
 from gpuwarden.base.errors import ActionError
 from gpuwarden.driver.known_gpus import GpuList
 from gpuwarden.driver.protocol import frame
@@ -60,18 +60,19 @@ def _was_set_aside(path: Path) -> bool:
     return bool(aside)
 
 
-def _serve() -> Cycle:
-    """First without a driver, when all that is shown comes from the files."""
-    cycle = Cycle(_NODE.settings, lambda *_: None, _NODE.clock)
-    _LOOP.run_until_complete(cycle.load())
+def _serve() -> Agent:
+    """Load the files into an agent, and render its metrics without a driver and then with one."""
+    agent = Agent(_NODE.settings, _NODE.clock)
+    for load in (agent.health.load, agent.known_gpus.load):
+        _LOOP.run_until_complete(load())
     for message in (Outage("no driver"), _SAMPLE):
-        cycle.take(message)
-        cycle.publish(cycle.observe())
-        for sample in Scrape(cycle.page.body.plain.decode()).samples:
+        agent.take(message)
+        agent.publish(agent.observe())
+        for sample in Scrape(agent.page.body.plain.decode()).samples:
             assert abs(sample.value) < 2**80
             assert sample.value >= 0 or not sample.name.endswith("_total")
-    cycle.health.close()
-    return cycle
+    agent.health.close()
+    return agent
 
 
 def health(data: bytes) -> bool:
@@ -100,7 +101,7 @@ def gpu_list(data: bytes) -> bool:
 
 
 def _check_numbers(value: Any) -> None:
-    """ctypes would cut one down to 32 bits without a word."""
+    """Check that every number fits 32 bits, since ctypes would silently cut it down."""
     plain = msgspec.to_builtins(value)
     if isinstance(plain, dict | list | tuple):
         for each in plain.values() if isinstance(plain, dict) else plain:

@@ -221,6 +221,7 @@ class Engine:
         for entity, field in keys:
             shortest = _MIN_INFOROM_PERIOD if field == fields.INFOROM_VALID else 0
             self._watches[entity, field] = self._clock(), max(period, shortest)
+        for entity, field in keys:
             if field == 1001 and (entity, field) in self._cache:
                 self._end_ghost_fault(*self.find(entity))
 
