@@ -216,7 +216,7 @@ def test_a_jobs_resources_in_json_may_have_4_mib():
         ([*IDLE, "--label", LONG], "is not NAME=VALUE"),
         ([*IDLE, "--since", "12d", "--step", "1s"], "over 1,000,000 steps"),
         (["sim", "new", LONG], "is not MODEL"),
-        (["sim", "fault", 0, LONG], "is no fault"),
+        (["sim", "fault", 0, LONG], "is not a fault"),
         (["sim", "fault", 0, "xid=13*20001"], "limit is 20000"),
         (["sim", "fault", 0, "fail=nvmlNoSuchCall"], "has no nvmlNoSuchCall"),
     ],

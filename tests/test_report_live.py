@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuwarden.sim import demo_pods
+from gpuwarden.sim import demo
 from gpuwarden.sim.kubelet import running_kubelet
 from rigs.agent import run, wait_for
 from rigs.prometheus import Prometheus, require_prometheus
@@ -18,7 +18,7 @@ def test_running_pods_are_reported_with_their_loads(tmp_path, machine, serve):
     machine.load("1", 0.9, 4242, 2**31, False)
 
     async def list_pods():
-        return demo_pods.pod_list(machine)
+        return demo.pod_list(machine)
 
     with tempfile.TemporaryDirectory() as short, running_kubelet(Path(short, "k"), list_pods):
         agent = serve("--interval", "1s", "--kubelet-socket", Path(short, "k"))

@@ -61,12 +61,12 @@ def _demo(settings: Settings) -> Iterator[Settings]:
     """Move the loads of the machine in GPUWARDEN_SIM, or else of a temporary one, and add pods."""
     import tempfile
 
-    from gpuwarden.sim import demo, demo_pods
+    from gpuwarden.sim import demo
     from gpuwarden.sim.kubelet import running_kubelet
     from gpuwarden.sim.machine import Machine
 
     async def list_pods() -> bytes:
-        return demo_pods.pod_list(machine)
+        return demo.pod_list(machine)
 
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gpuwarden-demo-")))

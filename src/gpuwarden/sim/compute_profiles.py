@@ -12,8 +12,6 @@ _SPANS = {1: 1, 2: 2, 3: 4, 4: 4, 7: 8}
 
 
 class ComputeProfile(NamedTuple):
-    """A profile of compute instances."""
-
     enum: int
     slices: int
     multiprocessors: int

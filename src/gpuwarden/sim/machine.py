@@ -16,16 +16,18 @@ from gpuwarden.sim.state import OPEN_LOCK, Dcgm, Event, Gpu, Instance, Load, Sta
 
 MAX_GPUS = 128
 _MAX_XIDS_AT_ONCE = 20_000
-_GPU_FAULTS = (
-    "hang",
-    "lost",
-    "unlisted",
-    "hidden",
-    "blocked",
-    "ecc",
-    "remap-pending",
-    "remap-failed",
-)
+# The faults that are a flag of a whole GPU, with the flags that each sets. The first is its own.
+_FLAGS = {
+    "lost": ("lost",),
+    "unlisted": ("unlisted", "lost"),
+    "hang": ("hanging",),
+    "gpm": ("gpm_fault",),
+    "remap-pending": ("remap_pending",),
+    "remap-failed": ("remap_failed",),
+    "hidden": ("hidden", "unlisted", "lost"),
+    "blocked": ("blocked",),
+}
+_GPU_FAULTS = (*_FLAGS, "ecc")
 
 
 class Machine:
@@ -145,7 +147,7 @@ class Machine:
             if xid := re.fullmatch(r"xid=([0-9]{1,4})(?:\*([0-9]{1,18}))?", fault):
                 gi, times = instance.gi if instance else None, int(xid[2] or 1)
                 if times > _MAX_XIDS_AT_ONCE:
-                    raise SimError(f"one fault has up to {_MAX_XIDS_AT_ONCE} XIDs; give fewer")
+                    raise SimError(f"the limit is {_MAX_XIDS_AT_ONCE} XIDs at once; ask for fewer")
                 gpu.events += [Event(state.next_serial(), int(xid[1]), gi) for _ in range(times)]
                 del gpu.events[: -self.max_events]
             elif call := re.fullmatch(r"(fail|stall)=(nvml\w+)(?:\*([0-9]{1,4}))?", fault):
@@ -172,8 +174,8 @@ class Machine:
                 gpu.remap_failed, gpu.blocked, gpu.failing, gpu.stalling = False, False, {}, []
             elif fault not in _GPU_FAULTS and not re.fullmatch(r"recovery=[0-9]{1,2}", fault):
                 raise SimError(
-                    f"{fault[:100]!r} is no fault; use xid=N, recovery=N, fail=CALL, "
-                    f"stall=CALL, {', '.join(_GPU_FAULTS)}, gpm, ghost, stuck or none"
+                    f"{fault[:100]!r} is not a fault; use xid=N, recovery=N, fail=CALL, "
+                    f"stall=CALL, {', '.join(_GPU_FAULTS)}, ghost, stuck or none"
                 )
             elif instance:
                 raise SimError(f"'{fault}' hits a whole GPU; name it without ':START'")
@@ -181,14 +183,9 @@ class Machine:
                 gpu.recovery_action = int(fault.partition("=")[2])
             else:
                 gpu.uncorrectable_errors += fault == "ecc"
-                gpu.remap_pending |= fault == "remap-pending"
-                gpu.remap_failed |= fault == "remap-failed"
-                gpu.hanging |= fault == "hang"
-                gpu.blocked |= fault == "blocked"
-                gpu.lost |= fault in ("lost", "unlisted", "hidden")
-                gpu.unlisted |= fault in ("unlisted", "hidden")
+                for flag in _FLAGS.get(fault, ()):
+                    setattr(gpu, flag, True)
                 if fault == "hidden":
-                    gpu.hidden = True
                     self._device_file(gpu).unlink(missing_ok=True)
 
     def configure(
@@ -325,9 +322,7 @@ def _wipe(gpu: Gpu) -> None:
 
 
 def _describe(gpu: Gpu) -> dict[str, Any]:
-    faults = {"lost": gpu.lost, "unlisted": gpu.unlisted, "hang": gpu.hanging, "gpm": gpu.gpm_fault}
-    faults |= {"remap-pending": gpu.remap_pending, "remap-failed": gpu.remap_failed}
-    faults |= {"hidden": gpu.hidden, "blocked": gpu.blocked}
+    faults = {name: getattr(gpu, own) for name, (own, *_) in _FLAGS.items()}
     faults |= {"ecc": gpu.uncorrectable_errors > 0, "recovery": gpu.recovery_action > 0}
     faults |= {f"fail={call}": left > 0 for call, left in gpu.failing.items()}
     faults |= {f"stall={call}": True for call in gpu.stalling}
@@ -346,24 +341,21 @@ def _describe(gpu: Gpu) -> dict[str, Any]:
         "changes": gpu.changes,
         "load": gpu.ratio,
         "faults": [name for name, present in faults.items() if present],
-        "slices": [
-            {
-                "profile": instance.profile,
-                "profile_id": gpu.profile_of(instance).id,
-                "start": instance.start,
-                "size": gpu.profile_of(instance).size,
-                "gi": instance.gi,
-                "uuid": gpu.mig_uuid(instance) if instance.slots else None,
-                "compute_instances": sorted(instance.parts),
-                "multiprocessors": [
-                    gpu.compute_profile_at(instance, start).multiprocessors
-                    for start, _ in sorted(instance.parts)
-                ],
-                "compute_modes": [
-                    instance.compute_modes.get(start, 0) for start, _ in sorted(instance.parts)
-                ],
-                "load": instance.ratio,
-            }
-            for instance in sorted(gpu.instances, key=lambda each: each.start)
-        ],
+        "slices": [_describe_slice(gpu, e) for e in sorted(gpu.instances, key=lambda e: e.start)],
+    }
+
+
+def _describe_slice(gpu: Gpu, instance: Instance) -> dict[str, Any]:
+    profile, starts = gpu.profile_of(instance), sorted(dict(instance.parts))
+    return {
+        "profile": instance.profile,
+        "profile_id": profile.id,
+        "start": instance.start,
+        "size": profile.size,
+        "gi": instance.gi,
+        "uuid": gpu.mig_uuid(instance) if instance.slots else None,
+        "compute_instances": sorted(instance.parts),
+        "multiprocessors": [gpu.compute_profile_at(instance, e).multiprocessors for e in starts],
+        "compute_modes": [instance.compute_modes.get(each, 0) for each in starts],
+        "load": instance.ratio,
     }

@@ -18,8 +18,6 @@ class MigProfile(NamedTuple):
 
 
 class Model(NamedTuple):
-    """A kind of GPU and its features."""
-
     name: str
     pci_device: int
     capability: tuple[int, int]

@@ -150,6 +150,14 @@ class Gpu(LoadTarget, kw_only=True):
     def celsius(self) -> int:
         return round(32 + 40 * self.ratio)
 
+    @property
+    def remaps_rows(self) -> bool:
+        return self.model.ecc and self.model.capability >= (8, 0)
+
+    @property
+    def retires_pages(self) -> bool:
+        return self.model.ecc and not self.remaps_rows
+
     def profile_of(self, instance: Instance) -> MigProfile:
         return next(each for each in self.model.profiles if each.name == instance.profile)
 
@@ -180,16 +188,12 @@ class Gpu(LoadTarget, kw_only=True):
 
 
 class Dcgm(Struct):
-    """The version and the condition of the machine's DCGM engine."""
-
     version: str = "4.5.3"
     mode: str = "run"
     starts: int = 0
 
 
 class State(Struct, kw_only=True):
-    """The whole machine."""
-
     gpus: list[Gpu]
     # New each time that the driver is loaded; None while it is not.
     driver_epoch: str | None

@@ -17,9 +17,10 @@ from gpuwarden.sim.nvml import (
     processes,
 )
 from gpuwarden.sim.nvml.abi import Code, NvmlError
+from gpuwarden.sim.nvml.getters import GETTERS
 from gpuwarden.sim.nvml.session import Session
 
-FUNCTIONS: dict[str, Callable[..., Any]] = {
+FUNCTIONS: dict[str, Callable[..., Any]] = GETTERS | {
     name: function
     for module in (board, changes, events, field_values, gpm, identity, memory, mig, processes)
     for name, function in vars(module).items()

@@ -1,41 +1,17 @@
-"""Clocks, heat, power, use and links."""
+"""Clocks, temperature limits, utilisation and links."""
 
 from typing import Any
 
 from gpuwarden.sim.nvml.abi import Code, NvmlError, fill, number, put, require, target
-from gpuwarden.sim.nvml.session import Session, getter
-from gpuwarden.sim.state import Gpu
+from gpuwarden.sim.nvml.getters import MAX_CELSIUS
+from gpuwarden.sim.nvml.session import Session
 
 # By nvmlClockType_t: graphics, SM, memory, video.
 _IDLE_CLOCKS = (345, 345, 2619, 765)
 _TOP_CLOCKS = (1980, 1980, 2619, 1545)
 # By nvmlTemperatureThresholds_t: shutdown, slowdown, memory maximum, GPU maximum.
-_THRESHOLDS = (92, 89, 95, 87)
+_THRESHOLDS = (92, 89, 95, MAX_CELSIUS)
 _SAMPLING_MICROSECONDS = 167_000
-_IDLE_REASON = 0x1
-
-nvmlDeviceGetCurrentClocksEventReasons = getter(
-    Session.physical_gpu, lambda gpu: 0 if gpu.ratio else _IDLE_REASON
-)
-nvmlDeviceGetPerformanceState = getter(Session.gpu, lambda gpu: 0 if gpu.ratio else 8)
-nvmlDeviceGetPowerUsage = getter(Session.physical_gpu, lambda gpu: gpu.watts * 1000)
-nvmlDeviceGetMaxPcieLinkGeneration = nvmlDeviceGetCurrPcieLinkGeneration = getter(
-    Session.physical_gpu, lambda gpu: 5 if gpu.model.capability >= (9, 0) else 4
-)
-nvmlDeviceGetMaxPcieLinkWidth = getter(Session.physical_gpu, lambda _: 16)
-nvmlDeviceGetCurrPcieLinkWidth = nvmlDeviceGetMaxPcieLinkWidth
-
-
-def _unpartitioned(session: Session, handle: Any) -> Gpu:
-    gpu, _, _ = session.device(handle)
-    require(not gpu.mig)
-    return gpu
-
-
-def _power_limit(session: Session, handle: Any) -> int:
-    model = session.physical_gpu(handle).model
-    require(model.memory_mib)  # a GPU on the CPU's package has no limit of its own
-    return model.max_watts * 1000
 
 
 def nvmlDeviceGetClockInfo(session: Session, handle: Any, which: Any, out: Any) -> None:
@@ -54,59 +30,20 @@ def nvmlDeviceGetApplicationsClock(session: Session, handle: Any, _which: Any, _
     raise NvmlError(Code.DEPRECATED)
 
 
-def nvmlDeviceGetTemperatureV(session: Session, handle: Any, out: Any) -> None:
-    fill(out, temperature=session.physical_gpu(handle).celsius)
-
-
-def nvmlDeviceGetTemperature(session: Session, handle: Any, _sensor: Any, out: Any) -> None:
-    put(out, session.physical_gpu(handle).celsius)
-
-
 def nvmlDeviceGetTemperatureThreshold(session: Session, handle: Any, which: Any, out: Any) -> None:
     session.physical_gpu(handle)
     require(number(which) < len(_THRESHOLDS))
     put(out, _THRESHOLDS[number(which)])
 
 
-def nvmlDeviceGetMarginTemperature(session: Session, handle: Any, out: Any) -> None:
-    gpu = session.physical_gpu(handle)
-    require(gpu.model.capability >= (8, 9))
-    fill(out, marginTemperature=_THRESHOLDS[3] - gpu.celsius)
-
-
-def nvmlDeviceGetFanSpeed(session: Session, handle: Any, out: Any) -> None:
-    gpu = session.physical_gpu(handle)
-    require(gpu.model.fan)
-    put(out, 30 + 50 * gpu.ratio)
-
-
-def nvmlDeviceGetPowerManagementLimit(session: Session, handle: Any, out: Any) -> None:
-    default = _power_limit(session, handle)
-    put(out, session.gpu(handle).power_limit or default)
-
-
-def nvmlDeviceGetPowerManagementDefaultLimit(session: Session, handle: Any, out: Any) -> None:
-    put(out, _power_limit(session, handle))
-
-
-nvmlDeviceGetEnforcedPowerLimit = nvmlDeviceGetPowerManagementLimit
-
-
-def nvmlDeviceGetPowerManagementLimitConstraints(
-    session: Session, handle: Any, lowest: Any, highest: Any
-) -> None:
-    limit = _power_limit(session, handle)
-    put(lowest, limit // 2)
-    put(highest, limit)
-
-
 def nvmlDeviceGetUtilizationRates(session: Session, handle: Any, out: Any) -> None:
-    ratio = _unpartitioned(session, handle).ratio
-    fill(out, gpu=round(100 * ratio), memory=round(60 * ratio))
+    gpu = session.device(handle).gpu
+    require(not gpu.mig)
+    fill(out, gpu=round(100 * gpu.ratio), memory=round(60 * gpu.ratio))
 
 
 def nvmlDeviceGetEncoderUtilization(session: Session, handle: Any, out: Any, period: Any) -> None:
-    _unpartitioned(session, handle)
+    require(not session.device(handle).gpu.mig)
     put(out, 0)
     put(period, _SAMPLING_MICROSECONDS)
 
@@ -139,10 +76,7 @@ def nvmlDeviceGetNvLinkRemoteDeviceType(
 
 
 def nvmlDeviceGetP2PStatus(session: Session, one: Any, other: Any, what: Any, out: Any) -> None:
-    pair, over_nvlink, not_supported = (
-        (session.physical_gpu(one), session.physical_gpu(other)),
-        2,
-        5,
-    )
+    pair = session.physical_gpu(one), session.physical_gpu(other)
+    over_nvlink, not_supported = 2, 5
     is_linked = all(gpu.model.nvlinks and not gpu.mig for gpu in pair)
     put(out, 0 if is_linked and number(what) == over_nvlink else not_supported)

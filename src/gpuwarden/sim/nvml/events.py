@@ -5,11 +5,9 @@ from bisect import bisect_right
 from typing import Any
 
 from gpuwarden.sim.nvml.abi import NO_INSTANCE, Code, fill, number, point, require, target
-from gpuwarden.sim.nvml.session import Session, getter
+from gpuwarden.sim.nvml.session import Session
 
-_XID = 0x8
-
-nvmlDeviceGetSupportedEventTypes = getter(Session.gpu, lambda gpu: 0 if gpu.model.guest else _XID)
+XID_EVENT = 0x8
 
 
 class EventSet:
@@ -29,7 +27,7 @@ def nvmlEventSetFree(session: Session, events: Any) -> None:
 
 def nvmlDeviceRegisterEvents(session: Session, handle: Any, types: Any, events: Any) -> None:
     gpu = session.physical_gpu(handle)
-    require(number(types) == _XID)
+    require(number(types) == XID_EVENT)
     session.lookup(events, EventSet).positions.setdefault(gpu.index, session.state.last_serial)
 
 
@@ -53,7 +51,7 @@ def _deliver(session: Session, positions: dict[int, int], out: Any) -> bool:
                 positions[index] = event.serial
                 fill(
                     out,
-                    eventType=_XID,
+                    eventType=XID_EVENT,
                     eventData=event.xid,
                     gpuInstanceId=NO_INSTANCE if event.gi is None else event.gi,
                     computeInstanceId=NO_INSTANCE if event.gi is None else 0,

@@ -4,7 +4,6 @@ import time
 from typing import Any
 
 from gpuwarden.sim.nvml.abi import Code, NvmlError, number, require, target
-from gpuwarden.sim.nvml.memory import remaps_rows, retires_pages
 from gpuwarden.sim.nvml.session import Session
 from gpuwarden.sim.state import Gpu
 
@@ -45,10 +44,10 @@ def _value(gpu: Gpu, field: int, scope: int, now: float) -> float:
             require(model.ecc)
             return gpu.uncorrectable_errors if field in (4, 6) else 0
         case 30 | 31:
-            require(retires_pages(gpu))
+            require(gpu.retires_pages)
             return field == 31 and gpu.remap_pending
         case 142 | 143 | 144 | 145:
-            require(remaps_rows(gpu) and not gpu.instances)
+            require(gpu.remaps_rows and not gpu.instances)
             return {144: gpu.remap_pending, 145: gpu.remap_failed}.get(field, 0)
         case 230:
             return gpu.recovery_action

@@ -3,12 +3,7 @@
 from typing import Any
 
 from gpuwarden.sim.nvml.abi import Code, fill, number, point, put, put_text, require, target
-from gpuwarden.sim.nvml.session import Session, getter
-
-nvmlDeviceGetMinorNumber = getter(Session.gpu, lambda gpu: gpu.minor)
-nvmlDeviceGetPersistenceMode = getter(Session.gpu, lambda gpu: gpu.persistence)
-nvmlDeviceGetVbiosVersion = getter(Session.gpu, lambda _: "96.00.99.00.01")
-nvmlDeviceGetInforomImageVersion = getter(Session.physical_gpu, lambda _: "G520.0200.00.05")
+from gpuwarden.sim.nvml.session import Session
 
 
 def nvmlInitWithFlags(session: Session, _flags: Any) -> None:
@@ -78,18 +73,6 @@ def nvmlDeviceGetPciInfo_v3(session: Session, handle: Any, out: Any) -> None:
     )
 
 
-def nvmlDeviceGetBrand(session: Session, handle: Any, out: Any) -> None:
-    model = session.gpu(handle).model
-    geforce, virtual_compute_server, nvidia = 5, 9, 14
-    put(out, geforce if model.fan else virtual_compute_server if model.guest else nvidia)
-
-
-def nvmlDeviceGetSerial(session: Session, handle: Any, buffer: Any, length: Any) -> None:
-    gpu = session.physical_gpu(handle)
-    require(gpu.model.ecc)
-    put_text(buffer, length, str(1650000000000 + gpu.index))
-
-
 def nvmlDeviceGetInforomVersion(
     session: Session, handle: Any, which: Any, buffer: Any, length: Any
 ) -> None:
@@ -103,22 +86,10 @@ def nvmlDeviceValidateInforom(session: Session, handle: Any) -> None:
     session.physical_gpu(handle)
 
 
-def nvmlDeviceGetCudaComputeCapability(
-    session: Session, handle: Any, major: Any, minor: Any
-) -> None:
-    for out, value in zip((major, minor), session.gpu(handle).model.capability, strict=True):
-        put(out, value)
-
-
 def nvmlDeviceGetComputeMode(session: Session, handle: Any, out: Any) -> None:
     gpu, instance, member = session.compute_mode_device(handle)
     mode = instance.compute_modes.get(instance.parts[member][0], 0) if instance else None
     put(out, gpu.compute_mode if mode is None else mode)
-
-
-def nvmlDeviceGetVirtualizationMode(session: Session, handle: Any, out: Any) -> None:
-    model = session.gpu(handle).model
-    put(out, 2 if model.guest else 1 if model.passthrough else 0)
 
 
 def nvmlDeviceGetGridLicensableFeatures_v4(session: Session, handle: Any, out: Any) -> None:

@@ -4,19 +4,10 @@ from typing import Any
 
 from gpuwarden.sim.nvml.abi import Code, fill, put, require, target
 from gpuwarden.sim.nvml.session import Device, Session
-from gpuwarden.sim.state import Gpu
 
 _MIB = 2**20
 _RESERVED = 479 * _MIB
 _MEMORY_V2 = 0x02000028
-
-
-def remaps_rows(gpu: Gpu) -> bool:
-    return gpu.model.ecc and gpu.model.capability >= (8, 0)
-
-
-def retires_pages(gpu: Gpu) -> bool:
-    return gpu.model.ecc and gpu.model.capability < (8, 0)
 
 
 def readable_device(session: Session, handle: Any) -> Device:
@@ -32,7 +23,7 @@ def _total_reserved_used(session: Session, handle: Any) -> tuple[int, int, int]:
     if instance:
         return gpu.profile_of(instance).memory_mib * _MIB, 0, instance.memory
     total = gpu.model.memory_mib * _MIB
-    used = sum(engine.memory for engine in (gpu, *gpu.instances))
+    used = sum(each.memory for each in (gpu, *gpu.instances))
     return total, _RESERVED, min(used, total - _RESERVED)
 
 
@@ -52,30 +43,8 @@ def nvmlDeviceGetBAR1MemoryInfo(session: Session, handle: Any, out: Any) -> None
     fill(out, bar1Total=total, bar1Used=_MIB, bar1Free=total - _MIB)
 
 
-def nvmlDeviceGetMemoryErrorCounter(
-    session: Session, handle: Any, _kind: Any, _period: Any, _location: Any, out: Any
-) -> None:
-    require(session.gpu(handle).model.ecc)
-    put(out, 0)
-
-
-def nvmlDeviceGetSramEccErrorStatus(session: Session, handle: Any, out: Any) -> None:
-    require(remaps_rows(session.gpu(handle)))
-    fill(out, bThresholdExceeded=0)
-
-
-def nvmlDeviceGetUnrepairableMemoryFlag_v1(session: Session, handle: Any, out: Any) -> None:
-    require(remaps_rows(session.gpu(handle)))
-    fill(out, unrepairableMemory=0)
-
-
-def nvmlDeviceGetRowRemapperHistogram(session: Session, handle: Any, out: Any) -> None:
-    require(remaps_rows(session.gpu(handle)))
-    fill(out, max=2556, high=4, partial=0, low=0, none=0)
-
-
 def nvmlDeviceGetRetiredPages(
     session: Session, handle: Any, _cause: Any, count: Any, _pages: Any
 ) -> None:
-    require(retires_pages(session.gpu(handle)))
+    require(session.gpu(handle).retires_pages)
     put(count, 0)

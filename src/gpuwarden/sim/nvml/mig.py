@@ -61,18 +61,6 @@ def instance_address(session: Session, gpu: Gpu, instance: Instance) -> int:
     return session.allocate(reference, reusing=("instance", gpu.index, instance.gi))
 
 
-def nvmlDeviceGetMigMode(session: Session, handle: Any, current: Any, pending: Any) -> None:
-    gpu = session.gpu(handle)
-    require(gpu.model.profiles)
-    put(current, gpu.mig)
-    put(pending, gpu.pending_mode)
-
-
-def nvmlDeviceGetMaxMigDeviceCount(session: Session, handle: Any, out: Any) -> None:
-    gpu = session.gpu(handle)
-    put(out, gpu.model.compute_slices if gpu.mig else 0)
-
-
 def nvmlDeviceGetMigDeviceHandleByIndex(
     session: Session, handle: Any, index: Any, out: Any
 ) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
 from gpuwarden.sim import drivers
-from gpuwarden.sim.nvml.abi import Code, NvmlError, address_in, first, put, put_text, require
+from gpuwarden.sim.nvml.abi import Code, NvmlError, address_in, first, require
 from gpuwarden.sim.state import OPEN_LOCK, Gpu, Instance, State, Store
 
 _T = TypeVar("_T")
@@ -188,15 +188,3 @@ class Session:
 def _instance_in(gpu: Gpu, reference: DeviceRef) -> Instance:
     found = (each for each in gpu.instances if each.serial == reference.instance_serial)
     return first(found, Code.INVALID_ARGUMENT)
-
-
-def getter(
-    find: Callable[[Session, Any], Gpu], read: Callable[[Gpu], float | str]
-) -> Callable[..., None]:
-    """Make a library function that finds the GPU of a handle, and writes one number or text."""
-
-    def function(session: Session, handle: Any, out: Any, length: Any = None) -> None:
-        value = read(find(session, handle))
-        put_text(out, length, value) if isinstance(value, str) else put(out, value)
-
-    return function

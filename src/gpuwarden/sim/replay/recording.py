@@ -37,8 +37,6 @@ class Phase(Struct, frozen=True):
 
 
 class Recording(Struct, frozen=True, kw_only=True):
-    """The contents of a recording's file."""
-
     version: int = 1
     # What was recorded, in the words of whoever did it.
     origin: str = ""
