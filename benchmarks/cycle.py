@@ -142,8 +142,8 @@ def main() -> None:
         if gpus == 8:
             print("   ", ", ".join(f"{n} {e.removeprefix('nvml')}" for e, n in calls.most_common()))
         figures.append(milliseconds)
-    is_cheap = verdict("a full node's cycle, in ms", figures[1], wait_event=25)
-    scales = verdict("ten times that size, over it", figures[2] / figures[1], wait_event=12)
+    is_cheap = verdict("a full node's cycle, in ms", figures[1], at_most=25)
+    scales = verdict("ten times that size, over it", figures[2] / figures[1], at_most=12)
     sys.exit(not (is_cheap and scales))
 
 

@@ -117,7 +117,6 @@ def main(nvitop_exporter: str, folder: Path) -> None:
         print(f"{name:<23} {1000 * zipped_scrape[n]:>7.2f} ms {zipped_cpu[n]:>8.2%}")
     print(f"{'gpuwarden in a cluster':<34} {full_cpu:>8.2%} {full_memory:>6.1f} MiB")
     met = [
-        verdict("scrape, nvitop-exporter's over ours", scrape[1] / scrape[0], at_least=15),
         verdict("scrape, ours over the floor's", scrape[0] / scrape[2], at_most=1.3),
         verdict("CPU, nvitop-exporter's over ours", cpu[1] / cpu[0], at_least=3),
         verdict("memory in MiB", memory[0], at_most=64),

@@ -91,7 +91,7 @@ def test_no_refusal_repeats_more_than_a_short_line(text):
 def test_look_alike_letters_and_digits_are_not_taken():
     assert parse_device_name(f"m\u0131g-{UUID}") is None
     hashed = f"$2y$\u0661\u0660${'a' * 21}e{'a' * 31}"
-    with pytest.raises(InputError, match="no bcrypt hash"):
+    with pytest.raises(InputError, match="not a bcrypt hash"):
         parse_web_config({"basic_auth_users": {"a": hashed}})
 
 

@@ -29,13 +29,20 @@ _CONTRASTS = """() => {
 expect.set_options(timeout=1000 * TIMEOUT)
 
 
-@pytest.fixture
-def browser():
+@pytest.fixture(scope="module")
+def chromium():
     program = needed("chromium", "chromium")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=[_OFFLINE])
         yield browser
         browser.close()
+
+
+@pytest.fixture
+def browser(chromium):
+    yield chromium
+    for context in chromium.contexts:
+        context.close()
 
 
 def visit(browser, agent, **context):

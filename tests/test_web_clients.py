@@ -16,10 +16,10 @@ import pytest
 from gpuwarden.integrations.web import passwords
 from gpuwarden.integrations.web.access_control import AccessControl
 from gpuwarden.integrations.web.clients import Limits
-from gpuwarden.integrations.web.connection import Connection
+from gpuwarden.integrations.web.config import WebConfig
 from gpuwarden.integrations.web.listener import listen
-from gpuwarden.integrations.web.routes import Routes, note
-from gpuwarden.integrations.web.server import serving
+from gpuwarden.integrations.web.routes import Routes
+from gpuwarden.integrations.web.server import Server
 from gpuwarden.model.page import Body, Page
 from rigs.agent import COMMAND, TIMEOUT, environment, run, wait_for
 from rigs.certificates import hashed
@@ -41,17 +41,21 @@ async def server(**limits):
 
     routes = Routes(lambda: Page(HUGE, HUGE, math.inf, ""), None)
     with listen("127.0.0.1", 0) as listener:
-        async with (
-            asyncio.timeout(TIMEOUT),
-            serving([listener], routes, AccessControl(), NEVER._replace(**limits)),
-        ):
+        async with asyncio.timeout(TIMEOUT), asyncio.TaskGroup() as tasks:
+            http = Server(routes, AccessControl(WebConfig()), NEVER._replace(**limits))
+            serving = tasks.create_task(http.run([listener]))
             yield connect
+            serving.cancel()
             for writer in writers:
                 writer.close()
 
 
-def get(path):
-    return f"GET {path} HTTP/1.1\r\nHost: x\r\n\r\n".encode()
+def request(line, *headers):
+    return "\r\n".join([f"{line} HTTP/1.1", "Host: x", *headers, "", ""]).encode()
+
+
+def get(path, *headers):
+    return request(f"GET {path}", *headers)
 
 
 @pytest.mark.parametrize(
@@ -97,15 +101,15 @@ def test_a_flood_of_wrong_passwords_holds_up_no_known_one(monkeypatch):
         return "Basic " + base64.b64encode(text.encode()).decode()
 
     async def scenario():
-        book = passwords.Passwords({"ada": hashed("right")})
-        assert await book.admit(login("ada:right"))
+        checker = passwords.Passwords({"ada": hashed("right")})
+        assert await checker.admit(login("ada:right"))
         go_on, real = threading.Event(), passwords.bcrypt.checkpw
         monkeypatch.setattr(
             passwords.bcrypt, "checkpw", lambda *both: go_on.wait(TIMEOUT) and real(*both)
         )
-        flood = [asyncio.create_task(book.admit(login(f"eve:{n}"))) for n in range(20)]
+        flood = [asyncio.create_task(checker.admit(login(f"eve:{n}"))) for n in range(20)]
         await asyncio.sleep(0)
-        assert await book.admit(login("ada:right"))
+        assert await checker.admit(login("ada:right"))
         assert not flood[0].done(), "an unknown name is checked as long as a known one"
         go_on.set()
         return await asyncio.gather(*flood, return_exceptions=True)
@@ -154,7 +158,11 @@ def exchange(*pieces):
     return asyncio.run(scenario())
 
 
-LAST = b"GET /ready HTTP/1.1\r\nConnection: close\r\n\r\n"
+LAST = get("/ready", "Connection: close")
+
+
+def statuses_in(replies):
+    return [int(each) for each in re.findall(rb"HTTP/1.[01] (\d+) ", replies)]
 
 
 @pytest.mark.parametrize(
@@ -162,39 +170,83 @@ LAST = b"GET /ready HTTP/1.1\r\nConnection: close\r\n\r\n"
     [
         (get("/health") + get("/none") + get("/health?x=1") + LAST, [200, 404, 200, 200]),
         (get("/health") * 2000 + LAST, [200] * 2001),
+        (get("/metrics") + get("/health") + LAST + get("/none"), [200, 200, 200]),
         (get("http://x/%68ealth") + get("/%ff%00") + LAST, [200, 404, 200]),
-        (b"POST /health HTTP/1.1\r\nContent-Length: 5\r\n\r\nGET /" + LAST, [405, 200]),
+        (request("POST /health", "Content-Length: 5") + b"GET /" + LAST, [405, 200]),
+        (
+            request("PUT /", "Transfer-Encoding: chunked") + b"1\r\nx\r\n0\r\n\r\n" + LAST,
+            [405, 200],
+        ),
         (b"GET /health HTTP/1.0\r\n\r\n" + LAST, [200]),
-        (b"GET /health HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n\r\n", [200]),
+        (b"\r\n" + get("/health") + b"\r\n" + LAST, [200, 200]),
+        (get("/health", "Connection: Upgrade", "Upgrade: h2c") + LAST, [200, 200]),
+        (get("/health", "Connection: Upgrade", "Upgrade: websocket") + LAST, [200, 200]),
         (get("/health") + b"\x16\x03\x01\x02\x00\x01" + LAST, [200, 400]),
         (b"CONNECT x:1 HTTP/1.1\r\n\r\n", [400]),
-        (b"GET /health HTTP/1.1\r\nX: " + b"x" * 33_000, [431]),
-        (b"PUT / HTTP/1.1\r\nContent-Length: 99999\r\n\r\n" + b"x" * 33_000, [431]),
+        (request("CONNECT x:1", "Connection: close"), [405]),
+        (get("/health", "Cookie: " + "x" * 32_000) * 2 + LAST, [200, 200, 200]),
+        (get("/health") + b"GET /health HTTP/1.1\r\nX: " + b"x" * 33_000, [200, 431]),
+        (get("/health", *[f"X{n}: " + "x" * 1000 for n in range(33)]), [431]),
+        (request("PUT /", "Content-Length: 99999") + b"x" * 33_000, [431]),
     ],
     ids=lambda value: repr(value[:40]),
 )
-def test_each_request_gets_its_answer_in_order(sent, statuses):
-    assert [int(each) for each in re.findall(rb"HTTP/1.1 (\d+) ", exchange(sent))] == statuses
+def test_each_pipelined_request_gets_its_reply_in_order(sent, statuses):
+    assert statuses_in(exchange(sent)) == statuses
+
+
+@pytest.mark.parametrize(
+    ("sent", "statuses"),
+    [
+        (request("POST /metrics", "Expect: 100-continue", "Content-Length: 5"), [405]),
+        (get("/health", "Expect: 100-Continue", "Content-Length: 5"), [200]),
+        (get("/health", "Expect: 100-continue") + LAST, [200, 200]),
+        (get("/health", "Expect: more") + LAST, [417, 200]),
+    ],
+)
+def test_a_client_that_sends_expect_is_answered_without_its_body(sent, statuses):
+    async def scenario():
+        async with server() as connect:
+            reader, _ = await connect(sent)
+            return await reader.readuntil(b"Connection: close\r\n\r\n")
+
+    assert statuses_in(asyncio.run(scenario())) == statuses
+
+
+@pytest.mark.parametrize("version", [b"1.0", b"1.1"])
+def test_bare_line_feeds_get_400_at_once(version):
+    """aiohttp has no option that accepts them. The client must at least not be left waiting."""
+    assert statuses_in(exchange(b"GET /health HTTP/%b\nHost: x\n\n" % version)) == [400]
 
 
 def test_a_request_may_come_byte_by_byte_and_head_has_no_body():
     said = exchange(*(bytes([each]) for each in LAST.replace(b"GET /ready", b"HEAD /metrics")))
-    assert said.startswith(b"HTTP/1.1 200 OK\r\n")
-    assert said.endswith(b"Content-Length: 30000000\r\n\r\n")
+    head, _, body = said.partition(b"\r\n\r\n")
+    assert head.startswith(b"HTTP/1.1 200 OK\r\n")
+    assert (b"Content-Length: 30000000" in head.splitlines(), body) == (True, b"")
 
 
-def test_replies_are_not_held_back_and_few_requests_wait(monkeypatch):
-    seen = []
+def test_replies_are_not_held_back_and_no_parsed_request_waits(monkeypatch):
+    seen, handle = [], Server._handle
 
-    def spy(connection, request):
-        delay = connection.about_peer("socket").getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
-        seen.append((delay, len(connection._waiting)))
-        return note(200, "OK")
+    def spy(self, request):
+        delay = request.get_extra_info("socket").getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+        seen.append((delay, len(request.protocol._messages)))
+        return handle(self, request)
 
-    monkeypatch.setattr("gpuwarden.integrations.web.server.Connection", lambda _: Connection(spy))
-    exchange(get("/") * 5000 + LAST)
-    assert (len(seen), {each for each, _ in seen}) == (5001, {1})
-    assert max(each for _, each in seen) < 100
+    monkeypatch.setattr(Server, "_handle", spy)
+    exchange(get("/health") * 5000 + LAST)
+    assert seen == [(1, 0)] * 5001
+
+
+@pytest.mark.parametrize("command", [["status"], ["doctor"], ["config", "validate"]], ids=str)
+def test_a_one_shot_command_does_not_load_aiohttp(machine, tmp_path, command):
+    machine.create("t4")
+    (config := tmp_path / "web.yml").write_text("{}")
+    node = {"GPUWARDEN_SIM": machine.folder, "GPUWARDEN_STATE_DIR": tmp_path}
+    done = run(*command, GPUWARDEN_WEB_CONFIG_FILE=config, PYTHONPROFILEIMPORTTIME=1, **node)
+    assert done.returncode in (0, 1)
+    assert ("integrations.web" in done.stderr, "aiohttp" in done.stderr) == (True, False)
 
 
 def test_a_client_that_asks_without_reading_gets_one_page_buffered():

@@ -17,12 +17,12 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from gpuwarden.integrations.web import server as server_module
 from gpuwarden.integrations.web.access_control import AccessControl
 from gpuwarden.integrations.web.clients import Limits
 from gpuwarden.integrations.web.config import Tls, WebConfig
 from gpuwarden.integrations.web.listener import listen
 from gpuwarden.integrations.web.routes import Routes
+from gpuwarden.integrations.web.server import Server
 from gpuwarden.model.page import Body, Page
 from rigs.agent import TIMEOUT, until, wait_for
 from rigs.certificates import Authority, hashed
@@ -35,36 +35,37 @@ OK = b"HTTP/1.1 200 OK\r\n"
 
 
 def get(path, *headers):
-    return "\r\n".join([f"GET {path} HTTP/1.1", *headers, "", ""]).encode()
+    return "\r\n".join([f"GET {path} HTTP/1.1", "Host: x", *headers, "", ""]).encode()
 
 
 class Site:
     """A server in this process. Its clients are plain sockets, which take no memory of asyncio."""
 
     def __init__(self, config, client_tls=None):
-        self.gate, self.client_tls = AccessControl(), client_tls
-        self.gate.begin(config)
+        self.access, self.client_tls = AccessControl(config), client_tls
         self.page = lambda: Page(PAGE, PAGE, math.inf, "")
 
     def run(self, scenario, **limits):
         async def serve():
-            routes, changed = Routes(lambda: self.page(), None), NEVER._replace(**limits)
-            async with (
-                asyncio.timeout(TIMEOUT),
-                server_module.serving([listener], routes, self.gate, changed),
-            ):
-                return await scenario()
+            server = Server(
+                Routes(lambda: self.page(), None), self.access, NEVER._replace(**limits)
+            )
+            async with asyncio.timeout(TIMEOUT), asyncio.TaskGroup() as tasks:
+                serving = tasks.create_task(server.run([listener]))
+                result = await scenario()
+                serving.cancel()
+            return result
 
         with listen("127.0.0.1", 0) as listener, contextlib.ExitStack() as self._clients:
             self._address = listener.getsockname()
             return asyncio.run(serve())
 
-    def knock(self):
+    def open_socket(self):
         """Connects without a handshake, and without giving the server a turn."""
         return self._clients.enter_context(socket.create_connection(self._address, TIMEOUT))
 
     async def connect(self, request=b""):
-        client = self.knock()
+        client = self.open_socket()
         if self.client_tls:
             wrap = self.client_tls.wrap_socket
             client = await asyncio.to_thread(wrap, client, server_hostname="127.0.0.1")
@@ -126,7 +127,9 @@ def tls_sessions():
     gc.enable()
 
 
-@pytest.mark.parametrize("ending", ["last request", "hang-up", "no handshake", "failed handshake"])
+@pytest.mark.parametrize(
+    "ending", ["last request", "bad request", "hang-up", "no handshake", "failed handshake"]
+)
 def test_a_closed_tls_connection_is_freed_without_the_garbage_collector(
     secure, tls_sessions, ending
 ):
@@ -134,11 +137,14 @@ def test_a_closed_tls_connection_is_freed_without_the_garbage_collector(
         for _ in range(20):
             if ending == "last request":
                 assert (await secure.ask()).startswith(OK)
+            elif ending == "bad request":
+                with await secure.connect(b"\0") as client:
+                    await read_all(client)
             elif ending == "hang-up":
                 with await secure.connect(get("/metrics")) as client:
                     await read(client)
             else:
-                with secure.knock() as client:
+                with secure.open_socket() as client:
                     client.sendall(get("/") if ending == "failed handshake" else b"")
                     client.shutdown(socket.SHUT_WR)
                     await read_all(client)
@@ -150,7 +156,7 @@ def test_a_closed_tls_connection_is_freed_without_the_garbage_collector(
 
 def test_a_silent_client_has_no_tls_session_and_is_ended_in_time(secure, tls_sessions):
     async def scenario():
-        silent = [secure.knock() for _ in range(20)]
+        silent = [secure.open_socket() for _ in range(20)]
         await secure.ask()
         return tls_sessions(), await read(silent[0])
 
@@ -163,7 +169,7 @@ def test_a_connection_during_its_handshake_has_small_buffers(secure, allocated):
         await secure.ask()
         allocated()
         for _ in range(50):
-            secure.knock().sendall(HANDSHAKE_BYTE)
+            secure.open_socket().sendall(HANDSHAKE_BYTE)
         await secure.ask()
         return allocated() / 50
 
@@ -184,7 +190,51 @@ def test_clients_that_do_not_read_share_one_page_and_get_it_whole(site, allocate
 
     each, replies = site.run(scenario)
     assert each < 100_000
-    assert replies.count(b"\r\n\r\n" + PAGE.plain + b"HTTP/1.1 ") == 2
+    assert replies.count(b"\r\n\r\n" + PAGE.plain + b"HTTP/1.") == 2
+
+
+@pytest.mark.parametrize("split", range(4))
+def test_requests_that_wait_their_turn_are_not_parsed(site, allocated, split):
+    heavy = get("/metrics", *(f"{number:x}:" for number in range(100)))
+
+    async def scenario():
+        await site.ask()
+        client = await site.connect(heavy[: len(heavy) - split])
+        await site.ask()
+        client.sendall(heavy[len(heavy) - split :])
+        await site.ask()
+        allocated()
+        client.sendall(heavy * 40)
+        for _ in range(5):
+            await site.ask()
+        gc.collect()
+        return allocated()
+
+    assert site.run(scenario) < 100_000
+
+
+def test_a_body_that_is_parsed_slowly_is_read_slowly(plain, allocated):
+    sent = get("/health", "Content-Length: 30000") + b"\r\n" * 100_000
+
+    async def scenario():
+        client = await plain.connect()
+        allocated()
+        await asyncio.to_thread(client.sendall, sent)
+        for _ in range(20):
+            await plain.ask()
+        gc.collect()
+        return allocated()
+
+    assert plain.run(scenario) < 100_000
+
+
+def test_a_client_that_half_closes_at_once_gets_its_reply(plain):
+    async def scenario():
+        client = await plain.connect(get("/health"))
+        client.shutdown(socket.SHUT_WR)
+        return await read_all(client)
+
+    assert plain.run(scenario).endswith(b"\r\n\r\nOK\n")
 
 
 def test_a_client_that_half_closes_gets_the_whole_page(plain):
@@ -197,6 +247,14 @@ def test_a_client_that_half_closes_gets_the_whole_page(plain):
     assert plain.run(scenario).endswith(b"\r\n\r\n" + PAGE.plain)
 
 
+def test_malformed_requests_are_not_logged(site, caplog):
+    async def scenario():
+        requests = (b"\0", b"GET / HTTP/1.1\r\n\r\n", get("/", "no colon"), get("http://[/"))
+        return [(await read_all(await site.connect(each)))[9:12] for each in requests]
+
+    assert (site.run(scenario), caplog.text) == ([b"400"] * 4, "")
+
+
 def test_clients_that_leave_during_a_reply_are_not_logged(site, caplog):
     async def scenario():
         for _ in range(5):
@@ -207,7 +265,7 @@ def test_clients_that_leave_during_a_reply_are_not_logged(site, caplog):
     assert caplog.text == ""
 
 
-def test_unknown_headers_are_not_kept(plain, allocated):
+def test_thousands_of_headers_are_not_kept(plain, allocated):
     unfinished = get("/", *(f"{number:x}:" for number in range(4000)))[:-2]
 
     async def scenario():
@@ -237,13 +295,13 @@ def test_busy_clients_take_turns_and_nobody_is_cut_off(plain):
         busy[1].sendall(get("/health"))
         return [*before, await read(busy[1])], served
 
-    uncrowded, served = plain.run(scenario, connections=3, reserved=0)
-    assert [each.startswith(OK) for each in uncrowded + served] == [True] * 9
-    assert not any(b"Connection: close" in each for each in uncrowded)
+    with_room, served = plain.run(scenario, connections=3, reserved=0)
+    assert [each.startswith(OK) for each in with_room + served] == [True] * 9
+    assert not any(b"Connection: close" in each for each in with_room)
 
 
 @pytest.mark.parametrize("grace", [0, 1e6], ids=["displacing", "taking turns"])
-def test_a_scraper_that_came_before_the_crowd_keeps_its_connection(plain, grace):
+def test_a_scraper_that_came_before_a_flood_keeps_its_connection(plain, grace):
     async def scenario():
         await plain.ask()  # its reserved place passes on
         scraper, replies = await plain.connect(), []
@@ -271,10 +329,10 @@ def test_a_newcomer_is_not_displaced_before_it_could_ask(plain):
 
 def test_the_servers_own_delay_does_not_use_up_a_newcomers_grace(plain):
     async def scenario():
-        scraper = plain.knock()
+        scraper = plain.open_socket()
         await asyncio.sleep(0.02)
         scraper.sendall(get("/health")[:-2])
-        plain.knock()
+        plain.open_socket()
         time.sleep(0.3)  # noqa: ASYNC251 (a long turn of the event loop)
         for _ in range(4):
             await asyncio.sleep(0)
@@ -287,7 +345,7 @@ def test_the_servers_own_delay_does_not_use_up_a_newcomers_grace(plain):
 def test_hundreds_of_clients_can_queue_and_many_are_accepted_in_one_turn(plain):
     async def scenario():
         for _ in range(800):  # a full queue would make this time out
-            plain.knock()
+            plain.open_socket()
         last, turns = await plain.connect(get("/health")), 0
         last.setblocking(False)
         while True:
@@ -324,6 +382,17 @@ def test_a_fault_in_a_route_costs_one_request_and_is_logged_once(users, caplog):
     assert [each.exc_info[1].args for each in caplog.records] == [("made up",)]
 
 
+def test_a_fault_in_sending_costs_one_connection_and_is_logged_once(plain, monkeypatch, caplog):
+    async def scenario():
+        with monkeypatch.context() as patch:
+            patch.setattr("aiohttp.web.Response.prepare", fail)
+            replies = [await plain.ask() for _ in range(3)]
+        return [*replies, (await plain.ask())[:17]]
+
+    assert plain.run(scenario) == [b"", b"", b"", OK]
+    assert [each.exc_info[1].args for each in caplog.records] == [("made up",)]
+
+
 def test_a_fault_in_the_check_of_a_password_admits_nobody(monkeypatch):
     site, login = Site(WebConfig(users={"a": hashed("b")})), "Authorization: Basic YTpi"
 
@@ -339,7 +408,7 @@ def test_a_fault_in_the_check_of_a_password_admits_nobody(monkeypatch):
 @pytest.mark.parametrize(
     "broken",
     [
-        "gpuwarden.integrations.web.server.Connection",
+        "gpuwarden.integrations.web.server._HttpConnection",
         "ssl.SSLContext.wrap_bio",
         "socket.socket.accept",
     ],
@@ -348,7 +417,7 @@ def test_a_fault_in_accepting_leaves_the_port_open(secure, monkeypatch, caplog, 
     async def scenario():
         with monkeypatch.context() as patch:
             patch.setattr(broken, fail)
-            secure.knock().sendall(HANDSHAKE_BYTE)
+            secure.open_socket().sendall(HANDSHAKE_BYTE)
             await until(lambda: "made up" in caplog.text)
         return await secure.ask()
 

@@ -11,10 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuwarden.base.errors import InputError
+from gpuwarden.integrations.web.access_control import ConfigFile, TokenBucket
 from gpuwarden.integrations.web.config import Tls, parse_web_config
-from gpuwarden.integrations.web.rate_limit import TokenBucket
-from gpuwarden.integrations.web.service import WebService
-from gpuwarden.integrations.web.settings import WebSettings
 from rigs.agent import TIMEOUT, run, wait_for
 from rigs.certificates import Authority, hashed
 
@@ -42,12 +40,6 @@ def web(tmp_path):
 def secured(serve, machine):
     machine.create("t4")
     return lambda path: serve("--web-config-file", path)
-
-
-def started(path):
-    """The access control of a server that has started on this file."""
-    with WebService(WebSettings(("127.0.0.1", 0), path), None, None) as service:
-        return service.access
 
 
 def connect(agent, context=None):
@@ -165,26 +157,27 @@ def test_certificates_may_be_inline(web, ca, tmp_path):
         "client_auth_type": "VerifyClientCertIfGiven",
         "client_ca": ca.certificate.read_text(),
     }
-    assert started(web(texts | policy)).context.verify_mode == ssl.CERT_OPTIONAL
+    assert ConfigFile(web(texts | policy)).load().context.verify_mode == ssl.CERT_OPTIONAL
 
 
 @pytest.mark.parametrize(
     ("tls", "more", "cause"),
     [
         (None, {"basic_auth_user": {}}, "did you mean basic_auth_users"),
-        (None, {"basic_auth_users": {"ada": "hunter2"}}, "no bcrypt hash"),
-        (None, {"basic_auth_users": {"ada": None}}, "'ada' is no bcrypt hash"),
+        (None, {"basic_auth_users": {"ada": "hunter2"}}, "not a bcrypt hash"),
+        (None, {"basic_auth_users": {"ada": None}}, "'ada' is not a bcrypt hash"),
         (None, {"basic_auth_users": None}, "is empty"),
         ({"cert_file": None, "key_file": None}, {}, "lacks cert_file"),
         (MUTUAL | {"client_allowed_sans": None}, {}, "is empty"),
         (None, {"basic_auth_users": ["ada"]}, "wrong form"),
-        (None, {"rate_limit": {"interval": "soon"}}, "write 1s or 100ms"),
+        (None, {"rate_limit": {"interval": "soon"}}, "interval 'soon' is not a duration; write"),
+        (None, {"rate_limit": {"interval": "5"}}, "has no unit"),
         (None, {"rate_limit": {"intervall": "1s"}}, "did you mean interval"),
         (None, {"rate_limit": {"interval": "1s", "burst": -1}}, "wrong form"),
         (None, {"http_server_config": {"headers": {"Server": "x"}}}, "cannot be set"),
         (None, {"http_server_config": {"headers": {"X-XSS-Protection": "1\nA: b"}}}, "one line"),
         ({"min_version": "TLS13"}, {}, "lacks cert_file"),
-        (TLS | {"curve_preferences": ["P256"]}, {}, "'P256' is no curve"),
+        (TLS | {"curve_preferences": ["P256"]}, {}, "'P256' is not a curve"),
         (TLS | {"min_version": "SSL3"}, {}, "use TLS12 or TLS13"),
         (TLS | {"min_version": "TLS13", "max_version": "TLS12"}, {}, "above max_version"),
         (TLS | {"cipher_suites": ["TLS_RSA_WITH_RC4_128_SHA"]}, {}, "not supported"),
@@ -209,7 +202,7 @@ def test_what_cannot_be_honoured_is_refused(web, ca, tmp_path, tls, more, cause)
     ]
     subprocess.run(["openssl", "pkey", "-aes128", *lock], check=True)
     with pytest.raises(InputError, match=cause) as refusal:
-        started(web(tls, **more))
+        ConfigFile(web(tls, **more)).load()
     assert "hunter2" not in str(refusal.value)
 
 
@@ -218,8 +211,13 @@ def test_a_rate_limit_counts_every_request_and_outlasts_a_half_written_file(secu
     agent = secured(web(basic_auth_users=users, rate_limit={"interval": "1h30m", "burst": 3}))
     logins = ("ada:pw", "ada:guess", "ada:pw", "ada:pw", "ada:guess")
     assert [status(agent, login=each) for each in logins] == [200, 401, 200, 429, 429]
+    web(
+        basic_auth_users=users | {"bob": users["ada"]}, rate_limit={"interval": "1h30m", "burst": 3}
+    )
+    wait_for(lambda: "and its certificates" in agent.log)
+    assert status(agent, login="bob:pw") == 429
     web(basic_auth_users=users)
-    wait_for(lambda: "rate_limit is turned off only by a restart" in agent.log)
+    wait_for(lambda: "rate_limit can be turned off only by a restart" in agent.log)
     assert status(agent, login="ada:pw", path="/health") == 429
     web(basic_auth_users=users, rate_limit={"interval": "1us", "burst": 1})
     wait_for(lambda: status(agent, login="ada:pw") == 200)
@@ -255,10 +253,10 @@ def test_an_old_version_and_any_certificate_start_with_stricter_rules(secured, w
     agent = secured(path)
     pairs = (ca.issue("client"), Authority(tmp_path, "other").issue("foreign"), None)
     assert [status(agent, ca.client(each)) for each in pairs] == [200, None, None]
-    assert started(path).context.minimum_version == ssl.TLSVersion.TLSv1_2
+    assert ConfigFile(path).load().context.minimum_version == ssl.TLSVersion.TLSv1_2
     checked = run("dcgm-exporter", "--web-config-file", path, "config", "validate")
     assert checked.returncode == 0
-    for warning in ("TLS12 in place of TLS10", "acts as RequireAndVerifyClientCert"):
+    for warning in ("raised from TLS10 to TLS12", "acts as RequireAndVerifyClientCert"):
         assert (agent.log.count(warning), checked.stderr.count(warning)) == (1, 1)
 
 
@@ -277,9 +275,9 @@ def test_allowed_names_bind_even_where_a_certificate_is_optional(secured, web, c
         (None, {"rate_limit": {"interval": 10**9}}, "every request gets 429"),
     ],
 )
-def test_what_is_likely_a_mistake_starts_with_a_warning(web, ca, caplog, tls, more, warning):
-    started(web(tls, **more))
-    assert warning in caplog.text
+def test_what_is_likely_a_mistake_starts_with_a_warning(web, ca, tls, more, warning):
+    file = ConfigFile(web(tls, **more))
+    assert warning in "".join(file.warnings(file.load()))
 
 
 def test_a_bad_file_ends_the_agent_and_quotes_no_secret(tmp_path):

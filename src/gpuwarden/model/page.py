@@ -1,4 +1,4 @@
-"""What the web server is given to send."""
+"""The rendered metrics, as the cycle gives them to the web server."""
 
 from functools import cached_property
 
@@ -14,12 +14,12 @@ class Body:
 
     @cached_property
     def gzipped(self) -> bytes:
-        """Most pages are replaced before anyone asks for them."""
+        """Compressed on first use, since most pages are replaced before anyone asks for them."""
         return isal_zlib.compress(self.plain, level=1, wbits=_GZIP_CONTAINER)
 
 
 class Page(Struct, frozen=True):
-    """`body` holds until `expires`, on the monotonic clock. `fallback` has no device values."""
+    """Has `body` until `expires` on the monotonic clock, then `fallback` without device values."""
 
     body: Body
     fallback: Body

@@ -85,7 +85,7 @@ class NodeStatus(Struct, frozen=True, kw_only=True):
     time: float
     node_name: str
     agent_version: str
-    # False when the command has looked for itself.
+    # False when the command has read the GPUs directly.
     from_agent: bool
     simulated: bool
     driver_version: str | None = None

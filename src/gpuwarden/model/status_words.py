@@ -1,4 +1,4 @@
-"""A status in words, so that the terminal and the node page say the same."""
+"""Puts a status into words, so that the terminal and the node page say the same."""
 
 from enum import StrEnum
 from typing import NamedTuple
@@ -14,43 +14,41 @@ from gpuwarden.model.status import (
 )
 
 UNKNOWN = "n/a"
-_YOUNG = 10
+_MAX_UNMENTIONED_AGE = 10
 
 
 class Severity(StrEnum):
     GOOD = "good"
     PLAIN = "plain"
-    WARNING = "wary"
+    WARNING = "warning"
     BAD = "bad"
 
 
-class Verdict(NamedTuple):
+class Phrase(NamedTuple):
     text: str
-    mood: Severity
+    severity: Severity
 
 
-def verdict(gpu: GpuStatus) -> Verdict:
+def verdict(gpu: GpuStatus) -> Phrase:
     if gpu.repair_step:
-        return Verdict(f"repair: {gpu.repair_step}", Severity.WARNING)
+        return Phrase(f"repair: {gpu.repair_step}", Severity.WARNING)
     if not gpu.up:
-        return (
-            Verdict("released", Severity.WARNING) if gpu.healthy else Verdict("down", Severity.BAD)
-        )
+        return Phrase("released", Severity.WARNING) if gpu.healthy else Phrase("down", Severity.BAD)
     if gpu.healthy is False:
-        return Verdict("unhealthy", Severity.BAD)
+        return Phrase("unhealthy", Severity.BAD)
     if any(each.healthy is False for each in gpu.slices):
-        return Verdict("unhealthy slice", Severity.BAD)
+        return Phrase("unhealthy slice", Severity.BAD)
     if gpu.fenced:
-        return Verdict("fenced", Severity.WARNING)
-    return (
-        Verdict("healthy", Severity.GOOD) if gpu.healthy else Verdict("not judged", Severity.PLAIN)
-    )
+        return Phrase("fenced", Severity.WARNING)
+    if gpu.healthy:
+        return Phrase("healthy", Severity.GOOD)
+    return Phrase("health unknown", Severity.PLAIN)
 
 
-def issues(device: DeviceStatus) -> list[Verdict]:
-    """Its faults, and for a slice whether its compute instance is undersized."""
+def issues(device: DeviceStatus) -> list[Phrase]:
+    """Lists the health issues, and for a slice whether its compute instance is undersized."""
     found = [
-        Verdict(
+        Phrase(
             f"{each.reason}: {each.meaning} (action: {each.action})",
             Severity.BAD if each.action.is_fatal else Severity.WARNING,
         )
@@ -59,29 +57,28 @@ def issues(device: DeviceStatus) -> list[Verdict]:
     # One that is split among several compute instances is so on purpose.
     if isinstance(device, SliceStatus) and len(device.uuids) == 1:
         shortfall = describe_shortfall(device.usable_multiprocessors, device.multiprocessors)
-        found += [Verdict(f"undersized: it {shortfall}", Severity.WARNING)] if shortfall else []
+        if shortfall:
+            found.append(Phrase(f"undersized: it {shortfall}", Severity.WARNING))
     return found
 
 
-def source_verdict(source: SourceState) -> Verdict:
+def source_verdict(source: SourceState) -> Phrase:
     if source.up:
-        return Verdict("up", Severity.GOOD)
-    return (
-        Verdict("not permitted", Severity.PLAIN)
-        if source.optional
-        else Verdict("down", Severity.BAD)
-    )
+        return Phrase("up", Severity.GOOD)
+    if source.optional:
+        return Phrase("not permitted", Severity.PLAIN)
+    return Phrase("down", Severity.BAD)
 
 
 def age(status: NodeStatus) -> str:
-    """Only under a long interval."""
+    """Says how old the readings are, but only if a long interval makes that matter."""
     seconds = max((status.time - gpu.read_at for gpu in status.gpus if gpu.read_at), default=0)
-    return f"read {seconds:.0f} s ago" if seconds > _YOUNG else ""
+    return f"read {seconds:.0f} s ago" if seconds > _MAX_UNMENTIONED_AGE else ""
 
 
 def claims_note(status: NodeStatus) -> str:
     count = status.unresolved_claims
-    return f"{count} {'claim has' if count == 1 else 'claims have'} no owner shown"
+    return f"{count} {'allocation is' if count == 1 else 'allocations are'} unresolved"
 
 
 def power(gpu: GpuStatus) -> str:
@@ -106,16 +103,15 @@ def memory(device: DeviceStatus) -> str:
 
 
 def owner(each: OwnerStatus) -> str:
-    figures = [
-        *([] if each.utilization_ratio is None else [f"{each.utilization_ratio:.0%}"]),
-        *([] if each.memory_bytes is None else [f"{_gib(each.memory_bytes)} GiB"]),
-    ]
+    figures = [] if each.utilization_ratio is None else [f"{each.utilization_ratio:.0%}"]
+    if each.memory_bytes is not None:
+        figures.append(f"{_gib(each.memory_bytes)} GiB")
     return each.title + (f" ({', '.join(figures)})" if figures else "")
 
 
 def holders(device: DeviceStatus) -> list[str]:
-    """Empty only when nobody can tell."""
-    states = {True: ["handed out"], False: ["free"], None: []}
+    """Names the owners, or else says whether the device is free. Empty if that is unknown."""
+    states = {True: ["allocated"], False: ["free"], None: []}
     return list(dict.fromkeys(map(owner, device.owners))) or states[device.allocated]
 
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class WebIntegration(Integration):
-    """Only an agent that keeps running serves, and loads the server's library."""
+    """Only an agent that keeps running serves, and loads aiohttp, which takes 12 MiB."""
 
     options = OPTIONS
 
@@ -30,16 +30,17 @@ class WebIntegration(Integration):
         return cls(WebSettings(listen, values["web_config_file"], values["web_systemd_socket"]))
 
     def outputs(self, context: Context) -> Sequence[Output]:
-        from gpuwarden.integrations.web.output import WebOutput
+        from gpuwarden.integrations.web.service import WebService
 
-        return [WebOutput(self.settings, context)]
+        return [WebService(self.settings, context)]
 
     def validate(self, result: Validation) -> None:
-        from gpuwarden.integrations.web.service import validate
+        from gpuwarden.integrations.web.access_control import ConfigFile
 
         if path := self.settings.config_file:
             result.checked.append("web configuration")
+            file = ConfigFile(path)
             try:
-                result.warnings.extend(validate(path))
+                result.warnings.extend(file.warnings(file.load()))
             except InputError as error:
                 result.errors.append(str(error))

@@ -1,119 +1,143 @@
-"""Who may ask: the web configuration in force."""
+"""Decides which requests are admitted, by the web configuration file."""
 
-import logging
 import operator
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
 
 from gpuwarden.base.errors import InputError
-from gpuwarden.integrations.web.config import IF_GIVEN, REQUIRED, Tls, WebConfig
-from gpuwarden.integrations.web.rate_limit import TokenBucket
-from gpuwarden.integrations.web.routes import Reply, note
+from gpuwarden.base.text_files import read_text
+from gpuwarden.integrations.web.config import (
+    IF_GIVEN,
+    REQUIRED,
+    RateLimit,
+    Tls,
+    WebConfig,
+    parse_web_config,
+)
+from gpuwarden.integrations.web.passwords import Passwords, TooBusyError
+from gpuwarden.integrations.web.routes import Reply, text_reply
+from gpuwarden.integrations.web.tls import make_context, names_in
 
-if TYPE_CHECKING:
-    import ssl
-
-    from gpuwarden.integrations.web.passwords import Passwords
-
-log = logging.getLogger(__name__)
+_CHALLENGE = {"WWW-Authenticate": 'Basic realm="gpuwarden", charset="UTF-8"'}
 
 
-class Prepared(NamedTuple):
-    """A configuration, with its certificates and passwords ready for use."""
+class TokenBucket:
+    """Enforces the web configuration's rate_limit."""
 
-    config: WebConfig
-    context: "ssl.SSLContext | None"
-    passwords: "Passwords | None"
+    def __init__(self, limit: RateLimit, clock: Callable[[], float] = time.monotonic) -> None:
+        self._limit = limit
+        self._clock = clock
+        self._tokens, self._counted_at = float(limit.burst), clock()
+
+    def take(self) -> bool:
+        """Returns whether a request may pass. One that may not pass uses no token."""
+        now = self._clock()
+        earned = (now - self._counted_at) / self._limit.interval
+        self._tokens, self._counted_at = min(self._tokens + earned, self._limit.burst), now
+        if self._tokens < 1:
+            return False
+        self._tokens -= 1
+        return True
 
 
 class AccessControl:
-    def __init__(self) -> None:
-        self.config = WebConfig()
-        self.context: ssl.SSLContext | None = None
-        self._passwords: Passwords | None = None
-        self._bucket: TokenBucket | None = None
-        # An open connection would keep what its handshake was granted.
-        self.trust_changed: Callable[[], None] = lambda: None
+    """Checks each request's certificate, rate and password against one configuration.
 
-    def begin(self, config: WebConfig) -> None:
-        """Takes the first configuration, before the event loop runs. Raises InputError."""
-        self.apply(self.load(config))
+    Creating it loads the certificates, which blocks and raises InputError. It keeps what the
+    `previous` one knows about passwords and the rate, unless their settings have changed.
+    """
 
-    def prepare(self, config: WebConfig) -> Prepared:
-        """Checks and loads a change. It reads files, so call it on a thread. Raises InputError."""
-        old = self.config
-        # A file that is empty for a moment must not open the door.
-        if bool(config.tls) != bool(old.tls):
-            raise InputError(f"TLS is turned {'on' if config.tls else 'off'} only by a restart")
-        if old.users and not config.users:
-            raise InputError("basic authentication is turned off only by a restart")
-        if (
-            old.tls
-            and config.tls
-            and any(map(operator.lt, _demands(config.tls), _demands(old.tls)))
-        ):
-            raise InputError("the demands on client certificates are lowered only by a restart")
-        if old.rate_limit and not config.rate_limit:
-            raise InputError("rate_limit is turned off only by a restart")
-        return self.load(config)
+    _passwords: Passwords | None
+    _bucket: TokenBucket | None
 
-    def apply(self, prepared: Prepared) -> None:
-        """Puts a configuration in force."""
-        old, new = self.config.tls, prepared.config.tls
-        for warning in prepared.config.warnings:
-            log.warning("the web configuration: %s", warning)
-        if (limit := prepared.config.rate_limit) != self.config.rate_limit:
-            self._bucket = TokenBucket(limit) if limit else None
-        self.config, self.context, self._passwords = prepared
-        if old and new and _trust(old) != _trust(new):
-            self.trust_changed()
+    def __init__(self, config: WebConfig, previous: "AccessControl | None" = None) -> None:
+        if previous:
+            _check_change(previous.config, config)
+        self.config: WebConfig = config
+        self.context = make_context(config.tls) if config.tls else None
+        self._passwords = Passwords(config.users) if config.users else None
+        self._bucket = TokenBucket(config.rate_limit) if config.rate_limit else None
+        if previous and previous.config.users == config.users:
+            self._passwords = previous._passwords
+        if previous and previous.config.rate_limit == config.rate_limit:
+            self._bucket = previous._bucket
 
     @property
-    def is_open(self) -> bool:
-        """Whether whoever could connect may ask."""
+    def trust(self) -> tuple[str, str] | None:
+        """The settings that decide which clients pass the handshake."""
         tls = self.config.tls
-        has_names = tls and tls.client_allowed_sans is not None
-        return not (self._passwords or self._bucket or has_names)
+        return (tls.client_auth_type, tls.client_ca) if tls else None
 
-    async def refusal(self, authorization: str, about_peer: Callable[[str], Any]) -> Reply | None:
-        tls = self.config.tls
-        if tls and tls.client_allowed_sans is not None:
-            from gpuwarden.integrations.web.tls import names_in
-
-            if set(names_in(about_peer("peercert"))).isdisjoint(tls.client_allowed_sans):
-                return note(403, "this certificate has no name that is allowed here")
+    async def refusal(
+        self, authorization: str, certificate: Mapping[str, Any] | None
+    ) -> Reply | None:
+        """Returns the reply that refuses a request, or None if the request is admitted."""
+        allowed = self.config.tls.client_allowed_sans if self.config.tls else None
+        if allowed is not None and set(names_in(certificate)).isdisjoint(allowed):
+            return text_reply(403, "the client certificate has no name that is allowed here")
         # Before the passwords, so that it also slows down guessing.
         if self._bucket and not self._bucket.take():
-            return note(429, "too many requests for the web configuration's rate_limit")
-        if passwords := self._passwords:
-            from gpuwarden.integrations.web.passwords import TooBusyError
-
-            try:
-                if not await passwords.admit(authorization):
-                    challenge = {"WWW-Authenticate": 'Basic realm="gpuwarden", charset="UTF-8"'}
-                    return note(401, "a valid name and password are needed", challenge)
-            except TooBusyError:
-                return note(503, "too many passwords are being checked", {"Retry-After": "1"})
+            return text_reply(429, "too many requests for the web configuration's rate_limit")
+        try:
+            if self._passwords and not await self._passwords.admit(authorization):
+                return text_reply(401, "a valid name and password are needed", _CHALLENGE)
+        except TooBusyError:
+            return text_reply(503, "too many passwords are being checked", {"Retry-After": "1"})
         return None
 
-    def load(self, config: WebConfig) -> Prepared:
-        """Loads its certificates and passwords, and changes nothing. Raises InputError."""
-        context, passwords = self.context, self._passwords
-        if config.tls and config.tls != self.config.tls:
-            from gpuwarden.integrations.web.tls import make_context
 
-            context = make_context(config.tls)
-        if config.users != self.config.users:
-            from gpuwarden.integrations.web.passwords import Passwords
+class ConfigFile:
+    """The web configuration file, if there is one, and the certificates that it names."""
 
-            passwords = Passwords(config.users)
-        return Prepared(config, context, passwords)
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+        # All that the last reading needed, whether it succeeded or not.
+        self.paths = [path] if path else []
+
+    def load(self, previous: AccessControl | None = None) -> AccessControl:
+        """Reads the files. Raises InputError."""
+        if not self.path:
+            return AccessControl(WebConfig())
+        # PyYAML is loaded only for those who use it.
+        from gpuwarden.base.yaml_files import read_yaml
+
+        content = read_yaml(self.path)
+        try:
+            config = parse_web_config(content)
+            files = {
+                part: self.path.parent / name
+                for part in ("cert", "key", "client_ca")
+                if config.tls and (name := getattr(config.tls, f"{part}_file"))
+            }
+            self.paths = [self.path, *files.values()]
+            texts = {part: read_text(path) for part, path in files.items()}
+            tls = replace(config.tls, **texts) if config.tls else None
+            return AccessControl(replace(config, tls=tls), previous)
+        except InputError as error:
+            raise InputError(f"{self.path}: {error}") from error
+
+    def warnings(self, access: AccessControl) -> Iterator[str]:
+        yield from (f"{self.path}: {each}" for each in access.config.warnings)
+        if self.path and not (access.config.tls or access.config.users):
+            yield f"{self.path} asks for neither TLS nor passwords, so anyone may scrape"
+
+
+def _check_change(old: WebConfig, new: WebConfig) -> None:
+    """Raises InputError if a reload would drop a protection, as a half-written file could."""
+    if bool(new.tls) != bool(old.tls):
+        raise InputError(f"TLS can be turned {'on' if new.tls else 'off'} only by a restart")
+    if old.users and not new.users:
+        raise InputError("basic authentication can be turned off only by a restart")
+    if old.tls and new.tls and any(map(operator.lt, _demands(new.tls), _demands(old.tls))):
+        raise InputError("the demands on client certificates can be lowered only by a restart")
+    if old.rate_limit and not new.rate_limit:
+        raise InputError("rate_limit can be turned off only by a restart")
 
 
 def _demands(tls: Tls) -> tuple[bool, ...]:
     policy = tls.client_auth_type
     return policy == REQUIRED, policy in (REQUIRED, IF_GIVEN), tls.client_allowed_sans is not None
-
-
-def _trust(tls: Tls) -> tuple[str, str]:
-    return tls.client_auth_type, tls.client_ca

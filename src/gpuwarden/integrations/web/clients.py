@@ -1,210 +1,240 @@
-"""Accepts connections, and ends those that are slow, idle or surplus."""
+"""Accepts connections, and closes those that are slow, idle or too many."""
 
 import asyncio
 import contextlib
+import logging
 import math
 import resource
 import socket
+import ssl
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, NoReturn
 
-from gpuwarden.integrations.web.access_control import AccessControl
-from gpuwarden.integrations.web.buffers import ServerTls
-from gpuwarden.integrations.web.error_log import ErrorLog
+from gpuwarden.integrations.web.tls import small_tls_protocol
 
-# Accepted in one turn of the event loop. With fewer, busy clients would keep newcomers queueing.
+log = logging.getLogger(__name__)
+
+# Accepted in one turn of the event loop. With fewer, busy clients would keep new ones queueing.
 # With more, their handshakes would starve the cycle.
 _BATCH = 32
 _ROOM_POLL = 0.01
 _ERROR_PAUSE = 0.1
-_TCP_OPTIONS = {
-    socket.TCP_NODELAY: 1,
-    # The kernel would hold megabytes for a client that does not read, at our cgroup's expense.
-    # A Python that was built against old headers, such as conda's, lacks the name.
-    getattr(socket, "TCP_NOTSENT_LOWAT", 25): 2**16,
-}
+_ERROR_LOG_PERIOD = 60.0
+# A Python that was built against old headers, such as conda's, lacks the name.
+_TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)
+# The kernel would hold megabytes for a client that does not read, charged to the agent's cgroup.
+_MAX_UNSENT_BYTES = 2**16
 
 
 class Limits(NamedTuple):
+    """The limits on clients. Times are in seconds."""
+
     connections: int = 512
-    # From connecting until the first request is whole, the handshake included.
+    # From connecting until the first request is complete, the handshake included.
     first_request: float = 10.0
-    # For so long after it connected or asked, a client is not displaced.
+    # A client is not displaced for this long after it connected or sent a request.
     grace: float = 1.0
-    # Nor for so many turns of accepting, lest our own slow turns pass for its silence.
+    # Nor for this many turns of accepting, so that the agent's own lag does not count as silence.
     grace_turns: int = 16
-    # So many admitted connections, the first to come, never have to make room. A scraper that
-    # keeps its connection then need not queue behind a flood.
+    # The first admitted connections never make room, so a scraper need not queue behind a flood.
     reserved: int = 8
     reply: float = 30.0
     # Longer than the five minutes for which Prometheus keeps an idle connection.
     idle: float = 330.0
 
 
-@dataclass(slots=True)
-class _Client:
-    connection: socket.socket
+@dataclass(slots=True, eq=False)
+class Client:
+    """One accepted connection, and when it was accepted or last sent an admitted request."""
+
+    socket: socket.socket
     since: float
     since_turn: int
     # The socket's own, beneath any TLS.
     transport: asyncio.WriteTransport | None = None
     was_admitted: bool = False
 
+    @property
+    def is_closing(self) -> bool:
+        return self.transport is not None and self.transport.is_closing()
+
+
+NewProtocol = Callable[[Client], asyncio.BaseProtocol]
+
+
+class ErrorLog:
+    """Logs the server's own bugs, which any client could trigger without end."""
+
+    def __init__(self) -> None:
+        self._logged_at: dict[str, float] = {}
+
+    def report(self, activity: str, error: Exception) -> None:
+        """Logs the error with its traceback, at most once a minute for each activity."""
+        now = time.monotonic()
+        if now - self._logged_at.get(activity, -math.inf) >= _ERROR_LOG_PERIOD:
+            self._logged_at[activity] = now
+            message = "the HTTP server failed while %s, and keeps running; please report this: %r"
+            log.error(message, activity, error, exc_info=error)
+
 
 class Clients:
-    def __init__(
-        self,
-        new_protocol: Callable[[], asyncio.BaseProtocol],
-        gate: AccessControl,
-        tasks: asyncio.TaskGroup,
-        limits: Limits,
-        errors: ErrorLog,
-    ) -> None:
-        self._new_protocol = new_protocol
-        self._gate = gate
-        self._tasks = tasks
+    """The open connections. asyncio's own server cannot make new clients wait for room."""
+
+    def __init__(self, context: ssl.SSLContext | None, limits: Limits, errors: ErrorLog) -> None:
+        self.context = context
         self._limits = limits
         self._errors = errors
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         # The other half is for the worker, the state files and the schedulers.
-        self._most = min(limits.connections, files // 2 if files > 0 else math.inf)
-        self._clients: dict[asyncio.BaseProtocol, _Client] = {}
-        self._queueing: set[socket.socket] = set()
+        self._max_clients = min(limits.connections, files // 2 if files > 0 else math.inf)
+        self._max_reserved = min(limits.reserved, self._max_clients // 2)
+        self._clients: set[Client] = set()
+        self._reserved: set[Client] = set()
+        self._listeners_with_queue: set[socket.socket] = set()
         self._turn = 0
-        self._reserved: set[asyncio.BaseProtocol] = set()
-        self._most_reserved = min(limits.reserved, self._most // 2)
 
-    def must_leave(self, protocol: asyncio.BaseProtocol) -> bool:
-        """Whether this connection's next reply should be its last, because newcomers wait."""
-        return bool(self._queueing) and protocol not in self._reserved
+    async def run(self, listeners: Sequence[socket.socket], new_protocol: NewProtocol) -> None:
+        """Accepts clients until it is cancelled, and then closes every connection."""
 
-    def note_request(self, protocol: asyncio.BaseProtocol) -> None:
-        """Notes a request that passed the gate."""
-        if client := self._clients.get(protocol):
-            client.since, client.since_turn = time.monotonic(), self._turn
-            client.was_admitted = True
-            if len(self._reserved) < self._most_reserved:
-                self._reserved.add(protocol)
+        def connect(client: Client) -> None:
+            tasks.create_task(self._connect(client, new_protocol))
 
-    async def accept(self, listener: socket.socket) -> NoReturn:
-        listener.setblocking(False)
-        await self._repeat("accepting a connection", lambda: self._accept_batch(listener))
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for listener in listeners:
+                    listener.setblocking(False)
+                    accept = partial(self._accept_batch, listener, connect)
+                    tasks.create_task(self._repeat("accepting a connection", accept))
+                await self._repeat("closing slow connections", self._close_overdue)
+        finally:
+            self.close_all()
 
-    async def end_the_overdue(self) -> NoReturn:
-        await self._repeat("ending slow connections", self._end_the_overdue_once)
+    def must_leave(self, client: Client) -> bool:
+        """Whether the client's next reply should be its last, because others wait for room."""
+        return bool(self._listeners_with_queue) and client not in self._reserved
 
-    def end_all(self) -> None:
-        for protocol in list(self._clients):
-            self._end(protocol)
+    def note_admitted(self, client: Client) -> None:
+        """Notes a request that passed the access control."""
+        client.since, client.since_turn, client.was_admitted = time.monotonic(), self._turn, True
+        if len(self._reserved) < self._max_reserved and client in self._clients:
+            self._reserved.add(client)
 
-    async def _repeat(self, activity: str, step: Callable[[], Awaitable[float]]) -> NoReturn:
-        """Runs `step` for ever, with the pause that it returns."""
+    async def _repeat(self, activity: str, action: Callable[[], Awaitable[float]]) -> NoReturn:
+        """Runs `action` for ever, with the pause that it returns."""
         while True:
             try:
-                pause = await step()
+                pause = await action()
             except Exception as error:
                 self._errors.report(activity, error)
                 pause = _ERROR_PAUSE
             await asyncio.sleep(pause)
 
-    async def _accept_batch(self, listener: socket.socket) -> float:
+    async def _accept_batch(
+        self, listener: socket.socket, connect: Callable[[Client], None]
+    ) -> float:
         self._turn += 1
         for _ in range(_BATCH):
             try:
-                connection = await self._next_connection(listener)
+                accepted = await self._accept(listener)
             except OSError:  # out of descriptors, or the client has given up
                 return _ERROR_PAUSE
             try:
                 while not self._make_room():
-                    self._queueing.add(listener)
+                    self._listeners_with_queue.add(listener)
                     await asyncio.sleep(_ROOM_POLL)
                     self._turn += 1
-                protocol = self._new_protocol()
             except BaseException:
-                connection.close()
+                accepted.close()
                 raise
-            self._clients[protocol] = client = _Client(connection, time.monotonic(), self._turn)
-            self._tasks.create_task(self._connect(protocol, client))
+            self._clients.add(client := Client(accepted, time.monotonic(), self._turn))
+            connect(client)
         return 0
 
-    async def _next_connection(self, listener: socket.socket) -> socket.socket:
+    async def _accept(self, listener: socket.socket) -> socket.socket:
         with contextlib.suppress(BlockingIOError):
             return listener.accept()[0]
-        self._queueing.discard(listener)
+        self._listeners_with_queue.discard(listener)
         return (await asyncio.get_running_loop().sock_accept(listener))[0]
 
-    async def _connect(self, protocol: asyncio.BaseProtocol, client: _Client) -> None:
+    async def _connect(self, client: Client, new_protocol: NewProtocol) -> None:
         try:
-            with contextlib.suppress(OSError):  # a Unix socket has none of these
-                for option, value in _TCP_OPTIONS.items():
-                    client.connection.setsockopt(socket.IPPROTO_TCP, option, value)
+            with contextlib.suppress(OSError):  # a Unix socket lacks the option
+                client.socket.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
             # OpenSSL takes about 80 KiB, which a silent client does not need.
-            if self._gate.context and not await _first_byte(client.connection):
-                client.connection.close()
+            if self.context and not await _peek(client.socket):
                 return
-            context = self._gate.context
-            client.transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
-                lambda: ServerTls(protocol, context) if context else protocol, client.connection
+            protocol = new_protocol(client)
+            if self.context:
+                protocol = small_tls_protocol(protocol, self.context)
+            loop = asyncio.get_running_loop()
+            client.transport, _ = await loop.connect_accepted_socket(
+                lambda: protocol, client.socket
             )
+        except OSError:
+            pass  # the client has left
         except Exception as error:
-            client.connection.close()
-            if not isinstance(error, OSError):  # else the client has left
-                self._errors.report("setting up a connection", error)
+            self._errors.report("setting up a connection", error)
+        finally:
+            if not client.transport:
+                client.socket.close()
 
-    async def _end_the_overdue_once(self) -> float:
+    async def _close_overdue(self) -> float:
         # Whatever begins during a pause this long is not overdue before its end.
         longest = min(self._limits.first_request, self._limits.reply, self._limits.idle)
-        self._forget_the_closed()
+        self._forget_closed()
         now, pause = time.monotonic(), longest
-        for protocol, client in list(self._clients.items()):
+        for client in list(self._clients):
             if (left := client.since + self._timeout_of(client) - now) > 0:
                 pause = min(pause, left)
             else:
-                self._end(protocol)
+                self._close(client)
         return max(pause, longest / 10)
 
-    def _timeout_of(self, client: _Client) -> float:
+    def _timeout_of(self, client: Client) -> float:
         if not client.was_admitted:
             return self._limits.first_request
-        transport = client.transport
-        is_sending = transport and (transport.is_closing() or transport.get_write_buffer_size())
+        is_sending = client.is_closing or (
+            client.transport and client.transport.get_write_buffer_size()
+        )
         return self._limits.reply if is_sending else self._limits.idle
 
     def _make_room(self) -> bool:
         """Displaces a quiet client if there is no room. Returns whether there is room then."""
-        self._forget_the_closed()
-        if len(self._clients) < self._most:
+        self._forget_closed()
+        if len(self._clients) < self._max_clients:
             return True
         quiet_since = time.monotonic() - self._limits.grace
         quiet_turn = self._turn - self._limits.grace_turns
-        ranks = {
-            key: (each.was_admitted, each.since)
-            for key, each in self._clients.items()
-            if each.since <= quiet_since
-            and each.since_turn <= quiet_turn
-            and key not in self._reserved
-        }
-        if ranks:
-            self._end(min(ranks, key=ranks.__getitem__))
-        return bool(ranks)
+        quiet = [
+            each
+            for each in self._clients - self._reserved
+            if each.since <= quiet_since and each.since_turn <= quiet_turn
+        ]
+        if quiet:
+            self._close(min(quiet, key=lambda each: (each.was_admitted, each.since)))
+        return bool(quiet)
 
-    def _forget_the_closed(self) -> None:
-        for key in [key for key, each in self._clients.items() if each.connection.fileno() < 0]:
-            del self._clients[key]
-            self._reserved.discard(key)
+    def _forget_closed(self) -> None:
+        self._clients = {each for each in self._clients if each.socket.fileno() >= 0}
+        self._reserved &= self._clients
 
-    def _end(self, protocol: asyncio.BaseProtocol) -> None:
-        client = self._clients.pop(protocol)
-        self._reserved.discard(protocol)
+    def close_all(self) -> None:
+        for client in list(self._clients):
+            self._close(client)
+
+    def _close(self, client: Client) -> None:
+        self._clients.discard(client)
+        self._reserved.discard(client)
         with contextlib.suppress(OSError):
-            client.connection.shutdown(socket.SHUT_RDWR)  # it may have no transport yet
-        if client.transport and client.connection.fileno() >= 0:
+            client.socket.shutdown(socket.SHUT_RDWR)  # it may have no transport yet
+        if client.transport and client.socket.fileno() >= 0:
             client.transport.abort()
 
 
-async def _first_byte(connection: socket.socket) -> bytes:
+async def _peek(connection: socket.socket) -> bytes:
     """Waits for a byte and leaves it unread. It is empty once either side ends the connection."""
     loop, readable = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(connection, readable.set)

@@ -1,4 +1,4 @@
-"""Prometheus's web configuration file, as far as it can be honoured."""
+"""Parses Prometheus's web configuration, and refuses a protection that cannot be enforced."""
 
 import re
 from typing import Annotated, Any
@@ -7,11 +7,12 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from gpuwarden.base.durations import parse_duration
 from gpuwarden.base.errors import InputError, did_you_mean
 from gpuwarden.base.text import brief, quoted
 
 _BCRYPT = re.compile(r"\$2[aby]\$([0-9]{2})\$[./A-Za-z0-9]{21}[.Oeu][./A-Za-z0-9]{31}")
-# Each step doubles the time of a check. At 16 it is seconds.
+# Each level doubles the time of a check. At 16 it is seconds.
 _COSTS = range(4, 17)
 _BLANK_IF_FALSE = ("rate_limit", "curve_preferences")
 _NEVER_BLANK = ("basic_auth_users", "client_allowed_sans")
@@ -19,10 +20,6 @@ _VERSIONS = ("TLS10", "TLS11", "TLS12", "TLS13")
 _OLDEST_SERVED = "TLS12"
 # Those that the most clients have come first.
 _CURVES = ("CurveP256", "X25519", "CurveP384", "CurveP521")
-# Go's units of time.
-_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
-_DURATION_PART = re.compile(rf"([0-9]{{1,19}}\.?[0-9]*|\.[0-9]+)({'|'.join(_SECONDS)})")
-_LONGEST_DURATION = 50
 _HEADERS: dict[str, tuple[str, ...]] = {
     "Content-Security-Policy": (),
     "Strict-Transport-Security": (),
@@ -41,6 +38,8 @@ _UNCHECKED = ("RequireAnyClientCert", "RequireClientCert")
 
 
 class Tls(Struct, frozen=True):
+    """The section tls_server_config. The field names are its keys."""
+
     cert: str = ""
     key: str = ""
     client_ca: str = ""
@@ -53,7 +52,7 @@ class Tls(Struct, frozen=True):
     max_version: str = "TLS13"
     cipher_suites: tuple[str, ...] = ()
     curve_preferences: tuple[str, ...] = ()
-    # Go has stopped heeding it; the server's order always counts.
+    # Go ignores it too; the server's order always counts.
     prefer_server_cipher_suites: bool = True
 
 
@@ -77,6 +76,8 @@ class RateLimit(Struct, frozen=True):
 
 
 class WebConfig(Struct, frozen=True):
+    """The web configuration as the agent enforces it."""
+
     tls: Tls | None = None
     headers: dict[str, str] = {}
     users: dict[str, str] = {}
@@ -86,7 +87,7 @@ class WebConfig(Struct, frozen=True):
 
 
 def parse_web_config(content: object) -> WebConfig:
-    """Raises InputError, also for a protection that cannot be enforced."""
+    """Checks the file's parsed YAML. Raises InputError."""
     known = ("tls_server_config", "http_server_config", "basic_auth_users", "rate_limit")
     sections = _section(content, "the file", known)
     tls = _section(sections.get(known[0]), known[0], Tls.__struct_fields__)
@@ -112,7 +113,7 @@ def _section(content: object, title: str, known: tuple[str, ...]) -> dict[str, A
             raise InputError(f"{key} is empty; fill it in, or remove it")
         if key not in known:
             hint = did_you_mean(key.lower(), known)
-            raise InputError(f"{quoted(key)} is no key of {title}{hint}; correct or remove it")
+            raise InputError(f"{quoted(key)} is not a key of {title}{hint}; correct or remove it")
     return {
         key: value
         for key, value in given.items()
@@ -133,7 +134,7 @@ def _check_user(name: str, hashed: str) -> None:
         raise InputError(f"nobody can log in as {quoted(name)}; choose a name without a colon")
     if not found or int(found[1]) not in _COSTS:
         raise InputError(
-            f"the password of {quoted(name)} is no bcrypt hash of cost 4 to 16; "
+            f"the password of {quoted(name)} is not a bcrypt hash of cost 4 to 16; "
             "make one with 'htpasswd -nBC 10 NAME'"
         )
 
@@ -154,7 +155,8 @@ def _rate_limit(content: object, warnings: list[str]) -> RateLimit | None:
     section = _section(content, "rate_limit", _RateLimitSection.__struct_fields__)
     given = _converted(section, _RateLimitSection, "rate_limit")
     if not (interval := _seconds(given.interval)):
-        warnings += ["rate_limit has no effect without an interval; add one"] * bool(given.burst)
+        if given.burst:
+            warnings.append("rate_limit has no effect without an interval; add one")
         return None
     if not given.burst:
         warnings.append("rate_limit has no burst, so every request gets 429; set it to 1 or more")
@@ -163,11 +165,11 @@ def _rate_limit(content: object, warnings: list[str]) -> RateLimit | None:
 
 def _seconds(interval: str | int) -> float:
     if isinstance(interval, int):
-        return interval * _SECONDS["ns"]
-    text = interval.removeprefix("+")
-    if len(text) > _LONGEST_DURATION or (text != "0" and _DURATION_PART.sub("", text)):
-        raise InputError(f"rate_limit has the interval {quoted(interval)}; write 1s or 100ms")
-    return sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(text))
+        return interval / 1e9
+    try:
+        return parse_duration(interval or "0", needs_unit=True)
+    except InputError as error:
+        raise InputError(f"rate_limit's interval {error}") from error
 
 
 def _checked(tls: Tls, warnings: list[str]) -> Tls:
@@ -184,19 +186,23 @@ def _with_served_versions(tls: Tls, warnings: list[str]) -> Tls:
         if version not in _VERSIONS:
             raise InputError(f"this {key} is not supported; use TLS12 or TLS13")
         if version < _OLDEST_SERVED:
-            warnings.append(f"{key} is {_OLDEST_SERVED} in place of {version}, which is not served")
+            warnings.append(
+                f"{key} is raised from {version} to {_OLDEST_SERVED}, the oldest supported"
+            )
     if tls.min_version > tls.max_version:
-        raise InputError("min_version is above max_version; change either")
+        raise InputError("min_version is above max_version; change one of them")
     return replace(tls, **{key: max(each, _OLDEST_SERVED) for key, each in versions.items()})
 
 
 def _with_one_curve(tls: Tls, warnings: list[str]) -> Tls:
-    """Python can limit a server to one curve, but not to several."""
+    """Keeps one of the listed curves, since Python cannot limit a server to several."""
     if unknown := [each for each in tls.curve_preferences if each not in _CURVES]:
-        raise InputError(f"{quoted(unknown[0])} is no curve; use {', '.join(_CURVES)}")
+        raise InputError(f"{quoted(unknown[0])} is not a curve; use {', '.join(_CURVES)}")
     listed = tuple(each for each in _CURVES if each in tls.curve_preferences)
     if len(listed) > 1:
-        warnings.append(f"of curve_preferences only {listed[0]} is offered, so clients need that")
+        warnings.append(
+            f"only {listed[0]} is offered from curve_preferences, so clients must support it"
+        )
     return replace(tls, curve_preferences=listed[:1])
 
 
@@ -214,7 +220,9 @@ def _client_policy(tls: Tls, warnings: list[str]) -> str:
             "demanded unchecked; add client_ca_file"
         )
     if policy in _UNCHECKED or (policy == _REQUESTED and has_authority and has_names):
-        warnings.append(f"{policy} acts as {REQUIRED}, so a certificate must be the authority's")
+        warnings.append(
+            f"{policy} acts as {REQUIRED}, so only the authority's certificates are admitted"
+        )
         return REQUIRED
     if has_authority and policy in _OPEN_TO_ALL:
         if policy != _REQUESTED:
@@ -223,7 +231,7 @@ def _client_policy(tls: Tls, warnings: list[str]) -> str:
             )
         warnings.append(f"{policy} admits everyone, despite client_ca_file; use {REQUIRED}")
     if not has_authority and policy not in _OPEN_TO_ALL:
-        raise InputError(f"{policy} needs to know whom to trust; add client_ca_file")
+        raise InputError(f"{policy} needs a certificate authority; add client_ca_file")
     if has_names and policy in _OPEN_TO_ALL:
         raise InputError(f"client_allowed_sans needs client_auth_type: {REQUIRED}; set that")
     return policy

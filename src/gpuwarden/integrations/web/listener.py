@@ -1,4 +1,4 @@
-"""The listening sockets."""
+"""Opens the listening sockets, or takes them from systemd."""
 
 import errno
 import os
@@ -17,7 +17,7 @@ _REMEDIES = {
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """An empty host is every address, IPv6 too where the node has it. Raises InputError."""
+    """Opens a socket. An empty host means every address, IPv6 too. Raises InputError."""
     try:
         both = not host and socket.has_dualstack_ipv6()
         family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
@@ -31,7 +31,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def inherited_listeners(environ: Mapping[str, str]) -> list[socket.socket]:
-    """Those of systemd's socket activation. Raises InputError."""
+    """Returns the sockets that systemd's socket activation passed. Raises InputError."""
     count = environ.get("LISTEN_FDS", "")
     remedy = "start it from a .socket unit with ListenStream= and Accept=no"
     if (
@@ -55,6 +55,7 @@ def inherited_listeners(environ: Mapping[str, str]) -> list[socket.socket]:
 
 
 def url_of(listener: socket.socket, *, has_tls: bool) -> str:
+    """Returns the URL at which a client reaches the socket."""
     scheme, address = "https" if has_tls else "http", listener.getsockname()
     if isinstance(address, tuple):
         return f"{scheme}://{_joined(str(address[0]), address[1])}"

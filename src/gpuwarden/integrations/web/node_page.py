@@ -1,16 +1,49 @@
-"""The node page."""
+"""Renders the node page, as HTML in which every plain string is escaped."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from html import escape
 from pathlib import Path
 
-from gpuwarden.integrations.web.markup import Content, Html, tag
+from gpuwarden.base.text import one_line
 from gpuwarden.model import status_words as words
 from gpuwarden.model.status import DeviceStatus, GpuStatus, NodeStatus, SliceStatus
 
-REFRESH_SECONDS = 5
+_REFRESH_SECONDS = 5
 # Read at the start, since a request must not wait for a disk.
-_STYLE = Html(Path(__file__).with_name("node_page.css").read_text(encoding="utf-8"))
+_STYLE = Path(__file__).with_name("node_page.css").read_text(encoding="utf-8")
+
+
+class Html(str):
+    """Markup that is used as it is."""
+
+
+# None stands for nothing.
+Content = str | Iterable["Content"] | None
+
+
+def tag(element: str, /, *content: Content, **attributes: object) -> Html:
+    """Makes an element, which may end in classes, as in div.card.wide. In attributes, _ is -."""
+    name, *classes = element.split(".")
+    attributes["class"] = " ".join(classes) or None
+    spelled = "".join(
+        f' {key.replace("_", "-")}="{_text(str(value))}"'
+        for key, value in attributes.items()
+        if value is not None
+    )
+    return Html(
+        f"<{name}{spelled}>" + ("" if name in ("link", "meta") else f"{_joined(content)}</{name}>")
+    )
+
+
+def _joined(content: Content) -> str:
+    if isinstance(content, str):
+        return content if isinstance(content, Html) else _text(content)
+    return "".join(map(_joined, content or ()))
+
+
+def _text(text: str) -> str:
+    return escape(one_line(text))
 
 
 def render(status: NodeStatus) -> bytes:
@@ -18,16 +51,16 @@ def render(status: NodeStatus) -> bytes:
         "head",
         tag("meta", charset="utf-8"),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("meta", http_equiv="refresh", content=REFRESH_SECONDS),
+        tag("meta", http_equiv="refresh", content=_REFRESH_SECONDS),
         tag("title", f"{status.node_name} · gpuwarden"),
         tag("link", rel="icon", href="data:,"),  # or browsers ask for one each time
-        tag("style", _STYLE),
+        tag("style", Html(_STYLE)),
     )
     body = tag(
         "body",
         _header(status),
         status.problem and tag("p.banner.bad", f"No values: {status.problem}", role="alert"),
-        tag("main", map(_card, status.gpus)),
+        tag("main", map(_gpu, status.gpus)),
         _sources(status),
     )
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n".encode()
@@ -43,39 +76,39 @@ def _header(status: NodeStatus) -> Html:
     return tag(
         "header",
         tag("h1", status.node_name),
-        tag("span.badge.wary", "simulated") if status.simulated else None,
+        tag("span.badge.warning", "simulated") if status.simulated else None,
         # A relative link works behind a proxy's prefix too.
         tag("p.dim", " · ".join(filter(None, facts)), " · ", tag("a", "metrics", href="metrics")),
     )
 
 
-def _card(gpu: GpuStatus) -> Html:
-    verdict = words.verdict(gpu)
+def _gpu(gpu: GpuStatus) -> Html:
+    state = words.verdict(gpu)
     facts = (
         gpu.up and gpu.power_watts is not None and words.power(gpu),
         gpu.temperature_celsius is not None and f"{gpu.temperature_celsius:.0f} °C",
     )
     return tag(
-        f"section.card.{verdict.mood}",
-        tag("h2", f"GPU {gpu.index}", tag(f"span.badge.{verdict.mood}", verdict.text)),
+        f"section.card.{state.severity}",
+        tag("h2", f"GPU {gpu.index}", tag(f"span.badge.{state.severity}", state.text)),
         tag("p.facts", tag("span", gpu.model), tag("span", " · ".join(e for e in facts if e))),
         tag("p.dim.id", gpu.uuid),
-        gpu.problem and tag(f"p.issue.{verdict.mood}", f"No values: {gpu.problem}"),
+        gpu.problem and tag(f"p.issue.{state.severity}", f"No values: {gpu.problem}"),
         _issues(gpu),
         _layout(gpu) if gpu.mig else None,
-        _use(gpu, None) if gpu.mig is False or gpu.owners else None,
-        (_use(each, f"{each.profile} #{each.instance_id}") for each in gpu.slices),
+        _usage(gpu, None) if gpu.mig is False or gpu.owners else None,
+        (_usage(each, f"{each.profile} #{each.instance_id}") for each in gpu.slices),
         id=f"gpu-{gpu.index}",
     )
 
 
 def _issues(device: DeviceStatus) -> Iterator[Html]:
-    return (tag(f"p.issue.{mood}", text) for text, mood in words.issues(device))
+    return (tag(f"p.issue.{severity}", text) for text, severity in words.issues(device))
 
 
 def _layout(gpu: GpuStatus) -> Content:
     if not gpu.slices:
-        return tag("p.dim", "MIG is on, and no slice is shown.")
+        return tag("p.dim", "MIG is on, but there is no slice to show.")
     slots = gpu.slots
     if slots and all(each.size for each in gpu.slices):
         places = [((each.start or 0) / slots, (each.size or 0) / slots) for each in gpu.slices]
@@ -83,14 +116,17 @@ def _layout(gpu: GpuStatus) -> Content:
     else:
         shares = [each.share_ratio or 0 for each in gpu.slices]
         places = [(sum(shares[:number]), share) for number, share in enumerate(shares)]
-        caption = tag("p.dim.small", "By share of compute; the positions are not known.")
+        caption = tag(
+            "p.dim.small",
+            "Slices are drawn by their share of compute; the positions are not known.",
+        )
     return tag("div.layout", map(_block, gpu.slices, places), aria_hidden="true"), caption
 
 
 def _block(part: SliceStatus, place: tuple[float, float]) -> Html:
     state = "bad" if part.healthy is False else "held" if part.allocated else "open"
     return tag(
-        f"div.slice.{state}" + ".unmeasured" * (part.activity_ratio is None),
+        f"div.slice.{state}" + (".unmeasured" if part.activity_ratio is None else ""),
         tag("i", style=f"height:{part.activity_ratio or 0:.1%}"),
         tag("b", part.profile.partition(".")[0]),
         tag("span", f"#{part.instance_id}"),
@@ -99,13 +135,15 @@ def _block(part: SliceStatus, place: tuple[float, float]) -> Html:
     )
 
 
-def _use(device: DeviceStatus, name: str | None) -> Html:
+def _usage(device: DeviceStatus, name: str | None) -> Html:
     holders = words.holders(device)
     kind = "Utilization" if device.activity_source == "utilization" else "Activity"
     return tag(
         "div.use",
         name and tag("h3", name),
-        tag("ul.owners" + ".dim" * (not device.owners), (tag("li", each) for each in holders)),
+        tag(
+            "ul.owners" if device.owners else "ul.owners.dim", (tag("li", each) for each in holders)
+        ),
         _meter(kind, device.activity_ratio, words.activity(device)),
         _meter("Memory", words.memory_ratio(device), words.memory(device)),
         _issues(device) if name else None,
@@ -123,14 +161,14 @@ def _meter(label: str, ratio: float | None, text: str) -> Html:
 def _sources(status: NodeStatus) -> Html:
     def rows() -> Iterator[Html]:
         for source in status.sources:
-            text, mood = words.source_verdict(source)
+            text, severity = words.source_verdict(source)
             problem = source.problem and tag("span.dim", source.problem)
-            yield tag("li", tag("b", source.name), tag(f"span.badge.{mood}", text), problem)
+            yield tag("li", tag("b", source.name), tag(f"span.badge.{severity}", text), problem)
 
     return tag(
         "footer",
         tag("h2", "Sources"),
         tag("ul.sources", rows()),
-        tag("p.issue.wary", words.claims_note(status)) if status.unresolved_claims else None,
+        tag("p.issue.warning", words.claims_note(status)) if status.unresolved_claims else None,
         tag("p.dim", tag("code", "gpuwarden doctor"), " explains whatever is missing."),
     )

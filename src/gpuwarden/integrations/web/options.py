@@ -3,12 +3,7 @@
 import re
 
 from gpuwarden.base.errors import InputError
-from gpuwarden.base.options import (
-    MAX_PORT,
-    Option,
-    path,
-    switch,
-)
+from gpuwarden.base.options import MAX_PORT, Option, path, switch
 from gpuwarden.base.text import quoted
 
 

@@ -9,31 +9,33 @@ from concurrent.futures import ThreadPoolExecutor
 
 import bcrypt
 
-_REMEMBERED = 256
+_MAX_REMEMBERED = 256
 _MAX_WAITING = 16
 # All that bcrypt ever reads of a password.
-_LONGEST_PASSWORD = 72
+_MAX_PASSWORD_BYTES = 72
 # One core at most is taken from the node's work.
 _checker = ThreadPoolExecutor(max_workers=1)
 
 
 class TooBusyError(Exception):
-    """So many unknown passwords wait for their check that this one is turned away."""
+    """So many unknown passwords wait for their check that this one is refused."""
 
 
 class Passwords:
+    """Checks passwords on a thread, and remembers the results, since bcrypt is slow."""
+
     def __init__(self, users: Mapping[str, str]) -> None:
         self._hashes = {name.encode(): hashed.encode() for name, hashed in users.items()}
-        # An unknown name costs as much time as the dearest known one.
+        # An unknown name costs as much time as the slowest known one.
         self._decoy = max(self._hashes.values(), key=lambda hashed: hashed[4:6])
-        # Only keyed digests are kept and compared, so neither memory nor timing tells a password.
+        # Only keyed digests are kept and compared, so neither memory nor timing leaks a password.
         self._key = secrets.token_bytes(32)
-        # Apart, so that a flood of wrong passwords pushes out no right one.
+        # Kept apart, so that a flood of wrong passwords pushes out no right one.
         self._known: dict[bool, dict[bytes, None]] = {True: {}, False: {}}
         self._checks: dict[bytes, asyncio.Task[bool]] = {}
 
     async def admit(self, authorization: str) -> bool:
-        """Raises TooBusyError."""
+        """Returns whether an Authorization header has a valid login. Raises TooBusyError."""
         scheme, _, encoded = authorization.partition(" ")
         try:
             credentials = base64.b64decode(encoded.strip(), validate=True)
@@ -42,9 +44,9 @@ class Passwords:
         if scheme.lower() != "basic" or b":" not in credentials:
             return False
         digest = hmac.digest(self._key, credentials, "sha256")
-        for verdict, digests in self._known.items():
+        for is_right, digests in self._known.items():
             if digest in digests:
-                return verdict
+                return is_right
         if digest not in self._checks:
             if len(self._checks) >= _MAX_WAITING:
                 raise TooBusyError
@@ -55,14 +57,14 @@ class Passwords:
         name, _, password = credentials.partition(b":")
         hashed = self._hashes.get(name, self._decoy)
         try:
-            fits = await asyncio.get_running_loop().run_in_executor(
-                _checker, bcrypt.checkpw, password[:_LONGEST_PASSWORD], hashed
+            matches = await asyncio.get_running_loop().run_in_executor(
+                _checker, bcrypt.checkpw, password[:_MAX_PASSWORD_BYTES], hashed
             )
         finally:
             del self._checks[digest]
-        verdict = fits and name in self._hashes
-        digests = self._known[verdict]
+        is_right = matches and name in self._hashes
+        digests = self._known[is_right]
         digests[digest] = None
-        if len(digests) > _REMEMBERED:
+        if len(digests) > _MAX_REMEMBERED:
             del digests[next(iter(digests))]
-        return verdict
+        return is_right

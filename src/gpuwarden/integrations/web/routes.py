@@ -1,26 +1,26 @@
-"""The routes. They only send or show what the cycle has prepared."""
+"""Answers each route with what the cycle has prepared."""
 
 import re
 import time
 from collections.abc import Callable
 from functools import lru_cache
+from typing import NamedTuple
 
 from gpuwarden.integrations.web.node_page import render
 from gpuwarden.model.page import Page
 from gpuwarden.model.status import NodeStatus
 
 # A page this far past its expiry means that the cycle itself has stopped.
-STALLED_AFTER = 20.0
+_STALLED_AFTER = 20.0
 _STALLED = "the cycle has stopped; restart the agent"
 
-CLOSE = {"Connection": "close"}
 _PLAIN = {
     "Content-Type": "text/plain; version=0.0.4; charset=utf-8",
     "Vary": "Accept-Encoding",
     "X-Content-Type-Options": "nosniff",
 }
 _GZIPPED = _PLAIN | {"Content-Encoding": "gzip"}
-_NOTE = _PLAIN | {"Content-Type": "text/plain; charset=utf-8"}
+_TEXT = _PLAIN | {"Content-Type": "text/plain; charset=utf-8"}
 _HTML = _PLAIN | {
     "Content-Type": "text/html; charset=utf-8",
     "Cache-Control": "no-store",
@@ -31,10 +31,16 @@ _HTML = _PLAIN | {
 }
 _ZERO_WEIGHT = re.compile(r"q=0(\.0*)?")
 
-Reply = tuple[int, dict[str, str], bytes]
+
+class Reply(NamedTuple):
+    status: int
+    headers: dict[str, str]
+    body: bytes
 
 
 class Routes:
+    """Serves /, /metrics, /health and /ready, and waits for nothing."""
+
     def __init__(
         self,
         page: Callable[[], Page],
@@ -49,36 +55,37 @@ class Routes:
 
     def answer(self, method: str, path: str, accept_encoding: str) -> Reply:
         if method not in ("GET", "HEAD"):
-            return note(405, "only GET and HEAD are allowed", {"Allow": "GET, HEAD"})
+            return text_reply(405, "only GET and HEAD are allowed", {"Allow": "GET, HEAD"})
         page = self._page()
         overdue = self._clock() - page.expires
         match path:
             case "/metrics":
                 body = page.fallback if overdue > 0 else page.body
                 if _wants_gzip(accept_encoding):
-                    return 200, _GZIPPED, body.gzipped
-                return 200, _PLAIN, body.plain
+                    return Reply(200, _GZIPPED, body.gzipped)
+                return Reply(200, _PLAIN, body.plain)
             case "/":
-                return 200, _HTML, self._node_page((page, overdue > 0))
+                return Reply(200, _HTML, self._node_page((page, overdue > 0)))
             case "/health":
-                return _verdict(_STALLED if overdue > STALLED_AFTER else page.not_live)
+                return _probe_reply(_STALLED if overdue > _STALLED_AFTER else page.not_live)
             case "/ready":
-                return _verdict("the last cycle is too old" if overdue > 0 else page.not_ready)
-        return note(404, "not found; try /, /metrics, /health or /ready")
+                return _probe_reply("the last cycle is too old" if overdue > 0 else page.not_ready)
+        return text_reply(404, "not found; try /, /metrics, /health or /ready")
 
     def _node_page(self, state: object) -> bytes:
-        """Rendered only when it is asked for, and once a cycle however often that is."""
+        """Renders the node page when it is asked for, but at most once a cycle."""
         if state != self._shown[0]:
             self._shown = (state, render(self._status()))
         return self._shown[1]
 
 
-def note(status: int, text: str, headers: dict[str, str] | None = None) -> Reply:
-    return status, _NOTE | (headers or {}), f"{text}\n".encode(errors="replace")
+def text_reply(status: int, text: str, headers: dict[str, str] | None = None) -> Reply:
+    """Returns a reply with one line of plain text."""
+    return Reply(status, _TEXT | (headers or {}), f"{text}\n".encode(errors="replace"))
 
 
-def _verdict(problem: str) -> Reply:
-    return note(503 if problem else 200, problem or "OK")
+def _probe_reply(problem: str) -> Reply:
+    return text_reply(503 if problem else 200, problem or "OK")
 
 
 @lru_cache(maxsize=16)

@@ -1,12 +1,14 @@
-"""TLS, from the web configuration."""
+"""Builds the TLS context from the web configuration, and wraps connections in TLS."""
 
+import asyncio
 import contextlib
 import ipaddress
 import re
 import ssl
+from asyncio.sslproto import SSLProtocol
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.memory_file import memory_file
@@ -33,12 +35,12 @@ _SUITES = {
     )
 }
 # Neither Go nor Python lets anyone choose among these.
-_OF_TLS13 = {"TLS_AES_128_GCM_SHA256", "TLS_AES_256_GCM_SHA384", "TLS_CHACHA20_POLY1305_SHA256"}
+_TLS13_SUITES = {"TLS_AES_128_GCM_SHA256", "TLS_AES_256_GCM_SHA384", "TLS_CHACHA20_POLY1305_SHA256"}
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
 
 
 def make_context(tls: Tls) -> ssl.SSLContext:
-    """`tls` has the contents of its files inline. Raises InputError."""
+    """Builds a server context from settings with their files inline. Raises InputError."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = _VERSIONS[tls.min_version]
     context.maximum_version = _VERSIONS[tls.max_version]
@@ -47,10 +49,10 @@ def make_context(tls: Tls) -> ssl.SSLContext:
     _choose_curve(context, tls)
     try:
         with _as_file(tls.cert) as certificate, _as_file(tls.key) as key:
-            context.load_cert_chain(certificate, key, _refuse_to_ask)
+            context.load_cert_chain(certificate, key, _refuse_passphrase)
     except OSError as error:
         raise InputError(
-            f"the certificate and key are not usable ({_cause(error)}); give a pair, in PEM"
+            f"the certificate and key are not usable ({_cause(error)}); give a matching pair in PEM"
         ) from error
     if tls.client_auth_type in _VERIFY:
         context.verify_mode = _VERIFY[tls.client_auth_type]
@@ -60,13 +62,39 @@ def make_context(tls: Tls) -> ssl.SSLContext:
             context.load_verify_locations(cadata="\n".join(_CERTIFICATE.findall(tls.client_ca)))
         except (OSError, ValueError) as error:
             raise InputError(
-                "client_ca_file has no usable certificate; give the authority's, in PEM"
+                "client_ca_file has no usable certificate; give the authority's certificate in PEM"
             ) from error
     return context
 
 
+def small_tls_protocol(
+    inner: asyncio.BaseProtocol, context: ssl.SSLContext
+) -> asyncio.BaseProtocol:
+    """Wraps a server's protocol in asyncio's TLS layer, with small buffers.
+
+    asyncio's own take 256 KiB from the start and over 1 MiB under load, and no public setting
+    reaches them all. So this function and its class, and nothing else, use asyncio's private API.
+    """
+    protocol: Any = _SmallTls(asyncio.get_running_loop(), inner, context, None, server_side=True)  # type: ignore[arg-type]
+    protocol._set_read_buffer_limits(protocol.max_size)
+    return cast(asyncio.BaseProtocol, protocol)
+
+
+class _SmallTls(SSLProtocol):
+    max_size = 2**12
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        cast(asyncio.Transport, transport).set_write_buffer_limits(1)
+        super().connection_made(transport)
+
+    def _fatal_error(self, exc: BaseException, message: str = "Fatal error on transport") -> None:
+        super()._fatal_error(exc, message)
+        # A failed handshake's traceback is a reference cycle that holds all of OpenSSL's buffers.
+        exc.__traceback__ = None
+
+
 def names_in(certificate: Mapping[str, Any] | None) -> Iterator[str]:
-    """A peer's alternative names, spelled as Go spells them."""
+    """Yields a certificate's alternative names, spelled as Go spells them."""
     for kind, name in (certificate or {}).get("subjectAltName", ()):
         if kind in ("DNS", "email", "URI"):
             yield name
@@ -76,7 +104,7 @@ def names_in(certificate: Mapping[str, Any] | None) -> Iterator[str]:
 
 
 def _choose_suites(context: ssl.SSLContext, tls: Tls) -> None:
-    older = [name for name in tls.cipher_suites if name not in _OF_TLS13]
+    older = [name for name in tls.cipher_suites if name not in _TLS13_SUITES]
     if unknown := [name for name in older if name not in _SUITES]:
         raise InputError(
             f"the cipher suite {unknown[0][:100]!r} is not supported; "
@@ -86,7 +114,9 @@ def _choose_suites(context: ssl.SSLContext, tls: Tls) -> None:
         context.set_ciphers(":".join(_SUITES[name] for name in older))
     elif tls.cipher_suites:
         if tls.max_version != "TLS13":
-            raise InputError("cipher_suites has none for TLS 1.2; add one, or raise max_version")
+            raise InputError(
+                "cipher_suites has no suite for TLS 1.2; add one, or raise max_version"
+            )
         context.minimum_version = ssl.TLSVersion.TLSv1_3
 
 
@@ -100,15 +130,15 @@ def _choose_curve(context: ssl.SSLContext, tls: Tls) -> None:
 
 @contextlib.contextmanager
 def _as_file(text: str) -> Iterator[Path]:
-    """OpenSSL wants a path, and a key must not reach a disk."""
+    """Yields a path to the text in memory. OpenSSL needs a path, and a key must not be on disk."""
     with memory_file() as file:
         file.write(text.encode(errors="replace"))
         file.flush()
         yield Path(f"/proc/self/fd/{file.fileno()}")
 
 
-def _refuse_to_ask() -> NoReturn:
-    raise InputError("the key has a passphrase; remove that with 'openssl pkey'")
+def _refuse_passphrase() -> NoReturn:
+    raise InputError("the key has a passphrase; remove it with 'openssl pkey'")
 
 
 def _cause(error: OSError) -> str:
