@@ -1,4 +1,4 @@
-"""The node's clock is set while verdicts and counts are stored."""
+"""The node's clock is set while health issues and counts are stored."""
 
 import asyncio
 import time

@@ -23,7 +23,8 @@ def serving(repair_node, faults, *args, **variables):
     return repair_node.serve(*args, command=(*faults.command, "serve"), **variables)
 
 
-def strand(repair_node):
+def fail_to_restore(repair_node):
+    """Reset GPU 0 so that its layout cannot be restored, and it stays fenced."""
     repair_node.machine.fault("0", "fail=nvmlDeviceCreateGpuInstanceWithPlacement")
     assert "stays fenced" in repair_node.run("reset", 0, "--yes").stderr
 
@@ -106,7 +107,7 @@ def test_health_states_that_cannot_be_read_are_unknown_and_not_forgotten(repair_
 
 
 def test_a_journal_that_cannot_be_read_keeps_its_fences(repair_node, faults):
-    strand(repair_node)
+    fail_to_restore(repair_node)
     faults.set("EMFILE", "repair.simulated.json")
     agent = serving(repair_node, faults)
     agent.until(lambda scrape: scrape.value(UP, source="repair") == 0)
@@ -120,7 +121,7 @@ def test_a_journal_that_cannot_be_read_keeps_its_fences(repair_node, faults):
 
 
 def test_the_plugin_offers_nothing_while_the_fences_are_unknown(repair_node, faults):
-    strand(repair_node)
+    fail_to_restore(repair_node)
     faults.set("EMFILE", "repair.simulated.json")
 
     async def scenario(host):
@@ -148,7 +149,7 @@ def test_a_journal_that_fell_behind_catches_up(repair_node, faults):
 
 
 def test_a_fence_can_be_lifted_after_a_try_that_could_not_be_saved(repair_node, faults):
-    strand(repair_node)
+    fail_to_restore(repair_node)
     agent = serving(repair_node, faults)
     faults.set("EMFILE", "repair.simulated.json.new")
     assert repair_node.run("health", "clear", 0).returncode == 2
@@ -158,7 +159,7 @@ def test_a_fence_can_be_lifted_after_a_try_that_could_not_be_saved(repair_node, 
 
 
 def test_a_boot_id_that_cannot_be_read_is_no_reboot(repair_node, faults):
-    strand(repair_node)
+    fail_to_restore(repair_node)
     faults.set("EMFILE", "boot_id")
     threading.Thread(
         target=lambda: wait_for(lambda: faults.has_occurred("EMFILE")) and faults.end("EMFILE")

@@ -1,4 +1,4 @@
-"""Nothing but a signal ends the agent, and its own trouble is no verdict on a GPU."""
+"""Only a signal ends the agent, and its own faults never make a GPU unhealthy."""
 
 import asyncio
 import os
@@ -164,7 +164,7 @@ def test_a_command_larger_than_the_socket_reaches_the_worker_whole(machine):
     asyncio.run(scenario())
 
 
-def test_a_release_that_outlasts_any_reset_is_an_outage(node):
+def test_a_release_that_outlasts_any_reset_takes_the_source_down(node):
     node.machine.create("h100")
     node.start(reset_timeout="60s")
     node.cycle()

@@ -96,7 +96,7 @@ class Traces:
         self.version("26.05.3")
 
     def version(self, version):
-        """Of slurmd, as 'scontrol show node' tells it."""
+        """Set slurmd's version, as 'scontrol show node' reports it."""
         address = f"   NodeAddr=127.0.0.1 NodeHostName=gpu1 Version={version}\n"
         write(self.programs / "node", f"NodeName=gpu1 Arch=x86_64\n{address}   State=IDLE\n")
 
@@ -150,7 +150,7 @@ class Traces:
 
     @property
     def calls(self):
-        """Those that reach the controller."""
+        """The calls of Slurm's programs that reach the controller."""
         path = self.programs / "calls"
         lines = path.read_text().splitlines() if path.exists() else []
         return [line for line in lines if "listpids" not in line]

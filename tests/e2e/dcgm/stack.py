@@ -21,7 +21,7 @@ def bus(gpu):
 
 
 def _device(gpu):
-    """No two GPUs read alike, so that a value on the wrong one shows."""
+    """Describe one mock GPU. No two read alike, so that a value on the wrong one shows."""
     return {
         "index": gpu,
         "uuid": uuid(gpu),
@@ -132,7 +132,7 @@ class Stack:
         return {"MOCK_NVML_CONFIG": self._configure("ampere.json", configuration)}
 
     def change(self, gpu, **settings):
-        """It replaces all earlier changes, and shows within a second."""
+        """Change a GPU's settings in place of all earlier changes. It shows within a second."""
         self._configure("overrides.json", {"version": 1, "devices": {str(gpu): settings}})
 
     def log_xid(self, gpu, code, *, is_old=False):
@@ -141,7 +141,7 @@ class Stack:
         os.write(self._kernel_log, line.encode())
 
     def start_engine(self, folder=None, **variables):
-        """Returns the options that name it."""
+        """Start nv-hostengine, and return the options that name it."""
         folder = folder or os.environ["E2E_DCGM"]
         libraries = {"LD_LIBRARY_PATH": f"{folder}:{os.environ['E2E_MOCK_NVML']}"}
         self.socket.unlink(missing_ok=True)

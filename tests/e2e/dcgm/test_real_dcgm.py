@@ -104,7 +104,7 @@ def test_a_lost_gpu_is_down_and_unhealthy(alone, stack):
     agent.until(lambda found: is_profiled(found) and healthy(found) == [1, 1, 1])
 
 
-def test_an_xid_from_the_driver_condemns_its_gpu(alone, stack):
+def test_an_xid_from_the_driver_makes_its_gpu_unhealthy(alone, stack):
     agent = alone()
     agent.until(is_profiled)
     stack.change(2, failure={"mode": "ecc_uncorrectable", "xid": {"code": 48}})
@@ -112,7 +112,7 @@ def test_an_xid_from_the_driver_condemns_its_gpu(alone, stack):
     assert (healthy(scrape), scrape.value(f"{DEV}XID_ERRORS", gpu=2)) == ([1, 1, 0], 48)
 
 
-def test_an_old_xid_79_condemns_nothing(alone, stack):
+def test_an_old_xid_79_makes_no_gpu_unhealthy(alone, stack):
     stack.log_xid(0, 79, is_old=True)
     agent = alone()
     agent.until(is_profiled)

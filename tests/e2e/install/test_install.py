@@ -21,7 +21,7 @@ def call(*command, **variables):
 
 
 def wheel(folder):
-    """From a copy, since a build leaves its traces, and takes up those of earlier ones."""
+    """Build a wheel from a clone, since a build leaves files behind and reuses earlier ones."""
     call("git", "clone", "--quiet", CHECKOUT, folder / "source")
     call(
         sys.executable, "-m", "pip", "wheel", *WHEELS, "--no-deps", "-w", folder, folder / "source"

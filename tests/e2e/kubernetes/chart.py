@@ -66,7 +66,7 @@ def variables(objects):
 
 
 class Release:
-    """Its pod is on the host's network, since the rig has no other."""
+    """An installed chart. Its pod is on the host's network, since the rig has no other."""
 
     def __init__(self, cluster):
         self._cluster = cluster
@@ -105,7 +105,7 @@ class Release:
         self._cluster.call("PATCH", f"/api/v1/nodes/{NODE}", {"metadata": {"labels": {key: value}}})
 
     def wait_for_container(self, condition, kind="containerStatuses"):
-        """The status of the container, in a pod that is not on its way out."""
+        """Return the container's status once it meets the condition, ignoring pods that end."""
 
         def look():
             staying = (pod for pod in self.pods() if "deletionTimestamp" not in pod["metadata"])

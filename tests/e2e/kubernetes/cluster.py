@@ -76,7 +76,7 @@ def _write(name, text):
 
 
 class Cluster:
-    """Its users are admin, and agent and nobody, who have no rights until they are given some."""
+    """The cluster. Its users are `admin`, and `agent` and `nobody`, who begin without rights."""
 
     def __init__(self):
         self._tokens = {user: secrets.token_hex(16) for user in ("admin", "agent", "nobody")}

@@ -65,7 +65,7 @@ def dra(dra_driver):
 
 @pytest.fixture(scope="session")
 def device_plugins(cluster, machine):
-    """They do not register again, so a test that restarts the kubelet comes last."""
+    """Run the device plugins. They register once, so a test that restarts the kubelet is last."""
     whole, shared = (gpu["uuid"] for gpu in machine.describe()["gpus"][2:])
     with (
         running(DevicePlugin("nvidia.com/gpu", [whole])),
@@ -89,7 +89,7 @@ def pods(cluster):
 
 @pytest.fixture
 def serve(tmp_path, machine):
-    """The kubelet's socket is at its usual path, in our own /var/lib."""
+    """Start agents. They find the kubelet's socket at its usual path, in the rig's /var/lib."""
     agents = []
 
     def start(*args):

@@ -76,7 +76,7 @@ def _add_base(root):
 
 
 def _add_package(root):
-    """With its declared dependencies alone, so that an undeclared one is missed."""
+    """Add gpuwarden with only its declared dependencies, so that an undeclared one fails."""
     packages = root / _PACKAGES.lstrip("/")
     shutil.copytree(
         Path(gpuwarden.__file__).parent,

@@ -72,7 +72,7 @@ class DraDriver:
         await stack.enter_async_context(serving(registry, registration))
 
     def publish(self):
-        """Again after each start of the kubelet, which deletes the node's ResourceSlices."""
+        """Publish the devices. Repeat it after a start of the kubelet, which deletes them."""
         for each in self._cluster.call("GET", f"{DRA_API}/resourceslices")["items"]:
             self._cluster.call("DELETE", f"{DRA_API}/resourceslices/{each['metadata']['name']}")
         devices = {

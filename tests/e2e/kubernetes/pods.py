@@ -12,7 +12,7 @@ _PODS = "/api/v1/namespaces/default/pods"
 
 
 def make_claim_templates(cluster):
-    """One for each kind of device that the test driver has."""
+    """Create a ResourceClaimTemplate for each kind of device that the test driver has."""
     cluster.call("POST", f"{DRA_API}/deviceclasses", {"metadata": {"name": "gpu"}, "spec": {}})
     for kind in ("named", "published", "reported", "whole"):
         selector = {"cel": {"expression": f'device.attributes["{DRIVER}"].kind == "{kind}"'}}
@@ -47,7 +47,7 @@ class Pods:
         return look()
 
     def environment(self, name):
-        """As the container's process has it."""
+        """Return the environment of the container's process."""
         container = self.running(name)["status"]["containerStatuses"][0]["containerID"]
         tasks = subprocess.check_output(["ctr", "--namespace=k8s.io", "tasks", "list"], text=True)
         pid = re.search(rf"{container.rpartition('/')[2]}\s+(\d+)", tasks)[1]

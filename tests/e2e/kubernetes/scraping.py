@@ -34,7 +34,7 @@ def _in_snake_case(steps):
 
 
 def _targets(monitor, port_name, release):
-    """From the cluster's EndpointSlices, which carry their Service's labels."""
+    """List the targets in the cluster's EndpointSlices, which carry their Service's labels."""
     pods = {pod["metadata"]["name"]: pod for pod in release.pods()}
     wanted = monitor["spec"]["selector"]["matchLabels"].items()
     for group in release.get("endpointslices"):

@@ -22,7 +22,7 @@ GROUPS = {"resourceslices": "resource.k8s.io", "resourceclaims": "resource.k8s.i
 
 
 def rights(*assignments):
-    """In the words of the docs' table."""
+    """Return the rights that the chart grants, in the words of the docs' table."""
     objects = render(*(f"--set={each}" for each in assignments if each))
     spec = pod_spec(objects)
     found = set(api_rights(objects))

@@ -69,7 +69,7 @@ BAD_BY_TEMPLATE = {
 
 
 def rounds(table):
-    """One run of helm tries a value of every setting."""
+    """Group the values so that one run of helm tries a value of every setting."""
     return [
         {name: values[turn] for name, values in table.items() if turn < len(values)}
         for turn in range(max(map(len, table.values())))

@@ -67,7 +67,7 @@ def own_machine():
 
 @pytest.fixture
 def unprivileged_machine(machine):
-    """The simulator does not look at its caller's capabilities, so it has to be told."""
+    """Make the simulator refuse privileged calls, since it cannot see capabilities."""
 
     def allow(is_allowed):
         with Store(machine.folder).changing(time.monotonic) as state:
@@ -95,7 +95,7 @@ def problems(release):
 
 
 def doubted_rights(release):
-    """Notes too, which a right gets while nothing uses it unasked."""
+    """Return doctor's findings about rights, including the notes about unused ones."""
     doubts = ("the agent has no right to", "the agent's rights could not be checked")
     return [each["text"] for each in findings(release) if each["text"].startswith(doubts)]
 
@@ -105,7 +105,7 @@ def capabilities(release):
     return int(re.search(r"^CapEff:\t(\w+)$", status, re.MULTILINE)[1], 16)
 
 
-def test_by_default_it_has_no_privilege_and_a_verdict_outlives_its_pod(release, own_machine):
+def test_by_default_it_has_no_privilege_and_a_health_issue_outlives_its_pod(release, own_machine):
     release.install(own_machine)
     release.until(lambda scrape: reads_gpus(scrape) and scrape.value(UP, source="kubelet"))
     first = release.ready()

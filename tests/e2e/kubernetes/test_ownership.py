@@ -10,7 +10,7 @@ KUBELET_UP = {"name": "gpuwarden_source_up", "source": "kubelet"}
 
 
 def activity_by_pod(scrape):
-    """The join that users make."""
+    """Join activity and owners, as users do in their queries."""
     return {
         each.labels["pod"]: scrape.activity(
             UUID=each.labels["UUID"], gi=each.labels.get("GPU_I_ID")
@@ -26,7 +26,7 @@ def reads(**loads):
 
 @contextlib.contextmanager
 def recording(agent):
-    """Every page that the agent serves meanwhile, several times over."""
+    """Collect every page that the agent serves during the block."""
     scrapes, stop = [], threading.Event()
 
     def record():
@@ -101,7 +101,7 @@ def test_names_that_say_nothing_resolve_through_the_api_server(serve, cluster, d
 
 
 @pytest.mark.usefixtures("device_plugins")
-def test_sharers_have_their_own_use_and_a_gate_crasher_is_named(
+def test_pods_that_share_have_their_own_use_and_an_unallocated_pod_is_named(
     serve, cluster, machine, pods, tmp_path
 ):
     """The pods are real. Their cgroups are files of ours, since the rig may create none."""

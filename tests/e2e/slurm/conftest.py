@@ -33,7 +33,7 @@ def machine(tmp_path):
 
 @pytest.fixture
 def serve(tmp_path, machine, slurm):
-    """The agent finds slurmd, its files and its name by itself."""
+    """Start agents, which find slurmd, its files and the node's name by themselves."""
     agents = []
 
     def start(*args):

@@ -120,7 +120,7 @@ class Slurm:
         return self.run(*command, user=user).strip()
 
     def started(self, job_id):
-        """Its PID, and the minors that it may open."""
+        """Wait for a job to start. Return its PID, and the minors that it may open."""
         report = _WORK / f"report-{job_id}"
         wait_for(report.exists, lambda: self.run("squeue"))
         pid, *minors = map(int, report.read_text().split())

@@ -88,7 +88,7 @@ def made_up_configuration(chance, devices):
 
 @pytest.fixture(scope="module")
 def capability_files(daemons):
-    """In the rig's own /dev. No driver has this major, which is for local use."""
+    """Make MIG's capability files in the rig's /dev, with a major that no driver has."""
     Path(CAP).parent.mkdir()
     for number in SLICES:
         os.mknod(f"{CAP}{number}", stat.S_IFCHR | 0o666, os.makedev(61, number))

@@ -141,7 +141,7 @@ def test_a_job_on_two_nodes_and_its_requeue(slurm, machine, serve):
     until_jobs(agent, after)
 
 
-def test_a_wrong_map_is_refuted_by_use(slurm, machine, serve):
+def test_a_wrong_map_is_contradicted_by_use(slurm, machine, serve):
     job = slurm.submit("--gres=gpu:1")
     pid, [pair] = where(slurm, machine, job)
     machine.load(pair[1], 0.9, pid=pid)

@@ -27,7 +27,7 @@ def published(cluster, driver):
 
 @pytest.fixture
 def serve(tmp_path, driver):
-    """The agent is told of neither a simulator nor the kubelet's socket."""
+    """Start agents without naming a simulator or the kubelet's socket."""
     agents = []
 
     def start(*args):
@@ -77,7 +77,7 @@ def expect(agent, driver, held):
 
 
 def given_by_the_plugin(pods, count):
-    """What each new pod's container was told."""
+    """Start pods, and return the devices that each one's container was given."""
     names = [f"pod-{number}" for number in range(count)]
     for name in names:
         pods.create(name, resource="nvidia.com/gpu")
@@ -146,7 +146,7 @@ def test_a_claim_with_admin_access_on_every_gpu(serve, cluster, driver, claim, t
     watched = claim("watch", "monitor", allocationMode="All", adminAccess=True)
     assert len(watched) == GPUS
 
-    def verdict():
+    def finding_levels():
         done = run("doctor", "--json", GPUWARDEN_STATE_DIR=tmp_path / "state")
         findings = json.loads(done.stdout)["findings"]
         return [
@@ -155,10 +155,10 @@ def test_a_claim_with_admin_access_on_every_gpu(serve, cluster, driver, claim, t
             if "claims" in each["text"].lower() and "admin" in each["text"]
         ]
 
-    wait_for(lambda: verdict() == ["ok"], verdict)
+    wait_for(lambda: finding_levels() == ["ok"], finding_levels)
     assert expect(agent, driver, [("tenant", uuid)]).find(SHARE) == []
 
     agent.stop()
     without_the_right = serve("--kubeconfig", cluster.kubeconfig("nobody"))
     without_the_right.until(lambda scrape: len(scrape.find(OWNER)) == GPUS + 1)
-    assert verdict() == ["problem"]
+    assert finding_levels() == ["problem"]
