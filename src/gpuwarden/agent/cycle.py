@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpuwarden import __version__
 from gpuwarden.agent import notices
 from gpuwarden.agent.driver_state import DriverState
 from gpuwarden.agent.settings import Settings
@@ -15,7 +14,6 @@ from gpuwarden.base.tasks import Tasks
 from gpuwarden.driver.gpu_table import GpuTable
 from gpuwarden.health.service import HealthService
 from gpuwarden.metrics.exposition import to_text
-from gpuwarden.metrics.own import Build
 from gpuwarden.metrics.renderer import Renderer
 from gpuwarden.model.notices import Notice
 from gpuwarden.model.output import Output
@@ -184,8 +182,7 @@ class Cycle:
     def _use(self, settings: Settings) -> None:
         self.settings = settings
         self._served = {each.field.name: each.name for each in settings.counters if each.is_field}
-        build = Build(__version__, settings.simulation is not None)
-        self._renderer = Renderer(settings.hardware, settings.counters, build)
+        self._renderer = Renderer(settings.hardware, settings.counters, bool(settings.simulation))
 
     def _empty_page(self, node_name: str) -> Body:
         """Return the metrics without any device or source."""

@@ -1,15 +1,27 @@
 """Parses dcgm-exporter's flags, in every spelling that Go allows."""
 
 import difflib
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpuwarden.base.errors import InputError, did_you_mean
 from gpuwarden.base.text import quoted
-from gpuwarden.dcgm_exporter.security import may_be_security_setting
 
 SWITCH, LIST = "switch", "list"
 _TRUE, _FALSE = ("1", "t", "true"), ("0", "f", "false")
+# The longest duration that Go can hold.
+MAX_MILLISECONDS = (2**63 - 1) // 10**6
+# Security settings: TLS and passwords, where the agent listens, and which pod labels it reveals.
+_SECURITY_WORD = re.compile(
+    r"m?tls|ssl|https|web|ca|auth|users?|(authent|authoriz|cert|passw|secret|secur|credential"
+    r"|token|cipher|listen|addr|allow|deny|whitelist)[a-z]*"
+)
+_SECURITY_WHOLE = ("host", "port", "bind", "key", "keyfile")
+_SECURITY_NAMES = (
+    *("webconfigfile", "tlsserverconfig", "basicauthusers"),
+    *("listen", "address", "systemdsocket", "allow"),
+)
 
 
 class Flag(NamedTuple):
@@ -37,11 +49,24 @@ class FlagValue(NamedTuple):
 
     @property
     def is_on(self) -> bool:
-        if self.text.strip().lower() not in (*_TRUE, *_FALSE):
-            raise InputError(
-                f"{self.origin}: {quoted(self.text)} is not a switch's value; use true or false"
-            )
-        return self.text.strip().lower() in _TRUE
+        if (word := self.text.strip().lower()) not in (*_TRUE, *_FALSE):
+            raise self.error("is not a switch's value; use true or false")
+        return word in _TRUE
+
+    @property
+    def milliseconds(self) -> int:
+        """The whole number as Go parses it, except that 010 is ten."""
+        text = self.text.strip()
+        try:
+            number = int(text, 0 if re.search("[boxBOX]", text) else 10)
+        except ValueError:
+            number = 0
+        if not (0 < number <= MAX_MILLISECONDS and text.isascii()):
+            raise self.error("is not a valid time; give milliseconds")
+        return number
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self.origin}: {quoted(self.text)} {problem}")
 
 
 # fmt: off
@@ -129,6 +154,17 @@ FLAGS = {flag.name: flag for flag in (
 _BY_SPELLING = FLAGS | {flag.short: flag for flag in FLAGS.values() if flag.short}
 
 
+def may_be_security_setting(name: str) -> bool:
+    """Tell whether a flag or key looks like a security setting, even a mistyped one."""
+    words = [each.lower() for each in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name[:100])]
+    joined = "".join(words)
+    return (
+        joined in _SECURITY_WHOLE
+        or any(map(_SECURITY_WORD.fullmatch, words))
+        or bool(difflib.get_close_matches(joined, _SECURITY_NAMES, n=1, cutoff=0.75))
+    )
+
+
 def split_arguments(arguments: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
     """Split the flags from the words after them. Go stops at '--' or at the first non-flag."""
     at = 0
@@ -149,9 +185,7 @@ def warning_about_ignored(words: Sequence[str]) -> str:
     remedy = "remove that word (to give a switch a value, write it as in -k=false)"
     is_mistyped = difflib.get_close_matches(words[0][:100], ("config", "help"), cutoff=0.75)
     if is_mistyped or "validate" in words:
-        raise InputError(
-            f"{quoted(words[0])} is not a command; use 'config validate', or see --help"
-        )
+        raise InputError(f"{quoted(words[0])} is not a command; use 'config validate' or --help")
     for word in dict.fromkeys(each.partition("=")[0] for each in words if each.startswith("-")):
         flag = _BY_SPELLING.get(word.lstrip("-"))
         if may_be_security_setting(flag.name if flag else word) and (not flag or flag.help):

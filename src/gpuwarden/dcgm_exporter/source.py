@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from gpuwarden.agent.options import LONGEST_INTERVAL, SHORTEST_INTERVAL, all_options
 from gpuwarden.agent.registry import KubernetesIntegration
 from gpuwarden.agent.settings import SIM_VARIABLE, Settings, SettingsSource, load_settings
-from gpuwarden.base.errors import InputError
+from gpuwarden.base.errors import InputError, located
 from gpuwarden.base.patterns import Pattern, Regex, check_patterns
 from gpuwarden.base.text import quoted
 from gpuwarden.base.text_files import read_text
@@ -21,10 +21,9 @@ from gpuwarden.dcgm_exporter.flags import FLAGS, SWITCH, FlagValue
 from gpuwarden.dcgm_exporter.series.derived import DERIVED
 from gpuwarden.dcgm_exporter.series.families import ExporterSeries
 from gpuwarden.dcgm_exporter.series.options import ExporterOptions
-from gpuwarden.dcgm_exporter.stock import DEFAULT_FILE, STOCK_CONFIG, stock_counters
-from gpuwarden.dcgm_exporter.values import milliseconds, warnings_of_octal, with_port_number
+from gpuwarden.dcgm_exporter.stock import DEFAULT_FILE, STOCK_CONFIG, STOCK_FILES
 from gpuwarden.dcgm_exporter.yaml_config import ITEM_SEPARATOR, YamlConfig, read_yaml_config
-from gpuwarden.model.counters import Counter, Naming, apply_naming
+from gpuwarden.model.counters import Counter, Naming, apply_naming, stock_counter
 from gpuwarden.model.counters_csv import counters_of, has_only_comments, rows_in
 
 _OPTIONS = all_options()
@@ -39,8 +38,17 @@ _SAME_AS_OPTION = {
     "pod-resources-kubelet-socket": "kubelet-socket",
 }
 _DEFAULTS = {"interval": "30s", "host-labels": "Hostname,hostname", "slurm": "off"}
+# dcgm-exporter's own flags choose the counters, the labels and the YAML file.
+_IGNORED = [f"GPUWARDEN_{each}" for each in ("COUNTERS", "NAMES", "OWNER_LABELS", "CONFIG")]
+_CONFIG_MAP = re.compile(r"([a-z0-9][a-z0-9-]*) *: *([a-z0-9][a-z0-9.-]*)")
 _WINDOW_MS = 300_000
 _TIMES = ("collect-interval", "xid-count-window-size", "clock-events-count-window-size")
+_POD_LABELS = "kubernetes-enable-pod-labels"
+_NEED_API_SERVER = {_POD_LABELS, "kubernetes-enable-pod-uid", "kubernetes-virtual-gpus"}
+_NO_API_SERVER = (
+    "without the API server, pod labels, pod_uid and per-pod use are left out; give the pod a "
+    "service account token"
+)
 MISSING_SERIES = "unlike dcgm-exporter, gpuwarden has no series for NVSwitches, their links or CPUs"
 
 
@@ -48,40 +56,33 @@ class ExporterSource(SettingsSource):
     """Reads the settings as dcgm-exporter would.
 
     GPUWARDEN_* variables override its defaults, and are overridden by its flags and variables.
-    `notices` are added to the warnings. With `offline`, a ConfigMap is not read.
+    `warnings` are added to its own. With `offline`, a ConfigMap is not read.
     """
 
     def __init__(
         self,
         given: Mapping[str, FlagValue],
         environ: Mapping[str, str],
-        notices: Sequence[str] = (),
+        warnings: Sequence[str] = (),
         *,
         offline: bool = False,
     ) -> None:
-        self._given, self._notices, self._offline = given, notices, offline
+        self._given, self._warnings, self._offline = given, warnings, offline
         self._is_reload = False
         defaults = {_OPTIONS[name].variable: text for name, text in _DEFAULTS.items()}
-        # dcgm-exporter's own flags choose the counters, the labels and the YAML file.
-        ignored = [f"GPUWARDEN_{each}" for each in ("COUNTERS", "NAMES", "OWNER_LABELS", "CONFIG")]
-        super().__init__(
-            {}, defaults | {k: v for k, v in environ.items() if v and k not in ignored}
-        )
+        variables = {name: text for name, text in environ.items() if text and name not in _IGNORED}
+        super().__init__({}, defaults | variables)
         self._is_reload = True
 
     def read(self) -> Settings:
         paths = [Path(file.text)] if (file := self._given.get("config-file")) and file.text else []
-        config, notices = YamlConfig("", {}, None), list(self._notices)
+        config = YamlConfig("", {})
         if paths == [STOCK_CONFIG] and not os.path.lexists(STOCK_CONFIG):
-            config = YamlConfig("2", {}, None)
-            notices.append(
-                f"{STOCK_CONFIG} does not exist, so dcgm-exporter's stock settings apply"
-            )
+            warning = f"{STOCK_CONFIG} does not exist, so dcgm-exporter's stock settings apply"
+            config = YamlConfig("2", {}, warnings=[warning])
         elif paths:
             config = read_yaml_config(paths[0])
-        given = {
-            name: each for name, each in (config.given | dict(self._given)).items() if each.text
-        }
+        given = {name: each for name, each in {**config.given, **self._given}.items() if each.text}
         on = {name for name, each in given.items() if FLAGS[name].form == SWITCH and each.is_on}
         options = dict(_options(given, on))
         if "kubernetes" in self._given and self._environ.get(SIM_VARIABLE):
@@ -91,49 +92,48 @@ class ExporterSource(SettingsSource):
         settings = load_settings(options, self._environ)
         if settings.strict and config.unknown:
             raise InputError(f"{config.unknown[0]}; correct it, or leave out --strict")
-        notices += [f"{each}; it has no effect" for each in config.unknown]
-        notices += config.warnings
-        notices += [w for name in _TIMES if name in given for w in warnings_of_octal(given[name])]
-        kubernetes, warnings = _kubernetes(settings.integration(KubernetesIntegration), given, on)
-        counters, skipped = self._counters(given, config, settings, paths)
-        asked = given.get("collect-interval")
-        if asked and milliseconds(asked) != round(settings.interval * 1000):
-            warnings.append(
-                f"{asked.origin} is out of range, so the interval is {settings.interval:g} s"
-            )
-        unused = [each.origin for name, each in given.items() if not FLAGS[name].help]
-        if unused or config.ignored:
-            warnings.append(
-                f"gpuwarden ignores these settings: {', '.join([*unused, *config.ignored])}"
-            )
+        warnings = [MISSING_SERIES, *self._warnings, *_warnings(given, config, settings.interval)]
+        kubernetes = settings.integration(KubernetesIntegration)
+        patterns = _allowed_labels(given, warnings) if _POD_LABELS in on else ()
+        if "kubernetes" in on and on & _NEED_API_SERVER:
+            if kubernetes.settings.has_api:
+                settings = settings.with_integration(kubernetes.with_pod_labels(patterns))
+            else:
+                warnings.append(_NO_API_SERVER)
+        self.paths = paths
+        counters, skipped = self._counters(given, config, settings)
         return replace(
-            settings.with_integration(kubernetes),
+            settings,
             counters=tuple(counters),
             hardware=ExporterSeries(_series_options(given, on, self._environ), settings.xid_rules),
-            warnings=(MISSING_SERIES, *notices, *warnings, *skipped),
+            warnings=(*warnings, *skipped),
         )
 
     def _counters(
-        self,
-        given: Mapping[str, FlagValue],
-        config: YamlConfig,
-        settings: Settings,
-        paths: list[Path],
+        self, given: Mapping[str, FlagValue], config: YamlConfig, settings: Settings
     ) -> tuple[list[Counter], list[str]]:
-        self.paths = paths
+        """Read the counters from the ConfigMap, the YAML file or the CSV file, with warnings."""
         if (name := given.get("configmap-data")) and name.text != "none":
-            origin, address = f"the ConfigMap {name.text}", _config_map_address(name)
+            origin = f"the ConfigMap {name.text}"
+            kubernetes = settings.integration(KubernetesIntegration)
+            if not (found := _CONFIG_MAP.fullmatch(name.text.strip())):
+                raise name.error("is not NAMESPACE:NAME; correct it")
             if self._offline:
                 return [], []
-            rows = rows_in(_config_map(*address, name.origin, settings), origin)
+            if not kubernetes.settings.has_api:
+                remedy = "give the pod a service account"
+                raise InputError(f"{name.origin} needs the API server; {remedy}")
+            text = asyncio.run(kubernetes.read_config_map(found[1], found[2], "metrics"))
+            rows = rows_in(text, origin)
         elif config.rows is not None and "collectors" not in given:
-            origin, rows = str(paths[0]), config.rows
+            origin, rows = str(self.paths[0]), config.rows
         else:
             path = Path(given["collectors"].text) if "collectors" in given else DEFAULT_FILE
-            self.paths, origin = [*paths, path], str(path)
-            if not os.path.lexists(path) and (stock := stock_counters(path)):
+            self.paths, origin = [*self.paths, path], str(path)
+            if path in STOCK_FILES and not os.path.lexists(path):
                 # The release that brought version 2 also changed the default names.
                 is_new = config.version == "2" and path == DEFAULT_FILE
+                stock = map(stock_counter, STOCK_FILES[path])
                 return apply_naming(stock, Naming.BOTH if is_new else Naming.CLASSIC), []
             text = read_text(path)
             # A file that is being rewritten is empty for a moment, so a reload refuses this.
@@ -144,19 +144,18 @@ class ExporterSource(SettingsSource):
 
 
 def _options(given: Mapping[str, FlagValue], on: set[str]) -> Iterator[tuple[str, str]]:
+    """Translate the flags into the agent's own options."""
     texts = {option: given[flag] for flag, option in _SAME_AS_OPTION.items() if flag in given}
     if "web-systemd-socket" in on:
         texts.pop("listen", None)
     elif address := texts.get("listen"):
-        texts["listen"] = FlagValue(with_port_number(address.text), address.origin)
+        texts["listen"] = FlagValue(_with_port_number(address.text), address.origin)
     if interval := given.get("collect-interval"):
-        seconds = min(max(milliseconds(interval) / 1000, SHORTEST_INTERVAL), LONGEST_INTERVAL)
-        texts["interval"] = FlagValue(f"{seconds:.3f}s", interval.origin)
+        seconds = min(max(interval.milliseconds / 1000, SHORTEST_INTERVAL), LONGEST_INTERVAL)
+        yield "interval", f"{seconds:.3f}s"
     for name, (text, origin) in texts.items():
-        try:
+        with located(origin):  # so that an error names dcgm-exporter's flag
             _OPTIONS[name].parse(text.strip())
-        except InputError as error:
-            raise InputError(f"{origin}: {error}") from error
         yield name, text
     for name in given.keys() & {"web-systemd-socket", "strict"}:
         yield name, str(name in on)
@@ -168,59 +167,62 @@ def _options(given: Mapping[str, FlagValue], on: set[str]) -> Iterator[tuple[str
         yield "kubelet-socket", "off"
 
 
-def _kubernetes(
-    kubernetes: KubernetesIntegration, given: Mapping[str, FlagValue], on: set[str]
-) -> tuple[KubernetesIntegration, list[str]]:
-    labels = "kubernetes-enable-pod-labels"
-    patterns, warnings = (
-        _allowed_labels(given.get("kubernetes-pod-label-allowlist-regex"))
-        if labels in on
-        else ((), [])
-    )
-    details = on & {labels, "kubernetes-enable-pod-uid", "kubernetes-virtual-gpus"}
-    if "kubernetes" not in on or not details:
-        return kubernetes, warnings
-    if not kubernetes.settings.has_api:
-        lack = "without the API server, pod labels, pod_uid and per-pod use are left out"
-        return kubernetes, [f"{lack}; give the pod a service account token", *warnings]
-    return kubernetes.with_pod_labels(patterns), warnings
+def _with_port_number(address: str) -> str:
+    """Replace a service's name by its port, and a missing port by 0, as Go does."""
+    host, colon, port = address.strip().rpartition(":")
+    try:
+        return f"{host}:{socket.getservbyname(port, 'tcp')}" if colon else address
+    except (OSError, ValueError):
+        return f"{host}:{port.removeprefix('+') or 0}"
 
 
-def _allowed_labels(listed: FlagValue | None) -> tuple[tuple[Pattern, ...], list[str]]:
-    """Give the usable patterns of the allow list, and a warning for each other one."""
-    text, origin = listed or ("", "")
+def _warnings(given: Mapping[str, FlagValue], config: YamlConfig, interval: float) -> Iterator[str]:
+    """Name the flags and keys that do not do here what they do in dcgm-exporter."""
+    yield from (f"{each}; it has no effect" for each in config.unknown)
+    yield from config.warnings
+    for time in filter(None, map(given.get, _TIMES)):
+        text, number = time.text.strip(), time.milliseconds
+        if re.fullmatch(r"\+?0[0-7_]+", text) and int(text, 8) != number:
+            yield (
+                f"{time.origin}: {quoted(text)} is {number} ms here, but {int(text, 8)} ms to "
+                "dcgm-exporter, which reads it as octal; remove the leading zero"
+            )
+    if (asked := given.get("collect-interval")) and asked.milliseconds != round(interval * 1000):
+        yield f"{asked.origin} is out of range, so the interval is {interval:g} s"
+    ignored = [each.origin for name, each in given.items() if not FLAGS[name].help]
+    if ignored or config.ignored:
+        yield f"gpuwarden ignores these settings: {', '.join([*ignored, *config.ignored])}"
+
+
+def _allowed_labels(given: Mapping[str, FlagValue], warnings: list[str]) -> tuple[Pattern, ...]:
+    """Give the usable patterns of the allow list, and add a warning for each other one."""
+    text, origin = given.get("kubernetes-pod-label-allowlist-regex", ("", ""))
     if len(text) > LONGEST_VALUE:
         raise InputError(f"{origin}: the value is longer than 64 KiB; shorten it")
     items = text.split(ITEM_SEPARATOR if ITEM_SEPARATOR in text else ",")
     patterns = [Regex(each.strip()) for each in items if each.strip()]
-    if not patterns:
-        return ("*",), []
-    try:
+    with located(origin):
         wrong = check_patterns(patterns)
-    except InputError as error:
-        raise InputError(f"{origin}: {error}") from error
-    warnings = [f"{origin}: {each}, so it matches no label; correct it" for each in wrong.values()]
-    return tuple(each for each in patterns if each not in wrong), warnings
+    warnings += [f"{origin}: {each}, so it matches no label; correct it" for each in wrong.values()]
+    return tuple(each for each in patterns if each not in wrong) if patterns else ("*",)
 
 
 def _series_options(
     given: Mapping[str, FlagValue], on: set[str], environ: Mapping[str, str]
 ) -> ExporterOptions:
     def window(name: str) -> int:
-        return milliseconds(given[name]) if name in given else _WINDOW_MS
+        return given[name].milliseconds if name in given else _WINDOW_MS
 
     host = environ.get("GPUWARDEN_NODE_NAME") or environ.get("NODE_NAME") or socket.gethostname()
     if (engine := given.get("remote-hostengine-info")) and "kubernetes" not in on:
         found = re.fullmatch(r"(?:tcp://)?\[?([^/]+?)\]?(?::[0-9]+)?", engine.text.strip())
         host = found[1] if found else host
     host_labels = _OPTIONS["host-labels"].parse(environ["GPUWARDEN_HOST_LABELS"].strip())
-    selector = (
-        given["devices"].text if "devices" in given else environ.get("GPUWARDEN_DEVICES", "f")
-    )
+    devices = given["devices"].text if "devices" in given else environ.get("GPUWARDEN_DEVICES", "f")
     return ExporterOptions(
         host_name=host,
         host_labels=() if "no-hostname" in on else host_labels,
-        slices_replace_gpu=selector.strip() == "f",
+        slices_replace_gpu=devices.strip() == "f",
         old_namespace="use-old-namespace" in on,
         dashes_in_model="replace-blanks-in-model-name" in on,
         with_replicas={"kubernetes", "kubernetes-virtual-gpus"} <= on,
@@ -230,17 +232,3 @@ def _series_options(
         clock_window_ms=window("clock-events-count-window-size"),
         requires_gpus="health-require-gpus" in on,
     )
-
-
-def _config_map_address(given: FlagValue) -> tuple[str, str]:
-    found = re.fullmatch(r"([a-z0-9][a-z0-9-]*) *: *([a-z0-9][a-z0-9.-]*)", given.text.strip())
-    if not found:
-        raise InputError(f"{given.origin}: {quoted(given.text)} is not NAMESPACE:NAME; correct it")
-    return found[1], found[2]
-
-
-def _config_map(namespace: str, name: str, origin: str, settings: Settings) -> str:
-    kubernetes = settings.integration(KubernetesIntegration)
-    if not kubernetes.settings.has_api:
-        raise InputError(f"{origin} needs the API server; give the pod a service account")
-    return asyncio.run(kubernetes.read_config_map(namespace, name, "metrics"))

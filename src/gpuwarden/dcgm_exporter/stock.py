@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from gpuwarden.model import catalogue
-from gpuwarden.model.counters import Counter, stock_counter
 
 _FOLDER = Path("/etc/dcgm-exporter")
 DEFAULT_FILE = _FOLDER / "default-counters.csv"
@@ -22,13 +21,8 @@ _OF_1X = tuple(
         *("fi_prof_pcie_tx_bytes", "fi_prof_pcie_rx_bytes"),
     )
 )
-_FILES = {
+STOCK_FILES = {
     DEFAULT_FILE: _CLASSIC,
     _FOLDER / "dcp-metrics-included.csv": _CLASSIC,
     _FOLDER / "1.x-compatibility-metrics.csv": _OF_1X,
 }
-
-
-def stock_counters(path: Path) -> list[Counter] | None:
-    """Give the counters of the stock file at this path, or None if there is no such file."""
-    return [stock_counter(name) for name in _FILES[path]] if path in _FILES else None

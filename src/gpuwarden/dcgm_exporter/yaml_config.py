@@ -6,15 +6,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpuwarden.base.errors import InputError
+from gpuwarden.base.durations import parse_duration
+from gpuwarden.base.errors import InputError, located
 from gpuwarden.base.patterns import Matcher, Pattern, PatternError, Regex, check_patterns
 from gpuwarden.base.text import brief, quoted
 from gpuwarden.base.yaml_files import LONGEST_VALUE, read_yaml
 from gpuwarden.dcgm_exporter import yaml_keys as keys
-from gpuwarden.dcgm_exporter.flags import FLAGS, SWITCH, FlagValue
+from gpuwarden.dcgm_exporter.flags import FLAGS, MAX_MILLISECONDS, SWITCH, FlagValue
 from gpuwarden.dcgm_exporter.series.derived import CLOCK_COUNT, XID_COUNT
-from gpuwarden.dcgm_exporter.unknown_keys import drop_unknown_keys
-from gpuwarden.dcgm_exporter.values import duration_in_milliseconds
 from gpuwarden.model.counters_csv import Row
 
 _WINDOWS = {XID_COUNT: "xid-count-window-size", CLOCK_COUNT: "clock-events-count-window-size"}
@@ -33,7 +32,7 @@ class YamlConfig(NamedTuple):
 
     version: str
     given: dict[str, FlagValue]
-    rows: list[Row] | None
+    rows: list[Row] | None = None
     # Known keys that have no effect, and messages about unknown ones.
     ignored: Sequence[str] = ()
     unknown: Sequence[str] = ()
@@ -47,7 +46,7 @@ def read_yaml_config(path: Path) -> YamlConfig:
     version = version.removesuffix(".0")
     if version not in keys.KEYS:
         raise InputError(f"{path} has no known version; begin it with 'version: 1' or 'version: 2'")
-    content, unknown = drop_unknown_keys(content, version, path)
+    content, unknown = keys.drop_unknown_keys(content, version, path)
     _require_one_entry(content, path)
     given: dict[str, FlagValue] = {}
     rows, ignored = None, []
@@ -100,9 +99,11 @@ def _leaves(
         raise InputError(f"{path}: {shown[:-1]} must hold keys; use {names}")
     for name, value in node.items():
         key = prefix + (name if name in known else keys.ANY_NAME)
-        if value not in keys.EMPTY and key in keys.KEYS[version]:
+        if value in keys.EMPTY:
+            continue
+        if key in keys.KEYS[version]:
             yield key, shown + name, value
-        elif value not in keys.EMPTY:
+        else:
             yield from _leaves(value, version, path, f"{key}.", f"{shown}{brief(name)}.")
 
 
@@ -116,10 +117,18 @@ def _as_flag(flag: str, value: Any, origin: str) -> str:
         return _selector(value, origin)
     text = _text(value, origin)
     if flag == "collect-interval" and text:
-        return duration_in_milliseconds(text, origin)
+        return _milliseconds(text, origin)
     if flag == keys.HPC_JOBS or (flag in FLAGS and FLAGS[flag].form == SWITCH):
         return _SWITCH_WORDS.get(text.lower(), text)
     return text
+
+
+def _milliseconds(duration: str, origin: str) -> str:
+    with located(origin):
+        number = round(parse_duration(duration, needs_unit=True) * 1000)
+        if not 0 < number <= MAX_MILLISECONDS:
+            raise InputError(f"{quoted(duration)} is out of range; write 30s or 500ms")
+    return str(number)
 
 
 def _check_counters(
@@ -127,10 +136,9 @@ def _check_counters(
 ) -> None:
     if rows is not None and "collectors" in given:
         raise InputError(f"{path}: metrics has both a file and fields; keep one")
-    if isinstance(metrics, dict) and metrics.get("fields") == []:
-        has_purpose = "collectors" in given or "enableExporterMetrics" in metrics
-        if not has_purpose:
-            raise InputError(f"{path}: metrics.fields is empty; list some, or remove it")
+    is_empty = isinstance(metrics, dict) and metrics.get("fields") == []
+    if is_empty and "collectors" not in given and "enableExporterMetrics" not in metrics:
+        raise InputError(f"{path}: metrics.fields is empty; list some, or remove it")
 
 
 def _resolve_paths(given: dict[str, FlagValue], version: str, folder: Path) -> None:
@@ -192,16 +200,13 @@ def _windows(overrides: Any, origin: str) -> dict[Pattern, str]:
     # The last window that names a pattern counts.
     window_of: dict[Pattern, str] = {}
     for window, match in windows:
-        milliseconds = duration_in_milliseconds(window, origin)
+        milliseconds = _milliseconds(window, origin)
         for pattern in _patterns(match):
             window_of.pop(pattern, None)
             window_of[pattern] = milliseconds
-    try:
-        wrong = check_patterns(window_of)
-    except InputError as error:
-        raise InputError(f"{origin}: {error}") from error
-    if wrong:
-        raise InputError(f"{origin}: {next(iter(wrong.values()))}; correct it")
+    with located(origin):
+        if wrong := check_patterns(window_of):
+            raise InputError(f"{next(iter(wrong.values()))}; correct it")
     return window_of
 
 

@@ -1,7 +1,7 @@
 """Findings about what the agent's container lacks: GPUs, a MIG capability or a socket."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from gpuwarden.agent.settings import Settings
@@ -10,7 +10,6 @@ from gpuwarden.base.threads import in_thread
 from gpuwarden.host import procfs
 from gpuwarden.host.driver_users import list_processes
 from gpuwarden.model.diagnosis import Area, Finding, Level
-from gpuwarden.model.snapshot import Device
 from gpuwarden.repair.clients import is_named
 
 _TIMEOUT = 10.0
@@ -25,35 +24,32 @@ _USE_MANAGEMENT_DEVICE = (
 
 
 async def about_container(view: AgentView) -> list[Finding]:
-    settings, devices = view.settings, view.snapshot.devices
-    if settings.dcgm_only:
+    if view.settings.dcgm_only:
         return []
     try:
-        return await in_thread(lambda: list(_examine(settings, devices)), _TIMEOUT)
+        return await in_thread(lambda: list(_examine(view)), _TIMEOUT)
     except OSError as error:
         text = f"the agent could not check its container's access to the driver: {error.strerror}"
         return [Finding(Level.NOTE, Area.RIGHTS, text, "see the kernel log")]
 
 
-def _examine(settings: Settings, devices: Sequence[Device]) -> Iterator[Finding]:
-    root = settings.simulation or Path("/")
+def _examine(view: AgentView) -> Iterator[Finding]:
+    root = view.settings.simulation or Path("/")
     if _CDI_VARIABLE in os.environ:
-        yield from _about_hidden_gpus(settings, devices, root)
-        yield from _about_capability(settings, devices, root)
+        yield from _about_hidden_gpus(view, root)
+        yield from _about_capability(view, root)
     if "KUBERNETES_SERVICE_HOST" in os.environ:
-        yield from _about_persistenced(settings, root)
+        yield from _about_persistenced(view.settings, root)
 
 
-def _about_hidden_gpus(
-    settings: Settings, devices: Sequence[Device], root: Path
-) -> Iterator[Finding]:
-    read = {device.gpu.uuid for device in devices if device.up}
+def _about_hidden_gpus(view: AgentView, root: Path) -> Iterator[Finding]:
+    read = {device.gpu.uuid for device in view.snapshot.devices if device.up}
     hidden = [
         gpu.uuid or gpu.pci_bus_id
-        for gpu in procfs.driver_gpus(settings.driver_root)
+        for gpu in procfs.driver_gpus(view.settings.driver_root)
         if gpu.minor is not None
         and gpu.uuid not in read
-        and settings.devices.concerns(gpu)
+        and view.settings.devices.concerns(gpu)
         and not (root / f"dev/nvidia{gpu.minor}").exists()
     ]
     if hidden:
@@ -64,21 +60,20 @@ def _about_hidden_gpus(
         yield Finding(Level.NOTE, Area.RIGHTS, text, _USE_MANAGEMENT_DEVICE)
 
 
-def _about_capability(
-    settings: Settings, devices: Sequence[Device], root: Path
-) -> Iterator[Finding]:
-    lacks_placements = any(each.up and each.slice and not each.slice.placement for each in devices)
+def _about_capability(view: AgentView, root: Path) -> Iterator[Finding]:
+    lacks_placements = any(
+        e.up and e.slice and not e.slice.placement for e in view.snapshot.devices
+    )
     if not (lacks_placements and os.environ.get("NVIDIA_MIG_MONITOR_DEVICES")):
         return
-    minor = procfs.mig_minors(settings.driver_root).get("monitor", _MONITOR_MINOR)
+    minor = procfs.mig_minors(view.settings.driver_root).get("monitor", _MONITOR_MINOR)
     if not os.access(root / f"dev/nvidia-caps/nvidia-cap{minor}", os.R_OK):
         text = (
             "NVIDIA_MIG_MONITOR_DEVICES is set, but the container lacks the mig/monitor "
             "capability: NVIDIA's container toolkit 1.18.0 to 1.20.0 ignores that variable"
         )
-        yield Finding(
-            Level.PROBLEM, Area.RIGHTS, text, f"upgrade the toolkit, or {_USE_MANAGEMENT_DEVICE}"
-        )
+        remedy = f"upgrade the toolkit, or {_USE_MANAGEMENT_DEVICE}"
+        yield Finding(Level.PROBLEM, Area.RIGHTS, text, remedy)
 
 
 def _about_persistenced(settings: Settings, root: Path) -> Iterator[Finding]:
@@ -88,13 +83,8 @@ def _about_persistenced(settings: Settings, root: Path) -> Iterator[Finding]:
     processes = list_processes(settings.host_root, settings.simulation)
     if any(is_named(each, _PERSISTENCED) for each in processes):
         text = (
-            f"{_PERSISTENCED} is running but the pod lacks /{socket}, so persistence mode reads as off "
-            "and a reset fails"
+            f"{_PERSISTENCED} is running but the pod lacks /{socket}, so persistence mode reads "
+            "as off and a reset fails"
         )
         level = Level.PROBLEM if settings.repair.auto_reset else Level.NOTE
-        yield Finding(
-            level,
-            Area.RIGHTS,
-            text,
-            "mount that socket's folder, or recreate the pod",
-        )
+        yield Finding(level, Area.RIGHTS, text, "mount that socket's folder, or recreate the pod")

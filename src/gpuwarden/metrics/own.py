@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
+from gpuwarden import __version__
 from gpuwarden.model import catalogue
 from gpuwarden.model.families import Series
 from gpuwarden.model.field import Kind
@@ -14,13 +15,6 @@ from gpuwarden.model.snapshot import Device, SourceStatus, WorkerCounts
 _Subject = TypeVar("_Subject")
 # No series, the value of one, or several with their further labels.
 _Values = float | Sequence[Series] | None
-
-
-class Build(NamedTuple):
-    """The labels of gpuwarden_build_info."""
-
-    version: str
-    simulated: bool
 
 
 class Metric(NamedTuple, Generic[_Subject]):
@@ -38,11 +32,7 @@ class Metric(NamedTuple, Generic[_Subject]):
 
 def _device_info(device: Device) -> _Values:
     gpu, part = device.gpu, device.slice
-    facts: dict[str, object] = {
-        "pci_bus_id": gpu.pci_bus_id,
-        "model": gpu.model,
-        "minor": gpu.minor,
-    }
+    facts = {"pci_bus_id": gpu.pci_bus_id, "model": gpu.model, "minor": gpu.minor}
     if part:
         facts |= {"mig_uuid": next(iter(part.uuids), None), "profile": part.profile}
     if part and (placement := part.placement):
@@ -61,10 +51,6 @@ def _joules(device: Device) -> _Values:
 
 def _health_issues(device: Device) -> _Values:
     return [((("reason", e.reason), ("action", e.action.value)), 1) for e in device.issues]
-
-
-def _build_info(build: Build) -> _Values:
-    return [((("version", build.version), ("simulated", str(build.simulated).lower())), 1)]
 
 
 def _labelled(name: str, text: str | None) -> _Values:
@@ -208,10 +194,11 @@ WORKER_METRICS: tuple[Metric[WorkerCounts], ...] = (
            lambda worker: worker.abandoned),
 )
 
-BUILD_METRICS: tuple[Metric[Build], ...] = (
+# The subject is whether the GPUs are simulated.
+BUILD_METRICS: tuple[Metric[bool], ...] = (
     Metric("gpuwarden_build_info",
            "Always 1. The labels give the agent's version, and whether its GPUs are simulated.",
-           _build_info,
+           lambda flag: [((("version", __version__), ("simulated", str(flag).lower())), 1)],
            ("version", "simulated")),
 )
 # fmt: on

@@ -18,7 +18,7 @@ class Renderer(NamedTuple):
 
     hardware: HardwareSeries
     counters: Sequence[Counter]
-    build: own.Build
+    is_simulated: bool
 
     def families(self, snapshot: Snapshot) -> list[Family]:
         """Build the hardware's families and gpuwarden's own. Call it once for each snapshot."""
@@ -37,13 +37,7 @@ class Renderer(NamedTuple):
             for device, labels in devices
             for owner in device.owners
         ]
-        unresolved = [
-            (
-                found,
-                (("source", name), *node),
-            )
-            for name, found in snapshot.unresolved.items()
-        ]
+        unresolved = [(e, (("source", name), *node)) for name, e in snapshot.unresolved.items()]
         sources = [(e, (("source", e.name), *node)) for e in snapshot.sources if not e.declined]
         workers = [(source.worker, labels) for source, labels in sources if source.worker]
         repairs = snapshot.repairs
@@ -58,7 +52,7 @@ class Renderer(NamedTuple):
             *_families(own.GPU_REPAIR_METRICS, gpus),
             *_families(own.SOURCE_METRICS, sources),
             *_families(own.WORKER_METRICS, workers),
-            *_families(own.BUILD_METRICS, [(self.build, node)]),
+            *_families(own.BUILD_METRICS, [(self.is_simulated, node)]),
         ]
 
 
