@@ -49,6 +49,7 @@ def claim(data, device="dev"):
 
 @pytest.fixture
 def api(tmp_path, monkeypatch):
+    monkeypatch.setattr("gpuwarden.integrations.kubernetes.watch.FIRST_RETRY", 0.02)
     return FakeApi(tmp_path, monkeypatch)
 
 
@@ -57,23 +58,24 @@ def api(tmp_path, monkeypatch):
     [("[" + "a," * 30_000 + "]", "over 20000 items"), ("a: b", "not a kubeconfig")],
     ids=["large", "other"],
 )
-def test_an_unusable_kubeconfig_is_an_outage_with_its_cause(tmp_path, text, cause):
+def test_an_unusable_kubeconfig_takes_the_source_down_with_its_cause(tmp_path, text, cause):
     (path := tmp_path / "kubeconfig").write_text(text)
     watch = watch_pods("node1", [], lambda: None)
 
-    async def story():
+    async def scenario():
         running = asyncio.create_task(watch.run(path))
         status = await until(watch.status)
         running.cancel()
         return status
 
-    assert cause in asyncio.run(story()).problem
+    assert cause in asyncio.run(scenario()).problem
 
 
-def test_the_pod_watch_survives_expiry_rotation_and_missing_rights(api):
+def test_the_pod_watch_survives_expiry_rotation_and_missing_rights(api, monkeypatch):
+    monkeypatch.setattr("gpuwarden.integrations.kubernetes.api.WATCH_PAUSE", 0.05)
     watch = watch_pods("node1", [], lambda: None)
 
-    async def story():
+    async def scenario():
         api.list("/api/v1/pods", pod("a"))
         async with api.running(partial(watch.run, api.kubeconfig)):
             api.events.put_nowait(("ADDED", pod("b")))
@@ -102,7 +104,7 @@ def test_the_pod_watch_survives_expiry_rotation_and_missing_rights(api):
             api.forbidden = False
             await until(lambda: watch.status().up)
 
-    asyncio.run(story())
+    asyncio.run(scenario())
 
 
 @pytest.mark.parametrize("version", ["v1", "v1beta2", "v1beta1"])
@@ -110,7 +112,7 @@ def test_slices_and_claims_come_in_the_version_that_the_server_has(api, version)
     base = f"/apis/resource.k8s.io/{version}"
     watch, statuses = watch_slices("node1", lambda: None), ClaimStatuses(lambda: None)
 
-    async def story():
+    async def scenario():
         api.list(f"{base}/resourceslices", resource_slice(1, 1, version, dev=MIG, dynamic=None))
         async with api.running(partial(watch.run, api.kubeconfig)):
             await until(lambda: watch.items)
@@ -126,33 +128,33 @@ def test_slices_and_claims_come_in_the_version_that_the_server_has(api, version)
             statuses.want(set())
             assert statuses.uuids == {}
 
-    asyncio.run(story())
+    asyncio.run(scenario())
 
 
 def test_the_right_to_list_alone_does_not_flap(api):
     states = []
     watch = watch_pods("node1", [], lambda: states.append(watch.status().up))
 
-    async def story():
+    async def scenario():
         api.list("/api/v1/pods", pod("a"))
         api.denied_verbs = {"watch"}
         async with api.running(partial(watch.run, api.kubeconfig)):
             await until(lambda: states.count(False) == 3)
 
-    asyncio.run(story())
+    asyncio.run(scenario())
     assert states[states.index(False) :] == [False] * 3
 
 
-def test_an_unusable_kubeconfig_is_an_outage_of_the_watch_alone(tmp_path):
+def test_an_unusable_kubeconfig_takes_only_the_watch_down(tmp_path):
     (tmp_path / "kubeconfig").write_text("just: words")
     watch = watch_pods("node1", [], lambda: None)
 
-    async def story():
+    async def scenario():
         task = asyncio.create_task(watch.run(tmp_path / "kubeconfig"))
         await until(watch.status)
         assert not task.done()
 
-    asyncio.run(story())
+    asyncio.run(scenario())
     assert "credentials" in watch.status().problem
 
 
@@ -202,8 +204,8 @@ def test_pod_metadata_without_credentials_is_refused_with_the_remedy():
         load_settings({"pod-labels": "team"}, {})
 
 
-def test_a_server_that_ends_each_watch_at_once_is_not_hammered(api):
-    async def story():
+def test_a_server_that_ends_each_watch_at_once_is_not_flooded(api):
+    async def scenario():
         api.list("/api/v1/pods")
         for _ in range(1000):
             api.events.put_nowait(None)
@@ -211,7 +213,7 @@ def test_a_server_that_ends_each_watch_at_once_is_not_hammered(api):
             await until(lambda: len(api.queries) > 2)
             await asyncio.sleep(0.2)
 
-    asyncio.run(story())
+    asyncio.run(scenario())
     assert len(api.queries) < 10
 
 

@@ -119,7 +119,7 @@ def test_dra_labels_beside_a_device_plugin(three):
     assert owners(scrape, pod="b") == [("b", "2", "")]
 
 
-def test_what_is_not_ours_is_ignored_silently(three, caplog):
+def test_what_is_not_nvidias_is_ignored_silently(three, caplog):
     three.give("a", plugin("card0", "0000:3b:00.1", "GPU-1a2b", resource="amd.com/gpu"))
     three.give("b", kubelet.dra_claim("ns", "c", ("compute-domain.nvidia.com", "pool", "gpu-0")))
     three.give("c", dra("vm", "gpu-vfio-0") + dra("not prepared yet"))
@@ -129,14 +129,14 @@ def test_what_is_not_ours_is_ignored_silently(three, caplog):
     assert "owner" not in caplog.text
 
 
-def test_claims_on_unwatched_devices_are_no_problem(scheduled):
+def test_assignments_of_unwatched_devices_are_no_problem(scheduled):
     node = build(scheduled, devices="g:0")
     node.give("a", plugin(node.gpu(2)["uuid"], node.at1, "nvidia2/gi7"))
     scrape = node.cycle()
     assert (owners(scrape), unresolved(scrape), scrape.value(ALLOCATED)) == ([], {}, 0)
 
 
-def test_without_placements_there_is_no_owner_and_no_slice_is_called_free(scheduled, caplog):
+def test_without_placements_there_is_no_owner_and_no_slice_is_reported_free(scheduled, caplog):
     node = build(scheduled, privileged=False)
     node.give("a", dra("claim", "gpu-2-mig-1g10gb-19-4"))
     scrape = node.cycle(3)
@@ -197,7 +197,7 @@ def test_another_drivers_device_in_the_claim_makes_the_container_unproven_too(th
     assert "container" not in three.cycle().one(OWNER).labels
 
 
-def test_a_minor_is_looked_up_anew_each_cycle(scheduled):
+def test_a_minor_is_looked_up_again_each_cycle(scheduled):
     scheduled.machine.create("h100*2", unstable_minors=True)
     scheduled.start()
     scheduled.cycle()
@@ -228,19 +228,19 @@ def test_pod_labels_are_sanitised_and_clash_with_nothing(three):
     )
 
 
-def test_the_slices_of_a_gpu_that_was_handed_out_whole_are_not_called_free(three):
+def test_the_slices_of_a_gpu_that_was_allocated_whole_are_not_reported_free(three):
     three.give("a", plugin(three.gpu(1)["uuid"]))
     scrape = three.cycle()
     assert (owners(scrape), scrape.find(ALLOCATED, gpu=1)) == ([("a", "1", "")], [])
 
 
-def test_an_unknown_form_of_id_around_our_uuid_is_neither_an_owner_nor_free(three):
+def test_an_unknown_form_of_id_around_a_known_uuid_is_neither_an_owner_nor_free(three):
     three.give("a", plugin(three.gpu(0)["uuid"] + "-3"))
     scrape = three.cycle()
     assert (unresolved(scrape), scrape.find(ALLOCATED, gpu=0)) == ({"unknown_name": 1}, [])
 
 
-def test_a_gpu_whose_minor_is_unreadable_is_not_called_free(three):
+def test_a_gpu_whose_minor_is_unreadable_is_not_reported_free(three):
     three.tap.fail("nvmlDeviceGetMinorNumber", pynvml.NVML_ERROR_UNKNOWN)
     three.give("a", plugin("nvidia0"))
     scrape = three.cycle()

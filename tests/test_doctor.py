@@ -218,7 +218,7 @@ def test_the_trails_of_slurms_jobs(hpc):
         "Slurm's list of that node's devices has 4 that are known",
     ]
     assert "on far1, far2, and this node is gpu1" in found["job 8's devices"][-1]
-    assert "has not told" in found["job 9's devices"][-1]
+    assert "has not reported" in found["job 9's devices"][-1]
 
 
 def test_the_trail_of_a_job_file(repair_node):

@@ -53,7 +53,7 @@ def fake():
 
 @pytest.fixture
 def poll(fake):
-    """Lets some seconds pass and polls once. Returns the holders, or None in an outage."""
+    """Lets some seconds pass and polls once. Returns the holders, or None while it is down."""
     now = 0
 
     def poll(seconds=1):
@@ -68,7 +68,7 @@ def poll(fake):
         poll.client._client.close()
 
 
-def test_an_absent_kubelet_is_an_outage_with_a_remedy(fake, poll):
+def test_an_absent_kubelet_takes_the_source_down_with_a_remedy(fake, poll):
     assert poll() is None
     assert "check that the kubelet runs" in poll.client.problem
     fake.restart(A)
@@ -77,14 +77,14 @@ def test_an_absent_kubelet_is_an_outage_with_a_remedy(fake, poll):
     assert poll() is None
 
 
-def test_the_last_pod_ending_is_believed_at_once(fake, poll):
+def test_the_last_pod_ending_is_accepted_at_once(fake, poll):
     fake.restart(A)
     poll()
     fake.pods.clear()
     assert poll() == set()
 
 
-def test_a_restart_is_an_outage_until_the_pods_are_back_and_breaks_no_tenure(fake, poll):
+def test_a_restart_takes_the_source_down_until_the_pods_are_back_with_their_times(fake, poll):
     fake.restart(A, B, STATIC)
     poll()
     before = poll.client.listing.since
@@ -115,7 +115,7 @@ def test_a_slow_start_does_not_use_up_the_grace_of_a_partial_list(fake, poll):
     assert poll() is None
 
 
-def test_an_agent_that_starts_during_a_restart_does_not_believe_the_empty_list(
+def test_an_agent_that_starts_during_a_restart_does_not_accept_the_empty_list(
     fake, poll, monkeypatch
 ):
     fake.restart()
@@ -150,7 +150,7 @@ def test_a_reply_of_16_mib(fake, poll):
     assert poll() == {"a"}
 
 
-def test_a_broken_reply_is_an_outage(fake, poll, monkeypatch):
+def test_a_broken_reply_takes_the_source_down(fake, poll, monkeypatch):
     async def end_without_a_message(stream, _message):
         await stream.send_initial_metadata()
 
@@ -221,7 +221,7 @@ def test_a_kubelet_slower_than_the_interval_still_confirms(agent_on_fake, fake):
     agent.until(lambda scrape: len(owners(scrape)) == 2)
 
 
-def test_a_confirmation_that_misses_the_page_still_counts(agent_on_fake, fake):
+def test_a_confirmation_that_misses_its_cycle_still_counts(agent_on_fake, fake):
     fake.delay = 0.9
     agent = agent_on_fake("--interval", "3s")
     agent.until(lambda scrape: scrape.value("gpuwarden_unresolved_claims", reason="slow_kubelet"))

@@ -35,11 +35,11 @@ def pod(name, note=""):
 def watch_until(api, condition):
     watch = watch_pods("node1", [], lambda: None)
 
-    async def story():
+    async def scenario():
         async with api.running(partial(watch.run, api.kubeconfig)):
             await until(lambda: condition(watch))
 
-    asyncio.run(story())
+    asyncio.run(scenario())
     return watch
 
 
@@ -67,7 +67,7 @@ def test_the_kubelets_list_is_taken_up_to_16_mib(kubelet_pods):
 
         return with_padding(2 * size - 100 - len(kubelet.reply([with_padding(size - 100)])))
 
-    async def story():
+    async def scenario():
         client, problems = Kubelet(kubelet_pods.socket, lambda: None), []
         for size in (16 * MIB + 1, 16 * MIB):
             kubelet_pods[:] = [padded_to(size)]
@@ -76,7 +76,7 @@ def test_the_kubelets_list_is_taken_up_to_16_mib(kubelet_pods):
             problems.append(client.problem.partition(";")[0])
         return problems
 
-    assert asyncio.run(story()) == ["the kubelet's list of pods is over 16 MiB", ""]
+    assert asyncio.run(scenario()) == ["the kubelet's list of pods is over 16 MiB", ""]
 
 
 @pytest.mark.parametrize("compressed", [False, True])
@@ -121,7 +121,7 @@ def test_a_refusal_without_end_does_not_hold_up_a_new_token(api, tmp_path):
         await response.write(bytes(MIB))
         await asyncio.Event().wait()
 
-    async def story():
+    async def scenario():
         async with api.running(asyncio.Event().wait):
             config = json.loads(api.kubeconfig.read_text())
             config["users"][0]["user"] = {"tokenFile": str(token)}
@@ -132,7 +132,7 @@ def test_a_refusal_without_end_does_not_hold_up_a_new_token(api, tmp_path):
     (token := tmp_path / "token").write_text("first")
     api.list(PODS)
     api.handlers[PODS] = refuse_once
-    assert asyncio.run(story())["items"] == []
+    assert asyncio.run(scenario())["items"] == []
 
 
 def test_a_list_in_pages_is_read_whole(api):
@@ -184,9 +184,9 @@ def test_a_single_object_has_the_limit_too(api):
     body = b'{"data": {"key": "text"}}'.ljust(17 * MIB)
     api.handlers["/api/v1/namespaces/ns/configmaps/map"] = answering(body, compressed=True)
 
-    async def story():
+    async def scenario():
         async with api.running(asyncio.Event().wait):
             await read_config_map(api.kubeconfig, "ns", "map", "key")
 
     with pytest.raises(InputError, match=r"ConfigMap ns:map: a reply .* over 16 MiB"):
-        asyncio.run(story())
+        asyncio.run(scenario())

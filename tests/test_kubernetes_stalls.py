@@ -84,10 +84,10 @@ def kubernetes(scheduled, kubelet_pods, monkeypatch):
     return kubernetes_of(scheduled.settings)
 
 
-def test_a_socket_that_cannot_be_examined_is_an_outage(kubernetes, stall, monkeypatch):
+def test_a_socket_that_cannot_be_examined_takes_the_source_down(kubernetes, stall, monkeypatch):
     monkeypatch.setattr("gpuwarden.integrations.kubernetes.pod_resources.TIMEOUT", 0.5)
 
-    async def story():
+    async def scenario():
         async with running_tasks() as tasks:
             found = source.KubernetesSource(kubernetes, tasks, lambda: None)
             stall.word = "k.sock"
@@ -96,21 +96,21 @@ def test_a_socket_that_cannot_be_examined_is_an_outage(kubernetes, stall, monkey
             stall.end()
             await until(lambda: found.state().kubelet_up)
 
-    asyncio.run(story())
+    asyncio.run(scenario())
 
 
 def test_a_search_that_hangs_does_not_mean_that_there_is_no_kubelet(kubernetes, stall, monkeypatch):
     monkeypatch.setattr(source, "SEARCH_TIMEOUT", 0.1, raising=False)
     settings = replace(kubernetes, socket_is_configured=False)
 
-    async def story():
+    async def scenario():
         async with running_tasks() as tasks:
             found = source.KubernetesSource(settings, tasks, lambda: None)
             stall.word = "k.sock"
             await found.confirm(0, 0)
             return problem(found), found.state().kubelet_up
 
-    text, is_up = asyncio.run(story())
+    text, is_up = asyncio.run(scenario())
     assert ("k.sock hangs" in text, is_up) == (True, False)
 
 
@@ -121,7 +121,7 @@ def test_the_kubelet_is_down_while_its_task_is_and_then_asked_again(kubernetes):
         if faults:
             raise faults.pop()
 
-    async def story():
+    async def scenario():
         async with running_tasks() as tasks:
             found, states = source.KubernetesSource(kubernetes, tasks, changed), []
             tasks.changed = lambda: states.append(found.state().kubelet_up)
@@ -129,7 +129,7 @@ def test_the_kubelet_is_down_while_its_task_is_and_then_asked_again(kubernetes):
             await until(lambda: states and found.state().kubelet_up)
             return states
 
-    assert asyncio.run(story()) == [False]
+    assert asyncio.run(scenario()) == [False]
 
 
 def test_a_token_is_read_off_the_loop_and_again_once_it_is_refused(tmp_path, stall, monkeypatch):
@@ -138,7 +138,7 @@ def test_a_token_is_read_off_the_loop_and_again_once_it_is_refused(tmp_path, sta
     watch = watch_pods("node1", [], lambda: states.append(watch.status().problem))
     (token := tmp_path / "bearer").write_text("first\n")
 
-    async def story():
+    async def scenario():
         api.list(PODS)
         async with api.running(partial(watch.run, api.kubeconfig)):
             config = json.loads(api.kubeconfig.read_text())
@@ -156,7 +156,7 @@ def test_a_token_is_read_off_the_loop_and_again_once_it_is_refused(tmp_path, sta
             await until(lambda: len(api.queries) == 2)
             assert (states, ["watch" in each for each in api.queries]) == ([], [True, True])
 
-    asyncio.run(story())
+    asyncio.run(scenario())
 
 
 @pytest.mark.parametrize("word", ["numa_node", "gpuwarden-gpu.sock", "kubelet.sock"])
@@ -165,7 +165,7 @@ def test_the_plugin_outlasts_files_that_hang(node, stall, monkeypatch, word):
     monkeypatch.setattr(endpoint, "CHECK_PERIOD", 0.02)
     node.machine.create("t4")
 
-    async def story(host):
+    async def scenario(host):
         async with host.running(), running_tasks() as tasks:
             offered = DevicePlugin(plugin_of(node.settings), tasks, lambda: None)
             devices = node.sample().inventory.devices
@@ -178,7 +178,7 @@ def test_the_plugin_outlasts_files_that_hang(node, stall, monkeypatch, word):
 
     with tempfile.TemporaryDirectory() as folder:  # short enough for a socket's address
         node.start(device_plugin=True, device_plugin_dir=folder)
-        asyncio.run(story(PluginHost(Path(folder))))
+        asyncio.run(scenario(PluginHost(Path(folder))))
 
 
 @contextlib.contextmanager
@@ -199,7 +199,7 @@ def no_threads(monkeypatch):
 def test_the_kubelet_is_down_while_no_thread_can_start(kubernetes, monkeypatch, is_configured):
     settings = replace(kubernetes, socket_is_configured=is_configured)
 
-    async def story():
+    async def scenario():
         async with running_tasks() as tasks:
             found = source.KubernetesSource(settings, tasks, lambda: None)
             with no_threads(monkeypatch):
@@ -210,7 +210,7 @@ def test_the_kubelet_is_down_while_no_thread_can_start(kubernetes, monkeypatch, 
             await until(lambda: found.state().kubelet_up)
             return text
 
-    assert "no thread can be started; check the agent's limits" in asyncio.run(story())
+    assert "no thread can be started; check the agent's limits" in asyncio.run(scenario())
 
 
 @pytest.mark.parametrize("fault", ["no thread", "stall"])
@@ -221,7 +221,7 @@ def test_a_registered_plugin_keeps_serving_while_it_cannot_look_at_its_socket(
     monkeypatch.setattr(endpoint, "CHECK_PERIOD", 0.02)
     node.machine.create("t4")
 
-    async def story(host, folder):
+    async def scenario(host, folder):
         async with host.running(), running_tasks() as tasks:
             offered = DevicePlugin(plugin_of(node.settings), tasks, lambda: None)
             offered.devices_changed(node.sample().inventory.devices)
@@ -236,4 +236,4 @@ def test_a_registered_plugin_keeps_serving_while_it_cannot_look_at_its_socket(
 
     with tempfile.TemporaryDirectory() as folder:
         node.start(device_plugin=True, device_plugin_dir=folder)
-        assert asyncio.run(story(PluginHost(Path(folder)), Path(folder)))
+        assert asyncio.run(scenario(PluginHost(Path(folder)), Path(folder)))

@@ -35,13 +35,13 @@ def version_calls(hpc):
         ("AutoDetect=nvml", "gpu:2", [None] * 2),
     ],
 )
-def test_cards_of_other_types_are_left_out(hpc, gres_conf, gres, expected):
+def test_gpus_of_other_types_are_left_out(hpc, gres_conf, gres, expected):
     hpc.machine.create("a100,t4,a100")
     hpc.slurm.gres(gres_conf.format(*map(hpc.file, range(3))), gres)
     assert mapped(hpc, len(expected)) == expected
 
 
-def test_a_display_card_is_left_out_by_minor_and_when_it_is_not_watched(hpc):
+def test_a_display_gpu_is_left_out_by_minor_and_when_it_is_not_watched(hpc):
     hpc.machine.create("a100,t4,a100")
     hpc.slurm.gres("AutoDetect=nvidia", "gpu:a100:2")
     assert mapped(hpc, 2) == by_minor(hpc, (0, 2))
@@ -49,7 +49,7 @@ def test_a_display_card_is_left_out_by_minor_and_when_it_is_not_watched(hpc):
     assert mapped(hpc, 2, devices="g:0,2") == ["0", "2"]
 
 
-def test_without_the_nodes_gres_a_mix_of_cards_is_unknown(hpc, caplog):
+def test_without_the_nodes_gres_a_mix_of_gpus_is_unknown(hpc, caplog):
     hpc.machine.create("a100,t4,a100")
     hpc.slurm.conf("gres.conf", "AutoDetect=nvml")
     hpc.slurm.conf("slurm.conf", "")
@@ -57,7 +57,7 @@ def test_without_the_nodes_gres_a_mix_of_cards_is_unknown(hpc, caplog):
     assert "the GPUs differ" in caplog.text
 
 
-def test_files_whose_type_matches_no_card_go_by_minor_or_by_their_links(hpc):
+def test_files_whose_type_matches_no_gpu_go_by_minor_or_by_their_links(hpc):
     hpc.slurm.gres("AutoDetect=nvml\nName=gpu Type=big File=/dev/nvidia[0-3]", "gpu:big:4")
     assert mapped(hpc) == by_minor(hpc) != ["0", "1", "2", "3"]
     first, second = map(int, by_minor(hpc)[:2])

@@ -19,6 +19,17 @@ from rigs.slurm import CAPTURES, VERSIONS, allocated, captured, jobs, record, wr
 FORGED = record(11, "gpu:1(IDX:3)").replace("alice", "bob")
 
 
+def after(hpc, cycles):
+    """Slurm is polled in every cycle, but only every twelfth and the last are published."""
+    for left in range(cycles - 1, 0, -1):
+        if left % 12:
+            hpc.poll()
+            hpc.now += hpc.settings.interval
+        else:
+            hpc.cycle()
+    return hpc.cycle()
+
+
 def source_up(scrape):
     return scrape.value("gpuwarden_source_up", source="slurm")
 
@@ -105,7 +116,7 @@ def test_such_a_job_costs_no_other_where_there_is_no_json(hpc):
     hpc.start()
     hpc.cycle()
     hpc.slurm.start(1, record(1, "gpu:1(IDX:1)"))
-    scrape = hpc.cycle(12)
+    scrape = after(hpc, 12)
     assert (jobs(scrape), unresolved(scrape)) == ([("1", "0")], {"unknown_job": 1})
     assert len([call for call in hpc.slurm.calls if "squeue" in call]) <= 3
 
@@ -188,27 +199,27 @@ def test_without_the_controller_the_environment_is_marked_and_is_no_allocation(h
     assert {each.labels.get("hpc_job") for each in scrape.samples} == {None, "1"}
 
 
-def test_a_dead_controller_loses_no_job_and_is_spared(hpc, caplog):
+def test_a_dead_controller_loses_no_job_and_is_asked_rarely(hpc, caplog):
     hpc.slurm.start(1, record(1, "gpu:1(IDX:0)"))
     hpc.start()
     hpc.cycle()
     hpc.slurm.controller("down")
     for job_id in range(2, 22):
         hpc.slurm.start(job_id, record(job_id, "gpu:1(IDX:1)" if job_id == 2 else ""))
-    scrape = hpc.cycle(60)
+    scrape = after(hpc, 60)
     assert (jobs(scrape), source_up(scrape)) == ([("1", "2")], 0)
     assert unresolved(scrape) == {"unknown_job": 20}
     assert len(hpc.slurm.calls) <= 1 + 9, "in five minutes"
     assert caplog.text.count("Unable to contact slurm controller") == 1
 
     hpc.slurm.controller("up")
-    scrape = hpc.cycle(13)
+    scrape = after(hpc, 13)
     assert (jobs(scrape), source_up(scrape)) == ([("1", "2"), ("2", "0")], 1)
     assert allocated(scrape) == [1, 0, 1, 0]
 
 
 @pytest.mark.parametrize("fault", ["hang", "flood", "missing"])
-def test_a_program_that_misbehaves_is_an_outage(hpc, monkeypatch, caplog, fault):
+def test_a_program_that_misbehaves_takes_the_source_down(hpc, monkeypatch, caplog, fault):
     hpc.slurm.start(1, record(1, "gpu:1(IDX:0)"))
     if fault == "hang":
         monkeypatch.setattr(programs, "TIMEOUT", 0.2)
@@ -221,14 +232,14 @@ def test_a_program_that_misbehaves_is_an_outage(hpc, monkeypatch, caplog, fault)
     hpc.start()
     scrape = hpc.cycle()
     assert (jobs(scrape), unresolved(scrape)) == ([], {"unknown_job": 1})
-    advice = {"hang": "scontrol ping", "flood": "does not tell", "missing": "--slurm-bin"}
+    advice = {"hang": "scontrol ping", "flood": "does not report", "missing": "--slurm-bin"}
     assert advice[fault] in caplog.text
 
 
 def test_a_job_that_the_controller_hides_is_asked_about_ever_more_rarely(hpc, caplog):
     hpc.slurm.start(1)
     hpc.start()
-    scrape = hpc.cycle(60)
+    scrape = after(hpc, 60)
     assert (source_up(scrape), allocated(scrape)) == (1, [None] * 4)
     assert len(hpc.slurm.calls) <= 7
     assert "PrivateData" in caplog.text

@@ -132,7 +132,7 @@ def test_a_multi_node_job_that_does_not_name_this_node(hpc, caplog):
     assert "give --node-name" in caplog.text
 
 
-def test_a_requeue_between_two_looks_is_asked_about_again(hpc):
+def test_a_requeue_between_two_listings_is_asked_about_again(hpc):
     hpc.slurm.start(1, record(1, "gpu:1(IDX:0)"))
     hpc.start()
     assert jobs(hpc.cycle()) == [("1", "2")]
@@ -191,7 +191,7 @@ def test_cgroups_that_cannot_be_read_are_not_empty(hpc, monkeypatch, unreadable)
     assert allocated(scrape) == ([0, 0, 1, 0] if is_listed else [None] * 4)
 
 
-def test_a_gpu_that_is_given_anew_leaves_the_job_that_lingers(hpc):
+def test_a_gpu_that_is_given_again_leaves_the_job_that_lingers(hpc):
     hpc.slurm.start(1, record(1, "gpu:1(IDX:1)"))
     hpc.start()
     hpc.cycle()

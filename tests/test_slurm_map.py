@@ -160,7 +160,7 @@ def test_the_operators_map_needs_no_file(hpc):
     assert mapped(hpc, gres_map=names) == ["1", part, "2", "0"]
 
 
-@pytest.mark.parametrize(("text", "cause"), [("0,,1", "is no device"), ("0,1,0", "twice")])
+@pytest.mark.parametrize(("text", "cause"), [("0,,1", "is not a device"), ("0,1,0", "twice")])
 def test_a_bad_map_is_refused(text, cause):
     with pytest.raises(InputError, match=f"--gres-map: .*{cause}"):
         load_settings({"gres-map": text}, {})
@@ -173,7 +173,7 @@ def test_a_changed_gres_conf_is_followed(hpc):
 
 
 @pytest.fixture
-def strayed(hpc):
+def misplaced(hpc):
     """Job 1 has GPU 2 by the map, and runs on job 2's GPU 0."""
     for index in range(3):
         hpc.slurm.start(index + 1, record(index + 1, f"gpu:1(IDX:{index})"))
@@ -181,31 +181,31 @@ def strayed(hpc):
     return hpc
 
 
-def test_a_refuted_map_counts_only_where_use_confirms_it(strayed, caplog):
-    strayed.use(3, 3, 0.5, pid=300)
-    strayed.start()
-    scrape = strayed.cycle()
+def test_a_contradicted_map_counts_only_where_use_confirms_it(misplaced, caplog):
+    misplaced.use(3, 3, 0.5, pid=300)
+    misplaced.start()
+    scrape = misplaced.cycle()
     assert (jobs(scrape), jobs(scrape, "process")) == ([("3", "3")], [("1", "0")])
     assert (unresolved(scrape), allocated(scrape)) == ({"conflict": 2}, [None, None, None, 1])
     assert scrape.value("gpuwarden_slurm_contradicted_jobs") == 1
     assert "job 1 uses GPU 0" in caplog.text
 
     for gpu in "03":
-        strayed.machine.load(gpu, 0)
-    strayed.slurm.end(1)
-    scrape = strayed.cycle()
+        misplaced.machine.load(gpu, 0)
+    misplaced.slurm.end(1)
+    scrape = misplaced.cycle()
     assert (jobs(scrape), allocated(scrape)) == ([("3", "3")], [None, None, None, 1])
     assert scrape.value("gpuwarden_slurm_contradicted_jobs") == 0
 
-    strayed.slurm.start(4, record(4, "gpu:1(IDX:0)"))
-    strayed.use(4, 2, 0.5, pid=400)
-    assert allocated(strayed.cycle()) == [1, 0, 1, 1]
+    misplaced.slurm.start(4, record(4, "gpu:1(IDX:0)"))
+    misplaced.use(4, 2, 0.5, pid=400)
+    assert allocated(misplaced.cycle()) == [1, 0, 1, 1]
 
 
-def test_where_jobs_can_stray_that_is_reported_and_takes_no_owner_away(strayed):
-    strayed.slurm.conf("cgroup.conf", "ConstrainDevices=no")
-    strayed.start()
-    scrape = strayed.cycle()
+def test_where_jobs_can_use_other_gpus_that_is_reported_and_takes_no_owner_away(misplaced):
+    misplaced.slurm.conf("cgroup.conf", "ConstrainDevices=no")
+    misplaced.start()
+    scrape = misplaced.cycle()
     assert jobs(scrape) == [("1", "2"), ("2", "0"), ("3", "3")]
     assert jobs(scrape, "process") == [("1", "0")]
     assert scrape.value("gpuwarden_slurm_contradicted_jobs") == 1

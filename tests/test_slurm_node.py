@@ -144,7 +144,7 @@ def test_autodetect_in_an_unknown_pod_does_not_number_the_hosts_gpus(soperator, 
     assert (jobs(scrape), unresolved(scrape)) == ([], {"no_map": 1})
 
 
-def test_an_agent_that_cannot_see_the_jobs_calls_nothing_free(hpc):
+def test_an_agent_that_cannot_see_the_jobs_reports_nothing_free(hpc):
     hpc.slurm.slurmd()
     hpc.slurm.start(5)
     hpc.use(5, 3, 0.9, pid=500)

@@ -41,9 +41,9 @@ def stall(monkeypatch):
                 thread.join()
 
     for module, name in (
-        (local_jobs, "LOOK_TIMEOUT"),
+        (local_jobs, "SEARCH_TIMEOUT"),
         (source, "FILES_TIMEOUT"),
-        (source, "HINTS_TIMEOUT"),
+        (source, "PROCESS_TIMEOUT"),
     ):
         monkeypatch.setattr(module, name, 0.5)
     yield (made := Stall())
@@ -54,10 +54,10 @@ def is_up(scrape):
     return scrape.value("gpuwarden_source_up", source="slurm")
 
 
-def test_cgroups_that_hang_are_an_outage_and_cost_one_thread(hpc, stall):
+def test_cgroups_that_hang_take_the_source_down_and_cost_one_thread(hpc, stall):
     assert mapped(hpc, 1) == ["2"]
     stall(Cgroups, "jobs")
-    hpc.now += source.OUTAGE_MEMORY
+    hpc.now += source.LIST_KEPT_FOR
     scrape = hpc.cycle(2)
     assert (is_up(scrape), jobs(scrape), allocated(scrape)) == (0, [], [None] * 4)
     assert len(stall.calls) == 1
@@ -72,7 +72,7 @@ def test_a_search_that_hangs_does_not_make_this_a_slurm_node(hpc, stall):
     assert len(stall.calls) == 1
 
 
-def test_while_the_configuration_hangs_the_last_one_stands(hpc, stall, caplog):
+def test_while_the_configuration_hangs_the_last_one_is_used(hpc, stall, caplog):
     assert mapped(hpc, 1) == ["2"]
     stall(Configuration, "is_outdated")
     hpc.slurm.gres(f"Name=gpu File={hpc.file(3)}", "gpu:1")
@@ -87,7 +87,7 @@ def test_a_stuck_process_hides_no_other_jobs_environment(hpc, stall):
     for job in (1, 2):
         hpc.slurm.start(job)
         hpc.slurm.join(job, 100 * job, SLURM_JOB_GPUS=job)
-    stall(source, "read_hints", when=lambda _, name, __: name == "1")
+    stall(local_jobs, "read_process_facts", when=lambda _, name, __: name == "1")
     hpc.start()
     assert [jobs(hpc.cycle(), "slurm_environ") for _ in range(2)] == [[("2", "3")]] * 2
     assert len(stall.calls) == 1

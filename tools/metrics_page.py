@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from gpuwarden.integrations.slurm.metrics import CONTRADICTED_JOBS
+from gpuwarden.integrations.slurm.resolver import CONTRADICTED_JOBS
 from gpuwarden.metrics import own
 from gpuwarden.model import catalogue
 from gpuwarden.model.catalogue import identity, links, memory, operation, profiling

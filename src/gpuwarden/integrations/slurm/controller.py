@@ -8,9 +8,13 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from gpuwarden.base.backoff import Backoff
-from gpuwarden.base.programs import TooMuchOutputError
 from gpuwarden.integrations.slurm.job_records import Record, narrower_name, parse_json, parse_text
-from gpuwarden.integrations.slurm.programs import ProgramError, Programs, failure_of
+from gpuwarden.integrations.slurm.programs import (
+    OutputLimitError,
+    ProgramError,
+    Programs,
+    failure_of,
+)
 from gpuwarden.integrations.slurm.state import Allocation
 
 FIRST_PAUSE = 5.0
@@ -87,7 +91,7 @@ class Controller:
                 with contextlib.suppress(ProgramError, _UnknownJobError):  # it may be forged
                     text = await self._show(narrower)
             record = parse_text(text)
-        except (ValueError, TooMuchOutputError):
+        except (ValueError, OutputLimitError):
             record = None
         if record and query.name in (record.job_id, record.sluid):
             self._store(query, record)
@@ -112,7 +116,7 @@ class Controller:
         try:
             output = await self._programs.run("squeue", "--json", "--all", "--jobs", ids)
             records = parse_json(output.text, (each.name for each in doubtful))
-        except (ValueError, ProgramError, TooMuchOutputError):
+        except (ValueError, ProgramError):
             records = []
         self._queue_paused_until = self._clock() + QUEUE_PAUSE
         by_name = {name: record for record in records for name in (record.job_id, record.sluid)}

@@ -4,8 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from gpuwarden.base.errors import ActionError
-from gpuwarden.base.programs import TooMuchOutputError
-from gpuwarden.integrations.slurm.programs import ProgramError, Programs, failure_of
+from gpuwarden.integrations.slurm.programs import Programs, failure_of
 from gpuwarden.model.devices import Gpu
 from gpuwarden.repair.fences import Fence
 
@@ -50,9 +49,8 @@ class Drain(Fence):
     async def jobs(self) -> set[str]:
         """Return the ids of the node's jobs, including those that do not show on it yet."""
         options = ("--noheader", "--all", f"--states={_PRESENT}", "--format=%A")
-        return set(
-            (await self._run("squeue", *options, f"--nodelist={self._known_node()}")).split()
-        )
+        text = await self._run("squeue", *options, f"--nodelist={self._known_node()}")
+        return set(text.split())
 
     def _known_node(self) -> str:
         if (node := self._node()) is None:
@@ -73,12 +71,7 @@ class Drain(Fence):
         await self._run("scontrol", "update", f"NodeName={node}", *settings)
 
     async def _run(self, program: str, *arguments: str) -> str:
-        try:
-            output = await self._programs.run(program, *arguments)
-        except (ProgramError, TooMuchOutputError) as error:
-            raise ActionError(
-                str(error) or f"{program} does not stop printing; check it"
-            ) from error
+        output = await self._programs.run(program, *arguments)
         if output.status:
             raise ActionError(failure_of(program, output))
         return output.text

@@ -1,4 +1,4 @@
-"""From a GRES index to the device. It is neither NVML's index nor the minor."""
+"""Maps a GRES index, which is neither NVML's index nor the minor, to its device."""
 
 from collections.abc import Collection, Sequence
 
@@ -16,12 +16,12 @@ NO_MAP = "no_map"
 
 
 class GresMap:
-    """For one Slurm node. One in a pod sees only the `visible` devices."""
+    """The GRES map of one Slurm node. A slurmd in a pod sees only the `visible` devices."""
 
     def __init__(
         self, order: GresOrder, inventory: Inventory, visible: Collection[DeviceKey] | None = None
     ) -> None:
-        # Why some or all indexes lead nowhere, and the remedy.
+        # Why some or all indexes have no device, and the remedy.
         self.problem = order.problem
         self._inventory = inventory
         self._visible = visible
@@ -37,7 +37,7 @@ class GresMap:
     def find(self, grant: Grant) -> Device | Unmatched:
         index = grant.index
         if index is None:
-            self.problem = self.problem or "Slurm only counts the GPUs; give gres.conf their Files"
+            self.problem = self.problem or "Slurm only counts the GPUs; set File= in gres.conf"
             return Unmatched(NO_MAP, self._inventory.devices)
         if index >= len(self._found) or (found := self._found[index]) is None:
             self.problem = self.problem or f"Slurm has more devices than are listed; {_REMEDY}"
@@ -58,17 +58,17 @@ class GresMap:
             return ()
 
     def _gpus(self, order: GresOrder) -> list[SeenGpu]:
-        """Those that slurmd can see, in NVML's order. Raises UnknownOrderError."""
+        """Return the GPUs that slurmd can see, in NVML's order. Raises UnknownOrderError."""
         inventory, seen = self._inventory, []
         gpus = [gpu for gpu in inventory.gpus if self._is_visible(gpu)]
-        # Were a GPU that we do not look into partitioned, the devices would not add up.
+        # If a GPU that the agent does not read were partitioned, the count would not match.
         is_counted = order.count == len(gpus) or (
             order.count is not None and not any(entry.file for entry in order.entries)
         )
         may_assume_whole = is_counted or order.detection is Detection.NVIDIA
         for gpu in gpus:
-            board, slices = inventory.live(gpu.uuid), inventory.slices_of(gpu)
-            is_seen = slices or (board and (board.allocatable or slices is not None))
+            whole, slices = inventory.live(gpu.uuid), inventory.slices_of(gpu)
+            is_seen = slices or (whole and (whole.allocatable or slices is not None))
             if gpu.minor is None or not (is_seen or may_assume_whole):
                 raise UnknownOrderError("a GPU is down or outside --devices")
             parts = [each.slice for each in slices or () if each.slice and self._may_see(each)]

@@ -1,13 +1,14 @@
-"""Lists the jobs on this node without asking the controller."""
+"""Lists the jobs on this node and reads their processes, without asking the controller."""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
-from gpuwarden.base.programs import TooMuchOutputError
 from gpuwarden.base.threads import SerialIO
-from gpuwarden.integrations.slurm.cgroups import DEEP, SHALLOW, Cgroups, JobCgroup
+from gpuwarden.host.processes import HostProcess
+from gpuwarden.integrations.slurm.cgroups import DEEP, SHALLOW, Cgroups, JobCgroup, step_pids
 from gpuwarden.integrations.slurm.daemon import Daemon, DaemonFinder
 from gpuwarden.integrations.slurm.programs import ProgramError, Programs
 from gpuwarden.integrations.slurm.settings import SlurmSettings
@@ -16,12 +17,15 @@ from gpuwarden.integrations.slurm.settings import SlurmSettings
 THOROUGH_PERIOD = 30.0
 # Used instead while a slurmd in a pod has made no cgroups yet.
 POD_PERIOD = 5.0
-LOOK_TIMEOUT = 10.0
+SEARCH_TIMEOUT = 10.0
 
 _PID_ROW = re.compile(r"^(-?[0-9]{1,10}) +([0-9]{1,10}) +(\S+)", re.MULTILINE)
+_TITLE = re.compile(r"slurmstepd: \[([0-9]{1,10})\.")
+_INDEXES = re.compile(r"[0-9]{1,4}(?:,[0-9]{1,4}){0,255}")
+_MAX_PER_STEP = 16
 
 
-class LookError(ProgramError):
+class SearchError(ProgramError):
     """The search did not end or could not begin, so it says nothing about Slurm."""
 
 
@@ -59,7 +63,7 @@ class LocalJobs:
         self._own_proc = str(settings.host_root) == "/"
         self._searched: float | None = None
         self._is_proven = False
-        self._io = SerialIO(LOOK_TIMEOUT)
+        self._io = SerialIO(SEARCH_TIMEOUT)
 
     @property
     def has_cgroups(self) -> bool:
@@ -74,28 +78,27 @@ class LocalJobs:
     def in_pod(self) -> bool:
         return self.daemon.in_pod if self.daemon else self._cgroups.in_pod
 
-    def search_anew(self) -> None:
-        """Make the next search a thorough one."""
+    def search_thoroughly_next(self) -> None:
         self._searched = None
 
-    async def look(self) -> dict[str, JobCgroup]:
+    async def search(self) -> dict[str, JobCgroup]:
         """Search for slurmd and its cgroups. Raises ProgramError if those cannot be listed."""
         period = POD_PERIOD if self.in_pod and not self.has_cgroups else THOROUGH_PERIOD
         thorough = self._searched is None or self._clock() - self._searched >= period
         if thorough:
             self._searched = self._clock()
         try:
-            return await self._io.run(lambda: self._look(thorough))
+            return await self._io.run(lambda: self._search(thorough))
         except OSError as error:
             if thorough:
-                self.search_anew()
-            raise LookError(
+                self.search_thoroughly_next()
+            raise SearchError(
                 f"cannot list this node's jobs: {error.strerror}; see the kernel log"
             ) from error
 
     async def list(self) -> dict[str, LocalJob]:
         """Return the jobs by id or SLUID. Raises ProgramError."""
-        in_cgroups = await self.look()
+        in_cgroups = await self.search()
         # A slurmd in a pod is out of scontrol's reach, and has no cgroups before its first job.
         if self.has_cgroups or (self.in_pod and self._cgroups.sees_pods):
             return {name: LocalJob(cgroup, {}) for name, cgroup in in_cgroups.items()}
@@ -105,7 +108,7 @@ class LocalJobs:
             )
         return await self._ask_step_daemons()
 
-    def _look(self, thorough: bool) -> dict[str, JobCgroup]:
+    def _search(self, thorough: bool) -> dict[str, JobCgroup]:
         self.daemon = self._finder.find(thorough=thorough) or self.daemon
         self._cgroups.forget_removed()
         if thorough or not self.has_cgroups:
@@ -122,12 +125,7 @@ class LocalJobs:
             ) from error
 
     async def _ask_step_daemons(self) -> dict[str, LocalJob]:
-        try:
-            output = await self._programs.run("scontrol", "listpids")
-        except TooMuchOutputError as error:
-            raise ProgramError(
-                "'scontrol listpids' prints too much; run it by hand to see why"
-            ) from error
+        output = await self._programs.run("scontrol", "listpids")
         steps: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
         for pid, job_id, step in map(re.Match.groups, _PID_ROW.finditer(output.text)):
             steps[job_id][step] += [int(pid)] if int(pid) > 0 else []
@@ -141,3 +139,39 @@ class LocalJobs:
             )
         self._is_proven |= bool(steps)
         return {job_id: LocalJob(None, dict(pids)) for job_id, pids in steps.items()}
+
+
+class ProcessFacts(NamedTuple):
+    """The job id from slurmstepd's title, and the GRES indexes from the job's environment."""
+
+    job_id: str = ""
+    # The job can set these itself, so they are used only while the controller does not answer.
+    indexes: frozenset[int] = frozenset()
+
+
+def read_process_facts(proc: Path, name: str, job: LocalJob) -> ProcessFacts:
+    """Read the first processes of each job step. This can block on one that is stuck."""
+    job_id, indexes = "", set[int]()
+    for step, pids in (step_pids(job.cgroup) if job.cgroup else job.steps).items():
+        # srun passes on the SLURM_JOB_GPUS of the shell that it was started from.
+        variable = "SLURM_STEP_GPUS" if step.isdecimal() else "SLURM_JOB_GPUS"
+        stated = None
+        for process in _members(proc, name, pids, check_cgroup=job.cgroup is not None):
+            # Any process can take that title, but only root's is Slurm's.
+            if (title := _TITLE.match(" ".join(process.arguments))) and process.is_roots:
+                job_id = title[1]
+            elif step != "extern":
+                stated = stated or _INDEXES.fullmatch(process.environ.get(variable, ""))
+        if stated:
+            indexes.update(map(int, stated[0].split(",")))
+    return ProcessFacts(job_id, frozenset(indexes))
+
+
+def _members(
+    proc: Path, name: str, pids: list[int], *, check_cgroup: bool
+) -> Iterator[HostProcess]:
+    for pid in pids[:_MAX_PER_STEP]:
+        process = HostProcess(proc, pid)
+        # The number may be from another PID namespace than this /proc.
+        if not check_cgroup or ((origin := process.origin) and origin.job == name):
+            yield process

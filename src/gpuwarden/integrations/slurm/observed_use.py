@@ -10,7 +10,9 @@ from gpuwarden.model.snapshot import Device, DeviceKey
 _Run = tuple[str, float]
 
 
-class JobClaim(NamedTuple):
+class JobDevice(NamedTuple):
+    """A device that a job holds according to the GRES map."""
+
     job: Job
     named: str
     device: Device
@@ -19,55 +21,59 @@ class JobClaim(NamedTuple):
 
 
 class MapConflict(NamedTuple):
+    """The order that a confined job contradicted, and that job's GRES indexes."""
+
     order: GresOrder
     indexes: frozenset[int | None]
 
 
 class ObservedUse(NamedTuple):
-    """Kept from cycle to cycle, or a wrong owner would return whenever processes pause."""
+    """Where jobs were seen. It is kept, or a wrong owner would return when processes pause."""
 
     devices: Mapping[_Run, Mapping[DeviceKey, str]] = {}
     # By Slurm node.
-    refuted: Mapping[str, MapConflict] = {}
+    conflicts: Mapping[str, MapConflict] = {}
 
 
-class Check:
+class MapCheck:
+    """One cycle's comparison of the GRES maps with the devices that jobs use."""
+
     def __init__(self, earlier: ObservedUse, orders: Mapping[str, GresOrder]) -> None:
-        # For each job that strayed, where to.
+        # For each job on a device that it was not given, that device.
         self.contradicted: dict[str, str] = {}
         self._earlier = earlier.devices
         self._devices: dict[_Run, Mapping[DeviceKey, str]] = {}
         self._orders = orders
-        self.refuted = {
-            node: each for node, each in earlier.refuted.items() if orders.get(node) == each.order
+        self.conflicts = {
+            node: each for node, each in earlier.conflicts.items() if orders.get(node) == each.order
         }
 
     @property
-    def sightings(self) -> ObservedUse:
-        return ObservedUse(self._devices, self.refuted)
+    def observed_use(self) -> ObservedUse:
+        return ObservedUse(self._devices, self.conflicts)
 
     def compare(
-        self, claims: Sequence[JobClaim], used: Collection[Device], *, is_confined: bool
+        self, all_held: Sequence[JobDevice], used: Collection[Device], *, is_confined: bool
     ) -> None:
-        """`claims` are all of one job's. One that can open any GPU says nothing about the map."""
-        job = claims[0].job
+        """Compare all that one job holds with what it uses. Only a confined job tests the map."""
+        job = all_held[0].job
         seen = {each.key: each.title for each in used} | {**self._earlier.get(_run(job), {})}
         self._devices[_run(job)] = seen
-        given = {claim.device.key for claim in claims}
-        strayed = [title for key, title in seen.items() if key not in given]
-        if strayed:
-            self.contradicted[job.job_id] = strayed[0]
-        for node in {claim.node for claim in claims} if is_confined else ():
-            indexes = frozenset(claim.grant.index for claim in claims if claim.node == node)
-            if strayed:
-                self.refuted.setdefault(node, MapConflict(self._orders[node], indexes))
-            # The same indexes have now come true, so slurmd must have caught up with the map.
-            elif seen.keys() == given and self.refuted.get(node) == (self._orders[node], indexes):
-                del self.refuted[node]
+        given = {held.device.key for held in all_held}
+        elsewhere = [title for key, title in seen.items() if key not in given]
+        if elsewhere:
+            self.contradicted[job.job_id] = elsewhere[0]
+        for node in {held.node for held in all_held} if is_confined else ():
+            indexes = frozenset(held.grant.index for held in all_held if held.node == node)
+            if elsewhere:
+                self.conflicts.setdefault(node, MapConflict(self._orders[node], indexes))
+            # The same indexes now lead to the expected devices, so slurmd has caught up.
+            elif seen.keys() == given and self.conflicts.get(node) == (self._orders[node], indexes):
+                del self.conflicts[node]
 
-    def is_credible(self, claim: JobClaim) -> bool:
-        seen = self._devices.get(_run(claim.job), {})
-        return claim.node not in self.refuted or claim.device.key in seen
+    def is_trusted(self, held: JobDevice) -> bool:
+        seen = self._devices.get(_run(held.job), {})
+        return held.node not in self.conflicts or held.device.key in seen
 
 
 def _run(job: Job) -> _Run:

@@ -1,12 +1,7 @@
 """The options for Slurm."""
 
 from gpuwarden.base.errors import InputError
-from gpuwarden.base.options import (
-    Option,
-    existing_folder,
-    one_of,
-    path,
-)
+from gpuwarden.base.options import Option, existing_folder, one_of, path
 from gpuwarden.base.text import brief, quoted
 from gpuwarden.integrations.slurm.gres_detail import MAX_DEVICES
 from gpuwarden.model.addresses import Address, parse_device_file, parse_device_name

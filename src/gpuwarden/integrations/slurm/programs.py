@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from gpuwarden.base.programs import ProgramOutput, run_program
+from gpuwarden.base.errors import ActionError
+from gpuwarden.base.programs import ProgramOutput, TooMuchOutputError, run_program
 from gpuwarden.integrations.slurm.settings import SlurmSettings
 
 # scontrol takes 18 s to give up on a controller that is down.
@@ -18,8 +19,12 @@ _DROPPED_VARIABLES = (
 )
 
 
-class ProgramError(Exception):
+class ProgramError(ActionError):
     """Slurm could not be asked. The message names the cause and the remedy."""
+
+
+class OutputLimitError(ProgramError):
+    """A program has printed too much, and was ended."""
 
 
 class Programs:
@@ -34,11 +39,13 @@ class Programs:
         }
 
     async def run(self, program: str, *arguments: str) -> ProgramOutput:
-        """Run a program to its end. Raises ProgramError or TooMuchOutputError."""
+        """Run a program to its end. Raises ProgramError."""
         conf = {"SLURM_CONF": str(self.slurm_conf)} if self.slurm_conf else {}
         path = self._folder.absolute() / program if self._folder else program
         try:
             return await run_program((path, *arguments), self._environ | conf, TIMEOUT)
+        except TooMuchOutputError as error:
+            raise OutputLimitError(f"{program} prints too much; run it to see why") from error
         except TimeoutError as error:
             raise ProgramError(
                 f"{program} took over {TIMEOUT:.0f} s; check the controller with 'scontrol ping'"

@@ -1,4 +1,4 @@
-"""Slurm's jobs: what the controller gave them, checked against what they use."""
+"""Matches the devices that the controller gave each job, and checks them against its use."""
 
 import math
 from collections import Counter, defaultdict
@@ -6,10 +6,10 @@ from collections.abc import Hashable, Iterator, Mapping
 from typing import ClassVar
 
 from gpuwarden.integrations.slurm.gres_map import NO_MAP, GresMap
-from gpuwarden.integrations.slurm.metrics import CONTRADICTED_JOBS
-from gpuwarden.integrations.slurm.observed_use import Check, JobClaim, ObservedUse
+from gpuwarden.integrations.slurm.observed_use import JobDevice, MapCheck, ObservedUse
 from gpuwarden.integrations.slurm.state import Allocation, Grant, GresOrder, Job, SlurmState
 from gpuwarden.model.families import Family
+from gpuwarden.model.field import Kind
 from gpuwarden.model.notices import Notice, note, warning
 from gpuwarden.model.owners import SLURM, SLURM_ENVIRON, Labels, Owner, PodName, Unresolved
 from gpuwarden.model.sample import Process
@@ -25,14 +25,19 @@ from gpuwarden.owners.resolver import (
 )
 from gpuwarden.owners.use import Sharer, sharers
 
+CONTRADICTED_JOBS = Family(
+    "gpuwarden_slurm_contradicted_jobs",
+    Kind.GAUGE,
+    "Running jobs that use another device than their GRES indexes name in the agent's map.",
+)
 _UNKNOWN_JOB = "unknown_job"
 _POD_UNKNOWN = (
-    "AutoDetect numbers the GPUs of slurmd's pod, and no one pod of the node's name is known to "
-    "hold any; check the kubelet's socket, or give --gres-map"
+    "AutoDetect numbers the GPUs of slurmd's pod, but the kubelet does not list exactly one pod "
+    "with GPUs under the node's name; check the kubelet's socket, or give --gres-map"
 )
-_REFUTED = (
-    "a job was confined to another device than its index leads to, so only those that are seen "
-    "at work are shown; check gres.conf and restart slurmd, or give --gres-map"
+_MAP_IS_WRONG = (
+    "a confined job uses another device than the GRES map says, so jobs are shown only on devices "
+    "that they were seen to use; check gres.conf and restart slurmd, or give --gres-map"
 )
 
 
@@ -64,8 +69,8 @@ class SlurmResolver(Resolver):
         self._jobs = {job.name: job for job in state.jobs}
         self._pods = _devices_by_name(pods) if state.in_pod else {}
         self._maps: dict[str, GresMap] = {}
-        self._claimed: set[DeviceKey] = set()
-        self._proven: dict[DeviceKey, list[JobClaim]] = defaultdict(list)
+        self._allocated: set[DeviceKey] = set()
+        self._proven: dict[DeviceKey, list[JobDevice]] = defaultdict(list)
         self._all_known = state.listed and all(job.allocation for job in state.jobs)
         if not state.in_pod:
             self.map_of(state.node)
@@ -76,19 +81,19 @@ class SlurmResolver(Resolver):
                 job = self._jobs.get(self._job_name(process))
                 if job and job.since <= device.read_from:
                     self._used[job.name][device.key] = device
-        by_job = [self._claims_of(job) for job in state.jobs]
-        orders = {node: state.order_of(node) for node in (*self._maps, *earlier.refuted)}
-        self._check = Check(earlier, orders)
-        for claims in (claims for claims, is_whole in by_job if claims and is_whole):
-            used = list(filter(self._is_mapped, self.used_by(claims[0].job)))
-            self._check.compare(claims, used, is_confined=state.confines_devices)
-        for claim in _not_superseded([claim for claims, _ in by_job for claim in claims]):
-            self._enter(claim)
+        by_job = [self._devices_of(job) for job in state.jobs]
+        orders = {node: state.order_of(node) for node in (*self._maps, *earlier.conflicts)}
+        self._check = MapCheck(earlier, orders)
+        for all_held in (all_held for all_held, is_whole in by_job if all_held and is_whole):
+            used = list(filter(self._is_mapped, self.used_by(all_held[0].job)))
+            self._check.compare(all_held, used, is_confined=state.confines_devices)
+        for held in _not_superseded([held for all_held, _ in by_job for held in all_held]):
+            self._enter(held)
         self._self_declared = self._from_environ()
 
     @property
     def observed_use(self) -> ObservedUse:
-        return self._check.sightings
+        return self._check.observed_use
 
     def is_logged(self, reason: str, *, is_down: bool) -> bool:
         # The map and a source that is down have notices of their own.
@@ -97,8 +102,8 @@ class SlurmResolver(Resolver):
 
     def notices(self) -> Iterator[Notice]:
         problems = {each.problem for each in self._maps.values() if each.problem}
-        for problem in (*problems, _REFUTED) if self._check.refuted else problems:
-            yield warning(f"Slurm's jobs cannot be put on their devices: {problem}")
+        for problem in (*problems, _MAP_IS_WRONG) if self._check.conflicts else problems:
+            yield warning(f"Slurm's jobs cannot be matched to their devices: {problem}")
         for job_id, device in self._check.contradicted.items():
             yield warning(
                 f"job {job_id} uses {device}, which the map of GRES indexes does not give it; "
@@ -107,9 +112,9 @@ class SlurmResolver(Resolver):
             )._replace(key=("contradiction", device))
         if not (self._state.shows_every_job or self._state.in_pod):
             yield note(
-                "no device is called free, since a Slurm job that runs no step would not show "
-                "here; that needs PrologFlags=Contain in a slurm.conf that the agent can read, and "
-                "the host's /sys/fs/cgroup"
+                "no device is reported as free, because the agent would not see a Slurm job that "
+                "runs no job step; set PrologFlags=Contain in a slurm.conf that the agent can "
+                "read, and give the agent the host's /sys/fs/cgroup"
             )
 
     def families(self, node_name: str) -> Iterator[Family]:
@@ -120,7 +125,7 @@ class SlurmResolver(Resolver):
         job, node, grant = self._asked[allocation]
         yield f"job {job.job_id or job.name} is on this node"
         if job.allocation is None:
-            yield f"the controller has not told its devices{'' if job.unanswered else ' yet'}"
+            yield f"the controller has not reported its devices{'' if job.unanswered else ' yet'}"
         elif grant is None:
             nodes = sorted(name for names, _ in job.allocation.grants for name in names)
             listed = ", ".join(nodes[:20])
@@ -131,39 +136,36 @@ class SlurmResolver(Resolver):
                 yield f"its processes are on {', '.join(each.title for each in used)}"
 
     def claims(self, device: Device) -> DeviceClaims:
-        claims = self._proven[device.key]
+        all_held = self._proven[device.key]
         # Jobs that hold compute instances of one slice have equal parts of it.
-        units: dict[str, float] = defaultdict(float)
-        for claim in claims:
-            units[claim.job.name] += claim.grant.shards or 1
-        own, known = self._sort_processes(device, units)
+        shards: dict[str, float] = defaultdict(float)
+        for held in all_held:
+            shards[held.job.name] += held.grant.shards or 1
+        own, known = self._sort_processes(device, shards)
         parts = [
-            Sharer(_labels(self._jobs[name]), part / sum(units.values()), own.get(name))
-            for name, part in sorted(units.items())
+            Sharer(_labels(self._jobs[name]), part / sum(shards.values()), own.get(name))
+            for name, part in sorted(shards.items())
         ]
         owners = sharers(SLURM, parts, device.readings)
-        if device.key not in self._claimed and len(self._self_declared[device.key]) == 1:
-            owners.append(
-                Owner(
-                    SLURM_ENVIRON, _labels(self._self_declared[device.key][0]), is_allocation=False
-                )
-            )
-        since = max((claim.job.since for claim in claims), default=-math.inf)
+        if device.key not in self._allocated and len(self._self_declared[device.key]) == 1:
+            labels = _labels(self._self_declared[device.key][0])
+            owners.append(Owner(SLURM_ENVIRON, labels, is_allocation=False))
+        since = max((held.job.since for held in all_held), default=-math.inf)
         return DeviceClaims(owners, self._state_of(device), since, known)
 
     def used_by(self, job: Job) -> list[Device]:
         return list(self._used[job.name].values())
 
-    def _enter(self, claim: JobClaim) -> None:
-        if not self._check.is_credible(claim):
-            self.unresolved[claim.named] = Unresolved.CONFLICT
+    def _enter(self, held: JobDevice) -> None:
+        if not self._check.is_trusted(held):
+            self.unresolved[held.named] = Unresolved.CONFLICT
             return
-        self._claimed.add(claim.device.key)
-        if self.accept(claim.named, claim.device, claim.job.since):
-            self._proven[claim.device.key].append(claim)
+        self._allocated.add(held.device.key)
+        if self.accept(held.named, held.device, held.job.since):
+            self._proven[held.device.key].append(held)
 
     def _state_of(self, device: Device) -> AllocationState:
-        if device.key in self._claimed:
+        if device.key in self._allocated:
             return AllocationState.HELD
         if self._state.in_pod and self._pods:
             return AllocationState.NOT_MANAGED
@@ -172,20 +174,20 @@ class SlurmResolver(Resolver):
             return AllocationState.NOT_MANAGED if self._state.in_pod else AllocationState.UNKNOWN
         if not any(each.has(device) for each in maps):
             return AllocationState.NOT_MANAGED
-        sees_all = self._all_known and self._state.shows_every_job and not self._check.refuted
+        sees_all = self._all_known and self._state.shows_every_job and not self._check.conflicts
         return AllocationState.FREE if sees_all else AllocationState.UNKNOWN
 
     def map_of(self, node: str) -> GresMap:
         if node not in self._maps:
             order, visible = self._state.order_of(node), self._pods.get(node)
-            # With a count, the map at least notices that the pod has not all of the GPUs.
+            # With a count, the map at least notices that the pod lacks some of the GPUs.
             if self._state.in_pod and not visible and order.detection and order.count is None:
                 order = GresOrder(problem=_POD_UNKNOWN)
             self._maps[node] = GresMap(order, self.inventory, visible)
         return self._maps[node]
 
     def _local_grants(self, allocation: Allocation) -> dict[str, tuple[Grant, ...]] | None:
-        """Return the grants by Slurm node, or None if no node of the job is known to be ours."""
+        """Return the grants by Slurm node, or None if no node of the job is known to be here."""
         here = self._pods.keys() or {self._state.node}
         local = {node: grants for nodes, grants in allocation.grants for node in nodes & here}
         if local or not any(grants for _, grants in allocation.grants):
@@ -194,7 +196,7 @@ class SlurmResolver(Resolver):
         # A job that is here and has one node names this one.
         return None if others or len(nodes) > 1 else {min(nodes): grants}
 
-    def _claims_of(self, job: Job) -> tuple[list[JobClaim], bool]:
+    def _devices_of(self, job: Job) -> tuple[list[JobDevice], bool]:
         """Match the job's grants to devices, and tell whether it surely holds no other."""
         title = f"job {job.job_id or job.name}'s devices"
         local = self._local_grants(job.allocation) if job.allocation else None
@@ -204,7 +206,7 @@ class SlurmResolver(Resolver):
             self._asked[title] = (job, self._state.node, None)
             self._all_known = False
             return [], False
-        claims, is_whole = [], True
+        all_held, is_whole = [], True
         for node, grant in ((node, each) for node, grants in local.items() for each in grants):
             named = f"GRES {grant.index} of {node} (job {job.job_id})"
             self._asked[named] = (job, node, grant)
@@ -213,8 +215,8 @@ class SlurmResolver(Resolver):
                 self.reject(named, found, job.since)
                 is_whole = is_whole and not found.candidates
             else:
-                claims.append(JobClaim(job, named, found, node, grant))
-        return claims, is_whole
+                all_held.append(JobDevice(job, named, found, node, grant))
+        return all_held, is_whole
 
     def _is_mapped(self, device: Device) -> bool:
         """Whether Slurm manages the device. Every job may open one that gres.conf leaves out."""
@@ -252,7 +254,7 @@ class SlurmResolver(Resolver):
                 known[process.pid] = None
             elif name:
                 known[process.pid] = self._user_labels(name, device)
-            else:  # it may be a job's that we cannot see, or an MPS server that works for them
+            else:  # it may be a job's that is hidden, or an MPS server that works for them
                 own.clear()
         return own, known
 
@@ -260,9 +262,8 @@ class SlurmResolver(Resolver):
         """Label a job without an allocation here. One that is starting or ending gets no series."""
         job = self._jobs.get(name)
         if job is None:
-            return (
-                None if self._state.list_is_proven or not name.isdecimal() else (("job_id", name),)
-            )
+            is_unlisted = name.isdecimal() and not self._state.list_is_proven
+            return (("job_id", name),) if is_unlisted else None
         settled = (job.allocation and job.allocation.grants) or job.unanswered
         return _labels(job) if settled and job.job_id and job.since <= device.read_from else None
 
@@ -277,17 +278,17 @@ def _devices_by_name(pods: Mapping[DeviceKey, set[PodName]]) -> dict[str, set[De
     return {pod.name: keys if uses[pod.name] == 1 else None for pod, keys in held.items()}
 
 
-def _not_superseded(claims: list[JobClaim]) -> list[JobClaim]:
-    """Drop an old job's claim on a device that a newer job has, since cgroups can linger."""
-    rivals = defaultdict(list)
-    for claim in claims:
-        rivals[claim.node, claim.grant.index].append(claim)
+def _not_superseded(all_held: list[JobDevice]) -> list[JobDevice]:
+    """Take a device from an old job if a newer job has it, since cgroups can linger."""
+    by_index = defaultdict(list)
+    for held in all_held:
+        by_index[held.node, held.grant.index].append(held)
     return [
-        claim
-        for claim in claims
+        held
+        for held in all_held
         if not any(
-            rival.job.since > claim.job.since and not (rival.grant.shards and claim.grant.shards)
-            for rival in rivals[claim.node, claim.grant.index]
+            other.job.since > held.job.since and not (other.grant.shards and held.grant.shards)
+            for other in by_index[held.node, held.grant.index]
         )
     ]
 

@@ -1,4 +1,4 @@
-"""How Slurm is reached."""
+"""The settings for Slurm."""
 
 from pathlib import Path
 
@@ -8,7 +8,9 @@ from gpuwarden.model.addresses import Address
 
 
 class SlurmSettings(Struct, frozen=True, kw_only=True):
-    # Otherwise Slurm is there only once its daemon or its cgroups are found.
+    """Where Slurm's files and programs are, and what this node may be called."""
+
+    # If false, Slurm is used only once slurmd or its cgroups are found.
     is_configured: bool
     host_root: Path
     slurm_conf: Path | None = None
@@ -16,7 +18,7 @@ class SlurmSettings(Struct, frozen=True, kw_only=True):
     # The folder of scontrol and squeue. None is the PATH.
     programs: Path | None = None
     gres_map: tuple[Address, ...] = ()
-    # What the operator calls this node, and what it is called otherwise.
+    # The value of --node-name.
     given_name: str | None = None
     host_names: tuple[str, ...] = ()
     environ: dict[str, str] = {}

@@ -11,16 +11,16 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
+from gpuwarden.base.backoff import Backoff
 from gpuwarden.base.errors import ActionError
 from gpuwarden.base.polling import Poller
 from gpuwarden.base.tasks import Tasks
 from gpuwarden.base.threads import SerialIO
 from gpuwarden.base.timeouts import wait_event
+from gpuwarden.integrations.slurm import local_jobs
 from gpuwarden.integrations.slurm.configuration import Configuration
 from gpuwarden.integrations.slurm.controller import Controller, JobQuery
 from gpuwarden.integrations.slurm.fence import Drain
-from gpuwarden.integrations.slurm.hints import Hints, read_hints
-from gpuwarden.integrations.slurm.local_jobs import THOROUGH_PERIOD, LocalJob, LocalJobs, LookError
 from gpuwarden.integrations.slurm.observed_use import ObservedUse
 from gpuwarden.integrations.slurm.programs import ProgramError, Programs
 from gpuwarden.integrations.slurm.resolver import SlurmResolver
@@ -36,24 +36,24 @@ from gpuwarden.owners.source import LOCAL_TIMEOUT, OwnerSource, Unused
 log = logging.getLogger(__name__)
 
 PERIOD = 1.0
-# While each look costs a process.
+# Used while each listing runs scontrol.
 SLOW_PERIOD = 2.0
 FILES_PERIOD = 5.0
-# How long the last list stands in for one that cannot be had.
-OUTAGE_MEMORY = 10.0
+# How long the last list of jobs stays valid while listing fails.
+LIST_KEPT_FOR = 10.0
 FILES_TIMEOUT = 30.0
-HINTS_TIMEOUT = 5.0
+PROCESS_TIMEOUT = 5.0
 _CALL_GAP = 0.05
 
 
 @dataclass
 class _Run:
-    local: LocalJob
+    local: local_jobs.LocalJob
     since: float
-    inquiry: JobQuery
-    hints: Hints = field(default_factory=Hints)
+    query: JobQuery
+    facts: local_jobs.ProcessFacts = field(default_factory=local_jobs.ProcessFacts)
     # Each job has its own, so that one whose process is stuck holds up no other.
-    io: SerialIO = field(default_factory=lambda: SerialIO(HINTS_TIMEOUT))
+    io: SerialIO = field(default_factory=lambda: SerialIO(PROCESS_TIMEOUT))
 
 
 @dataclass(frozen=True)
@@ -87,9 +87,9 @@ class SlurmSource(OwnerSource):
         in_host_pids: bool,
     ) -> None:
         self._poller = Poller()
-        self._has_looked = self._is_found = self._has_tasks = False
+        self._has_polled = self._is_found = self._has_tasks = False
         # Most nodes without Slurm will never have it.
-        self._absent_pause = PERIOD
+        self._search_pause = Backoff(2 * PERIOD, local_jobs.THOROUGH_PERIOD)
         self._settings = settings
         self._tasks = tasks
         self._changed = changed
@@ -97,7 +97,9 @@ class SlurmSource(OwnerSource):
         self._clock = clock
         self.programs = Programs(settings)
         self.drain = Drain(self.programs, self.node_on_host)
-        self._local = LocalJobs(settings, self.programs, clock, in_host_pids=in_host_pids)
+        self._local = local_jobs.LocalJobs(
+            settings, self.programs, clock, in_host_pids=in_host_pids
+        )
         self._controller = Controller(self.programs, clock)
         self._versions = Versions(self.programs, clock)
         self._files_io = SerialIO(FILES_TIMEOUT)
@@ -110,11 +112,11 @@ class SlurmSource(OwnerSource):
         self._list_problem: str | None = None
         self._last_success: float | None = None
         self._new_questions = asyncio.Event()
-        self._told: object = None
+        self._notified: object = None
 
     @property
     def node_name(self) -> str | None:
-        """A slurmd in a pod has the pod's name, which the kubelet knows."""
+        """The node's name in Slurm's files. None for a slurmd in a pod, which has the pod's."""
         if self._configuration is None or self._local.in_pod:
             return None
         return self._configuration.node_name
@@ -139,7 +141,7 @@ class SlurmSource(OwnerSource):
         return state.node if state and not state.in_pod else None
 
     async def doubts(self, devices: Sequence[Device], snapshot: Snapshot) -> Sequence[str]:
-        """Ask the controller, which alone knows of a job in its prolog or without a step."""
+        """Ask the controller, which alone knows of a job in its prolog or without a job step."""
         if (state := self.state()) is None or state.in_pod:
             return []
         try:
@@ -193,12 +195,12 @@ class SlurmSource(OwnerSource):
         return [SourceStatus(SLURM, not problem, problem, self._last_success)]
 
     async def run(self) -> NoReturn:
-        """Follows Slurm. After an exception its jobs are unknown until it is called again."""
+        """Follow Slurm. After an exception its jobs are unknown until it is called again."""
         try:
             async with asyncio.TaskGroup() as tasks:
-                await self._poller.run(partial(self._look, tasks))
+                await self._poller.run(partial(self._poll, tasks))
         finally:
-            self._has_tasks, self._listed_at, self._told = False, None, None
+            self._has_tasks, self._listed_at, self._notified = False, None, None
             if self._is_found:
                 self._list_problem = "this node's jobs are not being listed; see the log"
 
@@ -208,26 +210,27 @@ class SlurmSource(OwnerSource):
     async def refresh(self, timeout: float) -> None:
         # A repair must not miss a slurmd that has started since the last search.
         if not self._is_found:
-            self._local.search_anew()
+            self._local.search_thoroughly_next()
             await self._poller.confirm(time.monotonic(), timeout)
         await self._confirm(time.monotonic(), timeout)
 
     async def _confirm(self, moment: float, timeout: float) -> None:
         # Only cgroups are cheap enough to be listed after every sample.
-        if self._local.has_cgroups or not self._has_looked:
+        if self._local.has_cgroups or not self._has_polled:
             await self._poller.confirm(moment, timeout)
 
     async def is_present(self) -> bool:
+        """Search for slurmd and its cgroups, and return whether to use Slurm here."""
         try:
-            in_cgroups = await self._local.look()
-        except LookError:
+            in_cgroups = await self._local.search()
+        except local_jobs.SearchError:
             in_cgroups = {}
         except ProgramError:  # Slurm's cgroups are there, and may hold jobs
             return True
         return bool(self._settings.is_configured or self._local.daemon or in_cgroups)
 
     async def read_files(self) -> None:
-        """Takes up Slurm's files if they have changed. While they hang, the last ones stand."""
+        """Read Slurm's files if they have changed. While they hang, the last content is used."""
         try:
             await self._read_files()
         except OSError as error:
@@ -252,7 +255,7 @@ class SlurmSource(OwnerSource):
                 self.programs.slurm_conf = fresh.path
                 if self.node_name and fresh.order_of(self.node_name).detection is Detection.NVML:
                     self._want_version(self.node_name)
-                self._tell()
+                self._notify()
 
     async def list_jobs(self) -> None:
         try:
@@ -264,24 +267,25 @@ class SlurmSource(OwnerSource):
             self._runs = {name: self._run_of(name, local) for name, local in found.items()}
         if not self._problem:
             self._last_success = round(time.time(), 3)
-        self._tell()
+        self._notify()
 
     async def ask_controller(self) -> float:
-        """Returns when to do so again."""
+        """Ask the controller what is due, and return when to ask again."""
         await self._versions.ask_next()
-        due = await self._controller.ask_next([run.inquiry for run in self._runs.values()])
-        self._tell()
+        due = await self._controller.ask_next([run.query for run in self._runs.values()])
+        self._notify()
         return min(due, self._versions.due)
 
     async def read_hints(self) -> None:
         proc = self._settings.host_root / "proc"
         for name, run in list(self._runs.items()):
             if self._is_unanswered(run):
-                with contextlib.suppress(OSError):  # the last hints stand
-                    run.hints = await run.io.run(partial(read_hints, proc, name, run.local))
-        self._tell()
+                with contextlib.suppress(OSError):  # the last facts stay
+                    read = partial(local_jobs.read_process_facts, proc, name, run.local)
+                    run.facts = await run.io.run(read)
+        self._notify()
 
-    async def _look(self, tasks: asyncio.TaskGroup) -> float:
+    async def _poll(self, tasks: asyncio.TaskGroup) -> float:
         if not self._is_found and await self.is_present():
             self._is_found = True
             log.info("owners come from Slurm")
@@ -289,14 +293,13 @@ class SlurmSource(OwnerSource):
             if not self._has_tasks:
                 await self._start_tasks(tasks)
             await self.list_jobs()
-        self._has_looked = True
+        self._has_polled = True
         if not self._is_found:
-            self._absent_pause = min(2 * self._absent_pause, THOROUGH_PERIOD)
-            return self._absent_pause
+            return self._search_pause.next()
         return PERIOD if self._local.has_cgroups else SLOW_PERIOD
 
     async def _start_tasks(self, tasks: asyncio.TaskGroup) -> None:
-        """Waits briefly for the files and the version, so that the first list has a map."""
+        """Wait briefly for the files and the version, so that the first list has a map."""
         self._has_tasks = True
         configured, asked = asyncio.Event(), asyncio.Event()
         tasks.create_task(_repeat(self.read_files, configured))
@@ -317,7 +320,7 @@ class SlurmSource(OwnerSource):
         if self._versions.want(node):
             self._new_questions.set()
 
-    def _run_of(self, name: str, local: LocalJob) -> _Run:
+    def _run_of(self, name: str, local: local_jobs.LocalJob) -> _Run:
         run = self._runs.get(name)
         if run and local.continues(run.local):
             run.local = local
@@ -331,32 +334,32 @@ class SlurmSource(OwnerSource):
         return Job(
             name,
             run.since,
-            run.inquiry.job_id or run.hints.job_id,
-            run.inquiry.allocation,
+            run.query.job_id or run.facts.job_id,
+            run.query.allocation,
             unanswered,
-            run.hints.indexes if unanswered else frozenset(),
+            run.facts.indexes if unanswered else frozenset(),
         )
 
     def _is_unanswered(self, run: _Run) -> bool:
-        inquiry = run.inquiry
-        return inquiry.allocation is None and (inquiry.unanswered or bool(self._controller.problem))
+        query = run.query
+        return query.allocation is None and (query.unanswered or bool(self._controller.problem))
 
     @property
     def _is_listed(self) -> bool:
-        return self._listed_at is not None and self._clock() - self._listed_at < OUTAGE_MEMORY
+        return self._listed_at is not None and self._clock() - self._listed_at < LIST_KEPT_FOR
 
     @property
     def _problem(self) -> str:
         if self._list_problem or not self._is_listed:
             return self._list_problem or "listing this node's jobs hangs; see the kernel log"
         # With nothing to ask, nobody knows whether the controller is back.
-        waiting = any(run.inquiry.allocation is None for run in self._runs.values())
+        waiting = any(run.query.allocation is None for run in self._runs.values())
         return self._controller.problem if waiting else ""
 
-    def _tell(self) -> None:
+    def _notify(self) -> None:
         state = (self.state(), self._problem)
-        if state != self._told:
-            self._told = state
+        if state != self._notified:
+            self._notified = state
             self._changed()
 
 
@@ -365,10 +368,10 @@ def _unread_order(_: str) -> GresOrder:
 
 
 async def _repeat(
-    step: Callable[[], Awaitable[None]], done_once: asyncio.Event | None = None
+    work: Callable[[], Awaitable[None]], done_once: asyncio.Event | None = None
 ) -> NoReturn:
     while True:
-        await step()
+        await work()
         if done_once:
             done_once.set()
         await asyncio.sleep(FILES_PERIOD)

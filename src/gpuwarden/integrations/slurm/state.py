@@ -1,4 +1,4 @@
-"""What Slurm and the job files say about who was given which device."""
+"""What Slurm has reported about this node's jobs and their devices."""
 
 from collections.abc import Callable, Mapping
 from enum import StrEnum
@@ -7,14 +7,14 @@ from msgspec import Struct
 
 from gpuwarden.model.addresses import Address
 
-# Of Slurm, such as (23, 2, 7).
+# A version of Slurm, such as (23, 2, 7).
 Version = tuple[int, int, int]
 # From this version on, AutoDetect=nvml puts the slices after the whole GPUs.
 SLICES_LAST_SINCE: Version = (23, 2, 7)
 
 
 class Grant(Struct, frozen=True):
-    """One device, by its place in slurmd's list. A GRES without device files has no index."""
+    """One device that a job was given, by its GRES index. A GRES without files has no index."""
 
     index: int | None
     type: str = ""
@@ -23,13 +23,13 @@ class Grant(Struct, frozen=True):
 
 
 class Allocation(Struct, frozen=True):
-    """The controller's word on one run of a job."""
+    """What the controller reports about one run of a job."""
 
     job_id: str
     user: str
     account: str
     partition: str
-    # Nodes that were given the same come together.
+    # Each set of nodes on which the job was given the same GRES.
     grants: tuple[tuple[frozenset[str], tuple[Grant, ...]], ...]
 
 
@@ -42,13 +42,15 @@ class Job(Struct, frozen=True):
     # Empty while a SLUID is not resolved.
     job_id: str = ""
     allocation: Allocation | None = None
-    # The controller has not answered as it should, rather than not yet.
+    # The controller was asked, and gave no usable answer.
     unanswered: bool = False
     # The GRES indexes that its own environment names.
     environ_indexes: frozenset[int] = frozenset()
 
 
 class Detection(StrEnum):
+    """The values of AutoDetect in gres.conf."""
+
     NVML = "nvml"
     NVIDIA = "nvidia"
     # Either of the two, whichever slurmd could load.
@@ -56,13 +58,13 @@ class Detection(StrEnum):
 
 
 class GresEntry(Struct, frozen=True):
-    """Without an address it is a device that we cannot name."""
+    """One device in slurmd's list. It has no address if the agent cannot identify it."""
 
     address: Address | None
     type: str = ""
     # As slurmd compares it. Empty for a record that leaves the device to AutoDetect.
     file: str = ""
-    # The device's own place in its Links=.
+    # The device's own position in its Links=.
     link_index: int | None = None
 
 
@@ -84,17 +86,19 @@ class GresOrder(Struct, frozen=True):
 
 
 class SlurmState(Struct, frozen=True, kw_only=True):
+    """This node's jobs, and what is needed to match them to devices."""
+
     jobs: tuple[Job, ...]
     # False when this node's jobs cannot be listed.
     listed: bool
-    # A container that sees neither cgroups nor spool folder gets an empty list too.
+    # False in a container that sees neither cgroups nor spool folder, and so lists no job.
     list_is_proven: bool
-    # Job names, where there are no cgroups to tell.
+    # Job names, where there are no cgroups.
     by_pid: Mapping[int, str] = {}
     node: str
     in_pod: bool = False
     order_of: Callable[[str], GresOrder]
-    # Even one that runs no step.
+    # Whether even a job that runs no job step is listed.
     shows_every_job: bool
     # Whether a job can open its own GPUs alone.
     confines_devices: bool

@@ -5,7 +5,6 @@ import math
 import re
 from collections.abc import Callable, Mapping
 
-from gpuwarden.base.programs import TooMuchOutputError
 from gpuwarden.integrations.slurm.programs import ProgramError, Programs
 from gpuwarden.integrations.slurm.state import SLICES_LAST_SINCE, Version
 
@@ -53,10 +52,9 @@ class Versions:
             return
         node = min(self._to_ask, key=self._asked_at.__getitem__)
         found = None
-        with contextlib.suppress(ProgramError, TooMuchOutputError):
-            found = _VERSION.search(
-                (await self._programs.run("scontrol", "show", "node", node)).text
-            )
+        with contextlib.suppress(ProgramError):
+            output = await self._programs.run("scontrol", "show", "node", node)
+            found = _VERSION.search(output.text)
         if node in self._asked_at:
             self._asked_at[node] = self._clock()
             if found:
