@@ -1,5 +1,8 @@
 """dcgm-exporter's series."""
 
+import json
+import signal
+
 import pytest
 from msgspec.structs import replace
 
@@ -12,7 +15,7 @@ from gpuwarden.model.health import XidCount
 from gpuwarden.model.sample import Readings
 from gpuwarden.model.snapshot import Device
 from rigs import node as node_rig
-from rigs.agent import COMMAND
+from rigs.agent import COMMAND, run
 from rigs.scheduled import dra, plugin, uid_of
 
 POWER, USED = "DCGM_FI_DEV_POWER_USAGE", "DCGM_FI_DEV_FB_USED"
@@ -48,7 +51,7 @@ def start(scheduled, monkeypatch):
         ("g:1+i", {("1", None), ("1", "1"), ("1", "7")}),
     ],
 )
-def test_slices_repeat_their_boards_values(scheduled, start, selector, devices, promtool):
+def test_slices_repeat_their_gpus_values(scheduled, start, selector, devices, promtool):
     start("-d", selector)
     scrape = scheduled.cycle(2)
     ids = {each["profile"]: str(each["gi"]) for each in scheduled.gpu(1)["slices"]}
@@ -161,7 +164,7 @@ def device(at, xids=(), **values):
     return Device(Gpu(0, "GPU-0"), None, True, 1, board, board, None, True, 0, 0, at, xids=xids)
 
 
-def test_xids_leave_the_window_and_old_ones_are_no_news():
+def test_xids_leave_the_window_and_old_ones_count_once():
     history = History(began=1000)
     history.take([device(1000, (XidCount(31, 50, 990),))], 1000)
     history.take([gpu := device(1100, (XidCount(31, 53, 1100),))], 1100)
@@ -188,3 +191,18 @@ def test_growing_counters_warn(replays, warned):
     )
     assert {each.watch for each in watches.evaluate([gpu], history, 300) if each.status} == warned
     assert watches.evaluate([replace(gpu, up=False)], history, 300) == []
+
+
+def test_a_reload_keeps_the_history_and_asks_for_no_restart(exporter, machine, tmp_path):
+    machine.create("h100")
+    (counters := tmp_path / "c.csv").write_text(f"{XIDS}, gauge\n")
+    agent = exporter("-f", counters, "-c", 300)
+    agent.until(lambda found: found.find(XIDS))
+    machine.fault("0", "xid=31*2")
+    agent.until(lambda found: found.value(XIDS, xid=31) == 2)
+    counters.write_text(f"{XIDS}, gauge\n{POWER}, gauge\n")
+    agent.process.send_signal(signal.SIGHUP)
+    assert agent.until(lambda found: found.find(POWER)).value(XIDS, xid=31) == 2
+    assert "restart to use" not in agent.log
+    bundle = run("doctor", "--bundle", "-", GPUWARDEN_STATE_DIR=tmp_path / "state").stdout
+    assert json.loads(bundle)["settings"]["hardware"]["options"]["xid_window_ms"] == 300_000
