@@ -48,7 +48,7 @@ def test_a_healthy_node_has_no_problem(repair_node):
     assert "--state-dir" in findings.one("driver", "no agent was found")["remedy"]
     assert findings.one("driver", "NVML answers")["level"] == "ok"
     assert findings.one("profiling", "active on GPU 0, 1 and GPU 0 slice")["level"] == "ok"
-    assert "--kubelet-socket" in findings.one("sources", "pods are not named")["remedy"]
+    assert "--kubelet-socket" in findings.one("sources", "pods are not shown")["remedy"]
     assert max(map(len, repair_node.run("doctor").stdout.splitlines())) <= 80
 
 
@@ -199,7 +199,7 @@ def test_the_trails_of_conflicts_and_unknown_names(scheduled):
     found = trails(scheduled)
     assert found[name][2:4] == [
         "that is GPU 0",
-        f"by the ResourceSlices it is {second['uuid']}, which is GPU 1",
+        f"according to the ResourceSlices it is {second['uuid']}, which is GPU 1",
     ]
     assert found[gone][-1] == "no slice here has that UUID"
     assert found[f"odd:{first['uuid']}"][-1] == "the id does not say where the device is"

@@ -58,6 +58,6 @@ def test_a_pod_without_the_socket_of_persistenced(repair_node):
 
 def test_a_simulated_machine_is_told_how_to_turn_a_scheduler_on(repair_node):
     done = repair_node.run("doctor", "--json", GPUWARDEN_KUBELET_SOCKET="", GPUWARDEN_SLURM="")
-    found = [each for each in json.loads(done.stdout)["findings"] if "not named" in each["text"]]
+    found = [each for each in json.loads(done.stdout)["findings"] if "not shown" in each["text"]]
     assert [each["remedy"] for each in found] == ["give --kubelet-socket PATH", "give --slurm auto"]
     assert all("simulated machine" in each["text"] for each in found)

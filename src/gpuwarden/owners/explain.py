@@ -22,7 +22,7 @@ def explain_address(subject: str, address: Address | None, inventory: Inventory)
     else:
         for gpu in gpus:
             slices = [_layout_of(each) for each in inventory.devices if each.gpu == gpu]
-            yield f"{gpu.title} fits, and has {', '.join(filter(None, slices)) or 'no slices'}"
+            yield f"{gpu.title} matches, and has {', '.join(filter(None, slices)) or 'no slices'}"
 
 
 def _spelled(address: Address) -> str:
@@ -40,5 +40,5 @@ def _layout_of(device: Device) -> str:
     if (part := device.slice) is None:
         return ""
     place = part.placement
-    where = f"profile id {place.profile_id} at slot {place.start}" if place else "place unknown"
+    where = f"profile id {place.profile_id} at slot {place.start}" if place else "placement unknown"
     return f"slice {part.instance_id} ({part.profile}, {where})"

@@ -20,7 +20,7 @@ def explain(state: KubernetesState, inventory: Inventory, named: str | DraDevice
             pod = f"{each.pod.namespace}/{each.pod.name}"
             yield f"the kubelet lists container {each.container} of pod {pod} with {what}"
     if not state.kubelet_up:
-        yield "that list is old, since the kubelet does not answer now"
+        yield "that list may be out of date, since the kubelet is not answering"
     if isinstance(named, str):
         yield from explain_address("the id", parse_plugin_id(named), inventory)
         return
@@ -31,9 +31,9 @@ def explain(state: KubernetesState, inventory: Inventory, named: str | DraDevice
         ("the ResourceSlices", state.slice_uuids.get((named.pool, named.name))),
         ("the claim's status", state.status_uuids.get(named)),
     ):
-        device = inventory.live(uuid)
+        title = device.title if (device := inventory.live(uuid)) else "not on this node"
         if uuid:
-            yield f"by {where} it is {uuid}, which is {device.title if device else 'not here'}"
+            yield f"according to {where} it is {uuid}, which is {title}"
         else:
             yield f"no UUID is known for it from {where}"
 
@@ -65,12 +65,10 @@ def about_resource_claims(state: KubernetesState, *, has_api: bool) -> Iterator[
         if len(claims_on[name]) > 1
     )
     text = (
-        "ResourceClaims cannot be read, so any with adminAccess, such as the GPU Operator's, "
-        "count as owners: their GPUs are never free, and real owners are billed only a share"
+        "the agent cannot read ResourceClaims, so it takes those with adminAccess, such as the GPU "
+        "Operator's, for owners. Their GPUs never show as free, and real owners get only a share"
     )
-    remedy = (
-        "set the chart's dra.enabled, or give the agent the API server and get on resourceclaims"
-    )
+    remedy = "set the chart's dra.enabled, or let the agent get resourceclaims from the API server"
     yield Finding(Level.PROBLEM if steps else Level.NOTE, Area.CLAIMS, text, remedy, steps)
 
 

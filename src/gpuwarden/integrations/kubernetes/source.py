@@ -116,11 +116,11 @@ class KubernetesSource(OwnerSource):
             return None
         if (socket := self._settings.socket) is None:
             if self._settings.is_off_by_default:
-                cause = "pods are not named: a simulated machine does that only when asked"
+                cause = "pods are not shown, since a simulated machine leaves the kubelet alone"
                 return Unused(cause, "give --kubelet-socket PATH")
-            return Unused("pods are not named: that is turned off", "omit --kubelet-socket off")
+            return Unused("pods are not shown, since that is off", "omit --kubelet-socket off")
         return Unused(
-            f"pods are not named: there is no {socket}",
+            f"pods are not shown, since {socket} does not exist",
             "under Kubernetes, mount that socket's folder or give --kubelet-socket",
         )
 
@@ -129,7 +129,7 @@ class KubernetesSource(OwnerSource):
         state, found = self.state(), []
         if state and KUBELET not in {each.name for each in self.statuses()}:
             text = "the kubelet has not answered yet"
-            found.append(Finding(Level.NOTE, Area.SOURCES, text, "ask again in 5 s"))
+            found.append(Finding(Level.NOTE, Area.SOURCES, text, "try again in 5 s"))
         if self._statuses and self._statuses.problem:
             text = f"the agent cannot read the status of ResourceClaims: {self._statuses.problem}"
             found.append(finding_of(Level.NOTE, Area.SOURCES, text, "check the API server"))

@@ -28,9 +28,9 @@ class SlurmIntegration(Integration):
         is_named = any(key in environment.given for key in ("slurm", "host_root", *_FILE_KEYS))
         # A real node's jobs have nothing to do with the demo's GPUs.
         if values["slurm"] == "off" or (values["demo"] and not is_configured):
-            return cls(None, "that is turned off")
+            return cls(None, "that is off")
         if environment.is_simulated and not is_named:
-            return cls(None, "a simulated machine does that only when asked")
+            return cls(None, "a simulated machine leaves Slurm alone")
         settings = SlurmSettings(
             is_configured=is_configured,
             host_root=values["host_root"],
@@ -48,7 +48,7 @@ class SlurmIntegration(Integration):
         from gpuwarden.owners.source import SourceOff
 
         if self.settings is None:
-            cause = f"Slurm's jobs are not named: {self.why_off}"
+            cause = f"Slurm's jobs are not shown, since {self.why_off}"
             return Parts(owner_sources=[SourceOff(SLURM, cause, "give --slurm auto")])
         from gpuwarden.integrations.slurm.source import SlurmSource
 

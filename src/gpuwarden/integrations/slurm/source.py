@@ -156,8 +156,8 @@ class SlurmSource(OwnerSource):
         if self._list_problem is not None:
             return None
         return Unused(
-            "Slurm's jobs are not named: neither slurmd nor a job's cgroup was found",
-            "under Slurm, run on the host or give --host-root",
+            "Slurm's jobs are not shown, since neither slurmd nor a job's cgroup was found",
+            "under Slurm, run the agent on the host or give --host-root",
         )
 
     def state(self) -> SlurmState | None:
