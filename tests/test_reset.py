@@ -124,7 +124,7 @@ def test_a_pending_mig_mode_takes_effect(fast_node):
         ("group", "the GPUs 0 1 reset together"),
         ("guest", "is a vGPU"),
         ("no smi", "--nvidia-smi"),
-        ("unprivileged", "takes root"),
+        ("unprivileged", "needs root"),
         ("unwatched", "--devices leaves out"),
         ("no api", "needs the API server"),
     ],

@@ -11,6 +11,7 @@ from gpuwarden.repair.procedure import ActiveRepair
 
 # Before each try, since a GPU may need a moment after its reset.
 RETRY_PAUSES = (0.0, 0.5, 2.0)
+_Work = Callable[[RepairContext, Gpu, Setup], Awaitable[None]]
 
 
 class ModePendingError(ActionError):
@@ -43,12 +44,7 @@ async def restore(repair: ActiveRepair, setups: Mapping[Gpu, Setup | None]) -> l
     return [gpu for gpu in setups if problems.get(gpu) is None]
 
 
-async def _retry(
-    work: Callable[[RepairContext, Gpu, Setup], Awaitable[None]],
-    context: RepairContext,
-    gpu: Gpu,
-    setup: Setup,
-) -> str | None:
+async def _retry(work: _Work, context: RepairContext, gpu: Gpu, setup: Setup) -> str | None:
     """Try `work` a few times. Return the last problem, or None once it has succeeded."""
     problem = None
     for pause in RETRY_PAUSES:
@@ -124,9 +120,8 @@ async def _set_compute_modes(driver: Driver, gpu: Gpu, wanted: Sequence[Instance
     if all(part.compute_mode is None for each in wanted for part in each.parts):
         return
     for old in (await read_setup(driver, gpu)).instances:
-        for part, spec in (
-            p for new in wanted if old.satisfies(new) for p in old.paired_parts(new)
-        ):
+        pairs = (pair for new in wanted if old.satisfies(new) for pair in old.paired_parts(new))
+        for part, spec in pairs:
             if spec.compute_mode is not None and part.compute_mode not in (None, spec.compute_mode):
                 position = old.parts.index(part)
                 change = op.SetPartComputeMode(gpu, old.start, position, spec.compute_mode)

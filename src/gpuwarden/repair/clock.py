@@ -25,6 +25,3 @@ class Clock:
         with contextlib.suppress(TimeoutError):
             async with self.timeout(seconds):
                 await (until or asyncio.Event()).wait()
-
-
-REAL_CLOCK = Clock()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from gpuwarden.base.errors import ActionError
@@ -88,19 +89,19 @@ def _to_evict(targets: TargetState, request: RepairRequest) -> list[tuple[Evicto
     return [(each, workload) for each in evictors for workload in each.workloads(targets.devices())]
 
 
+@dataclass
 class _IdleWait:
     """Polls the owners and the processes, and tells the requester of each obstacle once."""
 
-    def __init__(self, repair: ActiveRepair, request: RepairRequest) -> None:
-        self._repair = repair
-        self._request = request
-        self._clock = repair.context.clock
-        self._next_eviction: dict[Workload, float] = {}
-        self._said: set[str] = set()
+    repair: ActiveRepair
+    request: RepairRequest
+    _next_eviction: dict[Workload, float] = field(default_factory=dict)
+    _said: set[str] = field(default_factory=set)
 
     async def until_idle(self) -> None:
-        repair, timeout = self._repair, _timeout(self._repair.context, self._request)
-        deadline = self._clock.now() + timeout
+        repair, clock = self.repair, self.repair.context.clock
+        timeout = _timeout(repair.context, self.request)
+        deadline = clock.now() + timeout
         while True:
             await repair.context.owners.refresh()
             if obstacles := holders(repair.targets.devices()):
@@ -112,22 +113,22 @@ class _IdleWait:
                 return
             for obstacle in obstacles:
                 self._say_once(f"waiting: {obstacle}")
-            if (rest := deadline - self._clock.now()) <= 0:
-                remedy = "" if self._request.evict else ", or give --evict for pods"
+            if (rest := deadline - clock.now()) <= 0:
+                remedy = "" if self.request.evict else ", or give --evict for pods"
                 raise StopError(
                     Result.TIMEOUT, f"after {timeout:g} s, {obstacles[0]}; wait longer{remedy}"
                 )
-            await self._clock.sleep(min(pause, rest), until=repair.requester.cancelled)
+            await clock.sleep(min(pause, rest), until=repair.requester.cancelled)
             repair.requester.stop_if_cancelled()
 
     async def _other_obstacles(self) -> list[str]:
         """Return what is in the way of GPUs that have no known owner, and note their clients."""
-        context, targets = self._repair.context, self._repair.targets
+        context, targets = self.repair.context, self.repair.targets
         if doubts := await context.owners.doubts(targets.devices()):
             return list(doubts)
         processes = await targets.processes()
         users = await targets.users(processes)
-        self._repair.clients = users.clients
+        self.repair.clients = users.clients
         if (work := await targets.running_work(users, processes)) or MPS not in users.clients:
             return work
         # Stopping the server would end its clients on the other GPUs too.
@@ -135,14 +136,15 @@ class _IdleWait:
         return [f"PID {e.pid} is a client of the MPS server" for e in anywhere if e.is_mps_client]
 
     async def _evict(self) -> None:
-        for evictor, workload in _to_evict(self._repair.targets, self._request):
-            if self._clock.now() < self._next_eviction.get(workload, -math.inf):
+        clock = self.repair.context.clock
+        for evictor, workload in _to_evict(self.repair.targets, self.request):
+            if clock.now() < self._next_eviction.get(workload, -math.inf):
                 continue
             try:
                 await evictor.evict(workload)
             except ActionError as error:
                 self._say_once(f"{workload.title} is not evicted yet: {error}")
-                self._next_eviction[workload] = self._clock.now() + SLOW_POLL_PERIOD
+                self._next_eviction[workload] = clock.now() + SLOW_POLL_PERIOD
             else:
                 self._say_once(f"evicted {workload.title}")
                 self._next_eviction[workload] = math.inf
@@ -150,4 +152,4 @@ class _IdleWait:
     def _say_once(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
-            self._repair.say(f"    {text}")
+            self.repair.say(f"    {text}")

@@ -22,9 +22,7 @@ _VERSION = 1
 IO_TIMEOUT = 10.0
 _Result = TypeVar("_Result")
 _BUSY = "another repair is running; wait until it ends"
-_LOSS = (
-    "any repair that was under way is forgotten, so check the GPUs' layouts and the node's fence"
-)
+_LOSS = "any unfinished repair is forgotten, so check the GPUs' layouts and the node's fence"
 
 
 class BusyError(ActionError):

@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 import msgspec
 
 from gpuwarden.base.errors import ActionError
+from gpuwarden.host.driver_users import NamedProcess
 from gpuwarden.model.control import RepairRequest, RunProcedure
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.health import Issue
@@ -113,6 +114,12 @@ class Plan:
             yield
         except ActionError as error:
             self.blockers.append(str(error))
+
+    async def ask_mig_guards(self, processes: Sequence[NamedProcess]) -> None:
+        """Block work that destroys slices if another program manages MIG here."""
+        for guard in self.targets.context.mig_guards:
+            with self.errors_as_blockers():
+                await guard(processes)
 
 
 class Procedure(ABC, Generic[_Request]):

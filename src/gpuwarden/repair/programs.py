@@ -3,9 +3,8 @@
 import os
 import shutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import TypeVar
 
 from gpuwarden.base.errors import ActionError, NoAnswerError
 from gpuwarden.base.programs import run_to_the_end
@@ -17,32 +16,23 @@ from gpuwarden.repair.settings import RepairSettings
 
 HOOK_TIMEOUT = 120.0
 _IO_TIMEOUT = 10.0
-_Result = TypeVar("_Result")
-
-
-def _hook_names(settings: RepairSettings) -> list[str]:
-    if settings.hooks_dir is None:
-        return []
-    try:
-        paths = sorted(settings.hooks_dir.iterdir())
-    except OSError as error:
-        raise ActionError(
-            f"cannot list {settings.hooks_dir}: {error.strerror}; correct --hooks-dir"
-        ) from error
-    # Unlike Path.is_file, these two raise nothing for a link that cannot be followed.
-    return [e.name for e in paths if os.access(e, os.X_OK) and os.path.isfile(e)]  # noqa: PTH113
 
 
 async def list_hooks(settings: RepairSettings) -> list[str]:
     """Return the names of the executable files in --hooks-dir."""
-    return await _with_timeout(partial(_hook_names, settings), f"list {settings.hooks_dir}")
+    if (folder := settings.hooks_dir) is None:
+        return []
 
+    def names() -> list[str]:
+        paths = sorted(folder.iterdir())
+        # Unlike Path.is_file, these two raise nothing for a link that cannot be followed.
+        return [e.name for e in paths if os.access(e, os.X_OK) and os.path.isfile(e)]  # noqa: PTH113
 
-async def _with_timeout(work: Callable[[], _Result], what: str) -> _Result:
     try:
-        return await in_thread(work, _IO_TIMEOUT)
+        return await in_thread(names, _IO_TIMEOUT)
     except OSError as error:
-        raise ActionError(f"cannot {what}: {error.strerror}; check its disk") from error
+        remedy = "check its disk" if isinstance(error, TimeoutError) else "correct --hooks-dir"
+        raise ActionError(f"cannot list {folder}: {error.strerror}; {remedy}") from error
 
 
 async def run_hook(
@@ -64,14 +54,15 @@ async def run_hook(
     except OSError as error:
         raise ActionError(f"cannot run {path}: {error.strerror}; check that hook") from error
     if status:
-        raise ActionError(
-            f"'{path} {verb}' failed with status {status} ({output}); check that hook"
-        )
+        raise ActionError(f"'{path} {verb}' failed with status {status} ({output}); check it")
 
 
 async def check_smi(context: RepairContext) -> None:
     """Check that nvidia-smi is installed, and that this process may reset a GPU."""
-    await _with_timeout(partial(_check_smi, context), "look for nvidia-smi")
+    try:
+        await in_thread(partial(_check_smi, context), _IO_TIMEOUT)
+    except OSError as error:
+        raise ActionError(f"cannot find nvidia-smi: {error.strerror}; check its disk") from error
 
 
 def _smi(context: RepairContext) -> list[str]:
@@ -99,9 +90,9 @@ async def run_smi(context: RepairContext, gpus: Sequence[Gpu]) -> None:
     if not gpus or not all(gpu.uuid.startswith("GPU-") for gpu in gpus):
         raise ActionError("a GPU that has never reported its UUID cannot be reset; reboot the node")
     settings, lock = context.settings, context.journal.lock.descriptor
-    environ = settings.environ | (
-        {"GPUWARDEN_SIM": str(context.simulation)} if context.simulation else {}
-    )
+    environ = dict(settings.environ)
+    if context.simulation:
+        environ["GPUWARDEN_SIM"] = str(context.simulation)
     command = [*_smi(context), "--gpu-reset", "-i", ",".join(gpu.uuid for gpu in gpus)]
     try:
         status, output = await run_to_the_end(command, environ, settings.smi_timeout, [lock])

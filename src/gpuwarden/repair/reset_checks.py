@@ -47,9 +47,7 @@ async def check(plan: Plan) -> None:
         with plan.errors_as_blockers():
             _check_nvlink_group(targets, setups, processes)
         plan.blockers += await _check_daemons(targets, setups, processes)
-        for guard in context.mig_guards:
-            with plan.errors_as_blockers():
-                await guard(processes)
+        await plan.ask_mig_guards(processes)
         clients = (await targets.users(processes)).clients
         plan.blockers += await clients_without_hook(context, clients)
         hooks = await programs.list_hooks(context.settings)

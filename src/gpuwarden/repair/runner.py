@@ -87,9 +87,7 @@ class RepairRunner:
     async def recover(self) -> None:
         """Finish or undo what an earlier agent left. Raises ActionError."""
         async with self._locked():
-            await self._recover(
-                Requester(lambda text: log.info("%s", text.strip()), asyncio.Event())
-            )
+            await self._recover(_unattended())
 
     async def give_up_on(self, gpu: Gpu) -> bool:
         """Lift the fence of an unrestored GPU. Return False if it had none. Raises ActionError."""
@@ -97,7 +95,7 @@ class RepairRunner:
         if journal.is_loaded and gpu.uuid not in journal.state.unrestored:
             return False
         async with self._locked():
-            await self._recover(Requester(lambda _: None, asyncio.Event()))
+            await self._recover(_unattended())
             before = dict(journal.state.unrestored)
             if journal.state.unrestored.pop(gpu.uuid, None) is None:
                 return False
@@ -231,6 +229,10 @@ class RepairRunner:
 
     def _is_unrestored(self, gpus: Sequence[Gpu]) -> bool:
         return any(gpu.uuid in self._journal.state.unrestored for gpu in gpus)
+
+
+def _unattended() -> Requester:
+    return Requester(lambda text: log.info("%s", text.strip()), asyncio.Event())
 
 
 def _log_lost_layout(gpu: Gpu, setup: Setup | None) -> None:

@@ -1,6 +1,7 @@
 """Reads the GPUs of a repair: how they are set up, and who uses them."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 from gpuwarden.base.errors import ActionError, NoAnswerError
@@ -18,22 +19,16 @@ from gpuwarden.repair.programs import list_hooks
 _PROC_TIMEOUT = 20.0
 
 
+@dataclass
 class TargetState:
     """Reads the GPUs of one repair. Its methods raise ActionError.
 
     A GPU that has failed to answer once is not asked again, since each try costs a timeout.
     """
 
-    def __init__(self, context: RepairContext, gpus: Sequence[Gpu]) -> None:
-        self.context = context
-        self.gpus = gpus
-        self._silent: set[str] = set()
-
-    def narrowed_to(self, gpu: Gpu) -> "TargetState":
-        """Return the state of one GPU, which shares what is known about silent GPUs."""
-        narrowed = TargetState(self.context, [gpu])
-        narrowed._silent = self._silent
-        return narrowed
+    context: RepairContext
+    gpus: Sequence[Gpu]
+    _silent: set[str] = field(default_factory=set)
 
     def devices(self) -> list[Device]:
         """Return the GPUs and their slices."""

@@ -20,7 +20,7 @@ async def clear_health(
     health: HealthService, runner: RepairRunner, request: control.ClearHealth
 ) -> control.Cleared:
     """Clear the GPUs' issues and fences. Raises ActionError, or InputError before any change."""
-    known = [board.gpu for board in health.tracker.boards]
+    known = [each.gpu for each in health.tracker.boards]
     results, unsaved = [], ""
     for gpu in dict.fromkeys([find_gpu(name, known) for name in request.gpus]):
         was_fenced = await runner.give_up_on(gpu)
@@ -61,15 +61,13 @@ def _shown(gpu: Gpu, setup: Setup | None, devices: Sequence[Device]) -> control.
     by_start = {
         each.slice.placement.start: each for each in devices if each.slice and each.slice.placement
     }
-    slices = tuple(
-        _shown_slice(each, by_start.get(each.start)) for each in (setup.instances if setup else ())
-    )
+    slices = tuple(_shown_slice(e, by_start.get(e.start)) for e in setup.instances) if setup else ()
     slots = 0
     if setup and setup.mig:
         sizes = [each.size for each in known_profiles(setup.traits.pci_device_id)]
         slots = max([*sizes, *(each.start + each.size for each in setup.instances)], default=0)
-    board = next((each for each in devices if each.slice is None), None)
-    return control.ShownGpu(f"GPU {gpu.index}  {gpu.model}", state, slots, slices, _owners(board))
+    whole = next((each for each in devices if each.slice is None), None)
+    return control.ShownGpu(f"GPU {gpu.index}  {gpu.model}", state, slots, slices, _owners(whole))
 
 
 def _shown_slice(instance: Instance, device: Device | None) -> control.ShownSlice:

@@ -1,14 +1,14 @@
-"""Wires up the repairs, and answers the commands that change the node."""
+"""Answers the commands that change the node, recovers after a crash, and resets automatically."""
 
 import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 from gpuwarden.agent.control import ControlConnection
 from gpuwarden.agent.repairs import commands
-from gpuwarden.agent.repairs.loop import RepairLoop
 from gpuwarden.base.errors import ActionError
 from gpuwarden.base.installation import code_digest
 from gpuwarden.base.threads import in_thread
@@ -26,71 +26,69 @@ from gpuwarden.repair.runner import RepairRunner
 
 log = logging.getLogger(__name__)
 
-SOURCE = "repair"
+POLL_PERIOD = 0.5
+RECOVERY_RETRY = 10.0
 # This is within the usual grace period of a container. The next start finishes what is left.
 CLOSING_TIMEOUT = 25.0
-_LAST_SAVE_TIMEOUT = 2.0
+_SAVE_RETRY = _LAST_SAVE_TIMEOUT = 2.0
 _DIGEST_RETRY = 5.0
 
 
-class Announce(Protocol):
-    """Publishes an event about the node."""
-
-    def __call__(self, reason: str, message: str, *, is_warning: bool) -> None: ...
-
-
+@dataclass
 class RepairService:
-    """The agent's repairs. An agent that serves only one command calls neither `load` nor `run`.
+    """The agent's repairs. An agent that serves only one command calls neither `load` nor `run`."""
 
-    `procedures` are those beyond the built-in ones. `wait_for_gpus` returns once the GPUs are
-    listed or cannot be, with the reason for the latter. `has_nvml` is False if only DCGM is read.
-    """
+    context: RepairContext
+    # Those beyond the built-in ones.
+    procedures: Sequence[Procedure[Any]]
+    health: HealthService
+    progress: RepairProgress
+    # Publishes an event, as `Output.report_repair` does.
+    announce: Callable[..., None]
+    # Returns once the GPUs are listed or cannot be, with the reason for the latter.
+    wait_for_gpus: Callable[[], Awaitable[str]]
+    has_nvml: bool
 
-    def __init__(
-        self,
-        context: RepairContext,
-        procedures: Sequence[Procedure[Any]],
-        health: HealthService,
-        progress: RepairProgress,
-        announce: Announce,
-        wait_for_gpus: Callable[[], Awaitable[str]],
-        *,
-        has_nvml: bool,
-    ) -> None:
-        self._context = context
-        self._health = health
-        self._progress = progress
-        self._announce = announce
-        self._wait_for_gpus = wait_for_gpus
-        self._has_nvml = has_nvml
+    def __post_init__(self) -> None:
+        self._journal = self.context.journal
         built_in = (ResetProcedure(self._count_reset), MigLayoutProcedure())
-        self._runner = RepairRunner(context, (*built_in, *procedures), self._check_code)
-        automatic = AutoReset(context, self._runner, self._report_giving_up)
-        progress.given_up = automatic.given_up
-        self._closing = asyncio.Event()
-        self._loop = RepairLoop(context, self._runner, automatic, health, self._closing)
+        self._runner = RepairRunner(self.context, (*built_in, *self.procedures), self._check_code)
+        self._automatic = AutoReset(self.context, self._runner, self._report_giving_up)
+        self.progress.given_up = self._automatic.given_up
         self._requesters: list[Requester] = []
+        self._closing = asyncio.Event()
+        self._may_have_journal = True
+        # The background work sleeps until the journal is opened, which most nodes never need.
+        self._is_opening, self._is_open = False, asyncio.Event()
+        # Whether a command, or the nvidia-smi of a dead agent, had the lock when this one started.
+        self._was_locked = False
         # Of the files that this process was started from. None while that is unknown.
         self._code_digest: bytes | None = None
 
     @property
     def knows_fences(self) -> bool:
         """Whether it is known which GPUs an earlier agent has left fenced."""
-        return self._loop.knows_fences
+        return self._journal.is_loaded or not self._may_have_journal
 
     def statuses(self) -> list[SourceStatus]:
         """Report the source `repair` as down while the journal cannot be read, or is behind."""
-        journal = self._context.journal
-        is_down = journal.problem and (journal.is_unsaved or not self.knows_fences)
-        return [SourceStatus(SOURCE, False, journal.problem, None)] if is_down else []
+        is_down = self._journal.problem and (self._journal.is_unsaved or not self.knows_fences)
+        return [SourceStatus("repair", False, self._journal.problem, None)] if is_down else []
 
     async def load(self) -> None:
         """Read what an earlier agent has left. Call it before the first worker starts."""
-        await self._loop.load()
+        with contextlib.suppress(OSError):
+            lock = self._journal.lock
+            self._may_have_journal = await in_thread(lambda: lock.was_ever_used, IO_TIMEOUT)
+        if (self._may_have_journal or self.context.settings.auto_reset) and not self._is_opening:
+            self._is_opening = True
+            self._was_locked = await self._is_locked_elsewhere() is not False
+            if self._was_locked:  # merely opening the driver would make that repair fail
+                self.context.monitor.hold()
+            await self._open_journal()
 
     async def run(self) -> None:
-        """Recover from the journal and reset GPUs automatically, for as long as the agent runs."""
-        await asyncio.gather(self._note_code_digest(), self._loop.run(self._wait_for_gpus))
+        await asyncio.gather(self._note_code_digest(), self._work_in_background())
 
     async def close(self) -> None:
         """Cancel the repair under way, and wait a limited time for its safe end."""
@@ -101,35 +99,35 @@ class RepairService:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._runner.until_idle(), CLOSING_TIMEOUT)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._context.journal.catch_up(), _LAST_SAVE_TIMEOUT)
+                await asyncio.wait_for(self._journal.catch_up(), _LAST_SAVE_TIMEOUT)
 
     async def answer(self, request: control.Command, client: ControlConnection) -> control.Reply:
         """Carry out a command. Raises InputError or ActionError."""
-        await self._loop.open()
-        problem = await self._wait_for_gpus()
-        if not self._context.monitor.gpus():
+        if not self._is_opening:
+            await self._open_journal()
+        problem = await self.wait_for_gpus()
+        if not self.context.monitor.gpus():
             raise ActionError(f"the agent knows no GPU: {problem or 'check --devices'}")
         if self._closing.is_set():
             raise ActionError("the agent is stopping; try again")
         if not isinstance(request, control.ShowLayouts):
-            await self._health.require_stored_state()
+            await self.health.require_stored_state()
         if isinstance(request, control.ClearHealth):
-            return await commands.clear_health(self._health, self._runner, request)
-        if not self._has_nvml:
+            return await commands.clear_health(self.health, self._runner, request)
+        if not self.has_nvml:
             raise ActionError(
                 "this agent reads only DCGM, and this command needs NVML; stop the agent, and run "
                 "the command without it"
             )
         if isinstance(request, control.ShowLayouts):
-            return await commands.show_layouts(self._context, request)
+            return await commands.show_layouts(self.context, request)
 
         def say(text: str) -> None:
             client.say(text)
             if not request.dry_run:
                 log.info("%s", text.strip())
 
-        requester = Requester(say, client.has_left)
-        self._requesters.append(requester)
+        self._requesters.append(requester := Requester(say, client.has_left))
         try:
             return await self._runner.run(request, requester)
         except BusyError as error:
@@ -137,12 +135,81 @@ class RepairService:
         finally:
             self._requesters.remove(requester)
 
+    async def _open_journal(self) -> None:
+        self._is_opening = True
+        with contextlib.suppress(ActionError):
+            await self._journal.load()
+            self.context.show_journal()
+        self._is_open.set()
+
+    async def _work_in_background(self) -> NoReturn:
+        await self._is_open.wait()
+        # The other process may have changed the journal and the health state.
+        must_recover = must_reload = self._was_locked
+        if self._was_locked:
+            await self._wait_for_the_lock()
+            must_reload = not await self._reload_health()
+        await self.wait_for_gpus()
+        while True:
+            pause = POLL_PERIOD
+            must_reload = must_reload and not await self._reload_health()
+            knows_health = self.health.tracker.is_restored and not must_reload
+            if not self._journal.is_loaded:
+                await self._open_journal()
+            elif (must_recover or self._runner.has_pending_work) and not self._journal.is_in_use:
+                must_recover, pause = False, await self._recover()
+            elif self.context.settings.auto_reset and knows_health and not self._closing.is_set():
+                await self._automatic.look(self._closing)
+            await self._journal.catch_up()
+            if self._journal.is_unsaved:
+                pause = max(pause, _SAVE_RETRY)
+            await self.context.clock.sleep(pause)
+
+    async def _is_locked_elsewhere(self) -> bool | None:
+        """Return None if that is unknown, but False on a stalled disk, so that GPUs are read."""
+        try:
+            return await self._journal.is_locked_elsewhere()
+        except ActionError:
+            return False if self._journal.is_stalled else None
+
+    async def _wait_for_the_lock(self) -> None:
+        """Keep the driver released until the lock is free, or has been unreadable for long."""
+        clock = self.context.clock
+        deadline = clock.now() + IO_TIMEOUT
+        while (is_locked := await self._is_locked_elsewhere()) is not False:
+            if is_locked:
+                deadline = clock.now() + IO_TIMEOUT
+            elif clock.now() > deadline:
+                break
+            await clock.sleep(POLL_PERIOD)
+        if not self._journal.is_in_use:  # else this agent's own repair resumes when it is done
+            self.context.monitor.resume()
+        self._was_locked = False
+
+    async def _reload_health(self) -> bool:
+        try:
+            await self.health.reload()
+        except OSError:
+            return False
+        return True
+
+    async def _recover(self) -> float:
+        """Try to recover, and return the pause before the next look at the journal."""
+        try:
+            await self.context.owners.refresh()
+            await self._runner.recover()
+        except BusyError:
+            return POLL_PERIOD
+        except ActionError as error:
+            log.warning("the agent cannot recover from an interrupted repair yet: %s", error)
+        return RECOVERY_RETRY if self._runner.has_pending_work else POLL_PERIOD
+
     async def _note_code_digest(self) -> None:
         while not self._code_digest:
             try:
                 self._code_digest = await in_thread(code_digest)
             except OSError:
-                await self._context.clock.sleep(_DIGEST_RETRY)
+                await self.context.clock.sleep(_DIGEST_RETRY)
 
     async def _check_code(self) -> None:
         """Refuse a repair after an upgrade in place, since its workers would be the new release."""
@@ -155,12 +222,12 @@ class RepairService:
             ) from error
 
     def _count_reset(self, result: Result, message: str) -> None:
-        self._progress.results[result] += 1
+        self.progress.results[result] += 1
         failed = result is not Result.SUCCESS
-        self._announce("GPUResetFailed" if failed else "GPUReset", message, is_warning=failed)
-        self._health.changed()
+        self.announce("GPUResetFailed" if failed else "GPUReset", message, is_warning=failed)
+        self.health.changed()
 
     def _report_giving_up(self, message: str) -> None:
         log.error("%s", message)
-        self._announce("GPUResetGivenUp", message, is_warning=True)
-        self._health.changed()
+        self.announce("GPUResetGivenUp", message, is_warning=True)
+        self.health.changed()

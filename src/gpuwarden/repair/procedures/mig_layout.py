@@ -1,5 +1,6 @@
 """Changes MIG layouts, one GPU after the other. Work on the slices that stay keeps running."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -28,6 +29,7 @@ class _Change(NamedTuple):
     """The difference between a GPU's present layout and the wanted one."""
 
     gpu: Gpu
+    layout: LayoutRequest
     present: Setup
     mig: bool
     # None while the profiles cannot be known.
@@ -45,7 +47,7 @@ class _Change(NamedTuple):
         wanted = self.instances or ()
         return [old for old in self.present.instances if not any(map(old.satisfies, wanted))]
 
-    def describe(self) -> Iterator[str]:
+    def _describe_changes(self) -> Iterator[str]:
         present = self.present
         if not self.is_needed:
             yield f"GPU {self.gpu.index}: already {present.layout}"
@@ -66,8 +68,9 @@ class _Change(NamedTuple):
             if not any(old.satisfies(new) for old in present.instances):
                 yield f"  create {new}"
 
-    def describe_undersized(self, devices: Sequence[Device]) -> Iterator[str]:
-        """Point out the kept slices that cannot use all of their SMs."""
+    def describe(self, devices: Sequence[Device]) -> Iterator[str]:
+        """List the changes, and the kept slices that cannot use all of their SMs."""
+        yield from self._describe_changes()
         shortfalls = {_start(each): each.slice.shortfall for each in devices if each.slice}
         for old in self.present.instances:
             is_whole = [part.size for part in old.parts] == [old.compute_slices]
@@ -89,20 +92,18 @@ class MigLayoutProcedure(Procedure[ApplyLayouts]):
     async def plan(
         self, request: ApplyLayouts, targets: TargetState, requester: Requester
     ) -> list[Plan]:
-        context, plans = targets.context, {}
-        for layout, change in await _requested_changes(request, targets, requester):
-            devices = context.monitor.devices(change.gpu)
-            for line in (*change.describe(), *change.describe_undersized(devices)):
+        changes = await _requested_changes(request, targets, requester)
+        for change in changes:
+            for line in change.describe(targets.context.monitor.devices(change.gpu)):
                 requester.say(line)
-            if change.is_needed:
-                plans[change] = Plan(targets.narrowed_to(change.gpu), partial(_apply, layout))
-        processes = await targets.processes() if plans else ()
-        for position, (change, plan) in enumerate(plans.items()):
-            for guard in context.mig_guards if position == 0 else ():
-                with plan.errors_as_blockers():
-                    await guard(processes)
-            plan.blockers += await _blockers(plan.targets, change)
-        return list(plans.values())
+        plans: list[Plan] = []
+        for change in (each for each in changes if each.is_needed):
+            plan = Plan(dataclasses.replace(targets, gpus=[change.gpu]), partial(_apply, change))
+            if not plans:  # the guards are about the whole node
+                await plan.ask_mig_guards(await targets.processes())
+            plan.blockers += await _blockers(targets, change)
+            plans.append(plan)
+        return plans
 
     async def restore(self, repair: ActiveRepair) -> None:
         entry = repair.entry
@@ -121,7 +122,8 @@ class MigLayoutProcedure(Procedure[ApplyLayouts]):
             earlier = setups[gpu.uuid]
             try:
                 present = await _present_setup(repair.targets, gpu)
-                undoing = _Change(gpu, present, bool(earlier.mig), earlier.instances)
+                layout = LayoutRequest(None, earlier.mig)
+                undoing = _Change(gpu, layout, present, bool(earlier.mig), earlier.instances)
                 users, doubts = await _users_and_doubts(repair.targets, undoing)
             except ActionError as error:
                 users, doubts = [], [str(error)]
@@ -144,7 +146,7 @@ class MigLayoutProcedure(Procedure[ApplyLayouts]):
 
 async def _requested_changes(
     request: ApplyLayouts, targets: TargetState, requester: Requester
-) -> list[tuple[LayoutRequest, _Change]]:
+) -> list[_Change]:
     """Find each GPU's layout in the request, and place its slices."""
     changes, has_skipped = [], False
     for gpu in sorted(targets.gpus or targets.context.monitor.gpus(), key=lambda each: each.index):
@@ -161,16 +163,16 @@ async def _requested_changes(
             requester.say(f"GPU {gpu.index}: skipped, since {gpu.model} has no MIG")
             has_skipped = True
         else:
-            changes.append((layout, await _change_for(targets, gpu, layout, present)))
+            changes.append(await _change_for(targets, gpu, layout, present))
     if not (changes or has_skipped):
         raise InputError("no entry of that configuration matches these GPUs; check its devices")
     return changes
 
 
-async def _apply(layout: LayoutRequest, repair: ActiveRepair) -> GpuIssues:
+async def _apply(planned: _Change, repair: ActiveRepair) -> GpuIssues:
     """Give one GPU its layout. `restore` undoes that for as long as the entry has a setup."""
     entry, targets, context = repair.entry, repair.targets, repair.context
-    driver, (gpu,) = context.driver, entry.gpus
+    driver, gpu, layout = context.driver, planned.gpu, planned.layout
     repair.requester.stop_if_cancelled()
     entry.stage = Stage.PARTITION
     context.show_journal()
@@ -253,11 +255,11 @@ async def _change_for(
     if mig and present.mig is None:
         raise InputError(f"GPU {gpu.index} ({gpu.model}) has no MIG; name only those that do")
     if not layout.slices:
-        return _Change(gpu, present, mig, ())
+        return _Change(gpu, layout, present, mig, ())
     listed = (await context.driver.do(op.ReadProfiles(gpu))).profiles
     profiles = listed or (() if present.mig else known_profiles(present.traits.pci_device_id))
     if not profiles:
-        return _Change(gpu, present, mig, None)
+        return _Change(gpu, layout, present, mig, None)
     in_use = {each.start for each in await targets.computing([gpu])}
     in_use |= {_start(each) for each in context.monitor.devices(gpu) if holders([each])}
     starts = {each for each in in_use if each is not None}
@@ -267,7 +269,7 @@ async def _change_for(
         )
     except InputError as error:
         raise InputError(f"GPU {gpu.index}: {error}") from error
-    return _Change(gpu, present, mig, placed)
+    return _Change(gpu, layout, present, mig, placed)
 
 
 async def _blockers(targets: TargetState, change: _Change) -> list[str]:
