@@ -246,7 +246,7 @@ def test_ctrl_c_leaves_nothing_half_done(fast_node, with_agent, moment):
     command = fast_node.begin("reset", 0, "--yes", **smi)
     until_line(command, moment)
     command.send_signal(signal.SIGINT)
-    until_line(command, "stopping as soon as")
+    until_line(command, "stopping at the next safe point")
     gate.touch()
     was_too_late = moment == "5/7"
     assert (command.wait(TIMEOUT), fast_node.gpu()["resets"]) == (
