@@ -10,6 +10,7 @@ from gpuwarden.agent.options import _TAKEN_LABELS
 from gpuwarden.agent.settings import load_settings
 from gpuwarden.base.errors import InputError
 from gpuwarden.integrations.kubernetes.settings import MAX_MPS_CLIENTS
+from rigs.settings import plugin_of
 
 FEATURES = {"devicePlugin": {"enabled": True}, "repair": {"enabled": True, "auto": True}}
 UUID = "0123abcd-0123-4567-89ab-0123456789AB"
@@ -97,7 +98,7 @@ def test_the_agent_starts_with_what_the_chart_takes(settings):
     found = started(**FEATURES, settings=settings)
     meant = load_settings({name: text_of(settings[name]) for name in ("interval", "devices")}, {})
     assert (found.interval, found.devices) == (meant.interval, meant.devices)
-    assert found.device_plugin.replicas == int(settings["replicas"])
+    assert plugin_of(found).replicas == int(settings["replicas"])
 
 
 @pytest.mark.parametrize("settings", rounds(BAD_BY_SCHEMA) + rounds(BAD_BY_TEMPLATE))
@@ -125,4 +126,4 @@ def test_each_form_of_engine_arrives_and_so_do_the_most_mps_clients(engine):
         settings={"replicas": MAX_MPS_CLIENTS},
     )
     assert found.dcgm_engine == engine.rpartition("://")[2]
-    assert found.device_plugin.replicas == MAX_MPS_CLIENTS
+    assert plugin_of(found).replicas == MAX_MPS_CLIENTS
