@@ -66,7 +66,7 @@ async def one_at_a_time(target: Target) -> None:
         assert await asyncio.to_thread(scrape, target)
 
 
-def crowd(
+def flood(
     behave: Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]],
     *,
     handshake: bool = True,
@@ -122,16 +122,24 @@ async def many_headers(reader: asyncio.StreamReader, writer: asyncio.StreamWrite
     await reader.read()
 
 
+async def long_headers(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """Sends as much as a request may have, and never ends it."""
+    writer.write(GET[:-2] + b"".join(b"%x: %b\r\n" % (each, b"x" * 250) for each in range(125)))
+    await reader.read()
+
+
 CASES = {
     "https, one at a time": one_at_a_time,
-    "https, idle before the handshake": crowd(idle, handshake=False),
-    "https, idle after the handshake": crowd(idle),
-    "https, failing the handshake": crowd(without_tls, handshake=False),
-    "https, not reading": crowd(not_reading),
-    "https, busy": crowd(busy),
-    "http, unfinished requests": crowd(many_headers),
-    "http, not reading": crowd(not_reading),
-    "http, busy": crowd(busy),
+    "https, idle before the handshake": flood(idle, handshake=False),
+    "https, idle after the handshake": flood(idle),
+    "https, failing the handshake": flood(without_tls, handshake=False),
+    "https, not reading": flood(not_reading),
+    "https, unfinished requests": flood(long_headers),
+    "https, busy": flood(busy),
+    "http, too many headers": flood(many_headers),
+    "http, unfinished requests": flood(long_headers),
+    "http, not reading": flood(not_reading),
+    "http, busy": flood(busy),
 }
 
 

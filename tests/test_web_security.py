@@ -170,7 +170,7 @@ def test_certificates_may_be_inline(web, ca, tmp_path):
         ({"cert_file": None, "key_file": None}, {}, "lacks cert_file"),
         (MUTUAL | {"client_allowed_sans": None}, {}, "is empty"),
         (None, {"basic_auth_users": ["ada"]}, "wrong form"),
-        (None, {"rate_limit": {"interval": "soon"}}, "interval 'soon' is not a duration; write"),
+        (None, {"rate_limit": {"interval": "soon"}}, "interval: 'soon' is not a duration; write"),
         (None, {"rate_limit": {"interval": "5"}}, "has no unit"),
         (None, {"rate_limit": {"intervall": "1s"}}, "did you mean interval"),
         (None, {"rate_limit": {"interval": "1s", "burst": -1}}, "wrong form"),

@@ -120,18 +120,18 @@ def _lines(status: NodeStatus, console: Console) -> Iterator[Text]:
 
 
 def _gpu(gpu: GpuStatus, console: Console, *, says_why: bool) -> Iterator[Text]:
-    verdict, mood = words.verdict(gpu)
+    state, severity = words.gpu_state(gpu)
     degrees = words.UNKNOWN if gpu.temperature_celsius is None else f"{gpu.temperature_celsius:.0f}"
     unit = "°C" if can_draw() else "C"
     figures = f"{words.power(gpu):>12} {degrees:>3} {unit}" if gpu.up else ""
-    right = Text.assemble(figures, "  ", text(f"{verdict:<17}", STYLES[mood]))
+    right = Text.assemble(figures, "  ", text(f"{state:<17}", STYLES[severity]))
     left = text(f"GPU {gpu.index}  {gpu.model or ''}{', MIG' if gpu.mig else ''}", "bold")
     room = max(6, min(console.width, _WIDEST) - len(right))
     left.truncate(room, overflow="ellipsis" if can_draw() else "crop", pad=True)
     (line := Text.assemble(left, right)).rstrip()
     yield line
     if gpu.problem and says_why:
-        yield from hanging(console, "  ! ", text(gpu.problem, STYLES[mood]))
+        yield from hanging(console, "  ! ", text(gpu.problem, STYLES[severity]))
     yield from _issues(gpu, console, "  ! ")
     if gpu.mig is False or gpu.owners:
         yield from _device("   whole", gpu, console)
@@ -143,8 +143,8 @@ def _gpu(gpu: GpuStatus, console: Console, *, says_why: bool) -> Iterator[Text]:
 
 
 def _issues(device: DeviceStatus, console: Console, lead: str) -> Iterator[Text]:
-    for issue, mood in words.issues(device):
-        yield from hanging(console, lead, text(issue, STYLES[mood]))
+    for issue, severity in words.issues(device):
+        yield from hanging(console, lead, text(issue, STYLES[severity]))
 
 
 def _device(name: str, device: DeviceStatus, console: Console) -> Iterator[Text]:
@@ -180,13 +180,13 @@ def _bar(ratio: float | None, width: int, style: str) -> Text:
 def _footer(status: NodeStatus, console: Console) -> Iterator[Text]:
     sources = []
     for source in status.sources:
-        state, mood = words.source_verdict(source)
-        sources.append(text(source.name + ("" if source.up else f" {state}"), STYLES[mood]))
+        state, severity = words.source_state(source)
+        sources.append(text(source.name + ("" if source.up else f" {state}"), STYLES[severity]))
     yield Text()
     if sources:
         yield from hanging(console, "Sources: ", Text(", ").join(sources))
     if status.unresolved_claims:
-        yield text(f"{words.claims_note(status)}.", "yellow")
+        yield text(f"{words.unresolved_note(status)}.", "yellow")
     if any(gpu.activity_source == "utilization" for gpu in status.gpus):
         yield text("~ marks utilisation, which is shown for GPUs without profiling.", "dim")
     yield text("If something is missing, run 'gpuwarden doctor' to find out why.", "dim")

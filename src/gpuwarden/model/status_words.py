@@ -29,7 +29,7 @@ class Phrase(NamedTuple):
     severity: Severity
 
 
-def verdict(gpu: GpuStatus) -> Phrase:
+def gpu_state(gpu: GpuStatus) -> Phrase:
     if gpu.repair_step:
         return Phrase(f"repair: {gpu.repair_step}", Severity.WARNING)
     if not gpu.up:
@@ -62,7 +62,7 @@ def issues(device: DeviceStatus) -> list[Phrase]:
     return found
 
 
-def source_verdict(source: SourceState) -> Phrase:
+def source_state(source: SourceState) -> Phrase:
     if source.up:
         return Phrase("up", Severity.GOOD)
     if source.optional:
@@ -76,7 +76,7 @@ def age(status: NodeStatus) -> str:
     return f"read {seconds:.0f} s ago" if seconds > _MAX_UNMENTIONED_AGE else ""
 
 
-def claims_note(status: NodeStatus) -> str:
+def unresolved_note(status: NodeStatus) -> str:
     count = status.unresolved_claims
     return f"{count} {'allocation is' if count == 1 else 'allocations are'} unresolved"
 

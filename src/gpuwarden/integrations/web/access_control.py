@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gpuwarden.base.errors import InputError
+from gpuwarden.base.errors import InputError, located
 from gpuwarden.base.text_files import read_text
 from gpuwarden.integrations.web.config import (
     IF_GIVEN,
@@ -106,7 +106,7 @@ class ConfigFile:
         from gpuwarden.base.yaml_files import read_yaml
 
         content = read_yaml(self.path)
-        try:
+        with located(self.path):
             config = parse_web_config(content)
             files = {
                 part: self.path.parent / name
@@ -117,8 +117,6 @@ class ConfigFile:
             texts = {part: read_text(path) for part, path in files.items()}
             tls = replace(config.tls, **texts) if config.tls else None
             return AccessControl(replace(config, tls=tls), previous)
-        except InputError as error:
-            raise InputError(f"{self.path}: {error}") from error
 
     def warnings(self, access: AccessControl) -> Iterator[str]:
         yield from (f"{self.path}: {each}" for each in access.config.warnings)

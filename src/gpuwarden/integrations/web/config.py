@@ -8,12 +8,13 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from gpuwarden.base.durations import parse_duration
-from gpuwarden.base.errors import InputError, did_you_mean
+from gpuwarden.base.errors import InputError, did_you_mean, located
 from gpuwarden.base.text import brief, quoted
 
 _BCRYPT = re.compile(r"\$2[aby]\$([0-9]{2})\$[./A-Za-z0-9]{21}[.Oeu][./A-Za-z0-9]{31}")
 # Each level doubles the time of a check. At 16 it is seconds.
 _COSTS = range(4, 17)
+_SECTIONS = ("tls_server_config", "http_server_config", "basic_auth_users", "rate_limit")
 _BLANK_IF_FALSE = ("rate_limit", "curve_preferences")
 _NEVER_BLANK = ("basic_auth_users", "client_allowed_sans")
 _VERSIONS = ("TLS10", "TLS11", "TLS12", "TLS13")
@@ -88,20 +89,18 @@ class WebConfig(Struct, frozen=True):
 
 def parse_web_config(content: object) -> WebConfig:
     """Checks the file's parsed YAML. Raises InputError."""
-    known = ("tls_server_config", "http_server_config", "basic_auth_users", "rate_limit")
-    sections = _section(content, "the file", known)
-    tls = _section(sections.get(known[0]), known[0], Tls.__struct_fields__)
-    http = _section(sections.get(known[1]), known[1], _Http.__struct_fields__)
-    headers = _converted(http, _Http, known[1]).headers
-    users = _converted(sections.get(known[2], {}), dict[str, Any], known[2])
+    sections = _section(content, "the file", _SECTIONS)
+    tls = _struct(sections, "tls_server_config", Tls)
+    headers = _struct(sections, "http_server_config", _Http).headers
+    users = _converted(sections.get("basic_auth_users", {}), dict[str, Any], "basic_auth_users")
     for name, hashed in users.items():
         _check_user(name, str(hashed))
     warnings: list[str] = []
     return WebConfig(
-        _checked(_converted(tls, Tls, known[0]), warnings) if sections.get(known[0]) else None,
+        _checked(tls, warnings) if sections.get("tls_server_config") else None,
         dict(_header(name, str(value)) for name, value in headers.items()),
         users,
-        _rate_limit(sections.get(known[3]), warnings),
+        _rate_limit(_struct(sections, "rate_limit", _RateLimitSection), warnings),
         tuple(warnings),
     )
 
@@ -119,6 +118,10 @@ def _section(content: object, title: str, known: tuple[str, ...]) -> dict[str, A
         for key, value in given.items()
         if (value if key in _BLANK_IF_FALSE else value is not None)
     }
+
+
+def _struct(sections: dict[str, Any], title: str, shape: type[Struct]) -> Any:
+    return _converted(_section(sections.get(title), title, shape.__struct_fields__), shape, title)
 
 
 def _converted(content: object, shape: Any, title: str) -> Any:
@@ -151,25 +154,19 @@ def _header(name: str, value: str) -> tuple[str, str]:
     return proper, value
 
 
-def _rate_limit(content: object, warnings: list[str]) -> RateLimit | None:
-    section = _section(content, "rate_limit", _RateLimitSection.__struct_fields__)
-    given = _converted(section, _RateLimitSection, "rate_limit")
-    if not (interval := _seconds(given.interval)):
+def _rate_limit(given: _RateLimitSection, warnings: list[str]) -> RateLimit | None:
+    if isinstance(given.interval, int):
+        interval = given.interval / 1e9
+    else:
+        with located("rate_limit's interval"):
+            interval = parse_duration(given.interval or "0", needs_unit=True)
+    if not interval:
         if given.burst:
             warnings.append("rate_limit has no effect without an interval; add one")
         return None
     if not given.burst:
         warnings.append("rate_limit has no burst, so every request gets 429; set it to 1 or more")
     return RateLimit(interval, given.burst)
-
-
-def _seconds(interval: str | int) -> float:
-    if isinstance(interval, int):
-        return interval / 1e9
-    try:
-        return parse_duration(interval or "0", needs_unit=True)
-    except InputError as error:
-        raise InputError(f"rate_limit's interval {error}") from error
 
 
 def _checked(tls: Tls, warnings: list[str]) -> Tls:
@@ -187,7 +184,7 @@ def _with_served_versions(tls: Tls, warnings: list[str]) -> Tls:
             raise InputError(f"this {key} is not supported; use TLS12 or TLS13")
         if version < _OLDEST_SERVED:
             warnings.append(
-                f"{key} is raised from {version} to {_OLDEST_SERVED}, the oldest supported"
+                f"{key} is raised from {version} to {_OLDEST_SERVED}, the oldest served"
             )
     if tls.min_version > tls.max_version:
         raise InputError("min_version is above max_version; change one of them")

@@ -83,7 +83,7 @@ def _header(status: NodeStatus) -> Html:
 
 
 def _gpu(gpu: GpuStatus) -> Html:
-    state = words.verdict(gpu)
+    state = words.gpu_state(gpu)
     facts = (
         gpu.up and gpu.power_watts is not None and words.power(gpu),
         gpu.temperature_celsius is not None and f"{gpu.temperature_celsius:.0f} °C",
@@ -161,7 +161,7 @@ def _meter(label: str, ratio: float | None, text: str) -> Html:
 def _sources(status: NodeStatus) -> Html:
     def rows() -> Iterator[Html]:
         for source in status.sources:
-            text, severity = words.source_verdict(source)
+            text, severity = words.source_state(source)
             problem = source.problem and tag("span.dim", source.problem)
             yield tag("li", tag("b", source.name), tag(f"span.badge.{severity}", text), problem)
 
@@ -169,6 +169,6 @@ def _sources(status: NodeStatus) -> Html:
         "footer",
         tag("h2", "Sources"),
         tag("ul.sources", rows()),
-        tag("p.issue.warning", words.claims_note(status)) if status.unresolved_claims else None,
+        tag("p.issue.warning", words.unresolved_note(status)) if status.unresolved_claims else None,
         tag("p.dim", tag("code", "gpuwarden doctor"), " explains whatever is missing."),
     )
