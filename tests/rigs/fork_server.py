@@ -158,6 +158,8 @@ def _serve():
     for module in pkgutil.walk_packages(package.__path__, "gpuwarden."):
         if not module.name.endswith(("__main__", ".smi")):
             importlib.import_module(module.name)
+    for library in ("lightkube", "httpcore2", "anyio"):  # the API server's client loads these late
+        importlib.import_module(library)
     gc.freeze()  # or the collector would make each child copy every page
     channel = socket.socket(fileno=os.dup(0))
     while True:
