@@ -12,7 +12,7 @@ import pynvml
 import pytest
 
 from gpuwarden.driver.protocol import ReadConfig
-from gpuwarden.driver.worker.__main__ import _forward_commands
+from gpuwarden.driver.worker.__main__ import Worker
 from gpuwarden.driver.worker.errors import DriverGoneError
 from gpuwarden.driver.worker.recorder import CallsByThread, Recorder, trace_calls
 from gpuwarden.model.selector import parse_selector
@@ -164,7 +164,7 @@ def test_the_recorder_notes_missing_functions_and_bears_bad_text():
     recorder = Recorder(SimpleNamespace(nvmlDeviceGetPciInfo_v3=get_pci_info), sink)
     assert not hasattr(recorder, "nvmlDeviceGetMemoryInfo_v2")
     assert recorder.nvmlDeviceGetPciInfo_v3(None, ctypes.byref(pynvml.nvmlPciInfo_t())) == 0
-    missing, pci = sink.by_name([])["other"]
+    missing, pci = sink.by_gpu({})["other"]
     assert missing.code == pynvml.NVML_ERROR_FUNCTION_NOT_FOUND
     assert pci.arguments[1]["busId"] == "\\xff"
 
@@ -178,7 +178,7 @@ def test_without_threads_a_transcript_is_empty_and_the_worker_says_why(monkeypat
         patch.setattr(threading.Thread, "start", refuse)
         assert trace_calls([0], reading, CallsByThread()).calls == {"other": [], "GPU 0": []}
         with pytest.raises(DriverGoneError, match="raise the limit"):
-            _forward_commands(None, None)
+            Worker.serve(None, None)
 
 
 def test_a_recording_worker_cannot_change_a_gpu(machine, tmp_path):

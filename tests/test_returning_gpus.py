@@ -5,7 +5,7 @@ import asyncio
 from gpuwarden.driver import nvml_source
 from gpuwarden.driver.nvml_source import GpuResponses, NvmlSupervisor, ProbeWorker
 from gpuwarden.driver.process import Launcher
-from gpuwarden.driver.protocol import ReadConfig
+from gpuwarden.driver.protocol import NvmlConfig, ReadConfig
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import Gpu, Status
 from gpuwarden.model.sample import GpuReport, Sample
@@ -32,7 +32,7 @@ def test_a_gpu_that_is_lost_again_during_the_handover_gets_another(machine, monk
 
     async def main():
         reading = ReadConfig(0.2, EVERYTHING, catalogue.ACCOUNTING)
-        watcher = NvmlSupervisor(Launcher(machine.folder), reading, take)
+        watcher = NvmlSupervisor(Launcher(machine.folder), NvmlConfig(reading), take)
         task = asyncio.create_task(watcher.run())
         await until(lambda: Status.UP in statuses)
         task.cancel()

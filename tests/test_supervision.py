@@ -10,7 +10,7 @@ import pytest
 from gpuwarden.driver import supervisor
 from gpuwarden.driver.nvml_source import NvmlSupervisor
 from gpuwarden.driver.process import Launcher
-from gpuwarden.driver.protocol import ReadConfig
+from gpuwarden.driver.protocol import NvmlConfig, ReadConfig
 from gpuwarden.model import catalogue
 from gpuwarden.model.selector import EVERYTHING
 from rigs.agent import TIMEOUT, make_unkillable, wait_for
@@ -131,7 +131,7 @@ def test_a_request_to_drop_a_baseline_reaches_the_worker(machine):
 
     async def states():
         messages = asyncio.Queue()
-        source = NvmlSupervisor(Launcher(machine.folder), reading, messages.put_nowait)
+        source = NvmlSupervisor(Launcher(machine.folder), NvmlConfig(reading), messages.put_nowait)
         running = asyncio.create_task(source.run())
         seen = []
         async with asyncio.timeout(TIMEOUT):

@@ -48,7 +48,7 @@ def test_a_reading_counts_and_events_come_without_a_thread_to_register_them(node
     task = GpuTask(node.readers[0], done := deque())
     no_threads.set()
     task.begin(full=True, deadline=1)()
-    assert done.pop().outcome.status is Status.UP
+    assert done.pop()[1].status is Status.UP
     task.begin_listening()()
     node.machine.fault("0", "xid=62")
     task.begin_listening()()

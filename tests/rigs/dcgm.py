@@ -35,9 +35,9 @@ class DcgmNode:
         if not alone:
             node.agent.add_dcgm()
             supervisor = node.agent.dcgm.supervisor
-            supervisor.add_gpus({gpu["uuid"] for gpu in self.machine.describe()["gpus"]})
+            node.agent.dcgm.add_gpus({gpu["uuid"] for gpu in self.machine.describe()["gpus"]})
         # The supervisor is not started. This rig plays its worker.
-        self._config, self._take = supervisor._worker_config(), supervisor._deliver
+        self._config, self._take = supervisor.config, supervisor._deliver
         self._collector = None
 
     def replace_worker(self, xids_known_until):

@@ -29,7 +29,7 @@ from gpuwarden.driver.gpu_table import GpuTable
 from gpuwarden.driver.known_gpus import KnownGpus
 from gpuwarden.driver.nvml_source import NvmlSupervisor
 from gpuwarden.driver.process import Launcher
-from gpuwarden.driver.protocol import ReadConfig
+from gpuwarden.driver.protocol import DcgmConfig, NvmlConfig, ReadConfig
 from gpuwarden.driver.supervisor import START_LIMIT, Supervisor
 from gpuwarden.health.checks import builtin_checks, fields_of
 from gpuwarden.health.service import HealthService, HealthSettings
@@ -247,9 +247,9 @@ class Agent:
         """Return the supervisor of the worker, and the device files that the worker needs."""
         launcher, config = self._launcher, self.read_config(self.settings)
         if self.settings.dcgm_only:
-            engine = self.settings.dcgm_engine
-            return DcgmSupervisor(launcher, config, engine, self.take, self._look_up), None
-        return NvmlSupervisor(launcher, config, self.take, self._look_up), files
+            dcgm = DcgmConfig(config, self.settings.dcgm_engine)
+            return DcgmSupervisor(launcher, dcgm, self.take, self._look_up), None
+        return NvmlSupervisor(launcher, NvmlConfig(config), self.take, self._look_up), files
 
     def _build_repairs(self, clock: Clock) -> RepairService:
         settings, parts, progress = self.settings, self.parts, self.cycle.repairs

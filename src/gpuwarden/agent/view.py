@@ -39,7 +39,7 @@ class AgentView(NamedTuple):
 
 def view_of(agent: Agent, status: NodeStatus) -> AgentView:
     cycle, tracker = agent.cycle, agent.health.tracker
-    hanging = frozenset(each.gpu.index for each in tracker.boards if each.status is Status.HUNG)
+    hanging = frozenset(each.gpu.index for each in tracker.gpus if each.status is Status.HUNG)
     return AgentView(
         settings=cycle.settings,
         status=status,
@@ -53,5 +53,5 @@ def view_of(agent: Agent, status: NodeStatus) -> AgentView:
         unused_sources=[unused for each in agent.owners.sources if (unused := each.unused())],
         gpu_notices=cycle.notices_about_gpus,
         integration_findings=agent.parts.findings,
-        trace_calls=partial(agent.supervisor.transcribe, hanging),
+        trace_calls=partial(agent.supervisor.trace_calls, hanging),
     )

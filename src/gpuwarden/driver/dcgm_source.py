@@ -1,7 +1,7 @@
 """Supervises the workers that read DCGM, either in NVML's place or beside it."""
 
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -11,46 +11,25 @@ from gpuwarden.driver.process import Launcher
 from gpuwarden.driver.protocol import (
     DcgmConfig,
     DcgmProfilerConfig,
-    ProfileGpus,
     ReadConfig,
-    WorkerConfig,
+    SourceConfig,
 )
 from gpuwarden.driver.supervisor import Supervisor
-from gpuwarden.model.sample import Events, Message, Sample
+from gpuwarden.model.sample import Events, Message
 from gpuwarden.model.snapshot import Device, SourceStatus, WorkerCounts, status_after
 from gpuwarden.model.units import Drop
 
 
 class DcgmSupervisor(Supervisor):
-    """Keeps a worker reading every value from DCGM, for --dcgm-only."""
+    """Keeps a worker reading DCGM."""
 
     name, drop_reasons = "dcgm", tuple(Drop)
     slow_start = "DCGM does not answer yet; if that lasts, restart its engine"
 
-    def __init__(
-        self,
-        launcher: Launcher,
-        reading: ReadConfig,
-        engine: str | None,
-        deliver: Callable[[Message], None],
-        prepare: Callable[[Sample], Awaitable[None]] | None = None,
-    ) -> None:
-        super().__init__(launcher, reading, deliver, prepare)
-        self._engine = engine
-
-    def _worker_config(self) -> WorkerConfig:
-        return DcgmConfig(self._reading, self._engine, self._last_events_at)
-
-
-class _ProfilerSupervisor(DcgmSupervisor):
-    gpu_uuids: frozenset[str] = frozenset()
-
-    def add_gpus(self, gpu_uuids: set[str]) -> None:
-        self.gpu_uuids |= gpu_uuids
-        self._send(ProfileGpus(self.gpu_uuids))
-
-    def _worker_config(self) -> WorkerConfig:
-        return DcgmProfilerConfig(self._reading, self._engine, self.gpu_uuids)
+    def _next_config(self) -> SourceConfig:
+        if isinstance(self.config, DcgmConfig):
+            return replace(self.config, xids_known_until=self._last_events_at)
+        return self.config
 
 
 class DcgmSource:
@@ -66,13 +45,15 @@ class DcgmSource:
     ) -> None:
         self._tasks = tasks
         self._changed = changed
-        self.supervisor = _ProfilerSupervisor(launcher, reading, engine, self._take)
+        self._gpu_uuids = frozenset[str]()
+        config = DcgmProfilerConfig(reading, engine, self._gpu_uuids)
+        self.supervisor = DcgmSupervisor(launcher, config, self._take)
         self._overlay = DcgmOverlay(reading.interval, self.supervisor.drop_baseline)
         self._status: SourceStatus | None = None
 
     @property
     def has_started(self) -> bool:
-        return bool(self.supervisor.gpu_uuids)
+        return bool(self._gpu_uuids)
 
     def statuses(self) -> tuple[SourceStatus, ...]:
         """Report on DCGM, once its worker has sent something."""
@@ -83,13 +64,17 @@ class DcgmSource:
     def change_fields(self, reading: ReadConfig) -> None:
         self.supervisor.change_fields(reading)
 
+    def add_gpus(self, gpu_uuids: set[str]) -> None:
+        self._gpu_uuids |= gpu_uuids
+        self.supervisor.reconfigure(gpu_uuids=self._gpu_uuids)
+
     def profile(self, devices: Sequence[Device], sees_processes: bool) -> tuple[Device, ...]:
         """Add DCGM's values to the devices. `sees_processes` says that NVML lists them all."""
         supervisor = self.supervisor
-        if added := {each.gpu.uuid for each in devices if lacks_gpm(each)} - supervisor.gpu_uuids:
+        if added := {each.gpu.uuid for each in devices if lacks_gpm(each)} - self._gpu_uuids:
             if not self.has_started:
                 self._tasks.supervise("dcgm", supervisor.run, supervisor.report_failure)
-            supervisor.add_gpus(added)
+            self.add_gpus(added)
         return self._overlay.apply(devices, sees_processes=sees_processes)
 
     def _take(self, message: Message) -> None:

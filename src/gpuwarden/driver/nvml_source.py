@@ -8,14 +8,13 @@ short-lived probe worker, which profiles nothing, first shows whether that would
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from typing import Any
 
 from msgspec.structs import replace
 
 from gpuwarden.base.backoff import Backoff
 from gpuwarden.driver.process import Launcher, WorkerGoneError, WorkerProcess
 from gpuwarden.driver.protocol import (
-    ListProcesses,
     NvmlConfig,
     ProbeConfig,
     ReadConfig,
@@ -25,7 +24,7 @@ from gpuwarden.driver.protocol import (
 from gpuwarden.driver.supervisor import RELEASED, START_LIMIT, Supervisor, WorkerEnd, first_of
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import Status
-from gpuwarden.model.sample import CallTrace, GpuReport, Message, Outage, Sample
+from gpuwarden.model.sample import CallTrace, GpuReport, Outage, Sample
 from gpuwarden.model.selector import Selector
 from gpuwarden.model.units import NVML_DROPS
 
@@ -118,17 +117,10 @@ class NvmlSupervisor(Supervisor):
     name, drop_reasons = "nvml", NVML_DROPS
     slow_start = "NVML is slow to start; persistence mode speeds it up"
 
-    def __init__(
-        self,
-        launcher: Launcher,
-        reading: ReadConfig,
-        deliver: Callable[[Message], None],
-        prepare: Callable[[Sample], Awaitable[None]] | None = None,
-    ) -> None:
-        super().__init__(launcher, reading, deliver, prepare)
-        self._with_processes = False
-        self._probe_worker = ProbeWorker(launcher, reading)
-        self._responses = GpuResponses(reading.selector)
+    def __init__(self, launcher: Launcher, config: NvmlConfig, *callbacks: Any) -> None:
+        super().__init__(launcher, config, *callbacks)
+        self._probe_worker = ProbeWorker(launcher, config.reading)
+        self._responses = GpuResponses(config.reading.selector)
         # For each GPU that has not answered since: when the worker may next be replaced for it.
         self._replaced_for: dict[str, tuple[float, Backoff]] = {}
 
@@ -136,15 +128,12 @@ class NvmlSupervisor(Supervisor):
     def is_stuck(self) -> bool:
         return super().is_stuck or (self._idle.is_set() and self._probe_worker.is_running)
 
-    def list_processes(self) -> None:
-        if not self._with_processes:
-            self._with_processes = True
-            self._send(ListProcesses())
-
-    async def transcribe(self, hanging: frozenset[int]) -> CallTrace:
+    async def trace_calls(self, hanging: frozenset[int]) -> CallTrace:
         if self._release_wanted.is_set() or self.abandoned:
             return CallTrace(problem="the driver is released, or a worker is stuck in it")
-        reading = replace(self._reading, interval=_TRACE_INTERVAL, fields=tuple(catalogue.FIELDS))
+        reading = replace(
+            self.config.reading, interval=_TRACE_INTERVAL, fields=tuple(catalogue.FIELDS)
+        )
         try:
             worker = self._launcher.start(TraceConfig(reading, hanging))
         except OSError as error:
@@ -159,16 +148,13 @@ class NvmlSupervisor(Supervisor):
         await self._release_wanted.wait()
         return CallTrace(problem=RELEASED.reason)
 
-    def _worker_config(self) -> NvmlConfig:
-        return NvmlConfig(self._reading, self._with_processes)
-
     def _note(self, sample: Sample) -> None:
         self._responses.note(sample)
         for uuid in self._responses.answering if self._replaced_for else ():
             self._replaced_for.pop(uuid, None)
 
     async def _supervise(self, worker: WorkerProcess) -> WorkerEnd:
-        self._responses = GpuResponses(self._reading.selector)
+        self._responses = GpuResponses(self.config.reading.selector)
         return await first_of(
             self._listen(worker), self._await_returned_gpu(), self._await_release()
         )

@@ -18,7 +18,7 @@ READ_DEADLINE = 4.0
 
 
 class ReadConfig(Struct, frozen=True, tag=True):
-    """What to read, and how often. Sent to a running worker, it changes the fields."""
+    """What to read, and how often."""
 
     interval: float
     selector: Selector
@@ -26,13 +26,13 @@ class ReadConfig(Struct, frozen=True, tag=True):
     fields: tuple[str, ...] = ()
     # The fields among them that slices need from their GPU even when that is not watched.
     inherited_fields: tuple[str, ...] = ()
+    with_processes: bool = False
 
 
 class NvmlConfig(Struct, frozen=True, tag=True):
     """A worker that keeps reading NVML, and reports XIDs."""
 
     reading: ReadConfig
-    with_processes: bool = False
 
 
 class ProbeConfig(Struct, frozen=True, tag=True):
@@ -71,9 +71,9 @@ class DcgmProfilerConfig(Struct, frozen=True, tag=True):
     gpu_uuids: frozenset[str]
 
 
-WorkerConfig = (
-    NvmlConfig | ProbeConfig | TraceConfig | ChangeConfig | DcgmConfig | DcgmProfilerConfig
-)
+# A worker of these kinds runs for long. A second config changes what it reads.
+SourceConfig = NvmlConfig | DcgmConfig | DcgmProfilerConfig
+WorkerConfig = SourceConfig | ProbeConfig | TraceConfig | ChangeConfig
 
 
 class Start(Struct, frozen=True):
@@ -82,12 +82,6 @@ class Start(Struct, frozen=True):
     config: WorkerConfig
     # The folder of a simulated machine that replaces NVIDIA's libraries.
     simulation: str | None
-
-
-class ProfileGpus(Struct, frozen=True, tag=True):
-    """From now on, profile these GPUs with DCGM."""
-
-    gpu_uuids: frozenset[str]
 
 
 class DropBaseline(Struct, frozen=True, tag=True):
@@ -101,17 +95,13 @@ class Recheck(Struct, frozen=True, tag=True):
     """See now whether each GPU answers."""
 
 
-class ListProcesses(Struct, frozen=True, tag=True):
-    """From now on, list each device's processes too."""
-
-
 class ReadNow(Struct, frozen=True, tag=True):
     """Read these GPUs without waiting for the next cycle."""
 
     gpu_uuids: tuple[str, ...]
 
 
-Command = DropBaseline | Recheck | ReadNow | ListProcesses | ProfileGpus | ReadConfig
+Command = DropBaseline | Recheck | ReadNow | SourceConfig
 
 
 def frame(message: Struct) -> bytes:

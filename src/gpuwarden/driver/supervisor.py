@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from enum import Enum, auto
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
+
+from msgspec.structs import replace
 
 from gpuwarden.base.backoff import Backoff
 from gpuwarden.base.errors import ActionError
@@ -18,7 +19,7 @@ from gpuwarden.driver.protocol import (
     DropBaseline,
     ReadConfig,
     ReadNow,
-    WorkerConfig,
+    SourceConfig,
 )
 from gpuwarden.model.sample import CallTrace, Events, Message, Outage, Sample
 from gpuwarden.model.units import Drop
@@ -52,7 +53,7 @@ class WorkerEnd(Enum):
 RELEASED = Outage("the driver is released for a reset", is_release=True)
 
 
-class Supervisor(ABC):
+class Supervisor:
     """Runs one worker and replaces it when it fails. Each library has a subclass.
 
     It calls `deliver` at least every 10 s, with a sample or with the reason for having none.
@@ -67,12 +68,12 @@ class Supervisor(ABC):
     def __init__(
         self,
         launcher: Launcher,
-        reading: ReadConfig,
+        config: SourceConfig,
         deliver: Callable[[Message], None],
         prepare: Callable[[Sample], Awaitable[None]] | None = None,
     ) -> None:
         self._launcher = launcher
-        self._reading = reading
+        self.config = config
         self._deliver = deliver
         self._prepare = prepare
         self._worker: WorkerProcess | None = None
@@ -127,22 +128,26 @@ class Supervisor(ABC):
         self._deliver(Outage(problem))
 
     def read_now(self, gpu_uuids: Iterable[str]) -> None:
-        """Have these GPUs read without waiting for the next cycle."""
         self._send(ReadNow(tuple(gpu_uuids)))
 
     def drop_baseline(self, gpu_uuid: str, instance_id: int | None = None) -> None:
-        """Make a device's next profiling window begin after now."""
         self._send(DropBaseline(gpu_uuid, instance_id))
 
+    def reconfigure(self, **changes: Any) -> None:
+        """Change fields of the config, for the running worker and all later ones."""
+        self.config = replace(self.config, **changes)
+        self._send(self.config)
+
     def change_fields(self, reading: ReadConfig) -> None:
-        """Read other fields from the next cycle on."""
-        self._reading = reading
-        self._send(reading)
+        with_processes = self.config.reading.with_processes
+        self.reconfigure(reading=replace(reading, with_processes=with_processes))
 
-    def list_processes(self) -> None:  # noqa: B027
+    def list_processes(self) -> None:
         """Add each device's processes to all later samples, if the library can list them."""
+        if not self.config.reading.with_processes:
+            self.reconfigure(reading=replace(self.config.reading, with_processes=True))
 
-    async def transcribe(self, hanging: frozenset[int]) -> CallTrace:
+    async def trace_calls(self, hanging: frozenset[int]) -> CallTrace:
         """Trace the NVML calls that read every field, on all GPUs but those at these indexes."""
         return CallTrace(problem="the agent does not read NVML")
 
@@ -166,11 +171,10 @@ class Supervisor(ABC):
                 await wait_event(pause, self._release_wanted)
                 pause = backoff.next()
 
-    @abstractmethod
-    def _worker_config(self) -> WorkerConfig:
-        """Describe the next worker."""
+    def _next_config(self) -> SourceConfig:
+        return self.config
 
-    def _note(self, sample: Sample) -> None:  # noqa: B027
+    def _note(self, sample: Sample) -> None:
         """Look at a sample of the running worker before it is delivered."""
 
     async def _supervise(self, worker: WorkerProcess) -> WorkerEnd:
@@ -195,12 +199,11 @@ class Supervisor(ABC):
 
     async def _run_worker(self) -> WorkerEnd:
         if self.abandoned >= MAX_ABANDONED:
-            self._deliver(
-                Outage(f"{MAX_ABANDONED} workers are stuck in the driver; reboot the node")
-            )
+            problem = f"{MAX_ABANDONED} workers are stuck in the driver; reboot the node"
+            self._deliver(Outage(problem))
             return WorkerEnd.NO_DRIVER
         try:
-            worker = self._launcher.start(self._worker_config())
+            worker = self._launcher.start(self._next_config())
         except OSError as error:
             log.warning("cannot start a worker: %s", error)
             self._last_failure = f" ({error})"
@@ -227,7 +230,7 @@ class Supervisor(ABC):
             self._abandoned.append(worker)
 
     async def _listen(self, worker: WorkerProcess) -> WorkerEnd:
-        silence = min(self._reading.interval, CHECK_PERIOD) + EXTRA_SILENCE
+        silence = min(self.config.reading.interval, CHECK_PERIOD) + EXTRA_SILENCE
         try:
             message = await self._first_message(worker)
             while not isinstance(message, Outage):

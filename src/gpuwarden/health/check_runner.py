@@ -17,7 +17,7 @@ class CheckRunner:
 
     def __init__(self, checks: Sequence[Check]) -> None:
         """Raises ValueError if a check names an unknown field, or a reason that is taken."""
-        self._checks = [(check, {each.reason for each in check.faults}) for check in checks]
+        self._checks = [(check, dict.fromkeys(e.reason for e in check.faults)) for check in checks]
         self._faults: dict[str, Fault] = {}
         self._logged: set[tuple[Check, type]] = set()
         for check in checks:
@@ -30,7 +30,7 @@ class CheckRunner:
                 self._faults[fault.reason] = fault
 
     def update(
-        self, gpu: GpuState, health: GpuHealth, now: float, wall: float, *, is_restored: bool
+        self, gpu: GpuState, health: GpuHealth, now: float, wall: float, is_restored: bool
     ) -> str | None:
         """Add the issues that have begun and remove those that have ended.
 
@@ -74,9 +74,9 @@ class CheckRunner:
             try:
                 if (faults := check.run(gpu, stored, now)) is None:
                     continue
-                present = {fault.reason: fault for fault in faults}
-                if not present.keys() <= reasons:
-                    raise ValueError(f"it does not declare {min(present.keys() - reasons)}")
+                for fault in faults:
+                    if fault.reason not in reasons:
+                        raise ValueError(f"it does not declare {fault.reason}")
             except Exception as error:
                 self._log_failure(check, error)
                 problem = (
@@ -84,9 +84,9 @@ class CheckRunner:
                     "so that GPU is not reported as healthy; see the log, and report the bug"
                 )
                 continue
-            found |= present
-            for reason in reasons:
-                found.setdefault(reason)
+            found |= reasons
+            for fault in faults:
+                found[fault.reason] = fault
         return found, problem
 
     def _stored(self, fault: Fault, since: float) -> StoredIssue:

@@ -105,11 +105,6 @@ class KernelLog:
         self.descriptor, self._rest, self.has_more = None, b"", False
 
 
-class PlacedXid(NamedTuple):
-    gpu_uuid: str
-    logged: LoggedXid
-
-
 class KernelXids:
     """Matches the kernel log's XIDs to GPUs, and keeps the position up to which it has read."""
 
@@ -125,8 +120,8 @@ class KernelXids:
         self._held: list[Record] = []
         self._is_woken = False
 
-    def read(self, *, all_are_known: bool, at_once: bool = False) -> list[PlacedXid]:
-        """Return the new XIDs of known GPUs. `at_once` does not wait for NVML to name a slice."""
+    def read(self, *, all_are_known: bool, at_once: bool = False) -> list[tuple[str, LoggedXid]]:
+        """Return new XIDs with their GPUs' UUIDs. `at_once` does not wait for a slice's name."""
         state = self._tracker.state
         ready = [*self._held, *self._new_records()]
         # A slice's XID waits for one more look: NVML's own event also says which slice has that id.
@@ -149,9 +144,8 @@ class KernelXids:
             state.kernel_log_position = record.position
         if self.status and self.status.up:
             self._is_caught_up = True
-            state.kernel_log_position = (
-                -1 if state.kernel_log_position is None else state.kernel_log_position
-            )
+            if state.kernel_log_position is None:
+                state.kernel_log_position = -1
         return list(self._placed(all_are_known=all_are_known))
 
     @property
@@ -207,11 +201,11 @@ class KernelXids:
         position = self._tracker.state.kernel_log_position
         return [each for each in records if position is None or each.position > position]
 
-    def _placed(self, *, all_are_known: bool) -> Iterator[PlacedXid]:
+    def _placed(self, *, all_are_known: bool) -> Iterator[tuple[str, LoggedXid]]:
         """Yield the XIDs of known GPUs. Others are kept while any GPU's bus id is unknown."""
         tracker, left = self._tracker, []
         uuids = {
-            each.gpu.pci_bus_id.upper().rpartition(".")[0]: each.gpu.uuid for each in tracker.boards
+            each.gpu.pci_bus_id.upper().rpartition(".")[0]: each.gpu.uuid for each in tracker.gpus
         }
         for logged in tracker.state.unplaced:
             if (uuid := uuids.get(logged.bus)) is None:
@@ -221,5 +215,5 @@ class KernelXids:
                 logged.is_from_the_past
                 and tracker.was_counted(uuid, logged.code, logged.at - _SAME_MOMENT)
             ):
-                yield PlacedXid(uuid, logged)
+                yield uuid, logged
         tracker.state.unplaced = [] if all_are_known else left[:_MAX_UNPLACED]

@@ -164,11 +164,12 @@ class HealthService:
         self.changed()
 
     def fence(self, gpu_uuid: str, holder: str) -> None:
-        self.tracker.fence(gpu_uuid, holder)
+        """Keep new work off a GPU until every holder has lifted its fence."""
+        self.tracker.fences[gpu_uuid].add(holder)
         self.changed()
 
     def lift_fence(self, gpu_uuid: str, holder: str) -> None:
-        self.tracker.lift_fence(gpu_uuid, holder)
+        self.tracker.fences[gpu_uuid].discard(holder)
         self.changed()
 
     async def clear(self, gpu_uuid: str, *, was_reset: bool = False) -> str:
@@ -230,13 +231,13 @@ class HealthService:
             self.read_kernel_log()
 
     def close(self) -> None:
-        self._file.close()
+        self._file.lock.release()
         if self._kernel:
             self._kernel.close()
 
     async def _write(self) -> None:
         if self._was_locked_out:
-            await self._io.run(self._file.lock)
+            await self._io.run(self._file.lock.acquire)
             await self.reload()
             self._was_locked_out = False
         encoded = self._file.encode(self.tracker.state)

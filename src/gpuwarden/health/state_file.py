@@ -25,7 +25,8 @@ class HealthFile:
     def __init__(self, path: Path, boot_id: str) -> None:
         self.path = path
         self._boot_id = boot_id
-        self._lock = Lock(path)
+        # Held by the file's one writer.
+        self.lock = Lock(path)
 
     def load(self) -> HealthState:
         """Read the state, which is empty after a reboot. Raises OSError."""
@@ -48,17 +49,10 @@ class HealthFile:
         except FileNotFoundError:
             return stored, 0.0
 
-    def lock(self) -> None:
-        """Become the file's one writer. Raises OSError."""
-        self._lock.acquire()
-
     def encode(self, state: HealthState) -> bytes:
         return msgspec.json.encode(_Saved(_VERSION, self._boot_id, state))
 
     def save(self, encoded: bytes) -> None:
         """Take the lock and write the file. Raises OSError."""
-        self.lock()
+        self.lock.acquire()
         write_atomically(self.path, encoded)
-
-    def close(self) -> None:
-        self._lock.release()

@@ -19,7 +19,6 @@ from gpuwarden.model.health import (
     HealthState,
     Issue,
     StoredIssue,
-    XidCount,
 )
 from gpuwarden.model.sample import Readings, Xid
 from gpuwarden.model.selector import Selector
@@ -55,10 +54,11 @@ class HealthTracker:
         self._counted_before: dict[tuple[str, int], float] = {}
         self._last_wall = math.inf
         self._last_slice_xid: dict[str, float] = {}
-        self._fences: dict[str, set[str]] = defaultdict(set)
+        # By UUID, who keeps new work off the GPU. A fence does not change its health.
+        self.fences: dict[str, set[str]] = defaultdict(set)
 
     @property
-    def boards(self) -> Iterable[GpuState]:
+    def gpus(self) -> Iterable[GpuState]:
         return self._gpus.values()
 
     def gpu_state(self, gpu_uuid: str) -> GpuState | None:
@@ -140,7 +140,7 @@ class HealthTracker:
                 )
             else:
                 health = self._nameless[gpu.gpu.index]
-            if failure := self._checks.update(gpu, health, now, wall, is_restored=self.is_restored):
+            if failure := self._checks.update(gpu, health, now, wall, self.is_restored):
                 self.check_failures[gpu.gpu] = failure
 
     def add_issue(self, gpu_uuid: str, issue: Issue) -> None:
@@ -156,7 +156,7 @@ class HealthTracker:
     def saved_setup(self, gpu_uuid: str) -> Setup | None:
         return self._health_of(gpu_uuid).setup
 
-    def condemning_xids(self, gpu_uuid: str, since: float) -> list[int]:
+    def fatal_xids(self, gpu_uuid: str, since: float) -> list[int]:
         """List the fatal XIDs that the GPU has had since that wall time."""
         codes = {each.xid for each in self._health_of(gpu_uuid).counts if each.last > since}
         return sorted(code for code in codes if rule_for(code, self._overrides).action.is_fatal)
@@ -167,17 +167,10 @@ class HealthTracker:
         health.cleared_at = wall
         self._checks.clear(gpu, health, self._clock(), was_reset=was_reset)
 
-    def fence(self, gpu_uuid: str, holder: str) -> None:
-        """Keep new work off a GPU until every holder has lifted its fence. Health is untouched."""
-        self._fences[gpu_uuid].add(holder)
-
-    def lift_fence(self, gpu_uuid: str, holder: str) -> None:
-        self._fences[gpu_uuid].discard(holder)
-
     def issues_of_gpu(self, gpu_uuid: str) -> list[Issue]:
         """List the issues of a GPU and of its slices."""
-        gpu = self._gpus.get(gpu_uuid)
-        return self._describe(self._health_of(gpu_uuid).issues, gpu.gpu.index if gpu else gpu_uuid)
+        index = self._gpus[gpu_uuid].gpu.index if gpu_uuid in self._gpus else gpu_uuid
+        return self._describe(self._health_of(gpu_uuid).issues, index)
 
     def last_xid(self, gpu_uuid: str) -> int | None:
         counts = self._health_of(gpu_uuid).counts if gpu_uuid else []
@@ -192,13 +185,13 @@ class HealthTracker:
         is_known = device.up or (gpu and gpu.status is Status.RELEASED)
         if self.check_failures and device.gpu in self.check_failures:
             is_known = False
-        is_unhealthy = any(issue.action.is_fatal for issue in issues)
-        fenced = bool(self._fences.get(uuid))
+        is_unhealthy = bool(issues) and any(issue.action.is_fatal for issue in issues)
+        fenced = bool(self.fences.get(uuid))
         if not self.is_restored:
             healthy = False if is_unhealthy else None
             return replace(device, healthy=healthy, issues=issues, fenced=fenced)
         xids = seen = xid_counts.counts_of(health, part, with_gpus=part is None or stands_for_gpu)
-        xids_of_gpu: tuple[XidCount, ...] = ()
+        xids_of_gpu = device.xids_of_gpu
         if stands_for_gpu:
             xids = xid_counts.counts_of(health, part, with_gpus=False)
             xids_of_gpu = xid_counts.counts_of(health, None, with_gpus=True)
@@ -257,4 +250,4 @@ class HealthTracker:
         return list(issues.values())
 
     def _health_of(self, gpu_uuid: str) -> GpuHealth:
-        return self.state.gpus.setdefault(gpu_uuid, GpuHealth())
+        return self.state.gpus.get(gpu_uuid) or self.state.gpus.setdefault(gpu_uuid, GpuHealth())

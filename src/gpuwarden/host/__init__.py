@@ -1,1 +1,1 @@
-"""The node itself: its files, and ours."""
+"""Reads the node's /proc, /sys and /dev."""

@@ -44,17 +44,17 @@ def list_processes(host_root: Path, simulation: Path | None) -> list[NamedProces
         minors = frozenset(int(each[1]) for each in opened if each)
         if only_users and not minors:
             continue
-        if not (minors and (process.pid == ours or _is_our_worker(process, ours))):
+        if not (minors and _is_ours_or_gone(process, ours)):
             found.append(_named(process, minors))
     return found
 
 
-def _is_our_worker(process: HostProcess, ours: int | None) -> bool:
-    return (
-        ours is not None
-        and process.parent == ours
-        and "gpuwarden.driver.worker" in process.arguments
-    )
+def _is_ours_or_gone(process: HostProcess, agent_pid: int | None) -> bool:
+    # A worker that was just killed loses its arguments before it closes its files.
+    arguments = process.arguments
+    may_be_worker = "gpuwarden.driver.worker" in arguments or arguments == [""]
+    is_worker = may_be_worker and agent_pid is not None and process.parent == agent_pid
+    return process.pid == agent_pid or is_worker or not os.path.lexists(process.folder)
 
 
 def _named(process: HostProcess, minors: frozenset[int]) -> NamedProcess:

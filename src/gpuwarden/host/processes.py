@@ -38,7 +38,7 @@ def parse_cgroup(text: str) -> Origin:
     return Origin(found[0][1].replace("_", "-"), container, job)
 
 
-# The file is read anew each cycle, and mostly says the same.
+# The file is read again each cycle, and mostly says the same.
 _parse_usual_cgroup = lru_cache(maxsize=256)(parse_cgroup)
 
 
@@ -47,7 +47,7 @@ class HostProcess:
 
     def __init__(self, proc: Path, pid: int | str) -> None:
         self.pid = int(pid)
-        self._folder = f"{proc}/{pid}"
+        self.folder = f"{proc}/{pid}"
 
     @property
     def name(self) -> str:
@@ -84,7 +84,7 @@ class HostProcess:
     def _read(self, name: str, separator: bytes = b"") -> str:
         """Read a file. One that is too long is cut at a `separator`, or else counts as empty."""
         try:
-            data = _read_limited(f"{self._folder}/{name}")
+            data = _read_limited(f"{self.folder}/{name}")
         except OSError:
             return ""
         if len(data) > _LONGEST_FILE:

@@ -68,7 +68,7 @@ class Slice(Struct, frozen=True):
 
     @property
     def identity(self) -> tuple[int, tuple[str, ...], str]:
-        """What tells it from other slices, without whatever may be unreadable for a while."""
+        """Distinguishes it from other slices. Leaves out what may be unreadable for a while."""
         return self.instance_id, self.uuids, self.profile
 
 

@@ -1,4 +1,4 @@
-"""What the worker tells the agent. Times are on the monotonic clock, which the two share."""
+"""The messages of a worker. Times are on the monotonic clock, which it shares with the agent."""
 
 import math
 from typing import Any

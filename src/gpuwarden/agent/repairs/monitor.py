@@ -48,7 +48,7 @@ class RepairMonitor:
         return any(each.is_stuck for each in self._supervisors)
 
     def gpus(self) -> Sequence[Gpu]:
-        return [board.gpu for board in self.health.tracker.boards]
+        return [board.gpu for board in self.health.tracker.gpus]
 
     def devices(self, gpu: Gpu) -> Sequence[Device]:
         found = [each for each in self.snapshot().devices if each.gpu.uuid == gpu.uuid]
@@ -98,7 +98,7 @@ class RepairMonitor:
     def faults_since(self, gpu: Gpu, moment: float) -> Sequence[str]:
         self.health.read_kernel_log(at_once=True)
         moment += self.health.clock_steps - self._clock_steps_at_reset
-        return [f"XID {code}" for code in self.health.tracker.condemning_xids(gpu.uuid, moment)]
+        return [f"XID {code}" for code in self.health.tracker.fatal_xids(gpu.uuid, moment)]
 
     async def add_issue(self, gpu: Gpu, issue: Issue) -> None:
         self.health.add_issue(gpu.uuid, issue)

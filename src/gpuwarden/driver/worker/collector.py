@@ -7,19 +7,11 @@ import traceback
 from collections import deque
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from gpuwarden.base.gc_tuning import PeriodicGc
-from gpuwarden.driver.protocol import (
-    CHECK_PERIOD,
-    READ_DEADLINE,
-    Command,
-    DropBaseline,
-    ListProcesses,
-    ReadConfig,
-    ReadNow,
-    Recheck,
-)
+from gpuwarden.driver import protocol
+from gpuwarden.driver.protocol import CHECK_PERIOD, READ_DEADLINE, Command, ReadConfig
 from gpuwarden.driver.worker.errors import DriverGoneError
 from gpuwarden.driver.worker.gpu import GpuReader
 from gpuwarden.driver.worker.thread_pool import ThreadPool, join_all, try_thread
@@ -31,6 +23,7 @@ from gpuwarden.model.sample import Events, GpuReport, Sample
 _STRAGGLER_WAIT = 0.5
 # A storm of XIDs is passed on in batches.
 _EVENT_PACE = 0.2
+_HUNG = f"no answer within {READ_DEADLINE:g} s"
 _NO_THREAD = (
     "no thread could be started to read it; raise the limit on the agent's tasks, which is "
     "TasksMax or the pod's limit on PIDs"
@@ -40,25 +33,15 @@ EVENT_PERIOD = 1.0
 _REGISTRATION_TIMEOUT = 0.1
 
 
-class _EventsWaiting:
-    pass
-
-
-# None only wakes the collector.
-_Message = _EventsWaiting | Command | None
-
-
-class Done(NamedTuple):
-    """The result of a reading. None means that a mere check found the GPU alive."""
-
-    task: "GpuTask"
-    outcome: GpuReport | Exception | None
+# The result of a reading. None means that a mere check found the GPU alive.
+_Outcome = GpuReport | Exception | None
+_Done = deque[tuple["GpuTask", _Outcome]]
 
 
 class GpuTask:
     """Makes one GPU's jobs for the thread pool, and keeps the deadline of its reading."""
 
-    def __init__(self, reader: GpuReader, done: deque[Done], *, with_events: bool = True) -> None:
+    def __init__(self, reader: GpuReader, done: _Done, *, with_events: bool = True) -> None:
         self.reader = reader
         self.busy = False
         # Infinite while idle, and once it has passed.
@@ -97,9 +80,9 @@ class GpuTask:
                 # Register now, so that the first reading knows whether events come, but on another
                 # thread, since that can hang. Without a thread, the next fetch registers.
                 join_all([try_thread(self._fetch)], _REGISTRATION_TIMEOUT)
-            self._done.append(Done(self, outcome))
+            self._done.append((self, outcome))
         except Exception as error:
-            self._done.append(Done(self, error))
+            self._done.append((self, error))
 
     def _listen(self) -> None:
         if not (self.reader.has_slices and try_thread(self._keep_waiting)):
@@ -136,14 +119,14 @@ class Collector:
     ) -> None:
         self._interval = config.interval
         self._send = send
-        self._inbox: SimpleQueue[_Message] = SimpleQueue()
-        self._done: deque[Done] = deque()
+        # None only wakes the collector.
+        self._inbox: SimpleQueue[Command | XidBuffer | None] = SimpleQueue()
+        self._done: _Done = deque()
         self._straggler_wait = min(_STRAGGLER_WAIT, config.interval / 2)
         # However slow each GPU is, the last reading begins within half of that.
-        self._pool = ThreadPool(
-            self._wake_for_results, self._straggler_wait / 2 / max(1, len(indexes))
-        )
-        self._events = XidBuffer(lambda: self._inbox.put(_EventsWaiting()))
+        stuck_after = self._straggler_wait / 2 / max(1, len(indexes))
+        self._pool = ThreadPool(self._wake_for_results, stuck_after)
+        self._events: XidBuffer = XidBuffer(lambda: self._inbox.put(self._events))
         self._events_due, self._events_sent = math.inf, -math.inf
         self._tasks = [
             GpuTask(GpuReader(each, config, self._events), self._done, with_events=with_events)
@@ -157,11 +140,6 @@ class Collector:
     def submit(self, command: Command) -> None:
         """Queue a command of the agent. Any thread may call it."""
         self._inbox.put(command)
-
-    def list_processes(self) -> None:
-        """Add each device's processes to its readings from now on."""
-        for task in self._tasks:
-            task.reader.with_processes = True
 
     def run(self) -> NoReturn:
         """Read the GPUs and send the samples, until that raises DriverGoneError."""
@@ -223,29 +201,27 @@ class Collector:
         if self._done:
             self._inbox.put(None)
 
-    def _take(self, message: _Message) -> None:
-        if isinstance(message, _EventsWaiting):
-            self._events_due = self._events_sent + _EVENT_PACE
-        elif isinstance(message, Recheck):
-            self._begin(time.monotonic(), self._tasks, full=False)
-        elif isinstance(message, ReadNow):
-            named = [
-                e for e in self._tasks if e.reader.gpu.uuid in message.gpu_uuids and not e.busy
-            ]
-            for task in named:
-                task.reader.wants_all = True
-            if named:
-                self._begin(time.monotonic(), named, full=True)
-        elif isinstance(message, DropBaseline):
-            for task in self._tasks:
-                task.reader.drop_baseline(message)
-        elif isinstance(message, ReadConfig):
-            for task in self._tasks:
-                task.reader.config = message
-        elif isinstance(message, ListProcesses):
-            self.list_processes()
+    def _take(self, message: Command | XidBuffer | None) -> None:
+        match message:
+            case XidBuffer():
+                self._events_due = self._events_sent + _EVENT_PACE
+            case protocol.Recheck():
+                self._begin(time.monotonic(), self._tasks, full=False)
+            case protocol.ReadNow(uuids):
+                named = [e for e in self._tasks if e.reader.gpu.uuid in uuids and not e.busy]
+                for task in named:
+                    task.reader.wants_all = True
+                if named:
+                    self._begin(time.monotonic(), named, full=True)
+            case protocol.DropBaseline():
+                for task in self._tasks:
+                    task.reader.drop_baseline(message)
+            case protocol.NvmlConfig(reading):
+                for task in self._tasks:
+                    task.reader.config = reading
+                    task.reader.with_processes |= reading.with_processes
 
-    def _finish(self, task: GpuTask, outcome: GpuReport | Exception | None) -> None:
+    def _finish(self, task: GpuTask, outcome: _Outcome) -> None:
         if isinstance(outcome, DriverGoneError):
             raise outcome
         overdue = task.deadline == math.inf
@@ -253,8 +229,8 @@ class Collector:
         if isinstance(outcome, Exception):
             problem = f"a bug in gpuwarden, please report it: {outcome!r}"
             self._report(GpuReport(task.reader.gpu, Status.UNREADABLE, problem))
-        elif outcome and overdue:
-            self._report(self._hang_report(task))  # some of its values are as old as the hang
+        elif outcome and overdue:  # some of its values are as old as the hang
+            self._report(GpuReport(task.reader.gpu, Status.HUNG, _HUNG))
         elif outcome:
             self._report(outcome)
         elif not overdue:
@@ -271,11 +247,7 @@ class Collector:
                 task.postpone(began_at + READ_DEADLINE)
             else:
                 task.hung, task.deadline = True, math.inf
-                self._report(self._hang_report(task))
-
-    def _hang_report(self, task: GpuTask) -> GpuReport:
-        problem = f"no answer within {READ_DEADLINE:g} s"
-        return GpuReport(task.reader.gpu, Status.HUNG, problem)
+                self._report(GpuReport(task.reader.gpu, Status.HUNG, _HUNG))
 
     def _report(self, report: GpuReport) -> None:
         self._unsent.append(report)

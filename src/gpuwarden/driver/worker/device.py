@@ -2,16 +2,90 @@
 
 import math
 from collections.abc import Callable, Iterable
+from typing import Any
+
+import pynvml
+from pynvml import NVMLError
 
 from gpuwarden.driver.protocol import CHECK_PERIOD
+from gpuwarden.driver.worker.adapters import Final, adapter_for
 from gpuwarden.driver.worker.batch import BatchReader
-from gpuwarden.driver.worker.getters import GetterReader
+from gpuwarden.driver.worker.errors import permanent_reason
+from gpuwarden.driver.worker.library import Handle
 from gpuwarden.driver.worker.processes import ProcessReader
 from gpuwarden.driver.worker.profiler import Profiler, Target
 from gpuwarden.driver.worker.read_result import ReadResult, Window, Windows
 from gpuwarden.model import catalogue
-from gpuwarden.model.field import Field, Role
+from gpuwarden.model.field import Field, Getter, Role
 from gpuwarden.model.sample import Readings
+
+
+class GetterCall:
+    """One function with its arguments, called once for all the fields that it feeds."""
+
+    def __init__(self, getter: Getter) -> None:
+        self._function = adapter_for(getter.function)
+        self._getter = getter
+        self.fields: list[Field] = []
+        # For each field, the part of the result that is its value.
+        self.parts: list[tuple[Field, str | int | None]] = []
+        self._result: Any = None
+        self._held_until = -math.inf
+        self._refusal: str | None = None
+
+    def read(self, handle: Handle, now: float, result: ReadResult) -> None:
+        fields = self.fields
+        if not self._refusal and now >= self._held_until:
+            try:
+                self._result = self._function(handle, *self._getter.args)
+            except UnicodeDecodeError:
+                self._refusal = "the driver's text is not UTF-8"
+            except NVMLError as error:
+                reason = permanent_reason(error.value)
+                if reason is None:
+                    result.fail(fields, error.value)
+                    return
+                if self._result is not None:  # it has worked, so it may again
+                    result.omit(fields, reason)
+                    return
+                self._refusal = reason
+            else:
+                self._held_until = now + self._getter.hold
+                if isinstance(self._result, Final):
+                    self._result, self._held_until = self._result.value, math.inf
+                # The library can answer for a constant without reaching the GPU.
+                result.answered |= self._held_until <= now
+        if self._refusal:
+            result.omit(fields, self._refusal)
+            return
+        for field, part in self.parts:
+            raw = self._result
+            if part is not None:
+                raw = raw[part] if isinstance(part, int) else getattr(raw, part)
+            if raw is None:
+                result.omit([field], "it does not apply to this GPU now")
+            else:
+                result.record(field, raw)
+
+
+def getter_calls(fields: Iterable[Field]) -> list[GetterCall]:
+    """Group the fields that have a getter by the call that reads them."""
+    calls: dict[tuple[str, tuple[int, ...]], GetterCall] = {}
+    for field in fields:
+        if isinstance(getter := field.source, Getter):
+            call = calls.setdefault((getter.function, getter.args), GetterCall(getter))
+            call.fields.append(field)
+            call.parts.append((field, getter.part))
+    return list(calls.values())
+
+
+def answers(handle: Handle) -> bool:
+    """Whether the GPU answers the cheapest query that reaches the hardware."""
+    try:
+        adapter_for("nvmlDeviceGetTemperature")(handle, pynvml.NVML_TEMPERATURE_GPU)
+    except NVMLError as error:
+        return permanent_reason(error.value) is not None
+    return True
 
 
 class BusyTime:
@@ -60,22 +134,23 @@ class DeviceReader:
 
     def choose(self, fields: Iterable[Field]) -> None:
         """Read these fields from now on, as far as they apply to this kind of device."""
-        own = [field for field in fields if field.scope.covers(self._role)]
-        self._getters = GetterReader(own)
-        self._utilisation = GetterReader(each for each in own if each.name == catalogue.UTILISATION)
-        self._batch.choose(own)
-        profiled = [field for field in own if field.is_profiled]
+        self._fields = [field for field in fields if field.scope.covers(self._role)]
+        self._reset_getters()
+        self._batch.choose(self._fields)
+        profiled = [field for field in self._fields if field.is_profiled]
         if self._profiler and profiled:
             self._profiler.choose(profiled)
-            return
-        self.close()
-        self._profiler = (
-            Profiler(profiled, self._role, self._windows, self._clock) if profiled else None
-        )
+        elif profiled:
+            self._profiler = Profiler(profiled, self._role, self._windows, self._clock)
+        else:
+            self.close()
+            self._profiler = None
 
     def read(self, target: Target, result: ReadResult, with_processes: bool) -> Readings:
-        self._getters.read(target.handle, self._clock(), result)
-        self._batch.read(target.handle, result)
+        handle, now = target.handle, self._clock()
+        for call in self._getters:
+            call.read(handle, now, result)
+        self._batch.read(handle, result)
         profiler = self._profiler
         window = profiler.read(target, result) if profiler else None
         processes, has_utilisation = None, False
@@ -100,7 +175,8 @@ class DeviceReader:
     def note_utilisation(self, target: Target) -> None:
         """Sample the utilisation between readings, so that no instant stands for a long time."""
         result = ReadResult()
-        self._utilisation.read(target.handle, self._clock(), result)
+        for call in self._utilisation:
+            call.read(target.handle, self._clock(), result)
         self._busy.note_utilisation(result.values.get(catalogue.UTILISATION), self._clock())
 
     def drop_baseline(self) -> None:
@@ -109,8 +185,7 @@ class DeviceReader:
 
     def forget(self) -> None:
         """Ask again for constants, and for whatever was refused."""
-        self._getters.forget()
-        self._utilisation.forget()
+        self._reset_getters()
         self._batch.forget()
         self._processes.forget()
         if self._profiler:
@@ -119,3 +194,7 @@ class DeviceReader:
     def close(self) -> None:
         if self._profiler:
             self._profiler.close()
+
+    def _reset_getters(self) -> None:
+        self._getters = getter_calls(self._fields)
+        self._utilisation = getter_calls(e for e in self._fields if e.name == catalogue.UTILISATION)

@@ -7,14 +7,8 @@ from collections.abc import Callable
 from pynvml import NVMLError
 
 from gpuwarden.driver.protocol import DropBaseline, ReadConfig
-from gpuwarden.driver.worker.errors import (
-    DRIVER_GONE,
-    STATUS_OF,
-    DriverGoneError,
-    describe,
-    explain_outage,
-)
-from gpuwarden.driver.worker.getters import answers
+from gpuwarden.driver.worker import errors
+from gpuwarden.driver.worker.device import answers
 from gpuwarden.driver.worker.gpu_session import GpuSession
 from gpuwarden.driver.worker.xids import XidBuffer, XidWatcher
 from gpuwarden.model import catalogue
@@ -35,13 +29,13 @@ class GpuReader:
         self.gpu = Gpu(index)
         self.has_slices = False
         self.xids = XidWatcher(events, clock)
-        self.with_processes = False
+        self.with_processes = config.with_processes
         # Makes the next reading include the setup, which is otherwise read rarely.
         self.wants_all = False
         self.config = config
         self._clock = clock
         self._session: GpuSession | None = None
-        self._energy = 0
+        self._energy = 0.0
         self._baselines_to_drop: deque[int | None] = deque(maxlen=1000)
 
     def read(self) -> GpuReport:
@@ -49,12 +43,14 @@ class GpuReader:
         self.xids.had_xid = False
         had_handle = self._session is not None
         report = self._attempt()
-        # The handle may be all that died, as after a change of the MIG mode.
-        if had_handle and (report.status is not Status.UP or self._was_reset(report)):
+        energy = report.board.number(catalogue.ENERGY)
+        # A reset starts the energy counter again. After it, or after a change of the MIG mode,
+        # the handle may be all that died.
+        was_reset = energy is not None and energy < self._energy
+        if had_handle and (report.status is not Status.UP or was_reset):
             self.close()
             report = self._attempt()
-        energy = report.board.values.get(catalogue.ENERGY)
-        if isinstance(energy, int):
+        if (energy := report.board.number(catalogue.ENERGY)) is not None:
             self._energy = energy
         return report
 
@@ -89,11 +85,10 @@ class GpuReader:
             report = session.read(self.with_processes, in_full=in_full)
         except NVMLError as error:
             self.close()
-            if error.value in DRIVER_GONE:
-                raise DriverGoneError(explain_outage(error)) from error
-            return GpuReport(
-                self.gpu, STATUS_OF.get(error.value, Status.LOST), describe(error.value)
-            )
+            if error.value in errors.DRIVER_GONE:
+                raise errors.DriverGoneError(errors.explain_outage(error)) from error
+            status = errors.STATUS_OF.get(error.value, Status.LOST)
+            return GpuReport(self.gpu, status, errors.describe(error.value))
         self.gpu, self.has_slices = report.gpu, bool(report.partitioned)
         return report
 
@@ -102,8 +97,3 @@ class GpuReader:
         if session.watched:
             self.xids.follow(session.handle, session.gpu.uuid)
         return session
-
-    def _was_reset(self, report: GpuReport) -> bool:
-        """Detect a reset by the energy counter, which then starts again."""
-        energy = report.board.values.get(catalogue.ENERGY)
-        return isinstance(energy, int) and energy < self._energy

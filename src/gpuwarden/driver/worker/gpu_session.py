@@ -8,15 +8,8 @@ import pynvml
 from pynvml import NVMLError
 
 from gpuwarden.driver.protocol import ReadConfig
+from gpuwarden.driver.worker import errors
 from gpuwarden.driver.worker.device import DeviceReader
-from gpuwarden.driver.worker.errors import (
-    GPU_GONE,
-    STATUS_OF,
-    UNSUPPORTED,
-    describe,
-    optional,
-    permanent_reason,
-)
 from gpuwarden.driver.worker.layout import Layout, LiveSlice, Signature
 from gpuwarden.driver.worker.library import Handle
 from gpuwarden.driver.worker.profiler import Target
@@ -41,7 +34,7 @@ class SliceSet:
         self._layout = Layout(handle)
         self._live: list[LiveSlice] = []
         self._numbers: dict[int, int] = {}
-        self._readers: dict[Signature, DeviceReader] = {}
+        self.readers: dict[Signature, DeviceReader] = {}
         # Why the last scan or reading may have missed a slice.
         self.error_code: int | None = None
 
@@ -53,7 +46,7 @@ class SliceSet:
         if changed:
             if self._selector.slice_numbers:
                 self._numbers = self._layout.dcgm_numbers(gpu.index)
-            for reader in self._readers.values():
+            for reader in self.readers.values():
                 reader.forget()
         self._live = live
         return changed
@@ -61,7 +54,7 @@ class SliceSet:
     def read(self, gpu: Gpu, with_processes: bool) -> list[tuple[SliceReport, ReadResult]]:
         """Read each watched slice of the last scan that still exists afterwards."""
         results = []
-        stale, self._readers = self._readers, {}
+        stale, self.readers = self.readers, {}
         for live in self._live:
             instance_id = live.slice.instance_id
             if not self._selector.watches_slice(gpu, live.slice, self._numbers.get(instance_id)):
@@ -70,31 +63,18 @@ class SliceSet:
             result = ReadResult()
             target = Target(self._handle, instance_id, live.handles)
             readings = reader.read(target, result, with_processes)
-            # A slice swapped while we read it would lend its values to its predecessor.
+            # A slice swapped during its reading would lend its values to its predecessor.
             if not self._is_confirmed(live):
                 self._layout.forget(live.signature)
                 reader.close()
                 continue
             if catalogue.NAME in readings.values:
                 readings.values[catalogue.NAME] = live.slice.profile
-            self._readers[live.signature] = reader
+            self.readers[live.signature] = reader
             results.append((SliceReport(live.slice, readings), result))
         for reader in stale.values():
             reader.close()
         return results
-
-    def choose(self, fields: list[Field]) -> None:
-        for reader in self._readers.values():
-            reader.choose(fields)
-
-    def drop_baseline(self, instance_id: int) -> None:
-        for signature, reader in self._readers.items():
-            if signature.instance_id == instance_id:
-                reader.drop_baseline()
-
-    def close(self) -> None:
-        while self._readers:
-            self._readers.popitem()[1].close()
 
     def _is_confirmed(self, live: LiveSlice) -> bool:
         try:
@@ -126,14 +106,15 @@ class GpuSession:
 
     def follow(self, config: ReadConfig) -> None:
         """Read other fields. Baselines are kept, so that no rate misses a cycle."""
-        if config is self._config:
+        known = self._config
+        if (config.fields, config.inherited_fields) == (known.fields, known.inherited_fields):
             return
         self._config = config
         self._fields = [catalogue.FIELDS[name] for name in config.fields]
         if self._board:
             self._board.choose(self._board_fields())
-        if self._slices:
-            self._slices.choose(self._fields)
+        for reader in self._slices.readers.values() if self._slices else ():
+            reader.choose(self._fields)
 
     def read(self, with_processes: bool, *, in_full: bool = False) -> GpuReport:
         """Read the GPU and its slices. `in_full` also reads its setup, even if that is not due."""
@@ -142,13 +123,13 @@ class GpuSession:
         began, own = self._clock(), ReadResult()
         layout_error = self._follow_layout()
         assert self._board is not None
-        is_allocatable = self._partitioned is False and self._config.selector.watches_board(
-            self.gpu
-        )
-        board = self._board.read(Target(self.handle), own, with_processes and is_allocatable)
+        is_whole = self._partitioned is False and self._config.selector.watches_board(self.gpu)
+        board = self._board.read(Target(self.handle), own, with_processes and is_whole)
         slices = self._slices.read(self.gpu, with_processes) if self._slices else []
         layout_error = (self._slices and self._slices.error_code) or layout_error
-        if layout_error and not permanent_reason(layout_error):
+        problem = errors.permanent_reason(layout_error) if layout_error else None
+        if layout_error and not problem:
+            problem = errors.describe(layout_error)
             own.error_codes.append(layout_error)
         everything = [own, *(result for _, result in slices)]
         _raise_if_dead(everything)
@@ -158,9 +139,7 @@ class GpuSession:
             partitioned=self._partitioned,
             board=board,
             slices=tuple(report for report, _ in slices),
-            layout_problem=(permanent_reason(layout_error) or describe(layout_error))
-            if layout_error
-            else "",
+            layout_problem=problem or "",
             dropped=dict(Counter(why for result in everything for why in result.dropped)),
             began=began,
             ended=self._clock(),
@@ -177,8 +156,9 @@ class GpuSession:
     def drop_baseline(self, instance_id: int | None) -> None:
         if instance_id is None and self._board:
             self._board.drop_baseline()
-        elif instance_id is not None and self._slices:
-            self._slices.drop_baseline(instance_id)
+        for signature, reader in self._slices.readers.items() if self._slices else ():
+            if signature.instance_id == instance_id:
+                reader.drop_baseline()
 
     def close(self) -> None:
         self._close_slices()
@@ -191,9 +171,9 @@ class GpuSession:
 
         def ask(function: Callable[[Handle], Any]) -> Any:
             try:
-                return optional(function, self.handle)
+                return errors.optional(function, self.handle)
             except NVMLError as error:
-                if error.value in GPU_GONE:
+                if error.value in errors.GPU_GONE:
                     raise
                 self._is_identified = False
                 return None
@@ -218,8 +198,10 @@ class GpuSession:
         changed = self._board is not None and partitioned != self._partitioned
         self._partitioned = partitioned
         if changed or self._board is None:
-            self._close_slices()
-            self._replace_board_reader()
+            self.close()
+            # While the mode is unknown, only the GPU-wide values are sure to be its own.
+            role = Role.WHOLE_GPU if partitioned is False else Role.MIG_PARENT
+            self._board = self._new_reader(self._board_fields(), role)
         if partitioned and self._config.selector.may_watch_slices_of(self.gpu):
             try:
                 first_look = self._slices is None
@@ -244,17 +226,10 @@ class GpuSession:
         try:
             return self._has_mig and bool(pynvml.nvmlDeviceGetMigMode(self.handle)[0])
         except NVMLError as error:
-            if error.value not in UNSUPPORTED:
+            if error.value not in errors.UNSUPPORTED:
                 raise
             self._has_mig = False
             return False
-
-    def _replace_board_reader(self) -> None:
-        if self._board:
-            self._board.close()
-        # While the mode is unknown, only board values are sure to be the GPU's own.
-        role = Role.WHOLE_GPU if self._partitioned is False else Role.MIG_PARENT
-        self._board = self._new_reader(self._board_fields(), role)
 
     def _board_fields(self) -> list[Field]:
         if self._config.selector.watches_board(self.gpu):
@@ -266,16 +241,16 @@ class GpuSession:
         return DeviceReader(fields, role, Windows(self._config.interval), self._clock)
 
     def _close_slices(self) -> None:
-        if self._slices:
-            self._slices.close()
-            self._slices = None
+        for reader in self._slices.readers.values() if self._slices else ():
+            reader.close()
+        self._slices = None
 
 
 def _raise_if_dead(everything: list[ReadResult]) -> None:
     """Raise NVMLError if NVML says that the GPU is gone, or if every query to it failed."""
     codes = [code for result in everything for code in result.error_codes]
-    if gone := GPU_GONE.intersection(codes):
+    if gone := errors.GPU_GONE.intersection(codes):
         raise NVMLError(min(gone))
     if codes and not any(result.answered for result in everything):
         # A code that names a cause overrides one for which the GPU would just count as lost.
-        raise NVMLError(next((code for code in codes if code in STATUS_OF), codes[0]))
+        raise NVMLError(next((code for code in codes if code in errors.STATUS_OF), codes[0]))

@@ -9,14 +9,9 @@ from typing import NamedTuple
 import pynvml
 from pynvml import NVMLError
 
+from gpuwarden.driver.worker import library
 from gpuwarden.driver.worker.errors import UNSUPPORTED, permanent_reason
-from gpuwarden.driver.worker.library import (
-    NOT_AVAILABLE,
-    Handle,
-    driver_version,
-    function_pointer,
-    has_function,
-)
+from gpuwarden.driver.worker.library import Handle
 from gpuwarden.model.sample import Process
 
 COMPUTE = "nvmlDeviceGetComputeRunningProcesses"
@@ -60,7 +55,7 @@ class ProcessLists:
     def read(self, function: str, handle: Handle) -> list[ListedProcess]:
         """Read the list that `function` names. Raises NVMLError."""
         suffix, entry = self._interface = self._interface or _find_interface()
-        call, capacity = function_pointer(function + suffix), _USUAL_CAPACITY
+        call, capacity = library.function_pointer(function + suffix), _USUAL_CAPACITY
         for _ in range(_TRIES):
             count, entries = ctypes.c_uint(capacity), (entry * capacity)()
             code = call(handle, ctypes.byref(count), entries)
@@ -78,13 +73,13 @@ class ProcessLists:
 
 def _find_interface() -> tuple[str, type[ctypes.Structure]]:
     """Find the suffix of this driver's functions, and the type of entry that they write."""
-    if not has_function(f"{COMPUTE}_v3"):  # R470, and 535.98
+    if not library.has_function(f"{COMPUTE}_v3"):  # R470, and 535.98
         return "_v2", _Entry
-    return "_v3", _WideEntry if (535,) <= driver_version() < (535, 98) else _Entry
+    return "_v3", _WideEntry if (535,) <= library.driver_version() < (535, 98) else _Entry
 
 
 def _known(memory: int) -> int | None:
-    return None if memory == NOT_AVAILABLE else memory
+    return None if memory == library.NOT_AVAILABLE else memory
 
 
 class ProcessReader:
@@ -105,7 +100,7 @@ class ProcessReader:
     def read(self, handles: Sequence[Handle]) -> tuple[tuple[Process, ...] | None, bool]:
         """Return the processes, or None if any may be missing, and whether use was measured."""
         memory: dict[int, int | None] = {}
-        mps_clients: set[int] = set()
+        has_mps_clients = False
         for function in list(self._lists):
             try:
                 listed = [each for handle in handles for each in self._list(function, handle)]
@@ -117,27 +112,23 @@ class ProcessReader:
                     self._lists.clear()
                 return None, False
             # A process in two lists has the same memory in both.
-            memory.update((each.pid, each.memory) for each in listed)
-            if function == MPS_CLIENTS:
-                mps_clients.update(each.pid for each in listed)
+            for each in listed:
+                memory[each.pid] = each.memory
+                has_mps_clients |= function == MPS_CLIENTS
         if not self._lists:
             return None, False
         # The work of MPS clients is counted for their server, so they would all read 0.
-        ratios = None if mps_clients else self._utilisation(handles[0], has_processes=bool(memory))
+        ratios = None
+        if self._has_utilisation and not has_mps_clients:
+            ratios = self._utilisation(handles[0]) if memory else {}
         processes = tuple(
             Process(pid, size, None if ratios is None else ratios.get(pid, 0.0))
             for pid, size in memory.items()
         )
         return processes, ratios is not None
 
-    def _utilisation(
-        self, handle: Handle, *, has_processes: bool
-    ) -> dict[int, float | None] | None:
+    def _utilisation(self, handle: Handle) -> dict[int, float | None] | None:
         """Read the utilisation by PID. NVML lists only the processes that did something."""
-        if not self._has_utilisation:
-            return None
-        if not has_processes:
-            return {}
         since = int((time.time() - self._interval) * 1e6)
         try:
             samples = pynvml.nvmlDeviceGetProcessUtilization(handle, since)

@@ -85,10 +85,8 @@ class SamplePair:
         request = pynvml.c_nvmlGpmMetricsGet_t.from_buffer_copy(_blank_request(tuple(metrics)))
         request.sample1, request.sample2 = self._buffers
         pynvml.nvmlGpmMetricsGet(request)
-        return {
-            metric: (slot.nvmlReturn, slot.value)
-            for metric, slot in zip(metrics, request.metrics, strict=False)
-        }
+        slots = request.metrics[: len(metrics)]
+        return {m: (slot.nvmlReturn, slot.value) for m, slot in zip(metrics, slots, strict=True)}
 
 
 @lru_cache(maxsize=16)

@@ -9,7 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 import pynvml
@@ -32,14 +32,6 @@ _READ_ONLY = re.compile(
 )
 
 
-class CallSink(Protocol):
-    """Is told when each call starts and when it returns."""
-
-    def started(self, function: str) -> None: ...
-
-    def finished(self, call: NvmlCall, timing: "CallTiming") -> None: ...
-
-
 class CallTiming(msgspec.Struct, frozen=True):
     """What a log of calls keeps besides the call itself."""
 
@@ -54,7 +46,7 @@ class CallTiming(msgspec.Struct, frozen=True):
 class Recorder:
     """Takes the library's place beneath pynvml. It must be there before NVML's first call."""
 
-    def __init__(self, library: Any, sink: CallSink) -> None:
+    def __init__(self, library: Any, sink: "CallSink") -> None:
         self._library = library
         self._sink = sink
 
@@ -76,15 +68,14 @@ class Recorder:
             at, began = time.time(), time.perf_counter()
             code = pynvml.NVML_ERROR_NO_PERMISSION if refused else function(*args)
             timing = CallTiming(at, time.perf_counter() - began, request, refused)
-            self._sink.finished(
-                NvmlCall(name, tuple(_plain(dereference(e)) for e in args), code), timing
-            )
+            arguments = tuple(_plain(dereference(each)) for each in args)
+            self._sink.finished(NvmlCall(name, arguments, code), timing)
             return code
 
         return call
 
 
-def record_calls(sink: CallSink) -> None:
+def record_calls(sink: "CallSink") -> None:
     """Put a Recorder beneath pynvml. Raises NVMLError when there is no library."""
     try:
         library = installed_library() or ctypes.CDLL("libnvidia-ml.so.1")
@@ -133,6 +124,14 @@ class CallsByThread:
         return {"other": [call for some in calls.values() for call in some], **named}
 
 
+CallSink = CallLog | CallsByThread
+
+
+def open_call_log() -> CallLog | None:
+    folder = os.environ.get(RECORD_VARIABLE)
+    return CallLog(Path(folder)) if folder else None
+
+
 def trace_calls(indexes: Sequence[int], config: ReadConfig, calls: CallsByThread) -> CallTrace:
     """Read each GPU twice, and return the calls that the Recorder has given to `calls`."""
 
@@ -156,13 +155,9 @@ def dereference(value: Any) -> Any:
     """
     if isinstance(value, _REFERENCE):
         return value._obj  # type: ignore[attr-defined]
-    if _is_pointer(value) and value and ctypes.sizeof(value._type_):
+    if hasattr(type(value), "contents") and value and ctypes.sizeof(value._type_):
         return value.contents
     return value
-
-
-def _is_pointer(value: Any) -> bool:
-    return hasattr(type(value), "contents")
 
 
 def _contents(value: Any) -> object:
@@ -174,7 +169,7 @@ def _plain(value: Any) -> object:
         # Not getattr, with which pynvml would raise on text that is not UTF-8.
         members = (name for name, *_ in getattr(value, "_fields_", ()))
         return {name: _plain(object.__getattribute__(value, name)) for name in members}
-    if _is_pointer(value):
+    if hasattr(type(value), "contents"):  # a pointer
         return hex(ctypes.cast(value, ctypes.c_void_p).value or 0)
     if isinstance(value, ctypes.Array) and value._type_ is not ctypes.c_char:
         # Most are buffers with room to spare.

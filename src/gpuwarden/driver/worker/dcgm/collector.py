@@ -9,15 +9,8 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from gpuwarden.driver.protocol import (
-    CHECK_PERIOD,
-    Command,
-    DcgmConfig,
-    DcgmProfilerConfig,
-    DropBaseline,
-    ProfileGpus,
-    ReadConfig,
-)
+from gpuwarden.driver import protocol
+from gpuwarden.driver.protocol import CHECK_PERIOD, Command, DcgmConfig, DropBaseline
 from gpuwarden.driver.worker.dcgm import abi
 from gpuwarden.driver.worker.dcgm.devices import EngineGpu, GpuDirectory
 from gpuwarden.driver.worker.dcgm.engine import DcgmError, Engine, Entity, FieldValue
@@ -42,17 +35,17 @@ _ASK_AGAIN = 30.0
 # How far a new worker looks back for XIDs. After a longer outage the GPU may have been reset.
 _LONGEST_GAP = 60.0
 
+_Config = DcgmConfig | protocol.DcgmProfilerConfig
+
 
 class DcgmCollector:
     """Reads every field of the watched devices from one engine, and reports their XIDs."""
 
-    def __init__(
-        self, engine: Engine, config: DcgmConfig, send: Callable[[Sample | Events], None]
-    ) -> None:
-        reading = config.reading
-        self._engine, self._reading, self._send = engine, reading, send
+    def __init__(self, engine: Engine, config: _Config, send: Callable[[Sample | Events], None]):
+        self._engine, self._config, self._send = engine, config, send
         # Twice as often as the engine samples, so that none of its samples is missed.
-        self._tick = reading.interval / max(2, math.ceil(reading.interval / CHECK_PERIOD))
+        self._interval = config.reading.interval
+        self._tick = self._interval / max(2, math.ceil(self._interval / CHECK_PERIOD))
         self._inbox: SimpleQueue[Command] = SimpleQueue()
         self._directory = GpuDirectory(engine)
         self._watches = Watches(engine)
@@ -64,7 +57,7 @@ class DcgmCollector:
         self._supported: dict[int, tuple[frozenset[int] | DcgmError, float]] = {}
         self._is_known: dict[int, bool] = {}
         self._partitioned: dict[int, bool] = {}
-        self._xids_known_until = config.xids_known_until
+        self._xids_known_until = config.xids_known_until if isinstance(config, DcgmConfig) else None
 
     def submit(self, command: Command) -> None:
         self._inbox.put(command)
@@ -88,20 +81,17 @@ class DcgmCollector:
             raise DriverGoneError(self._engine.explain_refusal(error)) from error
 
     def _handle(self, command: Command) -> None:
-        if isinstance(command, ReadConfig):
-            self._reading = command
+        if isinstance(command, _Config):
+            self._config = command
 
     def _wants_gpu(self, gpu: Gpu) -> bool:
-        return self._reading.selector.concerns(gpu)
+        return self._config.reading.selector.concerns(gpu)
 
     def _wants_slice(self, gpu: Gpu, part: Slice, number: int) -> bool:
-        return self._reading.selector.watches_slice(gpu, part, number)
+        return self._config.reading.selector.watches_slice(gpu, part, number)
 
     def _plain_fields(self, fields: list[Field]) -> list[Field]:
         return [each for each in fields if not each.is_profiled]
-
-    def _lacks_fresh_values(self, target: EntityTarget) -> bool:
-        return not target.reader.sampled
 
     def _poll(self) -> None:
         gpus = self._directory.gpus()
@@ -113,7 +103,7 @@ class DcgmCollector:
         self._targets = targets = [target for some in by_gpu for target in some]
         self._readers = {(e.entity, e.gpu.uuid, e.part): e.reader for e in targets}
         self._xids_known_until = None
-        self._watches.keep(watch_requests(targets, self._reading.interval), time.monotonic())
+        self._watches.keep(watch_requests(targets, self._interval), time.monotonic())
         reports = tuple(map(self._report, gpus, by_gpu))
         self._send_xids({listed.gpu.uuid: False for listed in gpus if listed.gpu.uuid})
         count = max(listed.gpu.index for listed in gpus) + 1
@@ -141,7 +131,7 @@ class DcgmCollector:
         self._send(Events(xids, watching))
 
     def _targets_of(self, listed: EngineGpu) -> list[EntityTarget]:
-        reading, gpu = self._reading, listed.gpu
+        reading, gpu = self._config.reading, listed.gpu
         if not (gpu.uuid and self._wants_gpu(gpu)):
             return []
         is_parent = bool(listed.slices) or self._partitioned.get(gpu.index, False)
@@ -161,9 +151,8 @@ class DcgmCollector:
     def _target(
         self, entity: Entity, gpu: Gpu, part: Slice | None, role: Role, names: tuple[str, ...]
     ) -> EntityTarget:
-        own = [
-            f for name in dict.fromkeys(names) if (f := catalogue.FIELDS[name]).scope.covers(role)
-        ]
+        fields = (catalogue.FIELDS[name] for name in dict.fromkeys(names))
+        own = [field for field in fields if field.scope.covers(role)]
         supported = self._supported_metrics(gpu.index)
         supported = frozenset() if isinstance(supported, DcgmError) else supported
         reader = self._readers.get((entity, gpu.uuid, part))
@@ -184,7 +173,7 @@ class DcgmCollector:
         # Not for a slice, since the XID may be that of another which had its entity id.
         if self._xids_known_until is not None and not is_slice:
             since = max(self._xids_known_until, since - _LONGEST_GAP)
-        return EntityReader(self._reading.interval, self._tick, since, is_slice=is_slice)
+        return EntityReader(self._interval, self._tick, since, is_slice=is_slice)
 
     def _supported_metrics(self, gpu_id: int) -> frozenset[int] | DcgmError:
         metrics, until = self._supported.get(gpu_id, (frozenset[int](), -math.inf))
@@ -219,14 +208,12 @@ class DcgmCollector:
         return bool(number and self._is_known[number])
 
     def _report(self, listed: EngineGpu, targets: list[EntityTarget]) -> GpuReport:
-        if not targets:
+        results = [ReadResult() for _ in targets]
+        readings = list(map(self._read, targets, results))  # even if it is down, for its XID
+        if listed.status is not Status.UP or not targets:
             return GpuReport(listed.gpu, listed.status, listed.problem)
-        result = [ReadResult() for _ in targets]
-        own, *slices = map(self._read, targets, result)
-        sampled = [at for each in targets for at in each.reader.sampled]
-        if listed.status is not Status.UP:  # it was read all the same, for its XID
-            return GpuReport(listed.gpu, listed.status, listed.problem)
-        if self._lacks_fresh_values(targets[0]):
+        own, sampled = readings[0], [at for each in targets for at in each.reader.sampled]
+        if targets[0].plain and not targets[0].reader.sampled:
             cause = self._watches.problem(targets[0].entity, ids_of(targets[0].plain))
             problem = str(cause or "DCGM has no fresh value of it")
             return GpuReport(listed.gpu, Status.UNREADABLE, problem)
@@ -234,18 +221,15 @@ class DcgmCollector:
         self._partitioned[listed.gpu.index] = has_mig = own.values.get(_MIG_MODE) == 1
         if has_mig and not was_parent:  # it was read as a whole GPU
             return GpuReport(listed.gpu, Status.UNREADABLE, "its MIG mode has just changed")
+        slices = (SliceReport(e.part, r) for e, r in zip(targets, readings, strict=True) if e.part)
         return GpuReport(
             listed.gpu,
             Status.UP,
             partitioned=was_parent,
             board=own,
-            slices=tuple(
-                SliceReport(each.part, read)
-                for each, read in zip(targets[1:], slices, strict=True)
-                if each.part
-            ),
+            slices=tuple(slices),
             layout_problem=listed.layout_problem if was_parent else "",
-            dropped=dict(Counter(why for each in result for why in each.dropped)),
+            dropped=dict(Counter(why for each in results for why in each.dropped)),
             began=min(sampled, default=-math.inf),
             ended=max(sampled, default=-math.inf),
         )
@@ -277,32 +261,23 @@ class DcgmCollector:
 class DcgmProfiler(DcgmCollector):
     """Reads only the profiled fields of some GPUs. Another worker has the rest from NVML."""
 
-    def __init__(
-        self, engine: Engine, config: DcgmProfilerConfig, send: Callable[[Sample | Events], None]
-    ) -> None:
-        super().__init__(engine, DcgmConfig(config.reading, config.engine), send)
-        self._gpu_uuids = config.gpu_uuids
+    _config: protocol.DcgmProfilerConfig
 
     def _handle(self, command: Command) -> None:
         super()._handle(command)
-        if isinstance(command, ProfileGpus):
-            self._gpu_uuids = command.gpu_uuids
-        elif isinstance(command, DropBaseline):
+        if isinstance(command, DropBaseline):
             for (_, uuid, part), reader in self._readers.items():
                 if (uuid, part and part.instance_id) == (command.gpu_uuid, command.instance_id):
                     reader.generation += 1
 
     def _wants_gpu(self, gpu: Gpu) -> bool:
-        return gpu.uuid in self._gpu_uuids
+        return gpu.uuid in self._config.gpu_uuids
 
     def _wants_slice(self, gpu: Gpu, part: Slice, number: int) -> bool:
         return True
 
     def _plain_fields(self, fields: list[Field]) -> list[Field]:
         return []
-
-    def _lacks_fresh_values(self, target: EntityTarget) -> bool:
-        return False
 
     def _send_xids(self, watching: dict[str, bool]) -> None:
         """Send none, since NVML reports them."""

@@ -40,7 +40,9 @@ class EntityReader:
         self.sampled: list[float] = []
         self.new_xid: int | None = None
         self._period = period
-        self._times = values.SampleTimes(tick)
+        self._tick = tick
+        # By field id, the engine's stamp of the last sample and its time on the monotonic clock.
+        self._stamps: dict[int, tuple[int, float]] = {}
         self._detector = values.StuckDetector()
         self._xid_stamp: int | None = None
         self._window_end = self._busy_until = -math.inf
@@ -61,7 +63,7 @@ class EntityReader:
         for field in fields:
             answer = answers.get(number := values.dcgm_id(field) or 0)
             content = values.reading_of(answer)
-            at = answer and self._times.taken_at(number, answer.microseconds, now, wall)
+            at = answer and self._taken_at(number, answer.microseconds, now, wall)
             period = max(self._period, _SHORTEST_PERIODS.get(number, 0))
             if answer and field.name == catalogue.LAST_XID:
                 self._take_xid(answer, result, wall - (now - self._xids_since))
@@ -98,6 +100,15 @@ class EntityReader:
             self._busy_seconds(result),
             min(profiled_at, default=math.inf) - self._period,
         )
+
+    def _taken_at(self, field: int, microseconds: int, now: float, wall: float) -> float:
+        """Date a sample on the monotonic clock, since a remote engine's clock may be off."""
+        last = self._stamps.get(field)
+        if last is None or last[0] != microseconds:
+            age = max(0.0, wall - microseconds / 1e6)
+            # One that has changed since the last poll is no older than that poll.
+            self._stamps[field] = (microseconds, now - (min(age, self._tick) if last else age))
+        return self._stamps[field][1]
 
     def _drop_stuck(self, at: float, ratios: dict[str, float], result: ReadResult) -> None:
         is_new = at > self._window_end + self._period / 2

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -92,29 +91,6 @@ def _in_dcgm_units(unit: units.Unit) -> units.Unit:
         low, high, highest = map(convert, (unit.low, unit.high, unit.high + unit.overshoot))
         return replace(unit, convert=None, low=low, high=high, overshoot=highest - high)
     return unit
-
-
-class _Stamp(NamedTuple):
-    microseconds: int
-    at: float
-
-
-class SampleTimes:
-    """Dates one entity's samples on the monotonic clock, since a remote engine's may be off."""
-
-    def __init__(self, tick: float) -> None:
-        self._tick = tick
-        self._stamps: dict[int, _Stamp] = {}
-
-    def taken_at(self, field: int, microseconds: int, now: float, wall: float) -> float:
-        last = self._stamps.get(field)
-        if last is None or last.microseconds != microseconds:
-            age = max(0.0, wall - microseconds / 1e6)
-            # One that has changed since the last look is no older than that look.
-            self._stamps[field] = _Stamp(
-                microseconds, now - (min(age, self._tick) if last else age)
-            )
-        return self._stamps[field].at
 
 
 class StuckDetector:
