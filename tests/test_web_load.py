@@ -280,6 +280,22 @@ def test_thousands_of_headers_are_not_kept(plain, allocated):
     assert plain.run(scenario) < len(unfinished)
 
 
+def test_few_clients_may_hold_a_large_request_and_a_scraper_is_not_displaced(plain):
+    large = get("/health", "Cookie: " + "x" * 5000)
+
+    async def scenario():
+        scraper, small = await plain.connect(large), await plain.connect(get("/health")[:-2])
+        await read(scraper)
+        holders = [await plain.connect(large[:-2]) for _ in range(5)]
+        displaced = [await read(each) for each in holders[:3]]
+        scraper.sendall(large)
+        for each in (small, holders[4]):
+            each.sendall(b"\r\n")
+        return displaced, [(await read(each))[:17] for each in (scraper, small, holders[4])]
+
+    assert plain.run(scenario, large=2) == ([b""] * 3, [OK] * 3)
+
+
 def test_busy_clients_take_turns_and_nobody_is_cut_off(plain):
     async def scenario():
         busy = [await plain.connect(get("/health")) for _ in range(3)]

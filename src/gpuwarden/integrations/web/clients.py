@@ -41,6 +41,8 @@ class Limits(NamedTuple):
     grace_turns: int = 16
     # The first admitted connections never make room, so a scraper need not queue behind a flood.
     reserved: int = 8
+    # Connections that have sent a large request, which takes thrice its size once it is parsed.
+    large: int = 32
     reply: float = 30.0
     # Longer than the five minutes for which Prometheus keeps an idle connection.
     idle: float = 330.0
@@ -83,16 +85,17 @@ class ErrorLog:
 class Clients:
     """The open connections. asyncio's own server cannot make new clients wait for room."""
 
-    def __init__(self, context: ssl.SSLContext | None, limits: Limits, errors: ErrorLog) -> None:
+    def __init__(self, context: ssl.SSLContext | None, limits: Limits) -> None:
         self.context = context
         self._limits = limits
-        self._errors = errors
+        self.errors = ErrorLog()
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         # The other half is for the worker, the state files and the schedulers.
         self._max_clients = min(limits.connections, files // 2 if files > 0 else math.inf)
         self._max_reserved = min(limits.reserved, self._max_clients // 2)
         self._clients: set[Client] = set()
         self._reserved: set[Client] = set()
+        self._large: set[Client] = set()
         self._listeners_with_queue: set[socket.socket] = set()
         self._turn = 0
 
@@ -122,13 +125,21 @@ class Clients:
         if len(self._reserved) < self._max_reserved and client in self._clients:
             self._reserved.add(client)
 
+    def note_large_request(self, client: Client) -> None:
+        """Notes a large request. If too many clients have sent one, closes the quietest other."""
+        self._forget_closed()
+        others = self._large - self._reserved - {client}
+        if len(others) >= self._limits.large:
+            self._close(min(others, key=_displacement_order))
+        self._large.add(client)
+
     async def _repeat(self, activity: str, action: Callable[[], Awaitable[float]]) -> NoReturn:
         """Runs `action` for ever, with the pause that it returns."""
         while True:
             try:
                 pause = await action()
             except Exception as error:
-                self._errors.report(activity, error)
+                self.errors.report(activity, error)
                 pause = _ERROR_PAUSE
             await asyncio.sleep(pause)
 
@@ -176,7 +187,7 @@ class Clients:
         except OSError:
             pass  # the client has left
         except Exception as error:
-            self._errors.report("setting up a connection", error)
+            self.errors.report("setting up a connection", error)
         finally:
             if not client.transport:
                 client.socket.close()
@@ -214,12 +225,13 @@ class Clients:
             if each.since <= quiet_since and each.since_turn <= quiet_turn
         ]
         if quiet:
-            self._close(min(quiet, key=lambda each: (each.was_admitted, each.since)))
+            self._close(min(quiet, key=_displacement_order))
         return bool(quiet)
 
     def _forget_closed(self) -> None:
         self._clients = {each for each in self._clients if each.socket.fileno() >= 0}
         self._reserved &= self._clients
+        self._large &= self._clients
 
     def close_all(self) -> None:
         for client in list(self._clients):
@@ -232,6 +244,10 @@ class Clients:
             client.socket.shutdown(socket.SHUT_RDWR)  # it may have no transport yet
         if client.transport and client.socket.fileno() >= 0:
             client.transport.abort()
+
+
+def _displacement_order(client: Client) -> tuple[bool, float]:
+    return client.was_admitted, client.since
 
 
 async def _peek(connection: socket.socket) -> bytes:

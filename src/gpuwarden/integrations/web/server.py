@@ -10,10 +10,11 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from gpuwarden.integrations.web.access_control import AccessControl
-from gpuwarden.integrations.web.clients import Client, Clients, ErrorLog, Limits
+from gpuwarden.integrations.web.clients import Client, Clients, Limits
 from gpuwarden.integrations.web.routes import Reply, Routes, text_reply
 
 _MAX_REQUEST_BYTES = 2**15
+_LARGE_REQUEST_BYTES = 2**12
 _TOO_LONG = text_reply(431, f"a request may not be larger than {_MAX_REQUEST_BYTES // 1024} KiB")
 _TOO_LONG_HEAD = (
     b"HTTP/1.1 431 Request Header Fields Too Large\r\n"
@@ -36,8 +37,7 @@ class Server:
     def __init__(self, routes: Routes, access: AccessControl, limits: Limits) -> None:
         self._routes = routes
         self.access = access
-        self._errors = ErrorLog()
-        self._clients = Clients(access.context, limits, self._errors)
+        self._clients = Clients(access.context, limits)
 
     def replace_access(self, access: AccessControl) -> None:
         """Puts a reloaded configuration in force."""
@@ -56,14 +56,14 @@ class Server:
             return request
 
         http.request_factory = begin_request
-        await self._clients.run(listeners, lambda each: _HttpConnection(http, each, self._errors))
+        await self._clients.run(listeners, lambda each: _HttpConnection(http, each, self._clients))
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         connection = cast(_HttpConnection, request.protocol)
         try:
             reply = await self._reply_to(request, connection.client)
         except Exception as error:
-            self._errors.report("answering a request", error)
+            self._clients.errors.report("answering a request", error)
             reply = _FAILED
         headers = {"Content-Length": str(len(reply.body)), "Server": "gpuwarden"}
         headers |= reply.headers | self.access.config.headers
@@ -97,7 +97,7 @@ class _HttpConnection(web.RequestHandler, asyncio.BufferedProtocol):
     sends a malformed request.
     """
 
-    def __init__(self, http: web.Server, client: Client, errors: ErrorLog) -> None:
+    def __init__(self, http: web.Server, client: Client, clients: Clients) -> None:
         super().__init__(
             http,
             loop=asyncio.get_running_loop(),
@@ -107,7 +107,7 @@ class _HttpConnection(web.RequestHandler, asyncio.BufferedProtocol):
             max_field_size=_MAX_REQUEST_BYTES,
         )
         self.client = client
-        self._errors = errors
+        self._clients = clients
         self._unparsed = b""
         self._request_bytes = 0
         self._sent_last_reply = False
@@ -141,7 +141,7 @@ class _HttpConnection(web.RequestHandler, asyncio.BufferedProtocol):
         """Answers a malformed request without logging it. Any other error ends the connection."""
         if not isinstance(exc, HttpProcessingError):
             if not isinstance(exc, ConnectionError):  # else the client has left
-                self._errors.report("sending a reply", exc)
+                self._clients.errors.report("sending a reply", exc)
             raise ConnectionResetError
         exc.__traceback__ = None  # a reference cycle that holds all of the connection's buffers
         response = web.Response(status=400, text="this is not a valid HTTP/1.1 request\n")
@@ -183,6 +183,8 @@ class _HttpConnection(web.RequestHandler, asyncio.BufferedProtocol):
                 self.transport.write(_TOO_LONG_HEAD + _TOO_LONG.body)
             self.force_close()
             return
+        if self._request_bytes - len(piece) <= _LARGE_REQUEST_BYTES < self._request_bytes:
+            self._clients.note_large_request(self.client)
         self.data_received(piece)
         # Only when needed, as it slows a scrape. Under TLS it is cheap, and holds back the EOF.
         if self._unparsed or self.ssl_context:
