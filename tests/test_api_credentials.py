@@ -82,6 +82,7 @@ def test_lightkube_makes_a_client_from_a_kubeconfig(identity, authority, tmp_pat
     assert identity(kubeconfig) == expected
 
 
-def test_only_a_kubeconfig_loads_lightkube():
-    code = f"import sys, {api.__name__}; sys.exit('lightkube' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+def test_httpx_is_loaded_only_to_connect_and_lightkube_only_for_a_kubeconfig():
+    check = "print(*sorted({'httpx2', 'lightkube'} & sys.modules.keys()))"
+    code = f"import sys, {api.__name__}; {check}; import {credentials.__name__}; {check}"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "\nhttpx2\n"

@@ -225,3 +225,22 @@ def test_a_name_that_passes_to_another_pod_is_noticed():
     marked = successions.mark([new], [old.name])
     assert marked[0].replaced_at > -math.inf
     assert successions.mark([new], [old.name]) == marked
+
+
+def test_a_silent_watch_outlasts_the_timeout_of_other_calls(api, monkeypatch):
+    states = []
+    watch = watch_pods("node1", [], lambda: states.append(watch.status().up))
+
+    async def scenario():
+        api.list("/api/v1/pods")
+        async with api.running(partial(watch.run, api.kubeconfig)):
+            await until(lambda: len(api.queries) == 2)
+            monkeypatch.setattr("gpuwarden.integrations.kubernetes.api.CALL_TIMEOUT", 0.05)
+            api.events.put_nowait(None)
+            await until(lambda: len(api.queries) == 3)
+            await asyncio.sleep(0.3)
+            api.events.put_nowait(("ADDED", pod("a")))
+            await until(lambda: watch.items)
+
+    asyncio.run(scenario())
+    assert (all(states), len(api.queries)) == (True, 3)

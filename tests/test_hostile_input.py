@@ -158,7 +158,7 @@ def test_a_pattern_with_flags_that_clash(file):
     ids=range(4),
 )
 def test_slurms_counts_are_plain_digits(detail):
-    with pytest.raises(ValueError, match="is no count"):
+    with pytest.raises(ValueError, match="is not a count"):
         parse_grants(detail)
 
 

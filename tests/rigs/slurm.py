@@ -193,4 +193,4 @@ class SlurmNode(ScheduledNode):
             await self.source.list_jobs()
             while await self.source.ask_controller() <= self.now:
                 pass
-            await self.source.read_hints()
+            await self.source.read_processes()

@@ -17,7 +17,7 @@ LONGEST_DETAIL = 2**16
 def parse_count(text: str) -> int:
     """Parse plain digits. int() alone would accept signs and underscores. Raises ValueError."""
     if not re.fullmatch(r"[0-9]{1,18}", text):
-        raise ValueError(f"{quoted(text)} is no count")
+        raise ValueError(f"{quoted(text)} is not a count")
     return int(text)
 
 

@@ -276,7 +276,7 @@ class SlurmSource(OwnerSource):
         self._notify()
         return min(due, self._versions.due)
 
-    async def read_hints(self) -> None:
+    async def read_processes(self) -> None:
         proc = self._settings.host_root / "proc"
         for name, run in list(self._runs.items()):
             if self._is_unanswered(run):
@@ -306,7 +306,7 @@ class SlurmSource(OwnerSource):
         await wait_event(PERIOD, configured)
         tasks.create_task(self._keep_asking(asked))
         await wait_event(PERIOD, asked)
-        tasks.create_task(_repeat(self.read_hints))
+        tasks.create_task(_repeat(self.read_processes))
 
     async def _keep_asking(self, asked_once: asyncio.Event) -> NoReturn:
         while True:
