@@ -11,15 +11,15 @@ import subprocess
 import threading
 import tracemalloc
 
+import bcrypt
 import pytest
 
-from gpuwarden.integrations.web import passwords
-from gpuwarden.integrations.web.access_control import AccessControl
+from gpuwarden.integrations.web.access_control import AccessControl, Passwords, TooBusyError
 from gpuwarden.integrations.web.clients import Limits
 from gpuwarden.integrations.web.config import WebConfig
-from gpuwarden.integrations.web.listener import listen
 from gpuwarden.integrations.web.routes import Routes
 from gpuwarden.integrations.web.server import Server
+from gpuwarden.integrations.web.service import listen
 from gpuwarden.model.page import Body, Page
 from rigs.agent import COMMAND, TIMEOUT, environment, run, wait_for
 from rigs.certificates import hashed
@@ -101,12 +101,10 @@ def test_a_flood_of_wrong_passwords_holds_up_no_known_one(monkeypatch):
         return "Basic " + base64.b64encode(text.encode()).decode()
 
     async def scenario():
-        checker = passwords.Passwords({"ada": hashed("right")})
+        checker = Passwords({"ada": hashed("right")})
         assert await checker.admit(login("ada:right"))
-        go_on, real = threading.Event(), passwords.bcrypt.checkpw
-        monkeypatch.setattr(
-            passwords.bcrypt, "checkpw", lambda *both: go_on.wait(TIMEOUT) and real(*both)
-        )
+        go_on, real = threading.Event(), bcrypt.checkpw
+        monkeypatch.setattr(bcrypt, "checkpw", lambda *both: go_on.wait(TIMEOUT) and real(*both))
         flood = [asyncio.create_task(checker.admit(login(f"eve:{n}"))) for n in range(20)]
         await asyncio.sleep(0)
         assert await checker.admit(login("ada:right"))
@@ -116,7 +114,7 @@ def test_a_flood_of_wrong_passwords_holds_up_no_known_one(monkeypatch):
 
     outcomes = asyncio.run(scenario())
     assert outcomes[:16] == [False] * 16
-    assert all(isinstance(each, passwords.TooBusyError) for each in outcomes[16:])
+    assert all(isinstance(each, TooBusyError) for each in outcomes[16:])
 
 
 def test_it_serves_on_the_socket_that_systemd_passes(machine, tmp_path):

@@ -20,9 +20,9 @@ import pytest
 from gpuwarden.integrations.web.access_control import AccessControl
 from gpuwarden.integrations.web.clients import Limits
 from gpuwarden.integrations.web.config import Tls, WebConfig
-from gpuwarden.integrations.web.listener import listen
 from gpuwarden.integrations.web.routes import Routes
 from gpuwarden.integrations.web.server import Server
+from gpuwarden.integrations.web.service import listen
 from gpuwarden.model.page import Body, Page
 from rigs.agent import TIMEOUT, until, wait_for
 from rigs.certificates import Authority, hashed

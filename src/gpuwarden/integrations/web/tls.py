@@ -46,13 +46,19 @@ def make_context(tls: Tls) -> ssl.SSLContext:
     context.maximum_version = _VERSIONS[tls.max_version]
     context.options |= ssl.OP_NO_RENEGOTIATION
     _choose_suites(context, tls)
-    _choose_curve(context, tls)
+    for name in tls.curve_preferences[:1]:
+        try:
+            context.set_ecdh_curve(_CURVES[name])
+        except (OSError, ValueError) as error:
+            raise InputError(f"this OpenSSL cannot use the curve {name}; choose another") from error
     try:
         with _as_file(tls.cert) as certificate, _as_file(tls.key) as key:
             context.load_cert_chain(certificate, key, _refuse_passphrase)
     except OSError as error:
+        cause = getattr(error, "reason", None)
+        cause = cause.lower().replace("_", " ") if cause else "no PEM block was found"
         raise InputError(
-            f"the certificate and key are not usable ({_cause(error)}); give a matching pair in PEM"
+            f"the certificate and key are not usable ({cause}); give a matching pair in PEM"
         ) from error
     if tls.client_auth_type in _VERIFY:
         context.verify_mode = _VERIFY[tls.client_auth_type]
@@ -120,14 +126,6 @@ def _choose_suites(context: ssl.SSLContext, tls: Tls) -> None:
         context.minimum_version = ssl.TLSVersion.TLSv1_3
 
 
-def _choose_curve(context: ssl.SSLContext, tls: Tls) -> None:
-    for name in tls.curve_preferences[:1]:
-        try:
-            context.set_ecdh_curve(_CURVES[name])
-        except (OSError, ValueError) as error:
-            raise InputError(f"this OpenSSL cannot use the curve {name}; choose another") from error
-
-
 @contextlib.contextmanager
 def _as_file(text: str) -> Iterator[Path]:
     """Yields a path to the text in memory. OpenSSL needs a path, and a key must not be on disk."""
@@ -139,8 +137,3 @@ def _as_file(text: str) -> Iterator[Path]:
 
 def _refuse_passphrase() -> NoReturn:
     raise InputError("the key has a passphrase; remove it with 'openssl pkey'")
-
-
-def _cause(error: OSError) -> str:
-    reason = getattr(error, "reason", None)
-    return str(reason).lower().replace("_", " ") if reason else "no PEM block was found"
