@@ -9,7 +9,8 @@ def tune_gc() -> None:
     """Make full collections rare. Call it once the process has loaded its code."""
     gc.freeze()
     # A cycle's objects live until the next cycle and so count as old, but need no collection.
-    gc.set_threshold(2000, 10, 50)
+    # The first number exceeds a full node's series, which are freed right after they are built.
+    gc.set_threshold(10_000, 10, 50)
 
 
 class PeriodicGc:
