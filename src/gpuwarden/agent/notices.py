@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from gpuwarden.driver.gpu_record import GpuRecord
+from gpuwarden.driver.gpu_table import GpuRecord
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import ProfilingState
 from gpuwarden.model.notices import MORE_RIGHTS, Notice, note, warning

@@ -1,19 +1,261 @@
-"""Reads the GPU at one index, through its losses, returns and resets."""
+"""Reads the GPU at one index and its slices, through its losses, returns and resets."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
+from typing import Any
 
+import pynvml
 from pynvml import NVMLError
 
 from gpuwarden.driver.protocol import DropBaseline, ReadConfig
 from gpuwarden.driver.worker import errors
-from gpuwarden.driver.worker.device import answers
-from gpuwarden.driver.worker.gpu_session import GpuSession
+from gpuwarden.driver.worker.device import DeviceReader, answers
+from gpuwarden.driver.worker.layout import Layout, LiveSlice, Signature
+from gpuwarden.driver.worker.library import Handle
+from gpuwarden.driver.worker.profiler import Target
+from gpuwarden.driver.worker.read_result import ReadResult, Windows
+from gpuwarden.driver.worker.setup_reader import SetupReader
 from gpuwarden.driver.worker.xids import XidBuffer, XidWatcher
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import Gpu, Status
-from gpuwarden.model.sample import GpuReport
+from gpuwarden.model.field import Field, Role
+from gpuwarden.model.sample import GpuReport, SliceReport
+from gpuwarden.model.selector import Selector
+
+
+class SliceSet:
+    """Reads the watched slices of one partitioned GPU, and follows them as they come and go."""
+
+    def __init__(
+        self, handle: Handle, selector: Selector, new_reader: Callable[[], DeviceReader]
+    ) -> None:
+        self._handle = handle
+        self._selector = selector
+        self._new_reader = new_reader
+        self._layout = Layout(handle)
+        self._live: list[LiveSlice] = []
+        self._numbers: dict[int, int] = {}
+        self.readers: dict[Signature, DeviceReader] = {}
+        # Why the last scan or reading may have missed a slice.
+        self.error_code: int | None = None
+
+    def scan(self, gpu: Gpu) -> bool:
+        """Read the layout, and return whether it has changed. Raises NVMLError."""
+        live, self.error_code = self._layout.scan()
+        signatures = {each.signature for each in live}
+        changed = signatures != {each.signature for each in self._live}
+        if changed:
+            if self._selector.slice_numbers:
+                self._numbers = self._layout.dcgm_numbers(gpu.index)
+            for reader in self.readers.values():
+                reader.forget()
+        self._live = live
+        return changed
+
+    def read(self, gpu: Gpu, with_processes: bool) -> list[tuple[SliceReport, ReadResult]]:
+        """Read each watched slice of the last scan that still exists afterwards."""
+        results = []
+        stale, self.readers = self.readers, {}
+        for live in self._live:
+            instance_id = live.slice.instance_id
+            if not self._selector.watches_slice(gpu, live.slice, self._numbers.get(instance_id)):
+                continue
+            reader = stale.pop(live.signature, None) or self._new_reader()
+            result = ReadResult()
+            target = Target(self._handle, instance_id, live.handles)
+            readings = reader.read(target, result, with_processes)
+            # A slice swapped during its reading would lend its values to its predecessor.
+            if not self._is_confirmed(live):
+                self._layout.forget(live.signature)
+                reader.close()
+                continue
+            if catalogue.NAME in readings.values:
+                readings.values[catalogue.NAME] = live.slice.profile
+            self.readers[live.signature] = reader
+            results.append((SliceReport(live.slice, readings), result))
+        for reader in stale.values():
+            reader.close()
+        return results
+
+    def _is_confirmed(self, live: LiveSlice) -> bool:
+        try:
+            return live.still_exists()
+        except NVMLError as error:
+            self.error_code = error.value
+            return False
+
+
+class GpuSession:
+    """Holds one GPU's handle and readers. Raises NVMLError if the whole GPU does not answer."""
+
+    def __init__(self, index: int, config: ReadConfig, clock: Callable[[], float]) -> None:
+        self.handle: Handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        self._identify(index)
+        self._config = config
+        self._clock = clock
+        self._fields = [catalogue.FIELDS[name] for name in config.fields]
+        self._has_mig = True
+        self._partitioned: bool | None = None
+        self._board: DeviceReader | None = None
+        self._slices: SliceSet | None = None
+        self._setup = SetupReader(self.handle, clock)
+        self._layout_changed = False
+
+    @property
+    def watched(self) -> bool:
+        return self._config.selector.concerns(self.gpu)
+
+    def follow(self, config: ReadConfig) -> None:
+        """Read other fields. Baselines are kept, so that no rate misses a cycle."""
+        known = self._config
+        if (config.fields, config.inherited_fields) == (known.fields, known.inherited_fields):
+            return
+        self._config = config
+        self._fields = [catalogue.FIELDS[name] for name in config.fields]
+        if self._board:
+            self._board.choose(self._board_fields())
+        for reader in self._slices.readers.values() if self._slices else ():
+            reader.choose(self._fields)
+
+    def read(self, with_processes: bool, *, in_full: bool = False) -> GpuReport:
+        """Read the GPU and its slices. `in_full` also reads its setup, even if that is not due."""
+        if not self.watched:
+            return GpuReport(self.gpu, Status.UP)
+        began, own = self._clock(), ReadResult()
+        layout_error = self._follow_layout()
+        assert self._board is not None
+        is_whole = self._partitioned is False and self._config.selector.watches_board(self.gpu)
+        board = self._board.read(Target(self.handle), own, with_processes and is_whole)
+        slices = self._slices.read(self.gpu, with_processes) if self._slices else []
+        layout_error = (self._slices and self._slices.error_code) or layout_error
+        problem = errors.permanent_reason(layout_error) if layout_error else None
+        if layout_error and not problem:
+            problem = errors.describe(layout_error)
+            own.error_codes.append(layout_error)
+        everything = [own, *(result for _, result in slices)]
+        _raise_if_dead(everything)
+        return GpuReport(
+            self.gpu,
+            Status.UP,
+            partitioned=self._partitioned,
+            board=board,
+            slices=tuple(report for report, _ in slices),
+            layout_problem=problem or "",
+            dropped=dict(Counter(why for result in everything for why in result.dropped)),
+            began=began,
+            ended=self._clock(),
+            setup=self._setup.read(
+                board.values.get(catalogue.POWER_LIMIT),
+                layout_changed=self._layout_changed or in_full,
+            ),
+        )
+
+    def note_utilisation(self) -> None:
+        if self._board:
+            self._board.note_utilisation(Target(self.handle))
+
+    def drop_baseline(self, instance_id: int | None) -> None:
+        if instance_id is None and self._board:
+            self._board.drop_baseline()
+        for signature, reader in self._slices.readers.items() if self._slices else ():
+            if signature.instance_id == instance_id:
+                reader.drop_baseline()
+
+    def close(self) -> None:
+        self._close_slices()
+        if self._board:
+            self._board.close()
+
+    def _identify(self, index: int) -> None:
+        """Read the GPU's identity. What fails, apart from the UUID, is asked for again later."""
+        self._is_identified = True
+
+        def ask(function: Callable[[Handle], Any]) -> Any:
+            try:
+                return errors.optional(function, self.handle)
+            except NVMLError as error:
+                if error.value in errors.GPU_GONE:
+                    raise
+                self._is_identified = False
+                return None
+
+        uuid = pynvml.nvmlDeviceGetUUID(self.handle)
+        pci = ask(pynvml.nvmlDeviceGetPciInfo)
+        self.gpu = Gpu(
+            index=index,
+            uuid=uuid,
+            pci_bus_id=pci.busId if pci else "",
+            model=ask(pynvml.nvmlDeviceGetName) or "",
+            minor=ask(pynvml.nvmlDeviceGetMinorNumber),
+        )
+
+    def _follow_layout(self) -> int | None:
+        """Adapt the readers to the layout. Returns an error code if not all of it could be read."""
+        error_code = None
+        try:
+            partitioned: bool | None = self._read_mig_mode()
+        except NVMLError as error:
+            partitioned, error_code = None, error.value
+        changed = self._board is not None and partitioned != self._partitioned
+        self._partitioned = partitioned
+        if changed or self._board is None:
+            self.close()
+            # While the mode is unknown, only the GPU-wide values are sure to be its own.
+            role = Role.WHOLE_GPU if partitioned is False else Role.MIG_PARENT
+            self._board = self._new_reader(self._board_fields(), role)
+        if partitioned and self._config.selector.may_watch_slices_of(self.gpu):
+            try:
+                first_look = self._slices is None
+                self._slices = self._slices or SliceSet(
+                    self.handle,
+                    self._config.selector,
+                    lambda: self._new_reader(self._fields, Role.SLICE),
+                )
+                changed |= self._slices.scan(self.gpu) and not first_look
+                error_code = self._slices.error_code
+            except NVMLError as error:
+                self._close_slices()
+                error_code = error.value
+        self._layout_changed = changed
+        if changed or not self._is_identified:
+            self._identify(self.gpu.index)
+        if changed and self._board:
+            self._board.forget()
+        return error_code
+
+    def _read_mig_mode(self) -> bool:
+        try:
+            return self._has_mig and bool(pynvml.nvmlDeviceGetMigMode(self.handle)[0])
+        except NVMLError as error:
+            if error.value not in errors.UNSUPPORTED:
+                raise
+            self._has_mig = False
+            return False
+
+    def _board_fields(self) -> list[Field]:
+        if self._config.selector.watches_board(self.gpu):
+            return self._fields
+        inherited = [catalogue.FIELDS[name] for name in self._config.inherited_fields]
+        return [field for field in inherited if not field.is_profiled]
+
+    def _new_reader(self, fields: list[Field], role: Role) -> DeviceReader:
+        return DeviceReader(fields, role, Windows(self._config.interval), self._clock)
+
+    def _close_slices(self) -> None:
+        for reader in self._slices.readers.values() if self._slices else ():
+            reader.close()
+        self._slices = None
+
+
+def _raise_if_dead(everything: list[ReadResult]) -> None:
+    """Raise NVMLError if NVML says that the GPU is gone, or if every query to it failed."""
+    codes = [code for result in everything for code in result.error_codes]
+    if gone := errors.GPU_GONE.intersection(codes):
+        raise NVMLError(min(gone))
+    if codes and not any(result.answered for result in everything):
+        # A code that names a cause overrides one for which the GPU would just count as lost.
+        raise NVMLError(next((code for code in codes if code in errors.STATUS_OF), codes[0]))
 
 
 class GpuReader:
