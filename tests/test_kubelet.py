@@ -14,7 +14,7 @@ from gpuwarden.base.tasks import Tasks
 from gpuwarden.integrations.kubernetes import pod_resources, source
 from gpuwarden.integrations.kubernetes.kubelet import Kubelet
 from gpuwarden.sim import kubelet
-from gpuwarden.sim.wire import field
+from gpuwarden.sim.kubelet import field
 from rigs.agent import wait_for
 from rigs.scheduled import dra, owners, plugin
 from rigs.settings import kubernetes_of

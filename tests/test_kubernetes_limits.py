@@ -14,7 +14,7 @@ from gpuwarden.integrations.kubernetes.api import connect, read_config_map
 from gpuwarden.integrations.kubernetes.kubelet import Kubelet
 from gpuwarden.integrations.kubernetes.pods import watch_pods
 from gpuwarden.sim import kubelet
-from gpuwarden.sim.wire import field
+from gpuwarden.sim.kubelet import field
 from rigs.agent import until
 from rigs.api import FakeApi
 

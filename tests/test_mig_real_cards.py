@@ -14,8 +14,7 @@ from gpuwarden.model.control import SliceRequest
 from gpuwarden.model.devices import Gpu
 from gpuwarden.repair.known_profiles import known_profiles
 from gpuwarden.repair.placing import place
-from gpuwarden.sim.compute_profiles import compute_profiles
-from gpuwarden.sim.models import MODELS
+from gpuwarden.sim.models import MODELS, compute_profiles
 from rigs.agent import COMMAND
 from rigs.slurm import write
 

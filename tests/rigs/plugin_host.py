@@ -7,7 +7,7 @@ from collections import defaultdict
 from grpclib.client import Channel, UnaryStreamMethod, UnaryUnaryMethod
 from grpclib.exceptions import GRPCError, StreamTerminatedError
 
-from gpuwarden.sim.wire import RawCodec, field, serving
+from gpuwarden.sim.kubelet import RawCodec, field, serving
 
 
 def fields_of(message):

@@ -10,7 +10,7 @@ from typing import Any
 
 from aiohttp import web
 
-from gpuwarden.sim import kubelet, wire
+from gpuwarden.sim import kubelet
 from soak.truth import Pod
 
 
@@ -29,7 +29,7 @@ class Kubelet:
 
     async def start(self) -> None:
         methods = {"/v1.PodResourcesLister/List": self._list}
-        await self._running.enter_async_context(wire.serving(self.socket, methods))
+        await self._running.enter_async_context(kubelet.serving(self.socket, methods))
 
     async def stop(self) -> None:
         await self._running.aclose()

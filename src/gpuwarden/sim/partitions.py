@@ -3,8 +3,7 @@
 import itertools
 
 from gpuwarden.sim import SimError
-from gpuwarden.sim.compute_profiles import ComputeProfile
-from gpuwarden.sim.models import MODELS, MigProfile
+from gpuwarden.sim.models import MODELS, ComputeProfile, MigProfile
 from gpuwarden.sim.state import Gpu, Instance, State
 
 # The driver hands out the lowest free id of a range that depends on the instance's size.
@@ -87,10 +86,6 @@ def set_mig(state: State, gpu: Gpu, on: bool) -> None:
         raise SimError(f"GPU {gpu.index} still has slices; remove them first")
     gpu.mig, gpu.loads = on, []
     if state.unstable_minors:
-        _move_minor(state, gpu)
+        taken = {gpu.index, *(each.minor for each in state.gpus)}
+        gpu.minor = next(minor for minor in itertools.count() if minor not in taken)
         gpu.attachment += 1
-
-
-def _move_minor(state: State, gpu: Gpu) -> None:
-    taken = {gpu.index, *(each.minor for each in state.gpus)}
-    gpu.minor = next(minor for minor in itertools.count() if minor not in taken)

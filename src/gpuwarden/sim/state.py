@@ -14,8 +14,7 @@ import msgspec
 from msgspec import Struct, field
 
 from gpuwarden.sim import MACHINE_FILE, SimError
-from gpuwarden.sim.compute_profiles import ComputeProfile, compute_profiles
-from gpuwarden.sim.models import MODELS, MigProfile, Model
+from gpuwarden.sim.models import MODELS, ComputeProfile, MigProfile, Model, compute_profiles
 
 _WRITE_LOCK = "write.lock"
 # Every process that has the library open holds a shared lock on this.

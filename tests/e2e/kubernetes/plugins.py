@@ -8,7 +8,7 @@ from pathlib import Path
 from grpclib.client import Channel, UnaryUnaryMethod
 
 from cluster import NODE
-from gpuwarden.sim.wire import RawCodec, field, serving
+from gpuwarden.sim.kubelet import RawCodec, field, serving
 from rigs.plugin_host import fields_of
 
 DRIVER = "gpu.nvidia.com"

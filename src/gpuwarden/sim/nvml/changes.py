@@ -35,12 +35,9 @@ def nvmlDeviceSetMigMode(session: Session, handle: Any, mode: Any, activation: A
         require(on == gpu.mig or not gpu.instances, Code.IN_USE)
         # Ampere's driver has to reset the GPU for it.
         must_wait = gpu.loads or (gpu.model.capability < (9, 0) and session.is_open_elsewhere())
-        if on != gpu.mig and gpu.model.passthrough:
+        if on != gpu.mig and (gpu.model.passthrough or must_wait):
             gpu.mig_pending = on
-            put(activation, Code.NOT_SUPPORTED)
-        elif on != gpu.mig and must_wait:
-            gpu.mig_pending = on
-            put(activation, Code.IN_USE)
+            put(activation, Code.NOT_SUPPORTED if gpu.model.passthrough else Code.IN_USE)
         else:
             partitions.set_mig(state, gpu, on)
 

@@ -2,8 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from gpuwarden.sim.compute_profiles import SLICES_BY_ENUM, ComputeProfile, id_of
-from gpuwarden.sim.models import MigProfile
+from gpuwarden.sim.models import SLICES_BY_ENUM, ComputeProfile, MigProfile, id_of
 from gpuwarden.sim.nvml.abi import Code, NvmlError, fill, first, number, point, put, require, target
 from gpuwarden.sim.nvml.session import DeviceRef, Session
 from gpuwarden.sim.state import Gpu, Instance

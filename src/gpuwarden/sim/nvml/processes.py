@@ -2,6 +2,7 @@
 
 import struct
 import time
+from functools import partial
 from typing import Any
 
 from gpuwarden.sim import drivers
@@ -13,13 +14,7 @@ from gpuwarden.sim.nvml.session import Session
 _ENTRY, _WIDE_ENTRY = struct.Struct("IQII"), struct.Struct("IQII8x")
 
 
-def _entry_of_v3(session: Session) -> struct.Struct:
-    return _WIDE_ENTRY if drivers.has_wide_process_entries(session.state.driver_version) else _ENTRY
-
-
-def _list(
-    session: Session, handle: Any, count: Any, out: Any, *, mps: bool, entry: struct.Struct = _ENTRY
-) -> None:
+def _list(session: Session, handle: Any, count: Any, out: Any, *, mps: bool, version: int) -> None:
     """Write a device's processes. Where NVML would overrun the buffer, raise struct.error."""
     gpu, instance, member = readable_device(session, handle)
     found = [] if instance else [(load, NO_INSTANCE) for load in gpu.loads]
@@ -29,6 +24,8 @@ def _list(
             found += [(load, each.gi) for load in each.loads]
     found = [(load, gi) for load, gi in found if load.pid and load.mps == mps]
     _reserve(count, len(found))
+    is_wide = version == 3 and drivers.has_wide_process_entries(session.state.driver_version)
+    entry = _WIDE_ENTRY if is_wide else _ENTRY
     for position, (load, gi) in enumerate(found):
         memory = load.memory if gpu.model.memory_mib else 2**64 - 1
         compute_instance = NO_INSTANCE if gi == NO_INSTANCE else member
@@ -41,20 +38,10 @@ def _reserve(count: Any, needed: int) -> None:
     require(needed <= room, Code.INSUFFICIENT_SIZE)
 
 
-def nvmlDeviceGetComputeRunningProcesses_v2(session: Session, *args: Any) -> None:
-    _list(session, *args, mps=False)
-
-
-def nvmlDeviceGetComputeRunningProcesses_v3(session: Session, *args: Any) -> None:
-    _list(session, *args, mps=False, entry=_entry_of_v3(session))
-
-
-def nvmlDeviceGetMPSComputeRunningProcesses_v2(session: Session, *args: Any) -> None:
-    _list(session, *args, mps=True)
-
-
-def nvmlDeviceGetMPSComputeRunningProcesses_v3(session: Session, *args: Any) -> None:
-    _list(session, *args, mps=True, entry=_entry_of_v3(session))
+nvmlDeviceGetComputeRunningProcesses_v2 = partial(_list, mps=False, version=2)
+nvmlDeviceGetComputeRunningProcesses_v3 = partial(_list, mps=False, version=3)
+nvmlDeviceGetMPSComputeRunningProcesses_v2 = partial(_list, mps=True, version=2)
+nvmlDeviceGetMPSComputeRunningProcesses_v3 = partial(_list, mps=True, version=3)
 
 
 def nvmlDeviceGetGraphicsRunningProcesses_v2(
