@@ -91,12 +91,6 @@ def test_other_bytes_are_refused_with_the_cause(tmp_path, data):
         read_text(tmp_path / "file")
 
 
-def test_ascii_is_read_without_loading_the_library(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "charset_normalizer", None)
-    (tmp_path / "file").write_text("interval: 5s\n")
-    assert read_text(tmp_path / "file") == "interval: 5s\n"
-
-
 def test_pythons_private_parser_of_patterns_still_gives_what_we_read():
     every_kind = r"^a[^b].[c-d](e|fg)\1(?=h)(?!i)(?>j)k*l??m++"
     assert max_steps(re.compile(every_kind), 10) < math.inf

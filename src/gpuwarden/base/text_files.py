@@ -38,9 +38,7 @@ def read_text(path: Path | None) -> str:
         raise InputError(f"{why_unreadable(origin, error)}; {remedy}") from error
     if len(data) > SIZE_LIMIT:
         raise InputError(f"{origin} is larger than 1 MiB; check that it is the right file")
-    if data.isascii() and b"\0" not in data:
-        return data.decode()
-    from charset_normalizer import from_bytes  # takes 3 MiB, which plain ASCII does not need
+    from charset_normalizer import from_bytes  # 3 MiB, which an agent without files is spared
 
     fits = from_bytes(
         data, cp_isolation=[*_RANKS], threshold=_MAX_NOISE, preemptive_behaviour=False
