@@ -175,7 +175,7 @@ class InProcessAgent(logging.Handler):
     async def _run(self, settings, clock, started):
         stop, loop = asyncio.Event(), asyncio.get_running_loop()
         others = tuple(e for e in settings.integrations if not isinstance(e, WebIntegration))
-        agent = await create_agent(replace(settings, integrations=others), clock)
+        agent = create_agent(replace(settings, integrations=others), clock)
         async with serving(agent, examine):
             started.set_result((agent, lambda: loop.call_soon_threadsafe(stop.set)))
             await stop.wait()

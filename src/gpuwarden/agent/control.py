@@ -160,7 +160,8 @@ class ControlSocket:
     ) -> None:
         conversation = ControlConnection(writer)
         try:
-            with contextlib.suppress(OSError):  # the client has left, or is too slow
+            # The client has left or is too slow, or the agent is stopping.
+            with contextlib.suppress(OSError, asyncio.CancelledError):
                 conversation.send(await self._reply(reader, conversation, allowed))
                 writer.transport.set_write_buffer_limits(0)
                 await asyncio.wait_for(writer.drain(), _REQUEST_TIMEOUT)

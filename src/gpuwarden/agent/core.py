@@ -352,14 +352,14 @@ class Agent:
         self._changed.set()
 
 
-async def create_agent(settings: Settings, repair_clock: Clock | None = None) -> Agent:
+def create_agent(settings: Settings, repair_clock: Clock | None = None) -> Agent:
     """Build an agent, and wait out a brief shortage of descriptors that hides the boot id."""
     for _ in range(_START_TRIES - 1):
         try:
             return Agent(settings, repair_clock=repair_clock)
         except OSError as error:
             log.warning("cannot start yet: %s", error)
-            await asyncio.sleep(_START_PAUSE)
+            time.sleep(_START_PAUSE)
     return Agent(settings, repair_clock=repair_clock)
 
 

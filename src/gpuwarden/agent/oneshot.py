@@ -54,7 +54,7 @@ def oneshot_agent(settings: Settings, examine: Examine) -> Iterator[Path]:
     async def run(folder: Path) -> None:
         stop, loop = asyncio.Event(), asyncio.get_running_loop()
         try:
-            async with running_once(await create_agent(settings), folder, examine):
+            async with running_once(create_agent(settings), folder, examine):
                 started.set_result(lambda: loop.call_soon_threadsafe(stop.set))
                 await stop.wait()
         except BaseException as error:

@@ -26,31 +26,31 @@ _FIRST_ANSWER_TIMEOUT = 3.0
 def serve(settings: Settings, source: SettingsSource, examine: Examine) -> None:
     """Run the agent. Raises InputError, but only before it has started."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
-    with logs.written_in_a_thread():
-        asyncio.run(_run(settings, CountersReload(source), examine))
+    with logs.written_in_a_thread(), asyncio.Runner() as runner:
+        stop, loop, counters = asyncio.Event(), runner.get_loop(), CountersReload(source)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT):
+            loop.add_signal_handler(number, stop.set)
+        # Building reads files and loads libraries, so it comes before the event loop runs.
+        agent = create_agent(settings)
+        running = serving(agent, examine)
 
+        def reload() -> None:
+            agent.outputs.reload()
+            counters.watch.ask()
 
-async def _run(settings: Settings, counters: CountersReload, examine: Examine) -> None:
-    stop, loop = asyncio.Event(), asyncio.get_running_loop()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT):
-        loop.add_signal_handler(number, stop.set)
-    agent = await create_agent(settings)
+        async def run() -> None:
+            async with running:
+                agent.tasks.supervise("reload", partial(counters.run, agent.serve_counters))
+                await agent.until(lambda: agent.snapshot.driver is not None, _FIRST_CYCLE_TIMEOUT)
+                gc_tuning.tune_gc()
+                await stop.wait()
 
-    def reload() -> None:
-        agent.outputs.reload()
-        counters.watch.ask()
-
-    async with serving(agent, examine):
         loop.add_signal_handler(signal.SIGHUP, reload)
-        agent.tasks.supervise("reload", partial(counters.run, agent.serve_counters))
-        await agent.until(lambda: agent.snapshot.driver is not None, _FIRST_CYCLE_TIMEOUT)
-        gc_tuning.tune_gc()
-        await stop.wait()
+        runner.run(run())
 
 
-@contextlib.asynccontextmanager
-async def serving(agent: Agent, examine: Examine) -> AsyncIterator[None]:
-    """Run the agent with all that acts of its own accord: outputs, DCGM and automatic repairs."""
+def serving(agent: Agent, examine: Examine) -> contextlib.AbstractAsyncContextManager[None]:
+    """Add all that acts of its own accord: outputs, DCGM and automatic repairs. Enter to run."""
     settings = agent.settings
 
     async def until_ready() -> None:
@@ -69,6 +69,11 @@ async def serving(agent: Agent, examine: Examine) -> AsyncIterator[None]:
     # Unless an output restricts access, any user of the node can read the same there.
     is_public = not agent.outputs.restricts_access
     control = ControlSocket(settings.state_dir, commands.answer, is_status_public=is_public)
-    async with agent.running(control, _START_TIMEOUT, agent.repairs.load):
-        agent.tasks.supervise("repair", agent.repairs.run)
-        yield
+
+    @contextlib.asynccontextmanager
+    async def running() -> AsyncIterator[None]:
+        async with agent.running(control, _START_TIMEOUT, agent.repairs.load):
+            agent.tasks.supervise("repair", agent.repairs.run)
+            yield
+
+    return running()
