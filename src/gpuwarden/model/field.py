@@ -10,7 +10,6 @@ from gpuwarden.model.units import Unit
 # A dict holds one value per NVLink.
 Value = int | float | str | dict[int, int | float]
 
-CONSTANT = math.inf
 ALL_LINKS = 0xFFFFFFFF
 
 
@@ -49,6 +48,11 @@ class Getter(Struct, frozen=True):
     args: tuple[int, ...] = ()
     part: str | int | None = None
     hold: float = 0
+
+
+def constant(function: str, *args: int, part: str | int | None = None) -> Getter:
+    """Make a getter whose result never changes, so that it is called only once."""
+    return Getter(function, args, part, hold=math.inf)
 
 
 class Batched(Struct, frozen=True):

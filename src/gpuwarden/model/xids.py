@@ -24,7 +24,6 @@ class XidRule(NamedTuple):
 _NONE, _APP, _RESET = Action.NONE, Action.RESTART_APP, Action.RESET
 
 # Where NVIDIA's advice depends on details that events lack, the driver's recovery action decides.
-# fmt: off
 _ROWS = {
     8: (_APP, "A channel stalled"),
     11: (_APP, "Bad command stream"),
@@ -67,7 +66,6 @@ _ROWS = {
     158: (_RESET, "Fatal timeout"),
     **dict.fromkeys((171, 172), (_NONE, "Details of an uncorrectable ECC error")),
 }
-# fmt: on
 RULES = {code: XidRule(*row) for code, row in _ROWS.items()}
 
 _OVERRIDE = re.compile(r"([0-9]{1,3})(?:-([0-9]{1,3}))?\s*=([^:]*)(?::(.*))?")

@@ -14,25 +14,21 @@ _CLASSIC = {
 
 # dcgm-exporter 4.9.0 serves these under a new name and in a new unit.
 _RESCALED = {
-    f"DCGM_FI_DEV_{classic}": (f"DCGM_FI_DEV_{current}", unit)
-    for classic, current, unit in (
-        ("SM_CLOCK", "SM_CLOCK_HERTZ", units.HERTZ),
-        ("MEM_CLOCK", "MEMORY_CLOCK_HERTZ", units.HERTZ),
-        ("TOTAL_ENERGY_CONSUMPTION", "GPU_ENERGY_JOULES_TOTAL", units.JOULES),
-        ("GPU_UTIL", "GPU_UTIL_RATIO", units.RATIO_OF_PERCENT),
-        ("MEM_COPY_UTIL", "MEMORY_UTIL_RATIO", units.RATIO_OF_PERCENT),
-        ("ENC_UTIL", "ENC_UTIL_RATIO", units.RATIO_OF_PERCENT),
-        ("DEC_UTIL", "DEC_UTIL_RATIO", units.RATIO_OF_PERCENT),
-        ("FB_TOTAL", "FB_CAPACITY_BYTES", units.BYTES),
-        ("FB_FREE", "FB_FREE_BYTES", units.BYTES),
-        ("FB_USED", "FB_USED_BYTES", units.BYTES),
-        ("FB_RESERVED", "FB_RESERVED_BYTES", units.BYTES),
-        (
-            "NVLINK_BANDWIDTH_TOTAL",
-            "NVLINK_THROUGHPUT_BYTES_PER_SECOND",
-            units.BYTES_PER_SECOND_OF_KIB,
-        ),
-    )
+    "DCGM_FI_DEV_SM_CLOCK": ("DCGM_FI_DEV_SM_CLOCK_HERTZ", units.HERTZ),
+    "DCGM_FI_DEV_MEM_CLOCK": ("DCGM_FI_DEV_MEMORY_CLOCK_HERTZ", units.HERTZ),
+    "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION": ("DCGM_FI_DEV_GPU_ENERGY_JOULES_TOTAL", units.JOULES),
+    "DCGM_FI_DEV_GPU_UTIL": ("DCGM_FI_DEV_GPU_UTIL_RATIO", units.RATIO_OF_PERCENT),
+    "DCGM_FI_DEV_MEM_COPY_UTIL": ("DCGM_FI_DEV_MEMORY_UTIL_RATIO", units.RATIO_OF_PERCENT),
+    "DCGM_FI_DEV_ENC_UTIL": ("DCGM_FI_DEV_ENC_UTIL_RATIO", units.RATIO_OF_PERCENT),
+    "DCGM_FI_DEV_DEC_UTIL": ("DCGM_FI_DEV_DEC_UTIL_RATIO", units.RATIO_OF_PERCENT),
+    "DCGM_FI_DEV_FB_TOTAL": ("DCGM_FI_DEV_FB_CAPACITY_BYTES", units.BYTES),
+    "DCGM_FI_DEV_FB_FREE": ("DCGM_FI_DEV_FB_FREE_BYTES", units.BYTES),
+    "DCGM_FI_DEV_FB_USED": ("DCGM_FI_DEV_FB_USED_BYTES", units.BYTES),
+    "DCGM_FI_DEV_FB_RESERVED": ("DCGM_FI_DEV_FB_RESERVED_BYTES", units.BYTES),
+    "DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL": (
+        "DCGM_FI_DEV_NVLINK_THROUGHPUT_BYTES_PER_SECOND",
+        units.BYTES_PER_SECOND_OF_KIB,
+    ),
 }
 _PREDECESSOR = {current: classic for classic, (current, _) in _RESCALED.items()}
 
@@ -50,37 +46,34 @@ BY_SPELLING: dict[str, Field] = {
 PEERS = "DCGM_EXP_P2P_STATUS"
 FIELDS[PEERS] = Field(None, PEERS, units.NUMBER, Getter("nvmlDeviceGetP2PStatus", hold=300), "")
 
-DEFAULT_NAMES = tuple(
-    f"DCGM_FI_{name}"
-    for name in (
-        "DRIVER_VERSION",
-        "DEV_SM_CLOCK",
-        "DEV_MEM_CLOCK",
-        "DEV_MEMORY_TEMP",
-        "DEV_GPU_TEMP",
-        "DEV_POWER_USAGE",
-        "DEV_TOTAL_ENERGY_CONSUMPTION",
-        "DEV_PCIE_REPLAY_COUNTER",
-        "DEV_GPU_UTIL",
-        "DEV_MEM_COPY_UTIL",
-        "DEV_ENC_UTIL",
-        "DEV_DEC_UTIL",
-        "DEV_XID_ERRORS",
-        "DEV_FB_TOTAL",
-        "DEV_FB_FREE",
-        "DEV_FB_USED",
-        "DEV_FB_RESERVED",
-        "DEV_UNCORRECTABLE_REMAPPED_ROWS",
-        "DEV_CORRECTABLE_REMAPPED_ROWS",
-        "DEV_ROW_REMAP_FAILURE",
-        "DEV_NVLINK_BANDWIDTH_TOTAL",
-        "DEV_VGPU_LICENSE_STATUS",
-        "PROF_GR_ENGINE_ACTIVE",
-        "PROF_PIPE_TENSOR_ACTIVE",
-        "PROF_DRAM_ACTIVE",
-        "PROF_PCIE_TX_BYTES",
-        "PROF_PCIE_RX_BYTES",
-    )
+DEFAULT_NAMES = (
+    "DCGM_FI_DRIVER_VERSION",
+    "DCGM_FI_DEV_SM_CLOCK",
+    "DCGM_FI_DEV_MEM_CLOCK",
+    "DCGM_FI_DEV_MEMORY_TEMP",
+    "DCGM_FI_DEV_GPU_TEMP",
+    "DCGM_FI_DEV_POWER_USAGE",
+    "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION",
+    "DCGM_FI_DEV_PCIE_REPLAY_COUNTER",
+    "DCGM_FI_DEV_GPU_UTIL",
+    "DCGM_FI_DEV_MEM_COPY_UTIL",
+    "DCGM_FI_DEV_ENC_UTIL",
+    "DCGM_FI_DEV_DEC_UTIL",
+    "DCGM_FI_DEV_XID_ERRORS",
+    "DCGM_FI_DEV_FB_TOTAL",
+    "DCGM_FI_DEV_FB_FREE",
+    "DCGM_FI_DEV_FB_USED",
+    "DCGM_FI_DEV_FB_RESERVED",
+    "DCGM_FI_DEV_UNCORRECTABLE_REMAPPED_ROWS",
+    "DCGM_FI_DEV_CORRECTABLE_REMAPPED_ROWS",
+    "DCGM_FI_DEV_ROW_REMAP_FAILURE",
+    "DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL",
+    "DCGM_FI_DEV_VGPU_LICENSE_STATUS",
+    "DCGM_FI_PROF_GR_ENGINE_ACTIVE",
+    "DCGM_FI_PROF_PIPE_TENSOR_ACTIVE",
+    "DCGM_FI_PROF_DRAM_ACTIVE",
+    "DCGM_FI_PROF_PCIE_TX_BYTES",
+    "DCGM_FI_PROF_PCIE_RX_BYTES",
 )
 
 # The gpuwarden_* families are made of these, so they are read whatever is configured.
@@ -107,7 +100,7 @@ def classic_name(field: Field) -> str:
 
 
 def current_name(field: Field) -> str:
-    """The name in dcgm-exporter 4.9.0. It belongs to another field where the unit changed."""
+    """Return the name in dcgm-exporter 4.9.0. It is another field's if the unit has changed."""
     if field.name in _RESCALED:
         return _RESCALED[field.name][0]
     return field.renamed or field.name

@@ -1,31 +1,34 @@
 """PCIe, NVLink and the NVLink fabric."""
 
+from functools import partial
+
 from gpuwarden.model import units
-from gpuwarden.model.field import ALL_LINKS, CONSTANT, Batched, Field, Getter, Kind, Retired
+from gpuwarden.model.field import ALL_LINKS, Batched, Field, Getter, Kind, Retired, constant
 
 # DCGM reads link 0 alone for these counters, and calls that the GPU's figure.
 _EACH_LINK = tuple(range(18))
+_fabric = partial(Getter, "nvmlDeviceGetGpuFabricInfoV")
+
+
+def _nvlink5(number: int, name: str, nvml_id: int, counted: str, renamed: str) -> Field:
+    source, text = Batched((nvml_id,), (ALL_LINKS,)), f"{counted}, on NVLink 5 or later."
+    return Field(number, name, units.COUNT, source, text, Kind.COUNTER, renamed=renamed)
+
 
 # fmt: off
 FIELDS = (
-    Field(170, "DCGM_FI_DEV_FABRIC_MANAGER_STATUS", units.NUMBER,
-          Getter("nvmlDeviceGetGpuFabricInfoV", part="status"),
+    Field(170, "DCGM_FI_DEV_FABRIC_MANAGER_STATUS", units.NUMBER, _fabric(part="status"),
           "Fabric registration: 0 unsupported, 1 not started, 2 in progress, 3 done, 4 failed."),
-    Field(171, "DCGM_FI_DEV_FABRIC_MANAGER_ERROR_CODE", units.STATUS_CODE,
-          Getter("nvmlDeviceGetGpuFabricInfoV", part="error"),
+    Field(171, "DCGM_FI_DEV_FABRIC_MANAGER_ERROR_CODE", units.STATUS_CODE, _fabric(part="error"),
           "Result of the fabric registration, as DCGM's status code. 0 is success.",
           renamed="DCGM_FI_DEV_FABRIC_MANAGER_ERROR"),
-    Field(172, "DCGM_FI_DEV_FABRIC_CLUSTER_UUID", units.TEXT,
-          Getter("nvmlDeviceGetGpuFabricInfoV", part="cluster"),
+    Field(172, "DCGM_FI_DEV_FABRIC_CLUSTER_UUID", units.TEXT, _fabric(part="cluster"),
           "The NVLink cluster that the GPU has joined.", Kind.LABEL),
-    Field(173, "DCGM_FI_DEV_FABRIC_CLIQUE_ID", units.NUMBER,
-          Getter("nvmlDeviceGetGpuFabricInfoV", part="clique"),
+    Field(173, "DCGM_FI_DEV_FABRIC_CLIQUE_ID", units.NUMBER, _fabric(part="clique"),
           "The clique that the GPU has joined in its cluster."),
-    Field(174, "DCGM_FI_DEV_FABRIC_HEALTH_MASK", units.NUMBER,
-          Getter("nvmlDeviceGetGpuFabricInfoV", part="health_mask"),
+    Field(174, "DCGM_FI_DEV_FABRIC_HEALTH_MASK", units.NUMBER, _fabric(part="health_mask"),
           "Health of the fabric, as NVML's bit mask."),
-    Field(175, "DCGM_FI_DEV_FABRIC_HEALTH_SUMMARY", units.NUMBER,
-          Getter("nvmlDeviceGetGpuFabricInfoV", part="health_summary"),
+    Field(175, "DCGM_FI_DEV_FABRIC_HEALTH_SUMMARY", units.NUMBER, _fabric(part="health_summary"),
           "Health of the fabric: 0 unsupported, 1 good, 2 bad, 3 reduced capacity."),
     Field(200, "DCGM_FI_DEV_PCIE_TX_THROUGHPUT", units.NUMBER,
           Retired("DCGM_FI_PROF_PCIE_TX_BYTES"),
@@ -39,16 +42,15 @@ FIELDS = (
           "PCIe packets that had to be sent again.", Kind.COUNTER,
           renamed="DCGM_FI_DEV_PCIE_REPLAY_TOTAL", older_names=("dcgm_pcie_replay_counter",)),
     Field(235, "DCGM_FI_DEV_PCIE_MAX_LINK_GEN", units.NUMBER,
-          Getter("nvmlDeviceGetMaxPcieLinkGeneration", hold=CONSTANT),
+          constant("nvmlDeviceGetMaxPcieLinkGeneration"),
           "Newest PCIe generation that both the GPU and its slot support."),
     Field(236, "DCGM_FI_DEV_PCIE_MAX_LINK_WIDTH", units.COUNT,
-          Getter("nvmlDeviceGetMaxPcieLinkWidth", hold=CONSTANT),
+          constant("nvmlDeviceGetMaxPcieLinkWidth"),
           "Highest number of PCIe lanes that both the GPU and its slot support."),
     Field(237, "DCGM_FI_DEV_PCIE_LINK_GEN", units.NUMBER,
           Getter("nvmlDeviceGetCurrPcieLinkGeneration"),
           "PCIe generation in use."),
-    Field(238, "DCGM_FI_DEV_PCIE_LINK_WIDTH", units.COUNT,
-          Getter("nvmlDeviceGetCurrPcieLinkWidth"),
+    Field(238, "DCGM_FI_DEV_PCIE_LINK_WIDTH", units.COUNT, Getter("nvmlDeviceGetCurrPcieLinkWidth"),
           "Number of PCIe lanes in use."),
     Field(1501, "DCGM_FI_DEV_PCIE_COUNT_CORRECTABLE_ERRORS", units.COUNT, Batched((173,)),
           "PCIe errors that were corrected.", Kind.COUNTER,
@@ -101,28 +103,20 @@ FIELDS = (
     Field(1203, "DCGM_FI_DEV_NVLINK_COUNT_RX_BYTES", units.BYTES, Batched((204,), (ALL_LINKS,)),
           "Traffic received over NVLink 5 or later.", Kind.COUNTER,
           renamed="DCGM_FI_DEV_NVLINK_RX_BYTES_TOTAL"),
-    Field(1206, "DCGM_FI_DEV_NVLINK_COUNT_RX_ERRORS", units.COUNT, Batched((208,), (ALL_LINKS,)),
-          "Packets that arrived damaged, on NVLink 5 or later.", Kind.COUNTER,
-          renamed="DCGM_FI_DEV_NVLINK_RX_ERROR_TOTAL"),
-    Field(1209, "DCGM_FI_DEV_NVLINK_COUNT_LOCAL_LINK_INTEGRITY_ERRORS", units.COUNT,
-          Batched((211,), (ALL_LINKS,)),
-          "Times that local errors exceeded their threshold, on NVLink 5 or later.", Kind.COUNTER,
-          renamed="DCGM_FI_DEV_NVLINK_INTEGRITY_ERROR_TOTAL"),
-    Field(1213, "DCGM_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS", units.COUNT,
-          Batched((215,), (ALL_LINKS,)),
-          "Attempts to recover a link, on NVLink 5 or later.", Kind.COUNTER,
-          renamed="DCGM_FI_DEV_NVLINK_RECOVERY_EVENT_TOTAL"),
-    Field(1214, "DCGM_FI_DEV_NVLINK_COUNT_RX_SYMBOL_ERRORS", units.COUNT,
-          Batched((221,), (ALL_LINKS,)),
-          "Symbols that arrived damaged, on NVLink 5 or later.", Kind.COUNTER,
-          renamed="DCGM_FI_DEV_NVLINK_RX_SYMBOL_ERROR_TOTAL"),
+    _nvlink5(1206, "DCGM_FI_DEV_NVLINK_COUNT_RX_ERRORS", 208,
+             "Packets that arrived damaged", "DCGM_FI_DEV_NVLINK_RX_ERROR_TOTAL"),
+    _nvlink5(1209, "DCGM_FI_DEV_NVLINK_COUNT_LOCAL_LINK_INTEGRITY_ERRORS", 211,
+             "Times that local errors exceeded their threshold",
+             "DCGM_FI_DEV_NVLINK_INTEGRITY_ERROR_TOTAL"),
+    _nvlink5(1213, "DCGM_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS", 215,
+             "Attempts to recover a link", "DCGM_FI_DEV_NVLINK_RECOVERY_EVENT_TOTAL"),
+    _nvlink5(1214, "DCGM_FI_DEV_NVLINK_COUNT_RX_SYMBOL_ERRORS", 221,
+             "Symbols that arrived damaged", "DCGM_FI_DEV_NVLINK_RX_SYMBOL_ERROR_TOTAL"),
     Field(1218, "DCGM_FI_DEV_NVLINK_COUNT_EFFECTIVE_BER_FLOAT", units.BIT_ERROR_RATIO,
           Batched((220,), (ALL_LINKS,)),
           "Fraction of bits that are still wrong after correction, on NVLink 5 or later.",
           renamed="DCGM_FI_DEV_NVLINK_EFFECTIVE_BER_RATIO"),
-    Field(1219, "DCGM_FI_DEV_NVLINK_COUNT_EFFECTIVE_ERRORS", units.COUNT,
-          Batched((219,), (ALL_LINKS,)),
-          "Errors that remain after correction, on NVLink 5 or later.", Kind.COUNTER,
-          renamed="DCGM_FI_DEV_NVLINK_EFFECTIVE_ERROR_TOTAL"),
+    _nvlink5(1219, "DCGM_FI_DEV_NVLINK_COUNT_EFFECTIVE_ERRORS", 219,
+             "Errors that remain after correction", "DCGM_FI_DEV_NVLINK_EFFECTIVE_ERROR_TOTAL"),
 )
 # fmt: on

@@ -34,6 +34,6 @@ _OF_THE_SYSTEM = (
 
 
 def is_uncollected(name: str) -> bool:
-    """Of a name that the catalogue does not have."""
+    """Whether a name that the catalogue lacks is a field of DCGM all the same."""
     pattern = rf"DCGM_FI_(DEV_({'|'.join(_OF_DEVICES)})|{'|'.join(_OF_THE_SYSTEM)})"
     return re.fullmatch(pattern, name) is not None
