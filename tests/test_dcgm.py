@@ -107,8 +107,8 @@ def test_a_value_is_stuck_only_beside_peers_that_are_not(second, stuck):
 def test_profiling_that_is_asked_for_late_warms_up(monkeypatch):
     reader, later = EntityReader(1, 0.5, 0, is_slice=False), time.monotonic() + 1000
     monkeypatch.setattr(time, "monotonic", lambda: later)
-    reader.read([], {}, ReadResult())
-    assert reader.read([catalogue.FIELDS[DRAM]], {}, ReadResult()).profiling == "warming"
+    reader.read([], {}, ReadResult(), 0)
+    assert reader.read([catalogue.FIELDS[DRAM]], {}, ReadResult(), 0).profiling == "warming"
 
 
 def test_it_profiles_the_gpus_without_gpm_and_follows_the_layout(serve, a100, promtool):

@@ -1,7 +1,7 @@
 """Adds DCGM's profiling to the devices that NVML cannot profile, unless NVML contradicts it."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -28,7 +28,7 @@ class _DeviceHistory:
     since: float
     idle_since: float = math.inf
     unreported_since: float = math.inf
-    busy_seconds: float | None = None
+    busy_seconds: float = 0
     # The start of the last window whose activity was held back, and of the last proven ghost.
     held_window: float = -math.inf
     ghost_window: float = -math.inf
@@ -44,7 +44,7 @@ class DcgmOverlay:
         self._restart_watch = restart_watch
         self._problem = ""
         self._latest: dict[DeviceKey, tuple[Slice | None, Readings]] = {}
-        self._pending_busy: dict[DeviceKey, float] = {}
+        self._pending_busy: dict[DeviceKey, float] = defaultdict(float)
         self._histories: dict[DeviceKey, _DeviceHistory] = {}
 
     def take(self, message: Sample | Outage) -> None:
@@ -57,9 +57,7 @@ class DcgmOverlay:
             for each in report.slices:
                 key = report.gpu.uuid, each.slice.instance_id
                 self._latest[key] = (each.slice, each.readings)
-                self._pending_busy[key] = self._pending_busy.get(key, 0) + (
-                    each.readings.busy_seconds or 0
-                )
+                self._pending_busy[key] += each.readings.busy_seconds or 0
 
     def apply(self, devices: Sequence[Device], *, sees_processes: bool) -> tuple[Device, ...]:
         """Add the values. Ghosts are only detected if NVML's lists of processes are complete."""
@@ -68,9 +66,8 @@ class DcgmOverlay:
         )
         present = {device.key for device in devices}
         self._histories = {key: each for key, each in self._histories.items() if key in present}
-        self._pending_busy = {
-            key: each for key, each in self._pending_busy.items() if key in present
-        }
+        for key in self._pending_busy.keys() - present:
+            del self._pending_busy[key]
         return result
 
     def _profiled(self, device: Device, sees_processes: bool) -> Device:
@@ -91,13 +88,10 @@ class DcgmOverlay:
         )
         if not device.slice:  # a whole GPU has its utilisation for busy time
             return replace(device, readings=readings)
-        is_measured = catalogue.ENGINE_ACTIVITY in dcgm.values
-        if is_measured:
-            history.busy_seconds = (history.busy_seconds or 0) + self._pending_busy.pop(
-                device.key, 0
-            )
-        busy = round(history.busy_seconds or 0, 6) if is_measured else None
-        return replace(device, readings=readings, busy_seconds=busy)
+        if catalogue.ENGINE_ACTIVITY not in dcgm.values:
+            return replace(device, readings=readings, busy_seconds=None)
+        history.busy_seconds += self._pending_busy.pop(device.key, 0)
+        return replace(device, readings=readings, busy_seconds=round(history.busy_seconds, 6))
 
     def _accepted(self, device: Device, history: _DeviceHistory) -> Readings:
         unreported_since, history.unreported_since = history.unreported_since, math.inf

@@ -8,12 +8,7 @@ from msgspec.structs import replace
 from gpuwarden.base.tasks import Tasks
 from gpuwarden.driver.dcgm_overlay import DcgmOverlay, lacks_gpm
 from gpuwarden.driver.process import Launcher
-from gpuwarden.driver.protocol import (
-    DcgmConfig,
-    DcgmProfilerConfig,
-    ReadConfig,
-    SourceConfig,
-)
+from gpuwarden.driver.protocol import DcgmConfig, DcgmProfilerConfig, ReadConfig, SourceConfig
 from gpuwarden.driver.supervisor import Supervisor
 from gpuwarden.model.sample import Events, Message
 from gpuwarden.model.snapshot import Device, SourceStatus, WorkerCounts, status_after

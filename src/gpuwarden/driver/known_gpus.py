@@ -68,16 +68,12 @@ class KnownGpus:
         self._file = GpuList(folder, boot_id)
         self._io = SerialIO(_IO_TIMEOUT)
         self._driver_root = driver_root
-        self._saved: list[Gpu] = []
+        self.saved: list[Gpu] = []
         # What the file holds; None until that could be read.
         self._on_disk: list[Gpu] | None = None
         self._changed = asyncio.Event()
         self._from_kernel: Future[list[Gpu]] | None = None
         self._has_logged_error = False
-
-    @property
-    def saved(self) -> Sequence[Gpu]:
-        return self._saved
 
     def name(self, index: int, count: int, answering: Sequence[Gpu]) -> Gpu | None:
         """Identify the GPU at an index, from a list of `count` that agrees with all that answer."""
@@ -88,12 +84,12 @@ class KnownGpus:
                 uuids[gpu.index] == gpu.uuid for gpu in answering
             )
 
-        listed = self._saved if fits(self._saved) else self._kernel_list()
+        listed = self.saved if fits(self.saved) else self._kernel_list()
         return listed[index] if fits(listed) else None
 
     def missing(self, listed: Sequence[Gpu]) -> list[Gpu]:
         """Return the GPUs seen earlier in this boot that NVML has stopped listing."""
-        saved, uuids = {gpu.uuid: gpu for gpu in self._saved}, {gpu.uuid for gpu in listed}
+        saved, uuids = {gpu.uuid: gpu for gpu in self.saved}, {gpu.uuid for gpu in listed}
         if not uuids < saved.keys():  # also when this is another set of GPUs altogether
             return []
         return [gpu for uuid, gpu in saved.items() if uuid not in uuids]
@@ -101,16 +97,16 @@ class KnownGpus:
     def remember(self, gpus: list[Gpu]) -> None:
         """Note a complete list, in the order of the indexes, for `keep_saving`."""
         # A list that is still unread may have a GPU which NVML has lost since.
-        if self._on_disk is not None and gpus != self._saved:
-            self._saved = gpus
+        if self._on_disk is not None and gpus != self.saved:
+            self.saved = gpus
             self._changed.set()
 
     async def load(self) -> None:
         with self._logging_errors("read"):
-            self._saved = self._on_disk = await self._io.run(self._file.load)
+            self.saved = self._on_disk = await self._io.run(self._file.load)
 
     async def save(self) -> None:
-        gpus = self._saved
+        gpus = self.saved
         if not self._is_read_only and self._on_disk not in (None, gpus):
             with self._logging_errors("write"):
                 await self._io.run(partial(self._file.save, gpus))
@@ -121,7 +117,7 @@ class KnownGpus:
         while True:
             self._changed.clear()
             await (self.load() if self._on_disk is None else self.save())
-            is_done = self._on_disk == self._saved or self._is_read_only
+            is_done = self._on_disk == self.saved or self._is_read_only
             await wait_event(math.inf if is_done else _RETRY, self._changed)
 
     @contextlib.contextmanager

@@ -14,13 +14,7 @@ from msgspec.structs import replace
 
 from gpuwarden.base.backoff import Backoff
 from gpuwarden.driver.process import Launcher, WorkerGoneError, WorkerProcess
-from gpuwarden.driver.protocol import (
-    NvmlConfig,
-    ProbeConfig,
-    ReadConfig,
-    Recheck,
-    TraceConfig,
-)
+from gpuwarden.driver.protocol import NvmlConfig, ProbeConfig, ReadConfig, Recheck, TraceConfig
 from gpuwarden.driver.supervisor import RELEASED, START_LIMIT, Supervisor, WorkerEnd, first_of
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import Status

@@ -54,7 +54,7 @@ class WorkerProcess:
                 start_new_session=True,
             )
         assert self._process.stdout is not None
-        self._output = self._process.stdout
+        self.pid, self._output = self._process.pid, self._process.stdout
         self._received, self._unsent = bytearray(), bytearray(frame(start))
         self._has_more, self._has_ended = asyncio.Event(), False
         self._socket.setblocking(False)
@@ -74,10 +74,6 @@ class WorkerProcess:
         self._process.kill()
         self._socket.close()
         self._output.close()
-
-    @property
-    def pid(self) -> int:
-        return self._process.pid
 
     def is_gone(self) -> bool:
         return self._process.poll() is not None

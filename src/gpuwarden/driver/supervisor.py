@@ -12,15 +12,9 @@ from msgspec.structs import replace
 from gpuwarden.base.backoff import Backoff
 from gpuwarden.base.errors import ActionError
 from gpuwarden.base.timeouts import wait_event
+from gpuwarden.driver import protocol
 from gpuwarden.driver.process import Launcher, WorkerGoneError, WorkerMessage, WorkerProcess
-from gpuwarden.driver.protocol import (
-    CHECK_PERIOD,
-    Command,
-    DropBaseline,
-    ReadConfig,
-    ReadNow,
-    SourceConfig,
-)
+from gpuwarden.driver.protocol import CHECK_PERIOD, Command, ReadConfig, SourceConfig
 from gpuwarden.model.sample import CallTrace, Events, Message, Outage, Sample
 from gpuwarden.model.units import Drop
 
@@ -128,10 +122,10 @@ class Supervisor:
         self._deliver(Outage(problem))
 
     def read_now(self, gpu_uuids: Iterable[str]) -> None:
-        self._send(ReadNow(tuple(gpu_uuids)))
+        self._send(protocol.ReadNow(tuple(gpu_uuids)))
 
     def drop_baseline(self, gpu_uuid: str, instance_id: int | None = None) -> None:
-        self._send(DropBaseline(gpu_uuid, instance_id))
+        self._send(protocol.DropBaseline(gpu_uuid, instance_id))
 
     def reconfigure(self, **changes: Any) -> None:
         """Change fields of the config, for the running worker and all later ones."""

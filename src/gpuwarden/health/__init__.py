@@ -1,1 +1,1 @@
-"""Whether each device is healthy, decided without any I/O."""
+"""Decides whether each device is healthy, and stores that for the next agent."""

@@ -125,11 +125,8 @@ class KernelXids:
         state = self._tracker.state
         ready = [*self._held, *self._new_records()]
         # A slice's XID waits for one more look: NVML's own event also says which slice has that id.
-        waits = (
-            i
-            for i, each in enumerate(ready)
-            if each.instance_id is not None and each not in self._held
-        )
+        of_slices = ((i, each) for i, each in enumerate(ready) if each.instance_id is not None)
+        waits = (i for i, each in of_slices if each not in self._held)
         cut = next(waits, len(ready)) if self._is_caught_up and not at_once else len(ready)
         ready, self._held = ready[:cut], ready[cut:]
         uptime = self._log.uptime() if ready and not self._is_caught_up else None
@@ -204,9 +201,8 @@ class KernelXids:
     def _placed(self, *, all_are_known: bool) -> Iterator[tuple[str, LoggedXid]]:
         """Yield the XIDs of known GPUs. Others are kept while any GPU's bus id is unknown."""
         tracker, left = self._tracker, []
-        uuids = {
-            each.gpu.pci_bus_id.upper().rpartition(".")[0]: each.gpu.uuid for each in tracker.gpus
-        }
+        gpus = (each.gpu for each in tracker.gpus)
+        uuids = {gpu.pci_bus_id.upper().rpartition(".")[0]: gpu.uuid for gpu in gpus}
         for logged in tracker.state.unplaced:
             if (uuid := uuids.get(logged.bus)) is None:
                 left.append(logged)

@@ -28,7 +28,7 @@ from gpuwarden.model.xids import XidRule, rule_for
 
 
 class HealthTracker:
-    """Does no I/O. `wall` arguments are times on the wall clock."""
+    """Keeps each GPU's issues and XID counts, without I/O. `wall` is a time on the wall clock."""
 
     def __init__(
         self,
@@ -83,7 +83,9 @@ class HealthTracker:
     def make_latest(self, xid: Xid) -> None:
         """Note that an XID which is already counted came after all others."""
         ref = slice_ref_of(xid, self._gpus.get(xid.gpu_uuid))
-        xid_counts.make_latest(self._health_of(xid.gpu_uuid), ref, xid.code)
+        health = self._health_of(xid.gpu_uuid)
+        if any((each.slice, each.xid) == (ref, xid.code) for each in health.counts):
+            xid_counts.count(health, ref, xid.code, 0, health.counts[-1].last)
 
     def move_times(self, seconds: float) -> None:
         """Shift the stored times after the wall clock was set, so that they keep their age."""
@@ -132,11 +134,9 @@ class HealthTracker:
                 self._gpus[uuid] = gpu
                 health = self._health_of(uuid)
                 is_current = gpu.layout_read_from > self._last_slice_xid.get(uuid, -math.inf)
+                is_watched = self._selector.watches_board(gpu.gpu)
                 xid_counts.follow_layout(
-                    health,
-                    gpu.slices,
-                    is_current=is_current,
-                    gpu_has_series=self._selector.watches_board(gpu.gpu),
+                    health, gpu.slices, is_current=is_current, gpu_has_series=is_watched
                 )
             else:
                 health = self._nameless[gpu.gpu.index]

@@ -1,6 +1,6 @@
 """Counts XIDs by slice and code, as slices come and go."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from gpuwarden.model.devices import Slice
 from gpuwarden.model.health import GpuHealth, GpuState, SliceRef, StoredCount, XidCount
@@ -11,13 +11,11 @@ _MAX_LAG = 120.0
 _USUAL_LAG = 2.0
 
 
-def slice_ref_of(xid: Xid, board: GpuState | None) -> SliceRef | None:
+def slice_ref_of(xid: Xid, gpu: GpuState | None) -> SliceRef | None:
     """Identify the slice of an XID as exactly as possible. Returns None for the GPU's own."""
     if xid.instance_id is None:
         return None
-    known = (
-        each for each in (board.slices if board else ()) if each.instance_id == xid.instance_id
-    )
+    known = (each for each in (gpu.slices if gpu else ()) if each.instance_id == xid.instance_id)
     part = xid.slice or next(known, None)
     if part is None:
         return SliceRef(xid.instance_id)
@@ -52,17 +50,10 @@ def count(health: GpuHealth, ref: SliceRef | None, code: int, times: int, last: 
     health.counts.sort(key=lambda each: (each.last, each is entry))
 
 
-def make_latest(health: GpuHealth, ref: SliceRef | None, code: int) -> None:
-    """Move an XID that is already counted to the end of the order."""
-    if any((each.slice, each.xid) == (ref, code) for each in health.counts):
-        count(health, ref, code, 0, health.counts[-1].last)
-
-
 def follow_layout(
-    health: GpuHealth, slices: Iterable[Slice], *, is_current: bool, gpu_has_series: bool
+    health: GpuHealth, slices: Sequence[Slice], *, is_current: bool, gpu_has_series: bool
 ) -> None:
     """Drop the counts of slices that are gone. Those that were never served pass to the GPU."""
-    slices = list(slices)
     for entry in list(health.counts):
         if entry.slice is None:
             continue

@@ -28,6 +28,7 @@ from gpuwarden.model.operations import Answer, Operation
 from gpuwarden.model.sample import Outage
 
 _PR_SET_PDEATHSIG = 1
+_NO_THREAD = "no thread could be started; raise the limit on the agent's tasks"
 _NO_GPU = "NVML sees no GPU; in a container, set NVIDIA_VISIBLE_DEVICES=all"
 
 
@@ -64,12 +65,10 @@ class Worker:
 
         def read_commands() -> None:
             while True:
-                collector.submit(self._receive(protocol.Command))
+                collector.inbox.put(self._receive(protocol.Command))
 
         if not try_thread(read_commands):
-            raise DriverGoneError(
-                "no thread could be started; raise the limit on the agent's tasks"
-            )
+            raise DriverGoneError(_NO_THREAD)
         collector.run()
 
     def _read_nvml(
@@ -145,13 +144,6 @@ def _simulated_nvml(folder: Path) -> object:
         raise DriverGoneError(str(error)) from error
 
 
-def main(descriptor: int, agent_pid: int) -> None:
-    # The kernel's kill works even when every thread is stuck or stopped.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() == agent_pid:
-        Worker(descriptor).run()
-
-
 def _exit(status: int) -> NoReturn:
     # Neither nvmlShutdown nor exit handlers: a stuck thread could block both.
     os._exit(status)
@@ -159,7 +151,10 @@ def _exit(status: int) -> NoReturn:
 
 if __name__ == "__main__":
     try:
-        main(int(sys.argv[1]), int(sys.argv[2]))
+        # The kernel's kill works even when every thread is stuck or stopped.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        if os.getppid() == int(sys.argv[2]):
+            Worker(int(sys.argv[1])).run()
     except Exception:
         traceback.print_exc()
         _exit(1)

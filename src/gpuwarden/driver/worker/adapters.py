@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pynvml
 from pynvml import NVMLError
 
-from gpuwarden.driver.worker.errors import UNSUPPORTED
+from gpuwarden.driver.worker.errors import UNSUPPORTED_ERRORS
 from gpuwarden.driver.worker.layout import compute_slice_count, profile_table
 from gpuwarden.driver.worker.library import NOT_AVAILABLE, Handle
 from gpuwarden.driver.worker.thread_pool import join_all, try_thread
@@ -75,10 +75,8 @@ def _either(new: Callable[..., Any], old: Callable[..., Any]) -> Callable[..., A
     def call(*args: Any) -> Any:
         try:
             return new(*args)
-        except NVMLError as error:
-            if error.value not in UNSUPPORTED:
-                raise
-        return old(*args)
+        except UNSUPPORTED_ERRORS:
+            return old(*args)
 
     return call
 
@@ -87,10 +85,7 @@ def _memory(handle: Handle) -> SimpleNamespace:
     try:
         info = pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2)
         reserved = info.reserved
-    except NVMLError as error:
-        if error.value != pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
-            raise
-        # Before driver 510, reserved memory counts as used.
+    except pynvml.NVMLError_FunctionNotFound:  # before R510, reserved memory counts as used
         info, reserved = pynvml.nvmlDeviceGetMemoryInfo(handle), None
     total, used = info.total, info.used
     if total == 0:  # unified memory: the GPU has none of its own
@@ -111,9 +106,7 @@ def _mig_mode(handle: Handle) -> int:
     """Return 1 if MIG is on, and 0 if it is off or the GPU has none. Raises NVMLError."""
     try:
         return int(pynvml.nvmlDeviceGetMigMode(handle)[0])
-    except NVMLError as error:
-        if error.value not in UNSUPPORTED:
-            raise
+    except UNSUPPORTED_ERRORS:
         return 0
 
 
@@ -126,9 +119,7 @@ def _mig_max_slices(handle: Handle) -> int:
 def _inforom_valid(handle: Handle) -> int:
     try:
         pynvml.nvmlDeviceValidateInforom(handle)
-    except NVMLError as error:
-        if error.value != pynvml.NVML_ERROR_CORRUPTED_INFOROM:
-            raise
+    except pynvml.NVMLError_CorruptedInforom:
         return 0
     return 1
 

@@ -1,14 +1,13 @@
 """Reads all the fields that `nvmlDeviceGetFieldValues` has, in one call."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import pynvml
 from pynvml import NVMLError
 
 from gpuwarden.driver.worker.errors import permanent_item_reason, permanent_reason
 from gpuwarden.driver.worker.library import Handle, driver_version, has_renumbered_fields
-from gpuwarden.driver.worker.read_result import ReadResult, Windows
+from gpuwarden.driver.worker.read_result import ReadResult, is_usable_window
 from gpuwarden.model import units
 from gpuwarden.model.field import Batched, Field
 from gpuwarden.model.units import Drop, InvalidReadingError
@@ -32,13 +31,13 @@ _RENUMBERED = {269: 251, 270: 252, 271: 253}
 class BatchReader:
     """Reads one device's batched fields, and stops asking for those that it refuses."""
 
-    def __init__(self, fields: Iterable[Field], windows: Windows, clock: Callable[[], float]):
-        self._windows = windows
+    def __init__(self, interval: float, clock: Callable[[], float]) -> None:
+        self._interval = interval
         self._clock = clock
         self._refused: dict[Item, str] = {}
         self._has_worked: set[Item] = set()
         self._totals: dict[str, tuple[float, int | float]] = {}
-        self.choose(fields)
+        self.choose(())
 
     def choose(self, fields: Iterable[Field]) -> None:
         self._fields = [
@@ -65,13 +64,16 @@ class BatchReader:
             terms = [numbers[item] for item in items if item in numbers]
             if len(terms) < len(items) and self._is_incomplete(field, items, errors, result):
                 continue
-            if (total := _sum(field, terms, result)) is None:
+            try:  # each term is checked, since a sum would hide a sentinel
+                total = sum(map(units.NUMBER.value_of, terms))
+            except InvalidReadingError as error:
+                result.drop([field], error.reason)
                 continue
             if not source.rate:
                 result.record(field, total)
             else:
                 self._totals[field.name] = (now, total)
-                if before and self._windows.accepts(now - before[0]):
+                if before and is_usable_window(now - before[0], self._interval):
                     result.record(field, (total - before[1]) / (now - before[0]))
                 else:
                     result.drop([field], Drop.NO_BASELINE)
@@ -107,9 +109,9 @@ class BatchReader:
                 self._refused.update(dict.fromkeys(wanted, reason))
             return numbers, dict.fromkeys(wanted, error.value)
         for item, answer in zip(wanted, answers, strict=True):
-            code = answer.nvmlReturn
-            if code == pynvml.NVML_SUCCESS and (number := _number(answer)) is not None:
-                numbers[item] = number
+            code, member = answer.nvmlReturn, _UNION_MEMBERS.get(answer.valueType)
+            if code == pynvml.NVML_SUCCESS and member:
+                numbers[item] = getattr(answer.value, member)
                 self._has_worked.add(item)
             elif reason := permanent_item_reason(code):
                 self._refused[item] = reason
@@ -122,17 +124,3 @@ class BatchReader:
             affected = any(number in _RENUMBERED for number, _ in self._items)
             self._ids = _RENUMBERED if affected and has_renumbered_fields(driver_version()) else {}
         return self._ids
-
-
-def _number(answer: Any) -> int | float | None:
-    member = _UNION_MEMBERS.get(answer.valueType)
-    return getattr(answer.value, member) if member else None
-
-
-def _sum(field: Field, terms: list[int | float], result: ReadResult) -> int | float | None:
-    """Add up the terms after checking each, since a sum would hide a sentinel."""
-    try:
-        return sum(map(units.NUMBER.value_of, terms))
-    except InvalidReadingError as error:
-        result.drop([field], error.reason)
-        return None

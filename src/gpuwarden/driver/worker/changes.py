@@ -58,8 +58,8 @@ def _perform(operation: Operation, gpu: Handle) -> Answer | None:
             _create_part(_instance_at(gpu, start), part)
         case op.DestroyInstance(start=start):
             live = _instance_at(gpu, start)
-            for handle in live.part_handles:
-                pynvml.nvmlComputeInstanceDestroy(handle)
+            for each in live.parts:
+                pynvml.nvmlComputeInstanceDestroy(each.handle)
             pynvml.nvmlGpuInstanceDestroy(live.handle)
     return None
 
@@ -100,7 +100,7 @@ def _set_mig_mode(gpu: Gpu, handle: Handle, on: bool) -> Answer:
 def _mig_device(gpu: Handle, start: int, position: int) -> Handle:
     live = _instance_at(gpu, start)
     try:
-        return setup_reader.mig_devices(gpu)[live.id, live.part_ids[position]]
+        return setup_reader.mig_devices(gpu)[live.id, live.parts[position].id]
     except LookupError:
         raise NVMLError(pynvml.NVML_ERROR_NOT_FOUND) from None
 
@@ -156,4 +156,4 @@ def _processes(gpu: Handle) -> Iterator[GpuProcess]:
     )
     for listed, are_mps_clients in lists:
         for each in listed or ():
-            yield GpuProcess(each.pid, starts.get(each.instance_id), are_mps_clients)
+            yield GpuProcess(each.pid, starts.get(each.gpuInstanceId), are_mps_clients)

@@ -119,14 +119,14 @@ class Collector:
     ) -> None:
         self._interval = config.interval
         self._send = send
-        # None only wakes the collector.
-        self._inbox: SimpleQueue[Command | XidBuffer | None] = SimpleQueue()
+        # Any thread may put the agent's commands here. None only wakes the collector.
+        self.inbox: SimpleQueue[Command | XidBuffer | None] = SimpleQueue()
         self._done: _Done = deque()
         self._straggler_wait = min(_STRAGGLER_WAIT, config.interval / 2)
         # However slow each GPU is, the last reading begins within half of that.
         stuck_after = self._straggler_wait / 2 / max(1, len(indexes))
         self._pool = ThreadPool(self._wake_for_results, stuck_after)
-        self._events: XidBuffer = XidBuffer(lambda: self._inbox.put(self._events))
+        self._events: XidBuffer = XidBuffer(lambda: self.inbox.put(self._events))
         self._events_due, self._events_sent = math.inf, -math.inf
         self._tasks = [
             GpuTask(GpuReader(each, config, self._events), self._done, with_events=with_events)
@@ -136,10 +136,6 @@ class Collector:
         self._alive: list[int] = []
         self._send_by = math.inf
         self._is_pool_watched = False
-
-    def submit(self, command: Command) -> None:
-        """Queue a command of the agent. Any thread may call it."""
-        self._inbox.put(command)
 
     def run(self) -> NoReturn:
         """Read the GPUs and send the samples, until that raises DriverGoneError."""
@@ -183,7 +179,7 @@ class Collector:
                 *(task.deadline for task in self._tasks),
             )
             try:
-                self._take(self._inbox.get(timeout=max(0.0, wake - time.monotonic())))
+                self._take(self.inbox.get(timeout=max(0.0, wake - time.monotonic())))
             except Empty:
                 continue
 
@@ -199,7 +195,7 @@ class Collector:
 
     def _wake_for_results(self) -> None:
         if self._done:
-            self._inbox.put(None)
+            self.inbox.put(None)
 
     def _take(self, message: Command | XidBuffer | None) -> None:
         match message:

@@ -14,7 +14,7 @@ from gpuwarden.driver.worker.errors import permanent_reason
 from gpuwarden.driver.worker.library import Handle
 from gpuwarden.driver.worker.processes import ProcessReader
 from gpuwarden.driver.worker.profiler import Profiler, Target
-from gpuwarden.driver.worker.read_result import ReadResult, Window, Windows
+from gpuwarden.driver.worker.read_result import ReadResult, Window, longest_window
 from gpuwarden.model import catalogue
 from gpuwarden.model.field import Field, Getter, Role
 from gpuwarden.model.sample import Readings
@@ -91,8 +91,8 @@ def answers(handle: Handle) -> bool:
 class BusyTime:
     """Adds up a device's busy seconds, from profiling or else from samples of its utilisation."""
 
-    def __init__(self, windows: Windows) -> None:
-        self._windows = windows
+    def __init__(self, period: float) -> None:
+        self._longest_gap = longest_window(period)
         self._noted_at: float | None = None
         self._estimate = 0.0
 
@@ -102,7 +102,7 @@ class BusyTime:
         if not isinstance(percent, int):
             return False
         # One instant says nothing about a gap before it.
-        if before is not None and now - before <= self._windows.longest:
+        if before is not None and now - before <= self._longest_gap:
             self._estimate += percent / 100 * (now - before)
         return True
 
@@ -121,15 +121,15 @@ class DeviceReader:
     """Reads the fields, the profiling and the processes of one GPU or slice."""
 
     def __init__(
-        self, fields: Iterable[Field], role: Role, windows: Windows, clock: Callable[[], float]
+        self, fields: Iterable[Field], role: Role, interval: float, clock: Callable[[], float]
     ) -> None:
         self._role = role
-        self._windows = windows
+        self._interval = interval
         self._clock = clock
-        self._batch = BatchReader((), windows, clock)
+        self._batch = BatchReader(interval, clock)
         self._profiler: Profiler | None = None
-        self._processes = ProcessReader(windows.interval, is_slice=role is Role.SLICE)
-        self._busy = BusyTime(Windows(min(windows.interval, CHECK_PERIOD)))
+        self._processes = ProcessReader(interval, is_slice=role is Role.SLICE)
+        self._busy = BusyTime(min(interval, CHECK_PERIOD))
         self.choose(fields)
 
     def choose(self, fields: Iterable[Field]) -> None:
@@ -141,7 +141,7 @@ class DeviceReader:
         if self._profiler and profiled:
             self._profiler.choose(profiled)
         elif profiled:
-            self._profiler = Profiler(profiled, self._role, self._windows, self._clock)
+            self._profiler = Profiler(profiled, self._role, self._interval, self._clock)
         else:
             self.close()
             self._profiler = None
@@ -156,17 +156,14 @@ class DeviceReader:
         processes, has_utilisation = None, False
         if with_processes:
             processes, has_utilisation = self._processes.read(target.mig_handles or [target.gpu])
+        activity = result.values.get(catalogue.ENGINE_ACTIVITY)
+        percent = result.values.get(catalogue.UTILISATION)
         return Readings(
             values=result.values,
             absent=result.absent,
             profiling=profiler.state if profiler else None,
             profiling_problem=profiler.problem if profiler else "",
-            busy_seconds=self._busy.take(
-                result.values.get(catalogue.ENGINE_ACTIVITY),
-                window,
-                result.values.get(catalogue.UTILISATION),
-                self._clock(),
-            ),
+            busy_seconds=self._busy.take(activity, window, percent, self._clock()),
             window_start=window.start if window else math.inf,
             processes=processes,
             has_process_utilisation=has_utilisation,

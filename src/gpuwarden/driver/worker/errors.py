@@ -9,25 +9,23 @@ from pynvml import NVMLError
 from gpuwarden.model.devices import Status
 from gpuwarden.model.sample import BLOCKED, NO_PERMISSION, NOT_SUPPORTED
 
-UNSUPPORTED = frozenset(
-    {
-        pynvml.NVML_ERROR_NOT_SUPPORTED,
-        pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
-        pynvml.NVML_ERROR_VGPU_ECC_NOT_SUPPORTED,
-        pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
-        pynvml.NVML_ERROR_DEPRECATED,
-    }
+UNSUPPORTED = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    pynvml.NVML_ERROR_VGPU_ECC_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
+    pynvml.NVML_ERROR_DEPRECATED,
 )
 GPU_GONE = frozenset({pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_GPU_NOT_FOUND})
-# An empty MIG slot, or a slice that was destroyed while it was being read.
-SLICE_GONE = frozenset({pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT})
-DRIVER_GONE = frozenset(
-    {
-        pynvml.NVML_ERROR_UNINITIALIZED,
-        pynvml.NVML_ERROR_DRIVER_NOT_LOADED,
-        pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH,
-    }
+DRIVER_GONE = (
+    pynvml.NVML_ERROR_UNINITIALIZED,
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED,
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH,
 )
+# pynvml has a subclass of NVMLError for each code.
+UNSUPPORTED_ERRORS = tuple(map(pynvml.nvmlExceptionClass, UNSUPPORTED))
+# An empty MIG slot, or a slice that was destroyed while it was being read.
+SLICE_GONE_ERRORS = (pynvml.NVMLError_NotFound, pynvml.NVMLError_InvalidArgument)
 
 # Any other error that fails a whole GPU means that it is lost.
 STATUS_OF = {
@@ -87,9 +85,5 @@ def optional(function: Callable[..., Any], *args: Any) -> Any:
     """Call an NVML function. Returns None if this device, driver or user never gets an answer."""
     try:
         return function(*args)
-    except UnicodeDecodeError:
+    except (UnicodeDecodeError, pynvml.NVMLError_NoPermission, *UNSUPPORTED_ERRORS):
         return None
-    except NVMLError as error:
-        if permanent_reason(error.value):
-            return None
-        raise

@@ -14,7 +14,7 @@ from gpuwarden.driver.worker.device import DeviceReader, answers
 from gpuwarden.driver.worker.layout import Layout, LiveSlice, Signature
 from gpuwarden.driver.worker.library import Handle
 from gpuwarden.driver.worker.profiler import Target
-from gpuwarden.driver.worker.read_result import ReadResult, Windows
+from gpuwarden.driver.worker.read_result import ReadResult
 from gpuwarden.driver.worker.setup_reader import SetupReader
 from gpuwarden.driver.worker.xids import XidBuffer, XidWatcher
 from gpuwarden.model import catalogue
@@ -22,6 +22,8 @@ from gpuwarden.model.devices import Gpu, Status
 from gpuwarden.model.field import Field, Role
 from gpuwarden.model.sample import GpuReport, SliceReport
 from gpuwarden.model.selector import Selector
+
+_Clock = Callable[[], float]
 
 
 class SliceSet:
@@ -89,7 +91,7 @@ class SliceSet:
 class GpuSession:
     """Holds one GPU's handle and readers. Raises NVMLError if the whole GPU does not answer."""
 
-    def __init__(self, index: int, config: ReadConfig, clock: Callable[[], float]) -> None:
+    def __init__(self, index: int, config: ReadConfig, clock: _Clock) -> None:
         self.handle: Handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         self._identify(index)
         self._config = config
@@ -135,6 +137,7 @@ class GpuSession:
             own.error_codes.append(layout_error)
         everything = [own, *(result for _, result in slices)]
         _raise_if_dead(everything)
+        power_limit = board.values.get(catalogue.POWER_LIMIT)
         return GpuReport(
             self.gpu,
             Status.UP,
@@ -145,10 +148,7 @@ class GpuSession:
             dropped=dict(Counter(why for result in everything for why in result.dropped)),
             began=began,
             ended=self._clock(),
-            setup=self._setup.read(
-                board.values.get(catalogue.POWER_LIMIT),
-                layout_changed=self._layout_changed or in_full,
-            ),
+            setup=self._setup.read(power_limit, layout_changed=self._layout_changed or in_full),
         )
 
     def note_utilisation(self) -> None:
@@ -192,7 +192,7 @@ class GpuSession:
 
     def _follow_layout(self) -> int | None:
         """Adapt the readers to the layout. Returns an error code if not all of it could be read."""
-        error_code = None
+        error_code, selector = None, self._config.selector
         try:
             partitioned: bool | None = self._read_mig_mode()
         except NVMLError as error:
@@ -204,13 +204,11 @@ class GpuSession:
             # While the mode is unknown, only the GPU-wide values are sure to be its own.
             role = Role.WHOLE_GPU if partitioned is False else Role.MIG_PARENT
             self._board = self._new_reader(self._board_fields(), role)
-        if partitioned and self._config.selector.may_watch_slices_of(self.gpu):
+        if partitioned and selector.may_watch_slices_of(self.gpu):
             try:
                 first_look = self._slices is None
                 self._slices = self._slices or SliceSet(
-                    self.handle,
-                    self._config.selector,
-                    lambda: self._new_reader(self._fields, Role.SLICE),
+                    self.handle, selector, lambda: self._new_reader(self._fields, Role.SLICE)
                 )
                 changed |= self._slices.scan(self.gpu) and not first_look
                 error_code = self._slices.error_code
@@ -227,9 +225,7 @@ class GpuSession:
     def _read_mig_mode(self) -> bool:
         try:
             return self._has_mig and bool(pynvml.nvmlDeviceGetMigMode(self.handle)[0])
-        except NVMLError as error:
-            if error.value not in errors.UNSUPPORTED:
-                raise
+        except errors.UNSUPPORTED_ERRORS:
             self._has_mig = False
             return False
 
@@ -240,7 +236,7 @@ class GpuSession:
         return [field for field in inherited if not field.is_profiled]
 
     def _new_reader(self, fields: list[Field], role: Role) -> DeviceReader:
-        return DeviceReader(fields, role, Windows(self._config.interval), self._clock)
+        return DeviceReader(fields, role, self._config.interval, self._clock)
 
     def _close_slices(self) -> None:
         for reader in self._slices.readers.values() if self._slices else ():
@@ -262,11 +258,7 @@ class GpuReader:
     """Opens new sessions as needed. One thread reads; any may use the rest of its interface."""
 
     def __init__(
-        self,
-        index: int,
-        config: ReadConfig,
-        events: XidBuffer,
-        clock: Callable[[], float] = time.monotonic,
+        self, index: int, config: ReadConfig, events: XidBuffer, clock: _Clock = time.monotonic
     ) -> None:
         self.gpu = Gpu(index)
         self.has_slices = False
@@ -319,8 +311,11 @@ class GpuReader:
     def _attempt(self) -> GpuReport:
         in_full, self.wants_all = self.wants_all, False
         try:
-            session = self._session or self._attach()
-            self._session, self.gpu = session, session.gpu
+            if (session := self._session) is None:
+                session = self._session = GpuSession(self.gpu.index, self.config, self._clock)
+                if session.watched:
+                    self.xids.follow(session.handle, session.gpu.uuid)
+            self.gpu = session.gpu
             session.follow(self.config)
             while self._baselines_to_drop:
                 session.drop_baseline(self._baselines_to_drop.popleft())
@@ -333,9 +328,3 @@ class GpuReader:
             return GpuReport(self.gpu, status, errors.describe(error.value))
         self.gpu, self.has_slices = report.gpu, bool(report.partitioned)
         return report
-
-    def _attach(self) -> GpuSession:
-        session = GpuSession(self.gpu.index, self.config, self._clock)
-        if session.watched:
-            self.xids.follow(session.handle, session.gpu.uuid)
-        return session

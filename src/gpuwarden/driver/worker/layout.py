@@ -10,7 +10,7 @@ import pynvml
 from msgspec.structs import replace
 from pynvml import NVMLError
 
-from gpuwarden.driver.worker.errors import SLICE_GONE, optional
+from gpuwarden.driver.worker.errors import SLICE_GONE_ERRORS, optional
 from gpuwarden.driver.worker.library import Handle, profile_info
 from gpuwarden.model.devices import ComputeInstance, Placement, Slice
 
@@ -55,9 +55,7 @@ class LiveSlice(NamedTuple):
         """Whether its handle still leads to the same slice. Raises NVMLError if that is unknown."""
         try:
             return bool(pynvml.nvmlDeviceGetUUID(self.handles[0]) == self.signature.uuids[0])
-        except NVMLError as error:
-            if error.value not in SLICE_GONE:
-                raise
+        except SLICE_GONE_ERRORS:
             return False
 
 
@@ -67,9 +65,7 @@ def walk_enums(describe: Callable[[int], Any], known: int) -> list[Any]:
     for enum in range(_MORE_THAN_ANY_PROFILE_ENUM):
         try:
             found.append(optional(describe, enum))
-        except NVMLError as error:
-            if error.value != pynvml.NVML_ERROR_INVALID_ARGUMENT:
-                raise
+        except pynvml.NVMLError_InvalidArgument:
             if enum >= known:  # below that, it may only be a gap
                 break
     return [each for each in found if each is not None]
@@ -140,7 +136,7 @@ class Layout:
                 name = optional(pynvml.nvmlDeviceGetName, handle) or ""
                 members.setdefault(instance_id, []).append((uuid, name, handle, slot))
             except NVMLError as error:
-                problem = problem if error.value in SLICE_GONE else error.value
+                problem = problem if isinstance(error, SLICE_GONE_ERRORS) else error.value
         found = []
         for instance_id, group in sorted(members.items()):
             uuids, names, handles, indexes = zip(*group, strict=True)
@@ -163,7 +159,8 @@ class Layout:
     def dcgm_numbers(self, gpu_index: int) -> dict[int, int]:
         """Number the instance ids as DCGM does: by profile, then in NVML's order."""
         try:
-            order = [number for profile in self._profiles for number in self._instances(profile)]
+            handles = (e for profile in self._profiles for e in instances_of(self._gpu, profile))
+            order = [pynvml.nvmlGpuInstanceGetInfo(each).id for each in handles]
         except NVMLError:
             order = []
         if not order:  # NVML's order is privileged; instance ids are the nearest thing
@@ -171,9 +168,6 @@ class Layout:
             parts = sorted(self._known.values(), key=lambda part: rank.get(part.profile, 0))
             order = [part.instance_id for part in parts]
         return {number: gpu_index * self._slots + place for place, number in enumerate(order)}
-
-    def _instances(self, profile: Profile) -> list[int]:
-        return [pynvml.nvmlGpuInstanceGetInfo(each).id for each in instances_of(self._gpu, profile)]
 
     def _describe(self, signature: Signature, handles: Sequence[Handle]) -> Slice:
         """Describe a slice as far as NVML answers. It exists whichever of these calls fails."""

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any, NewType
 
 import pynvml
-from pynvml import NVMLError
 
 from gpuwarden.driver.worker.errors import optional
 
@@ -54,9 +53,7 @@ def has_function(name: str) -> bool:
     """Whether the library has this function. Raises NVMLError if no library is loaded."""
     try:
         function_pointer(name)
-    except NVMLError as error:
-        if error.value != pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
-            raise
+    except pynvml.NVMLError_FunctionNotFound:
         return False
     return True
 
@@ -65,10 +62,8 @@ def profile_info(function: Callable[..., Any], *args: Any) -> Any:
     """Call one of pynvml's functions for MIG profiles. R470 has only their first version."""
     try:
         return function(*args)
-    except NVMLError as error:
-        if error.value != pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
-            raise
-    return function(*args, version=1)
+    except pynvml.NVMLError_FunctionNotFound:
+        return function(*args, version=1)
 
 
 def is_partitioned(gpu: Handle) -> bool:

@@ -4,7 +4,7 @@ import ctypes
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import pynvml
 from pynvml import NVMLError
@@ -23,6 +23,8 @@ _TRIES = 3
 
 
 class _Entry(ctypes.Structure):
+    """NVML's nvmlProcessInfo_t."""
+
     _fields_ = (
         ("pid", ctypes.c_uint),
         ("usedGpuMemory", ctypes.c_ulonglong),
@@ -37,12 +39,6 @@ class _WideEntry(ctypes.Structure):
     _fields_ = (*_Entry._fields_, ("usedGpuCcProtectedMemory", ctypes.c_ulonglong))
 
 
-class ListedProcess(NamedTuple):
-    pid: int
-    memory: int | None
-    instance_id: int
-
-
 class ProcessLists:
     """Reads NVML's three lists of the processes on a device.
 
@@ -52,8 +48,8 @@ class ProcessLists:
     def __init__(self) -> None:
         self._interface: tuple[str, type[ctypes.Structure]] | None = None
 
-    def read(self, function: str, handle: Handle) -> list[ListedProcess]:
-        """Read the list that `function` names. Raises NVMLError."""
+    def read(self, function: str, handle: Handle) -> list[Any]:
+        """Read the list that `function` names, as `_Entry` structs. Raises NVMLError."""
         suffix, entry = self._interface = self._interface or _find_interface()
         call, capacity = library.function_pointer(function + suffix), _USUAL_CAPACITY
         for _ in range(_TRIES):
@@ -65,10 +61,7 @@ class ProcessLists:
             capacity = 2 * max(capacity, count.value)
         if code != pynvml.NVML_SUCCESS:
             raise NVMLError(code)
-        return [
-            ListedProcess(each.pid, _known(each.usedGpuMemory), each.gpuInstanceId)
-            for each in entries[: count.value]
-        ]
+        return entries[: count.value]
 
 
 def _find_interface() -> tuple[str, type[ctypes.Structure]]:
@@ -76,10 +69,6 @@ def _find_interface() -> tuple[str, type[ctypes.Structure]]:
     if not library.has_function(f"{COMPUTE}_v3"):  # R470, and 535.98
         return "_v2", _Entry
     return "_v3", _WideEntry if (535,) <= library.driver_version() < (535, 98) else _Entry
-
-
-def _known(memory: int) -> int | None:
-    return None if memory == library.NOT_AVAILABLE else memory
 
 
 class ProcessReader:
@@ -113,7 +102,8 @@ class ProcessReader:
                 return None, False
             # A process in two lists has the same memory in both.
             for each in listed:
-                memory[each.pid] = each.memory
+                size = each.usedGpuMemory
+                memory[each.pid] = None if size == library.NOT_AVAILABLE else size
                 has_mps_clients |= function == MPS_CLIENTS
         if not self._lists:
             return None, False

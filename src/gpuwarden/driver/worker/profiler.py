@@ -10,22 +10,19 @@ import pynvml
 from pynvml import NVMLError
 
 from gpuwarden.base.backoff import Backoff
-from gpuwarden.driver.worker.errors import (
-    UNSUPPORTED,
-    describe,
-    permanent_item_reason,
-    permanent_reason,
-)
+from gpuwarden.driver.worker.errors import UNSUPPORTED, describe, permanent_item_reason
 from gpuwarden.driver.worker.library import Handle
-from gpuwarden.driver.worker.read_result import ReadResult, Window, Windows
+from gpuwarden.driver.worker.read_result import ReadResult, Window, is_usable_window
 from gpuwarden.model.devices import ProfilingState
 from gpuwarden.model.field import Field, Gpm, GpmPerLink, Role
-from gpuwarden.model.sample import NO_GPM, NO_PERMISSION
+from gpuwarden.model.sample import NO_GPM
 from gpuwarden.model.units import Drop, InvalidReadingError
 
 _MAX_PAUSE = 30.0
 # The first drivers with GPM take 98 metrics in a call.
 _MAX_PER_CALL = 96
+# By metric, its return code and its value.
+_Answers = dict[int, tuple[int, float]]
 
 
 class Target(NamedTuple):
@@ -57,31 +54,29 @@ class SamplePair:
         else:
             pynvml.nvmlGpmMigSampleGet(target.gpu, target.instance_id, self._buffers[1])
 
-    def compare(self, metrics: list[int]) -> dict[int, tuple[int, float]]:
-        """Compute each metric between the two samples, as its return code and its value."""
+    def compare(self, metrics: list[int]) -> _Answers:
+        """Compute each metric between the two samples."""
         try:
-            results = {}
+            answers = {}
             for first in range(0, len(metrics), _MAX_PER_CALL):
-                results.update(self._ask(metrics[first : first + _MAX_PER_CALL]))
-            return results
-        except NVMLError as error:
-            if error.value != pynvml.NVML_ERROR_INVALID_ARGUMENT:
-                raise
+                answers.update(self._ask(metrics[first : first + _MAX_PER_CALL]))
+            return answers
+        except pynvml.NVMLError_InvalidArgument as error:
             # One id that the driver does not know may have spoiled the call for all.
-            results = {}
+            answers = {}
             for metric in metrics:
                 with contextlib.suppress(pynvml.NVMLError_InvalidArgument):
-                    results.update(self._ask([metric]))
-            if not results:
+                    answers.update(self._ask([metric]))
+            if not answers:
                 raise
-            return {metric: results.get(metric, (error.value, 0.0)) for metric in metrics}
+            return {metric: answers.get(metric, (error.value, 0.0)) for metric in metrics}
 
     def free(self) -> None:
         while self._buffers:
             with contextlib.suppress(NVMLError):
                 pynvml.nvmlGpmSampleFree(self._buffers.pop())
 
-    def _ask(self, metrics: list[int]) -> dict[int, tuple[int, float]]:
+    def _ask(self, metrics: list[int]) -> _Answers:
         request = pynvml.c_nvmlGpmMetricsGet_t.from_buffer_copy(_blank_request(tuple(metrics)))
         request.sample1, request.sample2 = self._buffers
         pynvml.nvmlGpmMetricsGet(request)
@@ -109,12 +104,12 @@ class Profiler:
     """Takes one sample a cycle and never waits. The first two show whether profiling works."""
 
     def __init__(
-        self, fields: list[Field], role: Role, windows: Windows, clock: Callable[[], float]
+        self, fields: list[Field], role: Role, interval: float, clock: Callable[[], float]
     ) -> None:
         self.state = ProfilingState.WARMING
         self.problem = ""
         self._role = role
-        self._windows = windows
+        self._interval = interval
         self._clock = clock
         self._pair = SamplePair()
         self._baseline_time: float | None = None
@@ -122,7 +117,7 @@ class Profiler:
         self._refused: dict[int, str] = {}
         # What has worked is not unsupported, whatever code it fails with later.
         self._has_worked: set[int] = set()
-        self._backoff = Backoff(windows.interval, _MAX_PAUSE + windows.interval / 2)
+        self._backoff = Backoff(interval, _MAX_PAUSE + interval / 2)
         self._retry_at = -math.inf
         self._last_window_was_empty = False
         self.choose(fields)
@@ -171,10 +166,8 @@ class Profiler:
         self._pair.take(target)
         self._baseline_time = self._clock()
         # The driver read its counters somewhere between the two clock readings.
-        accepts = self._windows.accepts
-        if earlier is None or not (
-            accepts(began - earlier) and accepts(self._baseline_time - earlier)
-        ):
+        ends = began, self._baseline_time
+        if earlier is None or not all(is_usable_window(e - earlier, self._interval) for e in ends):
             result.drop(self._fields, Drop.NO_BASELINE)
             if self.state is ProfilingState.ACTIVE:
                 self.state = ProfilingState.WARMING
@@ -183,12 +176,12 @@ class Profiler:
         return window if self._evaluate(result) else None
 
     def _evaluate(self, result: ReadResult) -> bool:
-        results = self._pair.compare([m for m in self._metrics if m not in self._refused])
+        answers = self._pair.compare([m for m in self._metrics if m not in self._refused])
         known = len(result.values)
         for field, metrics in self._metrics_by_field:
-            self._record(field, metrics, results, result)
-        for metric in results.keys() - self._has_worked:
-            if (code := results[metric][0]) == pynvml.NVML_SUCCESS:
+            self._record(field, metrics, answers, result)
+        for metric in answers.keys() - self._has_worked:
+            if (code := answers[metric][0]) == pynvml.NVML_SUCCESS:
                 self._has_worked.add(metric)
             elif reason := permanent_item_reason(code):
                 self._refused[metric] = reason
@@ -209,22 +202,17 @@ class Profiler:
         return False
 
     def _record(
-        self,
-        field: Field,
-        metrics: tuple[int, ...],
-        results: dict[int, tuple[int, float]],
-        result: ReadResult,
+        self, field: Field, metrics: tuple[int, ...], answers: _Answers, result: ReadResult
     ) -> None:
         values: dict[int, int | float] = {}
         for link, metric in enumerate(metrics):
-            if metric not in results:
+            if metric not in answers:
                 result.omit([field], self._refused[metric])
                 continue
-            code, raw = results[metric]
+            code, raw = answers[metric]
             if code != pynvml.NVML_SUCCESS:
-                result.drop(
-                    [field], Drop.METRIC_ERROR, permanent_item_reason(code) or describe(code)
-                )
+                detail = permanent_item_reason(code) or describe(code)
+                result.drop([field], Drop.METRIC_ERROR, detail)
                 continue
             try:
                 values[link] = field.unit.value_of(raw)
@@ -242,7 +230,7 @@ class Profiler:
             self._give_up(describe(code))
         else:
             result.drop(self._fields, Drop.SAMPLE_FAILED)
-            denied = permanent_reason(code) == NO_PERMISSION
+            denied = code == pynvml.NVML_ERROR_NO_PERMISSION
             self._back_off(describe(code) + ("; root may profile it" if denied else ""))
 
     def _give_up(self, problem: str) -> None:
@@ -253,7 +241,7 @@ class Profiler:
         self.state, self.problem = ProfilingState.FAILING, problem
         self.close()
         # 1, 2, 4 ... cycles; half a cycle less, so that jitter does not add one.
-        self._retry_at = self._clock() + self._backoff.next() - self._windows.interval / 2
+        self._retry_at = self._clock() + self._backoff.next() - self._interval / 2
 
 
 def _query_support(target: Target) -> bool | None:

@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from msgspec import Struct
-
 from gpuwarden.driver.worker.errors import describe
 from gpuwarden.model import units
 from gpuwarden.model.field import Field, Value
@@ -22,18 +20,13 @@ class Window(NamedTuple):
     end: float
 
 
-class Windows(Struct, frozen=True):
-    """Decides whether two readings may be compared, at one interval."""
+def longest_window(interval: float) -> float:
+    return 2 * interval + 1
 
-    interval: float
 
-    def accepts(self, seconds: float) -> bool:
-        """Refuse readings that are too close to differ, or that a stall has pushed apart."""
-        return _SHORTEST_WINDOW < seconds <= self.longest
-
-    @property
-    def longest(self) -> float:
-        return 2 * self.interval + 1
+def is_usable_window(seconds: float, interval: float) -> bool:
+    """Whether two readings are neither too close to differ, nor pushed apart by a stall."""
+    return _SHORTEST_WINDOW < seconds <= longest_window(interval)
 
 
 class ReadResult:
@@ -49,22 +42,19 @@ class ReadResult:
 
     def record(self, field: Field, raw: Value) -> None:
         """Convert and keep a raw value, or drop it if it cannot be true."""
-        if isinstance(raw, dict):
+        if raw == "":
+            self.omit([field], "the driver gives an empty text")
+        elif isinstance(raw, (dict, str)):
             self.values[field.name] = raw
-            return
-        if isinstance(raw, str) or field.unit is units.TEXT:
-            if raw == "":
-                self.absent[field.name] = "the driver gives an empty text"
-            else:
-                self.values[field.name] = str(raw)
-            return
-        if raw == field.unit.blank:
+        elif field.unit is units.TEXT:
+            self.values[field.name] = str(raw)
+        elif raw == field.unit.blank:
             self.omit([field], NOT_SUPPORTED)
-            return
-        try:
-            self.values[field.name] = field.unit.value_of(raw)
-        except InvalidReadingError as error:
-            self.drop([field], error.reason)
+        else:
+            try:
+                self.values[field.name] = field.unit.value_of(raw)
+            except InvalidReadingError as error:
+                self.drop([field], error.reason)
 
     def omit(self, fields: Iterable[Field], reason: str) -> None:
         """Mark fields as absent for a reason that is not a failure."""

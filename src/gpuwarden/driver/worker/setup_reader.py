@@ -1,5 +1,6 @@
 """Reads a GPU's setup. The functions raise NVMLError, those for the layout also without root."""
 
+import contextlib
 import ctypes
 import math
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ import pynvml
 from msgspec.structs import replace
 from pynvml import NVMLError
 
-from gpuwarden.driver.worker.errors import SLICE_GONE, optional
+from gpuwarden.driver.worker.errors import SLICE_GONE_ERRORS, optional
 from gpuwarden.driver.worker.layout import instances_of, placements_of, profile_table, walk_enums
 from gpuwarden.driver.worker.library import Handle, has_function, profile_info
 from gpuwarden.model.setups import ComputeInstanceSpec, Instance, MigProfile, Setup, Traits
@@ -20,22 +21,21 @@ _PERIOD = 30.0
 _PartProfiles = dict[int, list[Any]]
 
 
+class _LivePart(NamedTuple):
+    start: int
+    id: int
+    spec: ComputeInstanceSpec
+    handle: Handle
+
+
 class LiveInstance(NamedTuple):
     """A GPU instance that exists now, with the handles that are needed to change it."""
 
     instance: Instance
     id: int
     handle: Handle
-    # Both in the order of the instance's parts.
-    part_handles: list[Handle]
-    part_ids: list[int]
-
-
-class _LivePart(NamedTuple):
-    start: int
-    id: int
-    part: ComputeInstanceSpec
-    handle: Handle
+    # In the order of the instance's parts.
+    parts: list[_LivePart]
 
 
 class SetupReader:
@@ -99,10 +99,9 @@ def live_instances(gpu: Handle, known: _PartProfiles | None = None) -> list[Live
             instance = Instance(
                 *(profile.name, profile.id, profile.compute_slices),
                 *(info.placement.start, info.placement.size),
-                parts=tuple(each.part for each in parts),
+                parts=tuple(each.spec for each in parts),
             )
-            handles, ids = [each.handle for each in parts], [each.id for each in parts]
-            found.append(LiveInstance(instance, info.id, handle, handles, ids))
+            found.append(LiveInstance(instance, info.id, handle, parts))
     return sorted(found, key=lambda each: each.instance.start)
 
 
@@ -125,13 +124,10 @@ def mig_devices(gpu: Handle) -> dict[tuple[int, int], Handle]:
     """Find each MIG device's handle, by the ids of its GPU instance and compute instance."""
     found = {}
     for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(gpu)):
-        try:
+        with contextlib.suppress(*SLICE_GONE_ERRORS):
             device = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu, slot)
             instance_id = pynvml.nvmlDeviceGetGpuInstanceId(device)
             found[instance_id, pynvml.nvmlDeviceGetComputeInstanceId(device)] = device
-        except NVMLError as error:
-            if error.value not in SLICE_GONE:
-                raise
     return found
 
 
@@ -147,8 +143,8 @@ def _with_compute_modes(gpu: Handle, instances: list[LiveInstance]) -> Iterator[
     devices = optional(mig_devices, gpu) or {}
     for live in instances:
         parts = (
-            replace(part, compute_mode=_compute_mode(devices.get((live.id, part_id))))
-            for part, part_id in zip(live.instance.parts, live.part_ids, strict=True)
+            replace(part.spec, compute_mode=_compute_mode(devices.get((live.id, part.id))))
+            for part in live.parts
         )
         yield replace(live.instance, parts=tuple(parts))
 
@@ -156,10 +152,7 @@ def _with_compute_modes(gpu: Handle, instances: list[LiveInstance]) -> Iterator[
 def _compute_mode(device: Handle | None) -> int | None:
     try:
         return None if device is None else optional(pynvml.nvmlDeviceGetComputeMode, device)
-    except NVMLError as error:
-        # Older drivers take no MIG device here, and call it invalid.
-        if error.value not in SLICE_GONE:
-            raise
+    except SLICE_GONE_ERRORS:  # older drivers take no MIG device here, and call it invalid
         return None
 
 
@@ -173,10 +166,9 @@ def _parts(instance: Handle, profiles: list[Any]) -> Iterator[_LivePart]:
         )
         for handle in handles[: count.value]:
             info = pynvml.nvmlComputeInstanceGetInfo(handle)
-            part = ComputeInstanceSpec(
-                profile.sliceCount, profile.id, info.placement.start if is_placed else None
-            )
-            yield _LivePart(info.placement.start, info.id, part, handle)
+            start = info.placement.start
+            spec = ComputeInstanceSpec(profile.sliceCount, profile.id, start if is_placed else None)
+            yield _LivePart(start, info.id, spec, handle)
 
 
 def _read_traits(gpu: Handle) -> Traits:

@@ -133,15 +133,12 @@ class XidWatcher:
         self._events = self._registered = None
 
     def _receive(self, target: _Registration, wait: float = 0) -> None:
+        timeout_ms = int(wait * 1000)
         for position in range(_MAX_AT_ONCE):
             try:
-                event = pynvml.nvmlEventSetWait_v2(
-                    self._events, 0 if position else int(wait * 1000)
-                )
-            except NVMLError as error:
-                if error.value == pynvml.NVML_ERROR_TIMEOUT:
-                    return
-                raise
+                event = pynvml.nvmlEventSetWait_v2(self._events, 0 if position else timeout_ms)
+            except pynvml.NVMLError_Timeout:
+                return
             if event.eventType == pynvml.nvmlEventTypeXidCriticalError:
                 self._buffer.add(self._as_xid(event, target))
                 self.had_xid = True

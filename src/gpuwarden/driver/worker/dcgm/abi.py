@@ -114,5 +114,5 @@ _Versioned = TypeVar(
 )
 
 
-def versioned(kind: type[_Versioned]) -> _Versioned:
-    return kind(version=ctypes.sizeof(kind) | kind.revision << 24)
+def versioned(kind: type[_Versioned], **members: int) -> _Versioned:
+    return kind(version=ctypes.sizeof(kind) | kind.revision << 24, **members)

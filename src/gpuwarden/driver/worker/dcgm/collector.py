@@ -24,6 +24,7 @@ from gpuwarden.model import catalogue
 from gpuwarden.model.devices import Gpu, ProfilingState, Slice, Status
 from gpuwarden.model.field import Field, Role
 from gpuwarden.model.sample import Events, GpuReport, Readings, Sample, SliceReport, Xid
+from gpuwarden.model.selector import Selector
 
 _MIG_MODE = "DCGM_FI_DEV_MIG_MODE"
 _CANNOT_PROFILE = (abi.NOT_SUPPORTED, abi.NO_MODULE, abi.NO_PROFILING)
@@ -46,7 +47,7 @@ class DcgmCollector:
         # Twice as often as the engine samples, so that none of its samples is missed.
         self._interval = config.reading.interval
         self._tick = self._interval / max(2, math.ceil(self._interval / CHECK_PERIOD))
-        self._inbox: SimpleQueue[Command] = SimpleQueue()
+        self.inbox: SimpleQueue[Command] = SimpleQueue()
         self._directory = GpuDirectory(engine)
         self._watches = Watches(engine)
         self._targets: list[EntityTarget] = []
@@ -55,12 +56,8 @@ class DcgmCollector:
         self._driver_release: tuple[int, ...] = ()
         self._readers: dict[tuple[Entity, str, Slice | None], EntityReader] = {}
         self._supported: dict[int, tuple[frozenset[int] | DcgmError, float]] = {}
-        self._is_known: dict[int, bool] = {}
         self._partitioned: dict[int, bool] = {}
         self._xids_known_until = config.xids_known_until if isinstance(config, DcgmConfig) else None
-
-    def submit(self, command: Command) -> None:
-        self._inbox.put(command)
 
     def run(self) -> NoReturn:
         """Poll the engine and handle commands, until that raises DriverGoneError."""
@@ -69,7 +66,7 @@ class DcgmCollector:
             self.poll()
             while (rest := next_tick - time.monotonic()) > 0:
                 try:
-                    self._handle(self._inbox.get(timeout=rest))
+                    self._handle(self.inbox.get(timeout=rest))
                 except Empty:
                     break
 
@@ -84,11 +81,8 @@ class DcgmCollector:
         if isinstance(command, _Config):
             self._config = command
 
-    def _wants_gpu(self, gpu: Gpu) -> bool:
-        return self._config.reading.selector.concerns(gpu)
-
-    def _wants_slice(self, gpu: Gpu, part: Slice, number: int) -> bool:
-        return self._config.reading.selector.watches_slice(gpu, part, number)
+    def _wanted(self) -> Selector:
+        return self._config.reading.selector
 
     def _plain_fields(self, fields: list[Field]) -> list[Field]:
         return [each for each in fields if not each.is_profiled]
@@ -132,7 +126,7 @@ class DcgmCollector:
 
     def _targets_of(self, listed: EngineGpu) -> list[EntityTarget]:
         reading, gpu = self._config.reading, listed.gpu
-        if not (gpu.uuid and self._wants_gpu(gpu)):
+        if not (gpu.uuid and self._wanted().concerns(gpu)):
             return []
         is_parent = bool(listed.slices) or self._partitioned.get(gpu.index, False)
         names = reading.fields if reading.selector.watches_board(gpu) else reading.inherited_fields
@@ -143,7 +137,7 @@ class DcgmCollector:
         targets = [self._target((abi.GPU, gpu.index), gpu, None, role, names)]
         names = (*reading.fields, catalogue.LAST_XID)
         for number, part in listed.slices.items():
-            if self._wants_slice(gpu, part, number):
+            if self._wanted().watches_slice(gpu, part, number):
                 target = self._target((abi.GPU_INSTANCE, number), gpu, part, Role.SLICE, names)
                 targets.append(target._replace(xid_entities=listed.members[number]))
         return targets
@@ -186,26 +180,13 @@ class DcgmCollector:
         return metrics
 
     def _why_lacking(self, field: Field) -> str:
-        if not self._knows(field):
+        if not ((number := dcgm_id(field)) and self._engine.has_field(number)):
             return "this DCGM does not have it"
         if field.id in _RENUMBERED_FIELDS:
             asks_for_usual_ids = parse_version(self._engine.version) >= _ASKS_FOR_USUAL_IDS
             if asks_for_usual_ids == has_renumbered_fields(self._driver_release):
                 return "this DCGM reads another value in its place on this driver"
         return ""
-
-    def _knows(self, field: Field) -> bool:
-        """Whether the engine has this field. One unknown id would fail a whole field group."""
-        number = dcgm_id(field)
-        if number and number not in self._is_known:
-            try:
-                self._engine.destroy_field_group(self._engine.new_field_group([number]))
-                self._is_known[number] = True
-            except DcgmError as error:
-                if error.status not in (abi.BAD_ARGUMENT, abi.UNKNOWN_FIELD):
-                    raise
-                self._is_known[number] = False
-        return bool(number and self._is_known[number])
 
     def _report(self, listed: EngineGpu, targets: list[EntityTarget]) -> GpuReport:
         results = [ReadResult() for _ in targets]
@@ -270,11 +251,8 @@ class DcgmProfiler(DcgmCollector):
                 if (uuid, part and part.instance_id) == (command.gpu_uuid, command.instance_id):
                     reader.generation += 1
 
-    def _wants_gpu(self, gpu: Gpu) -> bool:
-        return gpu.uuid in self._config.gpu_uuids
-
-    def _wants_slice(self, gpu: Gpu, part: Slice, number: int) -> bool:
-        return True
+    def _wanted(self) -> Selector:
+        return Selector(whole_gpus=self._config.gpu_uuids)
 
     def _plain_fields(self, fields: list[Field]) -> list[Field]:
         return []

@@ -35,9 +35,9 @@ class GpuDirectory:
     def gpus(self) -> list[EngineGpu]:
         """List the GPUs with their present status and slices. Raises DcgmError."""
         try:
-            nodes, layout_problem = self._engine.hierarchy(), ""
+            nodes, unlisted = self._engine.hierarchy(), ""
         except DcgmError as error:
-            nodes, layout_problem = [], str(error)
+            nodes, unlisted = [], str(error)
         members: dict[int, tuple[Entity, ...]] = defaultdict(tuple)
         for node in nodes:
             if node.entity.group == abi.COMPUTE_INSTANCE:
@@ -60,9 +60,7 @@ class GpuDirectory:
                 if (part := self._slice(gpu, node, members[node.entity.id]))
             }
             unnamed = "DCGM lists a slice that it cannot name" if len(slices) < len(own) else ""
-            found.append(
-                EngineGpu(gpu, status, problem, slices, members, layout_problem or unnamed)
-            )
+            found.append(EngineGpu(gpu, status, problem, slices, members, unlisted or unnamed))
         return found
 
     def _gpu(self, number: int, uuid: object) -> Gpu:

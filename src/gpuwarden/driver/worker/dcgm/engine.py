@@ -73,6 +73,7 @@ class Engine:
         self._library = library
         self._handle = c_size_t()
         self._is_shared = address is not None
+        self._has_field: dict[int, bool] = {}
         status = library.dcgmInit() or self._connect(address)
         if status and address:
             raise DriverGoneError(
@@ -123,9 +124,20 @@ class Engine:
         self._call("dcgmGetGpuInstanceHierarchy", byref(found))
         return list(found.nodes[: found.count])
 
+    def has_field(self, field: int) -> bool:
+        """Whether the engine knows this field. One unknown id would fail a whole field group."""
+        if field not in self._has_field:
+            try:
+                self.destroy_field_group(self.new_field_group([field]))
+                self._has_field[field] = True
+            except DcgmError as error:
+                if error.status not in (abi.BAD_ARGUMENT, abi.UNKNOWN_FIELD):
+                    raise
+                self._has_field[field] = False
+        return self._has_field[field]
+
     def profiled_fields(self, gpu_id: int) -> frozenset[int]:
-        found = abi.versioned(abi.MetricGroups)
-        found.gpu = gpu_id
+        found = abi.versioned(abi.MetricGroups, gpu=gpu_id)
         self._call("dcgmProfGetSupportedMetricGroups", byref(found))
         groups = found.groups[: found.count]
         return frozenset(field for group in groups for field in group.fields[: group.count])
@@ -141,7 +153,7 @@ class Engine:
                 "dcgmEntitiesGetLatestValues",
                 *((abi.Pair * 1)(abi.Pair(*entity)), c_uint(1)),
                 *((c_ushort * len(some))(*some), c_uint(len(some))),
-                *(c_uint(_SKIP_THE_CACHE * live), values),
+                *(c_uint(_SKIP_THE_CACHE if live else 0), values),
             )
             answers |= {e.field: FieldValue(e.status, e.microseconds, _content(e)) for e in values}
         return answers
@@ -191,12 +203,11 @@ class Engine:
                     f"DCGM's library ({self._library_version()}) cannot reach a vsock:// engine; "
                     "install 4.5 or later"
                 )
-            options = abi.versioned(abi.UriConnectParams)
-            options.timeout_ms = _CONNECT_TIMEOUT_MS
+            options = abi.versioned(abi.UriConnectParams, timeout_ms=_CONNECT_TIMEOUT_MS)
             uri = os.fsencode(address)
             return int(self._library.dcgmConnect_v3(uri, byref(options), byref(self._handle)))
-        params = abi.versioned(abi.ConnectParams)
-        params.timeout_ms, params.is_unix_socket = _CONNECT_TIMEOUT_MS, address.startswith("/")
+        params = abi.versioned(abi.ConnectParams, timeout_ms=_CONNECT_TIMEOUT_MS)
+        params.is_unix_socket = address.startswith("/")
         arguments = os.fsencode(address), byref(params), byref(self._handle)
         return int(self._library.dcgmConnect_v2(*arguments))
 
@@ -228,12 +239,7 @@ def chunks(items: Sequence[Any], size: int) -> Iterator[tuple[Any, ...]]:
 
 
 def _content(value: abi.Value) -> int | float | str | None:
-    content = value.content
-    match chr(value.type):
-        case "i":
-            return int(content.integer)
-        case "d":
-            return float(content.real)
-        case "s":
-            return str(content.text.decode(errors="replace"))
-    return None
+    kind, content = chr(value.type), value.content
+    if kind == "s":
+        return str(content.text.decode(errors="replace"))
+    return {"i": content.integer, "d": content.real}.get(kind)

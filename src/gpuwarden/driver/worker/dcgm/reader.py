@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Sequence
 
 from gpuwarden.driver.worker.dcgm import abi, values
 from gpuwarden.driver.worker.dcgm.engine import FieldValue
@@ -49,11 +48,7 @@ class EntityReader:
         self._worked_at = time.monotonic()
 
     def read(
-        self,
-        fields: Sequence[Field],
-        answers: dict[int, FieldValue],
-        result: ReadResult,
-        skew: float = 0,
+        self, fields: list[Field], answers: dict[int, FieldValue], result: ReadResult, skew: float
     ) -> Readings:
         """Convert the values. `skew` is how far the engine's wall clock is ahead of this node's."""
         now, wall = time.monotonic(), time.time() + skew
