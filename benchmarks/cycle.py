@@ -115,7 +115,9 @@ def measure(node: ScheduledNode, gpus: int, slices: int, pods: int) -> tuple[flo
         for reader in node.readers * round(node.settings.interval / EVENT_PERIOD):
             reader.xids.pump()
         origins = node.agent.processes.origins(pid for e in sample.reports for pid in e.pids)
-        node.agent.cycle.take(_decode(frame(sample)[LENGTH.size :]), origins)
+        sample = _decode(frame(sample)[LENGTH.size :])
+        node.agent.cycle.origins.take(sample, origins)
+        node.agent.cycle.take(sample)
         seen = node.agent.observe()
         listing = next_listing(listing, *parse_reply(reply, known), node.now, node.now)
         node.listing, node.has_kubelet = listing, bool(pods)

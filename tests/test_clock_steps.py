@@ -49,7 +49,7 @@ def test_a_clock_that_was_set_back_between_two_agents(node, set_clock):
 @pytest.mark.parametrize("step", [-DAY, DAY])
 @pytest.mark.parametrize("is_before_the_line", [True, False])
 def test_a_reset_is_judged_by_the_xids_after_it(node, set_clock, step, is_before_the_line):
-    monitor = RepairMonitor(node.agent.health, None, node.settings.devices, None, None, None)
+    monitor = RepairMonitor(node.agent.cycle)
     (gpu,) = monitor.gpus()
     xid(node, 62)
     set_clock(step * is_before_the_line)

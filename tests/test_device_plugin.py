@@ -48,10 +48,9 @@ async def offering(node, host, **options):
     try:
         async with host.running(), node.agent.tasks:
             context = node.agent.context._replace(changed=look)
-            node.agent.outputs.add(
-                node.settings.integration(KubernetesIntegration).outputs(context)
-            )
-            node.agent.outputs.start()
+            for output in node.settings.integration(KubernetesIntegration).outputs(context):
+                node.agent.outputs.all.append(output)
+                output.start()
             await node.agent.repairs.load()
             look()
             await until(lambda: host.health)

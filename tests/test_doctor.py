@@ -37,7 +37,7 @@ def problems(findings):
 def trails(node):
     return {
         str(allocation): list(resolver.explain(allocation))
-        for resolver in node.agent.owners.last.resolvers
+        for resolver in node.agent.owners.resolvers
         for allocation in resolver.unresolved
     }
 

@@ -34,8 +34,8 @@ class DcgmNode:
         supervisor = node.agent.supervisor
         if not alone:
             node.agent.add_dcgm()
-            supervisor = node.agent.dcgm.supervisor
-            node.agent.dcgm.add_gpus({gpu["uuid"] for gpu in self.machine.describe()["gpus"]})
+            supervisor = node.agent.cycle.dcgm.supervisor
+            node.agent.cycle.dcgm.add_gpus({gpu["uuid"] for gpu in self.machine.describe()["gpus"]})
         # The supervisor is not started. This rig plays its worker.
         self._config, self._take = supervisor.config, supervisor._deliver
         self._collector = None
@@ -56,7 +56,7 @@ class DcgmNode:
             if not self._collector:
                 self.library = Library(self.machine.folder, lambda: time.time() + self.skew)
                 engine = Engine(self.library, self._config.engine)
-                kind = DcgmProfiler if self.node.agent.dcgm else DcgmCollector
+                kind = DcgmProfiler if self.node.agent.cycle.dcgm else DcgmCollector
                 self._collector = kind(engine, self._config, self._take)
             self._collector.poll()
         except DriverGoneError as error:
@@ -69,7 +69,7 @@ class DcgmNode:
         for _ in range(round(2 * seconds)):
             node.now += 0.5
             self.poll()
-            node.agent.publish(node.sample() if node.agent.dcgm else node.agent.observe())
+            node.agent.publish(node.sample() if node.agent.cycle.dcgm else node.agent.observe())
             scrapes.append(node.scrape())
         return scrapes
 

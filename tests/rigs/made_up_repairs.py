@@ -71,8 +71,8 @@ class StressTest(Procedure):
         while not (outcome := (self._folder / "outcome").read_text()):
             await repair.context.clock.sleep(0.05)
         assert outcome != "bug"
-        gpus = repair.entry.gpus if outcome == "wrong" else ()
-        return [(gpu, WRONG_SUMS.as_issue(gpu.index, repair.context.clock.wall())) for gpu in gpus]
+        for gpu in repair.entry.gpus if outcome == "wrong" else ():
+            await repair.add_issue(gpu, WRONG_SUMS.as_issue(gpu.index, repair.context.clock.wall()))
 
     async def restore(self, repair):
         if state := repair.saved_state(StressState):

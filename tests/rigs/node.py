@@ -153,7 +153,9 @@ class Node:
         reports = tuple(reader.read() for reader in self.readers)
         self.pass_on_events()
         origins = self.agent.processes.origins(pid for each in reports for pid in each.pids)
-        self.agent.cycle.take(Sample(self.now, len(reports), reports), origins)
+        sample = Sample(self.now, len(reports), reports)
+        self.agent.cycle.origins.take(sample, origins)
+        self.agent.cycle.take(sample)
         finish(self.agent.known_gpus.save())
         return self.agent.observe()
 

@@ -12,25 +12,22 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from gpuwarden.agent.control import ControlSocket
-from gpuwarden.agent.cycle import Cycle, CycleParts, Observation
-from gpuwarden.agent.driver_state import DriverState
+from gpuwarden.agent.cycle import Cycle, Observation
+from gpuwarden.agent.driver_state import VALUE_LIFETIME, DriverState
 from gpuwarden.agent.outputs import Outputs
-from gpuwarden.agent.repairs.monitor import RepairMonitor
 from gpuwarden.agent.repairs.service import RepairService
 from gpuwarden.agent.settings import Settings
 from gpuwarden.agent.status import status_of
-from gpuwarden.base.errors import ActionError
 from gpuwarden.base.gc_tuning import PeriodicGc
 from gpuwarden.base.tasks import Tasks
 from gpuwarden.base.timeouts import wait_event
-from gpuwarden.driver.change_worker import ChangeWorker
 from gpuwarden.driver.dcgm_source import DcgmSource, DcgmSupervisor
 from gpuwarden.driver.gpu_table import GpuTable
 from gpuwarden.driver.known_gpus import KnownGpus
 from gpuwarden.driver.nvml_source import NvmlSupervisor
 from gpuwarden.driver.process import Launcher
 from gpuwarden.driver.protocol import DcgmConfig, NvmlConfig, ReadConfig
-from gpuwarden.driver.supervisor import START_LIMIT, Supervisor
+from gpuwarden.driver.supervisor import Supervisor
 from gpuwarden.health.checks import builtin_checks, fields_of
 from gpuwarden.health.service import HealthService, HealthSettings
 from gpuwarden.host import procfs
@@ -39,22 +36,19 @@ from gpuwarden.host.processes import HostProcesses
 from gpuwarden.integrations import Context, Parts
 from gpuwarden.model import catalogue
 from gpuwarden.model.page import Page
-from gpuwarden.model.sample import Events, Message, Sample
-from gpuwarden.model.snapshot import Device, Snapshot
+from gpuwarden.model.sample import Events, Message
+from gpuwarden.model.snapshot import Snapshot
 from gpuwarden.model.status import NodeStatus
-from gpuwarden.owners.origins import Origins, OriginTable
+from gpuwarden.owners.allocations import Allocations
+from gpuwarden.owners.origins import OriginTable
 from gpuwarden.owners.service import OwnerService
 from gpuwarden.repair.clock import Clock
-from gpuwarden.repair.context import RepairContext
-from gpuwarden.repair.journal import Journal
 
 log = logging.getLogger(__name__)
 
 # The longest that a slow source of owners may hold back the metrics.
 CONFIRM_TIMEOUT = 0.75
 _FIRST_CONFIRM_TIMEOUT = 0.25
-_REFRESH_TIMEOUT = 5.0
-_CYCLE_TIMEOUT = 30.0
 _LAST_SAVE_TIMEOUT = 2.0
 _START_TRIES, _START_PAUSE = 10, 1.0
 
@@ -77,14 +71,11 @@ class Agent:
         repair_clock: Clock | None = None,
     ) -> None:
         self.settings = settings
-        self.tasks = Tasks()
-        self.outputs = Outputs(self.tasks)
+        self.tasks = tasks = Tasks()
+        self.outputs = outputs = Outputs(tasks)
         self.processes = HostProcesses(settings.host_root, simulated=bool(settings.simulation))
-        self.dcgm: DcgmSource | None = None
-        self._changed, self._published = asyncio.Event(), asyncio.Event()
+        self._changed = asyncio.Event()
         self._has_message = False
-        self._origin_table = OriginTable(self.processes)
-        self._origins: Origins = None
         self.context = Context(
             self.tasks,
             self._changed.set,
@@ -97,34 +88,23 @@ class Agent:
         for_owners = self.context._replace(changed=self._owners_changed)
         self.parts = Parts.join(each.build(for_owners) for each in settings.integrations)
         self._checks = (*builtin_checks(), *self.parts.checks)
-        self.health = HealthService(_health_settings(settings), self._checks, clock)
-        self.health.listeners.append(self.outputs.report_xid)
-        self.health.changed = self.tasks.changed = self._changed.set
+        self.health = health = HealthService(_health_settings(settings), self._checks, clock)
+        health.listeners.append(lambda event: outputs.tell(lambda each: each.report_xid(event)))
+        health.changed = tasks.changed = self._changed.set
         self.known_gpus = _known_gpus(settings)
         self._launcher = Launcher(settings.simulation)
+        origins = OriginTable(self.processes)
+        self.supervisor = supervisor = self._choose_supervisor(origins)
         files = DeviceFiles((settings.simulation or Path("/")) / "dev")
-        self.supervisor, needed_files = self._choose_driver(files)
-        self.driver = DriverState(
-            self.supervisor, needed_files, settings.repair.smi_timeout, clock()
-        )
-        self.owners = OwnerService(
-            self.parts.owner_sources, self.tasks, self.supervisor.drop_baseline
-        )
+        needed_files, expires = None if settings.dcgm_only else files, clock() + VALUE_LIFETIME
+        driver = DriverState(supervisor, needed_files, settings.repair.reset_timeout, expires)
+        allocations = Allocations(supervisor.drop_baseline)
+        self.owners = owners = OwnerService(self.parts.owner_sources, tasks, allocations)
         table = GpuTable(settings.devices, self.known_gpus, files)
-        self.cycle = Cycle(
-            settings,
-            CycleParts(
-                self.driver,
-                table,
-                self._origin_table,
-                self.health,
-                self.owners,
-                self.outputs,
-                self.tasks,
-                clock,
-            ),
+        self.cycle = Cycle(settings, driver, table, origins, health, owners, outputs, tasks, clock)
+        self.repairs = RepairService(
+            self.cycle, self.parts, self._launcher, repair_clock or Clock()
         )
-        self.repairs = self._build_repairs(repair_clock or Clock())
 
     @property
     def snapshot(self) -> Snapshot:
@@ -135,7 +115,7 @@ class Agent:
         return self.cycle.page
 
     def status(self) -> NodeStatus:
-        return status_of(self.cycle, knows_all_gpus=self.health.knows_all_gpus)
+        return status_of(self.cycle)
 
     def read_config(self, settings: Settings) -> ReadConfig:
         """Work out which fields the worker must read for the counters and the checks."""
@@ -152,15 +132,11 @@ class Agent:
     def add_dcgm(self) -> None:
         """Let DCGM profile the GPUs that NVML cannot, if the settings and the node allow that."""
         settings, engine = self.settings, self.settings.dcgm_engine
-        if (
-            self.driver.is_local
-            and settings.dcgm != "off"
-            and (settings.dcgm == "on" or engine or self._launcher.finds_dcgm())
-        ):
-            config = self.read_config(settings)
-            self.dcgm = DcgmSource(self._launcher, config, engine, self.tasks, self._changed.set)
-            self.cycle.profile = self.dcgm.profile
-            self._monitor.add_dcgm(self.dcgm)
+        if settings.dcgm_only or settings.dcgm == "off":
+            return
+        if settings.dcgm == "on" or engine or self._launcher.finds_dcgm():
+            config, changed = self.read_config(settings), self._changed.set
+            self.cycle.dcgm = DcgmSource(self._launcher, config, engine, self.tasks, changed)
             # Without them, DCGM's false activity on an idle slice could not be told from work.
             self.supervisor.list_processes()
 
@@ -169,8 +145,8 @@ class Agent:
         settings = replace(self.settings, counters=reloaded.counters, warnings=reloaded.warnings)
         config = self.read_config(settings)
         self.supervisor.change_fields(config)
-        if self.dcgm:
-            self.dcgm.change_fields(config)
+        if self.cycle.dcgm:
+            self.cycle.dcgm.change_fields(config)
         self.cycle.serve_once_read(settings)
 
     @contextlib.asynccontextmanager
@@ -195,15 +171,14 @@ class Agent:
 
     def take(self, message: Message) -> None:
         """Take one message of the worker."""
-        self.cycle.take(message, self._origins)
+        self.cycle.take(message)
         self.supervisor.expected = self.cycle.known_uuids()
         self._has_message |= not isinstance(message, Events)
         self._changed.set()
 
     def publish(self, seen: Observation) -> float:
         """Publish an observation. Return when to publish again at the latest."""
-        dcgm = self.dcgm.statuses() if self.dcgm else ()
-        return self.cycle.publish(seen, (*self.repairs.statuses(), *dcgm))
+        return self.cycle.publish(seen, self.repairs.statuses())
 
     def observe(self) -> Observation:
         """Observe the devices, and show them to the outputs that do not need their owners."""
@@ -213,77 +188,15 @@ class Agent:
             devices = seen.inventory.devices
             if not self.repairs.knows_fences:
                 devices = [replace(each, fenced=True) for each in devices]
-            self.outputs.devices_changed(devices)
+            self.outputs.tell(lambda each: each.devices_changed(devices))
         return seen
 
-    async def next_snapshot(self) -> None:
-        await self._published.wait()
-
-    async def until(self, condition: Callable[[], bool], timeout: float) -> None:
-        """Wait until the condition holds after a cycle, but for `timeout` at most."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                while not condition():
-                    await self.next_snapshot()
-
-    async def until_gpus_are_known(self) -> str:
-        """Wait until the GPUs are listed or cannot be. Return why there are no values, if so."""
-        health, supervisor = self.health, self.supervisor
-        await self.until(lambda: health.knows_all_gpus or supervisor.has_given_up, START_LIMIT)
-        return self.page.not_ready
-
-    async def refresh(self) -> None:
-        """Bring the snapshot's owners up to date. Raises ActionError if the cycle has stopped."""
-        # First a cycle, so that a fence is in force before the sources are asked.
-        await self._fresh_snapshot()
-        await self.owners.refresh(_REFRESH_TIMEOUT)
-        await self._fresh_snapshot()
-
-    async def doubts(self, devices: Sequence[Device]) -> Sequence[str]:
-        """List why these devices may be held although they have no owner."""
-        return await self.owners.doubts(devices, self.snapshot)
-
-    def _choose_driver(self, files: DeviceFiles) -> tuple[Supervisor, DeviceFiles | None]:
-        """Return the supervisor of the worker, and the device files that the worker needs."""
+    def _choose_supervisor(self, origins: OriginTable) -> Supervisor:
         launcher, config = self._launcher, self.read_config(self.settings)
         if self.settings.dcgm_only:
             dcgm = DcgmConfig(config, self.settings.dcgm_engine)
-            return DcgmSupervisor(launcher, dcgm, self.take, self._look_up), None
-        return NvmlSupervisor(launcher, NvmlConfig(config), self.take, self._look_up), files
-
-    def _build_repairs(self, clock: Clock) -> RepairService:
-        settings, parts, progress = self.settings, self.parts, self.cycle.repairs
-        self._monitor = monitor = RepairMonitor(
-            self.health,
-            progress,
-            settings.devices,
-            self.supervisor,
-            lambda: self.snapshot,
-            self.next_snapshot,
-        )
-        context = RepairContext(
-            settings.repair,
-            settings.host_root,
-            settings.simulation,
-            clock,
-            Journal(settings.state_file("repair"), self.health.boot_id),
-            ChangeWorker(self._launcher),
-            monitor,
-            owners=self,
-            fences=parts.fences,
-            evictors=parts.evictors,
-            mig_guards=parts.mig_guards,
-            caveats=parts.caveats,
-        )
-        return RepairService(
-            context,
-            parts.procedures,
-            self.health,
-            progress,
-            self.outputs.report_repair,
-            self.until_gpus_are_known,
-            has_nvml=self.driver.is_local,
-        )
+            return DcgmSupervisor(launcher, dcgm, self.take, origins.look_up)
+        return NvmlSupervisor(launcher, NvmlConfig(config), self.take, origins.look_up)
 
     async def _start(
         self, control: ControlSocket, timeout: float, loads: Sequence[Callable[[], Awaitable[None]]]
@@ -297,7 +210,8 @@ class Agent:
 
         tasks.supervise("state_folder", load)
         await wait_event(timeout, has_loaded)
-        self.owners.start()
+        for source in self.owners.sources:
+            source.start()
         # An allocation counts for a reading only if it was known before that reading.
         await self.owners.confirm(time.monotonic(), _FIRST_CONFIRM_TIMEOUT)
         tasks.supervise(supervisor.name, supervisor.run, supervisor.report_failure)
@@ -307,7 +221,8 @@ class Agent:
         tasks.supervise("health_file", self.health.keep_saving)
         tasks.supervise("gpu_list", self.known_gpus.keep_saving)
         await wait_event(timeout, control.has_tried)
-        self.outputs.start()
+        for output in self.outputs.all:
+            output.start()
 
     async def _finish(self) -> None:
         await self.repairs.close()
@@ -329,21 +244,7 @@ class Agent:
                 timeout = min(CONFIRM_TIMEOUT, seen.review_at - time.monotonic())
                 await self.owners.confirm(seen.read_until, timeout)
                 review_at = self.publish(seen)
-                self._published.set()
-                self._published.clear()
                 periodic_gc.collect_if_due(time.monotonic())
-
-    async def _fresh_snapshot(self) -> None:
-        try:
-            async with asyncio.timeout(_CYCLE_TIMEOUT):
-                for _ in range(2):  # the first may have been under way
-                    self._changed.set()
-                    await self.next_snapshot()
-        except TimeoutError as error:
-            raise ActionError("the agent cannot tell who holds the GPUs; see its log") from error
-
-    async def _look_up(self, sample: Sample) -> None:
-        self._origins = await self._origin_table.look_up(sample)
 
     def _owners_changed(self) -> None:
         # Processes matter only once a scheduler has been found.

@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -17,29 +18,26 @@ VALUE_LIFETIME = 10.0
 _RELEASE_ALLOWANCE = 120.0
 
 
+@dataclass
 class DriverState:
-    """Follows the supervisor's messages. `device_files` are those that its workers need."""
+    """Follows the supervisor's messages."""
 
-    def __init__(
-        self,
-        supervisor: Supervisor,
-        device_files: DeviceFiles | None,
-        reset_timeout: float,
-        now: float,
-    ) -> None:
-        self.status = SourceStatus(supervisor.name, False, "starting", None)
-        # When the last values must be withdrawn.
-        self.expires = now + VALUE_LIFETIME
-        # Whether a repair has closed the driver.
-        self.is_released = False
-        # Names a device file that the agent could open before, and no longer can.
-        self.revoked_access: str | None = None
-        # False where DCGM is the only source, whose GPUs may be another node's.
-        self.is_local = device_files is not None
-        self._supervisor = supervisor
-        self._device_files = device_files
-        self._longest_release = reset_timeout + _RELEASE_ALLOWANCE
-        self._release_ends = math.inf
+    supervisor: Supervisor
+    # Those that its workers need. None where DCGM is the only source.
+    device_files: DeviceFiles | None
+    reset_timeout: float
+    # When the last values must be withdrawn.
+    expires: float
+    # Whether a repair has closed the driver.
+    is_released: bool = False
+    # Names a device file that the agent could open before, and no longer can.
+    revoked_access: str | None = None
+    _release_ends: float = math.inf
+
+    def __post_init__(self) -> None:
+        self.status = SourceStatus(self.supervisor.name, False, "starting", None)
+        # DCGM's GPUs may be another node's.
+        self.is_local = self.device_files is not None
 
     def check(self, message: Sample | Outage, now: float) -> Sample | Outage:
         """Return the message, but an outage in place of a release that outlasts any reset."""
@@ -47,7 +45,7 @@ class DriverState:
         if isinstance(message, Sample) or not message.is_release:
             self._release_ends = math.inf
             return message
-        longest = self._longest_release
+        longest = self.reset_timeout + _RELEASE_ALLOWANCE
         self._release_ends = min(self._release_ends, now + longest)
         if now <= self._release_ends:
             return message
@@ -55,7 +53,7 @@ class DriverState:
 
     def take(self, message: Sample | Outage, dropped: dict[Drop, int], now: float) -> None:
         """Update the status from a checked message."""
-        supervisor = self._supervisor
+        supervisor = self.supervisor
         taken = message.taken if isinstance(message, Sample) else now
         status = status_after(self.status, supervisor.name, message, taken + time.time() - now)
         counts = WorkerCounts(
@@ -69,7 +67,7 @@ class DriverState:
         reports = message.reports if isinstance(message, Sample) else ()
         minors = (each.gpu.minor for each in reports if each.gpu.minor is not None)
         self.revoked_access = None
-        if self._device_files and (revoked := self._device_files.revoked(minors)):
+        if self.device_files and (revoked := self.device_files.revoked(minors)):
             self.revoked_access = (
                 f"the agent can no longer open {revoked[0]}, as happens to a container on "
                 "'systemctl daemon-reload'; restart it"

@@ -83,13 +83,13 @@ def running_once(
     async def until_ready() -> None:
         nonlocal has_waited
         if not has_waited:
-            await agent.until_gpus_are_known()
-            await agent.until(lambda: not _is_warming_up(agent), _FIRST_VALUES_TIMEOUT)
+            await agent.cycle.until_gpus_are_known()
+            await agent.cycle.until(lambda: not _is_warming_up(agent), _FIRST_VALUES_TIMEOUT)
             has_waited = True
 
     if not agent.settings.read_only:
         for integration in agent.settings.integrations:
-            agent.outputs.add(integration.oneshot_outputs(agent.context))
+            agent.outputs.all += integration.oneshot_outputs(agent.context)
     commands = Commands(
         agent, examine, until_ready, lambda: replace(agent.status(), from_agent=False)
     )

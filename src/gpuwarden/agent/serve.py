@@ -1,19 +1,24 @@
-"""Runs the agent until a signal stops it."""
+"""Runs the agent until a signal stops it, and reloads its counters meanwhile."""
 
 import asyncio
 import contextlib
 import logging
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from functools import partial
+from typing import NoReturn
+
+from msgspec.structs import replace
 
 from gpuwarden.agent import logs
 from gpuwarden.agent.commands import Commands, Examine
 from gpuwarden.agent.control import ControlSocket
 from gpuwarden.agent.core import Agent, create_agent
-from gpuwarden.agent.reloads import CountersReload
 from gpuwarden.agent.settings import Settings, SettingsSource
 from gpuwarden.base import gc_tuning
+from gpuwarden.base.errors import InputError
+from gpuwarden.base.file_watch import FileWatch
+from gpuwarden.base.threads import SerialIO
 
 log = logging.getLogger(__name__)
 
@@ -21,13 +26,14 @@ log = logging.getLogger(__name__)
 _START_TIMEOUT = 2.0
 _FIRST_CYCLE_TIMEOUT = 1.0
 _FIRST_ANSWER_TIMEOUT = 3.0
+_RELOAD_TIMEOUT = 30.0
 
 
 def serve(settings: Settings, source: SettingsSource, examine: Examine) -> None:
     """Run the agent. Raises InputError, but only before it has started."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     with logs.written_in_a_thread(), asyncio.Runner() as runner:
-        stop, loop, counters = asyncio.Event(), runner.get_loop(), CountersReload(source)
+        stop, loop, counters = asyncio.Event(), runner.get_loop(), _CountersReload(source)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT):
             loop.add_signal_handler(number, stop.set)
         # Building reads files and loads libraries, so it comes before the event loop runs.
@@ -35,13 +41,13 @@ def serve(settings: Settings, source: SettingsSource, examine: Examine) -> None:
         running = serving(agent, examine)
 
         def reload() -> None:
-            agent.outputs.reload()
+            agent.outputs.tell(lambda each: each.reload())
             counters.watch.ask()
 
         async def run() -> None:
             async with running:
                 agent.tasks.supervise("reload", partial(counters.run, agent.serve_counters))
-                await agent.until(lambda: agent.snapshot.driver is not None, _FIRST_CYCLE_TIMEOUT)
+                await agent.cycle.until(lambda: agent.snapshot.driver, _FIRST_CYCLE_TIMEOUT)
                 gc_tuning.tune_gc()
                 await stop.wait()
 
@@ -52,12 +58,8 @@ def serve(settings: Settings, source: SettingsSource, examine: Examine) -> None:
 def serving(agent: Agent, examine: Examine) -> contextlib.AbstractAsyncContextManager[None]:
     """Add all that acts of its own accord: outputs, DCGM and automatic repairs. Enter to run."""
     settings = agent.settings
-
-    async def until_ready() -> None:
-        await agent.until(lambda: agent.snapshot.driver is not None, _FIRST_ANSWER_TIMEOUT)
-
     for integration in settings.integrations:
-        agent.outputs.add(integration.outputs(agent.context))
+        agent.outputs.all += integration.outputs(agent.context)
     if settings.simulation:
         log.info("the GPUs are simulated, in GPUWARDEN_SIM=%s", settings.simulation)
     if settings.simulation and not settings.demo:
@@ -65,9 +67,10 @@ def serving(agent: Agent, examine: Examine) -> contextlib.AbstractAsyncContextMa
     for warning in settings.warnings:
         log.warning("%s", warning)
     agent.add_dcgm()
+    until_ready = partial(agent.cycle.until, lambda: agent.snapshot.driver, _FIRST_ANSWER_TIMEOUT)
     commands = Commands(agent, examine, until_ready, agent.status)
     # Unless an output restricts access, any user of the node can read the same there.
-    is_public = not agent.outputs.restricts_access
+    is_public = not any(each.restricts_access for each in agent.outputs.all)
     control = ControlSocket(settings.state_dir, commands.answer, is_status_public=is_public)
 
     @contextlib.asynccontextmanager
@@ -77,3 +80,39 @@ def serving(agent: Agent, examine: Examine) -> contextlib.AbstractAsyncContextMa
             yield
 
     return running()
+
+
+class _CountersReload:
+    """Reloads the counters when a file changes, or on `watch.ask()`. A bad file changes nothing."""
+
+    def __init__(self, source: SettingsSource) -> None:
+        self._source = source
+        self._last = source.first
+        self._io = SerialIO(_RELOAD_TIMEOUT)
+        self.watch = FileWatch(lambda: source.paths)
+
+    async def run(self, serve: Callable[[Settings], None]) -> NoReturn:
+        while True:
+            started, last = self._source.first, self._last
+            was_asked = await self.watch.changed()
+            try:
+                new = await self._io.run(self._source.read)
+            except (InputError, OSError) as error:
+                log.error("the counters stay as they were: %s", error)
+                self.watch.retry_after(error)
+                continue
+            if new.warnings != last.warnings:
+                for warning in new.warnings:
+                    log.warning("%s", warning)
+            if _fixed_part(new) not in (_fixed_part(started), _fixed_part(last)):
+                log.warning("options other than the counters have changed; restart to use them")
+            if new.counters != last.counters:
+                serve(new)
+                log.info("reloaded: the new counters are served from the next cycle on")
+            elif was_asked:
+                log.info("reloaded: the counters are the same")
+            self._last = new
+
+
+def _fixed_part(settings: Settings) -> Settings:
+    return replace(settings, counters=(), strict=False, warnings=())

@@ -6,12 +6,12 @@ from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, convert
 from msgspec.structs import replace
 
 from gpuwarden.agent import registry
 from gpuwarden.agent.options import CONFIG, all_options
-from gpuwarden.base.errors import InputError
+from gpuwarden.base.errors import InputError, located
 from gpuwarden.base.options import Option
 from gpuwarden.base.text_files import read_text
 from gpuwarden.integrations import Environment, Integration
@@ -126,16 +126,6 @@ def _settings_of(
         _driver_root(values["host_root"], is_simulated=is_simulated),
         is_simulated,
     )
-    repair = RepairSettings(
-        nvidia_smi=values["nvidia_smi"],
-        hooks_dir=values["hooks_dir"],
-        wait=values["reset_wait"],
-        smi_timeout=values["reset_timeout"],
-        auto_reset=values["auto_reset"],
-        auto_reset_limit=values["auto_reset_limit"],
-        auto_reset_evict=values["auto_reset_evict"],
-        environ=environment.program_variables,
-    )
     return Settings(
         **{key: values[key] for key in _PLAIN_KEYS},
         counters=tuple(apply_naming(counters, values["names"])),
@@ -144,7 +134,7 @@ def _settings_of(
         xid_rules=values["xid_actions"],
         # Under --dcgm-only, the engine's GPUs may be another node's.
         kernel_log=values["kernel_log"] and not values["dcgm_only"],
-        repair=repair,
+        repair=convert(values | {"environ": environment.program_variables}, RepairSettings),
         integrations=tuple(each.configure(values, environment) for each in registry.INTEGRATIONS),
         state_dir=values["state_dir"] or default_state_dir(environ),
         simulation=simulation,
@@ -186,10 +176,8 @@ def _choose(
         text, origin = option.default, option.name
     else:
         return None
-    try:
+    with located(origin):
         return option.parse(text.strip())
-    except InputError as error:
-        raise InputError(f"{origin}: {error}") from error
 
 
 def default_state_dir(environ: Mapping[str, str]) -> Path:

@@ -24,7 +24,7 @@ from gpuwarden.model.status import (
 _NO_MATCH = "--devices matches nothing now; compare it with 'nvidia-smi -L'"
 
 
-def status_of(cycle: Cycle, *, knows_all_gpus: bool) -> NodeStatus:
+def status_of(cycle: Cycle) -> NodeStatus:
     """Summarise the last snapshot, unless it is too old."""
     stall = cycle.stall()
     snapshot = Snapshot(cycle.snapshot.node_name) if stall else cycle.snapshot
@@ -33,7 +33,7 @@ def status_of(cycle: Cycle, *, knows_all_gpus: bool) -> NodeStatus:
     for device in snapshot.devices:
         by_gpu[device.key[0]].append(device)
     versions = (each.board.values.get(catalogue.DRIVER_VERSION) for each in snapshot.devices)
-    is_empty = not by_gpu and knows_all_gpus
+    is_empty = not by_gpu and cycle.health.knows_all_gpus
     return NodeStatus(
         time=round(time.time(), 3),
         node_name=snapshot.node_name,

@@ -49,7 +49,7 @@ def view_of(agent: Agent, status: NodeStatus) -> AgentView:
         health=tracker.state,
         sees_all_processes=agent.processes.sees_all,
         worker_pid=agent.supervisor.worker_pid,
-        resolvers=agent.owners.last.resolvers,
+        resolvers=agent.owners.resolvers,
         unused_sources=[unused for each in agent.owners.sources if (unused := each.unused())],
         gpu_notices=cycle.notices_about_gpus,
         integration_findings=agent.parts.findings,

@@ -9,9 +9,6 @@ from gpuwarden.model.sample import Sample
 
 _TIMEOUT = 0.5
 
-# Where each of a sample's processes runs, by PID. None when that could not be looked up.
-Origins = dict[int, Origin] | None
-
 
 class OriginTable:
     """Keeps the origins of each GPU's last report."""
@@ -19,21 +16,23 @@ class OriginTable:
     def __init__(self, processes: HostProcesses) -> None:
         self.processes = processes
         self._io = SerialIO(_TIMEOUT)
-        self._by_gpu: dict[int, Origins] = {}
+        # By GPU index and PID. None for a GPU whose processes could not be looked up.
+        self._by_gpu: dict[int, dict[int, Origin] | None] = {}
 
     @property
     def is_complete(self) -> bool:
         return None not in self._by_gpu.values()
 
-    async def look_up(self, sample: Sample) -> Origins:
+    async def look_up(self, sample: Sample) -> None:
         """Look up a sample's processes at once, while their PIDs still mean the same ones."""
         pids = [pid for report in sample.reports for pid in report.pids]
         try:
-            return await self._io.run(partial(self.processes.origins, pids)) if pids else {}
+            origins = await self._io.run(partial(self.processes.origins, pids)) if pids else {}
         except OSError:
-            return None
+            origins = None
+        self.take(sample, origins)
 
-    def take(self, sample: Sample, origins: Origins) -> None:
+    def take(self, sample: Sample, origins: dict[int, Origin] | None) -> None:
         for report in sample.reports:
             pids, known = report.pids, origins or {}
             found = {pid: known[pid] for pid in pids if pid in known}

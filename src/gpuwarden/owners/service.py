@@ -1,19 +1,27 @@
-"""All sources of owners, as the cycle and the repairs use them."""
+"""Asks all sources of owners, and merges what they report about each device."""
 
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from gpuwarden.base.tasks import Tasks
+from gpuwarden.model import catalogue
+from gpuwarden.model.devices import ProfilingState
 from gpuwarden.model.families import Family
 from gpuwarden.model.notices import Notice
+from gpuwarden.model.owners import Owner
+from gpuwarden.model.sample import Readings
 from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus
+from gpuwarden.model.units import Drop
 from gpuwarden.owners.allocations import Allocations
 from gpuwarden.owners.inventory import Inventory
-from gpuwarden.owners.merge import with_owners
 from gpuwarden.owners.resolver import AllocationState, DeviceClaims, ProcessView, Resolver
 from gpuwarden.owners.source import OwnerSource
+from gpuwarden.owners.use import unallocated_use
+
+_ALLOCATED = {AllocationState.FREE: False, AllocationState.HELD: True}
 
 
 class _Failed(Resolver):
@@ -28,11 +36,17 @@ class _Failed(Resolver):
         return DeviceClaims((), AllocationState.UNKNOWN, processes=dict.fromkeys(pids))
 
 
-class Ownership(NamedTuple):
-    """One cycle's devices with their owners, and the result of each source that is in use."""
+class OwnerService:
+    """Asks every source. One that raises an exception is down, and the others go on."""
 
-    devices: tuple[Device, ...] = ()
-    resolvers: Sequence[Resolver] = ()
+    def __init__(
+        self, sources: Sequence[OwnerSource], tasks: Tasks, allocations: Allocations
+    ) -> None:
+        self.sources = sources
+        # The last cycle's result of each source that is in use.
+        self.resolvers: Sequence[Resolver] = ()
+        self._tasks = tasks
+        self._allocations = allocations
 
     @property
     def node_name(self) -> str | None:
@@ -46,25 +60,6 @@ class Ownership(NamedTuple):
             for each in self.resolvers
             if each.is_known
         }
-
-
-class OwnerService:
-    """Asks every source. One that raises an exception is down, and the others go on."""
-
-    def __init__(
-        self,
-        sources: Sequence[OwnerSource],
-        tasks: Tasks,
-        drop_baseline: Callable[[str, int | None], None],
-    ) -> None:
-        self.sources = sources
-        self.last = Ownership()
-        self._tasks = tasks
-        self._allocations = Allocations(drop_baseline)
-
-    def start(self) -> None:
-        for source in self.sources:
-            source.start()
 
     async def confirm(self, moment: float, timeout: float) -> None:
         """Wait until the allocations are known as of `moment`, but for `timeout` at most."""
@@ -84,7 +79,7 @@ class OwnerService:
     def families(self, node_name: str) -> tuple[Family, ...]:
         """Collect the sources' own metrics for the last cycle."""
         found: list[Family] = []
-        for resolver in self.last.resolvers:
+        for resolver in self.resolvers:
             with self._tasks.isolated(resolver.source, "families"):
                 found += resolver.families(node_name)
         return tuple(found)
@@ -92,35 +87,34 @@ class OwnerService:
     def notices(self, snapshot: Snapshot) -> list[Notice]:
         """Collect what the log should say about the last cycle's allocations."""
         down, found = {each.name for each in snapshot.sources if not each.up}, list[Notice]()
-        for resolver in self.last.resolvers:
+        for resolver in self.resolvers:
             with self._tasks.isolated(resolver.source, "notices"):
                 found += (*resolver.warnings(is_down=resolver.source in down), *resolver.notices())
         return found
 
     def resolve(
         self, inventory: Inventory, processes: ProcessView, now: float, partly_read: Collection[str]
-    ) -> Ownership:
-        """Find the owners of this cycle's devices."""
+    ) -> tuple[Device, ...]:
+        """Return this cycle's devices with their owners."""
         resolvers: list[Resolver] = []
         claims: list[list[DeviceClaims]] = []
         for source in self.sources:
             if found := self._resolve(source, inventory, processes, resolvers):
                 resolvers.append(found[0])
                 claims.append(found[1])
-        devices = tuple(inventory.devices)
-        if resolvers:
-            merged = [
-                with_owners(device, resolvers, of_device, processes)
-                for device, *of_device in zip(devices, *claims, strict=True)
-            ]
-            devices = self._allocations.advance(merged, resolvers, now, partly_read)
-        self.last = Ownership(devices, resolvers)
-        return self.last
+        self.resolvers = resolvers
+        if not resolvers:
+            return tuple(inventory.devices)
+        merged = [
+            _with_owners(device, resolvers, of_device, processes)
+            for device, *of_device in zip(inventory.devices, *claims, strict=True)
+        ]
+        return self._allocations.advance(merged, resolvers, now, partly_read)
 
     async def doubts(self, devices: Sequence[Device], snapshot: Snapshot) -> list[str]:
         """List why these devices may be held although they have no owner."""
         found: list[str] = []
-        failed = {each.source for each in self.last.resolvers if isinstance(each, _Failed)}
+        failed = {each.source for each in self.resolvers if isinstance(each, _Failed)}
         for source in self.sources:
             doubts: Sequence[str] = [snapshot.doubt_of(source.name)]
             if source.name not in failed and not self._tasks.has_failed(source.name, "refresh"):
@@ -150,3 +144,42 @@ class OwnerService:
                 await ask(source)
 
         await asyncio.gather(*map(isolated, self.sources))
+
+
+def _with_owners(
+    device: Device,
+    resolvers: Sequence[Resolver],
+    claims: Sequence[DeviceClaims],
+    processes: ProcessView,
+) -> Device:
+    """Merge the claims, one of each resolver. A device is free only if no source is in doubt."""
+    readings, node_name, state = device.readings, "", AllocationState.NOT_MANAGED
+    owners: list[Owner] = []
+    doubted_by: list[str] = []
+    for resolver, each in zip(resolvers, claims, strict=True):
+        if not (resolver.yields_to and any(e.source in resolver.yields_to for e in owners)):
+            owners += each.owners
+        if each.state is AllocationState.UNKNOWN:
+            doubted_by.append(resolver.source)
+        state, node_name = max(state, each.state), node_name or each.node_name
+    if any(each.since > readings.window_start for each in claims):
+        readings = _without_profiling(readings)
+    return replace(
+        device,
+        readings=readings,
+        owners=(*owners, *unallocated_use(readings, claims, processes)),
+        allocated=_ALLOCATED.get(state) if device.allocatable else None,
+        doubted_by=tuple(doubted_by),
+        node_name=node_name,
+    )
+
+
+def _without_profiling(readings: Readings) -> Readings:
+    """Drop the profiled values, whose window began before the present owner came."""
+    profiled = {name for name in readings.values if catalogue.FIELDS[name].is_profiled}
+    return replace(
+        readings,
+        values={name: value for name, value in readings.values.items() if name not in profiled},
+        absent=readings.absent | dict.fromkeys(profiled, Drop.NO_BASELINE.value),
+        profiling=ProfilingState.WARMING,
+    )

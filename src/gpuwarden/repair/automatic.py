@@ -31,7 +31,7 @@ class AutoReset:
     runner: RepairRunner
     on_limit: Callable[[str], None]
     # The UUIDs of the GPUs that need a reset and have reached the limit.
-    given_up: set[str] = field(default_factory=set)
+    given_up: set[str]
     _paused_until: dict[str, float] = field(default_factory=dict)
 
     async def look(self, stopping: asyncio.Event) -> None:

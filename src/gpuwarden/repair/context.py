@@ -33,7 +33,7 @@ class Driver(Protocol):
 
 
 class Monitor(Protocol):
-    """The part of the agent that watches the GPUs, and has the driver open for that."""
+    """The part of the agent that watches the GPUs and their owners. It has the driver open."""
 
     @property
     def is_stuck(self) -> bool:
@@ -49,16 +49,19 @@ class Monitor(Protocol):
     def saved_setup(self, gpu: Gpu) -> Setup | None:
         """Return the setup that was last read from the GPU."""
 
-    def hold(self) -> None:
-        """Do without the driver until `resume`."""
-
     async def release(self) -> None:
-        """Do the same, and wait until the driver is closed."""
+        """Close the driver, and do without it until `resume`."""
 
     def resume(self) -> None: ...
 
     async def read_now(self, gpus: Collection[Gpu]) -> None:
         """Read the GPUs again, and wait a limited time for their values."""
+
+    async def refresh_owners(self) -> None:
+        """Bring the devices' owners up to date."""
+
+    async def doubts(self, devices: Sequence[Device]) -> Sequence[str]:
+        """List why any source of owners may hold `devices`, although they have no known owner."""
 
     def mark_reset_time(self) -> float:
         """Return a wall time that is after every XID so far, even those that are still unread."""
@@ -72,16 +75,6 @@ class Monitor(Protocol):
 
     def show(self, stages: Mapping[str, Stage], fenced: Collection[str]) -> None:
         """Publish the repair's state, by UUID. The device plugin offers no `fenced` GPU."""
-
-
-class Owners(Protocol):
-    """All sources of owners together."""
-
-    async def refresh(self) -> None:
-        """Bring the devices' owners up to date."""
-
-    async def doubts(self, devices: Sequence[Device]) -> Sequence[str]:
-        """Return the reasons why `devices` may be allocated although they have no known owner."""
 
 
 class Workload(NamedTuple):
@@ -120,7 +113,6 @@ class RepairContext(NamedTuple):
     journal: Journal
     driver: Driver
     monitor: Monitor
-    owners: Owners
     fences: Sequence[Fence] = ()
     evictors: Sequence[Evictor] = ()
     mig_guards: Sequence[MigGuard] = ()

@@ -27,13 +27,13 @@ async def plan_fences_and_wait(plan: Plan, request: RepairRequest) -> None:
     for gpu in gpus:
         with plan.errors_as_blockers():
             targets.check_watched(gpu)
-    awaited = []
+    awaited: list[str] = []
     with plan.errors_as_blockers():
         processes = await targets.processes()
         plan.fences = [each for each in context.fences if await each.confirm_need(gpus, processes)]
-        awaited = await targets.running_work(await targets.users(processes), processes)
+        _, awaited = await targets.users(processes)
         if not holders(targets.devices()):
-            awaited += await context.owners.doubts(targets.devices())
+            awaited += await context.monitor.doubts(targets.devices())
     for fence in plan.fences:
         plan.summary.append(f"Meanwhile, {fence.describe(gpus)}.")
         with plan.errors_as_blockers():
@@ -81,7 +81,7 @@ async def fence_and_wait(
 
 
 def _timeout(context: RepairContext, request: RepairRequest) -> float:
-    return context.settings.wait if request.wait is None else request.wait
+    return context.settings.reset_wait if request.wait is None else request.wait
 
 
 def _to_evict(targets: TargetState, request: RepairRequest) -> list[tuple[Evictor, Workload]]:
@@ -103,7 +103,7 @@ class _IdleWait:
         timeout = _timeout(repair.context, self.request)
         deadline = clock.now() + timeout
         while True:
-            await repair.context.owners.refresh()
+            await repair.context.monitor.refresh_owners()
             if obstacles := holders(repair.targets.devices()):
                 await self._evict()
                 pause = POLL_PERIOD
@@ -124,12 +124,10 @@ class _IdleWait:
     async def _other_obstacles(self) -> list[str]:
         """Return what is in the way of GPUs that have no known owner, and note their clients."""
         context, targets = self.repair.context, self.repair.targets
-        if doubts := await context.owners.doubts(targets.devices()):
+        if doubts := await context.monitor.doubts(targets.devices()):
             return list(doubts)
-        processes = await targets.processes()
-        users = await targets.users(processes)
-        self.repair.clients = users.clients
-        if (work := await targets.running_work(users, processes)) or MPS not in users.clients:
+        self.repair.clients, work = await targets.users(await targets.processes())
+        if work or MPS not in self.repair.clients:
             return work
         # Stopping the server would end its clients on the other GPUs too.
         anywhere = await targets.computing(context.monitor.gpus())

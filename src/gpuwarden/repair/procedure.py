@@ -25,7 +25,6 @@ log = logging.getLogger(__name__)
 
 _Request = TypeVar("_Request", bound=RepairRequest)
 _State = TypeVar("_State")
-GpuIssues = Sequence[tuple[Gpu, Issue]]
 
 
 class DeferredError(ActionError):
@@ -80,6 +79,11 @@ class ActiveRepair:
         async with journal.lock_for_hook() as lock:
             await programs.run_hook(self.context.settings, name, "stop", self.entry.gpus, [lock])
 
+    async def add_issue(self, gpu: Gpu, issue: Issue) -> None:
+        """Record a fault that the work has found, before the fences are lifted."""
+        await self.context.monitor.add_issue(gpu, issue)
+        self.errors.append(f"GPU {gpu.index} has {issue.reason}: {issue.meaning}")
+
     def keep_fenced(self, gpu: Gpu, problem: str, pending_setup: Setup | None = None) -> None:
         """Keep a GPU fenced after the repair. Its next reset applies `pending_setup`."""
         self.context.journal.state.unrestored[gpu.uuid] = Unrestored(gpu, pending_setup)
@@ -97,8 +101,8 @@ class Plan:
     """Work on some GPUs that is journaled, and finished or undone, as a whole."""
 
     targets: TargetState
-    # Does the work, and returns the faults that it found. It may raise ActionError.
-    run: Callable[[ActiveRepair], Awaitable[GpuIssues]]
+    # Does the work. It may raise ActionError.
+    run: Callable[[ActiveRepair], Awaitable[None]]
     # Why the work cannot begin. One blocker stops the whole request.
     blockers: list[str] = field(default_factory=list)
     # A dry run prints `summary`, then the fences and the waits, then `details`.

@@ -95,9 +95,9 @@ async def run_smi(context: RepairContext, gpus: Sequence[Gpu]) -> None:
         environ["GPUWARDEN_SIM"] = str(context.simulation)
     command = [*_smi(context), "--gpu-reset", "-i", ",".join(gpu.uuid for gpu in gpus)]
     try:
-        status, output = await run_to_the_end(command, environ, settings.smi_timeout, [lock])
+        status, output = await run_to_the_end(command, environ, settings.reset_timeout, [lock])
     except TimeoutError as error:
-        raise NoAnswerError(f"nvidia-smi took over {settings.smi_timeout:g} s") from error
+        raise NoAnswerError(f"nvidia-smi took over {settings.reset_timeout:g} s") from error
     except OSError as error:
         raise ActionError(f"cannot run {command[0]}: {error.strerror}") from error
     if status < 0:

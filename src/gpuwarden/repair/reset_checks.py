@@ -48,7 +48,7 @@ async def check(plan: Plan) -> None:
             _check_nvlink_group(targets, setups, processes)
         plan.blockers += await _check_daemons(targets, setups, processes)
         await plan.ask_mig_guards(processes)
-        clients = (await targets.users(processes)).clients
+        clients, _ = await targets.users(processes)
         plan.blockers += await clients_without_hook(context, clients)
         hooks = await programs.list_hooks(context.settings)
         plan.details += [

@@ -58,13 +58,14 @@ class RepairRunner:
         async with self._locked():
             if not request.dry_run:
                 await self._recover(requester)
-            await context.owners.refresh()
+            await context.monitor.refresh_owners()
             plans = await procedure.plan(request, TargetState(context, gpus), requester)
             for plan in plans:
                 if procedure.needs_idle_gpus:
                     await plan_fences_and_wait(plan, request)
-                for line in (*plan.summary, *plan.details) if request.dry_run else ():
-                    requester.say(line)
+                if request.dry_run:
+                    for line in plan.summary + plan.details:
+                        requester.say(line)
             if blocked := [plan for plan in plans if plan.blockers]:
                 for blocker in dict.fromkeys(each for plan in blocked for each in plan.blockers):
                     requester.say(f"Blocked: {blocker}")
@@ -143,10 +144,7 @@ class RepairRunner:
         try:
             if procedure.needs_idle_gpus:
                 await fence_and_wait(procedure, repair, plan.fences, request)
-            # Recorded while the fences are up, so that no work lands on a GPU found faulty.
-            for gpu, issue in await plan.run(repair):
-                await self._context.monitor.add_issue(gpu, issue)
-                repair.errors.append(f"GPU {gpu.index} has {issue.reason}: {issue.meaning}")
+            await plan.run(repair)
         except (ActionError, InputError) as error:
             result = error.result if isinstance(error, StopError) else Result.FAILED
             is_deferred = isinstance(error, DeferredError)

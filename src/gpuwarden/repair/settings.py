@@ -6,12 +6,12 @@ from msgspec import Struct
 
 
 class RepairSettings(Struct, frozen=True, kw_only=True):
-    """The values of the repair options, and the environment for nvidia-smi and the hooks."""
+    """The repair options by their keys, and the environment for nvidia-smi and the hooks."""
 
     nvidia_smi: str | None
     hooks_dir: Path | None
-    wait: float
-    smi_timeout: float
+    reset_wait: float
+    reset_timeout: float
     auto_reset: bool
     auto_reset_limit: int
     auto_reset_evict: bool

@@ -12,7 +12,7 @@ from gpuwarden.model.devices import Gpu
 from gpuwarden.model.sample import BLOCKED, HIDDEN
 from gpuwarden.model.setups import Setup
 from gpuwarden.model.snapshot import Device
-from gpuwarden.repair.clients import Users, sort_users
+from gpuwarden.repair.clients import sort_users
 from gpuwarden.repair.context import RepairContext
 from gpuwarden.repair.programs import list_hooks
 
@@ -91,19 +91,16 @@ class TargetState:
         except OSError as error:
             raise ActionError(f"cannot list the node's processes: {error.strerror}") from error
 
-    async def users(self, processes: Sequence[NamedProcess]) -> Users:
-        """Sort the processes that have the GPUs open into running work and other clients."""
-        computing = {each.pid for each in await self.computing(self.gpus)}
+    async def users(
+        self, processes: Sequence[NamedProcess]
+    ) -> tuple[dict[str, list[int]], list[str]]:
+        """Return the PIDs that hooks have to stop, by hook, and the work that must end first."""
         hooks = await list_hooks(self.context.settings)
-        return sort_users(processes, self.devices(), computing, hooks)
-
-    async def running_work(self, users: Users, processes: Sequence[NamedProcess]) -> list[str]:
-        """Describe each process that has to end by itself before the GPUs are idle."""
+        computing = {each.pid for each in await self.computing(self.gpus)}
+        clients, work = sort_users(processes, self.devices(), computing, hooks)
+        busy = sorted(computing.difference(*clients.values()) | {each.pid for each in work})
         names = {each.pid: each.name for each in processes}
-        daemons = {pid for pids in users.clients.values() for pid in pids}
-        busy = {each.pid for each in await self.computing(self.gpus)} - daemons
-        busy |= {each.pid for each in users.work}
-        return [f"PID {pid} ({names.get(pid, 'unknown')}) is using the GPU" for pid in sorted(busy)]
+        return clients, [f"PID {e} ({names.get(e, 'unknown')}) is using the GPU" for e in busy]
 
 
 def holders(devices: Sequence[Device]) -> list[str]:

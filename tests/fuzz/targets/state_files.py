@@ -147,10 +147,10 @@ def _runner(journal: Journal) -> RepairRunner:
         SimpleNamespace(do=_do, close=_nothing),
         SimpleNamespace(
             **dict.fromkeys(("resume", "show", "faults_since", "saved_setup"), lambda *_: ()),
-            **dict.fromkeys(("read_now", "clear_health", "release"), _nothing),
+            **dict.fromkeys(("read_now", "clear_health", "release", "refresh_owners"), _nothing),
+            doubts=_no_doubts,
             devices=lambda _: [_FREE_GPU],
         ),
-        SimpleNamespace(refresh=_nothing, doubts=_no_doubts),
         [SimpleNamespace(name="drain", lift=_nothing)],
     )
     return RepairRunner(context, (ResetProcedure(lambda *_: None), MigLayoutProcedure()), _nothing)

@@ -9,7 +9,7 @@ from gpuwarden.model.addresses import find_gpu
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.setups import Instance, Setup
 from gpuwarden.model.snapshot import Device
-from gpuwarden.repair.context import RepairContext
+from gpuwarden.repair.context import Monitor
 from gpuwarden.repair.known_profiles import known_profiles
 from gpuwarden.repair.runner import RepairRunner
 
@@ -35,13 +35,12 @@ async def clear_health(
     return control.Cleared(tuple(results), unsaved)
 
 
-async def show_layouts(context: RepairContext, request: control.ShowLayouts) -> control.Layouts:
+async def show_layouts(monitor: Monitor, request: control.ShowLayouts) -> control.Layouts:
     """Describe the layouts. It takes no lock, so it works during a repair. Raises InputError."""
-    monitor = context.monitor
     gpus = [find_gpu(name, monitor.gpus()) for name in request.gpus] or monitor.gpus()
     if up := [gpu for gpu in gpus if all(each.up for each in monitor.devices(gpu))]:
         await monitor.read_now(up)
-    await context.owners.refresh()
+    await monitor.refresh_owners()
     return control.Layouts(
         tuple(_shown(gpu, monitor.saved_setup(gpu), monitor.devices(gpu)) for gpu in gpus)
     )

@@ -3,74 +3,66 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
 
-from gpuwarden.driver.dcgm_source import DcgmSource
+from gpuwarden.agent.cycle import Cycle
+from gpuwarden.base.errors import ActionError
 from gpuwarden.driver.supervisor import START_LIMIT, Supervisor
-from gpuwarden.health.service import HealthService
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.health import Issue
-from gpuwarden.model.repairs import RepairProgress, Stage
-from gpuwarden.model.selector import Selector
+from gpuwarden.model.repairs import Stage
 from gpuwarden.model.setups import Setup
-from gpuwarden.model.snapshot import Device, Snapshot
+from gpuwarden.model.snapshot import Device
 
 _FENCE_HOLDER = "repair"
-_READ_TIMEOUT = 5.0
+_READ_TIMEOUT = _REFRESH_TIMEOUT = 5.0
+_CYCLE_TIMEOUT = 30.0
 
 
-@dataclass
 class RepairMonitor:
     """Implements `gpuwarden.repair.context.Monitor`, which documents the methods."""
 
-    health: HealthService
-    progress: RepairProgress
-    selector: Selector
-    supervisor: Supervisor
-    snapshot: Callable[[], Snapshot]
-    next_cycle: Callable[[], Awaitable[None]]
-
-    def __post_init__(self) -> None:
-        self._dcgm: DcgmSource | None = None
-        self._supervisors = [self.supervisor]
+    def __init__(self, cycle: Cycle) -> None:
+        self._cycle, self._health, self._supervisor = cycle, cycle.health, cycle.driver.supervisor
         self._fenced: set[str] = set()
         # By how much the wall clock had been set when the reset's time was taken.
         self._clock_steps_at_reset = 0.0
 
-    def add_dcgm(self, dcgm: DcgmSource) -> None:
-        """Release DCGM's worker too for a reset."""
-        self._dcgm = dcgm
-        self._supervisors.append(dcgm.supervisor)
+    @property
+    def _supervisors(self) -> list[Supervisor]:
+        dcgm = self._cycle.dcgm
+        return [self._supervisor, dcgm.supervisor] if dcgm else [self._supervisor]
 
     @property
     def is_stuck(self) -> bool:
         return any(each.is_stuck for each in self._supervisors)
 
     def gpus(self) -> Sequence[Gpu]:
-        return [board.gpu for board in self.health.tracker.gpus]
+        return [each.gpu for each in self._health.tracker.gpus]
 
     def devices(self, gpu: Gpu) -> Sequence[Device]:
-        found = [each for each in self.snapshot().devices if each.gpu.uuid == gpu.uuid]
-        sees_slices = self.selector.all_slices or gpu.uuid in self.selector.whole_gpus
+        selector = self._cycle.settings.devices
+        found = [each for each in self._cycle.snapshot.devices if each.gpu.uuid == gpu.uuid]
+        sees_slices = selector.all_slices or gpu.uuid in selector.whole_gpus
         sees_all = sees_slices or all(each.allocatable for each in found)
-        return found if sees_all and self.selector.watches_board(gpu) else []
+        return found if sees_all and selector.watches_board(gpu) else []
 
     def issues(self, gpu: Gpu) -> Sequence[Issue]:
-        return self.health.tracker.issues_of_gpu(gpu.uuid)
+        return self._health.tracker.issues_of_gpu(gpu.uuid)
 
     def saved_setup(self, gpu: Gpu) -> Setup | None:
-        return self.health.tracker.saved_setup(gpu.uuid)
+        return self._health.tracker.saved_setup(gpu.uuid)
 
     def hold(self) -> None:
+        """Begin to close the driver, and do without it until `resume`."""
         for each in self._supervisors:
             each.hold()
 
     async def release(self) -> None:
         self.hold()
-        await self.supervisor.release()
-        if self._dcgm and self._dcgm.has_started:
-            await self._dcgm.supervisor.release()
+        await self._supervisor.release()
+        if (dcgm := self._cycle.dcgm) and dcgm.has_started:
+            await dcgm.supervisor.release()
 
     def resume(self) -> None:
         for each in self._supervisors:
@@ -80,38 +72,56 @@ class RepairMonitor:
         asked = time.monotonic()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(START_LIMIT):
-                while self.supervisor.is_resuming:
-                    await self.next_cycle()
+                while self._supervisor.is_resuming:
+                    await self._cycle.next_snapshot()
             async with asyncio.timeout(_READ_TIMEOUT):
                 while unread := [
                     g for g in gpus if any(e.read_from < asked for e in self.devices(g))
                 ]:
-                    self.supervisor.read_now([gpu.uuid for gpu in unread])
+                    self._supervisor.read_now([gpu.uuid for gpu in unread])
                     with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(self.next_cycle(), 0.5)
+                        await asyncio.wait_for(self._cycle.next_snapshot(), 0.5)
+
+    async def refresh_owners(self) -> None:
+        # First a cycle, so that a fence is in force before the sources are asked.
+        await self._fresh_snapshot()
+        await self._cycle.owners.refresh(_REFRESH_TIMEOUT)
+        await self._fresh_snapshot()
+
+    async def doubts(self, devices: Sequence[Device]) -> Sequence[str]:
+        return await self._cycle.owners.doubts(devices, self._cycle.snapshot)
 
     def mark_reset_time(self) -> float:
-        self.health.read_kernel_log(at_once=True)
-        moment, self._clock_steps_at_reset = self.health.wall(), self.health.clock_steps
+        self._health.read_kernel_log(at_once=True)
+        moment, self._clock_steps_at_reset = self._health.wall(), self._health.clock_steps
         return moment
 
     def faults_since(self, gpu: Gpu, moment: float) -> Sequence[str]:
-        self.health.read_kernel_log(at_once=True)
-        moment += self.health.clock_steps - self._clock_steps_at_reset
-        return [f"XID {code}" for code in self.health.tracker.fatal_xids(gpu.uuid, moment)]
+        self._health.read_kernel_log(at_once=True)
+        moment += self._health.clock_steps - self._clock_steps_at_reset
+        return [f"XID {code}" for code in self._health.tracker.fatal_xids(gpu.uuid, moment)]
 
     async def add_issue(self, gpu: Gpu, issue: Issue) -> None:
-        self.health.add_issue(gpu.uuid, issue)
-        await self.health.save()  # before the journal's entry ends, or a crash would lose both
+        self._health.add_issue(gpu.uuid, issue)
+        await self._health.save()  # before the journal's entry ends, or a crash would lose both
 
     async def clear_health(self, gpu: Gpu) -> None:
-        await self.health.clear(gpu.uuid, was_reset=True)
+        await self._health.clear(gpu.uuid, was_reset=True)
 
     def show(self, stages: Mapping[str, Stage], fenced: Collection[str]) -> None:
-        self.progress.stages = dict(stages)
+        self._cycle.repairs.stages = dict(stages)
         for uuid in self._fenced - set(fenced):
-            self.health.lift_fence(uuid, _FENCE_HOLDER)
+            self._health.lift_fence(uuid, _FENCE_HOLDER)
         for uuid in fenced:
-            self.health.fence(uuid, _FENCE_HOLDER)
+            self._health.fence(uuid, _FENCE_HOLDER)
         self._fenced = set(fenced)
-        self.health.changed()
+        self._health.changed()
+
+    async def _fresh_snapshot(self) -> None:
+        try:
+            async with asyncio.timeout(_CYCLE_TIMEOUT):
+                for _ in range(2):  # the first may have been under way
+                    self._health.changed()
+                    await self._cycle.next_snapshot()
+        except TimeoutError as error:
+            raise ActionError("the agent cannot tell who holds the GPUs; see its log") from error

@@ -3,23 +3,25 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from gpuwarden.agent.control import ControlConnection
+from gpuwarden.agent.cycle import Cycle
 from gpuwarden.agent.repairs import commands
+from gpuwarden.agent.repairs.monitor import RepairMonitor
 from gpuwarden.base.errors import ActionError
 from gpuwarden.base.installation import code_digest
 from gpuwarden.base.threads import in_thread
-from gpuwarden.health.service import HealthService
+from gpuwarden.driver.change_worker import ChangeWorker
+from gpuwarden.driver.process import Launcher
+from gpuwarden.integrations import Parts
 from gpuwarden.model import control
-from gpuwarden.model.repairs import RepairProgress, Result
+from gpuwarden.model.repairs import Result
 from gpuwarden.model.snapshot import SourceStatus
 from gpuwarden.repair.automatic import AutoReset
+from gpuwarden.repair.clock import Clock
 from gpuwarden.repair.context import RepairContext, Requester
-from gpuwarden.repair.journal import IO_TIMEOUT, BusyError
-from gpuwarden.repair.procedure import Procedure
+from gpuwarden.repair.journal import IO_TIMEOUT, BusyError, Journal
 from gpuwarden.repair.procedures.mig_layout import MigLayoutProcedure
 from gpuwarden.repair.procedures.reset import ResetProcedure
 from gpuwarden.repair.runner import RepairRunner
@@ -34,27 +36,30 @@ _SAVE_RETRY = _LAST_SAVE_TIMEOUT = 2.0
 _DIGEST_RETRY = 5.0
 
 
-@dataclass
 class RepairService:
     """The agent's repairs. An agent that serves only one command calls neither `load` nor `run`."""
 
-    context: RepairContext
-    # Those beyond the built-in ones.
-    procedures: Sequence[Procedure[Any]]
-    health: HealthService
-    progress: RepairProgress
-    # Publishes an event, as `Output.report_repair` does.
-    announce: Callable[..., None]
-    # Returns once the GPUs are listed or cannot be, with the reason for the latter.
-    wait_for_gpus: Callable[[], Awaitable[str]]
-    has_nvml: bool
-
-    def __post_init__(self) -> None:
-        self._journal = self.context.journal
+    def __init__(self, cycle: Cycle, parts: Parts, launcher: Launcher, clock: Clock) -> None:
+        self._cycle, self._health, self._clock = cycle, cycle.health, clock
+        settings = cycle.settings
+        self._journal = Journal(settings.state_file("repair"), cycle.health.boot_id)
+        self._monitor = RepairMonitor(cycle)
+        self._context = context = RepairContext(
+            settings.repair,
+            settings.host_root,
+            settings.simulation,
+            clock,
+            self._journal,
+            ChangeWorker(launcher),
+            self._monitor,
+            parts.fences,
+            parts.evictors,
+            parts.mig_guards,
+            parts.caveats,
+        )
         built_in = (ResetProcedure(self._count_reset), MigLayoutProcedure())
-        self._runner = RepairRunner(self.context, (*built_in, *self.procedures), self._check_code)
-        self._automatic = AutoReset(self.context, self._runner, self._report_giving_up)
-        self.progress.given_up = self._automatic.given_up
+        self._runner = RepairRunner(context, (*built_in, *parts.procedures), self._check_code)
+        self._automatic = AutoReset(context, self._runner, self._at_limit, cycle.repairs.given_up)
         self._requesters: list[Requester] = []
         self._closing = asyncio.Event()
         self._may_have_journal = True
@@ -80,11 +85,11 @@ class RepairService:
         with contextlib.suppress(OSError):
             lock = self._journal.lock
             self._may_have_journal = await in_thread(lambda: lock.was_ever_used, IO_TIMEOUT)
-        if (self._may_have_journal or self.context.settings.auto_reset) and not self._is_opening:
+        if (self._may_have_journal or self._context.settings.auto_reset) and not self._is_opening:
             self._is_opening = True
             self._was_locked = await self._is_locked_elsewhere() is not False
             if self._was_locked:  # merely opening the driver would make that repair fail
-                self.context.monitor.hold()
+                self._monitor.hold()
             await self._open_journal()
 
     async def run(self) -> None:
@@ -105,22 +110,23 @@ class RepairService:
         """Carry out a command. Raises InputError or ActionError."""
         if not self._is_opening:
             await self._open_journal()
-        problem = await self.wait_for_gpus()
-        if not self.context.monitor.gpus():
-            raise ActionError(f"the agent knows no GPU: {problem or 'check --devices'}")
+        await self._cycle.until_gpus_are_known()
+        if not self._monitor.gpus():
+            problem = self._cycle.page.not_ready or "check --devices"
+            raise ActionError(f"the agent knows no GPU: {problem}")
         if self._closing.is_set():
             raise ActionError("the agent is stopping; try again")
         if not isinstance(request, control.ShowLayouts):
-            await self.health.require_stored_state()
+            await self._health.require_stored_state()
         if isinstance(request, control.ClearHealth):
-            return await commands.clear_health(self.health, self._runner, request)
-        if not self.has_nvml:
+            return await commands.clear_health(self._health, self._runner, request)
+        if not self._cycle.driver.is_local:
             raise ActionError(
                 "this agent reads only DCGM, and this command needs NVML; stop the agent, and run "
                 "the command without it"
             )
         if isinstance(request, control.ShowLayouts):
-            return await commands.show_layouts(self.context, request)
+            return await commands.show_layouts(self._monitor, request)
 
         def say(text: str) -> None:
             client.say(text)
@@ -139,7 +145,7 @@ class RepairService:
         self._is_opening = True
         with contextlib.suppress(ActionError):
             await self._journal.load()
-            self.context.show_journal()
+            self._context.show_journal()
         self._is_open.set()
 
     async def _work_in_background(self) -> NoReturn:
@@ -149,21 +155,21 @@ class RepairService:
         if self._was_locked:
             await self._wait_for_the_lock()
             must_reload = not await self._reload_health()
-        await self.wait_for_gpus()
+        await self._cycle.until_gpus_are_known()
         while True:
             pause = POLL_PERIOD
             must_reload = must_reload and not await self._reload_health()
-            knows_health = self.health.tracker.is_restored and not must_reload
+            knows_health = self._health.tracker.is_restored and not must_reload
             if not self._journal.is_loaded:
                 await self._open_journal()
             elif (must_recover or self._runner.has_pending_work) and not self._journal.is_in_use:
                 must_recover, pause = False, await self._recover()
-            elif self.context.settings.auto_reset and knows_health and not self._closing.is_set():
+            elif self._context.settings.auto_reset and knows_health and not self._closing.is_set():
                 await self._automatic.look(self._closing)
             await self._journal.catch_up()
             if self._journal.is_unsaved:
                 pause = max(pause, _SAVE_RETRY)
-            await self.context.clock.sleep(pause)
+            await self._clock.sleep(pause)
 
     async def _is_locked_elsewhere(self) -> bool | None:
         """Return None if that is unknown, but False on a stalled disk, so that GPUs are read."""
@@ -174,21 +180,20 @@ class RepairService:
 
     async def _wait_for_the_lock(self) -> None:
         """Keep the driver released until the lock is free, or has been unreadable for long."""
-        clock = self.context.clock
-        deadline = clock.now() + IO_TIMEOUT
+        deadline = self._clock.now() + IO_TIMEOUT
         while (is_locked := await self._is_locked_elsewhere()) is not False:
             if is_locked:
-                deadline = clock.now() + IO_TIMEOUT
-            elif clock.now() > deadline:
+                deadline = self._clock.now() + IO_TIMEOUT
+            elif self._clock.now() > deadline:
                 break
-            await clock.sleep(POLL_PERIOD)
+            await self._clock.sleep(POLL_PERIOD)
         if not self._journal.is_in_use:  # else this agent's own repair resumes when it is done
-            self.context.monitor.resume()
+            self._monitor.resume()
         self._was_locked = False
 
     async def _reload_health(self) -> bool:
         try:
-            await self.health.reload()
+            await self._health.reload()
         except OSError:
             return False
         return True
@@ -196,7 +201,7 @@ class RepairService:
     async def _recover(self) -> float:
         """Try to recover, and return the pause before the next look at the journal."""
         try:
-            await self.context.owners.refresh()
+            await self._monitor.refresh_owners()
             await self._runner.recover()
         except BusyError:
             return POLL_PERIOD
@@ -209,7 +214,7 @@ class RepairService:
             try:
                 self._code_digest = await in_thread(code_digest)
             except OSError:
-                await self.context.clock.sleep(_DIGEST_RETRY)
+                await self._clock.sleep(_DIGEST_RETRY)
 
     async def _check_code(self) -> None:
         """Refuse a repair after an upgrade in place, since its workers would be the new release."""
@@ -222,12 +227,14 @@ class RepairService:
             ) from error
 
     def _count_reset(self, result: Result, message: str) -> None:
-        self.progress.results[result] += 1
+        self._cycle.repairs.results[result] += 1
         failed = result is not Result.SUCCESS
-        self.announce("GPUResetFailed" if failed else "GPUReset", message, is_warning=failed)
-        self.health.changed()
+        self._announce("GPUResetFailed" if failed else "GPUReset", message, is_warning=failed)
 
-    def _report_giving_up(self, message: str) -> None:
+    def _at_limit(self, message: str) -> None:
         log.error("%s", message)
-        self.announce("GPUResetGivenUp", message, is_warning=True)
-        self.health.changed()
+        self._announce("GPUResetGivenUp", message, is_warning=True)
+
+    def _announce(self, reason: str, message: str, *, is_warning: bool) -> None:
+        self._cycle.outputs.tell(lambda e: e.report_repair(reason, message, is_warning=is_warning))
+        self._health.changed()

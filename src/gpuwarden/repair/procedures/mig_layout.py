@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpuwarden.base.errors import ActionError, InputError
+from gpuwarden.base.errors import ActionError, InputError, located
 from gpuwarden.model import operations as op
 from gpuwarden.model.control import ApplyLayouts, LayoutRequest
 from gpuwarden.model.devices import Gpu
@@ -18,7 +18,7 @@ from gpuwarden.repair import apply_setup
 from gpuwarden.repair.context import Requester
 from gpuwarden.repair.known_profiles import known_profiles
 from gpuwarden.repair.placing import place
-from gpuwarden.repair.procedure import ActiveRepair, DeferredError, GpuIssues, Plan, Procedure
+from gpuwarden.repair.procedure import ActiveRepair, DeferredError, Plan, Procedure
 from gpuwarden.repair.target_state import TargetState, holders
 
 # A scheduler's first answers may still be on their way.
@@ -117,7 +117,7 @@ class MigLayoutProcedure(Procedure[ApplyLayouts]):
     async def recover(self, repair: ActiveRepair) -> bool:
         """Undo the change, unless that would destroy a slice that was allocated since the crash."""
         setups = repair.entry.setups
-        await repair.context.owners.refresh()
+        await repair.context.monitor.refresh_owners()
         for gpu in (each for each in repair.entry.gpus if each.uuid in setups):
             earlier = setups[gpu.uuid]
             try:
@@ -169,7 +169,7 @@ async def _requested_changes(
     return changes
 
 
-async def _apply(planned: _Change, repair: ActiveRepair) -> GpuIssues:
+async def _apply(planned: _Change, repair: ActiveRepair) -> None:
     """Give one GPU its layout. `restore` undoes that for as long as the entry has a setup."""
     entry, targets, context = repair.entry, repair.targets, repair.context
     driver, gpu, layout = context.driver, planned.gpu, planned.layout
@@ -177,7 +177,7 @@ async def _apply(planned: _Change, repair: ActiveRepair) -> GpuIssues:
     entry.stage = Stage.PARTITION
     context.show_journal()
     # Look again, now that the device plugin offers nothing of this GPU.
-    await context.owners.refresh()
+    await context.monitor.refresh_owners()
     change = await _change_for(targets, gpu, layout, await _present_setup(targets, gpu))
     if blockers := await _blockers(targets, change):
         raise ActionError(blockers[0])
@@ -210,7 +210,6 @@ async def _apply(planned: _Change, repair: ActiveRepair) -> GpuIssues:
     await context.journal.save_if_possible()
     await context.monitor.read_now([gpu])
     repair.say(f"GPU {gpu.index}: now {result.layout}")
-    return ()
 
 
 async def _switch_mode(repair: ActiveRepair, change: _Change) -> None:
@@ -243,7 +242,7 @@ async def _present_setup(targets: TargetState, gpu: Gpu) -> Setup:
     # Owners are known only for the slices that the agent has seen.
     if reply.setup != context.monitor.saved_setup(gpu):
         await context.monitor.read_now([gpu])
-        await context.owners.refresh()
+        await context.monitor.refresh_owners()
     return reply.setup
 
 
@@ -263,12 +262,10 @@ async def _change_for(
     in_use = {each.start for each in await targets.computing([gpu])}
     in_use |= {_start(each) for each in context.monitor.devices(gpu) if holders([each])}
     starts = {each for each in in_use if each is not None}
-    try:
+    with located(f"GPU {gpu.index}"):
         placed = place(
             layout.slices, profiles, present.instances, starts, present.traits.generation
         )
-    except InputError as error:
-        raise InputError(f"GPU {gpu.index}: {error}") from error
     return _Change(gpu, layout, present, mig, placed)
 
 
@@ -298,11 +295,11 @@ async def _users_and_doubts(targets: TargetState, change: _Change) -> tuple[list
         ]
         if users:
             return users, []
-        doubts = await context.owners.doubts(devices)
+        doubts = await context.monitor.doubts(devices)
         if not doubts or context.clock.now() > deadline:
             return [], list(doubts)
         await context.clock.sleep(0.5)
-        await context.owners.refresh()
+        await context.monitor.refresh_owners()
 
 
 def _start(device: Device) -> int | None:

@@ -13,7 +13,7 @@ from gpuwarden.model.setups import Setup
 from gpuwarden.repair import apply_setup, programs, reset_checks
 from gpuwarden.repair.clients import MPS
 from gpuwarden.repair.context import RepairContext, Requester, StopError
-from gpuwarden.repair.procedure import ActiveRepair, GpuIssues, Plan, Procedure
+from gpuwarden.repair.procedure import ActiveRepair, Plan, Procedure
 from gpuwarden.repair.target_state import TargetState
 
 CLIENT_TIMEOUT = 15.0
@@ -72,7 +72,7 @@ class ResetProcedure(Procedure[ResetRequest]):
         self._on_result(result, message)
 
 
-async def _reset(repair: ActiveRepair) -> GpuIssues:
+async def _reset(repair: ActiveRepair) -> None:
     """Run stages 3 to 5 on GPUs that are fenced and idle."""
     entry, targets, context = repair.entry, repair.targets, repair.context
     if blockers := await reset_checks.clients_without_hook(context, repair.clients):
@@ -107,7 +107,6 @@ async def _reset(repair: ActiveRepair) -> GpuIssues:
         remedy = await _remedy_for_refusal(targets, str(error))
         raise StopError(Result.REFUSED, f"{str(error).rstrip('.')}; {remedy}") from error
     entry.reset_at = context.monitor.mark_reset_time()
-    return ()
 
 
 async def _prepare_gpu(repair: ActiveRepair, gpu: Gpu) -> None:
@@ -144,7 +143,8 @@ async def _wait_for_stopped_clients(repair: ActiveRepair) -> None:
     targets, clock, stopped = repair.targets, repair.context.clock, repair.entry.stopped_hooks
     deadline = clock.now() + CLIENT_TIMEOUT
     while stopped and clock.now() < deadline:
-        if (await targets.users(await targets.processes())).clients.keys().isdisjoint(stopped):
+        clients, _ = await targets.users(await targets.processes())
+        if clients.keys().isdisjoint(stopped):
             return
         repair.requester.stop_if_cancelled()
         await clock.sleep(0.2)
@@ -153,7 +153,7 @@ async def _wait_for_stopped_clients(repair: ActiveRepair) -> None:
 async def _release_driver(context: RepairContext) -> None:
     await context.driver.close()
     await context.monitor.release()
-    deadline = context.clock.now() + min(RELEASE_TIMEOUT, context.settings.smi_timeout)
+    deadline = context.clock.now() + min(RELEASE_TIMEOUT, context.settings.reset_timeout)
     while context.has_stuck_worker:
         if context.clock.now() > deadline:
             raise ActionError(reset_checks.REBOOT_NEEDED)
