@@ -146,6 +146,8 @@ def test_the_six_derived_families_and_jobs_under_a_link_of_the_old_name(
     machine.fault("1", "xid=31*2")
     machine.fault("2", "xid=48")
     agent.until(lambda found: found.value("gpuwarden_device_busy_seconds_total", gpu=0))
+    # Each GPU's XIDs come from a thread of their own, apart from the readings.
+    agent.until(lambda found: found.value(XIDS, gpu=1, xid=31) == 2 and found.find(XIDS, xid=48))
     machine.load("0", 0)
     scrape = agent.until(
         lambda found: found.find("DCGM_EXP_CLOCK_EVENTS_TOTAL", gpu=0, clock_event="gpu_idle")
