@@ -170,6 +170,7 @@ def statuses_in(replies):
         (get("/health") * 2000 + LAST, [200] * 2001),
         (get("/metrics") + get("/health") + LAST + get("/none"), [200, 200, 200]),
         (get("http://x/%68ealth") + get("/%ff%00") + LAST, [200, 404, 200]),
+        (get("http://xn--a/health") + LAST, [200, 200]),
         (request("POST /health", "Content-Length: 5") + b"GET /" + LAST, [405, 200]),
         (
             request("PUT /", "Transfer-Encoding: chunked") + b"1\r\nx\r\n0\r\n\r\n" + LAST,
@@ -211,10 +212,23 @@ def test_a_client_that_sends_expect_is_answered_without_its_body(sent, statuses)
     assert statuses_in(asyncio.run(scenario())) == statuses
 
 
-@pytest.mark.parametrize("version", [b"1.0", b"1.1"])
-def test_bare_line_feeds_get_400_at_once(version):
-    """aiohttp has no option that accepts them. The client must at least not be left waiting."""
-    assert statuses_in(exchange(b"GET /health HTTP/%b\nHost: x\n\n" % version)) == [400]
+@pytest.mark.parametrize("size", [1, 7, 1000])
+@pytest.mark.parametrize(
+    ("sent", "statuses"),
+    [
+        (b"GET /health HTTP/1.0\n\n", [200]),
+        (b"GET /health HTTP/1.1\nHost: x\n\n" * 2 + LAST, [200, 200, 200]),
+        (b"GET /health HTTP/1.1\r\nHost: x\n\r\n" + LAST, [200, 200]),
+        (b"PUT / HTTP/1.1\nHost: x\nContent-Length: 4\n\n\na\n\n" + LAST, [405, 200]),
+    ],
+)
+def test_a_bare_line_feed_ends_a_header_line_and_stays_as_it_is_in_a_body(sent, statuses, size):
+    pieces = [sent[start : start + size] for start in range(0, len(sent), size)]
+    assert statuses_in(exchange(*pieces)) == statuses
+
+
+def test_a_malformed_request_does_not_learn_the_versions_of_python_and_aiohttp():
+    assert b"\r\nServer: gpuwarden\r\n" in exchange(b"nonsense\r\n\r\n")
 
 
 def test_a_request_may_come_byte_by_byte_and_head_has_no_body():

@@ -9,7 +9,9 @@ import re
 import signal
 import socket
 import ssl
+import struct
 import sys
+import threading
 import time
 import tracemalloc
 from http.client import HTTPSConnection
@@ -407,6 +409,28 @@ def test_a_fault_in_sending_costs_one_connection_and_is_logged_once(plain, monke
 
     assert plain.run(scenario) == [b"", b"", b"", OK]
     assert [each.exc_info[1].args for each in caplog.records] == [("made up",)]
+
+
+def test_a_client_that_is_gone_does_not_wait_for_the_check_of_its_password(monkeypatch):
+    site, go_on = Site(WebConfig(users={"a": hashed("b")})), threading.Event()
+    monkeypatch.setattr("bcrypt.checkpw", lambda *_: go_on.wait(2 * TIMEOUT))
+
+    def waiting():
+        return sum("_handle_request" in repr(each.get_coro()) for each in asyncio.all_tasks())
+
+    async def scenario():
+        request = get("/health", "Authorization: Basic YTpi")
+        clients = [await site.connect(request) for _ in range(10)]
+        await until(lambda: waiting() == 10)
+        for client in clients:
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            client.close()
+        await until(lambda: waiting() == 0)
+
+    try:
+        site.run(scenario)
+    finally:
+        go_on.set()
 
 
 def test_a_fault_in_the_check_of_a_password_admits_nobody(monkeypatch):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
+from aiohttp.http import HttpProcessingError, RawRequestMessage
 
 from gpuwarden.integrations.web.access_control import AccessControl
 from gpuwarden.integrations.web.clients import Client, Clients, Limits
@@ -26,7 +26,9 @@ _FAILED = text_reply(500, "the agent failed to answer; see its log")
 _TLS_WRITE_BYTES = 12 * 1024
 _PLAIN_WRITE_BYTES = 2**16
 # The empty line after a request's headers, which may have begun in the last read.
-_EMPTY_LINE = re.compile(rb"\A\r?\n|\n\r\n")
+_EMPTY_LINE = re.compile(rb"\A\r?\n|\n\r?\n")
+_BARE_LINE_FEED = re.compile(rb"(?<!\r)\n")
+_SERVER = {"Server": "gpuwarden"}
 # All connections share it, since it is emptied as soon as it is filled.
 _read_buffer = memoryview(bytearray(2048))
 
@@ -47,12 +49,15 @@ class Server:
 
     async def run(self, listeners: Sequence[socket.socket]) -> None:
         """Serves until it is cancelled, and then closes every connection."""
-        http = web.Server(self._handle)
+        # Without cancellation, the requests of clients that are gone pile up behind bcrypt.
+        http = web.Server(self._handle, handler_cancellation=True)
         make_request = http.request_factory
 
-        def begin_request(*arguments: Any) -> web.BaseRequest:
-            request = make_request(*arguments)
-            cast(_HttpConnection, request.protocol).begin_request()
+        def begin_request(message: RawRequestMessage, *arguments: Any) -> web.BaseRequest:
+            if message.url.absolute:  # aiohttp would crash on a host that is not valid IDNA
+                message = message._replace(url=message.url.relative())
+            request = make_request(message, *arguments)
+            cast(_HttpConnection, request.protocol).begin_request(request)
             return request
 
         http.request_factory = begin_request
@@ -65,8 +70,8 @@ class Server:
         except Exception as error:
             self._clients.errors.report("answering a request", error)
             reply = _FAILED
-        headers = {"Content-Length": str(len(reply.body)), "Server": "gpuwarden"}
-        headers |= reply.headers | self.access.config.headers
+        headers = _SERVER | reply.headers | self.access.config.headers
+        headers["Content-Length"] = str(len(reply.body))
         response = web.Response(status=reply.status, headers=headers)
         # No route reads a body, so a client that waits for "100 Continue" gets the final reply.
         # It may then send its body or not, so the start of its next request is unknown.
@@ -94,7 +99,7 @@ class _HttpConnection(web.RequestHandler, asyncio.BufferedProtocol):
 
     By itself aiohttp reads 256 KiB at once, and keeps 32 parsed requests for each client with no
     limit on their total size. It also drops the replies that are due when a client half-closes or
-    sends a malformed request.
+    sends a malformed request, and refuses lines that end in a bare line feed.
     """
 
     def __init__(self, http: web.Server, client: Client, clients: Clients) -> None:
@@ -110,7 +115,7 @@ class _HttpConnection(web.RequestHandler, asyncio.BufferedProtocol):
         self._clients = clients
         self._unparsed = b""
         self._request_bytes = 0
-        self._sent_last_reply = False
+        self._sent_last_reply = self._is_in_body = self._ended_in_cr = False
         # Scheduled to run, or cancelled while a request is answered. None while waiting for bytes.
         self._next_parse: asyncio.Handle | None = None
 
@@ -144,13 +149,14 @@ class _HttpConnection(web.RequestHandler, asyncio.BufferedProtocol):
                 self._clients.errors.report("sending a reply", exc)
             raise ConnectionResetError
         exc.__traceback__ = None  # a reference cycle that holds all of the connection's buffers
-        response = web.Response(status=400, text="this is not a valid HTTP/1.1 request\n")
+        response = web.Response(status=400, headers=_SERVER, text="this is not valid HTTP/1.1\n")
         response.force_close()
         return response
 
-    def begin_request(self) -> None:
+    def begin_request(self, request: web.BaseRequest) -> None:
         """Stops parsing until `send` has sent the reply."""
-        self._request_bytes = 0
+        self._request_bytes, self._is_in_body = 0, True
+        request.content.on_eof(lambda: setattr(self, "_is_in_body", False))
         if self._next_parse:
             self._next_parse.cancel()
 
@@ -185,6 +191,9 @@ class _HttpConnection(web.RequestHandler, asyncio.BufferedProtocol):
             return
         if self._request_bytes - len(piece) <= _LARGE_REQUEST_BYTES < self._request_bytes:
             self._clients.note_large_request(self.client)
+        if not (self._is_in_body or (self._ended_in_cr and piece == b"\n")):
+            piece = _BARE_LINE_FEED.sub(b"\r\n", piece)
+        self._ended_in_cr = piece.endswith(b"\r")
         self.data_received(piece)
         # Only when needed, as it slows a scrape. Under TLS it is cheap, and holds back the EOF.
         if self._unparsed or self.ssl_context:
