@@ -104,6 +104,27 @@ def test_a_value_is_stuck_only_beside_peers_that_are_not(second, stuck):
     assert not detector.stuck
 
 
+def test_a_sample_that_is_read_twice_is_not_stuck(monkeypatch):
+    reader = EntityReader(1, 0.5, 0, is_slice=False)
+    fields = [catalogue.FIELDS[name] for name in (catalogue.ENGINE_ACTIVITY, DRAM)]
+
+    def poll(now, *samples):
+        monkeypatch.setattr(time, "monotonic", lambda: now)
+        monkeypatch.setattr(time, "time", lambda: now)
+        answers = {
+            field.id: FieldValue(0, second * 10**6, value)
+            for field, (second, value) in zip(fields, samples, strict=True)
+        }
+        return reader.read(fields, answers, ReadResult(), 0).values
+
+    # The engine takes its next sample between the two fields of one poll.
+    poll(101, (100, 0.5), (101, 0.31))
+    assert list(poll(101.5, (101, 0.6), (101, 0.31)).values()) == [0.6, 0.31]
+    assert reader.generation == 0
+    assert list(poll(102.5, (102, 0.7), (102, 0.32)).values()) == [0.7, 0.32]
+    assert list(poll(103.5, (103, 0.8), (103, 0.32)).values()) == [0.8]
+
+
 def test_profiling_that_is_asked_for_late_warms_up(monkeypatch):
     reader, later = EntityReader(1, 0.5, 0, is_slice=False), time.monotonic() + 1000
     monkeypatch.setattr(time, "monotonic", lambda: later)
@@ -175,10 +196,16 @@ def test_a_ghost_is_dropped_counted_and_driven_out_by_a_new_watch(serve, a100):
     profiled(agent, a100)
     a100.fault("1:6", "ghost")
     seen = []
-    last = agent.until(
-        lambda s: seen.append(s) or (dropped(s, "ghost") and s.activity(gi=a100.idle) == 0)
-    )
+    agent.until(lambda found: seen.append(found) or dropped(found, "ghost"))
+
+    def has_both(scrape):
+        # The new watch costs both slices a window, and one may be back a poll before the other.
+        seen.append(scrape)
+        return None not in (scrape.activity(gi=a100.idle), scrape.activity(gi=a100.busy))
+
+    last = agent.until(has_both)
     assert {each.activity(gi=a100.idle) for each in seen} <= {0, None}
+    assert {each.activity(gi=a100.busy) for each in seen} <= {0.9, None}
     assert (last.value(BUSY, gi=a100.idle), last.activity(gi=a100.busy)) == (0, 0.9)
 
 

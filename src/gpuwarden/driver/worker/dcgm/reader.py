@@ -43,6 +43,8 @@ class EntityReader:
         # By field id, the engine's stamp of the last sample and its time on the monotonic clock.
         self._stamps: dict[int, tuple[int, float]] = {}
         self._detector = values.StuckDetector()
+        # By name, when the values that the detector saw last were sampled.
+        self._compared: dict[str, float] = {}
         self._xid_stamp: int | None = None
         self._window_end = self._busy_until = -math.inf
         self._worked_at = time.monotonic()
@@ -53,7 +55,7 @@ class EntityReader:
         """Convert the values. `skew` is how far the engine's wall clock is ahead of this node's."""
         now, wall = time.monotonic(), time.time() + skew
         ratios: dict[str, float] = {}
-        profiled_at: list[float] = []
+        profiled_at: dict[str, float] = {}
         self.sampled, self.new_xid = [], None
         for field in fields:
             answer = answers.get(number := values.dcgm_id(field) or 0)
@@ -71,7 +73,7 @@ class EntityReader:
             else:
                 values.record(field, content, result)
                 if field.is_profiled:
-                    profiled_at.append(at)
+                    profiled_at[field.name] = at
                 elif number not in _HOST_WIDE and number not in _SHORTEST_PERIODS:
                     self.sampled.append(at)
                 if field.is_activity and field.name in result.values:
@@ -83,8 +85,7 @@ class EntityReader:
         if profiled_at or not any(field.is_profiled for field in fields):
             self._worked_at = now
         if profiled_at:
-            # By the oldest, since a field that was not sampled again has not repeated itself.
-            self._drop_stuck(min(profiled_at), ratios, result)
+            self._drop_stuck(profiled_at, ratios, result)
         is_overdue = now - self._worked_at > _WARM_UP * self._period + _LATENESS
         waiting = ProfilingState.FAILING if is_overdue else ProfilingState.WARMING
         return Readings(
@@ -93,7 +94,7 @@ class EntityReader:
             ProfilingState.ACTIVE if profiled_at else waiting,
             "DCGM gives no fresh value" if is_overdue else "",
             self._busy_seconds(result),
-            min(profiled_at, default=math.inf) - self._period,
+            min(profiled_at.values(), default=math.inf) - self._period,
         )
 
     def _taken_at(self, field: int, microseconds: int, now: float, wall: float) -> float:
@@ -105,11 +106,16 @@ class EntityReader:
             self._stamps[field] = (microseconds, now - (min(age, self._tick) if last else age))
         return self._stamps[field][1]
 
-    def _drop_stuck(self, at: float, ratios: dict[str, float], result: ReadResult) -> None:
+    def _drop_stuck(
+        self, taken: dict[str, float], ratios: dict[str, float], result: ReadResult
+    ) -> None:
+        at = min(taken.values())
         is_new = at > self._window_end + self._period / 2
         if is_new:
-            self._window_end = at
-            self.generation += self._detector.take(ratios)
+            # A field that was not sampled again has not repeated itself.
+            fresh = {n: value for n, value in ratios.items() if taken[n] != self._compared.get(n)}
+            self._window_end, self._compared = at, taken
+            self.generation += self._detector.take(fresh)
         for name, stuck in self._detector.stuck.items():
             if ratios.get(name) == stuck:
                 del result.values[name]
