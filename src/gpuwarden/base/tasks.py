@@ -67,7 +67,9 @@ class Tasks(asyncio.TaskGroup):
         return recent | dict(self._failures.values())
 
     def _report(self, source: str, error: BaseException, outcome: str) -> str:
-        cause = _first_cause(error)
+        cause = error
+        while isinstance(cause, BaseExceptionGroup):
+            cause = cause.exceptions[0]
         if time.monotonic() > self._quiet_until.get((source, type(cause)), -math.inf):
             log.error("the task of %s %s", source, outcome, exc_info=error)
             self._quiet_until[source, type(cause)] = time.monotonic() + _LOG_PERIOD
@@ -113,9 +115,3 @@ class Tasks(asyncio.TaskGroup):
 
 async def _awaited(run: Callable[[], Awaitable[object]]) -> None:
     await run()
-
-
-def _first_cause(error: BaseException) -> BaseException:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return error

@@ -1,10 +1,11 @@
-"""Options and exit statuses that several commands share."""
+"""The options, exit statuses and forms of output that several commands share."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import click
 
+from gpuwarden.base.text import one_line
 from gpuwarden.cli.completion import Completed
 
 FAILED = 1
@@ -22,3 +23,8 @@ def agent_options(command: _Command) -> _Command:
 def as_text(names: Sequence[str]) -> tuple[str, ...]:
     """Replace the bytes in arguments that are not valid UTF-8."""
     return tuple(name.encode(errors="replace").decode() for name in names)
+
+
+def warn(message: str) -> None:
+    """Print one line on standard error."""
+    click.echo(f"gpuwarden: {one_line(message)}", err=True)

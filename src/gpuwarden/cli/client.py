@@ -23,7 +23,7 @@ from gpuwarden.base.errors import InputError
 from gpuwarden.base.sockets import short_address
 from gpuwarden.base.state_files import RepairLock
 from gpuwarden.base.text import one_line
-from gpuwarden.cli.arguments import FAILED
+from gpuwarden.cli.arguments import FAILED, warn
 from gpuwarden.model.control import (
     PUBLIC_SOCKET_NAME,
     SOCKET_NAME,
@@ -135,7 +135,7 @@ class Client:
         """Send a request and print its outcome. Exit with status 1 if it fails."""
         reply = self.ask(request, Finished)
         if not reply.succeeded:
-            click.echo(f"gpuwarden: {one_line(reply.message)}", err=True)
+            warn(reply.message)
             raise SystemExit(FAILED)
         if reply.message:
             click.echo(one_line(reply.message[0].upper() + reply.message[1:] + "."))

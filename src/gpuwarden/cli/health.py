@@ -4,14 +4,11 @@ import contextlib
 
 import click
 
-from gpuwarden.cli.arguments import FAILED, agent_options, as_text
+from gpuwarden.cli.arguments import FAILED, agent_options, as_text, warn
 from gpuwarden.cli.client import Client
 from gpuwarden.model.control import Cleared, ClearHealth
 
-_EXAMPLES = """\b
-Examples:
-  gpuwarden health clear 3
-"""
+_EXAMPLES = "\b\nExamples:\n  gpuwarden health clear 3"
 
 
 @click.group(epilog=_EXAMPLES)
@@ -19,7 +16,7 @@ def health() -> None:
     """Clear the health issues of repaired GPUs."""
 
 
-@health.command(epilog="Example: gpuwarden health clear 3")
+@health.command(epilog=_EXAMPLES)
 @click.argument("gpus", metavar="GPU...", nargs=-1, required=True)
 @agent_options
 def clear(gpus: tuple[str, ...], state_dir: str | None, config: str | None) -> None:
@@ -42,6 +39,6 @@ def clear(gpus: tuple[str, ...], state_dir: str | None, config: str | None) -> N
         for issue in gpu.remaining:
             click.echo(f"  {issue.reason} stays: {issue.meaning} (action: {issue.action})")
     if reply.unsaved:
-        click.echo(f"gpuwarden: {reply.unsaved}", err=True)
+        warn(reply.unsaved)
     if any(issue.action.is_fatal for gpu in reply.gpus for issue in gpu.remaining):
         raise SystemExit(FAILED)

@@ -13,8 +13,7 @@ from click.shell_completion import CompletionItem
 
 from gpuwarden import __version__
 from gpuwarden.base.errors import ActionError, InputError, did_you_mean
-from gpuwarden.base.text import one_line
-from gpuwarden.cli.arguments import FAILED
+from gpuwarden.cli.arguments import FAILED, warn
 from gpuwarden.sim import SimError
 
 _BAD_INPUT = 2
@@ -95,21 +94,17 @@ def main() -> None:
         error.show()
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "gpuwarden"
-        _complain(f"{' '.join(error.format_message().split())} See '{command} --help'.")
+        warn(f"{' '.join(error.format_message().split())} See '{command} --help'.")
     except (InputError, SimError) as error:
-        _complain(str(error))
+        warn(str(error))
     except ActionError as error:
-        _complain(str(error))
+        warn(str(error))
         sys.exit(FAILED)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT) or error.filename:
             raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python flushes again at exit
-        _complain(f"cannot write the output: {error.strerror}; send it elsewhere")
+        warn(f"cannot write the output: {error.strerror}; send it elsewhere")
     except click.Abort:
         sys.exit(_INTERRUPTED)
     sys.exit(_BAD_INPUT)
-
-
-def _complain(message: str) -> None:
-    click.echo(f"gpuwarden: {one_line(message)}", err=True)

@@ -18,6 +18,7 @@ from gpuwarden.base.durations import format_duration, parse_duration
 from gpuwarden.base.errors import InputError, located
 from gpuwarden.base.text import one_line, quoted
 from gpuwarden.cli import terminal
+from gpuwarden.cli.arguments import warn
 from gpuwarden.cli.json_output import to_json
 from gpuwarden.reports import search
 from gpuwarden.reports.access import load_access
@@ -152,7 +153,7 @@ def _request(given: dict[str, Any]) -> Iterator[tuple[Server, Period, tuple[str,
     finally:
         # Show them after a failure too, since a partial answer may be why a job was not found.
         for warning in server.warnings:
-            click.echo(f"gpuwarden: the server warns: {one_line(warning)}", err=True)
+            warn(f"the server warns: {warning}")
 
 
 def _show(result: HoldingReport | IdleReport, given: dict[str, Any]) -> None:
@@ -161,7 +162,7 @@ def _show(result: HoldingReport | IdleReport, given: dict[str, Any]) -> None:
     elif given["as_csv"]:
         click.echo(_as_csv(result), nl=False)
         for note in getattr(result, "notes", ()):
-            click.echo(f"gpuwarden: {note}", err=True)
+            warn(note)
     elif isinstance(result, HoldingReport):
         _print_holding(Console(width=_WIDTH), result)
     else:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gpuwarden.base.durations import parse_duration
 from gpuwarden.base.errors import located
-from gpuwarden.cli.arguments import FAILED, agent_options, as_text
+from gpuwarden.cli.arguments import FAILED, agent_options, as_text, warn
 from gpuwarden.cli.client import Client
 from gpuwarden.model.control import ResetRequest
 
@@ -45,7 +45,7 @@ def reset(
         if dry_run:
             return
         if not (yes or _is_confirmed()):
-            click.echo("gpuwarden: nothing was changed; answer y, or give --yes", err=True)
+            warn("nothing was changed; answer y, or give --yes")
             raise SystemExit(FAILED)
         client.finish(request)
 

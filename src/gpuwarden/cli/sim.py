@@ -62,15 +62,9 @@ def sim() -> None:
 @click.option("--unstable-minors", is_flag=True, help="Change minor numbers with the MIG mode.")
 @click.option("--nvswitch", is_flag=True, help="Link the GPUs through a switch.")
 @click.option("--dcgm", is_flag=True, help="Install a stand-in for libdcgm.")
-def new(models: str, unprivileged: bool, unstable_minors: bool, nvswitch: bool, dcgm: bool) -> None:
+def new(models: str, unprivileged: bool, **features: bool) -> None:
     """Create a machine such as 'h100*8' or 'a100*2,t4', replacing any existing one."""
-    Machine(_folder()).create(
-        models,
-        privileged=not unprivileged,
-        unstable_minors=unstable_minors,
-        nvswitch=nvswitch,
-        dcgm=dcgm,
-    )
+    Machine(_folder()).create(models, privileged=not unprivileged, **features)
 
 
 @sim.command()

@@ -11,8 +11,8 @@ from rich.live import Live
 from rich.text import Text
 
 from gpuwarden.base.errors import InputError
-from gpuwarden.base.text import one_line
 from gpuwarden.cli import terminal
+from gpuwarden.cli.arguments import warn
 from gpuwarden.cli.client import Client
 from gpuwarden.cli.json_output import to_json
 from gpuwarden.cli.terminal import STYLES, can_draw, hanging, text
@@ -69,7 +69,7 @@ def _statuses(client: Client) -> Generator[NodeStatus | str, None, None]:
 def _display(console: Console, *, as_json: bool) -> Iterator[Callable[[NodeStatus | str], None]]:
     def append(status: NodeStatus | str) -> None:
         if isinstance(status, str):
-            click.echo(f"gpuwarden: {one_line(status)}", err=True)
+            warn(status)
         elif as_json:
             click.echo(to_json(status, indent=None))
         else:

@@ -77,13 +77,13 @@ def holding_report(server: Server, subject: Subject, period: Period) -> HoldingR
     found = search.find(server, subject, period)
     if found is None:
         raise _unknown(server, subject, period)
-    lifetime = found.lifetime
+    lifetime, batches = found
     bars = max(1, min(_MAX_BARS, int(lifetime.seconds / _SHORTEST_BAR)))
     edges = [lifetime.start + lifetime.seconds * bar / bars for bar in range(bars + 1)]
     devices: list[DeviceUse] = []
     activity: list[Activity] = []
     owners: list[dict[str, str]] = []
-    for batch in found.batches:
+    for batch in batches:
         download = Download(server, subject, batch)
         for stretch in batch.stretches:
             download.fetch(stretch, search.skips(server, subject, batch, stretch, edges))

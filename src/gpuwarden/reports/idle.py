@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -22,18 +21,13 @@ _MAX_STEPS = 1_000_000
 _Sums = dict[tuple[str, ...], float]
 
 
-class _Grouping(NamedTuple):
-    labels: tuple[str, ...]
-    sources: tuple[str, ...]
-
-
-# Each grouping reads only one scheduler, so that a Slurm job inside a pod counts once.
-GROUPINGS = {
-    "job": _Grouping(("job_id", "user"), (SLURM, JOB_FILES)),
-    "user": _Grouping(("user",), (SLURM,)),
-    "account": _Grouping(("account",), (SLURM,)),
-    "namespace": _Grouping(("namespace",), (KUBELET,)),
-    "pod": _Grouping(("namespace", "pod"), (KUBELET,)),
+# Labels and sources. Each reads only one scheduler, so that a Slurm job inside a pod counts once.
+GROUPINGS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "job": (("job_id", "user"), (SLURM, JOB_FILES)),
+    "user": (("user",), (SLURM,)),
+    "account": (("account",), (SLURM,)),
+    "namespace": (("namespace",), (KUBELET,)),
+    "pod": (("namespace", "pod"), (KUBELET,)),
 }
 
 

@@ -9,23 +9,12 @@ scrapes show.
 from typing import NamedTuple
 
 from gpuwarden.reports import promql
-from gpuwarden.reports.promql import (
-    BUSY,
-    DEVICE,
-    JOB_FILES,
-    KUBELET,
-    LONGEST_GAP,
-    READ_AT,
-    SLURM,
-    YOUNG_READING,
-    equal,
-    select,
-)
+from gpuwarden.reports.promql import BUSY, DEVICE, LONGEST_GAP, READ_AT, equal, select
 
 _OWNER_LABELS = {
-    SLURM: "job_id, user, account",
-    JOB_FILES: "job_id",
-    KUBELET: "namespace, pod",
+    promql.SLURM: "job_id, user, account",
+    promql.JOB_FILES: "job_id",
+    promql.KUBELET: "namespace, pod",
 }
 _BY_DEVICE = f"on ({DEVICE}) group_left ()"
 _BY_GPU = "on (UUID) group_left ()"
@@ -66,8 +55,8 @@ def queries(source: str, filters: tuple[str, ...], step: int) -> Queries:
     size = f"min by ({DEVICE}) (min_over_time({promql.SIZE}{window}))"
 
     listed = f"max by ({owner}) ({count(own(promql.OWNER))})"
-    if source == JOB_FILES:
-        slurm = select(promql.OWNER, equal("source", SLURM))
+    if source == promql.JOB_FILES:
+        slurm = select(promql.OWNER, equal("source", promql.SLURM))
         listed = f"({listed} unless on ({DEVICE}) {count(slurm)})"
     shares = count(own(promql.OWNER_SHARE))
     # In scrapes, like `listed`. Rounded shares leave a little over for an owner that has all.
@@ -80,7 +69,7 @@ def queries(source: str, filters: tuple[str, ...], step: int) -> Queries:
     # The counter's step must begin no sooner than the owner was listed, and end with it listed.
     # An old reading is the owner's own if the owner was listed with the one before it.
     earlier = f"offset {step + max(step, _REACH)}s"
-    old = f"abs(timestamp({READ_AT} {before}) - {READ_AT} {before}) > {YOUNG_READING}"
+    old = f"abs(timestamp({READ_AT} {before}) - {READ_AT} {before}) > {promql.YOUNG_READING}"
     outlasted = (
         f"{own(promql.OWNER)} {earlier} and on ({DEVICE}) {READ_AT} {earlier} < {READ_AT} {before}"
     )
@@ -126,7 +115,7 @@ def _seconds_read(step: int, before: str) -> str:
     """
     read, scraped = f"({READ_AT} - {READ_AT} {before} >= 0)", _seconds_scraped(before)
     return (
-        f"({read} and abs({read} - {scraped}) <= {max(step, _REACH) + YOUNG_READING}"
+        f"({read} and abs({read} - {scraped}) <= {max(step, _REACH) + promql.YOUNG_READING}"
         f" or {scraped} unless {READ_AT})"
     )
 

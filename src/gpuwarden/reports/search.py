@@ -26,6 +26,8 @@ _GPUS_AT_ONCE = 32
 
 
 class Subject(NamedTuple):
+    """The job or pod that a report is about."""
+
     kind: str
     name: str
     # These match only allocations, since use without an allocation is never billed.
@@ -72,14 +74,8 @@ class Batch(NamedTuple):
         return one_of("UUID", self.uuids)
 
 
-class HoldLocations(NamedTuple):
-    # From the first scrape that shows the subject to the last.
-    lifetime: Period
-    batches: list[Batch]
-
-
-def find(server: Server, subject: Subject, period: Period) -> HoldLocations | None:
-    """Search the period for the subject. Return None if it held no device."""
+def find(server: Server, subject: Subject, period: Period) -> tuple[Period, list[Batch]] | None:
+    """Return the time from the subject's first scrape to its last, and its GPUs, if it had any."""
     owner = select(promql.OWNER, *subject.matchers)
     hours: dict[str, set[int]] = defaultdict(set)
     instances: dict[str, set[str]] = defaultdict(set)
@@ -100,7 +96,7 @@ def find(server: Server, subject: Subject, period: Period) -> HoldLocations | No
         ends = (end for uuid in uuids for end in hours[uuid])
         stretches = [_within(each, lifetime) for each in _joined(ends, _HOUR)]
         batches.append(Batch(uuids, [each for each in stretches if each.seconds >= 0]))
-    return HoldLocations(lifetime, batches)
+    return lifetime, batches
 
 
 def skips(
