@@ -21,12 +21,6 @@ _UNLISTED = "NVML no longer lists it"
 _NO_READINGS = Readings()
 
 
-class _Totals:
-    def __init__(self, part: Slice | None) -> None:
-        self.identity = part and part.identity
-        self.busy_seconds: float | None = None
-
-
 class GpuRecord:
     """One GPU's last report and status, and the busy time of its devices."""
 
@@ -43,7 +37,8 @@ class GpuRecord:
         self.missed_since = math.inf
         # The last report with readings. While the GPU is down, only its layout is used.
         self.report = GpuReport(gpu, Status.LOST)
-        self._totals: dict[int | None, _Totals] = {None: _Totals(None)}
+        # By instance id, the device's identity and its busy seconds so far, if any were measured.
+        self._totals: dict[int | None, tuple[object, float | None]] = {None: (None, None)}
 
     def take(self, report: GpuReport, now: float, wall_offset: float) -> None:
         if report.status is not Status.UP:
@@ -56,13 +51,12 @@ class GpuRecord:
         before = self._totals
         self._totals = dict(before) if report.layout_problem else {}
         for part, readings in self._parts():
-            key = part.instance_id if part else None
-            totals = before.get(key)
-            if totals is None or totals.identity != (part and part.identity):
-                totals = _Totals(part)
+            key, identity = (part.instance_id, part.identity) if part else (None, None)
+            earlier, total = before.get(key, (identity, None))
+            total = total if earlier == identity else None
             if readings.busy_seconds is not None:
-                totals.busy_seconds = (totals.busy_seconds or 0.0) + readings.busy_seconds
-            self._totals[key] = totals
+                total = (total or 0.0) + readings.busy_seconds
+            self._totals[key] = identity, total
 
     def go_down(self, status: Status | None, problem: str) -> None:
         self.status, self.problem = status, problem
@@ -86,7 +80,7 @@ class GpuRecord:
         for part, readings in self._parts():
             if part is None and not selector.watches_board(self.gpu):
                 continue
-            totals = self._totals[part.instance_id if part else None]
+            _, total = self._totals[part.instance_id if part else None]
             readings = readings if up else _NO_READINGS
             yield Device(
                 gpu=self.gpu,
@@ -95,7 +89,7 @@ class GpuRecord:
                 share=part.share if part else whole,
                 readings=readings,
                 board=board,
-                busy_seconds=_busy_seconds(readings, totals) if part or whole else None,
+                busy_seconds=_busy_seconds(readings, total) if part or whole else None,
                 allocatable=bool(part or whole),
                 read_from=self.report.began,
                 read_until=self.report.ended,
@@ -110,12 +104,10 @@ class GpuRecord:
             yield each.slice, each.readings
 
 
-def _busy_seconds(readings: Readings, totals: _Totals) -> float | None:
+def _busy_seconds(readings: Readings, total: float | None) -> float | None:
     """Return the total only while it is measured, since a standstill would read as idleness."""
     measuring = readings.busy_seconds is not None or readings.profiling is ProfilingState.WARMING
-    if not measuring or totals.busy_seconds is None:
-        return None
-    return round(totals.busy_seconds, 6)
+    return round(total, 6) if measuring and total is not None else None
 
 
 class GpuTable:

@@ -1,13 +1,14 @@
 """Runs the health checks, and keeps the failure of one from the others."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from gpuwarden.base.text import brief
 from gpuwarden.model import catalogue
 from gpuwarden.model.health import Check, Fault, GpuHealth, GpuState, StoredIssue
+from gpuwarden.model.xids import XidRule, rule_for
 
 log = logging.getLogger(__name__)
 
@@ -58,8 +59,10 @@ class CheckRunner:
         found = self._run(gpu, health, now)[0] if gpu else {}
         health.issues = [each for each in health.issues if found.get(each.reason)]
 
-    def fault_of(self, issue: StoredIssue) -> Fault:
-        """Describe a stored issue that is not an XID, even if its check no longer exists."""
+    def fault_of(self, issue: StoredIssue, xid_overrides: Mapping[int, XidRule]) -> Fault:
+        """Describe a stored issue, even if its check no longer exists."""
+        if issue.xid is not None:
+            return Fault(issue.reason, *rule_for(issue.xid, xid_overrides))
         fault = self._faults.get(issue.reason) or Fault(issue.reason, issue.action, issue.reason)
         meaning, remedy = issue.meaning or fault.meaning, issue.remedy or fault.remedy
         return replace(fault, action=issue.action, meaning=meaning, remedy=remedy)

@@ -118,7 +118,7 @@ class KernelXids:
         self._is_caught_up = False
         self._has_no_past = tracker.state.kernel_log_position is None
         self._held: list[Record] = []
-        self._is_woken = False
+        self._awaits_kernel = False
 
     def read(self, *, all_are_known: bool, at_once: bool = False) -> list[tuple[str, LoggedXid]]:
         """Return new XIDs with their GPUs' UUIDs. `at_once` does not wait for a slice's name."""
@@ -147,12 +147,13 @@ class KernelXids:
 
     @property
     def has_pending_work(self) -> bool:
-        is_forgotten = self._is_woken and bool(self._held)
+        # No new line may come to end the wait of an XID that is held back.
+        is_forgotten = self._awaits_kernel and bool(self._held)
         return self.status is None or bool(self._tracker.state.unplaced) or is_forgotten
 
     def present_status(self) -> SourceStatus | None:
         """Report on the log. While the agent waits for the kernel, it is up to date."""
-        if self.status and self._is_woken:
+        if self.status and self._awaits_kernel:
             return replace(self.status, last_success=round(time.time(), 3))
         return self.status
 
@@ -167,11 +168,11 @@ class KernelXids:
                 os.fdopen(os.dup(descriptor), "rb", buffering=0) as watched,
             ):
                 loop.add_reader(watched, has_more.set)
-                self._is_woken = True
+                self._awaits_kernel = True
                 try:
                     await has_more.wait()
                 finally:
-                    self._is_woken = False
+                    self._awaits_kernel = False
                     loop.remove_reader(watched)
         await asyncio.sleep(max(PERIOD, self._due - self._clock()))
 

@@ -11,15 +11,7 @@ from gpuwarden.health.check_runner import CheckRunner
 from gpuwarden.health.xid_counts import overlaps, slice_ref_of
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import Gpu, Status
-from gpuwarden.model.health import (
-    Check,
-    Fault,
-    GpuHealth,
-    GpuState,
-    HealthState,
-    Issue,
-    StoredIssue,
-)
+from gpuwarden.model.health import Check, GpuHealth, GpuState, HealthState, Issue, StoredIssue
 from gpuwarden.model.sample import Readings, Xid
 from gpuwarden.model.selector import Selector
 from gpuwarden.model.setups import Setup
@@ -241,10 +233,7 @@ class HealthTracker:
     def _describe(self, stored: Iterable[StoredIssue], gpu_index: int | str) -> list[Issue]:
         issues: dict[str, Issue] = {}
         for each in stored:
-            if each.xid is None:
-                fault = self._checks.fault_of(each)
-            else:
-                fault = Fault(each.reason, *rule_for(each.xid, self._overrides))
+            fault = self._checks.fault_of(each, self._overrides)
             if each.xid is None or fault.action.is_fatal:
                 issues.setdefault(each.reason, fault.as_issue(gpu_index, each.since, each.xid))
         return list(issues.values())

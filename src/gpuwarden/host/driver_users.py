@@ -61,16 +61,13 @@ def _named(process: HostProcess, minors: frozenset[int]) -> NamedProcess:
     # The kernel cuts a name at 15 bytes.
     name = process.name
     if len(name) == 15:
-        name = next(
-            (full for word in process.arguments[:2] if (full := Path(word).name).startswith(name)),
-            name,
-        )
+        programs = (Path(word).name for word in process.arguments[:2])
+        name = next((each for each in programs if each.startswith(name)), name)
     settings = ""
     if name == "gpu-kubelet-plugin":
         settings = " ".join([*process.arguments, process.environ.get("FEATURE_GATES", "")])
-    return NamedProcess(
-        process.pid, name, minors, (minors and process.origin) or Origin(), settings
-    )
+    origin = process.origin if minors else None
+    return NamedProcess(process.pid, name, minors, origin or Origin(), settings)
 
 
 def _open_files(proc: Path, pid: int) -> Iterator[str]:

@@ -111,14 +111,12 @@ class HostProcesses:
         shares_pids = simulated or _in_host_pid_namespace()
         # In a container's own /proc, a host's PID could only name the wrong process.
         self.can_look_up = shares_pids or host_root.resolve() != Path("/")
-        self.sees_all = shares_pids and self._origin(1) is not None
+        self.sees_all = shares_pids and bool(self.origins([1]))
 
     def origins(self, pids: Iterable[int]) -> dict[int, Origin]:
         """Find where each process runs. Those that have ended or are hidden are left out."""
-        return {pid: origin for pid in set(pids) if (origin := self._origin(pid)) is not None}
-
-    def _origin(self, pid: int) -> Origin | None:
-        return HostProcess(self._proc, pid).origin
+        found = {pid: HostProcess(self._proc, pid).origin for pid in set(pids)}
+        return {pid: origin for pid, origin in found.items() if origin is not None}
 
 
 def _in_host_pid_namespace() -> bool:

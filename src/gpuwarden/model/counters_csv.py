@@ -121,7 +121,7 @@ def counters_of(
 
 
 def _is_lacking(name: str) -> bool:
-    """Tell whether the name is a DCGM field for which gpuwarden never has a value."""
+    """Whether the name is a DCGM field for which gpuwarden never has a value."""
     field = catalogue.BY_SPELLING.get(name)
     return isinstance(field.source, Retired) if field else is_uncollected(name)
 

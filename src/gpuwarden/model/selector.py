@@ -27,34 +27,23 @@ class Selector(Struct, frozen=True):
     slice_numbers: frozenset[int] = frozenset()
 
     def watches_board(self, gpu: Gpu) -> bool:
-        return (
-            self.all_boards
-            or gpu.index in self.boards
-            or gpu.uuid in self.boards
-            or gpu.uuid in self.whole_gpus
-        )
+        is_named = gpu.uuid in self.boards or gpu.uuid in self.whole_gpus
+        return self.all_boards or is_named or gpu.index in self.boards
 
     def may_watch_slices_of(self, gpu: Gpu) -> bool:
-        return (
-            self.all_slices
-            or gpu.uuid in self.whole_gpus
-            or bool(self.slice_uuids or self.slice_numbers)
-        )
+        names_slices = bool(self.slice_uuids or self.slice_numbers)
+        return self.all_slices or names_slices or gpu.uuid in self.whole_gpus
 
     def concerns(self, gpu: Gpu) -> bool:
         """Whether the GPU has to be read at all. One without a UUID may be any that is named."""
-        named = self.whole_gpus or any(isinstance(each, str) for each in self.boards)
-        return (
-            self.watches_board(gpu) or self.may_watch_slices_of(gpu) or bool(named and not gpu.uuid)
-        )
+        if not gpu.uuid and (self.whole_gpus or any(isinstance(e, str) for e in self.boards)):
+            return True
+        return self.watches_board(gpu) or self.may_watch_slices_of(gpu)
 
     def watches_slice(self, gpu: Gpu, part: Slice, number: int | None) -> bool:
-        return (
-            self.all_slices
-            or gpu.uuid in self.whole_gpus
-            or number in self.slice_numbers
-            or not self.slice_uuids.isdisjoint(part.uuids)
-        )
+        if self.all_slices or gpu.uuid in self.whole_gpus:
+            return True
+        return number in self.slice_numbers or not self.slice_uuids.isdisjoint(part.uuids)
 
 
 EVERYTHING = Selector(all_boards=True, all_slices=True)

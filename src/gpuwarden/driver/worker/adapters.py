@@ -55,7 +55,7 @@ _P2P_OVER_NVLINK = 2
 _PEER_TIMEOUT = 1.0
 
 
-class Final(NamedTuple):
+class Constant(NamedTuple):
     """An answer that will not change, from a function whose others may."""
 
     value: int
@@ -124,10 +124,10 @@ def _inforom_valid(handle: Handle) -> int:
     return 1
 
 
-def _vgpu_licensed(handle: Handle) -> int | Final | None:
+def _vgpu_licensed(handle: Handle) -> int | Constant | None:
     licences = pynvml.nvmlDeviceGetGridLicensableFeatures(handle)
     if not licences.isGridLicenseSupported:
-        return Final(0)
+        return Constant(0)
     for feature in licences.gridLicensableFeatures[: licences.licensableFeaturesCount]:
         if feature.featureCode == pynvml.NVML_GRID_LICENSE_FEATURE_CODE_VGPU:
             return int(feature.featureState > 0)

@@ -8,7 +8,7 @@ import pynvml
 from pynvml import NVMLError
 
 from gpuwarden.driver.protocol import CHECK_PERIOD
-from gpuwarden.driver.worker.adapters import Final, adapter_for
+from gpuwarden.driver.worker.adapters import Constant, adapter_for
 from gpuwarden.driver.worker.batch import BatchReader
 from gpuwarden.driver.worker.errors import permanent_reason
 from gpuwarden.driver.worker.library import Handle
@@ -51,7 +51,7 @@ class GetterCall:
                 self._refusal = reason
             else:
                 self._held_until = now + self._getter.hold
-                if isinstance(self._result, Final):
+                if isinstance(self._result, Constant):
                     self._result, self._held_until = self._result.value, math.inf
                 # The library can answer for a constant without reaching the GPU.
                 result.answered |= self._held_until <= now

@@ -81,10 +81,12 @@ class SliceSet:
         return results
 
     def _is_confirmed(self, live: LiveSlice) -> bool:
+        """Whether the slice's handle is known to lead to the same slice still."""
         try:
-            return live.still_exists()
+            return bool(pynvml.nvmlDeviceGetUUID(live.handles[0]) == live.signature.uuids[0])
         except NVMLError as error:
-            self.error_code = error.value
+            if not isinstance(error, errors.SLICE_GONE_ERRORS):
+                self.error_code = error.value
             return False
 
 

@@ -51,13 +51,6 @@ class LiveSlice(NamedTuple):
     # One for each compute instance.
     handles: tuple[Handle, ...]
 
-    def still_exists(self) -> bool:
-        """Whether its handle still leads to the same slice. Raises NVMLError if that is unknown."""
-        try:
-            return bool(pynvml.nvmlDeviceGetUUID(self.handles[0]) == self.signature.uuids[0])
-        except SLICE_GONE_ERRORS:
-            return False
-
 
 def walk_enums(describe: Callable[[int], Any], known: int) -> list[Any]:
     """Describe each profile enum that applies. A driver may have more than `known`."""
