@@ -17,7 +17,7 @@ from gpuwarden.sim import kubelet
 from gpuwarden.sim.kubelet import field
 from rigs.agent import wait_for
 from rigs.scheduled import dra, owners, plugin
-from rigs.settings import kubernetes_of
+from rigs.settings import context_of, kubernetes_of
 
 A = kubelet.pod("ns", "a", main=plugin("nvidia0"))
 B = kubelet.pod("ns", "b", main=plugin("nvidia1"))
@@ -168,7 +168,7 @@ def test_the_usual_socket_is_no_source_until_it_appears(fake, monkeypatch):
     async def watch():
         changed = asyncio.Event()
         async with Tasks() as tasks:
-            kubernetes = source.KubernetesSource(settings, tasks, changed.set)
+            kubernetes = source.KubernetesSource(settings, context_of(tasks, changed.set))
             await kubernetes.confirm(0, 0)
             assert (kubernetes.state(), kubernetes.statuses()) == (None, ())
             fake.restart(A)

@@ -24,7 +24,7 @@ from rigs.agent import until
 from rigs.api import FakeApi
 from rigs.plugin_host import PluginHost
 from rigs.scheduled import plugin
-from rigs.settings import kubernetes_of, plugin_of
+from rigs.settings import context_of, kubernetes_of, plugin_of
 
 PODS = "/api/v1/pods"
 
@@ -89,7 +89,7 @@ def test_a_socket_that_cannot_be_examined_takes_the_source_down(kubernetes, stal
 
     async def scenario():
         async with running_tasks() as tasks:
-            found = source.KubernetesSource(kubernetes, tasks, lambda: None)
+            found = source.KubernetesSource(kubernetes, context_of(tasks))
             stall.word = "k.sock"
             await found.confirm(0, 0)
             await until(lambda: "k.sock hangs" in problem(found) or stall.on_the_loop)
@@ -105,7 +105,7 @@ def test_a_search_that_hangs_does_not_mean_that_there_is_no_kubelet(kubernetes, 
 
     async def scenario():
         async with running_tasks() as tasks:
-            found = source.KubernetesSource(settings, tasks, lambda: None)
+            found = source.KubernetesSource(settings, context_of(tasks))
             stall.word = "k.sock"
             await found.confirm(0, 0)
             return problem(found), found.state().kubelet_up
@@ -123,7 +123,7 @@ def test_the_kubelet_is_down_while_its_task_is_and_then_asked_again(kubernetes):
 
     async def scenario():
         async with running_tasks() as tasks:
-            found, states = source.KubernetesSource(kubernetes, tasks, changed), []
+            found, states = source.KubernetesSource(kubernetes, context_of(tasks, changed)), []
             tasks.changed = lambda: states.append(found.state().kubelet_up)
             await found.confirm(time.monotonic(), 0)
             await until(lambda: states and found.state().kubelet_up)
@@ -167,7 +167,7 @@ def test_the_plugin_outlasts_files_that_hang(node, stall, monkeypatch, word):
 
     async def scenario(host):
         async with host.running(), running_tasks() as tasks:
-            offered = DevicePlugin(plugin_of(node.settings), tasks, lambda: None)
+            offered = DevicePlugin(plugin_of(node.settings), context_of(tasks))
             devices = node.sample().inventory.devices
             stall.word = word
             offered.devices_changed(devices)
@@ -201,7 +201,7 @@ def test_the_kubelet_is_down_while_no_thread_can_start(kubernetes, monkeypatch, 
 
     async def scenario():
         async with running_tasks() as tasks:
-            found = source.KubernetesSource(settings, tasks, lambda: None)
+            found = source.KubernetesSource(settings, context_of(tasks))
             with no_threads(monkeypatch):
                 await found.confirm(0, 0)
                 text = await until(lambda: problem(found))
@@ -223,7 +223,7 @@ def test_a_registered_plugin_keeps_serving_while_it_cannot_look_at_its_socket(
 
     async def scenario(host, folder):
         async with host.running(), running_tasks() as tasks:
-            offered = DevicePlugin(plugin_of(node.settings), tasks, lambda: None)
+            offered = DevicePlugin(plugin_of(node.settings), context_of(tasks))
             offered.devices_changed(node.sample().inventory.devices)
             await until(lambda: host.usable() and not problem(offered))
             before = sockets.identity(folder / "gpuwarden-gpu.sock")

@@ -11,7 +11,7 @@ from gpuwarden.model.rate_limiter import RateLimiter
 from gpuwarden.model.sample import Outage
 from rigs.agent import until
 from rigs.api import FakeApi, refusal
-from rigs.settings import kubernetes_of
+from rigs.settings import context_of, kubernetes_of
 
 STATUS, EVENTS = "/api/v1/nodes/node/status", "/api/v1/namespaces/default/events"
 
@@ -29,7 +29,7 @@ async def writing(kind, node, api):
     api.kubeconfig.touch()
     node.machine.create("h100*2")
     node.start(kubeconfig=api.kubeconfig)
-    writer = kind(kubernetes_of(node.settings), node.agent.tasks, lambda: None)
+    writer = kind(kubernetes_of(node.settings), context_of(node.agent.tasks))
     async with api.running(writer.run):
         yield writer
 

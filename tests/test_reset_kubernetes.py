@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
-from gpuwarden.integrations.kubernetes.eviction import PodEvictor
+from gpuwarden.integrations.kubernetes.fence import PodEvictor
 from gpuwarden.model.control import ResetRequest
 from gpuwarden.repair.context import Workload
 from rigs.agent import wait_for

@@ -12,7 +12,7 @@ from gpuwarden.integrations.slurm import local_jobs, source
 from gpuwarden.integrations.slurm.cgroups import Cgroups
 from gpuwarden.integrations.slurm.configuration import Configuration
 from rigs.agent import TIMEOUT, until
-from rigs.settings import slurm_of
+from rigs.settings import context_of, slurm_of
 from rigs.slurm import allocated, jobs, mapped, record
 
 
@@ -111,9 +111,7 @@ def test_a_file_that_could_not_be_opened_for_a_moment_is_read_again(hpc, monkeyp
 def test_after_an_exception_no_job_is_listed_until_it_runs_again(hpc, monkeypatch, step):
     hpc.slurm.start(1, record(1, "gpu:1(IDX:0)"))
     hpc.start()
-    slurm = source.SlurmSource(
-        slurm_of(hpc.settings), hpc.agent.tasks, lambda: None, in_host_pids=True
-    )
+    slurm = source.SlurmSource(slurm_of(hpc.settings), context_of(hpc.agent.tasks))
 
     def known():
         state = slurm.state()

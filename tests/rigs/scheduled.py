@@ -2,7 +2,7 @@
 
 import math
 
-from gpuwarden.integrations.kubernetes.pod_resources import parse_reply
+from gpuwarden.integrations.kubernetes.pod_resources import messages, parse_reply
 from gpuwarden.integrations.kubernetes.state import KubernetesState, Pod, next_listing
 from gpuwarden.model.owners import PodName
 from gpuwarden.sim import kubelet
@@ -80,7 +80,8 @@ class ScheduledNode(Node):
                 kubelet.pod(*f"ns/{name}".split("/")[-2:], **each)
                 for name, each in self.pods.items()
             )
-            self.listing = next_listing(self.listing, *parse_reply(reply), self.now, self.now)
+            parsed = parse_reply(messages.Reply.FromString(reply), {})
+            self.listing = next_listing(self.listing, *parsed, self.now, self.now)
 
     def sample(self):
         for reader in self.readers:

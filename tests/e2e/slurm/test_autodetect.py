@@ -13,10 +13,10 @@ from msgspec.structs import replace
 
 from gpuwarden.integrations.slurm.autodetect import SeenGpu, UnknownOrderError, detected_order
 from gpuwarden.integrations.slurm.conf_syntax import parse_line
+from gpuwarden.integrations.slurm.controller import Versions
 from gpuwarden.integrations.slurm.gres_order import gres_order
 from gpuwarden.integrations.slurm.programs import Programs
 from gpuwarden.integrations.slurm.settings import SlurmSettings
-from gpuwarden.integrations.slurm.versions import Versions
 from gpuwarden.model.addresses import Address
 from gpuwarden.model.devices import Gpu, Slice
 from slurm import HOME, NODE

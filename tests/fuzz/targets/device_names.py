@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import time
 
 from google.protobuf.message import DecodeError
 from msgspec.structs import astuple
@@ -10,18 +9,18 @@ from msgspec.structs import astuple
 from fuzz.parser import ARGUMENT, KIB, MIB, Parser, cases, printed, refused, saved, typed
 from gpuwarden.agent.options import all_options
 from gpuwarden.base.errors import InputError
-from gpuwarden.base.tasks import Tasks
 from gpuwarden.integrations.job_files.source import JobFolder
 from gpuwarden.integrations.kubernetes.device_names import (
     parse_dra_name,
     parse_plugin_id,
     uuid_within,
 )
-from gpuwarden.integrations.kubernetes.pod_resources import parse_reply
+from gpuwarden.integrations.kubernetes.pod_resources import messages, parse_reply
 from gpuwarden.model.addresses import Address, find_gpu, parse_device_file, parse_device_name
 from gpuwarden.model.devices import DEVICE_UUID, Gpu
 from gpuwarden.sim import kubelet
 from rigs.scheduled import dra, plugin
+from rigs.settings import context_of
 from test_claims import test_device_plugin_ids
 from test_use import UID
 
@@ -79,7 +78,7 @@ def gpu_name(data: bytes) -> bool:
 
 
 def job_file(data: bytes) -> bool:
-    folder = JobFolder(saved("jobs/0", data).parent, Tasks(), lambda: None, time.monotonic)
+    folder = JobFolder(saved("jobs/0", data).parent, context_of())
     _LOOP.run_until_complete(folder.read())
     ids = {job.job_id for job in folder.files.since}
     if problem := folder.statuses()[0].problem:
@@ -92,7 +91,7 @@ def job_file(data: bytes) -> bool:
 
 def kubelet_reply(data: bytes) -> bool:
     try:
-        pods, claims = parse_reply(data)
+        pods, claims = parse_reply(messages.Reply.FromString(data), {})
     except DecodeError:
         return False
     assert {claim.pod for claim in claims} <= set(pods)

@@ -19,6 +19,7 @@ from gpuwarden.integrations.slurm.local_jobs import LocalJobs
 from gpuwarden.integrations.slurm.programs import ProgramError
 from gpuwarden.integrations.slurm.settings import SlurmSettings
 from gpuwarden.integrations.slurm.state import Grant
+from rigs.settings import context_of
 from rigs.slurm import CAPTURES, SLURM_CONF, VERSIONS, captured, record
 from test_slurm_controller import test_the_notations_for_grants
 
@@ -103,7 +104,7 @@ def scontrol_node(data: bytes) -> bool:
 
 def scontrol_listpids(data: bytes) -> bool:
     settings = SlurmSettings(is_configured=True, host_root=scratch())
-    local = LocalJobs(settings, _Printing(data), lambda: 0.0, in_host_pids=True)
+    local = LocalJobs(settings, _Printing(data), context_of())
     try:
         jobs = _LOOP.run_until_complete(local._ask_step_daemons())
     except ProgramError as error:

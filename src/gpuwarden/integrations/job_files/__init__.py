@@ -1,6 +1,6 @@
 """Jobs of any scheduler, from the files that its prolog writes."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -26,8 +26,13 @@ class JobFileIntegration(Integration):
     def build(self, context: Context) -> Parts:
         if self.folder is None:
             return Parts()
-        from gpuwarden.integrations.job_files.caveat import unfenced_warning
         from gpuwarden.integrations.job_files.source import JobFolder
 
-        source = JobFolder(self.folder, context.tasks, context.changed, context.clock)
-        return Parts(owner_sources=[source], caveats=[unfenced_warning])
+        return Parts(owner_sources=[JobFolder(self.folder, context)], caveats=[_unfenced_warning])
+
+
+def _unfenced_warning(fence_names: Collection[str]) -> str | None:
+    """Return the warning, unless the node is drained, in which case Slurm writes the files."""
+    if "drain" in fence_names:
+        return None
+    return "Nothing keeps new jobs off it meanwhile: take the node offline in your scheduler."

@@ -5,13 +5,33 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from typing import ClassVar
 
-from gpuwarden.integrations.job_files.state import FiledJob, JobFiles
+from msgspec import Struct
+
+from gpuwarden.model.addresses import Address
 from gpuwarden.model.owners import JOB_FILES, SLURM, Unresolved
 from gpuwarden.model.snapshot import Device, DeviceKey
 from gpuwarden.owners.explain import explain_address
 from gpuwarden.owners.inventory import Inventory, Unmatched
-from gpuwarden.owners.resolver import COMMON_REASONS, AllocationState, DeviceClaims, Resolver
+from gpuwarden.owners.resolver import AllocationState, DeviceClaims, Resolver
 from gpuwarden.owners.use import Sharer, sharers
+
+
+class FiledJob(Struct, frozen=True):
+    """One line of a job file."""
+
+    file: str
+    address: Address
+    # Empty for a file that has lines, but no usable one.
+    job_id: str
+
+
+class JobFiles(Struct, frozen=True):
+    """The folder's contents at the last look."""
+
+    # For each line, since when it has been there without a break.
+    since: dict[FiledJob, float] = {}
+    # False when the folder, or a file in it, could not be read.
+    whole: bool = False
 
 
 class JobFileResolver(Resolver):
@@ -19,7 +39,7 @@ class JobFileResolver(Resolver):
 
     source = JOB_FILES
     reasons: ClassVar = {
-        **COMMON_REASONS,
+        **Resolver.reasons,
         Unresolved.UNKNOWN_NAME: "no line of it is usable; write up to 256 printable bytes on each",
     }
     # A prolog may still be writing job files for the jobs that Slurm itself names.
@@ -46,22 +66,17 @@ class JobFileResolver(Resolver):
 
     def claims(self, device: Device) -> DeviceClaims:
         jobs = self._proven[device.key]
-        owners = [Sharer((("job_id", job),), 1 / len(jobs), None) for job in sorted(jobs)]
-        state = (
-            AllocationState.FREE
-            if self._whole and not self.is_in_doubt(device)
-            else AllocationState.UNKNOWN
-        )
-        pids = [process.pid for process in device.readings.processes or ()]
+        parts = [Sharer((("job_id", job),), 1 / len(jobs), None) for job in sorted(jobs)]
+        owners = sharers(JOB_FILES, parts, device.readings)
+        is_free = self._whole and not self.is_in_doubt(device)
+        state = AllocationState.FREE if is_free else AllocationState.UNKNOWN
+        pids = []
         if device.key in self._allocated:
             state = AllocationState.HELD
-        return DeviceClaims(
-            sharers(JOB_FILES, owners, device.readings),
-            state,
-            max(jobs.values(), default=-math.inf),
             # Nothing tells such a job's processes from the host's.
-            dict.fromkeys(pids if state is AllocationState.HELD else ()),
-        )
+            pids = [process.pid for process in device.readings.processes or ()]
+        since = max(jobs.values(), default=-math.inf)
+        return DeviceClaims(owners, state, since, dict.fromkeys(pids))
 
     def explain(self, allocation: Hashable) -> Iterator[str]:
         job = self._filed[allocation]

@@ -6,16 +6,14 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
 from gpuwarden.base.polling import Poller
-from gpuwarden.base.tasks import Tasks
 from gpuwarden.base.threads import in_thread
-from gpuwarden.integrations.job_files.resolver import JobFileResolver
-from gpuwarden.integrations.job_files.state import FiledJob, JobFiles
+from gpuwarden.integrations import Context
+from gpuwarden.integrations.job_files.resolver import FiledJob, JobFileResolver, JobFiles
 from gpuwarden.model.addresses import parse_device_name
 from gpuwarden.model.owners import JOB_FILES
 from gpuwarden.model.snapshot import SourceStatus, next_status
@@ -31,8 +29,8 @@ MAX_FILES = 4096
 _TIMEOUT = 5.0
 
 
-class _TooMuchError(Exception):
-    pass
+class _FileTooLargeError(Exception):
+    """A job file is past a limit, which the message names."""
 
 
 class JobFolder(OwnerSource):
@@ -40,19 +38,15 @@ class JobFolder(OwnerSource):
 
     name = JOB_FILES
 
-    def __init__(
-        self, path: Path, tasks: Tasks, changed: Callable[[], None], clock: Callable[[], float]
-    ) -> None:
+    def __init__(self, path: Path, context: Context) -> None:
         self.files = JobFiles()
         self._poller = Poller()
         self._status: SourceStatus | None = None
         self._path = path
-        self._tasks = tasks
-        self._changed = changed
-        self._clock = clock
+        self._context = context
 
     def start(self) -> None:
-        self._tasks.supervise(self.name, partial(self._poller.run, self.read), self.withdraw)
+        self._context.tasks.supervise(self.name, lambda: self._poller.run(self.read), self.withdraw)
 
     def statuses(self) -> Sequence[SourceStatus]:
         return [self._status] if self._status else []
@@ -84,11 +78,11 @@ class JobFolder(OwnerSource):
 
     def _take(self, jobs: list[FiledJob], problem: str, whole: bool = False) -> None:
         before = (self.files, self._status and self._status.problem)
-        known, now = self.files.since, self._clock()
+        known, now = self.files.since, self._context.clock()
         self.files = JobFiles({job: known.get(job, now) for job in jobs}, whole=whole)
         self._status = next_status(self._status, JOB_FILES, problem, time.time())
         if before != (self.files, problem):
-            self._changed()
+            self._context.changed()
 
     def _read(self) -> tuple[list[FiledJob], str, bool]:
         """Return the jobs, any problem, and whether every file could be read."""
@@ -107,7 +101,7 @@ class JobFolder(OwnerSource):
                     jobs += [FiledJob(path.name, address, each) for each in _job_ids(path)]
                 except FileNotFoundError:
                     continue  # an epilog has just removed it
-                except _TooMuchError as error:
+                except _FileTooLargeError as error:
                     # Some of its jobs would get the shares of all.
                     jobs.append(FiledJob(path.name, address, ""))
                     problem = f"{path} has over {error}; have the epilog remove ended jobs"
@@ -128,7 +122,7 @@ def _job_ids(path: Path) -> list[str]:
     finally:
         os.close(descriptor)
     if len(data) > MAX_BYTES:
-        raise _TooMuchError("64 KiB")
+        raise _FileTooLargeError("64 KiB")
     texts = (
         line.decode("utf-8-sig", errors="surrogateescape").strip()
         for line in data.splitlines()
@@ -136,5 +130,5 @@ def _job_ids(path: Path) -> list[str]:
     )
     usable = list(dict.fromkeys(text for text in texts if text and text.isprintable()))
     if len(usable) > MAX_JOBS:
-        raise _TooMuchError(f"{MAX_JOBS} jobs")
+        raise _FileTooLargeError(f"{MAX_JOBS} jobs")
     return usable or ([""] if data.removeprefix(codecs.BOM_UTF8).strip() else [])

@@ -58,29 +58,24 @@ class KubernetesIntegration(Integration):
         )
 
     def build(self, context: Context) -> Parts:
-        from gpuwarden.integrations.kubernetes import rights
-        from gpuwarden.integrations.kubernetes.dra_driver import DraDriver
-        from gpuwarden.integrations.kubernetes.eviction import PodEvictor
-        from gpuwarden.integrations.kubernetes.fence import Cordon
+        from gpuwarden.integrations.kubernetes import dra_driver, fence, findings
         from gpuwarden.integrations.kubernetes.source import KubernetesSource
 
         settings, has_plugin = self.settings, self.plugin is not None
-        source = KubernetesSource(settings, context.tasks, context.changed, context.clock)
-        actions = {rights.EVICT: self.auto_reset_evict}
+        source = KubernetesSource(settings, context)
+        actions = {findings.EVICT: self.auto_reset_evict}
         if not has_plugin:
-            actions[rights.CORDON] = self.auto_reset
+            actions[findings.CORDON] = self.auto_reset
         if self.node_events:
-            actions[rights.WRITE_EVENTS] = True
+            actions[findings.WRITE_EVENTS] = True
+        about_rights = partial(findings.about_rights, settings, source.state, actions)
         # Also without a kubelet: a cordon in the journal must be lifted, and a DRA driver noticed.
         return Parts(
             owner_sources=[source],
-            fences=[Cordon(settings, source.state, has_own_plugin=has_plugin)],
-            evictors=[PodEvictor(settings)],
-            mig_guards=[DraDriver(settings, source.state).guard_mig],
-            findings=[
-                source.findings,
-                partial(rights.about_rights, settings, source.state, actions),
-            ],
+            fences=[fence.Cordon(settings, source.state, has_own_plugin=has_plugin)],
+            evictors=[fence.PodEvictor(settings)],
+            mig_guards=[dra_driver.DraDriver(settings, source.state).guard_mig],
+            findings=[source.findings, about_rights],
         )
 
     def outputs(self, context: Context) -> Sequence[Output]:
@@ -88,11 +83,11 @@ class KubernetesIntegration(Integration):
         if self.node_condition:
             from gpuwarden.integrations.kubernetes.node_reports import NodeCondition
 
-            outputs.append(NodeCondition(self.settings, context.tasks, context.changed))
+            outputs.append(NodeCondition(self.settings, context))
         if self.plugin:
             from gpuwarden.integrations.kubernetes.plugin.plugin import DevicePlugin
 
-            outputs.append(DevicePlugin(self.plugin, context.tasks, context.changed))
+            outputs.append(DevicePlugin(self.plugin, context))
         return outputs
 
     def oneshot_outputs(self, context: Context) -> Sequence[Output]:
@@ -100,7 +95,7 @@ class KubernetesIntegration(Integration):
             return ()
         from gpuwarden.integrations.kubernetes.node_reports import NodeEvents
 
-        return [NodeEvents(self.settings, context.tasks, context.changed)]
+        return [NodeEvents(self.settings, context)]
 
     def validate(self, result: Validation) -> None:
         from gpuwarden.base.yaml_files import read_yaml
@@ -147,12 +142,13 @@ def _settings(values: Mapping[str, Any], environment: Environment) -> Kubernetes
             f"{needs_api} needs the API server; give --kubeconfig, or run in a pod that has a "
             "service account token"
         )
+    host_name = next(iter(environment.host_names), "")
     is_off = is_off_by_default or path == "off"
     return KubernetesSettings(
         socket=None if is_off else Path(path or defaults.DEFAULT_SOCKET),
         socket_is_configured=path is not None,
         # --node-name only labels the series; Kubernetes may know the node by another name.
-        node=variables.get("NODE_NAME") or values["node_name"] or "".join(environment.host_names),
+        node=variables.get("NODE_NAME") or values["node_name"] or host_name,
         kubeconfig=kubeconfig,
         has_api=bool(kubeconfig or in_pod),
         watch_pods=values["pod_metadata"] or bool(values["pod_labels"]),

@@ -90,9 +90,7 @@ class ClaimStatuses:
             self._has_new_devices.set()
         self._schedule = {each: self._schedule.get(each, (now, now)) for each in devices}
         self.uuids = {each: uuid for each, uuid in self.uuids.items() if each in devices}
-        self.admin_access = {
-            each: is_on for each, is_on in self.admin_access.items() if each in devices
-        }
+        self.admin_access = {each: on for each, on in self.admin_access.items() if each in devices}
         self._forbidden &= devices
 
     def pending(self) -> frozenset[DraDevice]:
@@ -113,16 +111,13 @@ class ClaimStatuses:
                 async with api.connect(kubeconfig) as client:
                     while True:
                         await self._fetch_due(client)
-                        await self._wait_until_due()
+                        due = min((due for _, due in self._schedule.values()), default=math.inf)
+                        await wait_event(due - time.monotonic(), self._has_new_devices)
             except Exception as error:  # the client, the credentials or an odd object
                 before = self._state()
                 self._failure, self._may_read = api.explain(error, _RIGHT), bool(self._may_read)
                 self._report(before)
                 await asyncio.sleep(RETRY)
-
-    async def _wait_until_due(self) -> None:
-        soonest = min((due for _, due in self._schedule.values()), default=math.inf)
-        await wait_event(soonest - time.monotonic(), self._has_new_devices)
 
     async def _fetch_due(self, client: api.Client) -> None:
         self._has_new_devices.clear()

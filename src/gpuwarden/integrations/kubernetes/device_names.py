@@ -14,7 +14,6 @@ _MAX_ID_LENGTH = 256
 _N = r"([0-9]{1,6})"
 _REPLICA = r"(?:::)?"
 _BY_UUID = re.compile(rf"({DEVICE_UUID}){_REPLICA}")
-_ANY_UUID = re.compile(DEVICE_UUID)
 _BEFORE_R470 = re.compile(rf"MIG-(GPU-{UUID_DIGITS})/{_N}/[0-9]+{_REPLICA}")
 _GKE = re.compile(rf"nvidia{_N}(?:/gi{_N})?(?:/vgpu[0-9]+)?")
 
@@ -22,6 +21,7 @@ _DRA_GPU = re.compile(rf"gpu-{_N}")
 # The old form has three bare numbers. The new one starts with a profile, which only its id names.
 _DRA_OLD_MIG = re.compile(rf"gpu-{_N}-mig-{_N}-{_N}-{_N}")
 _DRA_MIG = re.compile(rf"gpu-{_N}-mig-(?:[0-9]+c)?[0-9]+g[0-9]+gb(?:-[a-z][a-z0-9]*)*-{_N}-{_N}")
+# A GPU that is passed through to a virtual machine, so that NVML does not see it.
 _DRA_VFIO = re.compile(r"gpu-vfio-[0-9]+")
 
 
@@ -40,7 +40,7 @@ def find_device(
 def _find_dra_device(
     named: DraDevice, inventory: Inventory, state: KubernetesState
 ) -> Device | Unmatched:
-    if _is_passed_through(named.name):
+    if _DRA_VFIO.fullmatch(named.name):
         return IGNORED
     published = state.slice_uuids.get((named.pool, named.name))
     reported = state.status_uuids.get(named)
@@ -106,10 +106,5 @@ def parse_dra_name(text: str) -> Address | None:
 
 def uuid_within(text: str) -> str | None:
     """Find a device's UUID inside an id of an unknown form."""
-    found = _ANY_UUID.search(text)
+    found = re.search(DEVICE_UUID, text)
     return found[0] if found else None
-
-
-def _is_passed_through(dra_name: str) -> bool:
-    """Whether the GPU is passed through to a virtual machine, so that NVML does not see it."""
-    return _DRA_VFIO.fullmatch(dra_name) is not None

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from gpuwarden.base.errors import ActionError
@@ -17,14 +18,12 @@ _PROGRAM = "gpu-kubelet-plugin"
 _IO_TIMEOUT = 5.0
 
 
+@dataclass
 class DraDriver:
     """Looks at the node's processes, the kubelet and the driver's ResourceSlices."""
 
-    def __init__(
-        self, settings: KubernetesSettings, state: Callable[[], KubernetesState | None]
-    ) -> None:
-        self._settings = settings
-        self._state = state
+    settings: KubernetesSettings
+    state: Callable[[], KubernetesState | None]
 
     async def is_present(self, processes: Sequence[NamedProcess]) -> bool:
         """Return whether there is any sign of the driver."""
@@ -51,7 +50,7 @@ class DraDriver:
 
     async def _kubelet_shows_it(self) -> bool:
         """Return whether the kubelet has the driver's devices or socket. In doubt it does."""
-        state, socket = self._state(), self._settings.socket
+        state, socket = self.state(), self.settings.socket
         if state is None or socket is None:
             return False
         if state.listing and state.listing.dra_devices():
@@ -63,10 +62,10 @@ class DraDriver:
             return True
 
     async def _published_dynamic_mig(self) -> bool | None:
-        """Return whether the driver offers slices that do not exist yet, or None if nothing."""
-        if self._state() is None:
+        """Return whether the driver offers slices that do not exist yet. None without offers."""
+        if self.state() is None:
             return None
         rights = "list on resourceslices"
-        async with api.session(self._settings, "finding that out", rights) as client:
-            slices = await resource_slices.list_slices(client, self._settings.node)
+        async with api.session(self.settings, "finding that out", rights) as client:
+            slices = await resource_slices.list_slices(client, self.settings.node)
         return any(each.makes_slices for each in slices) if slices else None

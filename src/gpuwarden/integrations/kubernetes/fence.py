@@ -1,7 +1,10 @@
-"""Cordons this node for a repair."""
+"""Clears this node for a repair: cordons it, and evicts the pods that hold the GPUs."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from http import HTTPStatus
 
 from gpuwarden.base.errors import ActionError
 from gpuwarden.host.driver_users import NamedProcess
@@ -10,77 +13,105 @@ from gpuwarden.integrations.kubernetes.dra_driver import DraDriver
 from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
 from gpuwarden.integrations.kubernetes.state import KubernetesState
 from gpuwarden.model.devices import Gpu
+from gpuwarden.model.owners import KUBELET
+from gpuwarden.model.snapshot import Device
+from gpuwarden.repair.context import Workload
 from gpuwarden.repair.fences import Fence
 
 # A cordon is the agent's own while the node has this annotation.
 ANNOTATION = "gpuwarden/cordoned-for"
 
 
+@dataclass(eq=False)
 class Cordon(Fence):
     """Cordons the node wherever a DRA driver or another device plugin allocates its GPUs."""
 
     name = "cordon"
 
-    def __init__(
-        self,
-        settings: KubernetesSettings,
-        state: Callable[[], KubernetesState | None],
-        *,
-        has_own_plugin: bool,
-    ) -> None:
-        self._settings = settings
-        self._state = state
-        self._has_own_plugin = has_own_plugin
-        self._path = f"/api/v1/nodes/{settings.node}"
+    settings: KubernetesSettings
+    state: Callable[[], KubernetesState | None]
+    has_own_plugin: bool
 
     def describe(self, gpus: Sequence[Gpu]) -> str:
-        return f"cordon the Kubernetes node {self._settings.node}"
+        return f"cordon the Kubernetes node {self.settings.node}"
 
     def is_needed(self, gpus: Sequence[Gpu]) -> bool:
-        return self._state() is not None and not self._has_own_plugin
+        return self.state() is not None and not self.has_own_plugin
 
     async def confirm_need(self, gpus: Sequence[Gpu], processes: Sequence[NamedProcess]) -> bool:
-        if self._state() is None:
+        if self.state() is None:
             return False
-        dra_driver = DraDriver(self._settings, self._state)
-        return not self._has_own_plugin or await dra_driver.is_present(processes)
+        dra_driver = DraDriver(self.settings, self.state)
+        return not self.has_own_plugin or await dra_driver.is_present(processes)
 
     async def check(self, gpus: Sequence[Gpu]) -> None:
-        async with self._node() as (client, _):
-            await client.patch(self._path, {}, dryRun="All")
+        async with self._node() as (_, patch):
+            await patch({}, dryRun="All")
 
     async def apply(self, gpus: Sequence[Gpu], reason: str) -> bool:
-        async with self._node() as (client, node):
+        async with self._node() as (node, patch):
             if (node.get("spec") or {}).get("unschedulable") and not _is_own(node):
                 return False
-            await client.patch(self._path, _patch(reason))
+            await patch(_cordon_patch(reason))
         return True
 
     async def lift(self, gpus: Sequence[Gpu]) -> None:
-        async with self._node() as (client, node):
+        async with self._node() as (node, patch):
             if _is_own(node):
-                await client.patch(self._path, _patch(None))
+                await patch(_cordon_patch(None))
 
     @contextlib.asynccontextmanager
-    async def _node(self) -> AsyncIterator[tuple[api.Client, api.Body]]:
-        rights = "get and patch on nodes"
-        async with api.session(self._settings, "cordoning the node", rights) as client:
+    async def _node(self) -> AsyncIterator[tuple[api.Body, Callable[..., Awaitable[None]]]]:
+        """Yield the node, and a function that patches it."""
+        path, rights = f"/api/v1/nodes/{self.settings.node}", "get and patch on nodes"
+        async with api.session(self.settings, "cordoning the node", rights) as client:
             try:
-                node = await client.get(self._path)
+                node = await client.get(path)
             except api.ApiError as error:
                 if error.code == api.NOT_FOUND:
-                    raise ActionError(api.no_such_node(self._settings.node)) from error
+                    raise ActionError(api.no_such_node(self.settings.node)) from error
                 raise
-            yield client, node
+            yield node, partial(client.patch, path)
 
 
 def _is_own(node: api.Body) -> bool:
     return ANNOTATION in (node["metadata"].get("annotations") or {})
 
 
-def _patch(reason: str | None) -> api.Body:
+def _cordon_patch(reason: str | None) -> api.Body:
     """Return the merge patch that sets the cordon, or removes it if there is no reason."""
     return {
         "metadata": {"annotations": {ANNOTATION: reason}},
         "spec": {"unschedulable": True if reason else None},
     }
+
+
+@dataclass(eq=False)
+class PodEvictor:
+    """Evicts pods within their disruption budgets. It knows a pod by namespace, name and UID."""
+
+    settings: KubernetesSettings
+
+    def workloads(self, devices: Sequence[Device]) -> Sequence[Workload]:
+        owners = (dict(o.labels) for each in devices for o in each.owners if o.source == KUBELET)
+        uids = {(each["namespace"], each["pod"]): each.get("pod_uid", "") for each in owners}
+        return [Workload(f"pod {'/'.join(pod)}", (*pod, uid)) for pod, uid in uids.items()]
+
+    def check(self) -> None:
+        api.require(self.settings, "--evict")
+
+    async def evict(self, workload: Workload) -> None:
+        namespace, name, uid = workload.identity
+        metadata = {"name": name, "namespace": namespace}
+        body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata}
+        # The UID spares a new pod that has taken the same name.
+        options = {"deleteOptions": {"preconditions": {"uid": uid}}} if uid else {}
+        path = f"/api/v1/namespaces/{namespace}/pods/{name}/eviction"
+        async with api.session(self.settings, "--evict", "create on pods/eviction") as client:
+            try:
+                await client.create(path, body | options)
+            except api.ApiError as error:
+                if error.code == HTTPStatus.TOO_MANY_REQUESTS:
+                    raise ActionError("its disruption budget does not allow it now") from error
+                if error.code not in (api.NOT_FOUND, api.CONFLICT):  # it is gone already
+                    raise

@@ -1,13 +1,28 @@
-"""What `doctor` says about the kubelet's allocations."""
+"""What `doctor` says about the kubelet's allocations, and about the rights that the agent lacks."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 
+from gpuwarden.base.errors import ActionError
+from gpuwarden.integrations.kubernetes import api
 from gpuwarden.integrations.kubernetes.device_names import parse_dra_name, parse_plugin_id
+from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
 from gpuwarden.integrations.kubernetes.state import DraDevice, KubernetesState
-from gpuwarden.model.diagnosis import Area, Finding, Level
+from gpuwarden.model.diagnosis import Area, Finding, Level, finding_of
 from gpuwarden.owners.explain import explain_address
 from gpuwarden.owners.inventory import Inventory
+
+EVICT = "evict pods for a reset"
+CORDON = "cordon the node for a reset"
+WRITE_EVENTS = "write events"
+# For each action: its verbs, its resource, and the namespace if it needs only one.
+_RIGHTS = {
+    EVICT: (["create"], "pods/eviction", ""),
+    CORDON: (["get", "patch"], "nodes", ""),
+    WRITE_EVENTS: (["create"], "events", "default"),
+}
+_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+_REVIEW = {"apiVersion": "authorization.k8s.io/v1", "kind": "SelfSubjectAccessReview"}
 
 
 def explain(state: KubernetesState, inventory: Inventory, named: str | DraDevice) -> Iterator[str]:
@@ -46,9 +61,8 @@ def about_resource_claims(state: KubernetesState, *, has_api: bool) -> Iterator[
         remedy = "if an allocation stays unresolved, give --kubeconfig or a service account"
         yield Finding(Level.NOTE, Area.SOURCES, text, remedy)
     if admins := {_claim_of(each) for each in devices if state.admin_access.get(each)}:
-        text = (
-            f"these claims have admin access, so they are not owners: {', '.join(sorted(admins))}"
-        )
+        names = ", ".join(sorted(admins))
+        text = f"these claims have admin access, so they are not owners: {names}"
         yield Finding(Level.OK, Area.CLAIMS, text)
     unread = devices - state.admin_access.keys() - state.access_pending
     if not unread:
@@ -74,3 +88,44 @@ def about_resource_claims(state: KubernetesState, *, has_api: bool) -> Iterator[
 
 def _claim_of(device: DraDevice) -> str:
     return f"{device.claim_namespace}/{device.claim_name}"
+
+
+async def about_rights(
+    settings: KubernetesSettings, state: Callable[[], object], actions: Mapping[str, bool]
+) -> list[Finding]:
+    """Report the `actions` that are forbidden. Each comes with whether it is automatic."""
+    if not (settings.has_api and state()):
+        return []
+    try:
+        async with api.session(settings, "doctor", "create on selfsubjectaccessreviews") as client:
+            lacking = {each: await _lacking(client, settings.node, each) for each in actions}
+    except ActionError as error:
+        level = Level.PROBLEM if any(actions.values()) else Level.NOTE
+        text = f"the agent's rights could not be checked: {error}"
+        return [finding_of(level, Area.RIGHTS, text, "see the agent's log")]
+    return [
+        Finding(
+            Level.PROBLEM if actions[action] else Level.NOTE,
+            Area.RIGHTS,
+            f"the agent has no right to {action}",
+            f"{'' if actions[action] else 'if you want that, '}grant {' and '.join(rights)}",
+        )
+        for action, rights in lacking.items()
+        if rights
+    ]
+
+
+async def _lacking(client: api.Client, node: str, action: str) -> list[str]:
+    """Name the rights for the action that the agent lacks. Asking stores nothing."""
+    verbs, path, namespace = _RIGHTS[action]
+    resource, _, subresource = path.partition("/")
+    # A role may be limited to this node.
+    name = node if resource == "nodes" else ""
+    what = {"resource": resource, "subresource": subresource, "namespace": namespace, "name": name}
+    denied = []
+    for verb in verbs:
+        spec = {"resourceAttributes": what | {"verb": verb}}
+        review = await client.create(_REVIEWS, {**_REVIEW, "spec": spec})
+        if not (review.get("status") or {}).get("allowed"):
+            denied.append(f"{verb} on {path}" + (f" in {namespace}" if namespace else ""))
+    return denied

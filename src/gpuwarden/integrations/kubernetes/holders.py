@@ -1,6 +1,5 @@
 """Works out which containers hold a device, and the labels and names that follow from that."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -8,13 +7,7 @@ from operator import itemgetter
 
 from msgspec import Struct
 
-from gpuwarden.integrations.kubernetes.state import (
-    NVIDIA_DRA_DRIVER,
-    Assignment,
-    DraDevice,
-    KubernetesState,
-    Pod,
-)
+from gpuwarden.integrations.kubernetes.state import NVIDIA_DRA_DRIVER, Assignment, DraDevice, Pod
 from gpuwarden.model.owners import Labels, PodName
 from gpuwarden.model.snapshot import Device, DeviceKey
 
@@ -49,15 +42,13 @@ def proven_containers(listed: Collection[Assignment]) -> dict[Assignment, str]:
     for each in listed:
         if isinstance(dra := each.device, DraDevice):
             users[dra.claim_namespace, dra.claim_name].add((each.pod, each.container))
-
-    def is_proven(dra: str | DraDevice) -> bool:
-        return (
-            not isinstance(dra, DraDevice)
-            or dra.claim_size == 1
-            or len(users[dra.claim_namespace, dra.claim_name]) == 1
+    proven = {}
+    for each in listed:
+        is_shared = isinstance(dra := each.device, DraDevice) and (
+            dra.claim_size > 1 and len(users[dra.claim_namespace, dra.claim_name]) > 1
         )
-
-    return {each: each.container if is_proven(each.device) else "" for each in listed}
+        proven[each] = "" if is_shared else each.container
+    return proven
 
 
 def holders_of(device: Device, held: Iterable[MatchedAssignment]) -> list[Holder]:
@@ -94,26 +85,6 @@ def _dra_labels(dra: DraDevice, device: Device) -> Labels:
     return labels
 
 
-class PodIndex:
-    """Looks up the watched pods, as far as the watch can be trusted."""
-
-    def __init__(self, state: KubernetesState) -> None:
-        self._true_until = state.pods_true_until
-        self._by_name = {pod.name: pod for pod in state.pods}
-        self._by_cgroup = {pod.cgroup_uid: pod for pod in state.pods}
-
-    @property
-    def is_live(self) -> bool:
-        return self._true_until == math.inf
-
-    def named(self, name: PodName, since: float) -> Pod | None:
-        """Return the pod, unless the assignment is newer than the watch and may be a new pod's."""
-        return self._by_name.get(name) if since <= self._true_until else None
-
-    def in_cgroup(self, uid: str) -> Pod | None:
-        return self._by_cgroup.get(uid)
-
-
 def pod_labels(name: PodName, container: str, pod: Pod | None) -> Labels:
     named = (("namespace", name.namespace), ("pod", name.name), ("container", container))
     if pod is None:
@@ -144,8 +115,6 @@ class PodNames:
         self.of_node = _only(set[str]().union(*self._of_device.values()))
 
     def of(self, device: Device) -> str:
-        if not self._of_device:
-            return ""
         uuid = device.gpu.uuid
         names = self._of_device.get(device.key) or self._of_device.get((uuid, None))
         return _only(names or (set() if device.slice else self._of_gpu[uuid])) or ""

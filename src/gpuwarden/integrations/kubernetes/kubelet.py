@@ -1,6 +1,5 @@
 """Polls the kubelet, and decides which of its answers to accept."""
 
-import asyncio
 import contextlib
 import math
 import time
@@ -8,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from gpuwarden.base.timeouts import wait_event
+from gpuwarden.base.polling import Poller
 from gpuwarden.integrations.kubernetes.pod_resources import KubeletError, PodResourcesClient
 from gpuwarden.integrations.kubernetes.state import Listing, next_listing
 from gpuwarden.model.owners import KUBELET
@@ -41,8 +40,7 @@ class Kubelet:
         # The moment that `confirm` waited for in vain.
         self._overdue = math.inf
         self._calling_since = math.inf
-        self._wanted = asyncio.Event()
-        self._refreshed = asyncio.Event()
+        self._poller = Poller()
 
     @property
     def up(self) -> bool:
@@ -55,10 +53,7 @@ class Kubelet:
 
     async def run(self) -> NoReturn:
         with contextlib.closing(self._client):
-            while True:
-                self._wanted.clear()
-                await self.refresh()
-                await wait_event(PERIOD, self._wanted)
+            await self._poller.run(self.refresh)
 
     def mark_down(self, problem: str) -> None:
         """Mark the last listing as out of date, for as long as `run` is not running."""
@@ -69,22 +64,13 @@ class Kubelet:
 
         If it comes too late, it counts as a change when it does.
         """
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                while (
-                    not self.problem
-                    and (self.listing is None or self.listing.asked < moment)
-                    and self._clock() - self._calling_since < timeout
-                ):
-                    if self._calling_since < moment or self._calling_since == math.inf:
-                        self._wanted.set()
-                    self._refreshed.clear()
-                    await self._refreshed.wait()
+        if not self.problem and self._clock() - self._calling_since < timeout:
+            await self._poller.confirm(moment, timeout)
         if self.listing and self.listing.asked < moment:
             self._overdue = moment
 
-    async def refresh(self) -> None:
-        """Ask the kubelet once."""
+    async def refresh(self) -> float:
+        """Ask the kubelet once, and return how long to pause."""
         before = (self.problem, self.listing and self.listing.since)
         asked = self._calling_since = self._clock()
         try:
@@ -97,16 +83,17 @@ class Kubelet:
         else:
             self.listing, self.problem, self._last_success = listing, "", round(time.time(), 3)
         self._calling_since = math.inf
-        self._refreshed.set()
         awaited = self.listing is not None and self.listing.asked >= self._overdue
         if awaited:
             self._overdue = math.inf
         if awaited or before != (self.problem, self.listing and self.listing.since):
             self._changed()
+        return PERIOD
 
     def _is_still_starting(self, new: Listing) -> bool:
         socket, old = self._client.socket_identity, self.listing
-        if old is None and not new.pods and 0 <= self._client.socket_age < FIRST_GRACE:
+        age = time.time() - socket[1] / 1e9 if socket else math.inf
+        if old is None and not new.pods and 0 <= age < FIRST_GRACE:
             return True
         # A new allocation would show that the kubelet admits pods again.
         if old and socket != self._trusted_socket and new.since.keys() <= old.since.keys():

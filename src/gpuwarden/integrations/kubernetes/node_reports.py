@@ -6,14 +6,14 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import NamedTuple, NoReturn
 
 from gpuwarden.base.backoff import Backoff
-from gpuwarden.base.tasks import Tasks
 from gpuwarden.base.timeouts import wait_event
+from gpuwarden.integrations import Context
 from gpuwarden.integrations.kubernetes import api
 from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
 from gpuwarden.model.health import XidEvent
@@ -41,18 +41,15 @@ class _Writer(Output, ABC):
 
     _rights: str
 
-    def __init__(
-        self, settings: KubernetesSettings, tasks: Tasks, changed: Callable[[], None]
-    ) -> None:
+    def __init__(self, settings: KubernetesSettings, context: Context) -> None:
         self.status: SourceStatus | None = None
         self._node = settings.node
         self._kubeconfig = settings.kubeconfig
-        self._tasks = tasks
-        self._changed = changed
+        self._context = context
         self._has_work = asyncio.Event()
 
     def start(self) -> None:
-        self._tasks.supervise(self.name, self.run)
+        self._context.tasks.supervise(self.name, self.run)
 
     def statuses(self) -> Sequence[SourceStatus]:
         return [self.status] if self.status else []
@@ -71,7 +68,7 @@ class _Writer(Output, ABC):
                     problem = api.no_such_node(self._node)
             self.status = next_status(last, self.name, problem, time.time())
             if last is None or last.problem != problem:
-                self._changed()
+                self._context.changed()
             if not problem:
                 backoff.reset()
             await asyncio.sleep(backoff.next() if problem else PAUSE)
@@ -103,10 +100,8 @@ class NodeEvents(_Writer):
 
     name, _rights = "node_events", "create on events"
 
-    def __init__(
-        self, settings: KubernetesSettings, tasks: Tasks, changed: Callable[[], None]
-    ) -> None:
-        super().__init__(settings, tasks, changed)
+    def __init__(self, settings: KubernetesSettings, context: Context) -> None:
+        super().__init__(settings, context)
         self._xids = RateLimiter(EVENT_BURST, EVENT_PERIOD)
         self._unsent: deque[_Event] = deque(maxlen=_MAX_UNSENT)
         self._accepted_at = -math.inf
@@ -129,9 +124,8 @@ class NodeEvents(_Writer):
             each.rejected_at > -math.inf for each in self._unsent
         ):
             if xid := self._xids.take(time.monotonic()):
-                self._unsent.append(
-                    _Event("Warning", "XIDError", str(xid), _timestamp(), xid.count)
-                )
+                event = _Event("Warning", "XIDError", str(xid), _timestamp(), xid.count)
+                self._unsent.append(event)
             elif self._unsent:
                 return
             else:
@@ -219,9 +213,7 @@ class NodeCondition(_Writer):
 
 
 def _condition_of(devices: Sequence[Device]) -> _Condition:
-    faults = [
-        (device, issue) for device, issue in distinct_issues(devices) if issue.action.is_fatal
-    ]
+    faults = [(device, i) for device, i in distinct_issues(devices) if i.action.is_fatal]
     if faults:
         faults.sort(key=lambda fault: fault[1].since)
         message = "; ".join(f"{d.title}: {i.reason} (action: {i.action})" for d, i in faults)

@@ -1,16 +1,12 @@
 """The client for the kubelet's PodResources v1 service, which lists each container's devices."""
 
 import asyncio
-import math
 import os
-import time
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from grpclib.client import Channel, UnaryUnaryMethod
 from grpclib.const import Status
-from grpclib.encoding.base import CodecBase
 from grpclib.exceptions import GRPCError
 
 from gpuwarden.base.backoff import Backoff
@@ -25,6 +21,7 @@ _RATE_LIMIT_RETRIES = 4
 _LIST = "/v1.PodResourcesLister/List"
 
 _SCHEMA: grpc_messages.Schema = {
+    "Request": {},
     "Reply": {1: ("pods", ["bytes"])},
     "Pod": {1: ("name", "string"), 2: ("namespace", "string"), 3: ("containers", ["Container"])},
     "Container": {1: ("name", "string"), 2: ("devices", ["Devices"]), 5: ("claims", ["Claim"])},
@@ -32,7 +29,7 @@ _SCHEMA: grpc_messages.Schema = {
     "Claim": {2: ("name", "string"), 3: ("namespace", "string"), 4: ("devices", ["Device"])},
     "Device": {2: ("driver", "string"), 3: ("pool", "string"), 4: ("name", "string")},
 }
-_api = grpc_messages.message_classes(_SCHEMA)
+messages = grpc_messages.message_classes(_SCHEMA)
 
 # Parsed pods by their bytes. The kubelet shuffles the pods, but most repeat in the next reply.
 KnownPods = dict[bytes, tuple[PodName, list[Assignment]]]
@@ -40,16 +37,6 @@ KnownPods = dict[bytes, tuple[PodName, list[Assignment]]]
 
 class KubeletError(Exception):
     """The kubelet gave no usable list. The message names the cause and the remedy."""
-
-
-class _Bytes(CodecBase):
-    __content_subtype__ = "proto"
-
-    def encode(self, message: bytes, message_type: Any) -> bytes:
-        return message
-
-    def decode(self, data: bytes, message_type: Any) -> bytes:
-        return data
 
 
 class PodResourcesClient:
@@ -60,7 +47,7 @@ class PodResourcesClient:
         self._files = SerialIO(TIMEOUT)
         self._channel: Channel | None = None
         self._known: KnownPods = {}
-        # A restarted kubelet makes a new socket file. None until one was seen.
+        # The socket's inode and ctime in ns, which a restart changes. None until it was seen.
         self.socket_identity: tuple[int, int] | None = None
 
     async def list(self) -> tuple[list[PodName], list[Assignment]]:
@@ -78,10 +65,6 @@ class PodResourcesClient:
             self.close()
             raise KubeletError(self._explain(error)) from error
 
-    @property
-    def socket_age(self) -> float:
-        return time.time() - self.socket_identity[1] / 1e9 if self.socket_identity else math.inf
-
     def close(self) -> None:
         if self._channel:
             self._channel.close()
@@ -96,18 +79,18 @@ class PodResourcesClient:
             raise
 
     async def _call(self) -> Any:
-        self._channel = self._channel or Channel(path=str(self._path), codec=_Bytes())
-        method = UnaryUnaryMethod(self._channel, _LIST, bytes, bytes)
+        self._channel = self._channel or Channel(path=str(self._path))
+        method = UnaryUnaryMethod(self._channel, _LIST, messages.Request, messages.Reply)
         # All of the node's clients share 100 calls a second, so a refusal is soon over.
         backoff = Backoff(0.03, 0.3, factor=2.25, jitter=2 / 3)
         for _ in range(_RATE_LIMIT_RETRIES):
             try:
-                return await grpc_messages.call(method, b"")
+                return await grpc_messages.call(method, messages.Request())
             except GRPCError as error:
                 if error.status is not Status.RESOURCE_EXHAUSTED:
                     raise
             await asyncio.sleep(backoff.next())
-        return await grpc_messages.call(method, b"")
+        return await grpc_messages.call(method, messages.Request())
 
     def _explain(self, error: Exception) -> str:
         if isinstance(error, KubeletError):
@@ -127,26 +110,20 @@ class PodResourcesClient:
                 "kubelet runs, and that the socket's folder is mounted instead of the socket"
             )
         if isinstance(error, GRPCError) and error.status is Status.RESOURCE_EXHAUSTED:
-            return (
-                "other clients use up the kubelet's rate limit; find the one that polls too often"
-            )
+            return "other clients use up the kubelet's rate limit; find the one that polls most"
         return f"the kubelet's answer was malformed ({error!r}); see the kubelet's log"
 
 
-def parse_reply(
-    data: bytes, known: KnownPods | None = None
-) -> tuple[list[PodName], list[Assignment]]:
+def parse_reply(reply: Any, known: KnownPods) -> tuple[list[PodName], list[Assignment]]:
     """Return all pods and their devices, with repeats, and update `known`. Raises DecodeError."""
-    known = {} if known is None else known
-    pods = {each: known.get(each) or _parse_pod(each) for each in _api.Reply.FromString(data).pods}
+    pods = {each: known.get(each) or _parse_pod(each) for each in reply.pods}
     known.clear()
     known.update(pods)
-    names, listed = zip(*pods.values(), strict=True) if pods else ((), ())
-    return list(names), list(chain.from_iterable(listed))
+    return [name for name, _ in pods.values()], [e for _, listed in pods.values() for e in listed]
 
 
 def _parse_pod(data: bytes) -> tuple[PodName, list[Assignment]]:
-    pod = _api.Pod.FromString(data)
+    pod = messages.Pod.FromString(data)
     name, listed = PodName(pod.namespace, pod.name), []
     for container in pod.containers:
         for devices in container.devices:

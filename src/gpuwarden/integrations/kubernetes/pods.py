@@ -19,12 +19,13 @@ log = logging.getLogger(__name__)
 _STATUS_LISTS = ("containerStatuses", "initContainerStatuses", "ephemeralContainerStatuses")
 # For one pod: the characters of its label keys, times the size of the patterns.
 _MAX_MATCHING_STEPS = 20_000_000
+_matcher = lru_cache(maxsize=1)(Matcher)
 
 
 def watch_pods(node: str, allowed: Sequence[Pattern], changed: Callable[[], None]) -> Watch[Pod]:
     """Make a watch that keeps only those of a pod's labels whose keys are `allowed`."""
     reduce = partial(reduce_pod, allowed=allowed)
-    return Watch(["/api/v1/pods"], f"spec.nodeName={node}", reduce, changed)
+    return Watch("pods", ["/api/v1/pods"], f"spec.nodeName={node}", reduce, changed)
 
 
 class PodReplacements:
@@ -42,9 +43,8 @@ class PodReplacements:
             if last and last.uid != pod.uid:
                 replaced_at = time.monotonic()
             marked[pod.name] = replace(pod, replaced_at=replaced_at)
-        self._last = {
-            name: pod for name, pod in self._last.items() if name in still_listed
-        } | marked
+        kept = {name: pod for name, pod in self._last.items() if name in still_listed}
+        self._last = kept | marked
         return tuple(marked.values())
 
 
@@ -70,25 +70,19 @@ def reduce_pod(body: Body, allowed: Sequence[Pattern]) -> Pod:
     )
 
 
-@lru_cache(maxsize=1)
-def _matcher(allowed: tuple[Pattern, ...]) -> Matcher:
-    return Matcher(allowed)
-
-
 def _allowed_labels(metadata: Body, matcher: Matcher) -> tuple[tuple[str, str], ...]:
     labels = metadata.get("labels") or {}
     # Whoever creates a pod chooses its labels, and this runs on the event loop.
     if sum(map(len, labels)) * matcher.size > _MAX_MATCHING_STEPS:
-        _warn_once(metadata["namespace"], metadata["name"])
+        _warn_once(f"{metadata['namespace']}/{metadata['name']}")
         return ()
     return tuple((key, labels[key]) for key in sorted(labels) if matcher.matches(key))
 
 
 @lru_cache(maxsize=1024)
-def _warn_once(namespace: str, name: str) -> None:
+def _warn_once(pod: str) -> None:
     log.warning(
-        "the labels of the pod %s/%s are left out, because matching so many would take too long; "
+        "the labels of the pod %s are left out, because matching so many would take too long; "
         "use fewer or simpler patterns",
-        namespace,
-        name,
+        pod,
     )

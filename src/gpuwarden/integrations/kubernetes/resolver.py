@@ -23,13 +23,7 @@ from gpuwarden.model.owners import KUBELET, Labels, PodName, Unresolved
 from gpuwarden.model.sample import Process
 from gpuwarden.model.snapshot import Device, DeviceKey
 from gpuwarden.owners.inventory import Inventory, Unmatched
-from gpuwarden.owners.resolver import (
-    COMMON_REASONS,
-    AllocationState,
-    DeviceClaims,
-    ProcessView,
-    Resolver,
-)
+from gpuwarden.owners.resolver import AllocationState, DeviceClaims, ProcessView, Resolver
 from gpuwarden.owners.use import Sharer, sharers
 
 # How long the last listing stays valid while the kubelet does not answer.
@@ -39,11 +33,11 @@ _FINISHED = ("Succeeded", "Failed")
 
 
 class KubeletResolver(Resolver):
-    """The allocations of one answer of the kubelet. With `names_node`, pods name the node."""
+    """The allocations of one answer of the kubelet."""
 
     source = KUBELET
     reasons: ClassVar = {
-        **COMMON_REASONS,
+        **Resolver.reasons,
         Unresolved.NO_PLACEMENT: f"its name gives a placement; to read those, {MORE_RIGHTS}",
         Unresolved.CONFLICT: "its name and its UUID mean different devices; restart the DRA driver",
         Unresolved.UNKNOWN_NAME: "its name has no known form; under DRA, grant ResourceSlices",
@@ -51,13 +45,7 @@ class KubeletResolver(Resolver):
     }
 
     def __init__(
-        self,
-        inventory: Inventory,
-        state: KubernetesState,
-        processes: ProcessView,
-        now: float,
-        *,
-        names_node: bool,
+        self, inventory: Inventory, state: KubernetesState, processes: ProcessView, now: float
     ) -> None:
         listing = state.listing
         if listing and not state.kubelet_up:
@@ -70,14 +58,18 @@ class KubeletResolver(Resolver):
         self._up = state.kubelet_up
         self._listing = listing = listing or Listing(-math.inf, frozenset(), {})
         self._processes = processes
-        self._pods = holders.PodIndex(state)
+        self._is_watching = state.pods_true_until == math.inf
+        self._pods_by_cgroup = {pod.cgroup_uid: pod for pod in state.pods}
+        self._names: holders.PodNames | None = None
         self._proven: dict[DeviceKey, list[MatchedAssignment]] = defaultdict(list)
         self._holding: dict[DeviceKey, set[PodName]] = defaultdict(set)
         self._pods_in_doubt: set[PodName] = set()
         self._pods_with_dra: set[PodName] = set()
+        pods = {pod.name: pod for pod in state.pods}
         for assignment, container in holders.proven_containers(listing.since).items():
             named, since = assignment.device, listing.since[assignment]
-            pod = self._pods.named(assignment.pod, since)
+            # An assignment that is newer than the watch may be a new pod's, under the same name.
+            pod = pods.get(assignment.pod) if since <= state.pods_true_until else None
             since = max(since, pod.replaced_at) if pod else since
             if isinstance(named, DraDevice):
                 self._pods_with_dra.add(assignment.pod)
@@ -93,7 +85,9 @@ class KubeletResolver(Resolver):
             elif found.reason:
                 self.reject(named, found, since)
                 self._pods_in_doubt.add(assignment.pod)
-        self._names = holders.PodNames(self.holding_pods() if names_node else {})
+
+    def name_after_pods(self) -> None:
+        self._names = holders.PodNames(self.holding_pods())
         self.node_name = self._names.of_node
 
     def holding_pods(self) -> dict[DeviceKey, set[PodName]]:
@@ -109,7 +103,8 @@ class KubeletResolver(Resolver):
             replace(owner, replicas=each.replicas, pod_labels=each.pod.labels if each.pod else ())
             for owner, each in zip(sharers(KUBELET, parts, device.readings), found, strict=True)
         ]
-        return DeviceClaims(owners, self._state_of(device), since, known, self._names.of(device))
+        name = self._names.of(device) if self._names else ""
+        return DeviceClaims(owners, self._state_of(device), since, known, name)
 
     def explain(self, allocation: Hashable) -> Iterator[str]:
         assert isinstance(allocation, str | DraDevice)
@@ -148,7 +143,7 @@ class KubeletResolver(Resolver):
             origin = view.origins.get(process.pid)
             if origin is None:  # it may be anybody's
                 own.clear()
-            elif pod := self._pods.in_cgroup(origin.pod_uid):
+            elif pod := self._pods_by_cgroup.get(origin.pod_uid):
                 container = pod.containers.get(origin.container_id, "")
                 of_pod = [each for each in found if each.pod and each.pod.uid == pod.uid]
                 candidates = [e for e in of_pod if not container or e.container in (container, "")]
@@ -159,7 +154,7 @@ class KubeletResolver(Resolver):
                         own.pop(each.labels, None)
                 elif self._has_no_allocation(pod, device):
                     known[process.pid] = pod_labels(pod.name, container, pod)
-            elif origin.pod_uid and not self._pods.is_live:  # a new pod under a holder's name?
+            elif origin.pod_uid and not self._is_watching:  # a new pod under a holder's name?
                 own.clear()
         return own, known
 
@@ -170,7 +165,7 @@ class KubeletResolver(Resolver):
         """
         return (
             self._up
-            and self._pods.is_live
+            and self._is_watching
             and self._listing.asked >= device.read_until
             and pod.phase == "Running"
             and not pod.terminating

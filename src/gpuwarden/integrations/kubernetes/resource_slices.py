@@ -25,7 +25,7 @@ class ResourceSlice(NamedTuple):
 
 
 def watch_slices(node: str, changed: Callable[[], None]) -> Watch[ResourceSlice]:
-    return Watch(_PATHS, _SELECTOR.format(node), reduce_slice, changed)
+    return Watch("resourceslices", _PATHS, _SELECTOR.format(node), reduce_slice, changed)
 
 
 async def list_slices(client: api.Client, node: str) -> list[ResourceSlice]:

@@ -3,18 +3,18 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from gpuwarden.base.tasks import Tasks
 from gpuwarden.base.threads import SerialIO
+from gpuwarden.integrations import Context
 from gpuwarden.integrations.kubernetes import resource_slices
 from gpuwarden.integrations.kubernetes.claim_status import ClaimStatuses
-from gpuwarden.integrations.kubernetes.file_faults import explain_file_fault
+from gpuwarden.integrations.kubernetes.file_faults import explain_file_fault, is_file_fault
 from gpuwarden.integrations.kubernetes.findings import about_resource_claims
 from gpuwarden.integrations.kubernetes.pods import PodReplacements, watch_pods
 from gpuwarden.integrations.kubernetes.resolver import KubeletResolver
@@ -43,25 +43,18 @@ class KubernetesSource(OwnerSource):
 
     name = KUBELET
 
-    def __init__(
-        self,
-        settings: KubernetesSettings,
-        tasks: Tasks,
-        changed: Callable[[], None],
-        clock: Callable[[], float] = time.monotonic,
-    ) -> None:
+    def __init__(self, settings: KubernetesSettings, context: Context) -> None:
         self._settings = settings
-        self._tasks = tasks
-        self._changed = changed
-        self._clock = clock
+        self._context = context
         self._files = SerialIO(SEARCH_TIMEOUT)
         # Why it is unknown whether there is a kubelet.
         self._search_problem = ""
         self._kubelet: Kubelet | None = None
         self._pods: Watch[Pod] | None = None
+        self._replacements = PodReplacements()
         self._known_pods: tuple[Pod, ...] = ()
         self._slices: Watch[resource_slices.ResourceSlice] | None = None
-        self._statuses: ClaimStatuses | None = None
+        self._statuses = ClaimStatuses(context.changed)
 
     async def confirm(self, moment: float, timeout: float) -> None:
         """Wait for the kubelet's answer. This also finds a kubelet that was not there before."""
@@ -72,16 +65,17 @@ class KubernetesSource(OwnerSource):
         deadline = time.monotonic() + timeout
         if self._kubelet:
             await self._kubelet.confirm(moment, timeout)
-        if self._statuses:
-            await self._statuses.confirm(deadline - time.monotonic())
+        await self._statuses.confirm(deadline - time.monotonic())
 
     def resolve(
         self, inventory: Inventory, processes: ProcessView, earlier: Sequence[Resolver]
     ) -> Resolver | None:
         if (state := self.state()) is None:
             return None
-        names_node = self._settings.node_name_from_pod
-        return KubeletResolver(inventory, state, processes, self._clock(), names_node=names_node)
+        resolver = KubeletResolver(inventory, state, processes, self._context.clock())
+        if self._settings.node_name_from_pod:
+            resolver.name_after_pods()
+        return resolver
 
     def state(self) -> KubernetesState | None:
         """Return all that Kubernetes has reported so far, or None on a node without a kubelet."""
@@ -91,9 +85,9 @@ class KubernetesSource(OwnerSource):
             listing=self._kubelet.listing,
             kubelet_up=self._kubelet.up,
             slice_uuids=self._slice_uuids(),
-            status_uuids=self._statuses.uuids if self._statuses else {},
-            admin_access=self._statuses.admin_access if self._statuses else {},
-            access_pending=self._statuses.pending() if self._statuses else frozenset(),
+            status_uuids=self._statuses.uuids,
+            admin_access=self._statuses.admin_access,
+            access_pending=self._statuses.pending(),
             pods=self._known_pods,
             pods_true_until=self._pods.true_until if self._pods else -math.inf,
         )
@@ -130,7 +124,7 @@ class KubernetesSource(OwnerSource):
         if state and KUBELET not in {each.name for each in self.statuses()}:
             text = "the kubelet has not answered yet"
             found.append(Finding(Level.NOTE, Area.SOURCES, text, "try again in 5 s"))
-        if self._statuses and self._statuses.problem:
+        if self._statuses.problem:
             text = f"the agent cannot read the status of ResourceClaims: {self._statuses.problem}"
             found.append(finding_of(Level.NOTE, Area.SOURCES, text, "check the API server"))
         if state and not self._settings.is_demo:
@@ -138,12 +132,15 @@ class KubernetesSource(OwnerSource):
         return found
 
     async def _search(self, socket: Path) -> bool:
+        """Whether the socket may be there. Only root can tell, and others should learn that."""
+        problem, is_there = "", True
         try:
-            is_there = await self._files.run(partial(_may_exist, socket))
+            await self._files.run(socket.stat)
         except OSError as error:
-            self._search_problem = explain_file_fault(socket, error)
-            return False
-        self._search_problem = ""
+            is_there = isinstance(error, PermissionError)
+            if is_file_fault(error):
+                problem = explain_file_fault(socket, error)
+        self._search_problem = problem
         return is_there
 
     def _start(self, socket: Path) -> None:
@@ -152,53 +149,34 @@ class KubernetesSource(OwnerSource):
 
         log.info("owners come from the kubelet at %s", socket)
         self._kubelet = Kubelet(socket, self._kubelet_changed)
-        self._tasks.supervise(KUBELET, self._kubelet.run, self._kubelet.mark_down)
-        if self._settings.watch_pods:
-            self._start_pod_watch(self._kubelet)
+        self._context.tasks.supervise(KUBELET, self._kubelet.run, self._kubelet.mark_down)
+        if (settings := self._settings).watch_pods:
+            self._pods = watch_pods(settings.node, settings.pod_labels, self._pods_changed)
+            self._supervise(self._pods)
 
-    def _start_pod_watch(self, kubelet: "Kubelet") -> None:
-        replacements = PodReplacements()
+    def _supervise(self, watch: Watch[Any]) -> None:
+        run = partial(watch.run, self._settings.kubeconfig)
+        self._context.tasks.supervise(watch.name, run, watch.mark_down)
 
-        def changed() -> None:
-            listed = kubelet.listing.pods if kubelet.listing else ()
-            self._known_pods = replacements.mark(watch.items.values(), listed)
-            self._changed()
-
-        self._pods = watch = watch_pods(self._settings.node, self._settings.pod_labels, changed)
-        self._tasks.supervise(
-            "pods", partial(watch.run, self._settings.kubeconfig), watch.mark_down
-        )
+    def _pods_changed(self) -> None:
+        assert self._kubelet
+        assert self._pods
+        listed = self._kubelet.listing.pods if self._kubelet.listing else ()
+        self._known_pods = self._replacements.mark(self._pods.items.values(), listed)
+        self._context.changed()
 
     def _kubelet_changed(self) -> None:
-        listing = self._kubelet.listing if self._kubelet else None
-        dra = listing.dra_devices() if listing else set()
-        if dra and self._settings.has_api and self._statuses is None:
-            self._start_dra()
-        if self._statuses:
-            self._statuses.want(dra)
-        self._changed()
-
-    def _start_dra(self) -> None:
-        self._slices = resource_slices.watch_slices(self._settings.node, self._changed)
-        self._statuses = ClaimStatuses(self._changed)
-        kubeconfig = self._settings.kubeconfig
-        self._tasks.supervise(
-            "resourceslices", partial(self._slices.run, kubeconfig), self._slices.mark_down
-        )
-        self._tasks.supervise("resourceclaims", partial(self._statuses.run, kubeconfig))
+        settings, listing = self._settings, self._kubelet and self._kubelet.listing
+        dra = listing.dra_devices() if listing and settings.has_api else set()
+        if dra and self._slices is None:
+            self._slices = resource_slices.watch_slices(settings.node, self._context.changed)
+            self._supervise(self._slices)
+            read_claims = partial(self._statuses.run, settings.kubeconfig)
+            self._context.tasks.supervise("resourceclaims", read_claims)
+        self._statuses.want(dra)
+        self._context.changed()
 
     def _slice_uuids(self) -> dict[tuple[str, str], str]:
         if not self._slices or time.monotonic() - self._slices.true_until > _SLICES_KEPT_FOR:
             return {}
         return resource_slices.published_uuids(self._slices.items.values())
-
-
-def _may_exist(socket: Path) -> bool:
-    """Whether the socket may be there. Only root can tell, and other users should learn that."""
-    try:
-        socket.stat()
-    except PermissionError:
-        return True
-    except OSError:
-        return False
-    return True

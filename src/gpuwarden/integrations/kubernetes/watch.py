@@ -5,6 +5,7 @@ import contextlib
 import math
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Generic, NoReturn, TypeVar
@@ -21,35 +22,27 @@ FIRST_RETRY, _LONGEST_RETRY = 0.5, 30.0
 _Item = TypeVar("_Item")
 
 
+@dataclass(eq=False)
 class Watch(Generic[_Item]):
-    """Keeps what `reduce` makes of each object that matches the field `selector`, by UID.
+    """Keeps what `reduce` makes of each object that matches the field `selector`, by UID."""
 
-    `paths` has the collection's path in each version of its API, best first.
-    """
-
-    def __init__(
-        self,
-        paths: Sequence[str],
-        selector: str,
-        reduce: Callable[[api.Body], _Item],
-        changed: Callable[[], None],
-    ) -> None:
-        self.items: dict[str, _Item] = {}
-        # When `items` stopped being current, on the monotonic clock. Infinite while it is.
-        self.true_until = -math.inf
-        # Whether the API server forbids the watch, or lacks the resource.
-        self.refused = False
-        self._name = paths[0].rpartition("/")[2]
-        self._paths = paths
-        self._selector = selector
-        self._reduce = reduce
-        self._changed = changed
-        self._problem: str | None = None
-        self._status: SourceStatus | None = None
+    name: str
+    # The collection's path in each version of its API, best first.
+    paths: Sequence[str]
+    selector: str
+    reduce: Callable[[api.Body], _Item]
+    changed: Callable[[], None]
+    items: dict[str, _Item] = field(default_factory=dict)
+    # When `items` stopped being current, on the monotonic clock. Infinite while it is.
+    true_until: float = -math.inf
+    # Whether the API server forbids the watch, or lacks the resource.
+    refused: bool = False
+    _problem: str | None = None
+    _status: SourceStatus | None = None
 
     def status(self) -> SourceStatus | None:
         if self._problem is not None:
-            self._status = next_status(self._status, self._name, self._problem, time.time())
+            self._status = next_status(self._status, self.name, self._problem, time.time())
         return self._status
 
     def mark_down(self, problem: str) -> None:
@@ -65,16 +58,16 @@ class Watch(Generic[_Item]):
                     async with api.connect(kubeconfig) as client:
                         await self._follow(client)
             except Exception as error:  # the client, the credentials or an odd object
-                self.mark_down(api.explain(error, f"list and watch on {self._name}"))
+                self.mark_down(api.explain(error, f"list and watch on {self.name}"))
                 self.refused = api.status_code(error) in (api.FORBIDDEN, api.NOT_FOUND)
-                self._changed()
+                self.changed()
             if time.monotonic() - began > _LONGEST_RETRY:
                 backoff.reset()
             await asyncio.sleep(backoff.next())
 
     async def _follow(self, client: api.Client) -> None:
         async with asyncio.timeout(LIST_TIMEOUT):
-            events = await api.first_found(self._paths, partial(self._list, client))
+            events = await api.first_found(self.paths, partial(self._list, client))
         # The right to list is not the right to watch, and only time shows that a watch is open.
         pause = api.WATCH_PAUSE if self.refused else 0
         marking_up = asyncio.get_running_loop().call_later(pause, self._mark_up)
@@ -88,18 +81,18 @@ class Watch(Generic[_Item]):
 
     async def _list(self, client: api.Client, path: str) -> AsyncGenerator[api.Body]:
         """Replace the items with a new list, and return the events that follow it."""
-        self.items, version = await client.list(path, self._selector, self._reduce)
-        return client.watch(path, self._selector, version)
+        self.items, version = await client.list(path, self.selector, self.reduce)
+        return client.watch(path, self.selector, version)
 
     def _mark_up(self) -> None:
         self.true_until, self._problem, self.refused = math.inf, "", False
-        self._changed()
+        self.changed()
 
     def _apply(self, event: str, body: api.Body) -> None:
         uid = body["metadata"]["uid"]
         before = self.items.pop(uid, None)
         if event != "DELETED":
-            api.check_count(len(self.items) + 1, self._name)
-            self.items[uid] = self._reduce(body)
+            api.check_count(len(self.items) + 1, self.name)
+            self.items[uid] = self.reduce(body)
         if self.items.get(uid) != before:
-            self._changed()
+            self.changed()

@@ -52,13 +52,7 @@ class SlurmIntegration(Integration):
             return Parts(owner_sources=[SourceOff(SLURM, cause, "give --slurm auto")])
         from gpuwarden.integrations.slurm.source import SlurmSource
 
-        source = SlurmSource(
-            self.settings,
-            context.tasks,
-            context.changed,
-            context.clock,
-            in_host_pids=context.sees_all_processes,
-        )
+        source = SlurmSource(self.settings, context)
         return Parts(owner_sources=[source], fences=[source.drain])
 
     def validate(self, result: Validation) -> None:

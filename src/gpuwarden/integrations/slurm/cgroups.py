@@ -5,9 +5,8 @@ import errno
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from gpuwarden.host.processes import JOB_FOLDER, SLURM_FOLDER, HostProcess, parse_cgroup
 
@@ -24,12 +23,8 @@ _SKIPPED = re.compile(
 # A cgroup that is gone or going, or a threaded one. No other error says that nothing is there.
 _NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ENODEV, errno.EOPNOTSUPP)
 
-
-class JobCgroup(NamedTuple):
-    """A job's folders, one for each controller in version 1. A requeue changes their inodes."""
-
-    folders: tuple[Path, ...]
-    inodes: frozenset[tuple[Path, int]]
+# The inodes of a job's folders, one for each controller in version 1. A requeue changes them.
+JobCgroup = dict[Path, int]
 
 
 class Cgroups:
@@ -72,20 +67,13 @@ class Cgroups:
 
         Empty cgroups are left out only with `sees_pids`, since otherwise all of them look empty.
         """
-        folders: dict[str, list[os.DirEntry[str]]] = defaultdict(list)
+        jobs: dict[str, JobCgroup] = defaultdict(dict)
         for root in self.roots:
             entries = _folders(root)
             users = [each for each in entries if each.name.startswith("uid_")]
             for entry in entries + [each for user in users for each in _folders(user.path)]:
                 if found := _JOB.fullmatch(entry.name):
-                    folders[found[1] or found[2]].append(entry)
-        jobs = {
-            name: JobCgroup(
-                tuple(Path(each.path) for each in entries),
-                frozenset((Path(each.path), each.inode()) for each in entries),
-            )
-            for name, entries in folders.items()
-        }
+                    jobs[found[1] or found[2]][Path(entry.path)] = entry.inode()
         self._last_occupied = {k: v for k, v in self._last_occupied.items() if k in jobs}
         return {
             name: job for name, job in jobs.items() if not (sees_pids and self._is_empty(name, job))
@@ -97,7 +85,7 @@ class Cgroups:
             return False
         has_lists = False
         try:
-            for path in _process_lists(job.folders):
+            for path in _process_lists(job):
                 has_lists = True
                 if _pids(path) != []:
                     self._last_occupied[name] = path
@@ -110,7 +98,7 @@ class Cgroups:
 def step_pids(job: JobCgroup) -> dict[str, list[int]]:
     """Return the PIDs by job step: its number, or batch, extern or interactive."""
     steps: dict[str, set[int]] = defaultdict(set)
-    for step in (each for folder in job.folders for each in _visible_folders(folder)):
+    for step in (each for folder in job for each in _visible_folders(folder)):
         if step.name.startswith("step_"):
             with contextlib.suppress(OSError):
                 for path in _process_lists((Path(step.path),)):
@@ -155,7 +143,7 @@ def _raise_unless_gone(error: OSError) -> None:
         raise error
 
 
-def _process_lists(folders: tuple[Path, ...]) -> Iterator[Path]:
+def _process_lists(folders: Iterable[Path]) -> Iterator[Path]:
     for folder in folders:
         for parent, _, files in os.walk(folder, onerror=_raise_unless_gone):
             if "cgroup.procs" in files:

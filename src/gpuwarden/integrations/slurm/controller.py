@@ -1,21 +1,15 @@
-"""Asks Slurm's controller about each job once, one call at a time, and pauses after failures."""
+"""Asks Slurm's controller about each job and each slurmd's version, one call at a time."""
 
 import contextlib
 import math
 import re
-import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 from gpuwarden.base.backoff import Backoff
 from gpuwarden.integrations.slurm.job_records import Record, narrower_name, parse_json, parse_text
-from gpuwarden.integrations.slurm.programs import (
-    OutputLimitError,
-    ProgramError,
-    Programs,
-    failure_of,
-)
-from gpuwarden.integrations.slurm.state import Allocation
+from gpuwarden.integrations.slurm.programs import OutputLimitError, ProgramError, Programs
+from gpuwarden.integrations.slurm.state import SLICES_LAST_SINCE, Allocation, Version
 
 FIRST_PAUSE = 5.0
 # For a controller that fails, and for a job that it does not report.
@@ -23,6 +17,12 @@ LONGEST_PAUSE = 60.0
 LONGEST_JOB_PAUSE = 600.0
 # Before 23.02, squeue --json prints the whole cluster's queue.
 QUEUE_PAUSE = 30.0
+VERSION_PAUSE = 60.0
+_MAX_NODES = 100
+# The line comes before those that hold free text.
+_VERSION = re.compile(
+    r"^[ \t]+NodeAddr=\S+ NodeHostName=.*?\bVersion=([0-9]{1,4})\.([0-9]{1,4})\.([0-9]{1,4})", re.M
+)
 
 
 @dataclass
@@ -40,13 +40,13 @@ class JobQuery:
 
 
 class _UnknownJobError(Exception):
-    pass
+    """The controller answers, but does not report the job."""
 
 
 class Controller:
-    """Fills in JobQuery objects from scontrol and squeue."""
+    """Fills in JobQuery objects from scontrol and squeue, once each, and pauses after failures."""
 
-    def __init__(self, programs: Programs, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, programs: Programs, clock: Callable[[], float]) -> None:
         # Why the last call failed. Empty if it did not.
         self.problem = ""
         self._programs = programs
@@ -104,7 +104,7 @@ class Controller:
             return output.text
         if re.search(r"Invalid job id|^Job \S+ not found", output.stderr + output.text, re.M):
             raise _UnknownJobError
-        raise ProgramError(failure_of("scontrol", output))
+        raise ProgramError.of("scontrol", output)
 
     async def _ask_queue(self, waiting: Collection[JobQuery]) -> None:
         """Ask squeue for JSON, which a job cannot forge.
@@ -134,3 +134,51 @@ class Controller:
     def _postpone(self, query: JobQuery, *, unanswered: bool) -> None:
         query.unanswered = unanswered
         query.due = self._clock() + query.backoff.next()
+
+
+class Versions:
+    """Learns each slurmd's version, on which AutoDetect's order depends. scontrol may be newer."""
+
+    def __init__(self, programs: Programs, clock: Callable[[], float]) -> None:
+        # By Slurm node. It is replaced, never changed, so that a SlurmState can keep it.
+        self.known: Mapping[str, Version] = {}
+        self._programs = programs
+        self._clock = clock
+        self._asked_at: dict[str, float] = {}
+        self._to_ask: set[str] = set()
+
+    def want(self, node: str) -> bool:
+        """Note that the node's version is needed. Returns whether it was not needed before."""
+        if node in self._asked_at:
+            return False
+        if len(self._asked_at) >= _MAX_NODES:
+            self.known, self._asked_at, self._to_ask = {}, {}, set()
+        self._asked_at[node] = -math.inf
+        self._to_ask.add(node)
+        return True
+
+    def recheck_old(self) -> None:
+        """Ask again about each old slurmd, since an upgrade would change its order."""
+        self._to_ask |= {node for node, each in self.known.items() if each < SLICES_LAST_SINCE}
+
+    @property
+    def due(self) -> float:
+        """When `ask_next` has something to ask."""
+        return min(
+            (self._asked_at[node] + VERSION_PAUSE for node in self._to_ask), default=math.inf
+        )
+
+    async def ask_next(self) -> None:
+        """Ask about one node, if any is due."""
+        if self.due > self._clock():
+            return
+        node = min(self._to_ask, key=self._asked_at.__getitem__)
+        found = None
+        with contextlib.suppress(ProgramError):
+            output = await self._programs.run("scontrol", "show", "node", node)
+            found = _VERSION.search(output.text)
+        if node in self._asked_at:
+            self._asked_at[node] = self._clock()
+            if found:
+                self.known = {**self.known, node: (int(found[1]), int(found[2]), int(found[3]))}
+                self._to_ask.discard(node)

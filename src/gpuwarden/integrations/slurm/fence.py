@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from gpuwarden.base.errors import ActionError
-from gpuwarden.integrations.slurm.programs import Programs, failure_of
+from gpuwarden.integrations.slurm.programs import ProgramError, Programs
 from gpuwarden.model.devices import Gpu
 from gpuwarden.repair.fences import Fence
 
@@ -14,7 +14,7 @@ _PRESENT = "RUNNING,SUSPENDED,CONFIGURING,COMPLETING,STOPPED"
 
 
 class Drain(Fence):
-    """`node` returns this node's name in Slurm, or None while no slurmd runs on the host."""
+    """Drains the node. `node` returns its name, or None while no slurmd runs on the host."""
 
     name = "drain"
 
@@ -73,5 +73,5 @@ class Drain(Fence):
     async def _run(self, program: str, *arguments: str) -> str:
         output = await self._programs.run(program, *arguments)
         if output.status:
-            raise ActionError(failure_of(program, output))
+            raise ProgramError.of(program, output)
         return output.text

@@ -1,4 +1,4 @@
-"""Parses the controller's notation for the GRES that a job has on one node."""
+"""Parses Slurm's notation for the GRES that a node has, or that a job has on it."""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ _ITEM = re.compile(r"([^,()]+)(?:\(([^()]*)\))?")
 _SHARED = ("shard", "mps")
 # The limits for one node.
 MAX_DEVICES = 1024
-LONGEST_DETAIL = 2**16
+_LONGEST_DETAIL = 2**16
 
 
 def parse_count(text: str) -> int:
@@ -21,7 +21,7 @@ def parse_count(text: str) -> int:
     return int(text)
 
 
-def type_and_count(parts: Sequence[str]) -> tuple[str, int]:
+def _type_and_count(parts: Sequence[str]) -> tuple[str, int]:
     """Parse what follows the name in gpu:a100:2. Either may be missing. Raises ValueError."""
     count = 1
     if parts and parts[-1].isdecimal():
@@ -31,14 +31,14 @@ def type_and_count(parts: Sequence[str]) -> tuple[str, int]:
 
 def parse_grants(detail: str) -> tuple[Grant, ...]:
     """Parse gpu:a100:2(IDX:1-2), shard:2(IDX:3) or shard:2(0/4,2/4). Raises ValueError."""
-    if len(detail) > LONGEST_DETAIL:
+    if len(detail) > _LONGEST_DETAIL:
         raise ValueError("the GRES of a node is longer than 64 KiB")
     grants: list[Grant] = []
     for head, place in _ITEM.findall(detail.strip().lower()):
         name, *parts = head.split(":")
         if name != "gpu" and name not in _SHARED:
             continue
-        kind, count = type_and_count(parts)
+        kind, count = _type_and_count(parts)
         kind = "" if kind == "(null)" else kind
         if count == 0 or place == "cnt:0":
             continue
@@ -54,3 +54,16 @@ def parse_grants(detail: str) -> tuple[Grant, ...]:
         if len(grants) > MAX_DEVICES:
             raise ValueError(f"a node has over {MAX_DEVICES} devices")
     return tuple(grants)
+
+
+def counts_by_type(gres: str) -> dict[str, int]:
+    """Count the GPUs of each type in gpu:a100:2,gpu:h100:no_consume:1,shard:8."""
+    if len(gres) > _LONGEST_DETAIL:
+        raise ValueError("the node's Gres= in slurm.conf is longer than 64 KiB")
+    counts: dict[str, int] = {}
+    for item in re.sub(r"\([^()]*\)", "", gres.lower()).split(","):
+        name, *parts = item.split(":")
+        if name == "gpu":
+            kind, count = _type_and_count([part for part in parts if part != "no_consume"])
+            counts[kind] = counts.get(kind, 0) + count
+    return counts

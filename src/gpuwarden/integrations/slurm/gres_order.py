@@ -7,12 +7,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from gpuwarden.integrations.slurm.conf_syntax import Line
-from gpuwarden.integrations.slurm.gres_detail import (
-    LONGEST_DETAIL,
-    MAX_DEVICES,
-    parse_count,
-    type_and_count,
-)
+from gpuwarden.integrations.slurm.gres_detail import MAX_DEVICES, counts_by_type, parse_count
 from gpuwarden.integrations.slurm.hostlist import expand, listed
 from gpuwarden.integrations.slurm.state import Detection, GresEntry, GresOrder
 from gpuwarden.model.addresses import Address, parse_device_file
@@ -44,7 +39,7 @@ def gres_order(
     entries = list(islice(found, MAX_DEVICES + 1))
     if len(entries) > MAX_DEVICES:
         raise ValueError(f"it lists over {MAX_DEVICES} GPUs for {node}")
-    counts = None if node_gres is None else _counts_by_type(node_gres)
+    counts = None if node_gres is None else counts_by_type(node_gres)
     total = None if counts is None else sum(counts.values())
 
     if detection:
@@ -125,16 +120,3 @@ def _address(paths: Sequence[str], slices: Mapping[int, Address]) -> Address | N
     if len(named) != 1 or (address := next(iter(named))) is None:
         return None
     return address if all(gpu.minor == address.minor for gpu in gpus) else None
-
-
-def _counts_by_type(gres: str) -> dict[str, int]:
-    """Count the GPUs of each type in gpu:a100:2,gpu:h100:no_consume:1,shard:8."""
-    if len(gres) > LONGEST_DETAIL:
-        raise ValueError("the node's Gres= in slurm.conf is longer than 64 KiB")
-    counts: dict[str, int] = {}
-    for item in re.sub(r"\([^()]*\)", "", gres.lower()).split(","):
-        name, *parts = item.split(":")
-        if name == "gpu":
-            kind, count = type_and_count([part for part in parts if part != "no_consume"])
-            counts[kind] = counts.get(kind, 0) + count
-    return counts

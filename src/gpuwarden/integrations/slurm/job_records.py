@@ -17,12 +17,8 @@ _MAX_LABEL = 256
 _MAX_GRANTS = 100_000
 _MAX_RESOURCES = 4 * 2**20
 _HOLDING = frozenset(("RUNNING", "SUSPENDED", "CONFIGURING", "STOPPED", "SIGNALING", "RESIZING"))
-_ENDED = frozenset(
-    (
-        *("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED"),
-        *("BOOT_FAIL", "DEADLINE", "OUT_OF_MEMORY"),
-    )
-)
+_FAILED = frozenset(("FAILED", "NODE_FAIL", "BOOT_FAIL", "OUT_OF_MEMORY"))
+_ENDED = _FAILED | {"COMPLETED", "CANCELLED", "TIMEOUT", "PREEMPTED", "DEADLINE"}
 _NODE_LINE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=\S* Mem=[0-9]+ GRES=(.*)$", re.MULTILINE)
 
 
@@ -52,15 +48,12 @@ def parse_text(text: str) -> Record:
     job_id = only("JobId=", r"([0-9]{1,10}) ")[1]
     sluids = re.findall(r"^   SLUID=(\S+)$", text, re.MULTILINE)
     resources = text[only("   Socks/Node=").end() : only("   MinCPUsNode=").start()]
-    return _record(
-        job_id,
-        sluids[0] if len(sluids) == 1 else "",
-        {only("   JobState=", r"([A-Z_]+) ")[1]},
-        user=only("   UserId=", r"(.*?)\([0-9]+\) GroupId=")[1],
-        account=only("   Priority=", r"\S+ Nice=\S+ Account=(.*?) QOS=")[1],
-        partition=only("   Partition=", r"(\S+) ")[1],
-        details=_by_node(resources),
-    )
+    state = only("   JobState=", r"([A-Z_]+) ")[1]
+    user = only("   UserId=", r"(.*?)\([0-9]+\) GroupId=")[1]
+    account = only("   Priority=", r"\S+ Nice=\S+ Account=(.*?) QOS=")[1]
+    partition = only("   Partition=", r"(\S+) ")[1]
+    allocation = _allocation(job_id, {state}, (user, account, partition), _by_node(resources))
+    return Record(job_id, sluids[0] if len(sluids) == 1 else "", allocation)
 
 
 def _by_node(resources: str) -> list[tuple[list[str], str]]:
@@ -137,29 +130,19 @@ def _from_json(job: _Job, sluid: str) -> Record:
     nodes = expand((listed if isinstance(listed, str) else listed.list) or job.nodes)
     _check_length(sum(map(len, job.gres_detail)))
     details = job.gres_detail or [""] * len(nodes)
-    return _record(
-        str(job.job_id),
-        sluid,
-        {job.job_state} if isinstance(job.job_state, str) else set(job.job_state),
-        user=job.user_name or ("" if job.user_id is None else str(job.user_id)),
-        account=job.account,
-        partition=job.partition,
-        details=[([node], each) for node, each in zip(nodes, details, strict=True)],
-    )
+    by_node = [([node], each) for node, each in zip(nodes, details, strict=True)]
+    states = {job.job_state} if isinstance(job.job_state, str) else set(job.job_state)
+    user = job.user_name or ("" if job.user_id is None else str(job.user_id))
+    allocation = _allocation(str(job.job_id), states, (user, job.account, job.partition), by_node)
+    return Record(str(job.job_id), sluid, allocation)
 
 
-def _record(
-    job_id: str,
-    sluid: str,
-    states: set[str],
-    *,
-    user: str,
-    account: str,
-    partition: str,
-    details: list[tuple[list[str], str]],
-) -> Record:
+def _allocation(
+    job_id: str, states: set[str], labels: Iterable[str], details: list[tuple[list[str], str]]
+) -> Allocation | None:
+    """Make an allocation. `labels` are user, account and partition; `details` are GRES by nodes."""
     if "COMPLETING" in states or not states & (_HOLDING | _ENDED):
-        return Record(job_id, sluid, None)
+        return None
     by_detail: dict[str, set[str]] = {}
     if states & _HOLDING:
         if not details:
@@ -172,8 +155,8 @@ def _record(
         grants.append((frozenset(names), given))
         if (room := room - len(given)) < 0:
             raise ValueError(f"it lists over {_MAX_GRANTS} devices")
-    labels = _label(user), _label(account), _label(partition)
-    return Record(job_id, sluid, Allocation(job_id, *labels, tuple(grants)))
+    user, account, partition = map(_label, labels)
+    return Allocation(job_id, user, account, partition, tuple(grants))
 
 
 def _label(text: str) -> str:

@@ -2,12 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from gpuwarden.base.threads import SerialIO
 from gpuwarden.host.processes import HostProcess
+from gpuwarden.integrations import Context
 from gpuwarden.integrations.slurm.cgroups import DEEP, SHALLOW, Cgroups, JobCgroup, step_pids
 from gpuwarden.integrations.slurm.daemon import Daemon, DaemonFinder
 from gpuwarden.integrations.slurm.programs import ProgramError, Programs
@@ -35,31 +35,27 @@ class LocalJob(NamedTuple):
     cgroup: JobCgroup | None
     steps: dict[str, list[int]]
 
+    def listed_pids(self) -> list[int]:
+        return [pid for pids in self.steps.values() for pid in pids]
+
     def continues(self, earlier: "LocalJob") -> bool:
         """Whether this is the same run of the job, and not a requeue."""
         if self.cgroup and earlier.cgroup:
-            return not self.cgroup.inodes.isdisjoint(earlier.cgroup.inodes)
+            return not self.cgroup.items().isdisjoint(earlier.cgroup.items())
         return True
 
 
 class LocalJobs:
     """Lists jobs from their cgroups, or with 'scontrol listpids' where there are none."""
 
-    def __init__(
-        self,
-        settings: SlurmSettings,
-        programs: Programs,
-        clock: Callable[[], float],
-        *,
-        in_host_pids: bool,
-    ) -> None:
+    def __init__(self, settings: SlurmSettings, programs: Programs, context: Context) -> None:
         # The last one seen, since jobs outlast a restart of slurmd.
         self.daemon: Daemon | None = None
         self._programs = programs
-        self._clock = clock
+        self._clock = context.clock
         self._finder = DaemonFinder(settings.host_root)
         self._cgroups = Cgroups(settings.host_root)
-        self._in_host_pids = in_host_pids
+        self._in_host_pids = context.sees_all_processes
         self._own_proc = str(settings.host_root) == "/"
         self._searched: float | None = None
         self._is_proven = False
@@ -156,7 +152,10 @@ def read_process_facts(proc: Path, name: str, job: LocalJob) -> ProcessFacts:
         # srun passes on the SLURM_JOB_GPUS of the shell that it was started from.
         variable = "SLURM_STEP_GPUS" if step.isdecimal() else "SLURM_JOB_GPUS"
         stated = None
-        for process in _members(proc, name, pids, check_cgroup=job.cgroup is not None):
+        for process in (HostProcess(proc, pid) for pid in pids[:_MAX_PER_STEP]):
+            # A cgroup's PID may be from another PID namespace than this /proc.
+            if job.cgroup and not ((origin := process.origin) and origin.job == name):
+                continue
             # Any process can take that title, but only root's is Slurm's.
             if (title := _TITLE.match(" ".join(process.arguments))) and process.is_roots:
                 job_id = title[1]
@@ -165,13 +164,3 @@ def read_process_facts(proc: Path, name: str, job: LocalJob) -> ProcessFacts:
         if stated:
             indexes.update(map(int, stated[0].split(",")))
     return ProcessFacts(job_id, frozenset(indexes))
-
-
-def _members(
-    proc: Path, name: str, pids: list[int], *, check_cgroup: bool
-) -> Iterator[HostProcess]:
-    for pid in pids[:_MAX_PER_STEP]:
-        process = HostProcess(proc, pid)
-        # The number may be from another PID namespace than this /proc.
-        if not check_cgroup or ((origin := process.origin) and origin.job == name):
-            yield process

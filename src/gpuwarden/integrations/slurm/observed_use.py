@@ -42,15 +42,11 @@ class MapCheck:
         # For each job on a device that it was not given, that device.
         self.contradicted: dict[str, str] = {}
         self._earlier = earlier.devices
-        self._devices: dict[_Run, Mapping[DeviceKey, str]] = {}
+        self.devices: dict[_Run, Mapping[DeviceKey, str]] = {}
         self._orders = orders
         self.conflicts = {
             node: each for node, each in earlier.conflicts.items() if orders.get(node) == each.order
         }
-
-    @property
-    def observed_use(self) -> ObservedUse:
-        return ObservedUse(self._devices, self.conflicts)
 
     def compare(
         self, all_held: Sequence[JobDevice], used: Collection[Device], *, is_confined: bool
@@ -58,7 +54,7 @@ class MapCheck:
         """Compare all that one job holds with what it uses. Only a confined job tests the map."""
         job = all_held[0].job
         seen = {each.key: each.title for each in used} | {**self._earlier.get(_run(job), {})}
-        self._devices[_run(job)] = seen
+        self.devices[_run(job)] = seen
         given = {held.device.key for held in all_held}
         elsewhere = [title for key, title in seen.items() if key not in given]
         if elsewhere:
@@ -72,7 +68,7 @@ class MapCheck:
                 del self.conflicts[node]
 
     def is_trusted(self, held: JobDevice) -> bool:
-        seen = self._devices.get(_run(held.job), {})
+        seen = self.devices.get(_run(held.job), {})
         return held.node not in self.conflicts or held.device.key in seen
 
 

@@ -1,5 +1,6 @@
 """Runs Slurm's client programs."""
 
+import re
 from pathlib import Path
 
 from gpuwarden.base.errors import ActionError
@@ -8,19 +9,19 @@ from gpuwarden.integrations.slurm.settings import SlurmSettings
 
 # scontrol takes 18 s to give up on a controller that is down.
 TIMEOUT = 20.0
-# These change what is printed, or which cluster is asked.
-_DROPPED_VARIABLES = (
-    "SQUEUE_",
-    "SCONTROL_",
-    "SLURM_CLUSTERS",
-    "SLURM_JSON",
-    "SLURM_YAML",
-    "POSIXLY_",
-)
+# Variables that begin like this change what is printed, or which cluster is asked.
+_DROPPED = re.compile(r"SQUEUE_|SCONTROL_|SLURM_(CLUSTERS|JSON|YAML)|POSIXLY_")
 
 
 class ProgramError(ActionError):
     """Slurm could not be asked. The message names the cause and the remedy."""
+
+    @classmethod
+    def of(cls, program: str, output: ProgramOutput) -> "ProgramError":
+        """Explain why a call to the controller failed, from the last line that it printed."""
+        said = (output.stderr or output.text.strip()).rpartition("\n")[2][:200]
+        cause = said or f"status {output.status}"
+        return cls(f"{program} failed ({cause}); check the controller with 'scontrol ping'")
 
 
 class OutputLimitError(ProgramError):
@@ -34,9 +35,7 @@ class Programs:
         # The file that the programs are told to use.
         self.slurm_conf: Path | None = None
         self._folder = settings.programs
-        self._environ = {
-            k: v for k, v in settings.environ.items() if not k.startswith(_DROPPED_VARIABLES)
-        }
+        self._environ = {k: v for k, v in settings.environ.items() if not _DROPPED.match(k)}
 
     async def run(self, program: str, *arguments: str) -> ProgramOutput:
         """Run a program to its end. Raises ProgramError."""
@@ -54,10 +53,3 @@ class Programs:
             raise ProgramError(
                 f"cannot run {program}: {error.strerror}; give --slurm-bin the folder that has it"
             ) from error
-
-
-def failure_of(program: str, output: ProgramOutput) -> str:
-    """Explain why a call to the controller failed, from the last line that it printed."""
-    said = (output.stderr or output.text.strip()).rpartition("\n")[2][:200]
-    cause = said or f"status {output.status}"
-    return f"{program} failed ({cause}); check the controller with 'scontrol ping'"

@@ -16,13 +16,7 @@ from gpuwarden.model.sample import Process
 from gpuwarden.model.snapshot import Device, DeviceKey
 from gpuwarden.owners.explain import explain_address
 from gpuwarden.owners.inventory import Inventory, Unmatched
-from gpuwarden.owners.resolver import (
-    COMMON_REASONS,
-    AllocationState,
-    DeviceClaims,
-    ProcessView,
-    Resolver,
-)
+from gpuwarden.owners.resolver import AllocationState, DeviceClaims, ProcessView, Resolver
 from gpuwarden.owners.use import Sharer, sharers
 
 CONTRADICTED_JOBS = Family(
@@ -46,7 +40,7 @@ class SlurmResolver(Resolver):
 
     source = SLURM
     reasons: ClassVar = {
-        **COMMON_REASONS,
+        **Resolver.reasons,
         Unresolved.CONFLICT: "Slurm numbers the devices differently than expected; give --gres-map",
         Unresolved.UNKNOWN_NAME: "none of the job's nodes has this node's name; give --node-name",
         NO_MAP: "the order of Slurm's devices is unknown; see the findings on the sources",
@@ -73,7 +67,7 @@ class SlurmResolver(Resolver):
         self._proven: dict[DeviceKey, list[JobDevice]] = defaultdict(list)
         self._all_known = state.listed and all(job.allocation for job in state.jobs)
         if not state.in_pod:
-            self.map_of(state.node)
+            self._map_of(state.node)
 
         self._used: dict[str, dict[DeviceKey, Device]] = defaultdict(dict)
         for device in inventory.devices:
@@ -85,15 +79,12 @@ class SlurmResolver(Resolver):
         orders = {node: state.order_of(node) for node in (*self._maps, *earlier.conflicts)}
         self._check = MapCheck(earlier, orders)
         for all_held in (all_held for all_held, is_whole in by_job if all_held and is_whole):
-            used = list(filter(self._is_mapped, self.used_by(all_held[0].job)))
+            used = list(filter(self._is_mapped, self._used[all_held[0].job.name].values()))
             self._check.compare(all_held, used, is_confined=state.confines_devices)
         for held in _not_superseded([held for all_held, _ in by_job for held in all_held]):
             self._enter(held)
         self._self_declared = self._from_environ()
-
-    @property
-    def observed_use(self) -> ObservedUse:
-        return self._check.observed_use
+        self.observed_use = ObservedUse(self._check.devices, self._check.conflicts)
 
     def is_logged(self, reason: str, *, is_down: bool) -> bool:
         # The map and a source that is down have notices of their own.
@@ -131,8 +122,8 @@ class SlurmResolver(Resolver):
             listed = ", ".join(nodes[:20])
             yield f"the controller gave it devices on {listed}, and this node is {node}"
         else:
-            yield from _explain_grant(grant, node, self.map_of(node), self.inventory)
-            if used := self.used_by(job):
+            yield from _explain_grant(grant, node, self._map_of(node), self.inventory)
+            if used := self._used[job.name].values():
                 yield f"its processes are on {', '.join(each.title for each in used)}"
 
     def claims(self, device: Device) -> DeviceClaims:
@@ -152,9 +143,6 @@ class SlurmResolver(Resolver):
             owners.append(Owner(SLURM_ENVIRON, labels, is_allocation=False))
         since = max((held.job.since for held in all_held), default=-math.inf)
         return DeviceClaims(owners, self._state_of(device), since, known)
-
-    def used_by(self, job: Job) -> list[Device]:
-        return list(self._used[job.name].values())
 
     def _enter(self, held: JobDevice) -> None:
         if not self._check.is_trusted(held):
@@ -177,7 +165,7 @@ class SlurmResolver(Resolver):
         sees_all = self._all_known and self._state.shows_every_job and not self._check.conflicts
         return AllocationState.FREE if sees_all else AllocationState.UNKNOWN
 
-    def map_of(self, node: str) -> GresMap:
+    def _map_of(self, node: str) -> GresMap:
         if node not in self._maps:
             order, visible = self._state.order_of(node), self._pods.get(node)
             # With a count, the map at least notices that the pod lacks some of the GPUs.
@@ -210,7 +198,7 @@ class SlurmResolver(Resolver):
         for node, grant in ((node, each) for node, grants in local.items() for each in grants):
             named = f"GRES {grant.index} of {node} (job {job.job_id})"
             self._asked[named] = (job, node, grant)
-            found = self.map_of(node).find(grant)
+            found = self._map_of(node).find(grant)
             if isinstance(found, Unmatched):
                 self.reject(named, found, job.since)
                 is_whole = is_whole and not found.candidates
@@ -228,7 +216,7 @@ class SlurmResolver(Resolver):
         for job in self._state.jobs:
             if not (job.environ_indexes and job.job_id and len(nodes) == 1):
                 continue
-            found = [self.map_of(nodes[0]).find(Grant(index)) for index in job.environ_indexes]
+            found = [self._map_of(nodes[0]).find(Grant(index)) for index in job.environ_indexes]
             devices = {each.key: each for each in found if isinstance(each, Device)}
             if self._used[job.name].keys() <= devices.keys():
                 for key, device in devices.items():
@@ -302,9 +290,8 @@ def _labels(job: Job) -> Labels:
 
 def _explain_grant(grant: Grant, node: str, gres: GresMap, inventory: Inventory) -> Iterator[str]:
     index = "GPUs without an index" if grant.index is None else f"GRES index {grant.index}"
-    yield f"the controller gave it {index} on {node}" + (
-        f", type {grant.type}" if grant.type else ""
-    )
+    kind = f", type {grant.type}" if grant.type else ""
+    yield f"the controller gave it {index} on {node}{kind}"
     yield f"Slurm's list of that node's devices has {len(gres.entries)} that are known"
     if gres.problem:
         yield gres.problem

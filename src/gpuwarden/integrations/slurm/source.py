@@ -14,19 +14,18 @@ from msgspec.structs import replace
 from gpuwarden.base.backoff import Backoff
 from gpuwarden.base.errors import ActionError
 from gpuwarden.base.polling import Poller
-from gpuwarden.base.tasks import Tasks
 from gpuwarden.base.threads import SerialIO
 from gpuwarden.base.timeouts import wait_event
+from gpuwarden.integrations import Context
 from gpuwarden.integrations.slurm import local_jobs
 from gpuwarden.integrations.slurm.configuration import Configuration
-from gpuwarden.integrations.slurm.controller import Controller, JobQuery
+from gpuwarden.integrations.slurm.controller import Controller, JobQuery, Versions
 from gpuwarden.integrations.slurm.fence import Drain
 from gpuwarden.integrations.slurm.observed_use import ObservedUse
 from gpuwarden.integrations.slurm.programs import ProgramError, Programs
 from gpuwarden.integrations.slurm.resolver import SlurmResolver
 from gpuwarden.integrations.slurm.settings import SlurmSettings
 from gpuwarden.integrations.slurm.state import Detection, GresOrder, Job, SlurmState, Version
-from gpuwarden.integrations.slurm.versions import Versions
 from gpuwarden.model.owners import SLURM
 from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus
 from gpuwarden.owners.inventory import Inventory
@@ -60,11 +59,13 @@ class _Run:
 class _Orders:
     """Gives each Slurm node's order of devices, with its slurmd's version where that matters."""
 
-    configuration: Configuration
+    configuration: Configuration | None
     versions: Mapping[str, Version]
     want_version: Callable[[str], None]
 
     def __call__(self, node: str) -> GresOrder:
+        if self.configuration is None:
+            return GresOrder(problem="reading slurm.conf hangs; check its file system")
         order = self.configuration.order_of(node)
         if order.detection is not Detection.NVML:
             return order
@@ -77,31 +78,20 @@ class SlurmSource(OwnerSource):
 
     name = SLURM
 
-    def __init__(
-        self,
-        settings: SlurmSettings,
-        tasks: Tasks,
-        changed: Callable[[], None],
-        clock: Callable[[], float] = time.monotonic,
-        *,
-        in_host_pids: bool,
-    ) -> None:
+    def __init__(self, settings: SlurmSettings, context: Context) -> None:
         self._poller = Poller()
         self._has_polled = self._is_found = self._has_tasks = False
         # Most nodes without Slurm will never have it.
         self._search_pause = Backoff(2 * PERIOD, local_jobs.THOROUGH_PERIOD)
         self._settings = settings
-        self._tasks = tasks
-        self._changed = changed
+        self._context = context
+        self._clock = context.clock
         self._observed_use = ObservedUse()
-        self._clock = clock
         self.programs = Programs(settings)
         self.drain = Drain(self.programs, self.node_on_host)
-        self._local = local_jobs.LocalJobs(
-            settings, self.programs, clock, in_host_pids=in_host_pids
-        )
-        self._controller = Controller(self.programs, clock)
-        self._versions = Versions(self.programs, clock)
+        self._local = local_jobs.LocalJobs(settings, self.programs, context)
+        self._controller = Controller(self.programs, context.clock)
+        self._versions = Versions(self.programs, context.clock)
         self._files_io = SerialIO(FILES_TIMEOUT)
         self._configuration: Configuration | None = None
         self._conf_problem = ""
@@ -122,7 +112,7 @@ class SlurmSource(OwnerSource):
         return self._configuration.node_name
 
     def start(self) -> None:
-        self._tasks.supervise(self.name, self.run)
+        self._context.tasks.supervise(self.name, self.run)
 
     def resolve(
         self, inventory: Inventory, processes: ProcessView, earlier: Sequence[Resolver]
@@ -168,22 +158,14 @@ class SlurmSource(OwnerSource):
         runs = self._runs if self._is_listed else {}
         is_proven = self._is_listed and self._local.sees_jobs
         names = (self.node_name, settings.given_name, *settings.host_names)
-        order_of: Callable[[str], GresOrder] = _unread_order
-        if conf:
-            order_of = _Orders(conf, self._versions.known, self._want_version)
         return SlurmState(
             jobs=tuple(self._job(name, run) for name, run in runs.items()),
             listed=self._is_listed,
             list_is_proven=is_proven,
-            by_pid={
-                pid: name
-                for name, run in runs.items()
-                for pids in run.local.steps.values()
-                for pid in pids
-            },
+            by_pid={pid: name for name, run in runs.items() for pid in run.local.listed_pids()},
             node=next((name for name in names if name), ""),
             in_pod=self._local.in_pod,
-            order_of=order_of,
+            order_of=_Orders(conf, self._versions.known, self._want_version),
             shows_every_job=bool(is_proven and conf and conf.shows_stepless_jobs),
             confines_devices=bool(conf and conf.confines_devices),
         )
@@ -231,31 +213,29 @@ class SlurmSource(OwnerSource):
 
     async def read_files(self) -> None:
         """Read Slurm's files if they have changed. While they hang, the last content is used."""
+        last, daemon, io = self._configuration, self._local.daemon, self._files_io
+        if daemon and daemon.in_pod:
+            daemon = None
         try:
-            await self._read_files()
+            if last is None or await io.run(partial(last.is_outdated, daemon)):
+                self._take_files(await io.run(partial(Configuration, self._settings, daemon)))
+            self._files_failed = False
         except OSError as error:
             if not self._files_failed:
                 log.warning("cannot read Slurm's files: %s; check their mount", error.strerror)
             self._files_failed = True
-        else:
-            self._files_failed = False
 
-    async def _read_files(self) -> None:
-        last, daemon = self._configuration, self._local.daemon
-        if daemon and daemon.in_pod:
-            daemon = None
-        if last is None or await self._files_io.run(partial(last.is_outdated, daemon)):
-            fresh = await self._files_io.run(partial(Configuration, self._settings, daemon))
-            if fresh.path and fresh.problem not in ("", self._conf_problem):
-                log.warning("%s; correct that, or give --node-name and --gres-map", fresh.problem)
-            self._conf_problem = fresh.problem
-            # slurmd goes on with what it read last, too.
-            if last is None or last.problem or not fresh.problem:
-                self._configuration = fresh
-                self.programs.slurm_conf = fresh.path
-                if self.node_name and fresh.order_of(self.node_name).detection is Detection.NVML:
-                    self._want_version(self.node_name)
-                self._notify()
+    def _take_files(self, fresh: Configuration) -> None:
+        if fresh.path and fresh.problem not in ("", self._conf_problem):
+            log.warning("%s; correct that, or give --node-name and --gres-map", fresh.problem)
+        self._conf_problem = fresh.problem
+        # slurmd goes on with what it read last, too.
+        if self._configuration is None or self._configuration.problem or not fresh.problem:
+            self._configuration = fresh
+            self.programs.slurm_conf = fresh.path
+            if self.node_name and fresh.order_of(self.node_name).detection is Detection.NVML:
+                self._want_version(self.node_name)
+            self._notify()
 
     async def list_jobs(self) -> None:
         try:
@@ -306,7 +286,7 @@ class SlurmSource(OwnerSource):
         await wait_event(PERIOD, configured)
         tasks.create_task(self._keep_asking(asked))
         await wait_event(PERIOD, asked)
-        tasks.create_task(_repeat(self.read_processes))
+        tasks.create_task(_repeat(self.read_processes, asyncio.Event()))
 
     async def _keep_asking(self, asked_once: asyncio.Event) -> NoReturn:
         while True:
@@ -330,15 +310,9 @@ class SlurmSource(OwnerSource):
         return _Run(local, self._clock(), JobQuery(name, name if name.isdecimal() else ""))
 
     def _job(self, name: str, run: _Run) -> Job:
-        unanswered = self._is_unanswered(run)
-        return Job(
-            name,
-            run.since,
-            run.query.job_id or run.facts.job_id,
-            run.query.allocation,
-            unanswered,
-            run.facts.indexes if unanswered else frozenset(),
-        )
+        job_id, unanswered = run.query.job_id or run.facts.job_id, self._is_unanswered(run)
+        indexes = run.facts.indexes if unanswered else frozenset()
+        return Job(name, run.since, job_id, run.query.allocation, unanswered, indexes)
 
     def _is_unanswered(self, run: _Run) -> bool:
         query = run.query
@@ -360,18 +334,11 @@ class SlurmSource(OwnerSource):
         state = (self.state(), self._problem)
         if state != self._notified:
             self._notified = state
-            self._changed()
+            self._context.changed()
 
 
-def _unread_order(_: str) -> GresOrder:
-    return GresOrder(problem="reading slurm.conf hangs; check the file system that it is on")
-
-
-async def _repeat(
-    work: Callable[[], Awaitable[None]], done_once: asyncio.Event | None = None
-) -> NoReturn:
+async def _repeat(work: Callable[[], Awaitable[None]], done_once: asyncio.Event) -> NoReturn:
     while True:
         await work()
-        if done_once:
-            done_once.set()
+        done_once.set()
         await asyncio.sleep(FILES_PERIOD)

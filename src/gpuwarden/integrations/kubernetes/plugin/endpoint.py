@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import math
-import socket
 import time
 from collections.abc import Callable
 from functools import partial
@@ -90,24 +89,20 @@ class Endpoint:
             await asyncio.sleep(CHECK_PERIOD)
 
     def __mapping__(self) -> dict[str, Handler]:
-        unary, streaming = Cardinality.UNARY_UNARY, Cardinality.UNARY_STREAM
+        one, many = Cardinality.UNARY_UNARY, Cardinality.UNARY_STREAM
         methods = {
-            "GetDevicePluginOptions": Handler(
-                self._send_options, unary, api.Empty, api.DevicePluginOptions
-            ),
-            "ListAndWatch": Handler(
-                self._list_and_watch, streaming, api.Empty, api.ListAndWatchResponse
-            ),
-            "GetPreferredAllocation": Handler(
-                self._prefer, unary, api.PreferredAllocationRequest, api.IdLists
-            ),
-            "Allocate": Handler(self._allocate, unary, api.IdLists, api.AllocateResponse),
+            "GetDevicePluginOptions": (self._send_options, one, api.Empty, api.DevicePluginOptions),
+            "ListAndWatch": (self._list_and_watch, many, api.Empty, api.ListAndWatchResponse),
+            "GetPreferredAllocation": (self._prefer, one, api.Preferences, api.IdLists),
+            "Allocate": (self._allocate, one, api.IdLists, api.AllocateResponse),
         }
-        return {SERVICE + name: handler for name, handler in methods.items()}
+        return {SERVICE + name: Handler(*each) for name, each in methods.items()}
 
     async def _serve(self) -> None:
         """Serve until the socket is removed, which a kubelet does when it starts."""
-        listener, own = await self._socket_files.run(partial(_listen, self._path))
+        listener, own = await self._socket_files.run(
+            lambda: (sockets.listen(self._path), sockets.identity(self._path))
+        )
         server = Server([self])
         await server.start(sock=listener)
         try:
@@ -182,9 +177,7 @@ class Endpoint:
                     # In a task, since grpclib cancels the calling one when the connection breaks.
                     await asyncio.create_task(grpc_messages.call(register, request))
         except Exception as error:  # grpclib also raises AssertionError on a malformed reply
-            cause = (
-                getattr(error, "strerror", None) or getattr(error, "message", None) or repr(error)
-            )
+            cause = getattr(error, "strerror", "") or getattr(error, "message", "") or repr(error)
             self._set_problem(
                 f"cannot register at {self._kubelet}: {cause}; check that the kubelet runs, and "
                 "that --device-plugin-dir is its folder"
@@ -219,9 +212,8 @@ class Endpoint:
     async def _prefer(self, stream: Any) -> None:
         reply, packed = api.IdLists(), self._settings.sharing is Sharing.MPS
         for each in (await _request(stream)).containers:
-            reply.containers.add(
-                ids=prefer(each.available, each.required, each.size, packed=packed)
-            )
+            ids = prefer(each.available, each.required, each.size, packed=packed)
+            reply.containers.add(ids=ids)
         await stream.send_message(reply)
 
     async def _allocate(self, stream: Any) -> None:
@@ -241,10 +233,6 @@ class Endpoint:
 async def _request(stream: Any) -> Any:
     async with asyncio.timeout(_CALL_TIMEOUT):
         return await grpc_messages.receive(stream)
-
-
-def _listen(path: Path) -> tuple[socket.socket, _Identity]:
-    return sockets.listen(path), sockets.identity(path)
 
 
 def _remove(path: Path, own: _Identity) -> None:

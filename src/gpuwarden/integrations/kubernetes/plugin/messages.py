@@ -20,7 +20,8 @@ api = message_classes(
         "Device": {1: ("id", "string"), 2: ("health", "string"), 3: ("topology", "Topology")},
         "Topology": {1: ("nodes", ["NumaNode"])},
         "NumaNode": {1: ("id", "int")},
-        "PreferredAllocationRequest": {1: ("containers", ["ContainerRequest"])},
+        # PreferredAllocationRequest in the API.
+        "Preferences": {1: ("containers", ["ContainerRequest"])},
         "ContainerRequest": {
             1: ("available", ["string"]),
             2: ("required", ["string"]),

@@ -5,11 +5,11 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NoReturn
 
 from gpuwarden.base.programs import TooMuchOutputError, run_program
-from gpuwarden.base.tasks import Tasks
+from gpuwarden.integrations import Context
 from gpuwarden.integrations.kubernetes.plugin.endpoint import Endpoint
 from gpuwarden.integrations.kubernetes.plugin.offers import offers_for
 from gpuwarden.integrations.kubernetes.settings import PluginSettings, Sharing
@@ -26,10 +26,9 @@ class DevicePlugin(Output):
 
     name = "device_plugin"
 
-    def __init__(self, settings: PluginSettings, tasks: Tasks, changed: Callable[[], None]) -> None:
+    def __init__(self, settings: PluginSettings, context: Context) -> None:
         self._settings = settings
-        self._tasks = tasks
-        self._changed = changed
+        self._context = context
         self._endpoints: dict[str, Endpoint] = {}
         self._layout_problem = ""
         self._status: SourceStatus | None = None
@@ -37,7 +36,7 @@ class DevicePlugin(Output):
 
     def start(self) -> None:
         if self._settings.sharing is Sharing.MPS:
-            self._tasks.supervise("mps", self._watch_mps, self._mark_mps_down)
+            self._context.tasks.supervise("mps", self._watch_mps, self._set_mps_problem)
 
     def statuses(self) -> list[SourceStatus]:
         found = [self._mps] if self._mps else []
@@ -56,21 +55,21 @@ class DevicePlugin(Output):
             log.warning("%s", problem)
         self._layout_problem = problem
         for resource in offers.keys() - self._endpoints.keys():
-            self._endpoints[resource] = Endpoint(resource, settings, self._changed)
-            self._tasks.supervise(self.name, self._endpoints[resource].run)
+            self._endpoints[resource] = Endpoint(resource, settings, self._context.changed)
+            self._context.tasks.supervise(self.name, self._endpoints[resource].run)
         # A resource that is gone stays, empty: the kubelet would keep a closed one for minutes.
         for resource, endpoint in self._endpoints.items():
             endpoint.offer(offers.get(resource, {}))
 
-    def _mark_mps_down(self, problem: str) -> None:
+    def _set_mps_problem(self, problem: str) -> None:
         self._mps = next_status(self._mps, "mps", problem, time.time())
 
     async def _watch_mps(self) -> NoReturn:
         while True:
             problem, last = await _mps_problem(self._settings), self._mps
-            self._mps = next_status(last, "mps", problem, time.time())
+            self._set_mps_problem(problem)
             if last is None or last.problem != problem:
-                self._changed()
+                self._context.changed()
             await asyncio.sleep(MPS_PERIOD)
 
 
