@@ -13,6 +13,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from gpuwarden.integrations.kubernetes import api, credentials
+from rigs.api import FakeApi
 from rigs.certificates import Authority
 
 
@@ -86,3 +87,29 @@ def test_httpx_is_loaded_only_to_connect_and_lightkube_only_for_a_kubeconfig():
     check = "print(*sorted({'httpx2', 'lightkube'} & sys.modules.keys()))"
     code = f"import sys, {api.__name__}; {check}; import {credentials.__name__}; {check}"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "\nhttpx2\n"
+
+
+def test_the_first_request_imports_nothing_on_the_event_loop(tmp_path, monkeypatch):
+    script = """import asyncio, pathlib, sys, threading
+from gpuwarden.integrations.kubernetes import api
+
+def note(event, arguments):
+    if event == "open" and threading.current_thread() is threading.main_thread():
+        print(arguments[0])
+
+async def ask():
+    sys.addaudithook(note)
+    async with api.connect(pathlib.Path(sys.argv[1])) as client:
+        await client.get("/version")
+
+asyncio.run(ask())
+"""
+    server = FakeApi(tmp_path, monkeypatch)
+    server.bodies = {"/version": {}}
+
+    async def scenario():
+        async with server.running(asyncio.Event().wait):
+            command = [sys.executable, "-c", script, server.kubeconfig]
+            return await asyncio.to_thread(subprocess.check_output, command, text=True)
+
+    assert asyncio.run(scenario()) == ""

@@ -6,16 +6,8 @@ Its libraries take several MiB, so only `connect` loads them.
 import asyncio
 import contextlib
 import time
-from collections.abc import (
-    AsyncGenerator,
-    AsyncIterator,
-    Awaitable,
-    Callable,
-    Iterator,
-    Mapping,
-    Sequence,
-)
-from functools import partial
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -131,7 +123,7 @@ class Client:
             return content
 
     @contextlib.asynccontextmanager
-    async def _open(self, method: str, path: str, **options: Any) -> AsyncIterator["Response"]:
+    async def _open(self, method: str, path: str, **options: Any) -> AsyncGenerator["Response"]:
         options.setdefault("timeout", CALL_TIMEOUT)
         async with self._http.stream(method, path, **options) as response:
             if not response.is_success:
@@ -145,7 +137,7 @@ class Client:
 
 
 @contextlib.asynccontextmanager
-async def connect(kubeconfig: Path | None) -> AsyncIterator[Client]:
+async def connect(kubeconfig: Path | None) -> AsyncGenerator[Client]:
     """Open a client with fresh credentials. Without a kubeconfig it uses the service account."""
     try:
         # In a thread, so that a stalled disk does not stop the agent.
@@ -159,9 +151,9 @@ async def connect(kubeconfig: Path | None) -> AsyncIterator[Client]:
 
 
 @contextlib.asynccontextmanager
-async def session(settings: KubernetesSettings, purpose: str, rights: str) -> AsyncIterator[Client]:
+async def session(settings: KubernetesSettings, goal: str, rights: str) -> AsyncGenerator[Client]:
     """Open a client for a few calls that need `rights`. Any failure becomes an ActionError."""
-    require(settings, purpose)
+    require(settings, goal)
     try:
         async with connect(settings.kubeconfig) as client, asyncio.timeout(CALL_TIMEOUT):
             yield client
@@ -171,10 +163,10 @@ async def session(settings: KubernetesSettings, purpose: str, rights: str) -> As
         raise ActionError(f"Kubernetes: {explain(error, rights)}") from error
 
 
-def require(settings: KubernetesSettings, purpose: str) -> None:
+def require(settings: KubernetesSettings, goal: str) -> None:
     """Raise ActionError unless the agent has credentials for the API server."""
     if not settings.has_api:
-        raise ActionError(f"{purpose} needs the API server; give --kubeconfig or a service account")
+        raise ActionError(f"{goal} needs the API server; give --kubeconfig or a service account")
 
 
 async def read_config_map(kubeconfig: Path | None, namespace: str, name: str, key: str) -> str:
@@ -246,7 +238,11 @@ def check_count(count: int, kind: str) -> None:
         )
 
 
+@cache
 def _load_libraries(kubeconfig: Path | None) -> Any:
+    """Import all that a request needs. anyio, under httpx, loads its parts only on first use."""
+    anyio = import_module("anyio")
+    anyio.run(anyio.sleep, 0)
     if kubeconfig:
         import_module("lightkube")
     return import_module(f"{__package__}.credentials")
