@@ -23,7 +23,7 @@ from gpuwarden.base import gc_tuning
 from gpuwarden.driver.protocol import LENGTH, frame
 from gpuwarden.driver.worker.collector import EVENT_PERIOD
 from gpuwarden.integrations.kubernetes.kubelet import PERIOD as KUBELET_PERIOD
-from gpuwarden.integrations.kubernetes.pod_resources import KnownPods, parse_reply
+from gpuwarden.integrations.kubernetes.pod_resources import KnownPods, messages, parse_reply
 from gpuwarden.integrations.kubernetes.state import next_listing
 from gpuwarden.model.sample import Sample
 from gpuwarden.sim import kubelet
@@ -109,7 +109,8 @@ def measure(node: ScheduledNode, gpus: int, slices: int, pods: int) -> tuple[flo
         reply = next(replies)
         began, meter.seconds = time.thread_time(), 0.0
         for _ in range(round(node.settings.interval / KUBELET_PERIOD) - 1):
-            listing = next_listing(listing, *parse_reply(reply, known), node.now, node.now)
+            parsed = parse_reply(messages.Reply.FromString(reply), known)
+            listing = next_listing(listing, *parsed, node.now, node.now)
         node.now += node.settings.interval
         sample = Sample(node.now, gpus, tuple(reader.read() for reader in node.readers))
         for reader in node.readers * round(node.settings.interval / EVENT_PERIOD):
@@ -119,7 +120,8 @@ def measure(node: ScheduledNode, gpus: int, slices: int, pods: int) -> tuple[flo
         node.agent.cycle.origins.take(sample, origins)
         node.agent.cycle.take(sample)
         seen = node.agent.observe()
-        listing = next_listing(listing, *parse_reply(reply, known), node.now, node.now)
+        parsed = parse_reply(messages.Reply.FromString(reply), known)
+        listing = next_listing(listing, *parsed, node.now, node.now)
         node.listing, node.has_kubelet = listing, bool(pods)
         node.agent.publish(seen)
         assert node.agent.page.body.gzipped
