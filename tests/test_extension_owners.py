@@ -193,6 +193,15 @@ def test_a_source_that_raises_is_down_and_no_reset_goes_ahead(lab, fast_node, me
     assert agent.take_log().count(f"RuntimeError: made up in {method}") == 1
 
 
+def test_an_expiry_that_has_passed_does_not_make_the_cycle_spin(lab, node, monkeypatch):
+    node.machine.create("h100")
+    node.start()
+    for expires, is_used in ((node.now + 1, True), (node.now - 1, False)):
+        monkeypatch.setattr(BookingResolver, "expires", expires)
+        review_at = node.agent.publish(node.sample())
+        assert (review_at > node.now, review_at == expires) == (True, is_used)
+
+
 def test_an_output_gets_devices_metrics_xids_and_repairs(lab, fast_node):
     recorder = lab.recorders[0]
     fast_node.serve()

@@ -20,7 +20,7 @@ from gpuwarden.base.sockets import short_address
 from gpuwarden.doctor import examine
 from gpuwarden.integrations.web import WebIntegration
 from gpuwarden.model.control import SOCKET_NAME, Progress, Reply
-from gpuwarden.repair.clock import Clock
+from gpuwarden.repair.context import Clock
 from rigs.agent import COMMAND, TIMEOUT, Agent, environment, run, wait_for
 from rigs.scrape import Scrape
 from rigs.slurm import write

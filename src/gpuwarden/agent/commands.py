@@ -1,12 +1,14 @@
 """Answers the requests that arrive on the control socket."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import NamedTuple
 
 from gpuwarden.agent.control import ControlConnection
 from gpuwarden.agent.core import Agent
-from gpuwarden.agent.view import AgentView, view_of
+from gpuwarden.agent.view import AgentView
 from gpuwarden.model import control
+from gpuwarden.model.devices import Status
 from gpuwarden.model.status import NodeStatus
 
 # `doctor`, given a view of the agent and whether to add a bundle.
@@ -14,18 +16,39 @@ Examine = Callable[[AgentView, bool], Awaitable[control.Diagnosed]]
 
 
 class Commands(NamedTuple):
-    """`until_ready` waits until an agent that has just started has something to show."""
+    """Answers `status` and `doctor`, and passes the other commands on to the repairs."""
 
     agent: Agent
     examine: Examine
+    # Waits until an agent that has just started has something to show.
     until_ready: Callable[[], Awaitable[None]]
     status: Callable[[], NodeStatus]
 
     async def answer(self, request: control.Request, client: ControlConnection) -> control.Reply:
-        """Raises InputError or ActionError."""
+        """Carry out a request. Raises InputError or ActionError."""
         if not isinstance(request, control.Query):
             return await self.agent.repairs.answer(request, client)
         await self.until_ready()
         if isinstance(request, control.ShowStatus):
             return control.ShownStatus(self.status())
-        return await self.examine(view_of(self.agent, self.status()), request.with_bundle)
+        return await self.examine(_view_of(self.agent, self.status()), request.with_bundle)
+
+
+def _view_of(agent: Agent, status: NodeStatus) -> AgentView:
+    cycle, tracker = agent.cycle, agent.health.tracker
+    hanging = frozenset(each.gpu.index for each in tracker.gpus if each.status is Status.HUNG)
+    return AgentView(
+        settings=cycle.settings,
+        status=status,
+        snapshot=cycle.snapshot,
+        page=cycle.page,
+        stall=cycle.stall(),
+        health=tracker.state,
+        sees_all_processes=agent.processes.sees_all,
+        worker_pid=agent.supervisor.worker_pid,
+        resolvers=agent.owners.resolvers,
+        unused_sources=[unused for each in agent.owners.sources if (unused := each.unused())],
+        gpu_notices=cycle.notices_about_gpus,
+        integration_findings=agent.parts.findings,
+        trace_calls=partial(agent.supervisor.trace_calls, hanging),
+    )

@@ -27,18 +27,18 @@ from gpuwarden.model.control import (
 
 log = logging.getLogger(__name__)
 
-_LOOK_PERIOD = 2.0
-_REMOVAL_PERIOD = 10.0
+_RETRY_PAUSE = 2.0
+_CHECK_PERIOD = 10.0
 _REQUEST_TIMEOUT = 5.0
 _HEARTBEAT = 5.0
-_MAX_STRANGERS = 32
+_MAX_PUBLIC_CLIENTS = 32
 _IO_TIMEOUT = 5.0
 
 _Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 
 
 class ControlConnection:
-    """Nothing here waits for the client, so a repair goes on without it."""
+    """Sends lines to one client. Nothing here waits for it, so a repair goes on without it."""
 
     def __init__(self, writer: asyncio.StreamWriter) -> None:
         self.has_left = asyncio.Event()
@@ -56,7 +56,7 @@ class ControlConnection:
         self._write(line)
 
     async def listen(self, reader: asyncio.StreamReader) -> NoReturn:
-        """Also shows the client that we are still at work."""
+        """Notice when the client leaves, and send it blank lines to show that work goes on."""
         while True:
             try:
                 async with asyncio.timeout(_HEARTBEAT):
@@ -73,7 +73,7 @@ class ControlConnection:
 
 
 class ControlSocket:
-    """`answer` may raise InputError or ActionError."""
+    """Listens, and passes each request to `answer`, which may raise InputError or ActionError."""
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class ControlSocket:
         # Set once it listens, or has failed to.
         self.has_tried = asyncio.Event()
         self._io = SerialIO(_IO_TIMEOUT)
-        self._strangers = asyncio.Semaphore(_MAX_STRANGERS)
+        self._public_clients = asyncio.Semaphore(_MAX_PUBLIC_CLIENTS)
 
     async def run(self) -> NoReturn:
         lock, last_problem = state_files.Lock(self._path), ""
@@ -105,31 +105,27 @@ class ControlSocket:
             finally:
                 if self._io.is_idle:
                     lock.release()
-            await asyncio.sleep(_LOOK_PERIOD)
+            await asyncio.sleep(_RETRY_PAUSE)
 
     async def _serve(self) -> None:
         """Listen until someone removes the socket."""
         async with contextlib.AsyncExitStack() as stack:
-            ours = await stack.enter_async_context(
-                self._listening(self._path, 0o600, self._converse)
-            )
+            ours = await stack.enter_async_context(self._listening(self._path, 0o600, self._handle))
             public = self._path.with_name(PUBLIC_SOCKET_NAME)
             if self._is_status_public:
-                await stack.enter_async_context(
-                    self._listening(public, 0o666, self._converse_publicly)
-                )
+                await stack.enter_async_context(self._listening(public, 0o666, self._handle_public))
             else:
                 await self._io.run(partial(public.unlink, missing_ok=True))
             self.has_tried.set()
             while True:
-                await asyncio.sleep(_REMOVAL_PERIOD)
+                await asyncio.sleep(_CHECK_PERIOD)
                 with contextlib.suppress(OSError):  # the socket works without its disk
                     if await self._io.run(partial(sockets.identity, self._path)) != ours:
                         return
 
     @contextlib.asynccontextmanager
-    async def _listening(self, path: Path, mode: int, converse: _Handler) -> AsyncIterator[object]:
-        """Yields the socket's identity. Raises OSError."""
+    async def _listening(self, path: Path, mode: int, handle: _Handler) -> AsyncIterator[object]:
+        """Listen during the block, and yield the socket's identity. Raises OSError."""
         listener, ours = await self._io.run(
             lambda: (sockets.listen(path, mode), sockets.identity(path))
         )
@@ -138,7 +134,7 @@ class ControlSocket:
             if sockets.identity(path) == ours:
                 path.unlink()
 
-        server = await asyncio.start_unix_server(converse, sock=listener)
+        server = await asyncio.start_unix_server(handle, sock=listener)
         try:
             yield ours
         finally:
@@ -146,32 +142,32 @@ class ControlSocket:
             with contextlib.suppress(OSError):
                 await self._io.run(remove)
 
-    async def _converse_publicly(
+    async def _handle_public(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        if self._strangers.locked():
+        if self._public_clients.locked():
             writer.close()
             return
-        async with self._strangers:
-            await self._converse(reader, writer, ShowStatus)
+        async with self._public_clients:
+            await self._handle(reader, writer, ShowStatus)
 
-    async def _converse(
+    async def _handle(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, allowed: object = Request
     ) -> None:
-        conversation = ControlConnection(writer)
+        client = ControlConnection(writer)
         try:
             # The client has left or is too slow, or the agent is stopping.
             with contextlib.suppress(OSError, asyncio.CancelledError):
-                conversation.send(await self._reply(reader, conversation, allowed))
+                client.send(await self._reply(reader, client, allowed))
                 writer.transport.set_write_buffer_limits(0)
                 await asyncio.wait_for(writer.drain(), _REQUEST_TIMEOUT)
         finally:
             writer.transport.abort()  # close() would wait for a client that never reads
 
     async def _reply(
-        self, reader: asyncio.StreamReader, conversation: ControlConnection, allowed: object
+        self, reader: asyncio.StreamReader, client: ControlConnection, allowed: object
     ) -> Reply:
-        """Raises OSError if no request arrives."""
+        """Read one request and answer it. Raises OSError if none arrives."""
         try:
             line = await asyncio.wait_for(reader.readuntil(), _REQUEST_TIMEOUT)
             request: Request = msgspec.json.decode(line, type=allowed)
@@ -179,9 +175,9 @@ class ControlSocket:
             return Refusal("the request is larger than 64 KiB; give fewer GPUs or entries")
         except (ValueError, RecursionError, EOFError):
             return Refusal("the agent does not know this request; use its own release")
-        listening = asyncio.create_task(conversation.listen(reader))
+        listening = asyncio.create_task(client.listen(reader))
         try:
-            return await self._answer(request, conversation)
+            return await self._answer(request, client)
         except (InputError, ActionError) as error:
             return Refusal(str(error))
         except Exception as error:

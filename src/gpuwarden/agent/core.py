@@ -42,7 +42,7 @@ from gpuwarden.model.status import NodeStatus
 from gpuwarden.owners.allocations import Allocations
 from gpuwarden.owners.origins import OriginTable
 from gpuwarden.owners.service import OwnerService
-from gpuwarden.repair.clock import Clock
+from gpuwarden.repair.context import Clock
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -14,7 +14,7 @@ from gpuwarden.agent.options import CONFIG, all_options
 from gpuwarden.base.errors import InputError, located
 from gpuwarden.base.options import Option
 from gpuwarden.base.text_files import read_text
-from gpuwarden.integrations import Environment, Integration
+from gpuwarden.integrations import Environment, Integration, Validation
 from gpuwarden.metrics.hardware import HardwareSeries, NativeSeries
 from gpuwarden.model.counters import Counter, apply_naming, default_counters
 from gpuwarden.model.counters_csv import parse_counters
@@ -105,6 +105,24 @@ class SettingsSource:
 def load_settings(flags: Mapping[str, str], environ: Mapping[str, str]) -> Settings:
     """Read the settings once. `flags` has the text of each option by name. Raises InputError."""
     return SettingsSource(flags, environ).first
+
+
+def validate_settings(read: Callable[[], Settings]) -> Validation:
+    """Read the settings, up to their first error, and have each integration check its files."""
+    found = Validation([], [], [], ["gpus", "dcgm", "kubelet_socket", "listener", "directories"])
+    try:
+        settings = read()
+    except InputError as error:
+        found.errors.append(str(error))
+        found.not_checked.append("local_files")
+        return found
+    found.warnings.extend(settings.warnings)
+    found.checked.append("settings")
+    if settings.counters:
+        found.checked.append("counters")
+    for integration in settings.integrations:
+        integration.validate(found)
+    return found
 
 
 def _settings_of(

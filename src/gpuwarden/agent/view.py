@@ -1,12 +1,9 @@
 """A read-only view of the agent, for `doctor`."""
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from functools import partial
 from typing import NamedTuple
 
-from gpuwarden.agent.core import Agent
 from gpuwarden.agent.settings import Settings
-from gpuwarden.model.devices import Status
 from gpuwarden.model.diagnosis import Finding
 from gpuwarden.model.health import HealthState
 from gpuwarden.model.notices import Notice
@@ -35,23 +32,3 @@ class AgentView(NamedTuple):
     gpu_notices: Callable[[], Iterable[Notice]]
     integration_findings: Sequence[Callable[[], Awaitable[Iterable[Finding]]]]
     trace_calls: Callable[[], Awaitable[CallTrace]]
-
-
-def view_of(agent: Agent, status: NodeStatus) -> AgentView:
-    cycle, tracker = agent.cycle, agent.health.tracker
-    hanging = frozenset(each.gpu.index for each in tracker.gpus if each.status is Status.HUNG)
-    return AgentView(
-        settings=cycle.settings,
-        status=status,
-        snapshot=cycle.snapshot,
-        page=cycle.page,
-        stall=cycle.stall(),
-        health=tracker.state,
-        sees_all_processes=agent.processes.sees_all,
-        worker_pid=agent.supervisor.worker_pid,
-        resolvers=agent.owners.resolvers,
-        unused_sources=[unused for each in agent.owners.sources if (unused := each.unused())],
-        gpu_notices=cycle.notices_about_gpus,
-        integration_findings=agent.parts.findings,
-        trace_calls=partial(agent.supervisor.trace_calls, hanging),
-    )

@@ -5,12 +5,12 @@ import os
 import click
 
 from gpuwarden.agent.options import CONFIG
-from gpuwarden.agent.settings import load_settings
-from gpuwarden.agent.validation import Validation, validate_settings
+from gpuwarden.agent.settings import load_settings, validate_settings
 from gpuwarden.base.text import one_line
 from gpuwarden.cli.arguments import FAILED
 from gpuwarden.cli.json_output import to_json
 from gpuwarden.cli.serve import flags_of, serve_options
+from gpuwarden.integrations import Validation
 
 _EXAMPLES = """\b
 Examples:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import click
 
-from gpuwarden.agent.validation import validate_settings
+from gpuwarden.agent.settings import validate_settings
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import quoted
 from gpuwarden.cli.config import show_validation

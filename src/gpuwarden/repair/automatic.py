@@ -44,7 +44,7 @@ class AutoReset:
                 f"{gpu.title} needs a reset, but has reached its limit of {limit} automatic resets "
                 "a day; have it checked, or run 'gpuwarden reset'"
             )
-        self.given_up.intersection_update(gpu.uuid for gpu in at_limit)
+        self.given_up.clear()
         self.given_up.update(gpu.uuid for gpu in at_limit)
         if due := [gpu for gpu in faulty if gpu not in at_limit and self._is_due(gpu)]:
             await self._reset(due[0], stopping)

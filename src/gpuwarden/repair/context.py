@@ -1,6 +1,8 @@
 """What a repair needs from the rest of the agent. Every method that acts raises ActionError."""
 
 import asyncio
+import contextlib
+import time
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -13,10 +15,31 @@ from gpuwarden.model.operations import Answer, Operation
 from gpuwarden.model.repairs import Result, Stage
 from gpuwarden.model.setups import Setup
 from gpuwarden.model.snapshot import Device
-from gpuwarden.repair.clock import Clock
 from gpuwarden.repair.fences import Fence
 from gpuwarden.repair.journal import Journal
 from gpuwarden.repair.settings import RepairSettings
+
+
+class Clock:
+    """The real clock. A test passes a subclass, so that it need not wait."""
+
+    def now(self) -> float:
+        """Return the monotonic time, which is for durations."""
+        return time.monotonic()
+
+    def wall(self) -> float:
+        """Return the wall time, which is for moments that outlast the agent."""
+        return time.time()
+
+    def timeout(self, seconds: float) -> contextlib.AbstractAsyncContextManager[object]:
+        """Raise TimeoutError if the `async with` block takes longer than `seconds`."""
+        return asyncio.timeout(seconds)
+
+    async def sleep(self, seconds: float, until: asyncio.Event | None = None) -> None:
+        """Pause for `seconds`, or less if `until` is set."""
+        with contextlib.suppress(TimeoutError):
+            async with self.timeout(seconds):
+                await (until or asyncio.Event()).wait()
 
 
 class Driver(Protocol):

@@ -45,6 +45,12 @@ class ActiveRepair:
         # What has gone wrong so far. The requester is told at the end.
         self.errors: list[str] = []
 
+    @property
+    def setups(self) -> dict[Gpu, Setup]:
+        """The setups that the journal holds for its GPUs."""
+        saved = self.entry.setups
+        return {gpu: saved[gpu.uuid] for gpu in self.entry.gpus if gpu.uuid in saved}
+
     async def enter_stage(self, stage: Stage, title: str) -> None:
         """Journal and announce the next stage, unless the repair was cancelled."""
         self.requester.stop_if_cancelled()

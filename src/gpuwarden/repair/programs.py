@@ -4,7 +4,6 @@ import os
 import shutil
 import sys
 from collections.abc import Sequence
-from functools import partial
 
 from gpuwarden.base.errors import ActionError, NoAnswerError
 from gpuwarden.base.programs import run_to_the_end
@@ -59,10 +58,17 @@ async def run_hook(
 
 async def check_smi(context: RepairContext) -> None:
     """Check that nvidia-smi is installed, and that this process may reset a GPU."""
+    program, path = _smi(context)[0], context.settings.environ.get("PATH")
     try:
-        await in_thread(partial(_check_smi, context), _IO_TIMEOUT)
+        found = await in_thread(lambda: shutil.which(program, path=path), _IO_TIMEOUT)
     except OSError as error:
         raise ActionError(f"cannot find nvidia-smi: {error.strerror}; check its disk") from error
+    if not found:
+        raise ActionError(f"{program} was not found; give its path with --nvidia-smi")
+    if not context.simulation and not (os.geteuid() == 0 and may_administer()):
+        raise ActionError(
+            "a reset needs root with CAP_SYS_ADMIN; grant that to the agent, or to this command"
+        )
 
 
 def _smi(context: RepairContext) -> list[str]:
@@ -70,15 +76,6 @@ def _smi(context: RepairContext) -> list[str]:
     if context.simulation and not context.settings.nvidia_smi:
         return [sys.executable, "-P", "-m", "gpuwarden.sim.smi"]
     return [context.settings.nvidia_smi or "nvidia-smi"]
-
-
-def _check_smi(context: RepairContext) -> None:
-    if not shutil.which(program := _smi(context)[0], path=context.settings.environ.get("PATH")):
-        raise ActionError(f"{program} was not found; give its path with --nvidia-smi")
-    if not context.simulation and not (os.geteuid() == 0 and may_administer()):
-        raise ActionError(
-            "a reset needs root with CAP_SYS_ADMIN; grant that to the agent, or to this command"
-        )
 
 
 async def run_smi(context: RepairContext, gpus: Sequence[Gpu]) -> None:

@@ -19,8 +19,7 @@ from gpuwarden.model import control
 from gpuwarden.model.repairs import Result
 from gpuwarden.model.snapshot import SourceStatus
 from gpuwarden.repair.automatic import AutoReset
-from gpuwarden.repair.clock import Clock
-from gpuwarden.repair.context import RepairContext, Requester
+from gpuwarden.repair.context import Clock, RepairContext, Requester
 from gpuwarden.repair.journal import IO_TIMEOUT, BusyError, Journal
 from gpuwarden.repair.procedures.mig_layout import MigLayoutProcedure
 from gpuwarden.repair.procedures.reset import ResetProcedure

@@ -106,10 +106,7 @@ class MigLayoutProcedure(Procedure[ApplyLayouts]):
         return plans
 
     async def restore(self, repair: ActiveRepair) -> None:
-        entry = repair.entry
-        if setups := {
-            gpu: entry.setups[gpu.uuid] for gpu in entry.gpus if gpu.uuid in entry.setups
-        }:
+        if setups := repair.setups:
             await repair.context.journal.save_if_possible()
             repair.say("Put the layout back")
             await apply_setup.restore(repair, setups)
@@ -118,8 +115,7 @@ class MigLayoutProcedure(Procedure[ApplyLayouts]):
         """Undo the change, unless that would destroy a slice that was allocated since the crash."""
         setups = repair.entry.setups
         await repair.context.monitor.refresh_owners()
-        for gpu in (each for each in repair.entry.gpus if each.uuid in setups):
-            earlier = setups[gpu.uuid]
+        for gpu, earlier in repair.setups.items():
             try:
                 present = await _present_setup(repair.targets, gpu)
                 layout = LayoutRequest(None, earlier.mig)
@@ -263,9 +259,8 @@ async def _change_for(
     in_use |= {_start(each) for each in context.monitor.devices(gpu) if holders([each])}
     starts = {each for each in in_use if each is not None}
     with located(f"GPU {gpu.index}"):
-        placed = place(
-            layout.slices, profiles, present.instances, starts, present.traits.generation
-        )
+        generation = present.traits.generation
+        placed = place(layout.slices, profiles, present.instances, starts, generation)
     return _Change(gpu, layout, present, mig, placed)
 
 
