@@ -20,7 +20,7 @@ from gpuwarden.model.output import Output
 from gpuwarden.model.owners import Owner
 from gpuwarden.model.snapshot import SourceStatus
 from gpuwarden.owners.inventory import Unmatched
-from gpuwarden.owners.resolver import COMMON_REASONS, AllocationState, DeviceClaims, Resolver
+from gpuwarden.owners.resolver import COMMON_REASONS, AllocationState, DeviceOwners, Resolver
 from gpuwarden.owners.source import OwnerSource
 from rigs.agent import wait_for
 
@@ -40,10 +40,10 @@ class BookingResolver(Resolver):
             elif self.accept(f"{team}'s booking", found, 0):
                 self._teams[found.key] = team
 
-    def claims(self, device):
+    def owners_of(self, device):
         if team := self._teams.get(device.key):
-            return DeviceClaims([Owner(self.source, (("team", team),))], AllocationState.HELD)
-        return DeviceClaims([], AllocationState.FREE if self.is_known else AllocationState.UNKNOWN)
+            return DeviceOwners([Owner(self.source, (("team", team),))], AllocationState.HELD)
+        return DeviceOwners([], AllocationState.FREE if self.is_known else AllocationState.UNKNOWN)
 
     def families(self, node_name):
         series = [((("node_name", node_name),), len(self._teams))]

@@ -38,7 +38,7 @@ class AllocationState(IntEnum):
     HELD = 3
 
 
-class DeviceClaims(NamedTuple):
+class DeviceOwners(NamedTuple):
     """What one source reports about one device."""
 
     owners: Sequence[Owner]
@@ -85,7 +85,7 @@ class Resolver(ABC):
         )
 
     @abstractmethod
-    def claims(self, device: Device) -> DeviceClaims:
+    def owners_of(self, device: Device) -> DeviceOwners:
         """Report the device's owners, and whether it is allocated."""
 
     def explain(self, allocation: Hashable) -> Iterable[str]:

@@ -17,7 +17,7 @@ from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus
 from gpuwarden.model.units import Drop
 from gpuwarden.owners.allocations import Allocations
 from gpuwarden.owners.inventory import Inventory
-from gpuwarden.owners.resolver import AllocationState, DeviceClaims, ProcessView, Resolver
+from gpuwarden.owners.resolver import AllocationState, DeviceOwners, ProcessView, Resolver
 from gpuwarden.owners.source import OwnerSource
 from gpuwarden.owners.use import unallocated_use
 
@@ -31,9 +31,9 @@ class _Failed(Resolver):
         super().__init__(inventory, is_known=False)
         self.source = source
 
-    def claims(self, device: Device) -> DeviceClaims:
+    def owners_of(self, device: Device) -> DeviceOwners:
         pids = (process.pid for process in device.readings.processes or ())
-        return DeviceClaims((), AllocationState.UNKNOWN, processes=dict.fromkeys(pids))
+        return DeviceOwners((), AllocationState.UNKNOWN, processes=dict.fromkeys(pids))
 
 
 class OwnerService:
@@ -97,17 +97,17 @@ class OwnerService:
     ) -> tuple[Device, ...]:
         """Return this cycle's devices with their owners."""
         resolvers: list[Resolver] = []
-        claims: list[list[DeviceClaims]] = []
+        reports: list[list[DeviceOwners]] = []
         for source in self.sources:
             if found := self._resolve(source, inventory, processes, resolvers):
                 resolvers.append(found[0])
-                claims.append(found[1])
+                reports.append(found[1])
         self.resolvers = resolvers
         if not resolvers:
             return tuple(inventory.devices)
         merged = [
             _with_owners(device, resolvers, of_device, processes)
-            for device, *of_device in zip(inventory.devices, *claims, strict=True)
+            for device, *of_device in zip(inventory.devices, *reports, strict=True)
         ]
         return self._allocations.advance(merged, resolvers, now, partly_read)
 
@@ -129,14 +129,14 @@ class OwnerService:
         inventory: Inventory,
         processes: ProcessView,
         earlier: Sequence[Resolver],
-    ) -> tuple[Resolver, list[DeviceClaims]] | None:
+    ) -> tuple[Resolver, list[DeviceOwners]] | None:
         # After a failed `confirm`, the source's allocations may be old.
         if not self._tasks.has_failed(source.name, "confirm"):
             with self._tasks.isolated(source.name, "resolve"):
                 found = source.resolve(inventory, processes, earlier)
-                return (found, list(map(found.claims, inventory.devices))) if found else None
+                return (found, list(map(found.owners_of, inventory.devices))) if found else None
         failed = _Failed(source.name, inventory)
-        return failed, [failed.claims(each) for each in inventory.devices]
+        return failed, [failed.owners_of(each) for each in inventory.devices]
 
     async def _ask_each(self, call: str, ask: Callable[[OwnerSource], Awaitable[None]]) -> None:
         async def isolated(source: OwnerSource) -> None:
@@ -149,25 +149,25 @@ class OwnerService:
 def _with_owners(
     device: Device,
     resolvers: Sequence[Resolver],
-    claims: Sequence[DeviceClaims],
+    reports: Sequence[DeviceOwners],
     processes: ProcessView,
 ) -> Device:
-    """Merge the claims, one of each resolver. A device is free only if no source is in doubt."""
+    """Merge the reports, one of each resolver. A device is free only if no source is in doubt."""
     readings, node_name, state = device.readings, "", AllocationState.NOT_MANAGED
     owners: list[Owner] = []
     doubted_by: list[str] = []
-    for resolver, each in zip(resolvers, claims, strict=True):
+    for resolver, each in zip(resolvers, reports, strict=True):
         if not (resolver.yields_to and any(e.source in resolver.yields_to for e in owners)):
             owners += each.owners
         if each.state is AllocationState.UNKNOWN:
             doubted_by.append(resolver.source)
         state, node_name = max(state, each.state), node_name or each.node_name
-    if any(each.since > readings.window_start for each in claims):
+    if any(each.since > readings.window_start for each in reports):
         readings = _without_profiling(readings)
     return replace(
         device,
         readings=readings,
-        owners=(*owners, *unallocated_use(readings, claims, processes)),
+        owners=(*owners, *unallocated_use(readings, reports, processes)),
         allocated=_ALLOCATED.get(state) if device.allocatable else None,
         doubted_by=tuple(doubted_by),
         node_name=node_name,

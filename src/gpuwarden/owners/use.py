@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gpuwarden.model.owners import PROCESS, Labels, Owner
 from gpuwarden.model.sample import Process, Readings
-from gpuwarden.owners.resolver import DeviceClaims, ProcessView
+from gpuwarden.owners.resolver import DeviceOwners, ProcessView
 
 MAX_UNALLOCATED = 8
 _OVERFLOW: Labels = (("overflow", "true"),)
@@ -33,12 +33,12 @@ def sharers(source: str, owners: Sequence[Sharer], readings: Readings) -> list[O
 
 
 def unallocated_use(
-    readings: Readings, claims: Sequence[DeviceClaims], processes: ProcessView
+    readings: Readings, reports: Sequence[DeviceOwners], processes: ProcessView
 ) -> list[Owner]:
     """Make owners of the processes that use a device which is not allocated to them."""
     unallocated: dict[Labels, list[Process]] = defaultdict(list)
     for process in readings.processes or ():
-        known = [each.processes[process.pid] for each in claims if process.pid in each.processes]
+        known = [each.processes[process.pid] for each in reports if process.pid in each.processes]
         origin = processes.origins.get(process.pid)
         if labels := next(filter(None, known), None):
             unallocated[labels].append(process)

@@ -12,7 +12,7 @@ from gpuwarden.model.owners import JOB_FILES, SLURM, Unresolved
 from gpuwarden.model.snapshot import Device, DeviceKey
 from gpuwarden.owners.explain import explain_address
 from gpuwarden.owners.inventory import Inventory, Unmatched
-from gpuwarden.owners.resolver import AllocationState, DeviceClaims, Resolver
+from gpuwarden.owners.resolver import AllocationState, DeviceOwners, Resolver
 from gpuwarden.owners.use import Sharer, sharers
 
 
@@ -64,7 +64,7 @@ class JobFileResolver(Resolver):
             if self.accept(named, found, since):
                 self._proven[found.key][job.job_id] = since
 
-    def claims(self, device: Device) -> DeviceClaims:
+    def owners_of(self, device: Device) -> DeviceOwners:
         jobs = self._proven[device.key]
         parts = [Sharer((("job_id", job),), 1 / len(jobs), None) for job in sorted(jobs)]
         owners = sharers(JOB_FILES, parts, device.readings)
@@ -76,7 +76,7 @@ class JobFileResolver(Resolver):
             # Nothing tells such a job's processes from the host's.
             pids = [process.pid for process in device.readings.processes or ()]
         since = max(jobs.values(), default=-math.inf)
-        return DeviceClaims(owners, state, since, dict.fromkeys(pids))
+        return DeviceOwners(owners, state, since, dict.fromkeys(pids))
 
     def explain(self, allocation: Hashable) -> Iterator[str]:
         job = self._filed[allocation]

@@ -23,7 +23,7 @@ from gpuwarden.model.owners import KUBELET, Labels, PodName, Unresolved
 from gpuwarden.model.sample import Process
 from gpuwarden.model.snapshot import Device, DeviceKey
 from gpuwarden.owners.inventory import Inventory, Unmatched
-from gpuwarden.owners.resolver import AllocationState, DeviceClaims, ProcessView, Resolver
+from gpuwarden.owners.resolver import AllocationState, DeviceOwners, ProcessView, Resolver
 from gpuwarden.owners.use import Sharer, sharers
 
 # How long the last listing stays valid while the kubelet does not answer.
@@ -93,7 +93,7 @@ class KubeletResolver(Resolver):
     def holding_pods(self) -> dict[DeviceKey, set[PodName]]:
         return {key: pods for key, pods in self._holding.items() if pods}
 
-    def claims(self, device: Device) -> DeviceClaims:
+    def owners_of(self, device: Device) -> DeviceOwners:
         held = self._proven[device.key]
         found = holders.holders_of(device, held)
         own, known = self._sort_processes(device, found)
@@ -104,7 +104,7 @@ class KubeletResolver(Resolver):
             for owner, each in zip(sharers(KUBELET, parts, device.readings), found, strict=True)
         ]
         name = self._names.of(device) if self._names else ""
-        return DeviceClaims(owners, self._state_of(device), since, known, name)
+        return DeviceOwners(owners, self._state_of(device), since, known, name)
 
     def explain(self, allocation: Hashable) -> Iterator[str]:
         assert isinstance(allocation, str | DraDevice)

@@ -16,7 +16,7 @@ from gpuwarden.model.sample import Process
 from gpuwarden.model.snapshot import Device, DeviceKey
 from gpuwarden.owners.explain import explain_address
 from gpuwarden.owners.inventory import Inventory, Unmatched
-from gpuwarden.owners.resolver import AllocationState, DeviceClaims, ProcessView, Resolver
+from gpuwarden.owners.resolver import AllocationState, DeviceOwners, ProcessView, Resolver
 from gpuwarden.owners.use import Sharer, sharers
 
 CONTRADICTED_JOBS = Family(
@@ -126,7 +126,7 @@ class SlurmResolver(Resolver):
             if used := self._used[job.name].values():
                 yield f"its processes are on {', '.join(each.title for each in used)}"
 
-    def claims(self, device: Device) -> DeviceClaims:
+    def owners_of(self, device: Device) -> DeviceOwners:
         all_held = self._proven[device.key]
         # Jobs that hold compute instances of one slice have equal parts of it.
         shards: dict[str, float] = defaultdict(float)
@@ -142,7 +142,7 @@ class SlurmResolver(Resolver):
             labels = _labels(self._self_declared[device.key][0])
             owners.append(Owner(SLURM_ENVIRON, labels, is_allocation=False))
         since = max((held.job.since for held in all_held), default=-math.inf)
-        return DeviceClaims(owners, self._state_of(device), since, known)
+        return DeviceOwners(owners, self._state_of(device), since, known)
 
     def _enter(self, held: JobDevice) -> None:
         if not self._check.is_trusted(held):
