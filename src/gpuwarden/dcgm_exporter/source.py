@@ -19,10 +19,9 @@ from gpuwarden.base.text_files import read_text
 from gpuwarden.base.yaml_files import LONGEST_VALUE
 from gpuwarden.dcgm_exporter.flags import FLAGS, SWITCH, FlagValue
 from gpuwarden.dcgm_exporter.series.derived import DERIVED
-from gpuwarden.dcgm_exporter.series.families import ExporterSeries
-from gpuwarden.dcgm_exporter.series.options import ExporterOptions
-from gpuwarden.dcgm_exporter.stock import DEFAULT_FILE, STOCK_CONFIG, STOCK_FILES
+from gpuwarden.dcgm_exporter.series.families import ExporterOptions, ExporterSeries
 from gpuwarden.dcgm_exporter.yaml_config import ITEM_SEPARATOR, YamlConfig, read_yaml_config
+from gpuwarden.model import catalogue
 from gpuwarden.model.counters import Counter, Naming, apply_naming, stock_counter
 from gpuwarden.model.counters_csv import counters_of, has_only_comments, rows_in
 
@@ -50,6 +49,29 @@ _NO_API_SERVER = (
     "service account token"
 )
 MISSING_SERIES = "unlike dcgm-exporter, gpuwarden has no series for NVSwitches, their links or CPUs"
+
+# The files in dcgm-exporter's image. Built-in equivalents are used when they are missing.
+_FOLDER = Path("/etc/dcgm-exporter")
+DEFAULT_FILE = _FOLDER / "default-counters.csv"
+# It is of version 2, and every setting in it has its default.
+STOCK_CONFIG = _FOLDER / "config.yaml"
+_CLASSIC = tuple(name for name in catalogue.DEFAULT_NAMES if name != "DCGM_FI_DEV_FB_TOTAL")
+_OF_1X = tuple(
+    f"dcgm_{name}"
+    for name in (
+        *("sm_clock", "memory_clock", "memory_temp", "gpu_temp", "power_usage"),
+        *("total_energy_consumption", "pcie_replay_counter", "gpu_utilization"),
+        *("mem_copy_utilization", "enc_utilization", "dec_utilization", "xid_errors"),
+        *("fb_free", "fb_used", "nvlink_bandwidth_total", "fi_prof_gr_engine_active"),
+        *("fi_prof_pipe_tensor_active", "fi_prof_dram_active"),
+        *("fi_prof_pcie_tx_bytes", "fi_prof_pcie_rx_bytes"),
+    )
+)
+STOCK_FILES = {
+    DEFAULT_FILE: _CLASSIC,
+    _FOLDER / "dcp-metrics-included.csv": _CLASSIC,
+    _FOLDER / "1.x-compatibility-metrics.csv": _OF_1X,
+}
 
 
 class ExporterSource(SettingsSource):

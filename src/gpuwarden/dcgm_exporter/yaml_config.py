@@ -20,9 +20,8 @@ _WINDOWS = {XID_COUNT: "xid-count-window-size", CLOCK_COUNT: "clock-events-count
 _JOB_FOLDER = "/var/lib/dcgm-exporter/job-mapping"
 _LONGEST_MATCHES = 2**14
 _ROW_KEYS = ("name", "prometheusType", "prometheus_type", "help")
-_SWITCH_WORDS = dict.fromkeys(("true", "y", "yes", "on"), "true") | dict.fromkeys(
-    ("false", "n", "no", "off"), "false"
-)
+_SWITCH_WORDS = dict.fromkeys(("true", "y", "yes", "on"), "true")
+_SWITCH_WORDS |= dict.fromkeys(("false", "n", "no", "off"), "false")
 # The items of a list may hold commas.
 ITEM_SEPARATOR = "\n"
 

@@ -30,6 +30,4 @@ async def examine(view: AgentView, with_bundle: bool) -> Diagnosed:
             *await asyncio.gather(users.about_users(view), container.about_container(view), *slow)
         )
     findings.sort(key=lambda finding: list(Area).index(finding.area))
-    if not with_bundle:
-        return Diagnosed(tuple(findings))
-    return Diagnosed(tuple(findings), await bundle_of(view, findings))
+    return Diagnosed(tuple(findings), await bundle_of(view, findings) if with_bundle else None)

@@ -61,10 +61,8 @@ def _about_hidden_gpus(view: AgentView, root: Path) -> Iterator[Finding]:
 
 
 def _about_capability(view: AgentView, root: Path) -> Iterator[Finding]:
-    lacks_placements = any(
-        e.up and e.slice and not e.slice.placement for e in view.snapshot.devices
-    )
-    if not (lacks_placements and os.environ.get("NVIDIA_MIG_MONITOR_DEVICES")):
+    slices = [each.slice for each in view.snapshot.devices if each.up and each.slice]
+    if all(each.placement for each in slices) or not os.environ.get("NVIDIA_MIG_MONITOR_DEVICES"):
         return
     minor = procfs.mig_minors(view.settings.driver_root).get("monitor", _MONITOR_MINOR)
     if not os.access(root / f"dev/nvidia-caps/nvidia-cap{minor}", os.R_OK):

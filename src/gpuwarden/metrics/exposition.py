@@ -34,14 +34,11 @@ def to_text(families: Sequence[Family]) -> bytes:
 
 
 def _write_labels(labels: Labels) -> str:
-    pairs = [f'{name}="{_escape_value(value)}"' for name, value in labels if value]
+    escaped = ((name, _escape(value).replace('"', r"\"")) for name, value in labels if value)
+    pairs = [f'{name}="{value}"' for name, value in escaped]
     text = _label_texts[labels] = f"{{{','.join(pairs)}}}"
     return text
 
 
 def _escape(text: str) -> str:
     return text.replace("\\", r"\\").replace("\n", r"\n")
-
-
-def _escape_value(value: str) -> str:
-    return _escape(value).replace('"', r"\"")

@@ -49,10 +49,6 @@ def _joules(device: Device) -> _Values:
     return None if millijoules is None else millijoules / 1000
 
 
-def _health_issues(device: Device) -> _Values:
-    return [((("reason", e.reason), ("action", e.action.value)), 1) for e in device.issues]
-
-
 def _labelled(name: str, text: str | None) -> _Values:
     """Give one series of value 1 with this label, or none if there is no text for it."""
     return [(((name, str(text)),), 1)] if text else None
@@ -106,7 +102,8 @@ DEVICE_METRICS: tuple[Metric[Device], ...] = (
     Metric("gpuwarden_health_issue",
            "1 for each health issue of the device. The label action is the remedy. A slice also "
            "shows the issues of its GPU.",
-           _health_issues,
+           lambda device: [((("reason", each.reason), ("action", each.action.value)), 1)
+                           for each in device.issues],
            ("reason", "action")),
     Metric("gpuwarden_device_fenced",
            "1 while a running or failed repair keeps new work off the device.",

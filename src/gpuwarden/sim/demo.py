@@ -10,22 +10,13 @@ from typing import Any
 from gpuwarden.sim import SimError, kubelet
 from gpuwarden.sim.machine import Machine
 
-_GPUS = "h100*2,b200,a100,t4"
-_SLICES = (
-    ("1", "1g.10gb", 0),
-    ("1", "1g.10gb", 1),
-    ("1", "2g.20gb", 2),
-    ("1", "3g.40gb", 4),
-    ("3", "3g.20gb", 0),
-    ("3", "3g.20gb", 4),
-)
-_STEP = 1.0
-
 
 def build(machine: Machine) -> None:
-    machine.create(_GPUS)
-    for gpu, profile, start in _SLICES:
-        machine.add_slice(gpu, profile, start)
+    machine.create("h100*2,b200,a100,t4")
+    for start, profile in ((0, "1g.10gb"), (1, "1g.10gb"), (2, "2g.20gb"), (4, "3g.40gb")):
+        machine.add_slice("1", profile, start)
+    for start in (0, 4):
+        machine.add_slice("3", "3g.20gb", start)
 
 
 def move_loads(machine: Machine, now: float) -> None:
@@ -42,14 +33,14 @@ def move_loads(machine: Machine, now: float) -> None:
 
 @contextlib.contextmanager
 def moving_loads(machine: Machine) -> Iterator[None]:
-    """Keep changing the loads from a thread of its own."""
+    """Change the loads every second, from a thread of its own."""
     stop = threading.Event()
 
     def keep_moving() -> None:
         while True:
             with contextlib.suppress(SimError):  # someone changed the machine under us
                 move_loads(machine, time.time())
-            if stop.wait(_STEP):
+            if stop.wait(1):
                 return
 
     thread = threading.Thread(target=keep_moving, daemon=True)

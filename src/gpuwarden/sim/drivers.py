@@ -13,16 +13,14 @@ _SINCE = {
     "nvmlGpuInstanceCreateComputeInstanceWithPlacement": 525,
     "nvmlGpuInstanceGetComputeInstancePossiblePlacements": 525,
     "nvmlDeviceGetCurrentClocksEventReasons": 535,
+    # R535 lacks these. Which branch brought each is not modelled.
+    "nvmlDeviceGetGpuFabricInfoV": 536,
+    "nvmlDeviceGetMarginTemperature": 536,
+    "nvmlDeviceGetSramEccErrorStatus": 536,
+    "nvmlDeviceGetTemperatureV": 536,
+    "nvmlDeviceGetUnrepairableMemoryFlag_v1": 536,
 }
 _GPM_SINCE = 525
-# R535 lacks these. Which branch brought each is not modelled.
-_AFTER_535 = (
-    "nvmlDeviceGetGpuFabricInfoV",
-    "nvmlDeviceGetMarginTemperature",
-    "nvmlDeviceGetSramEccErrorStatus",
-    "nvmlDeviceGetTemperatureV",
-    "nvmlDeviceGetUnrepairableMemoryFlag_v1",
-)
 
 
 def _numbers(version: str) -> tuple[int, ...]:
@@ -34,8 +32,6 @@ def exports(version: str, function: str) -> bool:
     numbers = _numbers(version)
     if function.endswith("RunningProcesses_v3") and numbers[:2] == (535, 98):
         return False  # this one release took them out
-    if function in _AFTER_535:
-        return numbers[0] > 535
     return numbers[0] >= (_GPM_SINCE if function.startswith("nvmlGpm") else _SINCE.get(function, 0))
 
 

@@ -23,9 +23,8 @@ _Methods = Mapping[str, Callable[[Any], Awaitable[None]]]
 
 
 def _varint(number: int) -> bytes:
-    return (
-        bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
-    )
+    rest, low = divmod(number, 0x80)
+    return bytes([low | 0x80]) + _varint(rest) if rest else bytes([low])
 
 
 def field(number: int, *values: str | bytes) -> bytes:

@@ -6,6 +6,7 @@ import re
 import time
 import uuid
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,7 @@ class Machine:
         self.folder = folder
         self._store = Store(folder)
         self._clock = clock
+        self._change = partial(self._store.changing, clock)
 
     def exists(self) -> bool:
         return self._store.current() is not None
@@ -63,19 +65,13 @@ class Machine:
             Gpu(index=index, kind=kind, minor=(index + 1) % len(kinds), settled=now)
             for index, kind in enumerate(kinds)
         ]
+        state = State(gpus=gpus, driver_epoch=uuid.uuid4().hex, dcgm=Dcgm() if dcgm else None)
+        state.privileged, state.nvswitch = privileged, nvswitch
+        state.unstable_minors = unstable_minors
         with contextlib.suppress(OSError):  # taking the lock then reports the error
             self.folder.mkdir(parents=True, exist_ok=True)
         with self._store.locked():
-            self._store.save(
-                State(
-                    gpus=gpus,
-                    driver_epoch=uuid.uuid4().hex,
-                    privileged=privileged,
-                    unstable_minors=unstable_minors,
-                    nvswitch=nvswitch,
-                    dcgm=Dcgm() if dcgm else None,
-                )
-            )
+            self._store.save(state)
             library = self.folder / DCGM_LIBRARY_FILE
             library.touch() if dcgm else library.unlink(missing_ok=True)
 
@@ -246,16 +242,16 @@ class Machine:
                 gpu.joules = 0.0
                 # Only Ampere stores the mode.
                 gpu.mig, gpu.mig_pending = gpu.pending_mode and gpu.model.capability < (9, 0), None
-            _rotate_minors(state)
+            # The next rotation of the indexes, but never the indexes themselves.
+            shift = state.gpus[0].minor % max(len(state.gpus) - 1, 1) + 1
+            for gpu in state.gpus:
+                gpu.minor = (gpu.index + shift) % len(state.gpus)
 
     def describe(self) -> dict[str, Any]:
         return {"gpus": [_describe(gpu) for gpu in self._store.load().gpus]}
 
     def _device_file(self, gpu: Gpu) -> Path:
         return self.folder / f"dev/nvidia{gpu.minor}"
-
-    def _change(self) -> contextlib.AbstractContextManager[State]:
-        return self._store.changing(self._clock)
 
 
 def _parse_spec(spec: str) -> list[str]:
@@ -295,14 +291,6 @@ def _find_device(state: State, device: str) -> tuple[Gpu, Instance | None]:
         gpu = _find_gpu(state, sliced[1])
         return gpu, _find_instance(gpu, int(sliced[2]))
     return _find_gpu(state, device), None
-
-
-def _rotate_minors(state: State) -> None:
-    """Give the GPUs the next rotation of their indexes as minors, but never the indexes."""
-    count = len(state.gpus)
-    shift = state.gpus[0].minor % max(count - 1, 1) + 1
-    for gpu in state.gpus:
-        gpu.minor = (gpu.index + shift) % count
 
 
 def _clear_faults(gpu: Gpu) -> None:

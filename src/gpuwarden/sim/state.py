@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Struct
 
 from gpuwarden.sim import MACHINE_FILE, SimError
 from gpuwarden.sim.models import MODELS, ComputeProfile, MigProfile, Model, compute_profiles
@@ -38,7 +38,7 @@ class Load(Struct):
 class LoadTarget(Struct, kw_only=True):
     """A GPU or GPU instance. `busy` counts its seconds of work up to the GPU's `settled` time."""
 
-    loads: list[Load] = field(default_factory=list)
+    loads: list[Load] = []
     busy: float = 0.0
     gpm_fault: bool = False
     # "ghost" or "stuck".
@@ -59,13 +59,13 @@ class Instance(LoadTarget, kw_only=True):
     gi: int
     profile: str
     start: int
-    slots: list[int] = field(default_factory=list)
+    slots: list[int] = []
     # The start and size of each compute instance, in compute slices.
-    parts: list[tuple[int, int]] = field(default_factory=list)
+    parts: list[tuple[int, int]] = []
     # The starts of the compute instances with the large one-slice profile.
-    large_parts: list[int] = field(default_factory=list)
+    large_parts: list[int] = []
     # By the start of the compute instance.
-    compute_modes: dict[int, int] = field(default_factory=dict)
+    compute_modes: dict[int, int] = {}
     # Tells this instance from an identical earlier one, which NVML never does.
     serial: int
 
@@ -87,8 +87,8 @@ class Gpu(LoadTarget, kw_only=True):
     settled: float
     joules: float = 0.0
     mig: bool = False
-    instances: list[Instance] = field(default_factory=list)
-    events: list[Event] = field(default_factory=list)
+    instances: list[Instance] = []
+    events: list[Event] = []
     lost: bool = False
     unlisted: bool = False
     # A container was not given it, so it has no device file either.
@@ -108,8 +108,8 @@ class Gpu(LoadTarget, kw_only=True):
     compute_mode: int = 0
     power_limit: int | None = None
     # How many more times each library function fails, and the functions that block.
-    failing: dict[str, int] = field(default_factory=dict)
-    stalling: list[str] = field(default_factory=list)
+    failing: dict[str, int] = {}
+    stalling: list[str] = []
     # Handles from an earlier attachment are stale.
     attachment: int = 0
 

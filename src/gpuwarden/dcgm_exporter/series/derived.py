@@ -38,8 +38,6 @@ DERIVED = (
     Counter(PEERS, Kind.GAUGE, "0 if NVLink reaches the peer GPU, otherwise the reason's code."),
 )
 FIELDS_OF = {
-    XID_COUNT: (),
-    XID_TOTAL: (),
     CLOCK_COUNT: (CLOCK_REASONS,),
     CLOCK_TOTAL: (CLOCK_REASONS,),
     HEALTH_STATUS: (*GROWING, PCIE_GENERATION, PCIE_LANES, INFOROM_VALID),

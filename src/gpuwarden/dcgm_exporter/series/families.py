@@ -1,22 +1,22 @@
 """The DCGM_FI_* and DCGM_EXP_* families, as dcgm-exporter serves them."""
 
 import collections
+import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuwarden.dcgm_exporter.series import derived, watches
 from gpuwarden.dcgm_exporter.series.history import History
-from gpuwarden.dcgm_exporter.series.options import ExporterOptions
-from gpuwarden.dcgm_exporter.series.owners import OwnerLabels
-from gpuwarden.metrics.hardware import DeviceLabeller, LabelledDevice, field_series, with_jobs
+from gpuwarden.metrics.hardware import DeviceLabeller, field_series, pods_of, with_jobs
 from gpuwarden.model import catalogue
 from gpuwarden.model.counters import Counter
 from gpuwarden.model.families import Family, Series
 from gpuwarden.model.field import Kind, Scope
-from gpuwarden.model.owners import PROCESS, Labels
+from gpuwarden.model.owners import PROCESS, Labels, Owner
 from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus
 from gpuwarden.model.xids import XidRule
 
@@ -25,6 +25,30 @@ _LINK_STATES = (
     *("DisabledByRegKey", "NotSupported"),
 )
 _MEMORY_USED = "DCGM_FI_DEV_FB_USED"
+_OLD_NAMES = {"pod": "pod_name", "namespace": "pod_namespace", "container": "container_name"}
+_RESERVED = {
+    *("gpu", "UUID", "uuid", "pci_bus_id", "device", "modelName", "GPU_I_PROFILE", "GPU_I_ID"),
+    *("err_code", "err_msg", "nvlink", "gpu_uuid", "model_name", "xid", "clock_event"),
+    *("window_size_in_ms", "health_watch", "health_error_code", "peer_gpu", "link_status"),
+    *("vgpu", "hpc_job", "pod_uid", "Hostname", "hostname", *_OLD_NAMES, *_OLD_NAMES.values()),
+}
+
+
+class ExporterOptions(Struct, frozen=True, kw_only=True):
+    """What dcgm-exporter's flags say about labels, windows and /health."""
+
+    host_name: str
+    host_labels: tuple[str, ...]
+    slices_replace_gpu: bool
+    old_namespace: bool
+    dashes_in_model: bool
+    with_replicas: bool
+    with_dra: bool
+    with_pod_uid: bool
+    xid_window_ms: int
+    clock_window_ms: int
+    # Whether /health fails while there is no GPU to serve.
+    requires_gpus: bool
 
 
 @dataclass(frozen=True)
@@ -65,7 +89,7 @@ class _SeriesBuilder:
         host_labels = mode.options.host_labels
         self._labeller = DeviceLabeller(counters, host_labels, mode.options.host_name)
         label_names = [counter.name for counter in counters if counter.kind is Kind.LABEL]
-        self._owners = OwnerLabels(mode.options, [*label_names, *host_labels])
+        self._taken = _RESERVED.union(label_names, host_labels)
         by_gpu: dict[str, list[Device]] = collections.defaultdict(list)
         for device in devices:
             by_gpu[device.key[0]].append(device)
@@ -99,9 +123,38 @@ class _SeriesBuilder:
         slices = [_with_gpu_values(each, gpus) for each in parts if each.slice]
         return slices if slices and self._options.slices_replace_gpu else gpus + slices
 
-    def _with_labels(self, device: Device) -> list[LabelledDevice]:
+    def _with_labels(self, device: Device) -> list[tuple[Device, Labels]]:
+        """List the labels of each series that a value of the whole device gets."""
+        holders, pods = pods_of(device), list[Labels]()
+        by_plugin = [each for each in holders if not _has_dra(each)]
+        if self._options.with_replicas:
+            pods += [self._pod_labels(e, vgpu) for e in by_plugin for vgpu in e.replicas or ("",)]
+        elif len(by_plugin) == 1:  # to name one of several would be a guess
+            pods.append(self._pod_labels(by_plugin[0]))
+        if self._options.with_dra:
+            pods += [self._pod_labels(each) for each in holders if _has_dra(each)]
         labels = self._device_labels(device)
-        return [(device, labels + owner) for owner in self._owners.of_device(device)]
+        return [(device, labels + owner) for owner in with_jobs(device, pods)]
+
+    def _pod_labels(self, owner: Owner, replica: str = "", *, with_uid: bool = False) -> Labels:
+        """Build a container's labels. A pod's own label is renamed if its name is taken."""
+        renamed = _OLD_NAMES if self._options.old_namespace else {}
+        labels = {
+            renamed.get(name, name): value
+            for name, value in owner.labels
+            if not name.startswith("label_")
+            and (name != "pod_uid" or with_uid or self._options.with_pod_uid)
+        }
+        for key, value in owner.pod_labels:
+            label = plain = re.sub(r"[^A-Za-z0-9_]", "_", key)
+            if label in self._taken or label in labels or re.match(r"[0-9]|__", label):
+                label = plain = f"pod_label_{plain}"
+            clashes = 0
+            while label in labels or label in self._taken:
+                clashes += 1
+                label = f"{plain}_conflict{clashes}"
+            labels[label] = value
+        return (*labels.items(), ("vgpu", replica))
 
     def _device_labels(self, device: Device) -> Labels:
         labels = dict(self._labeller.labels(device))
@@ -118,7 +171,9 @@ class _SeriesBuilder:
             return
         users = [e for e in device.owners if e.source == PROCESS or "pod" in dict(e.labels)]
         parts: list[Series] = [((), whole)]
-        for owner, pod in self._owners.of_containers(device):
+        for owner in (e for e in pods_of(device) if self._options.with_dra or not _has_dra(e)):
+            # One series for each container, however many replicas it holds.
+            pod = self._pod_labels(owner, next(iter(owner.replicas), ""), with_uid=True)
             if len(users) == 1:
                 parts.append((pod, whole))
             elif counter.name == _MEMORY_USED and owner.memory is not None:
@@ -183,3 +238,7 @@ def _with_gpu_values(device: Device, gpus: list[Device]) -> Device:
 
 def _as_gpu(device: Device) -> Device:
     return replace(device, slice=None, readings=device.board, owners=()) if device.slice else device
+
+
+def _has_dra(owner: Owner) -> bool:
+    return any(name == "dra_claim_name" for name, _ in owner.labels)

@@ -93,14 +93,11 @@ class History:
         readings, board = self._readings[device.gpu.uuid], device.board.values
         if device.read_at is None or (readings and abs(readings[-1].at - device.read_at) < 0.1):
             return
-        names = (CLOCK_REASONS, *GROWING)
-        reading = _Reading(
-            device.read_at, {n: v for n in names if isinstance(v := board.get(n), int)}
-        )
+        values = {n: v for n in (CLOCK_REASONS, *GROWING) if isinstance(v := board.get(n), int)}
+        reading = _Reading(device.read_at, values)
         if readings and CLOCK_REASONS in readings[-1].values:
-            self.clock_totals[device.gpu.uuid].update(
-                _events_in(reading) - _events_in(readings[-1])
-            )
+            begun = _events_in(reading) - _events_in(readings[-1])
+            self.clock_totals[device.gpu.uuid].update(begun)
         readings.append(reading)
         while len(readings) > 2 and not self._is_within(readings[0].at, _KEPT_SECONDS):
             readings.popleft()

@@ -67,28 +67,13 @@ class Client:
 NewProtocol = Callable[[Client], asyncio.BaseProtocol]
 
 
-class ErrorLog:
-    """Logs the server's own bugs, which any client could trigger without end."""
-
-    def __init__(self) -> None:
-        self._logged_at: dict[str, float] = {}
-
-    def report(self, activity: str, error: Exception) -> None:
-        """Logs the error with its traceback, at most once a minute for each activity."""
-        now = time.monotonic()
-        if now - self._logged_at.get(activity, -math.inf) >= _ERROR_LOG_PERIOD:
-            self._logged_at[activity] = now
-            message = "the HTTP server failed while %s, and keeps running; please report this: %r"
-            log.error(message, activity, error, exc_info=error)
-
-
 class Clients:
     """The open connections. asyncio's own server cannot make new clients wait for room."""
 
     def __init__(self, context: ssl.SSLContext | None, limits: Limits) -> None:
         self.context = context
         self._limits = limits
-        self.errors = ErrorLog()
+        self._bugs_logged_at: dict[str, float] = {}
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         # The other half is for the worker, the state files and the schedulers.
         self._max_clients = min(limits.connections, files // 2 if files > 0 else math.inf)
@@ -101,19 +86,23 @@ class Clients:
 
     async def run(self, listeners: Sequence[socket.socket], new_protocol: NewProtocol) -> None:
         """Accepts clients until it is cancelled, and then closes every connection."""
-
-        def connect(client: Client) -> None:
-            tasks.create_task(self._connect(client, new_protocol))
-
         try:
             async with asyncio.TaskGroup() as tasks:
                 for listener in listeners:
                     listener.setblocking(False)
-                    accept = partial(self._accept_batch, listener, connect)
+                    accept = partial(self._accept_batch, listener, tasks, new_protocol)
                     tasks.create_task(self._repeat("accepting a connection", accept))
                 await self._repeat("closing slow connections", self._close_overdue)
         finally:
             self.close_all()
+
+    def log_bug(self, activity: str, error: Exception) -> None:
+        """Logs a traceback, once a minute for each activity, as a client could repeat it."""
+        now = time.monotonic()
+        if now - self._bugs_logged_at.get(activity, -math.inf) >= _ERROR_LOG_PERIOD:
+            self._bugs_logged_at[activity] = now
+            message = "the HTTP server failed while %s, and keeps running; please report this: %r"
+            log.error(message, activity, error, exc_info=error)
 
     def must_leave(self, client: Client) -> bool:
         """Whether the client's next reply should be its last, because others wait for room."""
@@ -139,12 +128,12 @@ class Clients:
             try:
                 pause = await action()
             except Exception as error:
-                self.errors.report(activity, error)
+                self.log_bug(activity, error)
                 pause = _ERROR_PAUSE
             await asyncio.sleep(pause)
 
     async def _accept_batch(
-        self, listener: socket.socket, connect: Callable[[Client], None]
+        self, listener: socket.socket, tasks: asyncio.TaskGroup, new_protocol: NewProtocol
     ) -> float:
         self._turn += 1
         for _ in range(_BATCH):
@@ -161,7 +150,7 @@ class Clients:
                 accepted.close()
                 raise
             self._clients.add(client := Client(accepted, time.monotonic(), self._turn))
-            connect(client)
+            tasks.create_task(self._connect(client, new_protocol))
         return 0
 
     async def _accept(self, listener: socket.socket) -> socket.socket:
@@ -187,7 +176,7 @@ class Clients:
         except OSError:
             pass  # the client has left
         except Exception as error:
-            self.errors.report("setting up a connection", error)
+            self.log_bug("setting up a connection", error)
         finally:
             if not client.transport:
                 client.socket.close()

@@ -148,9 +148,8 @@ def _header(name: str, value: str) -> tuple[str, str]:
         raise InputError(f"the header {quoted(name)} cannot be set; use {', '.join(_HEADERS)}")
     choices = _HEADERS[proper]
     if not (value.isascii() and value.isprintable()) or (choices and value.lower() not in choices):
-        raise InputError(
-            f"{proper} cannot be {quoted(value)}; use {' or '.join(choices) or 'one line of ASCII'}"
-        )
+        allowed = " or ".join(choices) or "one line of ASCII"
+        raise InputError(f"{proper} cannot be {quoted(value)}; use {allowed}")
     return proper, value
 
 
@@ -173,34 +172,33 @@ def _checked(tls: Tls, warnings: list[str]) -> Tls:
     for part in ("cert", "key"):
         if not (getattr(tls, part) or getattr(tls, f"{part}_file")):
             raise InputError(f"tls_server_config lacks {part}_file; add it")
-    tls = _with_one_curve(_with_served_versions(tls, warnings), warnings)
+    oldest = _served_version("min_version", tls.min_version, warnings)
+    newest = _served_version("max_version", tls.max_version, warnings)
+    if tls.min_version > tls.max_version:
+        raise InputError("min_version is above max_version; change one of them")
+    curve = _one_curve(tls.curve_preferences, warnings)
+    tls = replace(tls, min_version=oldest, max_version=newest, curve_preferences=curve)
     return replace(tls, client_auth_type=_client_policy(tls, warnings))
 
 
-def _with_served_versions(tls: Tls, warnings: list[str]) -> Tls:
-    versions = {key: getattr(tls, key) for key in ("min_version", "max_version")}
-    for key, version in versions.items():
-        if version not in _VERSIONS:
-            raise InputError(f"this {key} is not supported; use TLS12 or TLS13")
-        if version < _OLDEST_SERVED:
-            warnings.append(
-                f"{key} is raised from {version} to {_OLDEST_SERVED}, the oldest served"
-            )
-    if tls.min_version > tls.max_version:
-        raise InputError("min_version is above max_version; change one of them")
-    return replace(tls, **{key: max(each, _OLDEST_SERVED) for key, each in versions.items()})
+def _served_version(key: str, version: str, warnings: list[str]) -> str:
+    if version not in _VERSIONS:
+        raise InputError(f"this {key} is not supported; use TLS12 or TLS13")
+    if version < _OLDEST_SERVED:
+        warnings.append(f"{key} is raised from {version} to {_OLDEST_SERVED}, the oldest served")
+    return max(version, _OLDEST_SERVED)
 
 
-def _with_one_curve(tls: Tls, warnings: list[str]) -> Tls:
+def _one_curve(given: tuple[str, ...], warnings: list[str]) -> tuple[str, ...]:
     """Keeps one of the listed curves, since Python cannot limit a server to several."""
-    if unknown := [each for each in tls.curve_preferences if each not in _CURVES]:
+    if unknown := [each for each in given if each not in _CURVES]:
         raise InputError(f"{quoted(unknown[0])} is not a curve; use {', '.join(_CURVES)}")
-    listed = tuple(each for each in _CURVES if each in tls.curve_preferences)
+    listed = tuple(each for each in _CURVES if each in given)
     if len(listed) > 1:
         warnings.append(
             f"only {listed[0]} is offered from curve_preferences, so clients must support it"
         )
-    return replace(tls, curve_preferences=listed[:1])
+    return listed[:1]
 
 
 def _client_policy(tls: Tls, warnings: list[str]) -> str:

@@ -31,9 +31,8 @@ def tag(element: str, /, *content: Content, **attributes: object) -> Html:
         for key, value in attributes.items()
         if value is not None
     )
-    return Html(
-        f"<{name}{spelled}>" + ("" if name in ("link", "meta") else f"{_joined(content)}</{name}>")
-    )
+    rest = "" if name in ("link", "meta") else f"{_joined(content)}</{name}>"
+    return Html(f"<{name}{spelled}>{rest}")
 
 
 def _joined(content: Content) -> str:
@@ -136,14 +135,12 @@ def _block(part: SliceStatus, place: tuple[float, float]) -> Html:
 
 
 def _usage(device: DeviceStatus, name: str | None) -> Html:
-    holders = words.holders(device)
+    holders = (tag("li", each) for each in words.holders(device))
     kind = "Utilization" if device.activity_source == "utilization" else "Activity"
     return tag(
         "div.use",
         name and tag("h3", name),
-        tag(
-            "ul.owners" if device.owners else "ul.owners.dim", (tag("li", each) for each in holders)
-        ),
+        tag("ul.owners" if device.owners else "ul.owners.dim", holders),
         _meter(kind, device.activity_ratio, words.activity(device)),
         _meter("Memory", words.memory_ratio(device), words.memory(device)),
         _issues(device) if name else None,
@@ -159,16 +156,15 @@ def _meter(label: str, ratio: float | None, text: str) -> Html:
 
 
 def _sources(status: NodeStatus) -> Html:
-    def rows() -> Iterator[Html]:
-        for source in status.sources:
-            text, severity = words.source_state(source)
-            problem = source.problem and tag("span.dim", source.problem)
-            yield tag("li", tag("b", source.name), tag(f"span.badge.{severity}", text), problem)
-
+    rows = []
+    for source in status.sources:
+        text, severity = words.source_state(source)
+        problem = source.problem and tag("span.dim", source.problem)
+        rows.append(tag("li", tag("b", source.name), tag(f"span.badge.{severity}", text), problem))
     return tag(
         "footer",
         tag("h2", "Sources"),
-        tag("ul.sources", rows()),
+        tag("ul.sources", rows),
         tag("p.issue.warning", words.unresolved_note(status)) if status.unresolved_claims else None,
         tag("p.dim", tag("code", "gpuwarden doctor"), " explains whatever is missing."),
     )

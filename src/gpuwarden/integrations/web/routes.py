@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -38,26 +39,21 @@ class Reply(NamedTuple):
     body: bytes
 
 
+@dataclass
 class Routes:
     """Serves /, /metrics, /health and /ready, and waits for nothing."""
 
-    def __init__(
-        self,
-        page: Callable[[], Page],
-        status: Callable[[], NodeStatus],
-        clock: Callable[[], float] = time.monotonic,
-    ) -> None:
-        self._page = page
-        self._status = status
-        # The node page, and what it was rendered from.
-        self._shown: tuple[object, bytes] = (None, b"")
-        self._clock = clock
+    page: Callable[[], Page]
+    status: Callable[[], NodeStatus]
+    clock: Callable[[], float] = time.monotonic
+    # The page and its staleness when the node page was last rendered, and the result.
+    _shown: tuple[object, bytes] = (None, b"")
 
     def answer(self, method: str, path: str, accept_encoding: str) -> Reply:
         if method not in ("GET", "HEAD"):
             return text_reply(405, "only GET and HEAD are allowed", {"Allow": "GET, HEAD"})
-        page = self._page()
-        overdue = self._clock() - page.expires
+        page = self.page()
+        overdue = self.clock() - page.expires
         match path:
             case "/metrics":
                 body = page.fallback if overdue > 0 else page.body
@@ -65,18 +61,15 @@ class Routes:
                     return Reply(200, _GZIPPED, body.gzipped)
                 return Reply(200, _PLAIN, body.plain)
             case "/":
-                return Reply(200, _HTML, self._node_page((page, overdue > 0)))
+                # Rendered when it is asked for, but at most once a cycle.
+                if (state := (page, overdue > 0)) != self._shown[0]:
+                    self._shown = (state, render(self.status()))
+                return Reply(200, _HTML, self._shown[1])
             case "/health":
                 return _probe_reply(_STALLED if overdue > _STALLED_AFTER else page.not_live)
             case "/ready":
                 return _probe_reply("the last cycle is too old" if overdue > 0 else page.not_ready)
         return text_reply(404, "not found; try /, /metrics, /health or /ready")
-
-    def _node_page(self, state: object) -> bytes:
-        """Renders the node page when it is asked for, but at most once a cycle."""
-        if state != self._shown[0]:
-            self._shown = (state, render(self._status()))
-        return self._shown[1]
 
 
 def text_reply(status: int, text: str, headers: dict[str, str] | None = None) -> Reply:

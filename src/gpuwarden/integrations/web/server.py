@@ -68,7 +68,7 @@ class Server:
         try:
             reply = await self._reply_to(request, connection.client)
         except Exception as error:
-            self._clients.errors.report("answering a request", error)
+            self._clients.log_bug("answering a request", error)
             reply = _FAILED
         headers = _SERVER | reply.headers | self.access.config.headers
         headers["Content-Length"] = str(len(reply.body))
@@ -146,7 +146,7 @@ class _HttpConnection(web.RequestHandler, asyncio.BufferedProtocol):
         """Answers a malformed request without logging it. Any other error ends the connection."""
         if not isinstance(exc, HttpProcessingError):
             if not isinstance(exc, ConnectionError):  # else the client has left
-                self._clients.errors.report("sending a reply", exc)
+                self._clients.log_bug("sending a reply", exc)
             raise ConnectionResetError
         exc.__traceback__ = None  # a reference cycle that holds all of the connection's buffers
         response = web.Response(status=400, headers=_SERVER, text="this is not valid HTTP/1.1\n")

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import logging
 import os
+import re
 import socket
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
@@ -112,11 +113,7 @@ def inherited_listeners(environ: Mapping[str, str]) -> list[socket.socket]:
     """Returns the sockets that systemd's socket activation passed. Raises InputError."""
     count = environ.get("LISTEN_FDS", "")
     remedy = "start it from a .socket unit with ListenStream= and Accept=no"
-    if (
-        environ.get("LISTEN_PID") != str(os.getpid())
-        or not count.isdecimal()
-        or not count.strip("0")
-    ):
+    if environ.get("LISTEN_PID") != str(os.getpid()) or not re.fullmatch("0*[1-9][0-9]*", count):
         raise InputError(f"--web-systemd-socket: no socket was passed to the agent; {remedy}")
     listeners = []
     for descriptor in range(_FIRST_INHERITED, _FIRST_INHERITED + int(count[:9])):

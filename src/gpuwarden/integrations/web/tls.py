@@ -12,6 +12,7 @@ from typing import Any, NoReturn, cast
 
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.memory_file import memory_file
+from gpuwarden.base.text import quoted
 from gpuwarden.integrations.web.config import IF_GIVEN, REQUIRED, Tls
 
 _VERSIONS = {"TLS12": ssl.TLSVersion.TLSv1_2, "TLS13": ssl.TLSVersion.TLSv1_3}
@@ -113,16 +114,14 @@ def _choose_suites(context: ssl.SSLContext, tls: Tls) -> None:
     older = [name for name in tls.cipher_suites if name not in _TLS13_SUITES]
     if unknown := [name for name in older if name not in _SUITES]:
         raise InputError(
-            f"the cipher suite {unknown[0][:100]!r} is not supported; "
+            f"the cipher suite {quoted(unknown[0])} is not supported; "
             "use TLS_ECDHE_* ones, such as TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256"
         )
     if older:
         context.set_ciphers(":".join(_SUITES[name] for name in older))
+    elif tls.cipher_suites and tls.max_version != "TLS13":
+        raise InputError("cipher_suites has no suite for TLS 1.2; add one, or raise max_version")
     elif tls.cipher_suites:
-        if tls.max_version != "TLS13":
-            raise InputError(
-                "cipher_suites has no suite for TLS 1.2; add one, or raise max_version"
-            )
         context.minimum_version = ssl.TLSVersion.TLSv1_3
 
 

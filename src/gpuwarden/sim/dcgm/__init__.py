@@ -117,7 +117,9 @@ class Library:
 
     def _dcgmGetGpuInstanceHierarchy(self, handle: Any, out: Any) -> None:
         view, nodes = _versioned(out, 73480, 0x02011F08), []
-        for entity_id, (gpu, instance) in self._engine(handle).instances().items():
+        for entity_id in (engine := self._engine(handle)).layout:
+            gpu, instance = engine.find((4, entity_id))
+            assert instance
             profile = gpu.profile_of(instance)
             about = gpu.uuid.encode(), gpu.index, instance.gi
             nodes.append(

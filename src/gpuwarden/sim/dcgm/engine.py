@@ -74,14 +74,13 @@ class Engine:
         # One reading of a device serves all of its fields.
         self._last_plain: tuple[State | None, object, dict[int, fields.Value]] = None, None, {}
         self._starts = self.dcgm.starts
-        self._layout = self._discover()
+        # The slices of the last discovery, including those destroyed since.
+        self.layout = self._discover()
         self._looked_at = clock()
         self._lines_read = 0
         self._calls_driver = True
-        self._last_event = 0
-        if is_embedded:
-            self._last_event = self.state.last_serial
-        else:  # it has run for a while
+        self._last_event = self.state.last_serial if is_embedded else 0
+        if not is_embedded:  # it has run for a while
             self._take_events(clock() - 60)
             self._read_kernel_log()
         self.contact()
@@ -93,8 +92,7 @@ class Engine:
 
     @property
     def state(self) -> State:
-        state = self._session.store.current()
-        if state is None:
+        if not (state := self._session.store.current()):
             raise StatusError(Status.NO_CONNECTION)
         return state
 
@@ -117,7 +115,7 @@ class Engine:
         if now >= self._looked_at + _EVENT_PERIOD:
             self._looked_at = now
             self._read_kernel_log()
-            self._layout = self._discover() if self._calls_driver else self._layout
+            self.layout = self._discover() if self._calls_driver else self.layout
         if self._calls_driver:
             self._take_events(now)
         return self
@@ -137,13 +135,11 @@ class Engine:
         fatal = {119} - self._excluded_xids("__DCGM_FATAL_XIDS__")
         fatal = fatal if self.release >= (4, 1) else {119, 120}
         lines = _XID_LINE.findall(path.read_text() if path.exists() else "")
-        for (stamp, bus, code), gpu in itertools.product(
-            lines[self._lines_read :], self.state.gpus
-        ):
+        new, self._lines_read = lines[self._lines_read :], len(lines)
+        for (stamp, bus, code), gpu in itertools.product(new, self.state.gpus):
             if int(code) in watched and gpu.bus_id.lower().endswith(f"{bus}.0"):
                 self._append((1, gpu.index), fields.XID, booted + int(stamp) / 1e6, int(code))
                 self._calls_driver &= int(code) not in fatal
-        self._lines_read = len(lines)
 
     def _excluded_xids(self, variable: str) -> set[int]:
         return {int(code) for code in re.findall(r"-(\d+)", self._environ.get(variable, ""))}
@@ -152,34 +148,26 @@ class Engine:
         """Cache the new XIDs. Those of a slice are filed under its first compute instance."""
         state = self.state
         for gpu in state.gpus:
-            entities_by_gi: dict[int | None, Entity] = {None: (1, gpu.index)}
-            entities_by_gi |= {
-                e.gi: (5, 8 * n) for n, (i, e) in self._layout.items() if i == gpu.index
-            }
+            by_gi: dict[int | None, Entity] = {None: (1, gpu.index)}
+            by_gi |= {e.gi: (5, 8 * n) for n, (i, e) in self.layout.items() if i == gpu.index}
             for event in gpu.events:
-                if event.serial > self._last_event and event.gi in entities_by_gi:
-                    self._append(entities_by_gi[event.gi], fields.XID, at, event.xid)
+                if event.serial > self._last_event and event.gi in by_gi:
+                    self._append(by_gi[event.gi], fields.XID, at, event.xid)
         self._last_event = state.last_serial
 
     def _append(self, entity: Entity, field: int, at: float, value: fields.Value) -> None:
         if (entity, field) not in self._cache or at >= self._cache[entity, field][1]:
             self._cache[entity, field] = 0, at, value
 
-    def instances(self) -> dict[int, tuple[Gpu, Instance]]:
-        """Return the slices of the last discovery, including those destroyed since."""
-        return {number: self._present(*listed) for number, listed in self._layout.items()}
-
-    def _present(self, index: int, listed: Instance) -> tuple[Gpu, Instance]:
-        gpu = self.state.gpus[index]
-        return gpu, next((each for each in gpu.instances if each.serial == listed.serial), listed)
-
     def find(self, entity: Entity) -> tuple[Gpu, Instance | None]:
         kind, number = entity
         if kind == 1 and number < len(self.state.gpus):
             return self.state.gpus[number], None
         kind, number = (4, number // 8) if kind == 5 else entity
-        require(kind == 4 and number in self._layout, Status.BAD_ARGUMENT)
-        return self._present(*self._layout[number])
+        require(kind == 4 and number in self.layout, Status.BAD_ARGUMENT)
+        index, listed = self.layout[number]
+        gpu = self.state.gpus[index]
+        return gpu, next((each for each in gpu.instances if each.serial == listed.serial), listed)
 
     def status_of(self, entity: Entity) -> int:
         """Return an entity's status. Before release 4, the engine never sees that a GPU is lost."""
@@ -221,7 +209,6 @@ class Engine:
         for entity, field in keys:
             shortest = _MIN_INFOROM_PERIOD if field == fields.INFOROM_VALID else 0
             self._watches[entity, field] = self._clock(), max(period, shortest)
-        for entity, field in keys:
             if field == 1001 and (entity, field) in self._cache:
                 self._end_ghost_fault(*self.find(entity))
 

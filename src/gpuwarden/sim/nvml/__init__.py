@@ -5,24 +5,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from gpuwarden.sim.nvml import (
-    board,
-    changes,
-    events,
-    field_values,
-    gpm,
-    identity,
-    memory,
-    mig,
-    processes,
-)
+from gpuwarden.sim import drivers
+from gpuwarden.sim.nvml import changes, device, events, field_values, gpm, mig, usage
 from gpuwarden.sim.nvml.abi import Code, NvmlError
 from gpuwarden.sim.nvml.getters import GETTERS
 from gpuwarden.sim.nvml.session import Session
 
 FUNCTIONS: dict[str, Callable[..., Any]] = GETTERS | {
     name: function
-    for module in (board, changes, events, field_values, gpm, identity, memory, mig, processes)
+    for module in (changes, device, events, field_values, gpm, mig, usage)
     for name, function in vars(module).items()
     if name.startswith("nvml")
 }
@@ -35,7 +26,8 @@ class Library:
         self.session = Session(folder, clock)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name not in FUNCTIONS or not self.session.exports(name):
+        state = self.session.store.current()
+        if name not in FUNCTIONS or (state and not drivers.exports(state.driver_version, name)):
             raise AttributeError(name)
         function = FUNCTIONS[name]
 

@@ -10,10 +10,8 @@ from gpuwarden.sim.nvml.session import Session
 XID_EVENT = 0x8
 
 
-class EventSet:
-    def __init__(self) -> None:
-        # For each registered GPU, the serial after which events are still to be delivered.
-        self.positions: dict[int, int] = {}
+class EventSet(dict[int, int]):
+    """For each registered GPU, the serial after which events are still to be delivered."""
 
 
 def nvmlEventSetCreate(session: Session, out: Any) -> None:
@@ -28,11 +26,11 @@ def nvmlEventSetFree(session: Session, events: Any) -> None:
 def nvmlDeviceRegisterEvents(session: Session, handle: Any, types: Any, events: Any) -> None:
     gpu = session.physical_gpu(handle)
     require(number(types) == XID_EVENT)
-    session.lookup(events, EventSet).positions.setdefault(gpu.index, session.state.last_serial)
+    session.lookup(events, EventSet).setdefault(gpu.index, session.state.last_serial)
 
 
 def nvmlEventSetWait_v2(session: Session, events: Any, out: Any, milliseconds: Any) -> None:
-    positions = session.lookup(events, EventSet).positions
+    positions = session.lookup(events, EventSet)
     deadline = time.monotonic() + number(milliseconds) / 1000
     while not _deliver(session, positions, out):
         require(not any(session.state.gpus[index].lost for index in positions), Code.GPU_IS_LOST)

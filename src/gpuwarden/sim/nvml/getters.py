@@ -1,21 +1,23 @@
-"""The calls that only report a fact about one GPU, as two tables."""
+"""The calls that only report a fact about one GPU, as tables."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from gpuwarden.sim.nvml.abi import Code, NvmlError, fill, put, put_text
+from gpuwarden.sim.nvml.abi import Code, NvmlError, fill, number, put, put_text
 from gpuwarden.sim.nvml.events import XID_EVENT
 from gpuwarden.sim.nvml.session import Session
 from gpuwarden.sim.state import Gpu
 
 # A fact is a number for each output argument, a text, or the members of a struct. With None, the
-# GPU does not support the call.
-_Read = Callable[[Gpu], float | tuple[float, ...] | str | dict[str, int] | None]
+# GPU does not support the call. A list has the fact for each value of the call's enum argument.
+_Fact = float | tuple[float, ...] | str | Mapping[str, int | bytes] | None
+_Read = Callable[[Gpu], _Fact | list[_Fact]]
 
-MAX_CELSIUS = 87
+_MAX_CELSIUS = 87
 _GEFORCE, _VIRTUAL_COMPUTE_SERVER, _NVIDIA = 5, 9, 14
 _IDLE_REASON = 0x1
+_SAMPLING_MICROSECONDS = 167_000
 
 
 def _default_limit(gpu: Gpu) -> int | None:
@@ -27,7 +29,29 @@ def _limit(gpu: Gpu) -> int | None:
     return _default_limit(gpu) and (gpu.power_limit or _default_limit(gpu))
 
 
+def _clocks(gpu: Gpu) -> list[_Fact]:
+    """Return the graphics, SM, memory and video clocks."""
+    memory = 2619 if gpu.model.memory_mib else None
+    return [1980, 1980, memory, 1545] if gpu.ratio else [345, 345, memory, 765]
+
+
+# These also take the handle of a MIG device.
+_ON_ANY_DEVICE: dict[str, _Read] = {
+    "UtilizationRates": lambda gpu: (
+        None if gpu.mig else {"gpu": round(100 * gpu.ratio), "memory": round(60 * gpu.ratio)}
+    ),
+    "EncoderUtilization": lambda gpu: None if gpu.mig else (0, _SAMPLING_MICROSECONDS),
+    "DecoderUtilization": lambda gpu: None if gpu.mig else (0, _SAMPLING_MICROSECONDS),
+}
 _ON_ANY_GPU: dict[str, _Read] = {
+    "PciInfo_v3": lambda gpu: {
+        "busId": gpu.bus_id.encode(),
+        "busIdLegacy": gpu.bus_id[4:].encode(),
+        "domain": int(gpu.bus_id[:8], 16),
+        "bus": int(gpu.bus_id[9:11], 16),
+        "pciDeviceId": gpu.model.pci_device << 16 | 0x10DE,
+    },
+    "ClockInfo": _clocks,
     "MinorNumber": lambda gpu: gpu.minor,
     "Brand": lambda gpu: (
         _GEFORCE if gpu.model.fan else _VIRTUAL_COMPUTE_SERVER if gpu.model.guest else _NVIDIA
@@ -51,11 +75,17 @@ _ON_ANY_GPU: dict[str, _Read] = {
 _ON_PHYSICAL_GPUS: dict[str, _Read] = {
     "Serial": lambda gpu: str(1650000000000 + gpu.index) if gpu.model.ecc else None,
     "InforomImageVersion": lambda _: "G520.0200.00.05",
+    "InforomVersion": lambda _: ["2.1", "7.16"],  # OEM, ECC
+    "MaxClockInfo": lambda _: [1980, 1980, 2619, 1545],
+    # Shutdown, slowdown, memory maximum, GPU maximum.
+    "TemperatureThreshold": lambda _: [92, 89, 95, _MAX_CELSIUS],
     "CurrentClocksEventReasons": lambda gpu: 0 if gpu.ratio else _IDLE_REASON,
     "Temperature": lambda gpu: gpu.celsius,
     "TemperatureV": lambda gpu: {"temperature": gpu.celsius},
     "MarginTemperature": lambda gpu: (
-        {"marginTemperature": MAX_CELSIUS - gpu.celsius} if gpu.model.capability >= (8, 9) else None
+        {"marginTemperature": _MAX_CELSIUS - gpu.celsius}
+        if gpu.model.capability >= (8, 9)
+        else None
     ),
     "FanSpeed": lambda gpu: 30 + 50 * gpu.ratio if gpu.model.fan else None,
     "PowerUsage": lambda gpu: gpu.watts * 1000,
@@ -76,11 +106,13 @@ def _get(
     find: Callable[[Session, Any], Gpu], read: _Read, session: Session, handle: Any, *args: Any
 ) -> None:
     """Write a fact into the call's last arguments."""
-    if (fact := read(find(session, handle))) is None:
+    if isinstance(fact := read(find(session, handle)), list):
+        fact = dict(enumerate(fact)).get(number(args[0]))
+    if fact is None:
         raise NvmlError(Code.NOT_SUPPORTED)
     if isinstance(fact, str):
         put_text(args[-2], args[-1], fact)
-    elif isinstance(fact, dict):
+    elif isinstance(fact, Mapping):
         fill(args[-1], **fact)
     elif isinstance(fact, tuple):
         for out, each in zip(args, fact, strict=True):
@@ -91,6 +123,10 @@ def _get(
 
 GETTERS = {
     f"nvmlDeviceGet{name}": partial(_get, find, read)
-    for find, table in ((Session.gpu, _ON_ANY_GPU), (Session.physical_gpu, _ON_PHYSICAL_GPUS))
+    for find, table in (
+        (lambda session, handle: session.device(handle).gpu, _ON_ANY_DEVICE),
+        (Session.gpu, _ON_ANY_GPU),
+        (Session.physical_gpu, _ON_PHYSICAL_GPUS),
+    )
     for name, read in table.items()
 }

@@ -91,23 +91,17 @@ def nvmlDeviceGetAttributes_v2(session: Session, handle: Any, out: Any) -> None:
     )
 
 
-def _describe_profile(session: Session, handle: Any, enum: int, out: Any) -> MigProfile:
-    gpu = _partitioned(session, handle)
+def nvmlDeviceGetGpuInstanceProfileInfo(session: Session, handle: Any, kind: Any, out: Any) -> None:
+    gpu, enum = _partitioned(session, handle), number(kind)
     require(enum < _PROFILE_ENUMS and enum not in _INVALID_ENUMS, Code.INVALID_ARGUMENT)
     profile = first((each for each in gpu.model.profiles if each.enum == enum), Code.NOT_SUPPORTED)
     fill(out, id=profile.id, sliceCount=profile.compute_slices, instanceCount=profile.max_count)
     fill(out, multiprocessorCount=profile.multiprocessors, memorySizeMB=profile.memory_mib)
-    return profile
+    if hasattr(target(out), "name"):  # only the versioned struct has it
+        fill(out, name=f"MIG {profile.name}".encode())
 
 
-def nvmlDeviceGetGpuInstanceProfileInfo(session: Session, handle: Any, enum: Any, out: Any) -> None:
-    _describe_profile(session, handle, number(enum), out)
-
-
-def nvmlDeviceGetGpuInstanceProfileInfoV(
-    session: Session, handle: Any, enum: Any, out: Any
-) -> None:
-    fill(out, name=f"MIG {_describe_profile(session, handle, number(enum), out).name}".encode())
+nvmlDeviceGetGpuInstanceProfileInfoV = nvmlDeviceGetGpuInstanceProfileInfo
 
 
 def nvmlDeviceGetGpuInstanceById(session: Session, handle: Any, gi: Any, out: Any) -> None:
@@ -132,8 +126,7 @@ def nvmlGpuInstanceGetInfo(session: Session, handle: Any, out: Any) -> None:
     profile = gpu.profile_of(instance)
     fill(out, id=instance.gi, profileId=profile.id)
     point(target(out).device, session.gpu_address(gpu))
-    target(out).placement.start = instance.start
-    target(out).placement.size = profile.size
+    target(out).placement.start, target(out).placement.size = instance.start, profile.size
 
 
 def nvmlDeviceGetGpuInstancePossiblePlacements_v2(

@@ -53,9 +53,7 @@ class Session:
         self.listed: list[int] = []
 
     def open(self) -> None:
-        state = self.store.current()
-        if state is None or state.driver_epoch is None:
-            raise NvmlError(Code.DRIVER_NOT_LOADED)
+        state = self._loaded_state()
         if not self._opened:
             self._open_lock = (self.store.folder / OPEN_LOCK).open("a")
             fcntl.flock(self._open_lock, fcntl.LOCK_SH)
@@ -79,11 +77,6 @@ class Session:
                 file.close()
             self.objects.clear()
 
-    def exports(self, function: str) -> bool:
-        """Whether the library of the machine's driver version has that function."""
-        state = self.store.current()
-        return state is None or drivers.exports(state.driver_version, function)
-
     def is_open_elsewhere(self) -> bool:
         """Whether another process has the library open."""
         assert self._open_lock
@@ -98,10 +91,13 @@ class Session:
     @property
     def state(self) -> State:
         require(self._opened, Code.UNINITIALIZED)
-        state = self.store.current()
-        if state is None or state.driver_epoch is None:
-            raise NvmlError(Code.DRIVER_NOT_LOADED)
+        state = self._loaded_state()
         require(state.driver_epoch == self._epoch, Code.UNINITIALIZED)
+        return state
+
+    def _loaded_state(self) -> State:
+        if (state := self.store.current()) is None or state.driver_epoch is None:
+            raise NvmlError(Code.DRIVER_NOT_LOADED)
         return state
 
     def contact(self, index: int) -> Gpu:
@@ -136,8 +132,7 @@ class Session:
 
     def lookup(self, pointer: Any, kind: type[_T]) -> _T:
         require(self._opened, Code.UNINITIALIZED)
-        thing = self.objects.get(address_in(pointer))
-        if not isinstance(thing, kind):
+        if not isinstance(thing := self.objects.get(address_in(pointer)), kind):
             raise NvmlError(Code.INVALID_ARGUMENT)
         return thing
 

@@ -51,7 +51,8 @@ class RecordedCalls:
                 self._add_field_values(call)
             elif call.function == METRICS:
                 with contextlib.suppress(KeyError):
-                    self._add_metrics(sampled[call.arguments[0]["sample2"]], call)
+                    request = call.arguments[0]
+                    self._add_metrics(sampled[request["sample2"]], request, call.code)
 
     def matching(self, function: str, inputs: dict[int, object]) -> list[Call]:
         """The calls with these values at these positions, the latest first."""
@@ -75,11 +76,9 @@ class RecordedCalls:
                 self.rates[key] = max(0, growth) / (at - self._times[key]) if both_worked else 0
             self.field_values[key], self._times[key] = item, at
 
-    def _add_metrics(self, device: Device, call: Call) -> None:
-        assert call.code is not None
-        request = call.arguments[0]
-        self.metrics_codes[device] = call.code
-        if call.code == 0:
+    def _add_metrics(self, device: Device, request: dict[str, Any], code: int) -> None:
+        self.metrics_codes[device] = code
+        if code == 0:
             for item in request["metrics"][: request["numMetrics"]]:
                 self.metrics[device, item["metricId"]] = item
 

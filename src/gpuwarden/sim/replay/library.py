@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from gpuwarden.sim import REPLAY_FILE, SimError, holds_replay
 from gpuwarden.sim.nvml.abi import Code, NvmlError, require
@@ -19,7 +19,6 @@ _FUNCTION_NOT_FOUND = 13
 _VERSION_SUFFIX = re.compile(r"(_v\d+|V)$")
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 _WAIT = "nvmlEventSetWait_v2"
-_POLL = 0.05
 _REFERENCE = type(ctypes.byref(ctypes.c_int()))
 # Members that the caller sets to say what it asks about.
 _SELECTORS = ("sensorType", "fan", "link")
@@ -35,9 +34,8 @@ class ReplayLibrary:
         try:
             self._recorded = RecordedCalls(calls)
         except _MALFORMED as error:
-            raise SimError(
-                f"the recording in {folder} has a malformed call ({error!r}); replay another"
-            ) from error
+            cause = f"the recording in {folder} has a malformed call ({error!r})"
+            raise SimError(f"{cause}; replay another") from error
         self._clock, self._began = clock, clock()
         self._addresses = itertools.count(0x10, 0x10)
         self._item_bytes: dict[int, bytes] = {}
@@ -93,14 +91,12 @@ class ReplayLibrary:
         require(self._file_stamp() == self._stamp, Code.UNINITIALIZED)
 
     def _code_of(self, call: Call) -> int:
-        while call.code is None:
-            self._hang()
-        return call.code
+        return self._hang() if call.code is None else call.code
 
-    def _hang(self) -> None:
+    def _hang(self) -> NoReturn:
         while True:
             self._require_current()
-            time.sleep(_POLL)
+            time.sleep(0.05)
 
     def _answer(self, name: str, *args: Any) -> int:
         """Replay a getter. By-value arguments pick the recorded call, which fills the others."""

@@ -1,4 +1,4 @@
-"""Starting and stopping, and what a GPU is."""
+"""Starting and stopping, and the facts about a GPU that do not fit the tables of getters."""
 
 from typing import Any
 
@@ -10,8 +10,7 @@ def nvmlInitWithFlags(session: Session, _flags: Any) -> None:
     session.open()
 
 
-def nvmlShutdown(session: Session) -> None:
-    session.close()
+nvmlShutdown = Session.close
 
 
 def nvmlErrorString(_session: Session, code: int) -> bytes:
@@ -61,27 +60,6 @@ def nvmlDeviceGetName(session: Session, handle: Any, buffer: Any, length: Any) -
     put_text(buffer, length, name)
 
 
-def nvmlDeviceGetPciInfo_v3(session: Session, handle: Any, out: Any) -> None:
-    gpu = session.gpu(handle)
-    fill(
-        out,
-        busId=gpu.bus_id.encode(),
-        busIdLegacy=gpu.bus_id[4:].encode(),
-        domain=int(gpu.bus_id[:8], 16),
-        bus=int(gpu.bus_id[9:11], 16),
-        pciDeviceId=gpu.model.pci_device << 16 | 0x10DE,
-    )
-
-
-def nvmlDeviceGetInforomVersion(
-    session: Session, handle: Any, which: Any, buffer: Any, length: Any
-) -> None:
-    session.physical_gpu(handle)
-    oem_and_ecc = {0: "2.1", 1: "7.16"}
-    require(number(which) in oem_and_ecc)
-    put_text(buffer, length, oem_and_ecc[number(which)])
-
-
 def nvmlDeviceValidateInforom(session: Session, handle: Any) -> None:
     session.physical_gpu(handle)
 
@@ -97,3 +75,36 @@ def nvmlDeviceGetGridLicensableFeatures_v4(session: Session, handle: Any, out: A
         fill(out, isGridLicenseSupported=1, licensableFeaturesCount=1)
         feature = target(out).gridLicensableFeatures[0]
         feature.featureCode = feature.featureState = 1
+
+
+def nvmlDeviceGetApplicationsClock(session: Session, handle: Any, _which: Any, _out: Any) -> int:
+    session.gpu(handle)
+    return Code.DEPRECATED.value
+
+
+def nvmlDeviceGetGpuFabricInfoV(session: Session, handle: Any, out: Any) -> None:
+    model = session.physical_gpu(handle).model
+    if model.nvlinks and model.capability >= (9, 0):
+        fill(out, state=3, cliqueId=7, healthMask=0xAA)
+        target(out).clusterUuid[:] = list(range(16))
+        if target(out).version >> 24 >= 3:
+            fill(out, healthSummary=1)
+
+
+def nvmlDeviceGetNvLinkState(session: Session, handle: Any, link: Any, out: Any) -> None:
+    links = session.gpu(handle).model.nvlinks
+    require(links)
+    require(number(link) < links, Code.INVALID_ARGUMENT)
+    put(out, session.state.nvswitch)
+
+
+def nvmlDeviceGetNvLinkRemoteDeviceType(session: Session, handle: Any, _: Any, out: Any) -> None:
+    require(session.gpu(handle).model.nvlinks and session.state.nvswitch)
+    put(out, 2)  # a switch
+
+
+def nvmlDeviceGetP2PStatus(session: Session, one: Any, other: Any, what: Any, out: Any) -> None:
+    pair = session.physical_gpu(one), session.physical_gpu(other)
+    over_nvlink, not_supported = 2, 5
+    is_linked = all(gpu.model.nvlinks and not gpu.mig for gpu in pair)
+    put(out, 0 if is_linked and number(what) == over_nvlink else not_supported)

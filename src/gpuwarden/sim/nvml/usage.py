@@ -1,4 +1,4 @@
-"""The processes on a device."""
+"""A device's memory, and the processes that use it."""
 
 import struct
 import time
@@ -6,17 +6,59 @@ from functools import partial
 from typing import Any
 
 from gpuwarden.sim import drivers
-from gpuwarden.sim.nvml.abi import NO_INSTANCE, Code, number, put, require, target
-from gpuwarden.sim.nvml.memory import readable_device
-from gpuwarden.sim.nvml.session import Session
+from gpuwarden.sim.nvml.abi import NO_INSTANCE, Code, fill, number, put, require, target
+from gpuwarden.sim.nvml.session import Device, Session
 
+_MIB = 2**20
+_RESERVED = 479 * _MIB
+_MEMORY_V2 = 0x02000028
 # The pid, the memory and both instance ids. Early R535 adds the protected memory.
 _ENTRY, _WIDE_ENTRY = struct.Struct("IQII"), struct.Struct("IQII8x")
 
 
+def _readable_device(session: Session, handle: Any) -> Device:
+    """Return the device of a handle. Only a privileged caller may read a partitioned GPU."""
+    device = session.device(handle)
+    require(device.instance or not device.gpu.mig or session.state.privileged, Code.NO_PERMISSION)
+    return device
+
+
+def _total_reserved_used(session: Session, handle: Any) -> tuple[int, int, int]:
+    gpu, instance, _ = _readable_device(session, handle)
+    require(gpu.model.memory_mib)
+    if instance:
+        return gpu.profile_of(instance).memory_mib * _MIB, 0, instance.memory
+    total = gpu.model.memory_mib * _MIB
+    used = sum(each.memory for each in (gpu, *gpu.instances))
+    return total, _RESERVED, min(used, total - _RESERVED)
+
+
+def nvmlDeviceGetMemoryInfo_v2(session: Session, handle: Any, out: Any) -> None:
+    total, reserved, used = _total_reserved_used(session, handle)
+    require(target(out).version == _MEMORY_V2, Code.ARGUMENT_VERSION_MISMATCH)
+    fill(out, total=total, reserved=reserved, used=used, free=total - reserved - used)
+
+
+def nvmlDeviceGetMemoryInfo(session: Session, handle: Any, out: Any) -> None:
+    total, reserved, used = _total_reserved_used(session, handle)
+    fill(out, total=total, used=reserved + used, free=total - reserved - used)
+
+
+def nvmlDeviceGetBAR1MemoryInfo(session: Session, handle: Any, out: Any) -> None:
+    total, _, _ = _total_reserved_used(session, handle)
+    fill(out, bar1Total=total, bar1Used=_MIB, bar1Free=total - _MIB)
+
+
+def nvmlDeviceGetRetiredPages(
+    session: Session, handle: Any, _cause: Any, count: Any, _pages: Any
+) -> None:
+    require(session.gpu(handle).retires_pages)
+    put(count, 0)
+
+
 def _list(session: Session, handle: Any, count: Any, out: Any, *, mps: bool, version: int) -> None:
     """Write a device's processes. Where NVML would overrun the buffer, raise struct.error."""
-    gpu, instance, member = readable_device(session, handle)
+    gpu, instance, member = _readable_device(session, handle)
     found = [] if instance else [(load, NO_INSTANCE) for load in gpu.loads]
     for each in [instance] if instance else gpu.instances:
         # A slice's processes run in its last compute instance.
@@ -47,7 +89,7 @@ nvmlDeviceGetMPSComputeRunningProcesses_v3 = partial(_list, mps=True, version=3)
 def nvmlDeviceGetGraphicsRunningProcesses_v2(
     session: Session, handle: Any, count: Any, _out: Any
 ) -> None:
-    readable_device(session, handle)
+    _readable_device(session, handle)
     put(count, 0)
 
 
