@@ -51,9 +51,12 @@ def tables() -> str:
         for family in families
     ]
     rows += [[_code([each.name]), each.kind, "", each.help] for each in (CONTRADICTED_JOBS,)]
-    text = _table("## gpuwarden's own families", ("Name", "Type", "More labels", "Meaning"), rows)
-    text += "\n## DCGM fields\n\nThe default set is in bold.\n"
-    heads = ("Name", "Id", "Type", "Unit", "On", "Meaning", "Current name", "Also")
+    text = _table("## gpuwarden's own metrics", ("Name", "Type", "More labels", "Meaning"), rows)
+    text += (
+        "\n## DCGM fields\n\nThe default set is in bold. `--names` chooses between the first\n"
+        "name and the current name. A counters file may also use the other names.\n"
+    )
+    heads = ("Name", "Id", "Type", "Unit", "On", "Meaning", "Current name", "Other names")
     for group in (identity, operation, memory, links, profiling):
         title = f"### {(group.__doc__ or '').rstrip('.')}"
         text += _table(title, heads, map(_field_row, group.FIELDS))

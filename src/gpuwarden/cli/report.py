@@ -52,10 +52,10 @@ def _command(since: str) -> Callable[[Callable[..., None]], click.Command]:
     # fmt: off
     options: list[click.Parameter] = [
         click.Option(["--prometheus"], metavar="URL", envvar="GPUWARDEN_PROMETHEUS",
-                     show_envvar=True, required=True, help="The server's URL, with any prefix."),
+                     show_envvar=True, required=True, help="The server's URL, without /api/v1."),
         click.Option(["--since"], metavar="TIME", default=since, show_default=True,
-                     help="Where the period begins. A duration counts back from its end."),
-        click.Option(["--until"], metavar="TIME", help="Where the period ends.  [default: now]"),
+                     help="When the period begins. A duration counts back from --until."),
+        click.Option(["--until"], metavar="TIME", help="When the period ends.  [default: now]"),
         click.Option(["--label"], metavar="NAME=VALUE", multiple=True,
                      help="Count only owners with this label, such as cluster=east. Repeatable."),
         click.Option(["--json", "as_json"], is_flag=True, help="Print JSON."),
@@ -117,7 +117,7 @@ def pod(name: str, **given: Any) -> None:
 @click.option(
     "--step",
     metavar="DURATION",
-    help="The resolution.  [default: 5s to 5m, depending on the period]",
+    help="The time resolution.  [default: 5s to 5m, depending on the period]",
 )
 def idle(by: str, top: int | None, step: str | None, **given: Any) -> None:
     """Rank owners by the GPU-hours that they held and left idle."""

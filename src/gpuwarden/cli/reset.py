@@ -21,12 +21,12 @@ Examples:
 
 @click.command(epilog=_EPILOG)
 @click.argument("gpus", metavar="GPU...", nargs=-1, required=True)
-@click.option(
-    "--dry-run", is_flag=True, help="Print the plan and the blockers, and change nothing."
-)
+@click.option("--dry-run", is_flag=True, help="Print the plan and what blocks it; change nothing.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask for confirmation.")
 @click.option("--evict", is_flag=True, help="Evict the pods that hold these GPUs.")
-@click.option("--wait", metavar="DURATION", help="How long to wait for idle GPUs.  [default: 10m]")
+@click.option(
+    "--wait", metavar="DURATION", help="How long to wait until the GPUs are free.  [default: 10m]"
+)
 @agent_options
 def reset(
     gpus: tuple[str, ...], dry_run: bool, yes: bool, evict: bool, wait: str | None, **agent: Any

@@ -61,7 +61,7 @@ def sim() -> None:
 @click.option("--unprivileged", is_flag=True, help="Refuse the calls that need root.")
 @click.option("--unstable-minors", is_flag=True, help="Change minor numbers with the MIG mode.")
 @click.option("--nvswitch", is_flag=True, help="Link the GPUs through a switch.")
-@click.option("--dcgm", is_flag=True, help="Install a stand-in for libdcgm.")
+@click.option("--dcgm", is_flag=True, help="Add a simulated DCGM.")
 def new(models: str, unprivileged: bool, **features: bool) -> None:
     """Create a machine such as 'h100*8' or 'a100*2,t4', replacing any existing one."""
     Machine(_folder()).create(models, privileged=not unprivileged, **features)
@@ -70,7 +70,9 @@ def new(models: str, unprivileged: bool, **features: bool) -> None:
 @sim.command()
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option(
-    "--phase", metavar="NAME", help="idle or load.  [default: the recording's last phase]"
+    "--phase",
+    metavar="NAME",
+    help="The phase to replay: idle or load.  [default: the recording's last phase]",
 )
 def replay(file: Path, phase: str | None) -> None:
     """Replay a recording or a bundle from 'doctor', replacing any existing machine."""
@@ -143,7 +145,9 @@ def fault(device: str, kind: str) -> None:
 @sim.command("set")
 @click.argument("gpu", metavar="GPU[:START]")
 @click.option("--persistence/--no-persistence", default=None, help="Persistence mode.")
-@click.option("--compute-mode", type=click.IntRange(0, 3), help="3 allows only one process.")
+@click.option(
+    "--compute-mode", type=click.IntRange(0, 3), help="0 is the default; 3 allows only one process."
+)
 @click.option(
     "--power-limit", type=click.IntRange(1, 10_000), metavar="WATTS", help="The power limit."
 )

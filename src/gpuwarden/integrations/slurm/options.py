@@ -28,9 +28,9 @@ def _gres_map(given: str) -> tuple[Address, ...]:
 # fmt: off
 OPTIONS = (
     Option("slurm", "auto|on|off", "auto", one_of("auto", "on", "off"),
-           "Whether to name Slurm's jobs. auto: once slurmd or a job's cgroup is found."),
+           "Whether to show Slurm's jobs as owners. 'auto' does once it finds slurmd or a job."),
     Option("slurm-conf", "FILE", None, path,
-           "The path of slurm.conf. The default is slurmd's, else SLURM_CONF, else the usual one."),
+           "The path of slurm.conf. Default: slurmd's, else SLURM_CONF, else the usual folders."),
     Option("slurm-bin", "DIR", None, existing_folder,
            "The folder of scontrol and squeue, if they are not on the PATH."),
     Option("gres-conf", "FILE", None, path,
