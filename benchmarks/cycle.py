@@ -114,7 +114,7 @@ def measure(node: ScheduledNode, gpus: int, slices: int, pods: int) -> tuple[flo
         node.now += node.settings.interval
         sample = Sample(node.now, gpus, tuple(reader.read() for reader in node.readers))
         for reader in node.readers * round(node.settings.interval / EVENT_PERIOD):
-            reader.xids.pump()
+            reader.xids.fetch()
         origins = node.agent.processes.origins(pid for e in sample.reports for pid in e.pids)
         sample = _decode(frame(sample)[LENGTH.size :])
         node.agent.cycle.origins.take(sample, origins)

@@ -32,8 +32,8 @@ def rig(node):
 def test_a_thousand_rounds_leak_nothing_and_each_call_may_be_repeated(rig):
     for _ in range(1000):
         rig.watcher.follow(pynvml.nvmlDeviceGetHandleByIndex(0), "GPU-x")
-        assert rig.watcher.pump()
-        assert rig.watcher.pump()
+        assert rig.watcher.fetch()
+        assert rig.watcher.fetch()
     calls = rig.tap.calls
     assert calls.count("nvmlDeviceRegisterEvents") == calls.count("nvmlEventSetFree") + 1 == 1000
 
@@ -41,26 +41,26 @@ def test_a_thousand_rounds_leak_nothing_and_each_call_may_be_repeated(rig):
 @pytest.mark.parametrize("function", ["nvmlEventSetCreate", "nvmlDeviceRegisterEvents"])
 def test_a_failed_start_is_cleaned_up_and_tried_again(rig, function):
     rig.tap.fail_once(function, pynvml.NVML_ERROR_UNKNOWN)
-    assert not rig.watcher.pump()
+    assert not rig.watcher.fetch()
     assert len(rig.objects) == rig.before
-    assert rig.watcher.pump()
+    assert rig.watcher.fetch()
     assert rig.buffer.take().watching == {"GPU-x": True}
 
 
 def test_another_gpus_loss_costs_no_event(rig):
-    rig.watcher.pump()
+    rig.watcher.fetch()
     rig.tap.fail_once("nvmlEventSetWait_v2", pynvml.NVML_ERROR_GPU_IS_LOST)
     rig.machine.fault("0", "xid=48")
-    assert [rig.watcher.pump(), rig.watcher.pump()] == [False, True]
+    assert [rig.watcher.fetch(), rig.watcher.fetch()] == [False, True]
     assert [each.code for each in rig.buffer.take().xids] == [48]
 
 
 def test_a_storm_that_nobody_reads_is_one_entry_and_blocks_nothing(rig):
-    rig.watcher.pump()
+    rig.watcher.fetch()
     rig.machine.fault("0", "xid=62")
     rig.machine.fault("0", "xid=45*10000")
     rig.machine.fault("0", "xid=1234")
-    rig.watcher.pump()
+    rig.watcher.fetch()
     found = [(each.code, each.count) for each in rig.buffer.take().xids]
     assert (found, len(rig.wake_ups)) == ([(62, 1), (45, 10_000), (999, 1)], 1)
 
@@ -68,15 +68,15 @@ def test_a_storm_that_nobody_reads_is_one_entry_and_blocks_nothing(rig):
 def test_a_watcher_that_is_stuck_in_the_driver_is_not_doubled(rig):
     inside, release = threading.Event(), threading.Event()
     rig.tap.bend("nvmlEventSetWait_v2", lambda *_: (inside.set(), release.wait(TIMEOUT)))
-    (stuck := threading.Thread(target=rig.watcher.pump)).start()
+    (stuck := threading.Thread(target=rig.watcher.fetch)).start()
     assert inside.wait(TIMEOUT)
     rig.watcher.follow(pynvml.nvmlDeviceGetHandleByIndex(0), "GPU-x")
-    assert not rig.watcher.pump()
+    assert not rig.watcher.fetch()
     assert "nvmlEventSetFree" not in rig.tap.calls
     rig.machine.fault("0", "xid=31")
     release.set()
     stuck.join()
-    rig.watcher.pump()
+    rig.watcher.fetch()
     assert [each.code for each in rig.buffer.take().xids] == [31]
 
 

@@ -162,7 +162,7 @@ class Node:
     def pass_on_events(self):
         """In the worker, the collector has this done every second."""
         for reader in self.readers:
-            reader.xids.pump()
+            reader.xids.fetch()
         self.agent.take(self.events.take())
 
     def scrape(self):

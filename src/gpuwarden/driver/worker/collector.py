@@ -98,7 +98,7 @@ class GpuTask:
 
     def _fetch(self, wait: float = 0) -> bool:
         try:
-            return self.reader.xids.pump(wait)
+            return self.reader.xids.fetch(wait)
         except Exception:  # a bug, which must not stop the readings
             if not self._has_logged_error:
                 traceback.print_exc()

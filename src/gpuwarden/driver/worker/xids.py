@@ -86,14 +86,14 @@ class XidWatcher:
         self._in_use = threading.Lock()
 
     def follow(self, handle: Handle, uuid: str) -> None:
-        """Switch to a new handle. The last registration stays until the next `pump`."""
+        """Switch to a new handle. The last registration stays until the next `fetch`."""
         self._wanted = _Registration(handle, uuid)
 
     @property
     def has_new_handle(self) -> bool:
         return self._wanted is not self._tried
 
-    def pump(self, wait: float = 0) -> bool:
+    def fetch(self, wait: float = 0) -> bool:
         """Buffer the events that come within `wait`. Returns False if none can be fetched."""
         if not self._in_use.acquire(blocking=False):
             return False
