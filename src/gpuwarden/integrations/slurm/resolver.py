@@ -22,7 +22,7 @@ from gpuwarden.owners.use import Sharer, sharers
 CONTRADICTED_JOBS = Family(
     "gpuwarden_slurm_contradicted_jobs",
     Kind.GAUGE,
-    "Running jobs that use another device than their GRES indexes name in the agent's map.",
+    "Running jobs that use a device which the agent's GRES map does not give them.",
 )
 _UNKNOWN_JOB = "unknown_job"
 _POD_UNKNOWN = (
