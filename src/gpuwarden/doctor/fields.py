@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpuwarden.agent.settings import Settings
 from gpuwarden.agent.view import AgentView
 from gpuwarden.doctor.wording import SEE_LOG, titles
-from gpuwarden.model import catalogue
+from gpuwarden.model import catalogue, sample
 from gpuwarden.model.counters import Counter
 from gpuwarden.model.counters_csv import SKIPPED
 from gpuwarden.model.devices import ProfilingState
@@ -30,6 +30,7 @@ _WAIT = "wait for the next one or two cycles"
 _NO_ACTION = "no action is needed"
 _REPORT = "if this continues, send a bug report with 'gpuwarden doctor --bundle FILE'"
 _WIDEN = "add the missing devices to --devices"
+_DCGM_BUG = "this is a known bug of DCGM; restart its engine if it lasts"
 _IMPLAUSIBLE = _Why(Level.PROBLEM, "the driver gave an impossible value", _REPORT)
 _REASONS = {
     NOT_SUPPORTED: _Why(Level.NOTE, NOT_SUPPORTED, "if you need them, try a newer driver"),
@@ -103,11 +104,9 @@ def _why_absent(counter: Counter, device: Device, settings: Settings) -> _Why | 
         return _Why(Level.NOTE, "NVML is not delivering XID events now", _WAIT)
     if not reason:
         return _Why(Level.NOTE, "they have not been read yet", _WAIT)
-    if reason.startswith(("DCGM reports activity", "DCGM's value is stuck")):
-        return _Why(
-            Level.NOTE, reason, "this is a known bug of DCGM; restart its engine if it lasts"
-        )
-    if reason.startswith(("NVML error", "DCGM gives")):
+    if reason in (sample.DCGM_FALSE_ACTIVITY, sample.DCGM_STUCK):
+        return _Why(Level.NOTE, reason, _DCGM_BUG)
+    if reason.startswith((sample.NVML_ERROR, sample.DCGM_GIVES)):
         return _Why(Level.PROBLEM, reason, _REPORT)
     return _Why(Level.NOTE, reason, _NO_ACTION)
 

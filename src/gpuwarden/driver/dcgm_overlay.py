@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import ProfilingState, Slice
-from gpuwarden.model.sample import NO_GPM, Outage, Readings, Sample
+from gpuwarden.model.sample import DCGM_FALSE_ACTIVITY, NO_GPM, Outage, Readings, Sample
 from gpuwarden.model.snapshot import Device, DeviceKey
 from gpuwarden.model.units import Drop
 
@@ -115,7 +115,7 @@ class DcgmOverlay:
             # It is held back until NVML has looked again: a job may have begun meanwhile.
             if device.read_from >= dcgm.window_start + self._interval:
                 self._note_ghost(device, history, dcgm.window_start, len(active))
-            why = dict.fromkeys(active, "DCGM reports activity, but it has no process")
+            why = dict.fromkeys(active, DCGM_FALSE_ACTIVITY)
             wanted = {name: value for name, value in wanted.items() if name not in active}
             return replace(dcgm, values=wanted, absent=dcgm.absent | why)
         if history.idle_since <= history.held_window:  # no job has come to explain it

@@ -15,6 +15,10 @@ NO_GPM = "the GPU has no GPM, which came with Hopper"
 NO_PERMISSION = "not permitted to this user"
 HIDDEN = "it is hidden from the agent"
 BLOCKED = "cgroups or the operating system keep this process from opening /dev/nvidia*"
+DCGM_FALSE_ACTIVITY = "DCGM reports activity, but it has no process"
+DCGM_STUCK = "DCGM's value is stuck"
+# The reason for a failed reading begins with one of these.
+NVML_ERROR, DCGM_GIVES = "NVML error", "DCGM gives"
 
 
 class Process(Struct, frozen=True):

@@ -7,7 +7,7 @@ import pynvml
 from pynvml import NVMLError
 
 from gpuwarden.model.devices import Status
-from gpuwarden.model.sample import BLOCKED, NO_PERMISSION, NOT_SUPPORTED
+from gpuwarden.model.sample import BLOCKED, NO_PERMISSION, NOT_SUPPORTED, NVML_ERROR
 
 UNSUPPORTED = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
@@ -72,8 +72,8 @@ def permanent_item_reason(code: int) -> str | None:
 
 def describe(code: int) -> str:
     if code == pynvml.NVML_ERROR_OPERATING_SYSTEM:
-        return f"NVML error {code}: {_UNBLOCK}"
-    return f"NVML error {code}, {NVMLError(code)}"
+        return f"{NVML_ERROR} {code}: {_UNBLOCK}"
+    return f"{NVML_ERROR} {code}, {NVMLError(code)}"
 
 
 def explain_outage(error: NVMLError) -> str:

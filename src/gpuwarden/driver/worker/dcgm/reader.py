@@ -9,7 +9,7 @@ from gpuwarden.driver.worker.read_result import ReadResult
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import ProfilingState
 from gpuwarden.model.field import Field
-from gpuwarden.model.sample import Readings
+from gpuwarden.model.sample import DCGM_STUCK, Readings
 from gpuwarden.model.units import Drop
 
 _LATENESS = 2.0
@@ -119,7 +119,7 @@ class EntityReader:
         for name, stuck in self._detector.stuck.items():
             if ratios.get(name) == stuck:
                 del result.values[name]
-                result.absent[name] = "DCGM's value is stuck"
+                result.absent[name] = DCGM_STUCK
                 if is_new:
                     result.dropped.append(Drop.STUCK)
 

@@ -10,7 +10,7 @@ from gpuwarden.driver.worker.dcgm.engine import FieldValue
 from gpuwarden.driver.worker.read_result import ReadResult
 from gpuwarden.model import catalogue, units
 from gpuwarden.model.field import Field
-from gpuwarden.model.sample import NO_PERMISSION, NOT_SUPPORTED
+from gpuwarden.model.sample import DCGM_GIVES, NO_PERMISSION, NOT_SUPPORTED
 from gpuwarden.model.units import Drop, InvalidReadingError
 
 _BLANK_INT64, _BLANK_INT32, _BLANK_DOUBLE = 0x7FFFFFFFFFFFFFF0, 0x7FFFFFF0, 2**47
@@ -55,7 +55,7 @@ def explain_absence(field: Field, answer: FieldValue | None, result: ReadResult)
     elif answer.status == abi.NOT_SUPPORTED:
         result.omit([field], NOT_SUPPORTED)
     elif answer.status not in (0, abi.NO_DATA):
-        result.drop([field], Drop.READ_FAILED, f"DCGM gives status {answer.status}")
+        result.drop([field], Drop.READ_FAILED, f"{DCGM_GIVES} status {answer.status}")
     else:
         fallback = Drop.NO_BASELINE.value if field.is_profiled else "DCGM has no value"
         result.omit([field], _BLANK_REASONS.get(blank_of(answer) or 0, fallback))
@@ -68,7 +68,7 @@ def record(field: Field, content: int | float | str, result: ReadResult) -> None
         return
     unit = _in_dcgm_units(catalogue.FIELDS[catalogue.classic_name(field)].unit)
     if isinstance(content, str):
-        result.drop([field], Drop.READ_FAILED, "DCGM gives a text for this number")
+        result.drop([field], Drop.READ_FAILED, f"{DCGM_GIVES} a text for this number")
     elif content == unit.blank:
         result.omit([field], NOT_SUPPORTED)
     else:
