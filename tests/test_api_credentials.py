@@ -59,13 +59,14 @@ def test_the_service_account_trusts_its_authority_alone(identity, authority, tmp
     assert identity(in_a_pod) == "Bearer secret"
 
 
-@pytest.mark.parametrize("kind", ["certificate", "program"])
+@pytest.mark.parametrize("kind", ["certificate", "program", "relative token file"])
 def test_lightkube_makes_a_client_from_a_kubeconfig(identity, authority, tmp_path, kind):
     certificate, key = (base64.b64encode(e.read_bytes()).decode() for e in authority.issue("agent"))
     program = {"apiVersion": "client.authentication.k8s.io/v1beta1", "command": "echo"}
     user, expected = {
         "certificate": ({"client-certificate-data": certificate, "client-key-data": key}, "agent"),
         "program": ({"exec": program | {"args": ['{"status": {"token": "t"}}']}}, "Bearer t"),
+        "relative token file": ({"tokenFile": "bearer"}, "Bearer beside"),
     }[kind]
 
     def kubeconfig(port):
@@ -80,6 +81,7 @@ def test_lightkube_makes_a_client_from_a_kubeconfig(identity, authority, tmp_pat
         return path
 
     (tmp_path / "ca.crt").write_bytes(authority.certificate.read_bytes())
+    (tmp_path / "bearer").write_text("beside\n")
     assert identity(kubeconfig) == expected
 
 

@@ -54,7 +54,7 @@ def _from_kubeconfig(kubeconfig: Path) -> httpx2.AsyncClient:
     assert config
     client = client_adapter.AsyncClient(config, client_adapter.ConnectionParams())
     if config.user and config.user.token_file:  # lightkube would read it on the event loop
-        client.auth = _TokenFile(Path(config.user.token_file))
+        client.auth = _TokenFile(path.parent / config.user.token_file)
     return client
 
 
