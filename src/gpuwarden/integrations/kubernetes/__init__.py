@@ -48,17 +48,13 @@ class KubernetesIntegration(Integration):
     def configure(cls, values: Mapping[str, Any], environment: Environment) -> Self:
         if values["dcgm_only"] and values["device_plugin"]:
             raise InputError("--dcgm-only excludes --device-plugin; choose one")
-        return cls(
-            _settings(values, environment),
-            _plugin_settings(values, environment) if values["device_plugin"] else None,
-            values["node_events"],
-            values["node_condition"],
-            values["auto_reset"],
-            values["auto_reset_evict"],
-        )
+        settings = _settings(values, environment)
+        plugin = _plugin_settings(values, environment) if values["device_plugin"] else None
+        switches = ("node_events", "node_condition", "auto_reset", "auto_reset_evict")
+        return cls(settings, plugin, **{key: values[key] for key in switches})
 
     def build(self, context: Context) -> Parts:
-        from gpuwarden.integrations.kubernetes import dra_driver, fence, findings
+        from gpuwarden.integrations.kubernetes import fence, findings
         from gpuwarden.integrations.kubernetes.source import KubernetesSource
 
         settings, has_plugin = self.settings, self.plugin is not None
@@ -74,7 +70,7 @@ class KubernetesIntegration(Integration):
             owner_sources=[source],
             fences=[fence.Cordon(settings, source.state, has_own_plugin=has_plugin)],
             evictors=[fence.PodEvictor(settings)],
-            mig_guards=[dra_driver.DraDriver(settings, source.state).guard_mig],
+            mig_guards=[fence.DraDriver(settings, source.state).guard_mig],
             findings=[source.findings, about_rights],
         )
 

@@ -1,25 +1,30 @@
-"""Clears this node for a repair: cordons it, and evicts the pods that hold the GPUs."""
+"""Clears this node for a repair: cordons it, evicts pods, and checks for NVIDIA's DRA driver."""
 
 import contextlib
+import os
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
 
 from gpuwarden.base.errors import ActionError
+from gpuwarden.base.threads import in_thread
 from gpuwarden.host.driver_users import NamedProcess
-from gpuwarden.integrations.kubernetes import api
-from gpuwarden.integrations.kubernetes.dra_driver import DraDriver
+from gpuwarden.integrations.kubernetes import api, resource_slices
 from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
-from gpuwarden.integrations.kubernetes.state import KubernetesState
+from gpuwarden.integrations.kubernetes.state import NVIDIA_DRA_DRIVER, KubernetesState
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.owners import KUBELET
 from gpuwarden.model.snapshot import Device
+from gpuwarden.repair.clients import is_named
 from gpuwarden.repair.context import Workload
 from gpuwarden.repair.fences import Fence
 
 # A cordon is the agent's own while the node has this annotation.
 ANNOTATION = "gpuwarden/cordoned-for"
+_DRA_PROGRAM = "gpu-kubelet-plugin"
+_IO_TIMEOUT = 5.0
 
 
 @dataclass(eq=False)
@@ -115,3 +120,56 @@ class PodEvictor:
                     raise ActionError("its disruption budget does not allow it now") from error
                 if error.code not in (api.NOT_FOUND, api.CONFLICT):  # it is gone already
                     raise
+
+
+@dataclass
+class DraDriver:
+    """Finds out whether NVIDIA's DRA driver runs on this node, and whether it manages MIG."""
+
+    settings: KubernetesSettings
+    state: Callable[[], KubernetesState | None]
+
+    async def is_present(self, processes: Sequence[NamedProcess]) -> bool:
+        """Return whether there is any sign of the driver."""
+        if any(is_named(e, _DRA_PROGRAM) for e in processes) or await self._kubelet_shows_it():
+            return True
+        try:
+            return await self._published_dynamic_mig() is not None
+        except ActionError:
+            return False
+
+    async def guard_mig(self, processes: Sequence[NamedProcess]) -> None:
+        """Raise ActionError if the driver creates and destroys slices itself, or might."""
+        options = [e.settings for e in processes if is_named(e, _DRA_PROGRAM) and e.settings]
+        manages_mig = any(re.search(r"DynamicMIG=(1|t)", each, re.I) for each in options)
+        try:
+            manages_mig |= bool(await self._published_dynamic_mig())
+        except ActionError as error:
+            if not options and await self._kubelet_shows_it():
+                raise ActionError(f"the DRA driver here may manage MIG; {error}") from error
+        if manages_mig:
+            raise ActionError(
+                "a DRA driver manages MIG on this node; leave its GPUs to that driver"
+            )
+
+    async def _kubelet_shows_it(self) -> bool:
+        """Return whether the kubelet has the driver's devices or socket. In doubt it does."""
+        state, socket = self.state(), self.settings.socket
+        if state is None or socket is None:
+            return False
+        if state.listing and state.listing.dra_devices():
+            return True
+        path = socket.parent.parent / "plugins" / NVIDIA_DRA_DRIVER / "dra.sock"
+        try:
+            return await in_thread(partial(os.access, path, os.F_OK), _IO_TIMEOUT)
+        except OSError:
+            return True
+
+    async def _published_dynamic_mig(self) -> bool | None:
+        """Return whether the driver offers slices that do not exist yet. None without offers."""
+        if self.state() is None:
+            return None
+        rights = "list on resourceslices"
+        async with api.session(self.settings, "finding that out", rights) as client:
+            slices = await resource_slices.list_slices(client, self.settings.node)
+        return any(each.makes_slices for each in slices) if slices else None

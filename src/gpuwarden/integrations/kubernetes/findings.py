@@ -29,7 +29,7 @@ def explain(state: KubernetesState, inventory: Inventory, named: str | DraDevice
     """Say how far an allocation could be followed towards its device."""
     what = f"the device plugin's id {named}"
     if isinstance(named, DraDevice):
-        what = f"{named.pool}/{named.name}, of the claim {named.claim_namespace}/{named.claim_name}"
+        what = f"{named.pool}/{named.name}, of the claim {named.claim}"
     for each in state.listing.since if state.listing else ():
         if each.device == named:
             pod = f"{each.pod.namespace}/{each.pod.name}"
@@ -60,7 +60,7 @@ def about_resource_claims(state: KubernetesState, *, has_api: bool) -> Iterator[
         text = "without the API server, DRA devices are matched by their names alone"
         remedy = "if an allocation stays unresolved, give --kubeconfig or a service account"
         yield Finding(Level.NOTE, Area.SOURCES, text, remedy)
-    if admins := {_claim_of(each) for each in devices if state.admin_access.get(each)}:
+    if admins := {each.claim for each in devices if state.admin_access.get(each)}:
         names = ", ".join(sorted(admins))
         text = f"these claims have admin access, so they are not owners: {names}"
         yield Finding(Level.OK, Area.CLAIMS, text)
@@ -70,7 +70,7 @@ def about_resource_claims(state: KubernetesState, *, has_api: bool) -> Iterator[
     claims_on = defaultdict(set)
     for each in devices:
         if not state.admin_access.get(each):
-            claims_on[each.name].add(_claim_of(each))
+            claims_on[each.name].add(each.claim)
     # Unless the driver shares devices among claims, a second claim on one has admin access.
     steps = tuple(
         f"{name} is in several claims, so one probably has admin access: "
@@ -84,10 +84,6 @@ def about_resource_claims(state: KubernetesState, *, has_api: bool) -> Iterator[
     )
     remedy = "set the chart's dra.enabled, or let the agent get resourceclaims from the API server"
     yield Finding(Level.PROBLEM if steps else Level.NOTE, Area.CLAIMS, text, remedy, steps)
-
-
-def _claim_of(device: DraDevice) -> str:
-    return f"{device.claim_namespace}/{device.claim_name}"
 
 
 async def about_rights(

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf import descriptor_pb2, message_factory
 from grpclib.client import UnaryUnaryMethod
 from grpclib.const import Status
 from grpclib.exceptions import GRPCError
@@ -35,14 +35,7 @@ def message_classes(schema: Schema) -> SimpleNamespace:
             field.type = _SCALARS.get(kind, _Field.TYPE_MESSAGE)
             if kind not in _SCALARS:
                 field.type_name = f".{kind}"
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return SimpleNamespace(
-        **{
-            name: message_factory.GetMessageClass(pool.FindMessageTypeByName(name))
-            for name in schema
-        }
-    )
+    return SimpleNamespace(**message_factory.GetMessages([file]))
 
 
 class MessageTooLargeError(GRPCError):

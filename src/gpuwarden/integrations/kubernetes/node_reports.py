@@ -151,21 +151,15 @@ class NodeEvents(_Writer):
             await client.create("/api/v1/namespaces/default/events", event)
         except api.ApiError as error:
             if error.code in _REJECTED:
-                self._note_rejection(unsent, error)
+                others_pass = -math.inf < unsent.rejected_at < self._accepted_at
+                unsent.rejected_at = time.monotonic()
+                if others_pass or error.code in _INVALID:
+                    text = "a node event (%s) is dropped, because the API server rejects it: %.200s"
+                    log.warning(text, unsent.reason, error)
+                    self._forget(unsent)
             raise
         self._accepted_at = time.monotonic()
         self._forget(unsent)
-
-    def _note_rejection(self, event: _Event, error: api.ApiError) -> None:
-        others_pass = -math.inf < event.rejected_at < self._accepted_at
-        event.rejected_at = time.monotonic()
-        if others_pass or error.code in _INVALID:
-            log.warning(
-                "a node event (%s) is dropped, because the API server rejects it: %.200s",
-                event.reason,
-                error,
-            )
-            self._forget(event)
 
     def _forget(self, event: _Event) -> None:
         if event in self._unsent:  # newer ones may have pushed it out meanwhile

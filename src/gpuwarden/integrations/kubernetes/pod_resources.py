@@ -1,7 +1,6 @@
 """The client for the kubelet's PodResources v1 service, which lists each container's devices."""
 
 import asyncio
-import os
 from pathlib import Path
 from typing import Any
 
@@ -52,8 +51,9 @@ class PodResourcesClient:
 
     async def list(self) -> tuple[list[PodName], list[Assignment]]:
         """Return all pods, and the devices of their containers. Raises KubeletError."""
+        status = None
         try:
-            status = await self._stat()
+            status = await self._files.run(self._path.stat)
             if (identity := (status.st_ino, status.st_ctime_ns)) != self.socket_identity:
                 self.close()
                 self.socket_identity = identity
@@ -63,20 +63,14 @@ class PodResourcesClient:
                 return parse_reply(await asyncio.create_task(self._call()), self._known)
         except Exception as error:  # grpclib also raises AssertionError on a malformed reply
             self.close()
+            if status is None and isinstance(error, OSError) and is_file_fault(error):
+                raise KubeletError(explain_file_fault(self._path, error)) from error
             raise KubeletError(self._explain(error)) from error
 
     def close(self) -> None:
         if self._channel:
             self._channel.close()
             self._channel = None
-
-    async def _stat(self) -> os.stat_result:
-        try:
-            return await self._files.run(self._path.stat)
-        except OSError as error:
-            if is_file_fault(error):
-                raise KubeletError(explain_file_fault(self._path, error)) from error
-            raise
 
     async def _call(self) -> Any:
         self._channel = self._channel or Channel(path=str(self._path))
@@ -93,8 +87,6 @@ class PodResourcesClient:
         return await grpc_messages.call(method, messages.Request())
 
     def _explain(self, error: Exception) -> str:
-        if isinstance(error, KubeletError):
-            return str(error)
         if isinstance(error, grpc_messages.MessageTooLargeError):
             return (
                 f"the kubelet's list of pods is over {grpc_messages.MAX_MESSAGE >> 20} MiB; look "

@@ -7,17 +7,25 @@ slice from one re-created in its place.
 """
 
 import math
+import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from operator import itemgetter
 from typing import ClassVar
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuwarden.integrations.kubernetes import holders
 from gpuwarden.integrations.kubernetes.device_names import find_device
 from gpuwarden.integrations.kubernetes.findings import explain
-from gpuwarden.integrations.kubernetes.holders import Holder, MatchedAssignment, pod_labels
-from gpuwarden.integrations.kubernetes.state import DraDevice, KubernetesState, Listing, Pod
+from gpuwarden.integrations.kubernetes.state import (
+    NVIDIA_DRA_DRIVER,
+    Assignment,
+    DraDevice,
+    KubernetesState,
+    Listing,
+    Pod,
+)
 from gpuwarden.model.notices import MORE_RIGHTS
 from gpuwarden.model.owners import KUBELET, Labels, PodName, Unresolved
 from gpuwarden.model.sample import Process
@@ -30,6 +38,26 @@ from gpuwarden.owners.use import Sharer, sharers
 LISTING_KEPT_FOR = 60.0
 _SLOW_KUBELET = "slow_kubelet"
 _FINISHED = ("Succeeded", "Failed")
+_REPLICA = re.compile(r"(?:::|/vgpu)([0-9]+)$")
+
+
+class MatchedAssignment(Struct, frozen=True, gc=False):
+    """An assignment and its pod. `container` is empty where that is not proven."""
+
+    assignment: Assignment
+    container: str
+    since: float
+    pod: Pod | None
+
+
+class Holder(Struct, frozen=True, gc=False):
+    """A container that holds a device, with its share of it."""
+
+    labels: Labels
+    container: str
+    pod: Pod | None
+    share: float
+    replicas: tuple[str, ...]
 
 
 class KubeletResolver(Resolver):
@@ -60,13 +88,13 @@ class KubeletResolver(Resolver):
         self._processes = processes
         self._is_watching = state.pods_true_until == math.inf
         self._pods_by_cgroup = {pod.cgroup_uid: pod for pod in state.pods}
-        self._names: holders.PodNames | None = None
+        self._is_named_after_pods = False
         self._proven: dict[DeviceKey, list[MatchedAssignment]] = defaultdict(list)
         self._holding: dict[DeviceKey, set[PodName]] = defaultdict(set)
         self._pods_in_doubt: set[PodName] = set()
         self._pods_with_dra: set[PodName] = set()
         pods = {pod.name: pod for pod in state.pods}
-        for assignment, container in holders.proven_containers(listing.since).items():
+        for assignment, container in _proven_containers(listing.since).items():
             named, since = assignment.device, listing.since[assignment]
             # An assignment that is newer than the watch may be a new pod's, under the same name.
             pod = pods.get(assignment.pod) if since <= state.pods_true_until else None
@@ -87,15 +115,19 @@ class KubeletResolver(Resolver):
                 self._pods_in_doubt.add(assignment.pod)
 
     def name_after_pods(self) -> None:
-        self._names = holders.PodNames(self.holding_pods())
-        self.node_name = self._names.of_node
+        """Name each device after the one pod that holds it, and the node after one that holds all.
+
+        For Slurm inside Kubernetes, the node is the pod that has the GPUs.
+        """
+        self._is_named_after_pods = True
+        self.node_name = _only_name(pod for pods in self._holding.values() for pod in pods)
 
     def holding_pods(self) -> dict[DeviceKey, set[PodName]]:
         return {key: pods for key, pods in self._holding.items() if pods}
 
     def owners_of(self, device: Device) -> DeviceOwners:
         held = self._proven[device.key]
-        found = holders.holders_of(device, held)
+        found = _holders_of(device, held)
         own, known = self._sort_processes(device, found)
         parts = [Sharer(e.labels, e.share, own.get(e.labels) if own else None) for e in found]
         since = max((each.since for each in held), default=-math.inf)
@@ -103,7 +135,7 @@ class KubeletResolver(Resolver):
             replace(owner, replicas=each.replicas, pod_labels=each.pod.labels if each.pod else ())
             for owner, each in zip(sharers(KUBELET, parts, device.readings), found, strict=True)
         ]
-        name = self._names.of(device) if self._names else ""
+        name = self._pod_name(device) if self._is_named_after_pods else ""
         return DeviceOwners(owners, self._state_of(device), since, known, name)
 
     def explain(self, allocation: Hashable) -> Iterator[str]:
@@ -124,6 +156,13 @@ class KubeletResolver(Resolver):
             self._proven[key].append(held)
         if proven or self._up:
             self._holding[key].add(held.assignment.pod)
+
+    def _pod_name(self, device: Device) -> str:
+        uuid = device.gpu.uuid
+        pods = self._holding[device.key] or self._holding[uuid, None]
+        if not pods and not device.slice:
+            pods = {pod for key, each in self._holding.items() if key[0] == uuid for pod in each}
+        return _only_name(pods) or ""
 
     def _state_of(self, device: Device) -> AllocationState:
         if self._holding[device.key]:
@@ -153,7 +192,7 @@ class KubeletResolver(Resolver):
                     for each in candidates:
                         own.pop(each.labels, None)
                 elif self._has_no_allocation(pod, device):
-                    known[process.pid] = pod_labels(pod.name, container, pod)
+                    known[process.pid] = _pod_labels(pod.name, container, pod)
             elif origin.pod_uid and not self._is_watching:  # a new pod under a holder's name?
                 own.clear()
         return own, known
@@ -175,3 +214,71 @@ class KubeletResolver(Resolver):
             and pod.name not in self._holding[device.gpu.uuid, None]
             and (pod.name in self._pods_with_dra or not pod.uses_dra)
         )
+
+
+def _proven_containers(listed: Collection[Assignment]) -> dict[Assignment, str]:
+    """Return each assignment's container, or an empty name where it is not proven.
+
+    A container may use part of a ResourceClaim, and is listed with all of it regardless.
+    """
+    claimed = [(each, each.device) for each in listed if isinstance(each.device, DraDevice)]
+    users = defaultdict(set)
+    for each, dra in claimed:
+        users[dra.claim].add((each.pod, each.container))
+    shared = {each for each, dra in claimed if dra.claim_size > 1 and len(users[dra.claim]) > 1}
+    return {each: "" if each in shared else each.container for each in listed}
+
+
+def _holders_of(device: Device, held: Iterable[MatchedAssignment]) -> list[Holder]:
+    """Return one holder for each set of labels, with its share of the allocated replicas."""
+    by_labels: dict[Labels, tuple[MatchedAssignment, set[str | DraDevice]]] = {}
+    for each in held:
+        labels = _pod_labels(each.assignment.pod, each.container, each.pod)
+        if isinstance(name := each.assignment.device, DraDevice):
+            labels += _dra_labels(name, device)
+        by_labels.setdefault(labels, (each, set()))[1].add(name)
+    total = sum([len(named) for _, named in by_labels.values()])
+    return [
+        Holder(labels, first.container, first.pod, len(named) / total, _replicas(named))
+        for labels, (first, named) in sorted(by_labels.items(), key=itemgetter(0))
+    ]
+
+
+def _replicas(names: Iterable[str | DraDevice]) -> tuple[str, ...]:
+    found = [_REPLICA.search(each) for each in names if isinstance(each, str)]
+    return tuple(sorted([each[1] for each in found if each]))
+
+
+def _dra_labels(dra: DraDevice, device: Device) -> Labels:
+    labels: Labels = (
+        ("dra_claim_name", dra.claim_name),
+        ("dra_claim_namespace", dra.claim_namespace),
+        ("dra_driver_name", NVIDIA_DRA_DRIVER),
+        ("dra_pool_name", dra.pool),
+        ("dra_device_name", dra.name),
+    )
+    if part := device.slice:
+        uuid = next(iter(part.uuids), "")
+        labels += (("dra_mig_profile", part.profile), ("dra_mig_device_uuid", uuid))
+    return labels
+
+
+def _pod_labels(name: PodName, container: str, pod: Pod | None) -> Labels:
+    named = (("namespace", name.namespace), ("pod", name.name), ("container", container))
+    if pod is None:
+        return named
+    labels = {"pod_uid": pod.uid}
+    for key, value in sorted(pod.labels):
+        # The prefix keeps them apart from the agent's own labels, and a count from each other.
+        label = plain = "label_" + re.sub(r"[^A-Za-z0-9_]", "_", key)
+        clashes = 0
+        while label in labels:
+            clashes += 1
+            label = f"{plain}_conflict{clashes}"
+        labels[label] = value
+    return (*named, *labels.items())
+
+
+def _only_name(pods: Iterable[PodName]) -> str | None:
+    names = {pod.name for pod in pods}
+    return names.pop() if len(names) == 1 else None

@@ -133,15 +133,13 @@ class KubernetesSource(OwnerSource):
 
     async def _search(self, socket: Path) -> bool:
         """Whether the socket may be there. Only root can tell, and others should learn that."""
-        problem, is_there = "", True
         try:
             await self._files.run(socket.stat)
         except OSError as error:
-            is_there = isinstance(error, PermissionError)
-            if is_file_fault(error):
-                problem = explain_file_fault(socket, error)
-        self._search_problem = problem
-        return is_there
+            self._search_problem = explain_file_fault(socket, error) if is_file_fault(error) else ""
+            return isinstance(error, PermissionError)
+        self._search_problem = ""
+        return True
 
     def _start(self, socket: Path) -> None:
         # Imported here, since gRPC takes 4 MiB that a node without a kubelet does not need.

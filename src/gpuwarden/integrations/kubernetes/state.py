@@ -19,6 +19,10 @@ class DraDevice(Struct, frozen=True, gc=False, cache_hash=True):
     name: str
     claim_size: int = 1
 
+    @property
+    def claim(self) -> str:
+        return f"{self.claim_namespace}/{self.claim_name}"
+
     def __str__(self) -> str:
         return self.name
 

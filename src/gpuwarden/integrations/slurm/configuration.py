@@ -1,13 +1,14 @@
 """Reads what Slurm's configuration files say about this node."""
 
 import contextlib
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from gpuwarden.host import procfs
 from gpuwarden.integrations.slurm.conf_syntax import ConfError, ConfReader, Line
 from gpuwarden.integrations.slurm.daemon import Daemon
-from gpuwarden.integrations.slurm.gres_order import files_of, gres_order, slices_by_capability
+from gpuwarden.integrations.slurm.gres_order import files_of, gres_order
 from gpuwarden.integrations.slurm.hostlist import expand, listed
 from gpuwarden.integrations.slurm.settings import SlurmSettings
 from gpuwarden.integrations.slurm.state import GresEntry, GresOrder
@@ -15,6 +16,7 @@ from gpuwarden.model.addresses import Address
 
 _CONFIGLESS = "run/slurm/conf"
 _USUAL_FOLDERS = ("etc/slurm", "etc/slurm-llnl", "usr/local/etc", _CONFIGLESS)
+_SLICE = re.compile(r"gpu([0-9]{1,6})/gi([0-9]{1,6})/")
 _REMEDY = "give --slurm-conf, --gres-conf or --gres-map"
 
 
@@ -33,9 +35,8 @@ class Configuration:
         self._slices = self._read_slices()
 
         cgroup_conf, _ = self._read(self._beside("cgroup.conf"))
-        self.confines_devices = "cgroup" in _setting(self._slurm, "taskplugin") and _setting(
-            cgroup_conf, "constraindevices"
-        ) in ("yes", "true", "up", "1")
+        is_constrained = _setting(cgroup_conf, "constraindevices") in ("yes", "true", "up", "1")
+        self.confines_devices = is_constrained and "cgroup" in _setting(self._slurm, "taskplugin")
         # Each of these flags gives every job a job step that lasts as long as the job.
         flags = _setting(self._slurm, "prologflags").split(",")
         self.shows_stepless_jobs = not {"contain", "x11", "runinjob"}.isdisjoint(flags)
@@ -127,9 +128,14 @@ class Configuration:
             return [], str(error)
 
     def _read_slices(self) -> dict[int, Address]:
+        """Return the slice that each capability file belongs to, by the file's number."""
         if not any("nvidia-cap" in files_of(line) for line in self._gres):
             return {}
-        return slices_by_capability(procfs.mig_minors(self._settings.host_root))
+        return {
+            capability: Address(minor=int(found[1]), instance_id=int(found[2]))
+            for name, capability in procfs.mig_minors(self._settings.host_root).items()
+            if (found := _SLICE.match(name))
+        }
 
 
 def _listed(hosts: str | None, names: Collection[str]) -> set[str]:

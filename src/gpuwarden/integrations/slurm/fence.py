@@ -36,15 +36,16 @@ class Drain(Fence):
         # Not POWER_DOWN and the like, with which a node still gets jobs.
         if not is_own and re.search(r"\b(DRAIN|DOWN|FAIL)", state):
             return False
-        await self._update(node, "State=DRAIN", f"Reason={_PREFIX} {reason}")
+        settings = ("State=DRAIN", f"Reason={_PREFIX} {reason}")
+        await self._run("scontrol", "update", f"NodeName={node}", *settings)
         return True
 
     async def lift(self, gpus: Sequence[Gpu]) -> None:
         state, is_own = await self._state(node := self._known_node())
         if is_own and "DRAIN" in state:
             # RESUME would also bring back a node that has gone down since, or is powering down.
-            is_down = re.search(r"DOWN|FAIL", state)
-            await self._update(node, "State=UNDRAIN" if is_down else "State=RESUME")
+            wanted = "UNDRAIN" if re.search(r"DOWN|FAIL", state) else "RESUME"
+            await self._run("scontrol", "update", f"NodeName={node}", f"State={wanted}")
 
     async def jobs(self) -> set[str]:
         """Return the ids of the node's jobs, including those that do not show on it yet."""
@@ -66,9 +67,6 @@ class Drain(Fence):
         if not state:
             raise ActionError(f"Slurm reports no state for the node {node}; give --node-name")
         return state[1], re.search(rf"^[ \t]+Reason={_PREFIX}", text, re.MULTILINE) is not None
-
-    async def _update(self, node: str, *settings: str) -> None:
-        await self._run("scontrol", "update", f"NodeName={node}", *settings)
 
     async def _run(self, program: str, *arguments: str) -> str:
         output = await self._programs.run(program, *arguments)

@@ -13,18 +13,8 @@ from gpuwarden.integrations.slurm.state import Detection, GresEntry, GresOrder
 from gpuwarden.model.addresses import Address, parse_device_file
 
 _CAPABILITY = re.compile(r"nvidia-cap([0-9]{1,6})\Z")
-_SLICE = re.compile(r"gpu([0-9]{1,6})/gi([0-9]{1,6})/")
 # The device files of one device. A slice has three.
 _MAX_FILES = 64
-
-
-def slices_by_capability(mig_minors: Mapping[str, int]) -> dict[int, Address]:
-    """Return the slice that each capability file belongs to, by the file's number."""
-    return {
-        capability: Address(minor=int(found[1]), instance_id=int(found[2]))
-        for name, capability in mig_minors.items()
-        if (found := _SLICE.match(name))
-    }
 
 
 def gres_order(

@@ -13,7 +13,7 @@ from gpuwarden.integrations.slurm.hostlist import MAX_NAMES, expand
 from gpuwarden.integrations.slurm.state import Allocation
 
 _MAX_LABEL = 256
-# Nodes that were given the same count once.
+# For one job. Nodes that were given the same GRES count as one node.
 _MAX_GRANTS = 100_000
 _MAX_RESOURCES = 4 * 2**20
 _HOLDING = frozenset(("RUNNING", "SUSPENDED", "CONFIGURING", "STOPPED", "SIGNALING", "RESIZING"))

@@ -1,5 +1,6 @@
 """Lists the jobs on this node and reads their processes, without asking the controller."""
 
+import math
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -51,13 +52,14 @@ class LocalJobs:
     def __init__(self, settings: SlurmSettings, programs: Programs, context: Context) -> None:
         # The last one seen, since jobs outlast a restart of slurmd.
         self.daemon: Daemon | None = None
+        # When the last thorough search began. Minus infinity makes the next one thorough.
+        self.searched_at = -math.inf
         self._programs = programs
         self._clock = context.clock
         self._finder = DaemonFinder(settings.host_root)
         self._cgroups = Cgroups(settings.host_root)
         self._in_host_pids = context.sees_all_processes
         self._own_proc = str(settings.host_root) == "/"
-        self._searched: float | None = None
         self._is_proven = False
         self._io = SerialIO(SEARCH_TIMEOUT)
 
@@ -74,20 +76,16 @@ class LocalJobs:
     def in_pod(self) -> bool:
         return self.daemon.in_pod if self.daemon else self._cgroups.in_pod
 
-    def search_thoroughly_next(self) -> None:
-        self._searched = None
-
     async def search(self) -> dict[str, JobCgroup]:
         """Search for slurmd and its cgroups. Raises ProgramError if those cannot be listed."""
         period = POD_PERIOD if self.in_pod and not self.has_cgroups else THOROUGH_PERIOD
-        thorough = self._searched is None or self._clock() - self._searched >= period
-        if thorough:
-            self._searched = self._clock()
+        if thorough := self._clock() - self.searched_at >= period:
+            self.searched_at = self._clock()
         try:
             return await self._io.run(lambda: self._search(thorough))
         except OSError as error:
             if thorough:
-                self.search_thoroughly_next()
+                self.searched_at = -math.inf
             raise SearchError(
                 f"cannot list this node's jobs: {error.strerror}; see the kernel log"
             ) from error

@@ -5,8 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from typing import ClassVar
 
-from gpuwarden.integrations.slurm.gres_map import NO_MAP, GresMap
-from gpuwarden.integrations.slurm.observed_use import JobDevice, MapCheck, ObservedUse
+from gpuwarden.integrations.slurm.gres_map import NO_MAP, GresMap, JobDevice, MapCheck
 from gpuwarden.integrations.slurm.state import Allocation, Grant, GresOrder, Job, SlurmState
 from gpuwarden.model.families import Family
 from gpuwarden.model.field import Kind
@@ -36,7 +35,7 @@ _MAP_IS_WRONG = (
 
 
 class SlurmResolver(Resolver):
-    """The jobs of one listing. `earlier` is the use that was observed up to the last cycle."""
+    """The jobs of one listing. `earlier` is the last cycle's `check`."""
 
     source = SLURM
     reasons: ClassVar = {
@@ -53,7 +52,7 @@ class SlurmResolver(Resolver):
         state: SlurmState,
         processes: ProcessView,
         pods: Mapping[DeviceKey, set[PodName]],
-        earlier: ObservedUse,
+        earlier: MapCheck | None,
     ) -> None:
         super().__init__(inventory, is_known=state.listed)
         # What each name in `unresolved` stands for: a job, a node and maybe one grant.
@@ -76,15 +75,13 @@ class SlurmResolver(Resolver):
                 if job and job.since <= device.read_from:
                     self._used[job.name][device.key] = device
         by_job = [self._devices_of(job) for job in state.jobs]
-        orders = {node: state.order_of(node) for node in (*self._maps, *earlier.conflicts)}
-        self._check = MapCheck(earlier, orders)
+        self.check = MapCheck(earlier, state.order_of)
         for all_held in (all_held for all_held, is_whole in by_job if all_held and is_whole):
             used = list(filter(self._is_mapped, self._used[all_held[0].job.name].values()))
-            self._check.compare(all_held, used, is_confined=state.confines_devices)
+            self.check.compare(all_held, used, is_confined=state.confines_devices)
         for held in _not_superseded([held for all_held, _ in by_job for held in all_held]):
             self._enter(held)
         self._self_declared = self._from_environ()
-        self.observed_use = ObservedUse(self._check.devices, self._check.conflicts)
 
     def is_logged(self, reason: str, *, is_down: bool) -> bool:
         # The map and a source that is down have notices of their own.
@@ -93,9 +90,9 @@ class SlurmResolver(Resolver):
 
     def notices(self) -> Iterator[Notice]:
         problems = {each.problem for each in self._maps.values() if each.problem}
-        for problem in (*problems, _MAP_IS_WRONG) if self._check.conflicts else problems:
+        for problem in (*problems, _MAP_IS_WRONG) if self.check.conflicts else problems:
             yield warning(f"Slurm's jobs cannot be matched to their devices: {problem}")
-        for job_id, device in self._check.contradicted.items():
+        for job_id, device in self.check.contradicted.items():
             yield warning(
                 f"job {job_id} uses {device}, which the map of GRES indexes does not give it; "
                 "check gres.conf or give --gres-map, and set ConstrainDevices=yes so that jobs "
@@ -109,7 +106,7 @@ class SlurmResolver(Resolver):
             )
 
     def families(self, node_name: str) -> Iterator[Family]:
-        series = ((("node_name", node_name),), len(self._check.contradicted))
+        series = ((("node_name", node_name),), len(self.check.contradicted))
         yield CONTRADICTED_JOBS._replace(series=[series])
 
     def explain(self, allocation: Hashable) -> Iterator[str]:
@@ -145,7 +142,7 @@ class SlurmResolver(Resolver):
         return DeviceOwners(owners, self._state_of(device), since, known)
 
     def _enter(self, held: JobDevice) -> None:
-        if not self._check.is_trusted(held):
+        if not self.check.is_trusted(held):
             self.unresolved[held.named] = Unresolved.CONFLICT
             return
         self._allocated.add(held.device.key)
@@ -160,9 +157,9 @@ class SlurmResolver(Resolver):
         maps = self._maps.values()
         if not maps or any(each.problem for each in maps) or self.is_in_doubt(device):
             return AllocationState.NOT_MANAGED if self._state.in_pod else AllocationState.UNKNOWN
-        if not any(each.has(device) for each in maps):
+        if not self._is_mapped(device):
             return AllocationState.NOT_MANAGED
-        sees_all = self._all_known and self._state.shows_every_job and not self._check.conflicts
+        sees_all = self._all_known and self._state.shows_every_job and not self.check.conflicts
         return AllocationState.FREE if sees_all else AllocationState.UNKNOWN
 
     def _map_of(self, node: str) -> GresMap:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +22,7 @@ from gpuwarden.integrations.slurm import local_jobs
 from gpuwarden.integrations.slurm.configuration import Configuration
 from gpuwarden.integrations.slurm.controller import Controller, JobQuery, Versions
 from gpuwarden.integrations.slurm.fence import Drain
-from gpuwarden.integrations.slurm.observed_use import ObservedUse
+from gpuwarden.integrations.slurm.gres_map import MapCheck
 from gpuwarden.integrations.slurm.programs import ProgramError, Programs
 from gpuwarden.integrations.slurm.resolver import SlurmResolver
 from gpuwarden.integrations.slurm.settings import SlurmSettings
@@ -86,7 +87,7 @@ class SlurmSource(OwnerSource):
         self._settings = settings
         self._context = context
         self._clock = context.clock
-        self._observed_use = ObservedUse()
+        self._map_check: MapCheck | None = None
         self.programs = Programs(settings)
         self.drain = Drain(self.programs, self.node_on_host)
         self._local = local_jobs.LocalJobs(settings, self.programs, context)
@@ -120,9 +121,9 @@ class SlurmSource(OwnerSource):
         if (state := self.state()) is None:
             return None
         pods = {key: pods for each in earlier for key, pods in each.holding_pods().items()}
-        resolver = SlurmResolver(inventory, state, processes, pods, self._observed_use)
+        resolver = SlurmResolver(inventory, state, processes, pods, self._map_check)
         resolver.node_name = None if self._settings.given_name else state.node
-        self._observed_use = resolver.observed_use
+        self._map_check = resolver.check
         return resolver
 
     def node_on_host(self) -> str | None:
@@ -192,7 +193,7 @@ class SlurmSource(OwnerSource):
     async def refresh(self, timeout: float) -> None:
         # A repair must not miss a slurmd that has started since the last search.
         if not self._is_found:
-            self._local.search_thoroughly_next()
+            self._local.searched_at = -math.inf
             await self._poller.confirm(time.monotonic(), timeout)
         await self._confirm(time.monotonic(), timeout)
 

@@ -46,8 +46,8 @@ def allocate(ids: Sequence[str], offers: Offers, settings: PluginSettings) -> An
     return response
 
 
-def _nodes(targets: Sequence[Allocatable], host_root: Path) -> Iterator[str]:
-    """Yield the device nodes below /dev. It is not cached, since minors and instance ids change."""
+def _nodes(targets: Sequence[Allocatable], host_root: Path) -> list[str]:
+    """Return the device nodes below /dev. Not cached, since minors and instance ids change."""
     needed = list(_NEEDED_NODES)
     for target in targets:
         if target.device.gpu.minor is None:
@@ -61,8 +61,7 @@ def _nodes(targets: Sequence[Allocatable], host_root: Path) -> Iterator[str]:
                 f"{host_root / 'dev' / name} does not exist; run nvidia-modprobe on the node, and "
                 "give the agent the host's /dev"
             )
-    yield from needed
-    yield from (name for name in _OPTIONAL_NODES if (host_root / "dev" / name).exists())
+    return needed + [name for name in _OPTIONAL_NODES if (host_root / "dev" / name).exists()]
 
 
 def _capability_nodes(target: Allocatable, host_root: Path) -> Iterator[str]:
