@@ -3,6 +3,8 @@
 import ctypes
 import json
 import re
+import subprocess
+import sys
 import threading
 from pathlib import Path
 from types import SimpleNamespace
@@ -274,3 +276,10 @@ def test_a_bad_file_is_refused_and_the_machine_stays(
 def test_an_unknown_phase_is_refused(machine):
     done = run("sim", "replay", RELEASED, "--phase", "load", GPUWARDEN_SIM=machine.folder)
     assert (done.returncode, "choose from bundle" in done.stderr) == (2, True)
+
+
+def test_a_worker_starts_without_the_recorders_code():
+    script = "import sys, gpuwarden.driver.worker.__main__; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "gpuwarden.driver.worker.collector" in loaded
+    assert "gpuwarden.driver.worker.recorder" not in loaded

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpuwarden.driver.worker import collector
-from gpuwarden.driver.worker.collector import GpuTask
+from gpuwarden.driver.worker.collector import GpuTask, ListeningGpuTask
 from gpuwarden.driver.worker.gpu import GpuReader
 from gpuwarden.driver.worker.thread_pool import ThreadPool
 from gpuwarden.model import catalogue
@@ -45,7 +45,7 @@ def test_tasks_wait_for_the_next_thread_that_starts(no_threads):
 def test_a_reading_counts_and_events_come_without_a_thread_to_register_them(node, no_threads):
     node.machine.create("h100")
     node.start()
-    task = GpuTask(node.readers[0], done := deque())
+    task = ListeningGpuTask(node.readers[0], done := deque())
     no_threads.set()
     task.begin(full=True, deadline=1)()
     assert done.pop()[1].status is Status.UP
@@ -87,7 +87,7 @@ def test_a_gpu_that_no_thread_could_ask_does_not_count_as_hanging(node, no_threa
     def run():
         no_threads.set()
         try:
-            collector.Collector([0, 1], node.reading, send, with_events=False).run()
+            collector.Collector([0, 1], node.reading, send, GpuTask).run()
         except Exception as error:
             endings.put(error)
 

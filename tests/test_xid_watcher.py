@@ -6,7 +6,7 @@ from collections import deque
 import pynvml
 import pytest
 
-from gpuwarden.driver.worker.collector import GpuTask
+from gpuwarden.driver.worker.collector import ListeningGpuTask
 from gpuwarden.driver.worker.thread_pool import ThreadPool
 from gpuwarden.driver.worker.xids import XidBuffer, XidWatcher
 from rigs.agent import TIMEOUT, wait_for
@@ -123,7 +123,7 @@ def test_only_a_partitioned_gpus_events_are_waited_for(node):
     node.cycle()
     waits = []
     node.tap.bend("nvmlEventSetWait_v2", lambda *args: waits.append(args[2].value))
-    whole, partitioned = (GpuTask(reader, deque()) for reader in node.readers)
+    whole, partitioned = (ListeningGpuTask(reader, deque()) for reader in node.readers)
     whole.begin_listening()()
     assert waits == [0]
     partitioned.begin_listening()()
@@ -137,7 +137,7 @@ def test_a_bug_in_one_fetch_does_not_end_the_fetching(node, capsys):
     node.machine.create("h100")
     node.start()
     node.cycle()
-    task = GpuTask(node.readers[0], deque())
+    task = ListeningGpuTask(node.readers[0], deque())
     node.tap.hooks["nvmlEventSetWait_v2"] = lambda *_: 1 / 0
     for _ in range(2):
         task.begin_listening()()

@@ -1,6 +1,6 @@
 """The worker's entry point. Its arguments are the channel's descriptor and the agent's pid.
 
-The code for DCGM, for changes and for the simulation is imported late, to keep workers small.
+The code for DCGM, changes, recording and the simulation is imported late, to keep workers small.
 """
 
 import ctypes
@@ -10,7 +10,7 @@ import socket
 import sys
 import traceback
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import msgspec
 import pynvml
@@ -19,13 +19,15 @@ from msgspec.structs import replace
 from gpuwarden.base import gc_tuning
 from gpuwarden.driver import protocol
 from gpuwarden.driver.protocol import LENGTH, frame
-from gpuwarden.driver.worker import recorder
-from gpuwarden.driver.worker.collector import Collector
+from gpuwarden.driver.worker.collector import Collector, GpuTask, ListeningGpuTask
 from gpuwarden.driver.worker.errors import DriverGoneError, explain_outage
 from gpuwarden.driver.worker.library import install_library
 from gpuwarden.driver.worker.thread_pool import try_thread
 from gpuwarden.model.operations import Answer, Operation
 from gpuwarden.model.sample import Outage
+
+if TYPE_CHECKING:
+    from gpuwarden.driver.worker.recorder import CallSink
 
 _PR_SET_PDEATHSIG = 1
 _NO_THREAD = "no thread could be started; raise the limit on the agent's tasks"
@@ -46,12 +48,14 @@ class Worker:
         try:
             match config := self._config:
                 case protocol.NvmlConfig():
-                    self._read_nvml(config.reading, frozenset(), with_events=True)
+                    self._read_nvml(config.reading, frozenset(), ListeningGpuTask)
                 case protocol.ProbeConfig():
-                    self._read_nvml(config.reading, config.skipped_indexes, with_events=False)
+                    self._read_nvml(config.reading, config.skipped_indexes, GpuTask)
                 case protocol.DcgmConfig() | protocol.DcgmProfilerConfig():
                     self._read_dcgm(config)
                 case protocol.TraceConfig():
+                    from gpuwarden.driver.worker import recorder
+
                     calls = recorder.CallsByThread()
                     indexes = self._start_nvml(calls, config.skipped_indexes)
                     self._send(recorder.trace_calls(indexes, config.reading, calls))
@@ -72,13 +76,13 @@ class Worker:
         collector.run()
 
     def _read_nvml(
-        self, reading: protocol.ReadConfig, skipped: frozenset[int], *, with_events: bool
+        self, reading: protocol.ReadConfig, skipped: frozenset[int], new_task: type[GpuTask]
     ) -> None:
-        if call_log := recorder.open_call_log():
+        if call_log := _open_call_log():
             reading = replace(reading, with_processes=True)
         indexes = self._start_nvml(call_log, skipped)
         gc_tuning.tune_gc()
-        self.serve(Collector(indexes, reading, self._send, with_events=with_events))
+        self.serve(Collector(indexes, reading, self._send, new_task))
 
     def _read_dcgm(self, config: protocol.DcgmConfig | protocol.DcgmProfilerConfig) -> None:
         from gpuwarden.driver.worker.dcgm.collector import DcgmCollector, DcgmProfiler
@@ -94,18 +98,18 @@ class Worker:
     def _change_gpus(self) -> NoReturn:
         from gpuwarden.driver.worker.changes import perform
 
-        self._start_nvml(recorder.open_call_log(), frozenset())
+        self._start_nvml(_open_call_log(), frozenset())
         self._send(Answer())
         while True:
             self._send(perform(self._receive(Operation)))
 
-    def _start_nvml(self, sink: recorder.CallSink | None, skipped: frozenset[int]) -> list[int]:
+    def _start_nvml(self, sink: "CallSink | None", skipped: frozenset[int]) -> list[int]:
         """Start NVML and return the indexes to read. With a sink, no call can change a GPU."""
         if self._simulation:
             install_library(_simulated_nvml(self._simulation))
         try:
             if sink:
-                recorder.record_calls(sink)
+                sink.attach()
             pynvml.nvmlInit()
             count: int = pynvml.nvmlDeviceGetCount()
         except pynvml.NVMLError as error:
@@ -125,7 +129,7 @@ class Worker:
     def _receive(self, expected: Any) -> Any:
         header = self._inbound.read(LENGTH.size)
         if len(header) < LENGTH.size:  # the agent has gone
-            _exit(0)
+            os._exit(0)
         return msgspec.msgpack.decode(self._inbound.read(LENGTH.unpack(header)[0]), type=expected)
 
 
@@ -144,9 +148,12 @@ def _simulated_nvml(folder: Path) -> object:
         raise DriverGoneError(str(error)) from error
 
 
-def _exit(status: int) -> NoReturn:
-    # Neither nvmlShutdown nor exit handlers: a stuck thread could block both.
-    os._exit(status)
+def _open_call_log() -> "CallSink | None":
+    if not (folder := os.environ.get(protocol.RECORD_VARIABLE)):
+        return None
+    from gpuwarden.driver.worker.recorder import CallLog
+
+    return CallLog(Path(folder))
 
 
 if __name__ == "__main__":
@@ -157,5 +164,6 @@ if __name__ == "__main__":
             Worker(int(sys.argv[1])).run()
     except Exception:
         traceback.print_exc()
-        _exit(1)
-    _exit(0)
+        os._exit(1)
+    # Neither nvmlShutdown nor exit handlers: a stuck thread could block both.
+    os._exit(0)

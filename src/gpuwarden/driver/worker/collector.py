@@ -1,5 +1,6 @@
 """Schedules the reading of every GPU, each against its own deadline."""
 
+import contextlib
 import math
 import threading
 import time
@@ -41,7 +42,7 @@ _Done = deque[tuple["GpuTask", _Outcome]]
 class GpuTask:
     """Makes one GPU's jobs for the thread pool, and keeps the deadline of its reading."""
 
-    def __init__(self, reader: GpuReader, done: _Done, *, with_events: bool = True) -> None:
+    def __init__(self, reader: GpuReader, done: _Done) -> None:
         self.reader = reader
         self.busy = False
         # Infinite while idle, and once it has passed.
@@ -51,10 +52,6 @@ class GpuTask:
         self.began_at: float | None = None
         self._is_full = True
         self._done = done
-        self._with_events = with_events
-        # Held from when a fetch of events is asked for until it has ended.
-        self._listening = threading.Lock()
-        self._has_logged_error = False
 
     def begin(self, full: bool, deadline: float) -> Callable[[], None]:
         """Return the job that reads the GPU or, unless `full`, only checks that it answers."""
@@ -67,22 +64,39 @@ class GpuTask:
         self.deadline, self._is_full = deadline, True
 
     def begin_listening(self) -> Callable[[], None] | None:
-        """Return the job that fetches the GPU's events, or None while one is under way."""
-        if not (self._with_events and self._listening.acquire(blocking=False)):
-            return None
-        return self._listen
+        """Return the job that fetches the GPU's events, if there is one to run."""
+        return None
 
     def _read(self) -> None:
         self.began_at = time.monotonic()
         try:
-            outcome = self.reader.read() if self._is_full else self.reader.check()
-            if self._with_events and self.reader.xids.has_new_handle:
-                # Register now, so that the first reading knows whether events come, but on another
-                # thread, since that can hang. Without a thread, the next fetch registers.
-                join_all([try_thread(self._fetch)], _REGISTRATION_TIMEOUT)
-            self._done.append((self, outcome))
+            self._done.append((self, self._ask()))
         except Exception as error:
             self._done.append((self, error))
+
+    def _ask(self) -> GpuReport | None:
+        return self.reader.read() if self._is_full else self.reader.check()
+
+
+class ListeningGpuTask(GpuTask):
+    """Also fetches the GPU's XID events, which a probe worker does not need."""
+
+    def __init__(self, reader: GpuReader, done: _Done) -> None:
+        super().__init__(reader, done)
+        # Held from when a fetch of events is asked for until it has ended.
+        self._listening = threading.Lock()
+        self._has_logged_error = False
+
+    def begin_listening(self) -> Callable[[], None] | None:
+        return self._listen if self._listening.acquire(blocking=False) else None
+
+    def _ask(self) -> GpuReport | None:
+        report = super()._ask()
+        if self.reader.xids.has_new_handle:
+            # Register now, so that the first reading knows whether events come, but on another
+            # thread, since that can hang. Without a thread, the next fetch registers.
+            join_all([try_thread(self._fetch)], _REGISTRATION_TIMEOUT)
+        return report
 
     def _listen(self) -> None:
         if not (self.reader.has_slices and try_thread(self._keep_waiting)):
@@ -114,8 +128,7 @@ class Collector:
         indexes: list[int],
         config: ReadConfig,
         send: Callable[[Sample | Events], None],
-        *,
-        with_events: bool = True,
+        new_task: type[GpuTask],
     ) -> None:
         self._interval = config.interval
         self._send = send
@@ -128,10 +141,7 @@ class Collector:
         self._pool = ThreadPool(self._wake_for_results, stuck_after)
         self._events: XidBuffer = XidBuffer(lambda: self.inbox.put(self._events))
         self._events_due, self._events_sent = math.inf, -math.inf
-        self._tasks = [
-            GpuTask(GpuReader(each, config, self._events), self._done, with_events=with_events)
-            for each in indexes
-        ]
+        self._tasks = [new_task(GpuReader(e, config, self._events), self._done) for e in indexes]
         self._unsent: list[GpuReport] = []
         self._alive: list[int] = []
         self._send_by = math.inf
@@ -178,10 +188,8 @@ class Collector:
                 *(next_tick, next_fetch, self._send_by, self._events_due, look_at),
                 *(task.deadline for task in self._tasks),
             )
-            try:
+            with contextlib.suppress(Empty):
                 self._take(self.inbox.get(timeout=max(0.0, wake - time.monotonic())))
-            except Empty:
-                continue
 
     def _begin(self, now: float, tasks: list[GpuTask], *, full: bool) -> None:
         readings = [task.begin(full, now + READ_DEADLINE) for task in tasks if not task.busy]

@@ -75,16 +75,25 @@ class Recorder:
         return call
 
 
-def record_calls(sink: "CallSink") -> None:
-    """Put a Recorder beneath pynvml. Raises NVMLError when there is no library."""
-    try:
-        library = installed_library() or ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError as error:
-        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND) from error
-    install_library(Recorder(library, sink))
+class CallSink:
+    """Is told of each call to the library."""
+
+    def attach(self) -> None:
+        """Put a Recorder beneath pynvml. Raises NVMLError when there is no library."""
+        try:
+            library = installed_library() or ctypes.CDLL("libnvidia-ml.so.1")
+        except OSError as error:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND) from error
+        install_library(Recorder(library, self))
+
+    def started(self, function: str) -> None:
+        """Note a call that may never return."""
+
+    def finished(self, call: NvmlCall, timing: CallTiming) -> None:
+        """Note a call's result."""
 
 
-class CallLog:
+class CallLog(CallSink):
     """Appends each finished call to `PID.jsonl` in a folder, as JSON. Raises DriverGoneError."""
 
     def __init__(self, folder: Path) -> None:
@@ -97,15 +106,12 @@ class CallLog:
                 f"set {RECORD_VARIABLE} to a writable folder, or unset it"
             ) from error
 
-    def started(self, function: str) -> None:
-        """A line is written only when the call returns."""
-
     def finished(self, call: NvmlCall, timing: CallTiming) -> None:
         line = msgspec.structs.asdict(call) | msgspec.structs.asdict(timing)
         os.write(self._descriptor, msgspec.json.encode(line) + b"\n")
 
 
-class CallsByThread:
+class CallsByThread(CallSink):
     """Keeps calls in memory. Each thread has its own list, whose last call may be unfinished."""
 
     def __init__(self) -> None:
@@ -122,14 +128,6 @@ class CallsByThread:
         calls = self._calls.copy()
         named = {f"GPU {i}": calls.pop(each, []) if each else [] for i, each in readers.items()}
         return {"other": [call for some in calls.values() for call in some], **named}
-
-
-CallSink = CallLog | CallsByThread
-
-
-def open_call_log() -> CallLog | None:
-    folder = os.environ.get(RECORD_VARIABLE)
-    return CallLog(Path(folder)) if folder else None
 
 
 def trace_calls(indexes: Sequence[int], config: ReadConfig, calls: CallsByThread) -> CallTrace:
