@@ -18,9 +18,8 @@ from gpuwarden.base.text_files import read_text
 def test_a_backoff_grows_to_its_limit_and_starts_again():
     backoff = Backoff(0.5, 3)
     assert [backoff.next() for _ in range(2000)] == [0.5, 1, 2] + [3] * 1997
-    assert backoff.failures == 2000
     backoff.reset()
-    assert (backoff.failures, backoff.next()) == (0, 0.5)
+    assert backoff.next() == 0.5
 
 
 def test_jitter_only_shortens_a_pause():

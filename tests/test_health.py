@@ -260,7 +260,7 @@ def test_the_first_version_of_the_file_opens_whole(sliced):
     log_xid(sliced, 1, 79)
     sliced.start()
     assert (
-        sliced.agent.health.tracker.saved_setup(next(iter(saved["health"]["gpus"]))).power_limit
+        sliced.agent.health.tracker.health_of(next(iter(saved["health"]["gpus"]))).setup.power_limit
         == 500_000
     )
     scrape = sliced.cycle()

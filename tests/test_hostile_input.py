@@ -13,7 +13,7 @@ from gpuwarden.base.errors import InputError
 from gpuwarden.base.yaml_files import read_yaml
 from gpuwarden.cli.mig_files import read_layouts
 from gpuwarden.dcgm_exporter.yaml_config import read_yaml_config
-from gpuwarden.driver.known_gpus import GpuList
+from gpuwarden.driver.known_gpus import load_gpus
 from gpuwarden.health.kernel_log import KernelLog
 from gpuwarden.health.state_file import HealthFile
 from gpuwarden.host.processes import HostProcess, parse_cgroup
@@ -262,12 +262,12 @@ def test_a_journal_that_no_agent_wrote_is_not_acted_on(file, caplog, old, new, c
 )
 def test_a_damaged_list_of_gpus_counts_as_empty(file, rest):
     path = file('{"version": 1, "boot_id": "first", ' + rest, "gpus.json")
-    assert GpuList(path.parent, "first").load() == []
+    assert load_gpus(path, "first") == []
 
 
 def test_a_pipe_in_place_of_a_state_file_does_not_hold_up_the_start(tmp_path, caplog):
     for name in ("gpus.json", "health.json"):
         os.mkfifo(tmp_path / name)
-    assert GpuList(tmp_path, "first").load() == []
+    assert load_gpus(tmp_path / "gpus.json", "first") == []
     assert HealthFile(tmp_path / "health.json", "first").load() == HealthState()
     assert "not a regular file" in caplog.text

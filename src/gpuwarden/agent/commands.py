@@ -36,7 +36,7 @@ class Commands(NamedTuple):
 
 def _view_of(agent: Agent, status: NodeStatus) -> AgentView:
     cycle, tracker = agent.cycle, agent.health.tracker
-    hanging = frozenset(each.gpu.index for each in tracker.gpus if each.status is Status.HUNG)
+    hanging = frozenset(e.gpu.index for e in tracker.gpus.values() if e.status is Status.HUNG)
     return AgentView(
         settings=cycle.settings,
         status=status,

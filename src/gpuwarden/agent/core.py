@@ -28,7 +28,7 @@ from gpuwarden.driver.nvml_source import NvmlSupervisor
 from gpuwarden.driver.process import Launcher
 from gpuwarden.driver.protocol import DcgmConfig, NvmlConfig, ReadConfig
 from gpuwarden.driver.supervisor import Supervisor
-from gpuwarden.health.checks import builtin_checks, fields_of
+from gpuwarden.health.checks import builtin_checks
 from gpuwarden.health.service import HealthService, HealthSettings
 from gpuwarden.host import procfs
 from gpuwarden.host.device_files import DeviceFiles
@@ -120,7 +120,8 @@ class Agent:
     def read_config(self, settings: Settings) -> ReadConfig:
         """Work out which fields the worker must read for the counters and the checks."""
         hardware, counters = settings.hardware, settings.counters
-        always = (*catalogue.STATUS_FIELDS, *fields_of(self._checks))
+        checked = (name for check in self._checks for name in check.fields)
+        always = (*catalogue.STATUS_FIELDS, *checked)
         fields = (*hardware.fields(counters), *catalogue.ACCOUNTING, *always)
         return ReadConfig(
             interval=settings.interval,
@@ -146,7 +147,7 @@ class Agent:
         config = self.read_config(settings)
         self.supervisor.change_fields(config)
         if self.cycle.dcgm:
-            self.cycle.dcgm.change_fields(config)
+            self.cycle.dcgm.supervisor.change_fields(config)
         self.cycle.serve_once_read(settings)
 
     @contextlib.asynccontextmanager

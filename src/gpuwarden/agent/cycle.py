@@ -97,7 +97,7 @@ class Cycle:
                     self._use(self._reloaded[0])
                     self._reloaded = None
                 if report.setup:
-                    self.health.tracker.note_setup(report.gpu.uuid, report.setup)
+                    self.health.tracker.health_of(report.gpu.uuid).setup = report.setup
         else:
             problem = f"{self.driver.status.name.upper()} is out of reach"
             self.gpu_table.withdraw(problem, is_release=message.is_release)

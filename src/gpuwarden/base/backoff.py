@@ -14,14 +14,12 @@ class Backoff:
         self._longest = longest
         self._factor = factor
         self._jitter = jitter
-        self.failures = 0
 
     def next(self) -> float:
-        """Count a failure, and return the seconds to wait before the next try."""
+        """Return the seconds to wait after this failure."""
         pause, self._pause = self._pause, min(self._pause * self._factor, self._longest)
-        self.failures += 1
         return pause * random.uniform(1 - self._jitter, 1)
 
     def reset(self) -> None:
         """Start again from the first pause, after a success."""
-        self._pause, self.failures = self._first, 0
+        self._pause = self._first

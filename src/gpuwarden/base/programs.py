@@ -11,7 +11,7 @@ import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import Any, NamedTuple
 
 from gpuwarden.base.memory_file import memory_file
 from gpuwarden.base.threads import result_of, start_thread
@@ -57,8 +57,8 @@ async def run_program(
         given = stack.enter_context(memory_file())
         given.write(feed)
         given.seek(0)
-        pipe = subprocess.PIPE
-        process = await _start(command, {**environ, "LC_ALL": "C"}, given, pipe, pipe)
+        environ, pipe = {**environ, "LC_ALL": "C"}, subprocess.PIPE
+        process = await _start(command, env=environ, stdin=given, stdout=pipe, stderr=pipe)
         streams = asyncio.StreamReader(), asyncio.StreamReader()
         try:
             for stream, source in zip(streams, (process.stdout, process.stderr), strict=True):
@@ -89,7 +89,8 @@ async def run_to_the_end(
     with memory_file() as output:
         deadline = time.monotonic() + timeout
         async with asyncio.timeout(timeout):
-            process = await _start(command, environ, subprocess.DEVNULL, output, output, inherited)
+            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            process = await _start(command, env=environ, pass_fds=inherited, **streams)
         while process.poll() is None:
             if time.monotonic() > deadline:
                 await _kill(process)
@@ -108,27 +109,10 @@ async def _read(stream: asyncio.StreamReader) -> str | None:
     return data.decode(errors="replace")
 
 
-async def _start(
-    command: Sequence[str | Path],
-    environ: Mapping[str, str],
-    stdin: IO[bytes] | int,
-    stdout: IO[bytes] | int,
-    stderr: IO[bytes] | int,
-    inherited: Sequence[int] = (),
-) -> subprocess.Popen[bytes]:
+async def _start(command: Sequence[str | Path], **options: Any) -> subprocess.Popen[bytes]:
     """Start a program from a thread, since it may lie on a dead mount. A late one is killed."""
-    starting = start_thread(
-        lambda: subprocess.Popen(
-            command,
-            stdin=stdin,
-            stdout=stdout,
-            stderr=stderr,
-            env=environ,
-            pass_fds=inherited,
-            # It may be a wrapper, whose children must end with it.
-            start_new_session=True,
-        )
-    )
+    # It gets its own session, since it may be a wrapper whose children must end with it.
+    starting = start_thread(lambda: subprocess.Popen(command, start_new_session=True, **options))
     try:
         return await result_of(starting, math.inf)
     except asyncio.CancelledError:

@@ -36,17 +36,14 @@ def read_bytes(path: Path) -> bytes:
     try:
         # Opening a pipe would otherwise wait for a writer.
         with open(path, "rb", opener=lambda name, how: os.open(name, how | os.O_NONBLOCK)) as file:
-            is_plain = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
-            data = file.read(_SIZE_LIMIT + 1) if is_plain else None
+            if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                if len(data := file.read(_SIZE_LIMIT + 1)) > _SIZE_LIMIT:
+                    raise ValueError("it is larger than 16 MiB")
+                return data
     except OSError as error:
         if error.errno not in _NO_PLAIN_FILE:
             raise
-        data = None
-    if data is None:
-        raise ValueError("it is not a regular file")
-    if len(data) > _SIZE_LIMIT:
-        raise ValueError("it is larger than 16 MiB")
-    return data
+    raise ValueError("it is not a regular file")
 
 
 def read(path: Path, kind: type[_Content], version: int) -> _Content:
@@ -138,10 +135,6 @@ class Lock:
         return any(map(os.path.lexists, (self._guarded, self._path)))
 
     @property
-    def is_held(self) -> bool:
-        return self._file is not None
-
-    @property
     def descriptor(self) -> int:
         """The lock's descriptor. A child that inherits it keeps the lock if the agent dies."""
         assert self._file
@@ -157,7 +150,7 @@ class Lock:
         except OSError as error:
             if is_shortage(error):
                 raise
-            return isinstance(error, BlockingIOError) and not self.is_held
+            return isinstance(error, BlockingIOError) and self._file is None
         return False
 
     def _is_listed_as_locked(self) -> bool:

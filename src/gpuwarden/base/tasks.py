@@ -99,7 +99,7 @@ class Tasks(asyncio.TaskGroup):
         recovery = asyncio.get_running_loop().call_later(RECOVERED_AFTER, self._recover, task)
         try:
             # In a task of its own, since libraries cancel the current one to report their errors.
-            await asyncio.create_task(_awaited(run))
+            await asyncio.ensure_future(run())
         except (Exception, asyncio.CancelledError) as error:
             if task.cancelling():
                 raise asyncio.CancelledError from error
@@ -111,7 +111,3 @@ class Tasks(asyncio.TaskGroup):
     def _recover(self, task: object) -> None:
         if self._failures.pop(task, None):
             self.changed()
-
-
-async def _awaited(run: Callable[[], Awaitable[object]]) -> None:
-    await run()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from gpuwarden.agent import notices
 from gpuwarden.agent.view import AgentView
 from gpuwarden.doctor.wording import SEE_LOG, from_notices, titles
-from gpuwarden.host.rights import may_administer
+from gpuwarden.host.procfs import may_administer
 from gpuwarden.model.devices import MINIMUM_DRIVER, Gpu
 from gpuwarden.model.diagnosis import Area, Finding, Level, finding_of
 from gpuwarden.model.health import Action

@@ -7,7 +7,7 @@ from gpuwarden.agent.view import AgentView
 from gpuwarden.base.errors import ActionError
 from gpuwarden.base.threads import in_thread
 from gpuwarden.host.driver_users import NamedProcess, list_processes
-from gpuwarden.host.rights import may_inspect_others
+from gpuwarden.host.procfs import may_inspect_others
 from gpuwarden.model.diagnosis import Area, Finding, Level
 from gpuwarden.repair.clients import sort_users
 from gpuwarden.repair.programs import list_hooks

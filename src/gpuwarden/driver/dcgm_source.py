@@ -56,9 +56,6 @@ class DcgmSource:
         counts = WorkerCounts(dropped, supervisor.restarts, supervisor.abandoned, tuple(Drop))
         return (replace(self._status, worker=counts),) if self._status else ()
 
-    def change_fields(self, reading: ReadConfig) -> None:
-        self.supervisor.change_fields(reading)
-
     def add_gpus(self, gpu_uuids: set[str]) -> None:
         self._gpu_uuids |= gpu_uuids
         self.supervisor.reconfigure(gpu_uuids=self._gpu_uuids)

@@ -33,29 +33,14 @@ class _Saved(Struct):
     gpus: list[Gpu]
 
 
-class GpuList:
-    """The file gpus.json. If it is damaged, too new or from another boot, it counts as empty."""
-
-    def __init__(self, state_dir: Path, boot_id: str | None) -> None:
-        self.path = state_dir / "gpus.json"
-        self._boot_id = boot_id
-
-    def load(self) -> list[Gpu]:
-        """Read the GPUs of this boot. Raises OSError."""
-        try:
-            saved = state_files.read(self.path, _Saved, _VERSION)
-        except (FileNotFoundError, NotADirectoryError, ValueError):
-            return []
-        # GPUs may have been swapped between boots.
-        return saved.gpus if saved.boot_id == self._boot_id else []
-
-    def save(self, gpus: list[Gpu]) -> None:
-        """Write the GPUs, unless the boot id is unknown. Raises OSError."""
-        if self._boot_id is None:
-            return
-        state_files.make_folder(self.path.parent)
-        encoded = msgspec.json.encode(_Saved(_VERSION, self._boot_id, gpus))
-        state_files.write_atomically(self.path, encoded)
+def load_gpus(path: Path, boot_id: str | None) -> list[Gpu]:
+    """Read gpus.json, which counts as empty if it is damaged or too new. Raises OSError."""
+    try:
+        saved = state_files.read(path, _Saved, _VERSION)
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return []
+    # GPUs may have been swapped between boots.
+    return saved.gpus if saved.boot_id == boot_id else []
 
 
 class KnownGpus:
@@ -65,7 +50,7 @@ class KnownGpus:
         self, folder: Path, boot_id: str | None, driver_root: Path, *, read_only: bool
     ) -> None:
         self._is_read_only = read_only
-        self._file = GpuList(folder, boot_id)
+        self._path, self._boot_id = folder / "gpus.json", boot_id
         self._io = SerialIO(_IO_TIMEOUT)
         self._driver_root = driver_root
         self.saved: list[Gpu] = []
@@ -103,13 +88,14 @@ class KnownGpus:
 
     async def load(self) -> None:
         with self._logging_errors("read"):
-            self.saved = self._on_disk = await self._io.run(self._file.load)
+            gpus = await self._io.run(partial(load_gpus, self._path, self._boot_id))
+            self.saved = self._on_disk = gpus
 
     async def save(self) -> None:
         gpus = self.saved
         if not self._is_read_only and self._on_disk not in (None, gpus):
             with self._logging_errors("write"):
-                await self._io.run(partial(self._file.save, gpus))
+                await self._io.run(partial(self._write, gpus))
                 self._on_disk = gpus
 
     async def keep_saving(self) -> NoReturn:
@@ -120,6 +106,12 @@ class KnownGpus:
             is_done = self._on_disk == self.saved or self._is_read_only
             await wait_event(math.inf if is_done else _RETRY, self._changed)
 
+    def _write(self, gpus: list[Gpu]) -> None:
+        if self._boot_id is not None:
+            state_files.make_folder(self._path.parent)
+            encoded = msgspec.json.encode(_Saved(_VERSION, self._boot_id, gpus))
+            state_files.write_atomically(self._path, encoded)
+
     @contextlib.contextmanager
     def _logging_errors(self, verb: str) -> Iterator[None]:
         try:
@@ -128,18 +120,18 @@ class KnownGpus:
             if not self._has_logged_error:
                 log.warning(
                     "a GPU that is lost may have no UUID after a restart: cannot %s %s: %s",
-                    *(verb, self._file.path, state_files.explain(error)),
+                    *(verb, self._path, state_files.explain(error)),
                 )
             self._has_logged_error = True
 
     def _kernel_list(self) -> list[Gpu]:
-        reading = self._from_kernel
-        if reading is None:
+        if self._from_kernel is None:
             # These files take the driver's locks, so reading them can hang for good.
-            reading = self._from_kernel = start_thread(
-                partial(procfs.driver_gpus, self._driver_root)
-            )
-            wait([reading], _PROCFS_TIMEOUT)
-        if reading.done() and reading.exception():
+            self._from_kernel = start_thread(partial(procfs.driver_gpus, self._driver_root))
+            wait([self._from_kernel], _PROCFS_TIMEOUT)
+        if not self._from_kernel.done():
+            return []
+        if self._from_kernel.exception():
             self._from_kernel = None
-        return reading.result() if self._from_kernel and reading.done() else []
+            return []
+        return self._from_kernel.result()

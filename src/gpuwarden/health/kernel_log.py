@@ -52,8 +52,7 @@ def parse_record(line: bytes) -> Record | None:
     record = _RECORD.fullmatch(line) if len(line) <= _LONGEST_RECORD else None
     if not record or int(record[1]) > _HIGHEST_KERNEL_PRIORITY:
         return None
-    found = _XID.match(record[4])
-    if not found:
+    if not (found := _XID.match(record[4])):
         return None
     bus = f"{int(found[1], 16):08X}:{found[2].decode()}:{found[3].decode()}".upper()
     instance_id = int(found[4]) if found[4] else None
@@ -111,7 +110,7 @@ class KernelXids:
     def __init__(self, host_root: Path, tracker: HealthTracker, clock: Callable[[], float]) -> None:
         # None until the log's past has been read, or could not be.
         self.status: SourceStatus | None = None
-        self._log = KernelLog(host_root)
+        self.log = KernelLog(host_root)
         self._tracker = tracker
         self._clock = clock
         self._due = 0.0
@@ -129,7 +128,7 @@ class KernelXids:
         waits = (i for i, each in of_slices if each not in self._held)
         cut = next(waits, len(ready)) if self._is_caught_up and not at_once else len(ready)
         ready, self._held = ready[:cut], ready[cut:]
-        uptime = self._log.uptime() if ready and not self._is_caught_up else None
+        uptime = self.log.uptime() if ready and not self._is_caught_up else None
         for record in ready:
             # The log's clock drifts from the uptime, so only its past is dated by it.
             age = max(0.0, uptime - record.at) if uptime else 0.0
@@ -159,7 +158,7 @@ class KernelXids:
 
     async def until_there_is_more(self) -> None:
         """Wait until the log may have new records, and for at least one period."""
-        descriptor = self._log.descriptor
+        descriptor = self.log.descriptor
         if descriptor is not None and self._is_caught_up and not self._held:
             loop, has_more = asyncio.get_running_loop(), asyncio.Event()
             # A copy, which no failed reading can close under the loop.
@@ -176,21 +175,18 @@ class KernelXids:
                     loop.remove_reader(watched)
         await asyncio.sleep(max(PERIOD, self._due - self._clock()))
 
-    def close(self) -> None:
-        self._log.close()
-
     def _new_records(self) -> list[Record]:
         if self._clock() < self._due:
             return []
         try:
-            records = self._log.read()
-            while self._log.has_more and not self._is_caught_up and len(records) < 100_000:
-                records += self._log.read()
+            records = self.log.read()
+            while self.log.has_more and not self._is_caught_up and len(records) < 100_000:
+                records += self.log.read()
         except OSError as error:
-            self._log.close()
+            self.log.close()
             self._due, self._is_caught_up = self._clock() + _RETRY, False
             problem = (
-                f"cannot read {self._log.path} ({error.strerror}), so XIDs are missed while no "
+                f"cannot read {self.log.path} ({error.strerror}), so XIDs are missed while no "
                 "worker listens; give the agent CAP_SYSLOG, or a privileged container"
             )
             self.status = SourceStatus(SOURCE, False, problem, None, declined=True)
@@ -202,7 +198,7 @@ class KernelXids:
     def _placed(self, *, all_are_known: bool) -> Iterator[tuple[str, LoggedXid]]:
         """Yield the XIDs of known GPUs. Others are kept while any GPU's bus id is unknown."""
         tracker, left = self._tracker, []
-        gpus = (each.gpu for each in tracker.gpus)
+        gpus = (each.gpu for each in tracker.gpus.values())
         uuids = {gpu.pci_bus_id.upper().rpartition(".")[0]: gpu.uuid for gpu in gpus}
         for logged in tracker.state.unplaced:
             if (uuid := uuids.get(logged.bus)) is None:

@@ -233,7 +233,7 @@ class HealthService:
     def close(self) -> None:
         self._file.lock.release()
         if self._kernel:
-            self._kernel.close()
+            self._kernel.log.close()
 
     async def _write(self) -> None:
         if self._was_locked_out:
@@ -251,13 +251,13 @@ class HealthService:
             self.changed()
 
     def _placed(self, xid: Xid) -> Xid:
-        gpu = self.tracker.gpu_state(xid.gpu_uuid)
+        gpu = self.tracker.gpus.get(xid.gpu_uuid)
         if gpu and gpu.partitioned is False and xid.slice is None:  # then the id means nothing
             return replace(xid, instance_id=None)
         return xid
 
     def _take_xid(self, xid: Xid, source: str, *, may_be_fatal: bool = True) -> None:
-        now, gpu = self._clock(), self.tracker.gpu_state(xid.gpu_uuid)
+        now, gpu = self._clock(), self.tracker.gpus.get(xid.gpu_uuid)
         count = self._deduplicator.new_among(xid, source, now)
         if not count:
             return

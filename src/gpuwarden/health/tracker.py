@@ -14,7 +14,6 @@ from gpuwarden.model.devices import Gpu, Status
 from gpuwarden.model.health import Check, GpuHealth, GpuState, HealthState, Issue, StoredIssue
 from gpuwarden.model.sample import Readings, Xid
 from gpuwarden.model.selector import Selector
-from gpuwarden.model.setups import Setup
 from gpuwarden.model.snapshot import Device
 from gpuwarden.model.xids import XidRule, rule_for
 
@@ -40,7 +39,8 @@ class HealthTracker:
         self._clock = clock
         self._overrides = overrides
         self._selector = selector
-        self._gpus: dict[str, GpuState] = {}
+        # By UUID, the GPUs of the last readings.
+        self.gpus: dict[str, GpuState] = {}
         # By index, the GPUs that have never given their UUID. Nothing of theirs is stored.
         self._nameless: dict[int, GpuHealth] = defaultdict(GpuHealth)
         self._counted_before: dict[tuple[str, int], float] = {}
@@ -49,17 +49,14 @@ class HealthTracker:
         # By UUID, who keeps new work off the GPU. A fence does not change its health.
         self.fences: dict[str, set[str]] = defaultdict(set)
 
-    @property
-    def gpus(self) -> Iterable[GpuState]:
-        return self._gpus.values()
-
-    def gpu_state(self, gpu_uuid: str) -> GpuState | None:
-        return self._gpus.get(gpu_uuid)
+    def health_of(self, gpu_uuid: str) -> GpuHealth:
+        """Return what is stored about a GPU, which is empty at first."""
+        return self.state.gpus.get(gpu_uuid) or self.state.gpus.setdefault(gpu_uuid, GpuHealth())
 
     def take_xid(self, xid: Xid, wall_offset: float, *, may_be_fatal: bool = True) -> XidRule:
         """Count an XID, and add an issue if it is fatal. `wall_offset` gives its wall time."""
-        health = self._health_of(xid.gpu_uuid)
-        ref = slice_ref_of(xid, self._gpus.get(xid.gpu_uuid))
+        health = self.health_of(xid.gpu_uuid)
+        ref = slice_ref_of(xid, self.gpus.get(xid.gpu_uuid))
         if ref:
             self._last_slice_xid[xid.gpu_uuid] = xid.at
         xid_counts.count(health, ref, xid.code, xid.count, xid.at + wall_offset)
@@ -74,8 +71,8 @@ class HealthTracker:
 
     def make_latest(self, xid: Xid) -> None:
         """Note that an XID which is already counted came after all others."""
-        ref = slice_ref_of(xid, self._gpus.get(xid.gpu_uuid))
-        health = self._health_of(xid.gpu_uuid)
+        ref = slice_ref_of(xid, self.gpus.get(xid.gpu_uuid))
+        health = self.health_of(xid.gpu_uuid)
         if any((each.slice, each.xid) == (ref, xid.code) for each in health.counts):
             xid_counts.count(health, ref, xid.code, 0, health.counts[-1].last)
 
@@ -111,7 +108,7 @@ class HealthTracker:
     def merge(self, theirs: HealthState, written_at: float) -> None:
         """Adopt another process's state, but keep the issues that began after it was written."""
         for uuid, health in theirs.gpus.items():
-            ours = self._health_of(uuid)
+            ours = self.health_of(uuid)
             known = {(each.reason, each.slice) for each in health.issues}
             later = (each for each in ours.issues if each.since > written_at)
             ours.issues = health.issues + [e for e in later if (e.reason, e.slice) not in known]
@@ -120,11 +117,11 @@ class HealthTracker:
 
     def take_gpus(self, gpus: Iterable[GpuState], wall: float) -> None:
         """Follow each GPU's layout, and run the checks on its readings."""
-        self._gpus, self.check_failures, self._last_wall, now = {}, {}, wall, self._clock()
+        self.gpus, self.check_failures, self._last_wall, now = {}, {}, wall, self._clock()
         for gpu in gpus:
             if uuid := gpu.gpu.uuid:
-                self._gpus[uuid] = gpu
-                health = self._health_of(uuid)
+                self.gpus[uuid] = gpu
+                health = self.health_of(uuid)
                 is_current = gpu.layout_read_from > self._last_slice_xid.get(uuid, -math.inf)
                 is_watched = self._selector.watches_board(gpu.gpu)
                 xid_counts.follow_layout(
@@ -137,41 +134,35 @@ class HealthTracker:
 
     def add_issue(self, gpu_uuid: str, issue: Issue) -> None:
         """Keep an issue that no check looks for, until the GPU is cleared or reset."""
-        issues = self._health_of(gpu_uuid).issues
+        issues = self.health_of(gpu_uuid).issues
         if all(each.reason != issue.reason for each in issues):
             texts = issue.meaning, issue.remedy
             issues.append(StoredIssue(issue.reason, issue.action, issue.since, None, None, *texts))
 
-    def note_setup(self, gpu_uuid: str, setup: Setup) -> None:
-        self._health_of(gpu_uuid).setup = setup
-
-    def saved_setup(self, gpu_uuid: str) -> Setup | None:
-        return self._health_of(gpu_uuid).setup
-
     def fatal_xids(self, gpu_uuid: str, since: float) -> list[int]:
         """List the fatal XIDs that the GPU has had since that wall time."""
-        codes = {each.xid for each in self._health_of(gpu_uuid).counts if each.last > since}
+        codes = {each.xid for each in self.health_of(gpu_uuid).counts if each.last > since}
         return sorted(code for code in codes if rule_for(code, self._overrides).action.is_fatal)
 
     def clear(self, gpu_uuid: str, wall: float, *, was_reset: bool = False) -> None:
         """Remove the GPU's issues, apart from those that a check still finds."""
-        health, gpu = self._health_of(gpu_uuid), self._gpus.get(gpu_uuid)
+        health, gpu = self.health_of(gpu_uuid), self.gpus.get(gpu_uuid)
         health.cleared_at = wall
         self._checks.clear(gpu, health, self._clock(), was_reset=was_reset)
 
     def issues_of_gpu(self, gpu_uuid: str) -> list[Issue]:
         """List the issues of a GPU and of its slices."""
-        index = self._gpus[gpu_uuid].gpu.index if gpu_uuid in self._gpus else gpu_uuid
-        return self._describe(self._health_of(gpu_uuid).issues, index)
+        index = self.gpus[gpu_uuid].gpu.index if gpu_uuid in self.gpus else gpu_uuid
+        return self._describe(self.health_of(gpu_uuid).issues, index)
 
     def last_xid(self, gpu_uuid: str) -> int | None:
-        counts = self._health_of(gpu_uuid).counts if gpu_uuid else []
+        counts = self.health_of(gpu_uuid).counts if gpu_uuid else []
         return counts[-1].xid if counts else None
 
     def with_health(self, device: Device) -> Device:
         """Return the device with its health state, issues, XIDs and fence."""
-        uuid, part, gpu = device.gpu.uuid, device.slice, self._gpus.get(device.gpu.uuid)
-        health = self._health_of(uuid) if uuid else self._nameless[device.gpu.index]
+        uuid, part, gpu = device.gpu.uuid, device.slice, self.gpus.get(device.gpu.uuid)
+        health = self.health_of(uuid) if uuid else self._nameless[device.gpu.index]
         stands_for_gpu = part is not None and not self._selector.watches_board(device.gpu)
         issues = self._issues_of(health, device, gpu)
         is_known = device.up or (gpu and gpu.status is Status.RELEASED)
@@ -237,6 +228,3 @@ class HealthTracker:
             if each.xid is None or fault.action.is_fatal:
                 issues.setdefault(each.reason, fault.as_issue(gpu_index, each.since, each.xid))
         return list(issues.values())
-
-    def _health_of(self, gpu_uuid: str) -> GpuHealth:
-        return self.state.gpus.get(gpu_uuid) or self.state.gpus.setdefault(gpu_uuid, GpuHealth())

@@ -8,8 +8,6 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-_CONTROL = "nvidiactl"
-
 
 class DeviceFiles:
     """Checks access to the /dev/nvidia* files, and remembers which were once granted."""
@@ -20,7 +18,7 @@ class DeviceFiles:
 
     def revoked(self, minors: Iterable[int]) -> list[str]:
         """List the files that still exist, could be opened earlier, and no longer can."""
-        paths = {f"{self._folder}/{_CONTROL}", *map(self.path_of, minors), *self._granted}
+        paths = {f"{self._folder}/nvidiactl", *map(self.path_of, minors), *self._granted}
         granted = {path for path in paths if _may_open(path)}
         self._granted |= granted
         return sorted(path for path in self._granted - granted if os.access(path, os.F_OK))

@@ -1,4 +1,4 @@
-"""Reads what the kernel reports about this boot and its GPUs."""
+"""Reads what the kernel reports about this boot, its GPUs and this process."""
 
 import re
 from pathlib import Path
@@ -7,6 +7,7 @@ from gpuwarden.base.errors import is_shortage
 from gpuwarden.model.devices import Gpu
 
 _BUS_ID = re.compile(r"([0-9a-f]{4,8})(:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
+_SYS_PTRACE, _SYS_ADMIN = 19, 21
 
 
 def boot_id(host_root: Path) -> str | None:
@@ -60,9 +61,8 @@ def numa_node(host_root: Path, bus_id: str) -> int | None:
 def mig_minors(host_root: Path) -> dict[str, int]:
     """Read the minor of each capability's device file, by a name such as gpu0/gi1/ci0/access."""
     text = _text(host_root / "proc/driver/nvidia-caps/mig-minors")
-    return {
-        name: int(minor) for name, minor in re.findall(r"^(\S+)\s+([0-9]{1,6})\s*$", text, re.M)
-    }
+    entries = re.findall(r"^(\S+)\s+([0-9]{1,6})\s*$", text, re.M)
+    return {name: int(minor) for name, minor in entries}
 
 
 def capability_minor(host_root: Path, gpu: str, part: str) -> int | None:
@@ -70,6 +70,21 @@ def capability_minor(host_root: Path, gpu: str, part: str) -> int | None:
     text = _text(host_root / f"proc/driver/nvidia/capabilities/{gpu}/mig/{part}/access")
     found = re.search(r"^DeviceFileMinor:\s*([0-9]{1,6})\s*$", text, re.M)
     return int(found[1]) if found else mig_minors(host_root).get(f"{gpu}/{part}/access")
+
+
+def may_administer() -> bool:
+    """Whether this process has CAP_SYS_ADMIN, which a reset needs even from root."""
+    return _has_capability(_SYS_ADMIN)
+
+
+def may_inspect_others() -> bool:
+    """Whether this process has CAP_SYS_PTRACE, to see other users' open files."""
+    return _has_capability(_SYS_PTRACE)
+
+
+def _has_capability(bit: int) -> bool:
+    found = re.search(r"^CapEff:\s*([0-9a-f]+)$", _text(Path("/proc/self/status")), re.M)
+    return bool(found and int(found[1], 16) >> bit & 1)
 
 
 def _text(path: Path) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from gpuwarden.base.errors import ActionError, NoAnswerError
 from gpuwarden.base.programs import run_to_the_end
 from gpuwarden.base.threads import in_thread
-from gpuwarden.host.rights import may_administer
+from gpuwarden.host.procfs import may_administer
 from gpuwarden.model.devices import Gpu
 from gpuwarden.repair.context import RepairContext
 from gpuwarden.repair.settings import RepairSettings

@@ -13,7 +13,7 @@ import msgspec
 from fuzz.parser import MIB, ROOT, Parser, refused, saved, scratch
 from gpuwarden.agent.core import Agent
 from gpuwarden.base.errors import ActionError
-from gpuwarden.driver.known_gpus import GpuList
+from gpuwarden.driver.known_gpus import load_gpus
 from gpuwarden.driver.protocol import frame
 from gpuwarden.health.state_file import HealthFile
 from gpuwarden.model.operations import Answer, Operation
@@ -92,7 +92,7 @@ def health(data: bytes) -> bool:
 
 def gpu_list(data: bytes) -> bool:
     path = saved("node/simulated/gpus.json", data)
-    found = GpuList(path.parent, "first").load()
+    found = load_gpus(path, "first")
     if found:
         _check_numbers(found)
         _serve()

@@ -20,7 +20,7 @@ async def clear_health(
     health: HealthService, runner: RepairRunner, request: control.ClearHealth
 ) -> control.Cleared:
     """Clear the GPUs' issues and fences. Raises ActionError, or InputError before any change."""
-    known = [each.gpu for each in health.tracker.gpus]
+    known = [each.gpu for each in health.tracker.gpus.values()]
     results, unsaved = [], ""
     for gpu in dict.fromkeys([find_gpu(name, known) for name in request.gpus]):
         was_fenced = await runner.give_up_on(gpu)

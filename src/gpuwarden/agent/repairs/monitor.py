@@ -38,7 +38,7 @@ class RepairMonitor:
         return any(each.is_stuck for each in self._supervisors)
 
     def gpus(self) -> Sequence[Gpu]:
-        return [each.gpu for each in self._health.tracker.gpus]
+        return [each.gpu for each in self._health.tracker.gpus.values()]
 
     def devices(self, gpu: Gpu) -> Sequence[Device]:
         selector = self._cycle.settings.devices
@@ -51,7 +51,7 @@ class RepairMonitor:
         return self._health.tracker.issues_of_gpu(gpu.uuid)
 
     def saved_setup(self, gpu: Gpu) -> Setup | None:
-        return self._health.tracker.saved_setup(gpu.uuid)
+        return self._health.tracker.health_of(gpu.uuid).setup
 
     def hold(self) -> None:
         """Begin to close the driver, and do without it until `resume`."""

@@ -2,15 +2,17 @@
 
 import asyncio
 import contextlib
+import hashlib
 import logging
+from pathlib import Path
 from typing import NoReturn
 
+import gpuwarden
 from gpuwarden.agent.control import ControlConnection
 from gpuwarden.agent.cycle import Cycle
 from gpuwarden.agent.repairs import commands
 from gpuwarden.agent.repairs.monitor import RepairMonitor
 from gpuwarden.base.errors import ActionError
-from gpuwarden.base.installation import code_digest
 from gpuwarden.base.threads import in_thread
 from gpuwarden.driver.change_worker import ChangeWorker
 from gpuwarden.driver.process import Launcher
@@ -211,14 +213,16 @@ class RepairService:
     async def _note_code_digest(self) -> None:
         while not self._code_digest:
             try:
-                self._code_digest = await in_thread(code_digest)
+                self._code_digest = await in_thread(_digest_of_code)
             except OSError:
                 await self._clock.sleep(_DIGEST_RETRY)
 
     async def _check_code(self) -> None:
         """Refuse a repair after an upgrade in place, since its workers would be the new release."""
         try:
-            if self._code_digest and self._code_digest != await in_thread(code_digest, IO_TIMEOUT):
+            if self._code_digest and self._code_digest != await in_thread(
+                _digest_of_code, IO_TIMEOUT
+            ):
                 raise ActionError("gpuwarden was upgraded while this agent ran; restart the agent")
         except OSError as error:
             raise ActionError(
@@ -237,3 +241,11 @@ class RepairService:
     def _announce(self, reason: str, message: str, *, is_warning: bool) -> None:
         self._cycle.outputs.tell(lambda e: e.report_repair(reason, message, is_warning=is_warning))
         self._health.changed()
+
+
+def _digest_of_code() -> bytes:
+    """Return a digest of the installed source files. It blocks, and raises OSError."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(gpuwarden.__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.digest()

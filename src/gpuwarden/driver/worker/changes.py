@@ -149,11 +149,8 @@ def _processes(gpu: Handle) -> Iterator[GpuProcess]:
     slices = setup_reader.live_instances(gpu) if is_partitioned(gpu) else ()
     starts = {each.id: each.instance.start for each in slices}
     list_processes = ProcessLists().read
-    lists = (
-        (list_processes(COMPUTE, gpu), False),
-        (optional(list_processes, GRAPHICS, gpu), False),
-        (optional(list_processes, MPS_CLIENTS, gpu), True),
-    )
-    for listed, are_mps_clients in lists:
-        for each in listed or ():
+    own = list_processes(COMPUTE, gpu) + (optional(list_processes, GRAPHICS, gpu) or [])
+    mps_clients = optional(list_processes, MPS_CLIENTS, gpu) or []
+    for listed, are_mps_clients in ((own, False), (mps_clients, True)):
+        for each in listed:
             yield GpuProcess(each.pid, starts.get(each.gpuInstanceId), are_mps_clients)

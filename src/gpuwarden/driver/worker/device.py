@@ -34,7 +34,6 @@ class GetterCall:
         self._refusal: str | None = None
 
     def read(self, handle: Handle, now: float, result: ReadResult) -> None:
-        fields = self.fields
         if not self._refusal and now >= self._held_until:
             try:
                 self._result = self._function(handle, *self._getter.args)
@@ -43,10 +42,10 @@ class GetterCall:
             except NVMLError as error:
                 reason = permanent_reason(error.value)
                 if reason is None:
-                    result.fail(fields, error.value)
+                    result.fail(self.fields, error.value)
                     return
                 if self._result is not None:  # it has worked, so it may again
-                    result.omit(fields, reason)
+                    result.omit(self.fields, reason)
                     return
                 self._refusal = reason
             else:
@@ -56,7 +55,7 @@ class GetterCall:
                 # The library can answer for a constant without reaching the GPU.
                 result.answered |= self._held_until <= now
         if self._refusal:
-            result.omit(fields, self._refusal)
+            result.omit(self.fields, self._refusal)
             return
         for field, part in self.parts:
             raw = self._result
@@ -169,11 +168,11 @@ class DeviceReader:
             has_process_utilisation=has_utilisation,
         )
 
-    def note_utilisation(self, target: Target) -> None:
+    def note_utilisation(self, handle: Handle) -> None:
         """Sample the utilisation between readings, so that no instant stands for a long time."""
         result = ReadResult()
         for call in self._utilisation:
-            call.read(target.handle, self._clock(), result)
+            call.read(handle, self._clock(), result)
         self._busy.note_utilisation(result.values.get(catalogue.UTILISATION), self._clock())
 
     def drop_baseline(self) -> None:

@@ -155,7 +155,7 @@ class GpuSession:
 
     def note_utilisation(self) -> None:
         if self._board:
-            self._board.note_utilisation(Target(self.handle))
+            self._board.note_utilisation(self.handle)
 
     def drop_baseline(self, instance_id: int | None) -> None:
         if instance_id is None and self._board:
@@ -184,13 +184,9 @@ class GpuSession:
 
         uuid = pynvml.nvmlDeviceGetUUID(self.handle)
         pci = ask(pynvml.nvmlDeviceGetPciInfo)
-        self.gpu = Gpu(
-            index=index,
-            uuid=uuid,
-            pci_bus_id=pci.busId if pci else "",
-            model=ask(pynvml.nvmlDeviceGetName) or "",
-            minor=ask(pynvml.nvmlDeviceGetMinorNumber),
-        )
+        model = ask(pynvml.nvmlDeviceGetName) or ""
+        minor = ask(pynvml.nvmlDeviceGetMinorNumber)
+        self.gpu = Gpu(index, uuid, pci.busId if pci else "", model, minor)
 
     def _follow_layout(self) -> int | None:
         """Adapt the readers to the layout. Returns an error code if not all of it could be read."""
@@ -220,7 +216,7 @@ class GpuSession:
         self._layout_changed = changed
         if changed or not self._is_identified:
             self._identify(self.gpu.index)
-        if changed and self._board:
+        if changed:
             self._board.forget()
         return error_code
 

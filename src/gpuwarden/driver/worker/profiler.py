@@ -172,8 +172,7 @@ class Profiler:
             if self.state is ProfilingState.ACTIVE:
                 self.state = ProfilingState.WARMING
             return None
-        window = Window(earlier, self._baseline_time)
-        return window if self._evaluate(result) else None
+        return Window(earlier, self._baseline_time) if self._evaluate(result) else None
 
     def _evaluate(self, result: ReadResult) -> bool:
         answers = self._pair.compare([m for m in self._metrics if m not in self._refused])
@@ -246,12 +245,11 @@ class Profiler:
 
 def _query_support(target: Target) -> bool | None:
     """Ask whether the device has GPM. None leaves that to the first sample."""
-    answers: list[bool | None] = []
     for handle in (*target.mig_handles[:1], target.gpu):
         try:
             if pynvml.nvmlGpmQueryDeviceSupport(handle).isSupportedDevice:
                 return True
-            answers.append(False)
+            is_sure = True
         except NVMLError as error:
-            answers.append(False if error.value in UNSUPPORTED else None)
-    return answers[-1]
+            is_sure = error.value in UNSUPPORTED
+    return False if is_sure else None

@@ -1,7 +1,5 @@
 """The built-in health checks, one file each. An integration adds its own through `Parts.checks`."""
 
-from collections.abc import Iterable
-
 from gpuwarden.health.checks import ecc, memory_repair, reachability, recovery_action
 from gpuwarden.model.health import Check
 
@@ -14,8 +12,3 @@ def builtin_checks() -> list[Check]:
         ecc.UncorrectableEccCheck(),
         *memory_repair.CHECKS,
     ]
-
-
-def fields_of(checks: Iterable[Check]) -> tuple[str, ...]:
-    """List the catalogue fields that the worker must read for these checks."""
-    return tuple(dict.fromkeys(name for check in checks for name in check.fields))

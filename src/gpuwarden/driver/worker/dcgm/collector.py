@@ -1,5 +1,6 @@
 """The main loop of a worker that reads DCGM. An engine that freezes blocks only that worker."""
 
+import contextlib
 import math
 import time
 from collections import Counter
@@ -64,11 +65,9 @@ class DcgmCollector:
         while True:
             next_tick = time.monotonic() + self._tick
             self.poll()
-            while (rest := next_tick - time.monotonic()) > 0:
-                try:
+            with contextlib.suppress(Empty):
+                while (rest := next_tick - time.monotonic()) > 0:
                     self._handle(self.inbox.get(timeout=rest))
-                except Empty:
-                    break
 
     def poll(self) -> None:
         """Read every device once, and send the result. Raises DriverGoneError."""
@@ -149,25 +148,19 @@ class DcgmCollector:
         own = [field for field in fields if field.scope.covers(role)]
         supported = self._supported_metrics(gpu.index)
         supported = frozenset() if isinstance(supported, DcgmError) else supported
-        reader = self._readers.get((entity, gpu.uuid, part))
         plain = self._plain_fields(own)
         lacking = {each.name: why for each in plain if (why := self._why_lacking(each))}
-        return EntityTarget(
-            entity,
-            gpu,
-            part,
-            reader or self._new_reader(is_slice=part is not None),
-            [each for each in plain if each.name not in lacking],
-            [each for each in own if each.is_profiled and dcgm_id(each) in supported],
-            lacking,
-        )
+        plain = [each for each in plain if each.name not in lacking]
+        profiled = [each for each in own if each.is_profiled and dcgm_id(each) in supported]
+        reader = self._readers.get((entity, gpu.uuid, part)) or self._new_reader(part)
+        return EntityTarget(entity, gpu, part, reader, plain, profiled, lacking)
 
-    def _new_reader(self, *, is_slice: bool) -> EntityReader:
+    def _new_reader(self, part: Slice | None) -> EntityReader:
         since = time.monotonic()
         # Not for a slice, since the XID may be that of another which had its entity id.
-        if self._xids_known_until is not None and not is_slice:
+        if self._xids_known_until is not None and part is None:
             since = max(self._xids_known_until, since - _LONGEST_GAP)
-        return EntityReader(self._interval, self._tick, since, is_slice=is_slice)
+        return EntityReader(self._interval, self._tick, since, is_slice=part is not None)
 
     def _supported_metrics(self, gpu_id: int) -> frozenset[int] | DcgmError:
         metrics, until = self._supported.get(gpu_id, (frozenset[int](), -math.inf))
