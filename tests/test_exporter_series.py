@@ -7,8 +7,8 @@ import pytest
 from msgspec.structs import replace
 
 from gpuwarden.dcgm_exporter.flags import parse_flags
-from gpuwarden.dcgm_exporter.series import derived, watches
-from gpuwarden.dcgm_exporter.series.history import History
+from gpuwarden.dcgm_exporter.series import derived
+from gpuwarden.dcgm_exporter.series.history import History, evaluate_watches
 from gpuwarden.dcgm_exporter.source import ExporterSource
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.health import XidCount
@@ -191,8 +191,8 @@ def test_growing_counters_warn(replays, warned):
     history.take(
         [gpu := device(60, PCIE_REPLAYS=replays, THERMAL_TIME=6, POWER_TIME=5, **link)], 60
     )
-    assert {each.watch for each in watches.evaluate([gpu], history, 300) if each.status} == warned
-    assert watches.evaluate([replace(gpu, up=False)], history, 300) == []
+    assert {each.watch for each in evaluate_watches([gpu], history, 300) if each.status} == warned
+    assert evaluate_watches([replace(gpu, up=False)], history, 300) == []
 
 
 def test_a_reload_keeps_the_history_and_asks_for_no_restart(exporter, machine, tmp_path):

@@ -14,11 +14,10 @@ from gpuwarden.integrations import Integration, Parts
 from gpuwarden.model.addresses import parse_device_name
 from gpuwarden.model.control import ResetRequest
 from gpuwarden.model.diagnosis import Area, Finding, Level
-from gpuwarden.model.families import Family
 from gpuwarden.model.field import Kind
 from gpuwarden.model.output import Output
 from gpuwarden.model.owners import Owner
-from gpuwarden.model.snapshot import SourceStatus
+from gpuwarden.model.snapshot import Family, SourceStatus
 from gpuwarden.owners.inventory import Unmatched
 from gpuwarden.owners.resolver import COMMON_REASONS, AllocationState, DeviceOwners, Resolver
 from gpuwarden.owners.source import OwnerSource

@@ -15,11 +15,11 @@ from gpuwarden.cli.mig_files import read_layouts
 from gpuwarden.dcgm_exporter.yaml_config import read_yaml_config
 from gpuwarden.driver.known_gpus import load_gpus
 from gpuwarden.health.kernel_log import KernelLog
-from gpuwarden.health.state_file import HealthFile
+from gpuwarden.health.service import HealthFile
 from gpuwarden.host.processes import HostProcess, parse_cgroup
 from gpuwarden.integrations.slurm.conf_syntax import ConfError, ConfReader
+from gpuwarden.integrations.slurm.configuration import gres_order
 from gpuwarden.integrations.slurm.gres_detail import parse_grants
-from gpuwarden.integrations.slurm.gres_order import gres_order
 from gpuwarden.integrations.slurm.job_records import parse_json, parse_text
 from gpuwarden.integrations.web.config import parse_web_config
 from gpuwarden.model.addresses import parse_device_name

@@ -21,8 +21,8 @@ from gpuwarden.dcgm_exporter.yaml_config import read_yaml_config
 from gpuwarden.health.kernel_log import KernelLog
 from gpuwarden.host.processes import HostProcess
 from gpuwarden.integrations.slurm.conf_syntax import ConfError, ConfReader
+from gpuwarden.integrations.slurm.configuration import gres_order
 from gpuwarden.integrations.slurm.gres_detail import parse_grants
-from gpuwarden.integrations.slurm.gres_order import gres_order
 from gpuwarden.integrations.slurm.hostlist import expand
 from gpuwarden.integrations.slurm.job_records import parse_json, parse_text
 from gpuwarden.model.counters_csv import parse_counters

@@ -177,7 +177,7 @@ def test_a_release_that_outlasts_any_reset_takes_the_source_down(node):
 
 def test_a_commands_failure_reaches_its_user_and_the_log(serve, machine, faults, tmp_path):
     machine.create("h100")
-    agent = breakable(serve, faults, function := "gpuwarden.agent.repairs.commands.clear_health")
+    agent = breakable(serve, faults, function := "gpuwarden.agent.repairs.service.clear_health")
     faults.set("bug", function)
     done = run("health", "clear", 0, GPUWARDEN_STATE_DIR=tmp_path / "state")
     assert (done.returncode, "a made-up fault" in done.stderr) == (2, True)

@@ -1,5 +1,6 @@
 """The real command, with its worker process, on the simulated machine."""
 
+import contextlib
 import gzip
 import json
 import os
@@ -72,7 +73,11 @@ def test_only_the_worker_has_the_library_open(serve, machine):
     agent.until(lambda scrape: scrape.up(0))
 
     def holds_it(pid):
-        return any(fd.resolve().name == "open.lock" for fd in Path(f"/proc/{pid}/fd").iterdir())
+        for fd in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):  # a scrape's socket has just closed
+                if fd.readlink().name == "open.lock":
+                    return True
+        return False
 
     (worker,) = agent.children()
     assert (holds_it(worker), holds_it(agent.process.pid)) == (True, False)

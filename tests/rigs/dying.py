@@ -5,7 +5,7 @@ import signal
 import sys
 
 from gpuwarden.cli.main import main
-from gpuwarden.driver.change_worker import ChangeWorker
+from gpuwarden.driver.process import ChangeWorker
 from gpuwarden.model.operations import Read
 from gpuwarden.repair import programs
 from gpuwarden.repair.journal import Journal

@@ -9,8 +9,7 @@ from typing import Any
 
 import msgspec
 
-from gpuwarden.sim.replay.answers import FIELD_VALUES
-from gpuwarden.sim.replay.recording import Call
+from gpuwarden.sim.replay.recording import FIELD_VALUES, Call
 
 
 class LoggedCall(msgspec.Struct, frozen=True):

@@ -34,10 +34,9 @@ def read_config(path: Path) -> dict[str, tuple[str, str]]:
 def _entries(path: Path) -> Iterator[tuple[yaml.Node, yaml.Node]]:
     # Nodes, not values: "010" and "no" stay as typed, and aliases are never expanded.
     for document in read_nodes(path):
-        if isinstance(document, yaml.MappingNode):
-            yield from document.value
-        else:
+        if not isinstance(document, yaml.MappingNode):
             raise InputError(f"{path} is not a list of options; write lines such as 'interval: 5s'")
+        yield from document.value
 
 
 def _text(node: yaml.Node, origin: str) -> str:

@@ -15,15 +15,8 @@ from gpuwarden.base import sockets, state_files
 from gpuwarden.base.errors import ActionError, InputError
 from gpuwarden.base.text import brief
 from gpuwarden.base.threads import SerialIO
-from gpuwarden.model.control import (
-    PUBLIC_SOCKET_NAME,
-    SOCKET_NAME,
-    Progress,
-    Refusal,
-    Reply,
-    Request,
-    ShowStatus,
-)
+from gpuwarden.model import control
+from gpuwarden.model.control import Progress, Refusal, Reply, Request
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +75,7 @@ class ControlSocket:
         *,
         is_status_public: bool,
     ) -> None:
-        self._path = state_dir / SOCKET_NAME
+        self._path = state_dir / control.SOCKET_NAME
         self._answer = answer
         self._is_status_public = is_status_public
         # Set once it listens, or has failed to.
@@ -111,7 +104,7 @@ class ControlSocket:
         """Listen until someone removes the socket."""
         async with contextlib.AsyncExitStack() as stack:
             ours = await stack.enter_async_context(self._listening(self._path, 0o600, self._handle))
-            public = self._path.with_name(PUBLIC_SOCKET_NAME)
+            public = self._path.with_name(control.PUBLIC_SOCKET_NAME)
             if self._is_status_public:
                 await stack.enter_async_context(self._listening(public, 0o666, self._handle_public))
             else:
@@ -149,7 +142,7 @@ class ControlSocket:
             writer.close()
             return
         async with self._public_clients:
-            await self._handle(reader, writer, ShowStatus)
+            await self._handle(reader, writer, control.ShowStatus)
 
     async def _handle(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, allowed: object = Request

@@ -12,15 +12,14 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from gpuwarden.agent.control import ControlSocket
-from gpuwarden.agent.cycle import Cycle, Observation
+from gpuwarden.agent.cycle import Cycle, Observation, Outputs
 from gpuwarden.agent.driver_state import VALUE_LIFETIME, DriverState
-from gpuwarden.agent.outputs import Outputs
 from gpuwarden.agent.repairs.service import RepairService
 from gpuwarden.agent.settings import Settings
 from gpuwarden.agent.status import status_of
 from gpuwarden.base.gc_tuning import PeriodicGc
 from gpuwarden.base.tasks import Tasks
-from gpuwarden.base.timeouts import wait_event
+from gpuwarden.base.timeouts import up_to, wait_event
 from gpuwarden.driver.dcgm_source import DcgmSource, DcgmSupervisor
 from gpuwarden.driver.gpu_table import GpuTable
 from gpuwarden.driver.known_gpus import KnownGpus
@@ -39,9 +38,8 @@ from gpuwarden.model.page import Page
 from gpuwarden.model.sample import Events, Message
 from gpuwarden.model.snapshot import Snapshot
 from gpuwarden.model.status import NodeStatus
-from gpuwarden.owners.allocations import Allocations
 from gpuwarden.owners.origins import OriginTable
-from gpuwarden.owners.service import OwnerService
+from gpuwarden.owners.service import Allocations, OwnerService
 from gpuwarden.repair.context import Clock
 
 log = logging.getLogger(__name__)
@@ -142,13 +140,12 @@ class Agent:
             self.supervisor.list_processes()
 
     def serve_counters(self, reloaded: Settings) -> None:
-        """Read and serve the counters of the reloaded settings."""
-        settings = replace(self.settings, counters=reloaded.counters, warnings=reloaded.warnings)
-        config = self.read_config(settings)
+        self.settings = replace(self.settings, counters=reloaded.counters)
+        config = self.read_config(self.settings)
         self.supervisor.change_fields(config)
         if self.cycle.dcgm:
             self.cycle.dcgm.supervisor.change_fields(config)
-        self.cycle.serve_once_read(settings)
+        self.cycle.serve_once_read(replace(self.settings, warnings=reloaded.warnings))
 
     @contextlib.asynccontextmanager
     async def running(
@@ -171,7 +168,6 @@ class Agent:
             self.context.resources.close()
 
     def take(self, message: Message) -> None:
-        """Take one message of the worker."""
         self.cycle.take(message)
         self.supervisor.expected = self.cycle.known_uuids()
         self._has_message |= not isinstance(message, Events)
@@ -228,11 +224,8 @@ class Agent:
     async def _finish(self) -> None:
         await self.repairs.close()
         self.health.read_kernel_log(at_once=True)
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LAST_SAVE_TIMEOUT):
-                await asyncio.gather(
-                    self.health.save(), self.known_gpus.save(), self.outputs.flush()
-                )
+        async with up_to(_LAST_SAVE_TIMEOUT):
+            await asyncio.gather(self.health.save(), self.known_gpus.save(), self.outputs.flush())
 
     async def _keep_publishing(self) -> NoReturn:
         review_at, periodic_gc = math.inf, PeriodicGc(time.monotonic())

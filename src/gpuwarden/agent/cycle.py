@@ -1,7 +1,6 @@
 """One cycle: from the worker's messages and the sources of owners to the metrics."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,16 +11,16 @@ from msgspec.structs import replace
 
 from gpuwarden.agent import notices
 from gpuwarden.agent.driver_state import DriverState
-from gpuwarden.agent.outputs import Outputs
 from gpuwarden.agent.settings import Settings
 from gpuwarden.base.tasks import Tasks
+from gpuwarden.base.timeouts import up_to
 from gpuwarden.driver.dcgm_source import DcgmSource
 from gpuwarden.driver.gpu_table import GpuTable
-from gpuwarden.driver.supervisor import START_LIMIT
+from gpuwarden.driver.process import START_LIMIT
 from gpuwarden.health.service import HealthService
-from gpuwarden.metrics.exposition import to_text
-from gpuwarden.metrics.renderer import Renderer
-from gpuwarden.model.notices import Notice
+from gpuwarden.metrics.renderer import Renderer, to_text
+from gpuwarden.model.diagnosis import Notice
+from gpuwarden.model.output import Output
 from gpuwarden.model.page import Body, Page
 from gpuwarden.model.repairs import RepairProgress
 from gpuwarden.model.sample import Events, Message, Sample
@@ -30,6 +29,31 @@ from gpuwarden.owners.inventory import Inventory
 from gpuwarden.owners.origins import OriginTable
 from gpuwarden.owners.resolver import ProcessView
 from gpuwarden.owners.service import OwnerService
+
+
+class Outputs:
+    """Passes each call on to every output. One that raises an exception stops no other."""
+
+    def __init__(self, tasks: Tasks) -> None:
+        self.all: list[Output] = []
+        self._tasks = tasks
+
+    def tell(self, call: Callable[[Output], None]) -> None:
+        for output in self.all:
+            with self._tasks.isolated(output.name, "output"):
+                call(output)
+
+    def statuses(self) -> list[SourceStatus]:
+        found: list[SourceStatus] = []
+        self.tell(lambda each: found.extend(each.statuses()))
+        return found
+
+    async def flush(self) -> None:
+        async def flush(output: Output) -> None:
+            with self._tasks.isolated(output.name, "flush"):
+                await output.flush()
+
+        await asyncio.gather(*map(flush, self.all))
 
 
 class Observation(NamedTuple):
@@ -84,7 +108,6 @@ class Cycle:
         self._reloaded = (settings, self.clock())
 
     def take(self, message: Message) -> None:
-        """Take one message of the worker."""
         now = self.clock()
         if isinstance(message, Events):
             self.health.take_events(message)
@@ -160,10 +183,9 @@ class Cycle:
 
     async def until(self, condition: Callable[[], object], timeout: float) -> None:
         """Wait until the condition holds after a cycle, but for `timeout` at most."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                while not condition():
-                    await self.next_snapshot()
+        async with up_to(timeout):
+            while not condition():
+                await self.next_snapshot()
 
     async def until_gpus_are_known(self) -> None:
         """Wait until the GPUs are listed, or cannot be."""

@@ -20,8 +20,6 @@ _RELEASE_ALLOWANCE = 120.0
 
 @dataclass
 class DriverState:
-    """Follows the supervisor's messages."""
-
     supervisor: Supervisor
     # Those that its workers need. None where DCGM is the only source.
     device_files: DeviceFiles | None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from gpuwarden.driver.gpu_table import GpuRecord
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import ProfilingState
-from gpuwarden.model.notices import MORE_RIGHTS, Notice, note, warning
+from gpuwarden.model.diagnosis import MORE_RIGHTS, Notice, note, warning
 from gpuwarden.model.sample import NO_PERMISSION
 from gpuwarden.model.selector import Selector
 from gpuwarden.model.snapshot import Device, SourceStatus, distinct_issues

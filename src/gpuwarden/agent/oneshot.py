@@ -16,7 +16,7 @@ from gpuwarden.agent.core import Agent, create_agent
 from gpuwarden.agent.settings import Settings
 from gpuwarden.base.errors import ActionError, InputError
 from gpuwarden.base.state_files import RepairLock
-from gpuwarden.health.state_file import HealthFile
+from gpuwarden.health.service import HealthFile
 from gpuwarden.model.control import SOCKET_NAME
 from gpuwarden.model.devices import ProfilingState
 from gpuwarden.model.owners import Unresolved

@@ -3,21 +3,10 @@
 import re
 
 from gpuwarden.agent import registry
+from gpuwarden.base import options as parse
 from gpuwarden.base.durations import parse_duration
 from gpuwarden.base.errors import InputError
-from gpuwarden.base.options import (
-    MAX_PORT,
-    Option,
-    count,
-    existing_folder,
-    labels,
-    member_of,
-    name,
-    one_of,
-    path,
-    switch,
-    text,
-)
+from gpuwarden.base.options import Option
 from gpuwarden.base.text import brief, quoted
 from gpuwarden.model.counters import Naming
 from gpuwarden.model.selector import parse_selector
@@ -43,7 +32,7 @@ def _engine(given: str) -> str:
         return given
     address = given.removeprefix("tcp://").removeprefix("unix://")
     host = re.fullmatch(r"(?:\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_.-]+)(?::([0-9]{1,5}))?", address)
-    is_host = host and int(host[1] or 0) <= MAX_PORT
+    is_host = host and int(host[1] or 0) <= parse.MAX_PORT
     if not (is_host or (address.startswith("/") and address.isprintable())):
         raise InputError(
             f"{quoted(given)} is not an engine's address; write HOST:5555, or a socket's path"
@@ -71,7 +60,7 @@ def _interval(given: str) -> float:
 
 
 def _label_names(given: str) -> tuple[str, ...]:
-    names = labels(given)
+    names = parse.labels(given)
     for label in names:
         if not re.fullmatch(r"(?!__)[A-Za-z_][A-Za-z0-9_]*", label):
             raise InputError(
@@ -86,54 +75,54 @@ def _label_names(given: str) -> tuple[str, ...]:
 _OPTIONS = (
     Option("interval", "DURATION", "5s", _interval,
            "How often the GPUs are read, from 200ms to 1h."),
-    Option("counters", "FILE", None, path,
+    Option("counters", "FILE", None, parse.path,
            "The fields to serve instead of the default set, in dcgm-exporter's CSV format."),
-    Option("strict", None, "false", switch,
+    Option("strict", None, "false", parse.switch,
            "Refuse a counters file with an unusable row, instead of skipping the row."),
     Option("devices", "SELECTOR", "f", parse_selector,
            "What to watch: f (everything), g[:LIST] (GPUs), i[:LIST] (slices), or UUIDs."),
-    Option("names", "classic|current|both", "classic", member_of(Naming),
+    Option("names", "classic|current|both", "classic", parse.member_of(Naming),
            "Which metric names to serve: the classic ones, those of dcgm-exporter 4.9.0, or both."),
-    Option("dcgm", "auto|on|off", "auto", one_of("auto", "on", "off"),
+    Option("dcgm", "auto|on|off", "auto", parse.one_of("auto", "on", "off"),
            "Whether DCGM profiles GPUs older than Hopper. With 'auto', it does if installed."),
     Option("dcgm-engine", "ADDRESS", None, _engine,
            "A DCGM host engine to use instead of an embedded one: HOST[:PORT] or a socket."),
-    Option("dcgm-only", None, "false", switch,
+    Option("dcgm-only", None, "false", parse.switch,
            "Read everything from DCGM, and never open this node's NVML."),
-    Option("node-name", "NAME", None, name,
+    Option("node-name", "NAME", None, parse.name,
            "This node's name. The default is Slurm's name, else NODE_NAME, else the host name."),
     Option("host-labels", "LABEL,...", "node_name,Hostname", _label_names,
            "The labels that carry the node's name on DCGM_FI_* series."),
-    Option("owner-labels", None, "false", switch,
+    Option("owner-labels", None, "false", parse.switch,
            "Put the owner's labels on DCGM_FI_* series too, as dcgm-exporter does."),
     Option("xid-actions", "CODE=ACTION,...", "", parse_overrides,
            "Change an XID's remedy to none, restart_app, reset, reboot or replace."),
-    Option("kernel-log", None, "true", switch,
+    Option("kernel-log", None, "true", parse.switch,
            "Read XIDs from the kernel log too, where that is allowed. On by default."),
-    Option("auto-reset", None, "false", switch,
+    Option("auto-reset", None, "false", parse.switch,
            "Reset a GPU automatically when a health issue calls for a reset."),
-    Option("auto-reset-limit", "N", "3", count,
+    Option("auto-reset-limit", "N", "3", parse.count,
            "How many automatic resets each GPU may have in 24 hours."),
-    Option("auto-reset-evict", None, "false", switch,
+    Option("auto-reset-evict", None, "false", parse.switch,
            "Evict a GPU's pods for an automatic reset, instead of waiting until they end."),
     Option("reset-wait", "DURATION", "10m", parse_duration,
            "How long a reset waits until its GPUs are free."),
     Option("reset-timeout", "DURATION", "2m", _timeout,
            "How long nvidia-smi may take to reset a GPU."),
-    Option("nvidia-smi", "FILE", None, text,
+    Option("nvidia-smi", "FILE", None, parse.text,
            "The nvidia-smi that resets GPUs, if it is not on the PATH."),
-    Option("hooks-dir", "DIR", None, existing_folder,
+    Option("hooks-dir", "DIR", None, parse.existing_folder,
            "A folder of hooks, which stop and start programs that keep the driver open."),
-    Option("host-root", "DIR", "/", existing_folder,
+    Option("host-root", "DIR", "/", parse.existing_folder,
            "The folder in which the node's proc, sys and dev are mounted."),
-    Option("state-dir", "DIR", None, path,
+    Option("state-dir", "DIR", None, parse.path,
            "The state folder: /var/lib/gpuwarden for root, else ~/.local/state/gpuwarden."),
-    Option("log-format", "text|json", "text", one_of("text", "json"),
+    Option("log-format", "text|json", "text", parse.one_of("text", "json"),
            "The format of the log, which goes to standard error."),
-    Option("log-level", "LEVEL", "info", one_of("debug", "info", "warning", "error"),
+    Option("log-level", "LEVEL", "info", parse.one_of("debug", "info", "warning", "error"),
            "The lowest level that is logged: debug, info, warning or error."),
-    Option("demo", None, "false", switch,
+    Option("demo", None, "false", parse.switch,
            "Serve a simulated node with moving loads."),
 )
-CONFIG = Option("config", "FILE", None, path, "A YAML file with any of these options.")
+CONFIG = Option("config", "FILE", None, parse.path, "A YAML file with any of these options.")
 # fmt: on

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import signal
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from functools import partial
 from typing import NoReturn
 
@@ -33,7 +33,7 @@ def serve(settings: Settings, source: SettingsSource, examine: Examine) -> None:
     """Run the agent. Raises InputError, but only before it has started."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     with logs.written_in_a_thread(), asyncio.Runner() as runner:
-        stop, loop, counters = asyncio.Event(), runner.get_loop(), _CountersReload(source)
+        stop, loop, watch = asyncio.Event(), runner.get_loop(), FileWatch(lambda: source.paths)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT):
             loop.add_signal_handler(number, stop.set)
         # Building reads files and loads libraries, so it comes before the event loop runs.
@@ -42,11 +42,11 @@ def serve(settings: Settings, source: SettingsSource, examine: Examine) -> None:
 
         def reload() -> None:
             agent.outputs.tell(lambda each: each.reload())
-            counters.watch.ask()
+            watch.ask()
 
         async def run() -> None:
             async with running:
-                agent.tasks.supervise("reload", partial(counters.run, agent.serve_counters))
+                agent.tasks.supervise("reload", partial(_keep_reloading, source, watch, agent))
                 await agent.cycle.until(lambda: agent.snapshot.driver, _FIRST_CYCLE_TIMEOUT)
                 gc_tuning.tune_gc()
                 await stop.wait()
@@ -82,36 +82,28 @@ def serving(agent: Agent, examine: Examine) -> contextlib.AbstractAsyncContextMa
     return running()
 
 
-class _CountersReload:
-    """Reloads the counters when a file changes, or on `watch.ask()`. A bad file changes nothing."""
-
-    def __init__(self, source: SettingsSource) -> None:
-        self._source = source
-        self._last = source.first
-        self._io = SerialIO(_RELOAD_TIMEOUT)
-        self.watch = FileWatch(lambda: source.paths)
-
-    async def run(self, serve: Callable[[Settings], None]) -> NoReturn:
-        while True:
-            started, last = self._source.first, self._last
-            was_asked = await self.watch.changed()
-            try:
-                new = await self._io.run(self._source.read)
-            except (InputError, OSError) as error:
-                log.error("the counters stay as they were: %s", error)
-                self.watch.retry_after(error)
-                continue
-            if new.warnings != last.warnings:
-                for warning in new.warnings:
-                    log.warning("%s", warning)
-            if _fixed_part(new) not in (_fixed_part(started), _fixed_part(last)):
-                log.warning("options other than the counters have changed; restart to use them")
-            if new.counters != last.counters:
-                serve(new)
-                log.info("reloaded: the new counters are served from the next cycle on")
-            elif was_asked:
-                log.info("reloaded: the counters are the same")
-            self._last = new
+async def _keep_reloading(source: SettingsSource, watch: FileWatch, agent: Agent) -> NoReturn:
+    """Reload the counters when a file changes, or on `watch.ask()`. A bad file changes nothing."""
+    io, last = SerialIO(_RELOAD_TIMEOUT), source.first
+    while True:
+        was_asked = await watch.changed()
+        try:
+            new = await io.run(source.read)
+        except (InputError, OSError) as error:
+            log.error("the counters stay as they were: %s", error)
+            watch.retry_after(error)
+            continue
+        if new.warnings != last.warnings:
+            for warning in new.warnings:
+                log.warning("%s", warning)
+        if _fixed_part(new) not in (_fixed_part(source.first), _fixed_part(last)):
+            log.warning("options other than the counters have changed; restart to use them")
+        if new.counters != agent.settings.counters:
+            agent.serve_counters(new)
+            log.info("reloaded: the new counters are served from the next cycle on")
+        elif was_asked:
+            log.info("reloaded: the counters are the same")
+        last = new
 
 
 def _fixed_part(settings: Settings) -> Settings:

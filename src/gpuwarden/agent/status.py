@@ -7,19 +7,12 @@ from typing import Any
 
 from gpuwarden import __version__
 from gpuwarden.agent.cycle import Cycle
-from gpuwarden.model import catalogue
+from gpuwarden.model import catalogue, status
 from gpuwarden.model.devices import Slice
 from gpuwarden.model.health import Issue
 from gpuwarden.model.sample import Readings
 from gpuwarden.model.snapshot import Device, Snapshot
-from gpuwarden.model.status import (
-    GpuStatus,
-    IssueStatus,
-    NodeStatus,
-    OwnerStatus,
-    SliceStatus,
-    SourceState,
-)
+from gpuwarden.model.status import GpuStatus, IssueStatus, NodeStatus, SliceStatus
 
 _NO_MATCH = "--devices matches nothing now; compare it with 'nvidia-smi -L'"
 
@@ -44,7 +37,9 @@ def status_of(cycle: Cycle) -> NodeStatus:
         driver_version=next((str(each) for each in versions if each), None),
         gpus=tuple(_gpu(devices, snapshot) for devices in by_gpu.values()),
         sources=tuple(
-            SourceState(each.name, each.up, each.declined, each.problem or None, each.last_success)
+            status.SourceState(
+                each.name, each.up, each.declined, each.problem or None, each.last_success
+            )
             for each in snapshot.sources
         ),
         unresolved_claims=sum(map(snapshot.unresolved_count, snapshot.unresolved)),
@@ -109,7 +104,7 @@ def _common(device: Device) -> dict[str, Any]:
         "memory_total_bytes": readings.number(catalogue.MEMORY_TOTAL),
         "allocated": device.allocated,
         "owners": tuple(
-            OwnerStatus(e.title, e.source, dict(e.labels), e.share, e.memory, e.utilisation)
+            status.OwnerStatus(e.title, e.source, dict(e.labels), e.share, e.memory, e.utilisation)
             for e in device.owners
         ),
         "healthy": device.healthy,

@@ -4,9 +4,8 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from gpuwarden.agent.settings import Settings
-from gpuwarden.model.diagnosis import Finding
+from gpuwarden.model.diagnosis import Finding, Notice
 from gpuwarden.model.health import HealthState
-from gpuwarden.model.notices import Notice
 from gpuwarden.model.page import Page
 from gpuwarden.model.sample import CallTrace
 from gpuwarden.model.snapshot import Snapshot

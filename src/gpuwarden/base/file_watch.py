@@ -37,10 +37,7 @@ class FileWatch:
             self._seen = {}
 
     async def changed(self) -> bool:
-        """Wait until a change has settled or `ask` was called. Return whether it was called.
-
-        Raises OSError while the files cannot be examined.
-        """
+        """Wait for a settled change or for `ask`, and return if it was `ask`. Raises OSError."""
         while True:
             await wait_event(_PERIOD if self._paths() else math.inf, self._asked)
             was_asked = self._asked.is_set()

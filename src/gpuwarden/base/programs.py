@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import math
 import os
 import signal
@@ -11,14 +12,25 @@ import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
-from gpuwarden.base.memory_file import memory_file
 from gpuwarden.base.threads import result_of, start_thread
 
 OUTPUT_LIMIT = 32 * 2**20
 _POLL_PERIOD = 0.01
 _KILL_TIMEOUT = 1.0
+
+
+_MFD_CLOEXEC = 1
+
+
+def memory_file() -> IO[bytes]:
+    """Open a new, nameless file in memory. Raises OSError."""
+    # Through libc, since a Python built against old headers, as conda's is, lacks os.memfd_create.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"gpuwarden", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return os.fdopen(descriptor, "w+b")
 
 
 def avoid_blocking_vfork(version: tuple[int, ...] = sys.version_info[:3]) -> None:

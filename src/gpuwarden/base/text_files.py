@@ -1,5 +1,6 @@
 """Reads the text files that people write."""
 
+import math
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -13,8 +14,6 @@ STANDARD_INPUT = "standard input"
 # The documented encodings. Where several fit a file, the first wins. UTF-16 without a byte order
 # mark is last, because almost any even number of bytes is valid in it.
 _RANKS = {"utf_8": 0, "utf_16": 0, "utf_32": 0, "cp1252": 1, "utf_16_le": 2, "utf_16_be": 2}
-# The library's default would take a file of password hashes for noise. NULs score above this.
-_MAX_NOISE = 2.0
 
 
 class Stamp(NamedTuple):
@@ -40,10 +39,9 @@ def read_text(path: Path | None) -> str:
         raise InputError(f"{origin} is larger than 1 MiB; check that it is the right file")
     from charset_normalizer import from_bytes  # 3 MiB, which an agent without files is spared
 
-    fits = from_bytes(
-        data, cp_isolation=[*_RANKS], threshold=_MAX_NOISE, preemptive_behaviour=False
-    )
-    text = str(min(fits, key=lambda each: _RANKS[each.encoding], default=""))
+    # Without a threshold, since the library would take a file of password hashes for noise.
+    fits = from_bytes(data, cp_isolation=[*_RANKS], threshold=math.inf, preemptive_behaviour=False)
+    text = str(min(fits, key=lambda each: ("\0" in str(each), _RANKS[each.encoding]), default=""))
     # Every format has some ASCII in its syntax. Other bytes that are read as UTF-16 give none.
     if "\0" in text or not (fits and min(text, default="").isascii()):
         raise InputError(

@@ -7,6 +7,7 @@ import math
 import threading
 from collections.abc import Callable
 from concurrent import futures
+from pathlib import Path
 from typing import Any, TypeVar
 
 from gpuwarden.base.timeouts import wait_event
@@ -100,3 +101,18 @@ class SerialIO:
         if earlier.done() or not outcome.done():  # else its thread did not start
             self._last = outcome
         return outcome
+
+
+def explain_file_fault(path: Path, error: OSError) -> str:
+    """Explain a call that hung in its thread, or for which no thread could start."""
+    if isinstance(error, TimeoutError):
+        return f"examining {path} hangs; check its file system"
+    return (
+        f"cannot examine {path}: {error.strerror or error}; check the agent's limits on memory "
+        "and processes"
+    )
+
+
+def is_file_fault(error: OSError) -> bool:
+    """Whether the error says nothing about the file itself."""
+    return isinstance(error, TimeoutError) or error.errno == errno.ENOMEM

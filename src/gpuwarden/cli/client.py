@@ -12,27 +12,15 @@ from typing import TypeVar
 import click
 import msgspec
 
+from gpuwarden.agent import settings as agent_settings
 from gpuwarden.agent.logs import start_logging
-from gpuwarden.agent.settings import (
-    SYSTEM_STATE_DIR,
-    default_state_dir,
-    given_state_dir,
-    load_settings,
-)
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.sockets import short_address
 from gpuwarden.base.state_files import RepairLock
 from gpuwarden.base.text import one_line
 from gpuwarden.cli.arguments import FAILED, warn
-from gpuwarden.model.control import (
-    PUBLIC_SOCKET_NAME,
-    SOCKET_NAME,
-    Finished,
-    Progress,
-    Refusal,
-    Reply,
-    Request,
-)
+from gpuwarden.model import control
+from gpuwarden.model.control import Finished, Progress, Refusal, Reply, Request
 
 _Reply = TypeVar("_Reply")
 # The agent sends a blank line more often than this while it works.
@@ -44,10 +32,7 @@ class NoAgentError(InputError):
 
 
 class Client:
-    """Sends requests to the agent, and raises InputError if that fails.
-
-    With `is_public`, it may use the socket that is open to all users.
-    """
+    """Sends requests to the agent. Raises InputError. `is_public` allows all users' socket."""
 
     def __init__(
         self,
@@ -60,12 +45,13 @@ class Client:
         given = {"state-dir": state_dir, "config": config}
         self._flags = {name: text for name, text in given.items() if text is not None}
         self._read_only, self._is_public = read_only, is_public
-        folder = given_state_dir(self._flags, os.environ)
+        folder = agent_settings.given_state_dir(self._flags, os.environ)
         if folder is None:
-            folder = default_state_dir(os.environ)
+            folder = agent_settings.default_state_dir(os.environ)
             # An ordinary user who runs no agent of their own means the system's agent.
-            if read_only and _is_vacant(folder / SOCKET_NAME) and SYSTEM_STATE_DIR.is_dir():
-                folder = SYSTEM_STATE_DIR
+            system = agent_settings.SYSTEM_STATE_DIR
+            if read_only and _is_vacant(folder / control.SOCKET_NAME) and system.is_dir():
+                folder = system
         self._folder = folder
         # While a one-shot agent runs in this process: its socket, and the lock on repairs.
         self._oneshot: tuple[Path, RepairLock] | None = None
@@ -83,7 +69,8 @@ class Client:
 
     @property
     def _agents_socket(self) -> Path:
-        private, public = self._folder / SOCKET_NAME, self._folder / PUBLIC_SOCKET_NAME
+        private = self._folder / control.SOCKET_NAME
+        public = self._folder / control.PUBLIC_SOCKET_NAME
         is_other_user = not os.access(private, os.W_OK) and os.access(public, os.W_OK)
         return public if self._is_public and is_other_user else private
 
@@ -96,7 +83,7 @@ class Client:
         from gpuwarden.agent.oneshot import oneshot_agent, read_only
         from gpuwarden.doctor import examine
 
-        settings = load_settings(self._flags, os.environ)
+        settings = agent_settings.load_settings(self._flags, os.environ)
         if self._read_only:
             settings = read_only(settings, self._folder)
         start_logging(settings.log_format, "error")

@@ -1,13 +1,16 @@
 """Explains what is missing on this node, and what to do about it."""
 
 import asyncio
+from collections.abc import Iterator
 from itertools import chain
 
+from gpuwarden.agent import notices
 from gpuwarden.agent.view import AgentView
-from gpuwarden.doctor import container, driver, fields, sources, users
+from gpuwarden.doctor import driver, fields, users
 from gpuwarden.doctor.bundle import bundle_of
 from gpuwarden.model.control import Diagnosed
-from gpuwarden.model.diagnosis import Area, Finding, Level
+from gpuwarden.model.diagnosis import Area, Finding, Level, finding_of, from_notices
+from gpuwarden.model.owners import Unresolved
 
 
 async def examine(view: AgentView, with_bundle: bool) -> Diagnosed:
@@ -22,12 +25,50 @@ async def examine(view: AgentView, with_bundle: bool) -> Diagnosed:
             *driver.about_gpus(view),
             *fields.about_fields(view),
             *fields.about_profiling(view),
-            *sources.about_sources(view),
-            *sources.about_allocations(view),
+            *about_sources(view),
+            *about_allocations(view),
         ]
         slow = (each() for each in view.integration_findings)
         findings += chain(
-            *await asyncio.gather(users.about_users(view), container.about_container(view), *slow)
+            *await asyncio.gather(users.about_users(view), driver.about_container(view), *slow)
         )
     findings.sort(key=lambda finding: list(Area).index(finding.area))
     return Diagnosed(tuple(findings), await bundle_of(view, findings) if with_bundle else None)
+
+
+def about_sources(view: AgentView) -> Iterator[Finding]:
+    """Name the sources that work, those that are down, and those that are not in use."""
+    snapshot = view.snapshot
+    if working := [each.name for each in snapshot.sources if each.up]:
+        yield Finding(Level.OK, Area.SOURCES, f"these sources work: {', '.join(working)}")
+    for source in snapshot.sources:
+        if source is not snapshot.driver or source.up:  # the driver has a finding of its own
+            yield from from_notices(Area.SOURCES, notices.about_source(source))
+    for resolver in view.resolvers:
+        yield from from_notices(Area.SOURCES, resolver.notices())
+    for unused in view.unused_sources:
+        # Most nodes have one scheduler, so the lack of the others needs no remedy.
+        if view.resolvers:
+            yield Finding(Level.OK, Area.SOURCES, unused.cause)
+        else:
+            yield Finding(Level.NOTE, Area.SOURCES, unused.cause, unused.remedy)
+    if not view.settings.kernel_log:
+        text = "the agent does not read the kernel log, so it misses XIDs while no worker runs"
+        remedy = "give --kernel-log, or set the chart's kernelLog.enabled"
+        yield Finding(Level.NOTE, Area.SOURCES, text, remedy)
+
+
+def about_allocations(view: AgentView) -> Iterator[Finding]:
+    """Show how far the agent got in matching each unresolved allocation to a device."""
+    snapshot = view.snapshot
+    if snapshot.unresolved and not any(map(snapshot.unresolved_count, snapshot.unresolved)):
+        held = sum(bool(device.allocated) for device in snapshot.devices)
+        text = f"the agent has matched every allocation to a device (allocated devices: {held})"
+        yield Finding(Level.OK, Area.CLAIMS, text)
+    for resolver in view.resolvers:
+        for allocation, reason in resolver.unresolved.items():
+            level = Level.NOTE if reason == Unresolved.UNCONFIRMED else Level.PROBLEM
+            why = finding_of(level, Area.CLAIMS, resolver.remedy(reason), "see the list above")
+            text = f"the owner of {allocation} is not shown ({resolver.source}, {reason})"
+            steps = (*resolver.explain(allocation), f"so {why.text}")
+            yield Finding(level, Area.CLAIMS, text, why.remedy, steps)

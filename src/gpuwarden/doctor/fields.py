@@ -6,17 +6,15 @@ from typing import NamedTuple
 
 from gpuwarden.agent.settings import Settings
 from gpuwarden.agent.view import AgentView
-from gpuwarden.doctor.wording import SEE_LOG, titles
 from gpuwarden.model import catalogue, sample
 from gpuwarden.model.counters import Counter
 from gpuwarden.model.counters_csv import SKIPPED
 from gpuwarden.model.devices import ProfilingState
-from gpuwarden.model.diagnosis import Area, Finding, Level, finding_of
+from gpuwarden.model.diagnosis import MORE_RIGHTS, SEE_LOG, Area, Finding, Level, finding_of
 from gpuwarden.model.field import Role
-from gpuwarden.model.notices import MORE_RIGHTS
 from gpuwarden.model.sample import NO_GPM, NO_PERMISSION, NOT_SUPPORTED
 from gpuwarden.model.selector import Selector
-from gpuwarden.model.snapshot import Device
+from gpuwarden.model.snapshot import Device, titles
 from gpuwarden.model.units import Drop
 
 

@@ -16,8 +16,6 @@ from gpuwarden.model.units import Drop
 
 
 class DcgmSupervisor(Supervisor):
-    """Keeps a worker reading DCGM."""
-
     name, drop_reasons = "dcgm", tuple(Drop)
     slow_start = "DCGM does not answer yet; if that lasts, restart its engine"
 

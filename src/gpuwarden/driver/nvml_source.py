@@ -13,9 +13,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from gpuwarden.base.backoff import Backoff
-from gpuwarden.driver.process import Launcher, WorkerGoneError, WorkerProcess
+from gpuwarden.driver.process import START_LIMIT, Launcher, WorkerGoneError, WorkerProcess
 from gpuwarden.driver.protocol import NvmlConfig, ProbeConfig, ReadConfig, Recheck, TraceConfig
-from gpuwarden.driver.supervisor import RELEASED, START_LIMIT, Supervisor, WorkerEnd, first_of
+from gpuwarden.driver.supervisor import RELEASED, Supervisor, WorkerEnd, first_of
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import Status
 from gpuwarden.model.sample import CallTrace, GpuReport, Outage, Sample

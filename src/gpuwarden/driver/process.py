@@ -1,4 +1,4 @@
-"""One worker process, seen from the agent."""
+"""Starts worker processes, and talks to them from the agent."""
 
 import asyncio
 import contextlib
@@ -14,10 +14,19 @@ from typing import Self
 
 import msgspec
 
+from gpuwarden.base.errors import ActionError, NoAnswerError
 from gpuwarden.base.timeouts import wait_event
-from gpuwarden.driver.protocol import DCGM_LIBRARIES, LENGTH, Command, Start, WorkerConfig, frame
-from gpuwarden.model.operations import Answer, Operation
-from gpuwarden.model.sample import CallTrace, Message
+from gpuwarden.driver.protocol import (
+    DCGM_LIBRARIES,
+    LENGTH,
+    ChangeConfig,
+    Command,
+    Start,
+    WorkerConfig,
+    frame,
+)
+from gpuwarden.model.operations import Answer, Operation, Read
+from gpuwarden.model.sample import CallTrace, Message, Outage
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +38,12 @@ _LIBRARY_FOLDERS = (
     *("/usr/lib", "/usr/lib64", "/usr/local/lib"),
     *("/usr/lib/x86_64-linux-gnu", "/usr/lib/aarch64-linux-gnu"),
 )
+# Without persistence mode, NVML takes seconds per GPU to start.
+START_LIMIT = 60.0
+KILL_TIMEOUT = 1.0
+READ_TIMEOUT = 5.0
+# A change of the MIG mode may reset the GPU.
+CHANGE_TIMEOUT = 30.0
 
 
 class WorkerGoneError(Exception):
@@ -195,3 +210,50 @@ class Launcher:
         search_path = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
         folders = [self._simulation] if self._simulation else [*search_path, *_LIBRARY_FOLDERS]
         return any(os.access(Path(e, name), os.R_OK) for e in folders for name in DCGM_LIBRARIES)
+
+
+class ChangeWorker:
+    """Carries out the operations of a repair. Its process starts with the first one."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._worker: WorkerProcess | None = None
+        self._killed: list[WorkerProcess] = []
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether a worker that was killed still has the driver open."""
+        self._killed = [each for each in self._killed if not each.is_gone()]
+        return bool(self._killed)
+
+    async def do(self, operation: Operation) -> Answer:
+        """Carry out an operation. Raises ActionError, or NoAnswerError if the result is unknown."""
+        timeout = READ_TIMEOUT if isinstance(operation, Read) else CHANGE_TIMEOUT
+        try:
+            if self._worker is None:
+                self._worker = self._launcher.start(ChangeConfig()).__enter__()
+                await self._answer(self._worker, START_LIMIT)
+            self._worker.send(operation)
+            answer = await self._answer(self._worker, timeout)
+        except (OSError, WorkerGoneError) as error:  # OSError includes TimeoutError
+            await self.close()
+            cause = "no answer in time" if isinstance(error, TimeoutError) else "its worker died"
+            raise NoAnswerError(cause) from error
+        if answer.error:
+            raise ActionError(answer.error)
+        return answer
+
+    async def close(self) -> None:
+        """Kill the worker, so that it closes the driver. The next operation starts another."""
+        if worker := self._worker:
+            self._worker = None
+            worker.__exit__()
+            self._killed.append(worker)
+            await worker.wait_until_gone(KILL_TIMEOUT)
+
+    async def _answer(self, worker: WorkerProcess, timeout: float) -> Answer:
+        message = await worker.receive(timeout)
+        if isinstance(message, Answer):
+            return message
+        await self.close()
+        raise ActionError(message.reason if isinstance(message, Outage) else "a bug in gpuwarden")

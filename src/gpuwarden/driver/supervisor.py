@@ -13,7 +13,14 @@ from gpuwarden.base.backoff import Backoff
 from gpuwarden.base.errors import ActionError
 from gpuwarden.base.timeouts import wait_event
 from gpuwarden.driver import protocol
-from gpuwarden.driver.process import Launcher, WorkerGoneError, WorkerMessage, WorkerProcess
+from gpuwarden.driver.process import (
+    KILL_TIMEOUT,
+    START_LIMIT,
+    Launcher,
+    WorkerGoneError,
+    WorkerMessage,
+    WorkerProcess,
+)
 from gpuwarden.driver.protocol import CHECK_PERIOD, Command, ReadConfig, SourceConfig
 from gpuwarden.model.sample import CallTrace, Events, Message, Outage, Sample
 from gpuwarden.model.units import Drop
@@ -21,12 +28,9 @@ from gpuwarden.model.units import Drop
 log = logging.getLogger(__name__)
 
 MAX_ABANDONED = 3
-# Without persistence mode, NVML takes seconds per GPU to start.
-START_LIMIT = 60.0
 # How long a replacement may take before its predecessor's values are withdrawn.
 REPLACEMENT_GRACE = 2.0
 EXTRA_SILENCE = 3.5
-KILL_TIMEOUT = 1.0
 MAX_PAUSE = 4.0
 RELEASE_LIMIT = 30.0
 # A worker that lasted this long did not die of a fault that its replacement will meet at once.

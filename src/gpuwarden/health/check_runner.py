@@ -33,10 +33,7 @@ class CheckRunner:
     def update(
         self, gpu: GpuState, health: GpuHealth, now: float, wall: float, is_restored: bool
     ) -> str | None:
-        """Add the issues that have begun and remove those that have ended.
-
-        Returns a description of the failure if a check has raised.
-        """
+        """Add the new issues and remove the ended ones. Return how a check has failed, if so."""
         found, problem = self._run(gpu, health if is_restored else None, now)
         issues = []
         for issue in health.issues:

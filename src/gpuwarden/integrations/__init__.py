@@ -87,10 +87,7 @@ class Validation(NamedTuple):
 
 
 class Integration(ABC):
-    """An integration's settings, and the factory of its parts.
-
-    Make it a frozen dataclass: a reload compares the old settings with the new.
-    """
+    """An integration's settings, which build its parts. Reloads compare them: use a dataclass."""
 
     options: ClassVar[Sequence[Option]] = ()
 

@@ -7,10 +7,9 @@ from msgspec import Struct
 
 from gpuwarden.model import catalogue
 from gpuwarden.model.counters import Counter
-from gpuwarden.model.families import Family, Series
 from gpuwarden.model.field import Kind, Role
 from gpuwarden.model.owners import Labels, Owner
-from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus
+from gpuwarden.model.snapshot import Device, Family, Series, Snapshot, SourceStatus
 from gpuwarden.model.xids import XidRule, rule_for
 
 # A device, with the labels of one of the series that each of its values gets.

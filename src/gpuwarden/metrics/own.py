@@ -5,12 +5,11 @@ from typing import Generic, NamedTuple, TypeVar
 
 from gpuwarden import __version__
 from gpuwarden.model import catalogue
-from gpuwarden.model.families import Series
 from gpuwarden.model.field import Kind
 from gpuwarden.model.health import XidCount
 from gpuwarden.model.owners import Owner
 from gpuwarden.model.repairs import RepairProgress, Result
-from gpuwarden.model.snapshot import Device, SourceStatus, WorkerCounts
+from gpuwarden.model.snapshot import Device, Series, SourceStatus, WorkerCounts
 
 _Subject = TypeVar("_Subject")
 # No series, the value of one, or several with their further labels.

@@ -81,8 +81,6 @@ class ApplyLayouts(Struct, frozen=True, tag="apply_layouts"):
 
 
 class ShowLayouts(Struct, frozen=True, tag="show_layouts"):
-    """`gpuwarden mig show`."""
-
     gpus: tuple[str, ...]
 
 

@@ -35,8 +35,6 @@ class Placement(Struct, frozen=True):
 
 
 class ComputeInstance(Struct, frozen=True):
-    """A compute instance within a slice."""
-
     id: int | None
     # Such as 1c.3g.40gb, or just its slice's if it fills that.
     profile: str
@@ -92,8 +90,6 @@ class Status(StrEnum):
 
 
 class ProfilingState(StrEnum):
-    """Whether a device's profiling gives values."""
-
     ACTIVE = "active"
     WARMING = "warming"
     UNSUPPORTED = "unsupported"

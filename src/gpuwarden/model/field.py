@@ -22,8 +22,6 @@ class Kind(StrEnum):
 
 
 class Role(Enum):
-    """What a device is."""
-
     WHOLE_GPU = auto()
     MIG_PARENT = auto()
     SLICE = auto()
@@ -64,8 +62,6 @@ class Batched(Struct, frozen=True):
 
 
 class Gpm(Struct, frozen=True):
-    """One GPM metric."""
-
     metric: int
 
 

@@ -63,7 +63,6 @@ class Fault(Struct, frozen=True):
     is_transient: bool = False
 
     def as_issue(self, gpu_index: int | str, since: float, xid: int | None = None) -> Issue:
-        """Describe this fault on one GPU."""
         remedy = (self.remedy or _USUAL_REMEDIES[self.action]).replace("{index}", str(gpu_index))
         return Issue(
             self.reason, self.action, self.meaning, since, False, remedy, xid, self.is_transient
@@ -133,8 +132,6 @@ class StoredIssue(Struct, frozen=True, omit_defaults=True):
 
 
 class StoredCount(Struct, omit_defaults=True):
-    """The count of one XID on a GPU or on one of its slices."""
-
     xid: int
     count: int
     last: float

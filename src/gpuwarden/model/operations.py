@@ -71,8 +71,6 @@ Operation = Read | Setting | CreateInstance | CreatePart | DestroyInstance
 
 
 class GpuProcess(Struct, frozen=True):
-    """A process that NVML lists on a GPU."""
-
     pid: int
     # Where its slice begins.
     start: int | None

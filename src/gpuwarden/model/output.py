@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from gpuwarden.model.families import Family
 from gpuwarden.model.health import XidEvent
-from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus
+from gpuwarden.model.snapshot import Device, Family, Snapshot, SourceStatus
 
 
 class Output:

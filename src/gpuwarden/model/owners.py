@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-# The values of the label `source` that the reports ask Prometheus about.
+# The values of the label `source`.
 KUBELET = "kubelet"
 SLURM = "slurm"
 JOB_FILES = "job_files"

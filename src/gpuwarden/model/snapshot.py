@@ -1,20 +1,24 @@
-"""The node at one moment: everything that the metrics are made from."""
+"""The node at one moment: its devices, its sources and the metrics made from them."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuwarden.model.devices import Gpu, Slice
-from gpuwarden.model.families import Family
+from gpuwarden.model.field import Kind
 from gpuwarden.model.health import Issue, XidCount
-from gpuwarden.model.owners import Owner
+from gpuwarden.model.owners import Labels, Owner
 from gpuwarden.model.repairs import RepairProgress
 from gpuwarden.model.sample import Outage, Readings, Sample
-from gpuwarden.model.units import NVML_DROPS, Drop
+from gpuwarden.model.units import Drop
 
 # A GPU's UUID, and a slice's instance id.
 DeviceKey = tuple[str, int | None]
+# The labels and the value of one series. A label with an empty value counts as absent.
+Series = tuple[Labels, int | float]
 
 
 class Device(Struct, frozen=True, gc=False):
@@ -89,7 +93,7 @@ class WorkerCounts(Struct, frozen=True):
     restarts: int
     abandoned: int
     # Those that its source can have.
-    reasons: tuple[Drop, ...] = NVML_DROPS
+    reasons: tuple[Drop, ...]
 
 
 class SourceStatus(Struct, frozen=True):
@@ -130,6 +134,15 @@ def with_failures(
     return tuple(found.values())
 
 
+class Family(NamedTuple):
+    """One metric with all its series. Outputs leave out a family that has none."""
+
+    name: str
+    kind: Kind
+    help: str
+    series: Sequence[Series] = ()
+
+
 class Snapshot(Struct, frozen=True):
     """The result of one cycle."""
 
@@ -152,3 +165,13 @@ class Snapshot(Struct, frozen=True):
         """Say that the source cannot tell who holds a device, and why."""
         problem = next((each.problem for each in self.sources if each.name == source), "")
         return f"{source} cannot tell who holds it: {problem or 'see the log'}"
+
+
+def titles(devices: Sequence[Device]) -> str:
+    """Name devices briefly, as in: GPU 0, 2 and GPU 1 slice 7, 8."""
+    gpus = [str(each.gpu.index) for each in devices if not each.slice]
+    groups = [f"GPU {', '.join(gpus)}"] if gpus else []
+    slices = [(each.gpu.index, str(each.slice.instance_id)) for each in devices if each.slice]
+    for index, group in groupby(slices, lambda each: each[0]):
+        groups.append(f"GPU {index} slice {', '.join(number for _, number in group)}")
+    return " and ".join(groups)

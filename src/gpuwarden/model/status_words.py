@@ -3,15 +3,9 @@
 from enum import StrEnum
 from typing import NamedTuple
 
+from gpuwarden.model import status as model
 from gpuwarden.model.devices import describe_shortfall
-from gpuwarden.model.status import (
-    DeviceStatus,
-    GpuStatus,
-    NodeStatus,
-    OwnerStatus,
-    SliceStatus,
-    SourceState,
-)
+from gpuwarden.model.status import DeviceStatus, GpuStatus, NodeStatus, SliceStatus
 
 UNKNOWN = "n/a"
 _MAX_UNMENTIONED_AGE = 10
@@ -62,7 +56,7 @@ def issues(device: DeviceStatus) -> list[Phrase]:
     return found
 
 
-def source_state(source: SourceState) -> Phrase:
+def source_state(source: model.SourceState) -> Phrase:
     if source.up:
         return Phrase("up", Severity.GOOD)
     if source.optional:
@@ -102,7 +96,7 @@ def memory(device: DeviceStatus) -> str:
     return UNKNOWN if used is None or not total else f"{_gib(used)}/{_gib(total)} GiB"
 
 
-def owner(each: OwnerStatus) -> str:
+def owner(each: model.OwnerStatus) -> str:
     figures = [] if each.utilization_ratio is None else [f"{each.utilization_ratio:.0%}"]
     if each.memory_bytes is not None:
         figures.append(f"{_gib(each.memory_bytes)} GiB")

@@ -15,8 +15,6 @@ _LONGEST_MEANING = 256
 
 
 class XidRule(NamedTuple):
-    """The action and the meaning of one XID."""
-
     action: Action
     meaning: str
 

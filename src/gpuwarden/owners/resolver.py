@@ -7,10 +7,9 @@ from enum import IntEnum
 from types import MappingProxyType
 from typing import ClassVar, NamedTuple
 
-from gpuwarden.model.families import Family
-from gpuwarden.model.notices import Notice, warning
+from gpuwarden.model.diagnosis import Notice, warning
 from gpuwarden.model.owners import Labels, Origin, Owner, PodName, Unresolved
-from gpuwarden.model.snapshot import Device, DeviceKey
+from gpuwarden.model.snapshot import Device, DeviceKey, Family
 from gpuwarden.owners.inventory import Inventory, Unmatched
 
 COMMON_REASONS: Mapping[str, str] = {

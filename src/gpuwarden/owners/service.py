@@ -9,19 +9,19 @@ from msgspec.structs import replace
 from gpuwarden.base.tasks import Tasks
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import ProfilingState
-from gpuwarden.model.families import Family
-from gpuwarden.model.notices import Notice
+from gpuwarden.model.diagnosis import Notice
 from gpuwarden.model.owners import Owner
 from gpuwarden.model.sample import Readings
-from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus
+from gpuwarden.model.snapshot import Device, DeviceKey, Family, Snapshot, SourceStatus
 from gpuwarden.model.units import Drop
-from gpuwarden.owners.allocations import Allocations
 from gpuwarden.owners.inventory import Inventory
 from gpuwarden.owners.resolver import AllocationState, DeviceOwners, ProcessView, Resolver
 from gpuwarden.owners.source import OwnerSource
 from gpuwarden.owners.use import unallocated_use
 
 _ALLOCATED = {AllocationState.FREE: False, AllocationState.HELD: True}
+# Cycles are further apart than this only when the agent stood still.
+_LONGEST_STEP = 10.0
 
 
 class _Failed(Resolver):
@@ -34,6 +34,54 @@ class _Failed(Resolver):
     def owners_of(self, device: Device) -> DeviceOwners:
         pids = (process.pid for process in device.readings.processes or ())
         return DeviceOwners((), AllocationState.UNKNOWN, processes=dict.fromkeys(pids))
+
+
+class Allocations:
+    """What is kept about allocations from one cycle to the next."""
+
+    def __init__(self, drop_baseline: Callable[[str, int | None], None]) -> None:
+        self._drop_baseline = drop_baseline
+        self._dropped_for: dict[DeviceKey, float] = {}
+        self._seconds: dict[tuple[DeviceKey, object], float] = {}
+        self._allocated: set[tuple[DeviceKey, object]] = set()
+        self._counted_until = 0.0
+
+    def advance(
+        self,
+        devices: Sequence[Device],
+        resolvers: Sequence[Resolver],
+        now: float,
+        partly_read: Collection[str],
+    ) -> tuple[Device, ...]:
+        """Return the devices with their allocated seconds, where their allocation is known.
+
+        A slice that is missing from a `partly_read` GPU may still exist, and keeps its seconds.
+        """
+        newest: dict[DeviceKey, float] = {}
+        for key, since in (item for each in resolvers for item in each.newly_allocated.items()):
+            newest[key] = max(since, newest.get(key, since))
+        for key, since in newest.items():
+            if self._dropped_for.get(key) != since:
+                self._drop_baseline(*key)
+        self._dropped_for = newest
+
+        step, self._counted_until = now - self._counted_until, now
+        present: dict[tuple[DeviceKey, object], Device] = {
+            (each.key, each.slice and each.slice.identity): each for each in devices
+        }
+        counted = self._allocated if step <= _LONGEST_STEP else set()
+        unseen = {key: kept for key, kept in self._seconds.items() if key[0][0] in partly_read}
+        self._seconds = unseen | {
+            identity: self._seconds.get(identity, 0.0) + (step if identity in counted else 0.0)
+            for identity in present
+        }
+        self._allocated = {identity for identity, device in present.items() if device.allocated}
+        return tuple(
+            device
+            if device.allocated is None
+            else replace(device, allocated_seconds=round(self._seconds[identity], 3))
+            for identity, device in present.items()
+        )
 
 
 class OwnerService:

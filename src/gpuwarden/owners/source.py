@@ -1,7 +1,6 @@
 """The interface of a source of owners, such as a scheduler."""
 
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,19 +19,18 @@ class Unused(NamedTuple):
     remedy: str
 
 
-class OwnerSource(ABC):
+class OwnerSource:
     """Follows one scheduler's allocations, and matches them to the devices of each cycle."""
 
     # The value of the label `source`.
     name: str
 
-    def start(self) -> None:  # noqa: B027 (a source may need no task)
+    def start(self) -> None:
         """Hand the source's tasks to `Tasks.supervise`."""
 
-    async def confirm(self, moment: float, timeout: float) -> None:  # noqa: B027
+    async def confirm(self, moment: float, timeout: float) -> None:
         """Wait until the allocations are known as of `moment`, but for `timeout` at most."""
 
-    @abstractmethod
     def resolve(
         self, inventory: Inventory, processes: ProcessView, earlier: Sequence[Resolver]
     ) -> Resolver | None:
@@ -40,6 +38,7 @@ class OwnerSource(ABC):
 
         `earlier` has the results of the sources that stand before this one in the registry.
         """
+        return None
 
     def statuses(self) -> Sequence[SourceStatus]:
         """Report whether the source is up, for `gpuwarden_source_up`."""
@@ -77,8 +76,3 @@ class SourceOff(OwnerSource):
 
     def unused(self) -> Unused:
         return self._unused
-
-    def resolve(
-        self, inventory: Inventory, processes: ProcessView, earlier: Sequence[Resolver]
-    ) -> None:
-        return None

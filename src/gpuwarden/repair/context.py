@@ -126,7 +126,7 @@ Caveat = Callable[[Collection[str]], str | None]
 
 
 class RepairContext(NamedTuple):
-    """Everything that the runner and the procedures work with."""
+    """What the runner and the procedures work with."""
 
     settings: RepairSettings
     host_root: Path

@@ -211,10 +211,7 @@ class RepairRunner:
         repair.errors += await self._end_entry()
 
     async def _end_entry(self) -> list[str]:
-        """End the journal's repair, and lift the fences unless a GPU is unrestored.
-
-        Returns the errors of the fences that are still up.
-        """
+        """End the repair and lift the fences, unless a GPU is unrestored. Return their errors."""
         journal, state = self._journal, self._journal.state
         if not journal.is_of_this_boot:
             for each in state.unrestored.values():

@@ -82,7 +82,6 @@ class TargetState:
         return [process for reply in replies if reply for process in reply.processes]
 
     async def processes(self) -> list[NamedProcess]:
-        """Return the node's processes."""
         work = partial(list_processes, self.context.host_root, self.context.simulation)
         try:
             return await in_thread(work, _PROC_TIMEOUT)

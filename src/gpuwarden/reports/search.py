@@ -102,10 +102,7 @@ def find(server: Server, subject: Subject, period: Period) -> tuple[Period, list
 def skips(
     server: Server, subject: Subject, batch: Batch, stretch: Period, edges: Sequence[float]
 ) -> Iterator[Period]:
-    """Yield the periods in which nothing changed, so that the counters at their ends suffice.
-
-    No period spans one of `edges`.
-    """
+    """Yield the periods between `edges` in which nothing changed, so that their ends suffice."""
     query = _quiet(subject, batch)
     found = server.every(_CELL, query, stretch.start + _CELL_WITH_OVERLAP, stretch.end)
     for quiet in _joined((round(time) for each in found for time, _ in each.points), _CELL):

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from gpuwarden.integrations.slurm.autodetect import SeenGpu, UnknownOrderError, detected_order
 from gpuwarden.integrations.slurm.conf_syntax import parse_line
+from gpuwarden.integrations.slurm.configuration import gres_order
 from gpuwarden.integrations.slurm.controller import Versions
-from gpuwarden.integrations.slurm.gres_order import gres_order
 from gpuwarden.integrations.slurm.programs import Programs
 from gpuwarden.integrations.slurm.settings import SlurmSettings
 from gpuwarden.model.addresses import Address

@@ -5,11 +5,11 @@ import re
 from fuzz.parser import MIB, Parser, refused, saved
 from gpuwarden.base.errors import InputError, did_you_mean
 from gpuwarden.base.text_files import read_text
-from gpuwarden.metrics.exposition import to_text
+from gpuwarden.metrics.renderer import to_text
 from gpuwarden.model import counters_csv
 from gpuwarden.model.counters import Naming, apply_naming, default_counters
 from gpuwarden.model.counters_csv import parse_counters
-from gpuwarden.model.families import Family
+from gpuwarden.model.snapshot import Family
 from test_counters import PLAIN
 
 # With the whole catalogue to compare, difflib would get most of the fuzzer's time.

@@ -15,7 +15,7 @@ from gpuwarden.agent.core import Agent
 from gpuwarden.base.errors import ActionError
 from gpuwarden.driver.known_gpus import load_gpus
 from gpuwarden.driver.protocol import frame
-from gpuwarden.health.state_file import HealthFile
+from gpuwarden.health.service import HealthFile
 from gpuwarden.model.operations import Answer, Operation
 from gpuwarden.model.sample import Outage, Sample
 from gpuwarden.model.setups import Setup

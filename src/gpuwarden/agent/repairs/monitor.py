@@ -7,7 +7,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 from gpuwarden.agent.cycle import Cycle
 from gpuwarden.base.errors import ActionError
-from gpuwarden.driver.supervisor import START_LIMIT, Supervisor
+from gpuwarden.base.timeouts import up_to
+from gpuwarden.driver.process import START_LIMIT
+from gpuwarden.driver.supervisor import Supervisor
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.health import Issue
 from gpuwarden.model.repairs import Stage
@@ -79,8 +81,8 @@ class RepairMonitor:
                     g for g in gpus if any(e.read_from < asked for e in self.devices(g))
                 ]:
                     self._supervisor.read_now([gpu.uuid for gpu in unread])
-                    with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(self._cycle.next_snapshot(), 0.5)
+                    async with up_to(0.5):
+                        await self._cycle.next_snapshot()
 
     async def refresh_owners(self) -> None:
         # First a cycle, so that a fence is in force before the sources are asked.

@@ -4,25 +4,29 @@ import asyncio
 import contextlib
 import hashlib
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
 import gpuwarden
 from gpuwarden.agent.control import ControlConnection
 from gpuwarden.agent.cycle import Cycle
-from gpuwarden.agent.repairs import commands
 from gpuwarden.agent.repairs.monitor import RepairMonitor
 from gpuwarden.base.errors import ActionError
 from gpuwarden.base.threads import in_thread
-from gpuwarden.driver.change_worker import ChangeWorker
-from gpuwarden.driver.process import Launcher
+from gpuwarden.driver.process import ChangeWorker, Launcher
+from gpuwarden.health.service import HealthService
 from gpuwarden.integrations import Parts
 from gpuwarden.model import control
+from gpuwarden.model.addresses import find_gpu
+from gpuwarden.model.devices import Gpu
 from gpuwarden.model.repairs import Result
-from gpuwarden.model.snapshot import SourceStatus
+from gpuwarden.model.setups import Instance, Setup
+from gpuwarden.model.snapshot import Device, SourceStatus
 from gpuwarden.repair.automatic import AutoReset
-from gpuwarden.repair.context import Clock, RepairContext, Requester
+from gpuwarden.repair.context import Clock, Monitor, RepairContext, Requester
 from gpuwarden.repair.journal import IO_TIMEOUT, BusyError, Journal
+from gpuwarden.repair.known_profiles import known_profiles
 from gpuwarden.repair.procedures.mig_layout import MigLayoutProcedure
 from gpuwarden.repair.procedures.reset import ResetProcedure
 from gpuwarden.repair.runner import RepairRunner
@@ -120,14 +124,14 @@ class RepairService:
         if not isinstance(request, control.ShowLayouts):
             await self._health.require_stored_state()
         if isinstance(request, control.ClearHealth):
-            return await commands.clear_health(self._health, self._runner, request)
+            return await clear_health(self._health, self._runner, request)
         if not self._cycle.driver.is_local:
             raise ActionError(
                 "this agent reads only DCGM, and this command needs NVML; stop the agent, and run "
                 "the command without it"
             )
         if isinstance(request, control.ShowLayouts):
-            return await commands.show_layouts(self._monitor, request)
+            return await show_layouts(self._monitor, request)
 
         def say(text: str) -> None:
             client.say(text)
@@ -249,3 +253,71 @@ def _digest_of_code() -> bytes:
     for path in sorted(Path(gpuwarden.__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.digest()
+
+
+async def clear_health(
+    health: HealthService, runner: RepairRunner, request: control.ClearHealth
+) -> control.Cleared:
+    """Clear the GPUs' issues and fences. Raises ActionError, or InputError before any change."""
+    known = [each.gpu for each in health.tracker.gpus.values()]
+    results, unsaved = [], ""
+    for gpu in dict.fromkeys([find_gpu(name, known) for name in request.gpus]):
+        was_fenced = await runner.give_up_on(gpu)
+        before = health.tracker.issues_of_gpu(gpu.uuid)
+        unsaved = await health.clear(gpu.uuid)
+        remaining = health.tracker.issues_of_gpu(gpu.uuid)
+        cleared = tuple(each for each in before if each not in remaining)
+        if cleared:
+            reasons = ", ".join(each.reason for each in cleared)
+            log.info("the operator has cleared %s on %s", reasons, gpu.title)
+        results.append(control.ClearedGpu(gpu.title, cleared, tuple(remaining), was_fenced))
+    return control.Cleared(tuple(results), unsaved)
+
+
+async def show_layouts(monitor: Monitor, request: control.ShowLayouts) -> control.Layouts:
+    """Describe the layouts. It takes no lock, so it works during a repair. Raises InputError."""
+    gpus = [find_gpu(name, monitor.gpus()) for name in request.gpus] or monitor.gpus()
+    if up := [gpu for gpu in gpus if all(each.up for each in monitor.devices(gpu))]:
+        await monitor.read_now(up)
+    await monitor.refresh_owners()
+    return control.Layouts(
+        tuple(_shown(gpu, monitor.saved_setup(gpu), monitor.devices(gpu)) for gpu in gpus)
+    )
+
+
+def _shown(gpu: Gpu, setup: Setup | None, devices: Sequence[Device]) -> control.ShownGpu:
+    state = "its layout cannot be read, which needs root"
+    if setup:
+        state = "no MIG" if setup.mig is None else f"MIG {'on' if setup.mig else 'off'}"
+        if setup.mig != setup.mig_pending:
+            means = "a reboot" if setup.traits.is_passthrough else "a reset"
+            state += f", {'on' if setup.mig_pending else 'off'} after {means}"
+    if not all(each.up for each in devices):
+        state = f"down; last known: {state}" if setup else "down"
+    if any(each.fenced for each in devices):
+        state += ", fenced"
+    by_start = {
+        each.slice.placement.start: each for each in devices if each.slice and each.slice.placement
+    }
+    slices = tuple(_shown_slice(e, by_start.get(e.start)) for e in setup.instances) if setup else ()
+    slots = 0
+    if setup and setup.mig:
+        sizes = [each.size for each in known_profiles(setup.traits.pci_device_id)]
+        slots = max([*sizes, *(each.start + each.size for each in setup.instances)], default=0)
+    whole = next((each for each in devices if each.slice is None), None)
+    return control.ShownGpu(f"GPU {gpu.index}  {gpu.model}", state, slots, slices, _owners(whole))
+
+
+def _shown_slice(instance: Instance, device: Device | None) -> control.ShownSlice:
+    shortfall = device.slice.shortfall if device and device.slice else ""
+    return control.ShownSlice(instance, _owners(device), shortfall)
+
+
+def _owners(device: Device | None) -> tuple[str, ...]:
+    if device is None:
+        return ()
+    if titles := tuple(dict.fromkeys(owner.title for owner in device.owners)):
+        return titles
+    if device.allocated is None:
+        return ("owner unknown",) if device.doubted_by else ()
+    return ("allocated",) if device.allocated else ("free",)

@@ -9,15 +9,14 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuwarden.dcgm_exporter.series import derived, watches
-from gpuwarden.dcgm_exporter.series.history import History
+from gpuwarden.dcgm_exporter.series import derived
+from gpuwarden.dcgm_exporter.series.history import History, evaluate_watches
 from gpuwarden.metrics.hardware import DeviceLabeller, field_series, pods_of, with_jobs
 from gpuwarden.model import catalogue
 from gpuwarden.model.counters import Counter
-from gpuwarden.model.families import Family, Series
 from gpuwarden.model.field import Kind, Scope
 from gpuwarden.model.owners import PROCESS, Labels, Owner
-from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus
+from gpuwarden.model.snapshot import Device, Family, Series, Snapshot, SourceStatus
 from gpuwarden.model.xids import XidRule
 
 _LINK_STATES = (
@@ -80,8 +79,6 @@ class ExporterSeries:
 
 
 class _SeriesBuilder:
-    """Builds the series of one snapshot."""
-
     def __init__(
         self, mode: ExporterSeries, devices: Sequence[Device], counters: Sequence[Counter]
     ) -> None:
@@ -184,7 +181,7 @@ class _SeriesBuilder:
         yield from ((labels + pod + job, value) for pod, value in parts for job in jobs)
 
     def _health(self, parts: list[Device]) -> Iterator[Series]:
-        for each in watches.evaluate(parts, self._history, self._options.xid_window_ms / 1000):
+        for each in evaluate_watches(parts, self._history, self._options.xid_window_ms / 1000):
             code = f"DCGM_FR_{each.code}"
             yield (("health_error_code", code), ("health_watch", each.watch)), each.status
 

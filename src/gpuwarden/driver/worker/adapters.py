@@ -5,6 +5,7 @@ import ctypes
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
+from uuid import UUID
 
 import pynvml
 from pynvml import NVMLError
@@ -141,10 +142,6 @@ def _sram_threshold_exceeded(handle: Handle) -> int:
     return int(status.bThresholdExceeded)
 
 
-def _as_uuid(digits: str) -> str:
-    return "-".join((digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]))
-
-
 def _fabric_as(struct: Callable[[], Any]) -> Callable[[Handle], SimpleNamespace]:
     def read(handle: Handle) -> SimpleNamespace:
         info = struct()
@@ -155,7 +152,7 @@ def _fabric_as(struct: Callable[[], Any]) -> Callable[[Handle], SimpleNamespace]
         return SimpleNamespace(
             status=_DCGM_FABRIC_FAILED if completed and not joined else info.state,
             error=_DCGM_STATUS.get(info.status, _DCGM_OTHER_NVML_ERROR) if completed else None,
-            cluster=_as_uuid(bytes(info.clusterUuid).hex()) if joined else None,
+            cluster=str(UUID(bytes=bytes(info.clusterUuid))) if joined else None,
             clique=info.cliqueId if joined else None,
             health_mask=info.healthMask,
             health_summary=getattr(info, "healthSummary", None),

@@ -15,14 +15,13 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from gpuwarden.base.polling import Poller
 from gpuwarden.base.threads import in_thread
+from gpuwarden.base.timeouts import Poller
 from gpuwarden.integrations import Context
 from gpuwarden.model.addresses import Address, parse_device_name
 from gpuwarden.model.owners import JOB_FILES, SLURM, Unresolved
 from gpuwarden.model.snapshot import Device, DeviceKey, SourceStatus, next_status
-from gpuwarden.owners.explain import explain_address
-from gpuwarden.owners.inventory import Inventory, Unmatched
+from gpuwarden.owners.inventory import Inventory, Unmatched, explain_address
 from gpuwarden.owners.resolver import AllocationState, DeviceOwners, ProcessView, Resolver
 from gpuwarden.owners.source import LOCAL_TIMEOUT, OwnerSource
 from gpuwarden.owners.use import Sharer, sharers

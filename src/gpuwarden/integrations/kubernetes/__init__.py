@@ -1,13 +1,11 @@
 """Kubernetes: names the pods that hold devices, reports health, and can be the device plugin."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from msgspec.structs import replace
 
@@ -15,11 +13,13 @@ from gpuwarden.base.errors import InputError
 from gpuwarden.base.patterns import Pattern
 from gpuwarden.integrations import Context, Environment, Integration, Parts, Validation
 from gpuwarden.integrations.kubernetes import settings as defaults
-from gpuwarden.integrations.kubernetes.options import OPTIONS
-from gpuwarden.integrations.kubernetes.settings import KubernetesSettings, PluginSettings, Sharing
-
-if TYPE_CHECKING:
-    from gpuwarden.model.output import Output
+from gpuwarden.integrations.kubernetes.settings import (
+    OPTIONS,
+    KubernetesSettings,
+    PluginSettings,
+    Sharing,
+)
+from gpuwarden.model.output import Output
 
 # The options that need the API server, and what an error calls them.
 _NEED_API = {

@@ -9,8 +9,7 @@ from gpuwarden.integrations.kubernetes.device_names import parse_dra_name, parse
 from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
 from gpuwarden.integrations.kubernetes.state import DraDevice, KubernetesState
 from gpuwarden.model.diagnosis import Area, Finding, Level, finding_of
-from gpuwarden.owners.explain import explain_address
-from gpuwarden.owners.inventory import Inventory
+from gpuwarden.owners.inventory import Inventory, explain_address
 
 EVICT = "evict pods for a reset"
 CORDON = "cordon the node for a reset"

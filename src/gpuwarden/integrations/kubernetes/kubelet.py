@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from gpuwarden.base.polling import Poller
+from gpuwarden.base.timeouts import Poller
 from gpuwarden.integrations.kubernetes.pod_resources import KubeletError, PodResourcesClient
 from gpuwarden.integrations.kubernetes.state import Listing, next_listing
 from gpuwarden.model.owners import KUBELET

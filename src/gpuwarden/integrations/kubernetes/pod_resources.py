@@ -9,9 +9,8 @@ from grpclib.const import Status
 from grpclib.exceptions import GRPCError
 
 from gpuwarden.base.backoff import Backoff
-from gpuwarden.base.threads import SerialIO
+from gpuwarden.base.threads import SerialIO, explain_file_fault, is_file_fault
 from gpuwarden.integrations.kubernetes import grpc_messages
-from gpuwarden.integrations.kubernetes.file_faults import explain_file_fault, is_file_fault
 from gpuwarden.integrations.kubernetes.state import NVIDIA_DRA_DRIVER, Assignment, DraDevice
 from gpuwarden.model.owners import PodName
 

@@ -16,17 +16,11 @@ from typing import ClassVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuwarden.integrations.kubernetes import state as kubernetes
 from gpuwarden.integrations.kubernetes.device_names import find_device
 from gpuwarden.integrations.kubernetes.findings import explain
-from gpuwarden.integrations.kubernetes.state import (
-    NVIDIA_DRA_DRIVER,
-    Assignment,
-    DraDevice,
-    KubernetesState,
-    Listing,
-    Pod,
-)
-from gpuwarden.model.notices import MORE_RIGHTS
+from gpuwarden.integrations.kubernetes.state import Assignment, DraDevice, KubernetesState, Pod
+from gpuwarden.model.diagnosis import MORE_RIGHTS
 from gpuwarden.model.owners import KUBELET, Labels, PodName, Unresolved
 from gpuwarden.model.sample import Process
 from gpuwarden.model.snapshot import Device, DeviceKey
@@ -84,7 +78,7 @@ class KubeletResolver(Resolver):
         super().__init__(inventory, is_known=listing is not None)
         self._state = state
         self._up = state.kubelet_up
-        self._listing = listing = listing or Listing(-math.inf, frozenset(), {})
+        self._listing = listing = listing or kubernetes.Listing(-math.inf, frozenset(), {})
         self._processes = processes
         self._is_watching = state.pods_true_until == math.inf
         self._pods_by_cgroup = {pod.cgroup_uid: pod for pod in state.pods}
@@ -253,7 +247,7 @@ def _dra_labels(dra: DraDevice, device: Device) -> Labels:
     labels: Labels = (
         ("dra_claim_name", dra.claim_name),
         ("dra_claim_namespace", dra.claim_namespace),
-        ("dra_driver_name", NVIDIA_DRA_DRIVER),
+        ("dra_driver_name", kubernetes.NVIDIA_DRA_DRIVER),
         ("dra_pool_name", dra.pool),
         ("dra_device_name", dra.name),
     )

@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from gpuwarden.base.threads import SerialIO
+from gpuwarden.base.threads import SerialIO, explain_file_fault, is_file_fault
 from gpuwarden.integrations import Context
 from gpuwarden.integrations.kubernetes import resource_slices
 from gpuwarden.integrations.kubernetes.claim_status import ClaimStatuses
-from gpuwarden.integrations.kubernetes.file_faults import explain_file_fault, is_file_fault
 from gpuwarden.integrations.kubernetes.findings import about_resource_claims
 from gpuwarden.integrations.kubernetes.pods import PodReplacements, watch_pods
 from gpuwarden.integrations.kubernetes.resolver import KubeletResolver

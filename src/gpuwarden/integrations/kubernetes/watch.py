@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Generic, NoReturn, TypeVar
 
 from gpuwarden.base.backoff import Backoff
+from gpuwarden.base.timeouts import up_to
 from gpuwarden.integrations.kubernetes import api
 from gpuwarden.model.snapshot import SourceStatus, next_status
 
@@ -72,10 +73,9 @@ class Watch(Generic[_Item]):
         pause = api.WATCH_PAUSE if self.refused else 0
         marking_up = asyncio.get_running_loop().call_later(pause, self._mark_up)
         try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_WATCH_LIFETIME), contextlib.aclosing(events):
-                    async for event in events:
-                        self._apply(event["type"], event["object"])
+            async with up_to(_WATCH_LIFETIME), contextlib.aclosing(events):
+                async for event in events:
+                    self._apply(event["type"], event["object"])
         finally:
             marking_up.cancel()
 

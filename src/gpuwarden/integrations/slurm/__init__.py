@@ -6,8 +6,7 @@ from typing import Any, Self
 
 from gpuwarden.base.errors import InputError
 from gpuwarden.integrations import Context, Environment, Integration, Parts, Validation
-from gpuwarden.integrations.slurm.options import OPTIONS
-from gpuwarden.integrations.slurm.settings import SlurmSettings
+from gpuwarden.integrations.slurm.settings import OPTIONS, SlurmSettings
 from gpuwarden.model.owners import SLURM
 
 _FILE_KEYS = ("slurm_conf", "slurm_bin", "gres_conf", "gres_map")

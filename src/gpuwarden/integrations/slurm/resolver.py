@@ -7,14 +7,12 @@ from typing import ClassVar
 
 from gpuwarden.integrations.slurm.gres_map import NO_MAP, GresMap, JobDevice, MapCheck
 from gpuwarden.integrations.slurm.state import Allocation, Grant, GresOrder, Job, SlurmState
-from gpuwarden.model.families import Family
+from gpuwarden.model.diagnosis import Notice, note, warning
 from gpuwarden.model.field import Kind
-from gpuwarden.model.notices import Notice, note, warning
 from gpuwarden.model.owners import SLURM, SLURM_ENVIRON, Labels, Owner, PodName, Unresolved
 from gpuwarden.model.sample import Process
-from gpuwarden.model.snapshot import Device, DeviceKey
-from gpuwarden.owners.explain import explain_address
-from gpuwarden.owners.inventory import Inventory, Unmatched
+from gpuwarden.model.snapshot import Device, DeviceKey, Family
+from gpuwarden.owners.inventory import Inventory, Unmatched, explain_address
 from gpuwarden.owners.resolver import AllocationState, DeviceOwners, ProcessView, Resolver
 from gpuwarden.owners.use import Sharer, sharers
 

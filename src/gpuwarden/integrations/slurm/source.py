@@ -14,9 +14,8 @@ from msgspec.structs import replace
 
 from gpuwarden.base.backoff import Backoff
 from gpuwarden.base.errors import ActionError
-from gpuwarden.base.polling import Poller
 from gpuwarden.base.threads import SerialIO
-from gpuwarden.base.timeouts import wait_event
+from gpuwarden.base.timeouts import Poller, wait_event
 from gpuwarden.integrations import Context
 from gpuwarden.integrations.slurm import local_jobs
 from gpuwarden.integrations.slurm.configuration import Configuration

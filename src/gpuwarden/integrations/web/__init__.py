@@ -1,18 +1,13 @@
 """The web server: the metrics, the node page and the probes, with TLS and passwords."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from gpuwarden.base.errors import InputError
 from gpuwarden.integrations import Context, Environment, Integration, Validation
-from gpuwarden.integrations.web.options import OPTIONS
-from gpuwarden.integrations.web.settings import WebSettings
-
-if TYPE_CHECKING:
-    from gpuwarden.model.output import Output
+from gpuwarden.integrations.web.settings import OPTIONS, WebSettings
+from gpuwarden.model.output import Output
 
 
 @dataclass(frozen=True)

@@ -16,14 +16,8 @@ from msgspec.structs import replace
 
 from gpuwarden.base.errors import InputError, located
 from gpuwarden.base.text_files import read_text
-from gpuwarden.integrations.web.config import (
-    IF_GIVEN,
-    REQUIRED,
-    RateLimit,
-    Tls,
-    WebConfig,
-    parse_web_config,
-)
+from gpuwarden.integrations.web import config as web_config
+from gpuwarden.integrations.web.config import RateLimit, Tls, WebConfig
 from gpuwarden.integrations.web.routes import Reply, text_reply
 from gpuwarden.integrations.web.tls import make_context, names_in
 
@@ -171,7 +165,7 @@ class ConfigFile:
 
         content = read_yaml(self.path)
         with located(self.path):
-            config = parse_web_config(content)
+            config = web_config.parse_web_config(content)
             files = {
                 part: self.path.parent / name
                 for part in ("cert", "key", "client_ca")
@@ -202,4 +196,8 @@ def _check_change(old: WebConfig, new: WebConfig) -> None:
 
 def _demands(tls: Tls) -> tuple[bool, ...]:
     policy = tls.client_auth_type
-    return policy == REQUIRED, policy in (REQUIRED, IF_GIVEN), tls.client_allowed_sans is not None
+    return (
+        policy == web_config.REQUIRED,
+        policy in (web_config.REQUIRED, web_config.IF_GIVEN),
+        tls.client_allowed_sans is not None,
+    )

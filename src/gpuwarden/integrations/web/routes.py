@@ -73,7 +73,6 @@ class Routes:
 
 
 def text_reply(status: int, text: str, headers: dict[str, str] | None = None) -> Reply:
-    """Returns a reply with one line of plain text."""
     return Reply(status, _TEXT | (headers or {}), f"{text}\n".encode(errors="replace"))
 
 

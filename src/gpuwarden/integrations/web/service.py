@@ -20,9 +20,8 @@ from gpuwarden.integrations.web.clients import Limits
 from gpuwarden.integrations.web.routes import Routes
 from gpuwarden.integrations.web.server import Server
 from gpuwarden.integrations.web.settings import WebSettings
-from gpuwarden.model.families import Family
 from gpuwarden.model.output import Output
-from gpuwarden.model.snapshot import Snapshot
+from gpuwarden.model.snapshot import Family, Snapshot
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn, cast
 
 from gpuwarden.base.errors import InputError
-from gpuwarden.base.memory_file import memory_file
+from gpuwarden.base.programs import memory_file
 from gpuwarden.base.text import quoted
 from gpuwarden.integrations.web.config import IF_GIVEN, REQUIRED, Tls
 

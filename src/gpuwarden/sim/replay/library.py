@@ -12,8 +12,16 @@ from typing import Any, NoReturn
 
 from gpuwarden.sim import REPLAY_FILE, SimError, holds_replay
 from gpuwarden.sim.nvml.abi import Code, NvmlError, require
-from gpuwarden.sim.replay.answers import FIELD_VALUES, METRICS, SAMPLERS, Device, RecordedCalls
-from gpuwarden.sim.replay.recording import HANDLE_BY_INDEX, Call, read_recording
+from gpuwarden.sim.replay.recording import (
+    FIELD_VALUES,
+    HANDLE_BY_INDEX,
+    METRICS,
+    SAMPLERS,
+    Call,
+    Device,
+    RecordedCalls,
+    read_recording,
+)
 
 _FUNCTION_NOT_FOUND = 13
 _VERSION_SUFFIX = re.compile(r"(_v\d+|V)$")

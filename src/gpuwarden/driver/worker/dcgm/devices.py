@@ -13,8 +13,6 @@ _NAME, _UUID, _MINOR, _BUS_ID, _MAX_SLICES = 50, 54, 55, 57, 69
 
 
 class EngineGpu(NamedTuple):
-    """A GPU as the engine lists it."""
-
     gpu: Gpu
     status: Status
     problem: str

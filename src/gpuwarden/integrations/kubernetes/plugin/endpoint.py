@@ -16,10 +16,10 @@ from grpclib.exceptions import GRPCError
 from grpclib.server import Server
 
 from gpuwarden.base import sockets
-from gpuwarden.base.threads import SerialIO
+from gpuwarden.base.threads import SerialIO, explain_file_fault, is_file_fault
+from gpuwarden.base.timeouts import up_to
 from gpuwarden.host import procfs
 from gpuwarden.integrations.kubernetes import grpc_messages
-from gpuwarden.integrations.kubernetes.file_faults import explain_file_fault, is_file_fault
 from gpuwarden.integrations.kubernetes.plugin.allocation import RefusedError, allocate
 from gpuwarden.integrations.kubernetes.plugin.messages import REGISTER, SERVICE, VERSION, api
 from gpuwarden.integrations.kubernetes.plugin.offers import Offers, prefer
@@ -127,9 +127,8 @@ class Endpoint:
             with contextlib.suppress(OSError):
                 async with asyncio.timeout(_REMOVAL_TIMEOUT):
                     await self._socket_files.run(partial(_remove, self._path, own))
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(CHECK_PERIOD):
-                    await server.wait_closed()
+            async with up_to(CHECK_PERIOD):
+                await server.wait_closed()
 
     async def _identities(self) -> tuple[_Identity, _Identity]:
         """Identify the plugin's socket file and the kubelet's, retrying until that works.
