@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-FOLDER = Path(__file__).parents[2] / "src/gpuwarden/assets/dashboards"
+FOLDER = Path(__file__).resolve().parents[2] / "src/gpuwarden/assets/dashboards"
 
 _VARIABLE = re.compile(r"\$\{(\w+):regex\}|\$(__\w+)")
 

@@ -33,9 +33,9 @@ from typing import NamedTuple
 NEW_INTERPRETER = ("env",)
 
 _COMMAND = str(Path(sys.executable).with_name("gpuwarden"))
-_RIGS = str(Path(__file__).parent)
+_RIGS = str(Path(__file__).resolve().parent)
 # PYTHONPATH may name one of these, since nothing in them hides a module that is already loaded.
-_TOOL_FOLDERS = [str(Path(__file__).parents[2] / name) for name in ("tests", "tools")]
+_TOOL_FOLDERS = [str(Path(__file__).resolve().parents[2] / name) for name in ("tests", "tools")]
 # An interpreter reads these as it starts, so a fork cannot have other values than its parent.
 _START_VARIABLES = ("PYTHON", "LD_", "LANG", "LC_", "TZ")
 _UNSUPPORTED_OPTIONS = ("executable", "preexec_fn", "shell", "uid", "gid", "gids")

@@ -9,7 +9,7 @@ from gpuwarden.integrations.slurm.source import SlurmSource
 from rigs.scheduled import ScheduledNode
 
 # What Slurm 22.05.8 and 26.05.3 printed on one node with four GPUs of four shards each.
-CAPTURES = Path(__file__).parent.parent / "slurm"
+CAPTURES = Path(__file__).resolve().parent.parent / "slurm"
 VERSIONS = ("22.05", "26.05")
 V1 = "freezer/slurm/uid_5001/job_{}"
 V2 = "system.slice/slurmstepd.scope/job_{}"
