@@ -1,5 +1,6 @@
 """Records each change before a repair makes it. Its lock allows one repair at a time."""
 
+import asyncio
 import contextlib
 import logging
 import os
@@ -45,6 +46,7 @@ class Journal:
         # Whether `state` is ahead of the file, and what the file was last known to hold.
         self.is_unsaved = False
         self._last_content: bytes | None = None
+        self._catching_up = asyncio.Lock()
 
     async def load(self) -> None:
         """Read the file. If that fails, `state` stays as it is."""
@@ -101,11 +103,12 @@ class Journal:
 
         Otherwise the next agent would redo a repair that has ended. It raises nothing.
         """
-        if self.is_unsaved:
-            with contextlib.suppress(ActionError):
-                async with self.held():
-                    if self.is_unsaved:
-                        await self.save()
+        async with self._catching_up:
+            if self.is_unsaved:
+                with contextlib.suppress(ActionError):
+                    async with self.held():
+                        if self.is_unsaved:
+                            await self.save()
 
     async def save_if_possible(self) -> None:
         """Save, and only log a failure, since putting things back must go on."""

@@ -140,6 +140,7 @@ class RepairService:
 
         self._requesters.append(requester := Requester(say, client.has_left))
         try:
+            await self._journal.catch_up()  # or a write in the background looks like a repair
             return await self._runner.run(request, requester)
         except BusyError as error:
             return control.Finished(False, str(error))
