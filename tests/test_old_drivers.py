@@ -116,7 +116,7 @@ def test_a_gpu_that_cgroups_block_is_not_repaired(repair_node):
 def test_a_hidden_gpu_has_no_device_file_and_no_place_in_the_list(node):
     def seen():
         node.start()
-        return len(node.readers), len(list((node.machine.folder / "dev").iterdir()))
+        return len(node.readers), len(list(node.machine.folder.glob("dev/nvidia*")))
 
     node.machine.create("h100*2")
     assert seen() == (2, 2)

@@ -2,6 +2,8 @@
 
 import os
 import re
+import textwrap
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
@@ -11,6 +13,7 @@ from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import quoted
 from gpuwarden.cli.json_output import to_json
 from gpuwarden.sim import holds_replay
+from gpuwarden.sim.faults import GPU_FAULTS, NODE_FAULTS
 from gpuwarden.sim.machine import Machine
 from gpuwarden.sim.models import MODELS
 
@@ -61,10 +64,18 @@ def sim() -> None:
 @click.option("--unprivileged", is_flag=True, help="Refuse the calls that need root.")
 @click.option("--unstable-minors", is_flag=True, help="Change minor numbers with the MIG mode.")
 @click.option("--nvswitch", is_flag=True, help="Link the GPUs through a switch.")
+@click.option("--bridged", is_flag=True, help="Link pairs of GPUs directly.")
+@click.option(
+    "--age",
+    type=click.IntRange(0, 10**8),
+    default=0,
+    metavar="SECONDS",
+    help="How long ago the driver was loaded.",
+)
 @click.option("--dcgm", is_flag=True, help="Add a simulated DCGM.")
-def new(models: str, unprivileged: bool, **features: bool) -> None:
+def new(models: str, unprivileged: bool, age: int, **features: bool) -> None:
     """Create a machine such as 'h100*8' or 'a100*2,t4', replacing any existing one."""
-    Machine(_folder()).create(models, privileged=not unprivileged, **features)
+    Machine(_folder()).create(models, privileged=not unprivileged, age=age, **features)
 
 
 @sim.command()
@@ -130,16 +141,33 @@ def load(device: str, ratio: float, pid: int | None, memory: str, mps: bool) -> 
     _machine().load(device, ratio, pid, _bytes(memory), mps)
 
 
-@sim.command()
-@click.argument("device", metavar="GPU[:START]")
+def _listing(title: str, names: Sequence[str]) -> str:
+    """Wrap a list for the help. Click would break the names at their hyphens."""
+    return "\b\n" + textwrap.fill(f"{title}: {', '.join(names)}.", 76, break_on_hyphens=False)
+
+
+@sim.command(
+    epilog=f"{_listing('Faults of a GPU', GPU_FAULTS)}\n\n"
+    + _listing("Faults of the node", NODE_FAULTS)
+)
+@click.argument("device", metavar="GPU[:START]|all|node")
 @click.argument("kind", metavar="FAULT")
 def fault(device: str, kind: str) -> None:
-    """Raise an XID, start a lasting fault, or end all faults.
-
-    FAULT is xid=N, xid=N*TIMES, hang, lost, unlisted, blocked, hidden, gpm, ecc, remap-pending,
-    remap-failed, recovery=N, fail=CALL, fail=CALL*TIMES, stall=CALL, ghost, stuck or none.
-    """
+    """Raise an XID, start a lasting fault, or end all faults with 'none'."""
     _machine().fault(device, kind)
+
+
+@sim.command()
+@click.argument("text")
+def log(text: str) -> None:
+    """Add a record to the machine's kernel log."""
+    _machine().log(text)
+
+
+@sim.command()
+def reboot() -> None:
+    """Begin a new boot with an empty kernel log. Faults of the hardware stay."""
+    _machine().reboot()
 
 
 @sim.command("set")
@@ -196,3 +224,5 @@ def show(as_json: bool) -> None:
                 f"{name:<5} {part['profile']:<13} load {part['load']:.2f}"
                 f"  {part['uuid'] or 'no compute instance'}  instance {part['gi']}"
             )
+    if machine["faults"]:
+        click.echo("  ".join(["node ", *machine["faults"]]))

@@ -12,6 +12,7 @@ _SINCE = {
     "nvmlDeviceGetMemoryInfo_v2": 510,
     "nvmlGpuInstanceCreateComputeInstanceWithPlacement": 525,
     "nvmlGpuInstanceGetComputeInstancePossiblePlacements": 525,
+    "nvmlDeviceGetGpuFabricInfo": 525,
     "nvmlDeviceGetCurrentClocksEventReasons": 535,
     # R535 lacks these. Which branch brought each is not modelled.
     "nvmlDeviceGetGpuFabricInfoV": 536,
@@ -41,3 +42,11 @@ def has_wide_process_entries(version: str) -> bool:
 
 def has_compute_modes_for_slices(version: str) -> bool:
     return _numbers(version)[0] > 535
+
+
+def has_unavailable_event(version: str) -> bool:
+    return _numbers(version)[0] >= 570
+
+
+def has_fabric_summary(version: str) -> bool:
+    return _numbers(version)[0] >= 580

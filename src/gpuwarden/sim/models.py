@@ -43,6 +43,14 @@ class Model(NamedTuple):
     passthrough: bool = False
 
     @property
+    def remaps_rows(self) -> bool:
+        return self.ecc and self.capability >= (8, 0)
+
+    @property
+    def retires_pages(self) -> bool:
+        return self.ecc and not self.remaps_rows
+
+    @property
     def compute_slices(self) -> int:
         return max((profile.compute_slices for profile in self.profiles), default=0)
 

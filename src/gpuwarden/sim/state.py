@@ -5,6 +5,7 @@ import fcntl
 import functools
 import os
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,11 +15,14 @@ import msgspec
 from msgspec import Struct
 
 from gpuwarden.sim import MACHINE_FILE, SimError
+from gpuwarden.sim.conditions import UNLISTED
 from gpuwarden.sim.models import MODELS, ComputeProfile, MigProfile, Model, compute_profiles
 
 _WRITE_LOCK = "write.lock"
 # Every process that has the library open holds a shared lock on this.
 OPEN_LOCK = "open.lock"
+# NVML's types of event.
+XID_EVENT, UNAVAILABLE_EVENT = 0x8, 0x4000
 
 
 @functools.cache
@@ -70,12 +74,13 @@ class Instance(LoadTarget, kw_only=True):
     serial: int
 
 
-class Event(Struct):
-    """An XID that was raised on a GPU, or on its GPU instance `gi`."""
+class Event(Struct, omit_defaults=True):
+    """An event on a GPU, or on its GPU instance `gi`. `xid` is 0 unless it is an XID."""
 
     serial: int
     xid: int
     gi: int | None
+    kind: int = XID_EVENT
 
 
 class Gpu(LoadTarget, kw_only=True):
@@ -100,6 +105,13 @@ class Gpu(LoadTarget, kw_only=True):
     remap_pending: bool = False
     remap_failed: bool = False
     recovery_action: int = 0
+    logged_recovery_action: int = 0
+    # Its faults from the table CONDITIONS, each with its N.
+    conditions: dict[str, float] = {}
+    # What `total_at` gave at the `settled` time. A reset clears them.
+    totals: dict[str, float] = {}
+    # Those from before the last reset.
+    earlier_corrected_errors: float = 0.0
     resets: int = 0
     # The number of library calls that have changed it.
     changes: int = 0
@@ -127,6 +139,11 @@ class Gpu(LoadTarget, kw_only=True):
         return f"{domain:08X}:{0x1A + 0x11 * position:02X}:00.0"
 
     @property
+    def address(self) -> str:
+        """The bus id as the kernel writes it."""
+        return self.bus_id[4:].lower()
+
+    @property
     def ratio(self) -> float:
         if not self.mig:
             return super().ratio
@@ -150,12 +167,18 @@ class Gpu(LoadTarget, kw_only=True):
         return round(32 + 40 * self.ratio)
 
     @property
-    def remaps_rows(self) -> bool:
-        return self.model.ecc and self.model.capability >= (8, 0)
+    def is_unreachable(self) -> bool:
+        """Whether one of its conditions keeps NVML from it."""
+        return "fallen-off" in self.conditions or not UNLISTED.isdisjoint(self.conditions)
 
-    @property
-    def retires_pages(self) -> bool:
-        return self.model.ecc and not self.remaps_rows
+    def amount(self, condition: str) -> int:
+        """Return a condition's N, which is 1 if it takes none and 0 if the GPU does not have it."""
+        return int(self.conditions.get(condition, 0))
+
+    def total_at(self, condition: str, now: float) -> float:
+        """Return a counter that grows by a condition's N in each second that it lasts."""
+        growth = self.conditions.get(condition, 0) * max(0.0, now - self.settled)
+        return self.totals.get(condition, 0.0) + growth
 
     def profile_of(self, instance: Instance) -> MigProfile:
         return next(each for each in self.model.profiles if each.name == instance.profile)
@@ -183,6 +206,7 @@ class Gpu(LoadTarget, kw_only=True):
         self.joules = self.joules_at(now)
         for target in (self, *self.instances):
             target.busy = self.busy_at(target, now)
+        self.totals |= {name: self.total_at(name, now) for name in self.conditions}
         self.settled = now
 
 
@@ -202,6 +226,23 @@ class State(Struct, kw_only=True):
     nvswitch: bool = False
     dcgm: Dcgm | None = None
     last_serial: int = 0
+    # Pairs of GPUs are linked directly.
+    bridged: bool = False
+    # Empty in a file from a release that simulated no host.
+    boot_id: str = ""
+    # On the machine's clock.
+    booted: float = 0.0
+    # The number of records in the kernel log.
+    logged: int = 0
+    # These two are Unix times.
+    driver_loaded: float = 0.0
+    stalled_until: float = 0.0
+    library_mismatch: bool = False
+    fabric_manager_dead: bool = False
+
+    @property
+    def is_stalled(self) -> bool:
+        return time.time() < self.stalled_until
 
     def next_serial(self) -> int:
         self.last_serial += 1

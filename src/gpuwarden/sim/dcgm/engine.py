@@ -11,7 +11,7 @@ from pathlib import Path
 from gpuwarden.sim.dcgm import fields
 from gpuwarden.sim.nvml.abi import NvmlError
 from gpuwarden.sim.nvml.session import Session
-from gpuwarden.sim.state import Dcgm, Gpu, Instance, State
+from gpuwarden.sim.state import XID_EVENT, Dcgm, Gpu, Instance, State
 
 Entity = tuple[int, int]
 Sample = tuple[int, float, fields.Value]
@@ -151,7 +151,8 @@ class Engine:
             by_gi: dict[int | None, Entity] = {None: (1, gpu.index)}
             by_gi |= {e.gi: (5, 8 * n) for n, (i, e) in self.layout.items() if i == gpu.index}
             for event in gpu.events:
-                if event.serial > self._last_event and event.gi in by_gi:
+                is_new = event.serial > self._last_event
+                if is_new and event.kind == XID_EVENT and event.gi in by_gi:
                     self._append(by_gi[event.gi], fields.XID, at, event.xid)
         self._last_event = state.last_serial
 

@@ -3,6 +3,7 @@
 import math
 import re
 
+from gpuwarden.sim import links, readings
 from gpuwarden.sim.state import Gpu, Instance, State
 
 Value = int | float | str
@@ -22,6 +23,9 @@ _ACTIVITY |= {1008: 0.15, 1013: 0.03, 1014: 0.65, 1015: 0.02, 1016: 0.1}
 _VIDEO_ENGINES = (*range(1017, 1024), *range(1025, 1032), 1033)
 _GHOST_ACTIVITY, _STUCK_ACTIVITY = 0.4, 0.549615
 _POWER_SMOOTHING_SETTING = 90
+_SLOWDOWNS = {240: "power-cap", 241: "sw-thermal", 1420: "power-cap", 1422: "sw-thermal"}
+_SLOWDOWNS |= {1423: "hw-thermal", 1424: "power-brake"}
+_FABRIC_FAILED, _NVML_ERROR = 4, -8
 
 
 def release_of(version: str) -> tuple[int, ...]:
@@ -65,9 +69,9 @@ def profiled(gpu: Gpu, instance: Instance | None, field: int, at: float) -> Valu
 
 
 def _board_profile(gpu: Gpu, at: float) -> dict[int, Value]:
-    links = gpu.model.nvlinks
-    mebibytes = {1009: 1000, 1010: 3000, 1011: 1000 * links, 1012: 500 * links}
-    for link in range(links):
+    count = gpu.model.nvlinks
+    mebibytes = {1009: 1000, 1010: 3000, 1011: 1000 * count, 1012: 500 * count}
+    for link in range(count):
         mebibytes |= {1040 + 2 * link: 1000, 1041 + 2 * link: 500}
     cycles = int(gpu.busy_at(gpu, at) * 1_980_000_000)
     return {
@@ -79,7 +83,8 @@ def _board_profile(gpu: Gpu, at: float) -> dict[int, Value]:
 
 def plain(state: State, gpu: Gpu, instance: Instance | None, at: float) -> dict[int, Value]:
     """Return every field that has a value without profiling. A slice repeats its GPU's values."""
-    known = _identity(state, gpu) | _operation(gpu, at) | _memory(gpu, instance) | _links(gpu)
+    known = _identity(state, gpu) | _operation(gpu, at) | _memory(gpu, instance, at)
+    known |= _pcie(gpu, at) | _links(state, gpu)
     # NVML moved three ids and moved them back. Each engine knows one numbering.
     is_moved = (575,) <= release_of(state.driver_version) < (580, 82)
     if state.dcgm and is_moved == (release_of(state.dcgm.version) >= (4, 6)):
@@ -125,7 +130,7 @@ def _operation(gpu: Gpu, at: float) -> dict[int, Value]:
     model, ratio = gpu.model, gpu.ratio
     celsius, max_watts = gpu.celsius, float(model.max_watts)
     known: dict[int, Value] = {100: 1980 if ratio else 345, 101: 2619, 102: 1545 if ratio else 765}
-    known |= {112: 0 if ratio else 1, 113: 1980, 114: 2619, 115: 1545, 190: 0 if ratio else 8}
+    known |= {113: 1980, 114: 2619, 115: 1545, 190: 0 if ratio else 8}
     # A GPU without the sensor reads 0.
     known |= {140: celsius + 6 if model.hbm else 0, 150: celsius}
     known |= {151: 95, 152: 87, 158: 89, 159: 92}
@@ -133,6 +138,8 @@ def _operation(gpu: Gpu, at: float) -> dict[int, Value]:
     limit = gpu.power_limit / 1000 if gpu.power_limit else max_watts
     known |= {160: limit, 161: max_watts // 2, 162: max_watts, 163: max_watts, 164: limit}
     known |= dict.fromkeys((*range(240, 248), *range(1420, 1425)), 0)
+    known[112] = readings.clock_event_reasons(gpu)
+    known |= {id_: readings.slowdown_nanoseconds(gpu, why, at) for id_, why in _SLOWDOWNS.items()}
     if model.capability >= (8, 9):
         known[153] = 87 - celsius
     if model.fan:
@@ -142,7 +149,7 @@ def _operation(gpu: Gpu, at: float) -> dict[int, Value]:
     return known
 
 
-def _memory(gpu: Gpu, instance: Instance | None) -> dict[int, Value]:
+def _memory(gpu: Gpu, instance: Instance | None, at: float) -> dict[int, Value]:
     model = gpu.model
     total = gpu.profile_of(instance).memory_mib if instance else model.memory_mib
     reserved, used = 0 if instance else 479, (instance or gpu).memory // 2**20
@@ -152,30 +159,50 @@ def _memory(gpu: Gpu, instance: Instance | None) -> dict[int, Value]:
         known |= {251: total - reserved - used, 254: used / (total - reserved)}
     if not model.ecc:
         return known
-    known |= {300: 1, 301: 1, 311: gpu.uncorrectable_errors, 313: gpu.uncorrectable_errors}
-    known |= dict.fromkeys((310, 312, 318, 319, 328, 329, *range(342, 346)), 0)
-    if model.capability < (8, 0):
-        return known | {390: 0, 391: 0, 392: int(gpu.remap_pending)}
-    known |= {346: 0, 1507: 0, 385: 2556, 386: 4, 387: 0, 388: 0, 389: 0}
-    rows = {393: 0, 394: 0, 395: int(gpu.remap_failed), 396: int(gpu.remap_pending)}
+    worn = readings.sram_errors(gpu)
+    known |= {300: 1, 301: 1, 311: gpu.uncorrectable_errors, 313: gpu.uncorrectable_errors + worn}
+    known |= dict.fromkeys((319, 329, 342, 343, 344), 0) | {345: worn}
+    known |= dict.fromkeys((310, 318), readings.corrected_errors(gpu, at, is_aggregate=False))
+    known |= dict.fromkeys((312, 328), readings.corrected_errors(gpu, at, is_aggregate=True))
+    if model.retires_pages:
+        known |= {390: gpu.amount("retired-pages"), 391: gpu.amount("retired-pages-uncorrectable")}
+        return known | {392: int(gpu.remap_pending)}
+    known |= {346: gpu.amount("sram"), 1507: gpu.amount("unrepairable")}
+    known |= {385: 2556, 386: 4, 387: 0, 388: 0, 389: 0}
+    rows = {393: gpu.amount("remaps"), 394: 0}
+    rows |= {395: int(gpu.remap_failed), 396: int(gpu.remap_pending)}
     return known if gpu.instances else known | rows
 
 
-def _links(gpu: Gpu) -> dict[int, Value]:
-    model = gpu.model
-    generation, links = 5 if model.capability >= (9, 0) else 4, model.nvlinks
-    known: dict[int, Value] = {202: 0, 235: generation, 236: 16, 237: generation, 238: 16, 1501: 0}
+def _pcie(gpu: Gpu, at: float) -> dict[int, Value]:
+    return {
+        202: readings.pcie_replays(gpu, at),
+        235: readings.max_pcie_generation(gpu),
+        236: 16,
+        237: readings.pcie_generation(gpu),
+        238: readings.pcie_width(gpu),
+        1501: 0,
+    }
+
+
+def _links(state: State, gpu: Gpu) -> dict[int, Value]:
+    model, count = gpu.model, gpu.model.nvlinks
     # Without a fabric, the engine passes on the zeros of NVML's struct.
-    known |= {170: 0, 172: "00000000-0000-0000-0000-000000000000", 173: 0, 174: 0, 175: 0}
-    if not links:
+    known: dict[int, Value] = {170: 0, 172: "00000000-0000-0000-0000-000000000000"}
+    known |= {173: 0, 174: 0, 175: 0}
+    if not count:
         return known
-    if model.capability >= (9, 0):
-        known |= {170: 3, 171: 0, 172: "00010203-0405-0607-0809-0a0b0c0d0e0f"}
-        known |= {173: 7, 174: 0xAA, 175: 1}
-    rates = {440: 1500, 449: 1500 * links, 843: 1000 * links, 897: 500 * links}
+    if fabric := links.fabric(state, gpu):
+        known |= {170: _FABRIC_FAILED if fabric.status else fabric.state}
+        known |= {172: "00010203-0405-0607-0809-0a0b0c0d0e0f"}
+        known |= {173: 7, 174: fabric.mask, 175: fabric.summary}
+        if fabric.is_complete:
+            known[171] = _NVML_ERROR if fabric.status else 0
+    rates = {440: 1500, 449: 1500 * count, 843: 1000 * count, 897: 500 * count}
     known |= {field: int(rate * gpu.ratio) for field, rate in rates.items()}
     if model.capability >= (10, 0):
         counts = dict.fromkeys((1201, 1203, 1206, 1209, 1213, 1214, 1219), 0)
-        return known | counts | {1218: 15e-255}
+        mantissa, exponent = readings.bit_error_ratio(gpu)
+        return known | counts | {1218: float(f"{mantissa}e-{exponent}")}
     # For the last three it reads link 0 alone.
     return known | dict.fromkeys((409, 419, 429, 439, 497, 498, 499), 0)

@@ -6,14 +6,24 @@ from pathlib import Path
 from typing import Any
 
 from gpuwarden.sim import drivers
-from gpuwarden.sim.nvml import changes, device, events, field_values, gpm, mig, usage
+from gpuwarden.sim.nvml import (
+    changes,
+    device,
+    events,
+    field_values,
+    gpm,
+    memory_errors,
+    mig,
+    nvlink,
+    usage,
+)
 from gpuwarden.sim.nvml.abi import Code, NvmlError
 from gpuwarden.sim.nvml.getters import GETTERS
 from gpuwarden.sim.nvml.session import Session
 
 FUNCTIONS: dict[str, Callable[..., Any]] = GETTERS | {
     name: function
-    for module in (changes, device, events, field_values, gpm, mig, usage)
+    for module in (changes, device, events, field_values, gpm, memory_errors, mig, nvlink, usage)
     for name, function in vars(module).items()
     if name.startswith("nvml")
 }

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from gpuwarden.sim import SimError, partitions
+from gpuwarden.sim import SimError, host, partitions
 from gpuwarden.sim.nvml import mig
 from gpuwarden.sim.nvml.abi import Code, NvmlError, number, point, put, require, target
 from gpuwarden.sim.nvml.session import Session
@@ -16,7 +16,7 @@ def _changing(session: Session, seen: Gpu) -> Iterator[tuple[State, Gpu]]:
     require(session.state.privileged, Code.NO_PERMISSION)
     require(not seen.model.guest)
     try:
-        with session.store.changing(session.clock) as state:
+        with host.changing(session.store, session.clock) as (state, _):
             gpu = state.gpus[seen.index]
             gpu.changes += 1
             yield state, gpu

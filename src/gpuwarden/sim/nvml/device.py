@@ -80,31 +80,3 @@ def nvmlDeviceGetGridLicensableFeatures_v4(session: Session, handle: Any, out: A
 def nvmlDeviceGetApplicationsClock(session: Session, handle: Any, _which: Any, _out: Any) -> int:
     session.gpu(handle)
     return Code.DEPRECATED.value
-
-
-def nvmlDeviceGetGpuFabricInfoV(session: Session, handle: Any, out: Any) -> None:
-    model = session.physical_gpu(handle).model
-    if model.nvlinks and model.capability >= (9, 0):
-        fill(out, state=3, cliqueId=7, healthMask=0xAA)
-        target(out).clusterUuid[:] = list(range(16))
-        if target(out).version >> 24 >= 3:
-            fill(out, healthSummary=1)
-
-
-def nvmlDeviceGetNvLinkState(session: Session, handle: Any, link: Any, out: Any) -> None:
-    links = session.gpu(handle).model.nvlinks
-    require(links)
-    require(number(link) < links, Code.INVALID_ARGUMENT)
-    put(out, session.state.nvswitch)
-
-
-def nvmlDeviceGetNvLinkRemoteDeviceType(session: Session, handle: Any, _: Any, out: Any) -> None:
-    require(session.gpu(handle).model.nvlinks and session.state.nvswitch)
-    put(out, 2)  # a switch
-
-
-def nvmlDeviceGetP2PStatus(session: Session, one: Any, other: Any, what: Any, out: Any) -> None:
-    pair = session.physical_gpu(one), session.physical_gpu(other)
-    over_nvlink, not_supported = 2, 5
-    is_linked = all(gpu.model.nvlinks and not gpu.mig for gpu in pair)
-    put(out, 0 if is_linked and number(what) == over_nvlink else not_supported)

@@ -3,9 +3,10 @@
 import time
 from typing import Any
 
+from gpuwarden.sim import links, readings
 from gpuwarden.sim.nvml.abi import Code, NvmlError, number, require, target
 from gpuwarden.sim.nvml.session import Session
-from gpuwarden.sim.state import Gpu
+from gpuwarden.sim.state import Gpu, State
 
 _UNSIGNED_INT, _UNSIGNED_LONG_LONG = 1, 3
 _WIDE = {3, 4, 5, 6, 83, *range(74, 82), 138, 139, *range(161, 164), *range(201, 272)}
@@ -13,17 +14,20 @@ _ALL_LINKS = 0xFFFFFFFF
 _HIGHEST_ID = 288
 # KiB that one link sends and receives in a second of full load.
 _LINK_RATES = {138: 1_000_000, 139: 500_000}
+_SLOWDOWNS = {74: "power-cap", 75: "sw-thermal", 269: "sw-thermal"}
+_SLOWDOWNS |= {270: "hw-thermal", 271: "power-brake"}
 
 
 def nvmlDeviceGetFieldValues(session: Session, handle: Any, count: Any, values: Any) -> None:
     gpu, now = session.gpu_and_time(session.gpu(handle))
+    state = session.state
     for item in target(values)[: number(count)]:
         # What a failed item holds is undefined, and so are the spare bytes of a narrow one.
         item.value.ullVal = 0x5A5A5A5A_00000007
         item.timestamp = int(time.time() * 1e6)
         item.valueType = _UNSIGNED_LONG_LONG if item.fieldId in _WIDE else _UNSIGNED_INT
         try:
-            value = _value(gpu, item.fieldId, item.scopeId, now)
+            value = _value(state, gpu, item.fieldId, item.scopeId, now)
         except NvmlError as error:
             item.nvmlReturn = error.code
         else:
@@ -31,7 +35,7 @@ def nvmlDeviceGetFieldValues(session: Session, handle: Any, count: Any, values: 
             setattr(item.value, "ullVal" if item.fieldId in _WIDE else "uiVal", round(value))
 
 
-def _value(gpu: Gpu, field: int, scope: int, now: float) -> float:
+def _value(state: State, gpu: Gpu, field: int, scope: int, now: float) -> float:
     model = gpu.model
     require(0 < field <= _HIGHEST_ID, Code.INVALID_ARGUMENT)
     require(not model.guest)
@@ -40,15 +44,22 @@ def _value(gpu: Gpu, field: int, scope: int, now: float) -> float:
         case 1 | 2:  # ECC mode
             require(model.ecc)
             return 1
-        case 3 | 4 | 5 | 6:  # ECC errors
+        case 3 | 5:
             require(model.ecc)
-            return gpu.uncorrectable_errors if field in (4, 6) else 0
-        case 30 | 31:
-            require(gpu.retires_pages)
-            return field == 31 and gpu.remap_pending
+            return readings.corrected_errors(gpu, now, is_aggregate=field == 5)
+        case 4 | 6:
+            require(model.ecc)
+            return gpu.uncorrectable_errors + (field == 6) * readings.sram_errors(gpu)
+        case 29 | 30:
+            require(model.retires_pages)
+            return gpu.amount("retired-pages" if field == 29 else "retired-pages-uncorrectable")
+        case 31:
+            require(model.retires_pages)
+            return gpu.remap_pending
         case 142 | 143 | 144 | 145:
-            require(gpu.remaps_rows and not gpu.instances)
-            return {144: gpu.remap_pending, 145: gpu.remap_failed}.get(field, 0)
+            require(model.remaps_rows and not gpu.instances)
+            rows = {143: gpu.amount("remaps"), 144: gpu.remap_pending, 145: gpu.remap_failed}
+            return rows.get(field, 0)
         case 230:
             return gpu.recovery_action
         case 82:
@@ -67,11 +78,24 @@ def _value(gpu: Gpu, field: int, scope: int, now: float) -> float:
             return 3 if scope == model.nvlinks - 1 else 0
         case 202 | 204 | 208 | 211 | 215 | 219 | 221:
             require(_links(gpu, scope) and fifth_generation)
-        case 220:  # a bit error ratio of 15e-255
+        case 220:
             require(_links(gpu, scope) and fifth_generation)
-            return 0xFFF
-        case _:  # slowdown times and PCIe errors
-            require(field in (*range(74, 82), 94, 173, 269, 270, 271))
+            mantissa, exponent = readings.bit_error_ratio(gpu)
+            return mantissa << 8 | exponent
+        case 91:  # the links that it has, up or not
+            return _links(gpu, _ALL_LINKS)
+        case 147:  # the links that reach a switch
+            require(model.nvlinks)
+            return links.has_switch(state, gpu) * links.active(state, gpu)
+        case 165:
+            require(_links(gpu, scope) == 1, Code.INVALID_ARGUMENT)
+            return scope < links.active(state, gpu)
+        case 94:
+            return readings.pcie_replays(gpu, now)
+        case _ if field in _SLOWDOWNS:
+            return readings.slowdown_nanoseconds(gpu, _SLOWDOWNS[field], now)
+        case _:  # other slowdown times and PCIe errors
+            require(field in (*range(76, 82), 173))
     return 0
 
 

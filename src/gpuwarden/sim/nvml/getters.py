@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from gpuwarden.sim import readings
 from gpuwarden.sim.nvml.abi import Code, NvmlError, fill, number, put, put_text
-from gpuwarden.sim.nvml.events import XID_EVENT
 from gpuwarden.sim.nvml.session import Session
 from gpuwarden.sim.state import Gpu
 
@@ -16,7 +16,6 @@ _Read = Callable[[Gpu], _Fact | list[_Fact]]
 
 _MAX_CELSIUS = 87
 _GEFORCE, _VIRTUAL_COMPUTE_SERVER, _NVIDIA = 5, 9, 14
-_IDLE_REASON = 0x1
 _SAMPLING_MICROSECONDS = 167_000
 
 
@@ -35,6 +34,22 @@ def _clocks(gpu: Gpu) -> list[_Fact]:
     return [1980, 1980, memory, 1545] if gpu.ratio else [345, 345, memory, 765]
 
 
+def pci_info(bus_id: str, device: int) -> dict[str, int | bytes]:
+    return {
+        "busId": bus_id.encode(),
+        "busIdLegacy": bus_id[4:].encode(),
+        "domain": int(bus_id[:8], 16),
+        "bus": int(bus_id[9:11], 16),
+        "pciDeviceId": device << 16 | 0x10DE,
+    }
+
+
+def _sram_status(gpu: Gpu) -> _Fact:
+    errors = readings.sram_errors(gpu)
+    counts = {"aggregateUncParity": errors, "aggregateUncBucketSm": errors}
+    return counts | {"bThresholdExceeded": gpu.amount("sram")} if gpu.model.remaps_rows else None
+
+
 # These also take the handle of a MIG device.
 _ON_ANY_DEVICE: dict[str, _Read] = {
     "UtilizationRates": lambda gpu: (
@@ -44,13 +59,7 @@ _ON_ANY_DEVICE: dict[str, _Read] = {
     "DecoderUtilization": lambda gpu: None if gpu.mig else (0, _SAMPLING_MICROSECONDS),
 }
 _ON_ANY_GPU: dict[str, _Read] = {
-    "PciInfo_v3": lambda gpu: {
-        "busId": gpu.bus_id.encode(),
-        "busIdLegacy": gpu.bus_id[4:].encode(),
-        "domain": int(gpu.bus_id[:8], 16),
-        "bus": int(gpu.bus_id[9:11], 16),
-        "pciDeviceId": gpu.model.pci_device << 16 | 0x10DE,
-    },
+    "PciInfo_v3": lambda gpu: pci_info(gpu.bus_id, gpu.model.pci_device),
     "ClockInfo": _clocks,
     "MinorNumber": lambda gpu: gpu.minor,
     "Brand": lambda gpu: (
@@ -61,14 +70,16 @@ _ON_ANY_GPU: dict[str, _Read] = {
     "VirtualizationMode": lambda gpu: 2 if gpu.model.guest else int(gpu.model.passthrough),
     "PersistenceMode": lambda gpu: gpu.persistence,
     "PerformanceState": lambda gpu: 0 if gpu.ratio else 8,
-    "SupportedEventTypes": lambda gpu: 0 if gpu.model.guest else XID_EVENT,
     "MigMode": lambda gpu: (gpu.mig, gpu.pending_mode) if gpu.model.profiles else None,
     "MaxMigDeviceCount": lambda gpu: gpu.model.compute_slices if gpu.mig else 0,
-    "MemoryErrorCounter": lambda gpu: 0 if gpu.model.ecc else None,
-    "SramEccErrorStatus": lambda gpu: {"bThresholdExceeded": 0} if gpu.remaps_rows else None,
-    "UnrepairableMemoryFlag_v1": lambda gpu: {"unrepairableMemory": 0} if gpu.remaps_rows else None,
+    "SramEccErrorStatus": _sram_status,
+    "UnrepairableMemoryFlag_v1": lambda gpu: (
+        {"unrepairableMemory": gpu.amount("unrepairable")} if gpu.model.remaps_rows else None
+    ),
     "RowRemapperHistogram": lambda gpu: (
-        {"max": 2556, "high": 4, "partial": 0, "low": 0, "none": 0} if gpu.remaps_rows else None
+        {"max": 2556, "high": 4, "partial": 0, "low": 0, "none": 0}
+        if gpu.model.remaps_rows
+        else None
     ),
 }
 # A vGPU guest cannot make these calls.
@@ -79,7 +90,7 @@ _ON_PHYSICAL_GPUS: dict[str, _Read] = {
     "MaxClockInfo": lambda _: [1980, 1980, 2619, 1545],
     # Shutdown, slowdown, memory maximum, GPU maximum.
     "TemperatureThreshold": lambda _: [92, 89, 95, _MAX_CELSIUS],
-    "CurrentClocksEventReasons": lambda gpu: 0 if gpu.ratio else _IDLE_REASON,
+    "CurrentClocksEventReasons": readings.clock_event_reasons,
     "Temperature": lambda gpu: gpu.celsius,
     "TemperatureV": lambda gpu: {"temperature": gpu.celsius},
     "MarginTemperature": lambda gpu: (
@@ -95,10 +106,10 @@ _ON_PHYSICAL_GPUS: dict[str, _Read] = {
     "PowerManagementLimitConstraints": lambda gpu: (
         (limit // 2, limit) if (limit := _default_limit(gpu)) else None
     ),
-    "MaxPcieLinkGeneration": lambda gpu: 5 if gpu.model.capability >= (9, 0) else 4,
-    "CurrPcieLinkGeneration": lambda gpu: 5 if gpu.model.capability >= (9, 0) else 4,
+    "MaxPcieLinkGeneration": readings.max_pcie_generation,
+    "CurrPcieLinkGeneration": readings.pcie_generation,
     "MaxPcieLinkWidth": lambda _: 16,
-    "CurrPcieLinkWidth": lambda _: 16,
+    "CurrPcieLinkWidth": readings.pcie_width,
 }
 
 

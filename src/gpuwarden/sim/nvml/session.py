@@ -13,6 +13,7 @@ from gpuwarden.sim.nvml.abi import Code, NvmlError, address_in, first, require
 from gpuwarden.sim.state import OPEN_LOCK, Gpu, Instance, State, Store
 
 _T = TypeVar("_T")
+_DRIVER_LOCK = "driver.lock"
 
 
 class DeviceRef(NamedTuple):
@@ -55,6 +56,7 @@ class Session:
     def open(self) -> None:
         state = self._loaded_state()
         if not self._opened:
+            require(not state.library_mismatch, Code.LIB_RM_VERSION_MISMATCH)
             self._open_lock = (self.store.folder / OPEN_LOCK).open("a")
             fcntl.flock(self._open_lock, fcntl.LOCK_SH)
             (self.store.folder / "dev").mkdir(exist_ok=True)
@@ -103,8 +105,11 @@ class Session:
     def contact(self, index: int) -> Gpu:
         """Return a GPU's state, or fail as its faults demand. It blocks while the GPU hangs."""
         call = getattr(self.calling, "name", "")
-        while (gpu := self.state.gpus[index]).hanging or call in gpu.stalling:
+        while _blocks(seen := self.state, index, call):
             time.sleep(0.05)
+        gpu = seen.gpus[index]
+        if any("gsp-timeout" in each.conditions for each in seen.gpus):
+            gpu = self._pass_driver_lock(index)
         if gpu.failing.get(call):
             with self.store.changing(self.clock) as state:
                 # Another thread may have been first.
@@ -113,6 +118,16 @@ class Session:
             require(not left, Code.UNKNOWN)
         require(not gpu.blocked, Code.OPERATING_SYSTEM)
         require(not gpu.lost and index not in self._unattached, Code.GPU_IS_LOST)
+        return gpu
+
+    def _pass_driver_lock(self, index: int) -> Gpu:
+        """Wait for the lock of the whole driver, and hold it while this GPU's firmware is mute."""
+        with (self.store.folder / _DRIVER_LOCK).open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            began = time.monotonic()
+            while timeout := (gpu := self.state.gpus[index]).conditions.get("gsp-timeout"):
+                require(time.monotonic() < began + timeout, Code.TIMEOUT)
+                time.sleep(0.02)
         return gpu
 
     def gpu_and_time(self, gpu: Gpu) -> tuple[Gpu, float]:
@@ -178,6 +193,11 @@ class Session:
         gpu = self.gpu(handle)
         require(not gpu.model.guest)
         return gpu
+
+
+def _blocks(state: State, index: int, call: str) -> bool:
+    gpu = state.gpus[index]
+    return gpu.hanging or call in gpu.stalling or state.is_stalled
 
 
 def _instance_in(gpu: Gpu, reference: DeviceRef) -> Instance:

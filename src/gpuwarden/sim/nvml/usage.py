@@ -49,13 +49,6 @@ def nvmlDeviceGetBAR1MemoryInfo(session: Session, handle: Any, out: Any) -> None
     fill(out, bar1Total=total, bar1Used=_MIB, bar1Free=total - _MIB)
 
 
-def nvmlDeviceGetRetiredPages(
-    session: Session, handle: Any, _cause: Any, count: Any, _pages: Any
-) -> None:
-    require(session.gpu(handle).retires_pages)
-    put(count, 0)
-
-
 def _list(session: Session, handle: Any, count: Any, out: Any, *, mps: bool, version: int) -> None:
     """Write a device's processes. Where NVML would overrun the buffer, raise struct.error."""
     gpu, instance, member = _readable_device(session, handle)
