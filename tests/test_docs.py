@@ -2,7 +2,7 @@ import re
 from pathlib import Path
 
 from gpuwarden.agent.options import CONFIG, all_options
-from gpuwarden.health.checks import builtin_checks
+from gpuwarden.health.reasons import builtin_reasons
 from gpuwarden.model.units import Drop
 from gpuwarden.model.xids import RULES
 from metrics_page import updated
@@ -31,6 +31,6 @@ def test_the_health_page_has_every_xid_reason_and_alert():
     documented = {int(code): action for action, codes in rows for code in codes.split(",")}
     assert documented == {code: rule.action for code, rule in RULES.items()}
     alerts = (DOCS.parent / "src/gpuwarden/assets/rules/alerts.yaml").read_text(encoding="utf-8")
-    reasons = [fault.reason for check in builtin_checks() for fault in check.faults]
-    names = [*reasons, *re.findall(r"alert: (\w+)", alerts)]
-    assert [name for name in names if f"`{name}`" not in page] == []
+    names = [*builtin_reasons(), *re.findall(r"alert: (\w+)", alerts)]
+    pages = "".join(path.read_text(encoding="utf-8") for path in DOCS.glob("health*.md"))
+    assert [name for name in names if f"`{name}`" not in pages] == []

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from gpuwarden.agent import registry
 from gpuwarden.integrations import Integration, Parts
-from gpuwarden.model.health import Action, Check, Fault, Issue
+from gpuwarden.model.checks import Check
+from gpuwarden.model.health import Action, Fault, Issue
 from rigs.health import healthy, issues
 from rigs.node import finish
 

@@ -14,8 +14,8 @@ from gpuwarden.base.yaml_files import read_yaml
 from gpuwarden.cli.mig_files import read_layouts
 from gpuwarden.dcgm_exporter.yaml_config import read_yaml_config
 from gpuwarden.driver.known_gpus import load_gpus
+from gpuwarden.health.file import HealthFile
 from gpuwarden.health.kernel_log import KernelLog
-from gpuwarden.health.service import HealthFile
 from gpuwarden.host.processes import HostProcess, parse_cgroup
 from gpuwarden.integrations.slurm.conf_syntax import ConfError, ConfReader
 from gpuwarden.integrations.slurm.configuration import gres_order
@@ -234,7 +234,7 @@ def damaged(name, old, new):
 )
 def test_health_states_that_no_agent_wrote_are_set_aside(file, caplog, old, new, cause):
     path = file(damaged("health-1.json", old, new))
-    assert HealthFile(path, "first").load() == HealthState()
+    assert HealthFile(path, "first").load().state == HealthState()
     (message,) = caplog.messages
     assert cause in message
     assert is_one_short_line(message)
@@ -269,5 +269,5 @@ def test_a_pipe_in_place_of_a_state_file_does_not_hold_up_the_start(tmp_path, ca
     for name in ("gpus.json", "health.json"):
         os.mkfifo(tmp_path / name)
     assert load_gpus(tmp_path / "gpus.json", "first") == []
-    assert HealthFile(tmp_path / "health.json", "first").load() == HealthState()
+    assert HealthFile(tmp_path / "health.json", "first").load().state == HealthState()
     assert "not a regular file" in caplog.text

@@ -48,6 +48,7 @@ def test_every_option_works_all_three_ways(config, tmp_path):
     texts |= {"slurm": "on", "slurm-conf": "x", "slurm-bin": tmp_path, "gres-conf": "x"}
     texts |= {"gres-map": "1,0", "hpc-job-mapping-dir": "x", "node-name-from-pod": "on"}
     texts |= {"xid-actions": "31=reset", "kernel-log": "no", "node-events": "1"}
+    texts |= {"issue-actions": "hung=inspect", "expect-gpus": 8}
     texts |= {"node-condition": "1", "device-plugin": "1"}
     texts |= {"auto-reset": "1", "auto-reset-limit": 1, "auto-reset-evict": "1", "reset-wait": "1s"}
     texts |= {"reset-timeout": "1s", "nvidia-smi": "x", "hooks-dir": tmp_path}

@@ -43,7 +43,8 @@ def tables() -> str:
     rows = [
         [_code([family.name]), family.kind, _code((*labels, *family.labels)), family.help]
         for families, labels in (
-            (own.DEVICE_METRICS + own.XID_METRICS + own.GPU_REPAIR_METRICS, ()),
+            (own.DEVICE_METRICS + own.FIGURE_METRICS + own.XID_METRICS, ()),
+            (own.GPU_REPAIR_METRICS + own.NODE_METRICS, ()),
             (own.OWNER_METRICS, ("source", "…")),
             (own.UNRESOLVED_METRICS + own.SOURCE_METRICS + own.WORKER_METRICS, ("source",)),
             (own.REPAIR_METRICS + own.BUILD_METRICS, ()),

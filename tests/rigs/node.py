@@ -13,6 +13,7 @@ from gpuwarden.driver.protocol import DropBaseline
 from gpuwarden.driver.supervisor import Supervisor
 from gpuwarden.driver.worker.gpu import GpuReader
 from gpuwarden.driver.worker.xids import XidBuffer
+from gpuwarden.health import host_reader
 from gpuwarden.model.sample import Sample
 from gpuwarden.sim.machine import Machine
 from gpuwarden.sim.nvml import Library
@@ -116,6 +117,7 @@ class Node:
             self.agent = Agent(self.settings, self.clock)
         finish(self.agent.health.load())
         finish(self.agent.known_gpus.load())
+        self.host_due = self.now
         self.replace_worker()
 
     def replace_worker(self):
@@ -157,7 +159,13 @@ class Node:
         self.agent.cycle.origins.take(sample, origins)
         self.agent.cycle.take(sample)
         finish(self.agent.known_gpus.save())
-        return self.agent.observe()
+        seen = self.agent.observe()
+        # In the agent, a task of its own does this.
+        if self.agent.health.host.is_asked or self.now >= self.host_due:
+            self.host_due = self.now + host_reader.PERIOD
+            finish(self.agent.health.host.read())
+            seen = self.agent.observe()
+        return seen
 
     def pass_on_events(self):
         """In the worker, the collector has this done every second."""

@@ -77,8 +77,11 @@ settings.devices cannot be {{ quote . }}: give f, g, i, g:0,2-3, i:0-6, g+i, or 
     "item" (printf `[0-9]{1,6}(\.[0-9]{1,6})?|%s|(.*/)?nvidia[0-9]{1,6}` $either)
     "remedy" "give an index, index.instance, a UUID or /dev/nvidiaN")
   "xid-actions" (dict
-    "item" `|[0-9]{1,3}(-[0-9]{1,3})?\s*=\s*(?i:none|restart[_-]app|reset|reboot|replace)\s*(:.*)?`
-    "remedy" "write 109=reset, with none, restart_app, reset, reboot or replace")
+    "item" `|[0-9]{1,3}(-[0-9]{1,3})?\s*=\s*(?i:none|restart[_-]app|inspect|reset|reboot|replace)\s*(:.*)?`
+    "remedy" "write 109=reset, with none, restart_app, inspect, reset, reboot or replace")
+  "issue-actions" (dict
+    "item" `|[\w-]+\s*=\s*(?i:none|restart[_-]app|inspect|reset|reboot|replace)`
+    "remedy" "write REASON=ACTION, with none, restart_app, inspect, reset, reboot or replace")
   "host-labels" (dict
     "item" `|[A-Za-z_]\w*`
     "taken" `__.*|(?i:dcgm|dra|label)_.*|gpu|UUID|pci_bus_id|device|modelName|GPU_I_PROFILE|GPU_I_ID|err_code|err_msg|nvlink|gpu_uuid|model_name|namespace|pod|container|pod_uid|hpc_job`

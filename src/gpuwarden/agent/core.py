@@ -27,13 +27,14 @@ from gpuwarden.driver.nvml_source import NvmlSupervisor
 from gpuwarden.driver.process import Launcher
 from gpuwarden.driver.protocol import DcgmConfig, NvmlConfig, ReadConfig
 from gpuwarden.driver.supervisor import Supervisor
-from gpuwarden.health.checks import builtin_checks
-from gpuwarden.health.service import HealthService, HealthSettings
+from gpuwarden.health.checks import builtin_checks, builtin_node_checks
+from gpuwarden.health.service import Checks, HealthService, HealthSettings
 from gpuwarden.host import procfs
 from gpuwarden.host.device_files import DeviceFiles
 from gpuwarden.host.processes import HostProcesses
 from gpuwarden.integrations import Context, Parts
 from gpuwarden.model import catalogue
+from gpuwarden.model.checks import Expectation
 from gpuwarden.model.page import Page
 from gpuwarden.model.sample import Events, Message
 from gpuwarden.model.snapshot import Snapshot
@@ -85,15 +86,15 @@ class Agent:
         )
         for_owners = self.context._replace(changed=self._owners_changed)
         self.parts = Parts.join(each.build(for_owners) for each in settings.integrations)
-        self._checks = (*builtin_checks(), *self.parts.checks)
-        self.health = health = HealthService(_health_settings(settings), self._checks, clock)
+        files = DeviceFiles((settings.simulation or Path("/")) / "dev")
+        self._checks = checks = _checks(settings, self.parts)
+        self.health = health = HealthService(_health_settings(settings, files), checks, clock)
         health.listeners.append(lambda event: outputs.tell(lambda each: each.report_xid(event)))
         health.changed = tasks.changed = self._changed.set
         self.known_gpus = _known_gpus(settings)
         self._launcher = Launcher(settings.simulation)
         origins = OriginTable(self.processes)
         self.supervisor = supervisor = self._choose_supervisor(origins)
-        files = DeviceFiles((settings.simulation or Path("/")) / "dev")
         needed_files, expires = None if settings.dcgm_only else files, clock() + VALUE_LIFETIME
         driver = DriverState(supervisor, needed_files, settings.repair.reset_timeout, expires)
         allocations = Allocations(supervisor.drop_baseline)
@@ -118,7 +119,7 @@ class Agent:
     def read_config(self, settings: Settings) -> ReadConfig:
         """Work out which fields the worker must read for the counters and the checks."""
         hardware, counters = settings.hardware, settings.counters
-        checked = (name for check in self._checks for name in check.fields)
+        checked = (name for check in self._checks.all for name in check.fields)
         always = (*catalogue.STATUS_FIELDS, *checked)
         fields = (*hardware.fields(counters), *catalogue.ACCOUNTING, *always)
         return ReadConfig(
@@ -215,6 +216,7 @@ class Agent:
         tasks.supervise("cycle", self._keep_publishing, lambda _: self.cycle.show_failures())
         tasks.supervise("control_socket", control.run)
         tasks.supervise("kernel_log", self.health.keep_reading)
+        tasks.supervise("health_checks", self.health.keep_reading_host)
         tasks.supervise("health_file", self.health.keep_saving)
         tasks.supervise("gpu_list", self.known_gpus.keep_saving)
         await wait_event(timeout, control.has_tried)
@@ -258,17 +260,35 @@ def create_agent(settings: Settings, repair_clock: Clock | None = None) -> Agent
     return Agent(settings, repair_clock=repair_clock)
 
 
-def _health_settings(settings: Settings) -> HealthSettings:
+def _checks(settings: Settings, parts: Parts) -> Checks:
+    count = settings.expect_gpus
+    given = Expectation(count, "--expect-gpus") if count else None
+    return Checks(
+        (*builtin_checks(), *parts.checks),
+        (*builtin_node_checks(), *parts.node_checks),
+        (lambda: given, *parts.expectations),
+    )
+
+
+def _boot_id(settings: Settings) -> str | None:
+    return procfs.boot_id(settings.driver_root) or procfs.boot_id(settings.host_root)
+
+
+def _health_settings(settings: Settings, files: DeviceFiles) -> HealthSettings:
+    def is_hidden(minor: int | None) -> bool:
+        return settings.has_some_gpus or (minor is not None and files.is_withheld(minor))
+
     # The boot id is the same in every container.
-    boot_id = procfs.boot_id(settings.host_root) or procfs.boot_id(Path("/")) or ""
-    # A real kernel's XIDs are not a simulated GPU's.
-    reads_log = settings.kernel_log and settings.driver_root == settings.host_root
+    boot_id = _boot_id(settings) or procfs.boot_id(Path("/")) or ""
     return HealthSettings(
         file=settings.state_file("health"),
         boot_id=f"{boot_id} {settings.simulation}" if settings.simulation else boot_id,
-        xid_rules=settings.xid_rules,
+        overrides=settings.overrides,
         selector=settings.devices,
-        kernel_log_root=settings.host_root if reads_log else None,
+        # Under --dcgm-only, the engine's GPUs may be another node's.
+        host_root=None if settings.dcgm_only else settings.driver_root,
+        reads_kernel_log=settings.kernel_log,
+        is_hidden=is_hidden,
         read_only=settings.read_only,
     )
 
@@ -276,5 +296,4 @@ def _health_settings(settings: Settings) -> HealthSettings:
 def _known_gpus(settings: Settings) -> KnownGpus:
     # A simulated node must not overwrite what a real agent remembers.
     folder = settings.state_dir / "simulated" if settings.simulation else settings.state_dir
-    boot_id = procfs.boot_id(settings.host_root)
-    return KnownGpus(folder, boot_id, settings.driver_root, read_only=settings.read_only)
+    return KnownGpus(folder, _boot_id(settings), settings.driver_root, read_only=settings.read_only)

@@ -15,16 +15,17 @@ from gpuwarden.agent.settings import Settings
 from gpuwarden.base.tasks import Tasks
 from gpuwarden.base.timeouts import up_to
 from gpuwarden.driver.dcgm_source import DcgmSource
-from gpuwarden.driver.gpu_table import GpuTable
+from gpuwarden.driver.gpu_table import GpuRecord, GpuTable
 from gpuwarden.driver.process import START_LIMIT
 from gpuwarden.health.service import HealthService
 from gpuwarden.metrics.renderer import Renderer, to_text
+from gpuwarden.model.checks import NodeState
 from gpuwarden.model.diagnosis import Notice
 from gpuwarden.model.output import Output
 from gpuwarden.model.page import Body, Page
 from gpuwarden.model.repairs import RepairProgress
 from gpuwarden.model.sample import Events, Message, Sample
-from gpuwarden.model.snapshot import Snapshot, SourceStatus, with_failures
+from gpuwarden.model.snapshot import NodeVerdict, Snapshot, SourceStatus, with_failures
 from gpuwarden.owners.inventory import Inventory
 from gpuwarden.owners.origins import OriginTable
 from gpuwarden.owners.resolver import ProcessView
@@ -68,6 +69,7 @@ class Observation(NamedTuple):
     review_at: float
     # The UUIDs of the GPUs whose last reading may have missed a slice.
     partly_read: frozenset[str]
+    node: NodeVerdict
 
     @property
     def read_until(self) -> float:
@@ -130,14 +132,14 @@ class Cycle:
         """Return the devices with their present values and health."""
         table, health = self.gpu_table, self.health
         review_at = table.expire(self.clock())
-        health.take_gpus(table.states(), complete=table.complete)
+        records = table.records()
+        health.take_node(self._node_state(records))
         devices = tuple(map(health.tracker.with_health, table.devices()))
         origins = self.origins.by_pid()
         # A process of a pod shows that NVML's lists reach beyond the agent's own container.
         whole = self.origins.processes.sees_all or any(each.pod_uid for each in origins.values())
         if self.dcgm:
             devices = self.dcgm.profile(devices, whole)
-        records = table.records()
         return Observation(
             Inventory(devices, [record.gpu for record in records], self.settings.devices),
             ProcessView(origins, whole and self.origins.is_complete),
@@ -145,6 +147,7 @@ class Cycle:
             self.driver.expires,
             review_at,
             frozenset(record.gpu.uuid for record in records if record.report.layout_problem),
+            health.node_verdict(),
         )
 
     def publish(self, seen: Observation, of_repairs: Sequence[SourceStatus]) -> float:
@@ -159,8 +162,9 @@ class Cycle:
         # The driver reports its own failures, and is up again with its next values.
         _, *others = with_failures((seen.driver, *statuses), self.tasks.failures())
         sources = (seen.driver, *others)
+        unresolved = owners.unresolved()
         self.snapshot = snapshot = Snapshot(
-            name, devices, seen.driver, sources, owners.unresolved(), self.repairs, families
+            name, devices, seen.driver, sources, unresolved, self.repairs, families, seen.node
         )
         rendered = self._renderer.families(snapshot)
         self.page = Page(
@@ -213,6 +217,17 @@ class Cycle:
         if table.complete:
             yield from notices.about_selection(self.snapshot.devices, selector)
 
+    def _node_state(self, records: Sequence[GpuRecord]) -> NodeState:
+        table, driver = self.gpu_table, self.driver
+        is_complete = table.complete and driver.status.up
+        return NodeState(
+            gpus=table.states(),
+            known=[each.gpu for each in records],
+            listed_count=sum(each.is_listed for each in records) if is_complete else None,
+            driver_problem=driver.status.problem,
+            is_released=driver.is_released,
+        )
+
     def _use(self, settings: Settings) -> None:
         self.settings = settings
         self._served = {each.field.name: each.name for each in settings.counters if each.is_field}
@@ -238,6 +253,7 @@ class Cycle:
         if self.driver.revoked_access:
             yield Notice(("device files",), logging.ERROR, self.driver.revoked_access)
         yield from notices.about_health(snapshot.devices)
+        yield from notices.about_node(snapshot.node)
         if not driver.up:
             return
         yield from self.notices_about_gpus()

@@ -9,9 +9,10 @@ from gpuwarden.driver.gpu_table import GpuRecord
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import ProfilingState
 from gpuwarden.model.diagnosis import MORE_RIGHTS, Notice, note, warning
+from gpuwarden.model.health import NODE, Issue
 from gpuwarden.model.sample import NO_PERMISSION
 from gpuwarden.model.selector import Selector
-from gpuwarden.model.snapshot import Device, SourceStatus, distinct_issues
+from gpuwarden.model.snapshot import Device, NodeVerdict, SourceStatus, distinct_issues
 from gpuwarden.model.units import Drop
 
 log = logging.getLogger(__name__)
@@ -44,15 +45,26 @@ def about_health(devices: Sequence[Device]) -> Iterator[Notice]:
     for device, issue in distinct_issues(devices):
         if not device.up and issue.xid is None:
             yield Notice(("health", device.title, issue.reason))  # being down has its own notice
-            continue
-        state = "is unhealthy" if issue.action.is_fatal else "has an issue"
-        yield Notice(
-            ("health", device.title, issue.reason),
-            logging.WARNING,
-            f"{device.title} {state}: {issue.reason} ({issue.meaning}); action: {issue.action}",
-            f"{device.title} no longer has {issue.reason}",
-            _OUTAGE_QUIET,
-        )
+        else:
+            yield _about_issue(device.title, issue)
+
+
+def about_node(node: NodeVerdict) -> Iterator[Notice]:
+    of_gpus = (issue for gpu in node.missing for issue in gpu.issues)
+    for issue in (*node.issues, *of_gpus):
+        title = "the node" if issue.subject == NODE else issue.subject
+        yield _about_issue(title, issue)
+
+
+def _about_issue(title: str, issue: Issue) -> Notice:
+    state = "is unhealthy" if issue.action.is_fatal else "has an issue"
+    return Notice(
+        ("health", title, issue.reason),
+        logging.WARNING,
+        f"{title} {state}: {issue.reason} ({issue.meaning}); action: {issue.action}",
+        f"{title} no longer has {issue.reason}",
+        _OUTAGE_QUIET,
+    )
 
 
 def about_gpus(

@@ -16,7 +16,7 @@ from gpuwarden.agent.core import Agent, create_agent
 from gpuwarden.agent.settings import Settings
 from gpuwarden.base.errors import ActionError, InputError
 from gpuwarden.base.state_files import RepairLock
-from gpuwarden.health.service import HealthFile
+from gpuwarden.health.file import HealthFile
 from gpuwarden.model.control import SOCKET_NAME
 from gpuwarden.model.devices import ProfilingState
 from gpuwarden.model.owners import Unresolved
@@ -100,8 +100,10 @@ def running_once(
 def _is_warming_up(agent: Agent) -> bool:
     """Whether the agent still lacks something that a running one would have."""
     snapshot = agent.snapshot
+    is_up = snapshot.driver and snapshot.driver.up
     return (
-        any(each.readings.profiling is ProfilingState.WARMING for each in snapshot.devices)
+        bool(is_up and not agent.health.has_compared_host)
+        or any(each.readings.profiling is ProfilingState.WARMING for each in snapshot.devices)
         or any(each.get(Unresolved.UNCONFIRMED) for each in snapshot.unresolved.values())
         or any(source.is_starting(snapshot) for source in agent.owners.sources)
     )

@@ -9,6 +9,7 @@ from gpuwarden.base.errors import InputError
 from gpuwarden.base.options import Option
 from gpuwarden.base.text import brief, quoted
 from gpuwarden.model.counters import Naming
+from gpuwarden.model.health import Action
 from gpuwarden.model.selector import parse_selector
 from gpuwarden.model.xids import parse_overrides
 
@@ -38,6 +39,17 @@ def _engine(given: str) -> str:
             f"{quoted(given)} is not an engine's address; write HOST:5555, or a socket's path"
         )
     return address
+
+
+def _issue_actions(given: str) -> dict[str, Action]:
+    if not given:
+        return {}
+    # The checks are loaded only for those who name one.
+    from gpuwarden.health.actions import parse_issue_actions
+    from gpuwarden.health.reasons import builtin_reasons
+
+    added = (reason for each in registry.INTEGRATIONS for reason in each.issue_reasons)
+    return parse_issue_actions(given, builtin_reasons().union(added))
 
 
 def _timeout(given: str) -> float:
@@ -96,7 +108,11 @@ _OPTIONS = (
     Option("owner-labels", None, "false", parse.switch,
            "Put the owner's labels on DCGM_FI_* series too, as dcgm-exporter does."),
     Option("xid-actions", "CODE=ACTION,...", "", parse_overrides,
-           "Change an XID's remedy to none, restart_app, reset, reboot or replace."),
+           "Change an XID's remedy to none, restart_app, inspect, reset, reboot or replace."),
+    Option("issue-actions", "REASON=ACTION,...", "", _issue_actions,
+           "Change the remedy of any health issue, such as power_brake=reboot."),
+    Option("expect-gpus", "N", None, parse.count,
+           "How many GPUs the node should have. With fewer, the node is unhealthy."),
     Option("kernel-log", None, "true", parse.switch,
            "Read XIDs from the kernel log too, where that is allowed. On by default."),
     Option("auto-reset", None, "false", parse.switch,

@@ -14,12 +14,13 @@ from gpuwarden.agent.options import CONFIG, all_options
 from gpuwarden.base.errors import InputError, located
 from gpuwarden.base.options import Option
 from gpuwarden.base.text_files import read_text
+from gpuwarden.health.actions import Overrides
+from gpuwarden.host.device_files import names_some_gpus
 from gpuwarden.integrations import Environment, Integration, Validation
 from gpuwarden.metrics.hardware import HardwareSeries, NativeSeries
 from gpuwarden.model.counters import Counter, apply_naming, default_counters
 from gpuwarden.model.counters_csv import parse_counters
 from gpuwarden.model.selector import Selector
-from gpuwarden.model.xids import XidRule
 from gpuwarden.repair.settings import RepairSettings
 
 SIM_VARIABLE = "GPUWARDEN_SIM"
@@ -27,7 +28,7 @@ SYSTEM_STATE_DIR = Path("/var/lib/gpuwarden")
 # The options that are settings as they are.
 _PLAIN_KEYS = (
     *("interval", "strict", "devices", "dcgm", "dcgm_engine", "dcgm_only"),
-    *("host_root", "log_format", "log_level", "demo"),
+    *("host_root", "log_format", "log_level", "demo", "expect_gpus", "kernel_log"),
 )
 _Integration = TypeVar("_Integration", bound=Integration)
 
@@ -45,7 +46,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     # A scheduler may have another name for the node, unless --node-name is given.
     node_name: str
     hardware: HardwareSeries
-    xid_rules: dict[int, XidRule]
+    overrides: Overrides
+    expect_gpus: int | None
+    # Whether the agent's container was asked for with only some of the node's GPUs.
+    has_some_gpus: bool
     kernel_log: bool
     repair: RepairSettings
     integrations: tuple[Integration, ...]
@@ -62,8 +66,9 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     @property
     def driver_root(self) -> Path:
-        """Where the driver's files and the kernel log are."""
-        return _driver_root(self.host_root, is_simulated=self.simulation is not None)
+        """Where the driver's files and the kernel log are. A simulated machine has its own."""
+        is_given = self.host_root != Path("/")
+        return self.host_root if is_given else self.simulation or self.host_root
 
     def integration(self, kind: type[_Integration]) -> _Integration:
         return next(each for each in self.integrations if isinstance(each, kind))
@@ -144,14 +149,14 @@ def _settings_of(
         _driver_root(values["host_root"], is_simulated=is_simulated),
         is_simulated,
     )
+    overrides = Overrides.join(values["xid_actions"], values["issue_actions"])
     return Settings(
         **{key: values[key] for key in _PLAIN_KEYS},
         counters=tuple(apply_naming(counters, values["names"])),
-        hardware=NativeSeries(values["host_labels"], values["owner_labels"], values["xid_actions"]),
+        hardware=NativeSeries(values["host_labels"], values["owner_labels"], overrides.xids),
         node_name=values["node_name"] or next(iter(environment.host_names), ""),
-        xid_rules=values["xid_actions"],
-        # Under --dcgm-only, the engine's GPUs may be another node's.
-        kernel_log=values["kernel_log"] and not values["dcgm_only"],
+        overrides=overrides,
+        has_some_gpus=names_some_gpus(environ),
         repair=convert(values | {"environ": environment.program_variables}, RepairSettings),
         integrations=tuple(each.configure(values, environment) for each in registry.INTEGRATIONS),
         state_dir=values["state_dir"] or default_state_dir(environ),

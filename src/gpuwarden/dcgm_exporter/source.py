@@ -127,7 +127,9 @@ class ExporterSource(SettingsSource):
         return replace(
             settings,
             counters=tuple(counters),
-            hardware=ExporterSeries(_series_options(given, on, self._environ), settings.xid_rules),
+            hardware=ExporterSeries(
+                _series_options(given, on, self._environ), settings.overrides.xids
+            ),
             warnings=(*warnings, *skipped),
         )
 

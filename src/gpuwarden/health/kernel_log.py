@@ -1,29 +1,29 @@
-"""Reads XIDs from the kernel log, which also has those that came while no worker was listening."""
+"""Reads the kernel log, which also has the XIDs that came while no worker was listening."""
 
 import asyncio
 import contextlib
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpuwarden.health.kernel_lines import (
+    LONGEST_RECORD,
+    GpuLine,
+    Record,
+    SwitchLine,
+    XidLine,
+    parse_record,
+)
+from gpuwarden.health.missing_gpus import bus_of
 from gpuwarden.health.tracker import HealthTracker
 from gpuwarden.model.health import LoggedXid
 from gpuwarden.model.snapshot import SourceStatus
 
-_RECORD = re.compile(rb"([0-9]{1,4}),([0-9]{1,19}),([0-9]{1,19}),[^;]*;(.*)")
-# At the very start, since a process's name further on can be made to look like this.
-_XID = re.compile(
-    rb"NVRM: Xid \((?:PCI:)?([0-9a-fA-F]{4,8}):([0-9a-fA-F]{2}):([0-9a-fA-F]{2})(?:\.[0-7])?"
-    rb"(?: GPU-I:([0-9]{1,3}))?(?: GPU-CI:[0-9]+)?\): ([0-9]{1,3})\b"
-)
-# Higher priorities belong to other facilities, which processes can write.
-_HIGHEST_KERNEL_PRIORITY = 7
-_LONGEST_RECORD = 8192
 _MAX_READS = 2000
 PERIOD = 0.5
 # With no saved position, nobody knows whether the GPU was repaired after an older XID.
@@ -35,28 +35,15 @@ _MAX_UNPLACED = 200
 _SAME_MOMENT = 2.0
 
 
-class Record(NamedTuple):
-    """An XID in the kernel log."""
+class Found(NamedTuple):
+    """What one look at the log has brought."""
 
-    position: int
-    # Seconds since the boot.
-    at: float
-    # As NVML spells it, without the function.
-    bus: str
-    instance_id: int | None
-    code: int
-
-
-def parse_record(line: bytes) -> Record | None:
-    """Parse one line of /dev/kmsg. Returns None unless it is an XID that the kernel wrote."""
-    record = _RECORD.fullmatch(line) if len(line) <= _LONGEST_RECORD else None
-    if not record or int(record[1]) > _HIGHEST_KERNEL_PRIORITY:
-        return None
-    if not (found := _XID.match(record[4])):
-        return None
-    bus = f"{int(found[1], 16):08X}:{found[2].decode()}:{found[3].decode()}".upper()
-    instance_id = int(found[4]) if found[4] else None
-    return Record(int(record[2]), int(record[3]) / 1e6, bus, instance_id, int(found[5]))
+    # Each XID with its GPU's UUID, and whether an earlier agent has counted it.
+    xids: list[tuple[str, LoggedXid, bool]]
+    # Those of GPUs that NVML does not list.
+    unlisted: list[LoggedXid]
+    # The other lines, with their wall time and whether they are recent enough to be fatal.
+    lines: list[tuple[SwitchLine | GpuLine, float, bool]]
 
 
 class KernelLog:
@@ -79,20 +66,20 @@ class KernelLog:
         return float(found[0]) if found else None
 
     def read(self) -> list[Record]:
-        """Return the next XIDs, up to a limit after which `has_more` is set. Raises OSError."""
+        """Return the next records, up to a limit after which `has_more` is set. Raises OSError."""
         if self.descriptor is None:
             self.descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
         found: list[Record] = []
         for _ in range(_MAX_READS):
             try:
-                data = os.read(self.descriptor, _LONGEST_RECORD)
+                data = os.read(self.descriptor, LONGEST_RECORD)
             except BrokenPipeError:  # the kernel has overwritten records that were still unread
                 continue
             except BlockingIOError:
                 data = b""
             self.has_more = bool(data)
             *lines, rest = (self._rest + data).split(b"\n")
-            self._rest = rest[: _LONGEST_RECORD + 1]  # so that one too long stays too long
+            self._rest = rest[: LONGEST_RECORD + 1]  # so that one too long stays too long
             found += filter(None, map(parse_record, lines))
             if not data or len(found) >= _MAX_READS:
                 break
@@ -119,12 +106,15 @@ class KernelXids:
         self._held: list[Record] = []
         self._awaits_kernel = False
 
-    def read(self, *, all_are_known: bool, at_once: bool = False) -> list[tuple[str, LoggedXid]]:
-        """Return new XIDs with their GPUs' UUIDs. `at_once` does not wait for a slice's name."""
-        state = self._tracker.state
+    def read(self, known_buses: Collection[str] | None, *, at_once: bool = False) -> Found:
+        """Return what is new. `at_once` does not wait for a slice's name.
+
+        `known_buses` are those of all NVML's GPUs, or None while any is unknown.
+        """
+        state, found = self._tracker.state, Found([], [], [])
         ready = [*self._held, *self._new_records()]
         # A slice's XID waits for one more look: NVML's own event also says which slice has that id.
-        of_slices = ((i, each) for i, each in enumerate(ready) if each.instance_id is not None)
+        of_slices = ((i, each) for i, each in enumerate(ready) if _names_slice(each))
         waits = (i for i, each in of_slices if each not in self._held)
         cut = next(waits, len(ready)) if self._is_caught_up and not at_once else len(ready)
         ready, self._held = ready[:cut], ready[cut:]
@@ -133,16 +123,19 @@ class KernelXids:
             # The log's clock drifts from the uptime, so only its past is dated by it.
             age = max(0.0, uptime - record.at) if uptime else 0.0
             may_be_fatal = not (self._has_no_past and age > MAX_AGE_OF_FATAL_XID)
-            logged = LoggedXid(
-                record.bus, record.instance_id, record.code, time.time() - age, may_be_fatal
-            )
-            state.unplaced.append(replace(logged, is_from_the_past=not self._is_caught_up))
+            at, is_past = time.time() - age, not self._is_caught_up
+            if isinstance(line := record.line, XidLine):
+                logged = LoggedXid(line.bus, line.instance_id, line.code, at, may_be_fatal, is_past)
+                state.unplaced.append(replace(logged, action=line.action))
+            else:
+                found.lines.append((line, at, may_be_fatal))
             state.kernel_log_position = record.position
         if self.status and self.status.up:
             self._is_caught_up = True
             if state.kernel_log_position is None:
                 state.kernel_log_position = -1
-        return list(self._placed(all_are_known=all_are_known))
+        self._place(found, known_buses)
+        return found
 
     @property
     def has_pending_work(self) -> bool:
@@ -195,18 +188,22 @@ class KernelXids:
         position = self._tracker.state.kernel_log_position
         return [each for each in records if position is None or each.position > position]
 
-    def _placed(self, *, all_are_known: bool) -> Iterator[tuple[str, LoggedXid]]:
-        """Yield the XIDs of known GPUs. Others are kept while any GPU's bus id is unknown."""
+    def _place(self, found: Found, known_buses: Collection[str] | None) -> None:
+        """Match XIDs to watched GPUs. Others are kept while any GPU's bus id is unknown."""
         tracker, left = self._tracker, []
-        gpus = (each.gpu for each in tracker.gpus.values())
-        uuids = {gpu.pci_bus_id.upper().rpartition(".")[0]: gpu.uuid for gpu in gpus}
+        uuids = {bus_of(each.gpu.pci_bus_id): each.gpu.uuid for each in tracker.gpus.values()}
         for logged in tracker.state.unplaced:
-            if (uuid := uuids.get(logged.bus)) is None:
+            if uuid := uuids.get(logged.bus):
+                # An earlier agent may have had it from NVML, without getting to its line.
+                since = logged.at - _SAME_MOMENT
+                is_old = logged.is_from_the_past and tracker.was_counted(uuid, logged.code, since)
+                found.xids.append((uuid, logged, is_old))
+            elif known_buses is None:
                 left.append(logged)
-            # An earlier agent may have had it from NVML, without getting to its line.
-            elif not (
-                logged.is_from_the_past
-                and tracker.was_counted(uuid, logged.code, logged.at - _SAME_MOMENT)
-            ):
-                yield uuid, logged
-        tracker.state.unplaced = [] if all_are_known else left[:_MAX_UNPLACED]
+            elif logged.bus not in known_buses:
+                found.unlisted.append(logged)
+        tracker.state.unplaced = left[:_MAX_UNPLACED]
+
+
+def _names_slice(record: Record) -> bool:
+    return isinstance(record.line, XidLine) and record.line.instance_id is not None

@@ -1,32 +1,37 @@
 """Feeds the health tracker from the worker and the kernel log, and keeps its state on disk."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuwarden.base import state_files
 from gpuwarden.base.errors import ActionError
-from gpuwarden.base.state_files import Lock, load, read, write_atomically
 from gpuwarden.base.threads import SerialIO
 from gpuwarden.health import kernel_log
+from gpuwarden.health.actions import Overrides
+from gpuwarden.health.check_runner import check_declarations
+from gpuwarden.health.file import HealthFile
+from gpuwarden.health.host_reader import HostReader
+from gpuwarden.health.kernel_lines import GpuLine, SwitchLine
+from gpuwarden.health.missing_gpus import MissingGpus, bus_of
+from gpuwarden.health.node import OWN_FAULTS, NodeTracker
 from gpuwarden.health.tracker import HealthTracker
 from gpuwarden.health.xid_counts import XidDeduplicator
-from gpuwarden.model.health import Check, GpuState, HealthState, Issue, XidEvent
+from gpuwarden.model.checks import AnyCheck, BaseCheck, Check, Expectation, NodeCheck, NodeState
+from gpuwarden.model.devices import Gpu
+from gpuwarden.model.health import Action, Issue, LoggedXid, XidEvent
 from gpuwarden.model.rate_limiter import RateLimiter
 from gpuwarden.model.sample import Events, Xid
 from gpuwarden.model.selector import Selector
-from gpuwarden.model.snapshot import SourceStatus
-from gpuwarden.model.xids import XidRule
+from gpuwarden.model.snapshot import NodeVerdict, SourceStatus
 
 log = logging.getLogger(__name__)
 
@@ -37,77 +42,46 @@ _SAVE_RETRY = 5.0
 _SMALLEST_STEP = 0.1
 
 
-_VERSION = 1
-_LOSS = "the stored health issues are lost, so look through the kernel log for XIDs"
-
-
-class _Saved(Struct):
-    version: int
-    boot_id: str
-    health: HealthState
-
-
-class HealthFile:
-    """The file health.json. Its methods block, apart from `encode`."""
-
-    def __init__(self, path: Path, boot_id: str) -> None:
-        self.path = path
-        self._boot_id = boot_id
-        # Held by the file's one writer.
-        self.lock = Lock(path)
-
-    def load(self) -> HealthState:
-        """Read the state, which is empty after a reboot. Raises OSError."""
-        saved = load(self.path, _Saved, _VERSION, _LOSS)
-        if saved is None:
-            return HealthState()
-        # After a reboot, all of the kernel log is new.
-        return saved.health if saved.boot_id == self._boot_id else HealthState(-1)
-
-    def check(self) -> None:
-        """Raise OSError or ValueError unless `load` would accept the file."""
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            read(self.path, _Saved, _VERSION)
-
-    def load_with_time(self) -> tuple[HealthState, float]:
-        """Read the state, and when it was written. Raises OSError."""
-        stored = self.load()
-        try:
-            return stored, self.path.stat().st_mtime
-        except FileNotFoundError:
-            return stored, 0.0
-
-    def encode(self, state: HealthState) -> bytes:
-        return msgspec.json.encode(_Saved(_VERSION, self._boot_id, state))
-
-    def save(self, encoded: bytes) -> None:
-        """Take the lock and write the file. Raises OSError."""
-        self.lock.acquire()
-        write_atomically(self.path, encoded)
-
-
 class HealthSettings(Struct, frozen=True, kw_only=True):
     """What the health service needs of the agent's settings."""
 
     file: Path
     # What is stored under another boot id is ignored.
     boot_id: str
-    xid_rules: Mapping[int, XidRule]
+    overrides: Overrides
     selector: Selector
-    # The root below which dev/kmsg lies. None leaves the kernel log unread.
-    kernel_log_root: Path | None
+    # Where the node's proc, sys and dev are. None if the GPUs may be another node's.
+    host_root: Path | None
+    reads_kernel_log: bool
+    # Tells by its minor, if that is known, whether the agent's container was not given a GPU.
+    is_hidden: Callable[[int | None], bool]
     read_only: bool
 
 
+class Checks(NamedTuple):
+    """All that judges the GPUs and the node."""
+
+    of_gpus: Sequence[Check]
+    of_node: Sequence[NodeCheck]
+    # Each says how many GPUs the node should have, if it can.
+    expectations: Sequence[Callable[[], Expectation | None]]
+
+    @property
+    def all(self) -> list[AnyCheck]:
+        return [*self.of_gpus, *self.of_node]
+
+
 class HealthService:
-    """The agent's one entry to health. `keep_reading` and `keep_saving` run as its tasks."""
+    """The agent's one entry to health. Its `keep_` methods run as its tasks."""
 
     def __init__(
         self,
         settings: HealthSettings,
-        checks: Sequence[Check],
+        checks: Checks,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
+        """Raises ValueError if a check's declaration is wrong."""
+        check_declarations(checks.all, taken=(each.reason for each in OWN_FAULTS))
         # Called when a health state or a count may have changed, and with each new XID.
         self.changed: Callable[[], None] = lambda: None
         self.listeners: list[Callable[[XidEvent], None]] = []
@@ -118,7 +92,16 @@ class HealthService:
         self._is_read_only = settings.read_only
         self._file = HealthFile(settings.file, self.boot_id)
         self._io = SerialIO(_IO_TIMEOUT)
-        self.tracker = HealthTracker(checks, settings.xid_rules, settings.selector, clock)
+        self._overrides, self._expectations = settings.overrides, checks.expectations
+        missing = MissingGpus(settings.is_hidden, is_local=settings.host_root is not None)
+        self.node = node = NodeTracker(checks.of_node, self._overrides, settings.selector, missing)
+        self.tracker = HealthTracker(
+            checks.of_gpus, node, self._overrides, settings.selector, clock
+        )
+        reading = (each for each in checks.all if type(each).read_host is not BaseCheck.read_host)
+        readers = {type(each).__name__: each.read_host for each in reading}
+        self.host = HostReader(settings.host_root, {"MissingGpus": missing.read_host} | readers)
+        missing.read_again = self.host.ask
         # Until the stored state is read: the XIDs to apply again on top of it.
         self._early_xids: deque[tuple[Xid, float]] = deque(maxlen=_MAX_EARLY_XIDS)
         # By how much the wall clock has been set since the start.
@@ -127,8 +110,9 @@ class HealthService:
         self._deduplicator = XidDeduplicator()
         self._log_limiter = RateLimiter(burst=20, period=10)
         self._kernel: kernel_log.KernelXids | None = None
-        self._kernel_root = settings.kernel_log_root
-        self._knows_all_buses = False
+        self._kernel_root = settings.host_root if settings.reads_kernel_log else None
+        # Those of all NVML's GPUs. None while any is unknown.
+        self._known_buses: set[str] | None = None
         self._saved = b""
         self._saved_at: float | None = None
         self._save_problem = ""
@@ -173,9 +157,25 @@ class HealthService:
         found = [self._kernel.present_status() if self._kernel else None]
         if self._save_problem:
             found.append(SourceStatus("health_file", False, self._save_problem, self._saved_at))
-        if failure := next(iter(self.tracker.check_failures.values()), None):
-            found.append(SourceStatus("health_checks", False, failure, None))
+        if problem := self._check_problem():
+            found.append(SourceStatus("health_checks", False, problem, None))
         return tuple(filter(None, found))
+
+    def _check_problem(self) -> str | None:
+        remedy = "is not reported as healthy; see the log, and report the bug"
+        for gpu, failure in self.tracker.check_failures.items():
+            return f"{failure} on GPU {gpu.index}, so that GPU {remedy}"
+        if self.node.check_failure:
+            return f"{self.node.check_failure}, so the node {remedy}"
+        return next(iter(self.host.problems.values()), None)
+
+    @property
+    def has_compared_host(self) -> bool:
+        """Whether the host's lists have been compared with NVML's, as far as they can be."""
+        return bool(self.host.problems) or (self.host.has_tried and not self.node.missing.is_behind)
+
+    def node_verdict(self) -> NodeVerdict:
+        return self.node.verdict(has_read_host=self.host.has_tried and not self.host.problems)
 
     def wall(self) -> float:
         """Read the wall clock. If it has been set, the stored times are first moved with it."""
@@ -191,14 +191,17 @@ class HealthService:
             self._take_xid(self._placed(xid), "nvml")
         self._log_xids()
 
-    def take_gpus(self, gpus: Sequence[GpuState], *, complete: bool) -> None:
-        """Check the GPUs' latest readings. `complete` says that these are all the GPUs."""
-        self.tracker.take_gpus(gpus, self.wall())
-        self.knows_all_gpus |= complete
-        self._knows_all_buses = complete and all(each.gpu.pci_bus_id for each in gpus)
+    def take_node(self, node: NodeState) -> None:
+        """Check the latest readings."""
+        expectations = tuple(filter(None, (each() for each in self._expectations)))
+        node, is_complete = replace(node, expectations=expectations), node.listed_count is not None
+        self.tracker.take_node(node, self.wall())
+        self.knows_all_gpus |= is_complete
+        buses = {bus_of(gpu.pci_bus_id) for gpu in node.known}
+        self._known_buses = buses if is_complete and "" not in buses else None
         # Before health is served, or a GPU that failed while no agent ran would look healthy.
-        if self._kernel and self._kernel.has_pending_work:
-            self.read_kernel_log()
+        if self._kernel and self._kernel.has_pending_work and self.read_kernel_log():
+            self.tracker.take_node(node, self.wall())
         self._log_xids()
         if self._save_problem or self._file.encode(self.tracker.state) != self._saved:
             self._unsaved.set()
@@ -232,22 +235,38 @@ class HealthService:
         await self.save()
         return self._save_problem
 
-    def read_kernel_log(self, *, at_once: bool = False) -> None:
+    async def clear_node(self, missing: Gpu | None = None) -> str:
+        """Clear the node's own issues, or those of a missing GPU. Returns as `clear` does."""
+        self.read_kernel_log(at_once=True)
+        if missing:
+            self.node.clear_missing(missing, self._clock(), self.wall())
+        else:
+            self.node.clear(self._clock())
+        self.changed()
+        await self.save()
+        return self._save_problem
+
+    def read_kernel_log(self, *, at_once: bool = False) -> bool:
+        """Take in the new lines. Returns whether there were any that matter."""
         if self._kernel is None:
-            return
+            return False
         self.wall()  # before new lines are stamped, which must not be moved
         before = self._kernel.status
-        found = self._kernel.read(all_are_known=self._knows_all_buses, at_once=at_once)
-        for uuid, logged in found:
-            at = self._clock() - (self.wall() - logged.at)
-            xid = self._placed(Xid(uuid, logged.instance_id, logged.code, first=at, at=at))
-            self._take_xid(xid, kernel_log.SOURCE, may_be_fatal=logged.may_be_fatal)
-            # Stamps tell when an XID was counted, by either source. The log has the true order.
-            if not logged.is_from_the_past:
-                self.tracker.make_latest(xid)
+        found = self._kernel.read(self._known_buses, at_once=at_once)
+        for uuid, logged, is_counted in found.xids:
+            self._take_logged_xid(uuid, logged, is_counted=is_counted)
+        for logged in found.unlisted:
+            self.node.take_xid(logged)
+            if logged.may_be_fatal:
+                action, meaning = self._overrides.xid_rule(logged.code, logged.action)
+                title = f"GPU {logged.bus}.0, which NVML does not list,"
+                self._announce(XidEvent(title, logged.code, 1, meaning, action, at=logged.at))
+        for line, at, may_be_fatal in found.lines:
+            self._take_line(line, at, may_be_fatal=may_be_fatal)
         self._log_xids()
-        if found or (before and self._kernel.status and before.up != self._kernel.status.up):
+        if any(found) or (before and self._kernel.status and before.up != self._kernel.status.up):
             self.changed()
+        return any(found)
 
     async def save(self) -> None:
         """Write the state if it has changed. A failure is reported through `statuses`."""
@@ -281,6 +300,9 @@ class HealthService:
             await self._kernel.until_there_is_more()
             self.read_kernel_log()
 
+    async def keep_reading_host(self) -> NoReturn:
+        await self.host.keep_reading(lambda: self.changed())
+
     def close(self) -> None:
         self._file.lock.release()
         if self._kernel:
@@ -307,22 +329,47 @@ class HealthService:
             return replace(xid, instance_id=None)
         return xid
 
-    def _take_xid(self, xid: Xid, source: str, *, may_be_fatal: bool = True) -> None:
+    def _take_logged_xid(self, gpu_uuid: str, logged: LoggedXid, *, is_counted: bool) -> None:
+        wall_offset = self.wall() - self._clock()
+        at = logged.at - wall_offset
+        xid = self._placed(Xid(gpu_uuid, logged.instance_id, logged.code, first=at, at=at))
+        if not is_counted:
+            self._take_xid(xid, kernel_log.SOURCE, logged.action, may_be_fatal=logged.may_be_fatal)
+        if logged.action and logged.may_be_fatal:
+            self.tracker.take_logged_action(xid, logged.action, wall_offset)
+        # Stamps tell when an XID was counted, by either source. The log has the true order.
+        if not logged.is_from_the_past:
+            self.tracker.make_latest(xid)
+
+    def _take_line(self, line: SwitchLine | GpuLine, at: float, *, may_be_fatal: bool) -> None:
+        if isinstance(line, GpuLine):
+            self.node.take_gpu_line(line)
+        elif self.node.take_switch_error(line, at, may_be_fatal=may_be_fatal):
+            level = logging.WARNING if line.is_fatal else logging.INFO
+            log.log(level, "the NVSwitch %s had SXid %d", line.pci_bus_id, line.code)
+
+    def _take_xid(
+        self, xid: Xid, source: str, logged: Action | None = None, *, may_be_fatal: bool = True
+    ) -> None:
         now, gpu = self._clock(), self.tracker.gpus.get(xid.gpu_uuid)
         count = self._deduplicator.new_among(xid, source, now)
         if not count:
             return
         xid, wall_offset = replace(xid, count=count), self.wall() - now
-        rule = self.tracker.take_xid(xid, wall_offset, may_be_fatal=may_be_fatal)
+        self.tracker.take_xid(xid, wall_offset, may_be_fatal=may_be_fatal)
         if not self.tracker.is_restored:
             self._early_xids.append((xid, wall_offset))
         self._unsaved.set()
         if may_be_fatal:
             title = gpu.gpu.title if gpu else xid.gpu_uuid
             title += "" if xid.instance_id is None else f" slice {xid.instance_id}"
-            event = XidEvent(title, xid.code, count, rule.meaning, rule.action)
-            for listener in (self._log_limiter.put, *self.listeners):
-                listener(event)
+            action, meaning = self._overrides.xid_rule(xid.code, logged)
+            origin = xid.gpu_uuid, xid.instance_id, xid.at + wall_offset
+            self._announce(XidEvent(title, xid.code, count, meaning, action, *origin))
+
+    def _announce(self, event: XidEvent) -> None:
+        for listener in (self._log_limiter.put, *self.listeners):
+            listener(event)
 
     def _log_xids(self) -> None:
         while event := self._log_limiter.take(self._clock()):

@@ -2,20 +2,25 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
 from gpuwarden.health import xid_counts
-from gpuwarden.health.check_runner import CheckRunner
+from gpuwarden.health.actions import Overrides
+from gpuwarden.health.check_runner import GpuCheckRunner
+from gpuwarden.health.file import Loaded
+from gpuwarden.health.missing_gpus import bus_of
+from gpuwarden.health.node import NodeTracker
 from gpuwarden.health.xid_counts import overlaps, slice_ref_of
 from gpuwarden.model import catalogue
+from gpuwarden.model.checks import Check, NodeState
 from gpuwarden.model.devices import Gpu, Status
-from gpuwarden.model.health import Check, GpuHealth, GpuState, HealthState, Issue, StoredIssue
+from gpuwarden.model.health import Action, GpuHealth, GpuState, HealthState, Issue, StoredIssue
 from gpuwarden.model.sample import Readings, Xid
 from gpuwarden.model.selector import Selector
 from gpuwarden.model.snapshot import Device
-from gpuwarden.model.xids import XidRule, rule_for
+from gpuwarden.model.xids import RECOVERY_XID
 
 
 class HealthTracker:
@@ -24,18 +29,20 @@ class HealthTracker:
     def __init__(
         self,
         checks: Sequence[Check],
-        overrides: Mapping[int, XidRule],
+        node: NodeTracker,
+        overrides: Overrides,
         selector: Selector,
         clock: Callable[[], float],
     ) -> None:
-        self.state = HealthState()
+        self.node = node
+        self.state = HealthState(node=node.stored)
         # Before `restore`, a device can be unhealthy but not healthy, and has no counts.
         self.is_restored = False
         # By UUID, whether NVML reports the GPU's events.
         self.watching: dict[str, bool] = {}
         # By GPU, what went wrong if a check raised on its last readings.
         self.check_failures: dict[Gpu, str] = {}
-        self._checks = CheckRunner(checks)
+        self._checks = GpuCheckRunner(checks, overrides)
         self._clock = clock
         self._overrides = overrides
         self._selector = selector
@@ -44,6 +51,8 @@ class HealthTracker:
         # By index, the GPUs that have never given their UUID. Nothing of theirs is stored.
         self._nameless: dict[int, GpuHealth] = defaultdict(GpuHealth)
         self._counted_before: dict[tuple[str, int], float] = {}
+        # By UUID and code, the wall time of the last XID that only its line made fatal.
+        self._logged_fatal: dict[tuple[str, int], float] = {}
         self._last_wall = math.inf
         self._last_slice_xid: dict[str, float] = {}
         # By UUID, who keeps new work off the GPU. A fence does not change its health.
@@ -53,21 +62,41 @@ class HealthTracker:
         """Return what is stored about a GPU, which is empty at first."""
         return self.state.gpus.get(gpu_uuid) or self.state.gpus.setdefault(gpu_uuid, GpuHealth())
 
-    def take_xid(self, xid: Xid, wall_offset: float, *, may_be_fatal: bool = True) -> XidRule:
-        """Count an XID, and add an issue if it is fatal. `wall_offset` gives its wall time."""
+    def take_xid(self, xid: Xid, wall_offset: float, *, may_be_fatal: bool = True) -> None:
+        """Count an XID, and add an issue if it is serious. `wall_offset` gives its wall time."""
         health = self.health_of(xid.gpu_uuid)
         ref = slice_ref_of(xid, self.gpus.get(xid.gpu_uuid))
         if ref:
             self._last_slice_xid[xid.gpu_uuid] = xid.at
         xid_counts.count(health, ref, xid.code, xid.count, xid.at + wall_offset)
-        rule = rule_for(xid.code, self._overrides)
+        if may_be_fatal:
+            action = self._overrides.xid_rule(xid.code).action
+            self._add_xid_issue(xid, action, wall_offset, has_logged_action=False)
+
+    def take_logged_action(self, xid: Xid, logged: Action, wall_offset: float) -> None:
+        """Act on what an XID's line calls for, whichever source has counted that XID."""
+        if xid.code in self._overrides.xids:
+            return
+        health = self.health_of(xid.gpu_uuid)
+        if xid.code == RECOVERY_XID:  # each of these lines replaces the last
+            health.issues = [e for e in health.issues if e.xid != xid.code or e.action is logged]
+        if logged.is_fatal:
+            self._logged_fatal[xid.gpu_uuid, xid.code] = xid.at + wall_offset
+        else:
+            self._logged_fatal.pop((xid.gpu_uuid, xid.code), None)
+        self._add_xid_issue(xid, logged, wall_offset, has_logged_action=True)
+
+    def _add_xid_issue(
+        self, xid: Xid, action: Action, wall_offset: float, *, has_logged_action: bool
+    ) -> None:
+        health = self.health_of(xid.gpu_uuid)
+        ref = slice_ref_of(xid, self.gpus.get(xid.gpu_uuid))
         is_known = any((each.xid, each.slice) == (xid.code, ref) for each in health.issues)
         # A wall clock that was set back must not excuse an XID of this moment.
         is_cleared = xid.at + wall_offset < health.cleared_at <= self._last_wall
-        if may_be_fatal and rule.action.is_fatal and not (is_known or is_cleared):
-            since = xid.first + wall_offset
-            health.issues.append(StoredIssue(f"xid_{xid.code}", rule.action, since, xid.code, ref))
-        return rule
+        if action.needs_operator and not (is_known or is_cleared):
+            issue = StoredIssue(f"xid_{xid.code}", action, xid.first + wall_offset, xid.code, ref)
+            health.issues.append(replace(issue, has_logged_action=has_logged_action))
 
     def make_latest(self, xid: Xid) -> None:
         """Note that an XID which is already counted came after all others."""
@@ -78,17 +107,27 @@ class HealthTracker:
 
     def move_times(self, seconds: float) -> None:
         """Shift the stored times after the wall clock was set, so that they keep their age."""
-        for health in self.state.gpus.values():
+        self.node.move_times(seconds)
+        unlisted = (each.health for each in self.state.node.unlisted.values())
+        for health in (*self.state.gpus.values(), *unlisted):
             health.issues = [replace(e, since=e.since + seconds) for e in health.issues]
             health.cleared_at += seconds if health.cleared_at else 0.0
             for entry in health.counts:
                 entry.last += seconds
         self.state.unplaced = [replace(e, at=e.at + seconds) for e in self.state.unplaced]
         self._counted_before = {key: at + seconds for key, at in self._counted_before.items()}
+        self._logged_fatal = {key: at + seconds for key, at in self._logged_fatal.items()}
         self._last_wall += seconds
 
-    def restore(self, stored: HealthState, wall: float) -> None:
+    def restore(self, loaded: Loaded, wall: float) -> None:
         """Replace the state with an earlier agent's, shifted so that none of it lies ahead."""
+        stored, earlier_boot = loaded
+        if earlier_boot:
+            stored.node = self.node.after_reboot(earlier_boot.node)
+            for uuid, health in earlier_boot.gpus.items():
+                if lasting := self._checks.lasting(health.issues):
+                    stored.gpus[uuid] = GpuHealth(lasting)
+        self.node.stored, self.node.is_restored = stored.node, True
         for uuid, health in self.state.gpus.items():
             kept = stored.gpus.setdefault(uuid, GpuHealth())
             kept.setup = health.setup or kept.setup
@@ -113,12 +152,16 @@ class HealthTracker:
             later = (each for each in ours.issues if each.since > written_at)
             ours.issues = health.issues + [e for e in later if (e.reason, e.slice) not in known]
             ours.cleared_at = max(ours.cleared_at, health.cleared_at)
-            ours.accepted_ecc_errors = health.accepted_ecc_errors
+            ours.accepted_ecc_errors, ours.notes = health.accepted_ecc_errors, health.notes
 
-    def take_gpus(self, gpus: Iterable[GpuState], wall: float) -> None:
-        """Follow each GPU's layout, and run the checks on its readings."""
+    def take_node(self, node: NodeState, wall: float) -> None:
+        """Follow each GPU's layout, and run the checks on the readings."""
         self.gpus, self.check_failures, self._last_wall, now = {}, {}, wall, self._clock()
-        for gpu in gpus:
+        fenced = frozenset(uuid for uuid, holders in self.fences.items() if holders)
+        self._adopt_unlisted(node.known)
+        node = self.node.update(replace(node, under_repair=fenced), now, wall)
+        failure_of_all = self._checks.compare(node, now)
+        for gpu in node.gpus:
             if uuid := gpu.gpu.uuid:
                 self.gpus[uuid] = gpu
                 health = self.health_of(uuid)
@@ -129,8 +172,21 @@ class HealthTracker:
                 )
             else:
                 health = self._nameless[gpu.gpu.index]
-            if failure := self._checks.update(gpu, health, now, wall, self.is_restored):
+            failure = self._checks.update(gpu, health, now, wall, self.is_restored)
+            if failure := failure or failure_of_all:
                 self.check_failures[gpu.gpu] = failure
+            _drop_logged_recovery(health)
+
+    def _adopt_unlisted(self, known: Sequence[Gpu]) -> None:
+        """Give each GPU that NVML has come to list the XIDs that it had before."""
+        unlisted = self.state.node.unlisted
+        for gpu in known if unlisted else ():
+            if gpu.uuid and (entry := unlisted.pop(bus_of(gpu.pci_bus_id), None)):
+                health = self.health_of(gpu.uuid)
+                reasons = {each.reason for each in health.issues}
+                health.issues += [e for e in entry.health.issues if e.reason not in reasons]
+                for each in entry.health.counts:
+                    xid_counts.count(health, None, each.xid, each.count, each.last)
 
     def add_issue(self, gpu_uuid: str, issue: Issue) -> None:
         """Keep an issue that no check looks for, until the GPU is cleared or reset."""
@@ -142,7 +198,9 @@ class HealthTracker:
     def fatal_xids(self, gpu_uuid: str, since: float) -> list[int]:
         """List the fatal XIDs that the GPU has had since that wall time."""
         codes = {each.xid for each in self.health_of(gpu_uuid).counts if each.last > since}
-        return sorted(code for code in codes if rule_for(code, self._overrides).action.is_fatal)
+        fatal = {code for code in codes if self._overrides.xid_rule(code).action.is_fatal}
+        logged = (key for key, at in self._logged_fatal.items() if at > since)
+        return sorted(fatal.union(code for uuid, code in logged if uuid == gpu_uuid))
 
     def clear(self, gpu_uuid: str, wall: float, *, was_reset: bool = False) -> None:
         """Remove the GPU's issues, apart from those that a check still finds."""
@@ -153,7 +211,7 @@ class HealthTracker:
     def issues_of_gpu(self, gpu_uuid: str) -> list[Issue]:
         """List the issues of a GPU and of its slices."""
         index = self.gpus[gpu_uuid].gpu.index if gpu_uuid in self.gpus else gpu_uuid
-        return self._describe(self.health_of(gpu_uuid).issues, index)
+        return self._checks.describe(self.health_of(gpu_uuid).issues, index)
 
     def last_xid(self, gpu_uuid: str) -> int | None:
         counts = self.health_of(gpu_uuid).counts if gpu_uuid else []
@@ -185,6 +243,7 @@ class HealthTracker:
             issues=issues,
             xids=xids,
             xids_of_gpu=xids_of_gpu,
+            figures=self._checks.figures(gpu) if gpu and device.up and not part else None,
             fenced=fenced,
         )
 
@@ -218,13 +277,16 @@ class HealthTracker:
         of_gpu = {each.reason for each in own if each.slice is None}
         return tuple(
             replace(issue, inherited=part is not None and issue.reason in of_gpu)
-            for issue in self._describe(own, device.gpu.index)
+            for issue in self._checks.describe(own, device.gpu.index)
         )
 
-    def _describe(self, stored: Iterable[StoredIssue], gpu_index: int | str) -> list[Issue]:
-        issues: dict[str, Issue] = {}
-        for each in stored:
-            fault = self._checks.fault_of(each, self._overrides)
-            if each.xid is None or fault.action.is_fatal:
-                issues.setdefault(each.reason, fault.as_issue(gpu_index, each.since, each.xid))
-        return list(issues.values())
+
+def _drop_logged_recovery(health: GpuHealth) -> None:
+    """Leave a recovery action to the driver once it reports the same, since it also ends it."""
+    asked = [each.action for each in health.issues if each.reason == "recovery_action"]
+    if asked:
+        health.issues = [
+            each
+            for each in health.issues
+            if not (each.has_logged_action and each.xid == RECOVERY_XID and each.action in asked)
+        ]

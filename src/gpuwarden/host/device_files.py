@@ -5,7 +5,8 @@ wake its GPU, and keep it from being reset.
 """
 
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 
@@ -31,6 +32,12 @@ class DeviceFiles:
 
     def path_of(self, minor: int) -> str:
         return f"{self._folder}/nvidia{minor}"
+
+
+def names_some_gpus(environ: Mapping[str, str]) -> bool:
+    """Whether this container was asked for with a list of GPUs, instead of all."""
+    device = r"(?:[0-9]+(?::[0-9]+)?|(?:GPU|MIG)-[^,]+)"
+    return bool(re.fullmatch(rf"{device}(?:,{device})*", environ.get("NVIDIA_VISIBLE_DEVICES", "")))
 
 
 def _may_open(path: str) -> bool:

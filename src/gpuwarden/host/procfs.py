@@ -1,12 +1,15 @@
 """Reads what the kernel reports about this boot, its GPUs and this process."""
 
+import os
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from gpuwarden.base.errors import is_shortage
+from gpuwarden.host import pci
 from gpuwarden.model.devices import Gpu
 
-_BUS_ID = re.compile(r"([0-9a-f]{4,8})(:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
+_DRIVER = "proc/driver/nvidia"
 _SYS_PTRACE, _SYS_ADMIN = 19, 21
 
 
@@ -20,18 +23,52 @@ def boot_id(host_root: Path) -> str | None:
         return None
 
 
+class DriverGpu(NamedTuple):
+    """An entry of the kernel driver's list."""
+
+    gpu: Gpu
+    # By the module's parameter NVreg_ExcludedGpus.
+    is_excluded: bool = False
+
+
 def driver_gpus(host_root: Path) -> list[Gpu]:
     """List the kernel driver's GPUs in bus order. This can block on a faulty driver."""
-    gpus: list[Gpu] = []
     try:
-        for folder in sorted((host_root / "proc/driver/nvidia/gpus").iterdir()):
-            if address := _BUS_ID.fullmatch(folder.name):
-                bus_id = f"{address[1]:0>8}{address[2]}".upper()
-                text = (folder / "information").read_text(errors="replace")
-                gpus.append(_parse_information(len(gpus), bus_id, text))
+        bus_ids = enumerate(driver_bus_ids(host_root))
+        return [_parse_information(i, e, _information(host_root, e)) for i, e in bus_ids]
     except OSError:
         return []
-    return gpus
+
+
+def driver_bus_ids(host_root: Path) -> list[str]:
+    """List where the kernel driver's GPUs are, without taking its locks. Raises OSError."""
+    try:
+        names = sorted(each.name for each in (host_root / _DRIVER / "gpus").iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return list(filter(None, map(pci.nvml_bus_id, names)))
+
+
+def driver_gpu(host_root: Path, bus_id: str) -> DriverGpu:
+    """Read what the driver can tell of one GPU. This can block on a faulty driver."""
+    try:
+        text = _information(host_root, bus_id)
+    except OSError as error:
+        if is_shortage(error):
+            raise
+        text = ""
+    is_excluded = re.search(r"^(?:GPU Excluded|Blacklisted):\s*Yes", text, re.M)
+    return DriverGpu(_parse_information(0, bus_id, text), bool(is_excluded))
+
+
+def is_driver_masked(host_root: Path) -> bool:
+    """Whether NVIDIA's container toolkit has mounted its own copy over the driver's folder."""
+    return os.path.ismount(host_root / _DRIVER)
+
+
+def _information(host_root: Path, bus_id: str) -> str:
+    path = host_root / _DRIVER / "gpus" / pci.folder_of(host_root, bus_id).name / "information"
+    return path.read_text(errors="replace")
 
 
 def _parse_information(index: int, bus_id: str, text: str) -> Gpu:
@@ -49,10 +86,8 @@ def _parse_information(index: int, bus_id: str, text: str) -> Gpu:
 
 def numa_node(host_root: Path, bus_id: str) -> int | None:
     """Read the NUMA node of a GPU, given NVML's bus id. Returns None without NUMA."""
-    domain, _, rest = bus_id.lower().partition(":")
-    path = host_root / f"sys/bus/pci/devices/{domain.lstrip('0'):0>4}:{rest}/numa_node"
     try:
-        node = int(path.read_text())
+        node = int((pci.folder_of(host_root, bus_id) / "numa_node").read_text())
     except (OSError, ValueError):
         return None
     return node if node >= 0 else None

@@ -17,8 +17,8 @@ from gpuwarden.base.options import Option
 
 if TYPE_CHECKING:
     from gpuwarden.base.tasks import Tasks
+    from gpuwarden.model.checks import Check, Expectation, NodeCheck
     from gpuwarden.model.diagnosis import Finding
-    from gpuwarden.model.health import Check
     from gpuwarden.model.output import Output
     from gpuwarden.model.page import Page
     from gpuwarden.model.status import NodeStatus
@@ -64,6 +64,9 @@ class Parts(NamedTuple):
 
     owner_sources: Sequence[OwnerSource] = ()
     checks: Sequence[Check] = ()
+    node_checks: Sequence[NodeCheck] = ()
+    # Each says how many GPUs the node should have, if it can.
+    expectations: Sequence[Callable[[], Expectation | None]] = ()
     fences: Sequence[Fence] = ()
     procedures: Sequence[Procedure[Any]] = ()
     evictors: Sequence[Evictor] = ()
@@ -90,6 +93,8 @@ class Integration(ABC):
     """An integration's settings, which build its parts. Reloads compare them: use a dataclass."""
 
     options: ClassVar[Sequence[Option]] = ()
+    # The reasons of its checks' issues, which --issue-actions then accepts.
+    issue_reasons: ClassVar[Sequence[str]] = ()
 
     @classmethod
     @abstractmethod

@@ -6,10 +6,17 @@ from typing import Generic, NamedTuple, TypeVar
 from gpuwarden import __version__
 from gpuwarden.model import catalogue
 from gpuwarden.model.field import Kind
-from gpuwarden.model.health import XidCount
+from gpuwarden.model.health import Figures, Issue, XidCount
 from gpuwarden.model.owners import Owner
 from gpuwarden.model.repairs import RepairProgress, Result
-from gpuwarden.model.snapshot import Device, Series, SourceStatus, WorkerCounts
+from gpuwarden.model.snapshot import (
+    Device,
+    MissingGpu,
+    NodeVerdict,
+    Series,
+    SourceStatus,
+    WorkerCounts,
+)
 
 _Subject = TypeVar("_Subject")
 # No series, the value of one, or several with their further labels.
@@ -53,6 +60,14 @@ def _labelled(name: str, text: str | None) -> _Values:
     return [(((name, str(text)),), 1)] if text else None
 
 
+def _issues(issues: Sequence[Issue]) -> _Values:
+    return [((("reason", each.reason), ("action", each.action.value)), 1) for each in issues]
+
+
+def _messages(issues: Sequence[Issue]) -> _Values:
+    return [((("reason", each.reason), ("message", each.message)), 1) for each in issues]
+
+
 # fmt: off
 DEVICE_METRICS: tuple[Metric[Device], ...] = (
     Metric("gpuwarden_device_info",
@@ -61,8 +76,8 @@ DEVICE_METRICS: tuple[Metric[Device], ...] = (
            ("pci_bus_id", "model", "minor", "mig_uuid", "profile",
             "profile_id", "placement_start", "placement_size")),
     Metric("gpuwarden_device_up",
-           "1 while the device answers. 0 while it is lost or hangs, while NVML is missing, and "
-           "while the agent has closed NVML for a reset.",
+           "1 while the device answers. 0 while it is lost, missing or hangs, while NVML is "
+           "missing, and while the agent has closed NVML for a reset.",
            lambda device: int(device.up)),
     Metric("gpuwarden_device_read_timestamp_seconds",
            "Unix time of the device's latest reading. The device's counters change only with it.",
@@ -101,12 +116,62 @@ DEVICE_METRICS: tuple[Metric[Device], ...] = (
     Metric("gpuwarden_health_issue",
            "1 for each health issue of the device. The label action is the remedy. A slice also "
            "shows the issues of its GPU.",
-           lambda device: [((("reason", each.reason), ("action", each.action.value)), 1)
-                           for each in device.issues],
+           lambda device: _issues(device.issues),
            ("reason", "action")),
+    Metric("gpuwarden_health_issue_info",
+           "1 for each health issue of the device. The label message says what happened, when, "
+           "and what to do.",
+           lambda device: _messages(device.issues),
+           ("reason", "message")),
     Metric("gpuwarden_device_fenced",
            "1 while a running or failed repair keeps new work off the device.",
            lambda device: 1 if device.fenced else None),
+)
+
+FIGURE_METRICS: tuple[Metric[Figures], ...] = (
+    Metric("gpuwarden_nvlinks_up",
+           "How many of the GPU's NVLinks are active. Absent under MIG.",
+           lambda figures: figures.nvlinks_up),
+    Metric("gpuwarden_nvlinks_expected",
+           "How many of the GPU's NVLinks should be active. Absent under MIG.",
+           lambda figures: figures.nvlinks_expected),
+    Metric("gpuwarden_device_throttled_seconds_total",
+           "Time for which the GPU's clocks were held down, by reason.",
+           lambda figures: [((("reason", why),), seconds)
+                            for why, seconds in figures.throttled_seconds.items()],
+           ("reason",)),
+)
+
+# By name, what a missing GPU has of DEVICE_METRICS.
+MISSING_GPU_VALUES: dict[str, Callable[[MissingGpu], _Values]] = {
+    "gpuwarden_device_info":
+        lambda missing: [((("model", missing.gpu.model),), 1)],
+    "gpuwarden_device_up": lambda _: 0,
+    "gpuwarden_device_healthy": lambda missing: None if missing.healthy is None else 0,
+    "gpuwarden_health_issue": lambda missing: _issues(missing.issues),
+    "gpuwarden_health_issue_info": lambda missing: _messages(missing.issues),
+}
+
+NODE_METRICS: tuple[Metric[NodeVerdict], ...] = (
+    Metric("gpuwarden_node_healthy",
+           "0 if the node itself has an issue that needs a reset, a reboot or a replacement, "
+           "otherwise 1. Absent while that is unknown.",
+           lambda node: None if node.healthy is None else int(node.healthy)),
+    Metric("gpuwarden_node_issue",
+           "1 for each health issue of the node itself. The label action is the remedy.",
+           lambda node: _issues(node.issues),
+           ("reason", "action")),
+    Metric("gpuwarden_node_issue_info",
+           "1 for each health issue of the node itself. The label message says what happened, "
+           "when, and what to do.",
+           lambda node: _messages(node.issues),
+           ("reason", "message")),
+    Metric("gpuwarden_sxid_errors_total",
+           "Errors of an NVSwitch since the node booted, from the kernel log.",
+           lambda node: [((("pci_bus_id", each.pci_bus_id), ("sxid", str(each.sxid)),
+                           ("fatal", str(each.is_fatal).lower())), each.count)
+                         for each in node.switch_errors],
+           ("pci_bus_id", "sxid", "fatal")),
 )
 
 XID_METRICS: tuple[Metric[tuple[XidCount, ...]], ...] = (

@@ -7,7 +7,7 @@ from gpuwarden.metrics import own
 from gpuwarden.metrics.hardware import HardwareSeries
 from gpuwarden.model.counters import Counter
 from gpuwarden.model.owners import Labels
-from gpuwarden.model.snapshot import Device, Family, Series, Snapshot
+from gpuwarden.model.snapshot import Device, Family, MissingGpu, Series, Snapshot
 
 _Subject = TypeVar("_Subject")
 # Most label sets stay the same from cycle to cycle, so their text is kept.
@@ -34,6 +34,9 @@ class Renderer(NamedTuple):
         for device, labels in devices:
             if device.xids_of_gpu:
                 xids[(*labels[:2], *node)] = device.xids_of_gpu
+        missing = [(each, (*_missing_labels(each), *node)) for each in snapshot.node.missing]
+        xids |= {labels: each.xids for each, labels in missing}
+        figures = [(device.figures, labels) for device, labels in devices if device.figures]
         owners = [
             (owner, (*labels, ("source", owner.source), *owner.labels))
             for device, labels in devices
@@ -45,7 +48,9 @@ class Renderer(NamedTuple):
         repairs = snapshot.repairs
         gpus = [((e.gpu.uuid, repairs), labels) for e, labels in devices if repairs and not e.slice]
         return [
-            *_families(own.DEVICE_METRICS, devices),
+            *(_with_missing(each, missing) for each in _families(own.DEVICE_METRICS, devices)),
+            *_families(own.FIGURE_METRICS, figures),
+            *_families(own.NODE_METRICS, [(snapshot.node, node)]),
             *_families(own.XID_METRICS, [(each, labels) for labels, each in xids.items() if each]),
             *_families(own.OWNER_METRICS, owners),
             *_families(own.UNRESOLVED_METRICS, unresolved),
@@ -62,6 +67,18 @@ def _device_labels(device: Device, node_name: str) -> Labels:
     gpu = (("gpu", str(device.gpu.index)), ("UUID", device.gpu.uuid))
     instance = (("GPU_I_ID", str(device.slice.instance_id)),) if device.slice else ()
     return (*gpu, *instance, ("node_name", device.node_name or node_name))
+
+
+def _missing_labels(missing: MissingGpu) -> Labels:
+    """A GPU that NVML does not list has no index, and often no UUID."""
+    return ("UUID", missing.gpu.uuid), ("pci_bus_id", missing.gpu.pci_bus_id)
+
+
+def _with_missing(family: Family, missing: Sequence[tuple[MissingGpu, Labels]]) -> Family:
+    if not missing or (read := own.MISSING_GPU_VALUES.get(family.name)) is None:
+        return family
+    (added,) = _families([own.Metric(family.name, family.help, read)], missing)
+    return family._replace(series=[*family.series, *added.series])
 
 
 def _families(

@@ -8,6 +8,7 @@ from msgspec import Struct
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import quoted
 from gpuwarden.model.devices import DEVICE_UUID, Gpu
+from gpuwarden.model.snapshot import NO_INDEX
 
 _BY_INDEX = re.compile(r"([0-9]{1,6})(?:\.([0-9]{1,6}))?")
 _BY_FILE = re.compile(r"(?:.*/)?nvidia([0-9]{1,6})")
@@ -46,7 +47,9 @@ def find_gpu(name: str, gpus: Sequence[Gpu]) -> Gpu:
     if len(found) > 1:
         raise InputError(f"{quoted(name)} has named more than one GPU; give the UUID")
     if not found:
-        indexes = ", ".join(str(gpu.index) for gpu in gpus) or "none so far"
+        indexes = (
+            ", ".join(str(gpu.index) for gpu in gpus if gpu.index != NO_INDEX) or "none so far"
+        )
         raise InputError(
             f"there is no GPU {quoted(name)}; give its index (known: {indexes}), UUID or PCI bus id"
         )
@@ -56,4 +59,4 @@ def find_gpu(name: str, gpus: Sequence[Gpu]) -> Gpu:
 def _spellings(gpu: Gpu) -> set[str]:
     bus = gpu.pci_bus_id.upper()
     shorter = (bus.removeprefix(zeros) for zeros in ("0000", "00000000:"))
-    return {str(gpu.index), gpu.uuid.upper(), bus, *shorter} - {""}
+    return {str(gpu.index), gpu.uuid.upper(), bus, *shorter} - {"", str(NO_INDEX)}

@@ -1,7 +1,6 @@
-"""Health issues, the interface of a check, and the format of health.json."""
+"""Health issues, XIDs, and the format of health.json."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+import time
 from enum import StrEnum
 
 from msgspec import Struct, field
@@ -16,27 +15,40 @@ class Action(StrEnum):
 
     NONE = "none"
     RESTART_APP = "restart_app"
+    INSPECT = "inspect"
     RESET = "reset"
     REBOOT = "reboot"
     REPLACE = "replace"
 
     @property
     def is_fatal(self) -> bool:
-        """Whether an issue with this action makes its device unhealthy."""
-        return self not in (Action.NONE, Action.RESTART_APP)
+        """Whether an issue with this action makes its device, or the node, unhealthy."""
+        return self in (Action.RESET, Action.REBOOT, Action.REPLACE)
+
+    @property
+    def needs_operator(self) -> bool:
+        return self.is_fatal or self is Action.INSPECT
 
 
-_USUAL_REMEDIES = {
+_GPU_REMEDIES = {
     Action.NONE: "nothing needs doing, unless it keeps coming back",
     Action.RESTART_APP: "restart the application that ran on it",
+    Action.INSPECT: "have the GPU inspected",
     Action.RESET: "run 'gpuwarden reset {index}'",
     Action.REBOOT: "drain the node and reboot it",
     Action.REPLACE: "have the GPU replaced",
 }
+_NODE_REMEDIES = _GPU_REMEDIES | {
+    Action.INSPECT: "have the node inspected",
+    Action.RESET: "reset its GPUs with 'gpuwarden reset'",
+    Action.REPLACE: "have the node repaired or replaced",
+}
+# The subject of the node's own issues, and its name in `health clear`.
+NODE = "node"
 
 
 class Issue(Struct, frozen=True):
-    """A fault that one device has, with all that is needed to show it and to act on it."""
+    """A fault of one device or of the node, with all that is needed to show it and to act on it."""
 
     reason: str
     action: Action
@@ -48,25 +60,54 @@ class Issue(Struct, frozen=True):
     remedy: str = ""
     xid: int | None = None
     is_transient: bool = False
+    # Such as "GPU 3", or NODE.
+    subject: str = ""
+    stops_auto_reset: bool = False
+
+    @property
+    def message(self) -> str:
+        """One sentence that says what happened, when, and what to do. Every output shows it."""
+        moment = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(self.since))
+        when = f"since {moment}" if self.xid is None else f"XID {self.xid} at {moment}"
+        return f"{self.meaning} ({', '.join(filter(None, (self.subject, when)))}); {self.remedy}."
 
 
 class Fault(Struct, frozen=True):
     """A kind of issue that a check can find."""
 
-    # The label `reason` of gpuwarden_health_issue.
+    # The label `reason` of gpuwarden_health_issue or gpuwarden_node_issue.
     reason: str
     action: Action
+    # It becomes part of a label, so it must hold no figure that changes with each reading.
     meaning: str
     # What the operator should do; {index} stands for the GPU. Without it, the action decides.
     remedy: str = ""
     # It often ends by itself, so an automatic reset waits longer.
     is_transient: bool = False
+    # For a fault of the node that makes good GPUs look bad, or would make their reset fail.
+    stops_auto_reset: bool = False
 
     def as_issue(self, gpu_index: int | str, since: float, xid: int | None = None) -> Issue:
-        remedy = (self.remedy or _USUAL_REMEDIES[self.action]).replace("{index}", str(gpu_index))
+        """Make an issue of a GPU, or of the node if `gpu_index` is NODE."""
+        is_node = gpu_index == NODE
+        remedy = self.remedy or (_NODE_REMEDIES if is_node else _GPU_REMEDIES)[self.action]
         return Issue(
-            self.reason, self.action, self.meaning, since, False, remedy, xid, self.is_transient
+            *(self.reason, self.action, self.meaning, since),
+            remedy=remedy.replace("{index}", str(gpu_index)),
+            xid=xid,
+            is_transient=self.is_transient,
+            subject=NODE if is_node else f"GPU {gpu_index}",
+            stops_auto_reset=self.stops_auto_reset,
         )
+
+
+class Figures(Struct, frozen=True, gc=False):
+    """What the checks have worked out about a GPU, for the metrics. None is unknown."""
+
+    nvlinks_up: int | None = None
+    nvlinks_expected: int | None = None
+    # By reason.
+    throttled_seconds: dict[str, float] = {}
 
 
 class XidCount(Struct, frozen=True):
@@ -86,6 +127,11 @@ class XidEvent(Struct, frozen=True):
     count: int
     meaning: str
     action: Action
+    # Empty for a GPU that NVML does not list.
+    gpu_uuid: str = ""
+    instance_id: int | None = None
+    # On the wall clock.
+    at: float = 0.0
 
     def __str__(self) -> str:
         times = f" {self.count} times" if self.count > 1 else ""
@@ -105,7 +151,7 @@ class GpuState(Struct, frozen=True):
     layout_read_from: float
 
 
-# From here to HealthState is the format of health.json.
+# The rest of this file is the format of health.json.
 
 
 class SliceRef(Struct, frozen=True, omit_defaults=True):
@@ -129,6 +175,10 @@ class StoredIssue(Struct, frozen=True, omit_defaults=True):
     # Only where no check declares these very words.
     meaning: str = ""
     remedy: str = ""
+    # The XID's line in the kernel log has named the action, which the table therefore does not.
+    has_logged_action: bool = False
+    # Such an issue stays until it is cleared, since a reboot also clears much of the evidence.
+    is_from_earlier_boot: bool = False
 
 
 class StoredCount(Struct, omit_defaults=True):
@@ -153,6 +203,8 @@ class GpuHealth(Struct, omit_defaults=True):
     cleared_at: float = 0.0
     # As it was last read, for a reset of a GPU that no longer answers.
     setup: Setup | None = None
+    # What checks must remember for the rest of this boot. Each key starts with a check's reason.
+    notes: dict[str, float] = field(default_factory=dict)
 
 
 class LoggedXid(Struct, frozen=True):
@@ -166,37 +218,53 @@ class LoggedXid(Struct, frozen=True):
     may_be_fatal: bool = field(name="may_condemn")
     # It was written before this agent began to read.
     is_from_the_past: bool = False
+    # What the rest of the line calls for, if it says.
+    action: Action | None = None
+
+
+class UnlistedGpu(Struct, omit_defaults=True):
+    """What the kernel log has said about a GPU that NVML may not list."""
+
+    uuid: str = ""
+    has_failed_to_start: bool = False
+    has_left_bus: bool = False
+    # Its XIDs.
+    health: GpuHealth = field(default_factory=GpuHealth)
+    # On the wall clock. None unless it counts as missing.
+    missing_since: float | None = None
+
+
+class SwitchErrors(Struct):
+    """How often one NVSwitch has had one SXid."""
+
+    pci_bus_id: str
+    sxid: int
+    is_fatal: bool
+    count: int = 0
+
+
+class NodeHealth(Struct, omit_defaults=True):
+    """All that is stored about the node itself."""
+
+    issues: list[StoredIssue] = field(default_factory=list)
+    # As for a GPU.
+    notes: dict[str, float] = field(default_factory=dict)
+    switch_errors: list[SwitchErrors] = field(default_factory=list)
+    # The most GPUs that this boot has had, and that earlier ones had since the last clearing.
+    gpu_count: int = 0
+    earlier_gpu_count: int = 0
+    # By bus id without the function.
+    unlisted: dict[str, UnlistedGpu] = field(default_factory=dict)
+    # The same keys, for the GPUs that were missing when the last boot ended.
+    missing_before: list[str] = field(default_factory=list)
 
 
 class HealthState(Struct):
-    """The health state of every GPU in this boot, by UUID."""
+    """The health state of the node and of every GPU in this boot, by UUID."""
 
     # The last record of the kernel log that was handled. None until the log has been read.
     kernel_log_position: int | None = None
     gpus: dict[str, GpuHealth] = field(default_factory=dict)
     # XIDs whose GPU has not reported its bus id yet.
     unplaced: list[LoggedXid] = field(default_factory=list)
-
-
-class Check(ABC):
-    """Finds one family of faults in a GPU's readings. It must not block or do any I/O.
-
-    If `run` raises, the GPU keeps its issues and is not reported as healthy.
-    """
-
-    # The catalogue fields that it needs. The worker reads them whatever else is configured.
-    fields: Sequence[str] = ()
-    # All that it can find. They also describe the issues that an earlier agent has stored.
-    faults: Sequence[Fault]
-
-    @abstractmethod
-    def run(self, gpu: GpuState, stored: GpuHealth | None, now: float) -> Sequence[Fault] | None:
-        """Return the faults that the GPU has now, or None if the readings cannot tell.
-
-        After None the check's issues stay as they were. A fault may differ from the declared one
-        in its action, meaning and remedy. `stored` is None until health.json has been read, and
-        `now` is on the monotonic clock. The same readings may be passed more than once.
-        """
-
-    def clear(self, gpu: GpuState | None, stored: GpuHealth, *, was_reset: bool) -> None:  # noqa: B027
-        """Accept the GPU's past, after `health clear` or a reset. Most checks keep none."""
+    node: NodeHealth = field(default_factory=NodeHealth)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gpuwarden.model.devices import Gpu, Slice
 from gpuwarden.model.field import Kind
-from gpuwarden.model.health import Issue, XidCount
+from gpuwarden.model.health import Figures, Issue, SwitchErrors, XidCount
 from gpuwarden.model.owners import Labels, Owner
 from gpuwarden.model.repairs import RepairProgress
 from gpuwarden.model.sample import Outage, Readings, Sample
@@ -58,6 +58,8 @@ class Device(Struct, frozen=True, gc=False):
     xids: tuple[XidCount, ...] = ()
     # On the slices of a GPU that is not watched itself.
     xids_of_gpu: tuple[XidCount, ...] = ()
+    # On a GPU that is up.
+    figures: Figures | None = None
     fenced: bool = False
     # The sources that cannot tell whether it is allocated.
     doubted_by: tuple[str, ...] = ()
@@ -84,6 +86,36 @@ def distinct_issues(devices: Sequence[Device]) -> Iterator[tuple[Device, Issue]]
             if (subject, issue.reason) not in seen:
                 seen.add((subject, issue.reason))
                 yield device, issue
+
+
+# The index of a GPU that NVML does not list.
+NO_INDEX = -1
+
+
+class MissingGpu(Struct, frozen=True):
+    """A GPU that the kernel knows of and NVML does not. It has a bus id, and perhaps no more."""
+
+    gpu: Gpu
+    issues: tuple[Issue, ...]
+    xids: tuple[XidCount, ...] = ()
+
+    @property
+    def title(self) -> str:
+        return f"GPU {self.gpu.pci_bus_id}"
+
+    @property
+    def healthy(self) -> bool | None:
+        return False if any(each.action.is_fatal for each in self.issues) else None
+
+
+class NodeVerdict(Struct, frozen=True):
+    """The health of the node itself. Neither its devices nor the missing GPUs decide `healthy`."""
+
+    # None is unknown.
+    healthy: bool | None = None
+    issues: tuple[Issue, ...] = ()
+    missing: tuple[MissingGpu, ...] = ()
+    switch_errors: tuple[SwitchErrors, ...] = ()
 
 
 class WorkerCounts(Struct, frozen=True):
@@ -157,6 +189,7 @@ class Snapshot(Struct, frozen=True):
     repairs: RepairProgress | None = None
     # The metrics that only one integration has.
     families: tuple[Family, ...] = ()
+    node: NodeVerdict = NodeVerdict()
 
     def unresolved_count(self, source: str) -> int:
         return sum(self.unresolved.get(source, {}).values())

@@ -46,6 +46,9 @@ class AutoReset:
             )
         self.given_up.clear()
         self.given_up.update(gpu.uuid for gpu in at_limit)
+        node_issues = self.context.monitor.node_issues()
+        if any(each.stops_auto_reset and each.action.is_fatal for each in node_issues):
+            return
         if due := [gpu for gpu in faulty if gpu not in at_limit and self._is_due(gpu)]:
             await self._reset(due[0], stopping)
 

@@ -69,6 +69,9 @@ class Monitor(Protocol):
 
     def issues(self, gpu: Gpu) -> Sequence[Issue]: ...
 
+    def node_issues(self) -> Sequence[Issue]:
+        """List the issues of the node itself."""
+
     def saved_setup(self, gpu: Gpu) -> Setup | None:
         """Return the setup that was last read from the GPU."""
 

@@ -28,7 +28,9 @@ GOOD = {
         f"g:GPU-{UUID}",
     ],
     "gres-map": [0, [2, 3, "0.1"], "/dev/nvidia1, nvidia0", f"MIG-{UUID}"],
-    "xid-actions": ["109=reset,", ["144-150 = Restart-App", "63=none:Row: remapped"]],
+    "xid-actions": ["109=reset,", ["144-150 = Restart-App", "63=none:Row: remapped"], "13=inspect"],
+    "issue-actions": ["hung=inspect,", ["Missing = Replace", "xid_13=restart-app"]],
+    "expect-gpus": [8, "4"],
     "host-labels": ["node_name, Hostname", ["_a", "gpus"]],
     "names": ["classic", "current", "Both", ""],
     "slurm": ["auto", True, False, "OFF"],
@@ -54,6 +56,7 @@ BAD_BY_SCHEMA = {
     "mig-strategy": ["none"],
     "replicas": [0, 257, "0", "257"],
     "auto-reset-limit": [0, 1.5],
+    "expect-gpus": [0, "eight"],
     "cdi-kind": ["gpu"],
     "log-format": ["logfmt"],
     "log-level": ["warn"],
@@ -65,6 +68,7 @@ BAD_BY_TEMPLATE = {
     "devices": [0, "all", "g:", f"g:MIG-{UUID}", "g:10000"],
     "gres-map": ["0,,1", "gpu0"],
     "xid-actions": ["109", "109=restart", ["1=none", "x=reset"]],
+    "issue-actions": ["hung", "hung=look"],
     "host-labels": ["a-b", "__a", "DCGM_x", ["a", "pod"]],
 }
 

@@ -5,7 +5,8 @@ import math
 import re
 
 from fuzz.parser import KIB, MIB, Parser, saved, scratch
-from gpuwarden.health.kernel_log import KernelLog, parse_record
+from gpuwarden.health.kernel_lines import XidLine, parse_record
+from gpuwarden.health.kernel_log import KernelLog
 
 
 def record(data: bytes) -> bool:
@@ -14,9 +15,10 @@ def record(data: bytes) -> bool:
         return False
     head, _, message = data.partition(b";")
     assert int(head.partition(b",")[0]) <= 7, "a process can write this"
-    assert message.startswith(b"NVRM: Xid (")
-    assert re.match(rb"[^)]*\): 0*%d(?![0-9])" % found.code, message)
-    assert re.fullmatch(r"[0-9A-F]{8}:[0-9A-F]{2}:[0-9A-F]{2}", found.bus)
+    assert message.startswith((b"NVRM: ", b"nvidia-nvswitch"))
+    if isinstance(found.line, XidLine):
+        assert re.match(rb"NVRM: Xid \([^)]*\): 0*%d(?![0-9])" % found.line.code, message)
+    assert re.fullmatch(r"[0-9A-F]{8}:[0-9A-F]{2}:[0-9A-F]{2}(?:\.[0-7])?", found.line[0])
     assert 0 <= found.position < 2**64
     assert 0 <= found.at < math.inf
     return True
@@ -45,6 +47,12 @@ _LINES = (
     "4,101,5000001,-,caller=T1;NVRM: Xid (PCI:0000:2b:00 GPU-I:01 GPU-CI:00): 95, x",
     "3,102,5000002,c;NVRM: Xid (0000:1a:00.0): 13, x",
     "12,103,5000003,-;NVRM: Xid (PCI:0000:1a:00): 48, x",
+    "4,104,5000004,-;NVRM: Xid (PCI:0000:1a:00): 149, NETIR_LINK_EVT Fatal XC0 i0 Link 04 (0x0)",
+    "4,105,5000005,-;NVRM: Xid (PCI:0000:1a:00): 154, GPU recovery action changed from 0x0 (None) "
+    "to 0x2 (Node Reboot Required)",
+    "3,106,5000006,-;nvidia-nvswitch1: SXid (PCI:0000:c5:00.0): 20034, Fatal, Link 12",
+    "4,107,5000007,-;NVRM: GPU 0000:e1:00.0: RmInitAdapter failed! (0x62:0x40:1860)",
+    "4,108,5000008,-;NVRM: GPU 0000:e1:00.0: GPU has fallen off the bus.",
 )
 PARSERS = [
     Parser(record, _LINES, 8 * KIB),

@@ -15,7 +15,7 @@ from gpuwarden.agent.core import Agent
 from gpuwarden.base.errors import ActionError
 from gpuwarden.driver.known_gpus import load_gpus
 from gpuwarden.driver.protocol import frame
-from gpuwarden.health.service import HealthFile
+from gpuwarden.health.file import HealthFile
 from gpuwarden.model.operations import Answer, Operation
 from gpuwarden.model.sample import Outage, Sample
 from gpuwarden.model.setups import Setup
@@ -85,7 +85,7 @@ def health(data: bytes) -> bool:
     for each in state.gpus.values():
         _check_numbers(each.setup)
     saved("node/health.simulated.json", file.encode(state))
-    assert file.load() == state, "what the agent saves does not load"
+    assert file.load().state == state, "what the agent saves does not load"
     path.unlink()
     return True
 

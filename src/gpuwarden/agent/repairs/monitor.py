@@ -52,6 +52,9 @@ class RepairMonitor:
     def issues(self, gpu: Gpu) -> Sequence[Issue]:
         return self._health.tracker.issues_of_gpu(gpu.uuid)
 
+    def node_issues(self) -> Sequence[Issue]:
+        return self._health.node.issues()
+
     def saved_setup(self, gpu: Gpu) -> Setup | None:
         return self._health.tracker.health_of(gpu.uuid).setup
 

@@ -11,11 +11,11 @@ from typing import NoReturn
 import gpuwarden
 from gpuwarden.agent.control import ControlConnection
 from gpuwarden.agent.cycle import Cycle
+from gpuwarden.agent.repairs.clearing import clear_health
 from gpuwarden.agent.repairs.monitor import RepairMonitor
 from gpuwarden.base.errors import ActionError
 from gpuwarden.base.threads import in_thread
 from gpuwarden.driver.process import ChangeWorker, Launcher
-from gpuwarden.health.service import HealthService
 from gpuwarden.integrations import Parts
 from gpuwarden.model import control
 from gpuwarden.model.addresses import find_gpu
@@ -116,7 +116,7 @@ class RepairService:
         if not self._is_opening:
             await self._open_journal()
         await self._cycle.until_gpus_are_known()
-        if not self._monitor.gpus():
+        if not (self._monitor.gpus() or isinstance(request, control.ClearHealth)):
             problem = self._cycle.page.not_ready or "check --devices"
             raise ActionError(f"the agent knows no GPU: {problem}")
         if self._closing.is_set():
@@ -254,25 +254,6 @@ def _digest_of_code() -> bytes:
     for path in sorted(Path(gpuwarden.__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.digest()
-
-
-async def clear_health(
-    health: HealthService, runner: RepairRunner, request: control.ClearHealth
-) -> control.Cleared:
-    """Clear the GPUs' issues and fences. Raises ActionError, or InputError before any change."""
-    known = [each.gpu for each in health.tracker.gpus.values()]
-    results, unsaved = [], ""
-    for gpu in dict.fromkeys([find_gpu(name, known) for name in request.gpus]):
-        was_fenced = await runner.give_up_on(gpu)
-        before = health.tracker.issues_of_gpu(gpu.uuid)
-        unsaved = await health.clear(gpu.uuid)
-        remaining = health.tracker.issues_of_gpu(gpu.uuid)
-        cleared = tuple(each for each in before if each not in remaining)
-        if cleared:
-            reasons = ", ".join(each.reason for each in cleared)
-            log.info("the operator has cleared %s on %s", reasons, gpu.title)
-        results.append(control.ClearedGpu(gpu.title, cleared, tuple(remaining), was_fenced))
-    return control.Cleared(tuple(results), unsaved)
 
 
 async def show_layouts(monitor: Monitor, request: control.ShowLayouts) -> control.Layouts:

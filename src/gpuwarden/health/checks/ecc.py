@@ -1,6 +1,7 @@
 """Uncorrectable ECC errors."""
 
-from gpuwarden.model.health import Action, Check, Fault, GpuHealth, GpuState
+from gpuwarden.model.checks import Check
+from gpuwarden.model.health import Action, Fault, GpuHealth, GpuState
 
 _FIELD = "DCGM_FI_DEV_ECC_DBE_VOL_TOTAL"
 _FAULT = Fault("uncorrectable_ecc", Action.RESET, "Uncorrectable ECC errors since the last reset")

@@ -1,6 +1,7 @@
 """Bad memory that waits to be taken out of use, or could not be."""
 
-from gpuwarden.model.health import Action, Check, Fault, GpuHealth, GpuState
+from gpuwarden.model.checks import Check
+from gpuwarden.model.health import Action, Fault, GpuHealth, GpuState
 
 
 class FlagCheck(Check):

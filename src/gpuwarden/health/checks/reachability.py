@@ -1,7 +1,8 @@
 """A GPU that is lost, hangs, or is refused by the driver."""
 
+from gpuwarden.model.checks import Check
 from gpuwarden.model.devices import Status
-from gpuwarden.model.health import Action, Check, Fault, GpuHealth, GpuState
+from gpuwarden.model.health import Action, Fault, GpuHealth, GpuState
 
 _BY_STATUS = {
     Status.LOST: Fault("lost", Action.REBOOT, "The GPU is lost"),

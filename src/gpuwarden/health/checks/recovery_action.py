@@ -2,12 +2,12 @@
 
 from msgspec.structs import replace
 
-from gpuwarden.model.health import Action, Check, Fault, GpuHealth, GpuState
+from gpuwarden.model.checks import Check
+from gpuwarden.model.health import Action, Fault, GpuHealth, GpuState
+from gpuwarden.model.xids import action_for_recovery
 
 _FIELD = "DCGM_FI_DEV_GET_GPU_RECOVERY_ACTION"
 _FAULT = Fault("recovery_action", Action.NONE, "The driver asks for a recovery action")
-# By nvmlDeviceGpuRecoveryAction_t. 5 concerns the IMEX domain, and codes above 7 are unknown.
-_ACTIONS = dict.fromkeys((1, 3, 4, 6), Action.RESET) | dict.fromkeys((2, 7), Action.REBOOT)
 
 
 class RecoveryActionCheck(Check):
@@ -19,4 +19,4 @@ class RecoveryActionCheck(Check):
     def run(self, gpu: GpuState, stored: GpuHealth | None, now: float) -> list[Fault] | None:
         if not isinstance(code := gpu.values.get(_FIELD), int):
             return None
-        return [replace(_FAULT, action=_ACTIONS.get(code, Action.NONE))] if code else []
+        return [replace(_FAULT, action=action_for_recovery(code))] if code else []

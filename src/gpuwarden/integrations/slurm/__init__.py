@@ -52,7 +52,9 @@ class SlurmIntegration(Integration):
         from gpuwarden.integrations.slurm.source import SlurmSource
 
         source = SlurmSource(self.settings, context)
-        return Parts(owner_sources=[source], fences=[source.drain])
+        return Parts(
+            owner_sources=[source], expectations=[source.expectation], fences=[source.drain]
+        )
 
     def validate(self, result: Validation) -> None:
         from gpuwarden.integrations.slurm.conf_syntax import ConfError, ConfReader

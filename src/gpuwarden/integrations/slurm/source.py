@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import math
+import re
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ from gpuwarden.integrations.slurm.programs import ProgramError, Programs
 from gpuwarden.integrations.slurm.resolver import SlurmResolver
 from gpuwarden.integrations.slurm.settings import SlurmSettings
 from gpuwarden.integrations.slurm.state import Detection, GresOrder, Job, SlurmState, Version
+from gpuwarden.model.checks import Expectation
 from gpuwarden.model.owners import SLURM
 from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus
 from gpuwarden.owners.inventory import Inventory
@@ -43,6 +45,7 @@ LIST_KEPT_FOR = 10.0
 FILES_TIMEOUT = 30.0
 PROCESS_TIMEOUT = 5.0
 _CALL_GAP = 0.05
+_MIG_PROFILE = re.compile(r"[0-9]g\.[0-9]+gb")
 
 
 @dataclass
@@ -129,6 +132,15 @@ class SlurmSource(OwnerSource):
         """Return the Slurm node, unless slurmd runs in a pod and so has only that pod's GPUs."""
         state = self.state()
         return state.node if state and not state.in_pod else None
+
+    def expectation(self) -> Expectation | None:
+        """Say how many GPUs slurm.conf gives this node, unless it counts slices."""
+        if self._configuration is None or (node := self.node_name) is None:
+            return None
+        order = self._configuration.order_of(node)
+        if not order.count or any(_MIG_PROFILE.search(each.type) for each in order.entries):
+            return None
+        return Expectation(order.count, "slurm.conf", counts_slices=True)
 
     async def doubts(self, devices: Sequence[Device], snapshot: Snapshot) -> Sequence[str]:
         """Ask the controller, which alone knows of a job in its prolog or without a job step."""

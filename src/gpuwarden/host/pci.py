@@ -1,0 +1,66 @@
+"""Lists the NVIDIA GPUs on the PCI bus, whichever driver has them."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+NVIDIA_DRIVER = "nvidia"
+_VENDOR = "0x10de"
+# VGA and 3D controllers. An NVSwitch is a bridge.
+_GPU_CLASSES = ("0x0300", "0x0302")
+_ADDRESS = re.compile(r"([0-9a-f]{4,8})(:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
+
+
+class PciGpu(NamedTuple):
+    # As NVML spells it.
+    bus_id: str
+    # The driver that has it, or that it is reserved for. Empty if there is none.
+    driver: str
+    is_virtual_function: bool
+
+    @property
+    def has_other_driver(self) -> bool:
+        """Whether it is not NVML's to see, as when vfio-pci passes it to a virtual machine."""
+        return self.driver not in ("", NVIDIA_DRIVER)
+
+
+def nvml_bus_id(address: str) -> str | None:
+    """Spell the kernel's PCI address as NVML does. Returns None for any other text."""
+    found = _ADDRESS.fullmatch(address)
+    return f"{found[1]:0>8}{found[2]}".upper() if found else None
+
+
+def folder_of(host_root: Path, bus_id: str) -> Path:
+    """Return a device's folder in sysfs, given NVML's bus id."""
+    domain, _, rest = bus_id.lower().partition(":")
+    return host_root / f"sys/bus/pci/devices/{domain.lstrip('0'):0>4}:{rest}"
+
+
+def gpus(host_root: Path) -> list[PciGpu]:
+    """List the GPUs, from files that wake none of them. Raises OSError, but not without sysfs."""
+    try:
+        addresses = sorted(os.listdir(host_root / "sys/bus/pci/devices"))  # noqa: PTH208 (quicker)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    found = (gpu_at(host_root, bus_id) for bus_id in map(nvml_bus_id, addresses) if bus_id)
+    return [each for each in found if each]
+
+
+def gpu_at(host_root: Path, bus_id: str) -> PciGpu | None:
+    """Describe the device at that bus id, if there is one and it is a GPU. Raises OSError."""
+    folder = folder_of(host_root, bus_id)
+    if _word(folder / "vendor") != _VENDOR or not _word(folder / "class").startswith(_GPU_CLASSES):
+        return None
+    try:
+        driver = (folder / "driver").readlink().name
+    except FileNotFoundError:
+        driver = _word(folder / "driver_override").replace("(null)", "")
+    return PciGpu(bus_id, driver, os.path.lexists(folder / "physfn"))
+
+
+def _word(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except (FileNotFoundError, NotADirectoryError):  # the device may just have been removed
+        return ""
