@@ -9,7 +9,11 @@ from gpuwarden.driver.worker.errors import DriverGoneError
 from gpuwarden.model.sample import Outage, Sample
 
 IDENTITY = {"gpuwarden_device_info", "gpuwarden_device_up", "gpuwarden_device_share_ratio"}
-CONDEMNED = IDENTITY | {"gpuwarden_device_healthy", "gpuwarden_health_issue"}
+CONDEMNED = IDENTITY | {
+    "gpuwarden_device_healthy",
+    "gpuwarden_health_issue",
+    "gpuwarden_health_issue_info",
+}
 BUSY = "gpuwarden_device_busy_seconds_total"
 
 
