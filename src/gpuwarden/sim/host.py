@@ -14,7 +14,7 @@ from gpuwarden.sim.state import Gpu, State, Store
 
 # The seconds from the boot to the driver's load.
 _BOOT_SECONDS = 30.0
-_KERNEL_LOG = "dev/kmsg"
+_KERNEL_LOG, _UPTIME = "dev/kmsg", "proc/uptime"
 _DRIVER_FOLDERS = ("sys/module/nvidia", "proc/driver/nvidia")
 _PCI = "sys/bus/pci/devices"
 _NVIDIA, _3D_CONTROLLER, _VGA_CONTROLLER, _BRIDGE = 0x10DE, 0x030200, 0x030000, 0x068000
@@ -53,20 +53,27 @@ def changing(store: Store, clock: Callable[[], float]) -> Iterator[tuple[State, 
 def write(folder: Path, state: State, before: Files, now: float, *, is_new_boot: bool) -> None:
     """Write what differs from `before`. Files that others put in the folder stay."""
     uptime = _uptime(state, now)
-    after = files_of(state) | {"proc/uptime": f"{uptime:.2f} {uptime:.2f}\n"}
+    after = files_of(state) | {_UPTIME: f"{uptime:.2f} {uptime:.2f}\n"}
     for name in before.keys() - after.keys():
         _remove(folder, name)
     changed = [name for name, each in after.items() if is_new_boot or before.get(name) != each]
     for parent in {name.rpartition("/")[0] for name in changed}:
         (folder / parent).mkdir(parents=True, exist_ok=True)
     for name in changed:
-        _put(folder / name, after[name], is_known=name in before or name == "proc/uptime")
+        _put(folder / name, after[name], is_known=name in before or name == _UPTIME)
     if is_new_boot:
         (folder / "dev").mkdir(exist_ok=True)
         (folder / _KERNEL_LOG).write_bytes(b"")
     if state.driver_epoch and any(name.startswith(_DRIVER_FOLDERS) for name in changed):
         for name in _DRIVER_FOLDERS:
             os.utime(folder / name, (state.driver_loaded, state.driver_loaded))
+
+
+def clear(folder: Path) -> None:
+    """Remove the files of the folder's machine, if it has one."""
+    if state := Store(folder).current():
+        for name in (*files_of(state), _UPTIME, _KERNEL_LOG):
+            _remove(folder, name)
 
 
 def _uptime(state: State, now: float) -> float:

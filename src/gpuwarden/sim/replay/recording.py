@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from gpuwarden.sim import DCGM_LIBRARY_FILE, MACHINE_FILE, REPLAY_FILE, SimError
+from gpuwarden.sim import DCGM_LIBRARY_FILE, MACHINE_FILE, REPLAY_FILE, SimError, host
 
 MAX_BYTES = 64 * 2**20
 _REMEDY = "give a file from 'make hardware' or 'gpuwarden doctor --bundle'"
@@ -131,6 +131,7 @@ def install(path: Path, phase_name: str | None, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(msgspec.json.encode(Recording(phases=[Phase(phase.name, phase.calls)])))
         draft.replace(folder / REPLAY_FILE)
+        host.clear(folder)
         for name in (MACHINE_FILE, DCGM_LIBRARY_FILE):
             (folder / name).unlink(missing_ok=True)
     except OSError as error:
