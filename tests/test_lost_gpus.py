@@ -197,7 +197,7 @@ def test_values_go_within_ten_seconds_whatever_becomes_of_the_workers(three):
         three.agent.take(Sample(three.now, 3, (), alive=(0, 2)))
         three.agent.publish(three.agent.observe())
         assert [three.scrape().up(gpu) for gpu in range(3)] == expected
-    assert three.scrape().names(gpu=1) == CONDEMNED
+    assert three.scrape().names(gpu=1) == IDENTITY
 
 
 def test_the_xid_that_comes_with_a_loss_is_kept_and_logged(three, caplog):

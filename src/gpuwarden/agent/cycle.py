@@ -16,6 +16,7 @@ from gpuwarden.base.tasks import Tasks
 from gpuwarden.base.timeouts import up_to
 from gpuwarden.driver.dcgm_source import DcgmSource
 from gpuwarden.driver.gpu_table import GpuRecord, GpuTable
+from gpuwarden.driver.pauses import had_firmware_timeout
 from gpuwarden.driver.process import START_LIMIT
 from gpuwarden.health.service import HealthService
 from gpuwarden.metrics.renderer import Renderer, to_text
@@ -125,13 +126,14 @@ class Cycle:
                     self.health.tracker.health_of(report.gpu.uuid).setup = report.setup
         else:
             problem = f"{self.driver.status.name.upper()} is out of reach"
-            self.gpu_table.withdraw(problem, is_release=message.is_release)
+            self.gpu_table.withdraw(problem, message, now)
         self.driver.take(message, dict(self.gpu_table.dropped), now)
 
     def observe(self) -> Observation:
         """Return the devices with their present values and health."""
         table, health = self.gpu_table, self.health
         review_at = table.expire(self.clock())
+        self._review_pauses()
         records = table.records()
         health.take_node(self._node_state(records))
         devices = tuple(map(health.tracker.with_health, table.devices()))
@@ -206,6 +208,16 @@ class Cycle:
         """Say why the last snapshot no longer holds, if it does not."""
         return "the last cycle is too old" if self.clock() > self.page.expires else None
 
+    def call_again(self, gpu_uuid: str) -> bool:
+        """End the pause of a GPU that may have been repaired. Returns whether it had one."""
+        table = self.gpu_table
+        for gpu in (record.gpu for record in table.records()):
+            if gpu.uuid == gpu_uuid and gpu.index in table.pauses:
+                table.pauses.end(gpu.index)
+                self.driver.supervisor.pause_gpus(table.pauses.gpus, table.gpu_count)
+                return True
+        return False
+
     def known_uuids(self) -> set[str]:
         """Return the UUIDs of the watched GPUs, whether they answer or not."""
         gpus = (record.gpu for record in self.gpu_table.records())
@@ -227,6 +239,17 @@ class Cycle:
             driver_problem=driver.status.problem,
             is_released=driver.is_released,
         )
+
+    def _review_pauses(self) -> None:
+        table, health, now = self.gpu_table, self.health, self.clock()
+
+        def has_timed_out(gpu_uuid: str) -> bool:
+            return had_firmware_timeout(health.tracker.health_of(gpu_uuid), health.wall())
+
+        table.pause_silent(has_timed_out, now)
+        if not self.repairs.stages:  # trying it again would stall the repair
+            table.pauses.retry_due(now)
+        self.driver.supervisor.pause_gpus(table.pauses.gpus, table.gpu_count)
 
     def _use(self, settings: Settings) -> None:
         self.settings = settings

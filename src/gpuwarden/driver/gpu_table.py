@@ -2,14 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from gpuwarden.driver.known_gpus import KnownGpus
-from gpuwarden.driver.protocol import READ_DEADLINE
+from gpuwarden.driver.pauses import Pauses
+from gpuwarden.driver.stalls import StallJudge
 from gpuwarden.host.device_files import DeviceFiles
 from gpuwarden.model.devices import Gpu, ProfilingState, Slice, Status
 from gpuwarden.model.health import GpuState
-from gpuwarden.model.sample import HIDDEN, GpuReport, Readings, Sample
+from gpuwarden.model.sample import HIDDEN, GpuReport, Outage, Readings, Sample
 from gpuwarden.model.selector import Selector
 from gpuwarden.model.snapshot import Device
 from gpuwarden.model.units import Drop
@@ -18,6 +19,8 @@ from gpuwarden.model.units import Drop
 MAX_SILENCE = 9.5
 _TOO_OLD = "its last reading is too old"
 _UNLISTED = "NVML no longer lists it"
+_HUNG = "it is hung (it alone has stopped answering)"
+_TIMING_OUT = "its calls time out and stall the other GPUs, so it is called only rarely"
 _NO_READINGS = Readings()
 
 
@@ -33,19 +36,31 @@ class GpuRecord:
         # False once NVML has stopped listing it.
         self.is_listed = True
         self.answered = self._read_at = -math.inf
-        # When the first sample was taken that has lacked it since it answered.
-        self.missed_since = math.inf
+        # Whether it is down only because the driver, the worker or the agent is slow.
+        self.is_stalled = False
+        # While the worker waits for it, and it is not known to hang: when it last answered a call.
+        self.silent_since: float | None = None
+        # Why it counts as hanging. That outlasts a worker, and ends with the GPU's next answer.
+        self._hang = ""
         # The last report with readings. While the GPU is down, only its layout is used.
         self.report = GpuReport(gpu, Status.LOST)
         # By instance id, the device's identity and its busy seconds so far, if any were measured.
         self._totals: dict[int | None, tuple[object, float | None]] = {None: (None, None)}
 
     def take(self, report: GpuReport, now: float, wall_offset: float) -> None:
+        if report.status is Status.SILENT:
+            self.fall_silent(report.began, f"it is silent ({report.problem})")
+            return
+        if report.status in (Status.TIMED_OUT, Status.PAUSED):
+            self.hang(_TIMING_OUT)
+            return
+        self._hang = ""
         if report.status is not Status.UP:
             self.go_down(report.status, f"it is {report.status} ({report.problem})")
             return
         self.gpu, self.report, self.problem = report.gpu, report, ""
         self.status, self.answered = Status.UP, now
+        self.is_stalled, self.silent_since = False, None
         self._read_at = round(report.ended + wall_offset, 3)
         # A slice that is gone loses its totals, unless the reading may have missed it.
         before = self._totals
@@ -58,8 +73,20 @@ class GpuRecord:
                 total = (total or 0.0) + readings.busy_seconds
             self._totals[key] = identity, total
 
-    def go_down(self, status: Status | None, problem: str) -> None:
+    def go_down(self, status: Status | None, problem: str, *, is_stall: bool = False) -> None:
         self.status, self.problem = status, problem
+        self.is_stalled, self.silent_since = is_stall, None
+
+    def hang(self, problem: str) -> None:
+        self._hang = problem
+        self.go_down(Status.HUNG, problem)
+
+    def fall_silent(self, since: float, problem: str) -> None:
+        if self._hang:
+            self.hang(self._hang)
+        else:
+            self.go_down(None, problem, is_stall=True)
+            self.silent_since = since
 
     def state(self) -> GpuState:
         report, up = self.report, not self.problem
@@ -96,6 +123,7 @@ class GpuRecord:
                 read_at=self._read_at if up else None,
                 problem=self.problem,
                 partitioned=self.report.partitioned,
+                is_stalled=self.is_stalled,
             )
 
     def _parts(self) -> Iterator[tuple[Slice | None, Readings]]:
@@ -125,9 +153,15 @@ class GpuTable:
         # Whether every GPU that NVML lists has been reported.
         self.complete = False
         self._is_from_memory = False
+        self.gpu_count = 0
+        self.stalls = StallJudge()
+        self.pauses = Pauses()
 
     def take(self, sample: Sample, wall_offset: float) -> None:
         """Apply a sample. `wall_offset` is how far the wall clock is ahead of the monotonic one."""
+        if sample.gpu_count != self.gpu_count:  # an index may have passed to another GPU
+            self.gpu_count = sample.gpu_count
+            self.pauses.end_all()
         if self._is_from_memory:
             self._named, self._is_from_memory = {}, False
         for report in sample.reports:
@@ -135,6 +169,11 @@ class GpuTable:
             record.take(report, sample.taken, wall_offset)
             if report.status is Status.LOST and (withheld := self._why_withheld(record.gpu)):
                 record.go_down(None, withheld)
+            has_failed_retry = report.status is Status.SILENT and record.gpu.index in self.pauses
+            if report.status is Status.TIMED_OUT or has_failed_retry:
+                self.pauses.begin(record.gpu, sample.taken)
+            elif report.status is Status.UP:
+                self.pauses.end(record.gpu.index)
             self.dropped.update(report.dropped)
         for record in self.records():
             if record.gpu.index in sample.alive:
@@ -147,23 +186,36 @@ class GpuTable:
         self.complete = [record.gpu.index for record in listed] == list(range(sample.gpu_count))
         if self.complete:
             self._fill_in_names(listed)
+        self._judge_silence(listed, sample.taken)
 
-    def withdraw(self, problem: str, *, is_release: bool = False) -> None:
+    def pause_silent(self, has_timed_out: Callable[[str], bool], now: float) -> None:
+        """Pause each silent GPU whose firmware has timed out, as told by its UUID."""
+        for record in self._named.values():
+            is_silent = record.silent_since is not None or record.problem == _HUNG
+            if is_silent and has_timed_out(record.gpu.uuid):
+                record.hang(_TIMING_OUT)
+                self.pauses.begin(record.gpu, now)
+
+    def withdraw(self, problem: str, outage: Outage, now: float) -> None:
         """Remove every GPU's values because the source is down. Each keeps its identity."""
+        self.stalls.take_outage(now, is_stall=outage.is_stall and not outage.is_release)
+        if not (outage.is_stall or outage.is_release):  # a reload of the driver resets the GPUs
+            self.pauses.end_all()
         if not self.records():  # so that their stored issues show, even without a driver
             self._named = {gpu.uuid: GpuRecord(gpu) for gpu in self._known_gpus.saved}
             self._is_from_memory = True
         for record in self.records():
             if record.is_listed:
                 was_up = record.status in (Status.UP, Status.RELEASED)
-                record.go_down(Status.RELEASED if is_release and was_up else None, problem)
+                status = Status.RELEASED if outage.is_release and was_up else None
+                record.go_down(status, problem, is_stall=outage.is_stall or outage.is_release)
 
     def expire(self, now: float) -> float:
         """Withdraw the values of GPUs that are silent. Returns when the next one may be."""
         for record in self.records():
             if not record.problem and now >= record.answered + MAX_SILENCE:
                 # The silence may be the agent's own, which is no evidence against the GPU.
-                record.go_down(None, _TOO_OLD)
+                record.go_down(None, _TOO_OLD, is_stall=True)
         answered = [record.answered for record in self.records() if not record.problem]
         return min(answered, default=math.inf) + MAX_SILENCE
 
@@ -178,6 +230,17 @@ class GpuTable:
     def states(self) -> list[GpuState]:
         """List the GPUs for the health checks."""
         return [each.state() for each in self.records() if self._selector.concerns(each.gpu)]
+
+    def _judge_silence(self, listed: list[GpuRecord], taken: float) -> None:
+        silent = {e.gpu.index: e.silent_since for e in listed if e.silent_since is not None}
+        # The worker reports a GPU that is not watched as up, without calling it.
+        answered = (e for e in listed if e.answered == taken and self._selector.concerns(e.gpu))
+        hanging = self.stalls.take_sample(
+            taken, silent, others_answered=any(answered), is_only_gpu=self.gpu_count == 1
+        )
+        for record in listed:
+            if record.gpu.index == hanging:
+                record.hang(_HUNG)
 
     def _record_for(self, report: GpuReport) -> GpuRecord:
         index, uuid = report.gpu.index, report.gpu.uuid
@@ -229,10 +292,6 @@ class GpuTable:
 
 
 def _check_silence(record: GpuRecord, taken: float) -> None:
-    """Call a GPU hung that is long overdue, once the samples have come without it for a while."""
-    if record.answered == taken or record.problem not in ("", _TOO_OLD):
-        record.missed_since = math.inf
-        return
-    record.missed_since = min(record.missed_since, taken)
-    if taken >= max(record.answered + MAX_SILENCE, record.missed_since + READ_DEADLINE):
-        record.go_down(Status.HUNG, "it has stopped answering")
+    """Count a GPU as silent that is long overdue, once a sample has come without it."""
+    if record.problem in ("", _TOO_OLD) and taken >= record.answered + MAX_SILENCE:
+        record.fall_silent(record.answered, "it has stopped answering")

@@ -17,7 +17,7 @@ from gpuwarden.driver.process import START_LIMIT, Launcher, WorkerGoneError, Wor
 from gpuwarden.driver.protocol import NvmlConfig, ProbeConfig, ReadConfig, Recheck, TraceConfig
 from gpuwarden.driver.supervisor import RELEASED, Supervisor, WorkerEnd, first_of
 from gpuwarden.model import catalogue
-from gpuwarden.model.devices import Status
+from gpuwarden.model.devices import Gpu, Status
 from gpuwarden.model.sample import CallTrace, GpuReport, Outage, Sample
 from gpuwarden.model.selector import Selector
 from gpuwarden.model.units import NVML_DROPS
@@ -29,6 +29,7 @@ RECHECK_TIMEOUT = 1.0
 # The longest pause between replacements of the worker for a GPU that never answers the new one.
 MAX_REPLACEMENT_PAUSE = 300.0
 _TRACE_INTERVAL = 0.5
+_TIMING_OUT = (Status.TIMED_OUT, Status.PAUSED)
 
 
 class GpuResponses:
@@ -88,7 +89,7 @@ class ProbeWorker:
         if self.is_running:
             return set()
         responses = GpuResponses(self._reading.selector)
-        config = ProbeConfig(self._reading, running.indexes(Status.HUNG))
+        config = ProbeConfig(self._reading, running.indexes(Status.SILENT, *_TIMING_OUT))
         try:
             with self._launcher.start(config) as self._last:
                 # A GPU that has begun to hang would delay the result, so do not wait for all.
@@ -121,6 +122,11 @@ class NvmlSupervisor(Supervisor):
     @property
     def is_stuck(self) -> bool:
         return super().is_stuck or (self._idle.is_set() and self._probe_worker.is_running)
+
+    def pause_gpus(self, gpus: tuple[Gpu, ...], gpu_count: int) -> None:
+        assert isinstance(self.config, NvmlConfig)
+        if gpus != self.config.paused:
+            self.reconfigure(paused=gpus, gpu_count=gpu_count)
 
     async def trace_calls(self, hanging: frozenset[int]) -> CallTrace:
         if self._release_wanted.is_set() or self.abandoned:
@@ -160,6 +166,8 @@ class NvmlSupervisor(Supervisor):
             while not responses.complete:  # noqa: ASYNC110 (only at first)
                 await asyncio.sleep(PROBE_PERIOD / 16)
             if not (responses.down or self.expected - responses.reported):
+                continue
+            if responses.indexes(*_TIMING_OUT):  # NVML calls every GPU when it starts
                 continue
             found = await self._probe_worker.probe(responses, START_LIMIT)
             now = time.monotonic()

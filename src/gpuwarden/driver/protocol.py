@@ -5,6 +5,7 @@ import struct
 import msgspec
 from msgspec import Struct
 
+from gpuwarden.model.devices import Gpu
 from gpuwarden.model.selector import Selector
 
 LENGTH = struct.Struct("!I")
@@ -33,6 +34,9 @@ class NvmlConfig(Struct, frozen=True, tag=True):
     """A worker that keeps reading NVML, and reports XIDs."""
 
     reading: ReadConfig
+    # The GPUs not to call. Their indexes hold only while NVML lists `gpu_count` GPUs.
+    paused: tuple[Gpu, ...] = ()
+    gpu_count: int = 0
 
 
 class ProbeConfig(Struct, frozen=True, tag=True):

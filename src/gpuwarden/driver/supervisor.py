@@ -22,6 +22,7 @@ from gpuwarden.driver.process import (
     WorkerProcess,
 )
 from gpuwarden.driver.protocol import CHECK_PERIOD, Command, ReadConfig, SourceConfig
+from gpuwarden.model.devices import Gpu
 from gpuwarden.model.sample import CallTrace, Events, Message, Outage, Sample
 from gpuwarden.model.units import Drop
 
@@ -43,6 +44,7 @@ class WorkerEnd(Enum):
     """Why a worker has ended."""
 
     FAILED = auto()
+    SILENT = auto()
     NO_DRIVER = auto()
     OUTDATED = auto()
     RELEASED = auto()
@@ -128,6 +130,9 @@ class Supervisor:
     def read_now(self, gpu_uuids: Iterable[str]) -> None:
         self._send(protocol.ReadNow(tuple(gpu_uuids)))
 
+    def pause_gpus(self, gpus: tuple[Gpu, ...], gpu_count: int) -> None:
+        """Keep this worker and later ones from calling these GPUs, if the library allows that."""
+
     def drop_baseline(self, gpu_uuid: str, instance_id: int | None = None) -> None:
         self._send(protocol.DropBaseline(gpu_uuid, instance_id))
 
@@ -161,9 +166,10 @@ class Supervisor:
             if has_lasted or end in (WorkerEnd.OUTDATED, WorkerEnd.RELEASED):
                 backoff.reset()
                 pause = 0.0
-            if end is WorkerEnd.FAILED and pause:
+            if end in (WorkerEnd.FAILED, WorkerEnd.SILENT) and pause:
                 self.has_given_up = True
-                self._deliver(Outage(f"the worker keeps failing{self._last_failure}; see the log"))
+                problem = f"the worker keeps failing{self._last_failure}; see the log"
+                self._deliver(Outage(problem, is_stall=end is WorkerEnd.SILENT))
             if end is not WorkerEnd.RELEASED:
                 self.is_resuming = False
                 await wait_event(pause, self._release_wanted)
@@ -198,7 +204,7 @@ class Supervisor:
     async def _run_worker(self) -> WorkerEnd:
         if self.abandoned >= MAX_ABANDONED:
             problem = f"{MAX_ABANDONED} workers are stuck in the driver; reboot the node"
-            self._deliver(Outage(problem))
+            self._deliver(Outage(problem, is_stall=True))
             return WorkerEnd.NO_DRIVER
         try:
             worker = self._launcher.start(self._next_config())
@@ -219,7 +225,7 @@ class Supervisor:
         finally:
             self._worker = None
             await self._reap(worker)
-        self.restarts += end in (WorkerEnd.FAILED, WorkerEnd.OUTDATED)
+        self.restarts += end in (WorkerEnd.FAILED, WorkerEnd.SILENT, WorkerEnd.OUTDATED)
         return end
 
     async def _reap(self, worker: WorkerProcess) -> None:
@@ -246,8 +252,8 @@ class Supervisor:
             log.warning("worker %d died and is replaced", worker.pid)
             return WorkerEnd.FAILED
         except TimeoutError:
-            self._deliver(Outage("the worker stopped answering and is replaced"))
-            return WorkerEnd.FAILED
+            self._deliver(Outage("the worker stopped answering and is replaced", is_stall=True))
+            return WorkerEnd.SILENT
         self._deliver(message)
         return WorkerEnd.NO_DRIVER
 
@@ -259,7 +265,7 @@ class Supervisor:
             except TimeoutError:
                 if time.monotonic() > deadline:
                     raise
-                self._deliver(Outage(self.slow_start, self.is_resuming))
+                self._deliver(Outage(self.slow_start, self.is_resuming, is_stall=True))
 
 
 async def first_of(*coroutines: Coroutine[None, None, _Result]) -> _Result:

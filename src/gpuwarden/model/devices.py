@@ -87,6 +87,10 @@ class Status(StrEnum):
     # Through no fault of its own.
     UNREADABLE = "unreadable"
     RELEASED = "released"
+    # Only in a worker's reports. The agent decides whether the GPU hangs.
+    SILENT = "silent"
+    TIMED_OUT = "timing out"
+    PAUSED = "paused"
 
 
 class ProfilingState(StrEnum):

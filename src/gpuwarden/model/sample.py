@@ -87,7 +87,7 @@ class GpuReport(Struct, frozen=True, omit_defaults=True):
     slices: tuple[SliceReport, ...] = ()
     layout_problem: str = ""
     dropped: dict[Drop, int] = {}
-    # The readings were made between these two moments.
+    # The readings were made between these two moments. A silent GPU has been so since `began`.
     began: float = -math.inf
     ended: float = -math.inf
     # Only when it differs from the last.
@@ -117,6 +117,8 @@ class Outage(Struct, frozen=True, tag=True):
     reason: str
     # The agent has released the driver itself, for a reset.
     is_release: bool = False
+    # The worker is slow or silent, which says nothing against any GPU.
+    is_stall: bool = False
 
 
 class NvmlCall(Struct, frozen=True):

@@ -24,7 +24,7 @@ Series = tuple[Labels, int | float]
 class Device(Struct, frozen=True, gc=False):
     """A watched GPU or slice. Each stage of a cycle returns a copy with more fields filled in.
 
-    1. `GpuTable.devices` sets the hardware: `gpu` to `read_at`, `problem` and `partitioned`.
+    1. `GpuTable.devices` sets the hardware: `gpu` to `read_at`, and `problem` to `is_stalled`.
     2. `HealthTracker.with_health` sets `healthy` to `fenced`, and adds the last XID to `readings`.
     3. `DcgmSource.profile` adds to `readings` and `busy_seconds`, on GPUs without GPM.
     4. `OwnerService.resolve` sets `owners` to `node_name`, and `doubted_by`.
@@ -66,6 +66,8 @@ class Device(Struct, frozen=True, gc=False):
     # Why its GPU is down, and whether that is partitioned.
     problem: str = ""
     partitioned: bool | None = None
+    # It is down only because the driver, the worker or the agent is slow.
+    is_stalled: bool = False
 
     @property
     def key(self) -> DeviceKey:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 
+from gpuwarden.agent.repairs.monitor import RepairMonitor
 from gpuwarden.health.service import HealthService
 from gpuwarden.model import control
 from gpuwarden.model.addresses import find_gpu
@@ -15,7 +16,10 @@ log = logging.getLogger(__name__)
 
 
 async def clear_health(
-    health: HealthService, runner: RepairRunner, request: control.ClearHealth
+    health: HealthService,
+    monitor: RepairMonitor,
+    runner: RepairRunner,
+    request: control.ClearHealth,
 ) -> control.Cleared:
     """Clear issues and fences. Raises ActionError, or InputError before any change."""
     known = [each.gpu for each in health.tracker.gpus.values()]
@@ -29,6 +33,7 @@ async def clear_health(
             unsaved = await health.clear_node(gpu)
         else:
             title, was_fenced = gpu.title, await runner.give_up_on(gpu)
+            await monitor.call_again(gpu)
             unsaved = await health.clear(gpu.uuid)
         remaining = tuple(_issues(health, gpu))
         staying = {each.reason for each in remaining}

@@ -70,6 +70,8 @@ class RepairMonitor:
             await dcgm.supervisor.release()
 
     def resume(self) -> None:
+        for gpu_uuid in self._cycle.repairs.stages:
+            self._cycle.call_again(gpu_uuid)
         for each in self._supervisors:
             each.resume()
 
@@ -86,6 +88,11 @@ class RepairMonitor:
                     self._supervisor.read_now([gpu.uuid for gpu in unread])
                     async with up_to(0.5):
                         await self._cycle.next_snapshot()
+
+    async def call_again(self, gpu: Gpu) -> None:
+        """Read a GPU that was left alone because its calls timed out."""
+        if self._cycle.call_again(gpu.uuid):
+            await self.read_now([gpu])
 
     async def refresh_owners(self) -> None:
         # First a cycle, so that a fence is in force before the sources are asked.

@@ -124,7 +124,7 @@ class RepairService:
         if not isinstance(request, control.ShowLayouts):
             await self._health.require_stored_state()
         if isinstance(request, control.ClearHealth):
-            return await clear_health(self._health, self._runner, request)
+            return await clear_health(self._health, self._monitor, self._runner, request)
         if not self._cycle.driver.is_local:
             raise ActionError(
                 "this agent reads only DCGM, and this command needs NVML; stop the agent, and run "

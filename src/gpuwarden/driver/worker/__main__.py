@@ -48,9 +48,11 @@ class Worker:
         try:
             match config := self._config:
                 case protocol.NvmlConfig():
-                    self._read_nvml(config.reading, frozenset(), ListeningGpuTask)
+                    collector = self._collector(config.reading, frozenset(), ListeningGpuTask)
+                    collector.configure(config)
+                    self.serve(collector)
                 case protocol.ProbeConfig():
-                    self._read_nvml(config.reading, config.skipped_indexes, GpuTask)
+                    self.serve(self._collector(config.reading, config.skipped_indexes, GpuTask))
                 case protocol.DcgmConfig() | protocol.DcgmProfilerConfig():
                     self._read_dcgm(config)
                 case protocol.TraceConfig():
@@ -75,14 +77,14 @@ class Worker:
             raise DriverGoneError(_NO_THREAD)
         collector.run()
 
-    def _read_nvml(
+    def _collector(
         self, reading: protocol.ReadConfig, skipped: frozenset[int], new_task: type[GpuTask]
-    ) -> None:
+    ) -> Collector:
         if call_log := _open_call_log():
             reading = replace(reading, with_processes=True)
         indexes = self._start_nvml(call_log, skipped)
         gc_tuning.tune_gc()
-        self.serve(Collector(indexes, reading, self._send, new_task))
+        return Collector(indexes, reading, self._send, new_task)
 
     def _read_dcgm(self, config: protocol.DcgmConfig | protocol.DcgmProfilerConfig) -> None:
         from gpuwarden.driver.worker.dcgm.collector import DcgmCollector, DcgmProfiler

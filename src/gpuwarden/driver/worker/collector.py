@@ -24,7 +24,7 @@ from gpuwarden.model.sample import Events, GpuReport, Sample
 _STRAGGLER_WAIT = 0.5
 # A storm of XIDs is passed on in batches.
 _EVENT_PACE = 0.2
-_HUNG = f"no answer within {READ_DEADLINE:g} s"
+_OVERDUE = f"no answer within {READ_DEADLINE:g} s"
 _NO_THREAD = (
     "no thread could be started to read it; raise the limit on the agent's tasks, which is "
     "TasksMax or the pod's limit on PIDs"
@@ -47,7 +47,8 @@ class GpuTask:
         self.busy = False
         # Infinite while idle, and once it has passed.
         self.deadline = math.inf
-        self.hung = False
+        # Whether its last reading, or the present one, has missed its deadline.
+        self.is_overdue = False
         # When a thread took up the present reading. None while it waits for one.
         self.began_at: float | None = None
         self._is_full = True
@@ -55,13 +56,19 @@ class GpuTask:
 
     def begin(self, full: bool, deadline: float) -> Callable[[], None]:
         """Return the job that reads the GPU or, unless `full`, only checks that it answers."""
-        self.busy, self.deadline, self._is_full = True, deadline, full or self.hung
+        self.busy, self.deadline, self._is_full = True, deadline, full or self.is_overdue
         self.began_at = None
         return self._read
 
     def postpone(self, deadline: float) -> None:
         """Extend a reading that waited for a thread. Only a full one marks the GPU up again."""
         self.deadline, self._is_full = deadline, True
+
+    def silence(self) -> GpuReport:
+        """Report that the reading is overdue, and since when the GPU has answered no call."""
+        since = max(self.began_at or -math.inf, self.reader.contact.answered_at)
+        status = Status.PAUSED if self.reader.contact.is_paused else Status.SILENT
+        return GpuReport(self.reader.gpu, status, _OVERDUE, began=since)
 
     def begin_listening(self) -> Callable[[], None] | None:
         """Return the job that fetches the GPU's events, if there is one to run."""
@@ -147,6 +154,12 @@ class Collector:
         self._send_by = math.inf
         self._is_pool_watched = False
 
+    def configure(self, config: protocol.NvmlConfig) -> None:
+        for task in self._tasks:
+            task.reader.config = config.reading
+            task.reader.with_processes |= config.reading.with_processes
+            task.reader.follow_pauses(config, len(self._tasks))
+
     def run(self) -> NoReturn:
         """Read the GPUs and send the samples, until that raises DriverGoneError."""
         try:
@@ -179,7 +192,7 @@ class Collector:
                 next_fetch = now + tick / fetches_per_tick
             self._is_pool_watched &= self._pool.has_waiting
             look_at = self._pool.grow_if_stuck() if self._is_pool_watched else math.inf
-            self._declare_hangs(now)
+            self._report_overdue(now)
             if now >= self._events_due:
                 self._send_events()
             self._send_if_due(now)
@@ -192,6 +205,8 @@ class Collector:
                 self._take(self.inbox.get(timeout=max(0.0, wake - time.monotonic())))
 
     def _begin(self, now: float, tasks: list[GpuTask], *, full: bool) -> None:
+        # The agent needs to know whether an overdue reading is still stuck in the same call.
+        self._unsent += [e.silence() for e in tasks if e.busy and e.deadline == math.inf]
         readings = [task.begin(full, now + READ_DEADLINE) for task in tasks if not task.busy]
         # Events come second, so that a sample mostly has the causes of what it shows.
         self._pool.put(readings + self._event_jobs())
@@ -220,28 +235,26 @@ class Collector:
             case protocol.DropBaseline():
                 for task in self._tasks:
                     task.reader.drop_baseline(message)
-            case protocol.NvmlConfig(reading):
-                for task in self._tasks:
-                    task.reader.config = reading
-                    task.reader.with_processes |= reading.with_processes
+            case protocol.NvmlConfig():
+                self.configure(message)
 
     def _finish(self, task: GpuTask, outcome: _Outcome) -> None:
         if isinstance(outcome, DriverGoneError):
             raise outcome
         overdue = task.deadline == math.inf
-        task.busy, task.hung, task.deadline = False, overdue, math.inf
+        task.busy, task.is_overdue, task.deadline = False, overdue, math.inf
         if isinstance(outcome, Exception):
             problem = f"a bug in gpuwarden, please report it: {outcome!r}"
             self._report(GpuReport(task.reader.gpu, Status.UNREADABLE, problem))
-        elif outcome and overdue:  # some of its values are as old as the hang
-            self._report(GpuReport(task.reader.gpu, Status.HUNG, _HUNG))
+        elif overdue and not (outcome and outcome.status is Status.TIMED_OUT):
+            self._report(task.silence())  # its values are old, and its errors may be the stall's
         elif outcome:
             self._report(outcome)
-        elif not overdue:
+        else:
             self._alive.append(task.reader.gpu.index)
             self._send_soon()
 
-    def _declare_hangs(self, now: float) -> None:
+    def _report_overdue(self, now: float) -> None:
         for task in (each for each in self._tasks if now >= each.deadline):
             # Time spent waiting for a thread says nothing against the GPU.
             if (began_at := task.began_at) is None:
@@ -250,8 +263,8 @@ class Collector:
             elif now < began_at + READ_DEADLINE - _STRAGGLER_WAIT:
                 task.postpone(began_at + READ_DEADLINE)
             else:
-                task.hung, task.deadline = True, math.inf
-                self._report(GpuReport(task.reader.gpu, Status.HUNG, _HUNG))
+                task.is_overdue, task.deadline = True, math.inf
+                self._report(task.silence())
 
     def _report(self, report: GpuReport) -> None:
         self._unsent.append(report)

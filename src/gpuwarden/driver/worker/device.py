@@ -19,6 +19,9 @@ from gpuwarden.model import catalogue
 from gpuwarden.model.field import Field, Getter, Role
 from gpuwarden.model.sample import Readings
 
+# One may be a field's own fault. Each further one would hold the driver's lock for seconds.
+_MOST_TIMEOUTS = 2
+
 
 class GetterCall:
     """One function with its arguments, called once for all the fields that it feeds."""
@@ -54,6 +57,7 @@ class GetterCall:
                     self._result, self._held_until = self._result.value, math.inf
                 # The library can answer for a constant without reaching the GPU.
                 result.answered |= self._held_until <= now
+                result.contact.note_answer()
         if self._refusal:
             result.omit(self.fields, self._refusal)
             return
@@ -149,6 +153,9 @@ class DeviceReader:
         handle, now = target.handle, self._clock()
         for call in self._getters:
             call.read(handle, now, result)
+            result.contact.raise_if_paused()
+            if result.error_codes.count(pynvml.NVML_ERROR_TIMEOUT) >= _MOST_TIMEOUTS:
+                raise NVMLError(pynvml.NVML_ERROR_TIMEOUT)
         self._batch.read(handle, result)
         profiler = self._profiler
         window = profiler.read(target, result) if profiler else None

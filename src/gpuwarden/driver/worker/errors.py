@@ -30,6 +30,7 @@ SLICE_GONE_ERRORS = (pynvml.NVMLError_NotFound, pynvml.NVMLError_InvalidArgument
 # Any other error that fails a whole GPU means that it is lost.
 STATUS_OF = {
     pynvml.NVML_ERROR_RESET_REQUIRED: Status.AWAITING_RESET,
+    pynvml.NVML_ERROR_TIMEOUT: Status.TIMED_OUT,
     pynvml.NVML_ERROR_NO_PERMISSION: Status.UNREADABLE,
     pynvml.NVML_ERROR_OPERATING_SYSTEM: Status.UNREADABLE,
     # The host's memory, not the GPU's.

@@ -8,8 +8,9 @@ from typing import Any
 import pynvml
 from pynvml import NVMLError
 
-from gpuwarden.driver.protocol import DropBaseline, ReadConfig
+from gpuwarden.driver.protocol import DropBaseline, NvmlConfig, ReadConfig
 from gpuwarden.driver.worker import errors
+from gpuwarden.driver.worker.contact import Contact, PausedError
 from gpuwarden.driver.worker.device import DeviceReader, answers
 from gpuwarden.driver.worker.layout import Layout, LiveSlice, Signature
 from gpuwarden.driver.worker.library import Handle
@@ -55,29 +56,33 @@ class SliceSet:
         self._live = live
         return changed
 
-    def read(self, gpu: Gpu, with_processes: bool) -> list[tuple[SliceReport, ReadResult]]:
+    def read(
+        self, gpu: Gpu, with_processes: bool, contact: Contact
+    ) -> list[tuple[SliceReport, ReadResult]]:
         """Read each watched slice of the last scan that still exists afterwards."""
         results = []
-        stale, self.readers = self.readers, {}
+        # Every reader stays listed meanwhile, so that it is closed if the reading is cut short.
+        stale = set(self.readers)
         for live in self._live:
             instance_id = live.slice.instance_id
             if not self._selector.watches_slice(gpu, live.slice, self._numbers.get(instance_id)):
                 continue
-            reader = stale.pop(live.signature, None) or self._new_reader()
-            result = ReadResult()
+            reader = self.readers.get(live.signature) or self._new_reader()
+            self.readers[live.signature] = reader
+            stale.discard(live.signature)
+            result = ReadResult(contact)
             target = Target(self._handle, instance_id, live.handles)
             readings = reader.read(target, result, with_processes)
             # A slice swapped during its reading would lend its values to its predecessor.
             if not self._is_confirmed(live):
                 self._layout.forget(live.signature)
-                reader.close()
+                self.readers.pop(live.signature).close()
                 continue
             if catalogue.NAME in readings.values:
                 readings.values[catalogue.NAME] = live.slice.profile
-            self.readers[live.signature] = reader
             results.append((SliceReport(live.slice, readings), result))
-        for reader in stale.values():
-            reader.close()
+        for signature in stale:
+            self.readers.pop(signature).close()
         return results
 
     def _is_confirmed(self, live: LiveSlice) -> bool:
@@ -93,7 +98,8 @@ class SliceSet:
 class GpuSession:
     """Holds one GPU's handle and readers. Raises NVMLError if the whole GPU does not answer."""
 
-    def __init__(self, index: int, config: ReadConfig, clock: _Clock) -> None:
+    def __init__(self, index: int, config: ReadConfig, clock: _Clock, contact: Contact) -> None:
+        self._contact = contact
         self.handle: Handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         self._identify(index)
         self._config = config
@@ -126,12 +132,12 @@ class GpuSession:
         """Read the GPU and its slices. `in_full` also reads its setup, even if that is not due."""
         if not self.watched:
             return GpuReport(self.gpu, Status.UP)
-        began, own = self._clock(), ReadResult()
+        began, own = self._clock(), ReadResult(self._contact)
         layout_error = self._follow_layout()
         assert self._board is not None
         is_whole = self._partitioned is False and self._config.selector.watches_board(self.gpu)
         board = self._board.read(Target(self.handle), own, with_processes and is_whole)
-        slices = self._slices.read(self.gpu, with_processes) if self._slices else []
+        slices = self._slices.read(self.gpu, with_processes, self._contact) if self._slices else []
         layout_error = (self._slices and self._slices.error_code) or layout_error
         problem = errors.permanent_reason(layout_error) if layout_error else None
         if layout_error and not problem:
@@ -195,6 +201,7 @@ class GpuSession:
             partitioned: bool | None = self._read_mig_mode()
         except NVMLError as error:
             partitioned, error_code = None, error.value
+        self._contact.raise_if_paused()
         changed = self._board is not None and partitioned != self._partitioned
         self._partitioned = partitioned
         if changed or self._board is None:
@@ -261,6 +268,7 @@ class GpuReader:
         self.gpu = Gpu(index)
         self.has_slices = False
         self.xids = XidWatcher(events, clock)
+        self.contact = Contact(clock)
         self.with_processes = config.with_processes
         # Makes the next reading include the setup, which is otherwise read rarely.
         self.wants_all = False
@@ -279,7 +287,11 @@ class GpuReader:
         # A reset starts the energy counter again. After it, or after a change of the MIG mode,
         # the handle may be all that died.
         was_reset = energy is not None and energy < self._energy
-        if had_handle and (report.status is not Status.UP or was_reset):
+        if report.status is Status.TIMED_OUT:
+            tries_again = not had_handle  # opening a session ends at its first timeout
+        else:
+            tries_again = had_handle and (report.status is not Status.UP or was_reset)
+        if tries_again:
             self.close()
             report = self._attempt()
         if (energy := report.board.number(catalogue.ENERGY)) is not None:
@@ -288,7 +300,7 @@ class GpuReader:
 
     def check(self) -> GpuReport | None:
         """Check the GPU between cycles. Returns a full report only if it fails or had an XID."""
-        session = self._session
+        session = None if self.contact.is_paused else self._session
         if session and not session.watched:
             return None
         # An XID is the sign that the driver's recovery action may have changed.
@@ -296,6 +308,14 @@ class GpuReader:
             session.note_utilisation()
             return None
         return self.read()
+
+    def follow_pauses(self, config: NvmlConfig, gpu_count: int) -> None:
+        """Stop or resume calling the GPU. A reading under way ends after its present call."""
+        paused = config.paused if config.gpu_count == gpu_count else ()
+        own = next((each for each in paused if each.index == self.gpu.index), None)
+        self.contact.is_paused = own is not None
+        if own and not self.gpu.uuid:
+            self.gpu = own
 
     def drop_baseline(self, request: DropBaseline) -> None:
         if request.gpu_uuid == self.gpu.uuid:
@@ -309,8 +329,10 @@ class GpuReader:
     def _attempt(self) -> GpuReport:
         in_full, self.wants_all = self.wants_all, False
         try:
+            self.contact.raise_if_paused()
             if (session := self._session) is None:
-                session = self._session = GpuSession(self.gpu.index, self.config, self._clock)
+                session = GpuSession(self.gpu.index, self.config, self._clock, self.contact)
+                self._session = session
                 if session.watched:
                     self.xids.follow(session.handle, session.gpu.uuid)
             self.gpu = session.gpu
@@ -318,6 +340,9 @@ class GpuReader:
             while self._baselines_to_drop:
                 session.drop_baseline(self._baselines_to_drop.popleft())
             report = session.read(self.with_processes, in_full=in_full)
+        except PausedError:
+            self.close()
+            return GpuReport(self.gpu, Status.PAUSED)
         except NVMLError as error:
             self.close()
             if error.value in errors.DRIVER_GONE:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from gpuwarden.driver.worker.contact import Contact
 from gpuwarden.driver.worker.errors import describe
 from gpuwarden.model import units
 from gpuwarden.model.field import Field, Value
@@ -32,7 +33,8 @@ def is_usable_window(seconds: float, interval: float) -> bool:
 class ReadResult:
     """Collects the values of one reading, and the reason for each that is absent."""
 
-    def __init__(self) -> None:
+    def __init__(self, contact: Contact | None = None) -> None:
+        self.contact = contact or Contact()
         self.values: dict[str, Value] = {}
         self.absent: dict[str, str] = {}
         self.dropped: list[Drop] = []

@@ -12,14 +12,16 @@ import pynvml
 from msgspec.structs import replace
 from pynvml import NVMLError
 
-from gpuwarden.driver.worker.errors import permanent_reason
+from gpuwarden.driver.worker.errors import permanent_item_reason, permanent_reason
 from gpuwarden.driver.worker.layout import Layout
 from gpuwarden.driver.worker.library import Handle, is_partitioned
 from gpuwarden.driver.worker.thread_pool import join_all, try_thread
+from gpuwarden.driver.worker.unavailable import UnavailableEvents
 from gpuwarden.model.devices import Slice
 from gpuwarden.model.sample import Events, Xid
 from gpuwarden.model.xids import HIGHEST_XID
 
+_XID, _UNAVAILABLE = pynvml.nvmlEventTypeXidCriticalError, pynvml.nvmlEventTypeGpuUnavailableError
 _NO_INSTANCE = 0xFFFFFFFF
 # So that an endless storm leaves the interpreter to the readings in between.
 _MAX_AT_ONCE = 20_000
@@ -84,6 +86,7 @@ class XidWatcher:
         self._layout: tuple[float, dict[int, Slice] | None] = (-math.inf, None)
         self._scan_thread: threading.Thread | None = None
         self._in_use = threading.Lock()
+        self._unavailable = UnavailableEvents(clock)
 
     def follow(self, handle: Handle, uuid: str) -> None:
         """Switch to a new handle. The last registration stays until the next `fetch`."""
@@ -119,8 +122,13 @@ class XidWatcher:
 
     def _register(self, target: _Registration) -> None:
         self._events = pynvml.nvmlEventSetCreate()
-        wanted = pynvml.nvmlEventTypeXidCriticalError
-        pynvml.nvmlDeviceRegisterEvents(target.handle, wanted, self._events)
+        try:
+            pynvml.nvmlDeviceRegisterEvents(target.handle, _XID | _UNAVAILABLE, self._events)
+        except NVMLError as error:
+            # A driver that lacks one kind of event registers none.
+            if not permanent_item_reason(error.value):
+                raise
+            pynvml.nvmlDeviceRegisterEvents(target.handle, _XID, self._events)
         self._registered = target
         self._buffer.note_watching(target.uuid, True)
 
@@ -139,7 +147,12 @@ class XidWatcher:
                 event = pynvml.nvmlEventSetWait_v2(self._events, 0 if position else timeout_ms)
             except pynvml.NVMLError_Timeout:
                 return
-            if event.eventType == pynvml.nvmlEventTypeXidCriticalError:
+            if event.eventType == _UNAVAILABLE:
+                event.eventData = self._unavailable.code_of(event.eventData, event.device)
+                event.gpuInstanceId = _NO_INSTANCE
+            elif event.eventType != _XID:
+                continue
+            if not self._unavailable.is_copy(event.eventData, is_xid_event=event.eventType == _XID):
                 self._buffer.add(self._as_xid(event, target))
                 self.had_xid = True
 

@@ -6,7 +6,6 @@ from gpuwarden.model.health import Action, Fault, GpuHealth, GpuState
 
 _BY_STATUS = {
     Status.LOST: Fault("lost", Action.REBOOT, "The GPU is lost"),
-    # One slow reading already counts as a hang.
     Status.HUNG: Fault("hung", Action.RESET, "The GPU does not answer", is_transient=True),
     Status.AWAITING_RESET: Fault(
         "reset_required", Action.RESET, "The driver will not use the GPU until it is reset"

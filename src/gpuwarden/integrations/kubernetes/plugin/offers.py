@@ -4,9 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from gpuwarden.integrations.kubernetes.settings import MigStrategy, PluginSettings
 from gpuwarden.model.devices import ComputeInstance
-from gpuwarden.model.snapshot import Device
+from gpuwarden.model.snapshot import Device, DeviceKey
 
 WHOLE_GPUS = "nvidia.com/gpu"
 
@@ -33,6 +35,23 @@ class Offer(NamedTuple):
 
 # By id.
 Offers = Mapping[str, Offer]
+
+
+class LastVerdicts:
+    """Lets a healthy device count as healthy during a stall, which is no evidence against it."""
+
+    def __init__(self) -> None:
+        self._healthy: set[DeviceKey] = set()
+
+    def apply(self, devices: Sequence[Device]) -> list[Device]:
+        result = [
+            replace(each, healthy=True)
+            if each.healthy is None and each.is_stalled and each.key in self._healthy
+            else each
+            for each in devices
+        ]
+        self._healthy = {each.key for each in result if each.healthy}
+        return result
 
 
 def offers_for(

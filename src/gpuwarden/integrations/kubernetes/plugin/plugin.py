@@ -11,7 +11,7 @@ from typing import NoReturn
 from gpuwarden.base.programs import TooMuchOutputError, run_program
 from gpuwarden.integrations import Context
 from gpuwarden.integrations.kubernetes.plugin.endpoint import Endpoint
-from gpuwarden.integrations.kubernetes.plugin.offers import offers_for
+from gpuwarden.integrations.kubernetes.plugin.offers import LastVerdicts, offers_for
 from gpuwarden.integrations.kubernetes.settings import PluginSettings, Sharing
 from gpuwarden.model.output import Output
 from gpuwarden.model.snapshot import Device, SourceStatus, next_status
@@ -30,6 +30,7 @@ class DevicePlugin(Output):
         self._settings = settings
         self._context = context
         self._endpoints: dict[str, Endpoint] = {}
+        self._verdicts = LastVerdicts()
         self._layout_problem = ""
         self._status: SourceStatus | None = None
         self._mps: SourceStatus | None = None
@@ -47,7 +48,7 @@ class DevicePlugin(Output):
         return found
 
     def devices_changed(self, devices: Sequence[Device]) -> None:
-        settings = self._settings
+        settings, devices = self._settings, self._verdicts.apply(devices)
         if settings.sharing is Sharing.MPS and self._mps is None:
             return
         offers, problem = offers_for(devices, settings, self._mps.problem if self._mps else "")
