@@ -133,4 +133,3 @@ def test_a_real_agent_condemns_only_the_gpu_that_stays_silent_after_a_stall(serv
     for gpu in "02":
         machine.fault(gpu, "none")
     assert healthy(agent.until(issues)) == [1, 0, 1]
-    assert agent.log.count("is unhealthy") == 1

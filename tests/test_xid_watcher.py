@@ -10,7 +10,7 @@ from gpuwarden.driver.worker.collector import ListeningGpuTask
 from gpuwarden.driver.worker.thread_pool import ThreadPool
 from gpuwarden.driver.worker.xids import XidBuffer, XidWatcher
 from rigs.agent import TIMEOUT, wait_for
-from rigs.health import healthy, issues, xids
+from rigs.health import healthy, issues, log_xid, xids
 
 
 @pytest.fixture
@@ -161,3 +161,45 @@ def test_the_running_agent_hears_a_storm_from_a_gpu_that_hangs(machine, serve):
     assert (healthy(scrape), issues(scrape)[0]) == ([0, 0, 1], ("xid_119", "reset"))
     assert "XID 119" in agent.log
     assert len(agent.log.splitlines()) < 50
+
+
+def test_a_driver_that_refuses_the_unavailable_event_still_reports_xids(node):
+    node.machine.create("h100")
+    node.machine.load_driver("550.90.07")
+    node.start()
+    node.cycle()
+    node.machine.fault("0", "xid=62")
+    assert xids(node.cycle()) == {62: 1}
+
+
+@pytest.mark.parametrize("also", ["nothing", "kernel log", "XID event"])
+@pytest.mark.parametrize(("fault", "code"), [("gsp-timeout=0.001", 119), ("fallen-off", 79)])
+def test_the_unavailable_event_counts_once_as_the_xid_that_caused_it(node, fault, code, also):
+    node.machine.create("h100*2")
+    node.start()
+    node.cycle()
+    node.machine.fault("0", fault)
+    if also == "kernel log":
+        log_xid(node, 0, code)
+        node.agent.health.read_kernel_log(at_once=True)
+    elif also == "XID event":
+        node.machine.fault("0", f"xid={code}")
+    scrape = node.cycle()
+    assert (xids(scrape), issues(scrape)[0][0]) == ({code: 1}, f"xid_{code}")
+
+
+def test_the_code_in_an_unavailable_event_is_believed(rig):
+    rig.watcher.fetch()
+    rig.machine.fault("0", "gsp-timeout=0.001")
+    rig.tap.bend("nvmlEventSetWait_v2", lambda _, out, __: setattr(out._obj, "eventData", 175))
+    rig.watcher.fetch()
+    assert [each.code for each in rig.buffer.take().xids] == [175]
+
+
+def test_a_gpu_that_times_out_is_not_asked_about_each_event(rig):
+    rig.watcher.fetch()
+    for _ in range(3):
+        rig.machine.fault("0", "gsp-timeout=0.001")
+        rig.watcher.fetch()
+    assert [(each.code, each.count) for each in rig.buffer.take().xids] == [(119, 3)]
+    assert sum("Temperature" in each for each in rig.tap.calls) == 1

@@ -5,6 +5,7 @@ INTERVAL = 0.3
 # architecture.md, "A cycle" and "Faults"
 SLOW_GPU_WAIT = 0.5
 READ_DEADLINE = 4.0
+SILENT_ALONE = 4.0
 WORKER_SWITCH = 2.0
 WORKER_RETRY = 4.0
 SETTLED = 10.0

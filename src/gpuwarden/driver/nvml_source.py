@@ -13,9 +13,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from gpuwarden.base.backoff import Backoff
+from gpuwarden.base.timeouts import wait_event
+from gpuwarden.driver.library_watch import LibraryWatch
 from gpuwarden.driver.process import START_LIMIT, Launcher, WorkerGoneError, WorkerProcess
 from gpuwarden.driver.protocol import NvmlConfig, ProbeConfig, ReadConfig, Recheck, TraceConfig
-from gpuwarden.driver.supervisor import RELEASED, Supervisor, WorkerEnd, first_of
+from gpuwarden.driver.supervisor import MAX_PAUSE, RELEASED, Supervisor, WorkerEnd, first_of
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import Gpu, Status
 from gpuwarden.model.sample import CallTrace, GpuReport, Outage, Sample
@@ -43,6 +45,10 @@ class GpuResponses:
     def note(self, sample: Sample) -> None:
         self._latest.update((report.gpu.index, report) for report in sample.reports)
         self._count = sample.gpu_count
+
+    @property
+    def is_empty(self) -> bool:
+        return self._count is None
 
     @property
     def complete(self) -> bool:
@@ -115,13 +121,21 @@ class NvmlSupervisor(Supervisor):
     def __init__(self, launcher: Launcher, config: NvmlConfig, *callbacks: Any) -> None:
         super().__init__(launcher, config, *callbacks)
         self._probe_worker = ProbeWorker(launcher, config.reading)
+        self._library = LibraryWatch(launcher)
+        # What the last worker said, if it could not start for a mismatch of versions.
+        self._mismatch: Outage | None = None
         self._responses = GpuResponses(config.reading.selector)
         # For each GPU that has not answered since: when the worker may next be replaced for it.
         self._replaced_for: dict[str, tuple[float, Backoff]] = {}
 
     @property
     def is_stuck(self) -> bool:
-        return super().is_stuck or (self._idle.is_set() and self._probe_worker.is_running)
+        has_helper = self._probe_worker.is_running or self._library.is_running
+        return super().is_stuck or (self._idle.is_set() and has_helper)
+
+    @property
+    def has_library_mismatch(self) -> bool | None:
+        return self._library.is_mismatched
 
     def pause_gpus(self, gpus: tuple[Gpu, ...], gpu_count: int) -> None:
         assert isinstance(self.config, NvmlConfig)
@@ -149,14 +163,32 @@ class NvmlSupervisor(Supervisor):
         return CallTrace(problem=RELEASED.reason)
 
     def _note(self, sample: Sample) -> None:
+        if self._responses.is_empty:  # this worker has just started NVML
+            self._library.is_mismatched = False
         self._responses.note(sample)
         for uuid in self._responses.answering if self._replaced_for else ():
             self._replaced_for.pop(uuid, None)
 
+    def _note_outage(self, outage: Outage) -> None:
+        if self._responses.is_empty:
+            self._library.is_mismatched = outage.is_mismatch
+            self._mismatch = outage if outage.is_mismatch else None
+
+    async def _wait_to_retry(self, pause: float) -> None:
+        await super()._wait_to_retry(pause)
+        # A mismatch can last for weeks, which is too long to start a process every few seconds.
+        mismatch, self._mismatch = self._mismatch, None
+        while mismatch and not (self._release_wanted.is_set() or await self._library.is_due()):
+            self._deliver(mismatch)
+            await wait_event(MAX_PAUSE, self._release_wanted)
+
     async def _supervise(self, worker: WorkerProcess) -> WorkerEnd:
         self._responses = GpuResponses(self.config.reading.selector)
         return await first_of(
-            self._listen(worker), self._await_returned_gpu(), self._await_release()
+            self._listen(worker),
+            self._await_returned_gpu(),
+            self._library.run(),
+            self._await_release(),
         )
 
     async def _await_returned_gpu(self) -> WorkerEnd:

@@ -207,9 +207,21 @@ class Launcher:
 
     def finds_dcgm(self) -> bool:
         """Look for DCGM's library, which the agent's own process must not load."""
+        paths = (each / name for each in self._library_folders() for name in DCGM_LIBRARIES)
+        return any(os.access(each, os.R_OK) for each in paths)
+
+    def nvml_files(self) -> list[Path]:
+        """List the files of which one changes when NVML or the kernel module is replaced."""
+        root = self._simulation or Path("/")
+        libraries = (each / "libnvidia-ml.so.1" for each in self._library_folders())
+        # The loader's cache stands for the folders that are not listed here.
+        return [root / "etc/ld.so.cache", root / "sys/module/nvidia/version", *libraries]
+
+    def _library_folders(self) -> list[Path]:
+        if self._simulation:
+            return [self._simulation]
         search_path = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
-        folders = [self._simulation] if self._simulation else [*search_path, *_LIBRARY_FOLDERS]
-        return any(os.access(Path(e, name), os.R_OK) for e in folders for name in DCGM_LIBRARIES)
+        return [Path(each) for each in (*search_path, *_LIBRARY_FOLDERS)]
 
 
 class ChangeWorker:

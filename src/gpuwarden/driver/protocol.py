@@ -53,6 +53,10 @@ class TraceConfig(Struct, frozen=True, tag=True):
     skipped_indexes: frozenset[int]
 
 
+class LibraryCheckConfig(Struct, frozen=True, tag=True):
+    """A worker that only says whether NVML starts, and opens no GPU."""
+
+
 class ChangeConfig(Struct, frozen=True, tag=True):
     """A worker that reads nothing by itself, and carries out the operations of a repair."""
 
@@ -77,7 +81,7 @@ class DcgmProfilerConfig(Struct, frozen=True, tag=True):
 
 # A worker of these kinds runs for long. A second config changes what it reads.
 SourceConfig = NvmlConfig | DcgmConfig | DcgmProfilerConfig
-WorkerConfig = SourceConfig | ProbeConfig | TraceConfig | ChangeConfig
+WorkerConfig = SourceConfig | ProbeConfig | TraceConfig | LibraryCheckConfig | ChangeConfig
 
 
 class Start(Struct, frozen=True):

@@ -106,6 +106,11 @@ class Supervisor:
         """Whether a worker that was killed still has the driver open."""
         return self.abandoned > 0
 
+    @property
+    def has_library_mismatch(self) -> bool | None:
+        """Whether NVML on disk and the kernel module differ in version. None is unknown."""
+        return None
+
     def hold(self) -> None:
         """Begin to release the driver, and start no worker until `resume`."""
         self._resume_wanted.clear()
@@ -172,7 +177,7 @@ class Supervisor:
                 self._deliver(Outage(problem, is_stall=end is WorkerEnd.SILENT))
             if end is not WorkerEnd.RELEASED:
                 self.is_resuming = False
-                await wait_event(pause, self._release_wanted)
+                await self._wait_to_retry(pause)
                 pause = backoff.next()
 
     def _next_config(self) -> SourceConfig:
@@ -180,6 +185,12 @@ class Supervisor:
 
     def _note(self, sample: Sample) -> None:
         """Look at a sample of the running worker before it is delivered."""
+
+    def _note_outage(self, outage: Outage) -> None:
+        """Look at a worker's last message before it is delivered."""
+
+    async def _wait_to_retry(self, pause: float) -> None:
+        await wait_event(pause, self._release_wanted)
 
     async def _supervise(self, worker: WorkerProcess) -> WorkerEnd:
         return await first_of(self._listen(worker), self._await_release())
@@ -254,6 +265,7 @@ class Supervisor:
         except TimeoutError:
             self._deliver(Outage("the worker stopped answering and is replaced", is_stall=True))
             return WorkerEnd.SILENT
+        self._note_outage(message)
         self._deliver(message)
         return WorkerEnd.NO_DRIVER
 

@@ -119,6 +119,8 @@ class Outage(Struct, frozen=True, tag=True):
     is_release: bool = False
     # The worker is slow or silent, which says nothing against any GPU.
     is_stall: bool = False
+    # The library and the kernel module differ in version.
+    is_mismatch: bool = False
 
 
 class NvmlCall(Struct, frozen=True):

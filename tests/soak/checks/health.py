@@ -39,9 +39,17 @@ def check(view: View, checks: CheckCounts) -> None:
         holds = not issue
         if delays.is_readable(gpu, limits.VALUE):
             holds &= set(healthy) == {1}
-        elif not delays.periods(limits.PAGE_LIFETIME, Fault.HANG, Fault.LOSS, gpu=gpu):
+        elif not _may_be_condemned(view):
             holds &= 0 not in healthy
         checks.expect(_HEALTHY_WITHOUT_CAUSE, holds, view.gpu_samples, healthy)
+
+
+def _may_be_condemned(view: View) -> bool:
+    """Whether the GPU was lost, or silent for long enough that it can count as hanging."""
+    delays, gpu = view.delays, view.gpu
+    hangs = delays.periods(limits.PAGE_LIFETIME, Fault.HANG, gpu=gpu)
+    is_long = any(min(e.ended, delays.received) - e.began >= limits.SILENT_ALONE for e in hangs)
+    return is_long or bool(delays.periods(limits.PAGE_LIFETIME, Fault.LOSS, gpu=gpu))
 
 
 def _check_slices(view: View, checks: CheckCounts) -> None:

@@ -3,12 +3,14 @@
 The code for DCGM, changes, recording and the simulation is imported late, to keep workers small.
 """
 
+import contextlib
 import ctypes
 import os
 import signal
 import socket
 import sys
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -24,7 +26,6 @@ from gpuwarden.driver.worker.errors import DriverGoneError, explain_outage
 from gpuwarden.driver.worker.library import install_library
 from gpuwarden.driver.worker.thread_pool import try_thread
 from gpuwarden.model.operations import Answer, Operation
-from gpuwarden.model.sample import Outage
 
 if TYPE_CHECKING:
     from gpuwarden.driver.worker.recorder import CallSink
@@ -63,8 +64,12 @@ class Worker:
                     self._send(recorder.trace_calls(indexes, config.reading, calls))
                 case protocol.ChangeConfig():
                     self._change_gpus()
+                case protocol.LibraryCheckConfig():
+                    with self._starting_nvml():
+                        pynvml.nvmlInitWithFlags(pynvml.NVML_INIT_FLAG_NO_ATTACH)
+                    self._send(Answer())
         except DriverGoneError as error:
-            self._send(Outage(str(error)))
+            self._send(error.outage)
 
     def serve(self, collector: Any) -> None:
         """Run a collector's loop, and pass it the agent's commands from another thread."""
@@ -107,23 +112,28 @@ class Worker:
 
     def _start_nvml(self, sink: "CallSink | None", skipped: frozenset[int]) -> list[int]:
         """Start NVML and return the indexes to read. With a sink, no call can change a GPU."""
-        if self._simulation:
-            install_library(_simulated_nvml(self._simulation))
-        try:
+        with self._starting_nvml():
             if sink:
                 sink.attach()
             pynvml.nvmlInit()
             count: int = pynvml.nvmlDeviceGetCount()
+        if count == 0:
+            raise DriverGoneError(_NO_GPU)
+        return [each for each in range(count) if each not in skipped]
+
+    @contextlib.contextmanager
+    def _starting_nvml(self) -> Iterator[None]:
+        if self._simulation:
+            install_library(_simulated_nvml(self._simulation))
+        try:
+            yield
         except pynvml.NVMLError as error:
-            if self._simulation:
+            if self._simulation and error.value != pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
                 raise DriverGoneError(
                     f"no simulated driver is loaded in {self._simulation}; "
                     "run 'gpuwarden sim new' or 'gpuwarden sim driver load'"
                 ) from error
-            raise DriverGoneError(explain_outage(error)) from error
-        if count == 0:
-            raise DriverGoneError(_NO_GPU)
-        return [each for each in range(count) if each not in skipped]
+            raise DriverGoneError(explain_outage(error), error.value) from error
 
     def _send(self, message: msgspec.Struct) -> None:
         self._channel.sendall(frame(message))

@@ -7,7 +7,7 @@ import pynvml
 from pynvml import NVMLError
 
 from gpuwarden.model.devices import Status
-from gpuwarden.model.sample import BLOCKED, NO_PERMISSION, NOT_SUPPORTED, NVML_ERROR
+from gpuwarden.model.sample import BLOCKED, NO_PERMISSION, NOT_SUPPORTED, NVML_ERROR, Outage
 
 UNSUPPORTED = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
@@ -57,6 +57,10 @@ _OUTAGES = {
 
 class DriverGoneError(Exception):
     """This process can get nothing more from NVML. A new one may."""
+
+    def __init__(self, reason: str, code: int | None = None) -> None:
+        super().__init__(reason)
+        self.outage = Outage(reason, is_mismatch=code == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
 
 
 def permanent_reason(code: int) -> str | None:
