@@ -7,6 +7,7 @@ import pytest
 
 from gpuwarden.driver.worker.errors import DriverGoneError
 from gpuwarden.model.sample import Outage, Sample
+from rigs.health import healthy, issues
 
 IDENTITY = {"gpuwarden_device_info", "gpuwarden_device_up", "gpuwarden_device_share_ratio"}
 CONDEMNED = IDENTITY | {
@@ -229,3 +230,33 @@ def test_a_failing_detail_of_the_identity_costs_only_its_label(three, function, 
     assert label not in scrape.one("gpuwarden_device_info").labels
     three.tap.hooks.clear()
     assert label in three.cycle().one("gpuwarden_device_info").labels
+
+
+@pytest.mark.parametrize("has_new_worker", [False, True])
+def test_a_gpu_that_is_given_to_vfio_and_back_is_never_lost(three, caplog, has_new_worker):
+    three.start(host_root=None, expect_gpus=3)
+    three.cycle(2)
+    three.machine.fault("1", "vfio")
+    if has_new_worker:
+        three.replace_worker()
+    scrape = three.cycle(10)
+    assert scrape.names(UUID=three.uuids[1]) == IDENTITY
+    assert scrape.value("gpuwarden_node_healthy") == 1
+    assert "the driver vfio-pci has it" in caplog.text
+    assert three.agent.cycle.known_uuids() == {three.uuids[0], three.uuids[2]}
+    three.machine.fault("1", "none")
+    assert issues(three.cycle()) == []
+    three.replace_worker()
+    assert healthy(three.cycle()) == [1, 1, 1]
+
+
+def test_a_gpu_that_does_not_come_back_from_vfio_is_lost(three):
+    three.start(host_root=None)
+    three.cycle()
+    three.machine.fault("1", "lost")
+    assert issues(three.cycle()) == [("lost", "reboot")]
+    three.machine.fault("1", "vfio")
+    assert issues(three.cycle()) == []
+    three.machine.fault("1", "none")
+    three.machine.fault("1", "lost")
+    assert issues(three.cycle(7)) == [("lost", "reboot")]

@@ -9,10 +9,12 @@ from gpuwarden.driver.stalls import ONLY_GPU_SILENCE
 from gpuwarden.model.devices import Status
 from gpuwarden.model.sample import GpuReport, Outage, Sample
 from rigs.agent import until
-from rigs.health import healthy, issues
+from rigs.health import healthy, issues, node_issues
+from rigs.node import finish
 from test_device_plugin import GPU, host, in_a_loop, offering  # noqa: F401
 
 HUNG = [("hung", "reset")]
+STALLED = [("driver_stalled", "reboot")]
 
 
 def started(node, spec, **options):
@@ -133,3 +135,36 @@ def test_a_real_agent_condemns_only_the_gpu_that_stays_silent_after_a_stall(serv
     for gpu in "02":
         machine.fault(gpu, "none")
     assert healthy(agent.until(issues)) == [1, 0, 1]
+
+
+def test_a_stall_of_minutes_is_an_issue_of_the_node_until_the_driver_answers(node):
+    started(node, "h100*2")
+    assert node_issues(stall(node, {0, 1}, 35)) == []
+    scrape = stall(node, {0, 1}, 2)
+    assert (node_issues(scrape), issues(scrape)) == (STALLED, [])
+    assert node_issues(node.cycle()) == []
+
+
+def test_a_stall_goes_on_across_new_workers_and_agents(node):
+    started(node, "h100*2")
+    stall(node, {0, 1}, 20)
+    assert node_issues(outage(node, Outage("slow to start", is_stall=True), 41)) == STALLED
+    finish(node.agent.health.save())
+    node.start()
+    assert node_issues(outage(node, Sample(node.now, 2, ()))) == STALLED
+    assert node_issues(stall(node, {0, 1})) == STALLED
+    assert node_issues(node.cycle()) == []
+
+
+@pytest.mark.parametrize(
+    "how", [{"silent": {0}}, {"silent": {0, 1}, "moving": True}, {"silent": {0, 1}, "seconds": 60}]
+)
+def test_neither_one_hang_nor_the_agents_own_slowness_is_a_stall_of_the_driver(node, how):
+    started(node, "h100*2")
+    assert node_issues(stall(node, ticks=40, **how)) == []
+
+
+@pytest.mark.parametrize("message", [Outage("no driver"), Outage("reset", True, is_stall=True)])
+def test_other_outages_are_no_stall(node, message):
+    started(node, "h100*2")
+    assert node_issues(outage(node, message, 95)) == []

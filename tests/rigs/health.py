@@ -6,6 +6,11 @@ def issues(scrape, **labels):
     return [(each.labels["reason"], each.labels["action"]) for each in found]
 
 
+def node_issues(scrape):
+    found = scrape.find("gpuwarden_node_issue")
+    return [(each.labels["reason"], each.labels["action"]) for each in found]
+
+
 def healthy(scrape, **labels):
     return [each.value for each in scrape.find("gpuwarden_device_healthy", **labels)]
 

@@ -21,6 +21,7 @@ from gpuwarden.driver.process import START_LIMIT
 from gpuwarden.health.service import HealthService
 from gpuwarden.metrics.renderer import Renderer, to_text
 from gpuwarden.model.checks import NodeState
+from gpuwarden.model.devices import Status
 from gpuwarden.model.diagnosis import Notice
 from gpuwarden.model.output import Output
 from gpuwarden.model.page import Body, Page
@@ -219,8 +220,8 @@ class Cycle:
         return False
 
     def known_uuids(self) -> set[str]:
-        """Return the UUIDs of the watched GPUs, whether they answer or not."""
-        gpus = (record.gpu for record in self.gpu_table.records())
+        """Return the UUIDs of the watched GPUs that should answer, whether they do or not."""
+        gpus = (record.gpu for record in self.gpu_table.records() if not record.other_driver)
         return {gpu.uuid for gpu in gpus if gpu.uuid and self.settings.devices.concerns(gpu)}
 
     def notices_about_gpus(self) -> Iterator[Notice]:
@@ -234,10 +235,13 @@ class Cycle:
         is_complete = table.complete and driver.status.up
         return NodeState(
             gpus=table.states(),
-            known=[each.gpu for each in records],
+            known=[e.gpu for e in records if e.is_listed or e.status is not Status.PASSED_ON],
             listed_count=sum(each.is_listed for each in records) if is_complete else None,
             driver_problem=driver.status.problem,
             is_released=driver.is_released,
+            # DCGM's engine can be silent for reasons of its own.
+            stalled_seconds=table.stalls.stalled_seconds if driver.is_local else None,
+            has_library_mismatch=driver.supervisor.has_library_mismatch,
         )
 
     def _review_pauses(self) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from gpuwarden.driver.gpu_table import GpuRecord
 from gpuwarden.model import catalogue
-from gpuwarden.model.devices import ProfilingState
+from gpuwarden.model.devices import ProfilingState, Status
 from gpuwarden.model.diagnosis import MORE_RIGHTS, Notice, note, warning
 from gpuwarden.model.health import NODE, Issue
 from gpuwarden.model.sample import NO_PERMISSION
@@ -79,7 +79,7 @@ def about_gpus(
             xid = last_xid(gpu.uuid)
             clue = f"its last XID was {xid}" if xid else "see the kernel log"
             text = f"{title} is down: {record.problem}"
-            if record.status is not None:  # else the cause is not the GPU's
+            if record.status not in (None, Status.PASSED_ON):  # else the cause is not the GPU's
                 text += f"; {clue}"
             resolved_text = f"GPU {gpu.index} is back"
             yield Notice(("down", gpu.index), logging.WARNING, text, resolved_text, _OUTAGE_QUIET)

@@ -1,12 +1,15 @@
 """Folds the worker's samples into the present state of the node."""
 
+import contextlib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from gpuwarden.driver.known_gpus import KnownGpus
 from gpuwarden.driver.pauses import Pauses
 from gpuwarden.driver.stalls import StallJudge
+from gpuwarden.host import pci
 from gpuwarden.host.device_files import DeviceFiles
 from gpuwarden.model.devices import Gpu, ProfilingState, Slice, Status
 from gpuwarden.model.health import GpuState
@@ -17,6 +20,8 @@ from gpuwarden.model.units import Drop
 
 # A worker reports a hang sooner. This holds even if workers die or change meanwhile.
 MAX_SILENCE = 9.5
+# A GPU that another driver has given back needs a new worker before it answers.
+RETURN_GRACE = 30.0
 _TOO_OLD = "its last reading is too old"
 _UNLISTED = "NVML no longer lists it"
 _HUNG = "it is hung (it alone has stopped answering)"
@@ -42,6 +47,8 @@ class GpuRecord:
         self.silent_since: float | None = None
         # Why it counts as hanging. That outlasts a worker, and ends with the GPU's next answer.
         self._hang = ""
+        # The driver that has it in place of NVIDIA's, and when one last did.
+        self.other_driver, self.passed_on_at = "", -math.inf
         # The last report with readings. While the GPU is down, only its layout is used.
         self.report = GpuReport(gpu, Status.LOST)
         # By instance id, the device's identity and its busy seconds so far, if any were measured.
@@ -61,6 +68,7 @@ class GpuRecord:
         self.gpu, self.report, self.problem = report.gpu, report, ""
         self.status, self.answered = Status.UP, now
         self.is_stalled, self.silent_since = False, None
+        self.other_driver, self.passed_on_at = "", -math.inf
         self._read_at = round(report.ended + wall_offset, 3)
         # A slice that is gone loses its totals, unless the reading may have missed it.
         before = self._totals
@@ -142,8 +150,14 @@ class GpuTable:
     """The latest state of each GPU. It is kept by UUID, since an index can pass to another GPU."""
 
     def __init__(
-        self, selector: Selector, known_gpus: KnownGpus, device_files: DeviceFiles
+        self,
+        selector: Selector,
+        known_gpus: KnownGpus,
+        device_files: DeviceFiles,
+        host_root: Path | None,
     ) -> None:
+        """`host_root` is None where the GPUs may be another node's."""
+        self._host_root = host_root
         self._device_files = device_files
         self._selector = selector
         self._known_gpus = known_gpus
@@ -186,7 +200,11 @@ class GpuTable:
         self.complete = [record.gpu.index for record in listed] == list(range(sample.gpu_count))
         if self.complete:
             self._fill_in_names(listed)
-        self._judge_silence(listed, sample.taken)
+        for record in self._named.values():
+            if record.status in (Status.LOST, Status.PASSED_ON) or not record.is_listed:
+                self._look_for_other_driver(record, sample.taken)
+        if sample.reports or sample.alive:  # else the worker is still within its deadline
+            self._judge_silence(listed, sample.taken)
 
     def pause_silent(self, has_timed_out: Callable[[str], bool], now: float) -> None:
         """Pause each silent GPU whose firmware has timed out, as told by its UUID."""
@@ -230,6 +248,21 @@ class GpuTable:
     def states(self) -> list[GpuState]:
         """List the GPUs for the health checks."""
         return [each.state() for each in self.records() if self._selector.concerns(each.gpu)]
+
+    def _look_for_other_driver(self, record: GpuRecord, now: float) -> None:
+        """NVML loses a GPU that is passed to a virtual machine, but that is no fault."""
+        driver = ""
+        if self._host_root and record.gpu.pci_bus_id:
+            with contextlib.suppress(OSError):
+                driver = pci.bound_driver(self._host_root, record.gpu.pci_bus_id)
+        record.other_driver = "" if driver == pci.NVIDIA_DRIVER else driver
+        if record.other_driver:
+            record.passed_on_at = now
+            record.go_down(Status.PASSED_ON, f"the driver {driver} has it")
+        elif now < record.passed_on_at + RETURN_GRACE:
+            record.go_down(Status.PASSED_ON, "another driver has just given it back")
+        elif record.status is Status.PASSED_ON:
+            record.go_down(Status.LOST, "it has not come back from another driver")
 
     def _judge_silence(self, listed: list[GpuRecord], taken: float) -> None:
         silent = {e.gpu.index: e.silent_since for e in listed if e.silent_since is not None}

@@ -58,6 +58,11 @@ class GpuResponses:
     def down(self) -> frozenset[int]:
         return self.indexes(Status.LOST, Status.AWAITING_RESET, Status.UNREADABLE)
 
+    def lacks_any(self, expected: set[str]) -> bool:
+        """Whether a GPU that should answer is down or unlisted. A nameless one may be any."""
+        down = {self._latest[index].gpu.uuid for index in self.down}
+        return bool(down & {"", *expected} or expected - self.reported)
+
     def has_checked_all_down_in(self, other: "GpuResponses") -> bool:
         """Whether each GPU that is down there has a report here, under the same numbering."""
         return self._count == other._count and other.down <= self._latest.keys()
@@ -197,7 +202,7 @@ class NvmlSupervisor(Supervisor):
             await asyncio.sleep(PROBE_PERIOD)
             while not responses.complete:  # noqa: ASYNC110 (only at first)
                 await asyncio.sleep(PROBE_PERIOD / 16)
-            if not (responses.down or self.expected - responses.reported):
+            if not responses.lacks_any(self.expected):
                 continue
             if responses.indexes(*_TIMING_OUT):  # NVML calls every GPU when it starts
                 continue

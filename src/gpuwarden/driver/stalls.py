@@ -28,8 +28,8 @@ class StallJudge:
     """Follows the GPUs that are silent and not yet known to hang. Only watched time counts."""
 
     def __init__(self) -> None:
-        # For how long the driver as a whole has kept the agent waiting.
-        self.stalled_seconds = 0.0
+        # For how long the driver as a whole has kept the agent waiting. None once it answers.
+        self.stalled_seconds: float | None = 0.0
         self._suspect: _Suspect | None = None
         self._last_message = -math.inf
 
@@ -42,9 +42,9 @@ class StallJudge:
         """
         watched = self._watched_seconds(now)
         if not silent or (len(silent) == 1 and others_answered):
-            self.stalled_seconds = 0.0
+            self.stalled_seconds = None
         elif now - min(silent.values()) >= _SLOW_CALL:
-            self.stalled_seconds += watched or 0.0
+            self.stalled_seconds = (self.stalled_seconds or 0.0) + (watched or 0.0)
         if len(silent) != 1:
             self._suspect = None
             return None
@@ -59,7 +59,7 @@ class StallJudge:
 
     def take_outage(self, now: float, *, is_stall: bool) -> None:
         watched, self._suspect = self._watched_seconds(now) or 0.0, None
-        self.stalled_seconds = self.stalled_seconds + watched if is_stall else 0.0
+        self.stalled_seconds = (self.stalled_seconds or 0.0) + watched if is_stall else None
 
     def _watched_seconds(self, now: float) -> float | None:
         gap, self._last_message = now - self._last_message, now

@@ -52,11 +52,17 @@ def gpu_at(host_root: Path, bus_id: str) -> PciGpu | None:
     folder = folder_of(host_root, bus_id)
     if _word(folder / "vendor") != _VENDOR or not _word(folder / "class").startswith(_GPU_CLASSES):
         return None
-    try:
-        driver = (folder / "driver").readlink().name
-    except FileNotFoundError:
-        driver = _word(folder / "driver_override").replace("(null)", "")
+    driver = bound_driver(host_root, bus_id)
+    driver = driver or _word(folder / "driver_override").replace("(null)", "")
     return PciGpu(bus_id, driver, os.path.lexists(folder / "physfn"))
+
+
+def bound_driver(host_root: Path, bus_id: str) -> str:
+    """Name the driver that has a device, if any. It takes no lock of the device. Raises OSError."""
+    try:
+        return (folder_of(host_root, bus_id) / "driver").readlink().name
+    except FileNotFoundError:
+        return ""
 
 
 def _word(path: Path) -> str:

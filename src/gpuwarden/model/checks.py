@@ -42,6 +42,10 @@ class NodeState(Struct, frozen=True, kw_only=True):
     # The listed GPUs, and those that are passed through or hidden from the agent. None if unknown.
     present_count: int | None = None
     expectations: Sequence[Expectation] = ()
+    # For how long the driver as a whole has kept the agent waiting. None if it does not.
+    stalled_seconds: float | None = None
+    # Whether NVML on disk and the kernel module differ in version. None if unknown.
+    has_library_mismatch: bool | None = None
 
 
 class BaseCheck(ABC, Generic[Subject, Stored]):

@@ -87,6 +87,8 @@ class Status(StrEnum):
     # Through no fault of its own.
     UNREADABLE = "unreadable"
     RELEASED = "released"
+    # Another driver has it, such as vfio-pci.
+    PASSED_ON = "passed on"
     # Only in a worker's reports. The agent decides whether the GPU hangs.
     SILENT = "silent"
     TIMED_OUT = "timing out"

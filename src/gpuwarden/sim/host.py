@@ -113,6 +113,8 @@ def files_of(state: State) -> Files:
     if not state.boot_id:
         return {}
     files: Files = {"proc/sys/kernel/random/boot_id": f"{state.boot_id}\n"}
+    # A package upgrade replaces this file. Nothing loads it.
+    files["libnvidia-ml.so.1"] = "another version\n" if state.library_mismatch else "simulated\n"
     files |= _process(1, "/usr/lib/systemd/systemd")
     # The management controller's display, which has a GPU's class.
     files |= _pci_device("0000:03:00.0", 0x2000, _VGA_CONTROLLER, "ast", vendor=0x1A03)

@@ -1,6 +1,14 @@
 """The built-in health checks, one file each. An integration adds its own through `Parts`."""
 
-from gpuwarden.health.checks import ecc, gpu_count, memory_repair, reachability, recovery_action
+from gpuwarden.health.checks import (
+    driver_library,
+    driver_stall,
+    ecc,
+    gpu_count,
+    memory_repair,
+    reachability,
+    recovery_action,
+)
 from gpuwarden.model.checks import Check, NodeCheck
 
 
@@ -17,6 +25,8 @@ def builtin_checks() -> list[Check]:
 def builtin_node_checks() -> list[NodeCheck]:
     """Create the checks of the node itself."""
     return [
+        driver_library.LibraryMismatchCheck(),
+        driver_stall.DriverStallCheck(),
         gpu_count.ExpectedGpusCheck(),
         gpu_count.EarlierGpusCheck(),
     ]

@@ -21,4 +21,4 @@ class ReachabilityCheck(Check):
     def run(self, gpu: GpuState, stored: GpuHealth | None, now: float) -> list[Fault] | None:
         if gpu.status in _BY_STATUS:
             return [_BY_STATUS[gpu.status]]
-        return [] if gpu.status is Status.UP else None
+        return [] if gpu.status in (Status.UP, Status.PASSED_ON) else None
