@@ -11,10 +11,11 @@ from gpuwarden.model import catalogue, status
 from gpuwarden.model.devices import Slice
 from gpuwarden.model.health import Issue
 from gpuwarden.model.sample import Readings
-from gpuwarden.model.snapshot import Device, Snapshot
+from gpuwarden.model.snapshot import Device, MissingGpu, Snapshot
 from gpuwarden.model.status import GpuStatus, IssueStatus, NodeStatus, SliceStatus
 
 _NO_MATCH = "--devices matches nothing now; compare it with 'nvidia-smi -L'"
+_ALL_MISSING = "NVML lists none of the watched GPUs"
 
 
 def status_of(cycle: Cycle) -> NodeStatus:
@@ -27,13 +28,14 @@ def status_of(cycle: Cycle) -> NodeStatus:
         by_gpu[device.key[0]].append(device)
     versions = (each.board.values.get(catalogue.DRIVER_VERSION) for each in snapshot.devices)
     is_empty = not by_gpu and cycle.health.knows_all_gpus
+    why_empty = _ALL_MISSING if snapshot.node.missing else _NO_MATCH
     return NodeStatus(
         time=round(time.time(), 3),
         node_name=snapshot.node_name,
         agent_version=__version__,
         from_agent=True,
         simulated=cycle.settings.simulation is not None,
-        problem=stall or driver or (_NO_MATCH if is_empty else None),
+        problem=stall or driver or (why_empty if is_empty else None),
         driver_version=next((str(each) for each in versions if each), None),
         gpus=tuple(_gpu(devices, snapshot) for devices in by_gpu.values()),
         sources=tuple(
@@ -43,6 +45,16 @@ def status_of(cycle: Cycle) -> NodeStatus:
             for each in snapshot.sources
         ),
         unresolved_claims=sum(map(snapshot.unresolved_count, snapshot.unresolved)),
+        node_healthy=snapshot.node.healthy,
+        node_issues=tuple(map(_issue, snapshot.node.issues)),
+        missing_gpus=tuple(map(_missing_gpu, snapshot.node.missing)),
+    )
+
+
+def _missing_gpu(missing: MissingGpu) -> status.MissingGpuStatus:
+    gpu, issues = missing.gpu, tuple(map(_issue, missing.issues))
+    return status.MissingGpuStatus(
+        gpu.pci_bus_id, gpu.uuid or None, gpu.model or None, missing.healthy, issues
     )
 
 
@@ -113,4 +125,4 @@ def _common(device: Device) -> dict[str, Any]:
 
 
 def _issue(issue: Issue) -> IssueStatus:
-    return IssueStatus(issue.reason, issue.action, issue.meaning, issue.since)
+    return IssueStatus(issue.reason, issue.action, issue.meaning, issue.since, issue.message)

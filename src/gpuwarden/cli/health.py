@@ -6,6 +6,7 @@ import click
 
 from gpuwarden.cli.arguments import FAILED, agent_options, as_text, warn
 from gpuwarden.cli.client import Client
+from gpuwarden.cli.health_check import check
 from gpuwarden.model.control import Cleared, ClearHealth
 
 _EXAMPLES = "\b\nExamples:\n  gpuwarden health clear 3"
@@ -13,7 +14,10 @@ _EXAMPLES = "\b\nExamples:\n  gpuwarden health clear 3"
 
 @click.group(epilog=_EXAMPLES)
 def health() -> None:
-    """Clear the health issues of repaired GPUs."""
+    """Check this node's health, and clear the issues of repaired GPUs."""
+
+
+health.add_command(check)
 
 
 @health.command(epilog=_EXAMPLES)

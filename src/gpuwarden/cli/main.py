@@ -25,7 +25,7 @@ _COMMANDS = {
     "serve": "Read the GPUs, and serve the metrics and the node page.",
     "status": "Show this node's GPUs, slices, owners and health.",
     "doctor": "Explain what is missing, and what to do about it.",
-    "health": "Clear the health issues of repaired GPUs.",
+    "health": "Check this node's health, and clear the issues of repaired GPUs.",
     "mig": "Show and change MIG layouts.",
     "reset": "Reset GPUs while the others keep working.",
     "report": "Report past GPU use from Prometheus.",

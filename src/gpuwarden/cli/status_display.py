@@ -112,6 +112,13 @@ def _lines(status: NodeStatus, console: Console) -> Iterator[Text]:
     yield from hanging(console, "", Text.assemble(text(status.node_name, "bold"), details))
     if status.problem:
         yield from hanging(console, "", text(f"No values: {status.problem}", "bold red"))
+    if state := words.node_state(status):
+        yield _heading("The node itself", "", state, console)
+        yield from _issues(words.health_issues(status.node_issues), console, "  ! ")
+    for missing in status.missing_gpus:
+        name = f"GPU {missing.pci_bus_id}  {missing.model or ''}"
+        yield _heading(name, "", words.missing_state(missing), console)
+        yield from _issues(words.health_issues(missing.issues), console, "  ! ")
     if status.gpus:
         yield text(_HEADINGS, "dim")
     for gpu in status.gpus:
@@ -119,31 +126,36 @@ def _lines(status: NodeStatus, console: Console) -> Iterator[Text]:
     yield from _footer(status, console)
 
 
-def _gpu(gpu: GpuStatus, console: Console, *, says_why: bool) -> Iterator[Text]:
-    state, severity = words.gpu_state(gpu)
-    degrees = words.UNKNOWN if gpu.temperature_celsius is None else f"{gpu.temperature_celsius:.0f}"
-    unit = "°C" if can_draw() else "C"
-    figures = f"{words.power(gpu):>12} {degrees:>3} {unit}" if gpu.up else ""
-    right = Text.assemble(figures, "  ", text(f"{state:<17}", STYLES[severity]))
-    left = text(f"GPU {gpu.index}  {gpu.model or ''}{', MIG' if gpu.mig else ''}", "bold")
+def _heading(name: str, figures: str, state: words.Phrase, console: Console) -> Text:
+    right = Text.assemble(figures, "  ", text(f"{state.text:<17}", STYLES[state.severity]))
+    left = text(name, "bold")
     room = max(6, min(console.width, _WIDEST) - len(right))
     left.truncate(room, overflow="ellipsis" if can_draw() else "crop", pad=True)
     (line := Text.assemble(left, right)).rstrip()
-    yield line
+    return line
+
+
+def _gpu(gpu: GpuStatus, console: Console, *, says_why: bool) -> Iterator[Text]:
+    state = words.gpu_state(gpu)
+    degrees = words.UNKNOWN if gpu.temperature_celsius is None else f"{gpu.temperature_celsius:.0f}"
+    unit = "°C" if can_draw() else "C"
+    figures = f"{words.power(gpu):>12} {degrees:>3} {unit}" if gpu.up else ""
+    name = f"GPU {gpu.index}  {gpu.model or ''}{', MIG' if gpu.mig else ''}"
+    yield _heading(name, figures, state, console)
     if gpu.problem and says_why:
-        yield from hanging(console, "  ! ", text(gpu.problem, STYLES[severity]))
-    yield from _issues(gpu, console, "  ! ")
+        yield from hanging(console, "  ! ", text(gpu.problem, STYLES[state.severity]))
+    yield from _issues(words.issues(gpu), console, "  ! ")
     if gpu.mig is False or gpu.owners:
         yield from _device("   whole", gpu, console)
     elif gpu.mig and not gpu.slices:
         yield text(f"{_INDENT}no slices to show", "dim")
     for part in gpu.slices:
         yield from _device(f"{part.instance_id:>2} {part.profile}", part, console)
-        yield from _issues(part, console, f"{_INDENT}! ")
+        yield from _issues(words.issues(part), console, f"{_INDENT}! ")
 
 
-def _issues(device: DeviceStatus, console: Console, lead: str) -> Iterator[Text]:
-    for issue, severity in words.issues(device):
+def _issues(issues: list[words.Phrase], console: Console, lead: str) -> Iterator[Text]:
+    for issue, severity in issues:
         yield from hanging(console, lead, text(issue, STYLES[severity]))
 
 

@@ -15,6 +15,8 @@ class IssueStatus(Struct, frozen=True):
     action: Action
     meaning: str
     since: float
+    # None from an agent of an earlier release.
+    message: str | None = None
 
 
 class OwnerStatus(Struct, frozen=True):
@@ -71,6 +73,16 @@ class GpuStatus(DeviceStatus, frozen=True):
     slices: tuple[SliceStatus, ...]
 
 
+class MissingGpuStatus(Struct, frozen=True):
+    """A GPU that the kernel knows of and NVML does not."""
+
+    pci_bus_id: str
+    uuid: str | None
+    model: str | None
+    healthy: bool | None
+    issues: tuple[IssueStatus, ...]
+
+
 class SourceState(Struct, frozen=True):
     name: str
     up: bool
@@ -94,3 +106,7 @@ class NodeStatus(Struct, frozen=True, kw_only=True):
     gpus: tuple[GpuStatus, ...] = ()
     sources: tuple[SourceState, ...] = ()
     unresolved_claims: int = 0
+    # Of the node itself, whatever the state of its GPUs.
+    node_healthy: bool | None = None
+    node_issues: tuple[IssueStatus, ...] = ()
+    missing_gpus: tuple[MissingGpuStatus, ...] = ()

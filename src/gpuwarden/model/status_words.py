@@ -1,10 +1,12 @@
 """Puts a status into words, so that the terminal and the node page say the same."""
 
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import NamedTuple
 
 from gpuwarden.model import status as model
 from gpuwarden.model.devices import describe_shortfall
+from gpuwarden.model.health import Action
 from gpuwarden.model.status import DeviceStatus, GpuStatus, NodeStatus, SliceStatus
 
 UNKNOWN = "n/a"
@@ -34,20 +36,43 @@ def gpu_state(gpu: GpuStatus) -> Phrase:
         return Phrase("unhealthy slice", Severity.BAD)
     if gpu.fenced:
         return Phrase("fenced", Severity.WARNING)
+    if any(e.action is Action.INSPECT for device in (gpu, *gpu.slices) for e in device.issues):
+        return Phrase("needs inspection", Severity.WARNING)
     if gpu.healthy:
         return Phrase("healthy", Severity.GOOD)
     return Phrase("health unknown", Severity.PLAIN)
 
 
-def issues(device: DeviceStatus) -> list[Phrase]:
-    """Lists the health issues, and for a slice whether its compute instance is undersized."""
-    found = [
+def missing_state(gpu: model.MissingGpuStatus) -> Phrase:
+    return Phrase("missing", Severity.BAD if gpu.healthy is False else Severity.WARNING)
+
+
+def node_state(status: NodeStatus) -> Phrase | None:
+    """Describes the node itself, but only if it has issues."""
+    if status.node_healthy is False:
+        return Phrase("unhealthy", Severity.BAD)
+    if any(each.action is Action.INSPECT for each in status.node_issues):
+        return Phrase("needs inspection", Severity.WARNING)
+    return Phrase("has issues", Severity.PLAIN) if status.node_issues else None
+
+
+def sentence(issue: model.IssueStatus) -> str:
+    return issue.message or f"{issue.meaning} (action: {issue.action})."
+
+
+def health_issues(found: Iterable[model.IssueStatus]) -> list[Phrase]:
+    return [
         Phrase(
-            f"{each.reason}: {each.meaning} (action: {each.action})",
+            f"{each.reason}: {sentence(each)}",
             Severity.BAD if each.action.is_fatal else Severity.WARNING,
         )
-        for each in device.issues
+        for each in found
     ]
+
+
+def issues(device: DeviceStatus) -> list[Phrase]:
+    """Lists the health issues, and for a slice whether its compute instance is undersized."""
+    found = health_issues(device.issues)
     # One that is split among several compute instances is so on purpose.
     if isinstance(device, SliceStatus) and len(device.uuids) == 1:
         shortfall = describe_shortfall(device.usable_multiprocessors, device.multiprocessors)

@@ -7,7 +7,13 @@ from pathlib import Path
 
 from gpuwarden.base.text import one_line
 from gpuwarden.model import status_words as words
-from gpuwarden.model.status import DeviceStatus, GpuStatus, NodeStatus, SliceStatus
+from gpuwarden.model.status import (
+    DeviceStatus,
+    GpuStatus,
+    MissingGpuStatus,
+    NodeStatus,
+    SliceStatus,
+)
 
 _REFRESH_SECONDS = 5
 # Read at the start, since a request must not wait for a disk.
@@ -59,7 +65,7 @@ def render(status: NodeStatus) -> bytes:
         "body",
         _header(status),
         status.problem and tag("p.banner.bad", f"No values: {status.problem}", role="alert"),
-        tag("main", map(_gpu, status.gpus)),
+        tag("main", _node(status), map(_missing_gpu, status.missing_gpus), map(_gpu, status.gpus)),
         _sources(status),
     )
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n".encode()
@@ -81,28 +87,51 @@ def _header(status: NodeStatus) -> Html:
     )
 
 
+def _node(status: NodeStatus) -> Html | None:
+    if (state := words.node_state(status)) is None:
+        return None
+    issues = _issues(words.health_issues(status.node_issues))
+    return _card("The node itself", state, issues, anchor="node")
+
+
+def _missing_gpu(gpu: MissingGpuStatus) -> Html:
+    return _card(
+        f"GPU {gpu.pci_bus_id}",
+        words.missing_state(gpu),
+        gpu.model and tag("p.facts", gpu.model),
+        gpu.uuid and tag("p.dim.id", gpu.uuid),
+        _issues(words.health_issues(gpu.issues)),
+        anchor=f"gpu-{gpu.pci_bus_id}",
+    )
+
+
+def _card(title: str, state: words.Phrase, *content: Content, anchor: str) -> Html:
+    heading = tag("h2", title, tag(f"span.badge.{state.severity}", state.text))
+    return tag(f"section.card.{state.severity}", heading, content, id=anchor)
+
+
 def _gpu(gpu: GpuStatus) -> Html:
     state = words.gpu_state(gpu)
     facts = (
         gpu.up and gpu.power_watts is not None and words.power(gpu),
         gpu.temperature_celsius is not None and f"{gpu.temperature_celsius:.0f} °C",
     )
-    return tag(
-        f"section.card.{state.severity}",
-        tag("h2", f"GPU {gpu.index}", tag(f"span.badge.{state.severity}", state.text)),
+    return _card(
+        f"GPU {gpu.index}",
+        state,
         tag("p.facts", tag("span", gpu.model), tag("span", " · ".join(e for e in facts if e))),
         tag("p.dim.id", gpu.uuid),
         gpu.problem and tag(f"p.issue.{state.severity}", f"No values: {gpu.problem}"),
-        _issues(gpu),
+        _issues(words.issues(gpu)),
         _layout(gpu) if gpu.mig else None,
         _usage(gpu, None) if gpu.mig is False or gpu.owners else None,
         (_usage(each, f"{each.profile} #{each.instance_id}") for each in gpu.slices),
-        id=f"gpu-{gpu.index}",
+        anchor=f"gpu-{gpu.index}",
     )
 
 
-def _issues(device: DeviceStatus) -> Iterator[Html]:
-    return (tag(f"p.issue.{severity}", text) for text, severity in words.issues(device))
+def _issues(issues: list[words.Phrase]) -> Iterator[Html]:
+    return (tag(f"p.issue.{severity}", text) for text, severity in issues)
 
 
 def _layout(gpu: GpuStatus) -> Content:
@@ -143,7 +172,7 @@ def _usage(device: DeviceStatus, name: str | None) -> Html:
         tag("ul.owners" if device.owners else "ul.owners.dim", holders),
         _meter(kind, device.activity_ratio, words.activity(device)),
         _meter("Memory", words.memory_ratio(device), words.memory(device)),
-        _issues(device) if name else None,
+        _issues(words.issues(device)) if name else None,
     )
 
 
