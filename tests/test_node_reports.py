@@ -110,9 +110,10 @@ def test_the_condition_follows_the_health_state_and_has_a_heartbeat(node, api, m
         async with writing(node_reports.NodeCondition, node, api) as condition:
 
             async def told(status):
-                condition.devices_changed(node.agent.observe().inventory.devices)
+                node.agent.observe()
                 await until(lambda: written() and written()[-1]["status"] == status)
 
+            node.agent.outputs.all.append(condition)
             node.cycle()
             await told("False")
             node.agent.take(Outage("gone"))
@@ -129,6 +130,6 @@ def test_the_condition_follows_the_health_state_and_has_a_heartbeat(node, api, m
     assert {kind for _, kind, _ in api.writes} == {"application/strategic-merge-patch+json"}
     assert [each["reason"] for each in written()[:3]] == ["Healthy", "NotRead", "Xid62"]
     assert all("lastTransitionTime" in each for each in written()[:3])
-    assert (
-        written()[-1]["message"] == "GPU 1: xid_62 (action: reset); GPU 1: xid_48 (action: reset)"
-    )
+    (_, gpu) = node.agent.snapshot.devices
+    assert [each.reason for each in gpu.issues] == ["xid_62", "xid_48"]
+    assert written()[-1]["message"] == " ".join(each.message for each in gpu.issues)

@@ -187,6 +187,7 @@ class Agent:
             devices = seen.inventory.devices
             if not self.repairs.knows_fences:
                 devices = [replace(each, fenced=True) for each in devices]
+            self.outputs.tell(lambda each: each.node_changed(seen.node))
             self.outputs.tell(lambda each: each.devices_changed(devices))
         return seen
 

@@ -43,15 +43,11 @@ def about_source(source: SourceStatus) -> Iterator[Notice]:
 
 def about_health(devices: Sequence[Device]) -> Iterator[Notice]:
     for device, issue in distinct_issues(devices):
-        if not device.up and issue.xid is None:
-            yield Notice(("health", device.title, issue.reason))  # being down has its own notice
-        else:
-            yield _about_issue(device.title, issue)
+        yield _about_issue(issue.subject if issue.inherited else device.title, issue)
 
 
 def about_node(node: NodeVerdict) -> Iterator[Notice]:
-    of_gpus = (issue for gpu in node.missing for issue in gpu.issues)
-    for issue in (*node.issues, *of_gpus):
+    for issue in (*node.issues, *node.issues_of_missing):
         title = "the node" if issue.subject == NODE else issue.subject
         yield _about_issue(title, issue)
 
@@ -59,9 +55,9 @@ def about_node(node: NodeVerdict) -> Iterator[Notice]:
 def _about_issue(title: str, issue: Issue) -> Notice:
     state = "is unhealthy" if issue.action.is_fatal else "has an issue"
     return Notice(
-        ("health", title, issue.reason),
+        ("health", title, issue.reason, issue.action),
         logging.WARNING,
-        f"{title} {state}: {issue.reason} ({issue.meaning}); action: {issue.action}",
+        f"{title} {state}: {issue.reason} (action: {issue.action}): {issue.message}",
         f"{title} no longer has {issue.reason}",
         _OUTAGE_QUIET,
     )

@@ -85,6 +85,7 @@ def _gpu(devices: Sequence[Device], snapshot: Snapshot) -> GpuStatus:
         mig=first.partitioned,
         slots=next((each.slice.slots for each in devices if each.slice and each.slice.slots), None),
         slices=tuple(slices),
+        passed_on=first.is_passed_on,
         **own,
     )
 

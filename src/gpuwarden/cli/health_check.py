@@ -80,8 +80,7 @@ def _verdicts(state_dir: str | None, config: str | None) -> Iterator[Verdict]:
                 yield (verdict := verdict_of(status))
                 if give_up is None or is_under_repair(status):
                     give_up = time.monotonic() + _SETTLE_TIME
-                is_definite = verdict.outcome is not Outcome.UNKNOWN
-                if is_definite or not status.from_agent or time.monotonic() > give_up:
+                if verdict.outcome is not Outcome.UNKNOWN or time.monotonic() > give_up:
                     return
                 time.sleep(_RETRY_PAUSE)
     except Exception as error:

@@ -6,7 +6,7 @@ from itertools import chain
 
 from gpuwarden.agent import notices
 from gpuwarden.agent.view import AgentView
-from gpuwarden.doctor import driver, fields, users
+from gpuwarden.doctor import driver, fields, health, users
 from gpuwarden.doctor.bundle import bundle_of
 from gpuwarden.model.control import Diagnosed
 from gpuwarden.model.diagnosis import Area, Finding, Level, finding_of, from_notices
@@ -22,10 +22,12 @@ async def examine(view: AgentView, with_bundle: bool) -> Diagnosed:
         findings = [
             *driver.about_driver(view),
             *driver.about_rights(view),
-            *driver.about_gpus(view),
+            *health.about_node(view),
+            *health.about_gpus(view),
             *fields.about_fields(view),
             *fields.about_profiling(view),
             *about_sources(view),
+            *health.about_kernel_log(view),
             *about_allocations(view),
         ]
         slow = (each() for each in view.integration_findings)
@@ -52,10 +54,6 @@ def about_sources(view: AgentView) -> Iterator[Finding]:
             yield Finding(Level.OK, Area.SOURCES, unused.cause)
         else:
             yield Finding(Level.NOTE, Area.SOURCES, unused.cause, unused.remedy)
-    if not view.settings.kernel_log:
-        text = "the agent does not read the kernel log, so it misses XIDs while no worker runs"
-        remedy = "give --kernel-log, or set the chart's kernelLog.enabled"
-        yield Finding(Level.NOTE, Area.SOURCES, text, remedy)
 
 
 def about_allocations(view: AgentView) -> Iterator[Finding]:

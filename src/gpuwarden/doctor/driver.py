@@ -1,7 +1,6 @@
-"""Findings about the driver, the GPUs, and what the agent's user or container lacks."""
+"""Findings about the driver, and what the agent's user or container lacks."""
 
 import os
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,13 +11,18 @@ from gpuwarden.base.threads import in_thread
 from gpuwarden.host import procfs
 from gpuwarden.host.driver_users import list_processes
 from gpuwarden.host.procfs import may_administer
-from gpuwarden.model.devices import MINIMUM_DRIVER, Gpu
-from gpuwarden.model.diagnosis import SEE_LOG, Area, Finding, Level, finding_of, from_notices
-from gpuwarden.model.health import Action
-from gpuwarden.model.snapshot import Device, distinct_issues, titles
+from gpuwarden.model.devices import MINIMUM_DRIVER
+from gpuwarden.model.diagnosis import (
+    SEE_LOG,
+    WAIT_FOR_REPAIR,
+    Area,
+    Finding,
+    Level,
+    finding_of,
+    from_notices,
+)
 from gpuwarden.repair.clients import is_named
 
-_WAIT = "wait until the repair has ended"
 _TIMEOUT = 10.0
 # NVIDIA's container toolkit sets this in each container that it prepares through CDI.
 _CDI_VARIABLE = "NVIDIA_CTK_LIBCUDA_DIR"
@@ -51,7 +55,9 @@ def about_driver(view: AgentView) -> Iterator[Finding]:
             yield Finding(Level.PROBLEM, Area.DRIVER, text, f"install R{MINIMUM_DRIVER} or later")
     else:
         # The agent stays ready while a repair has closed the driver.
-        level, remedy = (Level.PROBLEM, SEE_LOG) if view.page.not_ready else (Level.NOTE, _WAIT)
+        level, remedy = (
+            (Level.PROBLEM, SEE_LOG) if view.page.not_ready else (Level.NOTE, WAIT_FOR_REPAIR)
+        )
         yield finding_of(level, Area.DRIVER, f"{library}: {status.problem}", remedy)
     if (workers := driver and driver.worker) and workers.abandoned:
         text = f"killed worker processes are stuck in the driver ({workers.abandoned} of them)"
@@ -78,52 +84,6 @@ def about_rights(view: AgentView) -> Iterator[Finding]:
         level = Level.PROBLEM if settings.repair.auto_reset else Level.NOTE
         text = "the agent has no right to reset a GPU or change a MIG layout"
         yield Finding(level, Area.RIGHTS, text, "for repairs, run it as root with CAP_SYS_ADMIN")
-
-
-def about_gpus(view: AgentView) -> Iterator[Finding]:
-    """Say which GPUs are healthy, down, unhealthy or fenced."""
-    devices, driver, repairs = view.snapshot.devices, view.snapshot.driver, view.snapshot.repairs
-    if healthy := [each for each in devices if each.up and each.healthy and not each.issues]:
-        yield Finding(Level.OK, Area.GPUS, f"these devices are healthy: {titles(healthy)}")
-    if driver_answers := bool(driver and driver.up):
-        yield from from_notices(Area.GPUS, (e for e in view.gpu_notices() if e.key[0] != "down"))
-    by_gpu: dict[Gpu, list[Device]] = defaultdict(list)
-    for device in devices:
-        by_gpu[device.gpu].append(device)
-        # A slice that is split among several compute instances is so on purpose.
-        if (part := device.slice) and part.shortfall and len(part.uuids) == 1:
-            text = f"{device.title} {part.shortfall}, since its compute instance is undersized"
-            remedy = "unless that is intended, create the slice again with 'gpuwarden mig apply'"
-            yield Finding(Level.NOTE, Area.GPUS, text, remedy)
-    for gpu, parts in by_gpu.items():
-        stage, index = repairs.stages.get(gpu.uuid) if repairs else None, gpu.index
-        is_down = driver_answers and not parts[0].up
-        if is_down or any(each.issues for each in parts):
-            yield _about_issues(parts, _WAIT if stage else None, is_down=is_down)
-        if parts[0].fenced and stage:
-            text = f"GPU {index} is being repaired, and the stage is '{stage}'"
-            yield Finding(Level.NOTE, Area.GPUS, text, _WAIT)
-        elif parts[0].fenced:
-            text = f"GPU {index} is kept free of new work because its repair failed"
-            remedy = (
-                f"run 'gpuwarden reset {index}', or give up with 'gpuwarden health clear {index}'"
-            )
-            yield Finding(Level.PROBLEM, Area.GPUS, text, remedy)
-
-
-def _about_issues(parts: list[Device], remedy: str | None, *, is_down: bool) -> Finding:
-    """Make one finding for a GPU and its slices, since the gravest remedy covers the others."""
-    found, first = list(distinct_issues(parts)), parts[0]
-    issues = sorted((each for _, each in found), key=lambda each: -list(Action).index(each.action))
-    if is_down:
-        level, state = Level.PROBLEM, f"is down: {first.problem}"
-    elif any(each.action.is_fatal for each in issues):
-        level, state = Level.PROBLEM, "is unhealthy"
-    else:
-        level, state = Level.NOTE, "has health issues, but is still usable"
-    remedy = remedy or next((each.remedy for each in issues), SEE_LOG)
-    steps = tuple(f"{device.title}: {each.meaning} ({each.reason})" for device, each in found)
-    return Finding(level, Area.GPUS, f"{first.gpu.title} {state}", remedy, steps)
 
 
 async def about_container(view: AgentView) -> list[Finding]:

@@ -131,6 +131,7 @@ class GpuRecord:
                 read_at=self._read_at if up else None,
                 problem=self.problem,
                 partitioned=self.report.partitioned,
+                is_passed_on=self.status is Status.PASSED_ON,
                 is_stalled=self.is_stalled,
             )
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gpuwarden.model.health import XidEvent
-from gpuwarden.model.snapshot import Device, Family, Snapshot, SourceStatus
+from gpuwarden.model.snapshot import Device, Family, NodeVerdict, Snapshot, SourceStatus
 
 
 class Output:
@@ -19,6 +19,9 @@ class Output:
 
     def start(self) -> None:
         """Hand the output's tasks to `Tasks.supervise`."""
+
+    def node_changed(self, node: NodeVerdict) -> None:
+        """Take the node's own health and its missing GPUs. `devices_changed` follows at once."""
 
     def devices_changed(self, devices: Sequence[Device]) -> None:
         """Take the devices and their health, before the agent waits for their owners."""

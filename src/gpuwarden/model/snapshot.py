@@ -24,7 +24,7 @@ Series = tuple[Labels, int | float]
 class Device(Struct, frozen=True, gc=False):
     """A watched GPU or slice. Each stage of a cycle returns a copy with more fields filled in.
 
-    1. `GpuTable.devices` sets the hardware: `gpu` to `read_at`, and `problem` to `is_stalled`.
+    1. `GpuTable.devices` sets the hardware: `gpu` to `read_at`, and `problem` to `is_passed_on`.
     2. `HealthTracker.with_health` sets `healthy` to `fenced`, and adds the last XID to `readings`.
     3. `DcgmSource.profile` adds to `readings` and `busy_seconds`, on GPUs without GPM.
     4. `OwnerService.resolve` sets `owners` to `node_name`, and `doubted_by`.
@@ -68,6 +68,8 @@ class Device(Struct, frozen=True, gc=False):
     partitioned: bool | None = None
     # It is down only because the driver, the worker or the agent is slow.
     is_stalled: bool = False
+    # It is down because another driver has it, such as vfio-pci.
+    is_passed_on: bool = False
 
     @property
     def key(self) -> DeviceKey:
@@ -118,6 +120,10 @@ class NodeVerdict(Struct, frozen=True):
     issues: tuple[Issue, ...] = ()
     missing: tuple[MissingGpu, ...] = ()
     switch_errors: tuple[SwitchErrors, ...] = ()
+
+    @property
+    def issues_of_missing(self) -> list[Issue]:
+        return [issue for gpu in self.missing for issue in gpu.issues]
 
 
 class WorkerCounts(Struct, frozen=True):

@@ -71,6 +71,8 @@ class GpuStatus(DeviceStatus, frozen=True):
     mig: bool | None
     slots: int | None
     slices: tuple[SliceStatus, ...]
+    # Another driver has it, such as vfio-pci.
+    passed_on: bool = False
 
 
 class MissingGpuStatus(Struct, frozen=True):

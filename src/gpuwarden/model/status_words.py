@@ -28,6 +28,8 @@ class Phrase(NamedTuple):
 def gpu_state(gpu: GpuStatus) -> Phrase:
     if gpu.repair_step:
         return Phrase(f"repair: {gpu.repair_step}", Severity.WARNING)
+    if gpu.passed_on and gpu.healthy is not False:
+        return Phrase("passed on", Severity.PLAIN)
     if not gpu.up:
         return Phrase("released", Severity.WARNING) if gpu.healthy else Phrase("down", Severity.BAD)
     if gpu.healthy is False:

@@ -34,7 +34,7 @@ def verdict_of(status: NodeStatus) -> Verdict:
         return Verdict(Outcome.UNHEALTHY, _gravest(fatal))
     if doubt := _doubt(status):
         return Verdict(Outcome.UNKNOWN, doubt)
-    count = len(status.gpus)
+    count = sum(not gpu.passed_on for gpu in status.gpus)
     text = f"{count} {'GPU is' if count == 1 else 'GPUs are'} fit for work."
     if is_under_repair(status):
         text = "no GPU is unhealthy, and a repair is running."
@@ -67,7 +67,7 @@ def _gravest(issues: Sequence[IssueStatus]) -> str:
 
 def _doubt(status: NodeStatus) -> str | None:
     """Say why the node cannot be called fit, if it cannot."""
-    unknown = [gpu for gpu in status.gpus if not _is_known_healthy(gpu)]
+    unknown = [gpu for gpu in status.gpus if not (gpu.passed_on or _is_known_healthy(gpu))]
     # A reset closes the driver too, but then the GPUs keep their health states.
     if status.problem and (unknown or not status.gpus):
         return status.problem

@@ -16,10 +16,10 @@ from gpuwarden.base.timeouts import wait_event
 from gpuwarden.integrations import Context
 from gpuwarden.integrations.kubernetes import api
 from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
-from gpuwarden.model.health import XidEvent
+from gpuwarden.model.health import Issue, XidEvent
 from gpuwarden.model.output import Output
 from gpuwarden.model.rate_limiter import RateLimiter
-from gpuwarden.model.snapshot import Device, SourceStatus, distinct_issues, next_status
+from gpuwarden.model.snapshot import Device, NodeVerdict, SourceStatus, distinct_issues, next_status
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,8 @@ EVENT_BURST, EVENT_PERIOD = 10, 30.0
 _LONGEST_RETRY = 30.0
 _MAX_MESSAGE = 1000
 _MAX_UNSENT = 100
+# How long a new agent may take to judge the node itself, before the condition says Unknown.
+_FIRST_VERDICT_TIMEOUT = 10.0
 # Statuses that blame the event itself, and those that may: an admission webhook can give either.
 _INVALID = (400, 413, 422)
 _REJECTED = (*_INVALID, api.FORBIDDEN, api.CONFLICT, 500)
@@ -172,6 +174,12 @@ class _Condition(NamedTuple):
     message: str
 
 
+_NOT_READ = _Condition("Unknown", "NotRead", "The GPUs cannot be read now; see the agent's log.")
+_NODE_UNKNOWN = _NOT_READ._replace(
+    message="The health of the node itself is unknown; see the agent's log."
+)
+
+
 class NodeCondition(_Writer):
     """Keeps the node's condition GPUUnhealthy up to date."""
 
@@ -179,9 +187,19 @@ class NodeCondition(_Writer):
     _wanted: _Condition | None = None
     _written: _Condition | None = None
     _next_beat = 0.0
+    _first_told = math.inf
+    _verdict = NodeVerdict()
+
+    def node_changed(self, node: NodeVerdict) -> None:
+        self._verdict = node
 
     def devices_changed(self, devices: Sequence[Device]) -> None:
-        if (wanted := _condition_of(devices)) != self._wanted:
+        wanted, now = _condition_of(devices, self._verdict), self._context.clock()
+        self._first_told = min(self._first_told, now)
+        # Or every restart of the agent would take the condition through Unknown.
+        if wanted == _NODE_UNKNOWN and now < self._first_told + _FIRST_VERDICT_TIMEOUT:
+            return
+        if wanted != self._wanted:
             self._wanted = wanted
             self._has_work.set()
 
@@ -206,16 +224,34 @@ class NodeCondition(_Writer):
         self._written, self._next_beat = wanted, time.monotonic() + HEARTBEAT
 
 
-def _condition_of(devices: Sequence[Device]) -> _Condition:
-    faults = [(device, i) for device, i in distinct_issues(devices) if i.action.is_fatal]
-    if faults:
-        faults.sort(key=lambda fault: fault[1].since)
-        message = "; ".join(f"{d.title}: {i.reason} (action: {i.action})" for d, i in faults)
-        reason = faults[0][1].reason.title().replace("_", "")
-        return _Condition("True", reason, message[:_MAX_MESSAGE])
-    if devices and all(device.healthy for device in devices):
-        return _Condition("False", "Healthy", "No GPU has a known fault.")
-    return _Condition("Unknown", "NotRead", "The GPUs cannot be read now; see the agent's log.")
+def _condition_of(devices: Sequence[Device], node: NodeVerdict) -> _Condition:
+    found = [("", each) for each in (*node.issues, *node.issues_of_missing)]
+    # An issue's sentence names only the GPU.
+    found += [
+        (f"{device.title}: " if device.slice and not issue.inherited else "", issue)
+        for device, issue in distinct_issues(devices)
+    ]
+    found.sort(key=lambda each: each[1].since)
+    if faults := [each for each in found if each[1].action.is_fatal]:
+        return _Condition("True", faults[0][1].reason.title().replace("_", ""), _message(faults))
+    if not devices or not all(each.healthy or each.is_passed_on for each in devices):
+        return _NOT_READ
+    if not node.healthy:
+        return _NODE_UNKNOWN
+    if warnings := [
+        e for e in found if e[1].action.needs_operator or e[1] in node.issues_of_missing
+    ]:
+        return _Condition("False", "NeedsInspection", _message(warnings))
+    return _Condition("False", "Healthy", "No GPU has a known fault.")
+
+
+def _message(issues: Sequence[tuple[str, Issue]]) -> str:
+    """Join as many whole sentences as fit, each after its prefix, and count the others."""
+    first, *rest = (prefix + issue.message for prefix, issue in issues)
+    text = first[:_MAX_MESSAGE]
+    while rest and len(text) + len(rest[0]) < _MAX_MESSAGE:
+        text += f" {rest.pop(0)}"
+    return f"{text} Run 'gpuwarden status' for {len(rest)} more." if rest else text
 
 
 def _timestamp() -> str:
