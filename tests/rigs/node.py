@@ -112,6 +112,7 @@ class Node:
         )
         if self.agent:
             self.agent.health.close()
+            self.agent.history.close()
         # The real wiring, but not started: the test plays the worker, and calls each stage itself.
         with mock.patch.object(Supervisor, "drop_baseline", self.drop_baseline):
             self.agent = Agent(self.settings, self.clock)

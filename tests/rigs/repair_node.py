@@ -180,6 +180,7 @@ class InProcessAgent(logging.Handler):
             started.set_result((agent, lambda: loop.call_soon_threadsafe(stop.set)))
             await stop.wait()
         agent.health.close()  # as the end of a process would
+        agent.history.close()
 
     def emit(self, record):
         self.log += f"{record.levelname.lower()} {self.format(record)}\n"

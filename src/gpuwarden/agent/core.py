@@ -28,6 +28,8 @@ from gpuwarden.driver.process import Launcher
 from gpuwarden.driver.protocol import DcgmConfig, NvmlConfig, ReadConfig
 from gpuwarden.driver.supervisor import Supervisor
 from gpuwarden.health.checks import builtin_checks, builtin_node_checks
+from gpuwarden.health.checks.repeat_offender import RepeatOffenderCheck
+from gpuwarden.health.history_service import HistoryService
 from gpuwarden.health.service import Checks, HealthService, HealthSettings
 from gpuwarden.host import procfs
 from gpuwarden.host.device_files import DeviceFiles
@@ -87,8 +89,12 @@ class Agent:
         for_owners = self.context._replace(changed=self._owners_changed)
         self.parts = Parts.join(each.build(for_owners) for each in settings.integrations)
         files = DeviceFiles((settings.simulation or Path("/")) / "dev")
-        self._checks = checks = _checks(settings, self.parts)
-        self.health = health = HealthService(_health_settings(settings, files), checks, clock)
+        of_health, path = _health_settings(settings, files), settings.state_file("history")
+        self.history = HistoryService(path, of_health.boot_id, read_only=settings.read_only)
+        self._checks = checks = _checks(settings, self.parts, self.history)
+        self.health = health = HealthService(of_health, checks, clock)
+        self.history.knows_issues = lambda: health.tracker.is_restored
+        outputs.all.append(self.history)
         health.listeners.append(lambda event: outputs.tell(lambda each: each.report_xid(event)))
         health.changed = tasks.changed = self._changed.set
         self.known_gpus = _known_gpus(settings)
@@ -103,7 +109,7 @@ class Agent:
         table = GpuTable(settings.devices, self.known_gpus, files, local_root)
         self.cycle = Cycle(settings, driver, table, origins, health, owners, outputs, tasks, clock)
         self.repairs = RepairService(
-            self.cycle, self.parts, self._launcher, repair_clock or Clock()
+            self.cycle, self.parts, self.history, self._launcher, repair_clock or Clock()
         )
 
     @property
@@ -220,6 +226,7 @@ class Agent:
         tasks.supervise("kernel_log", self.health.keep_reading)
         tasks.supervise("health_checks", self.health.keep_reading_host)
         tasks.supervise("health_file", self.health.keep_saving)
+        tasks.supervise(self.history.name, self.history.keep_saving)
         tasks.supervise("gpu_list", self.known_gpus.keep_saving)
         await wait_event(timeout, control.has_tried)
         for output in self.outputs.all:
@@ -262,11 +269,11 @@ def create_agent(settings: Settings, repair_clock: Clock | None = None) -> Agent
     return Agent(settings, repair_clock=repair_clock)
 
 
-def _checks(settings: Settings, parts: Parts) -> Checks:
+def _checks(settings: Settings, parts: Parts, history: HistoryService) -> Checks:
     count = settings.expect_gpus
     given = Expectation(count, "--expect-gpus") if count else None
     return Checks(
-        (*builtin_checks(), *parts.checks),
+        (*builtin_checks(), RepeatOffenderCheck(history.history), *parts.checks),
         (*builtin_node_checks(), *parts.node_checks),
         (lambda: given, *parts.expectations),
     )

@@ -79,8 +79,12 @@ class Settings(Struct, frozen=True, kw_only=True):
         return replace(self, integrations=tuple(changed))
 
     def state_file(self, name: str) -> Path:
-        """Return a state file's path. A simulated node has its own, apart from a real agent's."""
-        return self.state_dir / f"{name}{'.simulated' if self.simulation else ''}.json"
+        return self.state_dir / state_file_name(name, is_simulated=bool(self.simulation))
+
+
+def state_file_name(name: str, *, is_simulated: bool) -> str:
+    """Name a state file. A simulated node has its own, apart from a real agent's."""
+    return f"{name}{'.simulated' if is_simulated else ''}.json"
 
 
 def _driver_root(host_root: Path, *, is_simulated: bool) -> Path:

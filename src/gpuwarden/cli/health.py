@@ -7,6 +7,7 @@ import click
 from gpuwarden.cli.arguments import FAILED, agent_options, as_text, warn
 from gpuwarden.cli.client import Client
 from gpuwarden.cli.health_check import check
+from gpuwarden.cli.health_history import history
 from gpuwarden.model.control import Cleared, ClearHealth
 
 _EXAMPLES = "\b\nExamples:\n  gpuwarden health clear 3"
@@ -46,3 +47,6 @@ def clear(gpus: tuple[str, ...], state_dir: str | None, config: str | None) -> N
         warn(reply.unsaved)
     if any(issue.action.is_fatal for gpu in reply.gpus for issue in gpu.remaining):
         raise SystemExit(FAILED)
+
+
+health.add_command(history)

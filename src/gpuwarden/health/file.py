@@ -27,6 +27,11 @@ class Loaded(NamedTuple):
     earlier_boot: HealthState | None = None
 
 
+def is_same_machine(boot_id: str, other: str) -> bool:
+    """A simulated machine's folder follows its boot id, and another folder is another machine."""
+    return boot_id.partition(" ")[2] == other.partition(" ")[2]
+
+
 class HealthFile:
     """The file health.json. Its methods block, apart from `encode`."""
 
@@ -43,10 +48,9 @@ class HealthFile:
             return Loaded(HealthState())
         if saved.boot_id == self._boot_id:
             return Loaded(saved.health)
-        # A simulated machine's folder follows the boot id, and another folder is another machine.
-        is_same_machine = saved.boot_id.partition(" ")[2] == self._boot_id.partition(" ")[2]
+        earlier = saved.health if is_same_machine(saved.boot_id, self._boot_id) else None
         # After a reboot, all of the kernel log is new.
-        return Loaded(HealthState(-1), saved.health if is_same_machine else None)
+        return Loaded(HealthState(-1), earlier)
 
     def check(self) -> None:
         """Raise OSError or ValueError unless `load` would accept the file."""

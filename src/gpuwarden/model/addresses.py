@@ -43,7 +43,7 @@ def parse_device_file(path: str) -> Address | None:
 def find_gpu(name: str, gpus: Sequence[Gpu]) -> Gpu:
     """Find a GPU by its index, UUID or PCI bus id. Raises InputError."""
     wanted = name.strip().upper()
-    found = [gpu for gpu in gpus if wanted in _spellings(gpu)]
+    found = [gpu for gpu in gpus if wanted in spellings(gpu)]
     if len(found) > 1:
         raise InputError(f"{quoted(name)} has named more than one GPU; give the UUID")
     if not found:
@@ -56,7 +56,8 @@ def find_gpu(name: str, gpus: Sequence[Gpu]) -> Gpu:
     return found[0]
 
 
-def _spellings(gpu: Gpu) -> set[str]:
+def spellings(gpu: Gpu) -> set[str]:
+    """List the names of a GPU, in upper case."""
     bus = gpu.pci_bus_id.upper()
     shorter = (bus.removeprefix(zeros) for zeros in ("0000", "00000000:"))
     return {str(gpu.index), gpu.uuid.upper(), bus, *shorter} - {"", str(NO_INDEX)}

@@ -181,7 +181,7 @@ class Procedure(ABC, Generic[_Request]):
         outcome = "succeeded, but" if result is Result.SUCCESS else "did not succeed:"
         return f"the {self.title(gpus)} {outcome} {'. '.join(errors)}"
 
-    def report(self, result: Result, message: str) -> None:
+    def report(self, gpus: Sequence[Gpu], result: Result, message: str) -> None:
         """Log how a repair ended, also one that was blocked or interrupted."""
         if message:
             log.log(logging.INFO if result is Result.SUCCESS else logging.WARNING, "%s", message)

@@ -69,9 +69,10 @@ class RepairRunner:
             if blocked := [plan for plan in plans if plan.blockers]:
                 for blocker in dict.fromkeys(each for plan in blocked for each in plan.blockers):
                     requester.say(f"Blocked: {blocker}")
-                cause, title = blocked[0].blockers[0], procedure.title(blocked[0].targets.gpus)
+                cause, held_up = blocked[0].blockers[0], blocked[0].targets.gpus
                 if not request.dry_run:
-                    procedure.report(Result.BLOCKED, f"the {title} is blocked: {cause}")
+                    message = f"the {procedure.title(held_up)} is blocked: {cause}"
+                    procedure.report(held_up, Result.BLOCKED, message)
                 return Finished(False, f"nothing was changed: {cause}")
             if request.dry_run:
                 return Finished(True, "")
@@ -158,7 +159,7 @@ class RepairRunner:
         if result is Result.SUCCESS and repair.errors and self._is_unrestored(gpus):
             result = Result.FAILED
         message = procedure.describe(gpus, result, repair.errors)
-        procedure.report(result, message)
+        procedure.report(gpus, result, message)
         return Finished(not repair.errors, message), is_deferred
 
     async def _recover(self, requester: Requester) -> None:
@@ -192,6 +193,7 @@ class RepairRunner:
         if procedure:
             outcome = "finished" if result is Result.SUCCESS else "undone"
             procedure.report(
+                entry.gpus,
                 Result.FAILED if self._is_unrestored(entry.gpus) else result,
                 f"the interrupted {procedure.title(entry.gpus)}: "
                 + (". ".join(repair.errors) or outcome),

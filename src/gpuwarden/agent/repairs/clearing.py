@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from gpuwarden.agent.repairs.monitor import RepairMonitor
+from gpuwarden.health.history_service import HistoryService
 from gpuwarden.health.service import HealthService
 from gpuwarden.model import control
 from gpuwarden.model.addresses import find_gpu
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 
 async def clear_health(
     health: HealthService,
+    history: HistoryService,
     monitor: RepairMonitor,
     runner: RepairRunner,
     request: control.ClearHealth,
@@ -41,6 +43,8 @@ async def clear_health(
         if cleared:
             reasons = ", ".join(each.reason for each in cleared)
             log.info("the operator has cleared %s on %s", reasons, title)
+            if gpu:
+                history.take_clearing(gpu, [each.reason for each in cleared])
         results.append(control.ClearedGpu(title, cleared, remaining, was_fenced))
     return control.Cleared(tuple(results), unsaved)
 

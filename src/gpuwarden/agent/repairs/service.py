@@ -16,6 +16,7 @@ from gpuwarden.agent.repairs.monitor import RepairMonitor
 from gpuwarden.base.errors import ActionError
 from gpuwarden.base.threads import in_thread
 from gpuwarden.driver.process import ChangeWorker, Launcher
+from gpuwarden.health.history_service import HistoryService
 from gpuwarden.integrations import Parts
 from gpuwarden.model import control
 from gpuwarden.model.addresses import find_gpu
@@ -44,7 +45,10 @@ _DIGEST_RETRY = 5.0
 class RepairService:
     """The agent's repairs. An agent that serves only one command calls neither `load` nor `run`."""
 
-    def __init__(self, cycle: Cycle, parts: Parts, launcher: Launcher, clock: Clock) -> None:
+    def __init__(
+        self, cycle: Cycle, parts: Parts, history: HistoryService, launcher: Launcher, clock: Clock
+    ) -> None:
+        self._history = history
         self._cycle, self._health, self._clock = cycle, cycle.health, clock
         settings = cycle.settings
         self._journal = Journal(settings.state_file("repair"), cycle.health.boot_id)
@@ -124,7 +128,7 @@ class RepairService:
         if not isinstance(request, control.ShowLayouts):
             await self._health.require_stored_state()
         if isinstance(request, control.ClearHealth):
-            return await clear_health(self._health, self._monitor, self._runner, request)
+            return await self.clear(request)
         if not self._cycle.driver.is_local:
             raise ActionError(
                 "this agent reads only DCGM, and this command needs NVML; stop the agent, and run "
@@ -146,6 +150,10 @@ class RepairService:
             return control.Finished(False, str(error))
         finally:
             self._requesters.remove(requester)
+
+    async def clear(self, request: control.ClearHealth) -> control.Cleared:
+        """Carry out `health clear`. Raises InputError or ActionError."""
+        return await clear_health(self._health, self._history, self._monitor, self._runner, request)
 
     async def _open_journal(self) -> None:
         self._is_opening = True
@@ -234,8 +242,9 @@ class RepairService:
                 f"cannot read gpuwarden's own files: {error.strerror}; check their disk"
             ) from error
 
-    def _count_reset(self, result: Result, message: str) -> None:
+    def _count_reset(self, gpus: Sequence[Gpu], result: Result, message: str) -> None:
         self._cycle.repairs.results[result] += 1
+        self._history.take_reset(gpus, result, message)
         failed = result is not Result.SUCCESS
         self._announce("GPUResetFailed" if failed else "GPUReset", message, is_warning=failed)
 

@@ -136,7 +136,7 @@ class MigLayoutProcedure(Procedure[ApplyLayouts]):
     def describe(self, gpus: Sequence[Gpu], result: Result, errors: Sequence[str]) -> str:
         return f"GPU {gpus[0].index} is not changed: {'. '.join(errors)}" if errors else ""
 
-    def report(self, result: Result, message: str) -> None:
+    def report(self, gpus: Sequence[Gpu], result: Result, message: str) -> None:
         """Do nothing, since only the requester is told of a layout change."""
 
 

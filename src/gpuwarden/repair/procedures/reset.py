@@ -32,14 +32,14 @@ _AMPERE = 8
 
 
 class ResetProcedure(Procedure[ResetRequest]):
-    """The reset. `on_result` is told how each one ended, for the metrics and the events."""
+    """The reset. `on_result` is told how each one ended, for the metrics, events and history."""
 
     name = RESET
     noun = "reset"
     request_type = ResetRequest
     stage_count = 7
 
-    def __init__(self, on_result: Callable[[Result, str], None]) -> None:
+    def __init__(self, on_result: Callable[[Sequence[Gpu], Result, str], None]) -> None:
         self._on_result = on_result
 
     async def plan(
@@ -76,9 +76,9 @@ class ResetProcedure(Procedure[ResetRequest]):
         await self.restore(repair)
         return repair.entry.reset_at is not None
 
-    def report(self, result: Result, message: str) -> None:
-        super().report(result, message)
-        self._on_result(result, message)
+    def report(self, gpus: Sequence[Gpu], result: Result, message: str) -> None:
+        super().report(gpus, result, message)
+        self._on_result(gpus, result, message)
 
 
 async def _check(plan: Plan) -> None:
