@@ -32,11 +32,6 @@ def log_xid(node, gpu, code, *, instance=None, seconds=5, priority=4):
         log.write(f"{priority},{position},{seconds}000000,-;NVRM: Xid (PCI:{place}): {code}, x\n")
 
 
-def node_issues(scrape):
-    found = scrape.find("gpuwarden_node_issue")
-    return [(each.labels["reason"], each.labels["action"]) for each in found]
-
-
 def restart(node, **options):
     """Stop the agent as a signal would, and start another on the simulated machine's own host."""
     if node.agent:
