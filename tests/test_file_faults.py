@@ -231,4 +231,5 @@ def test_the_event_loop_opens_no_file_that_could_block(repair_node, faults):
         assert repair_node.run(*command).returncode in (0, 1)
     assert (repair_node.gpu()["resets"], agent.status("/"), agent.stop()) == (1, 200, 0)
     never_block = {"/dev/null", "/proc/sys/kernel/random/boot_id", "/proc/self/status"}
+    never_block.add(f"{repair_node.machine.folder}/dev/kmsg")  # opened with O_NONBLOCK
     assert set(map(str, faults.touched_on_the_loop())) - never_block - {"/proc/1/cgroup"} == set()

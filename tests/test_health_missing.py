@@ -1,6 +1,7 @@
 """GPUs that the kernel knows of and NVML does not."""
 
 import shutil
+import sys
 
 import pytest
 
@@ -152,9 +153,31 @@ def test_one_that_turns_up_has_time_to_reach_nvml_or_another_driver(node, bus):
     restart(node)
     searches = []
     node.agent.health.node.missing.search = lambda: searches.append(node.now)
+    node.machine.fault("1", "none")
     node.machine.fault("1", "unlisted")
-    assert (down(node.cycle(int(missing_gpus.GRACE / 5))), len(searches)) == ([], 1)
+    assert down(node.cycle(int(missing_gpus.GRACE / 5))) == []
+    assert searches
     assert down(node.cycle(4)) == [bus]
+    node.cycle(60, seconds=60)
+    assert len(searches) < 12
+
+
+def test_a_running_agent_finds_it_again_by_itself(serve, machine):
+    machine.create("t4*2")
+    machine.fault("1", "vfio")
+    command = "from gpuwarden.health import host_reader as h; h.PERIOD = 0.3; "
+    command += "from gpuwarden.cli.main import main; main()"
+    agent = serve(command=(sys.executable, "-c", command, "serve"))
+    agent.until(lambda scrape: scrape.value("gpuwarden_node_healthy") == 1)
+    machine.fault("1", "none")
+    assert issues(agent.until(lambda scrape: healthy(scrape) == [1, 1])) == []
+
+
+def test_it_is_found_although_nvml_lists_no_gpu_at_all(serve, machine):
+    machine.create("t4")
+    machine.fault("0", "init-failed")
+    scrape = serve("--expect-gpus", "1").until(issues)
+    assert (issues(scrape), node_issues(scrape)) == (MISSING, [("too_few_gpus", "reboot")])
 
 
 def test_its_action_can_be_lowered(node, bus):

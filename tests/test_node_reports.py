@@ -48,7 +48,7 @@ def test_many_xids_are_rate_limited_and_fatal_ones_go_first():
 def test_an_event_waits_for_the_right_to_write_it(node, api):
     async def scenario():
         async with writing(node_reports.NodeEvents, node, api) as events:
-            node.agent.health.listeners.append(events.report_xid)
+            node.agent.health.xids.listeners.append(events.report_xid)
             node.cycle()
             api.forbidden = True
             node.machine.fault("1", "xid=31*3")

@@ -95,12 +95,13 @@ class Agent:
         self.health = health = HealthService(of_health, checks, clock)
         self.history.knows_issues = lambda: health.tracker.is_restored
         outputs.all.append(self.history)
-        health.listeners.append(lambda event: outputs.tell(lambda each: each.report_xid(event)))
+        health.xids.listeners.append(lambda xid: outputs.tell(lambda each: each.report_xid(xid)))
         health.changed = tasks.changed = self._changed.set
         self.known_gpus = _known_gpus(settings)
         self._launcher = Launcher(settings.simulation)
         origins = OriginTable(self.processes)
         self.supervisor = supervisor = self._choose_supervisor(origins)
+        health.node.missing.search = supervisor.search_for_gpus
         needed_files, expires = None if settings.dcgm_only else files, clock() + VALUE_LIFETIME
         driver = DriverState(supervisor, needed_files, settings.repair.reset_timeout, expires)
         allocations = Allocations(supervisor.drop_baseline)

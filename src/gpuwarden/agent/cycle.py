@@ -232,11 +232,13 @@ class Cycle:
 
     def _node_state(self, records: Sequence[GpuRecord]) -> NodeState:
         table, driver = self.gpu_table, self.driver
-        is_complete = table.complete and driver.status.up
+        listed_count = 0 if driver.lists_no_gpu else None
+        if table.complete and driver.status.up:
+            listed_count = sum(each.is_listed for each in records)
         return NodeState(
             gpus=table.states(),
             known=[e.gpu for e in records if e.is_listed or e.status is not Status.PASSED_ON],
-            listed_count=sum(each.is_listed for each in records) if is_complete else None,
+            listed_count=listed_count,
             driver_problem=driver.status.problem,
             is_released=driver.is_released,
             # DCGM's engine can be silent for reasons of its own.

@@ -28,6 +28,8 @@ class DriverState:
     expires: float
     # Whether a repair has closed the driver.
     is_released: bool = False
+    # Whether it is down only because NVML's list is empty.
+    lists_no_gpu: bool = False
     # Names a device file that the agent could open before, and no longer can.
     revoked_access: str | None = None
     _release_ends: float = math.inf
@@ -60,6 +62,7 @@ class DriverState:
         self.status = replace(status, worker=counts)
         self.expires = taken + VALUE_LIFETIME
         self.is_released = isinstance(message, Outage) and message.is_release
+        self.lists_no_gpu = isinstance(message, Outage) and message.lists_no_gpu
 
     def _check_access(self, message: Sample | Outage) -> None:
         reports = message.reports if isinstance(message, Sample) else ()

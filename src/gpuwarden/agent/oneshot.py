@@ -100,11 +100,10 @@ def running_once(
 def _is_warming_up(agent: Agent) -> bool:
     """Whether the agent still lacks something that a running one would have."""
     snapshot = agent.snapshot
-    is_up = snapshot.driver and snapshot.driver.up
     return (
         # The GPUs are known a moment before the first snapshot has them.
         (agent.health.knows_all_gpus and snapshot.driver is None)
-        or bool(is_up and not agent.health.has_compared_host)
+        or not agent.health.has_compared_host
         or any(each.readings.profiling is ProfilingState.WARMING for each in snapshot.devices)
         or any(each.get(Unresolved.UNCONFIRMED) for each in snapshot.unresolved.values())
         or any(source.is_starting(snapshot) for source in agent.owners.sources)

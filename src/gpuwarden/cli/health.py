@@ -10,15 +10,16 @@ from gpuwarden.cli.health_check import check
 from gpuwarden.cli.health_history import history
 from gpuwarden.model.control import Cleared, ClearHealth
 
-_EXAMPLES = "\b\nExamples:\n  gpuwarden health clear 3"
+_EXAMPLES = "\b\nExamples:\n  gpuwarden health clear 3\n  gpuwarden health clear node"
 
 
 @click.group(epilog=_EXAMPLES)
 def health() -> None:
-    """Check this node's health, and clear the issues of repaired GPUs."""
+    """Check this node's health, show past faults, and clear repaired GPUs."""
 
 
 health.add_command(check)
+health.add_command(history)
 
 
 @health.command(epilog=_EXAMPLES)
@@ -27,8 +28,9 @@ health.add_command(check)
 def clear(gpus: tuple[str, ...], state_dir: str | None, config: str | None) -> None:
     """Clear the health issues of GPUs and their slices, after you have repaired them.
 
-    Name a GPU by its index, UUID or PCI bus id. An issue that the driver still reports is not
-    cleared. If such an issue keeps a GPU unhealthy, the exit status is 1.
+    Name a GPU by its index, UUID or PCI bus id, or give 'node' for the node's own issues. An
+    issue that the driver still reports is not cleared. If such an issue keeps a GPU or the node
+    unhealthy, the exit status is 1.
     """
     client = Client(state_dir, config)
     # A reset that ran without an agent may have left a fence. Without its journal, a missing
@@ -42,11 +44,8 @@ def clear(gpus: tuple[str, ...], state_dir: str | None, config: str | None) -> N
         outcome = f"cleared {', '.join(cleared)}" if cleared else "nothing was cleared"
         click.echo(f"{gpu.title}: {outcome}")
         for issue in gpu.remaining:
-            click.echo(f"  {issue.reason} stays: {issue.meaning} (action: {issue.action})")
+            click.echo(f"  {issue.reason} stays: {issue.message}")
     if reply.unsaved:
         warn(reply.unsaved)
     if any(issue.action.is_fatal for gpu in reply.gpus for issue in gpu.remaining):
         raise SystemExit(FAILED)
-
-
-health.add_command(history)

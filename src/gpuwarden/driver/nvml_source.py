@@ -130,6 +130,7 @@ class NvmlSupervisor(Supervisor):
         # What the last worker said, if it could not start for a mismatch of versions.
         self._mismatch: Outage | None = None
         self._responses = GpuResponses(config.reading.selector)
+        self._is_search_wanted = False
         # For each GPU that has not answered since: when the worker may next be replaced for it.
         self._replaced_for: dict[str, tuple[float, Backoff]] = {}
 
@@ -146,6 +147,9 @@ class NvmlSupervisor(Supervisor):
         assert isinstance(self.config, NvmlConfig)
         if gpus != self.config.paused:
             self.reconfigure(paused=gpus, gpu_count=gpu_count)
+
+    def search_for_gpus(self) -> None:
+        self._is_search_wanted = True
 
     async def trace_calls(self, hanging: frozenset[int]) -> CallTrace:
         if self._release_wanted.is_set() or self.abandoned:
@@ -202,10 +206,11 @@ class NvmlSupervisor(Supervisor):
             await asyncio.sleep(PROBE_PERIOD)
             while not responses.complete:  # noqa: ASYNC110 (only at first)
                 await asyncio.sleep(PROBE_PERIOD / 16)
-            if not responses.lacks_any(self.expected):
+            if not (self._is_search_wanted or responses.lacks_any(self.expected)):
                 continue
             if responses.indexes(*_TIMING_OUT):  # NVML calls every GPU when it starts
                 continue
+            self._is_search_wanted = False
             found = await self._probe_worker.probe(responses, START_LIMIT)
             now = time.monotonic()
             found -= {uuid for uuid, (due, _) in self._replaced_for.items() if now < due}

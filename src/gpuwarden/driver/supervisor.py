@@ -138,6 +138,9 @@ class Supervisor:
     def pause_gpus(self, gpus: tuple[Gpu, ...], gpu_count: int) -> None:
         """Keep this worker and later ones from calling these GPUs, if the library allows that."""
 
+    def search_for_gpus(self) -> None:
+        """Find out soon whether a new worker would see more GPUs, and start one if so."""
+
     def drop_baseline(self, gpu_uuid: str, instance_id: int | None = None) -> None:
         self._send(protocol.DropBaseline(gpu_uuid, instance_id))
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpuwarden.base.backoff import Backoff
 from gpuwarden.host import pci, procfs
 from gpuwarden.host.procfs import DriverGpu
 from gpuwarden.model.checks import NodeState
@@ -22,8 +23,8 @@ MISSING = Fault(
 )
 # A GPU is without a driver for a moment while it is passed to a virtual machine or back.
 GRACE = 30.0
-# How often a new NVML session looks for a GPU that is missing.
-_SEARCH_PERIOD = 45.0
+# Between the looks of new NVML sessions for a missing GPU. Each makes the driver try to start it.
+_FIRST_SEARCH_PAUSE, _LONGEST_SEARCH_PAUSE = 15.0, 900.0
 _OFF_BUS_XID = 79
 
 
@@ -63,7 +64,8 @@ class MissingGpus:
         self._host: HostGpus | None = None
         # By bus, when each GPU that NVML lacks may be called missing.
         self._due: dict[str, float] = {}
-        self._search_due: float | None = None
+        self._search_due = math.inf
+        self._search_pause = Backoff(_FIRST_SEARCH_PAUSE, _LONGEST_SEARCH_PAUSE)
 
     def read_host(self, root: Path) -> None:
         """Read the host's lists, once NVML's is known. It blocks, and raises OSError."""
@@ -140,14 +142,13 @@ class MissingGpus:
 
     def _search_if_due(self, due: Mapping[str, float], now: float) -> None:
         """An NVML session lists only the GPUs that there were when it began."""
-        is_new = self._set_aside is not None and bool(due.keys() - self._due.keys())
-        if not due:
-            self._search_due = None
-        elif is_new or (self._search_due is not None and now >= self._search_due):
-            self._search_due = now + _SEARCH_PERIOD
+        if due.keys() - self._due.keys():
+            self._search_pause.reset()
+            # The agent's first session has only just looked.
+            self._search_due = now + self._search_pause.next() if self._set_aside is None else now
+        if due and now >= self._search_due:
+            self._search_due = now + self._search_pause.next()
             self.search()
-        elif self._search_due is None:
-            self._search_due = now + _SEARCH_PERIOD
 
     @staticmethod
     def _mark(stored: NodeHealth, bus: str, since: float | None) -> None:

@@ -150,7 +150,9 @@ class NodeTracker:
 
     def verdict(self, *, has_read_host: bool) -> NodeVerdict:
         issues, node = self.issues(), self._node
-        is_seen = node is not None and (node.present_count is not None or node.is_released)
+        is_seen = node is not None and (
+            node.is_released or (node.present_count is not None and not node.driver_problem)
+        )
         is_known = is_seen and has_read_host and self.is_restored and not self.check_failure
         is_unhealthy = any(each.action.is_fatal for each in issues)
         return NodeVerdict(

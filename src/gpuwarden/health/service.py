@@ -1,9 +1,7 @@
 """Feeds the health tracker from the worker and the kernel log, and keeps its state on disk."""
 
 import asyncio
-import logging
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -20,23 +18,18 @@ from gpuwarden.health.actions import Overrides
 from gpuwarden.health.check_runner import check_declarations
 from gpuwarden.health.file import HealthFile
 from gpuwarden.health.host_reader import HostReader
-from gpuwarden.health.kernel_lines import GpuLine, SwitchLine
 from gpuwarden.health.missing_gpus import MissingGpus, bus_of
 from gpuwarden.health.node import OWN_FAULTS, NodeTracker
 from gpuwarden.health.tracker import HealthTracker
-from gpuwarden.health.xid_counts import XidDeduplicator
+from gpuwarden.health.xid_intake import XidIntake
 from gpuwarden.model.checks import AnyCheck, BaseCheck, Check, Expectation, NodeCheck, NodeState
 from gpuwarden.model.devices import Gpu
-from gpuwarden.model.health import Action, Issue, LoggedXid, XidEvent
-from gpuwarden.model.rate_limiter import RateLimiter
-from gpuwarden.model.sample import Events, Xid
+from gpuwarden.model.health import Issue
+from gpuwarden.model.sample import Events
 from gpuwarden.model.selector import Selector
 from gpuwarden.model.snapshot import NodeVerdict, SourceStatus
 
-log = logging.getLogger(__name__)
-
 _IO_TIMEOUT = 5.0
-_MAX_EARLY_XIDS = 10_000
 _SAVE_PAUSE = 0.2
 _SAVE_RETRY = 5.0
 _SMALLEST_STEP = 0.1
@@ -82,9 +75,8 @@ class HealthService:
     ) -> None:
         """Raises ValueError if a check's declaration is wrong."""
         check_declarations(checks.all, taken=(each.reason for each in OWN_FAULTS))
-        # Called when a health state or a count may have changed, and with each new XID.
+        # Called when a health state or a count may have changed.
         self.changed: Callable[[], None] = lambda: None
-        self.listeners: list[Callable[[XidEvent], None]] = []
         # Whether every GPU that NVML lists has been reported at least once.
         self.knows_all_gpus = False
         self.boot_id = settings.boot_id
@@ -102,13 +94,10 @@ class HealthService:
         readers = {type(each).__name__: each.read_host for each in reading}
         self.host = HostReader(settings.host_root, {"MissingGpus": missing.read_host} | readers)
         missing.read_again = self.host.ask
-        # Until the stored state is read: the XIDs to apply again on top of it.
-        self._early_xids: deque[tuple[Xid, float]] = deque(maxlen=_MAX_EARLY_XIDS)
+        self.xids = XidIntake(self.tracker, self._overrides, clock, self.wall)
         # By how much the wall clock has been set since the start.
         self.clock_steps = 0.0
         self._booted = _boot_time()
-        self._deduplicator = XidDeduplicator()
-        self._log_limiter = RateLimiter(burst=20, period=10)
         self._kernel: kernel_log.KernelXids | None = None
         self._kernel_root = settings.host_root if settings.reads_kernel_log else None
         # Those of all NVML's GPUs. None while any is unknown.
@@ -118,6 +107,7 @@ class HealthService:
         self._save_problem = ""
         self._was_locked_out = False
         self._unsaved = asyncio.Event()
+        self.xids.counted = self._unsaved.set
         self._has_loaded = asyncio.Event()
         self._saving = asyncio.Lock()
 
@@ -137,8 +127,7 @@ class HealthService:
             )
             return
         self.tracker.restore(stored, self.wall())
-        while self._early_xids:
-            self.tracker.take_xid(*self._early_xids.popleft())
+        self.xids.repeat_early_xids()
         if self._kernel_root:
             self._kernel = kernel_log.KernelXids(self._kernel_root, self.tracker, self._clock)
         self._has_loaded.set()
@@ -187,22 +176,20 @@ class HealthService:
 
     def take_events(self, events: Events) -> None:
         self.tracker.watching.update(events.watching)
-        for xid in events.xids:
-            self._take_xid(self._placed(xid), "nvml")
-        self._log_xids()
+        self.xids.take_events(events.xids)
 
     def take_node(self, node: NodeState) -> None:
         """Check the latest readings."""
         expectations = tuple(filter(None, (each() for each in self._expectations)))
         node, is_complete = replace(node, expectations=expectations), node.listed_count is not None
         self.tracker.take_node(node, self.wall())
-        self.knows_all_gpus |= is_complete
+        self.knows_all_gpus |= is_complete and not node.driver_problem
         buses = {bus_of(gpu.pci_bus_id) for gpu in node.known}
         self._known_buses = buses if is_complete and "" not in buses else None
         # Before health is served, or a GPU that failed while no agent ran would look healthy.
         if self._kernel and self._kernel.has_pending_work and self.read_kernel_log():
             self.tracker.take_node(node, self.wall())
-        self._log_xids()
+        self.xids.log()
         if self._save_problem or self._file.encode(self.tracker.state) != self._saved:
             self._unsaved.set()
 
@@ -229,7 +216,7 @@ class HealthService:
     async def clear(self, gpu_uuid: str, *, was_reset: bool = False) -> str:
         """Clear a GPU's issues and save. Returns why they could not be saved, or an empty text."""
         self.read_kernel_log(at_once=True)  # or a line that is still unread would undo this
-        self._deduplicator.shorten_window(gpu_uuid, self._clock())
+        self.xids.note_repair(gpu_uuid)
         self.tracker.clear(gpu_uuid, self.wall(), was_reset=was_reset)
         self.changed()
         await self.save()
@@ -253,17 +240,7 @@ class HealthService:
         self.wall()  # before new lines are stamped, which must not be moved
         before = self._kernel.status
         found = self._kernel.read(self._known_buses, at_once=at_once)
-        for uuid, logged, is_counted in found.xids:
-            self._take_logged_xid(uuid, logged, is_counted=is_counted)
-        for logged in found.unlisted:
-            self.node.take_xid(logged)
-            if logged.may_be_fatal:
-                action, meaning = self._overrides.xid_rule(logged.code, logged.action)
-                title = f"GPU {logged.bus}.0, which NVML does not list,"
-                self._announce(XidEvent(title, logged.code, 1, meaning, action, at=logged.at))
-        for line, at, may_be_fatal in found.lines:
-            self._take_line(line, at, may_be_fatal=may_be_fatal)
-        self._log_xids()
+        self.xids.take_lines(found)
         if any(found) or (before and self._kernel.status and before.up != self._kernel.status.up):
             self.changed()
         return any(found)
@@ -322,58 +299,6 @@ class HealthService:
         if problem != self._save_problem:
             self._save_problem = problem
             self.changed()
-
-    def _placed(self, xid: Xid) -> Xid:
-        gpu = self.tracker.gpus.get(xid.gpu_uuid)
-        if gpu and gpu.partitioned is False and xid.slice is None:  # then the id means nothing
-            return replace(xid, instance_id=None)
-        return xid
-
-    def _take_logged_xid(self, gpu_uuid: str, logged: LoggedXid, *, is_counted: bool) -> None:
-        wall_offset = self.wall() - self._clock()
-        at = logged.at - wall_offset
-        xid = self._placed(Xid(gpu_uuid, logged.instance_id, logged.code, first=at, at=at))
-        if not is_counted:
-            self._take_xid(xid, kernel_log.SOURCE, logged.action, may_be_fatal=logged.may_be_fatal)
-        if logged.action and logged.may_be_fatal:
-            self.tracker.take_logged_action(xid, logged.action, wall_offset)
-        # Stamps tell when an XID was counted, by either source. The log has the true order.
-        if not logged.is_from_the_past:
-            self.tracker.make_latest(xid)
-
-    def _take_line(self, line: SwitchLine | GpuLine, at: float, *, may_be_fatal: bool) -> None:
-        if isinstance(line, GpuLine):
-            self.node.take_gpu_line(line)
-        elif self.node.take_switch_error(line, at, may_be_fatal=may_be_fatal):
-            level = logging.WARNING if line.is_fatal else logging.INFO
-            log.log(level, "the NVSwitch %s had SXid %d", line.pci_bus_id, line.code)
-
-    def _take_xid(
-        self, xid: Xid, source: str, logged: Action | None = None, *, may_be_fatal: bool = True
-    ) -> None:
-        now, gpu = self._clock(), self.tracker.gpus.get(xid.gpu_uuid)
-        count = self._deduplicator.new_among(xid, source, now)
-        if not count:
-            return
-        xid, wall_offset = replace(xid, count=count), self.wall() - now
-        self.tracker.take_xid(xid, wall_offset, may_be_fatal=may_be_fatal)
-        if not self.tracker.is_restored:
-            self._early_xids.append((xid, wall_offset))
-        self._unsaved.set()
-        if may_be_fatal:
-            title = gpu.gpu.title if gpu else xid.gpu_uuid
-            title += "" if xid.instance_id is None else f" slice {xid.instance_id}"
-            action, meaning = self._overrides.xid_rule(xid.code, logged)
-            origin = xid.gpu_uuid, xid.instance_id, xid.at + wall_offset
-            self._announce(XidEvent(title, xid.code, count, meaning, action, *origin))
-
-    def _announce(self, event: XidEvent) -> None:
-        for listener in (self._log_limiter.put, *self.listeners):
-            listener(event)
-
-    def _log_xids(self) -> None:
-        while event := self._log_limiter.take(self._clock()):
-            log.log(logging.WARNING if event.action.is_fatal else logging.INFO, "%s", event)
 
 
 def _boot_time() -> float:

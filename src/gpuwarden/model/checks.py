@@ -31,7 +31,7 @@ class NodeState(Struct, frozen=True, kw_only=True):
     gpus: Sequence[GpuState]
     # Also those that are not watched, and those that NVML has stopped listing.
     known: Sequence[Gpu]
-    # How many GPUs NVML lists. None until all have been reported, and while the driver is down.
+    # How many GPUs NVML lists. None until all have been reported, and while it cannot be asked.
     listed_count: int | None
     # Why the driver is down.
     driver_problem: str = ""

@@ -121,6 +121,8 @@ class Outage(Struct, frozen=True, tag=True):
     is_stall: bool = False
     # The library and the kernel module differ in version.
     is_mismatch: bool = False
+    # NVML has started, and its list is empty.
+    lists_no_gpu: bool = False
 
 
 class NvmlCall(Struct, frozen=True):

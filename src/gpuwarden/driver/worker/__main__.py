@@ -118,7 +118,9 @@ class Worker:
             pynvml.nvmlInit()
             count: int = pynvml.nvmlDeviceGetCount()
         if count == 0:
-            raise DriverGoneError(_NO_GPU)
+            error = DriverGoneError(_NO_GPU)
+            error.outage = replace(error.outage, lists_no_gpu=True)
+            raise error
         return [each for each in range(count) if each not in skipped]
 
     @contextlib.contextmanager
