@@ -29,7 +29,7 @@ _OFF_BUS = re.compile(
 _NVLINK_SEVERITY = re.compile(rb"\b(Fatal|Nonfatal) +XC[0-9]+ +i[0-9]+ +Link +-?[0-9]")
 _RECOVERY = re.compile(rb"recovery action changed from .* to 0x([0-9a-fA-F]{1,8}) \(")
 _NVLINK_XIDS = range(144, 151)
-# NVIDIA's Fabric Manager guide lists these as fatal for the whole fabric, whatever the line says.
+# These are fatal whatever their line says.
 _ALWAYS_FATAL_SXIDS = frozenset((10003, 12020, 22003, 22011, *range(23001, 23018)))
 
 
