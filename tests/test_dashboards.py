@@ -1,10 +1,11 @@
 import json
 
 import pytest
+import yaml
 
 from dashboards.files import files
 from rigs.dashboards import FOLDER, queries
-from rules.runner import failures_on_the_fleet, has_data
+from rules.runner import CASES, RULES, failures, failures_on_the_fleet, has_data
 
 # The SDK favours a newer format, which older Grafanas cannot import.
 pytestmark = pytest.mark.filterwarnings("ignore:Prefer using dashboardv2")
@@ -102,3 +103,74 @@ def test_the_fleets_totals_count_each_gpu_once(tmp_path):
         f"abs({shown['Energy']} * 3.6e6 / (1680 * 100) - 1) < bool 0.1": 1,
     }
     assert failures_on_the_fleet(tmp_path, expected) == ""
+
+
+def missing_gpus():
+    """The series of three missing GPUs on n1, of which only one has a UUID."""
+    gpus = ('pci_bus_id="X"', 'pci_bus_id="Y"', 'pci_bus_id="Z",UUID="Z"')
+    return [
+        {
+            "series": f'gpuwarden_{name}{{node_name="n1",instance="i1",{gpu}{more}}}',
+            "values": f"{value}x12",
+        }
+        for gpu in gpus
+        for name, more, value in (
+            ("device_info", "", 1),
+            ("device_up", "", 0),
+            ("device_healthy", "", 0),
+            ("health_issue", ',reason="missing",action="reboot"', 1),
+            ("xid_errors_total", ',xid="79"', 1),
+        )
+    ]
+
+
+@pytest.mark.usefixtures("promtool")
+def test_missing_gpus_change_no_recorded_series(tmp_path):
+    case = yaml.safe_load((CASES / "fleet.yaml").read_text(encoding="utf-8"))
+    case["rule_files"] = [str(RULES)]
+    case["tests"][0]["input_series"] += missing_gpus()
+    (path := tmp_path / "case.yaml").write_text(json.dumps(case))
+    assert failures(path) == ""
+
+
+@pytest.mark.usefixtures("promtool")
+def test_each_missing_gpu_is_shown_and_adds_no_capacity(tmp_path):
+    fleet, node = panels("fleet", JOB), panels("node", JOB)
+    expected = has_data(each.expr for each in queries(JOB)) | {
+        fleet["GPUs down"]: 3,
+        fleet["Allocated GPUs"]: 3.75,
+        fleet["Free GPUs"]: 1.25,
+        f"count(({fleet['Health states']}) == 0)": 3,
+        f"count(({fleet['XIDs']}) == 1)": 3,
+        f"count(({node['GPUs and slices']}) == 0)": 3,
+        'count({__name__=~"gpuwarden:(device|board|node):.*", UUID="Z"}) or vector(0)': 0,
+    }
+    assert failures_on_the_fleet(tmp_path, expected, missing_gpus()) == ""
+
+
+@pytest.mark.usefixtures("promtool")
+def test_the_health_row_shows_node_issues_inspection_links_and_throttling(tmp_path):
+    node, gpu = 'node_name="n2",instance="i2"', ',gpu="0",UUID="E"'
+    series = [
+        {"series": f"gpuwarden_{name}{{{node}{more}}}", "values": values}
+        for name, more, values in (
+            ("node_healthy", "", "0x12"),
+            ("node_issue", ',reason="too_few_gpus",action="reboot"', "1x12"),
+            ("node_issue", ',reason="fewer_gpus_than_before",action="inspect"', "1x12"),
+            ("health_issue", f'{gpu},reason="xid_54",action="inspect"', "1x12"),
+            ("health_issue", f'{gpu},reason="xid_159",action="inspect"', "1x12"),
+            ("nvlinks_up", gpu, "16x12"),
+            ("nvlinks_expected", gpu, "18x12"),
+            ("device_throttled_seconds_total", f'{gpu},reason="power_brake"', "0+15x12"),
+        )
+    ]
+    # Of a panel's queries, this is the last.
+    shown = panels("fleet", JOB)
+    expected = {
+        f"count(({shown['Nodes']}) == 0)": 2,
+        f"count(({shown['Nodes']}) == 1)": 1,
+        shown["Health"]: 1,
+        shown["NVLinks"]: 36,
+        f"sum({shown['Throttling']}) > bool 0.5": 1,
+    }
+    assert failures_on_the_fleet(tmp_path, expected, series) == ""

@@ -293,3 +293,26 @@ def test_a_faulty_gpu_does_not_cost_the_others_answers(repair_node, fault):
     calls = json.loads(repair_node.run("doctor", "--bundle", "-").stdout)["nvml"]["calls"]
     assert len(calls["GPU 1"]) > 100
     assert [each["code"] for each in calls.get("GPU 0", [{"code": 15}])][-1] == 15
+
+
+@pytest.mark.parametrize(("version", "misses_119"), [("565.57.01", True), ("570.86.15", False)])
+def test_it_says_what_goes_unseen_without_the_kernel_log(repair_node, version, misses_119):
+    repair_node.machine.unload_driver()
+    repair_node.machine.load_driver(version)
+    assert "misses" not in repair_node.run("doctor").stdout
+    for variables in (
+        {"GPUWARDEN_KERNEL_LOG": "false"},
+        {"GPUWARDEN_HOST_ROOT": repair_node.hooks},
+    ):
+        findings = examine(repair_node, **variables)
+        assert "XIDs 79 and 120" in findings.one("sources", "misses these faults")["steps"][0]
+        assert any("XID 119" in each["text"] for each in findings) == misses_119
+
+
+def test_the_node_and_a_missing_gpu_are_problems_and_inspect_is_a_note(repair_node):
+    repair_node.machine.fault("1", "init-failed")
+    repair_node.machine.fault("0", "xid=54")
+    findings = examine(repair_node, GPUWARDEN_EXPECT_GPUS=9)
+    assert findings.one("gpus", "the node itself is unhealthy")["level"] == "problem"
+    assert findings.one("gpus", "GPU .* is missing")["level"] == "problem"
+    assert findings.one("gpus", "GPU 0 .* needs inspection")["level"] == "note"

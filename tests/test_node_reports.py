@@ -133,3 +133,34 @@ def test_the_condition_follows_the_health_state_and_has_a_heartbeat(node, api, m
     (_, gpu) = node.agent.snapshot.devices
     assert [each.reason for each in gpu.issues] == ["xid_62", "xid_48"]
     assert written()[-1]["message"] == " ".join(each.message for each in gpu.issues)
+
+
+@pytest.mark.parametrize(
+    ("fault", "options", "status", "reason"),
+    [
+        ("init-failed", {}, "True", "Missing"),
+        ("none", {"expect_gpus": 9}, "True", "TooFewGpus"),
+        ("xid=54", {}, "False", "NeedsInspection"),
+        ("init-failed", {"issue_actions": "missing=inspect"}, "False", "NeedsInspection"),
+        ("vfio", {}, "False", "Healthy"),
+    ],
+)
+def test_the_condition_covers_the_node_and_its_missing_gpus(
+    node, api, fault, options, status, reason
+):
+    async def scenario():
+        api.kubeconfig.touch()
+        node.machine.create("h100*2")
+        node.machine.fault("1", fault)
+        node.start(kubeconfig=api.kubeconfig, host_root=None, **options)
+        writer = node_reports.NodeCondition(
+            kubernetes_of(node.settings), context_of(node.agent.tasks)
+        )
+        node.agent.outputs.all.append(writer)
+        async with api.running(writer.run):
+            node.cycle(2)
+            await until(lambda: api.writes)
+
+    asyncio.run(scenario())
+    (written,) = api.writes[0][2]["status"]["conditions"]
+    assert (written["status"], written["reason"]) == (status, reason)

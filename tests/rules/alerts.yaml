@@ -14,6 +14,7 @@ tests:
           - exp_labels: {severity: info, node_name: "n", gpu: "0", UUID: a, xid: "31"}
             exp_annotations:
               summary: GPU 0 on n reported XID 31
+              owners: none known
               description: If the GPU is at fault, GpuUnhealthy fires too. If it does not, check the application that was using the GPU.
       - {eval_time: 13m, alertname: GpuXid}
       - {eval_time: 21m, alertname: GpuXid, exp_alerts: *xid}
@@ -38,14 +39,16 @@ tests:
           - exp_labels: {severity: critical, node_name: "n", gpu: "0", UUID: a, reason: xid_48, action: reset}
             exp_annotations:
               summary: "GPU 0 on n is unhealthy: xid_48"
+              owners: none known
               description: The GPU needs a reset. Run 'gpuwarden reset 0' on the node. If you reset it with another tool, run 'gpuwarden health clear 0' afterwards.
           - exp_labels: {severity: critical, node_name: "n", gpu: "1", UUID: b, GPU_I_ID: "2", reason: xid_95, action: reset}
             exp_annotations:
               summary: "GPU 1 on n is unhealthy: xid_95"
+              owners: none known
               description: The GPU needs a reset. Run 'gpuwarden reset 1' on the node. If you reset it with another tool, run 'gpuwarden health clear 1' afterwards.
       - {eval_time: 4m, alertname: GpuUnhealthy}
 
-  - name: the description gives the remedy for the issue's action
+  - name: without a sentence, as from an earlier release, the description gives the action's remedy
     interval: 1m
     input_series:
       - series: gpuwarden_health_issue{node_name="n", gpu="0", UUID="a", reason="xid_79", action="reboot"}
@@ -59,10 +62,12 @@ tests:
           - exp_labels: {severity: critical, node_name: "n", gpu: "0", UUID: a, reason: xid_79, action: reboot}
             exp_annotations:
               summary: "GPU 0 on n is unhealthy: xid_79"
+              owners: none known
               description: The node needs a reboot. Drain the node and reboot it.
           - exp_labels: {severity: critical, node_name: "n", gpu: "1", UUID: b, reason: xid_64, action: replace}
             exp_annotations:
               summary: "GPU 1 on n is unhealthy: xid_64"
+              owners: none known
               description: The GPU needs to be replaced or repaired. If the same GPU returns to service, run 'gpuwarden health clear 1' on the node.
 
   - name: the agent's own failures

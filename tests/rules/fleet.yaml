@@ -5,6 +5,14 @@ tests:
   - name: jobs and a pod on whole GPUs and slices
     interval: 15s
     input_series:
+      - series: gpuwarden_node_healthy{node_name="n1",instance="i1"}
+        values: 1x12
+      - series: gpuwarden_nvlinks_up{node_name="n1",gpu="0",UUID="A",instance="i1"}
+        values: 18x12
+      - series: gpuwarden_nvlinks_expected{node_name="n1",gpu="0",UUID="A",instance="i1"}
+        values: 18x12
+      - series: gpuwarden_device_throttled_seconds_total{node_name="n1",gpu="0",UUID="A",instance="i1",reason="power_brake"}
+        values: "0x12"
       # Job 1 idles beside job 2, which spans two nodes.
       - series: gpuwarden_device_up{node_name="n1",gpu="0",UUID="A",instance="i1"}
         values: 1x12

@@ -30,16 +30,17 @@ def node() -> Dashboard:
 
 
 def _with_inventory(board: Dashboard) -> Dashboard:
+    device = "cluster, gpu, UUID, GPU_I_ID"
+    # The bus id tells missing GPUs apart, and they are all down.
+    info = f"max by ({device}, model, profile, pci_bus_id) ({_here('gpuwarden_device_info')})"
+    up = f"max by ({device}) ({_here('gpuwarden_device_up')})"
     return (
         board.with_row(Row("Now"))
         .with_panel(
             listing(
                 "GPUs and slices",
-                "Up is 0 for a device that does not answer.",
-                "max by (cluster, gpu, GPU_I_ID, model, profile, UUID) "
-                f"({_here('gpuwarden_device_info')}) * on (cluster, gpu, UUID, GPU_I_ID) "
-                "group_left () max by (cluster, gpu, UUID, GPU_I_ID) "
-                f"({_here('gpuwarden_device_up')})",
+                "Up is 0 for a device that does not answer, or is missing.",
+                f"{info} * on ({device}) group_left () {up}",
                 value="Up",
             )
         )
