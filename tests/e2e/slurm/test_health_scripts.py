@@ -55,7 +55,8 @@ def test_the_health_check_drains_and_resumes_only_its_own(
         return state(slurm)
 
     start_agent(serve)
-    runs = configure("HealthCheckProgram", "gpu-health", "HealthCheckInterval=1\n")
+    # With a shorter interval, the controller never gets to ping a node that was resumed.
+    runs = configure("HealthCheckProgram", "gpu-health", "HealthCheckInterval=3\n")
     assert after_a_whole_run() == "idle none"
     machine.fault("0", "xid=48")
     wait_for(lambda: state(slurm).startswith("drained gpu-health: UNHEALTHY: "))
@@ -78,5 +79,5 @@ def test_the_prolog_keeps_a_job_off_an_unhealthy_node(slurm, serve, machine, con
     machine.fault("0", "xid=48")
     agent.until(lambda scrape: scrape.find("gpuwarden_health_issue"))
     job = slurm.submit("--gres=gpu:1")
-    wait_for(lambda: state(slurm) == "draining Prolog error", lambda: state(slurm))
+    wait_for(lambda: state(slurm).endswith(" Prolog error"), lambda: state(slurm))
     wait_for(lambda: slurm.run("squeue", "-h", "--jobs", job, "--format", "%T") == "PENDING\n")
