@@ -2,9 +2,14 @@
 
 import pynvml
 import pytest
+from msgspec.structs import replace
 
 from gpuwarden.driver import pauses
-from gpuwarden.model.devices import Status
+from gpuwarden.driver.protocol import NvmlConfig
+from gpuwarden.driver.worker.collector import Collector, GpuTask
+from gpuwarden.driver.worker.gpu import GpuReader
+from gpuwarden.model import catalogue
+from gpuwarden.model.devices import Gpu, Status
 from gpuwarden.model.sample import GpuReport, Sample
 from rigs.agent import run
 from rigs.health import healthy, issues, log_xid, xids
@@ -69,6 +74,17 @@ def test_a_new_worker_does_not_call_it_either(two):
     two.replace_worker()
     assert not cycle(two)
     assert healthy(two.scrape()) == [0, 1]
+
+
+def test_the_states_of_peers_leave_it_out(node):
+    node.machine.create("h100*3")
+    node.start()
+    reading = replace(node.reading, fields=(catalogue.PEERS,))
+    collector = Collector([0, 1, 2], reading, print, GpuTask)
+    collector.configure(NvmlConfig(reading, (Gpu(1),), 3))
+    report = GpuReader(0, reading, node.events, node.clock).read()
+    collector.configure(NvmlConfig(reading))
+    assert list(report.board.values[catalogue.PEERS]) == [2]
 
 
 def test_a_pause_does_not_pass_to_the_gpu_that_takes_its_index(node):

@@ -10,6 +10,7 @@ from uuid import UUID
 import pynvml
 from pynvml import NVMLError
 
+from gpuwarden.driver.worker.contact import paused_indexes
 from gpuwarden.driver.worker.errors import UNSUPPORTED_ERRORS
 from gpuwarden.driver.worker.layout import compute_slice_count, profile_table
 from gpuwarden.driver.worker.library import NOT_AVAILABLE, Handle
@@ -171,7 +172,7 @@ def _peer_states(gpu: Handle) -> dict[int, int] | None:
             states[index] = pynvml.nvmlDeviceGetP2PStatus(gpu, peer, _P2P_OVER_NVLINK)
 
     peers = set(range(pynvml.nvmlDeviceGetCount())) - {pynvml.nvmlDeviceGetIndex(gpu)}
-    threads = [try_thread(ask, each) for each in peers]
+    threads = [try_thread(ask, each) for each in peers - paused_indexes]
     if not all(threads):  # an incomplete result would be kept for minutes
         raise NVMLError(pynvml.NVML_ERROR_MEMORY)
     join_all(threads, _PEER_TIMEOUT)

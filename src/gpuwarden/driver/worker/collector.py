@@ -13,6 +13,7 @@ from typing import NoReturn
 from gpuwarden.base.gc_tuning import PeriodicGc
 from gpuwarden.driver import protocol
 from gpuwarden.driver.protocol import CHECK_PERIOD, READ_DEADLINE, Command, ReadConfig
+from gpuwarden.driver.worker.contact import paused_indexes
 from gpuwarden.driver.worker.errors import DriverGoneError
 from gpuwarden.driver.worker.gpu import GpuReader
 from gpuwarden.driver.worker.thread_pool import ThreadPool, join_all, try_thread
@@ -159,6 +160,10 @@ class Collector:
             task.reader.config = config.reading
             task.reader.with_processes |= config.reading.with_processes
             task.reader.follow_pauses(config, len(self._tasks))
+            if task.reader.contact.is_paused:
+                paused_indexes.add(task.reader.gpu.index)
+            else:
+                paused_indexes.discard(task.reader.gpu.index)
 
     def run(self) -> NoReturn:
         """Read the GPUs and send the samples, until that raises DriverGoneError."""

@@ -4,6 +4,9 @@ import math
 import time
 from collections.abc import Callable
 
+# The indexes of this worker's paused GPUs, for a reading of one GPU that would call another.
+paused_indexes: set[int] = set()
+
 
 class PausedError(Exception):
     """The agent has said to call this GPU no more."""
