@@ -36,7 +36,10 @@ class Commands(NamedTuple):
 
 def _view_of(agent: Agent, status: NodeStatus) -> AgentView:
     cycle, tracker = agent.cycle, agent.health.tracker
-    hanging = frozenset(e.gpu.index for e in tracker.gpus.values() if e.status is Status.HUNG)
+    records = cycle.gpu_table.records()
+    hanging = frozenset(
+        e.gpu.index for e in records if e.status is Status.HUNG or e.silent_since is not None
+    )
     return AgentView(
         settings=cycle.settings,
         status=status,
