@@ -60,6 +60,8 @@ def fleet():
         Device([Hold(0, 60, job(12, "warm"), 0.9)], "4", 1 / 7, warming=[(0, 15)]),
     ]
     history.board("mig", slices, every(15))
+    for bus, more in (("A", {}), ("B", {}), ("C", {"UUID": "GPU-missing"})):
+        history.missing_gpu("mig", bus, every(15), **more)
     board("first", Hold(0, 1800, job(20), 1), Hold(1800, 2 * HOUR, job(21, "eve", account="ml")))
     board("second", Hold(HOUR, HOUR + 1800, job(20), 0.5), metered=False)
     for replica, phase in (("a", 0.25), ("b", 7.5)):

@@ -140,6 +140,12 @@ class History:
             for device in devices:
                 self._device(device, board, time, read, restart if read >= restart else -math.inf)
 
+    def missing_gpu(self, name, bus, times, **more):
+        """Add a GPU that NVML does not list to the node `name`."""
+        labels = {"job": "gpuwarden", "instance": f"{name}:9400", "node_name": name} | more
+        for time in times:
+            self._add("device_info", labels | {"pci_bus_id": bus}, time, 1)
+
     def _device(self, device, board, time, read, counting_since):
         labels, info = board, {"model": "H100"}
         if device.instance_id:
