@@ -12,7 +12,7 @@ from gpuwarden.sim.models import MODELS
 
 DEV = "DCGM_FI_DEV_"
 GOLDEN = Path(__file__).with_name("golden")
-FIELDS = [field for field in catalogue.FIELDS.values() if field.name != catalogue.PEERS]
+FIELDS = [field for field in catalogue.FIELDS.values() if field.name not in catalogue.INTERNAL]
 
 
 def every_field(node):

@@ -64,7 +64,7 @@ def tables() -> str:
     rescaled = [
         [_code([catalogue.classic_name(field)]), _code([field.name]), field.unit.label]
         for field in catalogue.FIELDS.values()
-        if field.name != catalogue.PEERS
+        if field.name not in catalogue.INTERNAL
         if field.id is None
     ]
     return text + _table(

@@ -139,7 +139,7 @@ def _every_counter() -> list[tuple[str, str]]:
     return [
         (field.name, field.kind.value)
         for field in catalogue.FIELDS.values()
-        if field.name != catalogue.PEERS and not isinstance(field.source, Retired)
+        if field.name not in catalogue.INTERNAL and not isinstance(field.source, Retired)
     ]
 
 

@@ -30,6 +30,7 @@ from gpuwarden.driver.supervisor import Supervisor
 from gpuwarden.health.checks import builtin_checks, builtin_node_checks
 from gpuwarden.health.checks.repeat_offender import RepeatOffenderCheck
 from gpuwarden.health.history_service import HistoryService
+from gpuwarden.health.interconnect import Interconnect
 from gpuwarden.health.service import Checks, HealthService, HealthSettings
 from gpuwarden.host import procfs
 from gpuwarden.host.device_files import DeviceFiles
@@ -127,14 +128,15 @@ class Agent:
     def read_config(self, settings: Settings) -> ReadConfig:
         """Work out which fields the worker must read for the counters and the checks."""
         hardware, counters = settings.hardware, settings.counters
-        checked = (name for check in self._checks.all for name in check.fields)
+        checked = [name for check in self._checks.all for name in check.fields]
         always = (*catalogue.STATUS_FIELDS, *checked)
-        fields = (*hardware.fields(counters), *catalogue.ACCOUNTING, *always)
+        served = (*hardware.fields(counters), *catalogue.ACCOUNTING, *catalogue.STATUS_FIELDS)
         return ReadConfig(
             interval=settings.interval,
             selector=settings.devices,
-            fields=tuple(dict.fromkeys(fields)),
+            fields=tuple(dict.fromkeys((*served, *checked))),
             inherited_fields=tuple({*hardware.inherited_fields(counters), *always}),
+            unserved_fields=frozenset(checked).difference(served),
         )
 
     def add_dcgm(self) -> None:
@@ -273,9 +275,10 @@ def create_agent(settings: Settings, repair_clock: Clock | None = None) -> Agent
 def _checks(settings: Settings, parts: Parts, history: HistoryService) -> Checks:
     count = settings.expect_gpus
     given = Expectation(count, "--expect-gpus") if count else None
+    interconnect = Interconnect()
     return Checks(
-        (*builtin_checks(), RepeatOffenderCheck(history.history), *parts.checks),
-        (*builtin_node_checks(), *parts.node_checks),
+        (*builtin_checks(interconnect), RepeatOffenderCheck(history.history), *parts.checks),
+        (*builtin_node_checks(interconnect), *parts.node_checks),
         (lambda: given, *parts.expectations),
     )
 

@@ -105,6 +105,7 @@ class GpuRecord:
             tuple(each.slice for each in report.slices),
             report.board.values if up else {},
             report.began if up and not report.layout_problem else -math.inf,
+            report.ended,
         )
 
     def devices(self, selector: Selector) -> Iterator[Device]:

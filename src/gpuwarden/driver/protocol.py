@@ -6,6 +6,8 @@ import msgspec
 from msgspec import Struct
 
 from gpuwarden.model.devices import Gpu
+from gpuwarden.model import catalogue
+from gpuwarden.model.field import Field
 from gpuwarden.model.selector import Selector
 
 LENGTH = struct.Struct("!I")
@@ -28,6 +30,12 @@ class ReadConfig(Struct, frozen=True, tag=True):
     # The fields among them that slices need from their GPU even when that is not watched.
     inherited_fields: tuple[str, ...] = ()
     with_processes: bool = False
+    # The fields that only the health checks need.
+    unserved_fields: frozenset[str] = frozenset()
+
+    def field(self, name: str) -> Field:
+        field = catalogue.FIELDS[name]
+        return catalogue.for_checks(field) if name in self.unserved_fields else field
 
 
 class NvmlConfig(Struct, frozen=True, tag=True):

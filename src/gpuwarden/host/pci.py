@@ -1,14 +1,15 @@
-"""Lists the NVIDIA GPUs on the PCI bus, whichever driver has them."""
+"""Lists the NVIDIA GPUs and switches on the PCI bus, whichever driver has them."""
 
 import os
 import re
 from pathlib import Path
 from typing import NamedTuple
 
-NVIDIA_DRIVER = "nvidia"
+NVIDIA_DRIVER, SWITCH_DRIVER = "nvidia", "nvidia-nvswitch"
 _VENDOR = "0x10de"
 # VGA and 3D controllers. An NVSwitch is a bridge.
 _GPU_CLASSES = ("0x0300", "0x0302")
+_SWITCH_CLASS = "0x0680"
 _ADDRESS = re.compile(r"([0-9a-f]{4,8})(:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
 
 
@@ -63,6 +64,22 @@ def bound_driver(host_root: Path, bus_id: str) -> str:
         return (folder_of(host_root, bus_id) / "driver").readlink().name
     except FileNotFoundError:
         return ""
+
+
+def switch_drivers(host_root: Path) -> frozenset[str]:
+    """Name the drivers that have an NVSwitch. Raises OSError."""
+    links = (host_root / "sys/bus/pci/devices").glob("*/driver")
+    ours = (each for each in links if _word(each.parent / "vendor") == _VENDOR)
+    switches = (each for each in ours if _word(each.parent / "class").startswith(_SWITCH_CLASS))
+    return frozenset(each.resolve().name for each in switches)
+
+
+def slot_width(host_root: Path, bus_id: str) -> int | None:
+    """Read the lanes of the port that a device is plugged into, if the kernel tells."""
+    try:
+        return int((folder_of(host_root, bus_id).resolve().parent / "max_link_width").read_text())
+    except (OSError, ValueError):
+        return None
 
 
 def _word(path: Path) -> str:

@@ -59,6 +59,8 @@ class Batched(Struct, frozen=True):
     ids: tuple[int, ...]
     links: tuple[int, ...] = (0,)
     rate: bool = False
+    # As for a getter.
+    hold: float = 0
 
 
 class Gpm(Struct, frozen=True):
@@ -96,6 +98,8 @@ class Field(Struct, frozen=True):
     scope: Scope = Scope.BOARD
     renamed: str | None = None
     older_names: tuple[str, ...] = ()
+    # False if only a health check reads it. A failed reading then is no dropped value.
+    is_served: bool = True
 
     @property
     def spellings(self) -> tuple[str, ...]:

@@ -149,6 +149,8 @@ class GpuState(Struct, frozen=True):
     values: dict[str, Value]
     # When a reading began that listed all the watched slices; else minus infinity.
     layout_read_from: float
+    # When the values were read, on the monotonic clock. It tells new readings from repeated ones.
+    read_at: float = 0.0
 
 
 # The rest of this file is the format of health.json.

@@ -14,6 +14,7 @@ from gpuwarden.driver.worker.contact import paused_indexes
 from gpuwarden.driver.worker.errors import UNSUPPORTED_ERRORS
 from gpuwarden.driver.worker.layout import compute_slice_count, profile_table
 from gpuwarden.driver.worker.library import NOT_AVAILABLE, Handle
+from gpuwarden.driver.worker.nvlinks import LinkReader
 from gpuwarden.driver.worker.thread_pool import join_all, try_thread
 
 _BRANDS = {
@@ -65,6 +66,8 @@ class Constant(NamedTuple):
 
 def adapter_for(function: str) -> Callable[..., Any]:
     """Find the callable for a getter's function. It takes a handle, and may return None."""
+    if function == "nvmlDeviceGetNvLinkState":  # each GPU needs its own
+        return LinkReader()
     if function in _ADAPTERS:
         return _ADAPTERS[function]
     direct: Callable[..., Any] = getattr(pynvml, function)
@@ -143,10 +146,12 @@ def _sram_threshold_exceeded(handle: Handle) -> int:
     return int(status.bThresholdExceeded)
 
 
-def _fabric_as(struct: Callable[[], Any]) -> Callable[[Handle], SimpleNamespace]:
+def _fabric_as(
+    struct: Callable[[], Any], fill: Callable[[Handle, Any], Any] = pynvml.nvmlDeviceGetGpuFabricInfoV
+) -> Callable[[Handle], SimpleNamespace]:
     def read(handle: Handle) -> SimpleNamespace:
         info = struct()
-        pynvml.nvmlDeviceGetGpuFabricInfoV(handle, ctypes.byref(info))
+        fill(handle, ctypes.byref(info))
         # Until the state is "completed" the rest of the struct holds nothing.
         completed = info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED
         joined = completed and info.status == pynvml.NVML_SUCCESS
@@ -155,7 +160,7 @@ def _fabric_as(struct: Callable[[], Any]) -> Callable[[Handle], SimpleNamespace]
             error=_DCGM_STATUS.get(info.status, _DCGM_OTHER_NVML_ERROR) if completed else None,
             cluster=str(UUID(bytes=bytes(info.clusterUuid))) if joined else None,
             clique=info.cliqueId if joined else None,
-            health_mask=info.healthMask,
+            health_mask=getattr(info, "healthMask", None),
             health_summary=getattr(info, "healthSummary", None),
         )
 
@@ -191,7 +196,11 @@ _ADAPTERS: dict[str, Callable[..., Any]] = {
         pynvml.nvmlDeviceGetCurrentClocksThrottleReasons,
     ),
     "nvmlDeviceGetGpuFabricInfoV": _either(
-        _fabric_as(pynvml.c_nvmlGpuFabricInfo_v3_t), _fabric_as(pynvml.c_nvmlGpuFabricInfo_v2_t)
+        _fabric_as(pynvml.c_nvmlGpuFabricInfo_v3_t),
+        _either(
+            _fabric_as(pynvml.c_nvmlGpuFabricInfo_v2_t),
+            _fabric_as(pynvml.c_nvmlGpuFabricInfo_t, pynvml.nvmlDeviceGetGpuFabricInfo),
+        ),
     ),
     "nvmlDeviceGetGridLicensableFeatures": _vgpu_licensed,
     "nvmlDeviceGetMaxMigDeviceCount": _mig_max_slices,

@@ -1,5 +1,6 @@
 """Reads all the fields that `nvmlDeviceGetFieldValues` has, in one call."""
 
+import math
 from collections.abc import Callable, Iterable
 
 import pynvml
@@ -45,20 +46,29 @@ class BatchReader:
             for field in fields
             if isinstance(source := field.source, Batched)
         ]
-        self._items = list(dict.fromkeys(item for _, _, items in self._fields for item in items))
+        # For each item, how long its number is kept, and the kept numbers with their ends.
+        self._holds: dict[Item, float] = {}
+        self._held: dict[Item, tuple[float, int | float]] = {}
+        for _, source, items in self._fields:
+            self._holds |= {e: min(source.hold, self._holds.get(e, math.inf)) for e in items}
         self._ids: dict[int, int] | None = None
 
     def forget(self) -> None:
         """Ask again for what was refused."""
         self._refused.clear()
         self._has_worked.clear()
+        self._held.clear()
 
     def read(self, handle: Handle, result: ReadResult) -> None:
         if not self._fields:
             return
-        numbers, errors = self._fetch(handle)
+        began = self._clock()
+        self._held = {item: kept for item, kept in self._held.items() if kept[0] > began}
+        fresh, errors = self._fetch(handle)
         now = self._clock()
-        result.answered |= bool(numbers)
+        result.answered |= bool(fresh)
+        self._held |= {item: (began + self._holds[item], each) for item, each in fresh.items()}
+        numbers = {item: number for item, (_, number) in self._held.items()}
         for field, source, items in self._fields:
             before = self._totals.pop(field.name, None)
             terms = [numbers[item] for item in items if item in numbers]
@@ -96,7 +106,7 @@ class BatchReader:
         errors: dict[Item, int] = {}
         for item in self._has_worked.intersection(self._refused):  # it may work again
             del self._refused[item]
-        wanted = [item for item in self._items if item not in self._refused]
+        wanted = [e for e in self._holds if e not in self._refused and e not in self._held]
         if not wanted:
             return numbers, errors
         try:
@@ -121,6 +131,6 @@ class BatchReader:
 
     def _driver_ids(self) -> dict[int, int]:
         if self._ids is None:
-            affected = any(number in _RENUMBERED for number, _ in self._items)
+            affected = any(number in _RENUMBERED for number, _ in self._holds)
             self._ids = _RENUMBERED if affected and has_renumbered_fields(driver_version()) else {}
         return self._ids

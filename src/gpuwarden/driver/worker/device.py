@@ -29,6 +29,7 @@ class GetterCall:
     def __init__(self, getter: Getter) -> None:
         self._function = adapter_for(getter.function)
         self._getter = getter
+        self.hold = getter.hold
         self.fields: list[Field] = []
         # For each field, the part of the result that is its value.
         self.parts: list[tuple[Field, str | int | None]] = []
@@ -52,7 +53,7 @@ class GetterCall:
                     return
                 self._refusal = reason
             else:
-                self._held_until = now + self._getter.hold
+                self._held_until = now + self.hold
                 if isinstance(self._result, Constant):
                     self._result, self._held_until = self._result.value, math.inf
                 # The library can answer for a constant without reaching the GPU.
@@ -77,6 +78,7 @@ def getter_calls(fields: Iterable[Field]) -> list[GetterCall]:
     for field in fields:
         if isinstance(getter := field.source, Getter):
             call = calls.setdefault((getter.function, getter.args), GetterCall(getter))
+            call.hold = min(call.hold, getter.hold)
             call.fields.append(field)
             call.parts.append((field, getter.part))
     return list(calls.values())

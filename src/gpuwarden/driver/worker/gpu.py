@@ -104,7 +104,7 @@ class GpuSession:
         self._identify(index)
         self._config = config
         self._clock = clock
-        self._fields = [catalogue.FIELDS[name] for name in config.fields]
+        self._fields = [config.field(name) for name in config.fields]
         self._has_mig = True
         self._partitioned: bool | None = None
         self._board: DeviceReader | None = None
@@ -118,11 +118,10 @@ class GpuSession:
 
     def follow(self, config: ReadConfig) -> None:
         """Read other fields. Baselines are kept, so that no rate misses a cycle."""
-        known = self._config
-        if (config.fields, config.inherited_fields) == (known.fields, known.inherited_fields):
+        if _choice_of_fields(config) == _choice_of_fields(self._config):
             return
         self._config = config
-        self._fields = [catalogue.FIELDS[name] for name in config.fields]
+        self._fields = [config.field(name) for name in config.fields]
         if self._board:
             self._board.choose(self._board_fields())
         for reader in self._slices.readers.values() if self._slices else ():
@@ -237,7 +236,7 @@ class GpuSession:
     def _board_fields(self) -> list[Field]:
         if self._config.selector.watches_board(self.gpu):
             return self._fields
-        inherited = [catalogue.FIELDS[name] for name in self._config.inherited_fields]
+        inherited = [self._config.field(name) for name in self._config.inherited_fields]
         return [field for field in inherited if not field.is_profiled]
 
     def _new_reader(self, fields: list[Field], role: Role) -> DeviceReader:
@@ -247,6 +246,10 @@ class GpuSession:
         for reader in self._slices.readers.values() if self._slices else ():
             reader.close()
         self._slices = None
+
+
+def _choice_of_fields(config: ReadConfig) -> object:
+    return config.fields, config.inherited_fields, config.unserved_fields
 
 
 def _raise_if_dead(everything: list[ReadResult]) -> None:

@@ -66,7 +66,8 @@ class ReadResult:
         """Mark fields as absent, and count them as dropped."""
         for field in fields:
             self.absent[field.name] = detail or why
-            self.dropped.append(why)
+            if field.is_served:
+                self.dropped.append(why)
 
     def fail(self, fields: Iterable[Field], code: int) -> None:
         """Drop fields because NVML returned this error code."""

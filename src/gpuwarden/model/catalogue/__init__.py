@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 
 from gpuwarden.model import units
-from gpuwarden.model.catalogue import identity, links, memory, operation, profiling
-from gpuwarden.model.field import Field, Getter
+from gpuwarden.model.catalogue import check_periods, identity, links, memory, operation, profiling
+from gpuwarden.model.field import Batched, Field, Getter
 
 _CLASSIC = {
     field.name: field
@@ -45,6 +45,11 @@ BY_SPELLING: dict[str, Field] = {
 # No row of a counters file names it as a field. Its value is by the peer's index.
 PEERS = "DCGM_EXP_P2P_STATUS"
 FIELDS[PEERS] = Field(None, PEERS, units.NUMBER, Getter("nvmlDeviceGetP2PStatus", hold=300), "")
+# Nor this one, which is never served. `model/nvlinks.py` describes its value.
+NVLINKS = "nvlinks"
+_link_states = Getter("nvmlDeviceGetNvLinkState", hold=check_periods.STATE_PERIOD)
+FIELDS[NVLINKS] = Field(None, NVLINKS, units.NUMBER, _link_states, "", is_served=False)
+INTERNAL = (PEERS, NVLINKS)
 
 DEFAULT_NAMES = (
     "DCGM_FI_DRIVER_VERSION",
@@ -94,6 +99,14 @@ STATUS_FIELDS = (DRIVER_VERSION, POWER, POWER_LIMIT, TEMPERATURE)
 
 LAST_XID = "DCGM_FI_DEV_XID_ERRORS"
 NAME = "DCGM_FI_DEV_NAME"
+
+
+def for_checks(field: Field) -> Field:
+    """Adapt a field that only a health check needs, so that it is read no more often than that."""
+    source = field.source
+    if isinstance(source, Getter | Batched) and field.name in check_periods.PERIODS:
+        source = replace(source, hold=check_periods.PERIODS[field.name])
+    return replace(field, source=source, is_served=False)
 
 
 def classic_name(field: Field) -> str:

@@ -144,7 +144,7 @@ class DcgmCollector:
     def _target(
         self, entity: Entity, gpu: Gpu, part: Slice | None, role: Role, names: tuple[str, ...]
     ) -> EntityTarget:
-        fields = (catalogue.FIELDS[name] for name in dict.fromkeys(names))
+        fields = map(self._config.reading.field, dict.fromkeys(names))
         own = [field for field in fields if field.scope.covers(role)]
         supported = self._supported_metrics(gpu.index)
         supported = frozenset() if isinstance(supported, DcgmError) else supported
