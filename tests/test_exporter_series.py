@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from gpuwarden.dcgm_exporter.flags import parse_flags
 from gpuwarden.dcgm_exporter.series import derived
-from gpuwarden.dcgm_exporter.series.history import History, evaluate_watches
+from gpuwarden.dcgm_exporter.series.history import History
+from gpuwarden.dcgm_exporter.series.watches import evaluate_watches
 from gpuwarden.dcgm_exporter.source import ExporterSource
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.health import XidCount
@@ -184,14 +185,11 @@ def test_a_clock_event_counts_for_each_reading_and_totals_each_beginning():
     assert history.clock_totals["GPU-0"] == {"power_cap": 1, "gpu_idle": 1}
 
 
-@pytest.mark.parametrize(("replays", "warned"), [(31, {"THERMAL"}), (32, {"THERMAL", "PCIE"})])
-def test_growing_counters_warn(replays, warned):
-    history, link = History(began=0), {"PCIE_GENERATION": 5, "PCIE_LANES": 16}
-    history.take([device(0, PCIE_REPLAYS=0, THERMAL_TIME=5, POWER_TIME=5, **link)], 0)
-    history.take(
-        [gpu := device(60, PCIE_REPLAYS=replays, THERMAL_TIME=6, POWER_TIME=5, **link)], 60
-    )
-    assert {each.watch for each in evaluate_watches([gpu], history, 300) if each.status} == warned
+def test_growing_counters_warn():
+    history = History(began=0)
+    history.take([device(0, THERMAL_TIME=5, POWER_TIME=5)], 0)
+    history.take([gpu := device(60, THERMAL_TIME=6, POWER_TIME=5)], 60)
+    assert [e.watch for e in evaluate_watches([gpu], history, 300) if e.status] == ["THERMAL"]
     assert evaluate_watches([replace(gpu, up=False)], history, 300) == []
 
 

@@ -5,8 +5,8 @@ import struct
 import msgspec
 from msgspec import Struct
 
-from gpuwarden.model.devices import Gpu
 from gpuwarden.model import catalogue
+from gpuwarden.model.devices import Gpu
 from gpuwarden.model.field import Field
 from gpuwarden.model.selector import Selector
 

@@ -56,6 +56,8 @@ class Interconnect:
         self._stamp: float | None = None
         # Whether a GPU registers with a Fabric Manager that may run on this node.
         self.has_fabric = False
+        # Whether this node needs Fabric Manager, and is seen to lack it.
+        self.misses_manager = False
         # By UUID, when it last was down, under repair or reset.
         self.disturbed_at: dict[str, float] = {}
         self._energy: dict[str, float] = {}

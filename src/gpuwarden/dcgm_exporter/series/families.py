@@ -10,7 +10,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuwarden.dcgm_exporter.series import derived
-from gpuwarden.dcgm_exporter.series.history import History, evaluate_watches
+from gpuwarden.dcgm_exporter.series.history import History
+from gpuwarden.dcgm_exporter.series.watches import WatchResult, evaluate_watches, watches_of_missing
 from gpuwarden.metrics.hardware import DeviceLabeller, field_series, pods_of, with_jobs
 from gpuwarden.model import catalogue
 from gpuwarden.model.counters import Counter
@@ -67,7 +68,7 @@ class ExporterSeries:
 
     def families(self, snapshot: Snapshot, counters: Sequence[Counter]) -> Iterator[Family]:
         self.history.take(snapshot.devices, time.time())
-        builder = _SeriesBuilder(self, snapshot.devices, counters)
+        builder = _SeriesBuilder(self, snapshot, counters)
         for each in sorted(counters, key=lambda each: not each.is_field):
             if each.kind is not Kind.LABEL:
                 yield Family(each.name, each.kind, each.help, builder.series(each))
@@ -80,15 +81,16 @@ class ExporterSeries:
 
 class _SeriesBuilder:
     def __init__(
-        self, mode: ExporterSeries, devices: Sequence[Device], counters: Sequence[Counter]
+        self, mode: ExporterSeries, snapshot: Snapshot, counters: Sequence[Counter]
     ) -> None:
+        self._node = snapshot.node
         self._options, self._history, self._xid_rules = mode.options, mode.history, mode.xid_rules
         host_labels = mode.options.host_labels
         self._labeller = DeviceLabeller(counters, host_labels, mode.options.host_name)
         label_names = [counter.name for counter in counters if counter.kind is Kind.LABEL]
         self._taken = _RESERVED.union(label_names, host_labels)
         by_gpu: dict[str, list[Device]] = collections.defaultdict(list)
-        for device in devices:
+        for device in snapshot.devices:
             by_gpu[device.key[0]].append(device)
         self._gpus = list(by_gpu.values())
         self._served = [each for parts in self._gpus for each in self._served_devices(parts)]
@@ -98,12 +100,13 @@ class _SeriesBuilder:
         name = counter.name
         if name in (derived.HEALTH_STATUS, derived.PEERS):
             read = self._peers if name == derived.PEERS else self._health
-            return [
+            listed = [
                 (labels + more, value)
                 for parts in self._gpus
                 for more, value in read(parts)
                 for _, labels in self._with_labels(_as_gpu(parts[0]))
             ]
+            return listed if name == derived.PEERS else [*listed, *self._health_of_missing()]
         if not counter.is_field:
             return [
                 (labels + more, value)
@@ -181,9 +184,20 @@ class _SeriesBuilder:
         yield from ((labels + pod + job, value) for pod, value in parts for job in jobs)
 
     def _health(self, parts: list[Device]) -> Iterator[Series]:
-        for each in evaluate_watches(parts, self._history, self._options.xid_window_ms / 1000):
-            code = f"DCGM_FR_{each.code}"
-            yield (("health_error_code", code), ("health_watch", each.watch)), each.status
+        window = self._options.xid_window_ms / 1000
+        return map(_watch_series, evaluate_watches(parts, self._history, window, self._node.issues))
+
+    def _health_of_missing(self) -> Iterator[Series]:
+        """A GPU that NVML does not list has no index, so its bus id names it."""
+        options = self._options
+        for missing in self._node.missing:
+            labels: Labels = (
+                ("uuid" if options.old_namespace else "UUID", missing.gpu.uuid),
+                ("pci_bus_id", missing.gpu.pci_bus_id),
+                *((name, options.host_name) for name in options.host_labels),
+            )
+            for more, status in map(_watch_series, watches_of_missing(missing.issues)):
+                yield labels + more, status
 
     def _peers(self, parts: list[Device]) -> Iterator[Series]:
         up = {each[0].gpu.index for each in self._gpus if each[0].up}
@@ -215,6 +229,11 @@ class _SeriesBuilder:
         label = "xid" if name in (derived.XID_COUNT, derived.XID_TOTAL) else "clock_event"
         for key, count in sorted(counts.items()):
             yield ((label, str(key)), *window), count
+
+
+def _watch_series(result: WatchResult) -> Series:
+    code = f"DCGM_FR_{result.code}"
+    return (("health_error_code", code), ("health_watch", result.watch)), result.status
 
 
 def _with_gpu_values(device: Device, gpus: list[Device]) -> Device:

@@ -147,7 +147,8 @@ def _sram_threshold_exceeded(handle: Handle) -> int:
 
 
 def _fabric_as(
-    struct: Callable[[], Any], fill: Callable[[Handle, Any], Any] = pynvml.nvmlDeviceGetGpuFabricInfoV
+    struct: Callable[[], Any],
+    fill: Callable[[Handle, Any], Any] = pynvml.nvmlDeviceGetGpuFabricInfoV,
 ) -> Callable[[Handle], SimpleNamespace]:
     def read(handle: Handle) -> SimpleNamespace:
         info = struct()

@@ -77,5 +77,7 @@ def _health_fault(mask: object, summary: object) -> Fault | None:
     is_broken = bits >> _BAD_ROUTE & 3 == 1 or bits >> 8 & 0xF > 1
     if summary == _SUMMARY_UNHEALTHY or (is_broken and not summary):
         return _UNHEALTHY
-    is_slow = any(bits >> at & 3 == 1 for at in (_LOW_BANDWIDTH, _ROUTE_RECOVERY, _TIMEOUT_RECOVERY))
+    is_slow = any(
+        bits >> at & 3 == 1 for at in (_LOW_BANDWIDTH, _ROUTE_RECOVERY, _TIMEOUT_RECOVERY)
+    )
     return _DEGRADED if is_broken or is_slow or summary == _SUMMARY_LIMITED else None

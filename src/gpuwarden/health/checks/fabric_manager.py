@@ -44,19 +44,20 @@ class FabricManagerCheck(NodeCheck):
         interconnect.update(node, now)
         if stored is None:
             return None
+        gpus = [each for each in node.gpus if each.status is Status.UP]
+        has_switches = SWITCH_DRIVER in host.switch_drivers or _HAS_RUN in stored.notes
+        is_missed = host.lacks_manager and has_switches and any(map(_needs_manager, gpus))
+        interconnect.misses_manager = is_missed
         if host.manager:
             # From B200 on the switches are not on the PCI bus, so only this shows the need.
             if interconnect.has_fabric:
                 stored.notes[_HAS_RUN] = 1
             return self._streaks.judge("", None, now)
-        gpus = [each for each in node.gpus if each.status is Status.UP]
         is_excused = node.under_repair or node.is_released or interconnect.is_starting(now)
         if is_excused or not (host.lacks_manager and gpus):
             self._streaks.forget("")
             return None
-        has_switches = SWITCH_DRIVER in host.switch_drivers or _HAS_RUN in stored.notes
-        is_needed = has_switches and any(map(_needs_manager, gpus))
-        return self._streaks.judge("", _FAULT if is_needed else None, now)
+        return self._streaks.judge("", _FAULT if is_missed else None, now)
 
 
 def _needs_manager(gpu: GpuState) -> bool:

@@ -54,7 +54,7 @@ class NvLinksDownCheck(Check):
         self._is_short: dict[str, bool] = {}
         # The far ends at which a link can be up now.
         self._ready_ends: set[int] = set()
-        self._is_fabric_partial = False
+        self._is_fabric_partial = self._knows_peers = False
 
     def compare(self, node: NodeState, now: float) -> None:
         self._links = {e.gpu.uuid: links for e in node.gpus if (links := _links_of(e))}
@@ -63,12 +63,13 @@ class NvLinksDownCheck(Check):
         self._ready_ends = {
             end_at(each.gpu.pci_bus_id)
             for each in node.gpus
-            if each.gpu.uuid in self._links and not self._is_training(each, now)
+            if each.status is Status.UP and each.partitioned is False
+            if not self._is_training(each, now)
         }
-        host = self._interconnect.host
+        self._knows_peers = node.listed_count is not None
         self._is_fabric_partial = bool(
             self._interconnect.has_partitions
-            or (host.lacks_manager and not any(map(fabric.is_guest, node.gpus)))
+            or self._interconnect.misses_manager
             or any(each.values.get(FABRIC_STATUS) == fabric.IN_PROGRESS for each in node.gpus)
         )
 
@@ -85,7 +86,7 @@ class NvLinksDownCheck(Check):
         if links.total >= sum(wanted.values()):
             if links.total:
                 self._complete_at[uuid] = now
-        elif self._is_training(gpu, now) or (SWITCH in wanted and self._lacks_fabric(gpu)):
+        elif self._is_training(gpu, now) or not self._can_judge(gpu, has_switch=SWITCH in wanted):
             self._streaks.forget(uuid)
             return None
         due = sum(
@@ -124,9 +125,12 @@ class NvLinksDownCheck(Check):
         has_trained |= complete_at >= interconnect.loaded_at
         return interconnect.is_starting(now) and not has_trained
 
-    def _lacks_fabric(self, gpu: GpuState) -> bool:
-        status = gpu.values.get(FABRIC_STATUS)
-        return self._is_fabric_partial or status in (fabric.NOT_STARTED, fabric.FAILED)
+    def _can_judge(self, gpu: GpuState, *, has_switch: bool) -> bool:
+        """Whether enough is known of the far ends: the whole fabric, or every GPU."""
+        if not has_switch:
+            return self._knows_peers
+        is_out = gpu.values.get(FABRIC_STATUS) in (fabric.NOT_STARTED, fabric.FAILED)
+        return not (is_out or self._is_fabric_partial)
 
     def _are_most_short(self) -> bool:
         return sum(self._is_short.values()) > max(1, len(self._is_short) / 2)

@@ -133,7 +133,9 @@ class SlowdownCheck(Check):
         if not gpu.values or not (span := window.span):
             return None
         first, last = window.points[0].value, window.points[-1].value
-        slowed = [last[each] - first[each] for each in self._reasons if each in first and each in last]
+        slowed = [
+            last[each] - first[each] for each in self._reasons if each in first and each in last
+        ]
         if not slowed:
             return None
         if max(slowed) >= _BEGINS * max(span, _WINDOW):

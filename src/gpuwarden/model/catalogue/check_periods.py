@@ -29,5 +29,7 @@ _WEAR = (
 )
 STATE_PERIOD = 14.0
 PERIODS = (
-    dict.fromkeys(_COUNTERS, 4.0) | dict.fromkeys(_STATES, STATE_PERIOD) | dict.fromkeys(_WEAR, 44.0)
+    dict.fromkeys(_COUNTERS, 4.0)
+    | dict.fromkeys(_STATES, STATE_PERIOD)
+    | dict.fromkeys(_WEAR, 44.0)
 )
