@@ -21,6 +21,7 @@ def readings(node):
         (each.gpu.index, each.slice and each.slice.instance_id, name): value
         for each in node.agent.snapshot.devices
         for name, value in each.readings.values.items()
+        if name not in catalogue.INTERNAL
     }
 
 

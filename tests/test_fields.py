@@ -1,6 +1,7 @@
 """Standard fields: their values, what is remembered, and what a bad answer costs."""
 
 import os
+from collections import Counter
 from pathlib import Path
 
 import pynvml
@@ -152,8 +153,8 @@ def test_a_steady_cycle_batches_and_asks_for_nothing_twice(node):
     node.start(names="both")
     node.cycle(2)
     assert sorted(name.removeprefix("nvmlDeviceGet") for name in node.tap.calls) == [
-        *("ClockInfo", "ClockInfo", "DecoderUtilization", "EncoderUtilization"),
-        *("EnforcedPowerLimit", "FieldValues", "MemoryInfo_v2"),
+        *("ClockInfo", "ClockInfo", "CurrentClocksEventReasons", "DecoderUtilization"),
+        *("EncoderUtilization", "EnforcedPowerLimit", "FieldValues", "MemoryInfo_v2"),
         *("PowerUsage", "TemperatureV", "UtilizationRates", "nvmlEventSetWait_v2"),
     ]
 
@@ -254,8 +255,33 @@ def test_slowdown_counters_are_asked_for_by_the_drivers_own_ids(h100, version, a
     ids = set()
     h100.tap.bend("nvmlDeviceGetFieldValues", lambda *a: ids.update(v.fieldId for v in a[2]._obj))
     h100.cycle()
-    energy_and_health = {83, 4, 31, 144, 145, 230}
-    assert ids == {asked, *energy_and_health}
+    assert ids & {251, 252, 253, 269, 270, 271} == {asked, asked + 1, asked + 2}
+
+
+def test_what_only_a_check_needs_is_read_slowly_and_a_served_field_each_cycle(h100):
+    def count(seconds):
+        calls = Counter()
+        for _ in range(seconds):
+            h100.cycle()
+            calls.update(each.removeprefix("nvmlDeviceGet") for each in h100.tap.calls)
+        return calls
+
+    h100.start(interval="1s")
+    h100.cycle()
+    calls = count(44)
+    slow = ("CurrentClocksEventReasons", "CurrPcieLinkWidth", "SramEccErrorStatus")
+    assert [calls[name] for name in (*slow, "NvLinkRemoteDeviceType")] == [11, 3, 1, 0]
+    h100.start(interval="1s", counters=h100.counters(DEV + "PCIE_LINK_WIDTH"))
+    assert count(10)["CurrPcieLinkWidth"] == 10
+
+
+def test_what_only_a_check_needs_fails_without_noise(h100, caplog):
+    for name in ("CurrPcieLinkWidth", "SramEccErrorStatus", "NvLinkRemoteDeviceType"):
+        h100.tap.fail(f"nvmlDeviceGet{name}", pynvml.NVML_ERROR_UNKNOWN)
+    scrape = h100.cycle(3)
+    assert (scrape.dropped("read_failed"), scrape.up(0)) == (0, 1)
+    for text in (scrape.text, caplog.text):
+        assert not [word for word in ("LINK_WIDTH", "SRAM", "FABRIC", "nvlinks") if word in text]
 
 
 def test_unified_memory_is_absent_instead_of_zero(node):
