@@ -54,13 +54,13 @@ def test_an_hgx_machine_has_switches_and_a_fabric_manager_and_others_do_not(mach
     display, gpu, switch = ("0x1a03", "0x030000"), ("0x10de", "0x030200"), ("0x10de", "0x068000")
     machine.create("h100*2")
     assert kinds(machine) == [gpu] * 2 + [switch] * 4 + [display]
-    assert programs(machine) == {"systemd\n", "nv-fabricmanage\n"}
+    assert programs(machine) == {"systemd\n", "kthreadd\n", "nv-fabricmanage\n"}
     machine.fault("node", "fabric-manager-dead")
-    assert programs(machine) == {"systemd\n"}
+    assert programs(machine) == {"systemd\n", "kthreadd\n"}
     machine.fault("node", "none")
     assert len(programs(machine)) == 2
     machine.create("t4")
-    assert (kinds(machine), programs(machine)) == ([gpu, display], {"systemd\n"})
+    assert (kinds(machine), programs(machine)) == ([gpu, display], {"systemd\n", "kthreadd\n"})
 
 
 def test_the_drivers_files_follow_its_loads(machine):

@@ -37,8 +37,9 @@ GPU_FAULTS = (
     ),
     "none",
 )
+_SWITCH_FAULTS = ("sxid-fatal", "sxid-nonfatal", "fabric-manager-dead", "fabric-partitions")
 NODE_FAULTS = (
-    *("sxid-fatal", "sxid-nonfatal", "fabric-manager-dead"),
+    *_SWITCH_FAULTS,
     *("library-mismatch", "stall[=SECONDS]", "none"),
 )
 
@@ -48,18 +49,20 @@ class UnsuitableError(SimError):
 
 
 def start_on_node(state: State, fault: str) -> list[str]:
-    if fault in ("sxid-fatal", "sxid-nonfatal", "fabric-manager-dead"):
+    if fault in _SWITCH_FAULTS:
         if not links.has_switches(state):
             raise SimError("this machine has no NVSwitch; make one with 'gpuwarden sim new h100'")
         if fault.startswith("sxid"):
             return kernel_log.switch_error(is_fatal=fault == "sxid-fatal")
-        state.fabric_manager_dead = True
+        state.fabric_manager_dead |= fault == "fabric-manager-dead"
+        state.fabric_partitions |= fault == "fabric-partitions"
     elif stall := re.fullmatch(r"stall(?:=([0-9]{1,6}(?:\.[0-9]{1,6})?))?", fault):
         state.stalled_until = time.time() + float(stall[1] or _FOREVER)
     elif fault == "library-mismatch":
         state.library_mismatch = True
     elif fault == "none":
         end_on_node(state)
+        state.fabric_partitions = False
     else:
         raise SimError(f"{fault[:100]!r} is not a fault of the node; use {', '.join(NODE_FAULTS)}")
     return []
@@ -72,6 +75,7 @@ def end_on_node(state: State) -> None:
 def of_node(state: State) -> list[str]:
     present = {
         "fabric-manager-dead": state.fabric_manager_dead,
+        "fabric-partitions": state.fabric_partitions,
         "library-mismatch": state.library_mismatch,
         "stall": state.is_stalled,
     }
@@ -176,6 +180,8 @@ def _start_condition(state: State, gpu: Gpu, name: str, amount: float) -> list[s
     match name:
         case "gsp-timeout":
             return [kernel_log.xid(gpu, 119)]
+        case "resetting":
+            gpu.joules = 0.0
         case "fallen-off":
             return kernel_log.fallen_off(gpu)
         case "init-failed":

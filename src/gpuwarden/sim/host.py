@@ -115,7 +115,7 @@ def files_of(state: State) -> Files:
     files: Files = {"proc/sys/kernel/random/boot_id": f"{state.boot_id}\n"}
     # A package upgrade replaces this file. Nothing loads it.
     files["libnvidia-ml.so.1"] = "another version\n" if state.library_mismatch else "simulated\n"
-    files |= _process(1, "/usr/lib/systemd/systemd")
+    files |= _process(1, "/usr/lib/systemd/systemd") | {"proc/2/comm": "kthreadd\n"}
     # The management controller's display, which has a GPU's class.
     files |= _pci_device("0000:03:00.0", 0x2000, _VGA_CONTROLLER, "ast", vendor=0x1A03)
     for gpu in state.gpus:
@@ -127,6 +127,8 @@ def files_of(state: State) -> Files:
         if state.driver_epoch and not state.fabric_manager_dead:
             config = "/usr/share/nvidia/nvswitch/fabricmanager.cfg"
             files |= _process(_FABRIC_MANAGER_PID, "/usr/bin/nv-fabricmanager", "-c", config)
+            mode = f"FABRIC_MODE={int(state.fabric_partitions)}\n"
+            files[f"proc/{_FABRIC_MANAGER_PID}/root{config}"] = mode
     if state.driver_epoch:
         files["sys/module/nvidia/version"] = f"{state.driver_version}\n"
         # It differs with each load, so that the folders get that load's time.

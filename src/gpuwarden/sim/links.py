@@ -58,7 +58,7 @@ def active(state: State, gpu: Gpu) -> int:
     """Count the links that are up, which are those with the lowest numbers."""
     if other := peer(state, gpu):
         return min(_working(gpu), _working(other))
-    return _working(gpu) if has_switch(state, gpu) else 0
+    return _working(gpu) if has_switch(state, gpu) and not state.fabric_partitions else 0
 
 
 def _working(gpu: Gpu) -> int:
@@ -73,4 +73,5 @@ def fabric(state: State, gpu: Gpu) -> Fabric | None:
     """Return None for a GPU that does not register with a fabric."""
     if not has_switch(state, gpu) or gpu.model.capability < (9, 0):
         return None
-    return next((each for name, each in _FABRIC_FAULTS.items() if name in gpu.conditions), Fabric())
+    usual = _FABRIC_FAULTS["fabric=in-progress"] if state.fabric_partitions else Fabric()
+    return next((each for name, each in _FABRIC_FAULTS.items() if name in gpu.conditions), usual)

@@ -239,6 +239,8 @@ class State(Struct, kw_only=True):
     stalled_until: float = 0.0
     library_mismatch: bool = False
     fabric_manager_dead: bool = False
+    # Fabric Manager runs with FABRIC_MODE=1, and has activated no partition.
+    fabric_partitions: bool = False
 
     @property
     def is_stalled(self) -> bool:
