@@ -58,7 +58,7 @@ class Interconnect:
         self.has_fabric = False
         # Whether this node needs Fabric Manager, and is seen to lack it.
         self.misses_manager = False
-        # By UUID, when it last was down, under repair or reset.
+        # By UUID, when it last was down, under MIG, under repair or reset.
         self.disturbed_at: dict[str, float] = {}
         self._energy: dict[str, float] = {}
 
@@ -81,7 +81,8 @@ class Interconnect:
             was_reset = False
             if isinstance(energy, int | float):  # a reset starts this counter again
                 was_reset, self._energy[uuid] = energy < self._energy.get(uuid, 0), energy
-            if was_reset or gpu.status is not Status.UP or uuid in node.under_repair:
+            is_off = gpu.status is not Status.UP or gpu.partitioned
+            if is_off or was_reset or uuid in node.under_repair:
                 self.disturbed_at[uuid] = now
             if gpu.status is Status.UP:
                 self.loaded_at = min(self.loaded_at, now)

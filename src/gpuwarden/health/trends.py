@@ -12,6 +12,8 @@ _Value = TypeVar("_Value")
 LASTING = 30.0
 # Closer readings are skipped: the worker may repeat a value for almost this long.
 _SHORTEST_STEP = 4.5
+# A reading that comes a moment early must not cost another interval.
+_JITTER = 0.5
 _BUSY_PERCENT = 10
 
 
@@ -29,7 +31,7 @@ class Streaks:
         kind = fault.reason, fault.action
         if key not in self._since or self._since[key][0] != kind:
             self._since[key] = kind, at
-        return [fault] if at - self._since[key][1] >= LASTING else None
+        return [fault] if at - self._since[key][1] >= LASTING - _JITTER else None
 
     def forget(self, key: str) -> None:
         self._since.pop(key, None)
@@ -61,7 +63,7 @@ class Window(Generic[_Value]):
 
     @property
     def is_full(self) -> bool:
-        return self.span >= self._seconds
+        return self.span >= self._seconds - _JITTER
 
 
 def is_busy(gpu: GpuState) -> bool:

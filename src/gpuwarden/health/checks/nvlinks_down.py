@@ -60,23 +60,20 @@ class NvLinksDownCheck(Check):
         self._links = {e.gpu.uuid: links for e in node.gpus if (links := _links_of(e))}
         self._is_short = {e: short for e, short in self._is_short.items() if e in self._links}
         self._expected = {}
+        whole = [e for e in node.gpus if e.status is Status.UP and e.partitioned is False]
         self._ready_ends = {
-            end_at(each.gpu.pci_bus_id)
-            for each in node.gpus
-            if each.status is Status.UP and each.partitioned is False
-            if not self._is_training(each, now)
+            end_at(each.gpu.pci_bus_id) for each in whole if not self._is_training(each, now)
         }
         self._knows_peers = node.listed_count is not None
         self._is_fabric_partial = bool(
             self._interconnect.has_partitions
             or self._interconnect.misses_manager
-            or any(each.values.get(FABRIC_STATUS) == fabric.IN_PROGRESS for each in node.gpus)
+            or any(each.values.get(FABRIC_STATUS) == fabric.IN_PROGRESS for each in whole)
         )
 
     def run(self, gpu: GpuState, stored: GpuHealth | None, now: float) -> list[Fault] | None:
         uuid = gpu.gpu.uuid
         if gpu.partitioned:  # MIG switches the links off
-            self._complete_at.pop(uuid, None)
             return self._streaks.judge(uuid, None, gpu.read_at)
         if gpu.status is not Status.UP:
             self._streaks.forget(uuid)
