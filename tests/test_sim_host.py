@@ -58,7 +58,7 @@ def test_an_hgx_machine_has_switches_and_a_fabric_manager_and_others_do_not(mach
     machine.fault("node", "fabric-manager-dead")
     assert programs(machine) == {"systemd\n", "kthreadd\n"}
     machine.fault("node", "none")
-    assert len(programs(machine)) == 2
+    assert len(programs(machine)) == 3
     machine.create("t4")
     assert (kinds(machine), programs(machine)) == ([gpu, display], {"systemd\n", "kthreadd\n"})
 
