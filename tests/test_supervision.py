@@ -117,7 +117,8 @@ def test_workers_that_cannot_be_killed_are_abandoned_up_to_a_cap(serve, machine)
             os.kill(worker, signal.SIGKILL)
         scrape = agent.until(lambda scrape: scrape.value(ABANDONED) == supervisor.MAX_ABANDONED)
         wait_for(lambda: b"reboot the node" in agent.get("/ready")[2])
-        assert (scrape.value(SOURCE_UP), scrape.up(0), agent.status("/health")) == (0, 0, 200)
+        assert scrape.value(SOURCE_UP, source="nvml") == 0
+        assert (scrape.up(0), agent.status("/health")) == (0, 200)
         assert sorted(agent.children()) == sorted(held)
     finally:
         for worker in held:
