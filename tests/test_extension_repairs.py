@@ -60,7 +60,7 @@ def test_a_reset_sets_and_lifts_the_new_fence(site, register):
         ["offline-0"],
         "reset of GPU 0",
     )
-    assert [gpu["index"] for gpu in site.journal()["fenced_gpus"]["offline_files"]] == [0]
+    assert site.journal()["fences"] == ["offline_files"]
     site.machine.load("0:2", 0)
     assert (request.reply().succeeded, files(site), site.journal()["fences"]) == (True, [], [])
 
@@ -129,7 +129,8 @@ def test_after_a_kill_the_new_procedure_cleans_up_from_its_saved_state(site, reg
     first.process.kill()
     first.process.wait()
     assert files(site) == ["offline-0", "scratch-long"]
-    assert site.journal() == json.loads(STORED.read_text()) | {"boot_id": site.journal()["boot_id"]}
+    assert site.journal()["repair"].items() >= json.loads(STORED.read_text())["repair"].items()
+    assert site.journal()["fences"] == ["offline_files"]
     register()
     agent = site.serve()
     wait_for(lambda: "interrupted stress test of GPU 0: undone" in agent.log, lambda: agent.log)
@@ -150,10 +151,10 @@ def test_an_agent_without_the_procedure_keeps_its_journal_for_one_that_has_it(si
 
 
 def test_an_agent_without_the_fence_keeps_it_in_the_journal_for_one_that_has_it(site, register):
-    saved = store_journal(site, repair=None)
+    store_journal(site, repair=None)
     done = site.run("reset", 0, "--yes")
     assert "the fence 'offline_files', which this agent does not have" in done.stdout
-    assert (site.journal(), site.gpu()["resets"]) == (saved, 1)
+    assert (site.journal()["fences"], site.gpu()["resets"]) == (["offline_files"], 1)
     register()
     site.serve()
     wait_for(lambda: files(site) == ["scratch-long"])

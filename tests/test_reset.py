@@ -13,7 +13,7 @@ from gpuwarden.model.sample import Readings
 from gpuwarden.model.setups import Traits
 from gpuwarden.model.snapshot import Device
 from gpuwarden.repair.clients import sort_users
-from gpuwarden.repair.procedures.reset import reset_group
+from gpuwarden.repair.procedures.reset_checks import reset_group
 from rigs.agent import COMMAND, TIMEOUT, environment, wait_for
 from rigs.health import healthy, issues
 from rigs.slurm import write

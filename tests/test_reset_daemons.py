@@ -4,7 +4,7 @@ import pytest
 
 from gpuwarden.host.driver_users import NamedProcess
 from gpuwarden.model.owners import Origin
-from gpuwarden.repair.procedures.reset import unreachable_daemons
+from gpuwarden.repair.procedures.reset_checks import unreachable_daemons
 from rigs.slurm import write
 
 SOCKET = "run/nvidia-persistenced/socket"

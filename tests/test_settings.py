@@ -49,6 +49,9 @@ def test_every_option_works_all_three_ways(config, tmp_path):
     texts |= {"gres-map": "1,0", "hpc-job-mapping-dir": "x", "node-name-from-pod": "on"}
     texts |= {"xid-actions": "31=reset", "kernel-log": "no", "node-events": "1"}
     texts |= {"issue-actions": "hung=inspect", "expect-gpus": 8}
+    texts |= {"quarantine": "1", "quarantine-limit": "5%", "pause-file": "x", "auto-reboot": "1"}
+    texts |= dict.fromkeys(("fence-command", "verify-command", "reboot-command"), "/x")
+    texts |= {"verify-timeout": "1m"}
     texts |= {"node-condition": "1", "device-plugin": "1"}
     texts |= {"auto-reset": "1", "auto-reset-limit": 1, "auto-reset-evict": "1", "reset-wait": "1s"}
     texts |= {"reset-timeout": "1s", "nvidia-smi": "x", "hooks-dir": tmp_path}
@@ -67,6 +70,7 @@ def test_every_option_works_all_three_ways(config, tmp_path):
         api = {
             "KUBECONFIG": "elsewhere",
             "GPUWARDEN_DEVICE_PLUGIN": "1" * (option.name in of_plugin),
+            "GPUWARDEN_QUARANTINE": "1" * (option.name == "auto-reboot"),
         }
         by_flag = load_settings({option.name: text}, api)
         assert by_flag != load_settings({}, api)

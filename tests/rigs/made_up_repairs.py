@@ -13,7 +13,7 @@ from gpuwarden.base.errors import ActionError
 from gpuwarden.integrations import Integration, Parts
 from gpuwarden.model.health import Action, Fault
 from gpuwarden.model.repairs import Stage
-from gpuwarden.repair.fences import Fence
+from gpuwarden.repair.fences import Applied, Fence
 from gpuwarden.repair.procedure import Plan, Procedure
 
 WRONG_SUMS = Fault("wrong_sums", Action.REPLACE, "it computed wrong sums in a stress test")
@@ -27,24 +27,31 @@ class OfflineFiles(Fence):
     def __init__(self, folder):
         self._folder = folder
 
-    def describe(self, gpus):
-        return f"take {len(gpus)} GPU offline"
+    def describe(self, scope):
+        return f"take {len(scope.all_gpus)} GPU offline"
 
-    def is_needed(self, gpus):
+    async def is_needed(self, scope):
         return True
 
-    async def check(self, gpus):
+    async def check(self, scope):
         if (self._folder / "scheduler-down").exists():
             raise ActionError("the made-up scheduler is down; start it")
 
-    async def apply(self, gpus, reason):
-        for gpu in gpus:
-            (self._folder / f"offline-{gpu.index}").write_text(reason)
-        return True
+    async def find(self):
+        return next((each.read_text() for each in self._folder.glob("offline-*")), None)
 
-    async def lift(self, gpus):
-        for gpu in gpus:
-            (self._folder / f"offline-{gpu.index}").unlink(missing_ok=True)
+    async def apply(self, scope):
+        wanted = {self._folder / f"offline-{gpu.index}" for gpu in scope.all_gpus}
+        present = set(self._folder.glob("offline-*"))
+        for path in wanted:
+            path.write_text(scope.reason)
+        for path in () if scope.is_partial else present - wanted:
+            path.unlink()
+        return Applied.NEW if wanted - present else Applied.STANDING
+
+    async def lift(self):
+        for path in self._folder.glob("offline-*"):
+            path.unlink()
 
 
 class StressState(Struct):

@@ -6,6 +6,7 @@ import logging
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -45,6 +46,7 @@ from gpuwarden.model.status import NodeStatus
 from gpuwarden.owners.origins import OriginTable
 from gpuwarden.owners.service import Allocations, OwnerService
 from gpuwarden.repair.context import Clock
+from gpuwarden.repair.target_state import read_processes
 
 log = logging.getLogger(__name__)
 
@@ -83,6 +85,7 @@ class Agent:
             self._changed.set,
             clock,
             self.processes.sees_all,
+            partial(read_processes, settings.host_root, settings.simulation),
             lambda: self.page,
             self.status,
             contextlib.ExitStack(),

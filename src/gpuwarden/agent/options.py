@@ -1,6 +1,7 @@
 """The options of `serve` that belong to no integration, and the list of all options."""
 
 import re
+from pathlib import Path
 
 from gpuwarden.agent import registry
 from gpuwarden.base import options as parse
@@ -9,6 +10,7 @@ from gpuwarden.base.errors import InputError
 from gpuwarden.base.options import Option
 from gpuwarden.base.text import brief, quoted
 from gpuwarden.model.counters import Naming
+from gpuwarden.model.fencing import parse_limit
 from gpuwarden.model.health import Action
 from gpuwarden.model.selector import parse_selector
 from gpuwarden.model.xids import parse_overrides
@@ -47,9 +49,21 @@ def _issue_actions(given: str) -> dict[str, Action]:
     # The checks are loaded only for those who name one.
     from gpuwarden.health.actions import parse_issue_actions
     from gpuwarden.health.reasons import builtin_reasons
+    from gpuwarden.repair.procedures import reset_verify
 
     added = (reason for each in registry.INTEGRATIONS for reason in each.issue_reasons)
-    return parse_issue_actions(given, builtin_reasons().union(added))
+    of_resets = (each.reason for each in reset_verify.FAULTS)
+    return parse_issue_actions(given, builtin_reasons().union(added, of_resets))
+
+
+def _program(given: str) -> Path:
+    """It need not exist yet: one that cannot run is reported when it is needed."""
+    if "/" not in given.partition(" ")[0] or " -" in given:
+        raise InputError(
+            f"{quoted(given)} is not a program's path; put the command in a script, and give the "
+            "script's path"
+        )
+    return parse.path(given).absolute()
 
 
 def _timeout(given: str) -> float:
@@ -121,6 +135,22 @@ _OPTIONS = (
            "How many automatic resets each GPU may have in 24 hours."),
     Option("auto-reset-evict", None, "false", parse.switch,
            "Evict a GPU's pods for an automatic reset, instead of waiting until they end."),
+    Option("quarantine", None, "false", parse.switch,
+           "Keep new work off whatever is unhealthy, for as long as it is."),
+    Option("quarantine-limit", "N|PERCENT", "10%", parse_limit,
+           "How many of the fleet's GPU nodes may be under automatic fences or repairs at once."),
+    Option("pause-file", "FILE", None, parse.path,
+           "While this file exists, nothing is fenced or repaired automatically."),
+    Option("fence-command", "FILE", None, _program,
+           "A program that keeps work off GPUs, for a scheduler that gpuwarden does not know."),
+    Option("verify-command", "FILE", None, _program,
+           "A program that must pass after a reset, before the GPU gets work again."),
+    Option("verify-timeout", "DURATION", "15m", _timeout,
+           "How long --verify-command may take for one GPU."),
+    Option("auto-reboot", None, "false", parse.switch,
+           "Have the node rebooted when an issue calls for it, at most once a day."),
+    Option("reboot-command", "FILE", None, _program,
+           "A program that reboots the node, for --auto-reboot without Slurm."),
     Option("reset-wait", "DURATION", "10m", parse_duration,
            "How long a reset waits until its GPUs are free."),
     Option("reset-timeout", "DURATION", "2m", _timeout,

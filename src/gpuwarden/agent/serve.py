@@ -77,6 +77,7 @@ def serving(agent: Agent, examine: Examine) -> contextlib.AbstractAsyncContextMa
     async def running() -> AsyncIterator[None]:
         async with agent.running(control, _START_TIMEOUT, agent.repairs.load):
             agent.tasks.supervise("repair", agent.repairs.run)
+            agent.tasks.supervise("fence", agent.repairs.keep_fences)
             yield
 
     return running()

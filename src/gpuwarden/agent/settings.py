@@ -142,6 +142,10 @@ def _settings_of(
         counters, warnings = parse_counters(read_text(path), str(path), strict=values["strict"])
     if values["dcgm_only"] and (values["dcgm"] == "off" or values["auto_reset"]):
         raise InputError("--dcgm-only excludes --dcgm off and --auto-reset; choose one")
+    if values["dcgm_only"] and values["quarantine"]:
+        raise InputError("--dcgm-only excludes --quarantine; choose one")
+    if values["auto_reboot"] and not values["quarantine"]:
+        raise InputError("--auto-reboot needs the node to be fenced first; give --quarantine too")
 
     simulation = Path(environ[SIM_VARIABLE]).absolute() if environ.get(SIM_VARIABLE) else None
     is_simulated = bool(simulation or values["demo"])

@@ -33,6 +33,10 @@ class NoAnswerError(ActionError):
     """An action got no answer, so it may or may not have taken effect."""
 
 
+class WorkerDiedError(NoAnswerError):
+    """The process that was to act has died. Unlike a hang, that is worth another try."""
+
+
 def is_shortage(error: BaseException | None) -> bool:
     """Tell whether descriptors, threads or memory ran out, which says nothing about a file."""
     if isinstance(error, OSError):

@@ -14,7 +14,7 @@ from typing import Self
 
 import msgspec
 
-from gpuwarden.base.errors import ActionError, NoAnswerError
+from gpuwarden.base.errors import ActionError, NoAnswerError, WorkerDiedError
 from gpuwarden.base.timeouts import wait_event
 from gpuwarden.driver.protocol import (
     DCGM_LIBRARIES,
@@ -240,6 +240,14 @@ class ChangeWorker:
 
     async def do(self, operation: Operation) -> Answer:
         """Carry out an operation. Raises ActionError, or NoAnswerError if the result is unknown."""
+        try:
+            return await self._try(operation)
+        except WorkerDiedError:
+            if not isinstance(operation, Read):
+                raise
+        return await self._try(operation)
+
+    async def _try(self, operation: Operation) -> Answer:
         timeout = READ_TIMEOUT if isinstance(operation, Read) else CHANGE_TIMEOUT
         try:
             if self._worker is None:
@@ -249,8 +257,9 @@ class ChangeWorker:
             answer = await self._answer(self._worker, timeout)
         except (OSError, WorkerGoneError) as error:  # OSError includes TimeoutError
             await self.close()
-            cause = "no answer in time" if isinstance(error, TimeoutError) else "its worker died"
-            raise NoAnswerError(cause) from error
+            if isinstance(error, TimeoutError):
+                raise NoAnswerError("no answer in time") from error
+            raise WorkerDiedError("its worker died") from error
         if answer.error:
             raise ActionError(answer.error)
         return answer

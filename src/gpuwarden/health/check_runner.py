@@ -66,14 +66,20 @@ class CheckRunner(Generic[Subject, Stored]):
     def clear(
         self, subject: Subject | None, health: Stored, now: float, *, was_reset: bool
     ) -> None:
-        """Remove every issue that no check finds any more."""
+        """Remove every issue that no check finds any more. A reset cures none that needs more."""
         for check, _ in self._checks:
             try:
                 check.clear(subject, health, was_reset=was_reset)
             except Exception as error:
                 self._failure(check, error)
         found = self._run(subject, health, now)[0] if subject else {}
-        health.issues = [each for each in health.issues if found.get(each.reason)]
+
+        def stays(issue: StoredIssue) -> bool:
+            has_ended = issue.reason in found and not issue.is_from_earlier_boot
+            is_graver = self.fault_of(issue).action in (Action.REBOOT, Action.REPLACE)
+            return bool(found.get(issue.reason)) or (was_reset and is_graver and not has_ended)
+
+        health.issues = list(filter(stays, health.issues))
 
     def lasting(self, issues: Iterable[StoredIssue]) -> list[StoredIssue]:
         """Return the issues that outlive a reboot. The slices do not, so each is the GPU's."""

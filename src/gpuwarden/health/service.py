@@ -213,11 +213,12 @@ class HealthService:
         self.tracker.fences[gpu_uuid].discard(holder)
         self.changed()
 
-    async def clear(self, gpu_uuid: str, *, was_reset: bool = False) -> str:
+    async def clear(self, gpu_uuid: str, *, reset_at: float | None = None) -> str:
         """Clear a GPU's issues and save. Returns why they could not be saved, or an empty text."""
-        self.read_kernel_log(at_once=True)  # or a line that is still unread would undo this
+        if reset_at is None:  # or a line that is still unread would undo this
+            self.read_kernel_log(at_once=True)
         self.xids.note_repair(gpu_uuid)
-        self.tracker.clear(gpu_uuid, self.wall(), was_reset=was_reset)
+        self.tracker.clear(gpu_uuid, reset_at or self.wall(), was_reset=reset_at is not None)
         self.changed()
         await self.save()
         return self._save_problem

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from msgspec.structs import replace
 
@@ -21,6 +21,9 @@ from gpuwarden.model.sample import Readings, Xid
 from gpuwarden.model.selector import Selector
 from gpuwarden.model.snapshot import Device
 from gpuwarden.model.xids import RECOVERY_XID
+
+# The holder of the fence of a GPU that is being repaired, and not only waiting for that.
+REPAIR = "repair"
 
 
 class HealthTracker:
@@ -157,7 +160,7 @@ class HealthTracker:
     def take_node(self, node: NodeState, wall: float) -> None:
         """Follow each GPU's layout, and run the checks on the readings."""
         self.gpus, self.check_failures, self._last_wall, now = {}, {}, wall, self._clock()
-        fenced = frozenset(uuid for uuid, holders in self.fences.items() if holders)
+        fenced = frozenset(uuid for uuid, holders in self.fences.items() if REPAIR in holders)
         self._adopt_unlisted(node.known)
         node = self.node.update(replace(node, under_repair=fenced), now, wall)
         failure_of_all = self._checks.compare(node, now)
@@ -190,10 +193,14 @@ class HealthTracker:
 
     def add_issue(self, gpu_uuid: str, issue: Issue) -> None:
         """Keep an issue that no check looks for, until the GPU is cleared or reset."""
-        issues = self.health_of(gpu_uuid).issues
-        if all(each.reason != issue.reason for each in issues):
-            texts = issue.meaning, issue.remedy
-            issues.append(StoredIssue(issue.reason, issue.action, issue.since, None, None, *texts))
+        self.remove_issues(gpu_uuid, (issue.reason,))
+        stored = StoredIssue(issue.reason, issue.action, issue.since)
+        stored = replace(stored, meaning=issue.meaning, remedy=issue.remedy)
+        self.health_of(gpu_uuid).issues.append(stored)
+
+    def remove_issues(self, gpu_uuid: str, reasons: Container[str]) -> None:
+        health = self.health_of(gpu_uuid)
+        health.issues = [each for each in health.issues if each.reason not in reasons]
 
     def fatal_xids(self, gpu_uuid: str, since: float) -> list[int]:
         """List the fatal XIDs that the GPU has had since that wall time."""

@@ -17,6 +17,7 @@ from gpuwarden.base.options import Option
 
 if TYPE_CHECKING:
     from gpuwarden.base.tasks import Tasks
+    from gpuwarden.host.driver_users import NamedProcess
     from gpuwarden.model.checks import Check, Expectation, NodeCheck
     from gpuwarden.model.diagnosis import Finding
     from gpuwarden.model.output import Output
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from gpuwarden.model.status import NodeStatus
     from gpuwarden.owners.source import OwnerSource
     from gpuwarden.repair.context import Caveat, Evictor, MigGuard
-    from gpuwarden.repair.fences import Fence
+    from gpuwarden.repair.fences import Fence, Limiter, PauseSwitch, Rebooter
     from gpuwarden.repair.procedure import Procedure
 
 
@@ -53,6 +54,8 @@ class Context(NamedTuple):
     clock: Callable[[], float]
     # Whether the agent sees all of the host's processes, under the PIDs that NVML gives.
     sees_all_processes: bool
+    # Lists the node's processes. Raises ActionError.
+    list_processes: Callable[[], Awaitable[Sequence[NamedProcess]]]
     page: Callable[[], Page]
     status: Callable[[], NodeStatus]
     # Closed when the agent has stopped.
@@ -68,6 +71,9 @@ class Parts(NamedTuple):
     # Each says how many GPUs the node should have, if it can.
     expectations: Sequence[Callable[[], Expectation | None]] = ()
     fences: Sequence[Fence] = ()
+    limiters: Sequence[Limiter] = ()
+    pause_switches: Sequence[PauseSwitch] = ()
+    rebooters: Sequence[Rebooter] = ()
     procedures: Sequence[Procedure[Any]] = ()
     evictors: Sequence[Evictor] = ()
     mig_guards: Sequence[MigGuard] = ()

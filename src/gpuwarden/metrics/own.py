@@ -5,6 +5,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from gpuwarden import __version__
 from gpuwarden.model import catalogue
+from gpuwarden.model.fencing import HeldBack
 from gpuwarden.model.field import Kind
 from gpuwarden.model.health import Figures, Issue, XidCount
 from gpuwarden.model.owners import Owner
@@ -58,6 +59,10 @@ def _joules(device: Device) -> _Values:
 def _labelled(name: str, text: str | None) -> _Values:
     """Give one series of value 1 with this label, or none if there is no text for it."""
     return [(((name, str(text)),), 1)] if text else None
+
+
+def _held_back(held_back: HeldBack | None) -> _Values:
+    return _labelled("reason", held_back.hindrance) if held_back else None
 
 
 def _issues(issues: Sequence[Issue]) -> _Values:
@@ -124,7 +129,7 @@ DEVICE_METRICS: tuple[Metric[Device], ...] = (
            lambda device: _messages(device.issues),
            ("reason", "message")),
     Metric("gpuwarden_device_fenced",
-           "1 while a running or failed repair keeps new work off the device.",
+           "1 while a waiting, running or failed repair keeps new work off the device.",
            lambda device: 1 if device.fenced else None),
 )
 
@@ -213,14 +218,30 @@ REPAIR_METRICS: tuple[Metric[RepairProgress], ...] = (
            "GPU resets since the agent started, by their result.",
            lambda repairs: [((("result", each.value),), repairs.results[each]) for each in Result],
            ("result",)),
+    Metric("gpuwarden_node_fenced",
+           "1 for each fence that the agent has set in a scheduler, for a verdict or a repair.",
+           lambda repairs: [((("fence", name),), 1) for name in repairs.fences.fences],
+           ("fence",)),
+    Metric("gpuwarden_automation_held_back",
+           "1 while something unhealthy is not fenced or repaired automatically. The label reason "
+           "is paused, limit, no_count or no_fence.",
+           lambda repairs: _held_back(repairs.fences.held_back),
+           ("reason",)),
+    Metric("gpuwarden_automation_paused",
+           "1 while the switch that pauses automatic fences and repairs is on.",
+           lambda repairs: 1 if repairs.fences.is_paused else None),
 )
 
 # The subject is a GPU's UUID, with the progress of the repairs.
 GPU_REPAIR_METRICS: tuple[Metric[tuple[str, RepairProgress]], ...] = (
     Metric("gpuwarden_repair_step",
-           "1 while the GPU is being reset or partitioned. The label step is the current stage.",
-           lambda gpu: _labelled("step", gpu[1].stages.get(gpu[0])),
+           "1 while the GPU is being reset or partitioned, or waits for that. The label step is "
+           "the current stage.",
+           lambda gpu: _labelled("step", gpu[1].stage_of(gpu[0])),
            ("step",)),
+    Metric("gpuwarden_device_quarantined",
+           "1 while --quarantine keeps new work off the GPU, one of its slices, or its whole node.",
+           lambda gpu: 1 if gpu[1].fences.quarantined.concerns(gpu[0]) else None),
     Metric("gpuwarden_auto_reset_given_up",
            "1 while the GPU needs a reset but has reached its daily limit of automatic resets.",
            lambda gpu: 1 if gpu[0] in gpu[1].given_up else None),

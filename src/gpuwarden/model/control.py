@@ -47,6 +47,12 @@ class RunProcedure(GpuRequest, frozen=True, kw_only=True, tag="run_procedure"):
     arguments: dict[str, str] = {}
 
 
+class CancelRepair(Struct, frozen=True, tag="cancel_repair"):
+    """`gpuwarden reset --cancel`. Without GPUs it means all, and the automatic reboot."""
+
+    gpus: tuple[str, ...] = ()
+
+
 class SliceRequest(Struct, frozen=True):
     """Slices of one profile. A `count` of None means as many as fit."""
 
@@ -154,6 +160,6 @@ class Refusal(Struct, frozen=True, tag="refusal"):
 
 Query = ShowStatus | Diagnose
 RepairRequest = ResetRequest | ApplyLayouts | RunProcedure
-Command = ClearHealth | ShowLayouts | RepairRequest
+Command = ClearHealth | CancelRepair | ShowLayouts | RepairRequest
 Request = Query | Command
 Reply = Cleared | Finished | Layouts | ShownStatus | Diagnosed | Refusal

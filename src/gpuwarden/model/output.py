@@ -16,6 +16,8 @@ class Output:
     name: str
     # Whether only some clients may see it. Local users then need rights for `status` too.
     restricts_access = False
+    # Whether it gives the devices to a scheduler, and so itself keeps work off unhealthy ones.
+    hands_out_devices = False
 
     def start(self) -> None:
         """Hand the output's tasks to `Tasks.supervise`."""

@@ -6,6 +6,7 @@ from enum import StrEnum
 from msgspec import Raw, Struct, field
 
 from gpuwarden.model.devices import Gpu
+from gpuwarden.model.fencing import FenceState
 from gpuwarden.model.setups import Setup
 
 # The names of the built-in procedures.
@@ -34,6 +35,7 @@ class Result(StrEnum):
     # The agent refused it before it changed a GPU.
     BLOCKED = "blocked"
     TIMEOUT = "timeout"
+    # By an operator, or because an automatic repair is no longer needed or allowed.
     CANCELLED = "cancelled"
     # nvidia-smi refused it.
     REFUSED = "refused"
@@ -48,6 +50,13 @@ class RepairProgress(Struct):
     stages: dict[str, Stage] = field(default_factory=dict)
     results: Counter[Result] = field(default_factory=Counter)
     given_up: set[str] = field(default_factory=set)
+    # What each GPU's repair waits for, and what the automatic reboot does.
+    waiting: dict[str, str] = field(default_factory=dict)
+    reboot_waiting: str | None = None
+    fences: FenceState = FenceState()
+
+    def stage_of(self, gpu_uuid: str) -> Stage | None:
+        return self.stages.get(gpu_uuid) or (Stage.WAIT if gpu_uuid in self.waiting else None)
 
 
 class Repair(Struct):
@@ -65,6 +74,13 @@ class Repair(Struct):
     reset_at: float | None = None
     # The UUIDs of the GPUs that did not answer, as long as nothing is known to have changed them.
     untouched: list[str] = field(default_factory=list)
+    # The UUIDs of the GPUs that must join their fabric again.
+    had_fabric: list[str] = field(default_factory=list)
+    # The hooks that start pods. They run once the fences are lifted, which may keep those out.
+    late_hooks: list[str] = field(default_factory=list)
+    needs_fence: bool = True
+    # Only those hooks are left to do.
+    is_done: bool = False
 
     def __post_init__(self) -> None:
         # Earlier releases had only these two procedures, and did not store the name.
@@ -88,12 +104,13 @@ class JournalState(Struct):
     boot_id: str
     repair: Repair | None = None
     unrestored: dict[str, Unrestored] = field(default_factory=dict, name="stranded")
-    # The names of the fences that the agent may have set.
+    # The names of the fences that a repair may have set. What they cover, their schedulers know.
     fences: list[str] = field(default_factory=list)
-    # The GPUs of each of those fences. Earlier releases fenced whole nodes, and stored none.
-    fenced_gpus: dict[str, tuple[Gpu, ...]] = field(default_factory=dict)
     # By UUID, the wall times of the automatic resets of the last day.
     attempts: dict[str, list[float]] = field(default_factory=dict)
+    # The wall time of the last automatic reboot, and the boot id for as long as that is pending.
+    rebooted_at: float | None = None
+    reboot_requested_in: str | None = None
 
     def __post_init__(self) -> None:
         # 'health clear' could never lift the fence of such a GPU.

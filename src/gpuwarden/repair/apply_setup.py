@@ -1,17 +1,20 @@
 """Takes a GPU from whatever state it is in to a given setup. Its functions raise ActionError."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 
-from gpuwarden.base.errors import ActionError, NoAnswerError
+from msgspec.structs import replace
+
+from gpuwarden.base.errors import ActionError, NoAnswerError, WorkerDiedError
 from gpuwarden.model import operations as op
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.setups import Instance, Setup
 from gpuwarden.repair.context import Driver, RepairContext
 from gpuwarden.repair.procedure import ActiveRepair
+from gpuwarden.repair.target_state import holders
 
 # Before each try, since a GPU may need a moment after its reset.
 RETRY_PAUSES = (0.0, 0.5, 2.0)
-_Work = Callable[[RepairContext, Gpu, Setup], Awaitable[None]]
+_Work = Callable[[ActiveRepair, Gpu, Setup], Awaitable[None]]
 
 
 class ModePendingError(ActionError):
@@ -23,18 +26,28 @@ class ModePendingError(ActionError):
         self.needs_reboot = needs_reboot
 
 
+class InUseError(ActionError):
+    """Putting a setup back would take a device from work that has got it since."""
+
+
 async def restore(repair: ActiveRepair, setups: Mapping[Gpu, Setup | None]) -> list[Gpu]:
     """Give each GPU its setup, and return the GPUs for which that worked. It raises nothing.
 
-    The others stay fenced. For a setup of None there is nothing to put back.
+    The others stay fenced. For a setup of None there is nothing to put back, nor is there for a
+    GPU whose present layout is in use.
     """
     context = repair.context
     known = {gpu: setup for gpu, setup in setups.items() if setup}
+    problems: dict[Gpu, str | None] = {}
     # The modes come before monitoring resumes, since its open driver could block their change.
-    problems = {gpu: await _retry(_restore_mode, context, gpu, known[gpu]) for gpu in known}
-    context.monitor.resume()
-    for gpu in (each for each in known if problems[each] is None):
-        problems[gpu] = await _retry(_restore_rest, context, gpu, known[gpu])
+    for work in (_restore_mode, _restore_rest):
+        for gpu, setup in list(known.items()):
+            try:
+                problems[gpu] = problems.get(gpu) or await _retry(work, repair, gpu, setup)
+            except InUseError as error:
+                del known[gpu]
+                repair.say(f"GPU {gpu.index} keeps {error}. Before, it had {setup.layout}.")
+        context.monitor.resume()
     await context.monitor.read_now(setups)
     for gpu, problem in problems.items():
         if problem is not None:
@@ -44,33 +57,40 @@ async def restore(repair: ActiveRepair, setups: Mapping[Gpu, Setup | None]) -> l
     return [gpu for gpu in setups if problems.get(gpu) is None]
 
 
-async def _retry(work: _Work, context: RepairContext, gpu: Gpu, setup: Setup) -> str | None:
+async def _retry(work: _Work, repair: ActiveRepair, gpu: Gpu, setup: Setup) -> str | None:
     """Try `work` a few times. Return the last problem, or None once it has succeeded."""
-    problem = None
+    context, problem = repair.context, None
     for pause in RETRY_PAUSES:
         await context.clock.sleep(pause)
         try:
-            await work(context, gpu, setup)
+            await work(repair, gpu, setup)
+        except InUseError:
+            raise
         except ActionError as error:
             problem = str(error)
             await context.driver.close()  # NVML finds GPUs only when it starts
-            if isinstance(error, NoAnswerError):
+            if isinstance(error, NoAnswerError) and not isinstance(error, WorkerDiedError):
                 break
         else:
             return None
     return problem
 
 
-async def _restore_mode(context: RepairContext, gpu: Gpu, setup: Setup) -> None:
+async def _restore_mode(repair: ActiveRepair, gpu: Gpu, setup: Setup) -> None:
+    context = repair.context
     if setup.mig is None:
         return
+    if (present := await read_setup(context.driver, gpu)).mig != setup.mig and repair.is_recovered:
+        await _spare_work(context, gpu, present, None)
     await set_mode(context, gpu, setup.mig)
     if setup.mig_pending == setup.mig != (await read_setup(context.driver, gpu)).mig_pending:
         await context.driver.do(op.SetMigMode(gpu, setup.mig))
 
 
-async def _restore_rest(context: RepairContext, gpu: Gpu, setup: Setup) -> None:
-    driver = context.driver
+async def _restore_rest(repair: ActiveRepair, gpu: Gpu, setup: Setup) -> None:
+    context, driver = repair.context, repair.context.driver
+    if repair.is_recovered:
+        setup = await _still_to_restore(context, gpu, setup)
     try:
         await _set_settings(driver, gpu, setup)
     finally:
@@ -79,6 +99,41 @@ async def _restore_rest(context: RepairContext, gpu: Gpu, setup: Setup) -> None:
     present = await read_setup(driver, gpu)
     if not has_layout(present, setup.mig, setup.instances):
         raise ActionError(f"it has {present.layout} instead")
+
+
+async def _still_to_restore(context: RepairContext, gpu: Gpu, setup: Setup) -> Setup:
+    """Compare an earlier process's setup with the GPU, which may have changed since."""
+    present = await read_setup(context.driver, gpu)
+    # One without a compute instance was left half made, and can have no work.
+    extra = (e for e in present.instances if e.parts and not any(map(e.satisfies, setup.instances)))
+    if starts := {each.start for each in extra}:
+        await _spare_work(context, gpu, present, starts)
+    # The settings are put back before the slices, so any that differs now is someone's choice.
+    if setup.instances and has_layout(present, setup.mig, setup.instances):
+        return replace(setup, power_limit=None)
+    return setup
+
+
+async def _spare_work(
+    context: RepairContext, gpu: Gpu, present: Setup, starts: Collection[int] | None
+) -> None:
+    """Raise unless the slices at `starts`, or else all of the GPU, are known to be free."""
+    monitor = context.monitor
+    monitor.resume()
+    await monitor.read_now([gpu])
+    await monitor.refresh_owners()
+    devices = monitor.devices(gpu)
+    if not devices or not all(each.up for each in devices):
+        raise ActionError("the agent cannot tell whether its present slices are in use")
+    if starts is not None:
+        slices = ((each, each.slice.placement) for each in devices if each.slice)
+        devices = [each for each, place in slices if place is None or place.start in starts]
+    processes = (await context.driver.do(op.ReadProcesses(gpu))).processes
+    busy = [e for e in processes if starts is None or e.start in (*starts, None)]
+    if users := holders(devices) + [f"PID {each.pid} is using it" for each in busy]:
+        raise InUseError(f"{present.layout}, since {users[0]}")
+    if doubts := await monitor.doubts(devices):
+        raise ActionError(doubts[0])
 
 
 async def read_setup(driver: Driver, gpu: Gpu) -> Setup:

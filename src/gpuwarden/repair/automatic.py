@@ -3,16 +3,21 @@
 import asyncio
 import logging
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 
 from gpuwarden.base.errors import ActionError, InputError
 from gpuwarden.model.control import ResetRequest
 from gpuwarden.model.devices import Gpu
+from gpuwarden.model.fencing import Hindrance, Scope
 from gpuwarden.model.health import Action
-from gpuwarden.repair.context import RepairContext, Requester
+from gpuwarden.model.repairs import Result
+from gpuwarden.repair.context import RepairContext, Requester, StopError
+from gpuwarden.repair.evictions import Evictions
+from gpuwarden.repair.fence_keeper import FenceKeeper
+from gpuwarden.repair.idle_wait import HeldBackError
 from gpuwarden.repair.journal import BusyError
-from gpuwarden.repair.runner import RepairRunner
+from gpuwarden.repair.runner import NotIdleError, RepairRunner
 from gpuwarden.repair.target_state import holders
 
 log = logging.getLogger(__name__)
@@ -21,75 +26,200 @@ DAY = 86_400.0
 # How old an issue must be, since a worse fault may follow it, and a hang may end by itself.
 MIN_AGE, MIN_TRANSIENT_AGE = 2.0, 60.0
 FAILURE_PAUSE = 300.0
+# Between looks at the processes on a GPU without an owner, or at the fleet's limit.
+RETRY_PAUSE = 10.0
 
 
-@dataclass
 class AutoReset:
-    """Decides on automatic resets. `on_limit` is told of each GPU that reaches its daily limit."""
+    """Decides on automatic resets. `on_limit` is told of each GPU that reaches its daily limit.
 
-    context: RepairContext
-    runner: RepairRunner
-    on_limit: Callable[[str], None]
-    # The UUIDs of the GPUs that need a reset and have reached the limit.
-    given_up: set[str]
-    _paused_until: dict[str, float] = field(default_factory=dict)
+    Under --quarantine a GPU waits here, fenced, so that its wait keeps no other repair out.
+    """
 
-    async def look(self, stopping: asyncio.Event) -> None:
-        """Reset at most one GPU that is due."""
-        limit = self.context.settings.auto_reset_limit
-        faulty = [gpu for gpu in self.context.monitor.gpus() if self._needs_reset(gpu)]
-        at_limit = [gpu for gpu in faulty if len(self._recent_attempts(gpu)) >= limit]
-        for gpu in (each for each in at_limit if each.uuid not in self.given_up):
-            self.on_limit(
+    def __init__(
+        self,
+        context: RepairContext,
+        runner: RepairRunner,
+        keeper: FenceKeeper,
+        on_limit: Callable[[str], None],
+        given_up: set[str],
+    ) -> None:
+        """`given_up` gets the UUIDs of the GPUs that need a reset and have reached the limit."""
+        self._context, self._runner, self._keeper = context, runner, keeper
+        self._on_limit, self._given_up = on_limit, given_up
+        # Set except while a reset is being planned, which keeps other repairs out for a moment.
+        self.is_settled = asyncio.Event()
+        self.is_settled.set()
+        # All times here are monotonic, since the wall clock can be set. The keys are UUIDs.
+        self._first_seen: dict[tuple[str, str], float] = {}
+        self._paused_until: dict[str, float] = {}
+        self._own_attempts: dict[str, list[float]] = defaultdict(list)
+        self._cancelled: set[str] = set()
+        self._waiting: dict[Gpu, str] = {}
+        self._evictions: dict[str, Evictions] = {}
+
+    def review(self) -> list[Gpu]:
+        """List the GPUs that are to be reset, and have them fenced under --quarantine."""
+        context, limit = self._context, self._context.settings.auto_reset_limit
+        self._note_issues()
+        faulty = [gpu for gpu in context.monitor.gpus() if self._needs_reset(gpu)]
+        self._cancelled &= {uuid for uuid, _ in self._first_seen}
+        at_limit = [gpu for gpu in faulty if self._attempt_count(gpu) >= limit]
+        at_limit = [gpu for gpu in at_limit if gpu not in self._runner.gpus_under_way]
+        for gpu in (each for each in at_limit if each.uuid not in self._given_up):
+            self._on_limit(
                 f"{gpu.title} needs a reset, but has reached its limit of {limit} automatic resets "
                 "a day; have it checked, or run 'gpuwarden reset'"
             )
-        self.given_up.clear()
-        self.given_up.update(gpu.uuid for gpu in at_limit)
-        node_issues = self.context.monitor.node_issues()
-        if any(each.stops_auto_reset and each.action.is_fatal for each in node_issues):
-            return
-        if due := [gpu for gpu in faulty if gpu not in at_limit and self._is_due(gpu)]:
-            await self._reset(due[0], stopping)
+        self._given_up.clear()
+        self._given_up.update(gpu.uuid for gpu in at_limit)
+        wanted = [gpu for gpu in faulty if gpu not in at_limit and gpu.uuid not in self._cancelled]
+        wanted = [] if self._node_objection() else wanted
+        if context.settings.quarantine:
+            self._keeper.awaiting_reset = wanted
+        else:
+            self._keeper.is_reset_due = bool(wanted)
+        for gpu in self._waiting.keys() - set(wanted):
+            self._wait_for(gpu, None)
+        return wanted
+
+    async def look(self) -> None:
+        """Reset at most one GPU that is due."""
+        for gpu in self.review():
+            if await self._is_due(gpu):
+                await self._reset(gpu)
+                self.review()
+                return
+
+    def cancel(self, gpus: Sequence[Gpu]) -> list[Gpu]:
+        """Leave GPUs alone until their verdict ends. Returns those that were to be reset."""
+        wanted = [gpu for gpu in self.review() if gpu in gpus]
+        self._cancelled.update(gpu.uuid for gpu in wanted)
+        self.review()
+        return wanted
+
+    def _note_issues(self) -> None:
+        monitor, now = self._context.monitor, self._context.clock.now()
+        self._first_seen = {
+            (gpu.uuid, issue.reason): self._first_seen.get((gpu.uuid, issue.reason), now)
+            for gpu in monitor.gpus()
+            for issue in monitor.issues(gpu)
+            if issue.action.is_fatal
+        }
 
     def _needs_reset(self, gpu: Gpu) -> bool:
-        issues = [each for each in self.context.monitor.issues(gpu) if each.action.is_fatal]
-        now = self.context.clock.wall()
+        issues = [each for each in self._context.monitor.issues(gpu) if each.action.is_fatal]
+        now = self._context.clock.now()
         return all(each.action is Action.RESET for each in issues) and any(
-            abs(now - e.since) >= (MIN_TRANSIENT_AGE if e.is_transient else MIN_AGE) for e in issues
+            now - self._first_seen.get((gpu.uuid, each.reason), now)
+            >= (MIN_TRANSIENT_AGE if each.is_transient else MIN_AGE)
+            for each in issues
         )
 
-    def _is_due(self, gpu: Gpu) -> bool:
-        context = self.context
-        # If no fence is needed, starting before the owners have left would only use up an attempt.
-        is_fence_needed = any(fence.is_needed([gpu]) for fence in context.fences)
-        may_start_early = context.settings.auto_reset_evict or is_fence_needed
-        if not may_start_early and holders(context.monitor.devices(gpu)):
-            return False
-        return self.context.clock.now() >= self._paused_until.get(gpu.uuid, -math.inf)
+    def _node_objection(self) -> str | None:
+        issues = self._context.monitor.node_issues()
+        return next((e.reason for e in issues if e.stops_auto_reset and e.action.is_fatal), None)
 
-    def _recent_attempts(self, gpu: Gpu) -> list[float]:
-        attempts = self.context.journal.state.attempts.get(gpu.uuid, ())
-        return [moment for moment in attempts if abs(self.context.clock.wall() - moment) < DAY]
+    async def _is_due(self, gpu: Gpu) -> bool:
+        context, settings = self._context, self._context.settings
+        devices = context.monitor.devices(gpu)
+        is_resting = context.clock.now() < self._paused_until.get(gpu.uuid, -math.inf)
+        if not settings.quarantine:
+            if is_resting or settings.auto_reset_evict or not holders(devices):
+                return not is_resting
+            # If no fence is needed, starting before the owners have left would gain nothing.
+            return any([await fence.is_needed(Scope((gpu,))) for fence in context.fences])
+        outcome = await self._keeper.compare_if_due()
+        if outcome.held_back and outcome.held_back.hindrance is not Hindrance.NO_FENCE:
+            self._wait_for(gpu, outcome.held_back.text, is_fenced=False)
+        elif obstacles := [*outcome.errors.values(), *holders(devices)]:
+            self._wait_for(gpu, obstacles[0])
+            if settings.auto_reset_evict and not outcome.errors:
+                await self._evict(gpu)
+        else:
+            return not is_resting
+        return False
 
-    async def _reset(self, gpu: Gpu, stopping: asyncio.Event) -> None:
+    async def _evict(self, gpu: Gpu) -> None:
+        context = self._context
+        # An eviction cannot be undone, and the fences may have taken a while.
+        if gpu in self.review() and self._keeper.admission.is_paused is False:
+            evictions = self._evictions.setdefault(gpu.uuid, Evictions(context, _logger_for(gpu)))
+            await evictions.evict(context.monitor.devices(gpu))
+
+    def _wait_for(self, gpu: Gpu, obstacle: str | None, *, is_fenced: bool = True) -> None:
+        if obstacle is None:
+            self._waiting.pop(gpu, None)
+            self._evictions.pop(gpu.uuid, None)
+        elif obstacle != self._waiting.get(gpu):
+            self._waiting[gpu] = obstacle
+            _logger_for(gpu)(f"waiting: {obstacle}")
+        self._context.monitor.show_waiting([gpu], obstacle, is_fenced=is_fenced)
+
+    def _stored_attempts(self, gpu: Gpu) -> list[float]:
+        attempts = self._context.journal.state.attempts.get(gpu.uuid, ())
+        return [moment for moment in attempts if abs(self._context.clock.wall() - moment) < DAY]
+
+    def _attempt_count(self, gpu: Gpu) -> int:
+        own, now = self._own_attempts[gpu.uuid], self._context.clock.now()
+        own[:] = [moment for moment in own if now - moment < DAY]
+        return max(len(own), len(self._stored_attempts(gpu)))
+
+    async def _reset(self, gpu: Gpu) -> None:
+        context, clock, settings = self._context, self._context.clock, self._context.settings
+
         def count_attempt() -> None:
-            # It reaches the disk with the repair's first stage.
-            attempts = self.context.journal.state.attempts
-            attempts[gpu.uuid] = [*self._recent_attempts(gpu), self.context.clock.wall()]
+            # It reaches the disk with the stage that first changes the GPU.
+            context.journal.state.attempts[gpu.uuid] = [*self._stored_attempts(gpu), clock.wall()]
+            self._own_attempts[gpu.uuid].append(clock.now())
 
-        def say(text: str) -> None:
-            log.info("automatic reset of GPU %d: %s", gpu.index, text.strip())
+        def check_need() -> None:
+            self._note_issues()
+            if reason := self._node_objection():
+                raise StopError(Result.CANCELLED, f"the node has {reason}")
+            if not self._needs_reset(gpu):
+                raise StopError(Result.CANCELLED, "it no longer needs a reset, or needs more")
 
-        request = ResetRequest((gpu.uuid,), evict=self.context.settings.auto_reset_evict)
+        requester = Requester(_logger_for(gpu), asyncio.Event(), is_automatic=True)
+        requester = requester._replace(
+            on_begin=self.is_settled.set, on_attempt=count_attempt, check_need=check_need
+        )
+        # Under --quarantine the waiting is done here.
+        wait = 0.0 if settings.quarantine else None
+        request = ResetRequest((gpu.uuid,), evict=settings.auto_reset_evict, wait=wait)
         # Set beforehand, so that a bug is not run into again at once either.
-        self._paused_until[gpu.uuid] = self.context.clock.now() + FAILURE_PAUSE
+        self._paused_until[gpu.uuid], pause = clock.now() + FAILURE_PAUSE, FAILURE_PAUSE
+        self.is_settled.clear()
         try:
-            finished = await self.runner.run(request, Requester(say, stopping, count_attempt))
+            finished = await self._runner.run(request, requester, only_if_idle=settings.quarantine)
         except BusyError:
-            del self._paused_until[gpu.uuid]
+            pause = 0.0
+        except (NotIdleError, HeldBackError) as error:
+            pause = RETRY_PAUSE
+            self._wait_for(gpu, str(error), is_fenced=isinstance(error, NotIdleError))
         except (ActionError, InputError) as error:
             log.warning("%s is not reset automatically: %s", gpu.title, error)
+            self._rest(gpu, str(error))
         else:
-            pause = 0.0 if finished.succeeded else FAILURE_PAUSE
-            self._paused_until[gpu.uuid] = self.context.clock.now() + pause
+            # A verdict that has ended and comes again is a new case.
+            self._note_issues()
+            pause = 0.0 if finished.succeeded or not self._needs_reset(gpu) else FAILURE_PAUSE
+            self._rest(gpu, finished.message if pause else None)
+        finally:
+            self.is_settled.set()
+        self._paused_until[gpu.uuid] = clock.now() + pause
+
+    def _rest(self, gpu: Gpu, failure: str | None) -> None:
+        is_shown = failure and self._context.settings.quarantine
+        self._wait_for(gpu, f"its next try, since {failure}" if is_shown else None)
+
+
+def _logger_for(gpu: Gpu) -> Callable[[str], None]:
+    said: dict[str, None] = {}
+
+    def say(text: str) -> None:
+        if text not in said:
+            said[text] = None
+            log.info("automatic reset of GPU %d: %s", gpu.index, text.strip())
+
+    return say

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 from gpuwarden.base.errors import ActionError
 from gpuwarden.host.driver_users import NamedProcess
 from gpuwarden.model.devices import Gpu
+from gpuwarden.model.fencing import FenceState, Verdict
 from gpuwarden.model.health import Issue
 from gpuwarden.model.operations import Answer, Operation
 from gpuwarden.model.repairs import Result, Stage
@@ -72,6 +73,24 @@ class Monitor(Protocol):
     def node_issues(self) -> Sequence[Issue]:
         """List the issues of the node itself."""
 
+    @property
+    def knows_verdicts(self) -> bool:
+        """Whether `verdicts` is complete. Once it has been, it stays so."""
+
+    def verdicts(self) -> Sequence[Verdict]:
+        """List the fatal issues of the node, and of each GPU and slice."""
+
+    @property
+    def withdraws_devices(self) -> bool:
+        """Whether the agent itself hands out the devices, and so offers no unhealthy one."""
+
+    @property
+    def watches_all(self) -> bool:
+        """Whether --devices leaves out nothing."""
+
+    def has_joined_fabric(self, gpu: Gpu) -> bool | None:
+        """Return None for a GPU that has no fabric, needs none under MIG, or does not answer."""
+
     def saved_setup(self, gpu: Gpu) -> Setup | None:
         """Return the setup that was last read from the GPU."""
 
@@ -97,10 +116,20 @@ class Monitor(Protocol):
 
     async def add_issue(self, gpu: Gpu, issue: Issue) -> None: ...
 
-    async def clear_health(self, gpu: Gpu) -> None: ...
+    async def clear_health(self, gpu: Gpu, reset_at: float, *cured: str) -> None:
+        """Clear what a reset at that moment has cured, and the issues with these reasons."""
 
     def show(self, stages: Mapping[str, Stage], fenced: Collection[str]) -> None:
         """Publish the repair's state, by UUID. The device plugin offers no `fenced` GPU."""
+
+    def show_waiting(
+        self, gpus: Collection[Gpu], obstacle: str | None, *, is_fenced: bool = True
+    ) -> None:
+        """Publish what their repair waits for. With `is_fenced`, the device plugin offers none."""
+
+    def show_reboot_waiting(self, obstacle: str | None) -> None: ...
+
+    def show_fences(self, state: FenceState) -> None: ...
 
 
 class Workload(NamedTuple):
@@ -118,6 +147,9 @@ class Evictor(Protocol):
 
     def check(self) -> None:
         """Raise if the agent is not set up to evict."""
+
+    async def blocker(self, workload: Workload) -> str | None:
+        """Say why it would come back through the fence, and the remedy. It raises nothing."""
 
     async def evict(self, workload: Workload) -> None: ...
 
@@ -168,8 +200,14 @@ class Requester(NamedTuple):
 
     say: Callable[[str], None]
     cancelled: asyncio.Event
+    # Then the pause and the fleet's limit apply.
+    is_automatic: bool = False
     # Called once nothing blocks the repair, just before the journal's first entry.
     on_begin: Callable[[], None] = lambda: None
+    # Called just before the journal's entry for the first change to a GPU.
+    on_attempt: Callable[[], None] = lambda: None
+    # Raises StopError if the repair is no longer wanted.
+    check_need: Callable[[], None] = lambda: None
 
     def stop_if_cancelled(self) -> None:
         if self.cancelled.is_set():

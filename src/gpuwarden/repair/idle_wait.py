@@ -1,24 +1,28 @@
 """Fences the GPUs of a repair, and waits until no owner or process uses them. It kills nothing."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from gpuwarden.base.errors import ActionError
 from gpuwarden.model.control import RepairRequest
+from gpuwarden.model.fencing import Hindrance, Scope
 from gpuwarden.model.repairs import Result, Stage
 from gpuwarden.repair.clients import MPS
-from gpuwarden.repair.context import Evictor, RepairContext, StopError, Workload
-from gpuwarden.repair.fences import Fence, apply_fence
-from gpuwarden.repair.procedure import ActiveRepair, Plan, Procedure
-from gpuwarden.repair.target_state import TargetState, holders
+from gpuwarden.repair.context import RepairContext, StopError
+from gpuwarden.repair.evictions import Evictions, workloads_on
+from gpuwarden.repair.fence_keeper import Outcome
+from gpuwarden.repair.fences import Applied, Fence
+from gpuwarden.repair.procedure import FENCE_DELAY, ActiveRepair, Plan, Procedure
+from gpuwarden.repair.target_state import holders
 
 POLL_PERIOD = 0.5
 # For checks that cost a request to a scheduler, or a look through all processes.
 SLOW_POLL_PERIOD = 2.0
-# Work that a scheduler placed just before the fence needs this long to show on the node.
-FENCE_DELAY = 1.0
+
+
+class HeldBackError(ActionError):
+    """The pause or the fleet's limit keeps an automatic repair from beginning."""
 
 
 async def plan_fences_and_wait(plan: Plan, request: RepairRequest) -> None:
@@ -29,64 +33,57 @@ async def plan_fences_and_wait(plan: Plan, request: RepairRequest) -> None:
             targets.check_watched(gpu)
     awaited: list[str] = []
     with plan.errors_as_blockers():
-        processes = await targets.processes()
-        plan.fences = [each for each in context.fences if await each.confirm_need(gpus, processes)]
-        _, awaited = await targets.users(processes)
+        _, awaited = await targets.users(await targets.processes())
         if not holders(targets.devices()):
             awaited += await context.monitor.doubts(targets.devices())
+    scope = Scope(tuple(gpus), reason="a repair")
+    plan.fences = [each for each in context.fences if await each.is_needed(scope)]
     for fence in plan.fences:
-        plan.summary.append(f"Meanwhile, {fence.describe(gpus)}.")
         with plan.errors_as_blockers():
-            await fence.check(gpus)
+            await fence.check(scope)
+        plan.summary.append(f"Meanwhile, {fence.describe(scope)}.")
     names = [fence.name for fence in plan.fences]
     plan.summary += filter(None, (caveat(names) for caveat in context.caveats))
-    for obstacle in holders(targets.devices()) + awaited:
+    plan.obstacles = holders(targets.devices()) + awaited
+    for obstacle in plan.obstacles:
         plan.summary.append(f"Wait up to {_timeout(context, request):g} s: {obstacle}.")
-    for evictor, workload in _to_evict(targets, request):
-        plan.summary.append(f"Evict {workload.title}.")
-        with plan.errors_as_blockers():
-            evictor.check()
+    for evictor, workload in workloads_on(context, targets.devices()):
+        if blocker := await evictor.blocker(workload):
+            plan.blockers.append(blocker)
+        elif request.evict:
+            plan.summary.append(f"Evict {workload.title}.")
+            with plan.errors_as_blockers():
+                evictor.check()
 
 
 async def fence_and_wait(
     procedure: Procedure[Any], repair: ActiveRepair, fences: Sequence[Fence], request: RepairRequest
 ) -> None:
     """Return once the GPUs are fenced and idle. Raises ActionError."""
-    context, gpus, count = repair.context, repair.entry.gpus, procedure.stage_count
-
-    async def apply(wanted: Sequence[Fence]) -> list[Fence]:
-        """Return the fences that someone else has set."""
-        foreign = []
-        for fence in wanted:
-            if await apply_fence(context.journal, fence, gpus, procedure.title(gpus)):
-                repair.say(f"    {fence.describe(gpus)}")
-            else:
-                foreign.append(fence)
-        return foreign
-
+    context, count = repair.context, procedure.stage_count
+    # So that the next process lifts them, even if it does not keep running.
+    stored = context.journal.state.fences
+    stored += [fence.name for fence in fences if fence.name not in stored]
     await repair.enter_stage(Stage.FENCE, f"1/{count} Fence")
-    foreign = await apply(fences)
-    for fence in foreign:
-        repair.say(f"    {fence.describe(gpus)}: someone else already has, and that will stay")
+    outcome = await repair.keeper.compare()
+    held_back = outcome.held_back if repair.requester.is_automatic else None
+    if held_back and held_back.hindrance is not Hindrance.NO_FENCE:
+        raise HeldBackError(held_back.text)
+    wait = _IdleWait(repair, request)
+    wait.tell_of(outcome)
+    if errors := [outcome.errors[each.name] for each in fences if each.name in outcome.errors]:
+        raise ActionError("; ".join(errors))
     if fences:
         await context.clock.sleep(FENCE_DELAY)
     await repair.enter_stage(Stage.WAIT, f"2/{count} Wait for owners and processes")
-    wait = _IdleWait(repair, request)
-    await wait.until_idle()
-    # Someone else's fence may have been lifted meanwhile, and new work may have landed.
-    while foreign and foreign != (still_foreign := await apply(foreign)):
-        foreign = still_foreign
-        await context.clock.sleep(FENCE_DELAY)
+    try:
         await wait.until_idle()
+    finally:
+        context.monitor.show_waiting(repair.entry.gpus, None)
 
 
 def _timeout(context: RepairContext, request: RepairRequest) -> float:
     return context.settings.reset_wait if request.wait is None else request.wait
-
-
-def _to_evict(targets: TargetState, request: RepairRequest) -> list[tuple[Evictor, Workload]]:
-    evictors = targets.context.evictors if request.evict else ()
-    return [(each, workload) for each in evictors for workload in each.workloads(targets.devices())]
 
 
 @dataclass
@@ -95,22 +92,34 @@ class _IdleWait:
 
     repair: ActiveRepair
     request: RepairRequest
-    _next_eviction: dict[Workload, float] = field(default_factory=dict)
     _said: set[str] = field(default_factory=set)
 
+    def tell_of(self, outcome: Outcome) -> None:
+        for fence, how in outcome.applied.items():
+            foreign = ": someone else already has, and that will stay"
+            self._say_once(
+                fence.describe(outcome.scope) + (foreign if how is Applied.FOREIGN else "")
+            )
+
     async def until_idle(self) -> None:
-        repair, clock = self.repair, self.repair.context.clock
-        timeout = _timeout(repair.context, self.request)
-        deadline = clock.now() + timeout
+        repair, context, clock = self.repair, self.repair.context, self.repair.context.clock
+        timeout = _timeout(context, self.request)
+        deadline, evictions = clock.now() + timeout, Evictions(context, self._say_once)
         while True:
-            await repair.context.monitor.refresh_owners()
+            await repair.decide_again()
+            await context.monitor.refresh_owners()
             if obstacles := holders(repair.targets.devices()):
-                await self._evict()
+                if self.request.evict:
+                    await evictions.evict(repair.targets.devices())
                 pause = POLL_PERIOD
             elif obstacles := await self._other_obstacles():
                 pause = SLOW_POLL_PERIOD
-            else:
+            elif await self._is_still_fenced():
                 return
+            else:
+                obstacles, pause = ["its fence was removed, and has been set again"], FENCE_DELAY
+                deadline = max(deadline, min(clock.now() + 2 * pause, deadline + 10 * pause))
+            context.monitor.show_waiting(repair.entry.gpus, obstacles[0])
             for obstacle in obstacles:
                 self._say_once(f"waiting: {obstacle}")
             if (rest := deadline - clock.now()) <= 0:
@@ -119,33 +128,32 @@ class _IdleWait:
                     Result.TIMEOUT, f"after {timeout:g} s, {obstacles[0]}; wait longer{remedy}"
                 )
             await clock.sleep(min(pause, rest), until=repair.requester.cancelled)
-            repair.requester.stop_if_cancelled()
+            self.tell_of(await repair.keeper.compare_if_due())
+
+    async def _is_still_fenced(self) -> bool:
+        """Whether the fences have stood for long enough that all work placed before them shows."""
+        keeper = self.repair.keeper
+        self.tell_of(await keeper.compare())
+        return self.repair.context.clock.now() >= keeper.last_new_fence + FENCE_DELAY
 
     async def _other_obstacles(self) -> list[str]:
         """Return what is in the way of GPUs that have no known owner, and note their clients."""
-        context, targets = self.repair.context, self.repair.targets
+        repair, context, targets = self.repair, self.repair.context, self.repair.targets
         if doubts := await context.monitor.doubts(targets.devices()):
             return list(doubts)
-        self.repair.clients, work = await targets.users(await targets.processes())
-        if work or MPS not in self.repair.clients:
+        processes = await targets.processes()
+        repair.clients, work = await targets.users(processes)
+        in_pods = {each.pid for each in processes if each.origin.pod_uid}
+        repair.entry.late_hooks = [
+            name
+            for name, pids in repair.clients.items()
+            if name != MPS and in_pods.issuperset(pids)
+        ]
+        if work or MPS not in repair.clients:
             return work
         # Stopping the server would end its clients on the other GPUs too.
         anywhere = await targets.computing(context.monitor.gpus())
         return [f"PID {e.pid} is a client of the MPS server" for e in anywhere if e.is_mps_client]
-
-    async def _evict(self) -> None:
-        clock = self.repair.context.clock
-        for evictor, workload in _to_evict(self.repair.targets, self.request):
-            if clock.now() < self._next_eviction.get(workload, -math.inf):
-                continue
-            try:
-                await evictor.evict(workload)
-            except ActionError as error:
-                self._say_once(f"{workload.title} is not evicted yet: {error}")
-                self._next_eviction[workload] = clock.now() + SLOW_POLL_PERIOD
-            else:
-                self._say_once(f"evicted {workload.title}")
-                self._next_eviction[workload] = math.inf
 
     def _say_once(self, text: str) -> None:
         if text not in self._said:

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -13,16 +13,20 @@ from gpuwarden.base.errors import ActionError
 from gpuwarden.host.driver_users import NamedProcess
 from gpuwarden.model.control import RepairRequest, RunProcedure
 from gpuwarden.model.devices import Gpu
+from gpuwarden.model.fencing import Hindrance
 from gpuwarden.model.health import Issue
 from gpuwarden.model.repairs import Repair, Result, Stage, Unrestored
 from gpuwarden.model.setups import Setup
 from gpuwarden.repair import programs
-from gpuwarden.repair.context import Requester
+from gpuwarden.repair.context import Requester, StopError
+from gpuwarden.repair.fence_keeper import FenceKeeper
 from gpuwarden.repair.fences import Fence
 from gpuwarden.repair.target_state import TargetState
 
 log = logging.getLogger(__name__)
 
+# Work that a scheduler placed just before the fence needs this long to show on the node.
+FENCE_DELAY = 1.0
 _Request = TypeVar("_Request", bound=RepairRequest)
 _State = TypeVar("_State")
 
@@ -34,7 +38,14 @@ class DeferredError(ActionError):
 class ActiveRepair:
     """The repair in the journal, while the runner holds the lock. Methods raise ActionError."""
 
-    def __init__(self, entry: Repair, targets: TargetState, requester: Requester) -> None:
+    def __init__(
+        self, entry: Repair, targets: TargetState, requester: Requester, keeper: FenceKeeper
+    ) -> None:
+        self.keeper = keeper
+        # Whether another process began it, so that the GPUs may have been put to use since.
+        self.is_recovered = False
+        # Raises StopError if the plan no longer holds.
+        self.check_plan: Callable[[], None] = lambda: None
         self.entry = entry
         self.targets = targets
         self.requester = requester
@@ -58,6 +69,28 @@ class ActiveRepair:
         await self.context.journal.save()
         self.context.show_journal()
         self.say(title)
+
+    async def decide_again(self, *, is_final: bool = False) -> None:
+        """Raise StopError unless the repair should go on. `is_final` asks the schedulers anew."""
+        if self.requester.is_automatic:
+            keeper = self.keeper
+            paused = await keeper.admission.pause() if is_final else None
+            held_back = paused or keeper.outcome.held_back
+            if held_back and held_back.hindrance is not Hindrance.NO_FENCE:
+                raise StopError(Result.CANCELLED, held_back.text)
+        self.requester.stop_if_cancelled()
+        self.check_plan()
+        self.requester.check_need()
+
+    async def start_clients(self, names: Collection[str]) -> None:
+        """Run the start hooks of those of these clients that were stopped. It raises nothing."""
+        for name in [each for each in reversed(self.entry.stopped_hooks) if each in names]:
+            self.say(f"    start {name}")
+            try:
+                await programs.run_hook(self.context.settings, name, "start", self.entry.gpus)
+            except ActionError as error:
+                self.errors.append(str(error))
+            self.entry.stopped_hooks.remove(name)
 
     async def save_state(self, state: object) -> None:
         """Journal the procedure's own state, as JSON. Do so before the change that it describes."""
@@ -114,8 +147,11 @@ class Plan:
     # A dry run prints `summary`, then the fences and the waits, then `details`.
     summary: list[str] = field(default_factory=list)
     details: list[str] = field(default_factory=list)
-    # The runner fills this in.
+    # Raises StopError if what has happened since the planning speaks against the work.
+    check_again: Callable[[], None] = lambda: None
+    # The runner fills these in.
     fences: list[Fence] = field(default_factory=list)
+    obstacles: list[str] = field(default_factory=list)
 
     @contextlib.contextmanager
     def errors_as_blockers(self) -> Iterator[None]:

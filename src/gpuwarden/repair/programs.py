@@ -12,6 +12,7 @@ from gpuwarden.host.procfs import may_administer
 from gpuwarden.model.devices import Gpu
 from gpuwarden.repair.context import RepairContext
 from gpuwarden.repair.settings import RepairSettings
+from gpuwarden.repair.site_programs import gpu_variables, run_site_program
 
 HOOK_TIMEOUT = 120.0
 _IO_TIMEOUT = 10.0
@@ -45,15 +46,8 @@ async def run_hook(
     if settings.hooks_dir is None:
         raise ActionError(f"--hooks-dir is no longer set; {verb} {name} yourself")
     path = settings.hooks_dir.absolute() / name
-    environ = settings.environ | {"GPUWARDEN_GPUS": ",".join(gpu.uuid for gpu in gpus)}
-    try:
-        status, output = await run_to_the_end([path, verb], environ, HOOK_TIMEOUT, inherited)
-    except TimeoutError as error:
-        raise ActionError(f"'{path} {verb}' took over {HOOK_TIMEOUT:g} s; check it") from error
-    except OSError as error:
-        raise ActionError(f"cannot run {path}: {error.strerror}; check that hook") from error
-    if status:
-        raise ActionError(f"'{path} {verb}' failed with status {status} ({output}); check it")
+    environ = settings.environ | gpu_variables(gpus)
+    await run_site_program([path, verb], environ, HOOK_TIMEOUT, inherited)
 
 
 async def check_smi(context: RepairContext) -> None:

@@ -13,14 +13,18 @@ from gpuwarden.model.control import Finished, RepairRequest
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.repairs import Repair, Result, Stage
 from gpuwarden.model.setups import Setup
-from gpuwarden.repair import programs
 from gpuwarden.repair.context import RepairContext, Requester, StopError
-from gpuwarden.repair.fences import lift_fences
-from gpuwarden.repair.idle_wait import fence_and_wait, plan_fences_and_wait
+from gpuwarden.repair.fence_keeper import FenceKeeper
+from gpuwarden.repair.idle_wait import HeldBackError, fence_and_wait, plan_fences_and_wait
+from gpuwarden.repair.journal import Journal
 from gpuwarden.repair.procedure import ActiveRepair, DeferredError, Plan, Procedure
 from gpuwarden.repair.target_state import TargetState
 
 log = logging.getLogger(__name__)
+
+
+class NotIdleError(ActionError):
+    """Names what is still on the GPUs of a repair that was not to wait."""
 
 
 class RepairRunner:
@@ -33,8 +37,14 @@ class RepairRunner:
         self,
         context: RepairContext,
         procedures: Sequence[Procedure[Any]],
+        keeper: FenceKeeper,
         check_code: Callable[[], Awaitable[None]],
     ) -> None:
+        self._keeper = keeper
+        # The request that has the lock, and its GPUs.
+        self._requester: Requester | None = None
+        self.gpus_under_way: Sequence[Gpu] = ()
+        self._is_closed = False
         self._context = context
         self._journal = context.journal
         self._procedures = {each.name: each for each in procedures}
@@ -48,7 +58,9 @@ class RepairRunner:
         is_outdated = state.unrestored and not self._journal.is_of_this_boot
         return bool(state.repair or is_outdated or (state.fences and not state.unrestored))
 
-    async def run(self, request: RepairRequest, requester: Requester) -> Finished:
+    async def run(
+        self, request: RepairRequest, requester: Requester, *, only_if_idle: bool = False
+    ) -> Finished:
         """Carry out a request. Raises InputError, or ActionError if it cannot even begin."""
         context, procedure = self._context, self._procedure_for(request)
         gpus = list(dict.fromkeys(find_gpu(name, context.monitor.gpus()) for name in request.gpus))
@@ -56,7 +68,10 @@ class RepairRunner:
             raise InputError("no GPU is named; give its index, UUID or PCI bus id")
         await self._check_code()
         async with self._locked():
+            if self._is_closed:
+                raise ActionError("the agent is stopping; try again")
             if not request.dry_run:
+                self._requester, self.gpus_under_way = requester, gpus
                 await self._recover(requester)
             await context.monitor.refresh_owners()
             plans = await procedure.plan(request, TargetState(context, gpus), requester)
@@ -76,6 +91,8 @@ class RepairRunner:
                 return Finished(False, f"nothing was changed: {cause}")
             if request.dry_run:
                 return Finished(True, "")
+            if only_if_idle and (obstacles := [e for plan in plans for e in plan.obstacles]):
+                raise NotIdleError(obstacles[0])
             requester.on_begin()
             outcomes = []
             for plan in plans:
@@ -109,6 +126,25 @@ class RepairRunner:
             await self._end_entry()
         return True
 
+    def cancel(self, gpus: Sequence[Gpu]) -> Sequence[Gpu]:
+        """Cancel the repair under way if it has any of these GPUs, and return all of its own.
+
+        Raises ActionError if it has got too far.
+        """
+        if self._requester is None or set(gpus).isdisjoint(self.gpus_under_way):
+            return ()
+        entry = self._journal.state.repair
+        if entry and entry.stage not in (Stage.FENCE, Stage.WAIT, Stage.RELEASE):
+            raise ActionError(f"the repair is in the stage '{entry.stage}'; let it finish")
+        self._requester.cancelled.set()
+        return self.gpus_under_way
+
+    def close(self) -> None:
+        """Cancel the repair under way, and begin no other."""
+        self._is_closed = True
+        if self._requester:
+            self._requester.cancelled.set()
+
     async def until_idle(self) -> None:
         """Wait until no repair or dry run is under way."""
         async with self._running:
@@ -130,6 +166,8 @@ class RepairRunner:
                 self._context.show_journal()
                 yield
             finally:
+                self._requester, self.gpus_under_way = None, ()
+                self._keeper.repair_title, self._keeper.is_repair_automatic = "", False
                 # Even after a bug in the cleanup, the GPUs must be read again.
                 self._context.monitor.resume()
                 await self._context.driver.close()
@@ -139,13 +177,22 @@ class RepairRunner:
     ) -> tuple[Finished, bool]:
         """Run one plan and clean up after it. Return its outcome, and whether it was deferred."""
         gpus, state = tuple(plan.targets.gpus), self._journal.state
-        state.repair = Repair(gpus, Stage.FENCE, procedure.name)
-        repair = ActiveRepair(state.repair, plan.targets, requester)
+        keeper, needs_fence = self._keeper, procedure.needs_idle_gpus
+        keeper.repair_title, keeper.is_repair_automatic = (
+            procedure.title(gpus),
+            requester.is_automatic,
+        )
+        state.repair = Repair(gpus, Stage.FENCE, procedure.name, needs_fence=needs_fence)
+        repair = ActiveRepair(state.repair, plan.targets, requester, keeper)
+        repair.check_plan = plan.check_again
         result, is_deferred = Result.SUCCESS, False
         try:
-            if procedure.needs_idle_gpus:
+            if needs_fence:
                 await fence_and_wait(procedure, repair, plan.fences, request)
             await plan.run(repair)
+        except HeldBackError:
+            await self._release(repair)
+            raise
         except (ActionError, InputError) as error:
             result = error.result if isinstance(error, StopError) else Result.FAILED
             is_deferred = isinstance(error, DeferredError)
@@ -173,10 +220,15 @@ class RepairRunner:
         journal.state.boot_id = journal.boot_id
 
     async def _recover_entry(self, entry: Repair, requester: Requester) -> None:
-        repair = ActiveRepair(entry, TargetState(self._context, entry.gpus), requester)
+        repair = ActiveRepair(
+            entry, TargetState(self._context, entry.gpus), requester, self._keeper
+        )
+        repair.is_recovered = True
         procedure, result = self._procedures.get(entry.procedure), Result.INTERRUPTED
         requester.say(f"An earlier repair was interrupted in the stage '{entry.stage}'.")
-        if not self._journal.is_of_this_boot:
+        if entry.is_done:
+            procedure = None
+        elif not self._journal.is_of_this_boot:
             for gpu in entry.gpus:
                 _log_lost_layout(gpu, entry.setups.get(gpu.uuid))
         elif procedure is None:
@@ -204,16 +256,17 @@ class RepairRunner:
         context = self._context
         context.monitor.resume()
         await context.driver.close()
-        for name in reversed(repair.entry.stopped_hooks):
-            repair.say(f"    start {name}")
-            try:
-                await programs.run_hook(context.settings, name, "start", repair.entry.gpus)
-            except ActionError as error:
-                repair.errors.append(str(error))
+        entry = repair.entry
+        await repair.start_clients(set(entry.stopped_hooks) - set(entry.late_hooks))
+        if entry.stopped_hooks:
+            entry.is_done, entry.needs_fence, entry.setups = True, False, {}
+            await context.journal.save_if_possible()
+            await self._keeper.compare()
+            await repair.start_clients(entry.late_hooks)
         repair.errors += await self._end_entry()
 
     async def _end_entry(self) -> list[str]:
-        """End the repair and lift the fences, unless a GPU is unrestored. Return their errors."""
+        """End the repair, and lift the fences that have no other cause. Return their errors."""
         journal, state = self._journal, self._journal.state
         if not journal.is_of_this_boot:
             for each in state.unrestored.values():
@@ -222,10 +275,33 @@ class RepairRunner:
         state.repair = None
         await journal.save_if_possible()
         self._context.show_journal()
-        return [] if state.unrestored else await lift_fences(journal, self._context.fences)
+        outcome = await self._keeper.compare()
+        if state.unrestored or not state.fences:
+            return []
+        fences = self._context.fences
+        known = {
+            name: fence.name for fence in fences for name in (fence.name, *fence.earlier_names)
+        }
+        errors = {
+            name: outcome.errors.get(known[name])
+            if name in known
+            else _unknown_fence(name, journal)
+            for name in state.fences
+        }
+        state.fences = [name for name, error in errors.items() if error]
+        await journal.save_if_possible()
+        return list(dict.fromkeys(filter(None, errors.values())))
 
     def _is_unrestored(self, gpus: Sequence[Gpu]) -> bool:
         return any(gpu.uuid in self._journal.state.unrestored for gpu in gpus)
+
+
+def _unknown_fence(name: str, journal: Journal) -> str:
+    return (
+        f"the journal names the fence {quoted(name)}, which this agent does not have; start the "
+        "agent with its earlier release and options, or lift that fence yourself and remove its "
+        f"name from {journal.path}"
+    )
 
 
 def _unattended() -> Requester:

@@ -4,6 +4,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from gpuwarden.model.fencing import Limit
+
 
 class RepairSettings(Struct, frozen=True, kw_only=True):
     """The repair options by their keys, and the environment for nvidia-smi and the hooks."""
@@ -15,4 +17,16 @@ class RepairSettings(Struct, frozen=True, kw_only=True):
     auto_reset: bool
     auto_reset_limit: int
     auto_reset_evict: bool
+    quarantine: bool
+    quarantine_limit: Limit
+    pause_file: Path | None
+    fence_command: Path | None
+    verify_command: Path | None
+    verify_timeout: float
+    auto_reboot: bool
+    reboot_command: Path | None
     environ: dict[str, str]
+
+    @property
+    def has_automation(self) -> bool:
+        return self.quarantine or self.auto_reset

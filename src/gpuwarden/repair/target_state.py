@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 from gpuwarden.base.errors import ActionError, NoAnswerError
 from gpuwarden.base.threads import in_thread
@@ -82,13 +83,7 @@ class TargetState:
         return [process for reply in replies if reply for process in reply.processes]
 
     async def processes(self) -> list[NamedProcess]:
-        work = partial(list_processes, self.context.host_root, self.context.simulation)
-        try:
-            return await in_thread(work, _PROC_TIMEOUT)
-        except TimeoutError as error:
-            raise ActionError("listing the node's processes hangs; reboot the node") from error
-        except OSError as error:
-            raise ActionError(f"cannot list the node's processes: {error.strerror}") from error
+        return await read_processes(self.context.host_root, self.context.simulation)
 
     async def users(
         self, processes: Sequence[NamedProcess]
@@ -100,6 +95,17 @@ class TargetState:
         busy = sorted(computing.difference(*clients.values()) | {each.pid for each in work})
         names = {each.pid: each.name for each in processes}
         return clients, [f"PID {e} ({names.get(e, 'unknown')}) is using the GPU" for e in busy]
+
+
+async def read_processes(host_root: Path, simulation: Path | None) -> list[NamedProcess]:
+    """List the node's processes, off the event loop. Raises ActionError."""
+    work = partial(list_processes, host_root, simulation)
+    try:
+        return await in_thread(work, _PROC_TIMEOUT)
+    except TimeoutError as error:
+        raise ActionError("listing the node's processes hangs; reboot the node") from error
+    except OSError as error:
+        raise ActionError(f"cannot list the node's processes: {error.strerror}") from error
 
 
 def holders(devices: Sequence[Device]) -> list[str]:

@@ -3,20 +3,23 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from gpuwarden.agent.cycle import Cycle
 from gpuwarden.base.errors import ActionError
 from gpuwarden.base.timeouts import up_to
 from gpuwarden.driver.process import START_LIMIT
 from gpuwarden.driver.supervisor import Supervisor
+from gpuwarden.health import interconnect as fabric
+from gpuwarden.health.tracker import REPAIR
 from gpuwarden.model.devices import Gpu
+from gpuwarden.model.fencing import FenceState, Verdict
 from gpuwarden.model.health import Issue
 from gpuwarden.model.repairs import Stage
 from gpuwarden.model.setups import Setup
 from gpuwarden.model.snapshot import Device
 
-_FENCE_HOLDER = "repair"
+_WAITING = "waiting"
 _READ_TIMEOUT = _REFRESH_TIMEOUT = 5.0
 _CYCLE_TIMEOUT = 30.0
 
@@ -27,6 +30,7 @@ class RepairMonitor:
     def __init__(self, cycle: Cycle) -> None:
         self._cycle, self._health, self._supervisor = cycle, cycle.health, cycle.driver.supervisor
         self._fenced: set[str] = set()
+        self._has_known_verdicts = False
         # By how much the wall clock had been set when the reset's time was taken.
         self._clock_steps_at_reset = 0.0
 
@@ -54,6 +58,58 @@ class RepairMonitor:
 
     def node_issues(self) -> Sequence[Issue]:
         return self._health.node.issues()
+
+    @property
+    def knows_verdicts(self) -> bool:
+        # Issues stay while the driver is down, so it only has to have been read once.
+        health = self._health
+        self._has_known_verdicts |= (
+            health.tracker.is_restored
+            and health.knows_all_gpus
+            and health.has_compared_host
+            and self._cycle.snapshot.driver is not None
+        )
+        return self._has_known_verdicts
+
+    def verdicts(self) -> Sequence[Verdict]:
+        # From the tracker, since the last snapshot may lack the latest XID or clearing.
+        health, snapshot = self._health, self._cycle.snapshot
+        found = [Verdict(each) for each in health.node.issues()]
+        found += [Verdict(e, gone.gpu) for gone in health.node.missing_gpus() for e in gone.issues]
+        for each in snapshot.devices:
+            if not each.gpu.uuid:
+                found += [Verdict(issue, each.gpu) for issue in each.issues]
+        for gpu in self.gpus():
+            if issues := self.issues(gpu):
+                found += self._verdicts_of(gpu, issues)
+        return [each for each in found if each.issue.action.is_fatal]
+
+    def _verdicts_of(self, gpu: Gpu, issues: Sequence[Issue]) -> Iterator[Verdict]:
+        """Give an issue to the slices that have it as their own, or else to the whole GPU."""
+        devices = (each for each in self._cycle.snapshot.devices if each.gpu.uuid == gpu.uuid)
+        slices = [self._health.tracker.with_health(each) for each in devices if each.slice]
+        for issue in issues:
+            parts = [
+                device.slice
+                for device in slices
+                if any(e.reason == issue.reason and not e.inherited for e in device.issues)
+            ]
+            yield from (Verdict(issue, gpu, part) for part in parts or [None])
+
+    @property
+    def withdraws_devices(self) -> bool:
+        return any(each.hands_out_devices for each in self._cycle.outputs.all)
+
+    @property
+    def watches_all(self) -> bool:
+        selector = self._cycle.settings.devices
+        return selector.all_boards and selector.all_slices
+
+    def has_joined_fabric(self, gpu: Gpu) -> bool | None:
+        state = self._health.tracker.gpus.get(gpu.uuid)
+        status = state.values.get(fabric.FABRIC_STATUS) if state and not state.partitioned else None
+        is_outside = status in (fabric.NOT_STARTED, fabric.IN_PROGRESS, fabric.FAILED)
+        return True if status == fabric.JOINED else False if is_outside else None
 
     def saved_setup(self, gpu: Gpu) -> Setup | None:
         return self._health.tracker.health_of(gpu.uuid).setup
@@ -117,16 +173,37 @@ class RepairMonitor:
         self._health.add_issue(gpu.uuid, issue)
         await self._health.save()  # before the journal's entry ends, or a crash would lose both
 
-    async def clear_health(self, gpu: Gpu) -> None:
-        await self._health.clear(gpu.uuid, was_reset=True)
+    async def clear_health(self, gpu: Gpu, reset_at: float, *cured: str) -> None:
+        self._health.tracker.remove_issues(gpu.uuid, cured)
+        reset_at += self._health.clock_steps - self._clock_steps_at_reset
+        await self._health.clear(gpu.uuid, reset_at=reset_at)
 
     def show(self, stages: Mapping[str, Stage], fenced: Collection[str]) -> None:
         self._cycle.repairs.stages = dict(stages)
         for uuid in self._fenced - set(fenced):
-            self._health.lift_fence(uuid, _FENCE_HOLDER)
+            self._health.lift_fence(uuid, REPAIR)
         for uuid in fenced:
-            self._health.fence(uuid, _FENCE_HOLDER)
+            self._health.fence(uuid, REPAIR)
         self._fenced = set(fenced)
+        self._health.changed()
+
+    def show_waiting(
+        self, gpus: Collection[Gpu], obstacle: str | None, *, is_fenced: bool = True
+    ) -> None:
+        waiting, fences = self._cycle.repairs.waiting, self._health.tracker.fences
+        needs_fence = obstacle is not None and is_fenced
+        for uuid in (gpu.uuid for gpu in gpus):
+            if (waiting.get(uuid), _WAITING in fences[uuid]) != (obstacle, needs_fence):
+                waiting.pop(uuid, None)
+                waiting |= {uuid: obstacle} if obstacle else {}
+                (self._health.fence if needs_fence else self._health.lift_fence)(uuid, _WAITING)
+
+    def show_reboot_waiting(self, obstacle: str | None) -> None:
+        self._cycle.repairs.reboot_waiting = obstacle
+        self._health.changed()
+
+    def show_fences(self, state: FenceState) -> None:
+        self._cycle.repairs.fences = state
         self._health.changed()
 
     async def _fresh_snapshot(self) -> None:

@@ -6,15 +6,17 @@ import hashlib
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import gpuwarden
 from gpuwarden.agent.control import ControlConnection
 from gpuwarden.agent.cycle import Cycle
 from gpuwarden.agent.repairs.clearing import clear_health
 from gpuwarden.agent.repairs.monitor import RepairMonitor
+from gpuwarden.agent.settings import Settings
 from gpuwarden.base.errors import ActionError
 from gpuwarden.base.threads import in_thread
+from gpuwarden.base.timeouts import up_to
 from gpuwarden.driver.process import ChangeWorker, Launcher
 from gpuwarden.health.history_service import HistoryService
 from gpuwarden.integrations import Parts
@@ -24,13 +26,18 @@ from gpuwarden.model.devices import Gpu
 from gpuwarden.model.repairs import Result
 from gpuwarden.model.setups import Instance, Setup
 from gpuwarden.model.snapshot import Device, SourceStatus
+from gpuwarden.repair.admission import Admission
+from gpuwarden.repair.auto_reboot import AutoReboot
 from gpuwarden.repair.automatic import AutoReset
 from gpuwarden.repair.context import Clock, Monitor, RepairContext, Requester
+from gpuwarden.repair.fence_keeper import FenceKeeper
 from gpuwarden.repair.journal import IO_TIMEOUT, BusyError, Journal
 from gpuwarden.repair.known_profiles import known_profiles
+from gpuwarden.repair.procedure import Procedure
 from gpuwarden.repair.procedures.mig_layout import MigLayoutProcedure
 from gpuwarden.repair.procedures.reset import ResetProcedure
 from gpuwarden.repair.runner import RepairRunner
+from gpuwarden.repair.site_programs import PauseFile, ProgramFence, ProgramRebooter
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +47,7 @@ RECOVERY_RETRY = 10.0
 CLOSING_TIMEOUT = 25.0
 _SAVE_RETRY = _LAST_SAVE_TIMEOUT = 2.0
 _DIGEST_RETRY = 5.0
+_PLANNING_TIMEOUT = 20.0
 
 
 class RepairService:
@@ -53,6 +61,7 @@ class RepairService:
         settings = cycle.settings
         self._journal = Journal(settings.state_file("repair"), cycle.health.boot_id)
         self._monitor = RepairMonitor(cycle)
+        site = _site_parts(settings, clock)
         self._context = context = RepairContext(
             settings.repair,
             settings.host_root,
@@ -61,21 +70,27 @@ class RepairService:
             self._journal,
             ChangeWorker(launcher),
             self._monitor,
-            parts.fences,
+            (*parts.fences, *site.fences),
             parts.evictors,
             parts.mig_guards,
             parts.caveats,
         )
-        built_in = (ResetProcedure(self._count_reset), MigLayoutProcedure())
-        self._runner = RepairRunner(context, (*built_in, *parts.procedures), self._check_code)
-        self._automatic = AutoReset(context, self._runner, self._at_limit, cycle.repairs.given_up)
-        self._requesters: list[Requester] = []
+        switches = (*site.pause_switches, *parts.pause_switches)
+        admission = Admission(settings.repair, parts.limiters, switches)
+        self._keeper = keeper = FenceKeeper(context, admission)
+        keeper.knows_repairs = lambda: self._journal.is_loaded and not self._must_recover
+        procedures: list[Procedure[Any]] = [ResetProcedure(self._count_reset), MigLayoutProcedure()]
+        procedures += parts.procedures
+        self._runner = runner = RepairRunner(context, procedures, keeper, self._check_code)
+        self._automatic = AutoReset(context, runner, keeper, self._at_limit, cycle.repairs.given_up)
+        rebooters = (*site.rebooters, *parts.rebooters)
+        self._reboot = AutoReboot(context, keeper, rebooters, self._rebooting)
         self._closing = asyncio.Event()
         self._may_have_journal = True
         # The background work sleeps until the journal is opened, which most nodes never need.
         self._is_opening, self._is_open = False, asyncio.Event()
         # Whether a command, or the nvidia-smi of a dead agent, had the lock when this one started.
-        self._was_locked = False
+        self._was_locked = self._must_recover = False
         # Of the files that this process was started from. None while that is unknown.
         self._code_digest: bytes | None = None
 
@@ -85,18 +100,23 @@ class RepairService:
         return self._journal.is_loaded or not self._may_have_journal
 
     def statuses(self) -> list[SourceStatus]:
-        """Report the source `repair` as down while the journal cannot be read, or is behind."""
+        """Report on the journal and on the fences, but only while they fail."""
         is_down = self._journal.problem and (self._journal.is_unsaved or not self.knows_fences)
-        return [SourceStatus("repair", False, self._journal.problem, None)] if is_down else []
+        problems = {"repair": self._journal.problem if is_down else ""}
+        problems["fence"] = self._cycle.repairs.fences.problem
+        return [SourceStatus(name, False, text, None) for name, text in problems.items() if text]
 
     async def load(self) -> None:
         """Read what an earlier agent has left. Call it before the first worker starts."""
+        self._keeper.is_serving = True
         with contextlib.suppress(OSError):
             lock = self._journal.lock
             self._may_have_journal = await in_thread(lambda: lock.was_ever_used, IO_TIMEOUT)
-        if (self._may_have_journal or self._context.settings.auto_reset) and not self._is_opening:
+        is_needed = self._may_have_journal or self._context.settings.has_automation
+        if is_needed and not self._is_opening:
             self._is_opening = True
             self._was_locked = await self._is_locked_elsewhere() is not False
+            self._must_recover = self._was_locked
             if self._was_locked:  # merely opening the driver would make that repair fail
                 self._monitor.hold()
             await self._open_journal()
@@ -104,12 +124,15 @@ class RepairService:
     async def run(self) -> None:
         await asyncio.gather(self._note_code_digest(), self._work_in_background())
 
+    async def keep_fences(self) -> NoReturn:
+        await self._is_open.wait()
+        await self._keeper.run()
+
     async def close(self) -> None:
         """Cancel the repair under way, and wait a limited time for its safe end."""
         if not self._closing.is_set():
             self._closing.set()
-            for requester in self._requesters:
-                requester.cancelled.set()
+            self._runner.close()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._runner.until_idle(), CLOSING_TIMEOUT)
             with contextlib.suppress(TimeoutError):
@@ -129,6 +152,8 @@ class RepairService:
             await self._health.require_stored_state()
         if isinstance(request, control.ClearHealth):
             return await self.clear(request)
+        if isinstance(request, control.CancelRepair):
+            return self._cancel(request)
         if not self._cycle.driver.is_local:
             raise ActionError(
                 "this agent reads only DCGM, and this command needs NVML; stop the agent, and run "
@@ -142,14 +167,27 @@ class RepairService:
             if not request.dry_run:
                 log.info("%s", text.strip())
 
-        self._requesters.append(requester := Requester(say, client.has_left))
         try:
+            async with up_to(_PLANNING_TIMEOUT):
+                await self._automatic.is_settled.wait()
             await self._journal.catch_up()  # or a write in the background looks like a repair
-            return await self._runner.run(request, requester)
+            return await self._runner.run(request, Requester(say, client.has_left))
         except BusyError as error:
             return control.Finished(False, str(error))
-        finally:
-            self._requesters.remove(requester)
+
+    def _cancel(self, request: control.CancelRepair) -> control.Finished:
+        """Raises InputError or ActionError."""
+        known = self._monitor.gpus()
+        gpus = [find_gpu(name, known) for name in request.gpus] or known
+        ended = {*self._runner.cancel(gpus)}
+        if self._context.settings.auto_reset:
+            ended.update(self._automatic.cancel(gpus))
+        texts = [f"the repair of GPU {gpu.index} is cancelled" for gpu in known if gpu in ended]
+        if not request.gpus and self._reboot.cancel():
+            texts.append("the automatic reboot is cancelled")
+        for text in texts:
+            log.info("%s by the operator", text)
+        return control.Finished(bool(texts), "; ".join(texts) or "no repair is waiting")
 
     async def clear(self, request: control.ClearHealth) -> control.Cleared:
         """Carry out `health clear`. Raises InputError or ActionError."""
@@ -165,7 +203,7 @@ class RepairService:
     async def _work_in_background(self) -> NoReturn:
         await self._is_open.wait()
         # The other process may have changed the journal and the health state.
-        must_recover = must_reload = self._was_locked
+        must_reload = self._was_locked
         if self._was_locked:
             await self._wait_for_the_lock()
             must_reload = not await self._reload_health()
@@ -176,14 +214,23 @@ class RepairService:
             knows_health = self._health.tracker.is_restored and not must_reload
             if not self._journal.is_loaded:
                 await self._open_journal()
-            elif (must_recover or self._runner.has_pending_work) and not self._journal.is_in_use:
-                must_recover, pause = False, await self._recover()
-            elif self._context.settings.auto_reset and knows_health and not self._closing.is_set():
-                await self._automatic.look(self._closing)
+            elif self._journal.is_in_use:  # an operator's repair can take long
+                if knows_health and self._context.settings.auto_reset:
+                    self._automatic.review()
+            elif self._must_recover or self._runner.has_pending_work:
+                pause = await self._recover()
+            elif knows_health and not self._closing.is_set():
+                await self._act_on_verdicts()
             await self._journal.catch_up()
             if self._journal.is_unsaved:
                 pause = max(pause, _SAVE_RETRY)
             await self._clock.sleep(pause)
+
+    async def _act_on_verdicts(self) -> None:
+        if self._context.settings.auto_reboot:
+            await self._reboot.look()
+        if self._context.settings.auto_reset:
+            await self._automatic.look()
 
     async def _is_locked_elsewhere(self) -> bool | None:
         """Return None if that is unknown, but False on a stalled disk, so that GPUs are read."""
@@ -221,6 +268,7 @@ class RepairService:
             return POLL_PERIOD
         except ActionError as error:
             log.warning("the agent cannot recover from an interrupted repair yet: %s", error)
+        self._must_recover = False
         return RECOVERY_RETRY if self._runner.has_pending_work else POLL_PERIOD
 
     async def _note_code_digest(self) -> None:
@@ -252,9 +300,23 @@ class RepairService:
         log.error("%s", message)
         self._announce("GPUResetGivenUp", message, is_warning=True)
 
+    def _rebooting(self, message: str) -> None:
+        log.warning("%s", message)
+        self._announce("GPUNodeReboot", message, is_warning=True)
+
     def _announce(self, reason: str, message: str, *, is_warning: bool) -> None:
         self._cycle.outputs.tell(lambda e: e.report_repair(reason, message, is_warning=is_warning))
         self._health.changed()
+
+
+def _site_parts(settings: Settings, clock: Clock) -> Parts:
+    """Wrap the programs and the file that the options name."""
+    repair = settings.repair
+    return Parts(
+        fences=[ProgramFence(repair.fence_command, repair, clock)] if repair.fence_command else (),
+        rebooters=[ProgramRebooter(repair.reboot_command, repair)] if repair.reboot_command else (),
+        pause_switches=[PauseFile(repair.pause_file or settings.state_dir / "paused")],
+    )
 
 
 def _digest_of_code() -> bytes:

@@ -32,7 +32,7 @@ class JobFileIntegration(Integration):
 
 
 def _unfenced_warning(fence_names: Collection[str]) -> str | None:
-    """Return the warning, unless the node is drained, in which case Slurm writes the files."""
-    if "drain" in fence_names:
+    """Return the warning, unless Slurm or the site's own program keeps the jobs off."""
+    if "drain" in fence_names or "program" in fence_names:
         return None
     return "Nothing keeps new jobs off it meanwhile: take the node offline in your scheduler."

@@ -68,7 +68,7 @@ class KubernetesIntegration(Integration):
         # Also without a kubelet: a cordon in the journal must be lifted, and a DRA driver noticed.
         return Parts(
             owner_sources=[source],
-            fences=[fence.Cordon(settings, source.state, has_own_plugin=has_plugin)],
+            fences=[fence.Cordon(settings, source.state, context.list_processes, has_plugin)],
             evictors=[fence.PodEvictor(settings)],
             mig_guards=[fence.DraDriver(settings, source.state).guard_mig],
             findings=[source.findings, about_rights],

@@ -14,12 +14,12 @@ from gpuwarden.host.driver_users import NamedProcess
 from gpuwarden.integrations.kubernetes import api, resource_slices
 from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
 from gpuwarden.integrations.kubernetes.state import NVIDIA_DRA_DRIVER, KubernetesState
-from gpuwarden.model.devices import Gpu
+from gpuwarden.model.fencing import Scope
 from gpuwarden.model.owners import KUBELET
 from gpuwarden.model.snapshot import Device
 from gpuwarden.repair.clients import is_named
 from gpuwarden.repair.context import Workload
-from gpuwarden.repair.fences import Fence
+from gpuwarden.repair.fences import Applied, Fence
 
 # A cordon is the agent's own while the node has this annotation.
 ANNOTATION = "gpuwarden/cordoned-for"
@@ -35,32 +35,46 @@ class Cordon(Fence):
 
     settings: KubernetesSettings
     state: Callable[[], KubernetesState | None]
+    list_processes: Callable[[], Awaitable[Sequence[NamedProcess]]]
     has_own_plugin: bool
 
-    def describe(self, gpus: Sequence[Gpu]) -> str:
+    @property
+    def is_out_of_sight(self) -> bool:
+        return self.state() is None
+
+    def describe(self, scope: Scope) -> str:
         return f"cordon the Kubernetes node {self.settings.node}"
 
-    def is_needed(self, gpus: Sequence[Gpu]) -> bool:
-        return self.state() is not None and not self.has_own_plugin
-
-    async def confirm_need(self, gpus: Sequence[Gpu], processes: Sequence[NamedProcess]) -> bool:
+    async def is_needed(self, scope: Scope) -> bool:
         if self.state() is None:
             return False
-        dra_driver = DraDriver(self.settings, self.state)
-        return not self.has_own_plugin or await dra_driver.is_present(processes)
+        if not self.has_own_plugin or scope.is_whole_node:
+            return True
+        try:
+            return await DraDriver(self.settings, self.state).is_present(
+                await self.list_processes()
+            )
+        except ActionError:
+            return True
 
-    async def check(self, gpus: Sequence[Gpu]) -> None:
+    async def check(self, scope: Scope) -> None:
         async with self._node() as (_, patch):
             await patch({}, dryRun="All")
 
-    async def apply(self, gpus: Sequence[Gpu], reason: str) -> bool:
-        async with self._node() as (node, patch):
-            if (node.get("spec") or {}).get("unschedulable") and not _is_own(node):
-                return False
-            await patch(_cordon_patch(reason))
-        return True
+    async def find(self) -> str | None:
+        async with self._node() as (node, _):
+            return (node["metadata"].get("annotations") or {}).get(ANNOTATION)
 
-    async def lift(self, gpus: Sequence[Gpu]) -> None:
+    async def apply(self, scope: Scope) -> Applied:
+        async with self._node() as (node, patch):
+            is_cordoned = (node.get("spec") or {}).get("unschedulable")
+            if is_cordoned and not _is_own(node):
+                return Applied.FOREIGN
+            if not is_cordoned or node["metadata"]["annotations"][ANNOTATION] != scope.reason:
+                await patch(_cordon_patch(scope.reason))
+        return Applied.STANDING if is_cordoned else Applied.NEW
+
+    async def lift(self) -> None:
         async with self._node() as (node, patch):
             if _is_own(node):
                 await patch(_cordon_patch(None))
@@ -104,6 +118,9 @@ class PodEvictor:
 
     def check(self) -> None:
         api.require(self.settings, "--evict")
+
+    async def blocker(self, workload: Workload) -> str | None:
+        return None
 
     async def evict(self, workload: Workload) -> None:
         namespace, name, uid = workload.identity

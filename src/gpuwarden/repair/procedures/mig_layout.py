@@ -111,28 +111,6 @@ class MigLayoutProcedure(Procedure[ApplyLayouts]):
             repair.say("Put the layout back")
             await apply_setup.restore(repair, setups)
 
-    async def recover(self, repair: ActiveRepair) -> bool:
-        """Undo the change, unless that would destroy a slice that was allocated since the crash."""
-        setups = repair.entry.setups
-        await repair.context.monitor.refresh_owners()
-        for gpu, earlier in repair.setups.items():
-            try:
-                present = await _present_setup(repair.targets, gpu)
-                layout = LayoutRequest(None, earlier.mig)
-                undoing = _Change(gpu, layout, present, bool(earlier.mig), earlier.instances)
-                users, doubts = await _users_and_doubts(repair.targets, undoing)
-            except ActionError as error:
-                users, doubts = [], [str(error)]
-            if doubts:
-                repair.keep_fenced(gpu, doubts[0], setups.pop(gpu.uuid))
-            elif users:
-                del setups[gpu.uuid]
-                repair.say(
-                    f"GPU {gpu.index} keeps {present.layout}, since {users[0]}. "
-                    f"Before, it had {earlier.layout}."
-                )
-        return await super().recover(repair)
-
     def describe(self, gpus: Sequence[Gpu], result: Result, errors: Sequence[str]) -> str:
         return f"GPU {gpus[0].index} is not changed: {'. '.join(errors)}" if errors else ""
 

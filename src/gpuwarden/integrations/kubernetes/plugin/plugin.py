@@ -25,6 +25,7 @@ class DevicePlugin(Output):
     """Offers the healthy devices to the kubelet, and calls `changed` when its statuses do."""
 
     name = "device_plugin"
+    hands_out_devices = True
 
     def __init__(self, settings: PluginSettings, context: Context) -> None:
         self._settings = settings
