@@ -12,7 +12,7 @@ from rigs.health import healthy, issues
 from rigs.slurm import write
 
 # Of a reset of GPU 0 with one hook: journal entries, changes and programs.
-RESET_EFFECTS = 20
+RESET_EFFECTS = 21
 APPLY_EFFECTS = 6
 
 

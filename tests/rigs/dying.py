@@ -7,7 +7,7 @@ import sys
 from gpuwarden.cli.main import main
 from gpuwarden.driver.process import ChangeWorker
 from gpuwarden.model.operations import Read
-from gpuwarden.repair import programs
+from gpuwarden.repair import programs, site_programs
 from gpuwarden.repair.journal import Journal
 
 left = int(sys.argv.pop(1))
@@ -27,5 +27,5 @@ def counted(function):
 
 Journal.save = counted(Journal.save)
 ChangeWorker.do = counted(ChangeWorker.do)
-programs.run_to_the_end = counted(programs.run_to_the_end)
+programs.run_to_the_end = site_programs.run_to_the_end = counted(programs.run_to_the_end)
 main()

@@ -117,12 +117,15 @@ async def _reset(repair: ActiveRepair) -> None:
     # Even an nvidia-smi that fails may have reset it.
     untouched, entry.untouched = entry.untouched, []
     try:
-        await repair.enter_stage(Stage.RESET, "5/7 Reset")
+        entry.stage = Stage.RESET
+        await context.journal.save()
         await _check_still_unused(repair)
         await repair.decide_again()
     except ActionError:
         entry.stage, entry.untouched = Stage.RELEASE, untouched
         raise
+    context.show_journal()
+    repair.say("5/7 Reset")
     try:
         await programs.run_smi(context, entry.gpus)
     except NoAnswerError as error:
