@@ -23,8 +23,10 @@ demo: setup
 	$(BIN)/gpuwarden serve --demo
 
 # Each file stays in one process, so that its servers and recordings are made once.
+# Each HTTP client would parse the system's bundle of authorities, which no test needs.
 test: setup
-	$(BIN)/pytest --numprocesses 4 --dist loadfile -m "not gpu"
+	SSL_CERT_FILE='$(CURDIR)/tests/rigs/unused_authority.crt' \
+	  $(BIN)/pytest --numprocesses 4 --dist loadfile -m "not gpu"
 
 e2e: setup
 	tests/e2e/run install
