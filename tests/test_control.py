@@ -63,6 +63,7 @@ def test_only_the_owner_may_open_it_and_bad_requests_change_nothing(machine, age
     assert healthy(agent.scrape()) == [0, 1]
 
     path.unlink()
+    wait_for(path.exists)
     wait_for(lambda: clear(state, "0").returncode == 0)
     agent.stop()
     assert "no agent listens" in clear(state, "0").stderr
