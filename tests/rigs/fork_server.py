@@ -29,6 +29,8 @@ import traceback
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 # Any wrapper has this effect, since only the programs below are forked.
 NEW_INTERPRETER = ("env",)
 
@@ -39,6 +41,7 @@ _TOOL_FOLDERS = [str(Path(__file__).resolve().parents[2] / name) for name in ("t
 # An interpreter reads these as it starts, so a fork cannot have other values than its parent.
 _START_VARIABLES = ("PYTHON", "LD_", "LANG", "LC_", "TZ")
 _UNSUPPORTED_OPTIONS = ("executable", "preexec_fn", "shell", "uid", "gid", "gids")
+_LATE_IMPORTS = ("lightkube", "httpcore2", "anyio._backends._asyncio", "charset_normalizer")
 _COMMAND_LINE_BYTES = 4096
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -154,13 +157,10 @@ class _Server:
 
 def _serve():
     """Imports the code, and then forks a process for each request on standard input."""
-    package = importlib.import_module("gpuwarden")
-    for module in pkgutil.walk_packages(package.__path__, "gpuwarden."):
-        if not module.name.endswith(("__main__", ".smi")):
-            importlib.import_module(module.name)
-    for library in ("lightkube", "httpcore2", "anyio"):  # the API server's client loads these late
-        importlib.import_module(library)
+    gc.disable()
+    _load_code()
     gc.freeze()  # or the collector would make each child copy every page
+    gc.enable()
     channel = socket.socket(fileno=os.dup(0))
     while True:
         request, sources, _, _ = socket.recv_fds(channel, 2**20, 64)
@@ -171,6 +171,22 @@ def _serve():
         channel.send(_fork(launch, orphaned=True))
         for source in sources:
             os.close(source)
+
+
+def _load_code():
+    """Does once what each process would otherwise do at its start or on first use."""
+    package = importlib.import_module("gpuwarden")
+    for module in pkgutil.walk_packages(package.__path__, "gpuwarden."):
+        if not module.name.endswith(("__main__", ".smi")):
+            importlib.import_module(module.name)
+    for library in _LATE_IMPORTS:
+        importlib.import_module(library)
+    structs = [msgspec.Struct]
+    for struct in structs:
+        structs += struct.__subclasses__()
+        # A class keeps what its first decoder learns from the annotations. Not all can be decoded.
+        with contextlib.suppress(TypeError, NameError):
+            msgspec.json.Decoder(struct)
 
 
 def _fork(launch, *, orphaned=False):
