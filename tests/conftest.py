@@ -35,6 +35,7 @@ def pytest_collection():
     finally:
         gc.collect()
         gc.freeze()
+        gc.set_threshold(10_000)  # as in the agent
         gc.enable()
 
 
