@@ -16,9 +16,11 @@ def _parse_line(line):
 @lru_cache(maxsize=20_000)
 def _sample_and_identity(line):
     series, _, value = line.rpartition(" ")
-    sample = _parse_line(f"{series} 0")
-    assert sample.timestamp is None, line
-    sample = sample._replace(value=_parse_line(f"value {value}").value)
+    name, brace, labels = series.partition("{")
+    # Each part is parsed by itself, since a device's series all have the same labels.
+    named, labelled = _parse_line(f"{name} 0"), _parse_line(f"labels{brace}{labels} 0")
+    assert (named.timestamp, labelled.timestamp) == (None, None), line
+    sample = labelled._replace(name=named.name, value=_parse_line(f"value {value}").value)
     return sample, (sample.name, frozenset(sample.labels.items()))
 
 
