@@ -25,15 +25,6 @@ from rigs.agent import COMMAND, TIMEOUT, Agent, environment, run, wait_for
 from rigs.scrape import Scrape
 from rigs.slurm import write
 
-_CLIENT = """
-import pathlib, sys, time, pynvml
-from gpuwarden.sim.nvml import Library
-pynvml.nvmlLib = Library(pathlib.Path(sys.argv[1]))
-pynvml.nvmlInit()
-pathlib.Path("/proc/self/comm").write_text(sys.argv[2])
-print(flush=True)
-time.sleep(120)
-"""
 _KEPT = ("mig", "persistence", "compute_mode", "power_limit")
 
 
@@ -104,7 +95,8 @@ class RepairNode:
 
     def client(self, name):
         """Start another process that has the library open."""
-        process = self.begin("-c", _CLIENT, self.machine.folder, name, command=[sys.executable])
+        command = (sys.executable, "-P", Path(__file__).with_name("nvml_client.py"))
+        process = self.begin(self.machine.folder, name, command=command)
         process.stdout.readline()
         return process
 
