@@ -3,11 +3,12 @@
 It logs its arguments in that machine's folder. SMI_SAYS=COLUMN=TEXT overrides one column.
 """
 
+import json
 import os
 import sys
 from pathlib import Path
 
-from gpuwarden.sim.state import Store
+from gpuwarden.sim import MACHINE_FILE
 
 
 def columns_of(state, gpu):
@@ -27,18 +28,37 @@ def columns_of(state, gpu):
     }
 
 
+def describe(folder):
+    """Return each GPU's lines for `-L`, and its columns."""
+    from gpuwarden.sim.state import Store
+
+    state, found = Store(folder).load(), []
+    for gpu in state.gpus:
+        lines = [f"GPU {gpu.index}: {gpu.model.name} (UUID: {gpu.uuid})"]
+        for number, each in enumerate(gpu.instances):
+            lines += [f"  MIG {each.profile}     Device  {number}: (UUID: {gpu.mig_uuid(each)})"]
+        found.append((lines, columns_of(state, gpu)))
+    return found
+
+
+def description(folder):
+    """Describe each state only once, since importing the simulation takes most of a call's time."""
+    state, path = (folder / MACHINE_FILE).read_text(), folder / "smi.json"
+    known = json.loads(path.read_text()) if path.exists() else {}
+    if state not in known:
+        known = {state: describe(folder)}
+        path.write_text(json.dumps(known))
+    return known[state]
+
+
 def main(args):
     folder = Path(os.environ["GPUWARDEN_SIM"])
     with (folder / "smi.log").open("a") as log:
         print(*args, file=log)
-    state = Store(folder).load()
-    for gpu in state.gpus:
+    for lines, known in description(folder):
         if args == ["-L"]:
-            print(f"GPU {gpu.index}: {gpu.model.name} (UUID: {gpu.uuid})")
-            for number, each in enumerate(gpu.instances):
-                print(f"  MIG {each.profile}     Device  {number}: (UUID: {gpu.mig_uuid(each)})")
+            print(*lines, sep="\n")
             continue
-        known = columns_of(state, gpu)
         if said := os.environ.get("SMI_SAYS"):
             known.update([said.split("=")])
         asked = args[0].removeprefix("--query-gpu=").split(",")
