@@ -47,12 +47,13 @@ def run(*args, **variables):
     )
 
 
-def wait_for(condition, explain=lambda: ""):
+def wait_for(condition, explain=lambda: "", longest_pause=0.05):
     """Return the condition's first true result. After the timeout, fail with `explain()`."""
-    deadline = time.monotonic() + TIMEOUT
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"the condition never became true\n{explain()}"
-        time.sleep(0.05)
+        waited = time.monotonic() - began
+        assert waited < TIMEOUT, f"the condition never became true\n{explain()}"
+        time.sleep(min(max(0.05, waited / 5), longest_pause))
     return result
 
 
@@ -122,7 +123,8 @@ class Agent:
 
     def until(self, condition):
         """Return the first scrape that meets the condition."""
-        return wait_for(lambda: condition(found := self.scrape()) and found, lambda: self.log)
+        # A scrape costs more than a cycle, so a long wait makes only two in each.
+        return wait_for(lambda: condition(found := self.scrape()) and found, lambda: self.log, 0.15)
 
     def children(self):
         pid = self.process.pid
