@@ -26,7 +26,7 @@ demo: setup
 # Each HTTP client would parse the system's bundle of authorities, which no test needs.
 test: setup
 	SSL_CERT_FILE='$(CURDIR)/tests/rigs/unused_authority.crt' \
-	  $(BIN)/pytest --numprocesses 4 --dist loadfile -m "not gpu"
+	  $(BIN)/pytest --numprocesses 3 --dist loadfile -m "not gpu"
 
 e2e: setup
 	tests/e2e/run install
