@@ -132,3 +132,40 @@ tests:
               description: &help A reset failed, or the GPU has reached its limit of automatic resets. The agent's log says what to do next.
           - exp_labels: {severity: critical, node_name: "n", gpu: "2", UUID: c}
             exp_annotations: {summary: GPU 2 on n could not be repaired, description: *help}
+
+  - name: the fleet's limit and a failing fence page, and a pause only warns, once and late
+    interval: 1m
+    input_series:
+      - series: gpuwarden_automation_held_back{node_name="a", reason="limit"}
+        values: 1x70
+      - series: gpuwarden_automation_held_back{node_name="b", reason="paused"}
+        values: 1x70
+      - series: gpuwarden_automation_paused{node_name="b"}
+        values: 1x70
+      - series: gpuwarden_automation_paused{node_name="c"}
+        values: 1x70
+      - series: gpuwarden_source_up{node_name="c", source="fence"}
+        values: 0x70
+    alert_rule_test:
+      - eval_time: 2m
+        alertname: GpuQuarantineHeldBack
+        exp_alerts:
+          - exp_labels: {severity: critical, node_name: a, reason: limit}
+            exp_annotations:
+              summary: "Something unhealthy on a is neither fenced nor repaired: limit"
+              description: "New work can still land on it. With the reason limit, too many nodes are fenced already: check that their faults are real before you raise --quarantine-limit. 'gpuwarden status' on the node gives the cause."
+      - eval_time: 2m
+        alertname: GpuFenceFailing
+        exp_alerts:
+          - exp_labels: {severity: critical, node_name: c}
+            exp_annotations:
+              summary: gpuwarden cannot set or lift its fence on c
+              description: New work may land on an unhealthy GPU, or stay off a repaired one. 'gpuwarden status' on the node gives the cause.
+      - {eval_time: 50m, alertname: GpuAutomationPaused}
+      - eval_time: 65m
+        alertname: GpuAutomationPaused
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: gpuwarden's automatic fences and repairs have been paused for an hour
+              description: Meanwhile new work can land on unhealthy GPUs. Resume the automation once the reason for the pause has gone.

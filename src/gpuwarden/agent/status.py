@@ -10,6 +10,7 @@ from gpuwarden.agent.cycle import Cycle
 from gpuwarden.model import catalogue, status
 from gpuwarden.model.devices import Slice
 from gpuwarden.model.health import Issue
+from gpuwarden.model.repairs import RepairProgress
 from gpuwarden.model.sample import Readings
 from gpuwarden.model.snapshot import Device, MissingGpu, Snapshot
 from gpuwarden.model.status import GpuStatus, IssueStatus, NodeStatus, SliceStatus
@@ -48,7 +49,14 @@ def status_of(cycle: Cycle) -> NodeStatus:
         node_healthy=snapshot.node.healthy,
         node_issues=tuple(map(_issue, snapshot.node.issues)),
         missing_gpus=tuple(map(_missing_gpu, snapshot.node.missing)),
+        automation=_automation(snapshot.repairs or RepairProgress()),
     )
+
+
+def _automation(repairs: RepairProgress) -> status.AutomationStatus:
+    state = repairs.fences
+    held_back = state.held_back.text if state.held_back else None
+    return status.AutomationStatus(state.fences, state.is_paused, held_back, repairs.reboot_waiting)
 
 
 def _missing_gpu(missing: MissingGpu) -> status.MissingGpuStatus:
@@ -61,6 +69,7 @@ def _missing_gpu(missing: MissingGpu) -> status.MissingGpuStatus:
 def _gpu(devices: Sequence[Device], snapshot: Snapshot) -> GpuStatus:
     first, gpu = devices[0], devices[0].gpu
     slices = sorted((_slice(e, e.slice) for e in devices if e.slice), key=lambda e: e.start or 0)
+    repairs = snapshot.repairs or RepairProgress()
     own: dict[str, Any]
     if first.slice:  # the GPU itself is not watched
         readings = Readings()
@@ -78,7 +87,9 @@ def _gpu(devices: Sequence[Device], snapshot: Snapshot) -> GpuStatus:
         problem=first.problem or None,
         read_at=first.read_at,
         fenced=first.fenced,
-        repair_step=snapshot.repairs.stages.get(gpu.uuid) if snapshot.repairs else None,
+        repair_step=repairs.stage_of(gpu.uuid),
+        repair_waiting_for=repairs.waiting.get(gpu.uuid),
+        quarantined=repairs.fences.quarantined.concerns(gpu.uuid),
         power_watts=readings.number(catalogue.POWER),
         power_limit_watts=readings.number(catalogue.POWER_LIMIT),
         temperature_celsius=readings.number(catalogue.TEMPERATURE),

@@ -112,6 +112,7 @@ def _lines(status: NodeStatus, console: Console) -> Iterator[Text]:
     yield from hanging(console, "", Text.assemble(text(status.node_name, "bold"), details))
     if status.problem:
         yield from hanging(console, "", text(f"No values: {status.problem}", "bold red"))
+    yield from _issues(words.automation_notes(status), console, "")
     if state := words.node_state(status):
         yield _heading("The node itself", "", state, console)
         yield from _issues(words.health_issues(status.node_issues), console, "  ! ")

@@ -73,6 +73,9 @@ class GpuStatus(DeviceStatus, frozen=True):
     slices: tuple[SliceStatus, ...]
     # Another driver has it, such as vfio-pci.
     passed_on: bool = False
+    # Whether --quarantine keeps work off it, or off one of its slices.
+    quarantined: bool = False
+    repair_waiting_for: str | None = None
 
 
 class MissingGpuStatus(Struct, frozen=True):
@@ -83,6 +86,15 @@ class MissingGpuStatus(Struct, frozen=True):
     model: str | None
     healthy: bool | None
     issues: tuple[IssueStatus, ...]
+
+
+class AutomationStatus(Struct, frozen=True):
+    # By name, what each fence that the agent has set does.
+    fences: dict[str, str] = {}
+    paused: bool | None = None
+    # Why something unhealthy is not fenced or repaired.
+    held_back: str | None = None
+    reboot_waiting_for: str | None = None
 
 
 class SourceState(Struct, frozen=True):
@@ -112,3 +124,4 @@ class NodeStatus(Struct, frozen=True, kw_only=True):
     node_healthy: bool | None = None
     node_issues: tuple[IssueStatus, ...] = ()
     missing_gpus: tuple[MissingGpuStatus, ...] = ()
+    automation: AutomationStatus = AutomationStatus()

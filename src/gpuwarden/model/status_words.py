@@ -58,6 +58,18 @@ def node_state(status: NodeStatus) -> Phrase | None:
     return Phrase("has issues", Severity.PLAIN) if status.node_issues else None
 
 
+def automation_notes(status: NodeStatus) -> list[Phrase]:
+    state = status.automation
+    found = [Phrase(f"Fence set: {each}", Severity.WARNING) for each in state.fences.values()]
+    if state.held_back:
+        found.append(Phrase(f"Held back: {state.held_back}", Severity.BAD))
+    elif state.paused:
+        found.append(Phrase("Automatic fences and repairs are paused", Severity.WARNING))
+    if state.reboot_waiting_for:
+        found.append(Phrase(f"The reboot waits: {state.reboot_waiting_for}", Severity.WARNING))
+    return found
+
+
 def sentence(issue: model.IssueStatus) -> str:
     return issue.message or f"{issue.meaning} (action: {issue.action})."
 
@@ -73,8 +85,12 @@ def health_issues(found: Iterable[model.IssueStatus]) -> list[Phrase]:
 
 
 def issues(device: DeviceStatus) -> list[Phrase]:
-    """Lists the health issues, and for a slice whether its compute instance is undersized."""
+    """Lists the health issues, what is being done about them, and if a slice is undersized."""
     found = health_issues(device.issues)
+    if isinstance(device, GpuStatus) and device.quarantined:
+        found.append(Phrase("quarantined: it gets no new work", Severity.WARNING))
+    if isinstance(device, GpuStatus) and device.repair_waiting_for:
+        found.append(Phrase(f"its repair waits: {device.repair_waiting_for}", Severity.WARNING))
     # One that is split among several compute instances is so on purpose.
     if isinstance(device, SliceStatus) and len(device.uuids) == 1:
         shortfall = describe_shortfall(device.usable_multiprocessors, device.multiprocessors)

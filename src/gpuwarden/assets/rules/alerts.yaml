@@ -166,6 +166,34 @@ groups:
           summary: "GPU {{ $labels.gpu }} on {{ $labels.node_name }} could not be repaired"
           description: "A reset failed, or the GPU has reached its limit of automatic resets. The agent's log says what to do next."
 
+      - alert: GpuQuarantineHeldBack
+        expr: |
+          group by (cluster, node_name, reason) (gpuwarden_automation_held_back{reason!="paused"})
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Something unhealthy on {{ $labels.node_name }} is neither fenced nor repaired: {{ $labels.reason }}"
+          description: "New work can still land on it. With the reason limit, too many nodes are fenced already: check that their faults are real before you raise --quarantine-limit. 'gpuwarden status' on the node gives the cause."
+
+      - alert: GpuFenceFailing
+        expr: group by (cluster, node_name) (gpuwarden_source_up{source="fence"} == 0)
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "gpuwarden cannot set or lift its fence on {{ $labels.node_name }}"
+          description: "New work may land on an unhealthy GPU, or stay off a repaired one. 'gpuwarden status' on the node gives the cause."
+
+      - alert: GpuAutomationPaused
+        expr: group by (cluster) (gpuwarden_automation_paused)
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: "gpuwarden's automatic fences and repairs have been paused for an hour"
+          description: "Meanwhile new work can land on unhealthy GPUs. Resume the automation once the reason for the pause has gone."
+
   # A group of its own, since it reads a day of samples.
   - name: gpuwarden-agents
     interval: 1m

@@ -65,6 +65,7 @@ def render(status: NodeStatus) -> bytes:
         "body",
         _header(status),
         status.problem and tag("p.banner.bad", f"No values: {status.problem}", role="alert"),
+        (tag(f"p.banner.{level}", note) for note, level in words.automation_notes(status)),
         tag("main", _node(status), map(_missing_gpu, status.missing_gpus), map(_gpu, status.gpus)),
         _sources(status),
     )
