@@ -21,7 +21,7 @@ def site(fast_node):
     path = fast_node.folder / "fence"
     body = f"""[ -e {path}.broken ] && echo no server && exit 1
     [ "$1" = lift ] && exec rm -f {path}
-    printf '%s|%s|%s' "$GPUWARDEN_GPU_INDEXES" "$GPUWARDEN_WHOLE_NODE" "$GPUWARDEN_REASON" > {path}.new
+    printf %s "$GPUWARDEN_GPU_INDEXES|$GPUWARDEN_WHOLE_NODE|$GPUWARDEN_REASON" > {path}.new
     mv {path}.new {path}"""
     fast_node.variables["GPUWARDEN_FENCE_COMMAND"] = fast_node.script(path.with_suffix(".sh"), body)
     fast_node.fence_file = path
