@@ -245,10 +245,10 @@ def test_rights_that_only_a_fault_would_need(repair_node, kubelet_pods, monkeypa
 
     findings = asyncio.run(story())
     assert problems(findings) == [
-        "the agent has no right to cordon the node for a reset",
+        "the agent has no right to fence the node",
         "the agent has no right to write events",
     ]
-    assert findings.one("rights", "cordon")["remedy"] == "grant patch on nodes"
+    assert findings.one("rights", "fence the node")["remedy"] == "grant patch on nodes"
     assert findings.one("rights", "evict")["level"] == "note"
     assert api.writes == []
 

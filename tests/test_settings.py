@@ -52,7 +52,7 @@ def test_every_option_works_all_three_ways(config, tmp_path):
     texts |= {"quarantine": "1", "quarantine-limit": "5%", "pause-file": "x", "auto-reboot": "1"}
     texts |= dict.fromkeys(("fence-command", "verify-command", "reboot-command"), "/x")
     texts |= {"verify-timeout": "1m"}
-    texts |= {"node-condition": "1", "device-plugin": "1"}
+    texts |= {"node-condition": "1", "device-plugin": "1", "cordon": "1", "fleet-namespace": "x"}
     texts |= {"auto-reset": "1", "auto-reset-limit": 1, "auto-reset-evict": "1", "reset-wait": "1s"}
     texts |= {"reset-timeout": "1s", "nvidia-smi": "x", "hooks-dir": tmp_path}
     texts |= {"strict": "1", "web-config-file": "x", "web-systemd-socket": "1"}

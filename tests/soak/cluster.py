@@ -48,11 +48,12 @@ class ApiServer:
 
     def __init__(self, kubeconfig: Path) -> None:
         self.kubeconfig = kubeconfig
-        self.node: dict[str, Any] = {"metadata": {"name": "node", "annotations": {}}, "spec": {}}
+        metadata = {"name": "node", "uid": "1", "resourceVersion": "1"}
+        self.node: dict[str, Any] = {"metadata": metadata, "spec": {}}
 
     @property
-    def is_cordoned(self) -> bool:
-        return bool(self.node["spec"].get("unschedulable"))
+    def is_tainted(self) -> bool:
+        return bool(self.node["spec"].get("taints"))
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

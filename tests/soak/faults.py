@@ -140,7 +140,7 @@ class Faults:
         is_excused |= was_lost and f"GPU {gpu.index} has lost" in output
         if status and not is_excused:
             raise CheckError(f"the reset of GPU {gpu.index} failed", output)
-        if self._setup(gpu) != (resets + (status == 0), layout) or self._node.api.is_cordoned:
+        if self._setup(gpu) != (resets + (status == 0), layout) or self._node.api.is_tainted:
             found = self._setup(gpu), self._node.api.node
             raise CheckError(f"GPU {gpu.index} is not back as it was", layout, found, output)
         done = self._truth.resets.now[0] + (status == 0)

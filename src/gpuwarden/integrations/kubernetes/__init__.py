@@ -1,5 +1,6 @@
 """Kubernetes: names the pods that hold devices, reports health, and can be the device plugin."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
@@ -43,6 +44,7 @@ class KubernetesIntegration(Integration):
     node_condition: bool
     auto_reset: bool
     auto_reset_evict: bool
+    quarantine: bool
 
     @classmethod
     def configure(cls, values: Mapping[str, Any], environment: Environment) -> Self:
@@ -50,29 +52,62 @@ class KubernetesIntegration(Integration):
             raise InputError("--dcgm-only excludes --device-plugin; choose one")
         settings = _settings(values, environment)
         plugin = _plugin_settings(values, environment) if values["device_plugin"] else None
-        switches = ("node_events", "node_condition", "auto_reset", "auto_reset_evict")
+        switches = ("node_events", "node_condition", "auto_reset", "auto_reset_evict", "quarantine")
         return cls(settings, plugin, **{key: values[key] for key in switches})
 
     def build(self, context: Context) -> Parts:
-        from gpuwarden.integrations.kubernetes import fence, findings
+        from gpuwarden.integrations.kubernetes.connection import Connection
+        from gpuwarden.integrations.kubernetes.dra_driver import DraDriver
+        from gpuwarden.integrations.kubernetes.evictor import PodEvictor
+        from gpuwarden.integrations.kubernetes.fence import KubernetesFence
+        from gpuwarden.integrations.kubernetes.fence_findings import about_fences
+        from gpuwarden.integrations.kubernetes.fleet import LeaseLimiter, PauseConfigMap
+        from gpuwarden.integrations.kubernetes.rights import about_rights
         from gpuwarden.integrations.kubernetes.source import KubernetesSource
 
         settings, has_plugin = self.settings, self.plugin is not None
-        source = KubernetesSource(settings, context)
-        actions = {findings.EVICT: self.auto_reset_evict}
-        if not has_plugin:
-            actions[findings.CORDON] = self.auto_reset
-        if self.node_events:
-            actions[findings.WRITE_EVENTS] = True
-        about_rights = partial(findings.about_rights, settings, source.state, actions)
-        # Also without a kubelet: a cordon in the journal must be lifted, and a DRA driver noticed.
+        source, connection = (
+            KubernetesSource(settings, context),
+            Connection(settings, context.tasks),
+        )
+        driver = DraDriver(settings, source.state, context, connection)
+        fence = KubernetesFence(settings, source.state, connection, driver, has_plugin)
+        is_automatic = self.auto_reset or self.quarantine
+
+        def is_in_use() -> bool:
+            return source.state() is not None and not settings.is_demo
+
+        def counts() -> bool:
+            return is_automatic and bool(context.status().gpus)
+
+        about = partial(about_fences, settings, is_in_use, fence, self.quarantine, self.auto_reset)
+        # Also without a kubelet: a fence in the journal must be lifted, and a DRA driver noticed.
         return Parts(
             owner_sources=[source],
-            fences=[fence.Cordon(settings, source.state, context.list_processes, has_plugin)],
-            evictors=[fence.PodEvictor(settings)],
-            mig_guards=[fence.DraDriver(settings, source.state).guard_mig],
-            findings=[source.findings, about_rights],
+            fences=[fence],
+            limiters=[LeaseLimiter(settings, connection, context.clock, is_in_use, counts)],
+            pause_switches=[PauseConfigMap(settings, connection, is_in_use)],
+            evictors=[PodEvictor(settings, source.state)],
+            mig_guards=[driver.guard_mig],
+            findings=[
+                source.findings,
+                partial(about_rights, settings, source.state, self._actions()),
+                about,
+            ],
         )
+
+    def _actions(self) -> dict[str, bool]:
+        """Return what `doctor` checks the rights for, each with whether the options need it."""
+        from gpuwarden.integrations.kubernetes import rights
+
+        actions = {rights.EVICT: self.auto_reset_evict, rights.READ_PODS: False}
+        if self.plugin is None or self.quarantine:
+            actions[rights.FENCE] = self.auto_reset or self.quarantine
+        if self.auto_reset or self.quarantine:
+            actions |= dict.fromkeys((rights.COUNT, rights.READ_PAUSE), self.quarantine)
+        if self.node_events:
+            actions[rights.WRITE_EVENTS] = True
+        return actions
 
     def outputs(self, context: Context) -> Sequence[Output]:
         outputs = list(self.oneshot_outputs(context))
@@ -129,7 +164,7 @@ def _settings(values: Mapping[str, Any], environment: Environment) -> Kubernetes
     in_pod = "KUBERNETES_SERVICE_HOST" in variables and os.access(
         defaults.SERVICE_ACCOUNT_TOKEN, os.R_OK
     )
-    # A developer's $KUBECONFIG must not get a real node cordoned for a simulated GPU.
+    # A developer's $KUBECONFIG must not get a real node fenced for a simulated GPU.
     may_inherit = needs_api or not environment.is_simulated
     if may_inherit and not kubeconfig and not in_pod and variables.get("KUBECONFIG"):
         kubeconfig = Path(variables["KUBECONFIG"].partition(os.pathsep)[0])
@@ -152,7 +187,16 @@ def _settings(values: Mapping[str, Any], environment: Environment) -> Kubernetes
         node_name_from_pod=values["node_name_from_pod"],
         is_off_by_default=is_off_by_default,
         is_demo=values["demo"],
+        namespace=values["fleet_namespace"] or _own_namespace(in_pod=in_pod and not kubeconfig),
+        cordon=values["cordon"],
     )
+
+
+def _own_namespace(*, in_pod: bool) -> str:
+    with contextlib.suppress(OSError):
+        if in_pod:
+            return defaults.SERVICE_ACCOUNT_TOKEN.with_name("namespace").read_text().strip()
+    return defaults.DEFAULT_NAMESPACE
 
 
 def _plugin_settings(values: Mapping[str, Any], environment: Environment) -> PluginSettings:

@@ -71,8 +71,13 @@ class Client:
     async def get(self, path: str) -> Body:
         return msgspec.json.decode(await self._call("GET", path), type=dict[str, Any])
 
-    async def create(self, path: str, body: Body) -> Body:
-        return msgspec.json.decode(await self._call("POST", path, json=body), type=dict[str, Any])
+    async def create(self, path: str, body: Body, **query: str) -> Body:
+        reply = await self._call("POST", path, json=body, params=query)
+        return msgspec.json.decode(reply, type=dict[str, Any])
+
+    async def delete(self, path: str, uid: str | None = None) -> None:
+        """With a `uid`, another object of the same name is spared, and the status is 409."""
+        await self._call("DELETE", path, json={"preconditions": {"uid": uid}} if uid else {})
 
     async def patch(self, path: str, body: Body, kind: str = "merge", **query: str) -> None:
         """Send a patch of the `kind` "merge" or "strategic-merge"."""
@@ -80,11 +85,12 @@ class Client:
         await self._call("PATCH", path, json=body, headers=headers, params=query)
 
     async def list(
-        self, path: str, selector: str, reduce: Callable[[Body], _Item]
+        self, path: str, selector: str, reduce: Callable[[Body], _Item], labels: str = ""
     ) -> tuple[dict[str, _Item], str]:
         """Return what `reduce` makes of each object, by UID, and the list's resource version."""
         items: dict[str, _Item] = {}
         query = {"limit": _PAGE_SIZE, "fieldSelector": selector}
+        query |= {"labelSelector": labels} if labels else {}
         while True:
             page = msgspec.json.decode(await self._call("GET", path, params=query), type=_Page)
             for body in map(msgspec.json.decode, page.items or ()):

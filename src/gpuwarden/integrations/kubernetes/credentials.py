@@ -19,6 +19,8 @@ from gpuwarden.integrations.kubernetes.settings import SERVICE_ACCOUNT_TOKEN
 MAX_ERROR_BODY = 64 * 2**10
 
 _Result = TypeVar("_Result")
+# A fence asks every 5 s, which is just when httpx would close an idle connection.
+_LIMITS = httpx2.Limits(max_connections=100, max_keepalive_connections=20, keepalive_expiry=30)
 _files = SerialIO(timeout=5.0)
 
 for _name in ("httpx2", "httpcore2"):  # they log every request
@@ -38,6 +40,7 @@ def _in_pod() -> httpx2.AsyncClient:
         base_url=httpx2.URL(scheme="https", host=host, port=int(port)),
         verify=ssl.create_default_context(cafile=SERVICE_ACCOUNT_TOKEN.with_name("ca.crt")),
         auth=_TokenFile(SERVICE_ACCOUNT_TOKEN),
+        limits=_LIMITS,
     )
 
 
@@ -52,7 +55,8 @@ def _from_kubeconfig(kubeconfig: Path) -> httpx2.AsyncClient:
         raise InputError(f"{path} is not a kubeconfig, because it has no clusters or contexts")
     config = KubeConfig.from_dict(content, fname=path).get()
     assert config
-    client = client_adapter.AsyncClient(config, client_adapter.ConnectionParams())
+    parameters = client_adapter.ConnectionParams().httpx_params(config)
+    client = httpx2.AsyncClient(**parameters, limits=_LIMITS)
     if config.user and config.user.token_file:  # lightkube would read it on the event loop
         client.auth = _TokenFile(path.parent / config.user.token_file)
     return client

@@ -1,192 +1,210 @@
-"""Clears this node for a repair: cordons it, evicts pods, and checks for NVIDIA's DRA driver."""
+"""Keeps new pods off GPUs by the narrowest means that the cluster has."""
 
 import contextlib
-import os
-import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from http import HTTPStatus
+import logging
+from collections.abc import AsyncGenerator, Callable, Sequence
+
+from msgspec.structs import replace
 
 from gpuwarden.base.errors import ActionError
-from gpuwarden.base.threads import in_thread
-from gpuwarden.host.driver_users import NamedProcess
-from gpuwarden.integrations.kubernetes import api, resource_slices
+from gpuwarden.base.timeouts import up_to
+from gpuwarden.integrations.kubernetes import api, device_rules, node_fence, resource_slices
+from gpuwarden.integrations.kubernetes.connection import Connection
+from gpuwarden.integrations.kubernetes.device_names import parse_plugin_id
+from gpuwarden.integrations.kubernetes.device_rules import DeviceRules, Rule, rules_kept_for
+from gpuwarden.integrations.kubernetes.dra_driver import DraDriver
+from gpuwarden.integrations.kubernetes.node import path_of, read_node
+from gpuwarden.integrations.kubernetes.node_fence import Mark, own_reason, set_mark
+from gpuwarden.integrations.kubernetes.offered_devices import (
+    OfferedDevice,
+    devices_in,
+    reduce_offers,
+)
 from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
-from gpuwarden.integrations.kubernetes.state import NVIDIA_DRA_DRIVER, KubernetesState
-from gpuwarden.model.fencing import Scope
-from gpuwarden.model.owners import KUBELET
-from gpuwarden.model.snapshot import Device
-from gpuwarden.repair.clients import is_named
-from gpuwarden.repair.context import Workload
+from gpuwarden.integrations.kubernetes.state import KubernetesState
+from gpuwarden.model.fencing import QUARANTINE, Scope
 from gpuwarden.repair.fences import Applied, Fence
 
-# A cordon is the agent's own while the node has this annotation.
-ANNOTATION = "gpuwarden/cordoned-for"
-_DRA_PROGRAM = "gpu-kubelet-plugin"
-_IO_TIMEOUT = 5.0
+log = logging.getLogger(__name__)
+
+RULES_TIMEOUT = 4.0
+# Under dynamic MIG one GPU has some 25 devices. More rules would take too long to write.
+MAX_RULES = 120
+_NODE_RIGHTS = "get and patch on nodes"
 
 
-@dataclass(eq=False)
-class Cordon(Fence):
-    """Cordons the node wherever a DRA driver or another device plugin allocates its GPUs."""
+class KubernetesFence(Fence):
+    """Taints a DRA driver's devices where that is enough, and else the node.
 
-    name = "cordon"
+    It removes one means only once the other stands.
+    """
 
-    settings: KubernetesSettings
-    state: Callable[[], KubernetesState | None]
-    list_processes: Callable[[], Awaitable[Sequence[NamedProcess]]]
-    has_own_plugin: bool
+    name = "kubernetes"
+    earlier_names = ("cordon",)
+
+    def __init__(
+        self,
+        settings: KubernetesSettings,
+        state: Callable[[], KubernetesState | None],
+        connection: Connection,
+        driver: DraDriver,
+        has_own_plugin: bool,
+    ) -> None:
+        self._settings, self._state, self._connection = settings, state, connection
+        self._driver, self._has_own_plugin = driver, has_own_plugin
+        self._rules = DeviceRules(settings, driver.context.clock)
+        self._mark = Mark.CORDON if settings.cordon else Mark.TAINT
+        # The rules that were last chosen for a scope, and whether any are known to stand.
+        self._chosen: Sequence[Rule] = ()
+        self._has_rules = False
 
     @property
     def is_out_of_sight(self) -> bool:
-        return self.state() is None
+        return self._state() is None
 
     def describe(self, scope: Scope) -> str:
-        return f"cordon the Kubernetes node {self.settings.node}"
+        if names := [each.device[1] for each in self._chosen if each.device]:
+            which = f"{len(names)} DRA devices" if names[1:] else f"the DRA device {names[0]}"
+            return f"taint {which} of the Kubernetes node {self._settings.node}"
+        return f"{self._mark.name.lower()} the Kubernetes node {self._settings.node}"
 
     async def is_needed(self, scope: Scope) -> bool:
-        if self.state() is None:
+        if self._state() is None:
             return False
-        if not self.has_own_plugin or scope.is_whole_node:
+        # Rules stay while their driver is stopped, since it offers the devices again at once.
+        if not self._has_own_plugin or scope.is_whole_node or self._has_rules:
             return True
-        try:
-            return await DraDriver(self.settings, self.state).is_present(
-                await self.list_processes()
-            )
-        except ActionError:
-            return True
+        return await self._driver.is_present()
 
     async def check(self, scope: Scope) -> None:
-        async with self._node() as (_, patch):
-            await patch({}, dryRun="All")
+        async with self._session() as client:
+            node = await read_node(client, self._settings.node)
+            # Rules can fail at any time, and the node's taint then takes over.
+            await client.patch(path_of(self._settings.node), {}, dryRun="All")
+            self._chosen = ()
+            async with _trying_rules():
+                self._chosen = await self._choose(
+                    client, node, scope, await self._rules.read(client)
+                )
 
     async def find(self) -> str | None:
-        async with self._node() as (node, _):
-            return (node["metadata"].get("annotations") or {}).get(ANNOTATION)
+        async with self._session() as client:
+            node = await read_node(client, self._settings.node)
+            return _reason_of(node, await self._rules.read(client) or ())
 
     async def apply(self, scope: Scope) -> Applied:
-        async with self._node() as (node, patch):
-            is_cordoned = (node.get("spec") or {}).get("unschedulable")
-            if is_cordoned and not _is_own(node):
-                return Applied.FOREIGN
-            if not is_cordoned or node["metadata"]["annotations"][ANNOTATION] != scope.reason:
-                await patch(_cordon_patch(scope.reason))
-        return Applied.STANDING if is_cordoned else Applied.NEW
+        async with self._session() as client:
+            node = await read_node(client, self._settings.node)
+            present: Sequence[Rule] = ()
+            chosen: Sequence[Rule] = ()
+            async with _trying_rules():
+                readable = await self._rules.read(client)
+                present = readable or ()
+                scope = _keeping_quarantine(scope, node, present)
+                wanted = await self._choose(client, node, scope, readable)
+                await self._rules.write(client, node, wanted, present)
+                chosen = wanted
+            self._chosen, self._has_rules = chosen, bool(chosen)
+            if chosen:
+                has_stood = {each.device for each in chosen} <= {each.device for each in present}
+            else:
+                reason = _keeping_quarantine(scope, node, present).reason
+                node = await set_mark(client, node, self._mark, reason)
+                # Whoever has cordoned the node may undo that, so the rules stay.
+                if self._mark is Mark.CORDON and node_fence.has_foreign_cordon(node):
+                    return Applied.FOREIGN
+                has_stood = own_reason(node) is not None
+            # Not at once, since the scheduler may learn of the removal first.
+            if has_stood and not scope.is_partial:
+                await self._remove_the_rest(client, node, present)
+        return Applied.STANDING if has_stood or own_reason(node) is not None else Applied.NEW
 
     async def lift(self) -> None:
-        async with self._node() as (node, patch):
-            if _is_own(node):
-                await patch(_cordon_patch(None))
+        async with self._session() as client:
+            await set_mark(client, await read_node(client, self._settings.node), None)
+        async with self._session(device_rules.RIGHTS) as client:
+            await self._rules.delete(client, await self._rules.read(client) or ())
+        self._has_rules = False
 
-    @contextlib.asynccontextmanager
-    async def _node(self) -> AsyncIterator[tuple[api.Body, Callable[..., Awaitable[None]]]]:
-        """Yield the node, and a function that patches it."""
-        path, rights = f"/api/v1/nodes/{self.settings.node}", "get and patch on nodes"
-        async with api.session(self.settings, "cordoning the node", rights) as client:
-            try:
-                node = await client.get(path)
-            except api.ApiError as error:
-                if error.code == api.NOT_FOUND:
-                    raise ActionError(api.no_such_node(self.settings.node)) from error
-                raise
-            yield node, partial(client.patch, path)
-
-
-def _is_own(node: api.Body) -> bool:
-    return ANNOTATION in (node["metadata"].get("annotations") or {})
-
-
-def _cordon_patch(reason: str | None) -> api.Body:
-    """Return the merge patch that sets the cordon, or removes it if there is no reason."""
-    return {
-        "metadata": {"annotations": {ANNOTATION: reason}},
-        "spec": {"unschedulable": True if reason else None},
-    }
-
-
-@dataclass(eq=False)
-class PodEvictor:
-    """Evicts pods within their disruption budgets. It knows a pod by namespace, name and UID."""
-
-    settings: KubernetesSettings
-
-    def workloads(self, devices: Sequence[Device]) -> Sequence[Workload]:
-        owners = (dict(o.labels) for each in devices for o in each.owners if o.source == KUBELET)
-        uids = {(each["namespace"], each["pod"]): each.get("pod_uid", "") for each in owners}
-        return [Workload(f"pod {'/'.join(pod)}", (*pod, uid)) for pod, uid in uids.items()]
-
-    def check(self) -> None:
-        api.require(self.settings, "--evict")
-
-    async def blocker(self, workload: Workload) -> str | None:
+    async def obstacle_to_rules(self) -> str | None:
+        """Say why a DRA driver's GPUs cannot be fenced singly. None if the node has no driver."""
+        with contextlib.suppress(ActionError):
+            async with self._session() as client:
+                node = await read_node(client, self._settings.node)
+                if not await self._offers(client):
+                    return None
+                if self._has_other_plugin(node):
+                    return "a device plugin hands out GPUs beside the DRA driver"
+                if await self._rules.read(client) is None:
+                    return self._rules.obstacle
+                return "" if await self._rules.have_effect(client) else self._rules.gate_obstacle
         return None
 
-    async def evict(self, workload: Workload) -> None:
-        namespace, name, uid = workload.identity
-        metadata = {"name": name, "namespace": namespace}
-        body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata}
-        # The UID spares a new pod that has taken the same name.
-        options = {"deleteOptions": {"preconditions": {"uid": uid}}} if uid else {}
-        path = f"/api/v1/namespaces/{namespace}/pods/{name}/eviction"
-        async with api.session(self.settings, "--evict", "create on pods/eviction") as client:
-            try:
-                await client.create(path, body | options)
-            except api.ApiError as error:
-                if error.code == HTTPStatus.TOO_MANY_REQUESTS:
-                    raise ActionError("its disruption budget does not allow it now") from error
-                if error.code not in (api.NOT_FOUND, api.CONFLICT):  # it is gone already
-                    raise
+    def _session(
+        self, rights: str = _NODE_RIGHTS
+    ) -> contextlib.AbstractAsyncContextManager[api.Client]:
+        return self._connection.session("fencing the node", rights)
 
+    async def _choose(
+        self, client: api.Client, node: api.Body, scope: Scope, present: Sequence[Rule] | None
+    ) -> list[Rule]:
+        """Return the rules that cover `scope`, or none if it takes the whole node."""
+        if present is None or scope.is_whole_node or self._has_other_plugin(node):
+            return []
+        offered = await self._offers(client)
+        if not ((offered or present) and await self._rules.have_effect(client)):
+            return []
+        if not offered:  # the node's taint could keep the driver's pod from coming back
+            return rules_kept_for(scope, present) or []
+        devices = devices_in(scope, offered) or {}
+        return self._rules.wanted(scope, devices) if len(devices) <= MAX_RULES else []
 
-@dataclass
-class DraDriver:
-    """Finds out whether NVIDIA's DRA driver runs on this node, and whether it manages MIG."""
+    async def _remove_the_rest(
+        self, client: api.Client, node: api.Body, present: Sequence[Rule]
+    ) -> None:
+        # What cannot be removed now only fences too much, and the next call tries again.
+        with contextlib.suppress(api.ApiError):
+            if self._chosen:
+                await set_mark(client, node, None)
+            names = {each.name for each in self._chosen}
+            await self._rules.delete(client, (each for each in present if each.name not in names))
 
-    settings: KubernetesSettings
-    state: Callable[[], KubernetesState | None]
+    async def _offers(self, client: api.Client) -> list[OfferedDevice]:
+        slices = await resource_slices.list_slices(client, self._settings.node, reduce_offers)
+        return [device for each in slices for device in each]
 
-    async def is_present(self, processes: Sequence[NamedProcess]) -> bool:
-        """Return whether there is any sign of the driver."""
-        if any(is_named(e, _DRA_PROGRAM) for e in processes) or await self._kubelet_shows_it():
-            return True
-        try:
-            return await self._published_dynamic_mig() is not None
-        except ActionError:
+    def _has_other_plugin(self, node: api.Body) -> bool:
+        """Whether a device plugin, which heeds no rule, may hand out the GPUs too."""
+        if self._has_own_plugin:
             return False
-
-    async def guard_mig(self, processes: Sequence[NamedProcess]) -> None:
-        """Raise ActionError if the driver creates and destroys slices itself, or might."""
-        options = [e.settings for e in processes if is_named(e, _DRA_PROGRAM) and e.settings]
-        manages_mig = any(re.search(r"DynamicMIG=(1|t)", each, re.I) for each in options)
-        try:
-            manages_mig |= bool(await self._published_dynamic_mig())
-        except ActionError as error:
-            if not options and await self._kubelet_shows_it():
-                raise ActionError(f"the DRA driver here may manage MIG; {error}") from error
-        if manages_mig:
-            raise ActionError(
-                "a DRA driver manages MIG on this node; leave its GPUs to that driver"
-            )
-
-    async def _kubelet_shows_it(self) -> bool:
-        """Return whether the kubelet has the driver's devices or socket. In doubt it does."""
-        state, socket = self.state(), self.settings.socket
-        if state is None or socket is None:
-            return False
-        if state.listing and state.listing.dra_devices():
+        # The capacity stays for five minutes after a plugin has stopped, which covers a restart.
+        capacity = (node.get("status") or {}).get("capacity") or {}
+        if any(key.startswith("nvidia.com/") and count != "0" for key, count in capacity.items()):
             return True
-        path = socket.parent.parent / "plugins" / NVIDIA_DRA_DRIVER / "dra.sock"
-        try:
-            return await in_thread(partial(os.access, path, os.F_OK), _IO_TIMEOUT)
-        except OSError:
-            return True
+        state = self._state()
+        listed = state.listing.since if state and state.listing else ()
+        return any(isinstance(each.device, str) and parse_plugin_id(each.device) for each in listed)
 
-    async def _published_dynamic_mig(self) -> bool | None:
-        """Return whether the driver offers slices that do not exist yet. None without offers."""
-        if self.state() is None:
-            return None
-        rights = "list on resourceslices"
-        async with api.session(self.settings, "finding that out", rights) as client:
-            slices = await resource_slices.list_slices(client, self.settings.node)
-        return any(each.makes_slices for each in slices) if slices else None
+
+@contextlib.asynccontextmanager
+async def _trying_rules() -> AsyncGenerator[None]:
+    """End the block if it is refused or slow, while there is still time to taint the node."""
+    async with up_to(RULES_TIMEOUT):
+        try:
+            yield
+        except api.ApiError as error:
+            log.debug("DeviceTaintRules cannot be used now: %s", error)
+
+
+def _keeping_quarantine(scope: Scope, node: api.Body, rules: Sequence[Rule]) -> Scope:
+    """Keep the reason by which a restarted agent knows its quarantine, until it knows more."""
+    earlier = _reason_of(node, rules) or ""
+    would_hide = earlier.startswith(QUARANTINE) and not scope.reason.startswith(QUARANTINE)
+    return replace(scope, reason=earlier) if scope.is_partial and would_hide else scope
+
+
+def _reason_of(node: api.Body, rules: Sequence[Rule]) -> str | None:
+    """Return the reason of what stands. While two differ, that of a quarantine goes first."""
+    reasons = [own_reason(node), *(each.reason for each in rules if each.device)]
+    found = [each for each in reasons if each is not None]
+    return max(found, key=lambda each: each.startswith(QUARANTINE), default=None)

@@ -52,7 +52,7 @@ def reduce_pod(body: Body, allowed: Sequence[Pattern]) -> Pod:
     metadata, status = body["metadata"], body.get("status") or {}
     containers = [each for key in _STATUS_LISTS for each in status.get(key) or ()]
     # Anyone can write this annotation, but only a mirror pod is owned by its node.
-    mirrored = any(each.get("kind") == "Node" for each in metadata.get("ownerReferences") or ())
+    mirrored = "Node" in (owners := owners_of(body))
     config_hash = (metadata.get("annotations") or {}).get("kubernetes.io/config.mirror")
     return Pod(
         name=PodName(metadata["namespace"], metadata["name"]),
@@ -67,7 +67,14 @@ def reduce_pod(body: Body, allowed: Sequence[Pattern]) -> Pod:
             for each in containers
             if each.get("containerID")
         },
+        daemon_set=owners.get("DaemonSet", ""),
     )
+
+
+def owners_of(body: Body) -> dict[str, str]:
+    """Return the names of a pod's owners, by their kind."""
+    references = body["metadata"].get("ownerReferences") or ()
+    return {each.get("kind"): each.get("name", "") for each in references}
 
 
 def _allowed_labels(metadata: Body, matcher: Matcher) -> tuple[tuple[str, str], ...]:

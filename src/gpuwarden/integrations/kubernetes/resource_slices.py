@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from gpuwarden.integrations.kubernetes import api
 from gpuwarden.integrations.kubernetes.state import NVIDIA_DRA_DRIVER
@@ -10,6 +10,8 @@ from gpuwarden.integrations.kubernetes.watch import Watch
 
 _PATHS = [f"{each}/resourceslices" for each in api.DRA_APIS]
 _SELECTOR = "spec.nodeName={},spec.driver=" + NVIDIA_DRA_DRIVER
+
+_Item = TypeVar("_Item")
 
 
 class ResourceSlice(NamedTuple):
@@ -28,11 +30,13 @@ def watch_slices(node: str, changed: Callable[[], None]) -> Watch[ResourceSlice]
     return Watch("resourceslices", _PATHS, _SELECTOR.format(node), reduce_slice, changed)
 
 
-async def list_slices(client: api.Client, node: str) -> list[ResourceSlice]:
+async def list_slices(
+    client: api.Client, node: str, reduce: Callable[[api.Body], _Item]
+) -> list[_Item]:
     """List the node's ResourceSlices once. A cluster without DRA has none."""
     with api.ignoring(api.NOT_FOUND):
         found, _ = await api.first_found(
-            _PATHS, lambda path: client.list(path, _SELECTOR.format(node), reduce_slice)
+            _PATHS, lambda path: client.list(path, _SELECTOR.format(node), reduce)
         )
         return list(found.values())
     return []

@@ -14,6 +14,7 @@ from gpuwarden.base.text import quoted
 
 DEFAULT_SOCKET = Path("/var/lib/kubelet/pod-resources/kubelet.sock")
 SERVICE_ACCOUNT_TOKEN = Path("/var/run/secrets/kubernetes.io/serviceaccount/token")
+DEFAULT_NAMESPACE = "gpuwarden"
 MAX_MPS_CLIENTS = 48
 
 
@@ -33,6 +34,10 @@ class KubernetesSettings(Struct, frozen=True, kw_only=True):
     is_off_by_default: bool = False
     # The kubelet is the demo's, and its pods are invented.
     is_demo: bool = False
+    # Of the fleet's Leases and its pause.
+    namespace: str = DEFAULT_NAMESPACE
+    # Whether a cordon takes the place of the node's taint.
+    cordon: bool = False
 
 
 class MigStrategy(StrEnum):
@@ -84,6 +89,12 @@ def _cdi_kind(given: str) -> str:
     return given
 
 
+def _namespace(given: str) -> str:
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", given):
+        raise InputError(f"{quoted(given)} is not a namespace; give a name such as gpuwarden")
+    return given
+
+
 # fmt: off
 OPTIONS = (
     Option("kubelet-socket", "PATH", None, parse.text,
@@ -100,6 +111,10 @@ OPTIONS = (
            "Write a Kubernetes event on this node for each XID."),
     Option("node-condition", None, "false", parse.switch,
            "Keep this Kubernetes node's condition GPUUnhealthy up to date."),
+    Option("cordon", None, "false", parse.switch,
+           "Fence a Kubernetes node with a cordon, instead of the taint gpuwarden/fenced."),
+    Option("fleet-namespace", "NAME", None, _namespace,
+           "Where all agents keep their limit and pause. Default: the pod's, else gpuwarden."),
     Option("device-plugin", None, "false", parse.switch,
            "Offer the healthy devices to the kubelet, in place of NVIDIA's plugin."),
     Option("device-plugin-dir", "DIR", "/var/lib/kubelet/device-plugins", parse.path,

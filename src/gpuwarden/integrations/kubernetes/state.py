@@ -74,6 +74,8 @@ class Pod(Struct, frozen=True):
     containers: dict[str, str] = {}
     # When it was seen to take the name over from another pod, which the kubelet does not report.
     replaced_at: float = -math.inf
+    # The DaemonSet that it belongs to, if any.
+    daemon_set: str = ""
 
 
 class KubernetesState(Struct, frozen=True, kw_only=True):
