@@ -83,6 +83,20 @@ repair:
   autoEvict: false
   # Scripts that stop and start other programs that use the driver. Each key is a program's name.
   hooks: {}
+  # A script that must pass after a reset, before the GPU gets work again.
+  verifyScript: ""
+# Keeps new pods off an unhealthy GPU. NVIDIA's DaemonSets must then tolerate gpuwarden/fenced, as
+# docs/quarantine-kubernetes.md explains.
+quarantine:
+  enabled: false
+  # How many nodes may be fenced or repaired automatically at once: a count, or a share of the GPU
+  # nodes. If empty, it is 10%. It also applies to repair.auto.
+  limit: ""
+  # Cordon a node instead of tainting it. It also applies to the fences of resets.
+  cordon: false
+  # Run rebootScript when an issue calls for a reboot and the node's GPUs are free.
+  autoReboot: false
+  rebootScript: ""
 
 # The agent
 
@@ -137,7 +151,8 @@ resources:
 gpuNodesOnly: true
 nodeSelector: {}
 affinity: {}
-# Tolerate every taint, because the GPUs of a tainted node need monitoring too.
+# Tolerate every taint, because the GPUs of a tainted node need monitoring too. If you narrow
+# this, the chart adds a toleration for the agent's own taint.
 tolerations:
   - operator: Exists
 priorityClassName: ""

@@ -1,6 +1,7 @@
 {{/* Refuses values that would have no effect. The schema could too, but not with a plain message. */}}
 {{- define "gpuwarden.check" -}}
 {{- $v := .Values -}}
+{{- $quarantine := $v.quarantine | default dict -}}
 {{- $settings := $v.settings | default dict -}}
 {{- range list "mig-strategy" "replicas" "rename-shared" "cdi-kind" -}}
 {{- if and (get $settings .) (not $v.devicePlugin.enabled) }}{{ fail (printf "settings.%s needs devicePlugin.enabled" .) }}{{ end -}}
@@ -19,6 +20,14 @@
   (list $v.repair.auto $v.repair.enabled "repair.auto needs repair.enabled")
   (list $v.repair.hooks $v.repair.enabled "repair.hooks needs repair.enabled")
   (list $v.repair.autoEvict (and $v.repair.auto $v.repair.evict) "repair.autoEvict needs repair.auto and repair.evict")
+  (list $v.repair.verifyScript $v.repair.enabled "repair.verifyScript needs repair.enabled")
+  (list (get $settings "verify-timeout") $v.repair.verifyScript "settings.verify-timeout needs repair.verifyScript")
+  (list (get $settings "pause-file") (include "gpuwarden.isAutomatic" .) "settings.pause-file needs quarantine.enabled or repair.auto")
+  (list (get $settings "fence-command") (include "gpuwarden.canFence" .) "settings.fence-command needs quarantine.enabled or repair.enabled")
+  (list $quarantine.limit (include "gpuwarden.isAutomatic" .) "quarantine.limit needs quarantine.enabled or repair.auto")
+  (list $quarantine.cordon (include "gpuwarden.canFence" .) "quarantine.cordon needs quarantine.enabled or repair.enabled")
+  (list $quarantine.autoReboot (and $quarantine.enabled $quarantine.rebootScript) "quarantine.autoReboot needs quarantine.enabled and quarantine.rebootScript")
+  (list $quarantine.rebootScript $quarantine.autoReboot "quarantine.rebootScript needs quarantine.autoReboot")
   (list $v.driver.nri (eq $v.driver.source "operator") "driver.nri needs driver.source=operator")
   (list $v.driver.managementDevice (and (has $v.driver.source (list "runtime" "operator")) (not $v.driver.nri)) "driver.managementDevice needs driver.source=runtime or operator, without driver.nri")
   (list (not $v.serviceAccount.create) $v.serviceAccount.name "serviceAccount.create=false needs serviceAccount.name")
@@ -50,6 +59,7 @@
 {{- range $name, $rule := dict
   "interval" (dict "least" 0.2 "most" 3600.0 "remedy" "give 200ms to 1h; a bare number is seconds")
   "reset-timeout" (dict "least" 1.0 "remedy" "give 1s or more, such as 2m")
+  "verify-timeout" (dict "least" 1.0 "remedy" "give 1s or more, such as 15m")
   "reset-wait" (dict "least" 0.0 "remedy" "give a duration, such as 10m")
 -}}
 {{- with get $texts $name -}}

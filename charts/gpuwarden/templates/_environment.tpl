@@ -2,6 +2,8 @@
 
 {{- define "gpuwarden.options" -}}
 {{- $v := .Values -}}
+{{- /* With --reuse-values, the values of an earlier release lack it. */ -}}
+{{- $quarantine := $v.quarantine | default dict -}}
 listen: ":{{ int $v.port }}"
 state-dir: /var/lib/gpuwarden
 # Naming the socket makes the agent report an outage if it is missing.
@@ -16,6 +18,23 @@ dcgm-engine: {{ quote $v.dcgm.engine }}
 device-plugin: {{ $v.devicePlugin.enabled }}
 auto-reset: {{ $v.repair.auto }}
 auto-reset-evict: {{ $v.repair.autoEvict }}
+{{- if $quarantine.enabled }}
+quarantine: true
+{{- end }}
+{{- if include "gpuwarden.isAutomatic" . }}
+fleet-namespace: {{ quote .Release.Namespace }}
+quarantine-limit: {{ $quarantine.limit | default "" | toJson }}
+{{- end }}
+{{- if $quarantine.cordon }}
+cordon: true
+{{- end }}
+{{- if $quarantine.autoReboot }}
+auto-reboot: true
+reboot-command: /etc/gpuwarden/scripts/reboot
+{{- end }}
+{{- if $v.repair.verifyScript }}
+verify-command: /etc/gpuwarden/scripts/verify
+{{- end }}
 {{- if $v.devicePlugin.enabled }}
 {{- /* envvar needs NVIDIA's runtime, which these two sources do not use. */}}
 {{- $usual := get (dict "gke" "nodes" "root" "cdi") $v.driver.source | default "envvar" }}

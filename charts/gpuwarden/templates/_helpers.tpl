@@ -75,3 +75,28 @@ timeoutSeconds: 5
 {{- end -}}
 {{- toYaml $labels -}}
 {{- end -}}
+
+{{/* These two are empty for false. */}}
+{{- define "gpuwarden.canFence" -}}
+{{- if or .Values.repair.enabled (.Values.quarantine).enabled }}true{{ end -}}
+{{- end -}}
+
+{{- define "gpuwarden.isAutomatic" -}}
+{{- if or .Values.repair.auto (.Values.quarantine).enabled }}true{{ end -}}
+{{- end -}}
+
+{{- define "gpuwarden.scripts" -}}
+{{- $scripts := dict -}}
+{{- with .Values.repair.verifyScript }}{{ $_ := set $scripts "verify" . }}{{ end -}}
+{{- with (.Values.quarantine).rebootScript }}{{ $_ := set $scripts "reboot" . }}{{ end -}}
+{{- toYaml $scripts -}}
+{{- end -}}
+
+{{/* Only the agent lifts its taint, so the taint must never keep the agent out. */}}
+{{- define "gpuwarden.tolerations" -}}
+{{- $all := .Values.tolerations | default list -}}
+{{- if not (has (dict "operator" "Exists") $all) -}}
+{{- $all = append $all (dict "key" "gpuwarden/fenced" "operator" "Exists" "effect" "NoSchedule") -}}
+{{- end -}}
+{{- toYaml $all -}}
+{{- end -}}

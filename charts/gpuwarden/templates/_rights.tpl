@@ -11,14 +11,31 @@
 {{- if .Values.nodeCondition.enabled }}
 - {apiGroups: [""], resources: [nodes/status], verbs: [get, patch]}
 {{- end }}
-{{- if .Values.repair.enabled }}
+{{- if include "gpuwarden.canFence" . }}
 - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
 - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list]}
+- {apiGroups: [resource.k8s.io], resources: [devicetaintrules], verbs: [list, create, patch, delete]}
+{{- /* For doctor, which checks that NVIDIA's pods tolerate the taint. */}}
+- {apiGroups: [apps], resources: [daemonsets], verbs: [list]}
+{{- end }}
+{{- if .Values.repair.enabled }}
 {{- /* Without this, a reset would wait for and evict pods whose ResourceClaims have admin access. */}}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
 {{- end }}
 {{- if .Values.repair.evict }}
 - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+- {apiGroups: [""], resources: [pods], verbs: [get]}
+{{- end }}
+{{- end -}}
+
+{{- define "gpuwarden.namespaceRules" -}}
+{{- if include "gpuwarden.canFence" . }}
+{{- /* Only for a dry run, which shows whether the cluster heeds DeviceTaintRules. */}}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [create]}
+{{- end }}
+{{- if include "gpuwarden.isAutomatic" . }}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, create, delete]}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [gpuwarden-pause], verbs: [get]}
 {{- end }}
 {{- end -}}
 
@@ -118,6 +135,11 @@ counters:
 hooks:
   source: {configMap: {name: {{ print $name "-hooks" | quote }}, defaultMode: 0555}}
   mount: {mountPath: /etc/gpuwarden/hooks, readOnly: true}
+{{- end }}
+{{- if include "gpuwarden.scripts" . | fromYaml }}
+scripts:
+  source: {configMap: {name: {{ print $name "-scripts" | quote }}, defaultMode: 0555}}
+  mount: {mountPath: /etc/gpuwarden/scripts, readOnly: true}
 {{- end }}
 {{- with $v.webConfig.secretName }}
 web-config:

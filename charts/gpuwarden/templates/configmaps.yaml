@@ -15,3 +15,11 @@ metadata:
   {{- include "gpuwarden.metadata" (dict "top" $ "suffix" "-hooks") | nindent 2 }}
 data: {{ toJson . }}
 {{- end }}
+{{- with include "gpuwarden.scripts" . | fromYaml }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "gpuwarden.metadata" (dict "top" $ "suffix" "-scripts") | nindent 2 }}
+data: {{ toJson . }}
+{{- end }}

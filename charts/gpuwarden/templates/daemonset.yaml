@@ -56,10 +56,8 @@ spec:
       securityContext:
         {{- toYaml . | nindent 8 }}
       {{- end }}
-      {{- with $v.tolerations }}
       tolerations:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
+        {{- include "gpuwarden.tolerations" . | nindent 8 }}
       {{- with include "gpuwarden.nodeSelector" . | fromYaml }}
       nodeSelector:
         {{- toYaml . | nindent 8 }}

@@ -1,6 +1,7 @@
 {{- define "gpuwarden.grant" -}}
 {{- /* The name includes the namespace, so that two releases of the same name do not collide. */ -}}
 {{- $name := printf "%s.%s" (include "gpuwarden.name" .top) .top.Release.Namespace -}}
+{{- $name = print $name (.suffix | default "") -}}
 {{- $metadata := dict "name" $name "labels" (include "gpuwarden.labels" .top | fromYaml) -}}
 {{- with .namespace }}{{ $_ := set $metadata "namespace" . }}{{ end }}
 ---
@@ -25,6 +26,9 @@ subjects:
 {{- if .Values.rbac.create }}
 {{- with include "gpuwarden.clusterRules" . }}
 {{- include "gpuwarden.grant" (dict "top" $ "kind" "ClusterRole" "rules" .) }}
+{{- end }}
+{{- with include "gpuwarden.namespaceRules" . }}
+{{- include "gpuwarden.grant" (dict "top" $ "kind" "Role" "namespace" $.Release.Namespace "suffix" ".fences" "rules" .) }}
 {{- end }}
 {{- if .Values.nodeEvents.enabled }}
 {{- /* A node has no namespace, so its events go in default. */}}

@@ -29,6 +29,7 @@ EVERY_FEATURE = {
     "dcgm": {"enabled": True},
     "devicePlugin": {"enabled": True},
     "repair": {"enabled": True, "evict": True, "hooks": {"nv-hostengine": "#!/bin/sh\necho $1\n"}},
+    "quarantine": {"enabled": True},
     "serviceMonitor": {"enabled": True},
     "prometheusRule": {"enabled": True},
     "dashboards": {"enabled": True},

@@ -18,7 +18,10 @@ ROWS = re.findall(r"^\| `(\S+=\S+)` \| (?:`(\S+)` )?\|.*\| (.*) \|$", PAGE, re.M
 EXAMPLES = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
 # What a privileged container overrides anyway.
 CONFINED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
-GROUPS = {"resourceslices": "resource.k8s.io", "resourceclaims": "resource.k8s.io"}
+OF_DRA = ("resourceslices", "resourceclaims", "resourceclaimtemplates", "devicetaintrules")
+GROUPS = dict.fromkeys(OF_DRA, "resource.k8s.io")
+GROUPS |= {"leases": "coordination.k8s.io", "daemonsets": "apps"}
+SCRIPT = '#!/bin/sh\necho "a: {{ b }}" \n\n'
 
 
 def rights(*assignments):
@@ -50,7 +53,8 @@ def api_rights(objects):
         for rule in role["rules"]:
             for resource in rule["resources"]:
                 assert rule["apiGroups"] == [GROUPS.get(resource, "")]
-                yield from (f"{verb} {resource}{where}" for verb in rule["verbs"])
+                what = "/".join([resource, *rule.get("resourceNames", ())])
+                yield from (f"{verb} {what}{where}" for verb in rule["verbs"])
 
 
 def listed(cell):
@@ -121,6 +125,14 @@ def test_it_passes_lint_and_has_the_packages_version():
         ("repair.auto=true", "repair.auto needs repair.enabled"),
         ("repair.enabled=true,repair.hooks.dcgm=stop", "hooks/dcgm"),
         ("podMetadata.labels={team}", "podMetadata.labels needs podMetadata.enabled"),
+        ("quarantine.limit=3", "needs quarantine.enabled or repair.auto"),
+        ("quarantine.enabled=true,quarantine.limit=0", "quarantine/limit"),
+        ("quarantine.enabled=true,quarantine.limit=0.0%", "quarantine/limit"),
+        ("quarantine.enabled=true,quarantine.limit=101%", "quarantine/limit"),
+        ("quarantine.cordon=true", "needs quarantine.enabled or repair.enabled"),
+        ("quarantine.enabled=true,quarantine.autoReboot=true", "and quarantine.rebootScript"),
+        ("repair.enabled=true,repair.verifyScript=dcgmi", "repair/verifyScript"),
+        ("settings.verify-timeout=1m", "needs repair.verifyScript"),
         ("serviceAccount.create=false", "needs serviceAccount.name"),
     ],
 )
@@ -135,6 +147,9 @@ def test_every_option_of_the_agent_has_one_place():
     free = set(schema["properties"]["settings"]["properties"])
     more = {"devicePlugin": {"enabled": True, "mps": True}, "driver": {"source": "gke"}}
     more |= {"dcgm": {"enabled": True, "engine": "dcgm:5555"}, "webConfig": {"secretName": "web"}}
+    more |= {"repair": EVERY_FEATURE["repair"] | {"verifyScript": SCRIPT}}
+    more["quarantine"] = {"enabled": True, "limit": 1, "cordon": True}
+    more["quarantine"] |= {"autoReboot": True, "rebootScript": SCRIPT}
     given = variables(render(**EVERY_FEATURE | more, counters="x"))
     known = {option.variable: option for option in all_options().values()}
     managed = {known[name].name for name in given if name.startswith("GPUWARDEN_")}
@@ -165,6 +180,24 @@ def test_text_stays_text():
     names = ("GRES_CONF", "SLURM", "REPLICAS", "HOST_LABELS")
     found = [variables(objects)[f"GPUWARDEN_{name}"] for name in names]
     assert found == [text.replace("$", "$$"), "off", "4", "a,b"]
+
+
+def test_scripts_arrive_as_they_are():
+    quarantine = {"enabled": True, "autoReboot": True, "rebootScript": SCRIPT + "#"}
+    objects = render(repair={"enabled": True, "verifyScript": SCRIPT}, quarantine=quarantine)
+    assert one(objects, "ConfigMap")["data"] == {"verify": SCRIPT, "reboot": SCRIPT + "#"}
+
+
+@pytest.mark.parametrize("given", [None, [], [{"operator": "Exists", "effect": "NoExecute"}]])
+def test_the_agent_tolerates_its_own_taint(given):
+    own = {"key": "gpuwarden/fenced", "operator": "Exists", "effect": "NoSchedule"}
+    assert pod_spec(render(tolerations=given))["tolerations"] == [*(given or ()), own]
+
+
+def test_values_from_before_the_quarantine_still_work():
+    repair = {"enabled": True, "auto": True}
+    earlier = ("--set=quarantine=null", "--set=repair.verifyScript=null")
+    assert render(*earlier, repair=repair) == render(repair=repair)
 
 
 def test_a_registrys_port_is_no_tag():

@@ -12,12 +12,16 @@ from gpuwarden.base.errors import InputError
 from gpuwarden.integrations.kubernetes.settings import MAX_MPS_CLIENTS
 from rigs.settings import plugin_of
 
-FEATURES = {"devicePlugin": {"enabled": True}, "repair": {"enabled": True, "auto": True}}
+REPAIR = {"enabled": True, "auto": True, "verifyScript": "#!/bin/sh"}
+FEATURES = {"devicePlugin": {"enabled": True}, "repair": REPAIR}
 UUID = "0123abcd-0123-4567-89ab-0123456789AB"
 
 GOOD = {
     "interval": ["200ms", "1H", 3600, 0.2, " 1m 30.s ", ".1s100ms"],
     "reset-timeout": ["1s", 1, "1000h", "999ms1ms", "1000000us", "1000000000ns"],
+    "verify-timeout": ["1s", "2h"],
+    "pause-file": ["/var/lib/gpuwarden/pause"],
+    "fence-command": ["/opt/fence"],
     "reset-wait": [0, "0s", "1h30m", "1w1.5d", "+1µs"],
     "devices": [
         "f",
@@ -64,6 +68,7 @@ BAD_BY_SCHEMA = {
 BAD_BY_TEMPLATE = {
     "interval": [5000, "100ms", "1h1ms", "1d", 0],
     "reset-timeout": ["999ms", 0, True],
+    "verify-timeout": [0, "long"],
     "reset-wait": [-1, "1m30", "soon"],
     "devices": [0, "all", "g:", f"g:MIG-{UUID}", "g:10000"],
     "gres-map": ["0,,1", "gpu0"],
@@ -116,6 +121,12 @@ def test_the_chart_refuses_what_would_end_the_agent(settings):
 def test_it_knows_every_label_that_is_taken():
     said = complaint({"host-labels": sorted(_TAKEN_LABELS)})
     assert set(re.findall(r'cannot have "(\w+)"', said)) == _TAKEN_LABELS
+
+
+@pytest.mark.parametrize(("limit", "of_1000"), [(3, 3), (100000, 100000), ("0.5%", 5), ("", 100)])
+def test_the_quarantines_limit_arrives(limit, of_1000):
+    found = started(quarantine={"enabled": True, "limit": limit}).repair
+    assert (found.quarantine, found.quarantine_limit.of(1000)) == (True, of_1000)
 
 
 def test_no_host_labels_means_none_and_not_the_default():
