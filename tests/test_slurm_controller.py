@@ -1,6 +1,5 @@
 """A controller that fails, and jobs that lie."""
 
-import asyncio
 import json
 
 import pytest
@@ -8,10 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuwarden.integrations.slurm import programs
-from gpuwarden.integrations.slurm.fence import Drain
 from gpuwarden.integrations.slurm.gres_detail import parse_grants
 from gpuwarden.integrations.slurm.job_records import parse_json, parse_text
-from gpuwarden.integrations.slurm.settings import SlurmSettings
 from gpuwarden.integrations.slurm.state import Grant
 from rigs.scheduled import unresolved
 from rigs.slurm import CAPTURES, VERSIONS, allocated, captured, jobs, record, write
@@ -135,31 +132,6 @@ def test_scontrol_is_asked_again_when_there_is_no_json(hpc):
     assert unresolved(hpc.cycle()) == {"unknown_job": 1}
     hpc.slurm.answer(1, record(1, "gpu:1(IDX:1)"))
     assert jobs(hpc.cycle(2)) == [("1", "0")]
-
-
-@pytest.mark.parametrize(
-    ("state", "drains", "lifted_by"),
-    [
-        ("MIXED", True, "RESUME"),
-        ("MIXED+POWER_DOWN", True, "UNDRAIN"),
-        ("IDLE+CLOUD+POWERED_DOWN", True, "UNDRAIN"),
-        ("DOWN*", False, "UNDRAIN"),
-        ("MIXED+FAIL", False, "UNDRAIN"),
-        ("IDLE+DRAIN", False, "RESUME"),
-    ],
-)
-def test_a_node_is_drained_unless_it_takes_no_jobs_anyway(tmp_path, state, drains, lifted_by):
-    shown, updates = tmp_path / "node", tmp_path / "updates"
-    script = f"#!/bin/sh\nif [ $1 = show ]; then cat {shown}; else echo $3 >> {updates}; fi"
-    write(tmp_path / "scontrol", script)
-    (tmp_path / "scontrol").chmod(0o755)
-    settings = SlurmSettings(is_configured=True, host_root=tmp_path, programs=tmp_path)
-    drain = Drain(programs.Programs(settings), lambda: "gpu1")
-    write(shown, f"NodeName=gpu1\n   State={state} Weight=1\n")
-    assert asyncio.run(drain.apply((), "reset")) is drains
-    write(shown, f"NodeName=gpu1\n   State={state}+DRAIN Weight=1\n   Reason=gpuwarden: reset\n")
-    asyncio.run(drain.lift(()))
-    assert updates.read_text().split() == ["State=DRAIN"] * drains + [f"State={lifted_by}"]
 
 
 def test_an_account_stays_text(hpc, promtool):

@@ -4,6 +4,7 @@ import pytest
 
 from gpuwarden.sim.machine import Machine
 from rigs.agent import Agent
+from rigs.repair_node import RepairNode
 from slurm import Slurm
 
 
@@ -44,3 +45,12 @@ def serve(tmp_path, machine, slurm):
     for agent in agents:
         agent.stop()
         assert "Traceback" not in agent.log
+
+
+@pytest.fixture
+def repair_node(tmp_path, slurm):
+    repair_node = RepairNode(tmp_path, Machine(tmp_path / "machine"))
+    repair_node.machine.create("h100*4")
+    repair_node.variables["GPUWARDEN_SLURM"] = "auto"
+    yield repair_node
+    repair_node.stop()

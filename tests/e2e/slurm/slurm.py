@@ -1,14 +1,22 @@
-"""A real munged, slurmctld and two slurmd. The agent's node is gpu1; gpu2 only joins its jobs."""
+"""A real munged, slurmctld and five slurmd.
+
+The agent's node is gpu1, and gpu2 joins its jobs. The others are there to be counted.
+"""
 
 import os
 import re
+import signal
 import subprocess
+import time
 from pathlib import Path
 
 from rigs.agent import TIMEOUT, wait_for
 
 HOME = Path("/run/e2e")
 NODE = "gpu1"
+NODES = tuple(f"gpu{number}" for number in range(1, 6))
+# RebootProgram only creates this file.
+REBOOTED = HOME / "rebooted"
 _LOGS = Path(__file__).parents[3] / ".e2e/logs/slurm"
 _CONF, _WORK = HOME / "slurm.conf", HOME / "work"
 
@@ -21,6 +29,7 @@ Name=gpu Type=b File=/dev/nvidia1
 Name=shard Count=16
 """
 _NODES = "CPUs=16 RealMemory=1000 NodeAddr=127.0.0.1 Gres=gpu:a:2,gpu:b:2,shard:16"
+_THREE = ",".join(["127.0.0.1"] * 3)
 _SLURM_CONF = f"""\
 ClusterName=e2e
 SlurmctldHost=host1(127.0.0.1)
@@ -38,10 +47,13 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1
 MessageTimeout=2
 MpiDefault=none
 MailProg=/bin/true
+RebootProgram="/usr/bin/touch {REBOOTED}"
 GresTypes=gpu,shard
 NodeName=gpu1 NodeHostname=host1 Port=7001 {_NODES}
 NodeName=gpu2 NodeHostname=host2 Port=7002 {_NODES}
+NodeName=gpu[3-5] NodeHostname=host[3-5] Port=[7003-7005] {_NODES.replace("127.0.0.1", _THREE)}
 PartitionName=gpu Nodes=gpu[1-2] Default=YES State=UP
+PartitionName=hidden Nodes=gpu[1-5] Hidden=YES State=UP
 """
 # The kernel says which GPUs a job has: opening any other is not permitted.
 _REPORT = """\
@@ -49,7 +61,7 @@ for minor in 0 1 2 3; do
   cat /dev/nvidia$minor 2>&1 | grep -q 'not permitted' || minors="$minors $minor"
 done
 echo $$ $minors > new-$SLURM_JOB_ID && mv new-$SLURM_JOB_ID report-$SLURM_JOB_ID
-exec env SLURM_JOB_ID=1 SLURM_JOB_GPUS=3 sleep 500
+exec env SLURM_JOB_ID=1 SLURM_JOB_GPUS=3 perl -e '$SIG{ALRM} = sub { exit }; sleep 500'
 """
 
 
@@ -68,9 +80,46 @@ class Slurm:
         self._spawn("munged", "munged", "-F", "-f", f"--key-file={key}", f"--seed-file={HOME}/seed")
         wait_for(Path("/run/munge/munge.socket.2").exists)
         self.start_controller()
-        self._spawn("gpu1", "slurmd", "-D")
-        self._spawn("gpu2", "slurmd", "-D", "-N", "gpu2")
+        self.start_nodes()
         self._wait_until_idle()
+
+    def start_nodes(self, *options):
+        """Start gpu1's slurmd first, since an agent takes the first that it finds for its own."""
+        self._spawn(NODE, "slurmd", "-D", *options)
+        for node in NODES[1:]:
+            self._spawn(node, "slurmd", "-D", "-N", node)
+
+    def stop_nodes(self):
+        for node in NODES:
+            self._processes[node].kill()
+            self._processes.pop(node).wait()
+
+    def boot(self):
+        """Have gpu1's slurmd report that its node has just booted."""
+        time.sleep(1.1)  # Slurm compares the times in whole seconds
+        self.start_nodes("-b")
+
+    def state(self, node=NODE):
+        """Return a node's state and reason. Slurm pings a node after each change."""
+        fields = "--Format=StateComplete:0 ,Reason:0"
+        shown = self.run("sinfo", "--noheader", "--all", "--nodes", node, fields)
+        return shown.strip().replace("+not_responding", "").replace("+planned", "")
+
+    def until(self, state, node=NODE):
+        """Wait until `state` matches the start of the node's state and reason."""
+        wait_for(lambda: re.match(state, self.state(node)), lambda: self.state(node))
+
+    def update(self, state, reason=None, node=NODE, check=True):
+        reasons = [f"Reason={reason}"] if reason else []
+        self.run("scontrol", "update", f"NodeName={node}", f"State={state}", *reasons, check=check)
+
+    def conf_for(self, node, folder):
+        """Write files by which an agent on this host takes itself for `node`."""
+        folder.mkdir(exist_ok=True)
+        lines = re.sub(r"(?m)^(NodeName|PartitionName|RebootProgram)=.*\n", "", _SLURM_CONF)
+        (folder / "slurm.conf").write_text(f"{lines}NodeName={node} NodeHostname=host1 {_NODES}\n")
+        (folder / "gres.conf").write_text(_GRES_CONF)
+        return folder / "slurm.conf"
 
     def start_controller(self):
         self._spawn("slurmctld", "slurmctld", "-D")
@@ -127,14 +176,21 @@ class Slurm:
         report.unlink()
         return pid, minors
 
+    def end(self, pid):
+        """Have a job end by itself, as if its work were done."""
+        os.kill(pid, signal.SIGALRM)
+
     def cancel_all(self):
         wait_for(lambda: "UP" in self.run("scontrol", "ping", check=False))
         self.run("scancel", "--partition", "gpu")
+        for node in NODES:
+            self.update("RESUME", node=node, check=False)
+        REBOOTED.unlink(missing_ok=True)
         self._wait_until_idle()
 
     def _wait_until_idle(self):
         def states():
-            return self.run("sinfo", "--noheader", "--format", "%t", check=False)
+            return self.run("sinfo", "--noheader", "--all", "--format", "%t", check=False)
 
         wait_for(lambda: states().split() == ["idle"], states)
 

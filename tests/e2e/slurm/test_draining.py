@@ -1,20 +1,7 @@
 """A reset under a real Slurm."""
 
-import pytest
-
-from gpuwarden.sim.machine import Machine
 from rigs.agent import TIMEOUT
-from rigs.repair_node import RepairNode
 from slurm import NODE
-
-
-@pytest.fixture
-def repair_node(tmp_path):
-    repair_node = RepairNode(tmp_path, Machine(tmp_path / "machine"))
-    repair_node.machine.create("h100*4")
-    repair_node.variables["GPUWARDEN_SLURM"] = "auto"
-    yield repair_node
-    repair_node.stop()
 
 
 def state(slurm):
@@ -65,3 +52,11 @@ def test_it_drains_again_when_the_operator_resumes_meanwhile(slurm, repair_node)
     assert command.wait(TIMEOUT) == 0, said
     assert said.index(f"drain the Slurm node {NODE}") < said.index("3/7")
     assert "drain" not in state(slurm)
+
+
+def test_a_pending_reboot_survives_a_reset(slurm, repair_node):
+    slurm.started(slurm.submit())
+    slurm.run("scontrol", "reboot", NODE)
+    done = repair_node.run("reset", 0, "--yes")
+    assert done.returncode == 0, done.stderr
+    assert slurm.state() == "mixed+reboot_requested none"

@@ -1,4 +1,4 @@
-"""Slurm: names the jobs that hold devices, and drains the node for a repair."""
+"""Slurm: names the jobs that hold devices, drains the node, and has it rebooted."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -49,11 +49,19 @@ class SlurmIntegration(Integration):
         if self.settings is None:
             cause = f"Slurm's jobs are not shown, since {self.why_off}"
             return Parts(owner_sources=[SourceOff(SLURM, cause, "give --slurm auto")])
+        from gpuwarden.integrations.slurm.fence import Drain
+        from gpuwarden.integrations.slurm.limiter import DrainLimiter
+        from gpuwarden.integrations.slurm.rebooter import SlurmRebooter
         from gpuwarden.integrations.slurm.source import SlurmSource
 
         source = SlurmSource(self.settings, context)
+        drain = Drain(source.nodes, context.clock)
         return Parts(
-            owner_sources=[source], expectations=[source.expectation], fences=[source.drain]
+            owner_sources=[source],
+            expectations=[source.expectation],
+            fences=[drain],
+            limiters=[DrainLimiter(drain)],
+            rebooters=[SlurmRebooter(drain)],
         )
 
     def validate(self, result: Validation) -> None:

@@ -10,7 +10,7 @@ from gpuwarden.integrations.slurm.settings import SlurmSettings
 # scontrol takes 18 s to give up on a controller that is down.
 TIMEOUT = 20.0
 # Variables that begin like this change what is printed, or which cluster is asked.
-_DROPPED = re.compile(r"SQUEUE_|SCONTROL_|SLURM_(CLUSTERS|JSON|YAML)|POSIXLY_")
+_DROPPED = re.compile(r"SQUEUE_|SCONTROL_|SINFO_|SLURM_(CLUSTERS|JSON|YAML|TIME_FORMAT)|POSIXLY_")
 
 
 class ProgramError(ActionError):
@@ -28,8 +28,12 @@ class OutputLimitError(ProgramError):
     """A program has printed too much, and was ended."""
 
 
+class MissingProgramError(ProgramError):
+    """A program is not there, or may not be run."""
+
+
 class Programs:
-    """Runs scontrol and squeue with a timeout, in an environment that leaves their output alone."""
+    """Runs Slurm's programs with a timeout, in an environment that leaves their output alone."""
 
     def __init__(self, settings: SlurmSettings) -> None:
         # The file that the programs are told to use.
@@ -50,6 +54,7 @@ class Programs:
                 f"{program} took over {TIMEOUT:.0f} s; check the controller with 'scontrol ping'"
             ) from error
         except OSError as error:
-            raise ProgramError(
+            is_missing = isinstance(error, FileNotFoundError | PermissionError)
+            raise (MissingProgramError if is_missing else ProgramError)(
                 f"cannot run {program}: {error.strerror}; give --slurm-bin the folder that has it"
             ) from error

@@ -21,8 +21,8 @@ from gpuwarden.integrations import Context
 from gpuwarden.integrations.slurm import local_jobs
 from gpuwarden.integrations.slurm.configuration import Configuration
 from gpuwarden.integrations.slurm.controller import Controller, JobQuery, Versions
-from gpuwarden.integrations.slurm.fence import Drain
 from gpuwarden.integrations.slurm.gres_map import MapCheck
+from gpuwarden.integrations.slurm.nodes import Nodes
 from gpuwarden.integrations.slurm.programs import ProgramError, Programs
 from gpuwarden.integrations.slurm.resolver import SlurmResolver
 from gpuwarden.integrations.slurm.settings import SlurmSettings
@@ -91,7 +91,7 @@ class SlurmSource(OwnerSource):
         self._clock = context.clock
         self._map_check: MapCheck | None = None
         self.programs = Programs(settings)
-        self.drain = Drain(self.programs, self.node_on_host)
+        self.nodes = Nodes(self.programs, self.node_on_host)
         self._local = local_jobs.LocalJobs(settings, self.programs, context)
         self._controller = Controller(self.programs, context.clock)
         self._versions = Versions(self.programs, context.clock)
@@ -147,7 +147,7 @@ class SlurmSource(OwnerSource):
         if (state := self.state()) is None or state.in_pod:
             return []
         try:
-            present = await self.drain.jobs()
+            present = await self.nodes.jobs()
         except ActionError as error:
             return [f"Slurm cannot tell who holds it: {error}"]
         if not snapshot.unresolved_count(self.name):
