@@ -25,6 +25,7 @@ _SERVICE_ADDRESS = "10.96.0.1"
 _SERVER = "https://127.0.0.1:443"
 _RUNTIME = Path("/run/containerd/containerd.sock")
 _CERTIFICATE, _KEY = HOME / "tls.crt", HOME / "tls.key"
+_GATES = "DRADeviceTaints=true"
 _CONTROLLERS = (
     *("resourceclaim", "garbage-collector", "daemonset", "endpointslice"),
     *("serviceaccount", "root-ca-certificate-publisher"),
@@ -97,6 +98,7 @@ class Cluster:
         self._wait_until(lambda: self.call("GET", "/api/v1/namespaces/default"))
         self._start_kubelet()
         member = {"kubeconfig": self.kubeconfig("admin"), "leader_elect": False, "secure_port": 0}
+        member["feature_gates"] = _GATES
         self._spawn("kube-scheduler", **member)
         self._spawn(
             "kube-controller-manager",
@@ -187,6 +189,8 @@ class Cluster:
             service_account_signing_key_file=_KEY,
             disable_admission_plugins="TaintNodesByCondition",
             allow_privileged=True,
+            feature_gates=_GATES,
+            runtime_config="resource.k8s.io/v1alpha3=true",
             # For kubectl's exec and logs.
             kubelet_preferred_address_types="InternalIP",
             kubelet_client_certificate=_CERTIFICATE,

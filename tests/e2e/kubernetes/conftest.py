@@ -10,6 +10,11 @@ from gpuwarden.sim.machine import Machine
 from plugins import DevicePlugin, DraDriver, running
 from pods import Pods, make_claim_templates
 from rigs.agent import Agent, wait_for
+from rigs.repair_node import RepairNode
+
+SOCKET = "/var/lib/kubelet/pod-resources/kubelet.sock"
+
+pytest.register_assert_rewrite("fencing")
 
 # It needs NVIDIA's programs and a cluster of its own: tests/e2e/run kubernetes/nvidia.
 collect_ignore = ["nvidia"]
@@ -21,7 +26,8 @@ def cluster():
     cluster = Cluster()
     try:
         cluster.start()
-        for page in ("kubernetes.md", "health.md", "repair.md"):
+        cluster.call("POST", "/api/v1/namespaces", {"metadata": {"name": "gpuwarden"}})
+        for page in ("kubernetes.md", "health.md", "quarantine-kubernetes.md"):
             grant_the_documented_rights(cluster, page)
         make_claim_templates(cluster)
         yield cluster
@@ -31,15 +37,18 @@ def cluster():
 
 def grant_the_documented_rights(cluster, name):
     page = (Path(__file__).parents[3] / "docs" / name).read_text()
-    role = yaml.safe_load(re.search(r"```yaml\n(apiVersion: rbac.*?)```", page, re.DOTALL)[1])
-    rbac = "/apis/rbac.authorization.k8s.io/v1"
-    cluster.call("POST", f"{rbac}/clusterroles", role)
-    binding = {
-        "metadata": role["metadata"],
-        "roleRef": {"kind": "ClusterRole", "name": role["metadata"]["name"]},
-        "subjects": [{"kind": "User", "name": "agent"}],
-    }
-    cluster.call("POST", f"{rbac}/clusterrolebindings", binding)
+    for role in yaml.safe_load_all(re.search(r"```yaml\n(apiVersion: rbac.*?)```", page, re.S)[1]):
+        path = "/apis/rbac.authorization.k8s.io/v1"
+        if namespace := role["metadata"].get("namespace"):
+            path += f"/namespaces/{namespace}"
+        path += f"/{role['kind'].lower()}"
+        cluster.call("POST", f"{path}s", role)
+        binding = {
+            "metadata": role["metadata"],
+            "roleRef": {"kind": role["kind"], "name": role["metadata"]["name"]},
+            "subjects": [{"kind": "User", "name": "agent"}],
+        }
+        cluster.call("POST", f"{path}bindings", binding)
 
 
 @pytest.fixture(scope="session")
@@ -88,13 +97,23 @@ def pods(cluster):
 
 
 @pytest.fixture
+def plain_node(tmp_path, cluster):
+    """Two whole GPUs to fence and repair."""
+    node = RepairNode(tmp_path, Machine(tmp_path / "machine"))
+    node.machine.create("h100*2")
+    node.variables |= {"GPUWARDEN_KUBELET_SOCKET": SOCKET, "NODE_NAME": NODE}
+    node.variables |= {"GPUWARDEN_KUBECONFIG": cluster.kubeconfig("agent")}
+    yield node
+    node.stop()
+
+
+@pytest.fixture
 def serve(tmp_path, machine):
     """Start agents. They find the kubelet's socket at its usual path, in the rig's /var/lib."""
     agents = []
 
     def start(*args):
-        socket = "/var/lib/kubelet/pod-resources/kubelet.sock"
-        variables = {"GPUWARDEN_KUBELET_SOCKET": socket, "NODE_NAME": NODE}
+        variables = {"GPUWARDEN_KUBELET_SOCKET": SOCKET, "NODE_NAME": NODE}
         agents.append(Agent(tmp_path, *args, GPUWARDEN_SIM=machine.folder, **variables))
         return agents[-1]
 

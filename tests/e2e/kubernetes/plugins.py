@@ -32,8 +32,10 @@ def running(plugin):
     try:
         yield plugin
     finally:
+        asyncio.run_coroutine_threadsafe(stack.aclose(), loop).result(30)
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
+        loop.close()
 
 
 class DraDriver:
@@ -73,14 +75,8 @@ class DraDriver:
 
     def publish(self):
         """Publish the devices. Repeat it after a start of the kubelet, which deletes them."""
-        for each in self._cluster.call("GET", f"{DRA_API}/resourceslices")["items"]:
-            self._cluster.call("DELETE", f"{DRA_API}/resourceslices/{each['metadata']['name']}")
-        devices = {
-            name: {"kind": "named" if gpu == 0 else name, "parentUUID": self._gpu(gpu)["uuid"]}
-            for name, (gpu, _) in self._dynamic.items()
-        }
-        devices["published"] = {"kind": "published", "uuid": self.slice_at(1, 0)["uuid"]}
-        devices[f"gpu-{self._gpu(2)['minor']}"] = {"kind": "whole", "uuid": self._gpu(2)["uuid"]}
+        self._cluster.call("DELETE", f"{DRA_API}/resourceslices")
+        devices = self._devices()
         spec = {
             "driver": DRIVER,
             "nodeName": NODE,
@@ -100,6 +96,15 @@ class DraDriver:
         """The simulated slice that the driver made for a pod's claim."""
         claim = pod["status"]["resourceClaimStatuses"][0]["resourceClaimName"]
         return self.slice_at(*self._dynamic[self._prepared[claim]])
+
+    def _devices(self):
+        devices = {
+            name: {"kind": "named" if gpu == 0 else name, "parentUUID": self._gpu(gpu)["uuid"]}
+            for name, (gpu, _) in self._dynamic.items()
+        }
+        devices["published"] = {"kind": "published", "uuid": self.slice_at(1, 0)["uuid"]}
+        devices[f"gpu-{self._gpu(2)['minor']}"] = {"kind": "whole", "uuid": self._gpu(2)["uuid"]}
+        return devices
 
     def _registered(self, _status):
         self.registered.set()
@@ -137,6 +142,25 @@ class DraDriver:
             gpu, start = self._dynamic[self._prepared.pop(name)]
             self._machine.remove_slice(str(gpu), start)
         return b""
+
+
+class WholeGpuDraDriver(DraDriver):
+    """Offers each GPU whole."""
+
+    def __init__(self, cluster, machine):
+        self._cluster, self._machine = cluster, machine
+        self._prepared, self._dynamic = {}, {}
+        self.registered = threading.Event()
+
+    def remove(self):
+        """Leave no sign of a DRA driver for later tests."""
+        (_KUBELET / "plugins_registry" / f"{DRIVER}-reg.sock").unlink(missing_ok=True)
+        (_KUBELET / "plugins" / DRIVER / "dra.sock").unlink(missing_ok=True)
+        self._cluster.call("DELETE", f"{DRA_API}/resourceslices")
+
+    def _devices(self):
+        gpus = self._machine.describe()["gpus"]
+        return {f"gpu-{gpu['minor']}": {"uuid": gpu["uuid"]} for gpu in gpus}
 
 
 class DevicePlugin:

@@ -14,9 +14,11 @@ _PODS = "/api/v1/namespaces/default/pods"
 def make_claim_templates(cluster):
     """Create a ResourceClaimTemplate for each kind of device that the test driver has."""
     cluster.call("POST", f"{DRA_API}/deviceclasses", {"metadata": {"name": "gpu"}, "spec": {}})
-    for kind in ("named", "published", "reported", "whole"):
+    for kind in ("named", "published", "reported", "whole", "any"):
         selector = {"cel": {"expression": f'device.attributes["{DRIVER}"].kind == "{kind}"'}}
         request = {"name": "gpu", "exactly": {"deviceClassName": "gpu", "selectors": [selector]}}
+        if kind == "any":
+            del request["exactly"]["selectors"]
         body = {"metadata": {"name": kind}, "spec": {"spec": {"devices": {"requests": [request]}}}}
         cluster.call("POST", f"{DRA_API}/namespaces/default/resourceclaimtemplates", body)
 
@@ -25,10 +27,14 @@ class Pods:
     def __init__(self, cluster):
         self._cluster = cluster
 
-    def create(self, name, *, claim=None, shared_claim=None, resource=None, labels=None):
+    def create(
+        self, name, *, claim=None, shared_claim=None, resource=None, labels=None, seconds=None
+    ):
         container = {"name": "main", "image": IMAGE, "imagePullPolicy": "Never"}
         spec = {"hostNetwork": True, "terminationGracePeriodSeconds": 1, "containers": [container]}
         spec["automountServiceAccountToken"] = False
+        if seconds:
+            container["command"], spec["restartPolicy"] = ["/bin/sleep", str(seconds)], "Never"
         if claim or shared_claim:
             source = {"resourceClaimTemplateName": claim, "resourceClaimName": shared_claim}
             spec["resourceClaims"] = [{"name": "gpu", **source}]
@@ -45,6 +51,9 @@ class Pods:
 
         wait_for(lambda: look()["status"]["phase"] == "Running", lambda: look()["status"])
         return look()
+
+    def all(self):
+        return self._cluster.call("GET", _PODS)["items"]
 
     def environment(self, name):
         """Return the environment of the container's process."""

@@ -64,7 +64,7 @@ def test_a_partitioned_gpu_is_emptied_reset_and_used_again(cluster, repair_node,
     command = repair_node.begin("reset", 0, "--yes", "--evict")
     assert any("disruption budget" in line for line in command.stdout)
     assert "deletionTimestamp" not in pods.running("victim")["metadata"]
-    assert not node(cluster)["spec"].get("unschedulable")
+    assert not node(cluster)["spec"]
     cluster.call("DELETE", f"{BUDGETS}/victim")
     assert command.wait(TIMEOUT) == 0, command.stdout.read()
 
@@ -92,28 +92,32 @@ def test_a_partitioned_gpu_is_emptied_reset_and_used_again(cluster, repair_node,
     wait_for(lambda: cluster.call("GET", "/api/v1/events?fieldSelector=reason=GPUReset")["items"])
 
 
-def test_where_another_plugin_allocates_the_node_is_cordoned_and_only_our_cordon_is_lifted(
+def test_where_another_plugin_allocates_the_node_is_tainted_and_only_our_fence_is_lifted(
     cluster, repair_node
 ):
-    def cordon(value):
-        cluster.call("PATCH", f"/api/v1/nodes/{NODE}", {"spec": {"unschedulable": value}})
+    def patch(**body):
+        cluster.call("PATCH", f"/api/v1/nodes/{NODE}", body)
 
     repair_node.machine.load("0:4", 0.5, pid=4_000_002)
     command = repair_node.begin("reset", 0, "--yes")
     assert any("is using the GPU" in line for line in command.stdout)
-    assert node(cluster)["spec"]["unschedulable"]
-    command.kill()
-    agent = repair_node.serve()
-    wait_for(lambda: not node(cluster)["spec"].get("unschedulable"), lambda: agent.log)
-    assert "gpuwarden/cordoned-for" not in node(cluster)["metadata"]["annotations"]
-
-    repair_node.machine.load("0:4", 0)
-    cordon(True)
+    (ours,) = node(cluster)["spec"]["taints"]
+    theirs = {"key": "example.com/maintenance", "effect": "NoSchedule"}
+    patch(spec={"unschedulable": True, "taints": [ours, theirs]})
     try:
-        assert repair_node.run("reset", 0, "--yes").returncode == 0
+        command.kill()
+        agent = repair_node.serve()
+        wait_for(lambda: node(cluster)["spec"]["taints"] == [theirs], lambda: agent.log)
         assert node(cluster)["spec"]["unschedulable"]
+        assert "gpuwarden/fenced-for" not in node(cluster)["metadata"]["annotations"]
+
+        # With this annotation it is a cordon that an earlier release has left.
+        patch(metadata={"annotations": {"gpuwarden/cordoned-for": "reset of GPU 0"}})
+        repair_node.machine.load("0:4", 0)
+        assert repair_node.run("reset", 0, "--yes").returncode == 0
+        assert node(cluster)["spec"] == {"taints": [theirs]}
     finally:
-        cordon(None)
+        patch(spec={"unschedulable": None, "taints": None})
     agent.stop()
     done = repair_node.run("reset", 0, "--yes", GPUWARDEN_KUBECONFIG=cluster.kubeconfig("nobody"))
     assert (done.returncode, "grant get and patch on nodes" in done.stderr) == (1, True)

@@ -16,6 +16,7 @@ import yaml
 import image
 from chart import EVERY_FEATURE, NAME, NAMESPACE, PORT, Release, one, render
 from cluster import HOME, NODE
+from fencing import is_tainted, places
 from gpuwarden.sim.machine import Machine
 from gpuwarden.sim.state import Store
 from plugins import DRA_API
@@ -34,7 +35,6 @@ TOKEN = "/var/run/secrets/kubernetes.io/serviceaccount/token"
 @pytest.fixture(scope="module")
 def prepared(cluster):
     image.assemble()
-    cluster.call("POST", "/api/v1/namespaces", {"metadata": {"name": NAMESPACE}})
     runtime = {"metadata": {"name": "nvidia"}, "handler": "runc"}
     cluster.call("POST", "/apis/node.k8s.io/v1/runtimeclasses", runtime)
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
@@ -124,6 +124,22 @@ def test_by_default_it_has_no_privilege_and_a_health_issue_outlives_its_pod(rele
     assert issues(release.until(reads_gpus)) == before
     release.execute("gpuwarden", "health", "clear", "1")
     release.until(lambda scrape: reads_gpus(scrape) and not issues(scrape))
+
+
+def test_a_pod_without_privilege_keeps_a_quarantine_and_comes_back_through_it(
+    cluster, release, own_machine
+):
+    release.install(own_machine, quarantine=ON, tolerations=[])
+    release.until(reads_gpus)
+    release.ready()
+    assert (capabilities(release), problems(release)) == (0, [])
+    own_machine.fault("1", "xid=64")
+    wait_for(lambda: is_tainted(cluster), lambda: release.log)
+    release.replace_pod()
+    release.ready()
+    assert (is_tainted(cluster), places(cluster)) == (True, [NODE])
+    release.execute("gpuwarden", "health", "clear", "1")
+    wait_for(lambda: not (is_tainted(cluster) or places(cluster)), lambda: release.log)
 
 
 def probe_every_second(release):
@@ -251,9 +267,7 @@ def test_a_missing_right_is_a_finding_of_the_doctor(release, own_machine):
     assert "grant list and watch on pods" in watch["remedy"]
     assert {each["text"]: each["remedy"] for each in rights} == {
         "the agent has no right to evict pods for a reset": "grant create on pods/eviction",
-        "the agent has no right to cordon the node for a reset": (
-            "grant get on nodes and patch on nodes"
-        ),
+        "the agent has no right to fence the node": ("grant get on nodes and patch on nodes"),
         "the agent has no right to write events": "grant create on events in default",
     }
 

@@ -6,6 +6,7 @@ import os
 import shutil
 import stat
 import subprocess
+import tempfile
 from pathlib import Path
 
 import yaml
@@ -19,10 +20,13 @@ MIB = 2**20
 
 
 class MockDriver:
-    """A driver root. Each GPU has values of its own, and a minor that is not its index."""
+    """A driver root. Each GPU has values of its own, and a minor that is not its index.
 
-    def __init__(self):
-        self.root = HOME / "driver"
+    With `like`, it has the UUIDs and minors of that simulated machine instead.
+    """
+
+    def __init__(self, like=None):
+        self.root = Path(tempfile.mkdtemp(prefix="driver-", dir=HOME))
         for folder in ("usr/lib64", "usr/bin", "dev"):
             (self.root / folder).mkdir(parents=True)
         config = yaml.safe_load(Path(os.environ["E2E_MOCK_NVML_CONFIG"]).read_text())
@@ -37,6 +41,12 @@ class MockDriver:
             gpu["thermal"] = defaults["thermal"] | {"temperature_gpu_c": 40 + index}
             gpu["power"] = defaults["power"] | {"current_draw_mw": 210_500 + 1000 * index}
             gpu["utilization"] = defaults["utilization"] | {"gpu": 10 * (index + 1)}
+        if like:
+            self.gpus = config["devices"] = [
+                gpu | {"uuid": model["uuid"], "minor_number": model["minor"]}
+                for gpu, model in zip(self.gpus, like.describe()["gpus"], strict=False)
+            ]
+            config["system"]["num_devices"] = len(self.gpus)
         (self.root / "mock.yaml").write_text(yaml.safe_dump(config))
         library = self.root / f"usr/lib64/libnvidia-ml.so.{config['system']['driver_version']}"
         shutil.copy(Path(os.environ["E2E_MOCK_NVML"], "libnvidia-ml.so.1"), library)
@@ -69,7 +79,7 @@ def device_plugin(cluster, driver, *, replicas=1, id_strategy="uuid"):
         cluster.wait_for_node(lambda status: status["allocatable"]["nvidia.com/gpu"] == str(count))
 
     with _running("E2E_DEVICE_PLUGIN", driver, variables):
-        offers(GPUS * replicas)
+        offers(len(driver.gpus) * replicas)
         yield
     offers(0)
 
