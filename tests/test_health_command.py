@@ -203,6 +203,7 @@ def run_script(repair_node, name, status, line, *, state="idle none", shell=""):
     [
         (1, "bad", "mixed none", "State=DRAIN Reason=gpu-health: bad"),
         (1, "bad", "drained fans", ""),
+        (1, "bad", "reboot^ gpuwarden: quarantine: GPU 0 has xid_79 : reboot issued", ""),
         (1, "bad", "down* Not responding", ""),
         (2, "?", "idle none", ""),
         (2, "?", "drained gpu-health: bad", ""),

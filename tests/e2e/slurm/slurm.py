@@ -96,13 +96,19 @@ class Slurm:
 
     def boot(self):
         """Have gpu1's slurmd report that its node has just booted."""
-        time.sleep(1.1)  # Slurm compares the times in whole seconds
-        self.start_nodes("-b")
+        # Slurm compares whole seconds, and would take a boot this recent for a second one.
+        self._processes["slurmctld"].send_signal(signal.SIGSTOP)
+        try:
+            self.start_nodes("-b")
+            time.sleep(1.6)
+        finally:
+            self._processes["slurmctld"].send_signal(signal.SIGCONT)
 
     def state(self, node=NODE):
         """Return a node's state and reason. Slurm pings a node after each change."""
         fields = "--Format=StateComplete:0 ,Reason:0"
         shown = self.run("sinfo", "--noheader", "--all", "--nodes", node, fields)
+        shown = re.sub(r"^(mixed|allocated)", "busy", shown)  # for one node, sinfo says either
         return shown.strip().replace("+not_responding", "").replace("+planned", "")
 
     def until(self, state, node=NODE):

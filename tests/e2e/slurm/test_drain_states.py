@@ -50,10 +50,10 @@ def test_the_drain_of_a_reboot_asap_stays_until_that_has_gone(slurm):
     asyncio.run(drain.apply(SCOPE))
     slurm.run("scontrol", "reboot", "ASAP", NODE)
     asyncio.run(drain.lift())
-    assert slurm.state() == f"mixed+drain+reboot_requested gpuwarden: {UNTIL_REBOOT}"
+    assert slurm.state() == f"busy+drain+reboot_requested gpuwarden: {UNTIL_REBOOT}"
     slurm.run("scontrol", "cancel_reboot", NODE)
     asyncio.run(drain.lift())
-    assert slurm.state() == "mixed none"
+    assert slurm.state() == "busy none"
 
 
 def test_a_node_that_slurm_sets_down_stays_down_without_the_agents_reason(slurm):
@@ -73,18 +73,18 @@ def test_withdrawing_a_reboot_keeps_the_drain(slurm, reason):
     slurm.update("DRAIN", f'"{reason}"')
     rebooter = SlurmRebooter(drain_of())
     asyncio.run(rebooter.request("a fault"))
-    assert slurm.state().startswith(f"mixed+drain+reboot_requested {reason}")
+    assert slurm.state().startswith(f"busy+drain+reboot_requested {reason}")
     # The agent's own reason tells even its successor whose request it is.
     asyncio.run((SlurmRebooter(drain_of()) if reason == OURS else rebooter).withdraw())
-    assert slurm.state() == f"mixed+drain {reason}"
+    assert slurm.state() == f"busy+drain {reason}"
 
     slurm.run("scontrol", "reboot", NODE)
     asyncio.run(rebooter.request("a fault"))
     asyncio.run(rebooter.withdraw())
-    assert slurm.state() == f"mixed+drain+reboot_requested {reason}"
+    assert slurm.state() == f"busy+drain+reboot_requested {reason}"
     # This is why a withdrawal takes more than one command.
     slurm.run("scontrol", "cancel_reboot", NODE)
-    assert slurm.state() == "mixed none"
+    assert slurm.state() == "busy none"
 
 
 def test_an_operators_drain_survives_the_reboot(slurm):

@@ -59,4 +59,4 @@ def test_a_pending_reboot_survives_a_reset(slurm, repair_node):
     slurm.run("scontrol", "reboot", NODE)
     done = repair_node.run("reset", 0, "--yes")
     assert done.returncode == 0, done.stderr
-    assert slurm.state() == "mixed+reboot_requested none"
+    assert slurm.state() == "busy+reboot_requested none"

@@ -102,7 +102,7 @@ def test_slurm_reboots_the_node_once_its_jobs_have_ended(slurm, repair_node, has
     if has_worn_gpu:
         repair_node.machine.fault("1", "xid=64")
     repair_node.machine.fault("0", "xid=79")
-    slurm.until(r"mixed\+drain\+reboot_requested gpuwarden: quarantine: GPU 0 has ")
+    slurm.until(r"busy\+drain\+reboot_requested gpuwarden: quarantine: GPU 0 has ")
     waiting = slurm.submit("--gres=gpu:1")
     assert not REBOOTED.exists()
     slurm.end(pid)
@@ -121,7 +121,7 @@ def test_slurm_reboots_the_node_once_its_jobs_have_ended(slurm, repair_node, has
         repair_node.serve(*options)
         slurm.boot()
         slurm.started(waiting)
-        assert slurm.state() == "mixed none"
+        assert slurm.state() == "busy none"
 
 
 def test_faults_on_all_nodes_at_once_drain_no_more_than_the_limit(slurm, tmp_path):
