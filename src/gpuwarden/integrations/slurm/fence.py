@@ -77,7 +77,7 @@ class Drain(Fence):
         if "REBOOT_REQUESTED" not in node.states:
             self.has_asked_for_reboot = self._is_reboot_patient = False
         elif not node.is_closed:
-            self._is_reboot_patient = True
+            self.has_asked_for_reboot, self._is_reboot_patient = False, True
         return node
 
     async def write(self, node: Node, text: str) -> None:

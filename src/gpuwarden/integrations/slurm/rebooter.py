@@ -60,8 +60,8 @@ class SlurmRebooter(Rebooter):
         async with self._drain.lock:
             await self._restore()
             node = await self._drain.read()
-            is_noted = node.own is not None and REBOOT_NOTE in node.own.notes
-            is_own = is_noted or self._drain.has_asked_for_reboot
+            # Someone else's reason has no note, so only this process can tell then.
+            is_own = REBOOT_NOTE in node.own.notes if node.own else self._drain.has_asked_for_reboot
             if not is_own or "REBOOT_REQUESTED" not in node.states:
                 return
             # cancel_reboot also removes any drain and its reason. FAIL keeps jobs off meanwhile.
