@@ -275,11 +275,11 @@ async def test_a_place_whose_answer_was_lost_is_found_again(api):
     assert api.places == []
 
 
-@pytest.mark.parametrize("words", ["delete on leases in gpuwarden", "no namespace gpuwarden"])
+@pytest.mark.parametrize("words", ["on leases in gpuwarden", "no namespace gpuwarden", "NODE_NAME"])
 @story
 async def test_a_setup_from_before_the_limit_has_no_rights(api, words):
     api.forbidden = "leases" in words
-    del api.collections[LEASES]
+    del api.collections[NODES if words == "NODE_NAME" else LEASES]
     with pytest.raises(NoRightsError, match=words):
         await api.parts().limiter.hold(Limit(1), FIRST)
 

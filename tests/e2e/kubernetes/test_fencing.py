@@ -6,6 +6,7 @@ Rules need a node that has not had a plugin for nvidia.com/*, so this file runs 
 import asyncio
 import time
 
+from cluster import IMAGE
 from fencing import LEASES, RULES, go_through_a_quarantine, places
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.fencing import Limit, Scope
@@ -14,6 +15,7 @@ from rigs.agent import wait_for
 from rigs.kubernetes_parts import parts_for
 
 RESOURCE = "example.com/gpu"
+DAEMON_SETS = "/apis/apps/v1/namespaces/default/daemonsets"
 
 
 def test_under_a_dra_driver_only_the_bad_gpu_is_fenced(cluster, pods, plain_node):
@@ -30,6 +32,25 @@ def test_under_another_device_plugin_the_node_is_fenced(cluster, pods, plain_nod
     with running(DevicePlugin(RESOURCE, [plain_node.gpu(index)["uuid"] for index in (0, 1)])):
         cluster.wait_for_node(lambda status: status["allocatable"][RESOURCE] == "2")
         go_through_a_quarantine(cluster, pods, plain_node, resource=RESOURCE)
+
+
+def test_a_daemon_sets_pod_is_named_and_not_evicted(cluster, pods, plain_node):
+    container = {"name": "main", "image": IMAGE, "resources": {"limits": {RESOURCE: 1}}}
+    pod = {"hostNetwork": True, "terminationGracePeriodSeconds": 1, "containers": [container]}
+    labels = {"app": "probe"}
+    spec = {"selector": {"matchLabels": labels}}
+    spec["template"] = {"metadata": {"labels": labels}, "spec": pod}
+    with running(DevicePlugin(RESOURCE, [plain_node.gpu()["uuid"]])):
+        cluster.wait_for_node(lambda status: status["allocatable"][RESOURCE] == "1")
+        cluster.call("POST", DAEMON_SETS, {"metadata": {"name": "nvidia-probe"}, "spec": spec})
+        try:
+            plain_node.serve().until(lambda scrape: scrape.find("gpuwarden_owner_info"))
+            done = plain_node.run("reset", 0, "--yes", "--evict")
+            assert (done.returncode, "its DaemonSet nvidia-probe" in done.stderr) == (1, True)
+            assert ["deletionTimestamp" in each["metadata"] for each in pods.all()] == [False]
+            assert "default/nvidia-probe" in plain_node.run("doctor").stdout
+        finally:
+            cluster.call("DELETE", DAEMON_SETS)
 
 
 def test_nodes_that_fail_at_once_stay_within_the_limit_and_leave_nothing_behind(cluster):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gpuwarden.base.errors import ActionError
 from gpuwarden.base.text import brief
 from gpuwarden.integrations.kubernetes import api
 from gpuwarden.integrations.kubernetes.connection import Connection
@@ -109,10 +110,14 @@ class LeaseLimiter(Limiter):
     async def _create(self, client: api.Client, kind: str, key: str | int) -> bool:
         """Return False if the Lease exists already."""
         node = self.settings.node
+        try:
+            owner = await read_node(client, node)
+        except ActionError as error:  # the agent's own plugin has never needed the right name
+            raise NoRightsError(str(error)) from error
         metadata = {
             "name": _name(kind, key),
             "labels": {_KIND_LABEL: kind, NODE_LABEL: short_name(node)},
-            "ownerReferences": owned_by(await read_node(client, node)),
+            "ownerReferences": owned_by(owner),
         }
         try:
             await client.create(
