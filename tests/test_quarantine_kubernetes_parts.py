@@ -160,7 +160,7 @@ async def test_which_devices_are_tainted_or_else_the_node(api, devices, scope, t
     [
         *("not served", "gate", "plugin", "slow"),
         *(("GET", "devicetaintrules"), ("POST", "devicetaintrules")),
-        *(("GET", "resourceslices"), ("POST", "resourceclaimtemplates")),
+        *(("GET", "resourceslices"), ("POST", "resourceslices")),
     ],
     ids=str,
 )

@@ -14,7 +14,6 @@ NODES = "/api/v1/nodes"
 LEASES = "/apis/coordination.k8s.io/v1/namespaces/gpuwarden/leases"
 PAUSE = "/api/v1/namespaces/gpuwarden/configmaps/gpuwarden-pause"
 SLICES = "/apis/resource.k8s.io/v1/resourceslices"
-TEMPLATES = "/apis/resource.k8s.io/v1/namespaces/gpuwarden/resourceclaimtemplates"
 TAINT = "gpuwarden/fenced"
 _PRECONDITIONS = ("uid", "resourceVersion")
 
@@ -171,7 +170,9 @@ class FakeCluster(FakeApi):
         path, name = (path, name) if path in self.collections else (request.path, None)
         if (request.method, path.rpartition("/")[2]) in self.refused:
             return refusal(403)
-        if self.forbidden or not (path in self.collections or path == TEMPLATES):
+        if self.forbidden or not (
+            path in self.collections or (request.method, path) == ("POST", SLICES)
+        ):
             return await super().handle(request)
         if request.path in self.handlers:
             response = await self.handlers[request.path](request)
@@ -181,10 +182,10 @@ class FakeCluster(FakeApi):
 
     async def answer(self, request, path, name=None):
         body = await request.json() if request.method != "GET" else {}
-        if path == TEMPLATES:
+        if path == SLICES:
             assert request.query["dryRun"] == "All"
             if not self.has_taint_gate:
-                del body["spec"]["spec"]["devices"]["requests"][0]["exactly"]["tolerations"]
+                del body["spec"]["devices"][0]["taints"]
             return web.json_response(body)
         objects = self.collections[path]
         if request.method == "POST":

@@ -13,7 +13,8 @@
 {{- end }}
 {{- if include "gpuwarden.canFence" . }}
 - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
-- {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list]}
+{{- /* create is only for a dry run, which shows whether the cluster heeds DeviceTaintRules. */}}
+- {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, create]}
 - {apiGroups: [resource.k8s.io], resources: [devicetaintrules], verbs: [list, create, patch, delete]}
 {{- /* For doctor, which checks that NVIDIA's pods tolerate the taint. */}}
 - {apiGroups: [apps], resources: [daemonsets], verbs: [list]}
@@ -29,10 +30,6 @@
 {{- end -}}
 
 {{- define "gpuwarden.namespaceRules" -}}
-{{- if include "gpuwarden.canFence" . }}
-{{- /* Only for a dry run, which shows whether the cluster heeds DeviceTaintRules. */}}
-- {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [create]}
-{{- end }}
 {{- if include "gpuwarden.isAutomatic" . }}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, create, delete]}
 - {apiGroups: [""], resources: [configmaps], resourceNames: [gpuwarden-pause], verbs: [get]}

@@ -18,7 +18,7 @@ ROWS = re.findall(r"^\| `(\S+=\S+)` \| (?:`(\S+)` )?\|.*\| (.*) \|$", PAGE, re.M
 EXAMPLES = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
 # What a privileged container overrides anyway.
 CONFINED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
-OF_DRA = ("resourceslices", "resourceclaims", "resourceclaimtemplates", "devicetaintrules")
+OF_DRA = ("resourceslices", "resourceclaims", "devicetaintrules")
 GROUPS = dict.fromkeys(OF_DRA, "resource.k8s.io")
 GROUPS |= {"leases": "coordination.k8s.io", "daemonsets": "apps"}
 SCRIPT = '#!/bin/sh\necho "a: {{ b }}" \n\n'

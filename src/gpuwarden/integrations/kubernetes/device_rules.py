@@ -70,13 +70,12 @@ class DeviceRules:
         """Whether the feature gate is on. Without it, rules are accepted and then ignored."""
         if self._clock() >= self._gate_check_at:
             try:
-                is_on = await self._keeps_tolerations(client)
+                is_on = await self._keeps_taints(client)
                 self.gate_obstacle = "" if is_on else "the feature gate DRADeviceTaints is off"
             except api.ApiError as error:
                 if error.code not in (api.FORBIDDEN, api.NOT_FOUND):
                     raise
-                rights = f"create on resourceclaimtemplates in {self._settings.namespace}"
-                self.gate_obstacle = api.explain(error, rights)
+                self.gate_obstacle = api.explain(error, "create on resourceslices")
             self._gate_check_at = self._clock() + RECHECK_PERIOD
         return not self.gate_obstacle
 
@@ -108,23 +107,24 @@ class DeviceRules:
             with api.ignoring(api.NOT_FOUND):
                 await client.delete(f"{_path(self._version)}/{rule.name}")
 
-    async def _keeps_tolerations(self, client: api.Client) -> bool:
-        """Try a claim template in a dry run. Only with the gate does it keep its toleration."""
+    async def _keeps_taints(self, client: api.Client) -> bool:
+        """Try a ResourceSlice in a dry run. Only with the gate does its device keep a taint."""
         if self._version == _VERSIONS[0]:
             return True
-        request = {"deviceClassName": NVIDIA_DRA_DRIVER, "tolerations": [{"operator": "Exists"}]}
 
         async def create(root: str) -> api.Body:
-            asked = request if root.endswith("v1beta1") else {"exactly": request}
-            spec = {"spec": {"devices": {"requests": [{"name": "gpu", **asked}]}}}
-            path = f"{root}/namespaces/{self._settings.namespace}/resourceclaimtemplates"
-            body = {"metadata": {"generateName": "gpuwarden-"}, "spec": spec}
-            return await client.create(path, body, dryRun="All")
+            facts = {"taints": [TAINT]}
+            device = {"name": "test", **({"basic": facts} if root.endswith("v1beta1") else facts)}
+            pool = {"name": "test", "resourceSliceCount": 1}
+            spec = {"driver": "gpuwarden", "nodeName": self._settings.node, "pool": pool}
+            body = {
+                "metadata": {"generateName": "gpuwarden-"},
+                "spec": spec | {"devices": [device]},
+            }
+            return await client.create(f"{root}/resourceslices", body, dryRun="All")
 
-        (kept,) = (await api.first_found(api.DRA_APIS, create))["spec"]["spec"]["devices"][
-            "requests"
-        ]
-        return bool(kept.get("exactly", kept).get("tolerations"))
+        (kept,) = (await api.first_found(api.DRA_APIS, create))["spec"]["devices"]
+        return bool(kept.get("basic", kept).get("taints"))
 
     def _body(self, rule: Rule, node: api.Body) -> api.Body:
         assert rule.device
