@@ -89,6 +89,7 @@ def test_without_threads_it_goes_on_reading_and_saves_later(serve, machine, faul
     agent.until(lambda scrape: scrape.find("DCGM_FI_DEV_XID_ERRORS"))
     faults.set("no-threads")
     machine.fault("0", "xid=48")
+    agent.until(lambda scrape: scrape.find("gpuwarden_xid_errors_total"))
     scrape = agent.until(lambda scrape: scrape.value(UP, source="health_file") == 0)
     assert (scrape.up(0), healthy(scrape)) == (1, [0])
     assert "no thread can be started" in agent.log
