@@ -64,8 +64,10 @@ class Interconnect:
 
     def read_host(self, root: Path) -> None:
         last, load = self.host, driver_load.read(root)
-        is_same_load = load and last.load and load.stamp == last.load.stamp
-        switches = last.switch_drivers if is_same_load else pci.switch_drivers(root)
+        # The driver takes its switches soon after its load, and the bus has hundreds of devices.
+        is_settled = last.load and last.load.age >= AFTER_LOAD
+        is_known = is_settled and load and last.load and load.stamp == last.load.stamp
+        switches = last.switch_drivers if is_known else pci.switch_drivers(root)
         manager, is_absent = None, False
         if (switches or self.has_fabric) and fabric_manager.sees_all_processes(root):
             manager = fabric_manager.find(root, last.manager)

@@ -68,10 +68,10 @@ def bound_driver(host_root: Path, bus_id: str) -> str:
 
 def switch_drivers(host_root: Path) -> frozenset[str]:
     """Name the drivers that have an NVSwitch. Raises OSError."""
-    links = (host_root / "sys/bus/pci/devices").glob("*/driver")
-    ours = (each for each in links if _word(each.parent / "vendor") == _VENDOR)
-    switches = (each for each in ours if _word(each.parent / "class").startswith(_SWITCH_CLASS))
-    return frozenset(each.resolve().name for each in switches)
+    folders = (host_root / "sys/bus/pci/devices").glob("*")
+    ours = (each for each in folders if _word(each / "vendor") == _VENDOR)
+    links = (each / "driver" for each in ours if _word(each / "class").startswith(_SWITCH_CLASS))
+    return frozenset(each.readlink().name for each in links if each.is_symlink())
 
 
 def slot_width(host_root: Path, bus_id: str) -> int | None:

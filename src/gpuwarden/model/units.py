@@ -87,7 +87,8 @@ PERCENT = Unit("percent", int, high=100)
 FAN_PERCENT = Unit("percent", high=1000)  # of the rated maximum, which a fan may exceed
 RATIO = Unit("ratio", high=1)
 RATIO_OF_PERCENT = Unit("ratio", lambda percent: round(percent / 100, 6), high=100, overshoot=5)
-BIT_ERROR_RATIO = Unit("ratio", lambda packed: (packed >> 8 & 0xF) * 10.0 ** -(packed & 0xFF))
+# Four bits of mantissa above eight of exponent. NVIDIA's mock sends them as a double.
+BIT_ERROR_RATIO = Unit("ratio", lambda raw: (int(raw) >> 8 & 0xF) * 10.0 ** -(int(raw) & 0xFF))
 
 # No link moves 16 TiB a second.
 BYTES_PER_SECOND_OF_MIB = Unit("bytes/s", lambda rate: int(rate * 2**20), high=2**24)
