@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 import yaml
-from test_mock_recording import path_in
 
 from rigs.agent import Agent
 from rigs.health import healthy, node_issues
 from rigs.signals import found
+from test_mock_recording import path_in
 
 DEV = "DCGM_FI_DEV_"
 # By stock configuration, the links that each GPU has up.
