@@ -64,6 +64,31 @@ def test_one_that_is_not_nvmls_to_see_is_not_missing_and_counts_as_present(node,
     assert node_issues(restart(node, expect_gpus=4)) == [("too_few_gpus", "reboot")]
 
 
+def test_one_that_is_hidden_later_in_the_boot_still_counts_as_present(node, bus):
+    restart(node, expect_gpus=3)
+    node.machine.fault("1", "hidden")
+    restart(node, expect_gpus=3)
+    scrape = node.cycle(20)
+    assert (issues(scrape), node_issues(scrape)) == ([], [])
+    assert node_issues(restart(node, expect_gpus=4)) == [("too_few_gpus", "reboot")]
+
+
+@pytest.mark.parametrize(
+    ("visible", "fault"),
+    [("all", "missing"), ("management.nvidia.com/gpu=all", "missing"), ("void", "init-failed")],
+)
+def test_one_that_the_runtime_left_out_as_broken_does_not_count(node, bus, visible, fault):
+    node.environ["NVIDIA_VISIBLE_DEVICES"] = visible
+    restart(node)
+    node.stop()
+    node.machine.reboot()
+    node.machine.fault("1", fault)
+    node.machine.fault("1", "hidden")
+    (node.machine.folder / "dev/kmsg").write_text("")
+    assert node_issues(restart(node)) == [("fewer_gpus_than_before", "inspect")]
+    assert ("too_few_gpus", "reboot") in node_issues(restart(node, expect_gpus=3))
+
+
 def test_one_that_the_driver_was_told_to_leave_out_is_not_missing(node, bus):
     node.machine.fault("1", "missing")
     path = node.machine.folder / f"proc/driver/nvidia/gpus/{bus[4:].lower()}/information"

@@ -302,6 +302,7 @@ def _health_settings(settings: Settings, files: DeviceFiles) -> HealthSettings:
         host_root=None if settings.dcgm_only else settings.driver_root,
         reads_kernel_log=settings.kernel_log,
         is_hidden=is_hidden,
+        wants_all_gpus=settings.wants_all_gpus,
         read_only=settings.read_only,
     )
 

@@ -26,7 +26,7 @@ from gpuwarden.model.diagnosis import Notice
 from gpuwarden.model.output import Output
 from gpuwarden.model.page import Body, Page
 from gpuwarden.model.repairs import RepairProgress
-from gpuwarden.model.sample import Events, Message, Sample
+from gpuwarden.model.sample import HIDDEN, Events, Message, Sample
 from gpuwarden.model.snapshot import NodeVerdict, Snapshot, SourceStatus, with_failures
 from gpuwarden.owners.inventory import Inventory
 from gpuwarden.owners.origins import OriginTable
@@ -239,6 +239,7 @@ class Cycle:
             gpus=table.states(),
             known=[e.gpu for e in records if e.is_listed or e.status is not Status.PASSED_ON],
             listed_count=listed_count,
+            hidden_count=sum(HIDDEN in e.problem for e in records if not e.is_listed),
             driver_problem=driver.status.problem,
             is_released=driver.is_released,
             # DCGM's engine can be silent for reasons of its own.

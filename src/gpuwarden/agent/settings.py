@@ -15,7 +15,7 @@ from gpuwarden.base.errors import InputError, located
 from gpuwarden.base.options import Option
 from gpuwarden.base.text_files import read_text
 from gpuwarden.health.actions import Overrides
-from gpuwarden.host.device_files import names_some_gpus
+from gpuwarden.host.device_files import names_all_gpus, names_some_gpus
 from gpuwarden.integrations import Environment, Integration, Validation
 from gpuwarden.metrics.hardware import HardwareSeries, NativeSeries
 from gpuwarden.model.counters import Counter, apply_naming, default_counters
@@ -48,8 +48,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     hardware: HardwareSeries
     overrides: Overrides
     expect_gpus: int | None
-    # Whether the agent's container was asked for with only some of the node's GPUs.
+    # Whether the agent's container was asked for with only some of the node's GPUs, or with all.
     has_some_gpus: bool
+    wants_all_gpus: bool
     kernel_log: bool
     repair: RepairSettings
     integrations: tuple[Integration, ...]
@@ -161,6 +162,7 @@ def _settings_of(
         node_name=values["node_name"] or next(iter(environment.host_names), ""),
         overrides=overrides,
         has_some_gpus=names_some_gpus(environ),
+        wants_all_gpus=names_all_gpus(environ),
         repair=convert(values | {"environ": environment.program_variables}, RepairSettings),
         integrations=tuple(each.configure(values, environment) for each in registry.INTEGRATIONS),
         state_dir=values["state_dir"] or default_state_dir(environ),

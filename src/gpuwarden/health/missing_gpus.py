@@ -49,9 +49,13 @@ class HostGpus(NamedTuple):
 class MissingGpus:
     """Compares NVML's GPUs with the PCI bus, the driver's list and the kernel log."""
 
-    def __init__(self, is_hidden: Callable[[int | None], bool], *, is_local: bool) -> None:
+    def __init__(
+        self, is_hidden: Callable[[int | None], bool], *, wants_all: bool, is_local: bool
+    ) -> None:
         """`is_hidden` tells by its minor whether the agent's container was not given a GPU."""
         self._is_hidden = is_hidden
+        # NVIDIA's runtime gives a container that asks for all GPUs only those that work.
+        self._wants_all = wants_all
         # DCGM's GPUs may be another node's.
         self._is_local = is_local
         # Called to have the host read again, and to have a new NVML session list the GPUs.
@@ -93,7 +97,9 @@ class MissingGpus:
         """Count the GPUs that are passed through or hidden, or return None if that is unknown."""
         if not self._is_local:
             return 0
-        return self._set_aside if self._compared == _buses(node) else None
+        if self._set_aside is None or self._compared != _buses(node):
+            return None
+        return self._set_aside + (0 if self._wants_all else node.hidden_count)
 
     def update(self, node: NodeState, stored: NodeHealth, now: float, wall: float) -> None:
         """Mark the missing GPUs in `stored`. While that cannot be told, they stay as they are."""
@@ -108,7 +114,7 @@ class MissingGpus:
         for bus in sorted({*host.on_bus, *host.in_driver, *stored.unlisted} - known):
             logged = stored.unlisted.get(bus) or UnlistedGpu()
             if self._is_set_aside(bus, host, logged):
-                aside += not (bus in host.on_bus and host.on_bus[bus].is_virtual_function)
+                aside += self._is_present(bus, host)
             elif bus in host.on_bus or bus in host.in_driver or _has_trace(logged, host):
                 # What is amiss when the agent starts, or what the kernel has reported, is certain.
                 is_certain = self._set_aside is None or _has_failed(logged)
@@ -139,6 +145,15 @@ class MissingGpus:
         if entry:
             return self._is_hidden(entry.gpu.minor)
         return bool(device and device.driver and (host.is_masked or self._is_hidden(None)))
+
+    def _is_present(self, bus: str, host: HostGpus) -> bool:
+        """Whether a GPU that is set aside counts. One that failed at boot can look hidden."""
+        device, entry = host.on_bus.get(bus), host.in_driver.get(bus)
+        if device and device.is_virtual_function:
+            return False
+        if (device and device.has_other_driver) or (entry and entry.is_excluded):
+            return True
+        return not self._wants_all and (entry is None or bool(entry.gpu.uuid))
 
     def _search_if_due(self, due: Mapping[str, float], now: float) -> None:
         """An NVML session lists only the GPUs that there were when it began."""

@@ -48,6 +48,7 @@ class HealthSettings(Struct, frozen=True, kw_only=True):
     reads_kernel_log: bool
     # Tells by its minor, if that is known, whether the agent's container was not given a GPU.
     is_hidden: Callable[[int | None], bool]
+    wants_all_gpus: bool
     read_only: bool
 
 
@@ -85,7 +86,11 @@ class HealthService:
         self._file = HealthFile(settings.file, self.boot_id)
         self._io = SerialIO(_IO_TIMEOUT)
         self._overrides, self._expectations = settings.overrides, checks.expectations
-        missing = MissingGpus(settings.is_hidden, is_local=settings.host_root is not None)
+        missing = MissingGpus(
+            settings.is_hidden,
+            wants_all=settings.wants_all_gpus,
+            is_local=settings.host_root is not None,
+        )
         self.node = node = NodeTracker(checks.of_node, self._overrides, settings.selector, missing)
         self.tracker = HealthTracker(
             checks.of_gpus, node, self._overrides, settings.selector, clock

@@ -40,5 +40,10 @@ def names_some_gpus(environ: Mapping[str, str]) -> bool:
     return bool(re.fullmatch(rf"{device}(?:,{device})*", environ.get("NVIDIA_VISIBLE_DEVICES", "")))
 
 
+def names_all_gpus(environ: Mapping[str, str]) -> bool:
+    """Whether this container was asked for with every GPU."""
+    return environ.get("NVIDIA_VISIBLE_DEVICES", "").rpartition("=")[2] == "all"
+
+
 def _may_open(path: str) -> bool:
     return os.access(path, os.R_OK | os.W_OK, effective_ids=True)

@@ -33,6 +33,8 @@ class NodeState(Struct, frozen=True, kw_only=True):
     known: Sequence[Gpu]
     # How many GPUs NVML lists. None until all have been reported, and while it cannot be asked.
     listed_count: int | None
+    # How many of the known GPUs NVML has stopped listing because they are hidden from the agent.
+    hidden_count: int = 0
     # Why the driver is down.
     driver_problem: str = ""
     # Whether a repair has closed the driver.
