@@ -31,6 +31,15 @@ def test_a_new_load_of_the_driver_gives_it_five_more(node):
     assert found(run(node, 60)) == NOT_STARTED
 
 
+def test_a_kernel_that_drops_its_caches_gives_it_no_more(node):
+    start(node, "h100")
+    run(node, 300)
+    for folder in ("sys/module/nvidia", "proc/driver/nvidia"):
+        (node.machine.folder / folder).touch()
+    stage(node, "0 fabric=failed")
+    assert found(run(node, 60)) == ["0 fabric_failed reboot"]
+
+
 def test_without_the_load_time_they_run_from_the_first_reading(node):
     start(node, "h100", "0 fabric=not-started", options={"host_root": node.host_root})
     stays(node, 300)

@@ -54,6 +54,7 @@ class Interconnect:
         # When the driver was loaded at the latest. Until the host tells, when a GPU first answered.
         self.loaded_at = math.inf
         self._stamp: float | None = None
+        self._dated_at = self._first_answer = math.inf
         # Whether a GPU registers with a Fabric Manager that may run on this node.
         self.has_fabric = False
         # Whether this node needs Fabric Manager, and is seen to lack it.
@@ -77,7 +78,7 @@ class Interconnect:
 
     def update(self, node: NodeState, now: float) -> None:
         if (load := self.host.load) and load.stamp != self._stamp:
-            self._stamp, self.loaded_at = load.stamp, now - load.age
+            self._stamp, self._dated_at = load.stamp, now - load.age
         for gpu in node.gpus:
             uuid, energy = gpu.gpu.uuid, gpu.values.get(catalogue.ENERGY)
             was_reset = False
@@ -87,9 +88,13 @@ class Interconnect:
             if is_off or was_reset or uuid in node.under_repair:
                 self.disturbed_at[uuid] = now
             if gpu.status is Status.UP:
-                self.loaded_at = min(self.loaded_at, now)
+                self._first_answer = min(self._first_answer, now)
             if not self.has_fabric and gpu.values.get(FABRIC_STATUS):
                 self.has_fabric = not is_superchip(gpu)
+        # The driver's folders also get a new date when the kernel drops its caches, which many
+        # epilogs ask for. A real load disturbs the GPUs.
+        breaks = () if self._stamp is None else self.disturbed_at.values()
+        self.loaded_at = min(self._dated_at, max([self._first_answer, *breaks]))
 
     def is_starting(self, now: float) -> bool:
         return now - self.loaded_at < AFTER_LOAD
