@@ -84,3 +84,10 @@ def test_time_without_readings_is_not_guessed(node):
 
 def test_a_guest_has_no_throttled_seconds(node):
     assert throttled(start(node, "vgpu-fraction")) == {}
+
+
+def test_the_drivers_thermal_slowdown_is_no_issue_on_a_laptop_that_idles(node):
+    start(node, "rtx4090", "0 sw-thermal")
+    stays(node, 120)
+    node.machine.load("0", 0.5)
+    assert found(run(node, 60)) == ["0 thermal_slowdown inspect"]

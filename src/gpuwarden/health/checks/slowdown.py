@@ -4,11 +4,12 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from gpuwarden.health.trends import LASTING, Window
+from gpuwarden.health.trends import LASTING, Window, is_busy
 from gpuwarden.model.checks import Check, NodeState
 from gpuwarden.model.health import Action, Fault, Figures, GpuHealth, GpuState
 
 _MASK = "DCGM_FI_DEV_CLOCKS_EVENT_REASONS"
+_ECC_ERRORS = "DCGM_FI_DEV_ECC_SBE_VOL_TOTAL"
 _COUNTER = "DCGM_FI_DEV_CLOCKS_EVENT_REASON_{}_NS".format
 # By the label `reason`, its bit in the mask and the driver's counter of nanoseconds.
 _REASONS = {
@@ -73,7 +74,8 @@ class _Meter:
                 served[reason] = measured[reason] = served[reason] + counted
             elif field not in self._counters and _MASK in gpu.values and gap <= _LONGEST_GAP:
                 served[reason] = measured[reason] = served[reason] + sampled
-            suspected[reason] += max(sampled, counted or 0.0)
+            if reason != "sw_thermal" or not _may_save_power(gpu):
+                suspected[reason] += max(sampled, counted or 0.0)
             if counted is not None or _MASK in gpu.values:
                 judged[reason] = suspected[reason]
         self.served = {reason: round(seconds, 3) for reason, seconds in measured.items()}
@@ -98,10 +100,15 @@ class _Meter:
         return seconds if 0 <= seconds <= gpu.read_at - then + _LONGEST_GAP else 0.0
 
 
+def _may_save_power(gpu: GpuState) -> bool:
+    """A laptop shows the driver's thermal slowdown while it idles cold. It has no ECC."""
+    return _ECC_ERRORS not in gpu.values and not is_busy(gpu)
+
+
 class ThrottledTimeCheck(Check):
     """Finds no fault. It measures for the metrics and for each `SlowdownCheck`."""
 
-    fields = (_MASK, *(field for _, field in _REASONS.values() if field))
+    fields = (_MASK, _ECC_ERRORS, *(field for _, field in _REASONS.values() if field))
     faults = ()
 
     def __init__(self) -> None:
