@@ -118,6 +118,14 @@ def test_a_fault_that_keeps_coming_back_after_repairs_makes_a_repeat_offender(th
     assert issues(fail(three)) == [("xid_62", "reset")]
 
 
+def test_a_fault_that_comes_back_on_most_gpus_makes_none(three):
+    for _ in range(3):
+        fail(three, gpu="all")
+        fail(three, "xid=74", "1")
+        scrape = reboot(three)
+    assert issues(scrape) == issues(scrape, gpu=1) == [OFFENDER]
+
+
 def test_different_faults_or_one_that_ends_by_itself_make_none(three):
     for code in (62, 74, 95):
         fail(three, f"xid={code}")

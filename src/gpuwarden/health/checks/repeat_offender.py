@@ -45,8 +45,12 @@ class RepeatOffenderCheck(Check):
             return
         gpus, since = self._history.gpus or {}, time.time() - WEEK
         present = [gpus[uuid] for uuid in uuids if uuid in gpus]
+        returning = {each.uuid: _returning_reasons(each, since) for each in present}
+        # What comes back on most GPUs lies with the node, as a bad Fabric Manager or driver does.
+        counts = Counter(reason for reasons in returning.values() for reason in reasons)
+        shared = {reason for reason, count in counts.items() if count > max(1, len(present) / 2)}
         self._found = {
-            each.uuid: _returning_fault(each, since)
+            each.uuid: _returning_fault(returning[each.uuid] - shared)
             or _crashes(each, [other for other in present if other is not each], since)
             for each in present
         }
@@ -64,8 +68,8 @@ class RepeatOffenderCheck(Check):
             self._found[gpu.gpu.uuid] = None
 
 
-def _returning_fault(gpu: GpuHistory, since: float) -> Fault | None:
-    """Find a fatal issue that has come back after a repair, several times."""
+def _returning_reasons(gpu: GpuHistory, since: float) -> set[str]:
+    """Find the fatal issues that have come back after a repair, several times."""
     returns, unrepaired, repaired = Counter[str](), set[str](), set[str]()
     for event in gpu.events:
         if event.last <= max(since, gpu.accepted_at):
@@ -76,9 +80,13 @@ def _returning_fault(gpu: GpuHistory, since: float) -> Fault | None:
             returns[event.reason] += event.reason in repaired
             repaired.discard(event.reason)
             unrepaired.add(event.reason)
-    reason = next((each for each, count in returns.items() if count >= MIN_RETURNS), None)
-    meaning = f"The issue {reason} keeps coming back after repairs"
-    return replace(_FAULT, meaning=meaning) if reason else None
+    return {reason for reason, count in returns.items() if count >= MIN_RETURNS}
+
+
+def _returning_fault(reasons: set[str]) -> Fault | None:
+    if not reasons:
+        return None
+    return replace(_FAULT, meaning=f"The issue {min(reasons)} keeps coming back after repairs")
 
 
 def _crashes(gpu: GpuHistory, others: list[GpuHistory], since: float) -> Fault | None:
