@@ -75,6 +75,12 @@ def test_an_issue_of_the_fabric_fails_it_on_every_gpu(node, fault, code):
     assert failing(after(node, f"node {fault}")) == [f"NVLINK 20 {code}"] * 2
 
 
+def test_a_library_that_no_job_can_start_with_fails_the_drivers_watch(node, monkeypatch):
+    start(node, "h100*2")
+    monkeypatch.setattr(type(node.agent.supervisor), "has_library_mismatch", True)
+    assert failing(after(node)) == ["DRIVER 20 GPU_RECOVERY_REBOOT"] * 2
+
+
 def test_a_missing_gpu_fails_under_its_bus_id(node):
     start(node, "h100*2", "1 init-failed")
     bus_id = node.machine.describe()["gpus"][1]["pci_bus_id"]

@@ -72,10 +72,11 @@ _BY_REASON = {
     "power_brake": _SHORT_OF_POWER,
     "hardware_slowdown": _SHORT_OF_POWER,
 }
-# These show on every GPU. DCGM has no watch for the node's other issues.
+# These show on every GPU, since they break each. The node's other issues do not.
 _BY_NODE_REASON = {
     "fabric_manager_down": _NOT_JOINED,
     "nvswitch_error": WatchResult("NVLINK", _FAIL, "NVSWITCH_FATAL_ERROR"),
+    "library_mismatch": WatchResult("DRIVER", _FAIL, "GPU_RECOVERY_REBOOT"),
 }
 # By the driver's recovery action, where gpuwarden's action does not tell.
 _BY_RECOVERY: dict[float | None, WatchResult] = {
