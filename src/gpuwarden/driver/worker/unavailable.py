@@ -1,6 +1,6 @@
 """Turns the event "GPU unavailable" into the XID that caused it.
 
-From R565 on the driver sends it for a firmware timeout and for a GPU that fell off the bus. Neither
+From R570 on the driver sends it for a firmware timeout and for a GPU that fell off the bus. Neither
 of these is sure to come as an XID event. The kernel attaches the code, but NVML may not pass it on.
 """
 
