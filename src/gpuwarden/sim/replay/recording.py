@@ -1,6 +1,7 @@
 """Reads a recording, and looks up the last result of a call, whatever the order of the calls."""
 
 import contextlib
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -51,6 +52,14 @@ class Phase(Struct, frozen=True):
     nvidia_smi: list[dict[str, Any]] = []
 
 
+class RecordedGpu(Struct, frozen=True):
+    index: int
+    uuid: str | None = None
+    pci_bus_id: str | None = None
+    model: str | None = None
+    minor: int | None = None
+
+
 class Recording(Struct, frozen=True, kw_only=True):
     version: int = 1
     # What was recorded, in the words of whoever did it.
@@ -59,6 +68,8 @@ class Recording(Struct, frozen=True, kw_only=True):
     # The name and type of each field that the pages were configured with.
     counters: list[tuple[str, str]] = []
     phases: list[Phase]
+    # Of a bundle. The agent had the name of a lost GPU from the kernel driver, not from NVML.
+    gpus: list[RecordedGpu] | msgspec.UnsetType = msgspec.UNSET
 
 
 class _Header(Struct):
@@ -80,12 +91,8 @@ class _Settings(Struct):
     counters: list[_Counter] = []
 
 
-class _Gpu(Struct):
-    index: int
-
-
 class _Status(Struct):
-    gpus: list[_Gpu] = []
+    gpus: list[RecordedGpu] = []
 
 
 class _Bundle(Struct):
@@ -122,7 +129,8 @@ def read_recording(path: Path) -> Recording:
 
 def install(path: Path, phase_name: str | None, folder: Path) -> None:
     """Make `folder` replay one phase, by default the last. Raises SimError."""
-    phases = {phase.name: phase for phase in read_recording(path).phases}
+    recording = read_recording(path)
+    phases = {phase.name: phase for phase in recording.phases}
     if phase_name is not None and phase_name not in phases:
         raise SimError(f"{path} has no phase {phase_name!r}; choose from {', '.join(phases)}")
     phase = phases[phase_name or list(phases)[-1]]
@@ -132,12 +140,27 @@ def install(path: Path, phase_name: str | None, folder: Path) -> None:
         draft.write_bytes(msgspec.json.encode(Recording(phases=[Phase(phase.name, phase.calls)])))
         draft.replace(folder / REPLAY_FILE)
         host.clear(folder)
+        for gpu in recording.gpus or ():
+            _list_in_driver(folder, gpu)
         for name in (MACHINE_FILE, DCGM_LIBRARY_FILE):
             (folder / name).unlink(missing_ok=True)
     except OSError as error:
         raise SimError(
             f"cannot write in {folder}: {error.strerror}; choose another folder"
         ) from error
+
+
+def _list_in_driver(folder: Path, gpu: RecordedGpu) -> None:
+    address = re.fullmatch(
+        r"0{4}([0-9A-F]{4}:[0-9A-F]{2}:[0-9A-F]{2}\.[0-7])", gpu.pci_bus_id or ""
+    )
+    if address and gpu.uuid:
+        (entry := folder / "proc/driver/nvidia/gpus" / address[1].lower()).mkdir(
+            parents=True, exist_ok=True
+        )
+        facts = {"Model": gpu.model, "GPU UUID": gpu.uuid, "Device Minor": gpu.minor}
+        lines = (f"{name}: \t {value}\n" for name, value in facts.items() if value is not None)
+        (entry / "information").write_text("".join(lines), errors="replace")
 
 
 def _from_bundle(bundle: _Bundle, path: Path) -> Recording:
@@ -166,6 +189,7 @@ def _from_bundle(bundle: _Bundle, path: Path) -> Recording:
         software=bundle.software,
         counters=[(each.name, each.kind) for each in bundle.settings.counters],
         phases=[Phase("bundle", calls, bundle.metrics, exact=False)],
+        gpus=bundle.status.gpus,
     )
 
 
