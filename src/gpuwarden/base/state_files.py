@@ -115,6 +115,14 @@ def write_atomically(path: Path, data: bytes) -> None:
         os.close(folder)
 
 
+def overwrite(path: Path, data: bytes) -> None:
+    """Write over a file that is long enough, which mostly needs no free space. Raises OSError."""
+    with path.open("r+b", buffering=0) as file:
+        if len(data) <= (size := os.fstat(file.fileno()).st_size):
+            file.write(data.ljust(size))
+            os.fsync(file.fileno())
+
+
 def make_folder(path: Path) -> None:
     """Create a folder and its parents, writable for this user alone. Raises OSError."""
     for folder in (*reversed(path.parents), path):

@@ -20,7 +20,7 @@ from gpuwarden.health.file import HealthFile
 from gpuwarden.health.host_reader import HostReader
 from gpuwarden.health.missing_gpus import MissingGpus, bus_of
 from gpuwarden.health.node import OWN_FAULTS, NodeTracker
-from gpuwarden.health.tracker import HealthTracker
+from gpuwarden.health.tracker import SMALLEST_STEP, HealthTracker
 from gpuwarden.health.xid_intake import XidIntake
 from gpuwarden.model.checks import AnyCheck, BaseCheck, Check, Expectation, NodeCheck, NodeState
 from gpuwarden.model.devices import Gpu
@@ -32,7 +32,6 @@ from gpuwarden.model.snapshot import NodeVerdict, SourceStatus
 _IO_TIMEOUT = 5.0
 _SAVE_PAUSE = 0.2
 _SAVE_RETRY = 5.0
-_SMALLEST_STEP = 0.1
 
 
 class HealthSettings(Struct, frozen=True, kw_only=True):
@@ -80,6 +79,8 @@ class HealthService:
         self.changed: Callable[[], None] = lambda: None
         # Whether every GPU that NVML lists has been reported at least once.
         self.knows_all_gpus = False
+        # Whether the checks and the kernel log have had their say since the stored state was read.
+        self.has_checked_stored_state = False
         self.boot_id = settings.boot_id
         self._clock = clock
         self._is_read_only = settings.read_only
@@ -131,7 +132,7 @@ class HealthService:
                 f"{state_files.explain(error)}"
             )
             return
-        self.tracker.restore(stored, self.wall())
+        self.tracker.restore(stored, self.wall(), self._booted + self.clock_steps)
         self.xids.repeat_early_xids()
         if self._kernel_root:
             self._kernel = kernel_log.KernelXids(self._kernel_root, self.tracker, self._clock)
@@ -174,9 +175,10 @@ class HealthService:
     def wall(self) -> float:
         """Read the wall clock. If it has been set, the stored times are first moved with it."""
         step = _boot_time() - self._booted - self.clock_steps
-        if abs(step) > _SMALLEST_STEP:
+        if abs(step) > SMALLEST_STEP:
             self.clock_steps += step
             self.tracker.move_times(step)
+            self.tracker.state.booted_at = self._booted + self.clock_steps
         return time.time()
 
     def take_events(self, events: Events) -> None:
@@ -194,6 +196,7 @@ class HealthService:
         # Before health is served, or a GPU that failed while no agent ran would look healthy.
         if self._kernel and self._kernel.has_pending_work and self.read_kernel_log():
             self.tracker.take_node(node, self.wall())
+        self.has_checked_stored_state |= self.tracker.is_restored
         self.xids.log()
         if self._save_problem or self._file.encode(self.tracker.state) != self._saved:
             self._unsaved.set()

@@ -24,6 +24,8 @@ from gpuwarden.model.xids import RECOVERY_XID
 
 # The holder of the fence of a GPU that is being repaired, and not only waiting for that.
 REPAIR = "repair"
+# Of the wall clock.
+SMALLEST_STEP = 0.1
 
 
 class HealthTracker:
@@ -122,8 +124,8 @@ class HealthTracker:
         self._logged_fatal = {key: at + seconds for key, at in self._logged_fatal.items()}
         self._last_wall += seconds
 
-    def restore(self, loaded: Loaded, wall: float) -> None:
-        """Replace the state with an earlier agent's, shifted so that none of it lies ahead."""
+    def restore(self, loaded: Loaded, wall: float, booted_at: float) -> None:
+        """Replace the state with an earlier agent's, shifted to the present wall clock."""
         stored, earlier_boot = loaded
         if earlier_boot:
             stored.node = self.node.after_reboot(earlier_boot.node)
@@ -140,7 +142,10 @@ class HealthTracker:
             for uuid, health in stored.gpus.items()
             for each in health.counts
         }
-        # The clock may have been set back while no agent ran, by this much at least.
+        if stored.booted_at is not None and abs(booted_at - stored.booted_at) > SMALLEST_STEP:
+            self.move_times(booted_at - stored.booted_at)
+        stored.booted_at = booted_at
+        # An earlier release did not store that. The clock was then set back by this much at least.
         self.move_times(min(0.0, wall - max(self._counted_before.values(), default=wall)))
 
     def was_counted(self, gpu_uuid: str, code: int, since: float) -> bool:

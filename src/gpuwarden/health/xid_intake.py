@@ -35,7 +35,7 @@ class XidIntake:
         self.counted: Callable[[], None] = lambda: None
         self._tracker, self._overrides, self._clock, self._wall = tracker, overrides, clock, wall
         # Until the stored state is read: the XIDs to apply again on top of it.
-        self._early_xids: deque[tuple[Xid, float]] = deque(maxlen=_MAX_EARLY_XIDS)
+        self._early_xids: deque[Xid] = deque(maxlen=_MAX_EARLY_XIDS)
         self._deduplicator = XidDeduplicator()
         self._log_limiter = RateLimiter(burst=20, period=10)
 
@@ -60,7 +60,7 @@ class XidIntake:
     def repeat_early_xids(self) -> None:
         """Count again what came before the stored state, which has just replaced the counts."""
         while self._early_xids:
-            self._tracker.take_xid(*self._early_xids.popleft())
+            self._tracker.take_xid(self._early_xids.popleft(), self._wall() - self._clock())
 
     def note_repair(self, gpu_uuid: str) -> None:
         self._deduplicator.shorten_window(gpu_uuid, self._clock())
@@ -105,7 +105,7 @@ class XidIntake:
         xid, wall_offset = replace(xid, count=count), self._wall() - now
         self._tracker.take_xid(xid, wall_offset, may_be_fatal=may_be_fatal)
         if not self._tracker.is_restored:
-            self._early_xids.append((xid, wall_offset))
+            self._early_xids.append(xid)
         self.counted()
         if may_be_fatal:
             title = gpu.gpu.title if gpu else xid.gpu_uuid

@@ -270,3 +270,5 @@ class HealthState(Struct):
     # XIDs whose GPU has not reported its bus id yet.
     unplaced: list[LoggedXid] = field(default_factory=list)
     node: NodeHealth = field(default_factory=NodeHealth)
+    # The wall time of the boot, by the same clock as the other times.
+    booted_at: float | None = None

@@ -72,6 +72,8 @@ class Repair(Struct):
     stopped_hooks: list[str] = field(default_factory=list)
     # The wall time at which nvidia-smi reported success.
     reset_at: float | None = None
+    # The wall time of the boot by the same clock, which shows by how much that has been set since.
+    booted_at: float | None = None
     # The UUIDs of the GPUs that did not answer, as long as nothing is known to have changed them.
     untouched: list[str] = field(default_factory=list)
     # The UUIDs of the GPUs that must join their fabric again.

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 # How long a verdict must have stood, since a GPU that is lost may come back.
 MIN_AGE = 10.0
+# For how long a request that has timed out may still take effect.
+_LATEST_EFFECT = 60.0
 _NO_MEANS = "the agent has no means to reboot the node; give --reboot-command"
 
 
@@ -37,30 +39,37 @@ class AutoReboot:
         self._rebooters, self._announce = rebooters, announce
         # On the monotonic clock.
         self._needed_since: float | None = None
-        self._requested_at = self._due = -math.inf
-        self._is_cancelled = False
+        self._requested_at = self._due = self._next_withdrawal = -math.inf
+        self._is_cancelled = self._has_failed = False
         self._waiting: str | None = None
 
-    async def look(self) -> None:
-        context, now = self._context, self._context.clock.now()
-        if not (verdicts := self._verdicts()):
+    def review(self) -> bool:
+        """Tell whether a reboot is wanted, and have the whole node fenced if so."""
+        monitor, keeper, now = self._context.monitor, self._keeper, self._context.clock.now()
+        if not self._verdicts():
             self._needed_since, self._is_cancelled = None, False
         elif self._needed_since is None:
             self._needed_since = now
-        is_ripe = self._needed_since is not None and now - self._needed_since >= MIN_AGE
-        is_pending = self._is_pending
-        is_wanted = is_ripe and not self._is_cancelled and (is_pending or not self._is_spent)
-        self._keeper.awaits_reboot = is_wanted
-        if is_ripe and not is_wanted:
-            self._wait_for(None if self._is_cancelled else "a day since the last automatic reboot")
-        elif not is_wanted:
-            self._wait_for(None)
-        if now < self._due or not context.monitor.knows_verdicts:
+        is_due = self._needed_since is not None and now - self._needed_since >= MIN_AGE
+        is_due &= not self._is_cancelled
+        is_awaited = self._may_be_pending and not self._has_failed
+        keeper.needs.awaits_reboot = is_wanted = is_due and (is_awaited or not self._is_spent)
+        if monitor.withdraws_devices:
+            is_admitted = keeper.outcome.scope.is_whole_node and not keeper.outcome.held_back
+            monitor.withhold_all(is_on=is_wanted and (is_admitted or is_awaited))
+        if not is_wanted and now >= self._due:
+            self._wait_for("a day since the last automatic reboot" if is_due else None)
+        return is_wanted
+
+    async def look(self) -> None:
+        """Ask for the reboot, or take that back."""
+        context, is_wanted = self._context, self.review()
+        if not context.monitor.knows_verdicts:
             return
         try:
-            if is_pending and (not verdicts or self._is_cancelled or await self._is_paused()):
+            if self._may_be_pending and not await self._is_still_wanted():
                 await self._withdraw()
-            elif is_wanted and not is_pending:
+            elif is_wanted and not self._is_spent and context.clock.now() >= self._due:
                 await self._request_when_free()
         except BusyError:
             self._due = context.clock.now() + RETRY_PAUSE
@@ -71,7 +80,7 @@ class AutoReboot:
 
     def cancel(self) -> bool:
         """Leave the node alone until its verdicts end. Returns whether a reboot was wanted."""
-        was_wanted = self._keeper.awaits_reboot
+        was_wanted = self._keeper.needs.awaits_reboot
         self._is_cancelled |= was_wanted
         self._due = -math.inf
         return was_wanted
@@ -83,7 +92,7 @@ class AutoReboot:
         return [e for e in verdicts if e.issue.action is Action.REBOOT and e.gpu not in hopeless]
 
     @property
-    def _is_pending(self) -> bool:
+    def _may_be_pending(self) -> bool:
         journal = self._context.journal
         return journal.state.reboot_requested_in == journal.boot_id
 
@@ -93,49 +102,54 @@ class AutoReboot:
         is_recent = last is not None and abs(clock.wall() - last) < DAY
         return is_recent or clock.now() - self._requested_at < DAY
 
-    async def _is_paused(self) -> bool:
+    async def _is_still_wanted(self) -> bool:
         await self._keeper.compare_if_due()
-        return bool(self._keeper.admission.is_paused)
+        is_stopped = self._is_cancelled or self._keeper.admission.is_paused
+        return bool(self._verdicts()) and not is_stopped
 
     async def _request_when_free(self) -> None:
         context, journal = self._context, self._context.journal
-        rebooter = next((each for each in self._rebooters if each.is_available()), None)
         self._due = context.clock.now() + RETRY_PAUSE
-        if obstacle := await self._obstacle(rebooter) if rebooter else _NO_MEANS:
+        rebooter = next((each for each in self._rebooters if each.is_available()), None)
+        if rebooter is None:
+            self._wait_for(_NO_MEANS)
+            return
+        if obstacle := await self._obstacle(rebooter):
             self._wait_for(obstacle)
             return
-        assert rebooter
         async with journal.held():
-            if journal.state.repair or self._is_spent:
+            if journal.state.repair or self._is_spent or not await self._prepare(rebooter):
                 return
-            if obstacle := await self._obstacle(rebooter, has_lock=True):
-                self._wait_for(obstacle)
-                return
-            # It must be on disk first, or a node that a reboot does not cure would never stop.
-            earlier = journal.state.rebooted_at
-            journal.state.rebooted_at = context.clock.wall()
-            journal.state.reboot_requested_in = journal.boot_id
-            try:
-                await journal.save()
-                verdicts = [] if self._is_cancelled else self._verdicts()
-            except ActionError as error:
-                self._wait_for(str(error))
-                verdicts = []
-            if not verdicts:
-                journal.state.rebooted_at, journal.state.reboot_requested_in = earlier, None
-                await journal.save_if_possible()
-                return
-            reason = causes.of_verdicts(verdicts)[0].text
-            self._requested_at = context.clock.now()
+            reason = causes.of_verdicts(self._verdicts())[0].text
+            # One that fails may take effect all the same. So it counts, and is later withdrawn.
+            self._requested_at, self._has_failed = context.clock.now(), False
             try:
                 await rebooter.request(reason)
-            except ActionError:  # it may have taken effect all the same, so it counts for the day
-                await rebooter.withdraw()
-                journal.state.reboot_requested_in = None
-                await journal.save_if_possible()
+            except ActionError:
+                self._has_failed = True
                 raise
         self._announce(f"the agent has asked for a reboot of the node, since {reason}")
         self._wait_for("the reboot that it has asked for")
+
+    async def _prepare(self, rebooter: Rebooter) -> bool:
+        """Journal the request, and decide again. Returns whether to go ahead."""
+        journal, state = self._context.journal, self._context.journal.state
+        if obstacle := await self._obstacle(rebooter, has_lock=True):
+            self._wait_for(obstacle)
+            return False
+        # It must be on disk first, or a node that a reboot does not cure would never stop.
+        earlier, is_clear = (state.rebooted_at, state.reboot_requested_in), False
+        state.rebooted_at, state.reboot_requested_in = self._context.clock.wall(), journal.boot_id
+        try:
+            await journal.save()
+            self._wait_for(obstacle := await self._obstacle(rebooter, has_lock=True))
+            is_clear = not (obstacle or self._is_cancelled) and bool(self._verdicts())
+        except ActionError as error:
+            self._wait_for(str(error))
+        if not is_clear:
+            state.rebooted_at, state.reboot_requested_in = earlier
+            await journal.save_if_possible()
+        return is_clear
 
     async def _obstacle(self, rebooter: Rebooter, *, has_lock: bool = False) -> str | None:
         context, keeper = self._context, self._keeper
@@ -160,13 +174,21 @@ class AutoReboot:
                 _, found = await targets.users(await targets.processes())
             finally:
                 await context.driver.close()
+            await context.monitor.refresh_owners()  # a GPU that hangs makes that take a while
+            found += holders(targets.devices())
         return next(iter(found), None)
 
     async def _withdraw(self) -> None:
-        journal = self._context.journal
+        """Take the request back. That must not wait for a repair's lock, or for the disk."""
+        journal, now = self._context.journal, self._context.clock.now()
+        if now < self._next_withdrawal:
+            return
+        self._next_withdrawal = now + RETRY_PAUSE
+        for rebooter in (each for each in self._rebooters if each.is_available()):
+            await rebooter.withdraw()
+        if self._has_failed and now < self._requested_at + _LATEST_EFFECT:
+            return
         async with journal.held():
-            for rebooter in (each for each in self._rebooters if each.is_available()):
-                await rebooter.withdraw()
             journal.state.reboot_requested_in = None
             await journal.save_if_possible()
         log.info("the agent no longer asks for a reboot")

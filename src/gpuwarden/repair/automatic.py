@@ -76,9 +76,9 @@ class AutoReset:
         wanted = [gpu for gpu in faulty if gpu not in at_limit and gpu.uuid not in self._cancelled]
         wanted = [] if self._node_objection() else wanted
         if context.settings.quarantine:
-            self._keeper.awaiting_reset = wanted
+            self._keeper.needs.awaiting_reset = wanted
         else:
-            self._keeper.is_reset_due = bool(wanted)
+            self._keeper.needs.is_reset_due = bool(wanted)
         for gpu in self._waiting.keys() - set(wanted):
             self._wait_for(gpu, None)
         return wanted
@@ -168,13 +168,22 @@ class AutoReset:
     async def _reset(self, gpu: Gpu) -> None:
         context, clock, settings = self._context, self._context.clock, self._context.settings
 
-        def count_attempt() -> None:
+        def count_attempt() -> Callable[[], None]:
             # It reaches the disk with the stage that first changes the GPU.
-            context.journal.state.attempts[gpu.uuid] = [*self._stored_attempts(gpu), clock.wall()]
-            self._own_attempts[gpu.uuid].append(clock.now())
+            stored, own = self._stored_attempts(gpu), self._own_attempts[gpu.uuid]
+            context.journal.state.attempts[gpu.uuid] = [*stored, clock.wall()]
+            own.append(clock.now())
+
+            def take_back() -> None:
+                context.journal.state.attempts[gpu.uuid] = stored
+                own.pop()
+
+            return take_back
 
         def check_need() -> None:
             self._note_issues()
+            if gpu.uuid in self._cancelled:  # before the runner knew of this repair
+                raise StopError(Result.CANCELLED, "it was cancelled")
             if reason := self._node_objection():
                 raise StopError(Result.CANCELLED, f"the node has {reason}")
             if not self._needs_reset(gpu):

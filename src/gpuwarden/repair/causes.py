@@ -20,9 +20,9 @@ class Cause(NamedTuple):
     is_quarantine: bool = False
 
     @property
-    def subject(self) -> object:
+    def gpu_key(self) -> object:
         gpu = self.gpu
-        return gpu and (gpu.uuid or gpu.pci_bus_id or gpu.index), self.slice and self.slice.identity
+        return gpu and (gpu.uuid or gpu.pci_bus_id or gpu.index)
 
 
 def of_verdicts(verdicts: Iterable[Verdict]) -> list[Cause]:
@@ -34,7 +34,7 @@ def of_verdicts(verdicts: Iterable[Verdict]) -> list[Cause]:
             title = f"GPU {gpu.pci_bus_id if gpu.index == NO_INDEX else gpu.index}"
             title += f" slice {part.instance_id}" if part else ""
         cause = Cause(f"{title} has {issue.reason} ({issue.meaning})", gpu, part, True)
-        causes.setdefault(cause.subject, cause)
+        causes.setdefault((cause.gpu_key, part and part.identity), cause)
     return list(causes.values())
 
 

@@ -32,6 +32,10 @@ class Clock:
         """Return the wall time, which is for moments that outlast the agent."""
         return time.time()
 
+    def booted_at(self) -> float:
+        """Return the wall time of the boot, which moves whenever the wall clock is set."""
+        return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+
     def timeout(self, seconds: float) -> contextlib.AbstractAsyncContextManager[object]:
         """Raise TimeoutError if the `async with` block takes longer than `seconds`."""
         return asyncio.timeout(seconds)
@@ -109,7 +113,10 @@ class Monitor(Protocol):
         """List why any source of owners may hold `devices`, although they have no known owner."""
 
     def mark_reset_time(self) -> float:
-        """Return a wall time that is after every XID so far, even those that are still unread."""
+        """Return a wall time that is after every XID so far, even those that are still unread.
+
+        A reset's time that is given to the methods below is by the wall clock as it is now.
+        """
 
     def faults_since(self, gpu: Gpu, moment: float) -> Sequence[str]:
         """Name the fatal XIDs that the GPU has had since `moment`."""
@@ -128,6 +135,9 @@ class Monitor(Protocol):
         """Publish what their repair waits for. With `is_fenced`, the device plugin offers none."""
 
     def show_reboot_waiting(self, obstacle: str | None) -> None: ...
+
+    def withhold_all(self, *, is_on: bool) -> None:
+        """Have the device plugin offer no GPU, for a reboot, or end that."""
 
     def show_fences(self, state: FenceState) -> None: ...
 
@@ -204,8 +214,9 @@ class Requester(NamedTuple):
     is_automatic: bool = False
     # Called once nothing blocks the repair, just before the journal's first entry.
     on_begin: Callable[[], None] = lambda: None
-    # Called just before the journal's entry for the first change to a GPU.
-    on_attempt: Callable[[], None] = lambda: None
+    # Called just before the journal's entry for the first change to a GPU. What it returns is
+    # called if the repair ends before that change after all.
+    on_attempt: Callable[[], Callable[[], None]] = lambda: lambda: None
     # Raises StopError if the repair is no longer wanted.
     check_need: Callable[[], None] = lambda: None
 

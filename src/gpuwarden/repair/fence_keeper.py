@@ -7,26 +7,24 @@ no code of its own.
 import asyncio
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
 from gpuwarden.base.backoff import Backoff
-from gpuwarden.base.errors import ActionError
-from gpuwarden.model.devices import Gpu
 from gpuwarden.model.fencing import (
-    AUTOMATIC,
     QUARANTINE,
     FenceState,
     HeldBack,
     Hindrance,
     Scope,
+    is_automatic,
 )
-from gpuwarden.model.repairs import MIG_LAYOUT, Stage
-from gpuwarden.repair import causes
 from gpuwarden.repair.admission import Admission
 from gpuwarden.repair.causes import Cause, scope_of
 from gpuwarden.repair.context import RepairContext
-from gpuwarden.repair.fences import Applied, Fence
+from gpuwarden.repair.fence_needs import FenceNeeds, Wanted
+from gpuwarden.repair.fence_set import FenceSet, Outcome
+from gpuwarden.repair.fences import Applied
 
 log = logging.getLogger(__name__)
 
@@ -41,24 +39,13 @@ _NO_FENCE = HeldBack(
 )
 
 
-class Wanted(NamedTuple):
-    """The causes that need admission, and those that do not."""
+class _Admitted(NamedTuple):
+    """The automatic causes that get their fence, and what holds the others back."""
 
-    automatic: list[Cause]
-    granted: list[Cause]
-    # Whether the automatic ones include a repair, and not only verdicts.
-    has_repair: bool
-    is_partial: bool
-
-
-class Outcome(NamedTuple):
-    """The result of one comparison."""
-
-    scope: Scope
-    applied: dict[Fence, Applied]
-    # By the fence's name, or an empty one for the fleet's limit.
-    errors: dict[str, str]
-    held_back: HeldBack | None
+    causes: list[Cause]
+    held_back: HeldBack | None = None
+    # False if more of them may have a fence already, which must then stay.
+    is_complete: bool = True
 
 
 class FenceKeeper:
@@ -66,17 +53,9 @@ class FenceKeeper:
 
     def __init__(self, context: RepairContext, admission: Admission) -> None:
         self._context, self.admission = context, admission
+        self.needs, self._fences = FenceNeeds(context), FenceSet(context)
         # An agent that serves one command begins no quarantine, but keeps one that it finds.
-        self.is_serving = False
-        # False while another process may have a repair that this one's journal lacks.
-        self.knows_repairs: Callable[[], bool] = lambda: context.journal.is_loaded
-        # The title of this process's repair, and whether nobody has asked for it.
-        self.repair_title, self.is_repair_automatic = "", False
-        # What waits for an automatic repair, under --quarantine.
-        self.awaiting_reset: Sequence[Gpu] = ()
-        self.awaits_reboot = False
-        # While a reset is due without --quarantine, what has held it back stays on show.
-        self.is_reset_due = False
+        self.is_serving = self._has_found_quarantine = False
         self.outcome = Outcome(Scope(), {}, {}, None)
         # When a fence last began to cover something that was open.
         self.last_new_fence = -math.inf
@@ -84,12 +63,10 @@ class FenceKeeper:
         self._wanted: Wanted | None = None
         self._due = -math.inf
         self._pause = Backoff(REVIEW_PERIOD / 2, LONGEST_PAUSE)
-        # The subjects that have been admitted. None before any has: an earlier agent's may stand.
-        self._admitted: set[object] | None = None
-        self._has_found_quarantine: bool | None = None
-        # The fences that may be set, so that a failure to lift them matters.
-        self._maybe_set: set[str] = set()
-        self._may_hold_place = False
+        # The GPUs that the automatic fences may cover, and None for the node. At first that is
+        # unknown, since an earlier agent's may stand.
+        self._covered: set[object] | None = None
+        self._may_hold_place = context.settings.has_automation
         self._shown = FenceState()
 
     async def run(self) -> NoReturn:
@@ -98,143 +75,87 @@ class FenceKeeper:
             await self._context.clock.sleep(POLL_PERIOD)
 
     async def compare_if_due(self) -> Outcome:
-        if self._context.clock.now() >= self._due or self._want() != self._wanted:
-            return await self.compare()
-        return self.outcome
+        async with self._lock:  # until a comparison has ended, `outcome` is that of other causes
+            if self._context.clock.now() >= self._due or self._want() != self._wanted:
+                await self._compare()
+            return self.outcome
 
     async def compare(self) -> Outcome:
         """Set, narrow or lift each fence. It raises nothing."""
         async with self._lock:
-            clock, began = self._context.clock, self._context.clock.now()
-            if not self.is_serving and self._has_found_quarantine is None:
-                self._has_found_quarantine = await self._finds_quarantine()
-            wanted = self._want()
-            admitted, held_back = await self._admit(wanted)
-            # Asking can take long, and a cause that has come meanwhile must not lose its fence.
-            self._wanted, latest = wanted, self._want()
-            is_partial = latest.is_partial or bool(set(latest.automatic) - set(wanted.automatic))
-            admitted = [each for each in admitted if each in latest.automatic]
-            scope = scope_of([*admitted, *latest.granted], is_partial=is_partial)
-            outcome = Outcome(scope, {}, {}, held_back)
-            for fence in self._fences():
-                await self._adjust(fence, outcome)
-            if Applied.NEW in outcome.applied.values():
-                self.last_new_fence = clock.now()
-            await self._release_place(outcome, is_needed=bool(admitted))
-            if wanted.automatic or scope or outcome.errors or self._maybe_set:
-                self._pause.reset()
-                self._due = began + REVIEW_PERIOD
-            else:
-                self._due = clock.now() + self._pause.next()
-            self._show(outcome, admitted)
-            self.outcome = outcome
-            return outcome
+            await self._compare()
+            return self.outcome
+
+    async def _compare(self) -> None:
+        clock, began = self._context.clock, self._context.clock.now()
+        if not (self.is_serving or self._has_found_quarantine):
+            reasons, is_complete = await self._fences.find()
+            self._has_found_quarantine = _has_quarantine(reasons) or not is_complete
+        self._wanted = wanted = self._want()
+        admitted, held_back, is_complete = await self._admit(wanted)
+        # Asking can take long, and a cause that has come meanwhile must not lose its fence.
+        latest = self._want()
+        is_complete &= not latest.is_partial and set(latest.automatic) <= set(wanted.automatic)
+        admitted = [each for each in admitted if each in latest.automatic]
+        scope = scope_of([*admitted, *latest.granted], is_partial=not is_complete)
+        outcome = await self._fences.adjust(scope, held_back)
+        if Applied.NEW in outcome.applied.values():
+            self.last_new_fence = clock.now()
+        is_exact = is_complete and not outcome.errors and self._fences.is_checked
+        self._note_covered(admitted, is_exact=is_exact)
+        if is_exact and not (admitted or is_automatic(scope.reason) or self.needs.keeps_place):
+            await self._release_place(outcome)
+        if wanted.automatic or scope or outcome.errors or self._fences.may_stand:
+            self._pause.reset()
+            self._due = began + REVIEW_PERIOD
+        else:
+            self._due = clock.now() + self._pause.next()
+        self._show(outcome, admitted)
+        self.outcome = outcome
 
     def _want(self) -> Wanted:
-        context, state = self._context, self._context.journal.state
-        automatic, granted = list[Cause](), list[Cause]()
-        is_partial = not self.knows_repairs()
-        if context.settings.quarantine if self.is_serving else self._has_found_quarantine:
-            verdicts = causes.of_verdicts(context.monitor.verdicts())
-            (automatic if self.is_serving else granted).extend(verdicts)
-            is_partial |= not context.monitor.knows_verdicts
-        verdict_count = len(automatic)
-        automatic += [Cause("", gpu, is_quarantine=True) for gpu in self.awaiting_reset]
-        automatic += [Cause("", is_quarantine=True)] if self.awaits_reboot else []
-        entry = state.repair
-        if entry and entry.needs_fence and entry.procedure != MIG_LAYOUT:
-            title = self.repair_title or "an interrupted repair"
-            is_automatic = self.is_repair_automatic
-            # Once it has changed a GPU, it needs its fence whatever happens to the fleet.
-            may_end = is_automatic and entry.stage in (Stage.FENCE, Stage.WAIT)
-            text = AUTOMATIC + title if is_automatic else title
-            (automatic if may_end else granted).extend(Cause(text, gpu) for gpu in entry.gpus)
-        # A change of layout sets no fence, and so leaves none.
-        for each in state.unrestored.values() if state.fences else ():
-            granted.append(Cause(f"GPU {each.gpu.index} could not be restored", each.gpu))
-        return Wanted(automatic, granted, len(automatic) > verdict_count, is_partial)
+        if self.is_serving:
+            return self.needs.wanted(with_verdicts=self._context.settings.quarantine)
+        wanted = self.needs.wanted(with_verdicts=self._has_found_quarantine)
+        return wanted._replace(verdicts=[], granted=wanted.verdicts + wanted.granted)
 
-    async def _admit(self, wanted: Wanted) -> tuple[list[Cause], HeldBack | None]:
-        """Return the automatic causes that get their fence, and what holds the others back."""
+    async def _admit(self, wanted: Wanted) -> _Admitted:
         context = self._context
         if not wanted.automatic:
-            if not wanted.is_partial:
-                self._admitted = set()
             if self.is_serving and context.settings.has_automation:
                 await self.admission.pause()
-            return [], self.outcome.held_back if self.is_reset_due else None
+            return _Admitted([], self.outcome.held_back if self.needs.is_reset_due else None)
         scope = scope_of(wanted.automatic)
-        has_fence = any([await each.is_needed(scope) for each in context.fences])
-        if context.settings.quarantine and not has_fence:
+        if context.settings.quarantine and not await self._fences.is_any_needed(scope):
             if not context.monitor.withdraws_devices:
                 # Nothing keeps work off it, but it can still be reset whenever it is idle.
-                return [], await self.admission.pause() or _NO_FENCE
-            if not wanted.has_repair:  # the plugin's own withdrawals are exempt
-                return wanted.automatic, None
+                return _Admitted([], await self.admission.pause() or _NO_FENCE)
+            if not wanted.repairs:  # the plugin's own withdrawals are exempt
+                return _Admitted(wanted.verdicts)
         self._may_hold_place = True
         if (held_back := await self.admission.ask(scope)) is None:
-            self._admitted = {each.subject for each in wanted.automatic}
-            return wanted.automatic, None
+            return _Admitted(wanted.automatic)
         # What is fenced stays so. But a fence that an operator removes now is not set again.
-        if await self._finds_quarantine() is False:
-            return [], held_back
-        known = self._admitted
-        verdicts = (each for each in wanted.automatic if each.is_quarantine and each.text)
-        return [each for each in verdicts if known is None or each.subject in known], held_back
+        reasons, is_complete = await self._fences.find()
+        if self._covered is None:
+            kept = wanted.verdicts if _has_quarantine(reasons) else []
+        else:
+            kept = [e for e in wanted.verdicts if reasons and e.gpu_key in self._covered]
+        return _Admitted(kept, held_back, is_complete)
 
-    async def _finds_quarantine(self) -> bool | None:
-        """Whether a quarantine of the agent's stands. None if a fence that matters cannot tell."""
-        found: bool | None = False
-        for fence in self._fences():
-            try:
-                if (await fence.find() or "").startswith(QUARANTINE):
-                    return True
-            except ActionError:
-                found = None if self._is_maybe_set(fence) else found
-        return found
+    def _note_covered(self, admitted: Sequence[Cause], *, is_exact: bool) -> None:
+        keys = {each.gpu_key for each in admitted}
+        if is_exact:
+            self._covered = keys
+        elif self._covered is not None:
+            self._covered |= keys
 
-    def _fences(self) -> list[Fence]:
-        """Leave out those whose scheduler this node does not seem to have."""
-        return [e for e in self._context.fences if self._is_maybe_set(e) or not e.is_out_of_sight]
-
-    def _is_maybe_set(self, fence: Fence) -> bool:
-        stored = self._context.journal.state.fences
-        return fence.name in self._maybe_set or any(
-            each in stored for each in (fence.name, *fence.earlier_names)
-        )
-
-    async def _adjust(self, fence: Fence, outcome: Outcome) -> None:
-        scope, is_needed = outcome.scope, False
-        try:
-            is_needed = bool(scope) and await fence.is_needed(scope)
-            if is_needed:
-                self._maybe_set.add(fence.name)
-                outcome.applied[fence] = await fence.apply(scope)
-            # Its scheduler may be out of sight, as slurmd is after a boot, while the cause stands.
-            elif not (scope.is_partial or (scope and fence.is_out_of_sight)):
-                await fence.lift()
-                self._maybe_set.discard(fence.name)
-        except ActionError as error:
-            if is_needed:
-                outcome.errors[fence.name] = f"cannot {fence.describe(scope)}: {error}"
-            elif self._is_maybe_set(fence):
-                problem = f"the node is still fenced, and the agent will try again: {error}"
-                outcome.errors[fence.name] = problem
-
-    async def _release_place(self, outcome: Outcome, *, is_needed: bool) -> None:
-        """Give the place back once no automatic cause is left, nor a GPU that one has stranded."""
-        context, state = self._context, self._context.journal.state
-        is_needed |= bool(state.unrestored) or outcome.scope.reason.startswith(QUARANTINE)
-        is_needed |= bool(state.repair) and (self.is_repair_automatic or not self.repair_title)
-        may_have_one = (
-            context.settings.has_automation or self._has_found_quarantine or self.is_serving
-        )
-        if is_needed or outcome.errors or outcome.scope.is_partial or not may_have_one:
-            return
-        problem = await self.admission.release()
-        if problem and self._may_hold_place:
-            outcome.errors[""] = problem
-        self._may_hold_place &= bool(problem)
+    async def _release_place(self, outcome: Outcome) -> None:
+        if self.is_serving or self._may_hold_place or self._has_found_quarantine:
+            problem = await self.admission.release()
+            if problem and self._may_hold_place:
+                outcome.errors[""] = problem
+            self._may_hold_place &= bool(problem)
 
     def _show(self, outcome: Outcome, admitted: Sequence[Cause]) -> None:
         before, scope = self._shown, outcome.scope
@@ -258,3 +179,7 @@ class FenceKeeper:
             log.warning("automatic fences and repairs are held back: %s", state.held_back.text)
         if state != before:
             self._context.monitor.show_fences(state)
+
+
+def _has_quarantine(reasons: Sequence[str]) -> bool:
+    return any(each.startswith(QUARANTINE) for each in reasons)

@@ -11,7 +11,7 @@ from gpuwarden.model.repairs import Result, Stage
 from gpuwarden.repair.clients import MPS
 from gpuwarden.repair.context import RepairContext, StopError
 from gpuwarden.repair.evictions import Evictions, workloads_on
-from gpuwarden.repair.fence_keeper import Outcome
+from gpuwarden.repair.fence_set import Outcome
 from gpuwarden.repair.fences import Applied, Fence
 from gpuwarden.repair.procedure import FENCE_DELAY, ActiveRepair, Plan, Procedure
 from gpuwarden.repair.target_state import holders

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import os
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 from pathlib import Path
@@ -139,11 +138,7 @@ class Journal:
             self._note_content()
 
     def _overwrite(self, encoded: bytes) -> None:
-        """Write over the file in place, padded with blanks, which mostly needs no free space."""
-        with self.path.open("r+b", buffering=0) as file:
-            if len(encoded) <= (size := os.fstat(file.fileno()).st_size):
-                file.write(encoded.ljust(size))
-                os.fsync(file.fileno())
+        state_files.overwrite(self.path, encoded)
         self._note_content()
 
     def _read(self) -> JournalState:

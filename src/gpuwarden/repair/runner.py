@@ -167,7 +167,8 @@ class RepairRunner:
                 yield
             finally:
                 self._requester, self.gpus_under_way = None, ()
-                self._keeper.repair_title, self._keeper.is_repair_automatic = "", False
+                needs = self._keeper.needs
+                needs.repair_title, needs.is_repair_automatic = "", False
                 # Even after a bug in the cleanup, the GPUs must be read again.
                 self._context.monitor.resume()
                 await self._context.driver.close()
@@ -178,10 +179,8 @@ class RepairRunner:
         """Run one plan and clean up after it. Return its outcome, and whether it was deferred."""
         gpus, state = tuple(plan.targets.gpus), self._journal.state
         keeper, needs_fence = self._keeper, procedure.needs_idle_gpus
-        keeper.repair_title, keeper.is_repair_automatic = (
-            procedure.title(gpus),
-            requester.is_automatic,
-        )
+        keeper.needs.repair_title = procedure.title(gpus)
+        keeper.needs.is_repair_automatic = requester.is_automatic
         state.repair = Repair(gpus, Stage.FENCE, procedure.name, needs_fence=needs_fence)
         repair = ActiveRepair(state.repair, plan.targets, requester, keeper)
         repair.check_plan = plan.check_again

@@ -81,9 +81,12 @@ class ProgramFence(Fence):
             raise ActionError(f"{self._program} is not an executable file; correct --fence-command")
 
     async def find(self) -> str | None:
-        if self._told is None:  # an earlier agent's quarantine must not be lifted unseen
-            return QUARANTINE if self._settings.quarantine else None
-        return self._told.reason or None
+        told = self._told
+        is_unknown = told is None or (told.is_partial and not told.reason.startswith(QUARANTINE))
+        # A guess would lift an earlier agent's quarantine, or begin one despite the pause.
+        if is_unknown and self._settings.quarantine:
+            raise ActionError("--fence-command cannot be asked what it has fenced")
+        return (told and told.reason) or None
 
     async def apply(self, scope: Scope) -> Applied:
         told = self._told

@@ -20,7 +20,9 @@ from gpuwarden.model.operations import Answer, Operation
 from gpuwarden.model.sample import Outage, Sample
 from gpuwarden.model.setups import Setup
 from gpuwarden.repair import programs
+from gpuwarden.repair.admission import Admission
 from gpuwarden.repair.context import RepairContext
+from gpuwarden.repair.fence_keeper import FenceKeeper
 from gpuwarden.repair.journal import Journal
 from gpuwarden.repair.procedures.mig_layout import MigLayoutProcedure
 from gpuwarden.repair.procedures.reset import ResetProcedure
@@ -137,23 +139,32 @@ Journal.save = _nothing
 _FREE_GPU = SimpleNamespace(problem="", up=True, slice=None, owners=(), allocated=False)
 
 
+class _Drain:
+    name, earlier_names, is_out_of_sight = "drain", (), False
+    is_needed = find = lift = _nothing
+
+
 def _runner(journal: Journal) -> RepairRunner:
     context = RepairContext(
         RepairSettings(**msgspec.structs.asdict(_NODE.settings.repair) | {"hooks_dir": _HOOKS}),
         _NODE.host_root,
         _NODE.machine.folder,
-        SimpleNamespace(now=time.monotonic, sleep=_nothing),
+        SimpleNamespace(now=time.monotonic, booted_at=lambda: 1.0, sleep=_nothing),
         journal,
         SimpleNamespace(do=_do, close=_nothing),
         SimpleNamespace(
             **dict.fromkeys(("resume", "show", "faults_since", "saved_setup"), lambda *_: ()),
             **dict.fromkeys(("read_now", "clear_health", "release", "refresh_owners"), _nothing),
+            **dict.fromkeys(("issues", "show_fences", "mark_reset_time"), lambda *_: ()),
+            has_joined_fabric=lambda _: None,
             doubts=_no_doubts,
             devices=lambda _: [_FREE_GPU],
         ),
-        [SimpleNamespace(name="drain", lift=_nothing)],
+        [_Drain()],
     )
-    return RepairRunner(context, (ResetProcedure(lambda *_: None), MigLayoutProcedure()), _nothing)
+    procedures = ResetProcedure(lambda *_: None), MigLayoutProcedure()
+    keeper = FenceKeeper(context, Admission(context.settings))
+    return RepairRunner(context, procedures, keeper, _nothing)
 
 
 def _loaded(path: Path) -> Journal:

@@ -19,7 +19,7 @@ from gpuwarden.model.repairs import Stage
 from gpuwarden.model.setups import Setup
 from gpuwarden.model.snapshot import Device
 
-_WAITING = "waiting"
+_WAITING, _REBOOT = "waiting", "reboot"
 _READ_TIMEOUT = _REFRESH_TIMEOUT = 5.0
 _CYCLE_TIMEOUT = 30.0
 
@@ -64,7 +64,7 @@ class RepairMonitor:
         # Issues stay while the driver is down, so it only has to have been read once.
         health = self._health
         self._has_known_verdicts |= (
-            health.tracker.is_restored
+            health.has_checked_stored_state
             and health.knows_all_gpus
             and health.has_compared_host
             and self._cycle.snapshot.driver is not None
@@ -201,6 +201,11 @@ class RepairMonitor:
     def show_reboot_waiting(self, obstacle: str | None) -> None:
         self._cycle.repairs.reboot_waiting = obstacle
         self._health.changed()
+
+    def withhold_all(self, *, is_on: bool) -> None:
+        for uuid in (gpu.uuid for gpu in self.gpus()):
+            if is_on != (_REBOOT in self._health.tracker.fences[uuid]):
+                (self._health.fence if is_on else self._health.lift_fence)(uuid, _REBOOT)
 
     def show_fences(self, state: FenceState) -> None:
         self._cycle.repairs.fences = state

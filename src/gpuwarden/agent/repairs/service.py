@@ -1,21 +1,20 @@
-"""Answers the commands that change the node, recovers after a crash, and resets automatically."""
+"""Builds the parts of repairs, runs their loops, and passes the commands on to them."""
 
 import asyncio
 import contextlib
-import hashlib
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
-import gpuwarden
 from gpuwarden.agent.control import ControlConnection
 from gpuwarden.agent.cycle import Cycle
 from gpuwarden.agent.repairs.clearing import clear_health
+from gpuwarden.agent.repairs.code_check import CodeCheck
+from gpuwarden.agent.repairs.layouts import show_layouts
 from gpuwarden.agent.repairs.monitor import RepairMonitor
+from gpuwarden.agent.repairs.recovery import POLL_PERIOD, Recovery
 from gpuwarden.agent.settings import Settings
 from gpuwarden.base.errors import ActionError
-from gpuwarden.base.threads import in_thread
 from gpuwarden.base.timeouts import up_to
 from gpuwarden.driver.process import ChangeWorker, Launcher
 from gpuwarden.health.history_service import HistoryService
@@ -24,15 +23,13 @@ from gpuwarden.model import control
 from gpuwarden.model.addresses import find_gpu
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.repairs import Result
-from gpuwarden.model.setups import Instance, Setup
-from gpuwarden.model.snapshot import Device, SourceStatus
+from gpuwarden.model.snapshot import SourceStatus
 from gpuwarden.repair.admission import Admission
 from gpuwarden.repair.auto_reboot import AutoReboot
 from gpuwarden.repair.automatic import AutoReset
-from gpuwarden.repair.context import Clock, Monitor, RepairContext, Requester
+from gpuwarden.repair.context import Clock, RepairContext, Requester
 from gpuwarden.repair.fence_keeper import FenceKeeper
-from gpuwarden.repair.journal import IO_TIMEOUT, BusyError, Journal
-from gpuwarden.repair.known_profiles import known_profiles
+from gpuwarden.repair.journal import BusyError, Journal
 from gpuwarden.repair.procedure import Procedure
 from gpuwarden.repair.procedures.mig_layout import MigLayoutProcedure
 from gpuwarden.repair.procedures.reset import ResetProcedure
@@ -41,12 +38,9 @@ from gpuwarden.repair.site_programs import PauseFile, ProgramFence, ProgramReboo
 
 log = logging.getLogger(__name__)
 
-POLL_PERIOD = 0.5
-RECOVERY_RETRY = 10.0
 # This is within the usual grace period of a container. The next start finishes what is left.
 CLOSING_TIMEOUT = 25.0
 _SAVE_RETRY = _LAST_SAVE_TIMEOUT = 2.0
-_DIGEST_RETRY = 5.0
 _PLANNING_TIMEOUT = 20.0
 
 
@@ -78,26 +72,20 @@ class RepairService:
         switches = (*site.pause_switches, *parts.pause_switches)
         admission = Admission(settings.repair, parts.limiters, switches)
         self._keeper = keeper = FenceKeeper(context, admission)
-        keeper.knows_repairs = lambda: self._journal.is_loaded and not self._must_recover
         procedures: list[Procedure[Any]] = [ResetProcedure(self._count_reset), MigLayoutProcedure()]
         procedures += parts.procedures
-        self._runner = runner = RepairRunner(context, procedures, keeper, self._check_code)
+        self._code_check = CodeCheck(clock)
+        self._runner = runner = RepairRunner(context, procedures, keeper, self._code_check)
+        self._recovery = Recovery(context, self._monitor, cycle.health, runner, keeper.needs)
         self._automatic = AutoReset(context, runner, keeper, self._at_limit, cycle.repairs.given_up)
         rebooters = (*site.rebooters, *parts.rebooters)
         self._reboot = AutoReboot(context, keeper, rebooters, self._rebooting)
         self._closing = asyncio.Event()
-        self._may_have_journal = True
-        # The background work sleeps until the journal is opened, which most nodes never need.
-        self._is_opening, self._is_open = False, asyncio.Event()
-        # Whether a command, or the nvidia-smi of a dead agent, had the lock when this one started.
-        self._was_locked = self._must_recover = False
-        # Of the files that this process was started from. None while that is unknown.
-        self._code_digest: bytes | None = None
 
     @property
     def knows_fences(self) -> bool:
         """Whether it is known which GPUs an earlier agent has left fenced."""
-        return self._journal.is_loaded or not self._may_have_journal
+        return self._recovery.knows_fences
 
     def statuses(self) -> list[SourceStatus]:
         """Report on the journal and on the fences, but only while they fail."""
@@ -109,23 +97,23 @@ class RepairService:
     async def load(self) -> None:
         """Read what an earlier agent has left. Call it before the first worker starts."""
         self._keeper.is_serving = True
-        with contextlib.suppress(OSError):
-            lock = self._journal.lock
-            self._may_have_journal = await in_thread(lambda: lock.was_ever_used, IO_TIMEOUT)
-        is_needed = self._may_have_journal or self._context.settings.has_automation
-        if is_needed and not self._is_opening:
-            self._is_opening = True
-            self._was_locked = await self._is_locked_elsewhere() is not False
-            self._must_recover = self._was_locked
-            if self._was_locked:  # merely opening the driver would make that repair fail
-                self._monitor.hold()
-            await self._open_journal()
+        await self._recovery.load()
 
     async def run(self) -> None:
-        await asyncio.gather(self._note_code_digest(), self._work_in_background())
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._code_check.note_installed())
+            await self._recovery.is_open.wait()
+            await self._recovery.wait_for_the_lock()
+            await self._cycle.until_gpus_are_known()
+            # A repair can take long, and the verdicts change meanwhile.
+            if self._context.settings.auto_reset or self._context.settings.auto_reboot:
+                tasks.create_task(self._keep_reviewing())
+            if self._context.settings.auto_reboot:
+                tasks.create_task(self._keep_rebooting())
+            await self._keep_repairing()
 
     async def keep_fences(self) -> NoReturn:
-        await self._is_open.wait()
+        await self._recovery.is_open.wait()
         await self._keeper.run()
 
     async def close(self) -> None:
@@ -140,8 +128,7 @@ class RepairService:
 
     async def answer(self, request: control.Command, client: ControlConnection) -> control.Reply:
         """Carry out a command. Raises InputError or ActionError."""
-        if not self._is_opening:
-            await self._open_journal()
+        await self._recovery.open_journal()
         await self._cycle.until_gpus_are_known()
         if not (self._monitor.gpus() or isinstance(request, control.ClearHealth)):
             problem = self._cycle.page.not_ready or "check --devices"
@@ -193,102 +180,33 @@ class RepairService:
         """Carry out `health clear`. Raises InputError or ActionError."""
         return await clear_health(self._health, self._history, self._monitor, self._runner, request)
 
-    async def _open_journal(self) -> None:
-        self._is_opening = True
-        with contextlib.suppress(ActionError):
-            await self._journal.load()
-            self._context.show_journal()
-        self._is_open.set()
-
-    async def _work_in_background(self) -> NoReturn:
-        await self._is_open.wait()
-        # The other process may have changed the journal and the health state.
-        must_reload = self._was_locked
-        if self._was_locked:
-            await self._wait_for_the_lock()
-            must_reload = not await self._reload_health()
-        await self._cycle.until_gpus_are_known()
+    async def _keep_repairing(self) -> NoReturn:
         while True:
-            pause = POLL_PERIOD
-            must_reload = must_reload and not await self._reload_health()
-            knows_health = self._health.tracker.is_restored and not must_reload
-            if not self._journal.is_loaded:
-                await self._open_journal()
-            elif self._journal.is_in_use:  # an operator's repair can take long
-                if knows_health and self._context.settings.auto_reset:
-                    self._automatic.review()
-            elif self._must_recover or self._runner.has_pending_work:
-                pause = await self._recover()
-            elif knows_health and not self._closing.is_set():
-                await self._act_on_verdicts()
+            pause = await self._recovery.advance()
+            is_free = self._recovery.is_done and not self._journal.is_in_use
+            if is_free and self._may_automate and self._context.settings.auto_reset:
+                await self._automatic.look()
             await self._journal.catch_up()
-            if self._journal.is_unsaved:
-                pause = max(pause, _SAVE_RETRY)
-            await self._clock.sleep(pause)
+            await self._clock.sleep(max(pause, _SAVE_RETRY) if self._journal.is_unsaved else pause)
 
-    async def _act_on_verdicts(self) -> None:
-        if self._context.settings.auto_reboot:
-            await self._reboot.look()
-        if self._context.settings.auto_reset:
-            await self._automatic.look()
-
-    async def _is_locked_elsewhere(self) -> bool | None:
-        """Return None if that is unknown, but False on a stalled disk, so that GPUs are read."""
-        try:
-            return await self._journal.is_locked_elsewhere()
-        except ActionError:
-            return False if self._journal.is_stalled else None
-
-    async def _wait_for_the_lock(self) -> None:
-        """Keep the driver released until the lock is free, or has been unreadable for long."""
-        deadline = self._clock.now() + IO_TIMEOUT
-        while (is_locked := await self._is_locked_elsewhere()) is not False:
-            if is_locked:
-                deadline = self._clock.now() + IO_TIMEOUT
-            elif self._clock.now() > deadline:
-                break
+    async def _keep_reviewing(self) -> NoReturn:
+        while True:
+            if self._may_automate and self._context.settings.auto_reset:
+                self._automatic.review()
+            if self._may_automate and self._context.settings.auto_reboot:
+                self._reboot.review()
             await self._clock.sleep(POLL_PERIOD)
-        if not self._journal.is_in_use:  # else this agent's own repair resumes when it is done
-            self._monitor.resume()
-        self._was_locked = False
 
-    async def _reload_health(self) -> bool:
-        try:
-            await self._health.reload()
-        except OSError:
-            return False
-        return True
+    async def _keep_rebooting(self) -> NoReturn:
+        while True:
+            if self._may_automate:
+                await self._reboot.look()
+            await self._clock.sleep(POLL_PERIOD)
 
-    async def _recover(self) -> float:
-        """Try to recover, and return the pause before the next look at the journal."""
-        try:
-            await self._monitor.refresh_owners()
-            await self._runner.recover()
-        except BusyError:
-            return POLL_PERIOD
-        except ActionError as error:
-            log.warning("the agent cannot recover from an interrupted repair yet: %s", error)
-        self._must_recover = False
-        return RECOVERY_RETRY if self._runner.has_pending_work else POLL_PERIOD
-
-    async def _note_code_digest(self) -> None:
-        while not self._code_digest:
-            try:
-                self._code_digest = await in_thread(_digest_of_code)
-            except OSError:
-                await self._clock.sleep(_DIGEST_RETRY)
-
-    async def _check_code(self) -> None:
-        """Refuse a repair after an upgrade in place, since its workers would be the new release."""
-        try:
-            if self._code_digest and self._code_digest != await in_thread(
-                _digest_of_code, IO_TIMEOUT
-            ):
-                raise ActionError("gpuwarden was upgraded while this agent ran; restart the agent")
-        except OSError as error:
-            raise ActionError(
-                f"cannot read gpuwarden's own files: {error.strerror}; check their disk"
-            ) from error
+    @property
+    def _may_automate(self) -> bool:
+        is_known = self._journal.is_loaded and self._recovery.knows_health
+        return is_known and not self._closing.is_set()
 
     def _count_reset(self, gpus: Sequence[Gpu], result: Result, message: str) -> None:
         self._cycle.repairs.results[result] += 1
@@ -317,60 +235,3 @@ def _site_parts(settings: Settings, clock: Clock) -> Parts:
         rebooters=[ProgramRebooter(repair.reboot_command, repair)] if repair.reboot_command else (),
         pause_switches=[PauseFile(repair.pause_file or settings.state_dir / "paused")],
     )
-
-
-def _digest_of_code() -> bytes:
-    """Return a digest of the installed source files. It blocks, and raises OSError."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(gpuwarden.__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.digest()
-
-
-async def show_layouts(monitor: Monitor, request: control.ShowLayouts) -> control.Layouts:
-    """Describe the layouts. It takes no lock, so it works during a repair. Raises InputError."""
-    gpus = [find_gpu(name, monitor.gpus()) for name in request.gpus] or monitor.gpus()
-    if up := [gpu for gpu in gpus if all(each.up for each in monitor.devices(gpu))]:
-        await monitor.read_now(up)
-    await monitor.refresh_owners()
-    return control.Layouts(
-        tuple(_shown(gpu, monitor.saved_setup(gpu), monitor.devices(gpu)) for gpu in gpus)
-    )
-
-
-def _shown(gpu: Gpu, setup: Setup | None, devices: Sequence[Device]) -> control.ShownGpu:
-    state = "its layout cannot be read, which needs root"
-    if setup:
-        state = "no MIG" if setup.mig is None else f"MIG {'on' if setup.mig else 'off'}"
-        if setup.mig != setup.mig_pending:
-            means = "a reboot" if setup.traits.is_passthrough else "a reset"
-            state += f", {'on' if setup.mig_pending else 'off'} after {means}"
-    if not all(each.up for each in devices):
-        state = f"down; last known: {state}" if setup else "down"
-    if any(each.fenced for each in devices):
-        state += ", fenced"
-    by_start = {
-        each.slice.placement.start: each for each in devices if each.slice and each.slice.placement
-    }
-    slices = tuple(_shown_slice(e, by_start.get(e.start)) for e in setup.instances) if setup else ()
-    slots = 0
-    if setup and setup.mig:
-        sizes = [each.size for each in known_profiles(setup.traits.pci_device_id)]
-        slots = max([*sizes, *(each.start + each.size for each in setup.instances)], default=0)
-    whole = next((each for each in devices if each.slice is None), None)
-    return control.ShownGpu(f"GPU {gpu.index}  {gpu.model}", state, slots, slices, _owners(whole))
-
-
-def _shown_slice(instance: Instance, device: Device | None) -> control.ShownSlice:
-    shortfall = device.slice.shortfall if device and device.slice else ""
-    return control.ShownSlice(instance, _owners(device), shortfall)
-
-
-def _owners(device: Device | None) -> tuple[str, ...]:
-    if device is None:
-        return ()
-    if titles := tuple(dict.fromkeys(owner.title for owner in device.owners)):
-        return titles
-    if device.allocated is None:
-        return ("owner unknown",) if device.doubted_by else ()
-    return ("allocated",) if device.allocated else ("free",)

@@ -66,8 +66,15 @@ class ResetProcedure(Procedure[ResetRequest]):
         await verify(repair, restored, entry.reset_at)
 
     async def recover(self, repair: ActiveRepair) -> bool:
+        entry, context = repair.entry, repair.context
+        if entry.reset_at is not None:
+            # The wall clock may have been set since, and a later XID must not look like an old one.
+            booted_at = context.clock.booted_at()
+            entry.reset_at += booted_at - (entry.booted_at or booted_at)
+            entry.booted_at = booted_at
+            context.monitor.mark_reset_time()
         await self.restore(repair)
-        return repair.entry.reset_at is not None
+        return entry.reset_at is not None
 
     def report(self, gpus: Sequence[Gpu], result: Result, message: str) -> None:
         super().report(gpus, result, message)
@@ -92,16 +99,17 @@ async def _reset(repair: ActiveRepair) -> None:
         raise StopError(Result.BLOCKED, str(error)) from error
     await _check_still_idle(repair)
     await repair.decide_again(is_final=True)
-    repair.requester.on_attempt()
+    take_attempt_back = repair.requester.on_attempt()
     entry.had_fabric = [gpu.uuid for gpu in entry.gpus if _had_fabric(context, gpu)]
     entry.setups = {gpu.uuid: setup for gpu, setup in setups.items() if setup}
     entry.untouched = [gpu.uuid for gpu in entry.gpus if not targets.answers(gpu)]
-    await repair.enter_stage(Stage.RELEASE, "4/7 Destroy the slices and release the driver")
-    try:  # the disk may have taken a while
-        await _check_no_holder(repair)
+    try:
+        await repair.enter_stage(Stage.RELEASE, "4/7 Destroy the slices and release the driver")
+        await _check_no_holder(repair)  # the disk may have taken a while
         await repair.decide_again()
     except ActionError:
         entry.setups = {}
+        take_attempt_back()
         raise
     for gpu in repair.setups:
         try:
@@ -113,12 +121,13 @@ async def _reset(repair: ActiveRepair) -> None:
     await _wait_for_stopped_clients(repair)
     await _release_driver(context)
 
-    await repair.decide_again(is_final=True)
+    await repair.decide_again()
     # Even an nvidia-smi that fails may have reset it.
     untouched, entry.untouched = entry.untouched, []
     try:
         entry.stage = Stage.RESET
         await context.journal.save()
+        await repair.decide_again(is_final=True)
         await _check_still_unused(repair)
         await repair.decide_again()
     except ActionError:
@@ -134,6 +143,7 @@ async def _reset(repair: ActiveRepair) -> None:
         remedy = await _remedy_for_refusal(targets, str(error))
         raise StopError(Result.REFUSED, f"{str(error).rstrip('.')}; {remedy}") from error
     entry.reset_at = context.monitor.mark_reset_time()
+    entry.booted_at = context.clock.booted_at()
 
 
 async def _check_still_idle(repair: ActiveRepair) -> None:
@@ -162,11 +172,14 @@ async def _check_still_unused(repair: ActiveRepair) -> None:
 
 
 def _had_fabric(context: RepairContext, gpu: Gpu) -> bool:
-    """A GPU that does not answer is taken to be like its neighbours."""
+    """Whether it must join a fabric afterwards. On some machines no GPU ever does."""
     monitor = context.monitor
-    if all(each.up for each in monitor.devices(gpu)):
-        return bool(monitor.has_joined_fabric(gpu))
-    return any(monitor.has_joined_fabric(each) for each in monitor.gpus())
+    own = monitor.has_joined_fabric(gpu)
+    of_all = set(map(monitor.has_joined_fabric, monitor.gpus()))
+    if not all(each.up for each in monitor.devices(gpu)):  # it is taken to be like its neighbours
+        return True in of_all or False not in of_all
+    # Being outside may be the very fault, or what an earlier reset has left.
+    return own is not None and (True in of_all or gpu.uuid in context.journal.state.unrestored)
 
 
 async def _prepare_gpu(repair: ActiveRepair, gpu: Gpu) -> None:

@@ -1,0 +1,46 @@
+"""Refuses a repair after an upgrade in place, since its workers would be the new release."""
+
+import hashlib
+from pathlib import Path
+
+import gpuwarden
+from gpuwarden.base.errors import ActionError
+from gpuwarden.base.threads import in_thread
+from gpuwarden.repair.context import Clock
+from gpuwarden.repair.journal import IO_TIMEOUT
+
+_RETRY = 5.0
+
+
+class CodeCheck:
+    """Compares the installed files with those that this process was started from."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        # None while it is unknown.
+        self._digest: bytes | None = None
+
+    async def note_installed(self) -> None:
+        while not self._digest:
+            try:
+                self._digest = await in_thread(digest_of_code)
+            except OSError:
+                await self._clock.sleep(_RETRY)
+
+    async def __call__(self) -> None:
+        """Raises ActionError."""
+        try:
+            if self._digest and self._digest != await in_thread(digest_of_code, IO_TIMEOUT):
+                raise ActionError("gpuwarden was upgraded while this agent ran; restart the agent")
+        except OSError as error:
+            raise ActionError(
+                f"cannot read gpuwarden's own files: {error.strerror}; check their disk"
+            ) from error
+
+
+def digest_of_code() -> bytes:
+    """Return a digest of the installed source files. It blocks, and raises OSError."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(gpuwarden.__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.digest()
