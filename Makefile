@@ -2,12 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 SEED ?= 1
 EVENTS ?= 10000
+STEPS ?= 1000000
+EPISODE ?= 0
 FUZZ_SECONDS ?= 180
 OUT ?= build/hardware
 WHEEL_PYTHONS ?= 3.11 3.12 3.13 3.14
 WHEEL_MACHINE ?= x86_64
 
-.PHONY: setup demo test e2e soak fuzz lint docs dashboards bench hardware wheels
+.PHONY: setup demo test e2e soak stateful fuzz lint docs dashboards bench hardware wheels
 
 # The code is compiled as in an installation, so that the tests' processes start quickly.
 setup: .venv/.installed
@@ -35,6 +37,9 @@ e2e: setup
 
 soak: setup
 	PYTHONPATH=tests $(BIN)/python -m soak --seed $(SEED) --events $(EVENTS)
+
+stateful: setup
+	PYTHONPATH=tests $(BIN)/python -m stateful --seed $(SEED) --steps $(STEPS) --episode $(EPISODE)
 
 fuzz: setup
 	$(BIN)/pip install --quiet --disable-pip-version-check --requirement tests/fuzz/requirements.txt

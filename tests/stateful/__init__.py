@@ -1,0 +1,1 @@
+"""Runs the agent's repairs and health tracker through random events, in virtual time."""
