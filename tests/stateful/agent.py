@@ -159,6 +159,7 @@ def _health(world):
         reads_kernel_log=False,
         is_hidden=lambda _: False,
         read_only=False,
+        wants_all_gpus=True,
     )
     checks = Checks([ReachabilityCheck()], [LibraryMismatchCheck()], [])
     health = HealthService(settings, checks, world.loop.time)
