@@ -1,5 +1,8 @@
 """The node's own issues, the rest of an XID's line, and the operator's changes to actions."""
 
+import json
+from pathlib import Path
+
 import pytest
 
 from gpuwarden.agent.settings import load_settings
@@ -181,3 +184,23 @@ def test_only_a_replace_verdict_outlives_a_reboot_and_it_stays_until_cleared(nod
         assert set(messages(scrape, "gpuwarden_health_issue_info")) < set(before)
     clear(node, "0", "1")
     assert healthy(reboot(node, **options)) == [1, 1]
+
+
+def test_a_stored_file_with_the_nodes_part_opens_whole(node):
+    saved = json.loads((Path(__file__).parent / "stored/health-1-node.json").read_text())
+    saved["boot_id"] = f"first {node.machine.folder}"
+    (node.folder / "health.simulated.json").write_text(json.dumps(saved))
+    node.machine.fault("1", "pcie-width=8")
+    scrape = restart(node, host_root=node.host_root)
+    assert issues(scrape) == [
+        ("xid_64", "replace"),
+        ("xid_149", "reset"),
+        ("pcie_narrow", "inspect"),
+        ("missing", "reboot"),
+        ("xid_62", "reset"),
+    ]
+    assert node_issues(scrape) == [
+        ("fewer_gpus_than_before", "inspect"),
+        ("nvswitch_error", "reboot"),
+    ]
+    assert (xids(scrape), sxids(scrape)) == ({149: 1, 62: 1}, {(20034, "true"): 1})

@@ -191,7 +191,7 @@ _SAVED = {_GPU["uuid"]: {"gpu": _GPU, "setup": _REPAIR["repair"]["setups"][_GPU[
 _UNRESTORED = _REPAIR | {"repair": None, "stranded": _SAVED, "fences": ["drain"]}
 _GPUS = [*(report.gpu for report in _SAMPLE.reports[:2]), _GPU | {"index": 2, "uuid": "GPU-2"}]
 PARSERS = [
-    Parser(health, [_compact("health-1.json")], 16 * MIB),
+    Parser(health, [_compact("health-1.json"), _compact("health-1-node.json")], 16 * MIB),
     Parser(
         gpu_list, [msgspec.json.encode({"version": 1, "boot_id": "first", "gpus": _GPUS})], 16 * MIB
     ),
