@@ -114,6 +114,25 @@ def test_without_an_agent_it_reads_the_gpus(repair_node):
     assert not (repair_node.folder / "state").exists()
 
 
+@pytest.mark.parametrize(
+    ("fault", "reason"), [("fabric=failed", "fabric_failed"), ("nvlink-down", "nvlinks_down")]
+)
+def test_without_an_agent_a_fault_that_must_last_is_unknown(repair_node, fault, reason):
+    repair_node.machine.create("h100*2", age=3600)
+    repair_node.machine.fault("1", fault)
+    status, line = check(repair_node)
+    assert (status, line.split(",")[0]) == (2, f"UNKNOWN: GPU 1 shows {reason}")
+    assert check(repair_node, GPUWARDEN_ISSUE_ACTIONS=f"{reason}=inspect")[0] == 0
+
+
+def test_an_agent_waits_for_a_fault_to_last(two):
+    two.machine.create("h100*2", age=3600)
+    two.machine.fault("1", "fabric=failed")
+    two.start()
+    two.cycle(2)
+    assert said(two) == "OK: 2 GPUs are fit for work."
+
+
 def test_what_keeps_it_from_telling_gives_2(repair_node):
     for arguments in (["--timeout", "0"], ["--timeout", "soon"], ["--what"], ["3"]):
         done = repair_node.run("health", "check", *arguments)

@@ -86,6 +86,7 @@ def _gpu(devices: Sequence[Device], snapshot: Snapshot) -> GpuStatus:
         slots=next((each.slice.slots for each in devices if each.slice and each.slice.slots), None),
         slices=tuple(slices),
         passed_on=first.is_passed_on,
+        suspected=tuple(e.reason for e in first.figures.suspected) if first.figures else (),
         **own,
     )
 

@@ -164,4 +164,7 @@ class GpuCheckRunner(CheckRunner[GpuState, GpuHealth]):
                 figures = check.add_figures(gpu, figures)
             except Exception as error:
                 self._failure(check, error)
-        return figures
+        if not figures.suspected:
+            return figures
+        faults = map(self._overrides.applied_to, figures.suspected)
+        return replace(figures, suspected=tuple(each for each in faults if each.action.is_fatal))

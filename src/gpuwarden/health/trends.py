@@ -21,17 +21,22 @@ class Streaks:
     """Believes a fault once every reading has shown it for a while, and its end at once."""
 
     def __init__(self) -> None:
-        self._since: dict[str, tuple[object, float]] = {}
+        self._since: dict[str, tuple[Fault, float]] = {}
 
     def judge(self, key: str, fault: Fault | None, at: float) -> list[Fault] | None:
         """Take one reading's finding. A fault whose action changes begins its streak again."""
         if fault is None:
             self.forget(key)
             return []
-        kind = fault.reason, fault.action
-        if key not in self._since or self._since[key][0] != kind:
-            self._since[key] = kind, at
-        return [fault] if at - self._since[key][1] >= LASTING - _JITTER else None
+        first, since = self._since.get(key, (fault, at))
+        if (first.reason, first.action) != (fault.reason, fault.action):
+            since = at
+        self._since[key] = fault, since
+        return [fault] if at - since >= LASTING - _JITTER else None
+
+    def seen(self, key: str) -> tuple[Fault, ...]:
+        """Return the fault of the last reading, if any, whether or not it has lasted."""
+        return (self._since[key][0],) if key in self._since else ()
 
     def forget(self, key: str) -> None:
         self._since.pop(key, None)

@@ -102,12 +102,14 @@ class Fault(Struct, frozen=True):
 
 
 class Figures(Struct, frozen=True, gc=False):
-    """What the checks have worked out about a GPU, for the metrics. None is unknown."""
+    """What the checks have worked out about a GPU, for the outputs. None is unknown."""
 
     nvlinks_up: int | None = None
     nvlinks_expected: int | None = None
     # By reason.
     throttled_seconds: dict[str, float] = {}
+    # The faults that the last reading shows, and that make the GPU unhealthy if they last.
+    suspected: tuple[Fault, ...] = ()
 
 
 class XidCount(Struct, frozen=True):

@@ -73,6 +73,8 @@ class GpuStatus(DeviceStatus, frozen=True):
     slices: tuple[SliceStatus, ...]
     # Another driver has it, such as vfio-pci.
     passed_on: bool = False
+    # The reasons of the issues that will make it unhealthy if its present state lasts.
+    suspected: tuple[str, ...] = ()
 
 
 class MissingGpuStatus(Struct, frozen=True):

@@ -82,6 +82,12 @@ def _doubt(status: NodeStatus) -> str | None:
     for gpu in status.gpus:
         if gpu.fenced and not gpu.repair_step:
             return f"GPU {gpu.index} is still fenced after a repair that failed; {_SEE_DOCTOR}"
+        # An agent soon knows. The command alone would call the GPU fit every time.
+        if gpu.suspected and not status.from_agent:
+            return (
+                f"GPU {gpu.index} shows {gpu.suspected[0]}, and only an agent can tell whether "
+                "that lasts; start 'gpuwarden serve'"
+            )
     return None
 
 

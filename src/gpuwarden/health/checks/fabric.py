@@ -6,7 +6,7 @@ from gpuwarden.health import interconnect as fabric
 from gpuwarden.health.interconnect import FABRIC_STATUS, Interconnect, is_superchip
 from gpuwarden.health.trends import Streaks
 from gpuwarden.model.checks import Check
-from gpuwarden.model.health import Action, Fault, GpuHealth, GpuState
+from gpuwarden.model.health import Action, Fault, Figures, GpuHealth, GpuState
 
 _MASK, _SUMMARY = "DCGM_FI_DEV_FABRIC_HEALTH_MASK", "DCGM_FI_DEV_FABRIC_HEALTH_SUMMARY"
 _SUMMARY_UNHEALTHY, _SUMMARY_LIMITED = 2, 3
@@ -55,6 +55,9 @@ class FabricCheck(Check):
             return None
         fault = self._fault_of(gpu)
         return None if fault and is_early else self._streaks.judge(uuid, fault, gpu.read_at)
+
+    def add_figures(self, gpu: GpuState, figures: Figures) -> Figures:
+        return replace(figures, suspected=figures.suspected + self._streaks.seen(gpu.gpu.uuid))
 
     def _fault_of(self, gpu: GpuState) -> Fault | None:
         match gpu.values[FABRIC_STATUS]:

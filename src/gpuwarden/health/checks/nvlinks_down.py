@@ -100,7 +100,10 @@ class NvLinksDownCheck(Check):
         if (links := self._links.get(gpu.gpu.uuid)) is None:
             return figures
         expected = self._expected.get(gpu.gpu.uuid)
-        return replace(figures, nvlinks_up=links.total, nvlinks_expected=expected)
+        suspected = figures.suspected + self._streaks.seen(gpu.gpu.uuid)
+        return replace(
+            figures, nvlinks_up=links.total, nvlinks_expected=expected, suspected=suspected
+        )
 
     def _wanted(self, links: _Links, stored: GpuHealth) -> dict[int, int]:
         """Return how many links should lead to each far end, and remember that."""
