@@ -154,11 +154,10 @@ class KernelXids:
         descriptor = self.log.descriptor
         if descriptor is not None and self._is_caught_up and not self._held:
             loop, has_more = asyncio.get_running_loop(), asyncio.Event()
-            # A copy, which no failed reading can close under the loop.
-            with (
-                contextlib.suppress(OSError),  # a plain file cannot be waited for
-                os.fdopen(os.dup(descriptor), "rb", buffering=0) as watched,
-            ):
+            # A plain file cannot be waited for.
+            with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+                # A copy, which no failed reading can close under the loop.
+                stack.callback(os.close, watched := os.dup(descriptor))
                 loop.add_reader(watched, has_more.set)
                 self._awaits_kernel = True
                 try:
