@@ -76,6 +76,8 @@ class GpuStatus(DeviceStatus, frozen=True):
     # Whether --quarantine keeps work off it, or off one of its slices.
     quarantined: bool = False
     repair_waiting_for: str | None = None
+    # The reasons of the issues that will make it unhealthy if its present state lasts.
+    suspected: tuple[str, ...] = ()
 
 
 class MissingGpuStatus(Struct, frozen=True):
