@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from gpuwarden.health.tracker import REPAIR
 from rigs.health import healthy
 from rigs.signals import found, reset, restart, run, stage, start, stays, uuid_of
 
@@ -161,6 +162,6 @@ def test_nor_where_it_runs_elsewhere(node, call, change):
 
 def test_nor_during_a_repair(node):
     start(node, "h100*2")
-    node.agent.health.fence(uuid_of(node, 0), "test")
+    node.agent.health.fence(uuid_of(node, 0), REPAIR)
     stage(node, "node fabric-manager-dead")
     stays(node, 90)

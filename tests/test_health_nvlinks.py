@@ -3,6 +3,7 @@
 import pynvml
 import pytest
 
+from gpuwarden.health.tracker import REPAIR
 from rigs.signals import found, reset, restart, run, stage, start, stays, uuid_of
 
 
@@ -96,7 +97,7 @@ def test_nor_those_to_a_peer_that_is_not_watched(node):
 
 def test_nor_those_to_a_peer_under_repair(node):
     start(node, "a100*2", bridged=True)
-    node.agent.health.fence(uuid_of(node, 0), "test")
+    node.agent.health.fence(uuid_of(node, 0), REPAIR)
     stage(node, "0 resetting")
     stays(node, 400)
 

@@ -313,4 +313,4 @@ def test_a_line_that_is_too_long_for_the_kernel_costs_no_other(tmp_path):
     sizes = {13: 8192, 31: 8193, 43: 30_000, 79: 0}
     write(tmp_path / "dev/kmsg", "".join(line.format(k).ljust(v) + "\n" for k, v in sizes.items()))
     with contextlib.closing(KernelLog(tmp_path)) as log:
-        assert [each.code for each in log.read()] == [13, 79]
+        assert [each.line.code for each in log.read()] == [13, 79]

@@ -1,5 +1,7 @@
 """The simulated machine's folder as a host's root: PCI devices, the driver's files and the log."""
 
+import json
+import re
 import shutil
 import time
 from pathlib import Path
@@ -219,7 +221,12 @@ def test_a_new_machine_leaves_the_files_of_others(machine):
 def test_a_replay_does_not_inherit_the_host(machine):
     machine.create("h100*2")
     install(Path(__file__).parent / "stored/bundle-1.json", None, machine.folder)
-    assert [each for each in machine.folder.iterdir() if each.is_dir()] == []
+    files = [each for each in machine.folder.glob("*/**/*") if not each.is_dir()]
+    # The driver's list is the bundle's own.
+    assert {each.name for each in files} == {"information"}
+    bundle = (Path(__file__).parent / "stored/bundle-1.json").read_text()
+    uuids = [re.search(r"GPU-\S+", each.read_text())[0] for each in files]
+    assert sorted(uuids) == sorted(each["uuid"] for each in json.loads(bundle)["status"]["gpus"])
 
 
 def test_a_machine_from_before_the_host_files_gets_them_with_its_next_change(tmp_path):

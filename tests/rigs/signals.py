@@ -2,6 +2,7 @@
 
 import asyncio
 
+from gpuwarden.health.tracker import REPAIR
 from rigs.health import issues, node_issues
 
 HOUR = 3600
@@ -69,12 +70,12 @@ def clear(node, gpu=0):
 def reset(node, gpu, *faults_after):
     """Do to the machine and to the health state what a repair does."""
     health, uuid = node.agent.health, uuid_of(node, gpu)
-    health.fence(uuid, "test")
+    health.fence(uuid, REPAIR)
     node.cycle()
     node.stop()
     node.machine.reset(str(gpu))
     stage(node, *faults_after)
     node.replace_worker()
     node.cycle()
-    asyncio.run(health.clear(uuid, was_reset=True))
-    health.lift_fence(uuid, "test")
+    asyncio.run(health.clear(uuid, reset_at=health.wall()))
+    health.lift_fence(uuid, REPAIR)

@@ -11,11 +11,11 @@ from gpuwarden.base.errors import ActionError
 from gpuwarden.base.programs import ProgramOutput
 from gpuwarden.integrations.slurm.conf_syntax import ConfError, ConfReader
 from gpuwarden.integrations.slurm.configuration import Configuration
-from gpuwarden.integrations.slurm.fence import Drain
 from gpuwarden.integrations.slurm.gres_detail import parse_grants
 from gpuwarden.integrations.slurm.hostlist import expand
 from gpuwarden.integrations.slurm.job_records import Record, narrower_name, parse_json, parse_text
 from gpuwarden.integrations.slurm.local_jobs import LocalJobs
+from gpuwarden.integrations.slurm.nodes import Nodes
 from gpuwarden.integrations.slurm.programs import ProgramError
 from gpuwarden.integrations.slurm.settings import SlurmSettings
 from gpuwarden.integrations.slurm.state import Grant
@@ -96,7 +96,9 @@ def gres_detail(data: bytes) -> bool:
 
 def scontrol_node(data: bytes) -> bool:
     try:
-        _LOOP.run_until_complete(Drain(_Printing(data), lambda: "gpu1").check(()))
+        nodes = Nodes(_Printing(data), lambda: "gpu1")
+        for node in (*_LOOP.run_until_complete(nodes.all()), _LOOP.run_until_complete(nodes.own())):
+            assert node.own is None or node.reason.startswith("gpuwarden:")
     except ActionError as error:
         return refused(error)
     return True
@@ -172,7 +174,7 @@ PARSERS = [
     Parser(scontrol_job, _RECORDS, 32 * MIB),
     Parser(squeue_json, [*map(_queue, VERSIONS)], 32 * MIB),
     Parser(gres_detail, cases(test_the_notations_for_grants), 32 * MIB),
-    Parser(scontrol_node, [_NODE], 32 * MIB),
+    Parser(scontrol_node, [_NODE, "idle+drain|gpuwarden: x\n"], 32 * MIB),
     Parser(scontrol_listpids, ["PID JOBID STEPID\n100 7 batch 0 0\n-1 7 extern 0 0\n"], 32 * MIB),
     Parser(hostlist, ("a[08-10,7],b, r[1-2]n[1-2]x", "/dev/nvidia[0-3]"), 32 * MIB),
     Parser(slurm_conf, (_NODES, f'{_MORE} NodeHostname="host[1-2]"\n{_NODES}'), 16 * MIB),
