@@ -131,7 +131,9 @@ def test_a_reset_neither_waits_for_it_nor_evicts_its_pod(
 
     give("exporter", watched=[0, 1])
     give("tenant", held=[0])
-    api.bodies["/api/v1/nodes/node"] = {"metadata": {"resourceVersion": "1"}}
+    api.bodies["/api/v1/nodes/node"] = {
+        "metadata": {"name": "node", "uid": "u", "resourceVersion": "1"}
+    }
     for name in ("exporter", "tenant"):
         api.handlers[f"/api/v1/namespaces/ns/pods/{name}/eviction"] = evict
     repair_node.variables["GPUWARDEN_KUBECONFIG"] = api.kubeconfig

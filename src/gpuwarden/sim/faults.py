@@ -155,7 +155,9 @@ def _parse_condition(fault: str) -> tuple[str, float]:
     if name == "fabric":
         raise SimError(f"write fabric=STATE, with one of {', '.join(FABRIC_STATES)}")
     if not (condition := CONDITIONS.get(name)):
-        raise SimError(f"{fault[:100]!r} is not a fault of a GPU; see 'gpuwarden sim fault --help'")
+        raise SimError(
+            f"{fault[:100]!r} is not a fault of a GPU; use xid=N, or see 'sim fault --help'"
+        )
     if not has_amount and condition.default is not None:
         return name, condition.default
     if not condition.highest:
