@@ -86,7 +86,7 @@ def test_a_verdict_keeps_its_fence_through_restarts_reboots_and_resets_until_cle
     assert (done.returncode, "xid_64 stays" in done.stdout, fence(site)) == (0, True, expected)
     site.machine.reboot()
     start(site, "--quarantine").until(lambda scrape: scrape.find("gpuwarden_node_fenced"))
-    soon(site, lambda: fence(site) == expected)  # until all verdicts are known, it is the node's
+    assert fence(site) == expected
     assert site.run("health", "clear", 0).returncode == 0
     soon(site, lambda: fence(site) is None)
 

@@ -112,7 +112,8 @@ class Rules:
         if new and not old and new.reason.startswith(QUARANTINE):
             world.counts["quarantine"] += 1
             # A repair that has changed its GPU needs the fence, whatever holds back the rest.
-            if not any(world.agent.is_withheld(each) for each in world.cards):
+            is_repairing = any(map(world.agent.is_withheld, world.cards))
+            if not (is_repairing or self._scheduler.is_program_in_doubt):
                 self._check_admitted("a quarantine began")
 
     def place_is_released(self):

@@ -52,6 +52,9 @@ class Scheduler:
         self.was_opened = False
         self.is_fleet_full = self.has_place = self.is_paused = self.is_reboot_pending = False
         self.pause_changed_at = -math.inf
+        # The agent cannot ask a site's program. So after a failed call, or a crash that has lost
+        # the record of the last one, it cannot know what that has fenced.
+        self.program_ran_at, self.is_program_in_doubt = -math.inf, False
         # None, "fails" or "times out".
         self.fault = None
         self._unwell_until = -math.inf
@@ -180,10 +183,13 @@ class Scheduler:
         devices = frozenset((int(each), None) for each in indexes)
         is_whole = environ.get("GPUWARDEN_WHOLE_NODE") == "true"
         new = Named(devices, is_whole, environ["GPUWARDEN_REASON"]) if verb == "fence" else None
+        self.program_ran_at = self._world.now
         try:
             await self.write(new, may_be_late=False)  # a program that times out is killed
         except ActionError as error:
+            self.is_program_in_doubt = True
             return 1, str(error)
+        self.is_program_in_doubt = False
         return 0, ""
 
     def parts(self):

@@ -223,6 +223,9 @@ class Truth:
     def agent_ends(self):
         """What the agent has not had time to store, it may forget. The kernel log tells again."""
         self.pass_time()
+        if self._world.scheduler.program_ran_at > self.saved_until:
+            self._world.scheduler.is_program_in_doubt = True
+            self.fence_is_disturbed()
         for fault in self.faults:
             fault.open_since, fault.is_reset_cancelled = None, False
             if fault.told_at is not None and fault.told_at > self.saved_until:

@@ -33,8 +33,9 @@ from gpuwarden.repair.journal import BusyError, Journal
 from gpuwarden.repair.procedure import Procedure
 from gpuwarden.repair.procedures.mig_layout import MigLayoutProcedure
 from gpuwarden.repair.procedures.reset import ResetProcedure
+from gpuwarden.repair.program_fence import ProgramFence
 from gpuwarden.repair.runner import RepairRunner
-from gpuwarden.repair.site_programs import PauseFile, ProgramFence, ProgramRebooter
+from gpuwarden.repair.site_programs import PauseFile, ProgramRebooter
 
 log = logging.getLogger(__name__)
 
@@ -229,9 +230,12 @@ class RepairService:
 
 def _site_parts(settings: Settings, clock: Clock) -> Parts:
     """Wrap the programs and the file that the options name."""
-    repair = settings.repair
+    repair, program = settings.repair, settings.repair.fence_command
+    told = settings.state_file("fence")
     return Parts(
-        fences=[ProgramFence(repair.fence_command, repair, clock)] if repair.fence_command else (),
+        fences=[ProgramFence(program, told, repair, clock)]
+        if program
+        else (),
         rebooters=[ProgramRebooter(repair.reboot_command, repair)] if repair.reboot_command else (),
         pause_switches=[PauseFile(repair.pause_file or settings.state_dir / "paused")],
     )
