@@ -143,7 +143,7 @@ class AutoReboot:
         try:
             await journal.save()
             self._wait_for(obstacle := await self._obstacle(rebooter, has_lock=True))
-            is_clear = not (obstacle or self._is_cancelled) and bool(self._verdicts())
+            is_clear = not obstacle and self.review()
         except ActionError as error:
             self._wait_for(str(error))
         if not is_clear:
@@ -158,6 +158,8 @@ class AutoReboot:
             return (
                 outcome.held_back.text if outcome.held_back else next(iter(outcome.errors.values()))
             )
+        if not (self.review() and outcome.scope.is_whole_node):  # its verdict may be a new one
+            return "the fence of the whole node"
         if not rebooter.needs_free_gpus:
             return None
         await context.clock.sleep(

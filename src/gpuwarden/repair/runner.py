@@ -163,6 +163,7 @@ class RepairRunner:
     async def _locked(self) -> AsyncIterator[None]:
         async with self._journal.held(), self._running:
             try:
+                self._keeper.needs.may_lack_repair = False
                 self._context.show_journal()
                 yield
             finally:
