@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 
 from rigs.agent import wait_for
-from rigs.api import FakeApi, refusal
+from rigs.api import FakeCluster, refusal
 from rigs.scheduled import NVIDIA, dra, owners, unresolved
 
 CLAIMS = "/apis/resource.k8s.io/v1/namespaces/ns/resourceclaims/"
@@ -16,7 +16,7 @@ ALLOCATED, SHARE = "gpuwarden_device_allocated", "gpuwarden_owner_share_ratio"
 
 @pytest.fixture
 def api(tmp_path, monkeypatch):
-    with FakeApi(tmp_path, monkeypatch).in_background() as api:
+    with FakeCluster(tmp_path, monkeypatch).in_background() as api:
         yield api
 
 
@@ -131,9 +131,6 @@ def test_a_reset_neither_waits_for_it_nor_evicts_its_pod(
 
     give("exporter", watched=[0, 1])
     give("tenant", held=[0])
-    api.bodies["/api/v1/nodes/node"] = {
-        "metadata": {"name": "node", "uid": "u", "resourceVersion": "1"}
-    }
     for name in ("exporter", "tenant"):
         api.handlers[f"/api/v1/namespaces/ns/pods/{name}/eviction"] = evict
     repair_node.variables["GPUWARDEN_KUBECONFIG"] = api.kubeconfig

@@ -241,3 +241,17 @@ def test_beside_dynamic_mig_a_gpu_without_slices_is_reset(fast_node, api):
     reply = request.reply()
     assert (reply.succeeded, fast_node.gpu()["resets"], api.rules) == (True, 1, {}), reply
     assert "taint 7 DRA devices of the Kubernetes node node" in request.said
+
+
+def test_a_fence_that_is_always_removed_at_once_ends_the_wait(fast_node, api):
+    async def drop_patches(request):
+        fast_node.clock.advance(0.3)
+        return web.json_response(api.node) if request.method == "PATCH" else None
+
+    api.handlers[f"{NODES}/node"] = drop_patches
+    fast_node.serve()
+    request = fast_node.ask(ResetRequest(("0",), wait=0))
+    assert ("its fence was removed" in request.reply().message, fast_node.gpu()["resets"]) == (
+        True,
+        0,
+    )

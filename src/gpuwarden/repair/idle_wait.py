@@ -105,6 +105,8 @@ class _IdleWait:
         repair, context, clock = self.repair, self.repair.context, self.repair.context.clock
         timeout = _timeout(context, self.request)
         deadline, evictions = clock.now() + timeout, Evictions(context, self._say_once)
+        # A new fence gets time to take effect, but one that never holds must end the wait.
+        latest = deadline + 5 * FENCE_DELAY
         while True:
             await repair.decide_again()
             await context.monitor.refresh_owners()
@@ -118,7 +120,7 @@ class _IdleWait:
                 return
             else:
                 obstacles, pause = ["its fence was removed, and has been set again"], FENCE_DELAY
-                deadline = max(deadline, min(clock.now() + 2 * pause, deadline + 10 * pause))
+                deadline = max(deadline, min(clock.now() + 2 * pause, latest))
             context.monitor.show_waiting(repair.entry.gpus, obstacles[0])
             for obstacle in obstacles:
                 self._say_once(f"waiting: {obstacle}")

@@ -233,9 +233,7 @@ def _site_parts(settings: Settings, clock: Clock) -> Parts:
     repair, program = settings.repair, settings.repair.fence_command
     told = settings.state_file("fence")
     return Parts(
-        fences=[ProgramFence(program, told, repair, clock)]
-        if program
-        else (),
+        fences=[ProgramFence(program, told, repair, clock)] if program else (),
         rebooters=[ProgramRebooter(repair.reboot_command, repair)] if repair.reboot_command else (),
         pause_switches=[PauseFile(repair.pause_file or settings.state_dir / "paused")],
     )
