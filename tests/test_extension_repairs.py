@@ -65,6 +65,44 @@ def test_a_reset_sets_and_lifts_the_new_fence(site, register):
     assert (request.reply().succeeded, files(site), site.journal()["fences"]) == (True, [], [])
 
 
+def test_a_leftover_is_lifted_as_soon_as_its_scheduler_has_started(site, register):
+    register()
+    write(site.files / "offline-0", "quarantine: GPU 0 has xid_79")
+    (site.files / "not-started").touch()
+    agent = site.serve("--quarantine")
+    for _ in range(8):  # until the agent looks only every 5 minutes
+        site.clock.advance(300)
+        site.run("status")
+    (site.files / "not-started").unlink()
+    wait_for(lambda: not files(site), lambda: agent.log)
+
+
+@pytest.mark.parametrize("restarts", [True, False])
+def test_a_paused_quarantine_outlasts_the_absence_of_its_scheduler(site, register, restarts):
+    def until_held_back(reason):
+        agent.until(
+            lambda scrape: (
+                site.clock.advance(5)
+                or scrape.find("gpuwarden_automation_held_back", reason=reason)
+            )
+        )
+
+    register()
+    agent = site.serve("--quarantine")
+    site.machine.fault("0", "xid=64")
+    agent.until(lambda scrape: scrape.find("gpuwarden_device_quarantined"))
+    (site.files / "not-started").touch()
+    if restarts:
+        agent.stop()
+        agent = site.serve("--quarantine")
+    until_held_back("no_fence")
+    (site.folder / "state/paused").touch()
+    until_held_back("paused")
+    (site.files / "not-started").unlink()
+    agent.until(lambda scrape: site.clock.advance(5) or scrape.find("gpuwarden_node_fenced"))
+    assert files(site) == ["offline-0"]
+
+
 def test_a_fence_that_cannot_be_set_blocks_every_procedure(site, register):
     register()
     (site.files / "scheduler-down").touch()

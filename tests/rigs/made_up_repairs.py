@@ -27,11 +27,15 @@ class OfflineFiles(Fence):
     def __init__(self, folder):
         self._folder = folder
 
+    @property
+    def is_out_of_sight(self):
+        return (self._folder / "not-started").exists()
+
     def describe(self, scope):
         return f"take {len(scope.all_gpus)} GPU offline"
 
     async def is_needed(self, scope):
-        return True
+        return not self.is_out_of_sight
 
     async def check(self, scope):
         if (self._folder / "scheduler-down").exists():

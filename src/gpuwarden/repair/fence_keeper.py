@@ -61,6 +61,7 @@ class FenceKeeper:
         self.last_new_fence = -math.inf
         self._lock = asyncio.Lock()
         self._wanted: Wanted | None = None
+        self._in_sight: set[str] = set()
         self._due = -math.inf
         self._pause = Backoff(REVIEW_PERIOD / 2, LONGEST_PAUSE)
         # The GPUs that the automatic fences may cover, and None for the node. At first that is
@@ -76,7 +77,8 @@ class FenceKeeper:
 
     async def compare_if_due(self) -> Outcome:
         async with self._lock:  # until a comparison has ended, `outcome` is that of other causes
-            if self._context.clock.now() >= self._due or self._want() != self._wanted:
+            is_due = self._context.clock.now() >= self._due or self._want() != self._wanted
+            if is_due or self._fences.in_sight != self._in_sight:
                 await self._compare()
             return self.outcome
 
@@ -91,11 +93,16 @@ class FenceKeeper:
         if not (self.is_serving or self._has_found_quarantine):
             reasons, is_complete = await self._fences.find()
             self._has_found_quarantine = _has_quarantine(reasons) or not is_complete
+        in_sight = self._fences.in_sight
+        if in_sight - self._in_sight:  # as slurmd does after a boot, with an earlier agent's drain
+            self._covered = None
+        self._in_sight = in_sight
         self._wanted = wanted = self._want()
         admitted, held_back, is_complete = await self._admit(wanted)
         # Asking can take long, and a cause that has come meanwhile must not lose its fence.
         latest = self._want()
         is_complete &= not latest.is_partial and set(latest.automatic) <= set(wanted.automatic)
+        is_complete &= self._fences.in_sight == in_sight
         admitted = [each for each in admitted if each in latest.automatic]
         scope = scope_of([*admitted, *latest.granted], is_partial=not is_complete)
         outcome = await self._fences.adjust(scope, held_back)
@@ -129,7 +136,8 @@ class FenceKeeper:
         if context.settings.quarantine and not await self._fences.is_any_needed(scope):
             if not context.monitor.withdraws_devices:
                 # Nothing keeps work off it, but it can still be reset whenever it is idle.
-                return _Admitted([], await self.admission.pause() or _NO_FENCE)
+                why = await self.admission.pause() or _NO_FENCE
+                return _Admitted([], why, not self._fences.may_stand_out_of_sight)
             if not wanted.repairs:  # the plugin's own withdrawals are exempt
                 return _Admitted(wanted.verdicts)
         self._may_hold_place = True

@@ -34,6 +34,15 @@ class FenceSet:
         """Whether any of the agent's fences may be set."""
         return bool(self._maybe_set) or any(each.name in self._unchecked for each in self._in_use())
 
+    @property
+    def in_sight(self) -> set[str]:
+        """The names of those whose scheduler can be found now."""
+        return {each.name for each in self._context.fences if not each.is_out_of_sight}
+
+    @property
+    def may_stand_out_of_sight(self) -> bool:
+        return any(each.is_out_of_sight for each in self._in_use())
+
     async def is_any_needed(self, scope: Scope) -> bool:
         return any([await each.is_needed(scope) for each in self._context.fences])
 
