@@ -5,9 +5,11 @@ import json
 import pytest
 
 from gpuwarden.agent.settings import load_settings
-from gpuwarden.base.errors import InputError
+from gpuwarden.base.errors import ActionError, InputError
 from gpuwarden.model.control import ResetRequest
 from gpuwarden.model.fencing import parse_limit
+from gpuwarden.repair.fences import RebootRefusedError
+from gpuwarden.repair.site_programs import ProgramRebooter
 from rigs.agent import COMMAND, wait_for
 from rigs.health import issues
 
@@ -273,6 +275,25 @@ def test_the_node_is_rebooted_once_its_gpus_are_free_and_only_once_a_day(site):
     assert calls.read_text() == "GPU 0 has xid_79 (The GPU is gone from the PCIe bus)\n"
     site.clock.advance(86_400)
     soon(site, lambda: calls.read_text().count("\n") == 2)
+
+
+@pytest.mark.parametrize("kind", [RebootRefusedError, ActionError])
+def test_only_a_reboot_that_may_take_effect_uses_up_the_day(site, monkeypatch, kind):
+    requests = []
+
+    async def fail(self, reason):
+        requests.append(reason)
+        raise kind("no")
+
+    monkeypatch.setattr(ProgramRebooter, "request", fail)
+    site.machine.load("1:0", 0)
+    start(site, "--quarantine", "--auto-reboot", "--reboot-command", "/bin/false")
+    site.machine.fault("0", "xid=79")
+    soon(site, lambda: "the automatic reboot has failed" in site.agent.log)
+    is_refused = kind is RebootRefusedError
+    assert (site.journal()["rebooted_at"] is None) is is_refused
+    site.clock.advance(300)
+    soon(site, lambda: requests[1:] if is_refused else "a day since the last" in site.agent.log)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from gpuwarden.integrations.slurm.programs import MissingProgramError
 from gpuwarden.integrations.slurm.reasons import REBOOT_NOTE
 from gpuwarden.integrations.slurm.rebooter import SlurmRebooter
 from gpuwarden.model.fencing import QUARANTINE, Limit, Scope
-from gpuwarden.repair.fences import Applied, NoRightsError
+from gpuwarden.repair.fences import Applied, NoRightsError, RebootRefusedError
 
 SCOPE = Scope(is_whole_node=True, reason="quarantine: GPU 0 has xid_79")
 OURS = f"gpuwarden: {SCOPE.reason}"
@@ -314,6 +314,23 @@ def test_lifting_leaves_the_agents_own_reboot_to_be_withdrawn(slurm):
 @pytest.mark.parametrize(("state", "said"), [("DOWN", "is down"), ("MIXED", "just resumed")])
 def test_no_reboot_is_asked_for_that_would_undo_an_operators_choice(slurm, state, said):
     slurm.set(state, "fans")
-    with pytest.raises(ActionError, match=said):
+    with pytest.raises(RebootRefusedError, match=said):
         run(SlurmRebooter(slurm.drain()).request("a fault"))
     assert not slurm.count("reboot")
+
+
+@pytest.mark.parametrize(
+    ("word", "said", "is_certain"),
+    [
+        ("sinfo", "Unable to contact slurm controller", True),
+        ("scontrol reboot", "Access/permission denied", True),
+        ("scontrol reboot", "RebootProgram isn't defined", True),
+        ("scontrol reboot", "Socket timed out on send/recv operation", False),
+    ],
+)
+def test_a_refused_reboot_is_told_from_one_that_may_take_effect(slurm, word, said, is_certain):
+    slurm.set("DRAIN+MIXED", OURS)
+    slurm.failure = lambda call: word in call and said
+    with pytest.raises(ActionError) as caught:
+        run(SlurmRebooter(slurm.drain()).request("a fault"))
+    assert isinstance(caught.value, RebootRefusedError) is is_certain

@@ -11,7 +11,7 @@ from gpuwarden.repair import causes
 from gpuwarden.repair.automatic import DAY, FAILURE_PAUSE, RETRY_PAUSE
 from gpuwarden.repair.context import RepairContext
 from gpuwarden.repair.fence_keeper import FenceKeeper
-from gpuwarden.repair.fences import Rebooter
+from gpuwarden.repair.fences import Rebooter, RebootRefusedError
 from gpuwarden.repair.journal import BusyError
 from gpuwarden.repair.procedure import FENCE_DELAY
 from gpuwarden.repair.target_state import TargetState, holders
@@ -118,13 +118,19 @@ class AutoReboot:
             self._wait_for(obstacle)
             return
         async with journal.held():
-            if journal.state.repair or self._is_spent or not await self._prepare(rebooter):
+            state = journal.state
+            earlier = state.rebooted_at, state.reboot_requested_in, self._requested_at
+            if state.repair or self._is_spent or not await self._prepare(rebooter):
                 return
             reason = causes.of_verdicts(self._verdicts())[0].text
             # One that fails may take effect all the same. So it counts, and is later withdrawn.
             self._requested_at, self._has_failed = context.clock.now(), False
             try:
                 await rebooter.request(reason)
+            except RebootRefusedError:
+                state.rebooted_at, state.reboot_requested_in, self._requested_at = earlier
+                await journal.save_if_possible()
+                raise
             except ActionError:
                 self._has_failed = True
                 raise

@@ -86,6 +86,10 @@ class Limiter(ABC):
 PauseSwitch = Callable[[], Awaitable[str | None]]
 
 
+class RebootRefusedError(ActionError):
+    """The request has certainly had no effect, so it does not use up the day's reboot."""
+
+
 class Rebooter(ABC):
     """Has the node rebooted, for --auto-reboot. The whole node is fenced by then."""
 
@@ -96,7 +100,8 @@ class Rebooter(ABC):
     def is_available(self) -> bool: ...
 
     @abstractmethod
-    async def request(self, reason: str) -> None: ...
+    async def request(self, reason: str) -> None:
+        """Raises RebootRefusedError too."""
 
     async def withdraw(self) -> None:  # noqa: B027 (most reboots cannot be taken back)
         """Cancel the agent's own request, if it is still pending."""

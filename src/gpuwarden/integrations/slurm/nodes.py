@@ -8,7 +8,7 @@ from gpuwarden.base.errors import ActionError
 from gpuwarden.base.programs import ProgramOutput
 from gpuwarden.integrations.slurm.programs import MissingProgramError, ProgramError, Programs
 from gpuwarden.integrations.slurm.reasons import OwnReason, parse_own
-from gpuwarden.repair.fences import NoRightsError
+from gpuwarden.repair.fences import NoRightsError, RebootRefusedError
 
 _PRESENT = "RUNNING,SUSPENDED,CONFIGURING,COMPLETING,STOPPED"
 _DENIED = re.compile(r"permission denied|Invalid user id", re.IGNORECASE)
@@ -107,7 +107,9 @@ def _text_of(program: str, output: ProgramOutput) -> str:
     if _DENIED.search(output.stderr):
         raise NoRightsError(f"Slurm has refused {program}; run the agent as root or Slurm's user")
     if "RebootProgram" in output.stderr:
-        raise ActionError("slurm.conf has no RebootProgram; set one, or give --reboot-command")
+        raise RebootRefusedError(
+            "slurm.conf has no RebootProgram; set one, or give --reboot-command"
+        )
     raise ProgramError.of(program, output)
 
 

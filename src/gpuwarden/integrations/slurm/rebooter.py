@@ -6,7 +6,7 @@ from gpuwarden.base.errors import ActionError
 from gpuwarden.integrations.slurm.fence import Drain
 from gpuwarden.integrations.slurm.nodes import Node
 from gpuwarden.integrations.slurm.reasons import REBOOT_NOTE, OwnReason
-from gpuwarden.repair.fences import Rebooter
+from gpuwarden.repair.fences import NoRightsError, Rebooter, RebootRefusedError
 
 # scontrol drains no node without a reason.
 _NO_REASON = "no reason given"
@@ -30,20 +30,26 @@ class SlurmRebooter(Rebooter):
 
     async def request(self, reason: str) -> None:
         async with self._drain.lock:
-            node = await self._drain.read()
+            try:
+                node = await self._drain.read()
+            except ActionError as error:
+                raise RebootRefusedError(str(error)) from error
             if node.is_rebooting:  # someone else's request serves as well, and stays theirs
                 return
             if "DOWN" in node.states:
-                raise ActionError(
+                raise RebootRefusedError(
                     "the Slurm node is down, and a reboot would undo that; reboot it yourself"
                 )
             if not node.is_closed:
-                raise ActionError("someone has just resumed the Slurm node; reboot it yourself")
+                raise RebootRefusedError("someone has just resumed the Slurm node")
             noted = [f"Reason={OwnReason(node.own.text, (REBOOT_NOTE,))}"] if node.own else []
             self._drain.has_asked_for_reboot = True
-            await self._nodes.run("scontrol", "reboot", *noted, node.name)
+            try:
+                await self._nodes.run("scontrol", "reboot", *noted, node.name)
+            except NoRightsError as error:
+                raise RebootRefusedError(str(error)) from error
             if not (await self._drain.read()).is_rebooting:
-                raise ActionError(
+                raise RebootRefusedError(
                     "Slurm has ignored the request, as it does for a node that is to be powered "
                     f"down; see 'scontrol show node {node.name}'"
                 )
