@@ -72,7 +72,7 @@ def test_nothing_is_fenced_unless_it_is_asked_for_and_inspect_never_is(site):
     site.machine.fault("0", "xid=64")
     assert soon(site, lambda: fence(site))[0] == "0"
     site.agent.stop()
-    start(site, "--auto-reset")
+    start(site)
     soon(site, lambda: fence(site) is None)
 
 

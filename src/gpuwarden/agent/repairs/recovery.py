@@ -65,6 +65,11 @@ class Recovery:
                 self._was_locked = self._must_reload_health = self._needs.may_lack_repair = True
                 self._monitor.hold()  # merely opening the driver would make that repair fail
             await self._open_journal()
+        if self._context.settings.quarantine and not self._may_have_journal:
+            # The lock's file makes a later agent look for our fences, whatever its options.
+            with contextlib.suppress(ActionError):
+                async with self._journal.held():
+                    pass
 
     async def open_journal(self) -> None:
         """Open it, unless that has been tried."""
