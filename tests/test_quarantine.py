@@ -93,6 +93,19 @@ def test_a_verdict_keeps_its_fence_through_restarts_reboots_and_resets_until_cle
     soon(site, lambda: fence(site) is None)
 
 
+def test_a_second_agent_lifts_no_fence_while_the_first_runs(site):
+    first = start(site, "--quarantine")
+    site.machine.fault("0", "xid=64")
+    soon(site, lambda: fence(site))
+    lifts = site.folder / "lifts"
+    program = site.script(site.folder / "second.sh", f"echo $1 >> {lifts}")
+    start(site, "--fence-command", program)
+    site.run("status")
+    assert not lifts.exists()
+    first.stop()
+    soon(site, lifts.exists)
+
+
 def test_an_issue_of_the_node_fences_all_of_it_and_a_removed_fence_is_set_again(site):
     start(site, "--quarantine", "--expect-gpus", 3)
     assert soon(site, lambda: fence(site))[:2] == ("", "true")

@@ -80,6 +80,8 @@ class ControlSocket:
         self._is_status_public = is_status_public
         # Set once it listens, or has failed to.
         self.has_tried = asyncio.Event()
+        # Whether another agent has the state folder.
+        self.is_taken = False
         self._io = SerialIO(_IO_TIMEOUT)
         self._public_clients = asyncio.Semaphore(_MAX_PUBLIC_CLIENTS)
 
@@ -88,8 +90,10 @@ class ControlSocket:
         while True:
             try:
                 await self._io.run(lock.acquire)
+                self.is_taken = False
                 await self._serve()
             except OSError as error:
+                self.is_taken |= isinstance(error, BlockingIOError)
                 problem = state_files.explain(error)
                 if problem != last_problem:
                     log.warning("commands cannot reach this agent at %s: %s", self._path, problem)

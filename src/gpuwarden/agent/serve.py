@@ -77,7 +77,8 @@ def serving(agent: Agent, examine: Examine) -> contextlib.AbstractAsyncContextMa
     async def running() -> AsyncIterator[None]:
         async with agent.running(control, _START_TIMEOUT, agent.repairs.load):
             agent.tasks.supervise("repair", agent.repairs.run)
-            agent.tasks.supervise("fence", agent.repairs.keep_fences)
+            keep_fences = partial(agent.repairs.keep_fences, lambda: control.is_taken)
+            agent.tasks.supervise("fence", keep_fences)
             yield
 
     return running()

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from gpuwarden.agent.control import ControlConnection
@@ -113,8 +113,11 @@ class RepairService:
                 tasks.create_task(self._keep_rebooting())
             await self._keep_repairing()
 
-    async def keep_fences(self) -> NoReturn:
+    async def keep_fences(self, is_second_agent: Callable[[], bool] = lambda: False) -> NoReturn:
         await self._recovery.is_open.wait()
+        # It would take the fences of the first for leftovers, and lift them.
+        while is_second_agent() and not self._context.settings.quarantine:
+            await self._clock.sleep(POLL_PERIOD)
         await self._keeper.run()
 
     async def close(self) -> None:
