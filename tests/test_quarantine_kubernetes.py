@@ -78,6 +78,22 @@ def test_without_the_right_to_count_only_the_older_auto_reset_goes_on(fast_node,
     assert "grant get on the ConfigMap gpuwarden-pause in gpuwarden" in agent.log
 
 
+@pytest.mark.parametrize("source", ["plugin", "dra", "own plugin"])
+def test_auto_reset_works_with_the_rights_of_the_released_chart(fast_node, api, source):
+    api.serve_rules()
+    api.offer({"gpu-0": {"uuid": fast_node.gpu()["uuid"]}} if source == "dra" else {})
+    kinds = ("leases", "gpuwarden-pause", "devicetaintrules", "daemonsets")
+    api.refused = {(verb, kind) for verb in ("GET", "POST", "DELETE") for kind in kinds}
+    api.refused.add(("POST", "resourceslices"))
+    own = ("--device-plugin", "--device-plugin-dir", fast_node.hooks) * (source == "own plugin")
+    assert fast_node.run("mig", "clear", 0, "--mode", "off").returncode == 0
+    agent = fast_node.serve("--auto-reset", *own)
+    fast_node.machine.fault("0", "xid=48")
+    eventually(fast_node, agent, lambda: "the reset of GPU 0 succeeded\n" in agent.log)
+    assert (api.taints, agent.log.count("heed no limit or pause")) == ([], 1)
+    assert not agent.scrape().find("gpuwarden_source_up", source="fence")
+
+
 def test_the_agents_own_plugin_needs_no_taint_and_no_place(fast_node, api):
     options = ("--quarantine", "--device-plugin", "--device-plugin-dir", fast_node.hooks)
     agent = fast_node.serve(*options)
