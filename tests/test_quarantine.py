@@ -269,6 +269,35 @@ def test_the_fence_stays_until_the_gpu_is_back_in_its_fabric(site):
     assert (request.reply().succeeded, fence(site)) == (True, None)
 
 
+@pytest.mark.parametrize("come_up", [True, False])
+def test_a_reset_keeps_the_fence_until_the_nvlinks_are_up(site, come_up):
+    site.run("mig", "clear", 0, "--mode", "off")
+    site.variables |= site.smi(after=f"{COMMAND} sim fault 0 nvlink-down=2")
+    start(site, "--quarantine").until(lambda scrape: scrape.find("gpuwarden_nvlinks_expected"))
+    (request := site.ask(ResetRequest(("0",)))).until("some NVLinks of GPU 0 are not up yet")
+    if not come_up:
+        site.clock.advance(120)
+        assert "GPU 0 has nvlinks_down" in request.reply().message
+        assert "quarantine: GPU 0 has nvlinks_down" in fence(site)[2]
+    assert fence(site)
+    site.machine.fault("0", "none")
+    assert not come_up or request.reply().succeeded
+    soon(site, lambda: fence(site) is None)
+
+
+def test_a_bridge_that_an_automatic_reset_leaves_down_stays_fenced_until_the_next_try(site):
+    site.machine.create("a100*2", bridged=True, age=3600)
+    site.variables |= site.smi(after=f"{COMMAND} sim fault 0 nvlink-down")
+    start(site, "--quarantine", "--auto-reset").until(
+        lambda scrape: scrape.find("gpuwarden_nvlinks_expected")
+    )
+    site.machine.fault("0", "xid=48")
+    soon(site, lambda: "NVLinks of GPU 0 are not up yet" in site.agent.log)
+    site.clock.advance(120)
+    soon(site, lambda: "its next try" in site.agent.log)
+    assert (fence(site)[0], own_issues(site)) == ("0", [("nvlinks_down", "reset")])
+
+
 def test_the_node_is_rebooted_once_its_gpus_are_free_and_only_once_a_day(site):
     calls = site.folder / "reboots"
     program = site.script(site.folder / "reboot", f'echo "$GPUWARDEN_REASON" >> {calls}')

@@ -170,7 +170,10 @@ class GpuCheckRunner(CheckRunner[GpuState, GpuHealth]):
                 figures = check.add_figures(gpu, figures)
             except Exception as error:
                 self._failure(check, error)
-        if not figures.suspected:
+        if not (figures.suspected or figures.excused):
             return figures
-        faults = map(self._overrides.applied_to, figures.suspected)
-        return replace(figures, suspected=tuple(each for each in faults if each.action.is_fatal))
+        suspected, excused = self._fatal(figures.suspected), self._fatal(figures.excused)
+        return replace(figures, suspected=suspected, excused=excused)
+
+    def _fatal(self, faults: Iterable[Fault]) -> tuple[Fault, ...]:
+        return tuple(e for e in map(self._overrides.applied_to, faults) if e.action.is_fatal)

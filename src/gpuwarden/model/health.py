@@ -110,6 +110,8 @@ class Figures(Struct, frozen=True, gc=False):
     throttled_seconds: dict[str, float] = {}
     # The faults that the last reading shows, and that make the GPU unhealthy if they last.
     suspected: tuple[Fault, ...] = ()
+    # Those that it shows too, but that are excused while the GPU recovers, as from a reset.
+    excused: tuple[Fault, ...] = ()
 
 
 class XidCount(Struct, frozen=True):

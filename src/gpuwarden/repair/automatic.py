@@ -198,6 +198,7 @@ class AutoReset:
         request = ResetRequest((gpu.uuid,), evict=settings.auto_reset_evict, wait=wait)
         # Set beforehand, so that a bug is not run into again at once either.
         self._paused_until[gpu.uuid], pause = clock.now() + FAILURE_PAUSE, FAILURE_PAUSE
+        earlier_attempts = len(self._own_attempts[gpu.uuid])
         self.is_settled.clear()
         try:
             finished = await self._runner.run(request, requester, only_if_idle=settings.quarantine)
@@ -212,7 +213,10 @@ class AutoReset:
         else:
             # A verdict that has ended and comes again is a new case.
             self._note_issues()
-            pause = 0.0 if finished.succeeded or not self._needs_reset(gpu) else FAILURE_PAUSE
+            has_tried = len(self._own_attempts[gpu.uuid]) > earlier_attempts
+            is_unhealthy = any(uuid == gpu.uuid for uuid, _ in self._first_seen)
+            has_failed = self._needs_reset(gpu) or (has_tried and is_unhealthy)
+            pause = FAILURE_PAUSE if has_failed and not finished.succeeded else 0.0
             self._rest(gpu, finished.message if pause else None)
         finally:
             self.is_settled.set()

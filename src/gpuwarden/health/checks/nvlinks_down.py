@@ -50,17 +50,21 @@ class NvLinksDownCheck(Check):
         self._links: dict[str, _Links] = {}
         self._expected: dict[str, int] = {}
         self._complete_at: dict[str, float] = {}
+        self._excused: set[str] = set()
         # For each GPU on a switch, whether it lacks links.
         self._is_short: dict[str, bool] = {}
         # The far ends at which a link can be up now.
         self._ready_ends: set[int] = set()
+        # The same, with those whose links may still be coming up.
+        self._whole_ends: set[int] = set()
         self._is_fabric_partial = self._knows_peers = False
 
     def compare(self, node: NodeState, now: float) -> None:
         self._links = {e.gpu.uuid: links for e in node.gpus if (links := _links_of(e))}
         self._is_short = {e: short for e, short in self._is_short.items() if e in self._links}
-        self._expected = {}
+        self._expected, self._excused = {}, set()
         whole = [e for e in node.gpus if e.status is Status.UP and e.partitioned is False]
+        self._whole_ends = {end_at(each.gpu.pci_bus_id) for each in whole}
         self._ready_ends = {
             end_at(each.gpu.pci_bus_id) for each in whole if not self._is_training(each, now)
         }
@@ -80,16 +84,16 @@ class NvLinksDownCheck(Check):
         if stored is None or (links := self._links.get(uuid)) is None:
             return None
         wanted = self._wanted(links, stored)
+        can_judge = self._can_judge(gpu, has_switch=SWITCH in wanted)
         if links.total >= sum(wanted.values()):
             if links.total:
                 self._complete_at[uuid] = now
-        elif self._is_training(gpu, now) or not self._can_judge(gpu, has_switch=SWITCH in wanted):
+        elif self._is_training(gpu, now) or not can_judge:
+            if can_judge and links.total < _due(links, wanted, self._whole_ends):
+                self._excused.add(uuid)
             self._streaks.forget(uuid)
             return None
-        due = sum(
-            count if end == SWITCH or end in self._ready_ends else links.counts.get(end, 0)
-            for end, count in wanted.items()
-        )
+        due = _due(links, wanted, self._ready_ends)
         self._expected[uuid], is_short = max(due, links.total), links.total < due
         if SWITCH in wanted:
             self._is_short[uuid] = is_short
@@ -101,6 +105,8 @@ class NvLinksDownCheck(Check):
             return figures
         expected = self._expected.get(gpu.gpu.uuid)
         suspected = figures.suspected + self._streaks.seen(gpu.gpu.uuid)
+        if gpu.gpu.uuid in self._excused:
+            figures = replace(figures, excused=(*figures.excused, _OWN))
         return replace(
             figures, nvlinks_up=links.total, nvlinks_expected=expected, suspected=suspected
         )
@@ -134,6 +140,14 @@ class NvLinksDownCheck(Check):
 
     def _are_most_short(self) -> bool:
         return sum(self._is_short.values()) > max(1, len(self._is_short) / 2)
+
+
+def _due(links: _Links, wanted: dict[int, int], peers: set[int]) -> int:
+    """Count the links that should be up, if only those to switches and to `peers` must be."""
+    return sum(
+        count if end == SWITCH or end in peers else links.counts.get(end, 0)
+        for end, count in wanted.items()
+    )
 
 
 def _links_of(gpu: GpuState) -> _Links | None:

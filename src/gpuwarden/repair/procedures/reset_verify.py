@@ -27,7 +27,7 @@ UNVERIFIED = Fault(
     "correct --verify-command, and run 'gpuwarden reset {index}'",
 )
 FAULTS = (VERIFY_FAILED, UNVERIFIED)
-FABRIC_TIMEOUT = 300.0
+FABRIC_TIMEOUT, LINKS_TIMEOUT = 300.0, 120.0
 _FABRIC_POLL_PERIOD = 2.0
 _MAX_OUTPUT = 300
 
@@ -39,6 +39,8 @@ async def verify(repair: ActiveRepair, gpus: Sequence[Gpu], reset_at: float) -> 
         await repair.start_clients(repair.entry.stopped_hooks)
     for gpu in gpus:
         fault = await _remaining_fault(context, gpu, reset_at) or await _fabric_fault(repair, gpu)
+        if not fault:
+            await _wait_for_links(repair, gpu)
         fault = fault or await _test(repair, gpu)
         # The test itself may have brought a fault out.
         if fault := fault or _new_xids(context, gpu, reset_at):
@@ -46,7 +48,11 @@ async def verify(repair: ActiveRepair, gpus: Sequence[Gpu], reset_at: float) -> 
             continue
         repair.say(f"7/7 Clear the faults of GPU {gpu.index} and lift the fence")
         cured = (VERIFY_FAILED.reason,) if has_command else ()
+        lasting = _excused(context, gpu)
         await context.monitor.clear_health(gpu, reset_at, *cured)
+        # As an issue it ends by itself, as it does if a reset of the link's far end helps.
+        for each in lasting:
+            await repair.add_issue(gpu, each.as_issue(gpu.index, context.clock.wall()))
         context.journal.state.unrestored.pop(gpu.uuid, None)
         for issue in context.monitor.issues(gpu):
             if issue.action.is_fatal:
@@ -91,6 +97,27 @@ async def _fabric_fault(repair: ActiveRepair, gpu: Gpu) -> str | None:
     finally:
         monitor.show_waiting([gpu], None)
     return None
+
+
+def _excused(context: RepairContext, gpu: Gpu) -> list[Fault]:
+    """List the faults that health would overlook for a while, because the GPU was just reset."""
+    figures = (each.figures for each in context.monitor.devices(gpu) if not each.slice)
+    return [fault for each in figures if each for fault in each.excused]
+
+
+async def _wait_for_links(repair: ActiveRepair, gpu: Gpu) -> None:
+    context, clock = repair.context, repair.context.clock
+    deadline = clock.now() + LINKS_TIMEOUT
+    if not _excused(context, gpu):
+        return
+    repair.say(f"    waiting: some NVLinks of GPU {gpu.index} are not up yet")
+    context.monitor.show_waiting([gpu], "its NVLinks")
+    try:
+        while _excused(context, gpu) and clock.now() < deadline:
+            await clock.sleep(_FABRIC_POLL_PERIOD)
+            await context.monitor.read_now([gpu])
+    finally:
+        context.monitor.show_waiting([gpu], None)
 
 
 async def _test(repair: ActiveRepair, gpu: Gpu) -> str | None:
