@@ -15,6 +15,7 @@ class Disk:
         # By name, the content and the wall time of the write.
         self.files = {}
         self.fault = None
+        self.journal_written_at = -math.inf
         # When it last had any fault, and one that keeps it from being read.
         self._faulty_until = self._silent_until = -math.inf
         self._queue = deque()
@@ -77,6 +78,8 @@ class Disk:
 
     def write_atomically(self, path, data):
         self.refuse(*_ERRORS)
+        if path.name == "repair.json":
+            self.journal_written_at = self._world.now
         self.files[path.name] = data, self._world.time.time()
 
     def overwrite(self, path, data):

@@ -37,26 +37,28 @@ def run(seed, steps, first_episode=0, trail=80):
 
 
 def _run_episode(world, steps):
-    rng, functions = world.rng, list(events.WEIGHTS)
+    rng, functions = world.rng, [*events.WEIGHTS, lambda *_: None]
     # Each episode lacks some kinds of event and has more of others, which reaches rarer states.
-    weights = [each * rng.choice((0, 0.5, 1, 1, 3)) for each in events.WEIGHTS.values()]
-    weights = list(itertools.accumulate([*weights, 300]))
-    functions.append(lambda *_: None)
+    usual = [each * rng.choice((0, 0.5, 1, 1, 3)) for each in events.WEIGHTS.values()]
+    # A few kinds lie in wait for the moments in which a GPU is being changed.
+    aimed = [each + 100 * (rng.random() < 0.08) for each in usual]
+    usual, aimed = (list(itertools.accumulate([*each, 300])) for each in (usual, aimed))
     world.start_agent()
     world.loop.run(3)
-    for function in rng.choices(functions, cum_weights=weights, k=steps):
+    for _ in range(steps):
         world.counts["step"] += 1
+        is_changing = world.agent and any(world.agent.stage_of(e) in _CHANGING for e in world.cards)
+        (function,) = rng.choices(functions, cum_weights=aimed if is_changing else usual)
         function(world, rng.choice(world.cards))
-        _let_run(world)
+        _let_run(world, is_changing)
         if world.failure:
             return
     calm.calm_down(world)
 
 
-def _let_run(world):
+def _let_run(world, is_changing):
     """Stop after a few callbacks or some time. Steps are finer while a GPU is being changed."""
-    rng, agent, began = world.rng, world.agent, world.now
-    is_changing = agent and any(agent.stage_of(each) in _CHANGING for each in world.cards)
+    rng, began = world.rng, world.now
     if rng.random() < (0.7 if is_changing else 0.25):
         world.loop.run(1, callbacks=rng.randint(1, 12))
     else:

@@ -194,7 +194,7 @@ def drain(world, _):
 
     def end():
         scheduler.is_drained = False
-        scheduler.was_opened |= scheduler.ours is None
+        scheduler.was_opened |= world.options.fence == "node" and scheduler.ours is None
 
     if not scheduler.is_drained:
         world.note("drain")
@@ -238,7 +238,7 @@ def fleet_fills_up(world, _):
 @event(5)
 def scheduler_fault(world, _):
     if not world.scheduler.fault:
-        world.scheduler.set_fault(world.rng.choice(("fails", "times out", "times out")))
+        world.scheduler.set_fault(world.rng.choice(("fails", "times out", "loses writes")))
         world.note(f"scheduler {world.scheduler.fault}")
         _end_later(world, "scheduler's fault", world.scheduler.set_fault, None)
 
@@ -310,3 +310,41 @@ def hours_without_an_agent(world, card):
     crash(world, card)
     world.note("hours pass")
     world.loop.now += world.rng.uniform(0.3, 1.2) * DAY
+
+
+# The rest join events that are harmful only together, and would seldom meet by chance.
+
+
+@event(4)
+def job_and_a_request(world, card):
+    reset_by_hand(world, card)
+    world.later(0.1, 0.7, job, world, card)
+
+
+@event(2)
+def crash_and_new_work(world, _):
+    card = world.cards[0]
+    crash(world, card)
+    change_the_layout(world, card)
+    job(world, card, ignores_fence=world.rng.random() < 0.5)
+
+
+@event(2)
+def hang_and_a_clock_step(world, card):
+    hang(world, card)
+    world.later(5, 15, clock_step, world, card)
+
+
+@event(2)
+def request_while_writes_are_lost(world, card):
+    if not world.scheduler.fault:
+        world.note("scheduler loses writes")
+        world.scheduler.set_fault("loses writes")
+        world.later(1, 5, world.scheduler.set_fault, None)
+    reset_by_hand(world, card)
+
+
+@event(3)
+def clear_everything(world, _):
+    for subject in (None, *world.cards):
+        clear(world, subject)

@@ -111,7 +111,9 @@ class Worker:
         if card.is_hung:
             await asyncio.sleep(timeout)
             raise TimeoutError
-        if world.agent.worker_deaths:
+        if world.agent.worker_deaths and not (
+            isinstance(operation, op.Read) and world.rng.random() < 0.9
+        ):
             world.agent.worker_deaths -= 1
             world.note("worker dies", operation)
             world.truth.of[card.index].worker_deaths += 1

@@ -1,5 +1,6 @@
 """What must hold: at each action of the agent that cannot be undone, and after each step."""
 
+import json
 import math
 
 from gpuwarden.model.fencing import QUARANTINE, is_automatic
@@ -228,14 +229,23 @@ class Rules:
 
     def _spare_jobs(self, card, span, what):
         """Only a job that has slipped through the fence, and that nothing showed, is excused."""
-        world = self._world
-        for job in self._scheduler.jobs_on(card, span):
-            is_unseen = not job.has_process and job.placed_at > self._scheduler.blind_since - 0.5
-            is_unseen &= self._scheduler.blind_until > world.now - LAST_LOOK
-            if job.has_slipped and (is_unseen or world.now < job.placed_at + LAST_LOOK):
+        world, scheduler = self._world, self._scheduler
+        # The agent must look after each wait for the disk, and shortly before it acts.
+        last_look = max(world.disk.journal_written_at, world.now - LAST_LOOK)
+        for job in (e for e in scheduler.jobs if e.card is card and overlap(e.span, span)):
+            is_hidden = scheduler.blind_since < job.arrived_at and scheduler.blind_until > last_look
+            is_hidden &= not job.has_process
+            if job.has_slipped and (is_hidden or job.arrived_at > last_look):
                 world.note("excused: job after the last look")
             else:
                 world.fail(f"GPU {card.index} {what} under the job of {job.placed_at:.2f}")
+
+    def agent_ends(self):
+        """A later agent would replay a repair that the journal still holds."""
+        content, _ = self._world.disk.files.get("repair.json", (b"{}", 0))
+        is_stored = all(each.last_in_repair < self._truth.saved_until for each in self._truth.of)
+        if is_stored and self._world.agent.knows_its_state and json.loads(content).get("repair"):
+            self._world.fail("the journal still holds a repair that has ended")
 
     def _is_within_a_day(self, moment, stepped):
         """Across restarts only the wall clock can tell, so its steps may shorten the day."""

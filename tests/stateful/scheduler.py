@@ -26,7 +26,11 @@ class Job:
     # It has ignored our fence, or came while someone else had taken that away.
     has_slipped: bool
     # A job takes a moment to show on the node.
-    has_arrived: bool = False
+    arrived_at: float = math.inf
+
+    @property
+    def has_arrived(self):
+        return self.arrived_at < math.inf
 
 
 class Named(NamedTuple):
@@ -55,7 +59,7 @@ class Scheduler:
         # The agent cannot ask a site's program. So after a failed call, or a crash that has lost
         # the record of the last one, it cannot know what that has fenced.
         self.program_ran_at, self.is_program_in_doubt = -math.inf, False
-        # None, "fails" or "times out".
+        # None, "fails", "times out", or "loses writes", which only they do.
         self.fault = None
         self._unwell_until = -math.inf
         # While the node's source of owners cannot tell who holds what.
@@ -105,7 +109,7 @@ class Scheduler:
 
     def _arrive(self, job):
         ids = [each.instance_id for each in job.card.usable_slices]
-        job.has_arrived = True
+        job.arrived_at = self._world.now
         self._world.node_changed()
         if job.span and job.instance_id not in ids:
             self.end(job)
@@ -145,13 +149,13 @@ class Scheduler:
         """Make one request. A write lands even if the agent dies, and may after a timeout."""
         world = self._world
         world.require_life()
-        if self.fault == "times out":
+        if self.fault == "times out" or (write and self.fault == "loses writes"):
             self._unwell_until = max(self._unwell_until, world.now + TIMEOUT)
             if write and world.rng.random() < 0.7:
                 world.later(0, LATEST_WRITE, write, True)
             await asyncio.sleep(TIMEOUT)
             raise ActionError("the scheduler did not answer")
-        if self.fault:
+        if self.fault == "fails":
             await world.delay(0.01, 0.1)
             raise ActionError("the scheduler is down")
         seconds = world.rng.uniform(0.01, 0.1)

@@ -126,6 +126,8 @@ class Truth:
         # Until its end is stored, a crash can bring a verdict back.
         gone = min(self.saved_until, now - 30)
         self.faults = [e for e in self.faults if e.ended_at is None or e.ended_at > gone]
+        if world.agent and not (self.faults or any(map(world.agent.stage_of, world.cards))):
+            world.scheduler.was_opened = False
         for card, history in zip(world.cards, self.of, strict=True):
             if world.agent and world.agent.stage_of(card):
                 history.last_in_repair = now

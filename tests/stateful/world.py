@@ -107,6 +107,7 @@ class World:
     def kill_agent(self):
         if self.agent:
             self.truth.agent_ends()
+            self.rules.agent_ends()
             self._is_dying = True
             self.loop.end_tasks()
             self._is_dying, self.agent = False, None
