@@ -1,5 +1,7 @@
 """What can happen in a step. Each function takes the world, and one of its GPUs."""
 
+import math
+
 from gpuwarden.model import control
 from gpuwarden.model.sample import Events, Xid
 from stateful import disk
@@ -178,7 +180,7 @@ def change_the_power_limit(world, card):
     if world.agent and world.agent.knows_its_state and _may_be_changed(world, card):
         card.power = card.wanted_power = world.rng.randrange(300, 700) * 1000
         world.note("power limit by hand", f"GPU {card.index} to {card.power}")
-        world.truth.of[card.index].power_changed_at = world.now
+        world.truth.of[card.index].power_read_at = math.inf
         world.node_changed()
 
 

@@ -26,7 +26,7 @@ class Rules:
         self.late_write_at = -math.inf
         # By a GPU's index or None, since when our fence has named it without a cause.
         self._stray_since = {}
-        self._last_reboot = None
+        self._last_reboot, self._reboot_wanted_at = None, -math.inf
 
     def reset_begins(self, card):
         world, history = self._world, self._truth.of[card.index]
@@ -65,8 +65,7 @@ class Rules:
     def reboot_is_asked(self, *, waits_for_jobs):
         world = self._world
         world.note("reboot asked for")
-        believed = [e for card in (None, *world.cards) for e in self._truth.believed(card, 0.1)]
-        if not (world.options.auto_reboot and any(each.action == REBOOT for each in believed)):
+        if not self._may_need_reboot(grace=0.1):
             world.fail("a reboot was asked for without a verdict")
         if self._last_reboot and self._is_within_a_day(*self._last_reboot):
             world.fail("two reboots were asked for within a day")
@@ -127,6 +126,7 @@ class Rules:
         self._truth.pass_time()
         if agent is None or agent.is_stopping:
             self._stray_since.clear()
+            self._reboot_wanted_at = world.now
             return
         # A stalled or unreadable disk hides the stored state, and whether the pause file exists.
         is_able = world.now > max(self._scheduler.unwell_until, world.disk.silent_until)
@@ -143,6 +143,7 @@ class Rules:
         if world.options.quarantine:
             self._check_fenced(is_able)
         self._check_causes(is_able)
+        self._check_pending_reboot(is_able)
         for card in world.cards:
             attempts = self._truth.of[card.index].attempts
             if (
@@ -196,12 +197,24 @@ class Rules:
                     f"the fence of {'the node' if index is None else f'GPU {index}'} has no cause"
                 )
 
+    def _check_pending_reboot(self, is_able):
+        world, scheduler = self._world, self._scheduler
+        if not (is_able and scheduler.is_reboot_pending) or (
+            self._may_need_reboot() and not scheduler.is_paused
+        ):
+            self._reboot_wanted_at = world.now
+        elif world.now > self._reboot_wanted_at + 2 * FENCE_TIME:
+            world.fail("a reboot is still pending without a verdict, or during the pause")
+
+    def _may_need_reboot(self, grace=0.0):
+        subjects = None, *self._world.cards
+        believed = (each for card in subjects for each in self._truth.believed(card, grace))
+        return self._world.options.auto_reboot and any(each.action == REBOOT for each in believed)
+
     def _has_cause(self, index):
         world, truth = self._world, self._truth
         if index is None:
-            of_gpus = (e for card in world.cards for e in truth.believed(card))
-            wants_reboot = world.options.auto_reboot and any(e.action == REBOOT for e in of_gpus)
-            return world.options.quarantine and (wants_reboot or truth.believed(None))
+            return world.options.quarantine and (self._may_need_reboot() or truth.believed(None))
         card = world.cards[index]
         return world.agent.is_withheld(card) or (world.options.quarantine and truth.believed(card))
 
@@ -244,7 +257,8 @@ class Rules:
         """A later agent would replay a repair that the journal still holds."""
         content, _ = self._world.disk.files.get("repair.json", (b"{}", 0))
         is_stored = all(each.last_in_repair < self._truth.saved_until for each in self._truth.of)
-        if is_stored and self._world.agent.knows_its_state and json.loads(content).get("repair"):
+        stage = (json.loads(content).get("repair") or {}).get("step")
+        if is_stored and self._world.agent.knows_its_state and stage not in (None, "fence"):
             self._world.fail("the journal still holds a repair that has ended")
 
     def _is_within_a_day(self, moment, stepped):

@@ -135,7 +135,7 @@ class Scheduler:
                 self._world.reboot()
 
         if self.is_reboot_pending:
-            self._world.later(1, 10, reboot)
+            self._world.later(1, 90, reboot)
 
     def set_reboot_pending(self, is_pending):
         self.is_reboot_pending = is_pending

@@ -71,8 +71,9 @@ class History:
     # Since when the agent knows of a reset after which --verify-command has not passed.
     unverified_since: float | None = None
     last_in_repair: float = -math.inf
-    power_changed_at: float = -math.inf
-    # Whether a crash may have left an older power limit on the disk.
+    # When the agent first read the present power limit.
+    power_read_at: float = -math.inf
+    # Whether a crash or a hang may have left the agent with only an older one.
     may_have_old_power: bool = False
     is_touched: bool = False
     was_cancelled: bool = False
@@ -135,6 +136,11 @@ class Truth:
                 history.repair_began_at = now
 
     def is_read(self, node):
+        for state, history in zip(node.gpus, self.of, strict=True):
+            if state.status is Status.UP:
+                history.power_read_at = min(history.power_read_at, self._world.now)
+            else:
+                history.may_have_old_power |= history.power_read_at == math.inf
         for fault in (each for each in self.faults if each.reason in CONDITIONS):
             if fault.card:
                 status = node.gpus[fault.card.index].status
@@ -239,7 +245,7 @@ class Truth:
         for history in self.of:
             is_unsaved = history.last_in_repair > self.saved_until
             history.attempts += is_unsaved
-            history.may_have_old_power |= history.power_changed_at > self.saved_until
+            history.may_have_old_power |= history.power_read_at > self.saved_until
             if (history.unverified_since or 0) > self.saved_until:
                 history.unverified_since = None
             history.requests, history.is_touched, history.was_cancelled = [], False, False
