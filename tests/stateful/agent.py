@@ -83,6 +83,10 @@ class Agent:
         issues["node"] = [each.reason for each in tracker.node.issues()]
         return f"{issues}, waiting {progress.waiting}, given up {progress.given_up}"
 
+    def lists(self, job):
+        key = job.card.gpu.uuid, job.instance_id
+        return any(each.key == key for each in self.cycle.snapshot.devices)
+
     def offers(self, card, span):
         """Whether its device plugin would hand the device out."""
         return self.repairs.knows_fences and any(

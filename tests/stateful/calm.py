@@ -14,9 +14,7 @@ def calm_down(world):
     if world.agent:
         world.agent.worker_deaths = 0
     _run_until(world, _REPAIR_TIME, _unfinished)
-    for subject in (None, *world.cards):
-        events.clear(world, subject)
-        _run_until(world, _TIDY_TIME, lambda _, e=subject: world.truth.is_clearing(e) and "a clear")
+    _run_until(world, _TIDY_TIME, _uncleared)
     _run_until(world, _TIDY_TIME, _left_behind)
 
 
@@ -50,6 +48,18 @@ def _unfinished(world):
         for fault in truth.standing() if is_curable and is_allowed else ():
             if fault.card is card:
                 return f"no reset for {fault}"
+    return None
+
+
+def _uncleared(world):
+    """The operator clears what is left, and tries again if a repair is in the way."""
+    for subject in (None, *world.cards):
+        is_withheld = subject and world.agent and world.agent.is_withheld(subject)
+        if world.truth.is_clearing(subject):
+            return "a clear under way"
+        if is_withheld or world.truth.believed(subject):
+            events.clear(world, subject)
+            return "something to clear"
     return None
 
 

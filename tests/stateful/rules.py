@@ -246,8 +246,10 @@ class Rules:
         # The agent must look after each wait for the disk, and shortly before it acts.
         last_look = max(world.disk.journal_written_at, world.now - LAST_LOOK)
         for job in (e for e in scheduler.jobs if e.card is card and overlap(e.span, span)):
-            is_hidden = scheduler.blind_since < job.arrived_at and scheduler.blind_until > last_look
-            is_hidden &= not job.has_process
+            # With the driver closed, only a known owner or a process can stop a reset.
+            is_blind = scheduler.blind_since < job.arrived_at and scheduler.blind_until > last_look
+            is_unknown = is_blind or (card.is_hung and not world.agent.lists(job))
+            is_hidden = is_unknown and not job.has_process and world.agent.reader.is_held
             if job.has_slipped and (is_hidden or job.arrived_at > last_look):
                 world.note("excused: job after the last look")
             else:

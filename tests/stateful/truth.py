@@ -19,6 +19,7 @@ ACTIONS = {
 CONDITIONS = ("hung", "library_mismatch")
 # The time that the agent gets to store what it knows, and to notice that its disk works again.
 SAVE_TIME, DISK_RETRY = 1.0, 11.0
+RAREST_LOOK = 301.0
 
 
 @dataclass(eq=False)
@@ -231,8 +232,12 @@ class Truth:
     def agent_ends(self):
         """What the agent has not had time to store, it may forget. The kernel log tells again."""
         self.pass_time()
-        if self._world.scheduler.program_ran_at > self.saved_until:
-            self._world.scheduler.is_program_in_doubt = True
+        scheduler, now = self._world.scheduler, self._world.now
+        # A record of a lift that has failed is written again only with the next look for fences.
+        is_late = self._world.disk.faulty_until > max(scheduler.program_ran_at, now - RAREST_LOOK)
+        is_late &= scheduler.ours is None and self._world.options.fence == "program"
+        if scheduler.program_ran_at > self.saved_until or is_late:
+            scheduler.is_program_in_doubt = True
             self.fence_is_disturbed()
         for fault in self.faults:
             fault.open_since, fault.is_reset_cancelled = None, False

@@ -209,7 +209,10 @@ class HealthTracker:
 
     def fatal_xids(self, gpu_uuid: str, since: float) -> list[int]:
         """List the fatal XIDs that the GPU has had since that wall time."""
-        codes = {each.xid for each in self.health_of(gpu_uuid).counts if each.last > since}
+        health = self.health_of(gpu_uuid)
+        codes = {each.xid for each in health.counts if each.last > since}
+        # The counts of a slice go with it, but its issues stay.
+        codes.update(e.xid for e in health.issues if e.xid is not None and e.since > since)
         fatal = {code for code in codes if self._overrides.xid_rule(code).action.is_fatal}
         logged = (key for key, at in self._logged_fatal.items() if at > since)
         return sorted(fatal.union(code for uuid, code in logged if uuid == gpu_uuid))

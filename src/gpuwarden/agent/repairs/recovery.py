@@ -123,6 +123,8 @@ class Recovery:
 
     async def _recover(self) -> float:
         try:
+            # Reading it later would undo what the recovery finds or clears.
+            await self._health.require_stored_state()
             await self._monitor.refresh_owners()
             await self._runner.recover()
         except BusyError:

@@ -105,7 +105,7 @@ async def _reset(repair: ActiveRepair) -> None:
     entry.untouched = [gpu.uuid for gpu in entry.gpus if not targets.answers(gpu)]
     try:
         await repair.enter_stage(Stage.RELEASE, "4/7 Destroy the slices and release the driver")
-        await _check_no_holder(repair)  # the disk may have taken a while
+        await _check_no_owner(repair)  # the disk may have taken a while
         await repair.decide_again()
     except ActionError:
         entry.setups = {}
@@ -150,9 +150,15 @@ async def _check_still_idle(repair: ActiveRepair) -> None:
     """Stop if work has come through the fence since the wait ended."""
     targets = repair.targets
     _, work = await targets.users(await targets.processes())
+    await _check_no_owner(repair)
+    if work:
+        raise StopError(Result.BLOCKED, f"{work[0]}; {_LATE_WORK}")
+
+
+async def _check_no_owner(repair: ActiveRepair) -> None:
     await _check_no_holder(repair)
-    if found := work or await repair.context.monitor.doubts(targets.devices()):
-        raise StopError(Result.BLOCKED, f"{found[0]}; {_LATE_WORK}")
+    if doubts := await repair.context.monitor.doubts(repair.targets.devices()):
+        raise StopError(Result.BLOCKED, f"{doubts[0]}; {_LATE_WORK}")
 
 
 async def _check_no_holder(repair: ActiveRepair) -> None:
