@@ -6,7 +6,8 @@ from collections import deque
 from concurrent import futures
 
 _ERRORS = {"full": errno.ENOSPC, "read-only": errno.EROFS, "unreadable": errno.EIO}
-FAULTS = (*_ERRORS, "stalled")
+FAULTS = (*_ERRORS, "stalled", "slow")
+_SILENT = ("stalled", "slow", "unreadable")
 
 
 class Disk:
@@ -16,7 +17,7 @@ class Disk:
         self.files = {}
         self.fault = None
         self.journal_written_at = -math.inf
-        # When it last had any fault, and one that keeps it from being read.
+        # When it last had any fault, and one that keeps it from being read in time.
         self._faulty_until = self._silent_until = -math.inf
         self._queue = deque()
         self._is_working = False
@@ -29,7 +30,7 @@ class Disk:
 
     @property
     def silent_until(self):
-        return self._world.now if self.fault in ("stalled", "unreadable") else self._silent_until
+        return self._world.now if self.fault in _SILENT else self._silent_until
 
     def set_fault(self, fault):
         self._faulty_until, self._silent_until = self.faulty_until, self.silent_until
@@ -58,10 +59,13 @@ class Disk:
     def _work_soon(self):
         if self._queue and not self._is_working:
             self._is_working = True
-            self._world.later(0.001, 0.02, self._work)
+            is_slow = self.fault == "slow"
+            self._world.later(0.001, 1 if is_slow else 0.02, self._work, is_slow)
 
-    def _work(self):
+    def _work(self, is_slow):
         self._is_working = False
+        if is_slow:
+            self._faulty_until = self._silent_until = self._world.now
         if self._queue and self.fault != "stalled":
             _do(*self._queue.popleft())
             self._work_soon()

@@ -346,6 +346,16 @@ def request_while_writes_are_lost(world, card):
     reset_by_hand(world, card)
 
 
+@event(2)
+def request_on_a_slow_disk(world, card):
+    if not world.disk.fault:
+        world.note("disk slow")
+        world.disk.set_fault("slow")
+        world.later(10, 15, world.disk.set_fault, None)
+    reset_by_hand(world, card)
+    world.later(3, 8, job_that_ignores_the_fence, world, card)
+
+
 @event(3)
 def clear_everything(world, _):
     for subject in (None, *world.cards):

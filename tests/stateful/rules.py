@@ -128,7 +128,7 @@ class Rules:
             self._stray_since.clear()
             self._reboot_wanted_at = world.now
             return
-        # A stalled or unreadable disk hides the stored state, and whether the pause file exists.
+        # A disk that does not answer hides the stored state, and whether the pause file exists.
         is_able = world.now > max(self._scheduler.unwell_until, world.disk.silent_until)
         if agent.knows_its_state:
             self._check_verdicts()
