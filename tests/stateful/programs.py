@@ -25,7 +25,7 @@ class Programs:
     def list_processes(self, *_):
         world = self._world
         found = [
-            NamedProcess(job.number, "train", frozenset([job.card.index]), Origin())
+            NamedProcess(job.number, "train", frozenset([job.card.index]), Origin(job="job"))
             for job in world.scheduler.jobs
             if job.has_process and job.has_arrived
         ]
