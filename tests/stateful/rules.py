@@ -125,8 +125,6 @@ class Rules:
         world, agent = self._world, self._world.agent
         self._truth.pass_time()
         if agent is None or agent.is_stopping:
-            self._stray_since.clear()
-            self._reboot_wanted_at = world.now
             return
         # A disk that does not answer hides the stored state, and whether the pause file exists.
         is_able = world.now > max(self._scheduler.unwell_until, world.disk.silent_until)
@@ -203,7 +201,7 @@ class Rules:
             self._may_need_reboot() and not scheduler.is_paused
         ):
             self._reboot_wanted_at = world.now
-        elif world.now > self._reboot_wanted_at + 2 * FENCE_TIME:
+        elif world.now > max(self._reboot_wanted_at, world.agent_started_at) + 2 * FENCE_TIME:
             world.fail("a reboot is still pending without a verdict, or during the pause")
 
     def _may_need_reboot(self, grace=0.0):
@@ -257,6 +255,7 @@ class Rules:
 
     def agent_ends(self):
         """A later agent would replay a repair that the journal still holds."""
+        self._stray_since.clear()
         content, _ = self._world.disk.files.get("repair.json", (b"{}", 0))
         is_stored = all(each.last_in_repair < self._truth.saved_until for each in self._truth.of)
         stage = (json.loads(content).get("repair") or {}).get("step")

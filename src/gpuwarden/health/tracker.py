@@ -212,7 +212,8 @@ class HealthTracker:
         health = self.health_of(gpu_uuid)
         codes = {each.xid for each in health.counts if each.last > since}
         # The counts of a slice go with it, but its issues stay.
-        codes.update(e.xid for e in health.issues if e.xid is not None and e.since > since)
+        issues = (each for each in health.issues if not each.is_from_earlier_boot)
+        codes.update(each.xid for each in issues if each.xid is not None and each.since > since)
         fatal = {code for code in codes if self._overrides.xid_rule(code).action.is_fatal}
         logged = (key for key, at in self._logged_fatal.items() if at > since)
         return sorted(fatal.union(code for uuid, code in logged if uuid == gpu_uuid))
