@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 from gpuwarden.agent.settings import load_settings
 from gpuwarden.base.errors import InputError
 from gpuwarden.health.kernel_lines import parse_record
-from gpuwarden.model.sample import Outage
+from gpuwarden.model.sample import Outage, Xid
 from rigs.health import healthy, issues, log_xid, xids
+from rigs.signals import uuid_of
 
 LAST_XID = "DCGM_FI_DEV_XID_ERRORS"
 
@@ -229,6 +230,12 @@ def test_the_xid_of_a_slice_that_is_gone_is_counted_for_the_gpu(sliced):
     sliced.machine.fault("0:0", "xid=31")
     sliced.machine.remove_slice("0", 0)
     assert xids(sliced.cycle(2), gi=None) == {31: 1}
+
+
+def test_the_fault_of_a_slice_that_was_never_seen_makes_every_slice_unhealthy(sliced):
+    sliced.cycle()
+    sliced.agent.health.xids.take_events([Xid(uuid_of(sliced, 0), 99, 48, first=0, at=sliced.now)])
+    assert set(healthy(sliced.cycle(2), gpu=0)) == {0}
 
 
 def test_clearing_forgets_events_and_accepts_the_errors_so_far(two):

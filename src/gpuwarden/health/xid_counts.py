@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from gpuwarden.model.devices import Slice
 from gpuwarden.model.health import GpuHealth, GpuState, SliceRef, StoredCount, XidCount
 from gpuwarden.model.sample import Xid
@@ -54,6 +56,11 @@ def follow_layout(
     health: GpuHealth, slices: Sequence[Slice], *, is_current: bool, gpu_has_series: bool
 ) -> None:
     """Drop the counts of slices that are gone. Those that were never served pass to the GPU."""
+    for number, issue in enumerate(health.issues if is_current else ()):
+        ref = issue.slice
+        # Only its id is known, so any of the present slices may have its hardware.
+        if ref and not ref.uuids and not any(refers_to(ref, part) for part in slices):
+            health.issues[number] = replace(issue, slice=None)
     for entry in list(health.counts):
         if entry.slice is None:
             continue
