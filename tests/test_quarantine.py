@@ -187,6 +187,25 @@ def test_an_automatic_reset_does_not_go_on_once_its_reason_has_changed(site, mod
     assert (site.gpu()["resets"], site.gpu()["changes"]) == (0, 0)
 
 
+def test_a_cancellation_holds_although_the_nodes_issue_was_stopping_the_reset_anyway(site):
+    go = site.folder / "go"
+    site.hook("nvtop", site.client("nvtop"), f"until [ -e {go} ]; do sleep 0.1; done")
+    start(site, "--quarantine", "--auto-reset")
+    site.machine.fault("0", "xid=48")
+    soon(site, lambda: "stop nvtop" in site.agent.log)
+    site.machine.fault("node", "sxid-fatal")
+    soon(site, lambda: "nvswitch_error" in site.agent.log)
+    assert site.run("reset", "--cancel").returncode == 0
+    go.touch()
+    soon(site, lambda: results(site) == {"cancelled": 1})
+    site.run("health", "clear", "node")
+    site.clock.advance(300)
+    site.machine.load("1:0", 0)
+    site.machine.fault("1", "xid=48")  # its turn comes after that of GPU 0
+    soon(site, lambda: site.gpu(1)["resets"])
+    assert site.agent.log.count("GPU 0: 1/7 Fence") == 1
+
+
 def test_an_operators_reset_stops_for_a_graver_verdict_and_can_be_cancelled(site):
     site.machine.load("0:2", 0.5, pid=JOB)
     start(site)

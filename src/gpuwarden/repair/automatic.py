@@ -55,6 +55,7 @@ class AutoReset:
         self._paused_until: dict[str, float] = {}
         self._own_attempts: dict[str, list[float]] = defaultdict(list)
         self._cancelled: set[str] = set()
+        self._under_way: list[Gpu] = []
         self._waiting: dict[Gpu, str] = {}
         self._evictions: dict[str, Evictions] = {}
 
@@ -93,7 +94,9 @@ class AutoReset:
 
     def cancel(self, gpus: Sequence[Gpu]) -> list[Gpu]:
         """Leave GPUs alone until their verdict ends. Returns those that were to be reset."""
-        wanted = [gpu for gpu in self.review() if gpu in gpus]
+        # One that is under way may not be wanted at this moment, and be so again later.
+        known = self.review() + self._under_way
+        wanted = [gpu for gpu in gpus if gpu in known]
         self._cancelled.update(gpu.uuid for gpu in wanted)
         self.review()
         return wanted
@@ -200,6 +203,7 @@ class AutoReset:
         self._paused_until[gpu.uuid], pause = clock.now() + FAILURE_PAUSE, FAILURE_PAUSE
         earlier_attempts = len(self._own_attempts[gpu.uuid])
         self.is_settled.clear()
+        self._under_way = [gpu]
         try:
             finished = await self._runner.run(request, requester, only_if_idle=settings.quarantine)
         except BusyError:
@@ -219,6 +223,7 @@ class AutoReset:
             pause = FAILURE_PAUSE if has_failed and not finished.succeeded else 0.0
             self._rest(gpu, finished.message if pause else None)
         finally:
+            self._under_way = []
             self.is_settled.set()
         self._paused_until[gpu.uuid] = clock.now() + pause
 
