@@ -1,6 +1,7 @@
 """The state folder, with its locks and its faults, and the threads that use it."""
 
 import errno
+import json
 import math
 from collections import deque
 from concurrent import futures
@@ -84,6 +85,7 @@ class Disk:
         self.refuse(*_ERRORS)
         if path.name == "repair.json":
             self.journal_written_at = self._world.now
+            self._world.truth.journal_is_written(json.loads(data).get("repair") or {})
         self.files[path.name] = data, self._world.time.time()
 
     def overwrite(self, path, data):

@@ -248,7 +248,6 @@ def scheduler_fault(world, _):
 @event(3)
 def owners_are_unknown(world, _):
     if not (scheduler := world.scheduler).is_blind:
-        scheduler.blind_since = world.now
         scheduler.blind_until = world.now + world.rng.uniform(0.1, 20)
         world.node_changed()
         world.loop.call_at(scheduler.blind_until, world.node_changed)

@@ -245,7 +245,10 @@ class Rules:
         last_look = max(world.disk.journal_written_at, world.now - LAST_LOOK)
         for job in (e for e in scheduler.jobs if e.card is card and overlap(e.span, span)):
             # With the driver closed, only a known owner or a process can stop a reset.
-            is_blind = scheduler.blind_since < job.arrived_at and scheduler.blind_until > last_look
+            is_blind = (
+                scheduler.blind_until > last_look
+                and job.arrived_at > self._truth.of[card.index].release_at
+            )
             is_unknown = is_blind or (card.is_hung and not world.agent.lists(job))
             is_hidden = is_unknown and not job.has_process and world.agent.reader.is_held
             if job.has_slipped and (is_hidden or job.arrived_at > last_look):

@@ -63,7 +63,7 @@ class Scheduler:
         self.fault = None
         self._unwell_until = -math.inf
         # While the node's source of owners cannot tell who holds what.
-        self.blind_since = self.blind_until = -math.inf
+        self.blind_until = -math.inf
 
     @property
     def is_blind(self):

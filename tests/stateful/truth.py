@@ -66,6 +66,8 @@ class History:
     # Of its last repair.
     reset_at: float = -math.inf
     repair_began_at: float = -math.inf
+    # When its stage 4 was written to the journal.
+    release_at: float = -math.inf
     had_fabric: bool = False
     worker_deaths: int = 0
     troubled_at: float = -math.inf
@@ -178,6 +180,10 @@ class Truth:
                 self.end([fault])
             elif has_worked:
                 fault.is_over = True
+
+    def journal_is_written(self, repair):
+        if repair.get("step") == "release" and not repair.get("stopped_hooks"):
+            self.of[repair["gpus"][0]["index"]].release_at = self._world.now
 
     def driver_is_released(self):
         for card in self._world.cards:

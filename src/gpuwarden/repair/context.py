@@ -136,6 +136,9 @@ class Monitor(Protocol):
 
     def show_reboot_waiting(self, obstacle: str | None) -> None: ...
 
+    def withhold_slices(self, gpus: Collection[Gpu]) -> None:
+        """Have the device plugin offer no slice of just these GPUs, even one that looks healthy."""
+
     def withhold_all(self, *, is_on: bool) -> None:
         """Have the device plugin offer no GPU, for a reboot, or end that."""
 

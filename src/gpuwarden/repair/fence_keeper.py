@@ -98,6 +98,10 @@ class FenceKeeper:
             self._covered = None
         self._in_sight = in_sight
         self._wanted = wanted = self._want()
+        if self._context.settings.quarantine and self._context.monitor.withdraws_devices:
+            # The fault of a slice that was never seen condemns its GPU, but none of its slices.
+            whole = [each.gpu for each in wanted.verdicts if each.gpu and not each.slice]
+            self._context.monitor.withhold_slices(whole)
         admitted, held_back, is_complete = await self._admit(wanted)
         # Asking can take long, and a cause that has come meanwhile must not lose its fence.
         latest = self._want()

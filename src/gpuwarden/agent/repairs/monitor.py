@@ -19,7 +19,7 @@ from gpuwarden.model.repairs import Stage
 from gpuwarden.model.setups import Setup
 from gpuwarden.model.snapshot import Device
 
-_WAITING, _REBOOT = "waiting", "reboot"
+_WAITING, _REBOOT, _QUARANTINE = "waiting", "reboot", "quarantine"
 _READ_TIMEOUT = _REFRESH_TIMEOUT = 5.0
 _CYCLE_TIMEOUT = 30.0
 
@@ -202,10 +202,19 @@ class RepairMonitor:
         self._cycle.repairs.reboot_waiting = obstacle
         self._health.changed()
 
+    def withhold_slices(self, gpus: Collection[Gpu]) -> None:
+        for gpu in self.gpus():
+            devices = self._cycle.snapshot.devices if gpu in gpus else ()
+            is_on = any(e.gpu == gpu and e.slice and e.healthy for e in devices)
+            self._set_fence(gpu, _QUARANTINE, is_on=is_on)
+
     def withhold_all(self, *, is_on: bool) -> None:
-        for uuid in (gpu.uuid for gpu in self.gpus()):
-            if is_on != (_REBOOT in self._health.tracker.fences[uuid]):
-                (self._health.fence if is_on else self._health.lift_fence)(uuid, _REBOOT)
+        for gpu in self.gpus():
+            self._set_fence(gpu, _REBOOT, is_on=is_on)
+
+    def _set_fence(self, gpu: Gpu, holder: str, *, is_on: bool) -> None:
+        if is_on != (holder in self._health.tracker.fences[gpu.uuid]):
+            (self._health.fence if is_on else self._health.lift_fence)(gpu.uuid, holder)
 
     def show_fences(self, state: FenceState) -> None:
         self._cycle.repairs.fences = state
