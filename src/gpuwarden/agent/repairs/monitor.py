@@ -87,11 +87,12 @@ class RepairMonitor:
     def _verdicts_of(self, gpu: Gpu, issues: Sequence[Issue]) -> Iterator[Verdict]:
         """Give an issue to the slices that have it as their own, or else to the whole GPU."""
         devices = (each for each in self._cycle.snapshot.devices if each.gpu.uuid == gpu.uuid)
-        slices = [self._health.tracker.with_health(each) for each in devices if each.slice]
+        judged = [self._health.tracker.with_health(each) for each in devices]
         for issue in issues:
+            # The GPU's own device has it too if it came from a slice that is gone.
             parts = [
                 device.slice
-                for device in slices
+                for device in judged
                 if any(e.reason == issue.reason and not e.inherited for e in device.issues)
             ]
             yield from (Verdict(issue, gpu, part) for part in parts or [None])
