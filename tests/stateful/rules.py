@@ -113,7 +113,9 @@ class Rules:
             world.counts["quarantine"] += 1
             # A repair that has changed its GPU needs the fence, whatever holds back the rest.
             is_repairing = any(map(world.agent.is_withheld, world.cards))
-            if not (is_repairing or self._scheduler.is_program_in_doubt):
+            # One that is removed just after the agent has found it is set once more.
+            was_there = world.now < self._scheduler.removed_at + LAST_LOOK
+            if not (is_repairing or was_there or self._scheduler.is_program_in_doubt):
                 self._check_admitted("a quarantine began")
 
     def place_is_released(self):

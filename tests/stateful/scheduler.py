@@ -55,7 +55,7 @@ class Scheduler:
         # Whether a fence that we rely on has gone through no doing of the agent's.
         self.was_opened = False
         self.is_fleet_full = self.has_place = self.is_paused = self.is_reboot_pending = False
-        self.pause_changed_at = -math.inf
+        self.pause_changed_at = self.removed_at = -math.inf
         # The agent cannot ask a site's program. So after a failed call, or a crash that has lost
         # the record of the last one, it cannot know what that has fenced.
         self.program_ran_at, self.is_program_in_doubt = -math.inf, False
@@ -142,6 +142,8 @@ class Scheduler:
         self._reboot_if_due()
 
     def remove_our_fence(self):
+        if self.ours:
+            self.removed_at = self._world.now
         self.ours, self.was_opened = None, True
         self._world.truth.fence_is_disturbed()
 

@@ -56,7 +56,7 @@ class HealthTracker:
         # By index, the GPUs that have never given their UUID. Nothing of theirs is stored.
         self._nameless: dict[int, GpuHealth] = defaultdict(GpuHealth)
         self._counted_before: dict[tuple[str, int], float] = {}
-        # By UUID and code, the wall time of the last XID that only its line made fatal.
+        # By UUID and code, the wall time of the last fatal XID that the counts do not show as such.
         self._logged_fatal: dict[tuple[str, int], float] = {}
         self._last_wall = math.inf
         self._last_slice_xid: dict[str, float] = {}
@@ -77,6 +77,11 @@ class HealthTracker:
         if may_be_fatal:
             action = self._overrides.xid_rule(xid.code).action
             self._add_xid_issue(xid, action, wall_offset, has_logged_action=False)
+
+    def take_counted_xid(self, xid: Xid, wall_offset: float) -> None:
+        """Note a line that an earlier agent seems to have counted. It may be a repeat."""
+        if self._overrides.xid_rule(xid.code).action.is_fatal:
+            self._logged_fatal[xid.gpu_uuid, xid.code] = xid.at + wall_offset
 
     def take_logged_action(self, xid: Xid, logged: Action, wall_offset: float) -> None:
         """Act on what an XID's line calls for, whichever source has counted that XID."""

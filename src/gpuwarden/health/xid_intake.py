@@ -82,6 +82,8 @@ class XidIntake:
         xid = self._placed(Xid(gpu_uuid, logged.instance_id, logged.code, first=at, at=at))
         if not is_counted:
             self._take_xid(xid, kernel_log.SOURCE, logged.action, may_be_fatal=logged.may_be_fatal)
+        elif logged.may_be_fatal:
+            self._tracker.take_counted_xid(xid, wall_offset)
         if logged.action and logged.may_be_fatal:
             self._tracker.take_logged_action(xid, logged.action, wall_offset)
         # Stamps tell when an XID was counted, by either source. The log has the true order.
