@@ -1,6 +1,9 @@
 """--quarantine with a site's own programs, and repairs that decide again."""
 
+import asyncio
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -8,7 +11,9 @@ from gpuwarden.agent.settings import load_settings
 from gpuwarden.base.errors import ActionError, InputError
 from gpuwarden.model.control import ResetRequest
 from gpuwarden.model.fencing import parse_limit
+from gpuwarden.repair.context import Clock
 from gpuwarden.repair.fences import RebootRefusedError
+from gpuwarden.repair.program_fence import ProgramFence
 from gpuwarden.repair.site_programs import ProgramRebooter
 from rigs.agent import COMMAND, wait_for
 from rigs.health import issues
@@ -375,3 +380,9 @@ def test_the_limit(text, nodes, count):
 def test_a_bad_option_is_refused_with_its_remedy(flags, cause):
     with pytest.raises(InputError, match=cause):
         load_settings(flags, {})
+
+
+def test_the_first_version_of_the_programs_file_opens(tmp_path):
+    path = shutil.copy(Path(__file__).parent / "stored/fence-1.json", tmp_path / "fence.json")
+    fence = ProgramFence(tmp_path / "program", path, load_settings({}, {}).repair, Clock())
+    assert asyncio.run(fence.find()).startswith("quarantine: GPU 1 has xid_64")
