@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import subprocess
 import time
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 from gpuwarden.sim import SimError
 from gpuwarden.sim.machine import Machine
 from gpuwarden.sim.replay.recording import install
-from rigs.agent import run
+from rigs.agent import COMMAND, TIMEOUT, environment, run
 
 FIRST, SECOND = "0000:1a:00.0", "0000:2b:00.0"
 
@@ -236,3 +237,14 @@ def test_a_machine_from_before_the_host_files_gets_them_with_its_next_change(tmp
     assert [gpu["faults"] for gpu in machine.describe()["gpus"]] == [[], ["remap-failed"]]
     machine.fault("0", "xid=62")
     assert (driver_of(machine, SECOND), len(messages(machine))) == ("nvidia", 1)
+
+
+def test_nvml_does_not_start_with_a_device_file_that_is_denied(machine, tmp_path):
+    machine.create("t4")
+    (machine.folder / "dev/nvidia0").chmod(0)
+    variables = environment(GPUWARDEN_SIM=machine.folder, GPUWARDEN_STATE_DIR=tmp_path)
+    # In a user namespace of its own, even root has no right to the file.
+    command = ["unshare", "--user", COMMAND, "status"]
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=TIMEOUT)
+    assert (done.returncode, "keeps failing" in done.stdout) == (1, False)
+    assert "No values" in done.stdout

@@ -2,6 +2,7 @@
 
 import fcntl
 import itertools
+import os
 import threading
 import time
 from collections.abc import Callable, Hashable
@@ -57,14 +58,14 @@ class Session:
         state = self._loaded_state()
         if not self._opened:
             require(not state.library_mismatch, Code.LIB_RM_VERSION_MISMATCH)
+            (self.store.folder / "dev").mkdir(exist_ok=True)
+            visible = (each for each in state.gpus if not each.hidden)
+            paths = [self.store.folder / f"dev/nvidia{each.minor}" for each in visible]
+            is_denied = any(path.exists() and not os.access(path, os.W_OK) for path in paths)
+            require(not is_denied, Code.NO_PERMISSION)
             self._open_lock = (self.store.folder / OPEN_LOCK).open("a")
             fcntl.flock(self._open_lock, fcntl.LOCK_SH)
-            (self.store.folder / "dev").mkdir(exist_ok=True)
-            self._files = [
-                (self.store.folder / f"dev/nvidia{each.minor}").open("a")
-                for each in state.gpus
-                if not each.hidden
-            ]
+            self._files = [path.open("a") for path in paths]
             self._epoch = state.driver_epoch
             # A GPU that cannot be attached now stays out of this process's reach.
             self._unattached = {gpu.index for gpu in state.gpus if gpu.lost}
