@@ -32,7 +32,7 @@ _MAX_UNSENT_BYTES = 2**16
 class Limits(NamedTuple):
     """The limits on clients. Times are in seconds."""
 
-    connections: int = 512
+    connections: int = 448
     # From connecting until the first request is complete, the handshake included.
     first_request: float = 10.0
     # A client is not displaced for this long after it connected or sent a request.
