@@ -110,8 +110,7 @@ class Agent:
         driver = DriverState(supervisor, needed_files, settings.repair.reset_timeout, expires)
         allocations = Allocations(supervisor.drop_baseline)
         self.owners = owners = OwnerService(self.parts.owner_sources, tasks, allocations)
-        local_root = None if settings.dcgm_only else settings.driver_root
-        table = GpuTable(settings.devices, self.known_gpus, files, local_root)
+        table = GpuTable(settings.devices, self.known_gpus, files, of_health.host_root)
         self.cycle = Cycle(settings, driver, table, origins, health, owners, outputs, tasks, clock)
         self.repairs = RepairService(
             self.cycle, self.parts, self.history, self._launcher, repair_clock or Clock()

@@ -6,6 +6,8 @@ from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import quoted, without_blanks
 
 # Go's units, and days and weeks. Go takes both the micro sign and the Greek letter.
+DAY = 86_400.0
+WEEK = 7 * DAY
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3}
 _SECONDS |= {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _NUMBER = r"[0-9]{1,19}(?:\.[0-9]*)?|\.[0-9]+"

@@ -1,6 +1,7 @@
-"""Cleans up text from users and other programs."""
+"""Cleans up text from users and other programs, and writes times for people."""
 
 import re
+import time
 
 
 def one_line(text: str) -> str:
@@ -18,6 +19,10 @@ def brief(text: object, most: int = 100) -> str:
 
 def quoted(text: object) -> str:
     return f"'{brief(text)}'"
+
+
+def utc_time(wall: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(wall))
 
 
 def without_blanks(text: str) -> str:

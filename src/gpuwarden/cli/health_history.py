@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 import click
 
+from gpuwarden.base.durations import WEEK
 from gpuwarden.base.errors import InputError
-from gpuwarden.base.text import one_line, quoted
+from gpuwarden.base.text import one_line, quoted, utc_time
 from gpuwarden.cli.arguments import agent_options
 
 if TYPE_CHECKING:
@@ -106,8 +107,6 @@ def _as_json(gpu: "GpuHistory") -> dict[str, object]:
 
 def _crashes(gpu: "GpuHistory") -> tuple[int, int]:
     """Count the last week's crashes with XID 13 or 31, and their known users."""
-    from gpuwarden.health.history import WEEK
-
     recent = [each for each in gpu.crashes if time.time() - each.last < WEEK]
     return sum(each.count for each in recent), len({each.user for each in recent} - {""})
 
@@ -116,11 +115,11 @@ def _lines(gpu: "GpuHistory") -> Iterator[str]:
     place = f"GPU {gpu.index}" if gpu.index is not None else "A GPU that NVML no longer lists"
     yield ", ".join(filter(None, (place, gpu.model, gpu.pci_bus_id)))
     yield f"  {gpu.uuid}, serial number {gpu.serial or 'unknown'}"
-    yield f"  {_moment(gpu.since)}  The history begins."
+    yield f"  {utc_time(gpu.since)}  The history begins."
     if gpu.dropped_events:
         yield f"  {gpu.dropped_events} of the older events have been removed."
     for event in gpu.events:
-        yield f"  {_moment(event.time)}  {_sentence(event)}."
+        yield f"  {utc_time(event.time)}  {_sentence(event)}."
     crashes, users = _crashes(gpu)
     if crashes:
         yield f"  Crashes with XID 13 or 31 in the last week: {crashes}. Known users: {users}."
@@ -133,9 +132,5 @@ def _sentence(event: "Event") -> str:
     if event.reason:
         text += f" ({event.reason}, action: {event.action})"
     if event.count > 1:
-        text += f"; {event.count} times, until {_moment(event.last)}"
+        text += f"; {event.count} times, until {utc_time(event.last)}"
     return text
-
-
-def _moment(wall: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(wall))

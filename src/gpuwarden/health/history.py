@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 
+from gpuwarden.base.durations import DAY, WEEK
 from gpuwarden.base.text import brief
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.health import Action, Issue
@@ -11,9 +12,6 @@ from gpuwarden.model.owners import Owner
 from gpuwarden.model.repairs import Result
 
 MAX_GPUS, MAX_EVENTS, MAX_CRASHES = 64, 200, 200
-DAY = 86_400.0
-# How far back the check for repeat offenders looks.
-WEEK = 7 * DAY
 # A graphics exception and a bad memory access. A faulty program or a faulty GPU can cause either.
 CRASH_XIDS = (13, 31)
 # One crash raises an XID on each SM that it hits.

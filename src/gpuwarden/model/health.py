@@ -1,10 +1,10 @@
 """Health issues, XIDs, and the format of health.json."""
 
-import time
 from enum import StrEnum
 
 from msgspec import Struct, field
 
+from gpuwarden.base.text import utc_time
 from gpuwarden.model.devices import Gpu, Slice, Status
 from gpuwarden.model.field import Value
 from gpuwarden.model.setups import Setup
@@ -67,7 +67,7 @@ class Issue(Struct, frozen=True):
     @property
     def message(self) -> str:
         """One sentence that says what happened, when, and what to do. Every output shows it."""
-        moment = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(self.since))
+        moment = utc_time(self.since)
         when = f"since {moment}" if self.xid is None else f"XID {self.xid} at {moment}"
         return f"{self.meaning} ({', '.join(filter(None, (self.subject, when)))}); {self.remedy}."
 

@@ -4,11 +4,12 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 
+from gpuwarden.base.durations import DAY
 from gpuwarden.base.errors import ActionError
 from gpuwarden.model.fencing import Verdict
 from gpuwarden.model.health import Action
 from gpuwarden.repair import causes
-from gpuwarden.repair.automatic import DAY, FAILURE_PAUSE, RETRY_PAUSE
+from gpuwarden.repair.automatic import FAILURE_PAUSE, RETRY_PAUSE
 from gpuwarden.repair.context import RepairContext
 from gpuwarden.repair.fence_keeper import FenceKeeper
 from gpuwarden.repair.fences import Rebooter, RebootRefusedError

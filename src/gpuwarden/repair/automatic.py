@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from gpuwarden.base.durations import DAY
 from gpuwarden.base.errors import ActionError, InputError
 from gpuwarden.model.control import ResetRequest
 from gpuwarden.model.devices import Gpu
@@ -22,7 +23,6 @@ from gpuwarden.repair.target_state import holders
 
 log = logging.getLogger(__name__)
 
-DAY = 86_400.0
 # How old an issue must be, since a worse fault may follow it, and a hang may end by itself.
 MIN_AGE, MIN_TRANSIENT_AGE = 2.0, 60.0
 FAILURE_PAUSE = 300.0

@@ -5,7 +5,8 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from gpuwarden.health.history import WEEK, History
+from gpuwarden.base.durations import WEEK
+from gpuwarden.health.history import History
 from gpuwarden.model import catalogue
 from gpuwarden.model.checks import Check, NodeState
 from gpuwarden.model.health import Action, Fault, GpuHealth, GpuState

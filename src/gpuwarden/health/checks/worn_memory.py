@@ -2,6 +2,7 @@
 
 import math
 
+from gpuwarden.base.durations import WEEK
 from gpuwarden.health.checks.memory_repair import FlagCheck
 from gpuwarden.model.checks import Check
 from gpuwarden.model.health import Action, Fault, GpuHealth, GpuState
@@ -9,7 +10,6 @@ from gpuwarden.model.health import Action, Fault, GpuHealth, GpuState
 _RETIRED_CORRECTED, _RETIRED_UNCORRECTABLE = "DCGM_FI_DEV_RETIRED_SBE", "DCGM_FI_DEV_RETIRED_DBE"
 # The limits are DCGM's.
 _TOO_MANY_PAGES, _TOO_MANY_ROWS, _MOST_HARMLESS_PAGES = 63, 512, 15
-_WEEK = 7 * 86_400.0
 
 _SRAM = Fault("sram_threshold", Action.REPLACE, "SRAM errors have passed NVIDIA's threshold")
 _UNREPAIRABLE = Fault("memory_unrepairable", Action.REPLACE, "The memory is damaged beyond repair")
@@ -48,7 +48,7 @@ class RetirementRateCheck(Check):
         notes = stored.notes
         if (more := count - notes.get(_COUNT, count)) > 0:
             # The monotonic clock is the same for every agent of one boot.
-            is_soon = more > 1 or now - notes.get(_ROSE_AT, -math.inf) < _WEEK
+            is_soon = more > 1 or now - notes.get(_ROSE_AT, -math.inf) < WEEK
             notes[_ROSE_AT] = now
             if is_soon and count > _MOST_HARMLESS_PAGES:
                 notes[_IS_FAST] = 1

@@ -1,11 +1,10 @@
 """Renders the node page, as HTML in which every plain string is escaped."""
 
-import time
 from collections.abc import Iterable, Iterator
 from html import escape
 from pathlib import Path
 
-from gpuwarden.base.text import one_line
+from gpuwarden.base.text import one_line, utc_time
 from gpuwarden.model import status_words as words
 from gpuwarden.model.status import (
     DeviceStatus,
@@ -76,7 +75,7 @@ def _header(status: NodeStatus) -> Html:
     facts = (
         status.driver_version and f"driver {status.driver_version}",
         f"gpuwarden {status.agent_version}",
-        time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(status.time)),
+        utc_time(status.time),
         words.age(status),
     )
     return tag(
