@@ -54,6 +54,15 @@ def node(tmp_path, caplog):
 
 
 @pytest.fixture
+def two(node):
+    """A node with two GPUs, after its first cycle."""
+    node.machine.create("h100*2")
+    node.start()
+    node.cycle()
+    return node
+
+
+@pytest.fixture
 def machine(tmp_path):
     return Machine(tmp_path / "machine")
 

@@ -22,14 +22,6 @@ LAST_XID = "DCGM_FI_DEV_XID_ERRORS"
 
 
 @pytest.fixture
-def two(node):
-    node.machine.create("h100*2")
-    node.start()
-    node.cycle()
-    return node
-
-
-@pytest.fixture
 def sliced(node):
     node.machine.create("h100*2")
     node.first, node.second = (node.add_slice(0, "3g.40gb", start) for start in (0, 4))

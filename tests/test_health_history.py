@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from gpuwarden.base.durations import WEEK
 from gpuwarden.cli.health import health
 from gpuwarden.health import history
 from gpuwarden.model.devices import Gpu
@@ -141,7 +142,7 @@ def test_the_issue_ends_after_a_week(three, wall):
     for _ in range(3):
         fail(three)
         reboot(three)
-    wall.ahead = history.WEEK - 3600
+    wall.ahead = WEEK - 3600
     assert issues(three.cycle(seconds=601)) == [OFFENDER]
     wall.ahead += 7200
     assert issues(three.cycle(seconds=601)) == []

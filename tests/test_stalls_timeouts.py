@@ -17,14 +17,6 @@ from rigs.health import healthy, issues, log_xid, xids
 TIMEOUT = "gsp-timeout=0.001"
 
 
-@pytest.fixture
-def two(node):
-    node.machine.create("h100*2")
-    node.start()
-    node.cycle()
-    return node
-
-
 def cycle(node, seconds=5):
     """Pass the agent's pauses on, as the worker does. Returns whether GPU 0 was called."""
     for reader in node.readers:

@@ -203,15 +203,15 @@ class FakeCluster(FakeApi):
         if request.method == "DELETE":
             del objects[name]
         elif request.method == "PATCH" and "dryRun" not in request.query:
-            _merge(found, body)
+            merge_patch(found, body)
             self.store(path, found)
         return web.json_response(found)
 
 
-def _merge(into, patch):
+def merge_patch(into, patch):
     for key, value in patch.items():
         if isinstance(value, dict):
-            _merge(into.setdefault(key, {}), value)
+            merge_patch(into.setdefault(key, {}), value)
         elif value is None:
             into.pop(key, None)
         else:

@@ -11,6 +11,7 @@ from typing import Any
 from aiohttp import web
 
 from gpuwarden.sim import kubelet
+from rigs.api import merge_patch
 from soak.truth import Pod
 
 
@@ -81,15 +82,5 @@ class ApiServer:
         if "/nodes/" not in request.path:  # a ResourceClaim without a status, or an empty list
             return web.json_response({"metadata": {"resourceVersion": "1"}, "items": []})
         if request.method == "PATCH" and "dryRun" not in request.query:
-            _merge(self.node, await request.json())
+            merge_patch(self.node, await request.json())
         return web.json_response(self.node)
-
-
-def _merge(into: dict[str, Any], patch: dict[str, Any]) -> None:
-    for key, value in patch.items():
-        if isinstance(value, dict):
-            _merge(into.setdefault(key, {}), value)
-        elif value is None:
-            into.pop(key, None)
-        else:
-            into[key] = value
