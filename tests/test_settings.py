@@ -51,7 +51,9 @@ def test_every_option_works_all_three_ways(config, tmp_path):
     texts |= {"issue-actions": "hung=inspect", "expect-gpus": 8}
     texts |= {"quarantine": "1", "quarantine-limit": "5%", "pause-file": "x", "auto-reboot": "1"}
     texts |= dict.fromkeys(("fence-command", "verify-command", "reboot-command"), "/x")
-    texts |= {"verify-timeout": "1m"}
+    texts |= {"verify-timeout": "1m", "restore-layout": "1", "gpu-operator": "1"}
+    texts |= {"node-summary": "1", "repair-requests": "1"}
+    texts |= {"usage": "no", "usage-max-age": "1d", "usage-max-mib": 1, "owner-totals": "1"}
     texts |= {"node-condition": "1", "device-plugin": "1", "cordon": "1", "fleet-namespace": "x"}
     texts |= {"auto-reset": "1", "auto-reset-limit": 1, "auto-reset-evict": "1", "reset-wait": "1s"}
     texts |= {"reset-timeout": "1s", "nvidia-smi": "x", "hooks-dir": tmp_path}

@@ -88,6 +88,7 @@ class Agent:
             partial(read_processes, settings.host_root, settings.simulation),
             lambda: self.page,
             self.status,
+            lambda command, caller: self.repairs.answer(command, caller),
             contextlib.ExitStack(),
         )
         for_owners = self.context._replace(changed=self._owners_changed)

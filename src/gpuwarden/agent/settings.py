@@ -22,6 +22,7 @@ from gpuwarden.model.counters import Counter, apply_naming, default_counters
 from gpuwarden.model.counters_csv import parse_counters
 from gpuwarden.model.selector import Selector
 from gpuwarden.repair.settings import RepairSettings
+from gpuwarden.usage.settings import UsageSettings
 
 SIM_VARIABLE = "GPUWARDEN_SIM"
 SYSTEM_STATE_DIR = Path("/var/lib/gpuwarden")
@@ -53,6 +54,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     wants_all_gpus: bool
     kernel_log: bool
     repair: RepairSettings
+    usage: UsageSettings
     integrations: tuple[Integration, ...]
     host_root: Path
     state_dir: Path
@@ -168,6 +170,7 @@ def _settings_of(
         has_some_gpus=names_some_gpus(environ),
         wants_all_gpus=names_all_gpus(environ),
         repair=convert(values | {"environ": environment.program_variables}, RepairSettings),
+        usage=convert(values, UsageSettings),
         integrations=tuple(each.configure(values, environment) for each in registry.INTEGRATIONS),
         state_dir=values["state_dir"] or default_state_dir(environ),
         simulation=simulation,

@@ -28,6 +28,8 @@ _COMMANDS = {
     "health": "Check this node's health, and clear the issues of repaired GPUs.",
     "mig": "Show and change MIG layouts.",
     "reset": "Reset GPUs while the others keep working.",
+    "cluster": "Look at a Kubernetes fleet and repair it, with only a kubeconfig.",
+    "usage": "Show what jobs and pods used on this node.",
     "report": "Report past GPU use from Prometheus.",
     "config": "Check settings without starting the agent.",
     "dcgm-exporter": "Run the agent with dcgm-exporter's flags and defaults.",
@@ -35,6 +37,9 @@ _COMMANDS = {
     "completion": "Print a shell completion script.",
     "sim": "Create and change a simulated machine.",
 }
+# The command that each other name of the program stands for. Through a link named dcgm-exporter,
+# existing units and images can start gpuwarden unchanged.
+_OTHER_NAMES = {"dcgm-exporter": ["dcgm-exporter"], "kubectl-gpuwarden": ["cluster"]}
 _EPILOG = """\b
 Examples:
   gpuwarden serve --demo    Serve a simulated node at http://127.0.0.1:9400/
@@ -83,8 +88,7 @@ def main() -> None:
     """Run the command line, and turn each expected error into one line and an exit status."""
     if os.getpid() == 1:  # a container's first process ignores a signal that has no handler
         signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
-    # Through a link named dcgm-exporter, existing units and images can start gpuwarden unchanged.
-    prefix = ["dcgm-exporter"] if Path(sys.argv[0]).name == "dcgm-exporter" else []
+    prefix = _OTHER_NAMES.get(Path(sys.argv[0]).name, [])
     sys.stdout = sys.stdout or Path(os.devnull).open("w")  # noqa: SIM115 (it was closed)
     try:
         sys.exit(

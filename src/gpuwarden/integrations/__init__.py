@@ -19,12 +19,13 @@ if TYPE_CHECKING:
     from gpuwarden.base.tasks import Tasks
     from gpuwarden.host.driver_users import NamedProcess
     from gpuwarden.model.checks import Check, Expectation, NodeCheck
+    from gpuwarden.model.control import Caller, Command, Reply
     from gpuwarden.model.diagnosis import Finding
     from gpuwarden.model.output import Output
     from gpuwarden.model.page import Page
     from gpuwarden.model.status import NodeStatus
     from gpuwarden.owners.source import OwnerSource
-    from gpuwarden.repair.context import Caveat, Evictor, MigGuard
+    from gpuwarden.repair.context import Caveat, Evictor, ManagedClients, MigGuard
     from gpuwarden.repair.fences import Fence, Limiter, PauseSwitch, Rebooter
     from gpuwarden.repair.procedure import Procedure
 
@@ -58,6 +59,8 @@ class Context(NamedTuple):
     list_processes: Callable[[], Awaitable[Sequence[NamedProcess]]]
     page: Callable[[], Page]
     status: Callable[[], NodeStatus]
+    # Carries out a command as the control socket does. Raises InputError or ActionError.
+    command: Callable[[Command, Caller], Awaitable[Reply]]
     # Closed when the agent has stopped.
     resources: ExitStack
 
@@ -78,6 +81,7 @@ class Parts(NamedTuple):
     evictors: Sequence[Evictor] = ()
     mig_guards: Sequence[MigGuard] = ()
     caveats: Sequence[Caveat] = ()
+    managed_clients: Sequence[ManagedClients] = ()
     # Each returns findings for `doctor`.
     findings: Sequence[Callable[[], Awaitable[Iterable[Finding]]]] = ()
 

@@ -3,7 +3,7 @@
 Any number of `Progress` lines come before the reply. A client that stops writing cancels.
 """
 
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from msgspec import Struct, field
 
@@ -13,9 +13,21 @@ from gpuwarden.model.repairs import MIG_LAYOUT, RESET
 from gpuwarden.model.setups import Instance
 from gpuwarden.model.status import NodeStatus
 
+if TYPE_CHECKING:
+    import asyncio
+
 SOCKET_NAME = "control.sock"
 # Every user may connect to this one, which takes only ShowStatus.
 PUBLIC_SOCKET_NAME = "status.sock"
+
+
+class Caller(Protocol):
+    """Whoever has sent a command, and gets its progress."""
+
+    # Setting it cancels the command.
+    has_left: "asyncio.Event"
+
+    def say(self, text: str) -> None: ...
 
 
 class ClearHealth(Struct, frozen=True, tag="clear_health"):

@@ -167,6 +167,10 @@ class Evictor(Protocol):
     async def evict(self, workload: Workload) -> None: ...
 
 
+class ManagedClients(Protocol):
+    """Clients of the driver that a scheduler runs, and that a repair pauses without a hook."""
+
+
 # Given the node's processes, it raises if another program manages MIG here, or might.
 MigGuard = Callable[[Sequence[NamedProcess]], Awaitable[None]]
 # Given the names of the fences that a repair would set, it returns a warning for the dry run.
@@ -188,6 +192,7 @@ class RepairContext(NamedTuple):
     evictors: Sequence[Evictor] = ()
     mig_guards: Sequence[MigGuard] = ()
     caveats: Sequence[Caveat] = ()
+    managed_clients: Sequence[ManagedClients] = ()
 
     @property
     def has_stuck_worker(self) -> bool:

@@ -25,6 +25,7 @@ class RepairSettings(Struct, frozen=True, kw_only=True):
     verify_timeout: float
     auto_reboot: bool
     reboot_command: Path | None
+    restore_layout: bool
     environ: dict[str, str]
 
     @property

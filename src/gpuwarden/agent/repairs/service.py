@@ -6,7 +6,6 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from gpuwarden.agent.control import ControlConnection
 from gpuwarden.agent.cycle import Cycle
 from gpuwarden.agent.repairs.clearing import clear_health
 from gpuwarden.agent.repairs.code_check import CodeCheck
@@ -69,6 +68,7 @@ class RepairService:
             parts.evictors,
             parts.mig_guards,
             parts.caveats,
+            parts.managed_clients,
         )
         switches = (*site.pause_switches, *parts.pause_switches)
         admission = Admission(settings.repair, parts.limiters, switches)
@@ -130,7 +130,7 @@ class RepairService:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._journal.catch_up(), _LAST_SAVE_TIMEOUT)
 
-    async def answer(self, request: control.Command, client: ControlConnection) -> control.Reply:
+    async def answer(self, request: control.Command, client: control.Caller) -> control.Reply:
         """Carry out a command. Raises InputError or ActionError."""
         await self._recovery.open_journal()
         await self._cycle.until_gpus_are_known()

@@ -28,7 +28,14 @@ _NEED_API = {
     "pod_labels": "pod metadata",
     "node_events": "--node-events",
     "node_condition": "--node-condition",
+    "node_summary": "--node-summary",
+    "repair_requests": "--repair-requests",
+    "gpu_operator": "--gpu-operator",
 }
+_SWITCHES = (
+    *("node_events", "node_condition", "node_summary", "repair_requests"),
+    *("auto_reset", "auto_reset_evict", "quarantine"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +49,8 @@ class KubernetesIntegration(Integration):
     plugin: PluginSettings | None
     node_events: bool
     node_condition: bool
+    node_summary: bool
+    repair_requests: bool
     auto_reset: bool
     auto_reset_evict: bool
     quarantine: bool
@@ -52,8 +61,7 @@ class KubernetesIntegration(Integration):
             raise InputError("--dcgm-only excludes --device-plugin; choose one")
         settings = _settings(values, environment)
         plugin = _plugin_settings(values, environment) if values["device_plugin"] else None
-        switches = ("node_events", "node_condition", "auto_reset", "auto_reset_evict", "quarantine")
-        return cls(settings, plugin, **{key: values[key] for key in switches})
+        return cls(settings, plugin, **{key: values[key] for key in _SWITCHES})
 
     def build(self, context: Context) -> Parts:
         from gpuwarden.integrations.kubernetes.connection import Connection
@@ -62,6 +70,7 @@ class KubernetesIntegration(Integration):
         from gpuwarden.integrations.kubernetes.fence import KubernetesFence
         from gpuwarden.integrations.kubernetes.fence_findings import about_fences
         from gpuwarden.integrations.kubernetes.fleet import LeaseLimiter, PauseConfigMap
+        from gpuwarden.integrations.kubernetes.gpu_operator import operator_parts
         from gpuwarden.integrations.kubernetes.rights import about_rights
         from gpuwarden.integrations.kubernetes.source import KubernetesSource
 
@@ -82,7 +91,7 @@ class KubernetesIntegration(Integration):
 
         about = partial(about_fences, settings, is_in_use, fence, self.quarantine, self.auto_reset)
         # Also without a kubelet: a fence in the journal must be lifted, and a DRA driver noticed.
-        return Parts(
+        own = Parts(
             owner_sources=[source],
             fences=[fence],
             limiters=[LeaseLimiter(settings, connection, context.clock, is_in_use, counts)],
@@ -95,6 +104,7 @@ class KubernetesIntegration(Integration):
                 about,
             ],
         )
+        return Parts.join((own, operator_parts(settings, source.state, connection, context)))
 
     def _actions(self) -> dict[str, bool]:
         """Return what `doctor` checks the rights for, each with whether the options need it."""
@@ -115,6 +125,10 @@ class KubernetesIntegration(Integration):
             from gpuwarden.integrations.kubernetes.node_reports import NodeCondition
 
             outputs.append(NodeCondition(self.settings, context))
+        if self.repair_requests:
+            from gpuwarden.integrations.kubernetes.repair_requests.service import RepairRequests
+
+            outputs.append(RepairRequests(self.settings, context))
         if self.plugin:
             from gpuwarden.integrations.kubernetes.plugin.plugin import DevicePlugin
 
@@ -189,6 +203,7 @@ def _settings(values: Mapping[str, Any], environment: Environment) -> Kubernetes
         is_demo=values["demo"],
         namespace=values["fleet_namespace"] or _own_namespace(in_pod=in_pod and not kubeconfig),
         cordon=values["cordon"],
+        gpu_operator=values["gpu_operator"],
     )
 
 

@@ -38,6 +38,8 @@ class KubernetesSettings(Struct, frozen=True, kw_only=True):
     namespace: str = DEFAULT_NAMESPACE
     # Whether a cordon takes the place of the node's taint.
     cordon: bool = False
+    # Whether a repair pauses the GPU Operator's clients of the driver.
+    gpu_operator: bool = False
 
 
 class MigStrategy(StrEnum):
@@ -111,6 +113,12 @@ OPTIONS = (
            "Write a Kubernetes event on this node for each XID."),
     Option("node-condition", None, "false", parse.switch,
            "Keep this Kubernetes node's condition GPUUnhealthy up to date."),
+    Option("node-summary", None, "false", parse.switch,
+           "Publish a summary of the GPUs on this node's object, for 'gpuwarden cluster status'."),
+    Option("repair-requests", None, "false", parse.switch,
+           "Carry out the GpuRepair resources that name this node."),
+    Option("gpu-operator", None, "false", parse.switch,
+           "Pause the GPU Operator's clients of the driver on this node during a repair."),
     Option("cordon", None, "false", parse.switch,
            "Fence a Kubernetes node with a cordon, instead of the taint gpuwarden/fenced."),
     Option("fleet-namespace", "NAME", None, _namespace,

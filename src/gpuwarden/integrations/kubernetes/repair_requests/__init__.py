@@ -1,0 +1,1 @@
+"""Carries out the GpuRepair resources of this node."""

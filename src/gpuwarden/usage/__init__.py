@@ -1,0 +1,1 @@
+"""Counts what each owner uses, and keeps the records."""

@@ -1,0 +1,12 @@
+"""The settings of usage records."""
+
+from msgspec import Struct
+
+
+class UsageSettings(Struct, frozen=True, kw_only=True):
+    """The usage options by their keys."""
+
+    usage: bool
+    usage_max_age: float
+    usage_max_mib: int
+    owner_totals: bool
