@@ -27,6 +27,10 @@ _TOO_MUCH = re.compile(
 )
 
 
+# Takes what a report is doing, such as "Searching", and how many of how many parts are done.
+ShowProgress = Callable[[str, int, int], None]
+
+
 class TooMuchError(InputError):
     """A query was too large. The server may answer it for a shorter period."""
 
@@ -61,6 +65,7 @@ class Server:
     def __init__(self, access: Access, timeout: float) -> None:
         self.url = access.url
         self.warnings: list[str] = []
+        self.progress: ShowProgress = lambda activity, done, total: None
         self._access = access
         self._timeout = timeout
         self._client = _open_client(access, timeout)

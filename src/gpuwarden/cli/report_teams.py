@@ -1,0 +1,112 @@
+"""`gpuwarden report idle` and `gpuwarden report usage`."""
+
+from typing import Any
+
+import click
+import msgspec
+from rich.console import Console
+
+from gpuwarden.base.durations import format_duration, parse_duration
+from gpuwarden.base.errors import InputError, located
+from gpuwarden.base.text import quoted
+from gpuwarden.cli.json_output import to_json
+from gpuwarden.cli.report_options import report_command, request
+from gpuwarden.cli.report_output import (
+    MISSING,
+    format_hours,
+    format_percent,
+    print_table,
+    say,
+    to_csv,
+    wide_console,
+)
+from gpuwarden.reports.idle import GROUPINGS, IdleOwner, IdleReport, idle_report
+
+_TABLE_ROWS = 20
+# The part of an owner's hours that may be unmeasured without a note. A little nearly always is.
+_MUCH_UNMEASURED = 0.1
+
+
+@report_command(since="24h")
+@click.option(
+    "--by",
+    type=click.Choice(list(GROUPINGS)),
+    default="job",
+    show_default=True,
+    help="The kind of owner to rank.",
+)
+@click.option(
+    "--top",
+    type=click.IntRange(1),
+    metavar="N",
+    help=f"How many owners to list.  [default: {_TABLE_ROWS} in a table, else all]",
+)
+@click.option(
+    "--step",
+    metavar="DURATION",
+    help="The time resolution.  [default: 5s to 5m, depending on the period]",
+)
+def idle(by: str, top: int | None, step: str | None, **given: Any) -> None:
+    """Rank owners by the GPU-hours that they held and left idle."""
+    seconds = None if step is None else _parse_step(step)
+    if top is None and not given["as_json"] and not given["as_csv"]:
+        top = _TABLE_ROWS
+    with request(given) as (server, period, filters):
+        report = idle_report(server, by, period, filters, seconds, top)
+    if given["as_json"]:
+        click.echo(to_json(report))
+    elif given["as_csv"]:
+        rows = _owner_rows(report)
+        click.echo(to_csv(rows, rows[0]), nl=False)
+    else:
+        _print_idle(wide_console(), report)
+
+
+COMMANDS = (idle,)
+
+
+def _parse_step(text: str) -> int:
+    with located("--step"):
+        seconds = parse_duration(text)
+    if seconds < 1 or seconds % 1:
+        raise InputError(f"--step: {quoted(text)} is not 1 or more whole seconds; write 30s or 5m")
+    return int(seconds)
+
+
+def _print_idle(console: Console, report: IdleReport) -> None:
+    step = format_duration(report.step_seconds)
+    say(console, f"Idle GPU-hours by {report.by}, {report.start} to {report.end}, in {step} steps")
+    rows = [[str(rank), *_idle_cells(each)] for rank, each in enumerate(report.ranking, 1)]
+    rows += [["", *_idle_cells(each)] for each in report.unmeasured]
+    labels = (report.ranking or report.unmeasured)[0].owner
+    names = (name.removesuffix("_id").capitalize() for name in labels)
+    figures = ("Idle", "Held", "Unmeasured", "Idle of measured")
+    print_table(console, ("#", *names, *figures), ("#", *figures), rows)
+    if report.unmeasured:
+        say(console, "Owners without a rank were never measured. They may have been busy or idle.")
+    shown = (*report.ranking, *report.unmeasured)
+    if any(each.unmeasured_gpu_hours > _MUCH_UNMEASURED * each.gpu_hours for each in shown):
+        say(
+            console,
+            "If an owner held a device for only part of a --step, that time counts as unmeasured, "
+            "unless the device was idle throughout. For short jobs, try a shorter --step.",
+        )
+    if report.omitted:
+        say(console, f"{report.omitted} more owners are not shown. Raise --top to see them.")
+
+
+def _idle_cells(row: IdleOwner) -> list[str]:
+    return [
+        *(text or MISSING for text in row.owner.values()),
+        *map(format_hours, (row.idle_gpu_hours, row.gpu_hours, row.unmeasured_gpu_hours)),
+        format_percent(row.idle_ratio),
+    ]
+
+
+def _owner_rows(report: IdleReport) -> list[dict[str, Any]]:
+    rows = []
+    for rank, row in (*enumerate(report.ranking, 1), *((None, x) for x in report.unmeasured)):
+        figures = msgspec.structs.asdict(row)
+        owner = figures.pop("owner")
+        rows.append({"rank": rank} | owner | figures | {"start": report.start, "end": report.end})
+    return rows
