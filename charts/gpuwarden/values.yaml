@@ -54,6 +54,9 @@ nodeEvents:
   enabled: false
 nodeCondition:
   enabled: false
+# Publish a summary of each node's GPUs as an annotation of the node, for 'gpuwarden cluster status'.
+nodeSummary:
+  enabled: false
 # Use DCGM for profiling metrics on GPUs older than Hopper. This needs the image's DCGM variant.
 dcgm:
   enabled: false
@@ -76,6 +79,10 @@ devicePlugin:
 # Lets 'gpuwarden reset' and 'gpuwarden mig apply' work in the pod.
 repair:
   enabled: false
+  # Carry out GpuRepair resources, so that nobody needs 'kubectl exec'. This installs their definition.
+  requests: false
+  # After a reboot, put back the MIG layouts that gpuwarden applied last.
+  restoreLayout: false
   # Lets a reset evict pods.
   evict: false
   # auto resets an unhealthy GPU that needs a reset. autoEvict lets it evict the GPU's pods first.
@@ -97,6 +104,24 @@ quarantine:
   # Run rebootScript when an issue calls for a reboot and the node's GPUs are free.
   autoReboot: false
   rebootScript: ""
+
+# Security. docs/security.md explains these.
+
+# Confine each agent's token to its own node. Turn this on if a feature lets the agent write to the
+# API server. It needs Kubernetes 1.30, and the right to create a ValidatingAdmissionPolicy.
+admissionPolicy:
+  enabled: false
+# Limit the agent's connections. This has no effect with hostNetwork.
+networkPolicy:
+  enabled: false
+  # Who may reach the agent's port, as the 'from' of a NetworkPolicy. If empty, anyone may.
+  from: []
+  # Where the API server is, as the 'to' of a NetworkPolicy. If empty, it may have any address.
+  apiServer: []
+  # The ports of the API server's endpoints. If empty, they are 443 and 6443.
+  apiServerPorts: []
+  # More egress rules, for hooks and scripts.
+  extraEgress: []
 
 # The agent
 

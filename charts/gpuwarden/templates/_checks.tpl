@@ -18,6 +18,8 @@
   (list (eq $v.devicePlugin.allocateBy "nodes") (eq $v.driver.source "gke") "devicePlugin.allocateBy=nodes needs driver.source=gke, because only that source mounts the node's device files")
   (list $v.repair.evict $v.repair.enabled "repair.evict needs repair.enabled")
   (list $v.repair.auto $v.repair.enabled "repair.auto needs repair.enabled")
+  (list $v.repair.requests $v.repair.enabled "repair.requests needs repair.enabled")
+  (list $v.repair.restoreLayout $v.repair.enabled "repair.restoreLayout needs repair.enabled")
   (list $v.repair.hooks $v.repair.enabled "repair.hooks needs repair.enabled")
   (list $v.repair.autoEvict (and $v.repair.auto $v.repair.evict) "repair.autoEvict needs repair.auto and repair.evict")
   (list $v.repair.verifyScript $v.repair.enabled "repair.verifyScript needs repair.enabled")
@@ -60,6 +62,7 @@
   "interval" (dict "least" 0.2 "most" 3600.0 "remedy" "give 200ms to 1h; a bare number is seconds")
   "reset-timeout" (dict "least" 1.0 "remedy" "give 1s or more, such as 2m")
   "verify-timeout" (dict "least" 1.0 "remedy" "give 1s or more, such as 15m")
+  "usage-max-age" (dict "least" 1.0 "remedy" "give 1s or more, such as 90d")
   "reset-wait" (dict "least" 0.0 "remedy" "give a duration, such as 10m")
 -}}
 {{- with get $texts $name -}}

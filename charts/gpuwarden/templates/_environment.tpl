@@ -18,6 +18,18 @@ dcgm-engine: {{ quote $v.dcgm.engine }}
 device-plugin: {{ $v.devicePlugin.enabled }}
 auto-reset: {{ $v.repair.auto }}
 auto-reset-evict: {{ $v.repair.autoEvict }}
+{{- if ($v.nodeSummary).enabled }}
+node-summary: true
+{{- end }}
+{{- if $v.repair.requests }}
+repair-requests: true
+{{- end }}
+{{- if $v.repair.restoreLayout }}
+restore-layout: true
+{{- end }}
+{{- if and $v.repair.enabled (eq $v.driver.source "operator") }}
+gpu-operator: true
+{{- end }}
 {{- if $quarantine.enabled }}
 quarantine: true
 {{- end }}

@@ -1,5 +1,14 @@
 {{/* The permissions of each feature. A test compares them with the table in docs/helm.md. */}}
 
+{{/* Also true for the upgrade that turns the summary off, so that the agents can remove theirs. */}}
+{{- define "gpuwarden.writesSummary" -}}
+{{- if (.Values.nodeSummary).enabled }}true
+{{- else if .Release.IsUpgrade -}}
+{{- $installed := lookup "apps/v1" "DaemonSet" .Release.Namespace (include "gpuwarden.name" .) -}}
+{{- if contains `"GPUWARDEN_NODE_SUMMARY"` (toJson $installed.spec) }}true{{ end -}}
+{{- end -}}
+{{- end -}}
+
 {{- define "gpuwarden.clusterRules" -}}
 {{- if .Values.podMetadata.enabled }}
 - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
@@ -10,6 +19,9 @@
 {{- end }}
 {{- if .Values.nodeCondition.enabled }}
 - {apiGroups: [""], resources: [nodes/status], verbs: [get, patch]}
+{{- end }}
+{{- if include "gpuwarden.writesSummary" . }}
+- {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
 {{- end }}
 {{- if include "gpuwarden.canFence" . }}
 - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
@@ -23,6 +35,14 @@
 {{- /* Without this, a reset would wait for and evict pods whose ResourceClaims have admin access. */}}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
 {{- end }}
+{{- if and .Values.repair.enabled (eq .Values.driver.source "operator") }}
+{{- /* To see that the operator's clients of the driver have left the node. */}}
+- {apiGroups: [""], resources: [pods], verbs: [list]}
+{{- end }}
+{{- if .Values.repair.requests }}
+- {apiGroups: [gpuwarden.io], resources: [gpurepairs], verbs: [get, list, watch, create, patch, delete]}
+- {apiGroups: [gpuwarden.io], resources: [gpurepairs/status], verbs: [patch]}
+{{- end }}
 {{- if .Values.repair.evict }}
 - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
 - {apiGroups: [""], resources: [pods], verbs: [get]}
@@ -32,6 +52,8 @@
 {{- define "gpuwarden.namespaceRules" -}}
 {{- if include "gpuwarden.isAutomatic" . }}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, create, delete]}
+{{- end }}
+{{- if or (include "gpuwarden.isAutomatic" .) .Values.repair.restoreLayout }}
 - {apiGroups: [""], resources: [configmaps], resourceNames: [gpuwarden-pause], verbs: [get]}
 {{- end }}
 {{- end -}}

@@ -20,7 +20,7 @@ EXAMPLES = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
 CONFINED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 OF_DRA = ("resourceslices", "resourceclaims", "devicetaintrules")
 GROUPS = dict.fromkeys(OF_DRA, "resource.k8s.io")
-GROUPS |= {"leases": "coordination.k8s.io", "daemonsets": "apps"}
+GROUPS |= {"leases": "coordination.k8s.io", "daemonsets": "apps", "gpurepairs": "gpuwarden.io"}
 SCRIPT = '#!/bin/sh\necho "a: {{ b }}" \n\n'
 
 
@@ -48,11 +48,12 @@ def rights(*assignments):
 
 
 def api_rights(objects):
-    for role in (each for each in objects if each["kind"] in ("Role", "ClusterRole")):
+    bound = {each["roleRef"]["name"] for each in objects if "roleRef" in each}
+    for role in (each for each in objects if "rules" in each and each["metadata"]["name"] in bound):
         where = f" in {role['metadata']['namespace']}" if role["kind"] == "Role" else ""
         for rule in role["rules"]:
             for resource in rule["resources"]:
-                assert rule["apiGroups"] == [GROUPS.get(resource, "")]
+                assert rule["apiGroups"] == [GROUPS.get(resource.partition("/")[0], "")]
                 what = "/".join([resource, *rule.get("resourceNames", ())])
                 yield from (f"{verb} {what}{where}" for verb in rule["verbs"])
 
@@ -147,10 +148,12 @@ def test_every_option_of_the_agent_has_one_place():
     free = set(schema["properties"]["settings"]["properties"])
     more = {"devicePlugin": {"enabled": True, "mps": True}, "driver": {"source": "gke"}}
     more |= {"dcgm": {"enabled": True, "engine": "dcgm:5555"}, "webConfig": {"secretName": "web"}}
-    more |= {"repair": EVERY_FEATURE["repair"] | {"verifyScript": SCRIPT}}
+    more |= {"nodeSummary": {"enabled": True}, "repair": EVERY_FEATURE["repair"].copy()}
+    more["repair"] |= {"verifyScript": SCRIPT, "requests": True, "restoreLayout": True}
     more["quarantine"] = {"enabled": True, "limit": 1, "cordon": True}
     more["quarantine"] |= {"autoReboot": True, "rebootScript": SCRIPT}
     given = variables(render(**EVERY_FEATURE | more, counters="x"))
+    given |= variables(render(repair={"enabled": True}, driver={"source": "operator"}))
     known = {option.variable: option for option in all_options().values()}
     managed = {known[name].name for name in given if name.startswith("GPUWARDEN_")}
     unfit = {"demo", "kubeconfig", "web-systemd-socket", "node-name", "dcgm-only"}
