@@ -38,7 +38,7 @@ _INVALID = (400, 413, 422)
 _REJECTED = (*_INVALID, api.FORBIDDEN, api.CONFLICT, 500)
 
 
-class _Writer(Output, ABC):
+class NodeWriter(Output, ABC):
     """Writes to the API server in a task of its own, and calls `changed` when its status does."""
 
     _rights: str
@@ -97,7 +97,7 @@ class _Event:
     rejected_at: float = -math.inf
 
 
-class NodeEvents(_Writer):
+class NodeEvents(NodeWriter):
     """Writes events. A rejected one goes behind the others, and is dropped if it is the cause."""
 
     name, _rights = "node_events", "create on events"
@@ -180,7 +180,7 @@ _NODE_UNKNOWN = _NOT_READ._replace(
 )
 
 
-class NodeCondition(_Writer):
+class NodeCondition(NodeWriter):
     """Keeps the node's condition GPUUnhealthy up to date."""
 
     name, _rights = "node_condition", "get and patch on nodes/status"
