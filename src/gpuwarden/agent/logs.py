@@ -1,6 +1,7 @@
 """The log, as text or JSON: one line for each record."""
 
 import contextlib
+import json
 import logging
 import os
 import queue
@@ -32,11 +33,17 @@ class _Formatter(logging.Formatter):
         level = record.levelname.lower()
         message = super().format(record).encode(errors="replace").decode()
         line = f"{moment} {level} {one_line(message)}"
-        RECENT.append(line[:1000])
+        # Values for programs to read, given as `extra={"data": {NAME: VALUE}}`.
+        data: dict[str, object] = getattr(record, "data", {})
+        if not data:  # users' records do not belong in a bug report
+            RECENT.append(line[:1000])
         if self._as_json:
             return msgspec.json.encode(
-                {"time": moment, "level": level, "message": message}
+                {"time": moment, "level": level, "message": message} | data
             ).decode()
+        # As ASCII, which needs no escapes other than JSON's own.
+        for name, value in data.items():
+            line += f" {name}={json.dumps(value, separators=(',', ':'))}"
         return line
 
 
