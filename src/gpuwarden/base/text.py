@@ -1,4 +1,4 @@
-"""Cleans up text from users and other programs, and writes times for people."""
+"""Cleans up text from users and other programs, and writes times and sizes for people."""
 
 import re
 import time
@@ -28,3 +28,7 @@ def utc_time(wall: float) -> str:
 def without_blanks(text: str) -> str:
     """Remove white space, except between digits, so that "1 2" is refused and not read as 12."""
     return re.sub(r"(?<![0-9]) | (?![0-9])", "", " ".join(text.split()))
+
+
+def format_size(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
