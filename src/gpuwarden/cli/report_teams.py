@@ -9,18 +9,23 @@ from rich.console import Console
 from gpuwarden.base.durations import format_duration, parse_duration
 from gpuwarden.base.errors import InputError, located
 from gpuwarden.base.text import quoted
+from gpuwarden.cli.arguments import warn
 from gpuwarden.cli.json_output import to_json
 from gpuwarden.cli.report_options import report_command, request
 from gpuwarden.cli.report_output import (
     MISSING,
     format_hours,
     format_percent,
+    format_watt_hours,
     print_table,
     say,
     to_csv,
     wide_console,
 )
+from gpuwarden.reports import bill
 from gpuwarden.reports.idle import GROUPINGS, IdleOwner, IdleReport, idle_report
+from gpuwarden.reports.prices import parse_prices
+from gpuwarden.reports.promql import parse_labels
 
 _TABLE_ROWS = 20
 # The part of an owner's hours that may be unmeasured without a note. A little nearly always is.
@@ -44,15 +49,16 @@ _MUCH_UNMEASURED = 0.1
 @click.option(
     "--step",
     metavar="DURATION",
-    help="The time resolution.  [default: 5s to 5m, depending on the period]",
+    help="The time resolution where there are no counters.  [default: 5s to 5m]",
 )
 def idle(by: str, top: int | None, step: str | None, **given: Any) -> None:
     """Rank owners by the GPU-hours that they held and left idle."""
     seconds = None if step is None else _parse_step(step)
     if top is None and not given["as_json"] and not given["as_csv"]:
         top = _TABLE_ROWS
-    with request(given) as (server, period, filters):
-        report = idle_report(server, by, period, filters, seconds, top)
+    selection = parse_labels(given["label"])
+    with request(given) as (server, period, _):
+        report = idle_report(server, by, period, selection, seconds, top)
     if given["as_json"]:
         click.echo(to_json(report))
     elif given["as_csv"]:
@@ -62,7 +68,40 @@ def idle(by: str, top: int | None, step: str | None, **given: Any) -> None:
         _print_idle(wide_console(), report)
 
 
-COMMANDS = (idle,)
+@report_command(since="30d")
+@click.option(
+    "--by",
+    type=click.Choice(list(bill.GROUPINGS)),
+    default="account",
+    show_default=True,
+    help="What each row stands for.",
+)
+@click.option(
+    "--price",
+    metavar="[MODEL=]AMOUNT",
+    multiple=True,
+    help="The price of a GPU-hour, such as H100=2.50. Without a model, of all others. Repeatable.",
+)
+def usage(by: str, price: tuple[str, ...], **given: Any) -> None:
+    """Show each team's exact GPU-hours and energy, and what they cost."""
+    prices = parse_prices(price)
+    selection = parse_labels(given["label"])
+    with request(given) as (server, period, _):
+        report = bill.bill(server, by, period, selection, prices)
+    if given["as_json"]:
+        click.echo(to_json(report))
+    elif given["as_csv"]:
+        span = {"start": report.start, "end": report.end}
+        columns = (*report.rows[0].owner, *bill.Figures.__struct_fields__, *span)
+        rows = (msgspec.structs.asdict(row) | row.owner | span for row in report.rows)
+        click.echo(to_csv(rows, columns), nl=False)
+        for note in report.notes:
+            warn(note)
+    else:
+        _print_bill(wide_console(), report, has_costs=bool(prices))
+
+
+COMMANDS = (usage, idle)
 
 
 def _parse_step(text: str) -> int:
@@ -73,9 +112,32 @@ def _parse_step(text: str) -> int:
     return int(seconds)
 
 
+def _print_bill(console: Console, report: bill.Bill, *, has_costs: bool) -> None:
+    def cells(row: bill.Figures) -> list[str]:
+        unmeasured = max(0.0, row.gpu_hours - row.measured_gpu_hours)
+        hours = (row.gpu_hours, row.busy_gpu_hours, row.idle_gpu_hours, unmeasured)
+        energy = (
+            MISSING if row.energy_joules is None else format_watt_hours(row.energy_joules / 3600)
+        )
+        cost = [MISSING if row.cost is None else f"{row.cost:.2f}"] if has_costs else []
+        return [*map(format_hours, hours), energy, *cost]
+
+    say(console, f"Usage by {report.by}, {report.start} to {report.end}")
+    names = [name.capitalize() for name in report.rows[0].owner]
+    rows = [[*(text or MISSING for text in e.owner.values()), *cells(e)] for e in report.rows]
+    rows.append(["Total", *[""] * (len(names) - 1), *cells(report.total)])
+    figures = ("GPU-hours", "Busy", "Idle", "Unmeasured", "Energy", *["Cost"] * has_costs)
+    print_table(console, (*names, *figures), figures, rows)
+    for note in report.notes:
+        say(console, note)
+
+
 def _print_idle(console: Console, report: IdleReport) -> None:
-    step = format_duration(report.step_seconds)
-    say(console, f"Idle GPU-hours by {report.by}, {report.start} to {report.end}, in {step} steps")
+    steps = f"estimated in {format_duration(report.step_seconds)} steps"
+    method = {"counters": "as the agents counted", "scrapes": steps}.get(
+        report.method, f"as the agents counted, and where they did not, {steps}"
+    )
+    say(console, f"Idle GPU-hours by {report.by}, {report.start} to {report.end}, {method}")
     rows = [[str(rank), *_idle_cells(each)] for rank, each in enumerate(report.ranking, 1)]
     rows += [["", *_idle_cells(each)] for each in report.unmeasured]
     labels = (report.ranking or report.unmeasured)[0].owner
@@ -85,7 +147,8 @@ def _print_idle(console: Console, report: IdleReport) -> None:
     if report.unmeasured:
         say(console, "Owners without a rank were never measured. They may have been busy or idle.")
     shown = (*report.ranking, *report.unmeasured)
-    if any(each.unmeasured_gpu_hours > _MUCH_UNMEASURED * each.gpu_hours for each in shown):
+    is_much = any(each.unmeasured_gpu_hours > _MUCH_UNMEASURED * each.gpu_hours for each in shown)
+    if is_much and report.method != "counters":
         say(
             console,
             "If an owner held a device for only part of a --step, that time counts as unmeasured, "

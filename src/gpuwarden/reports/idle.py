@@ -1,16 +1,24 @@
-"""The report on who leaves the most GPU-hours idle. The server does the sums."""
+"""The report on who leaves the most GPU-hours idle.
+
+It reads the teams' counters where they exist. Elsewhere it has the server add up the scrapes.
+"""
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from gpuwarden.base.durations import format_duration
 from gpuwarden.base.errors import InputError
-from gpuwarden.reports.idle_queries import queries
+from gpuwarden.reports.bill import hours
+from gpuwarden.reports.idle_queries import Queries, queries
 from gpuwarden.reports.period import Period, format_time
-from gpuwarden.reports.promql import JOB_FILES, KUBELET, SLURM
+from gpuwarden.reports.promql import JOB_FILES, KUBELET, SLURM, Selection, owner_label
 from gpuwarden.reports.server import Series, Server, in_parts
+from gpuwarden.reports.team_counters import Counter, Node, on_nodes, read_growth
+from gpuwarden.reports.uncounted import uncounted_nodes
 
 # Multiples of the agent's usual interval, so that every step has equally many readings.
 _STEPS = (5, 10, 15, 30, 60, 120, 300)
@@ -20,15 +28,23 @@ _MAX_STEPS = 1_000_000
 
 _Sums = dict[tuple[str, ...], float]
 
-
 # Labels and sources. Each reads only one scheduler, so that a Slurm job inside a pod counts once.
 GROUPINGS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "job": (("job_id", "user"), (SLURM, JOB_FILES)),
     "user": (("user",), (SLURM,)),
     "account": (("account",), (SLURM,)),
+    "partition": (("partition",), (SLURM,)),
     "namespace": (("namespace",), (KUBELET,)),
     "pod": (("namespace", "pod"), (KUBELET,)),
 }
+
+
+class _Seconds(NamedTuple):
+    """GPU-seconds by owner."""
+
+    held: _Sums
+    measured: _Sums
+    idle: _Sums
 
 
 class IdleOwner(Struct):
@@ -49,6 +65,8 @@ class IdleReport(Struct):
     start: str
     end: str
     step_seconds: int
+    # "counters", "scrapes" or "both". Only the scrapes have steps, and give an estimate.
+    method: str
     ranking: list[IdleOwner]
     unmeasured: list[IdleOwner]
     omitted: int
@@ -59,7 +77,7 @@ def idle_report(
     server: Server,
     by: str,
     period: Period,
-    filters: tuple[str, ...],
+    selection: Selection,
     step: int | None,
     top: int | None,
 ) -> IdleReport:
@@ -78,12 +96,23 @@ def idle_report(
         )
     covered = Period((steps[0] - 1) * step, steps[-1] * step)
     labels, sources = GROUPINGS[by]
-    held, measured, idle = (defaultdict[tuple[str, ...], float](float) for _ in range(3))
+    held, measured, idle = seconds = _Seconds(*(defaultdict(float) for _ in range(3)))
+    has_counters, parts = False, [(selection, steps)]
+    if set(labels) <= set(Counter._fields):
+        growth = read_growth(server, covered, selection)
+        for counter, amounts in growth.amounts.items():
+            if counter.source in sources and amounts.held:
+                key = tuple(getattr(counter, name) for name in labels)
+                held[key] += amounts.held
+                measured[key] += amounts.measured
+                idle[key] += amounts.measured - amounts.busy
+        if has_counters := bool(held):
+            since = uncounted_nodes(server, covered, selection, sources, growth)
+            parts = list(_before_counters(selection, since, step, steps))
+    progress = _Progress(server, len(sources) * sum(len(part) for _, part in parts))
     for source in sources:
-        asked = queries(source, filters, step)
-        if _add_up(server, asked.held, labels, step, steps, held):
-            _add_up(server, asked.measured, labels, step, steps, measured)
-            _add_up(server, asked.idle, labels, step, steps, idle)
+        for chosen, part in parts:
+            _add_scrapes(progress, queries(source, chosen, step), labels, step, part, seconds)
     if not held:
         other = "job" if KUBELET in sources else "namespace"
         raise InputError(
@@ -103,6 +132,7 @@ def idle_report(
         start=format_time(covered.start),
         end=format_time(covered.end),
         step_seconds=step,
+        method=("both" if parts else "counters") if has_counters else "scrapes",
         ranking=ranking[:top],
         unmeasured=unmeasured[:top],
         omitted=len(rows) - len(ranking[:top]) - len(unmeasured[:top]),
@@ -110,23 +140,63 @@ def idle_report(
     )
 
 
-def _add_up(
-    server: Server, query: str, labels: tuple[str, ...], step: int, steps: range, sums: _Sums
-) -> bool:
-    """Add the query's values at all steps to `sums`. Return whether there were any."""
+def _before_counters(
+    selection: Selection, since: Mapping[Node, float], step: int, steps: range
+) -> Iterator[tuple[Selection, range]]:
+    """Divide the steps so that in each part, the same nodes have no counters yet."""
+    stops = {node: int(min(time / step + 1, steps.stop)) for node, time in since.items()}
+    first = steps.start
+    for stop in sorted(set(stops.values())):
+        if stop > first:
+            nodes = (node for node, its in stops.items() if its >= stop)
+            yield on_nodes(selection, nodes), range(first, stop)
+            first = stop
 
-    def ask(first: int, last: int) -> list[Series]:
-        subquery = f"[{(last - first + 1) * step}s:{step}s]"
-        total = f"sum_over_time(sum by ({', '.join(labels)}) ({query}){subquery})"
-        # Between two steps, where Prometheus 2 and 3 agree on which ones a range includes.
-        return server.at(total, last * step + 0.5)
 
-    found = False
-    for each in in_parts(ask, steps[0], steps[-1], _STEPS_AT_ONCE):
-        for _, seconds in each.points:
-            sums[tuple(each.labels.get(name, "") for name in labels)] += seconds
-            found = True
-    return found
+class _Progress:
+    """Counts the steps that the server has added up."""
+
+    def __init__(self, server: Server, steps: int) -> None:
+        self.server = server
+        self._done, self._total = 0, steps * len(Queries._fields)
+
+    def advance(self, steps: int) -> None:
+        self._done += steps
+        self.server.progress("Adding up the scrapes", self._done, self._total)
+
+
+def _add_scrapes(
+    progress: _Progress,
+    asked: Queries,
+    labels: tuple[str, ...],
+    step: int,
+    steps: range,
+    seconds: _Seconds,
+) -> None:
+    """Add the values of the three queries at all steps to `seconds`."""
+    names = list(map(owner_label, labels))
+
+    def add(query: str, sums: _Sums) -> bool:
+        def ask(first: int, last: int) -> list[Series]:
+            subquery = f"[{(last - first + 1) * step}s:{step}s]"
+            total = f"sum_over_time(sum by ({', '.join(names)}) ({query}){subquery})"
+            # Between two steps, where Prometheus 2 and 3 agree on which ones a range includes.
+            found = progress.server.at(total, last * step + 0.5)
+            progress.advance(last - first + 1)
+            return found
+
+        found = False
+        for each in in_parts(ask, steps[0], steps[-1], _STEPS_AT_ONCE):
+            for _, value in each.points:
+                sums[tuple(each.labels.get(name, "") for name in names)] += value
+                found = True
+        return found
+
+    if add(asked.held, seconds.held):
+        add(asked.measured, seconds.measured)
+        add(asked.idle, seconds.idle)
+    else:
+        progress.advance(2 * len(steps))
 
 
 def _idle_owner(
@@ -137,12 +207,8 @@ def _idle_owner(
     measured = 0.0 if ratio is None else min(measured, held)
     return IdleOwner(
         owner={name: text or None for name, text in labels.items()},
-        gpu_hours=_hours(held),
-        idle_gpu_hours=None if ratio is None else _hours(ratio * measured),
-        unmeasured_gpu_hours=_hours(held - measured),
+        gpu_hours=hours(held),
+        idle_gpu_hours=None if ratio is None else hours(ratio * measured),
+        unmeasured_gpu_hours=hours(held - measured),
         idle_ratio=None if ratio is None else round(ratio, 4),
     )
-
-
-def _hours(seconds: float) -> float:
-    return round(seconds / 3600, 6)

@@ -9,12 +9,12 @@ scrapes show.
 from typing import NamedTuple
 
 from gpuwarden.reports import promql
-from gpuwarden.reports.promql import BUSY, DEVICE, LONGEST_GAP, READ_AT, equal, select
+from gpuwarden.reports.promql import BUSY, DEVICE, LONGEST_GAP, READ_AT, Selection, equal, select
 
 _OWNER_LABELS = {
-    promql.SLURM: "job_id, user, account",
+    promql.SLURM: "job_id, user, account, partition",
     promql.JOB_FILES: "job_id",
-    promql.KUBELET: "namespace, pod",
+    promql.KUBELET: "owner_namespace, owner_pod",
 }
 _BY_DEVICE = f"on ({DEVICE}) group_left ()"
 _BY_GPU = "on (UUID) group_left ()"
@@ -30,22 +30,28 @@ class Queries(NamedTuple):
     idle: str
 
 
-def queries(source: str, filters: tuple[str, ...], step: int) -> Queries:
+def queries(source: str, selection: Selection, step: int) -> Queries:
     owner = f"{DEVICE}, {_OWNER_LABELS[source]}"
-    holder = ", ".join((owner, *promql.HOLDER_LABELS))
+    holder = ", ".join((owner, *map(promql.owner_label, promql.HOLDER_LABELS)))
     # A millisecond short, since Prometheus 2 includes both ends of a range.
     window = f"[{step * 1000 - 1}ms]"
     before = f"offset {step}s"
 
-    def own(name: str) -> str:
-        return select(name, equal("source", source), *filters)
+    def own(name: str, around: str = "{}") -> str:
+        """Query the chosen owners' series of a family. `around` has {} for each selector."""
+        found = selection.where(equal("source", source)).query(name, around.format)
+        return promql.with_owner_labels(
+            found, promql.POD_LABELS if source == promql.KUBELET else ()
+        )
 
     def count(selector: str) -> str:
         return f"count_over_time({selector}{window})"
 
     def added(name: str) -> str:
-        return f"sum by ({owner}) (max by ({holder}) (sum_over_time({own(name)}{window})))"
+        of_each = own(name, f"sum_over_time({{}}{window})")
+        return f"sum by ({owner}) (max by ({holder}) ({of_each}))"
 
+    listings = own(promql.OWNER, count("{}"))
     # Counted by GPU, since a slice may have come or gone within the step.
     scrapes = f"max by (UUID) ({count(promql.INFO)})"
     seconds = (
@@ -54,11 +60,11 @@ def queries(source: str, filters: tuple[str, ...], step: int) -> Queries:
     )
     size = f"min by ({DEVICE}) (min_over_time({promql.SIZE}{window}))"
 
-    listed = f"max by ({owner}) ({count(own(promql.OWNER))})"
+    listed = f"max by ({owner}) ({listings})"
     if source == promql.JOB_FILES:
         slurm = select(promql.OWNER, equal("source", promql.SLURM))
         listed = f"({listed} unless on ({DEVICE}) {count(slurm)})"
-    shares = count(own(promql.OWNER_SHARE))
+    shares = own(promql.OWNER_SHARE, count("{}"))
     # In scrapes, like `listed`. Rounded shares leave a little over for an owner that has all.
     given_away = f"(max by ({owner}) ({shares}) - {added(promql.OWNER_SHARE)} > 0.01)"
     held = (
@@ -71,15 +77,17 @@ def queries(source: str, filters: tuple[str, ...], step: int) -> Queries:
     earlier = f"offset {step + max(step, _REACH)}s"
     old = f"abs(timestamp({READ_AT} {before}) - {READ_AT} {before}) > {promql.YOUNG_READING}"
     outlasted = (
-        f"{own(promql.OWNER)} {earlier} and on ({DEVICE}) {READ_AT} {earlier} < {READ_AT} {before}"
+        f"{own(promql.OWNER, '{} ' + earlier)}"
+        f" and on ({DEVICE}) {READ_AT} {earlier} < {READ_AT} {before}"
     )
     listed_before = (
-        f"min by ({owner}) (timestamp({own(promql.OWNER)} {before}))"
+        f"min by ({owner}) ({own(promql.OWNER, 'timestamp({} ' + before + ')')})"
         f" <= {_BY_DEVICE} min by ({DEVICE}) (timestamp({BUSY} {before}))"
     )
     throughout = (
         f"(({listed} / {_BY_GPU} {scrapes} == 1) and ({listed_before})"
-        f" unless (max by ({owner}) ({own(promql.OWNER)} {before} and on ({DEVICE}) {old})"
+        f" unless (max by ({owner}) ({own(promql.OWNER, '{} ' + before)}"
+        f" and on ({DEVICE}) {old})"
         f" unless on ({owner}) ({outlasted})))"
     )
     # Longer than a short step, in which even a busy counter may stand still.
@@ -87,8 +95,8 @@ def queries(source: str, filters: tuple[str, ...], step: int) -> Queries:
     alone = f"({throughout} unless ({given_away} and on ({DEVICE}) {works}))"
     of_sharer = (
         f"clamp_max({added(promql.OWNER_UTILISATION)} / ({added(promql.OWNER_SHARE)} > 0)"
-        f" and {given_away} unless on ({owner}) ({count(own(promql.OWNER))}"
-        f" unless {count(own(promql.OWNER))} == {count(own(promql.OWNER_UTILISATION))}), 1)"
+        f" and {given_away} unless on ({owner}) ({listings}"
+        f" unless {listings} == {own(promql.OWNER_UTILISATION, count('{}'))}), 1)"
     )
     still = f"({listed} ^ 0 and on ({DEVICE}) {_stood_still(step)})"
 
