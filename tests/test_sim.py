@@ -5,7 +5,8 @@ import json
 import pynvml
 import pytest
 
-from gpuwarden.sim import SimError
+from gpuwarden.sim import SimError, demo
+from gpuwarden.sim.machine import Machine
 from rigs.agent import run
 
 
@@ -125,3 +126,22 @@ def test_a_refused_command_is_one_line_and_changes_nothing(machine, command, hin
 def test_nothing_is_simulated_unasked(tmp_path):
     assert "GPUWARDEN_SIM is not set" in run("sim", "new", "t4").stderr
     assert "sim new" in run("sim", "show", GPUWARDEN_SIM=tmp_path).stderr
+
+
+def test_two_machines_share_no_uuid_and_each_keeps_its_own(tmp_path):
+    def uuids(name):
+        gpus = Machine(tmp_path / name).describe()["gpus"]
+        return {each["uuid"] for gpu in gpus for each in (gpu, *gpu["slices"])}
+
+    def new(name, *more):
+        assert run("sim", "new", "h100*2", *more, GPUWARDEN_SIM=tmp_path / name).returncode == 0
+        Machine(tmp_path / name).add_slice("0", "1g.10gb", 0)
+        return uuids(name)
+
+    for name in ("demo", "other demo"):
+        demo.build(Machine(tmp_path / name))
+    first = new("a")
+    machines = [first, new("b"), uuids("demo"), uuids("other demo")]
+    assert len(set().union(*machines)) == 3 + 3 + 11 + 11
+    assert new("a") == first
+    assert new("a", "--seed", "7") == new("b", "--seed", "7") != first

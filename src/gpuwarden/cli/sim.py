@@ -14,7 +14,7 @@ from gpuwarden.base.text import quoted
 from gpuwarden.cli.json_output import to_json
 from gpuwarden.sim import holds_replay
 from gpuwarden.sim.faults import GPU_FAULTS, NODE_FAULTS
-from gpuwarden.sim.machine import Machine
+from gpuwarden.sim.machine import MAX_SEED, Machine
 from gpuwarden.sim.models import MODELS
 
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([kmgt])(i)?)?b?", re.IGNORECASE)
@@ -73,9 +73,17 @@ def sim() -> None:
     help="How long ago the driver was loaded.",
 )
 @click.option("--dcgm", is_flag=True, help="Add a simulated DCGM.")
-def new(models: str, unprivileged: bool, age: int, **features: bool) -> None:
+@click.option(
+    "--seed",
+    type=click.IntRange(0, MAX_SEED),
+    metavar="N",
+    help="The same seed gives the same UUIDs.  [default: the replaced machine's, or a random one]",
+)
+def new(models: str, unprivileged: bool, age: int, seed: int | None, **features: bool) -> None:
     """Create a machine such as 'h100*8' or 'a100*2,t4', replacing any existing one."""
-    Machine(_folder()).create(models, privileged=not unprivileged, age=age, **features)
+    machine = Machine(_folder())
+    seed = machine.own_seed() if seed is None else seed
+    machine.create(models, privileged=not unprivileged, age=age, seed=seed, **features)
 
 
 @sim.command()

@@ -12,7 +12,7 @@ from gpuwarden.sim.machine import Machine
 
 
 def build(machine: Machine) -> None:
-    machine.create("h100*2,b200,a100,t4")
+    machine.create("h100*2,b200,a100,t4", seed=machine.own_seed())
     for start, profile in ((0, "1g.10gb"), (1, "1g.10gb"), (2, "2g.20gb"), (4, "3g.40gb")):
         machine.add_slice("1", profile, start)
     for start in (0, 4):

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import random
 import re
 import time
 import uuid
@@ -17,6 +18,7 @@ from gpuwarden.sim.names import find_device, find_gpu, find_instance
 from gpuwarden.sim.state import OPEN_LOCK, Dcgm, Gpu, Load, State, Store
 
 MAX_GPUS = 128
+MAX_SEED = 2**32 - 1
 _LONGEST_MESSAGE = 1024
 
 
@@ -37,6 +39,11 @@ class Machine:
     def exists(self) -> bool:
         return self._store.current() is not None
 
+    def own_seed(self) -> int:
+        """Return the seed that this folder's machine has been given, or else a random one."""
+        state = self._store.current()
+        return (state.gpus[0].seed if state and state.gpus else 0) or random.randint(1, MAX_SEED)
+
     def create(
         self,
         spec: str,
@@ -47,10 +54,11 @@ class Machine:
         bridged: bool = False,
         dcgm: bool = False,
         age: float = 0.0,
+        seed: int = 0,
     ) -> None:
         """Replace the machine with one that has the GPUs of `spec`, such as `h100*2,t4`.
 
-        Its driver was loaded `age` seconds ago.
+        Its driver was loaded `age` seconds ago. Machines with the same `seed` share UUIDs.
         """
         if nvswitch and bridged:
             raise SimError("links lead to a switch or over a bridge; choose one of the two")
@@ -59,7 +67,7 @@ class Machine:
         kinds = _parse_spec(spec)
         now = self._clock()
         gpus = [
-            Gpu(index=index, kind=kind, minor=(index + 1) % len(kinds), settled=now)
+            Gpu(index=index, kind=kind, minor=(index + 1) % len(kinds), settled=now, seed=seed)
             for index, kind in enumerate(kinds)
         ]
         state = State(gpus=gpus, driver_epoch=uuid.uuid4().hex, dcgm=Dcgm() if dcgm else None)

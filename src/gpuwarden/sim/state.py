@@ -124,6 +124,8 @@ class Gpu(LoadTarget, kw_only=True):
     stalling: list[str] = []
     # Handles from an earlier attachment are stale.
     attachment: int = 0
+    # The same for all GPUs of a machine. It tells their UUIDs and serial numbers from another's.
+    seed: int = 0
 
     @property
     def model(self) -> Model:
@@ -131,7 +133,7 @@ class Gpu(LoadTarget, kw_only=True):
 
     @property
     def uuid(self) -> str:
-        return "GPU-" + _uuid_of(f"{self.kind} {self.index}")
+        return "GPU-" + _uuid_of(f"{self.kind} {self.index} {self.seed or ''}".rstrip())
 
     @property
     def bus_id(self) -> str:

@@ -84,7 +84,7 @@ _ON_ANY_GPU: dict[str, _Read] = {
 }
 # A vGPU guest cannot make these calls.
 _ON_PHYSICAL_GPUS: dict[str, _Read] = {
-    "Serial": lambda gpu: str(1650000000000 + gpu.index) if gpu.model.ecc else None,
+    "Serial": lambda gpu: f"{1650000000 + gpu.seed}{gpu.index:03}" if gpu.model.ecc else None,
     "InforomImageVersion": lambda _: "G520.0200.00.05",
     "InforomVersion": lambda _: ["2.1", "7.16"],  # OEM, ECC
     "MaxClockInfo": lambda _: [1980, 1980, 2619, 1545],
