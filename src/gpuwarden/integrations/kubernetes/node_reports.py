@@ -35,7 +35,7 @@ _MAX_UNSENT = 100
 _FIRST_VERDICT_TIMEOUT = 10.0
 # Statuses that blame the event itself, and those that may: an admission webhook can give either.
 _INVALID = (400, 413, 422)
-_REJECTED = (*_INVALID, api.FORBIDDEN, api.CONFLICT, 500)
+REJECTED = (*_INVALID, api.FORBIDDEN, api.CONFLICT, 500)
 
 
 class NodeWriter(Output, ABC):
@@ -135,24 +135,14 @@ class NodeEvents(NodeWriter):
 
     async def _write(self, client: api.Client) -> None:
         unsent = min(self._unsent, key=lambda each: each.rejected_at)
-        event = {
-            "apiVersion": "v1",
-            "kind": "Event",
-            "metadata": {"generateName": f"{self._node}.", "namespace": "default"},
-            # The kubelet gives the name as the UID too, and kubectl describe looks for that.
-            "involvedObject": {"kind": "Node", "name": self._node, "uid": self._node},
-            "type": unsent.kind,
-            "reason": unsent.reason,
-            "message": unsent.message[:_MAX_MESSAGE],
-            "count": min(unsent.times, 2**31 - 1),
-            "source": {"component": "gpuwarden", "host": self._node},
-            "firstTimestamp": unsent.timestamp,
-            "lastTimestamp": unsent.timestamp,
-        }
+        # The kubelet gives the name as the UID too, and kubectl describe looks for that.
+        node = {"kind": "Node", "name": self._node, "uid": self._node}
+        facts = unsent.kind, unsent.reason, unsent.message, unsent.times, unsent.timestamp
+        event = event_body(self._node, node, *facts)
         try:
             await client.create("/api/v1/namespaces/default/events", event)
         except api.ApiError as error:
-            if error.code in _REJECTED:
+            if error.code in REJECTED:
                 others_pass = -math.inf < unsent.rejected_at < self._accepted_at
                 unsent.rejected_at = time.monotonic()
                 if others_pass or error.code in _INVALID:
@@ -166,6 +156,35 @@ class NodeEvents(NodeWriter):
     def _forget(self, event: _Event) -> None:
         if event in self._unsent:  # newer ones may have pushed it out meanwhile
             self._unsent.remove(event)
+
+
+def event_body(
+    node: str,
+    about: dict[str, str],
+    kind: str,
+    reason: str,
+    message: str,
+    times: int,
+    timestamp: str = "",
+) -> api.Body:
+    """Make an event about an object. Without a timestamp, it has happened now."""
+    timestamp = timestamp or _timestamp()
+    return {
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {
+            "generateName": f"{about['name']}.",
+            "namespace": about.get("namespace", "default"),
+        },
+        "involvedObject": about,
+        "type": kind,
+        "reason": reason,
+        "message": message[:_MAX_MESSAGE],
+        "count": min(times, 2**31 - 1),
+        "source": {"component": "gpuwarden", "host": node},
+        "firstTimestamp": timestamp,
+        "lastTimestamp": timestamp,
+    }
 
 
 class _Condition(NamedTuple):
