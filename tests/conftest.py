@@ -8,6 +8,7 @@ from hypothesis import settings
 from gpuwarden.sim.machine import Machine
 from rigs.agent import COMMAND, Agent
 from rigs.faulty import Faults
+from rigs.fleet import FakeFleet
 from rigs.fork_server import forking
 from rigs.node import Node
 from rigs.pods import listed_pods
@@ -144,3 +145,10 @@ def kubelet_pods(tmp_path):
 @pytest.fixture
 def faults(tmp_path):
     return Faults(tmp_path)
+
+
+@pytest.fixture
+def fleet(tmp_path, monkeypatch):
+    """An API server for `gpuwarden cluster`."""
+    with FakeFleet(tmp_path, monkeypatch).in_background() as fleet:
+        yield fleet

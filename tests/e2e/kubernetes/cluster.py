@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import os
 import secrets
 import ssl
 import subprocess
@@ -18,7 +19,7 @@ IMAGE = "localhost/busybox:e2e"
 TOOLS = Path(__file__).parents[3] / ".e2e"
 HOME = Path("/run/e2e")
 
-_LOGS = TOOLS / "logs/kubernetes"
+_LOGS = Path(os.environ.get("E2E_LOGS", TOOLS / "logs/kubernetes"))
 _ADDRESS = "192.0.2.1"
 # Pods reach it at its Service's address and port.
 _SERVICE_ADDRESS = "10.96.0.1"

@@ -3,10 +3,10 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from msgspec.structs import replace
 
@@ -21,6 +21,9 @@ from gpuwarden.integrations.kubernetes.settings import (
     Sharing,
 )
 from gpuwarden.model.output import Output
+
+if TYPE_CHECKING:
+    from gpuwarden.model.fleet import Fleet
 
 # The options that need the API server, and what an error calls them.
 _NEED_API = {
@@ -44,6 +47,8 @@ class KubernetesIntegration(Integration):
 
     options = OPTIONS
     default_socket = defaults.DEFAULT_SOCKET
+    default_namespace = defaults.DEFAULT_NAMESPACE
+    parse_namespace = staticmethod(defaults.parse_namespace)
 
     settings: KubernetesSettings
     plugin: PluginSettings | None
@@ -54,6 +59,8 @@ class KubernetesIntegration(Integration):
     auto_reset: bool
     auto_reset_evict: bool
     quarantine: bool
+    # Exists while the node may have a summary.
+    summary_marker: Path | None
 
     @classmethod
     def configure(cls, values: Mapping[str, Any], environment: Environment) -> Self:
@@ -61,7 +68,19 @@ class KubernetesIntegration(Integration):
             raise InputError("--dcgm-only excludes --device-plugin; choose one")
         settings = _settings(values, environment)
         plugin = _plugin_settings(values, environment) if values["device_plugin"] else None
-        return cls(settings, plugin, **{key: values[key] for key in _SWITCHES})
+        name = "summary-published" + (".simulated" if environment.is_simulated else "")
+        marker = values["state_dir"] / name if values["state_dir"] else None
+        return cls(settings, plugin, summary_marker=marker, **{e: values[e] for e in _SWITCHES})
+
+    @staticmethod
+    @contextlib.contextmanager
+    def open_fleet(kubeconfig: Path | None, context: str | None) -> Iterator["Fleet"]:
+        """Open a user's client of a cluster, with kubectl's defaults. Raises InputError."""
+        from gpuwarden.integrations.kubernetes.cluster.client import FleetClient
+        from gpuwarden.integrations.kubernetes.cluster.kubeconfig import load_access
+
+        with contextlib.closing(FleetClient(load_access(kubeconfig, context, os.environ))) as fleet:
+            yield fleet
 
     def build(self, context: Context) -> Parts:
         from gpuwarden.integrations.kubernetes.connection import Connection
@@ -125,6 +144,15 @@ class KubernetesIntegration(Integration):
             from gpuwarden.integrations.kubernetes.node_reports import NodeCondition
 
             outputs.append(NodeCondition(self.settings, context))
+        if self.node_summary:
+            from gpuwarden.integrations.kubernetes.summary import SummaryWriter
+
+            marker, requests = self.summary_marker, self.repair_requests
+            outputs.append(SummaryWriter(self.settings, context, marker, takes_requests=requests))
+        elif self.summary_marker and self.settings.has_api:
+            from gpuwarden.integrations.kubernetes.summary_annotation import SummaryRemoval
+
+            outputs.append(SummaryRemoval(self.settings, context, self.summary_marker))
         if self.repair_requests:
             from gpuwarden.integrations.kubernetes.repair_requests.service import RepairRequests
 

@@ -15,12 +15,12 @@ from gpuwarden.base.text import brief
 from gpuwarden.integrations.kubernetes import api
 from gpuwarden.integrations.kubernetes.connection import Connection
 from gpuwarden.integrations.kubernetes.node import NODE_LABEL, owned_by, read_node, short_name
-from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
+from gpuwarden.integrations.kubernetes.settings import LEASE_LABEL, KubernetesSettings
+from gpuwarden.integrations.kubernetes.settings import PAUSE as PAUSE
 from gpuwarden.model.fencing import Limit, Scope
 from gpuwarden.repair.fences import Limiter, NoRightsError
 
-PAUSE = "gpuwarden-pause"
-_KIND_LABEL, _PLACE, _MEMBER = "gpuwarden/lease", "place", "node"
+_PLACE, _MEMBER = "place", "node"
 # After a bad release, every node of the fleet asks for the count and for a place.
 COUNT_PERIOD, RETRY_PAUSE = 120.0, 10.0
 _NAMES_SHOWN = 5
@@ -84,7 +84,7 @@ class LeaseLimiter(Limiter):
     async def _take_place(self, client: api.Client, limit: Limit) -> str | None:
         lost: set[str] = set()
         while True:
-            places = await self._list(client, f"{_KIND_LABEL}={_PLACE}")
+            places = await self._list(client, f"{LEASE_LABEL}={_PLACE}")
             if any(each.holder == self.settings.node for each in places):
                 return None
             # No limit is below 1, so the first fault needs no count.
@@ -98,7 +98,7 @@ class LeaseLimiter(Limiter):
 
     async def _count(self, client: api.Client) -> int:
         if self.clock() >= self._count_at:
-            self._fleet_size = len(await self._list(client, f"{_KIND_LABEL}={_MEMBER}"))
+            self._fleet_size = len(await self._list(client, f"{LEASE_LABEL}={_MEMBER}"))
             self._count_at = self.clock() + COUNT_PERIOD
         return self._fleet_size
 
@@ -116,7 +116,7 @@ class LeaseLimiter(Limiter):
             raise NoRightsError(str(error)) from error
         metadata = {
             "name": _name(kind, key),
-            "labels": {_KIND_LABEL: kind, NODE_LABEL: short_name(node)},
+            "labels": {LEASE_LABEL: kind, NODE_LABEL: short_name(node)},
             "ownerReferences": owned_by(owner),
         }
         try:
@@ -163,7 +163,7 @@ def _describe(holders: Collection[str], most: int) -> str:
 def _reduce(body: api.Body) -> _Lease:
     metadata, holder = body["metadata"], (body.get("spec") or {}).get("holderIdentity", "")
     return _Lease(
-        metadata["name"], metadata["uid"], metadata["labels"].get(_KIND_LABEL, ""), holder
+        metadata["name"], metadata["uid"], metadata["labels"].get(LEASE_LABEL, ""), holder
     )
 
 

@@ -16,6 +16,10 @@ DEFAULT_SOCKET = Path("/var/lib/kubelet/pod-resources/kubelet.sock")
 SERVICE_ACCOUNT_TOKEN = Path("/var/run/secrets/kubernetes.io/serviceaccount/token")
 DEFAULT_NAMESPACE = "gpuwarden"
 MAX_MPS_CLIENTS = 48
+# The ConfigMap that pauses the fleet, and the label of the fleet's Leases.
+PAUSE, LEASE_LABEL = "gpuwarden-pause", "gpuwarden/lease"
+# The node's annotation, and the name under which the API server notes when it was written.
+SUMMARY, SUMMARY_MANAGER = "gpuwarden/summary", "gpuwarden-summary"
 
 
 class KubernetesSettings(Struct, frozen=True, kw_only=True):
@@ -91,7 +95,7 @@ def _cdi_kind(given: str) -> str:
     return given
 
 
-def _namespace(given: str) -> str:
+def parse_namespace(given: str) -> str:
     if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", given):
         raise InputError(f"{quoted(given)} is not a namespace; give a name such as gpuwarden")
     return given
@@ -121,7 +125,7 @@ OPTIONS = (
            "Pause the GPU Operator's clients of the driver on this node during a repair."),
     Option("cordon", None, "false", parse.switch,
            "Fence a Kubernetes node with a cordon, instead of the taint gpuwarden/fenced."),
-    Option("fleet-namespace", "NAME", None, _namespace,
+    Option("fleet-namespace", "NAME", None, parse_namespace,
            "Where all agents keep their limit and pause. Default: the pod's, else gpuwarden."),
     Option("device-plugin", None, "false", parse.switch,
            "Offer the healthy devices to the kubelet, in place of NVIDIA's plugin."),

@@ -1,0 +1,240 @@
+"""`gpuwarden cluster reset`, `clear`, `cancel` and `mig apply`."""
+
+import math
+import os
+from collections.abc import Sequence
+
+import click
+
+from gpuwarden.base.durations import DAY, parse_duration
+from gpuwarden.base.errors import ActionError, InputError, located
+from gpuwarden.base.text import brief, quoted
+from gpuwarden.cli.arguments import as_text, warn
+from gpuwarden.cli.cluster_options import counted, fleet_options, open_fleet, printable, say
+from gpuwarden.cli.cluster_progress import Outcome, Request, cancelled, carry_out
+from gpuwarden.model.cluster import RepairAction, RepairSpec
+from gpuwarden.model.fleet import Fleet, FleetNode, NamedRepair, NodeState
+
+# A dry run takes nothing out of service.
+_DRY_RUNS_AT_ONCE = 20
+_RESET_EXAMPLES = """\b
+Examples:
+  gpuwarden cluster reset gpu-node-17 3 --dry-run
+  gpuwarden cluster reset gpu-node-17 3 --evict --wait 30m
+"""
+_CANCEL_EXAMPLES = """\b
+Examples:
+  gpuwarden cluster cancel gpu-node-17 3
+  gpuwarden cluster cancel reset-gpu-node-17-5f0c21ab
+"""
+_MIG_EXAMPLES = """\b
+Examples:
+  gpuwarden cluster mig apply --selector pool=inference '3g.40gb,1g.10gb*4' --dry-run
+  gpuwarden cluster mig apply --selector pool=inference --parallel 10 off
+"""
+_gpus = click.argument("gpus", metavar="GPU...", nargs=-1, required=True)
+_yes = click.option("--yes", "-y", is_flag=True, help="Do not ask for confirmation on a terminal.")
+_dry_run = click.option(
+    "--dry-run", is_flag=True, help="Print the plan and what blocks it; change nothing."
+)
+
+
+@click.command(epilog=_RESET_EXAMPLES)
+@click.argument("node")
+@_gpus
+@_dry_run
+@_yes
+@click.option("--evict", is_flag=True, help="Evict the pods that hold these GPUs.")
+@click.option(
+    "--wait", metavar="DURATION", help="How long to wait until the GPUs are free.  [default: 10m]"
+)
+@click.option("--detach", is_flag=True, help="Create the request, and do not follow it.")
+@fleet_options
+def reset(
+    node: str,
+    gpus: tuple[str, ...],
+    dry_run: bool,
+    yes: bool,
+    evict: bool,
+    wait: str | None,
+    detach: bool,
+) -> None:
+    """Reset GPUs of a node, and show the progress. Ctrl-C cancels.
+
+    A GPU is named by index, UUID or PCI bus id.
+    """
+    if detach and dry_run:
+        raise click.UsageError("--detach excludes --dry-run; choose one.")
+    spec = RepairSpec(
+        node_name=node,
+        action=RepairAction.RESET,
+        gpus=as_text(gpus),
+        evict=evict,
+        wait_seconds=None if wait is None else _seconds(wait),
+        dry_run=dry_run,
+    )
+    fleet = open_fleet()
+    _check_agents([fleet.node(node)])
+    if not (yes or dry_run):
+        evicting = ", evicting its pods" if evict else ""
+        _confirm(fleet, f"Reset GPU {', '.join(spec.gpus)} of {node}{evicting}")
+    request = Request(fleet, spec)
+    if detach:
+        request.create()
+    else:
+        carry_out([request])
+    _exit([request])
+
+
+@click.command(epilog="\b\nExamples:\n  gpuwarden cluster clear gpu-node-17 3")
+@click.argument("node")
+@_gpus
+@fleet_options
+def clear(node: str, gpus: tuple[str, ...]) -> None:
+    """Clear the health issues of GPUs, after you have repaired them.
+
+    Name a GPU by its index, UUID or PCI bus id, or give 'node' for the node's own issues.
+    """
+    fleet = open_fleet()
+    _check_agents([fleet.node(node)])
+    spec = RepairSpec(node_name=node, action=RepairAction.CLEAR_HEALTH, gpus=as_text(gpus))
+    carry_out(requests := [Request(fleet, spec)])
+    _exit(requests)
+
+
+@click.command(epilog=_CANCEL_EXAMPLES)
+@click.argument("target", metavar="REQUEST|NODE")
+@click.argument("gpus", metavar="[GPU...]", nargs=-1)
+@fleet_options
+def cancel(target: str, gpus: tuple[str, ...]) -> None:
+    """Cancel one request, or the unfinished requests of a node or of some of its GPUs."""
+    fleet = open_fleet()
+    for each in _to_cancel(fleet, target, gpus):
+        fleet.delete_repair(each.name)
+        say(f"The GpuRepair {cancelled(each)}.")
+
+
+@click.group(epilog=_MIG_EXAMPLES)
+def mig() -> None:
+    """Change the MIG layout of many nodes."""
+
+
+@mig.command(epilog=_MIG_EXAMPLES)
+@click.argument("layout")
+@click.option("--selector", "-l", metavar="LABELS", required=True, help="The nodes to change.")
+@click.option("--gpu", "gpus", metavar="GPU", multiple=True, help="Change only this GPU of each.")
+@click.option(
+    "--parallel",
+    metavar="N",
+    type=click.IntRange(1, 100),
+    default=3,
+    show_default=True,
+    help="How many nodes to change at a time.",
+)
+@_dry_run
+@_yes
+@fleet_options
+def apply(
+    layout: str, selector: str, gpus: tuple[str, ...], parallel: int, dry_run: bool, yes: bool
+) -> None:
+    """Give the GPUs of some nodes a MIG layout, and stop at the first failure.
+
+    LAYOUT is PROFILE[*N][@START],... or 'on' or 'off' for the MIG mode. No slice in use is
+    destroyed. Ctrl-C cancels the nodes under way, and begins no other.
+    """
+    from gpuwarden.repair.layout_requests import parse_layout
+
+    if layout not in ("on", "off"):
+        parse_layout(layout)
+    if not selector.strip():  # as from an unset shell variable
+        raise InputError("--selector is empty, which would match every node; give labels")
+    fleet = open_fleet()
+    if not (nodes := fleet.nodes(*as_text([selector]))):
+        raise InputError(
+            f"no node matches {quoted(selector)}; see 'kubectl get nodes --show-labels'"
+        )
+    _check_agents(nodes)
+    if not (yes or dry_run):
+        names = brief(", ".join(each.name for each in nodes), 200)
+        _confirm(fleet, f"Apply {layout} to {counted(len(nodes), 'node')} ({names})")
+    action, gpus = RepairAction.MIG_LAYOUT, as_text(gpus)
+    specs = (
+        RepairSpec(node_name=each.name, action=action, gpus=gpus, layout=layout, dry_run=dry_run)
+        for each in nodes
+    )
+    requests = [Request(fleet, spec, f"{spec.node_name}: ") for spec in specs]
+    try:
+        carry_out(requests, _DRY_RUNS_AT_ONCE if dry_run else parallel, goes_on=dry_run)
+    finally:
+        say(_totals(requests, dry_run=dry_run))
+    _exit(requests)
+
+
+def _seconds(duration: str) -> int:
+    with located("--wait"):
+        if (seconds := parse_duration(duration)) > DAY:
+            raise InputError("a request waits for a day at most; give a shorter time")
+    return math.ceil(seconds)
+
+
+def _check_agents(nodes: Sequence[FleetNode]) -> None:
+    """Say at once what the summaries know, instead of after a wait for an agent."""
+    if names := [each.name for each in nodes if each.takes_requests is False]:
+        raise ActionError(
+            f"the agent takes no requests on {brief(', '.join(names), 200)}; set "
+            "repair.requests=true in the chart. Nothing was changed"
+        )
+    if names := [each.name for each in nodes if each.state is NodeState.SILENT]:
+        warn(f"the agent is silent on {brief(', '.join(names), 200)}, so it may not answer")
+
+
+def _confirm(fleet: Fleet, question: str) -> None:
+    text = printable(f"{question}, in the context {fleet.context}?")
+    if os.isatty(0) and not click.confirm(text, err=True):
+        raise ActionError("nothing was changed; answer y, or give --yes")
+
+
+def _to_cancel(fleet: Fleet, target: str, gpus: Sequence[str]) -> list[NamedRepair]:
+    repairs = fleet.repairs()
+    for each in repairs:
+        if each.name == target and not gpus:
+            # Deleting it would only erase it from the record.
+            if not _is_open(each):
+                raise ActionError(f"{target} has already ended ({each.status.phase})")
+            return [each]
+    on_node = [each for each in repairs if each.spec.node_name == target and _is_open(each)]
+    named = {each.lower() for each in gpus}
+    # A layout that names no GPU is for all of them.
+    if found := [
+        each
+        for each in on_node
+        if not (named and each.spec.gpus) or named & {gpu.lower() for gpu in each.spec.gpus}
+    ]:
+        return found
+    if on_node:
+        listed = "; ".join(f"{each.name} for GPU {', '.join(each.spec.gpus)}" for each in on_node)
+        raise ActionError(f"no request names that GPU; cancel one by name: {brief(listed, 400)}")
+    with located(f"no request is named {quoted(target)}"):
+        fleet.node(target)
+    raise ActionError(f"{target} has no unfinished request; see 'kubectl get gpurepairs'")
+
+
+def _is_open(repair: NamedRepair) -> bool:
+    return not (repair.status.phase and repair.status.phase.is_final)
+
+
+def _totals(requests: Sequence[Request], *, dry_run: bool) -> str:
+    done = sum(each.outcome is Outcome.SUCCEEDED for each in requests)
+    verb = "can be applied to" if dry_run else "is applied to"
+    text = f"The layout {verb} {done} of {counted(len(requests), 'node')}."
+    for title, names in (
+        ("Not succeeded", [each.spec.node_name for each in requests if each.outcome]),
+        ("Left alone", [each.spec.node_name for each in requests if each.outcome is None]),
+    ):
+        text += f" {title}: {brief(', '.join(names), 400)}." if names else ""
+    return text + (" Nothing was changed." if dry_run else "")
+
+
+def _exit(requests: Sequence[Request]) -> None:
+    if worst := max(each.outcome or 0 for each in requests):
+        raise SystemExit(int(worst))
