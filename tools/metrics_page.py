@@ -9,6 +9,7 @@ from gpuwarden.metrics import own
 from gpuwarden.model import catalogue
 from gpuwarden.model.catalogue import identity, links, memory, operation, profiling
 from gpuwarden.model.field import Field, Scope
+from gpuwarden.usage.families import OWNER_FAMILIES, TEAM_FAMILIES
 
 MARK = "<!-- The rest is written by `make docs`. -->\n"
 
@@ -52,6 +53,14 @@ def tables() -> str:
         for family in families
     ]
     rows += [[_code([each.name]), each.kind, "", each.help] for each in (CONTRADICTED_JOBS,)]
+    rows += [
+        [_code([each.name]), each.kind, _code(labels), each.help]
+        for families, labels in (
+            (TEAM_FAMILIES, ("source", "model", "user", "account", "partition", "namespace")),
+            (OWNER_FAMILIES, ("source", "…", "run")),
+        )
+        for each in families.values()
+    ]
     text = _table("## gpuwarden's own metrics", ("Name", "Type", "More labels", "Meaning"), rows)
     text += (
         "\n## DCGM fields\n\nThe default set is in bold. `--names` chooses between the first\n"

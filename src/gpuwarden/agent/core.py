@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from msgspec.structs import replace
 
@@ -47,6 +47,9 @@ from gpuwarden.owners.origins import OriginTable
 from gpuwarden.owners.service import Allocations, OwnerService
 from gpuwarden.repair.context import Clock
 from gpuwarden.repair.target_state import read_processes
+
+if TYPE_CHECKING:
+    from gpuwarden.usage.service import UsageService
 
 log = logging.getLogger(__name__)
 
@@ -109,7 +112,10 @@ class Agent:
         health.node.missing.search = supervisor.search_for_gpus
         needed_files, expires = None if settings.dcgm_only else files, clock() + VALUE_LIFETIME
         driver = DriverState(supervisor, needed_files, settings.repair.reset_timeout, expires)
-        allocations = Allocations(supervisor.drop_baseline)
+        # Only an agent that keeps running counts usage.
+        self.usage: UsageService | None = None
+        self._boot_id, self._drop_baseline = of_health.boot_id, supervisor.drop_baseline
+        allocations = Allocations(self._take_new_owner)
         self.owners = owners = OwnerService(self.parts.owner_sources, tasks, allocations)
         table = GpuTable(settings.devices, self.known_gpus, files, of_health.host_root)
         self.cycle = Cycle(settings, driver, table, origins, health, owners, outputs, tasks, clock)
@@ -152,6 +158,28 @@ class Agent:
             self.cycle.dcgm = DcgmSource(self._launcher, config, engine, self.tasks, changed)
             # Without them, DCGM's false activity on an idle slice could not be told from work.
             self.supervisor.list_processes()
+
+    def add_usage(self) -> "UsageService":
+        from gpuwarden.usage.service import Host, UsageService
+        from gpuwarden.usage.store import UsageStore, store_path
+
+        settings, clock = self.settings, self.context.clock
+        path = store_path(settings.state_dir, is_simulated=bool(settings.simulation))
+        host = Host(
+            schedulers=self.owners.sources,
+            read_soon=self.supervisor.read_soon,
+            changed=self._changed.set,
+            clock=clock,
+            wall=self.health.wall,
+            interval=settings.interval,
+            boot_id=self._boot_id,
+            node_name=settings.node_name,
+        )
+        self.usage = UsageService(UsageStore(path, settings.usage, clock), settings.usage, host)
+        self.context.resources.callback(self.usage.store.close)
+        self.outputs.all.append(self.usage)
+        self.cycle.usage_families = self.usage.families
+        return self.usage
 
     def serve_counters(self, reloaded: Settings) -> None:
         self.settings = replace(self.settings, counters=reloaded.counters)
@@ -256,6 +284,13 @@ class Agent:
                 await self.owners.confirm(seen.read_until, timeout)
                 review_at = self.publish(seen)
                 periodic_gc.collect_if_due(time.monotonic())
+
+    def _take_new_owner(self, gpu_uuid: str, instance_id: int | None) -> None:
+        """Keep a new owner's profiling from beginning in its predecessor's time."""
+        if self.usage:
+            self.usage.note_allocation((gpu_uuid, instance_id))
+        if not self.usage or self.settings.dcgm_only:
+            self._drop_baseline(gpu_uuid, instance_id)
 
     def _owners_changed(self) -> None:
         # Processes matter only once a scheduler has been found.

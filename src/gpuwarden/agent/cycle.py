@@ -27,7 +27,7 @@ from gpuwarden.model.output import Output
 from gpuwarden.model.page import Body, Page
 from gpuwarden.model.repairs import RepairProgress
 from gpuwarden.model.sample import HIDDEN, Events, Message, Sample
-from gpuwarden.model.snapshot import NodeVerdict, Snapshot, SourceStatus, with_failures
+from gpuwarden.model.snapshot import Family, NodeVerdict, Snapshot, SourceStatus, with_failures
 from gpuwarden.owners.inventory import Inventory
 from gpuwarden.owners.origins import OriginTable
 from gpuwarden.owners.resolver import ProcessView
@@ -93,6 +93,7 @@ class Cycle:
     clock: Callable[[], float]
     # Profiles the GPUs that NVML cannot.
     dcgm: DcgmSource | None = None
+    usage_families: Callable[[], Sequence[Family]] = tuple
 
     def __post_init__(self) -> None:
         self.repairs = RepairProgress()
@@ -158,7 +159,7 @@ class Cycle:
         now, owners = self.clock(), self.owners
         devices = owners.resolve(seen.inventory, seen.processes, now, seen.partly_read)
         name = owners.node_name or self.settings.node_name
-        families = owners.families(name)
+        families = (*owners.families(name), *self.usage_families())
         statuses = [*owners.statuses(), *self.outputs.statuses(), *of_repairs]
         statuses += self.dcgm.statuses() if self.dcgm else ()
         statuses += self.health.statuses()

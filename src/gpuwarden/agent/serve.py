@@ -67,6 +67,8 @@ def serving(agent: Agent, examine: Examine) -> contextlib.AbstractAsyncContextMa
     for warning in settings.warnings:
         log.warning("%s", warning)
     agent.add_dcgm()
+    usage = agent.add_usage() if settings.usage.usage else None
+    loads = (agent.repairs.load, *([usage.settle] if usage else []))
     until_ready = partial(agent.cycle.until, lambda: agent.snapshot.driver, _FIRST_ANSWER_TIMEOUT)
     commands = Commands(agent, examine, until_ready, agent.status)
     # Unless an output restricts access, any user of the node can read the same there.
@@ -75,7 +77,9 @@ def serving(agent: Agent, examine: Examine) -> contextlib.AbstractAsyncContextMa
 
     @contextlib.asynccontextmanager
     async def running() -> AsyncIterator[None]:
-        async with agent.running(control, _START_TIMEOUT, agent.repairs.load):
+        async with agent.running(control, _START_TIMEOUT, *loads):
+            if usage:
+                agent.tasks.supervise(usage.name, usage.keep_counting)
             agent.tasks.supervise("repair", agent.repairs.run)
             keep_fences = partial(agent.repairs.keep_fences, lambda: control.is_taken)
             agent.tasks.supervise("fence", keep_fences)

@@ -152,6 +152,10 @@ def _settings_of(
 
     simulation = Path(environ[SIM_VARIABLE]).absolute() if environ.get(SIM_VARIABLE) else None
     is_simulated = bool(simulation or values["demo"])
+    values["state_dir"] = values["state_dir"] or default_state_dir(environ)
+    if values["owner_totals"] and not values["usage"]:
+        raise InputError("--owner-totals needs the usage records; leave out --no-usage")
+    is_asked_for = "usage" in given or values["owner_totals"]
     environment = Environment(
         environ,
         {name: text for name, text in environ.items() if not name.startswith("GPUWARDEN_")},
@@ -170,9 +174,9 @@ def _settings_of(
         has_some_gpus=names_some_gpus(environ),
         wants_all_gpus=names_all_gpus(environ),
         repair=convert(values | {"environ": environment.program_variables}, RepairSettings),
-        usage=convert(values, UsageSettings),
+        usage=convert(values | {"is_asked_for": is_asked_for}, UsageSettings),
         integrations=tuple(each.configure(values, environment) for each in registry.INTEGRATIONS),
-        state_dir=values["state_dir"] or default_state_dir(environ),
+        state_dir=values["state_dir"],
         simulation=simulation,
         warnings=tuple(warnings),
     )

@@ -122,11 +122,13 @@ class ExporterSource(SettingsSource):
                 settings = settings.with_integration(kubernetes.with_pod_labels(patterns))
             else:
                 warnings.append(_NO_API_SERVER)
-        self.paths = paths
+        self.paths, usage = paths, settings.usage
         counters, skipped = self._counters(given, config, settings)
         return replace(
             settings,
             counters=tuple(counters),
+            # dcgm-exporter reads only at its interval, and keeps nothing about jobs.
+            usage=replace(usage, usage=usage.usage and usage.is_asked_for),
             hardware=ExporterSeries(
                 _series_options(given, on, self._environ), settings.overrides.xids
             ),

@@ -1,7 +1,7 @@
 """Adds DCGM's profiling to the devices that NVML cannot profile, unless NVML contradicts it."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -29,6 +29,7 @@ class _DeviceHistory:
     idle_since: float = math.inf
     unreported_since: float = math.inf
     busy_seconds: float = 0
+    measured_seconds: float = 0
     # The start of the last window whose activity was held back, and of the last proven ghost.
     held_window: float = -math.inf
     ghost_window: float = -math.inf
@@ -44,7 +45,8 @@ class DcgmOverlay:
         self._restart_watch = restart_watch
         self._problem = ""
         self._latest: dict[DeviceKey, tuple[Slice | None, Readings]] = {}
-        self._pending_busy: dict[DeviceKey, float] = defaultdict(float)
+        # The busy and the measured seconds that no device has got yet.
+        self._pending_busy: dict[DeviceKey, tuple[float, float]] = {}
         self._histories: dict[DeviceKey, _DeviceHistory] = {}
 
     def take(self, message: Sample | Outage) -> None:
@@ -57,7 +59,9 @@ class DcgmOverlay:
             for each in report.slices:
                 key = report.gpu.uuid, each.slice.instance_id
                 self._latest[key] = (each.slice, each.readings)
-                self._pending_busy[key] += each.readings.busy_seconds or 0
+                busy, measured = self._pending_busy.get(key, (0, 0))
+                busy += each.readings.busy_seconds or 0
+                self._pending_busy[key] = busy, measured + each.readings.measured_seconds
 
     def apply(self, devices: Sequence[Device], *, sees_processes: bool) -> tuple[Device, ...]:
         """Add the values. Ghosts are only detected if NVML's lists of processes are complete."""
@@ -88,10 +92,15 @@ class DcgmOverlay:
         )
         if not device.slice:  # a whole GPU has its utilisation for busy time
             return replace(device, readings=readings)
-        if catalogue.ENGINE_ACTIVITY not in dcgm.values:
-            return replace(device, readings=readings, busy_seconds=None)
-        history.busy_seconds += self._pending_busy.pop(device.key, 0)
-        return replace(device, readings=readings, busy_seconds=round(history.busy_seconds, 6))
+        total = None
+        if catalogue.ENGINE_ACTIVITY in dcgm.values:
+            busy, measured = self._pending_busy.pop(device.key, (0, 0))
+            history.busy_seconds += busy
+            history.measured_seconds += measured
+            total = round(history.busy_seconds, 6)
+        return replace(
+            device, readings=readings, busy_seconds=total, measured_seconds=history.measured_seconds
+        )
 
     def _accepted(self, device: Device, history: _DeviceHistory) -> Readings:
         unreported_since, history.unreported_since = history.unreported_since, math.inf

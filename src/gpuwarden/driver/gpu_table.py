@@ -51,8 +51,8 @@ class GpuRecord:
         self.other_driver, self.passed_on_at = "", -math.inf
         # The last report with readings. While the GPU is down, only its layout is used.
         self.report = GpuReport(gpu, Status.LOST)
-        # By instance id, the device's identity and its busy seconds so far, if any were measured.
-        self._totals: dict[int | None, tuple[object, float | None]] = {None: (None, None)}
+        # By instance id, the device's identity, its busy seconds if any, and its measured ones.
+        self._totals: dict[int | None, tuple[object, float | None, float]] = {None: (None, None, 0)}
 
     def take(self, report: GpuReport, now: float, wall_offset: float) -> None:
         if report.status is Status.SILENT:
@@ -75,11 +75,12 @@ class GpuRecord:
         self._totals = dict(before) if report.layout_problem else {}
         for part, readings in self._parts():
             key, identity = (part.instance_id, part.identity) if part else (None, None)
-            earlier, total = before.get(key, (identity, None))
-            total = total if earlier == identity else None
+            earlier, total, measured = before.get(key, (identity, None, 0.0))
+            if earlier != identity:
+                total, measured = None, 0.0
             if readings.busy_seconds is not None:
                 total = (total or 0.0) + readings.busy_seconds
-            self._totals[key] = identity, total
+            self._totals[key] = identity, total, measured + readings.measured_seconds
 
     def go_down(self, status: Status | None, problem: str, *, is_stall: bool = False) -> None:
         self.status, self.problem = status, problem
@@ -116,7 +117,7 @@ class GpuRecord:
         for part, readings in self._parts():
             if part is None and not selector.watches_board(self.gpu):
                 continue
-            _, total = self._totals[part.instance_id if part else None]
+            _, total, measured = self._totals[part.instance_id if part else None]
             readings = readings if up else _NO_READINGS
             yield Device(
                 gpu=self.gpu,
@@ -130,6 +131,7 @@ class GpuRecord:
                 read_from=self.report.began,
                 read_until=self.report.ended,
                 read_at=self._read_at if up else None,
+                measured_seconds=measured,
                 problem=self.problem,
                 partitioned=self.report.partitioned,
                 is_passed_on=self.status is Status.PASSED_ON,

@@ -117,7 +117,13 @@ class ReadNow(Struct, frozen=True, tag=True):
     gpu_uuids: tuple[str, ...]
 
 
-Command = DropBaseline | Recheck | ReadNow | SourceConfig
+class ReadSoon(Struct, frozen=True, tag=True):
+    """Read a GPU that has changed hands, but not so close to another reading as to spoil it."""
+
+    gpu_uuid: str
+
+
+Command = DropBaseline | Recheck | ReadNow | ReadSoon | SourceConfig
 
 
 def frame(message: Struct) -> bytes:

@@ -135,6 +135,9 @@ class Supervisor:
     def read_now(self, gpu_uuids: Iterable[str]) -> None:
         self._send(protocol.ReadNow(tuple(gpu_uuids)))
 
+    def read_soon(self, gpu_uuid: str) -> None:
+        self._send(protocol.ReadSoon(gpu_uuid))
+
     def pause_gpus(self, gpus: tuple[Gpu, ...], gpu_count: int) -> None:
         """Keep this worker and later ones from calling these GPUs, if the library allows that."""
 

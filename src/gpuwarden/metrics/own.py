@@ -56,6 +56,11 @@ def _joules(device: Device) -> _Values:
     return None if millijoules is None else millijoules / 1000
 
 
+def _sm_hertz(device: Device) -> _Values:
+    megahertz = None if device.slice else device.readings.number(catalogue.SM_CLOCK)
+    return None if megahertz is None else megahertz * 1_000_000
+
+
 def _labelled(name: str, text: str | None) -> _Values:
     """Give one series of value 1 with this label, or none if there is no text for it."""
     return [(((name, str(text)),), 1)] if text else None
@@ -110,6 +115,9 @@ DEVICE_METRICS: tuple[Metric[Device], ...] = (
     Metric("gpuwarden_board_energy_joules_total",
            "Energy that the GPU has used since the driver was loaded.",
            _joules),
+    Metric("gpuwarden_board_sm_clock_hertz",
+           "Clock speed of the GPU's streaming multiprocessors.",
+           _sm_hertz),
     Metric("gpuwarden_profiling_state",
            "1 for the device's current profiling state: active, warming, unsupported or failing.",
            lambda device: _labelled("state", device.readings.profiling),

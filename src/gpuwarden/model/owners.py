@@ -1,6 +1,7 @@
 """Who holds a device."""
 
 from enum import StrEnum
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -13,6 +14,18 @@ SLURM_ENVIRON = "slurm_environ"
 PROCESS = "process"
 
 Labels = tuple[tuple[str, str], ...]
+
+
+def is_billed(source: str) -> bool:
+    """Whether a source's owners count for their team. Mere use of a device does not."""
+    return source not in (SLURM_ENVIRON, PROCESS)
+
+
+@lru_cache(maxsize=512)
+def subject_of(labels: Labels) -> Labels:
+    """Return the labels that name a job or pod, whatever else becomes known about it."""
+    known = [each for each in labels if each[1] and each[0] != "source"]
+    return tuple(sorted([e for e in known if e[0] in ("job_id", "namespace", "pod")] or known))
 
 
 class PodName(Struct, frozen=True, order=True, gc=False, cache_hash=True):
@@ -41,6 +54,13 @@ class Owner(Struct, frozen=True, gc=False):
     pod_labels: Labels = ()
     # False for one that is only seen, or says itself, to use the device.
     is_allocation: bool = True
+    # The id of its `Run`, unless that is its pod's UID.
+    run: str = ""
+
+    @property
+    def run_id(self) -> str:
+        """Tells it from earlier owners of the same name. Empty while that is unknown."""
+        return self.run or next((text for name, text in self.labels if name == "pod_uid"), "")
 
     @property
     def title(self) -> str:

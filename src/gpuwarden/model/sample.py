@@ -40,6 +40,8 @@ class Readings(Struct, frozen=True, gc=False, omit_defaults=True):
     busy_seconds: float | None = None
     # When the window of the profiled values began.
     window_start: float = math.inf
+    # The time that `busy_seconds` covers.
+    measured_seconds: float = 0.0
     # None when they were not asked for, or not all could be listed.
     processes: tuple[Process, ...] | None = None
     has_process_utilisation: bool = False

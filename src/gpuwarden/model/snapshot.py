@@ -46,6 +46,8 @@ class Device(Struct, frozen=True, gc=False):
     read_until: float
     # The same on the wall clock. None without values.
     read_at: float | None = None
+    # The time that `busy_seconds` covers.
+    measured_seconds: float = 0.0
     owners: tuple[Owner, ...] = ()
     # None is unknown, which is not free.
     allocated: bool | None = None

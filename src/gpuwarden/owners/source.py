@@ -1,10 +1,11 @@
 """The interface of a source of owners, such as a scheduler."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus
+from gpuwarden.model.usage import Run, UsageRecord
 from gpuwarden.owners.inventory import Inventory
 from gpuwarden.owners.resolver import ProcessView, Resolver
 
@@ -24,6 +25,8 @@ class OwnerSource:
 
     # The value of the label `source`.
     name: str
+    # The longest that it takes to notice a change while it works.
+    period = 1.0
 
     def start(self) -> None:
         """Hand the source's tasks to `Tasks.supervise`."""
@@ -42,6 +45,25 @@ class OwnerSource:
 
     def statuses(self) -> Sequence[SourceStatus]:
         """Report whether the source is up, for `gpuwarden_source_up`."""
+        return ()
+
+    def is_current(self) -> bool:
+        """Whether the owners that it shows are up to date, so that usage may be counted."""
+        return all(each.up for each in self.statuses() if each.name == self.name)
+
+    def follow_runs(self, since: float | None, running: Sequence[UsageRecord]) -> None:
+        """Begin to keep `runs`. It is called once, and only in an agent that counts usage.
+
+        After a restart, also find the runs that have ended `since` that Unix time, and the ends
+        of the records that were still `running`.
+        """
+
+    def runs(self) -> Iterable[Run]:
+        """List what the scheduler itself says about the runs that hold devices, or just did.
+
+        It is called in each cycle. Keep an ended run for at least a minute. Leave out one whose
+        end cannot be found out, and its records end when it was last shown.
+        """
         return ()
 
     def is_starting(self, snapshot: Snapshot) -> bool:

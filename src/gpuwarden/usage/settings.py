@@ -10,3 +10,5 @@ class UsageSettings(Struct, frozen=True, kw_only=True):
     usage_max_age: float
     usage_max_mib: int
     owner_totals: bool
+    # Whether an option names the counting, which is otherwise only on by default.
+    is_asked_for: bool = False

@@ -33,6 +33,8 @@ _NO_THREAD = (
 # The driver keeps events until they are fetched.
 EVENT_PERIOD = 1.0
 _REGISTRATION_TIMEOUT = 0.1
+# The least time between an extra reading and any other. Profiling needs a window of some length.
+_READING_GAP = 0.25
 
 
 # The result of a reading. None means that a mere check found the GPU alive.
@@ -52,6 +54,8 @@ class GpuTask:
         self.is_overdue = False
         # When a thread took up the present reading. None while it waits for one.
         self.began_at: float | None = None
+        # Whether it has changed hands since its last reading began, and when that one ended.
+        self.is_wanted, self.ended_at = False, -math.inf
         self._is_full = True
         self._done = done
 
@@ -59,6 +63,7 @@ class GpuTask:
         """Return the job that reads the GPU or, unless `full`, only checks that it answers."""
         self.busy, self.deadline, self._is_full = True, deadline, full or self.is_overdue
         self.began_at = None
+        self.is_wanted &= not self._is_full
         return self._read
 
     def postpone(self, deadline: float) -> None:
@@ -195,6 +200,7 @@ class Collector:
                 self._is_pool_watched |= self._pool.has_waiting
                 self._pool.put(self._event_jobs())
                 next_fetch = now + tick / fetches_per_tick
+            wanted_at = self._read_wanted(now, next_tick + tick * (-ticks % ticks_per_cycle))
             self._is_pool_watched &= self._pool.has_waiting
             look_at = self._pool.grow_if_stuck() if self._is_pool_watched else math.inf
             self._report_overdue(now)
@@ -203,7 +209,7 @@ class Collector:
             self._send_if_due(now)
             periodic_gc.collect_if_due(now)
             wake = min(
-                *(next_tick, next_fetch, self._send_by, self._events_due, look_at),
+                *(next_tick, next_fetch, self._send_by, self._events_due, look_at, wanted_at),
                 *(task.deadline for task in self._tasks),
             )
             with contextlib.suppress(Empty):
@@ -217,6 +223,15 @@ class Collector:
         self._pool.put(readings + self._event_jobs())
         self._is_pool_watched = True
         self._send_by = min(self._send_by, now + self._straggler_wait)
+
+    def _read_wanted(self, now: float, next_cycle: float) -> float:
+        """Read the GPUs that have changed hands, unless a cycle is near. Return when to go on."""
+        wanted = [task for task in self._tasks if task.is_wanted and not task.busy]
+        if not wanted or next_cycle - now < 2 * _READING_GAP:
+            return math.inf
+        if due := [task for task in wanted if now >= task.ended_at + _READING_GAP]:
+            self._begin(now, due, full=True)
+        return min((e.ended_at + _READING_GAP for e in wanted if not e.busy), default=math.inf)
 
     def _event_jobs(self) -> list[Callable[[], None]]:
         return [job for task in self._tasks if (job := task.begin_listening())]
@@ -237,6 +252,9 @@ class Collector:
                     task.reader.wants_all = True
                 if named:
                     self._begin(time.monotonic(), named, full=True)
+            case protocol.ReadSoon(uuid):
+                for task in self._tasks:
+                    task.is_wanted |= task.reader.gpu.uuid == uuid
             case protocol.DropBaseline():
                 for task in self._tasks:
                     task.reader.drop_baseline(message)
@@ -248,6 +266,7 @@ class Collector:
             raise outcome
         overdue = task.deadline == math.inf
         task.busy, task.is_overdue, task.deadline = False, overdue, math.inf
+        task.ended_at = time.monotonic()
         if isinstance(outcome, Exception):
             problem = f"a bug in gpuwarden, please report it: {outcome!r}"
             self._report(GpuReport(task.reader.gpu, Status.UNREADABLE, problem))

@@ -99,7 +99,7 @@ class BusyTime:
     def __init__(self, period: float) -> None:
         self._longest_gap = longest_window(period)
         self._noted_at: float | None = None
-        self._estimate = 0.0
+        self._estimate = self._estimated_seconds = 0.0
 
     def note_utilisation(self, percent: object, now: float) -> bool:
         """Count the time since the last call. Returns False if `percent` is not a reading."""
@@ -109,17 +109,19 @@ class BusyTime:
         # One instant says nothing about a gap before it.
         if before is not None and now - before <= self._longest_gap:
             self._estimate += percent / 100 * (now - before)
+            self._estimated_seconds += now - before
         return True
 
     def take(
         self, activity: object, window: Window | None, percent: object, now: float
-    ) -> float | None:
-        """Return the busy seconds since the last call, or None if they were not measured."""
+    ) -> tuple[float | None, float]:
+        """Return the busy seconds since the last call, if measured, and the time they cover."""
         estimated = self.note_utilisation(percent, now)
-        estimate, self._estimate = self._estimate, 0.0
+        estimate = self._estimate, self._estimated_seconds
+        self._estimate = self._estimated_seconds = 0.0
         if window and isinstance(activity, int | float):
-            return activity * (window.end - window.start)
-        return estimate if estimated else None
+            return activity * (window.end - window.start), window.end - window.start
+        return estimate if estimated else (None, 0.0)
 
 
 class DeviceReader:
@@ -166,12 +168,14 @@ class DeviceReader:
             processes, has_utilisation = self._processes.read(target.mig_handles or [target.gpu])
         activity = result.values.get(catalogue.ENGINE_ACTIVITY)
         percent = result.values.get(catalogue.UTILISATION)
+        busy, measured = self._busy.take(activity, window, percent, self._clock())
         return Readings(
             values=result.values,
             absent=result.absent,
             profiling=profiler.state if profiler else None,
             profiling_problem=profiler.problem if profiler else "",
-            busy_seconds=self._busy.take(activity, window, percent, self._clock()),
+            busy_seconds=busy,
+            measured_seconds=measured,
             window_start=window.start if window else math.inf,
             processes=processes,
             has_process_utilisation=has_utilisation,

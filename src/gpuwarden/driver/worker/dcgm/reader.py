@@ -88,13 +88,15 @@ class EntityReader:
             self._drop_stuck(profiled_at, ratios, result)
         is_overdue = now - self._worked_at > _WARM_UP * self._period + _LATENESS
         waiting = ProfilingState.FAILING if is_overdue else ProfilingState.WARMING
+        busy, measured = self._busy_seconds(result)
         return Readings(
             result.values,
             result.absent,
             ProfilingState.ACTIVE if profiled_at else waiting,
             "DCGM gives no fresh value" if is_overdue else "",
-            self._busy_seconds(result),
+            busy,
             min(profiled_at.values(), default=math.inf) - self._period,
+            measured,
         )
 
     def _taken_at(self, field: int, microseconds: int, now: float, wall: float) -> float:
@@ -123,15 +125,17 @@ class EntityReader:
                 if is_new:
                     result.dropped.append(Drop.STUCK)
 
-    def _busy_seconds(self, result: ReadResult) -> float | None:
+    def _busy_seconds(self, result: ReadResult) -> tuple[float | None, float]:
+        """Return the busy seconds since the last call, if measured, and the time they cover."""
         ratio, until = result.values.get(catalogue.ENGINE_ACTIVITY), self._window_end
         if ratio is None and isinstance(percent := result.values.get(catalogue.UTILISATION), int):
             ratio, until = percent / 100, max(self.sampled)
         if not isinstance(ratio, int | float):
-            return None
+            return None, 0.0
         step = max(0.0, until - self._busy_until)
         self._busy_until = max(until, self._busy_until)
-        return ratio * (step if step < 1.5 * self._period else self._period)
+        measured = step if step < 1.5 * self._period else self._period
+        return ratio * measured, measured
 
     def _take_xid(self, answer: FieldValue, result: ReadResult, since: float) -> None:
         """Keep the last XID, which is never stale, and set `new_xid` if it came after `since`.

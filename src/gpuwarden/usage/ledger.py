@@ -1,0 +1,381 @@
+"""Follows the owners from snapshot to snapshot, and makes a record of each on each device."""
+
+import hashlib
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from gpuwarden.model.health import XidEvent
+from gpuwarden.model.owners import Owner, subject_of
+from gpuwarden.model.snapshot import Device, DeviceKey, Snapshot
+from gpuwarden.model.usage import Run, Scheduler, UsageRecord, UsedGpu, fraction_of, used_gpu
+from gpuwarden.usage.holding import Amounts, Holding, Place, Subject, place_of, subject_in
+from gpuwarden.usage.meter import Reading, Window
+
+# How long a record stays open for an owner that is no longer shown: while some allocation matches
+# no device, while another owner has the device, and while the source is down.
+UNRESOLVED_WAIT, DISPLACED_WAIT, SOURCE_WAIT = 30.0, 120.0, 7 * 86_400.0
+# An XID is fetched up to this long after it occurred.
+_XID_DELAY = 1.0
+_LAST_READING_WAIT = 6.0
+# A smaller difference between the clocks comes from reading one after the other.
+_SMALLEST_STEP = 0.5
+_ENDED_KEPT_FOR, _MAX_ENDED, _MAX_WAITING_XIDS = 3600.0, 20_000, 1000
+
+
+class _Ended(NamedTuple):
+    """When a run's last record was finished, and the Unix time of its end on each device."""
+
+    at: float
+    ends: dict[Place, float]
+
+
+class Ledger:
+    """Call `take` with each snapshot, and `close_due` regularly. It does no I/O."""
+
+    def __init__(
+        self,
+        schedulers: Sequence[Scheduler],
+        read_soon: Callable[[str], None],
+        offset: float,
+        longest_pause: float,
+    ) -> None:
+        """`read_soon` asks for a reading of a GPU. `offset` is the wall clock's lead.
+
+        Snapshots are further apart than `longest_pause` only if the agent has stood still.
+        """
+        self._longest_pause = longest_pause
+        self.offset = offset
+        self.open: list[Holding] = []
+        # No time before this is billed.
+        self.bills_from = -math.inf
+        # No record begins before this, since the node was down.
+        self.booted_at = -math.inf
+        # A run that ended before this Unix time may have been counted and forgotten.
+        self.forgotten_until = -math.inf
+        self._schedulers = {each.name: each for each in schedulers}
+        self._read_soon = read_soon
+        self._latest: dict[tuple[Subject, Place], Holding] = {}
+        self._ended: dict[tuple[Subject, str], _Ended] = {}
+        self._readings: dict[DeviceKey, tuple[Reading, Window | None]] = {}
+        self._allocated_at: dict[DeviceKey, float] = {}
+        self._xids: deque[tuple[XidEvent, float]] = deque(maxlen=_MAX_WAITING_XIDS)
+        self._snapshot = Snapshot("")
+        self._runs: dict[tuple[Subject, str], Run] = {}
+        # The sources whose owners could be relied on in the last snapshot.
+        self._current: set[str] = set()
+
+    def follow_wall_clock(self, offset: float) -> None:
+        if abs(offset - self.offset) > _SMALLEST_STEP:
+            self.offset = offset
+
+    def resume(
+        self, record: UsageRecord, weight: float | None, now: float, *, is_lost: bool
+    ) -> None:
+        """Go on with a record that an earlier agent left running. A reboot has ended it."""
+        until = min(record.end - self.offset, now)
+        since = min(record.start - self.offset, until)
+        holding = Holding(record, subject_in(record), since, until, self.offset, weight)
+        holding.billed = Amounts.of(record)
+        holding.has_own_start = holding.is_resumed = True
+        holding.shown_at, holding.missed_at, holding.is_over = since, now, is_lost
+        self._add(holding)
+
+    def remember(self, record: UsageRecord, now: float) -> None:
+        """Note a finished record, so that its time is not counted again."""
+        key = subject_in(record), record.run_id
+        ends = self._ended.pop(key, _Ended(now, {})).ends
+        place = place_of(record.gpu)
+        ends[place] = max(record.end, ends.get(place, record.end))
+        self._ended[key] = _Ended(now, ends)
+
+    def note_allocation(self, key: DeviceKey, now: float) -> None:
+        """Take note of a new owner, which is shown only with the device's next reading."""
+        self._allocated_at[key] = now
+
+    def note_xid(self, event: XidEvent, moment: float) -> None:
+        self._xids.append((event, moment))
+
+    def take(self, snapshot: Snapshot, now: float) -> None:
+        was_current, self._snapshot = self._current, snapshot
+        self._current = {name for name in snapshot.unresolved if self._is_current(name)}
+        self._runs = {
+            ((name, subject_of(run.labels)), run.id): run
+            for name, scheduler in self._schedulers.items()
+            for run in scheduler.runs()
+        }
+        self._take_readings(snapshot.devices)
+        shown: list[tuple[Holding, Device]] = []
+        for device in snapshot.devices:
+            for subject, owners in _by_subject(device.owners).items():
+                if subject[0] in self._current and (
+                    found := self._show(device, subject, owners, now)
+                ):
+                    shown.append((found, device))
+        present = {holding for holding, _ in shown}
+        for holding in self.open:
+            if holding not in present:
+                self._miss(holding, now, is_seen=holding.subject[0] in was_current & self._current)
+        self._hand_out_xids(now)
+        for holding, device in shown:
+            if device.issues:
+                holding.note_issues(device.issues, self.offset)
+        self._add_unseen_runs(now)
+
+    def close_due(self, now: float, *, at_once: bool = False) -> list[Holding]:
+        """Return the holdings that are over and fully counted, and forget them."""
+        self._hand_out_xids(now)
+        closed = []
+        for holding in self.open:
+            if (missed_at := holding.missed_at) is None:
+                continue
+            self._review(holding, missed_at, now)
+            wait = _LAST_READING_WAIT if holding.reading else _XID_DELAY
+            if holding.is_over and (at_once or now >= missed_at + wait):
+                closed.append(holding)
+        if closed:
+            gone = set(closed)
+            self.open = [each for each in self.open if each not in gone]
+        for holding in closed:
+            holding.record.is_running = False
+            self.remember(holding.as_record(self.offset), now)
+            key = holding.subject, place_of(holding.record.gpu)
+            if self._latest.get(key) is holding:
+                del self._latest[key]
+        self._forget_ended(now)
+        return closed
+
+    def has_read_since(self, moment: float) -> bool:
+        return all(each.reading.began >= moment for each in self.open if each.reading)
+
+    def _is_current(self, source: str) -> bool:
+        return source in self._schedulers and self._schedulers[source].is_current()
+
+    def _add(self, holding: Holding) -> None:
+        self.open.append(holding)
+        self._latest[holding.subject, place_of(holding.record.gpu)] = holding
+
+    def _take_readings(self, devices: Sequence[Device]) -> None:
+        earlier, self._readings = self._readings, {}
+        throttled = {e.gpu.uuid: e.figures.throttled_seconds for e in devices if e.figures}
+        for device in devices:
+            if not device.up:
+                continue
+            last = earlier.get(key := device.key)
+            if last is None or device.read_until > last[0].at:
+                reading = Reading.of(device, throttled.get(device.gpu.uuid, {}))
+                is_same = last is not None and last[0].identity == reading.identity
+                last = reading, Window(last[0], reading) if last and is_same else None
+            self._readings[key] = last
+
+    def _show(
+        self, device: Device, subject: Subject, owners: Sequence[Owner], now: float
+    ) -> Holding | None:
+        """Count an owner that the snapshot shows, unless its scheduler says that it has ended."""
+        run_id, part = owners[0].run_id, device.slice
+        place = (*device.key, part.profile if part else "")
+        holding = self._latest.get((subject, place))
+        if holding and run_id and holding.record.run_id not in ("", run_id):
+            holding = None
+        run = self._runs.get((subject, run_id or (holding.record.run_id if holding else "")))
+        if run and run.end is not None and (holding or (subject, run.id) in self._ended):
+            return None
+        weight = fraction_of(device)
+        if weight is not None and owners[0].share is not None:
+            weight *= sum(each.share or 0.0 for each in owners)
+        if holding is None or holding.is_over:
+            holding = self._open(device, subject, owners, now)
+        record = holding.record
+        if run_id and not record.run_id:
+            record.run_id, record.owner = run_id, _labels_of(owners)
+        if holding.weight is None:
+            holding.weight = weight
+        holding.extend(now, self.bills_from)
+        holding.missed_at = holding.left_after = None
+        if run and not holding.has_own_start:
+            self._take_start(holding, run)
+        if weight is not None:
+            holding.weight = weight
+        reading, window = self._readings.get(device.key, (None, None))
+        if reading is None:
+            holding.reading = None
+        elif reading is not holding.reading:
+            if record.gpu.memory_total_bytes is None:
+                record.gpu = used_gpu(device)
+            holding.measure(device, owners, reading, window)
+        return holding
+
+    def _open(
+        self, device: Device, subject: Subject, owners: Sequence[Owner], now: float
+    ) -> Holding:
+        since, scheduler = now, self._schedulers[subject[0]]
+        allocated_at = self._allocated_at.pop(device.key, -math.inf)
+        if (found := self._readings.get(device.key)) and (window := found[1]):
+            # The source looks once in a period, so the owner came half of one earlier, on average.
+            since = (
+                allocated_at if allocated_at > window.first.began else now
+            ) - scheduler.period / 2
+        run = self._runs.get((subject, owners[0].run_id))
+        holding = self._new(subject, _labels_of(owners), used_gpu(device), run, since)
+        holding.record.node_name = device.node_name or self._snapshot.node_name
+        holding.record.run_id, holding.shown_at = owners[0].run_id, now
+        return holding
+
+    def _new(
+        self,
+        subject: Subject,
+        labels: dict[str, str],
+        gpu: UsedGpu,
+        run: Run | None,
+        since: float,
+        number: int = 0,
+    ) -> Holding:
+        """Open a holding. It gets the same id if an agent opens it again after a crash."""
+        start = since + self.offset
+        if run and run.start is not None:
+            start = max(run.start, self._earliest_start(subject, run.id, gpu) + self.offset)
+        identity = subject, run and run.id, place_of(gpu), round(start), number
+        record = UsageRecord(
+            id=hashlib.blake2b(ascii(identity).encode(), digest_size=12).hexdigest(),
+            node_name=self._snapshot.node_name,
+            owner=labels,
+            run_id=run.id if run else "",
+            gpu=gpu,
+            start=start,
+            end=start,
+            is_running=True,
+            gpu_seconds=None,
+        )
+        holding = Holding(record, subject, since, since, self.offset)
+        self._add(holding)
+        return holding
+
+    def _earliest_start(self, subject: Subject, run_id: str, gpu: UsedGpu) -> float:
+        ended = self._ended.get((subject, run_id))
+        last_end = ended.ends.get(place_of(gpu), -math.inf) if ended else -math.inf
+        return max(last_end - self.offset, self.booted_at)
+
+    def _take_start(self, holding: Holding, run: Run) -> None:
+        holding.describe(run)
+        if run.start is not None:
+            earliest = self._earliest_start(holding.subject, run.id, holding.record.gpu)
+            since = min(max(run.start - self.offset, earliest), holding.shown_at)
+            holding.backdate(since, self.bills_from)
+            holding.has_own_start = True
+
+    def _miss(self, holding: Holding, now: float, *, is_seen: bool) -> None:
+        gpu = holding.record.gpu
+        if holding.missed_at is None:
+            holding.missed_at = now
+            if is_seen and now - holding.until < self._longest_pause:
+                period = self._schedulers[holding.subject[0]].period
+                holding.left_after = now - period
+                holding.extend(max(holding.until, now - period / 2), self.bills_from)
+        reading, window = self._readings.get(place_of(gpu)[:2], (None, None))
+        if holding.reading and reading is not holding.reading:
+            holding.measure_end(window)
+        elif holding.reading and holding.missed_at == now and is_seen:
+            self._read_soon(gpu.uuid)
+        self._review(holding, holding.missed_at, now)
+
+    def _review(self, holding: Holding, missed_at: float, now: float) -> None:
+        """Decide whether an owner that is not shown has ended, and when."""
+        if holding.is_over:
+            return
+        source, waited = holding.subject[0], now - missed_at
+        run = self._runs.get((holding.subject, holding.record.run_id))
+        if run and run.end is not None:
+            # If the wall clock was set meanwhile, the scheduler's may or may not have been.
+            ends = (run.end - self.offset, run.end - holding.first_offset)
+            end = min(ends, key=lambda each: max(holding.until - each, each - missed_at, 0))
+            holding.extend(min(end, now), self.bills_from)
+            holding.is_over = True
+        elif source not in self._current:
+            holding.is_over = waited > SOURCE_WAIT or source not in self._schedulers
+        elif self._is_displaced(holding):
+            holding.is_over = run is None or waited > DISPLACED_WAIT
+        elif run is None:
+            is_unsure = self._snapshot.unresolved_count(source) and waited < UNRESOLVED_WAIT
+            holding.is_over = not is_unsure
+
+    def _is_displaced(self, holding: Holding) -> bool:
+        return any(
+            each.missed_at is None
+            and not each.is_shared
+            and each.subject[0] == holding.subject[0]
+            and place_of(each.record.gpu) == place_of(holding.record.gpu)
+            for each in self.open
+        )
+
+    def _add_unseen_runs(self, now: float) -> None:
+        """Make the records of runs that began and ended without being in any snapshot."""
+        unseen = [
+            (key, run)
+            for key, run in self._runs.items()
+            if run.devices and key not in self._ended and (run.end or 0) >= self.forgotten_until
+        ]
+        counted = {(each.subject, each.record.run_id) for each in self.open} if unseen else set()
+        for (subject, run_id), run in unseen:
+            if run.start is None or run.end is None or {(subject, run_id), (subject, "")} & counted:
+                continue
+            labels = {"source": subject[0]} | {name: text for name, text in run.labels if text}
+            since = min(run.start - self.offset, now)
+            for number, (gpu, weight) in enumerate(run.devices):
+                holding = self._new(subject, dict(labels), gpu, run, since, number)
+                holding.describe(run)
+                holding.weight, holding.missed_at, holding.is_over = weight, now, True
+                holding.extend(since + run.end - run.start, self.bills_from)
+
+    def _hand_out_xids(self, now: float) -> None:
+        for _ in range(len(self._xids)):
+            event, moment = waiting = self._xids.popleft()
+            found = self._hit_by(event, moment)
+            for holding in found:
+                holding.note_xid(event, is_shared=len(found) > 1 or holding.is_shared)
+            if not found and now < moment + _LAST_READING_WAIT:  # its owner may not be shown yet
+                self._xids.append(waiting)
+
+    def _hit_by(self, event: XidEvent, moment: float) -> list[Holding]:
+        """Return who held the device, or any slice of the GPU, when an XID occurred."""
+        by_device: dict[tuple[str, int | None], list[Holding]] = {}
+        for each in self.open:
+            gpu = each.record.gpu
+            is_here = event.instance_id is None or gpu.instance_id in (None, event.instance_id)
+            if gpu.uuid and gpu.uuid == event.gpu_uuid and is_here and each.since <= moment:
+                by_device.setdefault((each.subject[0], gpu.instance_id), []).append(each)
+        found: list[Holding] = []
+        for holdings in by_device.values():
+            present = [each for each in holdings if each.missed_at is None]
+            # A job that crashes is gone at once, and may have a successor before its XID is known.
+            found += (
+                [each for each in present if each.shown_at <= moment]
+                or [e for e in holdings if e.missed_at and moment <= e.until + 1.5 * _XID_DELAY]
+                or present
+            )
+        return found
+
+    def _forget_ended(self, now: float) -> None:
+        while self._ended:
+            key, ended = next(iter(self._ended.items()))
+            if now - ended.at < _ENDED_KEPT_FOR and len(self._ended) <= _MAX_ENDED:
+                return
+            del self._ended[key]
+            last_end = min(max(ended.ends.values()), ended.at + self.offset)
+            self.forgotten_until = max(self.forgotten_until, last_end + 0.001)
+
+
+def _by_subject(owners: Iterable[Owner]) -> Mapping[Subject, list[Owner]]:
+    """Group the owners that get records. A pod's containers are one owner."""
+    groups: dict[Subject, list[Owner]] = {}
+    for owner in owners:
+        if owner.is_allocation:
+            groups.setdefault((owner.source, subject_of(owner.labels)), []).append(owner)
+    return groups
+
+
+def _labels_of(owners: Sequence[Owner]) -> dict[str, str]:
+    """Return the labels that all of an owner's containers have."""
+    first, *others = owners
+    common = (each for each in first.labels if each[1] and all(each in e.labels for e in others))
+    return {"source": first.source, **dict(common)}

@@ -1,0 +1,274 @@
+"""Counts usage in a running agent: feeds the ledger, bills the teams, saves, and serves."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, NoReturn
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpuwarden.base.errors import is_shortage
+from gpuwarden.base.timeouts import up_to, wait_event
+from gpuwarden.model.health import XidEvent
+from gpuwarden.model.output import Output
+from gpuwarden.model.owners import is_billed
+from gpuwarden.model.snapshot import DeviceKey, Family, Snapshot, SourceStatus
+from gpuwarden.model.usage import Scheduler, UsageRecord
+from gpuwarden.usage import totals
+from gpuwarden.usage.families import owner_families, team_families
+from gpuwarden.usage.holding import Holding
+from gpuwarden.usage.ledger import Ledger
+from gpuwarden.usage.saved_mark import SavedMark
+from gpuwarden.usage.settings import UsageSettings
+from gpuwarden.usage.store import UsageStore
+from gpuwarden.usage.store_types import Stored
+from gpuwarden.usage.teams import Teams
+
+SAVE_PERIOD = 10.0
+_IDLE_SAVE_PERIOD = 300.0
+_LOAD_RETRY, _PACE, _REFRESH_TIMEOUT = 2.0, 1.0, 2.0
+# A running record is billed this far behind, since its scheduler may name an earlier end.
+_BILLING_DELAY = 2.0
+# For this long the schedulers may still report what ran while no agent did.
+_CATCH_UP = 120.0
+# Beyond the interval. After a longer pause between snapshots, the agent has stood still.
+_LATENESS = 5.0
+
+
+class Notes(Struct):
+    """What is stored beside the records and the counters. Times are Unix times."""
+
+    boot_id: str
+    # The wall clock's lead over the monotonic one.
+    offset: float
+    bills_from: float
+    # Every run that ended before this has its record.
+    counted_until: float
+    # Of each running record, by its id, the part of a whole GPU that it holds.
+    weights: dict[str, float | None] = {}
+    version: int = 1
+
+
+class Host(NamedTuple):
+    """What the counting needs of the agent."""
+
+    schedulers: Sequence[Scheduler]
+    # Asks for a reading of the GPU with this UUID.
+    read_soon: Callable[[str], None]
+    # Has the metrics rendered again.
+    changed: Callable[[], None]
+    clock: Callable[[], float]
+    wall: Callable[[], float]
+    interval: float
+    boot_id: str
+    # The machine's name, for when a snapshot has a pod's.
+    node_name: str
+
+
+class UsageService(Output):
+    """Serves the team counters only as a restart would bring them back, or under a new start."""
+
+    name = "usage"
+
+    def __init__(self, store: UsageStore, settings: UsageSettings, host: Host) -> None:
+        self.store = store
+        self._host, self._clock = host, host.clock
+        self._mark = SavedMark(store.path)
+        # None until it is known what was counted before.
+        self._ledger: Ledger | None = None
+        self._teams = Teams()
+        self._totals = totals.OwnerTotals() if settings.owner_totals else None
+        self._team_families: Sequence[Family] = ()
+        self._owner_families: Sequence[Family] = ()
+        self._node_name = host.node_name
+        self._began = self._saved_at = self._counted_until = -math.inf
+        self._saved_ids: set[str] = set()
+        # Until a scheduler has been seen, nothing is written.
+        self._is_in_use = False
+        self._is_due, self._counted = asyncio.Event(), asyncio.Event()
+        self._saving = asyncio.Lock()
+
+    def families(self) -> Sequence[Family]:
+        return (*self._team_families, *self._owner_families)
+
+    def running(self) -> list[UsageRecord]:
+        """Return the records that are not finished, as of the last cycle."""
+        ledger = self._ledger
+        return [each.as_record(ledger.offset) for each in ledger.open] if ledger else []
+
+    async def refresh(self) -> None:
+        """Wait briefly until a new reading of each held device has been counted."""
+        if ledger := self._ledger:
+            moment = self._clock()
+            for uuid in {each.record.gpu.uuid for each in ledger.open if each.reading}:
+                self._host.read_soon(uuid)
+            async with up_to(_REFRESH_TIMEOUT):
+                while not ledger.has_read_since(moment):
+                    await self._counted.wait()
+
+    def note_allocation(self, key: DeviceKey) -> None:
+        if self._ledger:
+            self._ledger.note_allocation(key, self._clock())
+        self._host.read_soon(key[0])
+
+    def publish(self, snapshot: Snapshot, families: Sequence[Family]) -> None:
+        if (ledger := self._ledger) is None:
+            return
+        if not (self._is_in_use or snapshot.unresolved):
+            return
+        self._is_in_use = True
+        is_named_after_pods = any(each.node_name for each in snapshot.devices)
+        self._node_name = self._host.node_name if is_named_after_pods else snapshot.node_name
+        now = self._follow_clocks(ledger)
+        ledger.take(snapshot, now)
+        if self._has_news(ledger) or any(each.missed_at for each in ledger.open):
+            self._is_due.set()
+        self._counted.set()
+        self._counted.clear()
+
+    def report_xid(self, event: XidEvent) -> None:
+        if self._ledger:
+            self._ledger.note_xid(event, self._clock() - max(self._host.wall() - event.at, 0))
+
+    def statuses(self) -> Sequence[SourceStatus]:
+        problem = self.store.problem if self._is_in_use or not self._ledger else ""
+        return [SourceStatus(self.name, False, problem, None)] if problem else []
+
+    async def load(self) -> None:
+        """Go on from the stored state. Without a folder to write to, count in memory."""
+        try:
+            stored, is_marked = await self.store.load(), await self._mark.is_set()
+            notes = _notes_in(stored)
+            since = notes.counted_until - totals.KEPT_FOR if notes else math.inf
+            ended = await self.store.ended_since(since) if notes else []
+        except OSError as error:
+            # The stored state may soon be readable, or another agent may be counting.
+            is_passing = isinstance(error, TimeoutError | BlockingIOError) or is_shortage(error)
+            if not (is_passing or self._ledger):
+                self._begin(Stored(), [], is_marked=False)
+            return
+        if self._ledger is None:
+            self._begin(stored, ended, is_marked=is_marked)
+        else:
+            known = {each.record.id for each in self._ledger.open} | {each.id for each in ended}
+            for record in stored.running:
+                if record.id not in known:
+                    self.store.finish(replace(record, is_running=False))
+
+    async def keep_counting(self) -> NoReturn:
+        while True:
+            self._is_due.clear()
+            await self.settle()
+            await asyncio.sleep(_PACE)
+            ledger = self._ledger
+            is_ending = ledger and any(each.is_over for each in ledger.open)
+            pause = SAVE_PERIOD / 2 if ledger else _LOAD_RETRY
+            await wait_event(0 if is_ending else pause - _PACE, self._is_due)
+
+    async def settle(self, *, at_once: bool = False) -> None:
+        """Finish the records that are over. Bill and save if there is news, or if it is time."""
+        async with self._saving:
+            if not (self._ledger and self.store.is_loaded):
+                await self.load()
+            if (ledger := self._ledger) is None or not self._is_in_use:
+                return
+            now = self._follow_clocks(ledger)
+            closed = ledger.close_due(now, at_once=at_once)
+            for holding in closed:
+                self._finish(self._bill(holding, ledger, math.inf), now)
+            has_work = ledger.open or self.store.unsaved or self.store.problem
+            period = SAVE_PERIOD - _PACE if has_work else _IDLE_SAVE_PERIOD
+            is_due = at_once or closed or self._has_news(ledger) or now >= self._saved_at + period
+            if self._totals:
+                self._owner_families = owner_families(self._totals.runs(self.running(), now))
+            if is_due:
+                await self._save(ledger, now)
+            if closed:
+                self._host.changed()
+
+    async def flush(self) -> None:
+        await self.settle(at_once=True)
+
+    def _begin(self, stored: Stored, ended: Sequence[UsageRecord], *, is_marked: bool) -> None:
+        host, notes = self._host, _notes_in(stored)
+        now, wall = self._clock(), host.wall()
+        is_same_boot = notes is not None and notes.boot_id == host.boot_id
+        offset = notes.offset if notes and is_same_boot else wall - now
+        ledger = Ledger(host.schedulers, host.read_soon, offset, host.interval + _LATENESS)
+        self._began, self._counted_until = now, notes.counted_until if notes else wall
+        ledger.forgotten_until = self._counted_until - (totals.KEPT_FOR if notes else 0)
+        # Without the stored counters, nobody knows how much of the past has been billed.
+        ledger.bills_from = min(notes.bills_from - offset, now) if notes and is_marked else now
+        if notes and is_marked:
+            self._teams = Teams(stored.counters)
+            self._teams.expire(wall)
+            self._team_families = team_families(self._teams.counters())
+        for record in sorted(ended, key=lambda each: each.end):
+            ledger.remember(record, now)
+            if self._totals and wall - record.end < totals.KEPT_FOR + _CATCH_UP:
+                self._totals.add(record, now)
+        if notes and not is_same_boot:
+            booted = wall - time.clock_gettime(time.CLOCK_BOOTTIME)
+            ledger.booted_at = booted - offset if booted > (stored.saved_at or wall) else now
+        for record in stored.running:
+            weight = notes.weights.get(record.id) if notes else None
+            ledger.resume(record, weight, now, is_lost=not is_same_boot)
+        self._ledger, self._is_in_use = ledger, stored.saved_at is not None
+        for scheduler in host.schedulers:
+            own = [each for each in stored.running if each.owner.get("source") == scheduler.name]
+            scheduler.follow_runs(self._counted_until if notes else None, own)
+
+    def _follow_clocks(self, ledger: Ledger) -> float:
+        now = self._clock()
+        ledger.follow_wall_clock(self._host.wall() - now)
+        return now
+
+    def _has_news(self, ledger: Ledger) -> bool:
+        is_first = self._saved_at == -math.inf
+        return is_first or any(each.record.id not in self._saved_ids for each in ledger.open)
+
+    def _bill(self, holding: Holding, ledger: Ledger, latest: float) -> UsageRecord:
+        record = holding.as_record(ledger.offset, latest)
+        if is_billed(holding.subject[0]):
+            wall = self._host.wall()
+            holding.billed = self._teams.bill(record, holding.billed, self._node_name, wall)
+        return record
+
+    def _finish(self, record: UsageRecord, now: float) -> None:
+        self.store.finish(record)
+        if self._totals:
+            self._totals.add(record, now)
+
+    async def _save(self, ledger: Ledger, now: float) -> None:
+        wall = now + ledger.offset
+        self._teams.expire(wall)
+        running = [
+            self._bill(each, ledger, each.billable_until(_BILLING_DELAY)) for each in ledger.open
+        ]
+        counters = self._teams.counters()
+        self._saved_at, self._saved_ids = now, {each.id for each in running}
+        if now > self._began + _CATCH_UP:
+            self._counted_until = wall - _BILLING_DELAY
+        weights = {each.record.id: each.weight for each in ledger.open}
+        bills_from = ledger.bills_from + ledger.offset
+        notes = Notes(self._host.boot_id, ledger.offset, bills_from, self._counted_until, weights)
+        is_saved = False
+        if self.store.is_loaded:
+            with contextlib.suppress(OSError):  # the store's `problem` reports it
+                await self.store.save(running, counters, wall, msgspec.json.encode(notes).decode())
+                is_saved = True
+        if is_saved:
+            await self._mark.set()
+        if is_saved or await self._mark.remove():
+            self._team_families = team_families(counters)
+
+
+def _notes_in(stored: Stored) -> Notes | None:
+    try:
+        return msgspec.json.decode(stored.notes, type=Notes)
+    except (ValueError, RecursionError):
+        return None
