@@ -140,6 +140,10 @@ class KubernetesIntegration(Integration):
 
     def outputs(self, context: Context) -> Sequence[Output]:
         outputs = list(self.oneshot_outputs(context))
+        if self.node_events:
+            from gpuwarden.integrations.kubernetes.pod_events import PodEvents
+
+            outputs.append(PodEvents(self.settings, context))
         if self.node_condition:
             from gpuwarden.integrations.kubernetes.node_reports import NodeCondition
 
