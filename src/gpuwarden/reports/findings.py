@@ -102,7 +102,7 @@ def findings_of(devices: Sequence[DeviceFacts]) -> list[Finding]:
             # One process cannot use several slices as it does several GPUs.
             found += _waste(device, _name(device, has_nodes), is_alone=len(used) == 1)
     found.sort(key=lambda e: (list(Kind).index(e.kind), list(Cause).index(e.cause)))
-    return list(_shortened(found))
+    return list(shortened(found))
 
 
 def _faults(device: DeviceFacts, first_failure: float | None) -> Iterator[Finding]:
@@ -208,7 +208,7 @@ def _is_unused(device: DeviceFacts) -> bool:
     )
 
 
-def _shortened(found: Sequence[Finding]) -> Iterator[Finding]:
+def shortened(found: Sequence[Finding]) -> Iterator[Finding]:
     """Keep the findings about a job of a thousand GPUs readable."""
     totals = Counter((each.kind, each.cause) for each in found)
     seen = Counter[tuple[Kind, Cause]]()

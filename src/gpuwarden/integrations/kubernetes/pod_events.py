@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from gpuwarden.integrations import Context
 from gpuwarden.integrations.kubernetes import api
+from gpuwarden.integrations.kubernetes.node import NODE_LABEL, short_name
 from gpuwarden.integrations.kubernetes.node_reports import REJECTED, NodeWriter, event_body
 from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
 from gpuwarden.model.health import Action, XidEvent
@@ -225,7 +226,10 @@ class PodEvents(NodeWriter):
         reason = "GPUIssue" if fault.xid is None else "XIDError"
         message = _message(fault, device, self._node)
         about = involved | ({"uid": uid} if uid else {})
-        return event_body(self._node, about, "Warning", reason, message, hit.times)
+        event = event_body(self._node, about, "Warning", reason, message, hit.times)
+        # The chart's admission policy needs the label.
+        event["metadata"]["labels"] = {NODE_LABEL: short_name(self._node)}
+        return event
 
 
 def _message(fault: _Fault, device: Device, node: str) -> str:
