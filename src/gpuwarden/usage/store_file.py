@@ -121,11 +121,10 @@ class StoreFile:
         database.execute("COMMIT")
 
     def _age_clock(self, database: sqlite3.Connection, now: float) -> float:
+        saved_at, age_clock, _ = _last_save(database)
         if self._age_offset is None:
-            last = database.execute("SELECT saved_at, age_clock FROM last_save").fetchone()
-            saved_at, age_clock = last or (now, 0.0)
             # Only the wall clock knows how long no agent ran, and it may have jumped.
-            pause = min(max(now - saved_at, 0), self._max_age / 10)
+            pause = min(max(now - (saved_at or now), 0), self._max_age / 10)
             self._age_offset = age_clock + pause - self._clock()
         return self._clock() + self._age_offset
 
@@ -243,12 +242,16 @@ def _as_os_error(error: sqlite3.Error) -> OSError:
     return OSError(errno.EIO, brief(error))
 
 
-def _load(database: sqlite3.Connection) -> Stored:
-    last = database.execute("SELECT saved_at, notes FROM last_save").fetchone()
+def _last_save(database: sqlite3.Connection) -> tuple[float | None, float, bytes]:
+    last = database.execute("SELECT saved_at, age_clock, notes FROM last_save").fetchone()
     try:
-        saved_at, notes = msgspec.convert(last or (None, b""), tuple[float | None, bytes])
+        return msgspec.convert(last or (None, 0.0, b""), tuple[float | None, float, bytes])
     except msgspec.ValidationError as error:
         raise UnusableFileError(f"it is damaged: {brief(error)}") from error
+
+
+def _load(database: sqlite3.Connection) -> Stored:
+    saved_at, _, notes = _last_save(database)
     running = database.execute("SELECT json FROM running").fetchall()
     counters = database.execute("SELECT json FROM counters").fetchall()
     stored = Stored(
