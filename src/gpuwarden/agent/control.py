@@ -17,6 +17,7 @@ from gpuwarden.base.text import brief
 from gpuwarden.base.threads import SerialIO
 from gpuwarden.model import control
 from gpuwarden.model.control import Progress, Refusal, Reply, Request
+from gpuwarden.usage.store_types import SOCKET_NAME as USAGE_SOCKET_NAME
 
 log = logging.getLogger(__name__)
 
@@ -74,10 +75,15 @@ class ControlSocket:
         answer: Callable[[Request, ControlConnection], Awaitable[Reply]],
         *,
         is_status_public: bool,
+        answer_usage: _Handler | None = None,
     ) -> None:
         self._path = state_dir / control.SOCKET_NAME
         self._answer = answer
-        self._is_status_public = is_status_public
+        # The sockets that every user may open. Those without a handler must not exist.
+        self._public = {
+            control.PUBLIC_SOCKET_NAME: self._handle_public if is_status_public else None,
+            USAGE_SOCKET_NAME: answer_usage,
+        }
         # Set once it listens, or has failed to.
         self.has_tried = asyncio.Event()
         # Whether another agent has the state folder.
@@ -108,11 +114,12 @@ class ControlSocket:
         """Listen until someone removes the socket."""
         async with contextlib.AsyncExitStack() as stack:
             ours = await stack.enter_async_context(self._listening(self._path, 0o600, self._handle))
-            public = self._path.with_name(control.PUBLIC_SOCKET_NAME)
-            if self._is_status_public:
-                await stack.enter_async_context(self._listening(public, 0o666, self._handle_public))
-            else:
-                await self._io.run(partial(public.unlink, missing_ok=True))
+            for name, handle in self._public.items():
+                public = self._path.with_name(name)
+                if handle:
+                    await stack.enter_async_context(self._listening(public, 0o666, handle))
+                else:
+                    await self._io.run(partial(public.unlink, missing_ok=True))
             self.has_tried.set()
             while True:
                 await asyncio.sleep(_CHECK_PERIOD)

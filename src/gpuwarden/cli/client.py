@@ -50,7 +50,7 @@ class Client:
             folder = agent_settings.default_state_dir(os.environ)
             # An ordinary user who runs no agent of their own means the system's agent.
             system = agent_settings.SYSTEM_STATE_DIR
-            if read_only and _is_vacant(folder / control.SOCKET_NAME) and system.is_dir():
+            if read_only and is_vacant(folder / control.SOCKET_NAME) and system.is_dir():
                 folder = system
         self._folder = folder
         # While a one-shot agent runs in this process: its socket, and the lock on repairs.
@@ -65,7 +65,7 @@ class Client:
         """Whether the one-shot agent is in use, and no other agent or repair has started since."""
         if self._oneshot is None or self._oneshot[1].is_held_elsewhere():
             return False
-        return _is_vacant(self._agents_socket)
+        return is_vacant(self._agents_socket)
 
     @property
     def _agents_socket(self) -> Path:
@@ -77,7 +77,7 @@ class Client:
     @contextlib.contextmanager
     def with_or_without_agent(self) -> Iterator["Client"]:
         """Use the running agent, or start a one-shot agent in this process if there is none."""
-        if not _is_vacant(self._agents_socket):
+        if not is_vacant(self._agents_socket):
             yield self
             return
         from gpuwarden.agent.oneshot import oneshot_agent, read_only
@@ -97,7 +97,7 @@ class Client:
     def ask(self, request: Request, expected: type[_Reply]) -> _Reply:
         """Send a request and print its progress. Ctrl-C asks the agent to stop, and waits."""
         path = self._oneshot[0] if self._oneshot else self._agents_socket
-        with _connect(path) as connection, contextlib.ExitStack() as stack:
+        with connect(path) as connection, contextlib.ExitStack() as stack:
             if not self._read_only:
                 stack.enter_context(_interrupts_cancel(connection))
             try:
@@ -128,7 +128,7 @@ class Client:
             click.echo(one_line(reply.message[0].upper() + reply.message[1:] + "."))
 
 
-def _connect(path: Path) -> socket.socket:
+def connect(path: Path) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX)
     connection.settimeout(_SILENCE)
     try:
@@ -146,10 +146,10 @@ def _connect(path: Path) -> socket.socket:
     return connection
 
 
-def _is_vacant(path: Path) -> bool:
+def is_vacant(path: Path) -> bool:
     """Tell whether no agent listens at `path`. One that refuses this user still counts."""
     try:
-        _connect(path).close()
+        connect(path).close()
     except InputError as error:
         return isinstance(error, NoAgentError)
     return False

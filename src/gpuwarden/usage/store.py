@@ -59,7 +59,7 @@ class UsageStore:
 
     def finish(self, record: UsageRecord) -> None:
         """Log a finished record now, and keep it for the next `save`."""
-        encoded = _encode(record)
+        encoded = encode(record)
         log.info("usage record", extra={"data": {"record": msgspec.json.decode(encoded)}})
         self._forget(record.id)
         self._backlog[record.id] = encoded
@@ -88,11 +88,11 @@ class UsageStore:
         but the finished records, which then wait, and `problem` says so.
         """
         assert self.is_loaded, "saving would erase the running records and counters on disk"
-        encoded = {record.id: _encode(record) for record in running}
+        encoded = {record.id: encode(record) for record in running}
         for resumed in encoded.keys() & self._backlog.keys():
             self._forget(resumed)
         finished = dict(self._backlog)
-        teams = {_encode(each.labels): _encode(each) for each in counters}
+        teams = {encode(each.labels): encode(each) for each in counters}
         changes = Changes(now, encoded, finished, teams, notes)
         if refusal := await self._run(lambda: self._opened().save(changes)):
             self._complain(refusal)
@@ -166,7 +166,7 @@ class UsageStore:
         return self._file
 
 
-def _encode(value: object) -> bytes:
+def encode(value: object) -> bytes:
     try:
         return msgspec.json.encode(value)
     except UnicodeEncodeError:  # a name from the file system can hold any bytes

@@ -1,10 +1,15 @@
-"""What goes into the store of usage records, and what comes out of it."""
+"""What goes into the store of usage records, and what comes out of it and of its socket."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from gpuwarden.model.usage import TeamCounter, UsageRecord
+
+# Every user may connect. A connection carries one Question and one Answer, each a line of JSON.
+SOCKET_NAME = "usage.sock"
+# SQLite's integers have 64 bits.
+_Number = Annotated[int, Meta(ge=0, le=2**62)]
 
 
 class Stored(Struct, frozen=True):
@@ -33,19 +38,22 @@ class Selection(Struct, frozen=True, kw_only=True):
 
     # A job's id, or that of its array or heterogeneous job.
     job: str | None = None
+    # Whether `job` means no other task of its array, and no other part of it.
+    is_one_job: bool = False
     array_task_id: str | None = None
     het_job_offset: str | None = None
     namespace: str | None = None
     pod: str | None = None
     user: str | None = None
-    uid: int | None = None
+    uid: _Number | None = None
     # The earliest end.
     since: float | None = None
 
     def matches(self, record: UsageRecord) -> bool:
         owner, details = record.owner, record.details
         is_part = self.array_task_id is not None or self.het_job_offset is not None
-        ids = (parent_job_id(record), None if is_part else owner.get("job_id"))
+        parent = None if self.is_one_job else parent_job_id(record)
+        ids = (parent, None if is_part else owner.get("job_id"))
         pairs = (
             (self.array_task_id, details.get("array_task_id")),
             (self.het_job_offset, details.get("het_job_offset")),
@@ -67,6 +75,24 @@ class Page(NamedTuple):
     next: int | None
     # How many records were left out because they are damaged.
     damaged: int = 0
+
+
+class Question(Struct, frozen=True):
+    selection: Selection
+    # The `next` of the last answer. The first has the records that run, or wait for the disk.
+    after: _Number | None = None
+
+
+class Answer(Struct, frozen=True):
+    """A page of records."""
+
+    records: list[UsageRecord] = []
+    next: int | None = None
+    damaged: int = 0
+    # Why records may be missing.
+    problem: str = ""
+    has_only_own: bool = False
+    refusal: str = ""
 
 
 def parent_job_id(record: UsageRecord) -> str | None:

@@ -1,0 +1,110 @@
+"""Names usage records, adds them up, and works out their findings. It does no I/O."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from gpuwarden.model.usage import UsageRecord
+from gpuwarden.reports.findings import DeviceFacts, Finding, findings_of
+
+_IDENTITY = ("source", "job_id", "namespace", "pod", "pod_uid")
+# The agent's interval leaves a little unmeasured at the ends of any record.
+_USUALLY_UNMEASURED = 0.1
+
+
+class Total(NamedTuple):
+    """None means that no record has the figure."""
+
+    gpu_seconds: float | None
+    measured_gpu_seconds: float
+    activity: float | None
+    peak_memory_bytes: int | None
+    energy_joules: float | None
+    energy_is_estimate: bool
+
+
+def title_of(record: UsageRecord) -> str:
+    """Name the owner as its user knows it: job 17_0, job 23+1 or pod NAMESPACE/NAME."""
+    owner, details = record.owner, record.details
+    if "array_job_id" in details and "array_task_id" in details:
+        return f"job {details['array_job_id']}_{details['array_task_id']}"
+    if "het_job_id" in details and "het_job_offset" in details:
+        return f"job {details['het_job_id']}+{details['het_job_offset']}"
+    if "job_id" in owner:
+        return f"job {owner['job_id']}"
+    if "pod" in owner:
+        return f"pod {owner.get('namespace', '')}/{owner['pod']}"
+    return " ".join(owner.values())
+
+
+def device_of(record: UsageRecord) -> str:
+    gpu = record.gpu
+    return f"{gpu.index}" if gpu.instance_id is None else f"{gpu.index}.{gpu.instance_id}"
+
+
+def runs_of(records: Iterable[UsageRecord]) -> list[list[UsageRecord]]:
+    """Group the records by pod, or by job and run."""
+    runs = defaultdict(list)
+    for each in records:
+        runs[title_of(each), each.details.get("run"), *map(each.owner.get, _IDENTITY)].append(each)
+    return list(runs.values())
+
+
+def total_of(records: Sequence[UsageRecord]) -> Total:
+    measured = [each for each in records if each.busy_gpu_seconds is not None]
+    seconds = sum(each.measured_gpu_seconds for each in measured)
+    busy = sum(each.busy_gpu_seconds or 0 for each in measured)
+    peaks = [each.peak_memory_bytes for each in records if each.peak_memory_bytes is not None]
+    return Total(
+        gpu_seconds=_sum(each.gpu_seconds for each in records),
+        measured_gpu_seconds=seconds,
+        activity=min(1.0, busy / seconds) if seconds > 0 else None,
+        peak_memory_bytes=max(peaks, default=None),
+        energy_joules=_sum(each.energy_joules for each in records),
+        energy_is_estimate=any(e.energy_is_estimate and e.energy_joules for e in records),
+    )
+
+
+def unmeasured_part(records: Sequence[UsageRecord]) -> float | None:
+    """Return the fraction of the GPU-seconds without a measured activity, if it is unusual."""
+    total = total_of(records)
+    part = 1 - total.measured_gpu_seconds / total.gpu_seconds if total.gpu_seconds else 0
+    return part if part > _USUALLY_UNMEASURED else None
+
+
+def findings_of_run(records: Iterable[UsageRecord]) -> list[Finding]:
+    by_device = defaultdict(list)
+    for each in records:
+        by_device[each.gpu.uuid, each.gpu.instance_id, each.gpu.profile].append(each)
+    return findings_of([_facts(each) for each in by_device.values()])
+
+
+def _facts(records: Sequence[UsageRecord]) -> DeviceFacts:
+    """Join one owner's records of one device."""
+    first, total = records[0], total_of(records)
+    held = sum(each.end - each.start for each in records)
+    coverage = total.measured_gpu_seconds / total.gpu_seconds if total.gpu_seconds else 0
+    throttled: dict[str, float] = defaultdict(float)
+    for each in records:
+        for reason, seconds in each.throttled_seconds.items():
+            throttled[reason] += seconds
+    return DeviceFacts(
+        node_name=first.node_name,
+        gpu=device_of(first),
+        model=first.gpu.model,
+        profile=first.gpu.profile,
+        held_seconds=held,
+        measured_seconds=held * coverage,
+        activity=total.activity,
+        peak_memory_bytes=total.peak_memory_bytes,
+        is_shared=any(each.energy_is_estimate for each in records),
+        is_running=any(each.is_running for each in records),
+        throttled_seconds=throttled,
+        xids=[xid for each in records for xid in each.xids],
+        issues=[issue for each in records for issue in each.issues],
+    )
+
+
+def _sum(figures: Iterable[float | None]) -> float | None:
+    known = [each for each in figures if each is not None]
+    return sum(known) if known else None
