@@ -115,3 +115,24 @@ asyncio.run(ask())
             return await asyncio.to_thread(subprocess.check_output, command, text=True)
 
     assert asyncio.run(scenario()) == ""
+
+
+def test_clients_share_a_tls_context_until_a_file_is_rotated(tmp_path, monkeypatch):
+    made, make = [], ssl.create_default_context
+    monkeypatch.setattr(ssl, "create_default_context", lambda **e: made.append(e) or make(**e))
+    path, signer = tmp_path / "kubeconfig", Authority(tmp_path)
+    pair = dict(
+        zip(("client-certificate", "client-key"), map(str, signer.issue("me")), strict=True)
+    )
+    cluster = {"server": "https://127.0.0.1:1", "certificate-authority": "ca.crt"}
+    config = {"current-context": "c", "clusters": [{"name": "c", "cluster": cluster}]}
+    config["contexts"] = [{"name": "c", "context": {"cluster": "c", "user": "c"}}]
+
+    def contexts_after_a_client(**user):
+        path.write_text(json.dumps(config | {"users": [{"name": "c", "user": pair | user}]}))
+        asyncio.run(asyncio.run(credentials.http_client(path)).aclose())
+        return len(made)
+
+    assert [contexts_after_a_client(), contexts_after_a_client()] == [1, 1]
+    signer.issue("me")
+    assert [contexts_after_a_client(), contexts_after_a_client(token="new")] == [2, 3]

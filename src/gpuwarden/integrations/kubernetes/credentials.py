@@ -7,11 +7,12 @@ import ssl
 from collections.abc import AsyncGenerator, Callable
 from http import HTTPStatus
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import httpx2
 
 from gpuwarden.base.errors import InputError
+from gpuwarden.base.text_files import stamp_of
 from gpuwarden.base.threads import SerialIO
 from gpuwarden.base.yaml_files import read_yaml
 from gpuwarden.integrations.kubernetes.settings import SERVICE_ACCOUNT_TOKEN
@@ -22,6 +23,9 @@ _Result = TypeVar("_Result")
 # A fence asks every 5 s, which is just when httpx would close an idle connection.
 _LIMITS = httpx2.Limits(max_connections=100, max_keepalive_connections=20, keepalive_expiry=30)
 _files = SerialIO(timeout=5.0)
+# The last client's parameters, and what they were made from. Each new TLS context may read the
+# system's authorities, which takes 1.7 MiB that malloc then keeps.
+_last: dict[str, Any] = {}
 
 for _name in ("httpx2", "httpcore2"):  # they log every request
     logging.getLogger(_name).setLevel(logging.WARNING)
@@ -55,10 +59,17 @@ def _from_kubeconfig(kubeconfig: Path) -> httpx2.AsyncClient:
         raise InputError(f"{path} is not a kubeconfig, because it has no clusters or contexts")
     config = KubeConfig.from_dict(content, fname=path).get()
     assert config
-    parameters = client_adapter.ConnectionParams().httpx_params(config)
-    client = httpx2.AsyncClient(**parameters, limits=_LIMITS)
-    if config.user and config.user.token_file:  # lightkube would read it on the event loop
-        client.auth = _TokenFile(path.parent / config.user.token_file)
+    user = config.user
+    files = (
+        config.cluster.certificate_auth,
+        *((user.client_cert, user.client_key) if user else ()),
+    )
+    basis = (config, [stamp_of(Path(config.abs_file(each))) for each in files if each])
+    if _last.get("basis") != basis:
+        _last.update(basis=basis, parameters=client_adapter.ConnectionParams().httpx_params(config))
+    client = httpx2.AsyncClient(**_last["parameters"], limits=_LIMITS)
+    if user and user.token_file:  # lightkube would read it on the event loop
+        client.auth = _TokenFile(path.parent / user.token_file)
     return client
 
 
