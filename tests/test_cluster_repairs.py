@@ -130,6 +130,16 @@ def test_cancel_deletes_only_the_unfinished_requests_that_it_names(fleet):
     assert list(fleet.repairs) == ["ended", "of-a-later-release"]
 
 
+def test_cancel_waits_until_the_summary_shows_that_the_repair_has_ended(fleet):
+    fleet.add_repair("waits", "n1", ["3"], "Waiting")
+    fleet.add_node("n1", summary_text(notes=[{"gpu": "3", "healthy": True, "repair_step": "wait"}]))
+    process = begin(fleet, "cancel", "waits")
+    wait_for(lambda: fleet.requests.count(("GET", "/api/v1/nodes/n1")) > 1)
+    assert (process.poll(), fleet.repairs) == (None, {})
+    fleet.add_node("n1", summary_text())
+    assert process.communicate(timeout=TIMEOUT)[0].endswith("The repair has ended.\n")
+
+
 def test_a_layout_goes_to_a_few_nodes_at_a_time(fleet):
     done = fleet.run(*APPLY, "--yes", "--gpu", "0")
     assert (done.returncode, fleet.most_at_once) == (0, 3)

@@ -2,9 +2,10 @@
 
 import click
 
+from gpuwarden.cli.cluster_cancel import cancel
 from gpuwarden.cli.cluster_options import fleet_options
 from gpuwarden.cli.cluster_pause import pause, resume
-from gpuwarden.cli.cluster_repairs import cancel, clear, mig, reset
+from gpuwarden.cli.cluster_repairs import clear, mig, reset
 from gpuwarden.cli.cluster_status import status
 
 _EXAMPLES = """\b

@@ -1,4 +1,4 @@
-"""`gpuwarden cluster reset`, `clear`, `cancel` and `mig apply`."""
+"""`gpuwarden cluster reset`, `clear` and `mig apply`."""
 
 import math
 import os
@@ -11,9 +11,9 @@ from gpuwarden.base.errors import ActionError, InputError, located
 from gpuwarden.base.text import brief, quoted
 from gpuwarden.cli.arguments import as_text, warn
 from gpuwarden.cli.cluster_options import counted, fleet_options, open_fleet, printable, say
-from gpuwarden.cli.cluster_progress import Outcome, Request, cancelled, carry_out
+from gpuwarden.cli.cluster_progress import Outcome, Request, carry_out
 from gpuwarden.model.cluster import RepairAction, RepairSpec
-from gpuwarden.model.fleet import Fleet, FleetNode, NamedRepair, NodeState
+from gpuwarden.model.fleet import Fleet, FleetNode, NodeState
 
 # A dry run takes nothing out of service.
 _DRY_RUNS_AT_ONCE = 20
@@ -21,11 +21,6 @@ _RESET_EXAMPLES = """\b
 Examples:
   gpuwarden cluster reset gpu-node-17 3 --dry-run
   gpuwarden cluster reset gpu-node-17 3 --evict --wait 30m
-"""
-_CANCEL_EXAMPLES = """\b
-Examples:
-  gpuwarden cluster cancel gpu-node-17 3
-  gpuwarden cluster cancel reset-gpu-node-17-5f0c21ab
 """
 _MIG_EXAMPLES = """\b
 Examples:
@@ -100,18 +95,6 @@ def clear(node: str, gpus: tuple[str, ...]) -> None:
     spec = RepairSpec(node_name=node, action=RepairAction.CLEAR_HEALTH, gpus=as_text(gpus))
     carry_out(requests := [Request(fleet, spec)])
     _exit(requests)
-
-
-@click.command(epilog=_CANCEL_EXAMPLES)
-@click.argument("target", metavar="REQUEST|NODE")
-@click.argument("gpus", metavar="[GPU...]", nargs=-1)
-@fleet_options
-def cancel(target: str, gpus: tuple[str, ...]) -> None:
-    """Cancel one request, or the unfinished requests of a node or of some of its GPUs."""
-    fleet = open_fleet()
-    for each in _to_cancel(fleet, target, gpus):
-        fleet.delete_repair(each.name)
-        say(f"The GpuRepair {cancelled(each)}.")
 
 
 @click.group(epilog=_MIG_EXAMPLES)
@@ -192,35 +175,6 @@ def _confirm(fleet: Fleet, question: str) -> None:
     text = printable(f"{question}, in the context {fleet.context}?")
     if os.isatty(0) and not click.confirm(text, err=True):
         raise ActionError("nothing was changed; answer y, or give --yes")
-
-
-def _to_cancel(fleet: Fleet, target: str, gpus: Sequence[str]) -> list[NamedRepair]:
-    repairs = fleet.repairs()
-    for each in repairs:
-        if each.name == target and not gpus:
-            # Deleting it would only erase it from the record.
-            if not _is_open(each):
-                raise ActionError(f"{target} has already ended ({each.status.phase})")
-            return [each]
-    on_node = [each for each in repairs if each.spec.node_name == target and _is_open(each)]
-    named = {each.lower() for each in gpus}
-    # A layout that names no GPU is for all of them.
-    if found := [
-        each
-        for each in on_node
-        if not (named and each.spec.gpus) or named & {gpu.lower() for gpu in each.spec.gpus}
-    ]:
-        return found
-    if on_node:
-        listed = "; ".join(f"{each.name} for GPU {', '.join(each.spec.gpus)}" for each in on_node)
-        raise ActionError(f"no request names that GPU; cancel one by name: {brief(listed, 400)}")
-    with located(f"no request is named {quoted(target)}"):
-        fleet.node(target)
-    raise ActionError(f"{target} has no unfinished request; see 'kubectl get gpurepairs'")
-
-
-def _is_open(repair: NamedRepair) -> bool:
-    return not (repair.status.phase and repair.status.phase.is_final)
 
 
 def _totals(requests: Sequence[Request], *, dry_run: bool) -> str:
