@@ -85,8 +85,8 @@ def judge(node: Node, now: float) -> FleetNode:
         return replace(bare, state=NodeState.UNREADABLE, problem=problem)
     age = round(now - _written_at(node, summary))
     bare = replace(bare, summary_age_seconds=max(0, age))
-    if problem := _why_silent(summary, age):
-        return replace(bare, state=NodeState.SILENT, problem=problem)
+    if silence := _why_silent(summary, age):
+        return replace(bare, state=NodeState.SILENT, problem=silence)
     fresh = replace(bare, **{key: getattr(summary, key) for key in _COPIED})
     return replace(fresh, state=_state(fresh, has_gpus=node.has_gpus))
 
