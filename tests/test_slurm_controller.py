@@ -11,7 +11,7 @@ from gpuwarden.integrations.slurm.gres_detail import parse_grants
 from gpuwarden.integrations.slurm.job_records import parse_json, parse_text
 from gpuwarden.integrations.slurm.state import Grant
 from rigs.scheduled import unresolved
-from rigs.slurm import CAPTURES, VERSIONS, allocated, captured, jobs, record, write
+from rigs.slurm import CAPTURES, VERSIONS, allocated, captured, in_unix_times, jobs, record, write
 
 FORGED = record(11, "gpu:1(IDX:3)").replace("alice", "bob")
 
@@ -52,7 +52,8 @@ def test_the_notations_for_grants(detail, grants):
 def test_text_and_json_agree(version):
     queue = (CAPTURES / version / "queue.json").read_text()
     names = ["2", "4", "5", "8", "11"]
-    assert parse_json(queue, names) == [parse_text(captured(version)[name]) for name in names]
+    texts = (in_unix_times(captured(version)[name]) for name in names)
+    assert parse_json(queue, names) == list(map(parse_text, texts))
 
 
 def test_json_has_one_detail_for_each_node():

@@ -32,6 +32,7 @@ def test_idle_busy_salloc_and_cpu_jobs(hpc, version, layout, promtool):
         "job_id": "2",
         "user": "bob",
         "partition": "gpu",
+        "job_name": "train",
     }
     assert scrape.names(job_id=2) == {"gpuwarden_owner_info"}
     assert sorted(hpc.slurm.calls) == [f"scontrol show job -d {job_id}" for job_id in "1234"]

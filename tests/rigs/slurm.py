@@ -3,6 +3,7 @@
 import asyncio
 import re
 import shutil
+from datetime import UTC, datetime
 from pathlib import Path
 
 from gpuwarden.integrations.slurm.source import SlurmSource
@@ -27,6 +28,7 @@ fail() { echo "$1" >&2; exit 1; }
 [ -e hang ] && sleep 600
 [ -e down ] && fail "slurm_load_jobs error: Unable to contact slurm controller"
 [ "$2" = node ] && exec cat node
+[ "$1" = --noheader ] && { cat "$(basename "$0").rows" 2>/dev/null; exit 0; }
 [ "$1" = --json ] && exec cat queue
 case $4 in *_*) [ -e "records/$4" ] || { echo "Job $4 not found"; exit 1; };; esac
 cat "records/$4" 2>/dev/null || fail "slurm_load_jobs error: Invalid job id specified"
@@ -39,6 +41,15 @@ def captured(version):
     return {
         re.match(r"JobId=(\d+)", each)[1]: each for each in re.split(r"(?m)^(?=JobId=)", text)[1:]
     }
+
+
+def in_unix_times(text):
+    """A record as scontrol prints it under SLURM_TIME_FORMAT=%s."""
+
+    def seconds(found):
+        return f"={datetime.fromisoformat(found[1]).replace(tzinfo=UTC).timestamp():.0f}"
+
+    return re.sub(r"=(\d{4}-\d\d-\d\dT[\d:]{8})", seconds, text)
 
 
 def record(job_id, gres, name="idle"):

@@ -24,6 +24,7 @@ _REMEDY = "give --slurm-conf, --gres-conf or --gres-map"
 _CAPABILITY = re.compile(r"nvidia-cap([0-9]{1,6})\Z")
 # The device files of one device. A slice has three.
 _MAX_FILES = 64
+_LARGE_CLUSTER = 1000
 
 
 class Configuration:
@@ -47,6 +48,7 @@ class Configuration:
         flags = _setting(self._slurm, "prologflags").split(",")
         self.shows_stepless_jobs = not {"contain", "x11", "runinjob"}.isdisjoint(flags)
         self.node_name = self._find_name()
+        self.node_count = _count(",".join(e["nodename"] for e in self._slurm if "nodename" in e))
         if self.node_name:  # now, since large files would stall the event loop later
             self.order_of(self.node_name)
 
@@ -150,6 +152,14 @@ def _listed(hosts: str | None, names: Collection[str]) -> set[str]:
         return listed(hosts, names) if hosts else set()
     except ValueError:
         return set()
+
+
+def _count(hosts: str) -> int:
+    """Count a host list's names, as far as that matters for spreading the nodes' calls."""
+    try:
+        return len(expand(hosts, _LARGE_CLUSTER)) if hosts else 0
+    except ValueError:
+        return _LARGE_CLUSTER
 
 
 def _setting(lines: Sequence[Line], key: str) -> str:

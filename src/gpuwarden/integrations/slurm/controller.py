@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from gpuwarden.base.backoff import Backoff
 from gpuwarden.integrations.slurm.job_records import Record, narrower_name, parse_json, parse_text
 from gpuwarden.integrations.slurm.programs import OutputLimitError, ProgramError, Programs
-from gpuwarden.integrations.slurm.state import SLICES_LAST_SINCE, Allocation, Version
+from gpuwarden.integrations.slurm.state import SLICES_LAST_SINCE, Allocation, JobRun, Version
 
 FIRST_PAUSE = 5.0
 # For a controller that fails, and for a job that it does not report.
@@ -37,6 +37,10 @@ class JobQuery:
     needs_queue: bool = False
     backoff: Backoff = field(default_factory=lambda: Backoff(FIRST_PAUSE, LONGEST_JOB_PAUSE))
     due: float = -math.inf
+    # None for a job that is waiting to run.
+    run: JobRun | None = None
+    # Whether there is an answer that `JobRuns` has not taken yet.
+    is_answered: bool = False
 
 
 class _UnknownJobError(Exception):
@@ -61,7 +65,10 @@ class Controller:
         query = min(waiting, key=self._due, default=None)
         if query and self._due(query) <= self._clock():
             await self._ask(query, waiting)
-        return min((self._due(each) for each in waiting if not each.allocation), default=math.inf)
+        return self.next_due(waiting)
+
+    def next_due(self, queries: Collection[JobQuery]) -> float:
+        return min((self._due(each) for each in queries if not each.allocation), default=math.inf)
 
     def _due(self, query: JobQuery) -> float:
         queue_due = self._queue_paused_until if query.needs_queue else -math.inf
@@ -99,7 +106,7 @@ class Controller:
             query.needs_queue = True
 
     async def _show(self, name: str) -> str:
-        output = await self._programs.run("scontrol", "show", "job", "-d", name)
+        output = await self._programs.run("scontrol", "show", "job", "-d", name, unix_times=True)
         if output.status == 0:
             return output.text
         if re.search(r"Invalid job id|^Job \S+ not found", output.stderr + output.text, re.M):
@@ -129,6 +136,7 @@ class Controller:
 
     def _store(self, query: JobQuery, record: Record) -> None:
         query.job_id, query.allocation = record.job_id, record.allocation
+        query.run, query.is_answered = record.run, True
         self._postpone(query, unanswered=False)
 
     def _postpone(self, query: JobQuery, *, unanswered: bool) -> None:

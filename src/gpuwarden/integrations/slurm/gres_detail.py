@@ -1,17 +1,19 @@
 """Parses Slurm's notation for the GRES that a node has, or that a job has on it."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 
 from gpuwarden.base.text import quoted
 from gpuwarden.integrations.slurm.hostlist import numbers
-from gpuwarden.integrations.slurm.state import Grant
+from gpuwarden.integrations.slurm.state import Amount, Grant
 
 _ITEM = re.compile(r"([^,()]+)(?:\(([^()]*)\))?")
 _SHARED = ("shard", "mps")
 # The limits for one node.
 MAX_DEVICES = 1024
 _LONGEST_DETAIL = 2**16
+_MAX_KINDS = 32
 
 
 def parse_count(text: str) -> int:
@@ -27,6 +29,18 @@ def _type_and_count(parts: Sequence[str]) -> tuple[str, int]:
     if parts and parts[-1].isdecimal():
         parts, count = parts[:-1], parse_count(parts[-1])
     return parts[0] if parts else "", count
+
+
+def parse_amounts(text: str, factor: int = 1) -> tuple[Amount, ...]:
+    """Parse gpu:a100:2,shard:1 or gres/gpu:2, leaving out what is unreadable or no GPU."""
+    amounts = []
+    for item in text[:_LONGEST_DETAIL].lower().split(",")[:_MAX_KINDS]:
+        name, *parts = re.sub(r"^gres[:/]", "", item).replace("=", ":").split(":")
+        with contextlib.suppress(ValueError):
+            kind, count = _type_and_count(parts)
+            if count and (name == "gpu" or name in _SHARED):
+                amounts.append(Amount(name, "" if kind == "(null)" else kind, count * factor))
+    return tuple(amounts)
 
 
 def parse_grants(detail: str) -> tuple[Grant, ...]:

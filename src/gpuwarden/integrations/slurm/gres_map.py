@@ -53,6 +53,15 @@ class GresMap:
             return Unmatched(Unresolved.CONFLICT, self._inventory.devices)
         return found
 
+    def devices_of_type(self, kind: str) -> list[Device]:
+        """List the devices that a job which asked for this type, or for none, may have had."""
+        pairs = zip(self.entries, self._found, strict=True)
+        found = [each for entry, each in pairs if not kind or entry.type in ("", kind)]
+        devices = {each.key: each for each in found if isinstance(each, Device)}.values()
+        # AutoDetect names a slice's type after its profile.
+        slices = [each for each in devices if each.slice and each.slice.profile in kind]
+        return slices or list(devices)
+
     def has(self, device: Device) -> bool:
         return device.key in self._keys
 

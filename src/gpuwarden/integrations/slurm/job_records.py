@@ -2,15 +2,17 @@
 
 import contextlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Annotated, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
-from gpuwarden.integrations.slurm.gres_detail import parse_grants
+from gpuwarden.integrations.slurm.gres_detail import parse_amounts, parse_grants
 from gpuwarden.integrations.slurm.hostlist import MAX_NAMES, expand
-from gpuwarden.integrations.slurm.state import Allocation
+from gpuwarden.integrations.slurm.state import Allocation, Amount, JobRun
+from gpuwarden.model.owners import Labels
 
 _MAX_LABEL = 256
 # For one job. Nodes that were given the same GRES count as one node.
@@ -20,6 +22,13 @@ _HOLDING = frozenset(("RUNNING", "SUSPENDED", "CONFIGURING", "STOPPED", "SIGNALI
 _FAILED = frozenset(("FAILED", "NODE_FAIL", "BOOT_FAIL", "OUT_OF_MEMORY"))
 _ENDED = _FAILED | {"COMPLETED", "CANCELLED", "TIMEOUT", "PREEMPTED", "DEADLINE"}
 _NODE_LINE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=\S* Mem=[0-9]+ GRES=(.*)$", re.MULTILINE)
+# Slurm writes all of it before the name.
+_HEAD = re.compile(
+    r"JobId=[0-9]+ (?:ArrayJobId=([0-9]{1,10}) ArrayTaskId=([0-9]{1,10}) )?"
+    r"(?:ArrayTaskThrottle=\S+ )?"
+    r"(?:HetJobId=([0-9]{1,10}) HetJobOffset=([0-9]{1,10}) )?JobName=(.*)"
+)
+_UNIX_TIMES = re.compile(r"^   StartTime=[0-9]+ ", re.MULTILINE)
 
 
 class Record(NamedTuple):
@@ -28,6 +37,8 @@ class Record(NamedTuple):
     job_id: str
     sluid: str
     allocation: Allocation | None
+    # None for a job that is waiting to run.
+    run: JobRun | None = None
 
 
 def parse_text(text: str) -> Record:
@@ -49,11 +60,39 @@ def parse_text(text: str) -> Record:
     sluids = re.findall(r"^   SLUID=(\S+)$", text, re.MULTILINE)
     resources = text[only("   Socks/Node=").end() : only("   MinCPUsNode=").start()]
     state = only("   JobState=", r"([A-Z_]+) ")[1]
-    user = only("   UserId=", r"(.*?)\([0-9]+\) GroupId=")[1]
+    user, uid = only("   UserId=", r"(.*?)\(([0-9]{1,10})\) GroupId=").groups()
     account = only("   Priority=", r"\S+ Nice=\S+ Account=(.*?) QOS=")[1]
     partition = only("   Partition=", r"(\S+) ")[1]
-    allocation = _allocation(job_id, {state}, (user, account, partition), _by_node(resources))
-    return Record(job_id, sluids[0] if len(sluids) == 1 else "", allocation)
+    restarts, start, end = None, None, None
+    if "\n   Requeue=" in text:
+        restarts = int(only("   Requeue=", r"\S+ Restarts=([0-9]{1,10}) ")[1])
+    # A wrapper may not pass SLURM_TIME_FORMAT on, and the usual format lacks the time zone.
+    if _UNIX_TIMES.search(text):
+        first, last = only("   StartTime=", r"([0-9]{1,11}) EndTime=([0-9]{1,11})?").groups()
+        start, end = int(first), int(last) if last else None
+    details, team = _by_node(resources), (label(user), label(account), label(partition))
+    head, total = _HEAD.match(text), re.search(r"^   JOB_GRES=(.*)$", resources, re.MULTILINE)
+    run = JobRun(
+        job_id=job_id,
+        team=team,
+        uid=int(uid),
+        names=name_labels(head[5], (head[1], head[2]), (head[3], head[4])) if head else (),
+        restarts=restarts,
+        start=start,
+        end=end,
+        gres=parse_amounts(total[1]) if total else (),
+    )
+    return _record(run, sluids[0] if len(sluids) == 1 else "", {state}, details)
+
+
+def name_labels(name: str, array: Sequence[object] | None, het: Sequence[object] | None) -> Labels:
+    """Label a job with the first line of its name, and with its whole job's id and its part."""
+    labels = {"job_name": name.partition("\n")[0][:_MAX_LABEL]}
+    pairs = {("array_job_id", "array_task_id"): array, ("het_job_id", "het_job_offset"): het}
+    for names, ids in pairs.items():
+        if ids and ids[0] and ids[1] is not None:
+            labels.update(zip(names, map(str, ids), strict=True))
+    return tuple(each for each in labels.items() if each[1])
 
 
 def _by_node(resources: str) -> list[tuple[list[str], str]]:
@@ -93,6 +132,18 @@ class _Step(Struct):
     sluid: str | None = None
 
 
+class _Number(Struct):
+    """How Slurm writes a number from 23.02 on."""
+
+    set: bool = True
+    number: int | None = None
+
+
+def _plain(value: int | _Number | None) -> int | None:
+    number = (value.number if value.set else None) if isinstance(value, _Number) else value
+    return number if number is not None and 0 <= number < 2**36 else None
+
+
 class _Job(Struct):
     job_id: Annotated[int, Meta(ge=0, lt=2**32)]
     job_state: str | list[str]
@@ -104,6 +155,15 @@ class _Job(Struct):
     job_resources: _Resources | None = None
     gres_detail: list[str] = []
     step_id: _Step | None = None
+    name: str = ""
+    tres_per_node: str = ""
+    restart_cnt: int | _Number | None = None
+    start_time: int | _Number | None = None
+    end_time: int | _Number | None = None
+    array_job_id: int | _Number | None = None
+    array_task_id: int | _Number | None = None
+    het_job_id: int | _Number | None = None
+    het_job_offset: int | _Number | None = None
 
 
 class _Queue(Struct):
@@ -133,16 +193,43 @@ def _from_json(job: _Job, sluid: str) -> Record:
     by_node = [([node], each) for node, each in zip(nodes, details, strict=True)]
     states = {job.job_state} if isinstance(job.job_state, str) else set(job.job_state)
     user = job.user_name or ("" if job.user_id is None else str(job.user_id))
-    allocation = _allocation(str(job.job_id), states, (user, job.account, job.partition), by_node)
-    return Record(str(job.job_id), sluid, allocation)
+    array = _plain(job.array_job_id), _plain(job.array_task_id)
+    run = JobRun(
+        job_id=str(job.job_id),
+        team=(label(user), label(job.account), label(job.partition)),
+        uid=_plain(job.user_id),
+        names=name_labels(job.name, array, (_plain(job.het_job_id), _plain(job.het_job_offset))),
+        restarts=_plain(job.restart_cnt),
+        start=_plain(job.start_time) or None,
+        end=_plain(job.end_time) or None,
+        gres=parse_amounts(job.tres_per_node, len(nodes)),
+    )
+    return _record(run, sluid, states, by_node)
 
 
-def _allocation(
-    job_id: str, states: set[str], labels: Iterable[str], details: list[tuple[list[str], str]]
-) -> Allocation | None:
-    """Make an allocation. `labels` are user, account and partition; `details` are GRES by nodes."""
-    if "COMPLETING" in states or not states & (_HOLDING | _ENDED):
-        return None
+def _record(
+    run: JobRun, sluid: str, states: set[str], details: list[tuple[list[str], str]]
+) -> Record:
+    """Complete a run, whose `end` may be only its time limit. `details` are GRES by nodes."""
+    is_completing = "COMPLETING" in states
+    if not (is_completing or states & (_HOLDING | _ENDED)):
+        return Record(run.job_id, sluid, None)
+    allocation = None if is_completing else _allocation(run, states, details)
+    has_ended = is_completing or not states & _HOLDING
+    nodes = frozenset(node for names, _ in details for node in names)
+    holds_any = allocation is not None and any(grants for _, grants in allocation.grants)
+    run = replace(
+        run,
+        end=run.end if has_ended and run.start and run.start <= (run.end or 0) else None,
+        has_ended=has_ended,
+        nodes=nodes,
+        node_count=len(nodes) or 1,
+        gres=run.gres or ((Amount("gpu", "", 0),) if holds_any else ()),
+    )
+    return Record(run.job_id, sluid, allocation, run)
+
+
+def _allocation(run: JobRun, states: set[str], details: list[tuple[list[str], str]]) -> Allocation:
     by_detail: dict[str, set[str]] = {}
     if states & _HOLDING:
         if not details:
@@ -155,11 +242,10 @@ def _allocation(
         grants.append((frozenset(names), given))
         if (room := room - len(given)) < 0:
             raise ValueError(f"it lists over {_MAX_GRANTS} devices")
-    user, account, partition = map(_label, labels)
-    return Allocation(job_id, user, account, partition, tuple(grants))
+    return Allocation(run.job_id, *run.team, tuple(grants))
 
 
-def _label(text: str) -> str:
+def label(text: str) -> str:
     """Return a name as a label value, which is empty if the name is too long.
 
     Without accounting, users choose their account's name. Refusing the record would let them hide

@@ -10,7 +10,9 @@ from gpuwarden.integrations.slurm.settings import SlurmSettings
 # scontrol takes 18 s to give up on a controller that is down.
 TIMEOUT = 20.0
 # Variables that begin like this change what is printed, or which cluster is asked.
-_DROPPED = re.compile(r"SQUEUE_|SCONTROL_|SINFO_|SLURM_(CLUSTERS|JSON|YAML|TIME_FORMAT)|POSIXLY_")
+_DROPPED = re.compile(
+    r"SACCT_|SQUEUE_|SCONTROL_|SINFO_|SLURM_(CLUSTERS|JSON|YAML|TIME_FORMAT)|POSIXLY_"
+)
 
 
 class ProgramError(ActionError):
@@ -41,9 +43,10 @@ class Programs:
         self._folder = settings.programs
         self._environ = {k: v for k, v in settings.environ.items() if not _DROPPED.match(k)}
 
-    async def run(self, program: str, *arguments: str) -> ProgramOutput:
+    async def run(self, program: str, *arguments: str, unix_times: bool = False) -> ProgramOutput:
         """Run a program to its end. Raises ProgramError."""
         conf = {"SLURM_CONF": str(self.slurm_conf)} if self.slurm_conf else {}
+        conf |= {"SLURM_TIME_FORMAT": "%s"} if unix_times else {}
         path = self._folder.absolute() / program if self._folder else program
         try:
             return await run_program((path, *arguments), self._environ | conf, TIMEOUT)

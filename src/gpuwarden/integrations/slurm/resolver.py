@@ -3,15 +3,19 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
+from msgspec.structs import replace
+
+from gpuwarden.integrations.slurm.gres_detail import MAX_DEVICES
 from gpuwarden.integrations.slurm.gres_map import NO_MAP, GresMap, JobDevice, MapCheck
-from gpuwarden.integrations.slurm.state import Allocation, Grant, GresOrder, Job, SlurmState
+from gpuwarden.integrations.slurm.state import Allocation, Grant, GresOrder, Job, JobRun, SlurmState
 from gpuwarden.model.diagnosis import Notice, note, warning
 from gpuwarden.model.field import Kind
 from gpuwarden.model.owners import SLURM, SLURM_ENVIRON, Labels, Owner, PodName, Unresolved
 from gpuwarden.model.sample import Process
 from gpuwarden.model.snapshot import Device, DeviceKey, Family
+from gpuwarden.model.usage import UsedGpu, fraction_of, used_gpu
 from gpuwarden.owners.inventory import Inventory, Unmatched, explain_address
 from gpuwarden.owners.resolver import AllocationState, DeviceOwners, ProcessView, Resolver
 from gpuwarden.owners.use import Sharer, sharers
@@ -22,6 +26,7 @@ CONTRADICTED_JOBS = Family(
     "Running jobs that use a device which the agent's GRES map does not give them.",
 )
 _UNKNOWN_JOB = "unknown_job"
+_Value = TypeVar("_Value")
 _POD_UNKNOWN = (
     "AutoDetect numbers the GPUs of slurmd's pod, but the kubelet does not list exactly one pod "
     "with GPUs under the node's name; check the kubelet's socket, or give --gres-map"
@@ -81,6 +86,30 @@ class SlurmResolver(Resolver):
             self._enter(held)
         self._self_declared = self._from_environ()
 
+    @property
+    def nodes(self) -> list[str]:
+        """The Slurm nodes on this machine."""
+        return list(self._pods) or [self._state.node]
+
+    def possible_devices(self, run: JobRun) -> tuple[tuple[UsedGpu, float | None], ...]:
+        """Say what is sure about an ended job's devices here. Slurm keeps only their number."""
+        nodes = [each for each in self.nodes if each in run.nodes] or self.nodes[:1]
+        found: list[tuple[UsedGpu, float | None]] = []
+        for node, amount in ((node, each) for node in nodes for each in run.gres):
+            devices = self._map_of(node).devices_of_type(amount.type)
+            count, rest = divmod(amount.number, run.node_count or 1)
+            models = {each.gpu.model for each in devices}
+            profiles = {each.slice.profile if each.slice else "" for each in devices}
+            fractions = set(map(fraction_of, devices))
+            gpu = UsedGpu(index=None, uuid="", model=_only(models, ""), profile=_only(profiles, ""))
+            if amount.name != "gpu" or rest or not 0 < count <= MAX_DEVICES:
+                found.append((gpu, None))
+            elif count == len(devices):
+                found += [(used_gpu(each), fraction_of(each)) for each in devices]
+            else:
+                found += [(gpu, _only(fractions, None))] * count
+        return tuple(found)
+
     def is_logged(self, reason: str, *, is_down: bool) -> bool:
         # The map and a source that is down have notices of their own.
         has_notice = reason == NO_MAP or (reason == _UNKNOWN_JOB and is_down)
@@ -132,7 +161,11 @@ class SlurmResolver(Resolver):
             Sharer(_labels(self._jobs[name]), part / sum(shards.values()), own.get(name))
             for name, part in sorted(shards.items())
         ]
-        owners = sharers(SLURM, parts, device.readings)
+        runs = (self._jobs[name].run for name in sorted(shards))
+        owners = [
+            replace(owner, run=run.id) if run else owner
+            for owner, run in zip(sharers(SLURM, parts, device.readings), runs, strict=True)
+        ]
         if device.key not in self._allocated and len(self._self_declared[device.key]) == 1:
             labels = _labels(self._self_declared[device.key][0])
             owners.append(Owner(SLURM_ENVIRON, labels, is_allocation=False))
@@ -207,7 +240,7 @@ class SlurmResolver(Resolver):
 
     def _from_environ(self) -> dict[DeviceKey, list[Job]]:
         declared: dict[DeviceKey, list[Job]] = defaultdict(list)
-        nodes = list(self._pods) or [self._state.node]
+        nodes = self.nodes
         for job in self._state.jobs:
             if not (job.environ_indexes and job.job_id and len(nodes) == 1):
                 continue
@@ -280,7 +313,12 @@ def _labels(job: Job) -> Labels:
     labels: Labels = (("job_id", job.job_id),)
     if given := job.allocation:
         labels += (("user", given.user), ("account", given.account), ("partition", given.partition))
+        labels += job.run.names if job.run else ()
     return labels
+
+
+def _only(values: set[_Value], otherwise: _Value) -> _Value:
+    return next(iter(values)) if len(values) == 1 else otherwise
 
 
 def _explain_grant(grant: Grant, node: str, gres: GresMap, inventory: Inventory) -> Iterator[str]:

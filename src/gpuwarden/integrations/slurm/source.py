@@ -6,10 +6,10 @@ import logging
 import math
 import re
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from msgspec.structs import replace
 
@@ -30,9 +30,13 @@ from gpuwarden.integrations.slurm.state import Detection, GresOrder, Job, SlurmS
 from gpuwarden.model.checks import Expectation
 from gpuwarden.model.owners import SLURM
 from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus
+from gpuwarden.model.usage import Run, UsageRecord
 from gpuwarden.owners.inventory import Inventory
 from gpuwarden.owners.resolver import ProcessView, Resolver
 from gpuwarden.owners.source import LOCAL_TIMEOUT, OwnerSource, Unused
+
+if TYPE_CHECKING:
+    from gpuwarden.integrations.slurm.job_runs import JobRuns
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +49,8 @@ LIST_KEPT_FOR = 10.0
 FILES_TIMEOUT = 30.0
 PROCESS_TIMEOUT = 5.0
 _CALL_GAP = 0.05
+# Lists that are further apart than this may have missed a job.
+_LONGEST_GAP = 10.0
 _MIG_PROFILE = re.compile(r"[0-9]g\.[0-9]+gb")
 
 
@@ -106,6 +112,10 @@ class SlurmSource(OwnerSource):
         self._last_success: float | None = None
         self._new_questions = asyncio.Event()
         self._notified: object = None
+        # What `follow_runs` was given. The runs are kept from the first list of jobs on.
+        self._to_follow: tuple[float | None, Sequence[UsageRecord]] | None = None
+        self._job_runs: JobRuns | None = None
+        self._last_listed_at = math.inf
 
     @property
     def node_name(self) -> str | None:
@@ -126,7 +136,18 @@ class SlurmSource(OwnerSource):
         resolver = SlurmResolver(inventory, state, processes, pods, self._map_check)
         resolver.node_name = None if self._settings.given_name else state.node
         self._map_check = resolver.check
+        if self._job_runs and inventory.devices:
+            self._job_runs.resolver = resolver
         return resolver
+
+    def is_current(self) -> bool:
+        return self._is_listed and not self._list_problem
+
+    def follow_runs(self, since: float | None, running: Sequence[UsageRecord]) -> None:
+        self._to_follow = since, running
+
+    def runs(self) -> Iterable[Run]:
+        return self._job_runs.runs() if self._job_runs else ()
 
     def node_on_host(self) -> str | None:
         """Return the Slurm node, unless slurmd runs in a pod and so has only that pod's GPUs."""
@@ -257,6 +278,7 @@ class SlurmSource(OwnerSource):
         else:
             self._listed_at, self._list_problem = self._clock(), ""
             self._runs = {name: self._run_of(name, local) for name, local in found.items()}
+            self._follow_runs(self._listed_at)
         if not self._problem:
             self._last_success = round(time.time(), 3)
         self._notify()
@@ -264,7 +286,14 @@ class SlurmSource(OwnerSource):
     async def ask_controller(self) -> float:
         """Ask the controller what is due, and return when to ask again."""
         await self._versions.ask_next()
-        due = await self._controller.ask_next([run.query for run in self._runs.values()])
+        due = await self._controller.ask_next(self._queries())
+        if job_runs := self._job_runs:
+            job_runs.update([run.query for run in self._runs.values()])
+            self._notify()
+            size = self._configuration.node_count if self._configuration else 0
+            due = await job_runs.look_back(size or 1)
+            job_runs.update([run.query for run in self._runs.values()])
+            due = min(due, self._controller.next_due(self._queries()))
         self._notify()
         return min(due, self._versions.due)
 
@@ -288,7 +317,8 @@ class SlurmSource(OwnerSource):
         self._has_polled = True
         if not self._is_found:
             return self._search_pause.next()
-        return PERIOD if self._local.has_cgroups else SLOW_PERIOD
+        self.period = PERIOD if self._local.has_cgroups else SLOW_PERIOD
+        return self.period
 
     async def _start_tasks(self, tasks: asyncio.TaskGroup) -> None:
         """Wait briefly for the files and the version, so that the first list has a map."""
@@ -308,6 +338,30 @@ class SlurmSource(OwnerSource):
             await asyncio.sleep(_CALL_GAP)
             await wait_event(due - self._clock(), self._new_questions)
 
+    def _queries(self) -> list[JobQuery]:
+        about_ends = self._job_runs.questions.values() if self._job_runs else ()
+        return [*(run.query for run in self._runs.values()), *about_ends]
+
+    def _follow_runs(self, now: float) -> None:
+        """Pass a new list of jobs on. After a gap in the lists, some may have been missed."""
+        if self._to_follow is None:
+            return
+        since, gap = None, now - self._last_listed_at
+        if self._job_runs is None:
+            from gpuwarden.integrations.slurm.job_runs import JobRuns
+
+            self._job_runs, (since, running) = JobRuns(self.programs, self._clock), self._to_follow
+            self._job_runs.resume(running)
+        elif gap > _LONGEST_GAP:
+            since = time.time() - gap
+        self._last_listed_at = now
+        if since is not None:
+            self._job_runs.look_back_to(since)
+        asked = len(self._job_runs.questions)
+        self._job_runs.update([run.query for run in self._runs.values()])
+        if since is not None or len(self._job_runs.questions) > asked:
+            self._new_questions.set()
+
     def _want_version(self, node: str) -> None:
         if self._versions.want(node):
             self._new_questions.set()
@@ -324,7 +378,8 @@ class SlurmSource(OwnerSource):
     def _job(self, name: str, run: _Run) -> Job:
         job_id, unanswered = run.query.job_id or run.facts.job_id, self._is_unanswered(run)
         indexes = run.facts.indexes if unanswered else frozenset()
-        return Job(name, run.since, job_id, run.query.allocation, unanswered, indexes)
+        query = run.query
+        return Job(name, run.since, job_id, query.allocation, unanswered, indexes, query.run)
 
     def _is_unanswered(self, run: _Run) -> bool:
         query = run.query
@@ -343,7 +398,7 @@ class SlurmSource(OwnerSource):
         return self._controller.problem if waiting else ""
 
     def _notify(self) -> None:
-        state = (self.state(), self._problem)
+        state = (self.state(), self._problem, self.runs())
         if state != self._notified:
             self._notified = state
             self._context.changed()

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from enum import StrEnum
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from gpuwarden.model.addresses import Address
+from gpuwarden.model.owners import Labels
 
 # A version of Slurm, such as (23, 2, 7).
 Version = tuple[int, int, int]
@@ -33,6 +35,42 @@ class Allocation(Struct, frozen=True):
     grants: tuple[tuple[frozenset[str], tuple[Grant, ...]], ...]
 
 
+class Amount(NamedTuple):
+    """How much of one GRES a job had on all its nodes together."""
+
+    name: str
+    type: str
+    number: int
+
+
+class JobRun(Struct, frozen=True, kw_only=True):
+    """What Slurm keeps about a run even after its end. Times are Unix times, or None if unknown."""
+
+    job_id: str
+    # Its user, account and partition.
+    team: tuple[str, str, str]
+    uid: int | None = None
+    # Its name, and its place in an array or a heterogeneous job.
+    names: Labels = ()
+    restarts: int | None = None
+    start: int | None = None
+    end: int | None = None
+    has_ended: bool = False
+    nodes: frozenset[str] = frozenset()
+    node_count: int = 1
+    gres: tuple[Amount, ...] = ()
+
+    @property
+    def id(self) -> str:
+        """Slurm reuses a job's id, and counts a restart before the old run has left its nodes."""
+        return str(self.start or f"restart-{self.restarts}")
+
+    @property
+    def labels(self) -> Labels:
+        team = zip(("user", "account", "partition"), self.team, strict=True)
+        return (("job_id", self.job_id), *team, *self.names)
+
+
 class Job(Struct, frozen=True):
     """One run of a job on this node. A requeue makes another, with a later `since`."""
 
@@ -46,6 +84,7 @@ class Job(Struct, frozen=True):
     unanswered: bool = False
     # The GRES indexes that its own environment names.
     environ_indexes: frozenset[int] = frozenset()
+    run: JobRun | None = None
 
 
 class Detection(StrEnum):

@@ -1,0 +1,186 @@
+"""Keeps Slurm's own start and end of each job that has had GPUs here, for the usage records."""
+
+import logging
+import math
+import random
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from gpuwarden.base.backoff import Backoff
+from gpuwarden.integrations.slurm import past_jobs
+from gpuwarden.integrations.slurm.controller import FIRST_PAUSE, LONGEST_PAUSE, JobQuery
+from gpuwarden.integrations.slurm.programs import MissingProgramError, ProgramError, Programs
+from gpuwarden.integrations.slurm.resolver import SlurmResolver
+from gpuwarden.integrations.slurm.state import JobRun
+from gpuwarden.model.usage import Run, UsageRecord
+
+log = logging.getLogger(__name__)
+
+ENDED_KEPT_FOR = 90.0
+MAX_RUNS = 10_000
+# Nodes that would all ask at once spread their calls over this long for each of them.
+SPREAD_PER_NODE, LONGEST_SPREAD = 0.03, 30.0
+# After a longer absence the controller may have forgotten a job. MinJobAge is 300 s by default.
+ACCOUNTING_AFTER = 120.0
+# For a job that has no process here and still runs. It must be asked again within MinJobAge.
+_FIRST_RECHECK, _LONGEST_RECHECK = 1.0, 120.0
+_CLOCK_SLACK, _MOST_TRIES = 5.0, 30
+
+# A job's id, and that of one of its runs.
+_Key = tuple[str, str]
+
+
+@dataclass
+class _Known:
+    run: Run
+    node_count: int = 1
+    forget_at: float = math.inf
+
+
+class JobRuns:
+    """Learns a run's start from the answer that names its devices, and asks once for its end."""
+
+    def __init__(self, programs: Programs, clock: Callable[[], float]) -> None:
+        # The last cycle's, which knows this node's name and devices.
+        self.resolver: SlurmResolver | None = None
+        # What to ask the controller, by job id.
+        self.questions: dict[str, JobQuery] = {}
+        self._programs, self._clock = programs, clock
+        self._known: dict[_Key, _Known] = {}
+        self._local: Collection[JobQuery] = ()
+        self._rechecks: dict[str, Backoff] = {}
+        # The Unix time from which ended jobs are still to be looked for, and when to do that.
+        self._missed_since: float | None = None
+        self._look_back_at: float | None = None
+        self._backoff, self._tries = Backoff(FIRST_PAUSE, LONGEST_PAUSE, jitter=0.2), 0
+
+    def runs(self) -> list[Run]:
+        return [each.run for each in self._known.values()]
+
+    def resume(self, running: Sequence[UsageRecord]) -> None:
+        for record in running:
+            labels = tuple(each for each in record.owner.items() if each[0] != "source")
+            run = Run(id=record.run_id, labels=labels)
+            self._known.setdefault((record.owner.get("job_id", ""), run.id), _Known(run))
+
+    def look_back_to(self, since: float) -> None:
+        """Have the jobs looked for that have ended since a Unix time."""
+        self._missed_since = min(since, self._missed_since or since)
+
+    def update(self, local: Collection[JobQuery]) -> None:
+        """Take the jobs that are on the node and the controller's answers. Add new questions."""
+        now, earlier, self._local = self._clock(), self._local, local
+        for query in local:
+            if query.run and query.is_answered:
+                query.run, query.is_answered = self._with_first_name(query.run), False
+                self._take(query.run)
+        for query in earlier:
+            if query.allocation is None and all(query is not each for each in local):
+                self._ask(query.job_id or query.name, 1)
+        for name, query in list(self.questions.items()):
+            if query.is_answered or query.unanswered:
+                del self.questions[name]
+                self._take_answer(query)
+        here = {(each.job_id, each.run and each.run.id) for each in local}
+        for key, known in list(self._known.items()):
+            if now >= known.forget_at:
+                del self._known[key]
+            elif key in here:
+                self.questions.pop(key[0], None)
+            elif known.run.end is None and (key[0], None) not in here and not self._missed_since:
+                self._ask(key[0], known.node_count)
+        for job_id in self._rechecks.keys() - {job_id for job_id, _ in self._known}:
+            del self._rechecks[job_id]
+
+    async def look_back(self, cluster_size: int) -> float:
+        """Look for missed jobs if that is due. Return when it is."""
+        since, resolver, now = self._missed_since, self.resolver, self._clock()
+        if since is None:
+            return math.inf
+        if self._look_back_at is None:
+            self._look_back_at = now + _spread(cluster_size)
+        if resolver is None or now < self._look_back_at:
+            return max(self._look_back_at, now + 0.25)
+        try:
+            await self._find_ended(resolver.nodes, since - _CLOCK_SLACK)
+        except ProgramError as error:
+            self._tries += 1
+            if self._tries < _MOST_TRIES and not isinstance(error, MissingProgramError):
+                self._look_back_at = self._clock() + self._backoff.next()
+                return self._look_back_at
+            log.warning("jobs that ended while the agent was away get no usage record: %s", error)
+        self._missed_since, self._look_back_at, self._tries = None, None, 0
+        self._backoff.reset()
+        return math.inf
+
+    async def _find_ended(self, nodes: Sequence[str], since: float) -> None:
+        listed = await past_jobs.ended_in_queue(self._programs, nodes, since)
+        for job_id, _ in sorted(listed):
+            self._ask(job_id, 1)
+        if (absence := time.time() - since) < ACCOUNTING_AFTER:
+            return
+        try:
+            accounted = await past_jobs.ended_in_accounting(self._programs, nodes, absence)
+        except ProgramError as error:
+            log.info("only jobs that the controller still knows get a usage record: %s", error)
+            return
+        for run in accounted:
+            if (run.job_id, run.start) not in listed and (run.end or 0) >= since:
+                self._take(run)
+
+    def _ask(self, job_id: str, node_count: int) -> None:
+        if job_id not in self.questions and len(self.questions) < MAX_RUNS:
+            recheck = self._rechecks.get(job_id)
+            due = self._clock() + _spread(node_count) + (recheck.next() if recheck else 0)
+            self.questions[job_id] = JobQuery(job_id, job_id if job_id.isdecimal() else "", due=due)
+
+    def _take_answer(self, query: JobQuery) -> None:
+        """Forget the job's open runs, except for one that the controller still knows."""
+        run, resolver = query.run, self.resolver
+        if run and resolver and run.node_count > 1 and run.nodes.isdisjoint(resolver.nodes):
+            run = run if run.has_ended else None  # it has given this node up
+        here = {(each.job_id, each.run and each.run.id) for each in self._local}
+        for key, known in list(self._known.items()):
+            is_open = key[0] == query.job_id and known.run.end is None and key not in here
+            if is_open and not (run and run.id == key[1] and (run.end or not run.has_ended)):
+                del self._known[key]
+        if run and run.end:
+            self._take(run)
+        elif run and (run.job_id, run.id) in self._known:
+            self._rechecks.setdefault(run.job_id, Backoff(_FIRST_RECHECK, _LONGEST_RECHECK, 2, 0.2))
+
+    def _take(self, job: JobRun) -> None:
+        key = job.job_id, job.id
+        known = self._known.get(key)
+        if not (known or (job.gres and len(self._known) < MAX_RUNS)):
+            return
+        if job.has_ended and not job.end:
+            return
+        job = self._with_first_name(job)
+        devices = self.resolver.possible_devices(job) if self.resolver and job.end else ()
+        run = Run(
+            id=job.id,
+            labels=job.labels,
+            number=job.restarts,
+            start=job.start,
+            end=job.end,
+            uid=job.uid,
+            details=dict(job.names),
+            devices=devices,
+        )
+        forget_at = self._clock() + ENDED_KEPT_FOR if job.end else math.inf
+        self._known[key] = _Known(run, job.node_count, forget_at)
+
+    def _with_first_name(self, job: JobRun) -> JobRun:
+        """Keep the name that a job had first, since a new one would make new series."""
+        for (job_id, _), known in self._known.items():
+            if job_id == job.job_id and (name := dict(known.run.labels).get("job_name")):
+                return replace(job, names=tuple((dict(job.names) | {"job_name": name}).items()))
+        return job
+
+
+def _spread(node_count: int) -> float:
+    return random.uniform(0, min((node_count - 1) * SPREAD_PER_NODE, LONGEST_SPREAD))

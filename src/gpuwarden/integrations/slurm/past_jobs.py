@@ -1,0 +1,83 @@
+"""Asks Slurm which jobs have ended on this node while the agent was not looking."""
+
+import contextlib
+import re
+import secrets
+from collections.abc import Iterator, Sequence
+
+from gpuwarden.integrations.slurm.gres_detail import parse_count
+from gpuwarden.integrations.slurm.job_records import label, name_labels
+from gpuwarden.integrations.slurm.programs import ProgramError, Programs
+from gpuwarden.integrations.slurm.state import Amount, JobRun
+
+_ENDED_STATES = "CG,CD,CA,F,TO,NF,PR,OOM,DL"
+_QUEUE_ROW = re.compile(r"^([0-9]{1,10}) ([0-9]{1,11}) ([0-9]{1,11})$", re.MULTILINE)
+_FIELDS = (
+    *("JobIDRaw", "JobID", "UID", "User", "Account", "Partition"),
+    *("Start", "End", "NNodes", "AllocTRES", "JobName"),
+)
+_TRES = re.compile(r"(?:^|,)gres/(gpu|shard|mps)(?::([^=,]+))?=([0-9]{1,9})(?=,|$)")
+_PART = re.compile(r"([0-9]{1,10})([_+])([0-9]{1,10})")
+
+
+async def ended_in_queue(
+    programs: Programs, nodes: Sequence[str], since: float
+) -> set[tuple[str, int]]:
+    """Return the id and start of the jobs that the controller still knows. Raises ProgramError.
+
+    It asks only for numbers, so that no job can forge a row.
+    """
+    output = await programs.run(
+        *("squeue", "--noheader", "--all", "--states", _ENDED_STATES),
+        *("--nodelist", ",".join(nodes), "--format", "%A %S %e"),
+        unix_times=True,
+    )
+    if output.status:
+        raise ProgramError.of("squeue", output)
+    rows = _QUEUE_ROW.findall(output.text)
+    return {(job_id, int(start)) for job_id, start, end in rows if int(end) >= since}
+
+
+async def ended_in_accounting(
+    programs: Programs, nodes: Sequence[str], seconds: float
+) -> list[JobRun]:
+    """Return the runs of the last `seconds` from the accounting database. Raises ProgramError."""
+    # No job can have this in its name.
+    delimiter = f"|{secrets.token_hex(8)}|"
+    output = await programs.run(
+        *("sacct", "--noheader", "--allusers", "--allocations", "--duplicates", "--parsable"),
+        *(f"--delimiter={delimiter}", "--nodelist", ",".join(nodes), "--format", ",".join(_FIELDS)),
+        *("--starttime", f"now-{round(seconds)}seconds", "--endtime", "now"),
+        unix_times=True,
+    )
+    if output.status:
+        raise ProgramError.of("sacct", output)
+    return list(parse_accounting(output.text, delimiter))
+
+
+def parse_accounting(text: str, delimiter: str) -> Iterator[JobRun]:
+    """Parse sacct's rows, leaving out those that are unreadable or have not ended."""
+    cells = text.split(delimiter)
+    for first in range(0, len(cells) - len(_FIELDS), len(_FIELDS)):
+        with contextlib.suppress(ValueError):
+            yield _run_of(cells[first : first + len(_FIELDS)])
+
+
+def _run_of(row: Sequence[str]) -> JobRun:
+    raw_id, shown_id, uid, user, account, partition, start, end, nodes, tres, name = row
+    part = _PART.fullmatch(shown_id)
+    ids = (part[1], part[3]) if part else None
+    found = [Amount(kind, model, int(count)) for kind, model, count in _TRES.findall(tres.lower())]
+    # A GRES with a type is listed without it too.
+    typed = {each.name for each in found if each.type}
+    return JobRun(
+        job_id=str(parse_count(raw_id.strip())),
+        team=(label(user), label(account), label(partition)),
+        uid=parse_count(uid),
+        names=name_labels(name, *((ids, None) if part and part[2] == "_" else (None, ids))),
+        start=parse_count(start),
+        end=parse_count(end),
+        has_ended=True,
+        node_count=parse_count(nodes),
+        gres=tuple(each for each in found if each.type or each.name not in typed),
+    )
