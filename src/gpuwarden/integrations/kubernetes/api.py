@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 # The versions of the DRA API, best first.
 DRA_APIS = [f"/apis/resource.k8s.io/{version}" for version in ("v1", "v1beta2", "v1beta1")]
-FORBIDDEN, NOT_FOUND, CONFLICT, GONE = 403, 404, 409, 410
+FORBIDDEN, NOT_FOUND, CONFLICT, GONE, TIMED_OUT = 403, 404, 409, 410, 504
 CALL_TIMEOUT = 10.0
 _IMPORT_TIMEOUT = 60.0
 
@@ -85,12 +85,23 @@ class Client:
         await self._call("PATCH", path, json=body, headers=headers, params=query)
 
     async def list(
-        self, path: str, selector: str, reduce: Callable[[Body], _Item], labels: str = ""
+        self,
+        path: str,
+        selector: str,
+        reduce: Callable[[Body], _Item],
+        labels: str = "",
+        not_older_than: str = "",
     ) -> tuple[dict[str, _Item], str]:
-        """Return what `reduce` makes of each object, by UID, and the list's resource version."""
+        """Return what `reduce` makes of each object, by UID, and the list's resource version.
+
+        With the version `not_older_than` ("0" for any), the server's cache answers in one page.
+        """
         items: dict[str, _Item] = {}
-        query = {"limit": _PAGE_SIZE, "fieldSelector": selector}
-        query |= {"labelSelector": labels} if labels else {}
+        selectors = {"fieldSelector": selector} | ({"labelSelector": labels} if labels else {})
+        paged = selectors | {"limit": str(_PAGE_SIZE)}
+        # With a limit, many versions of Kubernetes would read every pod of the cluster from etcd.
+        cached = {"resourceVersion": not_older_than, "resourceVersionMatch": "NotOlderThan"}
+        query = selectors | cached if not_older_than else paged
         while True:
             page = msgspec.json.decode(await self._call("GET", path, params=query), type=_Page)
             for body in map(msgspec.json.decode, page.items or ()):
@@ -98,7 +109,7 @@ class Client:
                 check_count(len(items), path.rpartition("/")[2])
             if not page.metadata.get("continue"):
                 return items, page.metadata.get("resourceVersion", "")
-            query["continue"] = page.metadata["continue"]
+            query = paged | {"continue": page.metadata["continue"]}
             del page  # frees its bytes before the next page arrives
 
     async def watch(self, path: str, selector: str, version: str) -> AsyncGenerator[Body]:

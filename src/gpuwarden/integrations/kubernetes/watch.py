@@ -19,6 +19,8 @@ LIST_TIMEOUT = 60.0
 # A connection can die silently, so every watch starts again from a list this often.
 _WATCH_LIFETIME = 300
 FIRST_RETRY, _LONGEST_RETRY = 0.5, 30.0
+# The server's cache has no pages, and more objects than this take too much memory in one reply.
+_MOST_FROM_CACHE = 500
 
 _Item = TypeVar("_Item")
 
@@ -33,6 +35,8 @@ class Watch(Generic[_Item]):
     selector: str
     reduce: Callable[[api.Body], _Item]
     changed: Callable[[], None]
+    # Whether to list from the API server's cache. The first list may then be a little old.
+    from_cache: bool = field(default=False, kw_only=True)
     items: dict[str, _Item] = field(default_factory=dict)
     # When `items` stopped being current, on the monotonic clock. Infinite while it is.
     true_until: float = -math.inf
@@ -40,6 +44,8 @@ class Watch(Generic[_Item]):
     refused: bool = False
     _problem: str | None = None
     _status: SourceStatus | None = None
+    # The resource version of the last list or event.
+    _version: str = ""
 
     def status(self) -> SourceStatus | None:
         if self._problem is not None:
@@ -81,8 +87,13 @@ class Watch(Generic[_Item]):
 
     async def _list(self, client: api.Client, path: str) -> AsyncGenerator[api.Body]:
         """Replace the items with a new list, and return the events that follow it."""
-        self.items, version = await client.list(path, self.selector, self.reduce)
-        return client.watch(path, self.selector, version)
+        read, found = partial(client.list, path, self.selector, self.reduce), None
+        if self.from_cache and len(self.items) <= _MOST_FROM_CACHE:
+            # A cache that cannot reach the version times out, as after a restore of etcd.
+            with api.ignoring(api.TIMED_OUT, api.GONE), contextlib.suppress(api.ReplyTooLargeError):
+                found = await read(not_older_than=self._version or "0")
+        self.items, self._version = found or await read()
+        return client.watch(path, self.selector, self._version)
 
     def _mark_up(self) -> None:
         self.true_until, self._problem, self.refused = math.inf, "", False
@@ -90,6 +101,7 @@ class Watch(Generic[_Item]):
 
     def _apply(self, event: str, body: api.Body) -> None:
         uid = body["metadata"]["uid"]
+        self._version = body["metadata"].get("resourceVersion", self._version)
         before = self.items.pop(uid, None)
         if event != "DELETED":
             api.check_count(len(self.items) + 1, self.name)
