@@ -5,6 +5,8 @@ import contextlib
 import itertools
 import json
 import threading
+import time
+from email.utils import formatdate
 
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
@@ -14,6 +16,7 @@ NODES = "/api/v1/nodes"
 LEASES = "/apis/coordination.k8s.io/v1/namespaces/gpuwarden/leases"
 PAUSE = "/api/v1/namespaces/gpuwarden/configmaps/gpuwarden-pause"
 SLICES = "/apis/resource.k8s.io/v1/resourceslices"
+REPAIRS = "/apis/gpuwarden.io/v1/gpurepairs"
 TAINT = "gpuwarden/fenced"
 _PRECONDITIONS = ("uid", "resourceVersion")
 
@@ -73,9 +76,7 @@ class FakeApi:
         response = web.StreamResponse()
         await response.prepare(request)
         while event := await self.events.get():
-            await response.write(
-                json.dumps({"type": event[0], "object": event[1]}).encode() + b"\n"
-            )
+            await response.write(_line(*event))
             if event[0] == "ERROR":
                 break
         return response
@@ -118,7 +119,7 @@ class FakeCluster(FakeApi):
     def __init__(self, folder, monkeypatch):
         super().__init__(folder, monkeypatch)
         self.collections = {NODES: {}, LEASES: {}}
-        self.has_taint_gate = True
+        self.has_taint_gate, self.repairs = True, None
         # Pairs of a method and the last word of a collection's path.
         self.refused = set()
         self.requests, self.peers = [], set()
@@ -136,6 +137,11 @@ class FakeCluster(FakeApi):
 
     def serve_rules(self, version="v1alpha3"):
         self.rules = self.collections[f"/apis/resource.k8s.io/{version}/devicetaintrules"] = {}
+
+    def serve_repairs(self):
+        """Serve the resource GpuRepair. See `FakeRepairs`."""
+        self.repairs = FakeRepairs()
+        return self.repairs
 
     def offer(self, devices, **more):
         """Publish a DRA driver's devices, given as their attributes by name."""
@@ -166,6 +172,8 @@ class FakeCluster(FakeApi):
     async def handle(self, request):
         self.requests.append((request.method, request.path))
         self.peers.add(request.transport.get_extra_info("peername"))
+        if self.repairs and request.path.startswith(REPAIRS) and not self.forbidden:
+            return await self.repairs.handle(request)
         path, _, name = request.path.rpartition("/")
         path, name = (path, name) if path in self.collections else (request.path, None)
         if (request.method, path.rpartition("/")[2]) in self.refused:
@@ -206,6 +214,119 @@ class FakeCluster(FakeApi):
             merge_patch(found, body)
             self.store(path, found)
         return web.json_response(found)
+
+
+class FakeRepairs:
+    """The GpuRepair objects, with a clock of their own. A test may call it from its own thread."""
+
+    def __init__(self):
+        self.objects = {}
+        # How many seconds the server's clock is ahead.
+        self.ahead = 0
+        self.has_selectable_fields = True
+        # Given each request and the function that answers it, it returns the response.
+        self.intercept = lambda request, answer: answer()
+        # Each is a type and an object. Its number, from 1, is that object's resource version.
+        self.events = []
+        self._lock, self._watch_epoch = threading.RLock(), 0
+
+    def time(self, ago=0):
+        return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + self.ahead - ago))
+
+    def create(self, name, action="Reset", *, age=0, status=None, **spec):
+        body = {"metadata": {"name": name}, "spec": {"nodeName": "node", "action": action} | spec}
+        return self._add(body | ({"status": status} if status else {}), age)
+
+    def delete(self, name):
+        with self._lock:
+            self._announce("DELETED", self.objects.pop(name))
+
+    def change(self, name, patch):
+        with self._lock:
+            merge_patch(self.objects[name], patch)
+            self._announce("MODIFIED", self.objects[name])
+
+    def status(self, name):
+        with self._lock:
+            return dict(self.objects[name].get("status", {}))
+
+    def history(self, name):
+        """List the statuses that an object has had."""
+        bodies = (body for kind, body in [*self.events] if kind == "MODIFIED")
+        return [each.get("status", {}) for each in bodies if each["metadata"]["name"] == name]
+
+    def expire_watches(self):
+        """Make every watcher list again."""
+        self._watch_epoch += 1
+
+    async def handle(self, request):
+        if request.query.get("fieldSelector") and not self.has_selectable_fields:
+            return refusal(400, "field label not supported: spec.nodeName")
+        if "watch" in request.query:
+            return await self._watch(request)
+        body = await request.json() if request.method != "GET" else {}
+        with self._lock:
+            return self._dated(self.intercept(request, lambda: self._answer(request, body)))
+
+    def _add(self, body, age=0):
+        with self._lock:
+            body["metadata"] |= {"uid": f"r{len(self.events)}", "creationTimestamp": self.time(age)}
+            self.objects[body["metadata"]["name"]] = body
+            self._announce("ADDED", body)
+            return body
+
+    def _announce(self, kind, body):
+        body["metadata"]["resourceVersion"] = str(len(self.events) + 1)
+        self.events.append((kind, json.loads(json.dumps(body))))
+
+    def _dated(self, response):
+        response.headers["Date"] = formatdate(time.time() + self.ahead, usegmt=True)
+        return response
+
+    def _answer(self, request, body):
+        name, _, part = request.path.removeprefix(REPAIRS).strip("/").partition("/")
+        if request.method == "POST":
+            body.pop("status", None)
+            prefix = body["metadata"].get("generateName")
+            name = body["metadata"].setdefault("name", f"{prefix}{len(self.events)}")
+            return refusal(409) if name in self.objects else web.json_response(self._add(body))
+        if not name:
+            items = [each for each in self.objects.values() if _is_selected(request, each)]
+            metadata = {"resourceVersion": str(len(self.events))}
+            return web.json_response({"metadata": metadata, "items": items})
+        if (found := self.objects.get(name)) is None:
+            return refusal(404)
+        expected = body.get("preconditions") or body.get("metadata") or {}
+        if any(expected.get(e) not in (None, found["metadata"][e]) for e in _PRECONDITIONS):
+            return refusal(409)
+        if request.method == "DELETE":
+            self.delete(name)
+        elif request.method == "PATCH":
+            assert part == "status"
+            self.change(name, {"status": body["status"]})
+        return web.json_response(found)
+
+    async def _watch(self, request):
+        sent, epoch = int(request.query["resourceVersion"]), self._watch_epoch
+        response = self._dated(web.StreamResponse())
+        await response.prepare(request)
+        while epoch == self._watch_epoch:
+            for kind, body in self.events[sent:]:
+                sent += 1
+                if _is_selected(request, body):
+                    await response.write(_line(kind, body))
+            await asyncio.sleep(0.02)
+        await response.write(_line("ERROR", {"code": 410}))
+        return response
+
+
+def _is_selected(request, body):
+    selector = request.query.get("fieldSelector")
+    return not selector or selector == f"spec.nodeName={body['spec']['nodeName']}"
+
+
+def _line(kind, body):
+    return json.dumps({"type": kind, "object": body}).encode() + b"\n"
 
 
 def merge_patch(into, patch):

@@ -5,6 +5,9 @@ from enum import StrEnum
 from msgspec import Struct
 
 GROUP, VERSION, KIND, PLURAL = "gpuwarden.io", "v1", "GpuRepair", "gpurepairs"
+PATH = f"/apis/{GROUP}/{VERSION}/{PLURAL}"
+# The chart's definition of the resource has the same limits.
+MAX_LINES, MAX_LINE, MAX_MESSAGE = 100, 512, 2048
 
 
 class RepairAction(StrEnum):
@@ -62,3 +65,7 @@ class RepairStatus(Struct, frozen=True, kw_only=True, rename="camel", omit_defau
     progress_skipped: int = 0
     started_at: str = ""
     finished_at: str = ""
+    # When an agent last wrote the status. Unlike the other times, it is by the API server's clock.
+    seen_at: str = ""
+    # The agent that has taken the request. No other carries it out.
+    agent_id: str = ""

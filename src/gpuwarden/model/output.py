@@ -1,9 +1,11 @@
 """The interface of whatever passes the node's state on."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from gpuwarden.model.health import XidEvent
 from gpuwarden.model.snapshot import Device, Family, NodeVerdict, Snapshot, SourceStatus
+from gpuwarden.model.tracking import RepairQueue
 
 
 class Output:
@@ -45,3 +47,11 @@ class Output:
 
     async def flush(self) -> None:
         """Send what is left. The agent is stopping, and cancels this after 2 s."""
+
+
+class RepairsOutput(Output, ABC):
+    """An output that asks for repairs, and shows them. An agent has one at most."""
+
+    @abstractmethod
+    def connect(self, queue: RepairQueue) -> None:
+        """Take the agent's repairs. It is called before `start`."""

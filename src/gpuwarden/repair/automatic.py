@@ -8,11 +8,13 @@ from collections.abc import Callable, Sequence
 
 from gpuwarden.base.durations import DAY
 from gpuwarden.base.errors import ActionError, InputError
-from gpuwarden.model.control import ResetRequest
+from gpuwarden.model.cluster import Phase, RepairAction, RepairSpec
+from gpuwarden.model.control import Finished, ResetRequest
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.fencing import Hindrance, Scope
 from gpuwarden.model.health import Action
 from gpuwarden.model.repairs import Result
+from gpuwarden.model.tracking import TrackedRepair
 from gpuwarden.repair.context import RepairContext, Requester, StopError
 from gpuwarden.repair.evictions import Evictions
 from gpuwarden.repair.fence_keeper import FenceKeeper
@@ -58,12 +60,17 @@ class AutoReset:
         self._under_way: list[Gpu] = []
         self._waiting: dict[Gpu, str] = {}
         self._evictions: dict[str, Evictions] = {}
+        # One for each GPU that is to be reset. It lasts until an attempt has changed the GPU.
+        self._tracked: dict[Gpu, TrackedRepair] = {}
+        # Given each new one, if something shows them.
+        self.on_tracked: Callable[[TrackedRepair], None] = lambda _: None
 
     def review(self) -> list[Gpu]:
         """List the GPUs that are to be reset, and have them fenced under --quarantine."""
         context, limit = self._context, self._context.settings.auto_reset_limit
         self._note_issues()
         faulty = [gpu for gpu in context.monitor.gpus() if self._needs_reset(gpu)]
+        self._cancelled |= {gpu.uuid for gpu, e in self._tracked.items() if e.has_left.is_set()}
         self._cancelled &= {uuid for uuid, _ in self._first_seen}
         at_limit = [gpu for gpu in faulty if self._attempt_count(gpu) >= limit]
         at_limit = [gpu for gpu in at_limit if gpu not in self._runner.gpus_under_way]
@@ -82,6 +89,11 @@ class AutoReset:
             self._keeper.needs.is_reset_due = bool(wanted)
         for gpu in self._waiting.keys() - set(wanted):
             self._wait_for(gpu, None)
+        for gpu in self._tracked.keys() - {*wanted, *self._under_way}:
+            cause = "it has reached its limit" if gpu in at_limit else self._why_unwanted(gpu)
+            self._tracked.pop(gpu).finish(Phase.CANCELLED, f"GPU {gpu.index} is not reset: {cause}")
+        for gpu in (each for each in wanted if each not in self._tracked):
+            self._track(gpu)
         return wanted
 
     async def look(self) -> None:
@@ -100,6 +112,27 @@ class AutoReset:
         self._cancelled.update(gpu.uuid for gpu in wanted)
         self.review()
         return wanted
+
+    def _track(self, gpu: Gpu) -> None:
+        context = self._context
+        spec = RepairSpec(
+            node_name="",
+            action=RepairAction.RESET,
+            gpus=(str(gpu.index),),
+            evict=context.settings.auto_reset_evict,
+            automatic=True,
+        )
+        reasons = ", ".join(each.reason for each in context.monitor.issues(gpu))
+        self._tracked[gpu] = tracked = TrackedRepair.of(spec)
+        tracked.say(f"{gpu.title} has {reasons}.")
+        self.on_tracked(tracked)
+
+    def _why_unwanted(self, gpu: Gpu) -> str | None:
+        if gpu.uuid in self._cancelled:
+            return "it was cancelled"
+        if reason := self._node_objection():
+            return f"the node has {reason}"
+        return None if self._needs_reset(gpu) else "it no longer needs a reset, or needs more"
 
     def _note_issues(self) -> None:
         monitor, now = self._context.monitor, self._context.clock.now()
@@ -131,7 +164,11 @@ class AutoReset:
             if is_resting or settings.auto_reset_evict or not holders(devices):
                 return not is_resting
             # If no fence is needed, starting before the owners have left would gain nothing.
-            return any([await fence.is_needed(Scope((gpu,))) for fence in context.fences])
+            if any([await fence.is_needed(Scope((gpu,))) for fence in context.fences]):
+                return True
+            if tracked := self._tracked.get(gpu):
+                tracked.wait_for(holders(devices)[0])
+            return False
         outcome = await self._keeper.compare_if_due()
         if outcome.held_back and outcome.held_back.hindrance is not Hindrance.NO_FENCE:
             self._wait_for(gpu, outcome.held_back.text, is_fenced=False)
@@ -147,7 +184,7 @@ class AutoReset:
         context = self._context
         # An eviction cannot be undone, and the fences may have taken a while.
         if gpu in self.review() and self._keeper.admission.is_paused is False:
-            evictions = self._evictions.setdefault(gpu.uuid, Evictions(context, _logger_for(gpu)))
+            evictions = self._evictions.setdefault(gpu.uuid, Evictions(context, self._say_of(gpu)))
             await evictions.evict(context.monitor.devices(gpu))
 
     def _wait_for(self, gpu: Gpu, obstacle: str | None, *, is_fenced: bool = True) -> None:
@@ -157,7 +194,19 @@ class AutoReset:
         elif obstacle != self._waiting.get(gpu):
             self._waiting[gpu] = obstacle
             _logger_for(gpu)(f"waiting: {obstacle}")
+        if obstacle and gpu in self._tracked:
+            self._tracked[gpu].wait_for(obstacle)
         self._context.monitor.show_waiting([gpu], obstacle, is_fenced=is_fenced)
+
+    def _say_of(self, gpu: Gpu) -> Callable[[str], None]:
+        write_to_log = _logger_for(gpu)
+
+        def say(text: str) -> None:
+            write_to_log(text)
+            if gpu in self._tracked:
+                self._tracked[gpu].say_once(text)
+
+        return say
 
     def _stored_attempts(self, gpu: Gpu) -> list[float]:
         attempts = self._context.journal.state.attempts.get(gpu.uuid, ())
@@ -170,6 +219,9 @@ class AutoReset:
 
     async def _reset(self, gpu: Gpu) -> None:
         context, clock, settings = self._context, self._context.clock, self._context.settings
+        # A review may have ended it while the schedulers were asked.
+        if (tracked := self._tracked.get(gpu)) is None:
+            return
 
         def count_attempt() -> Callable[[], None]:
             # It reaches the disk with the stage that first changes the GPU.
@@ -185,14 +237,10 @@ class AutoReset:
 
         def check_need() -> None:
             self._note_issues()
-            if gpu.uuid in self._cancelled:  # before the runner knew of this repair
-                raise StopError(Result.CANCELLED, "it was cancelled")
-            if reason := self._node_objection():
-                raise StopError(Result.CANCELLED, f"the node has {reason}")
-            if not self._needs_reset(gpu):
-                raise StopError(Result.CANCELLED, "it no longer needs a reset, or needs more")
+            if cause := self._why_unwanted(gpu):
+                raise StopError(Result.CANCELLED, cause)
 
-        requester = Requester(_logger_for(gpu), asyncio.Event(), is_automatic=True)
+        requester = Requester(self._say_of(gpu), tracked.has_left, is_automatic=True)
         requester = requester._replace(
             on_begin=self.is_settled.set, on_attempt=count_attempt, check_need=check_need
         )
@@ -221,15 +269,27 @@ class AutoReset:
             is_unhealthy = any(uuid == gpu.uuid for uuid, _ in self._first_seen)
             has_failed = self._needs_reset(gpu) or (has_tried and is_unhealthy)
             pause = FAILURE_PAUSE if has_failed and not finished.succeeded else 0.0
+            if has_tried or not pause or tracked.has_left.is_set():
+                self._end(gpu, finished, has_tried=has_tried)
             self._rest(gpu, finished.message if pause else None)
         finally:
+            tracked.end_attempt()
             self._under_way = []
             self.is_settled.set()
         self._paused_until[gpu.uuid] = clock.now() + pause
 
+    def _end(self, gpu: Gpu, finished: Finished, *, has_tried: bool) -> None:
+        tracked = self._tracked.pop(gpu)
+        if tracked.has_left.is_set():
+            self._cancelled.add(gpu.uuid)
+        phase = Phase.FAILED if has_tried and not tracked.has_left.is_set() else Phase.CANCELLED
+        tracked.finish(Phase.SUCCEEDED if finished.succeeded else phase, finished.message)
+
     def _rest(self, gpu: Gpu, failure: str | None) -> None:
-        is_shown = failure and self._context.settings.quarantine
-        self._wait_for(gpu, f"its next try, since {failure}" if is_shown else None)
+        obstacle = f"its next try, since {failure}" if failure else None
+        self._wait_for(gpu, obstacle if self._context.settings.quarantine else None)
+        if obstacle and gpu in self.review():
+            self._tracked[gpu].wait_for(obstacle)
 
 
 def _logger_for(gpu: Gpu) -> Callable[[str], None]:

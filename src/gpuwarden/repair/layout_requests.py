@@ -4,7 +4,7 @@ import re
 
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import quoted, without_blanks
-from gpuwarden.model.control import SliceRequest
+from gpuwarden.model.control import LayoutRequest, SliceRequest
 
 PROFILE = r"(?:[1-9]c\.)?[1-9]g\.[0-9]{1,4}gb(?:[+-][a-z][a-z0-9.]{0,15}){0,4}"
 MAX_SLICES = 64
@@ -28,3 +28,10 @@ def parse_layout(text: str) -> tuple[SliceRequest, ...]:
         if sum(each.count or 1 for each in requests) > MAX_SLICES:
             raise InputError(f"the layout has over {MAX_SLICES} slices; give those of one GPU")
     return tuple(requests)
+
+
+def parse_layout_or_mode(text: str) -> LayoutRequest:
+    """Parse a layout for every GPU, or "on" or "off" for MIG without slices. Raises InputError."""
+    if (mode := text.strip().lower()) in ("on", "off"):
+        return LayoutRequest(None, mode == "on")
+    return LayoutRequest(None, True, parse_layout(text))

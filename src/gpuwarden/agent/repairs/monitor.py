@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from gpuwarden.agent.cycle import Cycle
 from gpuwarden.base.errors import ActionError
@@ -29,6 +29,8 @@ class RepairMonitor:
 
     def __init__(self, cycle: Cycle) -> None:
         self._cycle, self._health, self._supervisor = cycle, cycle.health, cycle.driver.supervisor
+        # Told of each call to `show_waiting`.
+        self.on_waiting: Callable[[Collection[Gpu], str | None], None] = lambda *_: None
         self._fenced: set[str] = set()
         self._has_known_verdicts = False
         # By how much the wall clock had been set when the reset's time was taken.
@@ -191,6 +193,7 @@ class RepairMonitor:
     def show_waiting(
         self, gpus: Collection[Gpu], obstacle: str | None, *, is_fenced: bool = True
     ) -> None:
+        self.on_waiting(gpus, obstacle)
         waiting, fences = self._cycle.repairs.waiting, self._health.tracker.fences
         needs_fence = obstacle is not None and is_fenced
         for uuid in (gpu.uuid for gpu in gpus):

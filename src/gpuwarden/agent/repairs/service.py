@@ -4,25 +4,28 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from gpuwarden.agent.cycle import Cycle
 from gpuwarden.agent.repairs.clearing import clear_health
 from gpuwarden.agent.repairs.code_check import CodeCheck
 from gpuwarden.agent.repairs.layouts import show_layouts
 from gpuwarden.agent.repairs.monitor import RepairMonitor
+from gpuwarden.agent.repairs.procedures import ObservedLayout, ObservedReset, Observer
 from gpuwarden.agent.repairs.recovery import POLL_PERIOD, Recovery
 from gpuwarden.agent.settings import Settings
 from gpuwarden.base.errors import ActionError
-from gpuwarden.base.timeouts import up_to
+from gpuwarden.base.timeouts import up_to, wait_event
 from gpuwarden.driver.process import ChangeWorker, Launcher
 from gpuwarden.health.history_service import HistoryService
 from gpuwarden.integrations import Parts
 from gpuwarden.model import control
 from gpuwarden.model.addresses import find_gpu
 from gpuwarden.model.devices import Gpu
+from gpuwarden.model.output import Output, RepairsOutput
 from gpuwarden.model.repairs import Result
 from gpuwarden.model.snapshot import SourceStatus
+from gpuwarden.model.tracking import STOPPING
 from gpuwarden.repair.admission import Admission
 from gpuwarden.repair.auto_reboot import AutoReboot
 from gpuwarden.repair.automatic import AutoReset
@@ -30,11 +33,12 @@ from gpuwarden.repair.context import Clock, RepairContext, Requester
 from gpuwarden.repair.fence_keeper import FenceKeeper
 from gpuwarden.repair.journal import BusyError, Journal
 from gpuwarden.repair.procedure import Procedure
-from gpuwarden.repair.procedures.mig_layout import MigLayoutProcedure
-from gpuwarden.repair.procedures.reset import ResetProcedure
 from gpuwarden.repair.program_fence import ProgramFence
 from gpuwarden.repair.runner import RepairRunner
 from gpuwarden.repair.site_programs import PauseFile, ProgramRebooter
+
+if TYPE_CHECKING:
+    from gpuwarden.agent.repairs.queue import TrackedRepairs
 
 log = logging.getLogger(__name__)
 
@@ -73,8 +77,13 @@ class RepairService:
         switches = (*site.pause_switches, *parts.pause_switches)
         admission = Admission(settings.repair, parts.limiters, switches)
         self._keeper = keeper = FenceKeeper(context, admission)
-        procedures: list[Procedure[Any]] = [ResetProcedure(self._count_reset), MigLayoutProcedure()]
-        procedures += parts.procedures
+        self._observers: list[Observer] = []
+        self._queue: TrackedRepairs | None = None
+        procedures: list[Procedure[Any]] = [
+            ObservedReset(self._count_reset, self._observers),
+            ObservedLayout(self._observers),
+            *parts.procedures,
+        ]
         self._code_check = CodeCheck(clock)
         self._runner = runner = RepairRunner(context, procedures, keeper, self._code_check)
         self._recovery = Recovery(context, self._monitor, cycle.health, runner, keeper.needs)
@@ -98,6 +107,7 @@ class RepairService:
     async def load(self) -> None:
         """Read what an earlier agent has left. Call it before the first worker starts."""
         self._keeper.is_serving = True
+        self._cycle.outputs.tell(self._connect)
         await self._recovery.load()
 
     async def run(self) -> None:
@@ -129,9 +139,45 @@ class RepairService:
                 await asyncio.wait_for(self._runner.until_idle(), CLOSING_TIMEOUT)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._journal.catch_up(), _LAST_SAVE_TIMEOUT)
+            if self._queue:
+                async with up_to(_LAST_SAVE_TIMEOUT):
+                    await self._queue.close()
 
     async def answer(self, request: control.Command, client: control.Caller) -> control.Reply:
         """Carry out a command. Raises InputError or ActionError."""
+        try:
+            return await self._carry_out(request, client)
+        except BusyError as error:
+            if not isinstance(request, control.RepairRequest):
+                raise
+            return control.Finished(False, str(error))
+
+    def _connect(self, output: Output) -> None:
+        if isinstance(output, RepairsOutput) and self._queue is None:
+            from gpuwarden.agent.repairs.queue import TrackedRepairs
+
+            path = self._cycle.settings.state_file("requests")
+            self._queue = queue = TrackedRepairs(
+                path, self._journal, self._carry_out, self._obstacle, self._cycle.tasks
+            )
+            self._observers.append(queue)
+            self._automatic.on_tracked, self._monitor.on_waiting = queue.add, queue.show_waiting
+            output.connect(queue)
+
+    def _obstacle(self) -> str:
+        """Say what keeps a repair from beginning now, if anything."""
+        entry = self._journal.state.repair
+        if self._closing.is_set():
+            return STOPPING
+        if self._journal.is_in_use:
+            title = self._keeper.needs.repair_title
+            return f"the {title} is under way" if title else "another repair is under way"
+        if entry or self._keeper.needs.may_lack_repair:
+            return "an earlier repair is not yet finished or undone"
+        return "" if self.knows_fences else self._journal.problem or "the agent is starting"
+
+    async def _carry_out(self, request: control.Command, client: control.Caller) -> control.Reply:
+        """Raises InputError or ActionError, which is a BusyError during another repair."""
         await self._recovery.open_journal()
         await self._cycle.until_gpus_are_known()
         if not (self._monitor.gpus() or isinstance(request, control.ClearHealth)):
@@ -158,13 +204,17 @@ class RepairService:
             if not request.dry_run:
                 log.info("%s", text.strip())
 
-        try:
-            async with up_to(_PLANNING_TIMEOUT):
-                await self._automatic.is_settled.wait()
+        async def run() -> control.Finished:
+            await wait_event(_PLANNING_TIMEOUT, self._automatic.is_settled)
             await self._journal.catch_up()  # or a write in the background looks like a repair
             return await self._runner.run(request, Requester(say, client.has_left))
-        except BusyError as error:
-            return control.Finished(False, str(error))
+
+        try:
+            return await run()
+        except BusyError:
+            if self._automatic.is_settled.is_set():
+                raise
+        return await run()  # the planning of an automatic reset had begun just then
 
     def _cancel(self, request: control.CancelRepair) -> control.Finished:
         """Raises InputError or ActionError."""

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 # The versions of the DRA API, best first.
 DRA_APIS = [f"/apis/resource.k8s.io/{version}" for version in ("v1", "v1beta2", "v1beta1")]
-FORBIDDEN, NOT_FOUND, CONFLICT, GONE, TIMED_OUT = 403, 404, 409, 410, 504
+BAD_REQUEST, FORBIDDEN, NOT_FOUND, CONFLICT, GONE, TIMED_OUT = 400, 403, 404, 409, 410, 504
 CALL_TIMEOUT = 10.0
 _IMPORT_TIMEOUT = 60.0
 
@@ -67,6 +67,18 @@ class Client:
 
     def __init__(self, http: "AsyncClient") -> None:
         self._http = http
+        # The last reply's Date header, and when it came, on the monotonic clock.
+        self._date = "", 0.0
+
+    def server_time(self) -> float:
+        """Return the time by the API server's clock. Without a reply that tells, it is our own."""
+        from email.utils import parsedate_to_datetime
+
+        date, received = self._date
+        try:
+            return parsedate_to_datetime(date).timestamp() + time.monotonic() - received
+        except ValueError:
+            return time.time()
 
     async def get(self, path: str) -> Body:
         return msgspec.json.decode(await self._call("GET", path), type=dict[str, Any])
@@ -88,12 +100,13 @@ class Client:
         self,
         path: str,
         selector: str,
-        reduce: Callable[[Body], _Item],
+        reduce: Callable[[Body], _Item | None],
         labels: str = "",
         not_older_than: str = "",
     ) -> tuple[dict[str, _Item], str]:
         """Return what `reduce` makes of each object, by UID, and the list's resource version.
 
+        An object is left out if that is None.
         With the version `not_older_than` ("0" for any), the server's cache answers in one page.
         """
         items: dict[str, _Item] = {}
@@ -105,7 +118,8 @@ class Client:
         while True:
             page = msgspec.json.decode(await self._call("GET", path, params=query), type=_Page)
             for body in map(msgspec.json.decode, page.items or ()):
-                items[body["metadata"]["uid"]] = reduce(body)
+                if (item := reduce(body)) is not None:
+                    items[body["metadata"]["uid"]] = item
                 check_count(len(items), path.rpartition("/")[2])
             if not page.metadata.get("continue"):
                 return items, page.metadata.get("resourceVersion", "")
@@ -143,6 +157,7 @@ class Client:
     async def _open(self, method: str, path: str, **options: Any) -> AsyncGenerator["Response"]:
         options.setdefault("timeout", CALL_TIMEOUT)
         async with self._http.stream(method, path, **options) as response:
+            self._date = response.headers.get("Date", ""), time.monotonic()
             if not response.is_success:
                 await response.aread()
                 try:

@@ -7,6 +7,7 @@ from gpuwarden.base.errors import ActionError
 from gpuwarden.integrations.kubernetes import api
 from gpuwarden.integrations.kubernetes.fleet import PAUSE
 from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
+from gpuwarden.model.cluster import GROUP, PLURAL
 from gpuwarden.model.diagnosis import Area, Finding, Level, finding_of
 
 EVICT = "evict pods for a reset"
@@ -15,6 +16,11 @@ FENCE = "fence the node"
 COUNT = "count the fenced nodes for --quarantine-limit"
 READ_PAUSE = "find out whether automation is paused"
 WRITE_EVENTS = "write events"
+SERVE_REQUESTS = "carry out GpuRepair requests"
+NO_DEFINITION = (
+    "the API server does not know the resource GpuRepair; install its definition with the "
+    "chart's value repair.requests"
+)
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 _REVIEW = {"apiVersion": "authorization.k8s.io/v1", "kind": "SelfSubjectAccessReview"}
 
@@ -28,16 +34,23 @@ class Right(NamedTuple):
     name: str = ""
 
 
+EVICTION = Right("create", "pods/eviction")
+
+
 def _rights(settings: KubernetesSettings) -> dict[str, list[Right]]:
     node, namespace = settings.node, settings.namespace
     leases = Right("list create delete", "leases", "coordination.k8s.io", namespace)
     return {
-        EVICT: [Right("create", "pods/eviction")],
+        EVICT: [EVICTION],
         READ_PODS: [Right("get", "pods")],
         FENCE: [Right("get patch", "nodes", name=node)],
         COUNT: [leases, Right("get", "nodes", name=node)],
         READ_PAUSE: [Right("get", "configmaps", namespace=namespace, name=PAUSE)],
         WRITE_EVENTS: [Right("create", "events", namespace="default")],
+        SERVE_REQUESTS: [
+            Right("get list watch create delete", PLURAL, GROUP),
+            Right("patch", f"{PLURAL}/status", GROUP),
+        ],
     }
 
 

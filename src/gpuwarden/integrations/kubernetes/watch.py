@@ -33,15 +33,22 @@ class Watch(Generic[_Item]):
     # The collection's path in each version of its API, best first.
     paths: Sequence[str]
     selector: str
-    reduce: Callable[[api.Body], _Item]
+    # It returns None for an object that is of no interest.
+    reduce: Callable[[api.Body], _Item | None]
     changed: Callable[[], None]
     # Whether to list from the API server's cache. The first list may then be a little old.
     from_cache: bool = field(default=False, kw_only=True)
+    # Whether to get every object from an API server that does not know the selector's field.
+    is_selector_optional: bool = field(default=False, kw_only=True)
+    # The cause and the remedy to report if the API server lacks the resource.
+    if_missing: str = field(default="", kw_only=True)
     items: dict[str, _Item] = field(default_factory=dict)
     # When `items` stopped being current, on the monotonic clock. Infinite while it is.
     true_until: float = -math.inf
     # Whether the API server forbids the watch, or lacks the resource.
     refused: bool = False
+    # The API server's clock, as of the last reply.
+    server_time: Callable[[], float] = time.time
     _problem: str | None = None
     _status: SourceStatus | None = None
     # The resource version of the last list or event.
@@ -65,7 +72,8 @@ class Watch(Generic[_Item]):
                     async with api.connect(kubeconfig) as client:
                         await self._follow(client)
             except Exception as error:  # the client, the credentials or an odd object
-                self.mark_down(api.explain(error, f"list and watch on {self.name}"))
+                problem = self.if_missing if api.status_code(error) == api.NOT_FOUND else ""
+                self.mark_down(problem or api.explain(error, f"list and watch on {self.name}"))
                 self.refused = api.status_code(error) in (api.FORBIDDEN, api.NOT_FOUND)
                 self.changed()
             if time.monotonic() - began > _LONGEST_RETRY:
@@ -87,6 +95,14 @@ class Watch(Generic[_Item]):
 
     async def _list(self, client: api.Client, path: str) -> AsyncGenerator[api.Body]:
         """Replace the items with a new list, and return the events that follow it."""
+        self.server_time = client.server_time
+        with api.ignoring(*[api.BAD_REQUEST] * self.is_selector_optional):
+            return await self._list_selected(client, path)
+        # In pages, since the cache would send the whole cluster's objects in one reply.
+        self.items, self._version = await client.list(path, "", self.reduce)
+        return client.watch(path, "", self._version)
+
+    async def _list_selected(self, client: api.Client, path: str) -> AsyncGenerator[api.Body]:
         read, found = partial(client.list, path, self.selector, self.reduce), None
         if self.from_cache and len(self.items) <= _MOST_FROM_CACHE:
             # A cache that cannot reach the version times out, as after a restore of etcd.
@@ -103,8 +119,8 @@ class Watch(Generic[_Item]):
         uid = body["metadata"]["uid"]
         self._version = body["metadata"].get("resourceVersion", self._version)
         before = self.items.pop(uid, None)
-        if event != "DELETED":
+        if event != "DELETED" and (item := self.reduce(body)) is not None:
             api.check_count(len(self.items) + 1, self.name)
-            self.items[uid] = self.reduce(body)
+            self.items[uid] = item
         if self.items.get(uid) != before:
             self.changed()
