@@ -1,6 +1,7 @@
 """The plain findings at the end of a report."""
 
 import pytest
+from msgspec.structs import replace
 
 from gpuwarden.model.usage import RecordedIssue, RecordedXid
 from gpuwarden.reports.findings import DeviceFacts, findings_of
@@ -150,6 +151,7 @@ def test_an_xid_is_put_down_to_the_hardware_or_the_program():
     "devices",
     [
         [device(xids=[xid(31)], is_shared=True)],
+        [device(xids=[replace(xid(31), is_shared=True)])],
         [device(xids=[xid(31)], issues=[issue("repeat_offender")])],
         [device(xids=[xid(31, AT + 5)]), device(gpu="1", xids=[xid(79)])],
         [device(xids=[xid(79)]), device(**UNUSED)],

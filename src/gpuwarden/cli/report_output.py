@@ -45,10 +45,6 @@ def format_percent(ratio: float | None) -> str:
     return MISSING if ratio is None else f"{ratio:.0%}"
 
 
-def format_size(size: int) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
-
-
 def format_watt_hours(amount: float) -> str:
     return f"{amount / 1000:.2f} kWh" if amount >= 1000 else f"{amount:.2f} Wh"
 

@@ -31,7 +31,8 @@ _COLUMNS = (
     *("id", "node_name", "source", "job_id", "user", "account", "partition"),
     *("job_name", "array_job_id", "array_task_id", "het_job_id", "het_job_offset", "run"),
     *("namespace", "pod", "pod_uid", "gpu", "uuid", "gpu_instance_id", "model", "profile"),
-    *("start", "end", "is_running", "gpu_seconds", "measured_gpu_seconds", "busy_gpu_seconds"),
+    *("start", "end", "is_running", "was_shared"),
+    *("gpu_seconds", "measured_gpu_seconds", "busy_gpu_seconds"),
     *("energy_joules", "energy_is_estimate", "peak_memory_bytes"),
     *("throttled_seconds", "xids", "issues"),
 )
@@ -150,6 +151,8 @@ def _notes(records: Sequence[UsageRecord]) -> Iterator[str]:
         )
     if figures.total_of(records).energy_is_estimate:
         yield "~ marks an estimate: the whole GPU's energy, divided by slice size or share."
+    if any(each.gpu.index is None for each in records):
+        yield "An unknown GPU was held while the agent did not see it. Only the times are known."
     if part := figures.unmeasured_part(records):
         yield f"{part:.0%} of this time was not measured. Activity and peak memory leave it out."
 

@@ -136,8 +136,8 @@ def _xid_finding(xid: RecordedXid, device: DeviceFacts, first_failure: float | N
             blame = "which may have come from the hardware's failure"
         elif any(each.reason == "repeat_offender" for each in device.issues):
             blame = "on a GPU that keeps failing"
-        elif device.is_shared:
-            blame = "most likely that of one of the programs that shared the device"
+        elif device.is_shared or xid.is_shared:
+            blame = "most likely that of one of the programs that shared the GPU"
         else:
             cause, blame = Cause.PROGRAM, "most likely the program's"
         when = f", first{when}" if when and xid.count > 1 else when

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from gpuwarden.model.usage import UsageRecord
 from gpuwarden.reports.findings import DeviceFacts, Finding, findings_of
 
-_IDENTITY = ("source", "job_id", "namespace", "pod", "pod_uid")
 # The agent's interval leaves a little unmeasured at the ends of any record.
 _USUALLY_UNMEASURED = 0.1
 
@@ -38,7 +37,8 @@ def title_of(record: UsageRecord) -> str:
 
 
 def device_of(record: UsageRecord) -> str:
-    gpu = record.gpu
+    if (gpu := record.gpu).index is None:
+        return "unknown"
     return f"{gpu.index}" if gpu.instance_id is None else f"{gpu.index}.{gpu.instance_id}"
 
 
@@ -46,7 +46,8 @@ def runs_of(records: Iterable[UsageRecord]) -> list[list[UsageRecord]]:
     """Group the records by pod, or by job and run."""
     runs = defaultdict(list)
     for each in records:
-        runs[title_of(each), each.details.get("run"), *map(each.owner.get, _IDENTITY)].append(each)
+        run = each.run_id or each.details.get("run")
+        runs[title_of(each), each.owner.get("source"), run].append(each)
     return list(runs.values())
 
 
@@ -74,7 +75,7 @@ def unmeasured_part(records: Sequence[UsageRecord]) -> float | None:
 
 def findings_of_run(records: Iterable[UsageRecord]) -> list[Finding]:
     by_device = defaultdict(list)
-    for each in records:
+    for each in (record for record in records if record.gpu.index is not None):
         by_device[each.gpu.uuid, each.gpu.instance_id, each.gpu.profile].append(each)
     return findings_of([_facts(each) for each in by_device.values()])
 
@@ -97,7 +98,7 @@ def _facts(records: Sequence[UsageRecord]) -> DeviceFacts:
         measured_seconds=held * coverage,
         activity=total.activity,
         peak_memory_bytes=total.peak_memory_bytes,
-        is_shared=any(each.energy_is_estimate for each in records),
+        is_shared=any(each.was_shared for each in records),
         is_running=any(each.is_running for each in records),
         throttled_seconds=throttled,
         xids=[xid for each in records for xid in each.xids],

@@ -19,6 +19,7 @@ EMPTY_GRACE = 15.0
 PARTIAL_GRACE = 5.0
 # Without an earlier list, an empty one is doubted only while the socket is this new.
 FIRST_GRACE = 3.0
+_OFFERS_PERIOD = 10.0
 
 
 class Kubelet:
@@ -30,6 +31,10 @@ class Kubelet:
         self.listing: Listing | None = None
         # None until the first call has ended; empty while it answers.
         self.problem: str | None = None
+        # The ids that it can allocate, by resource. They are fetched only while they are wanted.
+        self.offers: dict[str, tuple[str, ...]] = {}
+        self.wants_offers = False
+        self._offers_due = -math.inf
         self._client = PodResourcesClient(path)
         self._changed = changed
         self._clock = clock
@@ -88,6 +93,10 @@ class Kubelet:
             self._overdue = math.inf
         if awaited or before != (self.problem, self.listing and self.listing.since):
             self._changed()
+        if self.up and self.wants_offers and asked >= self._offers_due:
+            self._offers_due = asked + _OFFERS_PERIOD
+            with contextlib.suppress(KubeletError):  # only pods that were never seen need them
+                self.offers = await self._client.offers()
         return PERIOD
 
     def _is_still_starting(self, new: Listing) -> bool:

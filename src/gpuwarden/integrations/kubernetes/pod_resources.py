@@ -17,13 +17,15 @@ from gpuwarden.model.owners import PodName
 TIMEOUT = 5.0
 _RATE_LIMIT_RETRIES = 4
 _LIST = "/v1.PodResourcesLister/List"
+_ALLOCATABLE = "/v1.PodResourcesLister/GetAllocatableResources"
 
 _SCHEMA: grpc_messages.Schema = {
     "Request": {},
     "Reply": {1: ("pods", ["bytes"])},
     "Pod": {1: ("name", "string"), 2: ("namespace", "string"), 3: ("containers", ["Container"])},
     "Container": {1: ("name", "string"), 2: ("devices", ["Devices"]), 5: ("claims", ["Claim"])},
-    "Devices": {2: ("ids", ["string"])},
+    "Allocatable": {1: ("devices", ["Devices"])},
+    "Devices": {1: ("resource", "string"), 2: ("ids", ["string"])},
     "Claim": {2: ("name", "string"), 3: ("namespace", "string"), 4: ("devices", ["Device"])},
     "Device": {2: ("driver", "string"), 3: ("pool", "string"), 4: ("name", "string")},
 }
@@ -66,14 +68,27 @@ class PodResourcesClient:
                 raise KubeletError(explain_file_fault(self._path, error)) from error
             raise KubeletError(self._explain(error)) from error
 
+    async def offers(self) -> dict[str, tuple[str, ...]]:
+        """Return the ids of the device plugins' healthy devices by resource. Raises KubeletError."""
+        try:
+            async with asyncio.timeout(TIMEOUT):
+                reply = await asyncio.create_task(self._call(_ALLOCATABLE, messages.Allocatable))
+        except Exception as error:
+            self.close()
+            raise KubeletError(self._explain(error)) from error
+        found: dict[str, set[str]] = {}
+        for each in reply.devices:
+            found.setdefault(each.resource, set()).update(each.ids)
+        return {resource: tuple(ids) for resource, ids in found.items()}
+
     def close(self) -> None:
         if self._channel:
             self._channel.close()
             self._channel = None
 
-    async def _call(self) -> Any:
+    async def _call(self, name: str = _LIST, reply: Any = messages.Reply) -> Any:
         self._channel = self._channel or Channel(path=str(self._path))
-        method = UnaryUnaryMethod(self._channel, _LIST, messages.Request, messages.Reply)
+        method = UnaryUnaryMethod(self._channel, name, messages.Request, reply)
         # All of the node's clients share 100 calls a second, so a refusal is soon over.
         backoff = Backoff(0.03, 0.3, factor=2.25, jitter=2 / 3)
         for _ in range(_RATE_LIMIT_RETRIES):

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from gpuwarden.base.patterns import Matcher, Pattern
 from gpuwarden.integrations.kubernetes.api import Body
+from gpuwarden.integrations.kubernetes.pod_times import resources_of, times_of
 from gpuwarden.integrations.kubernetes.state import Pod
 from gpuwarden.integrations.kubernetes.watch import Watch
 from gpuwarden.model.owners import PodName
@@ -68,6 +69,8 @@ def reduce_pod(body: Body, allowed: Sequence[Pattern]) -> Pod:
             if each.get("containerID")
         },
         daemon_set=owners.get("DaemonSet", ""),
+        times=times_of(body),
+        resources=resources_of(body),
     )
 
 

@@ -31,7 +31,6 @@ from gpuwarden.owners.use import Sharer, sharers
 # How long the last listing stays valid while the kubelet does not answer.
 LISTING_KEPT_FOR = 60.0
 _SLOW_KUBELET = "slow_kubelet"
-_FINISHED = ("Succeeded", "Failed")
 _REPLICA = re.compile(r"(?:::|/vgpu)([0-9]+)$")
 
 
@@ -97,7 +96,7 @@ class KubeletResolver(Resolver):
                 self._pods_with_dra.add(assignment.pod)
                 if state.admin_access.get(named):
                     continue
-            if pod and pod.phase in _FINISHED:
+            if pod and pod.phase in kubernetes.FINISHED:
                 continue
             found = find_device(named, inventory, state)
             if named in state.access_pending and not isinstance(found, Unmatched):

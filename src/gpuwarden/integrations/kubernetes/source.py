@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,18 +23,22 @@ from gpuwarden.integrations.kubernetes.watch import Watch
 from gpuwarden.model.diagnosis import Area, Finding, Level, finding_of
 from gpuwarden.model.owners import KUBELET
 from gpuwarden.model.snapshot import Snapshot, SourceStatus
+from gpuwarden.model.usage import Run, UsageRecord
 from gpuwarden.owners.inventory import Inventory
 from gpuwarden.owners.resolver import ProcessView, Resolver
 from gpuwarden.owners.source import OwnerSource, Unused
 
 if TYPE_CHECKING:
     from gpuwarden.integrations.kubernetes.kubelet import Kubelet
+    from gpuwarden.integrations.kubernetes.pod_runs import PodRuns
 
 log = logging.getLogger(__name__)
 
 # How long the last ResourceSlices stay valid after their watch has failed.
 _SLICES_KEPT_FOR = 60.0
 SEARCH_TIMEOUT = 1.0
+# How long the counting of usage waits for the first list of pods.
+_FIRST_PODS_TIMEOUT = 10.0
 
 
 class KubernetesSource(OwnerSource):
@@ -54,6 +58,10 @@ class KubernetesSource(OwnerSource):
         self._known_pods: tuple[Pod, ...] = ()
         self._slices: Watch[resource_slices.ResourceSlice] | None = None
         self._statuses = ClaimStatuses(context.changed)
+        # Only while usage is counted with pod metadata.
+        self._runs: PodRuns | None = None
+        self._pods_awaited_until = -math.inf
+        self._inventory: Inventory | None = None
 
     async def confirm(self, moment: float, timeout: float) -> None:
         """Wait for the kubelet's answer. This also finds a kubelet that was not there before."""
@@ -71,6 +79,7 @@ class KubernetesSource(OwnerSource):
     ) -> Resolver | None:
         if (state := self.state()) is None:
             return None
+        self._inventory = inventory
         resolver = KubeletResolver(inventory, state, processes, self._context.clock())
         if self._settings.node_name_from_pod:
             resolver.name_after_pods()
@@ -87,7 +96,7 @@ class KubernetesSource(OwnerSource):
             status_uuids=self._statuses.uuids,
             admin_access=self._statuses.admin_access,
             access_pending=self._statuses.pending(),
-            pods=self._known_pods,
+            pods=(*self._known_pods, *(self._runs.just_deleted() if self._runs else ())),
             pods_true_until=self._pods.true_until if self._pods else -math.inf,
         )
 
@@ -99,6 +108,26 @@ class KubernetesSource(OwnerSource):
             # Names alone resolve most claims, so the source is not down without this right.
             found.append(replace(status, declined=self._slices.refused))
         return tuple(status for status in found if status)
+
+    def is_current(self) -> bool:
+        # Without its UID, a new pod would be taken for an earlier agent's pod of the same name.
+        has_answered = self._pods is not None and self._pods.status() is not None
+        is_late = self._context.clock() >= self._pods_awaited_until
+        return super().is_current() and (has_answered or is_late)
+
+    def follow_runs(self, since: float | None, running: Sequence[UsageRecord]) -> None:
+        if self._settings.watch_pods:
+            from gpuwarden.integrations.kubernetes.pod_runs import PodRuns
+
+            self._runs = PodRuns(since, running, self._context.clock, time.time)
+            self._runs.take(self._known_pods)
+            self._pods_awaited_until = self._context.clock() + _FIRST_PODS_TIMEOUT
+
+    def runs(self) -> Iterable[Run]:
+        if not (self._runs and self._kubelet and self._inventory and (state := self.state())):
+            return ()
+        self._kubelet.wants_offers = self._runs.wants_offers
+        return self._runs.runs(state, self._inventory, self._kubelet.offers)
 
     def is_starting(self, snapshot: Snapshot) -> bool:
         awaited = {KUBELET, "pods"} if self._settings.watch_pods else {KUBELET}
@@ -160,6 +189,8 @@ class KubernetesSource(OwnerSource):
         assert self._pods
         listed = self._kubelet.listing.pods if self._kubelet.listing else ()
         self._known_pods = self._replacements.mark(self._pods.items.values(), listed)
+        if self._runs:
+            self._runs.take(self._known_pods)
         self._context.changed()
 
     def _kubelet_changed(self) -> None:

@@ -8,6 +8,8 @@ from msgspec import Struct
 from gpuwarden.model.owners import PodName
 
 NVIDIA_DRA_DRIVER = "gpu.nvidia.com"
+# The phases in which a pod has given its devices back.
+FINISHED = ("Succeeded", "Failed")
 
 
 class DraDevice(Struct, frozen=True, gc=False, cache_hash=True):
@@ -59,6 +61,16 @@ def next_listing(
     return Listing(asked, frozenset(pods), {each: known.get(each, answered) for each in listed})
 
 
+class PodTimes(Struct, frozen=True, gc=False):
+    """Unix times in whole seconds, by the node's clock. None is not yet, or unknown."""
+
+    # When the kubelet gave it its devices.
+    admitted: float | None = None
+    # Of its first container, and of its last.
+    start: float | None = None
+    end: float | None = None
+
+
 class Pod(Struct, frozen=True):
     """What the API server reports about a pod."""
 
@@ -76,6 +88,9 @@ class Pod(Struct, frozen=True):
     replaced_at: float = -math.inf
     # The DaemonSet that it belongs to, if any.
     daemon_set: str = ""
+    times: PodTimes = PodTimes()
+    # How many of each extended resource it asks for.
+    resources: tuple[tuple[str, int], ...] = ()
 
 
 class KubernetesState(Struct, frozen=True, kw_only=True):
