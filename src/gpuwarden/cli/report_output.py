@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from rich.console import Console
 from rich.table import Table
 
+from gpuwarden.base.text import format_size as format_size
 from gpuwarden.base.text import one_line
 from gpuwarden.cli import terminal
 

@@ -99,7 +99,9 @@ def _collect(
     answers = [answer for each in selections for answer in _pages(ask, each)]
     # A record that has ended meanwhile comes again, on a later page.
     by_id = {record.id: record for answer in answers for record in answer.records}
-    records = sorted(by_id.values(), key=lambda e: (e.start, e.gpu.index or 0, e.gpu.instance_id or 0))
+    records = sorted(
+        by_id.values(), key=lambda e: (e.start, e.gpu.index or 0, e.gpu.instance_id or 0)
+    )
     warnings = list(dict.fromkeys(each.problem for each in answers if each.problem))
     if damaged := sum(each.damaged for each in answers):
         warnings.append(f"damaged records are left out: {damaged}")

@@ -69,7 +69,7 @@ class PodResourcesClient:
             raise KubeletError(self._explain(error)) from error
 
     async def offers(self) -> dict[str, tuple[str, ...]]:
-        """Return the ids of the device plugins' healthy devices by resource. Raises KubeletError."""
+        """Return the device plugins' healthy ids by resource. Raises KubeletError."""
         try:
             async with asyncio.timeout(TIMEOUT):
                 reply = await asyncio.create_task(self._call(_ALLOCATABLE, messages.Allocatable))

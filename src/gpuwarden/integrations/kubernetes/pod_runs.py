@@ -83,7 +83,9 @@ class PodRuns:
         for pod, _ in self._ended.values():
             # No pod can have had more than all.
             counts = ((name, min(n, len(offers.get(name, ())))) for name, n in pod.resources)
-            devices = [part for name, count in counts if (part := parts[name]) for _ in range(count)]
+            devices = [
+                part for name, count in counts if (part := parts[name]) for _ in range(count)
+            ]
             yield self._run(pod, tuple(devices))
         # A run without an end keeps its records open, which is right only while an end can come.
         if now > max(state.pods_true_until, self._began) + WATCH_WAIT:
@@ -112,7 +114,10 @@ class PodRuns:
         )
 
     def _forget(self, now: float) -> None:
-        for noted, limit in ((self._ended, ENDED_KEPT_FOR), (self._deleted, _LISTED_AFTER_DELETION)):
+        for noted, limit in (
+            (self._ended, ENDED_KEPT_FOR),
+            (self._deleted, _LISTED_AFTER_DELETION),
+        ):
             for uid in [uid for uid, each in noted.items() if now > each.at + limit]:
                 del noted[uid]
 
