@@ -119,12 +119,15 @@ class History:
         self.origin = origin
         # Families that relabelling drops from now on.
         self.dropped = ()
+        # Whether scrapes have `honor_labels` from now on, and devices say if they are allocated.
+        self.honors_labels = True
+        self.tells_allocated = False
         self._samples = defaultdict(list)
 
     def board(self, name, devices, times, *, interval=5, restart=math.inf, metered=True, **target):
         """Add a GPU that is scraped at `times`. It draws 100 W, and 300 W more under full load."""
         target = {"job": "gpuwarden", "instance": f"{name}:9400", "node_name": name} | target
-        board = target | {"gpu": "0", "UUID": f"GPU-{name}"}
+        board = {"gpu": "0", "UUID": f"GPU-{name}"} | target
         for time in times:
             read = int(time // interval * interval)
             work = sum(
@@ -146,6 +149,43 @@ class History:
         for time in times:
             self._add("device_info", labels | {"pci_bus_id": bus}, time, 1)
 
+    def totals(self, node, holds, times, run=0, unmeasured=(), **target):
+        """Add the totals of an owner that has one hold on each of some whole GPUs of a node."""
+        target = {"job": "gpuwarden", "instance": f"{node}:9400", "node_name": node} | target
+        own = {name: text for name, text in holds[0].labels.items() if name != "container"}
+        labels = self._scraped(own | {"run": str(run)}, target)
+        start, end = holds[0].start, holds[-1].end
+        for time in (each for each in times if start <= each < end + 600):
+            held = [_overlap(x.start, x.end, start, time) for x in holds]
+            measured = [
+                seconds - sum(_overlap(x.start, min(x.end, time), *gap) for gap in unmeasured)
+                for x, seconds in zip(holds, held, strict=True)
+            ]
+            busy = sum(x.load * seconds for x, seconds in zip(holds, measured, strict=True))
+            values = {"start_timestamp_seconds": self.origin + start}
+            values["gpu_seconds_total"] = sum(held)
+            values["measured_gpu_seconds_total"] = sum(measured)
+            if sum(measured):
+                values["busy_gpu_seconds_total"] = busy
+                values["energy_joules_total"] = 100 * sum(measured) + 300 * busy
+                values["peak_memory_bytes"] = max(x.memory for x in holds if x.start <= time)
+            if time >= end:
+                values["end_timestamp_seconds"] = self.origin + end
+            for name, value in values.items():
+                self._add(f"owner_{name}", labels, time, value)
+
+    def series(self, name, gpu, times, value, **labels):
+        """Add a series of the GPU `gpu`, whose value is a function of time. None is absent."""
+        target = {"job": "gpuwarden", "instance": f"{gpu}:9400", "node_name": gpu}
+        labels = target | {"gpu": "0", "UUID": f"GPU-{gpu}"} | labels
+        for time in (each for each in times if value(each) is not None):
+            self._add(name, labels, time, value(time))
+
+    def _scraped(self, own, target):
+        if self.honors_labels:
+            return target | own
+        return target | {f"exported_{k}" if k in target else k: text for k, text in own.items()}
+
     def _device(self, device, board, time, read, counting_since):
         labels, info = board, {"model": "H100"}
         if device.instance_id:
@@ -166,8 +206,11 @@ class History:
                 busy += hold.load * (max(0, end - start) - blind)
             self._add("device_busy_seconds_total", labels, time, round(busy, 6))
         # Owners do not wait for the next reading.
-        for hold in (hold for hold in device.holds if hold.start <= time < hold.end):
-            owner = labels | hold.labels
+        listed = [hold for hold in device.holds if hold.start <= time < hold.end]
+        if self.tells_allocated:
+            self._add("device_allocated", labels, time, int(bool(listed)))
+        for hold in listed:
+            owner = self._scraped(hold.labels, labels)
             self._add("owner_info", owner, time, 1)
             if hold.share:
                 self._add("owner_share_ratio", owner, time, hold.share)

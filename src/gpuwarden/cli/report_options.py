@@ -15,7 +15,7 @@ from gpuwarden.base.errors import InputError
 from gpuwarden.cli.arguments import warn
 from gpuwarden.reports.access import load_access
 from gpuwarden.reports.period import Period, parse_period
-from gpuwarden.reports.promql import label_matchers
+from gpuwarden.reports.promql import Selection, parse_labels
 from gpuwarden.reports.server import Server, ShowProgress
 
 _PROGRESS_AFTER = 1.0
@@ -56,8 +56,8 @@ def report_command(since: str) -> Callable[[Callable[..., None]], click.Command]
 
 
 @contextlib.contextmanager
-def request(given: dict[str, Any]) -> Iterator[tuple[Server, Period, tuple[str, ...]]]:
-    """Connect to the server. Yield it, the period, and the matchers of --label."""
+def request(given: dict[str, Any]) -> Iterator[tuple[Server, Period, Selection]]:
+    """Connect to the server. Yield it, the period, and the owners that --label chooses."""
     if given["as_json"] and given["as_csv"]:
         raise InputError("--json and --csv exclude each other; give one of them")
     names = ("token_file", "username", "password_file", "ca_file", "tenant")
@@ -66,7 +66,7 @@ def request(given: dict[str, Any]) -> Iterator[tuple[Server, Period, tuple[str, 
     period = parse_period(given["since"], given["until"], time.time())
     try:
         with _progress_bar() as server.progress:
-            yield server, period, label_matchers(given["label"])
+            yield server, period, parse_labels(given["label"])
     except MemoryError:
         raise InputError(
             "the report does not fit into memory; narrow it with --label, --since or --until"

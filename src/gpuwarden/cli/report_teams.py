@@ -25,7 +25,6 @@ from gpuwarden.cli.report_output import (
 from gpuwarden.reports import bill
 from gpuwarden.reports.idle import GROUPINGS, IdleOwner, IdleReport, idle_report
 from gpuwarden.reports.prices import parse_prices
-from gpuwarden.reports.promql import parse_labels
 
 _TABLE_ROWS = 20
 # The part of an owner's hours that may be unmeasured without a note. A little nearly always is.
@@ -56,8 +55,7 @@ def idle(by: str, top: int | None, step: str | None, **given: Any) -> None:
     seconds = None if step is None else _parse_step(step)
     if top is None and not given["as_json"] and not given["as_csv"]:
         top = _TABLE_ROWS
-    selection = parse_labels(given["label"])
-    with request(given) as (server, period, _):
+    with request(given) as (server, period, selection):
         report = idle_report(server, by, period, selection, seconds, top)
     if given["as_json"]:
         click.echo(to_json(report))
@@ -85,8 +83,7 @@ def idle(by: str, top: int | None, step: str | None, **given: Any) -> None:
 def usage(by: str, price: tuple[str, ...], **given: Any) -> None:
     """Show each team's exact GPU-hours and energy, and what they cost."""
     prices = parse_prices(price)
-    selection = parse_labels(given["label"])
-    with request(given) as (server, period, _):
+    with request(given) as (server, period, selection):
         report = bill.bill(server, by, period, selection, prices)
     if given["as_json"]:
         click.echo(to_json(report))

@@ -25,8 +25,8 @@ class Period(NamedTuple):
 
 def parse_period(since: str, until: str | None, now: float) -> Period:
     """Read the period. A duration counts back from now in `until`, and from the end in `since`."""
-    end = min(now, _moment("--until", until, now)) if until else now
-    start = _moment("--since", since, end)
+    end = min(now, parse_moment("--until", until, now)) if until else now
+    start = parse_moment("--since", since, end)
     if not 0 <= start < end:
         raise InputError("--since must lie after 1970, in the past and before --until; correct it")
     return Period(start, end)
@@ -36,7 +36,8 @@ def format_time(time: float) -> str:
     return datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def _moment(flag: str, text: str, origin: float) -> float:
+def parse_moment(flag: str, text: str, origin: float) -> float:
+    """Read a date, or a duration before `origin`. Raises InputError."""
     with contextlib.suppress(InputError):
         # A bare number may be a date, such as 20260301.
         return origin - parse_duration(text, needs_unit=True)

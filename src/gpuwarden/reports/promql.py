@@ -24,7 +24,12 @@ CAPACITY = "gpuwarden_device_memory_total_bytes"
 ENERGY = "gpuwarden_board_energy_joules_total"
 PROFILING = "gpuwarden_profiling_state"
 READ_AT = "gpuwarden_device_read_timestamp_seconds"
-
+ALLOCATED = "gpuwarden_device_allocated"
+THROTTLED = "gpuwarden_device_throttled_seconds_total"
+ISSUE = "gpuwarden_health_issue"
+ISSUE_INFO = "gpuwarden_health_issue_info"
+XIDS = "gpuwarden_xid_errors_total"
+LAST_XID = "gpuwarden_xid_last_timestamp_seconds"
 
 DEVICE = "UUID, GPU_I_ID"
 # The labels that tell one pod's series on one device apart. Each series has its own share.
@@ -81,6 +86,10 @@ class Selection:
         other = pods.where(equal(exported, text)) if text else self.where(f'source!="{KUBELET}"')
         return type(self)(plain.choices + other.choices)
 
+    def any_of(self, *alternatives: tuple[str, ...]) -> Self:
+        """Keep the series that fit one of these sets of matchers, which exclude each other."""
+        return type(self)(tuple((*ours, *more) for ours in self.choices for more in alternatives))
+
     def selectors(self, name: str) -> list[str]:
         return [select(name, *choice) for choice in self.choices]
 
@@ -135,17 +144,6 @@ def owner_labels(labels: Mapping[str, str]) -> dict[str, str]:
         if labels.get("source") == KUBELET and (exported or plain):
             own[name] = exported or plain
     return own
-
-
-def label_matchers(pairs: Iterable[str]) -> tuple[str, ...]:
-    """Turn each NAME=VALUE of --label into a matcher. Raises InputError."""
-    matchers = []
-    for pair in pairs:
-        found = re.fullmatch(r"(?!__)([A-Za-z_][A-Za-z0-9_]*)=(.*)", pair, re.DOTALL)
-        if not found:
-            raise InputError(f"--label: {quoted(pair)} is not NAME=VALUE; write cluster=east")
-        matchers.append(equal(found[1], found[2]))
-    return tuple(matchers)
 
 
 def device_of(labels: Mapping[str, str]) -> tuple[str, str]:

@@ -6,14 +6,15 @@ latest sample, keeps a device's previous and next owner out of a report.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuwarden.reports import promql
 from gpuwarden.reports.period import Period
 from gpuwarden.reports.promql import DEVICE, SLURM, device_of, one_of, select
-from gpuwarden.reports.search import Batch, Subject
+from gpuwarden.reports.search import Batch
 from gpuwarden.reports.server import Series, Server
+from gpuwarden.reports.subjects import Member, Subject, member_of
 
 _LONGEST_PIECE = 3600
 # Shares are rounded, so that three thirds need not make 1.
@@ -21,10 +22,13 @@ _FULL_SHARE = 0.999
 _OWNER_FAMILIES = (promql.OWNER, promql.OWNER_SHARE, promql.OWNER_MEMORY, promql.OWNER_UTILISATION)
 _DEVICE_FAMILIES = (
     *(promql.INFO, promql.SIZE, promql.BUSY, promql.MEMORY),
-    *(promql.CAPACITY, promql.ENERGY, promql.PROFILING),
+    *(promql.CAPACITY, promql.ENERGY, promql.PROFILING, promql.ALLOCATED),
+    *(promql.THROTTLED, promql.ISSUE, promql.ISSUE_INFO),
 )
 
 _Device = tuple[str, str]
+# A job or pod, and a device that it held.
+Holding = tuple[Member, _Device]
 _Points = dict[float, float]
 # For each source and holder, its value of each owner family.
 _Holders = dict[tuple[str, ...], dict[str, float]]
@@ -37,44 +41,74 @@ class Scrape(NamedTuple):
     # Whether the subject is known to have held the device since the scrape before.
     continues: bool
     info: Mapping[str, str]
-    # When the agent took the reading, which may be scraped many times.
-    read_at: float | None
-    # Whether an earlier scrape had the same reading.
-    repeated: bool
     size: float | None
     # The subject's part of the device: 1 unless it shares it.
     part: float
-    busy: float | None
-    warming: bool
-    energy: float | None
-    capacity: float | None
+    # Whether a scrape since the one before proved that the subject had given the device up.
+    is_return: bool = False
+    # Whether the next scrape did not list the subject, and its time if the device was free in it.
+    is_last: bool = False
+    free_at: float | None = None
+    # When the agent took the reading, which may be scraped many times.
+    read_at: float | None = None
+    # Whether an earlier scrape had the same reading.
+    repeated: bool = False
+    busy: float | None = None
+    warming: bool = False
+    energy: float | None = None
+    capacity: float | None = None
     # The subject's own memory. After a skip, it is the peak since the previous scrape.
-    memory: float | None
+    memory: float | None = None
     # The subject's own utilisation, on a shared device.
-    utilisation: float | None
+    utilisation: float | None = None
+    # The GPU's throttled seconds, by reason.
+    throttled: Mapping[str, float] = {}
+    # The labels of the series about the device's health issues.
+    issues: Sequence[Mapping[str, str]] = ()
+
+
+class Piece(NamedTuple):
+    """A part of a download. Of a skip, only the peak memory is fetched."""
+
+    period: Period
+    is_skip: bool
+
+
+def pieces(stretch: Period, skips: Iterable[Period]) -> Iterator[Piece]:
+    def divided(start: float, end: float) -> Iterator[Piece]:
+        for count in range(math.floor((end - start) / _LONGEST_PIECE) + 1):
+            first = start + count * _LONGEST_PIECE
+            yield Piece(Period(first, min(end, first + _LONGEST_PIECE - 0.001)), False)
+
+    start = stretch.start
+    for skip in skips:
+        yield from divided(start, skip.start)
+        yield Piece(skip, True)
+        start = skip.end
+    yield from divided(start, stretch.end)
 
 
 class Download:
     """Fetches the scrapes of one batch of GPUs, oldest first."""
 
     def __init__(self, server: Server, subject: Subject, batch: Batch) -> None:
-        self.scrapes: dict[_Device, list[Scrape]] = defaultdict(list)
-        self.owners: list[dict[str, str]] = []
+        self.scrapes: dict[Holding, list[Scrape]] = defaultdict(list)
+        # The labels of the owners' series.
+        self.owners: list[Mapping[str, str]] = []
         self._server = server
         self._subject = subject
         self._batch = batch
         # For each device that is held, how late its next scrape may come.
-        self._due: dict[_Device, float] = {}
+        self._due: dict[Holding, float] = {}
+        self._given_up: set[Holding] = set()
         self._skipped_peaks: dict[_Device, float] = {}
 
-    def fetch(self, stretch: Period, skips: Iterable[Period]) -> None:
-        """Fetch the scrapes of `stretch`. Within `skips`, fetch only the peak memory."""
-        start = stretch.start
-        for skip in skips:
-            self._fetch(start, skip.start)
-            self._skip(skip)
-            start = skip.end
-        self._fetch(start, stretch.end)
+    def fetch(self, piece: Piece) -> None:
+        if piece.is_skip:
+            self._skip(piece.period)
+        else:
+            self._take(piece.period)
+            self._skipped_peaks = {}
 
     def _skip(self, skip: Period) -> None:
         memory = select(promql.MEMORY, self._batch.matcher)
@@ -87,50 +121,58 @@ class Download:
         # Those that had stopped being scraped before the skip are not carried over it.
         self._due = {key: due + skip.seconds for key, due in self._due.items() if due > skip.start}
 
-    def _fetch(self, start: float, end: float) -> None:
-        for count in range(math.floor((end - start) / _LONGEST_PIECE) + 1):
-            first = start + count * _LONGEST_PIECE
-            self._take(Period(first, min(end, first + _LONGEST_PIECE - 0.001)))
-        self._skipped_peaks = {}
-
     def _take(self, piece: Period) -> None:
-        def samples(names: Iterable[str], *matchers: str) -> list[Series]:
-            return self._server.samples(select("", one_of("__name__", names), *matchers), *piece)
+        def samples(name: str, *matchers: str, start: float = piece.start) -> list[Series]:
+            selector = select(name, self._batch.matcher, *matchers)
+            return self._server.samples(selector, start, piece.end)
 
-        owners = samples(_OWNER_FAMILIES, self._batch.matcher, *self._subject.matchers)
+        owners = [
+            series
+            for choice in self._subject.owners.choices
+            for series in samples("", one_of("__name__", _OWNER_FAMILIES), *choice)
+        ]
         # Start earlier, to tell whether the piece's first reading is new.
-        clocks = self._server.samples(
-            select(promql.READ_AT, self._batch.matcher), piece.start - promql.LONGEST_GAP, piece.end
-        )
-        devices = _Devices(samples(_DEVICE_FAMILIES, self._batch.matcher) + clocks)
-        for labels, _ in owners:
-            owner = {name: labels[name] for name in self._subject.identity if name in labels}
-            if owner not in self.owners:
-                self.owners.append(owner)
-        held = _holders(owners)
-        for device in held.keys() | self._due.keys():
-            for time in sorted(held[device].keys() | devices.times[device[0]]):
-                if time in held[device]:
-                    self._add(device, time, held[device][time], devices)
-                else:
-                    self._due.pop(device, None)
+        clocks = samples(promql.READ_AT, start=piece.start - promql.LONGEST_GAP)
+        devices = _Devices(samples("", one_of("__name__", _DEVICE_FAMILIES)) + clocks)
+        self.owners += [labels for labels, _ in owners]
+        held = holders_of(owners)
+        for holding in held.keys() | self._due.keys():
+            _, device = holding
+            for time in sorted(held[holding].keys() | devices.times[device[0]]):
+                if time in held[holding]:
+                    self._add(holding, time, held[holding][time], devices)
+                elif holding in self.scrapes:
+                    self._miss(holding, time, devices.values[promql.ALLOCATED, device].get(time))
 
-    def _add(self, device: _Device, time: float, holders: _Holders, devices: "_Devices") -> None:
+    def _miss(self, holding: Holding, time: float, allocated: float | None) -> None:
+        """Take a scrape of the device that does not list its owner."""
+        scrapes = self.scrapes[holding]
+        if time <= self._due.pop(holding, -math.inf):
+            free_at = time if allocated == 0 else None
+            scrapes[-1] = scrapes[-1]._replace(is_last=True, free_at=free_at)
+        # An agent that has just started lists no owner, but does not say "allocated" either.
+        if allocated is not None:
+            self._given_up.add(holding)
+
+    def _add(self, holding: Holding, time: float, holders: _Holders, devices: "_Devices") -> None:
+        _, device = holding
+
         def value(name: str) -> float | None:
             return devices.values[name, device].get(time)
 
         read_at = value(promql.READ_AT)
-        part, memory, utilisation = _own(holders)
+        part, memory, utilisation = own_figures(holders)
         if part == 1:
             memory = value(promql.MEMORY)
-        continues = time <= self._due.get(device, -math.inf)
+        continues = time <= self._due.get(holding, -math.inf)
         if continues and device in self._skipped_peaks:
             memory = max(memory or 0, self._skipped_peaks.pop(device))
-        self._due[device] = time + promql.LONGEST_GAP
-        self.scrapes[device].append(
+        self._due[holding] = time + promql.LONGEST_GAP
+        self.scrapes[holding].append(
             Scrape(
                 time=time,
                 continues=continues,
+                is_return=holding in self._given_up,
                 info=devices.info[device].get(time, {}),
                 read_at=read_at,
                 repeated=read_at is not None and devices.first_seen[device, read_at] < time,
@@ -142,8 +184,11 @@ class Download:
                 capacity=value(promql.CAPACITY),
                 memory=memory,
                 utilisation=utilisation,
+                throttled=devices.throttled[device[0]].get(time, {}),
+                issues=devices.issues[device].get(time, ()),
             )
         )
+        self._given_up.discard(holding)
 
 
 class _Devices:
@@ -155,11 +200,20 @@ class _Devices:
         # Kept by GPU, since a slice that is destroyed has no sample to say so.
         self.times: dict[str, set[float]] = defaultdict(set)
         self.first_seen: dict[tuple[_Device, float], float] = defaultdict(lambda: math.inf)
+        self.throttled: dict[str, dict[float, dict[str, float]]] = defaultdict(dict)
+        self.issues: dict[_Device, dict[float, list[Mapping[str, str]]]] = defaultdict(dict)
         for labels, points in found:
             name, device = labels.get("__name__", ""), device_of(labels)
             if name == promql.INFO:
                 self.info[device].update((time, labels) for time, _ in points)
                 self.times[device[0]].update(time for time, _ in points)
+            elif name == promql.THROTTLED:
+                by_time, reason = self.throttled[device[0]], labels.get("reason", "")
+                for time, seconds in points:
+                    by_time.setdefault(time, {})[reason] = seconds
+            elif name in (promql.ISSUE, promql.ISSUE_INFO):
+                for time, _ in points:
+                    self.issues[device].setdefault(time, []).append(labels)
             elif name != promql.PROFILING or labels.get("state") == "warming":
                 self._merge(name, device, points)
             if name == promql.READ_AT:
@@ -172,17 +226,19 @@ class _Devices:
         known.update([(time, max(value, known.get(time, value))) for time, value in points])
 
 
-def _holders(owners: list[Series]) -> dict[_Device, dict[float, _Holders]]:
-    held: dict[_Device, dict[float, _Holders]] = defaultdict(lambda: defaultdict(dict))
+def holders_of(owners: list[Series]) -> dict[Holding, dict[float, _Holders]]:
+    """Sort the samples of the owner families by device and scrape."""
+    held: dict[Holding, dict[float, _Holders]] = defaultdict(lambda: defaultdict(dict))
     for labels, points in owners:
-        holder = tuple(labels.get(name, "") for name in ("source", *promql.HOLDER_LABELS))
-        by_time, name = held[device_of(labels)], labels.get("__name__", "")
+        own = promql.owner_labels(labels)
+        holder = tuple(own.get(name, "") for name in ("source", *promql.HOLDER_LABELS))
+        by_time, name = held[member_of(labels), device_of(labels)], labels.get("__name__", "")
         for time, value in points:
             by_time[time].setdefault(holder, {})[name] = value
     return held
 
 
-def _own(holders: _Holders) -> tuple[float, float | None, float | None]:
+def own_figures(holders: _Holders) -> tuple[float, float | None, float | None]:
     """Sum the subject's share, memory and utilisation. Job files count only without Slurm."""
     by_slurm = [figures for holder, figures in holders.items() if holder[0] == SLURM]
     counted = by_slurm or list(holders.values())

@@ -2,18 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
-from gpuwarden.base.errors import InputError
-from gpuwarden.base.text import quoted
 from gpuwarden.reports import promql
 from gpuwarden.reports.period import Period
-from gpuwarden.reports.promql import DEVICE, JOB_FILES, KUBELET, SLURM, equal, one_of, select
+from gpuwarden.reports.promql import DEVICE, Selection, one_of, select
 from gpuwarden.reports.server import Series, Server
+from gpuwarden.reports.subjects import Member, Subject, member_of
 
-_HOUR = 3600
+HOUR = 3600
 _CELL = 600
 # Neighbouring cells overlap, so that no change can hide on the line between them.
 _CELL_WITH_OVERLAP = 780
@@ -25,42 +25,15 @@ _FEWEST_READINGS = 5
 _GPUS_AT_ONCE = 32
 
 
-class Subject(NamedTuple):
-    """The job or pod that a report is about."""
+class Sighting(NamedTuple):
+    """An hour in which scrapes listed an owner on a GPU."""
 
-    kind: str
-    name: str
-    # These match only allocations, since use without an allocation is never billed.
-    matchers: tuple[str, ...]
-    # The labels that tell jobs or pods of the same name apart.
-    identity: tuple[str, ...]
-    # What the user should check if nothing is found.
-    advice: str
-
-
-def job(job_id: str, filters: tuple[str, ...]) -> Subject:
-    if not job_id:
-        raise InputError("the job id is empty; give one")
-    return Subject(
-        "job",
-        job_id,
-        (one_of("source", (SLURM, JOB_FILES)), equal("job_id", job_id), *filters),
-        ("source", "user", "account", "partition", "cluster"),
-        "the id (for an array task, sacct's JobIDRaw)",
-    )
-
-
-def pod(name: str, filters: tuple[str, ...]) -> Subject:
-    namespace, _, pod = name.partition("/")
-    if not namespace or not pod:
-        raise InputError(f"{quoted(name)} does not name a pod; write NAMESPACE/NAME")
-    return Subject(
-        "pod",
-        name,
-        (equal("source", KUBELET), equal("namespace", namespace), equal("pod", pod), *filters),
-        ("source", "pod_uid", "cluster"),
-        "the name, the scrape's honor_labels",
-    )
+    member: Member
+    node_name: str
+    uuid: str
+    # When the hour ends.
+    hour: int
+    samples: int
 
 
 class Batch(NamedTuple):
@@ -74,29 +47,84 @@ class Batch(NamedTuple):
         return one_of("UUID", self.uuids)
 
 
-def find(server: Server, subject: Subject, period: Period) -> tuple[Period, list[Batch]] | None:
-    """Return the time from the subject's first scrape to its last, and its GPUs, if it had any."""
-    owner = select(promql.OWNER, *subject.matchers)
+def sightings(server: Server, subject: Subject, period: Period) -> tuple[Subject, list[Sighting]]:
+    """Count the owners' samples in each hour, so that even the shortest job is found.
+
+    The subject comes back without the selectors that match nothing.
+    """
+    query = "sum by (cluster, job_id, node_name, UUID) (count_over_time({}{}))"
+    owners, found = scan(server, subject.owners, promql.OWNER, query, period)
+    return subject._replace(owners=owners), [
+        Sighting(member_of(x), x.get("node_name", ""), x.get("UUID", ""), hour_of(time), int(count))
+        for x, points in found
+        for time, count in points
+    ]
+
+
+def scan(
+    server: Server, owners: Selection, name: str, query: str, period: Period
+) -> tuple[Selection, list[Series]]:
+    """Evaluate a query hourly. Its two {} take a selector and a range.
+
+    Also return the choices of `owners` that gave a result, which saves later queries.
+    """
+    choices, found = [], []
+    for done, choice in enumerate(owners.choices):
+        server.progress("Searching", done, len(owners.choices))
+        if series := hourly(server, partial(query.format, select(name, *choice)), period):
+            choices.append(choice)
+            found += series
+    return Selection(tuple(choices)), found
+
+
+def hourly(server: Server, query: Callable[[str], str], period: Period) -> list[Series]:
+    """Evaluate a query over each hour of the period. It is given the range, such as [3600s]."""
+    found = server.every(HOUR, query(f"[{HOUR}s]"), period.start, period.end)
+    if rest := period.end % HOUR:
+        found += server.at(query(f"[{math.ceil(rest)}s]"), period.end)
+    return found
+
+
+def hour_of(time: float) -> int:
+    """Return the end of the hour that a time lies in."""
+    return math.ceil(time / HOUR) * HOUR
+
+
+def hour_within(end: int, bounds: Period) -> Period:
+    return _within(Period(end - HOUR, end), bounds)
+
+
+def lifetime(
+    server: Server, subject: Subject, seen: Sequence[Sighting], period: Period
+) -> Period | None:
+    """Return the time from the subject's first scrape to its last, if it had any."""
+
+    def span(hour: int) -> Period | None:
+        times = [
+            time
+            for owner in subject.owners.selectors(promql.OWNER)
+            for each in server.samples(owner, *hour_within(hour, period))
+            for time, _ in each.points
+        ]
+        return Period(min(times), max(times)) if times else None
+
+    hours = sorted({each.hour for each in seen})
+    first = next(filter(None, map(span, hours)), None)
+    last = first and next(filter(None, map(span, reversed(hours))), None)
+    return Period(first.start, last.end) if first and last else None
+
+
+def batches(seen: Sequence[Sighting], bounds: Period) -> list[Batch]:
     hours: dict[str, set[int]] = defaultdict(set)
-    instances: dict[str, set[str]] = defaultdict(set)
-    for labels, points in _hourly(server, owner, period):
-        uuid = labels.get("UUID", "")
-        hours[uuid].update(math.ceil(time / _HOUR) * _HOUR for time, _ in points)
-        instances[uuid].add(labels.get("instance", ""))
-    held = sorted(set[int]().union(*hours.values()))
-    first = next(filter(None, (_seen(server, owner, end, period) for end in held)), None)
-    last = next(filter(None, (_seen(server, owner, end, period) for end in held[::-1])), None)
-    if not first or not last:
-        return None
-    lifetime = Period(first.start, last.end)
-    gpus = sorted(hours, key=lambda uuid: min(instances[uuid]))
-    batches = []
+    for each in sorted(seen, key=lambda each: each.node_name):
+        hours[each.uuid].add(each.hour)
+    gpus, found = list(hours), []
     for offset in range(0, len(gpus), _GPUS_AT_ONCE):
         uuids = gpus[offset : offset + _GPUS_AT_ONCE]
         ends = (end for uuid in uuids for end in hours[uuid])
-        stretches = [_within(each, lifetime) for each in _joined(ends, _HOUR)]
-        batches.append(Batch(uuids, [each for each in stretches if each.seconds >= 0]))
-    return lifetime, batches
+        stretches = [_within(each, bounds) for each in _joined(ends, HOUR)]
+        found.append(Batch(uuids, [each for each in stretches if each.seconds >= 0]))
+    return found
 
 
 def skips(
@@ -112,41 +140,27 @@ def skips(
                 yield Period(math.ceil(start) + _MARGIN, math.floor(end) - _MARGIN)
 
 
-def _hourly(server: Server, owner: str, period: Period) -> list[Series]:
-    """Count the owner's samples in each hour, so that even the shortest job is found."""
-
-    def query(seconds: int) -> str:
-        return f"count by (UUID, instance) (count_over_time({owner}[{seconds}s]))"
-
-    found = server.every(_HOUR, query(_HOUR), period.start, period.end)
-    if rest := period.end % _HOUR:
-        found += server.at(query(math.ceil(rest)), period.end)
-    return found
-
-
-def _seen(server: Server, owner: str, end: int, period: Period) -> Period | None:
-    found = server.samples(owner, *_within(Period(end - _HOUR, end), period))
-    times = [time for each in found for time, _ in each.points]
-    return Period(min(times), max(times)) if times else None
-
-
 def _quiet(subject: Subject, batch: Batch) -> str:
     window = f"[{_CELL_WITH_OVERLAP}s]"
 
     def over(function: str, name: str, *matchers: str) -> str:
         return f"{function}({select(name, batch.matcher, *matchers)}{window})"
 
-    listings = over("count_over_time", promql.OWNER, *subject.matchers)
+    def count_owners(name: str, window: str) -> str:
+        owners = subject.owners.where(batch.matcher)
+        return owners.query(name, lambda each: f"count_over_time({each}{window})")
+
+    listings = count_owners(promql.OWNER, window)
     sizes = over("count_over_time", promql.SIZE)
-    owner = select(promql.OWNER, batch.matcher, *subject.matchers)
-    minutes = f"count_over_time(count_over_time({owner}[1m])[{_CELL_WITH_OVERLAP - 1}s:1m])"
+    minutes = f"count_over_time({count_owners(promql.OWNER, '[1m]')}[{_CELL_WITH_OVERLAP - 1}s:1m])"
     changes = (
         f"max by ({DEVICE}) ({listings}) unless max by ({DEVICE}) ({listings})"
         f" == max by ({DEVICE}) ({sizes})",
         f"{minutes} < {_CELL_WITH_OVERLAP // 60}",
-        over("count_over_time", promql.OWNER_SHARE, *subject.matchers),
+        count_owners(promql.OWNER_SHARE, window),
         over("count_over_time", promql.PROFILING, 'state="warming"'),
         f"{over('count_over_time', promql.BUSY)} != {sizes}",
+        f"{over('count_over_time', promql.ISSUE)} != ignoring (reason, action) group_left {sizes}",
         f"{over('resets', promql.BUSY)} > 0",
         f"{over('changes', promql.SIZE)} > 0",
         f"{over('changes', promql.READ_AT)} < {_FEWEST_READINGS}",
@@ -155,6 +169,7 @@ def _quiet(subject: Subject, batch: Batch) -> str:
     return (
         f"count({listings}) unless count(({any_change}) and on ({DEVICE}) {listings})"
         f" unless count({over('resets', promql.ENERGY)} > 0)"
+        f" unless count({over('resets', promql.THROTTLED)} > 0)"
     )
 
 

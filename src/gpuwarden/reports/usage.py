@@ -1,9 +1,11 @@
 """Works out what an owner used from the scrapes of one device. It does no I/O."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise, takewhile
 from typing import NamedTuple
 
+from gpuwarden.model.usage import RecordedIssue
 from gpuwarden.reports.period import Period
 from gpuwarden.reports.promql import YOUNG_READING
 from gpuwarden.reports.scrapes import Scrape
@@ -26,8 +28,6 @@ class Activity(NamedTuple):
     period: Period
     seconds: float
     busy: float
-    # The GPUs that the subject was billed for meanwhile.
-    weight: float
 
 
 class Usage(NamedTuple):
@@ -40,23 +40,36 @@ class Usage(NamedTuple):
     peak_memory: float | None
     joules: float | None
     energy_seconds: float
+    # The GPUs that the subject was billed for, on average.
+    weight: float | None
+    is_shared: bool
+    # By reason.
+    throttled_seconds: dict[str, float]
+    issues: list[RecordedIssue]
 
 
 def usage_of(scrapes: Sequence[Scrape]) -> Usage:
-    holds = _holds(scrapes)
+    holds = holds_in(scrapes)
     held = [(a, b.time - a.time) for hold in holds for a, b in pairwise(hold)]
     windows = [list(_windows(_own_readings(hold))) for hold in holds]
     energy = [each for of_hold in windows for each in _energy(of_hold)]
     memory = [each for hold in holds for each in _memory(hold)]
     sized = all(scrape.size is not None for scrape in scrapes)
+    seconds_held = sum(seconds for _, seconds in held)
+    gpu_seconds = sum(_weight(scrape) * seconds for scrape, seconds in held)
+    weight = gpu_seconds / seconds_held if seconds_held else _weight(scrapes[0])
     return Usage(
         holds=[Period(hold[0].time, hold[-1].time) for hold in holds],
-        gpu_seconds=sum(_weight(scrape) * seconds for scrape, seconds in held) if sized else None,
+        gpu_seconds=gpu_seconds if sized else None,
         shared_seconds=sum(seconds for scrape, seconds in held if scrape.part < 1),
         activity=[each for of_hold in windows for each in _activity(of_hold)],
         peak_memory=max(memory, default=None),
         joules=sum(joules for joules, _ in energy) if energy else None,
         energy_seconds=sum(seconds for _, seconds in energy),
+        weight=weight if sized else None,
+        is_shared=any(scrape.part < 1 for scrape in scrapes),
+        throttled_seconds=_throttled([each for of_hold in windows for each in of_hold]),
+        issues=_issues([each for hold in holds for each in hold[_inherited(hold) :]]),
     )
 
 
@@ -79,10 +92,11 @@ def timeline(activity: Sequence[Activity], edges: Sequence[float]) -> list[float
     return means
 
 
-def _holds(scrapes: Sequence[Scrape]) -> list[list[Scrape]]:
+def holds_in(scrapes: Sequence[Scrape]) -> list[list[Scrape]]:
+    """Divide the scrapes into the unbroken periods in which the device was held."""
     holds: list[list[Scrape]] = []
     for scrape in scrapes:
-        if not scrape.continues:
+        if not scrape.continues or not holds:
             holds.append([])
         holds[-1].append(scrape)
     return holds
@@ -164,6 +178,35 @@ def _energy(windows: list[_Window]) -> Iterator[tuple[float, float]]:
             yield joules * _weight(a), seconds
 
 
+def _throttled(windows: list[_Window]) -> dict[str, float]:
+    seconds: dict[str, float] = defaultdict(float)
+    for a, b, _ in windows:
+        for reason, after in b.throttled.items():
+            seconds[reason] += _increase(a.throttled.get(reason), after) or 0
+    return dict(seconds)
+
+
+def _issues(scrapes: list[Scrape]) -> list[RecordedIssue]:
+    """List the device's issues. That of an XID outlasts its owner, so XIDs go by their own time."""
+    first_seen: dict[str, float] = {}
+    details: dict[str, dict[str, str]] = defaultdict(dict)
+    for scrape in scrapes:
+        for labels in scrape.issues:
+            if not (reason := labels.get("reason", "")).startswith("xid_"):
+                first_seen.setdefault(reason, scrape.time)
+                details[reason].update(labels)
+    return [
+        RecordedIssue(
+            reason=reason,
+            at=at,
+            # The rest of the message tells the operator what to do.
+            meaning=details[reason].get("message", "").partition(" (GPU ")[0],
+            action=details[reason].get("action", ""),
+        )
+        for reason, at in first_seen.items()
+    ]
+
+
 def _activity(windows: list[_Window]) -> Iterator[Activity]:
     for is_unattributed, group in groupby(windows, key=_is_unattributed):
         run = [(window, _busy(window)) for window in group]
@@ -172,7 +215,7 @@ def _activity(windows: list[_Window]) -> Iterator[Activity]:
             continue
         for (a, b, seconds), busy in run:
             if busy is not None:
-                yield Activity(Period(a.time, b.time), seconds, busy, _weight(a))
+                yield Activity(Period(a.time, b.time), seconds, busy)
 
 
 def _is_unattributed(window: _Window) -> bool:
