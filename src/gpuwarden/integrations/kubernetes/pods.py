@@ -26,7 +26,8 @@ _matcher = lru_cache(maxsize=1)(Matcher)
 def watch_pods(node: str, allowed: Sequence[Pattern], changed: Callable[[], None]) -> Watch[Pod]:
     """Make a watch that keeps only those of a pod's labels whose keys are `allowed`."""
     reduce = partial(reduce_pod, allowed=allowed)
-    return Watch("pods", ["/api/v1/pods"], f"spec.nodeName={node}", reduce, changed)
+    selector = f"spec.nodeName={node}"
+    return Watch("pods", ["/api/v1/pods"], selector, reduce, changed, from_cache=True)
 
 
 class PodReplacements:
