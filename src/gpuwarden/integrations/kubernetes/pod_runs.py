@@ -110,7 +110,6 @@ class PodRuns:
             start=start,
             end=pod.times.end,
             devices=devices,
-            may_start_late=True,
         )
 
     def _forget(self, now: float) -> None:
