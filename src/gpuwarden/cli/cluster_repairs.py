@@ -125,10 +125,9 @@ def apply(
     LAYOUT is PROFILE[*N][@START],... or 'on' or 'off' for the MIG mode. No slice in use is
     destroyed. Ctrl-C cancels the nodes under way, and begins no other.
     """
-    from gpuwarden.repair.layout_requests import parse_layout
+    from gpuwarden.repair.layout_requests import parse_layout_or_mode
 
-    if layout not in ("on", "off"):
-        parse_layout(layout)
+    parse_layout_or_mode(layout)
     if not selector.strip():  # as from an unset shell variable
         raise InputError("--selector is empty, which would match every node; give labels")
     fleet = open_fleet()

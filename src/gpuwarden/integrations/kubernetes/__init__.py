@@ -37,7 +37,7 @@ _NEED_API = {
 }
 _SWITCHES = (
     *("node_events", "node_condition", "node_summary", "repair_requests"),
-    *("auto_reset", "auto_reset_evict", "quarantine"),
+    *("auto_reset", "auto_reset_evict", "quarantine", "restore_layout"),
 )
 
 
@@ -59,6 +59,7 @@ class KubernetesIntegration(Integration):
     auto_reset: bool
     auto_reset_evict: bool
     quarantine: bool
+    restore_layout: bool
     # Exists while the node may have a summary.
     summary_marker: Path | None
 
@@ -136,6 +137,10 @@ class KubernetesIntegration(Integration):
             actions |= dict.fromkeys((rights.COUNT, rights.READ_PAUSE), self.quarantine)
         if self.node_events:
             actions[rights.WRITE_EVENTS] = True
+        if self.repair_requests:
+            actions[rights.SERVE_REQUESTS] = True
+        if self.restore_layout:
+            actions.setdefault(rights.READ_PAUSE, False)
         return actions
 
     def outputs(self, context: Context) -> Sequence[Output]:

@@ -14,7 +14,7 @@ from gpuwarden.integrations.kubernetes.cluster.kubeconfig import Access
 from gpuwarden.integrations.kubernetes.cluster.nodes import Node, judge, rank
 from gpuwarden.integrations.kubernetes.cluster.session import RefusedError, Session, ignoring
 from gpuwarden.integrations.kubernetes.settings import DEFAULT_NAMESPACE, LEASE_LABEL, PAUSE
-from gpuwarden.model.cluster import GROUP, KIND, PLURAL, VERSION, RepairSpec, RepairStatus
+from gpuwarden.model.cluster import GROUP, KIND, PATH, PLURAL, VERSION, RepairSpec, RepairStatus
 from gpuwarden.model.fleet import (
     Fleet,
     FleetNode,
@@ -26,7 +26,6 @@ from gpuwarden.model.fleet import (
 )
 
 _NODES, _LEASES = "/api/v1/nodes", "/apis/coordination.k8s.io/v1/leases"
-_REPAIRS = f"/apis/{GROUP}/{VERSION}/{PLURAL}"
 _NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
 _NOT_FOUND, _FORBIDDEN = HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN
 _NO_DEFINITION = (
@@ -102,26 +101,24 @@ class FleetClient(Fleet):
         body = {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND, "metadata": {"name": name}}
         with ignoring(_NOT_FOUND):
             content = body | {"spec": to_builtins(spec)}
-            self._session.call("POST", _REPAIRS, _Object, f"create on {PLURAL}", json=content)
+            self._session.call("POST", PATH, _Object, f"create on {PLURAL}", json=content)
             return
         raise InputError(_NO_DEFINITION)
 
     def repair(self, name: str) -> NamedRepair | None:
         with ignoring(_NOT_FOUND):
-            return self._session.call(
-                "GET", f"{_REPAIRS}/{name}", _Repair, f"get on {PLURAL}"
-            ).named()
+            return self._session.call("GET", f"{PATH}/{name}", _Repair, f"get on {PLURAL}").named()
         return None
 
     def repairs(self) -> Sequence[NamedRepair]:
         with ignoring(_NOT_FOUND):
-            found = self._session.list(_REPAIRS, dict[str, Any], f"list on {PLURAL}")
+            found = self._session.list(PATH, dict[str, Any], f"list on {PLURAL}")
             return [repair for each in found if (repair := _known_repair(each))]
         raise InputError(_NO_DEFINITION)
 
     def delete_repair(self, name: str) -> None:
         with ignoring(_NOT_FOUND):
-            self._session.call("DELETE", f"{_REPAIRS}/{name}", _Object, f"delete on {PLURAL}")
+            self._session.call("DELETE", f"{PATH}/{name}", _Object, f"delete on {PLURAL}")
 
     def namespaces(self) -> Sequence[str]:
         found: list[str] = []
