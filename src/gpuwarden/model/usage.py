@@ -115,6 +115,8 @@ class Run(Struct, frozen=True, kw_only=True):
     # How many runs came before it, if that is known.
     number: int | None = 0
     start: float | None = None
+    # Whether `start` holds even if it was shown earlier, as a pod is before its containers start.
+    may_start_late: bool = False
     # Without one its records stay open, even while no device shows it.
     end: float | None = None
     uid: int | None = None

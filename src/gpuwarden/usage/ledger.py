@@ -146,9 +146,6 @@ class Ledger:
         self._forget_ended(now)
         return closed
 
-    def has_read_since(self, moment: float) -> bool:
-        return all(each.reading.began >= moment for each in self.open if each.reading)
-
     def _is_current(self, source: str) -> bool:
         return source in self._schedulers and self._schedulers[source].is_current()
 
@@ -260,7 +257,8 @@ class Ledger:
         holding.describe(run)
         if run.start is not None:
             earliest = self._earliest_start(holding.subject, run.id, holding.record.gpu)
-            since = min(max(run.start - self.offset, earliest), holding.shown_at)
+            latest = holding.until if run.may_start_late else holding.shown_at
+            since = min(max(run.start - self.offset, earliest), latest)
             holding.backdate(since, self.bills_from)
             holding.has_own_start = True
 
@@ -319,6 +317,9 @@ class Ledger:
         for (subject, run_id), run in unseen:
             if run.start is None or run.end is None or {(subject, run_id), (subject, "")} & counted:
                 continue
+            nameless = self._ended.get((subject, ""))
+            if nameless and max(nameless.ends.values()) >= run.start:
+                continue  # it was counted while its id was unknown
             labels = {"source": subject[0]} | {name: text for name, text in run.labels if text}
             since = min(run.start - self.offset, now)
             for number, (gpu, weight) in enumerate(run.devices):

@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuwarden.base.errors import is_shortage
-from gpuwarden.base.timeouts import up_to, wait_event
+from gpuwarden.base.timeouts import wait_event
 from gpuwarden.model.health import XidEvent
 from gpuwarden.model.output import Output
 from gpuwarden.model.owners import is_billed
@@ -30,7 +30,7 @@ from gpuwarden.usage.teams import Teams
 
 SAVE_PERIOD = 10.0
 _IDLE_SAVE_PERIOD = 300.0
-_LOAD_RETRY, _PACE, _REFRESH_TIMEOUT = 2.0, 1.0, 2.0
+_LOAD_RETRY, _PACE = 2.0, 1.0
 # A running record is billed this far behind, since its scheduler may name an earlier end.
 _BILLING_DELAY = 2.0
 # For this long the schedulers may still report what ran while no agent did.
@@ -89,7 +89,7 @@ class UsageService(Output):
         self._saved_ids: set[str] = set()
         # Until a scheduler has been seen, nothing is written.
         self._is_in_use = False
-        self._is_due, self._counted = asyncio.Event(), asyncio.Event()
+        self._is_due = asyncio.Event()
         self._saving = asyncio.Lock()
 
     def families(self) -> Sequence[Family]:
@@ -99,16 +99,6 @@ class UsageService(Output):
         """Return the records that are not finished, as of the last cycle."""
         ledger = self._ledger
         return [each.as_record(ledger.offset) for each in ledger.open] if ledger else []
-
-    async def refresh(self) -> None:
-        """Wait briefly until a new reading of each held device has been counted."""
-        if ledger := self._ledger:
-            moment = self._clock()
-            for uuid in {each.record.gpu.uuid for each in ledger.open if each.reading}:
-                self._host.read_soon(uuid)
-            async with up_to(_REFRESH_TIMEOUT):
-                while not ledger.has_read_since(moment):
-                    await self._counted.wait()
 
     def note_allocation(self, key: DeviceKey) -> None:
         if self._ledger:
@@ -127,8 +117,6 @@ class UsageService(Output):
         ledger.take(snapshot, now)
         if self._has_news(ledger) or any(each.missed_at for each in ledger.open):
             self._is_due.set()
-        self._counted.set()
-        self._counted.clear()
 
     def report_xid(self, event: XidEvent) -> None:
         if self._ledger:

@@ -6,6 +6,7 @@ The agent's node is gpu1, and gpu2 joins its jobs. The others are there to be co
 import os
 import re
 import signal
+import stat
 import subprocess
 import time
 from pathlib import Path
@@ -66,6 +67,8 @@ exec env SLURM_JOB_ID=1 SLURM_JOB_GPUS=3 perl -e '$SIG{ALRM} = sub { exit }; sle
 
 
 class Slurm:
+    conf = _CONF
+
     def __init__(self):
         self._processes = {}
 
@@ -201,10 +204,55 @@ class Slurm:
         wait_for(lambda: states().split() == ["idle"], states)
 
     def _environ(self):
-        return os.environ | {"SLURM_CONF": str(_CONF)}
+        return os.environ | {"SLURM_CONF": str(self.conf)}
 
     def _spawn(self, name, *command):
         with (_LOGS / f"{name}.log").open("a") as log:
             self._processes[name] = subprocess.Popen(
                 command, env=self._environ(), stdout=log, stderr=log
             )
+
+
+class LargeNode(Slurm):
+    """A second cluster, of one node with many GPUs. It shares only munged with the first."""
+
+    GPUS = 32
+    conf = HOME / "large/slurm.conf"
+
+    def start(self):
+        folder = self.conf.parent
+        folder.mkdir()
+        for minor in range(4, self.GPUS):
+            os.mknod(f"/dev/nvidia{minor}", 0o666 | stat.S_IFCHR, os.makedev(60, minor))
+        common = re.sub(r"(?m)^(NodeName|PartitionName|RebootProgram)=.*\n", "", _SLURM_CONF)
+        self.conf.write_text(
+            common.replace(str(HOME), str(folder)).replace("gpu,shard", "gpu")
+            + f"SlurmctldPort=7100\nSlurmctldPidFile={folder}/slurmctld.pid\n"
+            + "MinJobAge=900\nFirstJobId=1000\n"
+            + "NodeName=large NodeHostname=host1 NodeAddr=127.0.0.1 Port=7101 "
+            + f"CPUs=64 RealMemory=1000 Gres=gpu:{self.GPUS}\n"
+            + "PartitionName=gpu Nodes=large Default=YES State=UP\n"
+        )
+        (folder / "gres.conf").write_text(f"Name=gpu File=/dev/nvidia[0-{self.GPUS - 1}]\n")
+        (folder / "cgroup.conf").write_text((HOME / "cgroup.conf").read_text())
+        self._spawn("large-slurmctld", "slurmctld", "-D")
+        self._spawn("large", "slurmd", "-D")
+        self._wait_until_idle()
+
+    def sleep(self, seconds, *options, user="alice"):
+        """Submit a job that says which GPUs it has, and then sleeps."""
+        script = f"echo $SLURM_JOB_GPUS; exec sleep {seconds}"
+        options += ("--parsable", "--output=gpus-%j", "--wrap", script)
+        return self.run("sbatch", *options, user=user).strip()
+
+    def minors_of(self, job_id):
+        return [int(each) for each in (_WORK / f"gpus-{job_id}").read_text().split(",")]
+
+    def queue(self, *options):
+        """The words of each row of squeue, with Unix times."""
+        shown = self.run("env", "SLURM_TIME_FORMAT=%s", "squeue", "--noheader", *options)
+        return [row.split() for row in shown.splitlines()]
+
+    def cancel_all(self):
+        self.run("scancel", "--partition", "gpu")
+        self._wait_until_idle()
