@@ -2,6 +2,12 @@
 
 rig_path=$tools/kubernetes/bin:$tools/helm/bin:$tools/debian/usr/bin:$tools/debian/usr/sbin
 rig_namespaces=()
+rig_seconds=1200
+# Each part starts a cluster of its own, but for templates, which needs none.
+rig_parts=(
+  [templates]="test_chart.py test_chart_settings.py test_chart_upgrades.py"
+  [chart]="test_chart_image.py test_chart_security.py test_helm.py"
+)
 
 install_tools() {
   if [[ ! -e $tools/kubernetes.done ]]; then
@@ -28,6 +34,11 @@ install_tools() {
     for package in "$tools"/debs/*.deb; do dpkg-deb --extract "$package" "$tools/debian"; done
     touch "$tools/debian.done"
   fi
+  if ! command -v buildah >/dev/null; then
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install --yes -qq --no-install-recommends buildah
+  fi
+  fetch_wheels
 }
 
 isolate() {
