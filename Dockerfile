@@ -1,4 +1,4 @@
-# docs/helm.md says how to build this. It needs BuildKit, which skips the stages that go unused.
+# docs/helm.md says how to build this. It needs BuildKit or buildah, which skip unused stages.
 ARG PYTHON_IMAGE=python:3.11-slim-bookworm
 ARG DCGM_IMAGE=nvidia/dcgm:4.5.2-1-ubuntu22.04
 
@@ -15,7 +15,8 @@ FROM ${PYTHON_IMAGE} AS base
 RUN python -m compileall -q -x '/(test|tests|site-packages)/' /usr/local/lib/python3.*
 COPY --from=build /opt/gpuwarden /opt/gpuwarden
 RUN ln -s /opt/gpuwarden/bin/gpuwarden /usr/bin/gpuwarden \
- && ln -s /opt/gpuwarden/bin/gpuwarden /usr/bin/dcgm-exporter
+ && ln -s /opt/gpuwarden/bin/gpuwarden /usr/bin/dcgm-exporter \
+ && ln -s /opt/gpuwarden/bin/kubectl-gpuwarden /usr/bin/kubectl-gpuwarden
 # For the chart's driver.source=root. That root's own folders cannot go on the library path, since
 # they hold another C library. The links dangle until a driver is mounted.
 RUN for folder in lib64 lib/x86_64-linux-gnu lib/aarch64-linux-gnu \

@@ -1,110 +1,102 @@
-"""The Dockerfile's slim image, assembled without Docker from this machine's Python.
+"""The Dockerfile, built by buildah. Its base images are made from this machine's files."""
 
-Its variables, its entrypoint and the commands that make its links are read from the Dockerfile.
-"""
-
-import json
 import re
 import shutil
 import subprocess
 import sys
 import sysconfig
-from importlib import metadata
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
-from packaging.requirements import Requirement
-
-import gpuwarden
-from cluster import HOME, busybox, import_image
+from cluster import HOME, TOOLS
 
 REPOSITORY, TAG = "localhost/gpuwarden", "e2e"
 
-_DOCKERFILE = Path(__file__).parents[3] / "Dockerfile"
+_CHECKOUT = Path(__file__).parents[3]
+_FOLDER = HOME / "buildah"
 _PATH = "/usr/local/bin:/usr/local/sbin:/usr/sbin:/usr/bin:/sbin:/bin"
 _PYTHON = f"python{sysconfig.get_python_version()}"
-_PACKAGES = f"/opt/gpuwarden/lib/{_PYTHON}/site-packages"
-_OURS = f"{_PACKAGES}/gpuwarden"
-_UNUSED = ("test", "site-packages", "dist-packages", "config-*", "idlelib", "*.opt-?.pyc")
+# Like the official image, the base has no bytecode.
+_LEFT_OUT = ("test", "tests", "site-packages", "dist-packages", "config-*", "__pycache__")
+_LEFT_OUT += ("idlelib", "lib2to3", "tkinter", "_tkinter*", "turtledemo", "ensurepip")
+_PROGRAMS = ("sh", "ln", "mkdir", "sleep", "cat", "touch", "cp", "find", "ldconfig")
 
 
+@cache
 def assemble():
-    root = HOME / "image"
-    _add_base(root)
-    _add_package(root)
-    _add_shared_libraries(root)
-    _run(root, f"python -m venv --without-pip /opt/gpuwarden && python -m compileall -q {_OURS}")
-    for command in instructions("RUN"):
-        if "ln -s" in command:
-            _run(root, command)
-    (variables,), (entrypoint,) = instructions("ENV"), instructions("ENTRYPOINT")
-    settings = {"Env": [f"PATH={_PATH}", *variables.split()], "Entrypoint": json.loads(entrypoint)}
-    layer = subprocess.check_output(["tar", "--create", "--directory", root, "."])
-    import_image(f"{REPOSITORY}:{TAG}", layer, settings)
-    shutil.rmtree(root)
+    """Build the Dockerfile's default target, and hand it to the cluster's containerd."""
+    name, archive = build(TAG), _FOLDER / "image.tar"
+    _buildah("push", name, f"docker-archive:{archive}:{name}")
+    _run("ctr", "--namespace=k8s.io", "images", "import", "--snapshotter=native", archive)
+    archive.unlink()
 
 
-def instructions(kind, stage="base"):
-    stages = _DOCKERFILE.read_text().replace("\\\n", "").split("\nFROM ")
-    (text,) = (each for each in stages if each.partition("\n")[0].endswith(f" AS {stage}"))
-    return re.findall(rf"^{kind} (.*)", text, re.MULTILINE)
+def build(tag, *options):
+    """Build the Dockerfile and return the image's name. Builds share their finished steps."""
+    name = f"{REPOSITORY}:{tag}"
+    _buildah(
+        *("build", "--layers", "--pull-never", "--isolation=chroot", f"--tag={name}"),
+        *(f"--build-arg=PYTHON_IMAGE={_python_image()}", f"--volume={TOOLS}/wheels:/wheels:ro"),
+        *options,
+        _CHECKOUT,
+    )
+    return name
 
 
-def _run(root, command):
-    chroot = [shutil.which("chroot"), root, "/bin/sh", "-c", command]
-    subprocess.run(chroot, env={"PATH": _PATH}, check=True)
+def run_in(name, *command):
+    container = _buildah("from", "--pull-never", name).strip()
+    return _buildah("run", "--isolation=chroot", container, "--", *command)
 
 
-def _copy(source, target):
-    target.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copy2(source, target)
+def image_of(folder, name):
+    """Make an image that holds the folder's files."""
+    container = _buildah("from", "scratch").strip()
+    _buildah("add", container, folder, "/")
+    _buildah("config", f"--env=PATH={_PATH}", container)
+    _buildah("commit", "--rm", container, f"localhost/{name}")
+    return f"localhost/{name}"
 
 
-def _add_base(root):
-    _copy(busybox(), root / "bin/busybox")
-    for program in ("sh", "ln", "mkdir", "sleep", "cat", "touch"):
-        (root / "bin" / program).symlink_to("busybox")
-    for folder in ("usr/bin", "run", "var"):
+def _run(*command):
+    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def _buildah(*arguments):
+    storage = (f"--root={_FOLDER}/root", f"--runroot={_FOLDER}/run", "--storage-driver=overlay")
+    return _run("buildah", *storage, *arguments)
+
+
+@cache
+def _python_image():
+    """Stand in for python:slim, with Debian's programs and a pip that looks only in /wheels."""
+    root = _FOLDER / "python"
+    for folder in ("usr/bin", "usr/lib", "usr/lib64", "usr/local/bin", "run", "var", "etc", "tmp"):
         (root / folder).mkdir(parents=True)
-    (root / "var/run").symlink_to("/run")
-    _copy(Path(sys.executable).resolve(), root / "usr/local/bin" / _PYTHON)
-    (root / "usr/local/bin/python").symlink_to(_PYTHON)
-    shutil.copytree(
-        sysconfig.get_path("stdlib"),
-        root / "usr/local/lib" / _PYTHON,
-        ignore=shutil.ignore_patterns(*_UNUSED),
-    )
+    links = {"bin": "usr/bin", "lib": "usr/lib", "lib64": "usr/lib64", "var/run": "/run"}
+    for link, target in (links | {"usr/local/bin/python": _PYTHON}).items():
+        (root / link).symlink_to(target)
+    programs = {shutil.which(name): f"usr/bin/{name}" for name in _PROGRAMS}
+    programs[sys.executable] = f"usr/local/bin/{_PYTHON}"
+    for source, target in programs.items():
+        shutil.copy(source, root / target)
 
+    library, ignore = root / "usr/local/lib" / _PYTHON, shutil.ignore_patterns(*_LEFT_OUT)
+    shutil.copytree(sysconfig.get_path("stdlib"), library, ignore=ignore)
+    shutil.copytree(Path(find_spec("pip").origin).parent, library / "site-packages/pip")
+    (root / "usr/local/bin/pip").write_text('#!/bin/sh\nexec python -m pip "$@"\n')
+    (root / "usr/local/bin/pip").chmod(0o755)
+    (root / "etc/pip.conf").write_text("[global]\nno-index = true\nfind-links = /wheels\n")
+    (root / "etc/ld.so.conf").write_text("/usr/local/lib\n")
 
-def _add_package(root):
-    """Add gpuwarden with only its declared dependencies, so that an undeclared one fails."""
-    packages = root / _PACKAGES.lstrip("/")
-    shutil.copytree(
-        Path(gpuwarden.__file__).parent,
-        root / _OURS.lstrip("/"),
-        ignore=shutil.ignore_patterns("__pycache__"),
-    )
-    for name in _dependencies("gpuwarden", ()):
-        for file in metadata.files(name):
-            if ".." not in file.parts and file.locate().exists():
-                _copy(file.locate(), packages / file)
-    script = Path(sys.executable).with_name("gpuwarden").read_text().partition("\n")[2]
-    command = root / "opt/gpuwarden/bin/gpuwarden"
-    command.parent.mkdir()
-    command.write_text(f"#!/opt/gpuwarden/bin/python\n{script}")
-    command.chmod(0o755)
-
-
-def _dependencies(name, extras):
-    found = set()
-    for each in map(Requirement, metadata.requires(name) or ()):
-        if not each.marker or any(each.marker.evaluate({"extra": x}) for x in ("", *extras)):
-            found |= {each.name} | _dependencies(each.name, each.extras)
-    return found
-
-
-def _add_shared_libraries(root):
-    binaries = [Path(sys.executable).resolve(), *root.rglob("*.so")]
+    # Wheels count on the C++ library too, which Debian's image has for apt.
+    binaries = [*programs, *library.glob("lib-dynload/*.so"), find_spec("re2._re2").origin]
     listing = subprocess.run(["ldd", *binaries], capture_output=True, text=True).stdout
-    for library in set(re.findall(r"(/\S+) \(0x", listing)):
-        if not Path(library).is_relative_to(root):
-            _copy(library, root / library.lstrip("/"))
+    for path in set(re.findall(r"(/\S+) \(0x", listing)):
+        (root / path[1:]).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, root / path[1:])
+    name = image_of(root, "python")
+    shutil.rmtree(root)
+    return name
