@@ -52,6 +52,8 @@ kernelLog:
   enabled: false
 nodeEvents:
   enabled: false
+  # Also write an event on the pod that an XID or issue hits. This needs rights in all namespaces.
+  pods: true
 nodeCondition:
   enabled: false
 # Publish a summary of each node's GPUs as an annotation of the node, for 'gpuwarden cluster status'.

@@ -1,38 +1,17 @@
-{{/* Refuses values that would have no effect. The schema could too, but not with a plain message. */}}
+{{/* Takes the values that have no effect out of .Values, and refuses bad ones. Each template that
+reads such values, or the agent's rights, includes this first. */}}
 {{- define "gpuwarden.check" -}}
 {{- $v := .Values -}}
-{{- $quarantine := $v.quarantine | default dict -}}
-{{- $settings := $v.settings | default dict -}}
-{{- range list "mig-strategy" "replicas" "rename-shared" "cdi-kind" -}}
-{{- if and (get $settings .) (not $v.devicePlugin.enabled) }}{{ fail (printf "settings.%s needs devicePlugin.enabled" .) }}{{ end -}}
-{{- end -}}
+{{- include "gpuwarden.dropUnused" . -}}
+{{- include "gpuwarden.findEnding" . -}}
+{{- /* The schema could refuse these too, but not with a plain message. */ -}}
 {{- range list
-  (list (get $settings "mps-control") $v.devicePlugin.mps "settings.mps-control needs devicePlugin.mps")
-  (list (get $settings "auto-reset-limit") $v.repair.auto "settings.auto-reset-limit needs repair.auto")
   (list (ne (clean $v.driver.root) "/run/nvidia/driver") (eq $v.driver.source "root") "driver.root needs driver.source=root")
-  (list (eq $v.webConfig.probes "HTTPS") $v.webConfig.secretName "webConfig.probes=HTTPS needs webConfig.secretName")
-  (list $v.devicePlugin.allocateBy $v.devicePlugin.enabled "devicePlugin.allocateBy needs devicePlugin.enabled")
-  (list $v.podMetadata.labels $v.podMetadata.enabled "podMetadata.labels needs podMetadata.enabled")
-  (list $v.dcgm.engine $v.dcgm.enabled "dcgm.engine needs dcgm.enabled")
-  (list $v.devicePlugin.mps $v.devicePlugin.enabled "devicePlugin.mps needs devicePlugin.enabled")
-  (list (eq $v.devicePlugin.allocateBy "nodes") (eq $v.driver.source "gke") "devicePlugin.allocateBy=nodes needs driver.source=gke, because only that source mounts the node's device files")
-  (list $v.repair.evict $v.repair.enabled "repair.evict needs repair.enabled")
-  (list $v.repair.auto $v.repair.enabled "repair.auto needs repair.enabled")
-  (list $v.repair.requests $v.repair.enabled "repair.requests needs repair.enabled")
-  (list $v.repair.restoreLayout $v.repair.enabled "repair.restoreLayout needs repair.enabled")
-  (list $v.repair.hooks $v.repair.enabled "repair.hooks needs repair.enabled")
-  (list $v.repair.autoEvict (and $v.repair.auto $v.repair.evict) "repair.autoEvict needs repair.auto and repair.evict")
-  (list $v.repair.verifyScript $v.repair.enabled "repair.verifyScript needs repair.enabled")
-  (list (get $settings "verify-timeout") $v.repair.verifyScript "settings.verify-timeout needs repair.verifyScript")
-  (list (get $settings "pause-file") (include "gpuwarden.isAutomatic" .) "settings.pause-file needs quarantine.enabled or repair.auto")
-  (list (get $settings "fence-command") (include "gpuwarden.canFence" .) "settings.fence-command needs quarantine.enabled or repair.enabled")
-  (list $quarantine.limit (include "gpuwarden.isAutomatic" .) "quarantine.limit needs quarantine.enabled or repair.auto")
-  (list $quarantine.cordon (include "gpuwarden.canFence" .) "quarantine.cordon needs quarantine.enabled or repair.enabled")
-  (list $quarantine.autoReboot (and $quarantine.enabled $quarantine.rebootScript) "quarantine.autoReboot needs quarantine.enabled and quarantine.rebootScript")
-  (list $quarantine.rebootScript $quarantine.autoReboot "quarantine.rebootScript needs quarantine.autoReboot")
   (list $v.driver.nri (eq $v.driver.source "operator") "driver.nri needs driver.source=operator")
   (list $v.driver.managementDevice (and (has $v.driver.source (list "runtime" "operator")) (not $v.driver.nri)) "driver.managementDevice needs driver.source=runtime or operator, without driver.nri")
+  (list (eq $v.devicePlugin.allocateBy "nodes") (eq $v.driver.source "gke") "devicePlugin.allocateBy=nodes needs driver.source=gke, because only that source mounts the node's device files")
   (list (not $v.serviceAccount.create) $v.serviceAccount.name "serviceAccount.create=false needs serviceAccount.name")
+  (list ($v.admissionPolicy).enabled (semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version) "admissionPolicy.enabled needs Kubernetes 1.30 or later; upgrade the cluster, or set it to false")
 -}}
 {{- if and (index . 0) (not (index . 1)) }}{{ fail (index . 2) }}{{ end -}}
 {{- end -}}

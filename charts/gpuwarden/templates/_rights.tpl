@@ -1,15 +1,37 @@
 {{/* The permissions of each feature. A test compares them with the table in docs/helm.md. */}}
 
-{{/* Also true for the upgrade that turns the summary off, so that the agents can remove theirs. */}}
-{{- define "gpuwarden.writesSummary" -}}
-{{- if (.Values.nodeSummary).enabled }}true
-{{- else if .Release.IsUpgrade -}}
+{{/* The name includes the namespace, so that two releases of the same name do not collide. */}}
+{{- define "gpuwarden.clusterName" -}}
+{{- include "gpuwarden.name" . }}.{{ .Release.Namespace -}}
+{{- end -}}
+
+{{/* Whether the agent may change anything on the API server. It is empty for false. */}}
+{{- define "gpuwarden.writes" -}}
+{{- if or .Values.nodeEvents.enabled (regexMatch "create|patch" (include "gpuwarden.clusterRules" .)) }}true{{ end -}}
+{{- end -}}
+
+{{/* Lists in .Values.ending the options that this upgrade turns off. Their rights stay until the next
+upgrade: the old agents run on for a while, and the new ones must remove what those have left. */}}
+{{- define "gpuwarden.findEnding" -}}
+{{- if not (hasKey .Values "ending") -}}
+{{- $ending := list -}}
+{{- if .Release.IsUpgrade -}}
+{{- $wanted := include "gpuwarden.options" . | fromYaml -}}
 {{- $installed := lookup "apps/v1" "DaemonSet" .Release.Namespace (include "gpuwarden.name" .) -}}
-{{- if contains `"GPUWARDEN_NODE_SUMMARY"` (toJson $installed.spec) }}true{{ end -}}
+{{- range $container := dig "spec" "template" "spec" "containers" list $installed -}}
+{{- range list "quarantine" "auto-reset" "gpu-operator" "repair-requests" "node-summary" -}}
+{{- $variable := dict "name" (print "GPUWARDEN_" (upper . | replace "-" "_")) "value" "on" -}}
+{{- $isOwn := not (has $variable ($.Values.extraEnv | default list)) -}}
+{{- if and $isOwn (has $variable ($container.env | default list)) (not (get $wanted .)) }}{{ $ending = append $ending . }}{{ end -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+{{- $_ := set .Values "ending" $ending -}}
 {{- end -}}
 {{- end -}}
 
 {{- define "gpuwarden.clusterRules" -}}
+{{- $ending := .Values.ending -}}
 {{- if .Values.podMetadata.enabled }}
 - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
 {{- end }}
@@ -17,13 +39,17 @@
 - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch]}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
 {{- end }}
+{{- if and .Values.nodeEvents.enabled .Values.nodeEvents.pods }}
+- {apiGroups: [""], resources: [events], verbs: [create]}
+- {apiGroups: [""], resources: [pods], verbs: [get]}
+{{- end }}
 {{- if .Values.nodeCondition.enabled }}
 - {apiGroups: [""], resources: [nodes/status], verbs: [get, patch]}
 {{- end }}
-{{- if include "gpuwarden.writesSummary" . }}
+{{- if or (.Values.nodeSummary).enabled (has "node-summary" $ending) }}
 - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
 {{- end }}
-{{- if include "gpuwarden.canFence" . }}
+{{- if or (include "gpuwarden.canFence" .) (without $ending "node-summary" "repair-requests") }}
 - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
 {{- /* create is only for a dry run, which shows whether the cluster heeds DeviceTaintRules. */}}
 - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, create]}
@@ -35,12 +61,12 @@
 {{- /* Without this, a reset would wait for and evict pods whose ResourceClaims have admin access. */}}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
 {{- end }}
-{{- if and .Values.repair.enabled (eq .Values.driver.source "operator") }}
+{{- if or (and .Values.repair.enabled (eq .Values.driver.source "operator")) (has "gpu-operator" $ending) }}
 {{- /* To see that the operator's clients of the driver have left the node. */}}
 - {apiGroups: [""], resources: [pods], verbs: [list]}
 {{- end }}
-{{- if .Values.repair.requests }}
-- {apiGroups: [gpuwarden.io], resources: [gpurepairs], verbs: [get, list, watch, create, patch, delete]}
+{{- if or .Values.repair.requests (has "repair-requests" $ending) }}
+- {apiGroups: [gpuwarden.io], resources: [gpurepairs], verbs: [get, list, watch, create, delete]}
 - {apiGroups: [gpuwarden.io], resources: [gpurepairs/status], verbs: [patch]}
 {{- end }}
 {{- if .Values.repair.evict }}
@@ -50,10 +76,11 @@
 {{- end -}}
 
 {{- define "gpuwarden.namespaceRules" -}}
-{{- if include "gpuwarden.isAutomatic" . }}
+{{- $isAutomatic := or (include "gpuwarden.isAutomatic" .) (has "quarantine" .Values.ending) (has "auto-reset" .Values.ending) -}}
+{{- if $isAutomatic }}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, create, delete]}
 {{- end }}
-{{- if or (include "gpuwarden.isAutomatic" .) .Values.repair.restoreLayout }}
+{{- if or $isAutomatic .Values.repair.restoreLayout }}
 - {apiGroups: [""], resources: [configmaps], resourceNames: [gpuwarden-pause], verbs: [get]}
 {{- end }}
 {{- end -}}

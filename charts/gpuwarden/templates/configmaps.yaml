@@ -1,3 +1,4 @@
+{{- include "gpuwarden.check" . -}}
 {{- with .Values.counters }}
 ---
 apiVersion: v1

@@ -1,6 +1,9 @@
 {{- if .Values.prometheusRule.enabled -}}
 {{- $groups := list -}}
-{{- range ternary (list "recording" "alerts") (list "recording") .Values.prometheusRule.alerts -}}
+{{- $names := list "recording" -}}
+{{- if .Values.prometheusRule.alerts }}{{ $names = append $names "alerts" }}{{ end -}}
+{{- if .Values.prometheusRule.jobAlerts }}{{ $names = append $names "job-alerts" }}{{ end -}}
+{{- range $names -}}
 {{- $file := $.Files.Get (printf "files/rules/%s.yaml" .) | required "files/rules is missing; it is a link into the repository, so copy the chart with 'helm package'" -}}
 {{- $groups = concat $groups (fromYaml $file).groups -}}
 {{- end -}}

@@ -1,7 +1,6 @@
+{{- include "gpuwarden.check" . -}}
 {{- define "gpuwarden.grant" -}}
-{{- /* The name includes the namespace, so that two releases of the same name do not collide. */ -}}
-{{- $name := printf "%s.%s" (include "gpuwarden.name" .top) .top.Release.Namespace -}}
-{{- $name = print $name (.suffix | default "") -}}
+{{- $name := print (include "gpuwarden.clusterName" .top) (.suffix | default "") -}}
 {{- $metadata := dict "name" $name "labels" (include "gpuwarden.labels" .top | fromYaml) -}}
 {{- with .namespace }}{{ $_ := set $metadata "namespace" . }}{{ end }}
 ---

@@ -1,6 +1,7 @@
 {{- /* Roles for the users of 'gpuwarden cluster'. The chart binds nobody to them. */ -}}
+{{- include "gpuwarden.check" . -}}
 {{- if .Values.rbac.create }}
-{{- $name := printf "%s.%s" (include "gpuwarden.name" .) .Release.Namespace }}
+{{- $name := include "gpuwarden.clusterName" . }}
 {{- if .Values.repair.requests }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

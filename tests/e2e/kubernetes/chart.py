@@ -1,15 +1,17 @@
 """The chart, through the real helm."""
 
 import json
+import shutil
 import subprocess
 import urllib.request
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import yaml
 
 from cluster import NODE
-from image import REPOSITORY, TAG
+from image import REPOSITORY, TAG, assemble
 from rigs.agent import TIMEOUT, wait_for
 from rigs.scrape import Scrape
 
@@ -17,6 +19,8 @@ ROOT = Path(__file__).parents[3]
 CHART = ROOT / "charts/gpuwarden"
 NAME = NAMESPACE = "gpuwarden"
 PORT = 9400
+# The defaults of the released charts, oldest first.
+RELEASED_VALUES = sorted(ROOT.glob("tests/stored/chart-values-*.yaml"))
 
 EVERY_FEATURE = {
     "placements": {"enabled": True},
@@ -30,6 +34,8 @@ EVERY_FEATURE = {
     "devicePlugin": {"enabled": True},
     "repair": {"enabled": True, "evict": True, "hooks": {"nv-hostengine": "#!/bin/sh\necho $1\n"}},
     "quarantine": {"enabled": True},
+    "admissionPolicy": {"enabled": True},
+    "networkPolicy": {"enabled": True},
     "serviceMonitor": {"enabled": True},
     "prometheusRule": {"enabled": True},
     "dashboards": {"enabled": True},
@@ -53,6 +59,21 @@ def render(*flags, chart=CHART, release=NAME, **values):
     return list(filter(None, yaml.load_all(text, yaml.CSafeLoader)))
 
 
+def chart_with_defaults(values_file, folder):
+    """Copy the chart as --reuse-values sees it: with an earlier chart's defaults, and no others."""
+    shutil.copy(values_file, shutil.copytree(CHART, folder / "chart") / "values.yaml")
+    return folder / "chart"
+
+
+def switches(values, prefix=""):
+    """Yield the path and the state of each boolean among the values."""
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from switches(value, f"{prefix}{key}.")
+        elif isinstance(value, bool):
+            yield prefix + key, value
+
+
 def one(objects, kind):
     (found,) = (each for each in objects if each["kind"] == kind)
     return found
@@ -66,6 +87,22 @@ def variables(objects):
     return {each["name"]: each.get("value") for each in pod_spec(objects)["containers"][0]["env"]}
 
 
+@cache
+def prepare(cluster):
+    """Give the cluster the image, and what the GPU Operator and the Prometheus Operator would."""
+    assemble()
+    runtime = {"metadata": {"name": "nvidia"}, "handler": "runc"}
+    cluster.call("POST", "/apis/node.k8s.io/v1/runtimeclasses", runtime)
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    for kind in ("ServiceMonitor", "PrometheusRule"):
+        plural, group = f"{kind.lower()}s", "monitoring.coreos.com"
+        spec = {"group": group, "scope": "Namespaced", "names": {"kind": kind, "plural": plural}}
+        spec["versions"] = [{"name": "v1", "served": True, "storage": True, "schema": schema}]
+        body = {"metadata": {"name": f"{plural}.{group}"}, "spec": spec}
+        cluster.call("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", body)
+    Release(cluster).label_node("nvidia.com/gpu.present", "true")
+
+
 class Release:
     """An installed chart. Its pod is on the host's network, since the rig has no other."""
 
@@ -73,8 +110,11 @@ class Release:
         self._cluster = cluster
         self._access = f"--kubeconfig={cluster.kubeconfig('admin')}"
 
-    def install(self, machine=None, **values):
+    def install(self, machine=None, chart=CHART, **values):
+        """Install or upgrade. All that the agent does must pass the admission policy."""
         values["hostNetwork"] = True
+        if chart == CHART:
+            values.setdefault("admissionPolicy", {"enabled": True})
         values["settings"] = {"interval": "300ms"} | values.get("settings", {})
         if machine:
             folder = str(machine.folder)
@@ -83,7 +123,12 @@ class Release:
                 {"name": "sim", "hostPath": {"path": folder}}
             )
             values.setdefault("extraVolumeMounts", []).append({"name": "sim", "mountPath": folder})
-        helm("upgrade", "--install", NAME, CHART, self._access, values=values)
+        helm("upgrade", "--install", NAME, chart, self._access, values=values)
+
+    def change(self, *assignments):
+        """Upgrade with --reuse-values, and return the notes."""
+        flags = ("--reuse-values", self._access, *(f"--set={each}" for each in assignments))
+        return run("helm", "upgrade", NAME, CHART, "--namespace", NAMESPACE, *flags).stdout
 
     def uninstall(self):
         run("helm", "uninstall", NAME, "--ignore-not-found", "--namespace", NAMESPACE, self._access)

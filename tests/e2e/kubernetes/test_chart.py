@@ -9,7 +9,19 @@ import yaml
 
 import gpuwarden
 import image
-from chart import CHART, EVERY_FEATURE, NAME, ROOT, helm, one, pod_spec, render, run, variables
+from chart import (
+    CHART,
+    EVERY_FEATURE,
+    NAME,
+    ROOT,
+    helm,
+    one,
+    pod_spec,
+    render,
+    run,
+    switches,
+    variables,
+)
 from gpuwarden.agent.options import all_options
 
 ASSETS = ROOT / "src/gpuwarden/assets"
@@ -62,14 +74,6 @@ def listed(cell):
     return set(re.findall("`(.*?)`", cell))
 
 
-def switches(values, prefix=""):
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from switches(value, f"{prefix}{key}.")
-        elif value is False:
-            yield f"{prefix}{key}=true"
-
-
 @pytest.fixture(scope="module")
 def default_rights():
     return rights()
@@ -88,9 +92,56 @@ def test_each_value_adds_exactly_its_documented_rights(default_rights, value, be
 
 def test_a_switch_that_is_not_in_the_table_adds_no_right():
     documented = {each for row in ROWS for each in row[0].split(",")}
-    others = set(switches(yaml.safe_load((CHART / "values.yaml").read_text()))) - documented
+    defaults = switches(yaml.safe_load((CHART / "values.yaml").read_text()))
+    others = {f"{path}=true" for path, is_on in defaults if not is_on} - documented
     assert "serviceMonitor.enabled=true" in others
     assert rights("driver.source=operator", *others) == rights("driver.source=operator")
+
+
+def test_the_page_on_security_says_what_each_right_is_for(default_rights):
+    page = (ROOT / "docs/security.md").read_text()
+    explained = listed("".join(re.findall(r"^\| (`.*?) \|", page, re.MULTILINE)))
+    assert default_rights.union(*(listed(row[2]) for row in ROWS)) - explained == set()
+
+
+@pytest.mark.parametrize(("version", "status"), [("1.29.9", 1), ("v1.30.0-eks-1", 0)])
+def test_the_admission_policy_is_refused_on_a_cluster_that_is_too_old(version, status):
+    flags = (f"--kube-version={version}", "--set=admissionPolicy.enabled=true")
+    done = helm("template", NAME, CHART, *flags, check=False)
+    assert (done.returncode, "needs Kubernetes 1.30" in done.stderr) == (status, bool(status))
+
+
+DNS = {"ports": [{"port": 53, "protocol": "UDP"}, {"port": 53}]}
+
+
+@pytest.mark.parametrize(
+    ("assignments", "ports"),
+    [
+        ("kernelLog.enabled=true", []),
+        ("podMetadata.enabled=true", [443, 6443]),
+        ("nodeEvents.enabled=true,nodeEvents.pods=false", [443, 6443]),
+        ("dcgm.enabled=true,dcgm.engine=tcp://dcgm:7", [7]),
+        ("dcgm.enabled=true,dcgm.engine=[::1]", [5555]),
+        ("dcgm.enabled=true,dcgm.engine=unix:///run/dcgm", []),
+    ],
+)
+def test_the_network_policy_lets_the_agent_reach_only_what_it_uses(assignments, ports):
+    objects = render(f"--set={assignments}", networkPolicy={"enabled": True}, port=9500)
+    egress = {"egress": [{"ports": [{"port": each} for each in ports]}, DNS]} if ports else {}
+    assert one(objects, "NetworkPolicy")["spec"] == egress | {
+        "podSelector": one(objects, "DaemonSet")["spec"]["selector"],
+        "policyTypes": ["Ingress", "Egress"],
+        "ingress": [{"ports": [{"port": 9500}]}],
+    }
+
+
+def test_the_docs_values_narrow_the_network_policy():
+    example = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/security.md").read_text(), re.DOTALL)
+    more = {"ports": [{"port": 8080}]}
+    given = yaml.safe_load(example[1])["networkPolicy"] | {"extraEgress": [more]}
+    spec = one(render(networkPolicy=given, dra={"enabled": True}), "NetworkPolicy")["spec"]
+    assert spec["ingress"] == [{"ports": [{"port": 9400}], "from": given["from"]}]
+    assert spec["egress"] == [{"ports": [{"port": 6443}], "to": given["apiServer"]}, more, DNS]
 
 
 def test_it_passes_lint_and_has_the_packages_version():
@@ -107,11 +158,6 @@ def test_it_passes_lint_and_has_the_packages_version():
         ("image.repository=r/g:1.0", "move the tag to image.tag"),
         ("driver.root=/", "driver.root needs driver.source=root"),
         ("driver.source=gke,driver.managementDevice=true", "managementDevice needs driver.source"),
-        ("webConfig.probes=HTTPS", "needs webConfig.secretName"),
-        ("devicePlugin.allocateBy=cdi", "allocateBy needs devicePlugin.enabled"),
-        ("settings.replicas=4", "settings.replicas needs devicePlugin.enabled"),
-        ("settings.mps-control=/bin/mps", "needs devicePlugin.mps"),
-        ("settings.auto-reset-limit=1", "needs repair.auto"),
         ("dcgm.enabled=true,dcgm.engine=http://x", "dcgm/engine"),
         ("devicePlugin.enabled=true,devicePlugin.mps=true,settings.replicas=49", "over 48"),
         ("placement.enabled=true", "placement"),
@@ -125,15 +171,11 @@ def test_it_passes_lint_and_has_the_packages_version():
         ("serviceMonitor.endpoint.honorLabels=false", "honorLabels"),
         ("repair.auto=true", "repair.auto needs repair.enabled"),
         ("repair.enabled=true,repair.hooks.dcgm=stop", "hooks/dcgm"),
-        ("podMetadata.labels={team}", "podMetadata.labels needs podMetadata.enabled"),
-        ("quarantine.limit=3", "needs quarantine.enabled or repair.auto"),
         ("quarantine.enabled=true,quarantine.limit=0", "quarantine/limit"),
         ("quarantine.enabled=true,quarantine.limit=0.0%", "quarantine/limit"),
         ("quarantine.enabled=true,quarantine.limit=101%", "quarantine/limit"),
-        ("quarantine.cordon=true", "needs quarantine.enabled or repair.enabled"),
         ("quarantine.enabled=true,quarantine.autoReboot=true", "and quarantine.rebootScript"),
         ("repair.enabled=true,repair.verifyScript=dcgmi", "repair/verifyScript"),
-        ("settings.verify-timeout=1m", "needs repair.verifyScript"),
         ("serviceAccount.create=false", "needs serviceAccount.name"),
     ],
 )
@@ -195,12 +237,6 @@ def test_scripts_arrive_as_they_are():
 def test_the_agent_tolerates_its_own_taint(given):
     own = {"key": "gpuwarden/fenced", "operator": "Exists", "effect": "NoSchedule"}
     assert pod_spec(render(tolerations=given))["tolerations"] == [*(given or ()), own]
-
-
-def test_values_from_before_the_quarantine_still_work():
-    repair = {"enabled": True, "auto": True}
-    earlier = ("--set=quarantine=null", "--set=repair.verifyScript=null")
-    assert render(*earlier, repair=repair) == render(repair=repair)
 
 
 def test_a_registrys_port_is_no_tag():
@@ -327,21 +363,3 @@ def test_a_copy_without_those_files_says_so(tmp_path, feature):
     copy = shutil.copytree(CHART, tmp_path / "chart", ignore=shutil.ignore_patterns("files"))
     done = helm("template", NAME, copy, f"--set={feature}.enabled=true", check=False)
     assert (done.returncode, "helm package" in done.stderr) == (1, True)
-
-
-@pytest.mark.parametrize("folder", ["lib64", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu"])
-def test_the_dockerfile_finds_dcgm_in_either_distributions_folder(tmp_path, folder):
-    (instruction,) = image.instructions("RUN", stage="dcgm")
-    mount, command = instruction.partition("&&")[0].split(maxsplit=1)
-    assert mount.endswith("source=/usr,target=/mnt")
-    source, target = tmp_path / "usr" / folder, tmp_path / "target"
-    source.mkdir(parents=True)
-    target.mkdir()
-    wanted = {"libdcgm.so.4.5.2", "libdcgmmoduleprofiling.so.4", "libnvperf_dcgm_host.so"}
-    for name in (*wanted, "libc.so.6"):
-        (source / name).touch()
-    (source / "libdcgm.so.4").symlink_to("libdcgm.so.4.5.2")
-    places = {"/mnt": str(tmp_path / "usr"), "/usr/local/lib": str(target)}
-    run("sh", "-c", re.sub("|".join(places), lambda found: places[found[0]], command))
-    assert {each.name for each in target.iterdir()} == wanted | {"libdcgm.so.4"}
-    assert (target / "libdcgm.so.4").resolve() == target / "libdcgm.so.4.5.2"

@@ -14,7 +14,19 @@ import pytest
 import yaml
 
 import image
-from chart import EVERY_FEATURE, NAME, NAMESPACE, PORT, Release, one, render
+from chart import (
+    EVERY_FEATURE,
+    NAME,
+    NAMESPACE,
+    PORT,
+    RELEASED_VALUES,
+    Release,
+    chart_with_defaults,
+    one,
+    prepare,
+    render,
+    variables,
+)
 from cluster import HOME, NODE
 from fencing import is_tainted, places
 from gpuwarden.sim.machine import Machine
@@ -34,17 +46,7 @@ TOKEN = "/var/run/secrets/kubernetes.io/serviceaccount/token"
 
 @pytest.fixture(scope="module")
 def prepared(cluster):
-    image.assemble()
-    runtime = {"metadata": {"name": "nvidia"}, "handler": "runc"}
-    cluster.call("POST", "/apis/node.k8s.io/v1/runtimeclasses", runtime)
-    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    for kind in ("ServiceMonitor", "PrometheusRule"):
-        plural, group = f"{kind.lower()}s", "monitoring.coreos.com"
-        spec = {"group": group, "scope": "Namespaced", "names": {"kind": kind, "plural": plural}}
-        spec["versions"] = [{"name": "v1", "served": True, "storage": True, "schema": schema}]
-        body = {"metadata": {"name": f"{plural}.{group}"}, "spec": spec}
-        cluster.call("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", body)
-    Release(cluster).label_node("nvidia.com/gpu.present", "true")
+    prepare(cluster)
 
 
 @pytest.fixture
@@ -113,8 +115,8 @@ def test_by_default_it_has_no_privilege_and_a_health_issue_outlives_its_pod(rele
     seen = release.execute("sh", "-c", look, check=False)
     assert "CapBnd:\t0000000000000000" in seen.stdout
     assert "NoNewPrivs:\t1" in seen.stdout
-    assert "/opt/x: Read-only file system" in seen.stderr
-    assert "token': No such file" in seen.stderr
+    assert "/opt/x': Read-only file system" in seen.stderr
+    assert "token: No such file" in seen.stderr
     assert problems(release) == []
 
     own_machine.fault("1", "xid=119")
@@ -140,6 +142,33 @@ def test_a_pod_without_privilege_keeps_a_quarantine_and_comes_back_through_it(
     assert (is_tainted(cluster), places(cluster)) == (True, [NODE])
     release.execute("gpuwarden", "health", "clear", "1")
     wait_for(lambda: not (is_tainted(cluster) or places(cluster)), lambda: release.log)
+
+
+def test_a_released_charts_values_upgrade_and_what_is_turned_off_cleans_up(
+    cluster, release, own_machine, tmp_path
+):
+    def may(verb, resource):
+        user = f"--as=system:serviceaccount:{NAMESPACE}:{NAME}"
+        return release.kubectl("auth", "can-i", verb, resource, user, check=False).returncode == 0
+
+    released = chart_with_defaults(RELEASED_VALUES[0], tmp_path)
+    release.install(own_machine, released, repair=ON | {"auto": True}, nodeEvents=ON)
+    release.change("quarantine.enabled=true,quarantine.limit=3,admissionPolicy.enabled=true")
+    release.kubectl("rollout", "status", "daemonset", NAME)
+    own_machine.fault("1", "xid=64")
+    wait_for(lambda: is_tainted(cluster) and places(cluster), lambda: release.log)
+
+    notes = release.change("repair.enabled=false,quarantine.enabled=false")
+    assert "no effect now: quarantine.limit needs" in notes
+    assert "keep their rights for --quarantine, --auto-reset," in notes
+    wait_for(lambda: not (is_tainted(cluster) or places(cluster)), lambda: release.log)
+    assert may("patch", "nodes")
+    release.change()
+    wait_for(lambda: not (may("patch", "nodes") or may("create", "leases")))
+
+    release.change("repair.enabled=true")
+    given = variables(release.get("daemonsets"))
+    assert (given["GPUWARDEN_AUTO_RESET"], given["GPUWARDEN_QUARANTINE_LIMIT"]) == ("on", "3")
 
 
 def probe_every_second(release):
@@ -251,7 +280,7 @@ def test_its_service_account_names_dra_pods_and_they_survive_the_service_monitor
         owners = {("default", pod, "main") for pod in ("by-name", "by-slice", "by-status")}
         assert labels(OWNER, "namespace", "pod", "container") == owners
         assert labels("gpuwarden:owner:gpus", "namespace", "pod") == {each[:2] for each in owners}
-        scraped = f'{{job="{NAME}", __name__!="{OWNER}"}}'
+        scraped = f'{{job="{NAME}", __name__!~"{OWNER}|gpuwarden_usage_.*"}}'
         assert labels(scraped, "instance", "namespace", "pod", "container") == {
             (NODE, None, None, None)
         }
@@ -286,7 +315,9 @@ def test_a_missing_right_is_a_finding_of_the_doctor(release, own_machine):
 def test_with_every_feature_it_hands_out_and_repairs_gpus(cluster, release, own_machine, pods):
     # A DRA driver that manages MIG would forbid the reset.
     cluster.call("DELETE", f"{DRA_API}/resourceslices")
-    release.install(own_machine, **EVERY_FEATURE, settings={"devices": "g:0"})
+    # With events on pods, the node's would be allowed by a second role too.
+    values = EVERY_FEATURE | {"nodeEvents": ON | {"pods": False}}
+    release.install(own_machine, **values, settings={"devices": "g:0"})
     release.until(lambda scrape: scrape.value(UP, source="device_plugin"))
     pods.create("victim", resource="nvidia.com/gpu")
     uid = pods.running("victim")["metadata"]["uid"]

@@ -6,6 +6,7 @@ from http import HTTPStatus
 
 from gpuwarden.base.errors import ActionError
 from gpuwarden.integrations.kubernetes import api
+from gpuwarden.integrations.kubernetes.node import NODE_LABEL, short_name
 from gpuwarden.integrations.kubernetes.pods import owners_of
 from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
 from gpuwarden.integrations.kubernetes.state import KubernetesState
@@ -44,7 +45,9 @@ class PodEvictor:
                 raise ActionError(blocker)
             if pod and not self._is_the_holder(workload, pod):
                 return
-            metadata = {"name": name, "namespace": namespace}
+            # The chart's admission policy needs the label.
+            labels = {NODE_LABEL: short_name(self.settings.node)}
+            metadata = {"name": name, "namespace": namespace, "labels": labels}
             body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata}
             # The UID spares a new pod that has taken the same name.
             uid = pod["metadata"]["uid"] if pod else uid
