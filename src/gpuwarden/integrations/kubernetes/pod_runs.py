@@ -110,6 +110,7 @@ class PodRuns:
             start=start,
             end=pod.times.end,
             devices=devices,
+            may_start_late=True,
         )
 
     def _forget(self, now: float) -> None:
