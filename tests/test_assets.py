@@ -43,10 +43,14 @@ def test_the_unit_finds_a_command_in_an_odd_place(tmp_path):
 
 def test_the_rules_and_dashboards_are_whole(tmp_path):
     rules = run("assets", "rules", tmp_path / "new/rules").stdout.split()
-    assert [Path(each).name for each in rules] == ["alerts.yaml", "recording.yaml"]
+    assert [Path(each).name for each in rules] == [
+        "alerts.yaml",
+        "job-alerts.yaml",
+        "recording.yaml",
+    ]
     subprocess.run([needed("promtool", "prometheus"), "check", "rules", *rules], check=True)
     dashboards = run("assets", "dashboards", tmp_path).stdout.split()
-    assert len([json.loads(Path(each).read_text())["title"] for each in dashboards]) == 3
+    assert len([json.loads(Path(each).read_text())["title"] for each in dashboards]) == 5
 
 
 def test_an_edited_file_is_kept_unless_forced(tmp_path):

@@ -5,14 +5,15 @@ import pytest
 import yaml
 
 from gpuwarden.metrics import own
+from gpuwarden.usage.families import TEAM_FAMILIES
 from rules.runner import CASES, RULES, failures, failures_on_the_fleet, has_data
 
 PAGE = (Path(__file__).parent.parent / "docs/prometheus.md").read_text(encoding="utf-8")
 
 
 def rules():
-    (group,) = yaml.safe_load(RULES.read_text(encoding="utf-8"))["groups"]
-    return {rule["record"]: rule["expr"] for rule in group["rules"]}
+    groups = yaml.safe_load(RULES.read_text(encoding="utf-8"))["groups"]
+    return {rule["record"]: rule["expr"] for group in groups for rule in group["rules"]}
 
 
 def examples():
@@ -28,12 +29,13 @@ def test_the_rules_give_the_expected_values(path):
 
 def test_the_rules_read_only_series_that_the_agent_serves_and_no_option_renames():
     families = own.DEVICE_METRICS + own.OWNER_METRICS + own.SOURCE_METRICS
+    families += tuple(TEAM_FAMILIES.values())
     read = set(re.findall(r"\b(?:gpuwarden|DCGM)_\w+", "".join(rules().values())))
     assert read <= {family.name for family in families}
 
 
 def test_no_rule_reads_a_recorded_series_that_may_be_left_from_before_a_restart():
-    bounded = r"(?:\{[^}]*\})?(?:\[1ms\]| offset )"
+    bounded = r"(?:\{[^}]*\})?(?:\[1ms\]|\[1d\]| offset )"
     for name, expr in rules().items():
         plain = re.findall(rf"gpuwarden:\w+:\w+\b(?!{bounded})", expr)
         assert set(plain) <= {"gpuwarden:internal:previous_evaluation"}, name

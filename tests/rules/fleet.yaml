@@ -155,6 +155,36 @@ tests:
         values: "0x12"
       - series: DCGM_FI_DEV_GPU_TEMP{node_name="n1",gpu="1",UUID="B",instance="i1"}
         values: 70x12
+      - series: DCGM_FI_DEV_MEMORY_TEMP{node_name="n1",gpu="1",UUID="B",instance="i1"}
+        values: 75x12
+      - series: DCGM_FI_DEV_SM_CLOCK{node_name="n1",gpu="1",UUID="B",instance="i1"}
+        values: 1980x12
+      - series: DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL{node_name="n1",gpu="1",UUID="B",instance="i1"}
+        values: 2x12
+      - series: DCGM_FI_PROF_PCIE_TX_BYTES{node_name="n1",gpu="1",UUID="B",instance="i1"}
+        values: 5x12
+      - series: DCGM_FI_PROF_PCIE_RX_BYTES{node_name="n1",gpu="1",UUID="B",instance="i1"}
+        values: 6x12
+      - series: DCGM_FI_PROF_PIPE_TENSOR_ACTIVE{node_name="n1",gpu="1",UUID="B",instance="i1"}
+        values: 0.4x12
+      - series: DCGM_FI_DEV_GPU_TEMP{node_name="n1",gpu="2",UUID="C",instance="i1"}
+        values: 70x12
+      - series: DCGM_FI_DEV_MEMORY_TEMP{node_name="n1",gpu="2",UUID="C",instance="i1"}
+        values: 75x12
+      - series: DCGM_FI_DEV_SM_CLOCK{node_name="n1",gpu="2",UUID="C",instance="i1"}
+        values: 1980x12
+      - series: DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL{node_name="n1",gpu="2",UUID="C",instance="i1"}
+        values: 2x12
+      - series: DCGM_FI_PROF_PCIE_TX_BYTES{node_name="n1",gpu="2",UUID="C",instance="i1"}
+        values: 5x12
+      - series: DCGM_FI_PROF_PCIE_RX_BYTES{node_name="n1",gpu="2",UUID="C",instance="i1"}
+        values: 6x12
+      - series: DCGM_FI_PROF_PIPE_TENSOR_ACTIVE{node_name="n1",gpu="2",UUID="C",GPU_I_ID="1",instance="i1"}
+        values: 0.4x12
+      - series: gpuwarden_device_throttled_seconds_total{node_name="n1",gpu="1",UUID="B",instance="i1",reason="power_cap"}
+        values: "0x12"
+      - series: gpuwarden_device_throttled_seconds_total{node_name="n1",gpu="2",UUID="C",instance="i1",reason="power_cap"}
+        values: "0x12"
       - series: slurm_node_job{node_name="n1",job_id="1"}
         values: 1x12
       - series: slurm_node_job{node_name="n1",job_id="2"}
@@ -251,3 +281,14 @@ tests:
         exp_samples:
           - {labels: '{node_name="n1"}', value: 0}
           - {labels: '{node_name="n2"}', value: 0}
+      - expr: round(sum by (node_name) (gpuwarden:node:busy_gpus), 0.001)
+        eval_time: 3m
+        exp_samples:
+          - {labels: '{node_name="n1"}', value: 1.5}
+          - {labels: '{node_name="n2"}', value: 0.9}
+      - expr: round(sum by (owner, namespace, pod) (gpuwarden:owner:idle_ratio), 0.001)
+        eval_time: 3m
+        exp_samples:
+          - {labels: '{owner="1"}', value: 1}
+          - {labels: '{owner="2"}', value: 0.1}
+          - {labels: '{owner="ml/web",namespace="ml",pod="web"}', value: 0.2}

@@ -33,5 +33,27 @@ def failures_on_the_fleet(folder, expected, more_series=()):
     return failures(folder / "case.yaml")
 
 
+def failures_of(folder, tests, *, files=("recording.yaml",), interval="1m"):
+    """Run promtool's `tests`, which have a sample and an evaluation in each `interval`."""
+    case = {
+        "rule_files": [str(RULES.parent / name) for name in files],
+        "evaluation_interval": interval,
+        "tests": [{"interval": interval} | test for test in tests],
+    }
+    (folder / "case.yaml").write_text(json.dumps(case), encoding="utf-8")
+    return failures(folder / "case.yaml")
+
+
+def series(name, values, **labels):
+    pairs = ",".join(f"{label}={json.dumps(text)}" for label, text in labels.items())
+    return {"series": f"{name}{{{pairs}}}", "values": values}
+
+
+def expect(expr, at, samples):
+    """Build one check. `samples` maps labels, as text without braces, to values."""
+    found = [{"labels": f"{{{labels}}}", "value": value} for labels, value in samples.items()]
+    return {"expr": f"round({expr}, 0.001)", "eval_time": at, "exp_samples": found}
+
+
 def has_data(expressions):
     return {f"group({expr}\n)": 1 for expr in expressions}

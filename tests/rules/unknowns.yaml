@@ -155,7 +155,8 @@ tests:
     promql_expr_test:
       - expr: gpuwarden:owner:gpus
         eval_time: 2m
-        exp_samples: []
+        exp_samples:
+          - {labels: 'gpuwarden:owner:gpus{source="kubelet",namespace="ml",pod="web",owner="ml/web"}', value: 1}
 
   - name: an unhealthy GPU or slice is not free, and one without a verdict is
     interval: 1m

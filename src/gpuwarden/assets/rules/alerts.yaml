@@ -59,15 +59,14 @@ groups:
             {{ $jobs := printf $hit (printf `gpuwarden_owner_info{job_id!="", %s}` $held) $issue -}}
             {{ $pods := printf $hit (printf `gpuwarden_owner_info{source="kubelet", %s}` $held) $issue -}}
             {{ $jobs = printf "group by (job_id, user) (%s)" $jobs -}}
-            {{ $pods = printf "group by (namespace, pod, exported_namespace, exported_pod) (%s)" $pods -}}
-            {{ $both := printf `label_join(%s or %s, "order", "/", "namespace", "pod", "exported_pod", "job_id")` $jobs $pods -}}
+            {{ $pods = printf `label_replace(%s, "namespace", "$1", "exported_namespace", "(.+)")` $pods -}}
+            {{ $pods = printf `group by (namespace, pod) (label_replace(%s, "pod", "$1", "exported_pod", "(.+)"))` $pods -}}
+            {{ $both := printf `label_join(%s or %s, "order", "/", "namespace", "pod", "job_id")` $jobs $pods -}}
             {{ range $i, $owner := query $both | sortByLabel "order" -}}
             {{ if lt $i 20 -}}
             {{ if $i }}, {{ end -}}
             {{ with label "job_id" $owner }}job {{ . }}{{ with label "user" $owner }} of {{ . }}{{ end -}}
-            {{ else -}}
-            pod {{ or (label "exported_namespace" $owner) (label "namespace" $owner) -}}
-            /{{ or (label "exported_pod" $owner) (label "pod" $owner) }}{{ end -}}
+            {{ else }}pod {{ label "namespace" $owner }}/{{ label "pod" $owner }}{{ end -}}
             {{ else if eq $i 20 }} and more{{ end -}}
             {{ else }}none known{{ end -}}
             {{ end }}

@@ -1,6 +1,6 @@
 # gpuwarden's recording rules. docs/prometheus.md says what each means and when it is absent.
 #
-# Keep them in one group and in this order: each reads what those above it have just recorded.
+# Keep each group whole and in this order: a rule reads what those above it have just recorded.
 # A series that ends while Prometheus is down gets no staleness marker, and a plain selector finds
 # it for five more minutes. So no rule reads one that way:
 #   last_over_time(x[1ms])    is a recorded series in this evaluation;
@@ -33,8 +33,8 @@ groups:
             and timestamp(gpuwarden_device_share_ratio) >= last_over_time(gpuwarden:internal:device[1ms])
           )
 
-      # A job's series may carry the agent's own namespace and pod, as target labels. So does a
-      # pod's where there is an exported_pod, and then it would name the wrong owner.
+      # Any series may carry the agent's own namespace and pod, as target labels. Only the source
+      # kubelet has an owner's, which Prometheus renames to exported_* unless it honours labels.
       - record: gpuwarden:holding:info
         expr: |
           label_join(
@@ -48,7 +48,13 @@ groups:
           or
           label_join(
             group by (cluster, node_name, gpu, UUID, GPU_I_ID, source, namespace, pod, pod_uid) (
-              timestamp(gpuwarden_owner_info{source="kubelet", exported_namespace="", exported_pod=""})
+              label_replace(
+                label_replace(
+                  timestamp(gpuwarden_owner_info{source="kubelet"}),
+                  "namespace", "$1", "exported_namespace", "(.+)"
+                ),
+                "pod", "$1", "exported_pod", "(.+)"
+              )
               >= on (node_name, UUID, GPU_I_ID, job, instance) group_left ()
               last_over_time(gpuwarden:internal:device[1ms])
             ),
@@ -79,23 +85,29 @@ groups:
         expr: |
           label_replace(
             label_join(
-              (
-                label_replace(gpuwarden_owner_share_ratio, "of", "share", "", "")
-                or label_replace(
-                  gpuwarden_owner_memory_bytes
-                  and timestamp(gpuwarden_owner_memory_bytes) == timestamp(gpuwarden_owner_share_ratio),
-                  "of", "memory", "", ""
-                )
-                or label_replace(
-                  gpuwarden_owner_utilization_ratio
-                  and timestamp(gpuwarden_owner_utilization_ratio) == timestamp(gpuwarden_owner_share_ratio),
-                  "of", "activity", "", ""
-                )
-              )
-              and ignoring (of) (
-                timestamp(gpuwarden_owner_share_ratio{source=~"slurm|job_files|kubelet"})
-                >= on (node_name, UUID, GPU_I_ID, job, instance) group_left ()
-                last_over_time(gpuwarden:internal:device[1ms])
+              label_replace(
+                label_replace(
+                  (
+                    label_replace(gpuwarden_owner_share_ratio, "of", "share", "", "")
+                    or label_replace(
+                      gpuwarden_owner_memory_bytes
+                      and timestamp(gpuwarden_owner_memory_bytes) == timestamp(gpuwarden_owner_share_ratio),
+                      "of", "memory", "", ""
+                    )
+                    or label_replace(
+                      gpuwarden_owner_utilization_ratio
+                      and timestamp(gpuwarden_owner_utilization_ratio) == timestamp(gpuwarden_owner_share_ratio),
+                      "of", "activity", "", ""
+                    )
+                  )
+                  and ignoring (of) (
+                    timestamp(gpuwarden_owner_share_ratio{source=~"slurm|job_files|kubelet"})
+                    >= on (node_name, UUID, GPU_I_ID, job, instance) group_left ()
+                    last_over_time(gpuwarden:internal:device[1ms])
+                  ),
+                  "namespace", "$1", "exported_namespace", "(.+)"
+                ),
+                "pod", "$1", "exported_pod", "(.+)"
               ),
               "owner", "/", "namespace", "pod"
             ),
@@ -328,6 +340,17 @@ groups:
             last_over_time(gpuwarden:device:gpus[1ms]) * last_over_time(gpuwarden:device:idle[1ms])
           )
 
+      # Of the same devices as idle_gpus, so that allocated less unmeasured less busy is what idles.
+      - record: gpuwarden:node:busy_gpus
+        expr: |
+          sum by (cluster, node_name) (
+            last_over_time(gpuwarden:device:gpus[1ms])
+            * (
+              (last_over_time(gpuwarden:device:allocated[1ms]) == 0)
+              or (last_over_time(gpuwarden:device:activity_ratio[1ms]) and last_over_time(gpuwarden:device:idle[1ms]))
+            )
+          )
+
       - record: gpuwarden:node:unmeasured_gpus
         expr: |
           sum by (cluster, node_name) (
@@ -400,6 +423,17 @@ groups:
           * on (UUID, GPU_I_ID, source, owner) group_left ()
           clamp_max(last_over_time(gpuwarden:internal:sharer_total{of="activity"}[1ms]), 1)
 
+      # A sharer's activity is a part of the whole device, and may exceed its share.
+      - record: gpuwarden:holding:idle_ratio
+        expr: |
+          clamp_min(
+            1 - (
+              last_over_time(gpuwarden:holding:activity_ratio[1ms])
+              * on (UUID, GPU_I_ID) group_left () last_over_time(gpuwarden:device:gpus[1ms])
+            ) / (last_over_time(gpuwarden:holding:gpus[1ms]) > 0),
+            0
+          )
+
       # An owner of a shared device keeps this figure while other owners come and go.
       - record: gpuwarden:holding:estimated_power_watts
         expr: |
@@ -450,6 +484,15 @@ groups:
             )
           )
 
+      - record: gpuwarden:owner:idle_ratio
+        expr: |
+          sum without (node_name, gpu, UUID, GPU_I_ID) (
+            last_over_time(gpuwarden:holding:idle_ratio[1ms]) * last_over_time(gpuwarden:holding:gpus[1ms])
+          )
+          / last_over_time(gpuwarden:owner:gpus[1ms])
+          unless on (cluster, source, owner)
+          (last_over_time(gpuwarden:holding:info[1ms]) unless last_over_time(gpuwarden:holding:idle_ratio[1ms]))
+
       - record: gpuwarden:owner:estimated_power_watts
         expr: |
           sum without (node_name, gpu, UUID, GPU_I_ID) (
@@ -459,3 +502,104 @@ groups:
             last_over_time(gpuwarden:holding:info[1ms])
             unless last_over_time(gpuwarden:holding:estimated_power_watts[1ms])
           )
+
+      # Stragglers: a device beside its peers, which are the owner's measured and unshared devices
+      # of the same model and profile
+
+      - record: gpuwarden:internal:peer_activity
+        expr: |
+          (
+            last_over_time(gpuwarden:holding:activity_ratio[1ms])
+            and on (UUID, GPU_I_ID, source) last_over_time(gpuwarden:internal:holders[1ms]) == 1
+            and on (cluster, source, owner)
+            count by (cluster, source, owner) (last_over_time(gpuwarden:holding:activity_ratio[1ms])) > 1
+          )
+          * on (UUID, GPU_I_ID) group_left (model, profile) group by (UUID, GPU_I_ID, model, profile) (
+            timestamp(gpuwarden_device_info)
+            >= on (UUID, GPU_I_ID, job, instance) group_left () last_over_time(gpuwarden:internal:device[1ms])
+          )
+
+      # A GPU with little work lowers its clock by itself.
+      - record: gpuwarden:internal:peer_clock
+        expr: |
+          0 * (last_over_time(gpuwarden:internal:peer_activity[1ms]) >= 0.1)
+          + on (UUID) group_left () max by (UUID) (
+            gpuwarden_board_sm_clock_hertz
+            and timestamp(gpuwarden_board_sm_clock_hertz) >= on (UUID, job, instance) group_left ()
+            max by (UUID, job, instance) (last_over_time(gpuwarden:internal:device[1ms]))
+          )
+
+      # Both compare with the peers' median, or with the higher of only two.
+      - record: gpuwarden:holding:activity_deviation
+        expr: |
+          last_over_time(gpuwarden:internal:peer_activity[1ms])
+          - on (cluster, source, owner, model, profile) group_left () (
+            (
+              quantile by (cluster, source, owner, model, profile) (0.5, last_over_time(gpuwarden:internal:peer_activity[1ms]))
+              and count by (cluster, source, owner, model, profile) (last_over_time(gpuwarden:internal:peer_activity[1ms])) > 2
+              or max by (cluster, source, owner, model, profile) (last_over_time(gpuwarden:internal:peer_activity[1ms]))
+              and count by (cluster, source, owner, model, profile) (last_over_time(gpuwarden:internal:peer_activity[1ms])) == 2
+            ) >= 0.1
+          )
+
+      - record: gpuwarden:holding:relative_clock_ratio
+        expr: |
+          last_over_time(gpuwarden:internal:peer_clock[1ms])
+          / on (cluster, source, owner, model, profile) group_left () (
+            (
+              quantile by (cluster, source, owner, model, profile) (0.5, last_over_time(gpuwarden:internal:peer_clock[1ms]))
+              and count by (cluster, source, owner, model, profile) (last_over_time(gpuwarden:internal:peer_clock[1ms])) > 2
+              or max by (cluster, source, owner, model, profile) (last_over_time(gpuwarden:internal:peer_clock[1ms]))
+              and count by (cluster, source, owner, model, profile) (last_over_time(gpuwarden:internal:peer_clock[1ms])) == 2
+            ) > 0
+          )
+
+  # A thin copy of the team counters, from which a month's usage is quick to read.
+  - name: gpuwarden-teams
+    interval: 5m
+    rules:
+      # The label `start` gives a counter that comes back from 0 a new series, and lets one go on
+      # when its agent gets another address. The subquery finds the last value of one that has
+      # ended since the previous evaluation.
+      - record: gpuwarden:internal:team_counter
+        expr: |
+          max by (cluster, node_name, source, model, user, account, partition, namespace, start, of) (
+            label_replace(
+              label_replace(
+                last_over_time((
+                  (
+                    label_replace(gpuwarden_usage_gpu_seconds_total, "of", "gpu_seconds", "", "")
+                    or label_replace(
+                      gpuwarden_usage_measured_gpu_seconds_total - gpuwarden_usage_busy_gpu_seconds_total,
+                      "of", "idle_gpu_seconds", "", ""
+                    )
+                    or label_replace(
+                      gpuwarden_usage_gpu_seconds_total - gpuwarden_usage_measured_gpu_seconds_total,
+                      "of", "unmeasured_gpu_seconds", "", ""
+                    )
+                    or label_replace(
+                      gpuwarden_usage_energy_joules_total
+                      and timestamp(gpuwarden_usage_energy_joules_total)
+                        == timestamp(gpuwarden_usage_start_timestamp_seconds),
+                      "of", "energy_joules", "", ""
+                    )
+                    or label_replace(gpuwarden_usage_start_timestamp_seconds, "of", "start_timestamp_seconds", "", "")
+                  )
+                  * ignoring (of, start) group_left (start)
+                  count_values without () ("start", gpuwarden_usage_start_timestamp_seconds)
+                )[6m:15s]),
+                "namespace", "$1", "exported_namespace", "(.+)"
+              ),
+              "namespace", "", "source", "slurm|job_files"
+            )
+          )
+
+      # Recorded when it has changed, and otherwise once a day.
+      - record: gpuwarden:team:counter
+        expr: |
+          last_over_time(gpuwarden:internal:team_counter[1ms])
+          unless last_over_time(gpuwarden:internal:team_counter[1ms]) == last_over_time(gpuwarden:team:counter[1d])
+
+      # Tells a counter that is new from one that is older than these rules.
+      - record: gpuwarden:team:recorded
+        expr: group by (cluster) (gpuwarden_source_up)
