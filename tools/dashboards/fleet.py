@@ -2,13 +2,13 @@
 
 from grafana_foundation_sdk.builders.dashboard import Dashboard, Row
 
-from dashboards.frame import frame, link
+from dashboards import states
+from dashboards.frame import TEAM, chosen, frame, link, with_filters
 from dashboards.health import with_health
 from dashboards.panels import (
     COUNT,
     KWH,
     RATIO,
-    STATES_NOTE,
     WATTS,
     WHOLE_RANGE,
     graph,
@@ -17,25 +17,20 @@ from dashboards.panels import (
     number,
 )
 
-_STATES = {
-    "allocated": "GPUs that a job or a pod holds. A slice counts as its part of a GPU.",
-    "idle": "Allocated GPUs that are less than 1 % active.",
-    "unmeasured": "Allocated GPUs whose activity is not measured. They may be busy or idle.",
-    "free": "GPUs that are known to be unallocated, that answer, and that are not unhealthy.",
-    "unknown": "GPUs for which no scheduler reports whether they are allocated.",
-}
-
 
 def fleet() -> Dashboard:
     board = frame("fleet", "Fleet", "Allocation, waste, energy and health of all GPUs.")
+    with_filters(board, "gpuwarden:holding:info")
     return with_health(_with_energy(_with_waste(_with_allocation(board))))
 
 
 def _with_allocation(board: Dashboard) -> Dashboard:
-    totals = {state: f"sum(gpuwarden:node:{state}_gpus)" for state in _STATES}
+    totals = {state: f"sum({expr})" for state, expr in states.by_node().items()}
     board.with_row(Row("Allocation"))
-    for state, meaning in _STATES.items():
-        board.with_panel(number(f"{state.capitalize()} GPUs", meaning, COUNT, totals[state]))
+    for state, meaning in states.MEANINGS.items():
+        board.with_panel(
+            number(f"{state.capitalize()} GPUs", meaning, COUNT, totals[state], width=3)
+        )
     return (
         board.with_panel(
             number(
@@ -43,9 +38,10 @@ def _with_allocation(board: Dashboard) -> Dashboard:
                 "The mean activity of all measured GPUs, including free ones.",
                 RATIO,
                 "avg(gpuwarden:board:activity_ratio)",
+                width=6,
             )
         )
-        .with_panel(graph("GPUs", STATES_NOTE, COUNT, totals))
+        .with_panel(graph("GPUs", states.NOTE, COUNT, totals))
         .with_panel(
             listing(
                 "Free GPUs by node",
@@ -59,16 +55,19 @@ def _with_allocation(board: Dashboard) -> Dashboard:
 
 
 def _with_waste(board: Dashboard) -> Dashboard:
+    team = f"{{{', '.join(map(chosen, TEAM))}}}"
     idle = (
         "sum by (cluster, source, owner, user, account) "
-        "(gpuwarden:holding:gpus * (gpuwarden:holding:activity_ratio < bool 0.01))"
+        f"(gpuwarden:holding:gpus{team} * gpuwarden:holding:idle_ratio{team})"
     )
+    note = "The top 20 in the time range. Idle hours are the measured ones less the busy ones."
     return (
         board.with_row(Row("Waste"))
         .with_panel(
             listing(
                 "Idle GPU-hours by owner",
-                "The top 20 in the time range. Time that was not measured is not counted.",
+                f"{note} Only this table follows the user, account, partition and namespace. "
+                "It misses short jobs, which the dashboard Usage counts.",
                 f"sort_desc(topk(20, {hours(idle)}))",
                 value="Idle GPU-hours",
                 link=link("owner", "source", "owner"),
@@ -77,8 +76,8 @@ def _with_waste(board: Dashboard) -> Dashboard:
         .with_panel(
             listing(
                 "Idle GPU-hours by node",
-                "The top 20 in the time range. Time that was not measured is not counted.",
-                f"sort_desc(topk(20, {hours('gpuwarden:node:idle_gpus')}))",
+                note,
+                f"sort_desc(topk(20, {hours(states.by_node()['idle'])}))",
                 value="Idle GPU-hours",
                 link=link("node", "node_name"),
             )
@@ -99,7 +98,7 @@ def _with_energy(board: Dashboard) -> Dashboard:
                 {
                     "all GPUs": "sum(gpuwarden:board:power_watts)",
                     "allocated (estimate)": f"sum({power} * gpuwarden:device:allocated)",
-                    "idle (estimate)": f"sum({power} * gpuwarden:device:idle)",
+                    "unused (estimate)": f"sum({power} * gpuwarden:device:idle)",
                 },
                 width=20,
             )

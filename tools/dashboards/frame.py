@@ -1,16 +1,20 @@
 """What every dashboard has around its panels: variables, links and the time range."""
 
+from collections.abc import Sequence
+
 from grafana_foundation_sdk.builders import dashboard
 from grafana_foundation_sdk.models.common import DataSourceRef
 from grafana_foundation_sdk.models.dashboard import (
     DashboardCursorSync,
     DashboardLinkType,
+    VariableOption,
     VariableRefresh,
     VariableSort,
 )
 
 DATASOURCE = DataSourceRef("prometheus", "${datasource}")
 _TAG = "gpuwarden"
+TEAM = ("user", "account", "partition", "namespace")
 
 
 def frame(name: str, title: str, description: str) -> dashboard.Dashboard:
@@ -52,6 +56,21 @@ def choice(label: str, title: str, series: str) -> dashboard.QueryVariable:
         .refresh(VariableRefresh.ON_TIME_RANGE_CHANGED)
         .sort(VariableSort.NATURAL_ASC)
     )
+
+
+def choices(label: str, title: str, series: str) -> dashboard.QueryVariable:
+    """Offer any number of the label's values, and begin with all."""
+    everything = VariableOption(text=["All"], value=["$__all"])
+    return choice(label, title, series).multi(True).include_all(True).current(everything)
+
+
+def with_filters(
+    board: dashboard.Dashboard, series: str, labels: Sequence[str] = TEAM
+) -> dashboard.Dashboard:
+    """Add a variable for each label. Its value All also matches a series without that label."""
+    for label in labels:
+        board.with_variable(choices(label, label.capitalize(), series).all_value(".*"))
+    return board
 
 
 def link(name: str, *labels: str) -> dashboard.DashboardLink:

@@ -2,14 +2,15 @@
 
 from grafana_foundation_sdk.builders.dashboard import Dashboard, Row
 
+from dashboards import states
 from dashboards.frame import choice, chosen, frame, link
+from dashboards.hardware import with_hardware
 from dashboards.health import with_health
 from dashboards.panels import (
     BYTES,
     COUNT,
     DEVICE,
     RATIO,
-    STATES_NOTE,
     WATTS,
     graph,
     listing,
@@ -26,7 +27,8 @@ def _here(name: str) -> str:
 def node() -> Dashboard:
     board = frame("node", "Node", "The GPUs and slices of one node, and who holds them.")
     board.with_variable(choice("node_name", "Node", "gpuwarden_device_up"))
-    return with_health(_with_gpus(_with_devices(_with_inventory(board))), _NODE)
+    _with_gpus(_with_devices(_with_inventory(board)))
+    return with_health(with_hardware(board, _here("gpuwarden_device_up")), _NODE)
 
 
 def _with_inventory(board: Dashboard) -> Dashboard:
@@ -60,10 +62,6 @@ def _with_devices(board: Dashboard) -> Dashboard:
     def lines(figure: str) -> dict[str, str]:
         return {DEVICE: with_slice(_here(f"gpuwarden:device:{figure}"))}
 
-    counts = {
-        state: _here(f"gpuwarden:node:{state}_gpus")
-        for state in ("allocated", "idle", "unmeasured", "free", "unknown")
-    }
     return (
         board.with_row(Row("Slices and unpartitioned GPUs"))
         .with_panel(
@@ -83,7 +81,7 @@ def _with_devices(board: Dashboard) -> Dashboard:
                 lines("estimated_power_watts"),
             )
         )
-        .with_panel(graph("GPUs", STATES_NOTE, COUNT, counts))
+        .with_panel(graph("GPUs", states.NOTE, COUNT, states.by_node(_NODE)))
     )
 
 

@@ -2,7 +2,8 @@
 
 from grafana_foundation_sdk.builders.dashboard import Dashboard, Row
 
-from dashboards.frame import choice, chosen, frame, link
+from dashboards.frame import TEAM, choice, chosen, frame, link, with_filters
+from dashboards.hardware import with_hardware
 from dashboards.panels import (
     BYTES,
     COUNT,
@@ -25,12 +26,13 @@ def _own(name: str) -> str:
 
 def owner() -> Dashboard:
     holdings = "gpuwarden:holding:info"
-    board = (
-        frame("owner", "Job or pod", "The devices of one job or pod, while it held them.")
-        .with_variable(choice("source", "Source", holdings))
-        .with_variable(choice("owner", "Job or pod", f"{holdings}{{{chosen('source')}}}"))
-    )
-    return _with_devices(_with_totals(board))
+    offered = f"{holdings}{{{', '.join(map(chosen, ('source', *TEAM)))}}}"
+    board = frame("owner", "Job or pod", "The devices of one job or pod, while it held them.")
+    board.with_variable(choice("source", "Source", holdings))
+    with_filters(board, f"{holdings}{{{chosen('source')}}}")
+    board.with_variable(choice("owner", "Job or pod", offered))
+    _with_devices(_with_totals(board))
+    return with_hardware(board, _own("holding:info"), prefix="{{node_name}} ")
 
 
 def _with_totals(board: Dashboard) -> Dashboard:
@@ -42,8 +44,13 @@ def _with_totals(board: Dashboard) -> Dashboard:
         return f"{function}_over_time(({total(figure)}){WHOLE_RANGE})"
 
     held = hours(f"group by (cluster, owner) ({_own('holding:info')})")
+    gpus, idle_ratio = _own("holding:gpus"), _own("holding:idle_ratio")
+    idle = hours(f"sum by (cluster, owner) ({gpus} * {idle_ratio})")
+    measured = hours(f"sum by (cluster, owner) ({gpus} and {idle_ratio})")
     numbers = (
         ("GPU-hours", "Slices and shares count as parts of a GPU.", COUNT, hours(total("gpus"))),
+        ("Idle GPU-hours", "The measured GPU-hours less the busy ones.", COUNT, idle),
+        ("Idle", "The idle part of the measured GPU-hours.", RATIO, f"{idle} / ({measured})"),
         (
             "Mean activity",
             "The mean over the time in which all of the owner's devices were measured.",
@@ -65,9 +72,7 @@ def _with_totals(board: Dashboard) -> Dashboard:
     )
     board.with_row(Row("In the time range"))
     for title, description, unit, expr in numbers:
-        board.with_panel(
-            number(title, description, unit, expr, width=6, legend="{{cluster}} {{owner}}")
-        )
+        board.with_panel(number(title, description, unit, expr, legend="{{cluster}} {{owner}}"))
     return board.with_panel(
         listing(
             "Devices",

@@ -4,16 +4,22 @@ from collections.abc import Mapping
 from string import ascii_uppercase
 
 from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, table, timeseries
-from grafana_foundation_sdk.models.common import BigValueColorMode, BigValueGraphMode
+from grafana_foundation_sdk.models.common import (
+    BarAlignment,
+    BigValueColorMode,
+    BigValueGraphMode,
+    GraphDrawStyle,
+    StackingMode,
+)
 from grafana_foundation_sdk.models.dashboard import DataTransformerConfig
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
 from dashboards.frame import DATASOURCE
 
 COUNT, RATIO, BYTES, WATTS, KWH = "none", "percentunit", "bytes", "watt", "kwatth"
+CELSIUS, HERTZ, BYTE_RATE = "celsius", "hertz", "binBps"
 # A subquery over the dashboard's time range.
 WHOLE_RANGE = "[$__range:$__interval]"
-STATES_NOTE = "The line for allocated GPUs includes the idle and the unmeasured ones."
 DEVICE = "GPU {{gpu}} {{slice}}"
 
 
@@ -73,6 +79,42 @@ def graph(
     for position, (legend, expr) in enumerate(lines.items()):
         panel.with_target(_query(expr, position).range().legend_format(legend))
     return panel.max(1) if unit == RATIO else panel
+
+
+def bars(title: str, description: str, unit: str, lines: Mapping[str, str]) -> timeseries.Panel:
+    """Build stacked bars, each for the `$__interval` that ends at its time."""
+    return (
+        graph(title, description, unit, lines)
+        .draw_style(GraphDrawStyle.BARS)
+        .bar_alignment(BarAlignment.BEFORE)
+        .fill_opacity(80)
+        .stacking(common.StackingConfig().mode(StackingMode.NORMAL))
+        .interval("10m")
+        .max_data_points(40)
+    )
+
+
+def columns(title: str, description: str, values: Mapping[str, str]) -> table.Panel:
+    """Build a wide table with a column for each query, and sort it by the first."""
+    names = {f"Value #{ascii_uppercase[position]}": name for position, name in enumerate(values)}
+    order = {"excludeByName": {"Time": True}, "renameByName": names}
+    first = common.TableSortByFieldState().display_name(next(iter(values))).desc(True)
+    panel = (
+        table.Panel()
+        .title(title)
+        .description(description)
+        .datasource(DATASOURCE)
+        .with_transformation(DataTransformerConfig("merge", options={}))
+        .with_transformation(DataTransformerConfig("organize", options=order))
+        .sort_by([first])
+        .decimals(2)
+        .filterable(True)
+        .span(24)
+        .height(12)
+    )
+    for position, expr in enumerate(values.values()):
+        panel.with_target(_query(expr, position).instant().format(PromQueryFormat.TABLE))
+    return panel
 
 
 def listing(
