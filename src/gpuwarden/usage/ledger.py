@@ -288,6 +288,8 @@ class Ledger:
             ends = (run.end - self.offset, run.end - holding.first_offset)
             end = min(ends, key=lambda each: max(holding.until - each, each - missed_at, 0))
             holding.extend(min(end, now), self.bills_from)
+            if not holding.has_own_start:  # a short pod is gone before its start is reported
+                self._take_start(holding, run)
             holding.is_over = True
         elif source not in self._current:
             holding.is_over = waited > SOURCE_WAIT or source not in self._schedulers
