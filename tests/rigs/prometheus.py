@@ -122,6 +122,7 @@ class History:
         # Whether scrapes have `honor_labels` from now on, and devices say if they are allocated.
         self.honors_labels = True
         self.tells_allocated = False
+        self.model = "H100"
         self._samples = defaultdict(list)
 
     def board(self, name, devices, times, *, interval=5, restart=math.inf, metered=True, **target):
@@ -138,7 +139,7 @@ class History:
             if metered:
                 self._add("board_energy_joules_total", board, time, 1e6 + 100 * read + 300 * work)
             if devices[0].instance_id:
-                self._add("device_info", board | {"model": "H100"}, time, 1)
+                self._add("device_info", board | {"model": self.model}, time, 1)
                 self._add("device_read_timestamp_seconds", board, time, self.origin + read)
             for device in devices:
                 self._device(device, board, time, read, restart if read >= restart else -math.inf)
@@ -187,7 +188,7 @@ class History:
         return target | {f"exported_{k}" if k in target else k: text for k, text in own.items()}
 
     def _device(self, device, board, time, read, counting_since):
-        labels, info = board, {"model": "H100"}
+        labels, info = board, {"model": self.model}
         if device.instance_id:
             labels = board | {"GPU_I_ID": device.instance_id}
             info["profile"] = f"{round(device.size * 7)}g"

@@ -59,11 +59,8 @@ def gather(server: Server, subject: Subject, period: Period, *, by_device: bool)
     edges = [lifetime.start + lifetime.seconds * bar / bars for bar in range(bars + 1)]
 
     is_limited = len({each.member for each in wanted}) > 1
-    plan = (
-        _plan(server, subject, search.batches(wanted, scraped), edges, is_limited)
-        if scraped
-        else []
-    )
+    batches = search.batches(wanted, scraped, period) if scraped else []
+    plan = _plan(server, subject, batches, edges, is_limited)
     fetched: Iterable[Download | Listings]
     if plan is None:
         fetched = [listings := Listings(server, subject)]

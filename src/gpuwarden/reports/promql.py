@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from gpuwarden.base.errors import InputError
@@ -72,9 +72,11 @@ class Selection:
     """
 
     choices: tuple[tuple[str, ...], ...] = ((),)
+    # The POD_LABELS that it asks for. On a family that lacks one, it would match the target's.
+    pod_labels: frozenset[str] = frozenset()
 
     def where(self, *matchers: str) -> Self:
-        return type(self)(tuple((*choice, *matchers) for choice in self.choices))
+        return self.any_of(matchers)
 
     def with_label(self, name: str, text: str) -> Self:
         """Keep the owners whose own label has this value. Raises InputError."""
@@ -84,11 +86,12 @@ class Selection:
         plain = pods.where(equal(name, text), equal(exported, ""))
         # Every owner but a pod has no value.
         other = pods.where(equal(exported, text)) if text else self.where(f'source!="{KUBELET}"')
-        return type(self)(plain.choices + other.choices)
+        return type(self)(plain.choices + other.choices, self.pod_labels | {name})
 
     def any_of(self, *alternatives: tuple[str, ...]) -> Self:
         """Keep the series that fit one of these sets of matchers, which exclude each other."""
-        return type(self)(tuple((*ours, *more) for ours in self.choices for more in alternatives))
+        choices = tuple((*ours, *more) for ours in self.choices for more in alternatives)
+        return replace(self, choices=choices)
 
     def selectors(self, name: str) -> list[str]:
         return [select(name, *choice) for choice in self.choices]

@@ -114,7 +114,8 @@ def lifetime(
     return Period(first.start, last.end) if first and last else None
 
 
-def batches(seen: Sequence[Sighting], bounds: Period) -> list[Batch]:
+def batches(seen: Sequence[Sighting], lifetime: Period, period: Period) -> list[Batch]:
+    """Group the GPUs. Each stretch includes the scrape after it, which shows how a hold ended."""
     hours: dict[str, set[int]] = defaultdict(set)
     for each in sorted(seen, key=lambda each: each.node_name):
         hours[each.uuid].add(each.hour)
@@ -122,8 +123,9 @@ def batches(seen: Sequence[Sighting], bounds: Period) -> list[Batch]:
     for offset in range(0, len(gpus), _GPUS_AT_ONCE):
         uuids = gpus[offset : offset + _GPUS_AT_ONCE]
         ends = (end for uuid in uuids for end in hours[uuid])
-        stretches = [_within(each, bounds) for each in _joined(ends, HOUR)]
-        found.append(Batch(uuids, [each for each in stretches if each.seconds >= 0]))
+        held = (_within(each, lifetime) for each in _joined(ends, HOUR))
+        stretches = [Period(a, min(b + promql.LONGEST_GAP, period.end)) for a, b in held if a <= b]
+        found.append(Batch(uuids, stretches))
     return found
 
 

@@ -77,6 +77,8 @@ def find(
     server: Server, subject: Subject, period: Period
 ) -> tuple[list[NodeTotals], list[NodeTotals]]:
     """Return the totals that lie within the period, and those that reach beyond it."""
+    if "container" in subject.owners.pod_labels:
+        return [], []  # totals are those of whole pods
     now = time.time()
     ends_now = now - period.end < _JUST_NOW
     # An owner that ended just before the period did is scraped for the last time after it.
@@ -161,7 +163,8 @@ def _repeats(a: NodeTotals, b: NodeTotals) -> bool:
     if len({each.labels.get("pod_uid") for each in (a, b)} - {None}) > 1:
         return False
     overlap = min(a.period.end, b.period.end) - max(a.period.start, b.period.start)
-    return overlap > min(a.period.seconds, b.period.seconds) / 2
+    shorter = min(a.period.seconds, b.period.seconds)
+    return a.period.start == b.period.start or overlap > shorter / 2
 
 
 def _totals(sample: _Sample, horizon: float) -> NodeTotals:

@@ -104,8 +104,8 @@ def _events(found: list[Series]) -> Iterator[tuple[str, _Event]]:
     merged: dict[tuple[str, str, int], dict[str, dict[float, float]]]
     merged = defaultdict(lambda: defaultdict(dict))
     for labels, points in found:
-        if (code := labels.get("xid", "")).isdecimal():
-            merged[*device_of(labels), int(code)][labels.get("__name__", "")].update(points)
+        if (text := labels.get("xid", "")).isdecimal():
+            merged[*device_of(labels), int(text)][labels.get("__name__", "")].update(points)
     for (uuid, instance_id, code), families in merged.items():
         before: tuple[float, float] | None = None
         for time, at in sorted(families[LAST_XID].items()):
