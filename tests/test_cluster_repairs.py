@@ -160,9 +160,11 @@ def test_after_a_failure_no_node_begins_and_those_under_way_finish(fleet):
 
 def test_a_dry_run_shows_every_nodes_plan_and_leaves_nothing(fleet):
     blocked, plan = {"phase": "Rejected", "message": "in use"}, DONE | {"progress": ["create it"]}
-    fleet.agent = lambda spec: [blocked if spec["nodeName"] == "n1" else plan]
+    begun = {"phase": "Running", "progress": ["create it"]}
+    fleet.agent = lambda spec: [blocked] if spec["nodeName"] == "n1" else [begun, plan]
     done = fleet.run(*APPLY, "--dry-run")
     assert (done.returncode, done.stdout.count(": create it\n"), fleet.repairs) == (1, 5, {})
+    assert "n2: create it\nn2: GPU 3 is back.\n" in done.stdout
     assert [each["dryRun"] for each in fleet.created] == [True] * 6
 
 

@@ -47,6 +47,16 @@ def test_every_gpu_node_is_shown_the_worst_first_from_one_list(fleet):
     assert [each for each in fleet.requests if each[1].startswith(NODES)] == [("GET", NODES)]
 
 
+def test_a_gpu_that_is_passed_on_does_not_make_its_node_unknown(fleet):
+    for name, passed_on in (("lost-sight", False), ("virtual", True)):
+        notes = [{"gpu": "0", "healthy": None, "passed_on": passed_on}]
+        fleet.add_node(name, summary_text(gpus=counts(unknown=1), notes=notes))
+    assert [" ".join(row) for row in rows(fleet.run("status"))] == [
+        "lost-sight unknown 8 7 0 0 0 GPU 0: health unknown",
+        "virtual healthy 8 7 0 0 0 GPU 0: passed on",
+    ]
+
+
 def test_a_long_list_is_read_to_its_end_and_a_selector_narrows_it(fleet):
     fleet.page_size = 2
     for number in range(5):

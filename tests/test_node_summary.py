@@ -5,6 +5,7 @@ import json
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from gpuwarden.integrations.kubernetes import node_reports, summary
 from gpuwarden.model import node_summary
@@ -86,7 +87,7 @@ def test_a_steady_node_gets_heartbeats_and_a_flapping_one_is_paced(two, fleet, m
         assert [await writes_after(seconds) for seconds in (10, 95, 25, 95)] == [1, 0, 1, 0]
         flaps = []
         for number in range(summary.BURST + 3):
-            status = msgspec.structs.replace(status, problem=f"problem {number}")
+            status = replace(status, problem=f"problem {number}")
             flaps.append(await writes_after(0))
         assert (flaps[:5], flaps[-2:]) == ([1] * 5, [0, 0])
         assert await writes_after(summary.PERIOD) == 1
@@ -96,11 +97,25 @@ def test_a_steady_node_gets_heartbeats_and_a_flapping_one_is_paced(two, fleet, m
     asyncio.run(scenario())
 
 
+def test_a_gpu_is_judged_by_its_slices_too(node):
+    node.machine.create("h100*2")
+    for gpu in (0, 1):
+        node.add_slice(gpu, "1g.10gb", 0)
+    node.start(devices="i")
+    node.cycle(2)
+    status, blank = node.agent.status(), node_summary.decode(summary_text())
+    assert node_summary.summarise(status, blank).gpus.healthy == 2
+    gpu = status.gpus[1]
+    gpu = replace(gpu, healthy=True, slices=(replace(gpu.slices[0], healthy=False),))
+    found = node_summary.summarise(replace(status, gpus=(status.gpus[0], gpu)), blank)
+    assert (found.gpus.healthy, found.gpus.unhealthy, found.notes[0].gpu) == (1, 1, "1")
+
+
 def test_the_summary_of_a_wrecked_node_is_short_and_still_counts_every_gpu(two):
     issues = [IssueStatus(f"{n}" + "é" * 99, Action.REPLACE, "", 0) for n in range(50)]
     missing = [MissingGpuStatus(f"0000:{n:02x}:00.0", None, None, False, issues) for n in range(99)]
     wrecked = {"missing_gpus": missing, "node_issues": issues, "problem": "\U0001f525" * 9999}
-    status = msgspec.structs.replace(two.agent.status(), **wrecked)
+    status = replace(two.agent.status(), **wrecked)
     text = msgspec.json.encode(node_summary.summarise(status, node_summary.decode(summary_text())))
     found = node_summary.decode(text.decode())
     assert (len(text) <= 4096, found.gpus.total, found.gpus.unhealthy) == (True, 101, 99)

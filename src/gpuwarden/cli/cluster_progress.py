@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from msgspec.structs import replace
+
 from gpuwarden.base.backoff import Backoff
 from gpuwarden.base.errors import InputError
 from gpuwarden.cli.arguments import FAILED, warn
@@ -101,7 +103,9 @@ class Request:
             self._end(Outcome.NOT_SUCCEEDED, f"{self.name} was deleted, which cancels it")
             return
         status = found.status
-        self._show(status)
+        # A plan is printed whole, so that those of several nodes do not mix.
+        holds_back = self.spec.dry_run and not (status.phase and status.phase.is_final)
+        self._show(replace(status, progress=(), progress_skipped=0) if holds_back else status)
         if status.phase is None:
             self._wait_for_the_agent()
         elif status.phase.is_final:
@@ -117,8 +121,8 @@ class Request:
         waits = status.waiting_for
         if waits and waits != self._shown.waiting_for and not any(waits in e for e in lines):
             lines.append(f"{status.phase}: {waits}")
-        elif status.phase and status.phase != self._shown.phase and not lines:
-            lines += [] if status.phase.is_final or self.spec.dry_run else [status.phase]
+        elif status.phase is Phase.RUNNING and not (self._shown.phase or self.spec.dry_run):
+            lines.insert(0, "The agent has taken it.")
         for line in lines:
             say(self.prefix + line)
         self._shown = status

@@ -96,6 +96,8 @@ def _describe(note: GpuNote) -> str:
         words.append(f"repair: {note.repair_step}")
     elif note.fenced:
         words.append("fenced")
+    if note.passed_on:
+        words.append("passed on")
     return ", ".join(words) or ("unhealthy" if note.healthy is False else "health unknown")
 
 

@@ -44,6 +44,8 @@ class GpuNote(Struct, frozen=True):
     # Of its issues and those of its slices, the gravest first, and the remedy for that one.
     reasons: tuple[str, ...] = ()
     action: str | None = None
+    # Another driver has it, such as vfio-pci, so its health is unknown on purpose.
+    passed_on: bool = False
 
 
 class NodeSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -121,11 +123,16 @@ def decode(text: str) -> NodeSummary:
 
 
 def _note_of(gpu: GpuStatus) -> GpuNote:
-    has_bad_slice = any(each.healthy is False for each in gpu.slices)
+    healthy, of_slices = gpu.healthy, {each.healthy for each in gpu.slices}
+    if False in of_slices:
+        healthy = False
+    elif healthy is None and of_slices == {True}:  # --devices watches only its slices
+        healthy = True
     issues = [issue for device in (gpu, *gpu.slices) for issue in device.issues]
-    note = _note(str(gpu.index), False if has_bad_slice else gpu.healthy, issues)
+    note = _note(str(gpu.index), healthy, issues)
     step = gpu.repair_step and str(gpu.repair_step)
-    return replace(note, fenced=gpu.fenced or gpu.quarantined, repair_step=step)
+    fenced = gpu.fenced or gpu.quarantined
+    return replace(note, fenced=fenced, repair_step=step, passed_on=gpu.passed_on)
 
 
 def _note(name: str, healthy: bool | None, issues: Iterable[IssueStatus]) -> GpuNote:

@@ -61,7 +61,7 @@ class KubernetesIntegration(Integration):
     quarantine: bool
     restore_layout: bool
     # Exists while the node may have a summary.
-    summary_marker: Path | None
+    summary_marker: Path
 
     @classmethod
     def configure(cls, values: Mapping[str, Any], environment: Environment) -> Self:
@@ -70,7 +70,7 @@ class KubernetesIntegration(Integration):
         settings = _settings(values, environment)
         plugin = _plugin_settings(values, environment) if values["device_plugin"] else None
         name = "summary-published" + (".simulated" if environment.is_simulated else "")
-        marker = values["state_dir"] / name if values["state_dir"] else None
+        marker = values["state_dir"] / name
         return cls(settings, plugin, summary_marker=marker, **{e: values[e] for e in _SWITCHES})
 
     @staticmethod
@@ -158,7 +158,7 @@ class KubernetesIntegration(Integration):
 
             marker, requests = self.summary_marker, self.repair_requests
             outputs.append(SummaryWriter(self.settings, context, marker, takes_requests=requests))
-        elif self.summary_marker and self.settings.has_api:
+        elif self.settings.has_api:
             from gpuwarden.integrations.kubernetes.summary_annotation import SummaryRemoval
 
             outputs.append(SummaryRemoval(self.settings, context, self.summary_marker))

@@ -126,14 +126,18 @@ def load_access(given: Path | None, context: str | None, variables: Mapping[str,
 
 def _paths(given: Path | None, variables: Mapping[str, str]) -> list[Path]:
     if given:
-        return [given.expanduser().absolute()]
+        return [_absolute(given)]
     listed = variables.get("KUBECONFIG") or "~/.kube/config"
-    paths = [Path(each).expanduser().absolute() for each in listed.split(os.pathsep) if each]
+    paths = [_absolute(each) for each in listed.split(os.pathsep) if each]
     if found := list(filter(os.path.exists, paths)):
         return found
     raise InputError(
         f"there is no kubeconfig at {brief(listed, 400)}; set KUBECONFIG, or give --kubeconfig"
     )
+
+
+def _absolute(path: Path | str) -> Path:
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's raises for ~nobody)
 
 
 def _read(path: Path) -> _File:

@@ -20,6 +20,7 @@ _GPU_LABELS = (
     *("nvidia.com/gpu.present", "nvidia.com/gpu.product", "cloud.google.com/gke-accelerator"),
     *(f"feature.node.kubernetes.io/pci-{e}10de.present" for e in ("", "0300_", "0302_")),
 )
+_ORDER = {state: place for place, state in enumerate(NodeState)}
 _COPIED = (
     *("gpus", "problem", "notes", "notes_left_out", "node_healthy", "node_reasons"),
     *("paused", "held_back", "takes_requests", "agent_version", "namespace"),
@@ -97,9 +98,6 @@ def rank(node: FleetNode) -> tuple[int, int, str]:
     return _ORDER[node.state], -lost, node.name
 
 
-_ORDER = {state: place for place, state in enumerate(NodeState)}
-
-
 def _written_at(node: Node, summary: NodeSummary) -> float:
     """The API server notes when each writer last changed its fields, by its own clock."""
     own = (each for each in node.metadata.managed_fields if each.manager == SUMMARY_MANAGER)
@@ -123,10 +121,11 @@ def _state(node: FleetNode, *, has_gpus: bool) -> NodeState:
         return NodeState.UNHEALTHY
     if gpus and gpus.repairing:  # the agent closes all GPUs for a reset, and the node is fenced
         return NodeState.REPAIRING
-    if gpus is None or gpus.unknown or node.node_healthy is None:
+    passed_on = sum(each.passed_on for each in node.notes)
+    if gpus is None or gpus.unknown > passed_on or node.node_healthy is None:
         return NodeState.UNKNOWN
     if gpus.fenced or node.fenced_for is not None:
         return NodeState.FENCED
-    if node.notes or node.node_reasons:
+    if node.node_reasons or any(each.reasons for each in node.notes):
         return NodeState.NEEDS_INSPECTION
     return NodeState.HEALTHY
