@@ -18,6 +18,7 @@ NODE = "node1"
 IMAGE = "localhost/busybox:e2e"
 TOOLS = Path(__file__).parents[3] / ".e2e"
 HOME = Path("/run/e2e")
+SOCKET = "/var/lib/kubelet/pod-resources/kubelet.sock"
 
 _LOGS = Path(os.environ.get("E2E_LOGS", TOOLS / "logs/kubernetes"))
 _ADDRESS = "192.0.2.1"
@@ -26,6 +27,7 @@ _SERVICE_ADDRESS = "10.96.0.1"
 _SERVER = "https://127.0.0.1:443"
 _RUNTIME = Path("/run/containerd/containerd.sock")
 _CERTIFICATE, _KEY = HOME / "tls.crt", HOME / "tls.key"
+_USERS = ("admin", "agent", "nobody", "oncall", "pauser")
 _GATES = "DRADeviceTaints=true"
 _CONTROLLERS = (
     *("resourceclaim", "garbage-collector", "daemonset", "endpointslice"),
@@ -78,10 +80,10 @@ def _write(name, text):
 
 
 class Cluster:
-    """The cluster. Its users are `admin`, and `agent` and `nobody`, who begin without rights."""
+    """The cluster. All of its users but `admin` begin without rights."""
 
     def __init__(self):
-        self._tokens = {user: secrets.token_hex(16) for user in ("admin", "agent", "nobody")}
+        self._tokens = {user: secrets.token_hex(16) for user in _USERS}
         self._processes = {}
 
     def start(self):
@@ -140,7 +142,7 @@ class Cluster:
         }
         return _write(f"{user}.kubeconfig", config)
 
-    def call(self, method, path, body=None):
+    def call(self, method, path, body=None, timeout=10):
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
         request = urllib.request.Request(
             _SERVER + path,
@@ -149,8 +151,22 @@ class Cluster:
             headers={"Authorization": f"Bearer {self._tokens['admin']}", "Content-Type": kind},
         )
         trust = ssl.create_default_context(cafile=_CERTIFICATE)
-        with urllib.request.urlopen(request, timeout=10, context=trust) as response:
+        with urllib.request.urlopen(request, timeout=timeout, context=trust) as response:
             return json.load(response)
+
+    def grant(self, role, *users):
+        """Create a Role or a ClusterRole, and bind the users to it."""
+        path = "/apis/rbac.authorization.k8s.io/v1"
+        if namespace := role["metadata"].get("namespace"):
+            path += f"/namespaces/{namespace}"
+        path += f"/{role['kind'].lower()}"
+        self.call("POST", f"{path}s", role)
+        binding = {
+            "metadata": role["metadata"],
+            "roleRef": {"kind": role["kind"], "name": role["metadata"]["name"]},
+            "subjects": [{"kind": "User", "name": user} for user in users],
+        }
+        self.call("POST", f"{path}bindings", binding)
 
     def wait_for_node(self, condition):
         self._wait_until(lambda: condition(self.call("GET", f"/api/v1/nodes/{NODE}")["status"]))

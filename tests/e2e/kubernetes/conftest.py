@@ -5,14 +5,12 @@ from pathlib import Path
 import pytest
 import yaml
 
-from cluster import HOME, NODE, Cluster
+from cluster import HOME, NODE, SOCKET, Cluster
 from gpuwarden.sim.machine import Machine
 from plugins import DevicePlugin, DraDriver, running
 from pods import Pods, make_claim_templates
 from rigs.agent import Agent, wait_for
 from rigs.repair_node import RepairNode
-
-SOCKET = "/var/lib/kubelet/pod-resources/kubelet.sock"
 
 pytest.register_assert_rewrite("fencing")
 
@@ -29,26 +27,18 @@ def cluster():
         cluster.call("POST", "/api/v1/namespaces", {"metadata": {"name": "gpuwarden"}})
         for page in ("kubernetes.md", "health.md", "quarantine-kubernetes.md"):
             grant_the_documented_rights(cluster, page)
+        users = {"ClusterRole": ("oncall", "pauser"), "Role": ("pauser",)}
+        grant_the_documented_rights(cluster, "cluster.md", lambda role: users[role["kind"]])
         make_claim_templates(cluster)
         yield cluster
     finally:
         cluster.stop()
 
 
-def grant_the_documented_rights(cluster, name):
+def grant_the_documented_rights(cluster, name, users_of=lambda role: ("agent",)):
     page = (Path(__file__).parents[3] / "docs" / name).read_text()
     for role in yaml.safe_load_all(re.search(r"```yaml\n(apiVersion: rbac.*?)```", page, re.S)[1]):
-        path = "/apis/rbac.authorization.k8s.io/v1"
-        if namespace := role["metadata"].get("namespace"):
-            path += f"/namespaces/{namespace}"
-        path += f"/{role['kind'].lower()}"
-        cluster.call("POST", f"{path}s", role)
-        binding = {
-            "metadata": role["metadata"],
-            "roleRef": {"kind": role["kind"], "name": role["metadata"]["name"]},
-            "subjects": [{"kind": "User", "name": "agent"}],
-        }
-        cluster.call("POST", f"{path}bindings", binding)
+        cluster.grant(role, *users_of(role))
 
 
 @pytest.fixture(scope="session")
