@@ -80,6 +80,8 @@ def test_a_first_sample_a_restart_an_expiry_and_an_outage_lose_nothing(tmp_path)
     bar = shown(9 * 60, by="model")["GPU-hours over time"]
     bars = zip(("33m", "42m", "51m"), (14, 42, 13), strict=True)
     checks += [expect(f"sum({bar})", at, {"": value}) for at, value in bars]
+    # So do they as the steps of one query, which also has 4 + 1 hours from minutes 1 to 23.
+    checks.append(expect(f"sum_over_time(sum({bar})[53m:9m])", "54m", {"": 69 + 4 + 1}))
     assert sum(hours.values()) == 14 + 42 + 13
     assert failures(tmp_path, {"input_series": fleet, "promql_expr_test": checks}) == ""
 

@@ -11,14 +11,14 @@ from dashboards.frame import choices, chosen
 from dashboards.panels import BYTE_RATE, CELSIUS, DEVICE, HERTZ, RATIO, graph, with_slice
 
 _GPUS = f"{{{chosen('UUID')}}}"
-_THROTTLE_WINDOW = "2m"
+_WINDOW = "2m"
 
 
 def with_hardware(board: Dashboard, devices: str, *, prefix: str = "") -> Dashboard:
     """Show each device for as long as the selector `devices` finds it. Legends get the `prefix`."""
 
-    def of_devices(expr: str, key: str = "UUID", scope: str = devices) -> str:
-        names = f"topk by ({key}) (1, group by ({key}, node_name, gpu) ({scope}))"
+    def of_devices(expr: str, key: str = "UUID") -> str:
+        names = f"topk by ({key}) (1, group by ({key}, node_name, gpu) ({devices}))"
         return f"({expr}) * on ({key}) group_left (node_name, gpu) {names}"
 
     def field(classic: str, current: str = "", *, factor: int = 1, key: str = "UUID") -> str:
@@ -26,12 +26,13 @@ def with_hardware(board: Dashboard, devices: str, *, prefix: str = "") -> Dashbo
         read = f"DCGM_FI_{current}{_GPUS} or {read}" if current else read
         return of_devices(f"max by ({key}) ({read})", key)
 
-    held_down = f"gpuwarden_device_throttled_seconds_total{_GPUS}[{_THROTTLE_WINDOW}]"
-    by_reason = f"max by (UUID, reason) (clamp_max(rate({held_down}), 1))"
+    held_down = f"gpuwarden_device_throttled_seconds_total{_GPUS}"
+    by_reason = f"max by (UUID, reason) (clamp_max(rate({held_down}[{_WINDOW}]), 1))"
     throttled = of_devices(
-        f"{by_reason} > 0 or on (UUID) max by (UUID) ({by_reason})",
-        # A window that began earlier has the previous owner's time in it.
-        scope=f"{devices} and {devices} offset {_THROTTLE_WINDOW}",
+        f"({by_reason} > 0 or on (UUID) max by (UUID) ({by_reason}))"
+        # A window that began before the owner did has someone else's time in it.
+        f" unless on (UUID) ({held_down} offset {_WINDOW}"
+        f" unless on (UUID) {devices} offset {_WINDOW})"
     )
     tensor = field("PROF_PIPE_TENSOR_ACTIVE", "PROF_TENSOR_UTIL_RATIO", key="UUID, GPU_I_ID")
     nvlink = field(
@@ -57,7 +58,7 @@ def with_hardware(board: Dashboard, devices: str, *, prefix: str = "") -> Dashbo
         (
             "Throttled time",
             "The part of the last 2 minutes in which the whole GPU's clocks were held down, by "
-            "reason. The power cap is normal under load.",
+            "reason. The power cap is normal under load. A job's line begins after 2 minutes.",
             RATIO,
             {gpu + " {{reason}}": throttled},
         ),
