@@ -72,15 +72,16 @@ class Ledger:
 
     def resume(
         self, record: UsageRecord, weight: float | None, now: float, *, is_lost: bool
-    ) -> None:
+    ) -> Holding:
         """Go on with a record that an earlier agent left running. A reboot has ended it."""
         until = min(record.end - self.offset, now)
         since = min(record.start - self.offset, until)
         holding = Holding(record, subject_in(record), since, until, self.offset, weight)
         holding.billed = Amounts.of(record)
-        holding.has_own_start = holding.is_resumed = True
+        holding.is_resumed = True
         holding.shown_at, holding.missed_at, holding.is_over = since, now, is_lost
         self._add(holding)
+        return holding
 
     def remember(self, record: UsageRecord, now: float) -> None:
         """Note a finished record, so that its time is not counted again."""
@@ -352,7 +353,7 @@ class Ledger:
             present = [each for each in holdings if each.missed_at is None]
             # A job that crashes is gone at once, and may have a successor before its XID is known.
             found += (
-                [each for each in present if each.shown_at <= moment]
+                [each for each in present if each.shown_at < moment]
                 or [e for e in holdings if e.missed_at and moment <= e.until + 1.5 * _XID_DELAY]
                 or present
             )

@@ -34,6 +34,8 @@ class Reading(Struct, frozen=True, gc=False):
     def of(cls, device: Device, throttled_seconds: Mapping[str, float]) -> "Reading":
         readings, millijoules = device.readings, device.board.number(catalogue.ENERGY)
         percent, processes = readings.number(catalogue.UTILISATION), readings.processes
+        # Some schedulers never tell that a device is free.
+        is_unused = device.allocated is False or (device.allocated is None and processes == ())
         return cls(
             identity=device.slice and device.slice.identity,
             began=device.read_from,
@@ -46,7 +48,7 @@ class Reading(Struct, frozen=True, gc=False):
             watts=device.board.number(catalogue.POWER),
             throttled_seconds=throttled_seconds,
             pids=None if processes is None else frozenset([each.pid for each in processes]),
-            is_free=device.allocated is False and not device.owners,
+            is_free=is_unused and not device.owners,
         )
 
 

@@ -50,6 +50,8 @@ class Notes(Struct):
     counted_until: float
     # Of each running record, by its id, the part of a whole GPU that it holds.
     weights: dict[str, float | None] = {}
+    # The running records whose scheduler has not named their start yet.
+    without_start: list[str] = []
     version: int = 1
 
 
@@ -204,7 +206,8 @@ class UsageService(Output):
             ledger.booted_at = booted - offset if booted > (stored.saved_at or wall) else now
         for record in stored.running:
             weight = notes.weights.get(record.id) if notes else None
-            ledger.resume(record, weight, now, is_lost=not is_same_boot)
+            holding = ledger.resume(record, weight, now, is_lost=not is_same_boot)
+            holding.has_own_start = not (notes and record.id in notes.without_start)
         self._ledger, self._is_in_use = ledger, stored.saved_at is not None
         for scheduler in host.schedulers:
             own = [each for each in stored.running if each.owner.get("source") == scheduler.name]
@@ -244,6 +247,7 @@ class UsageService(Output):
         weights = {each.record.id: each.weight for each in ledger.open}
         bills_from = ledger.bills_from + ledger.offset
         notes = Notes(self._host.boot_id, ledger.offset, bills_from, self._counted_until, weights)
+        notes.without_start = [each.record.id for each in ledger.open if not each.has_own_start]
         is_saved = False
         if self.store.is_loaded:
             with contextlib.suppress(OSError):  # the store's `problem` reports it

@@ -90,6 +90,7 @@ class JobRuns:
                 del self._known[key]
             elif key in here:
                 self.questions.pop(key[0], None)
+                self._rechecks.pop(key[0], None)
             elif known.run.end is None and (key[0], None) not in here and not self._missed_since:
                 self._ask(key[0], known.node_count)
         for job_id in self._rechecks.keys() - {job_id for job_id, _ in self._known}:

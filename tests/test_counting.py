@@ -1,0 +1,495 @@
+"""What the agent counts for Slurm's jobs. An H100 of the simulated machine is the truth."""
+
+import errno
+import shutil
+from pathlib import Path
+
+import pytest
+from pytest import approx
+
+from gpuwarden.integrations.slurm import past_jobs
+from gpuwarden.usage import teams
+from gpuwarden.usage.store_file import StoreFile
+from rigs.counting import CountingNode
+from rigs.slurm import write
+
+GIB = 2**30
+IDLE_WATTS, FULL_WATTS = 70, 700
+START = "start_timestamp_seconds"
+
+
+@pytest.fixture
+def node(tmp_path, monkeypatch, caplog):
+    caplog.set_level("INFO")
+    node = CountingNode(tmp_path, monkeypatch)
+    node.machine.create("h100*2")
+    node.slurm.gres("".join(f"Name=gpu File={node.file(gpu)}\n" for gpu in (1, 0)), "gpu:2")
+    yield node
+    node.stop_counting()
+    assert "Traceback" not in caplog.text
+
+
+def job(node, job_id, seconds, load=0, memory=0, **more):
+    """Run a job on GPU 0."""
+    node.submit(job_id, **more)
+    if load:
+        node.use(job_id, 0, load, pid=1000 + job_id, memory=memory)
+    node.run(seconds)
+    node.machine.load("0", 0)
+    node.complete(job_id)
+
+
+def test_jobs_of_any_length_get_slurms_own_times(node):
+    lengths = [120, 70, 45, 32, 4, 12, 3]
+    node.start()
+    node.run(1)
+    for job_id, seconds in enumerate(lengths, 1):
+        job(node, job_id, seconds)
+    node.run(3)
+    records = node.records()
+    assert [(each.gpu_seconds, each.end - each.start) for each in records] == [
+        (each, each) for each in lengths
+    ]
+    assert node.billed(account="lab", user="alice", partition="gpu") == sum(lengths)
+    first = records[0]
+    assert (first.uid, first.details) == (5001, {"job_name": "train", "run": "0"})
+    assert (first.gpu.uuid, first.node_name) == (node.gpu(0)["uuid"], "gpu1")
+    assert len(node.slurm.calls) == 2 * len(lengths), "one call at the start, and one at the end"
+
+
+def test_energy_and_a_short_peak_need_no_scrape(node):
+    node.start(owner_totals=True)
+    node.run(2)
+    node.submit(1)
+    node.use(1, 0, 1, pid=7, memory=2 * GIB)
+    node.run(21)
+    node.use(1, 0, 1, pid=7, memory=78 * GIB)
+    node.run(8)
+    node.use(1, 0, 1, pid=7, memory=2 * GIB)
+    node.run(13)
+    node.machine.load("0", 0)
+    node.complete(1)
+    scrape = node.run(3)
+    (record,) = node.records()
+    assert record.energy_joules == approx(42 * FULL_WATTS, rel=0.01)
+    assert record.busy_gpu_seconds == approx(42, abs=0.6)
+    assert record.measured_gpu_seconds == approx(42, abs=0.6)
+    assert record.peak_memory_bytes == approx(78 * GIB, rel=0.01)
+    assert not record.energy_is_estimate
+    assert node.billed("energy_joules_total") == approx(record.energy_joules)
+    totals = {
+        each.name.removeprefix("gpuwarden_owner_"): each.value
+        for each in scrape.find(job_id=1, run=0, job_name="train")
+    }
+    assert totals == {
+        "gpu_seconds_total": record.gpu_seconds,
+        "measured_gpu_seconds_total": record.measured_gpu_seconds,
+        "busy_gpu_seconds_total": record.busy_gpu_seconds,
+        "energy_joules_total": record.energy_joules,
+        "peak_memory_bytes": record.peak_memory_bytes,
+        "start_timestamp_seconds": record.start,
+        "end_timestamp_seconds": record.end,
+    }
+    node.pause(590)
+    assert node.run(1).find(job_id=1)
+    node.pause(20)
+    assert not node.run(1).find(job_id=1)
+
+
+def test_a_busy_and_an_idle_gpu_are_half_busy_across_a_restart(node):
+    node.start(owner_totals=True)
+    node.run(1)
+    node.submit(1, "gpu:2(IDX:0-1)")
+    node.use(1, 0, 1, pid=7)
+    node.run(27)
+    start, before = node.billed(START), node.billed()
+    node.pause(9)
+    node.start(owner_totals=True)
+    assert (node.billed(START), node.billed()) == (start, before) and before > 0
+    node.run(24)
+    node.machine.load("0", 0)
+    node.complete(1)
+    node.run(3)
+    busy, idle = sorted(node.records(), key=lambda each: each.gpu.index)
+    assert (busy.gpu_seconds, idle.gpu_seconds, node.billed()) == (60, 60, 120)
+    assert 30 < busy.measured_gpu_seconds < 51, "the time without an agent is not measured"
+    assert busy.busy_gpu_seconds == approx(busy.measured_gpu_seconds, abs=1)
+    assert (idle.busy_gpu_seconds, idle.measured_gpu_seconds) == (0, busy.measured_gpu_seconds)
+
+
+@pytest.mark.parametrize("model", ["h100", "a100"])
+def test_nothing_goes_to_a_successor_or_a_predecessor(node, model):
+    shutil.rmtree(node.machine.folder)
+    node.machine.create(f"{model}*2")
+    node.slurm.gres("".join(f"Name=gpu File={node.file(gpu)}\n" for gpu in (1, 0)), "gpu:2")
+    node.start()
+    node.run(1)
+    for job_id, seconds in enumerate([13, 13, 13, 3, 3, 3], 1):
+        job(node, job_id, seconds, load=job_id % 2, memory=30 * GIB)
+    node.run(3)
+    for record in node.records():
+        is_busy = int(record.owner["job_id"]) % 2
+        assert record.measured_gpu_seconds > record.gpu_seconds - 4
+        assert (record.busy_gpu_seconds or 0) == approx(
+            is_busy * record.measured_gpu_seconds, abs=1
+        )
+        if is_busy:
+            assert record.peak_memory_bytes >= 30 * GIB
+        else:
+            assert not record.busy_gpu_seconds and record.peak_memory_bytes < GIB
+            assert record.energy_joules <= IDLE_WATTS * record.gpu_seconds
+
+
+def test_an_xid_goes_to_the_job_that_it_ended_and_a_fault_to_those_that_it_slowed(node):
+    node.start()
+    node.run(1)
+    node.submit(1)
+    node.submit(3, "gpu:1(IDX:0)")
+    node.machine.load("1", 1)
+    node.machine.fault("1", "power-brake")
+    node.run(62)
+    node.machine.fault("0", "xid=31")
+    node.complete(1)
+    job(node, 2, 7)
+    node.complete(3)
+    node.run(3)
+    (crashed,), (successor,), (slowed,) = (node.records(each) for each in (1, 2, 3))
+    assert [(each.code, each.count, each.is_shared) for each in crashed.xids] == [(31, 1, False)]
+    assert (successor.xids, successor.issues, slowed.xids) == ([], [], [])
+    assert [each.reason for each in slowed.issues] == ["power_brake"]
+    assert slowed.throttled_seconds == {"hw_power_brake": approx(64, abs=6)}
+    assert crashed.throttled_seconds == {}
+
+
+def test_sharers_get_their_share_and_their_own_use(node):
+    node.start()
+    node.run(1)
+    node.submit(1, "shard:3(IDX:1)")
+    node.submit(2, "shard:1(IDX:1)", account="other")
+    node.use(1, 0, 0.3, pid=7, memory=3 * GIB)
+    node.run(40)
+    node.complete(1)
+    node.complete(2)
+    node.run(3)
+    first, second = node.records()
+    assert (first.gpu_seconds, second.gpu_seconds) == (30, 10)
+    assert first.busy_gpu_seconds / first.measured_gpu_seconds == approx(0.3 / 0.75, abs=0.02)
+    assert (second.busy_gpu_seconds, second.peak_memory_bytes) == (0, 0)
+    assert first.peak_memory_bytes == 3 * GIB
+    assert first.was_shared and first.energy_is_estimate
+    assert node.billed(account="other") == 10
+
+
+def test_slices_count_as_their_part_and_a_new_one_inherits_nothing(node):
+    node.machine.set_mig("0", True)
+    first, other = node.add_slice(0, "3g.40gb", 0), node.add_slice(0, "3g.40gb", 4)
+    node.start(gres_map=f"0.{other},0.{first}")
+    node.run(6)
+    node.submit(1)
+    node.submit(2, "gpu:1(IDX:0)")
+    node.machine.load("0:0", 1)
+    node.run(14)
+    node.machine.fault("0:0", "xid=31")
+    node.run(7)
+    node.complete(1)
+    node.machine.load("0:0", 0)
+    node.machine.remove_slice("0", 0)
+    assert node.add_slice(0, "3g.40gb", 0) == first
+    node.submit(3)
+    node.run(14)
+    node.complete(2)
+    node.complete(3)
+    node.run(3)
+    busy, neighbour, successor = node.records()
+    assert [each.gpu_seconds for each in (busy, neighbour, successor)] == [9, 15, 6]
+    assert busy.measured_gpu_seconds == approx(8, abs=1)
+    assert busy.busy_gpu_seconds == approx(busy.measured_gpu_seconds, abs=0.25)
+    assert neighbour.measured_gpu_seconds == approx(15, abs=0.5)
+    assert (neighbour.busy_gpu_seconds, successor.busy_gpu_seconds) == (0, 0)
+    assert [len(each.xids) for each in (busy, neighbour, successor)] == [1, 0, 0]
+    assert (busy.gpu.profile, busy.energy_is_estimate) == ("3g.40gb", True)
+
+
+def test_a_lost_gpu_and_a_new_worker_cost_measurements_but_no_time(node):
+    node.start()
+    node.run(5)
+    node.submit(1)
+    node.machine.load("0", 1)
+    node.run(10)
+    node.replace_worker()
+    node.run(10)
+    node.machine.fault("0", "lost")
+    node.run(20)
+    node.machine.fault("0", "none")
+    node.machine.load_driver()  # the energy counter starts again
+    node.slurm.gres("".join(f"Name=gpu File={node.file(gpu)}\n" for gpu in (1, 0)), "gpu:2")
+    node.replace_worker()
+    node.machine.load("0", 1)
+    node.run(15)
+    node.machine.load("0", 0)
+    node.complete(1)
+    node.run(3)
+    (record,) = node.records()
+    assert record.gpu_seconds == 55
+    assert record.measured_gpu_seconds == approx(25, abs=1)
+    assert record.busy_gpu_seconds == approx(record.measured_gpu_seconds, abs=0.5)
+    assert record.energy_joules == approx(30 * FULL_WATTS, rel=0.03)
+
+
+def test_each_run_of_a_requeued_job_has_a_record_and_the_first_name(node):
+    node.start()
+    node.run(1)
+    node.submit(1, name="first")
+    node.run(10)
+    node.slurm.end(1)
+    node.submit(1, name="second", restarts=1)
+    node.run(7)
+    node.complete(1)
+    node.run(3)
+    first, second = node.records()
+    assert (first.gpu_seconds, second.gpu_seconds) == (approx(10, abs=1), 7)
+    assert [each.details for each in (first, second)] == [
+        {"job_name": "first", "run": run} for run in "01"
+    ]
+
+
+def test_a_job_without_a_job_step_still_holds_its_gpu(node):
+    node.start()
+    node.run(1)
+    node.submit(1)
+    node.run(5)
+    node.slurm.end(1)
+    node.run(20)
+    assert node.records() == [] and len(node.slurm.calls) <= 7
+    node.slurm.start(1)
+    node.run(5)
+    node.complete(1)
+    node.run(3)
+    assert [each.gpu_seconds for each in node.records()] == [30]
+
+
+def test_jobs_that_end_while_the_controller_is_down(node):
+    node.start()
+    node.run(1)
+    node.submit(1)
+    node.run(6)
+    node.slurm.controller("down")
+    node.complete(1)
+    job(node, 2, 4)
+    node.run(5)
+    assert node.records() == []
+    node.slurm.controller("up")
+    node.run(14)
+    assert [each.gpu_seconds for each in node.records()] == [6, 4]
+    assert node.billed() == 10
+
+
+def test_time_after_slurms_end_comes_off_the_teams_next_job(node):
+    node.start()
+    node.run(1)
+    node.submit(1)
+    node.run(5)
+    node.complete(1, "CANCELLED", keeps_cgroup=True)
+    node.run(15)
+    node.slurm.end(1)
+    node.run(3)
+    too_much = node.billed()
+    assert too_much > node.records()[0].gpu_seconds == 5
+    job(node, 2, 20)
+    node.run(3)
+    assert node.billed() == 25
+
+
+def test_after_a_restart_slurm_names_the_jobs_that_ran_meanwhile(node):
+    node.start()
+    node.run(1)
+    job(node, 1, 3)
+    node.submit(2)
+    node.run(12)
+    for job_id in (2, 3):
+        node.pause(10)
+        node.complete(job_id)
+        node.submit(job_id + 1, "gpu:2(IDX:0-1)" if job_id == 3 else "gpu:1(IDX:1)")
+    node.pause(5)
+    node.complete(4)
+    for _ in range(2):
+        node.start()
+        node.run(4)
+        assert [each.gpu_seconds for each in node.records()] == [3, 22, 10, 5, 5]
+        assert node.billed() == 45
+    (unseen,) = node.records(3)
+    assert (unseen.gpu.index, unseen.gpu.uuid, unseen.uid) == (None, "", 5001)
+    assert unseen.gpu.model == node.records(1)[0].gpu.model
+    assert (unseen.measured_gpu_seconds, unseen.busy_gpu_seconds) == (0, None)
+    assert (unseen.energy_joules, unseen.peak_memory_bytes) == (None, None)
+    assert {each.gpu.index for each in node.records(4)} == {0, 1}, "it had all that there are"
+
+
+def test_after_a_long_absence_the_accounting_database_names_them(node, monkeypatch):
+    monkeypatch.setattr(past_jobs.secrets, "token_hex", lambda _: "x")
+    shutil.copy(node.slurm.programs / "squeue", node.slurm.programs / "sacct")
+    node.start()
+    node.run(1)
+    node.submit(1)
+    node.run(3)
+    start = int(node.wall()) - 3
+    node.pause(3600)
+    node.slurm.end(1)
+    (node.slurm.programs / "records/1").unlink()
+    tres = "cpu=1,gres/gpu:h100=1,gres/gpu=1,node=1"
+    rows = [
+        (1, 1, 5001, "alice", "lab", "gpu", start, start + 100, 1, tres, "train"),
+        (9, "8_1", 5002, "bob", "ml", "gpu", start + 200, start + 260, 1, tres, "a\n7|7|0|root|"),
+        (10, 10, 5002, "bob", "ml", "gpu", start + 300, "Unknown", 1, tres, "running"),
+        (11, 11, 5002, "bob", "ml", "gpu", start + 300, start + 400, 1, "cpu=1", "no GPU"),
+    ]
+    text = "".join("".join(f"{cell}|x|" for cell in row) + "\n" for row in rows)
+    write(node.slurm.programs / "sacct.rows", text)
+    node.start()
+    node.run(4)
+    first, second = node.records()
+    assert (first.gpu_seconds, second.gpu_seconds) == (100, 60)
+    assert second.details == {"job_name": "a", "array_job_id": "8", "array_task_id": "1"}
+    assert (node.billed(account="lab"), node.billed(account="ml")) == (100, 60)
+
+
+def test_a_reboot_ends_a_record_where_it_was_saved(node):
+    node.start()
+    node.run(1)
+    node.submit(1)
+    node.run(35)
+    node.reboot(100)
+    node.complete(1, "NODE_FAIL")
+    node.start()
+    node.run(4)
+    (record,) = node.records()
+    assert 35 - 13 < record.gpu_seconds == node.billed() <= 35
+
+
+@pytest.mark.parametrize("step", [-3600, 3600])
+def test_a_step_of_the_wall_clock_changes_no_duration(node, step):
+    node.start()
+    node.run(1)
+    node.submit(1)
+    node.run(10)
+    node.wall_step = step
+    node.run(10)
+    node.complete(1)
+    node.run(3)
+    (record,) = node.records()
+    durations = record.gpu_seconds, record.end - record.start, node.billed()
+    assert durations == approx((20, 20, 20), abs=1)
+
+
+def test_an_agent_without_stored_counters_bills_nothing_from_before_its_start(node):
+    node.submit(1)
+    node.now += 1000
+    node.start()
+    node.run(10)
+    node.complete(1)
+    node.run(3)
+    assert node.records()[0].gpu_seconds == 1010
+    assert node.billed() == approx(10, abs=0.01)
+
+
+def test_a_counter_expires_after_a_week_and_comes_back_from_zero(node):
+    node.start()
+    node.run(1)
+    job(node, 1, 5)
+    node.run(3)
+    start = node.billed(START)
+    node.pause(7 * 86_400 - 400)
+    node.run(1)
+    assert node.billed() == 5
+    node.pause(400)
+    assert not node.run(1).find("gpuwarden_usage_gpu_seconds_total")
+    job(node, 2, 3)
+    node.run(3)
+    assert node.billed() == 3 and node.billed(START) > start
+
+
+def test_teams_past_the_limit_are_merged_and_lose_nothing(node, monkeypatch):
+    monkeypatch.setattr(teams, "MAX_TEAMS", 2)
+    node.start()
+    node.run(1)
+    for job_id, account in enumerate("abcda", 1):
+        job(node, job_id, 3, account=account)
+    found = node.run(3).find("gpuwarden_usage_gpu_seconds_total")
+    assert {e.labels.get("account", e.labels.get("overflow")): e.value for e in found} == {
+        "a": 6,
+        "b": 3,
+        "true": 6,
+    }
+
+
+def refuse(*_):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def test_counters_go_on_with_a_full_disk_and_never_come_back_lower(node, monkeypatch, caplog):
+    node.start()
+    node.run(1)
+    node.submit(1)
+    node.run(15)
+    start = node.billed(START)
+    with monkeypatch.context() as disk:
+        disk.setattr(StoreFile, "save", refuse)
+        node.submit(2, "gpu:1(IDX:0)")
+        node.run(15)
+        node.complete(2)
+        assert node.run(3).value("gpuwarden_source_up", source="usage") == 0
+        served = node.billed()
+        assert served > 40 and node.billed(START) == start
+        assert "usage record" in caplog.messages
+    node.start()
+    node.run(10)
+    node.complete(1)
+    node.run(3)
+    assert node.billed(START) > start
+    assert node.billed() == approx(10, abs=1), "what was served before is not billed again"
+
+
+def test_counters_survive_a_full_disk_that_gets_room_again(node, monkeypatch):
+    node.start()
+    node.run(1)
+    with monkeypatch.context() as disk:
+        disk.setattr(StoreFile, "save", refuse)
+        job(node, 1, 5)
+        node.run(3)
+    assert not node.run(10).find("gpuwarden_source_up", source="usage")
+    start = node.billed(START)
+    node.start()
+    assert (node.billed(), node.billed(START), len(node.records())) == (5, start, 1)
+
+
+def test_counters_wait_for_a_disk_that_refuses_everything(node, monkeypatch):
+    node.start()
+    node.run(1)
+    node.submit(1)
+    node.run(15)
+    saved = node.billed()
+    with monkeypatch.context() as disk:
+        disk.setattr(StoreFile, "save", refuse)
+        disk.setattr(Path, "unlink", refuse)
+        node.run(15)
+        assert node.billed() == saved
+    node.complete(1)
+    node.run(3)
+    assert node.billed() == 30
+
+
+def test_a_second_agent_on_the_folder_counts_only_once_the_first_is_gone(node):
+    node.start()
+    node.run(1)
+    node.submit(1)
+    node.run(15)
+    first, node.usage = node.usage, None
+    node.start()
+    scrape = node.run(10)
+    assert scrape.value("gpuwarden_source_up", source="usage") == 0
+    assert not scrape.find("gpuwarden_usage_gpu_seconds_total")
+    first.store.close()
+    node.run(5)
+    node.complete(1)
+    node.run(3)
+    assert [each.gpu_seconds for each in node.records()] == [node.billed()] == [30]
