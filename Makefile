@@ -31,9 +31,8 @@ test: setup
 	  $(BIN)/pytest --numprocesses 3 --dist loadfile -m "not gpu"
 
 e2e: setup
-	tests/e2e/run install
-	tests/e2e/run slurm
-	tests/e2e/run kubernetes
+	printf '%s\n' kubernetes:rest slurm kubernetes:chart install kubernetes:templates \
+	  | xargs --max-procs 2 --max-args 1 tests/e2e/run
 
 soak: setup
 	PYTHONPATH=tests $(BIN)/python -m soak --seed $(SEED) --events $(EVENTS)

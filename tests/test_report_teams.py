@@ -85,6 +85,9 @@ def fleet():
     add("k2", pods | {"exported_namespace": "lab"}, work, late, **OPERATOR | {"pod": "agent-2"})
     add("k2", account("nested"), work, early + late, **OPERATOR)
 
+    crowd = {"source": "kubelet", "model": H100, "overflow": "true"}
+    add("k4", crowd, [(9 * DAY, 9 * DAY + HOUR)], during(9 * DAY, 9.1 * DAY))
+
     # This agent gets its counters after an hour, and that one never.
     times = range(0, 3 * HOUR, 15)
     for node, name in (("upgraded", "mixed"), ("old", "old")):
@@ -150,7 +153,7 @@ def test_no_way_in_which_a_counter_comes_or_goes_loses_anything(report):
         None,
     ) * 2
     assert [note.split(" GPU")[0].split(" while")[0] for note in found["notes"]] == [
-        "Another 4.00",
+        "Another 5.00",
         "The energy leaves out 1.00",
         "GPUs were held on old, upgraded",
     ]
@@ -192,10 +195,16 @@ def test_a_steady_node_is_read_from_a_few_samples(report, monkeypatch):
 
 
 def test_the_scrapes_own_namespace_is_nobodys(report, prometheus):
-    assert hours_of(report("usage", "--by", "namespace")) == {"lab": 4}
+    found = report("usage", "--by", "namespace")
+    assert hours_of(found) == {"lab": 4, None: 1}
+    assert "k4 had too many teams" in found["notes"][1]
     assert hours_of(report("usage", "--by", "namespace", "--label", "namespace=lab")) == {"lab": 4}
     with pytest.raises(InputError, match="has no usage"):
         invoke(prometheus, "usage", "--by", "model", "--label", "namespace=gpu-operator")
+    with pytest.raises(InputError, match="use 'gpuwarden report pod'"):
+        invoke(prometheus, "usage", "--by", "namespace", "--label", "pod=agent-0")
+    with pytest.raises(InputError, match="knows no namespace"):
+        invoke(prometheus, "idle", "--by", "namespace", "--label", "pod=agent-0", until=3 * DAY)
     idle = report("idle", "--by", "pod", "--step", "5m", until=3 * HOUR)
     assert [(row["owner"], row["idle_ratio"]) for row in idle["ranking"]] == [
         ({"namespace": "web", "pod": "web-0"}, 0.9)

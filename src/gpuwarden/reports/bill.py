@@ -12,7 +12,7 @@ from gpuwarden.reports.period import Period, format_time
 from gpuwarden.reports.prices import Price, price_of
 from gpuwarden.reports.promql import JOB_FILES, KUBELET, SLURM, Selection
 from gpuwarden.reports.server import Server
-from gpuwarden.reports.team_counters import Amounts, Counter, Growth, Node, read_growth
+from gpuwarden.reports.team_counters import Amounts, Counter, Growth, Node, can_select, read_growth
 from gpuwarden.reports.uncounted import uncounted_nodes
 
 # The labels of a row, and the sources that have them. A Slurm job in a pod is counted by both.
@@ -61,6 +61,11 @@ def bill(
     server: Server, by: str, period: Period, selection: Selection, prices: Sequence[Price]
 ) -> Bill:
     labels, sources = GROUPINGS[by]
+    if not can_select(selection):
+        raise InputError(
+            "--label: usage is counted for each namespace, not for each pod or container; "
+            "use 'gpuwarden report pod'"
+        )
     growth = read_growth(server, period, selection)
     used = {key: each for key, each in growth.amounts.items() if each.held}
     billed = {key: each for key, each in used.items() if key.source in sources}
@@ -139,6 +144,11 @@ def _notes(
         yield (
             f"Both pods and jobs held GPUs on {_named(both)}. If the jobs ran inside the pods, the "
             "total counts them twice. Choose one with --label source=kubelet or source=slurm."
+        )
+    if crowded := sorted({key.node for key in billed if key.overflow and by != "model"}):
+        yield (
+            f"Some hours have no {by}, because {_named(crowded)} had too many teams to count apart. "
+            "'gpuwarden usage' on the node has their owners."
         )
     if cut := sorted(growth.cut_nodes):
         yield (

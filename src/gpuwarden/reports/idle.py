@@ -17,7 +17,7 @@ from gpuwarden.reports.idle_queries import Queries, queries
 from gpuwarden.reports.period import Period, format_time
 from gpuwarden.reports.promql import JOB_FILES, KUBELET, SLURM, Selection, owner_label
 from gpuwarden.reports.server import Series, Server, in_parts
-from gpuwarden.reports.team_counters import Counter, Node, on_nodes, read_growth
+from gpuwarden.reports.team_counters import Counter, Node, can_select, on_nodes, read_growth
 from gpuwarden.reports.uncounted import uncounted_nodes
 
 # Multiples of the agent's usual interval, so that every step has equally many readings.
@@ -98,7 +98,7 @@ def idle_report(
     labels, sources = GROUPINGS[by]
     held, measured, idle = seconds = _Seconds(*(defaultdict(float) for _ in range(3)))
     has_counters, parts = False, [(selection, steps)]
-    if set(labels) <= set(Counter._fields):
+    if set(labels) <= set(Counter._fields) and can_select(selection):
         growth = read_growth(server, covered, selection)
         for counter, amounts in growth.amounts.items():
             if counter.source in sources and amounts.held:

@@ -47,6 +47,8 @@ class Counter(NamedTuple):
     account: str
     partition: str
     namespace: str
+    # Set on the counter for all teams beyond the most that a node keeps apart.
+    overflow: str
     start: float
 
 
@@ -88,6 +90,11 @@ _Values = dict[Counter, Amounts]
 
 def read_growth(server: Server, period: Period, selection: Selection) -> Growth:
     return _Reader(server, selection).growth(period)
+
+
+def can_select(selection: Selection) -> bool:
+    """Whether counters can be chosen so. Any `pod` or `container` on them is the target's."""
+    return selection.pod_labels <= {"namespace"}
 
 
 def on_nodes(selection: Selection, nodes: Iterable[Node]) -> Selection:
