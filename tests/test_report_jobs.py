@@ -97,6 +97,14 @@ def add_partial_totals(history):
     blind = [Hold(1, 301, job(402), 1)]
     add_node(history, "blind", Device(blind, unmeasured=[(0, 200)]), [Hold(1, 301, job(402))])
 
+    # An agent that has just started lists no owner yet, and does not know what is allocated.
+    history.tells_allocated = False
+    add_node(history, "blink", [Hold(1, 100, job(403)), Hold(110, 300, job(403))])
+    history.tells_allocated, history.dropped = True, ["device_info"]
+    bare = [Hold(1, 301, job(404), 1)]
+    add_node(history, "bare", bare, counted=[bare])
+    history.dropped = ()
+
     # Two pods of one name, and so one set of series, within an hour.
     pods = [Hold(1, 101, pod("db-0"), 1, GIB), Hold(801, 851, pod("db-0"), 1, GIB)]
     add_node(history, "stateful", pods, counted=[[each] for each in pods])
@@ -344,6 +352,15 @@ def test_each_run_of_a_requeued_job(report, text, number, held):
     table = lines(text("job", number))
     assert table[0].startswith(f"Job {number} (again), ")
     assert sum(each.startswith(f"{number} 1 again requeue") for each in table) == 1
+
+
+def test_a_restart_of_the_agent_is_no_new_run(report):
+    found = report("job", 403)
+    assert (len(found["runs"]), len(found["devices"][0]["tenures"])) == (1, 2)
+
+
+def test_totals_and_scrapes_count_once_without_the_devices_info(report):
+    assert [seconds(each) for each in report("job", 404)["devices"]] == [300]
 
 
 def test_a_users_jobs(report, text, queries):

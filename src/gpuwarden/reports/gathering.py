@@ -86,7 +86,7 @@ def gather(server: Server, subject: Subject, period: Period, *, by_device: bool)
 
 
 def runs_of(found: Gathered, period: Period) -> list[tuple[Run, list[Part]]]:
-    """Add up the parts of each run. The oldest run comes first."""
+    """Add up the parts of each run."""
     grouped: dict[tuple[Member, int], list[Part]] = defaultdict(list)
     for part in sorted(found.parts, key=lambda each: each.period):
         grouped[part.member, part.run].append(part)

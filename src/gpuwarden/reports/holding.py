@@ -92,6 +92,7 @@ def job_list(server: Server, subject: Subject, period: Period) -> JobList:
     """List each run of a user's jobs, the oldest first. Raises InputError."""
     found = gather(server, subject, period, by_device=False)
     runs = [run for run, _ in runs_of(found, period)]
+    runs.sort(key=lambda each: (each.start, _numbers(each.id)))
     return JobList(
         report="jobs",
         user=subject.name,

@@ -48,13 +48,13 @@ class Listings:
         found = self._server.at(f"{largest} == {least}", part.end)
         sizes = {device_of(labels): value for labels, points in found for _, value in points}
         found = self._server.at(over("last", promql.INFO), part.end)
-        infos = {device_of(labels): labels for labels, _ in found}
+        infos = {device_of(labels): labels for labels, _ in (*owners, *found)}
         for holding, by_time in holders_of(owners).items():
             scrapes, (_, device) = self.scrapes[holding], holding
             for time in sorted(by_time):
                 continues = bool(scrapes) and time - scrapes[-1].time <= LONGEST_GAP
                 share = own_figures(by_time[time])[0]
-                scrape = Scrape(time, continues, infos.get(device, {}), sizes.get(device), share)
+                scrape = Scrape(time, continues, infos[device], sizes.get(device), share)
                 if continues and scrapes[-1].continues and _is_same(*scrapes[-2:]):
                     scrapes.pop()
                 scrapes.append(scrape)

@@ -101,6 +101,8 @@ class Download:
         # For each device that is held, how late its next scrape may come.
         self._due: dict[Holding, float] = {}
         self._given_up: set[Holding] = set()
+        # An owner's labels also name the node, in case a scrape lacks the device's own series.
+        self._places: dict[_Device, Mapping[str, str]] = {}
         self._skipped_peaks: dict[_Device, float] = {}
 
     def fetch(self, piece: Piece) -> None:
@@ -135,6 +137,7 @@ class Download:
         clocks = samples(promql.READ_AT, start=piece.start - promql.LONGEST_GAP)
         devices = _Devices(samples("", one_of("__name__", _DEVICE_FAMILIES)) + clocks)
         self.owners += [labels for labels, _ in owners]
+        self._places |= {device_of(labels): labels for labels, _ in owners}
         held = holders_of(owners)
         for holding in held.keys() | self._due.keys():
             _, device = holding
@@ -173,7 +176,7 @@ class Download:
                 time=time,
                 continues=continues,
                 is_return=holding in self._given_up,
-                info=devices.info[device].get(time, {}),
+                info=devices.info[device].get(time) or self._places[device],
                 read_at=read_at,
                 repeated=read_at is not None and devices.first_seen[device, read_at] < time,
                 size=value(promql.SIZE),
