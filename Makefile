@@ -75,7 +75,7 @@ dashboards: setup
 bench: export PYTHONPATH := tests
 bench: setup .bench/.installed
 	status=0; \
-	for each in cycle reset job_series web_load billing; do $(BIN)/python benchmarks/$$each.py || status=1; done; \
+	for each in cycle reset job_series web_load billing usage_dashboard; do $(BIN)/python benchmarks/$$each.py || status=1; done; \
 	unshare --net --map-root-user sh -c 'ip link set lo up && \
 	  $(BIN)/python benchmarks/peers.py .bench/bin/nvitop-exporter' && exit $$status
 

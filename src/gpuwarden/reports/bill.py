@@ -147,7 +147,7 @@ def _notes(
         )
     if crowded := sorted({key.node for key in billed if key.overflow and by != "model"}):
         yield (
-            f"Some hours have no {by}, because {_named(crowded)} had too many teams to count apart. "
+            f"Some hours have no {by}, because {_named(crowded)} has too many teams. "
             "'gpuwarden usage' on the node has their owners."
         )
     if cut := sorted(growth.cut_nodes):
