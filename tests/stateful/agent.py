@@ -190,6 +190,7 @@ def _settings(world):
         verify_timeout=30.0,
         auto_reboot=options.auto_reboot,
         reboot_command=None if options.fence == "node" else programs.REBOOT,
+        restore_layout=False,
         environ={},
     )
     return SimpleNamespace(
