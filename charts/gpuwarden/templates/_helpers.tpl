@@ -76,7 +76,83 @@ timeoutSeconds: 5
 {{- toYaml $labels -}}
 {{- end -}}
 
-{{/* These two are empty for false. */}}
+{{/* The pod's nodeSelector and affinity. */}}
+{{- define "gpuwarden.placement" -}}
+{{- $v := .Values -}}
+{{- $selector := include "gpuwarden.nodeSelector" . | fromYaml -}}
+{{- $affinity := $v.affinity | default dict | deepCopy -}}
+{{- $required := "requiredDuringSchedulingIgnoredDuringExecution" -}}
+{{- $terms := dig "nodeAffinity" $required "nodeSelectorTerms" list $affinity -}}
+{{- if and $v.gpuNodesOnly (not $affinity) -}}
+{{- $terms = include "gpuwarden.gpuNodes" . | fromYamlArray -}}
+{{- end -}}
+
+{{- /* Each term gets these too, since a node needs to match only one term. */ -}}
+{{- $always := list -}}
+{{- if include "gpuwarden.isBesideOperator" . -}}
+{{- /* mig-manager sets this first, and needs the GPUs closed whatever driver.pauseLabel is. */ -}}
+{{- $always = append $always (dict "key" "nvidia.com/mig.config.state" "operator" "NotIn" "values" (list "pending")) -}}
+{{- end -}}
+{{- $paused := include "gpuwarden.pausedLabels" . | fromYamlArray -}}
+{{- range $paused -}}
+{{- if eq (get $selector . | toString) "true" -}}
+{{- $always = append $always (dict "key" . "operator" "In" "values" (list "true")) -}}
+{{- $_ := unset $selector . -}}
+{{- end -}}
+{{- end -}}
+{{- if and $always (not $terms) }}{{ $terms = list dict }}{{ end -}}
+{{- range $term := $terms -}}
+{{- with concat ($term.matchExpressions | default list) (deepCopy $always) -}}
+{{- $_ := set $term "matchExpressions" . -}}
+{{- range . -}}
+{{- /* The pod must outlast the agent's own pause, but no other. */ -}}
+{{- if and (has .key $paused) (eq .operator "In") (has "true" .values) -}}
+{{- $_ := set . "values" (append .values "paused-for-gpuwarden" | uniq) -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+
+{{- with $terms -}}
+{{- $_ := set $affinity "nodeAffinity" (set ($affinity.nodeAffinity | default dict) $required (dict "nodeSelectorTerms" .)) -}}
+{{- end -}}
+{{- with $selector }}
+nodeSelector:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with $affinity }}
+affinity:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end -}}
+
+{{- define "gpuwarden.gpuNodes" -}}
+- matchExpressions: [{key: nvidia.com/gpu.present, operator: In, values: ["true"]}]
+{{- range list "10de" "0300_10de" "0302_10de" }}
+- matchExpressions: [{key: feature.node.kubernetes.io/pci-{{ . }}.present, operator: In, values: ["true"]}]
+{{- end }}
+- matchExpressions: [{key: cloud.google.com/gke-accelerator, operator: Exists}]
+{{- end -}}
+
+{{/* The labels that a repair pauses. A test compares them with the agent's. */}}
+{{- define "gpuwarden.pausedLabels" -}}
+{{- if include "gpuwarden.pausesOperator" . }}
+{{- range list "device-plugin" "gpu-feature-discovery" "dcgm" "dcgm-exporter" "operator-validator" "dcgm-dra" "dcgm-exporter-dra" "dra-validator" "dra-driver" }}
+- nvidia.com/gpu.deploy.{{ . }}
+{{- end }}
+{{- end }}
+{{- end -}}
+
+{{/* These four are empty for false. */}}
+{{- define "gpuwarden.isBesideOperator" -}}
+{{- $driver := .Values.driver -}}
+{{- if or (eq $driver.source "operator") (hasPrefix "nvidia.com/gpu.deploy." ($driver.pauseLabel | default "")) }}true{{ end -}}
+{{- end -}}
+
+{{- define "gpuwarden.pausesOperator" -}}
+{{- if .Values.repair.enabled }}{{ include "gpuwarden.isBesideOperator" . }}{{ end -}}
+{{- end -}}
+
 {{- define "gpuwarden.canFence" -}}
 {{- if or .Values.repair.enabled (.Values.quarantine).enabled }}true{{ end -}}
 {{- end -}}

@@ -58,23 +58,8 @@ spec:
       {{- end }}
       tolerations:
         {{- include "gpuwarden.tolerations" . | nindent 8 }}
-      {{- with include "gpuwarden.nodeSelector" . | fromYaml }}
-      nodeSelector:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
-      {{- if $v.affinity }}
-      affinity:
-        {{- toYaml $v.affinity | nindent 8 }}
-      {{- else if $v.gpuNodesOnly }}
-      affinity:
-        nodeAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            nodeSelectorTerms:
-              - matchExpressions: [{key: nvidia.com/gpu.present, operator: In, values: ["true"]}]
-              {{- range list "10de" "0300_10de" "0302_10de" }}
-              - matchExpressions: [{key: feature.node.kubernetes.io/pci-{{ . }}.present, operator: In, values: ["true"]}]
-              {{- end }}
-              - matchExpressions: [{key: cloud.google.com/gke-accelerator, operator: Exists}]
+      {{- with include "gpuwarden.placement" . | trim }}
+      {{- . | nindent 6 }}
       {{- end }}
       {{- if or $isOperator (hasKey $volumes "daemon-links") }}
       initContainers:
@@ -82,12 +67,19 @@ spec:
         # Until the driver is ready, NVIDIA's runtime fails the agent's container and the kubelet backs off.
         - name: wait-for-driver
           command:
+            {{- if $v.repair.enabled }}
+            - /opt/gpuwarden/bin/python
+            - -m
+            - gpuwarden.integrations.kubernetes.gpu_operator.wait_for_toolkit
+            - /run/nvidia/validations/toolkit-ready
+            {{- else }}
             - sh
             - -c
             - |
               trap 'exit 1' TERM
               echo "waiting until the GPU Operator has validated the container toolkit"
               until [ -e /run/nvidia/validations/toolkit-ready ]; do sleep 1; done
+            {{- end }}
           volumeMounts:
             - {name: validations, mountPath: /run/nvidia/validations, readOnly: true}
         {{- else }}
@@ -108,6 +100,9 @@ spec:
           imagePullPolicy: {{ $v.image.pullPolicy }}
           env:
             - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+            {{- if and $isOperator $v.repair.enabled }}
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            {{- end }}
           securityContext:
             runAsUser: 0
             readOnlyRootFilesystem: true

@@ -54,4 +54,5 @@ def _view_of(agent: Agent, status: NodeStatus) -> AgentView:
         gpu_notices=cycle.notices_about_gpus,
         integration_findings=agent.parts.findings,
         trace_calls=partial(agent.supervisor.trace_calls, hanging),
+        managed_clients=agent.parts.managed_clients,
     )

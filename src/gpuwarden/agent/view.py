@@ -12,6 +12,7 @@ from gpuwarden.model.snapshot import Snapshot
 from gpuwarden.model.status import NodeStatus
 from gpuwarden.owners.resolver import Resolver
 from gpuwarden.owners.source import Unused
+from gpuwarden.repair.managed_clients import ManagedClients
 
 
 class AgentView(NamedTuple):
@@ -31,3 +32,4 @@ class AgentView(NamedTuple):
     gpu_notices: Callable[[], Iterable[Notice]]
     integration_findings: Sequence[Callable[[], Awaitable[Iterable[Finding]]]]
     trace_calls: Callable[[], Awaitable[CallTrace]]
+    managed_clients: Sequence[ManagedClients]

@@ -1,5 +1,6 @@
 """Findings about the processes that have the driver open."""
 
+import contextlib
 from collections import defaultdict
 from functools import partial
 
@@ -10,6 +11,7 @@ from gpuwarden.host.driver_users import NamedProcess, list_processes
 from gpuwarden.host.procfs import may_inspect_others
 from gpuwarden.model.diagnosis import Area, Finding, Level
 from gpuwarden.repair.clients import sort_users
+from gpuwarden.repair.pausing import not_paused, survey
 from gpuwarden.repair.programs import list_hooks
 
 _TIMEOUT = 10.0
@@ -36,7 +38,10 @@ async def about_users(view: AgentView) -> list[Finding]:
     indexes = {each.gpu.minor: each.gpu.index for each in devices}
     computing = {process.pid for each in devices for process in each.readings.processes or ()}
     users = sort_users(processes, devices, computing, hooks)
-    blocking = {pid: name for name, pids in users.clients.items() for pid in pids}
+    clients = users.clients
+    with contextlib.suppress(ActionError):  # the integration's own findings say why
+        clients = not_paused(clients, processes, await survey(view.managed_clients))
+    blocking = {pid: name for name, pids in clients.items() for pid in pids}
     groups: dict[tuple[str, str], list[int]] = defaultdict(list)
     for each in (each for each in processes if each.minors):
         name = "" if each.pid in computing else blocking.get(each.pid, "")

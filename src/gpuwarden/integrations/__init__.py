@@ -25,8 +25,9 @@ if TYPE_CHECKING:
     from gpuwarden.model.page import Page
     from gpuwarden.model.status import NodeStatus
     from gpuwarden.owners.source import OwnerSource
-    from gpuwarden.repair.context import Caveat, Evictor, ManagedClients, MigGuard
+    from gpuwarden.repair.context import Caveat, Evictor, MigGuard
     from gpuwarden.repair.fences import Fence, Limiter, PauseSwitch, Rebooter
+    from gpuwarden.repair.managed_clients import ManagedClients
     from gpuwarden.repair.procedure import Procedure
 
 

@@ -113,6 +113,11 @@ class JournalState(Struct):
     # The wall time of the last automatic reboot, and the boot id for as long as that is pending.
     rebooted_at: float | None = None
     reboot_requested_in: str | None = None
+    # Whether a repair may have paused managed clients, which have not been resumed since.
+    has_paused_clients: bool = False
+    # The UUIDs of the GPUs that were unhealthy when those clients were last resumed. A new device
+    # plugin would offer them again, so they are fenced for as long as they stay unhealthy.
+    kept_fenced: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         # 'health clear' could never lift the fence of such a GPU.

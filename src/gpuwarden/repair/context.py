@@ -18,6 +18,7 @@ from gpuwarden.model.setups import Setup
 from gpuwarden.model.snapshot import Device
 from gpuwarden.repair.fences import Fence
 from gpuwarden.repair.journal import Journal
+from gpuwarden.repair.managed_clients import ManagedClients
 from gpuwarden.repair.settings import RepairSettings
 
 
@@ -165,10 +166,6 @@ class Evictor(Protocol):
         """Say why it would come back through the fence, and the remedy. It raises nothing."""
 
     async def evict(self, workload: Workload) -> None: ...
-
-
-class ManagedClients(Protocol):
-    """Clients of the driver that a scheduler runs, and that a repair pauses without a hook."""
 
 
 # Given the node's processes, it raises if another program manages MIG here, or might.

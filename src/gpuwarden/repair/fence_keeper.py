@@ -121,7 +121,7 @@ class FenceKeeper:
             self._due = began + REVIEW_PERIOD
         else:
             self._due = clock.now() + self._pause.next()
-        self._show(outcome, admitted)
+        self._show(outcome, [*admitted, *latest.granted])
         self.outcome = outcome
 
     def _want(self) -> Wanted:
@@ -169,13 +169,13 @@ class FenceKeeper:
                 outcome.errors[""] = problem
             self._may_hold_place &= bool(problem)
 
-    def _show(self, outcome: Outcome, admitted: Sequence[Cause]) -> None:
+    def _show(self, outcome: Outcome, causes: Sequence[Cause]) -> None:
         before, scope = self._shown, outcome.scope
         own = (fence for fence, how in outcome.applied.items() if how is not Applied.FOREIGN)
         is_fenced = not outcome.errors.keys() - {""}
         self._shown = state = FenceState(
             {fence.name: fence.describe(scope) for fence in own},
-            scope_of([e for e in admitted if e.is_quarantine and is_fenced]),
+            scope_of([e for e in causes if e.is_quarantine and is_fenced]),
             outcome.held_back,
             self.admission.is_paused,
             "; ".join(outcome.errors.values()),

@@ -61,7 +61,20 @@ class FenceNeeds:
         # A change of layout sets no fence, and so leaves none.
         for each in state.unrestored.values() if state.fences else ():
             granted.append(Cause(f"GPU {each.gpu.index} could not be restored", each.gpu))
+        if state.has_paused_clients or state.kept_fenced:
+            granted = self._forgotten_by_plugin() + granted
+            is_partial |= not context.monitor.knows_verdicts
         return Wanted(verdicts, repairs, granted, is_partial)
+
+    def _forgotten_by_plugin(self) -> list[Cause]:
+        """List the faults that a device plugin has lost by its restart, or is about to."""
+        state = self.context.journal.state
+        return causes.of_verdicts(
+            each
+            for each in self.context.monitor.verdicts()
+            if each.gpu and each.gpu.uuid
+            if state.has_paused_clients or each.gpu.uuid in state.kept_fenced
+        )
 
     @property
     def keeps_place(self) -> bool:

@@ -13,6 +13,7 @@ from gpuwarden.repair.context import RepairContext, StopError
 from gpuwarden.repair.evictions import Evictions, workloads_on
 from gpuwarden.repair.fence_set import Outcome
 from gpuwarden.repair.fences import Applied, Fence
+from gpuwarden.repair.pausing import dependent_work
 from gpuwarden.repair.procedure import FENCE_DELAY, ActiveRepair, Plan, Procedure
 from gpuwarden.repair.target_state import holders
 
@@ -45,6 +46,7 @@ async def plan_fences_and_wait(plan: Plan, request: RepairRequest) -> None:
     names = [fence.name for fence in plan.fences]
     plan.summary += filter(None, (caveat(names) for caveat in context.caveats))
     plan.obstacles = holders(targets.devices()) + awaited
+    plan.obstacles += dependent_work(context, plan.pauses)
     for obstacle in plan.obstacles:
         plan.summary.append(f"Wait up to {_timeout(context, request):g} s: {obstacle}.")
     for evictor, workload in workloads_on(context, targets.devices()):
@@ -143,6 +145,8 @@ class _IdleWait:
         repair, context, targets = self.repair, self.repair.context, self.repair.targets
         if doubts := await context.monitor.doubts(targets.devices()):
             return list(doubts)
+        if dependent := dependent_work(context, repair.pauses):
+            return dependent
         processes = await targets.processes()
         repair.clients, work = await targets.users(processes)
         in_pods = {each.pid for each in processes if each.origin.pod_uid}

@@ -21,6 +21,7 @@ from gpuwarden.repair import programs
 from gpuwarden.repair.context import Requester, StopError
 from gpuwarden.repair.fence_keeper import FenceKeeper
 from gpuwarden.repair.fences import Fence
+from gpuwarden.repair.managed_clients import Pause
 from gpuwarden.repair.target_state import TargetState
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,8 @@ class ActiveRepair:
         self.is_recovered = False
         # Raises StopError if the plan no longer holds.
         self.check_plan: Callable[[], None] = lambda: None
+        # The managed clients that the plan has found.
+        self.pauses: Sequence[Pause] = ()
         self.entry = entry
         self.targets = targets
         self.requester = requester
@@ -149,6 +152,8 @@ class Plan:
     details: list[str] = field(default_factory=list)
     # Raises StopError if what has happened since the planning speaks against the work.
     check_again: Callable[[], None] = lambda: None
+    # The managed clients that the work would pause.
+    pauses: list[Pause] = field(default_factory=list)
     # The runner fills these in.
     fences: list[Fence] = field(default_factory=list)
     obstacles: list[str] = field(default_factory=list)

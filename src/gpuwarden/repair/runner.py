@@ -17,7 +17,9 @@ from gpuwarden.repair.context import RepairContext, Requester, StopError
 from gpuwarden.repair.fence_keeper import FenceKeeper
 from gpuwarden.repair.idle_wait import HeldBackError, fence_and_wait, plan_fences_and_wait
 from gpuwarden.repair.journal import Journal
+from gpuwarden.repair.pausing import pause_again
 from gpuwarden.repair.procedure import ActiveRepair, DeferredError, Plan, Procedure
+from gpuwarden.repair.resuming import ClientResumer
 from gpuwarden.repair.target_state import TargetState
 
 log = logging.getLogger(__name__)
@@ -41,6 +43,7 @@ class RepairRunner:
         check_code: Callable[[], Awaitable[None]],
     ) -> None:
         self._keeper = keeper
+        self.resumer = ClientResumer(context, keeper)
         # The request that has the lock, and its GPUs.
         self._requester: Requester | None = None
         self.gpus_under_way: Sequence[Gpu] = ()
@@ -100,6 +103,9 @@ class RepairRunner:
                 outcomes.append(outcome)
                 if not (outcome.succeeded or is_deferred):
                     break
+            if not procedure.needs_idle_gpus:  # one pause has served all of its plans
+                outcomes += [Finished(False, e) for e in await self.resumer.resume(requester.say)]
+            await self.resumer.let_clients_in()
         message = ". ".join(each.message for each in outcomes if each.message)
         return Finished(all(each.succeeded for each in outcomes), message)
 
@@ -184,7 +190,7 @@ class RepairRunner:
         keeper.needs.is_repair_automatic = requester.is_automatic
         state.repair = Repair(gpus, Stage.FENCE, procedure.name, needs_fence=needs_fence)
         repair = ActiveRepair(state.repair, plan.targets, requester, keeper)
-        repair.check_plan = plan.check_again
+        repair.check_plan, repair.pauses = plan.check_again, plan.pauses
         result, is_deferred = Result.SUCCESS, False
         try:
             if needs_fence:
@@ -237,9 +243,11 @@ class RepairRunner:
                 "which this agent does not have, so its GPUs stay fenced; start the agent with its "
                 "earlier release and options, or reboot the node to give that repair up"
             )
-        elif await procedure.recover(repair):
-            result = Result.SUCCESS
+        else:
+            await pause_again(repair)
+            result = Result.SUCCESS if await procedure.recover(repair) else result
         await self._release(repair)
+        await self.resumer.let_clients_in()
         for error in repair.errors:
             requester.say(error)
         if procedure:
@@ -258,6 +266,8 @@ class RepairRunner:
         await context.driver.close()
         entry = repair.entry
         await repair.start_clients(set(entry.stopped_hooks) - set(entry.late_hooks))
+        if entry.needs_fence or repair.is_recovered:
+            repair.errors += await self.resumer.resume(repair.say)
         if entry.stopped_hooks:
             entry.is_done, entry.needs_fence, entry.setups = True, False, {}
             await context.journal.save_if_possible()

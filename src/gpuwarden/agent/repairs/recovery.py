@@ -59,6 +59,7 @@ class Recovery:
             lock = self._journal.lock
             self._may_have_journal = await in_thread(lambda: lock.was_ever_used, IO_TIMEOUT)
         is_needed = self._may_have_journal or self._context.settings.has_automation
+        is_needed |= any(each.is_on for each in self._context.managed_clients)
         if is_needed and not self._is_opening:
             self._is_opening = True
             if await self._is_locked_elsewhere() is not False:

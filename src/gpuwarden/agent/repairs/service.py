@@ -128,7 +128,9 @@ class RepairService:
         # It would take the fences of the first for leftovers, and lift them.
         while is_second_agent() and not self._context.settings.quarantine:
             await self._clock.sleep(POLL_PERIOD)
-        await self._keeper.run()
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._runner.resumer.run())
+            await self._keeper.run()
 
     async def close(self) -> None:
         """Cancel the repair under way, and wait a limited time for its safe end."""

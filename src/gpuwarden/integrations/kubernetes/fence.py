@@ -13,6 +13,7 @@ from gpuwarden.integrations.kubernetes.connection import Connection
 from gpuwarden.integrations.kubernetes.device_names import parse_plugin_id
 from gpuwarden.integrations.kubernetes.device_rules import DeviceRules, Rule, rules_kept_for
 from gpuwarden.integrations.kubernetes.dra_driver import DraDriver
+from gpuwarden.integrations.kubernetes.gpu_operator.labels import needs_cordon
 from gpuwarden.integrations.kubernetes.node import path_of, read_node
 from gpuwarden.integrations.kubernetes.node_fence import Mark, own_reason, set_mark
 from gpuwarden.integrations.kubernetes.offered_devices import (
@@ -109,9 +110,11 @@ class KubernetesFence(Fence):
                 has_stood = {each.device for each in chosen} <= {each.device for each in present}
             else:
                 reason = _keeping_quarantine(scope, node, present).reason
-                node = await set_mark(client, node, self._mark, reason)
+                # No DaemonSet's pod is kept out by a cordon.
+                mark = Mark.CORDON if needs_cordon(node) else self._mark
+                node = await set_mark(client, node, mark, reason)
                 # Whoever has cordoned the node may undo that, so the rules stay.
-                if self._mark is Mark.CORDON and node_fence.has_foreign_cordon(node):
+                if mark is Mark.CORDON and node_fence.has_foreign_cordon(node):
                     return Applied.FOREIGN
                 has_stood = own_reason(node) is not None
             # Not at once, since the scheduler may learn of the removal first.

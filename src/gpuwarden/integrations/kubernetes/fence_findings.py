@@ -6,7 +6,7 @@ from gpuwarden.base.errors import ActionError
 from gpuwarden.integrations.kubernetes import api, device_rules
 from gpuwarden.integrations.kubernetes.fence import KubernetesFence
 from gpuwarden.integrations.kubernetes.node import read_node
-from gpuwarden.integrations.kubernetes.node_fence import TAINT
+from gpuwarden.integrations.kubernetes.node_fence import TAINT, tolerates_taint
 from gpuwarden.integrations.kubernetes.rights import Right, lacking
 from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
 from gpuwarden.model.diagnosis import Area, Finding, Level, finding_of
@@ -89,14 +89,6 @@ def _name_if_kept_out(daemon_set: api.Body, node_labels: api.Body) -> str:
         else node_labels.get(key) == value
         for key, value in selector.items()
     )
-    if is_needed and is_here and not any(map(_tolerates, pod.get("tolerations") or ())):
+    if is_needed and is_here and not tolerates_taint(pod):
         return f"{metadata['namespace']}/{metadata['name']}"
     return ""
-
-
-def _tolerates(toleration: api.Body) -> bool:
-    return (
-        (toleration.get("effect") or TAINT["effect"]) == TAINT["effect"]
-        and (toleration.get("key") or TAINT["key"]) == TAINT["key"]
-        and not toleration.get("value")
-    )

@@ -1,6 +1,7 @@
 """This node's object on the API server, and the objects that belong to it."""
 
 import hashlib
+from collections.abc import Callable
 
 from gpuwarden.base.errors import ActionError
 from gpuwarden.integrations.kubernetes import api
@@ -8,6 +9,7 @@ from gpuwarden.integrations.kubernetes import api
 # On each of the agent's objects. Its value is the node's `short_name`.
 NODE_LABEL = "gpuwarden/node"
 _MAX_LABEL = 63
+_TRIES = 5
 
 
 def path_of(name: str) -> str:
@@ -18,6 +20,25 @@ async def read_node(client: api.Client, name: str) -> api.Body:
     with api.ignoring(api.NOT_FOUND):
         return await client.get(path_of(name))
     raise ActionError(api.no_such_node(name))
+
+
+async def patch_node(
+    client: api.Client, node: api.Body, make_patch: Callable[[api.Body], api.Body | None]
+) -> api.Body:
+    """Send the merge patch that is made for `node`, if any. Returns the node as it was before.
+
+    The patch applies only to that version of the node, and is made anew for a later one.
+    """
+    name = node["metadata"]["name"]
+    for tries_left in reversed(range(_TRIES)):
+        if (patch := make_patch(node)) is None:
+            break
+        metadata = {**patch["metadata"], "resourceVersion": node["metadata"]["resourceVersion"]}
+        with api.ignoring(*([api.CONFLICT] if tries_left else [])):
+            await client.patch(path_of(name), {**patch, "metadata": metadata})
+            break
+        node = await read_node(client, name)
+    return node
 
 
 def short_name(name: str) -> str:

@@ -4,13 +4,12 @@ from enum import Enum, auto
 from typing import Any
 
 from gpuwarden.integrations.kubernetes import api
-from gpuwarden.integrations.kubernetes.node import annotations_of, path_of, read_node
+from gpuwarden.integrations.kubernetes.node import annotations_of, patch_node
 
 TAINT = {"key": "gpuwarden/fenced", "effect": "NoSchedule"}
 TAINT_REASON = "gpuwarden/fenced-for"
 # A cordon is the agent's own while the node has this annotation.
 CORDON_REASON = "gpuwarden/cordoned-for"
-_TRIES = 5
 
 
 class Mark(Enum):
@@ -33,6 +32,15 @@ def is_own_taint(taint: api.Body) -> bool:
     return TAINT.items() <= taint.items()
 
 
+def tolerates_taint(pod_spec: api.Body) -> bool:
+    return any(
+        (each.get("effect") or TAINT["effect"]) == TAINT["effect"]
+        and (each.get("key") or TAINT["key"]) == TAINT["key"]
+        and not each.get("value")
+        for each in pod_spec.get("tolerations") or ()
+    )
+
+
 def has_foreign_cordon(node: api.Body) -> bool:
     return _is_cordoned(node) and CORDON_REASON not in annotations_of(node)
 
@@ -41,14 +49,7 @@ async def set_mark(
     client: api.Client, node: api.Body, mark: Mark | None, reason: str = ""
 ) -> api.Body:
     """Leave `mark` as the agent's only one. Returns the node as it was just before."""
-    for tries_left in reversed(range(_TRIES)):
-        if (patch := _patch(node, mark, reason)) is None:
-            break
-        with api.ignoring(*([api.CONFLICT] if tries_left else [])):
-            await client.patch(path_of(node["metadata"]["name"]), patch)
-            break
-        node = await read_node(client, node["metadata"]["name"])
-    return node
+    return await patch_node(client, node, lambda latest: _patch(latest, mark, reason))
 
 
 def _patch(node: api.Body, mark: Mark | None, reason: str) -> api.Body | None:
@@ -68,12 +69,7 @@ def _patch(node: api.Body, mark: Mark | None, reason: str) -> api.Body | None:
     annotations = {key: text for key, text in reasons.items() if present.get(key) != text}
     if not (spec or annotations):
         return None
-    # The patch replaces the whole list of taints, so it must fail if the node has changed.
-    metadata = {"resourceVersion": node["metadata"]["resourceVersion"]}
-    return {
-        "metadata": metadata | ({"annotations": annotations} if annotations else {}),
-        "spec": spec,
-    }
+    return {"metadata": {"annotations": annotations} if annotations else {}, "spec": spec}
 
 
 def _taints(node: api.Body) -> list[api.Body]:

@@ -14,7 +14,7 @@ from gpuwarden.model.devices import Gpu
 from gpuwarden.model.repairs import MIG_LAYOUT, Result, Stage
 from gpuwarden.model.setups import Instance, Setup
 from gpuwarden.model.snapshot import Device
-from gpuwarden.repair import apply_setup
+from gpuwarden.repair import apply_setup, pausing
 from gpuwarden.repair.context import Requester
 from gpuwarden.repair.known_profiles import known_profiles
 from gpuwarden.repair.placing import place
@@ -96,14 +96,19 @@ class MigLayoutProcedure(Procedure[ApplyLayouts]):
         for change in changes:
             for line in change.describe(targets.context.monitor.devices(change.gpu)):
                 requester.say(line)
+            if not (change.is_needed or request.dry_run):
+                await self.note_unchanged(change.gpu, change.present)
         plans: list[Plan] = []
         for change in (each for each in changes if each.is_needed):
             plan = Plan(dataclasses.replace(targets, gpus=[change.gpu]), partial(_apply, change))
-            if not plans:  # the guards are about the whole node
-                await plan.ask_mig_guards(await targets.processes())
+            if not plans:
+                await _plan_for_the_node(plan)
             plan.blockers += await _blockers(targets, change)
             plans.append(plan)
         return plans
+
+    async def note_unchanged(self, gpu: Gpu, setup: Setup) -> None:
+        """Take a GPU that already has the layout that was asked for."""
 
     async def restore(self, repair: ActiveRepair) -> None:
         if setups := repair.setups:
@@ -116,6 +121,19 @@ class MigLayoutProcedure(Procedure[ApplyLayouts]):
 
     def report(self, gpus: Sequence[Gpu], result: Result, message: str) -> None:
         """Do nothing, since only the requester is told of a layout change."""
+
+
+async def _plan_for_the_node(plan: Plan) -> None:
+    """Add what concerns the whole node to the first plan."""
+    context, processes = plan.targets.context, await plan.targets.processes()
+    await plan.ask_mig_guards(processes)
+    for each in context.managed_clients:
+        with plan.errors_as_blockers():
+            await each.check_layout(processes)
+    if not plan.blockers:
+        await pausing.plan_pause(plan)
+        work = pausing.dependent_work(context, plan.pauses)
+        plan.blockers += [f"{each}; end that first" for each in work]
 
 
 async def _requested_changes(
@@ -148,6 +166,10 @@ async def _apply(planned: _Change, repair: ActiveRepair) -> None:
     entry, targets, context = repair.entry, repair.targets, repair.context
     driver, gpu, layout = context.driver, planned.gpu, planned.layout
     repair.requester.stop_if_cancelled()
+    if repair.pauses:
+        entry.stage = Stage.WAIT
+        context.show_journal()
+        await pausing.pause(repair, repair.pauses)
     entry.stage = Stage.PARTITION
     context.show_journal()
     # Look again, now that the device plugin offers nothing of this GPU.

@@ -10,9 +10,11 @@ from gpuwarden.model.control import ResetRequest
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.repairs import RESET, Result, Stage
 from gpuwarden.model.setups import Setup
-from gpuwarden.repair import apply_setup, programs
+from gpuwarden.repair import apply_setup, pausing, programs
 from gpuwarden.repair.clients import MPS, sort_users
 from gpuwarden.repair.context import RepairContext, Requester, StopError
+from gpuwarden.repair.idle_wait import POLL_PERIOD
+from gpuwarden.repair.managed_clients import Pause
 from gpuwarden.repair.procedure import ActiveRepair, Plan, Procedure
 from gpuwarden.repair.procedures import reset_checks
 from gpuwarden.repair.procedures.reset_verify import verify
@@ -84,6 +86,9 @@ class ResetProcedure(Procedure[ResetRequest]):
 async def _reset(repair: ActiveRepair) -> None:
     """Run stages 3 to 5 on GPUs that are fenced and idle."""
     entry, targets, context = repair.entry, repair.targets, repair.context
+    # The wait may have been long, and the pods may be others by now.
+    if pauses := await pausing.survey(context.managed_clients):
+        repair.clients = pausing.not_paused(repair.clients, await targets.processes(), pauses)
     if blockers := await reset_checks.clients_without_hook(context, repair.clients):
         raise StopError(Result.BLOCKED, blockers[0])
     if MPS in repair.clients:
@@ -98,6 +103,8 @@ async def _reset(repair: ActiveRepair) -> None:
     except ActionError as error:
         raise StopError(Result.BLOCKED, str(error)) from error
     await _check_still_idle(repair)
+    if pauses:
+        await _pause_clients(repair, pauses)
     await repair.decide_again(is_final=True)
     take_attempt_back = repair.requester.on_attempt()
     entry.had_fabric = [gpu.uuid for gpu in entry.gpus if _had_fabric(context, gpu)]
@@ -116,7 +123,7 @@ async def _reset(repair: ActiveRepair) -> None:
             await _prepare_gpu(repair, gpu)
         except ActionError as error:  # nvidia-smi decides whether what was done is enough
             repair.say(f"    GPU {gpu.index} is left as it is: {error}")
-    for name in sorted(repair.clients.keys() - {MPS}):
+    for name in sorted(repair.clients.keys() - set(entry.stopped_hooks)):
         await repair.stop_client(name)
     await _wait_for_stopped_clients(repair)
     await _release_driver(context)
@@ -144,6 +151,27 @@ async def _reset(repair: ActiveRepair) -> None:
         raise StopError(Result.REFUSED, f"{str(error).rstrip('.')}; {remedy}") from error
     entry.reset_at = context.monitor.mark_reset_time()
     entry.booted_at = context.clock.booted_at()
+
+
+async def _pause_clients(repair: ActiveRepair, pauses: Sequence[Pause]) -> None:
+    """Pause the managed clients, and note which clients are left for the hooks."""
+    targets, context, clock = repair.targets, repair.context, repair.context.clock
+    await repair.decide_again(is_final=True)
+    # A reset that fails here has restarted them, and so must not be tried for ever.
+    take_attempt_back = repair.requester.on_attempt()
+    await pausing.pause(repair, pauses)
+    # The processes of a pod that was deleted by force outlast it.
+    deadline = clock.now() + CLIENT_TIMEOUT
+    while True:
+        repair.clients, _ = await targets.users(await targets.processes())
+        if not (blockers := await reset_checks.clients_without_hook(context, repair.clients)):
+            break
+        if clock.now() > deadline:
+            raise StopError(Result.BLOCKED, blockers[0])
+        await repair.decide_again()
+        await clock.sleep(POLL_PERIOD)
+    await _check_still_idle(repair)
+    take_attempt_back()
 
 
 async def _check_still_idle(repair: ActiveRepair) -> None:

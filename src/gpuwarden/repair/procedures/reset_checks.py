@@ -15,6 +15,7 @@ from gpuwarden.model.setups import Setup, Traits
 from gpuwarden.repair import programs
 from gpuwarden.repair.clients import FABRIC_MANAGER, PERSISTENCED, is_named
 from gpuwarden.repair.context import RepairContext, StopError
+from gpuwarden.repair.pausing import not_paused, plan_pause
 from gpuwarden.repair.procedure import Plan
 from gpuwarden.repair.procedures.reset_verify import VERIFY_FAILED
 from gpuwarden.repair.target_state import TargetState, holders
@@ -49,6 +50,7 @@ async def check(plan: Plan) -> None:
             plan.summary += _describe(context, gpu, setup)
             if setup and setup.traits.is_guest:
                 raise ActionError(f"GPU {gpu.index} is a vGPU, which a VM cannot reset; reboot it")
+    await plan_pause(plan)
     with plan.errors_as_blockers():
         processes = await targets.processes()
         with plan.errors_as_blockers():
@@ -58,6 +60,7 @@ async def check(plan: Plan) -> None:
         if has_slices(setups) and not holders(targets.devices()):
             await plan.ask_mig_guards(processes)
         clients, _ = await targets.users(processes)
+        clients = not_paused(clients, processes, plan.pauses)
         plan.blockers += await clients_without_hook(context, clients)
         hooks = await programs.list_hooks(context.settings)
         plan.details += [

@@ -1,0 +1,126 @@
+"""Finds the GPU Operator's clients of the driver on this node, and resumes them."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Callable, Sequence
+
+from gpuwarden.base.errors import ActionError
+from gpuwarden.host.driver_users import NamedProcess
+from gpuwarden.integrations.kubernetes import api
+from gpuwarden.integrations.kubernetes.connection import Connection
+from gpuwarden.integrations.kubernetes.gpu_operator import labels
+from gpuwarden.integrations.kubernetes.gpu_operator.pause import OperatorPause, check_not_at_work
+from gpuwarden.integrations.kubernetes.gpu_operator.pods import ClientPods
+from gpuwarden.integrations.kubernetes.node import patch_node, path_of, read_node
+from gpuwarden.integrations.kubernetes.node_fence import own_reason
+from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
+from gpuwarden.repair.clients import is_named
+from gpuwarden.repair.fences import NoRightsError
+from gpuwarden.repair.managed_clients import ManagedClients
+
+log = logging.getLogger(__name__)
+
+RIGHTS = "get and patch on nodes, and list on pods"
+# A pod that is not back by then has lost its DaemonSet, or has another problem than the taint.
+RETURN_TIMEOUT = 300.0
+_MIG_MANAGER_PROGRAM = "nvidia-mig-manager"
+
+
+class OperatorClients(ManagedClients):
+    """`is_in_use` says whether the node is in a cluster that the agent may ask."""
+
+    title = "the GPU Operator's clients"
+
+    def __init__(
+        self,
+        settings: KubernetesSettings,
+        is_in_use: Callable[[], bool],
+        connection: Connection,
+        clock: Callable[[], float],
+    ) -> None:
+        self.is_on = settings.gpu_operator and settings.has_api
+        self._settings, self._is_in_use = settings, is_in_use
+        self._connection, self._clock = connection, clock
+        self._pods = ClientPods(settings.node)
+        self._return_deadline = math.inf
+
+    async def node_if_readable(self) -> api.Body | None:
+        with contextlib.suppress(ActionError):
+            if self._is_in_use():
+                async with self._session() as client:
+                    return await read_node(client, self._settings.node)
+        return None
+
+    async def check_layout(self, processes: Sequence[NamedProcess]) -> None:
+        if node := await self.node_if_readable():
+            check_mig_manager(node)
+        elif any(is_named(each, _MIG_MANAGER_PROGRAM) for each in processes):
+            raise ActionError(
+                "mig-manager runs on this node, and may own its MIG layout; change the node's "
+                f"label {labels.MIG_CONFIG} instead, or let the agent get its node to find out"
+            )
+
+    async def survey(self) -> OperatorPause | None:
+        try:
+            return await self.find()
+        except NoRightsError as error:  # a role from before this option must go on working
+            log.warning("only hooks can stop %s: %s", self.title, error)
+            return None
+
+    async def find(self) -> OperatorPause | None:
+        """Like `survey`, but it raises NoRightsError too."""
+        async with self._session() as client:
+            node = await read_node(client, self._settings.node)
+            check_not_at_work(node)
+            if not labels.pausable(node):
+                return None
+            await client.patch(path_of(self._settings.node), {}, dryRun="All")
+            pods = await self._pods.list(client)
+        pause = OperatorPause(node, pods, self._session, self._pods, self._clock)
+        return pause if pause.operands else None
+
+    async def resume(self) -> None:
+        def restore(node: api.Body) -> api.Body | None:
+            restored = dict.fromkeys(labels.paused(node), labels.RUNNING)
+            return {"metadata": {"labels": restored}} if restored else None
+
+        self._return_deadline = math.inf
+        async with self._session() as client:
+            await patch_node(client, await read_node(client, self._settings.node), restore)
+
+    async def review(self) -> bool:
+        async with self._session() as client:
+            node = await read_node(client, self._settings.node)
+            if labels.paused(node):
+                return True
+            if labels.returning(node) and not await self._awaits_return(client, node):
+                # A new pause would have changed the version, and needs its annotation.
+                patch = {"annotations": {labels.RETURNING: None}}
+                version = {"resourceVersion": node["metadata"]["resourceVersion"]}
+                await client.patch(path_of(self._settings.node), {"metadata": patch | version})
+        return False
+
+    async def _awaits_return(self, client: api.Client, node: api.Body) -> bool:
+        """Whether a fence stands, and a resumed client has no pod yet."""
+        self._return_deadline = min(self._return_deadline, self._clock() + RETURN_TIMEOUT)
+        if own_reason(node) is None or self._clock() > self._return_deadline:
+            return False
+        pods = [each for each in await self._pods.list(client) if not each.is_leaving]
+        return any(
+            labels.labels_of(node).get(label, "false") != "false"
+            and not any(label in each.labels for each in pods)
+            for label in labels.returning(node)
+        )
+
+    def _session(self) -> contextlib.AbstractAsyncContextManager[api.Client]:
+        return self._connection.session(f"pausing {self.title}", RIGHTS)
+
+
+def check_mig_manager(node: api.Body) -> None:
+    """Raise ActionError if mig-manager decides on the node's layout."""
+    if config := labels.mig_manager_config(node):
+        raise ActionError(
+            f"mig-manager owns the MIG layout of this node ({labels.MIG_CONFIG}={config}); change "
+            f"that label instead, or take the node over with {labels.MIG_MANAGER}=false"
+        )

@@ -1,0 +1,58 @@
+"""The node's pods that come and go with the GPU Operator's labels."""
+
+import socket
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gpuwarden.integrations.kubernetes import api
+from gpuwarden.integrations.kubernetes.gpu_operator.labels import OPERANDS, labels_of
+from gpuwarden.integrations.kubernetes.node_fence import tolerates_taint
+
+_MPS_DAEMON = "nvidia-device-plugin-mps-control-daemon"
+
+
+class ClientPod(NamedTuple):
+    """A DaemonSet's pod, which leaves when any of `labels` is paused."""
+
+    name: str
+    uid: str
+    labels: frozenset[str]
+    is_agent: bool
+    is_mps_daemon: bool
+    is_leaving: bool
+    tolerates_taint: bool
+
+
+@dataclass
+class ClientPods:
+    """Lists them from the API server's cache. No list is older than the one before."""
+
+    node: str
+    _version: str = "0"
+
+    async def list(self, client: api.Client) -> list[ClientPod]:
+        selector, version, self._version = f"spec.nodeName={self.node}", self._version, "0"
+        pods, self._version = await client.list(
+            "/api/v1/pods", selector, _reduce, not_older_than=version
+        )
+        return [each for each in pods.values() if each]
+
+
+def _reduce(body: api.Body) -> ClientPod | None:
+    metadata, spec = body["metadata"], body.get("spec") or {}
+    labels = frozenset(each.label for each in OPERANDS).intersection(spec.get("nodeSelector") or ())
+    owners = metadata.get("ownerReferences") or ()
+    has_ended = (body.get("status") or {}).get("phase") in ("Succeeded", "Failed")
+    if has_ended or not (labels and any(each["kind"] == "DaemonSet" for each in owners)):
+        return None
+    # By its name where the agent runs in another's DaemonSet, in place of dcgm-exporter.
+    is_agent = metadata["name"] == socket.gethostname()
+    return ClientPod(
+        f"{metadata['namespace']}/{metadata['name']}",
+        metadata["uid"],
+        labels,
+        is_agent or labels_of(body).get("app.kubernetes.io/name") == "gpuwarden",
+        labels_of(body).get("app") == _MPS_DAEMON,
+        "deletionTimestamp" in metadata,
+        tolerates_taint(spec),
+    )

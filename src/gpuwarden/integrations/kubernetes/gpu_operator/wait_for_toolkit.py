@@ -1,0 +1,50 @@
+"""The chart's init container: waits until the GPU Operator has validated the container toolkit.
+
+The validator removes its file when it stops. If a repair has stopped it, only the agent can bring
+it back, so the agent must then start without the file.
+"""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+from pathlib import Path
+
+from gpuwarden.integrations.kubernetes import api
+from gpuwarden.integrations.kubernetes.gpu_operator import labels
+from gpuwarden.integrations.kubernetes.node import read_node
+
+_POLL_PERIOD = 1.0
+_POLLS_PER_REQUEST = 10
+
+
+async def wait(ready_file: Path, node_name: str, kubeconfig: Path | None = None) -> str:
+    """Return why the agent may start."""
+    polls = 0
+    while not ready_file.exists():  # noqa: ASYNC240 (nothing else runs here)
+        if polls % _POLLS_PER_REQUEST == 0 and await _awaits_agent(node_name, kubeconfig):
+            return "a repair has left the GPU Operator's clients paused, and the agent resumes them"
+        polls += 1
+        await asyncio.sleep(_POLL_PERIOD)
+    return "the GPU Operator has validated the container toolkit"
+
+
+async def _awaits_agent(node_name: str, kubeconfig: Path | None) -> bool:
+    try:
+        async with api.connect(kubeconfig) as client, asyncio.timeout(api.CALL_TIMEOUT):
+            node = await read_node(client, node_name)
+    except Exception as error:  # the client or the credentials
+        print(f"cannot read the node: {api.explain(error, 'get on nodes')}", flush=True)
+        return False
+    return bool(labels.paused(node) or labels.needs_cordon(node))
+
+
+if __name__ == "__main__":
+    # The first process of a container ignores a signal for which it has no handler.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    print("waiting until the GPU Operator has validated the container toolkit", flush=True)
+    with contextlib.suppress(KeyboardInterrupt):
+        print(asyncio.run(wait(Path(sys.argv[1]), os.environ["NODE_NAME"])))
+        sys.exit(0)
+    sys.exit(1)
