@@ -8,7 +8,7 @@ _MUST_HAPPEN = (
     *("crash in the stage release", "crash in the stage reset", "crash in the stage restore"),
     *("fence removed by hand", "job kept off", "job ignores the fence", "hang passes", "clear"),
     *("disk stalled", "disk read-only", "scheduler times out", "clock step", "worker dies"),
-    *("verify passes", "reboot"),
+    *("verify passes", "reboot", "clients paused", "clients resumed"),
 )
 
 

@@ -73,4 +73,6 @@ def _left_behind(world):
         return "our request for a reboot"
     if world.options.client and not world.programs.is_client_running:
         return "a client that we have stopped"
+    if world.operator.is_paused:
+        return "our pause of the operator's clients"
     return None

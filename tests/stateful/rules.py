@@ -31,6 +31,8 @@ class Rules:
     def reset_begins(self, card):
         world, history = self._world, self._truth.of[card.index]
         self._spare_jobs(card, None, "was reset")
+        if world.operator.is_running:
+            world.fail(f"GPU {card.index} was reset while the operator's clients ran")
         # One that an earlier reset has only just left outside may, for all it shows, have none.
         history.had_fabric = (
             not card.is_partitioned and card.fabric_at < history.repair_began_at - 2
@@ -51,6 +53,15 @@ class Rules:
     def slice_is_destroyed(self, card, span):
         self._spare_jobs(card, span, f"lost its slice {span}")
         self._truth.is_touched(card)
+
+    def plugin_restarts(self):
+        for fault in self._truth.standing(LAST_LOOK):
+            if (
+                fault.card
+                and fault.forgotten_at is None
+                and not self._truth.is_clearing(fault.card)
+            ):
+                fault.forgotten_at = self._world.now
 
     def job_is_evicted(self, job):
         if not any(each.evicts for each in self._truth.of[job.card.index].requests):
@@ -115,7 +126,9 @@ class Rules:
             is_repairing = any(map(world.agent.is_withheld, world.cards))
             # One that is removed just after the agent has found it is set once more.
             was_there = world.now < self._scheduler.removed_at + LAST_LOOK
-            if not (is_repairing or was_there or self._scheduler.is_program_in_doubt):
+            # What a restart makes the operator's plugin forget is fenced in any case.
+            is_exempt = self._scheduler.is_program_in_doubt or world.operator.was_ever_paused
+            if not (is_repairing or was_there or is_exempt):
                 self._check_admitted("a quarantine began")
 
     def place_is_released(self):
@@ -140,8 +153,7 @@ class Rules:
         ):
             world.fail("the agent has not read its state")
         is_able &= agent.knows_its_state
-        if world.options.quarantine:
-            self._check_fenced(is_able)
+        self._check_fenced(is_able)
         self._check_causes(is_able)
         self._check_pending_reboot(is_able)
         for card in world.cards:
@@ -168,8 +180,11 @@ class Rules:
         for fault in self._truth.standing():
             if is_plugin and fault.card is None:  # the plugin itself is not part of this test
                 continue
+            is_forgotten = fault.forgotten_at is not None
+            if not (world.options.quarantine or is_forgotten):
+                continue
             is_fenced = all(scheduler.is_closed(*each) for each in self._devices(fault))
-            if is_fenced or not is_able or (is_held_back and not is_plugin):
+            if is_fenced or not is_able or (is_held_back and not (is_plugin or is_forgotten)):
                 fault.open_since = None
                 world.counts["steps held back"] += bool(is_held_back and not is_fenced)
             elif fault.open_since is None:
@@ -216,7 +231,8 @@ class Rules:
         if index is None:
             return world.options.quarantine and (self._may_need_reboot() or truth.believed(None))
         card = world.cards[index]
-        return world.agent.is_withheld(card) or (world.options.quarantine and truth.believed(card))
+        fences_faults = world.options.quarantine or world.operator.was_ever_paused
+        return world.agent.is_withheld(card) or (fences_faults and truth.believed(card))
 
     def _check_automatic(self, card, what, grace):
         world, title = self._world, f"GPU {card.index} {what}"

@@ -10,6 +10,7 @@ from gpuwarden.base.errors import ActionError
 from gpuwarden.integrations import Parts
 from gpuwarden.repair import fences
 from gpuwarden.repair.context import Workload
+from stateful.gpu_operator import Clients
 from stateful.gpus import Card, overlap, span_of
 
 TIMEOUT, LATEST_WRITE = 5.0, 30.0
@@ -211,6 +212,7 @@ class Scheduler:
             pause_switches=[] if world.options.has_pause_file else [pause_switch],
             rebooters=[_Rebooter(world)] if kind == "node" else [],
             evictors=[_Evictor(world)],
+            managed_clients=[Clients(world)] if world.options.has_operator else [],
         )
 
 

@@ -38,6 +38,8 @@ class Fault:
     open_since: float | None = None
     is_quarantined: bool = False
     is_reset_cancelled: bool = False
+    # When the operator's device plugin has lost it by a restart.
+    forgotten_at: float | None = None
 
     @property
     def action(self):
@@ -175,7 +177,7 @@ class Truth:
             self.of[card.index].unverified_since = None
         for fault in (each for each in self.faults if each.card is card):
             if fault.reason in CONDITIONS:  # it stays, or comes back with the next reading
-                fault.told_at, fault.is_quarantined = None, False
+                fault.told_at, fault.is_quarantined, fault.forgotten_at = None, False, None
             elif has_worked and fault.began_at < began_at:
                 self.end([fault])
             elif has_worked:
@@ -249,6 +251,8 @@ class Truth:
             fault.open_since, fault.is_reset_cancelled = None, False
             if fault.told_at is not None and fault.told_at > self.saved_until:
                 fault.told_at, fault.is_quarantined = None, False
+            if fault.told_at is None or (fault.forgotten_at or 0) > self.saved_until:
+                fault.forgotten_at = None
             if fault.ended_at is not None and fault.ended_at > self.saved_until:
                 fault.ended_at = None
         for card in list(self._clearing):  # it may or may not have got to the disk

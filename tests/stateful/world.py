@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from stateful.agent import Agent
 from stateful.disk import Disk
+from stateful.gpu_operator import Operator
 from stateful.gpus import Card
 from stateful.kernel import Kernel
 from stateful.loop import Loop, VirtualTime
@@ -32,12 +33,14 @@ class Options(NamedTuple):
     # Where a daemon runs that has the driver open, and a hook: "", "host" or "pod".
     client: str
     has_pause_file: bool
+    has_operator: bool
 
     @classmethod
     def draw(cls, rng):
         quarantine = rng.random() < 0.7
+        fence = rng.choice(("node", "node", "device", "device", "plugin", "program"))
         return cls(
-            fence=rng.choice(("node", "node", "device", "device", "plugin", "program")),
+            fence=fence,
             quarantine=quarantine,
             auto_reset=rng.random() < 0.75,
             auto_reboot=quarantine and rng.random() < 0.5,
@@ -48,6 +51,7 @@ class Options(NamedTuple):
             has_kernel_log=rng.random() < 0.7,
             client=rng.choice(("", "", "host", "pod")),
             has_pause_file=rng.random() < 0.5,
+            has_operator=fence in ("node", "device") and rng.random() < 0.4,
         )
 
 
@@ -64,7 +68,7 @@ class World:
         self.boot = 0
         self.cards = [Card(0, is_partitioned=True), Card(1, is_partitioned=False)]
         self.disk, self.kernel, self.programs = Disk(self), Kernel(self), Programs(self)
-        self.scheduler = Scheduler(self)
+        self.scheduler, self.operator = Scheduler(self), Operator(self)
         self.truth = Truth(self)
         self.rules = Rules(self)
         self.agent = None
