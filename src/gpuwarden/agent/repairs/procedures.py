@@ -1,11 +1,16 @@
 """The built-in procedures, with observers that store what must agree with the journal."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from gpuwarden.agent.repairs.layout_memory import LayoutMemory
+from gpuwarden.base.errors import ActionError
 from gpuwarden.model.control import ApplyLayouts, ResetRequest
 from gpuwarden.model.devices import Gpu
-from gpuwarden.model.repairs import Result
+from gpuwarden.model.repairs import Result, Stage
+from gpuwarden.model.setups import Setup
+from gpuwarden.repair.apply_setup import read_setup
 from gpuwarden.repair.context import Requester
 from gpuwarden.repair.procedure import ActiveRepair, Plan
 from gpuwarden.repair.procedures.mig_layout import MigLayoutProcedure
@@ -44,8 +49,13 @@ class ObservedReset(ResetProcedure):
 
 
 class ObservedLayout(MigLayoutProcedure):
-    def __init__(self, observers: Sequence[Observer]) -> None:
-        self._observers = observers
+    """It also records each GPU's new layout, whether or not --restore-layout is on."""
+
+    def __init__(self, memory: LayoutMemory, observers: Sequence[Observer]) -> None:
+        self._memory, self._observers = memory, observers
+
+    async def note_unchanged(self, gpu: Gpu, setup: Setup) -> None:
+        await self._memory.record(gpu, setup)
 
     async def plan(
         self, request: ApplyLayouts, targets: TargetState, requester: Requester
@@ -58,3 +68,10 @@ class ObservedLayout(MigLayoutProcedure):
         await super().restore(repair)
         for each in self._observers:
             await each.after_restore(repair)
+        entry = repair.entry
+        if entry.stage is Stage.PARTITION and not (entry.setups or repair.is_recovered):
+            with contextlib.suppress(ActionError):
+                setup = await read_setup(repair.context.driver, entry.gpus[0])
+                # A mode that is only pending comes with an error, and is what the next boot brings.
+                if not repair.errors or setup.mig != setup.mig_pending:
+                    await self._memory.record(entry.gpus[0], setup)

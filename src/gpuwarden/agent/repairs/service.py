@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from gpuwarden.agent.cycle import Cycle
 from gpuwarden.agent.repairs.clearing import clear_health
 from gpuwarden.agent.repairs.code_check import CodeCheck
+from gpuwarden.agent.repairs.layout_memory import LayoutMemory
 from gpuwarden.agent.repairs.layouts import show_layouts
 from gpuwarden.agent.repairs.monitor import RepairMonitor
 from gpuwarden.agent.repairs.procedures import ObservedLayout, ObservedReset, Observer
@@ -38,6 +39,7 @@ from gpuwarden.repair.runner import RepairRunner
 from gpuwarden.repair.site_programs import PauseFile, ProgramRebooter
 
 if TYPE_CHECKING:
+    from gpuwarden.agent.repairs.layout_restorer import LayoutRestorer
     from gpuwarden.agent.repairs.queue import TrackedRepairs
 
 log = logging.getLogger(__name__)
@@ -79,9 +81,11 @@ class RepairService:
         self._keeper = keeper = FenceKeeper(context, admission)
         self._observers: list[Observer] = []
         self._queue: TrackedRepairs | None = None
+        self._restorer: LayoutRestorer | None = None
+        self._layouts = LayoutMemory(settings.state_file("layouts"), cycle.health.boot_id)
         procedures: list[Procedure[Any]] = [
             ObservedReset(self._count_reset, self._observers),
-            ObservedLayout(self._observers),
+            ObservedLayout(self._layouts, self._observers),
             *parts.procedures,
         ]
         self._code_check = CodeCheck(clock)
@@ -107,6 +111,13 @@ class RepairService:
     async def load(self) -> None:
         """Read what an earlier agent has left. Call it before the first worker starts."""
         self._keeper.is_serving = True
+        if self._context.settings.restore_layout and self._cycle.driver.is_local:
+            from gpuwarden.agent.repairs.layout_restorer import LayoutRestorer
+
+            self._restorer = LayoutRestorer(
+                self._context, self._runner, self._keeper.admission, self._layouts, self._closing
+            )
+            self._observers.append(self._restorer)
         self._cycle.outputs.tell(self._connect)
         await self._recovery.load()
 
@@ -164,6 +175,8 @@ class RepairService:
             )
             self._observers.append(queue)
             self._automatic.on_tracked, self._monitor.on_waiting = queue.add, queue.show_waiting
+            if self._restorer:
+                self._restorer.on_tracked = queue.add
             output.connect(queue)
 
     def _obstacle(self) -> str:
@@ -240,6 +253,8 @@ class RepairService:
         while True:
             pause = await self._recovery.advance()
             is_free = self._recovery.is_done and not self._journal.is_in_use
+            if is_free and self._may_automate and self._restorer:
+                await self._restorer.look()
             if is_free and self._may_automate and self._context.settings.auto_reset:
                 await self._automatic.look()
             await self._journal.catch_up()

@@ -16,6 +16,7 @@ FENCE = "fence the node"
 COUNT = "count the fenced nodes for --quarantine-limit"
 READ_PAUSE = "find out whether automation is paused"
 WRITE_EVENTS = "write events"
+WRITE_POD_EVENTS = "write events on pods"
 SERVE_REQUESTS = "carry out GpuRepair requests"
 NO_DEFINITION = (
     "the API server does not know the resource GpuRepair; install its definition with the "
@@ -47,6 +48,7 @@ def _rights(settings: KubernetesSettings) -> dict[str, list[Right]]:
         COUNT: [leases, Right("get", "nodes", name=node)],
         READ_PAUSE: [Right("get", "configmaps", namespace=namespace, name=PAUSE)],
         WRITE_EVENTS: [Right("create", "events", namespace="default")],
+        WRITE_POD_EVENTS: [Right("create", "events"), Right("get", "pods")],
         SERVE_REQUESTS: [
             Right("get list watch create delete", PLURAL, GROUP),
             Right("patch", f"{PLURAL}/status", GROUP),
@@ -61,6 +63,8 @@ async def about_rights(
     if not (settings.has_api and state()):
         return []
     rights = _rights(settings)
+    if WRITE_EVENTS in actions:
+        actions = {**actions, WRITE_POD_EVENTS: False}
     try:
         async with api.session(settings, "doctor", "create on selfsubjectaccessreviews") as client:
             denied = {each: await lacking(client, *rights[each]) for each in actions}
@@ -70,6 +74,8 @@ async def about_rights(
         return [finding_of(level, Area.RIGHTS, text, "see the agent's log")]
     if denied.get(EVICT):  # pods are read for the sake of evictions
         denied.pop(READ_PODS, None)
+    if denied.get(WRITE_EVENTS):
+        del denied[WRITE_POD_EVENTS]
     return [
         _finding(each, names, is_needed=actions[each]) for each, names in denied.items() if names
     ]

@@ -44,7 +44,7 @@ _NO_EVICTION = (
     "create the request without 'evict'"
 )
 
-_Step = Callable[[], Awaitable[None]]
+_Step = Callable[[], Awaitable[object]]
 # Given a request and the API server's time, it returns the status that the request should have.
 _Decide = Callable[[Request, float], RepairStatus]
 
