@@ -87,7 +87,9 @@ class LayoutMemory:
             await self._io.run(partial(self._rewrite, change))
         except (OSError, ValueError) as error:
             cause = state_files.explain(error) if isinstance(error, OSError) else error
-            log.error("--restore-layout may use an old layout, as %s is not saved: %s", self.path, cause)
+            log.error(
+                "--restore-layout may use an old layout, as %s is not saved: %s", self.path, cause
+            )
 
     def _rewrite(self, change: Callable[[dict[str, AppliedLayout]], None]) -> None:
         before = msgspec.json.encode(stored := self._read())

@@ -179,8 +179,12 @@ class LayoutRestorer:
     async def _give_up(self, gpu: Gpu, cause: str) -> None:
         if (layout := self._memory.due.get(gpu.uuid)) is None:
             return
-        command = f"apply {gpu.index} {layout}" if layout != "on" else f"clear {gpu.index} --mode on"
-        text = f"GPU {gpu.index} does not get its layout back ({cause}); run: gpuwarden mig {command}"
+        command = (
+            f"apply {gpu.index} {layout}" if layout != "on" else f"clear {gpu.index} --mode on"
+        )
+        text = (
+            f"GPU {gpu.index} does not get its layout back ({cause}); run: gpuwarden mig {command}"
+        )
         log.warning("%s", text)
         self._failures.append(text)
         await self._memory.end_restoring([gpu])

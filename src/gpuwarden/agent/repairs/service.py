@@ -120,6 +120,8 @@ class RepairService:
             self._observers.append(self._restorer)
         self._cycle.outputs.tell(self._connect)
         await self._recovery.load()
+        if self._restorer:
+            await self._recovery.open_journal()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
