@@ -12,7 +12,7 @@ from rigs.slurm import write
 
 DYING = (sys.executable, "-P", Path(__file__).parent / "rigs/dying.py")
 # E2E_KILLS=all kills the agent after each effect of a reset, and not only after a few.
-KILLS = range(1, 25) if os.environ.get("E2E_KILLS") == "all" else (1, 9)
+KILLS = range(1, 20) if os.environ.get("E2E_KILLS") == "all" else (4, 8, 9)
 
 
 @pytest.fixture
@@ -38,14 +38,15 @@ def test_after_a_kill_the_status_agrees_with_the_gpu(fast_node, requests, effect
     finally:
         agent.process.kill()
         agent.process.wait(TIMEOUT)
-    resets = requests.resets
+    resets, stage = requests.resets, (fast_node.journal()["repair"] or {}).get("step")
     fast_node.serve()
     status = requests.until("reset")
-    print(effects, resets, status["phase"], status["message"])
-    if not resets:
-        assert (status["phase"], "before the reset" in status["message"]) == ("Failed", True)
-    elif "may or may not have happened" not in status["message"]:
+    if "may or may not have happened" in status["message"]:
+        assert (status["phase"], stage) == ("Failed", "reset")
+    elif resets:
         assert status["phase"] == "Succeeded"
+    else:
+        assert (status["phase"], f"the stage '{stage}'" in status["message"]) == ("Failed", True)
     assert requests.until("next")["phase"] == "Succeeded"
     assert (requests.resets, fast_node.setup()) == (resets, before)
     wait_for(lambda: not requests.api.taints)

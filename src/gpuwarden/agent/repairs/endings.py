@@ -53,7 +53,7 @@ def after_restore(repair: ActiveRepair, earlier: Ending | None) -> Ending:
         text = f"the agent ended while nvidia-smi ran, so {title} may or may not have happened"
     else:
         text = f"the agent ended in the stage '{entry.stage}', before {title}"
-    return _failure(text, errors or "the next agent has undone its changes")
+    return _failure(text if errors else f"{text}; its setup is as it was", errors)
 
 
 def after_restart(record: RepairRecord, boot_id: str) -> Ending:
