@@ -131,3 +131,12 @@ def test_a_wrong_context_file_right_or_server_is_named(fleet, tmp_path):
         server = {"server": f"http://127.0.0.1:{closed.getsockname()[1]}"}
         done = fleet.run("status", KUBECONFIG=write_config(tmp_path / "config", server, {}))
     assert (done.returncode, "cannot reach the API server at" in done.stderr) == (2, True)
+
+
+def test_a_proxy_and_a_stored_id_token_are_used(fleet, tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        cluster = {"server": f"http://127.0.0.1:{closed.getsockname()[1]}", "proxy-url": fleet.url}
+        user = {"auth-provider": {"name": "oidc", "config": {"id-token": "first"}}}
+        done = fleet.run("status", KUBECONFIG=write_config(tmp_path / "config", cluster, user))
+    assert (done.returncode, fleet.requests[0]) == (0, ("GET", "/api/v1/nodes")), done.stderr

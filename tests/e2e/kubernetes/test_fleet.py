@@ -105,6 +105,8 @@ def test_a_user_finds_a_bad_gpu_resets_it_and_cancels_another_request(
         pods.running("training")
         oncall.until(lambda nodes: [each["state"] for each in nodes] == ["healthy"])
         first_write = last_write(cluster)
+        if os.environ.get("E2E_TIMING"):
+            compare_with_kubectl(oncall)
 
         node.machine.fault("0", "xid=48")
         (found,) = oncall.until(lambda nodes: nodes[0]["gpus"]["fenced"] and nodes[0]["fenced_for"])
@@ -165,7 +167,7 @@ def test_among_300_nodes_a_layout_rolls_out_and_the_pause_and_the_limit_hold(
 ):
     oncall.until(lambda nodes: sum(each["state"] == "healthy" for each in nodes) == 300)
     if os.environ.get("E2E_TIMING"):
-        compare_with_kubectl(oncall)
+        assert compare_with_kubectl(oncall) <= 2
 
     apply = ("mig", "apply", "--selector", "pool=real", "--gpu", "0", "--parallel", "1", "7g.80gb")
     before = [each.layout() for each in real_nodes.values()]
@@ -216,4 +218,4 @@ def compare_with_kubectl(user, pairs=21):
     kubectl, ours = map(statistics.median, zip(*times, strict=True))
     low, ratio, high = statistics.quantiles(second / first for first, second in times)
     print(f"\nkubectl {kubectl:.3f} s, status {ours:.3f} s: {ratio:.2f} ({low:.2f} to {high:.2f})")
-    assert ratio <= 2
+    return ratio
