@@ -6,21 +6,27 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpuwarden import __version__
+from gpuwarden.agent import unknown_values
 from gpuwarden.agent.cycle import Cycle
+from gpuwarden.agent.recent_values import RecentValues, activity_of
+from gpuwarden.base.durations import DAY
+from gpuwarden.health.tracker import REPAIR
 from gpuwarden.model import catalogue, status
 from gpuwarden.model.devices import Slice
-from gpuwarden.model.health import Issue
+from gpuwarden.model.health import Issue, XidCount
 from gpuwarden.model.repairs import RepairProgress
 from gpuwarden.model.sample import Readings
 from gpuwarden.model.snapshot import Device, MissingGpu, Snapshot
 from gpuwarden.model.status import GpuStatus, IssueStatus, NodeStatus, SliceStatus
+from gpuwarden.model.xids import rule_for
 
 _NO_MATCH = "--devices matches nothing now; compare it with 'nvidia-smi -L'"
 _ALL_MISSING = "NVML lists none of the watched GPUs"
+_MAX_XIDS = 5
 
 
-def status_of(cycle: Cycle) -> NodeStatus:
-    """Summarise the last snapshot, unless it is too old."""
+def status_of(cycle: Cycle, recent: RecentValues | None = None) -> NodeStatus:
+    """Summarise the last snapshot, unless it is too old. With `recent`, add the history."""
     stall = cycle.stall()
     snapshot = Snapshot(cycle.snapshot.node_name) if stall else cycle.snapshot
     driver = snapshot.driver.problem if snapshot.driver else "the agent is starting"
@@ -38,7 +44,7 @@ def status_of(cycle: Cycle) -> NodeStatus:
         simulated=cycle.settings.simulation is not None,
         problem=stall or driver or (why_empty if is_empty else None),
         driver_version=next((str(each) for each in versions if each), None),
-        gpus=tuple(_gpu(devices, snapshot) for devices in by_gpu.values()),
+        gpus=tuple(_gpu(devices, cycle, recent) for devices in by_gpu.values()),
         sources=tuple(
             status.SourceState(
                 each.name, each.up, each.declined, each.problem or None, each.last_success
@@ -48,7 +54,7 @@ def status_of(cycle: Cycle) -> NodeStatus:
         unresolved_claims=sum(map(snapshot.unresolved_count, snapshot.unresolved)),
         node_healthy=snapshot.node.healthy,
         node_issues=tuple(map(_issue, snapshot.node.issues)),
-        missing_gpus=tuple(map(_missing_gpu, snapshot.node.missing)),
+        missing_gpus=tuple(_missing_gpu(each, cycle) for each in snapshot.node.missing),
         automation=_automation(snapshot.repairs or RepairProgress()),
     )
 
@@ -59,24 +65,30 @@ def _automation(repairs: RepairProgress) -> status.AutomationStatus:
     return status.AutomationStatus(state.fences, state.is_paused, held_back, repairs.reboot_waiting)
 
 
-def _missing_gpu(missing: MissingGpu) -> status.MissingGpuStatus:
+def _missing_gpu(missing: MissingGpu, cycle: Cycle) -> status.MissingGpuStatus:
     gpu, issues = missing.gpu, tuple(map(_issue, missing.issues))
+    xids = _xids(missing.xids, cycle)
     return status.MissingGpuStatus(
-        gpu.pci_bus_id, gpu.uuid or None, gpu.model or None, missing.healthy, issues
+        gpu.pci_bus_id, gpu.uuid or None, gpu.model or None, missing.healthy, issues, xids
     )
 
 
-def _gpu(devices: Sequence[Device], snapshot: Snapshot) -> GpuStatus:
+def _gpu(devices: Sequence[Device], cycle: Cycle, recent: RecentValues | None) -> GpuStatus:
     first, gpu = devices[0], devices[0].gpu
-    slices = sorted((_slice(e, e.slice) for e in devices if e.slice), key=lambda e: e.start or 0)
-    repairs = snapshot.repairs or RepairProgress()
+    slices = [_slice(each.slice, _common(each, cycle, recent)) for each in devices if each.slice]
+    repairs = cycle.snapshot.repairs or RepairProgress()
+    is_held_by_repair = REPAIR in cycle.health.tracker.fences.get(gpu.uuid, ())
     own: dict[str, Any]
     if first.slice:  # the GPU itself is not watched
         readings = Readings()
         own = {"issues": tuple(_issue(each) for each in first.issues if each.inherited)}
         own["healthy"] = False if any(each.action.is_fatal for each in own["issues"]) else None
+        own["xids"] = _xids(first.xids_of_gpu, cycle)
+        own["unknown"] = dict(unknown_values.OF_UNWATCHED_GPU)
+        if own["healthy"] is False:
+            del own["unknown"]["healthy"]
     else:
-        readings, own = first.readings, _common(first)
+        readings, own = first.readings, _common(first, cycle, recent)
     return GpuStatus(
         index=gpu.index,
         uuid=gpu.uuid or None,
@@ -89,20 +101,22 @@ def _gpu(devices: Sequence[Device], snapshot: Snapshot) -> GpuStatus:
         fenced=first.fenced,
         repair_step=repairs.stage_of(gpu.uuid),
         repair_waiting_for=repairs.waiting.get(gpu.uuid),
+        repair_failed=is_held_by_repair and not repairs.stage_of(gpu.uuid),
+        auto_reset_given_up=gpu.uuid in repairs.given_up,
         quarantined=repairs.fences.quarantined.concerns(gpu.uuid),
         power_watts=readings.number(catalogue.POWER),
         power_limit_watts=readings.number(catalogue.POWER_LIMIT),
         temperature_celsius=readings.number(catalogue.TEMPERATURE),
         mig=first.partitioned,
         slots=next((each.slice.slots for each in devices if each.slice and each.slice.slots), None),
-        slices=tuple(slices),
+        slices=tuple(sorted(slices, key=lambda each: each.start or 0)),
         passed_on=first.is_passed_on,
         suspected=tuple(e.reason for e in first.figures.suspected) if first.figures else (),
         **own,
     )
 
 
-def _slice(device: Device, part: Slice) -> SliceStatus:
+def _slice(part: Slice, common: dict[str, Any]) -> SliceStatus:
     return SliceStatus(
         instance_id=part.instance_id,
         uuids=part.uuids,
@@ -112,18 +126,16 @@ def _slice(device: Device, part: Slice) -> SliceStatus:
         size=part.placement.size if part.placement else None,
         multiprocessors=part.multiprocessors,
         usable_multiprocessors=part.usable_multiprocessors,
-        **_common(device),
+        **common,
     )
 
 
-def _common(device: Device) -> dict[str, Any]:
+def _common(device: Device, cycle: Cycle, recent: RecentValues | None) -> dict[str, Any]:
     readings = device.readings
-    activity, source = readings.number(catalogue.ENGINE_ACTIVITY), "profiling"
-    if activity is None and (percent := readings.number(catalogue.UTILISATION)) is not None:
-        activity, source = percent / 100, "utilization"
+    activity, source = activity_of(readings)
     return {
         "activity_ratio": activity,
-        "activity_source": None if activity is None else source,
+        "activity_source": source,
         "profiling": readings.profiling,
         "memory_used_bytes": readings.number(catalogue.MEMORY_USED),
         "memory_total_bytes": readings.number(catalogue.MEMORY_TOTAL),
@@ -134,8 +146,22 @@ def _common(device: Device) -> dict[str, Any]:
         ),
         "healthy": device.healthy,
         "issues": tuple(_issue(each) for each in device.issues if not each.inherited),
+        "xids": _xids(device.xids, cycle),
+        "unknown": unknown_values.explain(device, cycle),
+        "history": recent.history_of(device) if recent else None,
     }
 
 
+def _xids(counts: Sequence[XidCount], cycle: Cycle) -> tuple[status.XidStatus, ...]:
+    overrides = cycle.settings.overrides.xids
+    return tuple(
+        status.XidStatus(each.code, each.count, each.last, rule_for(each.code, overrides).meaning)
+        for each in reversed(counts[-_MAX_XIDS:])
+        if cycle.health.wall() - each.last < DAY
+    )
+
+
 def _issue(issue: Issue) -> IssueStatus:
-    return IssueStatus(issue.reason, issue.action, issue.meaning, issue.since, issue.message)
+    return IssueStatus(
+        issue.reason, issue.action, issue.meaning, issue.since, issue.message, issue.remedy
+    )

@@ -12,6 +12,7 @@ MORE_RIGHTS = (
     "(the chart's placements.enabled, or NVIDIA_MIG_MONITOR_DEVICES=all in another container)"
 )
 SEE_LOG = "see the agent's log and the kernel log"
+SEE_DOCTOR = "run 'gpuwarden doctor' to find out more"
 WAIT_FOR_REPAIR = "wait until the repair has ended"
 
 

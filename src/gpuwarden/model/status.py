@@ -3,6 +3,8 @@
 None is a value that is not known.
 """
 
+from typing import Protocol, Self
+
 from msgspec import Struct
 
 from gpuwarden.model.devices import ProfilingState
@@ -17,6 +19,38 @@ class IssueStatus(Struct, frozen=True):
     since: float
     # None from an agent of an earlier release.
     message: str | None = None
+    # The end of `message`.
+    remedy: str | None = None
+
+
+class Explanation(Struct, frozen=True):
+    cause: str
+    remedy: str
+
+    @classmethod
+    def of(cls, message: str, otherwise: str) -> Self:
+        """Split a message "cause; remedy". `otherwise` stands in for a missing remedy."""
+        cause, _, remedy = message.partition("; ")
+        return cls(cause, remedy or otherwise)
+
+
+class XidStatus(Struct, frozen=True):
+    """One XID code, with how often it has occurred in this boot, and when it last did."""
+
+    code: int
+    count: int
+    last: float
+    meaning: str
+
+
+class History(Struct, frozen=True):
+    """The mean of each step from `start` on. The last step is under way, and None is a gap."""
+
+    start: float
+    step_seconds: int
+    activity_ratio: tuple[float | None, ...]
+    memory_used_bytes: tuple[int | None, ...]
+    power_watts: tuple[float | None, ...]
 
 
 class OwnerStatus(Struct, frozen=True):
@@ -39,6 +73,12 @@ class DeviceStatus(Struct, frozen=True, kw_only=True):
     owners: tuple[OwnerStatus, ...] = ()
     healthy: bool | None = None
     issues: tuple[IssueStatus, ...] = ()
+    # Those of the last day, the latest first.
+    xids: tuple[XidStatus, ...] = ()
+    # By key, why a value is None although the device is up.
+    unknown: dict[str, Explanation] = {}
+    # Only when it is asked for.
+    history: History | None = None
 
 
 class SliceStatus(DeviceStatus, frozen=True):
@@ -78,6 +118,10 @@ class GpuStatus(DeviceStatus, frozen=True):
     repair_waiting_for: str | None = None
     # The reasons of the issues that will make it unhealthy if its present state lasts.
     suspected: tuple[str, ...] = ()
+    # A repair could not restore it, so it stays fenced.
+    repair_failed: bool = False
+    # It needs a reset, but has reached --auto-reset-limit.
+    auto_reset_given_up: bool = False
 
 
 class MissingGpuStatus(Struct, frozen=True):
@@ -88,6 +132,7 @@ class MissingGpuStatus(Struct, frozen=True):
     model: str | None
     healthy: bool | None
     issues: tuple[IssueStatus, ...]
+    xids: tuple[XidStatus, ...] = ()
 
 
 class AutomationStatus(Struct, frozen=True):
@@ -127,3 +172,7 @@ class NodeStatus(Struct, frozen=True, kw_only=True):
     node_issues: tuple[IssueStatus, ...] = ()
     missing_gpus: tuple[MissingGpuStatus, ...] = ()
     automation: AutomationStatus = AutomationStatus()
+
+
+class StatusReader(Protocol):
+    def __call__(self, *, with_history: bool = False) -> NodeStatus: ...

@@ -1,16 +1,35 @@
 """Puts a status into words, so that the terminal and the node page say the same."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from enum import StrEnum
 from typing import NamedTuple
 
+from gpuwarden.base.text import utc_time
 from gpuwarden.model import status as model
 from gpuwarden.model.devices import describe_shortfall
+from gpuwarden.model.diagnosis import SEE_DOCTOR, SEE_LOG, WAIT_FOR_REPAIR
 from gpuwarden.model.health import Action
-from gpuwarden.model.status import DeviceStatus, GpuStatus, NodeStatus, SliceStatus
+from gpuwarden.model.status import (
+    DeviceStatus,
+    Explanation,
+    GpuStatus,
+    MissingGpuStatus,
+    NodeStatus,
+    SliceStatus,
+)
 
 UNKNOWN = "n/a"
+RECREATE_SLICE = "unless that is intended, create the slice again with 'gpuwarden mig apply'"
 _MAX_UNMENTIONED_AGE = 10
+_VALUE_NAMES = {
+    "activity_ratio": "activity",
+    "memory_used_bytes": "memory",
+    "memory_total_bytes": "memory",
+    "power_watts": "power",
+    "temperature_celsius": "temperature",
+    "allocated": "owner",
+    "healthy": "health",
+}
 
 
 class Severity(StrEnum):
@@ -22,6 +41,14 @@ class Severity(StrEnum):
 
 class Phrase(NamedTuple):
     text: str
+    severity: Severity
+
+
+class Advice(NamedTuple):
+    """What is wrong and why, and what to do about it. Neither ends in a full stop."""
+
+    text: str
+    remedy: str
     severity: Severity
 
 
@@ -45,7 +72,7 @@ def gpu_state(gpu: GpuStatus) -> Phrase:
     return Phrase("health unknown", Severity.PLAIN)
 
 
-def missing_state(gpu: model.MissingGpuStatus) -> Phrase:
+def missing_state(gpu: MissingGpuStatus) -> Phrase:
     return Phrase("missing", Severity.BAD if gpu.healthy is False else Severity.WARNING)
 
 
@@ -91,12 +118,117 @@ def issues(device: DeviceStatus) -> list[Phrase]:
         found.append(Phrase("quarantined: it gets no new work", Severity.WARNING))
     if isinstance(device, GpuStatus) and device.repair_waiting_for:
         found.append(Phrase(f"its repair waits: {device.repair_waiting_for}", Severity.WARNING))
-    # One that is split among several compute instances is so on purpose.
-    if isinstance(device, SliceStatus) and len(device.uuids) == 1:
-        shortfall = describe_shortfall(device.usable_multiprocessors, device.multiprocessors)
-        if shortfall:
-            found.append(Phrase(f"undersized: it {shortfall}", Severity.WARNING))
+    if isinstance(device, SliceStatus) and (shortfall := _shortfall(device)):
+        found.append(Phrase(f"undersized: it {shortfall}", Severity.WARNING))
     return found
+
+
+def advice_on_issues(found: Iterable[model.IssueStatus]) -> Iterator[Advice]:
+    for each in found:
+        text = sentence(each).removesuffix(".").removesuffix(f"; {each.remedy}")
+        severity = Severity.BAD if each.action.is_fatal else Severity.WARNING
+        yield Advice(f"{each.reason}: {text}", each.remedy or "", severity)
+
+
+def advice_on_device(device: DeviceStatus) -> list[Advice]:
+    """Explain a device's own issues, why it is down, its repair, and an undersized slice."""
+    found = list(advice_on_issues(device.issues))
+    if isinstance(device, GpuStatus):
+        if device.repair_step and not device.repair_waiting_for:  # as `doctor` says
+            found = [each._replace(remedy=WAIT_FOR_REPAIR) for each in found]
+        found += [*_advice_on_outage(device), *advice_on_repair(device)]
+    elif isinstance(device, SliceStatus) and (shortfall := _shortfall(device)):
+        found.append(Advice(f"undersized: it {shortfall}", RECREATE_SLICE, Severity.WARNING))
+    return found
+
+
+def _advice_on_outage(gpu: GpuStatus) -> Iterator[Advice]:
+    if not gpu.problem:
+        return
+    # The remedy of an issue is the better one.
+    usual = "" if gpu.issues or gpu.passed_on or gpu.repair_step else SEE_LOG
+    why = Explanation.of(gpu.problem, usual)
+    yield Advice(f"No values: {why.cause}", why.remedy, gpu_state(gpu).severity)
+
+
+def advice_on_repair(gpu: GpuStatus) -> Iterator[Advice]:
+    """Explain what keeps new work off a GPU, and what has become of its repair."""
+    name, reset = f"GPU {gpu.index}", f"run 'gpuwarden reset {gpu.index}'"
+    if gpu.repair_waiting_for:
+        cancel = f"'gpuwarden reset --cancel {gpu.index}'"
+        why = Explanation.of(gpu.repair_waiting_for, f"wait, or cancel the repair with {cancel}")
+        yield Advice(f"The repair of {name} waits: {why.cause}", why.remedy, Severity.WARNING)
+    elif gpu.repair_step:
+        text = f"{name} is being repaired, and the stage is '{gpu.repair_step}'"
+        yield Advice(text, WAIT_FOR_REPAIR, Severity.WARNING)
+    elif gpu.repair_failed:
+        text = f"{name} is kept free of new work because its repair failed"
+        remedy = f"{reset}, or give up with 'gpuwarden health clear {gpu.index}'"
+        yield Advice(text, remedy, Severity.BAD)
+    elif gpu.fenced and not gpu.quarantined:
+        text = f"{name} is kept free of new work until the node is repaired or rebooted"
+        yield Advice(text, WAIT_FOR_REPAIR, Severity.WARNING)
+    if gpu.auto_reset_given_up:
+        text = f"{name} needs a reset, but has reached its limit of automatic resets a day"
+        yield Advice(text, f"have it checked, or {reset}", Severity.BAD)
+    if gpu.quarantined:
+        text = f"{name} is quarantined: what is unhealthy gets no new work"
+        yield Advice(text, "the quarantine ends by itself once it is healthy", Severity.WARNING)
+
+
+def advice_on_unknown(device: DeviceStatus) -> list[Advice]:
+    """Explain the values that a device lacks although it is up, those with one cause together."""
+    names: dict[Explanation, dict[str, None]] = {}
+    for key, why in device.unknown.items():
+        names.setdefault(why, {})[_VALUE_NAMES.get(key, key)] = None
+    return [
+        Advice(f"No values for {' and '.join(group)}: {why.cause}", why.remedy, Severity.PLAIN)
+        for why, group in names.items()
+    ]
+
+
+def advice_on_agent(status: NodeStatus) -> Iterator[Advice]:
+    """Explain why there are no values at all, and what the automation does or waits for."""
+    if status.problem:
+        why = Explanation.of(status.problem, f"if this lasts, {SEE_DOCTOR}")
+        yield Advice(f"No values: {why.cause}", why.remedy, Severity.BAD)
+    state = status.automation
+    for fence in state.fences.values():
+        remedy = "the agent lifts it once its cause has gone"
+        yield Advice(f"Fence set: {fence}", remedy, Severity.WARNING)
+    if state.held_back:
+        why = Explanation.of(state.held_back, "wait, or repair it with 'gpuwarden reset'")
+        yield Advice(f"Held back: {why.cause}", why.remedy, Severity.BAD)
+    elif state.paused:
+        remedy = "end the pause when they may go on"
+        yield Advice("Automatic fences and repairs are paused", remedy, Severity.WARNING)
+    if state.reboot_waiting_for:
+        usual = "wait, or cancel it with 'gpuwarden reset --cancel'"
+        why = Explanation.of(state.reboot_waiting_for, usual)
+        yield Advice(f"The reboot waits: {why.cause}", why.remedy, Severity.WARNING)
+
+
+def xid(each: model.XidStatus) -> str:
+    times = f"{each.count} times, last at " if each.count > 1 else ""
+    return f"XID {each.code}: {each.meaning} ({times}{utc_time(each.last)})"
+
+
+def in_order(status: NodeStatus) -> list[GpuStatus | MissingGpuStatus]:
+    """List the GPUs by index, and each missing one where its bus id puts it, as NVML would."""
+    ordered: list[GpuStatus | MissingGpuStatus] = list(status.gpus)
+    for missing in status.missing_gpus:
+        bus = missing.pci_bus_id.upper()
+        later = (n for n, each in enumerate(ordered) if (each.pci_bus_id or "").upper() > bus)
+        ordered.insert(next(later, len(ordered)), missing)
+    return ordered
+
+
+def _shortfall(part: SliceStatus) -> str:
+    # One that is split among several compute instances is so on purpose.
+    is_single = len(part.uuids) == 1
+    return (
+        describe_shortfall(part.usable_multiprocessors, part.multiprocessors) if is_single else ""
+    )
 
 
 def source_state(source: model.SourceState) -> Phrase:
