@@ -113,6 +113,8 @@ quarantine:
 # API server. It needs Kubernetes 1.30, and the right to create a ValidatingAdmissionPolicy.
 admissionPolicy:
   enabled: false
+  # Confine evictions and events to the node's own pods too. That is slow in a very large namespace.
+  pods: true
 # Limit the agent's connections. This has no effect with hostNetwork.
 networkPolicy:
   enabled: false
@@ -159,6 +161,8 @@ prometheusRule:
   labels: {}
   # Install the alerts as well as the recording rules.
   alerts: true
+  # Also install the alerts for a job or pod that holds GPUs idle, or has a straggler.
+  jobAlerts: false
 # ConfigMaps for Grafana's sidecar. They need the recording rules.
 dashboards:
   enabled: false

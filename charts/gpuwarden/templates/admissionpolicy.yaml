@@ -162,6 +162,8 @@ metadata:
 spec:
   policyName: {{ quote $name }}
   validationActions: [Deny]
+{{- /* With --reuse-values, the values of an earlier release lack it. */}}
+{{- if dig "pods" true .Values.admissionPolicy }}
 ---
 # An eviction or event does not say where its pod runs. So this policy gets each pod of the namespace
 # as its parameter, and judges by the one that is named. The selector spares other clients that cost.
@@ -198,4 +200,5 @@ spec:
   # Without a pod in the namespace there is none to protect, and an eviction should get its 404.
   paramRef: {selector: {}, parameterNotFoundAction: Allow}
   validationActions: [Deny]
+{{- end }}
 {{- end }}

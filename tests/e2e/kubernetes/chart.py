@@ -30,6 +30,7 @@ EVERY_FEATURE = {
     "kernelLog": {"enabled": True},
     "nodeEvents": {"enabled": True},
     "nodeCondition": {"enabled": True},
+    "nodeSummary": {"enabled": True},
     "dcgm": {"enabled": True},
     "devicePlugin": {"enabled": True},
     "repair": {"enabled": True, "evict": True, "hooks": {"nv-hostengine": "#!/bin/sh\necho $1\n"}},
@@ -37,7 +38,7 @@ EVERY_FEATURE = {
     "admissionPolicy": {"enabled": True},
     "networkPolicy": {"enabled": True},
     "serviceMonitor": {"enabled": True},
-    "prometheusRule": {"enabled": True},
+    "prometheusRule": {"enabled": True, "jobAlerts": True},
     "dashboards": {"enabled": True},
 }
 

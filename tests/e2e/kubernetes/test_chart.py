@@ -190,7 +190,7 @@ def test_every_option_of_the_agent_has_one_place():
     free = set(schema["properties"]["settings"]["properties"])
     more = {"devicePlugin": {"enabled": True, "mps": True}, "driver": {"source": "gke"}}
     more |= {"dcgm": {"enabled": True, "engine": "dcgm:5555"}, "webConfig": {"secretName": "web"}}
-    more |= {"nodeSummary": {"enabled": True}, "repair": EVERY_FEATURE["repair"].copy()}
+    more |= {"repair": EVERY_FEATURE["repair"].copy()}
     more["repair"] |= {"verifyScript": SCRIPT, "requests": True, "restoreLayout": True}
     more["quarantine"] = {"enabled": True, "limit": 1, "cordon": True}
     more["quarantine"] |= {"autoReboot": True, "rebootScript": SCRIPT}
@@ -348,7 +348,9 @@ def test_the_docs_values_reach_the_service_monitor(example):
 def test_a_packaged_chart_has_the_packages_own_rules_and_dashboards(tmp_path):
     run("helm", "package", CHART, "--destination", tmp_path)
     objects = render(chart=next(tmp_path.glob("*.tgz")), **EVERY_FEATURE)
-    files = [ASSETS / "rules" / name for name in ("recording.yaml", "alerts.yaml")]
+    files = [
+        ASSETS / "rules" / name for name in ("recording.yaml", "alerts.yaml", "job-alerts.yaml")
+    ]
     groups = [group for file in files for group in yaml.safe_load(file.read_text())["groups"]]
     assert one(objects, "PrometheusRule")["spec"]["groups"] == groups
     shown = [each for each in objects if "grafana_dashboard" in each["metadata"]["labels"]]

@@ -46,7 +46,6 @@ def with_all_on(defaults):
 
     values = turned_on(defaults)
     values.pop("image")
-    values["prometheusRule"].pop("jobAlerts", None)
     for name in values.keys() & DETAILS.keys():
         values[name] |= {key: each for key, each in DETAILS[name].items() if key in values[name]}
     return values

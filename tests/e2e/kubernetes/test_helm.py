@@ -315,8 +315,7 @@ def test_a_missing_right_is_a_finding_of_the_doctor(release, own_machine):
 def test_with_every_feature_it_hands_out_and_repairs_gpus(cluster, release, own_machine, pods):
     # A DRA driver that manages MIG would forbid the reset.
     cluster.call("DELETE", f"{DRA_API}/resourceslices")
-    # With events on pods, the node's would be allowed by a second role too.
-    values = EVERY_FEATURE | {"nodeEvents": ON | {"pods": False}}
+    values = EVERY_FEATURE | {"repair": EVERY_FEATURE["repair"] | {"requests": True}}
     release.install(own_machine, **values, settings={"devices": "g:0"})
     release.until(lambda scrape: scrape.value(UP, source="device_plugin"))
     pods.create("victim", resource="nvidia.com/gpu")
@@ -325,20 +324,39 @@ def test_with_every_feature_it_hands_out_and_repairs_gpus(cluster, release, own_
     own_machine.fault("0", "xid=119")
     cluster.wait_for_node(lambda status: "Xid119" in [c["reason"] for c in status["conditions"]])
 
+    events = f"/api/v1/namespaces/default/events?fieldSelector=involvedObject.uid%3D{uid}"
+    wait_for(lambda: "XIDError" in json.dumps(cluster.call("GET", events)), lambda: release.log)
+
     release.execute("gpuwarden", "reset", "0", "--yes", "--evict")
     assert [gpu["resets"] for gpu in own_machine.describe()["gpus"]] == [1, 0]
+    request = {"apiVersion": "gpuwarden.io/v1", "kind": "GpuRepair", "metadata": {"name": "again"}}
+    request["spec"] = {"nodeName": NODE, "action": "Reset", "gpus": ["0"]}
+    release.kubectl("create", "--filename=-", text=json.dumps(request))
+    release.kubectl("wait", "gpurepair/again", "--for=jsonpath={.status.phase}=Succeeded")
+    release.kubectl("delete", "gpurepair/again")
+    assert own_machine.describe()["gpus"][0]["resets"] == 2
     release.until(
         lambda scrape: (
             not scrape.find(OWNER)
             and not issues(scrape)
-            and {"node_events", "node_condition", "pods"}
+            and {"node_events", "node_condition", "node_summary", "pods"}
             <= {each.labels["source"] for each in scrape.find(UP)}
             and all(each.value for each in scrape.find(UP))
         )
     )
     assert release.execute("/etc/gpuwarden/hooks/nv-hostengine", "stop").stdout == "stop\n"
 
+    assert "denied request" not in release.log
+    cluster.call("POST", "/api/v1/nodes", {"metadata": {"name": "other"}})
+    token = f"--token={release.execute('cat', TOKEN).stdout}"
+    refused = release.kubectl(
+        token, "taint", "node/other", "gpuwarden/fenced:NoSchedule", check=False
+    )
+    cluster.call("DELETE", "/api/v1/nodes/other")
+    assert "the agent may change only its own node" in refused.stderr
+
     assert doubted_rights(release) == []
+    release.change("nodeEvents.pods=false")  # whose right covers the node's events too
     binding = f"namespaces/default/rolebindings/{NAME}.{NAMESPACE}"
     cluster.call("DELETE", f"/apis/rbac.authorization.k8s.io/v1/{binding}")
     assert wait_for(lambda: doubted_rights(release)) == ["the agent has no right to write events"]
