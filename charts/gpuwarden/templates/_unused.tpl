@@ -53,6 +53,12 @@ installation that asks for a feature which cannot work is refused instead. */}}
 {{- end -}}
 {{- end -}}
 {{- end -}}
+{{- /* Unlike the others, usage is on while it is unset. */ -}}
+{{- $settings := $v.settings | default dict -}}
+{{- if and (get $settings "owner-totals") (regexMatch `(?i)^\s*(false|no|off|0)\s*$` (toString $settings.usage)) -}}
+{{- $unused = append $unused "settings.owner-totals needs settings.usage" -}}
+{{- $_ := unset $settings "owner-totals" -}}
+{{- end -}}
 {{- if and (eq $v.webConfig.probes "HTTPS") (not $v.webConfig.secretName) -}}
 {{- $unused = append $unused "webConfig.probes=HTTPS needs webConfig.secretName" -}}
 {{- end -}}

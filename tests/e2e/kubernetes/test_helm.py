@@ -350,7 +350,7 @@ def test_with_every_feature_it_hands_out_and_repairs_gpus(cluster, release, own_
     cluster.call("POST", "/api/v1/nodes", {"metadata": {"name": "other"}})
     token = f"--token={release.execute('cat', TOKEN).stdout}"
     refused = release.kubectl(
-        token, "taint", "node/other", "gpuwarden/fenced:NoSchedule", check=False
+        token, "taint", "node", "other", "gpuwarden/fenced:NoSchedule", check=False
     )
     cluster.call("DELETE", "/api/v1/nodes/other")
     assert "the agent may change only its own node" in refused.stderr
