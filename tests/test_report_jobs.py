@@ -77,6 +77,7 @@ def add_slurm_ids(history):
     for offset in (0, 1):
         labels = job(23 + offset, het_job_id="23", het_job_offset=str(offset))
         add_node(history, f"het{offset}", [Hold(0, 61, labels, offset)])
+    add_node(history, "moved", [Hold(1, 100, job(61))], [Hold(103, 200, job(61))])
     add_node(history, "files", [Hold(0, 61, {"source": "job_files", "job_id": "9_1"})])
 
     for base in (0, COUNTED):
@@ -352,6 +353,10 @@ def test_each_run_of_a_requeued_job(report, text, number, held):
     table = lines(text("job", number))
     assert table[0].startswith(f"Job {number} (again), ")
     assert sum(each.startswith(f"{number} 1 again requeue") for each in table) == 1
+
+
+def test_a_job_that_goes_on_with_another_gpu_was_requeued(report):
+    assert [(x["run"], x["gpu"]) for x in report("job", 61)["devices"]] == [(0, "0"), (1, "1")]
 
 
 def test_a_restart_of_the_agent_is_no_new_run(report):

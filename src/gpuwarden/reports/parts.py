@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 
 from msgspec.structs import replace
 
@@ -198,23 +197,30 @@ def _divided(whole: DeviceUse, seen: Sequence[Seen]) -> Iterator[DeviceUse]:
 def _number_runs(parts: list[Part]) -> None:
     """Number the runs of one job. Parts with totals know theirs, and others go by time."""
     parts.sort(key=lambda each: each.period)
-    runs, end, devices = [[parts[0]]], parts[0].period.end, set[tuple[str, str]]()
-    for before, part in pairwise(parts):
-        devices |= {each.device for each in before.seen}
-        pause = part.period.start - end
-        has_moved = pause > _PAUSE_BETWEEN_RUNS and not any(x.device in devices for x in part.seen)
-        has_returned = pause > 0 and any(each.first.is_return for each in part.seen)
-        known = next((each.run for each in runs[-1] if each.totals), None)
-        if part.run != known if part.totals and known is not None else has_moved or has_returned:
+    runs = [[parts[0]]]
+    for part in parts[1:]:
+        if _is_next_run(part, runs[-1]):
             runs.append([])
-            devices = set()
         runs[-1].append(part)
-        end = max(end, part.period.end)
     number = -1
     for run in runs:
         number = next((each.run for each in run if each.totals), number + 1)
         for part in run:
             part.run = number
+
+
+def _is_next_run(part: Part, run: Sequence[Part]) -> bool:
+    known = next((each.run for each in run if each.totals), None)
+    if part.totals and known is not None:
+        return part.run != known
+    pause = part.period.start - max(each.period.end for each in run)
+    if pause <= 0:
+        return False
+    if {x.device for x in part.seen} & {x.device for each in run for x in each.seen}:
+        return any(each.first.is_return for each in part.seen)
+    # A run keeps its devices, and one scrape lists all that it has on a node.
+    is_same_node = any(each.whole.node_name == part.whole.node_name for each in run)
+    return is_same_node or pause > _PAUSE_BETWEEN_RUNS
 
 
 def _hours(seconds: float | None) -> float | None:
