@@ -27,7 +27,7 @@ repair-requests: true
 {{- if $v.repair.restoreLayout }}
 restore-layout: true
 {{- end }}
-{{- if and $v.repair.enabled (eq $v.driver.source "operator") }}
+{{- if include "gpuwarden.pausesOperator" . }}
 gpu-operator: true
 {{- end }}
 {{- if $quarantine.enabled }}

@@ -61,7 +61,7 @@ upgrade: the old agents run on for a while, and the new ones must remove what th
 {{- /* Without this, a reset would wait for and evict pods whose ResourceClaims have admin access. */}}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
 {{- end }}
-{{- if or (and .Values.repair.enabled (eq .Values.driver.source "operator")) (has "gpu-operator" $ending) }}
+{{- if or (include "gpuwarden.pausesOperator" .) (has "gpu-operator" $ending) }}
 {{- /* To see that the operator's clients of the driver have left the node. */}}
 - {apiGroups: [""], resources: [pods], verbs: [list]}
 {{- end }}
