@@ -124,6 +124,14 @@ def test_an_unusable_file_is_kept_aside(store, caplog, spoil, cause, while_runni
     assert (jobs(store), restarted(store)[1].counters) == (["2"], [COUNTER])
 
 
+def test_a_python_without_sqlite_costs_only_the_records(tmp_path, monkeypatch):
+    monkeypatch.delitem(sys.modules, store_file.__name__)
+    monkeypatch.setitem(sys.modules, "sqlite3", None)
+    with pytest.raises(OSError, match="without SQLite"):
+        run(save(store := new_store(tmp_path), [record(1)]))
+    assert "use another Python" in store.problem
+
+
 def test_a_damaged_row_costs_only_itself(store, caplog):
     execute(store.path, "UPDATE running SET json = '{'")
     again, stored = restarted(store)

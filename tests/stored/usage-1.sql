@@ -13,6 +13,7 @@ CREATE TABLE last_save (saved_at REAL NOT NULL, age_clock REAL NOT NULL, notes T
 INSERT INTO "last_save" VALUES(1772337600.0,9.30998794501647353172e-07,'');
 CREATE TABLE running (key TEXT PRIMARY KEY, json TEXT NOT NULL);
 INSERT INTO "running" VALUES('pod/1','{"id":"pod/1","node_name":"gpu12","owner":{"source":"kubelet","namespace":"research","pod":"training-0"},"details":{},"uid":null,"gpu":{"index":1,"uuid":"GPU-1","model":"NVIDIA H100 80GB HBM3","instance_id":null,"profile":"","memory_total_bytes":null},"start":1772334000.0,"end":1772337600.0,"is_running":true,"gpu_seconds":3600.0,"measured_gpu_seconds":3600.0,"busy_gpu_seconds":3240.0,"energy_joules":1800000.0,"energy_is_estimate":false,"peak_memory_bytes":64424509440,"throttled_seconds":{},"xids":[],"issues":[]}');
+CREATE INDEX by_end ON finished (ended_at);
 CREATE INDEX by_job ON finished (job_id) WHERE job_id IS NOT NULL;
 CREATE INDEX by_parent_job ON finished (parent_job_id) WHERE parent_job_id IS NOT NULL;
 CREATE INDEX by_pod ON finished (pod) WHERE pod IS NOT NULL;

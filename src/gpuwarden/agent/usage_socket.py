@@ -12,9 +12,8 @@ from collections.abc import Callable, Iterable
 import msgspec
 from msgspec.structs import replace
 
-from gpuwarden.base import state_files
 from gpuwarden.model.usage import UsageRecord
-from gpuwarden.usage.store import UsageStore, encode
+from gpuwarden.usage.store import UsageStore, encode, explain
 from gpuwarden.usage.store_types import Answer, Question
 
 _TIMEOUT = 5.0
@@ -86,7 +85,7 @@ class UsageAnswers:
             page = await store.page(selection, question.after)
         except OSError as error:
             problem = f"the saved records are missing, since {store.path} cannot be read: "
-            return Answer(problem=problem + state_files.explain(error))
+            return Answer(problem=problem + explain(error))
         return Answer(page.records, page.next, page.damaged)
 
 

@@ -1,6 +1,7 @@
 """Keeps the usage records and team counters on disk, without ever making a cycle wait."""
 
 import asyncio
+import errno
 import json
 import logging
 import os
@@ -25,6 +26,12 @@ log = logging.getLogger(__name__)
 _IO_TIMEOUT = 5.0
 # Of the finished records that wait for the disk.
 _MAX_BACKLOG_BYTES = 2**20
+_REMEDIES = {
+    errno.ENOSYS: "use another Python, or give --no-usage",
+    errno.EBUSY: "end that program, and read the records with 'gpuwarden usage'",
+    # The store's own error for a damaged file.
+    None: "move it away, and the agent begins a new one",
+}
 _Result = TypeVar("_Result")
 
 
@@ -148,8 +155,7 @@ class UsageStore:
 
     def _complain(self, error: OSError) -> None:
         self.problem = (
-            f"usage records are not saved, since {self.path} cannot be used: "
-            f"{state_files.explain(error)}"
+            f"usage records are not saved, since {self.path} cannot be used: {explain(error)}"
         )
 
     def _load(self) -> Stored:
@@ -159,11 +165,20 @@ class UsageStore:
     def _opened(self) -> "StoreFile":
         if self._file is None:
             # SQLite is loaded only on a node that has something to store.
-            from gpuwarden.usage.store_file import StoreFile
+            try:
+                from gpuwarden.usage.store_file import StoreFile
+            except ModuleNotFoundError as error:
+                raise OSError(errno.ENOSYS, "this Python was built without SQLite") from error
 
             limits = self._settings.usage_max_age, self._settings.usage_max_mib * 2**20
             self._file = StoreFile(self.path, *limits, self._clock)
         return self._file
+
+
+def explain(error: OSError) -> str:
+    """Return the cause and the remedy of one of the store's errors."""
+    remedy = _REMEDIES.get(error.errno)
+    return f"{error.strerror or error}; {remedy}" if remedy else state_files.explain(error)
 
 
 def encode(value: object) -> bytes:

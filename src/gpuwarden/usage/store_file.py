@@ -33,6 +33,7 @@ CREATE TABLE finished (
     ended_at REAL NOT NULL, uid INTEGER, user TEXT, job_id TEXT, parent_job_id TEXT, pod TEXT,
     json TEXT NOT NULL
 );
+CREATE INDEX by_end ON finished (ended_at);
 CREATE INDEX by_job ON finished (job_id) WHERE job_id IS NOT NULL;
 CREATE INDEX by_parent_job ON finished (parent_job_id) WHERE parent_job_id IS NOT NULL;
 CREATE INDEX by_pod ON finished (pod) WHERE pod IS NOT NULL;
@@ -158,18 +159,23 @@ def read_page(path: Path, selection: Selection, after: int) -> Page:
         "pod = :pod": selection.pod,
         "user = :user": selection.user,
         "uid = :uid": selection.uid,
-        "ended_at >= :since": selection.since,
+        "+ended_at >= :since": selection.since,
     }
     where = "".join(f" AND {text}" for text, value in conditions.items() if value is not None)
     with _connected(path, create=False) as database:
         first, last = database.execute(
             "SELECT (SELECT min(position) FROM finished), (SELECT max(position) FROM finished)"
         ).fetchone()
-        if last is None:
+        if selection.since is not None and not after:  # an agent's start need not read all
+            (first,) = database.execute(
+                "SELECT min(+position) FROM finished WHERE ended_at >= ?", (selection.since,)
+            ).fetchone()
+        if first is None:
             return Page([], None)
         is_indexed = selection.job is not None or selection.pod is not None
-        until = last if is_indexed else max(after, first - 1) + _PAGE_POSITIONS
-        # The plus keeps SQLite from walking all positions where an index is better.
+        after = max(after, first - 1)
+        until = last if is_indexed else after + _PAGE_POSITIONS
+        # A plus keeps SQLite from searching by that column.
         position = "+position" if is_indexed else "position"
         rows = database.execute(
             f"SELECT json, position FROM finished WHERE {position} > :after "
