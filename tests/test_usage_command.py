@@ -5,6 +5,7 @@ import contextlib
 import csv
 import json
 import os
+import re
 import socket
 import threading
 from unittest import mock
@@ -18,7 +19,7 @@ from gpuwarden.base.errors import InputError
 from gpuwarden.cli import usage as command
 from gpuwarden.cli import usage_reader
 from gpuwarden.cli.client import connect
-from gpuwarden.model.usage import RecordedXid
+from gpuwarden.model.usage import RecordedXid, UsedGpu
 from gpuwarden.usage import store_file
 from rigs.agent import run, wait_for
 from rigs.usage_records import START, new_store, record, save
@@ -172,6 +173,22 @@ def test_the_summary_has_each_run_and_ends_with_the_findings(usage):
     ]
     assert "job 17_0" in usage.run("--job", "18").stdout
     assert "job 23+1" in usage.run("--job", "24").stdout
+
+
+def test_the_total_agrees_with_its_rows_when_one_was_measured_for_less_time(usage):
+    busy = record(40, measured_gpu_seconds=2200.0, busy_gpu_seconds=2200.0)
+    usage.add(busy, record(40, gpu=1, busy_gpu_seconds=0.0))
+    assert re.findall(r"(\d+)% +60", usage.run("--job", "40").stdout) == ["100", "0", "50"]
+
+
+def test_a_job_that_no_agent_saw_has_only_its_times(usage):
+    unmeasured = dict.fromkeys(("busy_gpu_seconds", "energy_joules", "peak_memory_bytes"))
+    unseen = record(40, gpu_seconds=None, measured_gpu_seconds=0, **unmeasured)
+    unseen.gpu = UsedGpu(index=None, uuid="", model="")
+    usage.add(unseen)
+    shown = " ".join(usage.run("--job", "40").stdout.split())
+    assert "alice unknown n/a 2026-03-01T03:00:00Z 1h n/a n/a n/a n/a An unknown GPU" in shown
+    assert shown.endswith("No findings.")
 
 
 def test_json_and_csv_have_the_records_figures(usage):

@@ -74,14 +74,14 @@ def _selections(
 ) -> list["Selection"]:
     from msgspec.structs import replace
 
-    from gpuwarden.reports.period import parse_period
+    from gpuwarden.reports.period import parse_moment
     from gpuwarden.usage.store_types import Selection
 
     if job is not None and pod is not None:
         raise InputError("--job excludes --pod; choose one")
     selection = Selection(job=_name("--job", job), user=_name("--user", user))
     if since is not None:
-        selection = replace(selection, since=parse_period(since, None, time.time()).start)
+        selection = replace(selection, since=parse_moment("--since", since, time.time()))
     if pod := _name("--pod", pod):
         namespace, _, name = pod.partition("/")
         if not namespace or not name or "/" in name:

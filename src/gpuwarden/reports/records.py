@@ -52,14 +52,18 @@ def runs_of(records: Iterable[UsageRecord]) -> list[list[UsageRecord]]:
 
 
 def total_of(records: Sequence[UsageRecord]) -> Total:
-    measured = [each for each in records if each.busy_gpu_seconds is not None]
-    seconds = sum(each.measured_gpu_seconds for each in measured)
-    busy = sum(each.busy_gpu_seconds or 0 for each in measured)
+    measured = [e for e in records if e.busy_gpu_seconds is not None and e.measured_gpu_seconds]
+    # Each record weighs as much as it held, however much of that was measured.
+    held = sum(each.gpu_seconds or 0 for each in measured)
+    busy = sum(
+        (each.busy_gpu_seconds or 0) / each.measured_gpu_seconds * (each.gpu_seconds or 0)
+        for each in measured
+    )
     peaks = [each.peak_memory_bytes for each in records if each.peak_memory_bytes is not None]
     return Total(
         gpu_seconds=_sum(each.gpu_seconds for each in records),
-        measured_gpu_seconds=seconds,
-        activity=min(1.0, busy / seconds) if seconds > 0 else None,
+        measured_gpu_seconds=sum(each.measured_gpu_seconds for each in measured),
+        activity=min(1.0, busy / held) if held > 0 else None,
         peak_memory_bytes=max(peaks, default=None),
         energy_joules=_sum(each.energy_joules for each in records),
         energy_is_estimate=any(e.energy_is_estimate and e.energy_joules for e in records),
