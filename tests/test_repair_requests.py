@@ -167,7 +167,7 @@ def test_expiry_goes_by_the_api_servers_clock(fast_node, requests, skew):
 def test_only_the_last_repairs_are_kept_and_rejected_ones_go_first(fast_node, requests):
     for number in range(25):
         phase = "Rejected" if number < 3 else "Failed"
-        status = {"phase": phase, "seenAt": requests.server.time(HOUR * (number + 1))}
+        status = {"phase": phase, "seenAt": requests.server.time(HOUR * (number + 2))}
         requests.create(str(number), gpus=["0"], status=status)
     fast_node.serve()
     wait_for(lambda: len(requests.server.objects) == decisions.KEPT_COUNT)

@@ -22,7 +22,7 @@ class Observer(Protocol):
     """It is called under the journal's lock. It raises nothing, and waits only briefly."""
 
     async def before_plan(self, requester: Requester) -> None:
-        """The journal is empty, and its next entry is this requester's."""
+        """The journal's next entry, if there is to be one, is this requester's."""
 
     async def after_restore(self, repair: ActiveRepair) -> None:
         """The work on the GPUs has ended, and the journal still has its entry."""

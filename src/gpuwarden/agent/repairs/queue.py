@@ -18,8 +18,10 @@ from gpuwarden.base.tasks import Tasks
 from gpuwarden.base.threads import SerialIO
 from gpuwarden.base.timeouts import up_to, wait_event
 from gpuwarden.model import control
-from gpuwarden.model.cluster import Phase
+from gpuwarden.model.addresses import spellings
+from gpuwarden.model.cluster import Phase, RepairAction
 from gpuwarden.model.devices import Gpu
+from gpuwarden.model.repairs import RESET, Repair
 from gpuwarden.model.tracking import STOPPING, Ending, RepairRecord, TrackedRepair
 from gpuwarden.repair.context import Requester
 from gpuwarden.repair.journal import IO_TIMEOUT, BusyError, Journal
@@ -29,8 +31,8 @@ log = logging.getLogger(__name__)
 
 SOURCE = "repair_requests"
 VERSION = 1
-# Of the finished repairs that the API server has not yet taken.
-MAX_UNSHOWN = 50
+# Usually far fewer are kept, since each is forgotten when its GpuRepair is deleted.
+MAX_FINISHED = 50
 _PAUSE = 0.5
 # The longest that this file may hold up a repair.
 _BRIEF_WAIT = 2.0
@@ -91,8 +93,8 @@ class TrackedRepairs:
     def add(self, repair: TrackedRepair) -> None:
         repair.record.boot_id = repair.record.boot_id or self._journal.boot_id
         repair.changed = self._note_change
-        unshown = [each for each in self._repairs if each.is_finished and not each.record.uid]
-        self._repairs = [e for e in self._repairs if e not in unshown[:-MAX_UNSHOWN]] + [repair]
+        surplus = [each for each in self._repairs if each.is_finished][:-MAX_FINISHED]
+        self._repairs = [each for each in self._repairs if each not in surplus] + [repair]
         self._note_change()
 
     def forget(self, repair: TrackedRepair) -> None:
@@ -104,10 +106,12 @@ class TrackedRepairs:
         entry = self._journal.state.repair
         if entry and not set(entry.gpus).isdisjoint(gpus):
             for each in self._repairs:
-                if each.record.is_under_way:
+                if each.record.is_under_way and each not in self._interrupted:
                     each.wait_for(obstacle)
 
     async def before_plan(self, requester: Requester) -> None:
+        if self._journal.state.repair:  # a dry run leaves an interrupted repair as it is
+            return
         self._end_interrupted()
         for each in self._repairs:
             each.record.is_under_way = each.has_left is requester.cancelled
@@ -118,9 +122,11 @@ class TrackedRepairs:
     async def after_restore(self, repair: ActiveRepair) -> None:
         if repair.is_recovered:
             await wait_event(_BRIEF_WAIT, self._is_open)
-        for each in self._repairs:
-            if each.record.is_under_way:
-                each.record.ending = endings.after_restore(repair, each.record.ending)
+            owners = [each for each in self._interrupted if _may_own(each.record, repair.entry)]
+        else:
+            owners = [each for each in self._repairs if each.has_left is repair.requester.cancelled]
+        for each in owners:
+            each.record.ending = endings.after_restore(repair, each.record.ending)
         await self._try_saving()
 
     async def close(self) -> None:
@@ -240,3 +246,11 @@ class TrackedRepairs:
         if problem != self.problem:
             self.problem = problem
             self.changed()
+
+
+def _may_own(record: RepairRecord, entry: Repair) -> bool:
+    """A command without an agent may have left an entry of its own since."""
+    named = {name.strip().upper() for name in record.spec.gpus}
+    has_gpus = not named or all(named & spellings(gpu) for gpu in entry.gpus)
+    is_same_kind = (record.spec.action is RepairAction.RESET) == (entry.procedure == RESET)
+    return record.is_under_way and is_same_kind and has_gpus

@@ -17,7 +17,7 @@ EXPIRES_AFTER = 3600.0
 MAX_QUEUED = 50
 KEPT_FOR, KEPT_COUNT = 30 * DAY, 20
 # However many there are, so that whoever waits for one gets its result.
-_KEPT_AT_LEAST = 60.0
+_KEPT_AT_LEAST = 3600.0
 
 
 def final(phase: Phase, message: str, now: float) -> RepairStatus:
