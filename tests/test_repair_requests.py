@@ -229,6 +229,14 @@ def test_an_outage_neither_cancels_a_repair_nor_loses_its_result(requests, code)
     assert (requests.until("first")["phase"], requests.resets) == ("Succeeded", 1)
 
 
+def test_a_reset_succeeds_although_its_fence_cannot_be_lifted_yet(requests):
+    waiting_reset(requests)
+    requests.api.refused.add(("PATCH", "nodes"))
+    requests.occupy(0)
+    status = requests.until("first")
+    assert (status["phase"], "still fenced" in status["message"]) == ("Succeeded", True)
+
+
 def test_doctor_names_a_missing_definition_and_missing_rights(fast_node, requests):
     requests.api.repairs = None
     requests.api.denied_verbs.add("delete")

@@ -18,7 +18,7 @@ from gpuwarden.model.cluster import (
     RepairSpec,
     RepairStatus,
 )
-from gpuwarden.model.control import Command
+from gpuwarden.model.control import Command, Finished
 
 # The obstacle of an agent that begins no more repairs.
 STOPPING = "the agent is stopping"
@@ -61,6 +61,14 @@ class TrackedRepair:
     @property
     def is_finished(self) -> bool:
         return bool(self.record.status.phase and self.record.status.phase.is_final)
+
+    def phase_after(self, finished: Finished) -> Phase:
+        """A verified reset has succeeded, even if its fence can only be lifted later."""
+        ending = self.record.ending
+        if finished.succeeded or (ending and ending.phase is Phase.SUCCEEDED):
+            return Phase.SUCCEEDED
+        is_cancelled = self.has_left.is_set() and "it was cancelled" in finished.message
+        return Phase.CANCELLED if is_cancelled else Phase.FAILED
 
     def say(self, text: str) -> None:
         status = self.record.status

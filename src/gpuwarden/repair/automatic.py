@@ -282,8 +282,8 @@ class AutoReset:
         tracked = self._tracked.pop(gpu)
         if tracked.has_left.is_set():
             self._cancelled.add(gpu.uuid)
-        phase = Phase.FAILED if has_tried and not tracked.has_left.is_set() else Phase.CANCELLED
-        tracked.finish(Phase.SUCCEEDED if finished.succeeded else phase, finished.message)
+        phase = tracked.phase_after(finished) if has_tried else Phase.CANCELLED
+        tracked.finish(phase, finished.message)
 
     def _rest(self, gpu: Gpu, failure: str | None) -> None:
         obstacle = f"its next try, since {failure}" if failure else None

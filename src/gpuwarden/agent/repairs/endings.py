@@ -19,11 +19,9 @@ def of_reply(repair: TrackedRepair, reply: control.Reply) -> Ending:
     assert isinstance(reply, control.Finished)
     if reply.succeeded and repair.record.spec.dry_run:
         return Ending(Phase.SUCCEEDED, "a dry run: nothing blocks it, and nothing was changed")
-    if reply.succeeded:
-        return Ending(Phase.SUCCEEDED, reply.message or "the GPUs have that layout")
     if reply.message.startswith(_BLOCKED):
         return Ending(Phase.REJECTED, reply.message)
-    return Ending(Phase.CANCELLED if repair.has_left.is_set() else Phase.FAILED, reply.message)
+    return Ending(repair.phase_after(reply), reply.message or "the GPUs have that layout")
 
 
 def of_error(repair: TrackedRepair, error: Exception) -> Ending:
