@@ -22,7 +22,7 @@ def waiting_reset(requests, name="first"):
     requests.occupy()
     agent = requests.node.serve()
     requests.create(name, gpus=["0"])
-    requests.until(name, "Waiting")
+    requests.until(name, "Waiting", text="waiting: PID 4000002")
     return agent
 
 

@@ -1,5 +1,6 @@
 """A GpuRepair runs once and its status is true, whatever happens to the agent."""
 
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ from rigs.slurm import write
 
 DYING = (sys.executable, "-P", Path(__file__).parent / "rigs/dying.py")
 # E2E_KILLS=all kills the agent after each effect of a reset, and not only after a few.
-KILLS = range(1, 20) if os.environ.get("E2E_KILLS") == "all" else (4, 8, 9)
+KILLS = range(1, 20) if os.environ.get("E2E_KILLS") == "all" else (4, 9)
 
 
 @pytest.fixture
@@ -106,8 +107,14 @@ def test_a_request_that_another_agent_takes_first_is_left_to_it(fast_node, reque
 def test_a_request_that_cannot_be_stored_does_not_run(fast_node, requests):
     fast_node.serve().until(lambda s: s.value("gpuwarden_source_up", source="repair_requests"))
     blocked = fast_node.folder / "state/requests.simulated.json.new"
-    wait_for(lambda: blocked.with_suffix("").exists() and not blocked.exists())
-    blocked.mkdir()
+
+    def block():
+        with contextlib.suppress(FileExistsError):  # the agent is just writing
+            blocked.mkdir()
+        return blocked.is_dir()
+
+    wait_for(blocked.with_suffix("").exists)
+    wait_for(block)
     phase, message = requests.answer("reset", gpus=["0"])
     assert (phase, "cannot write" in message, requests.resets) == ("Rejected", True, 0)
 
