@@ -1,9 +1,11 @@
 """The CPU time of a whole cycle on the simulated machine, less that machine's own.
 
 It has all of one interval: the worker's readings and its fetches of events, their way to the agent,
-the kubelet's replies, the processes' cgroups, ownership, and the page with its compression.
+the kubelet's replies, the processes' cgroups, ownership, usage with its saving, and the page with
+its compression.
 """
 
+import asyncio
 import itertools
 import statistics
 import sys
@@ -97,6 +99,9 @@ def measure(node: ScheduledNode, gpus: int, slices: int, pods: int) -> tuple[flo
     replies, listing, seconds, calls = pod_lists(node, pods), None, [], []
     known: KnownPods = {}
     node.start()
+    usage, runner = node.agent.add_usage(), asyncio.Runner()
+    node.source_named("kubelet").is_current = lambda: True  # its task does not run here
+    runner.run(usage.settle())
     tap: Tap = node.tap
     pynvml.nvmlLib = meter = Meter(tap)
     pynvml._nvmlGetFunctionPointer_cache.clear()
@@ -126,12 +131,16 @@ def measure(node: ScheduledNode, gpus: int, slices: int, pods: int) -> tuple[flo
         node.agent.publish(seen)
         assert node.agent.page.body.gzipped
         periodic_gc.collect_if_due(node.now)
-        spent = time.thread_time() - began
+        spent, began = time.thread_time() - began, time.process_time()
+        runner.run(usage.settle())  # it saves in a thread
+        spent += time.process_time() - began
         seconds.append(spent - meter.seconds - len(tap.calls) * metering_seconds())
         calls.append(Counter(tap.calls))
     page = node.agent.page.body.plain
     assert page.count(b"\ngpuwarden_owner_info{") == pods
     assert page.count(b"\nDCGM_FI_PROF_GR_ENGINE_ACTIVE{") == gpus * max(1, slices)
+    assert len(usage.running()) >= pods
+    runner.close()
     node.stop()
     return 1000 * statistics.mean(seconds[WARM_UP:]), min(calls, key=Counter.total)
 

@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-from pytest import approx
 
 from gpuwarden.integrations.slurm import past_jobs
 from gpuwarden.usage import teams
@@ -71,12 +70,12 @@ def test_energy_and_a_short_peak_need_no_scrape(node):
     node.complete(1)
     scrape = node.run(3)
     (record,) = node.records()
-    assert record.energy_joules == approx(42 * FULL_WATTS, rel=0.01)
-    assert record.busy_gpu_seconds == approx(42, abs=0.6)
-    assert record.measured_gpu_seconds == approx(42, abs=0.6)
-    assert record.peak_memory_bytes == approx(78 * GIB, rel=0.01)
+    assert record.energy_joules == pytest.approx(42 * FULL_WATTS, rel=0.01)
+    assert record.busy_gpu_seconds == pytest.approx(42, abs=0.6)
+    assert record.measured_gpu_seconds == pytest.approx(42, abs=0.6)
+    assert record.peak_memory_bytes == pytest.approx(78 * GIB, rel=0.01)
     assert not record.energy_is_estimate
-    assert node.billed("energy_joules_total") == approx(record.energy_joules)
+    assert node.billed("energy_joules_total") == pytest.approx(record.energy_joules)
     totals = {
         each.name.removeprefix("gpuwarden_owner_"): each.value
         for each in scrape.find(job_id=1, run=0, job_name="train")
@@ -105,7 +104,8 @@ def test_a_busy_and_an_idle_gpu_are_half_busy_across_a_restart(node):
     start, before = node.billed(START), node.billed()
     node.pause(9)
     node.start(owner_totals=True)
-    assert (node.billed(START), node.billed()) == (start, before) and before > 0
+    assert (node.billed(START), node.billed()) == (start, before)
+    assert before > 0
     node.run(24)
     node.machine.load("0", 0)
     node.complete(1)
@@ -113,7 +113,7 @@ def test_a_busy_and_an_idle_gpu_are_half_busy_across_a_restart(node):
     busy, idle = sorted(node.records(), key=lambda each: each.gpu.index)
     assert (busy.gpu_seconds, idle.gpu_seconds, node.billed()) == (60, 60, 120)
     assert 30 < busy.measured_gpu_seconds < 51, "the time without an agent is not measured"
-    assert busy.busy_gpu_seconds == approx(busy.measured_gpu_seconds, abs=1)
+    assert busy.busy_gpu_seconds == pytest.approx(busy.measured_gpu_seconds, abs=1)
     assert (idle.busy_gpu_seconds, idle.measured_gpu_seconds) == (0, busy.measured_gpu_seconds)
 
 
@@ -130,13 +130,14 @@ def test_nothing_goes_to_a_successor_or_a_predecessor(node, model):
     for record in node.records():
         is_busy = int(record.owner["job_id"]) % 2
         assert record.measured_gpu_seconds > record.gpu_seconds - 4
-        assert (record.busy_gpu_seconds or 0) == approx(
+        assert (record.busy_gpu_seconds or 0) == pytest.approx(
             is_busy * record.measured_gpu_seconds, abs=1
         )
         if is_busy:
             assert record.peak_memory_bytes >= 30 * GIB
         else:
-            assert not record.busy_gpu_seconds and record.peak_memory_bytes < GIB
+            assert not record.busy_gpu_seconds
+            assert record.peak_memory_bytes < GIB
             assert record.energy_joules <= IDLE_WATTS * record.gpu_seconds
 
 
@@ -157,7 +158,7 @@ def test_an_xid_goes_to_the_job_that_it_ended_and_a_fault_to_those_that_it_slowe
     assert [(each.code, each.count, each.is_shared) for each in crashed.xids] == [(31, 1, False)]
     assert (successor.xids, successor.issues, slowed.xids) == ([], [], [])
     assert [each.reason for each in slowed.issues] == ["power_brake"]
-    assert slowed.throttled_seconds == {"hw_power_brake": approx(64, abs=6)}
+    assert slowed.throttled_seconds == {"hw_power_brake": pytest.approx(64, abs=6)}
     assert crashed.throttled_seconds == {}
 
 
@@ -173,10 +174,13 @@ def test_sharers_get_their_share_and_their_own_use(node):
     node.run(3)
     first, second = node.records()
     assert (first.gpu_seconds, second.gpu_seconds) == (30, 10)
-    assert first.busy_gpu_seconds / first.measured_gpu_seconds == approx(0.3 / 0.75, abs=0.02)
+    assert first.busy_gpu_seconds / first.measured_gpu_seconds == pytest.approx(
+        0.3 / 0.75, abs=0.02
+    )
     assert (second.busy_gpu_seconds, second.peak_memory_bytes) == (0, 0)
     assert first.peak_memory_bytes == 3 * GIB
-    assert first.was_shared and first.energy_is_estimate
+    assert first.was_shared
+    assert first.energy_is_estimate
     assert node.billed(account="other") == 10
 
 
@@ -202,9 +206,9 @@ def test_slices_count_as_their_part_and_a_new_one_inherits_nothing(node):
     node.run(3)
     busy, neighbour, successor = node.records()
     assert [each.gpu_seconds for each in (busy, neighbour, successor)] == [9, 15, 6]
-    assert busy.measured_gpu_seconds == approx(8, abs=1)
-    assert busy.busy_gpu_seconds == approx(busy.measured_gpu_seconds, abs=0.25)
-    assert neighbour.measured_gpu_seconds == approx(15, abs=0.5)
+    assert busy.measured_gpu_seconds == pytest.approx(8, abs=1)
+    assert busy.busy_gpu_seconds == pytest.approx(busy.measured_gpu_seconds, abs=0.25)
+    assert neighbour.measured_gpu_seconds == pytest.approx(15, abs=0.5)
     assert (neighbour.busy_gpu_seconds, successor.busy_gpu_seconds) == (0, 0)
     assert [len(each.xids) for each in (busy, neighbour, successor)] == [1, 0, 0]
     assert (busy.gpu.profile, busy.energy_is_estimate) == ("3g.40gb", True)
@@ -231,9 +235,9 @@ def test_a_lost_gpu_and_a_new_worker_cost_measurements_but_no_time(node):
     node.run(3)
     (record,) = node.records()
     assert record.gpu_seconds == 55
-    assert record.measured_gpu_seconds == approx(25, abs=1)
-    assert record.busy_gpu_seconds == approx(record.measured_gpu_seconds, abs=0.5)
-    assert record.energy_joules == approx(30 * FULL_WATTS, rel=0.03)
+    assert record.measured_gpu_seconds == pytest.approx(25, abs=1)
+    assert record.busy_gpu_seconds == pytest.approx(record.measured_gpu_seconds, abs=0.5)
+    assert record.energy_joules == pytest.approx(30 * FULL_WATTS, rel=0.03)
 
 
 def test_each_run_of_a_requeued_job_has_a_record_and_the_first_name(node):
@@ -247,7 +251,7 @@ def test_each_run_of_a_requeued_job_has_a_record_and_the_first_name(node):
     node.complete(1)
     node.run(3)
     first, second = node.records()
-    assert (first.gpu_seconds, second.gpu_seconds) == (approx(10, abs=1), 7)
+    assert (first.gpu_seconds, second.gpu_seconds) == (pytest.approx(10, abs=1), 7)
     assert [each.details for each in (first, second)] == [
         {"job_name": "first", "run": run} for run in "01"
     ]
@@ -260,7 +264,8 @@ def test_a_job_without_a_job_step_still_holds_its_gpu(node):
     node.run(5)
     node.slurm.end(1)
     node.run(20)
-    assert node.records() == [] and len(node.slurm.calls) <= 7
+    assert node.records() == []
+    assert len(node.slurm.calls) <= 7
     node.slurm.start(1)
     node.run(5)
     node.complete(1)
@@ -325,6 +330,18 @@ def test_after_a_restart_slurm_names_the_jobs_that_ran_meanwhile(node):
     assert {each.gpu.index for each in node.records(4)} == {0, 1}, "it had all that there are"
 
 
+def test_a_job_whose_record_was_pruned_is_not_billed_again(node):
+    node.start(usage_max_age="1s")
+    node.run(1)
+    job(node, 1, 3)
+    job(node, 2, 12)
+    node.run(3)
+    assert node.records(1) == []
+    node.start(usage_max_age="1s")
+    node.run(4)
+    assert node.billed() == 15
+
+
 def test_after_a_long_absence_the_accounting_database_names_them(node, monkeypatch):
     monkeypatch.setattr(past_jobs.secrets, "token_hex", lambda _: "x")
     shutil.copy(node.slurm.programs / "squeue", node.slurm.programs / "sacct")
@@ -378,7 +395,7 @@ def test_a_step_of_the_wall_clock_changes_no_duration(node, step):
     node.run(3)
     (record,) = node.records()
     durations = record.gpu_seconds, record.end - record.start, node.billed()
-    assert durations == approx((20, 20, 20), abs=1)
+    assert durations == pytest.approx((20, 20, 20), abs=1)
 
 
 def test_an_agent_without_stored_counters_bills_nothing_from_before_its_start(node):
@@ -389,7 +406,7 @@ def test_an_agent_without_stored_counters_bills_nothing_from_before_its_start(no
     node.complete(1)
     node.run(3)
     assert node.records()[0].gpu_seconds == 1010
-    assert node.billed() == approx(10, abs=0.01)
+    assert node.billed() == pytest.approx(10, abs=0.01)
 
 
 def test_a_counter_expires_after_a_week_and_comes_back_from_zero(node):
@@ -405,7 +422,8 @@ def test_a_counter_expires_after_a_week_and_comes_back_from_zero(node):
     assert not node.run(1).find("gpuwarden_usage_gpu_seconds_total")
     job(node, 2, 3)
     node.run(3)
-    assert node.billed() == 3 and node.billed(START) > start
+    assert node.billed() == 3
+    assert node.billed(START) > start
 
 
 def test_teams_past_the_limit_are_merged_and_lose_nothing(node, monkeypatch):
@@ -439,14 +457,15 @@ def test_counters_go_on_with_a_full_disk_and_never_come_back_lower(node, monkeyp
         node.complete(2)
         assert node.run(3).value("gpuwarden_source_up", source="usage") == 0
         served = node.billed()
-        assert served > 40 and node.billed(START) == start
+        assert served > 40
+        assert node.billed(START) == start
         assert "usage record" in caplog.messages
     node.start()
     node.run(10)
     node.complete(1)
     node.run(3)
     assert node.billed(START) > start
-    assert node.billed() == approx(10, abs=1), "what was served before is not billed again"
+    assert node.billed() == pytest.approx(10, abs=1), "what was served before is not billed again"
 
 
 def test_counters_survive_a_full_disk_that_gets_room_again(node, monkeypatch):

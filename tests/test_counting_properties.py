@@ -10,7 +10,6 @@ from collections import Counter
 from dataclasses import dataclass
 
 import pytest
-from pytest import approx
 
 from gpuwarden.usage.store_file import StoreFile
 from rigs.counting import CountingNode
@@ -135,7 +134,7 @@ def test_every_job_is_counted_once_and_gets_only_its_own_use(tmp_path, monkeypat
     for record in records:
         job = history.jobs[int(record.owner["job_id"])]
         assert (record.start, record.end) == (int(job.start), int(job.end))
-        assert record.gpu_seconds == approx(job.seconds, abs=0.01)
+        assert record.gpu_seconds == pytest.approx(job.seconds, abs=0.01)
         assert record.gpu.index in (job.gpu, None)
         measured, busy = record.measured_gpu_seconds, record.busy_gpu_seconds or 0
         assert busy <= measured <= record.gpu_seconds
@@ -155,4 +154,4 @@ def test_every_job_is_counted_once_and_gets_only_its_own_use(tmp_path, monkeypat
     if history.has_lost_counters:
         assert all(billed[account] <= expected[account] + 0.01 for account in billed)
     else:
-        assert billed == approx(expected, abs=0.01)
+        assert billed == pytest.approx(expected, abs=0.01)

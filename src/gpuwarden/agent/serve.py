@@ -15,7 +15,6 @@ from gpuwarden.agent.commands import Commands, Examine
 from gpuwarden.agent.control import ControlSocket
 from gpuwarden.agent.core import Agent, create_agent
 from gpuwarden.agent.settings import Settings, SettingsSource
-from gpuwarden.agent.usage_socket import UsageAnswers
 from gpuwarden.base import gc_tuning
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.file_watch import FileWatch
@@ -74,7 +73,11 @@ def serving(agent: Agent, examine: Examine) -> contextlib.AbstractAsyncContextMa
     commands = Commands(agent, examine, until_ready, agent.status)
     # Unless an output restricts access, any user of the node can read the same there.
     is_public = not any(each.restricts_access for each in agent.outputs.all)
-    answer_usage = UsageAnswers(usage.store, usage.running).handle if usage else None
+    answer_usage = None
+    if usage:
+        from gpuwarden.agent.usage_socket import UsageAnswers
+
+        answer_usage = UsageAnswers(usage.store, usage.running).handle
     control = ControlSocket(
         settings.state_dir, commands.answer, is_status_public=is_public, answer_usage=answer_usage
     )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -35,7 +35,12 @@ class Amounts(NamedTuple):
 
     @classmethod
     def of(cls, record: UsageRecord) -> "Amounts":
-        return cls._make(getattr(record, name) or 0.0 for name in cls._fields)
+        return cls(
+            record.gpu_seconds or 0.0,
+            record.measured_gpu_seconds,
+            record.busy_gpu_seconds or 0.0,
+            record.energy_joules or 0.0,
+        )
 
 
 def subject_in(record: UsageRecord) -> Subject:
@@ -97,16 +102,16 @@ class Holding:
         record.details = run.details | ({} if run.number is None else {"run": str(run.number)})
 
     def measure(
-        self, device: Device, owners: Sequence[Owner], reading: Reading, window: Window | None
+        self, device: Device, owner: Owner, reading: Reading, window: Window | None
     ) -> None:
-        """Count a reading at which `owners`, the owner's containers, held the device."""
-        was_shared, self.is_shared = self.is_shared, owners[0].share is not None
+        """Count a reading at which the owner held the device."""
+        was_shared, self.is_shared = self.is_shared, owner.share is not None
         self.record.was_shared |= self.is_shared
         is_unbroken = window is not None and window.first is self.reading
         is_first, self.reading = self.read_from == math.inf, reading
         may_inherit = False
         if window and is_unbroken:
-            self._count_window(window, owners, was_shared=was_shared)
+            self._count_window(window, owner, was_shared=was_shared)
         else:
             self.read_from = reading.began
             self.had_predecessor = window is not None and not window.first.is_free
@@ -116,7 +121,7 @@ class Holding:
             elif window and is_first and not self.is_shared:
                 self._add_use(window.after(self.since))
         if self.is_shared:
-            self._note_memory(_total(each.memory for each in owners))
+            self._note_memory(owner.memory)
         elif not may_inherit:
             self._note_memory(device.readings.number(catalogue.MEMORY_USED))
 
@@ -180,26 +185,28 @@ class Holding:
         if self.weight is None:
             return
         self.record.gpu_seconds = (self.record.gpu_seconds or 0.0) + self.weight * (end - start)
-        if early := min(end, bills_from) - min(start, bills_from):
+        if start < bills_from or end < bills_from:
+            early = min(end, bills_from) - min(start, bills_from)
             billed = self.billed.gpu_seconds + self.weight * early
             self.billed = self.billed._replace(gpu_seconds=billed)
 
-    def _count_window(self, window: Window, owners: Sequence[Owner], *, was_shared: bool) -> None:
-        use, first = window.whole(), window.first
+    def _count_window(self, window: Window, owner: Owner, *, was_shared: bool) -> None:
+        use, first = window.whole, window.first
         if window.last.profiled_from < self.read_from:
             use = Use(joules=use.joules)
         if self.is_shared:
-            own, share = _total(e.utilisation for e in owners), _total(e.share for e in owners)
-            if own is not None and share:
-                use = Use(window.seconds, window.seconds * min(own / share, 1.0), use.joules)
-        if use.busy and (own is None if self.is_shared else was_shared):
-            use = Use(joules=use.joules)
-        if was_shared and not self.is_shared:
-            use = use._replace(joules=None)
+            if owner.utilisation is not None and owner.share:
+                ratio = min(owner.utilisation / owner.share, 1.0)
+                use = Use(window.seconds, window.seconds * ratio, use.joules)
+            elif use.busy:
+                use = Use(joules=use.joules)
+        elif was_shared:
+            use = Use(0.0 if use.busy else use.measured)
         self._add_use(use)
-        if not self.had_predecessor or first.at >= self.read_from + _THROTTLE_STEP:
+        is_own = not self.had_predecessor or first.at >= self.read_from + _THROTTLE_STEP
+        if window.throttled and is_own:
             throttled = self.record.throttled_seconds
-            for reason, seconds in window.throttled().items():
+            for reason, seconds in window.throttled.items():
                 throttled[reason] = throttled.get(reason, 0.0) + seconds
 
     def _add_use(self, use: Use) -> None:
@@ -218,10 +225,15 @@ class Holding:
             self.record.peak_memory_bytes = max(self.record.peak_memory_bytes or 0, int(used))
 
 
-def _total(values: Iterable[float | None]) -> float | None:
-    total = 0.0
-    for value in values:
-        if value is None:
-            return None
-        total += value
-    return total
+def as_one(owners: Sequence[Owner]) -> Owner:
+    """Add up the figures of a pod's containers. A sum with an unknown term is unknown."""
+    if len(owners) == 1:
+        return owners[0]
+
+    def total(name: str) -> Any:
+        values = [getattr(each, name) for each in owners]
+        return None if None in values else sum(values)
+
+    common = tuple(each for each in owners[0].labels if all(each in e.labels for e in owners))
+    share, memory, utilisation = total("share"), total("memory"), total("utilisation")
+    return replace(owners[0], labels=common, share=share, memory=memory, utilisation=utilisation)

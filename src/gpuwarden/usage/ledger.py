@@ -3,14 +3,14 @@
 import hashlib
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 from gpuwarden.model.health import XidEvent
-from gpuwarden.model.owners import Owner, subject_of
+from gpuwarden.model.owners import Labels, Owner, subject_of
 from gpuwarden.model.snapshot import Device, DeviceKey, Snapshot
 from gpuwarden.model.usage import Run, Scheduler, UsageRecord, UsedGpu, fraction_of, used_gpu
-from gpuwarden.usage.holding import Amounts, Holding, Place, Subject, place_of, subject_in
+from gpuwarden.usage.ended_runs import EndedRuns, Ending
+from gpuwarden.usage.holding import Amounts, Holding, Place, Subject, as_one, place_of, subject_in
 from gpuwarden.usage.meter import Reading, Window
 
 # How long a record stays open for an owner that is no longer shown: while some allocation matches
@@ -21,14 +21,7 @@ _XID_DELAY = 1.0
 _LAST_READING_WAIT = 6.0
 # A smaller difference between the clocks comes from reading one after the other.
 _SMALLEST_STEP = 0.5
-_ENDED_KEPT_FOR, _MAX_ENDED, _MAX_WAITING_XIDS = 3600.0, 20_000, 1000
-
-
-class _Ended(NamedTuple):
-    """When a run's last record was finished, and the Unix time of its end on each device."""
-
-    at: float
-    ends: dict[Place, float]
+_MAX_WAITING_XIDS = 1000
 
 
 class Ledger:
@@ -52,12 +45,10 @@ class Ledger:
         self.bills_from = -math.inf
         # No record begins before this, since the node was down.
         self.booted_at = -math.inf
-        # A run that ended before this Unix time may have been counted and forgotten.
-        self.forgotten_until = -math.inf
+        self.ended = EndedRuns()
         self._schedulers = {each.name: each for each in schedulers}
         self._read_soon = read_soon
         self._latest: dict[tuple[Subject, Place], Holding] = {}
-        self._ended: dict[tuple[Subject, str], _Ended] = {}
         self._readings: dict[DeviceKey, tuple[Reading, Window | None]] = {}
         self._allocated_at: dict[DeviceKey, float] = {}
         self._xids: deque[tuple[XidEvent, float]] = deque(maxlen=_MAX_WAITING_XIDS)
@@ -83,14 +74,6 @@ class Ledger:
         self._add(holding)
         return holding
 
-    def remember(self, record: UsageRecord, now: float) -> None:
-        """Note a finished record, so that its time is not counted again."""
-        key = subject_in(record), record.run_id
-        ends = self._ended.pop(key, _Ended(now, {})).ends
-        place = place_of(record.gpu)
-        ends[place] = max(record.end, ends.get(place, record.end))
-        self._ended[key] = _Ended(now, ends)
-
     def note_allocation(self, key: DeviceKey, now: float) -> None:
         """Take note of a new owner, which is shown only with the device's next reading."""
         self._allocated_at[key] = now
@@ -109,10 +92,9 @@ class Ledger:
         self._take_readings(snapshot.devices)
         shown: list[tuple[Holding, Device]] = []
         for device in snapshot.devices:
-            for subject, owners in _by_subject(device.owners).items():
-                if subject[0] in self._current and (
-                    found := self._show(device, subject, owners, now)
-                ):
+            for subject, owner in _by_subject(device.owners):
+                is_current = subject[0] in self._current
+                if is_current and (found := self._show(device, subject, owner, now)):
                     shown.append((found, device))
         present = {holding for holding, _ in shown}
         for holding in self.open:
@@ -140,11 +122,12 @@ class Ledger:
             self.open = [each for each in self.open if each not in gone]
         for holding in closed:
             holding.record.is_running = False
-            self.remember(holding.as_record(self.offset), now)
-            key = holding.subject, place_of(holding.record.gpu)
+            key = subject, place = holding.subject, place_of(holding.record.gpu)
+            end = round(holding.until + self.offset, 3)
+            self.ended.add(Ending(subject, holding.record.run_id, place, end), now)
             if self._latest.get(key) is holding:
                 del self._latest[key]
-        self._forget_ended(now)
+        self.ended.forget_old(now, self.offset)
         return closed
 
     def _is_current(self, source: str) -> bool:
@@ -167,26 +150,28 @@ class Ledger:
                 last = reading, Window(last[0], reading) if last and is_same else None
             self._readings[key] = last
 
-    def _show(
-        self, device: Device, subject: Subject, owners: Sequence[Owner], now: float
-    ) -> Holding | None:
+    def _show(self, device: Device, subject: Subject, owner: Owner, now: float) -> Holding | None:
         """Count an owner that the snapshot shows, unless its scheduler says that it has ended."""
-        run_id, part = owners[0].run_id, device.slice
+        run_id, part = owner.run_id, device.slice
         place = (*device.key, part.profile if part else "")
         holding = self._latest.get((subject, place))
         if holding and run_id and holding.record.run_id not in ("", run_id):
             holding = None
         run = self._runs.get((subject, run_id or (holding.record.run_id if holding else "")))
-        if run and run.end is not None and (holding or (subject, run.id) in self._ended):
+        if (
+            run
+            and run.end is not None
+            and (holding or self.ended.may_have(subject, run.id, run.end))
+        ):
             return None
         weight = fraction_of(device)
-        if weight is not None and owners[0].share is not None:
-            weight *= sum(each.share or 0.0 for each in owners)
+        if weight is not None and owner.share is not None:
+            weight *= owner.share
         if holding is None or holding.is_over:
-            holding = self._open(device, subject, owners, now)
+            holding = self._open(device, subject, owner, now)
         record = holding.record
         if run_id and not record.run_id:
-            record.run_id, record.owner = run_id, _labels_of(owners)
+            record.run_id, record.owner = run_id, _labels_of(owner.source, owner.labels)
         if holding.weight is None:
             holding.weight = weight
         holding.extend(now, self.bills_from)
@@ -201,23 +186,22 @@ class Ledger:
         elif reading is not holding.reading:
             if record.gpu.memory_total_bytes is None:
                 record.gpu = used_gpu(device)
-            holding.measure(device, owners, reading, window)
+            holding.measure(device, owner, reading, window)
         return holding
 
-    def _open(
-        self, device: Device, subject: Subject, owners: Sequence[Owner], now: float
-    ) -> Holding:
+    def _open(self, device: Device, subject: Subject, owner: Owner, now: float) -> Holding:
         since, scheduler = now, self._schedulers[subject[0]]
         allocated_at = self._allocated_at.pop(device.key, -math.inf)
         if (found := self._readings.get(device.key)) and (window := found[1]):
+            noticed = allocated_at if allocated_at > window.first.began else now
             # The source looks once in a period, so the owner came half of one earlier, on average.
-            since = (
-                allocated_at if allocated_at > window.first.began else now
-            ) - scheduler.period / 2
-        run = self._runs.get((subject, owners[0].run_id))
-        holding = self._new(subject, _labels_of(owners), used_gpu(device), run, since)
+            since = noticed - scheduler.period / 2
+        run = self._runs.get((subject, owner.run_id))
+        holding = self._new(
+            subject, _labels_of(owner.source, owner.labels), used_gpu(device), run, since
+        )
         holding.record.node_name = device.node_name or self._snapshot.node_name
-        holding.record.run_id, holding.shown_at = owners[0].run_id, now
+        holding.record.run_id, holding.shown_at = owner.run_id, now
         return holding
 
     def _new(
@@ -250,8 +234,8 @@ class Ledger:
         return holding
 
     def _earliest_start(self, subject: Subject, run_id: str, gpu: UsedGpu) -> float:
-        ended = self._ended.get((subject, run_id))
-        last_end = ended.ends.get(place_of(gpu), -math.inf) if ended else -math.inf
+        """Return when the run's last record on the device ended, with or without the run's id."""
+        last_end = self.ended.last_end(subject, (run_id, ""), place_of(gpu))
         return max(last_end - self.offset, self.booted_at)
 
     def _take_start(self, holding: Holding, run: Run) -> None:
@@ -260,7 +244,8 @@ class Ledger:
             earliest = self._earliest_start(holding.subject, run.id, holding.record.gpu)
             latest = holding.until if run.may_start_late else holding.shown_at
             since = min(max(run.start - self.offset, earliest), latest)
-            holding.backdate(since, self.bills_from)
+            forgotten = self.ended.forgotten_until - self.offset
+            holding.backdate(since, max(self.bills_from, forgotten))
             holding.has_own_start = True
 
     def _miss(self, holding: Holding, now: float, *, is_seen: bool) -> None:
@@ -311,22 +296,23 @@ class Ledger:
 
     def _add_unseen_runs(self, now: float) -> None:
         """Make the records of runs that began and ended without being in any snapshot."""
-        unseen = [
-            (key, run)
-            for key, run in self._runs.items()
-            if run.devices and key not in self._ended and (run.end or 0) >= self.forgotten_until
-        ]
-        counted = {(each.subject, each.record.run_id) for each in self.open} if unseen else set()
-        for (subject, run_id), run in unseen:
-            if run.start is None or run.end is None or {(subject, run_id), (subject, "")} & counted:
+        counted: set[tuple[Subject, str]] | None = None
+        for (subject, run_id), run in self._runs.items():
+            if not run.devices or run.start is None or run.end is None:
                 continue
-            nameless = self._ended.get((subject, ""))
-            if nameless and max(nameless.ends.values()) >= run.start:
-                continue  # it was counted while its id was unknown
-            labels = {"source": subject[0]} | {name: text for name, text in run.labels if text}
+            if self.ended.may_have(subject, run_id, run.end):
+                continue
+            if counted is None:
+                counted = {(each.subject, each.record.run_id) for each in self.open}
+            # It may have been counted while its id was unknown.
+            was_nameless = self.ended.last_end(subject, ("",), None) >= run.start
+            if was_nameless or {(subject, run_id), (subject, "")} & counted:
+                continue
             since = min(run.start - self.offset, now)
             for number, (gpu, weight) in enumerate(run.devices):
-                holding = self._new(subject, dict(labels), gpu, run, since, number)
+                holding = self._new(
+                    subject, _labels_of(subject[0], run.labels), gpu, run, since, number
+                )
                 holding.describe(run)
                 holding.weight, holding.missed_at, holding.is_over = weight, now, True
                 holding.extend(since + run.end - run.start, self.bills_from)
@@ -359,27 +345,15 @@ class Ledger:
             )
         return found
 
-    def _forget_ended(self, now: float) -> None:
-        while self._ended:
-            key, ended = next(iter(self._ended.items()))
-            if now - ended.at < _ENDED_KEPT_FOR and len(self._ended) <= _MAX_ENDED:
-                return
-            del self._ended[key]
-            last_end = min(max(ended.ends.values()), ended.at + self.offset)
-            self.forgotten_until = max(self.forgotten_until, last_end + 0.001)
 
-
-def _by_subject(owners: Iterable[Owner]) -> Mapping[Subject, list[Owner]]:
-    """Group the owners that get records. A pod's containers are one owner."""
+def _by_subject(owners: Sequence[Owner]) -> list[tuple[Subject, Owner]]:
+    """List the owners that get records. A pod's containers are one owner."""
     groups: dict[Subject, list[Owner]] = {}
     for owner in owners:
         if owner.is_allocation:
             groups.setdefault((owner.source, subject_of(owner.labels)), []).append(owner)
-    return groups
+    return [(subject, as_one(group)) for subject, group in groups.items()]
 
 
-def _labels_of(owners: Sequence[Owner]) -> dict[str, str]:
-    """Return the labels that all of an owner's containers have."""
-    first, *others = owners
-    common = (each for each in first.labels if each[1] and all(each in e.labels for e in others))
-    return {"source": first.source, **dict(common)}
+def _labels_of(source: str, labels: Labels) -> dict[str, str]:
+    return {"source": source} | {name: text for name, text in labels if text}

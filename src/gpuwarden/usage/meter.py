@@ -1,7 +1,6 @@
 """Works out what a device did between two readings, and how much of that is one owner's."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -52,7 +51,7 @@ class Reading(Struct, frozen=True, gc=False):
         )
 
 
-class Use(NamedTuple):
+class Use(Struct, frozen=True, gc=False):
     """Seconds of one device, and the energy of its whole GPU."""
 
     measured: float = 0.0
@@ -60,18 +59,17 @@ class Use(NamedTuple):
     joules: float | None = None
 
 
-class Window(NamedTuple):
+class Window:
     """The time between two readings of the same device."""
 
-    first: Reading
-    last: Reading
+    __slots__ = ("first", "last", "seconds", "throttled", "whole")
 
-    @property
-    def seconds(self) -> float:
-        return self.last.at - self.first.at
+    def __init__(self, first: Reading, last: Reading) -> None:
+        self.first, self.last, self.seconds = first, last, last.at - first.at
+        self.whole, self.throttled = self._whole(), self._throttled()
 
-    def whole(self) -> Use:
-        first, last = self
+    def _whole(self) -> Use:
+        first, last = self.first, self.last
         joules = None
         # The counter starts again when the GPU is reset.
         if first.joules is not None and last.joules is not None and last.joules >= first.joules:
@@ -84,7 +82,7 @@ class Window(NamedTuple):
         busy = last.busy_seconds - (first.busy_seconds or 0.0)
         return Use(measured, min(max(busy, 0.0), measured), joules)
 
-    def throttled(self) -> dict[str, float]:
+    def _throttled(self) -> dict[str, float]:
         before = self.first.throttled_seconds
         return {
             reason: seconds - before[reason]
@@ -97,7 +95,7 @@ class Window(NamedTuple):
         own = self.last.at - max(moment, self.first.at)
         if own <= 0 or not self.first.is_free:
             return Use()
-        whole = self.whole()
+        whole = self.whole
         joules = _less(whole.joules, self.first.watts, self.seconds - own)
         if self._is_summed:
             return Use(own, min(whole.busy, own), joules)
@@ -109,7 +107,7 @@ class Window(NamedTuple):
         If the device has a new owner, the most that this can have used is taken off, and the
         old one counts as measured for that much less.
         """
-        whole, end = self.whole(), self.last.at
+        whole, end = self.whole, self.last.at
         if self.last.is_free:
             own = min((earliest + latest) / 2, end) - self.first.at
             doubt, watts = 0.0, self.last.watts
@@ -129,7 +127,7 @@ class Window(NamedTuple):
     def _is_summed(self) -> bool:
         """Whether the GPU has added up the busy time of just this window, and not sampled it."""
         fits = self.first.began <= self.last.profiled_from <= self.first.at
-        return fits and self.whole().measured > 0
+        return fits and self.whole.measured > 0
 
 
 def _sampled(utilisation: float | None, seconds: float, joules: float | None) -> Use:

@@ -15,12 +15,12 @@ from gpuwarden.base.errors import is_shortage
 from gpuwarden.base.timeouts import wait_event
 from gpuwarden.model.health import XidEvent
 from gpuwarden.model.output import Output
-from gpuwarden.model.owners import is_billed
 from gpuwarden.model.snapshot import DeviceKey, Family, Snapshot, SourceStatus
 from gpuwarden.model.usage import Scheduler, UsageRecord
 from gpuwarden.usage import totals
+from gpuwarden.usage.ended_runs import Ending
 from gpuwarden.usage.families import owner_families, team_families
-from gpuwarden.usage.holding import Holding
+from gpuwarden.usage.holding import Holding, subject_in
 from gpuwarden.usage.ledger import Ledger
 from gpuwarden.usage.saved_mark import SavedMark
 from gpuwarden.usage.settings import UsageSettings
@@ -30,11 +30,14 @@ from gpuwarden.usage.teams import Teams
 
 SAVE_PERIOD = 10.0
 _IDLE_SAVE_PERIOD = 300.0
+# A start or an end is saved at once, unless there are so many records that saving is much work.
+_SAVE_PAUSE_PER_RECORD = 0.03
 _LOAD_RETRY, _PACE = 2.0, 1.0
 # A running record is billed this far behind, since its scheduler may name an earlier end.
 _BILLING_DELAY = 2.0
 # For this long the schedulers may still report what ran while no agent did.
 _CATCH_UP = 120.0
+_ENDINGS_STORED_FOR = 600.0
 # Beyond the interval. After a longer pause between snapshots, the agent has stood still.
 _LATENESS = 5.0
 
@@ -52,6 +55,8 @@ class Notes(Struct):
     weights: dict[str, float | None] = {}
     # The running records whose scheduler has not named their start yet.
     without_start: list[str] = []
+    # Those since some time before `counted_until`.
+    endings: list[Ending] = []
     version: int = 1
 
 
@@ -132,9 +137,9 @@ class UsageService(Output):
         """Go on from the stored state. Without a folder to write to, count in memory."""
         try:
             stored, is_marked = await self.store.load(), await self._mark.is_set()
-            notes = _notes_in(stored)
-            since = notes.counted_until - totals.KEPT_FOR if notes else math.inf
-            ended = await self.store.ended_since(since) if notes else []
+            ended = []
+            if self._totals and stored.saved_at is not None:
+                ended = await self.store.ended_since(self._host.wall() - totals.KEPT_FOR)
         except OSError as error:
             # The stored state may soon be readable, or another agent may be counting.
             is_passing = isinstance(error, TimeoutError | BlockingIOError) or is_shortage(error)
@@ -144,9 +149,11 @@ class UsageService(Output):
         if self._ledger is None:
             self._begin(stored, ended, is_marked=is_marked)
         else:
-            known = {each.record.id for each in self._ledger.open} | {each.id for each in ended}
+            ledger = self._ledger
+            known = {each.record.id for each in ledger.open}
             for record in stored.running:
-                if record.id not in known:
+                is_ended = ledger.ended.may_have(subject_in(record), record.run_id, math.inf)
+                if record.id not in known and not is_ended:
                     self.store.finish(replace(record, is_running=False))
 
     async def keep_counting(self) -> NoReturn:
@@ -168,16 +175,15 @@ class UsageService(Output):
                 return
             now = self._follow_clocks(ledger)
             closed = ledger.close_due(now, at_once=at_once)
-            for holding in closed:
-                self._finish(self._bill(holding, ledger, math.inf), now)
-            has_work = ledger.open or self.store.unsaved or self.store.problem
-            period = SAVE_PERIOD - _PACE if has_work else _IDLE_SAVE_PERIOD
-            is_due = at_once or closed or self._has_news(ledger) or now >= self._saved_at + period
+            for record in self._bill(closed, ledger.offset):
+                self._finish(record, now)
+            has_ended = bool(closed or (self.store.unsaved and not self.store.problem))
+            is_due = at_once or now >= self._saved_at + self._save_period(ledger, has_ended)
             if self._totals:
                 self._owner_families = owner_families(self._totals.runs(self.running(), now))
             if is_due:
                 await self._save(ledger, now)
-            if closed:
+            if closed or (is_due and has_ended):
                 self._host.changed()
 
     async def flush(self) -> None:
@@ -190,7 +196,9 @@ class UsageService(Output):
         offset = notes.offset if notes and is_same_boot else wall - now
         ledger = Ledger(host.schedulers, host.read_soon, offset, host.interval + _LATENESS)
         self._began, self._counted_until = now, notes.counted_until if notes else wall
-        ledger.forgotten_until = self._counted_until - (totals.KEPT_FOR if notes else 0)
+        ledger.ended.forgotten_until = self._counted_until - (_ENDINGS_STORED_FOR if notes else 0)
+        for ending in notes.endings if notes else ():
+            ledger.ended.add(ending, now)
         # Without the stored counters, nobody knows how much of the past has been billed.
         ledger.bills_from = min(notes.bills_from - offset, now) if notes and is_marked else now
         if notes and is_marked:
@@ -198,8 +206,7 @@ class UsageService(Output):
             self._teams.expire(wall)
             self._team_families = team_families(self._teams.counters())
         for record in sorted(ended, key=lambda each: each.end):
-            ledger.remember(record, now)
-            if self._totals and wall - record.end < totals.KEPT_FOR + _CATCH_UP:
+            if self._totals:
                 self._totals.add(record, now)
         if notes and not is_same_boot:
             booted = wall - time.clock_gettime(time.CLOCK_BOOTTIME)
@@ -218,16 +225,20 @@ class UsageService(Output):
         ledger.follow_wall_clock(self._host.wall() - now)
         return now
 
+    def _save_period(self, ledger: Ledger, has_ended: bool) -> float:
+        longest = SAVE_PERIOD - _PACE
+        if has_ended or self._has_news(ledger):
+            return min(len(ledger.open) * _SAVE_PAUSE_PER_RECORD, longest)
+        return longest if ledger.open or self.store.problem else _IDLE_SAVE_PERIOD
+
     def _has_news(self, ledger: Ledger) -> bool:
         is_first = self._saved_at == -math.inf
         return is_first or any(each.record.id not in self._saved_ids for each in ledger.open)
 
-    def _bill(self, holding: Holding, ledger: Ledger, latest: float) -> UsageRecord:
-        record = holding.as_record(ledger.offset, latest)
-        if is_billed(holding.subject[0]):
-            wall = self._host.wall()
-            holding.billed = self._teams.bill(record, holding.billed, self._node_name, wall)
-        return record
+    def _bill(self, holdings: Sequence[Holding], offset: float) -> list[UsageRecord]:
+        records = [each.as_record(offset, each.billable_until(_BILLING_DELAY)) for each in holdings]
+        self._teams.bill(zip(holdings, records, strict=True), self._node_name, self._host.wall())
+        return records
 
     def _finish(self, record: UsageRecord, now: float) -> None:
         self.store.finish(record)
@@ -237,9 +248,7 @@ class UsageService(Output):
     async def _save(self, ledger: Ledger, now: float) -> None:
         wall = now + ledger.offset
         self._teams.expire(wall)
-        running = [
-            self._bill(each, ledger, each.billable_until(_BILLING_DELAY)) for each in ledger.open
-        ]
+        running = self._bill(ledger.open, ledger.offset)
         counters = self._teams.counters()
         self._saved_at, self._saved_ids = now, {each.id for each in running}
         if now > self._began + _CATCH_UP:
@@ -248,6 +257,7 @@ class UsageService(Output):
         bills_from = ledger.bills_from + ledger.offset
         notes = Notes(self._host.boot_id, ledger.offset, bills_from, self._counted_until, weights)
         notes.without_start = [each.record.id for each in ledger.open if not each.has_own_start]
+        notes.endings = ledger.ended.since(self._counted_until - _ENDINGS_STORED_FOR)
         is_saved = False
         if self.store.is_loaded:
             with contextlib.suppress(OSError):  # the store's `problem` reports it

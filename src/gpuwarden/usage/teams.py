@@ -1,16 +1,18 @@
 """The counters of each team, which follow the records."""
 
 from collections.abc import Iterable
+from operator import sub
+from typing import Any
 
 from msgspec.structs import replace
 
-from gpuwarden.model.owners import Labels
+from gpuwarden.model.owners import Labels, is_billed
 from gpuwarden.model.usage import TeamCounter, UsageRecord
-from gpuwarden.usage.holding import Amounts
+from gpuwarden.usage.holding import Amounts, Holding
 
 KEPT_FOR = 7 * 86_400.0
 MAX_TEAMS = 1000
-_TEAM_LABELS = ("user", "account", "partition", "namespace")
+_TEAM = ("user", "account", "partition", "namespace")
 
 
 class Teams:
@@ -23,27 +25,20 @@ class Teams:
         """Return the counters. A later bill replaces them, and does not change these."""
         return list(self._counters.values())
 
-    def bill(self, record: UsageRecord, billed: Amounts, node_name: str, wall: float) -> Amounts:
-        """Add what the record has beyond `billed`, and return what has now been billed.
-
-        A counter cannot go back. So what a record loses, as to its scheduler's earlier end, is
-        taken off the team's next use.
-        """
-        amounts = Amounts.of(record)
-        if amounts == billed:
-            return billed
-        labels = self._labels_of(record, node_name)
-        counter = self._counters.get(labels)
-        counter = counter or TeamCounter(labels=labels, start=round(wall, 3), last_used=wall)
-        totals, credit = {}, {}
-        for name, new, old in zip(Amounts._fields, amounts, billed, strict=True):
-            due, total = round(new - old - counter.credit.get(name, 0.0), 3), getattr(counter, name)
-            if due < 0:
-                credit[name] = -due
-            elif due:
-                totals[name] = round((total or 0.0) + due, 3)
-        self._counters[labels] = replace(counter, last_used=wall, credit=credit, **totals)
-        return amounts
+    def bill(
+        self, records: Iterable[tuple[Holding, UsageRecord]], node_name: str, wall: float
+    ) -> None:
+        """Add what each record has beyond what its holding has been billed."""
+        growth: dict[tuple[str, ...], list[tuple[float, ...]]] = {}
+        for holding, record in records:
+            amounts, owner = Amounts.of(record), record.owner
+            if amounts != holding.billed and is_billed(holding.subject[0]):
+                team = holding.subject[0], record.gpu.model, *[owner.get(e, "") for e in _TEAM]
+                growth.setdefault(team, []).append(tuple(map(sub, amounts, holding.billed)))
+                holding.billed = amounts
+        for team, rows in growth.items():
+            labels = self._labels_of(team, node_name)
+            self._add(labels, map(sum, zip(*rows, strict=True)), wall)
 
     def expire(self, wall: float) -> None:
         self._counters = {
@@ -52,10 +47,25 @@ class Teams:
             if wall - each.last_used < KEPT_FOR
         }
 
-    def _labels_of(self, record: UsageRecord, node_name: str) -> Labels:
-        owner, node = record.owner, ("node_name", node_name)
-        kind = ("source", owner.get("source", "")), ("model", record.gpu.model)
-        labels = (*kind, *((name, owner[name]) for name in _TEAM_LABELS if name in owner), node)
+    def _add(self, labels: Labels, amounts: Iterable[float], wall: float) -> None:
+        """A counter cannot go back, so what a record has lost is taken off the team's next use."""
+        counter = self._counters.get(labels)
+        counter = counter or TeamCounter(labels=labels, start=round(wall, 3), last_used=wall)
+        totals: dict[str, Any] = {}
+        credit = {}
+        for name, amount in zip(Amounts._fields, amounts, strict=True):
+            if (due := round(amount - counter.credit.get(name, 0.0), 3)) < 0:
+                credit[name] = -due
+            elif due:
+                totals[name] = round((getattr(counter, name) or 0.0) + due, 3)
+        self._counters[labels] = replace(counter, last_used=wall, credit=credit, **totals)
+
+    def _labels_of(self, team: tuple[str, ...], node_name: str) -> Labels:
+        named, node = (
+            tuple(zip(("source", "model", *_TEAM), team, strict=True)),
+            ("node_name", node_name),
+        )
+        labels = (*(each for each in named if each[1]), node)
         if labels in self._counters or len(self._counters) < MAX_TEAMS:
             return labels
-        return (*kind, ("overflow", "true"), node)
+        return (*named[:2], ("overflow", "true"), node)
