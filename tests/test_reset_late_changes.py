@@ -87,8 +87,11 @@ def test_the_hook_of_a_pod_runs_after_the_fence_that_may_keep_it_out(fast_node):
             fast_node.hooks / name, f"echo $1-{pid} >> {calls}; rm -rf {root}/proc/{pid}"
         )
     fence = fast_node.script(fast_node.folder / "fence", f"echo $1 >> {calls}")
+    fast_node.variables["GPUWARDEN_VERIFY_COMMAND"] = fast_node.script(
+        fast_node.folder / "verify", f"echo verify >> {calls}"
+    )
     done = fast_node.run(
         "reset", 0, "--yes", GPUWARDEN_HOST_ROOT=root, GPUWARDEN_FENCE_COMMAND=fence
     )
     assert done.returncode == 0, done.stderr
-    assert fast_node.hook_calls[-3:] == ["start-7", "lift", "start-8"]
+    assert fast_node.hook_calls[-4:] == ["start-7", "verify", "lift", "start-8"]

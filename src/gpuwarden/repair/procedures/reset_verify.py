@@ -36,7 +36,7 @@ async def verify(repair: ActiveRepair, gpus: Sequence[Gpu], reset_at: float) -> 
     """Clear each GPU that passes, and keep the others fenced. It raises nothing."""
     context, has_command = repair.context, repair.context.settings.verify_command is not None
     if has_command and gpus:  # it may need one of them, as dcgmi does nv-hostengine
-        await repair.start_clients(repair.entry.stopped_hooks)
+        await repair.start_clients(set(repair.entry.stopped_hooks) - set(repair.entry.late_hooks))
     for gpu in gpus:
         fault = await _remaining_fault(context, gpu, reset_at) or await _fabric_fault(repair, gpu)
         if not fault:
