@@ -4,6 +4,7 @@ import asyncio
 import json
 import signal
 from pathlib import Path
+from uuid import uuid4
 
 import msgspec
 import pytest
@@ -16,6 +17,7 @@ from rigs.agent import TIMEOUT, wait_for
 from rigs.api import NODES, TAINT, cluster_for, refusal
 from rigs.gpu_operator import CLIENTS, DEPLOY, DRA_CLIENTS, PAUSED, FakeOperator
 from rigs.scheduled import plugin
+from rigs.slurm import write
 
 PLUGIN, VALIDATOR = CLIENTS["device-plugin"], CLIENTS["operator-validator"]
 NODE = f"{NODES}/node"
@@ -47,6 +49,14 @@ def reset_until_paused(node, operator):
     request.until(f"waiting: the pod gpu-operator/{VALIDATOR}-x has not ended")
     assert operator.paused == set(CLIENTS)
     return request
+
+
+def kill_in_mid_reset(node):
+    pid = node.folder / "pid"
+    killer = node.smi(f"kill -9 $(cat {pid}); exit 1")
+    command = node.begin("reset", 0, "--yes", **killer)
+    pid.write_text(str(command.pid))
+    assert command.wait(TIMEOUT) == -signal.SIGKILL
 
 
 def is_cordoned(api):
@@ -98,6 +108,19 @@ def test_a_hook_runs_only_for_a_client_that_the_pause_does_not_end(fast_node, op
     fast_node.hook("nv-hostengine", engine)
     assert reset(fast_node).reply().succeeded
     assert (operator.labels, fast_node.hook_calls) == (before, ["stop", "start"])
+
+
+def test_a_process_in_a_pod_is_judged_by_its_pod_and_not_by_its_name(fast_node, operator):
+    root, theirs, other = fast_node.folder / "host", str(uuid4()), str(uuid4())
+    operator.pods[VALIDATOR]["metadata"]["uid"] = theirs
+    for pid, name, uid in ((7, "probe", theirs), (8, "nv-hostengine", other)):
+        write(root / f"proc/{pid}/comm", f"{name}\n")
+        write(root / f"proc/{pid}/cgroup", f"0::/kubepods/pod{uid}\n")
+        (root / f"proc/{pid}/fd").mkdir()
+        (root / f"proc/{pid}/fd/3").symlink_to(f"/dev/nvidia{fast_node.gpu()['minor']}")
+    done = fast_node.run("reset", 0, "--dry-run", GPUWARDEN_HOST_ROOT=root)
+    (blocker,) = (each for each in done.stdout.splitlines() if each.startswith("Blocked"))
+    assert "nv-hostengine (PID 8) has the driver open" in blocker
 
 
 @pytest.mark.parametrize("ending", ["cancel", "timeout", "refusal", "stop"])
@@ -154,10 +177,7 @@ def test_after_an_outage_of_the_api_server_the_labels_come_back(fast_node, api, 
 @pytest.mark.parametrize("loss", ["nothing", "the option", "the boot", "the state folder"])
 def test_after_a_kill_the_next_agent_brings_the_labels_back(fast_node, api, operator, loss):
     before, setup = operator.labels, fast_node.setup()
-    killer = fast_node.smi(f"kill -9 $(cat {fast_node.folder}/pid); exit 1")
-    command = fast_node.begin("reset", 0, "--yes", **killer)
-    (fast_node.folder / "pid").write_text(str(command.pid))
-    assert command.wait(TIMEOUT) == -signal.SIGKILL
+    kill_in_mid_reset(fast_node)
     assert (operator.paused, fast_node.layout()) == (set(CLIENTS), "")
 
     path = fast_node.folder / "state/repair.simulated.json"
@@ -175,10 +195,7 @@ def test_after_a_kill_the_next_agent_brings_the_labels_back(fast_node, api, oper
 
 def test_a_recovery_pauses_clients_that_have_come_back_before_the_layout(fast_node, operator):
     before, setup = operator.labels, fast_node.setup()
-    killer = fast_node.smi(f"kill -9 $(cat {fast_node.folder}/pid); exit 1")
-    command = fast_node.begin("reset", 0, "--yes", **killer)
-    (fast_node.folder / "pid").write_text(str(command.pid))
-    command.wait(TIMEOUT)
+    kill_in_mid_reset(fast_node)
     operator.tolerations = [{"key": TAINT}]
     operator.label(device_plugin="true")
     operator.sync()
@@ -196,7 +213,7 @@ def test_a_bad_gpu_that_only_the_plugin_had_withdrawn_stays_fenced(
     agent.until(lambda scrape: scrape.find("gpuwarden_health_issue", reason="xid_64"))
     assert api.taints == []
     plan = reset(fast_node, dry_run=True)
-    plan.until("would offer the unhealthy GPU 1 again")
+    plan.until("would offer GPU 1 again")
     plan.reply()
 
     open_moments = []
@@ -322,9 +339,11 @@ def test_without_the_right_to_list_pods_the_hooks_work_as_before(fast_node, api,
     api.refused.add(("GET", "pods"))
     fast_node.hook("nvidia-device-plugin", fast_node.client("nvidia-device-p"))
     fast_node.serve()
-    assert reset(fast_node).reply().succeeded
+    request = reset(fast_node)
+    request.until("Only hooks can stop the GPU Operator's clients")
+    assert request.reply().succeeded
     assert (operator.ended, fast_node.hook_calls) == ([], ["stop", "start"])
-    found = finding(fast_node, "a repair cannot pause")
+    found = doctor(fast_node)("a repair cannot pause")
     assert (found["level"], "list on pods" in found["remedy"]) == ("problem", True)
 
 
@@ -348,10 +367,15 @@ def test_without_the_api_server_mig_managers_process_is_enough(fast_node):
     assert (done.returncode, "mig-manager runs on this node" in done.stdout) == (1, True)
 
 
-def finding(node, words):
+def doctor(node):
+    """Run doctor, and return a function that picks a finding by some of its words."""
     findings = json.loads(node.run("doctor", "--json").stdout)["findings"]
-    (found,) = (each for each in findings if words in each["text"])
-    return found
+
+    def pick(words):
+        (found,) = (each for each in findings if words in each["text"])
+        return found
+
+    return pick
 
 
 def test_doctor_says_what_a_repair_would_pause(fast_node, api):
@@ -359,14 +383,16 @@ def test_doctor_says_what_a_repair_would_pause(fast_node, api):
     operator.processes[PLUGIN] = fast_node.client("nvidia-device-p")
     operator.set_labels({"nvidia.com/mig.config": "all-disabled", f"{DEPLOY}dcgm": PAUSED})
     agent = fast_node.serve()
-    assert "--gpu-operator" in finding(fast_node, "which a repair does not pause")["remedy"]
-    assert finding(fast_node, f"has paused the labels {DEPLOY}dcgm")["level"] == "problem"
-    assert "mig-manager=false" in finding(fast_node, "mig-manager owns")["remedy"]
-    assert finding(fast_node, "nvidia-device-p has GPU")["level"] == "note"
+    finding = doctor(fast_node)
+    assert "--gpu-operator" in finding("which a repair does not pause")["remedy"]
+    assert finding(f"has paused the labels {DEPLOY}dcgm")["level"] == "problem"
+    assert "mig-manager=false" in finding("mig-manager owns")["remedy"]
+    assert finding("nvidia-device-p has GPU")["level"] == "note"
     agent.stop()
     fast_node.serve("--gpu-operator")
-    assert finding(fast_node, "a repair pauses the GPU Operator's device plugin")["level"] == "ok"
-    assert finding(fast_node, "nvidia-device-p has GPU")["level"] == "ok"
+    finding = doctor(fast_node)
+    assert finding("a repair pauses the GPU Operator's device plugin")["level"] == "ok"
+    assert finding("nvidia-device-p has GPU")["level"] == "ok"
 
 
 def test_the_init_container_does_not_wait_for_a_validator_that_is_paused(
@@ -388,7 +414,12 @@ def test_the_init_container_does_not_wait_for_a_validator_that_is_paused(
     assert wait(ready.touch) == ("the GPU Operator has validated the container toolkit", 3)
     ready.unlink()
     why, requests = wait(lambda: operator.label(operator_validator=PAUSED))
-    assert ("left the GPU Operator's clients paused" in why, requests) == (True, 3)
+    assert (why.startswith("a repair has paused"), requests) == (True, 3)
+    operator.label(operator_validator="true")
+    api.node["spec"]["taints"] = [{"key": TAINT, "effect": "NoSchedule"}]
+    monkeypatch.setattr(wait_for_toolkit, "_POLLS_WHILE_TAINTED", 30)
+    why, requests = wait(lambda: None)
+    assert (why.startswith("the agent's taint"), requests) == (True, 4)
 
 
 def test_a_stored_journal_with_a_pause_is_read():

@@ -45,7 +45,10 @@ class ManagedClients(ABC):
 
     @abstractmethod
     async def survey(self) -> Pause | None:
-        """Find what a repair would pause. Raise if the manager is at work on the node itself."""
+        """Find what a repair would pause. Raise if the manager is at work on the node itself.
+
+        Raises NoRightsError too.
+        """
 
     @abstractmethod
     async def resume(self) -> None:

@@ -1,11 +1,12 @@
 """Plans the pause of the managed clients, and carries it out. `resuming` ends it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from gpuwarden.base.errors import ActionError
 from gpuwarden.host.driver_users import NamedProcess
 from gpuwarden.model.repairs import Result
-from gpuwarden.repair.context import RepairContext, StopError
+from gpuwarden.repair.context import RepairContext, Requester, StopError
+from gpuwarden.repair.fences import NoRightsError
 from gpuwarden.repair.managed_clients import ManagedClients, Pause
 from gpuwarden.repair.procedure import ActiveRepair, Plan
 from gpuwarden.repair.target_state import holders
@@ -15,27 +16,33 @@ PAUSE_TIMEOUT = 300.0
 _POLL_PERIOD = 1.0
 
 
-async def survey(clients: Sequence[ManagedClients]) -> list[Pause]:
+async def survey(
+    clients: Sequence[ManagedClients], say: Callable[[str], None] = lambda _: None
+) -> list[Pause]:
     """Find what a repair would pause now. Raises ActionError."""
-    found = [await each.survey() for each in clients if each.is_on]
+    found = []
+    for each in (each for each in clients if each.is_on):
+        try:
+            found.append(await each.survey())
+        except NoRightsError as error:  # a setup with hooks and an older role must go on working
+            say(f"Only hooks can stop {each.title}: {error}.")
     return [each for each in found if each]
 
 
-async def plan_pause(plan: Plan) -> None:
+async def plan_pause(plan: Plan, requester: Requester) -> None:
     """Add to `plan` what it would pause, what follows from that, and what blocks it."""
     context = plan.targets.context
     with plan.errors_as_blockers():
-        plan.pauses = await survey(context.managed_clients)
+        plan.pauses = await survey(context.managed_clients, requester.say)
     for each in plan.pauses:
         plan.details.append(f"Pause {each.title} on this node, and resume them afterwards.")
         plan.details += [f"  {note}" for note in each.notes]
     unhealthy = {each.gpu for each in context.monitor.verdicts() if each.gpu and each.gpu.uuid}
-    for gpu in sorted(unhealthy - set(plan.targets.gpus), key=lambda each: each.index):
-        if plan.pauses:
-            plan.details.append(
-                f"  A new device plugin would offer the unhealthy GPU {gpu.index} again, so a "
-                "fence stays until that GPU is healthy."
-            )
+    plan.details += [
+        f"  A new device plugin would offer GPU {index} again, so a fence stays for as long as "
+        "that GPU is unhealthy."
+        for index in sorted(gpu.index for gpu in unhealthy if plan.pauses)
+    ]
 
 
 def not_paused(

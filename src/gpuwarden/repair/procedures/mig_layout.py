@@ -102,7 +102,7 @@ class MigLayoutProcedure(Procedure[ApplyLayouts]):
         for change in (each for each in changes if each.is_needed):
             plan = Plan(dataclasses.replace(targets, gpus=[change.gpu]), partial(_apply, change))
             if not plans:
-                await _plan_for_the_node(plan)
+                await _plan_for_the_node(plan, requester)
             plan.blockers += await _blockers(targets, change)
             plans.append(plan)
         return plans
@@ -123,7 +123,7 @@ class MigLayoutProcedure(Procedure[ApplyLayouts]):
         """Do nothing, since only the requester is told of a layout change."""
 
 
-async def _plan_for_the_node(plan: Plan) -> None:
+async def _plan_for_the_node(plan: Plan, requester: Requester) -> None:
     """Add what concerns the whole node to the first plan."""
     context, processes = plan.targets.context, await plan.targets.processes()
     await plan.ask_mig_guards(processes)
@@ -131,7 +131,7 @@ async def _plan_for_the_node(plan: Plan) -> None:
         with plan.errors_as_blockers():
             await each.check_layout(processes)
     if not plan.blockers:
-        await pausing.plan_pause(plan)
+        await pausing.plan_pause(plan, requester)
         work = pausing.dependent_work(context, plan.pauses)
         plan.blockers += [f"{each}; end that first" for each in work]
 

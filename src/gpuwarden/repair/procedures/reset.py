@@ -42,7 +42,7 @@ class ResetProcedure(Procedure[ResetRequest]):
         self, request: ResetRequest, targets: TargetState, requester: Requester
     ) -> list[Plan]:
         plan = Plan(targets, _reset)
-        await reset_checks.check(plan)
+        await reset_checks.check(plan, requester)
         return [plan]
 
     async def restore(self, repair: ActiveRepair) -> None:

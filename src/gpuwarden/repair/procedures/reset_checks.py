@@ -14,7 +14,7 @@ from gpuwarden.model.repairs import Result
 from gpuwarden.model.setups import Setup, Traits
 from gpuwarden.repair import programs
 from gpuwarden.repair.clients import FABRIC_MANAGER, PERSISTENCED, is_named
-from gpuwarden.repair.context import RepairContext, StopError
+from gpuwarden.repair.context import RepairContext, Requester, StopError
 from gpuwarden.repair.pausing import not_paused, plan_pause
 from gpuwarden.repair.procedure import Plan
 from gpuwarden.repair.procedures.reset_verify import VERIFY_FAILED
@@ -25,7 +25,7 @@ _IO_TIMEOUT = 5.0
 _AMPERE = 8
 
 
-async def check(plan: Plan) -> None:
+async def check(plan: Plan, requester: Requester) -> None:
     """Add to `plan` what blocks the reset, and the lines of its dry run."""
     targets, context = plan.targets, plan.targets.context
     setups: dict[Gpu, Setup | None] = {}
@@ -50,7 +50,7 @@ async def check(plan: Plan) -> None:
             plan.summary += _describe(context, gpu, setup)
             if setup and setup.traits.is_guest:
                 raise ActionError(f"GPU {gpu.index} is a vGPU, which a VM cannot reset; reboot it")
-    await plan_pause(plan)
+    await plan_pause(plan, requester)
     with plan.errors_as_blockers():
         processes = await targets.processes()
         with plan.errors_as_blockers():

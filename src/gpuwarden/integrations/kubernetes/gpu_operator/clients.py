@@ -1,7 +1,6 @@
 """Finds the GPU Operator's clients of the driver on this node, and resumes them."""
 
 import contextlib
-import logging
 import math
 from collections.abc import Callable, Sequence
 
@@ -16,10 +15,7 @@ from gpuwarden.integrations.kubernetes.node import patch_node, path_of, read_nod
 from gpuwarden.integrations.kubernetes.node_fence import own_reason
 from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
 from gpuwarden.repair.clients import is_named
-from gpuwarden.repair.fences import NoRightsError
 from gpuwarden.repair.managed_clients import ManagedClients
-
-log = logging.getLogger(__name__)
 
 RIGHTS = "get and patch on nodes, and list on pods"
 # A pod that is not back by then has lost its DaemonSet, or has another problem than the taint.
@@ -62,14 +58,6 @@ class OperatorClients(ManagedClients):
             )
 
     async def survey(self) -> OperatorPause | None:
-        try:
-            return await self.find()
-        except NoRightsError as error:  # a role from before this option must go on working
-            log.warning("only hooks can stop %s: %s", self.title, error)
-            return None
-
-    async def find(self) -> OperatorPause | None:
-        """Like `survey`, but it raises NoRightsError too."""
         async with self._session() as client:
             node = await read_node(client, self._settings.node)
             check_not_at_work(node)

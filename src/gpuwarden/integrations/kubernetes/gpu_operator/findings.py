@@ -34,7 +34,7 @@ async def about_operator(clients: OperatorClients) -> list[Finding]:
 
 async def _about_pause(clients: OperatorClients) -> list[Finding]:
     try:
-        pause = await clients.find()
+        pause = await clients.survey()
     except ActionError as error:
         level = Level.PROBLEM if isinstance(error, NoRightsError) else Level.NOTE
         text = f"a repair cannot pause {clients.title}: {error}"

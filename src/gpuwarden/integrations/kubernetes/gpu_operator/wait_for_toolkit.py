@@ -14,30 +14,35 @@ from pathlib import Path
 from gpuwarden.integrations.kubernetes import api
 from gpuwarden.integrations.kubernetes.gpu_operator import labels
 from gpuwarden.integrations.kubernetes.node import read_node
+from gpuwarden.integrations.kubernetes.node_fence import is_tainted
 
 _POLL_PERIOD = 1.0
 _POLLS_PER_REQUEST = 10
+# Enough for a driver to be installed after a reboot.
+_POLLS_WHILE_TAINTED = 300
 
 
 async def wait(ready_file: Path, node_name: str, kubeconfig: Path | None = None) -> str:
     """Return why the agent may start."""
     polls = 0
     while not ready_file.exists():  # noqa: ASYNC240 (nothing else runs here)
-        if polls % _POLLS_PER_REQUEST == 0 and await _awaits_agent(node_name, kubeconfig):
-            return "a repair has left the GPU Operator's clients paused, and the agent resumes them"
+        if polls % _POLLS_PER_REQUEST == 0 and (node := await _read(node_name, kubeconfig)):
+            if labels.paused(node) or labels.needs_cordon(node):
+                return "a repair has paused the GPU Operator's clients, and the agent resumes them"
+            if polls >= _POLLS_WHILE_TAINTED and is_tainted(node):
+                return "the agent's taint may keep the validator out, and only the agent lifts it"
         polls += 1
         await asyncio.sleep(_POLL_PERIOD)
     return "the GPU Operator has validated the container toolkit"
 
 
-async def _awaits_agent(node_name: str, kubeconfig: Path | None) -> bool:
+async def _read(node_name: str, kubeconfig: Path | None) -> api.Body | None:
     try:
         async with api.connect(kubeconfig) as client, asyncio.timeout(api.CALL_TIMEOUT):
-            node = await read_node(client, node_name)
+            return await read_node(client, node_name)
     except Exception as error:  # the client or the credentials
         print(f"cannot read the node: {api.explain(error, 'get on nodes')}", flush=True)
-        return False
-    return bool(labels.paused(node) or labels.needs_cordon(node))
+        return None
 
 
 if __name__ == "__main__":
