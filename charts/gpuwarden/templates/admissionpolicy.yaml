@@ -183,6 +183,8 @@ spec:
       - {apiGroups: [""], apiVersions: ["*"], resources: [events, pods/eviction], operations: [CREATE]}
   matchConditions:
     - {name: is-the-agent, expression: {{ quote $isAgent }}}
+    # The first policy refuses a token without a node, and says why.
+    - {name: has-a-node, expression: {{ print $node " != ''" | quote }}}
   validations:
     - message: the agent may touch only the pods of its own node
       expression: >-
