@@ -43,6 +43,7 @@ def test_the_last_commit_installs_and_runs(tmp_path, source):
     command = venv / "bin/gpuwarden"
     where = call(venv / "bin/python", "-c", "import gpuwarden; print(gpuwarden.__file__)")
     assert where.startswith(str(venv))
+    assert "pause" in call(venv / "bin/kubectl-gpuwarden", "--help")
 
     agent = Agent(tmp_path, "--demo", command=(command, "serve"), GPUWARDEN_KUBELET_SOCKET="")
     try:
@@ -54,5 +55,5 @@ def test_the_last_commit_installs_and_runs(tmp_path, source):
         assert (page.count("<section"), "prefers-color-scheme" in page) == (5, True)
     finally:
         agent.stop()
-    for kind, count in (("rules", 2), ("dashboards", 3), ("systemd", 1)):
+    for kind, count in (("rules", 3), ("dashboards", 5), ("systemd", 1)):
         assert len(call(command, "assets", kind, tmp_path / kind).split()) == count
