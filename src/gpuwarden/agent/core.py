@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from gpuwarden.agent.control import ControlSocket
 from gpuwarden.agent.cycle import Cycle, Observation, Outputs
 from gpuwarden.agent.driver_state import VALUE_LIFETIME, DriverState
+from gpuwarden.agent.recent_values import RecentValues
 from gpuwarden.agent.repairs.service import RepairService
 from gpuwarden.agent.settings import Settings
 from gpuwarden.agent.status import status_of
@@ -91,7 +92,6 @@ class Agent:
             partial(read_processes, settings.host_root, settings.simulation),
             lambda: self.page,
             self.status,
-            lambda command, caller: self.repairs.answer(command, caller),
             contextlib.ExitStack(),
         )
         for_owners = self.context._replace(changed=self._owners_changed)
@@ -102,7 +102,8 @@ class Agent:
         self._checks = checks = _checks(settings, self.parts, self.history)
         self.health = health = HealthService(of_health, checks, clock)
         self.history.knows_issues = lambda: health.tracker.is_restored
-        outputs.all.append(self.history)
+        self._recent_values = RecentValues(clock)
+        outputs.all += (self.history, self._recent_values)
         health.xids.listeners.append(lambda xid: outputs.tell(lambda each: each.report_xid(xid)))
         health.changed = tasks.changed = self._changed.set
         self.known_gpus = _known_gpus(settings)
@@ -131,8 +132,8 @@ class Agent:
     def page(self) -> Page:
         return self.cycle.page
 
-    def status(self) -> NodeStatus:
-        return status_of(self.cycle)
+    def status(self, *, with_history: bool = False) -> NodeStatus:
+        return status_of(self.cycle, self._recent_values if with_history else None)
 
     def read_config(self, settings: Settings) -> ReadConfig:
         """Work out which fields the worker must read for the counters and the checks."""

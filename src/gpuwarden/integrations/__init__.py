@@ -19,11 +19,10 @@ if TYPE_CHECKING:
     from gpuwarden.base.tasks import Tasks
     from gpuwarden.host.driver_users import NamedProcess
     from gpuwarden.model.checks import Check, Expectation, NodeCheck
-    from gpuwarden.model.control import Caller, Command, Reply
     from gpuwarden.model.diagnosis import Finding
     from gpuwarden.model.output import Output
     from gpuwarden.model.page import Page
-    from gpuwarden.model.status import NodeStatus
+    from gpuwarden.model.status import StatusReader
     from gpuwarden.owners.source import OwnerSource
     from gpuwarden.repair.context import Caveat, Evictor, MigGuard
     from gpuwarden.repair.fences import Fence, Limiter, PauseSwitch, Rebooter
@@ -59,9 +58,7 @@ class Context(NamedTuple):
     # Lists the node's processes. Raises ActionError.
     list_processes: Callable[[], Awaitable[Sequence[NamedProcess]]]
     page: Callable[[], Page]
-    status: Callable[[], NodeStatus]
-    # Carries out a command as the control socket does. Raises InputError or ActionError.
-    command: Callable[[Command, Caller], Awaitable[Reply]]
+    status: StatusReader
     # Closed when the agent has stopped.
     resources: ExitStack
 
