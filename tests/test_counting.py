@@ -141,6 +141,24 @@ def test_nothing_goes_to_a_successor_or_a_predecessor(node, model):
             assert record.energy_joules <= IDLE_WATTS * record.gpu_seconds
 
 
+def test_the_tasks_of_an_array_and_the_parts_of_a_heterogeneous_job_are_labelled(node):
+    heads = {
+        6: "ArrayJobId=5 ArrayTaskId=0 ArrayTaskThrottle=2",
+        8: "HetJobId=7 HetJobOffset=1",
+    }
+    for index, (job_id, head) in enumerate(heads.items()):
+        node.submit(job_id, f"gpu:1(IDX:{index})", name="ArrayJobId=1 ArrayTaskId=1 JobName=x")
+        node.slurm.answer(job_id, node.jobs[job_id].replace(" JobName=", f" {head} JobName=", 1))
+    node.start()
+    found = (each.labels for each in node.run(1).find("gpuwarden_owner_info"))
+    assert [
+        {k: v for k, v in each.items() if k.startswith(("array", "het"))} for each in found
+    ] == [
+        {"het_job_id": "7", "het_job_offset": "1"},
+        {"array_job_id": "5", "array_task_id": "0"},
+    ]
+
+
 def test_an_xid_goes_to_the_job_that_it_ended_and_a_fault_to_those_that_it_slowed(node):
     node.start()
     node.run(1)
@@ -381,6 +399,38 @@ def test_a_reboot_ends_a_record_where_it_was_saved(node):
     node.run(4)
     (record,) = node.records()
     assert 35 - 13 < record.gpu_seconds == node.billed() <= 35
+
+
+def test_a_job_that_ended_before_the_reboot_gets_slurms_end(node):
+    node.start()
+    node.run(1)
+    node.submit(1)
+    node.run(5)
+    node.pause(60)
+    node.complete(1)
+    node.reboot(20)
+    node.start()
+    node.run(4)
+    assert [each.gpu_seconds for each in node.records()] == [node.billed()] == [65]
+
+
+def test_a_job_file_that_cannot_be_read_for_a_while_costs_only_measurements(node, tmp_path):
+    folder = tmp_path / "jobs"
+    write(folder / "0", "7\n")
+    write(folder / "1", "8\n")
+    node.start(hpc_job_mapping_dir=folder)
+    node.run(10)
+    away = folder.rename(tmp_path / "away")
+    node.run(20)
+    (away / "1").unlink()
+    away.rename(folder)
+    node.run(10)
+    (folder / "0").unlink()
+    node.run(3)
+    stayed, left = node.records()
+    assert (stayed.gpu_seconds, left.gpu_seconds) == pytest.approx((40, 10), abs=1)
+    assert stayed.measured_gpu_seconds == pytest.approx(20, abs=2)
+    assert node.billed(source="job_files") == pytest.approx(50, abs=1)
 
 
 @pytest.mark.parametrize("step", [-3600, 3600])

@@ -75,6 +75,7 @@ class Holding:
     is_over: bool = False
     # It is as an earlier agent left it.
     is_resumed: bool = False
+    is_from_earlier_boot: bool = False
     # Its last reading, and when the first of an unbroken row of them began.
     reading: Reading | None = None
     read_from: float = math.inf

@@ -51,7 +51,7 @@ class Ledger:
         self._latest: dict[tuple[Subject, Place], Holding] = {}
         self._readings: dict[DeviceKey, tuple[Reading, Window | None]] = {}
         self._allocated_at: dict[DeviceKey, float] = {}
-        self._xids: deque[tuple[XidEvent, float]] = deque(maxlen=_MAX_WAITING_XIDS)
+        self._xids: deque[tuple[XidEvent, float, float]] = deque(maxlen=_MAX_WAITING_XIDS)
         self._snapshot = Snapshot("")
         self._runs: dict[tuple[Subject, str], Run] = {}
         # The sources whose owners could be relied on in the last snapshot.
@@ -62,15 +62,15 @@ class Ledger:
             self.offset = offset
 
     def resume(
-        self, record: UsageRecord, weight: float | None, now: float, *, is_lost: bool
+        self, record: UsageRecord, weight: float | None, now: float, *, has_rebooted: bool
     ) -> Holding:
-        """Go on with a record that an earlier agent left running. A reboot has ended it."""
+        """Go on with a record that an earlier agent left running."""
         until = min(record.end - self.offset, now)
         since = min(record.start - self.offset, until)
         holding = Holding(record, subject_in(record), since, until, self.offset, weight)
         holding.billed = Amounts.of(record)
         holding.is_resumed = True
-        holding.shown_at, holding.missed_at, holding.is_over = since, now, is_lost
+        holding.shown_at, holding.missed_at, holding.is_from_earlier_boot = since, now, has_rebooted
         self._add(holding)
         return holding
 
@@ -78,8 +78,9 @@ class Ledger:
         """Take note of a new owner, which is shown only with the device's next reading."""
         self._allocated_at[key] = now
 
-    def note_xid(self, event: XidEvent, moment: float) -> None:
-        self._xids.append((event, moment))
+    def note_xid(self, event: XidEvent, moment: float, now: float) -> None:
+        """Take an XID, which may be from the kernel log of the time before the agent started."""
+        self._xids.append((event, moment, now))
 
     def take(self, snapshot: Snapshot, now: float) -> None:
         was_current, self._snapshot = self._current, snapshot
@@ -167,7 +168,7 @@ class Ledger:
         weight = fraction_of(device)
         if weight is not None and owner.share is not None:
             weight *= owner.share
-        if holding is None or holding.is_over:
+        if holding is None or holding.is_over or holding.is_from_earlier_boot:
             holding = self._open(device, subject, owner, now)
         record = holding.record
         if run_id and not record.run_id:
@@ -269,13 +270,18 @@ class Ledger:
             return
         source, waited = holding.subject[0], now - missed_at
         run = self._runs.get((holding.subject, holding.record.run_id))
+        key = holding.subject, place_of(holding.record.gpu)
         if run and run.end is not None:
             # If the wall clock was set meanwhile, the scheduler's may or may not have been.
             ends = (run.end - self.offset, run.end - holding.first_offset)
             end = min(ends, key=lambda each: max(holding.until - each, each - missed_at, 0))
-            holding.extend(min(end, now), self.bills_from)
+            # An end after the boot says nothing about when the node went down.
+            if not (holding.is_from_earlier_boot and end > self.booted_at):
+                holding.extend(min(end, now), self.bills_from)
             if not holding.has_own_start:  # a short pod is gone before its start is reported
                 self._take_start(holding, run)
+            holding.is_over = True
+        elif holding.is_from_earlier_boot and self._latest.get(key) is not holding:
             holding.is_over = True
         elif source not in self._current:
             holding.is_over = waited > SOURCE_WAIT or source not in self._schedulers
@@ -319,11 +325,11 @@ class Ledger:
 
     def _hand_out_xids(self, now: float) -> None:
         for _ in range(len(self._xids)):
-            event, moment = waiting = self._xids.popleft()
+            event, moment, noted_at = waiting = self._xids.popleft()
             found = self._hit_by(event, moment)
             for holding in found:
                 holding.note_xid(event, is_shared=len(found) > 1 or holding.is_shared)
-            if not found and now < moment + _LAST_READING_WAIT:  # its owner may not be shown yet
+            if not found and now < noted_at + UNRESOLVED_WAIT:  # its owner may not be shown yet
                 self._xids.append(waiting)
 
     def _hit_by(self, event: XidEvent, moment: float) -> list[Holding]:

@@ -127,7 +127,8 @@ class UsageService(Output):
 
     def report_xid(self, event: XidEvent) -> None:
         if self._ledger:
-            self._ledger.note_xid(event, self._clock() - max(self._host.wall() - event.at, 0))
+            now = self._clock()
+            self._ledger.note_xid(event, now - max(self._host.wall() - event.at, 0), now)
 
     def statuses(self) -> Sequence[SourceStatus]:
         problem = self.store.problem if self._is_in_use or not self._ledger else ""
@@ -213,7 +214,7 @@ class UsageService(Output):
             ledger.booted_at = booted - offset if booted > (stored.saved_at or wall) else now
         for record in stored.running:
             weight = notes.weights.get(record.id) if notes else None
-            holding = ledger.resume(record, weight, now, is_lost=not is_same_boot)
+            holding = ledger.resume(record, weight, now, has_rebooted=not is_same_boot)
             holding.has_own_start = not (notes and record.id in notes.without_start)
         self._ledger, self._is_in_use = ledger, stored.saved_at is not None
         for scheduler in host.schedulers:
