@@ -2,7 +2,7 @@ import gzip
 
 import pytest
 
-from gpuwarden.integrations.web.routes import Routes
+from gpuwarden.integrations.web.routes import Routes, headers_of
 from gpuwarden.model.page import Body, Page
 
 PAGE = Page(Body(b"values"), Body(b"bare"), expires=100, not_ready="")
@@ -35,3 +35,18 @@ def test_a_stalled_cycle_first_loses_its_values_and_then_asks_for_a_restart(
 ):
     assert answer("/metrics", now)[::2] == (200, body)
     assert (answer("/ready", now)[0], answer("/health", now)[0]) == (ready, health)
+
+
+@pytest.mark.parametrize(
+    ("policy", "reloads"),
+    [
+        ("frame-ancestors 'none'", False),
+        ("default-src 'self' 'unsafe-inline'", False),
+        ("default-src 'self'", True),
+        ("script-src 'unsafe-inline'; connect-src 'none'", True),
+    ],
+)
+def test_the_node_page_reloads_only_under_a_policy_that_stops_its_script(two, policy, reloads):
+    reply = Routes(lambda: PAGE, two.agent.status, lambda: 0).answer("GET", "/", "")
+    assert "Refresh" not in headers_of(reply, {})
+    assert ("Refresh" in headers_of(reply, {"Content-Security-Policy": policy})) == reloads

@@ -52,6 +52,18 @@ class Advice(NamedTuple):
     severity: Severity
 
 
+class Trouble(NamedTuple):
+    """One line in a summary of what is wrong."""
+
+    # A few words, such as "GPU 7 down".
+    title: str
+    severity: Severity
+    text: str
+    # Empty if there is a subject, whose own advice has it.
+    remedy: str = ""
+    subject: GpuStatus | MissingGpuStatus | NodeStatus | None = None
+
+
 def gpu_state(gpu: GpuStatus) -> Phrase:
     if gpu.repair_step:
         return Phrase(f"repair: {gpu.repair_step}", Severity.WARNING)
@@ -64,7 +76,7 @@ def gpu_state(gpu: GpuStatus) -> Phrase:
     if any(each.healthy is False for each in gpu.slices):
         return Phrase("unhealthy slice", Severity.BAD)
     if gpu.fenced:
-        return Phrase("fenced", Severity.WARNING)
+        return Phrase("fenced", Severity.BAD if gpu.repair_failed else Severity.WARNING)
     if any(e.action is Action.INSPECT for device in (gpu, *gpu.slices) for e in device.issues):
         return Phrase("needs inspection", Severity.WARNING)
     if gpu.healthy:
@@ -137,9 +149,17 @@ def advice_on_device(device: DeviceStatus) -> list[Advice]:
         if device.repair_step and not device.repair_waiting_for:  # as `doctor` says
             found = [each._replace(remedy=WAIT_FOR_REPAIR) for each in found]
         found += [*_advice_on_outage(device), *advice_on_repair(device)]
+        if device.suspected:
+            text = f"Suspected: {', '.join(device.suspected)}, which makes it unhealthy if it lasts"
+            found.append(Advice(text, "wait; if it ends, no action is needed", Severity.WARNING))
     elif isinstance(device, SliceStatus) and (shortfall := _shortfall(device)):
         found.append(Advice(f"undersized: it {shortfall}", RECREATE_SLICE, Severity.WARNING))
     return found
+
+
+def advice_on_missing(gpu: MissingGpuStatus) -> list[Advice]:
+    unlisted = Advice("The kernel knows of this GPU, and NVML does not", SEE_LOG, Severity.WARNING)
+    return list(advice_on_issues(gpu.issues)) or [unlisted]
 
 
 def _advice_on_outage(gpu: GpuStatus) -> Iterator[Advice]:
@@ -208,6 +228,53 @@ def advice_on_agent(status: NodeStatus) -> Iterator[Advice]:
         yield Advice(f"The reboot waits: {why.cause}", why.remedy, Severity.WARNING)
 
 
+def troubles(status: NodeStatus) -> list[Trouble]:
+    """Sum up all that is wrong with a node, the worst first."""
+    found = [
+        Trouble(each.text.partition(":")[0], each.severity, each.text, each.remedy)
+        for each in advice_on_agent(status)
+    ]
+    # The reason for no values at all comes first, and the automation after the GPUs.
+    found, of_automation = (found[:1], found[1:]) if status.problem else ([], found)
+    if state := node_state(status):
+        cause = _gravest(status.node_issues)
+        found.append(Trouble(f"node {state.text}", state.severity, cause, subject=status))
+    found += (_trouble_of(gpu) for gpu in in_order(status) if _has_own_trouble(gpu, status))
+    found += of_automation
+    for source in status.sources:
+        if source_state(source).severity is Severity.BAD and source.problem != status.problem:
+            why, title = Explanation.of(source.problem or "", SEE_DOCTOR), f"{source.name} down"
+            text = f"{title}: {why.cause}" if why.cause else title
+            found.append(Trouble(title, Severity.BAD, text, why.remedy))
+    if status.unresolved_claims:
+        text = f"{unresolved_note(status)}, so an owner may be missing"
+        found.append(Trouble("owners unresolved", Severity.WARNING, text, SEE_DOCTOR))
+    shown = (each for each in found if each.severity in (Severity.BAD, Severity.WARNING))
+    return sorted(shown, key=lambda each: each.severity is not Severity.BAD)
+
+
+def _has_own_trouble(gpu: GpuStatus | MissingGpuStatus, status: NodeStatus) -> bool:
+    """Without a driver every GPU is down, which needs saying only once."""
+    if isinstance(gpu, MissingGpuStatus) or not status.problem:
+        return True
+    return bool(gpu.repair_step or any(each.issues for each in (gpu, *gpu.slices)))
+
+
+def _trouble_of(gpu: GpuStatus | MissingGpuStatus) -> Trouble:
+    if isinstance(gpu, MissingGpuStatus):
+        name, state, cause = gpu.pci_bus_id, missing_state(gpu), _gravest(gpu.issues)
+    else:
+        name, state = str(gpu.index), gpu_state(gpu)
+        cause = _gravest([each for device in (gpu, *gpu.slices) for each in device.issues])
+        cause = cause or (gpu.problem or "").partition("; ")[0]
+    return Trouble(f"GPU {name} {state.text}", state.severity, cause, subject=gpu)
+
+
+def _gravest(found: Iterable[model.IssueStatus]) -> str:
+    issue = max(found, key=lambda each: list(Action).index(each.action), default=None)
+    return issue.meaning if issue else ""
+
+
 def xid(each: model.XidStatus) -> str:
     times = f"{each.count} times, last at " if each.count > 1 else ""
     return f"XID {each.code}: {each.meaning} ({times}{utc_time(each.last)})"
@@ -272,10 +339,14 @@ def memory(device: DeviceStatus) -> str:
 
 
 def owner(each: model.OwnerStatus) -> str:
+    return each.title + owner_figures(each)
+
+
+def owner_figures(each: model.OwnerStatus) -> str:
     figures = [] if each.utilization_ratio is None else [f"{each.utilization_ratio:.0%}"]
     if each.memory_bytes is not None:
         figures.append(f"{_gib(each.memory_bytes)} GiB")
-    return each.title + (f" ({', '.join(figures)})" if figures else "")
+    return f" ({', '.join(figures)})" if figures else ""
 
 
 def holders(device: DeviceStatus) -> list[str]:

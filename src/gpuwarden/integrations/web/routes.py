@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpuwarden.integrations.web.node_page import render
-from gpuwarden.model.page import Page
+from gpuwarden.integrations.web import node_page
+from gpuwarden.model.page import Body, Page
 from gpuwarden.model.status import NodeStatus
 
 # A page this far past its expiry means that the cycle itself has stopped.
@@ -20,14 +20,16 @@ _PLAIN = {
     "Vary": "Accept-Encoding",
     "X-Content-Type-Options": "nosniff",
 }
-_GZIPPED = _PLAIN | {"Content-Encoding": "gzip"}
+_GZIP = {"Content-Encoding": "gzip"}
+_GZIPPED = _PLAIN | _GZIP
+_POLICY = "Content-Security-Policy"
 _TEXT = _PLAIN | {"Content-Type": "text/plain; charset=utf-8"}
 _HTML = _PLAIN | {
     "Content-Type": "text/html; charset=utf-8",
     "Cache-Control": "no-store",
-    "Content-Security-Policy": (
-        "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'; "
-        "form-action 'none'"
+    _POLICY: (
+        f"default-src 'none'; script-src {node_page.SCRIPT_SOURCE}; connect-src 'self'; "
+        "style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'"
     ),
 }
 _ZERO_WEIGHT = re.compile(r"q=0(\.0*)?")
@@ -47,7 +49,7 @@ class Routes:
     status: Callable[[], NodeStatus]
     clock: Callable[[], float] = time.monotonic
     # The page and its staleness when the node page was last rendered, and the result.
-    _shown: tuple[object, bytes] = (None, b"")
+    _shown: tuple[object, Body] = (None, Body(b""))
 
     def answer(self, method: str, path: str, accept_encoding: str) -> Reply:
         if method not in ("GET", "HEAD"):
@@ -63,8 +65,10 @@ class Routes:
             case "/":
                 # Rendered when it is asked for, but at most once a cycle.
                 if (state := (page, overdue > 0)) != self._shown[0]:
-                    self._shown = (state, render(self.status()))
-                return Reply(200, _HTML, self._shown[1])
+                    self._shown = (state, Body(node_page.render(self.status())))
+                if _wants_gzip(accept_encoding):
+                    return Reply(200, _HTML | _GZIP, self._shown[1].gzipped)
+                return Reply(200, _HTML, self._shown[1].plain)
             case "/health":
                 return _probe_reply(_STALLED if overdue > _STALLED_AFTER else page.not_live)
             case "/ready":
@@ -74,6 +78,25 @@ class Routes:
 
 def text_reply(status: int, text: str, headers: dict[str, str] | None = None) -> Reply:
     return Reply(status, _TEXT | (headers or {}), f"{text}\n".encode(errors="replace"))
+
+
+def headers_of(reply: Reply, configured: dict[str, str]) -> dict[str, str]:
+    """Add the operator's headers. If their policy stops the node page's script, it reloads."""
+    headers = reply.headers | configured
+    if _POLICY in reply.headers and not _allows_script(headers[_POLICY]):
+        headers["Refresh"] = node_page.REFRESH
+    return headers
+
+
+def _allows_script(policy: str) -> bool:
+    sources = {words[0].lower(): words[1:] for e in policy.split(";") if (words := e.split())}
+
+    def allows(directive: str, *wanted: str) -> bool:
+        allowed = sources.get(directive, sources.get("default-src", wanted))
+        return any(each in allowed for each in wanted)
+
+    runs = allows("script-src", node_page.SCRIPT_SOURCE, "'unsafe-inline'")
+    return runs and allows("connect-src", "'self'", "*")
 
 
 def _probe_reply(problem: str) -> Reply:

@@ -11,7 +11,7 @@ from aiohttp.http import HttpProcessingError, RawRequestMessage
 
 from gpuwarden.integrations.web.access_control import AccessControl
 from gpuwarden.integrations.web.clients import Client, Clients, Limits
-from gpuwarden.integrations.web.routes import Reply, Routes, text_reply
+from gpuwarden.integrations.web.routes import Reply, Routes, headers_of, text_reply
 
 _MAX_REQUEST_BYTES = 2**15
 _LARGE_REQUEST_BYTES = 2**12
@@ -70,7 +70,7 @@ class Server:
         except Exception as error:
             self._clients.log_bug("answering a request", error)
             reply = _FAILED
-        headers = _SERVER | reply.headers | self.access.config.headers
+        headers = _SERVER | headers_of(reply, self.access.config.headers)
         headers["Content-Length"] = str(len(reply.body))
         response = web.Response(status=reply.status, headers=headers)
         # No route reads a body, so a client that waits for "100 Continue" gets the final reply.

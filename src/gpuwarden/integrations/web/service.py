@@ -50,7 +50,8 @@ class WebService(Output):
         self._watch = FileWatch(lambda: self._file.paths)
         self._io = SerialIO(_IO_TIMEOUT)
         access = self._file.load()
-        self._server = Server(Routes(context.page, context.status), access, Limits())
+        routes = Routes(context.page, lambda: context.status(with_history=True))
+        self._server = Server(routes, access, Limits())
         self._log_warnings()
         self._listeners = (
             inherited_listeners(os.environ)
