@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from gpuwarden.integrations.web import _without_system_authorities
 from rigs.agent import is_running, run, wait_for
 from rigs.scrape import Scrape
 
@@ -136,3 +137,11 @@ def test_bad_input_gets_one_line_and_a_failure(tmp_path, args, hint):
     (line,) = done.stderr.splitlines()
     assert (done.returncode, done.stdout) == (2, "")
     assert hint in line
+
+
+@pytest.mark.parametrize("given", [{}, {"SSL_CERT_FILE": "/our/authorities"}])
+def test_loading_the_web_server_leaves_the_choice_of_authorities_as_it_was(monkeypatch, given):
+    monkeypatch.setattr(os, "environ", dict(given))
+    with _without_system_authorities():
+        assert os.environ == {"SSL_CERT_FILE": os.devnull}
+    assert os.environ == given

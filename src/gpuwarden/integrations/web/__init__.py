@@ -1,6 +1,8 @@
 """The web server: the metrics, the node page and the probes, with TLS and passwords."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -9,10 +11,12 @@ from gpuwarden.integrations import Context, Environment, Integration, Validation
 from gpuwarden.integrations.web.settings import OPTIONS, WebSettings
 from gpuwarden.model.output import Output
 
+_BUNDLE = "SSL_CERT_FILE"
+
 
 @dataclass(frozen=True)
 class WebIntegration(Integration):
-    """Only an agent that keeps running serves, and loads aiohttp, which takes 12 MiB."""
+    """Only an agent that keeps running serves, and loads aiohttp, which takes 8 MiB."""
 
     options = OPTIONS
 
@@ -25,7 +29,8 @@ class WebIntegration(Integration):
         return cls(WebSettings(listen, values["web_config_file"], values["web_systemd_socket"]))
 
     def outputs(self, context: Context) -> Sequence[Output]:
-        from gpuwarden.integrations.web.service import WebService
+        with _without_system_authorities():
+            from gpuwarden.integrations.web.service import WebService
 
         return [WebService(self.settings, context)]
 
@@ -39,3 +44,17 @@ class WebIntegration(Integration):
                 result.warnings.extend(file.warnings(file.load()))
             except InputError as error:
                 result.errors.append(str(error))
+
+
+@contextlib.contextmanager
+def _without_system_authorities() -> Iterator[None]:
+    """Hide the system's bundle of certificates from OpenSSL.
+
+    Importing aiohttp parses it twice for a client that the agent never uses, which takes 4 MiB.
+    """
+    earlier, os.environ[_BUNDLE] = os.environ.get(_BUNDLE), os.devnull
+    try:
+        yield
+    finally:
+        del os.environ[_BUNDLE]
+        os.environ.update({} if earlier is None else {_BUNDLE: earlier})
