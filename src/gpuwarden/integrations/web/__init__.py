@@ -16,7 +16,7 @@ _BUNDLE = "SSL_CERT_FILE"
 
 @dataclass(frozen=True)
 class WebIntegration(Integration):
-    """Only an agent that keeps running serves, and loads aiohttp, which takes 8 MiB."""
+    """Only an agent that keeps running serves, and loads aiohttp, which takes 10 MiB."""
 
     options = OPTIONS
 
@@ -50,7 +50,7 @@ class WebIntegration(Integration):
 def _without_system_authorities() -> Iterator[None]:
     """Hide the system's bundle of certificates from OpenSSL.
 
-    Importing aiohttp parses it twice for a client that the agent never uses, which takes 4 MiB.
+    Importing aiohttp parses it twice for a client that the agent never uses, which takes 2 MiB.
     """
     earlier, os.environ[_BUNDLE] = os.environ.get(_BUNDLE), os.devnull
     try:
