@@ -27,7 +27,7 @@ Examples:
 _JOB_ID = re.compile(r"([0-9]+)(?:_([0-9]+)|\+([0-9]+))?(?:\.(?:[0-9]+|batch|extern))?(?:;\S+)?")
 _MAX_NAME = 512
 # Slurm gives the job's GPUs to no other job until its epilog has ended.
-_EPILOG_WAIT, _EPILOG_PAUSE = 5.0, 0.25
+_EPILOG_WAIT, _EPILOG_PAUSE = 10.0, 0.25
 
 
 @click.command(epilog=_EPILOG)
