@@ -243,14 +243,20 @@ def test_a_bad_gpu_that_only_the_plugin_had_withdrawn_stays_fenced(
     eventually(fast_node, agent, lambda: not (api.taints or fast_node.journal()["kept_fenced"]))
 
 
-def test_clients_that_tolerate_the_taint_need_no_cordon(fast_node, api, operator):
+@pytest.mark.parametrize("have_pods", [True, False])
+def test_only_clients_that_are_seen_to_tolerate_the_taint_need_no_cordon(
+    fast_node, api, operator, have_pods
+):
     operator.tolerations.append({"key": TAINT, "operator": "Exists"})
+    if not have_pods:
+        operator.pods.clear()
+        operator.slow.update(CLIENTS.values())
     agent = fast_node.serve("--quarantine")
     fast_node.machine.fault("1", "xid=64")
     wait_for(lambda: api.taints, lambda: agent.log)
     operator.slow.add(PLUGIN)
     assert reset(fast_node).reply().succeeded
-    assert (api.taints, list(api.annotations)) == ([TAINT], ["gpuwarden/fenced-for"])
+    assert (bool(api.taints), is_cordoned(api)) == (have_pods, not have_pods)
 
 
 def test_an_automatic_reset_that_fails_in_the_pause_counts_as_an_attempt(fast_node, api, operator):

@@ -76,8 +76,7 @@ class OperatorPause(Pause):
                 )
             if not (running := [e for e in wave if present.get(e) == labels.RUNNING]):
                 return None
-            kept_out = {e for pod in self._pods if not pod.tolerates_taint for e in pod.labels}
-            returning = sorted((kept_out & self._labels).union(labels.returning(node)))
+            returning = sorted(self._kept_out().union(labels.returning(node)))
             return {
                 "metadata": {
                     "labels": dict.fromkeys(running, PAUSED),
@@ -88,6 +87,12 @@ class OperatorPause(Pause):
         before = await patch_node(client, await read_node(client, self._node_name), change)
         self._held |= wave.intersection(each.label for each in labels.pausable(before))
         return before
+
+    def _kept_out(self) -> frozenset[str]:
+        """Return the labels whose pods might not get back in through the agent's taint."""
+        if not self._pods:  # they may not be back from the last repair yet
+            return self._labels
+        return self._labels & {e for p in self._pods if not p.tolerates_taint for e in p.labels}
 
     def _wait_for_status(self, node: api.Body) -> list[str]:
         """Wait until the scheduler knows that the plugin has gone. Pods sent now would fail."""
