@@ -225,6 +225,8 @@ class LargeNode(Slurm):
         for minor in range(4, self.GPUS):
             os.mknod(f"/dev/nvidia{minor}", 0o666 | stat.S_IFCHR, os.makedev(60, minor))
         common = re.sub(r"(?m)^(NodeName|PartitionName|RebootProgram)=.*\n", "", _SLURM_CONF)
+        # slurmd starts jobs one by one, and drains the node if one waits for twice this long.
+        common = common.replace("MessageTimeout=2", "MessageTimeout=60")
         self.conf.write_text(
             common.replace(str(HOME), str(folder)).replace("gpu,shard", "gpu")
             + f"SlurmctldPort=7100\nSlurmctldPidFile={folder}/slurmctld.pid\n"

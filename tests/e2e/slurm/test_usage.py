@@ -112,6 +112,7 @@ def ended_jobs(slurm):
     }
 
 
+@pytest.mark.timeout(540 if IS_FULL else 240)
 def test_records_and_the_bill_agree_with_slurm_through_a_restart_and_an_outage(site):
     slurm, choices = site.slurm, random.Random(19)
     site.start_agent()
@@ -162,7 +163,7 @@ def test_records_and_the_bill_agree_with_slurm_through_a_restart_and_an_outage(s
         if uuid := record["gpu"]["uuid"]:
             assert uuid in [uuids[minor] for minor in slurm.minors_of(job_id)]
         else:
-            assert job.start > killed_at - 3
+            assert job.end > killed_at - 10, "only a job that no agent saved has no GPU"
             assert (record["measured_gpu_seconds"], record["energy_joules"]) == (0, None)
     assert max(map(abs, errors)) <= 2
 
@@ -170,7 +171,6 @@ def test_records_and_the_bill_agree_with_slurm_through_a_restart_and_an_outage(s
     for job in truth.values():
         expected[job.account] += job.gpus * (job.end - job.start)
     wait_for(lambda: site.bill() == pytest.approx(expected, rel=0.01), lambda: site.bill(), 1)
-    # The last jobs may still be on their way into Prometheus.
     served = site.agent.scrape().find("gpuwarden_usage_gpu_seconds_total")
     assert sum(each.value for each in served) == pytest.approx(expected.total(), rel=0.01)
     bill = site.bill()

@@ -19,7 +19,7 @@ class SlurmSettings(Struct, frozen=True, kw_only=True):
     host_root: Path
     slurm_conf: Path | None = None
     gres_conf: Path | None = None
-    # The folder of scontrol, sinfo and squeue. None is the PATH.
+    # The folder of Slurm's programs. None is the PATH.
     programs: Path | None = None
     gres_map: tuple[Address, ...] = ()
     # The value of --node-name.
@@ -53,7 +53,7 @@ OPTIONS = (
     Option("slurm-conf", "FILE", None, path,
            "The path of slurm.conf. Default: slurmd's, else SLURM_CONF, else the usual folders."),
     Option("slurm-bin", "DIR", None, existing_folder,
-           "The folder of scontrol, sinfo and squeue, if they are not on the PATH."),
+           "The folder of scontrol, sinfo, squeue and sacct, if they are not on the PATH."),
     Option("gres-conf", "FILE", None, path,
            "The path of gres.conf, if it is not beside slurm.conf."),
     Option("gres-map", "DEVICE,...", None, _gres_map,
