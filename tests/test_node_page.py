@@ -138,7 +138,7 @@ def test_it_is_to_scale_refreshes_itself_and_asks_for_nothing_else(browser, repa
     repair_node.machine.fault("1", "lost")
     hurry(page, lambda: page.title().startswith("GPU 0 unhealthy, GPU 1 down · "))
     issue = page.locator("#gpu-0 .issue")
-    expect(issue).to_contain_text(re.compile("xid_48.*What to do: run 'gpuwarden reset 0'"))
+    expect(issue).to_contain_text(re.compile("xid_48: .* UTC.; run 'gpuwarden reset 0'"))
     expect(page.locator("#gpu-0 .xids")).to_contain_text("XID 48: Uncorrectable ECC error")
     gpu = repair_node.gpu(0)
     expect(page.locator("#gpu-0")).to_contain_text(gpu["pci_bus_id"])

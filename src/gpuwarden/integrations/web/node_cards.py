@@ -40,8 +40,10 @@ def of_gpus(status: NodeStatus) -> Iterator[Html]:
         yield _gpu(gpu) if isinstance(gpu, GpuStatus) else _missing_gpu(gpu)
 
 
-def sentences(text: str, remedy: str) -> Content:
-    return tag("span.cause", f"{text}."), remedy and tag("span.remedy", f"What to do: {remedy}.")
+def sentence(text: str, remedy: str) -> Content:
+    """Stress the words before the colon, and keep the rest whole, as every other output has it."""
+    head, colon, rest = text.partition(": ")
+    return tag("b", head), f"{colon}{rest}; {remedy}." if remedy else f"{colon}{rest}."
 
 
 def chart(values: Sequence[float | None], limit: float | None) -> Html:
@@ -103,7 +105,7 @@ def _gpu(gpu: GpuStatus) -> Html:
 
 def _advice(found: Iterable[words.Advice]) -> Iterator[Html]:
     for text, remedy, severity in found:
-        yield tag(f"p.issue.{severity}", sentences(text, remedy), data_key=text.partition(":")[0])
+        yield tag(f"p.issue.{severity}", sentence(text, remedy), data_key=text.partition(":")[0])
 
 
 def _xids(device: DeviceStatus | MissingGpuStatus) -> Html | None:
@@ -118,8 +120,8 @@ def _unknown_values(gpu: GpuStatus) -> Iterator[Html]:
         for advice in words.advice_on_unknown(part):
             parts.setdefault(advice, []).append(f"#{part.instance_id}")
     for (text, remedy, _), names in parts.items():
-        which = tag("b", f"{', '.join(names)} ") if names else None
-        yield tag("p.why.dim.small", which, sentences(text, remedy), data_key=text)
+        which = f"{', '.join(names)}: " if names else None
+        yield tag("p.why.dim.small", which, sentence(text, remedy), data_key=text)
 
 
 def _power(gpu: GpuStatus) -> Html:
@@ -139,8 +141,8 @@ def _layout(gpu: GpuStatus) -> Content:
     else:
         shares = [each.share_ratio or 0 for each in gpu.slices]
         places = [(sum(shares[:number]), share) for number, share in enumerate(shares)]
-        text = "Slices are drawn by their share of compute; the positions are not known"
-        caption = tag("p.caption.dim.small", sentences(text, f"to see them, {MORE_RIGHTS}"))
+        text = "Slices are drawn by their share of compute; the positions are not known."
+        caption = tag("p.caption.dim.small", f"{text} To see them, {MORE_RIGHTS}.")
     return tag("div.layout", map(_block, gpu.slices, places), aria_hidden="true"), caption
 
 

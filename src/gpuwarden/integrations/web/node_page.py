@@ -104,7 +104,7 @@ def _summary(status: NodeStatus, troubles: list[words.Trouble]) -> Html:
 
 def _trouble(trouble: words.Trouble) -> Html:
     if trouble.subject is None:
-        key, content = trouble.title, node_cards.sentences(trouble.text, trouble.remedy)
+        key, content = trouble.title, node_cards.sentence(trouble.text, trouble.remedy)
     else:
         key = node_cards.anchor_of(trouble.subject)
         link = tag("a", trouble.title, href=f"#{key}")
