@@ -1,17 +1,13 @@
 """`gpuwarden serve`."""
 
-import contextlib
 import os
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 
 import click
-from msgspec.structs import replace
 
 from gpuwarden.agent.logs import start_logging
 from gpuwarden.agent.options import CONFIG, all_options
-from gpuwarden.agent.registry import KubernetesIntegration
-from gpuwarden.agent.settings import Settings, SettingsSource
+from gpuwarden.agent.settings import SettingsSource
 from gpuwarden.base.options import Option
 from gpuwarden.cli.completion import Completed
 
@@ -45,38 +41,18 @@ def flags_of(given: Mapping[str, str | bool | None]) -> dict[str, str]:
 @click.command(params=serve_options(), epilog=_EPILOG)
 def serve(**given: str | bool | None) -> None:
     """Read the GPUs and serve the metrics and the node page."""
-    source = SettingsSource(flags_of(given), os.environ)
+    flags = flags_of(given)
+    source = SettingsSource(flags, os.environ)
     settings = source.first
     start_logging(settings.log_format, settings.log_level)
     # Imported late, so that --help and the other commands do without asyncio.
     from gpuwarden.agent.serve import serve as run_agent
     from gpuwarden.doctor import examine
 
-    with _demo(settings) if settings.demo else contextlib.nullcontext(settings) as settings:
+    if not settings.demo:
         run_agent(settings, source, examine)
+        return
+    from gpuwarden.cli.demo import running_demo
 
-
-@contextlib.contextmanager
-def _demo(settings: Settings) -> Iterator[Settings]:
-    """Move the loads of the machine in GPUWARDEN_SIM, or else of a temporary one, and add pods."""
-    import tempfile
-
-    from gpuwarden.sim import demo
-    from gpuwarden.sim.kubelet import running_kubelet
-    from gpuwarden.sim.machine import Machine
-
-    async def list_pods() -> bytes:
-        return demo.pod_list(machine)
-
-    with contextlib.ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gpuwarden-demo-")))
-        machine = Machine(settings.simulation or scratch)
-        if not machine.exists():
-            demo.build(machine)
-        stack.enter_context(demo.moving_loads(machine))
-        kubernetes = settings.integration(KubernetesIntegration)
-        if not kubernetes.settings.socket_is_configured:
-            socket = scratch / "kubelet.sock"
-            settings = settings.with_integration(kubernetes.with_demo_kubelet(socket))
-            stack.enter_context(running_kubelet(socket, list_pods))
-        yield replace(settings, simulation=machine.folder)
+    with running_demo(settings, flags, os.environ) as simulated:
+        run_agent(simulated, source, examine)

@@ -99,6 +99,8 @@ class KubernetesIntegration(Integration):
             KubernetesSource(settings, context),
             Connection(settings, context.tasks),
         )
+        if settings.has_demo_api:
+            return Parts(owner_sources=[source], findings=[source.findings])
         driver = DraDriver(settings, source.state, context, connection)
         fence = KubernetesFence(settings, source.state, connection, driver, has_plugin)
         is_automatic = self.auto_reset or self.quarantine
@@ -189,9 +191,14 @@ class KubernetesIntegration(Integration):
             except InputError as error:  # the agent would start without it
                 result.warnings.append(str(error))
 
-    def with_demo_kubelet(self, socket: Path) -> Self:
-        """Take the pods from the demo's kubelet. They are invented, so no cluster is asked."""
+    def with_demo_kubelet(self, socket: Path, kubeconfig: Path | None = None) -> Self:
+        """Take the pods from the demo's kubelet, and their metadata from its API server, if any.
+
+        They are invented, so no cluster is asked.
+        """
         settings = replace(self.settings, socket=socket, has_api=False, watch_pods=False)
+        if kubeconfig:
+            settings = replace(settings, kubeconfig=kubeconfig, watch_pods=True, has_demo_api=True)
         return dataclasses.replace(self, settings=settings)
 
     def with_pod_labels(self, patterns: tuple[Pattern, ...]) -> Self:

@@ -38,6 +38,8 @@ class KubernetesSettings(Struct, frozen=True, kw_only=True):
     is_off_by_default: bool = False
     # The kubelet is the demo's, and its pods are invented.
     is_demo: bool = False
+    # So is the API server, which only has pods. The demo brings its own fence.
+    has_demo_api: bool = False
     # Of the fleet's Leases and its pause.
     namespace: str = DEFAULT_NAMESPACE
     # Whether a cordon takes the place of the node's taint.
