@@ -40,10 +40,8 @@ def of_gpus(status: NodeStatus) -> Iterator[Html]:
         yield _gpu(gpu) if isinstance(gpu, GpuStatus) else _missing_gpu(gpu)
 
 
-def sentence(text: str, remedy: str) -> Content:
-    """Stress the words before the colon, and keep the rest whole, as every other output has it."""
-    head, colon, rest = text.partition(": ")
-    return tag("b", head), f"{colon}{rest}; {remedy}." if remedy else f"{colon}{rest}."
+def sentence(text: str, remedy: str) -> str:
+    return f"{text}; {remedy}." if remedy else f"{text}."
 
 
 def chart(values: Sequence[float | None], limit: float | None) -> Html:

@@ -103,6 +103,7 @@ def _summary(status: NodeStatus, troubles: list[words.Trouble]) -> Html:
 
 
 def _trouble(trouble: words.Trouble) -> Html:
+    content: Content
     if trouble.subject is None:
         key, content = trouble.title, node_cards.sentence(trouble.text, trouble.remedy)
     else:
