@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from msgspec.structs import replace
 
 from gpuwarden.agent.view import AgentView
 from gpuwarden.health import kernel_log
+from gpuwarden.model import status_words as words
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.diagnosis import SEE_LOG, WAIT_FOR_REPAIR, Area, Finding, Level, from_notices
 from gpuwarden.model.health import Action, Issue
@@ -47,8 +49,7 @@ def about_gpus(view: AgentView) -> Iterator[Finding]:
         # A slice that is split among several compute instances is so on purpose.
         if (part := device.slice) and part.shortfall and len(part.uuids) == 1:
             text = f"{device.title} {part.shortfall}, since its compute instance is undersized"
-            remedy = "unless that is intended, create the slice again with 'gpuwarden mig apply'"
-            yield Finding(Level.NOTE, Area.GPUS, text, remedy)
+            yield Finding(Level.NOTE, Area.GPUS, text, words.RECREATE_SLICE)
     for gpu, parts in by_gpu.items():
         stage, index = repairs.stages.get(gpu.uuid) if repairs else None, gpu.index
         is_down = driver_answers and not (parts[0].up or parts[0].is_passed_on)
@@ -56,15 +57,10 @@ def about_gpus(view: AgentView) -> Iterator[Finding]:
             yield Finding(Level.OK, Area.GPUS, f"{gpu.title} is not read: {parts[0].problem}")
         if is_down or any(each.issues for each in parts):
             yield _about_gpu(parts, WAIT_FOR_REPAIR if stage else None, is_down=is_down)
-        if parts[0].fenced and stage:
-            text = f"GPU {index} is being repaired, and the stage is '{stage}'"
-            yield Finding(Level.NOTE, Area.GPUS, text, WAIT_FOR_REPAIR)
-        elif parts[0].fenced:
-            text = f"GPU {index} is kept free of new work because its repair failed"
-            remedy = (
-                f"run 'gpuwarden reset {index}', or give up with 'gpuwarden health clear {index}'"
-            )
-            yield Finding(Level.PROBLEM, Area.GPUS, text, remedy)
+        shown = (each for each in view.status.gpus if (each.index, each.uuid) == (index, gpu.uuid))
+        for text, remedy, severity in chain(*map(words.advice_on_repair, shown)):
+            level = Level.PROBLEM if severity is words.Severity.BAD else Level.NOTE
+            yield Finding(level, Area.GPUS, text, remedy)
 
 
 def about_kernel_log(view: AgentView) -> Iterator[Finding]:
