@@ -47,6 +47,7 @@ def test_every_option_works_all_three_ways(config, tmp_path):
     texts |= {"pod-metadata": "true", "owner-labels": "true"}
     texts |= {"slurm": "on", "slurm-conf": "x", "slurm-bin": tmp_path, "gres-conf": "x"}
     texts |= {"gres-map": "1,0", "hpc-job-mapping-dir": "x", "node-name-from-pod": "on"}
+    texts |= {"host-owners": "no", "container-runtime-socket": "x"}
     texts |= {"xid-actions": "31=reset", "kernel-log": "no", "node-events": "1"}
     texts |= {"issue-actions": "hung=inspect", "expect-gpus": 8}
     texts |= {"quarantine": "1", "quarantine-limit": "5%", "pause-file": "x", "auto-reboot": "1"}

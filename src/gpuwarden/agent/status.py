@@ -142,7 +142,7 @@ def _common(device: Device, cycle: Cycle, recent: RecentValues | None) -> dict[s
         "allocated": device.allocated,
         "owners": tuple(
             status.OwnerStatus(e.title, e.source, dict(e.labels), e.share, e.memory, e.utilisation)
-            for e in device.owners
+            for e in device.shown_owners
         ),
         "healthy": device.healthy,
         "issues": tuple(_issue(each) for each in device.issues if not each.inherited),

@@ -36,7 +36,7 @@ def _explanations(device: Device, cycle: Cycle) -> Iterator[tuple[str, Explanati
     for key, field in fields.items():
         if field not in values:
             yield key, _of_field(field, device)
-    if is_used and device.allocated is None and (device.doubted_by or not device.owners):
+    if is_used and device.allocated is None and (device.doubted_by or not device.shown_owners):
         yield "allocated", _of_allocation(device, cycle)
     if device.healthy is None:
         if cycle.health.tracker.is_restored:

@@ -33,7 +33,7 @@ _EPILOG_WAIT, _EPILOG_PAUSE = 10.0, 0.25
 @click.command(epilog=_EPILOG)
 @click.option("--job", metavar="ID", help="Only this job, such as 4711, 17_0 or 23+1.")
 @click.option("--pod", metavar="NAMESPACE/NAME", help="Only the pods of this name.")
-@click.option("--user", metavar="NAME", help="Only this user's jobs.")
+@click.option("--user", metavar="NAME", help="Only this user's jobs and processes.")
 @click.option("--since", metavar="TIME", help="Only what ended since then: 90m, 7d, 2026-03-01.")
 @click.option("--epilog", is_flag=True, help="In Slurm's epilog: only the job that is ending.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -47,7 +47,7 @@ def usage(
     config: str | None,
     **filters: Any,
 ) -> None:
-    """Show what jobs and pods used on this node, and what went wrong or to waste.
+    """Show what jobs, pods and users used on this node, and what went wrong or to waste.
 
     The command asks the running agent, or else reads its file. It needs no Prometheus.
     """

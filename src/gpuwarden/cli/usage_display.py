@@ -34,7 +34,7 @@ _COLUMNS = (
     *("start", "end", "is_running", "was_shared"),
     *("gpu_seconds", "measured_gpu_seconds", "busy_gpu_seconds"),
     *("energy_joules", "energy_is_estimate", "peak_memory_bytes"),
-    *("throttled_seconds", "xids", "issues"),
+    *("throttled_seconds", "xids", "issues", "container"),
 )
 
 
@@ -104,7 +104,7 @@ def print_summary(found: Found) -> None:
     has_runs = any(each.details.get("run", "0") != "0" for each in shown)
     rows = [_row(each, has_runs=has_runs) for each in shown]
     if len(records) > 1:
-        rows.append({"Owner": "Total"} | _figures(records))
+        rows += ({"Owner": title} | _figures(part) for title, part in _totals(records))
     headers = [each for each in _HEADERS if any(row.get(each) for row in rows)]
     print_table(console, headers, _NUMBERS, ([row.get(e, "") for e in headers] for row in rows))
     for note in _notes(records):
@@ -115,6 +115,15 @@ def print_summary(found: Found) -> None:
     say(console, "Findings:" if lines else "No findings.")
     for line in lines:
         say(console, f"  {line}")
+
+
+def _totals(records: Sequence[UsageRecord]) -> list[tuple[str, Sequence[UsageRecord]]]:
+    """A host's owner may have used a device in a job's time, which must not count twice."""
+    used = [each for each in records if figures.is_of_host(each)]
+    given = [each for each in records if not figures.is_of_host(each)]
+    if used and given:
+        return [("Total allocated", given), ("Total not allocated", used)]
+    return [("Total", records)]
 
 
 def _row(record: UsageRecord, *, has_runs: bool) -> dict[str, str]:

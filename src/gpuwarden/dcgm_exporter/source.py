@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from gpuwarden.agent.options import LONGEST_INTERVAL, SHORTEST_INTERVAL, all_options
-from gpuwarden.agent.registry import KubernetesIntegration
+from gpuwarden.agent.registry import HostProcessIntegration, KubernetesIntegration
 from gpuwarden.agent.settings import SIM_VARIABLE, Settings, SettingsSource, load_settings
 from gpuwarden.base.errors import InputError, located
 from gpuwarden.base.patterns import Pattern, Regex, check_patterns
@@ -35,8 +35,14 @@ _SAME_AS_OPTION = {
     "web-config-file": "web-config-file",
     "log-format": "log-format",
     "pod-resources-kubelet-socket": "kubelet-socket",
+    "container-runtime-socket": "container-runtime-socket",
 }
-_DEFAULTS = {"interval": "30s", "host-labels": "Hostname,hostname", "slurm": "off"}
+_DEFAULTS = {
+    "interval": "30s",
+    "host-labels": "Hostname,hostname",
+    "slurm": "off",
+    "host-owners": "false",
+}
 # dcgm-exporter's own flags choose the counters, the labels and the YAML file.
 _IGNORED = [f"GPUWARDEN_{each}" for each in ("COUNTERS", "NAMES", "OWNER_LABELS", "CONFIG")]
 _CONFIG_MAP = re.compile(r"([a-z0-9][a-z0-9-]*) *: *([a-z0-9][a-z0-9.-]*)")
@@ -115,6 +121,9 @@ class ExporterSource(SettingsSource):
         if settings.strict and config.unknown:
             raise InputError(f"{config.unknown[0]}; correct it, or leave out --strict")
         warnings = [MISSING_SERIES, *self._warnings, *_warnings(given, config, settings.interval)]
+        host = settings.integration(HostProcessIntegration)
+        if "container-labels" in on and (obstacle := host.obstacle()):
+            warnings.append("--container-labels has no effect, since {}; {}".format(*obstacle))
         kubernetes = settings.integration(KubernetesIntegration)
         patterns = _allowed_labels(given, warnings) if _POD_LABELS in on else ()
         if "kubernetes" in on and on & _NEED_API_SERVER:
@@ -187,6 +196,8 @@ def _options(given: Mapping[str, FlagValue], on: set[str]) -> Iterator[tuple[str
         yield name, str(name in on)
     if "remote-hostengine-info" in given:
         yield "dcgm-only", "true"
+    if "container-labels" in on:
+        yield "host-owners", "true"
     if "debug" in on:
         yield "log-level", "debug"
     if "kubernetes" not in on:
@@ -254,6 +265,7 @@ def _series_options(
         with_replicas={"kubernetes", "kubernetes-virtual-gpus"} <= on,
         with_dra="kubernetes-enable-dra" in on,
         with_pod_uid="kubernetes-enable-pod-uid" in on,
+        with_containers="container-labels" in on,
         xid_window_ms=window("xid-count-window-size"),
         clock_window_ms=window("clock-events-count-window-size"),
         requires_gpus="health-require-gpus" in on,

@@ -154,6 +154,8 @@ def _resolve_enrichment(given: dict[str, FlagValue], origin: str) -> list[str]:
     for flag in ("kubernetes", "kubernetes-enable-dra"):
         if flag not in given or given[flag].text == "auto":
             given[flag] = FlagValue("true", origin)
+    if "container-labels" not in given or given["container-labels"].text == "auto":
+        given["container-labels"] = FlagValue(str("container-runtime-socket" in given), origin)
     jobs = given.pop(keys.HPC_JOBS, FlagValue("auto", origin))
     named = given.pop("hpc-job-mapping-dir", None)
     folder = named or FlagValue(_JOB_FOLDER, origin)

@@ -40,6 +40,7 @@ _OF_VERSION_2 = {
     "metrics.enrichment.kubernetes": "kubernetes",
     "metrics.enrichment.dra": "kubernetes-enable-dra",
     "metrics.enrichment.hpc_jobs": HPC_JOBS,
+    "metrics.enrichment.container": "container-labels",
     "outputs.*.type": ACCEPTED,
     "outputs.*.schema": ACCEPTED,
     "outputs.*.listen": "address",
@@ -50,6 +51,7 @@ _OF_VERSION_2 = {
     "sources.kubernetes.pod_uid": "kubernetes-enable-pod-uid",
     "sources.kubernetes.pod_labels.enabled": "kubernetes-enable-pod-labels",
     "sources.kubernetes.pod_labels.allow": "kubernetes-pod-label-allowlist-regex",
+    "sources.container.runtime_socket": "container-runtime-socket",
     "sources.hpc_jobs.mapping_dir": "hpc-job-mapping-dir",
     "server.web_config_file": "web-config-file",
     "server.systemd_socket": "web-systemd-socket",
@@ -58,13 +60,13 @@ _OF_VERSION_2 = {
     "observability.logs.level": LOG_LEVEL,
 } | dict.fromkeys(
     (
-        *("metrics.entities.switch", "metrics.entities.cpu", "metrics.enrichment.container"),
+        *("metrics.entities.switch", "metrics.entities.cpu"),
         *("sources.dcgm.watch", "sources.dcgm.detect_bind_unbind"),
         *("sources.dcgm.cleanup_timeout", "sources.dcgm.embedded_log"),
         *("sources.kubernetes.gpu_id_type", "sources.kubernetes.additional_resource_names"),
         *(f"sources.hpc_jobs.max_{key}" for key in ("file_bytes", "job_id_bytes", "jobs_per_file")),
         *("server.read_timeout", "server.write_timeout", "server.max_concurrent_scrapes"),
-        *("server.profiling", "sources.container", "observability.metrics.enabled", "debug_dump"),
+        *("server.profiling", "observability.metrics.enabled", "debug_dump"),
     ),
     IGNORED,
 )
@@ -95,7 +97,6 @@ _INNER_KEYS = {
     "sources.dcgm.watch": _WATCH,
     "sources.dcgm.detect_bind_unbind": ("enabled", "every"),
     "sources.dcgm.embedded_log": ("level", "file"),
-    "sources.container": ("runtime_socket",),
     "debug_dump": (
         *("enabled", "directory", "retention", "compression", "min_interval"),
         *("max_file_bytes", "max_total_bytes", "max_files"),

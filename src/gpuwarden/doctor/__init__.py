@@ -1,7 +1,8 @@
 """Explains what is missing on this node, and what to do about it."""
 
 import asyncio
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from gpuwarden.agent import notices
@@ -11,6 +12,7 @@ from gpuwarden.doctor.bundle import bundle_of
 from gpuwarden.model.control import Diagnosed
 from gpuwarden.model.diagnosis import Area, Finding, Level, finding_of, from_notices
 from gpuwarden.model.owners import Unresolved
+from gpuwarden.owners.source import Unused
 
 
 async def examine(view: AgentView, with_bundle: bool) -> Diagnosed:
@@ -48,12 +50,25 @@ def about_sources(view: AgentView) -> Iterator[Finding]:
             yield from from_notices(Area.SOURCES, notices.about_source(source))
     for resolver in view.resolvers:
         yield from from_notices(Area.SOURCES, resolver.notices())
-    for unused in view.unused_sources:
+    unused_sources: Sequence[Unused] = view.unused_sources
+    if _has_no_scheduler(view):
+        text = "no scheduler was found on this machine, so no device counts as allocated or free"
+        yield Finding(Level.OK, Area.SOURCES, text)
+        unused_sources = [each for each in unused_sources if not each.is_scheduler]
+    for unused in unused_sources:
         # Most nodes have one scheduler, so the lack of the others needs no remedy.
-        if view.resolvers:
+        if view.resolvers and unused.is_scheduler:
             yield Finding(Level.OK, Area.SOURCES, unused.cause)
         else:
             yield Finding(Level.NOTE, Area.SOURCES, unused.cause, unused.remedy)
+
+
+def _has_no_scheduler(view: AgentView) -> bool:
+    """Whether this is a machine such as a lab's, where advice about schedulers would mislead."""
+    if view.resolvers or "KUBERNETES_SERVICE_HOST" in os.environ:
+        return False
+    # A simulated machine does not look for one, so only its users can tell.
+    return not view.settings.simulation or any(each.host_owners for each in view.snapshot.devices)
 
 
 def about_allocations(view: AgentView) -> Iterator[Finding]:

@@ -40,7 +40,7 @@ class Renderer(NamedTuple):
         owners = [
             (owner, (*labels, ("source", owner.source), *owner.labels))
             for device, labels in devices
-            for owner in device.owners
+            for owner in device.owners + device.host_owners
         ]
         unresolved = [(e, (("source", name), *node)) for name, e in snapshot.unresolved.items()]
         sources = [(e, (("source", e.name), *node)) for e in snapshot.sources if not e.declined]

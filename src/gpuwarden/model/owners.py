@@ -1,5 +1,6 @@
 """Who holds a device."""
 
+from collections.abc import Mapping
 from enum import StrEnum
 from functools import lru_cache
 
@@ -9,16 +10,19 @@ from msgspec import Struct
 KUBELET = "kubelet"
 SLURM = "slurm"
 JOB_FILES = "job_files"
-# These two show who uses a device, not who was given it.
+# These three show who uses a device, not who was given it.
 SLURM_ENVIRON = "slurm_environ"
 PROCESS = "process"
+HOST = "host"
 
 Labels = tuple[tuple[str, str], ...]
+# Of the one owner that stands for all those beyond a limit.
+OVERFLOW: Labels = (("overflow", "true"),)
 
 
 def is_billed(source: str) -> bool:
     """Whether a source's owners count for their team. Mere use of a device does not."""
-    return source not in (SLURM_ENVIRON, PROCESS)
+    return source not in (SLURM_ENVIRON, PROCESS, HOST)
 
 
 @lru_cache(maxsize=512)
@@ -28,9 +32,30 @@ def subject_of(labels: Labels) -> Labels:
     return tuple(sorted([e for e in known if e[0] in ("job_id", "namespace", "pod")] or known))
 
 
+def host_title(labels: Mapping[str, str]) -> str:
+    """Name an owner with source="host"."""
+    user = labels.get("user")
+    if "overflow" in labels:
+        return f"others of {user}" if user else "other users"
+    if "container" in labels:
+        return f"container {labels['container']} of {user}"
+    return f"{labels['daemon']} of {user}" if "daemon" in labels else f"user {user}"
+
+
 class PodName(Struct, frozen=True, order=True, gc=False, cache_hash=True):
     namespace: str
     name: str
+
+
+class HostOrigin(Struct, frozen=True, gc=False):
+    """Whose a process outside any pod and job is."""
+
+    uid: int
+    container_id: str
+    # The name of a program that only works for others, such as Xorg.
+    daemon: str
+    # In seconds since the boot.
+    started: float
 
 
 class Origin(Struct, frozen=True):
@@ -39,6 +64,8 @@ class Origin(Struct, frozen=True):
     pod_uid: str = ""
     container_id: str = ""
     job: str = ""
+    # None in a pod or job, and where the user is unknown.
+    host: HostOrigin | None = None
 
 
 class Owner(Struct, frozen=True, gc=False):
@@ -56,6 +83,13 @@ class Owner(Struct, frozen=True, gc=False):
     is_allocation: bool = True
     # The id of its `Run`, unless that is its pod's UID.
     run: str = ""
+    # Of the sources process and host.
+    pids: tuple[int, ...] = ()
+    # Of the source host: its user, and if it shares, its part of the device's time for its records.
+    uid: int | None = None
+    time_share: float | None = None
+    # Whether it uses a device that is a scheduler's to hand out.
+    is_intruder: bool = False
 
     @property
     def run_id(self) -> str:
@@ -65,6 +99,8 @@ class Owner(Struct, frozen=True, gc=False):
     @property
     def title(self) -> str:
         labels = dict(self.labels)
+        if self.source == HOST:
+            return host_title(labels) + (" (not allocated)" if self.is_intruder else "")
         if "job_id" in labels:
             name = f"job {labels['job_id']}" + (f" of {labels['user']}" if "user" in labels else "")
         elif "pod" in labels:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gpuwarden.model.devices import Gpu, Slice
 from gpuwarden.model.field import Kind
 from gpuwarden.model.health import Figures, Issue, SwitchErrors, XidCount
-from gpuwarden.model.owners import Labels, Owner
+from gpuwarden.model.owners import PROCESS, Labels, Owner
 from gpuwarden.model.repairs import RepairProgress
 from gpuwarden.model.sample import Outage, Readings, Sample
 from gpuwarden.model.units import Drop
@@ -27,7 +27,7 @@ class Device(Struct, frozen=True, gc=False):
     1. `GpuTable.devices` sets the hardware: `gpu` to `read_at`, and `problem` to `is_passed_on`.
     2. `HealthTracker.with_health` sets `healthy` to `fenced`, and adds the last XID to `readings`.
     3. `DcgmSource.profile` adds to `readings` and `busy_seconds`, on GPUs without GPM.
-    4. `OwnerService.resolve` sets `owners` to `node_name`, and `doubted_by`.
+    4. `OwnerService.resolve` sets `owners` to `node_name`, `doubted_by` and `host_owners`.
 
     Until its stage has run, a field has its default, which means unknown.
     """
@@ -72,6 +72,20 @@ class Device(Struct, frozen=True, gc=False):
     is_stalled: bool = False
     # It is down because another driver has it, such as vfio-pci.
     is_passed_on: bool = False
+    # Use outside any pod or job, by user and container. Under a scheduler, the same processes are
+    # also in `owners`, as one owner with the source process.
+    host_owners: tuple[Owner, ...] = ()
+
+    @property
+    def shown_owners(self) -> tuple[Owner, ...]:
+        """The owners for a person to read, among which each process counts once."""
+        named = {pid for each in self.host_owners for pid in each.pids}
+        others = (
+            each if named.isdisjoint(each.pids) else Owner(PROCESS, (), is_allocation=False)
+            for each in self.owners
+            if not (each.pids and named.issuperset(each.pids))
+        )
+        return (*others, *self.host_owners)
 
     @property
     def key(self) -> DeviceKey:

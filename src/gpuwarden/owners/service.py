@@ -152,12 +152,14 @@ class OwnerService:
                 reports.append(found[1])
         self.resolvers = resolvers
         if not resolvers:
-            return tuple(inventory.devices)
+            return self._with_host_owners(tuple(inventory.devices), processes, set())
         merged = [
             _with_owners(device, resolvers, of_device, processes)
             for device, *of_device in zip(inventory.devices, *reports, strict=True)
         ]
-        return self._allocations.advance(merged, resolvers, now, partly_read)
+        devices = self._allocations.advance(merged, resolvers, now, partly_read)
+        claimed = {pid for of_source in reports for each in of_source for pid in each.processes}
+        return self._with_host_owners(devices, processes, claimed)
 
     async def doubts(self, devices: Sequence[Device], snapshot: Snapshot) -> list[str]:
         """List why these devices may be held although they have no owner."""
@@ -170,6 +172,18 @@ class OwnerService:
                     doubts = await source.doubts(devices, snapshot)
             found += doubts
         return found
+
+    def _with_host_owners(
+        self, devices: tuple[Device, ...], processes: ProcessView, claimed: set[int]
+    ) -> tuple[Device, ...]:
+        for source in self.sources:
+            with self._tasks.isolated(source.name, "host_owners"):
+                if found := source.host_owners(devices, processes.origins, claimed):
+                    return tuple(
+                        replace(each, host_owners=found[each.key]) if each.key in found else each
+                        for each in devices
+                    )
+        return devices
 
     def _resolve(
         self,

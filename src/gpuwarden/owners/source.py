@@ -1,10 +1,11 @@
 """The interface of a source of owners, such as a scheduler."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from gpuwarden.model.snapshot import Device, Snapshot, SourceStatus
+from gpuwarden.model.owners import Origin, Owner
+from gpuwarden.model.snapshot import Device, DeviceKey, Snapshot, SourceStatus
 from gpuwarden.model.usage import Run, UsageRecord
 from gpuwarden.owners.inventory import Inventory
 from gpuwarden.owners.resolver import ProcessView, Resolver
@@ -18,6 +19,7 @@ class Unused(NamedTuple):
 
     cause: str
     remedy: str
+    is_scheduler: bool = True
 
 
 class OwnerSource:
@@ -42,6 +44,15 @@ class OwnerSource:
         `earlier` has the results of the sources that stand before this one in the registry.
         """
         return None
+
+    def host_owners(
+        self, devices: Sequence[Device], origins: Mapping[int, Origin], claimed: Container[int]
+    ) -> Mapping[DeviceKey, tuple[Owner, ...]]:
+        """Name who uses the devices outside any pod or job, once all sources have resolved.
+
+        `claimed` has the PIDs that some scheduler takes for its own.
+        """
+        return {}
 
     def statuses(self) -> Sequence[SourceStatus]:
         """Report whether the source is up, for `gpuwarden_source_up`."""
@@ -92,9 +103,9 @@ class OwnerSource:
 class SourceOff(OwnerSource):
     """Stands in for a source that the settings turn off, so that `doctor` can say so."""
 
-    def __init__(self, name: str, cause: str, remedy: str) -> None:
+    def __init__(self, name: str, cause: str, remedy: str, *, is_scheduler: bool = True) -> None:
         self.name = name
-        self._unused = Unused(cause, remedy)
+        self._unused = Unused(cause, remedy, is_scheduler)
 
     def unused(self) -> Unused:
         return self._unused

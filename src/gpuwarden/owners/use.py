@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuwarden.model.owners import PROCESS, Labels, Owner
+from gpuwarden.model.owners import OVERFLOW, PROCESS, Labels, Owner
 from gpuwarden.model.sample import Process, Readings
 from gpuwarden.owners.resolver import DeviceOwners, ProcessView
 
 MAX_UNALLOCATED = 8
-_OVERFLOW: Labels = (("overflow", "true"),)
 
 
 class Sharer(Struct, frozen=True, gc=False):
@@ -27,7 +26,7 @@ def sharers(source: str, owners: Sequence[Sharer], readings: Readings) -> list[O
     if len(owners) == 1:
         return [Owner(source, owners[0].labels)]
     return [
-        Owner(source, e.labels, e.share, *_totals(e.processes, readings.has_process_utilisation))
+        Owner(source, e.labels, e.share, *totals_of(e.processes, readings.has_process_utilisation))
         for e in owners
     ]
 
@@ -47,7 +46,10 @@ def unallocated_use(
     if not unallocated:
         return []
     users = [Sharer(labels, None, used) for labels, used in _bounded(unallocated).items()]
-    return [replace(each, is_allocation=False) for each in sharers(PROCESS, users, readings)]
+    return [
+        replace(owner, is_allocation=False, pids=tuple(e.pid for e in user.processes or ()))
+        for owner, user in zip(sharers(PROCESS, users, readings), users, strict=True)
+    ]
 
 
 def _bounded(unallocated: dict[Labels, list[Process]]) -> dict[Labels, list[Process]]:
@@ -55,11 +57,11 @@ def _bounded(unallocated: dict[Labels, list[Process]]) -> dict[Labels, list[Proc
     surplus = sorted(labels for labels in unallocated if labels)[MAX_UNALLOCATED:]
     kept = {labels: unallocated[labels] for labels in sorted(unallocated.keys() - surplus)}
     if surplus:
-        kept[_OVERFLOW] = [process for labels in surplus for process in unallocated[labels]]
+        kept[OVERFLOW] = [process for labels in surplus for process in unallocated[labels]]
     return kept
 
 
-def _totals(used: list[Process] | None, has_utilisation: bool) -> tuple[int | None, float | None]:
+def totals_of(used: list[Process] | None, has_utilisation: bool) -> tuple[int | None, float | None]:
     """Add up the processes' memory and utilisation. A sum with an unknown term is unknown."""
     if used is None:
         return None, None

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from gpuwarden.model.owners import HOST, host_title
 from gpuwarden.model.usage import UsageRecord
 from gpuwarden.reports.findings import DeviceFacts, Finding, findings_of
 
@@ -33,7 +34,11 @@ def title_of(record: UsageRecord) -> str:
         return f"job {owner['job_id']}"
     if "pod" in owner:
         return f"pod {owner.get('namespace', '')}/{owner['pod']}"
-    return " ".join(owner.values())
+    return host_title(owner) if is_of_host(record) else " ".join(owner.values())
+
+
+def is_of_host(record: UsageRecord) -> bool:
+    return record.owner.get("source") == HOST
 
 
 def device_of(record: UsageRecord) -> str:

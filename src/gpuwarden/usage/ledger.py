@@ -5,8 +5,10 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from msgspec.structs import replace
+
 from gpuwarden.model.health import XidEvent
-from gpuwarden.model.owners import Labels, Owner, subject_of
+from gpuwarden.model.owners import HOST, Labels, Owner, subject_of
 from gpuwarden.model.snapshot import Device, DeviceKey, Snapshot
 from gpuwarden.model.usage import Run, Scheduler, UsageRecord, UsedGpu, fraction_of, used_gpu
 from gpuwarden.usage.ended_runs import EndedRuns, Ending
@@ -84,7 +86,7 @@ class Ledger:
 
     def take(self, snapshot: Snapshot, now: float) -> None:
         was_current, self._snapshot = self._current, snapshot
-        self._current = {name for name in snapshot.unresolved if self._is_current(name)}
+        self._current = {name for name in (*snapshot.unresolved, HOST) if self._is_current(name)}
         self._runs = {
             ((name, subject_of(run.labels)), run.id): run
             for name, scheduler in self._schedulers.items()
@@ -93,7 +95,7 @@ class Ledger:
         self._take_readings(snapshot.devices)
         shown: list[tuple[Holding, Device]] = []
         for device in snapshot.devices:
-            for subject, owner in _by_subject(device.owners):
+            for subject, owner in _by_subject(device):
                 is_current = subject[0] in self._current
                 if is_current and (found := self._show(device, subject, owner, now)):
                     shown.append((found, device))
@@ -192,7 +194,9 @@ class Ledger:
 
     def _open(self, device: Device, subject: Subject, owner: Owner, now: float) -> Holding:
         since, scheduler = now, self._schedulers[subject[0]]
-        allocated_at = self._allocated_at.pop(device.key, -math.inf)
+        allocated_at = -math.inf
+        if owner.is_allocation:
+            allocated_at = self._allocated_at.pop(device.key, allocated_at)
         if (found := self._readings.get(device.key)) and (window := found[1]):
             noticed = allocated_at if allocated_at > window.first.began else now
             # The source looks once in a period, so the owner came half of one earlier, on average.
@@ -203,6 +207,7 @@ class Ledger:
         )
         holding.record.node_name = device.node_name or self._snapshot.node_name
         holding.record.run_id, holding.shown_at = owner.run_id, now
+        holding.record.uid = owner.uid
         return holding
 
     def _new(
@@ -352,12 +357,15 @@ class Ledger:
         return found
 
 
-def _by_subject(owners: Sequence[Owner]) -> list[tuple[Subject, Owner]]:
+def _by_subject(device: Device) -> list[tuple[Subject, Owner]]:
     """List the owners that get records. A pod's containers are one owner."""
     groups: dict[Subject, list[Owner]] = {}
-    for owner in owners:
+    for owner in device.owners:
         if owner.is_allocation:
             groups.setdefault((owner.source, subject_of(owner.labels)), []).append(owner)
+    for owner in device.host_owners:
+        if "daemon" not in dict(owner.labels):
+            groups[HOST, subject_of(owner.labels)] = [replace(owner, share=owner.time_share)]
     return [(subject, as_one(group)) for subject, group in groups.items()]
 
 

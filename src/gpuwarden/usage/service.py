@@ -94,7 +94,7 @@ class UsageService(Output):
         self._node_name = host.node_name
         self._began = self._saved_at = self._counted_until = -math.inf
         self._saved_ids: set[str] = set()
-        # Until a scheduler has been seen, nothing is written.
+        # Until a scheduler or a user has been seen, nothing is written.
         self._is_in_use = False
         self._is_due = asyncio.Event()
         self._saving = asyncio.Lock()
@@ -115,7 +115,7 @@ class UsageService(Output):
     def publish(self, snapshot: Snapshot, families: Sequence[Family]) -> None:
         if (ledger := self._ledger) is None:
             return
-        if not (self._is_in_use or snapshot.unresolved):
+        if not (self._is_in_use or snapshot.unresolved or _has_host_owners(snapshot)):
             return
         self._is_in_use = True
         is_named_after_pods = any(each.node_name for each in snapshot.devices)
@@ -268,6 +268,10 @@ class UsageService(Output):
             await self._mark.set()
         if is_saved or await self._mark.remove():
             self._team_families = team_families(counters)
+
+
+def _has_host_owners(snapshot: Snapshot) -> bool:
+    return any(each.host_owners for each in snapshot.devices)
 
 
 def _notes_in(stored: Stored) -> Notes | None:

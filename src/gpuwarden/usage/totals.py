@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from gpuwarden.model.owners import Labels
+from gpuwarden.model.owners import HOST, Labels
 from gpuwarden.model.usage import UsageRecord
 from gpuwarden.usage.holding import Subject, subject_in
 
@@ -20,6 +20,8 @@ class OwnerTotals:
         self._finished: dict[tuple[Subject, str], tuple[float, list[UsageRecord]]] = {}
 
     def add(self, record: UsageRecord, now: float) -> None:
+        if not _has_totals(record):
+            return
         key = subject_in(record), record.run_id
         _, records = self._finished.pop(key, (now, []))
         self._finished[key] = now, [*records[1 - _MAX_RECORDS :], record]
@@ -29,7 +31,7 @@ class OwnerTotals:
     ) -> Iterator[tuple[Labels, Sequence[UsageRecord]]]:
         """List each run's labels and records, and forget those that ended long ago."""
         finished, groups = self._finished, dict[tuple[Subject, str], list[UsageRecord]]()
-        for record in running:
+        for record in filter(_has_totals, running):
             groups.setdefault((subject_in(record), record.run_id), []).append(record)
         for key in groups.keys() & finished.keys():
             finished[key] = now, finished.pop(key)[1]
@@ -41,6 +43,10 @@ class OwnerTotals:
             records = [*finished.get(key, (now, []))[1], *groups.get(key, ())]
             by_labels.setdefault(_labels_of(records[0]), []).extend(records)
         return iter(by_labels.items())
+
+
+def _has_totals(record: UsageRecord) -> bool:
+    return record.owner.get("source") != HOST
 
 
 def _labels_of(record: UsageRecord) -> Labels:

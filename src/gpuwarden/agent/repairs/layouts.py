@@ -53,7 +53,7 @@ def _shown_slice(instance: Instance, device: Device | None) -> control.ShownSlic
 def _owners(device: Device | None) -> tuple[str, ...]:
     if device is None:
         return ()
-    if titles := tuple(dict.fromkeys(owner.title for owner in device.owners)):
+    if titles := tuple(dict.fromkeys(owner.title for owner in device.shown_owners)):
         return titles
     if device.allocated is None:
         return ("owner unknown",) if device.doubted_by else ()

@@ -45,6 +45,7 @@ class ExporterOptions(Struct, frozen=True, kw_only=True):
     with_replicas: bool
     with_dra: bool
     with_pod_uid: bool
+    with_containers: bool
     xid_window_ms: int
     clock_window_ms: int
     # Whether /health fails while there is no GPU to serve.
@@ -134,7 +135,16 @@ class _SeriesBuilder:
         if self._options.with_dra:
             pods += [self._pod_labels(each) for each in holders if _has_dra(each)]
         labels = self._device_labels(device)
-        return [(device, labels + owner) for owner in with_jobs(device, pods)]
+        owners = with_jobs(device, pods)
+        if not pods:  # whose label `container` is taken
+            owners += self._containers(device)
+        return [(device, labels + owner) for owner in owners]
+
+    def _containers(self, device: Device) -> list[Labels]:
+        """List the labels of the further series for the host's containers on the device."""
+        owners = device.host_owners if self._options.with_containers else ()
+        found = {(label,) for each in owners for label in each.labels if label[0] == "container"}
+        return with_jobs(device, sorted(found)) if found else []
 
     def _pod_labels(self, owner: Owner, replica: str = "", *, with_uid: bool = False) -> Labels:
         """Build a container's labels. A pod's own label is renamed if its name is taken."""
@@ -182,6 +192,7 @@ class _SeriesBuilder:
                 parts.append((pod, round(owner.utilisation * 100)))
         labels, jobs = self._device_labels(device), with_jobs(device, [])
         yield from ((labels + pod + job, value) for pod, value in parts for job in jobs)
+        yield from ((labels + container, whole) for container in self._containers(device))
 
     def _health(self, parts: list[Device]) -> Iterator[Series]:
         window = self._options.xid_window_ms / 1000
@@ -253,7 +264,9 @@ def _with_gpu_values(device: Device, gpus: list[Device]) -> Device:
 
 
 def _as_gpu(device: Device) -> Device:
-    return replace(device, slice=None, readings=device.board, owners=()) if device.slice else device
+    if not device.slice:
+        return device
+    return replace(device, slice=None, readings=device.board, owners=(), host_owners=())
 
 
 def _has_dra(owner: Owner) -> bool:
