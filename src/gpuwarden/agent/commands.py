@@ -9,7 +9,7 @@ from gpuwarden.agent.core import Agent
 from gpuwarden.agent.view import AgentView
 from gpuwarden.model import control
 from gpuwarden.model.devices import Status
-from gpuwarden.model.status import NodeStatus
+from gpuwarden.model.status import NodeStatus, StatusReader
 
 # `doctor`, given a view of the agent and whether to add a bundle.
 Examine = Callable[[AgentView, bool], Awaitable[control.Diagnosed]]
@@ -22,7 +22,7 @@ class Commands(NamedTuple):
     examine: Examine
     # Waits until an agent that has just started has something to show.
     until_ready: Callable[[], Awaitable[None]]
-    status: Callable[[], NodeStatus]
+    status: StatusReader
 
     async def answer(self, request: control.Request, client: ControlConnection) -> control.Reply:
         """Carry out a request. Raises InputError or ActionError."""
@@ -30,7 +30,12 @@ class Commands(NamedTuple):
             return await self.agent.repairs.answer(request, client)
         await self.until_ready()
         if isinstance(request, control.ShowStatus):
-            return control.ShownStatus(self.status())
+            processes = None
+            if request.with_processes:
+                from gpuwarden.agent.process_list import list_processes, peer_of
+
+                processes = await list_processes(self.agent, peer_of(client.socket))
+            return control.ShownStatus(self.status(with_history=request.with_history), processes)
         return await self.examine(_view_of(self.agent, self.status()), request.with_bundle)
 
 

@@ -36,6 +36,7 @@ class ControlConnection:
 
     def __init__(self, writer: asyncio.StreamWriter) -> None:
         self.has_left = asyncio.Event()
+        self.socket = writer.get_extra_info("socket")
         self._writer = writer
 
     def say(self, text: str) -> None:

@@ -11,15 +11,19 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from gpuwarden.agent.commands import Commands, Examine
-from gpuwarden.agent.control import ControlSocket
+from gpuwarden.agent.control import ControlConnection, ControlSocket
 from gpuwarden.agent.core import Agent, create_agent
 from gpuwarden.agent.settings import Settings
 from gpuwarden.base.errors import ActionError, InputError
 from gpuwarden.base.state_files import RepairLock
+from gpuwarden.driver.gpu_table import MAX_SILENCE
+from gpuwarden.driver.process import START_LIMIT
+from gpuwarden.driver.supervisor import RELEASED
 from gpuwarden.health.file import HealthFile
-from gpuwarden.model.control import SOCKET_NAME
+from gpuwarden.model.control import SOCKET_NAME, Reply, Request
 from gpuwarden.model.devices import ProfilingState
 from gpuwarden.model.owners import Unresolved
+from gpuwarden.model.status import NodeStatus
 
 # Long enough for profiling, and soon over.
 _READ_ONLY_INTERVAL = 0.5
@@ -42,8 +46,13 @@ def read_only(settings: Settings, state_dir: Path) -> Settings:
 
 
 @contextlib.contextmanager
-def oneshot_agent(settings: Settings, examine: Examine) -> Iterator[Path]:
-    """Run an agent in a thread, and yield its private socket. Raises ActionError or InputError."""
+def oneshot_agent(
+    settings: Settings, examine: Examine, *, closes_driver: bool = False
+) -> Iterator[Path]:
+    """Run an agent in a thread, and yield its private socket. Raises ActionError or InputError.
+
+    With `closes_driver`, it closes the driver after each answer, and opens it for the next.
+    """
     # Merely opening the driver would spoil that repair.
     if RepairLock(settings.state_file("repair")).is_held_elsewhere():
         if settings.read_only:
@@ -54,7 +63,8 @@ def oneshot_agent(settings: Settings, examine: Examine) -> Iterator[Path]:
     async def run(folder: Path) -> None:
         stop, loop = asyncio.Event(), asyncio.get_running_loop()
         try:
-            async with running_once(create_agent(settings), folder, examine):
+            agent = create_agent(settings)
+            async with running_once(agent, folder, examine, closes_driver=closes_driver):
                 started.set_result(lambda: loop.call_soon_threadsafe(stop.set))
                 await stop.wait()
         except BaseException as error:
@@ -75,7 +85,7 @@ def oneshot_agent(settings: Settings, examine: Examine) -> Iterator[Path]:
 
 
 def running_once(
-    agent: Agent, folder: Path, examine: Examine
+    agent: Agent, folder: Path, examine: Examine, *, closes_driver: bool = False
 ) -> contextlib.AbstractAsyncContextManager[None]:
     """Run the agent so that it answers commands, and does nothing of its own accord."""
     has_waited = False
@@ -90,11 +100,35 @@ def running_once(
     if not agent.settings.read_only:
         for integration in agent.settings.integrations:
             agent.outputs.all += integration.oneshot_outputs(agent.context)
-    commands = Commands(
-        agent, examine, until_ready, lambda: replace(agent.status(), from_agent=False)
-    )
-    control = ControlSocket(folder, commands.answer, is_status_public=False)
-    return agent.running(control, _START_TIMEOUT)
+
+    def status(*, with_history: bool = False) -> NodeStatus:
+        return replace(agent.status(with_history=with_history), from_agent=False)
+
+    commands = Commands(agent, examine, until_ready, status)
+
+    async def answer_and_close(request: Request, client: ControlConnection) -> Reply:
+        try:
+            if agent.cycle.driver.is_released:
+                await _open_driver_again(agent)
+            return await commands.answer(request, client)
+        finally:
+            await agent.supervisor.release()
+
+    answer = answer_and_close if closes_driver else commands.answer
+    return agent.running(ControlSocket(folder, answer, is_status_public=False), _START_TIMEOUT)
+
+
+async def _open_driver_again(agent: Agent) -> None:
+    """Wait until the snapshot is that of a new worker, with all its values."""
+    cycle, closed = agent.cycle, (RELEASED.reason, agent.supervisor.slow_start)
+
+    def is_open() -> bool:
+        return agent.snapshot.driver is not None and agent.snapshot.driver.problem not in closed
+
+    agent.supervisor.resume()
+    await cycle.until(is_open, START_LIMIT)
+    await cycle.until(lambda: not any(e.is_stalled for e in agent.snapshot.devices), MAX_SILENCE)
+    await cycle.until(lambda: not _is_warming_up(agent), _FIRST_VALUES_TIMEOUT)
 
 
 def _is_warming_up(agent: Agent) -> bool:

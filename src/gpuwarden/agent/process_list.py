@@ -4,8 +4,7 @@ import contextlib
 import os
 import socket
 import struct
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -62,7 +61,7 @@ async def list_processes(agent: Agent, peer: Peer) -> ProcessList:
     if not agent.processes.can_look_up:
         return ProcessList(notes=(f"The host's processes are out of sight; {_NOT_VISIBLE}",))
     await _until_listed(agent)
-    devices = [each for each in agent.snapshot.devices if each.allocatable or not each.up]
+    devices = agent.snapshot.devices
     if agent.cycle.stall() or not any(each.up for each in devices):
         return ProcessList(notes=("No GPU can be read, so no process is known",))
     proc, origins = agent.settings.host_root.absolute() / "proc", agent.cycle.origins.by_pid()
@@ -70,7 +69,9 @@ async def list_processes(agent: Agent, peer: Peer) -> ProcessList:
     notes = _gaps(devices, len(used), sees_all=agent.processes.sees_all)
     used = used[:MAX_PROCESSES]
     try:
-        identities, sees_everyone = await _io.run(partial(_look_up, proc, used, peer))
+        identities, sees_everyone = await _io.run(
+            partial(_look_up, proc, used, peer, agent.cycle.clock)
+        )
     except OSError as error:
         return ProcessList(notes=(f"Cannot read {proc} ({error.strerror}); see the agent's log",))
     if not sees_everyone:
@@ -90,7 +91,7 @@ async def _until_listed(agent: Agent) -> None:
     if supervisor.config.reading.with_processes:
         return
     supervisor.list_processes()
-    asked = time.monotonic()
+    asked = agent.cycle.clock()
     for uuid in agent.cycle.known_uuids():
         supervisor.read_soon(uuid)
     await agent.cycle.until(partial(_is_read_since, agent, asked), _FIRST_LIST_TIMEOUT)
@@ -102,7 +103,9 @@ def _is_read_since(agent: Agent, moment: float) -> bool:
 
 def _gaps(devices: Sequence[Device], count: int, *, sees_all: bool) -> list[str]:
     notes = []
-    if unread := [each for each in devices if each.readings.processes is None]:
+    # A GPU that is down stands for its slices, and one that is partitioned has none of its own.
+    lacking = (each for each in devices if each.readings.processes is None)
+    if unread := [each for each in lacking if (each.allocatable if each.up else not each.slice)]:
         notes.append(f"The processes of {titles(unread)} are unknown")
     if not sees_all:
         notes.append("Some of the host's processes may be hidden from the agent; run it as root")
@@ -112,13 +115,13 @@ def _gaps(devices: Sequence[Device], count: int, *, sees_all: bool) -> list[str]
 
 
 def _look_up(
-    proc: Path, used: Sequence[tuple[Device, Process]], peer: Peer
+    proc: Path, used: Sequence[tuple[Device, Process]], peer: Peer, clock: Callable[[], float]
 ) -> tuple[dict[int, Identity], bool]:
     identities = {}
     for device, process in used:
         identity = process_details.identity_of(proc, process.pid)
         # One that is younger than the reading has only inherited the PID.
-        if identity and identity.age >= time.monotonic() - device.read_until:
+        if identity and identity.age >= clock() - device.read_until:
             identities[process.pid] = identity
     return identities, peer.sees_everyone(proc)
 

@@ -9,6 +9,7 @@ from msgspec import Struct, field
 
 from gpuwarden.model.diagnosis import Finding
 from gpuwarden.model.health import Issue
+from gpuwarden.model.processes import ProcessList
 from gpuwarden.model.repairs import MIG_LAYOUT, RESET
 from gpuwarden.model.setups import Instance
 from gpuwarden.model.status import NodeStatus
@@ -103,7 +104,10 @@ class ShowLayouts(Struct, frozen=True, tag="show_layouts"):
 
 
 class ShowStatus(Struct, frozen=True, tag="show_status"):
-    """`gpuwarden status`."""
+    """`gpuwarden status` and `gpuwarden top`."""
+
+    with_history: bool = False
+    with_processes: bool = False
 
 
 class Diagnose(Struct, frozen=True, tag="diagnose"):
@@ -157,6 +161,8 @@ class Layouts(Struct, frozen=True, tag="layouts"):
 
 class ShownStatus(Struct, frozen=True, tag="status"):
     status: NodeStatus
+    # None unless it was asked for, and from an agent of an earlier release.
+    process_list: ProcessList | None = None
 
 
 class Diagnosed(Struct, frozen=True, tag="diagnosed"):
