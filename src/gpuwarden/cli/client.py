@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -18,13 +19,17 @@ from gpuwarden.base.errors import InputError
 from gpuwarden.base.sockets import short_address
 from gpuwarden.base.state_files import RepairLock
 from gpuwarden.base.text import one_line
+from gpuwarden.cli.agent_start import wait_for_starting_agent
 from gpuwarden.cli.arguments import FAILED, warn
+from gpuwarden.cli.driver_turns import turn_to_repair
 from gpuwarden.model import control
 from gpuwarden.model.control import Finished, Progress, Refusal, Reply, Request
 
 _Reply = TypeVar("_Reply")
 # The agent sends a blank line more often than this while it works.
 _SILENCE = 30.0
+# An agent opens the socket for all users just after its own.
+_SECOND_SOCKET_DELAY = 0.25
 
 
 class NoAgentError(InputError):
@@ -65,7 +70,11 @@ class Client:
         """Whether the one-shot agent is in use, and no other agent or repair has started since."""
         if self._oneshot is None or self._oneshot[1].is_held_elsewhere():
             return False
-        return is_vacant(self._agents_socket)
+        return not self.has_agent
+
+    @property
+    def has_agent(self) -> bool:
+        return not is_vacant(self._agents_socket)
 
     @property
     def _agents_socket(self) -> Path:
@@ -74,20 +83,43 @@ class Client:
         is_other_user = not os.access(private, os.W_OK) and os.access(public, os.W_OK)
         return public if self._is_public and is_other_user else private
 
+    def finds_agent(self) -> bool:
+        """Tell whether an agent listens, after waiting for one that has just been started."""
+        if self.has_agent:
+            return True
+        wait_for_starting_agent(self._folder, lambda: self.has_agent)
+        if self.has_agent and not os.access(self._agents_socket, os.W_OK):
+            time.sleep(_SECOND_SOCKET_DELAY)
+        return self.has_agent
+
+    def own_settings(self) -> agent_settings.Settings:
+        """Return the settings for doing without an agent."""
+        from gpuwarden.agent.oneshot import read_only
+
+        settings = agent_settings.load_settings(self._flags, os.environ)
+        return read_only(settings, self._folder) if self._read_only else settings
+
     @contextlib.contextmanager
     def with_or_without_agent(self) -> Iterator["Client"]:
         """Use the running agent, or start a one-shot agent in this process if there is none."""
-        if not is_vacant(self._agents_socket):
+        with contextlib.ExitStack() as stack:
+            if not self.finds_agent():
+                settings = self.own_settings()
+                start_logging(settings.log_format, "error")
+                if not self._read_only:
+                    stack.enter_context(turn_to_repair(settings.simulation))
+                stack.enter_context(self.without_agent(settings))
             yield self
-            return
-        from gpuwarden.agent.oneshot import oneshot_agent, read_only
+
+    @contextlib.contextmanager
+    def without_agent(
+        self, settings: agent_settings.Settings, *, closes_driver: bool = False
+    ) -> Iterator["Client"]:
+        """Ask a one-shot agent in this process during the block."""
+        from gpuwarden.agent.oneshot import oneshot_agent
         from gpuwarden.doctor import examine
 
-        settings = agent_settings.load_settings(self._flags, os.environ)
-        if self._read_only:
-            settings = read_only(settings, self._folder)
-        start_logging(settings.log_format, "error")
-        with oneshot_agent(settings, examine) as path:
+        with oneshot_agent(settings, examine, closes_driver=closes_driver) as path:
             self._oneshot = (path, RepairLock(settings.state_file("repair")))
             try:
                 yield self
