@@ -1,17 +1,12 @@
 """`gpuwarden status`."""
 
-import contextlib
-import fcntl
 import json
 import os
-import pty
 import re
 import signal
 import socket
 import stat
-import struct
 import subprocess
-import termios
 import unicodedata
 from pathlib import Path
 
@@ -22,9 +17,12 @@ from rich.cells import cell_len
 
 from gpuwarden.base.sockets import short_address
 from gpuwarden.model import status as model
+from gpuwarden.model.processes import ProcessStatus
 from gpuwarden.model.status_words import age
-from rigs.agent import COMMAND, TIMEOUT, environment, run, wait_for
+from rigs.agent import COMMAND, Agent, environment, run, wait_for
+from rigs.fork_server import NEW_INTERPRETER
 from rigs.scheduled import plugin
+from rigs.terminal import Terminal
 
 HOSTILE = "\x1b[2J\x9b31m\x07\r\u202e[red]<b>漢字"
 
@@ -37,32 +35,6 @@ def asked(repair_node, **variables):
     done = repair_node.run("status", "--json", **variables)
     assert done.returncode == 0, done.stdout + done.stderr
     return json.loads(done.stdout)
-
-
-@contextlib.contextmanager
-def on_a_terminal(*args, rows=40, **variables):
-    """Yields the process, and a function for all that it has written."""
-    ours, theirs = pty.openpty()
-    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", rows, 80, 0, 0))
-    os.set_blocking(ours, False)
-    written = bytearray()
-
-    def screen():
-        with contextlib.suppress(OSError):
-            while chunk := os.read(ours, 65536):
-                written.extend(chunk)
-        return written.decode(errors="replace")
-
-    variables = {"TERM": "xterm", "NO_COLOR": "", "COLUMNS": "", "LINES": ""} | variables
-    with subprocess.Popen(
-        [COMMAND, *args], env=environment(**variables), stdin=theirs, stdout=theirs, stderr=theirs
-    ) as process:
-        try:
-            yield process, screen
-        finally:
-            process.kill()
-            os.close(ours)
-            os.close(theirs)
 
 
 def test_the_values_are_those_of_the_scrape(scheduled):
@@ -124,6 +96,7 @@ def test_slices_of_a_gpu_that_is_not_watched_still_show_its_fault(node):
 def test_every_key_is_documented():
     page = (Path(__file__).parents[1] / "docs/status.md").read_text()
     structs = [each for each in vars(model).values() if hasattr(each, "__struct_fields__")]
+    structs.append(ProcessStatus)
     keys = {key for each in structs for key in each.__struct_fields__}
     assert len(keys) > 40
     assert [key for key in keys if f"`{key}`" not in page] == []
@@ -238,27 +211,57 @@ def test_names_stay_text_within_80_columns(repair_node, kubelet_pods, encoding):
     assert {each for each in table + as_json if unicodedata.category(each)[0] == "C"} == {"\n"}
 
 
+def test_long_profile_and_model_names_keep_the_columns(repair_node):
+    repair_node.machine.create("rtxpro6000,h100")
+    repair_node.machine.add_slice("0", "1g.24gb+me.all", 0)
+    repair_node.machine.add_slice("0", "1g.24gb-me", 3)
+    lines = repair_node.run("status").stdout.splitlines()
+    gpus = [each for each in lines if each.startswith("GPU")]
+    assert re.match(r"GPU 0  RTX PRO 6000 Blackwell.*, MIG  ", gpus[0])
+    assert len({each.index(" W ") for each in gpus}) == 1
+    devices = [each for each in lines if "GiB" in each]
+    assert "1g.24gb+me.all " in devices[0]
+    assert {each.index("GiB") + 5 for each in devices} == {lines[1].index("OWNER")}
+
+
+def test_it_waits_for_an_agent_that_has_just_been_started(repair_node):
+    # It stands still before it has loaded its code.
+    agent = Agent(
+        repair_node.folder, command=(*NEW_INTERPRETER, COMMAND, "serve"), **repair_node.variables
+    )
+    try:
+        wait_for(lambda: Path(f"/proc/{agent.process.pid}/comm").read_text() == "gpuwarden\n")
+        agent.process.send_signal(signal.SIGSTOP)
+        waiting = repair_node.begin("status", "--json")
+        elsewhere = asked(repair_node, GPUWARDEN_STATE_DIR=repair_node.folder / "other")
+        assert elsewhere["from_agent"] is False
+        agent.process.send_signal(signal.SIGCONT)
+        assert json.loads(waiting.stdout.read())["from_agent"] is True
+    finally:
+        agent.process.send_signal(signal.SIGCONT)
+        agent.stop()
+
+
 @pytest.mark.parametrize(("no_color", "has_escapes"), [("", True), ("1", False)])
 def test_colour_is_for_terminals_that_want_it(repair_node, no_color, has_escapes):
-    with on_a_terminal("status", **repair_node.variables, NO_COLOR=no_color) as (process, screen):
-        wait_for(lambda: "doctor" in screen(), screen)
-        assert process.wait(TIMEOUT) == 0
-        assert ("\x1b" in screen()) == has_escapes
+    with Terminal("status", **repair_node.variables, NO_COLOR=no_color) as terminal:
+        terminal.until("doctor")
+        assert terminal.exit_status() == 0
+        assert (b"\x1b" in terminal.written) == has_escapes
 
 
 def test_watch_follows_the_load_and_puts_the_screen_back(repair_node):
-    with on_a_terminal("status", "--watch", **repair_node.variables) as (process, screen):
-        wait_for(lambda: " 50%" in screen(), screen)
+    with Terminal("status", "--watch", **repair_node.variables) as terminal:
+        terminal.until(" 50%")
         repair_node.machine.load("1:0", 1)
-        wait_for(lambda: "100%" in screen(), screen)
-        process.send_signal(signal.SIGINT)
-        wait_for(lambda: "\x1b[?1049l" in screen(), screen)
-        assert process.wait(TIMEOUT) == 0
+        terminal.until("100%")
+        terminal.process.send_signal(signal.SIGINT)
+        assert (terminal.exit_status(), terminal.is_restored()) == (0, True)
 
 
 def test_watch_says_what_does_not_fit(repair_node):
-    with on_a_terminal("status", "-w", rows=5, **repair_node.variables) as (_, screen):
-        assert wait_for(lambda: "more lines do not fit" in screen(), screen)
+    with Terminal("status", "-w", size=(80, 5), **repair_node.variables) as terminal:
+        assert terminal.until("more lines do not fit")
 
 
 def test_watch_hands_the_driver_over_to_an_agent_and_outlasts_it(repair_node):

@@ -10,6 +10,7 @@ _EPILOG = """The exit status is 1 when there are no values to show.
 Examples:
   gpuwarden status
   gpuwarden status --watch
+  gpuwarden status --processes
   gpuwarden status --json | jq '.gpus[] | select(.healthy == false) | .uuid'
 """
 
@@ -17,8 +18,11 @@ Examples:
 @click.command(epilog=_EPILOG)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, one line per --watch update.")
 @click.option("--watch", "-w", is_flag=True, help="Refresh every second, until Ctrl-C.")
+@click.option("--processes", "-p", is_flag=True, help="Also list the processes and their commands.")
 @agent_options
-def status(as_json: bool, watch: bool, state_dir: str | None, config: str | None) -> None:
+def status(
+    as_json: bool, watch: bool, processes: bool, state_dir: str | None, config: str | None
+) -> None:
     """Show each GPU and slice: activity, memory, power, owner and health.
 
     The command asks the running agent. If none is running, it reads the GPUs directly.
@@ -27,7 +31,8 @@ def status(as_json: bool, watch: bool, state_dir: str | None, config: str | None
     from gpuwarden.cli.client import Client
 
     client = Client(state_dir, config, read_only=True, is_public=True)
+    display = status_display.StatusDisplay(client, as_json=as_json, with_commands=processes)
     if watch:
-        status_display.watch(client, as_json=as_json)
-    elif status_display.show(client, as_json=as_json).problem:
+        display.watch()
+    elif display.show().problem:
         raise SystemExit(FAILED)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 
 import click
+from msgspec.structs import asdict, replace
 from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
@@ -15,92 +16,107 @@ from gpuwarden.cli import terminal
 from gpuwarden.cli.arguments import warn
 from gpuwarden.cli.client import Client
 from gpuwarden.cli.json_output import to_json
-from gpuwarden.cli.terminal import STYLES, can_draw, hanging, text
+from gpuwarden.cli.status_processes import CommandLines, ProcessTable, in_order
+from gpuwarden.cli.terminal import STYLES, bar, can_draw, fit, hanging, text
 from gpuwarden.model import status_words as words
 from gpuwarden.model.control import ShownStatus, ShowStatus
-from gpuwarden.model.status import DeviceStatus, GpuStatus, NodeStatus
+from gpuwarden.model.processes import ProcessList
+from gpuwarden.model.status import DeviceStatus, GpuStatus, NodeStatus, SliceStatus
 
 _PERIOD = 1.0
-_NAME, _ACTIVITY_BAR, _MEMORY_BAR, _MEMORY = 14, 8, 5, 13
-_HEADINGS = "  ID SLICE       ACTIVITY       MEMORY               OWNER"
+_ACTIVITY_BAR, _MEMORY_BAR, _MEMORY, _STATE = 8, 5, 13, 17
+# The column of the slices' names is as wide as the longest, within these bounds.
+_NARROWEST_NAME, _WIDEST_NAME = 14, 32
 _INDENT = " " * 5
-_WIDEST = 80
+_WIDEST, _UNCUT = 80, 2**15
 
 
-def show(client: Client, *, as_json: bool) -> NodeStatus:
-    with client.with_or_without_agent():
-        status = _ask(client)
-    if as_json:
-        click.echo(to_json(status))
-    else:
-        _print(terminal.open_console(), status)
-    return status
+class StatusDisplay:
+    """Asks for the status and prints it. JSON always has the processes, but no commands unasked."""
+
+    def __init__(self, client: Client, *, as_json: bool, with_commands: bool) -> None:
+        self._client, self._as_json = client, as_json
+        self._request = ShowStatus(with_processes=as_json or with_commands)
+        self._command_lines = CommandLines() if with_commands else None
+        self._console = terminal.open_console()
+
+    def show(self) -> NodeStatus:
+        with self._client.with_or_without_agent():
+            shown = self._ask()
+        self._print(shown, indent=2)
+        return shown.status
+
+    def watch(self) -> None:
+        """Show the status every second, until the user interrupts."""
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the screen is restored
+        with (
+            contextlib.suppress(KeyboardInterrupt),
+            self._display() as display,
+            contextlib.closing(self._statuses()) as statuses,
+        ):
+            for status in statuses:
+                display(status)
+                time.sleep(_PERIOD)
+
+    def _ask(self) -> ShownStatus:
+        shown = self._client.ask(self._request, ShownStatus)
+        if self._command_lines:
+            return replace(shown, process_list=self._command_lines.add_to(shown.process_list))
+        return shown
+
+    def _statuses(self) -> Generator[ShownStatus | str, None, None]:
+        """Yield the status again and again, or the reason why there is none."""
+        with self._client.with_or_without_agent():
+            yield self._ask()
+            # Close the driver as soon as an agent or a repair starts.
+            while self._client.is_still_alone:
+                yield self._ask()
+        # Do not open the driver again if that agent stops, since it may stop for a driver upgrade.
+        while True:
+            try:
+                yield self._ask()
+            except InputError as error:
+                yield str(error)
+
+    @contextlib.contextmanager
+    def _display(self) -> Iterator[Callable[[ShownStatus | str], None]]:
+        console = self._console
+
+        def append(shown: ShownStatus | str) -> None:
+            if isinstance(shown, str):
+                warn(shown)
+                return
+            self._print(shown, indent=None)
+            if not self._as_json:
+                console.line()
+
+        if self._as_json or not console.is_terminal or console.is_dumb_terminal:
+            yield append
+            return
+        with Live(console=console, screen=True, auto_refresh=False, redirect_stdout=False) as live:
+            yield lambda shown: live.update(Group(*_screenful(console, shown)), refresh=True)
+
+    def _print(self, shown: ShownStatus, indent: int | None) -> None:
+        if not self._as_json:
+            self._console.print(Text("\n").join(_lines(shown, self._console)), soft_wrap=True)
+            return
+        listed = shown.process_list or ProcessList()
+        processes = None if listed.processes is None else in_order(listed.processes)
+        more = {"processes": processes, "process_notes": listed.notes}
+        click.echo(to_json(asdict(shown.status) | more, indent))
 
 
-def watch(client: Client, *, as_json: bool) -> None:
-    """Show the status every second, until the user interrupts."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the screen is restored
-    with (
-        contextlib.suppress(KeyboardInterrupt),
-        _display(terminal.open_console(), as_json=as_json) as display,
-        contextlib.closing(_statuses(client)) as statuses,
-    ):
-        for status in statuses:
-            display(status)
-            time.sleep(_PERIOD)
-
-
-def _statuses(client: Client) -> Generator[NodeStatus | str, None, None]:
-    """Yield the status again and again, or the reason why there is none."""
-    with client.with_or_without_agent():
-        yield _ask(client)
-        # Close the driver as soon as an agent or a repair starts.
-        while client.is_still_alone:
-            yield _ask(client)
-    # Do not open the driver again if that agent stops, since it may stop for a driver upgrade.
-    while True:
-        try:
-            yield _ask(client)
-        except InputError as error:
-            yield str(error)
-
-
-@contextlib.contextmanager
-def _display(console: Console, *, as_json: bool) -> Iterator[Callable[[NodeStatus | str], None]]:
-    def append(status: NodeStatus | str) -> None:
-        if isinstance(status, str):
-            warn(status)
-        elif as_json:
-            click.echo(to_json(status, indent=None))
-        else:
-            _print(console, status)
-            console.line()
-
-    if as_json or not console.is_terminal or console.is_dumb_terminal:
-        yield append
-        return
-    with Live(console=console, screen=True, auto_refresh=False, redirect_stdout=False) as live:
-        yield lambda status: live.update(Group(*_screenful(console, status)), refresh=True)
-
-
-def _screenful(console: Console, status: NodeStatus | str) -> list[Text]:
-    if isinstance(status, str):
-        return [terminal.text(f"No values: {status}", "bold red")]
-    lines, room = list(_lines(status, console)), console.height
+def _screenful(console: Console, shown: ShownStatus | str) -> list[Text]:
+    if isinstance(shown, str):
+        return [terminal.text(f"No values: {shown}", "bold red")]
+    lines, room = list(_lines(shown, console)), console.height
     if len(lines) > room:
         lines[room - 1 :] = [Text(f"{len(lines) - room + 1} more lines do not fit.", "reverse")]
     return lines
 
 
-def _ask(client: Client) -> NodeStatus:
-    return client.ask(ShowStatus(), ShownStatus).status
-
-
-def _print(console: Console, status: NodeStatus) -> None:
-    console.print(Text("\n").join(_lines(status, console)), soft_wrap=True)
-
-
-def _lines(status: NodeStatus, console: Console) -> Iterator[Text]:
+def _lines(shown: ShownStatus, console: Console) -> Iterator[Text]:
+    status = shown.status
     facts = (
         status.driver_version and f"driver {status.driver_version}",
         status.simulated and "simulated",
@@ -120,38 +136,47 @@ def _lines(status: NodeStatus, console: Console) -> Iterator[Text]:
         name = f"GPU {missing.pci_bus_id}  {missing.model or ''}"
         yield _heading(name, "", words.missing_state(missing), console)
         yield from _issues(words.health_issues(missing.issues), console, "  ! ")
+    names = (text(_slice_name(each)).cell_len for gpu in status.gpus for each in gpu.slices)
+    name_width = min(max([_NARROWEST_NAME, *names]), _WIDEST_NAME)
     if status.gpus:
-        yield text(_HEADINGS, "dim")
+        yield text(f"  {'ID SLICE':<{name_width}} ACTIVITY       MEMORY               OWNER", "dim")
     for gpu in status.gpus:
-        yield from _gpu(gpu, console, says_why=not status.problem)
+        yield from _gpu(gpu, console, name_width, says_why=not status.problem)
+    if shown.process_list:
+        yield from _processes(shown.process_list, console)
     yield from _footer(status, console)
 
 
-def _heading(name: str, figures: str, state: words.Phrase, console: Console) -> Text:
-    right = Text.assemble(figures, "  ", text(f"{state.text:<17}", STYLES[state.severity]))
+def _heading(name: str, figures: str, state: words.Phrase, console: Console, end: str = "") -> Text:
+    """Cut a long name so that its `end` stays, and the figures keep their columns."""
+    room = max(12, min(console.width, _WIDEST) - len(figures) - _STATE - 2)
+    if text(name + end).cell_len > room:
+        name = name.replace("NVIDIA ", "", 1)
     left = text(name, "bold")
-    room = max(6, min(console.width, _WIDEST) - len(right))
-    left.truncate(room, overflow="ellipsis" if can_draw() else "crop", pad=True)
-    (line := Text.assemble(left, right)).rstrip()
-    return line
+    left = fit(left, min(left.cell_len, room - len(end))) + text(end, "bold")
+    return Text.assemble(fit(left, room), figures, "  ", text(state.text, STYLES[state.severity]))
 
 
-def _gpu(gpu: GpuStatus, console: Console, *, says_why: bool) -> Iterator[Text]:
+def _slice_name(part: SliceStatus) -> str:
+    return f"{part.instance_id:>2} {part.profile}"
+
+
+def _gpu(gpu: GpuStatus, console: Console, name_width: int, *, says_why: bool) -> Iterator[Text]:
     state = words.gpu_state(gpu)
     degrees = words.UNKNOWN if gpu.temperature_celsius is None else f"{gpu.temperature_celsius:.0f}"
     unit = "°C" if can_draw() else "C"
     figures = f"{words.power(gpu):>12} {degrees:>3} {unit}" if gpu.up else ""
-    name = f"GPU {gpu.index}  {gpu.model or ''}{', MIG' if gpu.mig else ''}"
-    yield _heading(name, figures, state, console)
+    name = f"GPU {gpu.index}  {gpu.model or ''}"
+    yield _heading(name, figures, state, console, ", MIG" if gpu.mig else "")
     if gpu.problem and says_why:
         yield from hanging(console, "  ! ", text(gpu.problem, STYLES[state.severity]))
     yield from _issues(words.issues(gpu), console, "  ! ")
     if gpu.mig is False or gpu.owners:
-        yield from _device("   whole", gpu, console)
+        yield from _device(fit(text("   whole"), name_width), gpu, console)
     elif gpu.mig and not gpu.slices:
         yield text(f"{_INDENT}no slices to show", "dim")
     for part in gpu.slices:
-        yield from _device(f"{part.instance_id:>2} {part.profile}", part, console)
+        yield from _device(fit(text(_slice_name(part)), name_width), part, console)
         yield from _issues(words.issues(part), console, f"{_INDENT}! ")
 
 
@@ -160,17 +185,17 @@ def _issues(issues: list[words.Phrase], console: Console, lead: str) -> Iterator
         yield from hanging(console, lead, text(issue, STYLES[severity]))
 
 
-def _device(name: str, device: DeviceStatus, console: Console) -> Iterator[Text]:
+def _device(name: Text, device: DeviceStatus, console: Console) -> Iterator[Text]:
     mark = "~" if device.activity_source == "utilization" else ""
     line = Text.assemble(
-        text(f"  {name:<{_NAME}} "),
-        _bar(device.activity_ratio, _ACTIVITY_BAR, "blue"),
+        Text.assemble("  ", name, " "),
+        bar(device.activity_ratio, _ACTIVITY_BAR, "blue"),
         f"{mark + words.activity(device):>6} ",
-        _bar(words.memory_ratio(device), _MEMORY_BAR, "magenta"),
+        bar(words.memory_ratio(device), _MEMORY_BAR, "magenta"),
         f" {words.memory(device):>{_MEMORY}}  ",
     )
     holders = [text(each, "" if device.owners else "dim") for each in words.holders(device)]
-    beside = len(line)
+    beside = line.cell_len
     # If a name does not fit into its column, the names get lines of their own.
     if all(beside + each.cell_len <= console.width for each in holders):
         yield line + (holders[0] if holders else text(words.UNKNOWN, "dim"))
@@ -182,12 +207,17 @@ def _device(name: str, device: DeviceStatus, console: Console) -> Iterator[Text]
         yield from hanging(console, f"{_INDENT}{'└' if can_draw() else '`'} ", each)
 
 
-def _bar(ratio: float | None, width: int, style: str) -> Text:
-    if ratio is None:  # an empty bar would read as idle
-        return Text(" " * width)
-    full, empty = "█·" if can_draw() else "#."
-    filled = round(min(1.0, ratio) * width)
-    return Text.assemble((full * filled, style), (empty * (width - filled), "dim"))
+def _processes(listed: ProcessList, console: Console) -> Iterator[Text]:
+    yield Text()
+    if processes := in_order(listed.processes or ()):
+        # Whoever reads a pipe wants whole commands.
+        table = ProcessTable(processes, console.width if console.is_terminal else _UNCUT)
+        yield Text.assemble(table.heading(), style="dim")
+        yield from map(table.line, range(len(processes)))
+    elif not listed.notes:
+        yield text("No process uses a GPU.", "dim")
+    for note in listed.notes:
+        yield from hanging(console, "", text(f"{note}.", "yellow"))
 
 
 def _footer(status: NodeStatus, console: Console) -> Iterator[Text]:

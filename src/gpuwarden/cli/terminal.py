@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Collection, Sequence
 
 from rich.console import Console
 from rich.text import Text
@@ -16,6 +17,7 @@ STYLES = {
     Severity.BAD: "bold red",
 }
 _PIPE_WIDTH = 80
+_NARROWEST_COLUMN = 4
 
 
 def open_console() -> Console:
@@ -46,3 +48,43 @@ def hanging(console: Console, lead: Text | str, body: Text) -> list[Text]:
     for line in lines:
         line.rstrip()
     return [Text.assemble(" " * len(lead) if n else lead, line) for n, line in enumerate(lines)]
+
+
+def bar(ratio: float | None, width: int, style: str) -> Text:
+    if ratio is None:  # an empty bar would read as idle
+        return Text(" " * width)
+    full, empty = "█·" if can_draw() else "#."
+    filled = round(min(1.0, ratio) * width)
+    return Text.assemble((full * filled, style), (empty * (width - filled), "dim"))
+
+
+def fit(content: Text, width: int, *, to_right: bool = False) -> Text:
+    """Return a copy that is exactly `width` wide. One that had to be cut says so at its end."""
+    fitted = content.copy()
+    if fitted.cell_len > width:
+        mark = "…" if can_draw() else ">"
+        fitted.truncate(max(0, width - 1), overflow="crop", pad=True)
+        fitted.append(mark[:width])
+    fitted.align("right" if to_right else "left", width)
+    return fitted
+
+
+def column_widths(
+    rows: Sequence[Sequence[Text]], width: int, flexible: Collection[int]
+) -> list[int]:
+    """Give each column what it needs, and then narrow the widest `flexible` ones until all fit."""
+    widths = [min(width, max(e.cell_len for e in column)) for column in zip(*rows, strict=True)]
+    while sum(widths) + len(widths) - 1 > width:
+        widest = max(flexible, key=widths.__getitem__)
+        if widths[widest] <= _NARROWEST_COLUMN:
+            break
+        widths[widest] -= 1
+    return widths
+
+
+def row(cells: Sequence[Text], widths: Sequence[int], right: Collection[int] = ()) -> Text:
+    """Join cells into a line. The columns with the numbers `right` are aligned to the right."""
+    pairs = enumerate(zip(cells, widths, strict=True))
+    line = Text(" ").join(fit(cell, width, to_right=n in right) for n, (cell, width) in pairs)
+    line.rstrip()
+    return line
