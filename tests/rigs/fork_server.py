@@ -177,7 +177,8 @@ def _load_code():
     """Does once what each process would otherwise do at its start or on first use."""
     package = importlib.import_module("gpuwarden")
     for module in pkgutil.walk_packages(package.__path__, "gpuwarden."):
-        if not module.name.endswith(("__main__", ".smi")):
+        # Every fork would carry the library of `top`, which few need.
+        if not module.name.endswith(("__main__", ".smi", ".top_app")):
             importlib.import_module(module.name)
     for library in _LATE_IMPORTS:
         importlib.import_module(library)

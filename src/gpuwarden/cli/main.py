@@ -24,6 +24,7 @@ _INTERRUPTED = 130
 _COMMANDS = {
     "serve": "Read the GPUs, and serve the metrics and the node page.",
     "status": "Show this node's GPUs, slices, owners and health.",
+    "top": "Watch the GPUs, their processes and their health on a full screen.",
     "doctor": "Explain what is missing, and what to do about it.",
     "health": "Check this node's health, and clear the issues of repaired GPUs.",
     "mig": "Show and change MIG layouts.",
