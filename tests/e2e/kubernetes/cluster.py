@@ -27,7 +27,7 @@ _SERVICE_ADDRESS = "10.96.0.1"
 _SERVER = "https://127.0.0.1:443"
 _RUNTIME = Path("/run/containerd/containerd.sock")
 _CERTIFICATE, _KEY = HOME / "tls.crt", HOME / "tls.key"
-_USERS = ("admin", "agent", "nobody", "oncall", "pauser")
+_USERS = ("admin", "agent", "nobody", "oncall", "pauser", "staff")
 _GATES = "DRADeviceTaints=true"
 _CONTROLLERS = (
     *("resourceclaim", "garbage-collector", "daemonset", "endpointslice"),

@@ -42,15 +42,21 @@ def _status(name):
     }
 
 
-def add_nodes(cluster, names):
-    """Each has 107 labels, 50 images, a summary, and the Lease that counts it as a GPU node."""
+def add_nodes(cluster, names, *, bare=False):
+    """Each has a summary, and the Lease that counts it as a GPU node.
+
+    Unless it is `bare`, it also has 107 labels, 50 images and the rest of a kubelet's status.
+    """
 
     def add(name):
-        metadata = {"name": name, "labels": _labels(name) | {"made-up": "true"}}
+        metadata = {"name": name, "labels": {"made-up": "true"} | ({} if bare else _labels(name))}
         # The summary stays fresh for as long as the rig can run.
         text = summary_text(namespace="gpuwarden", heartbeat_seconds=600)
         cluster.call("POST", NODES, {"metadata": metadata})
-        patch = {"metadata": {"annotations": {SUMMARY: text}}, "status": _status(name)}
+        patch = {
+            "metadata": {"annotations": {SUMMARY: text}},
+            "status": {} if bare else _status(name),
+        }
         cluster.call("PATCH", f"{NODES}/{name}/status?fieldManager=gpuwarden-summary", patch)
         labels = {"gpuwarden/lease": "node", "gpuwarden/node": name}
         lease = {"metadata": {"name": f"gpuwarden-node-{name}", "labels": labels}}

@@ -6,7 +6,7 @@ rig_seconds=1200
 # Each part starts a cluster of its own, but for templates, which needs none.
 rig_parts=(
   [templates]="test_chart.py test_chart_settings.py test_chart_upgrades.py"
-  [chart]="test_chart_image.py test_chart_security.py test_gpu_operator.py test_helm.py"
+  [chart]="test_chart_fleet.py test_chart_image.py test_chart_security.py test_gpu_operator.py test_helm.py"
 )
 
 install_tools() {

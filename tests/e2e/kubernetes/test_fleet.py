@@ -1,13 +1,11 @@
 """`gpuwarden cluster` on a real API server and kubelet, for a user with few rights."""
 
-import json
 import os
 import statistics
 import subprocess
 import time
 import urllib.error
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import pytest
 
@@ -17,47 +15,14 @@ from fencing import LEASES, is_tainted, places
 from gpuwarden.sim.machine import Machine
 from made_up_nodes import NODES, add_nodes, remove_nodes
 from plugins import DevicePlugin, running
-from rigs.agent import COMMAND, TIMEOUT, environment, run, wait_for
+from rigs.agent import COMMAND, TIMEOUT, environment, wait_for
 from rigs.fleet import REPAIRS, SUMMARY
 from rigs.repair_node import RepairNode
+from users import User
 
 DEFINITIONS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 RESOURCE = "example.com/gpu"
 OPTIONS = ("--node-summary", "--repair-requests", "--quarantine", "--interval", "1s")
-
-
-class User:
-    def __init__(self, cluster, name):
-        self.variables = {"KUBECONFIG": cluster.kubeconfig(name)}
-
-    def run(self, *args):
-        return run("cluster", *args, **self.variables)
-
-    def succeed(self, *args):
-        done = self.run(*args)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
-
-    def kubectl(self, *args):
-        """Start kubectl, which finds the plugin on the path."""
-        path = f"{Path(COMMAND).parent}:{os.environ['PATH']}"
-        return subprocess.Popen(
-            ["kubectl", *args],
-            env=environment(PATH=path, **self.variables),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-
-    def until(self, condition):
-        """Return the nodes of the first status that meets the condition."""
-
-        def look():
-            nodes = json.loads(self.succeed("status", "--json"))["nodes"]
-            return condition(nodes) and nodes
-
-        return wait_for(look, lambda: self.succeed("status")[:3000], longest_pause=1)
 
 
 def is_served(cluster, path):
@@ -107,6 +72,9 @@ def test_a_user_finds_a_bad_gpu_resets_it_and_cancels_another_request(
         first_write = last_write(cluster)
         if os.environ.get("E2E_TIMING"):
             compare_with_kubectl(oncall)
+            add_nodes(cluster, [f"bare-{number:03}" for number in range(300)], bare=True)
+            compare_with_kubectl(oncall)
+            remove_nodes(cluster)
 
         node.machine.fault("0", "xid=48")
         (found,) = oncall.until(lambda nodes: nodes[0]["gpus"]["fenced"] and nodes[0]["fenced_for"])
