@@ -13,9 +13,10 @@ from pathlib import Path
 import pytest
 
 from gpuwarden.agent.process_list import Peer, list_processes, peer_of
-from gpuwarden.cli.status_processes import CommandLines
+from gpuwarden.cli.status_processes import CommandLines, place_of
 from gpuwarden.host.process_details import identity_of
 from gpuwarden.model.processes import ProcessList, ProcessStatus
+from rigs import lab
 from rigs.agent import wait_for
 from rigs.scheduled import plugin, uid_of
 from rigs.slurm import record, write
@@ -73,6 +74,19 @@ def test_a_process_is_not_given_the_name_of_the_pod_that_holds_its_gpu(shared):
     assert listed(shared).processes[0].owner == f"pod with UID {uid_of('other')}"
 
 
+def test_a_process_of_the_host_has_the_hosts_names(tmp_path, monkeypatch):
+    node = lab.LabNode(tmp_path, monkeypatch)
+    try:
+        node.use(FIRST, lab.ALICE, load=0.1)
+        node.use(SECOND, lab.BOB, lab.in_docker(7), load=0.1)
+        node.start()
+        node.cycle(3)
+        found = [(each.user, place_of(each)) for each in listed(node).processes]
+    finally:
+        node.stop()
+    assert found == [("alice", "-"), ("bob", "container 000000000007")]
+
+
 def test_a_job_is_named_as_on_its_gpu(hpc):
     hpc.slurm.start(7, record(7, "gpu:1(IDX:2)"))
     hpc.use(7, 3, 0.5, pid=FIRST)
@@ -102,7 +116,7 @@ def test_a_user_learns_only_what_proc_would_show(shared, options, peer, pids):
         mounts = f"proc /proc proc rw 0 0\nproc /proc proc {options} 0 0\n"
         write(shared.host_root / "proc/1/mounts", mounts)
     found = listed(shared, peer)
-    assert [each.pid for each in found.processes] == list(found.start_ticks) == pids
+    assert [each.pid for each in found.processes] == list(found.started) == pids
     assert bool(found.notes) == (len(pids) == 1)
 
 
@@ -124,13 +138,13 @@ def test_a_reused_pid_gets_neither_the_new_user_nor_the_new_command(shared):
 
 def test_the_same_pid_in_another_namespace_is_not_read():
     pid = os.getpid()
-    ticks = identity_of(Path("/proc"), pid).start_ticks
+    started = identity_of(Path("/proc"), pid).started
 
     def command(start):
-        found = ProcessList(processes=(ProcessStatus(pid=pid, gpu=0),), start_ticks={pid: start})
+        found = ProcessList(processes=(ProcessStatus(pid=pid, gpu=0),), started={pid: start})
         return CommandLines().add_to(found).processes[0].command
 
-    assert (bool(command(ticks)), command(ticks + 1)) == (True, None)
+    assert (bool(command(started)), command(started + 0.01)) == (True, None)
 
 
 def test_a_process_that_is_stuck_costs_only_its_own_command(shared):

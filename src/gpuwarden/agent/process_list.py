@@ -82,7 +82,7 @@ async def list_processes(agent: Agent, peer: Peer) -> ProcessList:
         processes=tuple(_status(d, e, identities.get(e.pid), origins.get(e.pid)) for d, e in used),
         notes=tuple(notes),
         proc=str(proc),
-        start_ticks={pid: each.start_ticks for pid, each in identities.items()},
+        started={pid: each.started for pid, each in identities.items()},
     )
 
 
@@ -130,13 +130,17 @@ def _status(
     device: Device, process: Process, identity: Identity | None, origin: Origin | None
 ) -> ProcessStatus:
     origin = origin or Origin()
+    # Outside any job or pod, the process's owner has the host's names for its user and container.
+    names = next((dict(each.labels) for each in device.host_owners if process.pid in each.pids), {})
+    container_id = origin.host.container_id if origin.host else origin.container_id
     return ProcessStatus(
         pid=process.pid,
         gpu=device.gpu.index,
         instance_id=device.slice.instance_id if device.slice else None,
         uid=identity.uid if identity else None,
+        user=names.get("user") or None,
         owner=_owner_title(device, origin),
-        container=origin.container_id[:_SHORT_ID] or None,
+        container=names.get("container") or container_id[:_SHORT_ID] or None,
         memory_bytes=process.memory,
         utilization_ratio=process.utilisation,
     )

@@ -4,6 +4,7 @@ import contextlib
 import signal
 import time
 from collections.abc import Callable, Generator, Iterator
+from typing import NamedTuple
 
 import click
 from msgspec.structs import asdict, replace
@@ -24,11 +25,17 @@ from gpuwarden.model.processes import ProcessList
 from gpuwarden.model.status import DeviceStatus, GpuStatus, NodeStatus, SliceStatus
 
 _PERIOD = 1.0
-_ACTIVITY_BAR, _MEMORY_BAR, _MEMORY, _STATE = 8, 5, 13, 17
-# The column of the slices' names is as wide as the longest, within these bounds.
-_NARROWEST_NAME, _WIDEST_NAME = 14, 32
+_ACTIVITY_BAR, _MEMORY_BAR, _STATE = 8, 5, 17
+_NARROWEST_NAME, _WIDEST_NAME, _NARROWEST_MEMORY = 14, 32, 13
 _INDENT = " " * 5
 _WIDEST, _UNCUT = 80, 2**15
+
+
+class _Widths(NamedTuple):
+    """Of the columns that grow with their longest entry."""
+
+    name: int
+    memory: int
 
 
 class StatusDisplay:
@@ -136,12 +143,12 @@ def _lines(shown: ShownStatus, console: Console) -> Iterator[Text]:
         name = f"GPU {missing.pci_bus_id}  {missing.model or ''}"
         yield _heading(name, "", words.missing_state(missing), console)
         yield from _issues(words.health_issues(missing.issues), console, "  ! ")
-    names = (text(_slice_name(each)).cell_len for gpu in status.gpus for each in gpu.slices)
-    name_width = min(max([_NARROWEST_NAME, *names]), _WIDEST_NAME)
+    widths = _widths(status)
     if status.gpus:
-        yield text(f"  {'ID SLICE':<{name_width}} ACTIVITY       MEMORY               OWNER", "dim")
+        name, memory = "ID SLICE".ljust(widths.name), "MEMORY".ljust(_MEMORY_BAR + widths.memory)
+        yield text(f"  {name} ACTIVITY       {memory}   OWNER", "dim")
     for gpu in status.gpus:
-        yield from _gpu(gpu, console, name_width, says_why=not status.problem)
+        yield from _gpu(gpu, console, widths, says_why=not status.problem)
     if shown.process_list:
         yield from _processes(shown.process_list, console)
     yield from _footer(status, console)
@@ -157,11 +164,20 @@ def _heading(name: str, figures: str, state: words.Phrase, console: Console, end
     return Text.assemble(fit(left, room), figures, "  ", text(state.text, STYLES[state.severity]))
 
 
+def _widths(status: NodeStatus) -> _Widths:
+    slices = [each for gpu in status.gpus for each in gpu.slices]
+    names = (text(_slice_name(each)).cell_len for each in slices)
+    sizes = (len(words.memory(each)) for each in (*status.gpus, *slices))
+    return _Widths(
+        min(max([_NARROWEST_NAME, *names]), _WIDEST_NAME), max([_NARROWEST_MEMORY, *sizes])
+    )
+
+
 def _slice_name(part: SliceStatus) -> str:
     return f"{part.instance_id:>2} {part.profile}"
 
 
-def _gpu(gpu: GpuStatus, console: Console, name_width: int, *, says_why: bool) -> Iterator[Text]:
+def _gpu(gpu: GpuStatus, console: Console, widths: _Widths, *, says_why: bool) -> Iterator[Text]:
     state = words.gpu_state(gpu)
     degrees = words.UNKNOWN if gpu.temperature_celsius is None else f"{gpu.temperature_celsius:.0f}"
     unit = "°C" if can_draw() else "C"
@@ -172,11 +188,11 @@ def _gpu(gpu: GpuStatus, console: Console, name_width: int, *, says_why: bool) -
         yield from hanging(console, "  ! ", text(gpu.problem, STYLES[state.severity]))
     yield from _issues(words.issues(gpu), console, "  ! ")
     if gpu.mig is False or gpu.owners:
-        yield from _device(fit(text("   whole"), name_width), gpu, console)
+        yield from _device("   whole", gpu, console, widths)
     elif gpu.mig and not gpu.slices:
         yield text(f"{_INDENT}no slices to show", "dim")
     for part in gpu.slices:
-        yield from _device(fit(text(_slice_name(part)), name_width), part, console)
+        yield from _device(_slice_name(part), part, console, widths)
         yield from _issues(words.issues(part), console, f"{_INDENT}! ")
 
 
@@ -185,14 +201,14 @@ def _issues(issues: list[words.Phrase], console: Console, lead: str) -> Iterator
         yield from hanging(console, lead, text(issue, STYLES[severity]))
 
 
-def _device(name: Text, device: DeviceStatus, console: Console) -> Iterator[Text]:
+def _device(name: str, device: DeviceStatus, console: Console, widths: _Widths) -> Iterator[Text]:
     mark = "~" if device.activity_source == "utilization" else ""
     line = Text.assemble(
-        Text.assemble("  ", name, " "),
+        Text.assemble("  ", fit(text(name), widths.name), " "),
         bar(device.activity_ratio, _ACTIVITY_BAR, "blue"),
         f"{mark + words.activity(device):>6} ",
         bar(words.memory_ratio(device), _MEMORY_BAR, "magenta"),
-        f" {words.memory(device):>{_MEMORY}}  ",
+        f" {words.memory(device):>{widths.memory}}  ",
     )
     holders = [text(each, "" if device.owners else "dim") for each in words.holders(device)]
     beside = line.cell_len

@@ -16,6 +16,7 @@ from gpuwarden.base.text import format_size
 from gpuwarden.base.threads import start_thread
 from gpuwarden.cli.terminal import column_widths, row, text
 from gpuwarden.host.process_details import command_of
+from gpuwarden.host.processes import has_root_of_host
 from gpuwarden.model.processes import ProcessList, ProcessStatus
 from gpuwarden.model.status_words import UNKNOWN
 
@@ -32,7 +33,7 @@ class CommandLines:
 
     def __init__(self) -> None:
         # By PID and start: when the reading began, and its result.
-        self._readings: dict[tuple[int, int], tuple[float, futures.Future[_Details]]] = {}
+        self._readings: dict[tuple[int, float], tuple[float, futures.Future[_Details]]] = {}
 
     def add_to(self, listed: ProcessList | None) -> ProcessList:
         """Each process gets a thread, since reading one that is stuck in the driver blocks."""
@@ -41,7 +42,7 @@ class CommandLines:
         now, earlier, begun = time.monotonic(), self._readings, []
         uids = {each.pid: each.uid for each in listed.processes}
         self._readings = {}
-        for key in listed.start_ticks.items():
+        for key in listed.started.items():
             known = earlier.get(key)
             if not known or (known[1].done() and now > known[0] + _READ_AGAIN_AFTER):
                 known = now, start_thread(partial(_read, Path(listed.proc), *key, uids[key[0]]))
@@ -61,14 +62,13 @@ class CommandLines:
         return replace(listed, processes=tuple(map(completed, listed.processes)))
 
 
-def _read(agents_proc: Path, pid: int, start_ticks: int, uid: int | None) -> _Details:
-    command = command_of(_OWN_PROC, pid, start_ticks)
-    if command is None:
-        # A container's names for the users are not the host's.
-        return command_of(agents_proc, pid, start_ticks), None
-    with contextlib.suppress(KeyError):
-        return command, None if uid is None else pwd.getpwuid(uid).pw_name
-    return command, None
+def _read(agents_proc: Path, pid: int, started: float, uid: int | None) -> _Details:
+    command, user = command_of(_OWN_PROC, pid, started), "root" if uid == 0 else None
+    # A container's names for the users are not the host's.
+    if command and uid and has_root_of_host(_OWN_PROC):
+        with contextlib.suppress(KeyError):
+            user = pwd.getpwuid(uid).pw_name
+    return command or command_of(agents_proc, pid, started), user
 
 
 def device_of(process: ProcessStatus) -> str:

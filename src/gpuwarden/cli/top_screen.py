@@ -188,6 +188,9 @@ class Screen:
         width, gpu = self._console.width, device.gpu
         is_sum = isinstance(gpu, GpuStatus) and gpu.slices and not device.part
         title = text(device.title + (", its slices together" if is_sum else ""))
+        # The table has little room for them.
+        if isinstance(gpu, GpuStatus) and (device.part or gpu).owners:
+            title += text(f": {', '.join(words.holders(device.part or gpu))}")
         charts = list(top_devices.history_lines(device, width))
         charts += [Text()] * (_HISTORY_HEIGHT - 1 - len(charts))
         return [self._heading(title, top_devices.history_span(device, width)), *charts]

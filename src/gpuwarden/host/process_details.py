@@ -1,6 +1,5 @@
 """Who runs a process, since when and with which command line, and who may know of it."""
 
-import os
 import re
 import time
 from pathlib import Path
@@ -8,41 +7,34 @@ from typing import NamedTuple
 
 from gpuwarden.host.processes import HostProcess
 
-_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
-# Of /proc/PID/stat, counted from the end of the name.
-_START_FIELD = 19
 _LONGEST_COMMAND = 4096
 
 
 class Identity(NamedTuple):
     """With its PID, this tells a process from earlier ones and from those of other namespaces."""
 
-    start_ticks: int
+    # In seconds since the boot.
+    started: float
     uid: int
 
     @property
     def age(self) -> float:
-        return time.clock_gettime(time.CLOCK_BOOTTIME) - self.start_ticks / _TICKS_PER_SECOND
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - self.started
 
 
 def identity_of(proc: Path, pid: int) -> Identity | None:
     """Return None for a process that has ended or is hidden."""
-    try:
-        fields = (proc / f"{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        uid = re.search(rb"^Uid:\s+([0-9]+)", (proc / f"{pid}/status").read_bytes(), re.MULTILINE)
-        return Identity(int(fields[_START_FIELD]), int(uid[1])) if uid else None
-    except (OSError, ValueError, IndexError):
-        return None
+    process = HostProcess(proc, pid)
+    uid, started = process.uid, process.started
+    return None if uid is None or started is None else Identity(started, uid)
 
 
-def command_of(proc: Path, pid: int, start_ticks: int) -> str | None:
+def command_of(proc: Path, pid: int, started: float) -> str | None:
     """Read the command line of just that process. This blocks while it is stuck in the driver."""
     process = HostProcess(proc, pid)
     command = " ".join(process.arguments).strip() or process.name
     # Checked last, since the PID can pass to another process at any moment.
-    identity = identity_of(proc, pid)
-    is_same = identity is not None and identity.start_ticks == start_ticks
-    return command[:_LONGEST_COMMAND] if command and is_same else None
+    return command[:_LONGEST_COMMAND] if command and process.started == started else None
 
 
 def shows_everyone(proc: Path, groups: frozenset[int]) -> bool:

@@ -27,6 +27,6 @@ class ProcessList(Struct, frozen=True, kw_only=True):
     processes: tuple[ProcessStatus, ...] | None = None
     # What the list lacks, and why.
     notes: tuple[str, ...] = ()
-    # Where the agent finds the processes, and by PID when each began, in ticks since the boot.
+    # Where the agent finds the processes, and by PID when each began, in seconds since the boot.
     proc: str = "/proc"
-    start_ticks: dict[int, int] = {}
+    started: dict[int, float] = {}
