@@ -18,6 +18,19 @@ _PODS = f"/api/v1/namespaces/{NAMESPACE}/pods"
 _PROGRAMS = {"device-plugin": "nvidia-device-plugin", "dcgm": "nv-hostengine"}
 
 
+def daemon_set(name, container, folders):
+    """Return that of the client `name`. `folders` has the host's folders by volume."""
+    app = CLIENTS[name]
+    pod = {"hostNetwork": True, "automountServiceAccountToken": False}
+    pod |= {"nodeSelector": {DEPLOY + name: "true"}, "tolerations": [TOLERATION]}
+    pod["terminationGracePeriodSeconds"] = 120
+    pod["containers"] = [{"name": "main", "image": IMAGE, "imagePullPolicy": "Never"} | container]
+    pod["volumes"] = [{"name": k, "hostPath": {"path": str(v)}} for k, v in folders.items()]
+    template = {"metadata": {"labels": {"app": app}}, "spec": pod}
+    spec = {"selector": {"matchLabels": {"app": app}}, "template": template}
+    return {"metadata": {"name": app}, "spec": spec}
+
+
 class OperatorStack:
     """Each client keeps the machine's GPUs open under its real name, which blocks a reset."""
 
@@ -47,14 +60,15 @@ class OperatorStack:
         return wait_for(look, lambda: [each["status"] for each in self.pods()])
 
     @contextlib.contextmanager
-    def running(self):
+    def running(self, daemon_sets=None):
+        """Run these DaemonSets, or a stand-in for each client."""
         for folder in (_FOLDER, TOOLKIT_READY.parent):
             folder.mkdir(parents=True, exist_ok=True)
         TOOLKIT_READY.unlink(missing_ok=True)
         self.set_labels({DEPLOY + name: "true" for name in CLIENTS})
         try:
-            for name, app in CLIENTS.items():
-                self._cluster.call("POST", _DAEMON_SETS, self._daemon_set(name, app))
+            for each in daemon_sets or map(self._stand_in, CLIENTS):
+                self._cluster.call("POST", _DAEMON_SETS, each)
             yield self
         finally:
             HOLD.unlink(missing_ok=True)
@@ -63,22 +77,13 @@ class OperatorStack:
             wait_for(lambda: not self.pods())
             shutil.rmtree(_FOLDER)
 
-    def _daemon_set(self, name, app):
+    def _stand_in(self, name):
         program = _FOLDER / _PROGRAMS.get(name, name)
         program.write_text(f"#!/bin/busybox sh\n{self._script(name)}\nsleep 600 3<&- 4<&- & wait\n")
         program.chmod(0o755)
         folders = {"own": _FOLDER, "gpus": self._machine.folder, "ready": TOOLKIT_READY.parent}
-        container = {"name": "main", "image": IMAGE, "imagePullPolicy": "Never"}
-        container["command"] = [str(program)]
-        container["volumeMounts"] = [{"name": k, "mountPath": str(v)} for k, v in folders.items()]
-        pod = {"hostNetwork": True, "automountServiceAccountToken": False}
-        pod |= {"nodeSelector": {DEPLOY + name: "true"}, "tolerations": [TOLERATION]}
-        pod["terminationGracePeriodSeconds"] = 120
-        pod["containers"] = [container]
-        pod["volumes"] = [{"name": k, "hostPath": {"path": str(v)}} for k, v in folders.items()]
-        template = {"metadata": {"labels": {"app": app}}, "spec": pod}
-        spec = {"selector": {"matchLabels": {"app": app}}, "template": template}
-        return {"metadata": {"name": app}, "spec": spec}
+        mounts = [{"name": k, "mountPath": str(v)} for k, v in folders.items()]
+        return daemon_set(name, {"command": [str(program)], "volumeMounts": mounts}, folders)
 
     def _script(self, name):
         if name != "operator-validator":

@@ -12,6 +12,7 @@ from pathlib import Path
 import yaml
 
 from cluster import HOME, NODE, TOOLS
+from operator_stack import daemon_set
 from plugins import DRA_API, DRIVER
 from rigs.agent import TIMEOUT, wait_for
 
@@ -75,13 +76,29 @@ def device_plugin(cluster, driver, *, replicas=1, id_strategy="uuid"):
         "DEVICE_ID_STRATEGY": id_strategy,
     }
 
-    def offers(count):
-        cluster.wait_for_node(lambda status: status["allocatable"]["nvidia.com/gpu"] == str(count))
-
     with _running("E2E_DEVICE_PLUGIN", driver, variables):
-        offers(len(driver.gpus) * replicas)
+        wait_until_offered(cluster, len(driver.gpus) * replicas)
         yield
-    offers(0)
+    wait_until_offered(cluster, 0)
+
+
+@contextlib.contextmanager
+def device_plugin_pod(cluster, stack, driver):
+    """Run it under the operator's label. The pod's image has no C library, so it uses the rig's."""
+    variables = _variables(driver, {"DEVICE_DISCOVERY_STRATEGY": "nvml"})
+    container = {
+        "command": ["/bin/busybox", "chroot", "/host", os.environ["E2E_DEVICE_PLUGIN"]],
+        "env": [{"name": name, "value": value} for name, value in variables.items()],
+        "volumeMounts": [{"name": "host", "mountPath": "/host"}],
+    }
+    with stack.running([daemon_set("device-plugin", container, {"host": "/"})]):
+        wait_until_offered(cluster, len(driver.gpus))
+        yield
+    wait_until_offered(cluster, 0)
+
+
+def wait_until_offered(cluster, count):
+    cluster.wait_for_node(lambda status: status["allocatable"]["nvidia.com/gpu"] == str(count))
 
 
 @contextlib.contextmanager
@@ -108,11 +125,15 @@ def dra_driver(cluster, driver):
         yield wait_for(published, log.read_text)
 
 
+def _variables(driver, more):
+    roots = dict.fromkeys(("NVIDIA_DRIVER_ROOT", "DRIVER_ROOT_CTR_PATH"), driver.root)
+    return {name: str(value) for name, value in (driver.variables | roots | more).items()}
+
+
 @contextlib.contextmanager
 def _running(variable, driver, more):
     program = Path(os.environ[variable])
-    roots = dict.fromkeys(("NVIDIA_DRIVER_ROOT", "DRIVER_ROOT_CTR_PATH"), driver.root)
-    variables = {name: str(value) for name, value in (driver.variables | roots | more).items()}
+    variables = _variables(driver, more)
     log = TOOLS / f"logs/kubernetes/nvidia/{program.name}.log"
     with log.open("a") as output:
         process = subprocess.Popen([program], env=variables, stdout=output, stderr=output)
