@@ -33,7 +33,7 @@ _COUNTS = {
     "Quarantined GPUs": (
         "gpuwarden_device_quarantined",
         _GPU,
-        "GPUs that --quarantine keeps new work off, wholly or in part.",
+        "Unhealthy GPUs that the agent keeps new work off, wholly or in part.",
     ),
     "GPUs in repair": (
         "gpuwarden_repair_step",
