@@ -12,7 +12,7 @@ import pytest
 from gpuwarden.integrations.kubernetes.gpu_operator import pause, wait_for_toolkit
 from gpuwarden.model.control import ResetRequest
 from gpuwarden.model.repairs import JournalState
-from gpuwarden.repair.pausing import PAUSE_TIMEOUT
+from gpuwarden.repair.pausing import PAUSE_TIMEOUT, WITHDRAWAL_DELAY
 from rigs.agent import TIMEOUT, wait_for
 from rigs.api import NODES, TAINT, cluster_for, refusal
 from rigs.gpu_operator import CLIENTS, DEPLOY, DRA_CLIENTS, PAUSED, FakeOperator
@@ -243,6 +243,32 @@ def test_a_bad_gpu_that_only_the_plugin_had_withdrawn_stays_fenced(
     eventually(fast_node, agent, lambda: not (api.taints or fast_node.journal()["kept_fenced"]))
 
 
+@pytest.mark.parametrize(("offered", "is_late"), [("2", False), ("2", True), ("1", False)])
+def test_no_fence_stays_for_a_bad_gpu_that_the_plugin_was_offering_anyway(
+    fast_node, api, operator, monkeypatch, offered, is_late
+):
+    monkeypatch.setattr(pause, "STATUS_TIMEOUT", 0)
+    counts = {"capacity": "2", "allocatable": offered}
+    api.node["status"] = {kind: {"nvidia.com/gpu": count} for kind, count in counts.items()}
+    agent = fast_node.serve()
+    fast_node.machine.fault("1", "xid=64")
+    agent.until(lambda scrape: scrape.find("gpuwarden_health_issue", reason="xid_64"))
+    if not is_late:
+        fast_node.clock.advance(2 * WITHDRAWAL_DELAY)
+    stays = offered == "1" or is_late
+    plan = reset(fast_node, dry_run=True)
+    plan.reply()
+    assert any("would offer GPU 1 again" in each for each in plan.said) == stays
+    assert reset(fast_node).reply().succeeded
+    assert bool(api.taints or is_cordoned(api)) == stays
+
+    # The new plugin offers both, but only because it has forgotten.
+    api.node["status"]["allocatable"]["nvidia.com/gpu"] = "2"
+    fast_node.clock.advance(2 * WITHDRAWAL_DELAY)
+    assert reset(fast_node).reply().succeeded
+    assert bool(api.taints or is_cordoned(api)) == stays
+
+
 @pytest.mark.parametrize("have_pods", [True, False])
 def test_only_clients_that_are_seen_to_tolerate_the_taint_need_no_cordon(
     fast_node, api, operator, have_pods
@@ -310,6 +336,7 @@ def test_the_dra_driver_outlasts_the_pods_that_have_claims(fast_node, api):
     before, request = operator.labels, reset(fast_node)
     request.until("has not ended")
     assert operator.paused == {"dra-validator", "dcgm-exporter-dra"}
+    assert f"{DEPLOY}dra-driver" not in api.annotations["gpuwarden/returning-clients"]
     operator.stuck.clear()
     assert request.reply().succeeded
     assert (operator.ended[-1], operator.labels) == (DRA_CLIENTS["dra-driver"], before)
@@ -321,8 +348,41 @@ def test_a_label_that_the_agents_own_pod_needs_is_spared(fast_node, operator):
     fast_node.serve()
     request = reset(fast_node)
     assert request.reply().succeeded
-    assert any(f"own pod selects {DEPLOY}dcgm-exporter" in each for each in request.said)
+    assert any(f"{DEPLOY}dcgm-exporter stays as it is" in each for each in request.said)
     assert set(operator.ended) == set(CLIENTS.values()) - {"nvidia-dcgm-exporter"}
+
+
+def needing(key, operator="In"):
+    terms = [{"matchExpressions": [{"key": key, "operator": operator}]}]
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
+    return {"affinity": {"nodeAffinity": required}}
+
+
+def test_feature_discovery_is_spared_while_a_daemon_set_needs_its_labels(fast_node, operator):
+    product = {"nodeSelector": {"nvidia.com/gpu.product": "NVIDIA-H100"}}
+    with_plugin = {"nodeSelector": {"nvidia.com/mps.capable": "true", f"{DEPLOY}dcgm": "true"}}
+    fast_node.serve()
+    for kind, spec, is_spared in (
+        ("DaemonSet", product, True),
+        ("DaemonSet", needing("nvidia.com/mig.capable"), True),
+        ("DaemonSet", needing("nvidia.com/mig.capable", "NotIn"), False),
+        ("DaemonSet", needing("nvidia.com/gpu.present"), False),
+        ("DaemonSet", with_plugin, False),
+        ("ReplicaSet", product, False),
+    ):
+        metadata = {"namespace": "ml", "name": "model", "uid": "model"}
+        metadata["ownerReferences"] = [{"kind": kind}]
+        operator.pods["model"] = {"metadata": metadata, "spec": spec}
+        plan = reset(fast_node, dry_run=True)
+        assert plan.reply().succeeded
+        (line,) = (each for each in plan.said if each.startswith("Pause"))
+        assert ("feature discovery" not in line) == is_spared, spec
+
+    metadata["ownerReferences"] = [{"kind": "DaemonSet"}]
+    request = reset(fast_node)
+    assert request.reply().succeeded
+    assert any("the pod ml/model selects nvidia.com/gpu.product" in e for e in request.said)
+    assert set(operator.ended) == set(CLIENTS.values()) - {"gpu-feature-discovery"}
 
 
 def test_it_waits_until_the_scheduler_knows_that_the_plugin_has_gone(
@@ -358,7 +418,13 @@ def test_the_layout_is_left_to_mig_manager_but_a_reset_keeps_it(fast_node, api, 
     operator, setup = FakeOperator(api), fast_node.setup()
     operator.set_labels({"nvidia.com/mig.config": "all-balanced", f"{DEPLOY}mig-manager": "true"})
     fast_node.serve(*options)
+    if not options:  # the label may have outlasted it
+        assert fast_node.run("mig", "clear", 0, "--dry-run").returncode == 0
+        manager = fast_node.client("nvidia-mig-mana")
     done = fast_node.run("mig", "clear", 0)
+    if not options:
+        manager.kill()
+        manager.wait()
     assert "mig-manager owns the MIG layout of this node (nvidia.com/mig.config=all-" in done.stdout
     assert (done.returncode, operator.ended) == (1, [])
     assert reset(fast_node).reply().succeeded

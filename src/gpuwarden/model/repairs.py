@@ -115,8 +115,10 @@ class JournalState(Struct):
     reboot_requested_in: str | None = None
     # Whether a repair may have paused managed clients, which have not been resumed since.
     has_paused_clients: bool = False
-    # The UUIDs of the GPUs that were unhealthy when those clients were last resumed. A new device
-    # plugin would offer them again, so they are fenced for as long as they stay unhealthy.
+    # The wall time up to which those clients had withdrawn no device, if that is known.
+    all_offered_until: float | None = None
+    # The UUIDs of the unhealthy GPUs that those clients may have withdrawn before they were last
+    # resumed. A new device plugin would offer them, so they are fenced while they stay unhealthy.
     kept_fenced: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpuwarden.model.devices import Gpu
-from gpuwarden.model.fencing import AUTOMATIC
+from gpuwarden.model.fencing import AUTOMATIC, Verdict
 from gpuwarden.model.repairs import MIG_LAYOUT, Stage
 from gpuwarden.repair import causes
 from gpuwarden.repair.causes import Cause
@@ -25,6 +25,23 @@ class Wanted(NamedTuple):
     @property
     def automatic(self) -> list[Cause]:
         return self.verdicts + self.repairs
+
+
+def may_have_been_withdrawn(verdict: Verdict, all_offered_until: float | None) -> bool:
+    """Whether a device plugin may be withholding a GPU for this fault."""
+    is_older = all_offered_until is not None and verdict.issue.since <= all_offered_until
+    return bool(verdict.gpu and verdict.gpu.uuid) and not is_older
+
+
+def forgotten_by_plugin(context: RepairContext) -> list[Verdict]:
+    """List the faults that a device plugin has lost by its restart, or is about to."""
+    state = context.journal.state
+    return [
+        each
+        for each in context.monitor.verdicts()
+        if (each.gpu and each.gpu.uuid in state.kept_fenced)
+        or (state.has_paused_clients and may_have_been_withdrawn(each, state.all_offered_until))
+    ]
 
 
 @dataclass
@@ -62,19 +79,9 @@ class FenceNeeds:
         for each in state.unrestored.values() if state.fences else ():
             granted.append(Cause(f"GPU {each.gpu.index} could not be restored", each.gpu))
         if state.has_paused_clients or state.kept_fenced:
-            granted = self._forgotten_by_plugin() + granted
+            granted = causes.of_verdicts(forgotten_by_plugin(context)) + granted
             is_partial |= not context.monitor.knows_verdicts
         return Wanted(verdicts, repairs, granted, is_partial)
-
-    def _forgotten_by_plugin(self) -> list[Cause]:
-        """List the faults that a device plugin has lost by its restart, or is about to."""
-        state = self.context.journal.state
-        return causes.of_verdicts(
-            each
-            for each in self.context.monitor.verdicts()
-            if each.gpu and each.gpu.uuid
-            if state.has_paused_clients or each.gpu.uuid in state.kept_fenced
-        )
 
     @property
     def keeps_place(self) -> bool:

@@ -16,6 +16,8 @@ class Pause(ABC):
     title: str
     # A client that the work on every GPU needs, such as an MPS daemon, if there is one.
     shared_client: str | None = None
+    # False if the survey has seen that they offer every device, and so have no fault to forget.
+    may_withhold_devices = True
     # What else the requester should know.
     notes: Sequence[str] = ()
 

@@ -6,6 +6,7 @@ from gpuwarden.base.errors import ActionError
 from gpuwarden.host.driver_users import NamedProcess
 from gpuwarden.model.repairs import Result
 from gpuwarden.repair.context import RepairContext, Requester, StopError
+from gpuwarden.repair.fence_needs import may_have_been_withdrawn
 from gpuwarden.repair.fences import NoRightsError
 from gpuwarden.repair.managed_clients import ManagedClients, Pause
 from gpuwarden.repair.procedure import ActiveRepair, Plan
@@ -14,6 +15,8 @@ from gpuwarden.repair.target_state import holders
 # As long as NVIDIA's own programs wait for these pods.
 PAUSE_TIMEOUT = 300.0
 _POLL_PERIOD = 1.0
+# Enough for a plugin's withdrawal of a device to show in the scheduler.
+WITHDRAWAL_DELAY = 60.0
 
 
 async def survey(
@@ -37,12 +40,20 @@ async def plan_pause(plan: Plan, requester: Requester) -> None:
     for each in plan.pauses:
         plan.details.append(f"Pause {each.title} on this node, and resume them afterwards.")
         plan.details += [f"  {note}" for note in each.notes]
-    unhealthy = {each.gpu for each in context.monitor.verdicts() if each.gpu and each.gpu.uuid}
+    until = _all_offered_until(context, plan.pauses)
+    verdicts = (e for e in context.monitor.verdicts() if may_have_been_withdrawn(e, until))
+    unhealthy = {each.gpu for each in verdicts if each.gpu}
     plan.details += [
         f"  A new device plugin would offer GPU {index} again, so a fence stays for as long as "
         "that GPU is unhealthy."
         for index in sorted(gpu.index for gpu in unhealthy if plan.pauses)
     ]
+
+
+def _all_offered_until(context: RepairContext, pauses: Sequence[Pause]) -> float | None:
+    if any(each.may_withhold_devices for each in pauses):
+        return None
+    return context.clock.wall() - WITHDRAWAL_DELAY
 
 
 def not_paused(
@@ -72,7 +83,10 @@ async def pause(repair: ActiveRepair, pauses: Sequence[Pause]) -> None:
     await context.monitor.refresh_owners()
     if work := dependent_work(context, pauses):
         raise StopError(Result.BLOCKED, f"{work[0]}; end that first")
-    context.journal.state.has_paused_clients = True
+    state = context.journal.state
+    if not state.has_paused_clients:  # or else the clients have forgotten already
+        state.has_paused_clients = True
+        state.all_offered_until = _all_offered_until(context, pauses)
     await context.journal.save()
     try:
         for each in pauses:

@@ -3,12 +3,14 @@
 import contextlib
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from gpuwarden.base.backoff import Backoff
 from gpuwarden.base.errors import ActionError
+from gpuwarden.model.fencing import Verdict
 from gpuwarden.repair.context import RepairContext
 from gpuwarden.repair.fence_keeper import LONGEST_PAUSE, REVIEW_PERIOD, FenceKeeper
+from gpuwarden.repair.fence_needs import forgotten_by_plugin
 from gpuwarden.repair.journal import BusyError
 
 log = logging.getLogger(__name__)
@@ -18,11 +20,15 @@ _POLL_PERIOD = 1.0
 RECOVERY_TIMEOUT = 60.0
 
 
+def _uuids(verdicts: Iterable[Verdict]) -> set[str]:
+    return {each.gpu.uuid for each in verdicts if each.gpu and each.gpu.uuid}
+
+
 class ClientResumer:
     """Its coroutines raise nothing.
 
     A device plugin that starts anew offers every GPU. So before the clients are resumed, the
-    unhealthy GPUs are fenced, and noted in the journal to stay so.
+    unhealthy GPUs that it may have withdrawn are fenced, and noted in the journal to stay so.
     """
 
     def __init__(self, context: RepairContext, keeper: FenceKeeper) -> None:
@@ -38,7 +44,8 @@ class ClientResumer:
         errors = await self._fence_and_resume(say)
         # Until the verdicts are known, each that turns up counts as forgotten by the plugin.
         if not errors and self._context.monitor.knows_verdicts:
-            state.has_paused_clients, state.kept_fenced = False, sorted(self._unhealthy())
+            state.kept_fenced = sorted(_uuids(forgotten_by_plugin(self._context)))
+            state.has_paused_clients, state.all_offered_until = False, None
             await self._journal.save_if_possible()
             for gpu in self._context.monitor.gpus():
                 if gpu.uuid in state.kept_fenced:
@@ -72,7 +79,7 @@ class ClientResumer:
         return self._journal.state.has_paused_clients or bool(self._journal.state.kept_fenced)
 
     def _unhealthy(self) -> set[str]:
-        return {e.gpu.uuid for e in self._context.monitor.verdicts() if e.gpu and e.gpu.uuid}
+        return _uuids(self._context.monitor.verdicts())
 
     async def _fence_and_resume(self, say: Callable[[str], None]) -> list[str]:
         await self._keeper.compare()

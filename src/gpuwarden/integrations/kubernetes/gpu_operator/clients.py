@@ -49,9 +49,14 @@ class OperatorClients(ManagedClients):
         return None
 
     async def check_layout(self, processes: Sequence[NamedProcess]) -> None:
+        is_running = any(is_named(each, _MIG_MANAGER_PROGRAM) for each in processes)
         if node := await self.node_if_readable():
-            check_mig_manager(node)
-        elif any(is_named(each, _MIG_MANAGER_PROGRAM) for each in processes):
+            # Beside the operator it may only be waiting for the validator, or for an upgrade.
+            # Elsewhere its label may have outlasted it.
+            is_there = is_running or self.is_on or labels.work_under_way(node)
+            if is_there and (config := labels.mig_manager_config(node)):
+                raise ActionError(f"{labels.OWNS_LAYOUT.format(config)}; {labels.ASK_MIG_MANAGER}")
+        elif is_running:
             raise ActionError(
                 "mig-manager runs on this node, and may own its MIG layout; change the node's "
                 f"label {labels.MIG_CONFIG} instead, or let the agent get its node to find out"
@@ -103,12 +108,3 @@ class OperatorClients(ManagedClients):
 
     def _session(self) -> contextlib.AbstractAsyncContextManager[api.Client]:
         return self._connection.session(f"pausing {self.title}", RIGHTS)
-
-
-def check_mig_manager(node: api.Body) -> None:
-    """Raise ActionError if mig-manager decides on the node's layout."""
-    if config := labels.mig_manager_config(node):
-        raise ActionError(
-            f"mig-manager owns the MIG layout of this node ({labels.MIG_CONFIG}={config}); change "
-            f"that label instead, or take the node over with {labels.MIG_MANAGER}=false"
-        )

@@ -2,10 +2,7 @@
 
 from gpuwarden.base.errors import ActionError
 from gpuwarden.integrations.kubernetes.gpu_operator import labels
-from gpuwarden.integrations.kubernetes.gpu_operator.clients import (
-    OperatorClients,
-    check_mig_manager,
-)
+from gpuwarden.integrations.kubernetes.gpu_operator.clients import OperatorClients
 from gpuwarden.model.diagnosis import SEE_LOG, Area, Finding, Level, finding_of
 from gpuwarden.repair.fences import NoRightsError
 
@@ -24,11 +21,10 @@ async def about_operator(clients: OperatorClients) -> list[Finding]:
         found.append(
             Finding(Level.NOTE if clients.is_on else Level.PROBLEM, Area.USERS, text, remedy)
         )
-    try:
-        check_mig_manager(node)
-    except ActionError as error:
-        cause, _, remedy = str(error).partition("; ")
-        found.append(Finding(Level.NOTE, Area.GPUS, cause, f"for another layout, {remedy}"))
+    if config := labels.mig_manager_config(node):
+        text = labels.OWNS_LAYOUT.format(config) + ("" if clients.is_on else " while it runs")
+        remedy = f"for another layout, {labels.ASK_MIG_MANAGER}"
+        found.append(Finding(Level.NOTE, Area.GPUS, text, remedy))
     return found
 
 
@@ -44,10 +40,8 @@ async def _about_pause(clients: OperatorClients) -> list[Finding]:
         return [
             Finding(Level.NOTE, Area.USERS, text, "check that the GPU Operator manages the node")
         ]
-    remedy = f"let the pod stay while that label is {labels.PAUSED}, as the chart's pod does"
+    remedy = "if its pods block a reset, give them a hook, or let that pod select other labels"
     return [Finding(Level.OK, Area.USERS, f"a repair pauses {pause.title}")] + [
-        Finding(
-            Level.NOTE, Area.USERS, f"no repair pauses {each}, which the agent's pod needs", remedy
-        )
-        for each in pause.spared
+        Finding(Level.NOTE, Area.USERS, f"no repair pauses {label}, since {why}", remedy)
+        for label, why in pause.spared.items()
     ]

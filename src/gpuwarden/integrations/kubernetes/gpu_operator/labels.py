@@ -1,5 +1,6 @@
 """The node labels by which the GPU Operator starts and stops its pods, and what they say."""
 
+import re
 from typing import NamedTuple
 
 from gpuwarden.integrations.kubernetes import api
@@ -13,6 +14,13 @@ RUNNING, PAUSED = "true", "paused-for-gpuwarden"
 # Lists the paused labels whose pods the agent's taint would keep out, until those are back.
 RETURNING = "gpuwarden/returning-clients"
 MIG_CONFIG, MIG_MANAGER = "nvidia.com/mig.config", f"{PREFIX}mig-manager"
+OWNS_LAYOUT = f"mig-manager owns the MIG layout of this node ({MIG_CONFIG}={{}})"
+ASK_MIG_MANAGER = f"change that label instead, or take the node over with {MIG_MANAGER}=false"
+# The node's labels that exist only while feature discovery runs, such as nvidia.com/gpu.product.
+DISCOVERED = re.compile(
+    r"nvidia\.com/(cuda\.|gfd\.|mig-|mig\.(?!config)|mps\.|vgpu\.(?!config)"
+    r"|gpu\.(?!deploy\.|present|workload\.))"
+)
 # driver-manager appends its value to one that it does not know, and later writes that one back.
 _OTHER_PAUSES = {
     "paused-for-driver-upgrade": "is upgrading the driver",
@@ -33,9 +41,12 @@ PLUGIN = Operand(
 )
 # It goes last, because the kubelet needs it to end the others' pods, which have claims.
 DRA_DRIVER = Operand(f"{PREFIX}dra-driver", "DRA driver", ("gpu-kubelet-plugin",))
+DISCOVERY = Operand(
+    f"{PREFIX}gpu-feature-discovery", "feature discovery", ("gpu-feature-discovery",)
+)
 OPERANDS = (
     PLUGIN,
-    Operand(f"{PREFIX}gpu-feature-discovery", "feature discovery", ("gpu-feature-discovery",)),
+    DISCOVERY,
     Operand(f"{PREFIX}dcgm", "DCGM", ("nv-hostengine",)),
     Operand(f"{PREFIX}dcgm-exporter", "dcgm-exporter", ("dcgm-exporter",)),
     Operand(f"{PREFIX}operator-validator", "validator"),

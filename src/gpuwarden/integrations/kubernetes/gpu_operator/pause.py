@@ -7,7 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from gpuwarden.host.driver_users import NamedProcess
 from gpuwarden.integrations.kubernetes import api
 from gpuwarden.integrations.kubernetes.gpu_operator import labels
-from gpuwarden.integrations.kubernetes.gpu_operator.labels import DRA_DRIVER, PAUSED, PLUGIN
+from gpuwarden.integrations.kubernetes.gpu_operator.labels import (
+    DISCOVERY,
+    DRA_DRIVER,
+    PAUSED,
+    PLUGIN,
+)
 from gpuwarden.integrations.kubernetes.gpu_operator.pods import ClientPod, ClientPods
 from gpuwarden.integrations.kubernetes.node import patch_node, read_node
 from gpuwarden.model.repairs import Result
@@ -33,8 +38,7 @@ class OperatorPause(Pause):
     ) -> None:
         self._node_name, self._session = node["metadata"]["name"], session
         self._lister, self._clock = lister, clock
-        # The agent's pod must stay, so whatever shares its label does too.
-        self.spared = sorted({label for each in pods if each.is_agent for label in each.labels})
+        self.spared = _spared(pods)
         self.operands = [each for each in labels.pausable(node) if each.label not in self.spared]
         self._labels = frozenset(each.label for each in self.operands)
         self._pods = [each for each in pods if each.labels & self._labels]
@@ -48,6 +52,9 @@ class OperatorPause(Pause):
         if any(each.is_mps_daemon for each in self._pods):
             self.shared_client = "the MPS daemon that stops with the device plugin"
         self.notes = list(self._notes(node))
+        # The node's status says nothing about the devices of a DRA driver.
+        offers_all = 0 < _count_devices(node, "capacity") <= _count_devices(node, "allocatable")
+        self.may_withhold_devices = DRA_DRIVER in self._running or not offers_all
 
     def ends(self, process: NamedProcess) -> bool:
         if process.origin.pod_uid:
@@ -76,7 +83,7 @@ class OperatorPause(Pause):
                 )
             if not (running := [e for e in wave if present.get(e) == labels.RUNNING]):
                 return None
-            returning = sorted(self._kept_out().union(labels.returning(node)))
+            returning = sorted((self._kept_out() & wave).union(labels.returning(node)))
             return {
                 "metadata": {
                     "labels": dict.fromkeys(running, PAUSED),
@@ -103,14 +110,28 @@ class OperatorPause(Pause):
         return []
 
     def _notes(self, node: api.Body) -> Iterator[str]:
-        for label in self.spared:
-            yield f"The agent's own pod selects {label}, so that label stays as it is."
+        for label, why in self.spared.items():
+            yield f"The label {label} stays as it is, since {why}."
         withdrawn = _count_devices(node, "capacity") - _count_devices(node, "allocatable")
         if PLUGIN in self._running and withdrawn > 0:
             yield (
                 f"The device plugin has withdrawn {withdrawn} of its devices, and will forget "
                 "that. Only those that the agent finds unhealthy stay out of use."
             )
+
+
+def _spared(pods: Sequence[ClientPod]) -> dict[str, str]:
+    """Return the labels whose pause would delete a pod that must stay, each with the reason."""
+    spared = {}
+    for pod in pods:
+        if pod.discovered_label and (pod.is_agent or not pod.labels):
+            spared[DISCOVERY.label] = (
+                f"the pod {pod.name} selects {pod.discovered_label}, which goes with feature "
+                "discovery"
+            )
+        if pod.is_agent:
+            spared |= dict.fromkeys(sorted(pod.labels), "the agent's own pod selects it")
+    return spared
 
 
 def check_not_at_work(node: api.Body) -> None:

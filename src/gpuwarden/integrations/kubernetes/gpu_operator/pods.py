@@ -1,11 +1,12 @@
 """The node's pods that come and go with the GPU Operator's labels."""
 
 import socket
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpuwarden.integrations.kubernetes import api
-from gpuwarden.integrations.kubernetes.gpu_operator.labels import OPERANDS, labels_of
+from gpuwarden.integrations.kubernetes.gpu_operator.labels import DISCOVERED, OPERANDS, labels_of
 from gpuwarden.integrations.kubernetes.node_fence import tolerates_taint
 
 _MPS_DAEMON = "nvidia-device-plugin-mps-control-daemon"
@@ -17,6 +18,8 @@ class ClientPod(NamedTuple):
     name: str
     uid: str
     labels: frozenset[str]
+    # A label of feature discovery that it selects, and so would also leave with.
+    discovered_label: str | None
     is_agent: bool
     is_mps_daemon: bool
     is_leaving: bool
@@ -43,7 +46,9 @@ def _reduce(body: api.Body) -> ClientPod | None:
     labels = frozenset(each.label for each in OPERANDS).intersection(spec.get("nodeSelector") or ())
     owners = metadata.get("ownerReferences") or ()
     has_ended = (body.get("status") or {}).get("phase") in ("Succeeded", "Failed")
-    if has_ended or not (labels and any(each["kind"] == "DaemonSet" for each in owners)):
+    discovered = next(filter(DISCOVERED.match, _required_labels(spec)), None)
+    is_of_daemon_set = any(each["kind"] == "DaemonSet" for each in owners)
+    if has_ended or not (is_of_daemon_set and (labels or discovered)):
         return None
     # By its name where the agent runs in another's DaemonSet, in place of dcgm-exporter.
     is_agent = metadata["name"] == socket.gethostname()
@@ -51,8 +56,19 @@ def _reduce(body: api.Body) -> ClientPod | None:
         f"{metadata['namespace']}/{metadata['name']}",
         metadata["uid"],
         labels,
+        discovered,
         is_agent or labels_of(body).get("app.kubernetes.io/name") == "gpuwarden",
         labels_of(body).get("app") == _MPS_DAEMON,
         "deletionTimestamp" in metadata,
         tolerates_taint(spec),
     )
+
+
+def _required_labels(spec: api.Body) -> Iterator[str]:
+    yield from spec.get("nodeSelector") or ()
+    affinity = (spec.get("affinity") or {}).get("nodeAffinity") or {}
+    required = affinity.get("requiredDuringSchedulingIgnoredDuringExecution") or {}
+    for term in required.get("nodeSelectorTerms") or ():
+        for each in term.get("matchExpressions") or ():
+            if each["operator"] not in ("NotIn", "DoesNotExist"):
+                yield each["key"]
