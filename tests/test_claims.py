@@ -235,7 +235,7 @@ def test_the_slices_of_a_gpu_that_was_allocated_whole_are_not_reported_free(thre
 
 
 def test_an_unknown_form_of_id_around_a_known_uuid_is_neither_an_owner_nor_free(three):
-    three.give("a", plugin(three.gpu(0)["uuid"] + "-3"))
+    three.give("a", plugin(three.gpu(0)["uuid"] + "-_-3"))
     scrape = three.cycle()
     assert (unresolved(scrape), scrape.find(ALLOCATED, gpu=0)) == ({"unknown_name": 1}, [])
 

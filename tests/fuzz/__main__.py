@@ -17,7 +17,7 @@ from fuzz.parser import MIB, ROOT, Parser, saved, scratch
 
 TARGETS = (
     *("counters", "selectors", "device_names", "cgroups", "slurm", "kernel_log", "state_files"),
-    *("layouts", "options", "yaml_files"),
+    *("layouts", "options", "yaml_files", "hami"),
 )
 _FINDINGS = ROOT / "build/fuzz"
 _MAX_MEMORY = 1024 * MIB

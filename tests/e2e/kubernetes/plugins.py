@@ -167,20 +167,20 @@ class DevicePlugin:
     def __init__(self, resource, ids):
         self._resource, self._ids = resource, ids
 
+    def allocate(self, request):
+        return field(1, *(b"" for _ in fields_of(request)[1]))
+
     async def start(self, stack):
         async def list_and_watch(stream):
             devices = (field(1, each) + field(2, "Healthy") for each in self._ids)
             await stream.send_message(field(1, *devices))
             await asyncio.Event().wait()
 
-        def allocate(request):
-            return field(1, *(b"" for _ in fields_of(request)[1]))
-
         folder, endpoint = _KUBELET / "device-plugins", self._resource.replace("/", "-") + ".sock"
         methods = {
             "/v1beta1.DevicePlugin/GetDevicePluginOptions": unary(lambda _: b""),
             "/v1beta1.DevicePlugin/ListAndWatch": list_and_watch,
-            "/v1beta1.DevicePlugin/Allocate": unary(allocate),
+            "/v1beta1.DevicePlugin/Allocate": unary(self.allocate),
         }
         await stack.enter_async_context(serving(folder / endpoint, methods))
         async with Channel(path=str(folder / "kubelet.sock"), codec=RawCodec()) as channel:

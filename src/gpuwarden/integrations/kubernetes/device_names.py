@@ -16,6 +16,7 @@ _REPLICA = r"(?:::)?"
 _BY_UUID = re.compile(rf"({DEVICE_UUID}){_REPLICA}")
 _BEFORE_R470 = re.compile(rf"MIG-(GPU-{UUID_DIGITS})/{_N}/[0-9]+{_REPLICA}")
 _GKE = re.compile(rf"nvidia{_N}(?:/gi{_N})?(?:/vgpu[0-9]+)?")
+_HAMI = re.compile(rf"GPU-{UUID_DIGITS}-[0-9]+")
 
 _DRA_GPU = re.compile(rf"gpu-{_N}")
 # The old form has three bare numbers. The new one starts with a profile, which only its id names.
@@ -72,6 +73,11 @@ def _find_dra_device(
 def _if_all_agree(devices: list[Device]) -> Device | Unmatched:
     agreed = all(device is devices[0] for device in devices)
     return devices[0] if agreed else Unmatched(Unresolved.CONFLICT, devices)
+
+
+def is_hami_id(named: str | DraDevice) -> bool:
+    """Whether it is an id of HAMi's plugin. The UUID in it need not be that of the pod's GPU."""
+    return isinstance(named, str) and _HAMI.fullmatch(named) is not None
 
 
 def parse_plugin_id(text: str) -> Address | None:

@@ -10,7 +10,7 @@ from gpuwarden.base.errors import ActionError
 from gpuwarden.base.timeouts import up_to
 from gpuwarden.integrations.kubernetes import api, device_rules, node_fence, resource_slices
 from gpuwarden.integrations.kubernetes.connection import Connection
-from gpuwarden.integrations.kubernetes.device_names import parse_plugin_id
+from gpuwarden.integrations.kubernetes.device_names import is_hami_id, parse_plugin_id
 from gpuwarden.integrations.kubernetes.device_rules import DeviceRules, Rule, rules_kept_for
 from gpuwarden.integrations.kubernetes.dra_driver import DraDriver
 from gpuwarden.integrations.kubernetes.gpu_operator.labels import needs_cordon
@@ -186,7 +186,8 @@ class KubernetesFence(Fence):
             return True
         state = self._state()
         listed = state.listing.since if state and state.listing else ()
-        return any(isinstance(each.device, str) and parse_plugin_id(each.device) for each in listed)
+        ids = (each.device for each in listed if isinstance(each.device, str))
+        return any(parse_plugin_id(each) or is_hami_id(each) for each in ids)
 
 
 @contextlib.asynccontextmanager

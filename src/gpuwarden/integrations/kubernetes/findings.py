@@ -1,10 +1,16 @@
 """What `doctor` says about the kubelet's allocations."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from gpuwarden.integrations.kubernetes.device_names import parse_dra_name, parse_plugin_id
-from gpuwarden.integrations.kubernetes.state import DraDevice, KubernetesState
+from gpuwarden.integrations.kubernetes.hami import InitDevice, Unproven
+from gpuwarden.integrations.kubernetes.state import (
+    Assignment,
+    DraDevice,
+    HamiDevice,
+    KubernetesState,
+)
 from gpuwarden.model.diagnosis import Area, Finding, Level
 from gpuwarden.owners.inventory import Inventory, explain_address
 
@@ -35,6 +41,25 @@ def explain(state: KubernetesState, inventory: Inventory, named: str | DraDevice
             yield f"according to {where} it is {uuid}, which is {title}"
         else:
             yield f"no UUID is known for it from {where}"
+
+
+def explain_init_device(held: InitDevice) -> Iterator[str]:
+    pod = f"{held.pod.namespace}/{held.pod.name}"
+    yield f"according to HAMi's annotation, the init container {held.container} of pod {pod} has it"
+    yield "the kubelet cannot confirm that, since it does not list init containers"
+
+
+def explain_hami(
+    listed: Assignment, found: Mapping[Assignment, HamiDevice] | Unproven
+) -> Iterator[str]:
+    pod = f"{listed.pod.namespace}/{listed.pod.name}"
+    yield f"the kubelet lists container {listed.container} of pod {pod} with that id"
+    yield "the id is HAMi's, and need not name the GPU that the pod got"
+    if isinstance(found, Unproven):
+        yield found.cause
+    else:
+        what = "a slice of " if found[listed].is_slice else ""
+        yield f"according to the pod's annotation it has {what}{found[listed].gpu_uuid}"
 
 
 def about_resource_claims(state: KubernetesState, *, has_api: bool) -> Iterator[Finding]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from gpuwarden.integrations.kubernetes.device_names import parse_plugin_id
+from gpuwarden.integrations.kubernetes.device_names import is_hami_id, parse_plugin_id, uuid_within
 from gpuwarden.integrations.kubernetes.pod_times import FREE_START
 from gpuwarden.integrations.kubernetes.state import FINISHED, KubernetesState, Pod
 from gpuwarden.model.owners import Labels, PodName
@@ -128,7 +128,9 @@ def _labels(name: PodName, uid: str) -> Labels:
 
 def _part_of(ids: Sequence[str], inventory: Inventory) -> _Part | None:
     """Describe what any one of a resource's ids stands for. None unless all are watched devices."""
-    found = [inventory.find(address) for each in ids if (address := parse_plugin_id(each))]
+    # HAMi's ids do not tell which GPU a pod had, but they do tell the GPUs that it may have had.
+    names = [uuid_within(each) or "" if is_hami_id(each) else each for each in ids]
+    found = [inventory.find(address) for each in names if (address := parse_plugin_id(each))]
     devices = [each for each in found if isinstance(each, Device)]
     if not devices or len(devices) < len(ids):
         return None
@@ -137,6 +139,7 @@ def _part_of(ids: Sequence[str], inventory: Inventory) -> _Part | None:
     fractions = set(map(fraction_of, devices))
     # A replica's share depends on who else was there.
     is_sized = len(fractions) == 1 and len({each.key for each in devices}) == len(ids)
+    is_sized &= names == list(ids)
     gpu = UsedGpu(
         index=None,
         uuid="",

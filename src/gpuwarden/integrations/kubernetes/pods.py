@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from gpuwarden.base.patterns import Matcher, Pattern
 from gpuwarden.integrations.kubernetes.api import Body
+from gpuwarden.integrations.kubernetes.hami_annotation import grant_of
 from gpuwarden.integrations.kubernetes.pod_times import resources_of, times_of
-from gpuwarden.integrations.kubernetes.state import Pod
+from gpuwarden.integrations.kubernetes.state import HamiGrant, Pod
 from gpuwarden.integrations.kubernetes.watch import Watch
 from gpuwarden.model.owners import PodName
 
@@ -31,7 +32,10 @@ def watch_pods(node: str, allowed: Sequence[Pattern], changed: Callable[[], None
 
 
 class PodReplacements:
-    """Notices when a new pod takes the name of an old one, as in a StatefulSet."""
+    """Notices when a new pod takes the name of an old one, as in a StatefulSet.
+
+    It also keeps HAMi's devices as they were at a pod's start, which no later edit changes.
+    """
 
     def __init__(self) -> None:
         self._last: dict[PodName, Pod] = {}
@@ -44,10 +48,25 @@ class PodReplacements:
             replaced_at = last.replaced_at if last else -math.inf
             if last and last.uid != pod.uid:
                 replaced_at = time.monotonic()
-            marked[pod.name] = replace(pod, replaced_at=replaced_at)
+            hami = _kept_grant(last, pod) if last and last.uid == pod.uid else pod.hami
+            marked[pod.name] = replace(pod, replaced_at=replaced_at, hami=hami)
         kept = {name: pod for name, pod in self._last.items() if name in still_listed}
         self._last = kept | marked
         return tuple(marked.values())
+
+
+def _kept_grant(last: Pod, pod: Pod) -> HamiGrant | None:
+    old, new = last.hami, pod.hami
+    if last.times.admitted is None:
+        return new
+    if old is None or old.problem:
+        return old
+    if new and not new.problem:  # its init containers end meanwhile
+        return replace(new, groups=old.groups)
+    has_begun = pod.phase != "Pending"
+    return replace(
+        old, init=tuple(replace(e, has_ended=e.has_ended or has_begun) for e in old.init)
+    )
 
 
 def reduce_pod(body: Body, allowed: Sequence[Pattern]) -> Pod:
@@ -72,6 +91,7 @@ def reduce_pod(body: Body, allowed: Sequence[Pattern]) -> Pod:
         daemon_set=owners.get("DaemonSet", ""),
         times=times_of(body),
         resources=resources_of(body),
+        hami=grant_of(body),
     )
 
 

@@ -2,24 +2,31 @@
 
 A ResourceClaim with admin access only looks at its device, so it is not an owner.
 
-On a DRA slice an assignment must also be listed after the reading ended, because NVML cannot tell a
-slice from one re-created in its place.
+On a slice of DRA or HAMi an assignment must also be listed after the reading ended, because NVML
+cannot tell a slice from one re-created in its place.
 """
 
 import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import ClassVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuwarden.integrations.kubernetes import hami
 from gpuwarden.integrations.kubernetes import state as kubernetes
-from gpuwarden.integrations.kubernetes.device_names import find_device
-from gpuwarden.integrations.kubernetes.findings import explain
-from gpuwarden.integrations.kubernetes.state import Assignment, DraDevice, KubernetesState, Pod
+from gpuwarden.integrations.kubernetes.device_names import find_device, is_hami_id, parse_plugin_id
+from gpuwarden.integrations.kubernetes.findings import explain, explain_hami, explain_init_device
+from gpuwarden.integrations.kubernetes.state import (
+    Assignment,
+    DraDevice,
+    HamiDevice,
+    KubernetesState,
+    Pod,
+)
 from gpuwarden.model.diagnosis import MORE_RIGHTS
 from gpuwarden.model.owners import KUBELET, Labels, PodName, Unresolved
 from gpuwarden.model.sample import Process
@@ -41,6 +48,7 @@ class MatchedAssignment(Struct, frozen=True, gc=False):
     container: str
     since: float
     pod: Pod | None
+    hami: HamiDevice | None = None
 
 
 class Holder(Struct, frozen=True, gc=False):
@@ -63,6 +71,14 @@ class KubeletResolver(Resolver):
         Unresolved.CONFLICT: "its name and its UUID mean different devices; restart the DRA driver",
         Unresolved.UNKNOWN_NAME: "its name has no known form; under DRA, grant ResourceSlices",
         _SLOW_KUBELET: "the kubelet confirms it too late; find out why the kubelet is so busy",
+        hami.NO_POD_METADATA: (
+            "under HAMi only a pod's annotation names its GPU; give --pod-metadata (in the chart, "
+            "podMetadata.enabled), and check that the source pods is up"
+        ),
+        hami.BAD_ANNOTATION: (
+            "HAMi's annotation on the pod is missing or not to be trusted, so the pod may be on "
+            "any GPU; delete the pod, and have HAMi's scheduler place it again"
+        ),
     }
 
     def __init__(
@@ -87,6 +103,8 @@ class KubeletResolver(Resolver):
         self._pods_in_doubt: set[PodName] = set()
         self._pods_with_dra: set[PodName] = set()
         pods = {pod.name: pod for pod in state.pods}
+        self._under_hami = hami.hami_assignments(listing.since)
+        self._hami_matches: dict[PodName, Mapping[Assignment, HamiDevice] | hami.Unproven] = {}
         for assignment, container in _proven_containers(listing.since).items():
             named, since = assignment.device, listing.since[assignment]
             # An assignment that is newer than the watch may be a new pod's, under the same name.
@@ -98,14 +116,15 @@ class KubeletResolver(Resolver):
                     continue
             if pod and pod.phase in kubernetes.FINISHED:
                 continue
-            found = find_device(named, inventory, state)
+            found, given = self._find(assignment, pod)
             if named in state.access_pending and not isinstance(found, Unmatched):
                 found = Unmatched(Unresolved.UNCONFIRMED, [found])
             if not isinstance(found, Unmatched):
-                self._enter(MatchedAssignment(assignment, container, since, pod), found)
+                self._enter(MatchedAssignment(assignment, container, since, pod, given), found)
             elif found.reason:
                 self.reject(named, found, since)
                 self._pods_in_doubt.add(assignment.pod)
+        self._doubt_init_containers()
 
     def name_after_pods(self) -> None:
         """Name each device after the one pod that holds it, and the node after one that holds all.
@@ -129,16 +148,55 @@ class KubeletResolver(Resolver):
             for owner, each in zip(sharers(KUBELET, parts, device.readings), found, strict=True)
         ]
         name = self._pod_name(device) if self._is_named_after_pods else ""
-        return DeviceOwners(owners, self._state_of(device), since, known, name)
+        return DeviceOwners(owners, self._state_of(device, known), since, known, name)
 
     def explain(self, allocation: Hashable) -> Iterator[str]:
+        if isinstance(allocation, hami.InitDevice):
+            return explain_init_device(allocation)
+        for name, listed in self._under_hami.items():
+            for each in listed:
+                if each.device == allocation and (found := self._hami_matches.get(name)):
+                    return explain_hami(each, found)
         assert isinstance(allocation, str | DraDevice)
         return explain(self._state, self.inventory, allocation)
+
+    def _find(
+        self, assignment: Assignment, pod: Pod | None
+    ) -> tuple[Device | Unmatched, HamiDevice | None]:
+        """Find an assignment's device, and under HAMi what the pod's annotation says of it."""
+        listed = self._under_hami.get(assignment.pod, ())
+        if not (listed and is_hami_id(assignment.device)):
+            return find_device(assignment.device, self.inventory, self._state), None
+        if (found := self._hami_matches.get(assignment.pod)) is None:
+            found = hami.match(listed, pod, is_watching=self._is_watching)
+            self._hami_matches[assignment.pod] = found
+        if isinstance(found, hami.Unproven):
+            return Unmatched(found.reason, self.inventory.devices), None
+        return hami.find_hami_device(found[assignment], self.inventory), found[assignment]
+
+    def _doubt_init_containers(self) -> None:
+        """HAMi may give an init container another GPU than the rest of its pod."""
+        devices = [
+            each
+            for pod in self._state.pods
+            if pod.hami and pod.phase not in kubernetes.FINISHED
+            for each in hami.init_devices(pod, self._under_hami.get(pod.name, ()))
+        ]
+        # Where another plugin hands out the GPUs, such an annotation means nothing.
+        ids = (each.device for each in self._listing.since if isinstance(each.device, str))
+        if not devices or any(e.startswith("GPU-") and parse_plugin_id(e) for e in ids):
+            return
+        for each in devices:
+            found = hami.find_hami_device(each.device, self.inventory)
+            on = [found] if isinstance(found, Device) else found.candidates
+            if on := [e for e in on if each.pod not in self._holding[e.key]]:
+                self.reject(each, Unmatched(Unresolved.UNCONFIRMED, on), math.inf)
+                self._pods_in_doubt.add(each.pod)
 
     def _enter(self, held: MatchedAssignment, device: Device) -> None:
         named = held.assignment.device
         proven = self.accept(named, device, held.since)
-        if isinstance(named, DraDevice) and device.slice:
+        if (isinstance(named, DraDevice) or held.hami) and device.slice:
             is_new = held.since > device.read_from
             proven = self._up and not is_new and self._listing.asked >= device.read_until
             if not proven:
@@ -157,10 +215,13 @@ class KubeletResolver(Resolver):
             pods = {pod for key, each in self._holding.items() if key[0] == uuid for pod in each}
         return _only_name(pods) or ""
 
-    def _state_of(self, device: Device) -> AllocationState:
+    def _state_of(self, device: Device, uninvited: Mapping[int, Labels | None]) -> AllocationState:
         if self._holding[device.key]:
             return AllocationState.HELD
         is_free = self._up and not self.is_in_doubt(device)
+        # A pod under HAMi that works here may have been given this GPU, whatever it claims.
+        for labels in map(dict, filter(None, uninvited.values())):
+            is_free &= PodName(labels["namespace"], labels["pod"]) not in self._under_hami
         return AllocationState.FREE if is_free else AllocationState.UNKNOWN
 
     def _sort_processes(
@@ -222,17 +283,22 @@ def _proven_containers(listed: Collection[Assignment]) -> dict[Assignment, str]:
     return {each: "" if each in shared else each.container for each in listed}
 
 
-def _holders_of(device: Device, held: Iterable[MatchedAssignment]) -> list[Holder]:
-    """Return one holder for each set of labels, with its share of the allocated replicas."""
-    by_labels: dict[Labels, tuple[MatchedAssignment, set[str | DraDevice]]] = {}
+def _holders_of(device: Device, held: Sequence[MatchedAssignment]) -> list[Holder]:
+    """Return one holder for each set of labels, with its share of the allocated replicas.
+
+    Under HAMi the shares go by the memory that each was given.
+    """
+    by_labels: dict[Labels, tuple[MatchedAssignment, dict[str | DraDevice, int]]] = {}
+    is_by_memory = all(each.hami and each.hami.mib for each in held)
     for each in held:
         labels = _pod_labels(each.assignment.pod, each.container, each.pod)
         if isinstance(name := each.assignment.device, DraDevice):
             labels += _dra_labels(name, device)
-        by_labels.setdefault(labels, (each, set()))[1].add(name)
-    total = sum([len(named) for _, named in by_labels.values()])
+        weight = each.hami.mib if each.hami and is_by_memory else 1
+        by_labels.setdefault(labels, (each, {}))[1][name] = weight
+    total = sum([sum(named.values()) for _, named in by_labels.values()])
     return [
-        Holder(labels, first.container, first.pod, len(named) / total, _replicas(named))
+        Holder(labels, first.container, first.pod, sum(named.values()) / total, _replicas(named))
         for labels, (first, named) in sorted(by_labels.items(), key=itemgetter(0))
     ]
 

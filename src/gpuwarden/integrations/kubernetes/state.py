@@ -71,6 +71,38 @@ class PodTimes(Struct, frozen=True, gc=False):
     end: float | None = None
 
 
+class HamiDevice(Struct, frozen=True, gc=False):
+    """A GPU or slice that HAMi has given a container, with the memory that it may use."""
+
+    gpu_uuid: str
+    mib: int
+    # Of a slice: NVML's index for it, or from HAMi 2.10 its UUID, which is empty until it exists.
+    slice_index: int | None = None
+    slice_uuid: str | None = None
+
+    @property
+    def is_slice(self) -> bool:
+        return self.slice_index is not None or self.slice_uuid is not None
+
+
+class HamiContainer(Struct, frozen=True, gc=False):
+    """An init container. `counts` has its limit for each extended resource."""
+
+    name: str
+    counts: frozenset[str]
+    has_ended: bool
+
+
+class HamiGrant(Struct, frozen=True):
+    """The devices in a pod's annotations, in one group for each container, and its containers."""
+
+    groups: tuple[tuple[HamiDevice, ...], ...] = ()
+    init: tuple[HamiContainer, ...] = ()
+    containers: tuple[str, ...] = ()
+    # Why the annotations cannot be used.
+    problem: str = ""
+
+
 class Pod(Struct, frozen=True):
     """What the API server reports about a pod."""
 
@@ -91,6 +123,7 @@ class Pod(Struct, frozen=True):
     times: PodTimes = PodTimes()
     # How many of each extended resource it asks for.
     resources: tuple[tuple[str, int], ...] = ()
+    hami: HamiGrant | None = None
 
 
 class KubernetesState(Struct, frozen=True, kw_only=True):
