@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from gpuwarden.integrations.slurm import past_jobs
+from gpuwarden.integrations.slurm import job_runs, past_jobs
 from gpuwarden.usage import teams
+from gpuwarden.usage.store import UsageStore
 from gpuwarden.usage.store_file import StoreFile
+from gpuwarden.usage.store_types import Stored
 from rigs.counting import CountingNode
-from rigs.slurm import write
+from rigs.slurm import SLURM_CONF, write
 
 GIB = 2**30
 IDLE_WATTS, FULL_WATTS = 70, 700
@@ -358,6 +360,37 @@ def test_a_job_whose_record_was_pruned_is_not_billed_again(node):
     node.start(usage_max_age="1s")
     node.run(4)
     assert node.billed() == 15
+
+
+def test_the_notes_of_version_1_still_keep_a_job_from_being_billed_twice(node, monkeypatch):
+    notes = (Path(__file__).parent / "stored/usage-notes-1.json").read_text()
+    monkeypatch.setattr(UsageStore, "_load", lambda _: Stored(1_799_999_992, notes=notes))
+    (node.folder / "usage.simulated.sqlite.saved").touch()
+    for job_id, seconds in ((1, 3), (2, 4)):
+        node.now += 1
+        node.submit(job_id)
+        node.now += seconds
+        node.complete(job_id)
+    node.start(slurm="on")
+    node.run(4)
+    assert ([each.owner["job_id"] for each in node.records()], node.billed()) == (["2"], 4)
+
+
+def test_the_nodes_of_a_large_cluster_do_not_all_ask_at_once(node, monkeypatch):
+    monkeypatch.setattr(job_runs.random, "uniform", lambda _, longest: longest)
+    node.slurm.conf("slurm.conf", SLURM_CONF.format(gres="gpu:2") + "NodeName=n[1-2000]\n")
+    node.submit(1, {"gpu1,n[1-500]": "gpu:1(IDX:1)"})
+    node.start()
+    node.run(1)
+    node.complete(1)
+    for seconds, count in ((14, 1), (3, 2)):
+        node.run(seconds)
+        assert len(node.slurm.calls) == count
+    node.run(1)
+    node.start()
+    for seconds, count in ((29, 0), (3, 1)):
+        node.run(seconds)
+        assert sum(each.startswith("squeue") for each in node.slurm.calls) == count
 
 
 def test_after_a_long_absence_the_accounting_database_names_them(node, monkeypatch):

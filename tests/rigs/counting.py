@@ -90,7 +90,8 @@ class CountingNode(SlurmNode):
         text = in_unix_times(record(job_id, gres, name))
         text = text.replace("Account=(null)", f"Account={account}")
         text = text.replace("Restarts=0", f"Restarts={restarts}")
-        text = text.replace("JOB_GRES=gpu:1", f"JOB_GRES={gres.partition('(')[0]}")
+        total = gres if isinstance(gres, str) else "gpu:1"
+        text = text.replace("JOB_GRES=gpu:1", f"JOB_GRES={total.partition('(')[0]}")
         start = int(self.wall())
         times = f"StartTime={start} EndTime={start + 86_400}"
         self.jobs[job_id] = re.sub(r"StartTime=\d+ EndTime=\d+", times, text)
