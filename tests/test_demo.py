@@ -21,6 +21,9 @@ def test_it_quarantines_a_broken_gpu_and_repairs_another(serve, tmp_path):
     assert sorted(each.labels["gpu"] for each in scrape.find(QUARANTINED)) == ["6", "7"]
     assert scrape.value("gpuwarden_device_healthy", gpu=7) == 0
     assert scrape.value("gpuwarden_owner_memory_bytes", pod="notebook-4-0") > 2**30
+    agent.until(lambda scrape: len(scrape.find(OWNER, source="host", gpu=5)) == 2)
+    assert agent.scrape().value(OWNER, user="bob", container="3f9c2a71d4e8") == 1
+    assert agent.scrape().value(OWNER, user="alice", container=None) == 1
     first_pod = scrape.one(OWNER, gpu=6).labels["pod_uid"]
 
     scrape = agent.until(

@@ -1,7 +1,6 @@
 """Sets up the simulated node of `gpuwarden serve --demo`."""
 
 import contextlib
-import logging
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -22,8 +21,6 @@ from gpuwarden.sim.api_server import running_api_server
 from gpuwarden.sim.demo_scheduler import DemoScheduler
 from gpuwarden.sim.kubelet import running_kubelet
 from gpuwarden.sim.machine import Machine
-
-log = logging.getLogger(__name__)
 
 # With any other option, a made-up fault might drain a real node or run a site's program.
 _HARMLESS_OPTIONS = {
@@ -54,7 +51,8 @@ def running_demo(
         contextlib.ExitStack() as stack,
     ):
         if obstacles:
-            log.info("the demo has no faults or repairs, because of %s", ", ".join(obstacles))
+            note = f"the demo has no faults or repairs, because of {', '.join(obstacles)}"
+            settings = replace(settings, warnings=(*settings.warnings, note))
             yield _start_loads(settings, Path(scratch), stack)
         else:
             flags = {**flags, **_REPAIR_FLAGS, "host-root": scratch}
