@@ -143,8 +143,10 @@ def test_mps_clients_have_memory_and_no_utilisation(watched):
     assert use(watched.cycle(), pod="idle") == [1 / 3, 7, None]
 
 
-@pytest.mark.parametrize(("model", "expected"), [("gb10", [None, 0.5]), ("h100", [9, None])])
-def test_unified_memory_has_no_size_and_a_slice_no_utilisation(scheduled, model, expected):
+@pytest.mark.parametrize(("model", "expected"), [("gb10", [9, 0.5]), ("h100", [9, None])])
+def test_a_process_has_a_size_in_unified_memory_and_no_utilisation_on_a_slice(
+    scheduled, model, expected
+):
     scheduled.machine.create(model)
     device, name = "0", "nvidia0"
     if model == "h100":

@@ -20,6 +20,8 @@ _PCI = "sys/bus/pci/devices"
 _NVIDIA, _3D_CONTROLLER, _VGA_CONTROLLER, _BRIDGE = 0x10DE, 0x030200, 0x030000, 0x068000
 _UNKNOWN_UUID = "GPU-????????-????-????-????-????????????"
 _FABRIC_MANAGER_PID = 1871
+# Of a machine with unified memory: its size, and what the system itself takes.
+_SYSTEM_KIB, _OWN_KIB = 120 * 2**20, 6 * 2**20
 
 
 class Link(NamedTuple):
@@ -120,6 +122,8 @@ def files_of(state: State) -> Files:
     files |= _pci_device("0000:03:00.0", 0x2000, _VGA_CONTROLLER, "ast", vendor=0x1A03)
     for gpu in state.gpus:
         files |= _gpu_files(state, gpu)
+    if unified := [gpu for gpu in state.gpus if not gpu.model.memory_mib]:
+        files["proc/meminfo"] = _meminfo(sum(gpu.memory for gpu in unified) // 1024)
     if links.has_switches(state):
         driver = "nvidia-nvswitch" if state.driver_epoch else None
         for address in links.SWITCH_ADDRESSES:
@@ -139,6 +143,23 @@ def files_of(state: State) -> Files:
             "GCC version:  gcc version 13.3.0\n"
         )
     return files
+
+
+def _meminfo(gpu_kib: int) -> str:
+    """Describe a DGX Spark's memory, from which its GPU takes what it needs."""
+    available = max(0, _SYSTEM_KIB - _OWN_KIB - gpu_kib)
+    sizes = {
+        "MemTotal": f"{_SYSTEM_KIB} kB",
+        # The page cache has most of what is available.
+        "MemFree": f"{available // 16} kB",
+        "MemAvailable": f"{available} kB",
+        "SwapTotal": "16777212 kB",
+        "SwapFree": "16777212 kB",
+        "HugePages_Total": "0",
+        "HugePages_Free": "0",
+        "Hugepagesize": "2048 kB",
+    }
+    return "".join(f"{name + ':':<16}{size:>11}\n" for name, size in sizes.items())
 
 
 def _process(pid: int, *command: str) -> Files:

@@ -62,9 +62,8 @@ def _list(session: Session, handle: Any, count: Any, out: Any, *, mps: bool, ver
     is_wide = version == 3 and drivers.has_wide_process_entries(session.state.driver_version)
     entry = _WIDE_ENTRY if is_wide else _ENTRY
     for position, (load, gi) in enumerate(found):
-        memory = load.memory if gpu.model.memory_mib else 2**64 - 1
         compute_instance = NO_INSTANCE if gi == NO_INSTANCE else member
-        entry.pack_into(out, position * entry.size, load.pid, memory, gi, compute_instance)
+        entry.pack_into(out, position * entry.size, load.pid, load.memory, gi, compute_instance)
 
 
 def _reserve(count: Any, needed: int) -> None:
