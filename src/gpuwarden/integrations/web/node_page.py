@@ -57,7 +57,7 @@ def render(status: NodeStatus) -> bytes:
         _header(status),
         tag("div.values", _summary(status, troubles), node_cards.of_node(status), id="summary"),
         tag("main.values", node_cards.of_gpus(status), id="cards"),
-        tag("footer", tag("section.values", _sources(status), id="sources"), _legend()),
+        tag("footer", tag("div.values", _sources(status), id="sources"), _legend()),
         tag("script", _SCRIPT),
     )
     page = tag("html", head, body, lang="en", data_build=_BUILD, data_node=status.node_name)
@@ -129,4 +129,4 @@ def _sources(status: NodeStatus) -> Content:
 
 def _legend() -> Html:
     rows = ((tag("dt", sample), tag("dd.dim", meaning)) for sample, meaning in _LEGEND)
-    return tag("section", tag("h2", "Legend"), tag("dl.legend", rows))
+    return tag("div", tag("h2", "Legend"), tag("dl.legend", rows))
