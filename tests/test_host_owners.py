@@ -160,6 +160,8 @@ def test_pods_and_jobs_are_not_the_hosts_even_if_their_scheduler_is_off(lab):
     lab.use(101, ALICE, f"0::/kubepods/pod{uid_of('a')}/{ID}", load=0.1)
     lab.use(102, ALICE, "0::/system.slice/slurmstepd.scope/job_5/step_0", load=0.1)
     assert (host_owners(lab.run(2)), notes(lab)) == ({}, "")
+    lab.use(103, BOB, "0::/system.slice/slurmd.service", load=0.1)
+    assert host_owners(lab.run(2)) == {}
 
 
 def test_a_user_beside_a_pod_has_figures_before_the_pod_has_a_process(lab):

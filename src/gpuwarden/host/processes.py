@@ -21,6 +21,8 @@ _POD = re.compile(
 SLURM_FOLDER = r"(?:slurm(?:_[^/\n]+)?|(?:[^/\n]+_)?slurmstepd\.scope)"
 JOB_FOLDER = r"(?:job_([0-9]{1,10})|(s[0-9A-HJKMNP-TV-Z]{13}))"
 _JOB = re.compile(rf"/{SLURM_FOLDER}/(?:uid_[0-9]+/)?{JOB_FOLDER}(?=/|$)", re.MULTILINE)
+# Unless Slurm tracks its jobs with cgroups, their processes stay in its daemon's.
+_SLURMD = re.compile(r"/slurmd[^/\n]{0,255}\.service(?=/|$)", re.MULTILINE)
 # Below this, users name cgroups as they like.
 _DELEGATED = re.compile(r"/user@[0-9]+\.service/.*")
 # A runtime names a cgroup ID, NAME-ID, NAME-ID.scope or SLICE:NAME:ID. Podman's monitor and its
@@ -135,6 +137,8 @@ class HostProcess:
         """Its origin, which outside any pod and job also says whose it is."""
         origin = _origin_in(cgroups := self.cgroups)
         if origin is None or origin.pod_uid or origin.job or (uid := self.uid) is None:
+            return origin
+        if _SLURMD.search(_DELEGATED.sub("", cgroups)):
             return origin
         container = parse_container(cgroups)
         # A rootless container's other users have UIDs that were lent to the one who runs it.

@@ -5,7 +5,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, NoReturn
+from typing import Literal, NamedTuple, NoReturn
 
 import msgspec
 from msgspec import Struct
@@ -57,7 +57,7 @@ class Notes(Struct):
     without_start: list[str] = []
     # Those since some time before `counted_until`.
     endings: list[Ending] = []
-    version: int = 1
+    version: Literal[1] = 1
 
 
 class Host(NamedTuple):

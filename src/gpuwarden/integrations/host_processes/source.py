@@ -108,7 +108,8 @@ class HostSource(OwnerSource):
             )
         if unproven := [each for each in up if each.key in self._unproven]:
             yield (
-                f"a process on {titles(unproven)} has no owner, since it has ended or is hidden",
+                f"a process on {titles(unproven)} has no owner, since it has ended, is hidden, or "
+                "may be a job's",
                 "if /proc is mounted with hidepid, run the agent as root or in that mount's group",
             )
         elif not self._context.sees_all_processes:
