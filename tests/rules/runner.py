@@ -35,8 +35,12 @@ def failures_on_the_fleet(folder, expected, more_series=()):
 
 def failures_of(folder, tests, *, files=("recording.yaml",), interval="1m"):
     """Run promtool's `tests`, which have a sample and an evaluation in each `interval`."""
+    paths = [RULES.parent / name for name in files]
+    groups = (each for path in paths for each in yaml.safe_load(path.read_bytes())["groups"])
     case = {
-        "rule_files": [str(RULES.parent / name) for name in files],
+        "rule_files": list(map(str, paths)),
+        # Otherwise the order is random, and an alert may see the previous evaluation's series.
+        "group_eval_order": [each["name"] for each in groups],
         "evaluation_interval": interval,
         "tests": [{"interval": interval} | test for test in tests],
     }
