@@ -60,6 +60,13 @@ def test_layouts_dry_runs_and_clearing(fast_node, requests):
     assert not fast_node.gpu()["mig"]
 
 
+def test_a_layout_for_all_gpus_claims_nothing_of_those_without_mig(fast_node, requests):
+    fast_node.machine.create("t4")
+    fast_node.serve()
+    answer = requests.answer("all", "MigLayout", layout="7g.80gb")
+    assert answer == ("Succeeded", "the GPUs that support MIG have that layout")
+
+
 BAD = {
     "there is no GPU '9'; give its index": {"gpus": ["9"]},
     "Reset needs 'gpus'": {},
@@ -87,6 +94,15 @@ def test_a_bad_request_is_told_the_cause(fast_node, requests):
         assert (status["phase"], cause in status["message"]) == ("Rejected", True), status
         assert status["message"].isprintable()
     assert (fast_node.gpu()["changes"], requests.resets) == (0, 0)
+
+
+def test_a_request_from_a_backup_does_not_run_again(fast_node, requests):
+    requests.create("copy", gpus=["0"])
+    requests.server.change("copy", {"metadata": {"labels": {"velero.io/restore-name": "monday"}}})
+    fast_node.serve()
+    status = requests.until("copy")
+    assert (status["phase"], "backup" in status["message"]) == ("Rejected", True)
+    assert requests.resets == 0
 
 
 def test_requests_run_in_order_and_a_deleted_one_does_not(fast_node, requests, monkeypatch):

@@ -67,6 +67,14 @@ def test_the_pause_holds_up_only_automation(requests):
     assert requests.resets == 1
 
 
+def test_it_says_which_graver_fault_has_ended_it(fast_node, requests):
+    requests.occupy()
+    faulty(requests, "--quarantine")
+    requests.until(name := requests.automatic(), "Waiting")
+    fast_node.machine.fault("0", "xid=64")
+    assert requests.until(name)["message"] == "GPU 0 is not reset: a reset does not cure xid_64"
+
+
 def test_a_failed_attempt_stays_and_the_next_is_another_object(fast_node, requests):
     faulty(requests, "--auto-reset-limit", 2, **fast_node.smi("echo broken; exit 1"))
     requests.automatic(2)

@@ -41,7 +41,9 @@ _dry_run = click.option(
 @_yes
 @click.option("--evict", is_flag=True, help="Evict the pods that hold these GPUs.")
 @click.option(
-    "--wait", metavar="DURATION", help="How long to wait until the GPUs are free.  [default: 10m]"
+    "--wait",
+    metavar="DURATION",
+    help="How long to wait until the GPUs are free.  [default: the agent's --reset-wait]",
 )
 @click.option("--detach", is_flag=True, help="Create the request, and do not follow it.")
 @fleet_options

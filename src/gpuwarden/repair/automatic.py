@@ -132,7 +132,11 @@ class AutoReset:
             return "it was cancelled"
         if reason := self._node_objection():
             return f"the node has {reason}"
-        return None if self._needs_reset(gpu) else "it no longer needs a reset, or needs more"
+        if self._needs_reset(gpu):
+            return None
+        issues = (each for each in self._context.monitor.issues(gpu) if each.action.is_fatal)
+        graver = next((each.reason for each in issues if each.action is not Action.RESET), None)
+        return f"a reset does not cure {graver}" if graver else "it no longer needs a reset"
 
     def _note_issues(self) -> None:
         monitor, now = self._context.monitor, self._context.clock.now()

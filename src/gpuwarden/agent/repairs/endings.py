@@ -21,7 +21,9 @@ def of_reply(repair: TrackedRepair, reply: control.Reply) -> Ending:
         return Ending(Phase.SUCCEEDED, "a dry run: nothing blocks it, and nothing was changed")
     if reply.message.startswith(_BLOCKED):
         return Ending(Phase.REJECTED, reply.message)
-    return Ending(repair.phase_after(reply), reply.message or "the GPUs have that layout")
+    # A layout for all GPUs skips those without MIG.
+    which = "the GPUs" if repair.record.spec.gpus else "the GPUs that support MIG"
+    return Ending(repair.phase_after(reply), reply.message or f"{which} have that layout")
 
 
 def of_error(repair: TrackedRepair, error: Exception) -> Ending:

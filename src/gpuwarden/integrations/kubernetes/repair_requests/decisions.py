@@ -42,6 +42,9 @@ def settled(request: Request, agent_id: str, now: float) -> RepairStatus | None:
         )
     if request.is_deleted:
         return final(Phase.CANCELLED, "it was deleted before it began", now)
+    if request.is_restored:
+        message = "it was restored from a backup, and may have run before; create another if needed"
+        return final(Phase.REJECTED, message, now)
     if unseen_for > EXPIRES_AFTER:
         message = (
             "no agent saw this request for over an hour, so nothing was changed; create it again "

@@ -12,6 +12,8 @@ from gpuwarden.model.cluster import Phase, RepairAction, RepairSpec, RepairStatu
 from gpuwarden.repair.layout_requests import parse_layout_or_mode
 
 _UPGRADE = "upgrade the agent, or correct the request"
+# Velero puts it on each object that it restores.
+_RESTORED_LABEL = "velero.io/restore-name"
 # The actions that take each of these fields.
 _FIELDS = {
     "layout": (RepairAction.MIG_LAYOUT,),
@@ -33,6 +35,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     # Only a finalizer still keeps it.
     is_deleted: bool
     is_automatic: bool
+    # It is a copy from a backup, which has lost its status.
+    is_restored: bool
     spec: api.Body
     status: RepairStatus
 
@@ -60,6 +64,7 @@ def read_request(node: str, body: api.Body) -> Request | None:
         seen_at=seen_at or created_at,
         is_deleted="deletionTimestamp" in metadata,
         is_automatic=bool(spec.get("automatic")),
+        is_restored=_RESTORED_LABEL in (metadata.get("labels") or ()),
         spec=spec,
         status=status,
     )
