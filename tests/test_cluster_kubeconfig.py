@@ -1,5 +1,6 @@
 """How `gpuwarden cluster` finds its cluster and its credentials."""
 
+import base64
 import http.server
 import json
 import socket
@@ -93,7 +94,12 @@ def test_a_plugins_certificate_and_another_server_name_are_used(tmp_path):
             return run("cluster", "status", KUBECONFIG=path, no_proxy="127.0.0.1")
 
         without, with_name = status(), status(**{"tls-server-name": "api.test"})
+        cluster.pop("certificate-authority")
+        unchecked, untrusted = status(**{"insecure-skip-tls-verify": True}), status()
+        data = base64.b64encode(authority.certificate.read_bytes()).decode()
+        inline = status(**{"certificate-authority-data": data, "tls-server-name": "api.test"})
         server.shutdown()
+    assert [each.returncode for each in (unchecked, untrusted, inline)] == [0, 2, 0]
     assert (without.returncode, "certificate" in without.stderr) == (2, True)
     assert with_name.returncode == 0, with_name.stderr
 
@@ -103,9 +109,13 @@ def test_a_plugins_certificate_and_another_server_name_are_used(tmp_path):
     [
         ({"server": ""}, {}, "has no server"),
         ({"certificate-authority": "absent"}, {}, "the context 'c' is unusable"),
+        ({"certificate-authority-data": "AAAA"}, {}, "the context 'c' is unusable"),
+        ({"proxy-url": 7}, {}, "the context 'c' is unusable"),
+        ({}, {"client-certificate-data": 7}, "the context 'c' is unusable"),
         ({}, {"tokenFile": "absent"}, "cannot read the token"),
         ({}, {"token": "secret\nline"}, "not valid in a header"),
-        ({}, {"auth-provider": {"name": "gcp"}}, "auth-provider not supported"),
+        ({}, {"token": "secret\u00e9"}, "is unusable"),
+        ({}, {"auth-provider": {"name": "gcp"}}, "has stored no id-token"),
         ({}, {"exec": {"apiVersion": "v", "command": "./no", "installHint": "get it"}}, "; get it"),
         ({}, {"exec": {"apiVersion": "v", "command": "false"}}, "ended with status 1"),
         ({}, {"exec": {"apiVersion": "v", "command": "true"}}, "printed no ExecCredential"),

@@ -14,6 +14,8 @@ from gpuwarden.cli.completion import Completed
 from gpuwarden.model.fleet import Fleet
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
+# httpcore loads these if it can, for HTTP/2 and for asyncio. That takes a tenth of `status`.
+_UNUSED_LIBRARIES = ("h2", "anyio")
 
 
 def _remember(context: click.Context, option: click.Parameter, value: str | None) -> None:
@@ -39,6 +41,8 @@ def open_fleet() -> Fleet:
     """Open the client, until the command ends. Raises InputError."""
     context = click.get_current_context()
     kubeconfig, name = (context.meta.get(f"fleet.{key}") for key in ("kubeconfig", "context"))
+    for each in _UNUSED_LIBRARIES:
+        sys.modules.setdefault(each, None)  # type: ignore[arg-type]
     gc.disable()  # loading the libraries makes many objects, and no garbage
     try:
         opened = KubernetesIntegration.open_fleet(Path(kubeconfig) if kubeconfig else None, name)

@@ -2,10 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from gpuwarden.model.health import XidEvent
 from gpuwarden.model.snapshot import Device, Family, NodeVerdict, Snapshot, SourceStatus
-from gpuwarden.model.tracking import RepairQueue
+
+if TYPE_CHECKING:  # it loads asyncio, which `gpuwarden cluster` does without
+    from gpuwarden.model.tracking import RepairQueue
 
 
 class Output:
@@ -53,5 +56,5 @@ class RepairsOutput(Output, ABC):
     """An output that asks for repairs, and shows them. An agent has one at most."""
 
     @abstractmethod
-    def connect(self, queue: RepairQueue) -> None:
+    def connect(self, queue: "RepairQueue") -> None:
         """Take the agent's repairs. It is called before `start`."""

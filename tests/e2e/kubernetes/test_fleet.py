@@ -73,8 +73,9 @@ def test_a_user_finds_a_bad_gpu_resets_it_and_cancels_another_request(
         if os.environ.get("E2E_TIMING"):
             compare_with_kubectl(oncall)
             add_nodes(cluster, [f"bare-{number:03}" for number in range(300)], bare=True)
-            compare_with_kubectl(oncall)
+            ratio = compare_with_kubectl(oncall)
             remove_nodes(cluster)
+            assert ratio <= 2
 
         node.machine.fault("0", "xid=48")
         (found,) = oncall.until(lambda nodes: nodes[0]["gpus"]["fenced"] and nodes[0]["fenced_for"])

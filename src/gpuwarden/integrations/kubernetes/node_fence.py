@@ -1,10 +1,13 @@
 """Keeps new pods off the whole node, with a taint or a cordon."""
 
-from enum import Enum, auto
-from typing import Any
+from __future__ import annotations
 
-from gpuwarden.integrations.kubernetes import api
-from gpuwarden.integrations.kubernetes.node import annotations_of, patch_node
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any
+
+# `gpuwarden cluster` reads fences too, and starts sooner without the agent's client.
+if TYPE_CHECKING:
+    from gpuwarden.integrations.kubernetes import api
 
 TAINT = {"key": "gpuwarden/fenced", "effect": "NoSchedule"}
 TAINT_REASON = "gpuwarden/fenced-for"
@@ -20,8 +23,8 @@ class Mark(Enum):
 def own_reason(node: api.Body) -> str | None:
     """Return the reason of the agent's taint or cordon, or None if the node has neither."""
     if is_tainted(node):
-        return annotations_of(node).get(TAINT_REASON, "")
-    return annotations_of(node).get(CORDON_REASON) if _is_cordoned(node) else None
+        return _annotations(node).get(TAINT_REASON, "")
+    return _annotations(node).get(CORDON_REASON) if _is_cordoned(node) else None
 
 
 def is_tainted(node: api.Body) -> bool:
@@ -42,19 +45,21 @@ def tolerates_taint(pod_spec: api.Body) -> bool:
 
 
 def has_foreign_cordon(node: api.Body) -> bool:
-    return _is_cordoned(node) and CORDON_REASON not in annotations_of(node)
+    return _is_cordoned(node) and CORDON_REASON not in _annotations(node)
 
 
 async def set_mark(
     client: api.Client, node: api.Body, mark: Mark | None, reason: str = ""
 ) -> api.Body:
     """Leave `mark` as the agent's only one. Returns the node as it was just before."""
+    from gpuwarden.integrations.kubernetes.node import patch_node
+
     return await patch_node(client, node, lambda latest: _patch(latest, mark, reason))
 
 
 def _patch(node: api.Body, mark: Mark | None, reason: str) -> api.Body | None:
     """Return the merge patch that swaps the marks in one step, or None if nothing differs."""
-    present, spec = annotations_of(node), dict[str, Any]()
+    present, spec = _annotations(node), dict[str, Any]()
     wants_taint, wants_cordon = mark is Mark.TAINT, mark is Mark.CORDON
     wants_cordon &= not has_foreign_cordon(node)
     if wants_taint != is_tainted(node):
@@ -70,6 +75,10 @@ def _patch(node: api.Body, mark: Mark | None, reason: str) -> api.Body | None:
     if not (spec or annotations):
         return None
     return {"metadata": {"annotations": annotations} if annotations else {}, "spec": spec}
+
+
+def _annotations(node: api.Body) -> dict[str, str]:
+    return node["metadata"].get("annotations") or {}
 
 
 def _taints(node: api.Body) -> list[api.Body]:

@@ -1,4 +1,4 @@
-"""Runs a kubeconfig's `exec` plugin. lightkube's own way knows neither v1 nor certificates."""
+"""Runs a kubeconfig's `exec` plugin."""
 
 import base64
 import json

@@ -1,8 +1,4 @@
-"""Finds a user's kubeconfig as kubectl does, and makes an HTTP client from it.
-
-lightkube interprets the entries. This adds what it lacks and a user's file often has: several
-files, today's credential plugins, a proxy, another server name, and impersonation.
-"""
+"""Finds a user's kubeconfig as kubectl does, and makes an HTTP client from it."""
 
 import os
 from collections.abc import Mapping
@@ -11,14 +7,13 @@ from typing import Any
 
 import httpx2
 import msgspec
-from lightkube import ConfigError, KubeConfig
-from lightkube.config import client_adapter
 
 from gpuwarden import __version__
 from gpuwarden.base.errors import InputError, did_you_mean
 from gpuwarden.base.text import brief, quoted
 from gpuwarden.base.text_files import why_unreadable
 from gpuwarden.base.yaml_files import parse_documents
+from gpuwarden.integrations.kubernetes.cluster.authentication import authorization, tls_context
 
 _FILE_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
 _TIMEOUT = httpx2.Timeout(30, connect=10)
@@ -60,17 +55,15 @@ class Access(msgspec.Struct, frozen=True):
     def http_client(self) -> httpx2.Client:
         """Make a client with fresh credentials. Raises InputError."""
         try:
-            entries = {
-                "clusters": [{"name": "it", "cluster": self.cluster}],
-                "users": [{"name": "it", "user": self._credentials()}],
-                "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
-            }
-            proxy = self.cluster.get("proxy-url") or None
-            parameters = client_adapter.ConnectionParams(timeout=_TIMEOUT, proxy=proxy)
-            config = KubeConfig.from_dict(entries).get("it")
-            assert config
-            return httpx2.Client(**parameters.httpx_params(config), headers=self._headers())
-        except (ConfigError, httpx2.InvalidURL, ImportError, OSError, TypeError, ValueError) as e:
+            user = self._credentials()
+            return httpx2.Client(
+                base_url=self.cluster["server"],
+                verify=tls_context(self.cluster, user),
+                headers=self._headers(authorization(user)),
+                proxy=str(self.cluster.get("proxy-url") or "") or None,
+                timeout=_TIMEOUT,
+            )
+        except (httpx2.InvalidURL, ImportError, OSError, TypeError, ValueError) as e:
             raise InputError(
                 f"the context {quoted(self.context)} is unusable: {brief(e, 200)}; check its "
                 "server, certificates and keys in the kubeconfig"
@@ -83,13 +76,11 @@ class Access(msgspec.Struct, frozen=True):
             from gpuwarden.integrations.kubernetes.cluster.credential_plugin import run_plugin
 
             user |= run_plugin(plugin, self.cluster)
-        match user:
-            case {"auth-provider": {"config": {"id-token": token}}}:
-                return {"token": token} | user
         return user
 
-    def _headers(self) -> list[tuple[str, str]]:
+    def _headers(self, credentials: str | None) -> list[tuple[str, str]]:
         user, headers = self.user, [("User-Agent", f"gpuwarden/{__version__}")]
+        headers += [("Authorization", credentials)] if credentials else []
         if user.get("as-user-extra"):
             raise ValueError("as-user-extra is not supported")
         names = {"as": "Impersonate-User", "as-uid": "Impersonate-Uid"}

@@ -9,7 +9,6 @@ from typing import Any, Generic, TypeVar
 
 import httpx2
 import msgspec
-from lightkube import ConfigError
 
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import brief, quoted
@@ -102,8 +101,6 @@ class Session:
                 f"{brief(str(error) or type(error).__name__, 200)}; check the network and the "
                 f"context {quoted(self._access.context)}"
             ) from error
-        except (ConfigError, OSError) as error:
-            raise InputError(f"cannot read the token: {brief(error, 400)}; log in again") from error
 
     def _error(self, response: httpx2.Response, right: str) -> InputError:
         code, context = response.status_code, quoted(self._access.context)
