@@ -98,7 +98,8 @@ class HostProcess:
     def started(self) -> float | None:
         """When it began, in seconds since the boot."""
         ticks = self._read("stat").rpartition(")")[2].split()[_START_FIELD:]
-        return int(ticks[0]) / _TICKS_PER_SECOND if ticks and ticks[0].isdecimal() else None
+        is_valid = ticks and re.fullmatch(r"[0-9]{1,20}", ticks[0])
+        return int(ticks[0]) / _TICKS_PER_SECOND if is_valid else None
 
     @property
     def uid_map(self) -> list[list[str]]:

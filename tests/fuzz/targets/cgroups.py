@@ -6,6 +6,7 @@ from fuzz.parser import KIB, Parser, cases, printed, saved
 from gpuwarden.host.processes import HostProcess, parse_cgroup
 from gpuwarden.integrations.slurm.daemon import DaemonFinder
 from gpuwarden.model.owners import Origin
+from test_host_owners import test_containers_in_cgroups
 from test_slurm_node import NESTED, test_the_job_of_a_cgroup
 from test_use import test_cgroups
 
@@ -28,12 +29,15 @@ def process(data: bytes) -> bool:
     """Read a slurmd process whose every file has this text."""
     saved("proc/7/comm", b"slurmd\n")
     saved("proc/7/status", b"Uid:\t0\t0\n" + data)
-    for name in ("cmdline", "environ", "cgroup"):
+    for name in ("cmdline", "environ", "cgroup", "stat", "uid_map"):
         proc = saved(f"proc/7/{name}", data).parent.parent
     found, text = HostProcess(proc, 7), printed(data)
     assert found.parent is None or 0 <= found.parent < 10**10
     assert set(found.arguments) <= {"", *text.split("\0")}, "an argument was cut short"
     assert found.cgroups in ("", text)
+    if (origin := found.origin_with_user) and origin.host:
+        assert origin.host.container_id in text
+        assert origin.host.started >= 0
     return DaemonFinder(proc.parent).find(thorough=True) is not None
 
 
@@ -41,5 +45,5 @@ _PATHS = [*cases(test_cgroups), *cases(test_the_job_of_a_cgroup)]
 _FILES = ("slurmd\0-DNgpu1\0--conf\0Gres=gpu:2\0-f\0slurm.conf\0", "PPid:\t1\n", "SLURM_CONF=a\0")
 PARSERS = [
     Parser(cgroup, [*_PATHS, *(f"0::/{each.format(7)}" for each in NESTED)], 256 * KIB),
-    Parser(process, _FILES, 300 * KIB),
+    Parser(process, [*_FILES, *cases(test_containers_in_cgroups)], 300 * KIB),
 ]
