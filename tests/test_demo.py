@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from gpuwarden.sim.demo_scheduler import FAULT_PERIOD, FIRST_FAULT, POD_ENDS_AFTER, DemoScheduler
+from rigs.agent import run
 
 OWNER, QUARANTINED = "gpuwarden_owner_info", "gpuwarden_device_quarantined"
 # The rig's own settings would count as options.
@@ -36,9 +37,14 @@ def test_it_quarantines_a_broken_gpu_and_repairs_another(serve, tmp_path):
     assert scrape.one(OWNER, gpu=6).labels["pod_uid"] not in ("", first_pod)
     assert scrape.value(QUARANTINED, gpu=7) == 1
     assert not scrape.find(OWNER, gpu=7)
+    assert (
+        "quarantined"
+        in run("status", "--state-dir", tmp_path / "state", GPUWARDEN_SIM=tmp_path).stdout
+    )
     folder = Path(re.search(r"GPUWARDEN_SIM=(\S+)", agent.log)[1])
     assert agent.stop() == 0
     assert not folder.exists()
+    assert [each.name for each in (tmp_path / "state").iterdir()] == ["control.sock.lock"]
     assert "Traceback" not in agent.log
     assert str(kubeconfig) not in agent.log
 

@@ -79,7 +79,10 @@ def serving(agent: Agent, examine: Examine) -> contextlib.AbstractAsyncContextMa
 
         answer_usage = UsageAnswers(usage.store, usage.running).handle
     control = ControlSocket(
-        settings.state_dir, commands.answer, is_status_public=is_public, answer_usage=answer_usage
+        settings.socket_dir or settings.state_dir,
+        commands.answer,
+        is_status_public=is_public,
+        answer_usage=answer_usage,
     )
 
     @contextlib.asynccontextmanager

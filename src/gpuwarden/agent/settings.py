@@ -66,6 +66,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     warnings: tuple[str, ...]
     # For a command that only looks: nothing is written to the state folder or the cluster.
     read_only: bool = False
+    # For the demo, which commands must find although its state folder is temporary.
+    socket_dir: Path | None = None
 
     @property
     def driver_root(self) -> Path:

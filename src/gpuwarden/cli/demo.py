@@ -55,8 +55,14 @@ def running_demo(
             settings = replace(settings, warnings=(*settings.warnings, note))
             yield _start_loads(settings, Path(scratch), stack)
         else:
-            flags = {**flags, **_REPAIR_FLAGS, "host-root": scratch}
-            yield _start_all(load_settings(flags, environ), Path(scratch), stack)
+            flags = {
+                **flags,
+                **_REPAIR_FLAGS,
+                "host-root": scratch,
+                "state-dir": f"{scratch}/state",
+            }
+            own = replace(load_settings(flags, environ), socket_dir=settings.state_dir)
+            yield _start_all(own, Path(scratch), stack)
 
 
 def _start_loads(settings: Settings, scratch: Path, stack: contextlib.ExitStack) -> Settings:
