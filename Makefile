@@ -31,7 +31,7 @@ test: setup
 	  $(BIN)/pytest --numprocesses 3 --dist loadfile -m "not gpu"
 
 e2e: setup
-	printf '%s\n' kubernetes:rest slurm kubernetes:chart install kubernetes:templates \
+	printf '%s\n' kubernetes:rest slurm kubernetes:chart install containers kubernetes:templates \
 	  | xargs --max-procs 2 --max-args 1 tests/e2e/run
 
 soak: setup
@@ -75,7 +75,8 @@ dashboards: setup
 bench: export PYTHONPATH := tests
 bench: setup .bench/.installed
 	status=0; \
-	for each in cycle reset job_series web_load billing usage_dashboard; do $(BIN)/python benchmarks/$$each.py || status=1; done; \
+	for each in cycle reset job_series web_load billing usage_dashboard usage_store; do \
+	  $(BIN)/python benchmarks/$$each.py || status=1; done; \
 	unshare --net --map-root-user sh -c 'ip link set lo up && \
 	  $(BIN)/python benchmarks/peers.py .bench/bin/nvitop-exporter' && exit $$status
 
