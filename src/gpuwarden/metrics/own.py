@@ -201,7 +201,7 @@ XID_METRICS: tuple[Metric[tuple[XidCount, ...]], ...] = (
 
 OWNER_METRICS: tuple[Metric[Owner], ...] = (
     Metric("gpuwarden_owner_info",
-           "1 for each current owner of a device. The labels identify the pod or job.",
+           "1 for each current owner of a device. The labels identify the pod, job or user.",
            lambda _: 1),
     Metric("gpuwarden_owner_share_ratio",
            "The owner's fraction of everything that is allocated on a shared device.",
