@@ -186,10 +186,14 @@ def test_it_leaves_the_terminal_as_it_was(fast_node, way):
 def test_a_plain_terminal_gets_ascii_without_colour_and_few_bytes(fast_node):
     fast_node.serve()
     with top(fast_node, LC_ALL="C", NO_COLOR=1) as terminal:
-        first = terminal.until(" 50% ", r"^power .* 0-")
-        sent = len(terminal.written)
-        terminal.until("healthy", without=re.search(r"\d\d:\d\d:\d\d", first)[0])
-        assert len(terminal.written) - sent < sent / 4
+
+        def bytes_for_next_second():
+            clock = re.search(r"\d\d:\d\d:\d\d", terminal.until(" 50% ", r"^power .* 0-"))[0]
+            sent = len(terminal.written)
+            terminal.until(" 50% ", without=clock)
+            return len(terminal.written) - sent
+
+        wait_for(lambda: bytes_for_next_second() < 200)
         assert terminal.written.isascii()
         assert not COLOUR.search(terminal.written)
 

@@ -68,8 +68,12 @@ class DeviceTable:
     def heading(self) -> Text:
         return row(self._headings, self._widths, _RIGHT)
 
-    def line(self, number: int) -> Text:
-        return row(self._cells[number], self._widths, _RIGHT)
+    def line(self, number: int, name_style: str) -> Text:
+        """Only the name takes the style, since a chart in reverse would stand on its head."""
+        name, *others = self._cells[number]
+        name = fit(name, self._widths[0])
+        name.stylize(name_style)
+        return row([name, *others], self._widths, _RIGHT)
 
 
 def _cells(device: DeviceRow, *, has_bars: bool) -> list[Text]:

@@ -152,9 +152,7 @@ class Screen:
         fewest = 1 + max(1, min(len(listed.processes or ()), _FEWEST_PROCESSES))
         history = _HISTORY_HEIGHT if rows and room > 2 * _HISTORY_HEIGHT + fewest else 0
         spare = room - 1 - len(rows) - history - fewest
-        issues = self._first_issues(
-            status, max(min(_DETAILS_HEIGHT, room // 4), min(spare, room // 3))
-        )
+        issues = self._first_issues(status, min(room // 4, max(_DETAILS_HEIGHT, spare)))
         with_slices = top_devices.device_rows(status, with_slices=True)
         if len(with_slices) - len(rows) <= spare - len(issues):
             rows = with_slices
@@ -179,7 +177,7 @@ class Screen:
         table = DeviceTable(rows, self._console.width)
         is_cut = len(rows) >= room > 2
         in_sight = self._device.show([each.key for each in rows], room - 1 - is_cut)
-        lines = [self._marked(table.line(n), n == self._device.index) for n in in_sight]
+        lines = [table.line(n, _CHOSEN if n == self._device.index else "") for n in in_sight]
         if is_cut:
             lines.append(text(f"{_position(in_sight, len(rows))}; Up and Down show more", "dim"))
         return [self._heading(table.heading(), ""), *lines]
