@@ -284,11 +284,11 @@ def test_what_only_a_check_needs_fails_without_noise(h100, caplog):
         assert not [word for word in ("LINK_WIDTH", "SRAM", "FABRIC", "nvlinks") if word in text]
 
 
-def test_unified_memory_is_absent_instead_of_zero(node):
+def test_a_gpu_without_memory_of_its_own_has_none_instead_of_zero(node):
     node.machine.create("gb10")
     node.start()
     scrape = node.cycle()
-    assert not [name for name in scrape.names() if "FB_" in name or "memory" in name]
+    assert not [name for name in scrape.names() if "FB_" in name or "device_memory" in name]
     assert (scrape.up(0), scrape.value(DEV + "GPU_TEMP")) == (1, 32)
 
 

@@ -147,6 +147,7 @@ class Agent:
             fields=tuple(dict.fromkeys((*served, *checked))),
             inherited_fields=tuple({*hardware.inherited_fields(counters), *always}),
             unserved_fields=frozenset(checked).difference(served),
+            meminfo=str((settings.simulation or Path("/")) / "proc/meminfo"),
         )
 
     def add_dcgm(self) -> None:

@@ -40,7 +40,8 @@ class _Rows:
         elif device.read_until == self._read_until:
             return
         self._read_until, readings, means = device.read_until, device.readings, self._means
-        memory = readings.number(catalogue.MEMORY_USED)
+        unified = readings.unified_memory
+        memory = unified.used if unified else readings.number(catalogue.MEMORY_USED)
         power = None if device.slice else readings.number(catalogue.POWER)
         # The negative columns are those of the last row.
         for column, value in enumerate((activity_of(readings)[0], memory, power), -_COLUMNS):
@@ -78,11 +79,14 @@ class RecentValues(Output):
         step, since_step = divmod(self._clock(), STEP_SECONDS)
         means = (self._rows.get(_key(device)) or _Rows(0)).until(int(step))
         activity, memory, power = (means[column::_COLUMNS] for column in range(_COLUMNS))
+        sizes = tuple(None if math.isnan(e) else round(e) for e in memory)
+        is_unified = device.gpu.has_unified_memory
         return History(
             start=round(time.time() - since_step - (STEPS - 1) * STEP_SECONDS, 3),
             step_seconds=STEP_SECONDS,
             activity_ratio=tuple(None if math.isnan(e) else round(e, 3) for e in activity),
-            memory_used_bytes=tuple(None if math.isnan(e) else round(e) for e in memory),
+            memory_used_bytes=(None,) * len(sizes) if is_unified else sizes,
+            unified_memory_used_bytes=sizes if is_unified else None,
             power_watts=tuple(None if math.isnan(e) else round(e, 1) for e in power),
         )
 

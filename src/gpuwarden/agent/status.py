@@ -133,12 +133,15 @@ def _slice(part: Slice, common: dict[str, Any]) -> SliceStatus:
 def _common(device: Device, cycle: Cycle, recent: RecentValues | None) -> dict[str, Any]:
     readings = device.readings
     activity, source = activity_of(readings)
+    unified = readings.unified_memory
     return {
         "activity_ratio": activity,
         "activity_source": source,
         "profiling": readings.profiling,
         "memory_used_bytes": readings.number(catalogue.MEMORY_USED),
         "memory_total_bytes": readings.number(catalogue.MEMORY_TOTAL),
+        "unified_memory_used_bytes": unified.used if unified else None,
+        "unified_memory_total_bytes": unified.total if unified else None,
         "allocated": device.allocated,
         "owners": tuple(
             status.OwnerStatus(e.title, e.source, dict(e.labels), e.share, e.memory, e.utilisation)

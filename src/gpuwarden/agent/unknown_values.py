@@ -32,7 +32,8 @@ def _explanations(device: Device, cycle: Cycle) -> Iterator[tuple[str, Explanati
     is_used = device.slice or not device.partitioned
     if is_used and catalogue.ENGINE_ACTIVITY not in values and catalogue.UTILISATION not in values:
         yield "activity_ratio", _of_activity(device, cycle)
-    fields = (_OF_DEVICE if is_used else {}) | ({} if device.slice else _OF_GPU)
+    has_own_memory = is_used and not device.readings.unified_memory
+    fields = (_OF_DEVICE if has_own_memory else {}) | ({} if device.slice else _OF_GPU)
     for key, field in fields.items():
         if field not in values:
             yield key, _of_field(field, device)

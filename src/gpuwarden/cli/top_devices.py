@@ -174,14 +174,15 @@ def history_lines(device: DeviceRow, width: int) -> Iterator[Text]:
     if gpu.history is None or len(histories) < len(parts):
         yield text("The agent's release keeps no history; restart it.", "dim")
         return
-    total = _sum([each.memory_total_bytes for each in parts])
+    total = _sum([words.memory_sizes(each)[1] for each in parts])
     watts = gpu.history.power_watts
     limit = gpu.power_limit_watts or max(filter(None, watts), default=None)
-    memory = [_sum(step) for step in zip(*(e.memory_used_bytes for e in histories), strict=True)]
+    memory = [_sum(step) for step in zip(*map(words.memory_history, histories), strict=True)]
     total = total or max(filter(None, memory), default=None)
+    kind = "unified" if gpu.history.unified_memory_used_bytes else "memory"
     charts = (
         ("activity", _mean_activity(parts, histories), 1.0, "100%", "blue"),
-        ("memory", memory, total, f"{(total or 0) / 2**30:.0f} GiB", "magenta"),
+        (kind, memory, total, f"{(total or 0) / 2**30:.0f} GiB", "magenta"),
         ("GPU power" if device.part else "power", watts, limit, f"{limit or 0:.0f} W", "cyan"),
     )
     room = max(1, width - _LABEL - _SCALE)

@@ -32,6 +32,8 @@ class ReadConfig(Struct, frozen=True, tag=True):
     with_processes: bool = False
     # The fields that only the health checks need.
     unserved_fields: frozenset[str] = frozenset()
+    # For a GPU with unified memory. A container sees the host's figures in its own /proc.
+    meminfo: str = "/proc/meminfo"
 
     def field(self, name: str) -> Field:
         field = catalogue.FIELDS[name]

@@ -101,6 +101,12 @@ DEVICE_METRICS: tuple[Metric[Device], ...] = (
     Metric("gpuwarden_device_memory_total_bytes",
            "Total memory of a slice, or of a GPU without MIG.",
            lambda device: device.readings.number(catalogue.MEMORY_TOTAL)),
+    Metric("gpuwarden_device_unified_memory_used_bytes",
+           "System memory in use, by the CPU's programs too, where a GPU has no memory of its own.",
+           lambda device: each.used if (each := device.readings.unified_memory) else None),
+    Metric("gpuwarden_device_unified_memory_total_bytes",
+           "Total system memory, where a GPU has no memory of its own.",
+           lambda device: each.total if (each := device.readings.unified_memory) else None),
     Metric("gpuwarden_device_busy_seconds_total",
            "Time for which a slice, or a GPU without MIG, was busy. Absent while its activity is "
            "not measured.",

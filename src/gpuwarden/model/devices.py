@@ -25,6 +25,11 @@ class Gpu(Struct, frozen=True):
     def title(self) -> str:
         return f"GPU {self.index} ({self.uuid or 'UUID unknown'})"
 
+    @property
+    def has_unified_memory(self) -> bool:
+        """Whether it has no memory of its own. NVML's refusal to report any would not prove it."""
+        return "GB10" in self.model.replace("-", " ").split()
+
 
 class Placement(Struct, frozen=True):
     """Where a GPU instance lies, in memory slices. Reading it needs privilege."""

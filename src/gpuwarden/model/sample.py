@@ -29,6 +29,13 @@ class Process(Struct, frozen=True):
     utilisation: float | None
 
 
+class UnifiedMemory(Struct, frozen=True, gc=False):
+    """The system's memory in bytes, where a GPU shares it. The CPU's programs count as use too."""
+
+    used: int
+    total: int
+
+
 class Readings(Struct, frozen=True, gc=False, omit_defaults=True):
     """One device in one cycle. `values` and `absent` (the reasons) are keyed by field name."""
 
@@ -45,6 +52,8 @@ class Readings(Struct, frozen=True, gc=False, omit_defaults=True):
     # None when they were not asked for, or not all could be listed.
     processes: tuple[Process, ...] | None = None
     has_process_utilisation: bool = False
+    # Apart from `values`, so that nothing takes it for the device's or an owner's own.
+    unified_memory: UnifiedMemory | None = None
 
     def number(self, field: str) -> float | None:
         """Return a field's value if it is a single number."""

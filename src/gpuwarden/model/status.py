@@ -51,6 +51,8 @@ class History(Struct, frozen=True):
     activity_ratio: tuple[float | None, ...]
     memory_used_bytes: tuple[int | None, ...]
     power_watts: tuple[float | None, ...]
+    # None unless the GPU has unified memory.
+    unified_memory_used_bytes: tuple[int | None, ...] | None = None
 
 
 class OwnerStatus(Struct, frozen=True):
@@ -69,6 +71,9 @@ class DeviceStatus(Struct, frozen=True, kw_only=True):
     profiling: ProfilingState | None = None
     memory_used_bytes: int | None = None
     memory_total_bytes: int | None = None
+    # The system's memory, in place of those two for a GPU that has none of its own.
+    unified_memory_used_bytes: int | None = None
+    unified_memory_total_bytes: int | None = None
     allocated: bool | None = None
     owners: tuple[OwnerStatus, ...] = ()
     healthy: bool | None = None

@@ -328,14 +328,26 @@ def activity(device: DeviceStatus) -> str:
     return UNKNOWN if device.activity_ratio is None else f"{device.activity_ratio:.0%}"
 
 
+def memory_sizes(device: DeviceStatus) -> tuple[int | None, int | None]:
+    """Return the used and the total memory to show, which may be unified."""
+    if device.unified_memory_total_bytes:
+        return device.unified_memory_used_bytes, device.unified_memory_total_bytes
+    return device.memory_used_bytes, device.memory_total_bytes
+
+
+def memory_history(history: model.History) -> tuple[int | None, ...]:
+    return history.unified_memory_used_bytes or history.memory_used_bytes
+
+
 def memory_ratio(device: DeviceStatus) -> float | None:
-    used, total = device.memory_used_bytes, device.memory_total_bytes
+    used, total = memory_sizes(device)
     return used / total if used is not None and total else None
 
 
 def memory(device: DeviceStatus) -> str:
-    used, total = device.memory_used_bytes, device.memory_total_bytes
-    return UNKNOWN if used is None or not total else f"{_gib(used)}/{_gib(total)} GiB"
+    used, total = memory_sizes(device)
+    mark = " unified" if device.unified_memory_total_bytes else ""
+    return UNKNOWN if used is None or not total else f"{_gib(used)}/{_gib(total)} GiB{mark}"
 
 
 def owner(each: model.OwnerStatus) -> str:

@@ -3,6 +3,7 @@
 import time
 from collections import Counter, deque
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import pynvml
@@ -17,6 +18,7 @@ from gpuwarden.driver.worker.library import Handle
 from gpuwarden.driver.worker.profiler import Target
 from gpuwarden.driver.worker.read_result import ReadResult
 from gpuwarden.driver.worker.setup_reader import SetupReader
+from gpuwarden.driver.worker.unified_memory import with_unified_memory
 from gpuwarden.driver.worker.xids import XidBuffer, XidWatcher
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import Gpu, Status
@@ -136,6 +138,8 @@ class GpuSession:
         assert self._board is not None
         is_whole = self._partitioned is False and self._config.selector.watches_board(self.gpu)
         board = self._board.read(Target(self.handle), own, with_processes and is_whole)
+        if self.gpu.has_unified_memory:
+            board = with_unified_memory(board, Path(self._config.meminfo))
         slices = self._slices.read(self.gpu, with_processes, self._contact) if self._slices else []
         layout_error = (self._slices and self._slices.error_code) or layout_error
         problem = errors.permanent_reason(layout_error) if layout_error else None

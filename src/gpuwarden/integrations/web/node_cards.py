@@ -174,7 +174,7 @@ def _usage(device: DeviceStatus) -> Content:
     memory: Content = None
     if history := device.history:
         activity = chart(history.activity_ratio, 1)
-        memory = _history(history.memory_used_bytes, device.memory_total_bytes, format_size)
+        memory = _history(words.memory_history(history), words.memory_sizes(device)[1], format_size)
     return (
         _owners(device),
         _meter(kind, words.activity(device), _bar(device.activity_ratio), activity),
