@@ -31,6 +31,9 @@ class HardwareSeries(Protocol):
     def families(self, snapshot: Snapshot, counters: Sequence[Counter]) -> Iterable[Family]:
         """Build the families of these counters. The agent calls it once for each snapshot."""
 
+    def host_labels_of(self, snapshot: Snapshot) -> Labels:
+        """Give the labels that name the node, for series that are about no GPU."""
+
     def liveness_problem(self, driver: SourceStatus, devices: Sequence[Device]) -> str | None:
         """Give a reason for /health to fail, if there is one."""
 
@@ -44,10 +47,10 @@ class NativeSeries(Struct, frozen=True):
     xid_rules: dict[int, XidRule]
 
     def fields(self, counters: Sequence[Counter]) -> list[str]:
-        return [counter.field.name for counter in counters]
+        return [counter.field.name for counter in counters if counter.is_field]
 
     def inherited_fields(self, counters: Sequence[Counter]) -> list[str]:
-        return [counter.field.name for counter in counters if counter.kind is Kind.LABEL]
+        return self.fields([counter for counter in counters if counter.kind is Kind.LABEL])
 
     def families(self, snapshot: Snapshot, counters: Sequence[Counter]) -> Iterator[Family]:
         labeller = DeviceLabeller(counters, self.host_labels, snapshot.node_name)
@@ -57,9 +60,12 @@ class NativeSeries(Struct, frozen=True):
             for owner in (_owner_labels(device) if self.owner_labels else [()])
         ]
         for each in counters:
-            if each.kind is not Kind.LABEL:
+            if each.kind is not Kind.LABEL and each.is_field:
                 series = field_series(each.field.name, labelled, self.xid_rules)
                 yield Family(each.name, each.kind, each.help, series)
+
+    def host_labels_of(self, snapshot: Snapshot) -> Labels:
+        return tuple((label, snapshot.node_name) for label in self.host_labels)
 
     def liveness_problem(self, driver: SourceStatus, devices: Sequence[Device]) -> None:
         return None
@@ -75,7 +81,7 @@ class DeviceLabeller:
         self._label_fields = sorted(
             (counter.name, counter.field.name, counter.field.scope.covers(Role.SLICE))
             for counter in counters
-            if counter.kind is Kind.LABEL
+            if counter.kind is Kind.LABEL and counter.is_field
         )
 
     def labels(self, device: Device) -> Labels:

@@ -1,11 +1,12 @@
 """Which fields are served, and under which names."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from enum import StrEnum
 
 from msgspec import Struct
 
 from gpuwarden.model import catalogue, units
+from gpuwarden.model.catalogue import check_periods
 from gpuwarden.model.field import Field, Kind
 
 
@@ -21,10 +22,12 @@ class Counter(Struct, frozen=True):
     name: str
     kind: Kind
     help: str
+    # For how many seconds a value may be kept. With 0 it is read in every cycle.
+    period: float = 0
 
     @property
     def is_field(self) -> bool:
-        """False for a family that is derived from several fields or from their history."""
+        """False for a family that is derived from fields, or that an integration serves."""
         return self.name in catalogue.BY_SPELLING
 
     @property
@@ -50,6 +53,9 @@ def apply_naming(counters: Iterable[Counter], naming: Naming) -> list[Counter]:
     as_spelled = {counter.name: counter for counter in counters}
     named: dict[str, Counter] = {}
     for counter in counters:
+        if not counter.is_field:
+            named[counter.name] = counter
+            continue
         current = catalogue.current_name(counter.field)
         names = {
             Naming.CLASSIC: [counter.name],
@@ -59,6 +65,20 @@ def apply_naming(counters: Iterable[Counter], naming: Naming) -> list[Counter]:
         for name in names:
             named.setdefault(name, as_spelled.get(name) or _renamed(counter, name))
     return list(named.values())
+
+
+def periods_of(
+    counters: Iterable[Counter],
+    fields_of: Callable[[Sequence[Counter]], Iterable[str]],
+    checked: Iterable[str],
+) -> dict[str, float]:
+    """Give the period of each field that neither a counter nor the agent needs in every cycle."""
+    wanted = [(name, each.period) for each in counters for name in fields_of([each])]
+    served = dict(wanted)
+    wanted += [(name, 0) for name in (*catalogue.ACCOUNTING, *catalogue.STATUS_FIELDS)]
+    wanted += [(name, check_periods.PERIODS.get(name, 0)) for name in checked if name in served]
+    shortest = dict(sorted(wanted, key=lambda each: -each[1]))
+    return {name: period for name, period in shortest.items() if period}
 
 
 def _renamed(counter: Counter, name: str) -> Counter:

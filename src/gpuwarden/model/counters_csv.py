@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from gpuwarden.base.errors import InputError, did_you_mean
@@ -66,6 +66,10 @@ _OF_THE_SYSTEM = (
 )
 
 
+# Given a row's name, type and help, it makes the counter of an integration's field, or gives None.
+EntityCounter = Callable[[str, str, str], Counter | None]
+
+
 class Row(NamedTuple):
     """The cells of one row. `place` names its file and line."""
 
@@ -76,10 +80,10 @@ class Row(NamedTuple):
 
 
 def parse_counters(
-    text: str, origin: str, *, strict: bool = False
+    text: str, origin: str, *, strict: bool = False, entity_counter: EntityCounter | None = None
 ) -> tuple[list[Counter], list[str]]:
     """Return the counters of a file, and its warnings. Raises InputError."""
-    return counters_of(rows_in(text, origin), origin, strict=strict)
+    return counters_of(rows_in(text, origin), origin, strict=strict, entity_counter=entity_counter)
 
 
 def has_only_comments(text: str) -> bool:
@@ -103,7 +107,12 @@ def rows_in(text: str, origin: str) -> list[Row]:
 
 
 def counters_of(
-    rows: Iterable[Row], origin: str, *, strict: bool = False, derived: Iterable[Counter] = ()
+    rows: Iterable[Row],
+    origin: str,
+    *,
+    strict: bool = False,
+    derived: Iterable[Counter] = (),
+    entity_counter: EntityCounter | None = None,
 ) -> tuple[list[Counter], list[str]]:
     """Return the usable rows, and a warning for each row that was skipped.
 
@@ -127,6 +136,12 @@ def counters_of(
                 )
             if name in stock:
                 counters[name] = Counter(name, stock[name].kind, help_text or stock[name].help)
+            elif (
+                entity_counter
+                and name not in catalogue.BY_SPELLING
+                and (counter := entity_counter(name, kind, help_text))
+            ):
+                counters[name] = counter
             else:
                 counters[name] = _counter(name, kind, help_text, len(warnings) < _MAX_HINTS)
         except InputError as error:

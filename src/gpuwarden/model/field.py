@@ -63,6 +63,24 @@ class Batched(Struct, frozen=True):
     hold: float = 0
 
 
+class LinkCall(Enum):
+    """The NVML function that has a link's number."""
+
+    FIELD_VALUES = auto()
+    ERROR_COUNTER = auto()
+    PRM_COUNTERS = auto()
+
+
+class PerLink(Struct, frozen=True):
+    """For each NVLink, the sum of some ids of one function, or that sum's rate."""
+
+    call: LinkCall
+    ids: tuple[int, ...]
+    rate: bool = False
+    # As for a getter.
+    hold: float = 0
+
+
 class Gpm(Struct, frozen=True):
     metric: int
 
@@ -83,7 +101,7 @@ class Retired(Struct, frozen=True):
     use_instead: str
 
 
-Source = Getter | Batched | Gpm | GpmPerLink | XidEvents | Retired
+Source = Getter | Batched | PerLink | Gpm | GpmPerLink | XidEvents | Retired
 
 
 class Field(Struct, frozen=True):
@@ -116,4 +134,4 @@ class Field(Struct, frozen=True):
 
     @property
     def fits_in_a_label(self) -> bool:
-        return not isinstance(self.source, GpmPerLink)
+        return not isinstance(self.source, PerLink | GpmPerLink)

@@ -36,6 +36,7 @@ DERIVED = (
     ),
     Counter(PEERS, Kind.GAUGE, "0 if NVLink reaches the peer GPU, otherwise the reason's code."),
 )
+NAMES = frozenset(each.name for each in DERIVED)
 FIELDS_OF = {
     CLOCK_COUNT: (CLOCK_REASONS,),
     CLOCK_TOTAL: (CLOCK_REASONS,),

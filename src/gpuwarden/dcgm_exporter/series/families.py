@@ -71,8 +71,11 @@ class ExporterSeries:
         self.history.take(snapshot.devices, time.time())
         builder = _SeriesBuilder(self, snapshot, counters)
         for each in sorted(counters, key=lambda each: not each.is_field):
-            if each.kind is not Kind.LABEL:
+            if each.kind is not Kind.LABEL and (each.is_field or each.name in derived.NAMES):
                 yield Family(each.name, each.kind, each.help, builder.series(each))
+
+    def host_labels_of(self, snapshot: Snapshot) -> Labels:
+        return tuple((label, self.options.host_name) for label in self.options.host_labels)
 
     def liveness_problem(self, driver: SourceStatus, devices: Sequence[Device]) -> str | None:
         if self.options.requires_gpus and (driver.problem or not devices):

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from gpuwarden.model import units
 from gpuwarden.model.catalogue import check_periods, identity, links, memory, operation, profiling
-from gpuwarden.model.field import Batched, Field, Getter
+from gpuwarden.model.field import Batched, Field, Getter, PerLink
 
 _CLASSIC = {
     field.name: field
@@ -108,6 +108,19 @@ def for_checks(field: Field) -> Field:
     if isinstance(source, Getter | Batched) and field.name in check_periods.PERIODS:
         source = replace(source, hold=check_periods.PERIODS[field.name])
     return replace(field, source=source, is_served=False)
+
+
+def with_period(field: Field, period: float, interval: float) -> Field:
+    """Adapt a field so that it is read in the last cycle before its value is `period` seconds old.
+
+    Rates and profiling are averages over one cycle, so they stay as they are.
+    """
+    source = FIELDS[field.name].source
+    if not isinstance(source, Getter | Batched | PerLink) or getattr(source, "rate", False):
+        return field
+    # The margin is for a cycle that comes a little late, and must not count as the next.
+    hold = (int(period / interval + 1e-6) - 0.9) * interval if period >= 2 * interval else 0
+    return replace(field, source=replace(source, hold=max(hold, source.hold)))
 
 
 def classic_name(field: Field) -> str:
