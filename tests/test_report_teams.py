@@ -55,6 +55,7 @@ def during(start, end):
 def fleet():
     history = Fleet(ORIGIN)
     add = history.counter
+    history.board("other", [Device([])], [-HOUR])
     add("steady", account("steady"), [(-3 * DAY, END)])
     # The whole job lies before the counter's first sample.
     add("steady", account("brief"), [(DAY + 10, DAY + 14)], during(0, 8 * DAY))
@@ -86,7 +87,7 @@ def fleet():
     add("k2", account("nested"), work, early + late, **OPERATOR)
 
     crowd = {"source": "kubelet", "model": H100, "overflow": "true"}
-    add("k4", crowd, [(9 * DAY, 9 * DAY + HOUR)], during(9 * DAY, 9.1 * DAY))
+    add("k4", crowd, [(9 * DAY, 9 * DAY + HOUR)], during(9 * DAY, 9.1 * DAY), **OPERATOR)
 
     # This agent gets its counters after an hour, and that one never.
     times = range(0, 3 * HOUR, 15)
@@ -99,10 +100,54 @@ def fleet():
     return history
 
 
+def odd_fleet():
+    """Return a day of nodes that were scraped in unusual ways, each with an account of its name."""
+    history = Fleet(ORIGIN)
+    add, day, work = history.counter, during(0, DAY), [(0, 20 * HOUR)]
+    history.board("other", [Device([])], [-HOUR])
+
+    add("labelled", account("labelled"), work, during(0, 10 * HOUR))
+    add("labelled", account("labelled"), work, during(10 * HOUR, DAY), cluster="east")
+    add("both", account("both"), work, day)
+    add("both", account("both"), work, day, job="second", cluster="east")
+
+    # Two machines of one name, of which one is not scraped for hours.
+    add("twin", account("sibling"), work, day, site="a")
+    add("twin", account("twin"), work, during(0, 4 * HOUR) + during(13 * HOUR, DAY), site="b")
+
+    # The target has a label `account` of its own, and no `honor_labels`.
+    add("aws", account("123456789012"), work, day, exported_account="aws")
+
+    # Remote write has not yet delivered the energy of the last scrape.
+    add("lagging", account("lagging"), work, day)
+    add("lagging", account("lagging"), work, [day[-1] + 15], watts=0)
+
+    for n in range(4):  # diskless nodes lose their counters when they reboot
+        boot = (5 + 4 * n) * HOUR
+        add(f"diskless{n}", account("diskless"), [(0, HOUR)], during(0, boot))
+        add(f"diskless{n}", account("diskless"), [(boot, boot + HOUR)], during(boot, DAY))
+
+    owner = {"source": "slurm", "job_id": "1", "user": "ada", "account": "stopped"}
+    history.board("stopped", [Device([Hold(0, 2 * DAY, owner)])], range(22 * HOUR, DAY + 60, 60))
+    add("stopped", account("stopped"), [(0, DAY)], during(0, 23 * HOUR))
+    return history
+
+
 @pytest.fixture(scope="module")
 def prometheus(tmp_path_factory):
     with Prometheus(tmp_path_factory.mktemp("teams"), history=fleet()) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def odd_bill(tmp_path_factory):
+    with Prometheus(tmp_path_factory.mktemp("odd"), history=odd_fleet()) as server:
+
+        def bill(node, *args, since=0, until=DAY - 60):
+            args = ("usage", "--json", *(["--label", f"node_name={node}"] if node else ()), *args)
+            return json.loads(invoke(server, *args, since=since, until=until))
+
+        yield bill
 
 
 def moment(seconds):
@@ -159,13 +204,12 @@ def test_no_way_in_which_a_counter_comes_or_goes_loses_anything(report):
     ]
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_the_bills_of_adjoining_periods_add_up(report, seed):
+def test_the_bills_of_adjoining_periods_add_up(report):
     # One cut lies in the outage, and one just after a lost state folder.
     cuts = {
         2 * DAY,
         4 * DAY + 5 * HOUR + 300,
-        *random.Random(seed).sample(range(DAY, END - DAY), 2),
+        *(x for seed in range(3) for x in random.Random(seed).sample(range(DAY, END - DAY), 2)),
     }
     parts = [
         hours_of(report("usage", since=start, until=end))
@@ -175,10 +219,45 @@ def test_the_bills_of_adjoining_periods_add_up(report, seed):
     assert {name: sum(e.get(name, 0) for e in parts) for name in whole} == approx(whole, abs=1e-4)
 
 
+@pytest.mark.parametrize("node", ["labelled", "both", "twin", "aws"])
+@pytest.mark.parametrize("cut", [5 * HOUR, 12 * HOUR])
+def test_the_targets_labels_neither_repeat_nor_move_hours(odd_bill, node, cut):
+    parts = odd_bill(node, until=cut), odd_bill(node, since=cut)
+    assert sum(hours_of(each)[node] for each in parts) == approx(20, abs=1e-5)
+    assert [each["notes"] for each in parts] == [[], []]
+
+
+def test_a_label_that_came_later_does_not_bill_earlier_periods_again(odd_bill):
+    found = odd_bill("labelled", "--label", "cluster=east", since=SCRAPES[50])
+    assert hours_of(found) == {"labelled": approx(20 - SCRAPES[50] / HOUR, abs=1e-5)}
+
+
+def test_energy_that_lags_by_a_scrape_still_counts(odd_bill):
+    assert odd_bill("lagging")["total"]["energy_joules"] == 100 * 20 * HOUR
+
+
+def test_a_reboot_that_loses_the_counters_costs_few_queries(odd_bill, monkeypatch):
+    asked, at = [], Server.at
+    monkeypatch.setattr(Server, "at", lambda *args: asked.append(args) or at(*args))
+    assert hours_of(odd_bill("", "--label", "account=diskless", since=600)) == {
+        "diskless": approx(8 - 4 * SCRAPES[2] / HOUR, abs=1e-5)
+    }
+    assert len(asked) < 120
+
+
+def test_a_node_that_no_longer_counts_is_noted(odd_bill):
+    [note] = odd_bill("stopped")["notes"]
+    assert note.startswith("GPUs were held on stopped while the agent there had no usage counters")
+    assert odd_bill("stopped", until=22.5 * HOUR)["notes"] == []
+
+
 def test_use_from_before_the_servers_oldest_data_is_not_billed(report):
     found = report("usage", "--label", "account=steady", since=-2 * DAY, until=SCRAPES[-1])
     assert hours_of(found) == {"steady": approx((SCRAPES[-1] - SCRAPES[0]) / HOUR)}
     assert "retention" in found["notes"][0]
+    # Nodes that came and went before the oldest data leave no trace.
+    [note] = report("usage", "--label", "node_name=cloud", since=-2 * DAY)["notes"]
+    assert "retention" in note
 
 
 def test_a_steady_node_is_read_from_a_few_samples(report, monkeypatch):

@@ -12,8 +12,16 @@ from gpuwarden.reports.period import Period, format_time
 from gpuwarden.reports.prices import Price, price_of
 from gpuwarden.reports.promql import JOB_FILES, KUBELET, SLURM, Selection
 from gpuwarden.reports.server import Server
-from gpuwarden.reports.team_counters import Amounts, Counter, Growth, Node, can_select, read_growth
-from gpuwarden.reports.uncounted import uncounted_nodes
+from gpuwarden.reports.team_counters import (
+    START,
+    Amounts,
+    Counter,
+    Growth,
+    Node,
+    can_select,
+    read_growth,
+)
+from gpuwarden.reports.uncounted import stopped_nodes, uncounted_nodes
 
 # The labels of a row, and the sources that have them. A Slurm job in a pod is counted by both.
 GROUPINGS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
@@ -85,7 +93,8 @@ def bill(
         for team, counters in sorted(teams.items())
     ]
     rows.sort(key=lambda row: -row.gpu_hours)
-    uncounted = uncounted_nodes(server, period, selection, sources, growth)
+    uncounted = stopped_nodes(server, period, selection, sources)
+    uncounted.update(uncounted_nodes(server, period, selection, sources, growth))
     notes = [*_notes(by, growth, billed, used), *_about_uncounted(list(uncounted))]
     notes += _about_prices(prices, fitting) if prices else ()
     start, end, total = format_time(period.start), format_time(period.end), _figures(billed, rates)
@@ -127,7 +136,7 @@ def _why_empty(server: Server, by: str, period: Period, used: Mapping[Counter, A
         return f"no {by} used a GPU from {period}, but others did; try --by {next(fitting)}"
     return (
         f"{server.url} has no usage from {period}; check --since and --label, and that the agents "
-        "serve gpuwarden_usage_gpu_seconds_total"
+        f"serve, and relabelling keeps, gpuwarden_usage_gpu_seconds_total and {START}"
     )
 
 
@@ -155,6 +164,11 @@ def _notes(
             f"The server has no data from before the period for {_named(cut)}, so use counts from "
             "the first scrape that it has. Check the server's retention."
         )
+    elif not growth.has_history:
+        yield (
+            "The server has no data from before the period, so the first part of it may be "
+            "missing. Check the server's retention."
+        )
     unmetered = sum(each.held for each in billed.values() if each.energy is None)
     if unmetered and any(each.energy for each in billed.values()):
         yield f"The energy leaves out {unmetered / 3600:.2f} GPU-hours, in which none was measured."
@@ -164,7 +178,8 @@ def _about_uncounted(nodes: Sequence[Node]) -> Iterator[str]:
     if nodes:
         yield (
             f"GPUs were held on {_named(sorted(nodes))} while the agent there had no usage "
-            "counters. That time is left out. 'gpuwarden report idle' estimates it."
+            "counters. That time is left out. 'gpuwarden report idle --by job' or '--by pod' "
+            "estimates it."
         )
 
 

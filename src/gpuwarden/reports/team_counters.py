@@ -10,9 +10,9 @@ other nodes' samples are read in full.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import pairwise
-from operator import attrgetter
+from statistics import median_low
 from typing import NamedTuple, Self
 
 from gpuwarden.reports.period import Period
@@ -30,6 +30,8 @@ _LOOK_PERIOD = 72 * _HOUR
 _SHORT = 3 * _HOUR
 # How far back to look for a node's last scrape before the period, in turn.
 _LOOKBACKS = (0, _HOUR, 6 * _HOUR, 48 * _HOUR, 14 * 24 * _HOUR)
+# Longer than a server goes on showing a series's last sample.
+_LINGERED = "15m"
 
 
 class Node(NamedTuple):
@@ -51,6 +53,22 @@ class Counter(NamedTuple):
     overflow: str
     start: float
 
+    @classmethod
+    def of(cls, scraped: Mapping[str, str], start: float) -> Self:
+        """Read the agent's labels. A target's label of the same name makes one exported_NAME."""
+        labels = owner_labels(scraped)
+        source, model, *team, overflow = (
+            labels.get(f"exported_{name}") or labels.get(name, "") for name in cls._fields[1:-1]
+        )
+        # The counter for all other teams has no such labels, so any on it are the target's.
+        team = [""] * len(team) if overflow else team
+        return cls._make((node_of(labels), source, model, *team, overflow, start))
+
+    @property
+    def identity(self) -> Self:
+        """The same under any `cluster`, since that label may be added or changed later."""
+        return self._replace(node=Node("", self.node.name))
+
 
 class Amounts(NamedTuple):
     """GPU-seconds, and joules if any were measured."""
@@ -67,14 +85,13 @@ class Amounts(NamedTuple):
         return cls(sum(held), sum(measured), sum(busy), sum(joules) if joules else None)
 
     def since(self, earlier: Self) -> Self:
-        pairs = zip(self.ordered, earlier.ordered, strict=True)
-        held, measured, busy, energy = (max(0.0, now - then) for now, then in pairs)
-        return type(self)(held, measured, busy, energy or None)
+        return self.combined(earlier, lambda now, then: max(0.0, now - then))
 
-    @property
-    def ordered(self) -> tuple[float, ...]:
-        """The figures in a form that is larger for a later value of the same counter."""
-        return self.held, self.measured, self.busy, self.energy or 0.0
+    def combined(self, other: Self, function: Callable[[float, float], float]) -> Self:
+        """Go figure by figure, since each is a series of its own that may lack a sample."""
+        pairs = zip(self, other, strict=True)
+        held, measured, busy, energy = (function(a or 0.0, b or 0.0) for a, b in pairs)
+        return type(self)(held, measured, busy, energy or None)
 
 
 class Growth(NamedTuple):
@@ -83,12 +100,17 @@ class Growth(NamedTuple):
     amounts: dict[Counter, Amounts]
     # The nodes whose counters are older than the period, which the server's data is not.
     cut_nodes: set[Node]
+    # False if the server has nothing from the two weeks before the period.
+    has_history: bool
 
 
 _Values = dict[Counter, Amounts]
+_Choose = Callable[[float, float], float]
 
 
 def read_growth(server: Server, period: Period, selection: Selection) -> Growth:
+    if selection.pod_labels:
+        selection = selection.where(equal("overflow", ""))  # its namespace is the target's
     return _Reader(server, selection).growth(period)
 
 
@@ -139,11 +161,17 @@ def _nodes(counters: Iterable[Counter]) -> set[Node]:
     return {each.node for each in counters}
 
 
-def _keep_latest(values: _Values, more: Iterable[tuple[Counter, Amounts]]) -> None:
+def _keep(values: _Values, more: Iterable[tuple[Counter, Amounts]], choose: _Choose = max) -> None:
+    """Add `more` to `values`, and keep each counter's latest figures, or with `min` its first."""
     for counter, amounts in more:
         kept = values.get(counter)
-        if kept is None or amounts.ordered > kept.ordered:
-            values[counter] = amounts
+        values[counter] = amounts if kept is None else kept.combined(amounts, choose)
+
+
+def _by_identity(values: _Values, choose: _Choose = max) -> _Values:
+    found: _Values = {}
+    _keep(found, ((counter.identity, each) for counter, each in values.items()), choose)
+    return found
 
 
 class _Reader:
@@ -152,24 +180,33 @@ class _Reader:
         self._last: _Values = {}
         # The stretch in which each counter was first seen.
         self._first_seen: dict[Counter, Period] = {}
+        # The targets that served each counter. They tell machines of one name apart.
+        self._targets = defaultdict[Counter, set[int]](set)
 
     def growth(self, period: Period) -> Growth:
         count = math.ceil(period.seconds / _LOOK_PERIOD)
         times = [period.start + period.seconds * n / count for n in range(count)]
         first = left = self._look(period.start)
-        _keep_latest(self._last, first.items())
+        _keep(self._last, first.items())
         for done, (start, end) in enumerate(pairwise((*times, period.end))):
             self._server.progress("Reading the counters", done, count)
             right = self._look(end)
             self._cover(Period(start, end), left, right)
             left = right
         before, cut_nodes = self._values_before(period.start, first)
-        grown = {key: last.since(before.get(key, Amounts())) for key, last in self._last.items()}
-        return Growth(grown, cut_nodes)
+        last = _by_identity(self._last)
+        # A counter that was seen in several clusters has its growth in only one of them.
+        grown = {
+            key: last.pop(key.identity, Amounts()).since(before.get(key.identity, Amounts()))
+            for key in self._last
+        }
+        return Growth(grown, cut_nodes, bool(first) or self._has_data_before(period.start))
 
     def _cover(self, stretch: Period, left: _Values, right: _Values) -> None:
         """Find the last value of each counter in a stretch, given the looks at both its ends."""
-        steady = _nodes(left.keys() & right.keys())
+        kept = left.keys() & right.keys()
+        staying = {target for each in kept for target in self._targets[each]}
+        steady = _nodes(kept) - _nodes(e for e in left if staying.isdisjoint(self._targets[e]))
         if not steady and (left or right) and stretch.seconds > _SHORT:
             earlier, later = _halves(stretch)
             middle = self._look(earlier.end)
@@ -177,36 +214,43 @@ class _Reader:
             self._cover(later, middle, right)
             return
         for found in (self._read(off_nodes(self._selection, steady), stretch), right):
-            _keep_latest(self._last, found.items())
-            self._first_seen = dict.fromkeys(found, stretch) | self._first_seen
+            _keep(self._last, found.items())
+            for counter in found:
+                self._first_seen.setdefault(counter, stretch)
 
     def _values_before(self, start: float, first: _Values) -> tuple[_Values, set[Node]]:
-        """Return the last values before `start`, and the nodes that have their first instead."""
-        before = dict(first)
+        """Return the last values before `start`, by identity, and the nodes that have none."""
+        before = _by_identity(first)
 
-        def unknown() -> list[Counter]:
-            seen = _nodes(before)
-            return [each for each in self._last if each.start < start and each.node not in seen]
+        def older_than(time: float) -> list[Counter]:
+            return [e for e in self._last if e.start < time and e.identity not in before]
 
         for near, far in pairwise(_LOOKBACKS):
-            if nodes := _nodes(unknown()):
-                stretch = Period(start - far, start - near)
-                _keep_latest(before, self._read(on_nodes(self._selection, nodes), stretch).items())
-        reach = Period(start - _LOOKBACKS[-1], start)
-        cut = unknown()
+            if names := {each.node.name for each in older_than(start - near)}:
+                # Not the report's selection, since the target may have had other labels then.
+                nodes = Selection().where(one_of("node_name", names))
+                before = _by_identity(self._read(nodes, Period(start - far, start - near))) | before
+        reach, seen = start - _LOOKBACKS[-1], _nodes(before)
+        cut = older_than(reach)
+        young = [
+            each
+            for each in older_than(start)
+            if each.start >= reach and each.identity.node not in seen
+        ]
         # If the server was collecting, no earlier period had a young counter, so this one gets it.
-        if any(each.start >= reach.start for each in cut) and self._has_data(reach):
-            cut = [each for each in cut if each.start < reach.start]
+        if young and not self._has_data_before(start):
+            cut += young
+        oldest: _Values = {}
         for stretch in {self._first_seen[each] for each in cut}:
             wanted = {each for each in cut if self._first_seen[each] == stretch}
-            found = self._read(on_nodes(self._selection, _nodes(wanted)), stretch, "min")
-            before |= {each: found.get(each, self._last[each]) for each in wanted}
-        return before, _nodes(cut)
+            found = self._read(self._selection, stretch, min, _nodes(wanted))
+            oldest |= {each: found.get(each, self._last[each]) for each in wanted}
+        return before | _by_identity(oldest, min), _nodes(cut)
 
-    def _has_data(self, stretch: Period) -> bool:
+    def _has_data_before(self, time: float) -> bool:
         # One GPU of each node is enough, and has far fewer samples than all.
-        query = f'count(present_over_time({INFO}{{gpu="0"}}{_range(stretch)}))'
-        return bool(self._server.at(query, stretch.end))
+        query = f'count(present_over_time({INFO}{{gpu="0"}}[%ds]))'
+        return any(self._server.at(query % far, time) for far in _LOOKBACKS[1:])
 
     def _look(self, time: float) -> _Values:
         def query(family: str) -> str:
@@ -217,35 +261,51 @@ class _Reader:
             own, of_start = (
                 self._selection.query(e, "timestamp({})".format) for e in (family, START)
             )
-            return f"{plain} and {own} == {of_start}"
+            # But with remote write, the energy can also be a scrape behind its start time.
+            now, then = (
+                self._selection.query(START, each.format)
+                for each in ("{}", f"{{}} offset {_LINGERED}")
+            )
+            return f"{plain} and ({own} == {of_start} or {now} == {then})"
 
         return self._values(query, self._ask(query(START), time), time, max)
 
-    def _read(self, selection: Selection, stretch: Period, which: str = "max") -> _Values:
+    def _read(
+        self,
+        among: Selection,
+        stretch: Period,
+        choose: _Choose = max,
+        nodes: Collection[Node] = (),
+        *,
+        guess: bool = True,
+    ) -> _Values:
         """Read all samples of a stretch, and return each counter's highest or lowest values."""
+        selection = on_nodes(among, nodes) if nodes else among
 
-        def query(family: str, function: str = which) -> str:
-            return selection.query(family, lambda e: f"{function}_over_time({e}{_range(stretch)})")
+        def query(family: str, function: _Choose = choose) -> str:
+            over = f"{function.__name__}_over_time"
+            return selection.query(family, lambda each: f"{over}({each}{_range(stretch)})")
 
+        cuts = []
         try:
-            if not (newest := self._ask(query(START, "max"), stretch.end)):
+            if not (newest := self._ask(query(START, max), stretch.end)):
                 return {}
-            oldest = self._ask(query(START, "min"), stretch.end)
+            oldest = self._ask(query(START, min), stretch.end)
             single = {key: start for key, start in newest.items() if oldest.get(key) == start}
-            found = self._values(query, single, stretch.end, max if which == "max" else min)
+            found = self._values(query, single, stretch.end, choose)
             # These series hold one counter after another.
-            mixed = {node_of(dict(key)) for key in newest.keys() - single.keys()}
+            mixed = {key: start for key, start in newest.items() if key not in single}
             if not mixed or stretch.seconds < 0.1:
                 return found
-            selection = on_nodes(self._selection, mixed)
+            nodes = {node_of(dict(key)) for key in mixed}
+            # They change at a start time, if the clocks agree. Halving in turn bounds the depth.
+            cuts = [e for e in mixed.values() if guess and stretch.start + 1 < e < stretch.end - 1]
         except TooMuchError:
             if stretch.seconds < _HOUR:
                 raise
             found = {}
-        halves = [self._read(selection, half, which) for half in _halves(stretch)]
-        if which == "min":
-            return halves[1] | halves[0] | found
-        _keep_latest(found, (item for half in halves for item in half.items()))
+        for part in _split(stretch, median_low(cuts)) if cuts else _halves(stretch):
+            _keep(found, self._read(among, part, choose, nodes, guess=not cuts).items(), choose)
         return found
 
     def _values(
@@ -253,22 +313,20 @@ class _Reader:
         query: Callable[[str], str],
         starts: Mapping[frozenset[tuple[str, str]], float],
         time: float,
-        choose: Callable[..., Amounts],
+        choose: _Choose,
     ) -> _Values:
         """Join the families by their labels. `choose` picks among the scrapers of one counter."""
         if not starts:
             return {}
         held, measured, busy, energy = (self._ask(query(each), time) for each in _FAMILIES)
-        scraped = defaultdict[Counter, list[Amounts]](list)
+        found: _Values = {}
         for key, start in starts.items():
             if key in held:
-                labels = owner_labels(dict(key))
-                team = (labels.get(name, "") for name in Counter._fields[1:-1])
-                amounts = Amounts(
-                    held[key], measured.get(key, 0), busy.get(key, 0), energy.get(key)
-                )
-                scraped[Counter._make((node_of(labels), *team, start))].append(amounts)
-        return {key: choose(each, key=attrgetter("ordered")) for key, each in scraped.items()}
+                each = Amounts(held[key], measured.get(key, 0), busy.get(key, 0), energy.get(key))
+                counter = Counter.of(dict(key), start)
+                _keep(found, [(counter, each)], choose)
+                self._targets[counter].add(_target(key))
+        return found
 
     def _ask(self, query: str, time: float) -> dict[frozenset[tuple[str, str]], float]:
         return {
@@ -278,10 +336,19 @@ class _Reader:
         }
 
 
+def _target(labels: Iterable[tuple[str, str]]) -> int:
+    """Return a number that is the same for all counters from one target of the scrapes."""
+    own = Counter._fields[1:-1]
+    return hash(frozenset(e for e in labels if e[0].removeprefix("exported_") not in own))
+
+
 def _range(stretch: Period) -> str:
     return f"[{math.ceil(stretch.seconds * 1000)}ms]"
 
 
 def _halves(stretch: Period) -> tuple[Period, Period]:
-    middle = (stretch.start + stretch.end) / 2
-    return Period(stretch.start, middle), Period(middle, stretch.end)
+    return _split(stretch, (stretch.start + stretch.end) / 2)
+
+
+def _split(stretch: Period, time: float) -> tuple[Period, Period]:
+    return Period(stretch.start, time), Period(time, stretch.end)

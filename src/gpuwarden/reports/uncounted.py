@@ -1,4 +1,4 @@
-"""Finds the nodes whose GPUs had owners before the node had usage counters."""
+"""Finds the nodes whose GPUs had owners while the node had no usage counters."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from gpuwarden.reports.period import Period
 from gpuwarden.reports.promql import OWNER, Selection, one_of
 from gpuwarden.reports.server import Series, Server, in_parts
-from gpuwarden.reports.team_counters import Growth, Node, node_of, off_nodes, on_nodes
+from gpuwarden.reports.team_counters import START, Growth, Node, node_of, off_nodes, on_nodes
 
 _NODES_AT_ONCE = 50
 _SECONDS_AT_ONCE = 3 * 86_400
@@ -47,3 +47,17 @@ def uncounted_nodes(
 
     found += in_parts(before_counters, 0, len(late) - 1, _NODES_AT_ONCE)
     return {node: since.get(node, math.inf) for node in (node_of(each.labels) for each in found)}
+
+
+def stopped_nodes(
+    server: Server, period: Period, selection: Selection, sources: Sequence[str]
+) -> set[Node]:
+    """Return the nodes that have owners but no counters at the end of the period."""
+    owners, same = selection.where(one_of("source", sources)), "on (cluster, node_name, source)"
+    earlier = f"offset {_SLACK}s"
+    query = (
+        f"{owners.query(OWNER)} and {same} {owners.query(OWNER, f'{{}} {earlier}'.format)}"
+        f" unless {same} ({START} or {START} {earlier})"
+    )
+    found = server.at(f"group by (cluster, node_name) ({query})", period.end)
+    return {node_of(each.labels) for each in found}
