@@ -34,10 +34,16 @@ class ReadConfig(Struct, frozen=True, tag=True):
     unserved_fields: frozenset[str] = frozenset()
     # For a GPU with unified memory. A container sees the host's figures in its own /proc.
     meminfo: str = "/proc/meminfo"
+    # For the fields that need not be read in each cycle, how many seconds a value may be kept.
+    periods: dict[str, float] = {}
 
     def field(self, name: str) -> Field:
         field = catalogue.FIELDS[name]
-        return catalogue.for_checks(field) if name in self.unserved_fields else field
+        if name in self.unserved_fields:
+            field = catalogue.for_checks(field)
+        if name in self.periods:
+            field = catalogue.with_period(field, self.periods[name], self.interval)
+        return field
 
 
 class NvmlConfig(Struct, frozen=True, tag=True):

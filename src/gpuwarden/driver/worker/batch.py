@@ -16,7 +16,7 @@ from gpuwarden.model.units import Drop, InvalidReadingError
 # A field id and a link.
 Item = tuple[int, int]
 
-_UNION_MEMBERS = {
+UNION_MEMBERS = {
     pynvml.NVML_VALUE_TYPE_DOUBLE: "dVal",
     pynvml.NVML_VALUE_TYPE_UNSIGNED_INT: "uiVal",
     pynvml.NVML_VALUE_TYPE_UNSIGNED_LONG: "ulVal",
@@ -119,7 +119,7 @@ class BatchReader:
                 self._refused.update(dict.fromkeys(wanted, reason))
             return numbers, dict.fromkeys(wanted, error.value)
         for item, answer in zip(wanted, answers, strict=True):
-            code, member = answer.nvmlReturn, _UNION_MEMBERS.get(answer.valueType)
+            code, member = answer.nvmlReturn, UNION_MEMBERS.get(answer.valueType)
             if code == pynvml.NVML_SUCCESS and member:
                 numbers[item] = getattr(answer.value, member)
                 self._has_worked.add(item)

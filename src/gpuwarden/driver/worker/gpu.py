@@ -253,7 +253,7 @@ class GpuSession:
 
 
 def _choice_of_fields(config: ReadConfig) -> object:
-    return config.fields, config.inherited_fields, config.unserved_fields
+    return config.fields, config.inherited_fields, config.unserved_fields, config.periods
 
 
 def _raise_if_dead(everything: list[ReadResult]) -> None:
