@@ -107,6 +107,14 @@ def dcgm_engine(mode: str) -> None:
     _machine().set_dcgm(mode)
 
 
+@sim.command("switch")
+@click.argument("name", metavar="SWITCH[:LINK]")
+@click.argument("fault")
+def switch_fault(name: str, fault: str) -> None:
+    """Give an NVSwitch or its link a fault: sxid=N, silent (switch), down, off (link) or clear."""
+    _machine().fault_switch(name, fault)
+
+
 @sim.group("slice")
 def slices() -> None:
     """Add and remove MIG slices."""

@@ -12,6 +12,7 @@ from typing import Any
 
 from gpuwarden.sim import DCGM_LIBRARY_FILE, SimError, faults, host, partitions
 from gpuwarden.sim.conditions import Remedy
+from gpuwarden.sim.dcgm import switches
 from gpuwarden.sim.description import describe
 from gpuwarden.sim.models import MODELS
 from gpuwarden.sim.names import find_device, find_gpu, find_instance
@@ -89,6 +90,18 @@ class Machine:
                 raise SimError("this machine has no DCGM; make one with 'gpuwarden sim new --dcgm'")
             state.dcgm.starts += mode == "restart"
             state.dcgm.mode, state.dcgm.version = mode, version or state.dcgm.version
+
+    def fault_switch(self, name: str, fault: str) -> None:
+        """Give a switch, such as `1`, or its link, such as `1:4`, a fault in place of its last."""
+        with self._change() as state:
+            ports = switches.ports_of(state)
+            names = {f"{switch}:{port}" for switch, some in ports.items() for port in some}
+            if name not in names and name not in map(str, ports):
+                raise SimError(f"there is no switch or link {name!r}; give SWITCH or SWITCH:LINK")
+            choices = ("down", "off") if name in names else ("silent",)
+            if fault not in (*choices, "clear") and not re.fullmatch(r"sxid=[0-9]{1,6}", fault):
+                raise SimError(f"{fault!r} is no fault; use {', '.join(choices)}, sxid=N or clear")
+            state.switch_faults[name] = "" if fault == "clear" else fault
 
     def set_mig(self, name: str, on: bool) -> None:
         with self._change() as state:

@@ -243,6 +243,8 @@ class State(Struct, kw_only=True):
     fabric_manager_dead: bool = False
     # Fabric Manager runs with FABRIC_MODE=1, and has activated no partition.
     fabric_partitions: bool = False
+    # By the name of a switch or its link, such as 1 or 1:4.
+    switch_faults: dict[str, str] = {}
 
     @property
     def is_stalled(self) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuwarden.sim import DCGM_LIBRARY_FILE
-from gpuwarden.sim.dcgm import fields
+from gpuwarden.sim.dcgm import fields, switches
 from gpuwarden.sim.dcgm.engine import Engine, Status, StatusError, require
 from gpuwarden.sim.dcgm.fields import release_of
 from gpuwarden.sim.nvml.abi import number
@@ -15,6 +15,7 @@ from gpuwarden.sim.state import Dcgm, Store
 
 _VALUE_SIZE, _NODE_SIZE, _METRIC_GROUP_SIZE = 4128, 164, 136
 _NONE = 0xFFFFFFFF
+_FIRST_RELEASES = {"dcgmConnect_v3": (4, 5), "dcgmNvswitchGetBackend": (4,)}
 
 
 def _bytes(argument: Any) -> memoryview:
@@ -55,7 +56,7 @@ class Library:
 
     def __getattr__(self, name: str) -> Callable[..., int]:
         function = object.__getattribute__(self, f"_{name}")
-        if name == "dcgmConnect_v3" and release_of(self._version()) < (4, 5):
+        if name in _FIRST_RELEASES and release_of(self._version()) < _FIRST_RELEASES[name]:
             raise AttributeError(name)
 
         def call(*args: Any) -> int:
@@ -114,6 +115,32 @@ class Library:
         indexes = [gpu.index for gpu in self._engine(handle).state.gpus[:32]]
         struct.pack_into(f"{len(indexes)}I", _bytes(ids), 0, *indexes)
         struct.pack_into("i", _bytes(count), 0, len(indexes))
+
+    def _dcgmGetEntityGroupEntities(
+        self, handle: Any, kind: Any, ids: Any, count: Any, flags: Any
+    ) -> None:
+        found = self._engine(handle).entities(number(kind))
+        require(len(found) <= struct.unpack_from("i", _bytes(count))[0], Status.BUFFER_TOO_SMALL)
+        struct.pack_into(f"{len(found)}I", _bytes(ids), 0, *found)
+        struct.pack_into("i", _bytes(count), 0, len(found))
+
+    def _dcgmNvswitchGetBackend(self, handle: Any, active: Any, name: Any, size: Any) -> None:
+        state = self._engine(handle).state
+        require(switches.ports_of(state), Status.NO_MODULE)
+        struct.pack_into("?", _bytes(active), 0, True)
+        struct.pack_into(f"{number(size)}s", _bytes(name), 0, switches.backend_of(state).encode())
+
+    def _dcgmGetNvLinkLinkStatus(self, handle: Any, out: Any) -> None:
+        """Fill in the switches' rows. Those of the GPUs stay empty."""
+        is_new, state = release_of(self._version()) >= (4,), self._engine(handle).state
+        size, word, ports = (14780, 0x040039BC, 256) if is_new else (5564, 0x030015BC, 64)
+        view, found = _versioned(out, size, word), switches.ports_of(state)
+        struct.pack_into("I", view, 2440, len(found))
+        for row, (switch, wired) in enumerate(found.items()):
+            states = [
+                switches.link_state(state, switch, n) if n in wired else 1 for n in range(ports)
+            ]
+            struct.pack_into(f"{1 + ports}I", view, 2444 + row * 4 * (1 + ports), switch, *states)
 
     def _dcgmGetGpuInstanceHierarchy(self, handle: Any, out: Any) -> None:
         view, nodes = _versioned(out, 73480, 0x02011F08), []
@@ -181,6 +208,7 @@ class Library:
         ours, theirs = map(_read_request_revision, (self._version(), engine.dcgm.version))
         require(ours <= theirs, Status.NO_FUNCTION)
         engine.check_fields(numbers, Status.GENERIC_ERROR)
+        engine.sample_switches()
         for position, (entity, field) in enumerate((e, f) for e in entities for f in numbers):
             status, at, value = engine.latest(entity, field, is_live=bool(number(flags)))
             kind, form = {int: ("i", "q"), float: ("d", "d"), str: ("s", "256s")}[type(value)]

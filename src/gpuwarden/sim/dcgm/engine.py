@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from enum import IntEnum
 from pathlib import Path
 
-from gpuwarden.sim.dcgm import fields
+from gpuwarden.sim.dcgm import fields, switches
 from gpuwarden.sim.nvml.abi import NvmlError
 from gpuwarden.sim.nvml.session import Session
 from gpuwarden.sim.state import XID_EVENT, Dcgm, Gpu, Instance, State
@@ -22,6 +22,7 @@ _MAX_PROFILED_FIELDS = 64
 # How often the engine looks at the layout and the kernel log.
 _EVENT_PERIOD = 1.0
 _MIN_INFOROM_PERIOD = 30.0
+_OF_SWITCH_MODULE = (switches.SWITCH, switches.LINK)
 _ENTITY_OK, _ENTITY_LOST = 1, 4
 _XID_LINE = re.compile(r"^\d+,\d+,(\d+),.*;NVRM: Xid \(PCI:(\S+)\): (\d+),", re.MULTILINE)
 
@@ -29,6 +30,7 @@ _XID_LINE = re.compile(r"^\d+,\d+,(\d+),.*;NVRM: Xid \(PCI:(\S+)\): (\d+),", re.
 class Status(IntEnum):
     BAD_ARGUMENT = -1
     GENERIC_ERROR = -3
+    NOT_SUPPORTED = -6
     UNINITIALISED = -10
     WRONG_VERSION = -12
     NO_DATA = -14
@@ -38,6 +40,8 @@ class Status(IntEnum):
     NO_CONNECTION = -21
     LIMIT_REACHED = -24
     NAME_TAKEN = -26
+    BUFFER_TOO_SMALL = -31
+    NO_MODULE = -33
     NO_PROFILING = -36
     PROFILING_FAILED = -37
     NO_NVML = -56
@@ -73,6 +77,7 @@ class Engine:
         self._cache: dict[tuple[Entity, int], Sample] = {}
         # One reading of a device serves all of its fields.
         self._last_plain: tuple[State | None, object, dict[int, fields.Value]] = None, None, {}
+        self.switches = switches.SwitchModule()
         self._starts = self.dcgm.starts
         # The slices of the last discovery, including those destroyed since.
         self.layout = self._discover()
@@ -119,6 +124,10 @@ class Engine:
         if self._calls_driver:
             self._take_events(now)
         return self
+
+    def sample_switches(self) -> None:
+        if self.dcgm.mode != "stall":
+            self.switches.sample(self.state, self._clock())
 
     def _discover(self) -> dict[int, tuple[int, Instance]]:
         """Number the slices in the order of discovery, which is not the order of their ids."""
@@ -184,8 +193,20 @@ class Engine:
         self.groups[handle := next(self._handles)] = []
         return handle
 
+    def entities(self, kind: int) -> list[int]:
+        """List the switches, or their links, which only NVSDM can."""
+        require(kind in _OF_SWITCH_MODULE, Status.BAD_ARGUMENT)
+        require(ports := switches.ports_of(self.state), Status.NO_MODULE)
+        if kind == switches.SWITCH:
+            return list(ports)
+        require(switches.backend_of(self.state) == "NVSDM", Status.NOT_SUPPORTED)
+        return list(switches.links_of(self.state))
+
     def add(self, group: int, entity: Entity) -> None:
-        require(self.status_of(entity) != _ENTITY_LOST, Status.GPU_LOST)
+        if entity[0] in _OF_SWITCH_MODULE:
+            require(switches.exists(self.state, entity), Status.BAD_ARGUMENT)
+        else:
+            require(self.status_of(entity) != _ENTITY_LOST, Status.GPU_LOST)
         require(len(self.groups[group]) < 64, Status.LIMIT_REACHED)
         self.groups[group].append(entity)
 
@@ -201,6 +222,9 @@ class Engine:
         ids = self.field_groups[field_group][1]
         require(sum(map(fields.is_profiled, ids)) <= _MAX_PROFILED_FIELDS, Status.GENERIC_ERROR)
         keys = list(itertools.product(self.groups[group], ids))
+        if of_switches := [key for key in keys if key[0][0] in _OF_SWITCH_MODULE]:
+            self.switches.watch(of_switches, self._clock(), period)
+            keys = [key for key in keys if key[0][0] not in _OF_SWITCH_MODULE]
         for entity, field in keys:
             gpu, instance = self.find(entity)
             if fields.is_profiled(field):
@@ -225,11 +249,18 @@ class Engine:
         ids = self.field_groups[field_group][1]
         for key in itertools.product(self.groups[group], ids):
             self._watches.pop(key, None)
+            if key[0][0] in _OF_SWITCH_MODULE:  # it ends all of the client's watches there
+                self.switches.watches.clear()
         require(1 not in ids or len(self.groups[group]) < 2, Status.NOT_WATCHED)
 
     def latest(self, entity: Entity, field: int, *, is_live: bool) -> Sample:
         """Return a field's last sample, which is still served after its watch has ended."""
         key, now = (entity, field), self._clock()
+        if entity[0] in _OF_SWITCH_MODULE:
+            if key in self.switches.cache:
+                return 0, *self.switches.cache[key]
+            status = Status.NO_DATA if key in self.switches.watches else Status.NOT_WATCHED
+            return status, 0, switches.blank(field)
         try:
             self.find(entity)
         except StatusError:
