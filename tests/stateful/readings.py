@@ -128,6 +128,7 @@ class Cycle:
     def __init__(self, world, settings, health, reader):
         self.settings, self.health, self._reader = settings, health, reader
         self.driver = SimpleNamespace(supervisor=reader, is_local=True)
+        self.entities = SimpleNamespace(supervisors=[])
         self.owners = Owners(world)
         plugin = SimpleNamespace(hands_out_devices=world.options.fence == "plugin")
         self.outputs = SimpleNamespace(all=[plugin], tell=lambda _: None)

@@ -57,7 +57,7 @@ def _view_of(agent: Agent, status: NodeStatus) -> AgentView:
         resolvers=agent.owners.resolvers,
         unused_sources=[unused for each in agent.owners.sources if (unused := each.unused())],
         gpu_notices=cycle.notices_about_gpus,
-        integration_findings=agent.parts.findings,
+        integration_findings=(*agent.parts.findings, cycle.entities.findings),
         trace_calls=partial(agent.supervisor.trace_calls, hanging),
         managed_clients=agent.parts.managed_clients,
     )

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from gpuwarden.agent.control import ControlSocket
 from gpuwarden.agent.cycle import Cycle, Observation, Outputs
 from gpuwarden.agent.driver_state import VALUE_LIFETIME, DriverState
+from gpuwarden.agent.entities import Entities
 from gpuwarden.agent.recent_values import RecentValues
 from gpuwarden.agent.repairs.service import RepairService
 from gpuwarden.agent.settings import Settings
@@ -119,7 +120,11 @@ class Agent:
         allocations = Allocations(self._take_new_owner)
         self.owners = owners = OwnerService(self.parts.owner_sources, tasks, allocations)
         table = GpuTable(settings.devices, self.known_gpus, files, of_health.host_root)
-        self.cycle = Cycle(settings, driver, table, origins, health, owners, outputs, tasks, clock)
+        entities = Entities(settings, self._launcher, tasks, self._changed.set, clock)
+        outputs.all.append(entities)
+        self.cycle = Cycle(
+            settings, driver, table, origins, health, owners, outputs, tasks, clock, entities
+        )
         self.repairs = RepairService(
             self.cycle, self.parts, self.history, self._launcher, repair_clock or Clock()
         )
@@ -189,6 +194,7 @@ class Agent:
         self.supervisor.change_fields(config)
         if self.cycle.dcgm:
             self.cycle.dcgm.supervisor.change_fields(config)
+        self.cycle.entities.choose(reloaded.counters)
         self.cycle.serve_once_read(replace(self.settings, warnings=reloaded.warnings))
 
     @contextlib.asynccontextmanager

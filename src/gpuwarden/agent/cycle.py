@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from gpuwarden.agent import notices
 from gpuwarden.agent.driver_state import DriverState
+from gpuwarden.agent.entities import Entities
 from gpuwarden.agent.settings import Settings
 from gpuwarden.base.tasks import Tasks
 from gpuwarden.base.timeouts import up_to
@@ -91,6 +92,8 @@ class Cycle:
     outputs: Outputs
     tasks: Tasks
     clock: Callable[[], float]
+    # Switches and CPUs.
+    entities: Entities
     # Profiles the GPUs that NVML cannot.
     dcgm: DcgmSource | None = None
     usage_families: Callable[[], Sequence[Family]] = tuple
@@ -170,7 +173,7 @@ class Cycle:
         self.snapshot = snapshot = Snapshot(
             name, devices, seen.driver, sources, unresolved, self.repairs, families, seen.node
         )
-        rendered = self._renderer.families(snapshot)
+        rendered = self._renderer.families(snapshot) + self.entities.families(snapshot)
         self.page = Page(
             Body(to_text(rendered)),
             self._empty_page(name),

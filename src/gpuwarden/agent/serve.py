@@ -90,6 +90,7 @@ def serving(agent: Agent, examine: Examine) -> contextlib.AbstractAsyncContextMa
         async with agent.running(control, _START_TIMEOUT, *loads):
             if usage:
                 agent.tasks.supervise(usage.name, usage.keep_counting)
+            agent.cycle.entities.keep_reading()
             agent.tasks.supervise("repair", agent.repairs.run)
             keep_fences = partial(agent.repairs.keep_fences, lambda: control.is_taken)
             agent.tasks.supervise("fence", keep_fences)

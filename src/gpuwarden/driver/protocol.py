@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import Gpu
+from gpuwarden.model.entities import EntitySelector
 from gpuwarden.model.field import Field
 from gpuwarden.model.selector import Selector
 
@@ -95,8 +96,18 @@ class DcgmProfilerConfig(Struct, frozen=True, tag=True):
     gpu_uuids: frozenset[str]
 
 
+class SwitchConfig(Struct, frozen=True, tag=True):
+    """A worker that reads only NVSwitches, from DCGM. Of `reading`, it uses the interval."""
+
+    reading: ReadConfig
+    engine: str | None
+    selector: EntitySelector
+    # The seconds between samples, by field id.
+    periods: dict[int, float]
+
+
 # A worker of these kinds runs for long. A second config changes what it reads.
-SourceConfig = NvmlConfig | DcgmConfig | DcgmProfilerConfig
+SourceConfig = NvmlConfig | DcgmConfig | DcgmProfilerConfig | SwitchConfig
 WorkerConfig = SourceConfig | ProbeConfig | TraceConfig | LibraryCheckConfig | ChangeConfig
 
 

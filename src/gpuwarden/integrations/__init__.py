@@ -9,17 +9,22 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Container, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
 from gpuwarden.base.options import Option
+from gpuwarden.model.counters import Counter, Naming
 
 if TYPE_CHECKING:
     from gpuwarden.base.tasks import Tasks
+    from gpuwarden.driver.process import Launcher
+    from gpuwarden.driver.supervisor import Supervisor
     from gpuwarden.host.driver_users import NamedProcess
     from gpuwarden.model.checks import Check, Expectation, NodeCheck
     from gpuwarden.model.diagnosis import Finding
+    from gpuwarden.model.entities import EntityField, EntityReadings, EntitySelector
     from gpuwarden.model.output import Output
     from gpuwarden.model.page import Page
     from gpuwarden.model.status import StatusReader
@@ -120,5 +125,77 @@ class Integration(ABC):
         """Build the outputs that report a repair which a command runs without an agent."""
         return ()
 
+    def default_counters(self) -> Sequence[Counter]:
+        """Name the fields that it adds to the default set, where no counters file is given."""
+        return ()
+
     def validate(self, result: Validation) -> None:  # noqa: B027 (most have nothing to check)
         """Check the files that the settings name, without starting anything."""
+
+
+class EntityContext(NamedTuple):
+    """What the running agent offers to a source of entities."""
+
+    # Takes all of the source's readings, in place of the earlier ones.
+    deliver: Callable[[EntityReadings], None]
+    clock: Callable[[], float]
+    launcher: Launcher
+    # Where /proc and /sys are. A simulated machine has its own.
+    root: Path
+    # The values of --dcgm and --dcgm-engine.
+    dcgm: str
+    dcgm_engine: str | None
+
+
+class EntitySource(Protocol):
+    """Reads entities, and delivers again before its last readings are out of date."""
+
+    @property
+    def supervisor(self) -> Supervisor | None:
+        """That of its worker, if it has one. A repair stops the worker to close the driver."""
+
+    def choose(self, periods: Mapping[int, float]) -> None:
+        """Read these field ids from now on, each that often. Without any, do no work at all."""
+
+    async def run(self) -> None:
+        """Keep reading. After an exception its values are withdrawn, and it is called again."""
+
+
+@dataclass(frozen=True)
+class EntityIntegration(Integration):
+    """Serves fields of hardware that is no GPU. Its source is built once the counters name one."""
+
+    # The source's name in gpuwarden_source_up, and what `doctor` calls the hardware.
+    source_name: ClassVar[str]
+    title: ClassVar[str]
+    # Every name of its fields begins with one of these, so that other names load no table.
+    prefixes: ClassVar[tuple[str, ...]]
+
+    selector: EntitySelector
+    naming: Naming
+    # Whether the user has set its option, the selector.
+    is_given: bool
+
+    @classmethod
+    def configure(cls, values: Mapping[str, Any], environment: Environment) -> Self:
+        key = cls.options[0].key
+        return cls(values[key], values["names"], key in environment.given)
+
+    @staticmethod
+    @abstractmethod
+    def fields() -> Mapping[str, EntityField]:
+        """Load its fields, by every spelling."""
+
+    @abstractmethod
+    def source(self, context: EntityContext) -> EntitySource:
+        """Build the source, which must not read anything yet."""
+
+    @classmethod
+    def field(cls, name: str) -> EntityField | None:
+        return cls.fields().get(name) if name.startswith(cls.prefixes) else None
+
+    def default_counters(self) -> Sequence[Counter]:
+        if not self.is_given or self.selector.is_off:
+            return ()
+        fields = dict.fromkeys(self.fields().values())
+        return [Counter(e.names[0], e.kind, e.help) for e in fields if e.is_default]

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from gpuwarden.model.devices import Gpu, ProfilingState, Slice, Status
+from gpuwarden.model.entities import EntityReadings
 from gpuwarden.model.field import Value
 from gpuwarden.model.setups import Setup
 from gpuwarden.model.units import Drop
@@ -120,6 +121,8 @@ class Sample(Struct, frozen=True, tag=True):
     alive: tuple[int, ...] = ()
     # Of the DCGM engine.
     version: str = ""
+    # From the worker that reads switches, in place of reports.
+    entities: EntityReadings | None = None
 
 
 class Outage(Struct, frozen=True, tag=True):
@@ -134,6 +137,7 @@ class Outage(Struct, frozen=True, tag=True):
     is_mismatch: bool = False
     # NVML has started, and its list is empty.
     lists_no_gpu: bool = False
+    lists_no_switch: bool = False
 
 
 class NvmlCall(Struct, frozen=True):

@@ -39,7 +39,8 @@ class RepairMonitor:
     @property
     def _supervisors(self) -> list[Supervisor]:
         dcgm = self._cycle.dcgm
-        return [self._supervisor, dcgm.supervisor] if dcgm else [self._supervisor]
+        of_gpus = [self._supervisor, dcgm.supervisor] if dcgm else [self._supervisor]
+        return of_gpus + self._cycle.entities.supervisors
 
     @property
     def is_stuck(self) -> bool:
@@ -119,6 +120,7 @@ class RepairMonitor:
 
     def hold(self) -> None:
         """Begin to close the driver, and do without it until `resume`."""
+        self._cycle.entities.is_held = True
         for each in self._supervisors:
             each.hold()
 
@@ -127,10 +129,13 @@ class RepairMonitor:
         await self._supervisor.release()
         if (dcgm := self._cycle.dcgm) and dcgm.has_started:
             await dcgm.supervisor.release()
+        for each in self._cycle.entities.supervisors:
+            await each.release()
 
     def resume(self) -> None:
         for gpu_uuid in self._cycle.repairs.stages:
             self._cycle.call_again(gpu_uuid)
+        self._cycle.entities.is_held = False
         for each in self._supervisors:
             each.resume()
 

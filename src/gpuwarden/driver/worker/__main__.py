@@ -54,7 +54,9 @@ class Worker:
                     self.serve(collector)
                 case protocol.ProbeConfig():
                     self.serve(self._collector(config.reading, config.skipped_indexes, GpuTask))
-                case protocol.DcgmConfig() | protocol.DcgmProfilerConfig():
+                case (
+                    protocol.DcgmConfig() | protocol.DcgmProfilerConfig() | protocol.SwitchConfig()
+                ):
                     self._read_dcgm(config)
                 case protocol.TraceConfig():
                     from gpuwarden.driver.worker import recorder
@@ -91,7 +93,9 @@ class Worker:
         gc_tuning.tune_gc()
         return Collector(indexes, reading, self._send, new_task)
 
-    def _read_dcgm(self, config: protocol.DcgmConfig | protocol.DcgmProfilerConfig) -> None:
+    def _read_dcgm(
+        self, config: protocol.DcgmConfig | protocol.DcgmProfilerConfig | protocol.SwitchConfig
+    ) -> None:
         from gpuwarden.driver.worker.dcgm.collector import DcgmCollector, DcgmProfiler
         from gpuwarden.driver.worker.dcgm.engine import Engine, load_library
 
@@ -99,8 +103,14 @@ class Worker:
             from gpuwarden.sim.dcgm import Library
 
         library = Library(self._simulation) if self._simulation else load_library()
-        kind = DcgmCollector if isinstance(config, protocol.DcgmConfig) else DcgmProfiler
-        self.serve(kind(Engine(library, config.engine), config, self._send))
+        engine = Engine(library, config.engine)
+        if isinstance(config, protocol.SwitchConfig):
+            from gpuwarden.driver.worker.dcgm.switches import SwitchCollector
+
+            self.serve(SwitchCollector(engine, config, self._send))
+        else:
+            kind = DcgmCollector if isinstance(config, protocol.DcgmConfig) else DcgmProfiler
+            self.serve(kind(engine, config, self._send))
 
     def _change_gpus(self) -> NoReturn:
         from gpuwarden.driver.worker.changes import perform

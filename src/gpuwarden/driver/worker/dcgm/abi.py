@@ -1,10 +1,12 @@
 """The structs and codes of libdcgm 3 and 4 that a reading client needs."""
 
 import ctypes
+import functools
 from ctypes import Structure, Union, c_char, c_double, c_int, c_int64, c_uint, c_ushort
 from typing import TypeVar
 
-GPU, GPU_INSTANCE, COMPUTE_INSTANCE = 1, 4, 5
+GPU, SWITCH, GPU_INSTANCE, COMPUTE_INSTANCE, LINK = 1, 3, 4, 5, 6
+LINK_DOWN, LINK_UP = 2, 3
 
 NOT_SUPPORTED, UNKNOWN_FIELD, NO_DATA, GPU_LOST, NO_CONNECTION = -6, -13, -14, -18, -21
 BAD_ARGUMENT = -1
@@ -21,6 +23,9 @@ ENTITY_OUT_OF_REACH = {3: "inaccessible", 6: "disabled", 7: "detached"}
 MAX_ENTITIES = 64
 MAX_FIELDS = 127
 MAX_GPUS = 32
+MAX_SWITCHES = 12
+# What DCGM 4 lists of one kind of entity.
+MAX_LISTED = 1024
 # What any release takes in one watch.
 MAX_PROFILED_FIELDS = 64
 
@@ -107,6 +112,24 @@ class MetricGroups(Structure):
 class VersionInfo(Structure):
     revision = 2
     _fields_ = (("version", c_uint), ("text", c_char * 512))
+
+
+@functools.cache
+def link_status(revision: int) -> Structure:
+    """Return the buffer for a dcgmNvLinkStatus. DCGM 3 takes revision 3, and DCGM 4 takes 4."""
+    ports = {3: 64, 4: 256}[revision]
+
+    class LinkStatus(Structure):
+        # Each row has an entity's id, and then the state of each of its links.
+        _fields_ = (
+            ("version", c_uint),
+            ("gpu_count", c_uint),
+            ("gpus", c_uint * 19 * MAX_GPUS),
+            ("switch_count", c_uint),
+            ("switches", c_uint * (1 + ports) * MAX_SWITCHES),
+        )
+
+    return LinkStatus(version=ctypes.sizeof(LinkStatus) | revision << 24)
 
 
 _Versioned = TypeVar(

@@ -5,7 +5,7 @@ import ctypes
 import os
 import re
 from collections.abc import Iterator, Sequence
-from ctypes import byref, c_double, c_int, c_int64, c_size_t, c_uint, c_ushort
+from ctypes import byref, c_bool, c_double, c_int, c_int64, c_size_t, c_uint, c_ushort
 from typing import Any, NamedTuple
 
 from gpuwarden.driver.protocol import DCGM_LIBRARIES
@@ -123,6 +123,26 @@ class Engine:
         found = abi.versioned(abi.Hierarchy)
         self._call("dcgmGetGpuInstanceHierarchy", byref(found))
         return list(found.nodes[: found.count])
+
+    def entities(self, kind: int) -> list[int]:
+        ids, count = (c_uint * abi.MAX_LISTED)(), c_int(abi.MAX_LISTED)
+        self._call("dcgmGetEntityGroupEntities", c_int(kind), ids, byref(count), c_uint(0))
+        return list(ids[: count.value])
+
+    def switch_backend(self) -> str:
+        """Name the library through which the engine reads switches. DCGM 3 does not tell."""
+        if not hasattr(self._library, "dcgmNvswitchGetBackend"):
+            return ""
+        name = ctypes.create_string_buffer(64)
+        self._call("dcgmNvswitchGetBackend", byref(c_bool()), name, c_uint(len(name)))
+        return name.value.decode(errors="replace")
+
+    def switch_link_states(self) -> dict[tuple[int, int], int]:
+        """Return each port's dcgmNvLinkLinkState_t, by its switch and its number."""
+        found = abi.link_status(4 if parse_version(self._library_version()) >= (4,) else 3)
+        self._call("dcgmGetNvLinkLinkStatus", byref(found))
+        rows = found.switches[: found.switch_count]
+        return {(row[0], port): state for row in rows for port, state in enumerate(row[1:])}
 
     def has_field(self, field: int) -> bool:
         """Whether the engine knows this field. One unknown id would fail a whole field group."""
