@@ -3,7 +3,9 @@
 import itertools
 import time
 
-from rigs.health import log_xid, xids
+import pytest
+
+from rigs.health import log_xid, restart, xids
 
 
 def test_the_last_xid_stays_right_after_nvml_has_missed_one(node):
@@ -33,3 +35,16 @@ def test_lines_that_are_read_together_keep_their_order(node, monkeypatch):
     node.agent.health.read_kernel_log()
     monkeypatch.undo()
     assert node.cycle().value("DCGM_FI_DEV_XID_ERRORS") == 13
+
+
+@pytest.mark.parametrize("has_read_line", [False, True])
+def test_an_xid_that_repeats_just_after_the_agent_has_ended_is_counted(node, has_read_line):
+    node.machine.create("h100")
+    restart(node)
+    node.machine.fault("0", "xid=13")
+    node.cycle()
+    if has_read_line:
+        node.agent.health.read_kernel_log()
+    node.machine.fault("0", "logged-xid=13*2")
+    assert xids(restart(node)) == {13: 3}
+    assert xids(restart(node)) == {13: 3}

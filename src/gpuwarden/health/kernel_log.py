@@ -195,7 +195,7 @@ class KernelXids:
             if uuid := uuids.get(logged.bus):
                 # An earlier agent may have had it from NVML, without getting to its line.
                 since = logged.at - _SAME_MOMENT
-                is_old = logged.is_from_the_past and tracker.was_counted(uuid, logged.code, since)
+                is_old = logged.is_from_the_past and tracker.match_counted(uuid, logged.code, since)
                 found.xids.append((uuid, logged, is_old))
             elif known_buses is None:
                 left.append(logged)

@@ -56,6 +56,7 @@ class HealthTracker:
         # By index, the GPUs that have never given their UUID. Nothing of theirs is stored.
         self._nameless: dict[int, GpuHealth] = defaultdict(GpuHealth)
         self._counted_before: dict[tuple[str, int], float] = {}
+        self._unlogged_before: dict[str, dict[int, int]] = {}
         # By UUID and code, the wall time of the last fatal XID that the counts do not show as such.
         self._logged_fatal: dict[tuple[str, int], float] = {}
         self._last_wall = math.inf
@@ -147,15 +148,30 @@ class HealthTracker:
             for uuid, health in stored.gpus.items()
             for each in health.counts
         }
+        self._unlogged_before = {uuid: dict(each.unlogged) for uuid, each in stored.gpus.items()}
         if stored.booted_at is not None and abs(booted_at - stored.booted_at) > SMALLEST_STEP:
             self.move_times(booted_at - stored.booted_at)
         stored.booted_at = booted_at
         # An earlier release did not store that. The clock was then set back by this much at least.
         self.move_times(min(0.0, wall - max(self._counted_before.values(), default=wall)))
 
-    def was_counted(self, gpu_uuid: str, code: int, since: float) -> bool:
-        """Whether an earlier agent counted that XID at that time or later."""
-        return self._counted_before.get((gpu_uuid, code), -math.inf) >= since
+    def add_unlogged(self, gpu_uuid: str, code: int, change: int) -> None:
+        """Keep track of how many counted XIDs still lack their lines, for the next agent."""
+        unlogged = self.health_of(gpu_uuid).unlogged
+        unlogged[code] = max(0, unlogged.get(code, 0) + change)
+
+    def match_counted(self, gpu_uuid: str, code: int, since: float) -> bool:
+        """Match a line to an XID that an earlier agent counted at that time or later, if any."""
+        if self._counted_before.get((gpu_uuid, code), -math.inf) < since:
+            return False
+        unlogged = self._unlogged_before.get(gpu_uuid, {})
+        if code not in unlogged:  # an earlier release did not store that
+            return True
+        if not unlogged[code]:
+            return False
+        unlogged[code] -= 1
+        self.add_unlogged(gpu_uuid, code, -1)
+        return True
 
     def merge(self, theirs: HealthState, written_at: float) -> None:
         """Adopt another process's state, but keep the issues that began after it was written."""

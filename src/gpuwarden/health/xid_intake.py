@@ -102,6 +102,8 @@ class XidIntake:
     ) -> None:
         now, gpu = self._clock(), self._tracker.gpus.get(xid.gpu_uuid)
         count = self._deduplicator.new_among(xid, source, now)
+        change = count - xid.count if source == kernel_log.SOURCE else count
+        self._tracker.add_unlogged(xid.gpu_uuid, xid.code, change)
         if not count:
             return
         xid, wall_offset = replace(xid, count=count), self._wall() - now

@@ -211,6 +211,8 @@ class GpuHealth(Struct, omit_defaults=True):
     setup: Setup | None = None
     # What checks must remember for the rest of this boot. Each key starts with a check's reason.
     notes: dict[str, float] = field(default_factory=dict)
+    # By code, the XIDs that were counted from NVML, and whose lines have not been read.
+    unlogged: dict[int, int] = field(default_factory=dict)
 
 
 class LoggedXid(Struct, frozen=True):
