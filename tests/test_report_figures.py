@@ -436,7 +436,7 @@ def test_jobs_shorter_than_a_step_are_idle_where_the_counter_stood_still(tmp_pat
 
 
 def test_idle_over_a_month(report):
-    row = by_owner(report("idle", *between(LONG_AGO, LONG_AGO + 31 * DAY)))["50"]
+    row = by_owner(report("idle", *between(LONG_AGO, LONG_AGO + 31 * DAY), "--step", "15m"))["50"]
     assert row["gpu_hours"] == approx(720)
     assert row["idle_gpu_hours"] == approx(720 * 0.7, abs=0.1)
 

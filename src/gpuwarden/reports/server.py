@@ -196,11 +196,14 @@ def _open_client(access: Access, timeout: float) -> httpx2.Client:
     # Not httpx's own choice, which would also send the credentials to the host in ALL_PROXY.
     url = urlsplit(access.url)
     proxy = None if proxy_bypass(url.netloc) else getproxies().get(url.scheme)
+    # Loading the system's certificates takes longer than many a report. This context trusts nobody.
+    is_plain = url.scheme == "http" and not proxy
+    verify = access.tls or (ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if is_plain else True)
     try:
         return httpx2.Client(
             headers={"Accept-Encoding": "gzip", "User-Agent": f"gpuwarden/{__version__}"}
             | access.headers,
-            verify=access.tls or True,
+            verify=verify,
             timeout=timeout,
             follow_redirects=False,
             trust_env=False,
