@@ -106,6 +106,10 @@ def add_partial_totals(history):
     add_node(history, "bare", bare, counted=[bare])
     history.dropped = ()
 
+    twice = [Hold(1, 101, job(405), 1)]
+    for more in ({}, {"job": "second", "cluster": "east"}):
+        add_node(history, "labelled", twice, times=every(15, 0, 150), counted=[twice], **more)
+
     # Two pods of one name, and so one set of series, within an hour.
     pods = [Hold(1, 101, pod("db-0"), 1, GIB), Hold(801, 851, pod("db-0"), 1, GIB)]
     add_node(history, "stateful", pods, counted=[[each] for each in pods])
@@ -366,6 +370,11 @@ def test_a_restart_of_the_agent_is_no_new_run(report):
 
 def test_totals_and_scrapes_count_once_without_the_devices_info(report):
     assert [seconds(each) for each in report("job", 404)["devices"]] == [300]
+
+
+def test_a_job_that_was_scraped_with_a_cluster_and_without_is_noted(report):
+    assert "Choose one with --label cluster=" in report("job", 405)["notes"][0]
+    assert seconds(report("job", 405, "--label", "cluster=east")["total"]) == 100
 
 
 def test_a_users_jobs(report, text, queries):

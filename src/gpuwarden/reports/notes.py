@@ -38,7 +38,9 @@ def on_whole(subject: Subject, found: Gathered, period: Period) -> Iterator[str]
     if any(not x.totals and x.period.start - period.start < LONGEST_GAP for x in found.parts):
         yield f"The {subject.kind} may have begun before this period. Try an earlier --since."
     for label in ("user", "pod_uid", "cluster"):
-        if len({each[label] for each in found.owners if label in each}) > 1:
+        # An owner's own labels may arrive late, but series without a cluster count apart.
+        owners = (each for each in found.owners if label in each or label == "cluster")
+        if len({each.get(label) for each in owners}) > 1:
             yield (
                 f"This report adds up several {subject.kind}s of the same name. "
                 f"Choose one with --label {label}=VALUE, --since or --until."
