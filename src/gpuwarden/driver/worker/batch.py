@@ -25,8 +25,9 @@ UNION_MEMBERS = {
     pynvml.NVML_VALUE_TYPE_SIGNED_INT: "siVal",
     pynvml.NVML_VALUE_TYPE_UNSIGNED_SHORT: "usVal",
 }
-# For the drivers of `has_renumbered_fields`, the other id of each slowdown time.
-_RENUMBERED = {269: 251, 270: 252, 271: 253}
+# For the drivers of `has_renumbered_fields`, the other id of each slowdown time and of each
+# setting of power smoothing.
+_RENUMBERED = {269: 251, 270: 252, 271: 253} | {number: number + 5 for number in range(251, 269)}
 
 
 class BatchReader:
