@@ -214,7 +214,7 @@ class Slurm:
 
 
 class LargeNode(Slurm):
-    """A second cluster, of one node with many GPUs. It shares only munged with the first."""
+    """A second cluster, of a node with many GPUs and one with none. It shares only munged."""
 
     GPUS = 32
     conf = HOME / "large/slurm.conf"
@@ -227,25 +227,31 @@ class LargeNode(Slurm):
         common = re.sub(r"(?m)^(NodeName|PartitionName|RebootProgram)=.*\n", "", _SLURM_CONF)
         # slurmd starts jobs one by one, and drains the node if one waits for twice this long.
         common = common.replace("MessageTimeout=2", "MessageTimeout=60")
+        # Only the backfill scheduler starts a heterogeneous job.
+        common = common.replace("sched_interval=1", "sched_interval=1,bf_interval=1")
         self.conf.write_text(
             common.replace(str(HOME), str(folder)).replace("gpu,shard", "gpu")
             + f"SlurmctldPort=7100\nSlurmctldPidFile={folder}/slurmctld.pid\n"
             + "MinJobAge=900\nFirstJobId=1000\n"
             + "NodeName=large NodeHostname=host1 NodeAddr=127.0.0.1 Port=7101 "
             + f"CPUs=64 RealMemory=1000 Gres=gpu:{self.GPUS}\n"
-            + "PartitionName=gpu Nodes=large Default=YES State=UP\n"
+            + "NodeName=small NodeHostname=host2 NodeAddr=127.0.0.1 Port=7102 RealMemory=1000\n"
+            + "PartitionName=gpu Nodes=large,small Default=YES State=UP\n"
         )
-        (folder / "gres.conf").write_text(f"Name=gpu File=/dev/nvidia[0-{self.GPUS - 1}]\n")
+        (folder / "gres.conf").write_text(
+            f"NodeName=large Name=gpu File=/dev/nvidia[0-{self.GPUS - 1}]\n"
+        )
         (folder / "cgroup.conf").write_text((HOME / "cgroup.conf").read_text())
         self._spawn("large-slurmctld", "slurmctld", "-D")
         self._spawn("large", "slurmd", "-D")
+        self._spawn("small", "slurmd", "-D", "-N", "small")
         self._wait_until_idle()
 
     def sleep(self, seconds, *options, user="alice"):
         """Submit a job that says which GPUs it has, and then sleeps."""
         script = f"echo $SLURM_JOB_GPUS; exec sleep {seconds}"
-        options += ("--parsable", "--output=gpus-%j", "--wrap", script)
-        return self.run("sbatch", *options, user=user).strip()
+        common = ("--parsable", "--output=gpus-%j", "--wrap", script)
+        return self.run("sbatch", *common, *options, user=user).strip()
 
     def minors_of(self, job_id):
         return [int(each) for each in (_WORK / f"gpus-{job_id}").read_text().split(",")]

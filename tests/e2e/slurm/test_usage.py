@@ -3,9 +3,11 @@
 E2E_USAGE=full runs 200 jobs of 3 to 60 s, which takes about 4 minutes.
 """
 
+import csv
 import json
 import os
 import random
+import re
 import time
 from collections import Counter
 from typing import NamedTuple
@@ -22,6 +24,7 @@ JOBS, LONGEST, DOWNTIME = (200, 60, 12) if IS_FULL else (70, 14, 6)
 ACCOUNTS = {"alice": ("physics", "ml"), "bob": ("ml", "biology", "chemistry")}
 # In the rig's own network namespace.
 ADDRESS = "127.0.0.1:9417"
+ODD_NAME = '=1+1 "é\\ [red]\x1b[2J'
 
 
 class Truth(NamedTuple):
@@ -57,11 +60,13 @@ class Site:
         config = {"global": {"scrape_interval": "3s"}, "scrape_configs": [target]}
         self.prometheus = Prometheus(self.folder / "prometheus", config=config)
 
-    def records(self, *options):
-        state = ("--state-dir", self.folder / "state")
-        done = run("usage", "--json", *state, *options, **self._variables())
+    def usage(self, *options):
+        done = run("usage", "--state-dir", self.folder / "state", *options, **self._variables())
         assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout)["records"]
+        return done.stdout
+
+    def records(self, *options):
+        return json.loads(self.usage("--json", *options))["records"]
 
     def finished(self, count, *options):
         def found():
@@ -109,6 +114,7 @@ def ended_jobs(slurm):
     return {
         job: Truth(account, user, int(start), int(end), int(gres.rpartition(":")[2]))
         for job, account, user, start, end, gres in rows
+        if gres != "N/A"
     }
 
 
@@ -184,11 +190,13 @@ def test_records_and_the_bill_agree_with_slurm_through_a_restart_and_an_outage(s
     )
 
 
-def test_requeued_suspended_renamed_and_array_jobs(site):
+def test_requeued_suspended_renamed_array_and_heterogeneous_jobs(site):
     slurm = site.slurm
     site.start_agent()
     plain = slurm.sleep(300, "--gres=gpu:1", "--job-name=first name", "--requeue")
-    array = slurm.sleep(3, "--gres=gpu:1", "--array=4-5")
+    array = slurm.sleep(3, "--gres=gpu:1", "--array=4-5", f"--job-name={ODD_NAME}")
+    # Slurm gives each part a node of its own.
+    parts = slurm.sleep(3, "--nodelist=small", ":", "--gres=gpu:2")
 
     def owners(scrape, **labels):
         return [each.labels for each in scrape.find("gpuwarden_owner_info", **labels)]
@@ -199,6 +207,18 @@ def test_requeued_suspended_renamed_and_array_jobs(site):
     tasks = site.finished(2, "--job", array)
     assert sorted(each["details"]["array_task_id"] for each in tasks) == ["4", "5"]
     assert {(e["owner"]["array_job_id"], e["uid"]) for e in tasks} == {(array, 5001)}
+    # The last task has the array's own id.
+    for task in "45":
+        (record,) = site.records("--job", f"{array}_{task}")
+        assert record["details"]["array_task_id"] == task
+    site.agent.until(lambda s: s.find("gpuwarden_owner_gpu_seconds_total", job_name=ODD_NAME))
+    assert "\x1b" not in site.usage("--job", array)
+    rows = csv.DictReader(site.usage("--csv", "--job", array).splitlines())
+    assert next(rows)["job_name"].startswith("'=1+1")
+    site.finished(2, "--job", parts)
+    for offset, gpus in enumerate((0, 2)):
+        shown = site.usage("--job", f"{parts}+{offset}")
+        assert re.findall(r"(?m)^job (\S+) ", shown) == [f"{parts}+{offset}"] * gpus, shown
     slurm.run("scontrol", "resume", plain)
 
     site.kill_agent()
@@ -209,9 +229,10 @@ def test_requeued_suspended_renamed_and_array_jobs(site):
     [[first_start]] = slurm.queue("--jobs", plain, "--format=%S")
     before = time.time()
     slurm.run("scontrol", "requeue", plain)
-    after = time.time()
     wait_for(lambda: slurm.queue("--jobs", plain, "--format=%T") == [["PENDING"]])
-    slurm.run("scontrol", "update", f"JobId={plain}", "StartTime=now")
+    after = time.time()
+    # slurmd refuses a job that returns within the second in which it ended.
+    slurm.run("scontrol", "update", f"JobId={plain}", "StartTime=now+2")
     site.agent.until(lambda s: s.find("gpuwarden_owner_gpu_seconds_total", job_id=plain, run="1"))
     slurm.run("scancel", plain)
     first, second = sorted(site.finished(2, "--job", plain), key=lambda each: each["start"])
@@ -221,3 +242,5 @@ def test_requeued_suspended_renamed_and_array_jobs(site):
     assert first["gpu_seconds"] == pytest.approx(first["end"] - first["start"], abs=0.01)
     truth = wait_for(lambda: ended_jobs(slurm).get(plain))
     assert (second["start"], second["end"]) == (truth.start, truth.end)
+    shown = site.usage("--job", plain)
+    assert re.findall(rf"(?m)^job {plain} .* alice +(\d) ", shown) == ["0", "1"], shown
