@@ -161,7 +161,8 @@ def test_the_summary_has_each_run_and_ends_with_the_findings(usage):
         row.format("1 2", 4, "90% 60.0 GiB 500.00 Wh"),
         "Total 3.00 45% 60.0 GiB 1.00 kWh",
         "",
-        "33% of this time was not measured. Activity and peak memory leave it out.",
+        "33% of this time was not measured. Activity and peak memory leave it out. "
+        "The energy may be too low.",
         "Findings:",
         "job 40, run 0: XID 79 at 03:12 UTC on 2026-03-01: the hardware failed. "
         "It is gone (GPU 0 on gpu12).",

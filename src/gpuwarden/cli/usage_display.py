@@ -163,7 +163,10 @@ def _notes(records: Sequence[UsageRecord]) -> Iterator[str]:
     if any(each.gpu.index is None for each in records):
         yield "An unknown GPU was held while the agent did not see it. Only the times are known."
     if part := figures.unmeasured_part(records):
-        yield f"{part:.0%} of this time was not measured. Activity and peak memory leave it out."
+        yield (
+            f"{part:.0%} of this time was not measured. Activity and peak memory leave it out. "
+            "The energy may be too low."
+        )
 
 
 def _findings(runs: Sequence[Sequence[UsageRecord]], *, has_runs: bool) -> Iterable[str]:
