@@ -309,13 +309,26 @@ def test_jobs_that_end_while_the_controller_is_down(node):
     assert node.billed() == 10
 
 
+@pytest.mark.parametrize("seconds", range(10, 19, 2))
+def test_a_job_that_is_slow_to_leave_is_not_billed_past_slurms_end(node, seconds):
+    node.start()
+    node.run(1)
+    node.submit(1)
+    node.run(seconds)
+    node.complete(1, "CANCELLED", keeps_cgroup=True)
+    node.run(8)
+    node.slurm.end(1)
+    node.run(3)
+    assert node.billed() == seconds
+
+
 def test_time_after_slurms_end_comes_off_the_teams_next_job(node):
     node.start()
     node.run(1)
     node.submit(1)
     node.run(5)
     node.complete(1, "CANCELLED", keeps_cgroup=True)
-    node.run(15)
+    node.run(22)
     node.slurm.end(1)
     node.run(3)
     too_much = node.billed()
@@ -348,6 +361,16 @@ def test_after_a_restart_slurm_names_the_jobs_that_ran_meanwhile(node):
     assert (unseen.measured_gpu_seconds, unseen.busy_gpu_seconds) == (0, None)
     assert (unseen.energy_joules, unseen.peak_memory_bytes) == (None, None)
     assert {each.gpu.index for each in node.records(4)} == {0, 1}, "it had all that there are"
+
+
+def test_a_short_job_is_found_after_the_agent_has_stood_still(node):
+    node.start()
+    node.run(1)
+    node.submit(1)
+    node.pause(3)
+    node.complete(1)
+    node.run(4)
+    assert ([each.gpu_seconds for each in node.records()], node.billed()) == ([3], 3)
 
 
 def test_a_job_whose_record_was_pruned_is_not_billed_again(node):
@@ -421,6 +444,51 @@ def test_after_a_long_absence_the_accounting_database_names_them(node, monkeypat
     assert (node.billed(account="lab"), node.billed(account="ml")) == (100, 60)
 
 
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_a_job_that_was_resized_during_a_long_absence_is_one_run(node, monkeypatch, has_ended):
+    """The accounting database ends a job's row at each resize, and begins another."""
+    monkeypatch.setattr(past_jobs.secrets, "token_hex", lambda _: "x")
+    shutil.copy(node.slurm.programs / "squeue", node.slurm.programs / "sacct")
+    node.start()
+    node.run(1)
+    node.submit(1)
+    node.run(3)
+    start = int(node.wall()) - 3
+    node.pause(297)
+    times = [(start, start + 100), (start + 100, start + 300 if has_ended else "Unknown")]
+    rows = [(1, 1, 5001, "alice", "lab", "gpu", *each, 1, "gres/gpu=1", "train") for each in times]
+    text = "".join("".join(f"{cell}|x|" for cell in row) + "\n" for row in rows)
+    write(node.slurm.programs / "sacct.rows", text)
+    if has_ended:
+        node.complete(1)
+    node.start()
+    node.run(5)
+    if not has_ended:
+        assert node.records() == []
+        node.complete(1)
+    node.run(3)
+    held = 300 if has_ended else 305
+    assert ([each.gpu_seconds for each in node.records()], node.billed()) == ([held], held)
+
+
+def test_a_forgotten_job_that_was_resized_before_a_long_absence_is_one_run(node, monkeypatch):
+    monkeypatch.setattr(past_jobs.secrets, "token_hex", lambda _: "x")
+    shutil.copy(node.slurm.programs / "squeue", node.slurm.programs / "sacct")
+    node.start()
+    node.run(1)
+    start = int(node.wall())
+    node.submit(1)
+    node.run(30)
+    node.pause(3600)
+    node.slurm.end(1)
+    (node.slurm.programs / "records/1").unlink()
+    row = 1, 1, 5001, "alice", "lab", "gpu", start + 5, start + 100, 1, "gres/gpu=1", "train"
+    write(node.slurm.programs / "sacct.rows", "".join(f"{cell}|x|" for cell in row) + "\n")
+    node.start()
+    node.run(4)
+    assert ([each.gpu_seconds for each in node.records()], node.billed()) == ([100], 100)
+
+
 def test_a_reboot_ends_a_record_where_it_was_saved(node):
     node.start()
     node.run(1)
@@ -431,7 +499,7 @@ def test_a_reboot_ends_a_record_where_it_was_saved(node):
     node.start()
     node.run(4)
     (record,) = node.records()
-    assert 35 - 13 < record.gpu_seconds == node.billed() <= 35
+    assert 35 - 21 < record.gpu_seconds == node.billed() <= 35
 
 
 def test_a_job_that_ended_before_the_reboot_gets_slurms_end(node):
@@ -536,7 +604,7 @@ def test_counters_go_on_with_a_full_disk_and_never_come_back_lower(node, monkeyp
     with monkeypatch.context() as disk:
         disk.setattr(StoreFile, "save", refuse)
         node.submit(2, "gpu:1(IDX:0)")
-        node.run(15)
+        node.run(20)
         node.complete(2)
         assert node.run(3).value("gpuwarden_source_up", source="usage") == 0
         served = node.billed()

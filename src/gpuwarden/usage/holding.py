@@ -94,8 +94,9 @@ class Holding:
         self.since = since
 
     def billable_until(self, delay: float) -> float:
-        """Leave out the last seconds of a running record, whose end may yet turn out earlier."""
-        return self.until if self.is_over or self.is_resumed else self.until - delay
+        """Leave out the last seconds of a running record, whose run may get an earlier end."""
+        is_final = self.is_over or self.is_resumed or not self.record.run_id
+        return self.until if is_final else self.until - delay
 
     def describe(self, run: Run) -> None:
         record = self.record

@@ -33,8 +33,9 @@ _IDLE_SAVE_PERIOD = 300.0
 # A start or an end is saved at once, unless there are so many records that saving is much work.
 _SAVE_PAUSE_PER_RECORD = 0.03
 _LOAD_RETRY, _PACE = 2.0, 1.0
-# A running record is billed this far behind, since its scheduler may name an earlier end.
-_BILLING_DELAY = 2.0
+# A running record is billed this far behind, since its scheduler may name an earlier end: a busy
+# node takes seconds to clear a job away. With SAVE_PERIOD, it is what a crash can lose.
+_BILLING_DELAY = 10.0
 # For this long the schedulers may still report what ran while no agent did.
 _CATCH_UP = 120.0
 _ENDINGS_STORED_FOR = 600.0

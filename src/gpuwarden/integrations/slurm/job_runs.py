@@ -50,6 +50,8 @@ class JobRuns:
         self.questions: dict[str, JobQuery] = {}
         self._programs, self._clock = programs, clock
         self._known: dict[_Key, _Known] = {}
+        # Of the runs that an earlier agent left open, the start and the last time counted.
+        self._resumed: dict[str, tuple[int, float]] = {}
         self._local: Collection[JobQuery] = ()
         self._rechecks: dict[str, Backoff] = {}
         # The Unix time from which ended jobs are still to be looked for, and when to do that.
@@ -63,8 +65,10 @@ class JobRuns:
     def resume(self, running: Sequence[UsageRecord]) -> None:
         for record in running:
             labels = tuple(each for each in record.owner.items() if each[0] != "source")
-            run = Run(id=record.run_id, labels=labels)
-            self._known.setdefault((record.owner.get("job_id", ""), run.id), _Known(run))
+            job_id, run = record.owner.get("job_id", ""), Run(id=record.run_id, labels=labels)
+            self._known.setdefault((job_id, run.id), _Known(run))
+            if run.id.isdecimal():
+                self._resumed[job_id] = int(run.id), record.end
 
     def look_back_to(self, since: float) -> None:
         """Have the jobs looked for that have ended since a Unix time."""
@@ -128,8 +132,10 @@ class JobRuns:
         except ProgramError as error:
             log.info("only jobs that the controller still knows get a usage record: %s", error)
             return
-        for run in accounted:
-            if (run.job_id, run.start) not in listed and (run.end or 0) >= since:
+        last_starts = dict(sorted(listed))
+        for run in past_jobs.join_resized(accounted, self._resumed):
+            is_listed = (run.start or 0) >= last_starts.get(run.job_id, math.inf)
+            if not is_listed and (run.end or 0) >= since:
                 self._take(run)
 
     def _ask(self, job_id: str, node_count: int) -> None:

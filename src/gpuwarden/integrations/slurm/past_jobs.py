@@ -3,7 +3,9 @@
 import contextlib
 import re
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from msgspec.structs import replace
 
 from gpuwarden.integrations.slurm.gres_detail import parse_count
 from gpuwarden.integrations.slurm.job_records import label, name_labels
@@ -56,11 +58,30 @@ async def ended_in_accounting(
 
 
 def parse_accounting(text: str, delimiter: str) -> Iterator[JobRun]:
-    """Parse sacct's rows, leaving out those that are unreadable or have not ended."""
+    """Parse sacct's rows, leaving out those that are unreadable or have not begun."""
     cells = text.split(delimiter)
     for first in range(0, len(cells) - len(_FIELDS), len(_FIELDS)):
         with contextlib.suppress(ValueError):
             yield _run_of(cells[first : first + len(_FIELDS)])
+
+
+def join_resized(rows: Iterable[JobRun], seen: Mapping[str, tuple[int, float]]) -> list[JobRun]:
+    """Make one run of the rows that Slurm ends and begins whenever a job changes its size.
+
+    `seen` has a run's start and a time at which it still ran, by job id. Its first row may be
+    too old to be listed.
+    """
+    runs: dict[tuple[str, int], JobRun] = {}
+    # The start of each run, by its job and its end so far.
+    starts: dict[tuple[str, int | None], int] = {}
+    for row in sorted(rows, key=lambda each: (each.start or 0, each.end is None, each.end)):
+        start = starts.get((row.job_id, row.start), row.start or 0)
+        if (span := seen.get(row.job_id)) and span[0] <= start <= span[1]:
+            start = span[0]
+        first = runs.get((row.job_id, start), row)
+        runs[row.job_id, start] = replace(first, start=start, end=row.end, has_ended=row.has_ended)
+        starts[row.job_id, row.end] = start
+    return list(runs.values())
 
 
 def _run_of(row: Sequence[str]) -> JobRun:
@@ -70,14 +91,15 @@ def _run_of(row: Sequence[str]) -> JobRun:
     found = [Amount(kind, model, int(count)) for kind, model, count in _TRES.findall(tres.lower())]
     # A GRES with a type is listed without it too.
     typed = {each.name for each in found if each.type}
+    is_running = end == "Unknown"
     return JobRun(
         job_id=str(parse_count(raw_id.strip())),
         team=(label(user), label(account), label(partition)),
         uid=parse_count(uid),
         names=name_labels(name, *((ids, None) if part and part[2] == "_" else (None, ids))),
         start=parse_count(start),
-        end=parse_count(end),
-        has_ended=True,
+        end=None if is_running else parse_count(end),
+        has_ended=not is_running,
         node_count=parse_count(nodes),
         gres=tuple(each for each in found if each.type or each.name not in typed),
     )

@@ -49,8 +49,8 @@ LIST_KEPT_FOR = 10.0
 FILES_TIMEOUT = 30.0
 PROCESS_TIMEOUT = 5.0
 _CALL_GAP = 0.05
-# Lists that are further apart than this may have missed a job.
-_LONGEST_GAP = 10.0
+# Lists that are more periods apart than this may have missed a job of a few seconds.
+_LONGEST_GAP = 2.5
 _MIG_PROFILE = re.compile(r"[0-9]g\.[0-9]+gb")
 
 
@@ -352,7 +352,7 @@ class SlurmSource(OwnerSource):
 
             self._job_runs, (since, running) = JobRuns(self.programs, self._clock), self._to_follow
             self._job_runs.resume(running)
-        elif gap > _LONGEST_GAP:
+        elif gap > _LONGEST_GAP * self.period:
             since = time.time() - gap
         self._last_listed_at = now
         if since is not None:
