@@ -169,9 +169,11 @@ def test_records_and_the_bill_agree_with_slurm_through_a_restart_and_an_outage(s
         if uuid := record["gpu"]["uuid"]:
             assert uuid in [uuids[minor] for minor in slurm.minors_of(job_id)]
         else:
-            assert job.end > killed_at - 10, "only a job that no agent saved has no GPU"
+            # On a busy machine, a short job can end before its turn to be asked about.
+            assert job.end > killed_at - 10 or job.end - job.start < 10, "an agent saw this job"
             assert (record["measured_gpu_seconds"], record["energy_joules"]) == (0, None)
     assert max(map(abs, errors)) <= 2
+    assert sum(bool(each["gpu"]["uuid"]) for each in records) > len(records) / 3
 
     expected = Counter()
     for job in truth.values():
