@@ -161,3 +161,10 @@ def test_teams_are_grouped_and_chosen_by_their_own_labels_and_never_the_targets(
     checks = [expect(shown(600, **chosen)["GPU-hours"], "1m", rows) for chosen, rows in cases]
     checks += [expect(expr, "1m", {"": 1}) for expr in has_data(shown(600).values())]
     assert failures(tmp_path, {"input_series": fleet, "promql_expr_test": checks}) == ""
+
+
+def test_the_counter_for_all_further_teams_is_not_the_targets(tmp_path):
+    crowd = counters("3", "-50", source="kubelet", overflow="true", namespace="gpu-operator")
+    query = 'sum by (namespace) (gpuwarden:team:counter{of="gpu_seconds"})'
+    test = {"input_series": crowd, "promql_expr_test": [expect(query, "0m", {"": 3 * 3600})]}
+    assert failures(tmp_path, test) == ""

@@ -564,7 +564,7 @@ groups:
       - record: gpuwarden:internal:team_counter
         expr: |
           max by (cluster, node_name, source, model, user, account, partition, namespace, start, of) (
-            label_replace(
+            label_replace(label_replace(
               label_replace(
                 last_over_time((
                   (
@@ -591,7 +591,7 @@ groups:
                 "namespace", "$1", "exported_namespace", "(.+)"
               ),
               "namespace", "", "source", "slurm|job_files"
-            )
+            ), "namespace", "", "overflow", "true")
           )
 
       # Recorded when it has changed, and otherwise once a day.
