@@ -6,10 +6,12 @@ import threading
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from gpuwarden.host import processes
 from gpuwarden.host.processes import HostProcesses, has_root_of_host, parse_container
 from gpuwarden.integrations.host_processes import limits, names, users
+from gpuwarden.model.status_words import shown_owners
 from rigs.lab import (
     ALICE,
     BOB,
@@ -39,7 +41,7 @@ def lab(tmp_path, monkeypatch, caplog):
 
 
 def titles(node):
-    return [each.title for each in node.agent.snapshot.devices[0].shown_owners]
+    return [each.title for each in shown_owners(node.agent.status().gpus[0])]
 
 
 def notes(node):
@@ -153,7 +155,23 @@ def test_an_intruder_beside_a_job(lab):
         "processes of the host (not allocated)",
         "user alice (not allocated)",
     ]
-    assert lab.agent.snapshot.devices[0].shown_owners[1].memory is None
+    assert shown_owners(lab.agent.status().gpus[0])[1].memory_bytes is None
+
+
+def test_the_json_keeps_the_owner_process_as_it_is_without_the_hosts_owners(lab):
+    lab.submit(5)
+    lab.slurm.join(5, 500)
+    lab.machine.load("0", 0.5, 500, 10 * GIB)
+    lab.use(101, ALICE, load=0.2, gib=2)
+    found = []
+    for is_on in ("false", "true"):
+        lab.start(interval="1s", host_owners=is_on)
+        lab.run(5)
+        found.append({each.source: each for each in lab.agent.status().gpus[0].owners})
+    off, on = found
+    assert (list(off), list(on)) == (["slurm", "process"], ["slurm", "process", "host"])
+    assert on["process"] == replace(off["process"], repeated="all")
+    assert (on["slurm"].repeated, on["host"].repeated) == (None, None)
 
 
 def test_pods_and_jobs_are_not_the_hosts_even_if_their_scheduler_is_off(lab):

@@ -14,6 +14,7 @@ from gpuwarden.health.tracker import REPAIR
 from gpuwarden.model import catalogue, status
 from gpuwarden.model.devices import Slice
 from gpuwarden.model.health import Issue, XidCount
+from gpuwarden.model.owners import Owner
 from gpuwarden.model.repairs import RepairProgress
 from gpuwarden.model.sample import Readings
 from gpuwarden.model.snapshot import Device, MissingGpu, Snapshot
@@ -143,16 +144,20 @@ def _common(device: Device, cycle: Cycle, recent: RecentValues | None) -> dict[s
         "unified_memory_used_bytes": unified.used if unified else None,
         "unified_memory_total_bytes": unified.total if unified else None,
         "allocated": device.allocated,
-        "owners": tuple(
-            status.OwnerStatus(e.title, e.source, dict(e.labels), e.share, e.memory, e.utilisation)
-            for e in device.shown_owners
-        ),
+        "owners": tuple(_owner(each, device) for each in device.owners + device.host_owners),
         "healthy": device.healthy,
         "issues": tuple(_issue(each) for each in device.issues if not each.inherited),
         "xids": _xids(device.xids, cycle),
         "unknown": unknown_values.explain(device, cycle),
         "history": recent.history_of(device) if recent else None,
     }
+
+
+def _owner(owner: Owner, device: Device) -> status.OwnerStatus:
+    figures = owner.share, owner.memory, owner.utilisation
+    return status.OwnerStatus(
+        owner.title, owner.source, dict(owner.labels), *figures, device.repeated(owner)
+    )
 
 
 def _xids(counts: Sequence[XidCount], cycle: Cycle) -> tuple[status.XidStatus, ...]:

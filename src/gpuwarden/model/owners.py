@@ -18,6 +18,8 @@ HOST = "host"
 Labels = tuple[tuple[str, str], ...]
 # Of the one owner that stands for all those beyond a limit.
 OVERFLOW: Labels = (("overflow", "true"),)
+# How many of the processes of an owner with the source PROCESS the host's owners repeat.
+ALL, SOME = "all", "some"
 
 
 def is_billed(source: str) -> bool:

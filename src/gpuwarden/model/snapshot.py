@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gpuwarden.model.devices import Gpu, Slice
 from gpuwarden.model.field import Kind
 from gpuwarden.model.health import Figures, Issue, SwitchErrors, XidCount
-from gpuwarden.model.owners import PROCESS, Labels, Owner
+from gpuwarden.model.owners import ALL, SOME, Labels, Owner
 from gpuwarden.model.repairs import RepairProgress
 from gpuwarden.model.sample import Outage, Readings, Sample
 from gpuwarden.model.units import Drop
@@ -78,14 +78,15 @@ class Device(Struct, frozen=True, gc=False):
 
     @property
     def shown_owners(self) -> tuple[Owner, ...]:
-        """The owners for a person to read, among which each process counts once."""
-        named = {pid for each in self.host_owners for pid in each.pids}
-        others = (
-            each if named.isdisjoint(each.pids) else Owner(PROCESS, (), is_allocation=False)
-            for each in self.owners
-            if not (each.pids and named.issuperset(each.pids))
-        )
-        return (*others, *self.host_owners)
+        """The owners to name to a person, without one that the host's owners repeat in full."""
+        return (*(e for e in self.owners if self.repeated(e) != ALL), *self.host_owners)
+
+    def repeated(self, owner: Owner) -> str | None:
+        """Say how many of an owner's processes also belong to the host's owners."""
+        named = {pid for each in self.host_owners if each is not owner for pid in each.pids}
+        if named.isdisjoint(owner.pids):
+            return None
+        return ALL if named.issuperset(owner.pids) else SOME
 
     @property
     def key(self) -> DeviceKey:

@@ -62,6 +62,8 @@ class OwnerStatus(Struct, frozen=True):
     share_ratio: float | None
     memory_bytes: int | None
     utilization_ratio: float | None
+    # ALL or SOME, if the host's owners have those of its processes too.
+    repeated: str | None = None
 
 
 class DeviceStatus(Struct, frozen=True, kw_only=True):

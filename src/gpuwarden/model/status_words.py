@@ -4,17 +4,21 @@ from collections.abc import Iterable, Iterator
 from enum import StrEnum
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from gpuwarden.base.text import utc_time
 from gpuwarden.model import status as model
 from gpuwarden.model.devices import describe_shortfall
 from gpuwarden.model.diagnosis import SEE_DOCTOR, SEE_LOG, WAIT_FOR_REPAIR
 from gpuwarden.model.health import Action
+from gpuwarden.model.owners import ALL
 from gpuwarden.model.status import (
     DeviceStatus,
     Explanation,
     GpuStatus,
     MissingGpuStatus,
     NodeStatus,
+    OwnerStatus,
     SliceStatus,
 )
 
@@ -361,10 +365,19 @@ def owner_figures(each: model.OwnerStatus) -> str:
     return f" ({', '.join(figures)})" if figures else ""
 
 
+def shown_owners(device: DeviceStatus) -> list[OwnerStatus]:
+    """Lists the owners for a person to read, among whose figures each process counts once."""
+    return [
+        replace(each, memory_bytes=None, utilization_ratio=None) if each.repeated else each
+        for each in device.owners
+        if each.repeated != ALL
+    ]
+
+
 def holders(device: DeviceStatus) -> list[str]:
     """Names the owners, or else says whether the device is free. Empty if that is unknown."""
     states = {True: ["allocated"], False: ["free"], None: []}
-    return list(dict.fromkeys(map(owner, device.owners))) or states[device.allocated]
+    return list(dict.fromkeys(map(owner, shown_owners(device)))) or states[device.allocated]
 
 
 def _gib(size: int) -> str:

@@ -186,7 +186,9 @@ def _owners(device: DeviceStatus) -> Html:
     if not device.owners:
         states = words.holders(device) or [f"owner {words.UNKNOWN}"]
         return tag("ul.owners.dim", (tag("li", each) for each in states))
-    rows = dict.fromkeys((each.title, words.owner_figures(each)) for each in device.owners)
+    rows = dict.fromkeys(
+        (each.title, words.owner_figures(each)) for each in words.shown_owners(device)
+    )
     return tag(
         "ul.owners",
         (
