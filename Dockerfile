@@ -8,7 +8,7 @@ COPY src /source/src
 # The constraints are the versions that the tests ran with.
 RUN python -m venv --without-pip /opt/gpuwarden \
  && pip --python /opt/gpuwarden/bin/python install --no-cache-dir \
-      --constraint /source/requirements-dev.txt /source
+      --constraint /source/requirements-dev.txt '/source[top]'
 
 FROM ${PYTHON_IMAGE} AS base
 # The base image has no bytecode, and under a read-only root every start would compile anew.

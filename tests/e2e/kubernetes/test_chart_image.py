@@ -18,6 +18,7 @@ def test_the_image_has_the_commands_and_their_bytecode_but_no_sources_to_build_f
     name = image.build(image.TAG)
     assert gpuwarden.__version__ in image.run_in(name, "gpuwarden", "--version")
     assert "cluster" in image.run_in(name, "kubectl-gpuwarden", "--help")
+    image.run_in(name, "/opt/gpuwarden/bin/python", "-c", "import gpuwarden.cli.top_app")
     wanted = ("-name", "argparse.*.pyc", "-o", "-path", "*/gpuwarden/cli/__pycache__/main.*")
     assert len(image.run_in(name, "find", "/usr/local/lib", "/opt", *wanted).split()) == 2
     assert image.run_in(name, "find", "/", "-maxdepth", "1", "-name", "source") == ""
