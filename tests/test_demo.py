@@ -1,6 +1,9 @@
 """`serve --demo`: its faults and repairs, and that they reach nothing real."""
 
+import math
+import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,26 +14,44 @@ from rigs.agent import run
 OWNER, QUARANTINED = "gpuwarden_owner_info", "gpuwarden_device_quarantined"
 # The rig's own settings would count as options.
 AS_MAKE_RUNS_IT = {f"GPUWARDEN_{e}": "" for e in ("SIM", "KUBELET_SOCKET", "SLURM", "HOST_ROOT")}
+# The command, but the time of the demo's scheduler is the size of a file.
+AT_THE_TESTS_PACE = """
+import os
+from gpuwarden.cli.main import main
+from gpuwarden.sim.demo_scheduler import DemoScheduler
+
+step = DemoScheduler.step
+DemoScheduler.step = lambda self, _: step(self, os.path.getsize(os.environ["CLOCK"]))
+main()
+"""
 
 
 def test_it_quarantines_a_broken_gpu_and_repairs_another(serve, tmp_path):
     (kubeconfig := tmp_path / "kubeconfig").write_text("this must not be read")
-    agent = serve("--demo", "--interval", "1s", **AS_MAKE_RUNS_IT, KUBECONFIG=kubeconfig)
-    scrape = agent.until(
-        lambda scrape: scrape.find("gpuwarden_repair_step", gpu=6) and scrape.find(OWNER, gpu=6)
-    )
-    assert sorted(each.labels["gpu"] for each in scrape.find(QUARANTINED)) == ["6", "7"]
-    assert scrape.value("gpuwarden_device_healthy", gpu=7) == 0
-    assert scrape.value("gpuwarden_owner_memory_bytes", pod="notebook-4-0") > 2**30
-    agent.until(lambda scrape: len(scrape.find(OWNER, source="host", gpu=5)) == 2)
-    assert agent.scrape().value(OWNER, user="bob", container="3f9c2a71d4e8") == 1
-    assert agent.scrape().value(OWNER, user="alice", container=None) == 1
+    (clock := tmp_path / "clock").touch()
+    command = (sys.executable, "-c", AT_THE_TESTS_PACE, "serve")
+    agent = serve("--demo", command=command, **AS_MAKE_RUNS_IT, KUBECONFIG=kubeconfig, CLOCK=clock)
+    agent.until(lambda scrape: scrape.value("gpuwarden_owner_memory_bytes", pod="notebook-4-0"))
+    scrape = agent.until(lambda scrape: len(scrape.find(OWNER, source="host", gpu=5)) == 2)
+    assert scrape.value(OWNER, user="bob", container="3f9c2a71d4e8") == 1
+    assert scrape.value(OWNER, user="alice", container=None) == 1
     first_pod = scrape.one(OWNER, gpu=6).labels["pod_uid"]
 
+    os.truncate(clock, math.ceil(FIRST_FAULT))
+    scrape = agent.until(
+        lambda scrape: (
+            scrape.find("gpuwarden_repair_step", gpu=6)
+            and sorted(each.labels["gpu"] for each in scrape.find(QUARANTINED)) == ["6", "7"]
+        )
+    )
+    assert scrape.value("gpuwarden_device_healthy", gpu=7) == 0
+    assert scrape.value(OWNER, gpu=6, pod_uid=first_pod) == 1
+
+    os.truncate(clock, math.ceil(FIRST_FAULT + POD_ENDS_AFTER))
     scrape = agent.until(
         lambda scrape: (
             scrape.value("gpuwarden_resets_total", result="success") == 1
-            and scrape.find(OWNER, gpu=6, source="kubelet")
+            and any("pod_uid" in e.labels for e in scrape.find(OWNER, gpu=6, source="kubelet"))
             and not scrape.find(QUARANTINED, gpu=6)
         )
     )

@@ -1,13 +1,15 @@
 """The node page, in headless Chromium."""
 
+import contextlib
 import json
 import re
 import signal
+import socket
 from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
-from playwright.sync_api import expect
+from playwright.sync_api import Error, expect
 
 from gpuwarden.integrations.web.routes import Reply, text_reply
 from gpuwarden.model.status import OwnerStatus
@@ -59,6 +61,15 @@ def site(node):
     with Site(node.agent.status(with_history=True)) as site:
         change(site, 5, owners=(pod("b"),))
         yield site
+
+
+@pytest.fixture
+def address():
+    """One that no other test is given, even while no agent listens on it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{holder.getsockname()[1]}"
 
 
 def pod(name, utilisation=0.25):
@@ -202,8 +213,10 @@ def test_without_a_driver_it_says_why(repair_node):
     assert b"No values: no simulated driver" in body
 
 
-def test_a_frozen_agent_and_a_restart_withdraw_the_values_until_it_is_back(browser, repair_node):
-    agent = repair_node.serve()
+def test_a_frozen_agent_and_a_restart_withdraw_the_values_until_it_is_back(
+    browser, repair_node, address
+):
+    agent = repair_node.serve("--listen", address)
     page = visit(browser, agent, "/#gpu-1")
     page.evaluate("window.isSamePage = true")
     agent.process.send_signal(signal.SIGSTOP)
@@ -212,7 +225,6 @@ def test_a_frozen_agent_and_a_restart_withdraw_the_values_until_it_is_back(brows
     finally:
         agent.process.send_signal(signal.SIGCONT)
     hurry(page, lambda: "50%" in shown(page))
-    address = agent.url.removeprefix("http://")
     agent.stop()
     hurry(page, lambda: is_withdrawn(page))
     repair_node.machine.fault("0", "ecc")
@@ -309,7 +321,8 @@ def test_back_from_the_metrics_it_comes_from_the_cache_and_goes_on(browser, site
     session = page.context.new_cdp_session(page)
 
     def evaluate(code):
-        return session.send("Runtime.evaluate", {"expression": code})["result"].get("value")
+        with contextlib.suppress(Error):  # it was between two pages
+            return session.send("Runtime.evaluate", {"expression": code})["result"].get("value")
 
     page.evaluate(
         """() => {
