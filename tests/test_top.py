@@ -104,7 +104,7 @@ def test_processes_are_sorted_and_filtered_and_names_stay_text(repair_node, work
         terminal.press("\x1b")
         terminal.until("bbb", "aaa quiet")
         assert terminal.screen.title == ""
-        assert not re.search("\x1b]|\x07|\x9b|\u202e", terminal.written.decode())
+        assert not re.search("\x1b]|\x07|\x9b|\u202e", terminal.written.decode(errors="replace"))
         assert COLOUR.search(terminal.written)
         assert not re.search(rb"[34]8;[25];", terminal.written)
 
@@ -220,6 +220,17 @@ def test_the_history_has_the_past_and_its_gaps(node):
     node.cycle(2)
     (chart,) = (each for each in drawn(node, Screen()) if each.startswith("activity"))
     assert re.fullmatch(r"activity +▁+.?█+ {2,}.?▅+ 0-100% *", chart)
+
+
+def test_a_gpu_of_which_only_slices_are_watched_has_their_history_and_is_not_called_ill(node):
+    node.machine.create("h100")
+    node.add_slice(0, "3g.40gb", 4)
+    node.machine.load("0:4", 1)
+    node.start(devices="i")
+    node.cycle(4)
+    lines = "\n".join(drawn(node, Screen()))
+    assert lines.startswith("node  1 health unknown")
+    assert re.search(r"last 5 min\nactivity .*█.*\nmemory .*GiB *\npower +n/a", lines)
 
 
 def test_the_chosen_process_stays_chosen_while_others_come(two):

@@ -171,15 +171,16 @@ def history_lines(device: DeviceRow, width: int) -> Iterator[Text]:
         return
     parts: Sequence[DeviceStatus] = [device.part] if device.part else gpu.slices or [gpu]
     histories = [each.history for each in parts if each.history]
-    if gpu.history is None or len(histories) < len(parts):
+    if len(histories) < len(parts):
         yield text("The agent's release keeps no history; restart it.", "dim")
         return
     total = _sum([words.memory_sizes(each)[1] for each in parts])
-    watts = gpu.history.power_watts
+    # A GPU of which only slices are watched has no history of its own.
+    watts = gpu.history.power_watts if gpu.history else ()
     limit = gpu.power_limit_watts or max(filter(None, watts), default=None)
     memory = [_sum(step) for step in zip(*map(words.memory_history, histories), strict=True)]
     total = total or max(filter(None, memory), default=None)
-    kind = "unified" if gpu.history.unified_memory_used_bytes else "memory"
+    kind = "unified" if histories[0].unified_memory_used_bytes else "memory"
     charts = (
         ("activity", _mean_activity(parts, histories), 1.0, "100%", "blue"),
         (kind, memory, total, f"{(total or 0) / 2**30:.0f} GiB", "magenta"),
@@ -197,7 +198,8 @@ def history_lines(device: DeviceRow, width: int) -> Iterator[Text]:
 
 def history_span(device: DeviceRow, width: int) -> str:
     """Say how far back the charts reach."""
-    history = device.gpu.history if isinstance(device.gpu, GpuStatus) else None
+    parts = (device.gpu, *device.gpu.slices) if isinstance(device.gpu, GpuStatus) else ()
+    history = next((each.history for each in parts if each.history), None)
     if history is None:
         return ""
     steps = min(len(history.power_watts), max(1, width - _LABEL - _SCALE))

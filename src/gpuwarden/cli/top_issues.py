@@ -1,5 +1,6 @@
 """What is wrong with the node and what to do about it, as `gpuwarden top` shows it."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from rich.console import Console
@@ -28,9 +29,10 @@ def summary(status: NodeStatus) -> Phrase:
         return Phrase("no values", Severity.BAD)
     if wrong:
         return Phrase(", ".join(f"{name} {e.text}" for name, e in wrong), wrong[0][1].severity)
-    healthy, count = sum(bool(each.healthy) for each in status.gpus), len(status.gpus)
-    severity = Severity.GOOD if healthy == count else Severity.PLAIN
-    return Phrase(f"{healthy} of {count} healthy", severity)
+    if all(each.healthy for each in status.gpus):
+        return Phrase(f"{len(status.gpus)} of {len(status.gpus)} healthy", Severity.GOOD)
+    counts = Counter(words.gpu_state(each).text for each in status.gpus)
+    return Phrase(", ".join(f"{count} {name}" for name, count in counts.items()), Severity.PLAIN)
 
 
 def all_advice(status: NodeStatus, *, only_serious: bool) -> list[Advice]:
