@@ -20,7 +20,9 @@ def test_each_unknown_value_has_a_cause_and_a_remedy_and_no_other(node, model):
         for gpu in node.agent.status().gpus:
             of_gpu = ("power_watts", "temperature_celsius", *(() if gpu.mig else _KEYS))
             for device, keys in ((gpu, of_gpu), *((each, _KEYS) for each in gpu.slices)):
-                assert set(device.unknown) == {e for e in keys if getattr(device, e) is None}
+                # Unified memory stands in place of the device's own, which is then not unknown.
+                lacking = {e for e in keys if getattr(device, f"unified_{e}", None) is None}
+                assert set(device.unknown) == {e for e in lacking if getattr(device, e) is None}
                 assert all(each.cause and each.remedy for each in device.unknown.values())
 
 
