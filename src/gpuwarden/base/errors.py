@@ -1,7 +1,6 @@
 """The errors that are shown to the user."""
 
 import contextlib
-import difflib
 import errno
 from collections.abc import Iterable, Iterator
 
@@ -21,6 +20,8 @@ def located(origin: object) -> Iterator[None]:
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """Return " (did you mean X?)" for the nearest known word, or nothing when none is near."""
+    import difflib  # a running agent and its worker seldom need it
+
     nearest = difflib.get_close_matches(word[:100], list(known), n=1)
     return f" (did you mean {nearest[0]}?)" if nearest else ""
 
