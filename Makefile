@@ -8,8 +8,10 @@ FUZZ_SECONDS ?= 180
 OUT ?= build/hardware
 WHEEL_PYTHONS ?= 3.11 3.12 3.13 3.14
 WHEEL_MACHINE ?= x86_64
+RELEASED := 82fdb94
+LOOPBACK_ONLY := unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' sh
 
-.PHONY: setup demo test e2e soak stateful fuzz lint docs dashboards bench hardware wheels
+.PHONY: setup demo test e2e soak stateful fuzz lint docs dashboards bench bench-slow hardware wheels
 
 # The code is compiled as in an installation, so that the tests' processes start quickly.
 setup: .venv/.installed
@@ -72,13 +74,24 @@ docs: setup
 dashboards: setup
 	PYTHONPATH=tools $(BIN)/python -m dashboards src/gpuwarden/assets/dashboards
 
-bench: export PYTHONPATH := tests
+bench bench-slow: export PYTHONPATH := tests
+
+# The released commit has one dependency that .venv lacks.
 bench: setup .bench/.installed
+	released=$$(mktemp -d) && trap 'rm -rf "$$released"' EXIT && \
+	git archive $(RELEASED) | tar -x -C "$$released" && \
+	$(BIN)/pip install --quiet --disable-pip-version-check --target "$$released/src" httptools==0.9.0 && \
+	$(BIN)/python -m compileall -q "$$released/src" "$$released/tests" || exit; \
 	status=0; \
-	for each in cycle reset job_series web_load billing usage_dashboard usage_store; do \
+	$(BIN)/python benchmarks/cycle.py "$$released" || status=1; \
+	$(LOOPBACK_ONLY) $(BIN)/python benchmarks/peers.py "$$released" .bench/bin/nvitop-exporter || status=1; \
+	$(LOOPBACK_ONLY) $(BIN)/python benchmarks/driver.py "$$released" && exit $$status
+
+bench-slow: setup
+	status=0; \
+	for each in reset job_series web_load billing usage_dashboard usage_store; do \
 	  $(BIN)/python benchmarks/$$each.py || status=1; done; \
-	unshare --net --map-root-user sh -c 'ip link set lo up && \
-	  $(BIN)/python benchmarks/peers.py .bench/bin/nvitop-exporter' && exit $$status
+	exit $$status
 
 .bench/.installed: benchmarks/requirements.txt
 	$(PYTHON) -m venv .bench

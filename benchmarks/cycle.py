@@ -3,13 +3,16 @@
 It has all of one interval: the worker's readings and its fetches of events, their way to the agent,
 the kubelet's replies, the processes' cgroups, ownership, usage with its saving, and the page with
 its compression.
+
+Its argument is the folder of the released commit, whose own form of this file measures it.
 """
 
 import asyncio
 import itertools
+import os
 import statistics
+import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -34,8 +37,17 @@ from rigs.scheduled import ScheduledNode
 from timings import verdict
 
 # So that each size is measured for about as long.
-GPU_CYCLES = 2400
+GPU_CYCLES = 960
 WARM_UP = 3
+ROUNDS = 3
+EMPTY, FULL, TEN_TIMES = (8, 0, 0), (8, 7, 250), (80, 7, 2500)
+_MEASURE = """
+import pathlib, sys, tempfile, cycle
+cycle.GPU_CYCLES, *size = map(int, sys.argv[1:])
+with tempfile.TemporaryDirectory() as folder:
+    milliseconds, calls = cycle.measure(cycle.ScheduledNode(pathlib.Path(folder)), *size)
+print(milliseconds, calls.total())
+"""
 _decode = msgspec.msgpack.Decoder(Sample).decode
 
 
@@ -145,20 +157,32 @@ def measure(node: ScheduledNode, gpus: int, slices: int, pods: int) -> tuple[flo
     return 1000 * statistics.mean(seconds[WARM_UP:]), min(calls, key=Counter.total)
 
 
-def main() -> None:
-    figures = []
-    for gpus, slices, pods in ((8, 0, 0), (8, 7, 250), (80, 7, 2500)):
-        with tempfile.TemporaryDirectory() as folder:
-            milliseconds, calls = measure(ScheduledNode(Path(folder)), gpus, slices, pods)
+def measure_in(tree: Path, size: tuple[int, int, int]) -> tuple[float, int]:
+    """Run `measure` in a new process, with the code of that tree."""
+    path = os.pathsep.join(str(tree / each) for each in ("src", "tests", "benchmarks"))
+    command = [sys.executable, "-P", "-c", _MEASURE, *map(str, (GPU_CYCLES, *size))]
+    output = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": path})
+    milliseconds, calls = output.split()
+    return float(milliseconds), int(calls)
+
+
+def main(released: Path) -> None:
+    """The runs take turns, and the ratios are within a round, since a machine's speed drifts."""
+    ours = Path(__file__).parents[1]
+    runs = [(ours, EMPTY), (released, FULL), (ours, FULL), (ours, TEN_TIMES)]
+    rounds = [[measure_in(*each) for each in runs] for _ in range(ROUNDS)]
+    for (tree, (gpus, slices, pods)), *results in zip(runs, *rounds, strict=True):
+        milliseconds, calls = map(statistics.median, zip(*results, strict=True))
         size = f"{gpus} GPUs, {gpus * slices} slices, {pods} pods"
-        print(f"{size}: {milliseconds:.1f} ms, {calls.total()} NVML calls")
-        if gpus == 8:
-            print("   ", ", ".join(f"{n} {e.removeprefix('nvml')}" for e, n in calls.most_common()))
-        figures.append(milliseconds)
-    is_cheap = verdict("a full node's cycle, in ms", figures[1], at_most=25)
-    scales = verdict("ten times that size, over it", figures[2] / figures[1], at_most=12)
+        name = "gpuwarden" if tree is ours else "released"
+        print(f"{name}, {size}: {milliseconds:.1f} ms, {calls} NVML calls")
+    times = [[milliseconds for milliseconds, _ in each] for each in rounds]
+    saving = statistics.median(full / earlier for _, earlier, full, _ in times)
+    growth = statistics.median(large / full for _, _, full, large in times)
+    is_cheap = verdict("a full node's cycle, over the released commit's", saving, at_most=0.7)
+    scales = verdict("ten times that size, over it", growth, at_most=12)
     sys.exit(not (is_cheap and scales))
 
 
 if __name__ == "__main__":
-    main()
+    main(Path(sys.argv[1]))
