@@ -7,11 +7,13 @@ import os
 import re
 import signal
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from gpuwarden.integrations.web import _without_system_authorities
+from gpuwarden.integrations.web import _importing_aiohttp
 from rigs.agent import is_running, run, wait_for
 from rigs.scrape import Scrape
 
@@ -142,6 +144,18 @@ def test_bad_input_gets_one_line_and_a_failure(tmp_path, args, hint):
 @pytest.mark.parametrize("given", [{}, {"SSL_CERT_FILE": "/our/authorities"}])
 def test_loading_the_web_server_leaves_the_choice_of_authorities_as_it_was(monkeypatch, given):
     monkeypatch.setattr(os, "environ", dict(given))
-    with _without_system_authorities():
-        assert os.environ == {"SSL_CERT_FILE": os.devnull}
+    with _importing_aiohttp():
+        assert os.environ["SSL_CERT_FILE"] == os.devnull
     assert os.environ == given
+
+
+def test_an_agent_does_not_load_the_large_modules_that_it_has_no_use_for():
+    script = """import sys, gpuwarden.agent.serve, gpuwarden.cli.main, gpuwarden.doctor
+from gpuwarden.integrations.web import _importing_aiohttp
+with _importing_aiohttp():
+    import gpuwarden.integrations.web.service
+print(*sys.modules)"""
+    loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert "aiohttp.web_server" in loaded
+    unwanted = {"aiohttp.web", "bcrypt", "difflib", "frozenlist._frozenlist", "importlib.metadata"}
+    assert loaded & unwanted == set()

@@ -4,7 +4,6 @@ import os
 import platform
 import re
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +42,8 @@ async def bundle_of(view: AgentView, findings: Sequence[Finding]) -> dict[str, A
 
 
 def _version_of(library: str) -> str | None:
+    from importlib import metadata  # it takes 0.5 MiB, and most agents never make a bundle
+
     try:
         return metadata.version(library)
     except metadata.PackageNotFoundError:

@@ -11,7 +11,9 @@ from gpuwarden.integrations import Context, Environment, Integration, Validation
 from gpuwarden.integrations.web.settings import OPTIONS, WebSettings
 from gpuwarden.model.output import Output
 
-_BUNDLE = "SSL_CERT_FILE"
+# These save 3 MiB in parts of aiohttp that the agent never uses. Its client would parse the
+# system's bundle of certificates twice, and its lists of callbacks would load the C++ library.
+_IMPORT_VARIABLES = {"SSL_CERT_FILE": os.devnull, "FROZENLIST_NO_EXTENSIONS": "1"}
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class WebIntegration(Integration):
         return cls(WebSettings(listen, values["web_config_file"], values["web_systemd_socket"]))
 
     def outputs(self, context: Context) -> Sequence[Output]:
-        with _without_system_authorities():
+        with _importing_aiohttp():
             from gpuwarden.integrations.web.service import WebService
 
         return [WebService(self.settings, context)]
@@ -47,14 +49,13 @@ class WebIntegration(Integration):
 
 
 @contextlib.contextmanager
-def _without_system_authorities() -> Iterator[None]:
-    """Hide the system's bundle of certificates from OpenSSL.
-
-    Importing aiohttp parses it twice for a client that the agent never uses, which takes 2 MiB.
-    """
-    earlier, os.environ[_BUNDLE] = os.environ.get(_BUNDLE), os.devnull
+def _importing_aiohttp() -> Iterator[None]:
+    """Set `_IMPORT_VARIABLES` during the block."""
+    earlier = {name: os.environ[name] for name in _IMPORT_VARIABLES if name in os.environ}
+    os.environ.update(_IMPORT_VARIABLES)
     try:
         yield
     finally:
-        del os.environ[_BUNDLE]
-        os.environ.update({} if earlier is None else {_BUNDLE: earlier})
+        for name in _IMPORT_VARIABLES:
+            del os.environ[name]
+        os.environ.update(earlier)

@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import bcrypt
 from msgspec.structs import replace
 
 from gpuwarden.base.errors import InputError, located
@@ -57,6 +56,9 @@ class Passwords:
     """Checks passwords on a thread, and remembers the results, since bcrypt is slow."""
 
     def __init__(self, users: Mapping[str, str]) -> None:
+        import bcrypt  # most agents have no passwords
+
+        self._bcrypt = bcrypt
         self._hashes = {name.encode(): hashed.encode() for name, hashed in users.items()}
         # An unknown name costs as much time as the slowest known one.
         self._decoy = max(self._hashes.values(), key=lambda hashed: hashed[4:6])
@@ -90,7 +92,7 @@ class Passwords:
         hashed = self._hashes.get(name, self._decoy)
         try:
             matches = await asyncio.get_running_loop().run_in_executor(
-                _checker, bcrypt.checkpw, password[:_MAX_PASSWORD_BYTES], hashed
+                _checker, self._bcrypt.checkpw, password[:_MAX_PASSWORD_BYTES], hashed
             )
         finally:
             del self._checks[digest]

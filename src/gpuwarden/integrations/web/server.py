@@ -6,8 +6,12 @@ import socket
 from collections.abc import Sequence
 from typing import Any, cast
 
-from aiohttp import web
+# Not through aiohttp.web, which loads a router, WebSockets and static files as well.
+from aiohttp import web_server
 from aiohttp.http import HttpProcessingError, RawRequestMessage
+from aiohttp.web_protocol import RequestHandler
+from aiohttp.web_request import BaseRequest
+from aiohttp.web_response import Response, StreamResponse
 
 from gpuwarden.integrations.web.access_control import AccessControl
 from gpuwarden.integrations.web.clients import Client, Clients, Limits
@@ -50,10 +54,10 @@ class Server:
     async def run(self, listeners: Sequence[socket.socket]) -> None:
         """Serves until it is cancelled, and then closes every connection."""
         # Without cancellation, the requests of clients that are gone pile up behind bcrypt.
-        http = web.Server(self._handle, handler_cancellation=True)
+        http = web_server.Server(self._handle, handler_cancellation=True)
         make_request = http.request_factory
 
-        def begin_request(message: RawRequestMessage, *arguments: Any) -> web.BaseRequest:
+        def begin_request(message: RawRequestMessage, *arguments: Any) -> BaseRequest:
             if message.url.absolute:  # aiohttp would crash on a host that is not valid IDNA
                 message = message._replace(url=message.url.relative())
             request = make_request(message, *arguments)
@@ -63,7 +67,7 @@ class Server:
         http.request_factory = begin_request
         await self._clients.run(listeners, lambda each: _HttpConnection(http, each, self._clients))
 
-    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def _handle(self, request: BaseRequest) -> StreamResponse:
         connection = cast(_HttpConnection, request.protocol)
         try:
             reply = await self._reply_to(request, connection.client)
@@ -72,7 +76,7 @@ class Server:
             reply = _FAILED
         headers = _SERVER | headers_of(reply, self.access.config.headers)
         headers["Content-Length"] = str(len(reply.body))
-        response = web.Response(status=reply.status, headers=headers)
+        response = Response(status=reply.status, headers=headers)
         # No route reads a body, so a client that waits for "100 Continue" gets the final reply.
         # It may then send its body or not, so the start of its next request is unknown.
         holds_body_back = request.body_exists and "Expect" in request.headers
@@ -81,7 +85,7 @@ class Server:
         await connection.send(request, response, reply.body)
         return response
 
-    async def _reply_to(self, request: web.BaseRequest, client: Client) -> Reply:
+    async def _reply_to(self, request: BaseRequest, client: Client) -> Reply:
         headers = request.headers
         if request.body_exists and (request.content_length or 0) > _MAX_REQUEST_BYTES:
             return _TOO_LONG
@@ -94,7 +98,7 @@ class Server:
         return self._routes.answer(request.method, request.path, headers.get("Accept-Encoding", ""))
 
 
-class _HttpConnection(web.RequestHandler, asyncio.BufferedProtocol):
+class _HttpConnection(RequestHandler, asyncio.BufferedProtocol):
     """aiohttp's protocol, given each request only after the reply to the one before.
 
     By itself aiohttp reads 256 KiB at once, and keeps 32 parsed requests for each client with no
@@ -102,7 +106,7 @@ class _HttpConnection(web.RequestHandler, asyncio.BufferedProtocol):
     sends a malformed request, and refuses lines that end in a bare line feed.
     """
 
-    def __init__(self, http: web.Server, client: Client, clients: Clients) -> None:
+    def __init__(self, http: web_server.Server, client: Client, clients: Clients) -> None:
         super().__init__(
             http,
             loop=asyncio.get_running_loop(),
@@ -141,26 +145,26 @@ class _HttpConnection(web.RequestHandler, asyncio.BufferedProtocol):
         return True
 
     def handle_error(
-        self, request: web.BaseRequest, status: int = 500, exc: Any = None, message: Any = None
-    ) -> web.StreamResponse:
+        self, request: BaseRequest, status: int = 500, exc: Any = None, message: Any = None
+    ) -> StreamResponse:
         """Answers a malformed request without logging it. Any other error ends the connection."""
         if not isinstance(exc, HttpProcessingError):
             if not isinstance(exc, ConnectionError):  # else the client has left
                 self._clients.log_bug("sending a reply", exc)
             raise ConnectionResetError
         exc.__traceback__ = None  # a reference cycle that holds all of the connection's buffers
-        response = web.Response(status=400, headers=_SERVER, text="this is not valid HTTP/1.1\n")
+        response = Response(status=400, headers=_SERVER, text="this is not valid HTTP/1.1\n")
         response.force_close()
         return response
 
-    def begin_request(self, request: web.BaseRequest) -> None:
+    def begin_request(self, request: BaseRequest) -> None:
         """Stops parsing until `send` has sent the reply."""
         self._request_bytes, self._is_in_body = 0, True
         request.content.on_eof(lambda: setattr(self, "_is_in_body", False))
         if self._next_parse:
             self._next_parse.cancel()
 
-    async def send(self, request: web.BaseRequest, response: web.Response, body: bytes) -> None:
+    async def send(self, request: BaseRequest, response: Response, body: bytes) -> None:
         """Writes in pieces as the client takes them, so that slow clients share one copy."""
         await response.prepare(request)
         size = _TLS_WRITE_BYTES if self.ssl_context else _PLAIN_WRITE_BYTES
