@@ -68,7 +68,7 @@ def test_help_text(cell, help_text):
         ("DCGM_FI_DEV_SERIAL, gauge, x", "must be label"),
         ("DCGM_FI_PROF_NVLINK_TX_BYTES_PER_LINK, label, x", "must be gauge"),
         ("DCGM_FI_DEV_PCIE_TX_THROUGHPUT, gauge, x", "use DCGM_FI_PROF_PCIE_TX_BYTES"),
-        ("DCGM_FI_DEV_ECC_DBE_VOL_L2, counter, x", "DCGM's fields that gpuwarden does not"),
+        ("DCGM_FI_DEV_VGPU_VM_ID, counter, x", "DCGM's fields that gpuwarden does not"),
         ("DCGM_FI_DEV_NVSWITCH_LINK_STATUS, gauge, x", "DCGM's fields that gpuwarden does not"),
         ("DCGM_FI_DEV_ECC_DBE_VOL_TOTL, counter, x", "did you mean DCGM_FI_DEV_ECC_DBE_VOL_TOTAL"),
         ("DCGM_EXP_XID_ERRORS_COUNT, gauge, x", "dcgm-exporter's own"),

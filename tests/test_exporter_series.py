@@ -1,13 +1,16 @@
 """dcgm-exporter's series."""
 
 import json
+import re
 import signal
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
 
 from gpuwarden.dcgm_exporter.flags import parse_flags
-from gpuwarden.dcgm_exporter.series import derived
+from gpuwarden.dcgm_exporter.series import derived, watches
+from gpuwarden.dcgm_exporter.series.error_classes import ERROR_CLASSES
 from gpuwarden.dcgm_exporter.series.history import History
 from gpuwarden.dcgm_exporter.series.watches import evaluate_watches
 from gpuwarden.dcgm_exporter.source import ExporterSource
@@ -185,6 +188,13 @@ def test_a_clock_event_counts_for_each_reading_and_totals_each_beginning():
     assert history.clock_totals["GPU-0"] == {"power_cap": 1, "gpu_idle": 1}
 
 
+def test_cycles_for_a_faster_field_do_not_raise_the_count_of_clock_events():
+    history = History(began=0)
+    for at in range(90):
+        history.take([device(at, CLOCK_REASONS=4)], at)
+    assert history.clock_events("GPU-0", 300, period=30) == {"power_cap": 3}
+
+
 def test_growing_counters_warn():
     history = History(began=0)
     history.take([device(0, THERMAL_TIME=5, POWER_TIME=5)], 0)
@@ -206,3 +216,30 @@ def test_a_reload_keeps_the_history_and_asks_for_no_restart(exporter, machine, t
     assert "restart to use" not in agent.log
     bundle = run("doctor", "--bundle", "-", GPUWARDEN_STATE_DIR=tmp_path / "state").stdout
     assert json.loads(bundle)["settings"]["hardware"]["options"]["xid_window_ms"] == 300_000
+
+
+def test_links_have_dcgm_exporters_labels_once_for_each_gpu(scheduled, start):
+    state = "DCGM_FI_DEV_NVLINK_GET_STATE"
+    start("-f", str(scheduled.counters(state, "DCGM_FI_DRIVER_VERSION, label")))
+    scrape = scheduled.cycle()
+    assert [len(scrape.find(state, gpu=gpu)) for gpu in (0, 1)] == [18, 18]
+    assert scrape.one(state, gpu=1, nvlink=17).labels.keys() == {
+        *("nvlink", "gpu", "gpu_uuid", "pci_bus_id", "device", "model_name"),
+        *("Hostname", "hostname", "DCGM_FI_DRIVER_VERSION"),
+    }
+
+
+def test_a_watch_has_the_severity_and_category_of_its_error(scheduled, start):
+    start("-f", str(scheduled.counters(HEALTH)))
+    scheduled.cycle()
+    scheduled.machine.fault("0", "xid=95")
+    scrape = scheduled.cycle()
+    labels = [scrape.one(HEALTH, gpu=0, health_watch=each).labels for each in ("ALL", "PCIE")]
+    found = [(each["health_error_severity"], each["health_error_category"]) for each in labels]
+    assert found == [("ISOLATE", "SOFTWARE_XID"), ("NONE", "NONE")]
+
+
+def test_every_error_code_has_a_severity_and_category():
+    source = Path(watches.__file__).read_text()
+    words = set(re.findall(r'"([A-Z][A-Z0-9_]+)"', source))
+    assert words - set(watches._WATCHES) == ERROR_CLASSES.keys()

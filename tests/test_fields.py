@@ -52,7 +52,7 @@ def test_golden_scrape(node, model):
 def test_the_catalogue_has_no_clashes_and_names_real_functions():
     fields = FIELDS
     ids = [field.id for field in fields if field.id is not None]
-    assert len(ids) == len(set(ids)) == 232
+    assert len(ids) == len(set(ids)) == 469
     assert len(catalogue.BY_SPELLING) == sum(len(field.spellings) for field in fields)
     holds = {}
     for getter in (field.source for field in fields if isinstance(field.source, Getter)):
@@ -71,7 +71,8 @@ def test_every_field_reads_on_every_model_without_an_error(node, promtool):
     assert not [line for line in promtool(scrape.text) if line.startswith("gpuwarden_")]
     seen = scrape.names() | {label for sample in scrape.samples for label in sample.labels}
     never_simulated = ("PCIE_TX_THR", "PCIE_RX_THR", "APP_", "POWER_INFOROM", "C2C", "CACHE")
-    never_simulated += ("NVDEC7", "NVJPG7", "NVOFA1", "CYCLES_ELAPSED")
+    never_simulated += ("NVDEC7", "NVJPG7", "NVOFA1", "CYCLES_ELAPSED", "PWR_SMOOTHING", "CC_MODE")
+    never_simulated += ("AUTOBOOST", "CHASSIS", "TRAY_INDEX")
     unseen = {field.name for field in FIELDS} - seen
     assert {name for name in unseen if not any(part in name for part in never_simulated)} == set()
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from gpuwarden.integrations.slurm.resolver import CONTRADICTED_JOBS
 from gpuwarden.metrics import own
 from gpuwarden.model import catalogue
-from gpuwarden.model.catalogue import identity, links, memory, operation, profiling
 from gpuwarden.model.field import Field, Scope
 from gpuwarden.usage.families import OWNER_FAMILIES, TEAM_FAMILIES
 
@@ -67,7 +66,7 @@ def tables() -> str:
         "name and the current name. A counters file may also use the other names.\n"
     )
     heads = ("Name", "Id", "Type", "Unit", "On", "Meaning", "Current name", "Other names")
-    for group in (identity, operation, memory, links, profiling):
+    for group in catalogue.GROUPS:
         title = f"### {(group.__doc__ or '').rstrip('.')}"
         text += _table(title, heads, map(_field_row, group.FIELDS))
     rescaled = [

@@ -33,32 +33,19 @@ _DERIVED_NAMES = [
         *("GPU_HEALTH_STATUS", "P2P_STATUS"),
     )
 ]
+_SYSTEM_HEALTH = "DCGM_EXP_SYSTEM_HEALTH_STATUS"
 _KINDS = frozenset(Kind)
 _PADDING = " \t\u00a0\u200b\ufeff\"'"
-# The areas of DCGM 4.6 of which nothing is collected, so the rest of the name does not matter.
-_AREAS = (
-    *("NVSWITCH", "SXID", "CPU", "SYSIO", "CONNECTX", "C2C", "DIAG", "PLATFORM", "PWR_SMOOTHING"),
-    *("NVLINK_PPCNT", "NVLINK_PPRM", "FBC"),
-)
-_OF_NVLINK = (
-    r"([RT]X_)?(BANDWIDTH|THROUGHPUT)_(L\d+|PER_LINK)",
-    r"(CRC_DATA|CRC_FLIT|RECOVERY|REPLAY)_ERROR_(COUNT_L\d+|(L\d+|PER_LINK)_TOTAL)",
-    r"COUNT_(EFFECTIVE_BER|SYMBOL_BER(_FLOAT)?|FEC_HISTORY_\d+|[RT]X_PACKETS|TX_DISCARDS)",
-    r"COUNT_LINK_RECOVERY_(FAILED|SUCCESSFUL)_EVENTS|RECOVERY_(FAILED|SUCCESSFUL)_TOTAL",
-    r"COUNT_RX_(BUFFER_OVERRUN|GENERAL|MALFORMED_PACKET|REMOTE)_ERRORS",
-    r"([RT]X_PACKET(_DROPPED|_MALFORMED)?|(RX_GENERAL|RX_REMOTE|ECC)_ERROR)_TOTAL",
-    r"ECC_DATA_ERROR_COUNT_TOTAL|(EFFECTIVE|SYMBOL)_BER_(RAW|RATIO)|ERROR|GET_STATE|P2P_STATUS",
-)
+# The areas of DCGM 4.6 that the catalogue leaves out, so the rest of the name does not matter.
+_AREAS = ("NVSWITCH", "SXID", "CPU", "SYSIO", "CONNECTX", "DIAG", "FBC")
 _OF_DEVICES = (
     rf"({'|'.join(_AREAS)})_\w+",
-    rf"NVLINK_({'|'.join(_OF_NVLINK)})|GPU_NVLINK_ERRORS|P2P_NVLINK_STATUS",
+    r"NVLINK_(ERROR|P2P_STATUS)|GPU_NVLINK_ERRORS|P2P_NVLINK_STATUS",
     r"VGPU_(?!LIC)\w+|(CREATABLE|SUPPORTED)_VGPU_TYPE_IDS|SUPPORTED_TYPE_INFO",
-    r"ECC_[SD]BE_(AGG|VOL)_(CBU|L[12]|REG|SHM|TEX)",
     r"(ENFORCED|REQUESTED|VALID)_POWER_PROFILE_MASK|BOARD_POWER_PROFILE_[A-Z]+_MASK",
-    r"MEM(ORY)?_AFFINITY_\d|MIG_(ATTRIBUTES|[CG]I_INFO)|INFOROM_(CHECKSUM|CONFIG_CHECK)",
-    r"AUTOBOOST|CLOCKS_(AUTOBOOST_MODE|SUPPORTED)|SUPPORTED_CLOCKS|MODULE_POWER_UTIL_CURRENT",
+    r"MEM(ORY)?_AFFINITY_\d|MIG_(ATTRIBUTES|[CG]I_INFO)",
+    r"CLOCKS_SUPPORTED|SUPPORTED_CLOCKS|MODULE_POWER_UTIL_CURRENT",
     r"ACCOUNTING_DATA|PROCESS_ACCOUNTING_STATS|ENC_STATS|CUDA_VISIBLE_DEVICES_STR",
-    r"CC_MODE|GPM_SUPPORT|PCI_SUBSYS_ID",
 )
 _OF_THE_SYSTEM = (
     r"(IMEX|GPU_TOPOLOGY)_\w+|BIND_UNBIND_EVENT|CUDA_GPU_VISIBLE_DEVICES|PROCESS_NAME|SYNC_BOOST",
@@ -198,11 +185,11 @@ def _counter(name: str, kind: str, help_text: str, with_hint: bool) -> Counter:
     if field.unit is units.TEXT and kind != Kind.LABEL:
         raise InputError(f"{name} is text, so its type must be label")
     if kind == Kind.LABEL and not field.fits_in_a_label:
-        raise InputError(f"{name} has a value per link, so its type must be gauge")
+        raise InputError(f"{name} has a value per link, so its type must be {field.kind}")
     return Counter(name, Kind(kind), help_text or stock_counter(name).help)
 
 
 def is_uncollected(name: str) -> bool:
     """Whether a name that the catalogue lacks is a field of DCGM all the same."""
     pattern = rf"DCGM_FI_(DEV_({'|'.join(_OF_DEVICES)})|{'|'.join(_OF_THE_SYSTEM)})"
-    return re.fullmatch(pattern, name) is not None
+    return name == _SYSTEM_HEALTH or re.fullmatch(pattern, name) is not None

@@ -68,6 +68,8 @@ COUNT = Unit("count", int)
 FLAG = Unit("0 or 1", high=1)
 PERFORMANCE_STATE = Unit("0 to 15", high=15)
 NANOSECONDS = Unit("ns")
+MILLISECONDS = Unit("ms")
+SECONDS = Unit("s")
 
 MEGAHERTZ = Unit("MHz", high=100_000)
 HERTZ = Unit("Hz", lambda megahertz: megahertz * 1_000_000, high=100_000)
@@ -77,6 +79,8 @@ CELSIUS_MARGIN = Unit("°C", low=-200, high=200)
 
 WATTS = Unit("W", lambda milliwatts: milliwatts / 1000, high=100_000_000)
 WHOLE_WATTS = Unit("W", lambda milliwatts: milliwatts // 1000, high=100_000_000)
+PLAIN_WATTS = Unit("W", high=100_000)
+MILLIWATTS_PER_SECOND = Unit("mW/s")
 MILLIJOULES = Unit("mJ")
 JOULES = Unit("J", lambda millijoules: millijoules // 1000)
 
@@ -84,6 +88,7 @@ BYTES = Unit("bytes", int)
 MEBIBYTES = Unit("MiB", lambda size: size // 2**20)
 
 PERCENT = Unit("percent", int, high=100)
+FRACTIONAL_PERCENT = Unit("percent", high=100)
 FAN_PERCENT = Unit("percent", high=1000)  # of the rated maximum, which a fan may exceed
 RATIO = Unit("ratio", high=1)
 RATIO_OF_PERCENT = Unit("ratio", lambda percent: round(percent / 100, 6), high=100, overshoot=5)
@@ -93,4 +98,5 @@ BIT_ERROR_RATIO = Unit("ratio", lambda raw: (int(raw) >> 8 & 0xF) * 10.0 ** -(in
 # No link moves 16 TiB a second.
 BYTES_PER_SECOND_OF_MIB = Unit("bytes/s", lambda rate: int(rate * 2**20), high=2**24)
 BYTES_PER_SECOND_OF_KIB = Unit("bytes/s", lambda rate: int(rate * 2**10), high=2**34)
+MEGABYTES_PER_SECOND = Unit("MB/s", high=2**24)
 THOUSAND_KIB_PER_SECOND = Unit("1000 KiB/s", lambda rate: int(rate / 1000), high=2**34)

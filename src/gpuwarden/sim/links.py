@@ -61,6 +61,17 @@ def active(state: State, gpu: Gpu) -> int:
     return _working(gpu) if has_switch(state, gpu) and not state.fabric_partitions else 0
 
 
+def errors(gpu: Gpu, link: int, counter: int) -> int:
+    """Count one kind of a link's errors. The last link has had a few, of each kind one more."""
+    return counter + 1 if link == gpu.model.nvlinks - 1 else 0
+
+
+def recoveries(gpu: Gpu, link: int) -> tuple[int, int]:
+    """Count a link's successful and failed recoveries. One that a fault took down has failed."""
+    is_broken = link >= gpu.model.nvlinks - gpu.amount("nvlink-down")
+    return (4 if "nvlink-errors" in gpu.conditions and link == 0 else 0), int(is_broken)
+
+
 def _working(gpu: Gpu) -> int:
     # A GPU that is merely hidden from this container still runs.
     is_gone = gpu.is_unreachable or (gpu.lost and not gpu.hidden)

@@ -5,17 +5,19 @@ import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuwarden.dcgm_exporter.series import derived
+from gpuwarden.dcgm_exporter.series.error_classes import ERROR_CLASSES
 from gpuwarden.dcgm_exporter.series.history import History
 from gpuwarden.dcgm_exporter.series.watches import WatchResult, evaluate_watches, watches_of_missing
 from gpuwarden.metrics.hardware import DeviceLabeller, field_series, pods_of, with_jobs
 from gpuwarden.model import catalogue
 from gpuwarden.model.counters import Counter
-from gpuwarden.model.field import Kind, Scope
+from gpuwarden.model.field import Kind, PerLink, Scope
 from gpuwarden.model.owners import PROCESS, Labels, Owner
 from gpuwarden.model.snapshot import Device, Family, Series, Snapshot, SourceStatus
 from gpuwarden.model.xids import XidRule
@@ -26,10 +28,13 @@ _LINK_STATES = (
 )
 _MEMORY_USED = "DCGM_FI_DEV_FB_USED"
 _OLD_NAMES = {"pod": "pod_name", "namespace": "pod_namespace", "container": "container_name"}
+# A link has gpu_uuid and model_name instead.
+_NOT_ON_LINKS = ("UUID", "uuid", "modelName")
 _RESERVED = {
     *("gpu", "UUID", "uuid", "pci_bus_id", "device", "modelName", "GPU_I_PROFILE", "GPU_I_ID"),
     *("err_code", "err_msg", "nvlink", "gpu_uuid", "model_name", "xid", "clock_event"),
     *("window_size_in_ms", "health_watch", "health_error_code", "peer_gpu", "link_status"),
+    *("health_error_severity", "health_error_category"),
     *("vgpu", "hpc_job", "pod_uid", "Hostname", "hostname", *_OLD_NAMES, *_OLD_NAMES.values()),
 }
 
@@ -115,11 +120,22 @@ class _SeriesBuilder:
             return [
                 (labels + more, value)
                 for device, labels in self._labelled
-                for more, value in self._events(name, device)
+                for more, value in self._events(counter, device)
             ]
+        if isinstance(counter.field.source, PerLink):
+            return field_series(counter.field.name, self._of_links, self._xid_rules)
         if self._options.with_replicas and name in (catalogue.UTILISATION, _MEMORY_USED):
             return [each for device in self._served for each in self._use(counter, device)]
         return field_series(counter.field.name, self._labelled, self._xid_rules)
+
+    @cached_property
+    def _of_links(self) -> list[tuple[Device, Labels]]:
+        """List each GPU once, also if it is partitioned, with the labels that its links share."""
+        return [
+            (device, tuple(each for each in labels if each[0] not in _NOT_ON_LINKS))
+            for parts in self._gpus
+            for device, labels in self._with_labels(_as_gpu(parts[0]))
+        ]
 
     def _served_devices(self, parts: list[Device]) -> list[Device]:
         """Give slices their GPU's values. Under the selector f, they also replace the GPU."""
@@ -221,9 +237,10 @@ class _SeriesBuilder:
                 name = _LINK_STATES[int(status)] if status < len(_LINK_STATES) else "Unknown"
                 yield (("link_status", name), ("peer_gpu", str(index))), int(status)
 
-    def _events(self, name: str, device: Device) -> Iterator[Series]:
+    def _events(self, counter: Counter, device: Device) -> Iterator[Series]:
         """Yield the counts of XIDs or of clock events."""
         options, history, uuid = self._options, self._history, device.gpu.uuid
+        name = counter.name
         window: Labels = ()
         counts: Mapping[str, int] | Mapping[int, int] = {}
         if name == derived.XID_TOTAL:
@@ -237,7 +254,7 @@ class _SeriesBuilder:
             return
         elif name == derived.CLOCK_COUNT:
             window = (("window_size_in_ms", str(options.clock_window_ms)),)
-            counts = history.clock_events(uuid, options.clock_window_ms / 1000)
+            counts = history.clock_events(uuid, options.clock_window_ms / 1000, counter.period)
         else:
             counts = history.clock_totals[uuid]
         label = "xid" if name in (derived.XID_COUNT, derived.XID_TOTAL) else "clock_event"
@@ -246,8 +263,14 @@ class _SeriesBuilder:
 
 
 def _watch_series(result: WatchResult) -> Series:
-    code = f"DCGM_FR_{result.code}"
-    return (("health_error_code", code), ("health_watch", result.watch)), result.status
+    severity, category = ERROR_CLASSES[result.code]
+    labels = (
+        ("health_error_category", category),
+        ("health_error_code", f"DCGM_FR_{result.code}"),
+        ("health_error_severity", severity),
+        ("health_watch", result.watch),
+    )
+    return labels, result.status
 
 
 def _with_gpu_values(device: Device, gpus: list[Device]) -> Device:

@@ -59,9 +59,10 @@ class History:
                     found[each.code] += each.count
         return found
 
-    def clock_events(self, uuid: str, seconds: float) -> Counter[str]:
-        """Count the readings of the last seconds that had each clock event."""
-        readings = (each for each in self._readings[uuid] if self._is_within(each.at, seconds))
+    def clock_events(self, uuid: str, seconds: float, period: float = 0) -> Counter[str]:
+        """Count the readings of the last seconds that had each clock event, one in each period."""
+        spaced = {e.at // period if period else e.at: e for e in reversed(self._readings[uuid])}
+        readings = (each for each in spaced.values() if self._is_within(each.at, seconds))
         return Counter(event for reading in readings for event in _events_in(reading))
 
     def growth(self, uuid: str, field: str) -> float:

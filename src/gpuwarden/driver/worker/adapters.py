@@ -15,6 +15,7 @@ from gpuwarden.driver.worker.errors import UNSUPPORTED_ERRORS
 from gpuwarden.driver.worker.layout import compute_slice_count, profile_table
 from gpuwarden.driver.worker.library import NOT_AVAILABLE, Handle
 from gpuwarden.driver.worker.nvlinks import LinkReader
+from gpuwarden.driver.worker.rack import read_place
 from gpuwarden.driver.worker.thread_pool import join_all, try_thread
 
 _BRANDS = {
@@ -129,6 +130,13 @@ def _inforom_valid(handle: Handle) -> int:
     return 1
 
 
+def _link_errors(handle: Handle, link: int, counter: int) -> int:
+    try:
+        return int(pynvml.nvmlDeviceGetNvLinkErrorCounter(handle, link, counter))
+    except pynvml.NVMLError_InvalidArgument as error:  # past the GPU's last link
+        raise NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED) from error
+
+
 def _vgpu_licensed(handle: Handle) -> int | Constant | None:
     licences = pynvml.nvmlDeviceGetGridLicensableFeatures(handle)
     if not licences.isGridLicenseSupported:
@@ -207,7 +215,9 @@ _ADAPTERS: dict[str, Callable[..., Any]] = {
     "nvmlDeviceGetMaxMigDeviceCount": _mig_max_slices,
     "nvmlDeviceGetMemoryInfo": _memory,
     "nvmlDeviceGetMigMode": _mig_mode,
+    "nvmlDeviceGetNvLinkErrorCounter": _link_errors,
     "nvmlDeviceGetP2PStatus": _peer_states,
+    "nvmlDeviceGetPlatformInfo": read_place,
     "nvmlDeviceGetRetiredPages": lambda gpu, cause: len(
         pynvml.nvmlDeviceGetRetiredPages(gpu, cause)
     ),

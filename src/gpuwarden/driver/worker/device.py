@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pynvml
 from pynvml import NVMLError
@@ -16,8 +16,11 @@ from gpuwarden.driver.worker.processes import ProcessReader
 from gpuwarden.driver.worker.profiler import Profiler, Target
 from gpuwarden.driver.worker.read_result import ReadResult, Window, longest_window
 from gpuwarden.model import catalogue
-from gpuwarden.model.field import Field, Getter, Role
+from gpuwarden.model.field import Field, Getter, PerLink, Role
 from gpuwarden.model.sample import Readings
+
+if TYPE_CHECKING:
+    from gpuwarden.driver.worker.link_fields import LinkFieldReader
 
 # One may be a field's own fault. Each further one would hold the driver's lock for seconds.
 _MOST_TIMEOUTS = 2
@@ -144,6 +147,7 @@ class DeviceReader:
         self._fields = [field for field in fields if field.scope.covers(self._role)]
         self._reset_getters()
         self._batch.choose(self._fields)
+        self._links = self._link_reader()
         profiled = [field for field in self._fields if field.is_profiled]
         if self._profiler and profiled:
             self._profiler.choose(profiled)
@@ -161,6 +165,8 @@ class DeviceReader:
             if result.error_codes.count(pynvml.NVML_ERROR_TIMEOUT) >= _MOST_TIMEOUTS:
                 raise NVMLError(pynvml.NVML_ERROR_TIMEOUT)
         self._batch.read(handle, result)
+        if self._links:
+            self._links.read(handle, result)
         profiler = self._profiler
         window = profiler.read(target, result) if profiler else None
         processes, has_utilisation = None, False
@@ -196,6 +202,8 @@ class DeviceReader:
         """Ask again for constants, and for whatever was refused."""
         self._reset_getters()
         self._batch.forget()
+        if self._links:
+            self._links.forget()
         self._processes.forget()
         if self._profiler:
             self._profiler.forget()
@@ -203,6 +211,13 @@ class DeviceReader:
     def close(self) -> None:
         if self._profiler:
             self._profiler.close()
+
+    def _link_reader(self) -> "LinkFieldReader | None":
+        if not any(isinstance(field.source, PerLink) for field in self._fields):
+            return None
+        from gpuwarden.driver.worker.link_fields import LinkFieldReader
+
+        return LinkFieldReader(self._fields, self._interval, self._clock)
 
     def _reset_getters(self) -> None:
         self._getters = getter_calls(self._fields)

@@ -3,14 +3,20 @@
 from msgspec.structs import replace
 
 from gpuwarden.model import units
-from gpuwarden.model.catalogue import check_periods, identity, links, memory, operation, profiling
+from gpuwarden.model.catalogue import (
+    check_periods,
+    each_link,
+    identity,
+    links,
+    memory,
+    operation,
+    profiling,
+    superchips,
+)
 from gpuwarden.model.field import Batched, Field, Getter, PerLink
 
-_CLASSIC = {
-    field.name: field
-    for group in (identity, operation, memory, links, profiling)
-    for field in group.FIELDS
-}
+GROUPS = (identity, operation, memory, links, each_link, superchips, profiling)
+_CLASSIC: dict[str, Field] = {field.name: field for group in GROUPS for field in group.FIELDS}
 
 # dcgm-exporter 4.9.0 serves these under a new name and in a new unit.
 _RESCALED = {

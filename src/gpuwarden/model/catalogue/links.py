@@ -10,7 +10,9 @@ _EACH_LINK = tuple(range(18))
 _fabric = partial(Getter, "nvmlDeviceGetGpuFabricInfoV")
 
 
-def _nvlink5(number: int, name: str, nvml_id: int, counted: str, renamed: str) -> Field:
+def _nvlink5(
+    number: int, name: str, nvml_id: int, counted: str, renamed: str | None = None
+) -> Field:
     source, text = Batched((nvml_id,), (ALL_LINKS,)), f"{counted}, on NVLink 5 or later."
     return Field(number, name, units.COUNT, source, text, Kind.COUNTER, renamed=renamed)
 
@@ -71,10 +73,6 @@ FIELDS = (
           "Link recoveries on all NVLinks.", Kind.COUNTER,
           renamed="DCGM_FI_DEV_NVLINK_RECOVERY_ERROR_TOTAL",
           older_names=("dcgm_nvlink_recovery_error_count_total",)),
-    Field(440, "DCGM_FI_DEV_NVLINK_BANDWIDTH_L0", units.THOUSAND_KIB_PER_SECOND,
-          Batched((138, 139), rate=True),
-          "Payload on NVLink 0 in the last interval, sent and received.",
-          renamed="DCGM_FI_DEV_NVLINK_THROUGHPUT_L0"),
     Field(449, "DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL", units.THOUSAND_KIB_PER_SECOND,
           Batched((138, 139), (ALL_LINKS,), rate=True),
           "Payload on all NVLinks in the last interval, sent and received.",
@@ -97,26 +95,64 @@ FIELDS = (
     Field(499, "DCGM_FI_DEV_NVLINK_ERROR_DL_REPLAY", units.COUNT, Batched((161,), _EACH_LINK),
           "Replayed transmissions in the data-link layer of all NVLinks.", Kind.COUNTER,
           renamed="DCGM_FI_DEV_NVLINK_REPLAY_TOTAL"),
+    _nvlink5(1200, "DCGM_FI_DEV_NVLINK_COUNT_TX_PACKETS", 201,
+             "Packets sent", "DCGM_FI_DEV_NVLINK_TX_PACKET_TOTAL"),
     Field(1201, "DCGM_FI_DEV_NVLINK_COUNT_TX_BYTES", units.BYTES, Batched((202,), (ALL_LINKS,)),
           "Traffic sent over NVLink 5 or later.", Kind.COUNTER,
           renamed="DCGM_FI_DEV_NVLINK_TX_BYTES_TOTAL"),
+    _nvlink5(1202, "DCGM_FI_DEV_NVLINK_COUNT_RX_PACKETS", 203,
+             "Packets received", "DCGM_FI_DEV_NVLINK_RX_PACKET_TOTAL"),
     Field(1203, "DCGM_FI_DEV_NVLINK_COUNT_RX_BYTES", units.BYTES, Batched((204,), (ALL_LINKS,)),
           "Traffic received over NVLink 5 or later.", Kind.COUNTER,
           renamed="DCGM_FI_DEV_NVLINK_RX_BYTES_TOTAL"),
+    _nvlink5(1204, "DCGM_FI_DEV_NVLINK_COUNT_RX_MALFORMED_PACKET_ERRORS", 206,
+             "Packets that arrived malformed", "DCGM_FI_DEV_NVLINK_RX_PACKET_MALFORMED_TOTAL"),
+    _nvlink5(1205, "DCGM_FI_DEV_NVLINK_COUNT_RX_BUFFER_OVERRUN_ERRORS", 207,
+             "Packets dropped for a full buffer", "DCGM_FI_DEV_NVLINK_RX_PACKET_DROPPED_TOTAL"),
     _nvlink5(1206, "DCGM_FI_DEV_NVLINK_COUNT_RX_ERRORS", 208,
              "Packets that arrived damaged", "DCGM_FI_DEV_NVLINK_RX_ERROR_TOTAL"),
+    _nvlink5(1207, "DCGM_FI_DEV_NVLINK_COUNT_RX_REMOTE_ERRORS", 209,
+             "Packets that arrived marked as bad", "DCGM_FI_DEV_NVLINK_RX_REMOTE_ERROR_TOTAL"),
+    _nvlink5(1208, "DCGM_FI_DEV_NVLINK_COUNT_RX_GENERAL_ERRORS", 210,
+             "Packets that arrived with a wrong header",
+             "DCGM_FI_DEV_NVLINK_RX_GENERAL_ERROR_TOTAL"),
     _nvlink5(1209, "DCGM_FI_DEV_NVLINK_COUNT_LOCAL_LINK_INTEGRITY_ERRORS", 211,
              "Times that local errors exceeded their threshold",
              "DCGM_FI_DEV_NVLINK_INTEGRITY_ERROR_TOTAL"),
+    _nvlink5(1210, "DCGM_FI_DEV_NVLINK_COUNT_TX_DISCARDS", 212,
+             "Packets discarded instead of sent"),
+    _nvlink5(1211, "DCGM_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_SUCCESSFUL_EVENTS", 213,
+             "Recoveries that brought a link back", "DCGM_FI_DEV_NVLINK_RECOVERY_SUCCESSFUL_TOTAL"),
+    _nvlink5(1212, "DCGM_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_FAILED_EVENTS", 214,
+             "Recoveries that left a link down", "DCGM_FI_DEV_NVLINK_RECOVERY_FAILED_TOTAL"),
     _nvlink5(1213, "DCGM_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS", 215,
              "Attempts to recover a link", "DCGM_FI_DEV_NVLINK_RECOVERY_EVENT_TOTAL"),
     _nvlink5(1214, "DCGM_FI_DEV_NVLINK_COUNT_RX_SYMBOL_ERRORS", 221,
              "Symbols that arrived damaged", "DCGM_FI_DEV_NVLINK_RX_SYMBOL_ERROR_TOTAL"),
+    Field(1215, "DCGM_FI_DEV_NVLINK_COUNT_SYMBOL_BER", units.COUNT, Batched((222,), (ALL_LINKS,)),
+          "The symbol error ratio as NVML encodes it: 256 * mantissa + the negated exponent.",
+          renamed="DCGM_FI_DEV_NVLINK_SYMBOL_BER_RAW"),
+    Field(1216, "DCGM_FI_DEV_NVLINK_COUNT_SYMBOL_BER_FLOAT", units.BIT_ERROR_RATIO,
+          Batched((222,), (ALL_LINKS,)),
+          "Bit error ratio of the symbols, on NVLink 5 or later.",
+          renamed="DCGM_FI_DEV_NVLINK_SYMBOL_BER_RATIO"),
+    Field(1217, "DCGM_FI_DEV_NVLINK_COUNT_EFFECTIVE_BER", units.COUNT,
+          Batched((220,), (ALL_LINKS,)),
+          "The effective error ratio as NVML encodes it: 256 * mantissa + the negated exponent.",
+          renamed="DCGM_FI_DEV_NVLINK_EFFECTIVE_BER_RAW"),
     Field(1218, "DCGM_FI_DEV_NVLINK_COUNT_EFFECTIVE_BER_FLOAT", units.BIT_ERROR_RATIO,
           Batched((220,), (ALL_LINKS,)),
           "Fraction of bits that are still wrong after correction, on NVLink 5 or later.",
           renamed="DCGM_FI_DEV_NVLINK_EFFECTIVE_BER_RATIO"),
     _nvlink5(1219, "DCGM_FI_DEV_NVLINK_COUNT_EFFECTIVE_ERRORS", 219,
              "Errors that remain after correction", "DCGM_FI_DEV_NVLINK_EFFECTIVE_ERROR_TOTAL"),
+    Field(1220, "DCGM_FI_DEV_NVLINK_ECC_DATA_ERROR_COUNT_TOTAL", units.COUNT, Batched((160,)),
+          "ECC errors in data on all NVLinks.", Kind.COUNTER,
+          renamed="DCGM_FI_DEV_NVLINK_ECC_ERROR_TOTAL"),
+    *(
+        _nvlink5(1404 + step, f"DCGM_FI_DEV_NVLINK_COUNT_FEC_HISTORY_{step}", 235 + step,
+                 f"Bin {step} of the histogram of corrected symbol errors")
+        for step in range(16)
+    ),
 )
 # fmt: on

@@ -7,6 +7,18 @@ from gpuwarden.model.field import Batched, Field, Getter, Kind, Scope, XidEvents
 
 _bar1 = partial(Getter, "nvmlDeviceGetBAR1MemoryInfo")
 _memory = partial(Getter, "nvmlDeviceGetMemoryInfo")
+_SPANS = (("VOL", "since the driver was loaded"), ("AGG", "over the GPU's lifetime"))
+# In NVML's order, each with DCGM's first id for either span.
+_ECC_LOCATIONS = (
+    ("L1", "the L1 cache", 314, 324),
+    ("L2", "the L2 cache", 316, 326),
+    ("DEV", "device memory", 318, 328),
+    ("REG", "the register file", 320, 330),
+    ("TEX", "texture memory", 322, 332),
+    ("SHM", "shared memory", 334, 338),
+    ("CBU", "the convergence barrier unit", 336, 340),
+    ("SRM", "SRAM", 342, 344),
+)
 
 # fmt: off
 FIELDS = (
@@ -49,15 +61,11 @@ FIELDS = (
           "Uncorrectable ECC errors over the GPU's lifetime.", Kind.COUNTER,
           older_names=("dcgm_ecc_dbe_aggregate_total",)),
     *(
-        Field(first_id + error_type, f"DCGM_FI_DEV_ECC_{bits}_{suffix}", units.COUNT,
+        Field(first_id + error_type, f"DCGM_FI_DEV_ECC_{bits}_{span}_{place}", units.COUNT,
               Getter("nvmlDeviceGetMemoryErrorCounter", (error_type, counter_type, location)),
-              f"{adjective} ECC errors in {where}.", Kind.COUNTER)
-        for first_id, suffix, counter_type, location, where in (
-            (318, "VOL_DEV", 0, 2, "device memory since the driver was loaded"),
-            (328, "AGG_DEV", 1, 2, "device memory over the GPU's lifetime"),
-            (342, "VOL_SRM", 0, 7, "SRAM since the driver was loaded"),
-            (344, "AGG_SRM", 1, 7, "SRAM over the GPU's lifetime"),
-        )
+              f"{adjective} ECC errors in {where} {when}.", Kind.COUNTER)
+        for location, (place, where, *first_ids) in enumerate(_ECC_LOCATIONS)
+        for counter_type, (first_id, (span, when)) in enumerate(zip(first_ids, _SPANS, strict=True))
         for error_type, bits, adjective in ((0, "SBE", "Corrected"), (1, "DBE", "Uncorrectable"))
     ),
     Field(346, "DCGM_FI_DEV_THRESHOLD_SRM", units.FLAG, Getter("nvmlDeviceGetSramEccErrorStatus"),

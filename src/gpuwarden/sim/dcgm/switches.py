@@ -124,10 +124,24 @@ def _sample(
 
 def _of_switch(switch: int, seconds: int) -> dict[int, Value]:
     return {
-        701: 780 + switch, 702: 41, 703: 1, 704: 12, 705: 60 + switch, 706: 9, 707: 14,
-        858: 35 + switch, 859: 105, 860: 110, 863: switch, 864: 0,
-        861: (9000 + switch) * seconds, 862: (8000 + switch) * seconds,
-        866: 0, 867: 5 + switch, 868: 0, 869: 0,
+        701: 780 + switch,
+        702: 41,
+        703: 1,
+        704: 12,
+        705: 60 + switch,
+        706: 9,
+        707: 14,
+        858: 35 + switch,
+        859: 105,
+        860: 110,
+        863: switch,
+        864: 0,
+        861: (9000 + switch) * seconds,
+        862: (8000 + switch) * seconds,
+        866: 0,
+        867: 5 + switch,
+        868: 0,
+        869: 0,
         # NSCQ's UUID comes as its raw bytes.
         878: "\x12\x7f\xa4",
     }
@@ -136,7 +150,15 @@ def _of_switch(switch: int, seconds: int) -> dict[int, Value]:
 def _of_link(switch: int, port: int, seconds: int) -> dict[int, Value]:
     return {
         **dict.fromkeys(range(784, 825), 0),
-        780: (500 + port) * seconds, 781: (400 + port) * seconds, 784: 100 * switch + port,
-        865: port, 871: 1, 872: 0, 873: 0x18, 874: 0, 875: 0, 876: port % 18,
+        780: (500 + port) * seconds,
+        781: (400 + port) * seconds,
+        784: 100 * switch + port,
+        865: port,
+        871: 1,
+        872: 0,
+        873: 0x18,
+        874: 0,
+        875: 0,
+        876: port % 18,
         877: f"0x{switch << 8 | port:016x}",
     }

@@ -9,11 +9,12 @@ from gpuwarden.sim.nvml.session import Session
 from gpuwarden.sim.state import Gpu, State
 
 _UNSIGNED_INT, _UNSIGNED_LONG_LONG = 1, 3
-_WIDE = {3, 4, 5, 6, 83, *range(74, 82), 138, 139, *range(161, 164), *range(201, 272)}
+_WIDE = {3, 4, 5, 6, 83, *range(74, 82), 138, 139, *range(160, 164), *range(201, 272)}
 _ALL_LINKS = 0xFFFFFFFF
 _HIGHEST_ID = 288
 # KiB that one link sends and receives in a second of full load.
 _LINK_RATES = {138: 1_000_000, 139: 500_000}
+_OF_NVLINK_5 = {*range(201, 205), *range(206, 213), 219, 221, *range(235, 251)}
 _SLOWDOWNS = {74: "power-cap", 75: "sw-thermal", 269: "sw-thermal"}
 _SLOWDOWNS |= {270: "hw-thermal", 271: "power-brake"}
 
@@ -71,14 +72,21 @@ def _value(state: State, gpu: Gpu, field: int, scope: int, now: float) -> float:
             return gpu.watts * 1000
         case 138 | 139:
             return _links(gpu, scope) * _LINK_RATES[field] * gpu.busy_at(gpu, now)
-        case 38 | 45 | 52 | 59:  # NVLink errors, in all
+        case 38 | 45 | 52 | 59 | 160:  # NVLink errors, in all
             require(model.nvlinks and not fifth_generation)
+            counter = {52: 0, 59: 1, 38: 2, 45: 3, 160: 4}[field]
+            return sum(links.errors(gpu, link, counter) for link in range(model.nvlinks))
         case 161 | 162 | 163:  # NVLink errors, by link: the last one has had a few
             require(_links(gpu, scope) == 1 and not fifth_generation)
             return 3 if scope == model.nvlinks - 1 else 0
-        case 202 | 204 | 208 | 211 | 215 | 219 | 221:
+        case 213 | 214 | 215:  # recoveries: successful, failed, all
             require(_links(gpu, scope) and fifth_generation)
-        case 220:
+            chosen = range(model.nvlinks) if scope == _ALL_LINKS else [scope]
+            counts = [links.recoveries(gpu, link) for link in chosen]
+            return sum(sum(each) if field == 215 else each[field - 213] for each in counts)
+        case _ if field in _OF_NVLINK_5:
+            require(_links(gpu, scope) and fifth_generation)
+        case 220 | 222:
             require(_links(gpu, scope) and fifth_generation)
             mantissa, exponent = readings.bit_error_ratio(gpu)
             return mantissa << 8 | exponent

@@ -41,6 +41,7 @@ def pci_info(bus_id: str, device: int) -> dict[str, int | bytes]:
         "domain": int(bus_id[:8], 16),
         "bus": int(bus_id[9:11], 16),
         "pciDeviceId": device << 16 | 0x10DE,
+        "pciSubSystemId": 0x16C110DE,
     }
 
 
@@ -85,6 +86,7 @@ _ON_ANY_GPU: dict[str, _Read] = {
 # A vGPU guest cannot make these calls.
 _ON_PHYSICAL_GPUS: dict[str, _Read] = {
     "Serial": lambda gpu: f"{1650000000 + gpu.seed}{gpu.index:03}" if gpu.model.ecc else None,
+    "InforomConfigurationChecksum": lambda _: 0x5EED,
     "InforomImageVersion": lambda _: "G520.0200.00.05",
     "InforomVersion": lambda _: ["2.1", "7.16"],  # OEM, ECC
     "MaxClockInfo": lambda _: [1980, 1980, 2619, 1545],

@@ -1,5 +1,6 @@
 """The calls about NVLinks and the fabric."""
 
+import ctypes
 from typing import Any
 
 from gpuwarden.sim import drivers, links
@@ -9,6 +10,9 @@ from gpuwarden.sim.nvml.session import Session
 from gpuwarden.sim.state import Gpu
 
 _GPU, _SWITCH = 0, 2
+_ERROR_COUNTERS = 5
+_PRM_COUNTERS = (1, 2, 101, 102, 103, 201, *range(301, 308), 1001)
+_UNSIGNED_LONG_LONG = 3
 
 
 def nvmlDeviceGetGpuFabricInfo(session: Session, handle: Any, out: Any) -> None:
@@ -50,6 +54,38 @@ def _far_end(session: Session, handle: Any, link: Any) -> Gpu | None:
 
 def nvmlDeviceGetNvLinkState(session: Session, handle: Any, link: Any, out: Any) -> None:
     put(out, _with_link(session, handle, link)[1])
+
+
+def nvmlDeviceGetNvLinkErrorCounter(
+    session: Session, handle: Any, link: Any, counter: Any, out: Any
+) -> None:
+    gpu, _ = _with_link(session, handle, link)
+    require(gpu.model.capability < (10, 0))
+    require(number(counter) < _ERROR_COUNTERS, Code.INVALID_ARGUMENT)
+    put(out, links.errors(gpu, number(link), number(counter)))
+
+
+def nvmlDeviceReadPRMCounters_v1(session: Session, handle: Any, reference: Any) -> None:
+    """The call succeeds as a whole, and gives a status for each counter. Ports count from 1."""
+    gpu, request = session.physical_gpu(handle), target(reference)
+    require(gpu.model.nvlinks and gpu.model.capability >= (10, 0))
+    for counter in request.counters[: request.numCounters]:
+        port, out = counter.inputValue.localPort, counter.outputValue
+        successful, failed = links.recoveries(gpu, port - 1)
+        counts = dict.fromkeys(_PRM_COUNTERS, 0) | {1: failed, 2: successful, 101: successful}
+        is_known = 1 <= port <= gpu.model.nvlinks and counter.counterId in counts
+        out.status = Code.SUCCESS if is_known else Code.INVALID_ARGUMENT
+        out.outputType = _UNSIGNED_LONG_LONG
+        out.outputValue.ullVal = counts[counter.counterId] if is_known else 7
+
+
+def nvmlDeviceGetPlatformInfo(session: Session, handle: Any, out: Any) -> None:
+    """An HGX board is in no NVLink rack, so the rack's members are unset."""
+    gpu = session.physical_gpu(handle)
+    require(gpu.model.nvlinks and gpu.model.capability >= (10, 0))
+    fill(out, slotNumber=0xFF, trayIndex=0xFF, hostId=1, peerType=1, moduleId=gpu.index + 1)
+    guid = (0x2C5E_AB00_0000_0100 + gpu.index).to_bytes(8, "little")
+    ctypes.memmove(ctypes.addressof(target(out)) + type(target(out)).ibGuid.offset, guid, 8)
 
 
 def nvmlDeviceGetNvLinkRemoteDeviceType(session: Session, handle: Any, link: Any, out: Any) -> None:

@@ -31,7 +31,7 @@ _MIG_MODE = "DCGM_FI_DEV_MIG_MODE"
 _CANNOT_PROFILE = (abi.NOT_SUPPORTED, abi.NO_MODULE, abi.NO_PROFILING)
 _DRIVER_VERSION = 1
 # See `has_renumbered_fields`. An engine asks for the usual ids from 4.6 on, and else the others.
-_RENUMBERED_FIELDS = (1422, 1423, 1424)
+_RENUMBERED_FIELDS = range(1422, 1443)
 _ASKS_FOR_USUAL_IDS = (4, 6)
 _ASK_AGAIN = 30.0
 # How far a new worker looks back for XIDs. After a longer outage the GPU may have been reset.
