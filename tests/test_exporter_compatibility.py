@@ -96,23 +96,21 @@ def read(tmp_path):
     ],
 )
 def test_a_flag_or_variable_without_effect_is_named(flag, variable):
-    assert settings(f"--{flag}", "3").warnings[1:] == (
-        f"gpuwarden ignores these settings: --{flag}",
-    )
-    assert settings(**{variable: "3"}).warnings[1:] == (
+    assert settings(f"--{flag}", "3").warnings == (f"gpuwarden ignores these settings: --{flag}",)
+    assert settings(**{variable: "3"}).warnings == (
         f"gpuwarden ignores these settings: {variable}",
     )
 
 
 def test_every_key_of_version_2_is_known(read):
     found = read(EVERY_KEY, "--strict")
-    assert (web_of(found).listen, found.interval) == (("127.0.0.1", 9411), 4)
+    assert (web_of(found).listen, found.interval) == (("127.0.0.1", 9411), 2)
     assert (found.hardware.options.xid_window_ms, found.hardware.options.requires_gpus) == (
         420_000,
         True,
     )
     assert (found.devices.all_boards, found.devices.all_slices) == (True, False)
-    (notice,) = found.warnings[1:]
+    (notice,) = found.warnings
     assert all(key in notice for key in ("sources.dcgm.embedded_log", "debug_dump"))
     assert "detect_bind_unbind" not in notice, "it is off"
 
@@ -122,11 +120,11 @@ def test_every_key_of_version_1_is_known(read):
 metrics: {fields: [], enableExporterMetrics: true}
 collection:
   retention: {maxAge: 1m, maxSamples: 3}
-  watchGroups: [{name: a, interval: 1m, fields: [x], retention: {maxAge: 2m, maxSamples: 1}}]
+  watchGroups: [{name: a, interval: 1m, fields: ["*"], retention: {maxAge: 2m, maxSamples: 1}}]
 server: {maxConcurrentScrapes: 3}
 """
-    (notice,) = read(text, "--strict").warnings[1:]
-    assert notice.endswith("collection.watchGroups, server.maxConcurrentScrapes")
+    (notice,) = read(text, "--strict").warnings
+    assert notice.endswith("collection.retention, server.maxConcurrentScrapes")
 
 
 def test_a_refusal_uses_the_outputs_own_name(read):
@@ -151,7 +149,7 @@ def test_a_refusal_uses_the_outputs_own_name(read):
     ],
 )
 def test_an_unknown_key_is_a_warning_and_under_strict_an_error(read, text, complaint):
-    (warning,) = read(f"version: 2\n{text}").warnings[1:]
+    (warning,) = read(f"version: 2\n{text}").warnings
     assert complaint in warning
     with pytest.raises(InputError, match="leave out --strict"):
         read(f"version: 2\n{text}", "--strict")
@@ -185,7 +183,7 @@ def test_a_file_of_unknown_keys_is_the_wrong_file(read):
     def keys(count):
         return "version: 2\n" + "".join(f"k{number}: 1\n" for number in range(count))
 
-    assert len(read(keys(100)).warnings[1:]) == 100
+    assert len(read(keys(100)).warnings) == 100
     with pytest.raises(InputError, match="too many unknown keys"):
         read(keys(101))
 
@@ -223,7 +221,7 @@ def test_a_leading_zero_is_decimal_with_a_warning_where_go_differs():
         7,
         90,
     )
-    (warning,) = found.warnings[1:]
+    (warning,) = found.warnings
     assert "-c: '01000' is 1000 ms here, but 512 ms to dcgm-exporter" in warning
 
 
@@ -272,7 +270,7 @@ def test_an_expression_for_a_part_of_a_name_keeps_its_window_with_a_warning(read
         2000,
         1000,
     )
-    (warning,) = found.warnings[1:]
+    (warning,) = found.warnings
     assert "'/EXP/' matches only a part of DCGM_EXP_CLOCK_EVENTS_COUNT" in warning
 
 
@@ -291,7 +289,7 @@ def test_version_1_looks_for_its_counters_in_the_working_directory_first(
 def test_a_job_folder_that_is_missing_under_auto_is_named(read, tmp_path):
     text = "version: 2\nmetrics: [{name: a}]\nsources:\n  hpc_jobs:\n"
     text += f"    mapping_dir: {tmp_path}/gone"
-    assert "mapping_dir (the folder does not exist)" in read(text).warnings[1]
+    assert "mapping_dir (the folder does not exist)" in read(text).warnings[0]
 
 
 def test_the_stock_yaml_file_needs_no_file(tmp_path, monkeypatch):
@@ -299,12 +297,12 @@ def test_the_stock_yaml_file_needs_no_file(tmp_path, monkeypatch):
     monkeypatch.setattr(source, "STOCK_CONFIG", tmp_path / "config.yaml")
     found = settings(DCGM_EXPORTER_CONFIG_FILE=str(tmp_path / "config.yaml"))
     assert "DCGM_FI_DEV_SM_CLOCK_HERTZ" in {each.name for each in found.counters}
-    assert (kubernetes_of(found).socket, "stock settings" in found.warnings[1]) == (None, True)
+    assert (kubernetes_of(found).socket, "stock settings" in found.warnings[0]) == (None, True)
 
 
 @pytest.mark.parametrize(
     ("rows", "notice"),
-    [("DCGM_FI_DEV_CPU_UTIL_TOTAL, gauge, x", "does not collect"), ("# none\n", "has no rows")],
+    [("DCGM_FI_DEV_CONNECTX_HEALTH, gauge, x", "does not collect"), ("# none\n", "has no rows")],
 )
 def test_it_serves_though_no_counter_is_ours(serve, machine, tmp_path, rows, notice):
     machine.create("h100")

@@ -68,7 +68,7 @@ def test_the_defaults_are_dcgm_exporters():
         ("Hostname", "hostname"),
         "n1",
     )
-    assert "NVSwitch" in found.warnings[0]
+    assert not found.warnings
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_a_flag_in_any_spelling_overrides_its_variable_which_overrides_gpuwarden
 def test_an_interval_out_of_range_is_brought_into_it():
     found = [settings("-c", each) for each in (50, 7_200_000)]
     assert [each.interval for each in found] == [0.2, 3600]
-    assert all("out of range" in each.warnings[1] for each in found)
+    assert all("out of range" in each.warnings[0] for each in found)
 
 
 def test_switches():
@@ -105,7 +105,7 @@ def test_switches():
 def test_flags_without_effect_get_one_notice():
     ignored = [flag for flag in FLAGS.values() if not flag.help]
     words = [f"--{flag.name}" + "=x" * (flag.form != SWITCH) for flag in ignored]
-    (notice,) = settings(*words).warnings[1:]
+    (notice,) = settings(*words).warnings
     assert all(f"--{flag.name}" in notice for flag in ignored)
 
 
@@ -151,14 +151,14 @@ def test_version_1_as_people_save_it(file, text, encoding):
         ("DCGM_EXP_XID_ERRORS_COUNT", "gauge", "XID errors within the time window."),
     ]
     assert found.interval == 90
-    assert "collection.watchGroups" in found.warnings[1]
+    assert "collection.watchGroups[0].interval applies to no field" in found.warnings[0]
     assert settings("--config-file", file(text), "-c", 1000).interval == 1
 
 
 def test_version_2(file):
     found = settings("--config-file", file(TWO), KUBECONFIG="unused")
     assert (found.interval, web_of(found).listen, job_folder_of(found)) == (
-        2,
+        1,
         ("127.0.0.1", 9),
         None,
     )
@@ -168,7 +168,7 @@ def test_version_2(file):
         1000,
     )
     assert (web_of(found).config_file, found.log_level) == (file(TWO).with_name("web.yml"), "debug")
-    ignored = "metrics.entities.cpu, metrics.overrides.every, server.max_concurrent_scrapes"
+    ignored = "server.max_concurrent_scrapes"
     assert f"gpuwarden ignores these settings: {ignored}" in found.warnings
     assert (found.dcgm_engine, found.dcgm_only) == ("engine.example:5555", True)
     assert (str(kubernetes_of(found).socket), found.hardware.options.with_dra) == ("/x.sock", True)
@@ -187,7 +187,7 @@ def test_version_2(file):
         (ONE.replace("1m30s", "30000"), "has no unit"),
         ("version: 2\noutputs: {a: {listen: ':1'}, b: {listen: ':2'}}", "2 entries; keep one"),
         (ONE.replace("metrics:", "metrics:\n  file: x"), "both a file and fields"),
-        ("version: 2\nmetrics: [{every: 1s}, {every: 2s}]", "merge them"),
+        ("version: 1\nmetrics: [{file: a}, {file: b}]", "use version 2"),
         ("version: 2\nmetrics: [{fields: []}]", "fields is empty"),
         (TWO.replace("explicit", "flex"), "flex alone"),
         (TWO.replace("type: prometheus", "type: otlp"), "only prometheus"),
@@ -254,6 +254,7 @@ KEYS = st.sampled_from(
         "enrichment",
         "dra",
         *("hpc_jobs", "entities", "gpu", "gpus", "overrides", "match", "window"),
+        *("watchGroups", "switch", "indices"),
     ]
 )
 TREES = st.recursive(

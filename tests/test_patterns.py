@@ -82,7 +82,7 @@ def test_pythons_syntax_admits_nothing_where_it_could_stall(slow):
     words = ["--kubernetes-enable-pod-labels", "-k", f"{ALLOW}=(?!b){slow}"]
     found = ExporterSource(parse_flags(words, {}), {"KUBECONFIG": "unused"}).first
     assert kept(kubernetes_of(found).pod_labels, "a" * 63) == []
-    assert "could take too long on Python's engine, so it matches no label" in found.warnings[1]
+    assert "could take too long on Python's engine, so it matches no label" in found.warnings[0]
 
 
 @pytest.mark.parametrize(

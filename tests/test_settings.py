@@ -60,6 +60,7 @@ def test_every_option_works_all_three_ways(config, tmp_path):
     texts |= {"reset-timeout": "1s", "nvidia-smi": "x", "hooks-dir": tmp_path}
     texts |= {"strict": "1", "web-config-file": "x", "web-systemd-socket": "1"}
     texts |= {"dcgm": "on", "dcgm-engine": "/x", "dcgm-only": "1"}
+    texts |= {"switch-devices": "g:1", "cpu-devices": "g"}
     of_plugin = {
         "device-plugin-dir": "x",
         "mig-strategy": "single",

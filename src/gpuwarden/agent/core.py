@@ -41,6 +41,7 @@ from gpuwarden.host.processes import HostProcesses
 from gpuwarden.integrations import Context, Parts
 from gpuwarden.model import catalogue
 from gpuwarden.model.checks import Expectation
+from gpuwarden.model.counters import periods_of
 from gpuwarden.model.page import Page
 from gpuwarden.model.sample import Events, Message
 from gpuwarden.model.snapshot import Snapshot
@@ -152,6 +153,7 @@ class Agent:
             fields=tuple(dict.fromkeys((*served, *checked))),
             inherited_fields=tuple({*hardware.inherited_fields(counters), *always}),
             unserved_fields=frozenset(checked).difference(served),
+            periods=periods_of(counters, hardware.fields, checked),
             meminfo=str((settings.simulation or Path("/")) / "proc/meminfo"),
         )
 

@@ -144,7 +144,12 @@ def _settings_of(
 ) -> Settings:
     counters, warnings = default_counters(), list[str]()
     if path := values["counters"]:
-        counters, warnings = parse_counters(read_text(path), str(path), strict=values["strict"])
+        counters, warnings = parse_counters(
+            read_text(path),
+            str(path),
+            strict=values["strict"],
+            entity_counter=registry.entity_counter,
+        )
     if values["dcgm_only"] and (values["dcgm"] == "off" or values["auto_reset"]):
         raise InputError("--dcgm-only excludes --dcgm off and --auto-reset; choose one")
     if values["dcgm_only"] and values["quarantine"]:
@@ -167,6 +172,9 @@ def _settings_of(
         is_simulated,
     )
     overrides = Overrides.join(values["xid_actions"], values["issue_actions"])
+    integrations = tuple(each.configure(values, environment) for each in registry.INTEGRATIONS)
+    if not values["counters"]:
+        counters += [counter for each in integrations for counter in each.default_counters()]
     return Settings(
         **{key: values[key] for key in _PLAIN_KEYS},
         counters=tuple(apply_naming(counters, values["names"])),
@@ -177,7 +185,7 @@ def _settings_of(
         wants_all_gpus=names_all_gpus(environ),
         repair=convert(values | {"environ": environment.program_variables}, RepairSettings),
         usage=convert(values | {"is_asked_for": is_asked_for}, UsageSettings),
-        integrations=tuple(each.configure(values, environment) for each in registry.INTEGRATIONS),
+        integrations=integrations,
         state_dir=values["state_dir"],
         simulation=simulation,
         warnings=tuple(warnings),

@@ -21,7 +21,7 @@ from gpuwarden.dcgm_exporter.flags import (
     split_arguments,
     warning_about_ignored,
 )
-from gpuwarden.dcgm_exporter.source import MISSING_SERIES, ExporterSource
+from gpuwarden.dcgm_exporter.source import ExporterSource
 
 _CONFIG_HELP = """\
 Usage: gpuwarden dcgm-exporter [FLAGS] config validate [PATH] [-o text|json] [-- FLAGS]
@@ -135,8 +135,6 @@ def _operands(words: Sequence[str]) -> tuple[str | None, str]:
 
 def _validate(given: Mapping[str, FlagValue], *, as_json: bool) -> None:
     found = validate_settings(lambda: ExporterSource(given, os.environ, offline=True).first)
-    # This warning comes at every start, so it says nothing about the settings.
-    found = found._replace(warnings=[each for each in found.warnings if each != MISSING_SERIES])
     if given.get("configmap-data", FlagValue("", "")).text not in ("", "none"):
         found.not_checked.append("configmap")
     path = given["config-file"].text if "config-file" in given else ""

@@ -9,18 +9,19 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpuwarden.agent.options import LONGEST_INTERVAL, SHORTEST_INTERVAL, all_options
-from gpuwarden.agent.registry import HostProcessIntegration, KubernetesIntegration
+from gpuwarden.agent.options import all_options
+from gpuwarden.agent.registry import HostProcessIntegration, KubernetesIntegration, entity_counter
 from gpuwarden.agent.settings import SIM_VARIABLE, Settings, SettingsSource, load_settings
 from gpuwarden.base.errors import InputError, located
 from gpuwarden.base.patterns import Pattern, Regex, check_patterns
 from gpuwarden.base.text import quoted
 from gpuwarden.base.text_files import read_text
 from gpuwarden.base.yaml_files import LONGEST_VALUE
+from gpuwarden.dcgm_exporter import intervals
 from gpuwarden.dcgm_exporter.flags import FLAGS, SWITCH, FlagValue
 from gpuwarden.dcgm_exporter.series.derived import DERIVED
 from gpuwarden.dcgm_exporter.series.families import ExporterOptions, ExporterSeries
-from gpuwarden.dcgm_exporter.yaml_config import ITEM_SEPARATOR, YamlConfig, read_yaml_config
+from gpuwarden.dcgm_exporter.yaml_config import ITEM_SEPARATOR, Entry, YamlConfig, read_yaml_config
 from gpuwarden.model import catalogue
 from gpuwarden.model.counters import Counter, Naming, apply_naming, stock_counter
 from gpuwarden.model.counters_csv import counters_of, has_only_comments, rows_in
@@ -30,6 +31,8 @@ _OPTIONS = all_options()
 _SAME_AS_OPTION = {
     "address": "listen",
     "devices": "devices",
+    "switch-devices": "switch-devices",
+    "cpu-devices": "cpu-devices",
     "remote-hostengine-info": "dcgm-engine",
     "hpc-job-mapping-dir": "hpc-job-mapping-dir",
     "web-config-file": "web-config-file",
@@ -54,7 +57,6 @@ _NO_API_SERVER = (
     "without the API server, pod labels, pod_uid and per-pod use are left out; give the pod a "
     "service account token"
 )
-MISSING_SERIES = "unlike dcgm-exporter, gpuwarden has no series for NVSwitches, their links or CPUs"
 
 # The files in dcgm-exporter's image. Built-in equivalents are used when they are missing.
 _FOLDER = Path("/etc/dcgm-exporter")
@@ -120,7 +122,11 @@ class ExporterSource(SettingsSource):
         settings = load_settings(options, self._environ)
         if settings.strict and config.unknown:
             raise InputError(f"{config.unknown[0]}; correct it, or leave out --strict")
-        warnings = [MISSING_SERIES, *self._warnings, *_warnings(given, config, settings.interval)]
+        warnings = [*self._warnings, *_warnings(given, config)]
+        self.paths = paths
+        counters, interval = self._timed_counters(given, config, settings, warnings)
+        if interval != settings.interval:  # the integrations have taken it too
+            settings = load_settings(options | {"interval": f"{interval:.3f}s"}, self._environ)
         host = settings.integration(HostProcessIntegration)
         if "container-labels" in on and (obstacle := host.obstacle()):
             warnings.append("--container-labels has no effect, since {}; {}".format(*obstacle))
@@ -131,8 +137,7 @@ class ExporterSource(SettingsSource):
                 settings = settings.with_integration(kubernetes.with_pod_labels(patterns))
             else:
                 warnings.append(_NO_API_SERVER)
-        self.paths, usage = paths, settings.usage
-        counters, skipped = self._counters(given, config, settings)
+        usage = settings.usage
         return replace(
             settings,
             counters=tuple(counters),
@@ -141,14 +146,36 @@ class ExporterSource(SettingsSource):
             hardware=ExporterSeries(
                 _series_options(given, on, self._environ), settings.overrides.xids
             ),
-            warnings=(*warnings, *skipped),
+            warnings=tuple(dict.fromkeys(warnings)),
         )
 
+    def _timed_counters(
+        self,
+        given: Mapping[str, FlagValue],
+        config: YamlConfig,
+        settings: Settings,
+        warnings: list[str],
+    ) -> tuple[list[Counter], float]:
+        """Give the counters of all entries with their periods, and the cycle's interval."""
+        entries = config.entries
+        if "collectors" in given or _config_map(given):
+            groups = [group for each in entries for group in each.groups]
+            entries = [Entry(given.get("collectors"), None, entries[0].interval, groups)]
+        counters, periods = list[Counter](), list[float]()
+        for entry in entries:
+            asked = given.get("collect-interval", entry.interval)
+            periods.append(intervals.seconds_of(asked, warnings) if asked else settings.interval)
+            listed, skipped = self._counters(given, entry, config.version, settings)
+            warnings += skipped
+            counters += intervals.with_periods(listed, periods[-1], entry.groups, warnings)
+        interval = min([*periods, *(each.period for each in counters)])
+        return intervals.merged(counters, interval), interval
+
     def _counters(
-        self, given: Mapping[str, FlagValue], config: YamlConfig, settings: Settings
+        self, given: Mapping[str, FlagValue], entry: Entry, version: str, settings: Settings
     ) -> tuple[list[Counter], list[str]]:
         """Read the counters from the ConfigMap, the YAML file or the CSV file, with warnings."""
-        if (name := given.get("configmap-data")) and name.text != "none":
+        if name := _config_map(given):
             origin = f"the ConfigMap {name.text}"
             kubernetes = settings.integration(KubernetesIntegration)
             if not (found := _CONFIG_MAP.fullmatch(name.text.strip())):
@@ -160,14 +187,14 @@ class ExporterSource(SettingsSource):
                 raise InputError(f"{name.origin} needs the API server; {remedy}")
             text = asyncio.run(kubernetes.read_config_map(found[1], found[2], "metrics"))
             rows = rows_in(text, origin)
-        elif config.rows is not None and "collectors" not in given:
-            origin, rows = str(self.paths[0]), config.rows
+        elif entry.rows is not None:
+            origin, rows = str(self.paths[0]), entry.rows
         else:
-            path = Path(given["collectors"].text) if "collectors" in given else DEFAULT_FILE
+            path = Path(entry.file.text) if entry.file else DEFAULT_FILE
             self.paths, origin = [*self.paths, path], str(path)
             if path in STOCK_FILES and not os.path.lexists(path):
                 # The release that brought version 2 also changed the default names.
-                is_new = config.version == "2" and path == DEFAULT_FILE
+                is_new = version == "2" and path == DEFAULT_FILE
                 stock = map(stock_counter, STOCK_FILES[path])
                 return apply_naming(stock, Naming.BOTH if is_new else Naming.CLASSIC), []
             text = read_text(path)
@@ -175,7 +202,14 @@ class ExporterSource(SettingsSource):
             if has_only_comments(text) and not (self._is_reload or settings.strict):
                 return [], [f"{origin} has no rows, so only the gpuwarden_* series are served"]
             rows = rows_in(text, origin)
-        return counters_of(rows, origin, strict=settings.strict, derived=DERIVED)
+        return counters_of(
+            rows, origin, strict=settings.strict, derived=DERIVED, entity_counter=entity_counter
+        )
+
+
+def _config_map(given: Mapping[str, FlagValue]) -> FlagValue | None:
+    name = given.get("configmap-data")
+    return name if name and name.text != "none" else None
 
 
 def _options(given: Mapping[str, FlagValue], on: set[str]) -> Iterator[tuple[str, str]]:
@@ -185,9 +219,6 @@ def _options(given: Mapping[str, FlagValue], on: set[str]) -> Iterator[tuple[str
         texts.pop("listen", None)
     elif address := texts.get("listen"):
         texts["listen"] = FlagValue(_with_port_number(address.text), address.origin)
-    if interval := given.get("collect-interval"):
-        seconds = min(max(interval.milliseconds / 1000, SHORTEST_INTERVAL), LONGEST_INTERVAL)
-        yield "interval", f"{seconds:.3f}s"
     for name, (text, origin) in texts.items():
         with located(origin):  # so that an error names dcgm-exporter's flag
             _OPTIONS[name].parse(text.strip())
@@ -213,7 +244,7 @@ def _with_port_number(address: str) -> str:
         return f"{host}:{port.removeprefix('+') or 0}"
 
 
-def _warnings(given: Mapping[str, FlagValue], config: YamlConfig, interval: float) -> Iterator[str]:
+def _warnings(given: Mapping[str, FlagValue], config: YamlConfig) -> Iterator[str]:
     """Name the flags and keys that do not do here what they do in dcgm-exporter."""
     yield from (f"{each}; it has no effect" for each in config.unknown)
     yield from config.warnings
@@ -224,8 +255,6 @@ def _warnings(given: Mapping[str, FlagValue], config: YamlConfig, interval: floa
                 f"{time.origin}: {quoted(text)} is {number} ms here, but {int(text, 8)} ms to "
                 "dcgm-exporter, which reads it as octal; remove the leading zero"
             )
-    if (asked := given.get("collect-interval")) and asked.milliseconds != round(interval * 1000):
-        yield f"{asked.origin} is out of range, so the interval is {interval:g} s"
     ignored = [each.origin for name, each in given.items() if not FLAGS[name].help]
     if ignored or config.ignored:
         yield f"gpuwarden ignores these settings: {', '.join([*ignored, *config.ignored])}"

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,12 +13,16 @@ from gpuwarden.base.text import brief, quoted
 from gpuwarden.base.yaml_files import LONGEST_VALUE, read_yaml
 from gpuwarden.dcgm_exporter import yaml_keys as keys
 from gpuwarden.dcgm_exporter.flags import FLAGS, MAX_MILLISECONDS, SWITCH, FlagValue
+from gpuwarden.dcgm_exporter.intervals import Group
 from gpuwarden.dcgm_exporter.series.derived import CLOCK_COUNT, XID_COUNT
 from gpuwarden.model.counters_csv import Row
 
 _WINDOWS = {XID_COUNT: "xid-count-window-size", CLOCK_COUNT: "clock-events-count-window-size"}
 _JOB_FOLDER = "/var/lib/dcgm-exporter/job-mapping"
 _LONGEST_MATCHES = 2**14
+_MAX_ENTRIES = 16
+_MAX_GROUPS = 100
+_PARTS = {"switch-devices": "links", "cpu-devices": "cores"}
 _ROW_KEYS = ("name", "prometheusType", "prometheus_type", "help")
 _SWITCH_WORDS = dict.fromkeys(("true", "y", "yes", "on"), "true")
 _SWITCH_WORDS |= dict.fromkeys(("false", "n", "no", "off"), "false")
@@ -26,12 +30,21 @@ _SWITCH_WORDS |= dict.fromkeys(("false", "n", "no", "off"), "false")
 ITEM_SEPARATOR = "\n"
 
 
+class Entry(NamedTuple):
+    """One entry under metrics: a file or rows of counters, or neither, and their intervals."""
+
+    file: FlagValue | None = None
+    rows: list[Row] | None = None
+    interval: FlagValue | None = None
+    groups: Sequence[Group] = ()
+
+
 class YamlConfig(NamedTuple):
-    """The flags and the counters' rows in a file. `rows` is None if it lists no fields."""
+    """The flags that a file stands for, and its entries under metrics: at least one."""
 
     version: str
     given: dict[str, FlagValue]
-    rows: list[Row] | None = None
+    entries: Sequence[Entry] = (Entry(),)
     # Known keys that have no effect, and messages about unknown ones.
     ignored: Sequence[str] = ()
     unknown: Sequence[str] = ()
@@ -46,46 +59,80 @@ def read_yaml_config(path: Path) -> YamlConfig:
     if version not in keys.KEYS:
         raise InputError(f"{path} has no known version; begin it with 'version: 1' or 'version: 2'")
     content, unknown = keys.drop_unknown_keys(content, version, path)
-    _require_one_entry(content, path)
-    given: dict[str, FlagValue] = {}
-    rows, ignored = None, []
-    warnings: list[str] = []
-    for key, shown, value in _leaves(content, version, path):
-        flag, origin = keys.KEYS[version][key], f"{path}: {shown}"
-        if flag == keys.FIELDS:
-            rows = list(_rows(value, origin))
-        elif flag == keys.OVERRIDES:
-            windows, warnings = _apply_windows(_windows(value, origin), origin)
-            given |= windows
-            if any(each.get("every") for each in value):
-                ignored.append(f"{key}.every")
-        elif key in keys.ONLY_VALUES and _text(value, origin) != keys.ONLY_VALUES[key]:
-            raise InputError(f"{origin}: only {keys.ONLY_VALUES[key]} is supported; use that")
-        elif flag == keys.IGNORED:
-            if not _is_off(value):
-                ignored.append(key)
-        elif flag != keys.ACCEPTED and (text := _as_flag(flag, value, origin)):
-            given[flag] = FlagValue(text, origin)
-    _check_counters(content.get("metrics"), given, rows, path)
-    _resolve_paths(given, version, path.parent)
+    if isinstance(outputs := content.get("outputs"), dict) and len(outputs) > 1:
+        raise InputError(f"{path}: outputs has {len(outputs)} entries; keep one")
+    listed = _entries(content.pop("metrics", None), version, path)
+    reader = _Reader(version, path)
+    for number, metrics in enumerate(listed):
+        name = f"metrics[{number}]." if len(listed) > 1 else "metrics."
+        # Version 1 has its intervals outside metrics, so the rest is read with the first entry.
+        reader.read(metrics, name, {} if number else content)
+    _check_groups([group for each in reader.entries for group in each.groups], path)
+    given, ignored = reader.given, reader.ignored
     if selector := given.pop(keys.GPUS, None):
         given["devices"] = selector
     if level := given.pop(keys.LOG_LEVEL, None):
         given["debug"] = FlagValue(str(level.text == "debug"), level.origin)
         if level.text not in ("debug", "info"):
             ignored.append("observability.logs.level")
-    if version == "2" and content.get("metrics") is not None:
+    if version == "2" and listed != [None]:
         ignored += _resolve_enrichment(given, str(path))
-    return YamlConfig(version, given, rows, ignored, unknown, warnings)
+    return YamlConfig(version, given, reader.entries, ignored, unknown, reader.warnings)
 
 
-def _require_one_entry(content: dict[str, Any], path: Path) -> None:
-    if isinstance(sets := content.get("metrics"), list):
-        if len(sets) > 1:
-            raise InputError(f"{path}: metrics has {len(sets)} entries; merge them into one")
-        content["metrics"] = next(iter(sets), None)
-    if isinstance(outputs := content.get("outputs"), dict) and len(outputs) > 1:
-        raise InputError(f"{path}: outputs has {len(outputs)} entries; keep one")
+def _entries(metrics: Any, version: str, path: Path) -> list[Any]:
+    entries = [e for e in metrics if e is not None] if isinstance(metrics, list) else [metrics]
+    if len(entries) > 1 and version == "1":
+        raise InputError(f"{path}: metrics has {len(entries)} entries; use version 2 for that")
+    if len(entries) > _MAX_ENTRIES:
+        raise InputError(f"{path}: metrics has over {_MAX_ENTRIES} entries; merge some of them")
+    return entries or [None]
+
+
+class _Reader:
+    """Collects the entries under metrics, and the flags that apply to the whole agent."""
+
+    def __init__(self, version: str, path: Path) -> None:
+        self._version, self._path = version, path
+        self.given: dict[str, FlagValue] = {}
+        self.entries: list[Entry] = []
+        self.ignored: list[str] = []
+        self.warnings: list[str] = []
+
+    def read(self, metrics: Any, name: str, rest: dict[str, Any]) -> None:
+        """Read one entry, which messages call `name`, and the keys in `rest`."""
+        version, path = self._version, self._path
+        given: dict[str, FlagValue] = {}
+        rows, groups = None, list[Group]()
+        own = () if metrics in keys.EMPTY else _leaves(metrics, version, path, "metrics.", name)
+        for key, shown, value in (*own, *_leaves(rest, version, path)):
+            flag, origin = keys.KEYS[version][key], f"{path}: {shown}"
+            if flag == keys.FIELDS:
+                rows = list(_rows(value, origin))
+            elif flag == keys.OVERRIDES:
+                windows, warnings = _apply_windows(_windows(value, origin), origin)
+                given |= windows
+                self.warnings += warnings
+                groups += _groups(value, "match", "every", origin)
+            elif flag == keys.WATCH_GROUPS:
+                groups += _groups(_watch_groups(value, origin), "fields", "interval", origin)
+            elif key in keys.ONLY_VALUES and _text(value, origin) != keys.ONLY_VALUES[key]:
+                raise InputError(f"{origin}: only {keys.ONLY_VALUES[key]} is supported; use that")
+            elif flag == keys.IGNORED:
+                if not _is_off(value):
+                    self.ignored.append(key)
+            elif flag != keys.ACCEPTED and (text := _as_flag(flag, value, origin)):
+                given[flag] = FlagValue(text, origin)
+        _check_counters(metrics, given, rows, f"{path}: {name[:-1]}")
+        _resolve_paths(given, version, path.parent)
+        file, interval = given.pop("collectors", None), given.pop("collect-interval", None)
+        self.entries.append(Entry(file, rows, interval, groups))
+        for flag, each in given.items():
+            if self.given.setdefault(flag, each).text != each.text:
+                other = self.given[flag].origin.removeprefix(f"{path}: ")
+                raise InputError(
+                    f"{each.origin} differs from {other}, but it applies to all entries; keep one"
+                )
 
 
 def _leaves(
@@ -114,6 +161,8 @@ def _is_off(value: Any) -> bool:
 def _as_flag(flag: str, value: Any, origin: str) -> str:
     if flag == keys.GPUS:
         return _selector(value, origin)
+    if flag in _PARTS:
+        return _entity_selector(value, _PARTS[flag], origin)
     text = _text(value, origin)
     if flag == "collect-interval" and text:
         return _milliseconds(text, origin)
@@ -131,13 +180,13 @@ def _milliseconds(duration: str, origin: str) -> str:
 
 
 def _check_counters(
-    metrics: Any, given: dict[str, FlagValue], rows: list[Row] | None, path: Path
+    metrics: Any, given: dict[str, FlagValue], rows: list[Row] | None, origin: str
 ) -> None:
     if rows is not None and "collectors" in given:
-        raise InputError(f"{path}: metrics has both a file and fields; keep one")
+        raise InputError(f"{origin} has both a file and fields; keep one")
     is_empty = isinstance(metrics, dict) and metrics.get("fields") == []
     if is_empty and "collectors" not in given and "enableExporterMetrics" not in metrics:
-        raise InputError(f"{path}: metrics.fields is empty; list some, or remove it")
+        raise InputError(f"{origin}.fields is empty; list some, or remove it")
 
 
 def _resolve_paths(given: dict[str, FlagValue], version: str, folder: Path) -> None:
@@ -173,16 +222,61 @@ def _selector(value: Any, origin: str) -> str:
     is_listed = bool(value.keys() - {"policy"})
     if value.get("policy") not in (None, "explicit" if is_listed else "flex"):
         raise InputError(f"{origin}: use the policy flex alone, or explicit with gpus or instances")
-    if not is_listed:
-        return "f"
+    return _terms(value, ("gpus", "instances"), "none", origin) if is_listed else "f"
+
+
+def _entity_selector(value: Any, parts: str, origin: str) -> str:
+    """Translate the choice of switches or CPUs, where a list that is left out means all."""
+    if not isinstance(value, dict):
+        raise InputError(f"{origin}: this must hold keys; use indices or {parts}")
+    value = {key: each for key, each in value.items() if each not in (None, "")}
+    selector = _terms(value, ("indices", parts), "all", origin)
+    return "f" if selector == "g+i" else selector
+
+
+def _terms(value: dict[str, Any], lists: tuple[str, str], default: str, origin: str) -> str:
+    """Write a selector from the list of wholes and the list of their parts."""
     terms = []
-    for letter, key in (("g", "gpus"), ("i", "instances")):
-        chosen = ",".join(_text(value.get(key, "none"), origin).replace(",", " ").split())
+    for letter, key in zip("gi", lists, strict=True):
+        chosen = ",".join(_text(value.get(key, default), origin).replace(",", " ").split())
         if chosen not in ("none", ""):
             terms.append(letter if chosen == "all" else f"{letter}:{chosen}")
     if not terms:
-        raise InputError(f"{origin}: this selects no device; give gpus or instances")
+        raise InputError(f"{origin}: this selects no device; give {' or '.join(lists)}")
     return "+".join(terms)
+
+
+def _watch_groups(value: Any, origin: str) -> list[dict[str, Any]]:
+    if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
+        raise InputError(f"{origin}: this is not a list of groups; begin each with '- name:'")
+    if not all(each.get("fields") and each.get("interval") for each in value):
+        raise InputError(f"{origin}: a group lacks its fields or its interval; give it both")
+    return value
+
+
+def _groups(items: list[dict[str, Any]], names: str, interval: str, origin: str) -> Iterator[Group]:
+    """Yield a group for each item that has the key `interval`. `names` is its patterns' key."""
+    for number, item in enumerate(items):
+        place = f"{origin}[{number}].{interval}"
+        if duration := _text(item.get(interval) or "", place):
+            patterns = tuple(_patterns(_text(item[names], origin)))
+            yield Group(patterns, FlagValue(_milliseconds(duration, place), place))
+
+
+def _check_groups(groups: Sequence[Group], path: Path) -> None:
+    if len(groups) > _MAX_GROUPS:
+        raise InputError(f"{path} has over {_MAX_GROUPS} groups with an interval; merge some")
+    patterns = [each for group in groups for each in group.patterns]
+    texts = (each.pattern if isinstance(each, Regex) else each for each in patterns)
+    if sum(len(each) for each in texts if not each.isidentifier()) > _LONGEST_MATCHES:
+        raise InputError(f"{path}: the patterns that have an interval are over 16 KiB; use fewer")
+    with located(str(path)):
+        _require_valid(patterns)
+
+
+def _require_valid(patterns: Iterable[Pattern]) -> None:
+    if wrong := check_patterns(patterns):
+        raise InputError(f"{next(iter(wrong.values()))}; correct it")
 
 
 def _windows(overrides: Any, origin: str) -> dict[Pattern, str]:
@@ -206,8 +300,7 @@ def _windows(overrides: Any, origin: str) -> dict[Pattern, str]:
             window_of.pop(pattern, None)
             window_of[pattern] = milliseconds
     with located(origin):
-        if wrong := check_patterns(window_of):
-            raise InputError(f"{next(iter(wrong.values()))}; correct it")
+        _require_valid(window_of)
     return window_of
 
 

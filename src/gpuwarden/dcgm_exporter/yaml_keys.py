@@ -13,6 +13,7 @@ from gpuwarden.dcgm_exporter.flags import may_be_security_setting
 IGNORED, ACCEPTED = "ignored", "accepted"
 # These keys need more than a flag's text.
 FIELDS, OVERRIDES, GPUS, HPC_JOBS, LOG_LEVEL = "fields", "overrides", "gpus", "hpc-jobs", "level"
+WATCH_GROUPS = "watch-groups"
 # Stands for a key whose name the user chooses.
 ANY_NAME = "*"
 # A key with such a value counts as absent.
@@ -26,7 +27,7 @@ _OF_VERSION_1 = {
     "metrics.fields": FIELDS,
     "metrics.enableExporterMetrics": IGNORED,
     "collection.interval": "collect-interval",
-    "collection.watchGroups": IGNORED,
+    "collection.watchGroups": WATCH_GROUPS,
     "collection.retention": IGNORED,
     "server.maxConcurrentScrapes": IGNORED,
 }
@@ -37,6 +38,8 @@ _OF_VERSION_2 = {
     "metrics.every": "collect-interval",
     "metrics.overrides": OVERRIDES,
     "metrics.entities.gpu": GPUS,
+    "metrics.entities.switch": "switch-devices",
+    "metrics.entities.cpu": "cpu-devices",
     "metrics.enrichment.kubernetes": "kubernetes",
     "metrics.enrichment.dra": "kubernetes-enable-dra",
     "metrics.enrichment.hpc_jobs": HPC_JOBS,
@@ -60,7 +63,6 @@ _OF_VERSION_2 = {
     "observability.logs.level": LOG_LEVEL,
 } | dict.fromkeys(
     (
-        *("metrics.entities.switch", "metrics.entities.cpu"),
         *("sources.dcgm.watch", "sources.dcgm.detect_bind_unbind"),
         *("sources.dcgm.cleanup_timeout", "sources.dcgm.embedded_log"),
         *("sources.kubernetes.gpu_id_type", "sources.kubernetes.additional_resource_names"),

@@ -40,7 +40,7 @@ def exporter_file(data: bytes) -> bool:
         return refused(error)
     assert found.given.keys() <= FLAGS.keys()
     assert all(b"\0" not in each.text.encode() for each in found.given.values())
-    assert all(b"\0" not in "".join(row).encode() for row in found.rows or ())
+    assert all(b"\0" not in "".join(row).encode() for e in found.entries for row in e.rows or ())
     return True
 
 
