@@ -12,8 +12,8 @@ from gpuwarden.driver.worker.dcgm.engine import Engine, Entity
 from gpuwarden.driver.worker.library import parse_version
 
 NSCQ, NVSDM = "NSCQ", "NVSDM"
-PHYSICAL_ID, LINK_STATUS, UUID = 863, 870, 878
-OF_SWITCHES = frozenset({*range(701, 708), *range(856, 865), *range(866, 870), UUID, 1524})
+PHYSICAL_ID, LINK_STATUS, UUID, FIRMWARE = 863, 870, 878, 1524
+OF_SWITCHES = frozenset({*range(701, 708), *range(856, 865), *range(866, 870), UUID, FIRMWARE})
 OF_LINKS = frozenset({*range(780, 825), 865, *range(870, 879)})
 # These carry the time of the error, and so are as fresh as their switch's physical id.
 LAST_ERRORS = frozenset({782, 783, 856, 857})
@@ -23,7 +23,7 @@ LAST_ERRORS = frozenset({782, 783, 856, 857})
 _OF_NVSDM = {
     (4,): {701, 705, 780, 781, 858, 861, 862},
     (4, 2, 3): {UUID},
-    (4, 6): {784, 785, *range(863, 878), 1524},
+    (4, 6): {784, 785, *range(863, 878), FIRMWARE},
 }
 # NVSDM has to ask the port for these. A failure discards as much, so only an active one is asked.
 _PORT_COUNTERS = range(780, 786)
@@ -81,7 +81,7 @@ class SwitchDirectory:
     def offers(self, field: int) -> bool:
         if self.backend == NVSDM:
             return any(field in ids for first, ids in _OF_NVSDM.items() if self._release >= first)
-        return self._engine.has_field(field)
+        return field != FIRMWARE and self._engine.has_field(field)
 
     def switches(self) -> list[int]:
         return sorted(self._engine.entities(abi.SWITCH))

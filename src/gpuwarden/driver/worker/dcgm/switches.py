@@ -109,7 +109,7 @@ class SwitchCollector:
         self._watches.keep(self._requests(plans), now)
         readings, has_values = self._read(plans)
         is_waiting = any(each.reason == _NO_SAMPLE for each in readings.absences)
-        self._is_warming_up = (is_waiting or active != self._active) and now < self._warm_at
+        self._is_warming_up = active != self._active or (is_waiting and now < self._warm_at)
         if not (has_values or self._is_warming_up) and any(each.watched for each in plans):
             return EntityReadings(problem=_NO_VALUES)
         return replace(readings, is_warming_up=self._is_warming_up, note=_UNITS[directory.backend])
@@ -142,10 +142,10 @@ class SwitchCollector:
             if plan.switch not in answering:
                 absent |= dict.fromkeys(LAST_ERRORS.intersection(plan.watched), _NO_SAMPLE)
             if self._directory and self._directory.backend == NVSDM and plan.link is not None:
-                # A state that is missing for a moment must not start all watches again.
+                # A link that has failed may spoil the very round that would report its state.
                 if values.get(LINK_STATUS) == _ACTIVE:
                     self._active.add(plan.entity)
-                elif LINK_STATUS in values:
+                else:
                     self._active.discard(plan.entity)
             served = {
                 n: value for n, value in values.items() if n in plan.served and n not in absent
