@@ -104,6 +104,12 @@ def test_no_sensor_is_guessed_for_a_cpu_whose_socket_is_unknown(grace):
     assert "does not tell the CPU's socket" in findings(grace.node)
 
 
+def test_a_cpu_never_gets_the_sensors_of_one_that_is_offline(grace):
+    grace.write("sys/devices/system/node/has_cpu", "1")
+    scrape = grace.start(TEMP, CLOCK)
+    assert (scrape.find(TEMP), len(scrape.find(CLOCK, cpu=1))) == ([], 3)
+
+
 def test_a_core_that_is_offline_or_runs_backwards_counts_for_nothing(grace):
     grace.start(BUSY)
     del grace.ticks[0]

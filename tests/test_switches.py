@@ -141,6 +141,18 @@ def test_a_dead_engine_leaves_no_value_and_costs_the_gpus_none(hgx, mode, skew):
     assert len(by_place(hgx.after(3), TEMP)) == 4
 
 
+def test_an_old_sample_does_not_become_fresh_after_an_error(hgx):
+    hgx.start(TEMP)
+    hgx.after(1)
+    hgx.machine.set_dcgm("stall")
+    assert not hgx.after(5).find(TEMP)
+    module = hgx.engine.switches
+    cache, module.cache = module.cache, {}
+    hgx.after(0.5)
+    module.cache = cache
+    assert not hgx.after(0.5).find(TEMP)
+
+
 def test_a_lost_gpu_changes_no_series_of_a_switch(hgx):
     hgx.start(TEMP, "DCGM_FI_DRIVER_VERSION, label")
     before = hgx.after(1).find(TEMP)

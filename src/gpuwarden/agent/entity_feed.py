@@ -129,7 +129,9 @@ class EntityFeed:
             yield finding_of(level, Area.FIELDS, text, SEE_LOG)
         if count := sum(len(each.values) for each in readings.entities):
             text = f"{len(self._periods)} {title} fields are configured, and give {count} values"
-            yield Finding(Level.OK, Area.FIELDS, ", ".join(filter(None, (text, readings.note))))
+            yield Finding(
+                Level.OK, Area.FIELDS, f"{text} ({readings.note})" if readings.note else text
+            )
         explained = {number for each in readings.entities for number in each.values}
         for absence in readings.absences:
             explained.update(absence.fields)

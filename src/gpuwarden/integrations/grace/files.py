@@ -84,7 +84,8 @@ def read_topology(root: Path) -> Topology:
     packages = {node: _package(system, some) for node, some in cores.items() if some}
     # The ids are offsets into a table of the firmware, so only their order means something.
     ranks = sorted({each for each in packages.values() if each is not None})
-    is_known = None not in packages.values()
+    # A socket whose cores are all offline would shift that order.
+    is_known = None not in packages.values() and list(packages) == list(range(len(packages)))
     cpus = (
         Cpu(node, cores[node], ranks.index(package) if is_known and package is not None else None)
         for node, package in packages.items()

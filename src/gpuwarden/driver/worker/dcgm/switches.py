@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from msgspec.structs import replace
 
@@ -36,8 +36,8 @@ _EXTRA_AGE = 2.0
 # After new watches, the engine is polled more often for this long, until it has all values.
 _WARM_UP, _WARM_UP_TICK = 3.0, 0.25
 _UNITS = {
-    NSCQ: "and NSCQ counts throughput in Mibit",
-    NVSDM: "and NVSDM gives throughput as the ports' raw counters",
+    NSCQ: "NSCQ counts throughput in Mibit",
+    NVSDM: "NVSDM gives throughput as the ports' raw counters",
 }
 _UNKNOWN_BACKEND = (
     "DCGM does not tell how it reads the switches; install the engine's release of the library"
@@ -49,6 +49,14 @@ _NO_VALUES = (
 )
 
 
+class _Sample(NamedTuple):
+    """The last sample of a value: DCGM's time, and two times on this node's monotonic clock."""
+
+    microseconds: int
+    taken: float
+    seen: float
+
+
 class SwitchCollector:
     """Reads the chosen fields of the chosen switches and links from one engine."""
 
@@ -57,9 +65,7 @@ class SwitchCollector:
         self.inbox: SimpleQueue[Command] = SimpleQueue()
         self._directory: SwitchDirectory | None = None
         self._watches = Watches(engine)
-        # DCGM's time of each value's last sample, and when that was on this node's clock.
-        self._samples: dict[tuple[Entity, int], tuple[int, float]] = {}
-        self._polled_at = -math.inf
+        self._samples: dict[tuple[Entity, int], _Sample] = {}
         self._planned: tuple[list[Plan], SwitchConfig] | None = None
         self._generation = 0
         self._warm_at = math.inf
@@ -85,14 +91,12 @@ class SwitchCollector:
 
     def poll(self) -> None:
         """Read every switch and link once, and send the result. Raises DriverGoneError."""
-        began = time.monotonic()
         try:
-            readings = self._poll(began)
+            readings = self._poll(time.monotonic())
         except DcgmError as error:
             if error.status == abi.NO_MODULE:
                 raise _no_switch("DCGM's NVSwitch module does not load") from error
             raise DriverGoneError(self._engine.explain_refusal(error)) from error
-        self._polled_at = began
         self._send(Sample(time.monotonic(), 0, (), entities=readings))
 
     def _poll(self, now: float) -> EntityReadings:
@@ -184,13 +188,20 @@ class SwitchCollector:
     def _is_fresh(self, entity: Entity, field: int, answer: FieldValue) -> bool:
         """Whether the sample is recent. The engine's clock may be another node's."""
         now, last = time.monotonic(), self._samples.get((entity, field))
-        if last is None or last[0] != answer.microseconds:
+        if answer.status:
+            # Where there was no sample yet, the next one is new. An error hides an older one.
+            if answer.status == abi.NO_DATA and not (last and last.microseconds):
+                self._samples[entity, field] = _Sample(0, -math.inf, now)
+            return False
+        if last and last.microseconds == answer.microseconds:
+            taken = last.taken
+        else:
             age = time.time() - answer.microseconds / 1e6
             by_its_clock = now - max(age, 0) if age > -1 else -math.inf
-            # A sample that the last poll did not see is newer than that poll.
-            last = answer.microseconds, max(by_its_clock, self._polled_at if last else -math.inf)
-            self._samples[entity, field] = last
-        return bool(last[0]) and now - last[1] <= 1.5 * self._period(field) + _EXTRA_AGE
+            # It is newer than the last poll that saw another one.
+            taken = max(by_its_clock, last.seen if last else -math.inf)
+        self._samples[entity, field] = _Sample(answer.microseconds, taken, now)
+        return now - taken <= 1.5 * self._period(field) + _EXTRA_AGE
 
 
 def _is_possible(field: int, value: EntityValue) -> bool:
