@@ -179,7 +179,6 @@ def test_the_command_serves_the_cpus_that_its_option_asks_for(serve, machine):
 
     scrape = agent.until(is_measured)
     assert [scrape.value(each, cpu=0) for each in (BUSY, TEMP, POWER)] == [0.25, 43.9, 70.5]
-    assert len(agent.children()) == 1
 
 
 def test_nothing_is_loaded_unless_it_is_asked_for(machine, tmp_path):

@@ -37,6 +37,11 @@ def by_place(scrape, name):
     return found
 
 
+def workers(agent, count):
+    """Wait until the agent has that many, since one that only checks the library soon ends."""
+    return wait_for(lambda: len(found := agent.children()) == count and set(found))
+
+
 def is_up(scrape):
     return scrape.value("gpuwarden_source_up", source="nvswitch")
 
@@ -212,12 +217,12 @@ def test_the_worker_runs_only_while_it_is_asked_for_and_never_blocks_a_reset(rep
     repair_node.machine.create("h100", dcgm=True)
     (counters := tmp_path / "c.csv").write_text(gpu_row := "DCGM_FI_DEV_GPU_TEMP, gauge\n")
     agent = repair_node.serve("--counters", counters)
-    (nvml_worker,) = agent.children()
+    (nvml_worker,) = workers(agent, 1)
 
     counters.write_text(f"{gpu_row}{TEMP}, gauge\n")
     agent.process.send_signal(signal.SIGHUP)
     agent.until(lambda found: found.find(TEMP))
-    (worker,) = set(agent.children()) - {nvml_worker}
+    (worker,) = workers(agent, 2) - {nvml_worker}
     os.kill(worker, signal.SIGSTOP)  # with the driver open, since its engine is embedded
     done = repair_node.run("reset", 0, "--yes")
     assert (done.returncode, repair_node.gpu()["resets"]) == (0, 1), done.stderr
@@ -226,7 +231,7 @@ def test_the_worker_runs_only_while_it_is_asked_for_and_never_blocks_a_reset(rep
     counters.write_text(gpu_row)
     agent.process.send_signal(signal.SIGHUP)
     agent.until(lambda found: not found.find(TEMP) and is_up(found) is None)
-    wait_for(lambda: len(agent.children()) == 1)
+    workers(agent, 1)
 
 
 def test_a_frozen_engine_costs_only_the_switches(exporter, machine, tmp_path):
@@ -236,8 +241,8 @@ def test_a_frozen_engine_costs_only_the_switches(exporter, machine, tmp_path):
     scrape = agent.until(lambda found: found.find(TEMP))
     assert set(scrape.one(TEMP).labels) == {"nvswitch", "Hostname", "hostname"}
     machine.set_dcgm("freeze")
-    scrape = agent.until(lambda found: not found.find(TEMP) and found.up(0))
-    assert (is_up(scrape), len(scrape.find("DCGM_FI_DEV_GPU_TEMP"))) == (0, 1)
+    scrape = agent.until(lambda found: is_up(found) == 0 and found.up(0))
+    assert (scrape.find(TEMP), len(scrape.find("DCGM_FI_DEV_GPU_TEMP"))) == ([], 1)
 
 
 def test_doctor_says_that_the_switches_need_dcgm(machine, tmp_path):
