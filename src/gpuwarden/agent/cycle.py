@@ -20,7 +20,7 @@ from gpuwarden.driver.gpu_table import GpuRecord, GpuTable
 from gpuwarden.driver.pauses import had_firmware_timeout
 from gpuwarden.driver.process import START_LIMIT
 from gpuwarden.health.service import HealthService
-from gpuwarden.metrics.renderer import Renderer, to_text
+from gpuwarden.metrics.renderer import Renderer, TextWriter, to_text
 from gpuwarden.model.checks import NodeState
 from gpuwarden.model.devices import Status
 from gpuwarden.model.diagnosis import Notice
@@ -106,6 +106,7 @@ class Cycle:
         # Reloaded settings, and when the worker was told of their counters.
         self._reloaded: tuple[Settings, float] | None = None
         self._condition_log = notices.ConditionLog()
+        self._writer = TextWriter()
         self._published = asyncio.Event()
         self._empty_pages: dict[str, Body] = {}
         empty = self._empty_page(self.settings.node_name)
@@ -175,7 +176,7 @@ class Cycle:
         )
         rendered = self._renderer.families(snapshot) + self.entities.families(snapshot)
         self.page = Page(
-            Body(to_text(rendered)),
+            Body(self._writer.write(rendered)),
             self._empty_page(name),
             seen.expires,
             # A reset must not make Kubernetes take the agent's pod for broken.

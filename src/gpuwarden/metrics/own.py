@@ -8,7 +8,7 @@ from gpuwarden.model import catalogue
 from gpuwarden.model.fencing import HeldBack
 from gpuwarden.model.field import Kind
 from gpuwarden.model.health import Figures, Issue, XidCount
-from gpuwarden.model.owners import Owner
+from gpuwarden.model.owners import Labels, Owner
 from gpuwarden.model.repairs import RepairProgress, Result
 from gpuwarden.model.snapshot import (
     Device,
@@ -21,7 +21,7 @@ from gpuwarden.model.snapshot import (
 
 _Subject = TypeVar("_Subject")
 # No series, the value of one, or several with their further labels.
-_Values = float | Sequence[Series] | None
+_Values = float | list[Series] | None
 
 
 class Metric(NamedTuple, Generic[_Subject]):
@@ -39,16 +39,18 @@ class Metric(NamedTuple, Generic[_Subject]):
 
 def _device_info(device: Device) -> _Values:
     gpu, part = device.gpu, device.slice
-    facts = {"pci_bus_id": gpu.pci_bus_id, "model": gpu.model, "minor": gpu.minor}
+    labels: Labels = ("pci_bus_id", gpu.pci_bus_id), ("model", gpu.model)
+    if gpu.minor is not None:
+        labels += (("minor", str(gpu.minor)),)
     if part:
-        facts |= {"mig_uuid": next(iter(part.uuids), None), "profile": part.profile}
+        labels += ("mig_uuid", part.uuids[0] if part.uuids else ""), ("profile", part.profile)
     if part and (placement := part.placement):
-        facts |= {
-            "profile_id": placement.profile_id,
-            "placement_start": placement.start,
-            "placement_size": placement.size,
-        }
-    return [(tuple((name, str(fact)) for name, fact in facts.items() if fact is not None), 1)]
+        labels += (
+            ("profile_id", str(placement.profile_id)),
+            ("placement_start", str(placement.start)),
+            ("placement_size", str(placement.size)),
+        )
+    return [(labels, 1)]
 
 
 def _joules(device: Device) -> _Values:
@@ -135,12 +137,12 @@ DEVICE_METRICS: tuple[Metric[Device], ...] = (
     Metric("gpuwarden_health_issue",
            "1 for each health issue of the device. The label action is the remedy. A slice also "
            "shows the issues of its GPU.",
-           lambda device: _issues(device.issues),
+           lambda device: _issues(device.issues) if device.issues else None,
            ("reason", "action")),
     Metric("gpuwarden_health_issue_info",
            "1 for each health issue of the device. The label message says what happened, when, "
            "and what to do.",
-           lambda device: _messages(device.issues),
+           lambda device: _messages(device.issues) if device.issues else None,
            ("reason", "message")),
     Metric("gpuwarden_device_fenced",
            "1 while a waiting, running or failed repair keeps new work off the device.",

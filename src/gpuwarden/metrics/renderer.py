@@ -1,6 +1,6 @@
 """Turns a snapshot into families of series, and those into Prometheus's text format."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 from gpuwarden.metrics import own
@@ -10,9 +10,8 @@ from gpuwarden.model.owners import Labels
 from gpuwarden.model.snapshot import Device, Family, MissingGpu, Series, Snapshot
 
 _Subject = TypeVar("_Subject")
-# Most label sets stay the same from cycle to cycle, so their text is kept.
-_label_texts: dict[Labels, str] = {}
-_CACHE_SLACK = 1.25
+# How far the label sets may grow in number before those that have gone are dropped.
+_LABEL_SLACK = 1.25
 
 
 class Renderer(NamedTuple):
@@ -47,8 +46,9 @@ class Renderer(NamedTuple):
         workers = [(source.worker, labels) for source, labels in sources if source.worker]
         repairs = snapshot.repairs
         gpus = [((e.gpu.uuid, repairs), labels) for e, labels in devices if repairs and not e.slice]
+        of_devices = _families(own.DEVICE_METRICS, devices)
         return [
-            *(_with_missing(each, missing) for each in _families(own.DEVICE_METRICS, devices)),
+            *([_with_missing(each, missing) for each in of_devices] if missing else of_devices),
             *_families(own.FIGURE_METRICS, figures),
             *_families(own.NODE_METRICS, [(snapshot.node, node)]),
             *_families(own.XID_METRICS, [(each, labels) for labels, each in xids.items() if each]),
@@ -75,7 +75,7 @@ def _missing_labels(missing: MissingGpu) -> Labels:
 
 
 def _with_missing(family: Family, missing: Sequence[tuple[MissingGpu, Labels]]) -> Family:
-    if not missing or (read := own.MISSING_GPU_VALUES.get(family.name)) is None:
+    if (read := own.MISSING_GPU_VALUES.get(family.name)) is None:
         return family
     (added,) = _families([own.Metric(family.name, family.help, read)], missing)
     return family._replace(series=[*family.series, *added.series])
@@ -83,48 +83,72 @@ def _with_missing(family: Family, missing: Sequence[tuple[MissingGpu, Labels]]) 
 
 def _families(
     metrics: Iterable[own.Metric[_Subject]], subjects: Sequence[tuple[_Subject, Labels]]
-) -> Iterator[Family]:
+) -> list[Family]:
+    families = []
     for metric in metrics:
         series: list[Series] = []
         read = metric.read
         for subject, labels in subjects:
             if (found := read(subject)) is None:
                 continue
-            if isinstance(found, (int, float)):
-                series.append((labels, found))
+            if isinstance(found, list):
+                for more, value in found:
+                    series.append((labels + more, value))
             else:
-                series += [(labels + more, value) for more, value in found]
-        yield Family(metric.name, metric.kind, metric.help, series)
+                series.append((labels, found))
+        families.append(Family(metric.name, metric.kind, metric.help, series))
+    return families
+
+
+class TextWriter:
+    """Writes page after page, and keeps the text of the families and labels, as most repeat."""
+
+    def __init__(self) -> None:
+        self._families: dict[str, tuple[Family, bytes]] = {}
+        self._labels: dict[Labels, str] = {}
+        self._max_labels = 0.0
+
+    def write(self, families: Sequence[Family]) -> bytes:
+        """Write the families that have series, in their order."""
+        earlier, self._families = self._families, {}
+        if is_afresh := len(self._labels) >= self._max_labels:
+            earlier, self._labels = {}, {}
+        # Many series share one tuple of labels, and its id is quicker to look up than its hash.
+        by_id: dict[int, str] = {}
+        parts = []
+        for family in families:
+            if family.series:
+                written = earlier.get(family.name)
+                if written is None or written[0] != family:
+                    name, kind, help_text, series = family
+                    # A copy, since the family's maker may change its list.
+                    written = Family(name, kind, help_text, [*series]), self._text(family, by_id)
+                self._families[family.name] = written
+                parts.append(written[1])
+        if is_afresh:
+            self._max_labels = _LABEL_SLACK * len(self._labels)
+        return b"".join(parts)
+
+    def _text(self, family: Family, by_id: dict[int, str]) -> bytes:
+        name, kind, help_text, series = family
+        lines = [f"# HELP {name} {_escape(help_text)}\n# TYPE {name} {kind}\n"]
+        for labels, value in series:
+            if (text := by_id.get(id(labels))) is None:
+                text = by_id[id(labels)] = self._labels.get(labels) or self._label_text(labels)
+            lines.append(f"{name}{text} {value}\n")
+        # A name from the command line can hold bytes that are not UTF-8.
+        return "".join(lines).encode(errors="replace")
+
+    def _label_text(self, labels: Labels) -> str:
+        escaped = ((name, _escape(value).replace('"', r"\"")) for name, value in labels if value)
+        pairs = [f'{name}="{value}"' for name, value in escaped]
+        text = self._labels[labels] = f"{{{','.join(pairs)}}}"
+        return text
 
 
 def to_text(families: Sequence[Family]) -> bytes:
-    """Write the families that have series, in their order."""
-    # Many series share one tuple of labels, and its id is quicker to look up than its hash.
-    by_id: dict[int, str] = {}
-
-    def look_up(labels: Labels) -> str:
-        text = by_id[id(labels)] = _label_texts.get(labels) or _write_labels(labels)
-        return text
-
-    lines: list[str] = []
-    for name, kind, help_text, series in families:
-        if series:
-            lines.append(f"# HELP {name} {_escape(help_text)}\n# TYPE {name} {kind}\n")
-            lines += [
-                f"{name}{by_id.get(id(labels)) or look_up(labels)} {value}\n"
-                for labels, value in series
-            ]
-    if len(_label_texts) > _CACHE_SLACK * len(by_id):
-        _label_texts.clear()
-    # A name from the command line can hold bytes that are not UTF-8.
-    return "".join(lines).encode(errors="replace")
-
-
-def _write_labels(labels: Labels) -> str:
-    escaped = ((name, _escape(value).replace('"', r"\"")) for name, value in labels if value)
-    pairs = [f'{name}="{value}"' for name, value in escaped]
-    text = _label_texts[labels] = f"{{{','.join(pairs)}}}"
-    return text
+    """Write a single page."""
+    return TextWriter().write(families)
 
 
 def _escape(text: str) -> str:
