@@ -25,10 +25,13 @@ def sharers(source: str, owners: Sequence[Sharer], readings: Readings) -> list[O
     """Make the owners of a device. Each gets figures of its own only if there are several."""
     if len(owners) == 1:
         return [Owner(source, owners[0].labels)]
-    return [
-        Owner(source, e.labels, e.share, *totals_of(e.processes, readings.has_process_utilisation))
-        for e in owners
-    ]
+    return [with_use(Owner(source, e.labels, e.share), e.processes, readings) for e in owners]
+
+
+def with_use(owner: Owner, used: list[Process] | None, readings: Readings) -> Owner:
+    """Give one of a device's several owners the figures of its processes."""
+    memory, utilisation = totals_of(used, readings.has_process_utilisation)
+    return replace(owner, memory=memory, utilisation=utilisation)
 
 
 def unallocated_use(

@@ -14,7 +14,6 @@ from operator import itemgetter
 from typing import ClassVar
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from gpuwarden.integrations.kubernetes import hami
 from gpuwarden.integrations.kubernetes import state as kubernetes
@@ -27,13 +26,14 @@ from gpuwarden.integrations.kubernetes.state import (
     KubernetesState,
     Pod,
 )
+from gpuwarden.model.devices import Slice
 from gpuwarden.model.diagnosis import MORE_RIGHTS
-from gpuwarden.model.owners import KUBELET, Labels, PodName, Unresolved
+from gpuwarden.model.owners import KUBELET, Labels, Owner, PodName, Unresolved
 from gpuwarden.model.sample import Process
 from gpuwarden.model.snapshot import Device, DeviceKey
 from gpuwarden.owners.inventory import Inventory, Unmatched
 from gpuwarden.owners.resolver import AllocationState, DeviceOwners, ProcessView, Resolver
-from gpuwarden.owners.use import Sharer, sharers
+from gpuwarden.owners.use import with_use
 
 # How long the last listing stays valid while the kubelet does not answer.
 LISTING_KEPT_FOR = 60.0
@@ -52,13 +52,20 @@ class MatchedAssignment(Struct, frozen=True, gc=False):
 
 
 class Holder(Struct, frozen=True, gc=False):
-    """A container that holds a device, with its share of it."""
+    """A container that holds a device. Its `owner` lacks the figures of its own use."""
 
-    labels: Labels
+    owner: Owner
     container: str
     pod: Pod | None
-    share: float
-    replicas: tuple[str, ...]
+
+
+class _Described(Struct, frozen=True):
+    """The holders that were made of some assignments, once these had been matched to a slice."""
+
+    held: list[MatchedAssignment]
+    slice: Slice | None
+    holders: list[Holder]
+    since: float
 
 
 class KubeletResolver(Resolver):
@@ -82,8 +89,14 @@ class KubeletResolver(Resolver):
     }
 
     def __init__(
-        self, inventory: Inventory, state: KubernetesState, processes: ProcessView, now: float
+        self,
+        inventory: Inventory,
+        state: KubernetesState,
+        processes: ProcessView,
+        now: float,
+        last: "KubeletResolver | None" = None,
     ) -> None:
+        """Everything is matched afresh. The `last` resolver only saves building equal labels."""
         listing = state.listing
         if listing and not state.kubelet_up:
             if now < listing.asked + LISTING_KEPT_FOR:
@@ -100,6 +113,8 @@ class KubeletResolver(Resolver):
         self._is_named_after_pods = False
         self._proven: dict[DeviceKey, list[MatchedAssignment]] = defaultdict(list)
         self._holding: dict[DeviceKey, set[PodName]] = defaultdict(set)
+        self._described: dict[DeviceKey, _Described] = {}
+        self._described_last = last._described if last else {}
         self._pods_in_doubt: set[PodName] = set()
         self._pods_with_dra: set[PodName] = set()
         pods = {pod.name: pod for pod in state.pods}
@@ -138,17 +153,13 @@ class KubeletResolver(Resolver):
         return {key: pods for key, pods in self._holding.items() if pods}
 
     def owners_of(self, device: Device) -> DeviceOwners:
-        held = self._proven[device.key]
-        found = _holders_of(device, held)
-        own, known = self._sort_processes(device, found)
-        parts = [Sharer(e.labels, e.share, own.get(e.labels) if own else None) for e in found]
-        since = max((each.since for each in held), default=-math.inf)
-        owners = [
-            replace(owner, replicas=each.replicas, pod_labels=each.pod.labels if each.pod else ())
-            for owner, each in zip(sharers(KUBELET, parts, device.readings), found, strict=True)
-        ]
+        described = self._describe(device)
+        own, known = self._sort_processes(device, described.holders)
+        owners = [each.owner for each in described.holders]
+        if own and len(owners) > 1:
+            owners = [with_use(each, own.get(each.labels), device.readings) for each in owners]
         name = self._pod_name(device) if self._is_named_after_pods else ""
-        return DeviceOwners(owners, self._state_of(device, known), since, known, name)
+        return DeviceOwners(owners, self._state_of(device, known), described.since, known, name)
 
     def explain(self, allocation: Hashable) -> Iterator[str]:
         if isinstance(allocation, hami.InitDevice):
@@ -159,6 +170,15 @@ class KubeletResolver(Resolver):
                     return explain_hami(each, found)
         assert isinstance(allocation, str | DraDevice)
         return explain(self._state, self.inventory, allocation)
+
+    def _describe(self, device: Device) -> _Described:
+        key = device.key
+        held, found = self._proven[key], self._described_last.get(key)
+        if found is None or found.held != held or found.slice != device.slice:
+            since = max((each.since for each in held), default=-math.inf)
+            found = _Described(held, device.slice, _holders_of(device, held), since)
+        self._described[key] = found
+        return found
 
     def _find(
         self, assignment: Assignment, pod: Pod | None
@@ -230,7 +250,7 @@ class KubeletResolver(Resolver):
         """Return each holder's processes, where all are known, and the other pods' PIDs."""
         processes, view = device.readings.processes, self._processes
         measured = view.lists_are_whole and processes is not None
-        own: dict[Labels, list[Process]] = {e.labels: [] for e in found if e.pod and measured}
+        own: dict[Labels, list[Process]] = {e.owner.labels: [] for e in found if e.pod and measured}
         known: dict[int, Labels | None] = {}
         for process in processes or ():
             origin = view.origins.get(process.pid)
@@ -241,10 +261,10 @@ class KubeletResolver(Resolver):
                 of_pod = [each for each in found if each.pod and each.pod.uid == pod.uid]
                 candidates = [e for e in of_pod if not container or e.container in (container, "")]
                 if len(candidates) == 1:
-                    own.get(candidates[0].labels, []).append(process)
+                    own.get(candidates[0].owner.labels, []).append(process)
                 elif candidates:
                     for each in candidates:
-                        own.pop(each.labels, None)
+                        own.pop(each.owner.labels, None)
                 elif self._has_no_allocation(pod, device):
                     known[process.pid] = _pod_labels(pod.name, container, pod)
             elif origin.pod_uid and not self._is_watching:  # a new pod under a holder's name?
@@ -297,10 +317,13 @@ def _holders_of(device: Device, held: Sequence[MatchedAssignment]) -> list[Holde
         weight = each.hami.mib if each.hami and is_by_memory else 1
         by_labels.setdefault(labels, (each, {}))[1][name] = weight
     total = sum([sum(named.values()) for _, named in by_labels.values()])
-    return [
-        Holder(labels, first.container, first.pod, sum(named.values()) / total, _replicas(named))
-        for labels, (first, named) in sorted(by_labels.items(), key=itemgetter(0))
-    ]
+    holders = []
+    for labels, (first, named) in sorted(by_labels.items(), key=itemgetter(0)):
+        share = sum(named.values()) / total if len(by_labels) > 1 else None
+        of_pod = first.pod.labels if first.pod else ()
+        owner = Owner(KUBELET, labels, share, replicas=_replicas(named), pod_labels=of_pod)
+        holders.append(Holder(owner, first.container, first.pod))
+    return holders
 
 
 def _replicas(names: Iterable[str | DraDevice]) -> tuple[str, ...]:

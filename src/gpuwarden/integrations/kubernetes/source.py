@@ -61,7 +61,8 @@ class KubernetesSource(OwnerSource):
         # Only while usage is counted with pod metadata.
         self._runs: PodRuns | None = None
         self._pods_awaited_until = -math.inf
-        self._inventory: Inventory | None = None
+        # Of the last cycle.
+        self._resolver: KubeletResolver | None = None
 
     async def confirm(self, moment: float, timeout: float) -> None:
         """Wait for the kubelet's answer. This also finds a kubelet that was not there before."""
@@ -79,8 +80,8 @@ class KubernetesSource(OwnerSource):
     ) -> Resolver | None:
         if (state := self.state()) is None:
             return None
-        self._inventory = inventory
-        resolver = KubeletResolver(inventory, state, processes, self._context.clock())
+        now, last = self._context.clock(), self._resolver
+        self._resolver = resolver = KubeletResolver(inventory, state, processes, now, last)
         if self._settings.node_name_from_pod:
             resolver.name_after_pods()
         return resolver
@@ -124,10 +125,10 @@ class KubernetesSource(OwnerSource):
             self._pods_awaited_until = self._context.clock() + _FIRST_PODS_TIMEOUT
 
     def runs(self) -> Iterable[Run]:
-        if not (self._runs and self._kubelet and self._inventory and (state := self.state())):
+        if not (self._runs and self._kubelet and self._resolver and (state := self.state())):
             return ()
         self._kubelet.wants_offers = self._runs.wants_offers
-        return self._runs.runs(state, self._inventory, self._kubelet.offers)
+        return self._runs.runs(state, self._resolver.inventory, self._kubelet.offers)
 
     def is_starting(self, snapshot: Snapshot) -> bool:
         awaited = {KUBELET, "pods"} if self._settings.watch_pods else {KUBELET}
