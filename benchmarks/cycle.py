@@ -144,7 +144,7 @@ def measure(node: ScheduledNode, gpus: int, slices: int, pods: int) -> tuple[flo
         assert node.agent.page.body.gzipped
         periodic_gc.collect_if_due(node.now)
         spent, began = time.thread_time() - began, time.process_time()
-        runner.run(usage.settle())  # it saves in a thread
+        runner.get_loop().run_until_complete(usage.settle())  # it saves in a thread
         spent += time.process_time() - began
         seconds.append(spent - meter.seconds - len(tap.calls) * metering_seconds())
         calls.append(Counter(tap.calls))

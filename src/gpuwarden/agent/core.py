@@ -20,7 +20,7 @@ from gpuwarden.agent.recent_values import RecentValues
 from gpuwarden.agent.repairs.service import RepairService
 from gpuwarden.agent.settings import Settings
 from gpuwarden.agent.status import status_of
-from gpuwarden.base.gc_tuning import PeriodicGc
+from gpuwarden.base import gc_tuning
 from gpuwarden.base.tasks import Tasks
 from gpuwarden.base.timeouts import up_to, wait_event
 from gpuwarden.driver.dcgm_source import DcgmSource, DcgmSupervisor
@@ -227,7 +227,8 @@ class Agent:
 
     def publish(self, seen: Observation) -> float:
         """Publish an observation. Return when to publish again at the latest."""
-        return self.cycle.publish(seen, self.repairs.statuses())
+        with gc_tuning.paused():
+            return self.cycle.publish(seen, self.repairs.statuses())
 
     def observe(self) -> Observation:
         """Observe the devices, and show them to the outputs that do not need their owners."""
@@ -283,7 +284,7 @@ class Agent:
             await asyncio.gather(self.health.save(), self.known_gpus.save(), self.outputs.flush())
 
     async def _keep_publishing(self) -> NoReturn:
-        review_at, periodic_gc = math.inf, PeriodicGc(time.monotonic())
+        review_at, periodic_gc = math.inf, gc_tuning.PeriodicGc(time.monotonic())
         while True:
             await wait_event(review_at - time.monotonic(), self._changed)
             self._changed.clear()

@@ -26,7 +26,7 @@ _FIRST_CORRECT_DCGM = (2, 4, 5)
 
 
 def about_source(source: SourceStatus) -> Iterator[Notice]:
-    release = tuple(int(digits) for digits in re.findall(r"[0-9]+", source.version))
+    release = source.version and tuple(map(int, re.findall(r"[0-9]+", source.version)))
     if release and release < _FIRST_CORRECT_DCGM:
         yield warning(
             f"DCGM {source.version} under-reads busy A100 slices; upgrade it to 2.4.5 or later"

@@ -1,6 +1,8 @@
 """Keeps the garbage collector's cost in proportion to the node."""
 
+import contextlib
 import gc
+from collections.abc import Iterator
 
 _PERIOD = 30.0
 
@@ -9,8 +11,19 @@ def tune_gc() -> None:
     """Make full collections rare. Call it once the process has loaded its code."""
     gc.freeze()
     # A cycle's objects live until the next cycle and so count as old, but need no collection.
-    # The first number exceeds a full node's series, which are freed right after they are built.
     gc.set_threshold(10_000, 10, 50)
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """Put off collections during a block that makes many objects and frees as many."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class PeriodicGc:
