@@ -105,7 +105,7 @@ def test_a_value_is_stuck_only_beside_peers_that_are_not(second, stuck):
 
 
 def test_a_sample_that_is_read_twice_is_not_stuck(monkeypatch):
-    reader = EntityReader(1, 0.5, 0, is_slice=False)
+    reader = EntityReader(1, 0.5, 0, {}, is_slice=False)
     fields = [catalogue.FIELDS[name] for name in (catalogue.ENGINE_ACTIVITY, DRAM)]
 
     def poll(now, *samples):
@@ -126,7 +126,7 @@ def test_a_sample_that_is_read_twice_is_not_stuck(monkeypatch):
 
 
 def test_profiling_that_is_asked_for_late_warms_up(monkeypatch):
-    reader, later = EntityReader(1, 0.5, 0, is_slice=False), time.monotonic() + 1000
+    reader, later = EntityReader(1, 0.5, 0, {}, is_slice=False), time.monotonic() + 1000
     monkeypatch.setattr(time, "monotonic", lambda: later)
     reader.read([], {}, ReadResult(), 0)
     assert reader.read([catalogue.FIELDS[DRAM]], {}, ReadResult(), 0).profiling == "warming"

@@ -12,6 +12,7 @@ from gpuwarden.integrations.grace import GraceIntegration
 from gpuwarden.integrations.nvswitch import SwitchIntegration
 from gpuwarden.model.entities import parse_entity_selector
 from rigs import node as node_rig
+from rigs.dcgm import DcgmNode
 
 DEV = "DCGM_FI_DEV_"
 HEAT, CLOCK, MEMORY_HEAT = DEV + "GPU_TEMP", DEV + "VIDEO_CLOCK", DEV + "MEMORY_TEMP"
@@ -159,3 +160,15 @@ def test_rates_and_what_the_checks_need_do_not_slow_down(node, start):
     node.machine.fault("0", "remap-failed")
     scrape = node.cycle()
     assert [scrape.value(each["name"]) for each in slow] == [13500, 1, 50]
+
+
+def test_dcgm_samples_a_slow_field_at_its_interval(node, start, monkeypatch):
+    dcgm = DcgmNode(node, monkeypatch)
+    start({"every": "1s", "fields": fields(HEAT)}, {"every": "8s", "fields": fields(CLOCK)})
+    dcgm.create("h100")
+    dcgm.start()
+    dcgm.run(1)
+    node.machine.load("0", 1)
+    assert [each.value(CLOCK) for each in dcgm.run(8)] == [765] * 14 + [1545] * 2
+    node.machine.set_dcgm("stall", "4.6.0")
+    assert CLOCK not in dcgm.after(5).names()

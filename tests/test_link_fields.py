@@ -5,6 +5,7 @@ import pytest
 
 from gpuwarden.model import catalogue
 from gpuwarden.model.field import LinkCall, PerLink
+from rigs.dcgm import DcgmNode
 
 LINK = "DCGM_FI_DEV_NVLINK_"
 STATE, SENT, REPLAYS = "GET_STATE", "TX_THROUGHPUT_PER_LINK", "REPLAY_ERROR_PER_LINK_TOTAL"
@@ -142,7 +143,7 @@ def test_without_such_a_field_no_link_is_read(node):
 
 def test_the_ids_are_those_that_nvml_has_under_the_same_names():
     checked = 0
-    for name, field in catalogue.FIELDS.items():
+    for name, field in ((e.name, e) for e in catalogue.FIELDS.values() if e.id):
         rest = name.removeprefix("DCGM_FI_DEV_")
         if isinstance(field.source, PerLink) and field.source.call is LinkCall.PRM_COUNTERS:
             theirs = (
@@ -197,3 +198,21 @@ def test_the_place_in_a_rack_is_absent_where_it_is_not_set(node):
     found = scrape.one(numbers[0]).labels
     assert found[f"{place}INFINIBAND_GUID"] == "0x2c5eab0000000100"
     assert found[f"{place}CHASSIS_SERIAL_NUMBER"] == "1821325191234"
+
+
+@pytest.mark.parametrize(("version", "count"), [("4.6.0", 18), ("4.2.3", 0)])
+def test_dcgm_alone_reads_the_links_too(node, monkeypatch, version, count):
+    dcgm, profiled = DcgmNode(node, monkeypatch), "DCGM_FI_PROF_NVLINK_RX_BYTES_PER_LINK"
+    dcgm.create("t4,h100", version)
+    node.machine.load("1", 0.5)
+    dcgm.start(counters=node.counters(LINK + STATE, LINK + SENT, LINK + REPLAYS, profiled))
+    dcgm.run(1)
+    node.machine.fault("1", "nvlink-down=1")
+    scrape = dcgm.after(2)
+    assert by_link(scrape, STATE) == {link: link < 17 for link in range(count)}
+    assert by_link(scrape, REPLAYS) == {link: link == 17 for link in range(count)}
+    assert by_link(scrape, SENT) == dict.fromkeys(range(count), 500)
+    assert [each.value for each in scrape.find(profiled, gpu=1)] == [250 * 2**20] * count
+    assert (scrape.up(0), scrape.up(1)) == (1, 1)
+    node.machine.fault("1", "lost")
+    assert not by_link(dcgm.after(0.5), STATE)

@@ -128,6 +128,11 @@ class Field(Struct, frozen=True):
         return isinstance(self.source, Gpm | GpmPerLink)
 
     @property
+    def is_average(self) -> bool:
+        """Whether its value is measured between two cycles."""
+        return self.is_profiled or (isinstance(self.source, Batched | PerLink) and self.source.rate)
+
+    @property
     def is_activity(self) -> bool:
         """Whether it is a profiled ratio that each slice has of its own."""
         return self.is_profiled and self.scope is Scope.ALLOCATABLE

@@ -13,6 +13,7 @@ from gpuwarden.model.units import Drop
 
 NOT_SUPPORTED = "not supported by this GPU or driver"
 NO_GPM = "the GPU has no GPM, which came with Hopper"
+NO_LINK_UP = "no NVLink of this GPU has been up"
 NO_PERMISSION = "not permitted to this user"
 HIDDEN = "it is hidden from the agent"
 BLOCKED = "cgroups or the operating system keep this process from opening /dev/nvidia*"

@@ -14,13 +14,12 @@ from gpuwarden.driver.worker.read_result import ReadResult, is_usable_window
 from gpuwarden.model import units
 from gpuwarden.model.catalogue.each_link import STATE_ID
 from gpuwarden.model.field import Field, LinkCall, PerLink
-from gpuwarden.model.sample import NOT_SUPPORTED
+from gpuwarden.model.sample import NO_LINK_UP, NOT_SUPPORTED
 from gpuwarden.model.units import Drop, InvalidReadingError
 
 _LINKS = range(pynvml.NVML_NVLINK_MAX_LINKS)
 # No call begins after this many seconds, so that slow counters cannot make the GPU look silent.
 _TIME_LIMIT = 1.0
-NO_LINK_UP = "no NVLink of this GPU has been up"
 _TOO_SLOW = "the driver is too slow to read every link in one cycle"
 
 

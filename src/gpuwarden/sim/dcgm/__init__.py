@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from gpuwarden.sim import DCGM_LIBRARY_FILE
+from gpuwarden.sim import DCGM_LIBRARY_FILE, links
 from gpuwarden.sim.dcgm import fields, switches
 from gpuwarden.sim.dcgm.engine import Engine, Status, StatusError, require
 from gpuwarden.sim.dcgm.fields import release_of
@@ -131,10 +131,15 @@ class Library:
         struct.pack_into(f"{number(size)}s", _bytes(name), 0, switches.backend_of(state).encode())
 
     def _dcgmGetNvLinkLinkStatus(self, handle: Any, out: Any) -> None:
-        """Fill in the switches' rows. Those of the GPUs stay empty."""
+        """Fill in a row for each GPU and for each switch."""
         is_new, state = release_of(self._version()) >= (4,), self._engine(handle).state
         size, word, ports = (14780, 0x040039BC, 256) if is_new else (5564, 0x030015BC, 64)
         view, found = _versioned(out, size, word), switches.ports_of(state)
+        struct.pack_into("I", view, 4, len(state.gpus))
+        for gpu in state.gpus:
+            up, count = links.active(state, gpu), gpu.model.nvlinks
+            states = [3] * up + [2] * (count - up) + [0] * (18 - count)
+            struct.pack_into("19I", view, 8 + gpu.index * 76, gpu.index, *states)
         struct.pack_into("I", view, 2440, len(found))
         for row, (switch, wired) in enumerate(found.items()):
             states = [

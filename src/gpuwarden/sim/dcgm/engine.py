@@ -59,6 +59,16 @@ def require(condition: object, otherwise: Status) -> None:
         raise StatusError(otherwise)
 
 
+def _gpu_link(entity: Entity) -> int | None:
+    """Return the number of a link that belongs to a GPU, and None for any other entity."""
+    kind, number = entity
+    return number >> 8 & 0xFFFF if kind == switches.LINK and number & 0xFF == 1 else None
+
+
+def _is_of_switch(entity: Entity) -> bool:
+    return entity[0] in _OF_SWITCH_MODULE and _gpu_link(entity) is None
+
+
 class Engine:
     """One connection to the engine. Its methods raise StatusError."""
 
@@ -171,6 +181,8 @@ class Engine:
 
     def find(self, entity: Entity) -> tuple[Gpu, Instance | None]:
         kind, number = entity
+        if _gpu_link(entity) is not None:
+            kind, number = 1, number >> 24
         if kind == 1 and number < len(self.state.gpus):
             return self.state.gpus[number], None
         kind, number = (4, number // 8) if kind == 5 else entity
@@ -203,7 +215,7 @@ class Engine:
         return list(switches.links_of(self.state))
 
     def add(self, group: int, entity: Entity) -> None:
-        if entity[0] in _OF_SWITCH_MODULE:
+        if _is_of_switch(entity):
             require(switches.exists(self.state, entity), Status.BAD_ARGUMENT)
         else:
             require(self.status_of(entity) != _ENTITY_LOST, Status.GPU_LOST)
@@ -222,9 +234,9 @@ class Engine:
         ids = self.field_groups[field_group][1]
         require(sum(map(fields.is_profiled, ids)) <= _MAX_PROFILED_FIELDS, Status.GENERIC_ERROR)
         keys = list(itertools.product(self.groups[group], ids))
-        if of_switches := [key for key in keys if key[0][0] in _OF_SWITCH_MODULE]:
+        if of_switches := [key for key in keys if _is_of_switch(key[0])]:
             self.switches.watch(of_switches, self._clock(), period)
-            keys = [key for key in keys if key[0][0] not in _OF_SWITCH_MODULE]
+            keys = [key for key in keys if not _is_of_switch(key[0])]
         for entity, field in keys:
             gpu, instance = self.find(entity)
             if fields.is_profiled(field):
@@ -249,14 +261,14 @@ class Engine:
         ids = self.field_groups[field_group][1]
         for key in itertools.product(self.groups[group], ids):
             self._watches.pop(key, None)
-            if key[0][0] in _OF_SWITCH_MODULE:  # it ends all of the client's watches there
+            if _is_of_switch(key[0]):  # it ends all of the client's watches there
                 self.switches.watches.clear()
         require(1 not in ids or len(self.groups[group]) < 2, Status.NOT_WATCHED)
 
     def latest(self, entity: Entity, field: int, *, is_live: bool) -> Sample:
         """Return a field's last sample, which is still served after its watch has ended."""
         key, now = (entity, field), self._clock()
-        if entity[0] in _OF_SWITCH_MODULE:
+        if _is_of_switch(entity):
             if key in self.switches.cache:
                 return 0, *self.switches.cache[key]
             status = Status.NO_DATA if key in self.switches.watches else Status.NOT_WATCHED
@@ -293,6 +305,9 @@ class Engine:
             return fields.blank(field)
         state, moment = self.state, (entity, round(at, 3))
         at += time.monotonic() - self._clock()
+        if (link := _gpu_link(entity)) is not None:
+            known = fields.of_link(state, gpu, link)
+            return known.get(field, fields.blank(field, is_unsupported=True))
         if fields.is_profiled(field):
             return fields.profiled(gpu, instance, field, at)
         if instance and entity[0] == 5 and field == fields.UUID:

@@ -96,6 +96,20 @@ def plain(state: State, gpu: Gpu, instance: Instance | None, at: float) -> dict[
     return known
 
 
+def of_link(state: State, gpu: Gpu, link: int) -> dict[int, Value]:
+    """Return the fields of one link of a GPU."""
+    is_up = link < links.active(state, gpu)
+    rates = {1529: 1500, 1530: 1000, 1531: 500, 1532: 1000 * 2**20, 1533: 500 * 2**20}
+    known: dict[int, Value] = {field: int(rate * gpu.ratio) for field, rate in rates.items()}
+    known[1508] = int(is_up)
+    if gpu.model.capability < (10, 0):
+        counters = {1525: 2, 1526: 3, 1527: 0, 1528: 1}
+        return known | {field: links.errors(gpu, link, each) for field, each in counters.items()}
+    successful, failed = links.recoveries(gpu, link)
+    known |= dict.fromkeys(range(580, 593), 0)
+    return known | {583: successful, 584: successful, 585: failed}
+
+
 def _identity(state: State, gpu: Gpu) -> dict[int, Value]:
     model = gpu.model
     return {
@@ -205,4 +219,6 @@ def _links(state: State, gpu: Gpu) -> dict[int, Value]:
         mantissa, exponent = readings.bit_error_ratio(gpu)
         return known | counts | {1218: float(f"{mantissa}e-{exponent}")}
     # For the last three it reads link 0 alone.
-    return known | dict.fromkeys((409, 419, 429, 439, 497, 498, 499), 0)
+    counters = {409: 2, 419: 3, 429: 0, 439: 1}
+    totals = {field: links.errors(gpu, count - 1, each) for field, each in counters.items()}
+    return known | totals | dict.fromkeys((497, 498, 499), 0)

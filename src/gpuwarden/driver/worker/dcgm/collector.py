@@ -15,6 +15,7 @@ from gpuwarden.driver.protocol import CHECK_PERIOD, Command, DcgmConfig, DropBas
 from gpuwarden.driver.worker.dcgm import abi
 from gpuwarden.driver.worker.dcgm.devices import EngineGpu, GpuDirectory
 from gpuwarden.driver.worker.dcgm.engine import DcgmError, Engine, Entity, FieldValue
+from gpuwarden.driver.worker.dcgm.gpu_links import GpuLinks
 from gpuwarden.driver.worker.dcgm.reader import FABRIC_MEMBERSHIP, FABRIC_STATUS, EntityReader
 from gpuwarden.driver.worker.dcgm.values import dcgm_id, reading_of
 from gpuwarden.driver.worker.dcgm.watches import XID, EntityTarget, Watches, ids_of, watch_requests
@@ -58,6 +59,9 @@ class DcgmCollector:
         self._readers: dict[tuple[Entity, str, Slice | None], EntityReader] = {}
         self._supported: dict[int, tuple[frozenset[int] | DcgmError, float]] = {}
         self._partitioned: dict[int, bool] = {}
+        self._links = GpuLinks(engine, lambda: self._new_reader(None))
+        # By field id, for the fields that are sampled less often. The readers share it.
+        self._periods: dict[int, float] = {}
         self._xids_known_until = config.xids_known_until if isinstance(config, DcgmConfig) else None
 
     def run(self) -> NoReturn:
@@ -84,7 +88,7 @@ class DcgmCollector:
         return self._config.reading.selector
 
     def _plain_fields(self, fields: list[Field]) -> list[Field]:
-        return [each for each in fields if not each.is_profiled]
+        return [each for each in fields if not (each.is_profiled and each.fits_in_a_label)]
 
     def _poll(self) -> None:
         gpus = self._directory.gpus()
@@ -92,15 +96,34 @@ class DcgmCollector:
             raise DriverGoneError("the DCGM engine sees no GPU; check its driver")
         # After the GPUs were asked, or an engine that stops meanwhile would make one count as lost.
         self._check_driver(gpus[0].gpu)
+        self._follow_periods()
         by_gpu = [self._targets_of(listed) for listed in gpus]
+        links = [self._links_of(some[0]) if some else {} for some in by_gpu]
         self._targets = targets = [target for some in by_gpu for target in some]
         self._readers = {(e.entity, e.gpu.uuid, e.part): e.reader for e in targets}
         self._xids_known_until = None
-        self._watches.keep(watch_requests(targets, self._interval), time.monotonic())
-        reports = tuple(map(self._report, gpus, by_gpu))
+        of_links = [target for some in links for target in some.values()]
+        requests = (watch_requests(e, self._interval, self._periods) for e in (targets, of_links))
+        self._watches.keep([each for some in requests for each in some], time.monotonic())
+        reports = tuple(map(self._report, gpus, by_gpu, links))
         self._send_xids({listed.gpu.uuid: False for listed in gpus if listed.gpu.uuid})
         count = max(listed.gpu.index for listed in gpus) + 1
         self._send(Sample(time.monotonic(), count, reports, version=self._engine.version))
+
+    def _follow_periods(self) -> None:
+        """As with NVML, an average over one cycle has no period of its own."""
+        reading, wanted = self._config.reading, list[tuple[float, int]]()
+        for field in map(reading.field, reading.fields if reading.periods else ()):
+            is_fixed = field.is_average or field.name in (_MIG_MODE, FABRIC_STATUS)
+            wanted.append(
+                (0 if is_fixed else reading.periods.get(field.name, 0), dcgm_id(field) or 0)
+            )
+        shortest = {number: period for period, number in sorted(wanted, reverse=True)}
+        self._periods.clear()
+        self._periods.update((number, period) for number, period in shortest.items() if period)
+
+    def _links_of(self, gpu: EntityTarget) -> dict[int, EntityTarget]:
+        return self._links.targets(gpu.gpu, list(gpu.per_link)) if gpu.per_link else {}
 
     def _check_driver(self, any_gpu: Gpu) -> None:
         """See that the engine still calls the driver, and read its clock."""
@@ -150,17 +173,21 @@ class DcgmCollector:
         supported = frozenset() if isinstance(supported, DcgmError) else supported
         plain = self._plain_fields(own)
         lacking = {each.name: why for each in plain if (why := self._why_lacking(each))}
-        plain = [each for each in plain if each.name not in lacking]
-        profiled = [each for each in own if each.is_profiled and dcgm_id(each) in supported]
+        per_link = tuple(e for e in plain if not e.fits_in_a_label and e.name not in lacking)
+        plain = [each for each in plain if each.fits_in_a_label and each.name not in lacking]
+        whole = (each for each in own if each.fits_in_a_label)
+        profiled = [each for each in whole if each.is_profiled and dcgm_id(each) in supported]
         reader = self._readers.get((entity, gpu.uuid, part)) or self._new_reader(part)
-        return EntityTarget(entity, gpu, part, reader, plain, profiled, lacking)
+        return EntityTarget(entity, gpu, part, reader, plain, profiled, lacking, per_link=per_link)
 
     def _new_reader(self, part: Slice | None) -> EntityReader:
         since = time.monotonic()
         # Not for a slice, since the XID may be that of another which had its entity id.
         if self._xids_known_until is not None and part is None:
             since = max(self._xids_known_until, since - _LONGEST_GAP)
-        return EntityReader(self._interval, self._tick, since, is_slice=part is not None)
+        return EntityReader(
+            self._interval, self._tick, since, self._periods, is_slice=part is not None
+        )
 
     def _supported_metrics(self, gpu_id: int) -> frozenset[int] | DcgmError:
         metrics, until = self._supported.get(gpu_id, (frozenset[int](), -math.inf))
@@ -175,13 +202,17 @@ class DcgmCollector:
     def _why_lacking(self, field: Field) -> str:
         if not ((number := dcgm_id(field)) and self._engine.has_field(number)):
             return "this DCGM does not have it"
+        if not field.fits_in_a_label:
+            return self._links.why_lacking(field)
         if field.id in _RENUMBERED_FIELDS:
             asks_for_usual_ids = parse_version(self._engine.version) >= _ASKS_FOR_USUAL_IDS
             if asks_for_usual_ids == has_renumbered_fields(self._driver_release):
                 return "this DCGM reads another value in its place on this driver"
         return ""
 
-    def _report(self, listed: EngineGpu, targets: list[EntityTarget]) -> GpuReport:
+    def _report(
+        self, listed: EngineGpu, targets: list[EntityTarget], links: dict[int, EntityTarget]
+    ) -> GpuReport:
         results = [ReadResult() for _ in targets]
         readings = list(map(self._read, targets, results))  # even if it is down, for its XID
         if listed.status is not Status.UP or not targets:
@@ -195,6 +226,7 @@ class DcgmCollector:
         self._partitioned[listed.gpu.index] = has_mig = own.values.get(_MIG_MODE) == 1
         if has_mig and not was_parent:  # it was read as a whole GPU
             return GpuReport(listed.gpu, Status.UNREADABLE, "its MIG mode has just changed")
+        self._links.read(links, targets[0].per_link, results[0], self._skew)
         slices = (SliceReport(e.part, r) for e, r in zip(targets, readings, strict=True) if e.part)
         return GpuReport(
             listed.gpu,

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_bool, c_double, c_int, c_int64, c_size_t, c_uint, c_ushort
 from typing import Any, NamedTuple
 
@@ -139,9 +139,16 @@ class Engine:
 
     def switch_link_states(self) -> dict[tuple[int, int], int]:
         """Return each port's dcgmNvLinkLinkState_t, by its switch and its number."""
+        return self._link_states(lambda found: found.switches[: found.switch_count])
+
+    def gpu_link_states(self) -> dict[tuple[int, int], int]:
+        """Return each link's dcgmNvLinkLinkState_t, by its GPU and its number."""
+        return self._link_states(lambda found: found.gpus[: found.gpu_count])
+
+    def _link_states(self, rows_of: Callable[[Any], Any]) -> dict[tuple[int, int], int]:
         found = abi.link_status(4 if parse_version(self._library_version()) >= (4,) else 3)
         self._call("dcgmGetNvLinkLinkStatus", byref(found))
-        rows = found.switches[: found.switch_count]
+        rows = rows_of(found)
         return {(row[0], port): state for row in rows for port, state in enumerate(row[1:])}
 
     def has_field(self, field: int) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Mapping
 
 from gpuwarden.driver.worker.dcgm import abi, values
 from gpuwarden.driver.worker.dcgm.engine import FieldValue
@@ -28,8 +29,20 @@ FABRIC_MEMBERSHIP = frozenset({"DCGM_FI_DEV_FABRIC_CLUSTER_UUID", "DCGM_FI_DEV_F
 class EntityReader:
     """Turns one entity's cached values into readings, without the stale and the stuck ones."""
 
-    def __init__(self, period: float, tick: float, xids_since: float, *, is_slice: bool) -> None:
-        """An XID from before `xids_since`, on the monotonic clock, is ignored."""
+    def __init__(
+        self,
+        period: float,
+        tick: float,
+        xids_since: float,
+        periods: Mapping[int, float],
+        *,
+        is_slice: bool,
+    ) -> None:
+        """An XID from before `xids_since`, on the monotonic clock, is ignored.
+
+        `periods` has the period of each field id that is sampled less often than the others.
+        """
+        self._periods = periods
         self._xids_since = xids_since
         # A slice's entity id is reused, and the cache still has its predecessor's samples.
         self._since = time.monotonic() if is_slice else -math.inf
@@ -62,19 +75,24 @@ class EntityReader:
             content = values.reading_of(answer)
             at = answer and self._taken_at(number, answer.microseconds, now, wall)
             period = max(self._period, _SHORTEST_PERIODS.get(number, 0))
+            age_limit = self._periods.get(number, 0) + self._period / 2 + _LATENESS
             if answer and field.name == catalogue.LAST_XID:
                 self._take_xid(answer, result, wall - (now - self._xids_since))
             elif content is None or at is None:
                 values.explain_absence(field, answer, result)
             elif (at - self._period if field.is_profiled else at) < self._since:
                 result.omit([field], Drop.NO_BASELINE.value)
-            elif now - at > 1.5 * period + _LATENESS:
+            elif now - at > max(1.5 * period + _LATENESS, age_limit):
                 result.drop([field], Drop.STALE)
             else:
                 values.record(field, content, result)
                 if field.is_profiled:
                     profiled_at[field.name] = at
-                elif number not in _HOST_WIDE and number not in _SHORTEST_PERIODS:
+                elif (
+                    number not in _HOST_WIDE
+                    and number not in _SHORTEST_PERIODS
+                    and number not in self._periods
+                ):
                     self.sampled.append(at)
                 if field.is_activity and field.name in result.values:
                     ratios[field.name] = float(content)

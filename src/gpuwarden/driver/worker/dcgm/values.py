@@ -16,19 +16,16 @@ from gpuwarden.model.units import Drop, InvalidReadingError
 _BLANK_INT64, _BLANK_INT32, _BLANK_DOUBLE = 0x7FFFFFFFFFFFFFF0, 0x7FFFFFF0, 2**47
 _TEXT_BLANKS = ("<<<NULL>>>", "<<<NOT_FOUND>>>", "<<<NOT_SUPPORTED>>>", "<<<NOT_PERM>>>")
 _BLANK_REASONS = {2: NOT_SUPPORTED, 3: NO_PERMISSION}
-# From the unit of the classic field, which is DCGM's.
+# From the unit of the classic field, which is DCGM's, where that is not NVML's.
 _RESCALE: dict[units.Unit, Callable[[int | float], int | float]] = {
-    units.HERTZ: lambda megahertz: megahertz * 10**6,
-    units.JOULES: lambda millijoules: millijoules // 1000,
-    units.RATIO_OF_PERCENT: lambda percent: percent / 100,
     units.BYTES: lambda mebibytes: mebibytes * 2**20,
     units.BYTES_PER_SECOND_OF_KIB: lambda rate: rate * 1000 * 2**10,
 }
 
 
 def dcgm_id(field: Field) -> int | None:
-    """Return DCGM's id for a field, or None if DCGM has no single value for it."""
-    return catalogue.FIELDS[catalogue.classic_name(field)].id if field.fits_in_a_label else None
+    """Return DCGM's id for a field, or None if DCGM has none."""
+    return catalogue.FIELDS[catalogue.classic_name(field)].id
 
 
 def blank_of(answer: FieldValue) -> int | None:
@@ -77,7 +74,8 @@ def record(field: Field, content: int | float | str, result: ReadResult) -> None
         except InvalidReadingError as error:
             result.drop([field], error.reason)
             return
-        value = value if field.id else _RESCALE[field.unit](value)
+        if not field.id and (rescale := _RESCALE.get(field.unit, field.unit.convert)):
+            value = rescale(value)
         is_tiny = field.unit is units.BIT_ERROR_RATIO
         result.values[field.name] = value if is_tiny else round(value, 6)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -90,7 +90,7 @@ class Watches:
 
 
 class EntityTarget(NamedTuple):
-    """A GPU or slice, with the fields to read of it."""
+    """A GPU, slice or link, with the fields to read of it."""
 
     entity: Entity
     gpu: Gpu
@@ -102,26 +102,36 @@ class EntityTarget(NamedTuple):
     lacking: dict[str, str]
     # DCGM files a slice's XIDs under its compute instances.
     xid_entities: tuple[Entity, ...] = ()
+    # A GPU's fields that are read of each of its links.
+    per_link: tuple[Field, ...] = ()
 
 
-def watch_requests(targets: list[EntityTarget], period: float) -> list[WatchRequest]:
-    """Plan the watches. Similar devices share a group, since all clients together get only 64."""
-    plain: dict[tuple[int, ...], list[EntityTarget]] = defaultdict(list)
+def watch_requests(
+    targets: list[EntityTarget], period: float, periods: Mapping[int, float]
+) -> list[WatchRequest]:
+    """Plan the watches. Similar devices share a group, since all clients together get only 64.
+
+    `periods` has the period of each field id that is sampled less often than the others.
+    """
+    plain: dict[tuple[float, tuple[int, ...]], list[EntityTarget]] = defaultdict(list)
     # Activity has a group for each GPU, since a new watch costs its group a window.
     activity: dict[tuple[int, tuple[int, ...]], list[EntityTarget]] = defaultdict(list)
     traffic: dict[tuple[int, ...], list[EntityTarget]] = defaultdict(list)
     for each in targets:
-        plain[tuple(n for n in ids_of(each.plain) if n != XID)].append(each)
+        own = {n: periods.get(n, period) for n in ids_of(each.plain) if n != XID}
+        for pace in set(own.values()):
+            plain[pace, tuple(n for n in own if own[n] == pace)].append(each)
         if any(field.is_activity for field in each.profiled):
             activity[each.gpu.index, ids_of(each.profiled)].append(each)
         else:
             traffic[ids_of(each.profiled)].append(each)
-    requests = [
-        WatchRequest(tuple(e.entity for e in some), ids, period, tuple(e.part for e in some))
-        for fields, those in plain.items()
+    of_plain = [
+        WatchRequest(tuple(e.entity for e in some), ids, pace, tuple(e.part for e in some))
+        for (pace, fields), those in plain.items()
         for ids in chunks(fields, abi.MAX_FIELDS)
         for some in chunks(those, abi.MAX_ENTITIES)
     ]
+    requests = [each for each in of_plain if each.period == period]
     xid_entities = [
         entity for e in targets if XID in ids_of(e.plain) for entity in (e.entity, *e.xid_entities)
     ]
@@ -134,7 +144,7 @@ def watch_requests(targets: list[EntityTarget], period: float) -> list[WatchRequ
         version = tuple((each.part, each.reader.generation) for each in those)
         for ids in chunks(ids_of(those[0].profiled), abi.MAX_PROFILED_FIELDS):
             requests.append(WatchRequest(entities, ids, period, version))
-    return requests
+    return requests + [each for each in of_plain if each.period != period]
 
 
 def ids_of(fields: list[Field]) -> tuple[int, ...]:
