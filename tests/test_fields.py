@@ -93,6 +93,9 @@ def test_every_field_reads_on_every_model_without_an_error(node, promtool):
         ("h100", "NVLINK_BANDWIDTH_L0", 750),
         ("h100", "NVLINK_TX_BANDWIDTH_TOTAL", 9000),
         ("h100", "NVLINK_THROUGHPUT_BYTES_PER_SECOND", 13_500_000 * 1024),
+        ("h100", "NVLINK_THROUGHPUT_L17_BYTES_PER_SECOND", 750_000 * 1024),
+        ("h100", "VIDEO_MAX_CLOCK_HERTZ", 1_545_000_000),
+        ("rtx4090", "FAN_SPEED_RATIO", 0.55),
         ("a100", "NVLINK_ERROR_DL_CRC", 3),
         ("b200", "NVLINK_COUNT_EFFECTIVE_BER_FLOAT", 15e-255),
         ("vgpu-fraction", "VGPU_LICENSE_STATUS", 1),
@@ -131,6 +134,16 @@ def test_current_names_come_in_their_own_units(h100):
     power = scrape.one(DEV + "BOARD_POWER_WATTS")
     assert (power.value, power.labels["DCGM_FI_SYSTEM_DRIVER_VERSION"]) == (385, "590.48.01")
     assert not scrape.names() & {DEV + "GPU_UTIL", DEV + "POWER_USAGE", DEV + "FB_TOTAL"}
+
+
+def test_a_new_unit_outside_the_default_set_is_served_only_as_spelled(h100):
+    old, new = DEV + "POWER_VIOLATION", DEV + "GPU_POWER_THROTTLE_SECONDS_TOTAL"
+    h100.machine.fault("0", "power-cap")
+    h100.start(names="current", counters=h100.counters(old))
+    assert {old, new} & h100.cycle().names() == {old}
+    h100.start(counters=h100.counters(old, new))
+    scrape = h100.cycle()
+    assert scrape.value(new) == scrape.value(old) / 1e9 > 0
 
 
 def test_both_names_are_the_union(h100):

@@ -75,9 +75,11 @@ def tables() -> str:
         if field.name not in catalogue.INTERNAL
         if field.id is None
     ]
-    return text + _table(
-        "### Current names in another unit", ("Classic", "Current", "Unit"), rescaled
+    title = (
+        "### Current names in another unit\n\nA counters file may use any of these. `--names` "
+        "translates only those that the tables above\ngive as the current name."
     )
+    return text + _table(title, ("Classic", "Current", "Unit"), rescaled)
 
 
 def updated(page: str) -> str:

@@ -33,7 +33,6 @@ _DERIVED_NAMES = [
         *("GPU_HEALTH_STATUS", "P2P_STATUS"),
     )
 ]
-_SYSTEM_HEALTH = "DCGM_EXP_SYSTEM_HEALTH_STATUS"
 _KINDS = frozenset(Kind)
 _PADDING = " \t\u00a0\u200b\ufeff\"'"
 # The areas of DCGM 4.6 that the catalogue leaves out, so the rest of the name does not matter.
@@ -47,6 +46,7 @@ _OF_DEVICES = (
     r"CLOCKS_SUPPORTED|SUPPORTED_CLOCKS|MODULE_POWER_UTIL_CURRENT",
     r"ACCOUNTING_DATA|PROCESS_ACCOUNTING_STATS|ENC_STATS|CUDA_VISIBLE_DEVICES_STR",
 )
+_OF_THE_EXPORTER = r"DCGM_EXP_(SYSTEM_HEALTH_STATUS|FIELD_POLICY_\w+)"
 _OF_THE_SYSTEM = (
     r"(IMEX|GPU_TOPOLOGY)_\w+|BIND_UNBIND_EVENT|CUDA_GPU_VISIBLE_DEVICES|PROCESS_NAME|SYNC_BOOST",
     r"SYSTEM_(GPU_(AFFINITY|BIND_EVENT|SYNC_BOOST)|(NVLINK|PCI)_TOPOLOGY|PROCESS_NAME)",
@@ -192,4 +192,4 @@ def _counter(name: str, kind: str, help_text: str, with_hint: bool) -> Counter:
 def is_uncollected(name: str) -> bool:
     """Whether a name that the catalogue lacks is a field of DCGM all the same."""
     pattern = rf"DCGM_FI_(DEV_({'|'.join(_OF_DEVICES)})|{'|'.join(_OF_THE_SYSTEM)})"
-    return name == _SYSTEM_HEALTH or re.fullmatch(pattern, name) is not None
+    return re.fullmatch(f"{pattern}|{_OF_THE_EXPORTER}", name) is not None

@@ -67,9 +67,12 @@ STATUS_CODE = Unit("number", low=-1000, high=0)
 COUNT = Unit("count", int)
 FLAG = Unit("0 or 1", high=1)
 PERFORMANCE_STATE = Unit("0 to 15", high=15)
+LEVEL = Unit("number", high=255)
 NANOSECONDS = Unit("ns")
 MILLISECONDS = Unit("ms")
 SECONDS = Unit("s")
+SECONDS_OF_MS = Unit("s", lambda milliseconds: milliseconds / 1000)
+SECONDS_OF_NS = Unit("s", lambda nanoseconds: nanoseconds / 1e9)
 
 MEGAHERTZ = Unit("MHz", high=100_000)
 HERTZ = Unit("Hz", lambda megahertz: megahertz * 1_000_000, high=100_000)
@@ -91,6 +94,7 @@ PERCENT = Unit("percent", int, high=100)
 FRACTIONAL_PERCENT = Unit("percent", high=100)
 FAN_PERCENT = Unit("percent", high=1000)  # of the rated maximum, which a fan may exceed
 RATIO = Unit("ratio", high=1)
+RATIO_OF_FAN_PERCENT = Unit("ratio", lambda percent: percent / 100, high=1000)
 RATIO_OF_PERCENT = Unit("ratio", lambda percent: round(percent / 100, 6), high=100, overshoot=5)
 # Four bits of mantissa above eight of exponent. NVIDIA's mock sends them as a double.
 BIT_ERROR_RATIO = Unit("ratio", lambda raw: (int(raw) >> 8 & 0xF) * 10.0 ** -(int(raw) & 0xFF))
@@ -98,5 +102,6 @@ BIT_ERROR_RATIO = Unit("ratio", lambda raw: (int(raw) >> 8 & 0xF) * 10.0 ** -(in
 # No link moves 16 TiB a second.
 BYTES_PER_SECOND_OF_MIB = Unit("bytes/s", lambda rate: int(rate * 2**20), high=2**24)
 BYTES_PER_SECOND_OF_KIB = Unit("bytes/s", lambda rate: int(rate * 2**10), high=2**34)
+BYTES_PER_SECOND_OF_MB = Unit("bytes/s", lambda rate: rate * 10**6, high=2**24)
 MEGABYTES_PER_SECOND = Unit("MB/s", high=2**24)
 THOUSAND_KIB_PER_SECOND = Unit("1000 KiB/s", lambda rate: int(rate / 1000), high=2**34)

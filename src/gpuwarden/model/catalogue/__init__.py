@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from gpuwarden.model import units
 from gpuwarden.model.catalogue import (
+    base_units,
     check_periods,
     each_link,
     identity,
@@ -18,23 +19,10 @@ from gpuwarden.model.field import Batched, Field, Getter, PerLink
 GROUPS = (identity, operation, memory, links, each_link, superchips, profiling)
 _CLASSIC: dict[str, Field] = {field.name: field for group in GROUPS for field in group.FIELDS}
 
-# dcgm-exporter 4.9.0 serves these under a new name and in a new unit.
+_DEV = "DCGM_FI_DEV_"
 _RESCALED = {
-    "DCGM_FI_DEV_SM_CLOCK": ("DCGM_FI_DEV_SM_CLOCK_HERTZ", units.HERTZ),
-    "DCGM_FI_DEV_MEM_CLOCK": ("DCGM_FI_DEV_MEMORY_CLOCK_HERTZ", units.HERTZ),
-    "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION": ("DCGM_FI_DEV_GPU_ENERGY_JOULES_TOTAL", units.JOULES),
-    "DCGM_FI_DEV_GPU_UTIL": ("DCGM_FI_DEV_GPU_UTIL_RATIO", units.RATIO_OF_PERCENT),
-    "DCGM_FI_DEV_MEM_COPY_UTIL": ("DCGM_FI_DEV_MEMORY_UTIL_RATIO", units.RATIO_OF_PERCENT),
-    "DCGM_FI_DEV_ENC_UTIL": ("DCGM_FI_DEV_ENC_UTIL_RATIO", units.RATIO_OF_PERCENT),
-    "DCGM_FI_DEV_DEC_UTIL": ("DCGM_FI_DEV_DEC_UTIL_RATIO", units.RATIO_OF_PERCENT),
-    "DCGM_FI_DEV_FB_TOTAL": ("DCGM_FI_DEV_FB_CAPACITY_BYTES", units.BYTES),
-    "DCGM_FI_DEV_FB_FREE": ("DCGM_FI_DEV_FB_FREE_BYTES", units.BYTES),
-    "DCGM_FI_DEV_FB_USED": ("DCGM_FI_DEV_FB_USED_BYTES", units.BYTES),
-    "DCGM_FI_DEV_FB_RESERVED": ("DCGM_FI_DEV_FB_RESERVED_BYTES", units.BYTES),
-    "DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL": (
-        "DCGM_FI_DEV_NVLINK_THROUGHPUT_BYTES_PER_SECOND",
-        units.BYTES_PER_SECOND_OF_KIB,
-    ),
+    _DEV + classic: (_DEV + current, unit)
+    for classic, (current, unit) in (base_units.TRANSLATED | base_units.ON_REQUEST).items()
 }
 _PREDECESSOR = {current: classic for classic, (current, _) in _RESCALED.items()}
 
@@ -122,7 +110,7 @@ def with_period(field: Field, period: float, interval: float) -> Field:
     Rates and profiling are averages over one cycle, so they stay as they are.
     """
     source = FIELDS[field.name].source
-    if not isinstance(source, Getter | Batched | PerLink) or getattr(source, "rate", False):
+    if not isinstance(source, Getter | Batched | PerLink) or field.is_average:
         return field
     # The margin is for a cycle that comes a little late, and must not count as the next.
     hold = (int(period / interval + 1e-6) - 0.9) * interval if period >= 2 * interval else 0
@@ -135,6 +123,6 @@ def classic_name(field: Field) -> str:
 
 def current_name(field: Field) -> str:
     """Return the name in dcgm-exporter 4.9.0. It is another field's if the unit has changed."""
-    if field.name in _RESCALED:
+    if field.name.removeprefix(_DEV) in base_units.TRANSLATED:
         return _RESCALED[field.name][0]
     return field.renamed or field.name

@@ -27,16 +27,17 @@ _TRAFFIC = {
 }
 
 
-def _register(number: int, name: str, counter: int, text: str, renamed: str = "") -> Field:
+def _register(number: int, name: str, counter: int, text: str, renamed: str) -> Field:
     source, text = PerLink(LinkCall.PRM_COUNTERS, (counter,)), f"{text}, from Blackwell on."
-    name, new_name = f"{_PREFIX}PPCNT_{name}", f"{_PREFIX}PPCNT_{renamed}" if renamed else None
+    name, new_name = f"{_PREFIX}PPCNT_{name}", f"{_PREFIX}PPCNT_{renamed}"
     return Field(number, name, units.COUNT, source, text, Kind.COUNTER, renamed=new_name)
 
 
 # fmt: off
 FIELDS = (
     Field(1508, f"{_PREFIX}GET_STATE", units.NUMBER, PerLink(LinkCall.FIELD_VALUES, (STATE_ID,)),
-          "State of each link: 0 inactive, 1 active, 2 asleep, 3 active with traffic disabled."),
+          "State of each link: 0 inactive, 1 active, 2 asleep, 3 active with traffic disabled.",
+          renamed=f"{_PREFIX}LINK_STATUS"),
     *(
         Field(number, f"{_PREFIX}{name}_ERROR_PER_LINK_TOTAL", units.COUNT,
               PerLink(LinkCall.ERROR_COUNTER, (counter,)),
@@ -77,7 +78,8 @@ FIELDS = (
               "Retransmissions on each link", "PLR_TX_RETRY_EVENT_TOTAL"),
     _register(592, "PLR_SYNC_EVENTS", 307,
               "Synchronisations of each link's retransmission", "PLR_SYNC_EVENT_TOTAL"),
-    _register(1509, "IBPC_PORT_XMIT_WAIT", 201, "Ticks in which each link waited to send"),
+    _register(1509, "IBPC_PORT_XMIT_WAIT", 201, "Ticks in which each link waited to send",
+              "IBPC_TX_WAIT_TOTAL"),
     *(
         Field(number, f"{_PREFIX}{name}_ERROR_COUNT_L{link}", units.COUNT,
               Getter("nvmlDeviceGetNvLinkErrorCounter", (link, counter)),

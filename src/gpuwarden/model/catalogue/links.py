@@ -10,9 +10,7 @@ _EACH_LINK = tuple(range(18))
 _fabric = partial(Getter, "nvmlDeviceGetGpuFabricInfoV")
 
 
-def _nvlink5(
-    number: int, name: str, nvml_id: int, counted: str, renamed: str | None = None
-) -> Field:
+def _nvlink5(number: int, name: str, nvml_id: int, counted: str, renamed: str) -> Field:
     source, text = Batched((nvml_id,), (ALL_LINKS,)), f"{counted}, on NVLink 5 or later."
     return Field(number, name, units.COUNT, source, text, Kind.COUNTER, renamed=renamed)
 
@@ -120,7 +118,7 @@ FIELDS = (
              "Times that local errors exceeded their threshold",
              "DCGM_FI_DEV_NVLINK_INTEGRITY_ERROR_TOTAL"),
     _nvlink5(1210, "DCGM_FI_DEV_NVLINK_COUNT_TX_DISCARDS", 212,
-             "Packets discarded instead of sent"),
+             "Packets discarded instead of sent", "DCGM_FI_DEV_NVLINK_TX_DISCARD_TOTAL"),
     _nvlink5(1211, "DCGM_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_SUCCESSFUL_EVENTS", 213,
              "Recoveries that brought a link back", "DCGM_FI_DEV_NVLINK_RECOVERY_SUCCESSFUL_TOTAL"),
     _nvlink5(1212, "DCGM_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_FAILED_EVENTS", 214,
@@ -151,7 +149,8 @@ FIELDS = (
           renamed="DCGM_FI_DEV_NVLINK_ECC_ERROR_TOTAL"),
     *(
         _nvlink5(1404 + step, f"DCGM_FI_DEV_NVLINK_COUNT_FEC_HISTORY_{step}", 235 + step,
-                 f"Bin {step} of the histogram of corrected symbol errors")
+                 f"Bin {step} of the histogram of corrected symbol errors",
+                 f"DCGM_FI_DEV_NVLINK_FEC_HISTORY_{step}_TOTAL")
         for step in range(16)
     ),
 )
