@@ -15,7 +15,7 @@ from gpuwarden.agent.commands import Commands, Examine
 from gpuwarden.agent.control import ControlSocket
 from gpuwarden.agent.core import Agent, create_agent
 from gpuwarden.agent.settings import Settings, SettingsSource
-from gpuwarden.base import gc_tuning
+from gpuwarden.base import gc_tuning, systemd
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.file_watch import FileWatch
 from gpuwarden.base.threads import SerialIO
@@ -49,6 +49,7 @@ def serve(settings: Settings, source: SettingsSource, examine: Examine) -> None:
                 agent.tasks.supervise("reload", partial(_keep_reloading, source, watch, agent))
                 await agent.cycle.until(lambda: agent.snapshot.driver, _FIRST_CYCLE_TIMEOUT)
                 gc_tuning.tune_gc()
+                systemd.notify_ready()
                 await stop.wait()
 
         loop.add_signal_handler(signal.SIGHUP, reload)
