@@ -119,6 +119,18 @@ def test_dra_labels_beside_a_device_plugin(three):
     assert owners(scrape, pod="b") == [("b", "2", "")]
 
 
+def test_an_unchanged_claim_gets_the_labels_of_the_slice_that_is_there_now(three):
+    three.give("a", dra("claim", "gpu-2-mig-1g10gb-19-4"))
+    assert three.cycle(2).one(OWNER).labels["dra_mig_device_uuid"] == three.at4
+
+    def rename(_, text, __):
+        if text.value.decode() == three.at4:
+            text.value = DEAD.encode()
+
+    three.tap.bend("nvmlDeviceGetUUID", rename)
+    assert three.cycle().one(OWNER).labels["dra_mig_device_uuid"] == DEAD
+
+
 def test_what_is_not_nvidias_is_ignored_silently(three, caplog):
     three.give("a", plugin("card0", "0000:3b:00.1", "GPU-1a2b", resource="amd.com/gpu"))
     three.give("b", kubelet.dra_claim("ns", "c", ("compute-domain.nvidia.com", "pool", "gpu-0")))
