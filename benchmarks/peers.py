@@ -118,7 +118,9 @@ def main(released: Path, nvitop_exporter: str, folder: Path) -> None:
     gpus = len(uuids)
     rounds = [[start_seconds(each, gpus) for each in programs] for _ in range(STARTS)]
     start = [statistics.median(each) for each in zip(*rounds, strict=True)]
-    series, scrape, cpu = zip(*side_by_side(programs, gpus, b"identity", SECONDS), strict=True)
+    unused = agent("gpuwarden without the job", sources["gpuwarden"], folder)
+    plain = side_by_side([*programs, unused], gpus, b"identity", SECONDS)
+    series, scrape, cpu = zip(*plain, strict=True)
     # The floor does not compress.
     with_gzip = side_by_side(programs[:FLOOR], gpus, b"gzip", SECONDS_WITH_GZIP)
     memory = [memory_alone(programs[OURS], gpus, b"gpuwarden_usage_gpu_seconds_total{")[0]]
@@ -133,6 +135,7 @@ def main(released: Path, nvitop_exporter: str, folder: Path) -> None:
         )
     for program, (_, seconds, share) in zip(programs[:FLOOR], with_gzip, strict=True):
         print(f"{f'{program.name}, gzip':<23} {1000 * seconds:>7.2f} ms {share:>8.2%}")
+    print(f"{unused.name:<34} {cpu[-1]:>8.2%}")
     for name, (mebibytes, share) in zip(sources, clusters, strict=True):
         print(f"{f'{name} in a cluster':<34} {share:>8.2%} {mebibytes:>6.1f} MiB")
     met = [
