@@ -14,7 +14,7 @@ import msgspec
 
 from gpuwarden import __version__
 from gpuwarden.model import catalogue
-from gpuwarden.model.field import Retired
+from gpuwarden.model.field import Getter, LinkCall, PerLink, Retired, Source
 from gpuwarden.sim.replay.recording import Phase, Recording
 from hardware.agent import Agent, CheckError, replay, require_loopback
 from hardware.calls import LoggedCall, calls_behind, needed_for_replay, read_calls
@@ -139,8 +139,17 @@ def _every_counter() -> list[tuple[str, str]]:
     return [
         (field.name, field.kind.value)
         for field in catalogue.FIELDS.values()
-        if field.name not in catalogue.INTERNAL and not isinstance(field.source, Retired)
+        if field.name not in catalogue.INTERNAL and _can_be_recorded(field.source)
     ]
+
+
+def _can_be_recorded(source: Source) -> bool:
+    """The links' registers come back behind a pointer, and a rack's GUID cannot be anonymized."""
+    if isinstance(source, PerLink):
+        return source.call is not LinkCall.PRM_COUNTERS
+    if isinstance(source, Getter):
+        return source.function != "nvmlDeviceGetPlatformInfo"
+    return not isinstance(source, Retired)
 
 
 def _phase_of(measurement: Measurement, calls: list[LoggedCall]) -> Phase:
