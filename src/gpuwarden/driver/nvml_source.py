@@ -1,9 +1,4 @@
-"""Supervises the worker that reads NVML, and finds GPUs that only a new worker can see.
-
-NVML attaches GPUs when it starts, so a GPU that has come back may need a new worker. Replacing
-the worker on the off chance would cost the healthy GPUs a profiling window each time. So a
-short-lived probe worker, which profiles nothing, first shows whether that would help.
-"""
+"""Supervises the worker that reads NVML, and replaces it for a GPU that only a new one can see."""
 
 import asyncio
 import logging
@@ -14,107 +9,24 @@ from msgspec.structs import replace
 
 from gpuwarden.base.backoff import Backoff
 from gpuwarden.base.timeouts import wait_event
+from gpuwarden.driver.gpu_search import TIMING_OUT, GpuResponses, ProbeWorker, SearchSchedule
 from gpuwarden.driver.library_watch import LibraryWatch
 from gpuwarden.driver.process import START_LIMIT, Launcher, WorkerGoneError, WorkerProcess
-from gpuwarden.driver.protocol import NvmlConfig, ProbeConfig, ReadConfig, Recheck, TraceConfig
+from gpuwarden.driver.protocol import NvmlConfig, Recheck, TraceConfig
 from gpuwarden.driver.supervisor import MAX_PAUSE, RELEASED, Supervisor, WorkerEnd, first_of
 from gpuwarden.model import catalogue
-from gpuwarden.model.devices import Gpu, Status
-from gpuwarden.model.sample import CallTrace, GpuReport, Outage, Sample
-from gpuwarden.model.selector import Selector
+from gpuwarden.model.devices import Gpu
+from gpuwarden.model.sample import CallTrace, Outage, Sample
 from gpuwarden.model.units import NVML_DROPS
 
 log = logging.getLogger(__name__)
 
+# The shortest time between two searches for a lost GPU.
 PROBE_PERIOD = 4.0
 RECHECK_TIMEOUT = 1.0
 # The longest pause between replacements of the worker for a GPU that never answers the new one.
 MAX_REPLACEMENT_PAUSE = 300.0
 _TRACE_INTERVAL = 0.5
-_TIMING_OUT = (Status.TIMED_OUT, Status.PAUSED)
-
-
-class GpuResponses:
-    """Tracks which of the watched GPUs answer one worker."""
-
-    def __init__(self, selector: Selector) -> None:
-        self._selector = selector
-        self._latest: dict[int, GpuReport] = {}
-        self._count: int | None = None
-
-    def note(self, sample: Sample) -> None:
-        self._latest.update((report.gpu.index, report) for report in sample.reports)
-        self._count = sample.gpu_count
-
-    @property
-    def is_empty(self) -> bool:
-        return self._count is None
-
-    @property
-    def complete(self) -> bool:
-        return len(self._latest) == self._count
-
-    @property
-    def down(self) -> frozenset[int]:
-        return self.indexes(Status.LOST, Status.AWAITING_RESET, Status.UNREADABLE)
-
-    def lacks_any(self, expected: set[str]) -> bool:
-        """Whether a GPU that should answer is down or unlisted. A nameless one may be any."""
-        down = {self._latest[index].gpu.uuid for index in self.down}
-        return bool(down & {"", *expected} or expected - self.reported)
-
-    def has_checked_all_down_in(self, other: "GpuResponses") -> bool:
-        """Whether each GPU that is down there has a report here, under the same numbering."""
-        return self._count == other._count and other.down <= self._latest.keys()
-
-    @property
-    def answering(self) -> set[str]:
-        return {each.gpu.uuid for each in self._watched() if each.status is Status.UP}
-
-    @property
-    def reported(self) -> set[str]:
-        return {each.gpu.uuid for each in self._latest.values()}
-
-    def indexes(self, *statuses: Status) -> frozenset[int]:
-        return frozenset(each.gpu.index for each in self._watched() if each.status in statuses)
-
-    def _watched(self) -> list[GpuReport]:
-        return [each for each in self._latest.values() if self._selector.concerns(each.gpu)]
-
-
-class ProbeWorker:
-    """Starts a second worker to see which GPUs answer a new NVML session."""
-
-    def __init__(self, launcher: Launcher, reading: ReadConfig) -> None:
-        # It needs real readings: a lost GPU may still give its identity, from the driver's memory.
-        fields = tuple(name for name in reading.fields if not catalogue.FIELDS[name].is_profiled)
-        self._launcher, self._reading = launcher, replace(reading, fields=fields)
-        self._last: WorkerProcess | None = None
-
-    @property
-    def is_running(self) -> bool:
-        return self._last is not None and not self._last.is_gone()
-
-    async def probe(self, running: GpuResponses, timeout: float) -> set[str]:
-        """Return the UUIDs that answer, or none while the last probe worker is still stuck."""
-        if self.is_running:
-            return set()
-        responses = GpuResponses(self._reading.selector)
-        config = ProbeConfig(self._reading, running.indexes(Status.SILENT, *_TIMING_OUT))
-        try:
-            with self._launcher.start(config) as self._last:
-                # A GPU that has begun to hang would delay the result, so do not wait for all.
-                while not (responses.complete or responses.has_checked_all_down_in(running)):
-                    message = await self._last.receive(timeout)
-                    if not isinstance(message, Sample):
-                        break
-                    responses.note(message)
-        except (OSError, WorkerGoneError):  # OSError includes TimeoutError
-            return set()
-        finally:
-            if self._last:
-                await self._last.wait_until_gone(1)
-        return responses.answering
 
 
 class NvmlSupervisor(Supervisor):
@@ -200,17 +112,29 @@ class NvmlSupervisor(Supervisor):
             self._await_release(),
         )
 
-    async def _await_returned_gpu(self) -> WorkerEnd:
+    async def _until_search_is_due(self, schedule: SearchSchedule) -> None:
         responses = self._responses
         while True:
             await asyncio.sleep(PROBE_PERIOD)
             while not responses.complete:  # noqa: ASYNC110 (only at first)
                 await asyncio.sleep(PROBE_PERIOD / 16)
-            if not (self._is_search_wanted or responses.lacks_any(self.expected)):
+            lacking = responses.lacking(self.expected)
+            if not (lacking or self._is_search_wanted):
+                schedule.reset()
                 continue
-            if responses.indexes(*_TIMING_OUT):  # NVML calls every GPU when it starts
+            if responses.indexes(*TIMING_OUT):  # NVML calls every GPU when it starts
                 continue
+            if await schedule.has_new_gpu() or self._is_search_wanted:
+                schedule.reset(is_urgent=True)
             self._is_search_wanted = False
+            if schedule.take_turn(time.monotonic(), were_all_read=lacking <= responses.read):
+                return
+
+    async def _await_returned_gpu(self) -> WorkerEnd:
+        responses, schedule = self._responses, SearchSchedule(self._launcher.root, PROBE_PERIOD)
+        await schedule.has_new_gpu()
+        while True:
+            await self._until_search_is_due(schedule)
             found = await self._probe_worker.probe(responses, START_LIMIT)
             now = time.monotonic()
             found -= {uuid for uuid, (due, _) in self._replaced_for.items() if now < due}

@@ -200,6 +200,8 @@ class Launcher:
 
     def __init__(self, simulation: Path | None) -> None:
         self._simulation = simulation
+        # Below this are the driver's files, as a worker sees them.
+        self.root = simulation or Path("/")
 
     def start(self, config: WorkerConfig) -> WorkerProcess:
         """Start a worker, to be used in a `with` block. Raises OSError."""
@@ -212,10 +214,9 @@ class Launcher:
 
     def nvml_files(self) -> list[Path]:
         """List the files of which one changes when NVML or the kernel module is replaced."""
-        root = self._simulation or Path("/")
         libraries = (each / "libnvidia-ml.so.1" for each in self._library_folders())
         # The loader's cache stands for the folders that are not listed here.
-        return [root / "etc/ld.so.cache", root / "sys/module/nvidia/version", *libraries]
+        return [self.root / "etc/ld.so.cache", self.root / "sys/module/nvidia/version", *libraries]
 
     def _library_folders(self) -> list[Path]:
         if self._simulation:

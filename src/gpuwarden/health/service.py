@@ -23,7 +23,7 @@ from gpuwarden.health.node import OWN_FAULTS, NodeTracker
 from gpuwarden.health.tracker import SMALLEST_STEP, HealthTracker
 from gpuwarden.health.xid_intake import XidIntake
 from gpuwarden.model.checks import AnyCheck, BaseCheck, Check, Expectation, NodeCheck, NodeState
-from gpuwarden.model.devices import Gpu
+from gpuwarden.model.devices import Gpu, Status
 from gpuwarden.model.health import Issue
 from gpuwarden.model.sample import Events
 from gpuwarden.model.selector import Selector
@@ -225,6 +225,8 @@ class HealthService:
         """Clear a GPU's issues and save. Returns why they could not be saved, or an empty text."""
         if reset_at is None:  # or a line that is still unread would undo this
             self.read_kernel_log(at_once=True)
+            if not (gpu := self.tracker.gpus.get(gpu_uuid)) or gpu.status is not Status.UP:
+                self.node.missing.search()
         self.xids.note_repair(gpu_uuid)
         self.tracker.clear(gpu_uuid, reset_at or self.wall(), was_reset=reset_at is not None)
         self.changed()
