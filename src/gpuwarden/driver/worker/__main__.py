@@ -21,6 +21,7 @@ from msgspec.structs import replace
 from gpuwarden.base import gc_tuning
 from gpuwarden.driver import protocol
 from gpuwarden.driver.protocol import LENGTH, frame
+from gpuwarden.driver.worker.any_event import AnyEvent
 from gpuwarden.driver.worker.collector import Collector, GpuTask, ListeningGpuTask
 from gpuwarden.driver.worker.errors import DriverGoneError, explain_outage
 from gpuwarden.driver.worker.library import install_library
@@ -91,7 +92,9 @@ class Worker:
             reading = replace(reading, with_processes=True)
         indexes = self._start_nvml(call_log, skipped)
         gc_tuning.tune_gc()
-        return Collector(indexes, reading, self._send, new_task)
+        # In a recording, each event must appear once.
+        any_event = AnyEvent() if len(indexes) > 1 and not call_log else None
+        return Collector(indexes, reading, self._send, new_task, any_event)
 
     def _read_dcgm(
         self, config: protocol.DcgmConfig | protocol.DcgmProfilerConfig | protocol.SwitchConfig

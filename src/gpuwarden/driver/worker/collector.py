@@ -13,6 +13,7 @@ from typing import NoReturn
 from gpuwarden.base.gc_tuning import PeriodicGc
 from gpuwarden.driver import protocol
 from gpuwarden.driver.protocol import CHECK_PERIOD, READ_DEADLINE, Command, ReadConfig
+from gpuwarden.driver.worker.any_event import AnyEvent
 from gpuwarden.driver.worker.contact import paused_indexes
 from gpuwarden.driver.worker.errors import DriverGoneError
 from gpuwarden.driver.worker.gpu import GpuReader
@@ -113,7 +114,8 @@ class ListeningGpuTask(GpuTask):
 
     def _listen(self) -> None:
         if not (self.reader.has_slices and try_thread(self._keep_waiting)):
-            self._fetch()
+            if self.reader.xids.may_have_events:
+                self._fetch()
             self._listening.release()
 
     def _keep_waiting(self) -> None:
@@ -142,6 +144,7 @@ class Collector:
         config: ReadConfig,
         send: Callable[[Sample | Events], None],
         new_task: type[GpuTask],
+        any_event: AnyEvent | None = None,
     ) -> None:
         self._interval = config.interval
         self._send = send
@@ -155,6 +158,9 @@ class Collector:
         self._events: XidBuffer = XidBuffer(lambda: self.inbox.put(self._events))
         self._events_due, self._events_sent = math.inf, -math.inf
         self._tasks = [new_task(GpuReader(e, config, self._events), self._done) for e in indexes]
+        self._any_event = any_event
+        for task in self._tasks:
+            task.reader.xids.any_event = any_event
         self._unsent: list[GpuReport] = []
         self._alive: list[int] = []
         self._send_by = math.inf
@@ -234,7 +240,8 @@ class Collector:
         return min((e.ended_at + _READING_GAP for e in wanted if not e.busy), default=math.inf)
 
     def _event_jobs(self) -> list[Callable[[], None]]:
-        return [job for task in self._tasks if (job := task.begin_listening())]
+        jobs = [job for task in self._tasks if (job := task.begin_listening())]
+        return [self._any_event.fetch, *jobs] if self._any_event else jobs
 
     def _wake_for_results(self) -> None:
         if self._done:

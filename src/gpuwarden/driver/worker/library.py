@@ -4,6 +4,7 @@ pynvml has no public way to get at the library, so `function_pointer`, `installe
 `install_library` are the only uses of its private names.
 """
 
+import ctypes
 import re
 from collections.abc import Callable
 from typing import Any, NewType
@@ -30,6 +31,10 @@ def installed_library() -> Any:
 def install_library(library: object) -> None:
     """Make pynvml call this object in place of libnvidia-ml. Do so before NVML's first call."""
     pynvml.nvmlLib = library
+
+
+def address_of(handle: Any) -> int | None:
+    return ctypes.cast(handle, ctypes.c_void_p).value
 
 
 def parse_version(text: str) -> tuple[int, ...]:

@@ -1,10 +1,10 @@
 """Fetches XID events. That is separate from the readings, so a GPU that hangs still reports why."""
 
 import contextlib
-import ctypes
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,9 +12,10 @@ import pynvml
 from msgspec.structs import replace
 from pynvml import NVMLError
 
+from gpuwarden.driver.worker.any_event import MAX_AT_ONCE, AnyEvent
 from gpuwarden.driver.worker.errors import permanent_item_reason, permanent_reason
 from gpuwarden.driver.worker.layout import Layout
-from gpuwarden.driver.worker.library import Handle, is_partitioned
+from gpuwarden.driver.worker.library import Handle, address_of, is_partitioned
 from gpuwarden.driver.worker.thread_pool import join_all, try_thread
 from gpuwarden.driver.worker.unavailable import UnavailableEvents
 from gpuwarden.model.devices import Slice
@@ -23,8 +24,9 @@ from gpuwarden.model.xids import HIGHEST_XID
 
 _XID, _UNAVAILABLE = pynvml.nvmlEventTypeXidCriticalError, pynvml.nvmlEventTypeGpuUnavailableError
 _NO_INSTANCE = 0xFFFFFFFF
-# So that an endless storm leaves the interpreter to the readings in between.
-_MAX_AT_ONCE = 20_000
+# A GPU's own set is emptied this often even if the common one has shown nothing.
+_LONGEST_REST = 44.0
+_MAX_ANNOUNCED = 256
 _MAX_KINDS = 4096
 _LAYOUT_LIFETIME = 0.05
 _LAYOUT_TIMEOUT = 0.25
@@ -87,6 +89,13 @@ class XidWatcher:
         self._scan_thread: threading.Thread | None = None
         self._in_use = threading.Lock()
         self._unavailable = UnavailableEvents(clock)
+        # Given before the first fetch, it spares those that would find nothing.
+        self.any_event: AnyEvent | None = None
+        self._may_join = True
+        self._joined: _Registration | None = None
+        # The events that it has shown since the last fetch, each with a time before it occurred.
+        self._announced: deque[tuple[Any, float]] = deque(maxlen=_MAX_ANNOUNCED)
+        self._received_at = self._rest_until = -math.inf
 
     def follow(self, handle: Handle, uuid: str) -> None:
         """Switch to a new handle. The last registration stays until the next `fetch`."""
@@ -95,6 +104,13 @@ class XidWatcher:
     @property
     def has_new_handle(self) -> bool:
         return self._wanted is not self._tried
+
+    @property
+    def may_have_events(self) -> bool:
+        """False if the common event set shows that a fetch would find nothing."""
+        is_joined = self._joined is not None and self._joined is self._registered is self._wanted
+        is_known = is_joined and self.any_event is not None and self.any_event.is_current
+        return not is_known or bool(self._announced) or self._clock() >= self._rest_until
 
     def fetch(self, wait: float = 0) -> bool:
         """Buffer the events that come within `wait`. Returns False if none can be fetched."""
@@ -121,16 +137,21 @@ class XidWatcher:
         return self._registered is not None
 
     def _register(self, target: _Registration) -> None:
-        self._events = pynvml.nvmlEventSetCreate()
+        self._events, kinds = pynvml.nvmlEventSetCreate(), _XID | _UNAVAILABLE
         try:
-            pynvml.nvmlDeviceRegisterEvents(target.handle, _XID | _UNAVAILABLE, self._events)
+            pynvml.nvmlDeviceRegisterEvents(target.handle, kinds, self._events)
         except NVMLError as error:
             # A driver that lacks one kind of event registers none.
             if not permanent_item_reason(error.value):
                 raise
-            pynvml.nvmlDeviceRegisterEvents(target.handle, _XID, self._events)
+            pynvml.nvmlDeviceRegisterEvents(target.handle, kinds := _XID, self._events)
         self._registered = target
         self._buffer.note_watching(target.uuid, True)
+        # Only once, since a GPU cannot be taken out of a set again.
+        if self.any_event and self._may_join:
+            self._may_join = False
+            if self.any_event.add(target.handle, kinds, lambda *e: self._announced.append(e)):
+                self._joined = target
 
     def _unregister(self) -> None:
         if self._events is not None:
@@ -141,23 +162,32 @@ class XidWatcher:
         self._events = self._registered = None
 
     def _receive(self, target: _Registration, wait: float = 0) -> None:
-        timeout_ms = int(wait * 1000)
-        for position in range(_MAX_AT_ONCE):
-            try:
+        announced = [self._announced.popleft() for _ in range(len(self._announced))]
+        timeout_ms, self._rest_until = 0 if announced else int(wait * 1000), -math.inf
+        try:
+            for position in range(MAX_AT_ONCE):
                 event = pynvml.nvmlEventSetWait_v2(self._events, 0 if position else timeout_ms)
-            except pynvml.NVMLError_Timeout:
-                return
-            if event.eventType == _UNAVAILABLE:
-                event.eventData = self._unavailable.code_of(event.eventData, event.device)
-                event.gpuInstanceId = _NO_INSTANCE
-            elif event.eventType != _XID:
-                continue
-            if not self._unavailable.is_copy(event.eventData, is_xid_event=event.eventType == _XID):
-                self._buffer.add(self._as_xid(event, target))
-                self.had_xid = True
+                self._received_at = self._clock()
+                self._take(event, target)
+        except pynvml.NVMLError_Timeout:
+            self._rest_until = self._clock() + _LONGEST_REST
+            # A library may give each event to only one of the sets, as NVIDIA's mock does.
+            for event, occurred_after in announced:
+                if self._received_at < occurred_after:
+                    self._take(event, target)
+
+    def _take(self, event: Any, target: _Registration) -> None:
+        if event.eventType == _UNAVAILABLE:
+            event.eventData = self._unavailable.code_of(event.eventData, event.device)
+            event.gpuInstanceId = _NO_INSTANCE
+        elif event.eventType != _XID:
+            return
+        if not self._unavailable.is_copy(event.eventData, is_xid_event=event.eventType == _XID):
+            self._buffer.add(self._as_xid(event, target))
+            self.had_xid = True
 
     def _as_xid(self, event: Any, target: _Registration) -> Xid:
-        ours = _address(event.device) == _address(target.handle)
+        ours = address_of(event.device) == address_of(target.handle)
         uuid = target.uuid if ours else pynvml.nvmlDeviceGetUUID(event.device)
         now = self._clock()
         xid = Xid(uuid, None, min(event.eventData, HIGHEST_XID), first=now, at=now)
@@ -181,7 +211,3 @@ class XidWatcher:
             found = Layout(gpu).scan()[0] if is_partitioned(gpu) else None
             slices = None if found is None else {e.slice.instance_id: e.slice for e in found}
             self._layout = (self._clock(), slices)
-
-
-def _address(handle: Any) -> int | None:
-    return ctypes.cast(handle, ctypes.c_void_p).value
