@@ -1,13 +1,21 @@
 """Reads all the fields that `nvmlDeviceGetFieldValues` has, in one call."""
 
+import ctypes
 import math
 from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import Any
 
 import pynvml
 from pynvml import NVMLError
 
 from gpuwarden.driver.worker.errors import permanent_item_reason, permanent_reason
-from gpuwarden.driver.worker.library import Handle, driver_version, has_renumbered_fields
+from gpuwarden.driver.worker.library import (
+    Handle,
+    driver_version,
+    function_pointer,
+    has_renumbered_fields,
+)
 from gpuwarden.driver.worker.read_result import ReadResult, is_usable_window
 from gpuwarden.model import units
 from gpuwarden.model.field import Batched, Field
@@ -30,6 +38,27 @@ UNION_MEMBERS = {
 _RENUMBERED = {269: 251, 270: 252, 271: 253} | {number: number + 5 for number in range(251, 269)}
 
 
+class _Answer(ctypes.Structure):
+    """NVML's nvmlFieldValue_t. pynvml's class runs Python code for each access to a member."""
+
+    _fields_ = pynvml.c_nvmlFieldValue_t._fields_
+
+
+def field_values(handle: Handle, items: tuple[Item, ...]) -> Any:
+    """Do what pynvml's `nvmlDeviceGetFieldValues` does, in a fraction of its time."""
+    blank = _blank_request(items)
+    answers = type(blank).from_buffer_copy(blank)
+    call = function_pointer("nvmlDeviceGetFieldValues")
+    if code := call(handle, ctypes.c_int32(len(items)), ctypes.byref(answers)):
+        raise NVMLError(code)
+    return answers
+
+
+@lru_cache(maxsize=32)
+def _blank_request(items: tuple[Item, ...]) -> ctypes.Array[_Answer]:
+    return (_Answer * len(items))(*items)
+
+
 class BatchReader:
     """Reads one device's batched fields, and stops asking for those that it refuses."""
 
@@ -47,9 +76,10 @@ class BatchReader:
             for field in fields
             if isinstance(source := field.source, Batched)
         ]
-        # For each item, how long its number is kept, and the kept numbers with their ends.
+        # For each item, how long its number is kept, that number, and when it is due again.
         self._holds: dict[Item, float] = {}
-        self._held: dict[Item, tuple[float, int | float]] = {}
+        self._numbers: dict[Item, int | float] = {}
+        self._due: dict[Item, float] = {}
         for _, source, items in self._fields:
             self._holds |= {e: min(source.hold, self._holds.get(e, math.inf)) for e in items}
         self._ids: dict[int, int] | None = None
@@ -58,19 +88,22 @@ class BatchReader:
         """Ask again for what was refused."""
         self._refused.clear()
         self._has_worked.clear()
-        self._held.clear()
+        self._due.clear()
 
     def read(self, handle: Handle, result: ReadResult) -> None:
         if not self._fields:
             return
-        began = self._clock()
-        self._held = {item: kept for item, kept in self._held.items() if kept[0] > began}
-        fresh, errors = self._fetch(handle)
+        errors, numbers = self._fetch(handle, result), self._numbers
         now = self._clock()
-        result.answered |= bool(fresh)
-        self._held |= {item: (began + self._holds[item], each) for item, each in fresh.items()}
-        numbers = {item: number for item, (_, number) in self._held.items()}
         for field, source, items in self._fields:
+            if len(items) == 1 and not source.rate:  # as most are
+                if (item := items[0]) in numbers:
+                    result.record(field, numbers[item])
+                elif item in self._refused:
+                    result.absent[field.name] = self._refused[item]
+                else:
+                    result.fail([field], errors[item])
+                continue
             before = self._totals.pop(field.name, None)
             terms = [numbers[item] for item in items if item in numbers]
             if len(terms) < len(items) and self._is_incomplete(field, items, errors, result):
@@ -102,33 +135,38 @@ class BatchReader:
             return False
         return True
 
-    def _fetch(self, handle: Handle) -> tuple[dict[Item, int | float], dict[Item, int]]:
-        numbers: dict[Item, int | float] = {}
-        errors: dict[Item, int] = {}
-        for item in self._has_worked.intersection(self._refused):  # it may work again
-            del self._refused[item]
-        wanted = [e for e in self._holds if e not in self._refused and e not in self._held]
+    def _fetch(self, handle: Handle, result: ReadResult) -> dict[Item, int]:
+        """Renew the numbers that are due. Returns the error codes of those that failed."""
+        began, numbers, due, refused = self._clock(), self._numbers, self._due, self._refused
+        for item in self._has_worked.intersection(refused):  # it may work again
+            del refused[item]
+        wanted = [e for e in self._holds if e not in refused and due.get(e, began) <= began]
         if not wanted:
-            return numbers, errors
+            return {}
         try:
             ids = self._driver_ids()
-            answers = pynvml.nvmlDeviceGetFieldValues(
-                handle, [(ids.get(number, number), link) for number, link in wanted]
-            )
+            asked = [(ids.get(number, number), link) for number, link in wanted] if ids else wanted
+            answers = field_values(handle, tuple(asked))
         except NVMLError as error:
+            for item in wanted:
+                numbers.pop(item, None)
             if reason := permanent_reason(error.value):
-                self._refused.update(dict.fromkeys(wanted, reason))
-            return numbers, dict.fromkeys(wanted, error.value)
+                refused.update(dict.fromkeys(wanted, reason))
+            return dict.fromkeys(wanted, error.value)
+        errors = {}
         for item, answer in zip(wanted, answers, strict=True):
             code, member = answer.nvmlReturn, UNION_MEMBERS.get(answer.valueType)
             if code == pynvml.NVML_SUCCESS and member:
-                numbers[item] = getattr(answer.value, member)
+                numbers[item], due[item] = getattr(answer.value, member), began + self._holds[item]
                 self._has_worked.add(item)
-            elif reason := permanent_item_reason(code):
-                self._refused[item] = reason
+                result.answered = True
+                continue
+            numbers.pop(item, None)
+            if reason := permanent_item_reason(code):
+                refused[item] = reason
             else:
                 errors[item] = code or pynvml.NVML_ERROR_UNKNOWN
-        return numbers, errors
+        return errors
 
     def _driver_ids(self) -> dict[int, int]:
         if self._ids is None:

@@ -16,7 +16,7 @@ from gpuwarden.driver.worker.processes import ProcessReader
 from gpuwarden.driver.worker.profiler import Profiler, Target
 from gpuwarden.driver.worker.read_result import ReadResult, Window, longest_window
 from gpuwarden.model import catalogue
-from gpuwarden.model.field import Field, Getter, PerLink, Role
+from gpuwarden.model.field import Field, Getter, PerLink, Role, Value
 from gpuwarden.model.sample import Readings
 
 if TYPE_CHECKING:
@@ -39,6 +39,9 @@ class GetterCall:
         self._result: Any = None
         self._held_until = -math.inf
         self._refusal: str | None = None
+        # The values of a held result, if each field has one, and until when they stand.
+        self.kept: dict[str, Value] = {}
+        self.kept_until = -math.inf
 
     def read(self, handle: Handle, now: float, result: ReadResult) -> None:
         if not self._refusal and now >= self._held_until:
@@ -73,6 +76,9 @@ class GetterCall:
                 result.omit([field], "it does not apply to this GPU now")
             else:
                 result.record(field, raw)
+        if self._held_until > now and all(each.name in result.values for each in self.fields):
+            self.kept = {each.name: result.values[each.name] for each in self.fields}
+            self.kept_until = self._held_until
 
 
 def getter_calls(fields: Iterable[Field]) -> list[GetterCall]:
@@ -138,7 +144,7 @@ class DeviceReader:
         self._clock = clock
         self._batch = BatchReader(interval, clock)
         self._profiler: Profiler | None = None
-        self._processes = ProcessReader(interval, is_slice=role is Role.SLICE)
+        self._processes = ProcessReader(interval, clock, is_slice=role is Role.SLICE)
         self._busy = BusyTime(min(interval, CHECK_PERIOD))
         self.choose(fields)
 
@@ -160,6 +166,9 @@ class DeviceReader:
     def read(self, target: Target, result: ReadResult, with_processes: bool) -> Readings:
         handle, now = target.handle, self._clock()
         for call in self._getters:
+            if now < call.kept_until:
+                result.values.update(call.kept)
+                continue
             call.read(handle, now, result)
             result.contact.raise_if_paused()
             if result.error_codes.count(pynvml.NVML_ERROR_TIMEOUT) >= _MOST_TIMEOUTS:
@@ -169,11 +178,15 @@ class DeviceReader:
             self._links.read(handle, result)
         profiler = self._profiler
         window = profiler.read(target, result) if profiler else None
-        processes, has_utilisation = None, False
-        if with_processes:
-            processes, has_utilisation = self._processes.read(target.mig_handles or [target.gpu])
         activity = result.values.get(catalogue.ENGINE_ACTIVITY)
         percent = result.values.get(catalogue.UTILISATION)
+        processes, has_utilisation = None, False
+        if with_processes:
+            processes, has_utilisation = self._processes.read(
+                target.mig_handles or [target.gpu],
+                result.values.get(catalogue.MEMORY_USED),
+                is_active=bool(activity or percent),
+            )
         busy, measured = self._busy.take(activity, window, percent, self._clock())
         return Readings(
             values=result.values,

@@ -3,12 +3,13 @@
 import pynvml
 from pynvml import NVMLError
 
+from gpuwarden.driver.worker.batch import field_values
 from gpuwarden.driver.worker.errors import permanent_item_reason
 from gpuwarden.driver.worker.library import Handle
 from gpuwarden.model import nvlinks
 
 _LINKS = range(pynvml.NVML_NVLINK_MAX_LINKS)
-_STATE_ITEMS = [(pynvml.NVML_FI_DEV_NVLINK_GET_STATE, link) for link in _LINKS]
+_STATE_ITEMS = tuple((pynvml.NVML_FI_DEV_NVLINK_GET_STATE, link) for link in _LINKS)
 
 
 class LinkReader:
@@ -32,7 +33,7 @@ class LinkReader:
 def _states_in_one_call(gpu: Handle) -> dict[int, bool]:
     """Return nothing on a driver that lacks the field. A link that sleeps counts as up."""
     try:
-        answers = pynvml.nvmlDeviceGetFieldValues(gpu, _STATE_ITEMS)
+        answers = field_values(gpu, _STATE_ITEMS)
     except NVMLError as error:
         _raise_unless_refused(error.value)
         return {}

@@ -44,23 +44,25 @@ class ReadResult:
 
     def record(self, field: Field, raw: Value) -> None:
         """Convert and keep a raw value, or drop it if it cannot be true."""
-        if raw == "":
-            self.omit([field], "the driver gives an empty text")
-        elif isinstance(raw, (dict, str)):
-            self.values[field.name] = raw
-        elif field.unit is units.TEXT:
+        if isinstance(raw, (dict, str)):
+            if raw == "":
+                self.omit([field], "the driver gives an empty text")
+            else:
+                self.values[field.name] = raw
+        elif (unit := field.unit) is units.TEXT:
             self.values[field.name] = str(raw)
-        elif raw == field.unit.blank:
+        elif raw == unit.blank:
             self.omit([field], NOT_SUPPORTED)
         else:
             try:
-                self.values[field.name] = field.unit.value_of(raw)
+                self.values[field.name] = unit.value_of(raw)
             except InvalidReadingError as error:
                 self.drop([field], error.reason)
 
     def omit(self, fields: Iterable[Field], reason: str) -> None:
         """Mark fields as absent for a reason that is not a failure."""
-        self.absent.update((field.name, reason) for field in fields)
+        for field in fields:
+            self.absent[field.name] = reason
 
     def drop(self, fields: Iterable[Field], why: Drop, detail: str = "") -> None:
         """Mark fields as absent, and count them as dropped."""
