@@ -56,7 +56,7 @@ def field_values(handle: Handle, items: tuple[Item, ...]) -> Any:
 
 @lru_cache(maxsize=32)
 def _blank_request(items: tuple[Item, ...]) -> ctypes.Array[_Answer]:
-    return (_Answer * len(items))(*items)
+    return (_Answer * len(items))(*(_Answer(*each) for each in items))
 
 
 class BatchReader:

@@ -79,7 +79,7 @@ def _utilisation_samples(handle: Handle, since: int) -> list[Any]:
         raise NVMLError(code)
     if code or count.value >= capacity:  # a full buffer may lack some
         return list(pynvml.nvmlDeviceGetProcessUtilization(handle, since))
-    return samples[: count.value]
+    return list(samples[: count.value])
 
 
 def _find_interface() -> tuple[str, type[ctypes.Structure]]:
