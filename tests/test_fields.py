@@ -168,7 +168,7 @@ def test_a_steady_cycle_batches_and_asks_for_nothing_twice(node):
     node.cycle(2)
     assert sorted(name.removeprefix("nvmlDeviceGet") for name in node.tap.calls) == [
         *("ClockInfo", "ClockInfo", "CurrentClocksEventReasons", "DecoderUtilization"),
-        *("EncoderUtilization", "EnforcedPowerLimit", "FieldValues", "MemoryInfo_v2"),
+        *("EncoderUtilization", "FieldValues", "MemoryInfo_v2"),
         *("PowerUsage", "TemperatureV", "UtilizationRates", "nvmlEventSetWait_v2"),
     ]
 

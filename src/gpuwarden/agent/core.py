@@ -146,13 +146,16 @@ class Agent:
         hardware, counters = settings.hardware, settings.counters
         checked = [name for check in self._checks.all for name in check.fields]
         always = (*catalogue.STATUS_FIELDS, *checked)
-        served = (*hardware.fields(counters), *catalogue.ACCOUNTING, *catalogue.STATUS_FIELDS)
+        asked = (*hardware.fields(counters), *catalogue.ACCOUNTING)
+        served = (*asked, *catalogue.STATUS_FIELDS)
+        # The power limit is a setting, which `status` need not show within one cycle.
+        unserved = ({*checked} - {*served}) | ({catalogue.POWER_LIMIT} - {*asked})
         return ReadConfig(
             interval=settings.interval,
             selector=settings.devices,
             fields=tuple(dict.fromkeys((*served, *checked))),
             inherited_fields=tuple({*hardware.inherited_fields(counters), *always}),
-            unserved_fields=frozenset(checked).difference(served),
+            unserved_fields=frozenset(unserved),
             periods=periods_of(counters, hardware.fields, checked),
             meminfo=str((settings.simulation or Path("/")) / "proc/meminfo"),
         )

@@ -1,4 +1,4 @@
-"""How long a reading is kept when only a health check needs its field.
+"""How long a reading is kept when only a health check or `status` needs its field.
 
 Each time is a little under a multiple of the default interval. Other fields are read each cycle.
 """
@@ -27,9 +27,10 @@ _WEAR = (
     "DCGM_FI_DEV_RETIRED_SBE",
     "DCGM_FI_DEV_RETIRED_DBE",
 )
+_SETTINGS = ("DCGM_FI_DEV_ENFORCED_POWER_LIMIT",)
 STATE_PERIOD = 14.0
 PERIODS = (
     dict.fromkeys(_COUNTERS, 4.0)
-    | dict.fromkeys(_STATES, STATE_PERIOD)
+    | dict.fromkeys(_STATES + _SETTINGS, STATE_PERIOD)
     | dict.fromkeys(_WEAR, 44.0)
 )
