@@ -19,7 +19,9 @@ DEV = "DCGM_FI_DEV_"
 ROWS = [
     field
     for field in catalogue.FIELDS.values()
-    if field.name != catalogue.PEERS and not isinstance(field.source, Retired)
+    # DCGM makes up a 0 for CC_MODE where NVML refuses it, as the mock does.
+    if field.name not in (catalogue.PEERS, f"{DEV}CC_MODE")
+    if not isinstance(field.source, Retired)
 ]
 
 

@@ -20,7 +20,9 @@ TRANSLATED = {
 }
 _THROTTLED_BY = {
     **{each: each for each in ("POWER", "THERMAL", "SYNC_BOOST", "LOW_UTIL", "RELIABILITY")},
-    "BOARD_LIMIT": "LIMIT", "TOTAL_APP_CLOCKS": "APP", "TOTAL_BASE_CLOCKS": "BASE",
+    "BOARD_LIMIT": "LIMIT",
+    "TOTAL_APP_CLOCKS": "APP",
+    "TOTAL_BASE_CLOCKS": "BASE",
 }
 # These are served only where a counters file spells the new name.
 ON_REQUEST = {
