@@ -27,7 +27,7 @@ _REFERENCE = type(ctypes.byref(ctypes.c_int()))
 _READ_ONLY = re.compile(
     r"nvml(Device|System|GpuInstance|ComputeInstance)Get[A-Z]\w*"
     r"|nvml(Init|InitWithFlags|Shutdown|DeviceValidateInforom|DeviceIsMigDeviceHandle"
-    r"|DeviceRegisterEvents|EventSet(Create|Wait|Free)"
+    r"|DeviceReadPRMCounters|DeviceRegisterEvents|EventSet(Create|Wait|Free)"
     r"|Gpm(QueryDeviceSupport|Sample(Alloc|Get|Free)|MigSampleGet|MetricsGet))(_v\d+)?"
 )
 
