@@ -74,8 +74,19 @@ def test_each_absent_field_of_each_device_is_explained(repair_node):
     ]
     (counters := repair_node.folder / "all.csv").write_text("".join(f"{e}, gauge\n" for e in names))
     agent = repair_node.serve("--counters", counters)
-    agent.until(lambda scrape: not scrape.find("gpuwarden_profiling_state", state="warming"))
-    findings, scrape = examine(repair_node), agent.scrape()
+
+    def steady_scrape():
+        """On a busy machine a late cycle can cost one window, and with it the rates."""
+        return agent.until(
+            lambda scrape: (
+                not scrape.find("gpuwarden_profiling_state", state="warming")
+                and scrape.devices("DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL")
+                >= {("0", None), ("1", None), ("2", None)}
+            )
+        )
+
+    steady_scrape()
+    findings, scrape = examine(repair_node), steady_scrape()
     explained = set()
     for finding in findings:
         if found := re.fullmatch(r"fields absent from (.*?) \(.*\): (.*)", finding["text"]):
