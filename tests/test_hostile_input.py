@@ -1,8 +1,10 @@
 """Inputs that once crashed a parser, were misread, or got a message that was of no use."""
 
 import asyncio
+import contextlib
 import json
 import os
+import sqlite3
 from pathlib import Path
 
 import pytest
@@ -17,16 +19,22 @@ from gpuwarden.driver.known_gpus import load_gpus
 from gpuwarden.health.file import HealthFile
 from gpuwarden.health.kernel_log import KernelLog
 from gpuwarden.host.processes import HostProcess, parse_cgroup
+from gpuwarden.integrations.kubernetes.cluster.credential_plugin import run_plugin
 from gpuwarden.integrations.slurm.conf_syntax import ConfError, ConfReader
 from gpuwarden.integrations.slurm.configuration import gres_order
 from gpuwarden.integrations.slurm.gres_detail import parse_grants
 from gpuwarden.integrations.slurm.job_records import parse_json, parse_text
+from gpuwarden.integrations.slurm.past_jobs import parse_accounting
 from gpuwarden.integrations.web.config import parse_web_config
 from gpuwarden.model.addresses import parse_device_name
 from gpuwarden.model.health import HealthState
 from gpuwarden.model.owners import Origin
 from gpuwarden.repair.journal import Journal
 from gpuwarden.repair.layout_requests import parse_layout
+from gpuwarden.repair.program_fence import ProgramFence
+from gpuwarden.reports.prices import parse_prices
+from gpuwarden.usage.store_types import Selection
+from rigs import usage_records
 from rigs.slurm import jobs, record, write
 
 STORED = Path(__file__).parent / "stored"
@@ -271,3 +279,44 @@ def test_a_pipe_in_place_of_a_state_file_does_not_hold_up_the_start(tmp_path, ca
     assert load_gpus(tmp_path / "gpus.json", "first") == []
     assert HealthFile(tmp_path / "health.json", "first").load().state == HealthState()
     assert "not a regular file" in caplog.text
+
+
+def test_a_price_may_end_in_any_blank():
+    assert [each.amount for each in parse_prices(["H100=1\x1f"])] == [1]
+
+
+def test_a_credential_plugin_that_prints_deep_json(file):
+    plugin = {"apiVersion": "v1", "command": "cat", "args": [str(file('{"a":' * 100_000))]}
+    with pytest.raises(InputError, match="printed no ExecCredential"):
+        run_plugin(plugin, {})
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("|100|", "|310|"), ("|200|", f"|{'9' * 18}|"), ("|5001|", f"|{2**32}|"), ("|2|", "|0|")],
+)
+def test_a_row_that_no_accounting_has_is_not_billed(old, new):
+    row = "7|7|5001|alice|lab|gpu|100|200|2|gres/gpu=4|train|\n"
+    (run,) = parse_accounting(row.replace(old, new) + row, "|")
+    assert (run.uid, run.start, run.end, run.node_count) == (5001, 100, 200, 2)
+
+
+def test_a_fences_file_cannot_choose_the_variables_of_the_program(file, caplog):
+    text = (STORED / "fence-1.json").read_text().replace("GPUWARDEN_GPUS", "LD_PRELOAD")
+    assert asyncio.run(ProgramFence(Path("unused"), file(text), None, None).find()) is None
+    assert "it names a variable that lists no GPUs" in caplog.text
+
+
+@pytest.mark.parametrize("figure", ["start", "end", "gpu_seconds", "energy_joules"])
+def test_a_stored_record_with_an_impossible_figure_counts_as_damaged(tmp_path, figure):
+    async def read():
+        store = usage_records.new_store(tmp_path)
+        await usage_records.save(store, [usage_records.record(1), usage_records.record(2)])
+        with contextlib.closing(sqlite3.connect(store.path)) as database, database:
+            change = "UPDATE finished SET json = json_set(json, ?, 1e308) WHERE job_id = '1'"
+            database.execute(change, (f"$.{figure}",))
+        with contextlib.closing(store):
+            return await store.page(Selection(), 0)
+
+    page = asyncio.run(read())
+    assert ([each.owner["job_id"] for each in page.records], page.damaged) == (["2"], 1)

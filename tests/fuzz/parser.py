@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 ROOT = Path(__file__).parents[2]
 KIB, MIB = 2**10, 2**20
 # Linux passes no longer argument or variable.
@@ -57,6 +59,11 @@ def saved(name: str, data: bytes) -> Path:
     path.unlink(missing_ok=True)  # ext4 flushes a file that is overwritten
     path.write_bytes(data)
     return path
+
+
+def stored(name: str) -> bytes:
+    """Return a file of tests/stored/ without its blanks, which would only dilute mutations."""
+    return msgspec.json.format((ROOT / "tests/stored" / name).read_bytes(), indent=-1)
 
 
 def cases(test: Any) -> list[Any]:

@@ -1,13 +1,18 @@
 """What one owner used of one device, and the totals of a team."""
 
 from collections.abc import Iterable, Sequence
-from typing import Protocol
+from typing import Annotated, Protocol
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from gpuwarden.model import catalogue
 from gpuwarden.model.owners import Labels
 from gpuwarden.model.snapshot import Device
+
+# A stored record beyond these is damaged, and no date or sum could be shown for it.
+_Time = Annotated[float, Meta(ge=-1e10, le=1e11)]
+_Amount = Annotated[float, Meta(ge=-1e18, le=1e18)]
+_Bytes = Annotated[int, Meta(ge=0, le=2**62)]
 
 
 class UsedGpu(Struct, frozen=True, kw_only=True):
@@ -19,7 +24,7 @@ class UsedGpu(Struct, frozen=True, kw_only=True):
     model: str
     instance_id: int | None = None
     profile: str = ""
-    memory_total_bytes: int | None = None
+    memory_total_bytes: _Bytes | None = None
 
 
 def used_gpu(device: Device) -> UsedGpu:
@@ -43,7 +48,7 @@ class RecordedXid(Struct, frozen=True, kw_only=True):
     code: int
     count: int
     # The Unix time of the first.
-    at: float
+    at: _Time
     meaning: str
     action: str
     # Others held the device or the GPU too, and may have caused it.
@@ -52,7 +57,7 @@ class RecordedXid(Struct, frozen=True, kw_only=True):
 
 class RecordedIssue(Struct, frozen=True, kw_only=True):
     reason: str
-    at: float
+    at: _Time
     meaning: str
     action: str
 
@@ -72,21 +77,21 @@ class UsageRecord(Struct, kw_only=True):
     # The user who may see it, besides root and the agent's own user.
     uid: int | None = None
     gpu: UsedGpu
-    start: float
+    start: _Time
     # While `is_running`, the time up to which it has been counted.
-    end: float
+    end: _Time
     is_running: bool
     # In whole GPUs: seconds times the slice's fraction and the owner's share.
-    gpu_seconds: float | None
+    gpu_seconds: _Amount | None
     # Whether other owners held the device too, for some of the time.
     was_shared: bool = False
-    measured_gpu_seconds: float = 0.0
-    busy_gpu_seconds: float | None = None
-    energy_joules: float | None = None
+    measured_gpu_seconds: _Amount = 0.0
+    busy_gpu_seconds: _Amount | None = None
+    energy_joules: _Amount | None = None
     energy_is_estimate: bool = False
-    peak_memory_bytes: int | None = None
+    peak_memory_bytes: _Bytes | None = None
     # By reason.
-    throttled_seconds: dict[str, float] = {}
+    throttled_seconds: dict[str, _Amount] = {}
     xids: list[RecordedXid] = []
     issues: list[RecordedIssue] = []
 

@@ -37,6 +37,10 @@ class _Order(Struct, frozen=True):
     gpus: dict[str, str] = {}
     is_whole_node: bool = False
 
+    def __post_init__(self) -> None:
+        if not self.gpus.keys() <= gpu_variables(()).keys():
+            raise ValueError("it names a variable that lists no GPUs")
+
     def joined(self, new: "_Order") -> "_Order":
         """Cover what either does. A quarantine keeps its reason, by which it is found."""
         gpus = {

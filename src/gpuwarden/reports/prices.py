@@ -25,7 +25,7 @@ def parse_prices(given: Iterable[str]) -> list[Price]:
     prices: dict[tuple[str, ...], Price] = {}
     for text in given:
         model, equals, amount = text.rpartition("=")
-        is_amount = re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?", amount.strip())
+        is_amount = re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?", amount := amount.strip())
         if not is_amount or (equals and not _words(model)):
             raise InputError(
                 f"--price: {quoted(text)} is not MODEL=AMOUNT; write H100=2.50, with a decimal "

@@ -3,6 +3,7 @@
 import re
 
 from fuzz.parser import MIB, Parser, refused, saved
+from gpuwarden.agent.registry import entity_counter
 from gpuwarden.base.errors import InputError, did_you_mean
 from gpuwarden.base.text_files import read_text
 from gpuwarden.metrics.renderer import to_text
@@ -19,7 +20,7 @@ counters_csv.did_you_mean = lambda word, known: did_you_mean(word, known[:1])
 def counters_file(data: bytes) -> bool:
     try:
         text = read_text(saved("counters.csv", data))
-        counters, warnings = parse_counters(text, "file")
+        counters, warnings = parse_counters(text, "file", entity_counter=entity_counter)
     except InputError as error:
         return refused(error)
     assert counters
@@ -33,7 +34,8 @@ def counters_file(data: bytes) -> bool:
         lines = to_text([Family(each.name, each.kind, each.help, [((), 1)])])
         assert re.fullmatch(rb"# HELP \w+ .+\n# TYPE \w+ (gauge|counter|label)\n\w+{} 1\n", lines)
     try:
-        assert parse_counters(text, "file", strict=True) == (counters, [])
+        strictly = parse_counters(text, "file", strict=True, entity_counter=entity_counter)
+        assert strictly == (counters, [])
     except InputError as error:
         refused(error)
         assert warnings
@@ -42,6 +44,7 @@ def counters_file(data: bytes) -> bool:
 
 _SEEDS = (
     PLAIN,
+    "DCGM_FI_DEV_CPU_UTIL_TOTAL,gauge,a\nDCGM_FI_DEV_NVSWITCH_LINK_FATAL_ERRORS,counter,b\n",
     PLAIN.encode("utf-16"),
     "Field;Type;Help\r\n" + PLAIN.replace(",", ";").replace("\n", "\r\n"),
     PLAIN + 'DCGM_FI_DEV_FB_USED,gauge,"Two\nlines, ""quoted"""\nDCGM_FI_DEV_TYPO,gauge\n',

@@ -1,10 +1,13 @@
-"""--devices."""
+"""--devices, --switch-devices and --cpu-devices."""
 
 import re
+
+from msgspec.structs import astuple
 
 from fuzz.parser import ARGUMENT, Parser, cases, refused, typed
 from gpuwarden.base.errors import InputError
 from gpuwarden.model.devices import DEVICE_UUID
+from gpuwarden.model.entities import parse_entity_selector
 from gpuwarden.model.selector import Selector, parse_selector
 from test_selector import test_what_is_watched
 from test_use import UID
@@ -29,9 +32,21 @@ def selector(data: bytes) -> bool:
     return True
 
 
+def entity_selector(data: bytes) -> bool:
+    try:
+        found = parse_entity_selector(typed(data))
+    except InputError as error:
+        return refused(error)
+    assert all(0 <= each <= 9999 for some in astuple(found) for each in some or ())
+    return True
+
+
 _NAMES = {"gpu0": f"GPU-{UID}", "gpu1": f"GPU-{UID}", "slice": f"MIG-{UID}"}
 _SEEDS = [
     each.format(**_NAMES, shouted_slice=f"MIG-{UID}".upper())
     for each in cases(test_what_is_watched)
 ]
-PARSERS = [Parser(selector, _SEEDS, ARGUMENT)]
+PARSERS = [
+    Parser(selector, _SEEDS, ARGUMENT),
+    Parser(entity_selector, ("f", "off", "g:0,2-3", "g:1+i:0-17"), ARGUMENT),
+]

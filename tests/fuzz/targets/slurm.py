@@ -9,6 +9,7 @@ from pathlib import Path
 from fuzz.parser import MIB, Parser, cases, printed, refused, saved, scratch
 from gpuwarden.base.errors import ActionError
 from gpuwarden.base.programs import ProgramOutput
+from gpuwarden.integrations.slurm import past_jobs
 from gpuwarden.integrations.slurm.conf_syntax import ConfError, ConfReader
 from gpuwarden.integrations.slurm.configuration import Configuration
 from gpuwarden.integrations.slurm.gres_detail import parse_grants
@@ -41,7 +42,7 @@ class _Printing:
     def __init__(self, data: bytes) -> None:
         self._output = ProgramOutput(0, printed(data), "")
 
-    async def run(self, *_: str) -> ProgramOutput:
+    async def run(self, *_: str, **__: object) -> ProgramOutput:
         return self._output
 
 
@@ -117,6 +118,23 @@ def scontrol_listpids(data: bytes) -> bool:
     return bool(jobs)
 
 
+def sacct(data: bytes) -> bool:
+    runs = past_jobs.join_resized(past_jobs.parse_accounting(printed(data), "|"), {"7": (1, 200)})
+    for run in runs:
+        assert re.fullmatch(r"[0-9]{1,10}", run.job_id)
+        assert max(map(len, (*run.team, *dict(run.names).values()))) <= 256
+        assert 0 <= run.uid < 2**32
+        assert 0 <= run.start <= (run.end or run.start) < 2**36
+        assert run.node_count > 0
+    return bool(runs)
+
+
+def squeue_ended(data: bytes) -> bool:
+    found = _LOOP.run_until_complete(past_jobs.ended_in_queue(_Printing(data), ["gpu1"], 100))
+    assert all(re.fullmatch(r"[0-9]{1,10}", job_id) for job_id, _ in found)
+    return bool(found)
+
+
 def hostlist(data: bytes) -> bool:
     try:
         names = expand(printed(data))
@@ -170,12 +188,18 @@ def _queue(version: str) -> str:
 _RECORDS = [captured(version)[name] for version in VERSIONS for name in ("2", "5", "8")]
 _RECORDS.append(record(1, {"gpu[1-2]": "gpu:1(IDX:0)", "gpu3": "shard:2(0/4,2/4)"}))
 _NODE = "NodeName=gpu1 Arch=x86_64\n   State=IDLE+DRAIN ThreadsPerCore=1\n   Reason=gpuwarden: x\n"
+_PAST = (
+    "7|5_2|5001|alice|lab|gpu|100|200|2|cpu=2,gres/gpu=4,gres/gpu:a100=4|train|\n"
+    "7|7+1|5001|alice|lab|gpu|200|Unknown|1|gres/shard=2|train|\n"
+)
 PARSERS = [
     Parser(scontrol_job, _RECORDS, 32 * MIB),
     Parser(squeue_json, [*map(_queue, VERSIONS)], 32 * MIB),
     Parser(gres_detail, cases(test_the_notations_for_grants), 32 * MIB),
     Parser(scontrol_node, [_NODE, "idle+drain|gpuwarden: x\n"], 32 * MIB),
     Parser(scontrol_listpids, ["PID JOBID STEPID\n100 7 batch 0 0\n-1 7 extern 0 0\n"], 32 * MIB),
+    Parser(sacct, [_PAST], 32 * MIB),
+    Parser(squeue_ended, ["7 100 200\n8 N/A 300\n"], 32 * MIB),
     Parser(hostlist, ("a[08-10,7],b, r[1-2]n[1-2]x", "/dev/nvidia[0-3]"), 32 * MIB),
     Parser(slurm_conf, (_NODES, f'{_MORE} NodeHostname="host[1-2]"\n{_NODES}'), 16 * MIB),
     Parser(gres_conf, (_FILES, "AutoDetect=nvml\nNodeName=gpu1 AutoDetect=nvidia\n"), 16 * MIB),

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from fuzz.parser import MIB, ROOT, Parser, refused, saved, scratch
+from fuzz.parser import MIB, Parser, refused, saved, scratch, stored
 from gpuwarden.agent.core import Agent
 from gpuwarden.base.errors import ActionError
 from gpuwarden.driver.known_gpus import load_gpus
@@ -33,7 +33,6 @@ from rigs.scrape import Scrape
 
 _LOOP = asyncio.new_event_loop()
 _HOOKS = scratch() / "hooks"
-_STORED = ROOT / "tests/stored"
 
 
 class _OneLineLog(logging.Handler):
@@ -192,25 +191,21 @@ def journal(data: bytes) -> bool:
     return True
 
 
-def _compact(name: str) -> bytes:
-    return msgspec.json.format((_STORED / name).read_bytes(), indent=-1)
-
-
-_REPAIR = msgspec.json.decode(_compact("repair-1.json"))
+_REPAIR = msgspec.json.decode(stored("repair-1.json"))
 _GPU = _REPAIR["repair"]["gpus"][0]
 _SAVED = {_GPU["uuid"]: {"gpu": _GPU, "setup": _REPAIR["repair"]["setups"][_GPU["uuid"]]}}
 _UNRESTORED = _REPAIR | {"repair": None, "stranded": _SAVED, "fences": ["drain"]}
 _GPUS = [*(report.gpu for report in _SAMPLE.reports[:2]), _GPU | {"index": 2, "uuid": "GPU-2"}]
 PARSERS = [
-    Parser(health, [_compact("health-1.json"), _compact("health-1-node.json")], 16 * MIB),
+    Parser(health, [stored("health-1.json"), stored("health-1-node.json")], 16 * MIB),
     Parser(
         gpu_list, [msgspec.json.encode({"version": 1, "boot_id": "first", "gpus": _GPUS})], 16 * MIB
     ),
     Parser(
         journal,
         [
-            _compact("repair-1.json"),
-            _compact("repair-1-procedure.json"),
+            stored("repair-1.json"),
+            stored("repair-1-procedure.json"),
             msgspec.json.encode(_UNRESTORED),
         ],
         16 * MIB,

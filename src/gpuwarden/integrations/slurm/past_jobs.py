@@ -20,6 +20,7 @@ _FIELDS = (
 )
 _TRES = re.compile(r"(?:^|,)gres/(gpu|shard|mps)(?::([^=,]+))?=([0-9]{1,9})(?=,|$)")
 _PART = re.compile(r"([0-9]{1,10})([_+])([0-9]{1,10})")
+_LATEST = 2**36
 
 
 async def ended_in_queue(
@@ -92,14 +93,21 @@ def _run_of(row: Sequence[str]) -> JobRun:
     # A GRES with a type is listed without it too.
     typed = {each.name for each in found if each.type}
     is_running = end == "Unknown"
+    began = _number(start, 0, _LATEST)
     return JobRun(
-        job_id=str(parse_count(raw_id.strip())),
+        job_id=str(_number(raw_id.strip(), 0, 2**32)),
         team=(label(user), label(account), label(partition)),
-        uid=parse_count(uid),
+        uid=_number(uid, 0, 2**32),
         names=name_labels(name, *((ids, None) if part and part[2] == "_" else (None, ids))),
-        start=parse_count(start),
-        end=None if is_running else parse_count(end),
+        start=began,
+        end=None if is_running else _number(end, began, _LATEST),
         has_ended=not is_running,
-        node_count=parse_count(nodes),
+        node_count=_number(nodes, 1, 2**32),
         gres=tuple(each for each in found if each.type or each.name not in typed),
     )
+
+
+def _number(text: str, least: int, limit: int) -> int:
+    if not least <= (number := parse_count(text)) < limit:
+        raise ValueError(f"{number} is out of range")
+    return number

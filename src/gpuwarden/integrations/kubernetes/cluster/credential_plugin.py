@@ -72,7 +72,7 @@ def run_plugin(entry: object, cluster: Mapping[str, Any]) -> dict[str, str]:
         raise InputError(f"{title} ended with status {done.returncode}; log in again")
     try:
         given = msgspec.json.decode(done.stdout, type=_Reply).status
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{title} printed no ExecCredential; check the kubeconfig") from error
     found = {
         "token": given.token,
