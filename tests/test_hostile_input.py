@@ -25,6 +25,7 @@ from gpuwarden.integrations.slurm.configuration import gres_order
 from gpuwarden.integrations.slurm.gres_detail import parse_grants
 from gpuwarden.integrations.slurm.job_records import parse_json, parse_text
 from gpuwarden.integrations.slurm.past_jobs import parse_accounting
+from gpuwarden.integrations.slurm.programs import ProgramError
 from gpuwarden.integrations.web.config import parse_web_config
 from gpuwarden.model.addresses import parse_device_name
 from gpuwarden.model.health import HealthState
@@ -40,6 +41,7 @@ from rigs.slurm import jobs, record, write
 STORED = Path(__file__).parent / "stored"
 UUID = "0f3a1c2e-9b7d-4e61-8a55-1234567890ab"
 PARSE = {option.name: option.parse for option in all_options().values()} | {"layout": parse_layout}
+ACCOUNTED = "7|7|5001|alice|lab|gpu|100|200|2|gres/gpu=4|train|\n"
 PARTED = "version: v1\nmig-configs:\n  a:\n  - devices: all\n    mig-enabled: true\n"
 
 
@@ -296,9 +298,14 @@ def test_a_credential_plugin_that_prints_deep_json(file):
     [("|100|", "|310|"), ("|200|", f"|{'9' * 18}|"), ("|5001|", f"|{2**32}|"), ("|2|", "|0|")],
 )
 def test_a_row_that_no_accounting_has_is_not_billed(old, new):
-    row = "7|7|5001|alice|lab|gpu|100|200|2|gres/gpu=4|train|\n"
-    (run,) = parse_accounting(row.replace(old, new) + row, "|")
+    (run,) = parse_accounting(ACCOUNTED.replace(old, new) + ACCOUNTED, "|")
     assert (run.uid, run.start, run.end, run.node_count) == (5001, 100, 200, 2)
+
+
+def test_more_rows_of_accounting_than_the_limit_are_refused_at_once():
+    assert next(parse_accounting(ACCOUNTED * 50_000, "|")).job_id == "7"
+    with pytest.raises(ProgramError, match="over 50000 jobs"):
+        next(parse_accounting(ACCOUNTED * 50_001, "|"))
 
 
 def test_a_fences_file_cannot_choose_the_variables_of_the_program(file, caplog):

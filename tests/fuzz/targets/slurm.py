@@ -119,8 +119,11 @@ def scontrol_listpids(data: bytes) -> bool:
 
 
 def sacct(data: bytes) -> bool:
-    runs = past_jobs.join_resized(past_jobs.parse_accounting(printed(data), "|"), {"7": (1, 200)})
-    for run in runs:
+    try:
+        rows = list(past_jobs.parse_accounting(printed(data), "|"))
+    except ProgramError as error:
+        return refused(error)
+    for run in (runs := past_jobs.join_resized(rows, {"7": (1, 200)})):
         assert re.fullmatch(r"[0-9]{1,10}", run.job_id)
         assert max(map(len, (*run.team, *dict(run.names).values()))) <= 256
         assert 0 <= run.uid < 2**32

@@ -21,6 +21,8 @@ _FIELDS = (
 _TRES = re.compile(r"(?:^|,)gres/(gpu|shard|mps)(?::([^=,]+))?=([0-9]{1,9})(?=,|$)")
 _PART = re.compile(r"([0-9]{1,10})([_+])([0-9]{1,10})")
 _LATEST = 2**36
+# Parsing holds up the agent's cycle.
+_MAX_ROWS = 50_000
 
 
 async def ended_in_queue(
@@ -59,7 +61,12 @@ async def ended_in_accounting(
 
 
 def parse_accounting(text: str, delimiter: str) -> Iterator[JobRun]:
-    """Parse sacct's rows, leaving out those that are unreadable or have not begun."""
+    """Parse sacct's rows, without those that are unreadable or have not begun.
+
+    Raises ProgramError.
+    """
+    if text.count(delimiter) > _MAX_ROWS * len(_FIELDS):
+        raise ProgramError(f"sacct lists over {_MAX_ROWS} jobs of this node; bill them from sacct")
     cells = text.split(delimiter)
     for first in range(0, len(cells) - len(_FIELDS), len(_FIELDS)):
         with contextlib.suppress(ValueError):
