@@ -560,6 +560,22 @@ def test_an_agent_without_stored_counters_bills_nothing_from_before_its_start(no
     assert node.billed() == pytest.approx(10, abs=0.01)
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+def test_setting_the_clock_expires_no_counter(node, restarts):
+    node.start()
+    node.submit(1)
+    node.run(5)
+    node.complete(1)
+    node.run(15)
+    billed = node.billed()
+    node.wall_step = 30 * 86_400
+    if restarts:
+        node.start()
+    node.submit(2, account="another")
+    node.run(15)
+    assert node.billed(account="lab") == billed > 0
+
+
 def test_a_counter_expires_after_a_week_and_comes_back_from_zero(node):
     node.start()
     node.run(1)

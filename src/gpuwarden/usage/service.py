@@ -205,7 +205,7 @@ class UsageService(Output):
         ledger.bills_from = min(notes.bills_from - offset, now) if notes and is_marked else now
         if notes and is_marked:
             self._teams = Teams(stored.counters)
-            self._teams.expire(wall)
+            self._teams.expire(now + offset)
             self._team_families = team_families(self._teams.counters())
         for record in sorted(ended, key=lambda each: each.end):
             if self._totals:
@@ -223,8 +223,10 @@ class UsageService(Output):
             scheduler.follow_runs(self._counted_until if notes else None, own)
 
     def _follow_clocks(self, ledger: Ledger) -> float:
-        now = self._clock()
+        now, before = self._clock(), ledger.offset
         ledger.follow_wall_clock(self._host.wall() - now)
+        if ledger.offset != before:
+            self._teams.move_times(ledger.offset - before)
         return now
 
     def _save_period(self, ledger: Ledger, has_ended: bool) -> float:

@@ -40,6 +40,13 @@ class Teams:
             labels = self._labels_of(team, node_name)
             self._add(labels, map(sum, zip(*rows, strict=True)), wall)
 
+    def move_times(self, seconds: float) -> None:
+        """Follow a step of the wall clock. A start time stays, since a new one means a new 0."""
+        self._counters = {
+            labels: replace(each, last_used=each.last_used + seconds)
+            for labels, each in self._counters.items()
+        }
+
     def expire(self, wall: float) -> None:
         self._counters = {
             labels: each
