@@ -549,6 +549,23 @@ def test_a_step_of_the_wall_clock_changes_no_duration(node, step):
     assert durations == pytest.approx((20, 20, 20), abs=1)
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+def test_jobs_are_billed_in_full_after_the_clock_is_set_back(node, restarts):
+    node.start()
+    node.run(1)
+    node.wall_step = -86_400
+    job(node, 1, 5)
+    node.run(3)
+    if restarts:
+        node.start()
+    node.submit(2)
+    node.pause(4)
+    node.run(5)
+    node.complete(2)
+    node.run(3)
+    assert node.billed() == pytest.approx(14, abs=0.01)
+
+
 def test_an_agent_without_stored_counters_bills_nothing_from_before_its_start(node):
     node.submit(1)
     node.now += 1000

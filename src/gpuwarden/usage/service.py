@@ -225,8 +225,10 @@ class UsageService(Output):
     def _follow_clocks(self, ledger: Ledger) -> float:
         now, before = self._clock(), ledger.offset
         ledger.follow_wall_clock(self._host.wall() - now)
-        if ledger.offset != before:
-            self._teams.move_times(ledger.offset - before)
+        if step := ledger.offset - before:
+            self._teams.move_times(step)
+            self._counted_until += step
+            ledger.ended.forgotten_until += step
         return now
 
     def _save_period(self, ledger: Ledger, has_ended: bool) -> float:
