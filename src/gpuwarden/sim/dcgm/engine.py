@@ -286,8 +286,9 @@ class Engine:
                 # Events fill this field, but an engine that has given up overwrites them.
                 if not self._calls_driver or self.status_of(entity) == _ENTITY_LOST:
                     self._append(entity, field, at, fields.blank(field))
-            elif key not in self._cache or at > self._cache[key][1] + 1e-4:
-                is_first = fields.is_profiled(field) and at - since < 1e-3
+            # The wall clock may have been set back.
+            elif key not in self._cache or abs(at - self._cache[key][1]) > 1e-4:
+                is_first = fields.is_profiled(field) and abs(at - since) < 1e-3
                 value = fields.blank(field) if is_first else self._sample(entity, field, at)
                 self._cache[key] = 0, at, value
         status = Status.NO_DATA if key in self._watches else Status.NOT_WATCHED
