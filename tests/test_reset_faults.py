@@ -324,7 +324,8 @@ def test_a_fence_is_lifted_without_an_agent(fast_node):
 
 def test_persistence_is_turned_off_although_another_call_stalls(fast_node):
     before = fast_node.setup()
-    fast_node.serve()
+    # Only the repair must make the call that stalls, or the GPU would hang after its reset too.
+    fast_node.serve(GPUWARDEN_HOST_OWNERS="false")
     wait_for(lambda: "3g.40gb" in fast_node.run("mig", "show", 0).stdout)
     fast_node.machine.fault("0", "stall=nvmlDeviceGetComputeRunningProcesses_v3")
     assert (fast_node.run("reset", 0, "--yes").returncode, fast_node.setup()) == (0, before)
