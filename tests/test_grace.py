@@ -192,3 +192,9 @@ print([e for e in sys.modules if any(w in e for w in (".grace.", ".nvswitch.", "
     variables = environment(GPUWARDEN_SIM=machine.folder, GPUWARDEN_STATE_DIR=tmp_path)
     command = [sys.executable, "-c", program]
     assert subprocess.check_output(command, env=variables, timeout=TIMEOUT) == b"[]\n"
+
+
+def test_a_host_label_gives_way_to_the_hardwares_label_of_that_name(grace):
+    scrape = grace.start(*EVERY_ROW, host_labels="cpu,host")
+    assert scrape.one(CLOCK, cpucore=4).labels == {"cpucore": "4", "cpu": "1", "host": "node"}
+    assert scrape.one("DCGM_FI_DEV_GPU_TEMP").labels["cpu"] == "node"

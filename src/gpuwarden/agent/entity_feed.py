@@ -96,6 +96,9 @@ class EntityFeed:
         """Build the chosen fields' families. Those of the type label go on the others."""
         served = self._served.items()
         texts = sorted((name, e.id) for name, (counter, e) in served if counter.kind is Kind.LABEL)
+        # --host-labels may have a name that means the hardware here, such as cpu.
+        taken = {name for each in self.readings.entities for name, _ in each.labels}
+        host = tuple(pair for pair in host if pair[0] not in taken)
         labelled = []
         for each in self.readings.entities:
             own = ((name, str(each.values.get(number, ""))) for name, number in texts)

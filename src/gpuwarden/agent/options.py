@@ -19,7 +19,7 @@ SHORTEST_INTERVAL = 0.2
 LONGEST_INTERVAL = 3600.0
 _TAKEN_LABELS = {
     *("gpu", "UUID", "pci_bus_id", "device", "modelName", "GPU_I_PROFILE", "GPU_I_ID"),
-    *("err_code", "err_msg", "nvlink", "gpu_uuid", "model_name", "nvswitch", "cpu", "cpucore"),
+    *("err_code", "err_msg", "nvlink", "gpu_uuid", "model_name"),
     *("namespace", "pod", "container", "pod_uid", "hpc_job"),
 }
 
