@@ -11,6 +11,8 @@ from rigs.docs import example
 from rigs.scrape import Scrape
 
 MACHINE = "/srv/machine"
+# What `status` says when it has read the GPUs itself.
+NO_AGENT = "without an agent"
 _CHECKOUT = Path(__file__).parents[3]
 _VARIABLES = (
     *("PATH=/usr/local/bin:/usr/sbin:/usr/bin", "LANG=C.UTF-8", "TERM=xterm"),

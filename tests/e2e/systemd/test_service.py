@@ -2,6 +2,7 @@
 
 import pytest
 
+from booted_node import NO_AGENT
 from rigs.docs import example
 
 pytestmark = pytest.mark.timeout(300)  # the first test installs
@@ -9,7 +10,7 @@ pytestmark = pytest.mark.timeout(300)  # the first test installs
 
 def test_status_finds_the_agent_right_after_the_install(installed):
     node, printed = installed
-    assert "no agent" not in printed.lower()
+    assert NO_AGENT not in printed
     assert printed.count("NVIDIA H100") == 4, printed
     assert node.show("UnitFileState") == "enabled"
 
@@ -38,7 +39,7 @@ def test_options_come_from_etc_default_and_a_reload_reads_the_counters(node):
 
 def test_a_reload_right_after_a_start_does_not_end_the_agent(node):
     node.sh("systemctl start gpuwarden && systemctl reload gpuwarden")
-    assert "no agent" not in node.run("gpuwarden status").stdout.lower()
+    assert NO_AGENT not in node.run("gpuwarden status").stdout
     assert (node.show("ActiveState"), node.show("NRestarts")) == ("active", "0")
 
 
@@ -46,6 +47,8 @@ def test_a_wrong_option_fails_the_start_and_the_journal_says_why(node):
     node.write("/etc/default/gpuwarden", "GPUWARDEN_INTERVAL=soon\n")
     assert node.run("systemctl start gpuwarden").returncode == 1
     node.until(lambda: "GPUWARDEN_INTERVAL" in node.log())
+    node.sh("systemctl stop gpuwarden")
+    assert NO_AGENT in node.sh("gpuwarden status")
 
 
 def test_a_killed_agent_comes_back_with_its_verdicts_and_without_its_old_worker(node):

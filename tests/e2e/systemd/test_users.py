@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from booted_node import NO_AGENT
 from rigs.agent import wait_for
 from rigs.docs import example
 from rigs.terminal import Terminal
@@ -44,7 +45,7 @@ def test_a_user_is_named_and_sees_status_top_and_only_their_own_usage(node):
     node.until_scraped("gpuwarden_owner_info", source="host", user="alice", gpu="2")
 
     status = node.sh("gpuwarden status --processes", "bob")
-    assert "no agent" not in status.lower()
+    assert NO_AGENT not in status
     assert "sleep 300" in status
     with Terminal("top", command=(*node.command("bob"), "gpuwarden")) as top:
         top.until("alice", "sleep 300", without="no agent")
