@@ -33,7 +33,7 @@ test: setup
 	  $(BIN)/pytest --numprocesses 3 --dist loadfile -m "not gpu"
 
 e2e: setup
-	printf '%s\n' kubernetes:rest slurm kubernetes:chart install containers kubernetes:templates \
+	printf '%s\n' kubernetes:rest slurm kubernetes:chart systemd install containers kubernetes:templates \
 	  | xargs --max-procs 2 --max-args 1 tests/e2e/run
 
 soak: setup
