@@ -17,7 +17,7 @@ from gpuwarden.driver.worker.layout import Layout, LiveSlice, Signature
 from gpuwarden.driver.worker.library import Handle
 from gpuwarden.driver.worker.profiler import Target
 from gpuwarden.driver.worker.read_result import ReadResult
-from gpuwarden.driver.worker.setup_reader import SetupReader
+from gpuwarden.driver.worker.setup_reader import MigModes, SetupReader
 from gpuwarden.driver.worker.unified_memory import with_unified_memory
 from gpuwarden.driver.worker.xids import XidBuffer, XidWatcher
 from gpuwarden.model import catalogue
@@ -108,6 +108,7 @@ class GpuSession:
         self._clock = clock
         self._fields = [config.field(name) for name in config.fields]
         self._has_mig = True
+        self._mig_modes: MigModes | None = None
         self._partitioned: bool | None = None
         self._board: DeviceReader | None = None
         self._slices: SliceSet | None = None
@@ -159,7 +160,9 @@ class GpuSession:
             dropped=dict(Counter(why for result in everything for why in result.dropped)),
             began=began,
             ended=self._clock(),
-            setup=self._setup.read(power_limit, layout_changed=self._layout_changed or in_full),
+            setup=self._setup.read(
+                power_limit, self._mig_modes, layout_changed=self._layout_changed or in_full
+            ),
         )
 
     def note_utilisation(self) -> None:
@@ -231,11 +234,13 @@ class GpuSession:
         return error_code
 
     def _read_mig_mode(self) -> bool:
+        self._mig_modes = None
         try:
-            return self._has_mig and bool(pynvml.nvmlDeviceGetMigMode(self.handle)[0])
+            if self._has_mig:
+                self._mig_modes = pynvml.nvmlDeviceGetMigMode(self.handle)
         except errors.UNSUPPORTED_ERRORS:
             self._has_mig = False
-            return False
+        return bool(self._mig_modes and self._mig_modes[0])
 
     def _board_fields(self) -> list[Field]:
         if self._config.selector.watches_board(self.gpu):

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import pynvml
@@ -19,6 +19,8 @@ from gpuwarden.model.setups import ComputeInstanceSpec, Instance, MigProfile, Se
 _PERIOD = 30.0
 # By the id of a slice's profile, which decides them.
 _PartProfiles = dict[int, list[Any]]
+# The present mode and the pending one.
+MigModes = Sequence[int]
 
 
 class _LivePart(NamedTuple):
@@ -49,7 +51,9 @@ class SetupReader:
         self._power_limit: object = None
         self._known: _PartProfiles = {}
 
-    def read(self, power_limit: object, *, layout_changed: bool) -> Setup | None:
+    def read(
+        self, power_limit: object, mig_modes: MigModes | None, *, layout_changed: bool
+    ) -> Setup | None:
         """Return the setup if it has changed. A new enforced `power_limit` prompts a reading."""
         last = self._last
         if not (layout_changed or power_limit != self._power_limit or self._clock() >= self._due):
@@ -58,8 +62,9 @@ class SetupReader:
         # A slice that is destroyed while it is asked cuts its list of profiles short.
         if layout_changed:
             self._known.clear()
+        traits = last.traits if last else None
         try:
-            self._last = read_setup(self._handle, last.traits if last else None, self._known)
+            self._last = read_setup(self._handle, traits, self._known, mig_modes)
         except NVMLError as error:
             self._known.clear()
             if error.value != pynvml.NVML_ERROR_NO_PERMISSION:
@@ -68,10 +73,13 @@ class SetupReader:
 
 
 def read_setup(
-    gpu: Handle, traits: Traits | None = None, known: _PartProfiles | None = None
+    gpu: Handle,
+    traits: Traits | None = None,
+    known: _PartProfiles | None = None,
+    mig_modes: MigModes | None = None,
 ) -> Setup:
-    """Read a GPU's setup. `traits` and `known` spare the calls whose answers never change."""
-    current, pending = optional(pynvml.nvmlDeviceGetMigMode, gpu) or (None, None)
+    """Read a GPU's setup. The other arguments spare the calls whose answers are known."""
+    current, pending = mig_modes or optional(pynvml.nvmlDeviceGetMigMode, gpu) or (None, None)
     persistence = optional(pynvml.nvmlDeviceGetPersistenceMode, gpu)
     return Setup(
         mig=None if current is None else bool(current),
