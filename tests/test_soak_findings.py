@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from rigs.health import log_xid, restart, xids
+from rigs.health import clear, issues, log_xid, restart, xids
 
 
 def test_the_last_xid_stays_right_after_nvml_has_missed_one(node):
@@ -48,3 +48,15 @@ def test_an_xid_that_repeats_just_after_the_agent_has_ended_is_counted(node, has
     node.machine.fault("0", "logged-xid=13*2")
     assert xids(restart(node)) == {13: 3}
     assert xids(restart(node)) == {13: 3}
+
+
+def test_a_snapshot_from_before_a_clearing_is_no_return_of_the_issue(node):
+    node.machine.create("h100*2")
+    restart(node)
+    for _ in range(2):
+        node.machine.fault("0", "unlogged-xid=62")
+        node.cycle()
+        earlier = node.agent.snapshot
+        clear(node, "0")
+        node.agent.history.publish(earlier, ())
+        assert issues(node.cycle(2)) == []

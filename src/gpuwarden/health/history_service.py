@@ -52,6 +52,8 @@ class HistoryService(Output):
         self._path, self._boot_id, self._is_read_only = path, boot_id, read_only
         self._lock, self._io = state_files.Lock(path), SerialIO(_IO_TIMEOUT)
         self._devices: Sequence[Device] = ()
+        # The issues that were cleared, and that a snapshot from just before may still have.
+        self._cleared: set[tuple[str, str, float]] = set()
         # The repairs that are not on disk yet, to record again if the file has to be read anew.
         self._unsaved: deque[Callable[[], None]] = deque(maxlen=_MAX_WAITING)
         self._saved_revision = 0
@@ -67,7 +69,12 @@ class HistoryService(Output):
         issues: dict[str, list[Issue]] = defaultdict(list)
         for device in snapshot.devices:
             if device.issues:
-                issues[device.gpu.uuid] += device.issues
+                uuid, cleared = device.gpu.uuid, self._cleared
+                issues[uuid] += (
+                    e for e in device.issues if (uuid, e.reason, e.since) not in cleared
+                )
+        if self._cleared:
+            self._cleared &= self._shown_issues()
         wall, gpus = time.time(), {each.gpu.uuid: each for each in snapshot.devices}
         for uuid, device in gpus.items():
             if uuid:
@@ -92,6 +99,7 @@ class HistoryService(Output):
             self._record(partial(self.history.take_reset, gpu, result, message, time.time()))
 
     def take_clearing(self, gpu: Gpu, reasons: Sequence[str]) -> None:
+        self._cleared |= {e for e in self._shown_issues() if e[0] == gpu.uuid and e[1] in reasons}
         self._record(partial(self.history.take_clearing, gpu, reasons, time.time()))
 
     def statuses(self) -> Sequence[SourceStatus]:
@@ -119,6 +127,9 @@ class HistoryService(Output):
 
     def close(self) -> None:
         self._lock.release()
+
+    def _shown_issues(self) -> set[tuple[str, str, float]]:
+        return {(each.gpu.uuid, e.reason, e.since) for each in self._devices for e in each.issues}
 
     def _record(self, record: Callable[[], None]) -> None:
         record()
