@@ -1,11 +1,14 @@
 """A counter runs backwards only when its device is a new one, and time runs no faster than ours."""
 
+import math
 from typing import NamedTuple
 
 from soak import limits
 from soak.checks.view import View
 from soak.delays import CheckCounts, Delays
 from soak.page import Page, Sample
+
+_OF_TEAMS = "gpuwarden_usage_"
 
 
 class _Seen(NamedTuple):
@@ -22,12 +25,14 @@ class Counters:
 
     def __init__(self, checks: CheckCounts) -> None:
         self._tally = checks
+        self._began = math.inf
         self._previous: dict[object, _Seen] = {}
         # A GPU that is down keeps the slices of its last reading.
         self._layout_from: dict[int, float] = {}
 
     def check(self, page: Page, views: list[View], delays: Delays) -> None:
         self._layout_from |= {each.gpu.index: each.oldest for each in views if each.is_up}
+        self._began = min(self._began, delays.sent)
         for sample in page.counters:
             series = sample.series
             view = views[series.device[0]] if series.device else None
@@ -38,7 +43,11 @@ class Counters:
                 continue
             holds = sample.value >= last.sample.value or (view and _has_cause(sample, last, view))
             self._tally.expect(self._FORWARDS, holds, last.sample, sample)
-            if series.name.endswith("_seconds_total"):
+            if series.name.startswith(_OF_TEAMS) and series.name.endswith("_seconds_total"):
+                # A team's counter adds up all GPUs, and grows only when it is saved.
+                most = len(views) * (delays.received - self._began + limits.MAX_WINDOW)
+                self._tally.expect(self._RATE, sample.value <= most, sample)
+            elif series.name.endswith("_seconds_total"):
                 longest = delays.received - last.oldest + limits.MAX_WINDOW
                 holds = sample.value - last.sample.value <= longest
                 self._tally.expect(self._RATE, holds, last.sample, sample)
