@@ -42,8 +42,10 @@ class Faults:
         # A worker that started meanwhile cannot see it. A probe starts, and then a replacement.
         if worker != self._node.agent.children()[:1] or self._was(period.began, *WORKER):
             recovery = limits.PROBE_PERIOD + 2 * limits.WORKER_SWITCH
-            with self._truth.fault_period(Fault.WORKER_SWITCH, recovery=recovery):
+            with self._truth.fault_period(Fault.WORKER_SWITCH, recovery=recovery) as search:
                 pass
+            # The pause between probes doubles, so it can be as long as the loss has lasted.
+            search.ended += period.ended - period.began
 
     async def worker_kill(self, _gpu: Gpu, _seconds: float) -> None:
         # One that dies young is not replaced at once.
