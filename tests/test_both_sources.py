@@ -1,5 +1,7 @@
 """Every row of the catalogue, through NVML and through DCGM."""
 
+import re
+
 import pytest
 
 from gpuwarden.driver.worker.dcgm import values
@@ -12,6 +14,8 @@ ROWS = [field for field in catalogue.FIELDS.values() if values.dcgm_id(field)]
 SERVED = [field for field in ROWS if not isinstance(field.source, Retired)]
 # DCGM reads link 0 alone for these, and we add up all links.
 OF_ALL_LINKS = {f"DCGM_FI_DEV_NVLINK_ERROR_DL_{each}" for each in ("CRC", "RECOVERY", "REPLAY")}
+# DCGM would put its values on the wrong links.
+NOT_THROUGH_DCGM = "DCGM_FI_DEV_NVLINK_PPCNT_IBPC_PORT_XMIT_WAIT"
 # No simulated GPU has these.
 NEVER_SIMULATED = ("APP_", "POWER_INFOROM", "C2C", "CACHE", "NVDEC7", "NVJPG7", "NVOFA1", "ELAPSED")
 
@@ -46,6 +50,11 @@ def test_both_sources_give_the_same_value_for_every_row(node, monkeypatch):
         gpu, _, name = key
         ours, theirs = by_nvml.get(key), by_dcgm.get(key)
         lacks_gpm = gpu in (2, 3) and catalogue.FIELDS[name].is_profiled
+        # MIG takes a GPU's links down, and DCGM is asked only for links that have been up.
+        if name == NOT_THROUGH_DCGM or (gpu == 4 and name.endswith("_BYTES_PER_LINK")):
+            ours = None
+        elif ours and re.search(r"NVLINK_THROUGHPUT_L\d+_BYTES", name):
+            ours -= ours % 1_024_000
         # DCGM rounds NVLink's rate down to 1000 KiB/s.
         expected = ours if isinstance(ours, str | None) else pytest.approx(ours, rel=1e-3, abs=0)
         if theirs != expected and not (lacks_gpm or name in OF_ALL_LINKS):

@@ -11,8 +11,8 @@ Value = int | float | str
 BLANK_INTEGER, BLANK_DOUBLE = 0x7FFFFFFFFFFFFFF0, float(2**47)
 UUID, MIG_MODE, INFOROM_VALID, XID = 54, 67, 84, 230
 HOST_WIDE = (1, 2, 4, 5)
-_TEXTS = {1, 2, 50, 51, 53, 54, 56, 57, 80, 81, 82, 85, 172}
-_DOUBLES = {155, 157, *range(160, 165), 254, 1218, *range(1001, 1009), *range(1013, 1035)}
+_TEXTS = {1, 2, 50, 51, 53, 54, 56, 57, 80, 81, 82, 85, 172, 571, 572}
+_DOUBLES = {155, 157, *range(160, 165), 254, 1216, 1218, *range(1001, 1009), *range(1013, 1035)}
 
 _WITHOUT_GPM = ((1002, 1003, 1004, 1006, 1007, 1008), (1005,), (1009, 1010), (1001,))
 _WITH_GPM = (tuple(range(1001, 1035)), tuple(range(1040, 1084)))
@@ -25,6 +25,14 @@ _GHOST_ACTIVITY, _STUCK_ACTIVITY = 0.4, 0.549615
 _POWER_SMOOTHING_SETTING = 90
 _SLOWDOWNS = {240: "power-cap", 241: "sw-thermal", 1420: "power-cap", 1422: "sw-thermal"}
 _SLOWDOWNS |= {1423: "hw-thermal", 1424: "power-brake"}
+# The ids for links 0 to 17, of each of NVML's error counters and of the traffic.
+_LINK_ERRORS = {
+    2: (*range(400, 406), *range(451, 457), 406, 407, 408, 481, 482, 483),
+    3: (*range(410, 416), *range(457, 463), 416, 417, 418, 484, 485, 486),
+    0: (*range(420, 426), *range(463, 469), 426, 427, 428, 487, 488, 489),
+    1: (*range(430, 436), *range(469, 475), 436, 437, 438, 491, 492, 493),
+}
+_LINK_TRAFFIC = (*range(440, 446), *range(475, 481), 446, 447, 448, 494, 495, 496)
 _FABRIC_FAILED, _NVML_ERROR = 4, -8
 
 
@@ -120,12 +128,13 @@ def _identity(state: State, gpu: Gpu) -> dict[int, Value]:
         50: model.name,
         51: "GeForce" if model.fan else "NVIDIA",
         52: gpu.index,
-        **({53: str(1650000000000 + gpu.index)} if model.ecc else {}),
+        **({53: f"{1650000000 + gpu.seed}{gpu.index:03}"} if model.ecc else {}),
         UUID: gpu.uuid,
         55: gpu.minor,
         56: "2.1",
         57: gpu.bus_id,
         58: model.pci_device << 16 | 0x10DE,
+        59: 0x16C110DE,
         63: model.capability[0] << 16 | model.capability[1],
         65: {2: 1, 3: 2}.get(gpu.compute_mode, 0),
         66: int(gpu.persistence),
@@ -133,8 +142,10 @@ def _identity(state: State, gpu: Gpu) -> dict[int, Value]:
         69: model.compute_slices if gpu.mig else 0,
         80: "7.16",
         82: "G520.0200.00.05",
+        83: 0x5EED,
         INFOROM_VALID: 1,
         85: "96.00.99.00.01",
+        94: int(model.gpm),
         500: 2 * model.guest,
         526: int(model.guest),
     }
@@ -175,7 +186,7 @@ def _memory(gpu: Gpu, instance: Instance | None, at: float) -> dict[int, Value]:
         return known
     worn = readings.sram_errors(gpu)
     known |= {300: 1, 301: 1, 311: gpu.uncorrectable_errors, 313: gpu.uncorrectable_errors + worn}
-    known |= dict.fromkeys((319, 329, 342, 343, 344), 0) | {345: worn}
+    known |= dict.fromkeys(range(314, 345), 0) | {345: worn}
     known |= dict.fromkeys((310, 318), readings.corrected_errors(gpu, at, is_aggregate=False))
     known |= dict.fromkeys((312, 328), readings.corrected_errors(gpu, at, is_aggregate=True))
     if model.retires_pages:
@@ -212,13 +223,24 @@ def _links(state: State, gpu: Gpu) -> dict[int, Value]:
         known |= {173: 7, 174: fabric.mask, 175: fabric.summary}
         if fabric.is_complete:
             known[171] = _NVML_ERROR if fabric.status else 0
-    rates = {440: 1500, 449: 1500 * count, 843: 1000 * count, 897: 500 * count}
+    rates = {449: 1500 * count, 843: 1000 * count, 897: 500 * count}
+    for link in range(count):
+        rates |= {_LINK_TRAFFIC[link]: 1500, 825 + link: 1000, 879 + link: 500}
     known |= {field: int(rate * gpu.ratio) for field, rate in rates.items()}
     if model.capability >= (10, 0):
-        counts = dict.fromkeys((1201, 1203, 1206, 1209, 1213, 1214, 1219), 0)
+        counts = dict.fromkeys((*range(1200, 1215), 1219, *range(1404, 1420)), 0)
+        recoveries = [links.recoveries(gpu, link) for link in range(count)]
+        successful, failed = map(sum, zip(*recoveries, strict=True))
+        counts |= {1211: successful, 1212: failed, 1213: successful + failed}
         mantissa, exponent = readings.bit_error_ratio(gpu)
-        return known | counts | {1218: float(f"{mantissa}e-{exponent}")}
+        known |= dict.fromkeys((1215, 1217), mantissa << 8 | exponent)
+        known |= dict.fromkeys((1216, 1218), float(f"{mantissa}e-{exponent}"))
+        place: dict[int, Value] = {575: 1, 576: 1, 577: gpu.index + 1}
+        place[571] = f"{0x2C5E_AB00_0000_0100 + gpu.index:#018x}"
+        return known | counts | place
+    for counter, fields in _LINK_ERRORS.items():
+        known |= {fields[link]: links.errors(gpu, link, counter) for link in range(count)}
     # For the last three it reads link 0 alone.
-    counters = {409: 2, 419: 3, 429: 0, 439: 1}
+    counters = {409: 2, 419: 3, 429: 0, 439: 1, 1220: 4}
     totals = {field: links.errors(gpu, count - 1, each) for field, each in counters.items()}
     return known | totals | dict.fromkeys((497, 498, 499), 0)
