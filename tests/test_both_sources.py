@@ -18,6 +18,7 @@ OF_ALL_LINKS = {f"DCGM_FI_DEV_NVLINK_ERROR_DL_{each}" for each in ("CRC", "RECOV
 NOT_THROUGH_DCGM = "DCGM_FI_DEV_NVLINK_PPCNT_IBPC_PORT_XMIT_WAIT"
 # No simulated GPU has these.
 NEVER_SIMULATED = ("APP_", "POWER_INFOROM", "C2C", "CACHE", "NVDEC7", "NVJPG7", "NVOFA1", "ELAPSED")
+NEVER_SIMULATED += ("PWR_SMOOTHING", "CC_MODE", "AUTOBOOST", "CHASSIS", "TRAY_INDEX")
 
 
 def readings(node):
@@ -61,6 +62,7 @@ def test_both_sources_give_the_same_value_for_every_row(node, monkeypatch):
             differences[key] = ours, theirs
     assert differences == {}
     unseen = {field.name for field in SERVED} - {name for _, _, name in by_dcgm}
+    unseen.remove(NOT_THROUGH_DCGM)
     assert {name for name in unseen if not any(part in name for part in NEVER_SIMULATED)} == set()
 
 
