@@ -70,5 +70,6 @@ def test_the_first_scrape_starts_the_agent_on_systemds_socket(node):
     node.sh(example("systemd.md", "enable --now gpuwarden.socket"))
     assert node.show("ActiveState") == "inactive"
     node.until_scraped("DCGM_FI_DEV_GPU_TEMP")
-    node.sh("systemctl restart --no-block gpuwarden")
+    # In two steps, since a stopping agent closes the connections that it has already accepted.
+    node.sh("systemctl stop gpuwarden && systemctl start --no-block gpuwarden")
     node.until_scraped("DCGM_FI_DEV_GPU_TEMP")  # a refused connection would raise
