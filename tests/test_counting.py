@@ -416,14 +416,19 @@ def test_the_nodes_of_a_large_cluster_do_not_all_ask_at_once(node, monkeypatch):
         assert sum(each.startswith("squeue") for each in node.slurm.calls) == count
 
 
-def test_after_a_long_absence_the_accounting_database_names_them(node, monkeypatch):
+def run_a_job_with_accounting(node, monkeypatch):
+    """Run job 1 for 3 s on a node that has `sacct`, and return its start."""
     monkeypatch.setattr(past_jobs.secrets, "token_hex", lambda _: "x")
     shutil.copy(node.slurm.programs / "squeue", node.slurm.programs / "sacct")
     node.start()
     node.run(1)
     node.submit(1)
     node.run(3)
-    start = int(node.wall()) - 3
+    return int(node.wall()) - 3
+
+
+def test_after_a_long_absence_the_accounting_database_names_them(node, monkeypatch):
+    start = run_a_job_with_accounting(node, monkeypatch)
     node.pause(3600)
     node.slurm.end(1)
     (node.slurm.programs / "records/1").unlink()
@@ -447,13 +452,7 @@ def test_after_a_long_absence_the_accounting_database_names_them(node, monkeypat
 @pytest.mark.parametrize("has_ended", [False, True])
 def test_a_job_that_was_resized_during_a_long_absence_is_one_run(node, monkeypatch, has_ended):
     """The accounting database ends a job's row at each resize, and begins another."""
-    monkeypatch.setattr(past_jobs.secrets, "token_hex", lambda _: "x")
-    shutil.copy(node.slurm.programs / "squeue", node.slurm.programs / "sacct")
-    node.start()
-    node.run(1)
-    node.submit(1)
-    node.run(3)
-    start = int(node.wall()) - 3
+    start = run_a_job_with_accounting(node, monkeypatch)
     node.pause(297)
     times = [(start, start + 100), (start + 100, start + 300 if has_ended else "Unknown")]
     rows = [(1, 1, 5001, "alice", "lab", "gpu", *each, 1, "gres/gpu=1", "train") for each in times]
