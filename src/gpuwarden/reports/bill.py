@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import quoted
-from gpuwarden.reports.period import Period, format_time
+from gpuwarden.reports.period import Period, format_time, hours
 from gpuwarden.reports.prices import Price, price_of
 from gpuwarden.reports.promql import JOB_FILES, KUBELET, SLURM, Selection
 from gpuwarden.reports.server import Server
@@ -99,10 +99,6 @@ def bill(
     notes += _about_prices(prices, fitting) if prices else ()
     start, end, total = format_time(period.start), format_time(period.end), _figures(billed, rates)
     return Bill("usage", by, start, end, rows, Figures(**total), rates, notes, server.warnings)
-
-
-def hours(seconds: float) -> float:
-    return round(seconds / 3600, 6)
 
 
 def _by_model(counters: Mapping[Counter, Amounts]) -> dict[str, float]:

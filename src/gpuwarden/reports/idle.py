@@ -12,9 +12,8 @@ from msgspec import Struct
 
 from gpuwarden.base.durations import format_duration
 from gpuwarden.base.errors import InputError
-from gpuwarden.reports.bill import hours
 from gpuwarden.reports.idle_queries import Queries, queries
-from gpuwarden.reports.period import Period, format_time
+from gpuwarden.reports.period import Period, format_time, hours
 from gpuwarden.reports.promql import JOB_FILES, KUBELET, SLURM, Selection, owner_label
 from gpuwarden.reports.server import Series, Server, in_parts
 from gpuwarden.reports.team_counters import Counter, Node, can_select, on_nodes, read_growth

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gpuwarden.model.usage import RecordedXid
 from gpuwarden.reports.figures import Accuracy, DeviceUse, HoldPeriod, rounded
-from gpuwarden.reports.period import Period, format_time
+from gpuwarden.reports.period import Period, format_time, hours
 from gpuwarden.reports.scrapes import Holding, Scrape
 from gpuwarden.reports.subjects import Member
 from gpuwarden.reports.totals import NodeTotals
@@ -224,7 +224,7 @@ def _is_next_run(part: Part, run: Sequence[Part]) -> bool:
 
 
 def _hours(seconds: float | None) -> float | None:
-    return None if seconds is None else round(seconds / 3600, 6)
+    return None if seconds is None else hours(seconds)
 
 
 def _tenure(period: Period) -> HoldPeriod:

@@ -49,3 +49,8 @@ def parse_moment(flag: str, text: str, origin: float) -> float:
             f"{flag}: {quoted(text)} is not a time; "
             "write 90m, 7d, 2026-03-01 or 2026-03-01T14:00+01:00"
         ) from error
+
+
+def hours(seconds: float) -> float:
+    """Convert to hours, as exact as the reports give them."""
+    return round(seconds / 3600, 6)
