@@ -156,6 +156,6 @@ def test_status_loads_nothing_of_the_agent_or_of_linux(fleet):
     loaded = subprocess.check_output([sys.executable, "-c", program], env=variables, text=True)
     assert "No GPU node was found" in loaded
     unwanted = ("aiohttp", "rich", "pynvml", "grpclib", "gpuwarden.agent.core", "asyncio")
-    unwanted += ("lightkube", "h2.connection", "anyio.abc")
+    unwanted += ("h2.connection", "anyio.abc")
     unwanted += tuple(f"gpuwarden.{name}" for name in ("host", "driver", "repair", "health"))
     assert [name for name in unwanted if name in loaded.split()] == []

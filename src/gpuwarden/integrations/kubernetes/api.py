@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
-from functools import cache, partial
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -173,7 +173,7 @@ async def connect(kubeconfig: Path | None) -> AsyncGenerator[Client]:
     """Open a client with fresh credentials. Without a kubeconfig it uses the service account."""
     try:
         # In a thread, so that a stalled disk does not stop the agent.
-        module = await in_thread(partial(_load_libraries, kubeconfig), _IMPORT_TIMEOUT)
+        module = await in_thread(_load_libraries, _IMPORT_TIMEOUT)
     except OSError as error:
         raise ActionError(
             f"cannot read gpuwarden's own files: {error.strerror}; check their disk"
@@ -245,7 +245,7 @@ def explain(error: Exception, rights: str) -> str:
         return forbidden(rights)
     if status_code(error) == NOT_FOUND:
         return "the API server does not have this resource"
-    if isinstance(error, ReplyTooLargeError | ActionError):
+    if isinstance(error, ReplyTooLargeError | ActionError | InputError):
         return str(error)
     if isinstance(error, TimeoutError):
         return "the API server takes too long to answer; check the API server and the network"
@@ -271,12 +271,10 @@ def check_count(count: int, kind: str) -> None:
 
 
 @cache
-def _load_libraries(kubeconfig: Path | None) -> Any:
+def _load_libraries() -> Any:
     """Import all that a request needs. anyio, under httpx, loads its parts only on first use."""
     anyio = import_module("anyio")
     anyio.run(anyio.sleep, 0)
-    if kubeconfig:
-        import_module("lightkube")
     return import_module(f"{__package__}.credentials")
 
 

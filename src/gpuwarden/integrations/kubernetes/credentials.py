@@ -1,10 +1,11 @@
-"""Makes the HTTP client for the API server, from the pod's service account or a kubeconfig."""
+"""Makes the agent's HTTP client, from the pod's service account or a kubeconfig."""
 
 import contextlib
 import logging
 import os
 import ssl
 from collections.abc import AsyncGenerator, Callable
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,7 +15,9 @@ import httpx2
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text_files import stamp_of
 from gpuwarden.base.threads import SerialIO
-from gpuwarden.base.yaml_files import read_yaml
+from gpuwarden.integrations.kubernetes.cluster.authentication import Access
+from gpuwarden.integrations.kubernetes.cluster.credential_plugin import run_plugin_unattended
+from gpuwarden.integrations.kubernetes.cluster.kubeconfig import load_agents_access
 from gpuwarden.integrations.kubernetes.settings import SERVICE_ACCOUNT_TOKEN
 
 MAX_ERROR_BODY = 64 * 2**10
@@ -23,9 +26,11 @@ _Result = TypeVar("_Result")
 # A fence asks every 5 s, which is just when httpx would close an idle connection.
 _LIMITS = httpx2.Limits(max_connections=100, max_keepalive_connections=20, keepalive_expiry=30)
 _files = SerialIO(timeout=5.0)
-# The last client's parameters, and what they were made from. Each new TLS context may read the
-# system's authorities, which takes 1.7 MiB that malloc then keeps.
-_last: dict[str, Any] = {}
+# The last TLS context, and what it was made from. Each new one may read the system's authorities,
+# which takes 1.7 MiB that malloc then keeps.
+_last_tls: dict[str, Any] = {}
+# The plugin's last credentials, and the kubeconfig's entries that they were issued for.
+_last_issued: dict[str, Any] = {}
 
 for _name in ("httpx2", "httpcore2"):  # they log every request
     logging.getLogger(_name).setLevel(logging.WARNING)
@@ -33,44 +38,50 @@ for _name in ("httpx2", "httpcore2"):  # they log every request
 
 async def http_client(kubeconfig: Path | None) -> httpx2.AsyncClient:
     """Read the credentials again, which picks up rotated ones. None is the service account."""
-    client = await _in_thread(lambda: _from_kubeconfig(kubeconfig) if kubeconfig else _in_pod())
-    client.event_hooks["response"].append(_cut_error_body)
-    return client
+    access = await _in_thread(partial(load_agents_access, kubeconfig) if kubeconfig else _in_pod)
+    return await _in_thread(partial(_make_client, access, await _logged_in(access)))
 
 
-def _in_pod() -> httpx2.AsyncClient:
+def _in_pod() -> Access:
     host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
+    cluster = {
+        "server": str(httpx2.URL(scheme="https", host=host, port=int(port))),
+        "certificate-authority": str(SERVICE_ACCOUNT_TOKEN.with_name("ca.crt")),
+    }
+    return Access("", cluster, {"tokenFile": str(SERVICE_ACCOUNT_TOKEN)})
+
+
+async def _logged_in(access: Access) -> Access:
+    """Add the plugin's credentials, if there is one. They serve until they are refused."""
+    if not access.plugin:
+        return access
+    if _last_issued.get("access") != access:
+        issued = await run_plugin_unattended(access.plugin, access.cluster)
+        _last_issued.update(access=access, issued=issued)
+    return access.with_credentials(_last_issued["issued"])
+
+
+def _make_client(access: Access, logged_in: Access) -> httpx2.AsyncClient:
+    async def add_extensions(request: httpx2.Request) -> None:
+        request.extensions.update(access.extensions)
+
     return httpx2.AsyncClient(
-        base_url=httpx2.URL(scheme="https", host=host, port=int(port)),
-        verify=ssl.create_default_context(cafile=SERVICE_ACCOUNT_TOKEN.with_name("ca.crt")),
-        auth=_TokenFile(SERVICE_ACCOUNT_TOKEN),
+        **logged_in.client_options(),
+        verify=_tls_context(logged_in),
+        auth=_Renewal(access) if access.plugin or "tokenFile" in access.user else None,
         limits=_LIMITS,
+        event_hooks={"request": [add_extensions], "response": [_cut_error_body]},
     )
 
 
-def _from_kubeconfig(kubeconfig: Path) -> httpx2.AsyncClient:
-    """Let lightkube interpret a kubeconfig. Only this uses its undocumented `client_adapter`."""
-    # Imported here, since lightkube loads 3 MiB of typed models that an agent in a pod never needs.
-    from lightkube import KubeConfig
-    from lightkube.config import client_adapter
-
-    content = read_yaml(path := kubeconfig.expanduser())
-    if not isinstance(content, dict) or not {"clusters", "contexts"} <= content.keys():
-        raise InputError(f"{path} is not a kubeconfig, because it has no clusters or contexts")
-    config = KubeConfig.from_dict(content, fname=path).get()
-    assert config
-    user = config.user
-    files = (
-        config.cluster.certificate_auth,
-        *((user.client_cert, user.client_key) if user else ()),
-    )
-    basis = (config, [stamp_of(Path(config.abs_file(each))) for each in files if each])
-    if _last.get("basis") != basis:
-        _last.update(basis=basis, parameters=client_adapter.ConnectionParams().httpx_params(config))
-    client = httpx2.AsyncClient(**_last["parameters"], limits=_LIMITS)
-    if user and user.token_file:  # lightkube would read it on the event loop
-        client.auth = _TokenFile(path.parent / user.token_file)
-    return client
+def _tls_context(access: Access) -> ssl.SSLContext:
+    keys = ("client-certificate", "client-key")
+    files = (access.cluster.get("certificate-authority"), *map(access.user.get, keys))
+    basis = (access, [stamp_of(Path(each)) for each in files if each])
+    if _last_tls.get("basis") != basis:
+        _last_tls.update(basis=basis, context=access.tls_context())
+    context: ssl.SSLContext = _last_tls["context"]
+    return context
 
 
 async def _cut_error_body(response: httpx2.Response) -> None:
@@ -86,26 +97,34 @@ async def _cut_error_body(response: httpx2.Response) -> None:
     response.stream = httpx2.ByteStream(start[:MAX_ERROR_BODY])
 
 
-class _TokenFile(httpx2.Auth):
-    """A bearer token from a file, which is read again when the API server refuses the token."""
+class _Renewal(httpx2.Auth):
+    """Reads the token's file or runs the plugin again, when the API server refuses a request.
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._token = ""
+    A new token serves at once. A new certificate serves the next client.
+    """
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+        self._renewed: str | None = None
 
     async def async_auth_flow(
         self, request: httpx2.Request
     ) -> AsyncGenerator[httpx2.Request, httpx2.Response]:
-        for _ in range(2):
-            self._token = self._token or (await _in_thread(self._path.read_text)).strip()
-            request.headers["Authorization"] = f"Bearer {self._token}"
-            if (yield request).status_code != HTTPStatus.UNAUTHORIZED:
-                return
-            self._token = ""
+        if self._renewed:
+            request.headers["Authorization"] = self._renewed
+        if (yield request).status_code != HTTPStatus.UNAUTHORIZED:
+            return
+        _last_issued.clear()
+        self._renewed = await _in_thread((await _logged_in(self._access)).authorization)
+        if self._renewed:
+            request.headers["Authorization"] = self._renewed
+            yield request
 
 
 async def _in_thread(read: Callable[[], _Result]) -> _Result:
     try:
         return await _files.run(read)
     except TimeoutError as error:
-        raise InputError("reading the kubeconfig, a certificate or the token hangs") from error
+        raise InputError(
+            "reading the kubeconfig, a certificate or the token hangs; check their file system"
+        ) from error

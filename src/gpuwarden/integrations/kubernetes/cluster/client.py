@@ -10,7 +10,7 @@ from msgspec import Struct, ValidationError, convert, field, to_builtins
 
 from gpuwarden.base.errors import InputError, did_you_mean
 from gpuwarden.base.text import brief, quoted
-from gpuwarden.integrations.kubernetes.cluster.kubeconfig import Access
+from gpuwarden.integrations.kubernetes.cluster.authentication import Access
 from gpuwarden.integrations.kubernetes.cluster.nodes import Node, judge, rank
 from gpuwarden.integrations.kubernetes.cluster.session import RefusedError, Session, ignoring
 from gpuwarden.integrations.kubernetes.settings import DEFAULT_NAMESPACE, LEASE_LABEL, PAUSE

@@ -1,4 +1,8 @@
-"""Runs a kubeconfig's `exec` plugin."""
+"""Runs a kubeconfig's `exec` plugin, for a command or for the agent.
+
+Both functions return the plugin's credentials, as the keys of a kubeconfig's user. They raise
+InputError, or ValueError if the entry is malformed.
+"""
 
 import base64
 import json
@@ -17,6 +21,7 @@ _CLUSTER_KEYS = (
     *("certificate-authority-data", "proxy-url"),
 )
 _EXTENSION = "client.authentication.k8s.io/exec"
+AGENT_TIMEOUT = 30.0
 
 
 class _Variable(msgspec.Struct):
@@ -33,6 +38,26 @@ class _Plugin(msgspec.Struct, rename="camel"):
     interactive_mode: str | None = None
     provide_cluster_info: bool = False
 
+    @property
+    def title(self) -> str:
+        return f"the credential plugin {quoted(self.command)}"
+
+    @property
+    def words(self) -> list[str]:
+        return [self.command, *(self.args or ())]
+
+    def environment(self, cluster: Mapping[str, Any], *, is_interactive: bool) -> dict[str, str]:
+        spec: dict[str, object] = {"interactive": is_interactive}
+        if self.provide_cluster_info:
+            spec["cluster"] = _cluster_info(cluster)
+        request = {"apiVersion": self.api_version, "kind": "ExecCredential", "spec": spec}
+        variables = {each.name: each.value for each in self.env or ()}
+        return os.environ | variables | {"KUBERNETES_EXEC_INFO": json.dumps(request)}
+
+    def cannot_run(self, error: OSError) -> InputError:
+        remedy = brief(" ".join((self.install_hint or "install it").split()), 400)
+        return InputError(f"cannot run {self.title}: {error.strerror}; {remedy}")
+
 
 class _Credentials(msgspec.Struct, rename="camel"):
     token: str = ""
@@ -45,35 +70,48 @@ class _Reply(msgspec.Struct):
 
 
 def run_plugin(entry: object, cluster: Mapping[str, Any]) -> dict[str, str]:
-    """Return the plugin's credentials, as the keys of a kubeconfig's user.
-
-    Raises InputError, or ValueError if the entry is malformed.
-    """
+    """Run it without a deadline, and with our standard error, since it may have the user log in."""
     plugin = msgspec.convert(entry, _Plugin)
-    title = f"the credential plugin {quoted(plugin.command)}"
     is_interactive = plugin.interactive_mode != "Never" and os.isatty(0)
-    spec: dict[str, object] = {"interactive": is_interactive}
-    if plugin.provide_cluster_info:
-        spec["cluster"] = _cluster_info(cluster)
-    request = {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}
-    variables = {each.name: each.value for each in plugin.env or ()}
     try:
-        # Without a deadline, and with our standard error, since it may have the user log in.
         done = subprocess.run(
-            [plugin.command, *(plugin.args or ())],
-            env=os.environ | variables | {"KUBERNETES_EXEC_INFO": json.dumps(request)},
+            plugin.words,
+            env=plugin.environment(cluster, is_interactive=is_interactive),
             stdin=None if is_interactive else subprocess.DEVNULL,
             stdout=subprocess.PIPE,
         )
     except OSError as error:
-        remedy = brief(" ".join((plugin.install_hint or "install it").split()), 400)
-        raise InputError(f"cannot run {title}: {error.strerror}; {remedy}") from error
+        raise plugin.cannot_run(error) from error
     if done.returncode:
-        raise InputError(f"{title} ended with status {done.returncode}; log in again")
+        raise InputError(f"{plugin.title} ended with status {done.returncode}; log in again")
+    return _credentials_in(done.stdout, plugin)
+
+
+async def run_plugin_unattended(entry: object, cluster: Mapping[str, Any]) -> dict[str, str]:
+    """Run it without a terminal, and kill it after AGENT_TIMEOUT."""
+    from gpuwarden.base.programs import TooMuchOutputError, run_program  # needs Linux and asyncio
+
+    plugin, remedy = msgspec.convert(entry, _Plugin), "run it as the agent's user to see why"
+    environment = plugin.environment(cluster, is_interactive=False)
     try:
-        given = msgspec.json.decode(done.stdout, type=_Reply).status
+        done = await run_program(plugin.words, environment, AGENT_TIMEOUT)
+    except (TimeoutError, TooMuchOutputError) as error:
+        text = f"{plugin.title} gave no credentials in {AGENT_TIMEOUT:g} s; {remedy}"
+        raise InputError(text) from error
+    except OSError as error:
+        raise plugin.cannot_run(error) from error
+    if done.status:
+        said = f" ({brief(done.stderr, 200)})" if done.stderr else ""
+        raise InputError(f"{plugin.title} ended with status {done.status}{said}; {remedy}")
+    return _credentials_in(done.text, plugin)
+
+
+def _credentials_in(output: bytes | str, plugin: _Plugin) -> dict[str, str]:
+    try:
+        given = msgspec.json.decode(output, type=_Reply).status
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{title} printed no ExecCredential; check the kubeconfig") from error
+        text = f"{plugin.title} printed no ExecCredential; check the kubeconfig"
+        raise InputError(text) from error
     found = {
         "token": given.token,
         "client-certificate-data": _encoded(given.client_certificate_data),

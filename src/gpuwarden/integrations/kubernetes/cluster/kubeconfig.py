@@ -1,31 +1,25 @@
-"""Finds a user's kubeconfig as kubectl does, and makes an HTTP client from it."""
+"""Finds a kubeconfig as kubectl does, and chooses its context."""
 
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-import httpx2
 import msgspec
 
-from gpuwarden import __version__
 from gpuwarden.base.errors import InputError, did_you_mean
 from gpuwarden.base.text import brief, quoted
 from gpuwarden.base.text_files import why_unreadable
-from gpuwarden.base.yaml_files import parse_documents
-from gpuwarden.integrations.kubernetes.cluster.authentication import authorization, tls_context
+from gpuwarden.base.yaml_files import parse_documents, read_yaml
+from gpuwarden.integrations.kubernetes.cluster.authentication import Access, Entry
 
 _FILE_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
-_TIMEOUT = httpx2.Timeout(30, connect=10)
-
-_Entry = dict[str, Any]
 
 
 class _Named(msgspec.Struct):
     name: str
-    cluster: _Entry | None = None
-    user: _Entry | None = None
-    context: _Entry | None = None
+    cluster: Entry | None = None
+    user: Entry | None = None
+    context: Entry | None = None
 
 
 class _File(msgspec.Struct, rename="kebab"):
@@ -35,69 +29,31 @@ class _File(msgspec.Struct, rename="kebab"):
     contexts: list[_Named] | None = None
 
 
-class Access(msgspec.Struct, frozen=True):
-    """One context of a kubeconfig, with its entries as they are written there."""
-
-    context: str
-    cluster: _Entry
-    user: _Entry
-
-    @property
-    def server(self) -> str:
-        return brief(self.cluster["server"])
-
-    @property
-    def extensions(self) -> dict[str, str]:
-        """What each request needs, besides the client."""
-        name = self.cluster.get("tls-server-name")
-        return {"sni_hostname": str(name)} if name else {}
-
-    def http_client(self) -> httpx2.Client:
-        """Make a client with fresh credentials. Raises InputError."""
-        try:
-            user = self._credentials()
-            return httpx2.Client(
-                base_url=self.cluster["server"],
-                verify=tls_context(self.cluster, user),
-                headers=self._headers(authorization(user)),
-                proxy=str(self.cluster.get("proxy-url") or "") or None,
-                timeout=_TIMEOUT,
-            )
-        except (httpx2.InvalidURL, ImportError, OSError, TypeError, ValueError) as e:
-            raise InputError(
-                f"the context {quoted(self.context)} is unusable: {brief(e, 200)}; check its "
-                "server, certificates and keys in the kubeconfig"
-            ) from e
-
-    def _credentials(self) -> _Entry:
-        user = {key: value for key, value in self.user.items() if value}
-        plugin = user.pop("exec", None)
-        if plugin and not user.keys() & {"token", "tokenFile"}:
-            from gpuwarden.integrations.kubernetes.cluster.credential_plugin import run_plugin
-
-            user |= run_plugin(plugin, self.cluster)
-        return user
-
-    def _headers(self, credentials: str | None) -> list[tuple[str, str]]:
-        user, headers = self.user, [("User-Agent", f"gpuwarden/{__version__}")]
-        headers += [("Authorization", credentials)] if credentials else []
-        if user.get("as-user-extra"):
-            raise ValueError("as-user-extra is not supported")
-        names = {"as": "Impersonate-User", "as-uid": "Impersonate-Uid"}
-        headers += [(name, user[key]) for key, name in names.items() if user.get(key)]
-        return headers + [("Impersonate-Group", each) for each in user.get("as-groups") or ()]
-
-
 def load_access(given: Path | None, context: str | None, variables: Mapping[str, str]) -> Access:
-    """Merge the kubeconfig files, of which the first to set a thing wins. Raises InputError."""
-    files = {path: _read(path) for path in _paths(given, variables)}
-    entries: dict[str, dict[str, _Entry]] = {"context": {}, "cluster": {}, "user": {}}
+    """Read the files that kubectl would, for a command. Raises InputError."""
+    return _choose({path: _read(path) for path in _paths(given, variables)}, context)
+
+
+def load_agents_access(path: Path) -> Access:
+    """Read the current context of one file, within the agent's limits. Raises InputError."""
+    file = _convert(read_yaml(path := _absolute(path)), path)
+    if not file.current_context:
+        raise InputError(
+            f"{path} is not a kubeconfig with a current context; set one, or give --kubeconfig "
+            "the file with the agent's credentials"
+        )
+    return _choose({path: file}, None)
+
+
+def _choose(files: Mapping[Path, _File], context: str | None) -> Access:
+    """Merge the files, of which the first to set a thing wins, and look the context up."""
+    entries: dict[str, dict[str, Entry]] = {"context": {}, "cluster": {}, "user": {}}
     for path, file in files.items():
         for kind, known in entries.items():
             for each in getattr(file, f"{kind}s") or ():
                 known.setdefault(each.name, _anchored(getattr(each, kind) or {}, path.parent))
 
-    def find(kind: str, name: object) -> _Entry:
+    def find(kind: str, name: object) -> Entry:
         if not isinstance(name, str) or name not in entries[kind]:
             raise InputError(
                 f"the kubeconfig has no {kind} {quoted(name)}"
@@ -112,7 +68,8 @@ def load_access(given: Path | None, context: str | None, variables: Mapping[str,
     cluster = find("cluster", chosen.get("cluster"))
     if not cluster.get("server"):
         raise InputError(f"the context {quoted(name)} has no server; correct the kubeconfig")
-    return Access(name, cluster, find("user", chosen["user"]) if chosen.get("user") else {})
+    user = find("user", chosen["user"]) if chosen.get("user") else {}
+    return Access(name, cluster, {key: value for key, value in user.items() if value})
 
 
 def _paths(given: Path | None, variables: Mapping[str, str]) -> list[Path]:
@@ -136,13 +93,17 @@ def _read(path: Path) -> _File:
         documents = parse_documents(path.read_text("utf-8-sig"), str(path))
     except (OSError, ValueError) as error:
         raise InputError(f"{why_unreadable(path, error)}; name a kubeconfig") from error
+    return _convert(documents[0] if documents else None, path)
+
+
+def _convert(content: object, path: Path) -> _File:
     try:
-        return msgspec.convert(documents[0], _File) if documents else _File()
+        return _File() if content is None else msgspec.convert(content, _File)
     except msgspec.ValidationError as error:
         raise InputError(f"{path} is not a kubeconfig ({brief(error)}); correct it") from error
 
 
-def _anchored(entry: _Entry, folder: Path) -> _Entry:
+def _anchored(entry: Entry, folder: Path) -> Entry:
     """Make an entry's paths absolute, since each is relative to the file that has it."""
     entry = entry | {key: str(folder / str(entry[key])) for key in _FILE_KEYS if entry.get(key)}
     match entry:

@@ -12,7 +12,7 @@ import msgspec
 
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import brief, quoted
-from gpuwarden.integrations.kubernetes.cluster.kubeconfig import Access
+from gpuwarden.integrations.kubernetes.cluster.authentication import Access
 from gpuwarden.model.fleet import UnavailableError
 
 # As kubectl's.
@@ -93,8 +93,6 @@ class Session:
     def _send(self, method: str, path: str, more: Mapping[str, Any]) -> httpx2.Response:
         try:
             return self._http.request(method, path, extensions=self._access.extensions, **more)
-        except httpx2.LocalProtocolError as error:  # its message would show the token
-            raise InputError("the token is not valid in a header; log in again") from error
         except httpx2.HTTPError as error:
             raise UnavailableError(
                 f"cannot reach the API server at {self._access.server}: "
