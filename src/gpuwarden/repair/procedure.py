@@ -5,7 +5,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import msgspec
 
@@ -171,6 +171,19 @@ class Plan:
         for guard in self.targets.context.mig_guards:
             with self.errors_as_blockers():
                 await guard(processes)
+
+
+class Observer(Protocol):
+    """Stores what must agree with the journal. The runner calls it under the journal's lock.
+
+    It raises nothing, and waits only briefly.
+    """
+
+    async def before_plan(self, requester: Requester) -> None:
+        """Note that the journal's next entry, if there is to be one, is this requester's."""
+
+    async def after_restore(self, repair: ActiveRepair) -> None:
+        """Note that the work on the GPUs has ended. The journal still has its entry."""
 
 
 class Procedure(ABC, Generic[_Request]):

@@ -18,7 +18,7 @@ from gpuwarden.repair.fence_keeper import FenceKeeper
 from gpuwarden.repair.idle_wait import HeldBackError, fence_and_wait, plan_fences_and_wait
 from gpuwarden.repair.journal import Journal
 from gpuwarden.repair.pausing import pause_again
-from gpuwarden.repair.procedure import ActiveRepair, DeferredError, Plan, Procedure
+from gpuwarden.repair.procedure import ActiveRepair, DeferredError, Observer, Plan, Procedure
 from gpuwarden.repair.resuming import ClientResumer
 from gpuwarden.repair.target_state import TargetState
 
@@ -44,6 +44,8 @@ class RepairRunner:
     ) -> None:
         self._keeper = keeper
         self.resumer = ClientResumer(context, keeper)
+        # They are called in this order.
+        self.observers: list[Observer] = []
         # The request that has the lock, and its GPUs.
         self._requester: Requester | None = None
         self.gpus_under_way: Sequence[Gpu] = ()
@@ -77,6 +79,8 @@ class RepairRunner:
                 self._requester, self.gpus_under_way = requester, gpus
                 await self._recover(requester)
             await context.monitor.refresh_owners()
+            for observer in self.observers:
+                await observer.before_plan(requester)
             plans = await procedure.plan(request, TargetState(context, gpus), requester)
             for plan in plans:
                 if procedure.needs_idle_gpus:
@@ -208,6 +212,7 @@ class RepairRunner:
             result = Result.FAILED
             repair.errors.append(f"gpuwarden has a bug, please report it: {error!r}")
         await procedure.restore(repair)
+        await self._tell_observers(repair)
         await self._release(repair)
         if result is Result.SUCCESS and repair.errors and self._is_unrestored(gpus):
             result = Result.FAILED
@@ -246,6 +251,7 @@ class RepairRunner:
         else:
             await pause_again(repair)
             result = Result.SUCCESS if await procedure.recover(repair) else result
+            await self._tell_observers(repair)
         await self._release(repair)
         await self.resumer.let_clients_in()
         for error in repair.errors:
@@ -258,6 +264,10 @@ class RepairRunner:
                 f"the interrupted {procedure.title(entry.gpus)}: "
                 + (". ".join(repair.errors) or outcome),
             )
+
+    async def _tell_observers(self, repair: ActiveRepair) -> None:
+        for observer in self.observers:
+            await observer.after_restore(repair)
 
     async def _release(self, repair: ActiveRepair) -> None:
         """Resume monitoring, start the stopped clients, and lift the fences. It raises nothing."""

@@ -1,5 +1,6 @@
 """Keeps layouts.json, which has the layout that gpuwarden last applied to each GPU."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Collection
 from functools import partial
@@ -8,12 +9,16 @@ from pathlib import Path
 import msgspec
 
 from gpuwarden.base import state_files
-from gpuwarden.base.errors import InputError
+from gpuwarden.base.errors import ActionError, InputError
 from gpuwarden.base.threads import SerialIO
 from gpuwarden.model.devices import Gpu
+from gpuwarden.model.repairs import MIG_LAYOUT, Stage
 from gpuwarden.model.setups import Setup
+from gpuwarden.repair.apply_setup import read_setup
+from gpuwarden.repair.context import Requester
 from gpuwarden.repair.journal import IO_TIMEOUT
 from gpuwarden.repair.layout_requests import parse_layout_or_mode
+from gpuwarden.repair.procedure import ActiveRepair
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +51,10 @@ def notation_of(setup: Setup) -> str:
 
 
 class LayoutMemory:
-    """Only `load` raises anything."""
+    """Records each new layout as an `Observer`, whether or not --restore-layout is on.
+
+    Only `load` raises anything.
+    """
 
     def __init__(self, path: Path, boot_id: str) -> None:
         self.path, self._boot_id, self._io = path, boot_id, SerialIO(IO_TIMEOUT)
@@ -57,6 +65,19 @@ class LayoutMemory:
         """Raises OSError."""
         gpus = (await self._io.run(self._read)).gpus
         self.due = {uuid: e.layout for uuid, e in gpus.items() if e.boot_id != self._boot_id}
+
+    async def before_plan(self, requester: Requester) -> None:
+        pass
+
+    async def after_restore(self, repair: ActiveRepair) -> None:
+        entry = repair.entry
+        has_changed = entry.procedure == MIG_LAYOUT and entry.stage is Stage.PARTITION
+        if has_changed and not (entry.setups or repair.is_recovered):
+            with contextlib.suppress(ActionError):
+                setup = await read_setup(repair.context.driver, entry.gpus[0])
+                # A mode that is only pending comes with an error, and is what the next boot brings.
+                if not repair.errors or setup.mig != setup.mig_pending:
+                    await self.record(entry.gpus[0], setup)
 
     async def record(self, gpu: Gpu, setup: Setup) -> None:
         """Take the setup that a layout change has left."""

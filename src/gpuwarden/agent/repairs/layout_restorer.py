@@ -29,7 +29,7 @@ RETRY_PAUSE, TIMEOUT = 10.0, 900.0
 
 
 class LayoutRestorer:
-    """It is also an `Observer`, which is how it learns that it has changed a GPU."""
+    """Applies the layouts that are due. As an `Observer`, it learns of a change that has failed."""
 
     def __init__(
         self,

@@ -21,7 +21,7 @@ from gpuwarden.model import control
 from gpuwarden.model.addresses import spellings
 from gpuwarden.model.cluster import Phase, RepairAction
 from gpuwarden.model.devices import Gpu
-from gpuwarden.model.repairs import RESET, Repair
+from gpuwarden.model.repairs import MIG_LAYOUT, RESET, Repair
 from gpuwarden.model.tracking import STOPPING, Ending, RepairRecord, TrackedRepair
 from gpuwarden.repair.context import Requester
 from gpuwarden.repair.journal import IO_TIMEOUT, BusyError, Journal
@@ -36,6 +36,7 @@ MAX_FINISHED = 50
 _PAUSE = 0.5
 # The longest that this file may hold up a repair.
 _BRIEF_WAIT = 2.0
+_PROCEDURES = {RepairAction.RESET: RESET, RepairAction.MIG_LAYOUT: MIG_LAYOUT}
 _LOSS = "the results of the last repairs are forgotten, but no request runs again"
 
 
@@ -249,8 +250,8 @@ class TrackedRepairs:
 
 
 def _may_own(record: RepairRecord, entry: Repair) -> bool:
-    """A command without an agent may have left an entry of its own since."""
+    """Whether the entry may be this request's. A command without an agent may have left another."""
     named = {name.strip().upper() for name in record.spec.gpus}
     has_gpus = not named or all(named & spellings(gpu) for gpu in entry.gpus)
-    is_same_kind = (record.spec.action is RepairAction.RESET) == (entry.procedure == RESET)
+    is_same_kind = _PROCEDURES.get(record.spec.action) == entry.procedure
     return record.is_under_way and is_same_kind and has_gpus

@@ -12,7 +12,6 @@ from gpuwarden.agent.repairs.code_check import CodeCheck
 from gpuwarden.agent.repairs.layout_memory import LayoutMemory
 from gpuwarden.agent.repairs.layouts import show_layouts
 from gpuwarden.agent.repairs.monitor import RepairMonitor
-from gpuwarden.agent.repairs.procedures import ObservedLayout, ObservedReset, Observer
 from gpuwarden.agent.repairs.recovery import POLL_PERIOD, Recovery
 from gpuwarden.agent.settings import Settings
 from gpuwarden.base.errors import ActionError
@@ -34,6 +33,8 @@ from gpuwarden.repair.context import Clock, RepairContext, Requester
 from gpuwarden.repair.fence_keeper import FenceKeeper
 from gpuwarden.repair.journal import BusyError, Journal
 from gpuwarden.repair.procedure import Procedure
+from gpuwarden.repair.procedures.mig_layout import MigLayoutProcedure
+from gpuwarden.repair.procedures.reset import ResetProcedure
 from gpuwarden.repair.program_fence import ProgramFence
 from gpuwarden.repair.runner import RepairRunner
 from gpuwarden.repair.site_programs import PauseFile, ProgramRebooter
@@ -79,17 +80,17 @@ class RepairService:
         switches = (*site.pause_switches, *parts.pause_switches)
         admission = Admission(settings.repair, parts.limiters, switches)
         self._keeper = keeper = FenceKeeper(context, admission)
-        self._observers: list[Observer] = []
         self._queue: TrackedRepairs | None = None
         self._restorer: LayoutRestorer | None = None
         self._layouts = LayoutMemory(settings.state_file("layouts"), cycle.health.boot_id)
         procedures: list[Procedure[Any]] = [
-            ObservedReset(self._count_reset, self._observers),
-            ObservedLayout(self._layouts, self._observers),
+            ResetProcedure(self._count_reset),
+            MigLayoutProcedure(self._layouts.record),
             *parts.procedures,
         ]
         self._code_check = CodeCheck(clock)
         self._runner = runner = RepairRunner(context, procedures, keeper, self._code_check)
+        runner.observers.append(self._layouts)
         self._recovery = Recovery(context, self._monitor, cycle.health, runner, keeper.needs)
         self._automatic = AutoReset(context, runner, keeper, self._at_limit, cycle.repairs.given_up)
         rebooters = (*site.rebooters, *parts.rebooters)
@@ -117,7 +118,8 @@ class RepairService:
             self._restorer = LayoutRestorer(
                 self._context, self._runner, self._keeper.admission, self._layouts, self._closing
             )
-            self._observers.append(self._restorer)
+            # It must report a mode that stays pending before the record of that ends its task.
+            self._runner.observers.insert(0, self._restorer)
         self._cycle.outputs.tell(self._connect)
         await self._recovery.load()
         if self._restorer:
@@ -175,7 +177,7 @@ class RepairService:
             self._queue = queue = TrackedRepairs(
                 path, self._journal, self._carry_out, self._obstacle, self._cycle.tasks
             )
-            self._observers.append(queue)
+            self._runner.observers.insert(0, queue)
             self._automatic.on_tracked, self._monitor.on_waiting = queue.add, queue.show_waiting
             if self._restorer:
                 self._restorer.on_tracked = queue.add

@@ -1,7 +1,7 @@
 """Changes MIG layouts, one GPU after the other. Work on the slices that stay keeps running."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -82,12 +82,18 @@ class _Change(NamedTuple):
 
 
 class MigLayoutProcedure(Procedure[ApplyLayouts]):
-    """`gpuwarden mig apply` and `mig clear`. Each GPU is a plan of its own."""
+    """`gpuwarden mig apply` and `mig clear`. Each GPU is a plan of its own.
+
+    `on_unchanged` is told of each GPU that already has the layout that was asked for.
+    """
 
     name = MIG_LAYOUT
     noun = "layout change"
     request_type = ApplyLayouts
     needs_idle_gpus = False
+
+    def __init__(self, on_unchanged: Callable[[Gpu, Setup], Awaitable[None]] | None = None) -> None:
+        self._on_unchanged = on_unchanged
 
     async def plan(
         self, request: ApplyLayouts, targets: TargetState, requester: Requester
@@ -96,8 +102,8 @@ class MigLayoutProcedure(Procedure[ApplyLayouts]):
         for change in changes:
             for line in change.describe(targets.context.monitor.devices(change.gpu)):
                 requester.say(line)
-            if not (change.is_needed or request.dry_run):
-                await self.note_unchanged(change.gpu, change.present)
+            if self._on_unchanged and not (change.is_needed or request.dry_run):
+                await self._on_unchanged(change.gpu, change.present)
         plans: list[Plan] = []
         for change in (each for each in changes if each.is_needed):
             plan = Plan(dataclasses.replace(targets, gpus=[change.gpu]), partial(_apply, change))
@@ -106,9 +112,6 @@ class MigLayoutProcedure(Procedure[ApplyLayouts]):
             plan.blockers += await _blockers(targets, change)
             plans.append(plan)
         return plans
-
-    async def note_unchanged(self, gpu: Gpu, setup: Setup) -> None:
-        """Take a GPU that already has the layout that was asked for."""
 
     async def restore(self, repair: ActiveRepair) -> None:
         if setups := repair.setups:
