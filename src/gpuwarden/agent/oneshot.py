@@ -14,7 +14,7 @@ from gpuwarden.agent.commands import Commands, Examine
 from gpuwarden.agent.control import ControlConnection, ControlSocket
 from gpuwarden.agent.core import Agent, create_agent
 from gpuwarden.agent.settings import Settings
-from gpuwarden.base.errors import ActionError, InputError
+from gpuwarden.base.errors import InputError
 from gpuwarden.base.state_files import RepairLock
 from gpuwarden.driver.gpu_table import MAX_SILENCE
 from gpuwarden.driver.process import START_LIMIT
@@ -24,6 +24,7 @@ from gpuwarden.model.control import SOCKET_NAME, Reply, Request
 from gpuwarden.model.devices import ProfilingState
 from gpuwarden.model.owners import Unresolved
 from gpuwarden.model.status import NodeStatus
+from gpuwarden.repair.journal import BusyError
 
 # Long enough for profiling, and soon over.
 _READ_ONLY_INTERVAL = 0.5
@@ -57,7 +58,7 @@ def oneshot_agent(
     if RepairLock(settings.state_file("repair")).is_held_elsewhere():
         if settings.read_only:
             raise InputError("a repair is running without an agent; look again when it has ended")
-        raise ActionError("another repair is running; wait until it ends")
+        raise BusyError
     started: Future[Callable[[], object]] = Future()
 
     async def run(folder: Path) -> None:

@@ -71,9 +71,8 @@ class Limit(Struct, frozen=True):
 
 def parse_limit(text: str) -> Limit:
     """Parse a text such as 3 or 10%. Raises InputError."""
-    if (found := re.fullmatch(r"([0-9]{1,3}(?:\.[0-9]{1,3})?) ?%", text)) and 0 < float(
-        found[1]
-    ) <= 100:
+    found = re.fullmatch(r"([0-9]{1,3}(?:\.[0-9]{1,3})?) ?%", text)
+    if found and 0 < float(found[1]) <= 100:
         return Limit(float(found[1]), is_percentage=True)
     if re.fullmatch(r"[0-9]{1,6}", text) and 0 < int(text) <= _MAX_LIMIT:
         return Limit(int(text))
@@ -94,9 +93,16 @@ class Hindrance(StrEnum):
 
 
 class HeldBack(Struct, frozen=True):
+    """What holds automation back now."""
+
     hindrance: Hindrance
     # The cause and the remedy.
     text: str
+
+    @property
+    def stops_repairs(self) -> bool:
+        """Whether automatic resets stop too. Without a fence, an idle GPU can still be reset."""
+        return self.hindrance is not Hindrance.NO_FENCE
 
 
 class FenceState(Struct, frozen=True):

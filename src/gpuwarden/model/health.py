@@ -29,6 +29,11 @@ class Action(StrEnum):
     def needs_operator(self) -> bool:
         return self.is_fatal or self is Action.INSPECT
 
+    @property
+    def gravity(self) -> int:
+        """Its rank, which is higher for a remedy that covers the others."""
+        return list(Action).index(self)
+
 
 _GPU_REMEDIES = {
     Action.NONE: "nothing needs doing, unless it keeps coming back",

@@ -11,7 +11,6 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from gpuwarden.base.text import brief
-from gpuwarden.model.health import Action
 from gpuwarden.model.status import GpuStatus, IssueStatus, NodeStatus
 
 VERSION = 1
@@ -137,6 +136,6 @@ def _note_of(gpu: GpuStatus) -> GpuNote:
 
 def _note(name: str, healthy: bool | None, issues: Iterable[IssueStatus]) -> GpuNote:
     grave = [each for each in issues if each.action.needs_operator]
-    grave.sort(key=lambda each: list(Action).index(each.action), reverse=True)
+    grave.sort(key=lambda each: each.action.gravity, reverse=True)
     reasons = tuple(dict.fromkeys(brief(each.reason, 40) for each in grave))[:_MAX_REASONS]
     return GpuNote(name, healthy, reasons=reasons, action=str(grave[0].action) if grave else None)

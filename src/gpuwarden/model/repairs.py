@@ -11,6 +11,9 @@ from gpuwarden.model.setups import Setup
 
 # The names of the built-in procedures.
 RESET, MIG_LAYOUT = "reset", "mig_layout"
+# The cause in the reply to a cancelled request, and how the reply to a blocked one begins. A
+# request's phase is read from them.
+WAS_CANCELLED, NOTHING_CHANGED = "it was cancelled", "nothing was changed"
 
 
 class Stage(StrEnum):

@@ -275,7 +275,7 @@ def _trouble_of(gpu: GpuStatus | MissingGpuStatus) -> Trouble:
 
 
 def _gravest(found: Iterable[model.IssueStatus]) -> str:
-    issue = max(found, key=lambda each: list(Action).index(each.action), default=None)
+    issue = max(found, key=lambda each: each.action.gravity, default=None)
     return issue.meaning if issue else ""
 
 

@@ -19,6 +19,7 @@ from gpuwarden.model.cluster import (
     RepairStatus,
 )
 from gpuwarden.model.control import Command, Finished
+from gpuwarden.model.repairs import WAS_CANCELLED
 
 # The obstacle of an agent that begins no more repairs.
 STOPPING = "the agent is stopping"
@@ -26,6 +27,8 @@ _ELLIPSIS = len("...")
 
 
 class Ending(Struct, frozen=True):
+    """The last phase of a repair, with its result or cause."""
+
     phase: Phase
     message: str
 
@@ -63,11 +66,11 @@ class TrackedRepair:
         return bool(self.record.status.phase and self.record.status.phase.is_final)
 
     def phase_after(self, finished: Finished) -> Phase:
-        """A verified reset has succeeded, even if its fence can only be lifted later."""
+        """Choose the last phase. A verified reset has succeeded, even if its fence still stands."""
         ending = self.record.ending
         if finished.succeeded or (ending and ending.phase is Phase.SUCCEEDED):
             return Phase.SUCCEEDED
-        is_cancelled = self.has_left.is_set() and "it was cancelled" in finished.message
+        is_cancelled = self.has_left.is_set() and WAS_CANCELLED in finished.message
         return Phase.CANCELLED if is_cancelled else Phase.FAILED
 
     def say(self, text: str) -> None:
@@ -77,7 +80,7 @@ class TrackedRepair:
         self._set(progress=lines[-MAX_LINES:], progress_skipped=skipped)
 
     def say_once(self, text: str) -> None:
-        """For a repair that is tried again and again."""
+        """Add a line unless it is there, as it is when a repair is tried again."""
         if shortened(text) not in self.record.status.progress:
             self.say(text)
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from gpuwarden.model.health import Action
 from gpuwarden.model.status import GpuStatus, IssueStatus, NodeStatus
 from gpuwarden.model.status_words import sentence
 
@@ -60,7 +59,7 @@ def _issues(status: NodeStatus) -> list[IssueStatus]:
 
 def _gravest(issues: Sequence[IssueStatus]) -> str:
     """Describe the issue whose remedy covers the others, or the oldest of several such."""
-    first = min(issues, key=lambda each: (-list(Action).index(each.action), each.since))
+    first = min(issues, key=lambda each: (-each.action.gravity, each.since))
     more = f" Run 'gpuwarden status' for {len(issues) - 1} more." if issues[1:] else ""
     return sentence(first) + more
 

@@ -56,7 +56,7 @@ class AutoReboot:
         is_awaited = self._may_be_pending and not self._has_failed
         keeper.needs.awaits_reboot = is_wanted = is_due and (is_awaited or not self._is_spent)
         if monitor.withdraws_devices:
-            is_admitted = keeper.outcome.scope.is_whole_node and not keeper.outcome.held_back
+            is_admitted = keeper.comparison.scope.is_whole_node and not keeper.comparison.held_back
             monitor.withhold_all(is_on=is_wanted and (is_admitted or is_awaited))
         if not is_wanted and now >= self._due:
             self._wait_for("a day since the last automatic reboot" if is_due else None)
@@ -87,10 +87,10 @@ class AutoReboot:
         return was_wanted
 
     def _verdicts(self) -> list[Verdict]:
-        """List those that a reboot may cure, which none of a GPU that is to be replaced is."""
+        """List the verdicts that call for a reboot, except those of a GPU to be replaced."""
         verdicts = self._context.monitor.verdicts()
-        hopeless = {each.gpu for each in verdicts if each.issue.action is Action.REPLACE}
-        return [e for e in verdicts if e.issue.action is Action.REBOOT and e.gpu not in hopeless]
+        to_replace = {each.gpu for each in verdicts if each.issue.action is Action.REPLACE}
+        return [e for e in verdicts if e.issue.action is Action.REBOOT and e.gpu not in to_replace]
 
     @property
     def _may_be_pending(self) -> bool:
@@ -99,6 +99,7 @@ class AutoReboot:
 
     @property
     def _is_spent(self) -> bool:
+        """Whether the day's one reboot has been asked for."""
         clock, last = self._context.clock, self._context.journal.state.rebooted_at
         is_recent = last is not None and abs(clock.wall() - last) < DAY
         return is_recent or clock.now() - self._requested_at < DAY
@@ -159,13 +160,14 @@ class AutoReboot:
         return is_clear
 
     async def _obstacle(self, rebooter: Rebooter, *, has_lock: bool = False) -> str | None:
+        """Say what keeps the reboot from being asked for now, if anything."""
         context, keeper = self._context, self._keeper
-        outcome = await keeper.compare()
-        if outcome.held_back or outcome.errors:
-            return (
-                outcome.held_back.text if outcome.held_back else next(iter(outcome.errors.values()))
-            )
-        if not (self.review() and outcome.scope.is_whole_node):  # its verdict may be a new one
+        comparison = await keeper.compare()
+        if comparison.held_back:
+            return comparison.held_back.text
+        if comparison.errors:
+            return next(iter(comparison.errors.values()))
+        if not (self.review() and comparison.scope.is_whole_node):  # its verdict may be a new one
             return "the fence of the whole node"
         if not rebooter.needs_free_gpus:
             return None

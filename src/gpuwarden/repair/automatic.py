@@ -5,17 +5,18 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from gpuwarden.base.durations import DAY
 from gpuwarden.base.errors import ActionError, InputError
 from gpuwarden.model.cluster import Phase, RepairAction, RepairSpec
 from gpuwarden.model.control import Finished, ResetRequest
 from gpuwarden.model.devices import Gpu
-from gpuwarden.model.fencing import Hindrance, Scope
+from gpuwarden.model.fencing import Scope
 from gpuwarden.model.health import Action
-from gpuwarden.model.repairs import Result
+from gpuwarden.model.repairs import WAS_CANCELLED, Result
 from gpuwarden.model.tracking import TrackedRepair
-from gpuwarden.repair.context import RepairContext, Requester, StopError
+from gpuwarden.repair.context import RepairContext, Requester, StopError, without_repeats
 from gpuwarden.repair.evictions import Evictions
 from gpuwarden.repair.fence_keeper import FenceKeeper
 from gpuwarden.repair.idle_wait import HeldBackError
@@ -129,7 +130,7 @@ class AutoReset:
 
     def _why_unwanted(self, gpu: Gpu) -> str | None:
         if gpu.uuid in self._cancelled:
-            return "it was cancelled"
+            return WAS_CANCELLED
         if reason := self._node_objection():
             return f"the node has {reason}"
         if self._needs_reset(gpu):
@@ -173,12 +174,12 @@ class AutoReset:
             if tracked := self._tracked.get(gpu):
                 tracked.wait_for(holders(devices)[0])
             return False
-        outcome = await self._keeper.compare_if_due()
-        if outcome.held_back and outcome.held_back.hindrance is not Hindrance.NO_FENCE:
-            self._wait_for(gpu, outcome.held_back.text, is_fenced=False)
-        elif obstacles := [*outcome.errors.values(), *holders(devices)]:
+        comparison = await self._keeper.compare_if_due()
+        if comparison.held_back and comparison.held_back.stops_repairs:
+            self._wait_for(gpu, comparison.held_back.text, is_fenced=False)
+        elif obstacles := [*comparison.errors.values(), *holders(devices)]:
             self._wait_for(gpu, obstacles[0])
-            if settings.auto_reset_evict and not outcome.errors:
+            if settings.auto_reset_evict and not comparison.errors:
                 await self._evict(gpu)
         else:
             return not is_resting
@@ -197,13 +198,13 @@ class AutoReset:
             self._evictions.pop(gpu.uuid, None)
         elif obstacle != self._waiting.get(gpu):
             self._waiting[gpu] = obstacle
-            _logger_for(gpu)(f"waiting: {obstacle}")
+            _log(gpu, f"waiting: {obstacle}")
         if obstacle and gpu in self._tracked:
             self._tracked[gpu].wait_for(obstacle)
         self._context.monitor.show_waiting([gpu], obstacle, is_fenced=is_fenced)
 
     def _say_of(self, gpu: Gpu) -> Callable[[str], None]:
-        write_to_log = _logger_for(gpu)
+        write_to_log = without_repeats(partial(_log, gpu))
 
         def say(text: str) -> None:
             write_to_log(text)
@@ -296,12 +297,5 @@ class AutoReset:
             self._tracked[gpu].wait_for(obstacle)
 
 
-def _logger_for(gpu: Gpu) -> Callable[[str], None]:
-    said: dict[str, None] = {}
-
-    def say(text: str) -> None:
-        if text not in said:
-            said[text] = None
-            log.info("automatic reset of GPU %d: %s", gpu.index, text.strip())
-
-    return say
+def _log(gpu: Gpu, text: str) -> None:
+    log.info("automatic reset of GPU %d: %s", gpu.index, text.strip())

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from gpuwarden.model.devices import Gpu
 from gpuwarden.model.fencing import FenceState, Verdict
 from gpuwarden.model.health import Issue
 from gpuwarden.model.operations import Answer, Operation
-from gpuwarden.model.repairs import Result, Stage
+from gpuwarden.model.repairs import WAS_CANCELLED, Result, Stage
 from gpuwarden.model.setups import Setup
 from gpuwarden.model.snapshot import Device
 from gpuwarden.repair.fences import Fence
@@ -210,6 +211,11 @@ class StopError(ActionError):
         self.result = result
 
 
+def without_repeats(say: Callable[[str], None]) -> Callable[[str], None]:
+    """Return a function that passes each text on to `say` only the first time."""
+    return functools.cache(say)
+
+
 class Requester(NamedTuple):
     """Whoever asked for the repair."""
 
@@ -227,4 +233,4 @@ class Requester(NamedTuple):
 
     def stop_if_cancelled(self) -> None:
         if self.cancelled.is_set():
-            raise StopError(Result.CANCELLED, "it was cancelled")
+            raise StopError(Result.CANCELLED, WAS_CANCELLED)

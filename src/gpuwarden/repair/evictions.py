@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
+from gpuwarden.base.backoff import Backoff
 from gpuwarden.base.errors import ActionError
 from gpuwarden.model.snapshot import Device
 from gpuwarden.repair.context import Evictor, RepairContext, Workload
@@ -23,16 +24,18 @@ class Evictions:
 
     def __init__(self, context: RepairContext, say: Callable[[str], None]) -> None:
         self._context, self._say = context, say
-        # When each is next tried, and the pause before that.
-        self._next: dict[Workload, tuple[float, float]] = {}
+        # When each is next tried, and the pauses after its refusals.
+        self._next: dict[Workload, tuple[float, Backoff]] = {}
 
     async def evict(self, devices: Sequence[Device]) -> None:
-        """It raises nothing."""
+        """Evict the workloads on `devices` whose try is due. It raises nothing."""
         clock, found = self._context.clock, workloads_on(self._context, devices)
         present = {workload for _, workload in found}
         self._next = {key: value for key, value in self._next.items() if key in present}
         for evictor, workload in found:
-            due, pause = self._next.get(workload, (-math.inf, RETRY_PAUSE / 2))
+            due, backoff = self._next.get(
+                workload, (-math.inf, Backoff(RETRY_PAUSE, LONGEST_PAUSE))
+            )
             if clock.now() < due:
                 continue
             try:
@@ -41,8 +44,7 @@ class Evictions:
                 await evictor.evict(workload)
             except ActionError as error:
                 self._say(f"{workload.title} is not evicted yet: {error}")
-                pause = min(2 * pause, LONGEST_PAUSE)
-                self._next[workload] = clock.now() + pause, pause
+                self._next[workload] = clock.now() + backoff.next(), backoff
             else:
                 self._say(f"evicted {workload.title}")
-                self._next[workload] = math.inf, pause
+                self._next[workload] = math.inf, backoff

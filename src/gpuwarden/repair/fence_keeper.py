@@ -23,7 +23,7 @@ from gpuwarden.repair.admission import Admission
 from gpuwarden.repair.causes import Cause, scope_of
 from gpuwarden.repair.context import RepairContext
 from gpuwarden.repair.fence_needs import FenceNeeds, Wanted
-from gpuwarden.repair.fence_set import FenceSet, Outcome
+from gpuwarden.repair.fence_set import Comparison, FenceSet
 from gpuwarden.repair.fences import Applied
 
 log = logging.getLogger(__name__)
@@ -56,14 +56,15 @@ class FenceKeeper:
         self.needs, self._fences = FenceNeeds(context), FenceSet(context)
         # An agent that serves one command begins no quarantine, but keeps one that it finds.
         self.is_serving = self._has_found_quarantine = False
-        self.outcome = Outcome(Scope(), {}, {}, None)
+        # The last one.
+        self.comparison = Comparison(Scope(), {}, {}, None)
         # When a fence last began to cover something that was open.
         self.last_new_fence = -math.inf
         self._lock = asyncio.Lock()
         self._wanted: Wanted | None = None
         self._in_sight: set[str] = set()
         self._due = -math.inf
-        self._pause = Backoff(REVIEW_PERIOD / 2, LONGEST_PAUSE)
+        self._backoff = Backoff(REVIEW_PERIOD / 2, LONGEST_PAUSE)
         # The GPUs that the automatic fences may cover, and None for the node. At first that is
         # unknown, since an earlier agent's may stand.
         self._covered: set[object] | None = None
@@ -75,18 +76,19 @@ class FenceKeeper:
             await self.compare_if_due()
             await self._context.clock.sleep(POLL_PERIOD)
 
-    async def compare_if_due(self) -> Outcome:
-        async with self._lock:  # until a comparison has ended, `outcome` is that of other causes
+    async def compare_if_due(self) -> Comparison:
+        """Compare if anything has changed or the period is over. Return the last result."""
+        async with self._lock:  # until this comparison has ended, the last is of other causes
             is_due = self._context.clock.now() >= self._due or self._want() != self._wanted
             if is_due or self._fences.in_sight != self._in_sight:
                 await self._compare()
-            return self.outcome
+            return self.comparison
 
-    async def compare(self) -> Outcome:
+    async def compare(self) -> Comparison:
         """Set, narrow or lift each fence. It raises nothing."""
         async with self._lock:
             await self._compare()
-            return self.outcome
+            return self.comparison
 
     async def _compare(self) -> None:
         clock, began = self._context.clock, self._context.clock.now()
@@ -109,20 +111,20 @@ class FenceKeeper:
         is_complete &= self._fences.in_sight == in_sight
         admitted = [each for each in admitted if each in latest.automatic]
         scope = scope_of([*admitted, *latest.granted], is_partial=not is_complete)
-        outcome = await self._fences.adjust(scope, held_back)
-        if Applied.NEW in outcome.applied.values():
+        comparison = await self._fences.adjust(scope, held_back)
+        if Applied.NEW in comparison.applied.values():
             self.last_new_fence = clock.now()
-        is_exact = is_complete and not outcome.errors and self._fences.is_checked
+        is_exact = is_complete and not comparison.errors and self._fences.is_checked
         self._note_covered(admitted, is_exact=is_exact)
         if is_exact and not (admitted or is_automatic(scope.reason) or self.needs.keeps_place):
-            await self._release_place(outcome)
-        if wanted.automatic or scope or outcome.errors or self._fences.may_stand:
-            self._pause.reset()
+            await self._release_place(comparison)
+        if wanted.automatic or scope or comparison.errors or self._fences.may_stand:
+            self._backoff.reset()
             self._due = began + REVIEW_PERIOD
         else:
-            self._due = clock.now() + self._pause.next()
-        self._show(outcome, [*admitted, *latest.granted])
-        self.outcome = outcome
+            self._due = clock.now() + self._backoff.next()
+        self._show(comparison, [*admitted, *latest.granted])
+        self.comparison = comparison
 
     def _want(self) -> Wanted:
         if self.is_serving:
@@ -135,7 +137,7 @@ class FenceKeeper:
         if not wanted.automatic:
             if self.is_serving and context.settings.has_automation:
                 await self.admission.pause()
-            return _Admitted([], self.outcome.held_back if self.needs.is_reset_due else None)
+            return _Admitted([], self.comparison.held_back if self.needs.is_reset_due else None)
         scope = scope_of(wanted.automatic)
         if context.settings.quarantine and not await self._fences.is_any_needed(scope):
             if not context.monitor.withdraws_devices:
@@ -162,28 +164,28 @@ class FenceKeeper:
         elif self._covered is not None:
             self._covered |= keys
 
-    async def _release_place(self, outcome: Outcome) -> None:
+    async def _release_place(self, comparison: Comparison) -> None:
         if self.is_serving or self._may_hold_place or self._has_found_quarantine:
             problem = await self.admission.release()
             if problem and self._may_hold_place:
-                outcome.errors[""] = problem
+                comparison.errors[""] = problem
             self._may_hold_place &= bool(problem)
 
-    def _show(self, outcome: Outcome, causes: Sequence[Cause]) -> None:
-        before, scope = self._shown, outcome.scope
-        own = (fence for fence, how in outcome.applied.items() if how is not Applied.FOREIGN)
-        is_fenced = not outcome.errors.keys() - {""}
+    def _show(self, comparison: Comparison, causes: Sequence[Cause]) -> None:
+        before, scope = self._shown, comparison.scope
+        own = (fence for fence, how in comparison.applied.items() if how is not Applied.FOREIGN)
+        is_fenced = not comparison.errors.keys() - {""}
         self._shown = state = FenceState(
             {fence.name: fence.describe(scope) for fence in own},
             scope_of([e for e in causes if e.is_quarantine and is_fenced]),
-            outcome.held_back,
+            comparison.held_back,
             self.admission.is_paused,
-            "; ".join(outcome.errors.values()),
+            "; ".join(comparison.errors.values()),
         )
-        for fence, how in outcome.applied.items():
+        for fence, how in comparison.applied.items():
             if how is Applied.NEW and scope.reason.startswith(QUARANTINE):
                 log.warning("%s: %s", fence.describe(scope), scope.reason)
-        if before.quarantined and not (state.quarantined or outcome.errors or scope.is_partial):
+        if before.quarantined and not (state.quarantined or comparison.errors or scope.is_partial):
             log.info("the quarantine has ended")
         if state.held_back and state.held_back.hindrance != (
             before.held_back and before.held_back.hindrance

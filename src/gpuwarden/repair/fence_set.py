@@ -8,8 +8,8 @@ from gpuwarden.repair.context import RepairContext
 from gpuwarden.repair.fences import Applied, Fence, NoRightsError
 
 
-class Outcome(NamedTuple):
-    """The result of one comparison."""
+class Comparison(NamedTuple):
+    """The result of making the fences match a scope once."""
 
     scope: Scope
     applied: dict[Fence, Applied]
@@ -19,7 +19,7 @@ class Outcome(NamedTuple):
 
 
 class FenceSet:
-    """Its coroutines raise nothing."""
+    """All of the node's fences together. Its coroutines raise nothing."""
 
     def __init__(self, context: RepairContext) -> None:
         self._context = context
@@ -32,7 +32,12 @@ class FenceSet:
     @property
     def may_stand(self) -> bool:
         """Whether any of the agent's fences may be set."""
-        return bool(self._maybe_set) or any(each.name in self._unchecked for each in self._in_use())
+        return bool(self._maybe_set) or not self.is_checked
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether each fence has been set or lifted since the start, as far as that matters."""
+        return not any(each.name in self._unchecked for each in self._in_use())
 
     @property
     def in_sight(self) -> set[str]:
@@ -58,21 +63,21 @@ class FenceSet:
                 is_complete &= not (self._is_maybe_set(fence) or fence.name in self._unchecked)
         return reasons, is_complete
 
-    async def adjust(self, scope: Scope, held_back: HeldBack | None) -> Outcome:
+    async def adjust(self, scope: Scope, held_back: HeldBack | None) -> Comparison:
         """Set, narrow or lift each fence."""
-        outcome = Outcome(scope, {}, {}, held_back)
+        comparison = Comparison(scope, {}, {}, held_back)
         for fence in self._in_use():
-            await self._adjust(fence, outcome)
-        return outcome
+            await self._adjust(fence, comparison)
+        return comparison
 
-    async def _adjust(self, fence: Fence, outcome: Outcome) -> None:
-        scope, is_needed = outcome.scope, False
+    async def _adjust(self, fence: Fence, comparison: Comparison) -> None:
+        scope, is_needed = comparison.scope, False
         try:
             is_needed = bool(scope) and await fence.is_needed(scope)
             if is_needed:
                 self._maybe_set.add(fence.name)
                 self._unchecked.discard(fence.name)
-                outcome.applied[fence] = await fence.apply(scope)
+                comparison.applied[fence] = await fence.apply(scope)
             # Its scheduler may be out of sight, as slurmd is after a boot, while the cause stands.
             elif not (scope.is_partial or (scope and fence.is_out_of_sight)):
                 await fence.lift()
@@ -81,15 +86,10 @@ class FenceSet:
         except ActionError as error:
             self._note_failure(fence, error)
             if is_needed:
-                outcome.errors[fence.name] = f"cannot {fence.describe(scope)}: {error}"
+                comparison.errors[fence.name] = f"cannot {fence.describe(scope)}: {error}"
             elif self._is_maybe_set(fence):
                 problem = f"the node is still fenced, and the agent will try again: {error}"
-                outcome.errors[fence.name] = problem
-
-    @property
-    def is_checked(self) -> bool:
-        """Whether each fence has been set or lifted since the start, as far as that matters."""
-        return not any(each.name in self._unchecked for each in self._in_use())
+                comparison.errors[fence.name] = problem
 
     def _note_failure(self, fence: Fence, error: ActionError) -> None:
         if isinstance(error, NoRightsError):  # so an earlier agent cannot have set it either

@@ -1,17 +1,16 @@
 """Fences the GPUs of a repair, and waits until no owner or process uses them. It kills nothing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from gpuwarden.base.errors import ActionError
 from gpuwarden.model.control import RepairRequest
-from gpuwarden.model.fencing import Hindrance, Scope
+from gpuwarden.model.fencing import Scope
 from gpuwarden.model.repairs import Result, Stage
 from gpuwarden.repair.clients import MPS
-from gpuwarden.repair.context import RepairContext, StopError
+from gpuwarden.repair.context import RepairContext, StopError, without_repeats
 from gpuwarden.repair.evictions import Evictions, workloads_on
-from gpuwarden.repair.fence_set import Outcome
+from gpuwarden.repair.fence_set import Comparison
 from gpuwarden.repair.fences import Applied, Fence
 from gpuwarden.repair.pausing import dependent_work
 from gpuwarden.repair.procedure import FENCE_DELAY, ActiveRepair, Plan, Procedure
@@ -67,13 +66,15 @@ async def fence_and_wait(
     stored = context.journal.state.fences
     stored += [fence.name for fence in fences if fence.name not in stored]
     await repair.enter_stage(Stage.FENCE, f"1/{count} Fence")
-    outcome = await repair.keeper.compare()
-    held_back = outcome.held_back if repair.requester.is_automatic else None
-    if held_back and held_back.hindrance is not Hindrance.NO_FENCE:
+    comparison = await repair.keeper.compare()
+    held_back = comparison.held_back if repair.requester.is_automatic else None
+    if held_back and held_back.stops_repairs:
         raise HeldBackError(held_back.text)
     wait = _IdleWait(repair, request)
-    wait.tell_of(outcome)
-    if errors := [outcome.errors[each.name] for each in fences if each.name in outcome.errors]:
+    wait.tell_of(comparison)
+    if errors := [
+        comparison.errors[each.name] for each in fences if each.name in comparison.errors
+    ]:
         raise ActionError("; ".join(errors))
     if fences:
         await context.clock.sleep(FENCE_DELAY)
@@ -88,19 +89,18 @@ def _timeout(context: RepairContext, request: RepairRequest) -> float:
     return context.settings.reset_wait if request.wait is None else request.wait
 
 
-@dataclass
 class _IdleWait:
     """Polls the owners and the processes, and tells the requester of each obstacle once."""
 
-    repair: ActiveRepair
-    request: RepairRequest
-    _said: set[str] = field(default_factory=set)
+    def __init__(self, repair: ActiveRepair, request: RepairRequest) -> None:
+        self.repair, self.request = repair, request
+        self._say_once = without_repeats(lambda text: repair.say(f"    {text}"))
 
-    def tell_of(self, outcome: Outcome) -> None:
-        for fence, how in outcome.applied.items():
+    def tell_of(self, comparison: Comparison) -> None:
+        for fence, how in comparison.applied.items():
             foreign = ": someone else already has, and that will stay"
             self._say_once(
-                fence.describe(outcome.scope) + (foreign if how is Applied.FOREIGN else "")
+                fence.describe(comparison.scope) + (foreign if how is Applied.FOREIGN else "")
             )
 
     async def until_idle(self) -> None:
@@ -160,8 +160,3 @@ class _IdleWait:
         # Stopping the server would end its clients on the other GPUs too.
         anywhere = await targets.computing(context.monitor.gpus())
         return [f"PID {e.pid} is a client of the MPS server" for e in anywhere if e.is_mps_client]
-
-    def _say_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            self.repair.say(f"    {text}")

@@ -21,12 +21,14 @@ _VERSION = 1
 # No GPU is read while a reset waits for the disk.
 IO_TIMEOUT = 10.0
 _Result = TypeVar("_Result")
-_BUSY = "another repair is running; wait until it ends"
 _LOSS = "any unfinished repair is forgotten, so check the GPUs' layouts and the node's fence"
 
 
 class BusyError(ActionError):
     """Another repair has the lock."""
+
+    def __init__(self) -> None:
+        super().__init__("another repair is running; wait until it ends")
 
 
 class Journal:
@@ -68,11 +70,11 @@ class Journal:
     async def held(self) -> AsyncIterator[None]:
         """Take the lock and read the file again, since another process may have written it."""
         if self.is_in_use:
-            raise BusyError(_BUSY)
+            raise BusyError
         self.is_in_use, was_stalled = True, self._io.is_stalled
         try:
             if await self.is_locked_elsewhere():
-                raise BusyError(_BUSY)
+                raise BusyError
             await self._run(self.lock.acquire, "write")
             self.state, self.is_loaded = await self._run(self._read, "read"), True
             yield

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from gpuwarden.base.errors import ActionError
 from gpuwarden.host.driver_users import NamedProcess
 from gpuwarden.model.repairs import Result
-from gpuwarden.repair.context import RepairContext, Requester, StopError
+from gpuwarden.repair.context import RepairContext, Requester, StopError, without_repeats
 from gpuwarden.repair.fence_needs import may_have_been_withdrawn
 from gpuwarden.repair.fences import NoRightsError
 from gpuwarden.repair.managed_clients import ManagedClients, Pause
@@ -111,7 +111,7 @@ async def pause_again(repair: ActiveRepair) -> None:
 
 
 async def _until_gone(repair: ActiveRepair, clients: Pause) -> None:
-    context, said = repair.context, set[str]()
+    context, say_once = repair.context, without_repeats(repair.say)
     deadline = context.clock.now() + PAUSE_TIMEOUT
     while True:
         await repair.decide_again()
@@ -129,7 +129,6 @@ async def _until_gone(repair: ActiveRepair, clients: Pause) -> None:
         if context.clock.now() > deadline:
             raise StopError(Result.TIMEOUT, f"after {PAUSE_TIMEOUT:g} s, {failure}")
         context.monitor.show_waiting(repair.entry.gpus, obstacles[0])
-        for obstacle in sorted(set(obstacles) - said):
-            repair.say(f"    waiting: {obstacle}")
-        said.update(obstacles)
+        for obstacle in sorted(obstacles):
+            say_once(f"    waiting: {obstacle}")
         await context.clock.sleep(_POLL_PERIOD, until=repair.requester.cancelled)

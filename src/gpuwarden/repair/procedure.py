@@ -13,7 +13,6 @@ from gpuwarden.base.errors import ActionError
 from gpuwarden.host.driver_users import NamedProcess
 from gpuwarden.model.control import RepairRequest, RunProcedure
 from gpuwarden.model.devices import Gpu
-from gpuwarden.model.fencing import Hindrance
 from gpuwarden.model.health import Issue
 from gpuwarden.model.repairs import Repair, Result, Stage, Unrestored
 from gpuwarden.model.setups import Setup
@@ -78,8 +77,8 @@ class ActiveRepair:
         if self.requester.is_automatic:
             keeper = self.keeper
             paused = await keeper.admission.pause() if is_final else None
-            held_back = paused or keeper.outcome.held_back
-            if held_back and held_back.hindrance is not Hindrance.NO_FENCE:
+            held_back = paused or keeper.comparison.held_back
+            if held_back and held_back.stops_repairs:
                 raise StopError(Result.CANCELLED, held_back.text)
         self.requester.stop_if_cancelled()
         self.check_plan()

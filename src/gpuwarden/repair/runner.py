@@ -11,7 +11,7 @@ from gpuwarden.base.text import quoted
 from gpuwarden.model.addresses import find_gpu
 from gpuwarden.model.control import Finished, RepairRequest
 from gpuwarden.model.devices import Gpu
-from gpuwarden.model.repairs import Repair, Result, Stage
+from gpuwarden.model.repairs import NOTHING_CHANGED, Repair, Result, Stage
 from gpuwarden.model.setups import Setup
 from gpuwarden.repair.context import RepairContext, Requester, StopError
 from gpuwarden.repair.fence_keeper import FenceKeeper
@@ -95,7 +95,7 @@ class RepairRunner:
                 if not request.dry_run:
                     message = f"the {procedure.title(held_up)} is blocked: {cause}"
                     procedure.report(held_up, Result.BLOCKED, message)
-                return Finished(False, f"nothing was changed: {cause}")
+                return Finished(False, f"{NOTHING_CHANGED}: {cause}")
             if request.dry_run:
                 return Finished(True, "")
             if only_if_idle and (obstacles := [e for plan in plans for e in plan.obstacles]):
@@ -295,7 +295,7 @@ class RepairRunner:
         state.repair = None
         await journal.save_if_possible()
         self._context.show_journal()
-        outcome = await self._keeper.compare()
+        comparison = await self._keeper.compare()
         if state.unrestored or not state.fences:
             return []
         fences = self._context.fences
@@ -303,7 +303,7 @@ class RepairRunner:
             name: fence.name for fence in fences for name in (fence.name, *fence.earlier_names)
         }
         errors = {
-            name: outcome.errors.get(known[name])
+            name: comparison.errors.get(known[name])
             if name in known
             else _unknown_fence(name, journal)
             for name in state.fences

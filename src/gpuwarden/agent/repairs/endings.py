@@ -2,15 +2,13 @@
 
 from gpuwarden.model import control
 from gpuwarden.model.cluster import MAX_MESSAGE, Phase, RepairAction
-from gpuwarden.model.repairs import RESET, Stage
+from gpuwarden.model.repairs import NOTHING_CHANGED, RESET, Stage
 from gpuwarden.model.tracking import Ending, RepairRecord, TrackedRepair, shortened
 from gpuwarden.repair.procedure import ActiveRepair
 
 _ONCE = "a request runs only once, so create another if it is still needed"
 _NEXT = "a new automatic repair follows if it is still needed"
 AUTOMATIC_STOPPED = f"the agent was stopped while this repair waited; {_NEXT}"
-# How the runner begins its answer to a request that is blocked.
-_BLOCKED = "nothing was changed"
 
 
 def of_reply(repair: TrackedRepair, reply: control.Reply) -> Ending:
@@ -19,7 +17,7 @@ def of_reply(repair: TrackedRepair, reply: control.Reply) -> Ending:
     assert isinstance(reply, control.Finished)
     if reply.succeeded and repair.record.spec.dry_run:
         return Ending(Phase.SUCCEEDED, "a dry run: nothing blocks it, and nothing was changed")
-    if reply.message.startswith(_BLOCKED):
+    if reply.message.startswith(NOTHING_CHANGED):
         return Ending(Phase.REJECTED, reply.message)
     # A layout for all GPUs skips those without MIG.
     which = "the GPUs" if repair.record.spec.gpus else "the GPUs that support MIG"
@@ -27,7 +25,7 @@ def of_reply(repair: TrackedRepair, reply: control.Reply) -> Ending:
 
 
 def of_error(repair: TrackedRepair, error: Exception) -> Ending:
-    """It is a rejection unless work on a GPU has begun."""
+    """End a repair with an error, which is a rejection unless work on a GPU has begun."""
     return Ending(Phase.FAILED if repair.record.ending else Phase.REJECTED, str(error))
 
 
@@ -79,7 +77,9 @@ def _failure(text: str, detail: str) -> Ending:
 def _of_clearing(reply: control.Cleared) -> Ending:
     texts = []
     for gpu in reply.gpus:
-        cleared = [each.reason for each in gpu.cleared] + ["its fence"] * gpu.was_fenced
+        cleared = [each.reason for each in gpu.cleared]
+        if gpu.was_fenced:
+            cleared.append("its fence")
         outcome = f"cleared {', '.join(cleared)}" if cleared else "nothing was cleared"
         texts.append(f"{gpu.title}: {outcome}")
         texts += [f"{each.reason} stays: {each.message}" for each in gpu.remaining]

@@ -13,10 +13,10 @@ from gpuwarden.base.errors import ActionError, InputError
 from gpuwarden.model.cluster import Phase, RepairAction, RepairSpec
 from gpuwarden.model.control import ApplyLayouts, Finished
 from gpuwarden.model.devices import Gpu
-from gpuwarden.model.repairs import Stage
+from gpuwarden.model.repairs import WAS_CANCELLED, Stage
 from gpuwarden.model.tracking import TrackedRepair
 from gpuwarden.repair.admission import Admission
-from gpuwarden.repair.context import RepairContext, Requester
+from gpuwarden.repair.context import RepairContext, Requester, without_repeats
 from gpuwarden.repair.journal import BusyError
 from gpuwarden.repair.layout_requests import parse_layout_or_mode
 from gpuwarden.repair.procedure import ActiveRepair
@@ -48,7 +48,7 @@ class LayoutRestorer:
         self._failures: list[str] = []
         self._next_look = -math.inf
         self._blocked_since: dict[Gpu, float] = {}
-        self._logged: set[str] = set()
+        self._log_once = without_repeats(_log_obstacle)
 
     async def look(self) -> None:
         """Restore what can be restored now."""
@@ -93,7 +93,7 @@ class LayoutRestorer:
         return True
 
     def _due(self) -> list[Gpu]:
-        """The driver may come long after the agent, so a GPU counts only once it has been read."""
+        """List the GPUs to restore, of those that have been read. The driver may come late."""
         monitor, due = self._context.monitor, self._memory.due
         gpus = monitor.gpus() if due else ()
         return [gpu for gpu in gpus if gpu.uuid in due and monitor.saved_setup(gpu)]
@@ -119,7 +119,7 @@ class LayoutRestorer:
         # An agent that is stopping cancels too, and the next one goes on.
         if tracked.has_left.is_set() and not self._closing.is_set():
             for gpu in self._due():
-                await self._give_up(gpu, "it was cancelled")
+                await self._give_up(gpu, WAS_CANCELLED)
 
     async def _restore(self, tracked: TrackedRepair) -> None:
         await self._skip_partitioned(tracked)
@@ -163,7 +163,7 @@ class LayoutRestorer:
     async def _apply(
         self, gpus: Sequence[Gpu], requester: Requester, *, dry_run: bool = False
     ) -> Finished:
-        """Raises BusyError."""
+        """Give these GPUs their recorded layouts. Raises BusyError."""
         due = self._memory.due
         if not (gpus := [gpu for gpu in gpus if gpu.uuid in due]):  # a command has come between
             return Finished(True, "")
@@ -197,7 +197,6 @@ class LayoutRestorer:
         self._log_once(obstacle)
         tracked.wait_for(obstacle)
 
-    def _log_once(self, obstacle: str) -> None:
-        if obstacle not in self._logged:
-            self._logged.add(obstacle)
-            log.warning("the layouts are not restored yet: %s", obstacle)
+
+def _log_obstacle(obstacle: str) -> None:
+    log.warning("the layouts are not restored yet: %s", obstacle)

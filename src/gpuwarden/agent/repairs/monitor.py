@@ -199,13 +199,13 @@ class RepairMonitor:
         self, gpus: Collection[Gpu], obstacle: str | None, *, is_fenced: bool = True
     ) -> None:
         self.on_waiting(gpus, obstacle)
-        waiting, fences = self._cycle.repairs.waiting, self._health.tracker.fences
-        needs_fence = obstacle is not None and is_fenced
-        for uuid in (gpu.uuid for gpu in gpus):
-            if (waiting.get(uuid), _WAITING in fences[uuid]) != (obstacle, needs_fence):
-                waiting.pop(uuid, None)
-                waiting |= {uuid: obstacle} if obstacle else {}
-                (self._health.fence if needs_fence else self._health.lift_fence)(uuid, _WAITING)
+        waiting = self._cycle.repairs.waiting
+        for gpu in gpus:
+            if waiting.pop(gpu.uuid, None) != obstacle:
+                self._health.changed()
+            if obstacle:
+                waiting[gpu.uuid] = obstacle
+            self._set_fence(gpu, _WAITING, is_on=obstacle is not None and is_fenced)
 
     def show_reboot_waiting(self, obstacle: str | None) -> None:
         self._cycle.repairs.reboot_waiting = obstacle

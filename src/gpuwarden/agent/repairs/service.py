@@ -1,7 +1,6 @@
 """Builds the parts of repairs, runs their loops, and passes the commands on to them."""
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -126,6 +125,7 @@ class RepairService:
             await self._recovery.open_journal()
 
     async def run(self) -> None:
+        """Recover from a crash, and then carry out the automatic repairs and reboots."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._code_check.note_installed())
             await self._recovery.is_open.wait()
@@ -139,6 +139,7 @@ class RepairService:
             await self._keep_repairing()
 
     async def keep_fences(self, is_second_agent: Callable[[], bool] = lambda: False) -> NoReturn:
+        """Keep the fences as they are needed, and resume clients that were left paused."""
         await self._recovery.is_open.wait()
         # It would take the fences of the first for leftovers, and lift them.
         while is_second_agent() and not self._context.settings.quarantine:
@@ -152,10 +153,10 @@ class RepairService:
         if not self._closing.is_set():
             self._closing.set()
             self._runner.close()
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._runner.until_idle(), CLOSING_TIMEOUT)
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._journal.catch_up(), _LAST_SAVE_TIMEOUT)
+            async with up_to(CLOSING_TIMEOUT):
+                await self._runner.until_idle()
+            async with up_to(_LAST_SAVE_TIMEOUT):
+                await self._journal.catch_up()
             if self._queue:
                 async with up_to(_LAST_SAVE_TIMEOUT):
                     await self._queue.close()
@@ -196,7 +197,7 @@ class RepairService:
         return "" if self.knows_fences else self._journal.problem or "the agent is starting"
 
     async def _carry_out(self, request: control.Command, client: control.Caller) -> control.Reply:
-        """Raises InputError or ActionError, which is a BusyError during another repair."""
+        """Run a command. Raises InputError or ActionError, which is BusyError during a repair."""
         await self._recovery.open_journal()
         await self._cycle.until_gpus_are_known()
         if not (self._monitor.gpus() or isinstance(request, control.ClearHealth)):
@@ -236,7 +237,7 @@ class RepairService:
         return await run()  # the planning of an automatic reset had begun just then
 
     def _cancel(self, request: control.CancelRepair) -> control.Finished:
-        """Raises InputError or ActionError."""
+        """Carry out `reset --cancel`. Raises InputError or ActionError."""
         known = self._monitor.gpus()
         gpus = [find_gpu(name, known) for name in request.gpus] or known
         ended = {*self._runner.cancel(gpus)}

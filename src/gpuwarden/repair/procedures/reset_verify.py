@@ -1,6 +1,7 @@
 """Decides whether a GPU that was reset may go back to work."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -59,6 +60,15 @@ async def verify(repair: ActiveRepair, gpus: Sequence[Gpu], reset_at: float) -> 
                 repair.say(f"    {issue.reason} stays: {issue.message}")
 
 
+@contextlib.contextmanager
+def _waiting_for(context: RepairContext, gpu: Gpu, obstacle: str) -> Iterator[None]:
+    context.monitor.show_waiting([gpu], obstacle)
+    try:
+        yield
+    finally:
+        context.monitor.show_waiting([gpu], None)
+
+
 async def _remaining_fault(context: RepairContext, gpu: Gpu, reset_at: float) -> str | None:
     try:
         code = (await context.driver.do(op.ReadSetup(gpu))).recovery_action
@@ -87,15 +97,12 @@ async def _fabric_fault(repair: ActiveRepair, gpu: Gpu) -> str | None:
     if gpu.uuid not in repair.entry.had_fabric or not is_awaited():
         return None
     repair.say(f"    waiting: GPU {gpu.index} has not joined the NVLink fabric yet")
-    monitor.show_waiting([gpu], "the NVLink fabric")
-    try:
+    with _waiting_for(repair.context, gpu, "the NVLink fabric"):
         while is_awaited():
             if clock.now() > deadline:
                 return f"it has not joined the NVLink fabric in {FABRIC_TIMEOUT:g} s"
             await clock.sleep(_FABRIC_POLL_PERIOD)
             await monitor.read_now([gpu])
-    finally:
-        monitor.show_waiting([gpu], None)
     return None
 
 
@@ -111,13 +118,10 @@ async def _wait_for_links(repair: ActiveRepair, gpu: Gpu) -> None:
     if not _excused(context, gpu):
         return
     repair.say(f"    waiting: some NVLinks of GPU {gpu.index} are not up yet")
-    context.monitor.show_waiting([gpu], "its NVLinks")
-    try:
+    with _waiting_for(context, gpu, "its NVLinks"):
         while _excused(context, gpu) and clock.now() < deadline:
             await clock.sleep(_FABRIC_POLL_PERIOD)
             await context.monitor.read_now([gpu])
-    finally:
-        context.monitor.show_waiting([gpu], None)
 
 
 async def _test(repair: ActiveRepair, gpu: Gpu) -> str | None:
@@ -126,18 +130,16 @@ async def _test(repair: ActiveRepair, gpu: Gpu) -> str | None:
     if settings.verify_command is None:
         return None
     repair.say(f"    verify GPU {gpu.index} with {settings.verify_command}")
-    context.monitor.show_waiting([gpu], "--verify-command")
     environ = settings.environ | gpu_variables([gpu])
     try:
-        await run_site_program([settings.verify_command], environ, settings.verify_timeout)
+        with _waiting_for(context, gpu, "--verify-command"):
+            await run_site_program([settings.verify_command], environ, settings.verify_timeout)
     except ProgramFailedError as error:
         fault, detail = VERIFY_FAILED, error.output
     except ActionError as error:
         fault, detail = UNVERIFIED, str(error)
     else:
         return None
-    finally:
-        context.monitor.show_waiting([gpu], None)
     fault = replace(fault, meaning=f"{fault.meaning}: {brief(detail[-_MAX_OUTPUT:], _MAX_OUTPUT)}")
     await context.monitor.add_issue(gpu, fault.as_issue(gpu.index, context.clock.wall()))
     return fault.meaning[0].lower() + fault.meaning[1:]
