@@ -277,6 +277,18 @@ def test_each_run_of_a_requeued_job_has_a_record_and_the_first_name(node):
     ]
 
 
+def test_a_run_ends_once_its_job_runs_again_on_another_gpu(node):
+    node.start()
+    node.run(1)
+    node.submit(1)
+    node.run(10)
+    node.slurm.end(1)
+    node.submit(1, "gpu:1(IDX:0)", restarts=1)
+    node.run(8)
+    assert [each.gpu_seconds for each in node.records()] == [pytest.approx(10, abs=1)]
+    assert len(node.slurm.calls) == 2
+
+
 def test_a_job_without_a_job_step_still_holds_its_gpu(node):
     node.start()
     node.run(1)
@@ -369,6 +381,26 @@ def test_a_short_job_is_found_after_the_agent_has_stood_still(node):
     node.submit(1)
     node.pause(3)
     node.complete(1)
+    node.run(4)
+    assert ([each.gpu_seconds for each in node.records()], node.billed()) == ([3], 3)
+
+
+def test_a_job_is_found_that_ran_while_the_agent_stood_still_after_squeue(node, monkeypatch):
+    real = past_jobs.ended_in_queue
+
+    async def then_stand_still(*args):
+        monkeypatch.setattr(past_jobs, "ended_in_queue", real)
+        rows = await real(*args)
+        node.submit(1)
+        node.pause(3)
+        node.complete(1)
+        await node.source.list_jobs()
+        return rows
+
+    node.start(slurm="on")
+    node.run(1)
+    monkeypatch.setattr(past_jobs, "ended_in_queue", then_stand_still)
+    node.pause(3)
     node.run(4)
     assert ([each.gpu_seconds for each in node.records()], node.billed()) == ([3], 3)
 

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Self
 
 from gpuwarden.base.backoff import Backoff
 from gpuwarden.integrations.slurm.job_records import Record, narrower_name, parse_json, parse_text
@@ -42,6 +43,11 @@ class JobQuery:
     # Whether there is an answer that `JobRuns` has not taken yet.
     is_answered: bool = False
 
+    @classmethod
+    def about(cls, name: str, due: float = -math.inf) -> Self:
+        """Make the query for a job's id, or for a SLUID, whose id is not known yet."""
+        return cls(name, name if name.isdecimal() else "", due=due)
+
 
 class _UnknownJobError(Exception):
     """The controller answers, but does not report the job."""
@@ -59,15 +65,15 @@ class Controller:
         self._paused_until = -math.inf
         self._queue_paused_until = -math.inf
 
-    async def ask_next(self, queries: Collection[JobQuery]) -> float:
-        """Ask about the job that is most due, if any is. Returns when the next one will be."""
+    async def ask_next(self, queries: Collection[JobQuery]) -> None:
+        """Ask about the job that is most due, if any is."""
         waiting = [each for each in queries if each.allocation is None]
         query = min(waiting, key=self._due, default=None)
         if query and self._due(query) <= self._clock():
             await self._ask(query, waiting)
-        return self.next_due(waiting)
 
     def next_due(self, queries: Collection[JobQuery]) -> float:
+        """Return when `ask_next` has something to ask."""
         return min((self._due(each) for each in queries if not each.allocation), default=math.inf)
 
     def _due(self, query: JobQuery) -> float:

@@ -1,4 +1,8 @@
-"""Slurm as one source. Each part has its own task, so that none can hold another up."""
+"""Follows the Slurm jobs on this node.
+
+Listing the jobs, asking the controller, reading Slurm's files and reading the jobs' processes each
+have a task, so that none can hold another up.
+"""
 
 import asyncio
 import contextlib
@@ -49,13 +53,13 @@ LIST_KEPT_FOR = 10.0
 FILES_TIMEOUT = 30.0
 PROCESS_TIMEOUT = 5.0
 _CALL_GAP = 0.05
-# Lists that are more periods apart than this may have missed a job of a few seconds.
-_LONGEST_GAP = 2.5
 _MIG_PROFILE = re.compile(r"[0-9]g\.[0-9]+gb")
 
 
 @dataclass
-class _Run:
+class _ListedJob:
+    """A job that is on the node, and what has been learned about it."""
+
     local: local_jobs.LocalJob
     since: float
     query: JobQuery
@@ -105,7 +109,7 @@ class SlurmSource(OwnerSource):
         self._configuration: Configuration | None = None
         self._conf_problem = ""
         self._files_failed = False
-        self._runs: dict[str, _Run] = {}
+        self._jobs: dict[str, _ListedJob] = {}
         self._listed_at: float | None = None
         # None until the first list has been tried.
         self._list_problem: str | None = None
@@ -115,7 +119,6 @@ class SlurmSource(OwnerSource):
         # What `follow_runs` was given. The runs are kept from the first list of jobs on.
         self._to_follow: tuple[float | None, Sequence[UsageRecord]] | None = None
         self._job_runs: JobRuns | None = None
-        self._last_listed_at = math.inf
 
     @property
     def node_name(self) -> str | None:
@@ -188,14 +191,14 @@ class SlurmSource(OwnerSource):
         if self._list_problem is None:
             return None
         conf, settings = self._configuration, self._settings
-        runs = self._runs if self._is_listed else {}
+        jobs = self._jobs if self._is_listed else {}
         is_proven = self._is_listed and self._local.sees_jobs
         names = (self.node_name, settings.given_name, *settings.host_names)
         return SlurmState(
-            jobs=tuple(self._job(name, run) for name, run in runs.items()),
+            jobs=tuple(self._state_of(name, job) for name, job in jobs.items()),
             listed=self._is_listed,
             list_is_proven=is_proven,
-            by_pid={pid: name for name, run in runs.items() for pid in run.local.listed_pids()},
+            by_pid={pid: name for name, job in jobs.items() for pid in job.local.listed_pids()},
             node=next((name for name in names if name), ""),
             in_pod=self._local.in_pod,
             order_of=_Orders(conf, self._versions.known, self._want_version),
@@ -271,14 +274,15 @@ class SlurmSource(OwnerSource):
             self._notify()
 
     async def list_jobs(self) -> None:
+        """List the node's jobs, and have the controller asked about the new ones."""
         try:
             found = await self._local.list()
         except ProgramError as error:
             self._list_problem = str(error)
         else:
             self._listed_at, self._list_problem = self._clock(), ""
-            self._runs = {name: self._run_of(name, local) for name, local in found.items()}
-            self._follow_runs(self._listed_at)
+            self._jobs = {name: self._listed_job(name, local) for name, local in found.items()}
+            self._pass_list_on()
         if not self._problem:
             self._last_success = round(time.time(), 3)
         self._notify()
@@ -286,24 +290,23 @@ class SlurmSource(OwnerSource):
     async def ask_controller(self) -> float:
         """Ask the controller what is due, and return when to ask again."""
         await self._versions.ask_next()
-        due = await self._controller.ask_next(self._queries())
-        if job_runs := self._job_runs:
-            job_runs.update([run.query for run in self._runs.values()])
-            self._notify()
-            size = self._configuration.node_count if self._configuration else 0
-            due = await job_runs.look_back(size or 1)
-            job_runs.update([run.query for run in self._runs.values()])
-            due = min(due, self._controller.next_due(self._queries()))
+        if self._job_runs:
+            await self._job_runs.look_back()
+        await self._controller.ask_next(self._queries())
+        if self._job_runs:
+            self._job_runs.update()
         self._notify()
-        return min(due, self._versions.due)
+        look_back_due = self._job_runs.look_back_due if self._job_runs else math.inf
+        return min(self._versions.due, look_back_due, self._controller.next_due(self._queries()))
 
     async def read_processes(self) -> None:
+        """Read the environment of each job on which the controller gives no answer."""
         proc = self._settings.host_root / "proc"
-        for name, run in list(self._runs.items()):
-            if self._is_unanswered(run):
+        for name, job in list(self._jobs.items()):
+            if self._is_unanswered(job.query):
                 with contextlib.suppress(OSError):  # the last facts stay
-                    read = partial(local_jobs.read_process_facts, proc, name, run.local)
-                    run.facts = await run.io.run(read)
+                    read = partial(local_jobs.read_process_facts, proc, name, job.local)
+                    job.facts = await job.io.run(read)
         self._notify()
 
     async def _poll(self, tasks: asyncio.TaskGroup) -> float:
@@ -340,49 +343,40 @@ class SlurmSource(OwnerSource):
 
     def _queries(self) -> list[JobQuery]:
         about_ends = self._job_runs.questions.values() if self._job_runs else ()
-        return [*(run.query for run in self._runs.values()), *about_ends]
+        return [*(job.query for job in self._jobs.values()), *about_ends]
 
-    def _follow_runs(self, now: float) -> None:
-        """Pass a new list of jobs on. After a gap in the lists, some may have been missed."""
+    def _pass_list_on(self) -> None:
+        """Give a new list of jobs to `JobRuns`, which only a Slurm node that counts usage loads."""
         if self._to_follow is None:
             return
-        since, gap = None, now - self._last_listed_at
         if self._job_runs is None:
             from gpuwarden.integrations.slurm.job_runs import JobRuns
 
-            self._job_runs, (since, running) = JobRuns(self.programs, self._clock), self._to_follow
-            self._job_runs.resume(running)
-        elif gap > _LONGEST_GAP * self.period:
-            since = time.time() - gap
-        self._last_listed_at = now
-        if since is not None:
-            self._job_runs.look_back_to(since)
-        asked = len(self._job_runs.questions)
-        self._job_runs.update([run.query for run in self._runs.values()])
-        if since is not None or len(self._job_runs.questions) > asked:
-            self._new_questions.set()
+            self._job_runs = JobRuns(self.programs, self._clock, self._new_questions.set)
+            self._job_runs.resume(*self._to_follow)
+        cluster_size = self._configuration.node_count if self._configuration else 1
+        self._job_runs.take_list([e.query for e in self._jobs.values()], self.period, cluster_size)
 
     def _want_version(self, node: str) -> None:
         if self._versions.want(node):
             self._new_questions.set()
 
-    def _run_of(self, name: str, local: local_jobs.LocalJob) -> _Run:
-        run = self._runs.get(name)
-        if run and local.continues(run.local):
-            run.local = local
-            return run
+    def _listed_job(self, name: str, local: local_jobs.LocalJob) -> _ListedJob:
+        job = self._jobs.get(name)
+        if job and local.continues(job.local):
+            job.local = local
+            return job
         self._versions.recheck_old()
         self._new_questions.set()
-        return _Run(local, self._clock(), JobQuery(name, name if name.isdecimal() else ""))
+        return _ListedJob(local, self._clock(), JobQuery.about(name))
 
-    def _job(self, name: str, run: _Run) -> Job:
-        job_id, unanswered = run.query.job_id or run.facts.job_id, self._is_unanswered(run)
-        indexes = run.facts.indexes if unanswered else frozenset()
-        query = run.query
-        return Job(name, run.since, job_id, query.allocation, unanswered, indexes, query.run)
+    def _state_of(self, name: str, job: _ListedJob) -> Job:
+        query = job.query
+        job_id, unanswered = query.job_id or job.facts.job_id, self._is_unanswered(query)
+        indexes = job.facts.indexes if unanswered else frozenset()
+        return Job(name, job.since, job_id, query.allocation, unanswered, indexes, query.run)
 
-    def _is_unanswered(self, run: _Run) -> bool:
-        query = run.query
+    def _is_unanswered(self, query: JobQuery) -> bool:
         return query.allocation is None and (query.unanswered or bool(self._controller.problem))
 
     @property
@@ -394,7 +388,7 @@ class SlurmSource(OwnerSource):
         if self._list_problem or not self._is_listed:
             return self._list_problem or "listing this node's jobs hangs; see the kernel log"
         # With nothing to ask, nobody knows whether the controller is back.
-        waiting = any(run.query.allocation is None for run in self._runs.values())
+        waiting = any(job.query.allocation is None for job in self._jobs.values())
         return self._controller.problem if waiting else ""
 
     def _notify(self) -> None:
