@@ -47,7 +47,7 @@ def resume(namespace: str | None) -> None:
 
 
 def _in_each_namespace(given: str | None, act: Callable[[Fleet, str], str]) -> None:
-    """A cluster may have several releases. One that fails must not keep the others running."""
+    """Act in the namespace of each release. A failure in one does not stop the others."""
     with located("--namespace"):
         named = [] if given is None else [KubernetesIntegration.parse_namespace(given)]
     fleet, has_failed = open_fleet(), False

@@ -95,12 +95,10 @@ class KubernetesIntegration(Integration):
         from gpuwarden.integrations.kubernetes.source import KubernetesSource
 
         settings, has_plugin = self.settings, self.plugin is not None
-        source, connection = (
-            KubernetesSource(settings, context),
-            Connection(settings, context.tasks),
-        )
+        source = KubernetesSource(settings, context)
         if settings.has_demo_api:
             return Parts(owner_sources=[source], findings=[source.findings])
+        connection = Connection(settings, context.tasks)
         driver = DraDriver(settings, source.state, context, connection)
         fence = KubernetesFence(settings, source.state, connection, driver, has_plugin)
         is_automatic = self.auto_reset or self.quarantine

@@ -6,7 +6,7 @@ Its libraries take several MiB, so only `connect` loads them.
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -16,7 +16,12 @@ import msgspec
 
 from gpuwarden.base.errors import ActionError, InputError
 from gpuwarden.base.threads import in_thread
+from gpuwarden.integrations.kubernetes.replies import ApiError as ApiError
+from gpuwarden.integrations.kubernetes.replies import Body as Body
+from gpuwarden.integrations.kubernetes.replies import ignoring as ignoring
+from gpuwarden.integrations.kubernetes.replies import message_of, time_of
 from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
+from gpuwarden.repair.fences import NoRightsError
 
 if TYPE_CHECKING:
     from httpx2 import AsyncClient, Response
@@ -39,17 +44,7 @@ _WATCH_TIMEOUTS = (CALL_TIMEOUT, None, CALL_TIMEOUT, CALL_TIMEOUT)
 # Few nodes have more pods, and later pages cost the API server more than the first.
 _PAGE_SIZE = 250
 
-# A Kubernetes object, as decoded from JSON.
-Body = Mapping[str, Any]
 _Item = TypeVar("_Item")
-
-
-class ApiError(Exception):
-    """The API server refused a request, with the HTTP status `code`."""
-
-    def __init__(self, code: int, message: object) -> None:
-        super().__init__(message or f"the API server answered with status {code}")
-        self.code = code
 
 
 class ReplyTooLargeError(Exception):
@@ -72,13 +67,9 @@ class Client:
 
     def server_time(self) -> float:
         """Return the time by the API server's clock. Without a reply that tells, it is our own."""
-        from email.utils import parsedate_to_datetime
-
         date, received = self._date
-        try:
-            return parsedate_to_datetime(date).timestamp() + time.monotonic() - received
-        except ValueError:
-            return time.time()
+        sent = time_of(date)
+        return time.time() if sent is None else sent + time.monotonic() - received
 
     async def get(self, path: str) -> Body:
         return msgspec.json.decode(await self._call("GET", path), type=dict[str, Any])
@@ -160,11 +151,7 @@ class Client:
             self._date = response.headers.get("Date", ""), time.monotonic()
             if not response.is_success:
                 await response.aread()
-                try:
-                    message = response.json()["message"]
-                except (ValueError, TypeError, KeyError):  # a proxy may have answered
-                    message = response.text
-                raise ApiError(response.status_code, message)
+                raise ApiError(response.status_code, message_of(response))
             yield response
 
 
@@ -186,19 +173,27 @@ async def connect(kubeconfig: Path | None) -> AsyncGenerator[Client]:
 async def session(settings: KubernetesSettings, goal: str, rights: str) -> AsyncGenerator[Client]:
     """Open a client for a few calls that need `rights`. Any failure becomes an ActionError."""
     require(settings, goal)
-    try:
+    with explaining(rights):
         async with connect(settings.kubeconfig) as client, asyncio.timeout(CALL_TIMEOUT):
             yield client
+
+
+@contextlib.contextmanager
+def explaining(rights: str) -> Iterator[None]:
+    """Turn any failure into an ActionError, which is a NoRightsError if access is forbidden."""
+    try:
+        yield
     except ActionError:
         raise
     except Exception as error:  # the client or the credentials
-        raise ActionError(f"Kubernetes: {explain(error, rights)}") from error
+        kind = NoRightsError if status_code(error) == FORBIDDEN else ActionError
+        raise kind(f"Kubernetes: {explain(error, rights)}") from error
 
 
 def require(settings: KubernetesSettings, goal: str) -> None:
-    """Raise ActionError unless the agent has credentials for the API server."""
+    """Raise NoRightsError unless the agent has credentials for the API server."""
     if not settings.has_api:
-        raise ActionError(f"{goal} needs the API server; give --kubeconfig or a service account")
+        raise NoRightsError(f"{goal} needs the API server; give --kubeconfig or a service account")
 
 
 async def read_config_map(kubeconfig: Path | None, namespace: str, name: str, key: str) -> str:
@@ -223,16 +218,6 @@ async def first_found(paths: Sequence[str], call: Callable[[str], Awaitable[_Ite
         with ignoring(NOT_FOUND):
             return await call(path)
     return await call(paths[-1])
-
-
-@contextlib.contextmanager
-def ignoring(*codes: int) -> Iterator[None]:
-    """Suppress an ApiError that has one of these HTTP statuses."""
-    try:
-        yield
-    except ApiError as error:
-        if error.code not in codes:
-            raise
 
 
 def status_code(error: Exception) -> int | None:

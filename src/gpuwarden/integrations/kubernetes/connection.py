@@ -8,7 +8,6 @@ from gpuwarden.base.errors import ActionError
 from gpuwarden.base.tasks import Tasks
 from gpuwarden.integrations.kubernetes import api
 from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
-from gpuwarden.repair.fences import NoRightsError
 
 # The next client reads the credentials again.
 _LIFETIME = 120.0
@@ -26,24 +25,20 @@ class Connection:
 
     @contextlib.asynccontextmanager
     async def session(self, goal: str, rights: str) -> AsyncGenerator[api.Client]:
-        """Like `api.session`, but a lack of credentials or rights is a NoRightsError."""
-        try:
-            api.require(self._settings, goal)
-        except ActionError as error:
-            raise NoRightsError(str(error)) from error
+        """Like `api.session`. After a failure that may be the client's, the next is a new one."""
+        api.require(self._settings, goal)
         async with self._lock:
-            try:
-                client = self._client or await self._open()
-                async with asyncio.timeout(api.CALL_TIMEOUT):
-                    yield client
-            except ActionError:
-                raise
-            except Exception as error:  # the client or the credentials
-                problem = f"Kubernetes: {api.explain(error, rights)}"
-                if api.status_code(error) == api.FORBIDDEN:
-                    raise NoRightsError(problem) from error
-                await self._close()
-                raise ActionError(problem) from error
+            with api.explaining(rights):
+                try:
+                    client = self._client or await self._open()
+                    async with asyncio.timeout(api.CALL_TIMEOUT):
+                        yield client
+                except Exception as error:
+                    if not (
+                        isinstance(error, ActionError) or api.status_code(error) == api.FORBIDDEN
+                    ):
+                        await self._close()
+                    raise
 
     async def _open(self) -> api.Client:
         self._client = await self._exits.enter_async_context(api.connect(self._settings.kubeconfig))

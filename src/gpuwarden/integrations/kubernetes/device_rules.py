@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from gpuwarden.integrations.kubernetes import api
 from gpuwarden.integrations.kubernetes.device_names import parse_dra_name
-from gpuwarden.integrations.kubernetes.node import NODE_LABEL, annotations_of, owned_by, short_name
+from gpuwarden.integrations.kubernetes.node import NODE_LABEL, owned_by, short_name
 from gpuwarden.integrations.kubernetes.node_fence import TAINT, TAINT_REASON, is_own_taint
 from gpuwarden.integrations.kubernetes.offered_devices import OfferedDevice
+from gpuwarden.integrations.kubernetes.replies import annotations_of
 from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
 from gpuwarden.integrations.kubernetes.state import NVIDIA_DRA_DRIVER
 from gpuwarden.model.devices import Gpu
@@ -45,7 +46,7 @@ class DeviceRules:
         self._has_seen_rules = False
 
     async def read(self, client: api.Client) -> list[Rule] | None:
-        """Return None if the cluster has no rules, or has never let the agent see one."""
+        """List the rules. None if the cluster serves none, or has never let the agent see one."""
         if self._version is None and self._clock() < self._search_at:
             return None
         known, selector = self._version, f"{NODE_LABEL}={self._node}"

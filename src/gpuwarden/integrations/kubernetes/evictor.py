@@ -7,7 +7,7 @@ from http import HTTPStatus
 from gpuwarden.base.errors import ActionError
 from gpuwarden.integrations.kubernetes import api
 from gpuwarden.integrations.kubernetes.node import NODE_LABEL, short_name
-from gpuwarden.integrations.kubernetes.pods import owners_of
+from gpuwarden.integrations.kubernetes.replies import owners_of
 from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
 from gpuwarden.integrations.kubernetes.state import KubernetesState
 from gpuwarden.model.owners import KUBELET, PodName

@@ -14,8 +14,8 @@ from gpuwarden.integrations.kubernetes.device_names import is_hami_id, parse_plu
 from gpuwarden.integrations.kubernetes.device_rules import DeviceRules, Rule, rules_kept_for
 from gpuwarden.integrations.kubernetes.dra_driver import DraDriver
 from gpuwarden.integrations.kubernetes.gpu_operator.labels import needs_cordon
-from gpuwarden.integrations.kubernetes.node import path_of, read_node
-from gpuwarden.integrations.kubernetes.node_fence import Mark, own_reason, set_mark
+from gpuwarden.integrations.kubernetes.node import check_may_patch, patch_node, read_node
+from gpuwarden.integrations.kubernetes.node_fence import Mark, own_reason
 from gpuwarden.integrations.kubernetes.offered_devices import (
     OfferedDevice,
     devices_in,
@@ -81,7 +81,7 @@ class KubernetesFence(Fence):
         async with self._session() as client:
             node = await read_node(client, self._settings.node)
             # Rules can fail at any time, and the node's taint then takes over.
-            await client.patch(path_of(self._settings.node), {}, dryRun="All")
+            await check_may_patch(client, self._settings.node)
             self._chosen = ()
             async with _trying_rules():
                 self._chosen = await self._choose(
@@ -112,7 +112,7 @@ class KubernetesFence(Fence):
                 reason = _keeping_quarantine(scope, node, present).reason
                 # No DaemonSet's pod is kept out by a cordon.
                 mark = Mark.CORDON if needs_cordon(node) else self._mark
-                node = await set_mark(client, node, mark, reason)
+                node = await _set_mark(client, node, mark, reason)
                 # Whoever has cordoned the node may undo that, so the rules stay.
                 if mark is Mark.CORDON and node_fence.has_foreign_cordon(node):
                     return Applied.FOREIGN
@@ -124,7 +124,7 @@ class KubernetesFence(Fence):
 
     async def lift(self) -> None:
         async with self._session() as client:
-            await set_mark(client, await read_node(client, self._settings.node), None)
+            await _set_mark(client, await read_node(client, self._settings.node), None)
         async with self._session(device_rules.RIGHTS) as client:
             await self._rules.delete(client, await self._rules.read(client) or ())
         self._has_rules = False
@@ -168,7 +168,7 @@ class KubernetesFence(Fence):
         # What cannot be removed now only fences too much, and the next call tries again.
         with contextlib.suppress(api.ApiError):
             if self._chosen:
-                await set_mark(client, node, None)
+                await _set_mark(client, node, None)
             names = {each.name for each in self._chosen}
             await self._rules.delete(client, (each for each in present if each.name not in names))
 
@@ -188,6 +188,13 @@ class KubernetesFence(Fence):
         listed = state.listing.since if state and state.listing else ()
         ids = (each.device for each in listed if isinstance(each.device, str))
         return any(parse_plugin_id(each) or is_hami_id(each) for each in ids)
+
+
+async def _set_mark(
+    client: api.Client, node: api.Body, mark: Mark | None, reason: str = ""
+) -> api.Body:
+    """Leave `mark` as the agent's only one. Returns the node as it was just before."""
+    return await patch_node(client, node, lambda latest: node_fence.patch_for(latest, mark, reason))
 
 
 @contextlib.asynccontextmanager

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from gpuwarden.base.errors import ActionError
 from gpuwarden.integrations.kubernetes import api, device_rules
 from gpuwarden.integrations.kubernetes.fence import KubernetesFence
+from gpuwarden.integrations.kubernetes.gpu_operator.labels import PREFIX
 from gpuwarden.integrations.kubernetes.node import read_node
 from gpuwarden.integrations.kubernetes.node_fence import TAINT, tolerates_taint
-from gpuwarden.integrations.kubernetes.rights import Right, lacking
+from gpuwarden.integrations.kubernetes.replies import labels_of
+from gpuwarden.integrations.kubernetes.rights import Right, lacking, reviewing
 from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
 from gpuwarden.model.diagnosis import Area, Finding, Level, finding_of
 
@@ -50,7 +52,7 @@ async def _about_rules(settings: KubernetesSettings, fence: KubernetesFence) -> 
     if (obstacle := await fence.obstacle_to_rules()) is None:
         return []
     if not obstacle:
-        async with api.session(settings, "doctor", "create on selfsubjectaccessreviews") as client:
+        async with reviewing(settings) as client:
             obstacle = (
                 api.forbidden(device_rules.RIGHTS) if await lacking(client, _WRITE_RULES) else ""
             )
@@ -62,10 +64,10 @@ async def _about_rules(settings: KubernetesSettings, fence: KubernetesFence) -> 
 
 async def _about_tolerations(settings: KubernetesSettings, level: Level) -> list[Finding]:
     async with api.session(settings, "doctor", "get on nodes and list on daemonsets") as client:
-        labels = (await read_node(client, settings.node))["metadata"].get("labels") or {}
+        labels = labels_of(await read_node(client, settings.node))
         path = "/apis/apps/v1/daemonsets"
         names, _ = await client.list(path, "", lambda body: _name_if_kept_out(body, labels))
-    if not (kept_out := sorted(filter(None, names.values()))):
+    if not (kept_out := sorted(names.values())):
         return []
     text = f"while the node is fenced, these DaemonSets can start no pod: {', '.join(kept_out)}"
     remedy = (
@@ -75,20 +77,18 @@ async def _about_tolerations(settings: KubernetesSettings, level: Level) -> list
     return [Finding(level, Area.RIGHTS, text, remedy)]
 
 
-def _name_if_kept_out(daemon_set: api.Body, node_labels: api.Body) -> str:
+def _name_if_kept_out(daemon_set: api.Body, node_labels: api.Body) -> str | None:
     """Name a DaemonSet that the node's GPUs need, and that does not tolerate the taint."""
     metadata, pod = daemon_set["metadata"], daemon_set["spec"]["template"]["spec"]
     selector = pod.get("nodeSelector") or {}
     is_needed = any(word in metadata["name"] for word in ("nvidia", "gpuwarden")) or any(
-        key.startswith("nvidia.com/gpu.deploy.") for key in selector
+        key.startswith(PREFIX) for key in selector
     )
     # The value of such a label changes while a pod is stopped for a reset or an upgrade.
     is_here = all(
-        key in node_labels
-        if key.startswith("nvidia.com/gpu.deploy.")
-        else node_labels.get(key) == value
+        key in node_labels if key.startswith(PREFIX) else node_labels.get(key) == value
         for key, value in selector.items()
     )
     if is_needed and is_here and not tolerates_taint(pod):
         return f"{metadata['namespace']}/{metadata['name']}"
-    return ""
+    return None

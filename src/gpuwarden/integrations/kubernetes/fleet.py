@@ -15,8 +15,12 @@ from gpuwarden.base.text import brief
 from gpuwarden.integrations.kubernetes import api
 from gpuwarden.integrations.kubernetes.connection import Connection
 from gpuwarden.integrations.kubernetes.node import NODE_LABEL, owned_by, read_node, short_name
-from gpuwarden.integrations.kubernetes.settings import LEASE_LABEL, KubernetesSettings
-from gpuwarden.integrations.kubernetes.settings import PAUSE as PAUSE
+from gpuwarden.integrations.kubernetes.settings import (
+    LEASE_LABEL,
+    PAUSE,
+    KubernetesSettings,
+    pause_path,
+)
 from gpuwarden.model.fencing import Limit, Scope
 from gpuwarden.repair.fences import Limiter, NoRightsError
 
@@ -35,6 +39,8 @@ class _Lease(NamedTuple):
 
 @dataclass(eq=False)
 class LeaseLimiter(Limiter):
+    """Holds this node's place within the limit, as a Lease."""
+
     settings: KubernetesSettings
     connection: Connection
     clock: Callable[[], float]
@@ -182,7 +188,7 @@ class PauseConfigMap:
         rights = f"get on the ConfigMap {PAUSE} in {namespace}"
         async with self.connection.session("the fleet's pause", rights) as client:
             with api.ignoring(api.NOT_FOUND):
-                found = await client.get(f"/api/v1/namespaces/{namespace}/configmaps/{PAUSE}")
+                found = await client.get(pause_path(namespace))
                 reason = brief((found.get("data") or {}).get("reason", ""))
                 why = f" ({reason})" if reason else ""
                 return f"the ConfigMap {namespace}/{PAUSE} exists{why}; delete it to resume"

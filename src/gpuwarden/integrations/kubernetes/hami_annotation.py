@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuwarden.integrations.kubernetes.api import Body
+from gpuwarden.integrations.kubernetes.replies import Body, annotations_of
 from gpuwarden.integrations.kubernetes.state import HamiContainer, HamiDevice, HamiGrant
 from gpuwarden.model.devices import UUID_DIGITS
 
@@ -37,7 +37,7 @@ class _Slice(Struct):
 
 def grant_of(pod: Body) -> HamiGrant | None:
     """Return what the annotations say, or None for a pod that has none of HAMi's."""
-    annotations = pod["metadata"].get("annotations") or {}
+    annotations = annotations_of(pod)
     if DEVICES not in annotations:
         return None
     if _was_edited(pod["metadata"]):

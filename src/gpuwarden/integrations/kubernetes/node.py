@@ -22,6 +22,11 @@ async def read_node(client: api.Client, name: str) -> api.Body:
     raise ActionError(api.no_such_node(name))
 
 
+async def check_may_patch(client: api.Client, name: str) -> None:
+    """Try a patch of the node in a dry run, which raises what a real one would."""
+    await client.patch(path_of(name), {}, dryRun="All")
+
+
 async def patch_node(
     client: api.Client, node: api.Body, make_patch: Callable[[api.Body], api.Body | None]
 ) -> api.Body:
@@ -52,7 +57,3 @@ def owned_by(node: api.Body) -> list[api.Body]:
     """Return the ownerReferences of an object that Kubernetes is to delete with the node."""
     name, uid = node["metadata"]["name"], node["metadata"]["uid"]
     return [{"apiVersion": "v1", "kind": "Node", "name": name, "uid": uid}]
-
-
-def annotations_of(body: api.Body) -> dict[str, str]:
-    return body["metadata"].get("annotations") or {}

@@ -1,13 +1,9 @@
 """Keeps new pods off the whole node, with a taint or a cordon."""
 
-from __future__ import annotations
-
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-# `gpuwarden cluster` reads fences too, and starts sooner without the agent's client.
-if TYPE_CHECKING:
-    from gpuwarden.integrations.kubernetes import api
+from gpuwarden.integrations.kubernetes.replies import Body, annotations_of
 
 TAINT = {"key": "gpuwarden/fenced", "effect": "NoSchedule"}
 TAINT_REASON = "gpuwarden/fenced-for"
@@ -20,22 +16,22 @@ class Mark(Enum):
     CORDON = auto()
 
 
-def own_reason(node: api.Body) -> str | None:
+def own_reason(node: Body) -> str | None:
     """Return the reason of the agent's taint or cordon, or None if the node has neither."""
     if is_tainted(node):
-        return _annotations(node).get(TAINT_REASON, "")
-    return _annotations(node).get(CORDON_REASON) if _is_cordoned(node) else None
+        return annotations_of(node).get(TAINT_REASON, "")
+    return annotations_of(node).get(CORDON_REASON) if _is_cordoned(node) else None
 
 
-def is_tainted(node: api.Body) -> bool:
+def is_tainted(node: Body) -> bool:
     return any(map(is_own_taint, _taints(node)))
 
 
-def is_own_taint(taint: api.Body) -> bool:
+def is_own_taint(taint: Body) -> bool:
     return TAINT.items() <= taint.items()
 
 
-def tolerates_taint(pod_spec: api.Body) -> bool:
+def tolerates_taint(pod_spec: Body) -> bool:
     return any(
         (each.get("effect") or TAINT["effect"]) == TAINT["effect"]
         and (each.get("key") or TAINT["key"]) == TAINT["key"]
@@ -44,22 +40,13 @@ def tolerates_taint(pod_spec: api.Body) -> bool:
     )
 
 
-def has_foreign_cordon(node: api.Body) -> bool:
-    return _is_cordoned(node) and CORDON_REASON not in _annotations(node)
+def has_foreign_cordon(node: Body) -> bool:
+    return _is_cordoned(node) and CORDON_REASON not in annotations_of(node)
 
 
-async def set_mark(
-    client: api.Client, node: api.Body, mark: Mark | None, reason: str = ""
-) -> api.Body:
-    """Leave `mark` as the agent's only one. Returns the node as it was just before."""
-    from gpuwarden.integrations.kubernetes.node import patch_node
-
-    return await patch_node(client, node, lambda latest: _patch(latest, mark, reason))
-
-
-def _patch(node: api.Body, mark: Mark | None, reason: str) -> api.Body | None:
-    """Return the merge patch that swaps the marks in one step, or None if nothing differs."""
-    present, spec = _annotations(node), dict[str, Any]()
+def patch_for(node: Body, mark: Mark | None, reason: str) -> Body | None:
+    """Return the merge patch that leaves `mark` as the agent's only one. None if it is already."""
+    present, spec = annotations_of(node), dict[str, Any]()
     wants_taint, wants_cordon = mark is Mark.TAINT, mark is Mark.CORDON
     wants_cordon &= not has_foreign_cordon(node)
     if wants_taint != is_tainted(node):
@@ -77,13 +64,9 @@ def _patch(node: api.Body, mark: Mark | None, reason: str) -> api.Body | None:
     return {"metadata": {"annotations": annotations} if annotations else {}, "spec": spec}
 
 
-def _annotations(node: api.Body) -> dict[str, str]:
-    return node["metadata"].get("annotations") or {}
-
-
-def _taints(node: api.Body) -> list[api.Body]:
+def _taints(node: Body) -> list[Body]:
     return (node.get("spec") or {}).get("taints") or []
 
 
-def _is_cordoned(node: api.Body) -> bool:
+def _is_cordoned(node: Body) -> bool:
     return bool((node.get("spec") or {}).get("unschedulable"))

@@ -8,18 +8,19 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import NamedTuple, NoReturn
 
 from gpuwarden.base.backoff import Backoff
 from gpuwarden.base.timeouts import wait_event
 from gpuwarden.integrations import Context
 from gpuwarden.integrations.kubernetes import api
+from gpuwarden.integrations.kubernetes.node import path_of
 from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
 from gpuwarden.model.health import Issue, XidEvent
 from gpuwarden.model.output import Output
 from gpuwarden.model.rate_limiter import RateLimiter
 from gpuwarden.model.snapshot import Device, NodeVerdict, SourceStatus, distinct_issues, next_status
+from gpuwarden.model.tracking import timestamp
 
 log = logging.getLogger(__name__)
 
@@ -114,7 +115,7 @@ class NodeEvents(NodeWriter):
 
     def report_repair(self, reason: str, message: str, *, is_warning: bool) -> None:
         kind = "Warning" if is_warning else "Normal"
-        self._unsent.append(_Event(kind, reason, message, _timestamp()))
+        self._unsent.append(_Event(kind, reason, message, _now()))
         self._has_work.set()
 
     async def flush(self) -> None:
@@ -126,7 +127,7 @@ class NodeEvents(NodeWriter):
             each.rejected_at > -math.inf for each in self._unsent
         ):
             if xid := self._xids.take(time.monotonic()):
-                event = _Event("Warning", "XIDError", str(xid), _timestamp(), xid.count)
+                event = _Event("Warning", "XIDError", str(xid), _now(), xid.count)
                 self._unsent.append(event)
             elif self._unsent:
                 return
@@ -165,10 +166,10 @@ def event_body(
     reason: str,
     message: str,
     times: int,
-    timestamp: str = "",
+    at: str = "",
 ) -> api.Body:
-    """Make an event about an object. Without a timestamp, it has happened now."""
-    timestamp = timestamp or _timestamp()
+    """Make an event about an object. Without the timestamp `at`, it has happened now."""
+    at = at or _now()
     return {
         "apiVersion": "v1",
         "kind": "Event",
@@ -182,8 +183,8 @@ def event_body(
         "message": message[:_MAX_MESSAGE],
         "count": min(times, 2**31 - 1),
         "source": {"component": "gpuwarden", "host": node},
-        "firstTimestamp": timestamp,
-        "lastTimestamp": timestamp,
+        "firstTimestamp": at,
+        "lastTimestamp": at,
     }
 
 
@@ -229,11 +230,11 @@ class NodeCondition(NodeWriter):
             await self._wait_for_work(rest)
 
     async def _write(self, client: api.Client) -> None:
-        wanted, now = self._wanted, _timestamp()
+        wanted, now = self._wanted, _now()
         assert wanted
         condition = {"type": CONDITION, **wanted._asdict(), "lastHeartbeatTime": now}
         # Asked each time: an earlier agent may have set it, or the node was created again.
-        node = await client.get(path := f"/api/v1/nodes/{self._node}/status")
+        node = await client.get(path := f"{path_of(self._node)}/status")
         present = (node.get("status") or {}).get("conditions") or ()
         if (CONDITION, wanted.status) not in [(each["type"], each["status"]) for each in present]:
             condition["lastTransitionTime"] = now
@@ -273,5 +274,5 @@ def _message(issues: Sequence[tuple[str, Issue]]) -> str:
     return f"{text} Run 'gpuwarden status' for {len(rest)} more." if rest else text
 
 
-def _timestamp() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+def _now() -> str:
+    return timestamp(time.time())

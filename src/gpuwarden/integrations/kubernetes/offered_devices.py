@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpuwarden.integrations.kubernetes import api
 from gpuwarden.integrations.kubernetes.device_names import parse_dra_name
-from gpuwarden.integrations.kubernetes.state import NVIDIA_DRA_DRIVER
+from gpuwarden.integrations.kubernetes.resource_slices import attributes_of
 from gpuwarden.model.devices import Gpu, Slice
 from gpuwarden.model.fencing import Scope
 
@@ -35,11 +35,7 @@ def reduce_offers(body: api.Body) -> list[OfferedDevice]:
     """List the devices of one ResourceSlice."""
     pool, found = body["spec"]["pool"]["name"], []
     for device in body["spec"].get("devices") or ():
-        attributes = (device.get("basic") or device).get("attributes") or {}  # "basic": v1beta1
-        texts = {
-            key.removeprefix(f"{NVIDIA_DRA_DRIVER}/"): value.get("string", "")
-            for key, value in attributes.items()
-        }
+        texts = attributes_of(device)
         bus_id = texts.get("resource.kubernetes.io/pciBusID") or texts.get("pcieBusID", "")
         uuids = texts.get("uuid", ""), texts.get("parentUUID", "")
         found.append(OfferedDevice(pool, device["name"], *uuids, bus_id))

@@ -16,6 +16,7 @@ from gpuwarden.integrations import Context
 from gpuwarden.integrations.kubernetes import api
 from gpuwarden.integrations.kubernetes.node import NODE_LABEL, short_name
 from gpuwarden.integrations.kubernetes.node_reports import REJECTED, NodeWriter, event_body
+from gpuwarden.integrations.kubernetes.replies import annotations_of
 from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
 from gpuwarden.model.health import Action, XidEvent
 from gpuwarden.model.owners import KUBELET, PodName
@@ -217,7 +218,7 @@ class PodEvents(NodeWriter):
         if datetime.fromisoformat(start).timestamp() + (0 if was_seen and hit.uid else 1) > at:
             return None
         # kubectl describe looks for the events of a static pod under this hash.
-        mirror = (metadata.get("annotations") or {}).get("kubernetes.io/config.mirror")
+        mirror = annotations_of(pod).get("kubernetes.io/config.mirror")
         return str(mirror or metadata["uid"])
 
     def _event(self, hit: _Hit, uid: str) -> api.Body:

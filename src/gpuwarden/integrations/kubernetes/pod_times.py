@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from datetime import datetime
 
-from gpuwarden.integrations.kubernetes.api import Body
+from gpuwarden.integrations.kubernetes.replies import Body
 from gpuwarden.integrations.kubernetes.state import FINISHED, PodTimes
 
 # A pod has its devices while its images are pulled. So much of that wait is not counted.

@@ -9,9 +9,9 @@ from functools import lru_cache, partial
 from msgspec.structs import replace
 
 from gpuwarden.base.patterns import Matcher, Pattern
-from gpuwarden.integrations.kubernetes.api import Body
 from gpuwarden.integrations.kubernetes.hami_annotation import grant_of
 from gpuwarden.integrations.kubernetes.pod_times import resources_of, times_of
+from gpuwarden.integrations.kubernetes.replies import Body, annotations_of, owners_of
 from gpuwarden.integrations.kubernetes.state import HamiGrant, Pod
 from gpuwarden.integrations.kubernetes.watch import Watch
 from gpuwarden.model.owners import PodName
@@ -74,7 +74,7 @@ def reduce_pod(body: Body, allowed: Sequence[Pattern]) -> Pod:
     containers = [each for key in _STATUS_LISTS for each in status.get(key) or ()]
     # Anyone can write this annotation, but only a mirror pod is owned by its node.
     mirrored = "Node" in (owners := owners_of(body))
-    config_hash = (metadata.get("annotations") or {}).get("kubernetes.io/config.mirror")
+    config_hash = annotations_of(body).get("kubernetes.io/config.mirror")
     return Pod(
         name=PodName(metadata["namespace"], metadata["name"]),
         uid=metadata["uid"],
@@ -93,12 +93,6 @@ def reduce_pod(body: Body, allowed: Sequence[Pattern]) -> Pod:
         resources=resources_of(body),
         hami=grant_of(body),
     )
-
-
-def owners_of(body: Body) -> dict[str, str]:
-    """Return the names of a pod's owners, by their kind."""
-    references = body["metadata"].get("ownerReferences") or ()
-    return {each.get("kind"): each.get("name", "") for each in references}
 
 
 def _allowed_labels(metadata: Body, matcher: Matcher) -> tuple[tuple[str, str], ...]:

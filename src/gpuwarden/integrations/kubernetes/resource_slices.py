@@ -46,16 +46,24 @@ def reduce_slice(body: api.Body) -> ResourceSlice:
     spec = body["spec"]
     uuids, makes_slices = {}, bool(spec.get("sharedCounters"))
     for device in spec.get("devices") or ():
-        attributes = (device.get("basic") or device).get("attributes") or {}  # "basic": v1beta1
-        uuid = attributes.get("uuid") or attributes.get(f"{NVIDIA_DRA_DRIVER}/uuid") or {}
-        if uuid.get("string"):
-            uuids[device["name"]] = uuid["string"]
-        elif not attributes.keys().isdisjoint(("parentUUID", f"{NVIDIA_DRA_DRIVER}/parentUUID")):
+        attributes = attributes_of(device)
+        if uuid := attributes.get("uuid"):
+            uuids[device["name"]] = uuid
+        elif "parentUUID" in attributes:
             makes_slices = True
     pool = spec["pool"]
     return ResourceSlice(
         pool["name"], pool.get("generation", 0), pool["resourceSliceCount"], uuids, makes_slices
     )
+
+
+def attributes_of(device: api.Body) -> dict[str, str]:
+    """Return a device's attributes, named without the driver's prefix. Only texts have a value."""
+    attributes = (device.get("basic") or device).get("attributes") or {}  # "basic": v1beta1
+    return {
+        key.removeprefix(f"{NVIDIA_DRA_DRIVER}/"): value.get("string", "")
+        for key, value in attributes.items()
+    }
 
 
 def published_uuids(slices: Iterable[ResourceSlice]) -> dict[tuple[str, str], str]:

@@ -1,12 +1,12 @@
 """What `doctor` says about the rights on the API server that the agent lacks."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager
 from typing import NamedTuple
 
 from gpuwarden.base.errors import ActionError
 from gpuwarden.integrations.kubernetes import api
-from gpuwarden.integrations.kubernetes.fleet import PAUSE
-from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
+from gpuwarden.integrations.kubernetes.settings import PAUSE, KubernetesSettings
 from gpuwarden.model.cluster import GROUP, PLURAL
 from gpuwarden.model.diagnosis import Area, Finding, Level, finding_of
 
@@ -66,7 +66,7 @@ async def about_rights(
     if WRITE_EVENTS in actions:
         actions = {**actions, WRITE_POD_EVENTS: False}
     try:
-        async with api.session(settings, "doctor", "create on selfsubjectaccessreviews") as client:
+        async with reviewing(settings) as client:
             denied = {each: await lacking(client, *rights[each]) for each in actions}
     except ActionError as error:
         level = Level.PROBLEM if any(actions.values()) else Level.NOTE
@@ -88,6 +88,11 @@ def _finding(action: str, denied: list[str], *, is_needed: bool) -> Finding:
     if action in (COUNT, READ_PAUSE):
         text += ", so automatic resets go on regardless"
     return Finding(Level.NOTE, Area.RIGHTS, text, f"if you want that, {remedy}")
+
+
+def reviewing(settings: KubernetesSettings) -> AbstractAsyncContextManager[api.Client]:
+    """Open a client with which `doctor` calls `lacking`."""
+    return api.session(settings, "doctor", "create on selfsubjectaccessreviews")
 
 
 async def lacking(client: api.Client, *rights: Right) -> list[str]:

@@ -80,6 +80,10 @@ class PluginSettings(Struct, frozen=True, kw_only=True):
     mps_control: str
 
 
+def pause_path(namespace: str) -> str:
+    return f"/api/v1/namespaces/{namespace}/configmaps/{PAUSE}"
+
+
 def _label_patterns(given: str) -> tuple[str, ...]:
     for pattern in parse.labels(given):
         if not re.fullmatch(r"[A-Za-z0-9_./*?-]+", pattern):

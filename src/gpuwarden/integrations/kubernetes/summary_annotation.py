@@ -23,7 +23,7 @@ _FIRST_RETRY, _LONGEST_RETRY = 2.0, 300.0
 
 
 async def annotate(client: api.Client, node: str, text: str | None) -> None:
-    """Go through the node's status, since the right to that cannot taint or cordon a node."""
+    """Set or remove the summary. It goes through nodes/status, whose right allows no taint."""
     patch = {"metadata": {"annotations": {SUMMARY: text}}}
     await client.patch(f"{path_of(node)}/status", patch, fieldManager=SUMMARY_MANAGER)
 

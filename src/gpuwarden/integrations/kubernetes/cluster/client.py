@@ -12,8 +12,14 @@ from gpuwarden.base.errors import InputError, did_you_mean
 from gpuwarden.base.text import brief, quoted
 from gpuwarden.integrations.kubernetes.cluster.authentication import Access
 from gpuwarden.integrations.kubernetes.cluster.nodes import Node, judge, rank
-from gpuwarden.integrations.kubernetes.cluster.session import RefusedError, Session, ignoring
-from gpuwarden.integrations.kubernetes.settings import DEFAULT_NAMESPACE, LEASE_LABEL, PAUSE
+from gpuwarden.integrations.kubernetes.cluster.session import RefusedError, Session
+from gpuwarden.integrations.kubernetes.replies import ignoring
+from gpuwarden.integrations.kubernetes.settings import (
+    DEFAULT_NAMESPACE,
+    LEASE_LABEL,
+    PAUSE,
+    pause_path,
+)
 from gpuwarden.model.cluster import GROUP, KIND, PATH, PLURAL, VERSION, RepairSpec, RepairStatus
 from gpuwarden.model.fleet import (
     Fleet,
@@ -58,6 +64,8 @@ class _Repair(Struct):
 
 
 class FleetClient(Fleet):
+    """A cluster, as the user of one context may see and change it."""
+
     def __init__(self, access: Access) -> None:
         self._context, self._session = access.context, Session(access)
 
@@ -164,13 +172,12 @@ class FleetClient(Fleet):
         return Pause(namespace, True, brief(reason, 400) if reason else None)
 
     def _call_pause(self, method: str, namespace: str, verbs: str, **more: Any) -> _ConfigMap:
-        path = f"/api/v1/namespaces/{namespace}/configmaps/{PAUSE}"
         right = f"{verbs} on the ConfigMap {PAUSE} in {namespace}"
-        return self._session.call(method, path, _ConfigMap, right, **more)
+        return self._session.call(method, pause_path(namespace), _ConfigMap, right, **more)
 
 
 def _known_repair(body: object) -> NamedRepair | None:
-    """One odd request, such as a later release's, must not hide the others."""
+    """Read a GpuRepair. An odd one, such as a later release's, is None and hides no other."""
     try:
         return convert(body, _Repair).named()
     except ValidationError:

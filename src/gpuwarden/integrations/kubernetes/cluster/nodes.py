@@ -99,7 +99,7 @@ def rank(node: FleetNode) -> tuple[int, int, str]:
 
 
 def _written_at(node: Node, summary: NodeSummary) -> float:
-    """The API server notes when each writer last changed its fields, by its own clock."""
+    """Return when the summary was written, by the API server's clock if that has noted it."""
     own = (each for each in node.metadata.managed_fields if each.manager == SUMMARY_MANAGER)
     return max((each.time.timestamp() for each in own if each.time), default=summary.time)
 

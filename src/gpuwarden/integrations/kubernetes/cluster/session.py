@@ -1,9 +1,7 @@
 """A user's requests to the API server, with errors that name the cause and the remedy."""
 
-import contextlib
 import time
 from collections.abc import Iterator, Mapping
-from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 from typing import Any, Generic, TypeVar
 
@@ -13,6 +11,7 @@ import msgspec
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import brief, quoted
 from gpuwarden.integrations.kubernetes.cluster.authentication import Access
+from gpuwarden.integrations.kubernetes.replies import ApiError, message_of, time_of
 from gpuwarden.model.fleet import UnavailableError
 
 # As kubectl's.
@@ -21,12 +20,8 @@ _PAGE_SIZE = 500
 _Body = TypeVar("_Body")
 
 
-class RefusedError(InputError):
-    """The API server refused a request, with the HTTP status `code`."""
-
-    def __init__(self, code: int, message: str) -> None:
-        super().__init__(message)
-        self.code = code
+class RefusedError(ApiError, InputError):
+    """A refusal whose message is for the user."""
 
 
 class _PageMetadata(msgspec.Struct):
@@ -45,15 +40,12 @@ class Session:
         self._access = access
         self._http = access.http_client()
         self._was_accepted = False
-        self._date: str | None = None
+        self._date = ""
 
     @property
     def time(self) -> float:
         """When the last reply was sent, by the server's clock if it says so."""
-        try:
-            return parsedate_to_datetime(self._date or "").timestamp()
-        except ValueError:
-            return time.time()
+        return time_of(self._date) or time.time()
 
     def close(self) -> None:
         self._http.close()
@@ -69,7 +61,7 @@ class Session:
         self._was_accepted = response.status_code != HTTPStatus.UNAUTHORIZED
         if not response.is_success:
             raise self._error(response, right)
-        self._date = response.headers.get("Date")
+        self._date = response.headers.get("Date", "")
         try:
             return msgspec.json.decode(response.content, type=kind)
         except (ValueError, RecursionError) as error:
@@ -102,11 +94,7 @@ class Session:
 
     def _error(self, response: httpx2.Response, right: str) -> InputError:
         code, context = response.status_code, quoted(self._access.context)
-        try:
-            message = response.json()["message"]
-        except (ValueError, TypeError, KeyError):  # a proxy may have answered
-            message = response.text or response.reason_phrase
-        message = brief(message, 400)
+        message = brief(message_of(response) or response.reason_phrase, 400)
         if code == HTTPStatus.UNAUTHORIZED:
             text = f"the API server does not accept the credentials of the context {context}"
             return RefusedError(code, f"{text}; log in again, or give another --context")
@@ -115,13 +103,3 @@ class Session:
         if response.is_server_error or code == HTTPStatus.TOO_MANY_REQUESTS:
             return UnavailableError(f"the API server fails with status {code} ({message}); retry")
         return RefusedError(code, f"the API server refuses it with status {code}: {message}")
-
-
-@contextlib.contextmanager
-def ignoring(*codes: int) -> Iterator[None]:
-    """Suppress a refusal that has one of these HTTP statuses."""
-    try:
-        yield
-    except RefusedError as error:
-        if error.code not in codes:
-            raise

@@ -16,6 +16,7 @@ def operator_parts(
     context: Context,
 ) -> Parts:
     """Build the parts. Without --gpu-operator they pause nothing, but undo an earlier pause."""
+    # Imported here, since the init container loads this package too.
     from gpuwarden.integrations.kubernetes.gpu_operator.clients import OperatorClients
     from gpuwarden.integrations.kubernetes.gpu_operator.findings import about_operator
 

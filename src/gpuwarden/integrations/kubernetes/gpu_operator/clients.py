@@ -11,8 +11,9 @@ from gpuwarden.integrations.kubernetes.connection import Connection
 from gpuwarden.integrations.kubernetes.gpu_operator import labels
 from gpuwarden.integrations.kubernetes.gpu_operator.pause import OperatorPause, check_not_at_work
 from gpuwarden.integrations.kubernetes.gpu_operator.pods import ClientPods
-from gpuwarden.integrations.kubernetes.node import patch_node, path_of, read_node
+from gpuwarden.integrations.kubernetes.node import check_may_patch, patch_node, path_of, read_node
 from gpuwarden.integrations.kubernetes.node_fence import own_reason
+from gpuwarden.integrations.kubernetes.replies import labels_of
 from gpuwarden.integrations.kubernetes.settings import KubernetesSettings
 from gpuwarden.repair.clients import is_named
 from gpuwarden.repair.managed_clients import ManagedClients
@@ -68,7 +69,7 @@ class OperatorClients(ManagedClients):
             check_not_at_work(node)
             if not labels.pausable(node):
                 return None
-            await client.patch(path_of(self._settings.node), {}, dryRun="All")
+            await check_may_patch(client, self._settings.node)
             pods = await self._pods.list(client)
         pause = OperatorPause(node, pods, self._session, self._pods, self._clock)
         return pause if pause.operands else None
@@ -101,7 +102,7 @@ class OperatorClients(ManagedClients):
             return False
         pods = [each for each in await self._pods.list(client) if not each.is_leaving]
         return any(
-            labels.labels_of(node).get(label, "false") != "false"
+            labels_of(node).get(label, "false") != "false"
             and not any(label in each.labels for each in pods)
             for label in labels.returning(node)
         )

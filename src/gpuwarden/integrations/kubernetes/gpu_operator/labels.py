@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from gpuwarden.integrations.kubernetes import api
-from gpuwarden.integrations.kubernetes.node import annotations_of
+from gpuwarden.integrations.kubernetes.replies import annotations_of, labels_of
 from gpuwarden.repair.clients import MPS
 
 PREFIX = "nvidia.com/gpu.deploy."
@@ -55,10 +55,6 @@ OPERANDS = (
     Operand(f"{PREFIX}dra-validator", "validator"),
     DRA_DRIVER,
 )
-
-
-def labels_of(body: api.Body) -> dict[str, str]:
-    return body["metadata"].get("labels") or {}
 
 
 def pausable(node: api.Body) -> list[Operand]:

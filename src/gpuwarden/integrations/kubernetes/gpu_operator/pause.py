@@ -15,6 +15,7 @@ from gpuwarden.integrations.kubernetes.gpu_operator.labels import (
 )
 from gpuwarden.integrations.kubernetes.gpu_operator.pods import ClientPod, ClientPods
 from gpuwarden.integrations.kubernetes.node import patch_node, read_node
+from gpuwarden.integrations.kubernetes.replies import labels_of
 from gpuwarden.model.repairs import Result
 from gpuwarden.repair.clients import is_named
 from gpuwarden.repair.context import StopError
@@ -74,12 +75,12 @@ class OperatorPause(Pause):
 
         def change(node: api.Body) -> api.Body | None:
             check_not_at_work(node)
-            present = labels.labels_of(node)
-            for label in (each for each in sorted(self._held) if present.get(each) != PAUSED):
+            present = labels_of(node)
+            if changed := [each for each in self._held if present.get(each) != PAUSED]:
                 raise StopError(
                     Result.BLOCKED,
-                    f"someone else has changed the node's label {label}; find out who, and try "
-                    "again",
+                    f"someone else has changed the node's label {min(changed)}; find out who, "
+                    "and try again",
                 )
             if not (running := [e for e in wave if present.get(e) == labels.RUNNING]):
                 return None

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpuwarden.integrations.kubernetes import api
-from gpuwarden.integrations.kubernetes.gpu_operator.labels import DISCOVERED, OPERANDS, labels_of
+from gpuwarden.integrations.kubernetes.gpu_operator.labels import DISCOVERED, OPERANDS
 from gpuwarden.integrations.kubernetes.node_fence import tolerates_taint
+from gpuwarden.integrations.kubernetes.replies import labels_of, owners_of
+from gpuwarden.integrations.kubernetes.state import FINISHED
 
 _MPS_DAEMON = "nvidia-device-plugin-mps-control-daemon"
 
@@ -38,17 +40,15 @@ class ClientPods:
         pods, self._version = await client.list(
             "/api/v1/pods", selector, _reduce, not_older_than=version
         )
-        return [each for each in pods.values() if each]
+        return list(pods.values())
 
 
 def _reduce(body: api.Body) -> ClientPod | None:
     metadata, spec = body["metadata"], body.get("spec") or {}
     labels = frozenset(each.label for each in OPERANDS).intersection(spec.get("nodeSelector") or ())
-    owners = metadata.get("ownerReferences") or ()
-    has_ended = (body.get("status") or {}).get("phase") in ("Succeeded", "Failed")
+    has_ended = (body.get("status") or {}).get("phase") in FINISHED
     discovered = next(filter(DISCOVERED.match, _required_labels(spec)), None)
-    is_of_daemon_set = any(each["kind"] == "DaemonSet" for each in owners)
-    if has_ended or not (is_of_daemon_set and (labels or discovered)):
+    if has_ended or not ("DaemonSet" in owners_of(body) and (labels or discovered)):
         return None
     # By its name where the agent runs in another's DaemonSet, in place of dcgm-exporter.
     is_agent = metadata["name"] == socket.gethostname()

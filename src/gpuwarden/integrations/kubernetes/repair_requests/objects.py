@@ -46,7 +46,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def read_request(node: str, body: api.Body) -> Request | None:
-    """Return None for that of another node."""
+    """Read a GpuRepair. None is that of another node."""
     metadata, spec = body["metadata"], body.get("spec") or {}
     if spec.get("nodeName") != node:
         return None
@@ -71,7 +71,7 @@ def read_request(node: str, body: api.Body) -> Request | None:
 
 
 def check_spec(given: api.Body) -> tuple[RepairSpec, control.Command]:
-    """Raises InputError."""
+    """Return a request's spec, and the command that carries it out. Raises InputError."""
     # A field of a later release may be one that makes the repair gentler.
     if unknown := given.keys() - RepairSpec.__struct_encode_fields__:
         raise InputError(f"this agent does not know the field {quoted(min(unknown))}; {_UPGRADE}")

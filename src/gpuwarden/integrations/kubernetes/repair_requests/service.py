@@ -1,11 +1,11 @@
 """Watches this node's GpuRepair resources, carries them out, and writes their statuses."""
 
 import asyncio
-import contextlib
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from itertools import islice
 from typing import NoReturn
@@ -282,8 +282,5 @@ class RepairRequests(RepairsOutput):
         lead = f"auto-{short_name(self._settings.node)}-" if record.spec.automatic else ""
         return lead + record.name
 
-    @contextlib.asynccontextmanager
-    async def _session(self, verb: str, more: str = "") -> AsyncIterator[api.Client]:
-        needed = f"{verb} on {PLURAL} {more}".strip()
-        async with self._connection.session("--repair-requests", needed) as client:
-            yield client
+    def _session(self, verb: str, more: str = "") -> AbstractAsyncContextManager[api.Client]:
+        return self._connection.session("--repair-requests", f"{verb} on {PLURAL} {more}".strip())
