@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from gpuwarden.base.errors import InputError
-from gpuwarden.base.text import one_line
+from gpuwarden.cli.arguments import say
 
 _ASSETS = Path(__file__).parent.parent / "assets"
 _STOCK_COMMAND = b"/usr/local/bin/gpuwarden"
@@ -44,7 +44,7 @@ def assets(kind: str, folder: Path, force: bool) -> None:
             draft = path.with_name(f".{path.name}.new")
             draft.write_bytes(content)
             draft.replace(path)
-            click.echo(one_line(str(path)))
+            say(str(path))
     except OSError as error:
         raise InputError(
             f"cannot write into {folder}: {error.strerror}; choose another folder, or run as root"

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
-import click
 import msgspec
 
 from gpuwarden.agent import settings as agent_settings
@@ -18,9 +17,8 @@ from gpuwarden.agent.logs import start_logging
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.sockets import short_address
 from gpuwarden.base.state_files import RepairLock
-from gpuwarden.base.text import one_line
 from gpuwarden.cli.agent_start import wait_for_starting_agent
-from gpuwarden.cli.arguments import FAILED, warn
+from gpuwarden.cli.arguments import FAILED, agent_flags, say, warn
 from gpuwarden.cli.driver_turns import turn_to_repair
 from gpuwarden.model import control
 from gpuwarden.model.control import Finished, Progress, Refusal, Reply, Request
@@ -47,8 +45,7 @@ class Client:
         read_only: bool = False,
         is_public: bool = False,
     ) -> None:
-        given = {"state-dir": state_dir, "config": config}
-        self._flags = {name: text for name, text in given.items() if text is not None}
+        self._flags = agent_flags(state_dir, config)
         self._read_only, self._is_public = read_only, is_public
         folder = agent_settings.given_state_dir(self._flags, os.environ)
         if folder is None:
@@ -143,7 +140,7 @@ class Client:
                             reply.message if isinstance(reply, Refusal) else str(reply)
                         )
                     with contextlib.suppress(OSError):  # a closed terminal must not end a repair
-                        click.echo(one_line(reply.text))
+                        say(reply.text)
                 cause = "it has ended"
             except (OSError, ValueError) as error:
                 cause = str(error)
@@ -157,7 +154,7 @@ class Client:
             warn(reply.message)
             raise SystemExit(FAILED)
         if reply.message:
-            click.echo(one_line(reply.message[0].upper() + reply.message[1:] + "."))
+            say(reply.message[0].upper() + reply.message[1:] + ".")
 
 
 def connect(path: Path) -> socket.socket:

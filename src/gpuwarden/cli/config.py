@@ -7,7 +7,7 @@ import click
 from gpuwarden.agent.options import CONFIG
 from gpuwarden.agent.settings import load_settings, validate_settings
 from gpuwarden.base.text import one_line
-from gpuwarden.cli.arguments import FAILED
+from gpuwarden.cli.arguments import FAILED, json_option, printable
 from gpuwarden.cli.json_output import to_json
 from gpuwarden.cli.serve import flags_of, serve_options
 from gpuwarden.integrations import Validation
@@ -35,7 +35,7 @@ def config() -> None:
 
 @config.command(params=serve_options(), epilog=_EXAMPLES)
 @click.argument("file", required=False, type=click.Path(readable=False))
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 def validate(file: str | None, as_json: bool, **given: str | bool | None) -> None:
     """Check the options, variables and files that 'gpuwarden serve' would be given.
 
@@ -67,7 +67,7 @@ def show_validation(found: Validation, path: str, *, as_json: bool) -> None:
     else:
         result = "invalid" if is_invalid else "valid"
         counts = f"{_counted(found.errors, 'error')}, {_counted(found.warnings, 'warning')}"
-        click.echo(f"{one_line(path) or 'settings'}: {result} ({counts})", err=is_invalid)
+        click.echo(f"{printable(path) or 'settings'}: {result} ({counts})", err=is_invalid)
         for level, text in findings:
             click.echo(f"{level:<8} {one_line(text)}", err=True)
         if found.checked:

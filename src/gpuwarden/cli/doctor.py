@@ -11,7 +11,7 @@ from rich.text import Text
 
 from gpuwarden.base.errors import InputError
 from gpuwarden.cli import terminal
-from gpuwarden.cli.arguments import FAILED, agent_options, warn
+from gpuwarden.cli.arguments import FAILED, agent_options, json_option, warn
 from gpuwarden.cli.client import Client
 from gpuwarden.cli.completion import Completed
 from gpuwarden.cli.json_output import to_json
@@ -34,7 +34,7 @@ Examples:
 
 
 @click.command(epilog=_EPILOG)
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 @click.option(
     "--bundle",
     metavar="FILE",

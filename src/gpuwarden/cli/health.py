@@ -4,7 +4,7 @@ import contextlib
 
 import click
 
-from gpuwarden.cli.arguments import FAILED, agent_options, as_text, warn
+from gpuwarden.cli.arguments import FAILED, agent_options, as_text, say, warn
 from gpuwarden.cli.client import Client
 from gpuwarden.cli.health_check import check
 from gpuwarden.cli.health_history import history
@@ -42,9 +42,9 @@ def clear(gpus: tuple[str, ...], state_dir: str | None, config: str | None) -> N
         if gpu.was_fenced:
             cleared.append("its fence")
         outcome = f"cleared {', '.join(cleared)}" if cleared else "nothing was cleared"
-        click.echo(f"{gpu.title}: {outcome}")
+        say(f"{gpu.title}: {outcome}")
         for issue in gpu.remaining:
-            click.echo(f"  {issue.reason} stays: {issue.message}")
+            say(f"  {issue.reason} stays: {issue.message}")
     if reply.unsaved:
         warn(reply.unsaved)
     if any(issue.action.is_fatal for gpu in reply.gpus for issue in gpu.remaining):

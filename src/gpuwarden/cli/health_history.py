@@ -10,8 +10,8 @@ import click
 
 from gpuwarden.base.durations import WEEK
 from gpuwarden.base.errors import InputError
-from gpuwarden.base.text import one_line, quoted, utc_time
-from gpuwarden.cli.arguments import agent_options
+from gpuwarden.base.text import quoted, utc_time
+from gpuwarden.cli.arguments import agent_flags, agent_options, json_option, printable
 
 if TYPE_CHECKING:
     from gpuwarden.model.history import Event, GpuHistory
@@ -25,7 +25,7 @@ Examples:
 
 @click.command(epilog=_EPILOG)
 @click.argument("gpu", required=False)
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 @agent_options
 def history(gpu: str | None, as_json: bool, state_dir: str | None, config: str | None) -> None:
     """Show the faults and repairs of every GPU, or of one, across reboots.
@@ -41,7 +41,7 @@ def history(gpu: str | None, as_json: bool, state_dir: str | None, config: str |
     if as_json:
         click.echo(to_json({"version": 1, "gpus": [_as_json(each) for each in gpus]}))
     else:
-        blocks = ("\n".join(map(one_line, _lines(each))) for each in gpus)
+        blocks = ("\n".join(map(printable, _lines(each))) for each in gpus)
         click.echo("\n\n".join(blocks) or "No GPU has been seen yet.")
 
 
@@ -70,11 +70,9 @@ def _read(state_dir: str | None, config: str | None) -> list["GpuHistory"]:
 def _path(state_dir: str | None, config: str | None) -> Path:
     from gpuwarden.agent import settings
 
-    given = {"state-dir": state_dir, "config": config}
-    flags = {name: text for name, text in given.items() if text is not None}
     is_simulated = bool(os.environ.get(settings.SIM_VARIABLE))
     name = settings.state_file_name("history", is_simulated=is_simulated)
-    if folder := settings.given_state_dir(flags, os.environ):
+    if folder := settings.given_state_dir(agent_flags(state_dir, config), os.environ):
         return folder / name
     # An ordinary user who runs no agent of their own means the system's agent.
     own, system = settings.default_state_dir(os.environ) / name, settings.SYSTEM_STATE_DIR / name

@@ -26,7 +26,7 @@ _COMMANDS = {
     "status": "Show this node's GPUs, slices, owners and health.",
     "top": "Watch the GPUs, their processes and their health on a full screen.",
     "doctor": "Explain what is missing, and what to do about it.",
-    "health": "Check this node's health, and clear the issues of repaired GPUs.",
+    "health": "Check this node's health, show past faults, clear repaired GPUs.",
     "mig": "Show and change MIG layouts.",
     "reset": "Reset GPUs while the others keep working.",
     "cluster": "Look at a Kubernetes fleet and repair it, with only a kubeconfig.",

@@ -7,8 +7,7 @@ from typing import Any
 import click
 
 from gpuwarden.base.errors import InputError
-from gpuwarden.base.text import one_line
-from gpuwarden.cli.arguments import agent_options, as_text
+from gpuwarden.cli.arguments import agent_options, as_text, can_draw, printable
 from gpuwarden.cli.client import Client
 from gpuwarden.cli.completion import Completed
 from gpuwarden.cli.mig_files import read_layouts
@@ -48,7 +47,7 @@ def show(gpus: tuple[str, ...], **agent: Any) -> None:
     """Draw each GPU's slices, and name their owners."""
     with Client(**agent).with_or_without_agent() as client:
         layouts = client.ask(ShowLayouts(as_text(gpus)), Layouts)
-    click.echo("\n\n".join("\n".join(map(one_line, _drawing(gpu))) for gpu in layouts.gpus))
+    click.echo("\n\n".join("\n".join(map(printable, _drawing(gpu))) for gpu in layouts.gpus))
 
 
 @mig.command(epilog=_EPILOG)
@@ -107,7 +106,7 @@ def _drawing(gpu: ShownGpu) -> Iterator[str]:
     if not gpu.slots:
         return
     width = max(3, min(_SLOT_WIDTH, _DRAWING_WIDTH // gpu.slots))
-    cells = {slot: " ·".ljust(width) for slot in range(gpu.slots)}
+    cells = {slot: (" ·" if can_draw() else " .").ljust(width) for slot in range(gpu.slots)}
     for instance in (each.instance for each in gpu.slices):
         room = instance.size * width - 2
         cells |= dict.fromkeys(range(instance.start, instance.start + instance.size), "")

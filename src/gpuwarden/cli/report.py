@@ -8,7 +8,6 @@ from gpuwarden.cli import report_jobs, report_teams
 from gpuwarden.cli.arguments import warn
 from gpuwarden.cli.json_output import to_json
 from gpuwarden.cli.report_options import report_command, request
-from gpuwarden.cli.report_output import wide_console
 from gpuwarden.reports import subjects
 from gpuwarden.reports.holding import HoldingReport, JobList, holding_report, job_list
 
@@ -70,6 +69,6 @@ def _show(result: HoldingReport | JobList, given: dict[str, Any]) -> None:
         for note in result.notes:
             warn(note)
     elif isinstance(result, HoldingReport):
-        report_jobs.print_holding(wide_console(), result)
+        report_jobs.print_holding(result)
     else:
-        report_jobs.print_list(wide_console(), result)
+        report_jobs.print_list(result)

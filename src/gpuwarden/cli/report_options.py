@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from gpuwarden.base.errors import InputError
-from gpuwarden.cli.arguments import warn
+from gpuwarden.cli.arguments import check_one_format, warn
 from gpuwarden.reports.access import load_access
 from gpuwarden.reports.period import Period, parse_period
 from gpuwarden.reports.promql import Selection, parse_labels
@@ -58,8 +58,7 @@ def report_command(since: str) -> Callable[[Callable[..., None]], click.Command]
 @contextlib.contextmanager
 def request(given: dict[str, Any]) -> Iterator[tuple[Server, Period, Selection]]:
     """Connect to the server. Yield it, the period, and the owners that --label chooses."""
-    if given["as_json"] and given["as_csv"]:
-        raise InputError("--json and --csv exclude each other; give one of them")
+    check_one_format(as_json=given["as_json"], as_csv=given["as_csv"])
     names = ("token_file", "username", "password_file", "ca_file", "tenant")
     access = load_access(given["prometheus"], os.environ, **{name: given[name] for name in names})
     server = Server(access, given["timeout"])

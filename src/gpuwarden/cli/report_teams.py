@@ -1,27 +1,20 @@
 """`gpuwarden report idle` and `gpuwarden report usage`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import click
 import msgspec
-from rich.console import Console
 
 from gpuwarden.base.durations import format_duration, parse_duration
 from gpuwarden.base.errors import InputError, located
 from gpuwarden.base.text import quoted
-from gpuwarden.cli.arguments import warn
+from gpuwarden.cli.arguments import say, warn
 from gpuwarden.cli.json_output import to_json
 from gpuwarden.cli.report_options import report_command, request
-from gpuwarden.cli.report_output import (
-    MISSING,
-    format_hours,
-    format_percent,
-    format_watt_hours,
-    print_table,
-    say,
-    to_csv,
-    wide_console,
-)
+from gpuwarden.cli.report_output import format_energy, format_hours, print_table, to_csv
+from gpuwarden.cli.terminal import format_percent
+from gpuwarden.model.status_words import UNKNOWN
 from gpuwarden.reports import bill
 from gpuwarden.reports.idle import GROUPINGS, IdleOwner, IdleReport, idle_report
 from gpuwarden.reports.prices import parse_prices
@@ -63,7 +56,7 @@ def idle(by: str, top: int | None, step: str | None, **given: Any) -> None:
         rows = _owner_rows(report)
         click.echo(to_csv(rows, rows[0]), nl=False)
     else:
-        _print_idle(wide_console(), report)
+        _print_idle(report)
 
 
 @report_command(since="30d")
@@ -95,7 +88,7 @@ def usage(by: str, price: tuple[str, ...], **given: Any) -> None:
         for note in report.notes:
             warn(note)
     else:
-        _print_bill(wide_console(), report, has_costs=bool(prices))
+        _print_bill(report, has_costs=bool(prices))
 
 
 COMMANDS = (usage, idle)
@@ -109,63 +102,70 @@ def _parse_step(text: str) -> int:
     return int(seconds)
 
 
-def _print_bill(console: Console, report: bill.Bill, *, has_costs: bool) -> None:
-    def cells(row: bill.Figures) -> list[str]:
-        unmeasured = max(0.0, row.gpu_hours - row.measured_gpu_hours)
-        hours = (row.gpu_hours, row.busy_gpu_hours, row.idle_gpu_hours, unmeasured)
-        energy = (
-            MISSING if row.energy_joules is None else format_watt_hours(row.energy_joules / 3600)
-        )
-        cost = [MISSING if row.cost is None else f"{row.cost:.2f}"] if has_costs else []
-        return [*map(format_hours, hours), energy, *cost]
+def _print_bill(report: bill.Bill, *, has_costs: bool) -> None:
+    def cells(row: bill.Figures) -> dict[str, str]:
+        cost = UNKNOWN if row.cost is None else f"{row.cost:.2f}"
+        return {
+            "GPU-hours": format_hours(row.gpu_hours),
+            "Busy": format_hours(row.busy_gpu_hours),
+            "Idle": format_hours(row.idle_gpu_hours),
+            "Unmeasured": format_hours(max(0.0, row.gpu_hours - row.measured_gpu_hours)),
+            "Energy": format_energy(row.energy_joules),
+            "Cost": cost if has_costs else "",
+        }
 
-    say(console, f"Usage by {report.by}, {report.start} to {report.end}")
-    names = [name.capitalize() for name in report.rows[0].owner]
-    rows = [[*(text or MISSING for text in e.owner.values()), *cells(e)] for e in report.rows]
-    rows.append(["Total", *[""] * (len(names) - 1), *cells(report.total)])
-    figures = ("GPU-hours", "Busy", "Idle", "Unmeasured", "Energy", *["Cost"] * has_costs)
-    print_table(console, (*names, *figures), figures, rows)
+    say(f"Usage by {report.by}, {report.start} to {report.end}")
+    rows, total = [_owner_cells(e.owner) | cells(e) for e in report.rows], cells(report.total)
+    first = next(iter(rows[0]))
+    print_table([*rows, {first: "Total", **total}], numbers=total)
     for note in report.notes:
-        say(console, note)
+        say(note)
 
 
-def _print_idle(console: Console, report: IdleReport) -> None:
+def _print_idle(report: IdleReport) -> None:
     steps = f"estimated in {format_duration(report.step_seconds)} steps"
     method = {"counters": "as the agents counted", "scrapes": steps}.get(
         report.method, f"as the agents counted, and where they did not, {steps}"
     )
-    say(console, f"Idle GPU-hours by {report.by}, {report.start} to {report.end}, {method}")
-    rows = [[str(rank), *_idle_cells(each)] for rank, each in enumerate(report.ranking, 1)]
-    rows += [["", *_idle_cells(each)] for each in report.unmeasured]
-    labels = (report.ranking or report.unmeasured)[0].owner
-    names = (name.removesuffix("_id").capitalize() for name in labels)
-    figures = ("Idle", "Held", "Unmeasured", "Idle of measured")
-    print_table(console, ("#", *names, *figures), ("#", *figures), rows)
+    say(f"Idle GPU-hours by {report.by}, {report.start} to {report.end}, {method}")
+    rows = [
+        {"#": str(rank or ""), **_owner_cells(each.owner), **_idle_cells(each)}
+        for rank, each in _ranked(report)
+    ]
+    print_table(rows, numbers=("#", "Idle", "Held", "Unmeasured", "Idle of measured"))
     if report.unmeasured:
-        say(console, "Owners without a rank were never measured. They may have been busy or idle.")
+        say("Owners without a rank were never measured. They may have been busy or idle.")
     shown = (*report.ranking, *report.unmeasured)
     is_much = any(each.unmeasured_gpu_hours > _MUCH_UNMEASURED * each.gpu_hours for each in shown)
     if is_much and report.method != "counters":
         say(
-            console,
             "If an owner held a device for only part of a --step, that time counts as unmeasured, "
             "unless the device was idle throughout. For short jobs, try a shorter --step.",
         )
     if report.omitted:
-        say(console, f"{report.omitted} more owners are not shown. Raise --top to see them.")
+        say(f"{report.omitted} more owners are not shown. Raise --top to see them.")
 
 
-def _idle_cells(row: IdleOwner) -> list[str]:
-    return [
-        *(text or MISSING for text in row.owner.values()),
-        *map(format_hours, (row.idle_gpu_hours, row.gpu_hours, row.unmeasured_gpu_hours)),
-        format_percent(row.idle_ratio),
-    ]
+def _owner_cells(owner: Mapping[str, str | None]) -> dict[str, str]:
+    return {name.removesuffix("_id").capitalize(): text or UNKNOWN for name, text in owner.items()}
+
+
+def _idle_cells(row: IdleOwner) -> dict[str, str]:
+    return {
+        "Idle": format_hours(row.idle_gpu_hours),
+        "Held": format_hours(row.gpu_hours),
+        "Unmeasured": format_hours(row.unmeasured_gpu_hours),
+        "Idle of measured": format_percent(row.idle_ratio),
+    }
+
+
+def _ranked(report: IdleReport) -> list[tuple[int | None, IdleOwner]]:
+    return [*enumerate(report.ranking, 1), *((None, each) for each in report.unmeasured)]
 
 
 def _owner_rows(report: IdleReport) -> list[dict[str, Any]]:
     rows = []
-    for rank, row in (*enumerate(report.ranking, 1), *((None, x) for x in report.unmeasured)):
+    for rank, row in _ranked(report):
         figures = msgspec.structs.asdict(row)
         owner = figures.pop("owner")
         rows.append({"rank": rank} | owner | figures | {"start": report.start, "end": report.end})

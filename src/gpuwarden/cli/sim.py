@@ -11,6 +11,7 @@ import click
 from gpuwarden.agent.settings import SIM_VARIABLE
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import quoted
+from gpuwarden.cli.arguments import json_option
 from gpuwarden.cli.json_output import to_json
 from gpuwarden.sim import holds_replay
 from gpuwarden.sim.faults import GPU_FAULTS, NODE_FAULTS
@@ -221,7 +222,7 @@ def driver(action: str, version: str | None) -> None:
 
 
 @sim.command()
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 def show(as_json: bool) -> None:
     """Print the machine's GPUs and slices."""
     machine = _machine().describe()

@@ -14,11 +14,11 @@ from rich.text import Text
 
 from gpuwarden.base.errors import InputError
 from gpuwarden.cli import terminal
-from gpuwarden.cli.arguments import warn
+from gpuwarden.cli.arguments import can_draw, warn
 from gpuwarden.cli.client import Client
 from gpuwarden.cli.json_output import to_json
 from gpuwarden.cli.status_processes import CommandLines, ProcessTable, in_order
-from gpuwarden.cli.terminal import STYLES, bar, can_draw, fit, hanging, text
+from gpuwarden.cli.terminal import STYLES, bar, fit, format_activity, hanging, text
 from gpuwarden.model import status_words as words
 from gpuwarden.model.control import ShownStatus, ShowStatus
 from gpuwarden.model.processes import ProcessList
@@ -115,7 +115,7 @@ class StatusDisplay:
 
 def _screenful(console: Console, shown: ShownStatus | str) -> list[Text]:
     if isinstance(shown, str):
-        return [terminal.text(f"No values: {shown}", "bold red")]
+        return [text(f"No values: {shown}", "bold red")]
     lines, room = list(_lines(shown, console)), console.height
     if len(lines) > room:
         lines[room - 1 :] = [Text(f"{len(lines) - room + 1} more lines do not fit.", "reverse")]
@@ -202,11 +202,10 @@ def _issues(issues: list[words.Phrase], console: Console, lead: str) -> Iterator
 
 
 def _device(name: str, device: DeviceStatus, console: Console, widths: _Widths) -> Iterator[Text]:
-    mark = "~" if device.activity_source == "utilization" else ""
     line = Text.assemble(
         Text.assemble("  ", fit(text(name), widths.name), " "),
         bar(device.activity_ratio, _ACTIVITY_BAR, "blue"),
-        f"{mark + words.activity(device):>6} ",
+        f"{format_activity(device):>6} ",
         bar(words.memory_ratio(device), _MEMORY_BAR, "magenta"),
         f" {words.memory(device):>{widths.memory}}  ",
     )

@@ -12,9 +12,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 from rich.text import Text
 
-from gpuwarden.base.text import format_size
 from gpuwarden.base.threads import start_thread
-from gpuwarden.cli.terminal import column_widths, row, text
+from gpuwarden.cli.terminal import column_widths, format_memory, format_percent, row, text
 from gpuwarden.host.process_details import command_of
 from gpuwarden.host.processes import has_root_of_host
 from gpuwarden.model.processes import ProcessList, ProcessStatus
@@ -36,7 +35,7 @@ class CommandLines:
         self._readings: dict[tuple[int, float], tuple[float, futures.Future[_Details]]] = {}
 
     def add_to(self, listed: ProcessList | None) -> ProcessList:
-        """Each process gets a thread, since reading one that is stuck in the driver blocks."""
+        """Complete the list. Each process gets a thread, since reading a stuck one blocks."""
         if listed is None or listed.processes is None:
             return listed or _OLD_AGENT
         now, earlier, begun = time.monotonic(), self._readings, []
@@ -86,15 +85,9 @@ def place_of(process: ProcessStatus) -> str:
     return process.owner or container or (UNKNOWN if process.uid is None else "-")
 
 
-def _memory_of(process: ProcessStatus) -> str:
-    return UNKNOWN if process.memory_bytes is None else format_size(process.memory_bytes)
-
-
-def _use_of(process: ProcessStatus) -> str:
-    return UNKNOWN if process.utilization_ratio is None else f"{process.utilization_ratio:.0%}"
-
-
 class Column(NamedTuple):
+    """A column of the table of processes."""
+
     heading: str
     cell: Callable[[ProcessStatus], str]
     # Its value for sorting, or None for a process that comes last.
@@ -108,8 +101,14 @@ COLUMNS = (
     Column("GPU", device_of, lambda e: e.gpu * 2**32 + (e.instance_id or 0)),
     Column("PID", lambda e: str(e.pid), lambda e: e.pid, True),
     Column("USER", user_of, lambda e: None if e.uid is None else user_of(e).casefold()),
-    Column("MEMORY", _memory_of, lambda e: e.memory_bytes, True, True),
-    Column("UTIL", _use_of, lambda e: e.utilization_ratio, True, True),
+    Column("MEMORY", lambda e: format_memory(e.memory_bytes), lambda e: e.memory_bytes, True, True),
+    Column(
+        "UTIL",
+        lambda e: format_percent(e.utilization_ratio),
+        lambda e: e.utilization_ratio,
+        True,
+        True,
+    ),
     Column("CONTAINER OR JOB", place_of, lambda e: e.owner or e.container),
     Column("COMMAND", lambda e: e.command or UNKNOWN, lambda e: e.command),
 )

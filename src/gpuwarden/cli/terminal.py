@@ -1,5 +1,6 @@
 """What the commands that draw on a terminal share."""
 
+import math
 import os
 import sys
 from collections.abc import Collection, Sequence
@@ -7,8 +8,11 @@ from collections.abc import Collection, Sequence
 from rich.console import Console
 from rich.text import Text
 
-from gpuwarden.base.text import one_line
-from gpuwarden.model.status_words import Severity
+from gpuwarden.base.text import format_size
+from gpuwarden.cli.arguments import can_draw, printable
+from gpuwarden.model import status_words as words
+from gpuwarden.model.status import DeviceStatus
+from gpuwarden.model.status_words import UNKNOWN, Severity
 
 STYLES = {
     Severity.GOOD: "green",
@@ -31,15 +35,9 @@ def open_console() -> Console:
     )
 
 
-def can_draw() -> bool:
-    """Tell whether standard output can show characters beyond ASCII."""
-    return sys.stdout.encoding.lower().startswith("utf")
-
-
 def text(content: str, style: str = "") -> Text:
     """Wrap untrusted text, so that it is shown without markup or control characters."""
-    encoding = sys.stdout.encoding
-    return Text(one_line(content).encode(encoding, "backslashreplace").decode(encoding), style)
+    return Text(printable(content), style)
 
 
 def hanging(console: Console, lead: Text | str, body: Text) -> list[Text]:
@@ -56,6 +54,29 @@ def bar(ratio: float | None, width: int, style: str) -> Text:
     full, empty = "█·" if can_draw() else "#."
     filled = round(min(1.0, ratio) * width)
     return Text.assemble((full * filled, style), (empty * (width - filled), "dim"))
+
+
+def chart(values: Sequence[float | None], most: float = 1.0, gap: str = " ") -> str:
+    """Draw a column for each value. The lowest is for 0 alone, and an unknown value is a `gap`."""
+    levels = "▁▂▃▄▅▆▇█" if can_draw() else "_.:-=+*#"
+    top = len(levels) - 1
+    return "".join(
+        gap if each is None else levels[min(top, math.ceil(round(each / most, 2) * top))]
+        for each in values
+    )
+
+
+def format_percent(ratio: float | None) -> str:
+    return UNKNOWN if ratio is None else f"{ratio:.0%}"
+
+
+def format_memory(size: int | None) -> str:
+    return UNKNOWN if size is None else format_size(size)
+
+
+def format_activity(device: DeviceStatus) -> str:
+    """Write the activity, with ~ before it if it is NVML's utilisation."""
+    return ("~" if device.activity_source == "utilization" else "") + words.activity(device)
 
 
 def fit(content: Text, width: int, *, to_right: bool = False) -> Text:

@@ -1,12 +1,21 @@
 """The table of GPUs and slices in `gpuwarden top`, and the history of the chosen one."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rich.text import Text
 
-from gpuwarden.cli.terminal import STYLES, bar, can_draw, column_widths, fit, row, text
+from gpuwarden.cli.arguments import can_draw
+from gpuwarden.cli.terminal import (
+    STYLES,
+    bar,
+    chart,
+    column_widths,
+    fit,
+    format_activity,
+    row,
+    text,
+)
 from gpuwarden.model import status_words as words
 from gpuwarden.model.status import (
     DeviceStatus,
@@ -114,8 +123,7 @@ def _slice_state(part: SliceStatus) -> words.Phrase:
 
 
 def _figures(device: DeviceStatus, *, has_bars: bool) -> tuple[Text, Text]:
-    mark = "~" if device.activity_source == "utilization" else ""
-    activity, memory = text(mark + words.activity(device)), _memory(device)
+    activity, memory = text(format_activity(device)), _memory(device)
     if has_bars:
         activity = Text.assemble(bar(device.activity_ratio, _BAR, "blue"), f"{activity.plain:>6}")
         memory = Text.assemble(
@@ -133,7 +141,7 @@ def _figures_of_slices(gpu: GpuStatus) -> tuple[Text, Text]:
     ratios = [each.activity_ratio for each in gpu.slices]
     if all(each is None for each in ratios):
         return text(words.UNKNOWN), _memory(_together(gpu.slices))
-    return Text(_columns(ratios, 1.0, gap="?"), "blue"), _memory(_together(gpu.slices))
+    return Text(chart(ratios, gap="?"), "blue"), _memory(_together(gpu.slices))
 
 
 def _owners(device: DeviceStatus) -> Text:
@@ -192,7 +200,7 @@ def history_lines(device: DeviceRow, width: int) -> Iterator[Text]:
             yield text(f"{label:<{_LABEL}} {words.UNKNOWN}", "dim")
             continue
         repeat = max(1, room // len(values))
-        columns = "".join(each * repeat for each in _columns(values, most))[-room:]
+        columns = "".join(each * repeat for each in chart(values, most))[-room:]
         yield Text.assemble(fit(text(label), _LABEL + 1), (columns, style), (f" 0-{scale}", "dim"))
 
 
@@ -215,13 +223,3 @@ def _mean_activity(parts: Sequence[DeviceStatus], histories: Sequence[History]) 
         else sum(a * b for a, b in zip(step, weights, strict=True)) / sum(weights)
         for step in zip(*(each.activity_ratio for each in histories), strict=True)
     ]
-
-
-def _columns(values: _Values, most: float, gap: str = " ") -> str:
-    """Draw a column for each value. The lowest is for 0 alone, and a gap has none."""
-    levels = "▁▂▃▄▅▆▇█" if can_draw() else "_.:-=+*#"
-    top = len(levels) - 1
-    return "".join(
-        gap if each is None else levels[min(top, math.ceil(round(each / most, 2) * top))]
-        for each in values
-    )

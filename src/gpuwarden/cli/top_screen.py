@@ -9,8 +9,9 @@ from rich.text import Text
 
 from gpuwarden.cli import status_processes as listing
 from gpuwarden.cli import top_devices, top_issues
+from gpuwarden.cli.arguments import can_draw
 from gpuwarden.cli.status_processes import COLUMNS, ProcessTable
-from gpuwarden.cli.terminal import STYLES, can_draw, fit, hanging, text
+from gpuwarden.cli.terminal import STYLES, fit, hanging, text
 from gpuwarden.cli.top_devices import DeviceRow, DeviceTable
 from gpuwarden.cli.top_feed import Reading
 from gpuwarden.model import status_words as words

@@ -7,9 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from gpuwarden.base.errors import InputError
+from gpuwarden.base.errors import InputError, located
 from gpuwarden.base.text import quoted
-from gpuwarden.cli.arguments import agent_options, as_text
+from gpuwarden.cli.arguments import (
+    agent_options,
+    as_text,
+    check_one_format,
+    csv_option,
+    json_option,
+)
 
 if TYPE_CHECKING:
     from gpuwarden.cli.usage_reader import Found, Reader
@@ -36,8 +42,8 @@ _EPILOG_WAIT, _EPILOG_PAUSE = 10.0, 0.25
 @click.option("--user", metavar="NAME", help="Only this user's jobs and processes.")
 @click.option("--since", metavar="TIME", help="Only what ended since then: 90m, 7d, 2026-03-01.")
 @click.option("--epilog", is_flag=True, help="In Slurm's epilog: only the job that is ending.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@json_option
+@csv_option
 @agent_options
 def usage(
     as_json: bool,
@@ -54,8 +60,7 @@ def usage(
     from gpuwarden.cli import usage_display
     from gpuwarden.cli.usage_reader import Reader
 
-    if as_json and as_csv:
-        raise InputError("--json excludes --csv; choose one")
+    check_one_format(as_json=as_json, as_csv=as_csv)
     if epilog and any(each is not None for each in filters.values()):
         raise InputError("--epilog excludes --job, --pod, --user and --since; leave them out")
     selections = [_ending_job()] if epilog else _selections(**filters)
@@ -75,6 +80,7 @@ def _selections(
     from msgspec.structs import replace
 
     from gpuwarden.reports.period import parse_moment
+    from gpuwarden.reports.subjects import split_pod_name
     from gpuwarden.usage.store_types import Selection
 
     if job is not None and pod is not None:
@@ -83,9 +89,8 @@ def _selections(
     if since is not None:
         selection = replace(selection, since=parse_moment("--since", since, time.time()))
     if pod := _name("--pod", pod):
-        namespace, _, name = pod.partition("/")
-        if not namespace or not name or "/" in name:
-            raise InputError(f"--pod: {quoted(pod)} is not a pod's name; write NAMESPACE/NAME")
+        with located("--pod"):
+            namespace, name = split_pod_name(pod)
         selection = replace(selection, namespace=namespace, pod=name)
     parts = _JOB_ID.fullmatch(selection.job or "")
     if not parts or parts[1] == selection.job:
@@ -96,7 +101,7 @@ def _selections(
 
 
 def _name(flag: str, text: str | None) -> str | None:
-    """An empty name, as from a script's unset variable, must not select everything."""
+    """Check a name. An empty one, as from a script's unset variable, must not select all."""
     if text is None:
         return None
     if not 0 < len(name := as_text([text])[0].strip()) <= _MAX_NAME:

@@ -5,28 +5,24 @@ from collections.abc import Iterable, Iterator, Sequence
 import click
 
 from gpuwarden.base.durations import format_duration
-from gpuwarden.base.text import format_size
-from gpuwarden.cli.arguments import warn
+from gpuwarden.cli.arguments import say, warn
 from gpuwarden.cli.json_output import to_json
 from gpuwarden.cli.report_output import (
-    MISSING,
-    format_hours,
-    format_percent,
-    format_watt_hours,
+    ESTIMATED_ENERGY,
+    USE_NUMBERS,
+    print_findings,
     print_table,
-    say,
     to_csv,
-    wide_console,
+    use_cells,
 )
 from gpuwarden.cli.usage_reader import Found
+from gpuwarden.model.status_words import UNKNOWN
 from gpuwarden.model.usage import UsageRecord
 from gpuwarden.reports import records as figures
 from gpuwarden.reports.period import format_time
 
 VERSION = 1
 _MAX_ROWS = 200
-_NUMBERS = ("Held", "GPU-hours", "Activity", "Peak memory", "Energy")
-_HEADERS = ("Owner", "Name", "User", "Run", "GPU", "Type", "Start", *_NUMBERS, "State")
 _COLUMNS = (
     *("id", "node_name", "source", "job_id", "user", "account", "partition"),
     *("job_name", "array_job_id", "array_task_id", "het_job_id", "het_job_offset", "run"),
@@ -91,34 +87,32 @@ def _warn(found: Found) -> None:
 
 
 def print_summary(found: Found) -> None:
-    console, records = wide_console(), found.records
+    records = found.records
     _warn(found)
     if not records:
         own = " An ordinary user sees only their own." if found.has_only_own else ""
-        say(console, f"No usage record on this node matches.{own}")
+        say(f"No usage record on this node matches.{own}")
         return
     shown = records[-_MAX_ROWS:]
     nodes = ", ".join(dict.fromkeys(each.node_name for each in records))
     end = max(each.end for each in records)
-    say(console, f"GPU use on {nodes}, {format_time(records[0].start)} to {format_time(end)}")
+    say(f"GPU use on {nodes}, {format_time(records[0].start)} to {format_time(end)}")
     has_runs = any(each.details.get("run", "0") != "0" for each in shown)
     rows = [_row(each, has_runs=has_runs) for each in shown]
     if len(records) > 1:
-        rows += ({"Owner": title} | _figures(part) for title, part in _totals(records))
-    headers = [each for each in _HEADERS if any(row.get(each) for row in rows)]
-    print_table(console, headers, _NUMBERS, ([row.get(e, "") for e in headers] for row in rows))
+        rows += (
+            {"Owner": title} | use_cells(figures.total_of(part)) for title, part in _totals(records)
+        )
+    print_table(rows, USE_NUMBERS)
     for note in _notes(records):
-        say(console, note)
+        say(note)
     ids = {each.id for each in shown}
     runs = [run for run in figures.runs_of(records) if any(each.id in ids for each in run)]
-    lines = list(_findings(runs, has_runs=has_runs))
-    say(console, "Findings:" if lines else "No findings.")
-    for line in lines:
-        say(console, f"  {line}")
+    print_findings(list(_findings(runs, has_runs=has_runs)))
 
 
 def _totals(records: Sequence[UsageRecord]) -> list[tuple[str, Sequence[UsageRecord]]]:
-    """A host's owner may have used a device in a job's time, which must not count twice."""
+    """Group the records for the totals. Use on the host may overlap a job's, so it stays apart."""
     used = [each for each in records if figures.is_of_host(each)]
     given = [each for each in records if not figures.is_of_host(each)]
     if used and given:
@@ -133,22 +127,11 @@ def _row(record: UsageRecord, *, has_runs: bool) -> dict[str, str]:
         "User": record.owner.get("user", ""),
         "Run": record.details.get("run", "") if has_runs else "",
         "GPU": figures.device_of(record),
-        "Type": record.gpu.profile or record.gpu.model or MISSING,
+        "Type": record.gpu.profile or record.gpu.model or UNKNOWN,
         "Start": format_time(record.start),
         "Held": format_duration(record.end - record.start),
+        **use_cells(figures.total_of([record])),
         "State": "running" if record.is_running else "",
-    } | _figures([record])
-
-
-def _figures(records: Sequence[UsageRecord]) -> dict[str, str]:
-    total = figures.total_of(records)
-    seconds, memory, energy = total.gpu_seconds, total.peak_memory_bytes, total.energy_joules
-    mark = "~" if total.energy_is_estimate else ""
-    return {
-        "GPU-hours": format_hours(None if seconds is None else seconds / 3600),
-        "Activity": format_percent(total.activity),
-        "Peak memory": MISSING if memory is None else format_size(memory),
-        "Energy": MISSING if energy is None else mark + format_watt_hours(energy / 3600),
     }
 
 
@@ -159,7 +142,7 @@ def _notes(records: Sequence[UsageRecord]) -> Iterator[str]:
             f"{_MAX_ROWS}. --csv and --json give all."
         )
     if figures.total_of(records).energy_is_estimate:
-        yield "~ marks an estimate: the whole GPU's energy, divided by slice size or share."
+        yield ESTIMATED_ENERGY
     if any(each.gpu.index is None for each in records):
         yield "An unknown GPU was held while the agent did not see it. Only the times are known."
     if part := figures.unmeasured_part(records):

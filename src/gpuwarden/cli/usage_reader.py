@@ -11,6 +11,7 @@ import msgspec
 from gpuwarden.agent import settings
 from gpuwarden.base.backoff import Backoff
 from gpuwarden.base.errors import InputError
+from gpuwarden.cli.arguments import agent_flags
 from gpuwarden.cli.client import NoAgentError, connect, is_vacant
 from gpuwarden.model.usage import UsageRecord
 from gpuwarden.usage.store import store_path
@@ -21,6 +22,8 @@ _BUSY_TIMEOUT = 10.0
 
 
 class Found(NamedTuple):
+    """The records that match."""
+
     # By their start.
     records: list[UsageRecord]
     # What is missing or out of date.
@@ -30,11 +33,10 @@ class Found(NamedTuple):
 
 
 class Reader:
-    """Its methods raise InputError."""
+    """Reads the records of the agent that the options name. Raises InputError."""
 
     def __init__(self, state_dir: str | None, config: str | None) -> None:
-        given = {"state-dir": state_dir, "config": config}
-        flags = {name: text for name, text in given.items() if text is not None}
+        flags = agent_flags(state_dir, config)
         folder = settings.given_state_dir(flags, os.environ) or _default_folder()
         self._socket, self._file = folder / SOCKET_NAME, _file_in(folder)
 
@@ -124,7 +126,7 @@ def _file_in(folder: Path) -> Path:
 
 
 def _default_folder() -> Path:
-    """An ordinary user who runs no agent of their own means the system's agent."""
+    """Choose the system's state folder, unless this user has an agent of their own."""
     own, system = settings.default_state_dir(os.environ), settings.SYSTEM_STATE_DIR
     if os.path.lexists(own / SOCKET_NAME) and not is_vacant(own / SOCKET_NAME):
         return own

@@ -2,36 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from gpuwarden.model.owners import HOST, host_title
 from gpuwarden.model.usage import UsageRecord
+from gpuwarden.reports.figures import Total
 from gpuwarden.reports.findings import DeviceFacts, Finding, findings_of
+from gpuwarden.reports.subjects import slurm_id
 
 # The agent's interval leaves a little unmeasured at the ends of any record.
 _USUALLY_UNMEASURED = 0.1
 
 
-class Total(NamedTuple):
-    """None means that no record has the figure."""
-
-    gpu_seconds: float | None
-    measured_gpu_seconds: float
-    activity: float | None
-    peak_memory_bytes: int | None
-    energy_joules: float | None
-    energy_is_estimate: bool
-
-
 def title_of(record: UsageRecord) -> str:
     """Name the owner as its user knows it: job 17_0, job 23+1 or pod NAMESPACE/NAME."""
-    owner, details = record.owner, record.details
-    if "array_job_id" in details and "array_task_id" in details:
-        return f"job {details['array_job_id']}_{details['array_task_id']}"
-    if "het_job_id" in details and "het_job_offset" in details:
-        return f"job {details['het_job_id']}+{details['het_job_offset']}"
-    if "job_id" in owner:
-        return f"job {owner['job_id']}"
+    owner = record.owner
+    if job := slurm_id({**owner, **record.details}):
+        return f"job {job}"
     if "pod" in owner:
         return f"pod {owner.get('namespace', '')}/{owner['pod']}"
     return host_title(owner) if is_of_host(record) else " ".join(owner.values())
@@ -57,7 +43,8 @@ def runs_of(records: Iterable[UsageRecord]) -> list[list[UsageRecord]]:
 
 
 def total_of(records: Sequence[UsageRecord]) -> Total:
-    measured = [e for e in records if e.busy_gpu_seconds is not None and e.measured_gpu_seconds]
+    """Add up the records that have a figure. It is None only if none has it."""
+    measured = _measured(records)
     # Each record weighs as much as it held, however much of that was measured.
     held = sum(each.gpu_seconds or 0 for each in measured)
     busy = sum(
@@ -65,10 +52,10 @@ def total_of(records: Sequence[UsageRecord]) -> Total:
         for each in measured
     )
     peaks = [each.peak_memory_bytes for each in records if each.peak_memory_bytes is not None]
+    seconds = _sum(each.gpu_seconds for each in records)
     return Total(
-        gpu_seconds=_sum(each.gpu_seconds for each in records),
-        measured_gpu_seconds=sum(each.measured_gpu_seconds for each in measured),
-        activity=min(1.0, busy / held) if held > 0 else None,
+        gpu_hours=None if seconds is None else seconds / 3600,
+        mean_activity=min(1.0, busy / held) if held > 0 else None,
         peak_memory_bytes=max(peaks, default=None),
         energy_joules=_sum(each.energy_joules for each in records),
         energy_is_estimate=any(e.energy_is_estimate and e.energy_joules for e in records),
@@ -77,8 +64,8 @@ def total_of(records: Sequence[UsageRecord]) -> Total:
 
 def unmeasured_part(records: Sequence[UsageRecord]) -> float | None:
     """Return the fraction of the GPU-seconds without a measured activity, if it is unusual."""
-    total = total_of(records)
-    part = 1 - total.measured_gpu_seconds / total.gpu_seconds if total.gpu_seconds else 0
+    coverage = _coverage(records)
+    part = 0 if coverage is None else 1 - coverage
     return part if part > _USUALLY_UNMEASURED else None
 
 
@@ -93,7 +80,6 @@ def _facts(records: Sequence[UsageRecord]) -> DeviceFacts:
     """Join one owner's records of one device."""
     first, total = records[0], total_of(records)
     held = sum(each.end - each.start for each in records)
-    coverage = total.measured_gpu_seconds / total.gpu_seconds if total.gpu_seconds else 0
     throttled: dict[str, float] = defaultdict(float)
     for each in records:
         for reason, seconds in each.throttled_seconds.items():
@@ -104,8 +90,8 @@ def _facts(records: Sequence[UsageRecord]) -> DeviceFacts:
         model=first.gpu.model,
         profile=first.gpu.profile,
         held_seconds=held,
-        measured_seconds=held * coverage,
-        activity=total.activity,
+        measured_seconds=held * (_coverage(records) or 0),
+        activity=total.mean_activity,
         peak_memory_bytes=total.peak_memory_bytes,
         is_shared=any(each.was_shared for each in records),
         is_running=any(each.is_running for each in records),
@@ -113,6 +99,16 @@ def _facts(records: Sequence[UsageRecord]) -> DeviceFacts:
         xids=[xid for each in records for xid in each.xids],
         issues=[issue for each in records for issue in each.issues],
     )
+
+
+def _measured(records: Sequence[UsageRecord]) -> list[UsageRecord]:
+    return [e for e in records if e.busy_gpu_seconds is not None and e.measured_gpu_seconds]
+
+
+def _coverage(records: Sequence[UsageRecord]) -> float | None:
+    """Return the fraction of the GPU-seconds that has a measured activity."""
+    held = _sum(each.gpu_seconds for each in records)
+    return sum(each.measured_gpu_seconds for each in _measured(records)) / held if held else None
 
 
 def _sum(figures: Iterable[float | None]) -> float | None:

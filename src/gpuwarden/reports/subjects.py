@@ -56,11 +56,17 @@ def jobs_of(user: str, among: Selection) -> Subject:
 
 
 def pod(name: str, among: Selection) -> Subject:
-    namespace, _, pod = name.partition("/")
-    if not namespace or not pod:
-        raise InputError(f"{quoted(name)} does not name a pod; write NAMESPACE/NAME")
+    namespace, pod = split_pod_name(name)
     owners = among.with_label("namespace", namespace).with_label("pod", pod)
     return Subject("pod", name, owners, ("source", "pod_uid", "cluster"), "the name")
+
+
+def split_pod_name(text: str) -> tuple[str, str]:
+    """Split NAMESPACE/NAME. Raises InputError."""
+    namespace, _, name = text.partition("/")
+    if not namespace or not name or "/" in name:
+        raise InputError(f"{quoted(text)} does not name a pod; write NAMESPACE/NAME")
+    return namespace, name
 
 
 def member_of(labels: Mapping[str, str]) -> Member:
