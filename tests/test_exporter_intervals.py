@@ -1,7 +1,9 @@
 """Fields with intervals of their own, several entries under metrics, and -s and -p."""
 
 import json
+import time
 
+import pynvml
 import pytest
 from msgspec.structs import replace
 
@@ -17,6 +19,7 @@ from rigs.dcgm import DcgmNode
 DEV = "DCGM_FI_DEV_"
 HEAT, CLOCK, MEMORY_HEAT = DEV + "GPU_TEMP", DEV + "VIDEO_CLOCK", DEV + "MEMORY_TEMP"
 STATE, RATE = DEV + "NVLINK_GET_STATE", DEV + "NVLINK_BANDWIDTH_TOTAL"
+HEALTH = "DCGM_EXP_GPU_HEALTH_STATUS"
 
 
 def fields(*names):
@@ -43,6 +46,7 @@ def start(node, read, monkeypatch):
         theirs, real = read(list(entries)), node_rig.load_settings
         changed = {key: getattr(theirs, key) for key in ("counters", "hardware", "interval")}
         monkeypatch.setattr(node_rig, "load_settings", lambda *a: replace(real(*a), **changed))
+        monkeypatch.setattr(time, "time", lambda: 1_700_000_000 + node.now)
         node.machine.create("h100")
         node.start()
 
@@ -160,6 +164,29 @@ def test_rates_and_what_the_checks_need_do_not_slow_down(node, start):
     node.machine.fault("0", "remap-failed")
     scrape = node.cycle()
     assert [scrape.value(each["name"]) for each in slow] == [13500, 1, 50]
+
+
+def test_a_slow_health_status_does_not_pass_while_its_fault_lasts(node, start):
+    start({"every": "10s", "fields": fields(HEAT)}, {"every": "5m", "fields": fields(HEALTH)})
+
+    def with_more_replays(_handle, _count, values):
+        for item in values._obj:
+            if item.fieldId == pynvml.NVML_FI_DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL:
+                item.value.ullVal = int(node.now)
+
+    node.tap.bend("nvmlDeviceGetFieldValues", with_more_replays)
+    node.cycle(31)
+    assert {node.cycle().value(HEALTH, health_watch="NVLINK") for _ in range(12)} == {20}
+
+
+def test_a_health_status_rests_on_no_counter_that_has_long_been_absent(node, start):
+    start({"every": "10s", "fields": fields(HEALTH)})
+    node.machine.load("0", 1)
+    node.machine.fault("0", "power-cap")
+    node.cycle(2)
+    node.tap.fail("nvmlDeviceGetFieldValues", 999)
+    node.machine.fault("0", "none")
+    assert [node.cycle(n).value(HEALTH, health_watch="POWER") for n in (1, 7)] == [10, 0]
 
 
 def test_dcgm_samples_a_slow_field_at_its_interval(node, start, monkeypatch):

@@ -9,7 +9,11 @@ from gpuwarden.agent.options import LONGEST_INTERVAL, SHORTEST_INTERVAL
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.patterns import Matcher, Pattern
 from gpuwarden.dcgm_exporter.flags import FlagValue
+from gpuwarden.dcgm_exporter.series.derived import HEALTH_STATUS
 from gpuwarden.model.counters import Counter
+
+# The health watches look for growth within a minute, so that must hold two readings.
+_LONGEST_PERIODS = {HEALTH_STATUS: 30.0}
 
 
 class Group(NamedTuple):
@@ -51,6 +55,6 @@ def merged(counters: Iterable[Counter], interval: float) -> list[Counter]:
             raise InputError(
                 f"two entries under metrics give {each.name} different types; keep one of them"
             )
-        period = min(first.period, each.period)
+        period = min(first.period, each.period, _LONGEST_PERIODS.get(each.name, LONGEST_INTERVAL))
         by_name[each.name] = replace(first, period=period if period > interval else 0)
     return list(by_name.values())

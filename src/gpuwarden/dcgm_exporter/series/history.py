@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from gpuwarden.dcgm_exporter.series.derived import CLOCK_REASONS, GROWING
@@ -67,12 +68,13 @@ class History:
 
     def growth(self, uuid: str, field: str) -> float:
         """Give a counter's growth per minute, over the last minute or else two readings."""
-        readings = [each for each in self._readings[uuid] if field in each.values]
-        recent = [each for each in readings if self._is_within(each.at, 60)]
-        recent = recent if len(recent) > 1 else readings[-2:]
+        readings = self._readings[uuid]
+        recent = list(takewhile(lambda each: self._is_within(each.at, 60), reversed(readings)))
+        recent = recent if len(recent) > 1 else list(islice(reversed(readings), 2))
+        recent = [each for each in recent if field in each.values]
         if len(recent) < 2:
             return 0
-        first, last = recent[0], recent[-1]
+        last, first = recent[0], recent[-1]
         return (last.values[field] - first.values[field]) * 60 / max(60, last.at - first.at)
 
     def _is_within(self, moment: float, seconds: float) -> bool:
