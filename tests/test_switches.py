@@ -4,6 +4,7 @@ import os
 import signal
 
 import pytest
+from msgspec.structs import replace
 
 from gpuwarden.base.errors import InputError
 from gpuwarden.integrations.nvswitch.fields import BY_SPELLING
@@ -86,9 +87,12 @@ def test_nvsdm_is_never_asked_for_what_would_spoil_the_other_fields(hgx):
     assert "NVSDM gives throughput as the ports' raw counters" in said
 
 
-def test_nvsdm_recovers_when_a_link_goes_down_or_up(hgx):
+@pytest.mark.parametrize("slow", [{}, {STATUS: 3600}], ids=["one interval", "slow states"])
+def test_nvsdm_recovers_when_a_link_goes_down_or_up(hgx, slow):
     hgx.create("b200*2")
-    hgx.start(TEMP, REPLAYS)
+    hgx.start(TEMP, REPLAYS, *slow)
+    counters = hgx.node.settings.counters
+    hgx.node.agent.cycle.entities.choose([replace(e, period=slow.get(e.name, 0)) for e in counters])
     assert len(by_place(hgx.after(2), REPLAYS)) == 36
     hgx.machine.fault_switch("0:7", "down")
     scrape = hgx.after(8)

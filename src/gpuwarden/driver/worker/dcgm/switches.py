@@ -118,14 +118,16 @@ class SwitchCollector:
             return EntityReadings(problem=_NO_VALUES)
         return replace(readings, is_warming_up=self._is_warming_up, note=_UNITS[directory.backend])
 
-    def _period(self, field: int) -> float:
-        return self._config.periods.get(field, self._config.reading.interval)
+    def _period(self, plan: Plan, field: int) -> float:
+        """Give a field's period. One that the others depend on has the shortest of all."""
+        return self._config.reading.interval if field in plan.extra else self._config.periods[field]
 
     def _requests(self, plans: list[Plan]) -> list[WatchRequest]:
         groups: dict[tuple[tuple[int, ...], float], list[Entity]] = defaultdict(list)
         for plan in plans:
-            for period in dict.fromkeys(map(self._period, plan.watched)):
-                fields = tuple(each for each in plan.watched if self._period(each) == period)
+            periods = {each: self._period(plan, each) for each in plan.watched}
+            for period in dict.fromkeys(periods.values()):
+                fields = tuple(each for each, its in periods.items() if its == period)
                 groups[fields, period].append(plan.entity)
         # Ending one watch of a switch ends all of this client's, so they all begin again together.
         return [
@@ -170,7 +172,7 @@ class SwitchCollector:
         absent: dict[int, str] = {}
         for field in plan.watched:
             answer = answers.get(field, FieldValue(abi.NO_DATA, 0, None))
-            value, is_fresh = reading_of(answer), self._is_fresh(plan.entity, field, answer)
+            value, is_fresh = reading_of(answer), self._is_fresh(plan, field, answer)
             if field in LAST_ERRORS and value is None:
                 absent[field] = "DCGM has reported no error"
             elif answer.status == abi.NOT_SUPPORTED:
@@ -185,13 +187,14 @@ class SwitchCollector:
                 values[field] = value
         return values, absent
 
-    def _is_fresh(self, entity: Entity, field: int, answer: FieldValue) -> bool:
+    def _is_fresh(self, plan: Plan, field: int, answer: FieldValue) -> bool:
         """Whether the sample is recent. The engine's clock may be another node's."""
-        now, last = time.monotonic(), self._samples.get((entity, field))
+        key = plan.entity, field
+        now, last = time.monotonic(), self._samples.get(key)
         if answer.status:
             # Where there was no sample yet, the next one is new. An error hides an older one.
             if answer.status == abi.NO_DATA and not (last and last.microseconds):
-                self._samples[entity, field] = _Sample(0, -math.inf, now)
+                self._samples[key] = _Sample(0, -math.inf, now)
             return False
         if last and last.microseconds == answer.microseconds:
             taken = last.taken
@@ -200,8 +203,8 @@ class SwitchCollector:
             by_its_clock = now - max(age, 0) if age > -1 else -math.inf
             # It is newer than the last poll that saw another one.
             taken = max(by_its_clock, last.seen if last else -math.inf)
-        self._samples[entity, field] = _Sample(answer.microseconds, taken, now)
-        return now - taken <= 1.5 * self._period(field) + _EXTRA_AGE
+        self._samples[key] = _Sample(answer.microseconds, taken, now)
+        return now - taken <= 1.5 * self._period(plan, field) + _EXTRA_AGE
 
 
 def _is_possible(field: int, value: EntityValue) -> bool:
