@@ -88,6 +88,16 @@ def test_a_missing_or_impossible_reading_is_absent_and_explained(grace, content,
     assert cause in findings(grace.node)
 
 
+def test_a_reload_leaves_no_gap_in_the_utilisation_and_no_window_spans_a_pause(grace):
+    busy, heat = (BY_SPELLING[each].id for each in (BUSY, TEMP))
+    grace.start(BUSY)
+    grace.feed.source.choose({busy: 5, heat: 5})
+    assert grace.read(25, 0, 0, 75).value(BUSY, cpucore=0) == 0.25
+    grace.feed.source.choose({heat: 5})
+    grace.feed.source.choose({busy: 5})
+    assert not grace.read(25, 0, 0, 75).find(BUSY)
+
+
 def test_a_sensor_that_appears_later_is_found(grace):
     name = grace.root / "sys/class/hwmon/hwmon2/device/power1_oem_info"
     name.unlink()

@@ -51,7 +51,9 @@ class CpuSource:
 
     def choose(self, periods: Mapping[int, float]) -> None:
         self._wanted, self._period = tuple(periods), min(periods.values(), default=math.inf)
-        self._ticks, self._has_read = {}, False
+        self._has_read = False
+        if not any(each in fields.SHARES for each in periods):  # no window may span that pause
+            self._ticks = {}
         self._chosen.set()
 
     async def run(self) -> None:
