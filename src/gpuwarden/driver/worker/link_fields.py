@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import pynvml
 from pynvml import NVMLError
 
-from gpuwarden.driver.worker.batch import UNION_MEMBERS
+from gpuwarden.driver.worker.batch import UNION_MEMBERS, field_values
 from gpuwarden.driver.worker.errors import permanent_item_reason
 from gpuwarden.driver.worker.library import Handle
 from gpuwarden.driver.worker.read_result import ReadResult, is_usable_window
@@ -46,19 +46,23 @@ class LinkFieldReader:
     ) -> None:
         self._interval = interval
         self._clock = clock
-        self._fields = [(e, e.source) for e in fields if isinstance(e.source, PerLink)]
-        self._holds: dict[tuple[LinkCall, int], float] = {}
-        for _, source in self._fields:
-            for key in ((source.call, each) for each in source.ids):
-                self._holds[key] = min(source.hold, self._holds.get(key, math.inf))
-        self._state_hold = min(self._holds.values())
-        self._state_hold = self._holds.pop((LinkCall.FIELD_VALUES, STATE_ID), self._state_hold)
         self._readings: dict[_Item, _Reading] = {}
         self._refused: dict[_Item, str] = {}
         self._has_been_up: set[int] = set()
         self._totals: dict[tuple[str, int], _Reading] = {}
         # The items of this cycle that have no number, each with its return code if it was asked.
         self._failed: dict[_Item, int | None] = {}
+        self.choose(fields)
+
+    def choose(self, fields: Iterable[Field]) -> None:
+        """Read these fields from now on. At least one must have a value for each link."""
+        self._fields = [(e, e.source) for e in fields if isinstance(e.source, PerLink)]
+        self._holds: dict[tuple[LinkCall, int], float] = {}
+        for _, source in self._fields:
+            for key in ((source.call, each) for each in source.ids):
+                self._holds[key] = min(source.hold, self._holds.get(key, math.inf))
+        shortest = min(self._holds.values())
+        self._state_hold = self._holds.pop((LinkCall.FIELD_VALUES, STATE_ID), shortest)
 
     def forget(self) -> None:
         """Ask again for what was refused."""
@@ -177,7 +181,7 @@ def _answer(code: int, value_type: int, union: Any) -> _Answer:
 
 
 def _field_values(handle: Handle, items: list[_Item]) -> list[_Answer]:
-    answers = pynvml.nvmlDeviceGetFieldValues(handle, [(each.id, each.link) for each in items])
+    answers = field_values(handle, tuple((each.id, each.link) for each in items))
     return [_answer(each.nvmlReturn, each.valueType, each.value) for each in answers]
 
 
