@@ -23,7 +23,6 @@ _LONGEST_MATCHES = 2**14
 _MAX_ENTRIES = 16
 _MAX_GROUPS = 100
 _PARTS = {"switch-devices": "links", "cpu-devices": "cores"}
-_ROW_KEYS = ("name", "prometheusType", "prometheus_type", "help")
 _SWITCH_WORDS = dict.fromkeys(("true", "y", "yes", "on"), "true")
 _SWITCH_WORDS |= dict.fromkeys(("false", "n", "no", "off"), "false")
 # The items of a list may hold commas.
@@ -216,9 +215,7 @@ def _resolve_enrichment(given: dict[str, FlagValue], origin: str) -> list[str]:
 
 
 def _selector(value: Any, origin: str) -> str:
-    if not isinstance(value, dict):
-        raise InputError(f"{origin}: this must hold keys; use policy, gpus or instances")
-    value = {key: each for key, each in value.items() if each not in (None, "")}
+    value = _mapping(value, "policy, gpus or instances", origin)
     is_listed = bool(value.keys() - {"policy"})
     if value.get("policy") not in (None, "explicit" if is_listed else "flex"):
         raise InputError(f"{origin}: use the policy flex alone, or explicit with gpus or instances")
@@ -227,9 +224,7 @@ def _selector(value: Any, origin: str) -> str:
 
 def _entity_selector(value: Any, parts: str, origin: str) -> str:
     """Translate the choice of switches or CPUs, where a list that is left out means all."""
-    if not isinstance(value, dict):
-        raise InputError(f"{origin}: this must hold keys; use indices or {parts}")
-    value = {key: each for key, each in value.items() if each not in (None, "")}
+    value = _mapping(value, f"indices or {parts}", origin)
     selector = _terms(value, ("indices", parts), "all", origin)
     return "f" if selector == "g+i" else selector
 
@@ -247,11 +242,10 @@ def _terms(value: dict[str, Any], lists: tuple[str, str], default: str, origin: 
 
 
 def _watch_groups(value: Any, origin: str) -> list[dict[str, Any]]:
-    if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
-        raise InputError(f"{origin}: this is not a list of groups; begin each with '- name:'")
-    if not all(each.get("fields") and each.get("interval") for each in value):
+    groups = _mappings(value, "groups", "name", origin)
+    if not all(each.get("fields") and each.get("interval") for each in groups):
         raise InputError(f"{origin}: a group lacks its fields or its interval; give it both")
-    return value
+    return groups
 
 
 def _groups(items: list[dict[str, Any]], names: str, interval: str, origin: str) -> Iterator[Group]:
@@ -281,9 +275,7 @@ def _require_valid(patterns: Iterable[Pattern]) -> None:
 
 def _windows(overrides: Any, origin: str) -> dict[Pattern, str]:
     """Give the window of each pattern in milliseconds, in the order in which they apply."""
-    if not isinstance(overrides, list) or not all(isinstance(each, dict) for each in overrides):
-        raise InputError(f"{origin}: this is not a list of overrides; begin each with '- match:'")
-    if not all(each.get("match") for each in overrides):
+    if not all(each.get("match") for each in _mappings(overrides, "overrides", "match", origin)):
         raise InputError(f"{origin}: an override has no match; add one that names its fields")
     windows = [
         (window, _text(each["match"], origin))
@@ -350,10 +342,22 @@ def _text(value: Any, origin: str) -> str:
     return text
 
 
-def _rows(value: Any, origin: str) -> Iterator[Row]:
+def _mapping(value: Any, known: str, origin: str) -> dict[str, Any]:
+    """Require a mapping, and leave out its keys without a value."""
+    if not isinstance(value, dict):
+        raise InputError(f"{origin}: this must hold keys; use {known}")
+    return {key: each for key, each in value.items() if each not in (None, "")}
+
+
+def _mappings(value: Any, noun: str, key: str, origin: str) -> list[dict[str, Any]]:
     if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
-        raise InputError(f"{origin}: this is not a list of fields; begin each with '- name:'")
-    for number, entry in enumerate(value, start=1):
+        raise InputError(f"{origin}: this is not a list of {noun}; begin each with '- {key}:'")
+    return value
+
+
+def _rows(value: Any, origin: str) -> Iterator[Row]:
+    for number, entry in enumerate(_mappings(value, "fields", "name", origin), start=1):
         place = f"{origin}, entry {number}"
-        name, camel, snake, words = (_text(entry.get(k) or "", place).strip() for k in _ROW_KEYS)
+        cells = (_text(entry.get(key) or "", place).strip() for key in keys.ROW_KEYS)
+        name, camel, snake, words = cells
         yield Row(place, name, (camel or snake).lower(), words)

@@ -79,11 +79,12 @@ ONLY_VALUES = {
 }
 KEYS = {"1": _OF_VERSION_1, "2": _OF_VERSION_2}
 
+ROW_KEYS = ("name", "prometheusType", "prometheus_type", "help")
 _RETENTION = ("maxAge", "maxSamples")
 _WATCH = ("max_keep_age", "max_keep_samples")
 # The keys inside those above that hold a mapping, or a list of them.
 _INNER_KEYS = {
-    "metrics.fields": ("name", "prometheusType", "prometheus_type", "help"),
+    "metrics.fields": ROW_KEYS,
     "metrics.overrides": (
         *("name", "match", "every", "window"),
         *(f"sources.dcgm.watch.{key}" for key in _WATCH),

@@ -16,6 +16,8 @@ from gpuwarden.model.units import Drop
 
 
 class DcgmSupervisor(Supervisor):
+    """Tells each new worker from when on an XID is new."""
+
     name, drop_reasons = "dcgm", tuple(Drop)
     slow_start = "DCGM does not answer yet; if that lasts, restart its engine"
 

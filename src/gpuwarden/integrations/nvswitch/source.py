@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from gpuwarden.base.backoff import Backoff
 from gpuwarden.base.threads import SerialIO
 from gpuwarden.base.timeouts import wait_event
+from gpuwarden.driver.dcgm_source import DcgmSupervisor
 from gpuwarden.driver.protocol import ReadConfig, SwitchConfig
 from gpuwarden.driver.supervisor import STABLE_AFTER, Supervisor, WorkerEnd, first_of
 from gpuwarden.host import pci
@@ -33,7 +34,7 @@ class SwitchSource(Supervisor):
     """Implements `EntitySource`. It has a worker only while fields are chosen."""
 
     name, drop_reasons = "nvswitch", ()
-    slow_start = "DCGM does not answer yet; if that lasts, restart its engine"
+    slow_start = DcgmSupervisor.slow_start
 
     def __init__(self, selector: EntitySelector, context: EntityContext) -> None:
         config = SwitchConfig(ReadConfig(1.0, Selector()), context.dcgm_engine, selector, {})
