@@ -1,7 +1,10 @@
 """What the agent counts for Slurm's jobs. An H100 of the simulated machine is the truth."""
 
+import contextlib
 import errno
+import json
 import shutil
+import sqlite3
 from pathlib import Path
 
 import pytest
@@ -429,6 +432,23 @@ def test_the_notes_of_version_1_still_keep_a_job_from_being_billed_twice(node, m
     node.start(slurm="on")
     node.run(4)
     assert ([each.owner["job_id"] for each in node.records()], node.billed()) == (["2"], 4)
+
+
+@pytest.mark.parametrize("key", ["offset", "bills_from", "counted_until", "weights"])
+def test_notes_with_an_impossible_number_start_the_counters_again(node, key):
+    node.start()
+    node.submit(1)
+    node.run(12)
+    start = node.billed(START)
+    with contextlib.closing(sqlite3.connect(node.usage.store.path)) as database, database:
+        notes = json.loads(database.execute("SELECT notes FROM last_save").fetchone()[0])
+        notes[key] = dict.fromkeys(notes[key], 1e300) if key == "weights" else 1e300
+        database.execute("UPDATE last_save SET notes = ?", (json.dumps(notes),))
+    node.start()
+    node.run(3)
+    node.complete(1)
+    node.run(3)
+    assert (node.billed(START) > start, node.billed()) == (True, pytest.approx(3, abs=1))
 
 
 def test_the_nodes_of_a_large_cluster_do_not_all_ask_at_once(node, monkeypatch):

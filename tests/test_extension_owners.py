@@ -88,6 +88,9 @@ class Recorder(Output):
     def devices_changed(self, devices):
         self.devices = devices
 
+    def own_families(self):
+        return [Family(f"{self.name}_xids", Kind.GAUGE, "Those reported.", [((), len(self.xids))])]
+
     def publish(self, snapshot, families):
         if self.is_broken:
             raise RuntimeError("made up")
@@ -211,6 +214,7 @@ def test_an_output_gets_devices_metrics_xids_and_repairs(lab, fast_node):
     wait_for(lambda: [each.healthy for each in recorder.devices if not each.slice] == [False, True])
     assert fast_node.ask(ResetRequest(("0",))).reply().succeeded
     assert (recorder.xids, recorder.repairs) == ([62], ["GPUReset"])
+    wait_for(lambda: recorder.families["first_xids"] == [((), 1)])
 
 
 def test_an_output_that_raises_is_down_and_the_others_go_on(lab, fast_node):

@@ -139,6 +139,12 @@ def test_a_damaged_row_costs_only_itself(store, caplog):
     assert "1 running usage records or counters are damaged" in caplog.text
 
 
+def test_a_counter_with_an_impossible_value_is_damaged(store):
+    execute(store.path, "UPDATE counters SET json = replace(json, '7.0', '1e300')")
+    _, stored = restarted(store)
+    assert (stored.running, stored.counters) == ([RUNNING], [])
+
+
 def test_a_deleted_file_comes_back_with_the_counters(store):
     store.path.unlink()
     run(save(store, [], [RUNNING], [COUNTER]))

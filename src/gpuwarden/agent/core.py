@@ -44,7 +44,7 @@ from gpuwarden.model.checks import Expectation
 from gpuwarden.model.counters import periods_of
 from gpuwarden.model.page import Page
 from gpuwarden.model.sample import Events, Message
-from gpuwarden.model.snapshot import Snapshot
+from gpuwarden.model.snapshot import DeviceKey, Snapshot
 from gpuwarden.model.status import NodeStatus
 from gpuwarden.owners.origins import OriginTable
 from gpuwarden.owners.service import Allocations, OwnerService
@@ -115,10 +115,8 @@ class Agent:
         health.node.missing.search = supervisor.search_for_gpus
         needed_files, expires = None if settings.dcgm_only else files, clock() + VALUE_LIFETIME
         driver = DriverState(supervisor, needed_files, settings.repair.reset_timeout, expires)
-        # Only an agent that keeps running counts usage.
-        self.usage: UsageService | None = None
         self._boot_id, self._drop_baseline = of_health.boot_id, supervisor.drop_baseline
-        allocations = Allocations(self._take_new_owner)
+        allocations = Allocations(self._report_new_owner)
         self.owners = owners = OwnerService(self.parts.owner_sources, tasks, allocations)
         table = GpuTable(settings.devices, self.known_gpus, files, of_health.host_root)
         entities = Entities(settings, self._launcher, tasks, self._changed.set, clock)
@@ -172,6 +170,7 @@ class Agent:
             self.supervisor.list_processes()
 
     def add_usage(self) -> "UsageService":
+        """Count usage, as only an agent that keeps running does."""
         from gpuwarden.usage.service import Host, UsageService
         from gpuwarden.usage.store import UsageStore, store_path
 
@@ -179,7 +178,7 @@ class Agent:
         path = store_path(settings.state_dir, is_simulated=bool(settings.simulation))
         host = Host(
             schedulers=self.owners.sources,
-            read_soon=self.supervisor.read_soon,
+            read_soon=None if settings.dcgm_only else self.supervisor.read_soon,
             changed=self._changed.set,
             clock=clock,
             wall=self.health.wall,
@@ -187,11 +186,10 @@ class Agent:
             boot_id=self._boot_id,
             node_name=settings.node_name,
         )
-        self.usage = UsageService(UsageStore(path, settings.usage, clock), settings.usage, host)
-        self.context.resources.callback(self.usage.store.close)
-        self.outputs.all.append(self.usage)
-        self.cycle.usage_families = self.usage.families
-        return self.usage
+        usage = UsageService(UsageStore(path, settings.usage, clock), settings.usage, host)
+        self.context.resources.callback(usage.store.close)
+        self.outputs.all.append(usage)
+        return usage
 
     def serve_counters(self, reloaded: Settings) -> None:
         self.settings = replace(self.settings, counters=reloaded.counters)
@@ -299,12 +297,10 @@ class Agent:
                 review_at = self.publish(seen)
                 periodic_gc.collect_if_due(time.monotonic())
 
-    def _take_new_owner(self, gpu_uuid: str, instance_id: int | None) -> None:
-        """Keep a new owner's profiling from beginning in its predecessor's time."""
-        if self.usage:
-            self.usage.note_allocation((gpu_uuid, instance_id))
-        if not self.usage or self.settings.dcgm_only:
-            self._drop_baseline(gpu_uuid, instance_id)
+    def _report_new_owner(self, device: DeviceKey) -> None:
+        self.outputs.tell(lambda each: each.report_new_owner(device))
+        if not any(each.reads_for_new_owner for each in self.outputs.all):
+            self._drop_baseline(*device)
 
     def _owners_changed(self) -> None:
         # Processes matter only once a scheduler has been found.

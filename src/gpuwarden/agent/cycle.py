@@ -52,6 +52,11 @@ class Outputs:
         self.tell(lambda each: found.extend(each.statuses()))
         return found
 
+    def own_families(self) -> list[Family]:
+        found: list[Family] = []
+        self.tell(lambda each: found.extend(each.own_families()))
+        return found
+
     async def flush(self) -> None:
         async def flush(output: Output) -> None:
             with self._tasks.isolated(output.name, "flush"):
@@ -96,7 +101,6 @@ class Cycle:
     entities: Entities
     # Profiles the GPUs that NVML cannot.
     dcgm: DcgmSource | None = None
-    usage_families: Callable[[], Sequence[Family]] = tuple
 
     def __post_init__(self) -> None:
         self.repairs = RepairProgress()
@@ -163,7 +167,7 @@ class Cycle:
         now, owners = self.clock(), self.owners
         devices = owners.resolve(seen.inventory, seen.processes, now, seen.partly_read)
         name = owners.node_name or self.settings.node_name
-        families = (*owners.families(name), *self.usage_families())
+        families = (*owners.families(name), *self.outputs.own_families())
         statuses = [*owners.statuses(), *self.outputs.statuses(), *of_repairs]
         statuses += self.dcgm.statuses() if self.dcgm else ()
         statuses += self.health.statuses()

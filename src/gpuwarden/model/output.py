@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from gpuwarden.model.health import XidEvent
-from gpuwarden.model.snapshot import Device, Family, NodeVerdict, Snapshot, SourceStatus
+from gpuwarden.model.snapshot import Device, DeviceKey, Family, NodeVerdict, Snapshot, SourceStatus
 
 if TYPE_CHECKING:  # it loads asyncio, which `gpuwarden cluster` does without
     from gpuwarden.model.tracking import RepairQueue
@@ -23,6 +23,9 @@ class Output:
     restricts_access = False
     # Whether it gives the devices to a scheduler, and so itself keeps work off unhealthy ones.
     hands_out_devices = False
+    # Whether `report_new_owner` has the GPU read at once. If no output does, the device's profiling
+    # begins again, so that the new owner's first values do not cover its predecessor's time.
+    reads_for_new_owner = False
 
     def start(self) -> None:
         """Hand the output's tasks to `Tasks.supervise`."""
@@ -33,8 +36,15 @@ class Output:
     def devices_changed(self, devices: Sequence[Device]) -> None:
         """Take the devices and their health, before the agent waits for their owners."""
 
+    def own_families(self) -> Sequence[Family]:
+        """List the output's own metrics, for the cycle that is about to be published."""
+        return ()
+
     def publish(self, snapshot: Snapshot, families: Sequence[Family]) -> None:
         """Take the result of a cycle."""
+
+    def report_new_owner(self, device: DeviceKey) -> None:
+        """Take a device that has changed hands. Its new owner is shown with its next reading."""
 
     def report_xid(self, event: XidEvent) -> None:
         """Take an XID that has just occurred."""

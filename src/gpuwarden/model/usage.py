@@ -9,8 +9,8 @@ from gpuwarden.model import catalogue
 from gpuwarden.model.owners import Labels
 from gpuwarden.model.snapshot import Device
 
-# A stored record beyond these is damaged, and no date or sum could be shown for it.
-_Time = Annotated[float, Meta(ge=-1e10, le=1e11)]
+# A stored value beyond these is damaged, and no date or sum could be shown for it.
+UnixTime = Annotated[float, Meta(ge=-1e10, le=1e11)]
 _Amount = Annotated[float, Meta(ge=-1e18, le=1e18)]
 _Bytes = Annotated[int, Meta(ge=0, le=2**62)]
 
@@ -48,7 +48,7 @@ class RecordedXid(Struct, frozen=True, kw_only=True):
     code: int
     count: int
     # The Unix time of the first.
-    at: _Time
+    at: UnixTime
     meaning: str
     action: str
     # Others held the device or the GPU too, and may have caused it.
@@ -57,7 +57,7 @@ class RecordedXid(Struct, frozen=True, kw_only=True):
 
 class RecordedIssue(Struct, frozen=True, kw_only=True):
     reason: str
-    at: _Time
+    at: UnixTime
     meaning: str
     action: str
 
@@ -77,9 +77,9 @@ class UsageRecord(Struct, kw_only=True):
     # The user who may see it, besides root and the agent's own user.
     uid: int | None = None
     gpu: UsedGpu
-    start: _Time
+    start: UnixTime
     # While `is_running`, the time up to which it has been counted.
-    end: _Time
+    end: UnixTime
     is_running: bool
     # In whole GPUs: seconds times the slice's fraction and the owner's share.
     gpu_seconds: _Amount | None
@@ -100,14 +100,14 @@ class TeamCounter(Struct, kw_only=True):
     """The gpuwarden_usage_* counters of one team and GPU model, which began at 0 at `start`."""
 
     labels: Labels
-    start: float
-    last_used: float
-    gpu_seconds: float = 0.0
-    measured_gpu_seconds: float = 0.0
-    busy_gpu_seconds: float = 0.0
-    energy_joules: float | None = None
+    start: UnixTime
+    last_used: UnixTime
+    gpu_seconds: _Amount = 0.0
+    measured_gpu_seconds: _Amount = 0.0
+    busy_gpu_seconds: _Amount = 0.0
+    energy_joules: _Amount | None = None
     # By field, what was counted too much and will be taken off the next use.
-    credit: dict[str, float] = {}
+    credit: dict[str, _Amount] = {}
 
 
 class Run(Struct, frozen=True, kw_only=True):

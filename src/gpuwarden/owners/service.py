@@ -39,9 +39,9 @@ class _Failed(Resolver):
 class Allocations:
     """What is kept about allocations from one cycle to the next."""
 
-    def __init__(self, drop_baseline: Callable[[str, int | None], None]) -> None:
-        self._drop_baseline = drop_baseline
-        self._dropped_for: dict[DeviceKey, float] = {}
+    def __init__(self, report_new_owner: Callable[[DeviceKey], None]) -> None:
+        self._report_new_owner = report_new_owner
+        self._reported: dict[DeviceKey, float] = {}
         self._seconds: dict[tuple[DeviceKey, object], float] = {}
         self._allocated: set[tuple[DeviceKey, object]] = set()
         self._counted_until = 0.0
@@ -61,9 +61,9 @@ class Allocations:
         for key, since in (item for each in resolvers for item in each.newly_allocated.items()):
             newest[key] = max(since, newest.get(key, since))
         for key, since in newest.items():
-            if self._dropped_for.get(key) != since:
-                self._drop_baseline(*key)
-        self._dropped_for = newest
+            if self._reported.get(key) != since:
+                self._report_new_owner(key)
+        self._reported = newest
 
         step, self._counted_until = now - self._counted_until, now
         present: dict[tuple[DeviceKey, object], Device] = {

@@ -5,18 +5,19 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
+from gpuwarden.model.usage import UnixTime
 from gpuwarden.usage.holding import Place, Subject
 
 _KEPT_FOR, _MOST = 3600.0, 20_000
 
 
 class Ending(Struct, frozen=True, array_like=True):
-    """The end of a run's record on one device, as a Unix time."""
+    """The end of a run's record on one device."""
 
     subject: Subject
     run_id: str
     place: Place
-    end: float
+    end: UnixTime
 
 
 class EndedRuns:

@@ -5,10 +5,10 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, NoReturn
+from typing import Annotated, Literal, NamedTuple, NoReturn
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from gpuwarden.base.errors import is_shortage
@@ -16,7 +16,7 @@ from gpuwarden.base.timeouts import wait_event
 from gpuwarden.model.health import XidEvent
 from gpuwarden.model.output import Output
 from gpuwarden.model.snapshot import DeviceKey, Family, Snapshot, SourceStatus
-from gpuwarden.model.usage import Scheduler, UsageRecord
+from gpuwarden.model.usage import Scheduler, UnixTime, UsageRecord
 from gpuwarden.usage import totals
 from gpuwarden.usage.ended_runs import Ending
 from gpuwarden.usage.families import owner_families, team_families
@@ -41,19 +41,21 @@ _CATCH_UP = 120.0
 _ENDINGS_STORED_FOR = 600.0
 # Beyond the interval. After a longer pause between snapshots, the agent has stood still.
 _LATENESS = 5.0
+# A sum of shares can be a little over 1. Notes with a weight beyond this are damaged.
+_Weight = Annotated[float, Meta(ge=0, le=2)]
 
 
 class Notes(Struct):
-    """What is stored beside the records and the counters. Times are Unix times."""
+    """What is stored beside the records and the counters."""
 
     boot_id: str
     # The wall clock's lead over the monotonic one.
-    offset: float
-    bills_from: float
+    offset: UnixTime
+    bills_from: UnixTime
     # Every run that ended before this has its record.
-    counted_until: float
+    counted_until: UnixTime
     # Of each running record, by its id, the part of a whole GPU that it holds.
-    weights: dict[str, float | None] = {}
+    weights: dict[str, _Weight | None] = {}
     # The running records whose scheduler has not named their start yet.
     without_start: list[str] = []
     # Those since some time before `counted_until`.
@@ -65,8 +67,8 @@ class Host(NamedTuple):
     """What the counting needs of the agent."""
 
     schedulers: Sequence[Scheduler]
-    # Asks for a reading of the GPU with this UUID.
-    read_soon: Callable[[str], None]
+    # Asks for a reading of the GPU with this UUID. None where the GPUs cannot be read out of turn.
+    read_soon: Callable[[str], None] | None
     # Has the metrics rendered again.
     changed: Callable[[], None]
     clock: Callable[[], float]
@@ -85,6 +87,8 @@ class UsageService(Output):
     def __init__(self, store: UsageStore, settings: UsageSettings, host: Host) -> None:
         self.store = store
         self._host, self._clock = host, host.clock
+        self.reads_for_new_owner = host.read_soon is not None
+        self._read_soon = host.read_soon or (lambda _: None)
         self._mark = SavedMark(store.path)
         # None until it is known what was counted before.
         self._ledger: Ledger | None = None
@@ -100,7 +104,7 @@ class UsageService(Output):
         self._is_due = asyncio.Event()
         self._saving = asyncio.Lock()
 
-    def families(self) -> Sequence[Family]:
+    def own_families(self) -> Sequence[Family]:
         return (*self._team_families, *self._owner_families)
 
     def running(self) -> list[UsageRecord]:
@@ -108,10 +112,10 @@ class UsageService(Output):
         ledger = self._ledger
         return [each.as_record(ledger.offset) for each in ledger.open] if ledger else []
 
-    def note_allocation(self, key: DeviceKey) -> None:
+    def report_new_owner(self, device: DeviceKey) -> None:
         if self._ledger:
-            self._ledger.note_allocation(key, self._clock())
-        self._host.read_soon(key[0])
+            self._ledger.note_allocation(device, self._clock())
+        self._read_soon(device[0])
 
     def publish(self, snapshot: Snapshot, families: Sequence[Family]) -> None:
         if (ledger := self._ledger) is None:
@@ -196,7 +200,7 @@ class UsageService(Output):
         now, wall = self._clock(), host.wall()
         is_same_boot = notes is not None and notes.boot_id == host.boot_id
         offset = notes.offset if notes and is_same_boot else wall - now
-        ledger = Ledger(host.schedulers, host.read_soon, offset, host.interval + _LATENESS)
+        ledger = Ledger(host.schedulers, self._read_soon, offset, host.interval + _LATENESS)
         self._began, self._counted_until = now, notes.counted_until if notes else wall
         ledger.ended.forgotten_until = self._counted_until - (_ENDINGS_STORED_FOR if notes else 0)
         for ending in notes.endings if notes else ():
