@@ -96,7 +96,7 @@ class Owner(Struct, frozen=True, gc=False):
     @property
     def run_id(self) -> str:
         """Tells it from earlier owners of the same name. Empty while that is unknown."""
-        return self.run or next((text for name, text in self.labels if name == "pod_uid"), "")
+        return self.run or dict(self.labels).get("pod_uid", "")
 
     @property
     def title(self) -> str:

@@ -3,15 +3,16 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuwarden.model import catalogue
 from gpuwarden.model.health import Issue, XidEvent
 from gpuwarden.model.owners import Labels, Owner, subject_of
 from gpuwarden.model.snapshot import Device
-from gpuwarden.model.usage import RecordedIssue, RecordedXid, Run, UsageRecord, UsedGpu
+from gpuwarden.model.usage import RecordedIssue, RecordedXid, Run, UsageRecord, UsedGpu, used_gpu
 from gpuwarden.usage.meter import Reading, Use, Window
 
 # The most kinds of XIDs, and of issues, in one record.
@@ -25,8 +26,8 @@ Subject = tuple[str, Labels]
 Place = tuple[str, int | None, str]
 
 
-class Amounts(NamedTuple):
-    """What a team is billed for, in whole GPUs."""
+class Amounts(Struct, frozen=True, gc=False):
+    """What a team is billed for, in whole GPUs. The names are those of a `TeamCounter`."""
 
     gpu_seconds: float = 0.0
     measured_gpu_seconds: float = 0.0
@@ -40,6 +41,14 @@ class Amounts(NamedTuple):
             record.measured_gpu_seconds,
             record.busy_gpu_seconds or 0.0,
             record.energy_joules or 0.0,
+        )
+
+    def plus_growth(self, before: "Amounts", after: "Amounts") -> "Amounts":
+        return Amounts(
+            self.gpu_seconds + (after.gpu_seconds - before.gpu_seconds),
+            self.measured_gpu_seconds + (after.measured_gpu_seconds - before.measured_gpu_seconds),
+            self.busy_gpu_seconds + (after.busy_gpu_seconds - before.busy_gpu_seconds),
+            self.energy_joules + (after.energy_joules - before.energy_joules),
         )
 
 
@@ -104,9 +113,14 @@ class Holding:
         record.details = run.details | ({} if run.number is None else {"run": str(run.number)})
 
     def measure(
-        self, device: Device, owner: Owner, reading: Reading, window: Window | None
+        self, device: Device, owner: Owner, reading: Reading | None, window: Window | None
     ) -> None:
-        """Count a reading at which the owner held the device."""
+        """Count a reading at which the owner held the device, unless it is the last one again."""
+        if reading is None or reading is self.reading:
+            self.reading = reading
+            return
+        if self.record.gpu.memory_total_bytes is None:
+            self.record.gpu = used_gpu(device)
         was_shared, self.is_shared = self.is_shared, owner.share is not None
         self.record.was_shared |= self.is_shared
         is_unbroken = window is not None and window.first is self.reading
@@ -190,7 +204,7 @@ class Holding:
         if start < bills_from or end < bills_from:
             early = min(end, bills_from) - min(start, bills_from)
             billed = self.billed.gpu_seconds + self.weight * early
-            self.billed = self.billed._replace(gpu_seconds=billed)
+            self.billed = replace(self.billed, gpu_seconds=billed)
 
     def _count_window(self, window: Window, owner: Owner, *, was_shared: bool) -> None:
         use, first = window.whole, window.first

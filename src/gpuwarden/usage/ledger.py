@@ -3,8 +3,9 @@
 import hashlib
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuwarden.model.health import XidEvent
@@ -24,6 +25,14 @@ _LAST_READING_WAIT = 6.0
 # A smaller difference between the clocks comes from reading one after the other.
 _SMALLEST_STEP = 0.5
 _MAX_WAITING_XIDS = 1000
+
+
+class _Owners(Struct, frozen=True, gc=False):
+    """The owners that get records, and the device's lists of owners that they were made from."""
+
+    made_from: tuple[tuple[Owner, ...], tuple[Owner, ...]]
+    # Each with the id of its run.
+    by_subject: list[tuple[Subject, Owner, str]]
 
 
 class Ledger:
@@ -52,6 +61,7 @@ class Ledger:
         self._read_soon = read_soon
         self._latest: dict[tuple[Subject, Place], Holding] = {}
         self._readings: dict[DeviceKey, tuple[Reading, Window | None]] = {}
+        self._owners: dict[DeviceKey, _Owners] = {}
         self._allocated_at: dict[DeviceKey, float] = {}
         self._xids: deque[tuple[XidEvent, float, float]] = deque(maxlen=_MAX_WAITING_XIDS)
         self._snapshot = Snapshot("")
@@ -93,18 +103,19 @@ class Ledger:
             for run in scheduler.runs()
         }
         self._take_readings(snapshot.devices)
-        shown: list[tuple[Holding, Device]] = []
+        earlier, self._owners = self._owners, {}
+        shown: dict[Holding, Device] = {}
         for device in snapshot.devices:
-            for subject, owner in _by_subject(device):
-                is_current = subject[0] in self._current
-                if is_current and (found := self._show(device, subject, owner, now)):
-                    shown.append((found, device))
-        present = {holding for holding, _ in shown}
+            if device.owners or device.host_owners:
+                key = device.key
+                self._owners[key] = owners = _owners_of(device, earlier.get(key))
+                for holding in self._show(device, owners, now):
+                    shown[holding] = device
         for holding in self.open:
-            if holding not in present:
+            if holding not in shown:
                 self._miss(holding, now, is_seen=holding.subject[0] in was_current & self._current)
         self._hand_out_xids(now)
-        for holding, device in shown:
+        for holding, device in shown.items():
             if device.issues:
                 holding.note_issues(device.issues, self.offset)
         self._add_unseen_runs(now)
@@ -153,28 +164,40 @@ class Ledger:
                 last = reading, Window(last[0], reading) if last and is_same else None
             self._readings[key] = last
 
-    def _show(self, device: Device, subject: Subject, owner: Owner, now: float) -> Holding | None:
-        """Count an owner that the snapshot shows, unless its scheduler says that it has ended."""
-        run_id, part = owner.run_id, device.slice
-        place = (*device.key, part.profile if part else "")
-        holding = self._latest.get((subject, place))
-        if holding and run_id and holding.record.run_id not in ("", run_id):
-            holding = None
-        run = self._runs.get((subject, run_id or (holding.record.run_id if holding else "")))
-        if (
-            run
-            and run.end is not None
-            and (holding or self.ended.may_have(subject, run.id, run.end))
-        ):
-            return None
-        weight = fraction_of(device)
-        if weight is not None and owner.share is not None:
-            weight *= owner.share
-        if holding is None or holding.is_over or holding.is_from_earlier_boot:
-            holding = self._open(device, subject, owner, now)
-        record = holding.record
-        if run_id and not record.run_id:
-            record.run_id, record.owner = run_id, _labels_of(owner.source, owner.labels)
+    def _show(self, device: Device, owners: _Owners, now: float) -> Iterator[Holding]:
+        """Count the owners that the snapshot shows on a device."""
+        key, fraction = device.key, fraction_of(device)
+        place = (*key, device.slice.profile if device.slice else "")
+        reading, window = self._readings.get(key, (None, None))
+        for subject, owner, run_id in owners.by_subject:
+            if subject[0] not in self._current:
+                continue
+            holding = self._latest.get((subject, place))
+            if holding and run_id and holding.record.run_id not in ("", run_id):
+                holding = None
+            run = self._runs.get((subject, run_id or (holding.record.run_id if holding else "")))
+            # Its scheduler says that it has ended, and it has its record.
+            if (
+                run
+                and run.end is not None
+                and (holding or self.ended.may_have(subject, run.id, run.end))
+            ):
+                continue
+            if holding is None or holding.is_over or holding.is_from_earlier_boot:
+                holding = self._open(device, subject, owner, now)
+            if run_id and not holding.record.run_id:
+                holding.record.run_id = run_id
+                holding.record.owner = _labels_of(owner.source, owner.labels)
+            share = owner.share
+            weight = fraction if fraction is None or share is None else fraction * share
+            self._count_time(holding, run, weight, now)
+            holding.measure(device, owner, reading, window)
+            yield holding
+
+    def _count_time(
+        self, holding: Holding, run: Run | None, weight: float | None, now: float
+    ) -> None:
+        """Count the time up to now at the weight that held during it, and then take the new one."""
         if holding.weight is None:
             holding.weight = weight
         holding.extend(now, self.bills_from)
@@ -183,14 +206,6 @@ class Ledger:
             self._take_start(holding, run)
         if weight is not None:
             holding.weight = weight
-        reading, window = self._readings.get(device.key, (None, None))
-        if reading is None:
-            holding.reading = None
-        elif reading is not holding.reading:
-            if record.gpu.memory_total_bytes is None:
-                record.gpu = used_gpu(device)
-            holding.measure(device, owner, reading, window)
-        return holding
 
     def _open(self, device: Device, subject: Subject, owner: Owner, now: float) -> Holding:
         since, scheduler = now, self._schedulers[subject[0]]
@@ -357,8 +372,11 @@ class Ledger:
         return found
 
 
-def _by_subject(device: Device) -> list[tuple[Subject, Owner]]:
+def _owners_of(device: Device, last: _Owners | None) -> _Owners:
     """List the owners that get records. A pod's containers are one owner."""
+    made_from = device.owners, device.host_owners
+    if last and last.made_from == made_from:
+        return last
     groups: dict[Subject, list[Owner]] = {}
     for owner in device.owners:
         if owner.is_allocation:
@@ -366,7 +384,8 @@ def _by_subject(device: Device) -> list[tuple[Subject, Owner]]:
     for owner in device.host_owners:
         if "daemon" not in dict(owner.labels):
             groups[HOST, subject_of(owner.labels)] = [replace(owner, share=owner.time_share)]
-    return [(subject, as_one(group)) for subject, group in groups.items()]
+    merged = {subject: as_one(group) for subject, group in groups.items()}
+    return _Owners(made_from, [(subject, each, each.run_id) for subject, each in merged.items()])
 
 
 def _labels_of(source: str, labels: Labels) -> dict[str, str]:

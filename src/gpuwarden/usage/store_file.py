@@ -77,10 +77,6 @@ class StoreFile:
             # The rest mostly fits where it was before.
             refusal = error
             self._write(lambda database: self._save(database, changes._replace(finished={})))
-        try:
-            self._write(self._prune)
-        except OSError as error:  # the save stands, and the next one prunes again
-            log.debug("old usage records are not deleted yet: %s", error)
         return refusal
 
     def page(self, selection: Selection, after: int) -> Page:
@@ -113,13 +109,17 @@ class StoreFile:
             "INSERT INTO last_save VALUES (?, ?, ?)", (changes.now, age_clock, changes.notes)
         )
         _replace(database, "counters", {k.decode(): v for k, v in changes.counters.items()})
-        _replace(database, "running", changes.running)
-        database.executemany("DELETE FROM finished WHERE id = ?", zip(changes.running))
+        begun = _replace(database, "running", changes.running)
+        database.executemany("DELETE FROM finished WHERE id = ?", zip(begun))
         database.executemany(
             "INSERT OR REPLACE INTO finished VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             _finished_rows(changes.finished.values(), age_clock),
         )
         database.execute("COMMIT")
+        try:
+            self._prune(database)
+        except (OSError, sqlite3.OperationalError) as error:  # the next save prunes again
+            log.debug("old usage records are not deleted yet: %s", error)
 
     def _age_clock(self, database: sqlite3.Connection, now: float) -> float:
         saved_at, age_clock, _ = _last_save(database)
@@ -280,16 +280,19 @@ def _decoded(rows: Iterable[tuple[bytes, ...]], kind: type[_Value]) -> list[_Val
     return values
 
 
-def _replace(database: sqlite3.Connection, table: str, rows: Mapping[str, bytes]) -> None:
-    """Make a table hold `rows`, writing only those that have changed."""
-    stored = {key: row for row, key in database.execute(f"SELECT rowid, key FROM {table}")}
-    gone = stored.keys() - {key.encode(errors="replace") for key in rows}
-    database.executemany(f"DELETE FROM {table} WHERE rowid = ?", [(stored[key],) for key in gone])
-    database.executemany(
-        f"INSERT INTO {table} VALUES (?, ?) "
-        "ON CONFLICT (key) DO UPDATE SET json = excluded.json WHERE json != excluded.json",
-        ((key, encoded.decode()) for key, encoded in rows.items()),
-    )
+def _replace(database: sqlite3.Connection, table: str, rows: Mapping[str, bytes]) -> list[str]:
+    """Make a table hold `rows`, writing only those that have changed. Return the new keys."""
+    stored = dict(database.execute(f"SELECT key, rowid FROM {table}"))
+    kept, added = [], {}
+    for key, encoded in rows.items():
+        if (row := stored.pop(key.encode(errors="replace"), None)) is None:
+            added[key] = encoded.decode()
+        else:
+            kept.append((encoded.decode(), row))
+    database.executemany(f"DELETE FROM {table} WHERE rowid = ?", zip(stored.values()))
+    database.executemany(f"UPDATE {table} SET json = ?1 WHERE rowid = ?2 AND json != ?1", kept)
+    database.executemany(f"INSERT INTO {table} VALUES (?, ?)", added.items())
+    return list(added)
 
 
 def _finished_rows(records: Iterable[bytes], age_clock: float) -> Iterator[tuple[object, ...]]:
