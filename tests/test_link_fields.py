@@ -2,6 +2,7 @@
 
 import pynvml
 import pytest
+from msgspec.structs import replace
 
 from gpuwarden.model import catalogue
 from gpuwarden.model.field import LinkCall, PerLink
@@ -64,6 +65,18 @@ def test_a_link_that_goes_down_shows_it_and_keeps_its_counters(node):
     assert by_link(scrape, WENT_DOWN) == {link: link >= 16 for link in range(18)}
     assert by_link(scrape, "PPCNT_RECOVERY_SUCCESSFUL_TOTAL")[0] == 4
     assert [scrape.value(LINK + each) for each in recoveries] == [4, 2, 6]
+
+
+def test_a_reload_costs_no_rate_and_no_counter_of_a_link_that_is_down(node):
+    start(node, "h100", SENT, REPLAYS)
+    node.cycle()
+    node.machine.fault("0", "nvlink-down=1")
+    before = node.cycle()
+    (reader,) = node.readers
+    reader.config = replace(reader.config, fields=(*reader.config.fields, LINK + STATE))
+    after = node.cycle()
+    assert (by_link(after, SENT)[0], by_link(after, REPLAYS)[17]) == (500, 1)
+    assert by_link(after, SENT) == by_link(before, SENT)
 
 
 def test_a_link_has_only_its_state_until_it_comes_up(node):

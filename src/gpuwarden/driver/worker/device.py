@@ -143,6 +143,7 @@ class DeviceReader:
         self._interval = interval
         self._clock = clock
         self._batch = BatchReader(interval, clock)
+        self._links: LinkFieldReader | None = None
         self._profiler: Profiler | None = None
         self._processes = ProcessReader(interval, clock, is_slice=role is Role.SLICE)
         self._busy = BusyTime(min(interval, CHECK_PERIOD))
@@ -153,7 +154,7 @@ class DeviceReader:
         self._fields = [field for field in fields if field.scope.covers(self._role)]
         self._reset_getters()
         self._batch.choose(self._fields)
-        self._links = self._link_reader()
+        self._choose_links()
         profiled = [field for field in self._fields if field.is_profiled]
         if self._profiler and profiled:
             self._profiler.choose(profiled)
@@ -225,12 +226,15 @@ class DeviceReader:
         if self._profiler:
             self._profiler.close()
 
-    def _link_reader(self) -> "LinkFieldReader | None":
+    def _choose_links(self) -> None:
         if not any(isinstance(field.source, PerLink) for field in self._fields):
-            return None
-        from gpuwarden.driver.worker.link_fields import LinkFieldReader
+            self._links = None
+        elif self._links:
+            self._links.choose(self._fields)
+        else:
+            from gpuwarden.driver.worker.link_fields import LinkFieldReader
 
-        return LinkFieldReader(self._fields, self._interval, self._clock)
+            self._links = LinkFieldReader(self._fields, self._interval, self._clock)
 
     def _reset_getters(self) -> None:
         self._getters = getter_calls(self._fields)
