@@ -14,7 +14,7 @@ from aiohttp.test_utils import RawTestServer
 
 from gpuwarden.base.errors import InputError
 from gpuwarden.integrations.kubernetes import api, credentials
-from gpuwarden.integrations.kubernetes.cluster import credential_plugin
+from gpuwarden.integrations.kubernetes.kubeconfig import credential_plugin
 from rigs.api import FakeApi
 from rigs.certificates import Authority
 

@@ -19,7 +19,7 @@ from gpuwarden.driver.known_gpus import load_gpus
 from gpuwarden.health.file import HealthFile
 from gpuwarden.health.kernel_log import KernelLog
 from gpuwarden.host.processes import HostProcess, parse_cgroup
-from gpuwarden.integrations.kubernetes.cluster.credential_plugin import run_plugin
+from gpuwarden.integrations.kubernetes.kubeconfig.credential_plugin import run_plugin
 from gpuwarden.integrations.slurm.conf_syntax import ConfError, ConfReader
 from gpuwarden.integrations.slurm.configuration import gres_order
 from gpuwarden.integrations.slurm.gres_detail import parse_grants

@@ -7,7 +7,8 @@ from typing import Any
 
 from fuzz.parser import MIB, ROOT, Parser, refused, saved
 from gpuwarden.base.errors import InputError
-from gpuwarden.integrations.kubernetes.cluster import credential_plugin, kubeconfig
+from gpuwarden.integrations.kubernetes.kubeconfig import credential_plugin
+from gpuwarden.integrations.kubernetes.kubeconfig import files as kubeconfig
 
 _AUTHORITY = ROOT / "tests/rigs/unused_authority.crt"
 os.environ["SSL_CERT_FILE"] = str(_AUTHORITY)  # the system's bundle is slow to parse

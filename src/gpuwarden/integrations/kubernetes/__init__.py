@@ -78,7 +78,7 @@ class KubernetesIntegration(Integration):
     def open_fleet(kubeconfig: Path | None, context: str | None) -> Iterator["Fleet"]:
         """Open a user's client of a cluster, with kubectl's defaults. Raises InputError."""
         from gpuwarden.integrations.kubernetes.cluster.client import FleetClient
-        from gpuwarden.integrations.kubernetes.cluster.kubeconfig import load_access
+        from gpuwarden.integrations.kubernetes.kubeconfig.files import load_access
 
         with contextlib.closing(FleetClient(load_access(kubeconfig, context, os.environ))) as fleet:
             yield fleet

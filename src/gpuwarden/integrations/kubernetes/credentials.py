@@ -15,9 +15,9 @@ import httpx2
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text_files import stamp_of
 from gpuwarden.base.threads import SerialIO
-from gpuwarden.integrations.kubernetes.cluster.authentication import Access
-from gpuwarden.integrations.kubernetes.cluster.credential_plugin import run_plugin_unattended
-from gpuwarden.integrations.kubernetes.cluster.kubeconfig import load_agents_access
+from gpuwarden.integrations.kubernetes.kubeconfig.access import Access
+from gpuwarden.integrations.kubernetes.kubeconfig.credential_plugin import run_plugin_unattended
+from gpuwarden.integrations.kubernetes.kubeconfig.files import load_agents_access
 from gpuwarden.integrations.kubernetes.settings import SERVICE_ACCOUNT_TOKEN
 
 MAX_ERROR_BODY = 64 * 2**10

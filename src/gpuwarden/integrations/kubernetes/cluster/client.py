@@ -10,9 +10,9 @@ from msgspec import Struct, ValidationError, convert, field, to_builtins
 
 from gpuwarden.base.errors import InputError, did_you_mean
 from gpuwarden.base.text import brief, quoted
-from gpuwarden.integrations.kubernetes.cluster.authentication import Access
 from gpuwarden.integrations.kubernetes.cluster.nodes import Node, judge, rank
 from gpuwarden.integrations.kubernetes.cluster.session import RefusedError, Session
+from gpuwarden.integrations.kubernetes.kubeconfig.access import Access
 from gpuwarden.integrations.kubernetes.replies import ignoring
 from gpuwarden.integrations.kubernetes.settings import (
     DEFAULT_NAMESPACE,

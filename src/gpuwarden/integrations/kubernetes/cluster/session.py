@@ -10,7 +10,7 @@ import msgspec
 
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import brief, quoted
-from gpuwarden.integrations.kubernetes.cluster.authentication import Access
+from gpuwarden.integrations.kubernetes.kubeconfig.access import Access
 from gpuwarden.integrations.kubernetes.replies import ApiError, message_of, time_of
 from gpuwarden.model.fleet import UnavailableError
 

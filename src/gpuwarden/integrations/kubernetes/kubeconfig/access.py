@@ -55,7 +55,9 @@ class Access(msgspec.Struct, frozen=True):
         try:
             access = self
             if self.plugin:
-                from gpuwarden.integrations.kubernetes.cluster.credential_plugin import run_plugin
+                from gpuwarden.integrations.kubernetes.kubeconfig.credential_plugin import (
+                    run_plugin,
+                )
 
                 access = self.with_credentials(run_plugin(self.plugin, self.cluster))
             options = access.client_options()

@@ -10,7 +10,7 @@ from gpuwarden.base.errors import InputError, did_you_mean
 from gpuwarden.base.text import brief, quoted
 from gpuwarden.base.text_files import why_unreadable
 from gpuwarden.base.yaml_files import parse_documents, read_yaml
-from gpuwarden.integrations.kubernetes.cluster.authentication import Access, Entry
+from gpuwarden.integrations.kubernetes.kubeconfig.access import Access, Entry
 
 _FILE_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
 

@@ -1,0 +1,1 @@
+"""Kubeconfigs and their credentials, for the agent and for `gpuwarden cluster`."""
