@@ -10,7 +10,7 @@ import msgspec
 import pytest
 
 from gpuwarden.integrations.kubernetes.gpu_operator import pause, wait_for_toolkit
-from gpuwarden.model.control import ResetRequest
+from gpuwarden.model.control import ApplyLayouts, CancelRepair, LayoutRequest, ResetRequest
 from gpuwarden.model.repairs import JournalState
 from gpuwarden.repair.pausing import PAUSE_TIMEOUT, WITHDRAWAL_DELAY
 from rigs.agent import TIMEOUT, wait_for
@@ -313,6 +313,17 @@ def test_a_layout_of_several_gpus_pauses_the_clients_once(fast_node, api, operat
     assert (done.returncode, fast_node.layout(1)) == (0, "7g.80gb@0")
     assert sorted(operator.ended) == sorted(CLIENTS.values())
     assert (operator.labels, api.annotations) == (before, {})
+
+
+def test_a_waiting_layout_that_names_no_gpu_can_be_cancelled(fast_node, operator):
+    before, layout = operator.labels, fast_node.layout()
+    operator.stuck.add(VALIDATOR)
+    fast_node.serve()
+    request = fast_node.ask(ApplyLayouts((LayoutRequest(("0",), True),)))
+    request.until("has not ended")
+    assert fast_node.ask(CancelRepair()).reply().message == "the repair of GPU 0 is cancelled"
+    assert "it was cancelled" in request.reply().message
+    assert (operator.labels, fast_node.layout()) == (before, layout)
 
 
 def test_work_on_another_gpu_that_needs_the_mps_daemon_is_spared(fast_node, operator, kubelet_pods):

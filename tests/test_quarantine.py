@@ -160,6 +160,7 @@ def test_otherwise_the_wait_ends_but_does_not_count_as_an_attempt(site):
     site.machine.fault("0", "xid=48")
     soon(site, lambda: results(site) == {"timeout": 1})
     assert (fence(site), site.journal()["attempts"]) == (None, {})
+    soon(site, lambda: "; raise --reset-wait, or give --auto-reset-evict" in site.agent.log)
     site.machine.load("0:2", 0)
     site.clock.advance(300)
     soon(site, lambda: site.gpu()["resets"])

@@ -64,6 +64,17 @@ def test_a_job_that_starts_while_a_hook_runs_stops_the_reset(fast_node):
     assert fast_node.hook_calls == ["stop", "start"]
 
 
+def test_a_scheduler_that_fails_after_the_wait_is_not_taken_for_new_work(fast_node):
+    (jobs := fast_node.folder / "jobs").mkdir()
+    assert fast_node.run("mig", "clear", 0, "--mode", "off").returncode == 0
+    mps = "nvidia-cuda-mps"
+    fast_node.hook(mps, fast_node.client(mps), f"[ $1 = start ] || (rmdir {jobs}; touch {jobs})")
+    fast_node.serve("--hpc-job-mapping-dir", jobs)
+    message = fast_node.ask(ResetRequest(("0",))).reply().message
+    assert "cannot tell who holds it" in message
+    assert ("despite the fence" in message, fast_node.gpu()["resets"]) == (False, 0)
+
+
 def test_a_graver_xid_during_the_reset_itself_keeps_its_verdict(fast_node):
     fast_node.variables |= fast_node.smi(before=f"{COMMAND} sim fault 0 logged-xid=64")
     agent = fast_node.serve()

@@ -60,6 +60,31 @@ def test_a_repair_says_what_it_waits_for_and_only_a_failed_one_is_called_failed(
     assert "failed" not in advice()[0]
 
 
+@pytest.mark.parametrize(
+    ("code", "hindrance", "remedy"),
+    [
+        (48, None, "wait until the repair has ended"),
+        (48, Hindrance.NO_FENCE, "wait until the repair has ended"),
+        (48, Hindrance.PAUSED, "run 'gpuwarden reset 0'"),
+        (64, None, "have the GPU replaced"),
+    ],
+)
+def test_an_issue_asks_for_no_reset_that_is_already_coming(two, code, hindrance, remedy):
+    gpu, monitor = two.agent.snapshot.devices[0].gpu, two.agent.repairs._context.monitor
+    two.machine.fault("0", f"xid={code}")
+    monitor.show_fences(FenceState(held_back=hindrance and HeldBack(hindrance, "held back")))
+    monitor.show_waiting([gpu], "job 7 holds it")
+    two.cycle(2)
+    assert words.issues(two.agent.status().gpus[0])[0].text.endswith(f"; {remedy}.")
+
+    monitor.show_waiting([gpu], "--verify-command")
+    monitor.show({gpu.uuid: Stage.RESTORE}, [gpu.uuid])
+    two.cycle()
+    of_issue, of_repair = words.advice_on_device(two.agent.status().gpus[0])
+    assert of_issue.remedy == (remedy if code == 64 else "wait until the repair has ended")
+    assert of_repair.remedy == "wait until the repair has ended"  # it is too late to cancel
+
+
 def test_the_summary_has_the_worst_first(two):
     assert words.troubles(two.agent.status()) == []
     two.machine.fault("0", "xid=54")

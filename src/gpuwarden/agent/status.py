@@ -82,7 +82,7 @@ def _gpu(devices: Sequence[Device], cycle: Cycle, recent: RecentValues | None) -
     own: dict[str, Any]
     if first.slice:  # the GPU itself is not watched
         readings = Readings()
-        own = {"issues": tuple(_issue(each) for each in first.issues if each.inherited)}
+        own = {"issues": _issues_of(first, cycle, inherited=True)}
         own["healthy"] = False if any(each.action.is_fatal for each in own["issues"]) else None
         own["xids"] = _xids(first.xids_of_gpu, cycle)
         own["unknown"] = dict(unknown_values.OF_UNWATCHED_GPU)
@@ -146,7 +146,7 @@ def _common(device: Device, cycle: Cycle, recent: RecentValues | None) -> dict[s
         "allocated": device.allocated,
         "owners": tuple(_owner(each, device) for each in device.owners + device.host_owners),
         "healthy": device.healthy,
-        "issues": tuple(_issue(each) for each in device.issues if not each.inherited),
+        "issues": _issues_of(device, cycle, inherited=False),
         "xids": _xids(device.xids, cycle),
         "unknown": unknown_values.explain(device, cycle),
         "history": recent.history_of(device) if recent else None,
@@ -167,6 +167,12 @@ def _xids(counts: Sequence[XidCount], cycle: Cycle) -> tuple[status.XidStatus, .
         for each in reversed(counts[-_MAX_XIDS:])
         if cycle.health.wall() - each.last < DAY
     )
+
+
+def _issues_of(device: Device, cycle: Cycle, *, inherited: bool) -> tuple[IssueStatus, ...]:
+    """List a device's own issues, or those that it has from its GPU."""
+    found = (each for each in device.issues if each.inherited == inherited)
+    return tuple(_issue(cycle.repairs.with_present_remedy(device.gpu.uuid, e)) for e in found)
 
 
 def _issue(issue: Issue) -> IssueStatus:

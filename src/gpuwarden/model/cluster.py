@@ -69,3 +69,7 @@ class RepairStatus(Struct, frozen=True, kw_only=True, rename="camel", omit_defau
     seen_at: str = ""
     # The agent that has taken the request. No other carries it out.
     agent_id: str = ""
+
+    @property
+    def is_final(self) -> bool:
+        return bool(self.phase and self.phase.is_final)

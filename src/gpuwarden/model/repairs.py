@@ -4,9 +4,12 @@ from collections import Counter
 from enum import StrEnum
 
 from msgspec import Raw, Struct, field
+from msgspec.structs import replace
 
 from gpuwarden.model.devices import Gpu
+from gpuwarden.model.diagnosis import WAIT_FOR_REPAIR
 from gpuwarden.model.fencing import FenceState
+from gpuwarden.model.health import Action, Issue
 from gpuwarden.model.setups import Setup
 
 # The names of the built-in procedures.
@@ -29,6 +32,10 @@ class Stage(StrEnum):
     PARTITION = "partition"
     # For a procedure that has no stages of its own.
     RUN = "run"
+
+    @property
+    def can_be_cancelled(self) -> bool:
+        return self in (Stage.FENCE, Stage.WAIT, Stage.RELEASE)
 
 
 class Result(StrEnum):
@@ -60,6 +67,14 @@ class RepairProgress(Struct):
 
     def stage_of(self, gpu_uuid: str) -> Stage | None:
         return self.stages.get(gpu_uuid) or (Stage.WAIT if gpu_uuid in self.waiting else None)
+
+    def with_present_remedy(self, gpu_uuid: str, issue: Issue) -> Issue:
+        """Advise waiting instead of a reset, while a repair of the GPU runs or waits to begin."""
+        held_back = self.fences.held_back
+        is_coming = gpu_uuid in self.waiting and not (held_back and held_back.stops_repairs)
+        if issue.action is Action.RESET and (is_coming or gpu_uuid in self.stages):
+            return replace(issue, remedy=WAIT_FOR_REPAIR)
+        return issue
 
 
 class Repair(Struct):

@@ -93,7 +93,7 @@ def missing_state(gpu: MissingGpuStatus) -> Phrase:
 
 
 def node_state(status: NodeStatus) -> Phrase | None:
-    """Describes the node itself, but only if it has issues."""
+    """Describe the node itself, but only if it has issues."""
     if status.node_healthy is False:
         return Phrase("unhealthy", Severity.BAD)
     if any(each.action is Action.INSPECT for each in status.node_issues):
@@ -128,7 +128,7 @@ def health_issues(found: Iterable[model.IssueStatus]) -> list[Phrase]:
 
 
 def issues(device: DeviceStatus) -> list[Phrase]:
-    """Lists the health issues, what is being done about them, and if a slice is undersized."""
+    """List the health issues, what is being done about them, and if a slice is undersized."""
     found = health_issues(device.issues)
     if isinstance(device, GpuStatus) and device.quarantined:
         found.append(Phrase("quarantined: it gets no new work", Severity.WARNING))
@@ -150,8 +150,6 @@ def advice_on_device(device: DeviceStatus) -> list[Advice]:
     """Explain a device's own issues, why it is down, its repair, and an undersized slice."""
     found = list(advice_on_issues(device.issues))
     if isinstance(device, GpuStatus):
-        if device.repair_step and not device.repair_waiting_for:  # as `doctor` says
-            found = [each._replace(remedy=WAIT_FOR_REPAIR) for each in found]
         found += [*_advice_on_outage(device), *advice_on_repair(device)]
         if device.suspected:
             text = f"Suspected: {', '.join(device.suspected)}, which makes it unhealthy if it lasts"
@@ -179,8 +177,10 @@ def advice_on_repair(gpu: GpuStatus) -> Iterator[Advice]:
     """Explain what keeps new work off a GPU, and what has become of its repair."""
     name, reset = f"GPU {gpu.index}", f"run 'gpuwarden reset {gpu.index}'"
     if gpu.repair_waiting_for:
-        cancel = f"'gpuwarden reset --cancel {gpu.index}'"
-        why = Explanation.of(gpu.repair_waiting_for, f"wait, or cancel the repair with {cancel}")
+        usual = f"wait, or cancel the repair with 'gpuwarden reset --cancel {gpu.index}'"
+        if gpu.repair_step and not gpu.repair_step.can_be_cancelled:
+            usual = WAIT_FOR_REPAIR
+        why = Explanation.of(gpu.repair_waiting_for, usual)
         yield Advice(f"The repair of {name} waits: {why.cause}", why.remedy, Severity.WARNING)
     elif gpu.repair_step:
         text = f"{name} is being repaired, and the stage is '{gpu.repair_step}'"
@@ -311,7 +311,7 @@ def source_state(source: model.SourceState) -> Phrase:
 
 
 def age(status: NodeStatus) -> str:
-    """Says how old the readings are, but only if a long interval makes that matter."""
+    """Say how old the readings are, but only if a long interval makes that matter."""
     seconds = max((status.time - gpu.read_at for gpu in status.gpus if gpu.read_at), default=0)
     return f"read {seconds:.0f} s ago" if seconds > _MAX_UNMENTIONED_AGE else ""
 
@@ -366,7 +366,7 @@ def owner_figures(each: model.OwnerStatus) -> str:
 
 
 def shown_owners(device: DeviceStatus) -> list[OwnerStatus]:
-    """Lists the owners for a person to read, among whose figures each process counts once."""
+    """List the owners for a person to read, among whose figures each process counts once."""
     return [
         replace(each, memory_bytes=None, utilization_ratio=None) if each.repeated else each
         for each in device.owners
@@ -375,7 +375,7 @@ def shown_owners(device: DeviceStatus) -> list[OwnerStatus]:
 
 
 def holders(device: DeviceStatus) -> list[str]:
-    """Names the owners, or else says whether the device is free. Empty if that is unknown."""
+    """Name the owners, or else say whether the device is free. Empty if that is unknown."""
     states = {True: ["allocated"], False: ["free"], None: []}
     return list(dict.fromkeys(map(owner, shown_owners(device)))) or states[device.allocated]
 

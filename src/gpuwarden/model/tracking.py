@@ -63,7 +63,7 @@ class TrackedRepair:
 
     @property
     def is_finished(self) -> bool:
-        return bool(self.record.status.phase and self.record.status.phase.is_final)
+        return self.record.status.is_final
 
     def phase_after(self, finished: Finished) -> Phase:
         """Choose the last phase. A verified reset has succeeded, even if its fence still stands."""

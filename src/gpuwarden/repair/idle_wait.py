@@ -127,12 +127,16 @@ class _IdleWait:
             for obstacle in obstacles:
                 self._say_once(f"waiting: {obstacle}")
             if (rest := deadline - clock.now()) <= 0:
-                remedy = "" if self.request.evict else ", or give --evict for pods"
-                raise StopError(
-                    Result.TIMEOUT, f"after {timeout:g} s, {obstacles[0]}; wait longer{remedy}"
-                )
+                cause = f"after {timeout:g} s, {obstacles[0]}"
+                raise StopError(Result.TIMEOUT, f"{cause}; {self._remedy_for_timeout()}")
             await clock.sleep(min(pause, rest), until=repair.requester.cancelled)
             self.tell_of(await repair.keeper.compare_if_due())
+
+    def _remedy_for_timeout(self) -> str:
+        longer, evict = "wait longer", "--evict"
+        if self.repair.requester.is_automatic:
+            longer, evict = "raise --reset-wait", "--auto-reset-evict"
+        return longer if self.request.evict else f"{longer}, or give {evict} for pods"
 
     async def _is_still_fenced(self) -> bool:
         """Whether the fences have stood for long enough that all work placed before them shows."""

@@ -141,13 +141,15 @@ class RepairRunner:
 
         Raises ActionError if it has got too far.
         """
-        if self._requester is None or set(gpus).isdisjoint(self.gpus_under_way):
-            return ()
         entry = self._journal.state.repair
-        if entry and entry.stage not in (Stage.FENCE, Stage.WAIT, Stage.RELEASE):
+        # A request for a layout need not name its GPUs.
+        own = self.gpus_under_way or (entry.gpus if entry else ())
+        if self._requester is None or set(gpus).isdisjoint(own):
+            return ()
+        if entry and not entry.stage.can_be_cancelled:
             raise ActionError(f"the repair is in the stage '{entry.stage}'; let it finish")
         self._requester.cancelled.set()
-        return self.gpus_under_way
+        return own
 
     def close(self) -> None:
         """Cancel the repair under way, and begin no other."""

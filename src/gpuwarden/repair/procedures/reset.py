@@ -184,9 +184,10 @@ async def _check_still_idle(repair: ActiveRepair) -> None:
 
 
 async def _check_no_owner(repair: ActiveRepair) -> None:
+    """Stop if the GPUs have an owner, or if a scheduler can no longer tell."""
     await _check_no_holder(repair)
     if doubts := await repair.context.monitor.doubts(repair.targets.devices()):
-        raise StopError(Result.BLOCKED, f"{doubts[0]}; {_LATE_WORK}")
+        raise StopError(Result.BLOCKED, f"{doubts[0]}; try again once it is known to be free")
 
 
 async def _check_no_holder(repair: ActiveRepair) -> None:
@@ -196,7 +197,7 @@ async def _check_no_holder(repair: ActiveRepair) -> None:
 
 
 async def _check_still_unused(repair: ActiveRepair) -> None:
-    """Do the same without the driver. With the slices gone, the schedulers' doubts mean nothing."""
+    """Stop for new work, without the driver. With the slices gone, doubts mean nothing."""
     processes, devices = await repair.targets.processes(), repair.targets.devices()
     await _check_no_holder(repair)
     for each in sort_users(processes, devices, (), ()).work:
@@ -258,6 +259,7 @@ async def _wait_for_stopped_clients(repair: ActiveRepair) -> None:
 
 
 async def _release_driver(context: RepairContext) -> None:
+    """End all of the agent's workers, and wait until none has the driver open."""
     await context.driver.close()
     await context.monitor.release()
     deadline = context.clock.now() + min(RELEASE_TIMEOUT, context.settings.reset_timeout)
