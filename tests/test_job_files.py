@@ -1,9 +1,14 @@
 """dcgm-exporter's job-mapping folder."""
 
+import asyncio
+import gc
 import os
+import threading
 
 import pytest
 
+from gpuwarden.base.threads import ReusedThread
+from rigs.agent import wait_for
 from rigs.scheduled import unresolved
 from rigs.slurm import allocated, jobs, record
 
@@ -87,3 +92,14 @@ def test_the_running_agent_follows_the_folder(hpc, folder, serve):
     agent.until(lambda scrape: allocated(scrape) == [0] * 4)
     (folder / "2").write_text("a\n")
     agent.until(lambda scrape: jobs(scrape, "job_files") == [("a", "2")])
+
+
+def test_one_thread_does_all_the_reading_and_ends_with_its_user():
+    reused = ReusedThread()
+    (thread,) = {asyncio.run(reused.run(threading.current_thread)) for _ in range(3)}
+    with pytest.raises(ZeroDivisionError):
+        asyncio.run(reused.run(lambda: 1 / 0))
+    assert thread.is_alive()
+    del reused
+    gc.collect()
+    wait_for(lambda: not thread.is_alive())

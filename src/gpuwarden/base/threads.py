@@ -5,9 +5,12 @@ import contextlib
 import errno
 import math
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent import futures
+from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from gpuwarden.base.timeouts import wait_event
@@ -27,18 +30,18 @@ def start_thread(work: Callable[[], _Result]) -> futures.Future[_Result]:
     """Start `work` in a thread. If none can start, the future holds an OSError."""
     outcome: futures.Future[_Result] = futures.Future()
     outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except Exception as error:
-            outcome.set_exception(error)
-
     try:
-        threading.Thread(target=run, daemon=True).start()
+        threading.Thread(target=_call, args=(work, outcome), daemon=True).start()
     except RuntimeError:
         outcome.set_exception(OSError(errno.ENOMEM, "no thread can be started"))
     return outcome
+
+
+def _call(work: Callable[[], _Result], outcome: futures.Future[_Result]) -> None:
+    try:
+        outcome.set_result(work())
+    except Exception as error:
+        outcome.set_exception(error)
 
 
 async def result_of(outcome: futures.Future[_Result], seconds: float) -> _Result:
@@ -54,6 +57,34 @@ async def result_of(outcome: futures.Future[_Result], seconds: float) -> _Result
     if not outcome.done():
         raise TimeoutError(errno.ETIMEDOUT, f"no answer within {seconds:g} s")
     return outcome.result()
+
+
+class ReusedThread:
+    """Runs frequent, short calls in one thread, since starting one costs more than they do.
+
+    A ThreadPoolExecutor would block the agent's exit while a call is stuck.
+    """
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._has_thread = False
+        weakref.finalize(self, self._calls.put, None)
+
+    async def run(self, work: Callable[[], _Result]) -> _Result:
+        """Run `work` in turn. Raises what it raises, or OSError if the thread cannot start."""
+        if not self._has_thread:
+            if (thread := start_thread(partial(_run_calls, self._calls))).done():
+                thread.result()
+            self._has_thread = True
+        outcome: futures.Future[_Result] = futures.Future()
+        self._calls.put(partial(_call, work, outcome))
+        return await result_of(outcome, math.inf)
+
+
+def _run_calls(calls: SimpleQueue[Callable[[], None] | None]) -> None:
+    while call := calls.get():
+        call()
+        del call  # it would keep its ReusedThread alive, and so this thread
 
 
 class SerialIO:

@@ -15,7 +15,7 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from gpuwarden.base.threads import in_thread
+from gpuwarden.base.threads import ReusedThread
 from gpuwarden.base.timeouts import Poller
 from gpuwarden.integrations import Context
 from gpuwarden.model.addresses import Address, parse_device_name
@@ -63,7 +63,7 @@ class JobFolder(OwnerSource):
 
     def __init__(self, path: Path, context: Context) -> None:
         self.files = JobFiles()
-        self._poller = Poller()
+        self._poller, self._thread = Poller(), ReusedThread()
         self._status: SourceStatus | None = None
         self._path = path
         self._context = context
@@ -94,7 +94,7 @@ class JobFolder(OwnerSource):
         stuck = f"reading {self._path} hangs; keep it on a local disk"
         alarm = asyncio.get_running_loop().call_later(_TIMEOUT, self.withdraw, stuck)
         try:
-            self._take(*await in_thread(self._read))
+            self._take(*await self._thread.run(self._read))
         finally:
             alarm.cancel()
         return PERIOD
@@ -108,25 +108,29 @@ class JobFolder(OwnerSource):
             self._context.changed()
 
     def _read(self) -> tuple[list[FiledJob], str, bool]:
-        """Return the jobs, any problem, and whether every file could be read."""
+        """Return the jobs, any problem, and whether every file could be read.
+
+        Every file is read each time. Its time stamp can miss a quick rewrite, and inotify a mount
+        or another machine's write.
+        """
         try:
             with os.scandir(self._path) as entries:
-                paths = sorted(Path(each.path) for each in islice(entries, MAX_FILES + 1))
+                files = sorted((each.name, each.path) for each in islice(entries, MAX_FILES + 1))
         except OSError as error:
             remedy = "create it, or check its rights"
             return [], f"cannot list {self._path}: {error.strerror}; {remedy}", False
-        if len(paths) > MAX_FILES:
+        if len(files) > MAX_FILES:
             return [], f"{self._path} has over {MAX_FILES} files; keep only job files in it", False
         jobs, problem, whole = [], "", True
-        for path in paths:
-            if address := parse_device_name(path.name):
+        for name, path in files:
+            if address := parse_device_name(name):
                 try:
-                    jobs += [FiledJob(path.name, address, each) for each in _job_ids(path)]
+                    jobs += [FiledJob(name, address, each) for each in _job_ids(path)]
                 except FileNotFoundError:
                     continue  # an epilog has just removed it
                 except _FileTooLargeError as error:
                     # Some of its jobs would get the shares of all.
-                    jobs.append(FiledJob(path.name, address, ""))
+                    jobs.append(FiledJob(name, address, ""))
                     problem = f"{path} has over {error}; have the epilog remove ended jobs"
                 except OSError as error:
                     whole = False
@@ -137,7 +141,8 @@ class JobFolder(OwnerSource):
         return jobs, problem, whole
 
 
-def _job_ids(path: Path) -> list[str]:
+def _job_ids(path: str) -> list[str]:
+    """Read a file's jobs. One that has only unusable lines gives one empty id."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
     try:
         is_plain = stat.S_ISREG(os.fstat(descriptor).st_mode)
