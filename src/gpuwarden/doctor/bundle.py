@@ -14,7 +14,7 @@ from gpuwarden.agent import logs
 from gpuwarden.agent.view import AgentView
 from gpuwarden.model.diagnosis import Finding
 
-_LIBRARIES = ("nvidia-ml-py", "aiohttp", "msgspec", "grpclib", "lightkube")
+_LIBRARIES = ("nvidia-ml-py", "aiohttp", "msgspec", "grpclib", "httpx2")
 # An error message can quote a server's address.
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s]+(?=@)")
 
