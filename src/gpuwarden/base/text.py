@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Sequence
 
 
 def one_line(text: str) -> str:
@@ -19,6 +20,17 @@ def brief(text: object, most: int = 100) -> str:
 
 def quoted(text: object) -> str:
     return f"'{brief(text)}'"
+
+
+def counted(count: int, noun: str) -> str:
+    """Write "1 GPU" or "2 GPUs"."""
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def first_few(names: Sequence[object], most: int = 3) -> str:
+    """List the first names, and count the others: "a, b, c and 2 more"."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(str, names[:most])) + more
 
 
 def utc_time(wall: float) -> str:

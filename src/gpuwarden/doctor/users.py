@@ -6,6 +6,7 @@ from functools import partial
 
 from gpuwarden.agent.view import AgentView
 from gpuwarden.base.errors import ActionError
+from gpuwarden.base.text import first_few
 from gpuwarden.base.threads import in_thread
 from gpuwarden.host.driver_users import NamedProcess, list_processes
 from gpuwarden.host.procfs import may_inspect_others
@@ -71,8 +72,7 @@ def _described(process: NamedProcess, indexes: dict[int | None, int]) -> str:
 
 def _finding(text: str, client: str, pids: list[int]) -> Finding:
     """Make the finding for one program. `client` names the hook that a reset would need, if any."""
-    more = f" and {len(pids) - _MAX_PIDS} more" if len(pids) > _MAX_PIDS else ""
-    text += f" (PID {', '.join(map(str, pids[:_MAX_PIDS]))}{more})"
+    text += f" (PID {first_few(pids, _MAX_PIDS)})"
     if not client:
         return Finding(Level.OK, Area.USERS, text)
     remedy = f"it blocks a reset, so stop it first or put a hook named {client} in --hooks-dir"

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from gpuwarden.base.backoff import Backoff
 from gpuwarden.base.errors import ActionError
+from gpuwarden.base.text import first_few
 from gpuwarden.integrations.slurm.fence import Drain
 from gpuwarden.integrations.slurm.nodes import Node
 from gpuwarden.model.fencing import Limit, Scope, is_automatic
@@ -32,6 +33,8 @@ class _Count(NamedTuple):
 
 
 class DrainLimiter(Limiter):
+    """Takes a place by draining the node, and repeats a refusal to spare the controller."""
+
     def __init__(self, drain: Drain) -> None:
         self._drain = drain
         # The last answer that was not a place, and until when it is given again.
@@ -88,8 +91,8 @@ class DrainLimiter(Limiter):
             count, looks = await self._count(limit), looks + 1
             rank = count.holders.index(name) if name in count.holders else count.places
             # One that has its place may rank last, so the others give up too, the later first.
-            patience = 5 - 3 * rank / count.places
-            if len(count.holders) <= count.places or rank >= count.places or looks >= patience:
+            max_looks = 5 - 3 * rank / count.places
+            if len(count.holders) <= count.places or rank >= count.places or looks >= max_looks:
                 return count
             await asyncio.sleep(LOOK_PAUSE)
 
@@ -115,9 +118,7 @@ class DrainLimiter(Limiter):
         return _Count([holder for _, holder in holders], places, len(nodes))
 
     def _refuse(self, count: _Count, before: Node) -> str:
-        others = [each for each in count.holders if each != before.name]
-        more = f" and {len(others) - _MAX_NAMED} more" if len(others) > _MAX_NAMED else ""
-        named = ", ".join(others[:_MAX_NAMED]) + more
+        named = first_few([each for each in count.holders if each != before.name], _MAX_NAMED)
         self._refusal = refusal = f"{count.places} may be drained, and Slurm lists {named}"
         pause = min(LONGEST_PAUSE, max(SHORTEST_PAUSE, PAUSE_PER_NODE * count.cluster_size))
         # Nodes that have collided must not come back together.
