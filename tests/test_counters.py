@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpuwarden.agent.registry import entity_fields
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text_files import read_text
 from gpuwarden.model.counters import Naming, apply_naming
@@ -21,7 +22,7 @@ ROWS = [
 
 
 def rows(text, naming=Naming.CLASSIC):
-    counters, warnings = parse_counters(text, "x.csv")
+    counters, warnings = parse_counters(text, "x.csv", entity_fields=entity_fields)
     return [(each.name, each.kind, each.help) for each in apply_naming(counters, naming)], warnings
 
 
@@ -69,7 +70,11 @@ def test_help_text(cell, help_text):
         ("DCGM_FI_PROF_NVLINK_TX_BYTES_PER_LINK, label, x", "must be gauge"),
         ("DCGM_FI_DEV_PCIE_TX_THROUGHPUT, gauge, x", "use DCGM_FI_PROF_PCIE_TX_BYTES"),
         ("DCGM_FI_DEV_VGPU_VM_ID, counter, x", "DCGM's fields that gpuwarden does not"),
-        ("DCGM_FI_DEV_NVSWITCH_LINK_STATUS, gauge, x", "DCGM's fields that gpuwarden does not"),
+        ("DCGM_FI_DEV_NVSWITCH_LINK_TX_BYTES_TOTAL, gauge", "DCGM's fields that gpuwarden does"),
+        ("DCGM_FI_DEV_CPU_AFFINITY_0, gauge", "DCGM's fields that gpuwarden does not"),
+        ("DCGM_FI_DEV_CPU_UTIL_TOTL, gauge", "did you mean DCGM_FI_DEV_CPU_UTIL_TOTAL?"),
+        ("DCGM_FI_DEV_NVSWITCH_LINK_STATE, gauge", "mean DCGM_FI_DEV_NVSWITCH_LINK_STATUS?"),
+        ("DCGM_FI_DEV_CPU_MODEL, gauge", "must be label"),
         ("DCGM_FI_DEV_ECC_DBE_VOL_TOTL, counter, x", "did you mean DCGM_FI_DEV_ECC_DBE_VOL_TOTAL"),
         ("DCGM_EXP_XID_ERRORS_COUNT, gauge, x", "dcgm-exporter's own"),
         ("DCGM_FI_DEV_SM_CLOCK, counter, x", "listed twice"),

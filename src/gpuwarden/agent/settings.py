@@ -148,7 +148,7 @@ def _settings_of(
             read_text(path),
             str(path),
             strict=values["strict"],
-            entity_counter=registry.entity_counter,
+            entity_fields=registry.entity_fields,
         )
     if values["dcgm_only"] and (values["dcgm"] == "off" or values["auto_reset"]):
         raise InputError("--dcgm-only excludes --dcgm off and --auto-reset; choose one")

@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from gpuwarden.agent.options import all_options
-from gpuwarden.agent.registry import HostProcessIntegration, KubernetesIntegration, entity_counter
+from gpuwarden.agent.registry import HostProcessIntegration, KubernetesIntegration, entity_fields
 from gpuwarden.agent.settings import SIM_VARIABLE, Settings, SettingsSource, load_settings
 from gpuwarden.base.errors import InputError, located
 from gpuwarden.base.patterns import Pattern, Regex, check_patterns
@@ -203,7 +203,7 @@ class ExporterSource(SettingsSource):
                 return [], [f"{origin} has no rows, so only the gpuwarden_* series are served"]
             rows = rows_in(text, origin)
         return counters_of(
-            rows, origin, strict=settings.strict, derived=DERIVED, entity_counter=entity_counter
+            rows, origin, strict=settings.strict, derived=DERIVED, entity_fields=entity_fields
         )
 
 

@@ -2,13 +2,14 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from gpuwarden.base.errors import InputError, did_you_mean
 from gpuwarden.base.text import quoted
 from gpuwarden.model import catalogue, units
 from gpuwarden.model.counters import Counter, stock_counter
+from gpuwarden.model.entities import EntityField
 from gpuwarden.model.field import Kind, Retired
 
 # Spreadsheets choose their own separator, so each row uses the first one on its line.
@@ -35,15 +36,14 @@ _DERIVED_NAMES = [
 ]
 _KINDS = frozenset(Kind)
 _PADDING = " \t\u00a0\u200b\ufeff\"'"
-# The areas of DCGM 4.6 that the catalogue leaves out, so the rest of the name does not matter.
-_AREAS = ("NVSWITCH", "SXID", "CPU", "SYSIO", "CONNECTX", "DIAG", "FBC")
+# The fields of DCGM that gpuwarden does not collect. docs/migration.md gives the reasons.
 _OF_DEVICES = (
-    rf"({'|'.join(_AREAS)})_\w+",
+    r"(CONNECTX|DIAG|FBC)_\w+|NVSWITCH_LINK_[RT]X_BYTES_TOTAL",
     r"NVLINK_(ERROR|P2P_STATUS)|GPU_NVLINK_ERRORS|P2P_NVLINK_STATUS",
     r"VGPU_(?!LIC)\w+|(CREATABLE|SUPPORTED)_VGPU_TYPE_IDS|SUPPORTED_TYPE_INFO",
     r"(ENFORCED|REQUESTED|VALID)_POWER_PROFILE_MASK|BOARD_POWER_PROFILE_[A-Z]+_MASK",
-    r"MEM(ORY)?_AFFINITY_\d|MIG_(ATTRIBUTES|[CG]I_INFO)",
-    r"CLOCKS_SUPPORTED|SUPPORTED_CLOCKS|MODULE_POWER_UTIL_CURRENT",
+    r"(CPU|MEM|MEMORY)_AFFINITY_\d|MIG_(ATTRIBUTES|[CG]I_INFO)",
+    r"CLOCKS_SUPPORTED|SUPPORTED_CLOCKS",
     r"ACCOUNTING_DATA|PROCESS_ACCOUNTING_STATS|ENC_STATS|CUDA_VISIBLE_DEVICES_STR",
 )
 _OF_THE_EXPORTER = r"DCGM_EXP_(SYSTEM_HEALTH_STATUS|FIELD_POLICY_\w+)"
@@ -53,8 +53,8 @@ _OF_THE_SYSTEM = (
 )
 
 
-# Given a row's name, type and help, it makes the counter of an integration's field, or gives None.
-EntityCounter = Callable[[str, str, str], Counter | None]
+# Gives the fields, by every spelling, of the integration whose names begin as this one does.
+EntityFields = Callable[[str], Mapping[str, EntityField]]
 
 
 class Row(NamedTuple):
@@ -67,10 +67,10 @@ class Row(NamedTuple):
 
 
 def parse_counters(
-    text: str, origin: str, *, strict: bool = False, entity_counter: EntityCounter | None = None
+    text: str, origin: str, *, strict: bool = False, entity_fields: EntityFields = lambda _: {}
 ) -> tuple[list[Counter], list[str]]:
     """Return the counters of a file, and its warnings. Raises InputError."""
-    return counters_of(rows_in(text, origin), origin, strict=strict, entity_counter=entity_counter)
+    return counters_of(rows_in(text, origin), origin, strict=strict, entity_fields=entity_fields)
 
 
 def has_only_comments(text: str) -> bool:
@@ -99,7 +99,7 @@ def counters_of(
     *,
     strict: bool = False,
     derived: Iterable[Counter] = (),
-    entity_counter: EntityCounter | None = None,
+    entity_fields: EntityFields = lambda _: {},
 ) -> tuple[list[Counter], list[str]]:
     """Return the usable rows, and a warning for each row that was skipped.
 
@@ -123,14 +123,13 @@ def counters_of(
                 )
             if name in stock:
                 counters[name] = Counter(name, stock[name].kind, help_text or stock[name].help)
-            elif (
-                entity_counter
-                and name not in catalogue.BY_SPELLING
-                and (counter := entity_counter(name, kind, help_text))
-            ):
-                counters[name] = counter
+            elif name in catalogue.BY_SPELLING:
+                counters[name] = _gpu_counter(name, kind, help_text)
+            elif field := (similar := entity_fields(name)).get(name):
+                checked = _kind(name, kind, field.kind, is_text=field.kind is Kind.LABEL)
+                counters[name] = Counter(name, checked, help_text or field.help)
             else:
-                counters[name] = _counter(name, kind, help_text, len(warnings) < _MAX_HINTS)
+                raise _unknown(name, similar, with_hint=len(warnings) < _MAX_HINTS)
         except InputError as error:
             problem = f"{place}: {error}"
             if strict:
@@ -153,7 +152,7 @@ def counters_of(
 def _is_lacking(name: str) -> bool:
     """Whether the name is a DCGM field for which gpuwarden never has a value."""
     field = catalogue.BY_SPELLING.get(name)
-    return isinstance(field.source, Retired) if field else is_uncollected(name)
+    return isinstance(field.source, Retired) if field else _is_uncollected(name)
 
 
 def _cells(line: str) -> tuple[str, str, str]:
@@ -167,29 +166,38 @@ def _cells(line: str) -> tuple[str, str, str]:
     return name.strip(_PADDING), kind.partition("#")[0].strip(_PADDING).lower(), rest.strip()
 
 
-def _counter(name: str, kind: str, help_text: str, with_hint: bool) -> Counter:
-    field = catalogue.BY_SPELLING.get(name)
-    if name in _DERIVED_NAMES:
-        raise InputError(f"{name} is dcgm-exporter's own, so it needs 'gpuwarden dcgm-exporter'")
-    if field is None and is_uncollected(name):
-        raise InputError(f"{quoted(name)} is one of DCGM's fields that gpuwarden does not collect")
-    if field is None:
-        known = [*catalogue.BY_SPELLING, *_DERIVED_NAMES] if with_hint else []
-        raise InputError(f"{quoted(name)} is not a known field{did_you_mean(name.upper(), known)}")
+def _gpu_counter(name: str, kind: str, help_text: str) -> Counter:
+    field = catalogue.BY_SPELLING[name]
     if isinstance(field.source, Retired):
         raise InputError(f"{name} never has a value, use {field.source.use_instead}")
+    checked = _kind(name, kind, field.kind, is_text=field.unit is units.TEXT)
+    if checked is Kind.LABEL and not field.fits_in_a_label:
+        raise InputError(f"{name} has a value per link, so its type must be {field.kind}")
+    return Counter(name, checked, help_text or stock_counter(name).help)
+
+
+def _kind(name: str, kind: str, own: Kind, *, is_text: bool) -> Kind:
+    """Check a row's type. `own` is that of its field."""
     if kind in ("histogram", "summary", "untyped"):  # dcgm-exporter takes these too
-        kind = field.kind
+        kind = own
     if kind not in _KINDS:
         raise InputError(f"{name} has the type {quoted(kind)}, use gauge, counter or label")
-    if field.unit is units.TEXT and kind != Kind.LABEL:
+    if is_text and kind != Kind.LABEL:
         raise InputError(f"{name} is text, so its type must be label")
-    if kind == Kind.LABEL and not field.fits_in_a_label:
-        raise InputError(f"{name} has a value per link, so its type must be {field.kind}")
-    return Counter(name, Kind(kind), help_text or stock_counter(name).help)
+    return Kind(kind)
 
 
-def is_uncollected(name: str) -> bool:
+def _unknown(name: str, similar: Iterable[str], *, with_hint: bool) -> InputError:
+    """Say why a name is not served. `similar` are further names that it may have meant."""
+    if name in _DERIVED_NAMES:
+        return InputError(f"{name} is dcgm-exporter's own, so it needs 'gpuwarden dcgm-exporter'")
+    if _is_uncollected(name):
+        return InputError(f"{quoted(name)} is one of DCGM's fields that gpuwarden does not collect")
+    known = [*catalogue.BY_SPELLING, *_DERIVED_NAMES, *similar] if with_hint else []
+    return InputError(f"{quoted(name)} is not a known field{did_you_mean(name.upper(), known)}")
+
+
+def _is_uncollected(name: str) -> bool:
     """Whether a name that the catalogue lacks is a field of DCGM all the same."""
     pattern = rf"DCGM_FI_(DEV_({'|'.join(_OF_DEVICES)})|{'|'.join(_OF_THE_SYSTEM)})"
     return re.fullmatch(f"{pattern}|{_OF_THE_EXPORTER}", name) is not None

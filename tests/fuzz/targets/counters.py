@@ -3,7 +3,7 @@
 import re
 
 from fuzz.parser import MIB, Parser, refused, saved
-from gpuwarden.agent.registry import entity_counter
+from gpuwarden.agent.registry import entity_fields
 from gpuwarden.base.errors import InputError, did_you_mean
 from gpuwarden.base.text_files import read_text
 from gpuwarden.metrics.renderer import to_text
@@ -20,7 +20,7 @@ counters_csv.did_you_mean = lambda word, known: did_you_mean(word, known[:1])
 def counters_file(data: bytes) -> bool:
     try:
         text = read_text(saved("counters.csv", data))
-        counters, warnings = parse_counters(text, "file", entity_counter=entity_counter)
+        counters, warnings = parse_counters(text, "file", entity_fields=entity_fields)
     except InputError as error:
         return refused(error)
     assert counters
@@ -34,7 +34,7 @@ def counters_file(data: bytes) -> bool:
         lines = to_text([Family(each.name, each.kind, each.help, [((), 1)])])
         assert re.fullmatch(rb"# HELP \w+ .+\n# TYPE \w+ (gauge|counter|label)\n\w+{} 1\n", lines)
     try:
-        strictly = parse_counters(text, "file", strict=True, entity_counter=entity_counter)
+        strictly = parse_counters(text, "file", strict=True, entity_fields=entity_fields)
         assert strictly == (counters, [])
     except InputError as error:
         refused(error)
