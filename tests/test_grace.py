@@ -8,7 +8,7 @@ import pytest
 
 from gpuwarden.integrations.grace import files, source
 from gpuwarden.integrations.grace.fields import BY_SPELLING
-from rigs.agent import TIMEOUT, environment
+from rigs.agent import TIMEOUT, environment, run
 from rigs.entities import GraceHost, findings, start_feed
 from rigs.node import finish
 
@@ -208,3 +208,11 @@ def test_a_host_label_gives_way_to_the_hardwares_label_of_that_name(grace):
     scrape = grace.start(*EVERY_ROW, host_labels="cpu,host")
     assert scrape.one(CLOCK, cpucore=4).labels == {"cpucore": "4", "cpu": "1", "host": "node"}
     assert scrape.one("DCGM_FI_DEV_GPU_TEMP").labels["cpu"] == "node"
+
+
+def test_status_does_not_blame_the_rights_for_a_cpu_of_another_maker(serve, machine, tmp_path):
+    machine.create("h100")
+    agent = serve("--cpu-devices", "f", "--state-dir", tmp_path / "own")
+    agent.until(lambda scrape: scrape.up(0) and "no NVIDIA CPU" in agent.log)
+    done = run("status", "--state-dir", tmp_path / "own", GPUWARDEN_SIM=machine.folder)
+    assert "cpu not available" in " ".join(done.stdout.split())

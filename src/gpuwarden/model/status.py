@@ -154,7 +154,7 @@ class AutomationStatus(Struct, frozen=True):
 class SourceState(Struct, frozen=True):
     name: str
     up: bool
-    # The agent does without it, for lack of a right.
+    # The agent does without it, for lack of a right or of such hardware.
     optional: bool
     problem: str | None
     last_success: float | None

@@ -306,7 +306,7 @@ def source_state(source: model.SourceState) -> Phrase:
     if source.up:
         return Phrase("up", Severity.GOOD)
     if source.optional:
-        return Phrase("not permitted", Severity.PLAIN)
+        return Phrase("not available", Severity.PLAIN)
     return Phrase("down", Severity.BAD)
 
 
