@@ -1,4 +1,4 @@
-"""/proc/meminfo, the files about Grace CPUs, and a container runtime's answer."""
+"""Files of /proc, of Grace CPUs and of Fabric Manager, and a container runtime's answer."""
 
 import asyncio
 from itertools import pairwise
@@ -9,6 +9,7 @@ import msgspec
 from fuzz.parser import KIB, MIB, Parser, printed, refused, saved, scratch
 from gpuwarden.base.errors import ActionError
 from gpuwarden.driver.worker import unified_memory
+from gpuwarden.host import fabric_manager, process_details
 from gpuwarden.integrations.grace import fields, files
 from gpuwarden.integrations.host_processes.runtime import Runtime
 
@@ -22,6 +23,25 @@ def meminfo(data: bytes) -> bool:
         used, total = msgspec.structs.astuple(found)
         assert 0 <= used <= total < 2**64
     return bool(found)
+
+
+def mounts(data: bytes) -> bool:
+    proc = saved("proc/1/mounts", data).parents[1]
+    shows_everyone = process_details.shows_everyone(proc, frozenset({100}))
+    assert not shows_everyone or b"/proc" in data
+    # The last mount covers the others.
+    saved("proc/1/mounts", data + b"\nproc /proc proc rw,hidepid=2 0 0\n")
+    assert not process_details.shows_everyone(proc, frozenset({100}))
+    return shows_everyone
+
+
+def fabric_manager_config(data: bytes) -> bool:
+    saved("fabric/proc/7/comm", b"nv-fabricmanage\n")
+    saved("fabric/proc/7/cmdline", b"nv-fabricmanager\0-c\0/fabric.cfg\0")
+    found = fabric_manager.find(saved("fabric/fabric.cfg", data).parent, None)
+    assert found
+    assert not found.has_partitions or b"FABRIC_MODE" in data
+    return bool(found.has_partitions)
 
 
 def core_list(data: bytes) -> bool:
@@ -73,10 +93,13 @@ def runtime_answer(data: bytes) -> bool:
 
 _MEMORY = "MemTotal:       125000000 kB\nMemAvailable:   100000000 kB\nHugePages_Total:       0\n"
 _PAGES = "HugePages_Total:    1000\nHugePages_Free:      500\nHugepagesize:       2048 kB\n"
+_MOUNTS = ("proc /proc proc rw 0 0\n", "proc /proc proc rw,gid=100,hidepid=invisible 0 0\n")
 _TIMES = "cpu  1 2\ncpu0 1 2 3 4 5 6 7 8 9 10\ncpu1 2 3 4 9 4 7 8 9 9 10\nintr 1\n"
 _SENSORS = ("Thermal Zone Skt0 TJMax\n45000\n", "CPU Power Socket 1\n95000000\n")
 PARSERS = [
     Parser(meminfo, (_MEMORY, _PAGES), MIB),
+    Parser(mounts, _MOUNTS, MIB),
+    Parser(fabric_manager_config, ["# FABRIC_MODE=0\nLOG_LEVEL=4\n FABRIC_MODE = 1\n"], MIB),
     Parser(core_list, ["0-71,80\n"], 8 * KIB),
     Parser(core_times, [_TIMES], MIB),
     Parser(sensor, _SENSORS, 8 * KIB),

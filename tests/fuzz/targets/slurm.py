@@ -18,6 +18,7 @@ from gpuwarden.integrations.slurm.job_records import Record, narrower_name, pars
 from gpuwarden.integrations.slurm.local_jobs import LocalJobs
 from gpuwarden.integrations.slurm.nodes import Nodes
 from gpuwarden.integrations.slurm.programs import ProgramError
+from gpuwarden.integrations.slurm.reasons import REBOOT_NOTE, OwnReason, parse_own
 from gpuwarden.integrations.slurm.settings import SlurmSettings
 from gpuwarden.integrations.slurm.state import Grant
 from rigs.settings import context_of
@@ -103,6 +104,15 @@ def scontrol_node(data: bytes) -> bool:
     except ActionError as error:
         return refused(error)
     return True
+
+
+def drain_reason(data: bytes) -> bool:
+    """The agent must know its own reason again, or it would drain anew or never resume."""
+    written = str(OwnReason(printed(data), (REBOOT_NOTE,)))
+    found = parse_own(written)
+    assert found
+    assert (found.notes, written.isprintable()) == ((REBOOT_NOTE,), True)
+    return bool(found.text)
 
 
 def scontrol_listpids(data: bytes) -> bool:
@@ -200,6 +210,7 @@ PARSERS = [
     Parser(squeue_json, [*map(_queue, VERSIONS)], 32 * MIB),
     Parser(gres_detail, cases(test_the_notations_for_grants), 32 * MIB),
     Parser(scontrol_node, [_NODE, "idle+drain|gpuwarden: x\n"], 32 * MIB),
+    Parser(drain_reason, ['quarantine: GPU 0 "xid_48" : reboot issued'], MIB),
     Parser(scontrol_listpids, ["PID JOBID STEPID\n100 7 batch 0 0\n-1 7 extern 0 0\n"], 32 * MIB),
     Parser(sacct, [_PAST], 32 * MIB),
     Parser(squeue_ended, ["7 100 200\n8 N/A 300\n"], 32 * MIB),
