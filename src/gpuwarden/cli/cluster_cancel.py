@@ -43,10 +43,12 @@ def _to_cancel(fleet: Fleet, target: str, gpus: Sequence[str]) -> list[NamedRepa
     for each in repairs:
         if each.name == target and not gpus:
             # Deleting it would only erase it from the record.
-            if not _is_open(each):
+            if each.status.is_final:
                 raise ActionError(f"{target} has already ended ({each.status.phase})")
             return [each]
-    on_node = [each for each in repairs if each.spec.node_name == target and _is_open(each)]
+    on_node = [
+        each for each in repairs if each.spec.node_name == target and not each.status.is_final
+    ]
     named = {each.lower() for each in gpus}
     # A layout that names no GPU is for all of them.
     if found := [
@@ -61,10 +63,6 @@ def _to_cancel(fleet: Fleet, target: str, gpus: Sequence[str]) -> list[NamedRepa
     with located(f"no request is named {quoted(target)}"):
         fleet.node(target)
     raise ActionError(f"{target} has no unfinished request; see 'kubectl get gpurepairs'")
-
-
-def _is_open(repair: NamedRepair) -> bool:
-    return not (repair.status.phase and repair.status.phase.is_final)
 
 
 def _summary_shows(fleet: Fleet, repairs: Sequence[NamedRepair]) -> bool | None:

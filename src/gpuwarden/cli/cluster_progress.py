@@ -89,7 +89,7 @@ class Request:
         """Cancel it, unless it has just ended."""
         try:
             found = self.fleet.repair(self.name)
-            if found and found.status.phase and found.status.phase.is_final:
+            if found and found.status.is_final:
                 self._take(found)
             else:
                 self.fleet.delete_repair(self.name)
@@ -104,7 +104,7 @@ class Request:
             return
         status = found.status
         # A plan is printed whole, so that those of several nodes do not mix.
-        holds_back = self.spec.dry_run and not (status.phase and status.phase.is_final)
+        holds_back = self.spec.dry_run and not status.is_final
         self._show(replace(status, progress=(), progress_skipped=0) if holds_back else status)
         if status.phase is None:
             self._wait_for_the_agent()

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpuwarden.base.errors import ActionError
-from gpuwarden.base.text import brief
+from gpuwarden.base.text import brief, first_few
 from gpuwarden.integrations.kubernetes import api
 from gpuwarden.integrations.kubernetes.connection import Connection
 from gpuwarden.integrations.kubernetes.node import NODE_LABEL, owned_by, read_node, short_name
@@ -161,9 +161,8 @@ def _free_number(taken: Collection[str], lost: Collection[str], most: int) -> in
 
 
 def _describe(holders: Collection[str], most: int) -> str:
-    names = sorted(set(holders))
-    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return f"{most} allowed, held by {', '.join(names[:_NAMES_SHOWN]) or 'other Leases'}{more}"
+    names = first_few(sorted(set(holders)), _NAMES_SHOWN)
+    return f"{most} allowed, held by {names or 'other Leases'}"
 
 
 def _reduce(body: api.Body) -> _Lease:

@@ -42,7 +42,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def is_finished(self) -> bool:
-        return bool(self.status.phase and self.status.phase.is_final)
+        return self.status.is_final
 
 
 def read_request(node: str, body: api.Body) -> Request | None:
