@@ -232,9 +232,14 @@ def test_after_an_upgrade_in_place_no_repair_begins(repair_node):
     code = repair_node.folder / "code/gpuwarden"
     shutil.copytree(Path(gpuwarden.__file__).parent, code)
     repair_node.serve(PYTHONPATH=code.parent)
-    for name in ("repair/runner.py", "doctor/__init__.py"):
-        with (code / name).open("a") as file:
-            file.write("raise RuntimeError('another release')\n")
+
+    def upgrade_is_noticed():
+        for name in ("repair/runner.py", "doctor/__init__.py"):
+            with (code / name).open("a") as file:
+                file.write("raise RuntimeError('another release')\n")
+        return repair_node.run("reset", 0, "--dry-run").returncode
+
+    wait_for(upgrade_is_noticed)  # the agent reads its own files in the background, after its start
     done = repair_node.run("reset", 0, "--yes")
     assert (done.returncode, "restart the agent" in done.stderr) == (2, True)
     assert (repair_node.gpu()["resets"], repair_node.run("doctor").returncode) == (0, 0)
