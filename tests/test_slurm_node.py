@@ -86,6 +86,15 @@ def test_every_series_has_slurms_name_for_the_node(hpc, arguments, node_line, fl
     assert names(hpc.cycle()) == {expected}
 
 
+def test_the_file_that_slurmd_was_given_is_found_below_the_hosts_root(hpc):
+    hpc.slurm.slurmd("-f", "/opt/made-up-site/slurm.conf")
+    hpc.slurm.conf("../../opt/made-up-site/slurm.conf", "PrologFlags=Contain")
+    hpc.slurm.conf("../../opt/made-up-site/gres.conf", f"Name=gpu File={hpc.file(3)}")
+    hpc.slurm.start(1, record(1, "gpu:1(IDX:0)"))
+    hpc.start()
+    assert jobs(hpc.cycle()) == [("1", "3")]
+
+
 def test_the_files_of_a_configless_slurmd_win(hpc):
     hpc.slurm.slurmd("--conf-server", "ctl", "-Z", "--conf", "Gres=gpu:1 Feature=x")
     hpc.slurm.conf("../../run/slurm/conf/slurm.conf", "PrologFlags=Alloc,Contain")

@@ -114,7 +114,10 @@ class Configuration:
         settings, daemon = self._settings, self._daemon
         if settings.slurm_conf:
             return settings.slurm_conf
-        named = [daemon.conf if daemon else None, settings.environ.get("SLURM_CONF")]
+        named: list[str | Path | None] = []
+        if daemon and daemon.conf:  # a container may have it under the same path, or the host's
+            named += [daemon.conf, settings.host_root / daemon.conf.lstrip("/")]
+        named.append(settings.environ.get("SLURM_CONF"))
         folders = (_CONFIGLESS, *_USUAL_FOLDERS) if daemon and daemon.configless else _USUAL_FOLDERS
         paths = [Path(path) for path in named if path]
         paths += [settings.host_root / folder / "slurm.conf" for folder in folders]
