@@ -5,6 +5,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from gpuwarden.host import procfs
+
 
 class DriverLoad(NamedTuple):
     # It changes with each load.
@@ -14,7 +16,7 @@ class DriverLoad(NamedTuple):
 
 
 def read(host_root: Path) -> DriverLoad | None:
-    """Return None if the driver has no folder below this root."""
+    """Date the load by the driver's folders. Returns None if it has none below this root."""
     stamps = []
     for folder in ("sys/module/nvidia", "proc/driver/nvidia"):
         with contextlib.suppress(OSError):
@@ -23,6 +25,6 @@ def read(host_root: Path) -> DriverLoad | None:
         return None
     age = time.time() - min(stamps)
     # The clock is often set forward just after the boot.
-    with contextlib.suppress(OSError, ValueError):
-        age = min(age, float((host_root / "proc/uptime").read_text().partition(" ")[0]))
+    if (uptime := procfs.uptime(host_root)) is not None:
+        age = min(age, uptime)
     return DriverLoad(min(stamps), max(0.0, age))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuwarden.host.processes import HostProcess
+from gpuwarden.host.processes import HostProcess, list_pids
 from gpuwarden.model.owners import Origin
 
 
@@ -34,7 +34,7 @@ def list_processes(host_root: Path, simulation: Path | None) -> list[NamedProces
     folders = "|".join(map(re.escape, roots))
     device_file = re.compile(rf"(?:{folders})/dev/nvidia([0-9]{{1,6}})")
     try:
-        pids = [name for name in os.listdir(proc) if name.isdecimal()]  # noqa: PTH208
+        pids = list_pids(proc)
         ours = int((proc / "self").readlink().name) if (proc / "self").is_symlink() else None
     except (OSError, ValueError):
         return []

@@ -1,13 +1,12 @@
 """Looks for NVIDIA's Fabric Manager among the node's processes, and reads its mode."""
 
-import os
 import re
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from gpuwarden.base.errors import is_shortage
-from gpuwarden.host.processes import HostProcess
+from gpuwarden.host.processes import HostProcess, list_pids
 
 # The kernel cuts a name at 15 bytes.
 _NAME = "nv-fabricmanager"[:15]
@@ -31,8 +30,8 @@ def find(host_root: Path, last: FabricManager | None) -> FabricManager | None:
     proc = host_root / "proc"
     if last and (found := _manager_in(host_root, HostProcess(proc, last.pid))):
         return found
-    pids = filter(str.isdecimal, os.listdir(proc))  # noqa: PTH208 (quicker)
-    return next(filter(None, (_manager_in(host_root, HostProcess(proc, e)) for e in pids)), None)
+    managers = (_manager_in(host_root, HostProcess(proc, pid)) for pid in list_pids(proc))
+    return next(filter(None, managers), None)
 
 
 def _manager_in(host_root: Path, process: HostProcess) -> FabricManager | None:

@@ -85,7 +85,7 @@ class HostProcess:
         return self._read("comm").strip()
 
     @property
-    def is_roots(self) -> bool:
+    def runs_as_root(self) -> bool:
         return self.uid == 0
 
     @property
@@ -161,6 +161,11 @@ class HostProcess:
         if len(data) > _LONGEST_FILE:
             data = data.rpartition(separator)[0] if separator else b""
         return data.decode(errors="replace")
+
+
+def list_pids(proc: Path) -> list[int]:
+    """List the processes in a /proc. Raises OSError."""
+    return [int(name) for name in os.listdir(proc) if name.isdecimal()]  # noqa: PTH208 (quicker)
 
 
 def _origin_in(text: str) -> Origin | None:

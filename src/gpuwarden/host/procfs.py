@@ -23,6 +23,12 @@ def boot_id(host_root: Path) -> str | None:
         return None
 
 
+def uptime(host_root: Path) -> float | None:
+    """Read the seconds since the boot, or return None if that fails."""
+    found = re.match(r"[0-9]{1,9}(?:\.[0-9]+)?(?!\S)", _text(host_root / "proc/uptime"), re.ASCII)
+    return float(found[0]) if found else None
+
+
 class DriverGpu(NamedTuple):
     """An entry of the kernel driver's list."""
 

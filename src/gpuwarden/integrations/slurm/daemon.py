@@ -1,12 +1,11 @@
 """Finds the running slurmd, and what it was started with."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec import Struct
 
-from gpuwarden.host.processes import HostProcess
+from gpuwarden.host.processes import HostProcess, list_pids
 from gpuwarden.integrations.slurm.conf_syntax import parse_line
 
 _NAMES = ("slurmd", "slurmd-wlm")
@@ -32,8 +31,8 @@ class DaemonFinder:
 
     def __init__(self, host_root: Path) -> None:
         self._proc = host_root / "proc"
-        self._seen: set[str] = set()
-        self._pid: str | None = None
+        self._seen: set[int] = set()
+        self._pid: int | None = None
 
     @property
     def process(self) -> HostProcess | None:
@@ -44,18 +43,18 @@ class DaemonFinder:
         if self._pid and (daemon := self._inspect(self._pid)) and not (thorough and daemon.in_pod):
             return daemon
         try:
-            pids = {name for name in os.listdir(self._proc) if name.isdecimal()}  # noqa: PTH208
+            pids = set(list_pids(self._proc))
         except OSError:
             return None
-        wanted = sorted(pids if thorough else pids - self._seen, key=int)
+        wanted = sorted(pids if thorough else pids - self._seen)
         self._seen = pids
         found = [(pid, daemon) for pid in wanted if (daemon := self._inspect(pid))]
         self._pid, daemon = min(found, key=lambda each: each[1].in_pod) if found else (None, None)
         return daemon
 
-    def _inspect(self, pid: str) -> Daemon | None:
+    def _inspect(self, pid: int) -> Daemon | None:
         process = HostProcess(self._proc, pid)
-        if process.name not in _NAMES or not process.is_roots:
+        if process.name not in _NAMES or not process.runs_as_root:
             return None
         arguments = process.arguments[1:]
         if not _QUERIES.isdisjoint(arguments):
@@ -72,6 +71,7 @@ class DaemonFinder:
 
 
 def _options(arguments: Sequence[str]) -> dict[str, str]:
+    """Return slurmd's options by name or letter, each with what would be its value."""
     options: dict[str, str] = {}
     for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
         if argument.startswith("--"):

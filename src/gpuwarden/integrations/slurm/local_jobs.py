@@ -155,7 +155,7 @@ def read_process_facts(proc: Path, name: str, job: LocalJob) -> ProcessFacts:
             if job.cgroup and not ((origin := process.origin) and origin.job == name):
                 continue
             # Any process can take that title, but only root's is Slurm's.
-            if (title := _TITLE.match(" ".join(process.arguments))) and process.is_roots:
+            if (title := _TITLE.match(" ".join(process.arguments))) and process.runs_as_root:
                 job_id = title[1]
             elif step != "extern":
                 stated = stated or _INDEXES.fullmatch(process.environ.get(variable, ""))
