@@ -20,6 +20,7 @@ _CREDENTIALS = re.compile(r"(?<=://)[^/\s]+(?=@)")
 
 
 async def bundle_of(view: AgentView, findings: Sequence[Finding]) -> dict[str, Any]:
+    """Make the bundle as JSON values. A second worker records its NVML calls for it."""
     system = os.uname()
     content = {
         "version": 1,

@@ -10,7 +10,6 @@ from gpuwarden.agent.view import AgentView
 from gpuwarden.base.threads import in_thread
 from gpuwarden.host import procfs
 from gpuwarden.host.driver_users import list_processes
-from gpuwarden.host.procfs import may_administer
 from gpuwarden.model.devices import MINIMUM_DRIVER
 from gpuwarden.model.diagnosis import (
     SEE_LOG,
@@ -49,8 +48,7 @@ def about_driver(view: AgentView) -> Iterator[Finding]:
         version = status.driver_version or "of unknown version"
         text = f"{library} answers, with driver {version} (GPUs watched: {len(status.gpus)})"
         yield Finding(Level.OK, Area.DRIVER, text)
-        branch = version.partition(".")[0]
-        if branch.isdecimal() and int(branch) < MINIMUM_DRIVER:
+        if is_older(status.driver_version, MINIMUM_DRIVER):
             text = f"driver {version} is too old, so values may be missing and repairs refused"
             yield Finding(Level.PROBLEM, Area.DRIVER, text, f"install R{MINIMUM_DRIVER} or later")
     else:
@@ -67,6 +65,12 @@ def about_driver(view: AgentView) -> Iterator[Finding]:
         yield Finding(Level.NOTE, Area.DRIVER, text, SEE_LOG)
 
 
+def is_older(version: str | None, branch: int) -> bool:
+    """Whether a driver's version is known, and from before that branch."""
+    own = (version or "").partition(".")[0]
+    return own.isdecimal() and int(own) < branch
+
+
 def about_rights(view: AgentView) -> Iterator[Finding]:
     """Say what the agent is not allowed to see or do on this node."""
     settings = view.settings
@@ -80,13 +84,14 @@ def about_rights(view: AgentView) -> Iterator[Finding]:
             "a shared device, and use without an allocation"
         )
         yield Finding(Level.NOTE, Area.RIGHTS, text, "run it as root, and give its pod hostPID")
-    if not settings.simulation and not may_administer():
+    if not settings.simulation and not procfs.may_administer():
         level = Level.PROBLEM if settings.repair.auto_reset else Level.NOTE
         text = "the agent has no right to reset a GPU or change a MIG layout"
         yield Finding(level, Area.RIGHTS, text, "for repairs, run it as root with CAP_SYS_ADMIN")
 
 
 async def about_container(view: AgentView) -> list[Finding]:
+    """Say which of the driver's files the agent's container was not given."""
     if view.settings.dcgm_only:
         return []
     try:

@@ -94,6 +94,7 @@ def _out_of_scope(counter: Counter, device: Device, selector: Selector) -> Why:
 
 
 def about_profiling(view: AgentView) -> Iterator[Finding]:
+    """Give the state of profiling, with one finding for all devices that share it."""
     groups = defaultdict(list)
     for device in view.snapshot.devices:
         if state := device.readings.profiling:

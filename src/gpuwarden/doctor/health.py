@@ -7,11 +7,13 @@ from itertools import chain
 from msgspec.structs import replace
 
 from gpuwarden.agent.view import AgentView
+from gpuwarden.doctor.driver import is_older
 from gpuwarden.health import kernel_log
 from gpuwarden.model import status_words as words
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.diagnosis import SEE_LOG, WAIT_FOR_REPAIR, Area, Finding, Level, from_notices
 from gpuwarden.model.health import Action, Issue
+from gpuwarden.model.repairs import RepairProgress
 from gpuwarden.model.snapshot import Device, distinct_issues, titles
 
 # The first branch of the driver that sends XID 119 to NVML, as the event "GPU unavailable".
@@ -51,13 +53,12 @@ def about_gpus(view: AgentView) -> Iterator[Finding]:
             text = f"{device.title} {part.shortfall}, since its compute instance is undersized"
             yield Finding(Level.NOTE, Area.GPUS, text, words.RECREATE_SLICE)
     for gpu, parts in by_gpu.items():
-        stage, index = repairs.stages.get(gpu.uuid) if repairs else None, gpu.index
         is_down = driver_answers and not (parts[0].up or parts[0].is_passed_on)
         if parts[0].is_passed_on:
             yield Finding(Level.OK, Area.GPUS, f"{gpu.title} is not read: {parts[0].problem}")
         if is_down or any(each.issues for each in parts):
-            yield _about_gpu(parts, WAIT_FOR_REPAIR if stage else None, is_down=is_down)
-        shown = (each for each in view.status.gpus if (each.index, each.uuid) == (index, gpu.uuid))
+            yield _about_gpu(parts, repairs, is_down=is_down)
+        shown = (e for e in view.status.gpus if (e.index, e.uuid) == (gpu.index, gpu.uuid))
         for text, remedy, severity in chain(*map(words.advice_on_repair, shown)):
             level = Level.PROBLEM if severity is words.Severity.BAD else Level.NOTE
             yield Finding(level, Area.GPUS, text, remedy)
@@ -76,34 +77,35 @@ def about_kernel_log(view: AgentView) -> Iterator[Finding]:
         return
     text = f"the agent {cause} the kernel log, so it misses these faults"
     yield Finding(Level.NOTE, Area.SOURCES, text, remedy, _ONLY_IN_KERNEL_LOG)
-    version = view.status.driver_version or ""
-    branch = version.partition(".")[0]
-    if branch.isdecimal() and int(branch) < _FIRST_WITH_XID_119:
+    if is_older(version := view.status.driver_version, _FIRST_WITH_XID_119):
         text = (
-            f"the agent also misses XID 119, a timeout of the GPU's firmware, since driver "
+            "the agent also misses XID 119, a timeout of the GPU's firmware, since driver "
             f"{version} reports it only in the kernel log"
         )
         remedy = f"install R{_FIRST_WITH_XID_119} or later, or {remedy}"
         yield Finding(Level.NOTE, Area.SOURCES, text, remedy)
 
 
-def _about_gpu(parts: list[Device], remedy: str | None, *, is_down: bool) -> Finding:
+def _about_gpu(parts: list[Device], repairs: RepairProgress | None, *, is_down: bool) -> Finding:
     """Make one finding for a GPU and its slices."""
     found, first = list(distinct_issues(parts)), parts[0]
     steps = [
         _step(issue, f"{device.title}, " if device.slice and not issue.inherited else "")
         for device, issue in found
     ]
-    finding = _about_issues(first.gpu.title, [issue for _, issue in found], steps)
+    issues = [repairs.with_present_remedy(first.gpu.uuid, e) if repairs else e for _, e in found]
+    finding = _about_issues(first.gpu.title, issues, steps)
     if is_down:
         text = f"{first.gpu.title} is down: {first.problem}"
         finding = replace(finding, level=Level.PROBLEM, text=text)
-    return replace(finding, remedy=remedy or finding.remedy)
+    if repairs and first.gpu.uuid in repairs.stages and not issues:
+        finding = replace(finding, remedy=WAIT_FOR_REPAIR)
+    return finding
 
 
 def _about_issues(title: str, issues: Sequence[Issue], steps: Sequence[str]) -> Finding:
     """Give only the gravest remedy, since it covers the others."""
-    gravest = max(issues, key=lambda each: list(Action).index(each.action), default=None)
+    gravest = max(issues, key=lambda each: each.action.gravity, default=None)
     level, state = Level.NOTE, "has health issues, but is still usable"
     if gravest and gravest.action.is_fatal:
         level, state = Level.PROBLEM, "is unhealthy"
