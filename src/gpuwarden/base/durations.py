@@ -5,11 +5,11 @@ import re
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import quoted, without_blanks
 
-# Go's units, and days and weeks. Go takes both the micro sign and the Greek letter.
 DAY = 86_400.0
 WEEK = 7 * DAY
+# Go's units, and days and weeks. Go takes both the micro sign and the Greek letter.
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3}
-_SECONDS |= {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_SECONDS |= {"s": 1, "m": 60, "h": 3600, "d": DAY, "w": WEEK}
 _NUMBER = r"[0-9]{1,19}(?:\.[0-9]*)?|\.[0-9]+"
 _PART = re.compile(f"({_NUMBER})({'|'.join(_SECONDS)})")
 _MAX_LENGTH = 50

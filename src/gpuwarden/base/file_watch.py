@@ -20,6 +20,8 @@ _Stamps = dict[Path, Stamp | None]
 
 
 class FileWatch:
+    """Polls the files that `paths` lists, which may differ from one poll to the next."""
+
     def __init__(self, paths: Callable[[], Sequence[Path]]) -> None:
         self._paths = paths
         # Empty at first, so that a change between loading the files and the first poll counts.
@@ -37,7 +39,7 @@ class FileWatch:
             self._seen = {}
 
     async def changed(self) -> bool:
-        """Wait for a settled change or for `ask`, and return if it was `ask`. Raises OSError."""
+        """Wait for a settled change or for `ask`. Return whether it was `ask`. Raises OSError."""
         while True:
             await wait_event(_PERIOD if self._paths() else math.inf, self._asked)
             was_asked = self._asked.is_set()

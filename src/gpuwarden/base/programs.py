@@ -19,8 +19,6 @@ from gpuwarden.base.threads import result_of, start_thread
 OUTPUT_LIMIT = 32 * 2**20
 _POLL_PERIOD = 0.01
 _KILL_TIMEOUT = 1.0
-
-
 _MFD_CLOEXEC = 1
 
 

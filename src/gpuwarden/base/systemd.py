@@ -6,7 +6,7 @@ import socket
 
 log = logging.getLogger(__name__)
 
-# Taken away, since programs such as a hook's systemctl would also report there.
+# Removed from the environment, since programs such as a hook's systemctl would also report there.
 _ADDRESS = os.environ.pop("NOTIFY_SOCKET", "")
 
 

@@ -23,7 +23,7 @@ class Identity(NamedTuple):
 
 
 def identity_of(proc: Path, pid: int) -> Identity | None:
-    """Return None for a process that has ended or is hidden."""
+    """Read a process's start and user. Returns None if it has ended or is hidden."""
     process = HostProcess(proc, pid)
     uid, started = process.uid, process.started
     return None if uid is None or started is None else Identity(started, uid)

@@ -20,13 +20,13 @@ class _Container(msgspec.Struct, rename="pascal"):
 
 
 class Runtime:
-    """It only ever reads, with one request for each container."""
+    """A client of the runtime's socket. It only reads, with one request for each container."""
 
     def __init__(self, socket: Path) -> None:
         self._socket = socket
 
     async def name_of(self, container_id: str) -> str:
-        """Return an empty text if the container is another runtime's. Raises ActionError."""
+        """Return the name, which is empty for another runtime's container. Raises ActionError."""
         try:
             answer = await self._inspect(container_id)
             found = None if answer is None else msgspec.json.decode(answer, type=_Container)

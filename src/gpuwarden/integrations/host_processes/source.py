@@ -24,7 +24,7 @@ _Used = list[tuple[Process, HostOrigin]]
 
 
 class HostSource(OwnerSource):
-    """It has no allocations, so it never makes a device held, free or doubtful."""
+    """Names the host's users and containers. It never makes a device held, free or doubtful."""
 
     name = HOST
 
@@ -156,7 +156,7 @@ class HostSource(OwnerSource):
         return used
 
     def _labels_of(self, origin: HostOrigin) -> Labels | None:
-        """Return None while a name is worth waiting for."""
+        """Make an owner's labels, or return None while a name is worth waiting for."""
         user, container = self._users.get(origin.uid), origin.container_id
         if _is_full_id(container):
             name = self._containers.get(container) if self._containers else ""
@@ -221,5 +221,5 @@ def _time_share(own: float | None, everyone: Sequence[Process], parties: int) ->
 
 
 def _is_full_id(container_id: str) -> bool:
-    """containerd's own client lets a user choose the id, which is then the name."""
+    """Whether a runtime made the id. One that a user gave containerd's client is the name."""
     return len(container_id) == _FULL_ID

@@ -22,7 +22,7 @@ class HostUsers:
         self._file_io, self._service_io = SerialIO(NAME_TIMEOUT), SerialIO(NAME_TIMEOUT)
 
     async def name_of(self, uid: int) -> str:
-        """Return an empty text for a user without a name. Raises ActionError."""
+        """Return the user's name, which is empty if there is none. Raises ActionError."""
         try:
             name = await self._file_io.run(partial(self._from_file, uid))
             if name or not self.is_on_host:

@@ -14,7 +14,7 @@ _FILE_KEYS = ("slurm_conf", "slurm_bin", "gres_conf", "gres_map")
 
 @dataclass(frozen=True)
 class SlurmIntegration(Integration):
-    """Without `settings` it is turned off, for the reason `why_off`."""
+    """Builds Slurm's source and fence. Without `settings` it is off, for the reason `why_off`."""
 
     options = OPTIONS
 

@@ -11,12 +11,15 @@ from gpuwarden.model.fencing import Scope
 from gpuwarden.repair.fences import Applied, Fence
 
 UNTIL_REBOOT = "stays drained until the pending reboot"
-# For a node that Slurm has set down without a word, since it had a reason already.
+# The reason for a node that Slurm has set down without giving one, since it had one already.
 LEFT_DOWN = "Not responding or unexpectedly rebooted while it was drained"
 
 
 class Drain(Fence):
-    """The limiter and the rebooter change the same record, and hold `lock` while they do."""
+    """Keeps jobs off the whole node with Slurm's state DRAIN.
+
+    The limiter and the rebooter change the same record, and hold `lock` while they do.
+    """
 
     name = "drain"
 
@@ -30,7 +33,7 @@ class Drain(Fence):
         # Whether this process has asked for the reboot that is pending.
         self.has_asked_for_reboot = False
         # Whether the node took jobs while that reboot was pending, so that it is not ASAP.
-        self._is_reboot_patient = False
+        self._reboot_is_not_asap = False
         # Whether the node has been drained since `apply` last answered.
         self._is_new = False
         # The reason that the last rewrite found, and the one that it wrote.
@@ -73,11 +76,12 @@ class Drain(Fence):
                 await self.remove(await self.read())
 
     async def read(self) -> Node:
+        """Read the node's record, and note what it shows about a pending reboot."""
         node = await self.nodes.own()
         if "REBOOT_REQUESTED" not in node.states:
-            self.has_asked_for_reboot = self._is_reboot_patient = False
+            self.has_asked_for_reboot = self._reboot_is_not_asap = False
         elif not node.is_closed:
-            self.has_asked_for_reboot, self._is_reboot_patient = False, True
+            self.has_asked_for_reboot, self._reboot_is_not_asap = False, True
         return node
 
     async def write(self, node: Node, text: str) -> None:
@@ -101,7 +105,7 @@ class Drain(Fence):
         own, states = node.own, node.states
         if own is None:
             return
-        if "REBOOT_REQUESTED" in states and node.is_closed and not self._is_reboot_patient:
+        if "REBOOT_REQUESTED" in states and node.is_closed and not self._reboot_is_not_asap:
             # On a drained node 'reboot ASAP' leaves no sure trace, and relies on the drain.
             await self.write(node, UNTIL_REBOOT)
         elif "INVALID_REG" in states:

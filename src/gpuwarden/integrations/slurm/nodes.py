@@ -44,8 +44,9 @@ class Node(NamedTuple):
 
 
 class Nodes:
-    """`own_name` returns this node's name, or None while no slurmd runs on the host.
+    """Asks the controller about nodes, and changes this one.
 
+    `own_name` returns this node's name, or None while no slurmd runs on the host.
     Every coroutine raises ActionError, which is a NoRightsError where that applies.
     """
 

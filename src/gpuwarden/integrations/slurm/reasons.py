@@ -26,7 +26,7 @@ class OwnReason(NamedTuple):
 
 
 def parse_own(reason: str) -> OwnReason | None:
-    """Return None for someone else's reason."""
+    """Split the agent's reason into its text and notes. Returns None for someone else's."""
     if not reason.startswith(_PREFIX):
         return None
     text, *notes = reason.removeprefix(_PREFIX).split(_JOINT)

@@ -13,9 +13,10 @@ _NO_REASON = "no reason given"
 
 
 class SlurmRebooter(Rebooter):
-    """Gives neither ASAP nor nextstate, since with either Slurm may lift the drain after the boot.
+    """Reboots a drained node with a plain 'scontrol reboot'.
 
-    So the drain outlasts the reboot, and the agent lifts its own once it knows the verdicts.
+    With ASAP or nextstate, Slurm may lift the drain after the boot. Without them the drain outlasts
+    the reboot, and the agent lifts its own once it knows the verdicts.
     """
 
     needs_free_gpus = False

@@ -18,7 +18,7 @@ _IMPORT_VARIABLES = {"SSL_CERT_FILE": os.devnull, "FROZENLIST_NO_EXTENSIONS": "1
 
 @dataclass(frozen=True)
 class WebIntegration(Integration):
-    """Only an agent that keeps running serves, and loads aiohttp, which takes 10 MiB."""
+    """Builds the web server. Only an agent that keeps running loads aiohttp (10 MiB)."""
 
     options = OPTIONS
 

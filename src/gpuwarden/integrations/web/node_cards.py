@@ -211,8 +211,7 @@ def _bar(ratio: float | None) -> Html:
 def _history(
     values: Sequence[float | None], limit: float | None, spell: Callable[[int], str]
 ) -> Content:
-    """Without a limit the chart's top is the peak, which must not read as full load."""
+    """Draw a chart. Without a limit its top is the peak, so that is stated beside it."""
     peak = None if limit else max(filter(None, values), default=None)
-    return chart(values, limit), tag(
-        "span.peak.dim", f"peak {spell(round(peak))}"
-    ) if peak else None
+    caption = tag("span.peak.dim", f"peak {spell(round(peak))}") if peak else None
+    return chart(values, limit), caption
