@@ -3,7 +3,9 @@
 import ctypes
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import lru_cache
+from itertools import product
 from typing import Any
 
 import pynvml
@@ -59,117 +61,130 @@ def _blank_request(items: tuple[Item, ...]) -> ctypes.Array[_Answer]:
     return (_Answer * len(items))(*(_Answer(*each) for each in items))
 
 
+@dataclass(slots=True)
+class _Entry:
+    """What is known of one item. A reading leaves it with a number, a refusal or an error code."""
+
+    item: Item
+    # How long its number is kept, and when it is due again.
+    hold: float = math.inf
+    due: float = -math.inf
+    number: int | float | None = None
+    refusal: str | None = None
+    error_code: int = pynvml.NVML_ERROR_UNKNOWN
+    # If so it may work again, and is asked for in spite of a refusal.
+    has_worked: bool = False
+
+    def fail(self, code: int, refusal: str | None) -> None:
+        self.number, self.refusal = None, refusal
+        self.error_code = code or pynvml.NVML_ERROR_UNKNOWN
+
+
 class BatchReader:
     """Reads one device's batched fields, and stops asking for those that it refuses."""
 
     def __init__(self, interval: float, clock: Callable[[], float]) -> None:
         self._interval = interval
         self._clock = clock
-        self._refused: dict[Item, str] = {}
-        self._has_worked: set[Item] = set()
+        self._entries: dict[Item, _Entry] = {}
         self._totals: dict[str, tuple[float, int | float]] = {}
         self.choose(())
 
     def choose(self, fields: Iterable[Field]) -> None:
-        self._fields = [
-            (field, source, [(number, link) for number in source.ids for link in source.links])
-            for field in fields
-            if isinstance(source := field.source, Batched)
-        ]
-        # For each item, how long its number is kept, that number, and when it is due again.
-        self._holds: dict[Item, float] = {}
-        self._numbers: dict[Item, int | float] = {}
-        self._due: dict[Item, float] = {}
-        for _, source, items in self._fields:
-            self._holds |= {e: min(source.hold, self._holds.get(e, math.inf)) for e in items}
+        """Read these fields from now on. What was refused stays so."""
+        earlier, self._entries = self._entries, {}
+        self._fields: list[tuple[Field, Batched, list[_Entry]]] = []
+        for field in fields:
+            if isinstance(source := field.source, Batched):
+                items = product(source.ids, source.links)
+                entries = [self._entries.setdefault(each, _Entry(each)) for each in items]
+                for each in entries:
+                    each.hold = min(each.hold, source.hold)
+                self._fields.append((field, source, entries))
+        for item in earlier.keys() & self._entries.keys():
+            entry, known = self._entries[item], earlier[item]
+            entry.refusal, entry.has_worked = known.refusal, known.has_worked
         self._ids: dict[int, int] | None = None
 
     def forget(self) -> None:
         """Ask again for what was refused."""
-        self._refused.clear()
-        self._has_worked.clear()
-        self._due.clear()
+        for each in self._entries.values():
+            each.refusal, each.has_worked, each.due = None, False, -math.inf
 
     def read(self, handle: Handle, result: ReadResult) -> None:
         if not self._fields:
             return
-        errors, numbers = self._fetch(handle, result), self._numbers
+        self._fetch(handle, result)
         now = self._clock()
-        for field, source, items in self._fields:
-            if len(items) == 1 and not source.rate:  # as most are
-                if (item := items[0]) in numbers:
-                    result.record(field, numbers[item])
-                elif item in self._refused:
-                    result.absent[field.name] = self._refused[item]
-                else:
-                    result.fail([field], errors[item])
-                continue
-            before = self._totals.pop(field.name, None)
-            terms = [numbers[item] for item in items if item in numbers]
-            if len(terms) < len(items) and self._is_incomplete(field, items, errors, result):
-                continue
-            try:  # each term is checked, since a sum would hide a sentinel
-                total = sum(map(units.NUMBER.value_of, terms))
-            except InvalidReadingError as error:
-                result.drop([field], error.reason)
-                continue
-            if not source.rate:
-                result.record(field, total)
+        for field, source, entries in self._fields:
+            if source.rate or len(entries) > 1:
+                self._add_up(field, entries, result, now, is_rate=source.rate)
+            elif (number := entries[0].number) is not None:
+                result.record(field, number)
+            elif refusal := entries[0].refusal:
+                result.absent[field.name] = refusal
             else:
-                self._totals[field.name] = (now, total)
-                if before and is_usable_window(now - before[0], self._interval):
-                    result.record(field, (total - before[1]) / (now - before[0]))
-                else:
-                    result.drop([field], Drop.NO_BASELINE)
+                result.fail([field], entries[0].error_code)
 
-    def _is_incomplete(
-        self, field: Field, items: list[Item], errors: dict[Item, int], result: ReadResult
-    ) -> bool:
-        """Mark a sum as absent if it lacks one of its ids. A GPU may lack some links, though."""
-        present = [item for item in items if item not in self._refused]
-        if {number for number, _ in present} != {number for number, _ in items}:
-            result.omit([field], next(self._refused[i] for i in items if i in self._refused))
-        elif codes := [errors[item] for item in present if item in errors]:
-            result.fail([field], codes[0])
+    def _add_up(
+        self, field: Field, entries: list[_Entry], result: ReadResult, now: float, *, is_rate: bool
+    ) -> None:
+        before = self._totals.pop(field.name, None)
+        terms = [each.number for each in entries if each.number is not None]
+        if len(terms) < len(entries) and _is_incomplete(field, entries, result):
+            return
+        try:  # each term is checked, since a sum would hide a sentinel
+            total = sum(map(units.NUMBER.value_of, terms))
+        except InvalidReadingError as error:
+            result.drop([field], error.reason)
+            return
+        if not is_rate:
+            result.record(field, total)
+            return
+        self._totals[field.name] = (now, total)
+        if before and is_usable_window(now - before[0], self._interval):
+            result.record(field, (total - before[1]) / (now - before[0]))
         else:
-            return False
-        return True
+            result.drop([field], Drop.NO_BASELINE)
 
-    def _fetch(self, handle: Handle, result: ReadResult) -> dict[Item, int]:
-        """Renew the numbers that are due. Returns the error codes of those that failed."""
-        began, numbers, due, refused = self._clock(), self._numbers, self._due, self._refused
-        for item in self._has_worked.intersection(refused):  # it may work again
-            del refused[item]
-        wanted = [e for e in self._holds if e not in refused and due.get(e, began) <= began]
+    def _fetch(self, handle: Handle, result: ReadResult) -> None:
+        """Renew the numbers that are due."""
+        began, entries = self._clock(), self._entries.values()
+        wanted = [e for e in entries if e.due <= began and (e.has_worked or not e.refusal)]
         if not wanted:
-            return {}
+            return
         try:
-            ids = self._driver_ids()
-            asked = [(ids.get(number, number), link) for number, link in wanted] if ids else wanted
-            answers = field_values(handle, tuple(asked))
+            items = [each.item for each in wanted]
+            if ids := self._driver_ids():
+                items = [(ids.get(number, number), link) for number, link in items]
+            answers = field_values(handle, tuple(items))
         except NVMLError as error:
-            for item in wanted:
-                numbers.pop(item, None)
-            if reason := permanent_reason(error.value):
-                refused.update(dict.fromkeys(wanted, reason))
-            return dict.fromkeys(wanted, error.value)
-        errors = {}
-        for item, answer in zip(wanted, answers, strict=True):
+            for entry in wanted:
+                entry.fail(error.value, permanent_reason(error.value))
+            return
+        for entry, answer in zip(wanted, answers, strict=True):
             code, member = answer.nvmlReturn, UNION_MEMBERS.get(answer.valueType)
             if code == pynvml.NVML_SUCCESS and member:
-                numbers[item], due[item] = getattr(answer.value, member), began + self._holds[item]
-                self._has_worked.add(item)
-                result.answered = True
-                continue
-            numbers.pop(item, None)
-            if reason := permanent_item_reason(code):
-                refused[item] = reason
+                entry.number, entry.refusal = getattr(answer.value, member), None
+                entry.due = began + entry.hold
+                entry.has_worked = result.answered = True
             else:
-                errors[item] = code or pynvml.NVML_ERROR_UNKNOWN
-        return errors
+                entry.fail(code, permanent_item_reason(code))
 
     def _driver_ids(self) -> dict[int, int]:
         if self._ids is None:
-            affected = any(number in _RENUMBERED for number, _ in self._holds)
+            affected = any(number in _RENUMBERED for number, _ in self._entries)
             self._ids = _RENUMBERED if affected and has_renumbered_fields(driver_version()) else {}
         return self._ids
+
+
+def _is_incomplete(field: Field, entries: list[_Entry], result: ReadResult) -> bool:
+    """Mark a sum as absent if it lacks one of its ids. A GPU may lack some links, though."""
+    present = [each for each in entries if not each.refusal]
+    if {each.item[0] for each in present} != {each.item[0] for each in entries}:
+        result.omit([field], next(each.refusal for each in entries if each.refusal))
+    elif codes := [each.error_code for each in present if each.number is None]:
+        result.fail([field], codes[0])
+    else:
+        return False
+    return True

@@ -128,7 +128,7 @@ class BusyTime:
         estimated = self.note_utilisation(percent, now)
         estimate = self._estimate, self._estimated_seconds
         self._estimate = self._estimated_seconds = 0.0
-        if window and isinstance(activity, int | float):
+        if window and isinstance(activity, (int, float)):
             return activity * (window.end - window.start), window.end - window.start
         return estimate if estimated else (None, 0.0)
 

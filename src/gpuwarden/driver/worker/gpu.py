@@ -48,8 +48,7 @@ class SliceSet:
     def scan(self, gpu: Gpu) -> bool:
         """Read the layout, and return whether it has changed. Raises NVMLError."""
         live, self.error_code = self._layout.scan()
-        signatures = {each.signature for each in live}
-        changed = signatures != {each.signature for each in self._live}
+        changed = [each.signature for each in live] != [each.signature for each in self._live]
         if changed:
             if self._selector.slice_numbers:
                 self._numbers = self._layout.dcgm_numbers(gpu.index)
@@ -121,7 +120,7 @@ class GpuSession:
 
     def follow(self, config: ReadConfig) -> None:
         """Read other fields. Baselines are kept, so that no rate misses a cycle."""
-        if _choice_of_fields(config) == _choice_of_fields(self._config):
+        if config is self._config or _choice_of_fields(config) == _choice_of_fields(self._config):
             return
         self._config = config
         self._fields = [config.field(name) for name in config.fields]
@@ -149,6 +148,7 @@ class GpuSession:
             own.error_codes.append(layout_error)
         everything = [own, *(result for _, result in slices)]
         _raise_if_dead(everything)
+        dropped = [why for result in everything for why in result.dropped]
         power_limit = board.values.get(catalogue.POWER_LIMIT)
         return GpuReport(
             self.gpu,
@@ -157,7 +157,7 @@ class GpuSession:
             board=board,
             slices=tuple(report for report, _ in slices),
             layout_problem=problem or "",
-            dropped=dict(Counter(why for result in everything for why in result.dropped)),
+            dropped=dict(Counter(dropped)) if dropped else {},
             began=began,
             ended=self._clock(),
             setup=self._setup.read(

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import pynvml
+from msgspec import Struct
 from msgspec.structs import replace
 from pynvml import NVMLError
 
@@ -35,7 +36,7 @@ class Profile(NamedTuple):
     multiprocessors: int
 
 
-class Signature(NamedTuple):
+class Signature(Struct, frozen=True, gc=False, cache_hash=True):
     """All that NVML offers to tell two slices apart. Ids, UUIDs and handles are each reused."""
 
     instance_id: int
@@ -43,7 +44,7 @@ class Signature(NamedTuple):
     names: tuple[str, ...]
 
 
-class LiveSlice(NamedTuple):
+class LiveSlice(Struct, frozen=True, gc=False):
     """A slice that exists now, with its handles."""
 
     signature: Signature

@@ -1,12 +1,14 @@
 """Profiles one GPU or slice with GPM, which computes metrics between two samples."""
 
 import contextlib
+import ctypes
 import math
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import pynvml
+from msgspec import Struct
 from pynvml import NVMLError
 
 from gpuwarden.base.backoff import Backoff
@@ -21,11 +23,28 @@ from gpuwarden.model.units import Drop, InvalidReadingError
 _MAX_PAUSE = 30.0
 # The first drivers with GPM take 98 metrics in a call.
 _MAX_PER_CALL = 96
-# By metric, its return code and its value.
-_Answers = dict[int, tuple[int, float]]
 
 
-class Target(NamedTuple):
+class _Answer(ctypes.Structure):
+    """NVML's nvmlGpmMetric_t. pynvml's class runs Python code for each access to a member."""
+
+    _fields_ = pynvml.c_nvmlGpmMetric_t._fields_
+
+
+class _Request(ctypes.Structure):
+    """NVML's nvmlGpmMetricsGet_t, with such answers."""
+
+    _fields_ = tuple(
+        (name, _Answer * kind._length_ if name == "metrics" else kind)
+        for name, kind in pynvml.c_nvmlGpmMetricsGet_t._fields_
+    )
+
+
+# By metric.
+_Answers = dict[int, _Answer]
+
+
+class Target(Struct, frozen=True, gc=False):
     """A GPU, or with an instance id and its MIG handles one of that GPU's slices."""
 
     gpu: Handle
@@ -54,7 +73,7 @@ class SamplePair:
         else:
             pynvml.nvmlGpmMigSampleGet(target.gpu, target.instance_id, self._buffers[1])
 
-    def compare(self, metrics: list[int]) -> _Answers:
+    def compare(self, metrics: tuple[int, ...]) -> _Answers:
         """Compute each metric between the two samples."""
         try:
             answers = {}
@@ -66,30 +85,27 @@ class SamplePair:
             answers = {}
             for metric in metrics:
                 with contextlib.suppress(pynvml.NVMLError_InvalidArgument):
-                    answers.update(self._ask([metric]))
+                    answers.update(self._ask((metric,)))
             if not answers:
                 raise
-            return {metric: answers.get(metric, (error.value, 0.0)) for metric in metrics}
+            return {metric: _Answer(metric, error.value) for metric in metrics} | answers
 
     def free(self) -> None:
         while self._buffers:
             with contextlib.suppress(NVMLError):
                 pynvml.nvmlGpmSampleFree(self._buffers.pop())
 
-    def _ask(self, metrics: list[int]) -> _Answers:
-        request = pynvml.c_nvmlGpmMetricsGet_t.from_buffer_copy(_blank_request(tuple(metrics)))
+    def _ask(self, metrics: tuple[int, ...]) -> _Answers:
+        request = _Request.from_buffer_copy(_blank_request(metrics))
         request.sample1, request.sample2 = self._buffers
         pynvml.nvmlGpmMetricsGet(request)
-        slots = request.metrics[: len(metrics)]
-        return {m: (slot.nvmlReturn, slot.value) for m, slot in zip(metrics, slots, strict=True)}
+        return dict(zip(metrics, request.metrics, strict=False))
 
 
 @lru_cache(maxsize=16)
 def _blank_request(metrics: tuple[int, ...]) -> bytes:
     """Build a request. Each call copies it, so that no earlier answer can pass for a new one."""
-    request = pynvml.c_nvmlGpmMetricsGet_t()
-    request.version = pynvml.NVML_GPM_METRICS_GET_VERSION
-    request.numMetrics = len(metrics)
+    request = _Request(version=pynvml.NVML_GPM_METRICS_GET_VERSION, numMetrics=len(metrics))
     for slot, metric in zip(request.metrics, metrics, strict=False):
         slot.metricId = metric
     return bytes(request)
@@ -125,8 +141,6 @@ class Profiler:
     def choose(self, fields: list[Field]) -> None:
         """Profile these fields from now on. The last sample stays valid, as it has them all."""
         self._fields = fields
-        self._metrics_by_field = [(field, _metrics_of(field)) for field in fields]
-        self._metrics = list(dict.fromkeys(m for field in fields for m in _metrics_of(field)))
         self.forget()
 
     def drop_baseline(self) -> None:
@@ -135,6 +149,8 @@ class Profiler:
     def forget(self) -> None:
         """Try again what was refused. A baseline stays good."""
         self._refused.clear()
+        # Those that were not refused.
+        self._metrics = tuple(dict.fromkeys(m for e in self._fields for m in _metrics_of(e)))
         self._retry_at = -math.inf
         if self.state is ProfilingState.UNSUPPORTED:
             self.state = ProfilingState.WARMING
@@ -145,15 +161,15 @@ class Profiler:
 
     def read(self, target: Target, result: ReadResult) -> Window | None:
         """Add the last window's values to `result`, and return that window."""
-        window = None
         if self.state is not ProfilingState.UNSUPPORTED and self._clock() >= self._retry_at:
             try:
-                window = self._advance(target, result)
+                if window := self._advance(target, result):
+                    return window
             except NVMLError as error:
                 self._handle(error.value, result)
         if self.state in (ProfilingState.UNSUPPORTED, ProfilingState.FAILING):
             result.omit(self._fields, f"profiling is {self.state}")
-        return window
+        return None
 
     def _advance(self, target: Target, result: ReadResult) -> Window | None:
         if not self._reports_support:
@@ -164,32 +180,33 @@ class Profiler:
             self._reports_support = bool(supported)
         began, earlier = self._clock(), self._baseline_time
         self._pair.take(target)
-        self._baseline_time = self._clock()
+        self._baseline_time = ended = self._clock()
         # The driver read its counters somewhere between the two clock readings.
-        ends = began, self._baseline_time
-        if earlier is None or not all(is_usable_window(e - earlier, self._interval) for e in ends):
+        if earlier is None or not (
+            is_usable_window(began - earlier, self._interval)
+            and is_usable_window(ended - earlier, self._interval)
+        ):
             result.drop(self._fields, Drop.NO_BASELINE)
             if self.state is ProfilingState.ACTIVE:
                 self.state = ProfilingState.WARMING
             return None
-        return Window(earlier, self._baseline_time) if self._evaluate(result) else None
+        return Window(earlier, ended) if self._evaluate(result) else None
 
     def _evaluate(self, result: ReadResult) -> bool:
-        answers = self._pair.compare([m for m in self._metrics if m not in self._refused])
-        known = len(result.values)
-        for field, metrics in self._metrics_by_field:
-            self._record(field, metrics, answers, result)
-        for metric in answers.keys() - self._has_worked:
-            if (code := answers[metric][0]) == pynvml.NVML_SUCCESS:
-                self._has_worked.add(metric)
-            elif reason := permanent_item_reason(code):
-                self._refused[metric] = reason
+        answers, known = self._pair.compare(self._metrics), len(result.values)
+        for field in self._fields:
+            if not isinstance(source := field.source, Gpm):
+                self._record_links(field, answers, result)
+            elif (value := self._value_of(field, source.metric, answers, result)) is not None:
+                result.values[field.name] = value
+        if not self._has_worked.issuperset(answers):
+            self._note_refusals(answers)
         if len(result.values) > known:
             self.state, self.problem = ProfilingState.ACTIVE, ""
             self._last_window_was_empty = False
             self._backoff.reset()
             return True
-        if len(self._refused) == len(self._metrics):
+        if not self._metrics:
             self._give_up("the driver offers none of the metrics asked for")
         elif self._last_window_was_empty:
             self._back_off("its samples give no valid value")
@@ -200,26 +217,34 @@ class Profiler:
                 self.state = ProfilingState.WARMING
         return False
 
-    def _record(
-        self, field: Field, metrics: tuple[int, ...], answers: _Answers, result: ReadResult
-    ) -> None:
-        values: dict[int, int | float] = {}
-        for link, metric in enumerate(metrics):
-            if metric not in answers:
-                result.omit([field], self._refused[metric])
-                continue
-            code, raw = answers[metric]
-            if code != pynvml.NVML_SUCCESS:
-                detail = permanent_item_reason(code) or describe(code)
-                result.drop([field], Drop.METRIC_ERROR, detail)
-                continue
+    def _record_links(self, field: Field, answers: _Answers, result: ReadResult) -> None:
+        found = (self._value_of(field, each, answers, result) for each in _metrics_of(field))
+        if values := {link: value for link, value in enumerate(found) if value is not None}:
+            result.absent.pop(field.name, None)
+            result.values[field.name] = values
+
+    def _value_of(
+        self, field: Field, metric: int, answers: _Answers, result: ReadResult
+    ) -> int | float | None:
+        """Return a metric's value, or mark its field as absent."""
+        if (answer := answers.get(metric)) is None:
+            result.absent[field.name] = self._refused[metric]
+        elif (code := answer.nvmlReturn) != pynvml.NVML_SUCCESS:
+            result.drop([field], Drop.METRIC_ERROR, permanent_item_reason(code) or describe(code))
+        else:
             try:
-                values[link] = field.unit.value_of(raw)
+                return field.unit.value_of(answer.value)
             except InvalidReadingError as error:
                 result.drop([field], error.reason)
-        if values:
-            result.absent.pop(field.name, None)
-            result.values[field.name] = values[0] if isinstance(field.source, Gpm) else values
+        return None
+
+    def _note_refusals(self, answers: _Answers) -> None:
+        for metric in answers.keys() - self._has_worked:
+            if (code := answers[metric].nvmlReturn) == pynvml.NVML_SUCCESS:
+                self._has_worked.add(metric)
+            elif reason := permanent_item_reason(code):
+                self._refused[metric] = reason
+        self._metrics = tuple(each for each in self._metrics if each not in self._refused)
 
     def _handle(self, code: int, result: ReadResult) -> None:
         # A partitioned GPU reports support for its slices; NVML need not sample the GPU itself.

@@ -1,7 +1,8 @@
 """The result of reading one device, and the time windows that rates are measured over."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from gpuwarden.driver.worker.contact import Contact
 from gpuwarden.driver.worker.errors import describe
@@ -14,7 +15,7 @@ from gpuwarden.model.units import Drop, InvalidReadingError
 _SHORTEST_WINDOW = 0.1
 
 
-class Window(NamedTuple):
+class Window(Struct, frozen=True, gc=False):
     """The time between two samples, on the monotonic clock."""
 
     start: float
