@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from pathlib import Path
 
 from gpuwarden.driver.known_gpus import KnownGpus
@@ -27,6 +28,7 @@ _UNLISTED = "NVML no longer lists it"
 _HUNG = "it is hung (it alone has stopped answering)"
 _TIMING_OUT = "its calls time out and stall the other GPUs, so it is called only rarely"
 _NO_READINGS = Readings()
+_INDEX = attrgetter("gpu.index")
 
 
 class GpuRecord:
@@ -192,7 +194,8 @@ class GpuTable:
                 self.pauses.begin(record.gpu, sample.taken)
             elif report.status is Status.UP:
                 self.pauses.end(record.gpu.index)
-            self.dropped.update(report.dropped)
+            if report.dropped:
+                self.dropped.update(report.dropped)
         for record in self.records():
             if record.gpu.index in sample.alive:
                 record.answered = sample.taken
@@ -234,16 +237,17 @@ class GpuTable:
 
     def expire(self, now: float) -> float:
         """Withdraw the values of GPUs that are silent. Returns when the next one may be."""
-        for record in self.records():
+        records = self.records()
+        for record in records:
             if not record.problem and now >= record.answered + MAX_SILENCE:
                 # The silence may be the agent's own, which is no evidence against the GPU.
                 record.go_down(None, _TOO_OLD, is_stall=True)
-        answered = [record.answered for record in self.records() if not record.problem]
+        answered = [record.answered for record in records if not record.problem]
         return min(answered, default=math.inf) + MAX_SILENCE
 
     def records(self) -> list[GpuRecord]:
         records = [*self._named.values(), *self._nameless.values()]
-        return sorted(records, key=lambda record: record.gpu.index)
+        return sorted(records, key=_INDEX)
 
     def devices(self) -> tuple[Device, ...]:
         """List the watched GPUs and slices, as yet without health or owners."""

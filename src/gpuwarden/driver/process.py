@@ -121,7 +121,8 @@ class WorkerProcess:
             if time.monotonic() > deadline + _STOPPED_AFTER:
                 # The agent was stopped, and a frozen cgroup or a paused VM stops the worker too.
                 await wait_event(timeout, self._has_more)
-            self._read_channel()
+            if not self._has_more.is_set():
+                self._read_channel()
             if not self._has_more.is_set():
                 raise TimeoutError
         return message

@@ -1,34 +1,52 @@
 """Turns a snapshot into families of series, and those into Prometheus's text format."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
+
+from msgspec import Struct
 
 from gpuwarden.metrics import own
 from gpuwarden.metrics.hardware import HardwareSeries
 from gpuwarden.model.counters import Counter
-from gpuwarden.model.owners import Labels
-from gpuwarden.model.snapshot import Device, Family, MissingGpu, Series, Snapshot
+from gpuwarden.model.owners import Labels, Owner
+from gpuwarden.model.snapshot import Device, DeviceKey, Family, MissingGpu, Series, Snapshot
 
 _Subject = TypeVar("_Subject")
 # How far the label sets may grow in number before those that have gone are dropped.
 _LABEL_SLACK = 1.25
 
 
-class Renderer(NamedTuple):
+class _Labelled(Struct, frozen=True, gc=False):
+    """The labels of a device and of each of its owners, and all that they were made from."""
+
+    made_from: object
+    labels: Labels
+    owners: list[tuple[Owner, Labels]]
+
+
+class Renderer:
     """Turns snapshots into families, for one set of counters."""
 
-    hardware: HardwareSeries
-    counters: Sequence[Counter]
-    is_simulated: bool
+    def __init__(
+        self, hardware: HardwareSeries, counters: Sequence[Counter], is_simulated: bool
+    ) -> None:
+        self._hardware, self._counters, self._is_simulated = hardware, counters, is_simulated
+        self._labelled: dict[DeviceKey, _Labelled] = {}
 
     def families(self, snapshot: Snapshot) -> list[Family]:
         """Build the hardware's families and gpuwarden's own. Call it once for each snapshot."""
-        return [*self.hardware.families(snapshot, self.counters), *self.own_families(snapshot)]
+        return [*self._hardware.families(snapshot, self._counters), *self.own_families(snapshot)]
 
     def own_families(self, snapshot: Snapshot) -> list[Family]:
         """Build only the gpuwarden_* families."""
         node: Labels = (("node_name", snapshot.node_name),)
-        devices = [(each, _device_labels(each, snapshot.node_name)) for each in snapshot.devices]
+        earlier, self._labelled = self._labelled, {}
+        devices, owners = [], []
+        for device in snapshot.devices:
+            key = device.key
+            self._labelled[key] = found = _label(device, snapshot.node_name, earlier.get(key))
+            devices.append((device, found.labels))
+            owners += found.owners
         xids = {labels: device.xids for device, labels in devices}
         for device, labels in devices:
             if device.xids_of_gpu:
@@ -36,11 +54,6 @@ class Renderer(NamedTuple):
         missing = [(each, (*_missing_labels(each), *node)) for each in snapshot.node.missing]
         xids |= {labels: each.xids for each, labels in missing}
         figures = [(device.figures, labels) for device, labels in devices if device.figures]
-        owners = [
-            (owner, (*labels, ("source", owner.source), *owner.labels))
-            for device, labels in devices
-            for owner in device.owners + device.host_owners
-        ]
         unresolved = [(e, (("source", name), *node)) for name, e in snapshot.unresolved.items()]
         sources = [(e, (("source", e.name), *node)) for e in snapshot.sources if not e.declined]
         workers = [(source.worker, labels) for source, labels in sources if source.worker]
@@ -59,14 +72,21 @@ class Renderer(NamedTuple):
             *_families(own.GPU_REPAIR_METRICS, gpus),
             *_families(own.SOURCE_METRICS, sources),
             *_families(own.WORKER_METRICS, workers),
-            *_families(own.BUILD_METRICS, [(self.is_simulated, node)]),
+            *_families(own.BUILD_METRICS, [(self._is_simulated, node)]),
         ]
 
 
-def _device_labels(device: Device, node_name: str) -> Labels:
+def _label(device: Device, node_name: str, last: _Labelled | None) -> _Labelled:
+    """Label a device and its owners. The `last` labels are quicker to compare than equal ones."""
+    owners, node_name = device.owners + device.host_owners, device.node_name or node_name
+    made_from = device.gpu, node_name, owners
+    if last and last.made_from == made_from:
+        return last
     gpu = (("gpu", str(device.gpu.index)), ("UUID", device.gpu.uuid))
     instance = (("GPU_I_ID", str(device.slice.instance_id)),) if device.slice else ()
-    return (*gpu, *instance, ("node_name", device.node_name or node_name))
+    labels = (*gpu, *instance, ("node_name", node_name))
+    of_owners = [(each, (*labels, ("source", each.source), *each.labels)) for each in owners]
+    return _Labelled(made_from, labels, of_owners)
 
 
 def _missing_labels(missing: MissingGpu) -> Labels:

@@ -4,8 +4,9 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from enum import IntEnum
-from types import MappingProxyType
 from typing import ClassVar, NamedTuple
+
+from msgspec import Struct
 
 from gpuwarden.model.diagnosis import Notice, warning
 from gpuwarden.model.owners import Labels, Origin, Owner, PodName, Unresolved
@@ -37,7 +38,7 @@ class AllocationState(IntEnum):
     HELD = 3
 
 
-class DeviceOwners(NamedTuple):
+class DeviceOwners(Struct, frozen=True, gc=False):
     """What one source reports about one device."""
 
     owners: Sequence[Owner]
@@ -45,7 +46,7 @@ class DeviceOwners(NamedTuple):
     # When the last of the owners got the device.
     since: float = -math.inf
     # By PID, the processes that the source knows. Those without an allocation here have labels.
-    processes: Mapping[int, Labels | None] = MappingProxyType({})
+    processes: Mapping[int, Labels | None] = {}
     # The device's `node_name`, where it differs from the node's.
     node_name: str = ""
 

@@ -93,6 +93,7 @@ class OwnerService:
         self.sources = sources
         # The last cycle's result of each source that is in use.
         self.resolvers: Sequence[Resolver] = ()
+        self._confirming = [e for e in sources if type(e).confirm is not OwnerSource.confirm]
         self._tasks = tasks
         self._allocations = allocations
 
@@ -111,11 +112,11 @@ class OwnerService:
 
     async def confirm(self, moment: float, timeout: float) -> None:
         """Wait until the allocations are known as of `moment`, but for `timeout` at most."""
-        await self._ask_each("confirm", lambda source: source.confirm(moment, timeout))
+        await self._ask(self._confirming, "confirm", lambda each: each.confirm(moment, timeout))
 
     async def refresh(self, timeout: float) -> None:
         """Bring the allocations up to date for a repair."""
-        await self._ask_each("refresh", lambda source: source.refresh(timeout))
+        await self._ask(self.sources, "refresh", lambda each: each.refresh(timeout))
 
     def statuses(self) -> list[SourceStatus]:
         found: list[SourceStatus] = []
@@ -200,12 +201,17 @@ class OwnerService:
         failed = _Failed(source.name, inventory)
         return failed, [failed.owners_of(each) for each in inventory.devices]
 
-    async def _ask_each(self, call: str, ask: Callable[[OwnerSource], Awaitable[None]]) -> None:
+    async def _ask(
+        self,
+        sources: Sequence[OwnerSource],
+        call: str,
+        ask: Callable[[OwnerSource], Awaitable[None]],
+    ) -> None:
         async def isolated(source: OwnerSource) -> None:
             with self._tasks.isolated(source.name, call):
                 await ask(source)
 
-        await asyncio.gather(*map(isolated, self.sources))
+        await asyncio.gather(*map(isolated, sources))
 
 
 def _with_owners(
@@ -223,9 +229,9 @@ def _with_owners(
             owners += each.owners
         if each.state is AllocationState.UNKNOWN:
             doubted_by.append(resolver.source)
+        if each.since > readings.window_start:
+            readings = _without_profiling(readings)
         state, node_name = max(state, each.state), node_name or each.node_name
-    if any(each.since > readings.window_start for each in reports):
-        readings = _without_profiling(readings)
     return replace(
         device,
         readings=readings,
