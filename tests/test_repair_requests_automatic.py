@@ -1,8 +1,11 @@
 """Automatic resets as GpuRepair objects."""
 
+import json
+
 import pytest
 
 from gpuwarden.integrations.kubernetes.repair_requests import service
+from gpuwarden.model.control import ResetRequest
 from rigs.agent import wait_for
 from rigs.api import PAUSE, refusal
 from rigs.requests import requests_for
@@ -81,6 +84,21 @@ def test_a_failed_attempt_stays_and_the_next_is_another_object(fast_node, reques
     first, second = requests.server.objects
     assert requests.until(first)["phase"] == "Failed"
     assert "its next try" in requests.until(second, "Waiting")["waitingFor"]
+
+
+def test_an_operators_reset_of_a_gpu_at_its_limit_begins_no_automatic_one(fast_node, requests):
+    agent = faulty(requests, "--auto-reset-limit", 1, **fast_node.smi("exit 1"))
+    requests.until(first := requests.automatic())
+    agent.until(lambda scrape: scrape.find("gpuwarden_auto_reset_given_up"))
+    requests.occupy()
+    manual = fast_node.ask(ResetRequest(("0",)))
+    agent.until(lambda scrape: not scrape.find("gpuwarden_auto_reset_given_up"))
+    manual.cancel()
+    manual.reply()
+    agent.stop()
+    stored = fast_node.folder / "state/requests.simulated.json"
+    (record,) = json.loads(stored.read_text())["repairs"]
+    assert first.endswith(record["name"])
 
 
 def test_it_needs_no_api_server_and_is_shown_afterwards(requests, monkeypatch):

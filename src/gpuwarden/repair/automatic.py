@@ -68,22 +68,16 @@ class AutoReset:
 
     def review(self) -> list[Gpu]:
         """List the GPUs that are to be reset, and have them fenced under --quarantine."""
-        context, limit = self._context, self._context.settings.auto_reset_limit
+        context = self._context
         self._note_issues()
         faulty = [gpu for gpu in context.monitor.gpus() if self._needs_reset(gpu)]
         self._cancelled |= {gpu.uuid for gpu, e in self._tracked.items() if e.has_left.is_set()}
         self._cancelled &= {uuid for uuid, _ in self._first_seen}
-        at_limit = [gpu for gpu in faulty if self._attempt_count(gpu) >= limit]
-        at_limit = [gpu for gpu in at_limit if gpu not in self._runner.gpus_under_way]
-        for gpu in (each for each in at_limit if each.uuid not in self._given_up):
-            self._on_limit(
-                f"{gpu.title} needs a reset, but has reached its limit of {limit} automatic resets "
-                "a day; have it checked, or run 'gpuwarden reset'"
-            )
-        self._given_up.clear()
-        self._given_up.update(gpu.uuid for gpu in at_limit)
+        at_limit = [gpu for gpu in faulty if self._is_at_limit(gpu)]
+        # An operator's repair may still cure one.
+        self._give_up_on([gpu for gpu in at_limit if gpu not in self._runner.gpus_under_way])
         wanted = [gpu for gpu in faulty if gpu not in at_limit and gpu.uuid not in self._cancelled]
-        wanted = [] if self._node_objection() else wanted
+        wanted = [] if self._node_blocker() else wanted
         if context.settings.quarantine:
             self._keeper.needs.awaiting_reset = wanted
         else:
@@ -114,6 +108,22 @@ class AutoReset:
         self.review()
         return wanted
 
+    def _is_at_limit(self, gpu: Gpu) -> bool:
+        """Whether the GPU's attempts of the last day are used up, and the last one has ended."""
+        is_trying = gpu in self._under_way and gpu in self._runner.gpus_under_way
+        return self._attempt_count(gpu) >= self._context.settings.auto_reset_limit and not is_trying
+
+    def _give_up_on(self, gpus: Sequence[Gpu]) -> None:
+        """Show just these GPUs as given up, and announce the new ones."""
+        limit = self._context.settings.auto_reset_limit
+        for gpu in (each for each in gpus if each.uuid not in self._given_up):
+            self._on_limit(
+                f"{gpu.title} needs a reset, but has reached its limit of {limit} automatic resets "
+                f"a day; have it checked, or run 'gpuwarden reset {gpu.index}'"
+            )
+        self._given_up.clear()
+        self._given_up.update(gpu.uuid for gpu in gpus)
+
     def _track(self, gpu: Gpu) -> None:
         context = self._context
         spec = RepairSpec(
@@ -131,7 +141,7 @@ class AutoReset:
     def _why_unwanted(self, gpu: Gpu) -> str | None:
         if gpu.uuid in self._cancelled:
             return WAS_CANCELLED
-        if reason := self._node_objection():
+        if reason := self._node_blocker():
             return f"the node has {reason}"
         if self._needs_reset(gpu):
             return None
@@ -140,6 +150,7 @@ class AutoReset:
         return f"a reset does not cure {graver}" if graver else "it no longer needs a reset"
 
     def _note_issues(self) -> None:
+        """Note when each fatal issue was first seen, and forget those that have ended."""
         monitor, now = self._context.monitor, self._context.clock.now()
         self._first_seen = {
             (gpu.uuid, issue.reason): self._first_seen.get((gpu.uuid, issue.reason), now)
@@ -157,17 +168,19 @@ class AutoReset:
             for each in issues
         )
 
-    def _node_objection(self) -> str | None:
+    def _node_blocker(self) -> str | None:
+        """Name an issue of the node that stops automatic resets, if there is one."""
         issues = self._context.monitor.node_issues()
         return next((e.reason for e in issues if e.stops_auto_reset and e.action.is_fatal), None)
 
     async def _is_due(self, gpu: Gpu) -> bool:
+        """Whether to begin the reset now. If not, show what it waits for, and evict if allowed."""
         context, settings = self._context, self._context.settings
         devices = context.monitor.devices(gpu)
-        is_resting = context.clock.now() < self._paused_until.get(gpu.uuid, -math.inf)
+        is_too_soon = context.clock.now() < self._paused_until.get(gpu.uuid, -math.inf)
         if not settings.quarantine:
-            if is_resting or settings.auto_reset_evict or not holders(devices):
-                return not is_resting
+            if is_too_soon or settings.auto_reset_evict or not holders(devices):
+                return not is_too_soon
             # If no fence is needed, starting before the owners have left would gain nothing.
             if any([await fence.is_needed(Scope((gpu,))) for fence in context.fences]):
                 return True
@@ -182,7 +195,7 @@ class AutoReset:
             if settings.auto_reset_evict and not comparison.errors:
                 await self._evict(gpu)
         else:
-            return not is_resting
+            return not is_too_soon
         return False
 
     async def _evict(self, gpu: Gpu) -> None:
@@ -266,7 +279,7 @@ class AutoReset:
             self._wait_for(gpu, str(error), is_fenced=isinstance(error, NotIdleError))
         except (ActionError, InputError) as error:
             log.warning("%s is not reset automatically: %s", gpu.title, error)
-            self._rest(gpu, str(error))
+            self._wait_for_next_try(gpu, str(error))
         else:
             # A verdict that has ended and comes again is a new case.
             self._note_issues()
@@ -276,7 +289,7 @@ class AutoReset:
             pause = FAILURE_PAUSE if has_failed and not finished.succeeded else 0.0
             if has_tried or not pause or tracked.has_left.is_set():
                 self._end(gpu, finished, has_tried=has_tried)
-            self._rest(gpu, finished.message if pause else None)
+            self._wait_for_next_try(gpu, finished.message if pause else None)
         finally:
             tracked.end_attempt()
             self._under_way = []
@@ -290,7 +303,7 @@ class AutoReset:
         phase = tracked.phase_after(finished) if has_tried else Phase.CANCELLED
         tracked.finish(phase, finished.message)
 
-    def _rest(self, gpu: Gpu, failure: str | None) -> None:
+    def _wait_for_next_try(self, gpu: Gpu, failure: str | None) -> None:
         obstacle = f"its next try, since {failure}" if failure else None
         self._wait_for(gpu, obstacle if self._context.settings.quarantine else None)
         if obstacle and gpu in self.review():
