@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import json
 import logging
+import socket
+import struct
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -27,8 +29,15 @@ _REQUEST_TIMEOUT = 5.0
 _HEARTBEAT = 5.0
 _MAX_PUBLIC_CLIENTS = 32
 _IO_TIMEOUT = 5.0
+_UCRED = struct.Struct("iII")
+UNKNOWN_REQUEST = "the agent does not know this request; use its own release"
 
 _Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
+
+
+def peer_credentials(connection: socket.socket) -> tuple[int, int, int]:
+    """Return the PID, the user and the group of the process at the other end."""
+    return _UCRED.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size))
 
 
 class ControlConnection:
@@ -179,7 +188,7 @@ class ControlSocket:
         except asyncio.LimitOverrunError:
             return Refusal("the request is larger than 64 KiB; give fewer GPUs or entries")
         except (ValueError, RecursionError, EOFError):
-            return Refusal("the agent does not know this request; use its own release")
+            return Refusal(UNKNOWN_REQUEST)
         listening = asyncio.create_task(client.listen(reader))
         try:
             return await self._answer(request, client)

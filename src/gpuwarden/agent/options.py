@@ -57,7 +57,7 @@ def _issue_actions(given: str) -> dict[str, Action]:
 
 
 def _program(given: str) -> Path:
-    """It need not exist yet: one that cannot run is reported when it is needed."""
+    """Parse a program's path. One that cannot run is reported only when it is needed."""
     if "/" not in given.partition(" ")[0] or " -" in given:
         raise InputError(
             f"{quoted(given)} is not a program's path; put the command in a script, and give the "

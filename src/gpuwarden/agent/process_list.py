@@ -3,12 +3,12 @@
 import contextlib
 import os
 import socket
-import struct
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from gpuwarden.agent.control import peer_credentials
 from gpuwarden.agent.core import Agent
 from gpuwarden.base.threads import SerialIO
 from gpuwarden.host import process_details
@@ -44,13 +44,11 @@ class Peer(NamedTuple):
 
 
 def peer_of(connection: socket.socket) -> Peer:
-    def ask(option: int, size: int) -> bytes:
-        return connection.getsockopt(socket.SOL_SOCKET, option, size)
-
-    pid, uid, group = struct.unpack("iII", ask(socket.SO_PEERCRED, struct.calcsize("iII")))
+    pid, uid, group = peer_credentials(connection)
     groups = {group}
     with contextlib.suppress(OSError):  # there are too many
-        groups.update(memoryview(ask(_SO_PEERGROUPS, _GROUPS_SIZE)).cast("I"))
+        listed = connection.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, _GROUPS_SIZE)
+        groups.update(memoryview(listed).cast("I"))
     return Peer(pid, uid, frozenset(groups))
 
 

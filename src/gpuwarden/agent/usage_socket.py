@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import os
-import socket
-import struct
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -12,6 +10,7 @@ from collections.abc import Callable, Iterable
 import msgspec
 from msgspec.structs import replace
 
+from gpuwarden.agent.control import UNKNOWN_REQUEST, peer_credentials
 from gpuwarden.model.usage import UsageRecord
 from gpuwarden.usage.store import UsageStore, encode, explain
 from gpuwarden.usage.store_types import Answer, Question
@@ -21,8 +20,6 @@ _TIMEOUT = 5.0
 _MAX_CLIENTS, _MAX_CLIENTS_OF_USER = 16, 4
 # After an answer to an ordinary user, the next waits for so many times as long as it took.
 _REST, _LONGEST_REST = 3, 0.2
-# struct ucred: the PID, the user and the group.
-_CREDENTIALS = struct.Struct("iII")
 
 
 class UsageAnswers:
@@ -59,7 +56,7 @@ class UsageAnswers:
             line = await asyncio.wait_for(reader.readuntil(), _TIMEOUT)
             question = msgspec.json.decode(line, type=Question)
         except (ValueError, RecursionError, EOFError, asyncio.LimitOverrunError):
-            answer = Answer(refusal="the agent does not know this request; use its own release")
+            answer = Answer(refusal=UNKNOWN_REQUEST)
         else:
             answer = await (
                 self._answer(question) if only_uid is None else self._paced(question, only_uid)
@@ -90,6 +87,4 @@ class UsageAnswers:
 
 
 def _peer_uid(writer: asyncio.StreamWriter) -> int:
-    connection = writer.get_extra_info("socket")
-    found = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return int(_CREDENTIALS.unpack(found)[1])
+    return peer_credentials(writer.get_extra_info("socket"))[1]

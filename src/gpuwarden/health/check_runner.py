@@ -111,7 +111,7 @@ class CheckRunner(Generic[Subject, Stored]):
     def _run(
         self, subject: Subject, stored: Stored | None, now: float
     ) -> tuple[dict[str, Fault | None], str | None]:
-        """By reason, the fault or None. The reasons of a check that cannot tell are left out."""
+        """Return the fault or None of each reason whose check can tell, and any failure."""
         found: dict[str, Fault | None] = {}
         failure = None
         for check, reasons in self._checks:

@@ -21,14 +21,14 @@ class _Saved(Struct):
 
 
 class Loaded(NamedTuple):
-    """The file holds the state of this boot, or of an earlier one."""
+    """The state of this boot, and that of an earlier one if the file held that."""
 
     state: HealthState
     earlier_boot: HealthState | None = None
 
 
 def is_same_machine(boot_id: str, other: str) -> bool:
-    """A simulated machine's folder follows its boot id, and another folder is another machine."""
+    """Whether two boot ids are of one machine. That of a simulated one ends in its folder."""
     return boot_id.partition(" ")[2] == other.partition(" ")[2]
 
 
@@ -42,7 +42,7 @@ class HealthFile:
         self.lock = Lock(path)
 
     def load(self) -> Loaded:
-        """Raises OSError."""
+        """Read the stored state, which is empty without a file. Raises OSError."""
         saved = load(self.path, _Saved, _VERSION, _LOSS)
         if saved is None:
             return Loaded(HealthState())

@@ -35,7 +35,7 @@ _MAX_UNPLACED = 200
 _SAME_MOMENT = 2.0
 
 
-class Found(NamedTuple):
+class NewLines(NamedTuple):
     """What one look at the log has brought."""
 
     # Each XID with its GPU's UUID, and whether an earlier agent has counted it.
@@ -106,12 +106,12 @@ class KernelXids:
         self._held: list[Record] = []
         self._awaits_kernel = False
 
-    def read(self, known_buses: Collection[str] | None, *, at_once: bool = False) -> Found:
+    def read(self, known_buses: Collection[str] | None, *, at_once: bool = False) -> NewLines:
         """Return what is new. `at_once` does not wait for a slice's name.
 
         `known_buses` are those of all NVML's GPUs, or None while any is unknown.
         """
-        state, found = self._tracker.state, Found([], [], [])
+        state, found = self._tracker.state, NewLines([], [], [])
         ready = [*self._held, *self._new_records()]
         # A slice's XID waits for one more look: NVML's own event also says which slice has that id.
         of_slices = ((i, each) for i, each in enumerate(ready) if _names_slice(each))
@@ -187,7 +187,7 @@ class KernelXids:
         position = self._tracker.state.kernel_log_position
         return [each for each in records if position is None or each.position > position]
 
-    def _place(self, found: Found, known_buses: Collection[str] | None) -> None:
+    def _place(self, found: NewLines, known_buses: Collection[str] | None) -> None:
         """Match XIDs to watched GPUs. Others are kept while any GPU's bus id is unknown."""
         tracker, left = self._tracker, []
         uuids = {bus_of(each.gpu.pci_bus_id): each.gpu.uuid for each in tracker.gpus.values()}

@@ -156,7 +156,7 @@ class MissingGpus:
         return not self._wants_all and (entry is None or bool(entry.gpu.uuid))
 
     def _search_if_due(self, due: Mapping[str, float], now: float) -> None:
-        """An NVML session lists only the GPUs that there were when it began."""
+        """Have a new NVML session look, since each lists only the GPUs that it began with."""
         if due.keys() - self._due.keys():
             self._search_pause.reset()
             # The agent's first session has only just looked.

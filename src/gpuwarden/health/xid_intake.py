@@ -44,7 +44,7 @@ class XidIntake:
             self._take_xid(self._placed(xid), "nvml")
         self.log()
 
-    def take_lines(self, found: kernel_log.Found) -> None:
+    def take_lines(self, found: kernel_log.NewLines) -> None:
         for uuid, logged, is_counted in found.xids:
             self._take_logged_xid(uuid, logged, is_counted=is_counted)
         for logged in found.unlisted:

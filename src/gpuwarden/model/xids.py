@@ -110,7 +110,7 @@ def action_for_recovery(code: int) -> Action:
 
 
 def parse_action(text: str) -> Action:
-    """Raises InputError."""
+    """Parse the name of an action. Raises InputError."""
     word = text.strip().lower().replace("-", "_")
     if word not in list(Action):
         hint = did_you_mean(word, Action)

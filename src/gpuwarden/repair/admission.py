@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Admission:
-    """Its coroutines return what holds automation back, or None. They raise nothing."""
+    """Asks the pause switches and the limiters. Its coroutines raise nothing."""
 
     settings: RepairSettings
     limiters: Sequence[Limiter] = ()
@@ -24,6 +24,7 @@ class Admission:
     _has_warned: bool = False
 
     async def pause(self) -> HeldBack | None:
+        """Look at the switches. Return None only if automation may go on."""
         unknown = None
         for switch in self.switches:
             try:
@@ -36,7 +37,7 @@ class Admission:
         return unknown
 
     async def ask(self, scope: Scope) -> HeldBack | None:
-        """Take or keep a place within the limit, unless automation is paused."""
+        """Take or keep a place within the limit, or return what holds automation back."""
         if held_back := await self.pause():
             return held_back
         for limiter in self.limiters:

@@ -81,7 +81,7 @@ async def _restore_mode(repair: ActiveRepair, gpu: Gpu, setup: Setup) -> None:
     if setup.mig is None:
         return
     if (present := await read_setup(context.driver, gpu)).mig != setup.mig and repair.is_recovered:
-        await _spare_work(context, gpu, present, None)
+        await _check_unused(context, gpu, present, None)
     await set_mode(context, gpu, setup.mig)
     if setup.mig_pending == setup.mig != (await read_setup(context.driver, gpu)).mig_pending:
         await context.driver.do(op.SetMigMode(gpu, setup.mig))
@@ -107,14 +107,14 @@ async def _still_to_restore(context: RepairContext, gpu: Gpu, setup: Setup) -> S
     # One without a compute instance was left half made, and can have no work.
     extra = (e for e in present.instances if e.parts and not any(map(e.satisfies, setup.instances)))
     if starts := {each.start for each in extra}:
-        await _spare_work(context, gpu, present, starts)
+        await _check_unused(context, gpu, present, starts)
     # The settings are put back before the slices, so any that differs now is someone's choice.
     if setup.instances and has_layout(present, setup.mig, setup.instances):
         return replace(setup, power_limit=None)
     return setup
 
 
-async def _spare_work(
+async def _check_unused(
     context: RepairContext, gpu: Gpu, present: Setup, starts: Collection[int] | None
 ) -> None:
     """Raise unless the slices at `starts`, or else all of the GPU, are known to be free."""

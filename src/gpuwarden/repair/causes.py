@@ -12,7 +12,7 @@ _MAX_REASON = 240
 
 
 class Cause(NamedTuple):
-    """Without a GPU it concerns the whole node."""
+    """One reason for a fence. Without a GPU it concerns the whole node."""
 
     text: str
     gpu: Gpu | None = None

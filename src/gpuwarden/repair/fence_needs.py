@@ -46,7 +46,7 @@ def forgotten_by_plugin(context: RepairContext) -> list[Verdict]:
 
 @dataclass
 class FenceNeeds:
-    """The repairs note here what the journal does not say."""
+    """Lists the causes of fences. The repairs note here what the journal does not say."""
 
     context: RepairContext
     # True while another process may have a repair that this one's journal lacks.

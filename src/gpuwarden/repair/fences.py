@@ -101,7 +101,7 @@ class Rebooter(ABC):
 
     @abstractmethod
     async def request(self, reason: str) -> None:
-        """Raises RebootRefusedError too."""
+        """Ask for the reboot. Raises RebootRefusedError too."""
 
     async def withdraw(self) -> None:  # noqa: B027 (most reboots cannot be taken back)
         """Cancel the agent's own request, if it is still pending."""

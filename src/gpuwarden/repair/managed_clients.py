@@ -34,7 +34,7 @@ class Pause(ABC):
 
 
 class ManagedClients(ABC):
-    """The manager knows what is paused, so undoing it needs nothing from the journal."""
+    """One manager's clients. It knows what is paused, so resuming needs no journal."""
 
     # As in "the GPU Operator's clients".
     title: str

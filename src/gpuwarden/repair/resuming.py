@@ -25,7 +25,7 @@ def _uuids(verdicts: Iterable[Verdict]) -> set[str]:
 
 
 class ClientResumer:
-    """Its coroutines raise nothing.
+    """Ends the pause of the managed clients. Its coroutines raise nothing.
 
     A device plugin that starts anew offers every GPU. So before the clients are resumed, the
     unhealthy GPUs that it may have withdrawn are fenced, and noted in the journal to stay so.

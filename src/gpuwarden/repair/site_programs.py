@@ -29,7 +29,7 @@ async def run_site_program(
     timeout: float,
     inherited: Sequence[int] = (),
 ) -> None:
-    """Raises ProgramFailedError, or another ActionError if the program gave no answer."""
+    """Run a program. Raises ProgramFailedError, or another ActionError if it gave no answer."""
     shown = " ".join(map(str, command))
     try:
         status, output = await run_to_the_end(command, environ, timeout, inherited)

@@ -1,7 +1,7 @@
 """Refuses a repair after an upgrade in place, since its workers would be the new release."""
 
 import hashlib
-from pathlib import Path
+import os
 
 import gpuwarden
 from gpuwarden.base.errors import ActionError
@@ -21,6 +21,7 @@ class CodeCheck:
         self._digest: bytes | None = None
 
     async def note_installed(self) -> None:
+        """Take the digest to compare with, as soon as the files can be read."""
         while not self._digest:
             try:
                 self._digest = await in_thread(digest_of_code)
@@ -28,7 +29,7 @@ class CodeCheck:
                 await self._clock.sleep(_RETRY)
 
     async def __call__(self) -> None:
-        """Raises ActionError."""
+        """Raise ActionError if the files have changed, or cannot be read."""
         try:
             if self._digest and self._digest != await in_thread(digest_of_code, IO_TIMEOUT):
                 raise ActionError("gpuwarden was upgraded while this agent ran; restart the agent")
@@ -41,6 +42,9 @@ class CodeCheck:
 def digest_of_code() -> bytes:
     """Return a digest of the installed source files. It blocks, and raises OSError."""
     digest = hashlib.sha256()
-    for path in sorted(Path(gpuwarden.__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
+    for folder, folders, names in os.walk(gpuwarden.__path__[0]):
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        for name in sorted(each for each in names if each.endswith(".py")):
+            with open(f"{folder}/{name}", "rb", buffering=0) as file:  # noqa: PTH123 (Path is slow)
+                digest.update(file.readall())
     return digest.digest()

@@ -62,7 +62,7 @@ class LayoutMemory:
         self.due: dict[str, str] = {}
 
     async def load(self) -> None:
-        """Raises OSError."""
+        """Find the layouts that are due in this boot. Raises OSError."""
         gpus = (await self._io.run(self._read)).gpus
         self.due = {uuid: e.layout for uuid, e in gpus.items() if e.boot_id != self._boot_id}
 

@@ -223,7 +223,7 @@ class TrackedRepairs:
                 await self._save()
 
     async def _save(self) -> None:
-        """Raises ActionError."""
+        """Write the file if it differs. Raises ActionError."""
         self._is_unsaved.clear()
         if not self._is_open.is_set():
             raise ActionError(self.problem or f"{STOPPING}; try again")

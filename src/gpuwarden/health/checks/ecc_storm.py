@@ -8,9 +8,9 @@ from gpuwarden.model.checks import Check
 from gpuwarden.model.health import Action, Fault, GpuHealth, GpuState
 
 _FIELD = "DCGM_FI_DEV_ECC_SBE_VOL_TOTAL"
-_MOST_PER_SECOND = 100
+_MAX_PER_SECOND = 100
 # Fewer rises of the count are a burst, however large.
-_FEWEST_RISES = 3
+_MIN_RISES = 3
 # Bad memory has no errors while nothing reads it, so only this much work ends the issue.
 _CALM_WORK = 45.0
 _FAULT = Fault(
@@ -38,17 +38,17 @@ class _Errors:
             return
         if points:
             seconds = gpu.read_at - points[-1].at
-            if count - points[-1].value > _MOST_PER_SECOND * seconds:
+            if count - points[-1].value > _MAX_PER_SECOND * seconds:
                 self.calm = 0.0
             elif is_busy(gpu):  # one busy moment cannot vouch for a long gap
                 self.calm += min(seconds, LASTING)
         window.add(gpu.read_at, count)
-        is_fast = window.is_full and count - points[0].value > _MOST_PER_SECOND * window.span
+        is_fast = window.is_full and count - points[0].value > _MAX_PER_SECOND * window.span
         self.is_storm = is_fast and self._keeps_rising()
 
     def _keeps_rising(self) -> bool:
         rises = [later.value > earlier.value for earlier, later in pairwise(self.window.points)]
-        return sum(rises) >= min(_FEWEST_RISES, len(rises))
+        return sum(rises) >= min(_MIN_RISES, len(rises))
 
 
 class EccStormCheck(Check):

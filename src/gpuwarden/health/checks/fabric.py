@@ -74,7 +74,7 @@ class FabricCheck(Check):
 
 
 def _health_fault(mask: object, summary: object) -> Fault | None:
-    """The driver's summary decides what is unhealthy. Before R580 there is only the mask."""
+    """Judge a joined fabric by the driver's summary, or before R580 by the mask alone."""
     bits = mask if isinstance(mask, int) else 0
     # In these four bits, 1 is a correct configuration and each higher number a wrong one.
     is_broken = bits >> _BAD_ROUTE & 3 == 1 or bits >> 8 & 0xF > 1

@@ -59,7 +59,7 @@ class PcieWidthCheck(Check):
         return self._streaks.judge(gpu.gpu.uuid, fault, gpu.read_at)
 
     def _widest_seen(self, gpu: GpuState, stored: GpuHealth) -> int:
-        """A guest cannot see its slot, so it goes by this boot and by its like neighbours."""
+        """Return the widest link of this model in this boot, since a guest cannot see its slot."""
         widths = (e.values.get(_WIDTH) for e in self._gpus if e.gpu.model == gpu.gpu.model)
         known = [each for each in widths if isinstance(each, int)]
         stored.notes[_WIDEST] = max([stored.notes.get(_WIDEST, 0), *known])

@@ -101,7 +101,7 @@ class _Meter:
 
 
 def _may_save_power(gpu: GpuState) -> bool:
-    """A laptop shows the driver's thermal slowdown while it idles cold. It has no ECC."""
+    """Whether it may be a laptop's, which has no ECC and shows a thermal slowdown while idle."""
     return _ECC_ERRORS not in gpu.values and not is_busy(gpu)
 
 
@@ -151,7 +151,7 @@ class SlowdownCheck(Check):
 
 
 def create_checks() -> list[Check]:
-    """The software power cap has no check, since a GPU under full load is meant to reach it."""
+    """Create the checks. The software power cap has none, since a full load should reach it."""
     time = ThrottledTimeCheck()
     return [
         time,

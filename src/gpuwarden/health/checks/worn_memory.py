@@ -9,7 +9,7 @@ from gpuwarden.model.health import Action, Fault, GpuHealth, GpuState
 
 _RETIRED_CORRECTED, _RETIRED_UNCORRECTABLE = "DCGM_FI_DEV_RETIRED_SBE", "DCGM_FI_DEV_RETIRED_DBE"
 # The limits are DCGM's.
-_TOO_MANY_PAGES, _TOO_MANY_ROWS, _MOST_HARMLESS_PAGES = 63, 512, 15
+_TOO_MANY_PAGES, _TOO_MANY_ROWS, _MAX_HARMLESS_PAGES = 63, 512, 15
 
 _SRAM = Fault("sram_threshold", Action.REPLACE, "SRAM errors have passed NVIDIA's threshold")
 _UNREPAIRABLE = Fault("memory_unrepairable", Action.REPLACE, "The memory is damaged beyond repair")
@@ -50,7 +50,7 @@ class RetirementRateCheck(Check):
             # The monotonic clock is the same for every agent of one boot.
             is_soon = more > 1 or now - notes.get(_ROSE_AT, -math.inf) < WEEK
             notes[_ROSE_AT] = now
-            if is_soon and count > _MOST_HARMLESS_PAGES:
+            if is_soon and count > _MAX_HARMLESS_PAGES:
                 notes[_IS_FAST] = 1
         notes[_COUNT] = count
         return [_GROWING] if _IS_FAST in notes else []

@@ -207,7 +207,7 @@ async def _check_still_unused(repair: ActiveRepair) -> None:
 
 
 def _had_fabric(context: RepairContext, gpu: Gpu) -> bool:
-    """Whether it must join a fabric afterwards. On some machines no GPU ever does."""
+    """Whether the GPU must join a fabric afterwards. On some machines no GPU ever does."""
     monitor = context.monitor
     own = monitor.has_joined_fabric(gpu)
     of_all = set(map(monitor.has_joined_fabric, monitor.gpus()))

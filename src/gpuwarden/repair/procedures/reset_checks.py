@@ -34,7 +34,7 @@ async def check(plan: Plan, requester: Requester) -> None:
 
     def check_again() -> None:
         for gpu in targets.gpus:
-            for blocker in _beyond_a_reset(context, gpu, known):
+            for blocker in _incurable_issues(context, gpu, known):
                 raise StopError(Result.BLOCKED, blocker)
 
     plan.check_again = check_again
@@ -45,7 +45,7 @@ async def check(plan: Plan, requester: Requester) -> None:
     for gpu in targets.gpus:
         with plan.errors_as_blockers():
             targets.check_watched(gpu)
-            plan.blockers += _beyond_a_reset(context, gpu, known)
+            plan.blockers += _incurable_issues(context, gpu, known)
             setups[gpu] = setup = await targets.setup_to_restore(gpu)
             plan.summary += _describe(context, gpu, setup)
             if setup and setup.traits.is_guest:
@@ -76,7 +76,7 @@ def has_slices(setups: Mapping[Gpu, Setup | None]) -> bool:
     return any(setup is None or setup.instances for setup in setups.values())
 
 
-def _beyond_a_reset(context: RepairContext, gpu: Gpu, known: Container[object]) -> Iterator[str]:
+def _incurable_issues(context: RepairContext, gpu: Gpu, known: Container[object]) -> Iterator[str]:
     for issue in context.monitor.issues(gpu):
         lead = f"GPU {gpu.index} has {issue.reason}, which no reset can fix"
         if issue.action is Action.REBOOT:
