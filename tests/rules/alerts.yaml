@@ -109,6 +109,24 @@ tests:
               summary: "gpuwarden cannot tell who holds some GPUs on n: no_map"
               description: Reports leave out the use of these GPUs. Run 'gpuwarden doctor' on the node, or read the agent's log, for the cause and the remedy.
 
+  - name: DCGM pages only where it is the one source of the GPUs' values
+    interval: 1m
+    input_series:
+      - series: gpuwarden_source_up{node_name="only", source="dcgm"}
+        values: 0x6
+      - series: gpuwarden_source_up{node_name="beside", source="dcgm"}
+        values: 0x6
+      - series: gpuwarden_source_up{node_name="beside", source="nvml"}
+        values: 1x6
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: GpuwardenCannotReadGpus
+        exp_alerts:
+          - exp_labels: {severity: critical, node_name: only}
+            exp_annotations:
+              summary: gpuwarden cannot read the GPUs on only
+              description: The health of these GPUs is unknown. Run 'gpuwarden doctor' on the node, or read the agent's log, for the cause and the remedy.
+
   - name: a GPU that stays fenced pages, and one that is being repaired does not
     interval: 1m
     input_series:

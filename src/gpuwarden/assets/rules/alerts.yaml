@@ -124,8 +124,13 @@ groups:
           description: "If the GPU is at fault, GpuUnhealthy fires too. If it does not, check the application that was using the GPU."
           owners: *owners
 
+      # With --dcgm-only there is no source nvml, and DCGM reads the GPUs.
       - alert: GpuwardenCannotReadGpus
-        expr: max by (cluster, node_name) (gpuwarden_source_up{source="nvml"}) == 0
+        expr: |
+          (
+            max by (cluster, node_name) (gpuwarden_source_up{source="nvml"})
+            or max by (cluster, node_name) (gpuwarden_source_up{source="dcgm"})
+          ) == 0
         for: 5m
         labels:
           severity: critical
