@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from gpuwarden.base.sockets import short_address
 from gpuwarden.cli import health_check
+from gpuwarden.cli.health_line import health_line_of
 from gpuwarden.model.sample import Outage
-from gpuwarden.model.verdict import verdict_of
 from rigs.agent import COMMAND, TIMEOUT, environment, wait_for
 from rigs.api import FakeApi
 from rigs.health_scripts import install
@@ -31,7 +31,7 @@ def check(repair_node, *args, **variables):
 
 
 def said(node):
-    return str(verdict_of(node.agent.status()))
+    return str(health_line_of(node.agent.status()))
 
 
 @pytest.fixture
@@ -81,7 +81,7 @@ def test_an_unjudged_gpu_or_node_and_a_failed_repair_are_unknown(two):
         ({"gpus": (first, replace(second, fenced=True))}, "GPU 1 is still fenced"),
         ({"node_healthy": None}, "the health of the node itself is unknown"),
     ):
-        assert str(verdict_of(replace(status, **change))).startswith(f"UNKNOWN: {words}")
+        assert str(health_line_of(replace(status, **change))).startswith(f"UNKNOWN: {words}")
 
 
 def test_watching_only_slices_is_no_doubt(two):

@@ -282,6 +282,8 @@ def test_bad_input_asks_nothing(stand_in):
     assert "not NAME=VALUE" in complaint(url, "--label", 'a"}=b')
     assert "exclude each other" in complaint(url, "--json", "--csv")
     assert "NAMESPACE/NAME" in complaint(url, command=["pod", "web"])
+    assert "NAMESPACE/NAME" in complaint(url, command=["pod", "a/b/c"])
+    assert "out of range" in complaint(url, "--timeout", "2d")
     assert "empty" in complaint(url, command=["job", ""])
     assert "whole seconds" in complaint(url, "--step", "1.5s", command=["idle"])
     assert "shorter --step" in complaint(url, "--step", "2d", command=["idle"])

@@ -276,7 +276,7 @@ def test_a_steady_node_is_read_from_a_few_samples(report, monkeypatch):
 def test_the_scrapes_own_namespace_is_nobodys(report, prometheus):
     found = report("usage", "--by", "namespace")
     assert hours_of(found) == {"lab": 4, None: 1}
-    assert "k4 has too many teams" in found["notes"][1]
+    assert "too many teams on k4" in found["notes"][1]
     assert hours_of(report("usage", "--by", "namespace", "--label", "namespace=lab")) == {"lab": 4}
     with pytest.raises(InputError, match="has no usage"):
         invoke(prometheus, "usage", "--by", "model", "--label", "namespace=gpu-operator")

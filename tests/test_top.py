@@ -7,12 +7,14 @@ import subprocess
 import sys
 
 import pytest
+from msgspec.structs import replace
 from rich.cells import cell_len
 
 from gpuwarden.cli.driver_turns import turn_to_read
 from gpuwarden.cli.top_feed import Reading
 from gpuwarden.cli.top_screen import Page, Screen
 from gpuwarden.model.processes import ProcessList, ProcessStatus
+from gpuwarden.model.status import MissingGpuStatus
 from gpuwarden.sim import SimError
 from rigs.agent import TIMEOUT, environment, wait_for
 from rigs.scheduled import plugin
@@ -64,15 +66,15 @@ def test_a_full_node_fits_80x24_and_each_slice_can_be_reached(repair_node, work)
             *(rf"^{gpu} H100 80GB HBM3 .*/700 .* healthy" for gpu in range(7)),
             r"^7 H100 .* unhealthy",
             *(rf"^{name} .* 0-" for name in ("activity", "memory", "power")),
-            rf"^7/13 +{pid} .* 2\.0 GiB .* train$",
+            rf"^7\.13 +{pid} .* 2\.0 GiB .* train$",
             r"^! GPU 7: xid_48",
             r"To do: run 'gpuwarden reset 7'",
             "q quit",
         )
         terminal.press("2\x1b[F")
-        terminal.until(r"^  7/13 1g\.10gb +25% +2\.0/9\.8", "^GPU 7 slice 13", "^MIG-", "64 of 64")
+        terminal.until(r"^  7\.13 1g\.10gb +25% +2\.0/9\.8", "^GPU 7 slice 13", "^MIG-", "64 of 64")
         terminal.resize(130, 80)
-        terminal.until(r"^  0/7 +1g\.10gb", r"^  7/13 .*25%", without="of 64")
+        terminal.until(r"^  0\.7 +1g\.10gb", r"^  7\.13 .*25%", without="of 64")
         terminal.resize(20, 4)
         terminal.until(r"\A.*\n.*\n.*\nq quit")
         terminal.resize(80, 24)
@@ -231,6 +233,13 @@ def test_a_gpu_of_which_only_slices_are_watched_has_their_history_and_is_not_cal
     lines = "\n".join(drawn(node, Screen()))
     assert lines.startswith("node  1 health unknown")
     assert re.search(r"last 5 min\nactivity .*█.*\nmemory .*GiB *\npower +n/a", lines)
+
+
+def test_a_missing_gpu_is_explained_even_before_it_has_an_issue(two):
+    missing = MissingGpuStatus("00000000:DB:00.0", None, None, None, ())
+    status = replace(two.agent.status(with_history=True), missing_gpus=(missing,))
+    lines = Screen().lines(Reading(status, ProcessList()), 120, 30)
+    assert any("The kernel knows of this GPU" in each.plain for each in lines)
 
 
 def test_the_chosen_process_stays_chosen_while_others_come(two):

@@ -38,7 +38,7 @@ def _young_processes() -> Iterator[HostProcess]:
 
 
 def _is_young(pid: int) -> bool:
-    """Other users' processes never count, or they could delay root's commands."""
+    """Tell whether it has just started. Other users' do not count, or they could delay root."""
     found = identity_of(_PROC, pid)
     return found is not None and found.uid in (0, os.getuid()) and found.age < _LONGEST_START
 

@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 
 import click
 
-from gpuwarden.base.errors import InputError
-from gpuwarden.base.text import one_line
+from gpuwarden.base.durations import parse_duration
+from gpuwarden.base.errors import InputError, located
+from gpuwarden.base.text import one_line, quoted
 from gpuwarden.cli.completion import Completed
 
 FAILED = 1
@@ -33,6 +34,16 @@ def agent_flags(state_dir: str | None, config: str | None) -> dict[str, str]:
 def check_one_format(*, as_json: bool, as_csv: bool) -> None:
     if as_json and as_csv:
         raise InputError("--json and --csv exclude each other; choose one")
+
+
+def parse_timeout(text: str, *, longest: str) -> float:
+    """Return the seconds in the value of --timeout. Raises InputError."""
+    with located("--timeout"):
+        if not 0 < (seconds := parse_duration(text)) <= parse_duration(longest):
+            raise InputError(
+                f"{quoted(text)} is out of range; give more than 0s, and up to {longest}"
+            )
+    return seconds
 
 
 def as_text(names: Sequence[str]) -> tuple[str, ...]:

@@ -8,18 +8,16 @@ from collections.abc import Iterator
 
 import click
 
-from gpuwarden.base.durations import parse_duration
-from gpuwarden.base.errors import ActionError, InputError, located
-from gpuwarden.base.text import brief, one_line, quoted
-from gpuwarden.cli.arguments import agent_options
+from gpuwarden.base.errors import ActionError, InputError
+from gpuwarden.base.text import brief, one_line
+from gpuwarden.cli.arguments import agent_options, parse_timeout
 from gpuwarden.cli.client import Client
+from gpuwarden.cli.health_line import ExitStatus, HealthLine, health_line_of, is_under_repair
 from gpuwarden.model.control import ShownStatus, ShowStatus
-from gpuwarden.model.verdict import Outcome, Verdict, is_under_repair, verdict_of
 
 # An agent that has just started, or has just ended a repair, soon knows more.
 _SETTLE_TIME = 3.0
 _RETRY_PAUSE = 0.25
-_MAX_TIMEOUT = 3600.0
 _EPILOG = """The exit status is 0 if nothing needs a reset, a reboot or a replacement, 1 if
 something does, and 2 if the command cannot tell.
 
@@ -44,49 +42,46 @@ def check(timeout: str, state_dir: str | None, config: str | None) -> None:
 
     The command asks the running agent. If none is running, it reads the GPUs directly.
     """
-    with located("--timeout"):
-        seconds = parse_duration(timeout)
-        if not 0 < seconds <= _MAX_TIMEOUT:
-            raise InputError(f"{quoted(timeout)} is out of range; give more than 0s, and up to 1h")
+    seconds = parse_timeout(timeout, longest="1h")
     late = f"there was no answer within {seconds:g} s; run 'gpuwarden doctor'"
-    verdict = Verdict(Outcome.UNKNOWN, late)
+    line = HealthLine(ExitStatus.UNKNOWN, late)
 
     def ask() -> None:
-        nonlocal verdict
-        for newest in _verdicts(state_dir, config):
-            verdict = newest
+        nonlocal line
+        for newest in _lines(state_dir, config):
+            line = newest
 
     # In a thread, since a stalled disk or driver can block any call.
     thread = threading.Thread(target=ask, daemon=True)
     with contextlib.suppress(RuntimeError):  # no thread can start
         thread.start()
         thread.join(seconds)
-    final = verdict
+    final = line
     # Click would turn a closed pipe into status 1, which drains a node.
     with contextlib.suppress(OSError):
         os.write(1, f"{one_line(str(final))}\n".encode())
-    raise SystemExit(final.outcome.value)
+    raise SystemExit(final.exit_status.value)
 
 
-def _verdicts(state_dir: str | None, config: str | None) -> Iterator[Verdict]:
-    """Yield verdicts until one is definite, or waiting is of no more use. It never raises."""
-    verdict = None
+def _lines(state_dir: str | None, config: str | None) -> Iterator[HealthLine]:
+    """Yield lines until one is definite, or waiting is of no more use. It never raises."""
+    line = None
     try:
         client = Client(state_dir, config, read_only=True, is_public=True)
         with client.with_or_without_agent():
             give_up = None
             while True:
                 status = client.ask(ShowStatus(), ShownStatus).status
-                yield (verdict := verdict_of(status))
+                yield (line := health_line_of(status))
                 if give_up is None or is_under_repair(status):
                     give_up = time.monotonic() + _SETTLE_TIME
-                if verdict.outcome is not Outcome.UNKNOWN or time.monotonic() > give_up:
+                if line.exit_status is not ExitStatus.UNKNOWN or time.monotonic() > give_up:
                     return
                 time.sleep(_RETRY_PAUSE)
     except Exception as error:
         # A failure to close the driver changes nothing about what was read.
-        if verdict is None or verdict.outcome is Outcome.UNKNOWN:
-            yield Verdict(Outcome.UNKNOWN, _explain(error))
+        if line is None or line.exit_status is ExitStatus.UNKNOWN:
+            yield HealthLine(ExitStatus.UNKNOWN, _explain(error))
 
 
 def _explain(error: Exception) -> str:

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from gpuwarden.base.errors import InputError
-from gpuwarden.cli.arguments import check_one_format, warn
+from gpuwarden.cli.arguments import check_one_format, parse_timeout, warn
 from gpuwarden.reports.access import load_access
 from gpuwarden.reports.period import Period, parse_period
 from gpuwarden.reports.promql import Selection, parse_labels
@@ -48,8 +48,8 @@ def report_command(since: str) -> Callable[[Callable[..., None]], click.Command]
         _connection("password-file", "FILE", "A file with that user's password.", type=_FILE),
         _connection("ca-file", "FILE", "The certificates to trust, as PEM.", type=_FILE),
         _connection("tenant", "ID", "The tenant, for Mimir or Cortex."),
-        _connection("timeout", "SECONDS", "How long to wait for each answer.",
-                    type=click.IntRange(1, 86_400), default=150, show_default=True),
+        _connection("timeout", "DURATION", "How long to wait for each answer.",
+                    default="150s", show_default=True),
     ]
     # fmt: on
     return click.command(params=options, epilog=_EPILOG)
@@ -61,7 +61,7 @@ def request(given: dict[str, Any]) -> Iterator[tuple[Server, Period, Selection]]
     check_one_format(as_json=given["as_json"], as_csv=given["as_csv"])
     names = ("token_file", "username", "password_file", "ca_file", "tenant")
     access = load_access(given["prometheus"], os.environ, **{name: given[name] for name in names})
-    server = Server(access, given["timeout"])
+    server = Server(access, parse_timeout(given["timeout"], longest="24h"))
     period = parse_period(given["since"], given["until"], time.time())
     try:
         with _progress_bar() as server.progress:

@@ -96,9 +96,8 @@ COMMANDS = (usage, idle)
 
 def _parse_step(text: str) -> int:
     with located("--step"):
-        seconds = parse_duration(text)
-    if seconds < 1 or seconds % 1:
-        raise InputError(f"--step: {quoted(text)} is not 1 or more whole seconds; write 30s or 5m")
+        if (seconds := parse_duration(text)) < 1 or seconds % 1:
+            raise InputError(f"{quoted(text)} is not 1 or more whole seconds; write 30s or 5m")
     return int(seconds)
 
 

@@ -71,7 +71,7 @@ def _read(agents_proc: Path, pid: int, started: float, uid: int | None) -> _Deta
 
 
 def device_of(process: ProcessStatus) -> str:
-    part = "" if process.instance_id is None else f"/{process.instance_id}"
+    part = "" if process.instance_id is None else f".{process.instance_id}"
     return f"{process.gpu}{part}"
 
 

@@ -48,7 +48,7 @@ def run(client: Client, *, is_ascii: bool) -> None:
 
 
 def _is_locale_utf8() -> bool:
-    """Python writes UTF-8 even under the C locale, and then sets LC_CTYPE to C.UTF-8 itself."""
+    """Tell whether the user's locale is UTF-8. Under C, Python itself sets LC_CTYPE to C.UTF-8."""
     given = {name: os.environ.get(name, "") for name in ("LC_ALL", "LC_CTYPE", "LANG")}
     if sys.flags.utf8_mode and given["LC_CTYPE"] == "C.UTF-8":
         del given["LC_CTYPE"]

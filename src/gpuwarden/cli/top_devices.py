@@ -37,6 +37,8 @@ _Values = Sequence[float | None]
 
 
 class DeviceRow(NamedTuple):
+    """A GPU, or with `part` one of its slices."""
+
     gpu: GpuStatus | MissingGpuStatus
     part: SliceStatus | None = None
 
@@ -78,7 +80,7 @@ class DeviceTable:
         return row(self._headings, self._widths, _RIGHT)
 
     def line(self, number: int, name_style: str) -> Text:
-        """Only the name takes the style, since a chart in reverse would stand on its head."""
+        """Return a row. Only its name takes the style, since reverse video inverts a chart."""
         name, *others = self._cells[number]
         name = fit(name, self._widths[0])
         name.stylize(name_style)
@@ -89,7 +91,7 @@ def _cells(device: DeviceRow, *, has_bars: bool) -> list[Text]:
     gpu, part = device
     number = name_of(gpu).removeprefix("GPU ")
     if part:
-        name = text(f"  {f'{number}/{part.instance_id}':<4} {part.profile}")
+        name = text(f"  {f'{number}.{part.instance_id}':<4} {part.profile}")
         figures = _figures(part, has_bars=has_bars)
         return [name, *figures, Text(), Text(), _phrase(_slice_state(part)), _owners(part)]
     model = (gpu.model or "").removeprefix("NVIDIA ")
@@ -119,7 +121,7 @@ def _slice_state(part: SliceStatus) -> words.Phrase:
         return words.Phrase("has issues", words.Severity.WARNING)
     if part.healthy:
         return words.Phrase("healthy", words.Severity.GOOD)
-    return words.Phrase("unknown", words.Severity.PLAIN)
+    return words.Phrase("health unknown", words.Severity.PLAIN)
 
 
 def _figures(device: DeviceStatus, *, has_bars: bool) -> tuple[Text, Text]:
@@ -157,7 +159,7 @@ def _owners_of_slices(gpu: GpuStatus) -> Text:
 
 
 def _sum(values: _Values) -> float | None:
-    """A sum with an unknown term is unknown."""
+    """Add up the values, or return None if any is unknown."""
     known = [each for each in values if each is not None]
     return sum(known) if len(known) == len(values) else None
 

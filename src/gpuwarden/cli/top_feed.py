@@ -35,6 +35,8 @@ _REPAIR = "another command has the GPUs, as for a repair; the values return when
 
 
 class Reading(NamedTuple):
+    """What one screen shows."""
+
     status: NodeStatus
     process_list: ProcessList
 

@@ -84,5 +84,5 @@ def _of_device(device: DeviceRow) -> Iterator[Advice]:
         yield from words.advice_on_device(device.part or gpu)
         yield from words.advice_on_unknown(device.part or gpu)
     else:
-        yield from words.advice_on_issues(gpu.issues)
+        yield from words.advice_on_missing(gpu)
     yield from (Advice(words.xid(each), "", Severity.PLAIN) for each in (device.part or gpu).xids)

@@ -64,6 +64,8 @@ class _Cursor:
 
 
 class Screen:
+    """Keeps the user's choices, and lays out the chosen page."""
+
     def __init__(self) -> None:
         self.page = Page.OVERVIEW
         self._filter = ""

@@ -8,29 +8,24 @@ from msgspec import Struct
 
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import quoted
-from gpuwarden.reports.period import Period, format_time, hours
+from gpuwarden.reports.period import HOUR, Period, format_time, hours
 from gpuwarden.reports.prices import Price, price_of
 from gpuwarden.reports.promql import JOB_FILES, KUBELET, SLURM, Selection
 from gpuwarden.reports.server import Server
 from gpuwarden.reports.team_counters import (
     START,
+    TEAMS,
     Amounts,
-    Counter,
     Growth,
     Node,
+    TeamCounter,
     can_select,
     read_growth,
 )
 from gpuwarden.reports.uncounted import stopped_nodes, uncounted_nodes
 
 # The labels of a row, and the sources that have them. A Slurm job in a pod is counted by both.
-GROUPINGS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
-    "account": (("account",), (SLURM,)),
-    "user": (("user",), (SLURM,)),
-    "partition": (("partition",), (SLURM,)),
-    "namespace": (("namespace",), (KUBELET,)),
-    "model": (("model", "source"), (SLURM, JOB_FILES, KUBELET)),
-}
+GROUPINGS = {**TEAMS, "model": (("model", "source"), (SLURM, JOB_FILES, KUBELET))}
 _NODES_NAMED = 3
 
 
@@ -68,6 +63,7 @@ class Bill(Struct):
 def bill(
     server: Server, by: str, period: Period, selection: Selection, prices: Sequence[Price]
 ) -> Bill:
+    """Add up the teams' counters for the period, in a row for each `by`. Raises InputError."""
     labels, sources = GROUPINGS[by]
     if not can_select(selection):
         raise InputError(
@@ -81,7 +77,7 @@ def bill(
         raise InputError(_why_empty(server, by, period, used))
     fitting = {model: price_of(model, prices) for model in sorted({e.model for e in billed})}
     rates = {model: each and each.amount for model, each in fitting.items()}
-    teams = defaultdict[tuple[str, ...], dict[Counter, Amounts]](dict)
+    teams = defaultdict[tuple[str, ...], dict[TeamCounter, Amounts]](dict)
     for key, amounts in billed.items():
         teams[tuple(getattr(key, name) for name in labels)][key] = amounts
     rows = [
@@ -101,7 +97,7 @@ def bill(
     return Bill("usage", by, start, end, rows, Figures(**total), rates, notes, server.warnings)
 
 
-def _by_model(counters: Mapping[Counter, Amounts]) -> dict[str, float]:
+def _by_model(counters: Mapping[TeamCounter, Amounts]) -> dict[str, float]:
     seconds = defaultdict[str, float](float)
     for key, amounts in counters.items():
         seconds[key.model] += amounts.held
@@ -109,11 +105,11 @@ def _by_model(counters: Mapping[Counter, Amounts]) -> dict[str, float]:
 
 
 def _figures(
-    counters: Mapping[Counter, Amounts], rates: Mapping[str, float | None]
+    counters: Mapping[TeamCounter, Amounts], rates: Mapping[str, float | None]
 ) -> dict[str, Any]:
     held, measured, busy, energy = Amounts.total(counters.values())
     costs = [
-        None if (rate := rates[model]) is None else rate * seconds / 3600
+        None if (rate := rates[model]) is None else rate * seconds / HOUR
         for model, seconds in _by_model(counters).items()
     ]
     return {
@@ -126,7 +122,7 @@ def _figures(
     }
 
 
-def _why_empty(server: Server, by: str, period: Period, used: Mapping[Counter, Amounts]) -> str:
+def _why_empty(server: Server, by: str, period: Period, used: Mapping[TeamCounter, Amounts]) -> str:
     if used:
         fitting = (name for name, (_, of) in GROUPINGS.items() if any(e.source in of for e in used))
         return f"no {by} used a GPU from {period}, but others did; try --by {next(fitting)}"
@@ -137,11 +133,14 @@ def _why_empty(server: Server, by: str, period: Period, used: Mapping[Counter, A
 
 
 def _notes(
-    by: str, growth: Growth, billed: Mapping[Counter, Amounts], used: Mapping[Counter, Amounts]
+    by: str,
+    growth: Growth,
+    billed: Mapping[TeamCounter, Amounts],
+    used: Mapping[TeamCounter, Amounts],
 ) -> Iterator[str]:
     if left_out := sum(each.held for key, each in used.items() if key not in billed):
         yield (
-            f"Another {left_out / 3600:.2f} GPU-hours have no {by}, and are left out. "
+            f"Another {left_out / HOUR:.2f} GPU-hours have no {by}, and are left out. "
             "Use --by model to see all sources."
         )
     of_pods = {key.node for key in billed if key.source == KUBELET}
@@ -152,7 +151,7 @@ def _notes(
         )
     if crowded := sorted({key.node for key in billed if key.overflow and by != "model"}):
         yield (
-            f"Some hours have no {by}, because {_named(crowded)} has too many teams. "
+            f"Some hours have no {by}, because there are too many teams on {_named(crowded)}. "
             "'gpuwarden usage' on the node has their owners."
         )
     if cut := sorted(growth.cut_nodes):
@@ -167,7 +166,7 @@ def _notes(
         )
     unmetered = sum(each.held for each in billed.values() if each.energy is None)
     if unmetered and any(each.energy for each in billed.values()):
-        yield f"The energy leaves out {unmetered / 3600:.2f} GPU-hours, in which none was measured."
+        yield f"The energy leaves out {unmetered / HOUR:.2f} GPU-hours, in which none was measured."
 
 
 def _about_uncounted(nodes: Sequence[Node]) -> Iterator[str]:

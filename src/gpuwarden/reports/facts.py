@@ -5,13 +5,20 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from gpuwarden.reports.figures import Run
-from gpuwarden.reports.findings import Cause, DeviceFacts, Finding, Kind, findings_of, shortened
-from gpuwarden.reports.parts import Part, Seen
+from gpuwarden.reports.findings import (
+    MIN_COVERAGE,
+    MIN_MEASURED,
+    Cause,
+    DeviceFacts,
+    Finding,
+    Kind,
+    findings_of,
+    gravest_first,
+)
+from gpuwarden.reports.parts import Part, ScrapedDevice
 
 # Scrapes explain a node's activity if they miss at most this part of it.
 _UNEXPLAINED = 0.05
-# The evidence for calling devices unused that no scrape saw: seconds, and their part of the time.
-_MIN_MEASURED, _MIN_COVERAGE = 5, 0.9
 
 
 def findings_in(runs: Sequence[tuple[Run, Sequence[Part]]]) -> list[Finding]:
@@ -23,10 +30,7 @@ def findings_in(runs: Sequence[tuple[Run, Sequence[Part]]]) -> list[Finding]:
         names = [f"job {run.id}"] * has_jobs + [f"run {run.run}"] * has_reruns
         prefix = f"{', '.join(names).capitalize()}: " if names else ""
         found += [replace(each, text=prefix + each.text) for each in _of_run(run, parts)]
-    if len(runs) == 1:
-        return found
-    found.sort(key=lambda each: (list(Kind).index(each.kind), list(Cause).index(each.cause)))
-    return list(shortened(found))
+    return found if len(runs) == 1 else list(gravest_first(found))
 
 
 def _of_run(run: Run, parts: Sequence[Part]) -> Iterator[Finding]:
@@ -39,12 +43,12 @@ def _of_run(run: Run, parts: Sequence[Part]) -> Iterator[Finding]:
             caveat = " But scrapes can miss a brief peak of memory." if run.is_estimate else ""
             yield replace(each, text=each.text + caveat)
     for node in unseen:
-        needed = max(_MIN_MEASURED, node.held_seconds * _MIN_COVERAGE)
+        needed = max(MIN_MEASURED, node.held_seconds * MIN_COVERAGE)
         if node.mean_activity == 0 and node.activity_measured_seconds >= needed:
             yield Finding(Kind.UNUSED, Cause.PROGRAM, f"No GPU on {node.node_name} was used.")
 
 
-def _facts(part: Part, seen: Seen, is_running: bool) -> DeviceFacts:
+def _facts(part: Part, seen: ScrapedDevice, is_running: bool) -> DeviceFacts:
     row, whole = seen.row, part.whole
     gpu = row.gpu or seen.device[0]
     facts = DeviceFacts(

@@ -13,9 +13,9 @@ from gpuwarden.model.xids import rule_for
 from gpuwarden.reports.slices import smaller_slice
 
 # The evidence for a finding about activity: seconds measured, and their part of the time held.
-_MIN_MEASURED, _MIN_MEASURED_FOR_SLICE, _MIN_COVERAGE = 5.0, 10.0, 0.9
+MIN_MEASURED, _MIN_MEASURED_FOR_SLICE, MIN_COVERAGE = 5.0, 10.0, 0.9
 # This much is unmeasured at the ends of any hold, and is excused while half of it is measured.
-_USUAL_LOSS = 15.0
+USUAL_LOSS = 15.0
 # Rounding, and the driver's own work.
 _NOISE_SECONDS, _NOISE_ACTIVITY, _NOISE_BYTES = 0.5, 0.001, 128 * 2**20
 _MOSTLY_IDLE, _MIN_MEASURED_FOR_IDLE = 0.05, 60.0
@@ -81,7 +81,7 @@ class Cause(StrEnum):
 
 
 class Finding(Struct, frozen=True):
-    """The field names are the keys of the JSON."""
+    """One sentence about a job. The field names are the keys of the JSON."""
 
     kind: Kind
     cause: Cause
@@ -101,8 +101,7 @@ def findings_of(devices: Sequence[DeviceFacts]) -> list[Finding]:
         if not has_failed:
             # One process cannot use several slices as it does several GPUs.
             found += _waste(device, _name(device, has_nodes), is_alone=len(used) == 1)
-    found.sort(key=lambda e: (list(Kind).index(e.kind), list(Cause).index(e.cause)))
-    return list(shortened(found))
+    return list(gravest_first(found))
 
 
 def _faults(device: DeviceFacts, first_failure: float | None) -> Iterator[Finding]:
@@ -132,7 +131,7 @@ def _xid_finding(xid: RecordedXid, device: DeviceFacts, first_failure: float | N
     when = f" at {_moment(xid.at)}" if xid.at else ""
     if words := _PROGRAM_XIDS.get(xid.code):
         cause = Cause.UNKNOWN
-        if first_failure is not None and (not xid.at or first_failure <= xid.at + _USUAL_LOSS):
+        if first_failure is not None and (not xid.at or first_failure <= xid.at + USUAL_LOSS):
             blame = "which may have come from the hardware's failure"
         elif any(each.reason == "repeat_offender" for each in device.issues):
             blame = "on a GPU that keeps failing"
@@ -151,7 +150,7 @@ def _xid_finding(xid: RecordedXid, device: DeviceFacts, first_failure: float | N
 
 
 def _is_failure(code: int) -> bool:
-    """Judge by the built-in table, since a site's other remedy changes nothing about the cause."""
+    """Tell whether the XID is the GPU's fault. A site's own remedy does not change the cause."""
     return code in _HARDWARE_XIDS or rule_for(code, {}).action.needs_operator
 
 
@@ -167,14 +166,14 @@ def _cause_of_issue(issue: RecordedIssue) -> Cause:
 
 def _waste(device: DeviceFacts, name: str, *, is_alone: bool) -> Iterator[Finding]:
     activity, memory = device.activity, device.peak_memory_bytes
-    if activity is None or not _is_measured(device, _MIN_MEASURED):
+    if activity is None or not _is_measured(device, MIN_MEASURED):
         return
     so_far = " so far" if device.is_running else ""
     if _is_unused(device):
         text = f"{name} has not been used" if device.is_running else f"{name} was never used"
         has_memory = memory is not None and memory > _NOISE_BYTES
         text += f" for computing{so_far}" if has_memory else so_far
-        if device.held_seconds - device.measured_seconds > _USUAL_LOSS:
+        if device.held_seconds - device.measured_seconds > USUAL_LOSS:
             text += f" in the {_duration(device.measured_seconds)} in which it was measured"
         if memory and has_memory:
             text += f", though it held {format_size(memory)} of memory"
@@ -196,23 +195,23 @@ def _waste(device: DeviceFacts, name: str, *, is_alone: bool) -> Iterator[Findin
 
 def _is_measured(device: DeviceFacts, least: float) -> bool:
     held, measured = device.held_seconds, device.measured_seconds
-    needed = min(held * _MIN_COVERAGE, max(held - _USUAL_LOSS, held / 2))
+    needed = min(held * MIN_COVERAGE, max(held - USUAL_LOSS, held / 2))
     return measured >= max(least, needed)
 
 
 def _is_unused(device: DeviceFacts) -> bool:
     return (
         device.activity is not None
-        and _is_measured(device, _MIN_MEASURED)
+        and _is_measured(device, MIN_MEASURED)
         and device.activity <= min(_NOISE_ACTIVITY, _NOISE_SECONDS / device.measured_seconds)
     )
 
 
-def shortened(found: Sequence[Finding]) -> Iterator[Finding]:
-    """Keep the findings about a job of a thousand GPUs readable."""
+def gravest_first(found: Sequence[Finding]) -> Iterator[Finding]:
+    """Sort the findings, and keep only a few of each kind, since a job can have 1,000 GPUs."""
     totals = Counter((each.kind, each.cause) for each in found)
     seen = Counter[tuple[Kind, Cause]]()
-    for each in found:
+    for each in sorted(found, key=lambda e: (list(Kind).index(e.kind), list(Cause).index(e.cause))):
         key = each.kind, each.cause
         seen[key] += 1
         if seen[key] <= _MAX_OF_A_KIND or totals[key] == _MAX_OF_A_KIND + 1:

@@ -12,10 +12,10 @@ from gpuwarden.reports import parts, search, totals
 from gpuwarden.reports.figures import Accuracy, Run, total_of
 from gpuwarden.reports.listings import Listings
 from gpuwarden.reports.parts import Part
-from gpuwarden.reports.period import Period, format_time
+from gpuwarden.reports.period import HOUR, Period, format_time
 from gpuwarden.reports.promql import LONGEST_GAP
 from gpuwarden.reports.scrapes import Download, Piece, pieces
-from gpuwarden.reports.search import HOUR, Batch, Sighting
+from gpuwarden.reports.search import Batch, Sighting
 from gpuwarden.reports.server import Server
 from gpuwarden.reports.subjects import Member, Subject, member_of, slurm_id
 from gpuwarden.reports.totals import NodeTotals
@@ -32,6 +32,8 @@ _Plan = list[tuple[Batch, list[Piece]]]
 
 
 class Gathered(NamedTuple):
+    """All that the server has on the subject of a report."""
+
     parts: list[Part]
     lifetime: Period
     bars: int
@@ -45,7 +47,10 @@ class Gathered(NamedTuple):
 
 
 def gather(server: Server, subject: Subject, period: Period, *, by_device: bool) -> Gathered:
-    """Without `by_device`, fetch scrapes only where totals are missing. Raises InputError."""
+    """Fetch the subject's totals and scrapes, and join them. Raises InputError.
+
+    Without `by_device`, scrapes are fetched only where totals are missing.
+    """
     counted, cut = totals.find(server, subject, period)
     subject, seen = search.sightings(server, subject, period)
     uncounted = _uncounted(seen, counted, cut)
@@ -72,7 +77,7 @@ def gather(server: Server, subject: Subject, period: Period, *, by_device: bool)
     by_member: dict[Member, list[NodeTotals]] = defaultdict(list)
     for each in counted:
         by_member[each.place[0]].append(each)
-    devices: list[parts.Seen] = []
+    devices: list[parts.ScrapedDevice] = []
     for download in fetched:
         owners += download.owners
         for holding, scrapes in download.scrapes.items():

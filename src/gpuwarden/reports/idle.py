@@ -16,7 +16,14 @@ from gpuwarden.reports.idle_queries import Queries, queries
 from gpuwarden.reports.period import Period, format_time, hours
 from gpuwarden.reports.promql import JOB_FILES, KUBELET, SLURM, Selection, owner_label
 from gpuwarden.reports.server import Series, Server, in_parts
-from gpuwarden.reports.team_counters import Counter, Node, can_select, on_nodes, read_growth
+from gpuwarden.reports.team_counters import (
+    TEAMS,
+    Node,
+    TeamCounter,
+    can_select,
+    on_nodes,
+    read_growth,
+)
 from gpuwarden.reports.uncounted import uncounted_nodes
 
 # Multiples of the agent's usual interval, so that every step has equally many readings.
@@ -28,12 +35,9 @@ _MAX_STEPS = 1_000_000
 _Sums = dict[tuple[str, ...], float]
 
 # Labels and sources. Each reads only one scheduler, so that a Slurm job inside a pod counts once.
-GROUPINGS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+GROUPINGS = {
     "job": (("job_id", "user"), (SLURM, JOB_FILES)),
-    "user": (("user",), (SLURM,)),
-    "account": (("account",), (SLURM,)),
-    "partition": (("partition",), (SLURM,)),
-    "namespace": (("namespace",), (KUBELET,)),
+    **TEAMS,
     "pod": (("namespace", "pod"), (KUBELET,)),
 }
 
@@ -80,6 +84,7 @@ def idle_report(
     step: int | None,
     top: int | None,
 ) -> IdleReport:
+    """Rank the owners by their idle GPU-hours, and keep the `top` ones. Raises InputError."""
     if step is None:
         step = max((x for x in _STEPS if x * _ENOUGH_STEPS <= period.seconds), default=_STEPS[0])
     # Subqueries are evaluated at the multiples of their step.
@@ -97,7 +102,7 @@ def idle_report(
     labels, sources = GROUPINGS[by]
     held, measured, idle = seconds = _Seconds(*(defaultdict(float) for _ in range(3)))
     has_counters, parts = False, [(selection, steps)]
-    if set(labels) <= set(Counter._fields) and can_select(selection):
+    if set(labels) <= set(TeamCounter._fields) and can_select(selection):
         growth = read_growth(server, covered, selection)
         for counter, amounts in growth.amounts.items():
             if counter.source in sources and amounts.held:

@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from gpuwarden.reports import promql, search
-from gpuwarden.reports.period import Period
+from gpuwarden.reports import promql
+from gpuwarden.reports.period import HOUR, Period
 from gpuwarden.reports.promql import DEVICE, LONGEST_GAP, device_of, one_of, select
 from gpuwarden.reports.scrapes import Holding, Scrape, holders_of, own_figures
 from gpuwarden.reports.search import Sighting
@@ -13,7 +13,7 @@ from gpuwarden.reports.subjects import Subject
 
 _SAMPLES_AT_ONCE = 200_000
 # The server reads the devices' series for all of a part, even where no owner was listed.
-_LONGEST_PART = 24 * search.HOUR
+_LONGEST_PART = 24 * HOUR
 
 
 class Listings:
@@ -71,9 +71,9 @@ def _parts(seen: Sequence[Sighting]) -> Iterator[Period]:
     hours, count = list[int](), 0
     for hour in sorted(samples):
         if hours and (count + samples[hour] > _SAMPLES_AT_ONCE or hour - hours[0] >= _LONGEST_PART):
-            yield Period(hours[0] - search.HOUR, hours[-1])
+            yield Period(hours[0] - HOUR, hours[-1])
             hours, count = [], 0
         hours.append(hour)
         count += samples[hour]
     if hours:
-        yield Period(hours[0] - search.HOUR, hours[-1])
+        yield Period(hours[0] - HOUR, hours[-1])

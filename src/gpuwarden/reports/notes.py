@@ -4,14 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from gpuwarden.base.durations import format_duration
 from gpuwarden.reports.figures import Accuracy, DeviceUse
+from gpuwarden.reports.findings import USUAL_LOSS
 from gpuwarden.reports.gathering import Gathered
 from gpuwarden.reports.parts import Part
 from gpuwarden.reports.period import Period, format_time
 from gpuwarden.reports.promql import LONGEST_GAP
 from gpuwarden.reports.subjects import Subject, slurm_id
 
-# The agent's interval leaves a few seconds unmeasured at the ends of a hold. That gets no note.
-_USUAL_LOSS = 15
 _MAX_NAMES = 3
 
 
@@ -35,6 +34,7 @@ def on_sources(found: Gathered) -> Iterator[str]:
 
 
 def on_whole(subject: Subject, found: Gathered, period: Period) -> Iterator[str]:
+    """Say if the report may have only a part of its subject, or several of that name."""
     if any(not x.totals and x.period.start - period.start < LONGEST_GAP for x in found.parts):
         yield f"The {subject.kind} may have begun before this period. Try an earlier --since."
     for label in ("user", "pod_uid", "cluster"):
@@ -55,6 +55,7 @@ def on_whole(subject: Subject, found: Gathered, period: Period) -> Iterator[str]
 
 
 def on_nodes(found: Gathered) -> Iterator[str]:
+    """Say where a node has only totals or only scrapes, or where they were combined."""
     parts = found.parts
     if any(each.totals for each in parts) and (nodes := _nodes([x for x in parts if not x.totals])):
         yield f"The figures from {nodes} are estimates, since no totals cover that time."
@@ -84,6 +85,7 @@ def on_nodes(found: Gathered) -> Iterator[str]:
 
 
 def on_devices(devices: Sequence[DeviceUse]) -> Iterator[str]:
+    """Say which devices were held with gaps, or shared."""
     if count := sum(len(each.tenures) > 1 for each in devices):
         yield (
             f"There are gaps on {_some(count, len(devices))}, in which this owner did not hold the "
@@ -98,6 +100,7 @@ def on_devices(devices: Sequence[DeviceUse]) -> Iterator[str]:
 
 
 def on_unmeasured(parts: Sequence[Part]) -> Iterator[str]:
+    """Say for how long activity and energy were not measured, if that is longer than usual."""
     rows = [each.whole for each in parts]
     count = sum(len(each.rows) for each in parts)
     for what, figure, measured in (
@@ -108,7 +111,7 @@ def on_unmeasured(parts: Sequence[Part]) -> Iterator[str]:
             gap
             for part, seconds in zip(parts, measured, strict=True)
             if seconds is not None
-            and (gap := part.whole.held_seconds - seconds) > _USUAL_LOSS * len(part.whole.tenures)
+            and (gap := part.whole.held_seconds - seconds) > USUAL_LOSS * len(part.whole.tenures)
             for _ in part.rows
         ]
         if gaps:
@@ -118,7 +121,7 @@ def on_unmeasured(parts: Sequence[Part]) -> Iterator[str]:
                 f"The {figure} leaves that time out."
             )
     counted = [each.whole for each in parts if each.totals]
-    if any(x.held_seconds - x.activity_measured_seconds > _USUAL_LOSS for x in counted):
+    if any(x.held_seconds - x.activity_measured_seconds > USUAL_LOSS for x in counted):
         yield "If the agent was not running then, energy and peak memory leave that time out too."
 
 

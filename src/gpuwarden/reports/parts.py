@@ -21,7 +21,7 @@ _PAUSE_BETWEEN_RUNS = 60
 
 
 @dataclass
-class Seen:
+class ScrapedDevice:
     """What scrapes showed of one device, during one run."""
 
     member: Member
@@ -42,7 +42,7 @@ class Part:
     member: Member
     period: Period
     totals: NodeTotals | None
-    seen: list[Seen]
+    seen: list[ScrapedDevice]
     # The part as one row, and as the report shows it.
     whole: DeviceUse
     rows: list[DeviceUse]
@@ -54,7 +54,7 @@ def summarise(
     scrapes: Sequence[Scrape],
     totals: Sequence[NodeTotals],
     edges: Sequence[float],
-) -> Iterator[Seen]:
+) -> Iterator[ScrapedDevice]:
     """Divide one device's scrapes by run. `totals` are those of the same job or pod."""
     member, _ = holding
     groups: list[tuple[NodeTotals | None, list[Scrape]]] = []
@@ -73,9 +73,9 @@ def summarise(
         yield _seen(holding, counted, group, edges)
 
 
-def join(seen: Sequence[Seen], totals: Sequence[NodeTotals], bars: int) -> list[Part]:
+def join(seen: Sequence[ScrapedDevice], totals: Sequence[NodeTotals], bars: int) -> list[Part]:
     """Return the parts, each with the number of its run."""
-    covered: dict[int, list[Seen]] = defaultdict(list)
+    covered: dict[int, list[ScrapedDevice]] = defaultdict(list)
     by_member: dict[Member, list[Part]] = defaultdict(list)
     for each in seen:
         if each.totals:
@@ -105,7 +105,7 @@ def _covering(scrape: Scrape, totals: Sequence[NodeTotals]) -> NodeTotals | None
 
 def _seen(
     holding: Holding, totals: NodeTotals | None, scrapes: Sequence[Scrape], edges: Sequence[float]
-) -> Seen:
+) -> ScrapedDevice:
     def values_of(label: str) -> str | None:
         """List a label's values. There are several if an index or instance id was reused."""
         texts = dict.fromkeys(each.info.get(label) for each in scrapes)
@@ -131,19 +131,19 @@ def _seen(
         energy_joules=rounded(usage.joules, 1),
         energy_measured_seconds=round(usage.energy_seconds, 3),
         energy_is_estimate=bool(device[1]) or usage.shared_seconds > 0,
-        tenures=[_tenure(each) for each in usage.holds],
+        tenures=[_hold_period(each) for each in usage.holds],
         timeline=[rounded(each, 3) for each in timeline(usage.activity, edges)],
     )
     size = max((each.size for each in scrapes if each.size), default=None)
     # The activity of each scrape is too much to keep for every device of a large job.
     usage = usage._replace(activity=[])
-    return Seen(member, device, totals, row, usage, size, scrapes[0], scrapes[-1])
+    return ScrapedDevice(member, device, totals, row, usage, size, scrapes[0], scrapes[-1])
 
 
-def _counted_part(totals: NodeTotals, seen: list[Seen], bars: int) -> Part:
+def _counted_part(totals: NodeTotals, seen: list[ScrapedDevice], bars: int) -> Part:
     member, node_name = totals.place
     seconds, held = totals.period.seconds, totals.gpu_seconds
-    has_all = bool(seen) and _explain(seen, totals)
+    has_all = bool(seen) and _accounts_for(seen, totals)
     if has_all and held and all(each.size and not each.usage.is_shared for each in seen):
         # The owner may have given its devices up for a while.
         seconds = min(seconds, held / sum(each.size or 0 for each in seen))
@@ -162,31 +162,31 @@ def _counted_part(totals: NodeTotals, seen: list[Seen], bars: int) -> Part:
         energy_joules=rounded(totals.joules, 1),
         energy_measured_seconds=None,
         energy_is_estimate=totals.energy_is_estimate,
-        tenures=[_tenure(totals.period)],
+        tenures=[_hold_period(totals.period)],
         accuracy=Accuracy.EXACT if totals.is_complete else Accuracy.ESTIMATE,
     )
     rows = list(_divided(whole, seen)) if has_all and len(seen) > 1 else []
     return Part(member, totals.period, totals, seen, whole, rows or [whole], totals.run)
 
 
-def _explain(seen: Sequence[Seen], totals: NodeTotals) -> bool:
+def _accounts_for(seen: Sequence[ScrapedDevice], totals: NodeTotals) -> bool:
     """Tell whether these devices are enough for the GPU-seconds, or scrapes missed another."""
     most = sum(each.size or 1 for each in seen) * (totals.period.seconds + 2)
     return (totals.gpu_seconds or 0) <= most * 1.01
 
 
-def _divided(whole: DeviceUse, seen: Sequence[Seen]) -> Iterator[DeviceUse]:
+def _divided(whole: DeviceUse, seen: Sequence[ScrapedDevice]) -> Iterator[DeviceUse]:
     """Divide a node's hours and energy among its devices, unless scrapes say too little."""
     weights = [each.usage.weight or 0 for each in seen]
     watts = [(x.usage.joules or 0) / (x.usage.energy_seconds or 1) for x in seen]
     if not all(weights) or (whole.energy_joules is not None and not all(watts)):
         return
     for each, weight, power in zip(seen, weights, watts, strict=True):
-        hours, joules = whole.gpu_hours, whole.energy_joules
+        held, joules = whole.gpu_hours, whole.energy_joules
         yield replace(
             each.row,
             held_seconds=whole.held_seconds,
-            gpu_hours=hours and round(hours * weight / sum(weights), 6),
+            gpu_hours=held and round(held * weight / sum(weights), 6),
             energy_joules=joules and round(joules * power / sum(watts), 1),
             energy_measured_seconds=None,
             tenures=whole.tenures,
@@ -227,5 +227,5 @@ def _hours(seconds: float | None) -> float | None:
     return None if seconds is None else hours(seconds)
 
 
-def _tenure(period: Period) -> HoldPeriod:
+def _hold_period(period: Period) -> HoldPeriod:
     return HoldPeriod(*map(format_time, period))

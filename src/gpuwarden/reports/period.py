@@ -8,6 +8,8 @@ from gpuwarden.base.durations import parse_duration
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import quoted
 
+HOUR = 3600
+
 
 class Period(NamedTuple):
     """A span of time, in seconds since 1970."""
@@ -53,4 +55,4 @@ def parse_moment(flag: str, text: str, origin: float) -> float:
 
 def hours(seconds: float) -> float:
     """Convert to hours, as exact as the reports give them."""
-    return round(seconds / 3600, 6)
+    return round(seconds / HOUR, 6)

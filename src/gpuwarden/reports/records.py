@@ -7,6 +7,7 @@ from gpuwarden.model.owners import HOST, host_title
 from gpuwarden.model.usage import UsageRecord
 from gpuwarden.reports.figures import Total
 from gpuwarden.reports.findings import DeviceFacts, Finding, findings_of
+from gpuwarden.reports.period import HOUR
 from gpuwarden.reports.subjects import slurm_id
 
 # The agent's interval leaves a little unmeasured at the ends of any record.
@@ -54,7 +55,7 @@ def total_of(records: Sequence[UsageRecord]) -> Total:
     peaks = [each.peak_memory_bytes for each in records if each.peak_memory_bytes is not None]
     seconds = _sum(each.gpu_seconds for each in records)
     return Total(
-        gpu_hours=None if seconds is None else seconds / 3600,
+        gpu_hours=None if seconds is None else seconds / HOUR,
         mean_activity=min(1.0, busy / held) if held > 0 else None,
         peak_memory_bytes=max(peaks, default=None),
         energy_joules=_sum(each.energy_joules for each in records),

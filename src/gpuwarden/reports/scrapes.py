@@ -10,13 +10,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuwarden.reports import promql
-from gpuwarden.reports.period import Period
+from gpuwarden.reports.period import HOUR, Period
 from gpuwarden.reports.promql import DEVICE, SLURM, device_of, one_of, select
 from gpuwarden.reports.search import Batch
 from gpuwarden.reports.server import Series, Server
 from gpuwarden.reports.subjects import Member, Subject, member_of
 
-_LONGEST_PIECE = 3600
+_LONGEST_PIECE = HOUR
 # Shares are rounded, so that three thirds need not make 1.
 _FULL_SHARE = 0.999
 _OWNER_FAMILIES = (promql.OWNER, promql.OWNER_SHARE, promql.OWNER_MEMORY, promql.OWNER_UTILISATION)
@@ -75,6 +75,8 @@ class Piece(NamedTuple):
 
 
 def pieces(stretch: Period, skips: Iterable[Period]) -> Iterator[Piece]:
+    """Divide a stretch into its skips, and the pieces of up to an hour between them."""
+
     def divided(start: float, end: float) -> Iterator[Piece]:
         for count in range(math.floor((end - start) / _LONGEST_PIECE) + 1):
             first = start + count * _LONGEST_PIECE

@@ -8,12 +8,11 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from gpuwarden.reports import promql
-from gpuwarden.reports.period import Period
+from gpuwarden.reports.period import HOUR, Period
 from gpuwarden.reports.promql import DEVICE, Selection, one_of, select
 from gpuwarden.reports.server import Series, Server
 from gpuwarden.reports.subjects import Member, Subject, member_of
 
-HOUR = 3600
 _CELL = 600
 # Neighbouring cells overlap, so that no change can hide on the line between them.
 _CELL_WITH_OVERLAP = 780

@@ -15,8 +15,8 @@ from itertools import pairwise
 from statistics import median_low
 from typing import NamedTuple, Self
 
-from gpuwarden.reports.period import Period
-from gpuwarden.reports.promql import INFO, Selection, equal, one_of, owner_labels
+from gpuwarden.reports.period import HOUR, Period
+from gpuwarden.reports.promql import INFO, KUBELET, SLURM, Selection, equal, one_of, owner_labels
 from gpuwarden.reports.server import Server, TooMuchError
 
 START = "gpuwarden_usage_start_timestamp_seconds"
@@ -24,14 +24,20 @@ _HELD, _MEASURED, _BUSY, _ENERGY = _FAMILIES = tuple(
     f"gpuwarden_usage_{name}_total"
     for name in ("gpu_seconds", "measured_gpu_seconds", "busy_gpu_seconds", "energy_joules")
 )
-_HOUR = 3600
-_LOOK_PERIOD = 72 * _HOUR
+# For each kind of team, the labels that name one, and the sources that have them.
+TEAMS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "account": (("account",), (SLURM,)),
+    "user": (("user",), (SLURM,)),
+    "partition": (("partition",), (SLURM,)),
+    "namespace": (("namespace",), (KUBELET,)),
+}
+_LOOK_PERIOD = 72 * HOUR
 # A stretch this short is read in full, instead of searched for the edge of an outage.
-_SHORT = 3 * _HOUR
+_SHORT = 3 * HOUR
 # How far back to look for a node's last scrape before the period, in turn.
-_LOOKBACKS = (0, _HOUR, 6 * _HOUR, 48 * _HOUR, 14 * 24 * _HOUR)
+_LOOKBACKS = (0, HOUR, 6 * HOUR, 48 * HOUR, 14 * 24 * HOUR)
 # Longer than a server goes on showing a series's last sample.
-_LINGERED = "15m"
+_PAST_LOOKBACK = "15m"
 
 
 class Node(NamedTuple):
@@ -39,7 +45,7 @@ class Node(NamedTuple):
     name: str
 
 
-class Counter(NamedTuple):
+class TeamCounter(NamedTuple):
     """One team's counters on one node, from one start time on, whoever scraped them."""
 
     node: Node
@@ -97,18 +103,19 @@ class Amounts(NamedTuple):
 class Growth(NamedTuple):
     """What the counters counted in a period."""
 
-    amounts: dict[Counter, Amounts]
+    amounts: dict[TeamCounter, Amounts]
     # The nodes whose counters are older than the period, which the server's data is not.
     cut_nodes: set[Node]
     # False if the server has nothing from the two weeks before the period.
     has_history: bool
 
 
-_Values = dict[Counter, Amounts]
+_Values = dict[TeamCounter, Amounts]
 _Choose = Callable[[float, float], float]
 
 
 def read_growth(server: Server, period: Period, selection: Selection) -> Growth:
+    """Return what the chosen counters counted in the period. Raises InputError."""
     if selection.pod_labels:
         selection = selection.where(equal("overflow", ""))  # its namespace is the target's
     return _Reader(server, selection).growth(period)
@@ -157,11 +164,13 @@ def _joined(selections: Iterable[Selection]) -> Selection:
     return Selection(tuple(choice for each in selections for choice in each.choices))
 
 
-def _nodes(counters: Iterable[Counter]) -> set[Node]:
+def _nodes(counters: Iterable[TeamCounter]) -> set[Node]:
     return {each.node for each in counters}
 
 
-def _keep(values: _Values, more: Iterable[tuple[Counter, Amounts]], choose: _Choose = max) -> None:
+def _keep(
+    values: _Values, more: Iterable[tuple[TeamCounter, Amounts]], choose: _Choose = max
+) -> None:
     """Add `more` to `values`, and keep each counter's latest figures, or with `min` its first."""
     for counter, amounts in more:
         kept = values.get(counter)
@@ -179,9 +188,9 @@ class _Reader:
         self._server, self._selection = server, selection
         self._last: _Values = {}
         # The stretch in which each counter was first seen.
-        self._first_seen: dict[Counter, Period] = {}
+        self._first_seen: dict[TeamCounter, Period] = {}
         # The targets that served each counter. They tell machines of one name apart.
-        self._targets = defaultdict[Counter, set[int]](set)
+        self._targets = defaultdict[TeamCounter, set[int]](set)
 
     def growth(self, period: Period) -> Growth:
         count = math.ceil(period.seconds / _LOOK_PERIOD)
@@ -222,7 +231,7 @@ class _Reader:
         """Return the last values before `start`, by identity, and the nodes that have none."""
         before = _by_identity(first)
 
-        def older_than(time: float) -> list[Counter]:
+        def older_than(time: float) -> list[TeamCounter]:
             return [e for e in self._last if e.start < time and e.identity not in before]
 
         for near, far in pairwise(_LOOKBACKS):
@@ -264,7 +273,7 @@ class _Reader:
             # But with remote write, the energy can also be a scrape behind its start time.
             now, then = (
                 self._selection.query(START, each.format)
-                for each in ("{}", f"{{}} offset {_LINGERED}")
+                for each in ("{}", f"{{}} offset {_PAST_LOOKBACK}")
             )
             return f"{plain} and ({own} == {of_start} or {now} == {then})"
 
@@ -301,7 +310,7 @@ class _Reader:
             # They change at a start time, if the clocks agree. Halving in turn bounds the depth.
             cuts = [e for e in mixed.values() if guess and stretch.start + 1 < e < stretch.end - 1]
         except TooMuchError:
-            if stretch.seconds < _HOUR:
+            if stretch.seconds < HOUR:
                 raise
             found = {}
         for part in _split(stretch, median_low(cuts)) if cuts else _halves(stretch):
@@ -323,7 +332,7 @@ class _Reader:
         for key, start in starts.items():
             if key in held:
                 each = Amounts(held[key], measured.get(key, 0), busy.get(key, 0), energy.get(key))
-                counter = Counter.of(dict(key), start)
+                counter = TeamCounter.of(dict(key), start)
                 _keep(found, [(counter, each)], choose)
                 self._targets[counter].add(_target(key))
         return found
@@ -338,7 +347,7 @@ class _Reader:
 
 def _target(labels: Iterable[tuple[str, str]]) -> int:
     """Return a number that is the same for all counters from one target of the scrapes."""
-    own = Counter._fields[1:-1]
+    own = TeamCounter._fields[1:-1]
     return hash(frozenset(e for e in labels if e[0].removeprefix("exported_") not in own))
 
 

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 
-from gpuwarden.reports.period import Period
+from gpuwarden.reports.period import HOUR, Period
 from gpuwarden.reports.promql import OWNER, Selection, one_of
 from gpuwarden.reports.server import Series, Server, in_parts
 from gpuwarden.reports.team_counters import START, Growth, Node, node_of, off_nodes, on_nodes
 
 _NODES_AT_ONCE = 50
-_SECONDS_AT_ONCE = 3 * 86_400
+_SECONDS_AT_ONCE = 72 * HOUR
 # A counter may be made a little after its first owner is shown, and clocks differ.
 _SLACK = 60
 
@@ -34,7 +34,7 @@ def uncounted_nodes(
     start, end = math.ceil(period.start), math.floor(period.end)
     # An owner of the last moments may not have its counter yet.
     last = end - _SLACK if since else end
-    found = list(in_parts(without_counters, start + 1, last, _SECONDS_AT_ONCE, 3600))
+    found = list(in_parts(without_counters, start + 1, last, _SECONDS_AT_ONCE, HOUR))
     ends = {node: min(end, math.floor(time) - _SLACK) for node, time in since.items()}
     late = [
         present(on_nodes(owners, [node]), until - start, end - until)

@@ -49,7 +49,8 @@ class Usage(NamedTuple):
 
 
 def usage_of(scrapes: Sequence[Scrape]) -> Usage:
-    holds = holds_in(scrapes)
+    """Add up the scrapes of one device during one run, which are in the order of time."""
+    holds = _holds_in(scrapes)
     held = [(a, b.time - a.time) for hold in holds for a, b in pairwise(hold)]
     windows = [list(_windows(_own_readings(hold))) for hold in holds]
     energy = [each for of_hold in windows for each in _energy(of_hold)]
@@ -92,7 +93,7 @@ def timeline(activity: Sequence[Activity], edges: Sequence[float]) -> list[float
     return means
 
 
-def holds_in(scrapes: Sequence[Scrape]) -> list[list[Scrape]]:
+def _holds_in(scrapes: Sequence[Scrape]) -> list[list[Scrape]]:
     """Divide the scrapes into the unbroken periods in which the device was held."""
     holds: list[list[Scrape]] = []
     for scrape in scrapes:

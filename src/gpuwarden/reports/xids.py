@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 from gpuwarden.model.usage import RecordedXid
 from gpuwarden.reports import search
-from gpuwarden.reports.parts import Seen
-from gpuwarden.reports.period import Period
+from gpuwarden.reports.parts import ScrapedDevice
+from gpuwarden.reports.period import HOUR, Period
 from gpuwarden.reports.promql import LAST_XID, LONGEST_GAP, XIDS, device_of, one_of, select
-from gpuwarden.reports.search import HOUR
 from gpuwarden.reports.server import Series, Server
 
 _GPUS_AT_ONCE = 256
@@ -31,9 +30,9 @@ class _Event(NamedTuple):
     after: float
 
 
-def add_xids(server: Server, devices: Sequence[Seen], lifetime: Period) -> None:
+def add_xids(server: Server, devices: Sequence[ScrapedDevice], lifetime: Period) -> None:
     """Give each device its XIDs. One that names no slice concerns all slices of its GPU."""
-    by_gpu: dict[str, list[Seen]] = defaultdict(list)
+    by_gpu: dict[str, list[ScrapedDevice]] = defaultdict(list)
     for each in devices:
         by_gpu[each.device[0]].append(each)
     gpus = list(by_gpu)
@@ -44,7 +43,7 @@ def add_xids(server: Server, devices: Sequence[Seen], lifetime: Period) -> None:
                 each.xids = _own(each, sorted(events.values(), key=lambda event: event.at))
 
 
-def _periods(seen: Seen) -> list[Period]:
+def _periods(seen: ScrapedDevice) -> list[Period]:
     holds = list(seen.usage.holds)
     # An XID that ends a job mostly comes after the last scrape that lists the job.
     start, end = holds[0].start, seen.last.free_at or holds[-1].end
@@ -55,7 +54,7 @@ def _periods(seen: Seen) -> list[Period]:
     return holds
 
 
-def _own(seen: Seen, events: Sequence[_Event]) -> list[RecordedXid]:
+def _own(seen: ScrapedDevice, events: Sequence[_Event]) -> list[RecordedXid]:
     counts: dict[int, int] = defaultdict(int)
     first: dict[int, float] = {}
     for event in (each for each in events if each.instance_id in ("", seen.device[1])):
@@ -71,7 +70,7 @@ def _own(seen: Seen, events: Sequence[_Event]) -> list[RecordedXid]:
 
 
 def _fetch(
-    server: Server, held: dict[str, list[Seen]], lifetime: Period
+    server: Server, held: dict[str, list[ScrapedDevice]], lifetime: Period
 ) -> dict[str, dict[tuple[str, int, float], _Event]]:
     """Look for new XIDs hour by hour, and fetch the samples of only those hours."""
     selector = select(LAST_XID, one_of("UUID", held))

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
+from gpuwarden.model.diagnosis import SEE_DOCTOR
 from gpuwarden.model.status import GpuStatus, IssueStatus, NodeStatus
 from gpuwarden.model.status_words import sentence
 
-_SEE_DOCTOR = "run 'gpuwarden doctor'"
 
-
-class Outcome(IntEnum):
+class ExitStatus(IntEnum):
     """The name begins the line, and the value is the exit status."""
 
     OK = 0
@@ -18,21 +17,23 @@ class Outcome(IntEnum):
     UNKNOWN = 2
 
 
-class Verdict(NamedTuple):
-    outcome: Outcome
+class HealthLine(NamedTuple):
+    """What the command prints, and how it exits."""
+
+    exit_status: ExitStatus
     text: str
 
     def __str__(self) -> str:
-        return f"{self.outcome.name}: {self.text}"
+        return f"{self.exit_status.name}: {self.text}"
 
 
-def verdict_of(status: NodeStatus) -> Verdict:
-    """Judge the node. What is condemned outranks what is unknown."""
+def health_line_of(status: NodeStatus) -> HealthLine:
+    """Judge the node. What is unhealthy outranks what is unknown."""
     issues = _issues(status)
     if fatal := [each for each in issues if each.action.is_fatal]:
-        return Verdict(Outcome.UNHEALTHY, _gravest(fatal))
+        return HealthLine(ExitStatus.UNHEALTHY, _gravest(fatal))
     if doubt := _doubt(status):
-        return Verdict(Outcome.UNKNOWN, doubt)
+        return HealthLine(ExitStatus.UNKNOWN, doubt)
     count = sum(not gpu.passed_on for gpu in status.gpus)
     text = f"{count} {'GPU is' if count == 1 else 'GPUs are'} fit for work."
     if is_under_repair(status):
@@ -41,7 +42,7 @@ def verdict_of(status: NodeStatus) -> Verdict:
     of_missing = [each for gpu in status.missing_gpus for each in gpu.issues]
     if warnings := [each for each in issues if each.action.needs_operator or each in of_missing]:
         text += f" Warning: {_gravest(warnings)}"
-    return Verdict(Outcome.OK, text)
+    return HealthLine(ExitStatus.OK, text)
 
 
 def is_under_repair(status: NodeStatus) -> bool:
@@ -74,13 +75,13 @@ def _doubt(status: NodeStatus) -> str | None:
     cause = next((each.problem for each in sources if each.problem), None)
     if unknown:
         indexes = ", ".join(str(gpu.index) for gpu in unknown)
-        cause = unknown[0].problem or cause or _SEE_DOCTOR
+        cause = unknown[0].problem or cause or SEE_DOCTOR
         return f"the health of GPU {indexes} is unknown: {cause}"
     if not status.node_healthy:
-        return f"the health of the node itself is unknown: {cause or _SEE_DOCTOR}"
+        return f"the health of the node itself is unknown: {cause or SEE_DOCTOR}"
     for gpu in status.gpus:
         if gpu.fenced and not gpu.repair_step:
-            return f"GPU {gpu.index} is still fenced after a repair that failed; {_SEE_DOCTOR}"
+            return f"GPU {gpu.index} is still fenced after a repair that failed; {SEE_DOCTOR}"
         # An agent soon knows. The command alone would call the GPU fit every time.
         if gpu.suspected and not status.from_agent:
             return (
