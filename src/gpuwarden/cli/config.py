@@ -6,7 +6,7 @@ import click
 
 from gpuwarden.agent.options import CONFIG
 from gpuwarden.agent.settings import load_settings, validate_settings
-from gpuwarden.base.text import one_line
+from gpuwarden.base.text import counted, one_line
 from gpuwarden.cli.arguments import FAILED, json_option, printable
 from gpuwarden.cli.json_output import to_json
 from gpuwarden.cli.serve import flags_of, serve_options
@@ -66,7 +66,7 @@ def show_validation(found: Validation, path: str, *, as_json: bool) -> None:
         click.echo(to_json({"format_version": 1, "command": "config.validate", "data": data}))
     else:
         result = "invalid" if is_invalid else "valid"
-        counts = f"{_counted(found.errors, 'error')}, {_counted(found.warnings, 'warning')}"
+        counts = f"{counted(len(found.errors), 'error')}, {counted(len(found.warnings), 'warning')}"
         click.echo(f"{printable(path) or 'settings'}: {result} ({counts})", err=is_invalid)
         for level, text in findings:
             click.echo(f"{level:<8} {one_line(text)}", err=True)
@@ -76,7 +76,3 @@ def show_validation(found: Validation, path: str, *, as_json: bool) -> None:
         click.echo(f"Not checked: {left}", err=is_invalid)
     if is_invalid:
         raise SystemExit(FAILED)
-
-
-def _counted(findings: list[str], noun: str) -> str:
-    return f"1 {noun}" if len(findings) == 1 else f"{len(findings)} {noun}s"

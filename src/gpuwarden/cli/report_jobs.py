@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from gpuwarden.base.durations import format_duration
+from gpuwarden.base.text import first_few
 from gpuwarden.cli.arguments import say
 from gpuwarden.cli.report_output import (
     ESTIMATED_ENERGY,
@@ -76,7 +77,7 @@ def _print_runs(runs: Sequence[Run], total: Total) -> None:
             "Job": each.id or "",
             "Run": str(each.run) if has_reruns else "",
             "Name": each.job_name or "",
-            "Nodes": _nodes(each.nodes),
+            "Nodes": first_few(each.nodes, _MAX_NODES) or UNKNOWN,
             "Start": each.start,
             "End": "running" if each.is_running else each.end,
             "Held": format_duration(each.seconds),
@@ -132,12 +133,6 @@ def _print_notes(report: HoldingReport | JobList) -> None:
         say(ESTIMATED_ENERGY)
     for note in report.notes:
         say(note)
-
-
-def _nodes(names: Sequence[str]) -> str:
-    if len(names) > _MAX_NODES:
-        return f"{names[0]} and {len(names) - 1} more"
-    return ", ".join(names) or UNKNOWN
 
 
 def _device(use: DeviceUse) -> str:

@@ -8,7 +8,7 @@ import msgspec
 
 from gpuwarden.base.durations import format_duration, parse_duration
 from gpuwarden.base.errors import InputError, located
-from gpuwarden.base.text import quoted
+from gpuwarden.base.text import counted, quoted
 from gpuwarden.cli.arguments import say, warn
 from gpuwarden.cli.json_output import to_json
 from gpuwarden.cli.report_options import report_command, request
@@ -142,7 +142,7 @@ def _print_idle(report: IdleReport) -> None:
             "unless the device was idle throughout. For short jobs, try a shorter --step.",
         )
     if report.omitted:
-        say(f"{report.omitted} more owners are not shown. Raise --top to see them.")
+        say(f"Raise --top to see {counted(report.omitted, 'more owner')}.")
 
 
 def _owner_cells(owner: Mapping[str, str | None]) -> dict[str, str]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from rich.text import Text
 
+from gpuwarden.base.text import counted
 from gpuwarden.cli.arguments import can_draw
 from gpuwarden.cli.terminal import (
     STYLES,
@@ -155,7 +156,7 @@ def _owners(device: DeviceStatus) -> Text:
 def _owners_of_slices(gpu: GpuStatus) -> Text:
     count, allocated = len(gpu.slices), [each.allocated for each in gpu.slices]
     free = "" if None in allocated or not count else f", {allocated.count(False)} free"
-    return text(f"{count} {'slice' if count == 1 else 'slices'}{free}", "dim")
+    return text(counted(count, "slice") + free, "dim")
 
 
 def _sum(values: _Values) -> float | None:

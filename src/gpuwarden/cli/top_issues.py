@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.text import Text
 
+from gpuwarden.base.text import first_few
 from gpuwarden.cli.terminal import STYLES, hanging, text
 from gpuwarden.cli.top_devices import DeviceRow, device_rows, name_of, state_of
 from gpuwarden.model import status_words as words
@@ -42,7 +43,7 @@ def all_advice(status: NodeStatus, *, only_serious: bool) -> list[Advice]:
         if advice.severity in _SERIOUS or not only_serious:
             subjects.setdefault(advice, []).append(subject)
     found = [
-        advice._replace(text=f"{_joined(names)}: {advice.text}") if any(names) else advice
+        advice._replace(text=f"{first_few(names)}: {advice.text}") if any(names) else advice
         for advice, names in subjects.items()
     ]
     return sorted(found, key=lambda each: _GRAVEST_FIRST.index(each.severity))
@@ -53,10 +54,6 @@ def advice_lines(console: Console, advice: Advice) -> list[Text]:
     if advice.remedy:
         lines += hanging(console, "  To do: ", text(f"{advice.remedy}."))
     return lines
-
-
-def _joined(names: list[str]) -> str:
-    return ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} more"
 
 
 def _advice(status: NodeStatus) -> Iterator[tuple[str, Advice]]:

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from gpuwarden.base.errors import InputError
-from gpuwarden.base.text import quoted
+from gpuwarden.base.text import first_few, quoted
 from gpuwarden.reports.period import HOUR, Period, format_time, hours
 from gpuwarden.reports.prices import Price, price_of
 from gpuwarden.reports.promql import JOB_FILES, KUBELET, SLURM, Selection
@@ -26,7 +26,6 @@ from gpuwarden.reports.uncounted import stopped_nodes, uncounted_nodes
 
 # The labels of a row, and the sources that have them. A Slurm job in a pod is counted by both.
 GROUPINGS = {**TEAMS, "model": (("model", "source"), (SLURM, JOB_FILES, KUBELET))}
-_NODES_NAMED = 3
 
 
 class Figures(Struct):
@@ -186,6 +185,4 @@ def _about_prices(prices: Sequence[Price], fitting: Mapping[str, Price | None]) 
 
 
 def _named(nodes: Sequence[Node]) -> str:
-    names = ", ".join(each.name for each in nodes[:_NODES_NAMED])
-    more = len(nodes) - _NODES_NAMED
-    return f"{names} and {more} more nodes" if more > 0 else names
+    return first_few([each.name for each in nodes])

@@ -7,7 +7,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from gpuwarden.base.text import format_size
+from gpuwarden.base.text import counted, format_size
 from gpuwarden.model.usage import RecordedIssue, RecordedXid
 from gpuwarden.model.xids import rule_for
 from gpuwarden.reports.slices import smaller_slice
@@ -235,4 +235,4 @@ def _duration(seconds: float) -> str:
         return f"{seconds / 3600:.1f} hours"
     if seconds >= 120:
         return f"{seconds / 60:.0f} minutes"
-    return "1 second" if round(seconds) == 1 else f"{seconds:.0f} seconds"
+    return counted(round(seconds), "second")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from gpuwarden.base.durations import format_duration
+from gpuwarden.base.text import first_few
 from gpuwarden.reports.figures import Accuracy, DeviceUse
 from gpuwarden.reports.findings import USUAL_LOSS
 from gpuwarden.reports.gathering import Gathered
@@ -10,8 +11,6 @@ from gpuwarden.reports.parts import Part
 from gpuwarden.reports.period import Period, format_time
 from gpuwarden.reports.promql import LONGEST_GAP
 from gpuwarden.reports.subjects import Subject, slurm_id
-
-_MAX_NAMES = 3
 
 
 def on_sources(found: Gathered) -> Iterator[str]:
@@ -130,6 +129,4 @@ def _some(count: int, devices: int) -> str:
 
 
 def _nodes(parts: Sequence[Part]) -> str:
-    names = sorted({each.whole.node_name or "an unnamed node" for each in parts})
-    more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
-    return ", ".join(names[:_MAX_NAMES]) + more
+    return first_few(sorted({each.whole.node_name or "an unnamed node" for each in parts}))
