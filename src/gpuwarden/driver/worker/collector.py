@@ -279,6 +279,7 @@ class Collector:
             self._report(GpuReport(task.reader.gpu, Status.UNREADABLE, problem))
         elif overdue and not (outcome and outcome.status is Status.TIMED_OUT):
             self._report(task.silence())  # its values are old, and its errors may be the stall's
+            task.reader.wants_all = True  # it may have had a new setup, which is sent only once
         elif outcome:
             self._report(outcome)
         else:

@@ -54,7 +54,10 @@ class SetupReader:
     def read(
         self, power_limit: object, mig_modes: MigModes | None, *, layout_changed: bool
     ) -> Setup | None:
-        """Return the setup if it has changed. A new enforced `power_limit` prompts a reading."""
+        """Return the setup if it has changed, or if `layout_changed`.
+
+        A new enforced `power_limit` prompts a reading.
+        """
         last = self._last
         if not (layout_changed or power_limit != self._power_limit or self._clock() >= self._due):
             return None
@@ -69,7 +72,7 @@ class SetupReader:
             self._known.clear()
             if error.value != pynvml.NVML_ERROR_NO_PERMISSION:
                 self._due = -math.inf
-        return self._last if self._last != last else None
+        return self._last if layout_changed or self._last != last else None
 
 
 def read_setup(
