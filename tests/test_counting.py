@@ -617,6 +617,20 @@ def test_jobs_are_billed_in_full_after_the_clock_is_set_back(node, restarts):
     assert node.billed() == pytest.approx(14, abs=0.01)
 
 
+def test_no_job_is_billed_again_after_a_restart_under_a_clock_that_was_ahead(node):
+    node.start()
+    node.run(1)
+    job(node, 1, 5)
+    node.run(3)
+    for job_id, node.wall_step in ((2, 3600), (3, 0)):
+        node.run(1)
+        job(node, job_id, 5)
+        node.run(3)
+        node.start()
+        node.run(4)
+    assert (len(node.records()), node.billed()) == (3, 15)
+
+
 def test_an_agent_without_stored_counters_bills_nothing_from_before_its_start(node):
     node.submit(1)
     node.now += 1000

@@ -34,8 +34,14 @@ class EndedRuns:
         _, endings = self._runs.pop(key, (now, {}))
         self._runs[key] = now, endings | {ending.place: ending}
 
-    def since(self, wall: float) -> list[Ending]:
-        return [e for _, endings in self._runs.values() for e in endings.values() if e.end >= wall]
+    def since(self, wall: float, moment: float) -> list[Ending]:
+        """Return those that are recent by either clock, since the wall clock may be wrong."""
+        return [
+            each
+            for added_at, endings in self._runs.values()
+            for each in endings.values()
+            if each.end >= wall or added_at >= moment
+        ]
 
     def may_have(self, subject: Subject, run_id: str, end: float) -> bool:
         """Whether a run that has ended at `end` may have its records."""

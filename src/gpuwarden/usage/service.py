@@ -267,7 +267,9 @@ class UsageService(Output):
         bills_from = ledger.bills_from + ledger.offset
         notes = Notes(self._host.boot_id, ledger.offset, bills_from, self._counted_until, weights)
         notes.without_start = [each.record.id for each in ledger.open if not each.has_own_start]
-        notes.endings = ledger.ended.since(self._counted_until - _ENDINGS_STORED_FOR)
+        notes.endings = ledger.ended.since(
+            self._counted_until - _ENDINGS_STORED_FOR, now - _ENDINGS_STORED_FOR
+        )
         is_saved = False
         if self.store.is_loaded:
             with contextlib.suppress(OSError):  # the store's `problem` reports it
