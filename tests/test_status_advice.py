@@ -60,6 +60,15 @@ def test_a_repair_says_what_it_waits_for_and_only_a_failed_one_is_called_failed(
     assert "failed" not in advice()[0]
 
 
+def test_only_a_repair_has_the_series_that_a_failed_one_is_paged_for(two):
+    gpu, monitor = two.agent.snapshot.devices[0].gpu, two.agent.repairs._context.monitor
+    monitor.withhold_all(is_on=True)
+    assert two.cycle().find("gpuwarden_device_fenced") == []
+    assert all(each.fenced for each in two.agent.snapshot.devices)
+    monitor.show_waiting([gpu], "job 7 holds it")
+    assert [each.labels["gpu"] for each in two.cycle().find("gpuwarden_device_fenced")] == ["0"]
+
+
 @pytest.mark.parametrize(
     ("code", "hindrance", "remedy"),
     [

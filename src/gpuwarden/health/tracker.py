@@ -22,8 +22,8 @@ from gpuwarden.model.selector import Selector
 from gpuwarden.model.snapshot import Device
 from gpuwarden.model.xids import RECOVERY_XID
 
-# The holder of the fence of a GPU that is being repaired, and not only waiting for that.
-REPAIR = "repair"
+# The holders of the fence of a GPU that is being repaired, and of one that waits for that.
+REPAIR, WAITING = "repair", "waiting"
 # Of the wall clock.
 SMALLEST_STEP = 0.1
 
@@ -264,10 +264,12 @@ class HealthTracker:
         if self.check_failures and device.gpu in self.check_failures:
             is_known = False
         is_unhealthy = bool(issues) and any(issue.action.is_fatal for issue in issues)
-        fenced = bool(self.fences.get(uuid))
+        if holders := self.fences.get(uuid):
+            is_by_repair = REPAIR in holders or WAITING in holders
+            device = replace(device, fenced=True, is_fenced_by_repair=is_by_repair)
         if not self.is_restored:
             healthy = False if is_unhealthy else None
-            return replace(device, healthy=healthy, issues=issues, fenced=fenced)
+            return replace(device, healthy=healthy, issues=issues)
         xids = seen = xid_counts.counts_of(health, part, with_gpus=part is None or stands_for_gpu)
         xids_of_gpu = device.xids_of_gpu
         if stands_for_gpu:
@@ -281,7 +283,6 @@ class HealthTracker:
             xids=xids,
             xids_of_gpu=xids_of_gpu,
             figures=self._checks.figures(gpu) if gpu and device.up and not part else None,
-            fenced=fenced,
         )
 
     def _with_last_xid(self, device: Device, code: int | None) -> Readings:

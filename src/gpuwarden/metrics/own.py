@@ -146,7 +146,7 @@ DEVICE_METRICS: tuple[Metric[Device], ...] = (
            ("reason", "message")),
     Metric("gpuwarden_device_fenced",
            "1 while a waiting, running or failed repair keeps new work off the device.",
-           lambda device: 1 if device.fenced else None),
+           lambda device: 1 if device.is_fenced_by_repair else None),
 )
 
 FIGURE_METRICS: tuple[Metric[Figures], ...] = (

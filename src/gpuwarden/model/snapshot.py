@@ -25,7 +25,7 @@ class Device(Struct, frozen=True, gc=False):
     """A watched GPU or slice. Each stage of a cycle returns a copy with more fields filled in.
 
     1. `GpuTable.devices` sets the hardware: `gpu` to `read_at`, and `problem` to `is_passed_on`.
-    2. `HealthTracker.with_health` sets `healthy` to `fenced`, and adds the last XID to `readings`.
+    2. `HealthTracker.with_health` sets `healthy` to `is_fenced_by_repair`, and adds the last XID.
     3. `DcgmSource.profile` adds to `readings` and `busy_seconds`, on GPUs without GPM.
     4. `OwnerService.resolve` sets `owners` to `node_name`, `doubted_by` and `host_owners`.
 
@@ -63,6 +63,8 @@ class Device(Struct, frozen=True, gc=False):
     # On a GPU that is up.
     figures: Figures | None = None
     fenced: bool = False
+    # By a waiting, running or failed repair, and not only for a quarantine or a reboot.
+    is_fenced_by_repair: bool = False
     # The sources that cannot tell whether it is allocated.
     doubted_by: tuple[str, ...] = ()
     # Why its GPU is down, and whether that is partitioned.

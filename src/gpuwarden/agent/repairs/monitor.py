@@ -11,7 +11,7 @@ from gpuwarden.base.timeouts import up_to
 from gpuwarden.driver.process import START_LIMIT
 from gpuwarden.driver.supervisor import Supervisor
 from gpuwarden.health import interconnect as fabric
-from gpuwarden.health.tracker import REPAIR
+from gpuwarden.health.tracker import REPAIR, WAITING
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.fencing import FenceState, Verdict
 from gpuwarden.model.health import Issue
@@ -19,7 +19,7 @@ from gpuwarden.model.repairs import Stage
 from gpuwarden.model.setups import Setup
 from gpuwarden.model.snapshot import Device
 
-_WAITING, _REBOOT, _QUARANTINE = "waiting", "reboot", "quarantine"
+_REBOOT, _QUARANTINE = "reboot", "quarantine"
 _READ_TIMEOUT = _REFRESH_TIMEOUT = 5.0
 _CYCLE_TIMEOUT = 30.0
 
@@ -205,7 +205,7 @@ class RepairMonitor:
                 self._health.changed()
             if obstacle:
                 waiting[gpu.uuid] = obstacle
-            self._set_fence(gpu, _WAITING, is_on=obstacle is not None and is_fenced)
+            self._set_fence(gpu, WAITING, is_on=obstacle is not None and is_fenced)
 
     def show_reboot_waiting(self, obstacle: str | None) -> None:
         self._cycle.repairs.reboot_waiting = obstacle
