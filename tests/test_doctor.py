@@ -7,8 +7,11 @@ import stat
 
 import pytest
 
+from gpuwarden.agent.commands import _view_of
+from gpuwarden.doctor.health import about_gpus
 from gpuwarden.model import catalogue
 from gpuwarden.model.field import Retired
+from gpuwarden.model.repairs import Stage
 from rigs.agent import run, wait_for
 from rigs.api import FakeApi
 from rigs.scheduled import dra, plugin
@@ -168,6 +171,22 @@ def test_a_reset_is_no_problem(repair_node, has_agent):
         assert [repair_node.run(command).returncode for command in ("doctor", "status")] == [2, 2]
     gate.touch()
     assert reset.wait() == 0
+
+
+@pytest.mark.parametrize(("code", "remedy"), [(48, "wait until the repair"), (64, "replaced")])
+def test_it_advises_waiting_only_for_a_repair_that_can_help(two, code, remedy):
+    gpu, monitor = two.agent.snapshot.devices[0].gpu, two.agent.repairs._context.monitor
+
+    def advice():
+        two.cycle(2)
+        found = about_gpus(_view_of(two.agent, two.agent.status()))
+        return next(each.remedy for each in found if f"xid_{code}" in str(each.steps))
+
+    two.machine.fault("0", f"xid={code}")
+    monitor.show_waiting([gpu], "job 7 holds it")
+    assert remedy in advice()
+    monitor.show({gpu.uuid: Stage.RESTORE}, [gpu.uuid])
+    assert remedy in advice()
 
 
 def test_who_has_the_driver_open(repair_node):
