@@ -39,11 +39,12 @@ def list_processes(host_root: Path, simulation: Path | None) -> list[NamedProces
     except (OSError, ValueError):
         return []
     found = []
-    for process in (HostProcess(proc, pid) for pid in pids):
-        opened = (device_file.fullmatch(target) for target in _open_files(proc, process.pid))
+    for pid in pids:
+        opened = map(device_file.fullmatch, _open_files(proc, pid))
         minors = frozenset(int(each[1]) for each in opened if each)
         if only_users and not minors:
             continue
+        process = HostProcess(proc, pid)
         if not (minors and _is_ours_or_gone(process, ours)):
             found.append(_named(process, minors))
     return found
@@ -71,7 +72,7 @@ def _named(process: HostProcess, minors: frozenset[int]) -> NamedProcess:
 
 
 def _open_files(proc: Path, pid: int) -> Iterator[str]:
-    with contextlib.suppress(OSError), os.scandir(proc / str(pid) / "fd") as entries:
+    with contextlib.suppress(OSError), os.scandir(f"{proc}/{pid}/fd") as entries:
         for entry in entries:
             with contextlib.suppress(OSError):
                 yield os.readlink(entry.path)  # noqa: PTH115 (many thousands of times)
