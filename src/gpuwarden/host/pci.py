@@ -67,6 +67,15 @@ def slot_width(host_root: Path, bus_id: str) -> int | None:
         return None
 
 
+def numa_node(host_root: Path, bus_id: str) -> int | None:
+    """Read the NUMA node of a device. Returns None without NUMA."""
+    try:
+        node = int((folder_of(host_root, bus_id) / "numa_node").read_text())
+    except (OSError, ValueError):
+        return None
+    return node if node >= 0 else None
+
+
 def _nvidia_devices(host_root: Path, classes: tuple[str, ...]) -> Iterator[str]:
     """Yield the bus ids of NVIDIA's devices of these classes, in the order of the bus."""
     try:

@@ -90,15 +90,6 @@ def _parse_information(index: int, bus_id: str, text: str) -> Gpu:
     )
 
 
-def numa_node(host_root: Path, bus_id: str) -> int | None:
-    """Read the NUMA node of a GPU, given NVML's bus id. Returns None without NUMA."""
-    try:
-        node = int((pci.folder_of(host_root, bus_id) / "numa_node").read_text())
-    except (OSError, ValueError):
-        return None
-    return node if node >= 0 else None
-
-
 def mig_minors(host_root: Path) -> dict[str, int]:
     """Read the minor of each capability's device file, by a name such as gpu0/gi1/ci0/access."""
     text = _text(host_root / "proc/driver/nvidia-caps/mig-minors")

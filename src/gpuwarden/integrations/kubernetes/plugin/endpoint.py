@@ -18,7 +18,7 @@ from grpclib.server import Server
 from gpuwarden.base import sockets
 from gpuwarden.base.threads import SerialIO, explain_file_fault, is_file_fault
 from gpuwarden.base.timeouts import up_to
-from gpuwarden.host import procfs
+from gpuwarden.host import pci
 from gpuwarden.integrations.kubernetes import grpc_messages
 from gpuwarden.integrations.kubernetes.plugin.allocation import RefusedError, allocate
 from gpuwarden.integrations.kubernetes.plugin.messages import REGISTER, SERVICE, VERSION, api
@@ -155,7 +155,7 @@ class Endpoint:
         if new := bus_ids - self._numa_nodes.keys():
             with contextlib.suppress(OSError):
                 self._numa_nodes |= await self._sys_files.run(
-                    lambda: {each: procfs.numa_node(root, each) for each in new}
+                    lambda: {each: pci.numa_node(root, each) for each in new}
                 )
                 self.offer(self._offers)
 
