@@ -41,7 +41,7 @@ _TOOL_FOLDERS = [str(Path(__file__).resolve().parents[2] / name) for name in ("t
 # An interpreter reads these as it starts, so a fork cannot have other values than its parent.
 _START_VARIABLES = ("PYTHON", "LD_", "LANG", "LC_", "TZ")
 _UNSUPPORTED_OPTIONS = ("executable", "preexec_fn", "shell", "uid", "gid", "gids")
-_LATE_IMPORTS = ("lightkube", "httpcore2", "anyio._backends._asyncio", "charset_normalizer")
+_LATE_IMPORTS = ("httpcore2", "anyio._backends._asyncio", "charset_normalizer")
 _COMMAND_LINE_BYTES = 4096
 _PR_SET_CHILD_SUBREAPER = 36
 
