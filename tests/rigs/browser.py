@@ -13,6 +13,15 @@ from rigs.programs import needed
 
 # Whatever the browser would look up by itself goes nowhere.
 _OFFLINE = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+# The address bar's pages would take most of the CPU time. This replaces Playwright's own list, so
+# it repeats the features that change how a page is loaded, or that call a server.
+_UNUSED_FEATURES = (
+    *("WebUIOmniboxPopup", "WebUIOmniboxAimPopup", "AimEnabled", "LensOverlay", "MediaRouter"),
+    *("AvoidUnnecessaryBeforeUnloadCheckSync", "DestroyProfileOnBrowserClose", "PaintHolding"),
+    *("HttpsUpgrades", "HttpsFirstBalancedModeAutoEnable", "ThirdPartyStoragePartitioning"),
+    *("NetworkTimeServiceQuerying", "OptimizationHints", "PreconnectToSearch"),
+    "AvoidCorsURLLoaderRestartOnRedirect",
+)
 _PREFIX = "/nodes/a"
 
 
@@ -22,7 +31,7 @@ def running_chromium():
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(
             executable_path=program,
-            args=[_OFFLINE],
+            args=[_OFFLINE, f"--disable-features={','.join(_UNUSED_FEATURES)}"],
             ignore_default_args=["--disable-back-forward-cache"],
         )
         yield browser
