@@ -1,6 +1,8 @@
 import gc
+import os
 import signal
 import subprocess
+import tempfile
 
 import pytest
 from hypothesis import settings
@@ -17,6 +19,8 @@ from rigs.repair_node import InProcessNode, RepairNode
 from rigs.scheduled import ScheduledNode
 from rigs.slurm import SlurmNode
 
+_MEMORY = "/dev/shm"
+
 # Each of these has a make target of its own.
 collect_ignore = ["e2e", "fuzz", "soak"]
 
@@ -25,6 +29,14 @@ settings.load_profile("seeded")
 
 # A shell starts a background job with SIGINT ignored, and the tested commands would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_configure():
+    """Keep the tests' many small files in memory, unless TMPDIR says otherwise."""
+    if "TMPDIR" not in os.environ and os.access(_MEMORY, os.W_OK):
+        found = os.statvfs(_MEMORY)
+        if found.f_bavail * found.f_frsize > 2**31 and not found.f_flag & os.ST_NOEXEC:
+            os.environ["TMPDIR"] = tempfile.tempdir = _MEMORY
 
 
 @pytest.hookimpl(wrapper=True)

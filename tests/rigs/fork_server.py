@@ -25,6 +25,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from pathlib import Path
 from typing import NamedTuple
@@ -206,7 +207,7 @@ def _fork(launch, *, orphaned=False):
         if orphaned and os.fork():
             os._exit(0)
         while os.getppid() == parent:
-            os.sched_yield()
+            time.sleep(0.001)
         os.write(writer, b"%d" % os.getpid())
         _become(launch)
         os._exit(_run(launch.args))

@@ -1,6 +1,7 @@
 """The whole way of the data in one process, on a clock that only the test moves."""
 
 import asyncio
+import atexit
 import os
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -20,11 +21,27 @@ from gpuwarden.sim.nvml import Library
 from gpuwarden.sim.nvml.gpm import SampleBuffer
 from rigs.scrape import Scrape
 
+# A new loop for each call would cost as much as the rest of a cycle.
+_loop = asyncio.new_event_loop()
+atexit.register(_loop.close)
+
 
 def finish(coroutine):
-    """Runs it to its end, also from inside another event loop."""
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, coroutine).result()
+    """Run a coroutine to its end, also from inside another event loop."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, coroutine).result()
+    try:
+        return _loop.run_until_complete(coroutine)
+    finally:
+        for task in (left := asyncio.all_tasks(_loop)):
+            task.cancel()
+        if left:
+            _loop.run_until_complete(asyncio.wait(left))
 
 
 class Tap:

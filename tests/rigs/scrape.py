@@ -1,6 +1,7 @@
 """A scrape, as Prometheus's own parser reads it."""
 
 from functools import lru_cache
+from operator import itemgetter
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -14,14 +15,22 @@ def _parse_line(line):
 
 
 @lru_cache(maxsize=20_000)
-def _sample_and_identity(line):
-    series, _, value = line.rpartition(" ")
-    name, brace, labels = series.partition("{")
+def _series(text):
+    name, brace, labels = text.partition("{")
     # Each part is parsed by itself, since a device's series all have the same labels.
     named, labelled = _parse_line(f"{name} 0"), _parse_line(f"labels{brace}{labels} 0")
-    assert (named.timestamp, labelled.timestamp) == (None, None), line
-    sample = labelled._replace(name=named.name, value=_parse_line(f"value {value}").value)
-    return sample, (sample.name, frozenset(sample.labels.items()))
+    assert (named.timestamp, labelled.timestamp) == (None, None), text
+    return labelled._replace(name=named.name), repr((named.name, sorted(labelled.labels.items())))
+
+
+@lru_cache(maxsize=20_000)
+def _entry(line):
+    """Return a line's sample and a text that identifies its series, or None for a comment."""
+    if not line or line.startswith("#"):
+        return _parse_line(line)
+    series, _, value = line.rpartition(" ")
+    sample, identity = _series(series)
+    return sample._replace(value=_parse_line(f"value {value}").value), identity
 
 
 class Scrape:
@@ -29,26 +38,19 @@ class Scrape:
 
     def __init__(self, text):
         self.text = text
-        parsed = []
-        for line in text.split("\n"):
-            if line and not line.startswith("#"):
-                parsed.append(_sample_and_identity(line))
-            else:
-                _parse_line(line)
-        self.samples = [sample for sample, _ in parsed]
-        assert len({identity for _, identity in parsed}) == len(parsed), "a series appears twice"
+        entries = list(filter(None, map(_entry, text.split("\n"))))
+        self.samples = list(map(itemgetter(0), entries))
+        assert len(set(map(itemgetter(1), entries))) == len(entries), "a series appears twice"
 
     def find(self, name=None, gi=..., **labels):
         """Return the matching samples. `gi=None` means the GPU itself, without its slices."""
         if gi is not ...:
             labels["GPU_I_ID"] = gi
-        wanted = {key: None if value is None else str(value) for key, value in labels.items()}
-        return [
-            sample
-            for sample in self.samples
-            if name in (None, sample.name)
-            and all(sample.labels.get(key) == value for key, value in wanted.items())
-        ]
+        found = [each for each in self.samples if name is None or each.name == name]
+        for key, value in labels.items():
+            wanted = None if value is None else str(value)
+            found = [each for each in found if each.labels.get(key) == wanted]
+        return found
 
     def one(self, name, **labels):
         (sample,) = self.find(name, **labels)
@@ -73,6 +75,9 @@ class Scrape:
 
     def up(self, gpu):
         return self.value("gpuwarden_device_up", gpu=gpu, gi=None)
+
+    def source_up(self, source):
+        return self.value("gpuwarden_source_up", source=source)
 
     def dropped(self, reason):
         return self.value("gpuwarden_source_dropped_values_total", reason=reason)

@@ -1,12 +1,13 @@
 """The in-process node with Slurm's traces: cgroup files, and programs that print real records."""
 
-import asyncio
 import re
 import shutil
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 
 from gpuwarden.integrations.slurm.source import SlurmSource
+from rigs.node import finish
 from rigs.scheduled import ScheduledNode
 
 # What Slurm 22.05.8 and 26.05.3 printed on one node with four GPUs of four shards each.
@@ -35,6 +36,7 @@ cat "records/$4" 2>/dev/null || fail "slurm_load_jobs error: Invalid job id spec
 """
 
 
+@cache
 def captured(version):
     """Each job's record by its id."""
     text = (CAPTURES / version / "running.txt").read_text()
@@ -194,7 +196,7 @@ class SlurmNode(ScheduledNode):
 
     def poll(self):
         super().poll()
-        asyncio.run(self._poll())
+        finish(self._poll())
 
     async def _poll(self):
         if self.files:
