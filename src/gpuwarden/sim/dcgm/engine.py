@@ -127,7 +127,7 @@ class Engine:
             time.sleep(0.05)
         require(self.dcgm.mode != "stop" and self.dcgm.starts == self._starts, Status.NO_CONNECTION)
         now = self._clock()
-        if now >= self._looked_at + _EVENT_PERIOD:
+        if abs(now - self._looked_at) >= _EVENT_PERIOD:  # the wall clock may have been set back
             self._looked_at = now
             self._read_kernel_log()
             self.layout = self._discover() if self._calls_driver else self.layout
