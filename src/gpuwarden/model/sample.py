@@ -12,7 +12,7 @@ from gpuwarden.model.setups import Setup
 from gpuwarden.model.units import Drop
 
 NOT_SUPPORTED = "not supported by this GPU or driver"
-NO_GPM = "the GPU has no GPM, which came with Hopper"
+NO_GPM = "the GPU has no GPM, which NVML needs for profiling"
 NO_LINK_UP = "no NVLink of this GPU has been up"
 NO_PERMISSION = "not permitted to this user"
 HIDDEN = "it is hidden from the agent"
