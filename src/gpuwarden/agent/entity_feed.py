@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from msgspec.structs import replace
 
 from gpuwarden.agent.settings import Settings
+from gpuwarden.base.text import first_few
 from gpuwarden.base.timeouts import wait_event
 from gpuwarden.driver.process import Launcher
 from gpuwarden.integrations import EntityContext, EntityIntegration
@@ -139,8 +140,7 @@ class EntityFeed:
         for absence in readings.absences:
             explained.update(absence.fields)
             cause, _, remedy = absence.reason.partition("; ")
-            titles, more = absence.titles[:_MAX_TITLES], len(absence.titles) - _MAX_TITLES
-            where = ", ".join(titles) + (f" and {more} more" if more > 0 else "")
+            where = first_few(absence.titles, _MAX_TITLES)
             text = f"fields absent from {where} ({cause}): {self._names_of(absence.fields)}"
             yield Finding(Level.NOTE, Area.FIELDS, text, remedy or NO_ACTION)
         if not readings.problem and (rest := [e for e in self._periods if e not in explained]):

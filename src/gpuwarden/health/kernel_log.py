@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import re
 import time
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -21,6 +20,7 @@ from gpuwarden.health.kernel_lines import (
 )
 from gpuwarden.health.missing_gpus import bus_of
 from gpuwarden.health.tracker import HealthTracker
+from gpuwarden.host import procfs
 from gpuwarden.model.health import LoggedXid
 from gpuwarden.model.snapshot import SourceStatus
 
@@ -53,17 +53,13 @@ class KernelLog:
         self.path = host_root / "dev/kmsg"
         # Whether the last reading stopped short of the end.
         self.has_more = False
-        self._uptime = host_root / "proc/uptime"
+        self._host_root = host_root
         self.descriptor: int | None = None
         self._rest = b""
 
     def uptime(self) -> float | None:
         """Read the seconds since the boot, or return None if that fails."""
-        try:
-            found = re.match(rb"[0-9]{1,9}(?:\.[0-9]+)?(?!\S)", self._uptime.read_bytes())
-        except OSError:
-            return None
-        return float(found[0]) if found else None
+        return procfs.uptime(self._host_root)
 
     def read(self) -> list[Record]:
         """Return the next records, up to a limit after which `has_more` is set. Raises OSError."""
