@@ -1,16 +1,13 @@
 """Compares the server's CPU time for a month's bill of 1,000 GPUs with `report idle` for 8."""
 
 import json
-import os
 import subprocess
 import sys
-import tempfile
 import time
 from datetime import UTC, datetime
-from pathlib import Path
 
+from backfill import cpu_seconds, lines, prometheus_with
 from rigs.agent import COMMAND
-from rigs.prometheus import Prometheus
 
 HOUR, DAY = 3600, 86_400
 MONTH = 30 * DAY
@@ -23,9 +20,7 @@ BRIEF_NODES = 5
 
 
 def series(name, labels, times, value):
-    pairs = ",".join(f'{label}="{text}"' for label, text in labels.items())
-    head = f"gpuwarden_{name}{{{pairs}}}"
-    return "".join([f"{head} {value(at)} {START + at}\n" for at in times])
+    return lines(f"gpuwarden_{name}", labels, ((START + at, value(at)) for at in times))
 
 
 def counters(node, account, first, last, scrapes):
@@ -75,25 +70,13 @@ def one_node():
 
 def cost(history, kind):
     """Run a report on this history. Return its JSON, the server's CPU time and the wall time."""
-    with tempfile.TemporaryDirectory() as folder:
-        text = Path(folder, "history")
-        with text.open("w") as file:
-            file.writelines(history)
-            file.write("# EOF\n")
-        backfill = ["promtool", "tsdb", "create-blocks-from", "--max-block-duration=20000h"]
-        subprocess.run([*backfill, "-q", "openmetrics", text, f"{folder}/data"], check=True)
-        with Prometheus(Path(folder)) as server:
-
-            def used():
-                fields = Path(f"/proc/{server.process.pid}/stat").read_text().split()
-                return (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
-
-            since, until = (datetime.fromtimestamp(START + e, UTC).isoformat() for e in (0, MONTH))
-            command = [COMMAND, "report", kind, "--by", "account", "--json", "--since", since]
-            command += ["--until", until, "--prometheus", server.url]
-            before, began = used(), time.monotonic()
-            found = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-            return found, used() - before, time.monotonic() - began
+    with prometheus_with(history) as server:
+        since, until = (datetime.fromtimestamp(START + e, UTC).isoformat() for e in (0, MONTH))
+        command = [COMMAND, "report", kind, "--by", "account", "--json", "--since", since]
+        command += ["--until", until, "--prometheus", server.url]
+        before, began = cpu_seconds(server), time.monotonic()
+        found = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+        return found, cpu_seconds(server) - before, time.monotonic() - began
 
 
 def main():

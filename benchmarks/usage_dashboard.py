@@ -1,20 +1,16 @@
 """Prometheus's CPU time for the usage dashboard on a month of 1,000 GPUs, and for its rule."""
 
 import json
-import os
 import random
-import subprocess
 import sys
-import tempfile
 import time
 import urllib.parse
 import urllib.request
-from pathlib import Path
 
 import yaml
 
+from backfill import cpu_seconds, lines, prometheus_with
 from rigs.dashboards import FOLDER, queries
-from rigs.prometheus import Prometheus
 from timings import report
 
 HOUR, DAY, STEP = 3600, 86_400, 300
@@ -22,11 +18,6 @@ NOW = int(time.time()) // DAY * DAY
 BEGIN = NOW - 38 * DAY
 NODES, GPUS, TEAMS = 125, 8, 40
 FAMILIES = ("gpu_seconds", "measured_gpu_seconds", "busy_gpu_seconds", "energy_joules")
-
-
-def lines(name, labels, samples):
-    head = name + "{" + ",".join(f'{label}="{text}"' for label, text in labels.items()) + "}"
-    return "".join([f"{head} {value} {at}\n" for at, value in samples])
 
 
 def history():
@@ -52,19 +43,14 @@ def history():
                 yield lines(f"gpuwarden_usage_{name}", labels, scrapes)
 
 
-def cpu_time(server):
-    fields = Path(f"/proc/{server.process.pid}/stat").read_text().split()
-    return (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
-
-
 def timed(server, title, expr):
     form, seconds = urllib.parse.urlencode({"query": expr, "time": NOW}).encode(), []
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     for _ in range(3):
-        began = cpu_time(server)
+        began = cpu_seconds(server)
         with direct.open(f"{server.url}/api/v1/query", form, 120) as response:
             found = json.load(response)["data"]["result"]
-        seconds.append(cpu_time(server) - began)
+        seconds.append(cpu_seconds(server) - began)
     report(title, seconds)
     return sum(float(each["value"][1]) for each in found)
 
@@ -73,15 +59,9 @@ def main():
     groups = yaml.safe_load((FOLDER.parent / "rules/recording.yaml").read_text())["groups"]
     shown = queries({}, span=30 * DAY, dashboards=["usage"])
     column = next(each.expr for each in shown if (each.title, each.name) == ("Usage", "GPU-hours"))
-    with tempfile.TemporaryDirectory() as folder:
-        with (text := Path(folder, "history")).open("w") as file:
-            file.writelines(history())
-            file.write("# EOF\n")
-        backfill = ["promtool", "tsdb", "create-blocks-from", "--max-block-duration=20000h"]
-        subprocess.run([*backfill, "-q", "openmetrics", text, f"{folder}/data"], check=True)
-        with Prometheus(Path(folder)) as server:
-            hours = timed(server, "A month's GPU-hours by account", column)
-            timed(server, "The rule that reads them", f"count({groups[-1]['rules'][0]['expr']})")
+    with prometheus_with(history()) as server:
+        hours = timed(server, "A month's GPU-hours by account", column)
+        timed(server, "The rule that reads them", f"count({groups[-1]['rules'][0]['expr']})")
     truth = NODES * GPUS * 30 * 24
     print(f"{hours:,.1f} GPU-hours, of a true {truth:,}")
     return abs(hours - truth) > 0.1
