@@ -3,9 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -28,11 +28,13 @@ from gpuwarden.model.output import Output
 from gpuwarden.model.page import Body, Page
 from gpuwarden.model.repairs import RepairProgress
 from gpuwarden.model.sample import HIDDEN, Events, Message, Sample
-from gpuwarden.model.snapshot import Family, NodeVerdict, Snapshot, SourceStatus, with_failures
+from gpuwarden.model.snapshot import NodeVerdict, Snapshot, SourceStatus, with_failures
 from gpuwarden.owners.inventory import Inventory
 from gpuwarden.owners.origins import OriginTable
 from gpuwarden.owners.resolver import ProcessView
 from gpuwarden.owners.service import OwnerService
+
+_Item = TypeVar("_Item")
 
 
 class Outputs:
@@ -47,14 +49,9 @@ class Outputs:
             with self._tasks.isolated(output.name, "output"):
                 call(output)
 
-    def statuses(self) -> list[SourceStatus]:
-        found: list[SourceStatus] = []
-        self.tell(lambda each: found.extend(each.statuses()))
-        return found
-
-    def own_families(self) -> list[Family]:
-        found: list[Family] = []
-        self.tell(lambda each: found.extend(each.own_families()))
+    def collect(self, ask: Callable[[Output], Iterable[_Item]]) -> list[_Item]:
+        found: list[_Item] = []
+        self.tell(lambda each: found.extend(ask(each)))
         return found
 
     async def flush(self) -> None:
@@ -164,11 +161,11 @@ class Cycle:
 
     def publish(self, seen: Observation, of_repairs: Sequence[SourceStatus]) -> float:
         """Add the owners and render the metrics. Return when to publish again at the latest."""
-        now, owners = self.clock(), self.owners
+        now, owners, outputs = self.clock(), self.owners, self.outputs
         devices = owners.resolve(seen.inventory, seen.processes, now, seen.partly_read)
         name = owners.node_name or self.settings.node_name
-        families = (*owners.families(name), *self.outputs.own_families())
-        statuses = [*owners.statuses(), *self.outputs.statuses(), *of_repairs]
+        families = (*owners.families(name), *outputs.collect(lambda each: each.own_families()))
+        statuses = [*owners.statuses(), *outputs.collect(lambda each: each.statuses()), *of_repairs]
         statuses += self.dcgm.statuses() if self.dcgm else ()
         statuses += self.health.statuses()
         # The driver reports its own failures, and is up again with its next values.
@@ -187,7 +184,7 @@ class Cycle:
             not_ready="" if self.driver.is_released else seen.driver.problem,
             not_live=self._liveness_problem(seen.driver) or "",
         )
-        self.outputs.tell(lambda each: each.publish(snapshot, rendered))
+        outputs.tell(lambda each: each.publish(snapshot, rendered))
         self._condition_log.announce(self._notices(seen.driver), now, partial=not seen.driver.up)
         self._published.set()
         self._published.clear()

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from gpuwarden.base.backoff import Backoff
 from gpuwarden.base.threads import SerialIO
-from gpuwarden.driver.process import Launcher, WorkerGoneError, WorkerProcess
+from gpuwarden.driver.process import Launcher, OccasionalWorker, WorkerGoneError
 from gpuwarden.driver.protocol import ProbeConfig, ReadConfig
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import Status
@@ -83,18 +83,14 @@ class GpuResponses:
         return [each for each in self._latest.values() if self._selector.concerns(each.gpu)]
 
 
-class ProbeWorker:
+class ProbeWorker(OccasionalWorker):
     """Starts a second worker to see which GPUs answer a new NVML session."""
 
     def __init__(self, launcher: Launcher, reading: ReadConfig) -> None:
+        super().__init__(launcher)
         # It needs real readings: a lost GPU may still give its identity, from the driver's memory.
         fields = tuple(name for name in reading.fields if not catalogue.FIELDS[name].is_profiled)
-        self._launcher, self._reading = launcher, replace(reading, fields=fields)
-        self._last: WorkerProcess | None = None
-
-    @property
-    def is_running(self) -> bool:
-        return self._last is not None and not self._last.is_gone()
+        self._reading = replace(reading, fields=fields)
 
     async def probe(self, running: GpuResponses, timeout: float) -> set[str]:
         """Return the UUIDs that answer, or none while the last probe worker is still stuck."""
@@ -103,18 +99,15 @@ class ProbeWorker:
         responses = GpuResponses(self._reading.selector)
         config = ProbeConfig(self._reading, running.indexes(Status.SILENT, *TIMING_OUT))
         try:
-            with self._launcher.start(config) as self._last:
+            async with self._started(config) as worker:
                 # A GPU that has begun to hang would delay the result, so do not wait for all.
                 while not (responses.complete or responses.has_checked_all_down_in(running)):
-                    message = await self._last.receive(timeout)
+                    message = await worker.receive(timeout)
                     if not isinstance(message, Sample):
                         break
                     responses.note(message)
         except (OSError, WorkerGoneError):  # OSError includes TimeoutError
             return set()
-        finally:
-            if self._last:
-                await self._last.wait_until_gone(1)
         return responses.answering
 
 

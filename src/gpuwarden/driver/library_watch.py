@@ -12,13 +12,7 @@ from typing import NoReturn
 
 from gpuwarden.base.text_files import Stamp, stamp_of
 from gpuwarden.base.threads import SerialIO
-from gpuwarden.driver.process import (
-    KILL_TIMEOUT,
-    START_LIMIT,
-    Launcher,
-    WorkerGoneError,
-    WorkerProcess,
-)
+from gpuwarden.driver.process import START_LIMIT, Launcher, OccasionalWorker, WorkerGoneError
 from gpuwarden.driver.protocol import LibraryCheckConfig
 from gpuwarden.model.sample import Outage
 
@@ -28,22 +22,17 @@ _RECHECK_PERIOD = 60.0
 _IO_TIMEOUT = 1.0
 
 
-class LibraryWatch:
+class LibraryWatch(OccasionalWorker):
     """Knows whether the library on disk matches the kernel module."""
 
     def __init__(self, launcher: Launcher) -> None:
+        super().__init__(launcher)
         # None until a process has tried to start NVML.
         self.is_mismatched: bool | None = None
-        self._launcher = launcher
         self._io = SerialIO(_IO_TIMEOUT)
         # The files as they were before the last try, and when that was.
         self._stamps: Sequence[Stamp | None] | None = None
         self._tried_at = time.monotonic()
-        self._last: WorkerProcess | None = None
-
-    @property
-    def is_running(self) -> bool:
-        return self._last is not None and not self._last.is_gone()
 
     async def run(self) -> NoReturn:
         """Keep the answer true beside a worker that has just started. Cancel it for a reset."""
@@ -72,12 +61,9 @@ class LibraryWatch:
 
     async def _ask_new_process(self) -> bool:
         try:
-            with self._launcher.start(LibraryCheckConfig()) as self._last:
-                message = await self._last.receive(START_LIMIT)
+            async with self._started(LibraryCheckConfig()) as worker:
+                message = await worker.receive(START_LIMIT)
         except (OSError, WorkerGoneError):  # OSError includes TimeoutError
             return False
-        finally:
-            if self._last:
-                await self._last.wait_until_gone(KILL_TIMEOUT)
         self.is_mismatched = isinstance(message, Outage) and message.is_mismatch
         return True

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Self
 
@@ -224,6 +224,28 @@ class Launcher:
             return [self._simulation]
         search_path = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
         return [Path(each) for each in (*search_path, *_LIBRARY_FOLDERS)]
+
+
+class OccasionalWorker:
+    """Runs short-lived workers, and knows whether the last one is still stuck in the driver."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._last: WorkerProcess | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self._last is not None and not self._last.is_gone()
+
+    @contextlib.asynccontextmanager
+    async def _started(self, config: WorkerConfig) -> AsyncIterator[WorkerProcess]:
+        """Run a worker during the block, and then wait briefly for its end. Raises OSError."""
+        self._last = worker = self._launcher.start(config)
+        try:
+            with worker:
+                yield worker
+        finally:
+            await worker.wait_until_gone(KILL_TIMEOUT)
 
 
 class ChangeWorker:
