@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -27,6 +28,8 @@ from gpuwarden.usage.settings import UsageSettings
 from gpuwarden.usage.store import UsageStore
 from gpuwarden.usage.store_types import Stored
 from gpuwarden.usage.teams import Teams
+
+log = logging.getLogger(__name__)
 
 SAVE_PERIOD = 10.0
 _IDLE_SAVE_PERIOD = 300.0
@@ -197,6 +200,8 @@ class UsageService(Output):
 
     def _begin(self, stored: Stored, ended: Sequence[UsageRecord], *, is_marked: bool) -> None:
         host, notes = self._host, _notes_in(stored)
+        if stored.notes and not notes:
+            log.error("%s is partly damaged; the teams' counters begin again", self.store.path)
         now, wall = self._clock(), host.wall()
         is_same_boot = notes is not None and notes.boot_id == host.boot_id
         offset = notes.offset if notes and is_same_boot else wall - now
