@@ -76,11 +76,12 @@ dashboards: setup
 
 bench bench-slow: export PYTHONPATH := tests
 
-# The released commit has one dependency that .venv lacks.
+# The released commit has dependencies that .venv lacks.
 bench: setup .bench/.installed
 	released=$$(mktemp -d) && trap 'rm -rf "$$released"' EXIT && \
 	git archive $(RELEASED) | tar -x -C "$$released" && \
-	$(BIN)/pip install --quiet --disable-pip-version-check --target "$$released/src" httptools==0.9.0 && \
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --target "$$released/src" \
+	  httptools==0.9.0 lightkube==1.0.2 lightkube-models==1.37.0.8 && \
 	$(BIN)/python -m compileall -q "$$released/src" "$$released/tests" || exit; \
 	status=0; \
 	$(BIN)/python benchmarks/cycle.py "$$released" || status=1; \
