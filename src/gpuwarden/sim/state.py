@@ -294,7 +294,8 @@ class Store:
     @contextlib.contextmanager
     def changing(self, clock: Callable[[], float]) -> Iterator[State]:
         """Yield the state under the write lock, and save it unless the block raises."""
-        self.load()  # so that a missing machine is not reported as an unwritable folder
+        if not (self.folder / MACHINE_FILE).exists():
+            self.load()  # so that a missing machine is not reported as an unwritable folder
         with self.locked():
             state, now = self.load(), clock()
             for gpu in state.gpus:
