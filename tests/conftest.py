@@ -8,7 +8,8 @@ import pytest
 from hypothesis import settings
 
 from gpuwarden.sim.machine import Machine
-from rigs.agent import COMMAND, Agent
+from rigs.agent import COMMAND, starting_agents
+from rigs.api import cluster_for
 from rigs.faulty import Faults
 from rigs.fleet import FakeFleet
 from rigs.fork_server import forking
@@ -83,15 +84,8 @@ def machine(tmp_path):
 @pytest.fixture
 def serve(tmp_path, machine):
     """Starts agents, by default on `machine`, and stops them after the test."""
-    agents = []
-
-    def start(*args, **variables):
-        agents.append(Agent(tmp_path, *args, **{"GPUWARDEN_SIM": machine.folder} | variables))
-        return agents[-1]
-
-    yield start
-    for agent in agents:
-        agent.stop()
+    with starting_agents(tmp_path, allow_tracebacks=True, GPUWARDEN_SIM=machine.folder) as start:
+        yield start
 
 
 @pytest.fixture
@@ -152,6 +146,13 @@ def kubelet_pods(tmp_path):
     """A kubelet's socket, at `.socket`, that lists the pods which the test appends."""
     with listed_pods(tmp_path / "k.sock") as pods:
         yield pods
+
+
+@pytest.fixture
+def api(monkeypatch, fast_node, kubelet_pods):
+    """An API server and a kubelet, which the agents of `fast_node` use."""
+    with cluster_for(fast_node, kubelet_pods, monkeypatch) as api:
+        yield api
 
 
 @pytest.fixture

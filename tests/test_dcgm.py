@@ -46,10 +46,6 @@ def dropped(scrape, reason):
     return scrape.value("gpuwarden_source_dropped_values_total", source="dcgm", reason=reason)
 
 
-def is_up(scrape):
-    return scrape.value("gpuwarden_source_up", source="dcgm")
-
-
 def test_the_structs_have_the_documented_sizes_and_version_words():
     sizes = [ctypes.sizeof(each) for each in (abi.Pair, abi.Value, abi.Node, abi.MetricGroup)]
     assert sizes == [8, 4128, 164, 136]
@@ -164,7 +160,7 @@ def test_it_is_not_started_where_it_is_off_or_not_needed(serve, a100):
     for options in (("--dcgm", "off"), ("--devices", "g:2")):
         agent = serve(*options)
         scrape = agent.until(lambda found: found.activity(gpu=2) == 0)
-        assert (is_up(scrape), len(agent.children())) == (None, 1)
+        assert (scrape.source_up("dcgm"), len(agent.children())) == (None, 1)
         agent.stop()
 
 
@@ -182,7 +178,11 @@ def test_an_engine_in_trouble_costs_only_its_own_values(serve, a100, mode):
     scrape = agent.until(
         lambda found: found.activity(gi=a100.busy) is found.activity(gpu=0) is None
     )
-    assert (is_up(scrape), scrape.activity(gpu=2), scrape.up(1)) == (mode == "stall", 0, 1)
+    assert (scrape.source_up("dcgm"), scrape.activity(gpu=2), scrape.up(1)) == (
+        mode == "stall",
+        0,
+        1,
+    )
     assert (scrape.value(BUSY, gi=a100.busy), dropped(scrape, "stale") > 0) == (
         None,
         mode == "stall",
@@ -258,27 +258,29 @@ def test_with_a_remote_engine_everything_comes_from_it(exporter, a100, tmp_path)
     a100.fault("1", "lost")
     assert agent.until(lambda found: found.up(1) == 0).up(0) == 1
     a100.set_dcgm("stop")
-    agent.until(lambda found: not found.find("DCGM_FI_DEV_POWER_USAGE") and is_up(found) == 0)
+    agent.until(
+        lambda found: not found.find("DCGM_FI_DEV_POWER_USAGE") and found.source_up("dcgm") == 0
+    )
 
 
 def test_alone_an_xid_between_two_workers_is_counted_once(serve, machine):
     machine.create("h100", dcgm=True)
     agent = serve("--dcgm-only", *ENGINE)
 
-    def is_up(state):
+    def gpu_is_up(state):
         return lambda found: found.value("gpuwarden_device_up", gpu=0) == state
 
-    agent.until(is_up(1))
+    agent.until(gpu_is_up(1))
     for logs_xid in (True, False):
         machine.set_dcgm("stop")
-        agent.until(is_up(0))
+        agent.until(gpu_is_up(0))
         if logs_xid:
             bus = machine.describe()["gpus"][0]["pci_bus_id"][4:-2].lower()
             line = f"4,1,{round(time.monotonic() * 1e6)},-;NVRM: Xid (PCI:{bus}): 79, pid=1\n"
             (machine.folder / "kmsg").write_text(line)
         machine.set_dcgm("run")
         scrape = agent.until(
-            lambda found: is_up(1)(found) and found.value("DCGM_FI_DEV_XID_ERRORS", gpu=0) == 79
+            lambda found: gpu_is_up(1)(found) and found.value("DCGM_FI_DEV_XID_ERRORS", gpu=0) == 79
         )
         assert scrape.value("gpuwarden_xid_errors_total", xid=79) == 1
         assert issues(scrape, gpu=0) == [("xid_79", "reboot")]

@@ -24,10 +24,6 @@ def dcgm(node, monkeypatch):
     return DcgmNode(node, monkeypatch)
 
 
-def is_up(scrape):
-    return scrape.value("gpuwarden_source_up", source="dcgm")
-
-
 def healthy(scrape, gpu):
     return scrape.value("gpuwarden_device_healthy", gpu=gpu, gi=None)
 
@@ -41,7 +37,7 @@ def test_a_lost_gpu_is_down_and_unhealthy_until_it_returns(dcgm, version):
     scrape = dcgm.after(0.5)
     assert (scrape.up(0), healthy(scrape, 0), scrape.value(POWER, gpu=0)) == (0, 0, None)
     assert ("lost", "reboot") in issues(scrape, gpu=0)
-    assert (scrape.up(1), healthy(scrape, 1), is_up(scrape)) == (1, 1, 1)
+    assert (scrape.up(1), healthy(scrape, 1), scrape.source_up("dcgm")) == (1, 1, 1)
     dcgm.machine.fault("0", "none")
     scrape = dcgm.after(2)
     assert (scrape.up(0), scrape.value(POWER, gpu=0)) == (1, 70)
@@ -98,7 +94,7 @@ def test_the_xid_that_stops_a_host_engine_condemns_its_gpu_alone(dcgm, delay):
     dcgm.log_xid(0, 119)
     scrape = dcgm.after(3)
     assert (issues(scrape, gpu=0), issues(scrape, gpu=1)) == ([("xid_119", "reset")], [])
-    assert (is_up(scrape), scrape.find(POWER)) == (0, [])
+    assert (scrape.source_up("dcgm"), scrape.find(POWER)) == (0, [])
 
 
 @pytest.mark.parametrize("skew", [0, 7200, -7200])

@@ -9,6 +9,7 @@ from gpuwarden.dcgm_exporter import source
 from gpuwarden.dcgm_exporter.flags import parse_flags, warning_about_ignored
 from gpuwarden.dcgm_exporter.source import ExporterSource
 from rigs.agent import COMMAND, run, wait_for
+from rigs.settings import exporter_settings as settings
 from rigs.settings import kubernetes_of, web_of
 
 EXPORTER = (COMMAND, "dcgm-exporter")
@@ -67,10 +68,6 @@ debug_dump:
   max_total_bytes: 90000
   max_files: 3
 """
-
-
-def settings(*words, **environ):
-    return ExporterSource(parse_flags([*map(str, words)], environ), environ).first
 
 
 @pytest.fixture

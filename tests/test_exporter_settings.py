@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuwarden.base.errors import InputError
-from gpuwarden.dcgm_exporter.flags import FLAGS, SWITCH, parse_flags
-from gpuwarden.dcgm_exporter.source import ExporterSource
+from gpuwarden.dcgm_exporter.flags import FLAGS, SWITCH
 from rigs.agent import run
 from rigs.api import FakeApi
+from rigs.settings import exporter_settings as settings
 from rigs.settings import job_folder_of, kubernetes_of, slurm_of, web_of
 
 ONE = """version: 1
@@ -45,10 +45,6 @@ sources:
   hpc_jobs: {mapping_dir: /jobs}
 server: {max_concurrent_scrapes: 4, web_config_file: web.yml}
 """
-
-
-def settings(*words, **environ):
-    return ExporterSource(parse_flags([*map(str, words)], environ), environ).first
 
 
 @pytest.fixture

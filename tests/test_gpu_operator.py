@@ -14,7 +14,7 @@ from gpuwarden.model.control import ApplyLayouts, CancelRepair, LayoutRequest, R
 from gpuwarden.model.repairs import JournalState
 from gpuwarden.repair.pausing import PAUSE_TIMEOUT, WITHDRAWAL_DELAY
 from rigs.agent import TIMEOUT, wait_for
-from rigs.api import NODES, TAINT, cluster_for, refusal
+from rigs.api import NODES, TAINT, refusal
 from rigs.gpu_operator import CLIENTS, DEPLOY, DRA_CLIENTS, PAUSED, FakeOperator
 from rigs.scheduled import plugin
 from rigs.slurm import write
@@ -24,19 +24,9 @@ NODE = f"{NODES}/node"
 
 
 @pytest.fixture
-def api(monkeypatch, fast_node, kubelet_pods):
-    with cluster_for(fast_node, kubelet_pods, monkeypatch) as api:
-        yield api
-
-
-@pytest.fixture
 def operator(api, fast_node):
     fast_node.variables["GPUWARDEN_GPU_OPERATOR"] = "true"
     return FakeOperator(api)
-
-
-def eventually(node, agent, condition):
-    wait_for(lambda: node.clock.advance(1) or condition(), lambda: agent.log)
 
 
 def reset(node, **options):
@@ -100,7 +90,7 @@ def test_a_hook_runs_only_for_a_client_that_the_pause_does_not_end(fast_node, op
     agent = fast_node.serve()
     before, request = operator.labels, reset(fast_node)
     request.until("pause the")
-    eventually(fast_node, agent, lambda: "did not succeed" in agent.log)
+    fast_node.eventually(agent, lambda: "did not succeed" in agent.log)
     assert f"nv-hostengine (PID {engine.pid}) has the driver open" in request.reply().message
     assert (operator.labels, fast_node.gpu()["resets"]) == (before, 0)
 
@@ -156,7 +146,7 @@ def test_it_yields_to_a_driver_upgrade_which_later_writes_its_pause_back(fast_no
     assert "nothing was changed: the GPU Operator is upgrading" in reset(fast_node).reply().message
     assert operator.labels == during
     end_upgrade()
-    eventually(fast_node, agent, lambda: operator.labels == before)
+    fast_node.eventually(agent, lambda: operator.labels == before)
 
 
 def test_after_an_outage_of_the_api_server_the_labels_come_back(fast_node, api, operator):
@@ -170,8 +160,8 @@ def test_after_an_outage_of_the_api_server_the_labels_come_back(fast_node, api, 
     request.cancel()
     assert "clients are still paused, and the agent will try again" in request.reply().message
     del api.handlers[NODE]
-    eventually(fast_node, agent, lambda: operator.labels == before and not api.annotations)
-    eventually(fast_node, agent, lambda: not fast_node.journal()["has_paused_clients"])
+    fast_node.eventually(agent, lambda: operator.labels == before and not api.annotations)
+    fast_node.eventually(agent, lambda: not fast_node.journal()["has_paused_clients"])
 
 
 @pytest.mark.parametrize("loss", ["nothing", "the option", "the boot", "the state folder"])
@@ -190,7 +180,7 @@ def test_after_a_kill_the_next_agent_brings_the_labels_back(fast_node, api, oper
     agent = fast_node.serve()
     wait_for(lambda: operator.labels == before, lambda: agent.log)
     assert (fast_node.setup() == setup) == (loss in ("nothing", "the option"))
-    eventually(fast_node, agent, lambda: not (api.annotations or api.taints or is_cordoned(api)))
+    fast_node.eventually(agent, lambda: not (api.annotations or api.taints or is_cordoned(api)))
 
 
 def test_a_recovery_pauses_clients_that_have_come_back_before_the_layout(fast_node, operator):
@@ -228,7 +218,7 @@ def test_a_bad_gpu_that_only_the_plugin_had_withdrawn_stays_fenced(
     # Its pods lack the toleration, so a cordon lets them back in.
     assert (operator.paused, api.taints, is_cordoned(api)) == (set(), [], True)
     operator.slow.clear()
-    eventually(fast_node, agent, lambda: api.taints and not is_cordoned(api))
+    fast_node.eventually(agent, lambda: api.taints and not is_cordoned(api))
     assert set(CLIENTS.values()) <= set(operator.pods)
     assert list(api.annotations) == ["gpuwarden/fenced-for"]
     assert api.annotations["gpuwarden/fenced-for"].startswith("quarantine: GPU 1 has xid_64")
@@ -237,10 +227,10 @@ def test_a_bad_gpu_that_only_the_plugin_had_withdrawn_stays_fenced(
     agent.stop()
     agent = fast_node.serve(*options)
     api.requests.clear()
-    eventually(fast_node, agent, lambda: api.requests.count(("GET", NODE)) > 5)
+    fast_node.eventually(agent, lambda: api.requests.count(("GET", NODE)) > 5)
     assert open_moments == []
     assert fast_node.run("health", "clear", 1).returncode == 0
-    eventually(fast_node, agent, lambda: not (api.taints or fast_node.journal()["kept_fenced"]))
+    fast_node.eventually(agent, lambda: not (api.taints or fast_node.journal()["kept_fenced"]))
 
 
 @pytest.mark.parametrize(("offered", "is_late"), [("2", False), ("2", True), ("1", False)])
@@ -289,9 +279,9 @@ def test_an_automatic_reset_that_fails_in_the_pause_counts_as_an_attempt(fast_no
     operator.stuck.add(VALIDATOR)
     agent = fast_node.serve("--auto-reset", "--auto-reset-limit", "1")
     fast_node.machine.fault("0", "xid=48")
-    eventually(fast_node, agent, lambda: "has not ended" in agent.log)
+    fast_node.eventually(agent, lambda: "has not ended" in agent.log)
     fast_node.clock.advance(PAUSE_TIMEOUT)
-    eventually(fast_node, agent, lambda: "has reached its limit" in agent.log)
+    fast_node.eventually(agent, lambda: "has reached its limit" in agent.log)
     assert (operator.paused, fast_node.journal()["kept_fenced"]) == (
         set(),
         [fast_node.gpu()["uuid"]],

@@ -16,7 +16,7 @@ from gpuwarden.repair.fences import RebootRefusedError
 from gpuwarden.repair.program_fence import ProgramFence
 from gpuwarden.repair.site_programs import ProgramRebooter
 from rigs.agent import COMMAND, wait_for
-from rigs.health import issues
+from rigs.health import issues, reset_results
 
 JOB = 4_000_002
 HELD_BACK = "gpuwarden_automation_held_back"
@@ -43,8 +43,7 @@ def fence(site):
 
 
 def soon(site, condition):
-    """Wait while the repairs' clock runs fast."""
-    return wait_for(lambda: site.clock.advance(1) or condition(), lambda: site.agent.log)
+    return site.eventually(site.agent, condition)
 
 
 def start(site, *options):
@@ -58,8 +57,7 @@ def status(site):
 
 
 def results(site):
-    found = site.agent.scrape().find("gpuwarden_resets_total")
-    return {each.labels["result"]: each.value for each in found if each.value}
+    return reset_results(site.agent.scrape())
 
 
 def own_issues(site):

@@ -5,21 +5,10 @@ import json
 import pytest
 
 from rigs.agent import wait_for
-from rigs.api import LEASES, PAUSE, TAINT, cluster_for
+from rigs.api import LEASES, PAUSE, TAINT
 from rigs.scheduled import plugin
 
 DAEMON_SETS = "/apis/apps/v1/daemonsets"
-
-
-@pytest.fixture
-def api(monkeypatch, fast_node, kubelet_pods):
-    with cluster_for(fast_node, kubelet_pods, monkeypatch) as api:
-        yield api
-
-
-def eventually(node, agent, condition):
-    """Wait for a condition, and move the clock so that the fences are compared meanwhile."""
-    wait_for(lambda: node.clock.advance(1) or condition(), lambda: agent.log)
 
 
 def test_the_node_is_fenced_until_its_pod_has_ended_and_the_gpu_is_reset(
@@ -34,10 +23,10 @@ def test_the_node_is_fenced_until_its_pod_has_ended_and_the_gpu_is_reset(
     assert api.places == ["node"]
 
     api.node["spec"]["taints"] = []
-    eventually(fast_node, agent, lambda: api.taints == [TAINT] and "is held by" in agent.log)
+    fast_node.eventually(agent, lambda: api.taints == [TAINT] and "is held by" in agent.log)
     assert fast_node.gpu()["resets"] == 0
     kubelet_pods.clear()
-    eventually(fast_node, agent, lambda: not (api.taints or api.places))
+    fast_node.eventually(agent, lambda: not (api.taints or api.places))
     assert (fast_node.gpu()["resets"], api.annotations) == (1, {})
 
 
@@ -48,10 +37,10 @@ def test_a_restart_neither_lifts_the_fence_nor_gives_the_place_back(fast_node, a
     agent.stop()
     api.requests.clear()
     agent = fast_node.serve("--quarantine")
-    eventually(fast_node, agent, lambda: api.requests.count(("GET", LEASES)) > 3)
+    fast_node.eventually(agent, lambda: api.requests.count(("GET", LEASES)) > 3)
     assert {method for method, _ in api.requests} == {"GET"}
     assert fast_node.run("health", "clear", 0).returncode == 0
-    eventually(fast_node, agent, lambda: not (api.taints or api.places))
+    fast_node.eventually(agent, lambda: not (api.taints or api.places))
 
 
 def test_nothing_is_fenced_while_the_config_map_exists(fast_node, api):
@@ -61,7 +50,7 @@ def test_nothing_is_fenced_while_the_config_map_exists(fast_node, api):
     wait_for(lambda: "gpuwarden/gpuwarden-pause exists (driver" in agent.log, lambda: agent.log)
     assert (api.taints, api.places) == ([], [])
     del api.bodies[PAUSE]
-    eventually(fast_node, agent, lambda: api.taints)
+    fast_node.eventually(agent, lambda: api.taints)
 
 
 @pytest.mark.parametrize("quarantine", [False, True])
@@ -70,10 +59,10 @@ def test_without_the_right_to_count_only_the_older_auto_reset_goes_on(fast_node,
     agent = fast_node.serve("--auto-reset", *["--quarantine"] * quarantine)
     fast_node.machine.fault("0", "xid=48")
     if quarantine:
-        eventually(fast_node, agent, lambda: "are held back" in agent.log)
+        fast_node.eventually(agent, lambda: "are held back" in agent.log)
         assert (api.taints, fast_node.gpu()["resets"]) == ([], 0)
     else:
-        eventually(fast_node, agent, lambda: fast_node.gpu()["resets"])
+        fast_node.eventually(agent, lambda: fast_node.gpu()["resets"])
         assert "heed no limit or pause" in agent.log
     assert "grant get on the ConfigMap gpuwarden-pause in gpuwarden" in agent.log
 
@@ -89,7 +78,7 @@ def test_auto_reset_works_with_the_rights_of_the_released_chart(fast_node, api, 
     assert fast_node.run("mig", "clear", 0, "--mode", "off").returncode == 0
     agent = fast_node.serve("--auto-reset", *own)
     fast_node.machine.fault("0", "xid=48")
-    eventually(fast_node, agent, lambda: "the reset of GPU 0 succeeded\n" in agent.log)
+    fast_node.eventually(agent, lambda: "the reset of GPU 0 succeeded\n" in agent.log)
     assert (api.taints, agent.log.count("heed no limit or pause")) == ([], 1)
     assert not agent.scrape().find("gpuwarden_source_up", source="fence")
 
@@ -100,7 +89,7 @@ def test_the_agents_own_plugin_needs_no_taint_and_no_place(fast_node, api):
     fast_node.machine.fault("0", "xid=64")
     agent.until(lambda scrape: scrape.find("gpuwarden_health_issue", reason="xid_64"))
     api.requests.clear()
-    eventually(fast_node, agent, lambda: api.requests.count(("GET", "/api/v1/nodes/node")) > 2)
+    fast_node.eventually(agent, lambda: api.requests.count(("GET", "/api/v1/nodes/node")) > 2)
     assert (api.taints, api.places) == ([], [])
 
 

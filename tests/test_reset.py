@@ -15,13 +15,8 @@ from gpuwarden.model.snapshot import Device
 from gpuwarden.repair.clients import sort_users
 from gpuwarden.repair.procedures.reset_checks import reset_group
 from rigs.agent import COMMAND, TIMEOUT, environment, wait_for
-from rigs.health import healthy, issues
+from rigs.health import healthy, issues, reset_results
 from rigs.slurm import write
-
-
-def results(scrape):
-    found = scrape.find("gpuwarden_resets_total")
-    return {each.labels["result"]: each.value for each in found if each.value}
 
 
 def make_unhealthy(fast_node, agent, code=119):
@@ -59,8 +54,8 @@ def test_a_gpu_comes_back_as_it_was_while_scrapes_go_on(repair_node):
         1,
         bystander,
     )
-    scrape = agent.until(results)
-    assert (healthy(scrape), results(scrape)) == ([1] * 5, {"success": 1})
+    scrape = agent.until(reset_results)
+    assert (healthy(scrape), reset_results(scrape)) == ([1] * 5, {"success": 1})
     assert scrape.find("gpuwarden_device_fenced") == scrape.find("gpuwarden_repair_step") == []
     assert scrape.value("gpuwarden_source_restarts_total") == 0
 
@@ -157,7 +152,7 @@ def test_what_cannot_succeed_is_refused_before_anything_changes(fast_node, obsta
         done = fast_node.run("reset", 0, flag)
         assert (done.returncode, words in done.stderr) == (1, True), done.stderr
     assert (fast_node.gpu()["changes"], fast_node.gpu()["resets"]) == (0, 0)
-    assert results(agent.until(results)) == {"blocked": 1}
+    assert reset_results(agent.until(reset_results)) == {"blocked": 1}
     if obstacle == "group":
         assert fast_node.run("reset", 0, 1, "--yes").returncode == 0
 
@@ -206,7 +201,7 @@ def test_it_waits_for_owners_and_processes_and_kills_nothing(fast_node):
     agent = fast_node.serve("--hpc-job-mapping-dir", jobs)
     done = fast_node.run("reset", 0, "--yes", "--wait", "0")
     assert (done.returncode, "held by job 17.pbs" in done.stderr) == (1, True)
-    assert results(agent.until(results)) == {"timeout": 1}
+    assert reset_results(agent.until(reset_results)) == {"timeout": 1}
 
     command = fast_node.begin("reset", 0, "--yes")
     until_line(command, "held by job")
@@ -264,7 +259,7 @@ def test_automatic_resets_end_at_a_limit_that_outlives_the_agent(fast_node):
         agent = fast_node.serve(*options)
         make_unhealthy(fast_node, agent)
         fast_node.clock.advance(2)
-        agent.until(lambda scrape: results(scrape) == {"success": 1})
+        agent.until(lambda scrape: reset_results(scrape) == {"success": 1})
         assert (fast_node.setup(), fast_node.gpu()["resets"]) == (before, count)
         agent.stop()
     agent = fast_node.serve(*options)
@@ -280,14 +275,14 @@ def test_automatic_resets_end_at_a_limit_that_outlives_the_agent(fast_node):
 def test_a_failed_automatic_reset_is_tried_again_after_a_pause_and_after_a_day(fast_node):
     agent = fast_node.serve("--auto-reset", "--auto-reset-limit", 2, **fast_node.smi("exit 255"))
     make_unhealthy(fast_node, agent)
-    agent.until(lambda scrape: results(scrape) == {"refused": 1})
+    agent.until(lambda scrape: reset_results(scrape) == {"refused": 1})
     wait_for(lambda: fast_node.run("mig", "clear", 1, "--dry-run").stdout)  # the lock is free
     assert len(fast_node.journal()["attempts"][fast_node.gpu()["uuid"]]) == 1
     fast_node.clock.advance(300)
-    agent.until(lambda scrape: results(scrape) == {"refused": 2})
+    agent.until(lambda scrape: reset_results(scrape) == {"refused": 2})
     agent.until(lambda scrape: scrape.value("gpuwarden_auto_reset_given_up", gpu=0))
     fast_node.clock.advance(86_400)
-    agent.until(lambda scrape: results(scrape) == {"refused": 3})
+    agent.until(lambda scrape: reset_results(scrape) == {"refused": 3})
 
 
 def test_the_wait_ends_after_ten_minutes(fast_node):

@@ -15,7 +15,7 @@ from gpuwarden.integrations.kubernetes.state import KubernetesState
 from gpuwarden.model.control import ResetRequest
 from gpuwarden.repair.context import Workload
 from rigs.agent import wait_for
-from rigs.api import NODES, TAINT, cluster_for, refusal
+from rigs.api import NODES, TAINT, refusal
 from rigs.scheduled import plugin
 from rigs.slurm import write
 
@@ -23,12 +23,6 @@ POD = "/api/v1/namespaces/ns/pods/{}"
 EVICTION = POD + "/eviction"
 ANNOTATION = "gpuwarden/cordoned-for"
 RESET = ResetRequest(("0",))
-
-
-@pytest.fixture
-def api(monkeypatch, fast_node, kubelet_pods):
-    with cluster_for(fast_node, kubelet_pods, monkeypatch) as api:
-        yield api
 
 
 def cordon(api):

@@ -27,10 +27,6 @@ def after(hpc, cycles):
     return hpc.cycle()
 
 
-def source_up(scrape):
-    return scrape.value("gpuwarden_source_up", source="slurm")
-
-
 @pytest.mark.parametrize(
     ("detail", "grants"),
     [
@@ -106,7 +102,7 @@ def test_a_name_that_points_to_an_array_task_does_not_hide_its_job(hpc):
     write(hpc.slurm.programs / "queue", (CAPTURES / "22.05/queue.json").read_text())
     hpc.start()
     scrape = hpc.cycle()
-    assert (jobs(scrape), source_up(scrape)) == ([("11", "2")], 1)
+    assert (jobs(scrape), scrape.source_up("slurm")) == ([("11", "2")], 1)
 
 
 def test_such_a_job_costs_no_other_where_there_is_no_json(hpc):
@@ -180,14 +176,14 @@ def test_a_dead_controller_loses_no_job_and_is_asked_rarely(hpc, caplog):
     for job_id in range(2, 22):
         hpc.slurm.start(job_id, record(job_id, "gpu:1(IDX:1)" if job_id == 2 else ""))
     scrape = after(hpc, 60)
-    assert (jobs(scrape), source_up(scrape)) == ([("1", "2")], 0)
+    assert (jobs(scrape), scrape.source_up("slurm")) == ([("1", "2")], 0)
     assert unresolved(scrape) == {"unknown_job": 20}
     assert len(hpc.slurm.calls) <= 1 + 9, "in five minutes"
     assert caplog.text.count("Unable to contact slurm controller") == 1
 
     hpc.slurm.controller("up")
     scrape = after(hpc, 13)
-    assert (jobs(scrape), source_up(scrape)) == ([("1", "2"), ("2", "0")], 1)
+    assert (jobs(scrape), scrape.source_up("slurm")) == ([("1", "2"), ("2", "0")], 1)
     assert allocated(scrape) == [1, 0, 1, 0]
 
 
@@ -213,7 +209,7 @@ def test_a_job_that_the_controller_hides_is_asked_about_ever_more_rarely(hpc, ca
     hpc.slurm.start(1)
     hpc.start()
     scrape = after(hpc, 60)
-    assert (source_up(scrape), allocated(scrape)) == (1, [None] * 4)
+    assert (scrape.source_up("slurm"), allocated(scrape)) == (1, [None] * 4)
     assert len(hpc.slurm.calls) <= 7
     assert "PrivateData" in caplog.text
 

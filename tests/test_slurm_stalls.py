@@ -50,25 +50,21 @@ def stall(monkeypatch):
     made.end()
 
 
-def is_up(scrape):
-    return scrape.value("gpuwarden_source_up", source="slurm")
-
-
 def test_cgroups_that_hang_take_the_source_down_and_cost_one_thread(hpc, stall):
     assert mapped(hpc, 1) == ["2"]
     stall(Cgroups, "jobs")
     hpc.now += source.LIST_KEPT_FOR
     scrape = hpc.cycle(2)
-    assert (is_up(scrape), jobs(scrape), allocated(scrape)) == (0, [], [None] * 4)
+    assert (scrape.source_up("slurm"), jobs(scrape), allocated(scrape)) == (0, [], [None] * 4)
     assert len(stall.calls) == 1
     stall.end()
-    assert (jobs(hpc.cycle()), is_up(hpc.scrape())) == ([("1", "2")], 1)
+    assert (jobs(hpc.cycle()), hpc.scrape().source_up("slurm")) == ([("1", "2")], 1)
 
 
 def test_a_search_that_hangs_does_not_make_this_a_slurm_node(hpc, stall):
     stall(Cgroups, "jobs")
     hpc.start(slurm_bin=None)
-    assert is_up(hpc.cycle()) is None
+    assert hpc.cycle().source_up("slurm") is None
     assert len(stall.calls) == 1
 
 

@@ -1,6 +1,7 @@
 """Runs the installed command, as a user does."""
 
 import asyncio
+import contextlib
 import ctypes
 import os
 import re
@@ -17,7 +18,7 @@ COMMAND = str(Path(sys.executable).with_name("gpuwarden"))
 # It only ends a broken test. The benchmarks measure speed.
 TIMEOUT = 40
 
-_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def environment(**more):
@@ -107,7 +108,7 @@ class Agent:
     def get(self, path, method="GET", **headers):
         request = urllib.request.Request(self.url + path, headers=headers, method=method)
         try:
-            response = _direct.open(request, timeout=TIMEOUT)
+            response = direct.open(request, timeout=TIMEOUT)
         except urllib.error.HTTPError as error:
             response = error
         with response:
@@ -136,3 +137,21 @@ class Agent:
             return self.process.wait(TIMEOUT)
         finally:
             self.process.kill()
+
+
+@contextlib.contextmanager
+def starting_agents(folder, *, allow_tracebacks=False, **defaults):
+    """Yield a function that starts an agent with these variables, and stop them all afterwards."""
+    agents = []
+
+    def start(*args, **variables):
+        agents.append(Agent(folder, *args, **defaults | variables))
+        return agents[-1]
+
+    try:
+        yield start
+    finally:
+        for agent in agents:
+            agent.stop()
+    for agent in agents:
+        assert allow_tracebacks or "Traceback" not in agent.log, agent.log

@@ -102,7 +102,10 @@ class FakeApi:
 
     @contextlib.asynccontextmanager
     async def running(self, run):
-        async with RawTestServer(self.handle, host="127.0.0.1") as server:
+        server = RawTestServer(self.handle, host="127.0.0.1")
+        # An access log would land in the log of an agent in this process.
+        await server.start_server(access_log=None)
+        async with server:
             self.url = f"http://127.0.0.1:{server.port}"
             self.issue_token("first")
             task = asyncio.create_task(run())

@@ -7,9 +7,8 @@ from email.utils import formatdate
 from aiohttp import web
 
 from rigs.agent import run
-from rigs.api import NODES, FakeApi, merge_patch, refusal
+from rigs.api import NODES, REPAIRS, FakeApi, merge_patch, refusal
 
-REPAIRS = "/apis/gpuwarden.io/v1/gpurepairs"
 SUMMARY = "gpuwarden/summary"
 # The server's clock, which is years behind that of the tests.
 NOW = 1_700_000_000

@@ -23,6 +23,11 @@ def xids(scrape, **labels):
     return {int(each.labels["xid"]): each.value for each in found}
 
 
+def reset_results(scrape):
+    found = scrape.find("gpuwarden_resets_total")
+    return {each.labels["result"]: each.value for each in found if each.value}
+
+
 def log_xid(node, gpu, code, *, instance=None, seconds=5, priority=4):
     """Append an XID as the driver prints it, and as /dev/kmsg frames it."""
     place = node.machine.describe()["gpus"][gpu]["pci_bus_id"][4:-2].lower()

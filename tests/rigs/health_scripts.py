@@ -1,18 +1,14 @@
 """The scripts of docs/health-alerts.md, as the page has them."""
 
-import re
 import shlex
-from pathlib import Path
 
 from rigs.agent import COMMAND
-
-_PAGE = Path(__file__).resolve().parents[2] / "docs/health-alerts.md"
+from rigs.docs import example
 
 
 def install(name, folder, **variables):
     """Write a script to `folder`, which is first on its PATH. Its gpuwarden gets `variables`."""
-    blocks = re.findall(r"```(?:ba)?sh\n(.*?)```", _PAGE.read_text(encoding="utf-8"), re.DOTALL)
-    (text,) = [each for each in blocks if f"/{name}\n" in each]
+    text = example("health-alerts.md", f"/{name}\n")
     words = ["env", *(f"{key}={value}" for key, value in variables.items()), COMMAND]
     files = {
         name: text.replace("PATH=/usr/local/bin", f"PATH={folder}"),

@@ -10,10 +10,8 @@ import urllib.request
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from rigs.agent import TIMEOUT, wait_for
+from rigs.agent import TIMEOUT, direct, wait_for
 from rigs.programs import needed
-
-_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def go_environment():
@@ -67,7 +65,7 @@ class Prometheus:
 
     def query(self, expression):
         form = urllib.parse.urlencode({"query": expression}).encode()
-        with _direct.open(f"{self.url}/api/v1/query", form, TIMEOUT) as response:
+        with direct.open(f"{self.url}/api/v1/query", form, TIMEOUT) as response:
             return json.load(response)["data"]["result"]
 
     def stop(self):

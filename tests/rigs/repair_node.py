@@ -247,5 +247,9 @@ class InProcessNode(RepairNode):
         environ = environment(**self.variables | variables | options)
         return self._wait_until_up(InProcessAgent(environ, self.clock))
 
+    def eventually(self, agent, condition):
+        """Wait for a condition while the repairs' clock runs fast."""
+        return wait_for(lambda: self.clock.advance(1) or condition(), lambda: agent.log)
+
     def ask(self, request):
         return PendingRequest(self.folder / "state" / SOCKET_NAME, request)

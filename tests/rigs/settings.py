@@ -2,6 +2,8 @@
 
 import time
 
+from gpuwarden.dcgm_exporter.flags import parse_flags
+from gpuwarden.dcgm_exporter.source import ExporterSource
 from gpuwarden.integrations import Context
 from gpuwarden.integrations.job_files import JobFileIntegration
 from gpuwarden.integrations.kubernetes import KubernetesIntegration
@@ -14,6 +16,11 @@ def context_of(tasks=None, changed=lambda: None):
     unused = dict.fromkeys(Context._fields)
     given = {"tasks": tasks, "changed": changed, "clock": time.monotonic}
     return Context(**unused | given | {"sees_all_processes": True})
+
+
+def exporter_settings(*words, **environ):
+    """The settings of `gpuwarden dcgm-exporter` with these arguments and variables."""
+    return ExporterSource(parse_flags([*map(str, words)], environ), environ).first
 
 
 def kubernetes_of(settings):

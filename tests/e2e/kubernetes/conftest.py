@@ -9,7 +9,7 @@ from cluster import HOME, NODE, SOCKET, Cluster
 from gpuwarden.sim.machine import Machine
 from plugins import DevicePlugin, DraDriver, running
 from pods import Pods, make_claim_templates
-from rigs.agent import Agent, wait_for
+from rigs.agent import starting_agents, wait_for
 from rigs.repair_node import RepairNode
 
 pytest.register_assert_rewrite("fencing")
@@ -100,14 +100,6 @@ def plain_node(tmp_path, cluster):
 @pytest.fixture
 def serve(tmp_path, machine):
     """Start agents. They find the kubelet's socket at its usual path, in the rig's /var/lib."""
-    agents = []
-
-    def start(*args):
-        variables = {"GPUWARDEN_KUBELET_SOCKET": SOCKET, "NODE_NAME": NODE}
-        agents.append(Agent(tmp_path, *args, GPUWARDEN_SIM=machine.folder, **variables))
-        return agents[-1]
-
-    yield start
-    for agent in agents:
-        agent.stop()
-        assert "Traceback" not in agent.log
+    variables = {"GPUWARDEN_KUBELET_SOCKET": SOCKET, "NODE_NAME": NODE}
+    with starting_agents(tmp_path, GPUWARDEN_SIM=machine.folder, **variables) as start:
+        yield start

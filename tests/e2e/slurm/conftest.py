@@ -3,7 +3,7 @@ import os
 import pytest
 
 from gpuwarden.sim.machine import Machine
-from rigs.agent import Agent
+from rigs.agent import starting_agents
 from rigs.repair_node import RepairNode
 from slurm import Slurm
 
@@ -35,16 +35,8 @@ def machine(tmp_path):
 @pytest.fixture
 def serve(tmp_path, machine, slurm):
     """Start agents, which find slurmd, its files and the node's name by themselves."""
-    agents = []
-
-    def start(*args):
-        agents.append(Agent(tmp_path, *args, GPUWARDEN_SIM=machine.folder, GPUWARDEN_SLURM="auto"))
-        return agents[-1]
-
-    yield start
-    for agent in agents:
-        agent.stop()
-        assert "Traceback" not in agent.log
+    with starting_agents(tmp_path, GPUWARDEN_SIM=machine.folder, GPUWARDEN_SLURM="auto") as start:
+        yield start
 
 
 @pytest.fixture

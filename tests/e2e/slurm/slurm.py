@@ -114,6 +114,10 @@ class Slurm:
         shown = re.sub(r"^(mixed|allocated)", "busy", shown)  # for one node, sinfo says either
         return shown.strip().replace("+not_responding", "").replace("+planned", "")
 
+    def short_state(self):
+        """Return the state of the agent's node in one word, and its reason."""
+        return self.run("sinfo", "--noheader", "--nodes", NODE, "--format", "%T %E").strip()
+
     def until(self, state, node=NODE):
         """Wait until `state` matches the start of the node's state and reason."""
         wait_for(lambda: re.match(state, self.state(node)), lambda: self.state(node))

@@ -4,10 +4,6 @@ from rigs.agent import TIMEOUT
 from slurm import NODE
 
 
-def state(slurm):
-    return slurm.run("sinfo", "--noheader", "--nodes", NODE, "--format", "%T %E").strip()
-
-
 def test_the_node_is_drained_and_resumed_while_another_job_runs_on(slurm, repair_node):
     holder, bystander = (slurm.submit("--gres=gpu:1") for _ in range(2))
     (_, [minor]), _ = slurm.started(holder), slurm.started(bystander)
@@ -17,7 +13,7 @@ def test_the_node_is_drained_and_resumed_while_another_job_runs_on(slurm, repair
     repair_node.serve()
     command = repair_node.begin("reset", index, "--yes")
     assert any(f"held by job {holder} of alice" in line for line in command.stdout)
-    assert state(slurm) == f"draining gpuwarden: reset of GPU {index}"
+    assert slurm.short_state() == f"draining gpuwarden: reset of GPU {index}"
     waiting = slurm.submit("--gres=gpu:1")
     assert repair_node.gpu(index)["resets"] == 0
 
@@ -34,7 +30,7 @@ def test_alone_it_leaves_the_operators_drain(slurm, repair_node):
     slurm.run("scontrol", "update", f"NodeName={NODE}", "State=DRAIN", "Reason=fans")
     try:
         done = repair_node.run("reset", 0, "--yes")
-        assert (done.returncode, state(slurm)) == (0, "drained fans"), done.stderr
+        assert (done.returncode, slurm.short_state()) == (0, "drained fans"), done.stderr
     finally:
         slurm.run("scontrol", "update", f"NodeName={NODE}", "State=RESUME")
 
@@ -51,7 +47,7 @@ def test_it_drains_again_when_the_operator_resumes_meanwhile(slurm, repair_node)
     said = command.stdout.read()
     assert command.wait(TIMEOUT) == 0, said
     assert said.index(f"drain the Slurm node {NODE}") < said.index("3/7")
-    assert "drain" not in state(slurm)
+    assert "drain" not in slurm.short_state()
 
 
 def test_a_pending_reboot_survives_a_reset(slurm, repair_node):

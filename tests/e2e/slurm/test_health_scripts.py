@@ -33,10 +33,6 @@ def configure(slurm, tmp_path):
     slurm.run("scontrol", "update", f"NodeName={NODE}", "State=RESUME", check=False)
 
 
-def state(slurm):
-    return slurm.run("sinfo", "--noheader", "--nodes", NODE, "--format", "%T %E").strip()
-
-
 def start_agent(serve):
     agent = serve()
     agent.until(lambda scrape: scrape.find("gpuwarden_node_healthy"))
@@ -52,17 +48,17 @@ def test_the_health_check_drains_and_resumes_only_its_own(
     def after_a_whole_run():
         wanted = runs() + 2
         wait_for(lambda: runs() >= wanted)
-        return state(slurm)
+        return slurm.short_state()
 
     start_agent(serve)
     # With a shorter interval, the controller never gets to ping a node that was resumed.
     runs = configure("HealthCheckProgram", "gpu-health", "HealthCheckInterval=3\n")
     assert after_a_whole_run() == "idle none"
     machine.fault("0", "xid=48")
-    wait_for(lambda: state(slurm).startswith("drained gpu-health: UNHEALTHY: "))
-    assert state(slurm).endswith("run 'gpuwarden reset 0'.")
+    wait_for(lambda: slurm.short_state().startswith("drained gpu-health: UNHEALTHY: "))
+    assert slurm.short_state().endswith("run 'gpuwarden reset 0'.")
     clear()
-    wait_for(lambda: state(slurm) == "idle none", lambda: state(slurm))
+    wait_for(lambda: slurm.short_state() == "idle none", lambda: slurm.short_state())
 
     slurm.run("scontrol", "update", f"NodeName={NODE}", "State=DRAIN", "Reason=fans")
     machine.fault("0", "xid=62")
@@ -79,5 +75,5 @@ def test_the_prolog_keeps_a_job_off_an_unhealthy_node(slurm, serve, machine, con
     machine.fault("0", "xid=48")
     agent.until(lambda scrape: scrape.find("gpuwarden_health_issue"))
     job = slurm.submit("--gres=gpu:1")
-    wait_for(lambda: state(slurm).endswith(" Prolog error"), lambda: state(slurm))
+    wait_for(lambda: slurm.short_state().endswith(" Prolog error"), lambda: slurm.short_state())
     wait_for(lambda: slurm.run("squeue", "-h", "--jobs", job, "--format", "%T") == "PENDING\n")
