@@ -3,12 +3,12 @@
 import ctypes
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
 from typing import Any
 
 import pynvml
+from msgspec import Struct
 from pynvml import NVMLError
 
 from gpuwarden.driver.worker.errors import permanent_item_reason, permanent_reason
@@ -61,8 +61,7 @@ def _blank_request(items: tuple[Item, ...]) -> ctypes.Array[_Answer]:
     return (_Answer * len(items))(*(_Answer(*each) for each in items))
 
 
-@dataclass(slots=True)
-class _Entry:
+class _Entry(Struct, gc=False):
     """What is known of one item. A reading leaves it with a number, a refusal or an error code."""
 
     item: Item
