@@ -15,6 +15,7 @@ from aiohttp.test_utils import RawTestServer
 from gpuwarden.base.errors import InputError
 from gpuwarden.integrations.kubernetes import api, credentials
 from gpuwarden.integrations.kubernetes.kubeconfig import credential_plugin
+from gpuwarden.integrations.kubernetes.kubeconfig.files import load_agents_access
 from rigs.api import FakeApi
 from rigs.certificates import Authority
 
@@ -69,6 +70,7 @@ def identity(authority, monkeypatch):
     async def answer(request):
         peer = request.get_extra_info("peercert")
         name = peer["subject"][0][0][1] if peer else request.headers["Authorization"]
+        name += request.headers.get("Impersonate-User", "")
         return web.json_response({"name": name}, status=401 if "expired" in name else 200)
 
     async def whoami(kubeconfig):
@@ -119,6 +121,55 @@ def test_a_client_is_made_from_a_kubeconfig(identity, authority, tmp_path, kind)
     (tmp_path / "ca.crt").write_bytes(authority.certificate.read_bytes())
     (tmp_path / "bearer").write_text("beside\n")
     assert identity(kubeconfig) == expected
+
+
+OIDC = {"auth-provider": {"name": "oidc", "config": {"id-token": "id", "refresh-token": "r"}}}
+PASSWORD = {"username": "a", "password": "b"}
+
+
+def old_plugin(version, script="./login", **more):
+    entry = {"apiVersion": V1 + version, "command": "sh", "args": ["-c", script]}
+    return {"exec": entry | more}
+
+
+@pytest.mark.parametrize(
+    ("more", "user", "expected"),
+    [
+        ({}, PASSWORD, "Basic YTpi"),
+        ({}, PASSWORD | OIDC, "Basic YTpi"),
+        ({}, {"token": "t"} | PASSWORD | OIDC, "Bearer t"),
+        ({}, {"token": "t", "as": "viewer", "as-user-extra": {"a": ["b"]}}, "Bearer t"),
+        ({}, {"tokenFile": "bearer"}, "Bearer t"),
+        # Like Azure's kubelogin, it refuses to be told of this version.
+        ({}, old_plugin("alpha1", '[ -z "$KUBERNETES_EXEC_INFO" ] && ./login'), "Bearer t"),
+        ({}, old_plugin("beta1", command="./login", provideClusterInfo=None), "Bearer t"),
+        ({"certificate-authority-data": "AAAA"}, {"token": "t"}, "Bearer t"),
+    ],
+)
+def test_what_the_first_release_took_still_works(
+    identity, authority, tmp_path, monkeypatch, more, user, expected
+):
+    reply = {"status": {"token": "t", "clientCertificateData": None, "clientKeyData": None}}
+    (tmp_path / "login").write_text(f"#!/bin/sh\necho '{json.dumps(reply)}'\n")
+    (tmp_path / "login").chmod(0o755)
+    (tmp_path / "bearer").write_text("t\n")
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path)
+
+    def kubeconfig(port):
+        cluster = {"server": f"https://127.0.0.1:{port}"} | more
+        cluster["certificate-authority"] = str(authority.certificate)
+        return write_kubeconfig(tmp_path / "elsewhere", cluster, user)
+
+    assert identity(kubeconfig) == expected
+
+
+def test_the_last_entry_of_a_name_counts(tmp_path):
+    path = write_kubeconfig(tmp_path, {"server": "https://127.0.0.1:1"}, {"token": "old"})
+    config = json.loads(path.read_text())
+    config["users"].append({"name": "c", "user": {"token": "new"}})
+    path.write_text(json.dumps(config))
+    assert load_agents_access(path).authorization() == "Bearer new"
 
 
 def test_a_plugin_runs_again_only_once_its_credentials_are_refused(identity, authority, tmp_path):

@@ -95,10 +95,12 @@ class Access(msgspec.Struct, frozen=True):
                 except OSError as error:
                     cause = f"{shown_path(path)}: {error.strerror}"
                     raise InputError(f"cannot read the token in {cause}; check the file") from error
-            case {"token": token} | {"auth-provider": {"config": {"id-token": token}}}:
+            case {"token": token}:
                 pass
             case {"username": name, "password": password}:
                 return f"Basic {base64.b64encode(f'{name}:{password}'.encode()).decode()}"
+            case {"auth-provider": {"config": {"id-token": token}}}:
+                pass
             case {"auth-provider": _}:
                 raise ValueError("its auth-provider has stored no id-token")
             case _:

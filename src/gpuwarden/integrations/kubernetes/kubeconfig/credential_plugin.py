@@ -36,7 +36,7 @@ class _Plugin(msgspec.Struct, rename="camel"):
     env: list[_Variable] | None = None
     install_hint: str | None = None
     interactive_mode: str | None = None
-    provide_cluster_info: bool = False
+    provide_cluster_info: bool | None = None
 
     @property
     def title(self) -> str:
@@ -47,12 +47,14 @@ class _Plugin(msgspec.Struct, rename="camel"):
         return [self.command, *(self.args or ())]
 
     def environment(self, cluster: Mapping[str, Any], *, is_interactive: bool) -> dict[str, str]:
+        variables = os.environ | {each.name: each.value for each in self.env or ()}
+        if self.api_version.endswith("/v1alpha1"):  # today's plugins refuse to be told of it
+            return variables
         spec: dict[str, object] = {"interactive": is_interactive}
         if self.provide_cluster_info:
             spec["cluster"] = _cluster_info(cluster)
         request = {"apiVersion": self.api_version, "kind": "ExecCredential", "spec": spec}
-        variables = {each.name: each.value for each in self.env or ()}
-        return os.environ | variables | {"KUBERNETES_EXEC_INFO": json.dumps(request)}
+        return variables | {"KUBERNETES_EXEC_INFO": json.dumps(request)}
 
     def cannot_run(self, error: OSError) -> InputError:
         remedy = brief(" ".join((self.install_hint or "install it").split()), 400)
@@ -60,9 +62,9 @@ class _Plugin(msgspec.Struct, rename="camel"):
 
 
 class _Credentials(msgspec.Struct, rename="camel"):
-    token: str = ""
-    client_certificate_data: str = ""
-    client_key_data: str = ""
+    token: str | None = None
+    client_certificate_data: str | None = None
+    client_key_data: str | None = None
 
 
 class _Reply(msgspec.Struct):
@@ -128,5 +130,5 @@ def _cluster_info(cluster: Mapping[str, Any]) -> dict[str, object]:
     return info
 
 
-def _encoded(pem: str) -> str:
-    return base64.b64encode(pem.encode()).decode()
+def _encoded(pem: str | None) -> str | None:
+    return pem and base64.b64encode(pem.encode()).decode()

@@ -13,6 +13,7 @@ from gpuwarden.base.yaml_files import parse_documents, read_yaml
 from gpuwarden.integrations.kubernetes.kubeconfig.access import Access, Entry
 
 _FILE_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
+_IMPERSONATION = ("as", "as-uid", "as-groups", "as-user-extra")
 
 
 class _Named(msgspec.Struct):
@@ -42,7 +43,29 @@ def load_agents_access(path: Path) -> Access:
             f"{path} is not a kubeconfig with a current context; set one, or give --kubeconfig "
             "the file with the agent's credentials"
         )
+    _keep_first_releases_meaning(file, path.parent)
     return _choose({path: file}, None)
+
+
+def _keep_first_releases_meaning(file: _File, folder: Path) -> None:
+    """Change the entries that kubectl reads in another way than the first release's agent did."""
+
+    def located(path: str) -> str:
+        """Fall back on the working directory."""
+        is_only_here = os.path.lexists(path) and not os.path.lexists(folder / path)
+        return str(Path(path).absolute()) if is_only_here else path
+
+    for cluster in (each.cluster for each in file.clusters or () if each.cluster):
+        if cluster.get("certificate-authority"):
+            cluster.pop("certificate-authority-data", None)
+    for user in (each.user for each in file.users or () if each.user):
+        for key in _IMPERSONATION:
+            user.pop(key, None)
+        match user:
+            case {"tokenFile": str(path)} if path:
+                user["tokenFile"] = located(path)
+            case {"exec": {"command": str(command)}} if os.sep in command:
+                user["exec"]["command"] = located(command)
 
 
 def _choose(files: Mapping[Path, _File], context: str | None) -> Access:
@@ -50,7 +73,7 @@ def _choose(files: Mapping[Path, _File], context: str | None) -> Access:
     entries: dict[str, dict[str, Entry]] = {"context": {}, "cluster": {}, "user": {}}
     for path, file in files.items():
         for kind, known in entries.items():
-            for each in getattr(file, f"{kind}s") or ():
+            for each in reversed(getattr(file, f"{kind}s") or ()):  # within a file the last wins
                 known.setdefault(each.name, _anchored(getattr(each, kind) or {}, path.parent))
 
     def find(kind: str, name: object) -> Entry:
