@@ -8,7 +8,8 @@ import click
 
 from gpuwarden.base.errors import ActionError, InputError, located
 from gpuwarden.base.text import brief, quoted
-from gpuwarden.cli.cluster_options import fleet_options, open_fleet, say
+from gpuwarden.cli.arguments import say
+from gpuwarden.cli.cluster_options import fleet_options, open_fleet
 from gpuwarden.cli.cluster_progress import cancelled
 from gpuwarden.model.cluster import Phase
 from gpuwarden.model.fleet import Fleet, NamedRepair

@@ -1,4 +1,4 @@
-"""What the commands of `gpuwarden cluster` share: the choice of a cluster, and their output."""
+"""What the commands of `gpuwarden cluster` share: the choice of a cluster."""
 
 import gc
 import sys
@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import click
 
 from gpuwarden.agent.registry import KubernetesIntegration
-from gpuwarden.base.text import one_line
 from gpuwarden.cli.completion import Completed
 from gpuwarden.model.fleet import Fleet
 
@@ -50,17 +49,3 @@ def open_fleet() -> Fleet:
     finally:
         gc.freeze()
         gc.enable()
-
-
-def printable(text: str) -> str:
-    """Make any text one line that standard output can encode."""
-    encoding = sys.stdout.encoding
-    return one_line(text).encode(encoding, "backslashreplace").decode(encoding)
-
-
-def say(text: str) -> None:
-    click.echo(printable(text))
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"

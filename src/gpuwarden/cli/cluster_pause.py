@@ -6,8 +6,8 @@ import click
 
 from gpuwarden.agent.registry import KubernetesIntegration
 from gpuwarden.base.errors import InputError, located
-from gpuwarden.cli.arguments import as_text, warn
-from gpuwarden.cli.cluster_options import fleet_options, open_fleet, say
+from gpuwarden.cli.arguments import as_text, say, warn
+from gpuwarden.cli.cluster_options import fleet_options, open_fleet
 from gpuwarden.model.fleet import Fleet
 
 _NOT_DONE = 2

@@ -12,8 +12,7 @@ from msgspec.structs import replace
 
 from gpuwarden.base.backoff import Backoff
 from gpuwarden.base.errors import InputError
-from gpuwarden.cli.arguments import FAILED, warn
-from gpuwarden.cli.cluster_options import say
+from gpuwarden.cli.arguments import FAILED, say, warn
 from gpuwarden.model.cluster import Phase, RepairAction, RepairSpec, RepairStatus
 from gpuwarden.model.fleet import Fleet, NamedRepair, NodeState, UnavailableError
 

@@ -8,9 +8,9 @@ import click
 
 from gpuwarden.base.durations import DAY, parse_duration
 from gpuwarden.base.errors import ActionError, InputError, located
-from gpuwarden.base.text import brief, quoted
-from gpuwarden.cli.arguments import as_text, warn
-from gpuwarden.cli.cluster_options import counted, fleet_options, open_fleet, printable, say
+from gpuwarden.base.text import brief, counted, quoted
+from gpuwarden.cli.arguments import as_text, printable, say, warn
+from gpuwarden.cli.cluster_options import fleet_options, open_fleet
 from gpuwarden.cli.cluster_progress import Outcome, Request, carry_out
 from gpuwarden.model.cluster import RepairAction, RepairSpec
 from gpuwarden.model.fleet import Fleet, FleetNode, NodeState

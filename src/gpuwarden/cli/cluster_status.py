@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from gpuwarden.base.text import brief
-from gpuwarden.cli.arguments import as_text
-from gpuwarden.cli.cluster_options import counted, fleet_options, open_fleet, printable, say
+from gpuwarden.base.text import brief, counted
+from gpuwarden.cli.arguments import as_text, printable, say
+from gpuwarden.cli.cluster_options import fleet_options, open_fleet
 from gpuwarden.cli.json_output import to_json
 from gpuwarden.model.fleet import FleetNode, FleetStatus, NodeState
 from gpuwarden.model.node_summary import GpuNote
