@@ -13,6 +13,8 @@ from pathlib import Path
 import pytest
 
 import gpuwarden
+from gpuwarden.agent.repairs.code_check import CodeCheck
+from gpuwarden.base.errors import ActionError
 from gpuwarden.driver.process import Launcher
 from gpuwarden.driver.protocol import NvmlConfig, ReadConfig, ReadNow
 from gpuwarden.model import catalogue
@@ -243,6 +245,20 @@ def test_after_an_upgrade_in_place_no_repair_begins(repair_node):
     done = repair_node.run("reset", 0, "--yes")
     assert (done.returncode, "restart the agent" in done.stderr) == (2, True)
     assert (repair_node.gpu()["resets"], repair_node.run("doctor").returncode) == (0, 0)
+
+
+@pytest.mark.parametrize("has_digest", [False, True])
+def test_an_upgrade_before_the_first_digest_is_noticed(tmp_path, monkeypatch, has_digest):
+    installed = shutil.copy(gpuwarden.__file__, tmp_path)
+    monkeypatch.setattr(gpuwarden, "__file__", installed)
+    monkeypatch.setattr(gpuwarden, "INSTALLED_AT", gpuwarden.installed_at())
+    check = CodeCheck(clock=None)
+    asyncio.run(check())
+    os.utime(installed, ns=(0, gpuwarden.INSTALLED_AT + 10**9))
+    if has_digest:
+        asyncio.run(check.note_installed())
+    with pytest.raises(ActionError, match="restart the agent"):
+        asyncio.run(check())
 
 
 def test_a_hook_never_has_the_lock_on_repairs(repair_node):

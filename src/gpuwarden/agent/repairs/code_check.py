@@ -10,6 +10,8 @@ from gpuwarden.repair.context import Clock
 from gpuwarden.repair.journal import IO_TIMEOUT
 
 _RETRY = 5.0
+# In place of the digest of files that were replaced before they could be read.
+_REPLACED = b"replaced"
 
 
 class CodeCheck:
@@ -24,19 +26,31 @@ class CodeCheck:
         """Take the digest to compare with, as soon as the files can be read."""
         while not self._digest:
             try:
-                self._digest = await in_thread(digest_of_code)
+                self._digest = await in_thread(_first_digest)
             except OSError:
                 await self._clock.sleep(_RETRY)
 
     async def __call__(self) -> None:
         """Raise ActionError if the files have changed, or cannot be read."""
         try:
-            if self._digest and self._digest != await in_thread(digest_of_code, IO_TIMEOUT):
+            if await in_thread(self._has_changed, IO_TIMEOUT):
                 raise ActionError("gpuwarden was upgraded while this agent ran; restart the agent")
         except OSError as error:
             raise ActionError(
                 f"cannot read gpuwarden's own files: {error.strerror}; check their disk"
             ) from error
+
+    def _has_changed(self) -> bool:
+        return self._digest != digest_of_code() if self._digest else _was_installed_again()
+
+
+def _first_digest() -> bytes:
+    digest = digest_of_code()
+    return _REPLACED if _was_installed_again() else digest
+
+
+def _was_installed_again() -> bool:
+    return gpuwarden.installed_at() != gpuwarden.INSTALLED_AT
 
 
 def digest_of_code() -> bytes:
