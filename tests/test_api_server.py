@@ -186,6 +186,13 @@ def test_a_claims_status_counts_only_where_it_is_plain(body, expected):
     assert reported_uuid(body, DEVICE) == expected
 
 
+def test_deeply_nested_data_in_a_claims_status_is_read():
+    data = GPU
+    for _ in range(600):
+        data = {"a": data}
+    assert reported_uuid(claim(data), DEVICE) == GPU
+
+
 def test_only_allowed_labels_are_kept():
     labels = {"team": "a", "teams": "b", "app.kubernetes.io/name": "c"}
     kept = reduce_pod(pod("a", labels=labels), ["team", "app.kubernetes.io/*"]).labels

@@ -151,6 +151,10 @@ def test_a_server_that_repeats_a_secret_is_not_quoted(stand_in):
             {"body": NOTHING | {"data": {"result": [{"metric": {}, "value": [1, "x"]}]}}},
             "does not answer like Prometheus",
         ),
+        (
+            {"body": NOTHING | {"data": {"result": [{"metric": {}, "value": [1e308, "1"]}]}}},
+            "does not answer like Prometheus",
+        ),
         ({"body": b"no gzip", "Content_Encoding": "gzip"}, "cannot query"),
         ({"body": gzip.compress(b"{}")[:-4], "Content_Encoding": "gzip"}, "cannot query"),
         ({"Content_Length": "999"}, "cannot query"),

@@ -18,7 +18,7 @@ from fuzz.parser import MIB, ROOT, Parser, saved, scratch
 TARGETS = (
     *("counters", "selectors", "device_names", "cgroups", "slurm", "kernel_log", "state_files"),
     *("layouts", "options", "yaml_files", "hami", "cluster_objects", "kubeconfigs"),
-    *("repair_files", "usage", "host_files"),
+    *("repair_files", "usage", "host_files", "claims", "gpu_operator", "prometheus"),
 )
 _FINDINGS = ROOT / "build/fuzz"
 _MAX_MEMORY = 1024 * MIB

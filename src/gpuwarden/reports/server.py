@@ -4,7 +4,7 @@ import math
 import re
 import ssl
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -13,6 +13,7 @@ import msgspec
 
 from gpuwarden import __version__
 from gpuwarden.base.errors import InputError
+from gpuwarden.base.text import brief
 from gpuwarden.base.threads import start_thread
 from gpuwarden.reports.access import Access
 
@@ -29,6 +30,7 @@ _TOO_MUCH = re.compile(
 
 # Takes what a report is doing, such as "Searching", and how many of how many parts are done.
 ShowProgress = Callable[[str, int, int], None]
+_Point = tuple[Annotated[float, msgspec.Meta(ge=-1e10, le=1e11)], str]
 
 
 class TooMuchError(InputError):
@@ -42,8 +44,8 @@ class Series(NamedTuple):
 
 class _Result(msgspec.Struct):
     metric: dict[str, str]
-    value: tuple[float, str] | None = None
-    values: list[tuple[float, str]] = []
+    value: _Point | None = None
+    values: list[_Point] = []
 
 
 class _Data(msgspec.Struct):
@@ -123,7 +125,8 @@ class Server:
         if answer.status != "success" or answer.data is None or status != 200:
             raise self._refusal(status, answer.error)
         partial = ["the answer is partial"] if answer.partial else []
-        for warning in map(self._quote, partial + (answer.warnings or [])[:_MAX_WARNINGS]):
+        for text in partial + (answer.warnings or [])[:_MAX_WARNINGS]:
+            warning = self._without_secrets(text)[:_LONGEST_QUOTE]
             if len(self.warnings) < _MAX_WARNINGS and warning not in self.warnings:
                 self.warnings.append(warning)
         return found
@@ -161,7 +164,7 @@ class Server:
                 "--label, or raise the server's limits"
             )
         if error:
-            return InputError(f"{self.url} answers {self._quote(error)!r}; see the server's log")
+            return InputError(f"{self.url} answers '{self._quote(error)}'; see the server's log")
         if status >= 500 or status == 429:
             return InputError(f"{self.url} cannot answer now (HTTP {status}); try again later")
         return InputError(
@@ -170,9 +173,12 @@ class Server:
         )
 
     def _quote(self, text: str) -> str:
+        return brief(self._without_secrets(text), _LONGEST_QUOTE)
+
+    def _without_secrets(self, text: str) -> str:
         for secret in self._access.secrets:
             text = text.replace(secret, "(secret)")
-        return text[:_LONGEST_QUOTE]
+        return text
 
 
 def in_parts(

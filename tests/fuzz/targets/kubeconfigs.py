@@ -1,12 +1,17 @@
-"""The kubeconfig of `gpuwarden cluster`. No program is run, and no server is contacted."""
+"""The kubeconfigs of `gpuwarden cluster` and the agent. No program runs, and no request is sent."""
 
+import asyncio
 import os
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import httpx2
+
 from fuzz.parser import MIB, ROOT, Parser, refused, saved
+from gpuwarden.base import programs
 from gpuwarden.base.errors import InputError
+from gpuwarden.integrations.kubernetes import api, credentials
 from gpuwarden.integrations.kubernetes.kubeconfig import credential_plugin
 from gpuwarden.integrations.kubernetes.kubeconfig import files as kubeconfig
 
@@ -16,6 +21,11 @@ _REPLY = b'{"kind":"ExecCredential","status":{"token":"a","clientKeyData":""}}'
 _plugin = SimpleNamespace(returncode=0, stdout=_REPLY)
 credential_plugin.subprocess = SimpleNamespace(run=lambda *_, **__: _plugin, DEVNULL=0, PIPE=0)
 _anchored_anywhere = kubeconfig._anchored
+_loop = asyncio.new_event_loop()
+
+
+async def _run_nothing(*_: object) -> programs.ProgramOutput:
+    return programs.ProgramOutput(0, _REPLY.decode(), "")
 
 
 def _anchored_in_scratch(entry: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -24,7 +34,7 @@ def _anchored_in_scratch(entry: dict[str, Any], folder: Path) -> dict[str, Any]:
     return entry | {key: str(folder / "file") for key in kubeconfig._FILE_KEYS if entry.get(key)}
 
 
-kubeconfig._anchored = _anchored_in_scratch
+kubeconfig._anchored, programs.run_program = _anchored_in_scratch, _run_nothing
 
 
 def _connects(config: bytes, reply: bytes) -> bool:
@@ -41,6 +51,15 @@ def _connects(config: bytes, reply: bytes) -> bool:
 
 def config_file(data: bytes) -> bool:
     return _connects(data, _REPLY)
+
+
+def agents_file(data: bytes) -> bool:
+    saved("file", _AUTHORITY.read_bytes())
+    try:
+        _loop.run_until_complete(credentials.http_client(saved("config", data)))
+    except (InputError, httpx2.InvalidURL, ImportError, OSError, TypeError, ValueError) as error:
+        return refused(api.explain(error, ""))
+    return True
 
 
 def plugin_output(data: bytes) -> bool:
@@ -66,4 +85,8 @@ _SEEDS = (
     _config("client-certificate-data: YQ==, client-key-data: YQ==, tokenFile: file"),
     _config(_EXEC, "extensions: [{name: client.authentication.k8s.io/exec, extension: {a: 1}}]"),
 )
-PARSERS = [Parser(config_file, _SEEDS, 4 * MIB), Parser(plugin_output, [_REPLY], MIB)]
+PARSERS = [
+    Parser(config_file, _SEEDS, 4 * MIB),
+    Parser(plugin_output, [_REPLY], MIB),
+    Parser(agents_file, _SEEDS, MIB),
+]

@@ -53,13 +53,15 @@ def _is_about(entry: api.Body, device: DraDevice) -> bool:
 
 
 def _uuids_in(data: object) -> Iterator[str]:
-    if isinstance(data, str) and _UUID.fullmatch(data):
-        yield data
-    elif isinstance(data, list):
-        for each in data:
-            yield from _uuids_in(each)
-    elif isinstance(data, dict):
-        yield from _uuids_in([value for key, value in data.items() if "parent" not in key.lower()])
+    unread = [data]  # without recursion, since the data may be nested to any depth
+    while unread:
+        match unread.pop():
+            case str(text) if _UUID.fullmatch(text):
+                yield text
+            case list(items):
+                unread += items
+            case dict(fields):
+                unread += (value for key, value in fields.items() if "parent" not in key.lower())
 
 
 class ClaimStatuses:
