@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from gpuwarden.cli import cluster_progress
-from gpuwarden.cli.cluster_progress import Outcome, Request, carry_out
+from gpuwarden.cli.cluster_progress import FollowedRequest, Outcome, carry_out
 from gpuwarden.integrations.kubernetes import KubernetesIntegration
 from gpuwarden.model.cluster import RepairAction, RepairSpec
 from rigs.agent import COMMAND, TIMEOUT, environment, wait_for
@@ -28,7 +28,9 @@ def _nodes(fleet):
 @pytest.fixture
 def request_of_n1(fleet):
     with KubernetesIntegration.open_fleet(fleet.kubeconfig, None) as client:
-        yield Request(client, RepairSpec(node_name="n1", action=RepairAction.RESET, gpus=("3",)))
+        yield FollowedRequest(
+            client, RepairSpec(node_name="n1", action=RepairAction.RESET, gpus=("3",))
+        )
 
 
 def begin(fleet, *args, stdin=subprocess.DEVNULL):

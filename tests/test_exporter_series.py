@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from gpuwarden.dcgm_exporter.flags import parse_flags
 from gpuwarden.dcgm_exporter.series import derived, watches
 from gpuwarden.dcgm_exporter.series.error_classes import ERROR_CLASSES
-from gpuwarden.dcgm_exporter.series.history import History
+from gpuwarden.dcgm_exporter.series.history import RecentHistory
 from gpuwarden.dcgm_exporter.series.watches import evaluate_watches
 from gpuwarden.dcgm_exporter.source import ExporterSource
 from gpuwarden.model.devices import Gpu
@@ -171,7 +171,7 @@ def device(at, xids=(), **values):
 
 
 def test_xids_leave_the_window_and_old_ones_count_once():
-    history = History(began=1000)
+    history = RecentHistory(began=1000)
     history.take([device(1000, (XidCount(31, 50, 990),))], 1000)
     history.take([gpu := device(1100, (XidCount(31, 53, 1100),))], 1100)
     assert (history.xids(gpu, 300), history.xids(gpu, 60)) == ({31: 4}, {31: 3})
@@ -180,7 +180,7 @@ def test_xids_leave_the_window_and_old_ones_count_once():
 
 
 def test_a_clock_event_counts_for_each_reading_and_totals_each_beginning():
-    history = History(began=0)
+    history = RecentHistory(began=0)
     for at, bits in enumerate([4, 4, 0, 4, 5]):
         for _ in range(2):  # a page without a new reading
             history.take([device(at * 30, CLOCK_REASONS=bits)], at * 30)
@@ -189,14 +189,14 @@ def test_a_clock_event_counts_for_each_reading_and_totals_each_beginning():
 
 
 def test_cycles_for_a_faster_field_do_not_raise_the_count_of_clock_events():
-    history = History(began=0)
+    history = RecentHistory(began=0)
     for at in range(90):
         history.take([device(at, CLOCK_REASONS=4)], at)
     assert history.clock_events("GPU-0", 300, period=30) == {"power_cap": 3}
 
 
 def test_growing_counters_warn():
-    history = History(began=0)
+    history = RecentHistory(began=0)
     history.take([device(0, THERMAL_TIME=5, POWER_TIME=5)], 0)
     history.take([gpu := device(60, THERMAL_TIME=6, POWER_TIME=5)], 60)
     assert [e.watch for e in evaluate_watches([gpu], history, 300) if e.status] == ["THERMAL"]

@@ -196,7 +196,7 @@ def test_nor_do_users_who_crash_everywhere_or_who_share_the_gpu(crash):
 
 
 def test_a_storm_of_events_displaces_neither_evidence_nor_other_gpus():
-    record = history.History()
+    record = history.HistoryRecorder()
     record.restore([], 1.0, has_rebooted=False)
     for number in range(history.MAX_GPUS + 10):
         record.take_gpu(Gpu(1, f"GPU-{number}", "B"), "", (), 1.0)

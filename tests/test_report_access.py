@@ -19,9 +19,9 @@ import pytest
 from gpuwarden.base.durations import format_duration
 from gpuwarden.base.errors import InputError
 from gpuwarden.cli.report import report
-from gpuwarden.reports.access import Access
+from gpuwarden.reports.access import PrometheusAccess
 from gpuwarden.reports.period import parse_period
-from gpuwarden.reports.server import Server
+from gpuwarden.reports.server import PrometheusClient
 from rigs.agent import environment, run
 from rigs.prometheus import Prometheus
 
@@ -169,7 +169,7 @@ def test_unusable_answers(stand_in, answer, expected):
 
 
 def ask(server, timeout=60):
-    return Server(Access(server.url, None, {}, ()), timeout).at("up", 0)
+    return PrometheusClient(PrometheusAccess(server.url, None, {}, ()), timeout).at("up", 0)
 
 
 @pytest.mark.parametrize("encoding", ["identity", "gzip"])
@@ -212,7 +212,9 @@ def test_a_query_with_too_large_an_answer_is_asked_in_halves(stand_in):
         return [NOTHING | {"data": {"result": [{"metric": {}, "values": [[time, "1"]]}]}}]
 
     answers = iter([itertools.repeat(b" " * MIB, 33), part(60), part(120)])
-    server = Server(Access(stand_in(body=lambda: next(answers)).url, None, {}, ()), 60)
+    server = PrometheusClient(
+        PrometheusAccess(stand_in(body=lambda: next(answers)).url, None, {}, ()), 60
+    )
     assert [each.points for each in server.every(60, "up", 60, 120)] == [[(60, 1)], [(120, 1)]]
 
 
@@ -253,7 +255,7 @@ def test_a_huge_file_of_authorities_is_refused(stand_in, tmp_path):
 
 def test_only_the_first_warnings_are_kept(stand_in):
     answer = NOTHING | {"warnings": list(map(str, range(1000))), "isPartial": True}
-    server = Server(Access(stand_in(body=answer).url, None, {}, ()), 60)
+    server = PrometheusClient(PrometheusAccess(stand_in(body=answer).url, None, {}, ()), 60)
     server.at("up", 0)
     assert server.warnings == ["the answer is partial", *map(str, range(19))]
 

@@ -13,7 +13,7 @@ from pytest import approx  # noqa: PT013
 
 from gpuwarden.base.errors import InputError
 from gpuwarden.cli.main import gpuwarden
-from gpuwarden.reports.server import Server
+from gpuwarden.reports.server import PrometheusClient
 from rigs.agent import run
 from rigs.prometheus import Device, History, Hold, Prometheus, require_prometheus
 
@@ -152,14 +152,14 @@ def by_owner(found):
 @pytest.fixture
 def answers(monkeypatch):
     """How many points each answer of the server had."""
-    sizes, ask = [], Server._ask
+    sizes, ask = [], PrometheusClient._ask
 
     def counting(*args, **form):
         found = ask(*args, **form)
         sizes.append(sum(len(each.points) for each in found))
         return found
 
-    monkeypatch.setattr(Server, "_ask", counting)
+    monkeypatch.setattr(PrometheusClient, "_ask", counting)
     return sizes
 
 

@@ -12,7 +12,7 @@ from pytest import approx  # noqa: PT013
 from gpuwarden.base.errors import InputError
 from gpuwarden.cli import report_options
 from gpuwarden.reports import gathering
-from gpuwarden.reports.server import Server
+from gpuwarden.reports.server import PrometheusClient
 from rigs.prometheus import Device, History, Hold, Prometheus
 from test_report_figures import GIB, HOUR, ORIGIN, between, every, invoke, job, moment, pod
 
@@ -199,8 +199,10 @@ def report(text):
 
 @pytest.fixture
 def queries(monkeypatch):
-    asked, ask = [], Server._ask
-    monkeypatch.setattr(Server, "_ask", lambda *x, **form: asked.append(form) or ask(*x, **form))
+    asked, ask = [], PrometheusClient._ask
+    monkeypatch.setattr(
+        PrometheusClient, "_ask", lambda *x, **form: asked.append(form) or ask(*x, **form)
+    )
     return asked
 
 

@@ -16,7 +16,7 @@ from pytest import approx  # noqa: PT013
 from gpuwarden.base.errors import InputError
 from gpuwarden.cli.main import gpuwarden
 from gpuwarden.reports.prices import parse_prices, price_of
-from gpuwarden.reports.server import Server
+from gpuwarden.reports.server import PrometheusClient
 from rigs.prometheus import Device, History, Hold, Prometheus
 
 HOUR, DAY = 3600, 86_400
@@ -237,8 +237,8 @@ def test_energy_that_lags_by_a_scrape_still_counts(odd_bill):
 
 
 def test_a_reboot_that_loses_the_counters_costs_few_queries(odd_bill, monkeypatch):
-    asked, at = [], Server.at
-    monkeypatch.setattr(Server, "at", lambda *args: asked.append(args) or at(*args))
+    asked, at = [], PrometheusClient.at
+    monkeypatch.setattr(PrometheusClient, "at", lambda *args: asked.append(args) or at(*args))
     assert hours_of(odd_bill("", "--label", "account=diskless", since=600)) == {
         "diskless": approx(8 - 4 * SCRAPES[2] / HOUR, abs=1e-5)
     }
@@ -261,14 +261,14 @@ def test_use_from_before_the_servers_oldest_data_is_not_billed(report):
 
 
 def test_a_steady_node_is_read_from_a_few_samples(report, monkeypatch):
-    read_in_full, at = [], Server.at
+    read_in_full, at = [], PrometheusClient.at
 
     def noting(server, query, time):
         found = at(server, query, time)
         read_in_full.extend(found if "_over_time(gpuwarden_usage" in query else ())
         return found
 
-    monkeypatch.setattr(Server, "at", noting)
+    monkeypatch.setattr(PrometheusClient, "at", noting)
     found = report("usage", "--label", "instance=steady", "--label", "cluster=", since=600)
     assert (hours_of(found)["back"], read_in_full) == (4, [])
 

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from rich.cells import cell_len
 
 from gpuwarden.cli.driver_turns import turn_to_read
-from gpuwarden.cli.top_feed import Reading
-from gpuwarden.cli.top_screen import Page, Screen
+from gpuwarden.cli.top_feed import ScreenData
+from gpuwarden.cli.top_screen import Screen, ScreenPage
 from gpuwarden.model.processes import ProcessList, ProcessStatus
 from gpuwarden.model.status import MissingGpuStatus
 from gpuwarden.sim import SimError
@@ -46,7 +46,7 @@ def top(node, *args, **variables):
 
 
 def drawn(node, screen, size=(80, 24), processes=()):
-    reading = Reading(node.agent.status(with_history=True), ProcessList(processes=processes))
+    reading = ScreenData(node.agent.status(with_history=True), ProcessList(processes=processes))
     return [each.plain for each in screen.lines(reading, size[0], size[1] - 1)]
 
 
@@ -238,13 +238,13 @@ def test_a_gpu_of_which_only_slices_are_watched_has_their_history_and_is_not_cal
 def test_a_missing_gpu_is_explained_even_before_it_has_an_issue(two):
     missing = MissingGpuStatus("00000000:DB:00.0", None, None, None, ())
     status = replace(two.agent.status(with_history=True), missing_gpus=(missing,))
-    lines = Screen().lines(Reading(status, ProcessList()), 120, 30)
+    lines = Screen().lines(ScreenData(status, ProcessList()), 120, 30)
     assert any("The kernel knows of this GPU" in each.plain for each in lines)
 
 
 def test_the_chosen_process_stays_chosen_while_others_come(two):
     screen = Screen()
-    screen.page = Page.PROCESSES
+    screen.page = ScreenPage.PROCESSES
     processes = [ProcessStatus(pid=pid, gpu=0, memory_bytes=pid) for pid in range(1, 101)]
     drawn(two, screen, processes=processes)
     screen.move(40)
@@ -265,7 +265,7 @@ def test_every_page_fits_every_size(node, fault):
         node.machine.fault("1", fault)
         node.cycle(2)
     screen, processes = Screen(), [ProcessStatus(pid=1, gpu=0, command="漢" * 500)]
-    for screen.page in Page:
+    for screen.page in ScreenPage:
         for size in ((1, 1), (9, 3), (40, 12), (80, 24), (200, 50)):
             screen.move(1)
             lines = drawn(node, screen, size, processes)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from gpuwarden.agent.control import UNKNOWN_REQUEST, peer_credentials
 from gpuwarden.model.usage import UsageRecord
 from gpuwarden.usage.store import UsageStore, encode, explain
-from gpuwarden.usage.store_types import Answer, Question
+from gpuwarden.usage.store_types import Question, RecordsAnswer
 
 _TIMEOUT = 5.0
 # Of ordinary users, in all and for each.
@@ -56,7 +56,7 @@ class UsageAnswers:
             line = await asyncio.wait_for(reader.readuntil(), _TIMEOUT)
             question = msgspec.json.decode(line, type=Question)
         except (ValueError, RecursionError, EOFError, asyncio.LimitOverrunError):
-            answer = Answer(refusal=UNKNOWN_REQUEST)
+            answer = RecordsAnswer(refusal=UNKNOWN_REQUEST)
         else:
             answer = await (
                 self._answer(question) if only_uid is None else self._paced(question, only_uid)
@@ -65,7 +65,7 @@ class UsageAnswers:
         writer.transport.set_write_buffer_limits(0)
         await asyncio.wait_for(writer.drain(), _TIMEOUT)
 
-    async def _paced(self, question: Question, uid: int) -> Answer:
+    async def _paced(self, question: Question, uid: int) -> RecordsAnswer:
         own = replace(question, selection=replace(question.selection, uid=uid))
         async with self._turn:
             began = time.monotonic()
@@ -73,17 +73,19 @@ class UsageAnswers:
             await asyncio.sleep(min(_REST * (time.monotonic() - began), _LONGEST_REST))
         return replace(answer, has_only_own=True)
 
-    async def _answer(self, question: Question) -> Answer:
+    async def _answer(self, question: Question) -> RecordsAnswer:
         selection, store = question.selection, self._store
         if question.after is None:
             running = filter(selection.matches, self._running())
-            return Answer([*store.waiting(selection), *running], next=0, problem=store.problem)
+            return RecordsAnswer(
+                [*store.waiting(selection), *running], next=0, problem=store.problem
+            )
         try:
             page = await store.page(selection, question.after)
         except OSError as error:
             problem = f"the saved records are missing, since {store.path} cannot be read: "
-            return Answer(problem=problem + explain(error))
-        return Answer(page.records, page.next, page.damaged)
+            return RecordsAnswer(problem=problem + explain(error))
+        return RecordsAnswer(page.records, page.next, page.damaged)
 
 
 def _peer_uid(writer: asyncio.StreamWriter) -> int:

@@ -21,7 +21,7 @@ csv_option = click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 
 
 def agent_options(command: _Command) -> _Command:
-    """Add the options by which a command finds the agent. It passes them on to `Client`."""
+    """Add the options by which a command finds the agent. It passes them on to `AgentClient`."""
     return _state(_config(command))
 
 

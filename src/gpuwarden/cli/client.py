@@ -34,7 +34,7 @@ class NoAgentError(InputError):
     """No agent listens at the socket."""
 
 
-class Client:
+class AgentClient:
     """Sends requests to the agent. Raises InputError. `is_public` allows all users' socket."""
 
     def __init__(
@@ -97,7 +97,7 @@ class Client:
         return read_only(settings, self._folder) if self._read_only else settings
 
     @contextlib.contextmanager
-    def with_or_without_agent(self) -> Iterator["Client"]:
+    def with_or_without_agent(self) -> Iterator["AgentClient"]:
         """Use the running agent, or start a one-shot agent in this process if there is none."""
         with contextlib.ExitStack() as stack:
             if not self.finds_agent():
@@ -111,7 +111,7 @@ class Client:
     @contextlib.contextmanager
     def without_agent(
         self, settings: agent_settings.Settings, *, closes_driver: bool = False
-    ) -> Iterator["Client"]:
+    ) -> Iterator["AgentClient"]:
         """Ask a one-shot agent in this process during the block."""
         from gpuwarden.agent.oneshot import oneshot_agent
         from gpuwarden.doctor import examine

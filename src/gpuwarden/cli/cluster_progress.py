@@ -14,7 +14,7 @@ from gpuwarden.base.backoff import Backoff
 from gpuwarden.base.errors import InputError
 from gpuwarden.cli.arguments import FAILED, say, warn
 from gpuwarden.model.cluster import Phase, RepairAction, RepairSpec, RepairStatus
-from gpuwarden.model.fleet import Fleet, NamedRepair, NodeState, UnavailableError
+from gpuwarden.model.fleet import Fleet, FleetNodeState, NamedRepair, UnavailableError
 
 # How long no agent may see a request before the user is told, and before it is withdrawn.
 UNSEEN_NOTICE, UNSEEN_TIMEOUT = 10.0, 60.0
@@ -37,7 +37,7 @@ class Outcome(IntEnum):
 
 
 @dataclass(eq=False)
-class Request:
+class FollowedRequest:
     """One GpuRepair of this command. Its lines begin with `prefix`."""
 
     fleet: Fleet
@@ -143,7 +143,7 @@ class Request:
     def _check_agent(self) -> None:
         """Tell the user once if the agent has gone silent, since the status then stands still."""
         self._check_agent_at = time.monotonic() + AGENT_CHECK_PERIOD
-        if (node := self.fleet.node(self.spec.node_name)).state is NodeState.SILENT:
+        if (node := self.fleet.node(self.spec.node_name)).state is FleetNodeState.SILENT:
             self._check_agent_at = math.inf
             self._warn(f"the node is silent ({node.problem}); the request waits for its agent")
 
@@ -180,12 +180,14 @@ def cancelled(repair: NamedRepair) -> str:
     return text
 
 
-def carry_out(requests: Sequence[Request], at_once: int = 1, *, goes_on: bool = False) -> None:
+def carry_out(
+    requests: Sequence[FollowedRequest], at_once: int = 1, *, goes_on: bool = False
+) -> None:
     """Run the requests in order. After a failure no other begins, unless it `goes_on`.
 
     Ctrl-C cancels those that are under way, and is raised again.
     """
-    waiting, active = deque(requests), list[Request]()
+    waiting, active = deque(requests), list[FollowedRequest]()
     pauses = Backoff(_FIRST_POLL, _LONGEST_POLL, factor=1.2)
 
     def may_begin() -> bool:

@@ -11,9 +11,9 @@ from gpuwarden.base.errors import ActionError, InputError, located
 from gpuwarden.base.text import brief, counted, quoted
 from gpuwarden.cli.arguments import as_text, printable, say, warn
 from gpuwarden.cli.cluster_options import fleet_options, open_fleet
-from gpuwarden.cli.cluster_progress import Outcome, Request, carry_out
+from gpuwarden.cli.cluster_progress import FollowedRequest, Outcome, carry_out
 from gpuwarden.model.cluster import RepairAction, RepairSpec
-from gpuwarden.model.fleet import Fleet, FleetNode, NodeState
+from gpuwarden.model.fleet import Fleet, FleetNode, FleetNodeState
 
 # A dry run takes nothing out of service.
 _DRY_RUNS_AT_ONCE = 20
@@ -75,7 +75,7 @@ def reset(
     if not (yes or dry_run):
         evicting = ", evicting its pods" if evict else ""
         _confirm(fleet, f"Reset GPU {', '.join(spec.gpus)} of {node}{evicting}")
-    request = Request(fleet, spec)
+    request = FollowedRequest(fleet, spec)
     if detach:
         request.create()
     else:
@@ -95,7 +95,7 @@ def clear(node: str, gpus: tuple[str, ...]) -> None:
     fleet = open_fleet()
     _check_agents([fleet.node(node)])
     spec = RepairSpec(node_name=node, action=RepairAction.CLEAR_HEALTH, gpus=as_text(gpus))
-    carry_out(requests := [Request(fleet, spec)])
+    carry_out(requests := [FollowedRequest(fleet, spec)])
     _exit(requests)
 
 
@@ -146,7 +146,7 @@ def apply(
         RepairSpec(node_name=each.name, action=action, gpus=gpus, layout=layout, dry_run=dry_run)
         for each in nodes
     )
-    requests = [Request(fleet, spec, f"{spec.node_name}: ") for spec in specs]
+    requests = [FollowedRequest(fleet, spec, f"{spec.node_name}: ") for spec in specs]
     try:
         carry_out(requests, _DRY_RUNS_AT_ONCE if dry_run else parallel, goes_on=dry_run)
     finally:
@@ -168,7 +168,7 @@ def _check_agents(nodes: Sequence[FleetNode]) -> None:
             f"the agent takes no requests on {brief(', '.join(names), 200)}; set "
             "repair.requests=true in the chart. Nothing was changed"
         )
-    if names := [each.name for each in nodes if each.state is NodeState.SILENT]:
+    if names := [each.name for each in nodes if each.state is FleetNodeState.SILENT]:
         warn(f"the agent is silent on {brief(', '.join(names), 200)}, so it may not answer")
 
 
@@ -178,7 +178,7 @@ def _confirm(fleet: Fleet, question: str) -> None:
         raise ActionError("nothing was changed; answer y, or give --yes")
 
 
-def _totals(requests: Sequence[Request], *, dry_run: bool) -> str:
+def _totals(requests: Sequence[FollowedRequest], *, dry_run: bool) -> str:
     done = sum(each.outcome is Outcome.SUCCEEDED for each in requests)
     verb = "can be applied to" if dry_run else "is applied to"
     text = f"The layout {verb} {done} of {counted(len(requests), 'node')}."
@@ -190,6 +190,6 @@ def _totals(requests: Sequence[Request], *, dry_run: bool) -> str:
     return text + (" Nothing was changed." if dry_run else "")
 
 
-def _exit(requests: Sequence[Request]) -> None:
+def _exit(requests: Sequence[FollowedRequest]) -> None:
     if worst := max(each.outcome or 0 for each in requests):
         raise SystemExit(int(worst))

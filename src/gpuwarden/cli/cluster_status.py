@@ -10,21 +10,21 @@ from gpuwarden.base.text import brief, counted
 from gpuwarden.cli.arguments import as_text, printable, say
 from gpuwarden.cli.cluster_options import fleet_options, open_fleet
 from gpuwarden.cli.json_output import to_json
-from gpuwarden.model.fleet import FleetNode, FleetStatus, NodeState
+from gpuwarden.model.fleet import FleetNode, FleetNodeState, FleetStatus
 from gpuwarden.model.node_summary import GpuNote
 
 _HEADER = ("NODE", "STATE", "GPUS", "HEALTHY", "UNHEALTHY", "FENCED", "REPAIRING", "DETAILS")
 _COLOURS = {
-    NodeState.UNHEALTHY: "red",
-    NodeState.SILENT: "red",
-    NodeState.HEALTHY: "green",
-    NodeState.NOT_ENABLED: None,
-    NodeState.NO_GPUS: None,
+    FleetNodeState.UNHEALTHY: "red",
+    FleetNodeState.SILENT: "red",
+    FleetNodeState.HEALTHY: "green",
+    FleetNodeState.NOT_ENABLED: None,
+    FleetNodeState.NO_GPUS: None,
 }
 _HINTS = {
-    NodeState.SILENT: "Silent: look at the agent's pod. If you removed the agent for good, run "
-    "'kubectl annotate node NODE gpuwarden/summary-'.",
-    NodeState.NOT_ENABLED: "Not enabled: no agent publishes a summary there. Set "
+    FleetNodeState.SILENT: "Silent: look at the agent's pod. If you removed the agent for good, "
+    "run 'kubectl annotate node NODE gpuwarden/summary-'.",
+    FleetNodeState.NOT_ENABLED: "Not enabled: no agent publishes a summary there. Set "
     "nodeSummary.enabled=true in the chart, and check that the agent runs on the node.",
 }
 _MAX_DETAILS = 500
@@ -125,5 +125,5 @@ def _about_the_pause(found: FleetStatus) -> Iterator[str]:
         yield f"Automation was paused when {counted(len(names), 'agent')} last looked: {shown}"
 
 
-def _words(state: NodeState) -> str:
+def _words(state: FleetNodeState) -> str:
     return state.replace("_", " ").replace("gpus", "GPUs")

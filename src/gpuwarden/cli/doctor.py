@@ -12,7 +12,7 @@ from rich.text import Text
 from gpuwarden.base.errors import InputError
 from gpuwarden.cli import terminal
 from gpuwarden.cli.arguments import FAILED, agent_options, json_option, warn
-from gpuwarden.cli.client import Client
+from gpuwarden.cli.client import AgentClient
 from gpuwarden.cli.completion import Completed
 from gpuwarden.cli.json_output import to_json
 from gpuwarden.cli.terminal import hanging, text
@@ -49,7 +49,7 @@ def doctor(as_json: bool, bundle: str | None, state_dir: str | None, config: str
     """
     if bundle not in (None, "-") and os.path.lexists(bundle or ""):
         raise InputError(f"{bundle} already exists; name a new file")
-    with Client(state_dir, config, read_only=True).with_or_without_agent() as client:
+    with AgentClient(state_dir, config, read_only=True).with_or_without_agent() as client:
         reply = client.ask(Diagnose(with_bundle=bundle is not None), Diagnosed)
     if bundle != "-":
         _show(reply.findings, as_json=as_json)

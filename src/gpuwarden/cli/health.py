@@ -5,7 +5,7 @@ import contextlib
 import click
 
 from gpuwarden.cli.arguments import FAILED, agent_options, as_text, say, warn
-from gpuwarden.cli.client import Client
+from gpuwarden.cli.client import AgentClient
 from gpuwarden.cli.health_check import check
 from gpuwarden.cli.health_history import history
 from gpuwarden.model.control import Cleared, ClearHealth
@@ -32,7 +32,7 @@ def clear(gpus: tuple[str, ...], state_dir: str | None, config: str | None) -> N
     issue that the driver still reports is not cleared. If such an issue keeps a GPU or the node
     unhealthy, the exit status is 1.
     """
-    client = Client(state_dir, config)
+    client = AgentClient(state_dir, config)
     # A reset that ran without an agent may have left a fence. Without its journal, a missing
     # agent means that the state folder is wrong.
     with client.with_or_without_agent() if client.has_journal else contextlib.nullcontext():

@@ -11,7 +11,7 @@ import click
 from gpuwarden.base.errors import ActionError, InputError
 from gpuwarden.base.text import brief, one_line
 from gpuwarden.cli.arguments import agent_options, parse_timeout
-from gpuwarden.cli.client import Client
+from gpuwarden.cli.client import AgentClient
 from gpuwarden.cli.health_line import ExitStatus, HealthLine, health_line_of, is_under_repair
 from gpuwarden.model.control import ShownStatus, ShowStatus
 
@@ -67,7 +67,7 @@ def _lines(state_dir: str | None, config: str | None) -> Iterator[HealthLine]:
     """Yield lines until one is definite, or waiting is of no more use. It never raises."""
     line = None
     try:
-        client = Client(state_dir, config, read_only=True, is_public=True)
+        client = AgentClient(state_dir, config, read_only=True, is_public=True)
         with client.with_or_without_agent():
             give_up = None
             while True:

@@ -8,7 +8,7 @@ import click
 
 from gpuwarden.base.errors import InputError
 from gpuwarden.cli.arguments import agent_options, as_text, can_draw, printable
-from gpuwarden.cli.client import Client
+from gpuwarden.cli.client import AgentClient
 from gpuwarden.cli.completion import Completed
 from gpuwarden.cli.mig_files import read_layouts
 from gpuwarden.model.control import ApplyLayouts, LayoutRequest, Layouts, ShowLayouts, ShownGpu
@@ -45,7 +45,7 @@ def mig() -> None:
 @agent_options
 def show(gpus: tuple[str, ...], **agent: Any) -> None:
     """Draw each GPU's slices, and name their owners."""
-    with Client(**agent).with_or_without_agent() as client:
+    with AgentClient(**agent).with_or_without_agent() as client:
         layouts = client.ask(ShowLayouts(as_text(gpus)), Layouts)
     click.echo("\n\n".join("\n".join(map(printable, _drawing(gpu))) for gpu in layouts.gpus))
 
@@ -85,7 +85,7 @@ def apply(
         raise InputError("give GPUs and a layout, as in 0 1 '1g.10gb*7', or else --file")
     else:
         gpus, layouts = gpus[:-1], (LayoutRequest(None, True, parse_layout(gpus[-1])),)
-    with Client(**agent).with_or_without_agent() as client:
+    with AgentClient(**agent).with_or_without_agent() as client:
         client.finish(ApplyLayouts(layouts, gpus, dry_run))
 
 
@@ -97,7 +97,7 @@ def apply(
 def clear(gpus: tuple[str, ...], mode: str | None, dry_run: bool, **agent: Any) -> None:
     """Remove all slices of the GPUs. It refuses if one of them is in use."""
     layout = LayoutRequest(None, None if mode is None else mode == "on")
-    with Client(**agent).with_or_without_agent() as client:
+    with AgentClient(**agent).with_or_without_agent() as client:
         client.finish(ApplyLayouts((layout,), as_text(gpus), dry_run))
 
 

@@ -18,7 +18,7 @@ from gpuwarden.cli.report_output import (
 )
 from gpuwarden.cli.terminal import chart
 from gpuwarden.model.status_words import UNKNOWN
-from gpuwarden.reports.figures import Accuracy, DeviceUse, Run, Total
+from gpuwarden.reports.figures import Accuracy, DeviceUse, RunFigures, Total
 from gpuwarden.reports.holding import HoldingReport, JobList
 
 # With more devices, a report on several jobs has only a row for each job.
@@ -69,7 +69,7 @@ def _device_row(report: HoldingReport, device: DeviceUse, job_name: str | None) 
     return {report.report: report.name} | figures | span | later | {"job_name": job_name}
 
 
-def _print_runs(runs: Sequence[Run], total: Total) -> None:
+def _print_runs(runs: Sequence[RunFigures], total: Total) -> None:
     has_reruns = any(each.run for each in runs)
     is_mixed = len({each.is_estimate for each in runs}) > 1
     rows = [

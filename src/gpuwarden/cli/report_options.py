@@ -15,8 +15,8 @@ from gpuwarden.base.errors import InputError
 from gpuwarden.cli.arguments import check_one_format, parse_timeout, warn
 from gpuwarden.reports.access import load_access
 from gpuwarden.reports.period import Period, parse_period
-from gpuwarden.reports.promql import Selection, parse_labels
-from gpuwarden.reports.server import Server, ShowProgress
+from gpuwarden.reports.promql import OwnerSelection, parse_labels
+from gpuwarden.reports.server import PrometheusClient, ShowProgress
 
 _PROGRESS_AFTER = 1.0
 _FILE = click.Path(path_type=Path)
@@ -56,12 +56,12 @@ def report_command(since: str) -> Callable[[Callable[..., None]], click.Command]
 
 
 @contextlib.contextmanager
-def request(given: dict[str, Any]) -> Iterator[tuple[Server, Period, Selection]]:
+def request(given: dict[str, Any]) -> Iterator[tuple[PrometheusClient, Period, OwnerSelection]]:
     """Connect to the server. Yield it, the period, and the owners that --label chooses."""
     check_one_format(as_json=given["as_json"], as_csv=given["as_csv"])
     names = ("token_file", "username", "password_file", "ca_file", "tenant")
     access = load_access(given["prometheus"], os.environ, **{name: given[name] for name in names})
-    server = Server(access, parse_timeout(given["timeout"], longest="24h"))
+    server = PrometheusClient(access, parse_timeout(given["timeout"], longest="24h"))
     period = parse_period(given["since"], given["until"], time.time())
     try:
         with _progress_bar() as server.progress:

@@ -11,7 +11,7 @@ from gpuwarden.base.text import one_line
 from gpuwarden.cli.arguments import say
 from gpuwarden.cli.terminal import format_memory, format_percent, text
 from gpuwarden.model.status_words import UNKNOWN
-from gpuwarden.reports.figures import DeviceUse, Run, Total
+from gpuwarden.reports.figures import DeviceUse, RunFigures, Total
 
 # The columns that are aligned to the right in the tables of jobs and pods.
 USE_NUMBERS = ("Run", "Held", "GPU-hours", "Activity", "Peak memory", "Energy")
@@ -38,7 +38,7 @@ def print_findings(findings: Sequence[str]) -> None:
         say(f"  {each}")
 
 
-def use_cells(use: DeviceUse | Run | Total) -> dict[str, str]:
+def use_cells(use: DeviceUse | RunFigures | Total) -> dict[str, str]:
     """Return the figures of a row, by their columns."""
     mark = "~" if use.energy_is_estimate and use.energy_joules is not None else ""
     return {

@@ -82,7 +82,7 @@ def usage(by: str, price: tuple[str, ...], **given: Any) -> None:
         click.echo(to_json(report))
     elif given["as_csv"]:
         span = {"start": report.start, "end": report.end}
-        columns = (*report.rows[0].owner, *bill.Figures.__struct_fields__, *span)
+        columns = (*report.rows[0].owner, *bill.BillFigures.__struct_fields__, *span)
         rows = (msgspec.structs.asdict(row) | row.owner | span for row in report.rows)
         click.echo(to_csv(rows, columns), nl=False)
         for note in report.notes:
@@ -102,7 +102,7 @@ def _parse_step(text: str) -> int:
 
 
 def _print_bill(report: bill.Bill, *, has_costs: bool) -> None:
-    def cells(row: bill.Figures) -> dict[str, str]:
+    def cells(row: bill.BillFigures) -> dict[str, str]:
         cost = UNKNOWN if row.cost is None else f"{row.cost:.2f}"
         return {
             "GPU-hours": format_hours(row.gpu_hours),

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gpuwarden.base.durations import parse_duration
 from gpuwarden.base.errors import located
 from gpuwarden.cli.arguments import FAILED, agent_options, as_text, warn
-from gpuwarden.cli.client import Client
+from gpuwarden.cli.client import AgentClient
 from gpuwarden.model.control import CancelRepair, ResetRequest
 
 _EPILOG = """\b
@@ -47,14 +47,14 @@ def reset(
     if cancel:
         if dry_run or evict or wait is not None:
             raise click.UsageError("--cancel excludes --dry-run, --evict and --wait; give it alone")
-        Client(**agent).finish(CancelRepair(as_text(gpus)))
+        AgentClient(**agent).finish(CancelRepair(as_text(gpus)))
         return
     if not gpus:
         raise click.UsageError("Missing argument 'GPU...'.")
     with located("--wait"):
         seconds = None if wait is None else parse_duration(wait)
     request = ResetRequest(as_text(gpus), evict=evict, wait=seconds)
-    with Client(**agent).with_or_without_agent() as client:
+    with AgentClient(**agent).with_or_without_agent() as client:
         if dry_run or not yes:
             client.finish(replace(request, dry_run=True))
         if dry_run:

@@ -28,9 +28,9 @@ def status(
     The command asks the running agent. If none is running, it reads the GPUs directly.
     """
     from gpuwarden.cli import status_display
-    from gpuwarden.cli.client import Client
+    from gpuwarden.cli.client import AgentClient
 
-    client = Client(state_dir, config, read_only=True, is_public=True)
+    client = AgentClient(state_dir, config, read_only=True, is_public=True)
     display = status_display.StatusDisplay(client, as_json=as_json, with_commands=processes)
     if watch:
         display.watch()

@@ -15,7 +15,7 @@ from rich.text import Text
 from gpuwarden.base.errors import InputError
 from gpuwarden.cli import terminal
 from gpuwarden.cli.arguments import can_draw, warn
-from gpuwarden.cli.client import Client
+from gpuwarden.cli.client import AgentClient
 from gpuwarden.cli.json_output import to_json
 from gpuwarden.cli.status_processes import CommandLines, ProcessTable, in_order
 from gpuwarden.cli.terminal import STYLES, bar, fit, format_activity, hanging, text
@@ -41,7 +41,7 @@ class _Widths(NamedTuple):
 class StatusDisplay:
     """Asks for the status and prints it. JSON always has the processes, but no commands unasked."""
 
-    def __init__(self, client: Client, *, as_json: bool, with_commands: bool) -> None:
+    def __init__(self, client: AgentClient, *, as_json: bool, with_commands: bool) -> None:
         self._client, self._as_json = client, as_json
         self._request = ShowStatus(with_processes=as_json or with_commands)
         self._command_lines = CommandLines() if with_commands else None

@@ -44,6 +44,6 @@ def top(is_ascii: bool, state_dir: str | None, config: str | None) -> None:
             "use 'gpuwarden status --watch --processes'"
         )
     from gpuwarden.cli import top_app
-    from gpuwarden.cli.client import Client
+    from gpuwarden.cli.client import AgentClient
 
-    top_app.run(Client(state_dir, config, read_only=True, is_public=True), is_ascii=is_ascii)
+    top_app.run(AgentClient(state_dir, config, read_only=True, is_public=True), is_ascii=is_ascii)

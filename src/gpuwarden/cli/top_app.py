@@ -25,15 +25,15 @@ from prompt_toolkit.output import ColorDepth
 from rich.console import Console
 from rich.text import Text
 
-from gpuwarden.cli.client import Client
+from gpuwarden.cli.client import AgentClient
 from gpuwarden.cli.top_feed import Feed
-from gpuwarden.cli.top_screen import Page, Screen
+from gpuwarden.cli.top_screen import Screen, ScreenPage
 
 _FAR = 2**31
 _PAGE_STEP = 10
 
 
-def run(client: Client, *, is_ascii: bool) -> None:
+def run(client: AgentClient, *, is_ascii: bool) -> None:
     """Show the screen until the user quits, a signal arrives or the terminal goes away."""
     if (is_ascii or not _is_locale_utf8()) and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="ascii")
@@ -70,7 +70,7 @@ def _without_logs() -> Iterator[None]:
 
 
 class _Top:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: AgentClient) -> None:
         self._screen = Screen()
         self._console = Console(force_terminal=True, color_system="standard", no_color=False)
         self._filter = Buffer(
@@ -126,7 +126,7 @@ class _Top:
 
         bind(self._quit, "q", "Q")
         bind(self._quit, "c-c", "<sigint>", while_typing=True)
-        for number, page in enumerate(Page, 1):
+        for number, page in enumerate(ScreenPage, 1):
             bind(partial(setattr, screen, "page", page), str(number))
         bind(partial(screen.next_page, 1), "tab", "right")
         bind(partial(screen.next_page, -1), "s-tab", "left")

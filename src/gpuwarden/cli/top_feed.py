@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from gpuwarden.base.errors import ActionError, InputError
 from gpuwarden.base.text import brief
-from gpuwarden.cli.client import Client, NoAgentError
+from gpuwarden.cli.client import AgentClient, NoAgentError
 from gpuwarden.cli.driver_turns import turn_to_read
 from gpuwarden.cli.status_processes import CommandLines
 from gpuwarden.model.control import ShownStatus, ShowStatus
@@ -34,7 +34,7 @@ _AGENT_GONE = "the agent has stopped; start it, or start top again to read the G
 _REPAIR = "another command has the GPUs, as for a repair; the values return when it ends"
 
 
-class Reading(NamedTuple):
+class ScreenData(NamedTuple):
     """What one screen shows."""
 
     status: NodeStatus
@@ -44,7 +44,7 @@ class Reading(NamedTuple):
 class _Latest(NamedTuple):
     """A reading, or why there is none. From `expires` on, the reason is `overdue`."""
 
-    content: Reading | str
+    content: ScreenData | str
     expires: float = math.inf
     overdue: str = ""
 
@@ -57,18 +57,18 @@ def _now() -> float:
 class Feed:
     """Asks the agent, or reads the GPUs directly until one starts, and then calls `changed`."""
 
-    def __init__(self, client: Client, changed: Callable[[], None]) -> None:
+    def __init__(self, client: AgentClient, changed: Callable[[], None]) -> None:
         self._client, self._changed = client, changed
         self._command_lines = CommandLines()
         self._stop = threading.Event()
         self._latest = _Latest("waiting for the first reading")
 
-    def current(self) -> Reading | str:
+    def current(self) -> ScreenData | str:
         """Return the latest reading while it is fresh, or else why there is none."""
         content, expires, overdue = self._latest
         if _now() > expires:
             return overdue
-        if isinstance(content, Reading):  # so that the screen tells the values' true age
+        if isinstance(content, ScreenData):  # so that the screen tells the values' true age
             return content._replace(status=replace(content.status, time=time.time()))
         return content
 
@@ -135,7 +135,7 @@ class Feed:
     def _show_reading(self, shown: ShownStatus, next_in: float, overdue: str) -> None:
         # The answer may have waited in the socket while this process was stopped.
         answered = _now() - max(0.0, time.time() - shown.status.time)
-        reading = Reading(shown.status, self._command_lines.add_to(shown.process_list))
+        reading = ScreenData(shown.status, self._command_lines.add_to(shown.process_list))
         self._show(_Latest(reading, answered + next_in + _GRACE, overdue))
 
     def _show(self, latest: _Latest) -> None:

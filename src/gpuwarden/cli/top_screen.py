@@ -13,7 +13,7 @@ from gpuwarden.cli.arguments import can_draw
 from gpuwarden.cli.status_processes import COLUMNS, ProcessTable
 from gpuwarden.cli.terminal import STYLES, fit, hanging, text
 from gpuwarden.cli.top_devices import DeviceRow, DeviceTable
-from gpuwarden.cli.top_feed import Reading
+from gpuwarden.cli.top_feed import ScreenData
 from gpuwarden.model import status_words as words
 from gpuwarden.model.processes import ProcessList, ProcessStatus
 from gpuwarden.model.status import Explanation, GpuStatus, NodeStatus
@@ -28,7 +28,7 @@ _DETAILS_HEIGHT = 4
 _FIRST_ORDER = next(each for each in COLUMNS if each.heading == "MEMORY")
 
 
-class Page(Enum):
+class ScreenPage(Enum):
     OVERVIEW = "overview"
     DEVICES = "GPUs"
     PROCESSES = "processes"
@@ -67,7 +67,7 @@ class Screen:
     """Keeps the user's choices, and lays out the chosen page."""
 
     def __init__(self) -> None:
-        self.page = Page.OVERVIEW
+        self.page = ScreenPage.OVERVIEW
         self._filter = ""
         self._order, self._is_reversed = _FIRST_ORDER, False
         self._device, self._process = _Cursor(), _Cursor()
@@ -75,14 +75,14 @@ class Screen:
         self._console = Console()
 
     def next_page(self, steps: int) -> None:
-        pages = list(Page)
+        pages = list(ScreenPage)
         self.page = pages[(pages.index(self.page) + steps) % len(pages)]
 
     def move(self, steps: int) -> None:
-        if self.page is Page.ISSUES:
+        if self.page is ScreenPage.ISSUES:
             self._first_issue_line = max(0, self._first_issue_line + steps)
         else:
-            (self._process if self.page is Page.PROCESSES else self._device).move(steps)
+            (self._process if self.page is ScreenPage.PROCESSES else self._device).move(steps)
 
     def sort_by_next(self) -> None:
         self._order = COLUMNS[(COLUMNS.index(self._order) + 1) % len(COLUMNS)]
@@ -97,7 +97,7 @@ class Screen:
         self._filter = wanted.strip()
         self._show_first_processes()
 
-    def lines(self, reading: Reading | str, width: int, height: int) -> list[Text]:
+    def lines(self, reading: ScreenData | str, width: int, height: int) -> list[Text]:
         """Return what stands above the line of keys."""
         self._console.size = (width, height)
         if isinstance(reading, str):
@@ -107,27 +107,27 @@ class Screen:
             return [header, *top_issues.advice_lines(self._console, advice)]
         status, room = reading.status, max(0, height - 1)
         match self.page:
-            case Page.OVERVIEW:
+            case ScreenPage.OVERVIEW:
                 body = self._overview(reading, room)
-            case Page.DEVICES:
+            case ScreenPage.DEVICES:
                 body = self._all_devices(status, room)
-            case Page.PROCESSES:
+            case ScreenPage.PROCESSES:
                 body = self._processes(reading.process_list, room, has_cursor=True)
-            case Page.ISSUES:
+            case ScreenPage.ISSUES:
                 body = self._all_issues(status, room)
         return [fit(each, width) for each in (self._header(status), *body[:room])]
 
     def keys(self) -> Text:
         pages = [
             text(f"{number} {page.value}", _CHOSEN if page is self.page else "")
-            for number, page in enumerate(Page, 1)
+            for number, page in enumerate(ScreenPage, 1)
         ]
         return Text("  ").join([text("q quit"), *pages, text("s sort  r reverse  / filter")])
 
     def _show_first_processes(self) -> None:
         self._process = _Cursor()
-        if self.page is not Page.OVERVIEW:
-            self.page = Page.PROCESSES
+        if self.page is not ScreenPage.OVERVIEW:
+            self.page = ScreenPage.PROCESSES
 
     def _header(self, status: NodeStatus) -> Text:
         state, severity = top_issues.summary(status)
@@ -148,7 +148,7 @@ class Screen:
         room = max(0, self._console.width - right.cell_len)
         return fit(left + driver if left.cell_len + driver.cell_len <= room else left, room) + right
 
-    def _overview(self, reading: Reading, room: int) -> list[Text]:
+    def _overview(self, reading: ScreenData, room: int) -> list[Text]:
         """Give each GPU a line first, then the issues and the history theirs, and then slices."""
         status, listed = reading
         rows = top_devices.device_rows(status, with_slices=False)

@@ -15,7 +15,7 @@ from gpuwarden.cli.arguments import agent_flags
 from gpuwarden.cli.client import NoAgentError, connect, is_vacant
 from gpuwarden.model.usage import UsageRecord
 from gpuwarden.usage.store import store_path
-from gpuwarden.usage.store_types import SOCKET_NAME, Answer, Question, Selection
+from gpuwarden.usage.store_types import SOCKET_NAME, Question, RecordsAnswer, Selection
 
 # A busy agent closes the connection, and is asked again for so long.
 _BUSY_TIMEOUT = 10.0
@@ -47,14 +47,14 @@ class Reader:
         except NoAgentError:
             return _collect(self._ask_file, selections, is_from_agent=False)
 
-    def _ask_agent(self, question: Question) -> Answer:
+    def _ask_agent(self, question: Question) -> RecordsAnswer:
         deadline, backoff = time.monotonic() + _BUSY_TIMEOUT, Backoff(0.05, 1, jitter=0.5)
         while time.monotonic() < deadline:
             try:
                 with connect(self._socket) as connection, connection.makefile("rb") as replies:
                     connection.sendall(msgspec.json.encode(question) + b"\n")
                     if (line := replies.readline()).endswith(b"\n"):
-                        return msgspec.json.decode(line, type=Answer)
+                        return msgspec.json.decode(line, type=RecordsAnswer)
             except ConnectionError:
                 pass
             except (OSError, ValueError) as error:
@@ -62,7 +62,7 @@ class Reader:
             time.sleep(backoff.next())
         raise InputError("the agent is busy with other questions about usage; try again later")
 
-    def _ask_file(self, question: Question) -> Answer:
+    def _ask_file(self, question: Question) -> RecordsAnswer:
         from gpuwarden.usage import store_file
 
         path, selection = self._file, question.selection
@@ -70,11 +70,11 @@ class Reader:
             if path.is_file():  # SQLite would not say that it is a matter of rights
                 path.open("rb").close()
             if question.after is not None:
-                return Answer(*store_file.read_page(path, selection, question.after))
+                return RecordsAnswer(*store_file.read_page(path, selection, question.after))
             records, _, damaged = store_file.read_running(path)
         except (FileNotFoundError, NotADirectoryError) as error:
             if path.parent.is_dir():
-                return Answer(problem=f"no agent has saved usage records in {path} yet")
+                return RecordsAnswer(problem=f"no agent has saved usage records in {path} yet")
             raise InputError(
                 f"there are no usage records at {path}; start the agent, or give its --state-dir"
             ) from error
@@ -92,11 +92,14 @@ class Reader:
             raise InputError(f"cannot read {path}: {error.strerror}; check its disk") from error
         selected = list(filter(selection.matches, records))
         problem = "no agent is counting, so a running record may have ended" if selected else ""
-        return Answer(selected, 0, damaged, problem)
+        return RecordsAnswer(selected, 0, damaged, problem)
 
 
 def _collect(
-    ask: Callable[[Question], Answer], selections: Sequence[Selection], *, is_from_agent: bool
+    ask: Callable[[Question], RecordsAnswer],
+    selections: Sequence[Selection],
+    *,
+    is_from_agent: bool,
 ) -> Found:
     answers = [answer for each in selections for answer in _pages(ask, each)]
     # A record that has ended meanwhile comes again, on a later page.
@@ -110,7 +113,9 @@ def _collect(
     return Found(records, warnings, is_from_agent, any(each.has_only_own for each in answers))
 
 
-def _pages(ask: Callable[[Question], Answer], selection: Selection) -> Iterator[Answer]:
+def _pages(
+    ask: Callable[[Question], RecordsAnswer], selection: Selection
+) -> Iterator[RecordsAnswer]:
     after = None
     while True:
         answer = ask(Question(selection, after))

@@ -19,7 +19,7 @@ _BURST = 10.0
 _MAX_TEXT = 400
 
 
-class History:
+class HistoryRecorder:
     """The history of every GPU that this node has had. `wall` is a time on the wall clock."""
 
     def __init__(self) -> None:

@@ -16,7 +16,7 @@ from gpuwarden.base import state_files
 from gpuwarden.base.threads import SerialIO
 from gpuwarden.base.timeouts import wait_event
 from gpuwarden.health.file import is_same_machine
-from gpuwarden.health.history import CRASH_XIDS, History
+from gpuwarden.health.history import CRASH_XIDS, HistoryRecorder
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.health import Issue, XidEvent
@@ -46,7 +46,7 @@ class HistoryService(Output):
     name = "history"
 
     def __init__(self, path: Path, boot_id: str, *, read_only: bool) -> None:
-        self.history = History()
+        self.history = HistoryRecorder()
         # Until the stored issues are known, one that is absent has not ended.
         self.knows_issues: Callable[[], bool] = lambda: True
         self._path, self._boot_id, self._is_read_only = path, boot_id, read_only

@@ -47,7 +47,7 @@ class Point(NamedTuple, Generic[_Value]):
     value: _Value
 
 
-class Window(Generic[_Value]):
+class RecentPoints(Generic[_Value]):
     """The latest readings: as few as still span `seconds`, and at least two."""
 
     def __init__(self, seconds: float) -> None:

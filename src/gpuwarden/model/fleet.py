@@ -15,7 +15,7 @@ from gpuwarden.model.cluster import RepairSpec, RepairStatus
 from gpuwarden.model.node_summary import GpuCounts, GpuNote
 
 
-class NodeState(StrEnum):
+class FleetNodeState(StrEnum):
     """From the worst to the best."""
 
     UNHEALTHY = "unhealthy"
@@ -34,7 +34,7 @@ class NodeState(StrEnum):
 
 class FleetNode(Struct, frozen=True, kw_only=True):
     name: str
-    state: NodeState
+    state: FleetNodeState
     # From the node's own object.
     ready: bool | None
     cordoned: bool
@@ -55,7 +55,7 @@ class FleetNode(Struct, frozen=True, kw_only=True):
     namespace: str | None = None
 
 
-class Pause(Struct, frozen=True):
+class FleetPause(Struct, frozen=True):
     """The fleet's pause switch in one namespace."""
 
     namespace: str
@@ -68,7 +68,7 @@ class FleetStatus(Struct, frozen=True, kw_only=True):
     # By the API server's clock.
     time: float
     context: str
-    pauses: tuple[Pause, ...]
+    pauses: tuple[FleetPause, ...]
     nodes: tuple[FleetNode, ...]
 
 

@@ -26,7 +26,7 @@ STOPPING = "the agent is stopping"
 _ELLIPSIS = len("...")
 
 
-class Ending(Struct, frozen=True):
+class RepairEnding(Struct, frozen=True):
     """The last phase of a repair, with its result or cause."""
 
     phase: Phase
@@ -46,7 +46,7 @@ class RepairRecord(Struct, kw_only=True):
     # Whether it has the journal, so that a repair which a crash leaves there is this one.
     is_under_way: bool = False
     # The result to report if the agent dies now.
-    ending: Ending | None = None
+    ending: RepairEnding | None = None
 
 
 class TrackedRepair:

@@ -19,7 +19,7 @@ _VISIBLE_ASCII = re.compile(r"[!-~]+")
 
 
 @dataclass(frozen=True)
-class Access:
+class PrometheusAccess:
     """How to reach the server. `secrets` has the texts that no message may repeat."""
 
     url: str
@@ -37,7 +37,7 @@ def load_access(
     password_file: Path | None,
     ca_file: Path | None,
     tenant: str | None,
-) -> Access:
+) -> PrometheusAccess:
     """Check the options and read their files. Raises InputError, which never holds a secret."""
     url = _checked(url)
     token = _secret("--token-file", token_file, variables.get(TOKEN_VARIABLE, "")).strip()
@@ -56,7 +56,9 @@ def load_access(
         headers["Authorization"] = f"Basic {token}"
     if tenant:
         headers["X-Scope-OrgID"] = _header_text("--tenant", tenant)
-    return Access(url, _tls(url, ca_file), headers, tuple(filter(None, (token, password))))
+    return PrometheusAccess(
+        url, _tls(url, ca_file), headers, tuple(filter(None, (token, password)))
+    )
 
 
 def _checked(url: str) -> str:

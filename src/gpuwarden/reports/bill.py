@@ -10,15 +10,15 @@ from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import first_few, quoted
 from gpuwarden.reports.period import HOUR, Period, format_time, hours
 from gpuwarden.reports.prices import Price, price_of
-from gpuwarden.reports.promql import JOB_FILES, KUBELET, SLURM, Selection
-from gpuwarden.reports.server import Server
+from gpuwarden.reports.promql import JOB_FILES, KUBELET, SLURM, OwnerSelection
+from gpuwarden.reports.server import PrometheusClient
 from gpuwarden.reports.team_counters import (
     START,
     TEAMS,
-    Amounts,
+    CountedUsage,
+    CounterKey,
     Growth,
-    Node,
-    TeamCounter,
+    NodeKey,
     can_select,
     read_growth,
 )
@@ -28,7 +28,7 @@ from gpuwarden.reports.uncounted import stopped_nodes, uncounted_nodes
 GROUPINGS = {**TEAMS, "model": (("model", "source"), (SLURM, JOB_FILES, KUBELET))}
 
 
-class Figures(Struct):
+class BillFigures(Struct):
     """What some teams used. None means unmeasured, or that a model has no price."""
 
     gpu_hours: float
@@ -39,7 +39,7 @@ class Figures(Struct):
     cost: float | None
 
 
-class BillRow(Figures):
+class BillRow(BillFigures):
     owner: dict[str, str | None]
     gpu_hours_by_model: dict[str, float]
 
@@ -52,7 +52,7 @@ class Bill(Struct):
     start: str
     end: str
     rows: list[BillRow]
-    total: Figures
+    total: BillFigures
     # For a GPU-hour, of each model that was used.
     prices: dict[str, float | None]
     notes: list[str]
@@ -60,7 +60,11 @@ class Bill(Struct):
 
 
 def bill(
-    server: Server, by: str, period: Period, selection: Selection, prices: Sequence[Price]
+    server: PrometheusClient,
+    by: str,
+    period: Period,
+    selection: OwnerSelection,
+    prices: Sequence[Price],
 ) -> Bill:
     """Add up the teams' counters for the period, in a row for each `by`. Raises InputError."""
     labels, sources = GROUPINGS[by]
@@ -76,7 +80,7 @@ def bill(
         raise InputError(_why_empty(server, by, period, used))
     fitting = {model: price_of(model, prices) for model in sorted({e.model for e in billed})}
     rates = {model: each and each.amount for model, each in fitting.items()}
-    teams = defaultdict[tuple[str, ...], dict[TeamCounter, Amounts]](dict)
+    teams = defaultdict[tuple[str, ...], dict[CounterKey, CountedUsage]](dict)
     for key, amounts in billed.items():
         teams[tuple(getattr(key, name) for name in labels)][key] = amounts
     rows = [
@@ -93,10 +97,10 @@ def bill(
     notes = [*_notes(by, growth, billed, used), *_about_uncounted(list(uncounted))]
     notes += _about_prices(prices, fitting) if prices else ()
     start, end, total = format_time(period.start), format_time(period.end), _figures(billed, rates)
-    return Bill("usage", by, start, end, rows, Figures(**total), rates, notes, server.warnings)
+    return Bill("usage", by, start, end, rows, BillFigures(**total), rates, notes, server.warnings)
 
 
-def _by_model(counters: Mapping[TeamCounter, Amounts]) -> dict[str, float]:
+def _by_model(counters: Mapping[CounterKey, CountedUsage]) -> dict[str, float]:
     seconds = defaultdict[str, float](float)
     for key, amounts in counters.items():
         seconds[key.model] += amounts.held
@@ -104,9 +108,9 @@ def _by_model(counters: Mapping[TeamCounter, Amounts]) -> dict[str, float]:
 
 
 def _figures(
-    counters: Mapping[TeamCounter, Amounts], rates: Mapping[str, float | None]
+    counters: Mapping[CounterKey, CountedUsage], rates: Mapping[str, float | None]
 ) -> dict[str, Any]:
-    held, measured, busy, energy = Amounts.total(counters.values())
+    held, measured, busy, energy = CountedUsage.total(counters.values())
     costs = [
         None if (rate := rates[model]) is None else rate * seconds / HOUR
         for model, seconds in _by_model(counters).items()
@@ -121,7 +125,9 @@ def _figures(
     }
 
 
-def _why_empty(server: Server, by: str, period: Period, used: Mapping[TeamCounter, Amounts]) -> str:
+def _why_empty(
+    server: PrometheusClient, by: str, period: Period, used: Mapping[CounterKey, CountedUsage]
+) -> str:
     if used:
         fitting = (name for name, (_, of) in GROUPINGS.items() if any(e.source in of for e in used))
         return f"no {by} used a GPU from {period}, but others did; try --by {next(fitting)}"
@@ -134,8 +140,8 @@ def _why_empty(server: Server, by: str, period: Period, used: Mapping[TeamCounte
 def _notes(
     by: str,
     growth: Growth,
-    billed: Mapping[TeamCounter, Amounts],
-    used: Mapping[TeamCounter, Amounts],
+    billed: Mapping[CounterKey, CountedUsage],
+    used: Mapping[CounterKey, CountedUsage],
 ) -> Iterator[str]:
     if left_out := sum(each.held for key, each in used.items() if key not in billed):
         yield (
@@ -168,7 +174,7 @@ def _notes(
         yield f"The energy leaves out {unmetered / HOUR:.2f} GPU-hours, in which none was measured."
 
 
-def _about_uncounted(nodes: Sequence[Node]) -> Iterator[str]:
+def _about_uncounted(nodes: Sequence[NodeKey]) -> Iterator[str]:
     if nodes:
         yield (
             f"GPUs were held on {_named(sorted(nodes))} while the agent there had no usage "
@@ -184,5 +190,5 @@ def _about_prices(prices: Sequence[Price], fitting: Mapping[str, Price | None]) 
         yield f"The --price for {quoted(price.model)} applies to no model that was used."
 
 
-def _named(nodes: Sequence[Node]) -> str:
+def _named(nodes: Sequence[NodeKey]) -> str:
     return first_few([each.name for each in nodes])

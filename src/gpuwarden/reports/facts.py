@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from gpuwarden.reports.figures import Run
+from gpuwarden.reports.figures import RunFigures
 from gpuwarden.reports.findings import (
     MIN_COVERAGE,
     MIN_MEASURED,
-    Cause,
     DeviceFacts,
-    Finding,
-    Kind,
+    FindingCause,
+    FindingKind,
+    JobFinding,
     findings_of,
     gravest_first,
 )
@@ -21,7 +21,7 @@ from gpuwarden.reports.parts import Part, ScrapedDevice
 _UNEXPLAINED = 0.05
 
 
-def findings_in(runs: Sequence[tuple[Run, Sequence[Part]]]) -> list[Finding]:
+def findings_in(runs: Sequence[tuple[RunFigures, Sequence[Part]]]) -> list[JobFinding]:
     """Return the findings about each run. If there are several, each finding names its run."""
     has_jobs = len({run.id for run, _ in runs}) > 1
     has_reruns = len({run.run for run, _ in runs}) > 1
@@ -33,11 +33,11 @@ def findings_in(runs: Sequence[tuple[Run, Sequence[Part]]]) -> list[Finding]:
     return found if len(runs) == 1 else list(gravest_first(found))
 
 
-def _of_run(run: Run, parts: Sequence[Part]) -> Iterator[Finding]:
+def _of_run(run: RunFigures, parts: Sequence[Part]) -> Iterator[JobFinding]:
     devices = [_facts(part, seen, run.is_running) for part in parts for seen in part.seen]
     unseen = [part.whole for part in parts if not part.seen]
     for each in findings_of(devices):
-        if each.kind is not Kind.SMALLER_SLICE:
+        if each.kind is not FindingKind.SMALLER_SLICE:
             yield each
         elif not unseen:
             caveat = " But scrapes can miss a brief peak of memory." if run.is_estimate else ""
@@ -45,7 +45,9 @@ def _of_run(run: Run, parts: Sequence[Part]) -> Iterator[Finding]:
     for node in unseen:
         needed = max(MIN_MEASURED, node.held_seconds * MIN_COVERAGE)
         if node.mean_activity == 0 and node.activity_measured_seconds >= needed:
-            yield Finding(Kind.UNUSED, Cause.PROGRAM, f"No GPU on {node.node_name} was used.")
+            yield JobFinding(
+                FindingKind.UNUSED, FindingCause.PROGRAM, f"No GPU on {node.node_name} was used."
+            )
 
 
 def _facts(part: Part, seen: ScrapedDevice, is_running: bool) -> DeviceFacts:

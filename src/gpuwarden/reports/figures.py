@@ -54,7 +54,7 @@ class Total(Struct):
     energy_is_estimate: bool
 
 
-class Run(Struct, kw_only=True):
+class RunFigures(Struct, kw_only=True):
     """One run of a job or pod, on all of its nodes."""
 
     # As squeue prints it, and as sacct's JobIDRaw. A pod has neither.

@@ -62,7 +62,7 @@ class DeviceFacts(Struct, frozen=True, kw_only=True):
     issues: Sequence[RecordedIssue] = ()
 
 
-class Kind(StrEnum):
+class FindingKind(StrEnum):
     """In the order in which findings are shown."""
 
     XID = "xid"
@@ -73,29 +73,29 @@ class Kind(StrEnum):
     SMALLER_SLICE = "smaller_slice"
 
 
-class Cause(StrEnum):
+class FindingCause(StrEnum):
     # With its firmware and its driver.
     HARDWARE = "hardware"
     PROGRAM = "program"
     UNKNOWN = "unknown"
 
 
-class Finding(Struct, frozen=True):
+class JobFinding(Struct, frozen=True):
     """One sentence about a job. The field names are the keys of the JSON."""
 
-    kind: Kind
-    cause: Cause
+    kind: FindingKind
+    cause: FindingCause
     text: str
 
 
-def findings_of(devices: Sequence[DeviceFacts]) -> list[Finding]:
+def findings_of(devices: Sequence[DeviceFacts]) -> list[JobFinding]:
     """Return the findings about one job or pod, given one entry for each device that it held."""
     has_nodes = len({each.node_name for each in devices}) > 1
     # A failed GPU takes the rest of its job down, which then says little about the program.
     failures = [xid.at for each in devices for xid in each.xids if _is_failure(xid.code)]
     has_failed = bool(failures) or any(map(_is_unhealthy, devices))
     used = [each for each in devices if not _is_unused(each)]
-    found: list[Finding] = []
+    found: list[JobFinding] = []
     for device in devices:
         found += _faults(device, min(failures, default=None))
         if not has_failed:
@@ -104,7 +104,7 @@ def findings_of(devices: Sequence[DeviceFacts]) -> list[Finding]:
     return list(gravest_first(found))
 
 
-def _faults(device: DeviceFacts, first_failure: float | None) -> Iterator[Finding]:
+def _faults(device: DeviceFacts, first_failure: float | None) -> Iterator[JobFinding]:
     name = _name(device, with_node=True)
     told = {f"xid_{xid.code}" for xid in device.xids}
     for xid in sorted(device.xids, key=lambda each: each.at):
@@ -115,22 +115,22 @@ def _faults(device: DeviceFacts, first_failure: float | None) -> Iterator[Findin
         if is_long and not _is_unused(device):
             told.add(issue_reason)
             text = f"{name} was slowed by {words} for {_duration(seconds)}."
-            yield Finding(Kind.SLOWED, Cause.HARDWARE, text)
+            yield JobFinding(FindingKind.SLOWED, FindingCause.HARDWARE, text)
     for issue in device.issues:
         if issue.reason not in told:
             told.add(issue.reason)
             since = f" from {_moment(issue.at)}" if issue.at else ""
             meaning = f" {issue.meaning.rstrip('.')}." if issue.meaning else ""
             text = f"{name} had the health issue {issue.reason}{since}.{meaning}"
-            yield Finding(Kind.ISSUE, _cause_of_issue(issue), text)
+            yield JobFinding(FindingKind.ISSUE, _cause_of_issue(issue), text)
 
 
-def _xid_finding(xid: RecordedXid, device: DeviceFacts, first_failure: float | None) -> Finding:
+def _xid_finding(xid: RecordedXid, device: DeviceFacts, first_failure: float | None) -> JobFinding:
     name = _name(device, with_node=True)
     place = f"{name}, {xid.count} times" if xid.count > 1 else name
     when = f" at {_moment(xid.at)}" if xid.at else ""
     if words := _PROGRAM_XIDS.get(xid.code):
-        cause = Cause.UNKNOWN
+        cause = FindingCause.UNKNOWN
         if first_failure is not None and (not xid.at or first_failure <= xid.at + USUAL_LOSS):
             blame = "which may have come from the hardware's failure"
         elif any(each.reason == "repeat_offender" for each in device.issues):
@@ -138,15 +138,19 @@ def _xid_finding(xid: RecordedXid, device: DeviceFacts, first_failure: float | N
         elif device.is_shared or xid.is_shared:
             blame = "most likely that of one of the programs that shared the GPU"
         else:
-            cause, blame = Cause.PROGRAM, "most likely the program's"
+            cause, blame = FindingCause.PROGRAM, "most likely the program's"
         when = f", first{when}" if when and xid.count > 1 else when
-        return Finding(Kind.XID, cause, f"XID {xid.code}: {words}, {blame} ({place}{when}).")
+        return JobFinding(
+            FindingKind.XID, cause, f"XID {xid.code}: {words}, {blame} ({place}{when})."
+        )
     meaning = (xid.meaning or rule_for(xid.code, {}).meaning).rstrip(".")
     if not _is_failure(xid.code):
-        return Finding(Kind.XID, Cause.UNKNOWN, f"XID {xid.code}{when}: {meaning} ({place}).")
+        return JobFinding(
+            FindingKind.XID, FindingCause.UNKNOWN, f"XID {xid.code}{when}: {meaning} ({place})."
+        )
     failed = "the hardware" if xid.code in _HARDWARE_XIDS else "the GPU or its driver"
     text = f"XID {xid.code}{when}: {failed} failed. {meaning} ({place})."
-    return Finding(Kind.XID, Cause.HARDWARE, text)
+    return JobFinding(FindingKind.XID, FindingCause.HARDWARE, text)
 
 
 def _is_failure(code: int) -> bool:
@@ -158,13 +162,13 @@ def _is_unhealthy(device: DeviceFacts) -> bool:
     return any(each.action in ("reset", "reboot", "replace") for each in device.issues)
 
 
-def _cause_of_issue(issue: RecordedIssue) -> Cause:
+def _cause_of_issue(issue: RecordedIssue) -> FindingCause:
     code = issue.reason.removeprefix("xid_")
     is_unclear = code.isdecimal() and not _is_failure(int(code))
-    return Cause.UNKNOWN if is_unclear else Cause.HARDWARE
+    return FindingCause.UNKNOWN if is_unclear else FindingCause.HARDWARE
 
 
-def _waste(device: DeviceFacts, name: str, *, is_alone: bool) -> Iterator[Finding]:
+def _waste(device: DeviceFacts, name: str, *, is_alone: bool) -> Iterator[JobFinding]:
     activity, memory = device.activity, device.peak_memory_bytes
     if activity is None or not _is_measured(device, MIN_MEASURED):
         return
@@ -177,11 +181,15 @@ def _waste(device: DeviceFacts, name: str, *, is_alone: bool) -> Iterator[Findin
             text += f" in the {_duration(device.measured_seconds)} in which it was measured"
         if memory and has_memory:
             text += f", though it held {format_size(memory)} of memory"
-        yield Finding(Kind.UNUSED, Cause.PROGRAM, f"{text}.")
+        yield JobFinding(FindingKind.UNUSED, FindingCause.PROGRAM, f"{text}.")
         return
     busy = f"{activity:.0%}" if activity >= 0.01 else "under 1%"
     if activity < _MOSTLY_IDLE and _is_measured(device, _MIN_MEASURED_FOR_IDLE):
-        yield Finding(Kind.IDLE, Cause.PROGRAM, f"{name} was busy for {busy} of the time{so_far}.")
+        yield JobFinding(
+            FindingKind.IDLE,
+            FindingCause.PROGRAM,
+            f"{name} was busy for {busy} of the time{so_far}.",
+        )
     if not memory or not is_alone or device.is_shared:
         return
     profile = smaller_slice(device.model, device.profile, activity, memory)
@@ -190,7 +198,7 @@ def _waste(device: DeviceFacts, name: str, *, is_alone: bool) -> Iterator[Findin
             f"{name} was {busy} busy, with at most {format_size(memory)} of memory: "
             f"a {profile} slice would have been enough{so_far}."
         )
-        yield Finding(Kind.SMALLER_SLICE, Cause.PROGRAM, text)
+        yield JobFinding(FindingKind.SMALLER_SLICE, FindingCause.PROGRAM, text)
 
 
 def _is_measured(device: DeviceFacts, least: float) -> bool:
@@ -207,18 +215,20 @@ def _is_unused(device: DeviceFacts) -> bool:
     )
 
 
-def gravest_first(found: Sequence[Finding]) -> Iterator[Finding]:
+def gravest_first(found: Sequence[JobFinding]) -> Iterator[JobFinding]:
     """Sort the findings, and keep only a few of each kind, since a job can have 1,000 GPUs."""
     totals = Counter((each.kind, each.cause) for each in found)
-    seen = Counter[tuple[Kind, Cause]]()
-    for each in sorted(found, key=lambda e: (list(Kind).index(e.kind), list(Cause).index(e.cause))):
+    seen = Counter[tuple[FindingKind, FindingCause]]()
+    for each in sorted(
+        found, key=lambda e: (list(FindingKind).index(e.kind), list(FindingCause).index(e.cause))
+    ):
         key = each.kind, each.cause
         seen[key] += 1
         if seen[key] <= _MAX_OF_A_KIND or totals[key] == _MAX_OF_A_KIND + 1:
             yield each
         elif seen[key] == totals[key]:
             text = f"There are {totals[key] - _MAX_OF_A_KIND} more findings of this kind."
-            yield Finding(*key, text)
+            yield JobFinding(*key, text)
 
 
 def _name(device: DeviceFacts, with_node: bool) -> str:

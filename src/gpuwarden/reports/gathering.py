@@ -9,14 +9,14 @@ from msgspec.structs import asdict
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import quoted
 from gpuwarden.reports import parts, search, totals
-from gpuwarden.reports.figures import Accuracy, Run, total_of
+from gpuwarden.reports.figures import Accuracy, RunFigures, total_of
 from gpuwarden.reports.listings import Listings
 from gpuwarden.reports.parts import Part
 from gpuwarden.reports.period import HOUR, Period, format_time
 from gpuwarden.reports.promql import LONGEST_GAP
 from gpuwarden.reports.scrapes import Download, Piece, pieces
 from gpuwarden.reports.search import Batch, Sighting
-from gpuwarden.reports.server import Server
+from gpuwarden.reports.server import PrometheusClient
 from gpuwarden.reports.subjects import Member, Subject, member_of, slurm_id
 from gpuwarden.reports.totals import NodeTotals
 
@@ -46,7 +46,9 @@ class Gathered(NamedTuple):
     has_readings: bool
 
 
-def gather(server: Server, subject: Subject, period: Period, *, by_device: bool) -> Gathered:
+def gather(
+    server: PrometheusClient, subject: Subject, period: Period, *, by_device: bool
+) -> Gathered:
     """Fetch the subject's totals and scrapes, and join them. Raises InputError.
 
     Without `by_device`, scrapes are fetched only where totals are missing.
@@ -90,7 +92,7 @@ def gather(server: Server, subject: Subject, period: Period, *, by_device: bool)
     return Gathered(found, lifetime, bars, owners, labels, bool(cut), plan is not None)
 
 
-def runs_of(found: Gathered, period: Period) -> list[tuple[Run, list[Part]]]:
+def runs_of(found: Gathered, period: Period) -> list[tuple[RunFigures, list[Part]]]:
     """Add up the parts of each run."""
     grouped: dict[tuple[Member, int], list[Part]] = defaultdict(list)
     for part in sorted(found.parts, key=lambda each: each.period):
@@ -98,9 +100,9 @@ def runs_of(found: Gathered, period: Period) -> list[tuple[Run, list[Part]]]:
     return [(_run(each, found.labels[key[0]], period), each) for key, each in grouped.items()]
 
 
-def _run(run: Sequence[Part], labels: Mapping[str, str], period: Period) -> Run:
+def _run(run: Sequence[Part], labels: Mapping[str, str], period: Period) -> RunFigures:
     start, end = run[0].period.start, max(each.period.end for each in run)
-    return Run(
+    return RunFigures(
         id=slurm_id(labels) or None,
         job_id=labels.get("job_id"),
         job_name=labels.get("job_name"),
@@ -124,7 +126,7 @@ def _is_running(part: Part, period: Period) -> bool:
     return not part.seen[0].last.is_last and period.end - part.period.end < _STILL_LISTED
 
 
-def _unknown(server: Server, subject: Subject, period: Period) -> InputError:
+def _unknown(server: PrometheusClient, subject: Subject, period: Period) -> InputError:
     return InputError(
         f"{server.url} knows no {subject.kind} {quoted(subject.name)} that held a GPU "
         f"from {period}; check {subject.advice} and --since"
@@ -152,7 +154,11 @@ def _uncounted(
 
 
 def _plan(
-    server: Server, subject: Subject, batches: list[Batch], edges: list[float], is_limited: bool
+    server: PrometheusClient,
+    subject: Subject,
+    batches: list[Batch],
+    edges: list[float],
+    is_limited: bool,
 ) -> _Plan | None:
     """Divide the download into pieces. Return None if it would pass the limits."""
     plan: _Plan = []
@@ -171,7 +177,7 @@ def _plan(
     return plan
 
 
-def _download(server: Server, subject: Subject, plan: _Plan) -> Iterator[Download]:
+def _download(server: PrometheusClient, subject: Subject, plan: _Plan) -> Iterator[Download]:
     done, total = 0, sum(len(each) for _, each in plan)
     for batch, of_batch in plan:
         download = Download(server, subject, batch)

@@ -6,11 +6,11 @@ from msgspec import Struct
 
 from gpuwarden.reports import notes
 from gpuwarden.reports.facts import findings_in
-from gpuwarden.reports.figures import DeviceUse, Run, Total, total_of
-from gpuwarden.reports.findings import Finding
+from gpuwarden.reports.figures import DeviceUse, RunFigures, Total, total_of
+from gpuwarden.reports.findings import JobFinding
 from gpuwarden.reports.gathering import gather, runs_of
 from gpuwarden.reports.period import Period, format_time
-from gpuwarden.reports.server import Server
+from gpuwarden.reports.server import PrometheusClient
 from gpuwarden.reports.subjects import Subject
 from gpuwarden.reports.xids import add_xids
 
@@ -27,9 +27,9 @@ class HoldingReport(Struct):
     timeline_step_seconds: float
     is_estimate: bool
     total: Total
-    runs: list[Run]
+    runs: list[RunFigures]
     devices: list[DeviceUse]
-    findings: list[Finding]
+    findings: list[JobFinding]
     notes: list[str]
     warnings: list[str]
 
@@ -43,12 +43,12 @@ class JobList(Struct):
     end: str
     is_estimate: bool
     total: Total
-    runs: list[Run]
+    runs: list[RunFigures]
     notes: list[str]
     warnings: list[str]
 
 
-def holding_report(server: Server, subject: Subject, period: Period) -> HoldingReport:
+def holding_report(server: PrometheusClient, subject: Subject, period: Period) -> HoldingReport:
     """Report what a job or pod used of each device that it held. Raises InputError."""
     found = gather(server, subject, period, by_device=True)
     add_xids(server, [each for part in found.parts for each in part.seen], found.lifetime)
@@ -88,7 +88,7 @@ def holding_report(server: Server, subject: Subject, period: Period) -> HoldingR
     )
 
 
-def job_list(server: Server, subject: Subject, period: Period) -> JobList:
+def job_list(server: PrometheusClient, subject: Subject, period: Period) -> JobList:
     """List each run of a user's jobs, the oldest first. Raises InputError."""
     found = gather(server, subject, period, by_device=False)
     runs = [run for run, _ in runs_of(found, period)]

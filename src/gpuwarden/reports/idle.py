@@ -14,12 +14,12 @@ from gpuwarden.base.durations import format_duration
 from gpuwarden.base.errors import InputError
 from gpuwarden.reports.idle_queries import Queries, queries
 from gpuwarden.reports.period import Period, format_time, hours
-from gpuwarden.reports.promql import JOB_FILES, KUBELET, SLURM, Selection, owner_label
-from gpuwarden.reports.server import Series, Server, in_parts
+from gpuwarden.reports.promql import JOB_FILES, KUBELET, SLURM, OwnerSelection, owner_label
+from gpuwarden.reports.server import PrometheusClient, Series, in_parts
 from gpuwarden.reports.team_counters import (
     TEAMS,
-    Node,
-    TeamCounter,
+    CounterKey,
+    NodeKey,
     can_select,
     on_nodes,
     read_growth,
@@ -77,10 +77,10 @@ class IdleReport(Struct):
 
 
 def idle_report(
-    server: Server,
+    server: PrometheusClient,
     by: str,
     period: Period,
-    selection: Selection,
+    selection: OwnerSelection,
     step: int | None,
     top: int | None,
 ) -> IdleReport:
@@ -102,7 +102,7 @@ def idle_report(
     labels, sources = GROUPINGS[by]
     held, measured, idle = seconds = _Seconds(*(defaultdict(float) for _ in range(3)))
     has_counters, parts = False, [(selection, steps)]
-    if set(labels) <= set(TeamCounter._fields) and can_select(selection):
+    if set(labels) <= set(CounterKey._fields) and can_select(selection):
         growth = read_growth(server, covered, selection)
         for counter, amounts in growth.amounts.items():
             if counter.source in sources and amounts.held:
@@ -145,8 +145,8 @@ def idle_report(
 
 
 def _before_counters(
-    selection: Selection, since: Mapping[Node, float], step: int, steps: range
-) -> Iterator[tuple[Selection, range]]:
+    selection: OwnerSelection, since: Mapping[NodeKey, float], step: int, steps: range
+) -> Iterator[tuple[OwnerSelection, range]]:
     """Divide the steps so that in each part, the same nodes have no counters yet."""
     stops = {node: int(min(time / step + 1, steps.stop)) for node, time in since.items()}
     first = steps.start
@@ -160,7 +160,7 @@ def _before_counters(
 class _Progress:
     """Counts the steps that the server has added up."""
 
-    def __init__(self, server: Server, steps: int) -> None:
+    def __init__(self, server: PrometheusClient, steps: int) -> None:
         self.server = server
         self._done, self._total = 0, steps * len(Queries._fields)
 

@@ -9,7 +9,15 @@ scrapes show.
 from typing import NamedTuple
 
 from gpuwarden.reports import promql
-from gpuwarden.reports.promql import BUSY, DEVICE, LONGEST_GAP, READ_AT, Selection, equal, select
+from gpuwarden.reports.promql import (
+    BUSY,
+    DEVICE,
+    LONGEST_GAP,
+    READ_AT,
+    OwnerSelection,
+    equal,
+    select,
+)
 
 _OWNER_LABELS = {
     promql.SLURM: "job_id, user, account, partition",
@@ -30,7 +38,7 @@ class Queries(NamedTuple):
     idle: str
 
 
-def queries(source: str, selection: Selection, step: int) -> Queries:
+def queries(source: str, selection: OwnerSelection, step: int) -> Queries:
     owner = f"{DEVICE}, {_OWNER_LABELS[source]}"
     holder = ", ".join((owner, *map(promql.owner_label, promql.HOLDER_LABELS)))
     # A millisecond short, since Prometheus 2 includes both ends of a range.

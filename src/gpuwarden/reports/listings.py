@@ -8,7 +8,7 @@ from gpuwarden.reports.period import HOUR, Period
 from gpuwarden.reports.promql import DEVICE, LONGEST_GAP, device_of, one_of, select
 from gpuwarden.reports.scrapes import Holding, Scrape, holders_of, own_figures
 from gpuwarden.reports.search import Sighting
-from gpuwarden.reports.server import Server
+from gpuwarden.reports.server import PrometheusClient
 from gpuwarden.reports.subjects import Subject
 
 _SAMPLES_AT_ONCE = 200_000
@@ -19,7 +19,7 @@ _LONGEST_PART = 24 * HOUR
 class Listings:
     """Like a Download, but its scrapes have no readings, and mark only where something changed."""
 
-    def __init__(self, server: Server, subject: Subject) -> None:
+    def __init__(self, server: PrometheusClient, subject: Subject) -> None:
         self.scrapes: dict[Holding, list[Scrape]] = defaultdict(list)
         self.owners: list[Mapping[str, str]] = []
         self._server = server

@@ -65,7 +65,7 @@ def select(name: str, *matchers: str) -> str:
 
 
 @dataclass(frozen=True)
-class Selection:
+class OwnerSelection:
     """Chooses owners' series, however they were scraped.
 
     A selector cannot say "or", so this has several sets of matchers. No series fits two of them.
@@ -101,7 +101,7 @@ class Selection:
         return f"({' or '.join(map(around, self.selectors(name)))})"
 
 
-def parse_labels(pairs: Iterable[str]) -> Selection:
+def parse_labels(pairs: Iterable[str]) -> OwnerSelection:
     """Choose the owners that have each NAME=VALUE of --label. Raises InputError."""
     given = set()
     for pair in pairs:
@@ -109,7 +109,7 @@ def parse_labels(pairs: Iterable[str]) -> Selection:
         if not found:
             raise InputError(f"--label: {quoted(pair)} is not NAME=VALUE; write cluster=east")
         given.add((found[1], found[2]))
-    selection = Selection()
+    selection = OwnerSelection()
     for name in POD_LABELS:
         if sum(each == name for each, _ in given) > 1:
             raise InputError(f"--label: no owner has two values of {name}; give one")

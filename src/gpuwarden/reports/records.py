@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from gpuwarden.model.owners import HOST, host_title
 from gpuwarden.model.usage import UsageRecord
 from gpuwarden.reports.figures import Total
-from gpuwarden.reports.findings import DeviceFacts, Finding, findings_of
+from gpuwarden.reports.findings import DeviceFacts, JobFinding, findings_of
 from gpuwarden.reports.period import HOUR
 from gpuwarden.reports.subjects import slurm_id
 
@@ -70,7 +70,7 @@ def unmeasured_part(records: Sequence[UsageRecord]) -> float | None:
     return part if part > _USUALLY_UNMEASURED else None
 
 
-def findings_of_run(records: Iterable[UsageRecord]) -> list[Finding]:
+def findings_of_run(records: Iterable[UsageRecord]) -> list[JobFinding]:
     by_device = defaultdict(list)
     for each in (record for record in records if record.gpu.index is not None):
         by_device[each.gpu.uuid, each.gpu.instance_id, each.gpu.profile].append(each)

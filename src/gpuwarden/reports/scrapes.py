@@ -13,7 +13,7 @@ from gpuwarden.reports import promql
 from gpuwarden.reports.period import HOUR, Period
 from gpuwarden.reports.promql import DEVICE, SLURM, device_of, one_of, select
 from gpuwarden.reports.search import Batch
-from gpuwarden.reports.server import Series, Server
+from gpuwarden.reports.server import PrometheusClient, Series
 from gpuwarden.reports.subjects import Member, Subject, member_of
 
 _LONGEST_PIECE = HOUR
@@ -93,7 +93,7 @@ def pieces(stretch: Period, skips: Iterable[Period]) -> Iterator[Piece]:
 class Download:
     """Fetches the scrapes of one batch of GPUs, oldest first."""
 
-    def __init__(self, server: Server, subject: Subject, batch: Batch) -> None:
+    def __init__(self, server: PrometheusClient, subject: Subject, batch: Batch) -> None:
         self.scrapes: dict[Holding, list[Scrape]] = defaultdict(list)
         # The labels of the owners' series.
         self.owners: list[Mapping[str, str]] = []

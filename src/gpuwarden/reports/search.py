@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from gpuwarden.reports import promql
 from gpuwarden.reports.period import HOUR, Period
-from gpuwarden.reports.promql import DEVICE, Selection, one_of, select
-from gpuwarden.reports.server import Series, Server
+from gpuwarden.reports.promql import DEVICE, OwnerSelection, one_of, select
+from gpuwarden.reports.server import PrometheusClient, Series
 from gpuwarden.reports.subjects import Member, Subject, member_of
 
 _CELL = 600
@@ -46,7 +46,9 @@ class Batch(NamedTuple):
         return one_of("UUID", self.uuids)
 
 
-def sightings(server: Server, subject: Subject, period: Period) -> tuple[Subject, list[Sighting]]:
+def sightings(
+    server: PrometheusClient, subject: Subject, period: Period
+) -> tuple[Subject, list[Sighting]]:
     """Count the owners' samples in each hour, so that even the shortest job is found.
 
     The subject comes back without the selectors that match nothing.
@@ -61,8 +63,8 @@ def sightings(server: Server, subject: Subject, period: Period) -> tuple[Subject
 
 
 def scan(
-    server: Server, owners: Selection, name: str, query: str, period: Period
-) -> tuple[Selection, list[Series]]:
+    server: PrometheusClient, owners: OwnerSelection, name: str, query: str, period: Period
+) -> tuple[OwnerSelection, list[Series]]:
     """Evaluate a query hourly. Its two {} take a selector and a range.
 
     Also return the choices of `owners` that gave a result, which saves later queries.
@@ -73,10 +75,10 @@ def scan(
         if series := hourly(server, partial(query.format, select(name, *choice)), period):
             choices.append(choice)
             found += series
-    return Selection(tuple(choices)), found
+    return OwnerSelection(tuple(choices)), found
 
 
-def hourly(server: Server, query: Callable[[str], str], period: Period) -> list[Series]:
+def hourly(server: PrometheusClient, query: Callable[[str], str], period: Period) -> list[Series]:
     """Evaluate a query over each hour of the period. It is given the range, such as [3600s]."""
     found = server.every(HOUR, query(f"[{HOUR}s]"), period.start, period.end)
     if rest := period.end % HOUR:
@@ -94,7 +96,7 @@ def hour_within(end: int, bounds: Period) -> Period:
 
 
 def lifetime(
-    server: Server, subject: Subject, seen: Sequence[Sighting], period: Period
+    server: PrometheusClient, subject: Subject, seen: Sequence[Sighting], period: Period
 ) -> Period | None:
     """Return the time from the subject's first scrape to its last, if it had any."""
 
@@ -129,7 +131,11 @@ def batches(seen: Sequence[Sighting], lifetime: Period, period: Period) -> list[
 
 
 def skips(
-    server: Server, subject: Subject, batch: Batch, stretch: Period, edges: Sequence[float]
+    server: PrometheusClient,
+    subject: Subject,
+    batch: Batch,
+    stretch: Period,
+    edges: Sequence[float],
 ) -> Iterator[Period]:
     """Yield the periods between `edges` in which nothing changed, so that their ends suffice."""
     query = _quiet(subject, batch)

@@ -15,7 +15,7 @@ from gpuwarden import __version__
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import brief
 from gpuwarden.base.threads import start_thread
-from gpuwarden.reports.access import Access
+from gpuwarden.reports.access import PrometheusAccess
 
 # Parsing takes up to 20 times as much memory.
 _MAX_BYTES = 32 * 2**20
@@ -61,10 +61,10 @@ class _Reply(msgspec.Struct):
     partial: bool = msgspec.field(default=False, name="isPartial")
 
 
-class Server:
+class PrometheusClient:
     """Runs queries, which raise InputError. Points that are not finite numbers are left out."""
 
-    def __init__(self, access: Access, timeout: float) -> None:
+    def __init__(self, access: PrometheusAccess, timeout: float) -> None:
         self.url = access.url
         self.warnings: list[str] = []
         self.progress: ShowProgress = lambda activity, done, total: None
@@ -198,7 +198,7 @@ def in_parts(
             first += size
 
 
-def _open_client(access: Access, timeout: float) -> httpx2.Client:
+def _open_client(access: PrometheusAccess, timeout: float) -> httpx2.Client:
     # Not httpx's own choice, which would also send the credentials to the host in ALL_PROXY.
     url = urlsplit(access.url)
     proxy = None if proxy_bypass(url.netloc) else getproxies().get(url.scheme)

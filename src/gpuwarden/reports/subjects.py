@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text import quoted
-from gpuwarden.reports.promql import JOB_FILES, SLURM, Selection, equal, one_of
+from gpuwarden.reports.promql import JOB_FILES, SLURM, OwnerSelection, equal, one_of
 
 # By the sign between the two numbers of an id, as in 17_0 and 23+1, their labels.
 _COMPOUND_IDS = {"_": ("array_job_id", "array_task_id"), "+": ("het_job_id", "het_job_offset")}
@@ -19,7 +19,7 @@ class Subject(NamedTuple):
     kind: str
     name: str
     # This matches only allocations, since use without an allocation is never billed.
-    owners: Selection
+    owners: OwnerSelection
     # The labels that tell jobs or pods of the same name apart.
     identity: tuple[str, ...]
     # What the user should check if nothing is found.
@@ -33,7 +33,7 @@ class Member(NamedTuple):
     job_id: str
 
 
-def job(job_id: str, among: Selection, *, is_raw: bool = False) -> Subject:
+def job(job_id: str, among: OwnerSelection, *, is_raw: bool = False) -> Subject:
     """Choose a job. Unless the id is raw, that includes its array's tasks or its components."""
     if not job_id:
         raise InputError("the job id is empty; give one")
@@ -48,14 +48,14 @@ def job(job_id: str, among: Selection, *, is_raw: bool = False) -> Subject:
     return Subject("job", job_id, owners, _JOB_IDENTITY, "the id (such as 4711, 17_0 or 23+1)")
 
 
-def jobs_of(user: str, among: Selection) -> Subject:
+def jobs_of(user: str, among: OwnerSelection) -> Subject:
     if not user:
         raise InputError("--user is empty; give a user's name")
     owners = among.where(equal("source", SLURM), equal("user", user))
     return Subject("job of", user, owners, _JOB_IDENTITY, "the user's name")
 
 
-def pod(name: str, among: Selection) -> Subject:
+def pod(name: str, among: OwnerSelection) -> Subject:
     namespace, pod = split_pod_name(name)
     owners = among.with_label("namespace", namespace).with_label("pod", pod)
     return Subject("pod", name, owners, ("source", "pod_uid", "cluster"), "the name")

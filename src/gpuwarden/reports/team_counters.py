@@ -16,8 +16,16 @@ from statistics import median_low
 from typing import NamedTuple, Self
 
 from gpuwarden.reports.period import HOUR, Period
-from gpuwarden.reports.promql import INFO, KUBELET, SLURM, Selection, equal, one_of, owner_labels
-from gpuwarden.reports.server import Server, TooMuchError
+from gpuwarden.reports.promql import (
+    INFO,
+    KUBELET,
+    SLURM,
+    OwnerSelection,
+    equal,
+    one_of,
+    owner_labels,
+)
+from gpuwarden.reports.server import PrometheusClient, TooMuchError
 
 START = "gpuwarden_usage_start_timestamp_seconds"
 _HELD, _MEASURED, _BUSY, _ENERGY = _FAMILIES = tuple(
@@ -40,15 +48,15 @@ _LOOKBACKS = (0, HOUR, 6 * HOUR, 48 * HOUR, 14 * 24 * HOUR)
 _PAST_LOOKBACK = "15m"
 
 
-class Node(NamedTuple):
+class NodeKey(NamedTuple):
     cluster: str
     name: str
 
 
-class TeamCounter(NamedTuple):
+class CounterKey(NamedTuple):
     """One team's counters on one node, from one start time on, whoever scraped them."""
 
-    node: Node
+    node: NodeKey
     source: str
     model: str
     user: str
@@ -73,10 +81,10 @@ class TeamCounter(NamedTuple):
     @property
     def identity(self) -> Self:
         """The same under any `cluster`, since that label may be added or changed later."""
-        return self._replace(node=Node("", self.node.name))
+        return self._replace(node=NodeKey("", self.node.name))
 
 
-class Amounts(NamedTuple):
+class CountedUsage(NamedTuple):
     """GPU-seconds, and joules if any were measured."""
 
     held: float = 0.0
@@ -103,30 +111,30 @@ class Amounts(NamedTuple):
 class Growth(NamedTuple):
     """What the counters counted in a period."""
 
-    amounts: dict[TeamCounter, Amounts]
+    amounts: dict[CounterKey, CountedUsage]
     # The nodes whose counters are older than the period, which the server's data is not.
-    cut_nodes: set[Node]
+    cut_nodes: set[NodeKey]
     # False if the server has nothing from the two weeks before the period.
     has_history: bool
 
 
-_Values = dict[TeamCounter, Amounts]
+_Values = dict[CounterKey, CountedUsage]
 _Choose = Callable[[float, float], float]
 
 
-def read_growth(server: Server, period: Period, selection: Selection) -> Growth:
+def read_growth(server: PrometheusClient, period: Period, selection: OwnerSelection) -> Growth:
     """Return what the chosen counters counted in the period. Raises InputError."""
     if selection.pod_labels:
         selection = selection.where(equal("overflow", ""))  # its namespace is the target's
     return _Reader(server, selection).growth(period)
 
 
-def can_select(selection: Selection) -> bool:
+def can_select(selection: OwnerSelection) -> bool:
     """Whether counters can be chosen so. Any `pod` or `container` on them is the target's."""
     return selection.pod_labels <= {"namespace"}
 
 
-def on_nodes(selection: Selection, nodes: Iterable[Node]) -> Selection:
+def on_nodes(selection: OwnerSelection, nodes: Iterable[NodeKey]) -> OwnerSelection:
     """Keep the series of these nodes. There must be at least one."""
     return _joined(
         selection.where(equal("cluster", cluster), one_of("node_name", names))
@@ -134,7 +142,7 @@ def on_nodes(selection: Selection, nodes: Iterable[Node]) -> Selection:
     )
 
 
-def off_nodes(selection: Selection, nodes: Iterable[Node]) -> Selection:
+def off_nodes(selection: OwnerSelection, nodes: Iterable[NodeKey]) -> OwnerSelection:
     """Keep the series of all other nodes."""
 
     def none_of(label: str, texts: Iterable[str]) -> str:
@@ -149,27 +157,27 @@ def off_nodes(selection: Selection, nodes: Iterable[Node]) -> Selection:
     return _joined((*within, selection.where(none_of("cluster", clusters))))
 
 
-def node_of(labels: Mapping[str, str]) -> Node:
-    return Node(labels.get("cluster", ""), labels.get("node_name", ""))
+def node_of(labels: Mapping[str, str]) -> NodeKey:
+    return NodeKey(labels.get("cluster", ""), labels.get("node_name", ""))
 
 
-def _by_cluster(nodes: Iterable[Node]) -> dict[str, list[str]]:
+def _by_cluster(nodes: Iterable[NodeKey]) -> dict[str, list[str]]:
     found = defaultdict[str, list[str]](list)
     for cluster, name in sorted(nodes):
         found[cluster].append(name)
     return found
 
 
-def _joined(selections: Iterable[Selection]) -> Selection:
-    return Selection(tuple(choice for each in selections for choice in each.choices))
+def _joined(selections: Iterable[OwnerSelection]) -> OwnerSelection:
+    return OwnerSelection(tuple(choice for each in selections for choice in each.choices))
 
 
-def _nodes(counters: Iterable[TeamCounter]) -> set[Node]:
+def _nodes(counters: Iterable[CounterKey]) -> set[NodeKey]:
     return {each.node for each in counters}
 
 
 def _keep(
-    values: _Values, more: Iterable[tuple[TeamCounter, Amounts]], choose: _Choose = max
+    values: _Values, more: Iterable[tuple[CounterKey, CountedUsage]], choose: _Choose = max
 ) -> None:
     """Add `more` to `values`, and keep each counter's latest figures, or with `min` its first."""
     for counter, amounts in more:
@@ -184,13 +192,13 @@ def _by_identity(values: _Values, choose: _Choose = max) -> _Values:
 
 
 class _Reader:
-    def __init__(self, server: Server, selection: Selection) -> None:
+    def __init__(self, server: PrometheusClient, selection: OwnerSelection) -> None:
         self._server, self._selection = server, selection
         self._last: _Values = {}
         # The stretch in which each counter was first seen.
-        self._first_seen: dict[TeamCounter, Period] = {}
+        self._first_seen: dict[CounterKey, Period] = {}
         # The targets that served each counter. They tell machines of one name apart.
-        self._targets = defaultdict[TeamCounter, set[int]](set)
+        self._targets = defaultdict[CounterKey, set[int]](set)
 
     def growth(self, period: Period) -> Growth:
         count = math.ceil(period.seconds / _LOOK_PERIOD)
@@ -206,7 +214,9 @@ class _Reader:
         last = _by_identity(self._last)
         # A counter that was seen in several clusters has its growth in only one of them.
         grown = {
-            key: last.pop(key.identity, Amounts()).since(before.get(key.identity, Amounts()))
+            key: last.pop(key.identity, CountedUsage()).since(
+                before.get(key.identity, CountedUsage())
+            )
             for key in self._last
         }
         return Growth(grown, cut_nodes, bool(first) or self._has_data_before(period.start))
@@ -227,17 +237,17 @@ class _Reader:
             for counter in found:
                 self._first_seen.setdefault(counter, stretch)
 
-    def _values_before(self, start: float, first: _Values) -> tuple[_Values, set[Node]]:
+    def _values_before(self, start: float, first: _Values) -> tuple[_Values, set[NodeKey]]:
         """Return the last values before `start`, by identity, and the nodes that have none."""
         before = _by_identity(first)
 
-        def older_than(time: float) -> list[TeamCounter]:
+        def older_than(time: float) -> list[CounterKey]:
             return [e for e in self._last if e.start < time and e.identity not in before]
 
         for near, far in pairwise(_LOOKBACKS):
             if names := {each.node.name for each in older_than(start - near)}:
                 # Not the report's selection, since the target may have had other labels then.
-                nodes = Selection().where(one_of("node_name", names))
+                nodes = OwnerSelection().where(one_of("node_name", names))
                 before = _by_identity(self._read(nodes, Period(start - far, start - near))) | before
         reach, seen = start - _LOOKBACKS[-1], _nodes(before)
         cut = older_than(reach)
@@ -281,10 +291,10 @@ class _Reader:
 
     def _read(
         self,
-        among: Selection,
+        among: OwnerSelection,
         stretch: Period,
         choose: _Choose = max,
-        nodes: Collection[Node] = (),
+        nodes: Collection[NodeKey] = (),
         *,
         guess: bool = True,
     ) -> _Values:
@@ -331,8 +341,10 @@ class _Reader:
         found: _Values = {}
         for key, start in starts.items():
             if key in held:
-                each = Amounts(held[key], measured.get(key, 0), busy.get(key, 0), energy.get(key))
-                counter = TeamCounter.of(dict(key), start)
+                each = CountedUsage(
+                    held[key], measured.get(key, 0), busy.get(key, 0), energy.get(key)
+                )
+                counter = CounterKey.of(dict(key), start)
                 _keep(found, [(counter, each)], choose)
                 self._targets[counter].add(_target(key))
         return found
@@ -347,7 +359,7 @@ class _Reader:
 
 def _target(labels: Iterable[tuple[str, str]]) -> int:
     """Return a number that is the same for all counters from one target of the scrapes."""
-    own = TeamCounter._fields[1:-1]
+    own = CounterKey._fields[1:-1]
     return hash(frozenset(e for e in labels if e[0].removeprefix("exported_") not in own))
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gpuwarden.reports import search
 from gpuwarden.reports.period import Period
 from gpuwarden.reports.promql import LONGEST_GAP, SLURM, one_of
-from gpuwarden.reports.server import Series, Server
+from gpuwarden.reports.server import PrometheusClient, Series
 from gpuwarden.reports.subjects import Member, Subject, member_of
 
 _START = "gpuwarden_owner_start_timestamp_seconds"
@@ -74,7 +74,7 @@ class _Sample(NamedTuple):
 
 
 def find(
-    server: Server, subject: Subject, period: Period
+    server: PrometheusClient, subject: Subject, period: Period
 ) -> tuple[list[NodeTotals], list[NodeTotals]]:
     """Return the totals that lie within the period, and those that reach beyond it."""
     if "container" in subject.owners.pod_labels:
@@ -93,7 +93,7 @@ def find(
     return within, cut
 
 
-def _last_samples(server: Server, subject: Subject, bounds: Period) -> list[_Sample]:
+def _last_samples(server: PrometheusClient, subject: Subject, bounds: Period) -> list[_Sample]:
     """Fetch one sample an hour, and raw ones only where that says too little."""
     families = subject.owners.where(_FAMILIES)
     owners, found = search.scan(server, families, "", "last_over_time({}{})", bounds)

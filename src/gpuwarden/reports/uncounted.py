@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 from gpuwarden.reports.period import HOUR, Period
-from gpuwarden.reports.promql import OWNER, Selection, one_of
-from gpuwarden.reports.server import Series, Server, in_parts
-from gpuwarden.reports.team_counters import START, Growth, Node, node_of, off_nodes, on_nodes
+from gpuwarden.reports.promql import OWNER, OwnerSelection, one_of
+from gpuwarden.reports.server import PrometheusClient, Series, in_parts
+from gpuwarden.reports.team_counters import START, Growth, NodeKey, node_of, off_nodes, on_nodes
 
 _NODES_AT_ONCE = 50
 _SECONDS_AT_ONCE = 72 * HOUR
@@ -15,15 +15,19 @@ _SLACK = 60
 
 
 def uncounted_nodes(
-    server: Server, period: Period, selection: Selection, sources: Sequence[str], growth: Growth
-) -> dict[Node, float]:
+    server: PrometheusClient,
+    period: Period,
+    selection: OwnerSelection,
+    sources: Sequence[str],
+    growth: Growth,
+) -> dict[NodeKey, float]:
     """Return those nodes, each with the time from which it has counters, or infinity."""
-    since: dict[Node, float] = {}
+    since: dict[NodeKey, float] = {}
     for counter in (each for each in growth.amounts if each.source in sources):
         since[counter.node] = min(counter.start, since.get(counter.node, math.inf))
     owners = selection.where(one_of("source", sources))
 
-    def present(chosen: Selection, seconds: int, offset: int = 0) -> str:
+    def present(chosen: OwnerSelection, seconds: int, offset: int = 0) -> str:
         window = f"[{seconds}s]" + (f" offset {offset}s" if offset else "")
         found = chosen.query(OWNER, lambda each: f"present_over_time({each}{window})")
         return f"group by (cluster, node_name) {found}"
@@ -50,8 +54,8 @@ def uncounted_nodes(
 
 
 def stopped_nodes(
-    server: Server, period: Period, selection: Selection, sources: Sequence[str]
-) -> set[Node]:
+    server: PrometheusClient, period: Period, selection: OwnerSelection, sources: Sequence[str]
+) -> set[NodeKey]:
     """Return the nodes that have owners but no counters at the end of the period."""
     owners, same = selection.where(one_of("source", sources)), "on (cluster, node_name, source)"
     earlier = f"offset {_SLACK}s"

@@ -9,7 +9,7 @@ from gpuwarden.reports import search
 from gpuwarden.reports.parts import ScrapedDevice
 from gpuwarden.reports.period import HOUR, Period
 from gpuwarden.reports.promql import LAST_XID, LONGEST_GAP, XIDS, device_of, one_of, select
-from gpuwarden.reports.server import Series, Server
+from gpuwarden.reports.server import PrometheusClient, Series
 
 _GPUS_AT_ONCE = 256
 # Slurm rounds the time of a job's end down.
@@ -30,7 +30,7 @@ class _Event(NamedTuple):
     after: float
 
 
-def add_xids(server: Server, devices: Sequence[ScrapedDevice], lifetime: Period) -> None:
+def add_xids(server: PrometheusClient, devices: Sequence[ScrapedDevice], lifetime: Period) -> None:
     """Give each device its XIDs. One that names no slice concerns all slices of its GPU."""
     by_gpu: dict[str, list[ScrapedDevice]] = defaultdict(list)
     for each in devices:
@@ -70,7 +70,7 @@ def _own(seen: ScrapedDevice, events: Sequence[_Event]) -> list[RecordedXid]:
 
 
 def _fetch(
-    server: Server, held: dict[str, list[ScrapedDevice]], lifetime: Period
+    server: PrometheusClient, held: dict[str, list[ScrapedDevice]], lifetime: Period
 ) -> dict[str, dict[tuple[str, int, float], _Event]]:
     """Look for new XIDs hour by hour, and fetch the samples of only those hours."""
     selector = select(LAST_XID, one_of("UUID", held))

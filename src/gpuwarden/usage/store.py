@@ -16,7 +16,7 @@ from gpuwarden.base import state_files
 from gpuwarden.base.threads import SerialIO
 from gpuwarden.model.usage import TeamCounter, UsageRecord
 from gpuwarden.usage.settings import UsageSettings
-from gpuwarden.usage.store_types import Changes, Page, Selection, Stored
+from gpuwarden.usage.store_types import Changes, RecordPage, Selection, Stored
 
 if TYPE_CHECKING:
     from gpuwarden.usage.store_file import StoreFile
@@ -128,11 +128,15 @@ class UsageStore:
         records = (msgspec.json.decode(each, type=UsageRecord) for each in self._backlog.values())
         return list(filter(selection.matches, records))
 
-    async def page(self, selection: Selection, after: int = 0) -> Page:
+    async def page(self, selection: Selection, after: int = 0) -> RecordPage:
         """Read some of the selected finished records from the disk. Raises OSError."""
 
-        def read() -> Page:
-            return self._opened().page(selection, after) if self.path.exists() else Page([], None)
+        def read() -> RecordPage:
+            return (
+                self._opened().page(selection, after)
+                if self.path.exists()
+                else RecordPage([], None)
+            )
 
         async with self._reading:
             return await self._reader.run(read)

@@ -16,7 +16,7 @@ import msgspec
 from gpuwarden.base import state_files
 from gpuwarden.base.text import brief
 from gpuwarden.model.usage import TeamCounter, UsageRecord
-from gpuwarden.usage.store_types import Changes, Page, Selection, Stored, parent_job_id
+from gpuwarden.usage.store_types import Changes, RecordPage, Selection, Stored, parent_job_id
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class StoreFile:
             self._write(lambda database: self._save(database, changes._replace(finished={})))
         return refusal
 
-    def page(self, selection: Selection, after: int) -> Page:
+    def page(self, selection: Selection, after: int) -> RecordPage:
         return read_page(self._path, selection, after)
 
     def _write(self, work: Callable[[sqlite3.Connection], _Value]) -> _Value:
@@ -141,15 +141,15 @@ class StoreFile:
                 return
 
 
-def read_running(path: Path) -> Page:
+def read_running(path: Path) -> RecordPage:
     """Return the records that were running at the last save. Raises OSError."""
     with _connected(path, create=False) as database:
         rows = database.execute("SELECT json FROM running").fetchall()
     records = _decoded(rows, UsageRecord)
-    return Page(records, None, len(rows) - len(records))
+    return RecordPage(records, None, len(rows) - len(records))
 
 
-def read_page(path: Path, selection: Selection, after: int) -> Page:
+def read_page(path: Path, selection: Selection, after: int) -> RecordPage:
     """Return selected finished records after a position. Raises OSError.
 
     The work is limited, since the agent cannot save meanwhile. So a page may be empty.
@@ -171,7 +171,7 @@ def read_page(path: Path, selection: Selection, after: int) -> Page:
                 "SELECT min(+position) FROM finished WHERE ended_at >= ?", (selection.since,)
             ).fetchone()
         if first is None:
-            return Page([], None)
+            return RecordPage([], None)
         is_indexed = selection.job is not None or selection.pod is not None
         after = max(after, first - 1)
         until = last if is_indexed else after + _PAGE_POSITIONS
@@ -186,7 +186,7 @@ def read_page(path: Path, selection: Selection, after: int) -> Page:
         until = rows[-1][1]
     records = _decoded(rows, UsageRecord)
     selected = list(filter(selection.matches, records))
-    return Page(selected, until if until < last else None, len(rows) - len(records))
+    return RecordPage(selected, until if until < last else None, len(rows) - len(records))
 
 
 @contextlib.contextmanager

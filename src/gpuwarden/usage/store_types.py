@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from gpuwarden.model.usage import TeamCounter, UsageRecord
 
-# Every user may connect. A connection carries one Question and one Answer, each a line of JSON.
+# Every user may connect. A connection carries one question and one answer, each a line of JSON.
 SOCKET_NAME = "usage.sock"
 # SQLite's integers have 64 bits.
 _Number = Annotated[int, Meta(ge=0, le=2**62)]
@@ -69,7 +69,7 @@ class Selection(Struct, frozen=True, kw_only=True):
         )
 
 
-class Page(NamedTuple):
+class RecordPage(NamedTuple):
     records: list[UsageRecord]
     # Where the next page begins, if there is one.
     next: int | None
@@ -83,7 +83,7 @@ class Question(Struct, frozen=True):
     after: _Number | None = None
 
 
-class Answer(Struct, frozen=True):
+class RecordsAnswer(Struct, frozen=True):
     """A page of records."""
 
     records: list[UsageRecord] = []

@@ -7,10 +7,10 @@ from fuzz.parser import KIB, MIB, Parser, printed, refused, stored
 from gpuwarden.base.errors import InputError
 from gpuwarden.cli import cluster_status
 from gpuwarden.cli.json_output import to_json
-from gpuwarden.integrations.kubernetes.cluster.nodes import Node, judge, rank
+from gpuwarden.integrations.kubernetes.cluster.nodes import NodeObject, judge, rank
 from gpuwarden.integrations.kubernetes.repair_requests.objects import check_spec, read_request
 from gpuwarden.integrations.kubernetes.settings import SUMMARY, SUMMARY_MANAGER
-from gpuwarden.model.fleet import NodeState
+from gpuwarden.model.fleet import FleetNodeState
 
 _SUMMARY = stored("node-summary-1.json")
 _NOW = msgspec.json.decode(_SUMMARY)["time"]
@@ -26,16 +26,16 @@ def _node(summary: str) -> bytes:
 
 
 def node_summary(data: bytes) -> bool:
-    node = judge(msgspec.json.decode(_node(printed(data)), type=Node), _NOW)
+    node = judge(msgspec.json.decode(_node(printed(data)), type=NodeObject), _NOW)
     rank(node)
     to_json(node).encode()
     _, row = cluster_status._table([node])
     assert len(row) < 4 * KIB
     assert click.unstyle(row).isprintable()
-    if node.state is NodeState.HEALTHY:
+    if node.state is FleetNodeState.HEALTHY:
         assert node.gpus
         assert node.gpus.unhealthy == node.gpus.fenced == node.gpus.repairing == 0
-    return refused(node.problem) if node.state is NodeState.UNREADABLE else True
+    return refused(node.problem) if node.state is FleetNodeState.UNREADABLE else True
 
 
 def _object(data: bytes) -> dict[str, object] | None:

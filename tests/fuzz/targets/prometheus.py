@@ -9,10 +9,10 @@ import httpx2
 from fuzz.parser import KIB, MIB, Parser, refused
 from gpuwarden.base.errors import InputError
 from gpuwarden.reports import server
-from gpuwarden.reports.access import Access
+from gpuwarden.reports.access import PrometheusAccess
 
 _SECRET = "hunter2"
-_ACCESS = Access("http://127.0.0.1:1", None, {}, (_SECRET,))
+_ACCESS = PrometheusAccess("http://127.0.0.1:1", None, {}, (_SECRET,))
 
 
 def _refused_without_secret(message: str) -> bool:
@@ -25,7 +25,7 @@ def _is_taken(status: int, body: bytes, *headers: tuple[bytes, bytes]) -> bool:
         return httpx2.Response(status, headers=headers, stream=httpx2.ByteStream(body))
 
     server._open_client = lambda *_: httpx2.Client(transport=httpx2.MockTransport(answer))
-    client = server.Server(_ACCESS, 60)
+    client = server.PrometheusClient(_ACCESS, 60)
     try:
         found = client.samples("up", 0, 1)
     except InputError as error:

@@ -15,7 +15,7 @@ from gpuwarden.base import state_files
 from gpuwarden.base.text import brief
 from gpuwarden.cli import health_history
 from gpuwarden.cli.json_output import to_json
-from gpuwarden.health.history import History
+from gpuwarden.health.history import HistoryRecorder
 from gpuwarden.health.history_service import SavedHistory
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.repairs import Result
@@ -62,7 +62,7 @@ def history(data: bytes) -> bool:
     for each in found.gpus:
         list(health_history._lines(each))
         to_json(health_history._as_json(each))
-    kept = History()
+    kept = HistoryRecorder()
     kept.restore(found.gpus, _NOW, has_rebooted=True)
     for uuid in list(kept.gpus)[:64]:
         kept.take_gpu(gpu := Gpu(0, uuid, "00000000:2B:00.0"), "1", (), _NOW)

@@ -14,7 +14,12 @@ from gpuwarden.integrations.slurm.conf_syntax import ConfError, ConfReader
 from gpuwarden.integrations.slurm.configuration import Configuration
 from gpuwarden.integrations.slurm.gres_detail import parse_grants
 from gpuwarden.integrations.slurm.hostlist import expand
-from gpuwarden.integrations.slurm.job_records import Record, narrower_name, parse_json, parse_text
+from gpuwarden.integrations.slurm.job_records import (
+    JobRecord,
+    narrower_name,
+    parse_json,
+    parse_text,
+)
 from gpuwarden.integrations.slurm.local_jobs import LocalJobs
 from gpuwarden.integrations.slurm.nodes import Nodes
 from gpuwarden.integrations.slurm.programs import ProgramError
@@ -54,7 +59,7 @@ def _check_grants(grants: tuple[Grant, ...]) -> None:
         assert grant.shards is None or 0 < grant.shards < 2**64
 
 
-def _check_record(found: Record) -> None:
+def _check_record(found: JobRecord) -> None:
     assert re.fullmatch(r"[0-9]{1,10}", found.job_id)
     if given := found.allocation:
         assert max(map(len, (given.user, given.account, given.partition))) <= 256

@@ -17,7 +17,7 @@ from gpuwarden.cli.usage_reader import Found
 from gpuwarden.model.usage import RecordedXid, UsageRecord
 from gpuwarden.reports.prices import parse_prices, price_of
 from gpuwarden.usage import service, store_file
-from gpuwarden.usage.store_types import Answer, Question, Stored
+from gpuwarden.usage.store_types import Question, RecordsAnswer, Stored
 from rigs.usage_records import START, new_store, record, save
 
 _LOOP = asyncio.new_event_loop()
@@ -32,7 +32,7 @@ _SETTINGS = SimpleNamespace(owner_totals=True)
 def question(data: bytes) -> bool:
     """Ask as an ordinary user."""
 
-    async def ask() -> Answer:
+    async def ask() -> RecordsAnswer:
         reader, written = asyncio.StreamReader(), []
         reader.feed_data(data + b"\n")
         transport = SimpleNamespace(set_write_buffer_limits=id)
@@ -40,7 +40,7 @@ def question(data: bytes) -> bool:
             write=written.append, drain=lambda: asyncio.sleep(0), transport=transport
         )
         await _ANSWERS._serve(reader, writer, _ALICE)
-        return msgspec.json.decode(written[0], type=Answer)
+        return msgspec.json.decode(written[0], type=RecordsAnswer)
 
     answer = _LOOP.run_until_complete(ask())
     assert all(each.uid == _ALICE for each in answer.records), "another user's record was sent"

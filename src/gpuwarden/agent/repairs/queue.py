@@ -22,7 +22,7 @@ from gpuwarden.model.addresses import spellings
 from gpuwarden.model.cluster import Phase, RepairAction
 from gpuwarden.model.devices import Gpu
 from gpuwarden.model.repairs import MIG_LAYOUT, RESET, Repair
-from gpuwarden.model.tracking import STOPPING, Ending, RepairRecord, TrackedRepair
+from gpuwarden.model.tracking import STOPPING, RepairEnding, RepairRecord, TrackedRepair
 from gpuwarden.repair.context import Requester
 from gpuwarden.repair.journal import IO_TIMEOUT, BusyError, Journal
 from gpuwarden.repair.procedure import ActiveRepair
@@ -155,14 +155,14 @@ class TrackedRepairs:
             ending = endings.of_error(repair, error)
         except Exception as error:  # `supervise` would run the request again
             log.exception("a repair request has failed")
-            ending = Ending(Phase.FAILED, f"gpuwarden has a bug, please report it: {error!r}")
+            ending = RepairEnding(Phase.FAILED, f"gpuwarden has a bug, please report it: {error!r}")
         if ending.phase is Phase.CANCELLED and self._obstacle() == STOPPING:
             ending = endings.stopped(ending)
         log.info("GpuRepair %s is %s: %s", repair.record.name, ending.phase, ending.message)
         self._requested = None
         repair.finish(ending.phase, ending.message)
 
-    async def _ending_of(self, repair: TrackedRepair, command: control.Command) -> Ending:
+    async def _ending_of(self, repair: TrackedRepair, command: control.Command) -> RepairEnding:
         await self._save()
         while not repair.has_left.is_set():
             try:
@@ -170,7 +170,7 @@ class TrackedRepairs:
             except BusyError:
                 repair.wait_for(self._obstacle() or "another repair is under way", Phase.QUEUED)
                 await wait_event(_PAUSE, repair.has_left)
-        return Ending(Phase.CANCELLED, "it was cancelled before it began")
+        return RepairEnding(Phase.CANCELLED, "it was cancelled before it began")
 
     def _end_interrupted(self) -> None:
         for each in self._interrupted:

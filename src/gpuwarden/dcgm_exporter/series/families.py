@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from gpuwarden.dcgm_exporter.series import derived
 from gpuwarden.dcgm_exporter.series.error_classes import ERROR_CLASSES
-from gpuwarden.dcgm_exporter.series.history import History
+from gpuwarden.dcgm_exporter.series.history import RecentHistory
 from gpuwarden.dcgm_exporter.series.watches import WatchResult, evaluate_watches, watches_of_missing
 from gpuwarden.metrics.hardware import DeviceLabeller, field_series, pods_of, with_jobs
 from gpuwarden.model import catalogue
@@ -63,7 +63,9 @@ class ExporterSeries:
 
     options: ExporterOptions
     xid_rules: Mapping[int, XidRule]
-    history: History = field(default_factory=lambda: History(time.time()), compare=False)
+    history: RecentHistory = field(
+        default_factory=lambda: RecentHistory(time.time()), compare=False
+    )
 
     def fields(self, counters: Sequence[Counter]) -> list[str]:
         plain = [each.field.name for each in counters if each.is_field]

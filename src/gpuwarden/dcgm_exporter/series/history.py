@@ -23,7 +23,7 @@ class _Reading(NamedTuple):
     values: dict[str, int]
 
 
-class History:
+class RecentHistory:
     """The last ten minutes of each GPU. Times are on the wall clock."""
 
     def __init__(self, began: float) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpuwarden.dcgm_exporter.series import derived
-from gpuwarden.dcgm_exporter.series.history import History
+from gpuwarden.dcgm_exporter.series.history import RecentHistory
 from gpuwarden.model.health import Action, Issue
 from gpuwarden.model.snapshot import Device
 from gpuwarden.model.xids import RECOVERY_XID
@@ -86,7 +86,10 @@ _BY_RECOVERY: dict[float | None, WatchResult] = {
 
 
 def evaluate_watches(
-    parts: Sequence[Device], history: History, xid_window: float, node_issues: Iterable[Issue] = ()
+    parts: Sequence[Device],
+    history: RecentHistory,
+    xid_window: float,
+    node_issues: Iterable[Issue] = (),
 ) -> list[WatchResult]:
     """Give the worst result of each watch for one GPU. A GPU that is down passes no watch."""
     passed = [WatchResult(watch, _PASS, "OK") for watch in _WATCHES if parts[0].up]
@@ -135,7 +138,7 @@ def _of_issue(issue: Issue, recovery: float | None) -> WatchResult:
     return WatchResult("DRIVER", _FAIL, code)
 
 
-def _of_readings(device: Device, history: History) -> Iterator[WatchResult]:
+def _of_readings(device: Device, history: RecentHistory) -> Iterator[WatchResult]:
     """Apply the rules of DCGM that are no issues to gpuwarden."""
     if not device.up:
         return

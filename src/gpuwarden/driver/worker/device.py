@@ -14,7 +14,7 @@ from gpuwarden.driver.worker.errors import permanent_reason
 from gpuwarden.driver.worker.library import Handle
 from gpuwarden.driver.worker.processes import ProcessReader
 from gpuwarden.driver.worker.profiler import Profiler, Target
-from gpuwarden.driver.worker.read_result import ReadResult, Window, longest_window
+from gpuwarden.driver.worker.read_result import ReadResult, SampleWindow, longest_window
 from gpuwarden.model import catalogue
 from gpuwarden.model.field import Field, Getter, PerLink, Role, Value
 from gpuwarden.model.sample import Readings
@@ -122,7 +122,7 @@ class BusyTime:
         return True
 
     def take(
-        self, activity: object, window: Window | None, percent: object, now: float
+        self, activity: object, window: SampleWindow | None, percent: object, now: float
     ) -> tuple[float | None, float]:
         """Return the busy seconds since the last call, if measured, and the time they cover."""
         estimated = self.note_utilisation(percent, now)

@@ -14,7 +14,7 @@ from pynvml import NVMLError
 from gpuwarden.base.backoff import Backoff
 from gpuwarden.driver.worker.errors import UNSUPPORTED, describe, permanent_item_reason
 from gpuwarden.driver.worker.library import Handle
-from gpuwarden.driver.worker.read_result import ReadResult, Window, is_usable_window
+from gpuwarden.driver.worker.read_result import ReadResult, SampleWindow, is_usable_window
 from gpuwarden.model.devices import ProfilingState
 from gpuwarden.model.field import Field, Gpm, GpmPerLink, Role
 from gpuwarden.model.sample import NO_GPM
@@ -159,7 +159,7 @@ class Profiler:
         self._pair.free()
         self.drop_baseline()
 
-    def read(self, target: Target, result: ReadResult) -> Window | None:
+    def read(self, target: Target, result: ReadResult) -> SampleWindow | None:
         """Add the last window's values to `result`, and return that window."""
         if self.state is not ProfilingState.UNSUPPORTED and self._clock() >= self._retry_at:
             try:
@@ -171,7 +171,7 @@ class Profiler:
             result.omit(self._fields, f"profiling is {self.state}")
         return None
 
-    def _advance(self, target: Target, result: ReadResult) -> Window | None:
+    def _advance(self, target: Target, result: ReadResult) -> SampleWindow | None:
         if not self._reports_support:
             supported = _query_support(target)
             if supported is False:
@@ -190,7 +190,7 @@ class Profiler:
             if self.state is ProfilingState.ACTIVE:
                 self.state = ProfilingState.WARMING
             return None
-        return Window(earlier, ended) if self._evaluate(result) else None
+        return SampleWindow(earlier, ended) if self._evaluate(result) else None
 
     def _evaluate(self, result: ReadResult) -> bool:
         answers, known = self._pair.compare(self._metrics), len(result.values)

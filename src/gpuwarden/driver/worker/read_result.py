@@ -15,7 +15,7 @@ from gpuwarden.model.units import Drop, InvalidReadingError
 _SHORTEST_WINDOW = 0.1
 
 
-class Window(Struct, frozen=True, gc=False):
+class SampleWindow(Struct, frozen=True, gc=False):
     """The time between two samples, on the monotonic clock."""
 
     start: float

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from itertools import pairwise
 
-from gpuwarden.health.trends import LASTING, Window, is_busy
+from gpuwarden.health.trends import LASTING, RecentPoints, is_busy
 from gpuwarden.model.checks import Check
 from gpuwarden.model.health import Action, Fault, GpuHealth, GpuState
 
@@ -25,7 +25,7 @@ class _Errors:
     """One GPU's recent counts."""
 
     def __init__(self) -> None:
-        self.window = Window[int](LASTING)
+        self.window = RecentPoints[int](LASTING)
         self.is_storm = False
         # The seconds of work since the errors last came fast.
         self.calm = 0.0

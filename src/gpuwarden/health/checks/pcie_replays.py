@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
-from gpuwarden.health.trends import Window
+from gpuwarden.health.trends import RecentPoints
 from gpuwarden.model.checks import Check
 from gpuwarden.model.health import Action, Fault, GpuHealth, GpuState
 
@@ -34,7 +34,9 @@ class PcieReplaysCheck(Check):
     faults = (_FAULT,)
 
     def __init__(self) -> None:
-        self._windows: dict[str, Window[_Reading]] = defaultdict(lambda: Window(_MINUTE))
+        self._windows: dict[str, RecentPoints[_Reading]] = defaultdict(
+            lambda: RecentPoints(_MINUTE)
+        )
 
     def run(self, gpu: GpuState, stored: GpuHealth | None, now: float) -> list[Fault] | None:
         if (reading := _reading_of(gpu)) is None:

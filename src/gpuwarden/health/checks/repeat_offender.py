@@ -6,7 +6,7 @@ from collections import Counter
 from msgspec.structs import replace
 
 from gpuwarden.base.durations import WEEK
-from gpuwarden.health.history import History
+from gpuwarden.health.history import HistoryRecorder
 from gpuwarden.model import catalogue
 from gpuwarden.model.checks import Check, NodeState
 from gpuwarden.model.health import Action, Fault, GpuHealth, GpuState
@@ -35,7 +35,7 @@ class RepeatOffenderCheck(Check):
     fields = (catalogue.SERIAL,)
     faults = (_FAULT,)
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: HistoryRecorder) -> None:
         self._history = history
         self._found: dict[str, Fault | None] = {}
         self._judged: object = None

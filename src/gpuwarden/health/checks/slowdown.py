@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from gpuwarden.health.trends import LASTING, Window, is_busy
+from gpuwarden.health.trends import LASTING, RecentPoints, is_busy
 from gpuwarden.model.checks import Check, NodeState
 from gpuwarden.model.health import Action, Fault, Figures, GpuHealth, GpuState
 
@@ -56,7 +56,7 @@ class _Meter:
         self._totals = dict.fromkeys(_REASONS, 0.0)
         # For the issues. These also count long gaps, and a bit whose counter stands still.
         self._suspected = dict.fromkeys(_REASONS, 0.0)
-        self.window = Window[dict[str, float]](_WINDOW)
+        self.window = RecentPoints[dict[str, float]](_WINDOW)
         # The last mask and the last value of each counter, with their times.
         self._mask: tuple[float, int] | None = None
         self._counters: dict[str, tuple[float, int]] = {}

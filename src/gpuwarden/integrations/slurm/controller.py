@@ -8,7 +8,12 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from gpuwarden.base.backoff import Backoff
-from gpuwarden.integrations.slurm.job_records import Record, narrower_name, parse_json, parse_text
+from gpuwarden.integrations.slurm.job_records import (
+    JobRecord,
+    narrower_name,
+    parse_json,
+    parse_text,
+)
 from gpuwarden.integrations.slurm.programs import OutputLimitError, ProgramError, Programs
 from gpuwarden.integrations.slurm.state import SLICES_LAST_SINCE, Allocation, JobRun, Version
 
@@ -140,7 +145,7 @@ class Controller:
                 each.needs_queue = False  # scontrol's answer may have been a passing fault
                 self._postpone(each, unanswered=True)
 
-    def _store(self, query: JobQuery, record: Record) -> None:
+    def _store(self, query: JobQuery, record: JobRecord) -> None:
         query.job_id, query.allocation = record.job_id, record.allocation
         query.run, query.is_answered = record.run, True
         self._postpone(query, unanswered=False)

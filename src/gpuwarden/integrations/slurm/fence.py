@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 from gpuwarden.base.errors import ActionError
-from gpuwarden.integrations.slurm.nodes import Node, Nodes
+from gpuwarden.integrations.slurm.nodes import NodeRecord, Nodes
 from gpuwarden.integrations.slurm.reasons import REBOOT_NOTE, OwnReason
 from gpuwarden.model.fencing import Scope
 from gpuwarden.repair.fences import Applied, Fence
@@ -75,7 +75,7 @@ class Drain(Fence):
             async with self.lock:
                 await self.remove(await self.read())
 
-    async def read(self) -> Node:
+    async def read(self) -> NodeRecord:
         """Read the node's record, and note what it shows about a pending reboot."""
         node = await self.nodes.own()
         if "REBOOT_REQUESTED" not in node.states:
@@ -84,7 +84,7 @@ class Drain(Fence):
             self.has_asked_for_reboot, self._reboot_is_not_asap = False, True
         return node
 
-    async def write(self, node: Node, text: str) -> None:
+    async def write(self, node: NodeRecord, text: str) -> None:
         """Drain a node that nobody else has closed, unless it is drained with this text."""
         self.absent_until = -math.inf
         # Old notes must go, or Slurm 22.05 would replace the whole reason at the next reboot.
@@ -100,7 +100,7 @@ class Drain(Fence):
             await self.nodes.update("DRAIN", reason)
             self._rewritten = node.reason, reason
 
-    async def remove(self, node: Node) -> None:
+    async def remove(self, node: NodeRecord) -> None:
         """Take the agent's drain and its reason off the node, if it has them."""
         own, states = node.own, node.states
         if own is None:
@@ -121,7 +121,7 @@ class Drain(Fence):
             await self.nodes.update("UNDRAIN")
         self._is_new = False
 
-    async def _leave_down(self, node: Node, own: OwnReason) -> None:
+    async def _leave_down(self, node: NodeRecord, own: OwnReason) -> None:
         if own.notes[:1] == (REBOOT_NOTE,) and own.notes[-1] == "reboot timed out":
             # It is down only because the agent's own reboot took longer than ResumeTimeout.
             await self.nodes.update("RESUME")

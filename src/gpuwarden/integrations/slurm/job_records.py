@@ -31,7 +31,7 @@ _HEAD = re.compile(
 _UNIX_TIMES = re.compile(r"^   StartTime=[0-9]+ ", re.MULTILINE)
 
 
-class Record(NamedTuple):
+class JobRecord(NamedTuple):
     """The controller's record of a job. One that is starting or ending has no `allocation`."""
 
     job_id: str
@@ -41,7 +41,7 @@ class Record(NamedTuple):
     run: JobRun | None = None
 
 
-def parse_text(text: str) -> Record:
+def parse_text(text: str) -> JobRecord:
     """Parse scontrol's text. Raises ValueError unless it is one job's, and unambiguous.
 
     A job's name, comment or command can add lines, but cannot take Slurm's own away. So a line
@@ -170,7 +170,7 @@ class _Queue(Struct):
     jobs: list[_Job]
 
 
-def parse_json(text: str, wanted: Iterable[str]) -> list[Record]:
+def parse_json(text: str, wanted: Iterable[str]) -> list[JobRecord]:
     """Return the readable jobs with these ids or SLUIDs. Raises ValueError on other JSON."""
     try:
         jobs = msgspec.json.decode(text, type=_Queue).jobs
@@ -185,7 +185,7 @@ def parse_json(text: str, wanted: Iterable[str]) -> list[Record]:
     return records
 
 
-def _from_json(job: _Job, sluid: str) -> Record:
+def _from_json(job: _Job, sluid: str) -> JobRecord:
     listed = job.job_resources.nodes if job.job_resources else ""
     nodes = expand((listed if isinstance(listed, str) else listed.list) or job.nodes)
     _check_length(sum(map(len, job.gres_detail)))
@@ -209,11 +209,11 @@ def _from_json(job: _Job, sluid: str) -> Record:
 
 def _record(
     run: JobRun, sluid: str, states: set[str], details: list[tuple[list[str], str]]
-) -> Record:
+) -> JobRecord:
     """Complete a run, whose `end` may be only its time limit. `details` are GRES by nodes."""
     is_completing = "COMPLETING" in states
     if not (is_completing or states & (_HOLDING | _ENDED)):
-        return Record(run.job_id, sluid, None)
+        return JobRecord(run.job_id, sluid, None)
     allocation = None if is_completing else _allocation(run, states, details)
     has_ended = is_completing or not states & _HOLDING
     nodes = frozenset(node for names, _ in details for node in names)
@@ -226,7 +226,7 @@ def _record(
         node_count=len(nodes) or 1,
         gres=run.gres or ((Amount("gpu", "", 0),) if holds_any else ()),
     )
-    return Record(run.job_id, sluid, allocation, run)
+    return JobRecord(run.job_id, sluid, allocation, run)
 
 
 def _allocation(run: JobRun, states: set[str], details: list[tuple[list[str], str]]) -> Allocation:

@@ -14,7 +14,7 @@ from gpuwarden.base.backoff import Backoff
 from gpuwarden.base.errors import ActionError
 from gpuwarden.base.text import first_few
 from gpuwarden.integrations.slurm.fence import Drain
-from gpuwarden.integrations.slurm.nodes import Node
+from gpuwarden.integrations.slurm.nodes import NodeRecord
 from gpuwarden.model.fencing import Limit, Scope, is_automatic
 from gpuwarden.repair.fences import Limiter, NoRightsError
 
@@ -62,7 +62,7 @@ class DrainLimiter(Limiter):
     async def release(self) -> None:
         """Do nothing, since the place has gone with the drain."""
 
-    async def _take_place(self, node: Node, limit: Limit, scope: Scope) -> str | None:
+    async def _take_place(self, node: NodeRecord, limit: Limit, scope: Scope) -> str | None:
         if not _has_automatic_drain(node):
             count = await self._count(limit)
             if len(count.holders) >= count.places:
@@ -96,7 +96,7 @@ class DrainLimiter(Limiter):
                 return count
             await asyncio.sleep(LOOK_PAUSE)
 
-    async def _back_out(self, before: Node) -> None:
+    async def _back_out(self, before: NodeRecord) -> None:
         node = await self._drain.read()
         if not (before.own and before.is_closed):
             await self._drain.remove(node)
@@ -117,7 +117,7 @@ class DrainLimiter(Limiter):
         places = limit.of(sum(each.has_gpus for each in nodes))
         return _Count([holder for _, holder in holders], places, len(nodes))
 
-    def _refuse(self, count: _Count, before: Node) -> str:
+    def _refuse(self, count: _Count, before: NodeRecord) -> str:
         named = first_few([each for each in count.holders if each != before.name], _MAX_NAMED)
         self._refusal = refusal = f"{count.places} may be drained, and Slurm lists {named}"
         pause = min(LONGEST_PAUSE, max(SHORTEST_PAUSE, PAUSE_PER_NODE * count.cluster_size))
@@ -128,5 +128,5 @@ class DrainLimiter(Limiter):
         return refusal
 
 
-def _has_automatic_drain(node: Node) -> bool:
+def _has_automatic_drain(node: NodeRecord) -> bool:
     return node.is_closed and node.own is not None and is_automatic(node.own.text)

@@ -20,7 +20,7 @@ _REASON = re.compile(r"\n {1,3}Reason=(.*)")
 _SIGNATURE = re.compile(r" \[[^\s\[]+@([0-9T:-]+)\]\Z")
 
 
-class Node(NamedTuple):
+class NodeRecord(NamedTuple):
     name: str
     # The base state and its flags, such as MIXED and DRAIN.
     states: frozenset[str]
@@ -62,7 +62,7 @@ class Nodes:
             )
         return name
 
-    async def own(self) -> Node:
+    async def own(self) -> NodeRecord:
         """Ask sinfo, since scontrol fetches the whole cluster even to show one node."""
         name = self.name
         options = ("--noheader", "--all", "--local", "--Format=StateComplete:0|,Reason:0")
@@ -74,13 +74,13 @@ class Nodes:
         if "StateComplete" not in output.stderr and (
             row := _ROW.fullmatch(_text_of("sinfo", output))
         ):
-            return Node(name, _states(row[1]), "" if row[2] == "none" else row[2])
+            return NodeRecord(name, _states(row[1]), "" if row[2] == "none" else row[2])
         # Nor does sinfo show a node that is in no partition.
         if found := _parse(await self.run("scontrol", "show", "node", name)):
             return found[0]
         raise ActionError(f"Slurm reports no state for the node {name}; give --node-name")
 
-    async def all(self) -> list[Node]:
+    async def all(self) -> list[NodeRecord]:
         """List each node once. Unlike sinfo, scontrol does that in linear time."""
         return _parse(await self.run("scontrol", "--all", "--local", "show", "node"))
 
@@ -118,14 +118,14 @@ def _states(text: str) -> frozenset[str]:
     return frozenset(re.findall(r"[A-Z_]+", text.upper()))
 
 
-def _parse(text: str) -> list[Node]:
+def _parse(text: str) -> list[NodeRecord]:
     nodes = []
     for record in _RECORD.split(text)[1:]:
         if state := _STATE.search(record):
             reason = found[1] if (found := _REASON.search(record)) else ""
             signature = _SIGNATURE.search(reason)
             nodes.append(
-                Node(
+                NodeRecord(
                     record.split(maxsplit=1)[0],
                     _states(state[1]),
                     reason[: signature.start()] if signature else reason,

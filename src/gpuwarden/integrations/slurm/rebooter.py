@@ -4,7 +4,7 @@ import asyncio
 
 from gpuwarden.base.errors import ActionError
 from gpuwarden.integrations.slurm.fence import Drain
-from gpuwarden.integrations.slurm.nodes import Node
+from gpuwarden.integrations.slurm.nodes import NodeRecord
 from gpuwarden.integrations.slurm.reasons import REBOOT_NOTE, OwnReason
 from gpuwarden.repair.fences import NoRightsError, Rebooter, RebootRefusedError
 
@@ -24,7 +24,7 @@ class SlurmRebooter(Rebooter):
     def __init__(self, drain: Drain) -> None:
         self._drain, self._nodes = drain, drain.nodes
         # The node as it was before a withdrawal that has not put its drain back yet.
-        self._unrestored: Node | None = None
+        self._unrestored: NodeRecord | None = None
 
     def is_available(self) -> bool:
         return not self._drain.is_out_of_sight

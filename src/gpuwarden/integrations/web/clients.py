@@ -49,7 +49,7 @@ class Limits(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Client:
+class WebClient:
     """One accepted connection, and when it was accepted or last sent an admitted request."""
 
     socket: socket.socket
@@ -64,7 +64,7 @@ class Client:
         return self.transport is not None and self.transport.is_closing()
 
 
-NewProtocol = Callable[[Client], asyncio.BaseProtocol]
+NewProtocol = Callable[[WebClient], asyncio.BaseProtocol]
 
 
 class Clients:
@@ -78,9 +78,9 @@ class Clients:
         # The other half is for the worker, the state files and the schedulers.
         self._max_clients = min(limits.connections, files // 2 if files > 0 else math.inf)
         self._max_reserved = min(limits.reserved, self._max_clients // 2)
-        self._clients: set[Client] = set()
-        self._reserved: set[Client] = set()
-        self._large: set[Client] = set()
+        self._clients: set[WebClient] = set()
+        self._reserved: set[WebClient] = set()
+        self._large: set[WebClient] = set()
         self._listeners_with_queue: set[socket.socket] = set()
         self._turn = 0
 
@@ -104,17 +104,17 @@ class Clients:
             message = "the HTTP server failed while %s, and keeps running; please report this: %r"
             log.error(message, activity, error, exc_info=error)
 
-    def must_leave(self, client: Client) -> bool:
+    def must_leave(self, client: WebClient) -> bool:
         """Whether the client's next reply should be its last, because others wait for room."""
         return bool(self._listeners_with_queue) and client not in self._reserved
 
-    def note_admitted(self, client: Client) -> None:
+    def note_admitted(self, client: WebClient) -> None:
         """Notes a request that passed the access control."""
         client.since, client.since_turn, client.was_admitted = time.monotonic(), self._turn, True
         if len(self._reserved) < self._max_reserved and client in self._clients:
             self._reserved.add(client)
 
-    def note_large_request(self, client: Client) -> None:
+    def note_large_request(self, client: WebClient) -> None:
         """Notes a large request. If too many clients have sent one, closes the quietest other."""
         self._forget_closed()
         others = self._large - self._reserved - {client}
@@ -149,7 +149,7 @@ class Clients:
             except BaseException:
                 accepted.close()
                 raise
-            self._clients.add(client := Client(accepted, time.monotonic(), self._turn))
+            self._clients.add(client := WebClient(accepted, time.monotonic(), self._turn))
             tasks.create_task(self._connect(client, new_protocol))
         return 0
 
@@ -159,7 +159,7 @@ class Clients:
         self._listeners_with_queue.discard(listener)
         return (await asyncio.get_running_loop().sock_accept(listener))[0]
 
-    async def _connect(self, client: Client, new_protocol: NewProtocol) -> None:
+    async def _connect(self, client: WebClient, new_protocol: NewProtocol) -> None:
         try:
             with contextlib.suppress(OSError):  # a Unix socket lacks the option
                 client.socket.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
@@ -193,7 +193,7 @@ class Clients:
                 self._close(client)
         return max(pause, longest / 10)
 
-    def _timeout_of(self, client: Client) -> float:
+    def _timeout_of(self, client: WebClient) -> float:
         if not client.was_admitted:
             return self._limits.first_request
         is_sending = client.is_closing or (
@@ -226,7 +226,7 @@ class Clients:
         for client in list(self._clients):
             self._close(client)
 
-    def _close(self, client: Client) -> None:
+    def _close(self, client: WebClient) -> None:
         self._clients.discard(client)
         self._reserved.discard(client)
         with contextlib.suppress(OSError):
@@ -235,7 +235,7 @@ class Clients:
             client.transport.abort()
 
 
-def _displacement_order(client: Client) -> tuple[bool, float]:
+def _displacement_order(client: WebClient) -> tuple[bool, float]:
     return client.was_admitted, client.since
 
 

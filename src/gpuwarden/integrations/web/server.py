@@ -14,7 +14,7 @@ from aiohttp.web_request import BaseRequest
 from aiohttp.web_response import Response, StreamResponse
 
 from gpuwarden.integrations.web.access_control import AccessControl
-from gpuwarden.integrations.web.clients import Client, Clients, Limits
+from gpuwarden.integrations.web.clients import Clients, Limits, WebClient
 from gpuwarden.integrations.web.routes import Reply, Routes, headers_of, text_reply
 
 _MAX_REQUEST_BYTES = 2**15
@@ -85,7 +85,7 @@ class Server:
         await connection.send(request, response, reply.body)
         return response
 
-    async def _reply_to(self, request: BaseRequest, client: Client) -> Reply:
+    async def _reply_to(self, request: BaseRequest, client: WebClient) -> Reply:
         headers = request.headers
         if request.body_exists and (request.content_length or 0) > _MAX_REQUEST_BYTES:
             return _TOO_LONG
@@ -106,7 +106,7 @@ class _HttpConnection(RequestHandler, asyncio.BufferedProtocol):
     sends a malformed request, and refuses lines that end in a bare line feed.
     """
 
-    def __init__(self, http: web_server.Server, client: Client, clients: Clients) -> None:
+    def __init__(self, http: web_server.Server, client: WebClient, clients: Clients) -> None:
         super().__init__(
             http,
             loop=asyncio.get_running_loop(),

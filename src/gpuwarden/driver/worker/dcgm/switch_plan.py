@@ -36,7 +36,7 @@ _NAMES_NVSDM_LINKS = (4, 6)
 _LINK_BITS = {(0,): 8, (4,): 0, (4, 3): 16}
 
 
-class Plan(NamedTuple):
+class SwitchPlan(NamedTuple):
     """What to read of a switch, or of one of its links."""
 
     switch: int
@@ -107,7 +107,7 @@ def plan_reads(
     switches: Collection[int],
     config: SwitchConfig,
     active: Collection[Entity],
-) -> Iterator[Plan]:
+) -> Iterator[SwitchPlan]:
     """Plan the switches first, and then their links. `active` has NVSDM's active links."""
     selector, is_nvsdm = config.selector, directory.backend == NVSDM
     missing = f"this DCGM does not have it with {directory.backend}; leave the field out"
@@ -124,11 +124,11 @@ def plan_reads(
         if not directory.names_links:
             why |= {each: _UNNAMED_LINKS for each in of_links if each not in OF_SWITCHES}
         extra = (PHYSICAL_ID,) if has_errors else ()
-        yield Plan(switch, None, (abi.SWITCH, switch), served, extra, why)
+        yield SwitchPlan(switch, None, (abi.SWITCH, switch), served, extra, why)
     links = directory.links() if of_links and directory.names_links else {}
     for (switch, link), entity in links.items():
         if switch in switches and selector.has_part(switch, link):
             is_idle = is_nvsdm and entity not in active
             idle = dict.fromkeys(_PORT_COUNTERS if is_idle else (), _NOT_ACTIVE)
             served, why = split(of_links, idle | lacking)
-            yield Plan(switch, link, entity, served, (LINK_STATUS,) if is_nvsdm else (), why)
+            yield SwitchPlan(switch, link, entity, served, (LINK_STATUS,) if is_nvsdm else (), why)

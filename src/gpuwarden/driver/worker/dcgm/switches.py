@@ -19,8 +19,8 @@ from gpuwarden.driver.worker.dcgm.switch_plan import (
     NSCQ,
     NVSDM,
     PHYSICAL_ID,
-    Plan,
     SwitchDirectory,
+    SwitchPlan,
     plan_reads,
 )
 from gpuwarden.driver.worker.dcgm.values import reading_of
@@ -66,7 +66,7 @@ class SwitchCollector:
         self._directory: SwitchDirectory | None = None
         self._watches = Watches(engine)
         self._samples: dict[tuple[Entity, int], _Sample] = {}
-        self._planned: tuple[list[Plan], SwitchConfig] | None = None
+        self._planned: tuple[list[SwitchPlan], SwitchConfig] | None = None
         self._generation = 0
         self._warm_at = math.inf
         self._is_warming_up = True
@@ -118,11 +118,11 @@ class SwitchCollector:
             return EntityReadings(problem=_NO_VALUES)
         return replace(readings, is_warming_up=self._is_warming_up, note=_UNITS[directory.backend])
 
-    def _period(self, plan: Plan, field: int) -> float:
+    def _period(self, plan: SwitchPlan, field: int) -> float:
         """Give a field's period. One that the others depend on has the shortest of all."""
         return self._config.reading.interval if field in plan.extra else self._config.periods[field]
 
-    def _requests(self, plans: list[Plan]) -> list[WatchRequest]:
+    def _requests(self, plans: list[SwitchPlan]) -> list[WatchRequest]:
         groups: dict[tuple[tuple[int, ...], float], list[Entity]] = defaultdict(list)
         for plan in plans:
             periods = {each: self._period(plan, each) for each in plan.watched}
@@ -136,7 +136,7 @@ class SwitchCollector:
             for some in chunks(members, abi.MAX_ENTITIES)
         ]
 
-    def _read(self, plans: list[Plan]) -> tuple[EntityReadings, bool]:
+    def _read(self, plans: list[SwitchPlan]) -> tuple[EntityReadings, bool]:
         """Return the readings, and whether the engine has any fresh value."""
         builder, has_values = ReadingsBuilder(), False
         answering: set[int] = set()
@@ -160,7 +160,7 @@ class SwitchCollector:
             builder.add(plan.title, entities.Entity(plan.labels, served), absent | plan.lacking)
         return builder.readings(), has_values
 
-    def _read_entity(self, plan: Plan) -> tuple[dict[int, EntityValue], dict[int, str]]:
+    def _read_entity(self, plan: SwitchPlan) -> tuple[dict[int, EntityValue], dict[int, str]]:
         """Return the fresh values, and for each other field the cause and the remedy."""
         try:
             if error := self._watches.problem(plan.entity, plan.watched):
@@ -187,7 +187,7 @@ class SwitchCollector:
                 values[field] = value
         return values, absent
 
-    def _is_fresh(self, plan: Plan, field: int, answer: FieldValue) -> bool:
+    def _is_fresh(self, plan: SwitchPlan, field: int, answer: FieldValue) -> bool:
         """Whether the sample is recent. The engine's clock may be another node's."""
         key = plan.entity, field
         now, last = time.monotonic(), self._samples.get(key)

@@ -10,7 +10,7 @@ from msgspec import Struct, ValidationError, convert, field, to_builtins
 
 from gpuwarden.base.errors import InputError, did_you_mean
 from gpuwarden.base.text import brief, quoted
-from gpuwarden.integrations.kubernetes.cluster.nodes import Node, judge, rank
+from gpuwarden.integrations.kubernetes.cluster.nodes import NodeObject, judge, rank
 from gpuwarden.integrations.kubernetes.cluster.session import RefusedError, Session
 from gpuwarden.integrations.kubernetes.kubeconfig.access import Access
 from gpuwarden.integrations.kubernetes.replies import ignoring
@@ -24,10 +24,10 @@ from gpuwarden.model.cluster import GROUP, KIND, PATH, PLURAL, VERSION, RepairSp
 from gpuwarden.model.fleet import (
     Fleet,
     FleetNode,
+    FleetNodeState,
+    FleetPause,
     FleetStatus,
     NamedRepair,
-    NodeState,
-    Pause,
     UnavailableError,
 )
 
@@ -80,7 +80,9 @@ class FleetClient(Fleet):
         nodes = [
             node
             for node, has_gpus in self._list_nodes(selector)
-            if has_gpus or node.state is not NodeState.NOT_ENABLED or node.fenced_for is not None
+            if has_gpus
+            or node.state is not FleetNodeState.NOT_ENABLED
+            or node.fenced_for is not None
         ]
         nodes.sort(key=rank)
         now, named = self._session.time, _namespaces_of(nodes)[:_MAX_NAMESPACES_READ]
@@ -95,7 +97,7 @@ class FleetClient(Fleet):
     def node(self, name: str) -> FleetNode:
         with ignoring(_NOT_FOUND):
             if _NAME.fullmatch(name):
-                found = self._session.call("GET", f"{_NODES}/{name}", Node, "get on nodes")
+                found = self._session.call("GET", f"{_NODES}/{name}", NodeObject, "get on nodes")
                 return judge(found, self._session.time)
         names: list[str] = []
         with ignoring(_FORBIDDEN):
@@ -159,17 +161,17 @@ class FleetClient(Fleet):
 
     def _list_nodes(self, selector: str) -> list[tuple[FleetNode, bool]]:
         """List whole objects. Only their status shows a GPU node that has no label."""
-        found = self._session.list(_NODES, Node, "list on nodes", selector)
+        found = self._session.list(_NODES, NodeObject, "list on nodes", selector)
         return [(judge(each, self._session.time), each.has_gpus) for each in found]
 
-    def _read_pause(self, namespace: str) -> Pause:
+    def _read_pause(self, namespace: str) -> FleetPause:
         try:
             reason = self._call_pause("GET", namespace, "get").data.get("reason")
         except RefusedError as error:
-            return Pause(namespace, False if error.code == _NOT_FOUND else None)
+            return FleetPause(namespace, False if error.code == _NOT_FOUND else None)
         except UnavailableError:
-            return Pause(namespace, None)
-        return Pause(namespace, True, brief(reason, 400) if reason else None)
+            return FleetPause(namespace, None)
+        return FleetPause(namespace, True, brief(reason, 400) if reason else None)
 
     def _call_pause(self, method: str, namespace: str, verbs: str, **more: Any) -> _ConfigMap:
         right = f"{verbs} on the ConfigMap {PAUSE} in {namespace}"

@@ -15,17 +15,17 @@ _OPTIONAL_NODES = ("nvidia-uvm-tools", "nvidia-modeset")
 _DRIVER_IN_CONTAINER = "/usr/local/nvidia"
 
 
-class RefusedError(Exception):
+class AllocationError(Exception):
     """The devices cannot be allocated. The kubelet puts the message into the pod's status."""
 
 
 def allocate(ids: Sequence[str], offers: Offers, settings: PluginSettings) -> Any:
-    """Answer one container's request. Reads the driver's files, and raises RefusedError."""
+    """Answer one container's request. Reads the driver's files, and raises AllocationError."""
     for name in ids:
         if name not in offers:
-            raise RefusedError(f"there is no device {name[:80]!r} here; create the pod again")
+            raise AllocationError(f"there is no device {name[:80]!r} here; create the pod again")
         if obstacle := offers[name].obstacle:
-            raise RefusedError(f"{name} cannot be allocated: {obstacle}; create the pod again")
+            raise AllocationError(f"{name} cannot be allocated: {obstacle}; create the pod again")
     targets = list({offers[name].target.uuid: offers[name].target for name in ids}.values())
     response = api.ContainerAllocateResponse()
     # "void" keeps NVIDIA's runtime from obeying an image that asks for all GPUs.
@@ -51,13 +51,13 @@ def _nodes(targets: Sequence[Allocatable], host_root: Path) -> list[str]:
     needed = list(_NEEDED_NODES)
     for target in targets:
         if target.device.gpu.minor is None:
-            raise RefusedError(
+            raise AllocationError(
                 f"NVML reports no device file for {target.uuid}; see the agent's log"
             )
         needed += [f"nvidia{target.device.gpu.minor}", *_capability_nodes(target, host_root)]
     for name in needed:
         if not (host_root / "dev" / name).exists():
-            raise RefusedError(
+            raise AllocationError(
                 f"{host_root / 'dev' / name} does not exist; run nvidia-modprobe on the node, and "
                 "give the agent the host's /dev"
             )
@@ -71,7 +71,7 @@ def _capability_nodes(target: Allocatable, host_root: Path) -> Iterator[str]:
     for part in (instance, f"{instance}/ci{target.member.id}"):
         number = procfs.capability_minor(host_root, f"gpu{minor}", part)
         if number is None:
-            raise RefusedError(
+            raise AllocationError(
                 f"the driver has no capability file for {target.uuid}; give the agent the host's "
                 "/proc/driver"
             )
@@ -82,12 +82,14 @@ def _add_mps(
     response: Any, targets: Sequence[Allocatable], parts: int, settings: PluginSettings
 ) -> None:
     if len(targets) > 1:
-        raise RefusedError(
+        raise AllocationError(
             "MPS limits apply to one device, but these replicas are on several; request fewer"
         )
     memory = targets[0].device.readings.values.get(catalogue.MEMORY_TOTAL)
     if not isinstance(memory, int | float):
-        raise RefusedError(f"the memory of {targets[0].uuid} is unknown, so MPS cannot divide it")
+        raise AllocationError(
+            f"the memory of {targets[0].uuid} is unknown, so MPS cannot divide it"
+        )
     pipes = str(settings.mps_pipe_dir)
     response.mounts.add(inside=pipes, outside=pipes)
     for name, value in {

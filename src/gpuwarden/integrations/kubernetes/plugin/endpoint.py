@@ -20,7 +20,7 @@ from gpuwarden.base.threads import SerialIO, explain_file_fault, is_file_fault
 from gpuwarden.base.timeouts import up_to
 from gpuwarden.host import pci
 from gpuwarden.integrations.kubernetes import grpc_messages
-from gpuwarden.integrations.kubernetes.plugin.allocation import RefusedError, allocate
+from gpuwarden.integrations.kubernetes.plugin.allocation import AllocationError, allocate
 from gpuwarden.integrations.kubernetes.plugin.messages import REGISTER, SERVICE, VERSION, api
 from gpuwarden.integrations.kubernetes.plugin.offers import Offers, prefer
 from gpuwarden.integrations.kubernetes.settings import PluginSettings, Sharing
@@ -221,7 +221,7 @@ class Endpoint:
             work = partial(allocate, list(container.ids), self._offers, self._settings)
             try:
                 reply.containers.append(await self._driver_files.run(work))
-            except (RefusedError, OSError) as error:
+            except (AllocationError, OSError) as error:
                 hangs = "reading the driver's files hangs; see the kernel log"
                 cause = hangs if isinstance(error, TimeoutError) else str(error)
                 log.warning("the device plugin refused a request for %s: %s", self._resource, cause)
