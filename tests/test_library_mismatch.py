@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 
 import pytest
 
@@ -11,7 +12,7 @@ from gpuwarden.driver.process import Launcher
 from gpuwarden.driver.protocol import LibraryCheckConfig, NvmlConfig, ReadConfig
 from gpuwarden.model import catalogue
 from gpuwarden.model.selector import EVERYTHING
-from rigs.agent import is_running, until
+from rigs.agent import TIMEOUT, is_running, until
 from rigs.health import healthy, issues, node_issues
 
 MISMATCH = [("library_mismatch", "reboot")]
@@ -31,6 +32,7 @@ class CountingLauncher(Launcher):
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
     monkeypatch.setattr(library_watch, "PERIOD", 0.02)
+    monkeypatch.setattr(library_watch, "_IO_TIMEOUT", TIMEOUT)
     monkeypatch.setattr(nvml_source, "MAX_PAUSE", 0.02)
 
 
@@ -76,6 +78,21 @@ def test_no_process_starts_while_the_files_stay_the_same(machine, is_mismatched)
     async def main():
         async with supervising(machine) as (supervisor, launcher):
             assert (supervisor.has_library_mismatch, len(launcher.started)) == (is_mismatched, 1)
+
+    asyncio.run(main())
+
+
+def test_a_worker_that_is_quicker_than_the_disk_is_not_started_twice(machine, monkeypatch):
+    machine.create("t4")
+    machine.fault("node", "library-mismatch")
+    delays, list_files = iter([0.3]), Launcher.nvml_files
+    monkeypatch.setattr(
+        Launcher, "nvml_files", lambda self: time.sleep(next(delays, 0)) or list_files(self)
+    )
+
+    async def main():
+        async with supervising(machine) as (_, launcher):
+            assert len(launcher.started) == 1
 
     asyncio.run(main())
 

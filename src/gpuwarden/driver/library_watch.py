@@ -36,12 +36,11 @@ class LibraryWatch(OccasionalWorker):
 
     async def run(self) -> NoReturn:
         """Keep the answer true beside a worker that has just started. Cancel it for a reset."""
-        await self._note_try()
         has_answer = True
         while True:
             await asyncio.sleep(PERIOD)
             if not self.is_running and (not has_answer or await self.is_due()):
-                await self._note_try()
+                await self.note_try()
                 has_answer = await self._ask_new_process()
 
     async def is_due(self) -> bool:
@@ -50,7 +49,8 @@ class LibraryWatch(OccasionalWorker):
             return True
         return await self._read_stamps() not in (None, self._stamps)
 
-    async def _note_try(self) -> None:
+    async def note_try(self) -> None:
+        """Remember the files as they are while a process starts NVML."""
         self._tried_at = time.monotonic()
         self._stamps = await self._read_stamps()
 

@@ -105,6 +105,7 @@ class NvmlSupervisor(Supervisor):
 
     async def _supervise(self, worker: WorkerProcess) -> WorkerEnd:
         self._responses = GpuResponses(self.config.reading.selector)
+        await self._library.note_try()  # first, since a worker that fails at once would cancel it
         return await first_of(
             self._listen(worker),
             self._await_returned_gpu(),
