@@ -16,6 +16,7 @@ import yaml
 from rigs.agent import Agent
 from rigs.health import healthy, node_issues
 from rigs.signals import found
+from rigs.slurm import write
 from test_mock_recording import path_in
 
 DEV = "DCGM_FI_DEV_"
@@ -67,11 +68,6 @@ STAGES = {
 # fmt: on
 
 pytestmark = pytest.mark.timeout(300)
-
-
-def write(path, text):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
 
 
 class Mock:

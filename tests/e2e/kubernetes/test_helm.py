@@ -9,7 +9,6 @@ import subprocess
 import time
 from pathlib import Path
 
-import bcrypt
 import pytest
 import yaml
 
@@ -33,6 +32,7 @@ from gpuwarden.sim.machine import Machine
 from gpuwarden.sim.state import Store
 from plugins import DRA_API
 from rigs.agent import wait_for
+from rigs.certificates import hashed
 from rigs.health import issues
 from rigs.prometheus import Prometheus
 from scraping import scrape_config
@@ -196,7 +196,7 @@ def test_the_liveness_probe_restarts_a_container_that_has_lost_a_device_file(rel
 
 def test_behind_a_password_the_probe_still_notices_a_lost_device_file(release, own_machine):
     (device := HOME / "nvidiactl").touch()
-    users = {"basic_auth_users": {"user": bcrypt.hashpw(b"word", bcrypt.gensalt(4)).decode()}}
+    users = {"basic_auth_users": {"user": hashed("word")}}
     secret = f"--from-literal=web-config.yaml={json.dumps(users)}"
     release.kubectl("create", "secret", "generic", "locked", secret)
     release.install(
@@ -398,7 +398,7 @@ def test_under_the_operator_it_waits_for_the_toolkit_and_leaves_for_an_upgrade(
     """With a password too, which the kubelet's probes do not have."""
     label = "nvidia.com/gpu.deploy.dcgm-exporter"
     release.label_node(label, "true")
-    users = {"basic_auth_users": {"user": bcrypt.hashpw(b"word", bcrypt.gensalt(4)).decode()}}
+    users = {"basic_auth_users": {"user": hashed("word")}}
     secret = f"--from-literal=web-config.yaml={json.dumps(users)}"
     release.kubectl("create", "secret", "generic", "web", secret)
     release.install(
