@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -56,6 +57,18 @@ def pytest_collection():
 @pytest.fixture(scope="session", autouse=True)
 def _fork_server():
     with forking():
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _temporary_folder():
+    """Remove the temporary files that killed commands leave behind."""
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("TMPDIR", folder)
+        Path(folder).chmod(0o1777)  # some commands run as another user
         yield
 
 

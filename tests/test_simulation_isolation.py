@@ -14,7 +14,9 @@ def test_a_simulated_reset_does_not_see_the_hosts_driver_clients(repair_node):
     minor = repair_node.gpu()["minor"]
     program = repair_node.folder / "gpu-kubelet-plugin"
     program.symlink_to(shutil.which("sleep"))
-    script = f"mount -t tmpfs none /dev && exec 3>/dev/nvidia{minor} && echo && exec {program} 120"
+    # The folder may lie below /dev, where only a relative path still reaches it.
+    script = f"cd {program.parent} && mount -t tmpfs none /dev && exec 3>/dev/nvidia{minor}"
+    script += f" && echo && exec ./{program.name} 120"
     client = repair_node.begin(
         "-c", script, command=("unshare", "-rm", "sh"), FEATURE_GATES="DynamicMIG=true"
     )
