@@ -179,7 +179,7 @@ def test_an_answer_that_is_not_understood_gives_2(repair_node):
 
 
 def test_a_bug_gives_2(monkeypatch, capfd):
-    monkeypatch.setattr(health_check, "Client", None)
+    monkeypatch.setattr(health_check, "AgentClient", None)
     assert CliRunner().invoke(health_check.check).exit_code == 2
     assert capfd.readouterr().out.startswith("UNKNOWN: the check has failed (TypeError")
 
