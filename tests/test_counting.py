@@ -631,6 +631,22 @@ def test_no_job_is_billed_again_after_a_restart_under_a_clock_that_was_ahead(nod
     assert (len(node.records()), node.billed()) == (3, 15)
 
 
+def test_no_sample_stands_for_a_gap_in_the_readings_before_a_job_ends(node):
+    node.start(interval="1s")
+    node.submit(1)
+    node.use(1, 0, 1.0, pid=1001, memory=GIB)
+    node.run(5)
+    node.machine.load("0", 0)
+    for _ in range(5):  # the driver keeps the reading waiting
+        node.pause(1)
+        node.poll()
+        node.publish_only()
+    node.complete(1)
+    node.run(3)
+    (record,) = node.records()
+    assert 0 < record.busy_gpu_seconds <= record.measured_gpu_seconds <= 5.5
+
+
 def test_an_agent_without_stored_counters_bills_nothing_from_before_its_start(node):
     node.submit(1)
     node.now += 1000

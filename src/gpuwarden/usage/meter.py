@@ -99,7 +99,7 @@ class Window:
         joules = _less(whole.joules, self.first.watts, self.seconds - own)
         if self._is_summed:
             return Use(own, min(whole.busy, own), joules)
-        return _sampled(self.last.utilisation, own, joules)
+        return self._sampled(self.last.utilisation, own, joules)
 
     def before(self, earliest: float, latest: float) -> Use:
         """Return the use of an owner that left between two moments.
@@ -119,7 +119,7 @@ class Window:
             return Use()
         joules = _less(whole.joules, watts, self.seconds - own) if doubt <= _LONGEST_DOUBT else None
         if not self._is_summed:
-            return _sampled(self.first.utilisation, own, joules)
+            return self._sampled(self.first.utilisation, own, joules)
         measured = max(own - doubt, 0.0) if whole.busy else own
         return Use(measured, min(max(whole.busy - doubt, 0.0), measured), joules)
 
@@ -129,11 +129,11 @@ class Window:
         fits = self.first.began <= self.last.profiled_from <= self.first.at
         return fits and self.whole.measured > 0
 
-
-def _sampled(utilisation: float | None, seconds: float, joules: float | None) -> Use:
-    if utilisation is None:
-        return Use(joules=joules)
-    return Use(seconds, utilisation * seconds, joules)
+    def _sampled(self, utilisation: float | None, seconds: float, joules: float | None) -> Use:
+        """Let a sample stand for some seconds, unless the readings were too far apart to count."""
+        if utilisation is None or not self.whole.measured:
+            return Use(joules=joules)
+        return Use(seconds, utilisation * seconds, joules)
 
 
 def _less(joules: float | None, watts: float | None, seconds: float) -> float | None:
