@@ -212,6 +212,17 @@ def test_a_library_older_than_its_engine_works(dcgm):
     assert dcgm.after(3).activity(gpu=0) == 0
 
 
+def test_the_owners_are_confirmed_as_of_a_sample_that_is_newer_than_nvmls(dcgm):
+    dcgm.create("a100")
+    dcgm.machine.set_mig("0", True)
+    dcgm.node.add_slice(0, "3g.20gb", 0)
+    dcgm.start(alone=False)
+    dcgm.after(3)
+    dcgm.node.now += 1
+    dcgm.poll()
+    assert dcgm.node.agent.observe().read_until == dcgm.node.now
+
+
 def test_a_device_that_the_engine_never_lists_does_not_warm_for_ever(dcgm):
     dcgm.create("a100")
     dcgm.machine.set_mig("0", True)

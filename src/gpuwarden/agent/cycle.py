@@ -75,10 +75,12 @@ class Observation(NamedTuple):
     # The UUIDs of the GPUs whose last reading may have missed a slice.
     partly_read: frozenset[str]
     node: NodeVerdict
+    # DCGM's values can be newer than NVML's, and so be those of a slice that was made again.
+    profiled_at: float
 
     @property
     def read_until(self) -> float:
-        return max((device.read_until for device in self.inventory.devices), default=0.0)
+        return max([self.profiled_at, *(device.read_until for device in self.inventory.devices)])
 
 
 @dataclass
@@ -157,6 +159,7 @@ class Cycle:
             review_at,
             frozenset(record.gpu.uuid for record in records if record.report.layout_problem),
             health.node_verdict(),
+            self.dcgm.slices_read_at if self.dcgm else 0.0,
         )
 
     def publish(self, seen: Observation, of_repairs: Sequence[SourceStatus]) -> float:

@@ -10,7 +10,7 @@ from gpuwarden.driver.dcgm_overlay import DcgmOverlay, lacks_gpm
 from gpuwarden.driver.process import Launcher
 from gpuwarden.driver.protocol import DcgmConfig, DcgmProfilerConfig, ReadConfig, SourceConfig
 from gpuwarden.driver.supervisor import Supervisor
-from gpuwarden.model.sample import Events, Message
+from gpuwarden.model.sample import Events, Message, Sample
 from gpuwarden.model.snapshot import Device, SourceStatus, WorkerCounts, status_after
 from gpuwarden.model.units import Drop
 
@@ -43,6 +43,8 @@ class DcgmSource:
         self._gpu_uuids = frozenset[str]()
         config = DcgmProfilerConfig(reading, engine, self._gpu_uuids)
         self.supervisor = DcgmSupervisor(launcher, config, self._take)
+        # When DCGM last read a slice.
+        self.slices_read_at = 0.0
         self._overlay = DcgmOverlay(reading.interval, self.supervisor.drop_baseline)
         self._status: SourceStatus | None = None
 
@@ -72,5 +74,7 @@ class DcgmSource:
     def _take(self, message: Message) -> None:
         assert not isinstance(message, Events)
         self._overlay.take(message)
+        if isinstance(message, Sample) and any(each.slices for each in message.reports):
+            self.slices_read_at = message.taken
         self._status = status_after(self._status, "dcgm", message, time.time())
         self._changed()
