@@ -1,6 +1,7 @@
 """Faults that the soak test found."""
 
 import itertools
+import re
 import time
 
 import pytest
@@ -48,6 +49,33 @@ def test_an_xid_that_repeats_just_after_the_agent_has_ended_is_counted(node, has
     node.machine.fault("0", "logged-xid=13*2")
     assert xids(restart(node)) == {13: 3}
     assert xids(restart(node)) == {13: 3}
+
+
+def log_xid_at_boot(node, code):
+    node.machine.fault("0", f"logged-xid={code}")
+    log = node.machine.folder / "dev/kmsg"
+    log.write_text(re.sub(r"\d+(?=,-;.*\n\Z)", "0", log.read_text()))
+
+
+def test_a_line_that_the_last_agent_did_not_reach_follows_what_it_counted_late(node):
+    node.machine.create("h100")
+    restart(node)
+    node.machine.fault("0", "logged-xid=13")
+    node.agent.health.read_kernel_log()
+    # An agent that was frozen dates a line by when it reads it, which is after the next one came.
+    log_xid_at_boot(node, 31)
+    scrape = restart(node)
+    assert (xids(scrape), scrape.value("DCGM_FI_DEV_XID_ERRORS")) == ({13: 1, 31: 1}, 31)
+
+
+def test_a_line_from_before_what_the_last_agent_counted_stays_before_it(node):
+    node.machine.create("h100")
+    restart(node)
+    log_xid_at_boot(node, 31)
+    node.machine.fault("0", "unlogged-xid=13")
+    node.cycle()
+    scrape = restart(node)
+    assert (xids(scrape), scrape.value("DCGM_FI_DEV_XID_ERRORS")) == ({13: 1, 31: 1}, 13)
 
 
 def test_a_snapshot_from_before_a_clearing_is_no_return_of_the_issue(node):

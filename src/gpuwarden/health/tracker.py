@@ -111,10 +111,25 @@ class HealthTracker:
 
     def make_latest(self, xid: Xid) -> None:
         """Note that an XID which is already counted came after all others."""
+        if counts := self.health_of(xid.gpu_uuid).counts:
+            self._move_up(xid, counts[-1].last)
+
+    def place_after_counted(self, xid: Xid) -> None:
+        """Order an XID from the log's past after those that earlier agents have counted.
+
+        They may have dated theirs late, as after a freeze. If any of theirs still lacks its line,
+        that line may follow, and the times stay as they are.
+        """
+        uuid, unlogged = xid.gpu_uuid, self._unlogged_before.get(xid.gpu_uuid, {})
+        counted = {code: at for (gpu, code), at in self._counted_before.items() if gpu == uuid}
+        if counted and all(unlogged.get(code) == 0 for code in counted):
+            self._move_up(xid, max(counted.values()))
+
+    def _move_up(self, xid: Xid, last: float) -> None:
         ref = slice_ref_of(xid, self.gpus.get(xid.gpu_uuid))
         health = self.health_of(xid.gpu_uuid)
         if any((each.slice, each.xid) == (ref, xid.code) for each in health.counts):
-            xid_counts.count(health, ref, xid.code, 0, health.counts[-1].last)
+            xid_counts.count(health, ref, xid.code, 0, last)
 
     def move_times(self, seconds: float) -> None:
         """Shift the stored times after the wall clock was set, so that they keep their age."""

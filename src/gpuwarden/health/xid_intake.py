@@ -89,6 +89,8 @@ class XidIntake:
         # Stamps tell when an XID was counted, by either source. The log has the true order.
         if not logged.is_from_the_past:
             self._tracker.make_latest(xid)
+        elif not is_counted:
+            self._tracker.place_after_counted(xid)
 
     def _take_line(self, line: SwitchLine | GpuLine, at: float, *, may_be_fatal: bool) -> None:
         if isinstance(line, GpuLine):
