@@ -80,6 +80,8 @@ class PluginHost:
         request = fields_of(await stream.recv_message())
         version, endpoint, resource = (request[number][0].decode() for number in (1, 2, 3))
         assert (version, "/" in endpoint) == ("v1beta1", False)
+        if resource in self._channels:
+            self._channels[resource].close()
         self._channels[resource] = Channel(path=str(self.folder / endpoint), codec=RawCodec())
         await self._call(resource, "GetDevicePluginOptions", b"")
         self._watches.append(asyncio.create_task(self._watch(resource)))

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import logging
 import shutil
 import sys
 import tempfile
@@ -19,6 +20,8 @@ def main() -> int:
     if given.events < MIN_EVENTS:
         parser.error(f"it takes {MIN_EVENTS} events to see every fault through")
     isolate()
+    # It prints a traceback for each call whose client is killed.
+    logging.getLogger("grpclib").setLevel(logging.CRITICAL)
     folder = Path(tempfile.mkdtemp(prefix="soak-"))
     if not asyncio.run(soak(folder, given.seed, given.events)):
         print(f"The agent's log, all events and the last page are in {folder}")

@@ -1,22 +1,24 @@
-"""Stand-ins for the kubelet, and for as much of the API server as a reset needs."""
+"""Stand-ins for the kubelet, and for as much of the API server as fences and repairs need."""
 
 import asyncio
 import contextlib
-import json
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import pytest
 from aiohttp import web
 
 from gpuwarden.sim import kubelet
-from rigs.api import merge_patch
+from rigs.api import LEASES, NODES, PAUSE, FakeCluster
+from rigs.plugin_host import PluginHost
+from soak.slurm import NODE_NAME
 from soak.truth import Pod
 
 
 class Kubelet:
-    """A kubelet that can answer late, and restart with an incomplete list of pods."""
+    """A kubelet that can answer late, and restart with an incomplete list. It hosts plugins."""
 
     def __init__(self, socket: Path, pods: Callable[[], list[Pod]]) -> None:
         self.socket = socket
@@ -25,16 +27,30 @@ class Kubelet:
         # While it starts, the only pods that it knows of.
         self.known: set[Pod] | None = None
         self.last_answers: deque[list[Pod]] = deque(maxlen=3)
+        self.plugins = PluginHost(socket.with_name("plugins"))
+        self.plugins.folder.mkdir()
         self._pods = pods
         self._running = contextlib.AsyncExitStack()
 
     async def start(self) -> None:
         methods = {"/v1.PodResourcesLister/List": self._list}
         await self._running.enter_async_context(kubelet.serving(self.socket, methods))
+        await self._running.enter_async_context(self.plugins.running())
+
+    def offered(self) -> set[str]:
+        """Return the ids of the devices that plugins call healthy."""
+        return {name for resource in self.plugins.health for name in self.plugins.usable(resource)}
+
+    def plugin_sockets(self) -> int:
+        """Count the plugins' open sockets, up to a listener and a connection for each resource."""
+        names = [Path(each).name for each in Path("/proc/net/unix").read_text().split()]
+        own = {each.name for each in self.plugins.folder.iterdir()} - {"kubelet.sock"}
+        return sum(min(2, names.count(each)) for each in own)
 
     async def stop(self) -> None:
         await self._running.aclose()
         self.socket.unlink(missing_ok=True)
+        self.plugins.health.clear()
 
     async def _list(self, stream: Any) -> None:
         await stream.recv_message()
@@ -44,43 +60,21 @@ class Kubelet:
         await stream.send_message(kubelet.reply(pod.listed for pod in pods))
 
 
-class ApiServer:
-    """An API server that keeps one Node object."""
+class ApiServer(FakeCluster):
+    """An API server that keeps one Node object and the fleet's Leases, and has nothing else."""
 
-    def __init__(self, kubeconfig: Path) -> None:
-        self.kubeconfig = kubeconfig
-        metadata = {"name": "node", "uid": "1", "resourceVersion": "1"}
-        self.node: dict[str, Any] = {"metadata": metadata, "spec": {}}
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, pytest.MonkeyPatch())
+        self.node = self.add_node(NODE_NAME)
 
-    @property
-    def is_tainted(self) -> bool:
-        return bool(self.node["spec"].get("taints"))
-
-    @contextlib.asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        server = web.Server(self._answer, handler_cancellation=True)
-        runner = web.ServerRunner(server, shutdown_timeout=0.1)
-        await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
-        url = f"http://127.0.0.1:{runner.addresses[0][1]}"
-        config = {
-            "current-context": "soak",
-            "clusters": [{"name": "soak", "cluster": {"server": url}}],
-            "users": [{"name": "soak", "user": {"token": "soak"}}],
-            "contexts": [{"name": "soak", "context": {"cluster": "soak", "user": "soak"}}],
-        }
-        self.kubeconfig.write_text(json.dumps(config))
-        try:
-            yield
-        finally:
-            await runner.cleanup()
-
-    async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         if "watch" in request.query:
             await web.StreamResponse().prepare(request)
             await asyncio.Event().wait()
-        if "/nodes/" not in request.path:  # a ResourceClaim without a status, or an empty list
-            return web.json_response({"metadata": {"resourceVersion": "1"}, "items": []})
-        if request.method == "PATCH" and "dryRun" not in request.query:
-            merge_patch(self.node, await request.json())
-        return web.json_response(self.node)
+        if request.path.endswith("/status"):
+            return web.json_response(self.node)
+        if request.path.startswith((NODES, LEASES, PAUSE)):
+            return await super().handle(request)
+        # A pod, a ResourceClaim without a status, or an empty list.
+        metadata = {"resourceVersion": "1", "uid": "1"}
+        return web.json_response({"metadata": metadata, "spec": {}, "items": []})

@@ -13,11 +13,13 @@ KUBELET = (Fault.SLOW_KUBELET, Fault.KUBELET_RESTART)
 # How much older each fault lets a value be. A slow kubelet also delays the previous cycle.
 _EXTRA_DELAYS = {
     Fault.HANG: limits.READ_DEADLINE,
+    Fault.STALL: limits.READ_DEADLINE,
     Fault.WORKER_SWITCH: limits.WORKER_SWITCH,
     Fault.FREEZE: limits.WORKER_SILENCE,
     Fault.SLOW_KUBELET: limits.KUBELET_WAIT,
 }
-_FORGET_AFTER = 120.0
+UNREADABLE = (Fault.HANG, Fault.LOSS, Fault.STALL, Fault.AGENT_FREEZE, *WORKER)
+_FORGET_AFTER = 300.0
 
 
 class CheckCounts(Counter[str]):
@@ -45,6 +47,10 @@ class Delays:
             self._moments[delay] = self._time.before(self.sent, delay)
         return self._moments[delay]
 
+    def uncounted(self, delay: float) -> float:
+        """Return for how long the clock has stood still within the delay."""
+        return self.received - self.ago(delay) - delay
+
     def periods(self, delay: float, *faults: Fault, gpu: Gpu | None = None) -> list[FaultPeriod]:
         """Return the periods of these faults that reach, with their recovery, into `delay`."""
         return [
@@ -58,16 +64,17 @@ class Delays:
     def is_readable(self, gpu: Gpu, delay: float) -> bool:
         """Whether nothing has kept the agent from the GPU for that long."""
         slowed = delay + (limits.KUBELET_WAIT if self.periods(delay, Fault.SLOW_KUBELET) else 0)
-        return not self.periods(slowed, Fault.HANG, Fault.LOSS, *WORKER, gpu=gpu)
+        return not self.periods(slowed, *UNREADABLE, gpu=gpu)
 
     def value_delay(self, gpu: Gpu | None = None) -> float:
         """Return how old a value on this scrape may be."""
         faults = {each.fault for each in self.periods(limits.VALUE, *_EXTRA_DELAYS, gpu=gpu)}
         # A worker that dies or freezes never reports the hang that it was timing.
-        hung = self.periods(limits.PAGE_LIFETIME, Fault.HANG, gpu=gpu)
+        hung = self.periods(limits.PAGE_LIFETIME, Fault.HANG, Fault.STALL, gpu=gpu)
         is_held = faults - {Fault.SLOW_KUBELET}
-        if is_held and hung and self.periods(limits.PAGE_LIFETIME, *WORKER):
-            return limits.PAGE_LIFETIME
+        for each in self.periods(limits.PAGE_LIFETIME, *WORKER) if is_held and hung else ():
+            if self._time.after(each.ended, each.recovery) >= hung[0].began:
+                return limits.PAGE_LIFETIME
         return min(limits.VALUE + sum(map(_EXTRA_DELAYS.__getitem__, faults)), limits.PAGE_LIFETIME)
 
     def oldest_list(self, *faults: Fault) -> float:

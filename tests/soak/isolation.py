@@ -27,9 +27,9 @@ def isolate() -> None:
 
 @contextlib.contextmanager
 def small_disk(path: Path) -> Iterator[None]:
-    """Mount a tmpfs of 1 MiB, which a fault can fill."""
+    """Mount a tmpfs of 16 MiB, which a fault can fill."""
     path.mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "soak", path], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "soak", path], check=True)
     try:
         yield
     finally:

@@ -68,6 +68,9 @@ class Page:
             seen.add(identity)
         self.size = len(seen)
 
+    def of_gpu(self, index: int) -> Samples:
+        return self.gpus.get(index, {}).get(None, Samples())
+
     def _enter(self, line: str, family: str) -> Sample:
         head, _, number = line.rpartition(" ")
         series = _series(head)

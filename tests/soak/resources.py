@@ -19,11 +19,13 @@ class Usage(NamedTuple):
     files: int
     # Anonymous memory. Unlike PSS, it does not change when others map the same libraries.
     memory: int
+    # The agent's own part of it.
+    agent_memory: int
 
     def __str__(self) -> str:
         return (
             f"{self.processes} processes, {self.threads} threads, {self.files} open files, "
-            f"{self.memory / 2**20:.2f} MiB"
+            f"{self.memory / 2**20:.2f} MiB, of which the agent has {self.agent_memory / 2**20:.2f}"
         )
 
 
@@ -40,15 +42,27 @@ async def least_usage(seconds: float) -> Usage:
 
 def _usage() -> Usage:
     folders = [Path(f"/proc/{pid}") for pid in process_ids() if pid != os.getpid()]
-    rollups = "".join((each / "smaps_rollup").read_text() for each in folders if _lives(each))
+    folders = [each for each in folders if not _is_ended_orphan(each)]
+    rollups = [(each / "smaps_rollup").read_text() for each in folders if _lives(each)]
+    memory = [1024 * sum(map(int, _PRIVATE.findall(each))) for each in rollups]
     return Usage(
         len(folders),
         sum(len(list((each / "task").iterdir())) for each in folders),
         sum(len(list((each / "fd").iterdir())) for each in folders),
-        1024 * sum(map(int, _PRIVATE.findall(rollups))),
+        sum(memory),
+        memory[0],
     )
 
 
 def _lives(folder: Path) -> bool:
     """Whether a process still has memory to read. A zombie has none."""
-    return (folder / "stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return _stat(folder)[0] != "Z"
+
+
+def _is_ended_orphan(folder: Path) -> bool:
+    """A killed agent's children pass to the test, which is process 1 and reaps none."""
+    return _stat(folder)[:2] == ["Z", "1"]
+
+
+def _stat(folder: Path) -> list[str]:
+    return (folder / "stat").read_text().rpartition(")")[2].split()

@@ -1,6 +1,7 @@
 """A clock that stands still while one of our processes waits for a CPU.
 
 A busy machine delays the agent through no fault of its own, so delays are measured on this.
+It is also stopped while the agent is frozen or gone.
 """
 
 import asyncio
@@ -9,6 +10,7 @@ import os
 import time
 from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -23,12 +25,22 @@ class RunClock:
     def __init__(self) -> None:
         self._moments, self._running_times = [time.monotonic()], [0.0]
         self._waits = _waits()
-        self._waited = self._late = 0.0
+        self._waited = self._late = self._stopped_seconds = 0.0
+        self._is_stopped = False
 
     @property
     def share(self) -> float:
-        """How much of the real time has counted."""
-        return self._running_times[-1] / (self._moments[-1] - self._moments[0])
+        """How much of the time in which it was not stopped has counted."""
+        real = self._moments[-1] - self._moments[0] - self._stopped_seconds
+        return self._running_times[-1] / real
+
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        self.tick()
+        self._is_stopped = True
+        yield
+        self.tick()
+        self._is_stopped = False
 
     def add_lateness(self, late: float) -> None:
         """Note a late wake-up. A virtual machine also waits for its host, unseen by its kernel."""
@@ -45,6 +57,9 @@ class RunClock:
         step = now - self._moments[-1]
         paid = min(step, self._waited)
         self._waited -= paid
+        if self._is_stopped:
+            paid = step
+            self._stopped_seconds += step
         self._moments.append(now)
         self._running_times.append(self._running_times[-1] + step - paid)
 
@@ -53,7 +68,14 @@ class RunClock:
         wanted = _interpolate(self._moments, self._running_times, moment) - delay
         return _interpolate(self._running_times, self._moments, wanted) - self._waited
 
+    def after(self, moment: float, delay: float) -> float:
+        """Return the monotonic time that lies `delay` seconds of running time after `moment`."""
+        wanted = _interpolate(self._moments, self._running_times, moment) + delay
+        return max(moment, _interpolate(self._running_times, self._moments, wanted))
+
     def between(self, earlier: float, later: float) -> float:
+        if self._is_stopped:
+            earlier, later = min(earlier, self._moments[-1]), min(later, self._moments[-1])
         first, last = (
             _interpolate(self._moments, self._running_times, each) for each in (earlier, later)
         )

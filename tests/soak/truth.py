@@ -6,7 +6,7 @@ import time
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -16,9 +16,12 @@ _T = TypeVar("_T")
 
 # Where a slice starts. None is the GPU itself.
 Place = int | None
+SLURM_GPUS, MAX_OWNERS = 2, 3
 
 
 class Pod(NamedTuple):
+    """An owner. A Slurm job is one that is named by its id, and that the kubelet never lists."""
+
     name: str
     pid: int
     # Its entry in the kubelet's reply.
@@ -45,6 +48,8 @@ class Device:
     profile: str | None = None
     # Made for its pod, as under DRA.
     is_dynamic: bool = False
+    # Of a slice.
+    uuid: str = ""
 
     @property
     def ratio(self) -> float:
@@ -60,8 +65,9 @@ class GpuState:
     devices: Mapping[Place, Device]
     # "hang" or "lost".
     fault: str = ""
-    # None while a command may or may not have cleared it.
-    is_unhealthy: bool | None = False
+    is_stalled: bool = False
+    # The reason for which it is unhealthy. None while that may or may not have been cleared.
+    issue: str | None = ""
     # Its slices come and go, with any id.
     is_in_repair: bool = False
 
@@ -103,10 +109,27 @@ class Gpu:
         self.xids: dict[tuple[int | None, int], Timeline[int]] = defaultdict(lambda: Timeline(0))
         self.xids_by_id: dict[tuple[int | None, int], int] = defaultdict(int)
         self.last_xid = Timeline(0)
+        # Slurm hands it out, always as a whole.
+        self.is_slurms = self.index < SLURM_GPUS
+        # How often it was rightly reset, and how often it has failed.
+        self.resets = self.failures = 0
+        self.last_issue = ""
+        # When a state that the health checks judge last changed.
+        self.last_state = -math.inf
 
     @property
     def devices(self) -> Mapping[Place, Device]:
         return self.states.now.devices
+
+    @property
+    def most_owners(self) -> int:
+        """How many owners one of its devices can have."""
+        return 1 if self.model.profiles else MAX_OWNERS
+
+    def size_of(self, device: Device) -> float:
+        """Return a device's part of the whole GPU."""
+        sizes = (e.compute_slices for e in self.model.profiles if e.name == device.profile)
+        return next(sizes) / self.model.compute_slices if device.profile else 1.0
 
     def note(self, began: float, **changes: Any) -> None:
         self.states.add(replace(self.states.now, **changes), began)
@@ -114,6 +137,26 @@ class Gpu:
     def note_device(self, began: float, place: Place, device: Device | None) -> None:
         others = {key: each for key, each in self.devices.items() if key != place}
         self.note(began, devices=others | ({place: device} if device else {}))
+
+
+@dataclass
+class Holding:
+    """What one owner held. `size` is the device's part of a whole GPU."""
+
+    gpu: Gpu = field(repr=False)
+    size: float
+    place: Place
+    began: float
+    ended: float = math.inf
+    # By the time at which each began.
+    loads: dict[float, Load] = field(default_factory=dict)
+    # How long the calls took that changed them.
+    change_seconds: float = 0.0
+
+    def busy_seconds(self, until: float) -> float:
+        ends = [*self.loads, self.ended][1:]
+        spans = zip(self.loads.items(), ends, strict=True)
+        return sum(load.ratio * max(0.0, min(end, until) - start) for (start, load), end in spans)
 
 
 class Fault(Enum):
@@ -129,6 +172,15 @@ class Fault(Enum):
     SLOW_KUBELET = auto()
     KUBELET_RESTART = auto()
     FULL_DISK = auto()
+    # No GPU need answer.
+    STALL = auto()
+    DCGM = auto()
+    NO_CONTROLLER = auto()
+    AGENT_FREEZE = auto()
+    # From the end of one agent until the next serves every GPU.
+    NO_AGENT = auto()
+    # A state that the health checks should find.
+    BAD_STATE = auto()
 
 
 @dataclass
@@ -139,6 +191,8 @@ class FaultPeriod:
     ended: float = math.inf
     # How much longer the docs let the agent take to recover.
     recovery: float = 0.0
+    # The issue that a bad state should give.
+    reason: str = ""
 
 
 class Truth:
@@ -147,16 +201,20 @@ class Truth:
         self.clock_offset = Timeline(0)
         # The field that only the present counters file has.
         self.marker = Timeline("")
-        # The fewest and the most that have succeeded.
+        # The fewest and the most that have succeeded under the present agent.
         self.resets = Timeline((0, 0))
         self.periods: list[FaultPeriod] = []
+        self.last_job_start = -math.inf
+        # By the owner's name.
+        self.holdings: dict[str, Holding] = {}
 
     @property
     def partitioned(self) -> int:
         return sum(None not in gpu.devices for gpu in self.gpus)
 
     def pods(self) -> list[Pod]:
-        return [pod for gpu in self.gpus for each in gpu.devices.values() for pod in each.pods]
+        gpus = self.gpus[SLURM_GPUS:]
+        return [pod for gpu in gpus for each in gpu.devices.values() for pod in each.pods]
 
     @contextlib.contextmanager
     def fault_period(

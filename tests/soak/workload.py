@@ -10,11 +10,10 @@ from typing import Any
 from gpuwarden.sim import kubelet
 from gpuwarden.sim.models import MigProfile
 from soak.node import Node
-from soak.truth import Device, Gpu, Load, Place, Pod
+from soak.truth import Device, Gpu, Holding, Load, Place, Pod
 
 # Slices have codes of their own, since their counts can pass to their GPU.
-GPU_XIDS, SLICE_XIDS, FATAL_XID = (13, 31, 43), (45, 68), 62
-_MAX_OWNERS = 3
+GPU_XIDS, SLICE_XIDS = (13, 31, 43), (45, 68)
 _MIN_PARTITIONED = 4
 _FIRST_PID = 4_000_000
 
@@ -24,12 +23,13 @@ class Workload:
         self._node, self._machine, self._random = node, node.machine, random
         self._serials = itertools.count(1)
         # False while there is no kubelet to start a pod.
-        self.admits = True
+        self.has_kubelet = True
+        # False during a reset, which stops if a job starts despite its drain.
+        self.starts_jobs = True
 
     def pod_start(self, gpu: Gpu) -> str | None:
-        room = 1 if gpu.model.profiles else _MAX_OWNERS
-        free = self._places(gpu, lambda device: len(device.pods) < room)
-        if not self.admits:
+        free = self._places(gpu, lambda device: len(device.pods) < gpu.most_owners)
+        if not self._admits(gpu):
             return None
         if free:
             return self._start(gpu, self._random.choice(free))
@@ -42,7 +42,7 @@ class Workload:
 
     def pod_swap(self, gpu: Gpu) -> str | None:
         """Replace a pod. Under DRA its slice is made again, which NVML does not show."""
-        if not (self.admits and (held := self._any_pod(gpu))):
+        if not (self._admits(gpu) and (held := self._any_pod(gpu))):
             return None
         place, pod = held
         device = gpu.devices[place]
@@ -53,7 +53,7 @@ class Workload:
 
     def load_change(self, gpu: Gpu) -> str | None:
         held = self._any_pod(gpu)
-        return held and self._load(gpu, *held)
+        return held and self._load(gpu, *held, time.monotonic())
 
     def slice_add(self, gpu: Gpu) -> str | None:
         spot = self._free_spot(gpu)
@@ -69,7 +69,7 @@ class Workload:
     def mig_switch(self, gpu: Gpu) -> str | None:
         on = None in gpu.devices
         partitioned = self._node.truth.partitioned
-        if not gpu.model.profiles or (not on and partitioned < _MIN_PARTITIONED):
+        if gpu.is_slurms or not gpu.model.profiles or (not on and partitioned < _MIN_PARTITIONED):
             return None
         self.drain(gpu)
         for place in [each for each in gpu.devices if each is not None]:
@@ -82,15 +82,10 @@ class Workload:
     def xid(self, gpu: Gpu) -> str:
         place = self._random.choice([None, self._random.choice([*gpu.devices] or [None])])
         code = self._random.choice(GPU_XIDS if place is None else SLICE_XIDS)
-        return self._raise(gpu, place, code)
+        return self.raise_xid(gpu, place, code)
 
     def xid_storm(self, gpu: Gpu) -> str:
-        return self._raise(gpu, None, self._random.choice(GPU_XIDS), times=30)
-
-    def fatal_xid(self, gpu: Gpu) -> str:
-        began, done = time.monotonic(), self._raise(gpu, None, FATAL_XID)
-        gpu.note(began, is_unhealthy=True)
-        return done
+        return self.raise_xid(gpu, None, self._random.choice(GPU_XIDS), times=30)
 
     def drain(self, gpu: Gpu) -> None:
         while held := self._any_pod(gpu):
@@ -99,30 +94,42 @@ class Workload:
     def adopt_layout(self, gpu: Gpu) -> None:
         """Record the layout after a reset, whose slices are new and may have other ids."""
         remade = {
-            start: Device(next(self._serials), {}, each["gi"], each["profile"])
+            start: self._new_slice(each, is_dynamic=False)
             for start, each in self._slices(gpu).items()
         }
         whole = {None: Device(next(self._serials), {})} if None in gpu.devices else {}
         gpu.note(time.monotonic(), devices=remade | whole, is_in_repair=False)
 
-    def _raise(self, gpu: Gpu, place: Place, code: int, times: int = 1) -> str:
-        began, device = time.monotonic(), None if place is None else gpu.devices[place]
+    def raise_xid(self, gpu: Gpu, place: Place, code: int, times: int = 1) -> str:
+        began = time.monotonic()
+        self._machine.fault(_name(gpu, place), f"xid={code}*{times}")
+        self.count_xid(gpu, place, code, began, times)
+        return f"{code} on {_name(gpu, place)}, {times} times"
+
+    def count_xid(self, gpu: Gpu, place: Place, code: int, began: float, times: int = 1) -> None:
+        device = None if place is None else gpu.devices[place]
         gi, serial = (device.gi, device.serial) if device else (None, None)
         counts = gpu.xids[serial, code]
-        self._machine.fault(_name(gpu, place), f"xid={code}*{times}")
-        for _ in range(times):
-            self._node.log_xid(gpu, gi, code)
         counts.add(counts.now + times, began)
         gpu.xids_by_id[gi, code] += times
         if place is None:
             gpu.last_xid.add(code, began)
-        return f"{code} on {_name(gpu, place)} (id {gi}), {times} times"
+
+    def _admits(self, gpu: Gpu) -> bool:
+        """Whether a new owner can come. Neither scheduler heeds the quarantine."""
+        return self.starts_jobs if gpu.is_slurms else self.has_kubelet
 
     def _start(self, gpu: Gpu, place: Place) -> str:
-        serial = next(self._serials)
-        name = f"pod-{serial}"
-        listed = kubelet.pod("soak", name, main=self._allocation(gpu, place, name, serial))
-        return self._load(gpu, place, Pod(name, _FIRST_PID + serial, listed))
+        began, serial, device = time.monotonic(), next(self._serials), gpu.devices[place]
+        if gpu.is_slurms:
+            name, listed = str(serial), b""
+            self._node.slurm.start(name, gpu)
+            self._node.truth.last_job_start = time.monotonic()
+        else:
+            name = f"pod-{serial}"
+            listed = kubelet.pod("soak", name, main=self._allocation(gpu, place, name, serial))
+        self._node.truth.holdings[name] = Holding(gpu, gpu.size_of(device), place, began)
+        return self._load(gpu, place, Pod(name, _FIRST_PID + serial, listed), began)
 
     def _allocation(self, gpu: Gpu, place: Place, pod: str, serial: int) -> bytes:
         def by_dra(name: str) -> bytes:
@@ -137,20 +144,28 @@ class Workload:
             ways = by_plugin(gpu.uuid), by_plugin(f"nvidia{gpu.minor}"), by_dra(f"gpu-{gpu.minor}")
             return self._random.choice(ways)
         if not gpu.devices[place].is_dynamic:
-            return by_plugin(self._slices(gpu)[place]["uuid"])
+            return by_plugin(gpu.devices[place].uuid)
         profile = _profile(gpu, gpu.devices[place])
         return by_dra(f"gpu-{gpu.minor}-mig-{profile.name.replace('.', '')}-{profile.id}-{place}")
 
-    def _load(self, gpu: Gpu, place: Place, pod: Pod) -> str:
-        began, device, serial = time.monotonic(), gpu.devices[place], next(self._serials)
+    def _load(self, gpu: Gpu, place: Place, pod: Pod, began: float) -> str:
+        device, serial = gpu.devices[place], next(self._serials)
         load = Load(self._random.randint(5, 100) / 100, (1 + serial % 4000) * 2**20 + serial)
         self._machine.load(_name(gpu, place), load.ratio, pod.pid, load.memory)
+        holding = self._node.truth.holdings[pod.name]
+        holding.loads[began] = load
+        holding.change_seconds += time.monotonic() - began
         gpu.note_device(began, place, replace(device, pods={**device.pods, pod: load}))
         return f"{pod.name} has {load} on {_name(gpu, place)} (id {device.gi})"
 
     def _end(self, gpu: Gpu, place: Place, pod: Pod) -> str:
         began, device = time.monotonic(), gpu.devices[place]
         self._machine.load(_name(gpu, place), 0, pod.pid)
+        holding = self._node.truth.holdings[pod.name]
+        holding.ended = time.monotonic()
+        holding.change_seconds += holding.ended - began
+        if gpu.is_slurms:
+            self._node.slurm.end(pod.name, gpu)
         others = {each: load for each, load in device.pods.items() if each != pod}
         gpu.note_device(began, place, replace(device, pods=others))
         if device.is_dynamic and place is not None:
@@ -160,9 +175,13 @@ class Workload:
     def _add_slice(self, gpu: Gpu, profile: MigProfile, start: int, *, is_dynamic: bool) -> int:
         began = time.monotonic()
         self._machine.add_slice(str(gpu.index), profile.name, start)
-        gi = self._slices(gpu)[start]["gi"]
-        gpu.note_device(began, start, Device(next(self._serials), {}, gi, profile.name, is_dynamic))
+        made = self._new_slice(self._slices(gpu)[start], is_dynamic=is_dynamic)
+        gpu.note_device(began, start, made)
         return start
+
+    def _new_slice(self, found: dict[str, Any], *, is_dynamic: bool) -> Device:
+        serial = next(self._serials)
+        return Device(serial, {}, found["gi"], found["profile"], is_dynamic, found["uuid"])
 
     def _remove_slice(self, gpu: Gpu, start: int) -> None:
         began = time.monotonic()

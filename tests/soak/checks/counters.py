@@ -1,14 +1,13 @@
 """A counter runs backwards only when its device is a new one, and time runs no faster than ours."""
 
-import math
 from typing import NamedTuple
 
 from soak import limits
+from soak.checks import teams
+from soak.checks.health import XIDS
 from soak.checks.view import View
 from soak.delays import CheckCounts, Delays
 from soak.page import Page, Sample
-
-_OF_TEAMS = "gpuwarden_usage_"
 
 
 class _Seen(NamedTuple):
@@ -25,16 +24,25 @@ class Counters:
 
     def __init__(self, checks: CheckCounts) -> None:
         self._tally = checks
-        self._began = math.inf
         self._previous: dict[object, _Seen] = {}
+        # The throttled time grows in steps, so it is compared with its first sample.
+        self._first: dict[object, _Seen] = {}
         # A GPU that is down keeps the slices of its last reading.
         self._layout_from: dict[int, float] = {}
 
+    def forget_agent(self) -> None:
+        """Expect the counters that an agent does not store to start again."""
+        self._first.clear()
+        self._previous = {
+            key: each for key, each in self._previous.items() if each.sample.series.name == XIDS
+        }
+
     def check(self, page: Page, views: list[View], delays: Delays) -> None:
         self._layout_from |= {each.gpu.index: each.oldest for each in views if each.is_up}
-        self._began = min(self._began, delays.sent)
         for sample in page.counters:
             series = sample.series
+            if series.name.startswith(teams.PREFIX):
+                continue
             view = views[series.device[0]] if series.device else None
             last = self._previous.get(series.identity)
             oldest = self._layout_from.get(view.gpu.index, 0.0) if view else delays.sent
@@ -43,12 +51,11 @@ class Counters:
                 continue
             holds = sample.value >= last.sample.value or (view and _has_cause(sample, last, view))
             self._tally.expect(self._FORWARDS, holds, last.sample, sample)
-            if series.name.startswith(_OF_TEAMS) and series.name.endswith("_seconds_total"):
-                # A team's counter adds up all GPUs, and grows only when it is saved.
-                most = len(views) * (delays.received - self._began + limits.MAX_WINDOW)
-                self._tally.expect(self._RATE, sample.value <= most, sample)
-            elif series.name.endswith("_seconds_total"):
-                longest = delays.received - last.oldest + limits.MAX_WINDOW
+            if series.name.endswith("_seconds_total"):
+                lag = limits.MAX_WINDOW
+                if "throttled" in series.name:
+                    last, lag = self._first.setdefault(series.identity, last), limits.THROTTLE_READ
+                longest = delays.received - last.oldest + lag
                 holds = sample.value - last.sample.value <= longest
                 self._tally.expect(self._RATE, holds, last.sample, sample)
 

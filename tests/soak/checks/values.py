@@ -2,19 +2,20 @@
 
 from soak import limits
 from soak.checks.view import MEMORY_BYTES, UP, Shown, View
-from soak.delays import KUBELET, CheckCounts
+from soak.delays import CheckCounts
 from soak.node import ACTIVITY, LAST_XID, MEMORY, POWER
-from soak.truth import Device, Gpu, GpuState
+from soak.truth import Device, Fault, Gpu, GpuState
 
 CHECKS = (
     _MEMORY := "memory is one that the device had within the delay",
     _POWER := "power is one that the GPU drew within the delay",
     _ACTIVITY := "activity lies among the device's recent loads",
     _EXISTS := "a slice that is up existed within the delay",
-    _DOWN := "a GPU that is lost or hangs is down",
-    _NO_VALUES := "a device that is down has no values",
+    DOWN := "a GPU that is lost or hangs is down",
+    NO_VALUES := "a device that is down has no values",
     _APPEAR := "a readable device has its values",
     _ACTIVITY_APPEARS := "a device with a settled owner has activity",
+    _DCGM_APPEARS := "a device without GPM has activity from DCGM",
 )
 _MEASURED = ("DCGM_FI_", "gpuwarden_device_memory", "gpuwarden_device_busy", "gpuwarden_board")
 # The simulated GPU's shortest profiling window, and the rounding of a served ratio.
@@ -28,14 +29,14 @@ class Values:
 
     def check(self, view: View) -> None:
         if not view.readable:
-            self._tally.expect(_DOWN, not view.is_up, view.gpu_samples[UP])
+            self._tally.expect(DOWN, not view.is_up, view.gpu_samples[UP])
         for shown in view.shown.values():
             if view.is_up:
                 self._compare(view, shown)
             else:
                 left = [e for e in shown.samples if e.startswith(_MEASURED) and e != LAST_XID]
                 is_empty = not left and shown.samples.value(UP) == 0
-                self._tally.expect(_NO_VALUES, is_empty, shown.samples)
+                self._tally.expect(NO_VALUES, is_empty, shown.samples)
         self._require(view)
 
     def _compare(self, view: View, shown: Shown) -> None:
@@ -49,7 +50,8 @@ class Values:
             drawn = [_watts(view.gpu, each) for each in view.readable]
             expect(_POWER, any(abs(sample.value - each) < 0.002 for each in drawn), sample, drawn)
         for sample in samples.get(ACTIVITY, ()):
-            self._last_activity[view.gpu.index, shown.gi] = view.delays.received
+            key = view.gpu.index, shown.gi
+            self._last_activity[key] = max(self._last_activity.get(key, 0.0), view.delays.received)
             loads = shown.within(view.since(view.window_start()))
             expect(_ACTIVITY, is_mean_of(sample.value, loads, view), sample, loads)
 
@@ -65,14 +67,23 @@ class Values:
         for history, samples in view.lasting(limits.VALUE):
             has_all = MEMORY_BYTES in samples and MEMORY in samples
             expect(_APPEAR, has_all, f"no memory on GPU {view.gpu.index}", history[-1], samples)
-        if not view.gpu.model.gpm or delays.periods(limits.NEW_ACTIVITY, *KUBELET):
+        check, delay, faults = _ACTIVITY_APPEARS, limits.NEW_ACTIVITY, view.owner_faults
+        if not view.gpu.model.gpm:
+            check, delay, faults = _DCGM_APPEARS, limits.DCGM_ACTIVITY, (*faults, Fault.DCGM)
+            # The slices of a GPU share one watch, which starts again when any of them changes.
+            layouts = {
+                frozenset((device.serial, *device.pods) for device in each.devices.values())
+                for each in view.since(delays.ago(2 * delay))
+            }
+            if len(layouts) > 1 and view.gpu.model.profiles:
+                return
+        if delays.periods(delay, *faults):
             return
         # One page may lack it: two readings can come too close together for a window.
-        for history, samples in view.lasting(limits.NEW_ACTIVITY):
+        for history, samples in view.lasting(delay):
             if history[0].pods.keys() == history[-1].pods.keys() and len(history[0].pods) == 1:
                 seen = self._last_activity.get((view.gpu.index, history[0].gi), 0.0)
-                is_recent = seen >= delays.ago(limits.NEW_ACTIVITY)
-                expect(_ACTIVITY_APPEARS, is_recent, history[-1], samples)
+                expect(check, seen >= delays.ago(delay), history[-1], samples)
 
 
 def is_mean_of(activity: float, loads: list[Device], view: View) -> bool:
@@ -81,11 +92,17 @@ def is_mean_of(activity: float, loads: list[Device], view: View) -> bool:
     # The simulated counters include a change from its beginning, and show it only from its end.
     slack = _ROUNDING + view.gpu.states.longest_change(view.window_start()) / _MIN_WINDOW
     ratios = [each.ratio for each in loads]
+    if loads[0].gi is None and not view.gpu.model.gpm:
+        # DCGM can have measured a GPU after NVML last saw it whole.
+        states = view.since(view.oldest)
+        ratios += [_ratio(view.gpu, each) for each in states if None not in each.devices]
     return min(ratios) - slack <= activity <= max(ratios) + slack
+
+
+def _ratio(gpu: Gpu, state: GpuState) -> float:
+    return sum(each.ratio * gpu.size_of(each) for each in state.devices.values())
 
 
 def _watts(gpu: Gpu, state: GpuState) -> float:
     model = gpu.model
-    shares = {each.name: each.compute_slices / model.compute_slices for each in model.profiles}
-    ratio = sum(each.ratio * shares.get(each.profile or "", 1) for each in state.devices.values())
-    return model.idle_watts + ratio * (model.max_watts - model.idle_watts)
+    return model.idle_watts + _ratio(gpu, state) * (model.max_watts - model.idle_watts)

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from soak import limits
-from soak.delays import Delays
+from soak.delays import KUBELET, Delays
 from soak.page import CheckError, Samples
-from soak.truth import Device, Gpu, GpuState, Place
+from soak.truth import Device, Fault, Gpu, GpuState, Place
 
 MEMORY_BYTES, UP = "gpuwarden_device_memory_used_bytes", "gpuwarden_device_up"
+READ_AT = "gpuwarden_device_read_timestamp_seconds"
 
 
 class Shown(NamedTuple):
@@ -33,6 +34,8 @@ class Shown(NamedTuple):
 class View:
     def __init__(self, gpu: Gpu, samples: Mapping[int | None, Samples], delays: Delays) -> None:
         self.gpu, self.delays = gpu, delays
+        # Those that keep the agent from learning of the GPU's owners.
+        self.owner_faults = (*KUBELET, Fault.NO_CONTROLLER) if gpu.is_slurms else KUBELET
         self.delay = delays.value_delay(gpu)
         self.oldest = delays.ago(self.delay)
         self.shown = {gi: _identify(gpu, gi, each) for gi, each in samples.items()}
@@ -42,14 +45,15 @@ class View:
         self.is_up = self.gpu_samples.value(UP) == 1
         # All that were true within the delay, and those of them that could be read.
         self.states = self.since(self.oldest)
-        self.readable = [each for each in self.states if not each.fault]
+        self.readable = [each for each in self.states if not (each.fault or each.is_stalled)]
 
     def since(self, moment: float) -> list[GpuState]:
         return self.gpu.states.during(moment, self.delays.received)
 
     def window_start(self) -> float:
         """The earliest that a profiling window may begin."""
-        return self.oldest - limits.MAX_WINDOW
+        delay = self.delay + (0 if self.gpu.model.gpm else limits.DCGM_SAMPLE)
+        return self.delays.ago(delay) - limits.MAX_WINDOW
 
     def lasting(self, delay: float) -> Iterator[tuple[list[Device], Samples]]:
         """Each device that could be read for that long: its states, and its series if any."""
