@@ -73,7 +73,8 @@ class Records:
         measured = _total(records, "measured_gpu_seconds") / holding.size
         # The simulated GPU's load changes at some moment during the call that changes it.
         slack = holding.change_seconds + _ROUNDING * len(records) / holding.size
-        unmeasured = max(0.0, holding.ended - holding.began - measured) + limits.NOTICE
+        # What was measured up to that notice may lie after the end.
+        unmeasured = max(0.0, holding.ended - holding.began - measured) + noticed - holding.ended
         most = busy + sum(each.busy_seconds(noticed) + each.change_seconds for each in successors)
         holds = busy - unmeasured * max(ratios) - slack <= found <= most + slack
         evidence = f"{name}: busy for {found:.3f} s, not {busy:.3f} s", holding
