@@ -88,3 +88,16 @@ def test_a_snapshot_from_before_a_clearing_is_no_return_of_the_issue(node):
         clear(node, "0")
         node.agent.history.publish(earlier, ())
         assert issues(node.cycle(2)) == []
+
+
+@pytest.mark.parametrize(("readings", "count"), [(0, 1), (3, 2)])
+def test_an_event_that_a_stall_held_back_past_a_clearing_is_no_new_xid(node, readings, count):
+    node.machine.create("h100")
+    restart(node)
+    node.machine.fault("0", "logged-xid=62")
+    clear(node, "0")
+    for _ in range(readings):
+        node.cycle(seconds=2)
+    node.machine.fault("0", "unlogged-xid=62")
+    scrape = node.cycle(seconds=8)
+    assert (xids(scrape), len(issues(scrape))) == ({62: count}, count - 1)

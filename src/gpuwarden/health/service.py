@@ -197,6 +197,7 @@ class HealthService:
         if self._kernel and self._kernel.has_pending_work and self.read_kernel_log():
             self.tracker.take_node(node, self.wall())
         self.has_checked_stored_state |= self.tracker.is_restored
+        self.xids.note_readings()
         self.xids.log()
         if self._save_problem or self._file.encode(self.tracker.state) != self._saved:
             self._unsaved.set()
@@ -227,7 +228,7 @@ class HealthService:
             self.read_kernel_log(at_once=True)
             if not (gpu := self.tracker.gpus.get(gpu_uuid)) or gpu.status is not Status.UP:
                 self.node.missing.search()
-        self.xids.note_repair(gpu_uuid)
+        self.xids.note_repair(gpu_uuid, was_reset=reset_at is not None)
         self.tracker.clear(gpu_uuid, reset_at or self.wall(), was_reset=reset_at is not None)
         self.changed()
         await self.save()

@@ -10,7 +10,7 @@ from gpuwarden.health import kernel_log
 from gpuwarden.health.actions import Overrides
 from gpuwarden.health.kernel_lines import GpuLine, SwitchLine
 from gpuwarden.health.tracker import HealthTracker
-from gpuwarden.health.xid_counts import XidDeduplicator
+from gpuwarden.health.xid_counts import NVML, XidDeduplicator
 from gpuwarden.model.health import Action, LoggedXid, XidEvent
 from gpuwarden.model.rate_limiter import RateLimiter
 from gpuwarden.model.sample import Xid
@@ -41,7 +41,7 @@ class XidIntake:
 
     def take_events(self, xids: Iterable[Xid]) -> None:
         for xid in xids:
-            self._take_xid(self._placed(xid), "nvml")
+            self._take_xid(self._placed(xid), NVML)
         self.log()
 
     def take_lines(self, found: kernel_log.NewLines) -> None:
@@ -62,8 +62,12 @@ class XidIntake:
         while self._early_xids:
             self._tracker.take_xid(self._early_xids.popleft(), self._wall() - self._clock())
 
-    def note_repair(self, gpu_uuid: str) -> None:
-        self._deduplicator.shorten_window(gpu_uuid, self._clock())
+    def note_repair(self, gpu_uuid: str, *, was_reset: bool) -> None:
+        # A reset ends the worker, and with it the events that were still to come.
+        self._deduplicator.shorten_window(gpu_uuid, self._clock(), awaits_nvml=not was_reset)
+
+    def note_readings(self) -> None:
+        self._deduplicator.note_readings(self._tracker.gpus, self._clock())
 
     def log(self) -> None:
         """Write as many of the waiting XIDs to the log as its rate allows."""
