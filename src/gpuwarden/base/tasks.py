@@ -1,13 +1,11 @@
 """The agent's long-running tasks. An exception in one restarts it, and ends nothing else."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager
-
-from msgspec import Struct
+from collections.abc import Awaitable, Callable, Iterator
 
 from gpuwarden.base.backoff import Backoff
 from gpuwarden.base.text import brief
@@ -18,19 +16,6 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
 # A restarted task counts as down until it has lasted this long, so that a scrape can see it.
 RECOVERED_AFTER = 15.0
 _LOG_PERIOD = 600.0
-
-
-class _Isolation(Struct):
-    """Reports the end of a `with` block. A cycle has dozens, and `contextmanager` is slower."""
-
-    end: Callable[[tuple[str, str], BaseException | None], bool]
-    name: tuple[str, str]
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
-        return self.end(self.name, error)
 
 
 class Tasks(asyncio.TaskGroup):
@@ -59,9 +44,17 @@ class Tasks(asyncio.TaskGroup):
         """
         self.create_task(self._keep_running(source, run, on_failure), name=source)
 
-    def isolated(self, source: str, call: str) -> AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def isolated(self, source: str, call: str) -> Iterator[None]:
         """Catch an exception of the block, after which `source` is down for a while."""
-        return _Isolation(self._end_block, (source, call))
+        try:
+            yield
+        except Exception as error:
+            problem = self._report(source, error, "has failed")
+            self._recent[source] = (problem, time.monotonic() + RECOVERED_AFTER)
+            self._failed_calls.add((source, call))
+        else:
+            self._failed_calls.discard((source, call))
 
     def has_failed(self, source: str, call: str) -> bool:
         """Whether the last isolated block of that name raised an exception."""
@@ -72,17 +65,6 @@ class Tasks(asyncio.TaskGroup):
         now = time.monotonic()
         recent = {source: problem for source, (problem, end) in self._recent.items() if end > now}
         return recent | dict(self._failures.values())
-
-    def _end_block(self, name: tuple[str, str], error: BaseException | None) -> bool:
-        """Note how an isolated block has ended, and return whether its exception is caught."""
-        if error is None:
-            self._failed_calls.discard(name)
-        elif isinstance(error, Exception):
-            problem = self._report(name[0], error, "has failed")
-            self._recent[name[0]] = (problem, time.monotonic() + RECOVERED_AFTER)
-            self._failed_calls.add(name)
-            return True
-        return False
 
     def _report(self, source: str, error: BaseException, outcome: str) -> str:
         cause = error

@@ -15,19 +15,14 @@ _LATENESS = 0.05
 async def up_to(seconds: float) -> AsyncIterator[None]:
     """Leave the block after `seconds`, which may be infinite, without an error."""
     with contextlib.suppress(TimeoutError):
-        async with _timeout(seconds):
+        async with asyncio.timeout(seconds if seconds < math.inf else None):
             yield
 
 
 async def wait_event(seconds: float, event: asyncio.Event) -> None:
     """Return once the event is set, or after `seconds`."""
-    with contextlib.suppress(TimeoutError):  # `up_to` takes half as long again
-        async with _timeout(seconds):
-            await event.wait()
-
-
-def _timeout(seconds: float) -> asyncio.Timeout:
-    return asyncio.timeout(seconds if seconds < math.inf else None)
+    async with up_to(seconds):
+        await event.wait()
 
 
 class Poller:
