@@ -10,7 +10,7 @@ from gpuwarden.health import kernel_log
 from gpuwarden.health.actions import Overrides
 from gpuwarden.health.kernel_lines import GpuLine, SwitchLine
 from gpuwarden.health.tracker import HealthTracker
-from gpuwarden.health.xid_counts import NVML, XidDeduplicator
+from gpuwarden.health.xid_deduplicator import NVML, XidDeduplicator
 from gpuwarden.model.health import Action, LoggedXid, XidEvent
 from gpuwarden.model.rate_limiter import RateLimiter
 from gpuwarden.model.sample import Xid
