@@ -72,6 +72,9 @@ def test_the_structs_have_the_documented_sizes_and_version_words():
         ("DEV_POWER_USAGE", 0, 300.5, 300.5),
         ("DEV_FB_USED_BYTES", 0, 3, 3 * 2**20),
         ("DEV_GPU_UTIL_RATIO", 0, 37, 0.37),
+        ("PROF_PEERMEM_CACHE_MISS_RATIO", 0, 37, 0.37),
+        ("DEV_PWR_SMOOTHING_PROFILE_TMP_FLOOR_RATIO", 0, 62.5, 0.625),
+        ("DEV_PWR_SMOOTHING_PROFILE_RAMP_DOWN_HYST_SECONDS", 0, 1500, 1.5),
         ("DEV_GPU_ENERGY_JOULES_TOTAL", 0, 2**40, 2**40 // 1000),
     ],
 )

@@ -283,8 +283,10 @@ def test_a_slowdown_time_that_dcgm_cannot_read_is_absent_with_a_reason(
     dcgm, version, driver, value
 ):
     name = "DCGM_FI_DEV_CLOCKS_EVENT_REASON_HW_THERM_SLOWDOWN_NS"
+    in_seconds = "DCGM_FI_DEV_GPU_HW_THERMAL_THROTTLE_SECONDS_TOTAL"
     dcgm.create("h100", version)
     dcgm.machine.load_driver(driver)
-    dcgm.start(counters=dcgm.node.counters(f"{name},counter"))
-    assert dcgm.after(2).value(name) == value
+    dcgm.start(counters=dcgm.node.counters(f"{name},counter", f"{in_seconds},counter"))
+    scrape = dcgm.after(2)
+    assert scrape.value(name) == scrape.value(in_seconds) == value
     assert (name in dcgm.node.agent.snapshot.devices[0].readings.absent) == (value is None)

@@ -94,6 +94,8 @@ def test_every_field_reads_on_every_model_without_an_error(node, promtool):
         ("h100", "NVLINK_TX_BANDWIDTH_TOTAL", 9000),
         ("h100", "NVLINK_THROUGHPUT_BYTES_PER_SECOND", 13_500_000 * 1024),
         ("h100", "NVLINK_THROUGHPUT_L17_BYTES_PER_SECOND", 750_000 * 1024),
+        ("h100", "NVLINK_TX_BYTES_PER_SECOND", 9_000_000 * 1024),
+        ("h100", "NVLINK_RX_L17_BYTES_PER_SECOND", 250_000 * 1024),
         ("h100", "VIDEO_MAX_CLOCK_HERTZ", 1_545_000_000),
         ("rtx4090", "FAN_SPEED_RATIO", 0.55),
         ("a100", "NVLINK_ERROR_DL_CRC", 3),

@@ -218,13 +218,15 @@ def test_dcgm_alone_reads_the_links_too(node, monkeypatch, version, count):
     dcgm, profiled = DcgmNode(node, monkeypatch), "DCGM_FI_PROF_NVLINK_RX_BYTES_PER_LINK"
     dcgm.create("t4,h100", version)
     node.machine.load("1", 0.5)
-    dcgm.start(counters=node.counters(LINK + STATE, LINK + SENT, LINK + REPLAYS, profiled))
+    names = (STATE, SENT, REPLAYS, in_bytes := "TX_PER_LINK_BYTES_PER_SECOND")
+    dcgm.start(counters=node.counters(*(LINK + each for each in names), profiled))
     dcgm.run(1)
     node.machine.fault("1", "nvlink-down=1")
     scrape = dcgm.after(2)
     assert by_link(scrape, STATE) == {link: link < 17 for link in range(count)}
     assert by_link(scrape, REPLAYS) == {link: link == 17 for link in range(count)}
     assert by_link(scrape, SENT) == dict.fromkeys(range(count), 500)
+    assert by_link(scrape, in_bytes) == dict.fromkeys(range(count), 500_000 * 1024)
     assert [each.value for each in scrape.find(profiled, gpu=1)] == [250 * 2**20] * count
     assert (scrape.up(0), scrape.up(1)) == (1, 1)
     node.machine.fault("1", "lost")

@@ -115,13 +115,13 @@ class Field(Struct, frozen=True):
     kind: Kind = Kind.GAUGE
     scope: Scope = Scope.BOARD
     renamed: str | None = None
-    older_names: tuple[str, ...] = ()
+    other_names: tuple[str, ...] = ()
     # False if only a health check reads it. A failed reading then is no dropped value.
     is_served: bool = True
 
     @property
     def spellings(self) -> tuple[str, ...]:
-        return (self.name, *([self.renamed] if self.renamed else []), *self.older_names)
+        return (self.name, *([self.renamed] if self.renamed else []), *self.other_names)
 
     @property
     def is_profiled(self) -> bool:

@@ -21,14 +21,18 @@ _CLASSIC: dict[str, Field] = {field.name: field for group in GROUPS for field in
 
 _DEV = "DCGM_FI_DEV_"
 _RESCALED = {
-    _DEV + classic: (_DEV + current, unit)
-    for classic, (current, unit) in (base_units.TRANSLATED | base_units.ON_REQUEST).items()
+    prefix + classic: (prefix + current, unit)
+    for prefix, rows in (
+        (_DEV, base_units.TRANSLATED | base_units.ON_REQUEST),
+        ("DCGM_FI_PROF_", base_units.PROFILED),
+    )
+    for classic, (current, unit) in rows.items()
 }
 _PREDECESSOR = {current: classic for classic, (current, _) in _RESCALED.items()}
 
 FIELDS: dict[str, Field] = _CLASSIC | {
     current: replace(
-        _CLASSIC[classic], id=None, name=current, unit=unit, renamed=None, older_names=()
+        _CLASSIC[classic], id=None, name=current, unit=unit, renamed=None, other_names=()
     )
     for classic, (current, unit) in _RESCALED.items()
 }

@@ -1,4 +1,4 @@
-"""The fields that dcgm-exporter 4.9.0 serves under a new name and in a new unit."""
+"""The fields that DCGM 4.7 and later also have under a new name and in a new unit."""
 
 from gpuwarden.model import units
 
@@ -24,6 +24,29 @@ _THROTTLED_BY = {
     "TOTAL_APP_CLOCKS": "APP",
     "TOTAL_BASE_CLOCKS": "BASE",
 }
+_SMOOTHING = {
+    "MAX_PERCENT_TMP_FLOOR_SETTING": ("MAX_TMP_FLOOR_RATIO", units.RATIO_OF_PERCENT),
+    "MIN_PERCENT_TMP_FLOOR_SETTING": ("MIN_TMP_FLOOR_RATIO", units.RATIO_OF_PERCENT),
+    "HW_CIRCUITRY_PERCENT_LIFETIME_REMAINING": ("LIFETIME_REMAINING_RATIO", units.RATIO_OF_PERCENT),
+    **{
+        f"{whose}_{old}": (f"{whose}_{new}", unit)
+        for whose in ("PROFILE", "ADMIN_OVERRIDE")
+        for old, new, unit in (
+            ("PERCENT_TMP_FLOOR", "TMP_FLOOR_RATIO", units.RATIO_OF_PERCENT),
+            ("RAMP_DOWN_HYST_VAL", "RAMP_DOWN_HYST_SECONDS", units.SECONDS_OF_MS),
+        )
+    },
+}
+_LINK_TRAFFIC = {
+    **{f"{way}_BANDWIDTH_TOTAL": way for way in ("TX", "RX")},
+    **{
+        f"{old}BANDWIDTH_L{link}": f"{new}_L{link}"
+        for old, new in (("", "THROUGHPUT"), ("TX_", "TX"), ("RX_", "RX"))
+        for link in range(18)
+    },
+    "THROUGHPUT_PER_LINK": "THROUGHPUT_PER_LINK",
+    **{f"{way}_THROUGHPUT_PER_LINK": f"{way}_PER_LINK" for way in ("TX", "RX")},
+}
 # These are served only where a counters file spells the new name.
 ON_REQUEST = {
     "BAR1_TOTAL": ("BAR1_CAPACITY_BYTES", units.BYTES),
@@ -46,10 +69,27 @@ ON_REQUEST = {
         for old, new in _THROTTLED_BY.items()
     },
     **{
-        f"NVLINK_BANDWIDTH_L{link}": (
-            f"NVLINK_THROUGHPUT_L{link}_BYTES_PER_SECOND",
-            units.BYTES_PER_SECOND_OF_KIB,
+        f"CLOCKS_EVENT_REASON_{old}_SLOWDOWN_NS": (
+            f"GPU_{new}_THROTTLE_SECONDS_TOTAL",
+            units.SECONDS_OF_NS,
         )
-        for link in range(18)
+        for old, new in (
+            ("SW_THERM", "SW_THERMAL"),
+            ("HW_THERM", "HW_THERMAL"),
+            ("HW_POWER_BRAKE", "HW_POWER_BRAKE"),
+        )
     },
+    **{
+        f"NVLINK_{old}": (f"NVLINK_{new}_BYTES_PER_SECOND", units.BYTES_PER_SECOND_OF_KIB)
+        for old, new in _LINK_TRAFFIC.items()
+    },
+    **{
+        f"PWR_SMOOTHING_{old}": (f"PWR_SMOOTHING_{new}", unit)
+        for old, (new, unit) in _SMOOTHING.items()
+    },
+}
+# The same, but without DCGM_FI_PROF_.
+PROFILED = {
+    name: (f"{name}_RATIO", units.RATIO_OF_PERCENT)
+    for name in (f"{a}MEM_CACHE_{b}" for a in ("HOST", "PEER") for b in ("HIT", "MISS"))
 }

@@ -9,19 +9,19 @@ _highest_clock = partial(constant, "nvmlDeviceGetMaxClockInfo")
 _threshold = partial(constant, "nvmlDeviceGetTemperatureThreshold")
 
 
-def _throttled(number: int, name: str, nvml_id: int, cause: str, *older_names: str) -> Field:
+def _throttled(number: int, name: str, nvml_id: int, cause: str, *other_names: str) -> Field:
     source, text = Batched((nvml_id,)), f"Time throttled {cause}."
     return Field(
-        number, name, units.NANOSECONDS, source, text, Kind.COUNTER, older_names=older_names
+        number, name, units.NANOSECONDS, source, text, Kind.COUNTER, other_names=other_names
     )
 
 
 # fmt: off
 FIELDS = (
     Field(100, "DCGM_FI_DEV_SM_CLOCK", units.MEGAHERTZ, Getter("nvmlDeviceGetClockInfo", (1,)),
-          "Clock speed of the streaming multiprocessors (SMs).", older_names=("dcgm_sm_clock",)),
+          "Clock speed of the streaming multiprocessors (SMs).", other_names=("dcgm_sm_clock",)),
     Field(101, "DCGM_FI_DEV_MEM_CLOCK", units.MEGAHERTZ, Getter("nvmlDeviceGetClockInfo", (2,)),
-          "Clock speed of the memory.", older_names=("dcgm_memory_clock",)),
+          "Clock speed of the memory.", other_names=("dcgm_memory_clock",)),
     Field(102, "DCGM_FI_DEV_VIDEO_CLOCK", units.MEGAHERTZ, Getter("nvmlDeviceGetClockInfo", (3,)),
           "Clock speed of the video engines."),
     Field(110, "DCGM_FI_DEV_APP_SM_CLOCK", units.MEGAHERTZ,
@@ -33,7 +33,7 @@ FIELDS = (
     Field(112, "DCGM_FI_DEV_CLOCKS_EVENT_REASONS", units.NUMBER,
           Getter("nvmlDeviceGetCurrentClocksEventReasons"),
           "Reasons why the clocks are reduced now, as NVML's bit mask.",
-          older_names=("DCGM_FI_DEV_CLOCK_THROTTLE_REASONS",)),
+          other_names=("DCGM_FI_DEV_CLOCK_THROTTLE_REASONS",)),
     Field(113, "DCGM_FI_DEV_MAX_SM_CLOCK", units.MEGAHERTZ, _highest_clock(1),
           "Highest clock speed of the SMs."),
     Field(114, "DCGM_FI_DEV_MAX_MEM_CLOCK", units.MEGAHERTZ, _highest_clock(2),
@@ -42,10 +42,10 @@ FIELDS = (
           "Highest clock speed of the video engines."),
     Field(140, "DCGM_FI_DEV_MEMORY_TEMP", units.CELSIUS, Batched((82,)),
           "Temperature of the memory.", renamed="DCGM_FI_DEV_MEMORY_TEMP_CELSIUS",
-          older_names=("dcgm_memory_temp",)),
+          other_names=("dcgm_memory_temp",)),
     Field(150, "DCGM_FI_DEV_GPU_TEMP", units.CELSIUS, Getter("nvmlDeviceGetTemperature", (0,)),
           "Temperature of the GPU die.", renamed="DCGM_FI_DEV_GPU_TEMP_CELSIUS",
-          older_names=("dcgm_gpu_temp",)),
+          other_names=("dcgm_gpu_temp",)),
     Field(151, "DCGM_FI_DEV_MEM_MAX_OP_TEMP", units.CELSIUS, _threshold(2),
           "Highest temperature at which the memory runs normally.",
           renamed="DCGM_FI_DEV_MEMORY_MAX_OP_TEMP_CELSIUS"),
@@ -58,10 +58,10 @@ FIELDS = (
           renamed="DCGM_FI_DEV_GPU_TEMP_MARGIN_CELSIUS"),
     Field(155, "DCGM_FI_DEV_POWER_USAGE", units.WATTS, Getter("nvmlDeviceGetPowerUsage"),
           "Power that the GPU draws.", renamed="DCGM_FI_DEV_BOARD_POWER_WATTS",
-          older_names=("dcgm_power_usage",)),
+          other_names=("dcgm_power_usage",)),
     Field(156, "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION", units.MILLIJOULES, Batched((83,)),
           "Energy that the GPU has used since the driver was loaded.", Kind.COUNTER,
-          older_names=("dcgm_total_energy_consumption",)),
+          other_names=("dcgm_total_energy_consumption",)),
     Field(157, "DCGM_FI_DEV_POWER_USAGE_INSTANT", units.WATTS, Batched((186,)),
           "Power that the GPU draws, without averaging.",
           renamed="DCGM_FI_DEV_BOARD_POWER_RAW_WATTS"),
@@ -98,19 +98,19 @@ FIELDS = (
     Field(203, "DCGM_FI_DEV_GPU_UTIL", units.PERCENT,
           Getter("nvmlDeviceGetUtilizationRates", part="gpu"),
           "Proportion of the driver's last sampling period in which a kernel ran.",
-          scope=Scope.UNPARTITIONED, older_names=("dcgm_gpu_utilization",)),
+          scope=Scope.UNPARTITIONED, other_names=("dcgm_gpu_utilization",)),
     Field(204, "DCGM_FI_DEV_MEM_COPY_UTIL", units.PERCENT,
           Getter("nvmlDeviceGetUtilizationRates", part="memory"),
           "Proportion of the driver's last sampling period in which memory was read or written.",
-          scope=Scope.UNPARTITIONED, older_names=("dcgm_mem_copy_utilization",)),
+          scope=Scope.UNPARTITIONED, other_names=("dcgm_mem_copy_utilization",)),
     Field(206, "DCGM_FI_DEV_ENC_UTIL", units.PERCENT,
           Getter("nvmlDeviceGetEncoderUtilization", part=0),
           "How busy the video encoder is.", scope=Scope.UNPARTITIONED,
-          older_names=("dcgm_enc_utilization",)),
+          other_names=("dcgm_enc_utilization",)),
     Field(207, "DCGM_FI_DEV_DEC_UTIL", units.PERCENT,
           Getter("nvmlDeviceGetDecoderUtilization", part=0),
           "How busy the video decoder is.", scope=Scope.UNPARTITIONED,
-          older_names=("dcgm_dec_utilization",)),
+          other_names=("dcgm_dec_utilization",)),
     _throttled(240, "DCGM_FI_DEV_POWER_VIOLATION", 74,
                "by the power limit", "dcgm_power_violation"),
     _throttled(241, "DCGM_FI_DEV_THERMAL_VIOLATION", 75,

@@ -15,9 +15,9 @@ def _activity(number: int, name: str, metric: int, event: str, renamed: str, *ol
     return Field(number, name, unit, source, text, Kind.GAUGE, Scope.ALLOCATABLE, renamed, older)
 
 
-def _traffic(number: int, name: str, metric: int, what: str, *older_names: str) -> Field:
+def _traffic(number: int, name: str, metric: int, what: str, *other_names: str) -> Field:
     unit, text = units.BYTES_PER_SECOND_OF_MIB, f"{what} in the last interval."
-    return Field(number, name, unit, Gpm(metric), text, older_names=older_names)
+    return Field(number, name, unit, Gpm(metric), text, other_names=other_names)
 
 
 def _cycles(number: int, name: str, metric: int, what: str) -> Field:
@@ -34,7 +34,7 @@ FIELDS = (
     Field(1003, "DCGM_FI_PROF_SM_OCCUPANCY", units.RATIO_OF_PERCENT, Gpm(3),
           "Fraction of the SMs' warp slots that were filled in the last interval.",
           scope=Scope.ALLOCATABLE, renamed="DCGM_FI_PROF_SM_OCCUPANCY_RATIO",
-          older_names=("dcgm_fi_prof_sm_occupancy",)),
+          other_names=("dcgm_fi_prof_sm_occupancy",)),
     _activity(1004, "DCGM_FI_PROF_PIPE_TENSOR_ACTIVE", 5, "the tensor cores were active",
               "DCGM_FI_PROF_TENSOR_UTIL_RATIO", "dcgm_fi_prof_pipe_tensor_active"),
     _activity(1005, "DCGM_FI_PROF_DRAM_ACTIVE", 10, "device memory transferred data",
@@ -46,11 +46,13 @@ FIELDS = (
     _activity(1008, "DCGM_FI_PROF_PIPE_FP16_ACTIVE", 13,
               "the FP16 units were active", "DCGM_FI_PROF_FP16_UTIL_RATIO"),
     _traffic(1009, "DCGM_FI_PROF_PCIE_TX_BYTES", 20, "Traffic sent over PCIe",
-             "dcgm_fi_prof_pcie_tx_bytes"),
+             "DCGM_FI_PROF_PCIE_TX_BYTES_PER_SECOND", "dcgm_fi_prof_pcie_tx_bytes"),
     _traffic(1010, "DCGM_FI_PROF_PCIE_RX_BYTES", 21, "Traffic received over PCIe",
-             "dcgm_fi_prof_pcie_rx_bytes"),
-    _traffic(1011, "DCGM_FI_PROF_NVLINK_TX_BYTES", 61, "Traffic sent over NVLink"),
-    _traffic(1012, "DCGM_FI_PROF_NVLINK_RX_BYTES", 60, "Traffic received over NVLink"),
+             "DCGM_FI_PROF_PCIE_RX_BYTES_PER_SECOND", "dcgm_fi_prof_pcie_rx_bytes"),
+    _traffic(1011, "DCGM_FI_PROF_NVLINK_TX_BYTES", 61, "Traffic sent over NVLink",
+             "DCGM_FI_PROF_NVLINK_TX_BYTES_PER_SECOND"),
+    _traffic(1012, "DCGM_FI_PROF_NVLINK_RX_BYTES", 60, "Traffic received over NVLink",
+             "DCGM_FI_PROF_NVLINK_RX_BYTES_PER_SECOND"),
     _activity(1013, "DCGM_FI_PROF_PIPE_TENSOR_IMMA_ACTIVE", 9,
               "the tensor cores worked on integers", "DCGM_FI_PROF_IMMA_UTIL_RATIO"),
     _activity(1014, "DCGM_FI_PROF_PIPE_TENSOR_HMMA_ACTIVE", 7,
@@ -78,13 +80,15 @@ FIELDS = (
         for offset, (direction, verb, metrics) in enumerate(_DIRECTIONS)
     ),
     _traffic(1076, "DCGM_FI_PROF_C2C_TX_ALL_BYTES", 100,
-             "Traffic sent over the chip-to-chip link"),
+             "Traffic sent over the chip-to-chip link", "DCGM_FI_PROF_C2C_TX_BYTES_PER_SECOND"),
     _traffic(1077, "DCGM_FI_PROF_C2C_TX_DATA_BYTES", 102,
-             "Payload sent over the chip-to-chip link"),
+             "Payload sent over the chip-to-chip link",
+             "DCGM_FI_PROF_C2C_TX_DATA_BYTES_PER_SECOND"),
     _traffic(1078, "DCGM_FI_PROF_C2C_RX_ALL_BYTES", 101,
-             "Traffic received over the chip-to-chip link"),
+             "Traffic received over the chip-to-chip link", "DCGM_FI_PROF_C2C_RX_BYTES_PER_SECOND"),
     _traffic(1079, "DCGM_FI_PROF_C2C_RX_DATA_BYTES", 103,
-             "Payload received over the chip-to-chip link"),
+             "Payload received over the chip-to-chip link",
+             "DCGM_FI_PROF_C2C_RX_DATA_BYTES_PER_SECOND"),
     Field(1080, "DCGM_FI_PROF_HOSTMEM_CACHE_HIT", units.PERCENT, Gpm(160),
           "Accesses to host memory that hit the cache in the last interval."),
     Field(1081, "DCGM_FI_PROF_HOSTMEM_CACHE_MISS", units.PERCENT, Gpm(161),

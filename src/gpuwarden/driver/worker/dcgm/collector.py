@@ -204,7 +204,7 @@ class DcgmCollector:
             return "this DCGM does not have it"
         if not field.fits_in_a_label:
             return self._links.why_lacking(field)
-        if field.id in _RENUMBERED_FIELDS:
+        if number in _RENUMBERED_FIELDS:
             asks_for_usual_ids = parse_version(self._engine.version) >= _ASKS_FOR_USUAL_IDS
             if asks_for_usual_ids == has_renumbered_fields(self._driver_release):
                 return "this DCGM reads another value in its place on this driver"
