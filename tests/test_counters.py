@@ -70,7 +70,7 @@ def test_help_text(cell, help_text):
         ("DCGM_FI_PROF_NVLINK_TX_BYTES_PER_LINK, label, x", "must be gauge"),
         ("DCGM_FI_DEV_PCIE_TX_THROUGHPUT, gauge, x", "use DCGM_FI_PROF_PCIE_TX_BYTES"),
         ("DCGM_FI_DEV_VGPU_VM_ID, counter, x", "DCGM's fields that gpuwarden does not"),
-        ("DCGM_FI_DEV_NVSWITCH_LINK_TX_BYTES_TOTAL, gauge", "DCGM's fields that gpuwarden does"),
+        ("DCGM_FI_DEV_CONNECTX_HEALTH, gauge", "DCGM's fields that gpuwarden does"),
         ("DCGM_FI_DEV_CPU_AFFINITY_0, gauge", "DCGM's fields that gpuwarden does not"),
         ("DCGM_FI_DEV_CPU_UTIL_TOTL, gauge", "did you mean DCGM_FI_DEV_CPU_UTIL_TOTAL?"),
         ("DCGM_FI_DEV_NVSWITCH_LINK_STATE, gauge", "mean DCGM_FI_DEV_NVSWITCH_LINK_STATUS?"),

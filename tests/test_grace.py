@@ -55,6 +55,7 @@ def test_each_field_has_dcgms_unit_and_dcgm_exporters_labels(grace):
     assert values(scrape, cpucore=4) == {
         **{f"CPU_UTIL_{name}": share for name, share in shares.items()},
         "CPU_CLOCK_CURRENT": 3_100_004,
+        "CPU_CLOCK_HERTZ": 3_100_004_000,
     }
     assert values(scrape, cpu=1, cpucore=None) == {
         **{f"CPU_UTIL_{name}": round(share / 3, 6) for name, share in shares.items()},

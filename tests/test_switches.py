@@ -63,6 +63,7 @@ def test_each_value_is_on_its_own_switch_or_link(hgx, version):
 
 
 def test_nscq_gives_every_number_and_no_raw_bytes_as_an_id(hgx):
+    hgx.create("h100*2", "4.7.0")
     hgx.start(*EVERY_ROW)
     scrape = hgx.after(1)
     numbers = {each.names[0] for each in BY_SPELLING.values() if each.kind != "label"}
@@ -85,6 +86,40 @@ def test_nvsdm_is_never_asked_for_what_would_spoil_the_other_fields(hgx):
     assert "switch 1 link 3 (the link is not active)" in said
     assert "does not have it with NVSDM): " in said
     assert "NVSDM gives throughput as the ports' raw counters" in said
+
+
+@pytest.mark.parametrize(("models", "size"), [("h100*2", 2**17), ("b200*2", 4)])
+def test_the_byte_totals_need_dcgm_4_7_and_spoil_nothing_without_it(hgx, models, size):
+    totals = {
+        f"{DEV}{link}{way}_BYTES_TOTAL": f"{DEV}{link}THROUGHPUT_{way}"
+        for link in ("", "LINK_")
+        for way in ("TX", "RX")
+    }
+    rows = [f"{name}, counter" for name in (*totals, *totals.values())]
+    hgx.create(models, "4.7.0")
+    hgx.machine.fault_switch("1:3", "down")
+    hgx.start(*rows, f"{DEV}NAME, label")
+    scrape = hgx.after(3)
+    for name, older in totals.items():
+        expected = {place: size * value for place, value in by_place(scrape, older).items()}
+        assert by_place(scrape, name) == expected
+        assert min(expected.values()) > 0
+    name = scrape.one(SENT, nvswitch="nvswitch1").labels.get(f"{DEV}NAME")
+    assert name == ("MF0;switch1" if models == "b200*2" else None)
+
+    hgx.create(models, "4.6.0")
+    hgx.start(*rows)
+    assert hgx.after(2).names(nvswitch="nvswitch1") == set(totals.values())
+    assert "install DCGM 4.7" in findings(hgx.node)
+
+
+def test_a_field_in_a_larger_unit_needs_no_newer_dcgm(hgx):
+    hgx.create("h100*2", "3.3.9")
+    hgx.start(f"{DEV}VOLTAGE_MVOLT", f"{DEV}VOLTAGE_VOLTS", f"{DEV}IDDQ_AMPS, label")
+    scrape = hgx.after(1)
+    volts = scrape.one(f"{DEV}VOLTAGE_VOLTS", nvswitch="nvswitch2")
+    assert (volts.value, volts.labels[f"{DEV}IDDQ_AMPS"]) == (0.782, "0.041")
+    assert by_place(scrape, f"{DEV}VOLTAGE_MVOLT")[2] == 782
 
 
 @pytest.mark.parametrize("slow", [{}, {STATUS: 3600}], ids=["one interval", "slow states"])

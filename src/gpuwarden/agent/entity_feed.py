@@ -96,13 +96,13 @@ class EntityFeed:
     def families(self, host: Labels) -> list[Family]:
         """Build the chosen fields' families. Those of the type label go on the others."""
         served = self._served.items()
-        texts = sorted((name, e.id) for name, (counter, e) in served if counter.kind is Kind.LABEL)
+        texts = sorted((name, e) for name, (counter, e) in served if counter.kind is Kind.LABEL)
         # --host-labels may have a name that means the hardware here, such as cpu.
         taken = {name for each in self.readings.entities for name, _ in each.labels}
         host = tuple(pair for pair in host if pair[0] not in taken)
         labelled = []
         for each in self.readings.entities:
-            own = ((name, str(each.values.get(number, ""))) for name, number in texts)
+            own = ((name, str(field.value_in(each.values))) for name, field in texts)
             labelled.append((each.values, (*each.labels, *host, *own)))
         families = []
         for name, (counter, field) in served:
@@ -110,7 +110,7 @@ class EntityFeed:
                 series: list[Series] = [
                     (labels, value)
                     for values, labels in labelled
-                    if isinstance(value := values.get(field.id), int | float)
+                    if isinstance(value := field.value_in(values), int | float)
                 ]
                 families.append(Family(name, counter.kind, counter.help, series))
         return families

@@ -38,7 +38,7 @@ _KINDS = frozenset(Kind)
 _PADDING = " \t\u00a0\u200b\ufeff\"'"
 # The fields of DCGM that gpuwarden does not collect. docs/migration.md gives the reasons.
 _OF_DEVICES = (
-    r"(CONNECTX|DIAG|FBC)_\w+|NVSWITCH_(LINK_)?[RT]X_BYTES_TOTAL",
+    r"(CONNECTX|DIAG|FBC)_\w+",
     r"NVLINK_(ERROR|P2P_STATUS)|GPU_NVLINK_ERRORS|P2P_NVLINK_STATUS",
     r"VGPU_(?!LIC)\w+|(CREATABLE|SUPPORTED)_VGPU_TYPE_IDS|SUPPORTED_TYPE_INFO",
     r"(ENFORCED|REQUESTED|VALID)_POWER_PROFILE_MASK|BOARD_POWER_PROFILE_[A-Z]+_MASK",

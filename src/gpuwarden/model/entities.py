@@ -5,7 +5,7 @@ An entity is a whole (a switch, a CPU) or a part of one (a link, a core).
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -28,6 +28,13 @@ class EntityField(NamedTuple):
     # The type label means that the value is text.
     kind: Kind = Kind.GAUGE
     is_default: bool = False
+    # For a field that is the one with this id in another unit.
+    convert: Callable[[float], float] | None = None
+
+    def value_in(self, values: Mapping[int, EntityValue]) -> EntityValue:
+        """Pick this field from an entity's values. Returns an empty text if it is absent."""
+        value = values.get(self.id, "")
+        return self.convert(value) if self.convert and not isinstance(value, str) else value
 
 
 def by_spelling(fields: Iterable[EntityField]) -> dict[str, EntityField]:

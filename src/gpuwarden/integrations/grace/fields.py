@@ -35,6 +35,8 @@ BY_SPELLING = by_spelling((
     _field(CRITICAL_TEMPERATURE, "CPU_TEMP_CRITICAL CPU_TEMP_CRITICAL_CELSIUS",
            "Temperature at which the node shuts down. Unit: °C."),
     _field(CLOCK, "CPU_CLOCK_CURRENT", "Clock of the core. Unit: kHz."),
+    _field(CLOCK, "CPU_CLOCK_HERTZ", "Clock of the core. Unit: Hz.")
+        ._replace(convert=lambda kilohertz: kilohertz * 1000),
     _field(POWER, "CPU_POWER_UTIL_CURRENT CPU_POWER_WATTS", "Power of the CPU's cores. Unit: W."),
     _field(POWER_LIMIT, "CPU_POWER_LIMIT CPU_POWER_LIMIT_WATTS",
            "Power limit of the CPU's socket. Unit: W."),

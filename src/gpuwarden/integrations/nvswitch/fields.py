@@ -16,6 +16,11 @@ def _field(number: int, names: str, help_text: str, kind: Kind = Kind.GAUGE) -> 
     return EntityField(number, spellings, help_text, kind, number in _DEFAULT)
 
 
+def _thousandth(number: int, name: str, help_text: str) -> EntityField:
+    """Make a field that is another in a larger unit, and so needs no newer DCGM."""
+    return _field(number, name, help_text)._replace(convert=lambda value: value / 1000)
+
+
 def _numbered() -> Iterator[EntityField]:
     for number, error in enumerate(("REPLAY", "RECOVERY", "FLIT", "CRC", "ECC"), 784):
         names = f"LINK_{error}_ERRORS LINK_{error}_ERROR_TOTAL"
@@ -46,6 +51,10 @@ BY_SPELLING = by_spelling((
     _field(702, "CURRENT_IDDQ", "The switch's IDDQ value, as the driver reports it."),
     _field(703, "CURRENT_IDDQ_REV", "The revision of the switch's IDDQ value."),
     _field(704, "CURRENT_IDDQ_DVDD", "The IDDQ value of the switch's DVDD rail."),
+    _thousandth(701, "VOLTAGE_VOLTS", "Voltage of the switch. Unit: V."),
+    _thousandth(702, "IDDQ_AMPS", "The switch's IDDQ value, divided by 1000."),
+    _thousandth(703, "IDDQ_REV_AMPS", "The revision of the switch's IDDQ value, divided by 1000."),
+    _thousandth(704, "IDDQ_DVDD_AMPS", "The IDDQ value of the DVDD rail, divided by 1000."),
     _field(705, "POWER_VDD POWER_VDD_WATTS", "Power on the switch's VDD rail. Unit: W."),
     _field(706, "POWER_DVDD POWER_DVDD_WATTS", "Power on the switch's DVDD rail. Unit: W."),
     _field(707, "POWER_HVDD POWER_HVDD_WATTS", "Power on the switch's HVDD rail. Unit: W."),
@@ -73,7 +82,13 @@ BY_SPELLING = by_spelling((
     _field(877, "LINK_DEVICE_LINK_SID LINK_REMOTE_LINK_SID", "Id of the link's other end.",
            Kind.LABEL),
     _field(878, "DEVICE_UUID LINK_DEVICE_UUID UUID", "Id of the switch or link.", Kind.LABEL),
+    _field(898, "NAME", "The switch's description in its fabric.", Kind.LABEL),
     _field(1524, "FIRMWARE_VERSION", "Version of the switch's firmware.", Kind.LABEL),
+    _field(1655, "LINK_TX_BYTES_TOTAL", "Data that the link has sent. Unit: bytes.", Kind.COUNTER),
+    _field(1656, "LINK_RX_BYTES_TOTAL", "Data that the link has received. Unit: bytes.",
+           Kind.COUNTER),
+    _field(1695, "TX_BYTES_TOTAL", "Data that the switch has sent. Unit: bytes.", Kind.COUNTER),
+    _field(1696, "RX_BYTES_TOTAL", "Data that the switch has received. Unit: bytes.", Kind.COUNTER),
     *_numbered(),
 ))
 # fmt: on

@@ -197,7 +197,7 @@ class Engine:
         return _ENTITY_LOST if gpu.lost and self.release >= (4,) else _ENTITY_OK
 
     def check_fields(self, ids: Sequence[int], otherwise: Status) -> None:
-        newest = 1600 if self.dcgm.version.startswith("4") else 1100
+        newest = 1717 if self.release >= (4, 7) else 1600 if self.release >= (4,) else 1100
         require(all(0 < each < newest for each in ids), otherwise)
 
     def new_group(self) -> int:

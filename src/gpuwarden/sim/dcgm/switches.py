@@ -14,9 +14,12 @@ Timed = tuple[float, Value]
 
 _DISABLED, _DOWN, _UP = 1, 2, 3
 _ERROR_CODES = (782, 783, 856, 857)
-_TEXTS = (877, 878, 1524)
+_TEXTS = (877, 878, 898, 1524)
 _OF_FIRST_NVSDM = {701, 705, 780, 781, 858, 861, 862, 878}
 _ADDED_IN_4_6 = {784, 785, *range(863, 878), 1524}
+# The byte totals, each with the throughput field that counts the same traffic.
+_BYTE_TOTALS = {1655: 780, 1656: 781, 1695: 861, 1696: 862}
+_OF_ACTIVE_PORTS = {*range(780, 786), 1655, 1656}
 
 
 class _RoundFailedError(Exception):
@@ -105,7 +108,9 @@ def _sample(
     switch, port = (entity[1], None) if entity[0] == SWITCH else places[entity[1]]
     is_nvsdm, fault = backend_of(state) == "NVSDM", _fault(state, switch, port)
     known = _OF_FIRST_NVSDM | (_ADDED_IN_4_6 if _release(state) >= (4, 6) else set())
-    if is_nvsdm and (field not in known or (fault in ("down", "off") and field in range(780, 786))):
+    known |= {898, *_BYTE_TOTALS} if _release(state) >= (4, 7) else set()
+    is_inactive = fault in ("down", "off")
+    if is_nvsdm and (field not in known or (is_inactive and field in _OF_ACTIVE_PORTS)):
         raise _RoundFailedError
     if _fault(state, switch) == "silent":
         return None
@@ -119,6 +124,10 @@ def _sample(
         values[870] = {"off": 0, "down": 0 if is_nvsdm else 3}.get(fault, 2)
     if is_nvsdm:
         values |= {878: str(0xB8CE << 32 | switch << 8 | (port or 0)), 1524: "35.2014.1500"}
+        values[898] = f"MF0;switch{switch}"
+    if (throughput := _BYTE_TOTALS.get(field)) in values:
+        # A port's counter is in words of 4 bytes, and NSCQ's in Mibit.
+        return at, int(values[throughput]) * (4 if is_nvsdm else 2**17)
     return at, values.get(field, blank(field))
 
 

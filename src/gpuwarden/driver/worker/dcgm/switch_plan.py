@@ -12,9 +12,12 @@ from gpuwarden.driver.worker.dcgm.engine import Engine, Entity
 from gpuwarden.driver.worker.library import parse_version
 
 NSCQ, NVSDM = "NSCQ", "NVSDM"
-PHYSICAL_ID, LINK_STATUS, UUID, FIRMWARE = 863, 870, 878, 1524
-OF_SWITCHES = frozenset({*range(701, 708), *range(856, 865), *range(866, 870), UUID, FIRMWARE})
-OF_LINKS = frozenset({*range(780, 825), 865, *range(870, 879)})
+PHYSICAL_ID, LINK_STATUS, UUID, NAME, FIRMWARE = 863, 870, 878, 898, 1524
+_SWITCH_BYTES, _LINK_BYTES = (1695, 1696), (1655, 1656)
+OF_SWITCHES = frozenset(
+    {*range(701, 708), *range(856, 865), *range(866, 870), UUID, NAME, FIRMWARE, *_SWITCH_BYTES}
+)
+OF_LINKS = frozenset({*range(780, 825), 865, *range(870, 879), *_LINK_BYTES})
 # These carry the time of the error, and so are as fresh as their switch's physical id.
 LAST_ERRORS = frozenset({782, 783, 856, 857})
 
@@ -24,10 +27,12 @@ _OF_NVSDM = {
     (4,): {701, 705, 780, 781, 858, 861, 862},
     (4, 2, 3): {UUID},
     (4, 6): {784, 785, *range(863, 878), FIRMWARE},
+    (4, 7): {NAME, *_SWITCH_BYTES, *_LINK_BYTES},
 }
 # NVSDM has to ask the port for these. A failure discards as much, so only an active one is asked.
-_PORT_COUNTERS = range(780, 786)
+_PORT_COUNTERS = (*range(780, 786), *_LINK_BYTES)
 _NOT_ACTIVE = "the link is not active; if it should be, see Fabric Manager's log"
+_NO_BYTES = "this DCGM does not count bytes; install DCGM 4.7, or use the throughput fields"
 _UNNAMED_LINKS = "this DCGM does not tell the links of its switches apart; install DCGM 4.6"
 # Before this release, NVSDM's links are numbered in a way that does not tell their switch.
 _NAMES_NVSDM_LINKS = (4, 6)
@@ -80,8 +85,10 @@ class SwitchDirectory:
 
     def offers(self, field: int) -> bool:
         if self.backend == NVSDM:
-            return any(field in ids for first, ids in _OF_NVSDM.items() if self._release >= first)
-        return field != FIRMWARE and self._engine.has_field(field)
+            is_read = any(field in e for first, e in _OF_NVSDM.items() if self._release >= first)
+        else:
+            is_read = field not in (NAME, FIRMWARE)
+        return is_read and self._engine.has_field(field)
 
     def switches(self) -> list[int]:
         return sorted(self._engine.entities(abi.SWITCH))
@@ -111,7 +118,11 @@ def plan_reads(
     """Plan the switches first, and then their links. `active` has NVSDM's active links."""
     selector, is_nvsdm = config.selector, directory.backend == NVSDM
     missing = f"this DCGM does not have it with {directory.backend}; leave the field out"
-    lacking = {field: missing for field in config.periods if not directory.offers(field)}
+    lacking = {
+        field: _NO_BYTES if field in _SWITCH_BYTES + _LINK_BYTES else missing
+        for field in config.periods
+        if not directory.offers(field)
+    }
     of_links = [e for e in config.periods if e in OF_LINKS and selector.parts != frozenset()]
     has_errors = any(each in LAST_ERRORS and each not in lacking for each in config.periods)
 
