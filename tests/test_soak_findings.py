@@ -68,11 +68,12 @@ def test_a_line_that_the_last_agent_did_not_reach_follows_what_it_counted_late(n
     assert (xids(scrape), scrape.value("DCGM_FI_DEV_XID_ERRORS")) == ({13: 1, 31: 1}, 31)
 
 
-def test_a_line_from_before_what_the_last_agent_counted_stays_before_it(node):
+@pytest.mark.parametrize("later", ["unlogged-xid=13", "xid=13"])
+def test_a_line_from_before_what_the_last_agent_counted_stays_before_it(node, later):
     node.machine.create("h100")
     restart(node)
     log_xid_at_boot(node, 31)
-    node.machine.fault("0", "unlogged-xid=13")
+    node.machine.fault("0", later)
     node.cycle()
     scrape = restart(node)
     assert (xids(scrape), scrape.value("DCGM_FI_DEV_XID_ERRORS")) == ({13: 1, 31: 1}, 13)

@@ -31,15 +31,13 @@ MAX_AGE_OF_FATAL_XID = 3600.0
 SOURCE = "kernel_log"
 _RETRY = 30.0
 _MAX_UNPLACED = 200
-# Between the stamps that NVML's event and the kernel's line get for one XID.
-_SAME_MOMENT = 2.0
 
 
 class NewLines(NamedTuple):
     """What one look at the log has brought."""
 
-    # Each XID with its GPU's UUID, and whether an earlier agent has counted it.
-    xids: list[tuple[str, LoggedXid, bool]]
+    # Each XID with its GPU's UUID.
+    xids: list[tuple[str, LoggedXid]]
     # Those of GPUs that NVML does not list.
     unlisted: list[LoggedXid]
     # The other lines, with their wall time and whether they are recent enough to be fatal.
@@ -189,10 +187,7 @@ class KernelXids:
         uuids = {bus_of(each.gpu.pci_bus_id): each.gpu.uuid for each in tracker.gpus.values()}
         for logged in tracker.state.unplaced:
             if uuid := uuids.get(logged.bus):
-                # An earlier agent may have had it from NVML, without getting to its line.
-                since = logged.at - _SAME_MOMENT
-                is_old = logged.is_from_the_past and tracker.match_counted(uuid, logged.code, since)
-                found.xids.append((uuid, logged, is_old))
+                found.xids.append((uuid, logged))
             elif known_buses is None:
                 left.append(logged)
             elif logged.bus not in known_buses:

@@ -18,6 +18,8 @@ from gpuwarden.model.sample import Xid
 log = logging.getLogger(__name__)
 
 _MAX_EARLY_XIDS = 10_000
+# Between the stamps that NVML's event and the kernel's line get for one XID.
+_SAME_MOMENT = 2.0
 
 
 class XidIntake:
@@ -45,8 +47,8 @@ class XidIntake:
         self.log()
 
     def take_lines(self, found: kernel_log.NewLines) -> None:
-        for uuid, logged, is_counted in found.xids:
-            self._take_logged_xid(uuid, logged, is_counted=is_counted)
+        for uuid, logged in found.xids:
+            self._take_logged_xid(uuid, logged)
         for logged in found.unlisted:
             self._tracker.node.take_xid(logged)
             if logged.may_be_fatal:
@@ -80,10 +82,14 @@ class XidIntake:
             return replace(xid, instance_id=None)
         return xid
 
-    def _take_logged_xid(self, gpu_uuid: str, logged: LoggedXid, *, is_counted: bool) -> None:
+    def _take_logged_xid(self, gpu_uuid: str, logged: LoggedXid) -> None:
         wall_offset = self._wall() - self._clock()
         at = logged.at - wall_offset
         xid = self._placed(Xid(gpu_uuid, logged.instance_id, logged.code, first=at, at=at))
+        # An earlier agent may have had it from NVML, without getting to its line.
+        is_counted = logged.is_from_the_past and self._tracker.match_counted(
+            gpu_uuid, logged.code, since=logged.at - _SAME_MOMENT
+        )
         if not is_counted:
             self._take_xid(xid, kernel_log.SOURCE, logged.action, may_be_fatal=logged.may_be_fatal)
         elif logged.may_be_fatal:
