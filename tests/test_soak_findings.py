@@ -7,6 +7,7 @@ import time
 import pytest
 
 from rigs.health import clear, issues, log_xid, restart, xids
+from rigs.node import finish
 
 
 def test_the_last_xid_stays_right_after_nvml_has_missed_one(node):
@@ -102,3 +103,29 @@ def test_an_event_that_a_stall_held_back_past_a_clearing_is_no_new_xid(node, rea
     node.machine.fault("0", "unlogged-xid=62")
     scrape = node.cycle(seconds=8)
     assert (xids(scrape), len(issues(scrape))) == ({62: count}, count - 1)
+
+
+def test_an_event_that_a_frozen_agent_reads_late_after_a_clearing_is_no_new_xid(node):
+    node.machine.create("h100")
+    restart(node)
+    node.machine.fault("0", "logged-xid=62")
+    clear(node, "0")
+    node.cycle(seconds=1)
+    node.machine.fault("0", "unlogged-xid=62")
+    node.readers[0].xids.fetch()
+    node.now += 8
+    node.agent.observe()
+    scrape = node.cycle(seconds=1)
+    assert (xids(scrape), issues(scrape)) == ({62: 1}, [])
+
+
+def test_a_reset_ends_the_wait_for_an_event_that_a_clearing_began(node):
+    node.machine.create("h100")
+    restart(node)
+    node.machine.fault("0", "logged-xid=62")
+    clear(node, "0")
+    health, uuid = node.agent.health, node.machine.describe()["gpus"][0]["uuid"]
+    finish(health.clear(uuid, reset_at=health.wall()))
+    node.machine.fault("0", "unlogged-xid=62")
+    scrape = node.cycle(seconds=8)
+    assert (xids(scrape), issues(scrape)) == ({62: 2}, [("xid_62", "reset")])
