@@ -94,6 +94,36 @@ def test_an_issue_asks_for_no_reset_that_is_already_coming(two, code, hindrance,
     assert of_repair.remedy == "wait until the repair has ended"  # it is too late to cancel
 
 
+def test_the_metric_asks_for_no_reset_that_is_coming_and_has_just_two_sentences(node):
+    node.machine.create("h100*2")
+    node.add_slice(0, "1g.10gb", 0)
+    node.start()
+    node.cycle()
+    gpu, monitor = node.agent.snapshot.devices[0].gpu, node.agent.repairs._context.monitor
+    node.machine.fault("all", "xid=48")
+
+    def messages():
+        found = node.cycle().find("gpuwarden_health_issue_info", reason="xid_48")
+        return [each.labels["message"] for each in found]
+
+    at_first = messages()
+    assert [each.partition("; ")[2] for each in at_first] == [
+        f"run 'gpuwarden reset {index}'." for index in (0, 0, 1)
+    ]
+    waiting = [
+        each.replace("run 'gpuwarden reset 0'", "wait until the repair has ended")
+        for each in at_first
+    ]
+    for obstacle in ("job 7 holds it", "job 8 holds it"):
+        monitor.show_waiting([gpu], obstacle)
+        assert messages() == waiting
+    monitor.show_waiting([gpu], None)
+    monitor.show({gpu.uuid: Stage.RELEASE}, [gpu.uuid])
+    assert messages() == waiting
+    monitor.show({}, [])
+    assert messages() == at_first
+
+
 def test_the_summary_has_the_worst_first(two):
     assert words.troubles(two.agent.status()) == []
     two.machine.fault("0", "xid=54")

@@ -4,11 +4,13 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuwarden.metrics import own
 from gpuwarden.metrics.hardware import HardwareSeries
 from gpuwarden.model.counters import Counter
 from gpuwarden.model.owners import Labels, Owner
+from gpuwarden.model.repairs import RepairProgress
 from gpuwarden.model.snapshot import Device, DeviceKey, Family, MissingGpu, Series, Snapshot
 
 _Subject = TypeVar("_Subject")
@@ -41,11 +43,12 @@ class Renderer:
         """Build only the gpuwarden_* families."""
         node: Labels = (("node_name", snapshot.node_name),)
         earlier, self._labelled = self._labelled, {}
-        devices, owners = [], []
+        devices, owners, repairs = [], [], snapshot.repairs
         for device in snapshot.devices:
             key = device.key
             self._labelled[key] = found = _label(device, snapshot.node_name, earlier.get(key))
-            devices.append((device, found.labels))
+            shown = _with_present_remedies(device, repairs) if device.issues and repairs else device
+            devices.append((shown, found.labels))
             owners += found.owners
         xids = {labels: device.xids for device, labels in devices}
         for device, labels in devices:
@@ -57,7 +60,6 @@ class Renderer:
         unresolved = [(e, (("source", name), *node)) for name, e in snapshot.unresolved.items()]
         sources = [(e, (("source", e.name), *node)) for e in snapshot.sources if not e.declined]
         workers = [(source.worker, labels) for source, labels in sources if source.worker]
-        repairs = snapshot.repairs
         gpus = [((e.gpu.uuid, repairs), labels) for e, labels in devices if repairs and not e.slice]
         of_devices = _families(own.DEVICE_METRICS, devices)
         return [
@@ -87,6 +89,11 @@ def _label(device: Device, node_name: str, last: _Labelled | None) -> _Labelled:
     labels = (*gpu, *instance, ("node_name", node_name))
     of_owners = [(each, (*labels, ("source", each.source), *each.labels)) for each in owners]
     return _Labelled(made_from, labels, of_owners)
+
+
+def _with_present_remedies(device: Device, repairs: RepairProgress) -> Device:
+    issues = (repairs.with_present_remedy(device.gpu.uuid, each) for each in device.issues)
+    return replace(device, issues=tuple(issues))
 
 
 def _missing_labels(missing: MissingGpu) -> Labels:
