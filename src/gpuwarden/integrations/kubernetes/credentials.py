@@ -8,14 +8,14 @@ from collections.abc import AsyncGenerator, Callable
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Generic, TypeVar
 
 import httpx2
 
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.text_files import stamp_of
 from gpuwarden.base.threads import SerialIO
-from gpuwarden.integrations.kubernetes.kubeconfig.access import Access
+from gpuwarden.integrations.kubernetes.kubeconfig.access import Access, Entry
 from gpuwarden.integrations.kubernetes.kubeconfig.credential_plugin import run_plugin_unattended
 from gpuwarden.integrations.kubernetes.kubeconfig.files import load_agents_access
 from gpuwarden.integrations.kubernetes.settings import SERVICE_ACCOUNT_TOKEN
@@ -26,14 +26,28 @@ _Result = TypeVar("_Result")
 # A fence asks every 5 s, which is just when httpx would close an idle connection.
 _LIMITS = httpx2.Limits(max_connections=100, max_keepalive_connections=20, keepalive_expiry=30)
 _files = SerialIO(timeout=5.0)
-# The last TLS context, and what it was made from. Each new one may read the system's authorities,
-# which takes 1.7 MiB that malloc then keeps.
-_last_tls: dict[str, Any] = {}
-# The plugin's last credentials, and the kubeconfig's entries that they were issued for.
-_last_issued: dict[str, Any] = {}
 
 for _name in ("httpx2", "httpcore2"):  # they log every request
     logging.getLogger(_name).setLevel(logging.WARNING)
+
+
+class _Cache(Generic[_Result]):
+    """Keeps one result, and what it was made from. Unlike lru_cache, that need not be hashable."""
+
+    kept: tuple[object, _Result] | None = None
+
+    def get(self, basis: object) -> _Result | None:
+        return kept[1] if (kept := self.kept) and kept[0] == basis else None
+
+    def put(self, basis: object, result: _Result) -> _Result:
+        self.kept = basis, result
+        return result
+
+
+# All clients share these. A new context may read the system's authorities, which takes 1.7 MiB
+# that malloc then keeps.
+_tls = _Cache[ssl.SSLContext]()
+_issued = _Cache[Entry]()
 
 
 async def http_client(kubeconfig: Path | None) -> httpx2.AsyncClient:
@@ -55,10 +69,9 @@ async def _logged_in(access: Access) -> Access:
     """Add the plugin's credentials, if there is one. They serve until they are refused."""
     if not access.plugin:
         return access
-    if _last_issued.get("access") != access:
-        issued = await run_plugin_unattended(access.plugin, access.cluster)
-        _last_issued.update(access=access, issued=issued)
-    return access.with_credentials(_last_issued["issued"])
+    if (issued := _issued.get(access)) is None:
+        issued = _issued.put(access, await run_plugin_unattended(access.plugin, access.cluster))
+    return access.with_credentials(issued)
 
 
 def _make_client(access: Access, logged_in: Access) -> httpx2.AsyncClient:
@@ -78,10 +91,7 @@ def _tls_context(access: Access) -> ssl.SSLContext:
     keys = ("client-certificate", "client-key")
     files = (access.cluster.get("certificate-authority"), *map(access.user.get, keys))
     basis = (access, [stamp_of(Path(each)) for each in files if each])
-    if _last_tls.get("basis") != basis:
-        _last_tls.update(basis=basis, context=access.tls_context())
-    context: ssl.SSLContext = _last_tls["context"]
-    return context
+    return _tls.get(basis) or _tls.put(basis, access.tls_context())
 
 
 async def _cut_error_body(response: httpx2.Response) -> None:
@@ -114,7 +124,7 @@ class _Renewal(httpx2.Auth):
             request.headers["Authorization"] = self._renewed
         if (yield request).status_code != HTTPStatus.UNAUTHORIZED:
             return
-        _last_issued.clear()
+        _issued.kept = None
         self._renewed = await _in_thread((await _logged_in(self._access)).authorization)
         if self._renewed:
             request.headers["Authorization"] = self._renewed
