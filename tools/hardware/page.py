@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from gpuwarden.model import catalogue
+
 READ_TIME = "gpuwarden_device_read_timestamp_seconds"
 # What NVML's answers alone decide, besides DCGM_FI_*. The rest depends on time or on schedulers.
 _STEADY = (
@@ -30,7 +32,7 @@ _DESCRIPTIVE_LABELS = {
 # Stands for the descriptive labels, which a device's DCGM_FI_* series all repeat.
 _LABELS = "DCGM_FI_labels"
 # The agent divides a counter's growth by its own clock's, and a busy machine delays that.
-_RATE_MARKS = ("_BANDWIDTH_", "_THROUGHPUT_")
+_RATES = {name for name, e in catalogue.BY_SPELLING.items() if e.is_average and not e.is_profiled}
 _RATE_TOLERANCE = 0.5
 
 
@@ -101,7 +103,7 @@ def differences(recorded: Page, replayed: Page, *, exact: bool) -> Iterator[str]
     theirs = {each.identity: each for each in replayed.device_series()}
     for ours in recorded.device_series():
         again = theirs.pop(ours.identity, None)
-        tolerance = _RATE_TOLERANCE if any(mark in ours.name for mark in _RATE_MARKS) else 0
+        tolerance = _RATE_TOLERANCE if ours.name in _RATES else 0
         if again is None:
             yield f"missing: {ours}"
         elif (exact or ours.name in _STEADY) and not math.isclose(
