@@ -7,16 +7,16 @@ from pathlib import Path
 from gpuwarden.integrations.slurm.resolver import CONTRADICTED_JOBS
 from gpuwarden.metrics import own
 from gpuwarden.model import catalogue
-from gpuwarden.model.field import Field, Scope
+from gpuwarden.model.field import Field, FieldScope
 from gpuwarden.usage.families import OWNER_FAMILIES, TEAM_FAMILIES
 
 MARK = "<!-- The rest is written by `make docs`. -->\n"
 
 _ON = {
-    Scope.BOARD: "GPU",
-    Scope.UNPARTITIONED: "GPU without MIG",
-    Scope.ALLOCATABLE: "slice, or GPU without MIG",
-    Scope.EVERY_DEVICE: "GPU and slice",
+    FieldScope.BOARD: "GPU",
+    FieldScope.UNPARTITIONED: "GPU without MIG",
+    FieldScope.ALLOCATABLE: "slice, or GPU without MIG",
+    FieldScope.EVERY_DEVICE: "GPU and slice",
 }
 
 

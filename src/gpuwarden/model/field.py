@@ -27,7 +27,7 @@ class Role(Enum):
     SLICE = auto()
 
 
-class Scope(Enum):
+class FieldScope(Enum):
     """The devices that have a value of their own, chosen so that sums are right."""
 
     BOARD = (Role.WHOLE_GPU, Role.MIG_PARENT)
@@ -113,7 +113,7 @@ class Field(Struct, frozen=True):
     source: Source
     help: str
     kind: Kind = Kind.GAUGE
-    scope: Scope = Scope.BOARD
+    scope: FieldScope = FieldScope.BOARD
     renamed: str | None = None
     other_names: tuple[str, ...] = ()
     # False if only a health check reads it. A failed reading then is no dropped value.
@@ -135,7 +135,7 @@ class Field(Struct, frozen=True):
     @property
     def is_activity(self) -> bool:
         """Whether it is a profiled ratio that each slice has of its own."""
-        return self.is_profiled and self.scope is Scope.ALLOCATABLE
+        return self.is_profiled and self.scope is FieldScope.ALLOCATABLE
 
     @property
     def fits_in_a_label(self) -> bool:

@@ -17,7 +17,7 @@ from gpuwarden.dcgm_exporter.series.watches import WatchResult, evaluate_watches
 from gpuwarden.metrics.hardware import DeviceLabeller, field_series, pods_of, with_jobs
 from gpuwarden.model import catalogue
 from gpuwarden.model.counters import Counter
-from gpuwarden.model.field import Kind, PerLink, Scope
+from gpuwarden.model.field import FieldScope, Kind, PerLink
 from gpuwarden.model.owners import PROCESS, Labels, Owner
 from gpuwarden.model.snapshot import Device, Family, Series, Snapshot, SourceStatus
 from gpuwarden.model.xids import XidRule
@@ -280,7 +280,7 @@ def _with_gpu_values(device: Device, gpus: list[Device]) -> Device:
     values = {
         name: value
         for name, value in device.board.values.items()
-        if (known := catalogue.FIELDS[name]).scope is Scope.BOARD and not known.is_profiled
+        if (known := catalogue.FIELDS[name]).scope is FieldScope.BOARD and not known.is_profiled
     } | device.readings.values
     of_gpu = gpus[0].xids if gpus else device.xids_of_gpu
     counts, latest = collections.Counter[int](), {}

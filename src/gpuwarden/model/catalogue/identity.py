@@ -3,7 +3,7 @@
 from typing import Any
 
 from gpuwarden.model import units
-from gpuwarden.model.field import Field, Getter, Kind, Scope, constant
+from gpuwarden.model.field import Field, FieldScope, Getter, Kind, constant
 
 
 def _text(number: int, name: str, source: Getter, help_text: str, **rest: Any) -> Field:
@@ -22,7 +22,7 @@ FIELDS = (
           constant("nvmlSystemGetCudaDriverVersion_v2"),
           "Newest CUDA version that the driver supports, as 1000 * major + 10 * minor."),
     _text(50, "DCGM_FI_DEV_NAME", constant("nvmlDeviceGetName"),
-          "The GPU's product name, or a slice's profile.", scope=Scope.EVERY_DEVICE,
+          "The GPU's product name, or a slice's profile.", scope=FieldScope.EVERY_DEVICE,
           renamed="DCGM_FI_DEV_GPU_NAME"),
     _text(51, "DCGM_FI_DEV_BRAND", constant("nvmlDeviceGetBrand"),
           "The GPU's product line.", renamed="DCGM_FI_DEV_GPU_BRAND"),
@@ -32,7 +32,7 @@ FIELDS = (
           "Serial number of the GPU's board.", renamed="DCGM_FI_DEV_BOARD_SERIAL"),
     _text(54, "DCGM_FI_DEV_UUID", constant("nvmlDeviceGetUUID"),
           "The GPU's UUID, or that of a slice's first compute instance.",
-          scope=Scope.EVERY_DEVICE, renamed="DCGM_FI_DEV_GPU_UUID"),
+          scope=FieldScope.EVERY_DEVICE, renamed="DCGM_FI_DEV_GPU_UUID"),
     Field(55, "DCGM_FI_DEV_MINOR_NUMBER", units.NUMBER, constant("nvmlDeviceGetMinorNumber"),
           "The N of /dev/nvidiaN, which can differ from the GPU's index.",
           renamed="DCGM_FI_DEV_GPU_MINOR_NUMBER"),

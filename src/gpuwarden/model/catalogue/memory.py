@@ -3,7 +3,7 @@
 from functools import partial
 
 from gpuwarden.model import units
-from gpuwarden.model.field import Batched, Field, Getter, Kind, Scope, XidEvents
+from gpuwarden.model.field import Batched, Field, FieldScope, Getter, Kind, XidEvents
 
 _bar1 = partial(Getter, "nvmlDeviceGetBAR1MemoryInfo")
 _memory = partial(Getter, "nvmlDeviceGetMemoryInfo")
@@ -24,25 +24,27 @@ _ECC_LOCATIONS = (
 FIELDS = (
     Field(90, "DCGM_FI_DEV_BAR1_TOTAL", units.MEBIBYTES, _bar1(part="bar1Total"),
           "Size of BAR1, the window through which the host maps device memory.",
-          scope=Scope.ALLOCATABLE),
+          scope=FieldScope.ALLOCATABLE),
     Field(92, "DCGM_FI_DEV_BAR1_USED", units.MEBIBYTES, _bar1(part="bar1Used"),
-          "Mapped part of BAR1.", scope=Scope.ALLOCATABLE),
+          "Mapped part of BAR1.", scope=FieldScope.ALLOCATABLE),
     Field(93, "DCGM_FI_DEV_BAR1_FREE", units.MEBIBYTES, _bar1(part="bar1Free"),
-          "Unmapped part of BAR1.", scope=Scope.ALLOCATABLE),
+          "Unmapped part of BAR1.", scope=FieldScope.ALLOCATABLE),
     Field(230, "DCGM_FI_DEV_XID_ERRORS", units.NUMBER, XidEvents(),
           "The last XID that the agent saw on this device, or 0 if it saw none.",
-          scope=Scope.EVERY_DEVICE,
+          scope=FieldScope.EVERY_DEVICE,
           renamed="DCGM_FI_DEV_XID_ERROR", other_names=("dcgm_xid_errors",)),
     Field(250, "DCGM_FI_DEV_FB_TOTAL", units.MEBIBYTES, _memory(part="total"),
-          "Total device memory.", scope=Scope.ALLOCATABLE),
+          "Total device memory.", scope=FieldScope.ALLOCATABLE),
     Field(251, "DCGM_FI_DEV_FB_FREE", units.MEBIBYTES, _memory(part="free"),
-          "Device memory that is free.", scope=Scope.ALLOCATABLE, other_names=("dcgm_fb_free",)),
+          "Device memory that is free.",
+          scope=FieldScope.ALLOCATABLE, other_names=("dcgm_fb_free",)),
     Field(252, "DCGM_FI_DEV_FB_USED", units.MEBIBYTES, _memory(part="used"),
-          "Device memory that is in use.", scope=Scope.ALLOCATABLE, other_names=("dcgm_fb_used",)),
+          "Device memory that is in use.",
+          scope=FieldScope.ALLOCATABLE, other_names=("dcgm_fb_used",)),
     Field(253, "DCGM_FI_DEV_FB_RESERVED", units.MEBIBYTES, _memory(part="reserved"),
-          "Device memory that the driver and the firmware reserve.", scope=Scope.ALLOCATABLE),
+          "Device memory that the driver and the firmware reserve.", scope=FieldScope.ALLOCATABLE),
     Field(254, "DCGM_FI_DEV_FB_USED_PERCENT", units.RATIO, _memory(part="used_ratio"),
-          "Fraction of the unreserved device memory that is in use.", scope=Scope.ALLOCATABLE,
+          "Fraction of the unreserved device memory that is in use.", scope=FieldScope.ALLOCATABLE,
           renamed="DCGM_FI_DEV_FB_USED_RATIO"),
     Field(300, "DCGM_FI_DEV_ECC_CURRENT", units.FLAG, Batched((1,)),
           "1 while ECC is on.", renamed="DCGM_FI_DEV_ECC_MODE"),

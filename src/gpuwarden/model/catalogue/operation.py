@@ -3,7 +3,7 @@
 from functools import partial
 
 from gpuwarden.model import units
-from gpuwarden.model.field import Batched, Field, Getter, Kind, Scope, constant
+from gpuwarden.model.field import Batched, Field, FieldScope, Getter, Kind, constant
 
 _highest_clock = partial(constant, "nvmlDeviceGetMaxClockInfo")
 _threshold = partial(constant, "nvmlDeviceGetTemperatureThreshold")
@@ -98,18 +98,18 @@ FIELDS = (
     Field(203, "DCGM_FI_DEV_GPU_UTIL", units.PERCENT,
           Getter("nvmlDeviceGetUtilizationRates", part="gpu"),
           "Proportion of the driver's last sampling period in which a kernel ran.",
-          scope=Scope.UNPARTITIONED, other_names=("dcgm_gpu_utilization",)),
+          scope=FieldScope.UNPARTITIONED, other_names=("dcgm_gpu_utilization",)),
     Field(204, "DCGM_FI_DEV_MEM_COPY_UTIL", units.PERCENT,
           Getter("nvmlDeviceGetUtilizationRates", part="memory"),
           "Proportion of the driver's last sampling period in which memory was read or written.",
-          scope=Scope.UNPARTITIONED, other_names=("dcgm_mem_copy_utilization",)),
+          scope=FieldScope.UNPARTITIONED, other_names=("dcgm_mem_copy_utilization",)),
     Field(206, "DCGM_FI_DEV_ENC_UTIL", units.PERCENT,
           Getter("nvmlDeviceGetEncoderUtilization", part=0),
-          "How busy the video encoder is.", scope=Scope.UNPARTITIONED,
+          "How busy the video encoder is.", scope=FieldScope.UNPARTITIONED,
           other_names=("dcgm_enc_utilization",)),
     Field(207, "DCGM_FI_DEV_DEC_UTIL", units.PERCENT,
           Getter("nvmlDeviceGetDecoderUtilization", part=0),
-          "How busy the video decoder is.", scope=Scope.UNPARTITIONED,
+          "How busy the video decoder is.", scope=FieldScope.UNPARTITIONED,
           other_names=("dcgm_dec_utilization",)),
     _throttled(240, "DCGM_FI_DEV_POWER_VIOLATION", 74,
                "by the power limit", "dcgm_power_violation"),

@@ -1,7 +1,7 @@
 """Profiling, from GPM."""
 
 from gpuwarden.model import units
-from gpuwarden.model.field import Field, Gpm, GpmPerLink, Kind, Scope
+from gpuwarden.model.field import Field, FieldScope, Gpm, GpmPerLink, Kind
 
 # NVML numbers links 0 to 17 and 18 to 35 in two runs, each link receiving first.
 _LINK_RX = (*range(62, 98, 2), *range(212, 248, 2))
@@ -11,8 +11,8 @@ _DIRECTIONS = (("TX", "sent", _LINK_TX), ("RX", "received", _LINK_RX))
 
 def _activity(number: int, name: str, metric: int, event: str, renamed: str, *older: str) -> Field:
     source, text = Gpm(metric), f"Fraction of the last interval in which {event}."
-    unit = units.RATIO_OF_PERCENT
-    return Field(number, name, unit, source, text, Kind.GAUGE, Scope.ALLOCATABLE, renamed, older)
+    unit, scope = units.RATIO_OF_PERCENT, FieldScope.ALLOCATABLE
+    return Field(number, name, unit, source, text, Kind.GAUGE, scope, renamed, older)
 
 
 def _traffic(number: int, name: str, metric: int, what: str, *other_names: str) -> Field:
@@ -33,7 +33,7 @@ FIELDS = (
               "DCGM_FI_PROF_SM_UTIL_RATIO", "dcgm_fi_prof_sm_active"),
     Field(1003, "DCGM_FI_PROF_SM_OCCUPANCY", units.RATIO_OF_PERCENT, Gpm(3),
           "Fraction of the SMs' warp slots that were filled in the last interval.",
-          scope=Scope.ALLOCATABLE, renamed="DCGM_FI_PROF_SM_OCCUPANCY_RATIO",
+          scope=FieldScope.ALLOCATABLE, renamed="DCGM_FI_PROF_SM_OCCUPANCY_RATIO",
           other_names=("dcgm_fi_prof_sm_occupancy",)),
     _activity(1004, "DCGM_FI_PROF_PIPE_TENSOR_ACTIVE", 5, "the tensor cores were active",
               "DCGM_FI_PROF_TENSOR_UTIL_RATIO", "dcgm_fi_prof_pipe_tensor_active"),
