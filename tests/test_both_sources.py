@@ -54,7 +54,7 @@ def test_both_sources_give_the_same_value_for_every_row(node, monkeypatch):
         # MIG takes a GPU's links down, and DCGM is asked only for links that have been up.
         if name == NOT_THROUGH_DCGM or (gpu == 4 and name.endswith("_BYTES_PER_LINK")):
             ours = None
-        elif ours and re.search(r"NVLINK_THROUGHPUT_L\d+_BYTES", name):
+        elif ours and re.search(r"NVLINK_(THROUGHPUT|TX|RX)_L\d+_BYTES", name):
             ours -= ours % 1_024_000
         # DCGM rounds NVLink's rate down to 1000 KiB/s.
         expected = ours if isinstance(ours, str | None) else pytest.approx(ours, rel=1e-3, abs=0)
