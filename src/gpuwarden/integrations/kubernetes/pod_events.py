@@ -46,13 +46,26 @@ class _Fault(NamedTuple):
     times: int = 1
 
 
+class _HeldDevice(NamedTuple):
+    """What an event needs of a device. A whole `Device` would keep its readings in memory."""
+
+    key: DeviceKey
+    gpu_index: int
+    is_shared: bool
+
+    @classmethod
+    def of(cls, device: Device) -> "_HeldDevice":
+        pods = {owner.title for owner in device.owners if owner.source == KUBELET}
+        return cls(device.key, device.gpu.index, len(pods) > 1)
+
+
 @dataclass(eq=False)
 class _Hold:
     """A pod on a device. The times are those of the snapshots that show it come and go."""
 
     pod: PodName
     uid: str
-    device: Device
+    device: _HeldDevice
     first_seen: float
     gone_at: float = math.inf
     # For each fault that it was told of, when it may be told again, on the monotonic clock.
@@ -97,9 +110,10 @@ class PodEvents(NodeWriter):
     def publish(self, snapshot: Snapshot, families: Sequence[Family]) -> None:
         now, before, self._holds = time.time(), self._holds, {}
         for device in snapshot.devices:
+            held = _HeldDevice.of(device)
             for owner in device.owners:
                 if owner.source == KUBELET and owner.is_allocation:
-                    self._follow(device, dict(owner.labels), before, now)
+                    self._follow(held, dict(owner.labels), before, now)
         for key, hold in before.items():
             if self._holds.get(key) is not hold:
                 hold.gone_at = now
@@ -114,7 +128,7 @@ class PodEvents(NodeWriter):
 
     def _follow(
         self,
-        device: Device,
+        device: _HeldDevice,
         labels: dict[str, str],
         before: dict[tuple[DeviceKey, PodName], _Hold],
         now: float,
@@ -233,19 +247,19 @@ class PodEvents(NodeWriter):
         return event
 
 
-def _message(fault: _Fault, device: Device, node: str) -> str:
+def _message(fault: _Fault, device: _HeldDevice, node: str) -> str:
     """Word it for the pod's user, as `gpuwarden usage` does."""
     xids, issues, at, meaning, action = [], [], fault.at, fault.meaning, fault.action
     if fault.xid is None:
         issues.append(RecordedIssue(reason=fault.reason, at=at, meaning=meaning, action=action))
     else:
         xids.append(RecordedXid(code=fault.xid, count=1, at=at, meaning=meaning, action=action))
-    pods = {owner.title for owner in device.owners if owner.source == KUBELET}
+    _, instance_id = device.key
     facts = DeviceFacts(
         node_name=node,
-        gpu=f"{device.gpu.index}" + (f".{device.slice.instance_id}" if device.slice else ""),
+        gpu=f"{device.gpu_index}" + ("" if instance_id is None else f".{instance_id}"),
         held_seconds=0,
-        is_shared=len(pods) > 1,
+        is_shared=device.is_shared,
         xids=xids,
         issues=issues,
     )
