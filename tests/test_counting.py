@@ -600,6 +600,20 @@ def test_a_step_of_the_wall_clock_changes_no_duration(node, step):
     assert durations == pytest.approx((20, 20, 20), abs=1)
 
 
+@pytest.mark.parametrize("step", [-3600, 3600])
+def test_a_step_between_two_agents_does_not_move_the_start_of_a_job_that_none_saw(node, step):
+    node.start()
+    node.run(1)
+    node.submit(1)
+    node.pause(3)
+    node.complete(1)
+    assert any(node.run(1) and node.usage.running() for _ in range(5)), "saved, and not yet ended"
+    node.wall_step = step
+    node.start()
+    node.run(4)
+    assert ([each.gpu_seconds for each in node.records()], node.billed()) == ([3], 3)
+
+
 @pytest.mark.parametrize("restarts", [False, True])
 def test_jobs_are_billed_in_full_after_the_clock_is_set_back(node, restarts):
     node.start()
@@ -645,6 +659,22 @@ def test_no_sample_stands_for_a_gap_in_the_readings_before_a_job_ends(node):
     node.run(3)
     (record,) = node.records()
     assert 0 < record.busy_gpu_seconds <= record.measured_gpu_seconds <= 5.5
+
+
+def test_readings_that_no_cycle_has_used_still_count_at_a_jobs_end(node):
+    node.start(interval="1s")
+    node.submit(1)
+    node.use(1, 0, 1.0, pid=1001, memory=GIB)
+    node.run(5)
+    node.machine.load("0", 0)
+    for _ in range(3):  # a slow source of owners holds the cycle up
+        node.pause(1)
+        node.sample()
+    node.complete(1)
+    node.run(3)
+    (record,) = node.records()
+    assert 5 < record.busy_gpu_seconds <= 5.5
+    assert record.measured_gpu_seconds == pytest.approx(8.5, abs=0.6)
 
 
 def test_an_agent_without_stored_counters_bills_nothing_from_before_its_start(node):

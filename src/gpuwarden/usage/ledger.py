@@ -264,7 +264,8 @@ class Ledger:
         if run.start is not None:
             earliest = self._earliest_start(holding.subject, run.id, holding.record.gpu)
             latest = holding.until if run.may_start_late else holding.shown_at
-            since = min(max(run.start - self.offset, earliest), latest)
+            start = holding.moment_of(run.start, self.offset, holding.since, latest)
+            since = min(max(start, earliest), latest)
             forgotten = self.ended.forgotten_until - self.offset
             holding.backdate(since, max(self.bills_from, forgotten))
             holding.has_own_start = True
@@ -292,9 +293,7 @@ class Ledger:
         run = self._runs.get((holding.subject, holding.record.run_id))
         key = holding.subject, place_of(holding.record.gpu)
         if run and run.end is not None:
-            # If the wall clock was set meanwhile, the scheduler's may or may not have been.
-            ends = (run.end - self.offset, run.end - holding.first_offset)
-            end = min(ends, key=lambda each: max(holding.until - each, each - missed_at, 0))
+            end = holding.moment_of(run.end, self.offset, holding.until, missed_at)
             # An end after the boot says nothing about when the node went down.
             if not (holding.is_from_earlier_boot and end > self.booted_at):
                 holding.extend(min(end, now), self.bills_from)

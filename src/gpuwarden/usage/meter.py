@@ -9,6 +9,7 @@ from gpuwarden.model.snapshot import Device
 
 # A reading that follows a change of hands later than this is no help in dividing the window.
 _LONGEST_DOUBT = 3.0
+_ROUNDING = 1e-6
 
 
 class Reading(Struct, frozen=True, gc=False):
@@ -21,6 +22,8 @@ class Reading(Struct, frozen=True, gc=False):
     measured_seconds: float
     # When the profiled values began, which is earlier than the last reading if DCGM gives them.
     profiled_from: float
+    # The part of `measured_seconds` that this reading has added.
+    added_seconds: float
     utilisation: float | None
     # Of the whole GPU.
     joules: float | None
@@ -42,6 +45,7 @@ class Reading(Struct, frozen=True, gc=False):
             busy_seconds=device.busy_seconds,
             measured_seconds=device.measured_seconds,
             profiled_from=readings.window_start,
+            added_seconds=readings.measured_seconds,
             utilisation=None if percent is None else percent / 100,
             joules=None if millijoules is None else millijoules / 1000,
             watts=device.board.number(catalogue.POWER),
@@ -126,7 +130,10 @@ class Window:
     @property
     def _is_summed(self) -> bool:
         """Whether the GPU has added up the busy time of just this window, and not sampled it."""
-        fits = self.first.began <= self.last.profiled_from <= self.first.at
+        # A cycle that is late skips readings, whose time is in the counters all the same.
+        skipped = max(self.whole.measured - self.last.added_seconds, 0.0)
+        start = self.last.profiled_from - skipped
+        fits = self.first.began - _ROUNDING <= start <= self.first.at + _ROUNDING
         return fits and self.whole.measured > 0
 
     def _sampled(self, utilisation: float | None, seconds: float, joules: float | None) -> Use:
