@@ -40,10 +40,15 @@ class Records:
             )
             self._tally.expect(_KNOWN, is_known, record)
             by_owner[name].append(record)
+        unseen = [
+            holding
+            for name, holding in holdings.items()
+            if all(each["gpu"]["index"] is None for each in by_owner[name])
+        ]
         for name, holding in holdings.items():
             self._check_time(name, holding, by_owner[name])
             if holding.gpu.model.gpm and by_owner[name]:
-                self._check_use(name, holding, by_owner[name])
+                self._check_use(name, holding, by_owner[name], unseen)
         self._check_teams(records, page)
         alone = {name: each for name, each in holdings.items() if each.gpu.most_owners == 1}
         held = sum(each.size * (each.ended - each.began) for each in alone.values())
@@ -59,7 +64,9 @@ class Records:
         evidence = f"{name}: {found:.3f} GPU-seconds, not {least:.3f} to {most:.3f}", holding
         self._tally.expect(_HELD, least <= found <= most, *evidence, *records)
 
-    def _check_use(self, name: str, holding: Holding, records: list[_Record]) -> None:
+    def _check_use(
+        self, name: str, holding: Holding, records: list[_Record], unseen: list[Holding]
+    ) -> None:
         ratios = [load.ratio for load in holding.loads.values()]
         busy, noticed = holding.busy_seconds(math.inf), self._seen(holding, holding.ended)[1]
         # Until the agent has noticed the end, it cannot tell a successor's use from the owner's.
@@ -76,12 +83,23 @@ class Records:
         # What was measured up to that notice may lie after the end.
         unmeasured = max(0.0, holding.ended - holding.began - measured) + noticed - holding.ended
         most = busy + sum(each.busy_seconds(noticed) + each.change_seconds for each in successors)
+        most += self._unseen_use_before(holding, unseen)
         holds = busy - unmeasured * max(ratios) - slack <= found <= most + slack
         evidence = f"{name}: busy for {found:.3f} s, not {busy:.3f} s", holding
         self._tally.expect(_BUSY, holds, *evidence, *records)
         own = {None, 0, *(e.memory for each in (holding, *successors) for e in each.loads.values())}
         for record in records:
             self._tally.expect(_PEAK, record["peak_memory_bytes"] in own, holding, record)
+
+    def _unseen_use_before(self, holding: Holding, unseen: list[Holding]) -> float:
+        """Return the busy time of owners that came and went unseen since the previous reading."""
+        since = self._time.before(holding.began, limits.INTERVAL)
+        return sum(
+            each.busy_seconds(math.inf) - each.busy_seconds(since) + each.change_seconds
+            for each in unseen
+            if since <= each.ended <= holding.began
+            and (each.gpu, each.place) == (holding.gpu, holding.place)
+        )
 
     def _check_teams(self, records: Sequence[_Record], page: Page) -> None:
         for figure in ("gpu_seconds", "busy_gpu_seconds"):
