@@ -15,6 +15,7 @@ from soak.truth import Fault, Holding, Truth
 CHECKS = (
     _KNOWN := "a record names an owner and its GPU",
     _HELD := "an owner's records have the time that it held",
+    _WHOLE := "a record of a slice or a job has all the time from its start to its end",
     _BUSY := "an owner's records have its own busy time",
     _PEAK := "an owner's peak memory is its own",
     _BILLED := "the teams' counters add up to the records",
@@ -63,6 +64,11 @@ class Records:
         found = _total(records, "gpu_seconds")
         evidence = f"{name}: {found:.3f} GPU-seconds, not {least:.3f} to {most:.3f}", holding
         self._tally.expect(_HELD, least <= found <= most, *evidence, *records)
+        # Most owners are too brief for those bounds to show a time that is off by a factor.
+        # A pod's whole GPU has no size until the agent has read that MIG is off.
+        for record in records if holding.place is not None or holding.gpu.is_slurms else ():
+            error = (record["gpu_seconds"] or 0) - holding.size * (record["end"] - record["start"])
+            self._tally.expect(_WHOLE, abs(error) <= 10 * _ROUNDING, holding, record)
 
     def _check_use(
         self, name: str, holding: Holding, records: list[_Record], unseen: list[Holding]
