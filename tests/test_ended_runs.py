@@ -1,0 +1,34 @@
+"""The memory of the runs that have been counted to their end."""
+
+import math
+
+from gpuwarden.usage import ended_runs
+from gpuwarden.usage.ended_runs import EndedRuns, Ending
+
+GPU, SLICE = ("GPU-a", None, ""), ("GPU-b", 3, "1g.10gb")
+
+
+def pod(name):
+    return "kubelet", (("namespace", "ns"), ("pod", name))
+
+
+def test_a_run_keeps_its_last_end_on_each_device():
+    runs = EndedRuns()
+    endings = [Ending(pod("ü"), "1", *each) for each in ((GPU, 10), (SLICE, 30), (GPU, 20))]
+    for each in endings:
+        runs.add(each, 0)
+    assert set(runs.since(0, 1)) == set(endings[1:])
+    assert runs.since(25, 1) == [endings[1]]
+    assert [runs.last_end(pod("ü"), ("", "1"), each) for each in (GPU, None)] == [20, 30]
+    assert runs.last_end(pod("ü"), ("2",), None) == -math.inf
+
+
+def test_past_the_limit_the_oldest_run_is_forgotten_but_never_counted_again(monkeypatch):
+    monkeypatch.setattr(ended_runs, "_MOST", 2)
+    runs = EndedRuns()
+    for end, name in enumerate("abc"):
+        runs.add(Ending(pod(name), "", GPU, end), end)
+    runs.forget_old(3, 0)
+    assert [each.subject for each in runs.since(0, 0)] == [pod("b"), pod("c")]
+    assert runs.may_have(pod("a"), "", 0)
+    assert not runs.may_have(pod("d"), "", 0.5)
