@@ -7,15 +7,15 @@ from collections.abc import Iterator
 
 from soak import limits
 from soak.checks.fences import ONLY_DUE_RESETS, RESET_WAITS, expect_no_other_reset
-from soak.checks.health import REPLACE_XID, RESET_XID
+from soak.checks.health import ISSUE, REPLACE_XID, RESET_XID
 from soak.checks.node import RESETS
 from soak.delays import WORKER, Delays
 from soak.faults.node import NodeFaults
 from soak.page import CheckError
 from soak.truth import Fault, Gpu
 
-# Longer than an automatic reset needs to begin.
-_WORK_GOES_ON = limits.AUTO_RESET_AGE + limits.VALUE
+# From the issue on. A reset that did not wait would take about 2 s to fence and change the GPU.
+_WORK_GOES_ON = limits.AUTO_RESET_AGE + 4.0
 
 
 class Repairs(NodeFaults):
@@ -42,10 +42,9 @@ class Repairs(NodeFaults):
         """Make a GPU that is in use need a reset, set the clock, and then free the GPU."""
         self._workload.pod_start(gpu)
         self._workload.starts_jobs = False
-        setup = self._setup(gpu)
+        self._hide_processes(gpu)
         self._condemn(gpu, self._random.choice((f"xid_{RESET_XID}", "uncorrectable_ecc")))
-        await asyncio.gather(self.clock_jump(gpu, 0), self._node.time.sleep(_WORK_GOES_ON))
-        self._checks.expect(RESET_WAITS, self._setup(gpu) == setup, setup, self._setup(gpu))
+        await asyncio.gather(self.clock_jump(gpu, 0), self._expect_no_change(gpu))
         expect_no_other_reset(self._node, self._checks)
         await self._await_reset(gpu)
 
@@ -75,6 +74,26 @@ class Repairs(NodeFaults):
         is_excused |= self._was(began, Fault.KUBELET_RESTART) and "kubelet cannot tell" in output
         if status and not is_excused:
             raise CheckError(f"the reset of GPU {gpu.index} failed", output)
+
+    def _hide_processes(self, gpu: Gpu) -> None:
+        """Leave the loads without PIDs, so that the driver would not refuse a reset."""
+        # Without GPM, the agent believes no activity that has no process.
+        for place, device in gpu.devices.items() if gpu.model.gpm else ():
+            name = str(gpu.index) if place is None else f"{gpu.index}:{place}"
+            self._node.machine.load(name, device.ratio, None, device.memory)
+
+    async def _expect_no_change(self, gpu: Gpu) -> None:
+        """Watch a GPU that needs a reset and has work. A change may be undone a moment later."""
+        setup = self._setup(gpu)
+        await self.until(
+            lambda: self._scraper.page.of_gpu(gpu.index).find(ISSUE, reason=gpu.last_issue),
+            f"GPU {gpu.index} does not show {gpu.last_issue}",
+        )
+        began = time.monotonic()
+        while self._node.time.between(began, time.monotonic()) < _WORK_GOES_ON:
+            await asyncio.sleep(0.1)
+            found = self._setup(gpu)
+            self._checks.expect(RESET_WAITS, found == setup, f"GPU {gpu.index}", setup, found)
 
     async def _await_reset(self, gpu: Gpu) -> None:
         done = self._truth.resets.now[0] + 1
