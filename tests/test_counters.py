@@ -90,6 +90,15 @@ def test_an_unusable_row_is_skipped_with_its_line_and_cause(row, hint):
 
 
 @pytest.mark.parametrize(
+    "row", ["DCGM_FI_DEV_GPU_TEMP gauge, Temperature", "<b>DCGM_FI_DEV_GPU_TEMP</b>&nbsp;,gauge"]
+)
+def test_a_damaged_first_row_is_not_taken_for_a_title(row):
+    found, (warning,) = rows(f"{row}\n{PLAIN}")
+    assert found == ROWS
+    assert warning.startswith("x.csv, line 1: ")
+
+
+@pytest.mark.parametrize(
     ("data", "hint"),
     [
         (b"# nothing\n", "no usable row"),

@@ -14,7 +14,8 @@ from gpuwarden.model.field import Kind, Retired
 
 # Spreadsheets choose their own separator, so each row uses the first one on its line.
 _SEPARATOR = re.compile(r"[,;\t|]")
-_FIELD_LIKE = re.compile(r"dcgm_\w+|[a-z]+_(fi|exp)_\w+", re.IGNORECASE)
+# A first cell that is, or contains, the name of a field. Its row is no title.
+_FIELD_LIKE = re.compile(r"^(dcgm|[a-z]+_(fi|exp))_\w+$|dcgm_(fi|exp)_\w", re.IGNORECASE)
 # A quoted help text over several lines. A CSV reader would let a stray quote swallow later rows.
 _MULTILINE_ROW = re.compile(
     r'^"?dcgm_\w+"?(?:[,;\t] *"?\w*"?)[,;\t] *"[^"\n]*(?:\n(?!dcgm_)[^"\n]*){1,5}"$',
@@ -87,7 +88,7 @@ def rows_in(text: str, origin: str) -> list[Row]:
         if not line:
             continue
         name, kind, help_text = _cells(line)
-        is_heading = not rows and not _FIELD_LIKE.fullmatch(name) and kind not in _KINDS
+        is_heading = not rows and not _FIELD_LIKE.search(name) and kind not in _KINDS
         if name and not name.startswith("#") and not is_heading:
             rows.append(Row(f"{origin}, line {number}", name, kind, help_text))
     return rows
