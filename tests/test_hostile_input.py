@@ -114,6 +114,15 @@ def test_a_no_break_space_in_yaml_is_named(file, text):
         read_config(file(text))
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("a:\n\tb: 1", "a tab stands where YAML needs spaces"), ("é: 1\n```", "begin with '`'")],
+)
+def test_a_character_that_yaml_forbids_is_named(file, text, cause):
+    with pytest.raises(InputError, match=f"line 2: .*{cause}"):
+        read_config(file(text))
+
+
 def test_a_no_break_space_that_is_no_syntax_is_taken(file):
     text = 'a: true\u00a0\nb: 5\u00a0GB # x:\u00a0y\nc: "x:\u00a0y"\nd: [x,\u00a0y]\n'
     assert read_yaml(file(text)) == {"a": True, "b": "5\u00a0GB", "c": "x:\u00a0y", "d": ["x", "y"]}

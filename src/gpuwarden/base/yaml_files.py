@@ -20,6 +20,8 @@ LONGEST_VALUE = 2**16
 
 _MAX_ITEMS, _MAX_DEPTH = 20_000, 32
 _TOO_DEEP = f"it is nested over {_MAX_DEPTH} levels deep"
+_FORBIDDEN = {each: f"no key or value may begin with '{each}'" for each in "`@%"}
+_FORBIDDEN["\t"] = "a tab stands where YAML needs spaces"
 _MAX_EXPANDED_ITEMS, _MAX_EXPANDED_CHARACTERS = 100_000, 4 * 2**20
 # Converting 1:1:1:… takes quadratic time, and Python refuses to print a huge number.
 _MAX_NUMBER_LENGTH = 100
@@ -153,6 +155,9 @@ def _as_input_error(origin: Path | str, text: str = "") -> Iterator[None]:
         lines, problem = text.splitlines(), brief(error.problem, 200)
         if problem == "exceeded maximum nesting depth":  # libyaml looks ahead, to its own limit
             raise InputError(f"{origin} is not usable YAML ({_TOO_DEEP}); correct it") from error
+        if "cannot start any token" in problem and (at := error.problem_mark):
+            found = "".join(lines[at.line : at.line + 1])[at.column : at.column + 1]
+            problem = _FORBIDDEN.get(found, problem)
         numbers = [mark.line + 1 for mark in (error.context_mark, error.problem_mark) if mark]
         # libyaml puts the end of a text on a line of its own.
         number = min(numbers[-1], len(lines) or numbers[-1]) if numbers else None
