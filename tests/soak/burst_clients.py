@@ -18,6 +18,9 @@ import aiohttp
 
 from soak import limits
 
+# So that a short burst on a slow machine still sees several readings.
+_LEAST_ROUNDS = 10
+
 # The times of a request and of its answer.
 Span = tuple[float, float]
 # The number of scrapes, and each distinct body with the spans in which it came.
@@ -47,8 +50,8 @@ async def _scrape(url: str, tls: ssl.SSLContext, seconds: float) -> Result:
             await loop.sock_connect(idle, (address.hostname, address.port))
         await asyncio.gather(*map(fetch, clients))
         spans.clear()
-        end = time.monotonic() + seconds
-        while time.monotonic() < end:
+        end, rounds = time.monotonic() + seconds, itertools.count()
+        while next(rounds) < _LEAST_ROUNDS or time.monotonic() < end:
             await asyncio.sleep(limits.BURST_PAUSE)
             await asyncio.gather(*map(fetch, clients))
     return next(turns), spans

@@ -28,7 +28,10 @@ class Kubelet:
         self.known: set[Pod] | None = None
         self.last_answers: deque[list[Pod]] = deque(maxlen=3)
         self.plugins = PluginHost(socket.with_name("plugins"))
-        self.plugins.folder.mkdir()
+        self.plugins.folder.mkdir(parents=True)
+        # The DRA driver's socket shows the agent that it runs, even while no pod has a claim.
+        (driver := socket.parent.parent / "plugins" / "gpu.nvidia.com").mkdir(parents=True)
+        (driver / "dra.sock").touch()
         self._pods = pods
         self._running = contextlib.AsyncExitStack()
 

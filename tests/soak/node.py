@@ -41,7 +41,7 @@ class Node:
         # So old that the links and the fabric are judged from the start.
         self.machine.create("h100*5,b200,a100,t4", dcgm=True, age=600)
         self.truth = Truth(self.machine.describe())
-        self.kubelet = Kubelet(folder / "kubelet.sock", self.truth.pods)
+        self.kubelet = Kubelet(folder / "kubelet" / "kubelet.sock", self.truth.pods)
         self.api = ApiServer(folder)
         gpus, offset = self.truth.gpus[:SLURM_GPUS], self.truth.clock_offset
         self.slurm = Slurm(self.machine.folder, folder / "slurm", gpus, offset)

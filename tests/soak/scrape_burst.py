@@ -37,7 +37,7 @@ async def scrape_burst(node: Node, scraper: Scraper, seconds: float) -> str:
     lags = [(monotonic(stamp - offset), at) for stamp, at in sorted(served.items())[1:]]
     gaps = list(itertools.pairwise(read for read, _ in lags))
     if not gaps:
-        raise CheckError("no cycle ended during the burst of scrapes")
+        raise CheckError("no cycle ended during the burst of scrapes", scrapes, sorted(served))
     (gap, run_gap), (lag, run_lag) = (
         (max(b - a for a, b in times), max(node.time.between(*each) for each in times))
         for times in (gaps, lags)
