@@ -282,6 +282,26 @@ def test_a_slice_swapped_during_the_read_lends_nothing_to_its_predecessor(sliced
     assert_no_buffer_leaks(sliced)
 
 
+def test_a_slice_with_its_predecessors_uuid_and_handle_lends_it_nothing(node):
+    node.machine.create("h100")
+    old = node.add_slice(0, "2g.20gb", 0)
+    node.start()
+    node.cycle(2)
+
+    def swap(real, *args):
+        del node.tap.hooks["nvmlDeviceGetMemoryInfo_v2"]
+        node.now += 1
+        node.machine.remove_slice("0", 0)
+        node.add_slice(0, "1g.20gb", 0, load=1)
+        # As the reader of XIDs does, which leads the old handle to the new slice.
+        pynvml.nvmlDeviceGetMigDeviceHandleByIndex(pynvml.nvmlDeviceGetHandleByIndex(0), 0)
+        return real(*args)
+
+    node.tap.hooks["nvmlDeviceGetMemoryInfo_v2"] = swap
+    assert node.cycle().names(gi=old) == set()
+    assert node.cycle().find("gpuwarden_device_info", profile="1g.20gb")
+
+
 def test_a_baseline_is_dropped_on_request(sliced):
     sliced.cycle(2)
     reader = sliced.readers[0]

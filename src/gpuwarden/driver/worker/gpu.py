@@ -13,7 +13,7 @@ from gpuwarden.driver.protocol import DropBaseline, NvmlConfig, ReadConfig
 from gpuwarden.driver.worker import errors
 from gpuwarden.driver.worker.contact import Contact, PausedError
 from gpuwarden.driver.worker.device import DeviceReader, answers
-from gpuwarden.driver.worker.layout import Layout, LiveSlice, Signature
+from gpuwarden.driver.worker.layout import Layout, LiveSlice, Signature, id_and_name
 from gpuwarden.driver.worker.library import Handle
 from gpuwarden.driver.worker.profiler import Target
 from gpuwarden.driver.worker.read_result import ReadResult
@@ -27,17 +27,25 @@ from gpuwarden.model.sample import GpuReport, SliceReport
 from gpuwarden.model.selector import Selector
 
 _Clock = Callable[[], float]
+# Destroying a slice takes the driver about a second, so none is replaced sooner than this.
+_QUICK_READING = 0.05
 
 
 class SliceSet:
     """Reads the watched slices of one partitioned GPU, and follows them as they come and go."""
 
     def __init__(
-        self, handle: Handle, selector: Selector, new_reader: Callable[[], DeviceReader]
+        self,
+        handle: Handle,
+        selector: Selector,
+        new_reader: Callable[[], DeviceReader],
+        clock: _Clock,
     ) -> None:
         self._handle = handle
         self._selector = selector
         self._new_reader = new_reader
+        self._clock = clock
+        self._scanned_at = clock()
         self._layout = Layout(handle)
         self._live: list[LiveSlice] = []
         self._numbers: dict[int, int] = {}
@@ -47,6 +55,7 @@ class SliceSet:
 
     def scan(self, gpu: Gpu) -> bool:
         """Read the layout, and return whether it has changed. Raises NVMLError."""
+        self._scanned_at = self._clock()
         live, self.error_code = self._layout.scan()
         changed = [each.signature for each in live] != [each.signature for each in self._live]
         if changed:
@@ -88,8 +97,14 @@ class SliceSet:
 
     def _is_confirmed(self, live: LiveSlice) -> bool:
         """Whether the slice's handle is known to lead to the same slice still."""
+        handle, signature = live.handles[0], live.signature
         try:
-            return bool(pynvml.nvmlDeviceGetUUID(live.handles[0]) == live.signature.uuids[0])
+            if pynvml.nvmlDeviceGetUUID(handle) != signature.uuids[0]:
+                return False
+            if self._clock() < self._scanned_at + _QUICK_READING:
+                return True
+            # Another slice in the same position has the same UUID.
+            return id_and_name(handle) == (signature.instance_id, signature.names[0])
         except NVMLError as error:
             if not isinstance(error, errors.SLICE_GONE_ERRORS):
                 self.error_code = error.value
@@ -219,7 +234,10 @@ class GpuSession:
             try:
                 first_look = self._slices is None
                 self._slices = self._slices or SliceSet(
-                    self.handle, selector, lambda: self._new_reader(self._fields, Role.SLICE)
+                    self.handle,
+                    selector,
+                    lambda: self._new_reader(self._fields, Role.SLICE),
+                    self._clock,
                 )
                 changed |= self._slices.scan(self.gpu) and not first_look
                 error_code = self._slices.error_code

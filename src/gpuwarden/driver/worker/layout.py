@@ -104,6 +104,12 @@ def compute_slice_count(max_devices: int, profiles: list[Profile]) -> int:
     return max([max_devices, *(profile.compute_slices for profile in profiles)])
 
 
+def id_and_name(device: Handle) -> tuple[int, str]:
+    """Read a MIG device's instance id and name."""
+    instance_id = pynvml.nvmlDeviceGetGpuInstanceId(device)
+    return instance_id, optional(pynvml.nvmlDeviceGetName, device) or ""
+
+
 class Layout:
     """Scans one GPU's slices while MIG stays on. Raises NVMLError if the GPU does not answer."""
 
@@ -125,9 +131,8 @@ class Layout:
         for slot in range(self._slots):
             try:
                 handle = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(self._gpu, slot)
-                instance_id = pynvml.nvmlDeviceGetGpuInstanceId(handle)
+                instance_id, name = id_and_name(handle)
                 uuid = pynvml.nvmlDeviceGetUUID(handle)
-                name = optional(pynvml.nvmlDeviceGetName, handle) or ""
                 members.setdefault(instance_id, []).append((uuid, name, handle, slot))
             except NVMLError as error:
                 problem = problem if isinstance(error, SLICE_GONE_ERRORS) else error.value
