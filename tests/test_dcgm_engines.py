@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from gpuwarden.driver.dcgm_overlay import DcgmOverlay
 from gpuwarden.driver.worker.dcgm.engine import Engine
+from gpuwarden.driver.worker.dcgm.watches import Watches
 from gpuwarden.driver.worker.errors import DriverGoneError
 from gpuwarden.model import catalogue
 from gpuwarden.model.devices import ProfilingState, Status
@@ -143,6 +144,29 @@ def test_a_destroyed_slice_that_is_still_listed_is_left_out(dcgm, alone):
     scrapes = dcgm.run(5)
     assert all(each.devices() == {("0", None), ("0", str(kept))} for each in scrapes)
     assert scrapes[-1].activity(gi=kept) == 0.5
+
+
+@pytest.mark.parametrize("alone", [True, False])
+def test_slices_that_are_renumbered_during_a_poll_lend_each_other_nothing(dcgm, alone, monkeypatch):
+    dcgm.create("a100")
+    first = dcgm.node.add_slice(0, "1g.5gb", 0, load=0.2)
+    second = dcgm.node.add_slice(0, "1g.5gb", 1, load=0.9)
+    dcgm.start(alone=alone)
+    dcgm.after(5)
+    real = Watches.keep
+
+    def add_a_slice_first(*args):
+        monkeypatch.setattr(Watches, "keep", real)
+        dcgm.machine.add_slice("0", "1g.5gb", 2)
+        dcgm.machine.fault("0:1", "xid=31")
+        dcgm.node.now += 1
+        real(*args)
+
+    monkeypatch.setattr(Watches, "keep", add_a_slice_first)
+    scrapes = dcgm.run(6)
+    for gi, load in ((first, 0.2), (second, 0.9)):
+        assert {each.activity(gi=gi) for each in scrapes} - {None} == {load}
+    assert not any(each.find("gpuwarden_xid_errors_total", gi=first, xid=31) for each in scrapes)
 
 
 def test_a_slice_has_the_uuid_of_each_compute_instance(dcgm):

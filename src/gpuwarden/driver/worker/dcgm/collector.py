@@ -106,6 +106,12 @@ class DcgmCollector:
         requests = (watch_requests(e, self._interval, self._periods) for e in (targets, of_links))
         self._watches.keep([each for some in requests for each in some], time.monotonic())
         reports = tuple(map(self._report, gpus, by_gpu, links))
+        # The engine may have renumbered slices meanwhile, and answered for their neighbours.
+        if unsure := self._directory.renumbered(gpus):
+            self._targets = [
+                e for e in targets if (e.gpu.uuid, e.part and e.part.instance_id) not in unsure
+            ]
+            reports = tuple(_without(each, unsure) for each in reports)
         self._send_xids({listed.gpu.uuid: False for listed in gpus if listed.gpu.uuid})
         count = max(listed.gpu.index for listed in gpus) + 1
         self._send(Sample(time.monotonic(), count, reports, version=self._engine.version))
@@ -262,6 +268,13 @@ class DcgmCollector:
             profiling=ProfilingState.UNSUPPORTED if is_permanent else ProfilingState.FAILING,
             profiling_problem=str(error or "DCGM offers none of the metrics asked for"),
         )
+
+
+def _without(report: GpuReport, unsure: set[tuple[str, int]]) -> GpuReport:
+    kept = tuple(e for e in report.slices if (report.gpu.uuid, e.slice.instance_id) not in unsure)
+    if len(kept) == len(report.slices):
+        return report
+    return replace(report, slices=kept, layout_problem="its slices changed while they were read")
 
 
 class DcgmProfiler(DcgmCollector):

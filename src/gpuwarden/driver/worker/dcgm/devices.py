@@ -61,6 +61,21 @@ class GpuDirectory:
             found.append(EngineGpu(gpu, status, problem, slices, members, unlisted or unnamed))
         return found
 
+    def renumbered(self, gpus: list[EngineGpu]) -> set[tuple[str, int]]:
+        """Return the GPU's UUID and the instance id of each slice that has lost its entity id."""
+        listed = {
+            (number, each.gpu.uuid, part.instance_id)
+            for each in gpus
+            for number, part in each.slices.items()
+        }
+        with contextlib.suppress(DcgmError):  # then none is sure
+            listed -= {
+                (node.entity.id, node.gpu_uuid.decode(errors="replace"), node.instance_id)
+                for node in (self._engine.hierarchy() if listed else ())
+                if node.entity.group == abi.GPU_INSTANCE
+            }
+        return {(uuid, instance_id) for _, uuid, instance_id in listed}
+
     def _gpu(self, number: int, uuid: object) -> Gpu:
         known = self._gpus.get(number, Gpu(number))
         if isinstance(uuid, str) and (uuid != known.uuid or not known.model):
