@@ -131,6 +131,19 @@ class Stack:
         configuration["device_defaults"]["gpm"]["supported"] = False
         return {"MOCK_NVML_CONFIG": self._configure("ampere.json", configuration)}
 
+    def add_switches(self, sent):
+        """Give DCGM's mock of NVSDM switches. `sent` has the counters, by switch and port."""
+        # NVSDM's numbers for a port's 64-bit counter of sent data, and for a healthy switch.
+        counter = {"type": 1, "field": 121, "value_type": 2, "status": 0}
+        healthy = {"type": 2, "dev_id": 1, "vendor_id": 1, "health_state": 0, "fields": []}
+        ports = {}
+        for (switch, _), count in sorted(sent.items()):
+            port = {"lid": switch + 1, "fields": [counter | {"value": count}]}
+            ports.setdefault(switch, []).append(port)
+        devices = [healthy | {"ports": each} for each in ports.values()]
+        path = self._configure("nvsdm.json", {"devices": devices})
+        self.environ["DCGM_NVSDM_MOCK_YAML"] = str(path)
+
     def change(self, gpu, **settings):
         """Change a GPU's settings in place of all earlier changes. It shows within a second."""
         self._configure("overrides.json", {"version": 1, "devices": {str(gpu): settings}})
