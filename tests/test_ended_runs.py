@@ -23,6 +23,13 @@ def test_a_run_keeps_its_last_end_on_each_device():
     assert runs.last_end(pod("ü"), ("2",), None) == -math.inf
 
 
+def test_a_name_that_is_no_valid_text_is_remembered_too():
+    runs = EndedRuns()
+    runs.add(Ending(("host", (("user", "a\udcff"),)), "", GPU, 1), 0)
+    assert runs.may_have(("host", (("user", "a\udcff"),)), "", 1)
+    assert [each.subject for each in runs.since(0, 0)] == [("host", (("user", "a?"),))]
+
+
 def test_past_the_limit_the_oldest_run_is_forgotten_but_never_counted_again(monkeypatch):
     monkeypatch.setattr(ended_runs, "_MOST", 2)
     runs = EndedRuns()

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from gpuwarden.agent.control import UNKNOWN_REQUEST, peer_credentials
 from gpuwarden.model.usage import UsageRecord
-from gpuwarden.usage.store import UsageStore, encode, explain
-from gpuwarden.usage.store_types import Question, RecordsAnswer
+from gpuwarden.usage.store import UsageStore, explain
+from gpuwarden.usage.store_types import Question, RecordsAnswer, encode
 
 _TIMEOUT = 5.0
 # Of ordinary users, in all and for each.

@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterable
 from functools import lru_cache
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, json
 
 from gpuwarden.model.usage import UnixTime
 from gpuwarden.usage.holding import Place, Subject
+from gpuwarden.usage.store_types import encode
 
 _KEPT_FOR, _MOST = 3600.0, 20_000
 
@@ -27,12 +28,12 @@ class _Run(Struct, frozen=True, gc=False):
 
 
 _NO_RUN = _Run(-math.inf)
-_decode_key = msgpack.Decoder(tuple[Subject, str]).decode
+_decode_key = json.Decoder(tuple[Subject, str]).decode
 
 
 def _key(subject: Subject, run_id: str) -> bytes:
     """Name a run in one object, since its tuples and texts would take far more memory."""
-    return msgpack.encode((subject, run_id))
+    return encode((subject, run_id))
 
 
 @lru_cache(maxsize=256)

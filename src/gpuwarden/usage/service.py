@@ -26,7 +26,7 @@ from gpuwarden.usage.ledger import Ledger
 from gpuwarden.usage.saved_mark import SavedMark
 from gpuwarden.usage.settings import UsageSettings
 from gpuwarden.usage.store import UsageStore
-from gpuwarden.usage.store_types import Stored
+from gpuwarden.usage.store_types import Stored, encode
 from gpuwarden.usage.teams import Teams
 
 log = logging.getLogger(__name__)
@@ -268,6 +268,18 @@ class UsageService(Output):
         self._saved_at, self._saved_ids = now, {each.id for each in running}
         if now > self._began + _CATCH_UP:
             self._counted_until = wall - _BILLING_DELAY
+        is_saved = False
+        if self.store.is_loaded:
+            with contextlib.suppress(OSError):  # the store's `problem` reports it
+                await self.store.save(running, counters, wall, self._notes(ledger, now))
+                is_saved = True
+        if is_saved:
+            await self._mark.set()
+        if is_saved or await self._mark.remove():
+            self._team_families = team_families(counters)
+
+    def _notes(self, ledger: Ledger, now: float) -> str:
+        """Return the notes as text, since a failed save's traceback keeps what it was given."""
         weights = {each.record.id: each.weight for each in ledger.open}
         bills_from = ledger.bills_from + ledger.offset
         notes = Notes(self._host.boot_id, ledger.offset, bills_from, self._counted_until, weights)
@@ -275,15 +287,7 @@ class UsageService(Output):
         notes.endings = ledger.ended.since(
             self._counted_until - _ENDINGS_STORED_FOR, now - _ENDINGS_STORED_FOR
         )
-        is_saved = False
-        if self.store.is_loaded:
-            with contextlib.suppress(OSError):  # the store's `problem` reports it
-                await self.store.save(running, counters, wall, msgspec.json.encode(notes).decode())
-                is_saved = True
-        if is_saved:
-            await self._mark.set()
-        if is_saved or await self._mark.remove():
-            self._team_families = team_families(counters)
+        return encode(notes).decode()
 
 
 def _has_host_owners(snapshot: Snapshot) -> bool:

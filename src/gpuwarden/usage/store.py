@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import json
 import logging
 import os
 import time
@@ -16,7 +15,7 @@ from gpuwarden.base import state_files
 from gpuwarden.base.threads import SerialIO
 from gpuwarden.model.usage import TeamCounter, UsageRecord
 from gpuwarden.usage.settings import UsageSettings
-from gpuwarden.usage.store_types import Changes, RecordPage, Selection, Stored
+from gpuwarden.usage.store_types import Changes, RecordPage, Selection, Stored, encode
 
 if TYPE_CHECKING:
     from gpuwarden.usage.store_file import StoreFile
@@ -183,10 +182,3 @@ def explain(error: OSError) -> str:
     """Return the cause and the remedy of one of the store's errors."""
     remedy = _REMEDIES.get(error.errno)
     return f"{error.strerror or error}; {remedy}" if remedy else state_files.explain(error)
-
-
-def encode(value: object) -> bytes:
-    try:
-        return msgspec.json.encode(value)
-    except UnicodeEncodeError:  # a name from the file system can hold any bytes
-        return json.dumps(msgspec.to_builtins(value), ensure_ascii=False).encode(errors="replace")

@@ -1,7 +1,9 @@
 """What goes into the store of usage records, and what comes out of it and of its socket."""
 
+import json
 from typing import Annotated, NamedTuple
 
+import msgspec
 from msgspec import Meta, Struct
 
 from gpuwarden.model.usage import TeamCounter, UsageRecord
@@ -98,3 +100,10 @@ class RecordsAnswer(Struct, frozen=True):
 def parent_job_id(record: UsageRecord) -> str | None:
     """Return the id that sbatch printed for an array or a heterogeneous job."""
     return record.details.get("array_job_id") or record.details.get("het_job_id")
+
+
+def encode(value: object) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:  # a name from the file system can hold any bytes
+        return json.dumps(msgspec.to_builtins(value), ensure_ascii=False).encode(errors="replace")
