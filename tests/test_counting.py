@@ -378,6 +378,17 @@ def test_after_a_restart_slurm_names_the_jobs_that_ran_meanwhile(node):
     assert {each.gpu.index for each in node.records(4)} == {0, 1}, "it had all that there are"
 
 
+def test_a_job_that_no_agent_saw_is_not_put_on_the_only_gpu_that_is_read(node):
+    node.start(slurm="on", devices="g:1")
+    node.run(1)
+    node.submit(1)
+    node.pause(3)
+    node.complete(1)
+    node.run(4)
+    (record,) = node.records()
+    assert (record.gpu.index, record.gpu.model, record.gpu_seconds) == (None, "", 3)
+
+
 def test_a_short_job_is_found_after_the_agent_has_stood_still(node):
     node.start()
     node.run(1)

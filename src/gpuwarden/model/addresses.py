@@ -25,6 +25,11 @@ class Address(Struct, frozen=True):
     start: int | None = None
     size: int | None = None
 
+    @property
+    def is_whole_gpu(self) -> bool:
+        is_mig_uuid = self.uuid is not None and self.uuid.startswith("MIG-")
+        return not is_mig_uuid and self.instance_id is None and self.profile_id is None
+
 
 def parse_device_name(text: str) -> Address | None:
     """Read an index, index.instance or a UUID. Return None for any other text."""

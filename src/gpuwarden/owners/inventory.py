@@ -58,7 +58,7 @@ class Inventory:
         if not gpus:
             unknown = [each for each in self.devices if each.gpu.minor is None]
             return Unmatched(Unresolved.NOT_FOUND, () if address.uuid else unknown)
-        if address.instance_id is None and address.profile_id is None:
+        if address.is_whole_gpu:
             return self.live(gpus[0].uuid) or IGNORED
         return self._slice_at(gpus[0], address)
 

@@ -55,15 +55,22 @@ class GresMap:
 
     def devices_of_type(self, kind: str) -> list[Device]:
         """List the devices that a job which asked for this type, or for none, may have had."""
-        pairs = zip(self.entries, self._found, strict=True)
-        found = [each for entry, each in pairs if not kind or entry.type in ("", kind)]
+        found = [each for _, each in self._of_type(kind)]
         devices = {each.key: each for each in found if isinstance(each, Device)}.values()
         # AutoDetect names a slice's type after its profile.
         slices = [each for each in devices if each.slice and each.slice.profile in kind]
         return slices or list(devices)
 
+    def unmatched_of_type(self, kind: str) -> list[GresEntry]:
+        """List the further entries of that type, whose devices are unknown or not watched."""
+        return [entry for entry, each in self._of_type(kind) if not isinstance(each, Device)]
+
     def has(self, device: Device) -> bool:
         return device.key in self._keys
+
+    def _of_type(self, kind: str) -> list[tuple[GresEntry, Device | Unmatched | None]]:
+        pairs = zip(self.entries, self._found, strict=True)
+        return [(entry, each) for entry, each in pairs if not kind or entry.type in ("", kind)]
 
     def _gpus(self, order: GresOrder, visible: Collection[DeviceKey] | None) -> list[SeenGpu]:
         """Return the GPUs that slurmd can see, in NVML's order. Raises UnknownOrderError."""

@@ -96,15 +96,19 @@ class SlurmResolver(Resolver):
         nodes = [each for each in self.nodes if each in run.nodes] or self.nodes[:1]
         found: list[tuple[UsedGpu, float | None]] = []
         for node, amount in ((node, each) for node in nodes for each in run.gres):
-            devices = self._map_of(node).devices_of_type(amount.type)
+            gres = self._map_of(node)
+            devices, others = gres.devices_of_type(amount.type), gres.unmatched_of_type(amount.type)
             count, rest = divmod(amount.number, run.node_count or 1)
             models = {each.gpu.model for each in devices}
             profiles = {each.slice.profile if each.slice else "" for each in devices}
             fractions = set(map(fraction_of, devices))
+            for entry in others:
+                models.add("")
+                fractions.add(1.0 if entry.address and entry.address.is_whole_gpu else None)
             gpu = UsedGpu(index=None, uuid="", model=_only(models, ""), profile=_only(profiles, ""))
             if amount.name != "gpu" or rest or not 0 < count <= MAX_DEVICES:
                 found.append((gpu, None))
-            elif count == len(devices):
+            elif count == len(devices) and not others:
                 found += [(used_gpu(each), fraction_of(each)) for each in devices]
             else:
                 found += [(gpu, _only(fractions, None))] * count
