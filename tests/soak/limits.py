@@ -61,7 +61,7 @@ USAGE_SAVE = 10.0
 # soak.md
 MEMORY_GROWTH = 2 * 2**20
 # The agent remembers each ended record for an hour, so that it counts no run twice.
-RECORD_MEMORY = 350
+RECORD_MEMORY = 580
 SCRAPE_PERIOD = 0.1
 # Prometheus's default.
 SCRAPE_TIMEOUT = 10.0

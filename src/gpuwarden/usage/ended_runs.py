@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Iterable
-from functools import lru_cache
 
-from msgspec import Struct, json
+from msgspec import Raw, Struct, json
 
 from gpuwarden.model.usage import UnixTime
 from gpuwarden.usage.holding import Place, Subject
@@ -23,23 +22,22 @@ class Ending(Struct, frozen=True, array_like=True):
 
 
 class _Run(Struct, frozen=True, gc=False):
+    """Its endings are kept as JSON, which takes little memory, and which each save needs."""
+
     added_at: float
-    ends: tuple[tuple[Place, UnixTime], ...] = ()
+    last_end: float = -math.inf
+    encoded: tuple[Raw, ...] = ()
+
+    @property
+    def endings(self) -> list[Ending]:
+        return [json.decode(each, type=Ending) for each in self.encoded]
 
 
 _NO_RUN = _Run(-math.inf)
-_decode_key = json.Decoder(tuple[Subject, str]).decode
 
 
 def _key(subject: Subject, run_id: str) -> bytes:
-    """Name a run in one object, since its tuples and texts would take far more memory."""
     return encode((subject, run_id))
-
-
-@lru_cache(maxsize=256)
-def _shared(place: Place) -> Place:
-    """Return one copy for all runs on a device."""
-    return place
 
 
 class EndedRuns:
@@ -53,17 +51,15 @@ class EndedRuns:
 
     def add(self, ending: Ending, now: float) -> None:
         key = _key(ending.subject, ending.run_id)
-        ends = dict(self._runs.pop(key, _NO_RUN).ends) | {_shared(ending.place): ending.end}
-        self._runs[key] = _Run(now, tuple(ends.items()))
+        endings = [e for e in self._runs.pop(key, _NO_RUN).endings if e.place != ending.place]
+        endings.append(ending)
+        encoded = tuple(Raw(encode(each)) for each in endings)
+        self._runs[key] = _Run(now, max(each.end for each in endings), encoded)
 
-    def since(self, wall: float, moment: float) -> list[Ending]:
-        """Return those that are recent by either clock, since the wall clock may be wrong."""
-        return [
-            Ending(*_decode_key(key), place, end)
-            for key, run in self._runs.items()
-            for place, end in run.ends
-            if end >= wall or run.added_at >= moment
-        ]
+    def since(self, wall: float, moment: float) -> list[Raw]:
+        """Return the endings of the runs that are recent by either clock, as one may be wrong."""
+        runs = (e for e in self._runs.values() if e.last_end >= wall or e.added_at >= moment)
+        return [each for run in runs for each in run.encoded]
 
     def may_have(self, subject: Subject, run_id: str, end: float) -> bool:
         """Whether a run that has ended at `end` may have its records."""
@@ -72,7 +68,7 @@ class EndedRuns:
     def last_end(self, subject: Subject, run_ids: Iterable[str], place: Place | None) -> float:
         """Return when the last record of these runs ended, on one device or on any."""
         runs = (self._runs.get(_key(subject, each), _NO_RUN) for each in run_ids)
-        ends = (end for run in runs for where, end in run.ends if place in (None, where))
+        ends = (each.end for run in runs for each in run.endings if place in (None, each.place))
         return max(ends, default=-math.inf)
 
     def forget_old(self, now: float, offset: float) -> None:
@@ -81,5 +77,5 @@ class EndedRuns:
             if now - run.added_at < _KEPT_FOR and len(self._runs) <= _MOST:
                 return
             del self._runs[key]
-            last_end = min(max(end for _, end in run.ends), run.added_at + offset)
+            last_end = min(run.last_end, run.added_at + offset)
             self.forgotten_until = max(self.forgotten_until, last_end + 0.001)

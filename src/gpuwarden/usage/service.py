@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import Annotated, Literal, NamedTuple, NoReturn
+from typing import Annotated, Generic, Literal, NamedTuple, NoReturn, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -46,9 +46,11 @@ _ENDINGS_STORED_FOR = 600.0
 _LATENESS = 5.0
 # A sum of shares can be a little over 1. Notes with a weight beyond this are damaged.
 _Weight = Annotated[float, Meta(ge=0, le=2)]
+# Endings are saved from their JSON, and read as structures.
+_Ending = TypeVar("_Ending", Ending, msgspec.Raw)
 
 
-class Notes(Struct):
+class Notes(Struct, Generic[_Ending]):
     """What is stored beside the records and the counters."""
 
     boot_id: str
@@ -62,7 +64,7 @@ class Notes(Struct):
     # The running records whose scheduler has not named their start yet.
     without_start: list[str] = []
     # Those since some time before `counted_until`.
-    endings: list[Ending] = []
+    endings: list[_Ending] = []
     version: Literal[1] = 1
 
 
@@ -271,18 +273,19 @@ class UsageService(Output):
         is_saved = False
         if self.store.is_loaded:
             with contextlib.suppress(OSError):  # the store's `problem` reports it
-                await self.store.save(running, counters, wall, self._notes(ledger, now))
+                await self.store.save(running, counters, wall, self._encode_notes(ledger, now))
                 is_saved = True
         if is_saved:
             await self._mark.set()
         if is_saved or await self._mark.remove():
             self._team_families = team_families(counters)
 
-    def _notes(self, ledger: Ledger, now: float) -> str:
-        """Return the notes as text, since a failed save's traceback keeps what it was given."""
+    def _encode_notes(self, ledger: Ledger, now: float) -> str:
         weights = {each.record.id: each.weight for each in ledger.open}
         bills_from = ledger.bills_from + ledger.offset
-        notes = Notes(self._host.boot_id, ledger.offset, bills_from, self._counted_until, weights)
+        notes = Notes[msgspec.Raw](
+            self._host.boot_id, ledger.offset, bills_from, self._counted_until, weights
+        )
         notes.without_start = [each.record.id for each in ledger.open if not each.has_own_start]
         notes.endings = ledger.ended.since(
             self._counted_until - _ENDINGS_STORED_FOR, now - _ENDINGS_STORED_FOR
@@ -294,8 +297,8 @@ def _has_host_owners(snapshot: Snapshot) -> bool:
     return any(each.host_owners for each in snapshot.devices)
 
 
-def _notes_in(stored: Stored) -> Notes | None:
+def _notes_in(stored: Stored) -> Notes[Ending] | None:
     try:
-        return msgspec.json.decode(stored.notes, type=Notes)
+        return msgspec.json.decode(stored.notes, type=Notes[Ending])
     except (ValueError, RecursionError):
         return None
