@@ -106,6 +106,21 @@ def test_pods_that_ended_during_a_restart_are_given_up(fake, poll, pods, seconds
     assert (poll(), poll(seconds - 1), poll()) == (None, None, expected)
 
 
+def test_a_restart_between_the_look_at_the_socket_and_the_call_is_noticed(fake, poll, monkeypatch):
+    fake.restart(A, B)
+    poll()
+    real = pod_resources.grpc_messages.call
+
+    async def restart_first(*args):
+        monkeypatch.undo()
+        await asyncio.to_thread(fake.restart)
+        return await real(*args)
+
+    poll.client._client.close()
+    monkeypatch.setattr(pod_resources.grpc_messages, "call", restart_first)
+    assert (poll(), poll()) == (None, None)
+
+
 def test_a_slow_start_does_not_use_up_the_grace_of_a_partial_list(fake, poll):
     fake.restart(A, B)
     poll()

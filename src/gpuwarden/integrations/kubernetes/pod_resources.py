@@ -1,6 +1,7 @@
 """The client for the kubelet's PodResources v1 service, which lists each container's devices."""
 
 import asyncio
+import os
 from pathlib import Path
 from typing import Any
 
@@ -55,13 +56,16 @@ class PodResourcesClient:
         status = None
         try:
             status = await self._files.run(self._path.stat)
-            if (identity := (status.st_ino, status.st_ctime_ns)) != self.socket_identity:
-                self.close()
-                self.socket_identity = identity
+            self._follow_socket(status)
+            earlier = set(self._known)
             async with asyncio.timeout(TIMEOUT):
                 # grpclib cancels the calling task when the connection breaks. Early releases of
                 # Python 3.11 would take that for the end of this task.
-                return parse_reply(await asyncio.create_task(self._call()), self._known)
+                listed = parse_reply(await asyncio.create_task(self._call()), self._known)
+            # A kubelet that has restarted since then would seem to have lost these pods.
+            if not earlier.issubset(self._known):
+                self._follow_socket(await self._files.run(self._path.stat))
+            return listed
         except Exception as error:  # grpclib also raises AssertionError on a malformed reply
             self.close()
             if status is None and isinstance(error, OSError) and is_file_fault(error):
@@ -85,6 +89,11 @@ class PodResourcesClient:
         if self._channel:
             self._channel.close()
             self._channel = None
+
+    def _follow_socket(self, status: os.stat_result) -> None:
+        if (identity := (status.st_ino, status.st_ctime_ns)) != self.socket_identity:
+            self.close()
+            self.socket_identity = identity
 
     async def _call(self, name: str = _LIST, reply: Any = messages.Reply) -> Any:
         self._channel = self._channel or Channel(path=str(self._path))
