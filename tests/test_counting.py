@@ -688,6 +688,27 @@ def test_readings_that_no_cycle_has_used_still_count_at_a_jobs_end(node):
     assert record.measured_gpu_seconds == pytest.approx(8.5, abs=0.6)
 
 
+def test_the_time_after_the_sample_of_a_slow_reading_is_not_called_idle(node):
+    node.start(interval="1s")
+    node.submit(1)
+    node.use(1, 0, 1.0, pid=1001, memory=GIB)
+    node.run(5)
+
+    def wait_for_the_drivers_lock(real, *args):
+        del node.tap.hooks["nvmlGpmMetricsGet"]
+        node.pause(3)
+        node.machine.load("0", 0)
+        node.complete(1)
+        return real(*args)
+
+    node.tap.hooks["nvmlGpmMetricsGet"] = wait_for_the_drivers_lock
+    node.now += 0.5
+    node.sample()
+    node.run(4)
+    (record,) = node.records()
+    assert record.busy_gpu_seconds == pytest.approx(record.measured_gpu_seconds, abs=0.6)
+
+
 def test_an_agent_without_stored_counters_bills_nothing_from_before_its_start(node):
     node.submit(1)
     node.now += 1000

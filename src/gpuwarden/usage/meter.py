@@ -101,9 +101,10 @@ class Window:
             return Use()
         whole = self.whole
         joules = _less(whole.joules, self.first.watts, self.seconds - own)
-        if self._is_summed:
-            return Use(own, min(whole.busy, own), joules)
-        return self._sampled(self.last.utilisation, own, joules)
+        if not (span := self._summed_span()):
+            return self._sampled(self.last.utilisation, own, joules)
+        measured = max(span[1] - max(moment, span[0]), 0.0)
+        return Use(measured, min(whole.busy, measured), joules)
 
     def before(self, earliest: float, latest: float) -> Use:
         """Return the use of an owner that left between two moments.
@@ -113,28 +114,30 @@ class Window:
         """
         whole, end = self.whole, self.last.at
         if self.last.is_free:
-            own = min((earliest + latest) / 2, end) - self.first.at
-            doubt, watts = 0.0, self.last.watts
+            left, watts = min((earliest + latest) / 2, end), self.last.watts
         else:
-            own = min(earliest, end) - self.first.at
-            doubt = self.seconds - own
+            left = min(earliest, end)
             watts = self.last.watts and max(self.last.watts, (whole.joules or 0) / self.seconds)
-        if own <= 0:
+        if (own := left - self.first.at) <= 0:
             return Use()
-        joules = _less(whole.joules, watts, self.seconds - own) if doubt <= _LONGEST_DOUBT else None
-        if not self._is_summed:
+        is_clear = self.last.is_free or end - left <= _LONGEST_DOUBT
+        joules = _less(whole.joules, watts, end - left) if is_clear else None
+        if not (span := self._summed_span()):
             return self._sampled(self.first.utilisation, own, joules)
+        own = min(left, span[1]) - span[0]
+        doubt = 0.0 if self.last.is_free else max(span[1] - left, 0.0)
         measured = max(own - doubt, 0.0) if whole.busy else own
         return Use(measured, min(max(whole.busy - doubt, 0.0), measured), joules)
 
-    @property
-    def _is_summed(self) -> bool:
-        """Whether the GPU has added up the busy time of just this window, and not sampled it."""
-        # A cycle that is late skips readings, whose time is in the counters all the same.
-        skipped = max(self.whole.measured - self.last.added_seconds, 0.0)
-        start = self.last.profiled_from - skipped
+    def _summed_span(self) -> tuple[float, float] | None:
+        """Return from when to when the GPU has added up this window's busy time, if it has.
+
+        A slow reading ends long after its sample, and a late cycle skips readings.
+        """
+        end = self.last.profiled_from + self.last.added_seconds
+        start = end - self.whole.measured
         fits = self.first.began - _ROUNDING <= start <= self.first.at + _ROUNDING
-        return fits and self.whole.measured > 0
+        return (start, end) if fits and self.whole.measured > 0 else None
 
     def _sampled(self, utilisation: float | None, seconds: float, joules: float | None) -> Use:
         """Let a sample stand for some seconds, unless the readings were too far apart to count."""
