@@ -106,18 +106,21 @@ def test_pods_that_ended_during_a_restart_are_given_up(fake, poll, pods, seconds
     assert (poll(), poll(seconds - 1), poll()) == (None, None, expected)
 
 
-def test_a_restart_between_the_look_at_the_socket_and_the_call_is_noticed(fake, poll, monkeypatch):
+@pytest.mark.parametrize("answers_first", [False, True])
+def test_a_restart_during_a_call_is_noticed(fake, poll, monkeypatch, answers_first):
     fake.restart(A, B)
     poll()
     real = pod_resources.grpc_messages.call
 
-    async def restart_first(*args):
+    async def restart_meanwhile(*args):
         monkeypatch.undo()
+        fake.pods = [A, kubelet.pod("ns", "c", main=plugin("nvidia1"))]
+        old_answer = answers_first and await real(*args)
         await asyncio.to_thread(fake.restart)
-        return await real(*args)
+        return old_answer or await real(*args)
 
     poll.client._client.close()
-    monkeypatch.setattr(pod_resources.grpc_messages, "call", restart_first)
+    monkeypatch.setattr(pod_resources.grpc_messages, "call", restart_meanwhile)
     assert (poll(), poll()) == (None, None)
 
 

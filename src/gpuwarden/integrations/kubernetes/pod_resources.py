@@ -56,21 +56,25 @@ class PodResourcesClient:
         status = None
         try:
             status = await self._files.run(self._path.stat)
-            self._follow_socket(status)
+            if _identity_of(status) != self.socket_identity:
+                self.close()
+                self.socket_identity = _identity_of(status)
             earlier = set(self._known)
             async with asyncio.timeout(TIMEOUT):
                 # grpclib cancels the calling task when the connection breaks. Early releases of
                 # Python 3.11 would take that for the end of this task.
                 listed = parse_reply(await asyncio.create_task(self._call()), self._known)
-            # A kubelet that has restarted since then would seem to have lost these pods.
+            # Pods are also missing if a new kubelet has answered, so see that it is still the same.
             if not earlier.issubset(self._known):
-                self._follow_socket(await self._files.run(self._path.stat))
-            return listed
+                status = await self._files.run(self._path.stat)
         except Exception as error:  # grpclib also raises AssertionError on a malformed reply
             self.close()
             if status is None and isinstance(error, OSError) and is_file_fault(error):
                 raise KubeletError(explain_file_fault(self._path, error)) from error
             raise KubeletError(self._explain(error)) from error
+        if _identity_of(status) != self.socket_identity:
+            raise KubeletError("the kubelet has just restarted")
+        return listed
 
     async def offers(self) -> dict[str, tuple[str, ...]]:
         """Return the device plugins' healthy ids by resource. Raises KubeletError."""
@@ -89,11 +93,6 @@ class PodResourcesClient:
         if self._channel:
             self._channel.close()
             self._channel = None
-
-    def _follow_socket(self, status: os.stat_result) -> None:
-        if (identity := (status.st_ino, status.st_ctime_ns)) != self.socket_identity:
-            self.close()
-            self.socket_identity = identity
 
     async def _call(self, name: str = _LIST, reply: Any = messages.Reply) -> Any:
         self._channel = self._channel or Channel(path=str(self._path))
@@ -127,6 +126,10 @@ class PodResourcesClient:
         if isinstance(error, GRPCError) and error.status is Status.RESOURCE_EXHAUSTED:
             return "other clients use up the kubelet's rate limit; find the one that polls most"
         return f"the kubelet's answer was malformed ({error!r}); see the kubelet's log"
+
+
+def _identity_of(socket: os.stat_result) -> tuple[int, int]:
+    return socket.st_ino, socket.st_ctime_ns
 
 
 def parse_reply(reply: Any, known: KnownPods) -> tuple[list[PodName], list[Assignment]]:
