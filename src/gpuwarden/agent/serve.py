@@ -15,7 +15,7 @@ from gpuwarden.agent.commands import Commands, Examine
 from gpuwarden.agent.control import ControlSocket
 from gpuwarden.agent.core import Agent, create_agent
 from gpuwarden.agent.settings import Settings, SettingsSource
-from gpuwarden.base import gc_tuning, systemd
+from gpuwarden.base import gc_tuning, malloc_tuning, systemd
 from gpuwarden.base.errors import InputError
 from gpuwarden.base.file_watch import FileWatch
 from gpuwarden.base.threads import SerialIO
@@ -32,6 +32,7 @@ _RELOAD_TIMEOUT = 30.0
 def serve(settings: Settings, source: SettingsSource, examine: Examine) -> None:
     """Run the agent. Raises InputError, but only before it has started."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
+    malloc_tuning.use_one_arena()
     with logs.written_in_a_thread(), asyncio.Runner() as runner:
         stop, loop, watch = asyncio.Event(), runner.get_loop(), FileWatch(lambda: source.paths)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT):

@@ -18,7 +18,7 @@ import msgspec
 import pynvml
 from msgspec.structs import replace
 
-from gpuwarden.base import gc_tuning
+from gpuwarden.base import gc_tuning, malloc_tuning
 from gpuwarden.driver import protocol
 from gpuwarden.driver.protocol import LENGTH, frame
 from gpuwarden.driver.worker.any_event import AnyEvent
@@ -187,6 +187,7 @@ if __name__ == "__main__":
     try:
         # The kernel's kill works even when every thread is stuck or stopped.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        malloc_tuning.use_one_arena()
         if os.getppid() == int(sys.argv[2]):
             Worker(int(sys.argv[1])).run()
     except Exception:
