@@ -126,10 +126,10 @@ class Gpu:
         """How many owners one of its devices can have."""
         return 1 if self.model.profiles else MAX_OWNERS
 
-    def size_of(self, device: Device) -> float:
-        """Return a device's part of the whole GPU."""
-        sizes = (e.compute_slices for e in self.model.profiles if e.name == device.profile)
-        return next(sizes) / self.model.compute_slices if device.profile else 1.0
+    def size_of(self, profile: str | None) -> float:
+        """Return the part of the whole GPU that a device of this profile is."""
+        sizes = (e.compute_slices for e in self.model.profiles if e.name == profile)
+        return next(sizes) / self.model.compute_slices if profile else 1.0
 
     def note(self, began: float, **changes: Any) -> None:
         self.states.add(replace(self.states.now, **changes), began)

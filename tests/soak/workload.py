@@ -128,7 +128,7 @@ class Workload:
         else:
             name = f"pod-{serial}"
             listed = kubelet.pod("soak", name, main=self._allocation(gpu, place, name, serial))
-        self._node.truth.holdings[name] = Holding(gpu, gpu.size_of(device), place, began)
+        self._node.truth.holdings[name] = Holding(gpu, gpu.size_of(device.profile), place, began)
         return self._load(gpu, place, Pod(name, _FIRST_PID + serial, listed), began)
 
     def _allocation(self, gpu: Gpu, place: Place, pod: str, serial: int) -> bytes:

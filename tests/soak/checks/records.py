@@ -67,7 +67,9 @@ class Records:
         # Most owners are too brief for those bounds to show a time that is off by a factor.
         # A pod's whole GPU has no size until the agent has read that MIG is off.
         for record in records if holding.place is not None or holding.gpu.is_slurms else ():
-            error = (record["gpu_seconds"] or 0) - holding.size * (record["end"] - record["start"])
+            # A pod that the kubelet still lists is also on the next slice with that UUID.
+            size = holding.gpu.size_of(record["gpu"]["profile"])
+            error = (record["gpu_seconds"] or 0) - size * (record["end"] - record["start"])
             self._tally.expect(_WHOLE, abs(error) <= 10 * _ROUNDING, holding, record)
 
     def _check_use(

@@ -100,7 +100,7 @@ def is_mean_of(activity: float, loads: list[Device], view: View) -> bool:
 
 
 def _ratio(gpu: Gpu, state: GpuState) -> float:
-    return sum(each.ratio * gpu.size_of(each) for each in state.devices.values())
+    return sum(each.ratio * gpu.size_of(each.profile) for each in state.devices.values())
 
 
 def _watts(gpu: Gpu, state: GpuState) -> float:
