@@ -611,6 +611,29 @@ def test_a_step_of_the_wall_clock_changes_no_duration(node, step):
     assert durations == pytest.approx((20, 20, 20), abs=1)
 
 
+@pytest.mark.parametrize(
+    ("step", "is_shown_later", "held"),
+    # Slurm's record of the last job ends before it starts, and so is of no use.
+    [(3600, True, [10]), (-3600, True, [10]), (3600, False, [6]), (-3600, False, [])],
+)
+def test_a_step_adds_no_time_while_no_gpu_can_be_read(node, step, is_shown_later, held):
+    node.start()
+    node.run(1)
+    node.submit(1)
+    for node.wall_step in (0, 0, 0, step, step, step):
+        node.pause(1)
+        node.poll()
+        node.publish_only()
+    if is_shown_later:
+        node.run(4)
+    node.complete(1)
+    node.poll()
+    node.publish_only()
+    node.run(4)
+    assert [each.gpu_seconds for each in node.records()] == pytest.approx(held, abs=1)
+    assert node.billed() == pytest.approx(sum(held), abs=1)
+
+
 @pytest.mark.parametrize("step", [-3600, 3600])
 def test_a_step_between_two_agents_does_not_move_the_start_of_a_job_that_none_saw(node, step):
     node.start()

@@ -102,14 +102,6 @@ class Holding:
         self._add_time(since, self.since, bills_from)
         self.since = since
 
-    def moment_of(self, wall: float, offset: float, earliest: float, latest: float) -> float:
-        """Convert a scheduler's time to the monotonic clock, where it is expected in that span.
-
-        If the wall clock has been set meanwhile, the scheduler's may or may not have been.
-        """
-        moments = wall - offset, wall - self.first_offset
-        return min(moments, key=lambda each: max(earliest - each, each - latest, 0))
-
     def billable_until(self, delay: float) -> float:
         """Leave out the last seconds of a running record, whose run may get an earlier end."""
         is_final = self.is_over or self.is_resumed or not self.record.run_id

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -66,6 +66,8 @@ class Ledger:
         self._xids: deque[tuple[XidEvent, float, float]] = deque(maxlen=_MAX_WAITING_XIDS)
         self._snapshot = Snapshot("")
         self._runs: dict[tuple[Subject, str], Run] = {}
+        # For each of them, the moment at which it was first listed, and the offset then.
+        self._first_listed: dict[tuple[Subject, str], tuple[float, float]] = {}
         # The sources whose owners could be relied on in the last snapshot.
         self._current: set[str] = set()
 
@@ -102,6 +104,8 @@ class Ledger:
             for name, scheduler in self._schedulers.items()
             for run in scheduler.runs()
         }
+        listed, current = self._first_listed, (now, self.offset)
+        self._first_listed = {key: listed.get(key, current) for key in self._runs}
         self._take_readings(snapshot.devices)
         earlier, self._owners = self._owners, {}
         shown: dict[Holding, Device] = {}
@@ -264,7 +268,12 @@ class Ledger:
         if run.start is not None:
             earliest = self._earliest_start(holding.subject, run.id, holding.record.gpu)
             latest = holding.until if run.may_start_late else holding.shown_at
-            start = holding.moment_of(run.start, self.offset, holding.since, latest)
+            listed_at, offset = self._first_listed[holding.subject, run.id]
+            offsets, seen = (
+                (self.offset, offset, holding.first_offset),
+                min(listed_at, holding.since),
+            )
+            start = _moment_of(run.start, offsets, seen, seen)
             since = min(max(start, earliest), latest)
             forgotten = self.ended.forgotten_until - self.offset
             holding.backdate(since, max(self.bills_from, forgotten))
@@ -293,7 +302,7 @@ class Ledger:
         run = self._runs.get((holding.subject, holding.record.run_id))
         key = holding.subject, place_of(holding.record.gpu)
         if run and run.end is not None:
-            end = holding.moment_of(run.end, self.offset, holding.until, missed_at)
+            end = _moment_of(run.end, (self.offset, holding.first_offset), holding.until, missed_at)
             # An end after the boot says nothing about when the node went down.
             if not (holding.is_from_earlier_boot and end > self.booted_at):
                 holding.extend(min(end, now), self.bills_from)
@@ -333,14 +342,18 @@ class Ledger:
             was_nameless = self.ended.last_end(subject, ("",), None) >= run.start
             if was_nameless or {(subject, run_id), (subject, "")} & counted:
                 continue
-            since = min(run.start - self.offset, now)
+            listed_at, offset = self._first_listed[subject, run_id]
+            start = _moment_of(run.start, (self.offset, offset), listed_at, listed_at)
+            end = _moment_of(run.end, (self.offset, offset), now, now)
+            since = min(start, now)
             for number, (gpu, weight) in enumerate(run.devices):
                 holding = self._new(
                     subject, _labels_of(subject[0], run.labels), gpu, run, since, number
                 )
                 holding.describe(run)
                 holding.weight, holding.missed_at, holding.is_over = weight, now, True
-                holding.extend(since + run.end - run.start, self.bills_from)
+                holding.has_own_start = True
+                holding.extend(since + end - start, self.bills_from)
 
     def _hand_out_xids(self, now: float) -> None:
         for _ in range(len(self._xids)):
@@ -369,6 +382,15 @@ class Ledger:
                 or present
             )
         return found
+
+
+def _moment_of(wall: float, offsets: Iterable[float], earliest: float, latest: float) -> float:
+    """Convert a scheduler's time with the offset that brings it nearest to the expected span.
+
+    If the wall clock has been set meanwhile, the scheduler's may or may not have been.
+    """
+    moments = (wall - each for each in offsets)
+    return min(moments, key=lambda each: max(earliest - each, each - latest, 0))
 
 
 def _owners_of(device: Device, last: _Owners | None) -> _Owners:
