@@ -55,8 +55,9 @@ class _HeldDevice(NamedTuple):
 
     @classmethod
     def of(cls, device: Device) -> "_HeldDevice":
-        pods = {owner.title for owner in device.owners if owner.source == KUBELET}
-        return cls(device.key, device.gpu.index, len(pods) > 1)
+        owners = [each for each in device.owners if each.source == KUBELET]
+        is_shared = len(owners) > 1 and any(each.title != owners[0].title for each in owners[1:])
+        return cls(device.key, device.gpu.index, is_shared)
 
 
 @dataclass(eq=False)
