@@ -269,11 +269,8 @@ class Ledger:
             earliest = self._earliest_start(holding.subject, run.id, holding.record.gpu)
             latest = holding.until if run.may_start_late else holding.shown_at
             listed_at, offset = self._first_listed[holding.subject, run.id]
-            offsets, seen = (
-                (self.offset, offset, holding.first_offset),
-                min(listed_at, holding.since),
-            )
-            start = _moment_of(run.start, offsets, seen, seen)
+            seen = min(listed_at, holding.since)
+            start = _moment_of(run.start, (self.offset, offset, holding.first_offset), seen, seen)
             since = min(max(start, earliest), latest)
             forgotten = self.ended.forgotten_until - self.offset
             holding.backdate(since, max(self.bills_from, forgotten))
