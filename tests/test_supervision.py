@@ -29,8 +29,7 @@ def test_without_a_library_it_stays_up_and_says_why_once(serve, tmp_path):
     assert scrape.devices() == set()
     assert (agent.status("/health"), agent.status("/ready")) == (200, 503)
     assert b"install the NVIDIA driver" in agent.get("/ready")[2]
-    workers = set()
-    wait_for(lambda: workers.update(agent.children()) or len(workers) > 2)
+    agent.wait_for_children_to_end(3)
     assert agent.log.count("libnvidia-ml.so.1") == 1
 
 
@@ -84,9 +83,9 @@ def test_a_gpu_that_stays_lost_never_costs_the_others_their_worker(serve, machin
     machine.fault("0", "lost")
     agent = serve()
     agent.until(lambda scrape: scrape.up(0) == 0)
-    seen = set()
-    wait_for(lambda: seen.update(agent.children()) or len(seen) > 2)  # the worker and two probes
-    assert agent.scrape().value(RESTARTS) == 0
+    worker = agent.children()[0]
+    agent.wait_for_children_to_end(2)  # the probes
+    assert (agent.children()[0], agent.scrape().value(RESTARTS)) == (worker, 0)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])

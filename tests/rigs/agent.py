@@ -131,6 +131,17 @@ class Agent:
         pid = self.process.pid
         return [int(each) for each in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
 
+    def wait_for_children_to_end(self, count):
+        """Return once that many more children have ended, however briefly they lived."""
+
+        # Polling the list of children would miss most. Each adds to this total when it is reaped.
+        def page_faults():
+            return Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()[8]
+
+        for _ in range(count):
+            before = page_faults()
+            wait_for(lambda before=before: page_faults() != before, lambda: self.log)
+
     def stop(self):
         self.process.terminate()
         try:
