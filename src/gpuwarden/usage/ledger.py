@@ -2,29 +2,26 @@
 
 import hashlib
 import math
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuwarden.model.health import XidEvent
 from gpuwarden.model.owners import HOST, Labels, Owner, subject_of
 from gpuwarden.model.snapshot import Device, DeviceKey, Snapshot
 from gpuwarden.model.usage import Run, Scheduler, UsageRecord, UsedGpu, fraction_of, used_gpu
 from gpuwarden.usage.ended_runs import EndedRuns, Ending
 from gpuwarden.usage.holding import Amounts, Holding, Place, Subject, as_one, place_of, subject_in
+from gpuwarden.usage.listed_runs import ListedRuns, RunKey, moment_of
 from gpuwarden.usage.meter import Reading, Window
+from gpuwarden.usage.waiting_xids import XID_DELAY, WaitingXids
 
 # How long a record stays open for an owner that is no longer shown: while some allocation matches
 # no device, while another owner has the device, and while the source is down.
 UNRESOLVED_WAIT, DISPLACED_WAIT, SOURCE_WAIT = 30.0, 120.0, 7 * 86_400.0
-# An XID is fetched up to this long after it occurred.
-_XID_DELAY = 1.0
 _LAST_READING_WAIT = 6.0
 # A smaller difference between the clocks comes from reading one after the other.
 _SMALLEST_STEP = 0.5
-_MAX_WAITING_XIDS = 1000
 
 
 class _Owners(Struct, frozen=True, gc=False):
@@ -57,17 +54,15 @@ class Ledger:
         # No record begins before this, since the node was down.
         self.booted_at = -math.inf
         self.ended = EndedRuns()
+        self.xids = WaitingXids(UNRESOLVED_WAIT)
         self._schedulers = {each.name: each for each in schedulers}
         self._read_soon = read_soon
         self._latest: dict[tuple[Subject, Place], Holding] = {}
         self._readings: dict[DeviceKey, tuple[Reading, Window | None]] = {}
         self._owners: dict[DeviceKey, _Owners] = {}
         self._allocated_at: dict[DeviceKey, float] = {}
-        self._xids: deque[tuple[XidEvent, float, float]] = deque(maxlen=_MAX_WAITING_XIDS)
         self._snapshot = Snapshot("")
-        self._runs: dict[tuple[Subject, str], Run] = {}
-        # For each of them, the moment at which it was first listed, and the offset then.
-        self._first_listed: dict[tuple[Subject, str], tuple[float, float]] = {}
+        self._runs = ListedRuns()
         # The sources whose owners could be relied on in the last snapshot.
         self._current: set[str] = set()
 
@@ -92,20 +87,10 @@ class Ledger:
         """Take note of a new owner, which is shown only with the device's next reading."""
         self._allocated_at[key] = now
 
-    def note_xid(self, event: XidEvent, moment: float, now: float) -> None:
-        """Take an XID, which may be from the kernel log of the time before the agent started."""
-        self._xids.append((event, moment, now))
-
     def take(self, snapshot: Snapshot, now: float) -> None:
         was_current, self._snapshot = self._current, snapshot
         self._current = {name for name in (*snapshot.unresolved, HOST) if self._is_current(name)}
-        self._runs = {
-            ((name, subject_of(run.labels)), run.id): run
-            for name, scheduler in self._schedulers.items()
-            for run in scheduler.runs()
-        }
-        listed, current = self._first_listed, (now, self.offset)
-        self._first_listed = {key: listed.get(key, current) for key in self._runs}
+        self._runs.update(self._schedulers.values(), now, self.offset)
         self._take_readings(snapshot.devices)
         earlier, self._owners = self._owners, {}
         shown: dict[Holding, Device] = {}
@@ -118,7 +103,7 @@ class Ledger:
         for holding in self.open:
             if holding not in shown:
                 self._miss(holding, now, is_seen=holding.subject[0] in was_current & self._current)
-        self._hand_out_xids(now)
+        self.xids.hand_out(self.open, now)
         for holding, device in shown.items():
             if device.issues:
                 holding.note_issues(device.issues, self.offset)
@@ -126,13 +111,13 @@ class Ledger:
 
     def close_due(self, now: float, *, at_once: bool = False) -> list[Holding]:
         """Return the holdings that are over and fully counted, and forget them."""
-        self._hand_out_xids(now)
+        self.xids.hand_out(self.open, now)
         closed = []
         for holding in self.open:
             if (missed_at := holding.missed_at) is None:
                 continue
             self._review(holding, missed_at, now)
-            wait = _LAST_READING_WAIT if holding.reading else _XID_DELAY
+            wait = _LAST_READING_WAIT if holding.reading else XID_DELAY
             if holding.is_over and (at_once or now >= missed_at + wait):
                 closed.append(holding)
         if closed:
@@ -179,7 +164,8 @@ class Ledger:
             holding = self._latest.get((subject, place))
             if holding and run_id and holding.record.run_id not in ("", run_id):
                 holding = None
-            run = self._runs.get((subject, run_id or (holding.record.run_id if holding else "")))
+            known_id = run_id or (holding.record.run_id if holding else "")
+            run = self._runs.by_key.get((subject, known_id))
             # Its scheduler says that it has ended, and it has its record.
             if (
                 run
@@ -220,7 +206,7 @@ class Ledger:
             noticed = allocated_at if allocated_at > window.first.began else now
             # The source looks once in a period, so the owner came half of one earlier, on average.
             since = noticed - scheduler.period / 2
-        run = self._runs.get((subject, owner.run_id))
+        run = self._runs.by_key.get((subject, owner.run_id))
         holding = self._new(
             subject, _labels_of(owner.source, owner.labels), used_gpu(device), run, since
         )
@@ -268,9 +254,9 @@ class Ledger:
         if run.start is not None:
             earliest = self._earliest_start(holding.subject, run.id, holding.record.gpu)
             latest = holding.until if run.may_start_late else holding.shown_at
-            listed_at, offset = self._first_listed[holding.subject, run.id]
+            listed_at, offset = self._runs.first_listed[holding.subject, run.id]
             seen = min(listed_at, holding.since)
-            start = _moment_of(run.start, (self.offset, offset, holding.first_offset), seen, seen)
+            start = moment_of(run.start, (self.offset, offset, holding.first_offset), seen, seen)
             since = min(max(start, earliest), latest)
             forgotten = self.ended.forgotten_until - self.offset
             holding.backdate(since, max(self.bills_from, forgotten))
@@ -296,10 +282,10 @@ class Ledger:
         if holding.is_over:
             return
         source, waited = holding.subject[0], now - missed_at
-        run = self._runs.get((holding.subject, holding.record.run_id))
+        run = self._runs.by_key.get((holding.subject, holding.record.run_id))
         key = holding.subject, place_of(holding.record.gpu)
         if run and run.end is not None:
-            end = _moment_of(run.end, (self.offset, holding.first_offset), holding.until, missed_at)
+            end = moment_of(run.end, (self.offset, holding.first_offset), holding.until, missed_at)
             # An end after the boot says nothing about when the node went down.
             if not (holding.is_from_earlier_boot and end > self.booted_at):
                 holding.extend(min(end, now), self.bills_from)
@@ -327,8 +313,8 @@ class Ledger:
 
     def _add_unseen_runs(self, now: float) -> None:
         """Make the records of runs that began and ended without being in any snapshot."""
-        counted: set[tuple[Subject, str]] | None = None
-        for (subject, run_id), run in self._runs.items():
+        counted: set[RunKey] | None = None
+        for (subject, run_id), run in self._runs.by_key.items():
             if not run.devices or run.start is None or run.end is None:
                 continue
             if self.ended.may_have(subject, run_id, run.end):
@@ -339,9 +325,9 @@ class Ledger:
             was_nameless = self.ended.last_end(subject, ("",), None) >= run.start
             if was_nameless or {(subject, run_id), (subject, "")} & counted:
                 continue
-            listed_at, offset = self._first_listed[subject, run_id]
-            start = _moment_of(run.start, (self.offset, offset), listed_at, listed_at)
-            end = _moment_of(run.end, (self.offset, offset), now, now)
+            listed_at, offset = self._runs.first_listed[subject, run_id]
+            start = moment_of(run.start, (self.offset, offset), listed_at, listed_at)
+            end = moment_of(run.end, (self.offset, offset), now, now)
             since = min(start, now)
             for number, (gpu, weight) in enumerate(run.devices):
                 holding = self._new(
@@ -351,43 +337,6 @@ class Ledger:
                 holding.weight, holding.missed_at, holding.is_over = weight, now, True
                 holding.has_own_start = True
                 holding.extend(since + end - start, self.bills_from)
-
-    def _hand_out_xids(self, now: float) -> None:
-        for _ in range(len(self._xids)):
-            event, moment, noted_at = waiting = self._xids.popleft()
-            found = self._hit_by(event, moment)
-            for holding in found:
-                holding.note_xid(event, is_shared=len(found) > 1 or holding.is_shared)
-            if not found and now < noted_at + UNRESOLVED_WAIT:  # its owner may not be shown yet
-                self._xids.append(waiting)
-
-    def _hit_by(self, event: XidEvent, moment: float) -> list[Holding]:
-        """Return who held the device, or any slice of the GPU, when an XID occurred."""
-        by_device: dict[tuple[str, int | None], list[Holding]] = {}
-        for each in self.open:
-            gpu = each.record.gpu
-            is_here = event.instance_id is None or gpu.instance_id in (None, event.instance_id)
-            if gpu.uuid and gpu.uuid == event.gpu_uuid and is_here and each.since <= moment:
-                by_device.setdefault((each.subject[0], gpu.instance_id), []).append(each)
-        found: list[Holding] = []
-        for holdings in by_device.values():
-            present = [each for each in holdings if each.missed_at is None]
-            # A job that crashes is gone at once, and may have a successor before its XID is known.
-            found += (
-                [each for each in present if each.shown_at < moment]
-                or [e for e in holdings if e.missed_at and moment <= e.until + 1.5 * _XID_DELAY]
-                or present
-            )
-        return found
-
-
-def _moment_of(wall: float, offsets: Iterable[float], earliest: float, latest: float) -> float:
-    """Convert a scheduler's time with the offset that brings it nearest to the expected span.
-
-    If the wall clock has been set meanwhile, the scheduler's may or may not have been.
-    """
-    moments = (wall - each for each in offsets)
-    return min(moments, key=lambda each: max(earliest - each, each - latest, 0))
 
 
 def _owners_of(device: Device, last: _Owners | None) -> _Owners:

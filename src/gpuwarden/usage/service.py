@@ -138,7 +138,7 @@ class UsageService(Output):
     def report_xid(self, event: XidEvent) -> None:
         if self._ledger:
             now = self._clock()
-            self._ledger.note_xid(event, now - max(self._host.wall() - event.at, 0), now)
+            self._ledger.xids.add(event, now - max(self._host.wall() - event.at, 0), now)
 
     def statuses(self) -> Sequence[SourceStatus]:
         problem = self.store.problem if self._is_in_use or not self._ledger else ""
