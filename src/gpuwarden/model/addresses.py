@@ -26,9 +26,12 @@ class Address(Struct, frozen=True):
     size: int | None = None
 
     @property
+    def is_mig_uuid(self) -> bool:
+        return self.uuid is not None and self.uuid.startswith("MIG-")
+
+    @property
     def is_whole_gpu(self) -> bool:
-        is_mig_uuid = self.uuid is not None and self.uuid.startswith("MIG-")
-        return not is_mig_uuid and self.instance_id is None and self.profile_id is None
+        return not self.is_mig_uuid and self.instance_id is None and self.profile_id is None
 
 
 def parse_device_name(text: str) -> Address | None:

@@ -48,7 +48,7 @@ class Inventory:
         return self._slices[gpu.uuid] if all_seen else None
 
     def find(self, address: Address) -> Device | Unmatched:
-        if address.uuid and address.uuid.startswith("MIG-"):
+        if address.is_mig_uuid:
             return self.live(address.uuid) or self.not_found()
         gpus = self.gpus_at(address)
         if len(gpus) > 1:
@@ -103,7 +103,7 @@ def explain_address(subject: str, address: Address | None, inventory: Inventory)
     yield f"{subject} means {_spelled(address)}"
     if isinstance(found := inventory.find(address), Device):
         yield f"that is {found.title}"
-    elif address.uuid and address.uuid.startswith("MIG-"):
+    elif address.is_mig_uuid:
         yield "no slice here has that UUID"
     elif not (gpus := inventory.gpus_at(address)):
         known = ", ".join(f"GPU {gpu.index} (minor {gpu.minor})" for gpu in inventory.gpus)
