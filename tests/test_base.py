@@ -90,6 +90,13 @@ def test_other_bytes_are_refused_with_the_cause(tmp_path, data):
         read_text(tmp_path / "file")
 
 
+@pytest.mark.parametrize("count", [1, 2, 4096])
+def test_a_nul_byte_is_refused_with_its_line(tmp_path, count):
+    (tmp_path / "file").write_bytes(b"interval: 5s\r\nnode-name: a" + b"\0" * count + b"\r\n")
+    with pytest.raises(InputError, match=r"\(line 2 has a NUL byte\)"):
+        read_text(tmp_path / "file")
+
+
 def test_pythons_private_parser_of_patterns_still_gives_what_we_read():
     every_kind = r"^a[^b].[c-d](e|fg)\1(?=h)(?!i)(?>j)k*l??m++"
     assert max_steps(re.compile(every_kind), 10) < math.inf

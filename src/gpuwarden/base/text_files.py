@@ -44,8 +44,11 @@ def read_text(path: Path | None) -> str:
     text = str(min(fits, key=lambda each: ("\0" in str(each), _RANKS[each.encoding]), default=""))
     # Every format has some ASCII in its syntax. Other bytes that are read as UTF-16 give none.
     if "\0" in text or not (fits and min(text, default="").isascii()):
+        before, nul, _ = data.partition(b"\0")
+        line = before.count(b"\n") + 1
+        cause = f" (line {line} has a NUL byte)" if nul else ""
         raise InputError(
-            f"{origin} is not a text file in UTF-8, UTF-16, UTF-32 or Windows-1252; "
+            f"{origin} is not a text file in UTF-8, UTF-16, UTF-32 or Windows-1252{cause}; "
             "save it as plain UTF-8 text"
         )
     return text
