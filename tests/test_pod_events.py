@@ -95,6 +95,20 @@ def test_an_xid_and_an_issue_are_told_to_their_own_pods(rig):
     assert issue["message"].startswith("GPU 1 on node had the health issue row_remap_failed")
 
 
+def test_an_xid_blames_one_program_only_if_no_other_pod_shares_the_gpu(rig):
+    async def scenario():
+        rig.fault("all", "xid=31")
+        return await rig.written()
+
+    first, second = (rig.node.gpu(index)["uuid"] for index in (0, 1))
+    rig.node.give("a", one=plugin(f"{first}::0"), two=plugin(f"{first}::1"))
+    rig.add("b", {"uuid": f"{second}::0"})
+    rig.add("c", {"uuid": f"{second}::1"})
+    events = rig.play(scenario)
+    is_shared = {e["involvedObject"]["name"]: "shared the GPU" in e["message"] for e in events}
+    assert is_shared == {"a": False, "b": True, "c": True}
+
+
 def test_an_xid_that_is_also_an_issue_is_told_once(rig):
     async def scenario():
         rig.fault("1", "xid=62")
