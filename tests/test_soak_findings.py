@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from rigs.health import clear, issues, log_xid, restart, xids
+from rigs.health import clear, issues, log_xid, look, restart, xids
 from rigs.node import finish
 
 
@@ -129,3 +129,25 @@ def test_a_reset_ends_the_wait_for_an_event_that_a_clearing_began(node):
     node.machine.fault("0", "unlogged-xid=62")
     scrape = node.cycle(seconds=8)
     assert (xids(scrape), issues(scrape)) == ({62: 2}, [("xid_62", "reset")])
+
+
+@pytest.mark.parametrize("outage", [60, 600])
+def test_the_lines_of_a_log_that_was_unreadable_are_no_new_xids(node, monkeypatch, outage):
+    monkeypatch.setattr(time, "time", lambda: 1_700_000_000 + node.now)
+    monkeypatch.setattr(time, "clock_gettime", lambda _: node.now)
+    node.machine.create("h100")
+    hidden = node.kernel_log.rename(node.kernel_log.with_name("hidden"))
+    node.kernel_log, path = hidden, node.kernel_log
+    node.start()
+    node.cycle()
+    for _ in range(2):
+        node.machine.fault("0", "xid=13")
+        log_xid(node, 0, 13, seconds=round(node.now))
+        node.cycle()
+        node.cycle(seconds=outage / 2)
+    log_xid(node, 0, 31, seconds=round(node.now))
+    node.kernel_log = hidden.rename(path)
+    (node.host_root / "proc/uptime").write_text(f"{node.now:.2f} 0\n")
+    assert xids(look(node)) == {13: 2, 31: 1}
+    log_xid(node, 0, 13)
+    assert xids(look(node)) == {13: 3, 31: 1}

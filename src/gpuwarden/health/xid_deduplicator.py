@@ -13,6 +13,9 @@ NVML = "nvml"
 _MAX_LAG = 120.0
 _USUAL_LAG = 2.0
 
+# A GPU's UUID, an instance id and a code.
+_Kind = tuple[str, int | None, int]
+
 
 @dataclass
 class _Lead:
@@ -33,8 +36,10 @@ class XidDeduplicator:
     """Counts an XID once, although NVML and the kernel log both report most of them."""
 
     def __init__(self) -> None:
-        # By UUID, instance id and code, the oldest first. A repair begins a new one.
-        self._leads: dict[tuple[str, int | None, int], list[_Lead]] = {}
+        # The oldest first. A repair begins a new one.
+        self._leads: dict[_Kind, list[_Lead]] = {}
+        # NVML's leads that ran out. Their lines still come if the log could not be read meanwhile.
+        self._overdue: dict[_Kind, _Lead] = {}
 
     def shorten_window(self, gpu_uuid: str, now: float, *, awaits_nvml: bool) -> None:
         """After a repair, treat only a copy that is already on its way as a duplicate.
@@ -56,18 +61,26 @@ class XidDeduplicator:
                     lead.close_soon(now)
             # A copy that came in time may still be unread, as after a freeze of the agent.
             if all(now > each.until + _MAX_LAG for each in leads):
-                del self._leads[key]
+                self._note_overdue(key, self._leads.pop(key))
 
     def new_among(self, xid: Xid, source: str, now: float) -> int:
         """Return how many of these XIDs the other source has not reported already."""
         key, new = (xid.gpu_uuid, xid.instance_id, xid.code), xid.count
-        leads = [each for each in self._leads.get(key, ()) if xid.at <= each.until]
-        for lead in (each for each in leads if each.source != source):
-            copies = min(new, lead.times)
-            lead.times, new = lead.times - copies, new - copies
+        leads = self._leads.get(key, [])
+        self._note_overdue(key, [each for each in leads if xid.at > each.until])
+        leads = [each for each in leads if xid.at <= each.until]
+        for lead in filter(None, (self._overdue.get(key), *leads)):
+            if lead.source != source and xid.at <= lead.until:
+                copies = min(new, lead.times)
+                lead.times, new = lead.times - copies, new - copies
         self._leads[key] = leads = [each for each in leads if each.times]
         if new:
             # Any lead of the other source is used up by now.
             earlier = leads.pop().times if leads and leads[-1].repaired_at == math.inf else 0
             leads.append(_Lead(source, earlier + new, now + _MAX_LAG))
         return new
+
+    def _note_overdue(self, key: _Kind, leads: list[_Lead]) -> None:
+        for lead in (each for each in leads if each.source == NVML):
+            kept = self._overdue.setdefault(key, _Lead(NVML, 0, lead.until))
+            kept.times, kept.until = kept.times + lead.times, max(kept.until, lead.until)
