@@ -104,6 +104,7 @@ class SlurmResolver(Resolver):
             fractions = set(map(fraction_of, devices))
             for entry in others:
                 models.add("")
+                profiles.add("")
                 fractions.add(1.0 if entry.address and entry.address.is_whole_gpu else None)
             gpu = UsedGpu(index=None, uuid="", model=_only(models, ""), profile=_only(profiles, ""))
             if amount.name != "gpu" or rest or not 0 < count <= MAX_DEVICES:
