@@ -13,6 +13,7 @@ from gpuwarden.model.sample import GpuReport, Readings, Sample, SliceReport
 from gpuwarden.sim.dcgm import Library
 from rigs.dcgm import EMBEDDED, SHARED, DcgmNode
 from rigs.health import issues
+from rigs.scheduled import dra, owners
 
 ACTIVITY, POWER = "DCGM_FI_PROF_GR_ENGINE_ACTIVE", "DCGM_FI_DEV_POWER_USAGE"
 LAST_XID = "DCGM_FI_DEV_XID_ERRORS"
@@ -245,6 +246,31 @@ def test_the_owners_are_confirmed_as_of_a_sample_that_is_newer_than_nvmls(dcgm):
     dcgm.node.now += 1
     dcgm.poll()
     assert dcgm.node.agent.observe().read_until == dcgm.node.now
+
+
+def test_a_slow_kubelet_gives_no_pod_the_activity_of_its_successor(scheduled, monkeypatch):
+    node, dcgm = scheduled, DcgmNode(scheduled, monkeypatch)
+    dcgm.create("a100")
+    node.machine.set_mig("0", True)
+    gi = node.add_slice(0, "3g.20gb", 0, load=0.2)
+    node.give("old", dra("claim", f"gpu-{node.gpu(0)['minor']}-mig-3g20gb-9-0"))
+    dcgm.start(alone=False)
+    node.poll()
+    dcgm.run(3)
+    node.poll()
+    scrape = node.publish()
+    assert (owners(scrape), scrape.activity(gi=gi)) == ([("old", "0", str(gi))], 0.2)
+
+    # Neither NVML nor the kubelet answers, and DCGM cannot tell the next slice from this one.
+    node.machine.load("0:0", 0.9)
+    for _ in range(4):
+        node.now += 0.5
+        dcgm.poll()
+    node.seen = node.agent.observe()
+    scrape = node.publish()
+    assert (owners(scrape), scrape.activity(gi=gi)) == ([("old", "0", str(gi))], None)
+    node.poll()
+    assert node.publish().activity(gi=gi) == 0.9, "it was the same pod after all"
 
 
 def test_a_device_that_the_engine_never_lists_does_not_warm_for_ever(dcgm):

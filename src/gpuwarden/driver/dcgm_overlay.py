@@ -99,7 +99,11 @@ class DcgmOverlay:
             history.measured_seconds += measured
             total = round(history.busy_seconds, 6)
         return replace(
-            device, readings=readings, busy_seconds=total, measured_seconds=history.measured_seconds
+            device,
+            readings=readings,
+            busy_seconds=total,
+            measured_seconds=history.measured_seconds,
+            profiled_at=dcgm.window_start + self._interval if dcgm.values else 0.0,
         )
 
     def _accepted(self, device: Device, history: _DeviceHistory) -> Readings:

@@ -26,7 +26,7 @@ class Device(Struct, frozen=True, gc=False):
 
     1. `GpuTable.devices` sets the hardware: `gpu` to `read_at`, and `problem` to `is_passed_on`.
     2. `HealthTracker.with_health` sets `healthy` to `is_fenced_by_repair`, and adds the last XID.
-    3. `DcgmSource.profile` adds to `readings` and `busy_seconds`, on GPUs without GPM.
+    3. `DcgmSource.profile` sets `profiled_at`, and adds to `readings` and `busy_seconds`.
     4. `OwnerService.resolve` sets `owners` to `node_name`, `doubted_by` and `host_owners`.
 
     Until its stage has run, a field has its default, which means unknown.
@@ -77,6 +77,8 @@ class Device(Struct, frozen=True, gc=False):
     # Use outside any pod or job, by user and container. Under a scheduler, the same processes are
     # also in `owners`, as one owner with the source process.
     host_owners: tuple[Owner, ...] = ()
+    # When DCGM sampled a slice's profiled values, which can be after `read_until`.
+    profiled_at: float = 0.0
 
     @property
     def shown_owners(self) -> tuple[Owner, ...]:

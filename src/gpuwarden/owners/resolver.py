@@ -43,7 +43,7 @@ class DeviceOwners(Struct, frozen=True, gc=False):
 
     owners: Sequence[Owner]
     state: AllocationState
-    # When the last of the owners got the device.
+    # When the last of the owners got the device. Infinity if it may have changed hands since.
     since: float = -math.inf
     # By PID, the processes that the source knows. Those without an allocation here have labels.
     processes: Mapping[int, Labels | None] = {}

@@ -3,7 +3,7 @@
 A ResourceClaim with admin access only looks at its device, so it is not an owner.
 
 On a slice of DRA or HAMi an assignment must also be listed after the reading ended, because NVML
-cannot tell a slice from one re-created in its place.
+cannot tell a slice from one re-created in its place. DCGM's values wait for such a listing too.
 """
 
 import math
@@ -115,6 +115,8 @@ class KubeletResolver(Resolver):
         self._holding: dict[DeviceKey, set[PodName]] = defaultdict(set)
         self._described: dict[DeviceKey, _Described] = {}
         self._described_last = last._described if last else {}
+        # The slices whose profiled values are newer than the listing, and may be a successor's.
+        self._profiled_later: set[DeviceKey] = set()
         self._pods_in_doubt: set[PodName] = set()
         self._pods_with_dra: set[PodName] = set()
         pods = {pod.name: pod for pod in state.pods}
@@ -159,7 +161,8 @@ class KubeletResolver(Resolver):
         if own and len(owners) > 1:
             owners = [with_use(each, own.get(each.labels), device.readings) for each in owners]
         name = self._pod_name(device) if self._is_named_after_pods else ""
-        return DeviceOwners(owners, self._state_of(device, known), described.since, known, name)
+        since = math.inf if device.key in self._profiled_later else described.since
+        return DeviceOwners(owners, self._state_of(device, known), since, known, name)
 
     def explain(self, allocation: Hashable) -> Iterator[str]:
         if isinstance(allocation, hami.InitDevice):
@@ -222,6 +225,8 @@ class KubeletResolver(Resolver):
             if not proven:
                 slow = self._up and not is_new
                 self.unresolved[named] = _SLOW_KUBELET if slow else Unresolved.UNCONFIRMED
+            elif device.profiled_at > self._listing.asked:
+                self._profiled_later.add(device.key)
         key = device.key
         if proven:
             self._proven[key].append(held)
