@@ -94,7 +94,7 @@ def test_the_pod_watch_survives_expiry_rotation_and_missing_rights(api, monkeypa
             api.list("/api/v1/pods", pod("after-rotation"))
             api.issue_token("second")
             api.events.put_nowait(None)
-            await until(lambda: watch.items.keys() == {"after-rotation"})
+            await until(lambda: watch.items.keys() == {"after-rotation"} and watch.status().up)
 
             api.forbidden = True
             api.events.put_nowait(None)
