@@ -386,7 +386,7 @@ def test_a_job_that_no_agent_saw_is_not_put_on_the_only_gpu_that_is_read(node):
     node.complete(1)
     node.run(4)
     (record,) = node.records()
-    assert (record.gpu.index, record.gpu.model, record.gpu_seconds) == (None, "", 3)
+    assert (record.gpu.index, record.gpu.model, record.gpu_seconds) == (None, "", None)
 
 
 def test_a_job_that_no_agent_saw_does_not_get_the_profile_of_the_only_slice_that_is_read(node):
@@ -402,12 +402,12 @@ def test_a_job_that_no_agent_saw_does_not_get_the_profile_of_the_only_slice_that
     assert (record.gpu.profile, record.gpu_seconds) == ("", None)
 
 
-def test_a_job_on_a_gpu_outside_the_devices_is_billed_without_its_gpu(node):
+def test_a_job_on_a_gpu_outside_the_devices_is_not_billed(node):
     node.start(slurm="on", devices="g:1")
     node.run(1)
     job(node, 1, 10)
     node.run(4)
-    assert ([each.gpu.uuid for each in node.records()], node.billed()) == ([""], 10)
+    assert ([each.gpu_seconds for each in node.records()], node.billed()) == ([None], 0)
 
 
 def test_a_short_job_is_found_after_the_agent_has_stood_still(node):

@@ -7,7 +7,7 @@ from gpuwarden.integrations.slurm.autodetect import SeenGpu, UnknownOrderError, 
 from gpuwarden.integrations.slurm.state import Detection, Grant, GresEntry, GresOrder, Job
 from gpuwarden.model.owners import Unresolved
 from gpuwarden.model.snapshot import Device, DeviceKey
-from gpuwarden.owners.inventory import Inventory, Unmatched
+from gpuwarden.owners.inventory import IGNORED, Inventory, Unmatched
 
 _REMEDY = "give --gres-map"
 
@@ -64,6 +64,10 @@ class GresMap:
     def unmatched_of_type(self, kind: str) -> list[GresEntry]:
         """List the further entries of that type, whose devices are unknown or not watched."""
         return [entry for entry, each in self._of_type(kind) if not isinstance(each, Device)]
+
+    def has_unwatched(self, kind: str) -> bool:
+        """Whether --devices leaves out a device of that type."""
+        return any(each is IGNORED for _, each in self._of_type(kind))
 
     def has(self, device: Device) -> bool:
         return device.key in self._keys

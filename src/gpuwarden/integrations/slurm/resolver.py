@@ -106,6 +106,8 @@ class SlurmResolver(Resolver):
                 models.add("")
                 profiles.add("")
                 fractions.add(1.0 if entry.address and entry.address.is_whole_gpu else None)
+            if gres.has_unwatched(amount.type):  # the job may be another agent's to bill
+                fractions.add(None)
             gpu = UsedGpu(index=None, uuid="", model=_only(models, ""), profile=_only(profiles, ""))
             if amount.name != "gpu" or rest or not 0 < count <= MAX_DEVICES:
                 found.append((gpu, None))
