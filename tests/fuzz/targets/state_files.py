@@ -135,7 +135,9 @@ async def _no_doubts(_: object) -> list[str]:
 
 programs.run_to_the_end = _run_no_hook
 Journal.save = _nothing
-_FREE_GPU = SimpleNamespace(problem="", up=True, slice=None, owners=(), allocated=False)
+_FREE_GPU = SimpleNamespace(
+    problem="", up=True, slice=None, owners=(), allocated=False, figures=None
+)
 
 
 class _Drain:
@@ -195,6 +197,8 @@ _REPAIR = msgspec.json.decode(stored("repair-1.json"))
 _GPU = _REPAIR["repair"]["gpus"][0]
 _SAVED = {_GPU["uuid"]: {"gpu": _GPU, "setup": _REPAIR["repair"]["setups"][_GPU["uuid"]]}}
 _UNRESTORED = _REPAIR | {"repair": None, "stranded": _SAVED, "fences": ["drain"]}
+# With no layout to put back, the recovery gets as far as verifying the GPU.
+_RESTORED = _REPAIR | {"repair": _REPAIR["repair"] | {"setups": {}, "had_fabric": [_GPU["uuid"]]}}
 _GPUS = [*(report.gpu for report in _SAMPLE.reports[:2]), _GPU | {"index": 2, "uuid": "GPU-2"}]
 PARSERS = [
     Parser(health, [stored("health-1.json"), stored("health-1-node.json")], 16 * MIB),
@@ -207,6 +211,7 @@ PARSERS = [
             stored("repair-1.json"),
             stored("repair-1-procedure.json"),
             msgspec.json.encode(_UNRESTORED),
+            msgspec.json.encode(_RESTORED),
         ],
         16 * MIB,
     ),
