@@ -67,6 +67,7 @@ class History:
     attempts: int = 0
     # Of its last repair.
     reset_at: float = -math.inf
+    reset_heard_at: float = -math.inf
     repair_began_at: float = -math.inf
     # When its stage 4 was written to the journal.
     release_at: float = -math.inf
@@ -204,14 +205,17 @@ class Truth:
 
     def reset_is_heard(self, card):
         """Until nvidia-smi has exited, nobody can tell whether an XID came before the reset."""
+        self.of[card.index].reset_heard_at = self._world.now
         for fault in self.faults:
             fault.is_over |= fault.card is card and fault.reason in ("xid_48", "xid_95")
         if self._world.options.verifies:
             self.of[card.index].unverified_since = self._world.now
 
     def reset_has_succeeded(self, card):
+        """A later XID stays, even if a `health clear` that ran meanwhile may have ended it."""
+        heard_at = self.of[card.index].reset_heard_at
         own = (each for each in self.faults if each.card is card and each.action == RESET)
-        self.end([each for each in own if each.is_over])
+        self.end([each for each in own if each.is_over and each.began_at <= heard_at])
 
     def verified(self, card, mood):
         if mood == "passes":
