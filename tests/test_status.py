@@ -7,6 +7,7 @@ import signal
 import socket
 import stat
 import subprocess
+import time
 import unicodedata
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from gpuwarden.base.sockets import short_address
 from gpuwarden.model import status as model
 from gpuwarden.model.processes import ProcessStatus
 from gpuwarden.model.status_words import age
-from rigs.agent import COMMAND, Agent, environment, run, wait_for
+from rigs.agent import COMMAND, TIMEOUT, Agent, environment, run, wait_for
 from rigs.fork_server import NEW_INTERPRETER
 from rigs.scheduled import plugin
 from rigs.terminal import Terminal
@@ -134,6 +135,16 @@ def test_it_shows_the_health_states_of_an_agent_running_or_stopped(repair_node):
     done = repair_node.run("status")
     assert re.search(r"GPU 0 .* unhealthy\n  ! xid_48: ", done.stdout)
     assert "without an agent" in done.stdout
+
+
+def test_an_agent_that_has_just_started_waits_for_a_slow_gpu(repair_node):
+    repair_node.machine.fault("1", "stall=nvmlDeviceGetPowerUsage")
+    repair_node.serve()
+    command = repair_node.begin("status", "--json")
+    time.sleep(0.5)
+    repair_node.machine.fault("1", "none")
+    gpus = json.loads(command.communicate(timeout=TIMEOUT)[0])["gpus"]
+    assert len(gpus) == len(repair_node.machine.describe()["gpus"])
 
 
 def test_health_states_that_cannot_be_read_are_neither_ignored_nor_moved(repair_node):

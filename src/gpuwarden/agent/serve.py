@@ -71,7 +71,7 @@ def serving(agent: Agent, examine: Examine) -> contextlib.AbstractAsyncContextMa
     agent.add_dcgm()
     usage = agent.add_usage() if settings.usage.usage else None
     loads = (agent.repairs.load, *([usage.settle] if usage else []))
-    until_ready = partial(agent.cycle.until, lambda: agent.snapshot.driver, _FIRST_ANSWER_TIMEOUT)
+    until_ready = partial(agent.cycle.until, partial(_has_all_gpus, agent), _FIRST_ANSWER_TIMEOUT)
     commands = Commands(agent, examine, until_ready, agent.status)
     # Unless an output restricts access, any user of the node can read the same there.
     is_public = not any(each.restricts_access for each in agent.outputs.all)
@@ -99,6 +99,12 @@ def serving(agent: Agent, examine: Examine) -> contextlib.AbstractAsyncContextMa
             yield
 
     return running()
+
+
+def _has_all_gpus(agent: Agent) -> bool:
+    """Whether every GPU has been reported, or the driver is down. A first sample may lack some."""
+    driver = agent.snapshot.driver
+    return driver is not None and (agent.health.knows_all_gpus or not driver.up)
 
 
 async def _keep_reloading(source: SettingsSource, watch: FileWatch, agent: Agent) -> NoReturn:
