@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -308,13 +309,22 @@ def test_a_reset_keeps_the_fence_until_the_nvlinks_are_up(site, come_up):
     soon(site, lambda: fence(site) is None)
 
 
-def test_a_bridge_that_an_automatic_reset_leaves_down_stays_fenced_until_the_next_try(site):
+@pytest.mark.parametrize("of_peer", ["", "stall=nvmlDeviceGetPowerUsage"])
+def test_a_bridge_that_an_automatic_reset_leaves_down_stays_fenced_until_the_next_try(
+    site, of_peer
+):
     site.machine.create("a100*2", bridged=True, age=3600)
-    site.variables |= site.smi(after=f"{COMMAND} sim fault 0 nvlink-down")
+    delay = f"; {COMMAND} sim fault 1 {of_peer}" if of_peer else ""
+    site.variables |= site.smi(after=f"{COMMAND} sim fault 0 nvlink-down{delay}")
     start(site, "--quarantine", "--auto-reset").until(
         lambda scrape: scrape.find("gpuwarden_nvlinks_expected")
     )
     site.machine.fault("0", "xid=48")
+    if of_peer:  # the new worker reads the far end later than the GPU itself
+        soon(site, lambda: "6/7" in site.agent.log)
+        site.agent.until(lambda scrape: scrape.up(0))
+        time.sleep(0.3)
+        site.machine.fault("1", "none")
     soon(site, lambda: "NVLinks of GPU 0 are not up yet" in site.agent.log)
     site.clock.advance(120)
     soon(site, lambda: "its next try" in site.agent.log)

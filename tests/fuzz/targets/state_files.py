@@ -156,7 +156,7 @@ def _runner(journal: Journal) -> RepairRunner:
         SimpleNamespace(
             **dict.fromkeys(("resume", "show", "faults_since", "saved_setup"), lambda *_: ()),
             **dict.fromkeys(("read_now", "clear_health", "release", "refresh_owners"), _nothing),
-            **dict.fromkeys(("issues", "show_fences", "mark_reset_time"), lambda *_: ()),
+            **dict.fromkeys(("gpus", "issues", "show_fences", "mark_reset_time"), lambda *_: ()),
             has_joined_fabric=lambda _: None,
             doubts=_no_doubts,
             devices=lambda _: [_FREE_GPU],

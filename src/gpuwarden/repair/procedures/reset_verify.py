@@ -113,7 +113,10 @@ def _excused(context: RepairContext, gpu: Gpu) -> list[Fault]:
 
 
 async def _wait_for_links(repair: ActiveRepair, gpu: Gpu) -> None:
-    context, clock = repair.context, repair.context.clock
+    context, clock, monitor = repair.context, repair.context.clock, repair.context.monitor
+    # A link is only expected once its far end has been read, which a new worker may do later.
+    if unread := [g for g in monitor.gpus() if any(e.is_stalled for e in monitor.devices(g))]:
+        await monitor.read_now(unread)
     deadline = clock.now() + LINKS_TIMEOUT
     if not _excused(context, gpu):
         return
@@ -121,7 +124,7 @@ async def _wait_for_links(repair: ActiveRepair, gpu: Gpu) -> None:
     with _waiting_for(context, gpu, "its NVLinks"):
         while _excused(context, gpu) and clock.now() < deadline:
             await clock.sleep(_FABRIC_POLL_PERIOD)
-            await context.monitor.read_now([gpu])
+            await monitor.read_now([gpu])
 
 
 async def _test(repair: ActiveRepair, gpu: Gpu) -> str | None:
