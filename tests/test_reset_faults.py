@@ -41,6 +41,7 @@ def recovered(fast_node):
     agent = fast_node.serve()
     wait_for(lambda: not fast_node.journal().get("repair"), lambda: agent.log)
     agent.until(lambda scrape: not scrape.find("gpuwarden_repair_step") and scrape.up(1))
+    agent.until(fast_node.has_all_gpus)
     return agent
 
 

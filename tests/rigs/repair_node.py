@@ -89,9 +89,15 @@ class RepairNode:
 
     def _wait_until_up(self, agent):
         self._agents.append(agent)
-        agent.until(lambda scrape: scrape.find("gpuwarden_source_up", source="nvml"))
+        agent.until(lambda scrape: scrape.source_up("nvml") == 0 or self.has_all_gpus(scrape))
         wait_for((self.folder / "state/control.sock").exists)
         return agent
+
+    def has_all_gpus(self, scrape):
+        """Whether as many GPUs are up as have no fault. A worker's first sample can lack some."""
+        up = sum(each.value for each in scrape.find("gpuwarden_device_up", gi=None))
+        sound = sum(not gpu["faults"] for gpu in self.machine.describe()["gpus"])
+        return scrape.source_up("nvml") == 1 and up >= sound
 
     def client(self, name):
         """Start another process that has the library open."""
