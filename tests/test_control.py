@@ -29,23 +29,26 @@ def clear(state, *names):
 
 
 def test_a_verdict_outlives_a_kill_and_so_does_clearing_it(machine, serve, agent, state):
+    def scrape_after_a_kill():
+        nonlocal agent
+        agent.process.kill()
+        agent.process.wait()  # until then it has the locks of the state folder
+        agent = serve("--state-dir", state)
+        return agent.until(lambda scrape: len(healthy(scrape)) == 2)
+
     for gpu in "01":
         machine.fault(gpu, "xid=48")
     machine.fault("1", "remap-failed")
     saved = state / "health.simulated.json"
     wait_for(lambda: saved.exists() and saved.read_text().count('"reason"') == 3)
-    agent.process.kill()
-    agent = serve("--state-dir", state)
-    assert healthy(agent.until(healthy)) == [0, 0]
+    assert healthy(scrape_after_a_kill()) == [0, 0]
 
     first, second = machine.describe()["gpus"]
     done = clear(state, first["pci_bus_id"][4:].lower())
     assert (done.returncode, done.stdout) == (0, f"GPU 0 ({first['uuid']}): cleared xid_48\n")
     done = clear(state, second["uuid"])
     assert (done.returncode, "row_remap_failed stays" in done.stdout) == (1, True)
-    agent.process.kill()
-    agent = serve("--state-dir", state)
-    assert issues(agent.until(healthy)) == [("row_remap_failed", "replace")]
+    assert issues(scrape_after_a_kill()) == [("row_remap_failed", "replace")]
 
 
 def test_only_the_owner_may_open_it_and_bad_requests_change_nothing(machine, agent, state):

@@ -103,6 +103,7 @@ def test_a_pending_mig_mode_takes_effect(fast_node):
     done = fast_node.run("mig", "apply", 0, "3g.20gb")
     assert (done.returncode, "run 'gpuwarden reset 0'" in done.stderr) == (1, True)
     client.kill()
+    client.wait()
     assert fast_node.run("reset", 0, "--yes").returncode == 0
     assert (fast_node.gpu()["mig"], fast_node.run("mig", "apply", 0, "3g.20gb").returncode) == (
         True,
