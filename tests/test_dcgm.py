@@ -3,7 +3,6 @@
 import ctypes
 import math
 import time
-from pathlib import Path
 
 import pytest
 
@@ -12,7 +11,7 @@ from gpuwarden.driver.worker.dcgm.engine import FieldValue
 from gpuwarden.driver.worker.dcgm.reader import EntityReader
 from gpuwarden.driver.worker.read_result import ReadResult
 from gpuwarden.model import catalogue
-from rigs.agent import run, wait_for
+from rigs.agent import open_files, run, wait_for
 from rigs.health import issues
 
 DRAM, BUSY = "DCGM_FI_PROF_DRAM_ACTIVE", "gpuwarden_device_busy_seconds_total"
@@ -242,7 +241,7 @@ def test_with_a_remote_engine_everything_comes_from_it(exporter, a100, tmp_path)
     assert scrape.value("gpuwarden_device_memory_used_bytes", gi=a100.busy) == 2**30
     assert (scrape.value("DCGM_FI_DEV_XID_ERRORS", gpu=0), scrape.up(2)) == (0, 0)
     assert {e.labels["source"] for e in scrape.find("gpuwarden_source_up")} == {"dcgm"}
-    files = [each.readlink() for each in Path(f"/proc/{agent.children()[0]}/fd").iterdir()]
+    files = open_files(agent.children()[0])
     assert not [each for each in files if each.name.startswith("nvidia")]
     wait_for(lambda: "2.4.5 or later" in agent.log)
 

@@ -20,7 +20,7 @@ from gpuwarden.driver.protocol import NvmlConfig, ReadConfig, ReadNow
 from gpuwarden.model import catalogue
 from gpuwarden.model.sample import Outage, Sample
 from gpuwarden.model.selector import EVERYTHING
-from rigs.agent import COMMAND, TIMEOUT, run, wait_for
+from rigs.agent import COMMAND, TIMEOUT, open_files, run, wait_for
 from rigs.health import healthy, issues, xids
 
 UP = "gpuwarden_source_up"
@@ -205,8 +205,8 @@ def test_users_who_never_read_their_status_keep_no_descriptor(serve, machine, tm
     def open_sockets():
         table = Path(f"/proc/{agent.process.pid}/net/unix").read_text()
         inodes = {line.split()[6] for line in table.splitlines() if line.endswith("/status.sock")}
-        links = Path(f"/proc/{agent.process.pid}/fd").iterdir()
-        return sum(os.path.realpath(each).rpartition("[")[2][:-1] in inodes for each in links)
+        files = open_files(agent.process.pid)
+        return sum(each.name.rpartition("[")[2][:-1] in inodes for each in files)
 
     with socket.socket(socket.AF_UNIX) as client:
         client.connect(str(tmp_path / "state/status.sock"))

@@ -1,6 +1,5 @@
 """The real command, with its worker process, on the simulated machine."""
 
-import contextlib
 import gzip
 import json
 import os
@@ -14,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from gpuwarden.integrations.web import _importing_aiohttp
-from rigs.agent import is_running, run, wait_for
+from rigs.agent import is_running, open_files, run, wait_for
 from rigs.scrape import Scrape
 
 
@@ -76,11 +75,7 @@ def test_only_the_worker_has_the_library_open(serve, machine):
     agent.until(lambda scrape: scrape.up(0))
 
     def holds_it(pid):
-        for fd in Path(f"/proc/{pid}/fd").iterdir():
-            with contextlib.suppress(FileNotFoundError):  # a scrape's socket has just closed
-                if fd.readlink().name == "open.lock":
-                    return True
-        return False
+        return any(each.name == "open.lock" for each in open_files(pid))
 
     (worker,) = agent.children()
     assert (holds_it(worker), holds_it(agent.process.pid)) == (True, False)

@@ -80,6 +80,15 @@ def is_running(pid):
         return False
 
 
+def open_files(pid):
+    """List what a process has open, without whatever it closes meanwhile."""
+    found = []
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            found.append(descriptor.readlink())
+    return found
+
+
 class Agent:
     """A running `gpuwarden serve` on loopback, with its log and state in `folder`."""
 
