@@ -149,7 +149,10 @@ def test_the_six_derived_families_and_jobs_under_a_link_of_the_old_name(
     machine.load("0", 0.5)
     machine.fault("1", "xid=31*2")
     machine.fault("2", "xid=48")
-    agent.until(lambda found: found.value("gpuwarden_device_busy_seconds_total", gpu=0))
+    # The first reading that counts busy time may have read the clock events before the load.
+    busy = "gpuwarden_device_busy_seconds_total"
+    first = agent.until(lambda found: found.value(busy, gpu=0)).value(busy, gpu=0)
+    agent.until(lambda found: (found.value(busy, gpu=0) or 0) > first)
     # Each GPU's XIDs come from a thread of their own, apart from the readings.
     agent.until(lambda found: found.value(XIDS, gpu=1, xid=31) == 2 and found.find(XIDS, xid=48))
     machine.load("0", 0)

@@ -148,7 +148,7 @@ def test_a_real_process_gets_its_owner_and_its_record(machine, serve, tmp_path):
 def test_dcgm_exporters_container_labels(host, exporter, docker):
     flags = ("-a", "127.0.0.1:0", "--container-runtime-socket", docker.path)
     agent = exporter(*flags, "--container-labels", GPUWARDEN_HOST_ROOT=host)
-    scrape = agent.until(lambda found: found.find(container="jupyter"))
+    scrape = agent.until(lambda found: found.find(container="jupyter") and found.up(1))
     series = scrape.find("DCGM_FI_DEV_GPU_UTIL")
     found = [(each.labels["gpu"], each.labels.get("container"), each.value) for each in series]
     assert found == [("0", None, 40), ("0", "jupyter", 40), ("1", None, 0)]
