@@ -145,7 +145,8 @@ def main() -> int:
             # libFuzzer ends its process without cleaning up.
             with tempfile.TemporaryDirectory() as folder:
                 command = [sys.executable, "-P", "-m", "fuzz", target, "--child", f"--only={phase}"]
-                environ = os.environ | {"FUZZ_SCRATCH": folder}
+                # Or malloc would keep the holes of earlier inputs, which count against the limit.
+                environ = os.environ | {"FUZZ_SCRATCH": folder, "MALLOC_MMAP_THRESHOLD_": str(MIB)}
                 if subprocess.call([*command, f"--seconds={given.seconds}"], env=environ):
                     failed.append(f"{target} ({phase})")
     if failed:
