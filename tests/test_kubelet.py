@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import tempfile
 from pathlib import Path
 
@@ -133,14 +134,29 @@ def test_a_slow_start_does_not_use_up_the_grace_of_a_partial_list(fake, poll):
     assert poll() is None
 
 
-def test_an_agent_that_starts_during_a_restart_does_not_accept_the_empty_list(
-    fake, poll, monkeypatch
+def test_a_restart_during_the_first_call_is_noticed(fake, poll, monkeypatch):
+    fake.restart(A)
+    real = pod_resources.grpc_messages.call
+
+    async def restart_first(*args):
+        monkeypatch.undo()
+        await asyncio.to_thread(fake.restart)
+        return await real(*args)
+
+    monkeypatch.setattr(pod_resources.grpc_messages, "call", restart_first)
+    assert poll() is None
+
+
+@pytest.mark.parametrize(("pods", "names"), [((), set()), ((STATIC,), set()), ((A,), {"a"})])
+def test_an_agent_that_starts_during_a_restart_accepts_no_list_at_first(
+    fake, poll, monkeypatch, pods, names
 ):
-    fake.restart()
+    fake.restart(*pods)
+    os.utime(fake.socket)
     monkeypatch.setattr("gpuwarden.integrations.kubernetes.kubelet.FIRST_GRACE", 1000)
     assert poll() is None
     monkeypatch.setattr("gpuwarden.integrations.kubernetes.kubelet.FIRST_GRACE", 0)
-    assert poll() == set()
+    assert poll() == names
 
 
 def test_the_rate_limit_is_retried_a_few_times(fake, poll):

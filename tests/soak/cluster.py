@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -35,9 +36,11 @@ class Kubelet:
         self._pods = pods
         self._running = contextlib.AsyncExitStack()
 
-    async def start(self) -> None:
+    async def start(self, wall: float = 0.0) -> None:
+        """Date the socket by the node's clock, since the kernel's does not jump with it."""
         methods = {"/v1.PodResourcesLister/List": self._list}
         await self._running.enter_async_context(kubelet.serving(self.socket, methods))
+        os.utime(self.socket, (wall, wall))
         await self._running.enter_async_context(self.plugins.running())
 
     def offered(self) -> set[str]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import threading
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
@@ -115,6 +116,7 @@ def running_kubelet(socket: Path, answer: Callable[[], Awaitable[bytes]]) -> Ite
         stop, loop = asyncio.Event(), asyncio.get_running_loop()
         try:
             async with serving(socket, {"/v1.PodResourcesLister/List": list_pods}):
+                os.utime(socket, (0, 0))  # its list is whole, unlike that of a new kubelet
                 started.set_result(lambda: loop.call_soon_threadsafe(stop.set))
                 await stop.wait()
         except OSError as error:

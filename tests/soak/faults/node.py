@@ -23,7 +23,7 @@ class NodeFaults(BaseFaults):
             await kubelet.stop()
             await asyncio.sleep(self._random.choice((0, seconds / 3)))
             kubelet.known = set()
-            await kubelet.start()
+            await kubelet.start(time.time() + self._truth.clock_offset.now)
             for kubelet.known in stages:
                 await asyncio.sleep(seconds / 3)
             kubelet.known, self._workload.has_kubelet = None, True

@@ -17,8 +17,8 @@ PERIOD = 1.0
 # A restarted kubelet lists no pod at first, and then learns of them one by one.
 EMPTY_GRACE = 15.0
 PARTIAL_GRACE = 5.0
-# Without an earlier list, an empty one is doubted only while the socket is this new.
-FIRST_GRACE = 3.0
+# Without an earlier list to compare with, any is doubted while the socket is this new.
+FIRST_GRACE = PARTIAL_GRACE
 _OFFERS_PERIOD = 10.0
 
 
@@ -101,8 +101,7 @@ class Kubelet:
 
     def _is_still_starting(self, new: Listing) -> bool:
         socket, old = self._client.socket_identity, self.listing
-        age = time.time() - socket[1] / 1e9 if socket else math.inf
-        if old is None and not new.pods and 0 <= age < FIRST_GRACE:
+        if old is None and 0 <= time.time() - self._client.socket_made_at < FIRST_GRACE:
             return True
         # A new allocation would show that the kubelet admits pods again.
         if old and socket != self._trusted_socket and new.since.keys() <= old.since.keys():

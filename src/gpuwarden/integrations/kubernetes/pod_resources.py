@@ -50,6 +50,8 @@ class PodResourcesClient:
         self._known: KnownPods = {}
         # The socket's inode and ctime in ns, which a restart changes. None until it was seen.
         self.socket_identity: tuple[int, int] | None = None
+        # On the wall clock.
+        self.socket_made_at = 0.0
 
     async def list(self) -> tuple[list[PodName], list[Assignment]]:
         """Return all pods, and the devices of their containers. Raises KubeletError."""
@@ -58,14 +60,14 @@ class PodResourcesClient:
             status = await self._files.run(self._path.stat)
             if _identity_of(status) != self.socket_identity:
                 self.close()
-                self.socket_identity = _identity_of(status)
+                self.socket_identity, self.socket_made_at = _identity_of(status), status.st_mtime
             earlier = set(self._known)
             async with asyncio.timeout(TIMEOUT):
                 # grpclib cancels the calling task when the connection breaks. Early releases of
                 # Python 3.11 would take that for the end of this task.
                 listed = parse_reply(await asyncio.create_task(self._call()), self._known)
             # Pods are also missing if a new kubelet has answered, so see that it is still the same.
-            if not earlier.issubset(self._known):
+            if not (earlier and earlier.issubset(self._known)):
                 status = await self._files.run(self._path.stat)
         except Exception as error:  # grpclib also raises AssertionError on a malformed reply
             self.close()
