@@ -273,6 +273,25 @@ def test_a_slow_kubelet_gives_no_pod_the_activity_of_its_successor(scheduled, mo
     assert node.publish().activity(gi=gi) == 0.9, "it was the same pod after all"
 
 
+def test_a_slice_does_not_get_the_activity_of_one_that_nvml_has_not_seen_yet(dcgm):
+    dcgm.create("a100")
+    dcgm.machine.set_mig("0", True)
+    gi = dcgm.node.add_slice(0, "3g.20gb", 0, load=0.2)
+    dcgm.start(alone=False)
+    assert dcgm.after(4).activity(gi=gi) == 0.2
+
+    # NVML does not answer, and the next slice gets the same id and UUID.
+    dcgm.machine.load("0:0", 0)
+    dcgm.machine.remove_slice("0", 0)
+    assert dcgm.node.add_slice(0, "4g.20gb", 0, load=0.9) == gi
+    for _ in range(12):
+        dcgm.node.now += 0.5
+        dcgm.poll()
+    device = dcgm.node.agent.observe().inventory.devices[1]
+    assert (device.slice.profile, device.readings.values.get(ACTIVITY)) == ("3g.20gb", None)
+    assert dcgm.after(4).activity(gi=gi) == 0.9
+
+
 def test_a_device_that_the_engine_never_lists_does_not_warm_for_ever(dcgm):
     dcgm.create("a100")
     dcgm.machine.set_mig("0", True)

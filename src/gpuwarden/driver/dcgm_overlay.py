@@ -34,6 +34,8 @@ class _DeviceHistory:
     held_window: float = -math.inf
     ghost_window: float = -math.inf
     watch_restarted: float = -math.inf
+    # DCGM's own identity of the slice, once NVML has seen the device after a window of it began.
+    confirmed: object = None
 
 
 class DcgmOverlay:
@@ -112,6 +114,11 @@ class DcgmOverlay:
             return Readings(profiling=ProfilingState.FAILING, profiling_problem=self._problem)
         part, dcgm = self._latest.get(device.key, (None, Readings()))
         is_another = part and device.slice and not set(part.uuids) <= set(device.slice.uuids)
+        if part and dcgm.window_start <= device.read_until:
+            history.confirmed = part.identity
+        elif part and dcgm.values and part.identity != history.confirmed:
+            # It may be a successor with the same id and UUID. The two libraries' names differ.
+            return Readings(profiling=ProfilingState.WARMING)
         if not dcgm.profiling or is_another:
             history.unreported_since = min(unreported_since, device.read_until)
         if not dcgm.profiling or is_another or dcgm.window_start < history.since:
