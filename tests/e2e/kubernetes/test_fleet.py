@@ -92,9 +92,11 @@ def test_a_user_finds_a_bad_gpu_resets_it_and_cancels_another_request(
         waiting = oncall.kubectl("gpuwarden", "reset", NODE, "1")
         wait_for(lambda: ("1", "Waiting") in repairs(cluster), lambda: agent.log)
         oncall.until(lambda nodes: nodes[0]["state"] == "repairing")
+        # The request is Waiting from its fence on, and names the pod only a second later.
+        assert any("training" in line for line in waiting.stdout)
         print(cancelled := oncall.succeed("cancel", NODE, "1"))
-        print(said := waiting.communicate(timeout=TIMEOUT)[0])
-        assert (waiting.returncode, "training" in said, "cancelled" in cancelled) == (1, True, True)
+        print(waiting.communicate(timeout=TIMEOUT)[0])
+        assert (waiting.returncode, "cancelled" in cancelled) == (1, True)
         oncall.until(lambda nodes: nodes[0]["state"] == "healthy")
         assert ([node.gpu(index)["resets"] for index in (0, 1)], is_tainted(cluster)) == ([1, 0], 0)
         assert repairs(cluster) == [("0", "Succeeded")]
